@@ -1,0 +1,1 @@
+"""The step: its plan, its executor and the engine that drives them."""

@@ -1,0 +1,1 @@
+"""The KV pool: cache groups, blocks, the prefix cache and sizing."""

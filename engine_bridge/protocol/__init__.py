@@ -1,0 +1,1 @@
+"""What the engine and its clients agree on: policy, options, events, status and errors."""

@@ -1,0 +1,97 @@
+"""Telemetry events. `(boot_id, seq)` identifies one; times are monotonic seconds since the boot."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+RequestPhase = Literal["arrival", "admission", "first_token", "retraction", "end"]
+Outcome = Literal["stop", "length", "cancelled", "rejected", "failed", "oom"]
+StepClass = Literal["decode", "prefill", "stall"]
+
+
+class PrefillSpan(Struct, gc=False):
+    """One prompt's part in a step."""
+
+    request_id: str
+    start: int
+    tokens: int
+
+
+class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
+    """One step. Over whole requests, `prefill_tokens + cached_tokens - recomputed_tokens` adds up
+    to their prompt tokens and `output_tokens` to their completion tokens."""
+
+    seq: int = 0
+    time: float  # when the step ended
+    step: int  # the replica's count of steps before this one
+    replica: int = 0
+    started_at: float  # under overlap, not before the previous step ended
+    duration_ms: float
+    schedule_ms: float  # wall clock, even when simulated
+    execute_ms: float  # the executor's own measure: device time on a GPU
+    decode_reqs: int
+    decode_context_tokens: int
+    prefill_reqs: int
+    prefill_tokens: int
+    output_tokens: int
+    cached_tokens: int
+    recomputed_tokens: int  # the part of prefill_tokens owed to retractions
+    waiting: int
+    running: int
+    kv_used_blocks: int
+    kv_group_blocks: list[int]  # kv_used_blocks by cache group
+    retracted: int
+    contended: bool
+    prefill_budget: int
+    reason: str
+    policy_version: int
+    prefills: list[PrefillSpan]
+    target_share: float | None = None  # what a compute-share rule aimed at
+    memory_bytes: int | None = None  # the executor's peak during the step
+
+    @property
+    def step_class(self) -> StepClass:
+        if not self.prefill_tokens:
+            return "decode"
+        return "stall" if self.decode_reqs else "prefill"
+
+
+class RequestEvent(Struct, kw_only=True, tag_field="type", tag="request", gc=False):
+    """A turn in a request's life. Between `first_token` (or the last chunk after a retraction) and
+    `end` or `retraction`, the request gets one token in every step of its replica."""
+
+    seq: int = 0
+    time: float
+    phase: RequestPhase
+    request_id: str
+    client_id: str | None = None  # the client's X-Request-Id
+    replica: int = 0
+    step: int
+    prompt_tokens: int
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    max_tokens: int
+    outcome: Outcome | None = None  # this and the rest only at the end
+    error: str | None = None
+    prompt_hash: str | None = None
+    output_hash: str | None = None
+
+
+class PolicyEvent(Struct, kw_only=True, tag_field="type", tag="policy"):
+    seq: int = 0
+    time: float
+    before: dict[str, Any]
+    after: dict[str, Any]
+    policy_version: int
+
+
+Event = StepEvent | RequestEvent | PolicyEvent
+
+
+class TelemetryPage(Struct):
+    """A reply of `GET /telemetry`."""
+
+    boot_id: str
+    events: list[Event]
+    next: int  # the `after` of the next poll
+    dropped: int  # events after the one asked for that had left the ring

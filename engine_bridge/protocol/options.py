@@ -1,0 +1,71 @@
+"""Engine flags: what is fixed when an engine starts."""
+
+from typing import Literal, Self
+
+from pydantic import ByteSize, Field, model_validator
+
+from engine_bridge.protocol.validation import Integer, Strict
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_PORT = 8470
+
+Grouping = Literal["uniform", "weighted"]
+
+_REAL_MODEL_ONLY = (
+    "model",
+    "device",
+    "dtype",
+    "kernels",
+    "threads",
+    "kv_cache_memory_bytes",
+    "cache_groups",
+)
+
+
+class EngineOptions(Strict):
+    """Dump with `exclude_unset=True`: an option that does not apply is refused once it is named."""
+
+    model: str = DEFAULT_MODEL
+    """A hub name or a folder of safetensors."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N. auto takes CUDA where there is one."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """Weights and KV pages. auto is bfloat16 wherever the tuned kernels run."""
+    kernels: Literal["auto", "reference"] = "auto"
+    """reference forces the plain torch path."""
+    threads: Integer | None = Field(None, ge=1)
+    """CPU threads for each replica."""
+    simulate: str | None = None
+    """Run a cost model (a JSON file or a bundled name) in place of a model."""
+    max_model_len: Integer | None = Field(None, ge=2)
+    """Longest prompt plus output."""
+    kv_cache_memory_bytes: ByteSize | None = Field(None, gt=0)
+    """Size of the KV pool, such as 2GiB."""
+    kv_tokens: Integer | None = Field(None, ge=1)
+    """Size of the KV pool in tokens."""
+    cache_groups: Grouping = "weighted"
+    """How a hybrid model's layers share the pool's blocks."""
+    max_chunk: Integer | None = Field(None, ge=1)
+    """The largest chunk that a switch may ask for."""
+    max_seats: Integer | None = Field(None, ge=1)
+    """The most seats that a switch may ask for."""
+    replicas: Integer = Field(1, ge=1)
+    """Data-parallel copies of the model."""
+    lockstep: bool = False
+    """Step all replicas together on one cadence counter."""
+    share_timings: bool = False
+    """In lockstep, give every replica the slowest one's step time."""
+    scheduler_cls: str | None = None
+    """A scheduler of your own, as package.module:Class."""
+
+    @model_validator(mode="after")
+    def _applicable(self) -> Self:
+        if self.kv_cache_memory_bytes and self.kv_tokens:
+            raise ValueError("give kv_cache_memory_bytes or kv_tokens, not both")
+        if self.share_timings and not self.lockstep:
+            raise ValueError("share_timings applies only with lockstep")
+        if self.simulate:
+            for name in _REAL_MODEL_ONLY:
+                if name in self.model_fields_set:
+                    raise ValueError(f"{name} does not apply with simulate, which loads no model")
+        return self

@@ -1,0 +1,162 @@
+"""The policy, defined once for flags, environment, HTTP, recipes and the console's form."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.protocol.validation import Integer, Number, Strict, plain_keys
+
+# Each pacing key with the value that turns it off.
+PACING_OFF: dict[str, object] = {
+    "prefill_compute_share": None,
+    "prefill_schedule_interval": 1,
+    "decode_priority": "off",
+}
+_OFF = PACING_OFF | {"overlap": False, "prefix_caching": False}
+
+# Fields of earlier fairness schedulers, each with the key that took over its job.
+RETIRED = {
+    "fairness_engine": "prefill_compute_share",
+    "max_num_prefill_tokens_per_step": "chunk",
+    "max_num_partial_prefills": "chunk",
+    "decode_prefill_min_decode_steps": "prefill_schedule_interval",
+    "decode_prefill_max_wait_ms": "prefill_compute_share",
+}
+
+
+class Policy(Strict):
+    """Everything that can be switched on an idle engine."""
+
+    chunk: Integer = Field(1024, ge=1)
+    """Most prompt tokens in one step."""
+    max_num_seqs: Integer = Field(16, ge=1)
+    """Seats: how many requests run at once."""
+    prefill_compute_share: float | Literal["auto"] | None = None
+    """Prefill's share of contended step time: between 0 and 1, auto or off."""
+    prefill_schedule_interval: Integer = Field(1, ge=1)
+    """Beside decodes, prefill only on every Nth step; 1 is off."""
+    decode_priority: str = "off"
+    """A rule that sizes prompt chunks for the decodes' sake: off, auto, paced or a plug-in."""
+    stretch: Number = Field(1.25, ge=1)
+    """How many times its normal time to first token `paced` may cost a prompt."""
+    admission: Literal["reserve", "estimate"] = "reserve"
+    """Hold each request's whole max_tokens, or estimate it and retract when wrong."""
+    overlap: bool = False
+    """Plan the next step while this one runs."""
+    prefix_caching: bool = True
+    """Reuse the pages of prompt prefixes seen before."""
+
+    @classmethod
+    def refusal(cls, key: str) -> str:
+        if key in RETIRED:
+            return f"{key} is retired; use {RETIRED[key]}"
+        return unknown("policy key", key, cls.model_fields)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _spelling(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, str):
+            value = value.strip().lower()
+        if info.field_name in _OFF and value in (None, "off", "null", "none"):
+            return _OFF[info.field_name]
+        if info.field_name == "prefill_compute_share" and value != "auto":
+            return _share(value)
+        return value
+
+    @model_validator(mode="after")
+    def _one_pacing_rule(self) -> Self:
+        if len(on := self.pacing_keys) > 1:
+            raise ValueError(f"{' and '.join(on)} cannot be on together; keep one pacing key")
+        return self
+
+    @property
+    def pacing_keys(self) -> list[str]:
+        """The pacing keys that are on."""
+        return [key for key, off in PACING_OFF.items() if getattr(self, key) != off]
+
+    def merged(self, change: Mapping[str, Any], source: str | None = None) -> "Policy":
+        """This policy with `change` applied. Naming a pacing key turns the other two off."""
+        try:
+            change = plain_keys(change)
+        except ValueError as error:
+            raise BadInput(str(error)) from None
+        cleared = PACING_OFF if change.keys() & PACING_OFF.keys() else {}
+        return Policy.parse(self.model_dump() | cleared | change, source)
+
+    def changes_from(self, before: "Policy") -> dict[str, tuple[Any, Any]]:
+        """Each key that differs, with its value before and here."""
+        pairs = {key: (getattr(before, key), value) for key, value in self}
+        return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _share(value: object) -> float:
+    try:
+        share = float(str(value))
+    except ValueError:
+        share = math.nan
+    if not 0 < share < 1:
+        raise ValueError(f"must be strictly between 0 and 1, auto or off, not {value!r:.40}")
+    return share
+
+
+def spell(value: object) -> str:
+    """A policy value as `policy set` takes it."""
+    if value is None or isinstance(value, bool):
+        return "on" if value else "off"
+    return str(value)
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` words as a checked change with typed values."""
+    change: dict[str, str] = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise BadInput(f"expected KEY=VALUE, such as chunk=512, not {assignment!r}")
+        if key in change:
+            raise BadInput(f"{key} is given twice")
+        change[key] = value
+    policy = Policy().merged(change)
+    return {key: getattr(policy, key) for key in plain_keys(change)}
+
+
+class Ceilings(Strict):
+    """What one engine, as it was started, lets a policy ask for."""
+
+    max_chunk: int
+    max_seats: int
+    decode_priorities: tuple[str, ...]
+    """Every value of decode_priority that this engine knows, plug-ins included."""
+    counterless_scheduler: str | None = None
+    """The name of a custom scheduler that has no step counter."""
+    unshared_timings: bool = False
+    """The replicas step together but each measures its own time."""
+
+    def check(self, policy: Policy) -> None:
+        """Raise BadInput unless the engine can run `policy`."""
+        for key, largest, flag in (
+            ("chunk", self.max_chunk, "--max-chunk"),
+            ("max_num_seqs", self.max_seats, "--max-seats"),
+        ):
+            if (asked := getattr(policy, key)) > largest:
+                raise BadInput(
+                    f"{key} {asked} is beyond this engine's ceiling: the largest that fits is "
+                    f"{largest}; start the engine with a higher {flag} for more"
+                )
+        if policy.decode_priority not in self.decode_priorities:
+            raise BadInput(
+                unknown("decode_priority", policy.decode_priority, self.decode_priorities)
+            )
+        if self.counterless_scheduler and policy.prefill_schedule_interval > 1:
+            raise BadInput(
+                f"prefill_schedule_interval above 1 needs a scheduler with a step_counter that "
+                f"is a non-negative integer, and {self.counterless_scheduler} has none"
+            )
+        if self.unshared_timings and policy.prefill_compute_share is not None:
+            raise BadInput(
+                "prefill_compute_share cannot run on lockstep replicas that do not share their "
+                "timings; start them with --share-timings"
+            )

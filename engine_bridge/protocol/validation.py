@@ -1,0 +1,77 @@
+"""Strict pydantic models whose complaints read as one plain sentence."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from engine_bridge.protocol.errors import BadInput, unknown
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    return value
+
+
+# pydantic would read `true` as 1.
+Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+
+
+def plain_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The same values under lower-case keys, with `_` for `-`."""
+    plain: dict[str, Any] = {}
+    for key, value in values.items():
+        name = str(key).strip().lower().replace("-", "_")
+        if name in plain:
+            raise ValueError(f"{name} is given twice")
+        plain[name] = value
+    return plain
+
+
+def describe(error: ValidationError) -> str:
+    """Each complaint as `key: cause`, on one line."""
+    lines = []
+    for problem in error.errors(include_url=False):
+        place = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in problem["loc"])
+        cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        if problem["type"] not in ("value_error", "missing"):
+            cause += f", not {problem['input']!r:.60}"
+        lines.append(f"{place.lstrip('.')}: {cause}" if place else cause)
+    return "; ".join(lines)
+
+
+class Strict(BaseModel):
+    """Frozen and finite. Keys may be in any letter case; a misspelt one suggests the right one."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        defer_build=True,
+        use_attribute_docstrings=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: object) -> object:
+        if not isinstance(values, Mapping):
+            return values
+        plain = plain_keys(values)
+        for key in plain:
+            if key not in cls.model_fields:
+                raise ValueError(cls.refusal(key))
+        return plain
+
+    @classmethod
+    def refusal(cls, key: str) -> str:
+        return unknown("key", key, cls.model_fields)
+
+    @classmethod
+    def parse(cls, values: object, source: str | None = None) -> Self:
+        """Validate, or raise BadInput. `source` names where the values came from."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise BadInput(f"{source}: {describe(error)}" if source else describe(error)) from None

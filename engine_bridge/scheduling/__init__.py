@@ -1,0 +1,1 @@
+"""Who runs in each step: admission, pacing and the scheduler."""

@@ -1,0 +1,1 @@
+"""The real scheduler and allocator under a cost model."""

@@ -1,0 +1,1 @@
+"""Experiments: recipes, workloads, the runner and its analysis."""

@@ -1,0 +1,1 @@
+"""History: tables, migrations, the recorder and queries."""
