@@ -1,6 +1,7 @@
 """Engine flags: what is fixed when an engine starts."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import ByteSize, Field, model_validator
 
@@ -19,6 +20,10 @@ _REAL_MODEL_ONLY = (
     "threads",
     "kv_cache_memory_bytes",
     "cache_groups",
+)
+_RIVALS = (
+    (("simulate",), _REAL_MODEL_ONLY),
+    (("kv_tokens",), ("kv_cache_memory_bytes",)),
 )
 
 
@@ -69,3 +74,12 @@ class EngineOptions(Strict):
                 if name in self.model_fields_set:
                     raise ValueError(f"{name} does not apply with simulate, which loads no model")
         return self
+
+    def merged(self, change: Mapping[str, Any], source: str | None = None) -> "EngineOptions":
+        """These options under a more specific `change`, less those that it rules out."""
+        kept = self.model_dump(exclude_unset=True)
+        for one, other in _RIVALS:
+            for named, displaced in ((one, other), (other, one)):
+                if any(change.get(key) for key in named):
+                    kept = {key: value for key, value in kept.items() if key not in displaced}
+        return EngineOptions.parse(kept | dict(change), source)

@@ -1,0 +1,101 @@
+"""The `stepdeck` program. It imports only the command that was asked for."""
+
+import importlib
+import keyword
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from engine_bridge.protocol.display import printable
+from engine_bridge.protocol.errors import BadInput, StepdeckError, unknown
+from engine_bridge.protocol.policy import RETIRED, Policy
+
+COMMANDS = {
+    "serve": "Run the engine alone",
+    "attach": "Open the console on a running engine",
+    "record": "Record a running engine, with no screen",
+    "policy": "Show or switch the engine's policy",
+    "run": "Run a recipe",
+    "recipes": "List the bundled recipes",
+    "ab": "Test a change against the current policy",
+    "runs": "List the stored runs",
+    "show": "Report on a run",
+    "compare": "Compare two runs",
+    "replay": "Replay a run in the console",
+    "stalls": "The longest token gaps, and what filled each",
+    "query": "Read the history with SQL",
+    "export": "Write a run as data or as a report",
+    "import": "Read vLLM's iteration log as a run",
+    "prune": "Delete old runs",
+    "plan-memory": "What a model needs, and how many requests fit",
+    "calibrate": "Fit a cost model to a run's steps",
+    "tune": "Search for the best policy, then prove it",
+    "doctor": "What this install can do",
+}
+
+_SWITCHES = {key for key, field in Policy.model_fields.items() if field.annotation is bool}
+_TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except StepdeckError as error:
+        print(f"stepdeck: {printable(error, keep_lines=True)}", file=sys.stderr)
+        sys.exit(int(error.exit_code))
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def application(name: str | None) -> typer.Typer:
+    """The command of that name, or the one that runs when none is named."""
+    module_name = (name or "home").replace("-", "_")
+    suffix = "_" if keyword.iskeyword(module_name) else ""
+    module = importlib.import_module(f"console.commands.{module_name}{suffix}")
+    app: typer.Typer | None = getattr(module, "app", None)
+    if app is None:
+        app = typer.Typer(add_completion=False)
+        app.command(context_settings={"help_option_names": ["--help", "-h"]})(module.command)
+    app.pretty_exceptions_enable = False
+    return app
+
+
+def _dispatch(arguments: list[str]) -> None:
+    if arguments == ["--version"]:
+        from importlib.metadata import version
+
+        print(f"stepdeck {version('stepdeck')}")
+        return
+    name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else None
+    if name is not None and name not in COMMANDS:
+        raise BadInput(unknown("command", name, COMMANDS))
+    if name is None and {"--help", "-h"} & set(arguments):
+        listing = "".join(f"  {command:<13}{job}\n" for command, job in COMMANDS.items())
+        print(f"Commands, each with its own --help:\n{listing}\nWith no command:")
+    application(name)(_usual_spelling(arguments), prog_name=f"stepdeck {name or ''}".strip())
+
+
+def _usual_spelling(arguments: list[str]) -> list[str]:
+    """Flags may be written as policy keys are: `--max_num_seqs 8`, `--overlap off`."""
+    usual = []
+    while arguments and arguments[0] != "--":
+        word = arguments.pop(0)
+        flag, equals, value = word.partition("=")
+        key = flag[2:].replace("-", "_")
+        if not flag.startswith("--") or not key.isidentifier():
+            usual.append(word)
+            continue
+        if key in RETIRED:
+            raise BadInput(f"{flag}: {Policy.refusal(key)}")
+        if key in _SWITCHES and not equals and arguments and arguments[0].lower() in _TRUTH:
+            value = arguments.pop(0)
+        if key in _SWITCHES and value.lower() in _TRUTH:
+            key, equals, value = key if _TRUTH[value.lower()] else f"no_{key}", "", ""
+        usual.append(f"--{key.replace('_', '-')}{equals}{value}")
+    return usual + arguments

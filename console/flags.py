@@ -1,0 +1,69 @@
+"""Command-line options that commands share, and those made from the settings' own definitions."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from engine_bridge.protocol.policy import spell
+from engine_bridge.protocol.validation import Strict
+
+Command = Callable[..., None]
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+DbFlag = Annotated[Path | None, typer.Option("--db", help="The history file.", show_default=False)]
+UrlFlag = Annotated[
+    str | None, typer.Option("--url", help="The engine's address.", show_default=False)
+]
+
+
+def flag_name(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def with_flags(
+    *models: type[Strict], only: Collection[str] | None = None
+) -> Callable[[Command], Command]:
+    """Give a command a flag for each field of `models`, or for those in `only`.
+
+    The command declares `flags: dict[str, Any]` and gets there the ones that were given, still as
+    text, for `load_settings(**flags)`.
+    """
+    added = [
+        _parameter(model, key)
+        for model in models
+        for key in model.model_fields
+        if only is None or key in only
+    ]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gather(**arguments: Any) -> None:
+            given = {parameter.name: arguments.pop(parameter.name) for parameter in added}
+            command(**arguments, flags={k: v for k, v in given.items() if v is not None})
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
+        gather.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        gather.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
+        return gather
+
+    return decorate
+
+
+def _parameter(model: type[Strict], key: str) -> inspect.Parameter:
+    field, name = model.model_fields[key], flag_name(key)
+    is_switch = field.annotation is bool
+    option = typer.Option(
+        f"{name}/--no-{name[2:]}" if is_switch else name,
+        help=field.description,
+        metavar=None if is_switch else "VALUE",
+        show_default=False if field.default is None else spell(field.default),
+        rich_help_panel=model.__name__.removesuffix("Options"),
+    )
+    annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
+    return inspect.Parameter(
+        key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

@@ -1,0 +1,54 @@
+"""Figures and users' text as a person should see them. What was not measured is `-`."""
+
+import re
+
+# Control characters, and the marks that reorder or break a line.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(value: object, *, keep_lines: bool = False) -> str:
+    """`value` with each character that a terminal would obey spelt out, as in `\\x1b`."""
+    parts = str(value).split("\n") if keep_lines else [str(value)]
+    return "\n".join(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], part) for part in parts)
+
+
+def number(value: float | None) -> str:
+    """About three digits: 0.42, 41.2, 1.84k, 12.0M."""
+    if value is None:
+        return "-"
+    for unit, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= unit * 0.9995:
+            return _digits(value / unit) + suffix
+    return str(value) if isinstance(value, int) else _digits(value)
+
+
+def milliseconds(value: float | None) -> str:
+    """A time given in milliseconds: 41.2 ms, 1.84 s, 3m 20s, 2h 05m."""
+    if value is None:
+        return "-"
+    if value < 0:
+        return "-" + milliseconds(-value)
+    if value < 999.5:
+        return f"{_digits(value)} ms"
+    if value < 99_950:
+        return f"{_digits(value / 1000)} s"
+    minutes, seconds = divmod(round(value / 1000), 60)
+    return f"{minutes}m {seconds:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
+
+
+def byte_size(value: float | None) -> str:
+    if value is None:
+        return "-"
+    for power, suffix in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if abs(value) >= 2**power:
+            return f"{_digits(value / 2**power)} {suffix}"
+    return f"{value:.0f} B"
+
+
+def percent(fraction: float | None, *, signed: bool = False) -> str:
+    return "-" if fraction is None else f"{fraction:{'+' if signed else ''}.1%}"
+
+
+def _digits(value: float) -> str:
+    size = abs(value)
+    return f"{value:.{0 if size >= 99.95 or size == 0 else 1 if size >= 9.995 else 2}f}"
