@@ -1,0 +1,1 @@
+"""Models and kernels: the only package that imports torch."""

@@ -1,0 +1,33 @@
+"""Where weights come from: safetensors files, or a seed."""
+
+from collections.abc import Callable
+from zlib import crc32
+
+import torch
+from torch import Tensor
+
+from engine_bridge.checkpoint.shape import ModelShape
+from engine_bridge.checkpoint.tensors import tensor_sizes
+
+# Gives the host tensor for a name in `tensor_sizes`.
+TensorSource = Callable[[str], Tensor]
+
+
+def random_source(shape: ModelShape, seed: int = 0) -> TensorSource:
+    """Weights for tests and benchmarks: exact in bfloat16, and strong enough that state matters."""
+    sizes = tensor_sizes(shape)
+
+    def draw(name: str) -> Tensor:
+        generator = torch.Generator().manual_seed(crc32(name.encode(), seed))
+        noise = torch.randn(sizes[name], generator=generator)
+        if name.endswith("A_log"):
+            noise = noise * 0.5 - 3
+        elif name.endswith("norm.weight"):
+            noise = noise * 0.2 + 1 - (0 if "linear_attn" in name else shape.norm_offset)
+        elif name.endswith("embed_tokens.weight"):
+            noise *= shape.hidden_size**-0.5 * 2 / shape.embedding_scale
+        else:
+            noise *= noise.shape[-1] ** -0.5 * 1.5
+        return noise.bfloat16()
+
+    return draw
