@@ -1,0 +1,1 @@
+"""From requests and steps to metrics, intervals, verdicts and explanations."""

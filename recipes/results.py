@@ -1,0 +1,171 @@
+"""What a run reports. `msgspec.to_builtins(result)` is the JSON of `run --json`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from engine_bridge.protocol.errors import ExitCode
+
+FORMAT_VERSION = 1
+
+Metrics = dict[str, int | float | None]
+Verdict = Literal["pass", "inconclusive", "invalid", "fail"]
+Outcome = Literal["better", "worse", "same", "inconclusive"]
+
+# The levels at which a trial keeps each distribution, denser in the tail.
+QUANTILES = (*(step / 20 for step in range(19)), 0.925, 0.95, 0.975, 0.99, 0.999, 1.0)
+
+_EXIT_CODES = {None: ExitCode.OK, "pass": ExitCode.OK, "fail": ExitCode.FAILED}
+
+
+class Distribution(Struct):
+    count: int
+    quantiles_ms: list[float]  # at the levels of QUANTILES
+
+
+class ClassTime(Struct):
+    """The steps of one class. Both figures are means where they sum up several trials."""
+
+    steps: float = 0
+    total_ms: float = 0.0
+
+    @property
+    def mean_ms(self) -> float | None:
+        return self.total_ms / self.steps if self.steps else None
+
+
+class StallShape(Struct, kw_only=True):
+    """Stall steps with up to `prompt_tokens` (a power of two, and over half of it) prompt tokens,
+    from this many prompts."""
+
+    prompt_tokens: int
+    prompts: int
+    steps: float
+    total_ms: float
+    max_ms: float
+
+    @property
+    def mean_ms(self) -> float:
+        return self.total_ms / self.steps
+
+
+class StepProfile(Struct, kw_only=True):
+    """Where the time of a range of steps went."""
+
+    wall_ms: float  # from the first step's start to the last one's end, summed over replicas
+    decode: ClassTime  # decode-only steps
+    prefill: ClassTime  # prompt tokens and no decode
+    stall: ClassTime  # both
+    stalls: list[StallShape]
+
+
+class Trial(Struct, kw_only=True):
+    """One arm on one cell, once."""
+
+    cell: str
+    arm: str
+    repeat: int  # from 0
+    valid: bool = True
+    problems: list[str] = []  # each as "gate: cause"; a valid trial may carry flags
+    output_hash: str | None = None
+    metrics: Metrics
+    expected_invalid: bool = False  # a negative control
+    deterministic: bool = False  # it would give the same figures again
+    seed: int = 0
+    policy: dict[str, Any] | None = None  # as read back
+    output_lengths: list[int | None] = []  # by request; None unless it completed a fixed length
+    distributions: dict[str, Distribution] = {}  # of ttft, tpot, itl, e2e, stall, decode_step
+    profile: StepProfile | None = None
+
+
+class Comparison(Struct, kw_only=True):
+    """An arm against the baseline, over the repeats in which both were valid."""
+
+    cell: str
+    arm: str
+    metric: str
+    baseline: float | None
+    value: float | None
+    change: float | None  # a fraction; low and high are its 95% interval
+    low: float | None
+    high: float | None
+    outcome: Outcome
+    pairs: int
+
+
+class Check(Struct, kw_only=True):
+    """One criterion on one arm and cell."""
+
+    cell: str
+    arm: str
+    metric: str
+    expect: str  # such as "no worse by 2%" or "at most 100"
+    verdict: Verdict
+    reason: str  # a sentence with the figures
+    repeats_needed: int | None = None  # to settle an inconclusive one
+
+
+class AccountRow(Struct, kw_only=True):
+    """One step class's part in the change of wall time."""
+
+    step_class: Literal["decode", "prefill", "stall"]
+    baseline: ClassTime
+    value: ClassTime
+    change_ms: float
+
+
+class Explanation(Struct, kw_only=True):
+    """Why an arm differs from the baseline on a cell. Without steps there are only sentences."""
+
+    cell: str
+    arm: str
+    sentences: list[str]
+    warnings: list[str] = []  # such as a percentile that moved only with the mix
+    accounting: list[AccountRow] = []
+    wall_change_ms: float | None = None
+    unexplained_ms: float | None = None  # the change in time between steps
+    baseline_stalls: list[StallShape] = []
+    stalls: list[StallShape] = []
+
+
+class RunResult(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    run_id: int | None
+    name: str = ""
+    status: str = "finished"  # or running, interrupted, failed
+    simulated: bool
+    model: str | None = None
+    device: str | None = None
+    baseline_arm: str | None = None
+    verdict: Verdict | None
+    verdicts: dict[str, Verdict]  # only arms that a criterion or a gate judged
+    checks: list[Check] = []
+    notes: list[str] = []  # about the run as a whole
+    trials: list[Trial]
+    comparisons: list[Comparison]
+    explanations: list[Explanation]
+
+    @property
+    def exit_code(self) -> ExitCode:
+        return _EXIT_CODES.get(self.verdict, ExitCode.INCONCLUSIVE)
+
+    @property
+    def cells(self) -> list[str]:
+        return list(dict.fromkeys(trial.cell for trial in self.trials))
+
+    @property
+    def arms(self) -> list[str]:
+        return list(dict.fromkeys(trial.arm for trial in self.trials))
+
+
+class Progress(Struct, kw_only=True):
+    """A run's state. `run --progress-json` prints one on each line of stdout."""
+
+    run_id: int | None
+    message: str  # such as "Loading the model" or "qps16, auto, repeat 2 of 6"
+    trials_done: int
+    trials_total: int
+    fraction: float  # of the whole run
+    elapsed_s: float
+    remaining_s: float | None
+    result: RunResult | None = None  # so far, after a trial; the last line has the whole

@@ -1,0 +1,1 @@
+"""Running recipes: trials in order, stored as they end."""

@@ -1,0 +1,51 @@
+"""Recipes from files and from the bundled set."""
+
+from pathlib import Path
+
+from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.protocol.files import read_toml
+from recipes.schema.cells import Cell, PromptsCell, TraceCell
+from recipes.schema.recipe import Recipe
+
+BUNDLED = Path(__file__).parent.parent / "bundled"
+
+
+def _bundled_paths() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUNDLED.glob("*.toml"), key=lambda p: p.stem)}
+
+
+def bundled_recipes() -> list[Recipe]:
+    return [_read(path) for path in _bundled_paths().values()]
+
+
+def recipe_path(name: str | Path) -> Path:
+    """The file that a path or a bundled name stands for. A file of that name wins."""
+    path, bundled = Path(name).expanduser(), _bundled_paths()
+    if path.is_file():
+        return path
+    if found := bundled.get(str(name).lower().replace("_", "-")):
+        return found
+    if path.suffix or len(path.parts) > 1:
+        return path
+    raise BadInput(f"no such file, and {unknown('bundled recipe', str(name), bundled)}")
+
+
+def load_recipe(name: str | Path) -> Recipe:
+    return _read(recipe_path(name))
+
+
+def _read(path: Path) -> Recipe:
+    recipe = Recipe.parse(read_toml(path), str(path))
+    name = recipe.name if "name" in recipe.model_fields_set else path.stem
+    cells = [_anchored(cell, path.parent) for cell in recipe.cells]
+    return recipe.model_copy(update={"name": name, "cells": cells})
+
+
+def _anchored(cell: Cell, folder: Path) -> Cell:
+    """A data file is looked for beside the recipe, then in the working folder."""
+    if not isinstance(cell, TraceCell | PromptsCell) or cell.path is None:
+        return cell
+    path = Path(cell.path).expanduser()
+    if (folder / path).exists() or not path.exists():
+        path = folder / path
+    return cell.model_copy(update={"path": str(path.absolute())})

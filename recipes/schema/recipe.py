@@ -1,0 +1,173 @@
+"""A recipe: arms, cells and the criteria that judge them."""
+
+from collections import Counter
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy, spell
+from engine_bridge.protocol.validation import Integer, Number, Strict
+from recipes.metrics import METRICS
+from recipes.schema.cells import BaseCell, Cell, parse_cells
+from recipes.schema.values import EngineFlags, PolicyChange, Word, table
+
+CURRENT_ARM = "current"
+DEFAULT_REPEATS = 3
+
+Patterns = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    """A cell that came from a list also answers to the name that it was written under."""
+    names = (name, name.rpartition("/")[0] or name)
+    return any(n == pattern or fnmatchcase(n, pattern) for n in names for pattern in patterns)
+
+
+class Arm(Strict):
+    """A policy, and where it runs. A recipe writes the policy keys directly in the arm."""
+
+    policy: PolicyChange = {}
+    engine: EngineFlags = {}
+    url: str | None = None
+    model: str | None = None
+    """The name to ask another server for; by default the first that it lists."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: object) -> object:
+        if isinstance(values, Arm):
+            return values
+        keys = table(values)
+        arm = {key: keys.pop(key) for key in cls.model_fields if key in keys}
+        if flags := keys.keys() & EngineOptions.model_fields.keys():
+            raise ValueError(f"{min(flags)} is an engine flag; put it in the arm's engine table")
+        return arm | {"policy": table(arm.get("policy", {})) | keys}
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if self.url and self.engine:
+            raise ValueError("engine flags do not apply to an arm with a url")
+        return self
+
+
+class Criterion(Strict):
+    cells: Patterns = ["*"]
+    arms: Patterns = ["*"]
+    metric: Annotated[str, Word]
+    expect: Annotated[Literal["no_worse", "better"], Word] | None = None
+    margin: Number | None = Field(None, ge=0)
+    """A fraction: how much worse is still no worse (0.02), or how much better is better (0)."""
+    min: Number | None = None
+    max: Number | None = None
+
+    @field_validator("metric")
+    @classmethod
+    def _known_metric(cls, metric: str) -> str:
+        if metric not in METRICS:
+            raise ValueError(unknown("metric", metric, METRICS))
+        return metric
+
+    @model_validator(mode="after")
+    def _one_demand(self) -> Self:
+        absolute = self.min is not None or self.max is not None
+        if absolute == (self.expect is not None):
+            raise ValueError("give either expect, or min and/or max")
+        if absolute and self.margin is not None:
+            raise ValueError("margin applies only with expect")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("min is above max")
+        if self.expect and not METRICS[self.metric].better:
+            raise ValueError(f"{self.metric} is good neither high nor low; give min or max")
+        return self
+
+    @property
+    def allowed_margin(self) -> float:
+        if self.margin is not None:
+            return self.margin
+        return 0.02 if self.expect == "no_worse" else 0.0
+
+    def covers(self, cell: str, arm: str) -> bool:
+        return _matches(cell, self.cells) and _matches(arm, self.arms)
+
+
+class Recipe(Strict):
+    """Lists in cells are expanded here. `Recipe.parse(recipe.dump())` gives the recipe again."""
+
+    name: str = "recipe"
+    description: str = ""
+    repeats: Integer | None = Field(None, ge=1, le=10_000)
+    seed: Integer = Field(0, ge=0, lt=2**63)
+    warmup: bool = True
+    policy: PolicyChange = {}
+    engine: EngineFlags = {}
+    arms: dict[str, Arm] = Field({}, validate_default=True)
+    cells: list[Cell] = Field(min_length=1)
+    criteria: list[Criterion] = []
+
+    @field_validator("arms")
+    @classmethod
+    def _policy_as_found(cls, arms: dict[str, Arm]) -> dict[str, Arm]:
+        return arms or {CURRENT_ARM: Arm()}
+
+    @field_validator("cells", mode="before")
+    @classmethod
+    def _expanded(cls, tables: object) -> list[BaseCell]:
+        if not isinstance(tables, list):
+            raise ValueError("write each cell under [[cells]], with two brackets")
+        cells: list[BaseCell] = []
+        for place, values in enumerate(tables, 1):
+            try:
+                ready = isinstance(values, BaseCell)
+                cells += [values] if ready else parse_cells(values, f"cell {place}")
+            except BadInput as error:
+                raise ValueError(str(error)) from None
+        for name, uses in Counter(cell.name for cell in cells).items():
+            if uses > 1:
+                raise ValueError(f"{uses} cells are named {name!r}; give each a name of its own")
+        return cells
+
+    @model_validator(mode="after")
+    def _criteria_match(self) -> Self:
+        names = [cell.name for cell in self.cells]
+        for place, criterion in enumerate(self.criteria, 1):
+            for what, patterns, known in (
+                ("cell", criterion.cells, names),
+                ("arm", criterion.arms, list(self.arms)),
+            ):
+                for pattern in patterns or [""]:
+                    if not any(_matches(name, [pattern]) for name in known):
+                        raise ValueError(f"criteria[{place}]: {unknown(what, pattern, known)}")
+        return self
+
+    @property
+    def baseline_arm(self) -> str:
+        return next(iter(self.arms))
+
+    def changes(self, cell: Cell, arm: str) -> list[dict[str, Any]]:
+        """The policy changes that make a trial, in the order in which they merge."""
+        return [change for change in (self.policy, cell.policy, self.arms[arm].policy) if change]
+
+    def policy_for(self, found: Policy, cell: Cell, arm: str) -> Policy:
+        for change in self.changes(cell, arm):
+            found = found.merged(change)
+        return found
+
+    def dump(self) -> dict[str, Any]:
+        """Plain JSON values."""
+        return self.model_dump(mode="json")
+
+    def against(self, change: Mapping[str, Any]) -> "Recipe":
+        """This recipe's cells and criteria, for the current policy against `change`."""
+        arm = ",".join(f"{key}={spell(value)}" for key, value in change.items())
+        cells = [cell.model_copy(update={"policy": {}}) for cell in self.cells]
+        criteria = [rule.model_copy(update={"arms": [arm]}) for rule in self.criteria]
+        arms = {CURRENT_ARM: {}, arm: change}
+        return Recipe.parse(
+            dict(self)
+            | {"name": f"ab {arm}", "policy": {}, "arms": arms}
+            | {"cells": cells, "criteria": criteria}
+        )

@@ -1,0 +1,1 @@
+"""Targets: what plays a workload, over HTTP or in virtual time."""

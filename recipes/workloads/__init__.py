@@ -1,0 +1,1 @@
+"""Workloads: state machines that say what to send and when, with no I/O."""
