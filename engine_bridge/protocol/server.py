@@ -1,13 +1,28 @@
 """How an engine's HTTP front door is set up."""
 
-from pydantic import Field, SecretStr
+from ipaddress import ip_address
+from typing import Self
+
+from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 
 from engine_bridge.protocol.options import DEFAULT_PORT
-from engine_bridge.protocol.validation import Integer, Strict
+from engine_bridge.protocol.validation import Integer, Number, Strict
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def is_usable_key(key: str) -> bool:
+    """Whether an HTTP header can carry it unchanged."""
+    return bool(key) and key.isascii() and key.isprintable() and " " not in key
 
 
 class ServerOptions(Strict):
-    host: str = "127.0.0.1"
+    host: str = Field("127.0.0.1", min_length=1)
     """The address to bind."""
     port: Integer = Field(DEFAULT_PORT, ge=0, le=65535)
     """The port to bind; 0 takes a free one."""
@@ -17,5 +32,31 @@ class ServerOptions(Strict):
     """Guards policy, cache reset and telemetry."""
     allow_open: bool = False
     """Bind beyond loopback without keys."""
-    max_queue: Integer = Field(4096, ge=1)
-    """Waiting requests beyond this get 429."""
+    allow_hosts: str = ""
+    """Host names, with commas, by which a proxy reaches a loopback engine."""
+    max_queue: Integer = Field(4096, ge=0)
+    """Requests beyond the seats and this many more get 429."""
+    max_body_bytes: ByteSize = Field(ByteSize(16 * 2**20), ge=1024)
+    """The largest request body, such as 16MiB."""
+    client_timeout: Number = Field(60, ge=1, le=86_400)
+    """Seconds before a client that stops sending or reading is dropped."""
+    step_timeout: Number = Field(60, gt=0)
+    """Seconds that one step may take before /health turns unhealthy."""
+    shutdown_timeout: Number = Field(30, ge=0)
+    """Seconds that open requests get to finish after SIGTERM."""
+
+    @field_validator("api_key", "admin_key")
+    @classmethod
+    def _usable(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is not None and not is_usable_key(key.get_secret_value()):
+            raise ValueError("must be printable ASCII with no spaces, and not empty")
+        return key
+
+    @model_validator(mode="after")
+    def _guarded(self) -> Self:
+        if not (is_loopback(self.host) or self.api_key or self.allow_open):
+            raise ValueError(
+                f"host {self.host} can be reached from other machines; set --api-key (and "
+                f"--admin-key), or pass --allow-open to serve anyone"
+            )
+        return self

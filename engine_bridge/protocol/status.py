@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from engine_bridge.protocol.control import Lease
+
 
 class GroupUse(Struct, kw_only=True):
     """One cache group's hold on the pool."""
@@ -28,6 +30,7 @@ class ReplicaStatus(Struct, kw_only=True):
     replica: int
     up: bool = True
     error: str | None = None
+    policy_version: int = 0  # ahead of the engine's while a switch rolls through the replicas
     idle: bool
     running: int
     waiting: int
@@ -80,3 +83,4 @@ class Status(Struct, kw_only=True):
     policy_version: int
     replicas: list[ReplicaStatus]
     gpus: list[GpuStatus] = []
+    lease: Lease | None = None

@@ -1,0 +1,190 @@
+"""A synchronous client for everything but generation."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Self, TypeVar
+
+import httpx
+import msgspec
+
+from engine_bridge.protocol.control import Lease, PolicyReply
+from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
+from engine_bridge.protocol.events import TelemetryPage
+from engine_bridge.protocol.server import is_loopback, is_usable_key
+from engine_bridge.protocol.status import Status
+
+T = TypeVar("T")
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class _Text(msgspec.Struct):
+    prompt: str
+
+
+def base_url(url: str) -> str:
+    """`url` as people type it (no scheme, a closing slash or `/v1`), as the root of the routes."""
+    url = url.strip()
+    try:
+        parsed = httpx.URL(url if "://" in url else f"http://{url}")
+    except httpx.InvalidURL as error:
+        raise BadInput(f"the engine's URL is not valid: {error}") from None
+    if parsed.userinfo or parsed.query:
+        raise BadInput("the engine's URL cannot hold a login or a query; use --api-key for a key")
+    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+        raise BadInput(f"{url!r} is not an engine's URL; expected one like http://127.0.0.1:8470")
+    return str(parsed).rstrip("/").removesuffix("/v1")
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    """The header that carries `key`."""
+    if not key:
+        return {}
+    if not is_usable_key(key):
+        raise BadInput("a key must be printable ASCII with no spaces")
+    return {"Authorization": f"Bearer {key}"}
+
+
+class EngineClient:
+    """Safe to share between threads. Raises Unavailable, Busy (409) or BadInput."""
+
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        timeout: float = 30.0,
+    ) -> None:
+        self.url = base_url(url)
+        # What a caller's own requests to /v1 should carry.
+        self.inference_headers = bearer(api_key or admin_key)
+        self._admin_headers = bearer(admin_key or api_key)
+        self._timeout = timeout
+        parsed = httpx.URL(self.url)
+        # Loading certificates takes longer than most calls, and no proxy can reach our loopback.
+        self._http = httpx.Client(
+            verify=parsed.scheme == "https", trust_env=not is_loopback(parsed.host)
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def status(self) -> Status:
+        return self._call(Status, "GET", "/status", admin=False)
+
+    def policy(self) -> PolicyReply:
+        return self._call(PolicyReply, "GET", "/policy")
+
+    def set_policy(
+        self, change: Mapping[str, Any], drain: float | None = None, if_version: int | None = None
+    ) -> PolicyReply:
+        """Merge `change` into the policy in force, waiting up to `drain` seconds for idleness."""
+        query = {"drain": drain, "if_version": if_version}
+        return self._call(PolicyReply, "POST", "/policy", query, dict(change), wait=drain or 0)
+
+    def telemetry(
+        self, after: int = 0, boot_id: str | None = None, limit: int = 5000, wait: float = 0.0
+    ) -> TelemetryPage:
+        """Events after `after`. If `boot_id` is an earlier boot's, the page starts the new one."""
+        query = {"after": after, "boot_id": boot_id, "limit": limit, "wait": wait}
+        return self._call(TelemetryPage, "GET", "/telemetry", query, wait=wait)
+
+    def reset_prefix_cache(self) -> None:
+        self._call(object, "POST", "/reset_prefix_cache")
+
+    def tokenize(self, prompt: str | Sequence[Mapping[str, Any]]) -> list[int]:
+        """The tokens that a completion of this text, or a chat of these messages, would read."""
+        body = {"prompt": prompt} if isinstance(prompt, str) else {"messages": list(prompt)}
+        return self._call(_Tokens, "POST", "/tokenize", body=body, admin=False).tokens
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        body = {"tokens": list(tokens)}
+        return self._call(_Text, "POST", "/detokenize", body=body, admin=False).prompt
+
+    @contextmanager
+    def lease(self, holder: str, ttl_s: float = 6.0) -> Iterator[Lease]:
+        """Keep other runners off the engine; Busy if one is on it. `holder` must be unique.
+
+        A thread renews the lease, so it runs out at most `ttl_s` after this process dies.
+        Leaving gives it up: put `restore` back first.
+        """
+        claim = {"holder": holder, "ttl_s": ttl_s}
+        lease = self._call(Lease, "POST", "/lease", body=claim)
+        done = threading.Event()
+
+        def renew() -> None:
+            while not done.wait(ttl_s / 4):
+                with suppress(StepdeckError):
+                    self._call(Lease, "POST", "/lease", body=claim)
+
+        renewer = threading.Thread(target=renew, name="lease", daemon=True)
+        renewer.start()
+        try:
+            yield lease
+        finally:
+            done.set()
+            renewer.join()
+            with suppress(StepdeckError):
+                self._call(object, "DELETE", "/lease", {"holder": holder})
+
+    def _call(
+        self,
+        reply: type[T],
+        method: str,
+        path: str,
+        query: Mapping[str, Any] | None = None,
+        body: object = None,
+        *,
+        admin: bool = True,
+        wait: float = 0.0,
+    ) -> T:
+        try:
+            response = self._http.request(
+                method,
+                self.url + path,
+                params={key: value for key, value in (query or {}).items() if value is not None},
+                json=body,
+                headers=self._admin_headers if admin else self.inference_headers,
+                timeout=self._timeout + min(max(0.0, wait), 86_400),
+            )
+        except httpx.ConnectError as error:
+            raise Unavailable(
+                f"no engine answers at {self.url} ({error}); start one with `stepdeck serve`"
+            ) from None
+        except httpx.TimeoutException:
+            raise Unavailable(f"the engine at {self.url} did not answer {path} in time") from None
+        except httpx.HTTPError as error:
+            raise Unavailable(f"lost the engine at {self.url}: {error}") from None
+        if response.status_code != 200:
+            raise self._refusal(response, path)
+        try:
+            return msgspec.json.decode(response.content, type=reply)
+        except msgspec.DecodeError as error:
+            raise NotStepdeck(
+                f"{self.url} does not answer {path} as a stepdeck engine does: {error}"
+            ) from None
+
+    def _refusal(self, response: httpx.Response, path: str) -> StepdeckError:
+        code = response.status_code
+        if code in (404, 405):
+            return NotStepdeck(f"{self.url} has no {path}, so it is not a stepdeck engine")
+        try:
+            message = str(response.json()["error"]["message"])
+        except (ValueError, KeyError, TypeError):
+            message = f"{self.url}{path} answered {code} {response.reason_phrase}"
+        if code == 409:
+            return Busy(message)
+        return BadInput(message) if 400 <= code < 500 and code != 429 else Unavailable(message)
+
+
+class NotStepdeck(Unavailable):
+    """A server answers, but it is of another kind."""
