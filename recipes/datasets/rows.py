@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from engine_bridge.protocol.errors import BadInput
 
-Integers = NDArray[np.int64]
+BLOCK_TOKENS = 512  # what one of Mooncake's ids stands for
+
+Integers = NDArray[np.integer]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +36,8 @@ class Trace:
     prompt_tokens: Integers
     output_tokens: Integers
     max_tokens: Integers
-    block_ids: dict[int, tuple[int, ...]]  # by line
-    block_tokens: int = 512
+    block_ids: list[tuple[int, ...]]  # empty where the format has none
+    block_tokens: int = BLOCK_TOKENS
     skipped: int = 0  # requests with no prompt or no output, which cannot be sent again
 
     def __len__(self) -> int:
@@ -43,14 +45,13 @@ class Trace:
 
     def __iter__(self) -> Iterator[TraceRow]:
         for index in range(len(self)):
-            line = int(self.lines[index])
             yield TraceRow(
-                line=line,
+                line=int(self.lines[index]),
                 at_s=None if self.at_us is None else int(self.at_us[index]) / 1e6,
                 prompt_tokens=int(self.prompt_tokens[index]),
                 output_tokens=int(self.output_tokens[index]),
                 max_tokens=int(self.max_tokens[index]),
-                block_ids=self.block_ids.get(line, ()),
+                block_ids=self.block_ids[index] if self.block_ids else (),
             )
 
     @property
@@ -74,14 +75,28 @@ class Trace:
                     f"{self.source} has no request between since and until; they count seconds "
                     f"from its first request, and its last is at {self.at_us[-1] / 1e6:g}"
                 )
-        kept = slice(start, stop if count is None else min(stop, start + count))
+        return self._pick(np.arange(start, stop if count is None else min(stop, start + count)))
+
+    def in_order(self) -> Self:
+        """A reader's last step: sorted by arrival, ties in the file's order, and timed from 0."""
+        if not len(self):
+            why = f": all {self.skipped} have no prompt or no output" if self.skipped else ""
+            raise BadInput(f"{self.source} has no requests{why}")
+        if self.at_us is None:
+            return self
+        if (self.at_us[1:] >= self.at_us[:-1]).all():
+            return replace(self, at_us=self.at_us - self.at_us[0])
+        return self._pick(np.argsort(self.at_us, kind="stable"))
+
+    def _pick(self, rows: Integers) -> Self:
         return replace(
             self,
-            lines=self.lines[kept].copy(),
-            at_us=None if self.at_us is None else self.at_us[kept] - self.at_us[start],
-            prompt_tokens=self.prompt_tokens[kept].copy(),
-            output_tokens=self.output_tokens[kept].copy(),
-            max_tokens=self.max_tokens[kept].copy(),
+            lines=self.lines[rows],
+            at_us=None if self.at_us is None else self.at_us[rows] - self.at_us[rows[0]],
+            prompt_tokens=self.prompt_tokens[rows],
+            output_tokens=self.output_tokens[rows],
+            max_tokens=self.max_tokens[rows],
+            block_ids=[self.block_ids[row] for row in rows] if self.block_ids else [],
         )
 
 
@@ -98,19 +113,21 @@ class Prompt:
     A conversation is given whole, with the replies that the file holds.
     """
 
-    place: str  # "line 3" or "item 3"
+    place: str  # such as "line 3"
     text: str | None = None
     messages: tuple[Message, ...] = ()
     max_tokens: int | None = None
+    one_request: bool = False  # the messages are one request's history, not turns to play
 
     def turns(self) -> list[tuple[Message, ...]]:
         """What a client sends in each turn: the conversation up to each run of user messages."""
         roles = [message.role for message in self.messages]
-        return [
-            self.messages[: index + 1]
-            for index, role in enumerate(roles)
-            if role == "user" and roles[index + 1 : index + 2] != ["user"]
+        ends = [
+            end
+            for end, role in enumerate(roles, 1)
+            if role == "user" and roles[end : end + 1] != ["user"]
         ]
+        return [self.messages[:end] for end in (ends[-1:] if self.one_request else ends)]
 
 
 @dataclass(frozen=True)
@@ -118,4 +135,4 @@ class PromptFile:
     source: str
     format: str
     prompts: list[Prompt]
-    skipped: int = 0  # conversations with no user message
+    skipped: int = 0  # empty prompts, and conversations with no user message

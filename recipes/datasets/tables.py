@@ -1,0 +1,66 @@
+"""Tables as spreadsheets and people save them: any separator, with titles, notes and totals."""
+
+import csv
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from recipes.datasets.text import MAX_RECORD_CHARS, TextFile, plain_name, refusal
+
+HEADER_SEARCH_LINES = 50
+_SEPARATORS = ",;\t|"
+_TOTALS = {
+    spell(word) + colon
+    for word in ("total", "totals", "sum", "grand total")
+    for spell in (str.lower, str.upper, str.title, str.capitalize)
+    for colon in ("", ":")
+}
+
+csv.field_size_limit(MAX_RECORD_CHARS)
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    separator: str
+    cells: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [plain_name(cell) for cell in self.cells]
+
+
+def possible_headers(file: TextFile) -> Iterator[Header]:
+    """Each of the first lines, under each separator that splits it."""
+    for number, line in enumerate(file.head.split("\n")[:HEADER_SEARCH_LINES], 1):
+        for separator in _SEPARATORS:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            if len(cells) > 1:
+                yield Header(number, separator, cells)
+
+
+def table_rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """The rows below the header, each with its line and at least as many cells as the header."""
+    width = len(header.cells)
+    lines = islice(file.lines(), header.line, None)
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
+    end = header.line
+    try:
+        for cells in reader:
+            line, end = end + 1, header.line + reader.line_num
+            if not cells or cells[0] in _TOTALS or cells == header.cells:
+                continue
+            if not cells[0].strip() and not "".join(cells).strip():
+                continue
+            if len(cells) != width:
+                if cells[0].startswith(("#", "```")):
+                    continue
+                if "".join(cells[width:]).strip():
+                    cause = f"{len(cells)} cells under {width} column names"
+                    raise refusal(
+                        file.path, line, f"{cause}; quote values that hold {header.separator!r}"
+                    )
+                cells += [""] * (width - len(cells))
+            yield line, cells
+    except csv.Error:
+        raise refusal(file.path, end + 1, "a quotation mark is misplaced or not closed") from None

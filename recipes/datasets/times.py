@@ -1,0 +1,167 @@
+"""A column of arrival times: numbers, or dates in the usual spellings.
+
+`1,234` and `01/02/2024` each have two readings. A column keeps both until one of its other values
+rules one out; if none does and the two give different offsets, the file is refused.
+"""
+
+import re
+import unicodedata
+from array import array
+from datetime import UTC, date, datetime, time, timedelta
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Microseconds: as read with a decimal point and the month first, then with a decimal comma and
+# the day first.
+Readings = tuple[int | None, int | None]
+
+_LATEST_US = 2**61
+_MICROSECOND = timedelta(microseconds=1)
+_EPOCH = datetime(1970, 1, 1)
+_EPOCH_UTC = _EPOCH.replace(tzinfo=UTC)
+_NUMBER = r"[+-]?(?:[1-9]\d{{0,2}}(?:[{group} '’]\d{{3}})+|\d*)(?:{mark}\d*)?(?:[eE][+-]?\d+)?"
+_POINT_NUMBER = re.compile(_NUMBER.format(group=",", mark=r"\."))
+_COMMA_NUMBER = re.compile(_NUMBER.format(group=".", mark=","))
+_MOMENT = re.compile(
+    r"(?P<day>.{6,40}?),?(?:T| +| at )(?P<hour>\d\d?)(?P<rest>:\d\d(?::\d\d(?:[.,]\d+)?)?)"
+    r" ?(?P<half>[AP]M)? ?(?P<zone>Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)?",
+    re.IGNORECASE,
+)
+_PLAIN_DAYS = (
+    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d-%b-%Y", "%d-%b-%y"),
+    *("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%a %d %b %Y", "%A %B %d %Y"),
+)
+_MONTH_FIRST = (*_PLAIN_DAYS, "%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y")
+_DAY_FIRST = (*_PLAIN_DAYS, "%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y")
+_DATE, _ZONED_DATE, _COUNT = "a date with no time zone", "a date with a time zone", "a number"
+
+
+class AmbiguousTime(ValueError):
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(cause)
+        self.index = index
+
+
+class TimeColumn:
+    """`unit_us` is what a bare number counts; None where the format has dates only."""
+
+    def __init__(self, name: str, unit_us: int | None, separator: str) -> None:
+        self._name = name
+        self._unit_us = unit_us
+        self._decimal_point = separator == ","
+        self._kind: str | None = None
+        self._values = array("q")
+        self._other_indexes = array("q")
+        self._other_values = array("q")
+        self._first_doubt = ""
+        self._possible = [True, True]
+
+    def add(self, value: object) -> None:
+        """Raises ValueError with the cause."""
+        kind, (first, second) = self._read("" if value is None else str(value))
+        if kind is not self._kind:
+            if self._kind:
+                raise ValueError(f"{self._name} {value!r:.40} is {kind}, after {self._kind}")
+            self._kind = kind
+        if first is None or second is None:
+            self._possible[first is not None] = False
+            if not any(self._possible):
+                raise ValueError(
+                    f"{self._name} {value!r:.40} does not agree with earlier rows on the decimal "
+                    f"mark or on the order of day and month"
+                )
+        elif first != second and self._possible[1]:
+            self._first_doubt = self._first_doubt or str(value)
+            self._other_indexes.append(len(self._values))
+            self._other_values.append(second)
+        self._values.append((second or 0) if first is None else first)
+
+    def microseconds(self) -> NDArray[np.int64]:
+        values = np.frombuffer(self._values, dtype=np.int64)
+        if not (self._possible[1] and self._other_indexes):
+            return values
+        others = values.copy()
+        others[self._other_indexes] = self._other_values
+        if self._possible[0] and np.ptp(others - values):
+            doubt, fix = ("day and month", "write dates as 2024-01-31")
+            if self._kind is _COUNT:
+                doubt, fix = ("decimals and thousands", "write 1234.5, with commas between cells")
+            cause = f"{self._name} {self._first_doubt!r} is ambiguous: no row tells {doubt} apart"
+            raise AmbiguousTime(self._other_indexes[0], f"{cause}; {fix}")
+        return others
+
+    def _read(self, text: str) -> tuple[str, Readings]:
+        if text[4:5] == "-" == text[7:8]:
+            try:
+                kind, microseconds = _since_epoch(datetime.fromisoformat(text))
+            except ValueError:
+                pass
+            else:
+                return kind, (microseconds, microseconds)
+        text = unicodedata.normalize("NFKC", text).strip()
+        if not text:
+            raise ValueError(f"{self._name} has no value")
+        kind, readings = _moment(text) if ":" in text else (_COUNT, self._number(text))
+        if readings == (None, None):
+            raise ValueError(
+                f"{self._name} must be {'a number or ' if self._unit_us else ''}a date and time "
+                f"such as 2024-01-31 18:15:46.68, not {text!r:.40}"
+            )
+        return kind, readings
+
+    def _number(self, text: str) -> Readings:
+        if self._unit_us is None or len(text) > 40:
+            return None, None
+        first = second = None
+        if _POINT_NUMBER.fullmatch(text):
+            first = _scaled(re.sub("[, '’]", "", text), self._unit_us)
+            if self._decimal_point and "." in text:
+                return first, None
+        if _COMMA_NUMBER.fullmatch(text):
+            second = _scaled(re.sub("[. '’]", "", text).replace(",", "."), self._unit_us)
+        return first, second
+
+
+def _scaled(number: str, unit_us: int) -> int | None:
+    try:
+        microseconds = float(number) * unit_us
+    except ValueError:
+        return None
+    return round(microseconds) if abs(microseconds) < _LATEST_US else None
+
+
+def _since_epoch(moment: datetime) -> tuple[str, int]:
+    # Dates with no zone are taken as they stand, whatever this machine's daylight saving does.
+    if moment.tzinfo is None:
+        return _DATE, (moment - _EPOCH) // _MICROSECOND
+    return _ZONED_DATE, (moment - _EPOCH_UTC) // _MICROSECOND
+
+
+def _moment(text: str) -> tuple[str, Readings]:
+    if not (parts := _MOMENT.fullmatch(text)):
+        return _DATE, (None, None)
+    hour = int(parts["hour"])
+    if parts["half"]:
+        hour = hour % 12 + 12 * (parts["half"].upper() == "PM")
+    zone = "Z" if (parts["zone"] or "").isalpha() else parts["zone"] or ""
+    try:
+        clock = time.fromisoformat(f"{hour:02}{parts['rest']}{zone}")
+    except ValueError:
+        return _DATE, (None, None)
+    first, second = (
+        None if day is None else _since_epoch(datetime.combine(day, clock))[1]
+        for day in (_day(parts["day"], _MONTH_FIRST), _day(parts["day"], _DAY_FIRST))
+    )
+    return _ZONED_DATE if zone else _DATE, (first, second)
+
+
+@lru_cache(maxsize=4096)
+def _day(text: str, spellings: tuple[str, ...]) -> date | None:
+    for spelling in spellings:
+        try:
+            return datetime.strptime(text.replace(",", "").strip(), spelling).date()
+        except ValueError:
+            continue
+    return None
