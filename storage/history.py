@@ -1,0 +1,37 @@
+"""The way into a history file."""
+
+from pathlib import Path
+from typing import Self
+
+from storage.database import LOCK_WAIT_S, Database
+from storage.events import Events
+from storage.owners import Owners
+from storage.runs import Runs
+from storage.trials import Trials
+
+
+class History:
+    """Safe to share between threads. A locked file or a full disk raises Unavailable.
+
+    Commands that only read pass `create=False`: a missing file then reads as empty.
+    """
+
+    def __init__(
+        self, path: Path | str, *, create: bool = True, lock_wait_s: float = LOCK_WAIT_S
+    ) -> None:
+        self.database = Database(Path(path), create=create, lock_wait_s=lock_wait_s)
+        self.path = self.database.path
+        self._owners = Owners(self.path)
+        self.runs = Runs(self.database, self._owners)
+        self.trials = Trials(self.database)
+        self.events = Events(self.database)
+
+    def close(self) -> None:
+        self._owners.close()
+        self.database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

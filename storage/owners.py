@@ -1,0 +1,53 @@
+"""Who is running a run. An owner holds a file lock, which the system frees however it dies."""
+
+import fcntl
+import os
+from pathlib import Path
+
+from engine_bridge.protocol.errors import Unavailable
+
+
+class Owners:
+    """Every change here is made while holding the database's write lock."""
+
+    def __init__(self, database_path: Path) -> None:
+        self._database_path = database_path
+        self._held: dict[int, list[int]] = {}
+
+    def claim(self, run_id: int) -> None:
+        """Become an owner. A recording may have several."""
+        path = self._path(run_id)
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
+        except OSError as error:
+            raise Unavailable(f"cannot write {path}: {error.strerror}") from None
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        self._held.setdefault(run_id, []).append(descriptor)
+
+    def release(self, run_id: int) -> bool:
+        """Give up one claim. True if the run has no owner left."""
+        if self._held.get(run_id):
+            os.close(self._held[run_id].pop())
+        if self.alive(run_id):
+            return False
+        self._path(run_id).unlink(missing_ok=True)
+        return True
+
+    def alive(self, run_id: int) -> bool:
+        try:
+            with self._path(run_id).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except OSError:
+            return True
+        return False
+
+    def close(self) -> None:
+        """Runs that were not finished will be found ownerless."""
+        for descriptors in self._held.values():
+            while descriptors:
+                os.close(descriptors.pop())
+
+    def _path(self, run_id: int) -> Path:
+        return self._database_path.with_name(f"{self._database_path.name}-run{run_id}.lock")

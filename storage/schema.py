@@ -1,0 +1,69 @@
+"""The schema's version and the way to it. Files in `migrations/` are added, never edited."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from engine_bridge.protocol.errors import BadInput
+
+APPLICATION_ID = int.from_bytes(b"stpd")
+MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
+_VIEWS = Path(__file__).with_name("views.sql")
+
+
+def version_of(connection: sqlite3.Connection, path: Path) -> int:
+    """0 for an empty file. Refuses, without a write, what this release cannot use."""
+    application, version, objects = connection.execute(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
+        " FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application != APPLICATION_ID and (objects or application or version):
+        raise BadInput(f"{path} is not a stepdeck history; name another file with --db")
+    if version > len(MIGRATIONS):
+        raise BadInput(
+            f"{path} has schema version {version}, and this stepdeck reads up to "
+            f"{len(MIGRATIONS)}; upgrade stepdeck, or name another file with --db"
+        )
+    return int(version)
+
+
+def migrate(connection: sqlite3.Connection, path: Path) -> None:
+    """Bring the file up to date, inside the caller's write transaction."""
+    version = version_of(connection, path)
+    if version == len(MIGRATIONS):
+        return  # another process was quicker
+    if version:
+        _back_up(path, path.with_name(f"{path.name}.v{version}.backup"))
+    for view in _view_names():
+        connection.execute(f"DROP VIEW IF EXISTS {view}")
+    for script in (*MIGRATIONS[version:], _VIEWS):
+        for statement in _statements(script):
+            connection.execute(statement)
+    connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+
+def _back_up(path: Path, backup: Path) -> None:
+    draft = backup.with_suffix(".part")
+    try:
+        with closing(sqlite3.connect(path)) as source, closing(sqlite3.connect(draft)) as target:
+            source.backup(target)
+        draft.replace(backup)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _view_names() -> list[str]:
+    lines = _VIEWS.read_text().splitlines()
+    return [line.split()[2] for line in lines if line.startswith("CREATE VIEW")]
+
+
+def _statements(script: Path) -> Iterator[str]:
+    """One at a time, since `executescript` would commit the transaction."""
+    statement = ""
+    for line in script.read_text().splitlines(keepends=True):
+        statement += line
+        if sqlite3.complete_statement(statement):
+            yield statement
+            statement = ""
