@@ -10,7 +10,7 @@ from engine_bridge.protocol.samples import Sample
 from engine_bridge.protocol.status import Status
 
 RunKind = Literal["recipe", "recording", "import"]
-RunState = Literal["running", "finished", "interrupted"]
+RunState = Literal["running", "finished", "interrupted", "failed"]
 Stored = Event | Sample
 
 
@@ -67,7 +67,7 @@ class Run(Struct, kw_only=True):
     name: str
     label: str | None
     state: RunState
-    note: str | None  # why it was interrupted
+    note: str | None  # why it was interrupted, or failed
     verdict: str | None
     started_unix: float
     ended_unix: float | None

@@ -82,20 +82,22 @@ class Runs:
             )
             self._owners.claim(run_id)
 
-    def finish(self, run_id: int, result: object = None, *, interrupted: str | None = None) -> None:
-        """End a run, keeping its result if one is given. `interrupted` says why it is not whole."""
+    def finish(
+        self,
+        run_id: int,
+        result: object = None,
+        *,
+        state: RunState = "finished",
+        note: str | None = None,
+    ) -> None:
+        """End a run, keeping its result if one is given. A shared one ends with its last owner."""
         with self._database.write() as connection:
             if result is not None:
                 self.set_result(run_id, result)
             if self._owners.release(run_id):
                 connection.execute(
                     "UPDATE run_records SET state = ?, note = ?, ended_unix = ? WHERE run_id = ?",
-                    (
-                        "interrupted" if interrupted else "finished",
-                        interrupted,
-                        time.time(),
-                        run_id,
-                    ),
+                    (state, note, time.time(), run_id),
                 )
 
     def set_result(self, run_id: int, result: object) -> None:
