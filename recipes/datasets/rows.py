@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine_bridge.protocol.errors import BadInput
+from recipes.datasets.bounds import offset_us
 
 BLOCK_TOKENS = 512  # what one of Mooncake's ids stands for
 
@@ -39,6 +41,7 @@ class Trace:
     block_ids: list[tuple[int, ...]]  # empty where the format has none
     block_tokens: int = BLOCK_TOKENS
     skipped: int = 0  # requests with no prompt or no output, which cannot be sent again
+    origin: datetime | None = None  # when at_us is 0, where the times are dates
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -59,21 +62,28 @@ class Trace:
         return self.at_us is not None
 
     def window(
-        self, since: float | None = None, until: float | None = None, count: int | None = None
+        self,
+        since: str | float | None = None,
+        until: str | float | None = None,
+        count: int | None = None,
     ) -> Self:
-        """The first `count` requests with `since <= at_s < until`, timed from the first of them."""
+        """The first `count` requests from `since` and before `until`, timed from the first of them.
+
+        Each bound is a time after the first request (90, "15m"), a time of day, or a date and time.
+        """
         start, stop = 0, len(self)
         if since is not None or until is not None:
             if self.at_us is None:
                 raise BadInput(f"{self.source} has no times, so since and until cannot apply")
             if since is not None:
-                start = int(np.searchsorted(self.at_us, round(since * 1e6)))
+                start = int(np.searchsorted(self.at_us, offset_us("since", since, self.origin)))
             if until is not None:
-                stop = int(np.searchsorted(self.at_us, round(until * 1e6)))
+                stop = int(np.searchsorted(self.at_us, offset_us("until", until, self.origin)))
             if start >= stop:
+                begins = f" from {self.origin.isoformat(' ', 'seconds')}" if self.origin else ""
                 raise BadInput(
-                    f"{self.source} has no request between since and until; they count seconds "
-                    f"from its first request, and its last is at {self.at_us[-1] / 1e6:g}"
+                    f"{self.source} has no request between since and until; it covers "
+                    f"{self.at_us[-1] / 1e6:g} s{begins}"
                 )
         return self._pick(np.arange(start, stop if count is None else min(stop, start + count)))
 
@@ -85,19 +95,26 @@ class Trace:
         if self.at_us is None:
             return self
         if (self.at_us[1:] >= self.at_us[:-1]).all():
-            return replace(self, at_us=self.at_us - self.at_us[0])
+            return self._from_zero()
         return self._pick(np.argsort(self.at_us, kind="stable"))
+
+    def _from_zero(self) -> Self:
+        if self.at_us is None:
+            return self
+        first = int(self.at_us[0])
+        origin = self.origin and self.origin + timedelta(microseconds=first)
+        return replace(self, at_us=self.at_us - first, origin=origin)
 
     def _pick(self, rows: Integers) -> Self:
         return replace(
             self,
             lines=self.lines[rows],
-            at_us=None if self.at_us is None else self.at_us[rows] - self.at_us[rows[0]],
+            at_us=None if self.at_us is None else self.at_us[rows],
             prompt_tokens=self.prompt_tokens[rows],
             output_tokens=self.output_tokens[rows],
             max_tokens=self.max_tokens[rows],
             block_ids=[self.block_ids[row] for row in rows] if self.block_ids else [],
-        )
+        )._from_zero()
 
 
 @dataclass(frozen=True, slots=True)

@@ -78,6 +78,11 @@ class TimeColumn:
             self._other_values.append(second)
         self._values.append((second or 0) if first is None else first)
 
+    @property
+    def origin(self) -> datetime | None:
+        """The date that the microseconds count from, if the column has dates."""
+        return {_DATE: _EPOCH, _ZONED_DATE: _EPOCH_UTC}.get(self._kind or "")
+
     def microseconds(self) -> NDArray[np.int64]:
         values = np.frombuffer(self._values, dtype=np.int64)
         if not (self._possible[1] and self._other_indexes):
@@ -136,6 +141,8 @@ def _since_epoch(moment: datetime) -> tuple[str, int]:
     # Dates with no zone are taken as they stand, whatever this machine's daylight saving does.
     if moment.tzinfo is None:
         return _DATE, (moment - _EPOCH) // _MICROSECOND
+    if not 1 < moment.year < 9999:
+        raise ValueError(f"the year {moment.year} is out of range")
     return _ZONED_DATE, (moment - _EPOCH_UTC) // _MICROSECOND
 
 

@@ -143,6 +143,7 @@ def _collect(path: Path, layout: Layout, header: Header, rows: Rows) -> Trace:
         max_tokens=np.asarray(limits),
         block_ids=block_ids,
         skipped=skipped,
+        origin=times.origin,
     ).in_order()
 
 

@@ -1,0 +1,112 @@
+"""The description of a report. Every string is plain text, which each renderer escapes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Tone = Literal["plain", "good", "bad", "warn", "dim"]
+
+
+@dataclass(frozen=True)
+class Phrase:
+    """A paragraph, or a table's cell. The words must say all that the tone does."""
+
+    text: str
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: list[Phrase]
+
+
+@dataclass(frozen=True)
+class Command:
+    """A line to copy into a shell."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    numeric: bool = True
+    spare: bool = False  # the first to go on a narrow screen
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[Column]
+    rows: list[list[str | Phrase]]
+
+    def phrases(self) -> list[list[Phrase]]:
+        return [[Phrase(c) if isinstance(c, str) else c for c in row] for row in self.rows]
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    points: list[tuple[float, float]]
+    joined: bool = True
+    colour: int = 0  # a place in the renderer's palette, so that an arm keeps its colour
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    x_label: str
+    y_label: str
+    series: list[Series]
+    log_y: bool = False
+    x_ticks: dict[float, str] = field(default_factory=dict)
+    marks: dict[float, str] = field(default_factory=dict)  # vertical lines, by x
+    essential: bool = False  # no table says the same, so text reports draw it too
+
+
+@dataclass(frozen=True)
+class Interval:
+    label: str
+    change: float
+    low: float | None
+    high: float | None
+    tone: Tone
+
+
+@dataclass(frozen=True)
+class IntervalChart:
+    title: str
+    intervals: list[Interval]
+
+
+@dataclass(frozen=True)
+class StackedBars:
+    """Milliseconds by part, one bar to a label."""
+
+    title: str
+    parts: list[str]
+    bars: dict[str, list[float]]
+
+
+Chart = Plot | IntervalChart | StackedBars
+Block = Phrase | Bullets | Command | Table | Chart
+
+# Palette places that mean the same in every chart. Arms take theirs in order from FIRST_ARM.
+DECODE, PREFILL, STALL, NEUTRAL, FIRST_ARM = range(5)
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: list[Block]
+    detail: bool = False  # folded in Markdown and HTML; in the terminal only when asked for
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    facts: list[str]  # such as the model and the device
+    simulated: bool
+    sections: list[Section]
+    conclusion: list[Block] = field(default_factory=list)  # first on a page, last in a terminal
+
+
+SIMULATED = "Simulated: these figures come from a cost model, not from hardware."

@@ -1,0 +1,177 @@
+"""Reports for a terminal, as rich renderables that fit the width they are given."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from engine_bridge.protocol.display import printable
+from recipes.reports.document import (
+    SIMULATED,
+    Block,
+    Bullets,
+    Command,
+    Phrase,
+    Plot,
+    Report,
+    Table,
+)
+from recipes.reports.results import result_report
+from recipes.results import RunResult
+
+_STYLES = {"plain": "", "good": "green", "bad": "red", "warn": "yellow", "dim": "dim"}
+_PLOT_LINES = 16
+_PLOT_COLUMNS = 100
+_MARKERS = ("o", "+", "x", "·", "*", "@", "#", "%")
+_COLOURS = ("cyan", "orange", "red", "gray", "blue", "magenta", "green", "orange")
+
+
+def render_result(result: RunResult) -> RenderableType:
+    report = result_report(result)
+    if result.run_id is None:
+        return render_report(report)
+    return render_report(report, more=f"More: stepdeck show {result.run_id} [--cell NAME] [--all]")
+
+
+def render_report(report: Report, *, detail: bool = False, more: str = "") -> RenderableType:
+    """`more` tells the reader how to get the sections that `detail` would add."""
+    parts: list[RenderableType] = [Text(printable(report.title), "bold")]
+    if report.facts:
+        parts.append(_text(Phrase(" · ".join(report.facts), "dim")))
+    if report.simulated:
+        parts.append(_text(Phrase(SIMULATED, "warn")))
+    for section in report.sections:
+        if (detail or not section.detail) and (blocks := list(_blocks(section.blocks))):
+            parts += ["", Text(printable(section.title), "bold underline"), *blocks[1:]]
+    if more and not detail and any(section.detail for section in report.sections):
+        parts += ["", _text(Phrase(more, "dim"))]
+    return Group(*parts, *_blocks(report.conclusion))
+
+
+def _blocks(blocks: list[Block]) -> Iterator[RenderableType]:
+    """Each block that a terminal shows, after an empty line."""
+    for block in blocks:
+        match block:
+            case Phrase():
+                yield from ("", _text(block))
+            case Command():
+                yield from ("", _Unbroken(Text(printable(block.text), "bold")))
+            case Bullets():
+                grid = RichTable.grid(padding=(0, 1))
+                grid.add_column(no_wrap=True)
+                grid.add_column(overflow="fold")
+                for item in block.items:
+                    grid.add_row("•", _text(item))
+                yield from ("", grid)
+            case Table():
+                yield from ("", _FittedTable(block))
+            case Plot(essential=True):
+                yield from ("", _FittedPlot(block))
+
+
+def _text(phrase: Phrase) -> Text:
+    return Text(printable(phrase.text), _STYLES[phrase.tone])
+
+
+@dataclass
+class _Unbroken:
+    """A command, continued with a backslash where it is too long, so that it can be pasted."""
+
+    text: Text
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        lines = self.text.wrap(console, max(20, options.max_width - 4), overflow="fold")
+        for index, line in enumerate(lines):
+            yield Text.assemble("  ", line, "\\" if index < len(lines) - 1 else "")
+
+
+@dataclass
+class _FittedTable:
+    """Drops spare columns and folds names before it would cut a figure."""
+
+    table: Table
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        columns = self.table.columns
+        rows = [[_text(phrase) for phrase in row] for row in self.table.phrases()]
+        titles = [printable(column.title) for column in columns]
+        least = [
+            max(
+                [
+                    min(cell_len(max(title.split() or [""], key=len)), 10),
+                    *(r[i].cell_len for r in rows),
+                ]
+            )
+            for i, title in enumerate(titles)
+        ]
+        widths = {i: max(least[i], cell_len(title)) for i, title in enumerate(titles)}
+
+        def excess() -> int:
+            return sum(widths.values()) + 2 * (len(widths) - 1) - options.max_width
+
+        for index in reversed(range(len(columns))):
+            if columns[index].spare and excess() > 0:
+                del widths[index]
+        words = [index for index in widths if not columns[index].numeric]
+        for floors in (
+            least,
+            [12 if index in words else least[index] for index in range(len(least))],
+        ):
+            while excess() > 0 and (wide := [i for i in widths if widths[i] > floors[i]]):
+                widths[max(wide, key=lambda i: widths[i] - floors[i])] -= 1
+        first, *rest = widths
+        # What is still too wide goes on in another table, under the same row names.
+        while True:
+            page, room = [first], options.max_width - widths[first]
+            while rest and (len(page) == 1 or widths[rest[0]] + 2 <= room):
+                room -= widths[rest[0]] + 2
+                page.append(rest.pop(0))
+            drawn = RichTable(
+                box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+            )
+            for i in page:
+                if columns[i].numeric:
+                    drawn.add_column(
+                        Text(titles[i]), justify="right", overflow="fold", width=widths[i]
+                    )
+                else:
+                    drawn.add_column(Text(titles[i]), overflow="fold", width=widths[i])
+            for row in rows:
+                drawn.add_row(*(row[i] for i in page))
+            yield drawn
+            if not rest:
+                return
+            yield ""
+
+
+@dataclass
+class _FittedPlot:
+    plot: Plot
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield plot_text(self.plot, min(options.max_width, _PLOT_COLUMNS))
+
+
+def plot_text(plot: Plot, width: int) -> Text:
+    """The plot in characters, with a marker for each series so that it needs no colour."""
+    import plotext
+
+    plotext.clear_figure()
+    plotext.theme("clear")
+    plotext.limit_size(False, False)
+    plotext.plot_size(width, _PLOT_LINES)
+    legend = []
+    for series in plot.series:
+        marker, colour = (each[series.colour % len(each)] for each in (_MARKERS, _COLOURS))
+        if series.points:
+            plotext.scatter(*zip(*series.points, strict=True), marker=marker, color=colour)
+            legend.append(f"{marker} {printable(series.name)}")
+    plotext.xlabel(printable(plot.x_label))
+    drawn = Text.from_ansi(plotext.build().rstrip("\n"))
+    drawn.rstrip()
+    heading = printable(f"{plot.title}: {plot.y_label}")
+    return Text("\n").join([Text(heading), drawn, Text("   ".join(legend))])
