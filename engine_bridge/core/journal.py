@@ -1,0 +1,77 @@
+"""An engine's requests from arrival to ending: their tokens, and the events that tell of them."""
+
+from typing import cast
+
+from engine_bridge.core.requests import Ending, StepOutput, token_hash
+from engine_bridge.protocol.events import Event, Outcome, RequestEvent, RequestPhase
+from engine_bridge.scheduling.state import Request, Seated, Step
+
+
+class Journal:
+    """Kept apart from the scheduler, so that every request can be ended even if that breaks."""
+
+    def __init__(self, replica: int) -> None:
+        self.replica = replica
+        self.requests: dict[str, Request] = {}
+        self.events: list[Event] = []
+        self.output = StepOutput()
+
+    def mark(self, phase: RequestPhase, request: Request, time: float, step: int) -> RequestEvent:
+        event = RequestEvent(
+            time=time,
+            phase=phase,
+            request_id=request.request_id,
+            client_id=request.given.client_id,
+            replica=self.replica,
+            step=step,
+            prompt_tokens=request.prompt_tokens,
+            output_tokens=request.generated,
+            cached_tokens=request.cached_tokens,
+            max_tokens=request.max_tokens,
+        )
+        self.events.append(event)
+        return event
+
+    def deliver(self, step: Step, tokens: list[int]) -> tuple[int, list[tuple[Request, Outcome]]]:
+        """Hand out a step's tokens. Returns how many were kept, and the requests that they end."""
+        lanes = step.decodes
+        if step.prefills:
+            lanes = lanes + [prefill.lane for prefill in step.prefills if prefill.samples]
+        ids, kept = self.output.request_ids, self.output.tokens
+        before, ended = len(kept), []
+        for lane, token in zip(cast(list[Seated], lanes), tokens, strict=True):
+            if lane.live:
+                request = lane.request
+                lane.tokens.append(token)
+                ids.append(request.request_id)
+                kept.append(token)
+                if len(lane.tokens) >= request.watch_from and (outcome := request.outcome()):
+                    ended.append((request, outcome))
+        return len(kept) - before, ended
+
+    def end(
+        self, request: Request, outcome: Outcome, time: float, step: int, error: str | None = None
+    ) -> None:
+        del self.requests[request.request_id]
+        event = self.mark("end", request, time, step)
+        event.outcome, event.error = outcome, error
+        event.prompt_hash = token_hash(request.tokens[: request.prompt_tokens])
+        event.output_hash = token_hash(request.tokens[request.prompt_tokens :])
+        self.output.endings.append(
+            Ending(
+                request.request_id,
+                outcome,
+                request.prompt_tokens,
+                request.generated,
+                request.cached_tokens,
+                error,
+            )
+        )
+
+    def take_output(self) -> StepOutput:
+        output, self.output = self.output, StepOutput()
+        return output
+
+    def take_events(self) -> list[Event]:
+        events, self.events = self.events, []
+        return events

@@ -1,0 +1,63 @@
+"""The start-up profile: a few steps of unlike shapes, which also warm the executor up."""
+
+from itertools import count
+
+from engine_bridge.core.executor import Executor, ExecutorInfo
+from engine_bridge.core.plan import Lane, Plan, Prefill, Sampling
+from engine_bridge.memory.groups import ceil_div
+from engine_bridge.scheduling.costs import MeasuredCosts
+
+_DECODES = 4
+_SHORT = 16
+_LONG = 128
+_DEEP = 1024
+_TOO_SLOW_TO_REPEAT_MS = 3000
+
+
+def profile(executor: Executor) -> MeasuredCosts:
+    """Only before the first request: it writes over the pool."""
+    plans = _plans(executor.info)
+    times = [_time(executor, plan) for plan in plans]
+    if sum(times) < _TOO_SLOW_TO_REPEAT_MS:  # the first pass was cold
+        times = [min(cold, _time(executor, plan)) for cold, plan in zip(times, plans, strict=True)]
+    costs = MeasuredCosts()
+    for plan, time in zip(plans, times, strict=True):
+        costs.observe(plan, time, profile=True)
+    return costs
+
+
+def _time(executor: Executor, plan: Plan) -> float:
+    executor.submit(plan)
+    return executor.collect().execute_ms
+
+
+def _plans(info: ExecutorInfo) -> list[Plan]:
+    """As much of the profile as the engine's ceilings and pool can hold."""
+    layout, blocks = info.layout, count(1)
+
+    def need(tokens: int) -> int:
+        return layout.peak_blocks(tokens, tokens)
+
+    def lane(seat: int, tokens: int) -> Lane:
+        pages = ceil_div(tokens, layout.page_tokens)
+        tables = [
+            [next(blocks) for _ in range(1 if group.kind == "recurrent" else pages)]
+            for group in layout.groups
+        ]
+        return Lane(seat, [i % info.vocab_size for i in range(tokens)], tokens, Sampling(), tables)
+
+    streams = min(_DECODES, info.max_seats, info.blocks // need(2))
+    short = [lane(seat, 2) for seat in range(streams)]
+    plans = [Plan([], [], [Prefill(one, 0, 1, samples=True)]) for one in short]
+    plans += [Plan(short[:size], [1] * size, []) for size in sorted({1, streams}) if short]
+
+    blocks = count(1)  # the decodes are over
+    length = min(_DEEP + _LONG, info.max_model_len)
+    while length and need(length) > info.blocks:
+        length //= 2
+    if length:
+        prompt = lane(0, length)
+        small, large = (min(size, info.max_chunk, length) for size in (_SHORT, _LONG))
+        for start, size in ((0, small), (0, large), (length - large, large)):
+            plans.append(Plan([], [], [Prefill(prompt, start, size, samples=False)]))
+    return plans

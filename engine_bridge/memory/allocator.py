@@ -1,0 +1,200 @@
+"""Promises of pages to requests, in every cache group, and the block tables that keep them.
+
+Admission promises a request the blocks for its first `horizon` tokens. Blocks are taken from the
+pool only as tokens reach them, so a generous max_tokens evicts nothing from the prefix cache.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from engine_bridge.core.plan import NULL_BLOCK, Checkpoint
+from engine_bridge.memory.groups import CacheLayout, ceil_div
+from engine_bridge.memory.pool import BlockPool, PoolCorrupt
+from engine_bridge.memory.prefix import Hit, PageKeys, find_hit, first_visible_page, miss
+
+Pin = tuple[int, int]  # a group and a block, held for one step
+
+
+@dataclass(slots=True)
+class Holding:
+    """One request's pages."""
+
+    keys: PageKeys
+    tables: list[list[int]]
+    horizon: int
+    named_pages: int
+
+
+@dataclass(frozen=True, slots=True)
+class Quote:
+    """What admitting a request would cost now."""
+
+    hit: Hit
+    horizon: int
+    blocks: int
+
+
+class Allocator:
+    def __init__(self, layout: CacheLayout, blocks: int) -> None:
+        self.layout = layout
+        self.pool = BlockPool(blocks, len(layout.groups))
+        self._promised = [0] * len(layout.groups)
+        self._kinds = [group.kind for group in layout.groups]
+        self._paged = [i for i, kind in enumerate(self._kinds) if kind != "recurrent"]
+        self._recurrent = [i for i, kind in enumerate(self._kinds) if kind == "recurrent"]
+        self.windows = [i for i, kind in enumerate(self._kinds) if kind == "window"]
+        self.configure(tokens_in_flight=1, caching=False)
+
+    def configure(self, *, tokens_in_flight: int, caching: bool) -> None:
+        """Only while nothing is held. A window must also cover the tokens in flight."""
+        groups, size = self.layout.groups, self.layout.page_tokens
+
+        @lru_cache(maxsize=16384)
+        def by_group(pages: int) -> tuple[int, ...]:
+            return tuple(g.peak_blocks(pages * size, tokens_in_flight, size) for g in groups)
+
+        self._by_group = by_group
+        self.caching = caching
+        if not caching:
+            self.pool.forget()
+
+    def used_by_group(self) -> list[int]:
+        """Blocks held or promised. Sharing saves nothing in a window, which soon moves on."""
+        return [
+            promised - shares if kind == "full" else promised
+            for promised, shares, kind in zip(
+                self._promised, self.pool.shares, self._kinds, strict=True
+            )
+        ]
+
+    @property
+    def available(self) -> int:
+        return self.pool.total - sum(self.used_by_group())
+
+    def need(self, tokens: int) -> int:
+        """The blocks that a request of that length takes, over all groups."""
+        return sum(self._by_group(-(-tokens // self.layout.page_tokens)))
+
+    def shortfall(self, holding: Holding, tokens: int) -> int:
+        """The blocks beyond its promise that a request needs to reach `tokens`."""
+        return self.need(tokens) - self.need(holding.horizon) if tokens > holding.horizon else 0
+
+    def quote(self, keys: PageKeys, length: int, horizon: int, spare: int) -> Quote | None:
+        """The best way to admit a prompt within `spare` blocks, if there is one."""
+        for copy in (True, False):
+            hit = miss(self.layout)
+            if self.caching:
+                hit = find_hit(self.layout, self.pool.index, keys, length, copy)
+            blocks = self.need(horizon) + len(hit.to_copy)
+            for kind, shared in zip(self._kinds, hit.shared, strict=True):
+                if kind == "full":
+                    blocks -= len(self.pool.holders.keys() & shared)
+            if blocks <= spare:
+                return Quote(hit, horizon, blocks)
+            if not hit.to_copy:
+                break
+        return None
+
+    def admit(
+        self, keys: PageKeys, quote: Quote, copies: list[tuple[int, int]], pins: list[Pin]
+    ) -> Holding:
+        """Keep a quote just made, adding to the step's `copies` and `pins`."""
+        hit = quote.hit
+        tables = [list(shared) for shared in hit.shared]
+        holding = Holding(keys, tables, quote.horizon, hit.tokens // self.layout.page_tokens)
+        self._promise(quote.horizon, 1)
+        # Everything cached is referenced before anything is taken, which could evict it.
+        for group, table in enumerate(tables):
+            self.pool.share(group, filter(None, table))
+        for group, source in hit.to_copy.items():
+            self.pool.share(group, [source])
+            self._pin(group, source, pins)
+        for group, source in hit.to_copy.items():
+            tables[group] += self.pool.take(1)
+            copies.append((source, tables[group][-1]))
+        for group in self._recurrent:
+            tables[group] = tables[group] or self.pool.take(1)
+        return holding
+
+    def grow(self, holding: Holding, tokens: int) -> int:
+        """Give pages to the first `tokens` positions. Returns how many positions now have one."""
+        if tokens > holding.horizon:
+            self._promise(holding.horizon, -1)
+            self._promise(tokens, 1)
+            holding.horizon = tokens
+        pages = ceil_div(tokens, self.layout.page_tokens)
+        for group in self._paged:
+            table = holding.tables[group]
+            if pages > len(table):
+                table += self.pool.take(pages - len(table))
+        return pages * self.layout.page_tokens
+
+    def checkpoint(self, start: int, end: int, length: int, pins: list[Pin]) -> Checkpoint | None:
+        """Spare blocks for the recurrent state at a chunk's last page boundary, if it has one."""
+        if not (self._recurrent and self.caching) or self.available < len(self._recurrent):
+            return None
+        size = self.layout.page_tokens
+        position = min(end, length - 1) // size * size
+        if position <= start:
+            return None
+        blocks = dict(zip(self._recurrent, self.pool.take(len(self._recurrent)), strict=True))
+        for group, block in blocks.items():
+            self._pin(group, block, pins)
+        return Checkpoint(position, blocks)
+
+    def remember(
+        self,
+        holding: Holding,
+        computed: int,
+        *,
+        prompt_ends: bool = False,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        """Offer the prefix cache what steps that have ended computed."""
+        if not self.caching:
+            return
+        first, (pages, rest) = holding.named_pages, divmod(computed, self.layout.page_tokens)
+        keys = holding.keys.pages(pages)[first:pages]
+        if prompt_ends and rest:
+            keys.append(holding.keys.ending_at(computed))
+        for group in self._paged:
+            self.pool.name(group, keys, holding.tables[group][first : first + len(keys)])
+        holding.named_pages = max(first, pages)
+        if checkpoint:
+            for group, block in checkpoint.blocks.items():
+                self.pool.name(group, [holding.keys.ending_at(checkpoint.position)], [block])
+
+    def slide(self, holding: Holding, position: int) -> None:
+        """Free the pages that no token from `position` on can see."""
+        for group in self.windows:
+            table = holding.tables[group]
+            page = first_visible_page(self.layout.groups[group], position, self.layout.page_tokens)
+            while page and table[page - 1] != NULL_BLOCK:
+                page -= 1
+                self.pool.release(group, [table[page]])
+                table[page] = NULL_BLOCK
+
+    def release(self, holding: Holding) -> None:
+        self._promise(holding.horizon, -1)
+        for group, table in enumerate(holding.tables):
+            self.pool.release(group, reversed(table))  # a prefix outlives its continuations
+
+    def unpin(self, pins: list[Pin]) -> None:
+        for group, block in pins:
+            self._promised[group] -= 1
+            self.pool.release(group, [block])
+
+    def audit_idle(self) -> None:
+        self.pool.audit()
+        if self.pool.holders or any(self._promised):
+            raise PoolCorrupt(
+                f"idle with {len(self.pool.holders)} blocks held and {self._promised} promised"
+            )
+
+    def _pin(self, group: int, block: int, pins: list[Pin]) -> None:
+        self._promised[group] += 1
+        pins.append((group, block))
+
+    def _promise(self, tokens: int, times: int) -> None:
+        for group, blocks in enumerate(self._by_group(ceil_div(tokens, self.layout.page_tokens))):
+            self._promised[group] += times * blocks

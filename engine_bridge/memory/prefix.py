@@ -1,0 +1,102 @@
+"""Chained page hashes, and the longest prefix that every cache group can restore."""
+
+from array import array
+from dataclasses import dataclass
+from hashlib import blake2b
+
+from engine_bridge.core.plan import NULL_BLOCK
+from engine_bridge.memory.groups import CacheGroup, CacheLayout
+
+Index = list[dict[bytes, int]]
+
+
+class PageKeys:
+    """The keys of a token list that only grows. A key stands for all tokens up to its end."""
+
+    __slots__ = ("_keys", "_page_tokens", "_tokens")
+
+    def __init__(self, tokens: list[int], page_tokens: int) -> None:
+        self._tokens = tokens
+        self._page_tokens = page_tokens
+        self._keys: list[bytes] = []
+
+    def pages(self, count: int) -> list[bytes]:
+        """The keys of at least the first `count` pages."""
+        keys, size = self._keys, self._page_tokens
+        if len(keys) < count:
+            packed = array("I", self._tokens[len(keys) * size : count * size])
+            data, stride = packed.tobytes(), size * packed.itemsize
+            key = keys[-1] if keys else b""
+            for start in range(0, len(data), stride):
+                key = blake2b(key + data[start : start + stride], digest_size=16).digest()
+                keys.append(key)
+        return keys
+
+    def ending_at(self, length: int) -> bytes:
+        """The key of the page, full or not, in which the first `length` tokens end."""
+        whole, rest = divmod(length, self._page_tokens)
+        keys = self.pages(whole)
+        if not rest:
+            return keys[whole - 1]
+        tail = array("I", self._tokens[length - rest : length]).tobytes()
+        # Its own personalisation keeps a partial page's key apart from every full page's.
+        parent = keys[whole - 1] if whole else b""
+        return blake2b(parent + tail, digest_size=16, person=b"tail").digest()
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """Cached state for the first `tokens` tokens, by group."""
+
+    tokens: int
+    shared: list[list[int]]  # the start of the block table
+    to_copy: dict[int, int]  # blocks that the request will write to, so it needs its own
+
+
+def first_visible_page(group: CacheGroup, position: int, page_tokens: int) -> int:
+    """The earliest page that the token at `position` attends to."""
+    return max(0, position - group.window + 1) // page_tokens if group.kind == "window" else 0
+
+
+def miss(layout: CacheLayout) -> Hit:
+    return Hit(0, [[] for _ in layout.groups], {})
+
+
+def find_hit(layout: CacheLayout, index: Index, keys: PageKeys, length: int, copy: bool) -> Hit:
+    """The longest hit that leaves at least the last token to compute, for its logits."""
+    size = layout.page_tokens
+    recurrent = [i for i, group in enumerate(layout.groups) if group.kind == "recurrent"]
+    if recurrent and not copy:
+        return miss(layout)
+    most = (length - 1) // size
+    page_keys = keys.pages(most)
+    pages = _restorable_pages(layout, index, page_keys, most)
+    shared: list[list[int]] = []
+    for group, blocks in zip(layout.groups, index, strict=True):
+        first = first_visible_page(group, pages * size, size)
+        visible = [] if group.kind == "recurrent" else page_keys[first:pages]
+        shared.append([NULL_BLOCK] * first + [blocks[key] for key in visible])
+    if recurrent:
+        states = {i: index[i][page_keys[pages - 1]] for i in recurrent if pages}
+        return Hit(pages * size, shared, states)
+    if copy and pages == most and length - 1 > pages * size:
+        last = keys.ending_at(length)
+        if all(last in blocks for blocks in index):
+            return Hit(length - 1, shared, {i: blocks[last] for i, blocks in enumerate(index)})
+    return Hit(pages * size, shared, {})
+
+
+def _restorable_pages(layout: CacheLayout, index: Index, keys: list[bytes], pages: int) -> int:
+    """Shorten the prefix for each group in turn, until all of them agree."""
+    size = layout.page_tokens
+    while True:
+        agreed = pages
+        for group, blocks in zip(layout.groups, index, strict=True):
+            if group.kind == "recurrent":
+                while pages and keys[pages - 1] not in blocks:
+                    pages -= 1
+            else:
+                needed = range(first_visible_page(group, pages * size, size), pages)
+                pages = next((page for page in needed if keys[page] not in blocks), pages)
+        if pages == agreed:
+            return pages

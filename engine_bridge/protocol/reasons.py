@@ -1,0 +1,48 @@
+"""Why a step got its prefill budget. Plug-ins may give reasons of their own."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    NO_PROMPT = "no_prompt"
+    NO_SEAT = "no_seat"
+    NO_MEMORY = "no_memory"
+    NO_DECODE = "no_decode"
+    UNPACED = "unpaced"
+    CADENCE_OPEN = "cadence_open"
+    CADENCE_CLOSED = "cadence_closed"
+    QUEUE_NOT_DRAINING = "queue_not_draining"
+    PREFILL_TURN = "prefill_turn"
+    DECODE_TURN = "decode_turn"
+    DECODE_FINISHING = "decode_finishing"
+    FRONT_PROMPT = "front_prompt"
+    SHORT_PROMPT = "short_prompt"
+    OTHERS_WAITING = "others_waiting"
+    DECODE_ENDS_FIRST = "decode_ends_first"
+    NO_SLACK = "no_slack"
+    PACED = "paced"
+
+
+MEANINGS: dict[str, str] = {
+    Reason.NO_PROMPT: "no prompt was waiting",
+    Reason.NO_SEAT: "a prompt waited, but every seat was taken",
+    Reason.NO_MEMORY: "a prompt waited, but the KV pool had no room for it",
+    Reason.NO_DECODE: "nothing was decoding, so prompts got the whole chunk",
+    Reason.UNPACED: "no pacing rule is on, so prompts got the whole chunk",
+    Reason.CADENCE_OPEN: "the step counter was a multiple of the interval",
+    Reason.CADENCE_CLOSED: "the step counter was between multiples of the interval",
+    Reason.QUEUE_NOT_DRAINING: "the last open step left a request unstarted, so cadence yields",
+    Reason.PREFILL_TURN: "prefill was behind its share of the time",
+    Reason.DECODE_TURN: "prefill had had its share of the time",
+    Reason.DECODE_FINISHING: "a decode had four tokens or fewer left",
+    Reason.FRONT_PROMPT: "only the front prompt may run beside decodes",
+    Reason.SHORT_PROMPT: "the front prompt fits in one chunk",
+    Reason.OTHERS_WAITING: "another request waited behind the front prompt",
+    Reason.DECODE_ENDS_FIRST: "a decode would have ended before the paced prompt did",
+    Reason.NO_SLACK: "the prompt's deadline left no time for shorter steps",
+    Reason.PACED: "the prompt was spread over shorter steps",
+}
+
+
+def meaning(reason: str) -> str:
+    return MEANINGS.get(reason, reason)

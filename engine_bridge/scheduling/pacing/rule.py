@@ -1,0 +1,59 @@
+"""The interface of a pacing rule, built in or plugged in."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.status import Fairness
+from engine_bridge.scheduling.costs import MeasuredCosts
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    tokens: int  # the scheduler keeps it between 0 and chunk
+    reason: str  # stored with the step, and shown in the console
+    target_share: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """The prompt that runs first if any does. Cached tokens are no part of its work."""
+
+    request_id: str
+    arrived_at: float
+    length: int
+    uncached: int  # at admission
+    left: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepLoad:
+    """A contended step, before it gets its prompt tokens. Times are in seconds."""
+
+    now: float
+    step_counter: int
+    decodes: int
+    decode_context_tokens: int
+    fewest_tokens_left: int  # of any decode, by its max_tokens
+    front: Prompt
+    others_waiting: int  # prompts behind it, started or not
+    left_unstarted: bool  # the last step that allowed prefill had no budget for one that could run
+    in_flight_prefill: bool | None  # under overlap: does the running contended step have a prompt?
+
+
+class PacingRule(ABC):
+    """Made afresh at each switch, and asked on contended steps only."""
+
+    def __init__(self, policy: Policy, costs: MeasuredCosts) -> None:
+        self.policy = policy
+        self.costs = costs
+
+    @abstractmethod
+    def allowance(self, load: StepLoad) -> Allowance: ...
+
+    def observe(self, step: StepEvent) -> None:  # noqa: B027
+        """Told of every finished step, contended or not."""
+
+    def fairness(self) -> Fairness:
+        return Fairness()

@@ -1,0 +1,66 @@
+"""The simulator's cost model."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.protocol.files import read_json
+from engine_bridge.protocol.validation import Integer, Number, Strict
+
+_BUNDLED = Path(__file__).with_name("costs")
+
+
+class CostModel(Strict):
+    base_ms: Number = Field(ge=0)
+    """Every step."""
+    decode_ms: Number = Field(ge=0)
+    """Each decode."""
+    prefill_base_ms: Number = Field(ge=0)
+    """A step that has prompt tokens."""
+    prefill_token_ms: Number = Field(ge=0)
+    """Each prompt token."""
+    decode_context_ms: Number = Field(0, ge=0)
+    """Each token of each decode's context."""
+    prefill_context_ms: Number = Field(0, ge=0)
+    """Each prompt token, for each token before it: tokens * (start + tokens / 2) in a chunk."""
+    gap_ms: Number = Field(0, ge=0)
+    """The host's time before each step, which overlap hides."""
+    noise: Number = Field(0, ge=0, le=1)
+    """The standard deviation of the logarithm of one factor on all times, drawn for each trial."""
+    kv_tokens: Integer = Field(2**22, ge=16)
+    max_model_len: Integer = Field(131_072, ge=2)
+
+    @model_validator(mode="after")
+    def _time_passes(self) -> Self:
+        decode = self.base_ms + self.decode_ms
+        prefill = self.base_ms + self.prefill_base_ms + self.prefill_token_ms
+        if not (decode and prefill):
+            raise ValueError("every step must take some time; give base_ms a value above 0")
+        return self
+
+    def step_ms(
+        self, decodes: int, decode_context: float, prefill_tokens: int, prefill_context: float
+    ) -> float:
+        time = self.base_ms + self.decode_ms * decodes + self.decode_context_ms * decode_context
+        if prefill_tokens:
+            time += self.prefill_base_ms + self.prefill_token_ms * prefill_tokens
+            time += self.prefill_context_ms * prefill_context
+        return time
+
+
+def bundled_costs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_BUNDLED.glob("*.json"))}
+
+
+def load_cost(name_or_path: str | Path) -> CostModel:
+    """A JSON file, or else a bundled name."""
+    path = Path(name_or_path).expanduser()
+    if not path.exists():
+        bundled = bundled_costs()
+        if (name := str(name_or_path).lower()) not in bundled:
+            cause = unknown("cost model", str(name_or_path), bundled)
+            raise BadInput(f"{cause} (and no file has that name)")
+        path = bundled[name]
+    return CostModel.parse(read_json(path), str(path))

@@ -1,0 +1,82 @@
+"""An executor that computes nothing and takes as long as its cost model says."""
+
+from collections import deque
+
+from engine_bridge.core.executor import ExecutorInfo
+from engine_bridge.core.plan import Plan, StepResult
+from engine_bridge.memory.groups import CacheGroup, CacheLayout, ceil_div
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.scheduling.costs import attended
+from engine_bridge.simulator.clocks import Clock
+from engine_bridge.simulator.cost import CostModel
+
+VOCAB_SIZE = 32_000
+
+_LAYOUT = CacheLayout(page_tokens=16, block_bytes=0, groups=(CacheGroup("full", (0,), 0),))
+_MAX_CHUNK = 131_072
+_MAX_SEATS = 4096
+
+
+class SimulatedExecutor:
+    """`speed_factor` multiplies every time. A token depends on its prompt and position alone."""
+
+    def __init__(
+        self,
+        cost: CostModel,
+        options: EngineOptions,
+        policy: Policy,
+        clock: Clock,
+        speed_factor: float = 1.0,
+    ) -> None:
+        if (options.max_model_len or 0) > cost.max_model_len:
+            raise BadInput(
+                f"max_model_len {options.max_model_len} is more than the cost model's "
+                f"{cost.max_model_len}; raise max_model_len in its file"
+            )
+        self.speed_factor = speed_factor
+        self.info = ExecutorInfo(
+            model=f"simulated:{options.simulate}" if options.simulate else "simulated",
+            device="simulated",
+            dtype="none",
+            kernels="simulated",
+            simulated=True,
+            vocab_size=VOCAB_SIZE,
+            eos_tokens=frozenset(),
+            max_model_len=options.max_model_len or cost.max_model_len,
+            max_chunk=options.max_chunk or max(policy.chunk, _MAX_CHUNK),
+            max_seats=options.max_seats or max(policy.max_num_seqs, _MAX_SEATS),
+            layout=_LAYOUT,
+            blocks=ceil_div(options.kv_tokens or cost.kv_tokens, _LAYOUT.page_tokens),
+        )
+        self._cost = cost
+        self._clock = clock
+        self._busy_until = 0.0
+        self._in_flight: deque[tuple[float, StepResult]] = deque()
+
+    def submit(self, plan: Plan) -> None:
+        tokens = [
+            (lane.tokens[0] + position) % VOCAB_SIZE
+            for lane, position in zip(plan.decodes, plan.positions, strict=True)
+        ]
+        prefill_tokens, context = 0, 0.0
+        for prefill in plan.prefills:
+            prefill_tokens += prefill.count
+            context += attended(prefill.start, prefill.count)
+            if prefill.samples:
+                tokens.append(
+                    (prefill.lane.tokens[0] + prefill.start + prefill.count - 1) % VOCAB_SIZE
+                )
+        cost, factor = self._cost, self.speed_factor
+        time = factor * cost.step_ms(
+            len(plan.decodes), sum(plan.positions), prefill_tokens, context
+        )
+        start = max(self._clock() + factor * cost.gap_ms / 1000, self._busy_until)
+        self._busy_until = start + time / 1000
+        self._in_flight.append((self._busy_until, StepResult(tokens, time)))
+
+    def collect(self) -> StepResult:
+        ends_at, result = self._in_flight.popleft()
+        self._clock.wait_until(ends_at)
+        return result
