@@ -15,6 +15,9 @@ Outcome = Literal["better", "worse", "same", "inconclusive"]
 # The levels at which a trial keeps each distribution, denser in the tail.
 QUANTILES = (*(step / 20 for step in range(19)), 0.925, 0.95, 0.975, 0.99, 0.999, 1.0)
 
+# The `metric` of a check on whether trials were valid.
+VALIDITY = "validity"
+
 _EXIT_CODES = {None: ExitCode.OK, "pass": ExitCode.OK, "fail": ExitCode.FAILED}
 
 
@@ -73,7 +76,7 @@ class Trial(Struct, kw_only=True):
     deterministic: bool = False  # it would give the same figures again
     seed: int = 0
     policy: dict[str, Any] | None = None  # as read back
-    output_lengths: list[int | None] = []  # by request; None unless it completed a fixed length
+    output_lengths: dict[str, int] = {}  # of the requests that completed a fixed length
     distributions: dict[str, Distribution] = {}  # of ttft, tpot, itl, e2e, stall, decode_step
     profile: StepProfile | None = None
 

@@ -1,0 +1,181 @@
+"""Metrics from what the clients saw."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
+
+import numpy as np
+
+from engine_bridge.core.requests import token_hash
+from recipes.analysis.quantiles import Samples, distributions, percentiles, ratio
+from recipes.metrics import ENDINGS, LATENCIES, PERCENTILES
+from recipes.results import Distribution, Metrics
+from recipes.schema.cells import Cell, InjectCell, Slo
+from recipes.workloads.calls import Call
+
+Window = tuple[float, float]
+
+
+def ttft_ms(call: Call) -> float:
+    return (call.chunk_times[0] - call.due) * 1000
+
+
+def _tpot_ms(call: Call) -> float | None:
+    times = call.chunk_times
+    if len(times) < 2 or call.output_tokens < 2:
+        return None
+    return (times[-1] - times[0]) * 1000 / (call.output_tokens - 1)
+
+
+def _e2e_ms(call: Call) -> float:
+    return (call.chunk_times[-1] - call.due) * 1000
+
+
+def _gaps_ms(call: Call, window: Window | None = None) -> Samples:
+    times = np.array(call.chunk_times)
+    gaps = np.diff(times) * 1000
+    if window is None:
+        return gaps
+    return gaps[(times[1:] > window[0]) & (times[:-1] < window[1])]
+
+
+def _samples(values: Iterable[float | None]) -> Samples:
+    return np.array([value for value in values if value is not None], float)
+
+
+def injection_window(calls: Sequence[Call]) -> Window | None:
+    """From the first injection to the last one's first token, or to its end if it got none."""
+    injected = [call for call in calls if call.role == "injected"]
+    if not injected:
+        return None
+    last = injected[-1]
+    return injected[0].due, last.chunk_times[0] if last.chunk_times else last.ended or last.due
+
+
+def latencies(cell: Cell, calls: Sequence[Call]) -> dict[str, Distribution]:
+    """Only requests that went well count. A cancelled stream has gaps but no end."""
+    completed = [call for call in calls if call.ending == "completed"]
+    streams = [call for call in calls if call.ending in ("completed", "cancelled")]
+    if isinstance(cell, InjectCell) and cell.window == "injection":
+        window = injection_window(calls)
+        gaps = [_gaps_ms(call, window) for call in streams if call.role == "background"]
+    else:
+        gaps = [_gaps_ms(call) for call in streams]
+    return distributions(
+        {
+            "ttft": _samples(map(ttft_ms, completed)),
+            "tpot": _samples(map(_tpot_ms, streams)),
+            "itl": np.concatenate([_samples([]), *gaps]),
+            "e2e": _samples(map(_e2e_ms, completed)),
+        }
+    )
+
+
+def client_metrics(cell: Cell, calls: Sequence[Call], found: dict[str, Distribution]) -> Metrics:
+    endings = Counter[object](call.ending for call in calls)
+    completed = [call for call in calls if call.ending == "completed"]
+    served = [c for c in calls if c.ending in ("completed", "cancelled") and c.output_tokens]
+    duration = max(call.ended or 0.0 for call in calls)
+    output_tokens = sum(call.output_tokens for call in served)
+    injected = [ttft_ms(call) for call in completed if call.role == "injected"]
+    good = None if cell.slo is None else sum(_meets(call, cell.slo) for call in completed)
+    metrics: Metrics = {
+        "requests": len(calls),
+        **{ending: endings[ending] for ending in ENDINGS},
+        "prompt_tokens": _total(_prompt_tokens(call) for call in served),
+        "output_tokens": output_tokens,
+        "asked_prompt_tokens": _total(call.ask.prompt_tokens for call in served),
+        "asked_output_tokens": _total(_asked_output(call) for call in served),
+        "duration_s": duration,
+        "output_tokens_per_s": ratio(output_tokens, duration),
+        "requests_per_s": ratio(len(completed), duration),
+        "goodput_per_s": None if good is None else ratio(good, duration),
+        "goodput_share": None if good is None else ratio(good, len(calls) - endings["cancelled"]),
+    }
+    for name in LATENCIES:
+        metrics |= percentiles(name, found, PERCENTILES)
+    metrics["injected_ttft_p50_ms"] = float(np.median(injected)) if injected else None
+    metrics["tokens_per_chunk"] = ratio(output_tokens, sum(len(c.chunk_times) for c in served))
+    return metrics | _load_metrics(cell, calls)
+
+
+def _prompt_tokens(call: Call) -> int | None:
+    return call.ask.prompt_tokens if call.prompt_tokens is None else call.prompt_tokens
+
+
+def _asked_output(call: Call) -> int | None:
+    return call.output_tokens if call.ending == "cancelled" else call.ask.output_tokens
+
+
+def _total(counts: Iterable[int | None]) -> int | None:
+    """Unknown if any part is."""
+    total = 0
+    for count in counts:
+        if count is None:
+            return None
+        total += count
+    return total
+
+
+def _meets(call: Call, slo: Slo) -> bool:
+    longest_gap = _gaps_ms(call).max(initial=0) if slo.itl_ms else 0
+    return all(
+        limit is None or value <= limit
+        for value, limit in (
+            (ttft_ms(call), slo.ttft_ms),
+            (_tpot_ms(call) or 0, slo.tpot_ms),
+            (longest_gap, slo.itl_ms),
+            (_e2e_ms(call), slo.e2e_ms),
+        )
+    )
+
+
+def scheduled(cell: Cell, calls: Sequence[Call]) -> list[Call]:
+    """The requests whose times were set in advance, if the cell has such."""
+    if cell.kind in ("closed", "inject") or (cell.kind == "prompts" and not cell.qps):
+        return []
+    return [call for call in calls if call.turn == 0]
+
+
+def _load_metrics(cell: Cell, calls: Sequence[Call]) -> Metrics:
+    sent = [(call.sent, call) for call in calls if call.sent is not None]
+    delays = _samples((at - call.due) * 1000 for at, call in sent)
+    timed = scheduled(cell, calls)
+    # An ending sorts before a send at the same moment.
+    turns = sorted([(at, 1) for at, _ in sent] + [(call.ended or at, -1) for at, call in sent])
+    return {
+        "asked_qps": _rate(_samples(call.due for call in timed)),
+        "achieved_qps": _rate(_samples(call.sent for call in timed)),
+        "send_delay_p50_ms": float(np.median(delays)) if sent else None,
+        "send_delay_max_ms": float(delays.max()) if sent else None,
+        "peak_concurrency": int(np.cumsum([change for _, change in turns]).max(initial=0)),
+    }
+
+
+def _rate(times: Samples) -> float | None:
+    return ratio(len(times) - 1, np.ptp(times)) if len(times) else None
+
+
+def in_order(calls: Sequence[Call]) -> list[Call]:
+    """An order that does not depend on timing."""
+    return sorted(calls, key=lambda call: (call.role, call.conversation, call.turn))
+
+
+def fixed_lengths(calls: Sequence[Call]) -> dict[str, int]:
+    """The output length of each request that completed and was not left to stop by itself."""
+    return {
+        call.name: call.output_tokens
+        for call in in_order(calls)
+        if call.ending == "completed" and call.ask.output_tokens is not None
+    }
+
+
+def output_hash(calls: Sequence[Call]) -> str | None:
+    """Of the completed requests: how far a cancelled one got is a matter of timing."""
+    parts = [
+        f"{call.name}:{token_hash(call.tokens) if call.tokens else ''.join(call.text)}"
+        for call in in_order(calls)
+        if call.ending == "completed"
+    ]
+    joined = "\0".join(parts).encode(errors="replace")
+    return blake2b(joined, digest_size=8).hexdigest() if parts else None

@@ -1,0 +1,76 @@
+"""One arm against its baseline on one cell."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from recipes.analysis.intervals import Estimate, paired_change
+from recipes.metrics import METRICS, WALL_CLOCK_METRICS
+from recipes.results import Comparison, Outcome, Trial
+
+NEGLIGIBLE = 0.005  # a change surely within this is "same", even if it surely is not zero
+EQUIVALENT = 0.02  # an interval around zero must lie within this to be "same"
+
+
+@dataclass(frozen=True)
+class Pairing:
+    cell: str
+    arm: str
+    baseline_name: str
+    baseline: list[Trial]
+    trials: list[Trial]
+
+    @cached_property
+    def pairs(self) -> list[tuple[Trial, Trial]]:
+        """The repeats in which both were valid."""
+        before = {trial.repeat: trial for trial in self.baseline if trial.valid}
+        return [(before[t.repeat], t) for t in self.trials if t.valid and t.repeat in before]
+
+    def change(self, metric: str) -> tuple[float, float, Estimate] | None:
+        """None unless some pair measured it on both sides."""
+        values = [(old.metrics.get(metric), new.metrics.get(metric)) for old, new in self.pairs]
+        both = [(old, new) for old, new in values if old is not None and new is not None]
+        if not both:
+            return None
+        exact = is_exact([trial for pair in self.pairs for trial in pair], metric)
+        return paired_change([old for old, _ in both], [new for _, new in both], exact=exact)
+
+    def comparisons(self) -> list[Comparison]:
+        found = []
+        for metric in METRICS:
+            if change := self.change(metric):
+                baseline, value, estimate = change
+                low, high = estimate.interval or (math.nan, math.nan)
+                found.append(
+                    Comparison(
+                        cell=self.cell,
+                        arm=self.arm,
+                        metric=metric,
+                        baseline=baseline,
+                        value=value,
+                        change=_finite(estimate.value),
+                        low=_finite(low),
+                        high=_finite(high),
+                        outcome=outcome(metric, estimate),
+                        pairs=estimate.samples,
+                    )
+                )
+        return found
+
+
+def is_exact(trials: list[Trial], metric: str) -> bool:
+    return metric not in WALL_CLOCK_METRICS and all(trial.deterministic for trial in trials)
+
+
+def outcome(metric: str, change: Estimate) -> Outcome:
+    if change.interval is None:
+        return "inconclusive"
+    low, high = change.interval
+    reach, better = max(-low, high), METRICS[metric].better
+    if better and reach > NEGLIGIBLE and (low > 0 or high < 0):
+        return "better" if (low > 0) == (better == "higher") else "worse"
+    return "same" if reach <= EQUIVALENT else "inconclusive"
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

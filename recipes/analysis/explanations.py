@@ -1,0 +1,194 @@
+"""Why an arm differs from its baseline, in sentences and by accounting for step time."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from engine_bridge.protocol.display import milliseconds, number, percent
+from recipes.analysis.comparisons import NEGLIGIBLE, Pairing, outcome
+from recipes.analysis.intervals import average
+from recipes.metrics import METRICS
+from recipes.results import AccountRow, ClassTime, Explanation, StallShape, StepProfile
+
+_CLASS_NAMES = {"decode": "decode-only steps", "prefill": "prompt-only steps", "stall": "stalls"}
+_CLIENT_HEADLINES = ("output_tokens_per_s", "ttft_p50_ms", "itl_p99_ms", "injected_ttft_p50_ms")
+
+_MOVED = 0.05  # a percentile or a shape's time that changed by less has not moved
+_MIX_SHIFT = 0.1  # the share of stall steps that must have changed shape
+
+
+def explain(pairing: Pairing) -> Explanation | None:
+    """None where no repeat is valid on both sides."""
+    if not pairing.pairs:
+        return None
+    found = Explanation(cell=pairing.cell, arm=pairing.arm, sentences=[*_client_view(pairing)])
+    found.warnings = [*_hashes(pairing)]
+    profiles = [(a.profile, b.profile) for a, b in pairing.pairs if a.profile and b.profile]
+    if not profiles:
+        found.sentences.append("There are no step records on both sides to say why.")
+        return found
+    before, after = (_mean_profile(side) for side in zip(*profiles, strict=True))
+    found.accounting = [
+        AccountRow(step_class=name, baseline=old, value=new, change_ms=new.total_ms - old.total_ms)  # type: ignore[arg-type]
+        for name in _CLASS_NAMES
+        for old, new in [(getattr(before, name), getattr(after, name))]
+    ]
+    found.wall_change_ms = after.wall_ms - before.wall_ms
+    found.unexplained_ms = found.wall_change_ms - sum(row.change_ms for row in found.accounting)
+    found.baseline_stalls, found.stalls = before.stalls, after.stalls
+    found.sentences += [
+        _step_counts(pairing, before, after),
+        *_accounts(found, before.wall_ms),
+        *_stalls(before, after),
+        *_memory(pairing),
+    ]
+    found.warnings += _mix(pairing, before, after)
+    return found
+
+
+def _mean_profile(profiles: Sequence[StepProfile]) -> StepProfile:
+    def mean_time(times: list[ClassTime]) -> ClassTime:
+        return ClassTime(average([t.steps for t in times]), average([t.total_ms for t in times]))
+
+    shapes: dict[tuple[int, int], list[StallShape]] = defaultdict(list)
+    for profile in profiles:
+        for shape in profile.stalls:
+            shapes[shape.prompt_tokens, shape.prompts].append(shape)
+    return StepProfile(
+        wall_ms=average([profile.wall_ms for profile in profiles]),
+        decode=mean_time([profile.decode for profile in profiles]),
+        prefill=mean_time([profile.prefill for profile in profiles]),
+        stall=mean_time([profile.stall for profile in profiles]),
+        stalls=[
+            StallShape(
+                prompt_tokens=tokens,
+                prompts=prompts,
+                steps=sum(shape.steps for shape in alike) / len(profiles),
+                total_ms=sum(shape.total_ms for shape in alike) / len(profiles),
+                max_ms=max(shape.max_ms for shape in alike),
+            )
+            for (tokens, prompts), alike in sorted(shapes.items())
+        ],
+    )
+
+
+def _client_view(pairing: Pairing) -> Iterator[str]:
+    injecting = pairing.change("injected_ttft_p50_ms") is not None
+    moves = []
+    for metric in _CLIENT_HEADLINES[2:] if injecting else _CLIENT_HEADLINES:
+        change = pairing.change(metric)
+        if change and change[0] and outcome(metric, change[2]) in ("better", "worse"):
+            direction = "rose" if change[2].value > 0 else "fell"
+            moves.append(f"{METRICS[metric].label} {direction} {percent(abs(change[2].value))}")
+    if moves:
+        yield f"Against {pairing.baseline_name}, {_listed(moves)}."
+
+
+def _step_counts(pairing: Pairing, before: StepProfile, after: StepProfile) -> str:
+    def count(name: str, old: float, new: float) -> str:
+        if not (more := round(new - old)):
+            return f"the same {round(new):,} {name}"
+        return f"{abs(more):,} {'more' if more > 0 else 'fewer'} {name}"
+
+    prefills = (side.prefill.steps + side.stall.steps for side in (before, after))
+    counts = (
+        f"{count('prefill steps', *prefills)}, and "
+        f"{count('decode-only steps', before.decode.steps, after.decode.steps)}"
+    )
+    change = after.wall_ms - before.wall_ms
+    if abs(change) <= NEGLIGIBLE * before.wall_ms:
+        return f"{pairing.arm} took as long as {pairing.baseline_name}, with {counts}."
+    return (
+        f"{pairing.arm} took {milliseconds(abs(change))} {'more' if change > 0 else 'less'} than "
+        f"{pairing.baseline_name}'s {milliseconds(before.wall_ms)}, with {counts}."
+    )
+
+
+def _accounts(found: Explanation, wall_ms: float) -> Iterator[str]:
+    rows = [row for row in found.accounting if abs(row.change_ms) > NEGLIGIBLE * wall_ms]
+    rest = (found.wall_change_ms or 0.0) - sum(row.change_ms for row in rows)
+    parts = [
+        f"{_CLASS_NAMES[row.step_class]} {_signed(row.change_ms)} "
+        f"({_product(row.baseline)} became {_product(row.value)})"
+        for row in sorted(rows, key=lambda row: -abs(row.change_ms))
+    ]
+    if abs(rest) > NEGLIGIBLE * wall_ms:
+        parts.append(f"an unexplained {_signed(rest)}, between steps")
+    if parts:
+        yield f"The time went to {_listed(parts)}."
+
+
+def _stalls(before: StepProfile, after: StepProfile) -> Iterator[str]:
+    if not before.stalls or not after.stalls:
+        return
+    old, new = (max(shape.max_ms for shape in side.stalls) for side in (before, after))
+    total = after.stall.total_ms / before.stall.total_ms - 1 if before.stall.total_ms else 0
+    if abs(new - old) > _MOVED * old or abs(total) > _MOVED:
+        yield (
+            f"The longest stall went from {milliseconds(old)} to {milliseconds(new)}, and total "
+            f"stall time from {milliseconds(before.stall.total_ms)} to "
+            f"{milliseconds(after.stall.total_ms)} ({percent(total, signed=True)})."
+        )
+
+
+def _memory(pairing: Pairing) -> Iterator[str]:
+    moves = [
+        f"{METRICS[metric].label} went from {number(round(old))} to {number(round(new))}"
+        for metric in ("peak_running", "retractions", "cached_tokens")
+        if (change := pairing.change(metric))
+        for old, new in [change[:2]]
+        if abs(new - old) >= max(1, _MOVED * old)
+    ]
+    if moves:
+        yield f"Meanwhile {_listed(moves)}."
+
+
+def _mix(pairing: Pairing, before: StepProfile, after: StepProfile) -> Iterator[str]:
+    """A percentile can move while no kind of stall got quicker or slower."""
+    old, new = ({(s.prompt_tokens, s.prompts): s for s in side.stalls} for side in (before, after))
+    shared = old.keys() & new.keys()
+    kept = sum(
+        min(old[key].steps / before.stall.steps, new[key].steps / after.stall.steps)
+        for key in shared
+    )
+    if not old or not new or kept > 1 - _MIX_SHIFT:
+        return
+    # What the shapes that both sides have would cost now, in the baseline's numbers.
+    was = sum(old[key].total_ms for key in shared)
+    drift = sum(old[key].steps * new[key].mean_ms for key in shared) / was - 1 if was else 0.0
+    total = after.stall.total_ms / before.stall.total_ms - 1 if before.stall.total_ms else 0.0
+    for metric in ("stall_p50_ms", "stall_p99_ms"):
+        if (change := pairing.change(metric)) is None:
+            continue
+        moved = change[2].value
+        if abs(moved) > max(_MOVED, 2 * abs(drift), 2 * total * (1 if moved > 0 else -1)):
+            yield (
+                f"The {METRICS[metric].label} {'rose' if moved > 0 else 'fell'} from "
+                f"{milliseconds(change[0])} to {milliseconds(change[1])} only because the mix of "
+                f"stall shapes changed: {round(before.stall.steps):,} stalls became "
+                f"{round(after.stall.steps):,}, and total stall time "
+                f"{'rose' if total > 0 else 'fell'} {percent(abs(total))}."
+            )
+            return
+
+
+def _hashes(pairing: Pairing) -> Iterator[str]:
+    old, new = ({t.output_hash for t in side} for side in zip(*pairing.pairs, strict=True))
+    if old == new or None in old | new:
+        return
+    repeated = len(pairing.pairs) > 1 or pairing.pairs[0][1].deterministic
+    if repeated and len(old) == len(new) == 1:
+        yield f"The outputs differ from {pairing.baseline_name}'s, and each arm repeats its own."
+    else:
+        yield "The output hashes differ, which proves nothing until two runs of one arm agree."
+
+
+def _product(time: ClassTime) -> str:
+    return f"{round(time.steps):,} × {milliseconds(time.mean_ms)}" if time.steps else "none"
+
+
+def _signed(change_ms: float) -> str:
+    return ("+" if change_ms > 0 else "") + milliseconds(change_ms)
+
+
+def _listed(parts: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))

@@ -1,0 +1,156 @@
+"""Gates: what makes a trial invalid, and what its reader should know."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
+
+from engine_bridge.protocol.display import milliseconds, number
+from recipes.analysis.client import injection_window, scheduled, ttft_ms
+from recipes.analysis.observation import Observation
+from recipes.results import Metrics, Trial
+from recipes.schema.cells import InjectCell
+
+_LATE_MS = 50.0  # a generator this late on a tenth of its sends is flagged
+_LATE_SHARE_OF_TTFT = 0.5  # and is invalid if its usual lateness is also this much of TTFT
+_FEWEST_FOR_A_TREND = 8
+_QUEUE_GROWTH = 0.1  # seconds of wait added for each second of arrivals
+_ERRORS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Problem:
+    gate: str
+    cause: str
+    invalidates: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.gate}: {self.cause}"
+
+
+def problems(seen: Observation, metrics: Metrics) -> list[Problem]:
+    return [
+        *_disturbances(seen),
+        *_failures(seen, metrics),
+        *_overlap(seen),
+        *_saturation(seen, metrics),
+        *_lateness(seen, metrics),
+        *_lengths(metrics),
+    ]
+
+
+def unequal_lengths(trial: Trial, other: Trial) -> Problem | None:
+    """Arms that wrote different amounts did different work."""
+    ours, theirs = trial.output_lengths, other.output_lengths
+    differing = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    if not differing:
+        return None
+    first = differing[0]
+    return Problem(
+        "unequal output lengths",
+        f"{len(differing)} requests differ from arm {other.arm}, such as {first} with "
+        f"{ours[first]} tokens against {theirs[first]}",
+        invalidates=True,
+    )
+
+
+def _disturbances(seen: Observation) -> Iterator[Problem]:
+    own = {seen.tag + call.name for call in seen.calls}
+    foreign = {event.request_id for event in seen.request_events if event.client_id not in own}
+    if foreign:
+        cause = f"{len(foreign)} requests from other clients reached the engine"
+        yield Problem("foreign traffic", cause, invalidates=True)
+    if seen.foreign_tokens:
+        cause = f"the server's counter shows {seen.foreign_tokens} output tokens that were not ours"
+        yield Problem("foreign traffic", cause, invalidates=True)
+    if seen.policy_changed:
+        yield Problem("policy change", "the policy was switched during the trial", invalidates=True)
+    if seen.restarted:
+        yield Problem("restart", "the engine restarted during the trial", invalidates=True)
+    if seen.dropped_events:
+        cause = f"{seen.dropped_events} events left the engine's ring before they were read"
+        yield Problem("telemetry gap", cause, invalidates=True)
+
+
+def _failures(seen: Observation, metrics: Metrics) -> Iterator[Problem]:
+    lost = [call for call in seen.calls if call.ending not in ("completed", "cancelled")]
+    causes = Counter((call.ending, call.error) for call in lost)
+    for (ending, error), count in causes.most_common(_ERRORS_SHOWN):
+        yield Problem(str(ending), f"{count} of {len(seen.calls)} requests: {error}")
+    if not metrics["completed"]:
+        yield Problem("no result", "no request completed", invalidates=True)
+
+
+def _overlap(seen: Observation) -> Iterator[Problem]:
+    window = injection_window(seen.calls)
+    if not isinstance(seen.cell, InjectCell) or window is None:
+        return
+    background = [call for call in seen.calls if call.role == "background"]
+    ends = [c.ended or 0.0 for c in background if c.ending != "cancelled"]
+    early = [end for end in ends if end < window[1]]
+    answered = any(
+        call.role == "injected" and call.chunk_times and call.chunk_times[0] < min(early)
+        for call in (seen.calls if early else ())
+    )
+    replicas = 1 + max((step.replica for step in seen.all_steps), default=0)
+    seats = (seen.policy or {}).get("max_num_seqs", float("inf")) * replicas
+    most = max((s.decode_reqs for s in seen.injection_steps if s.prefill_tokens), default=0)
+    if seats <= len(background):
+        cause = (
+            f"{len(background)} background streams hold all {seats} seats, so the injected prompts "
+            "starve until one ends; give more seats than streams"
+        )
+        yield Problem("starvation", cause, invalidates=True)
+    elif early and not answered and min(early) > window[0]:
+        cause = "no injected prompt was answered until a background stream had ended"
+        yield Problem("starvation", cause, invalidates=True)
+    if seen.all_steps and most < max(1, len(background) // replicas):
+        cause = f"no stall step had all {len(background)} background decodes; the most was {most}"
+        yield Problem("no true overlap", cause, invalidates=True)
+    elif early:
+        cause = (
+            f"{len(early)} of {len(background)} background streams ended before the last "
+            "injection was answered; raise background_output_tokens"
+        )
+        yield Problem("no true overlap", cause, invalidates=True)
+
+
+def _saturation(seen: Observation, metrics: Metrics) -> Iterator[Problem]:
+    """A server that cannot keep up makes each arrival wait longer than the one before."""
+    answered = [call for call in scheduled(seen.cell, seen.calls) if call.chunk_times]
+    if len(answered) < _FEWEST_FOR_A_TREND or not metrics["asked_qps"]:
+        return
+    quarter = len(answered) // 4
+    first, last = answered[:quarter], answered[-quarter:]
+    early, late = median(map(ttft_ms, first)), median(map(ttft_ms, last))
+    apart_ms = (median(c.due for c in last) - median(c.due for c in first)) * 1000
+    if late > 2 * early and late - early > _QUEUE_GROWTH * apart_ms:
+        yield Problem(
+            "saturation",
+            f"the server is saturated: {number(metrics['asked_qps'])} requests a second were "
+            f"offered and {number(metrics['requests_per_s'])} served, and TTFT grew from "
+            f"{milliseconds(early)} to {milliseconds(late)}",
+        )
+
+
+def _lateness(seen: Observation, metrics: Metrics) -> Iterator[Problem]:
+    late = sorted((c.sent - c.send_at) * 1000 for c in seen.calls if c.sent is not None)
+    if not late or late[len(late) * 9 // 10] < _LATE_MS:
+        return
+    usual, ttft = median(late), metrics["ttft_p50_ms"] or float("inf")
+    yield Problem(
+        "load generator",
+        f"it fell behind, by {milliseconds(usual)} at the median and {milliseconds(late[-1])} at "
+        "worst, which counts as latency",
+        invalidates=usual > max(_LATE_MS, _LATE_SHARE_OF_TTFT * ttft),
+    )
+
+
+def _lengths(metrics: Metrics) -> Iterator[Problem]:
+    for part in ("prompt", "output"):
+        asked, observed = metrics[f"asked_{part}_tokens"], metrics[f"{part}_tokens"]
+        if asked is not None and observed is not None and asked != observed:
+            yield Problem("lengths", f"{asked} {part} tokens were asked for, {observed} observed")
+    if (per_chunk := metrics["tokens_per_chunk"] or 1) > 1.05:
+        cause = f"they carry {per_chunk:.3g} tokens each, so ITL is the gap between chunks"
+        yield Problem("chunks", cause)

@@ -1,0 +1,103 @@
+"""95% Student-t intervals, with the trial as the unit."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+MOST_REPEATS = 1000
+FEWEST_REPEATS = 3  # with two, the interval is 13 standard errors wide on each side
+
+
+@cache
+def _t_value(samples: int) -> float:
+    from scipy.special import stdtrit  # slow to import, and a single trial never needs it
+
+    return float(stdtrit(samples - 1, 0.975))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The mean of some samples, which `report` maps to the reader's scale and `scale` maps back."""
+
+    mean: float
+    deviation: float | None  # None from one sample, unless that sample is exact
+    samples: int
+    report: Callable[[float], float] = float
+    scale: Callable[[float], float] = float
+
+    @property
+    def value(self) -> float:
+        return self.report(self.mean)
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        if self.deviation is None:
+            return None
+        half = self._half_width(self.samples)
+        return self.report(self.mean - half), self.report(self.mean + half)
+
+    def repeats_to_clear(self, threshold: float) -> int | None:
+        """How many samples like these would put the whole interval on one side of `threshold`."""
+        if self.deviation is None:
+            return FEWEST_REPEATS
+        distance = abs(self.mean - self.scale(threshold))
+        enough = range(self.samples + 1, MOST_REPEATS + 1)
+        return next((count for count in enough if self._half_width(count) < distance), None)
+
+    def _half_width(self, samples: int) -> float:
+        return _t_value(samples) * self.deviation / math.sqrt(samples) if self.deviation else 0.0
+
+
+def average(values: Sequence[float]) -> float:
+    """Equal values give that very value, with no rounding."""
+    return values[0] if min(values) == max(values) else math.fsum(values) / len(values)
+
+
+def _moments(values: Sequence[float], exact: bool) -> tuple[float, float | None, int]:
+    mean, count = average(values), len(values)
+    if count == 1:
+        return mean, 0.0 if exact else None, count
+    return mean, math.sqrt(math.fsum((v - mean) ** 2 for v in values) / (count - 1)), count
+
+
+def level(values: Sequence[float], *, exact: bool = False) -> Estimate:
+    return Estimate(*_moments(values, exact))
+
+
+def typical(values: Sequence[float], *, geometric: bool) -> float:
+    if not geometric or min(values) == max(values):
+        return average(values)
+    return math.exp(average([math.log(value) for value in values]))
+
+
+def paired_change(
+    before: Sequence[float], after: Sequence[float], *, exact: bool = False
+) -> tuple[float, float, Estimate]:
+    """Both typical values, and the change from one to the other as a fraction.
+
+    It rests on log ratios, or on differences where a zero leaves no ratio. Any change from a
+    baseline of zero is infinite.
+    """
+    pairs = list(zip(before, after, strict=True))
+    positive = min(*before, *after) > 0
+    baseline, value = typical(before, geometric=positive), typical(after, geometric=positive)
+    if positive:
+        ratios = [math.log(new / old) for old, new in pairs]
+        return baseline, value, Estimate(*_moments(ratios, exact), _from_log, _to_log)
+
+    def fraction(difference: float) -> float:
+        if baseline or not difference:
+            return difference / (baseline or 1)
+        return math.copysign(math.inf, difference)
+
+    moments = _moments([new - old for old, new in pairs], exact)
+    return baseline, value, Estimate(*moments, fraction, lambda change: change * baseline)
+
+
+def _from_log(log_ratio: float) -> float:
+    return math.expm1(min(log_ratio, 700))
+
+
+def _to_log(change: float) -> float:
+    return math.log1p(change) if change > -1 else -math.inf

@@ -1,0 +1,52 @@
+"""All that was seen of one trial."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from engine_bridge.protocol.events import Event, RequestEvent, StepEvent
+from recipes.schema.cells import Cell, InjectCell
+from recipes.workloads.calls import Call
+
+
+@dataclass(kw_only=True)
+class Observation:
+    cell: Cell
+    calls: list[Call]
+    tag: str = ""  # each request went out with this before its name as its id
+    policy: dict[str, Any] | None = None  # as read back
+    events: list[Event] = field(default_factory=list)  # none from another kind of server
+    dropped_events: int = 0
+    restarted: bool = False
+    policy_changed: bool = False
+    # From another kind of server, by its own counters.
+    foreign_tokens: int = 0
+
+    @cached_property
+    def request_events(self) -> list[RequestEvent]:
+        return [event for event in self.events if type(event) is RequestEvent]
+
+    @cached_property
+    def all_steps(self) -> list[StepEvent]:
+        return [event for event in self.events if type(event) is StepEvent]
+
+    @cached_property
+    def injection_steps(self) -> list[StepEvent]:
+        """From the first injection to the last one's first token, by the engine's own clock."""
+        injected = {self.tag + call.name for call in self.calls if call.role == "injected"}
+        turns = [event for event in self.request_events if event.client_id in injected]
+        if not turns:
+            return []
+        start = min(event.time for event in turns)
+        answers: dict[str, float] = {}
+        for event in turns:
+            if event.phase in ("first_token", "end"):
+                answers.setdefault(event.request_id, event.time)
+        end = max(answers.values(), default=float("inf"))
+        return [step for step in self.all_steps if start <= step.started_at < end]
+
+    @property
+    def steps(self) -> list[StepEvent]:
+        """Those that the step metrics cover."""
+        windowed = isinstance(self.cell, InjectCell) and self.cell.window == "injection"
+        return self.injection_steps if windowed else self.all_steps

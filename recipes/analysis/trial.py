@@ -1,0 +1,43 @@
+"""From an observation to a trial."""
+
+from collections.abc import Iterable
+
+from recipes.analysis import client, gates
+from recipes.analysis.observation import Observation
+from recipes.analysis.steps import StepTable
+from recipes.results import Trial
+
+
+def measure(
+    seen: Observation,
+    *,
+    arm: str,
+    repeat: int,
+    seed: int,
+    deterministic: bool = False,
+    others: Iterable[Trial] = (),
+) -> Trial:
+    """`others` are the run's earlier trials, whose output lengths this one must match."""
+    steps = StepTable.of(seen.steps)
+    latencies = client.latencies(seen.cell, seen.calls)
+    metrics = client.client_metrics(seen.cell, seen.calls, latencies) | steps.metrics()
+    trial = Trial(
+        cell=seen.cell.name,
+        arm=arm,
+        repeat=repeat,
+        output_hash=client.output_hash(seen.calls),
+        metrics=metrics,
+        expected_invalid=seen.cell.expect == "invalid",
+        deterministic=deterministic,
+        seed=seed,
+        policy=seen.policy,
+        output_lengths=client.fixed_lengths(seen.calls),
+        distributions=latencies | steps.distributions(),
+        profile=steps.profile(),
+    )
+    found = gates.problems(seen, metrics)
+    peers = (t for t in others if t.valid and (t.cell, t.repeat) == (trial.cell, repeat))
+    found += [problem for peer in peers if (problem := gates.unequal_lengths(trial, peer))][:1]
+    trial.problems = [str(problem) for problem in found]
+    trial.valid = not any(problem.invalidates for problem in found)
+    return trial

@@ -1,0 +1,74 @@
+"""What passes between a workload and the target that plays it.
+
+Times are seconds from the start of the trial.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from recipes.workloads.prompts import Ask
+
+Role = Literal["load", "background", "injected"]
+CallEnding = Literal[
+    "completed", "cancelled", "rejected", "failed", "timeout", "oom", "unsupported", "zero_output"
+]
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One request. The workload writes the first part and the target the rest."""
+
+    conversation: int
+    turn: int
+    ask: Ask
+    role: Role
+    due: float  # latency counts from here
+    send_at: float  # later than due where a limit on concurrency held it back
+    milestone: int = 0  # the workload is told when this many tokens have come
+
+    sent: float | None = None
+    chunk_times: list[float] = field(default_factory=list)  # of each chunk that carried tokens
+    tokens: list[int] = field(default_factory=list)  # where the server names them
+    text: list[str] = field(default_factory=list)
+    prompt_tokens: int | None = None  # as the server counted them
+    output_tokens: int = 0
+    ended: float | None = None
+    ending: CallEnding | None = None
+    error: str | None = None
+
+    @property
+    def name(self) -> str:
+        """The same in every arm."""
+        return f"{self.role}-{self.conversation}-{self.turn}"
+
+    def end(self, now: float, ending: CallEnding, error: str | None = None) -> None:
+        if ending == "completed" and not self.output_tokens:
+            ending, error = "zero_output", "the reply had no token"
+        self.ended, self.ending, self.error = now, ending, error
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    call: Call
+
+
+# A call stands for sending it, at its `send_at`.
+Action = Call | Cancel
+
+
+class Workload(Protocol):
+    """A trial is over when every call that was handed out has ended."""
+
+    @property
+    def calls(self) -> list[Call]:
+        """Those handed out so far."""
+
+    def start(self) -> list[Action]: ...
+
+    def reached(self, call: Call, now: float) -> list[Action]:
+        """`call` has its milestone's number of tokens."""
+
+    def ended(self, call: Call, now: float) -> list[Action]: ...
+
+    def progress(self) -> float:
+        """From 0 to 1."""
