@@ -43,9 +43,11 @@ class Layout:
                     f"unknown column {others[close[0]]!r:.40}; did you mean {column!r}?"
                 )
             if column in (self.prompt, self.output) or (column == self.time and self.needs_time):
-                raise ValueError(f"a trace in {self.name}'s format needs the column {column!r}")
+                raise ValueError(f"a trace in the {self.name} format needs the column {column!r}")
 
 
+# The `requests` view, stored or exported.
+EXPORT = Layout("stepdeck", "unix_time", SECONDS, "prompt_tokens", "output_tokens", "max_tokens")
 LAYOUTS = (
     Layout("Azure", "TIMESTAMP", None, "ContextTokens", "GeneratedTokens"),
     Layout("BurstGPT", "Timestamp", SECONDS, "Request tokens", "Response tokens"),
@@ -56,7 +58,7 @@ LAYOUTS = (
         "Mooncake", "timestamp", MILLISECONDS, "input_length", "output_length", block_ids="hash_ids"
     ),
     Layout(
-        "stepdeck",
+        "plain",
         "arrived_at",
         SECONDS,
         "prompt_tokens",
@@ -69,6 +71,8 @@ LAYOUTS = (
 
 def find_layout(names: Sequence[str]) -> Layout | None:
     """The format with both of its lengths among these plain names."""
+    if plain_name(EXPORT.time) in names and EXPORT.fits(names):
+        return EXPORT
     return next((layout for layout in LAYOUTS if layout.fits(names)), None)
 
 

@@ -1,9 +1,10 @@
 """Tables as spreadsheets and people save them: any separator, with titles, notes and totals."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from recipes.datasets.text import MAX_RECORD_CHARS, TextFile, plain_name, refusal
 
@@ -15,6 +16,8 @@ _TOTALS = {
     for spell in (str.lower, str.upper, str.title, str.capitalize)
     for colon in ("", ":")
 }
+
+Rows = Iterator[tuple[int, Sequence[Any]]]  # each with its line
 
 csv.field_size_limit(MAX_RECORD_CHARS)
 

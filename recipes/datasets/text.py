@@ -31,7 +31,7 @@ def _windows_1252(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("stepdeck-windows-1252", _windows_1252)
 
 
-def refusal(path: Path, line: int, cause: object) -> BadInput:
+def refusal(path: Path | str, line: int, cause: object) -> BadInput:
     return BadInput(f"{path}, line {line}: {cause}")
 
 

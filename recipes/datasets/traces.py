@@ -4,6 +4,7 @@ import json
 import math
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from engine_bridge.protocol.errors import BadInput
 from recipes.datasets.counts import parse_count
 from recipes.datasets.json_items import is_json, json_items
 from recipes.datasets.layouts import (
+    EXPORT,
     MILLISECONDS,
     SECONDS,
     Layout,
@@ -22,9 +24,10 @@ from recipes.datasets.layouts import (
     nearest_layout,
 )
 from recipes.datasets.rows import BLOCK_TOKENS, Trace
-from recipes.datasets.tables import Header, possible_headers, table_rows
+from recipes.datasets.tables import Header, Rows, possible_headers, table_rows
 from recipes.datasets.text import TextFile, open_text, plain_name, refusal
 from recipes.datasets.times import AmbiguousTime, TimeColumn
+from recipes.datasets.trials import TrialSequence
 
 MAX_REQUESTS = 100_000_000
 _UNITS_US = {
@@ -32,14 +35,27 @@ _UNITS_US = {
     **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), MILLISECONDS),
 }
 
-Rows = Iterator[tuple[int, Sequence[Any]]]
-
 
 def read_trace(path: Path) -> Trace:
     """Every request of the file, in order of arrival."""
     with open_text(path) as file:
         layout, header, rows = _json_table(file) if is_json(file) else _text_table(file)
-        return _collect(path, layout, header, rows)
+        if layout is EXPORT:
+            return collect_requests(str(path), header, rows)
+        return _collect(str(path), layout, header, rows).in_order()
+
+
+def collect_requests(source: str, header: Header, rows: Rows) -> Trace:
+    """Rows of the `requests` view as a trace, with the run's trials one after another."""
+    trials = TrialSequence(source, header)
+    trace = _collect(source, EXPORT, header, trials.replayable(rows))
+    assert trace.at_us is not None
+    return replace(
+        trace,
+        at_us=trials.end_to_end(trace.at_us),
+        skipped=trials.skipped,
+        origin=trials.origin(trace.at_us),
+    ).in_order()
 
 
 def _choose(path: Path, headers: Sequence[Header]) -> tuple[Layout, Header]:
@@ -97,7 +113,7 @@ def _aligned(records: Iterable[tuple[int, dict[str, Any]]], names: list[str]) ->
         yield line, [plain.get(name) for name in names]
 
 
-def _collect(path: Path, layout: Layout, header: Header, rows: Rows) -> Trace:
+def _collect(path: str, layout: Layout, header: Header, rows: Rows) -> Trace:
     places = {name: index for index, name in enumerate(header.names)}
     time_at, _, _, limit_at, blocks_at = (
         places.get(plain_name(column)) if column else None for column in layout.columns
@@ -134,7 +150,7 @@ def _collect(path: Path, layout: Layout, header: Header, rows: Rows) -> Trace:
     except AmbiguousTime as error:
         raise refusal(path, lines[error.index], error) from None
     return Trace(
-        source=str(path),
+        source=path,
         format=layout.name,
         lines=np.asarray(lines),
         at_us=at_us,
@@ -144,7 +160,7 @@ def _collect(path: Path, layout: Layout, header: Header, rows: Rows) -> Trace:
         block_ids=block_ids,
         skipped=skipped,
         origin=times.origin,
-    ).in_order()
+    )
 
 
 def _block_ids(value: object, prompt_tokens: int) -> tuple[int, ...]:
