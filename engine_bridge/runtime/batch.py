@@ -19,8 +19,9 @@ class Draw:
     sampling: Sampling
     position: int  # that the new token will have
     may_stop: bool  # min_tokens is met
-    # Only under a repetition penalty. It may lack the token fed at the sampled row.
-    seen: Ints | None
+    # Only under a repetition penalty: the lane's own list, which only ever grows. It may still
+    # lack the token that is fed at the sampled row.
+    seen: list[int] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +80,7 @@ class Batch:
 
 def _draw(lane: Lane, position: int) -> Draw:
     sampling = lane.sampling
-    seen = np.array(lane.tokens, np.int32) if sampling.repetition_penalty != 1 else None
+    seen = lane.tokens if sampling.repetition_penalty != 1 else None
     may_stop = position - lane.prompt_tokens >= sampling.min_tokens
     return Draw(lane.seat, sampling, position, may_stop, seen)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from engine_bridge.core.executor import ExecutorInfo, StepOutOfMemory
 from engine_bridge.core.plan import Plan, StepResult
 from engine_bridge.runtime.batch import Batch
-from engine_bridge.runtime.meters import is_out_of_memory, peak_meter
+from engine_bridge.runtime.meters import Meter, is_out_of_memory
 from engine_bridge.runtime.sampler import sample
 
 
@@ -20,14 +20,13 @@ class ThreadedExecutor:
         self,
         info: ExecutorInfo,
         forward: Callable[[Batch], Tensor],
-        device: torch.device,
+        meter: Meter,
         thread: ThreadPoolExecutor,
     ) -> None:
         self.info = info
         self._forward = forward
-        self._device = device
         self._thread = thread
-        self._meter = peak_meter(device)
+        self._meter = meter
         self._in_flight: deque[Future[StepResult]] = deque()
         self._last_tokens = [0] * info.max_seats
 
@@ -47,13 +46,15 @@ class ThreadedExecutor:
     @torch.inference_mode()
     def _step(self, batch: Batch) -> StepResult:
         started = time.perf_counter()
+        self._meter.start()
         last = self._last_tokens
         batch.tokens[: batch.decodes] = [last[draw.seat] for draw in batch.draws[: batch.decodes]]
         logits = self._forward(batch)
         fed = torch.from_numpy(batch.tokens[batch.sample_rows])
         tokens: list[int] = sample(logits, batch.draws, fed).tolist()
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)  # a step with no draws has not waited yet
+        if logits.is_cuda:
+            torch.cuda.synchronize(logits.device)  # a step with no draws has not waited yet
         for draw, token in zip(batch.draws, tokens, strict=True):
             last[draw.seat] = token
-        return StepResult(tokens, (time.perf_counter() - started) * 1000, self._meter())
+        elapsed_ms = (time.perf_counter() - started) * 1000
+        return StepResult(tokens, elapsed_ms, self._meter.peak(batch))

@@ -7,12 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engine_bridge.memory.workspace import SAMPLER_ROWS
 from engine_bridge.runtime.batch import Draw
 
 # Most nuclei are small, so they are looked for among the likeliest tokens first.
 _SHORTLISTS = (256, 4096)
-# Rows drawn together, which bounds the working memory.
-_ROWS = 16
 _MIN_TEMPERATURE = 1e-5
 
 
@@ -21,8 +20,8 @@ def sample(logits: Tensor, draws: Sequence[Draw], fed: Tensor) -> Tensor:
     constrain(logits, draws, fed)
     tokens = _argmax(logits)
     drawn = [row for row, draw in enumerate(draws) if not is_greedy(draw)]
-    for first in range(0, len(drawn), _ROWS):
-        rows = drawn[first : first + _ROWS]
+    for first in range(0, len(drawn), SAMPLER_ROWS):
+        rows = drawn[first : first + SAMPLER_ROWS]
         tokens[rows] = _draw(logits[rows], [draws[row] for row in rows])
     return tokens
 
@@ -52,7 +51,7 @@ def constrain(logits: Tensor, draws: Sequence[Draw], fed: Tensor) -> None:
     for row, draw in enumerate(draws):
         sampling = draw.sampling
         if draw.seen is not None:
-            known = torch.from_numpy(draw.seen).to(logits.device)
+            known = torch.from_numpy(np.array(draw.seen[: draw.position])).to(logits.device)
             seen = torch.cat([known, fed[row : row + 1].to(known)])
             scores, penalty = logits[row, seen], sampling.repetition_penalty
             logits[row, seen] = torch.where(scores > 0, scores / penalty, scores * penalty)

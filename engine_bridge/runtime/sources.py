@@ -1,25 +1,43 @@
 """Where weights come from: safetensors files, or a seed."""
 
 from collections.abc import Callable
+from pathlib import Path
 from zlib import crc32
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from engine_bridge.checkpoint.shape import ModelShape
+from engine_bridge.checkpoint.shards import find_tensors
 from engine_bridge.checkpoint.tensors import tensor_sizes
 
-# Gives the host tensor for a name in `tensor_sizes`.
+# Gives the tensor for a name in `tensor_sizes`.
 TensorSource = Callable[[str], Tensor]
 
 
-def random_source(shape: ModelShape, seed: int = 0) -> TensorSource:
+def file_source(folder: Path, shape: ModelShape) -> TensorSource:
+    """A tensor may be a view of the mapped file, so copy what is to be kept."""
+    tensors = find_tensors(folder, shape)
+
+    def read(name: str) -> Tensor:
+        # Opened each time, so that the pages of tensors already packed leave memory.
+        with safe_open(tensors[name].path, "pt") as file:
+            tensor: Tensor = file.get_tensor(tensors[name].key)
+        return tensor
+
+    return read
+
+
+def random_source(
+    shape: ModelShape, seed: int = 0, device: torch.device | str = "cpu"
+) -> TensorSource:
     """Weights for tests and benchmarks: exact in bfloat16, and strong enough that state matters."""
     sizes = tensor_sizes(shape)
 
     def draw(name: str) -> Tensor:
-        generator = torch.Generator().manual_seed(crc32(name.encode(), seed))
-        noise = torch.randn(sizes[name], generator=generator)
+        generator = torch.Generator(device).manual_seed(crc32(name.encode(), seed))
+        noise = torch.randn(sizes[name], generator=generator, device=device)
         if name.endswith("A_log"):
             noise = noise * 0.5 - 3
         elif name.endswith("norm.weight"):

@@ -1,0 +1,79 @@
+"""The most working memory that each backend takes for a step, in bytes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from engine_bridge.checkpoint.shape import ModelShape
+
+# The reference backend attends for this many rows of a prompt at a time, and for as many decodes
+# as have this many keys between them.
+QUERY_TILE = 128
+DECODE_TILE_KEYS = 16_384
+# The host sampler draws this many rows together.
+SAMPLER_ROWS = 16
+# On a GPU, steps of up to this many tokens replay a graph. Larger ones outlast their launches.
+GRAPH_TOKENS = 2304
+# What the driver keeps for each layer of each graph.
+_GRAPH_LAYER_BYTES = 128 << 10
+# cuBLAS's workspaces, partial attention results and the step's metadata.
+_GPU_FIXED_BYTES = 256 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepLimits:
+    shape: ModelShape
+    itemsize: int  # of the engine's dtype
+    chunk: int
+    seats: int
+    context: int
+
+    @property
+    def rows(self) -> int:
+        return self.chunk + self.seats
+
+
+def sampling_bytes(limits: StepLimits) -> int:
+    """Float32 logits for every seat, and the host sampler's copies of a few rows."""
+    return limits.shape.vocab_size * (4 * limits.seats + 24 * min(limits.seats, SAMPLER_ROWS))
+
+
+def reference_bytes(limits: StepLimits) -> int:
+    shape, itemsize = limits.shape, limits.itemsize
+    widest = max(
+        4 * shape.mlp_size * itemsize,
+        shape.qkv_width * itemsize + 16 * shape.query_width,
+        20 * shape.delta.projection_width if shape.delta else 0,
+    )
+    keys = max(limits.context, DECODE_TILE_KEYS)
+    mask = limits.context * QUERY_TILE * (shape.heads // shape.kv_heads) * (2 + itemsize)
+    attention = 2 * keys * shape.kv_width * itemsize + mask
+    return limits.rows * (widest + 20 * shape.hidden_size) + attention + sampling_bytes(limits)
+
+
+def cpu_bytes(limits: StepLimits) -> int:
+    return reference_bytes(limits)
+
+
+def triton_bytes(limits: StepLimits) -> int:
+    """The graphs share one piece of memory, and the steps too large for them another."""
+    shape, delta = limits.shape, limits.shape.delta
+    # Each size is counted, since the allocator seldom finds room for one in another's place.
+    widths = 3 * shape.mlp_size + shape.qkv_width + 3 * shape.query_width + 6 * shape.hidden_size
+    if delta:
+        widths += delta.projection_width + delta.conv_width + 7 * delta.value_width
+    graph_rows = min(limits.rows, GRAPH_TOKENS)
+    rows = graph_rows + (limits.rows if limits.rows > graph_rows else 0)
+    # Float32 logits in both pieces, and a byte for each token that a seat has seen.
+    sampling = 9 * limits.seats * shape.vocab_size
+    ropes = {layer.rope for layer in shape.layers if layer.rope}
+    turns = 4 * limits.context * sum(rope.dim for rope in ropes)
+    graphs = (graph_rows // 32 + limits.seats // 16 + 8) * len(shape.layers) * _GRAPH_LAYER_BYTES
+    return rows * widths * limits.itemsize + sampling + turns + graphs + _GPU_FIXED_BYTES
+
+
+# By the backend's name.
+WORKSPACE: dict[str, Callable[[StepLimits], int]] = {
+    "reference": reference_bytes,
+    "cpu": cpu_bytes,
+    "triton": triton_bytes,
+}

@@ -1,0 +1,97 @@
+"""From engine flags to a running executor."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from engine_bridge.checkpoint.config import read_eos_tokens, read_shape
+from engine_bridge.checkpoint.locate import Progress, locate
+from engine_bridge.checkpoint.shape import ModelShape
+from engine_bridge.checkpoint.tensors import tensor_sizes
+from engine_bridge.core.executor import Executor, ExecutorInfo
+from engine_bridge.memory.host import usable_cores
+from engine_bridge.memory.sizing import plan_memory
+from engine_bridge.protocol.display import byte_size
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.runtime.backend import Setup
+from engine_bridge.runtime.meters import is_out_of_memory, return_freed_memory
+from engine_bridge.runtime.sources import TensorSource, file_source
+from engine_bridge.runtime.target import choose_target
+
+
+def load_executor(
+    options: EngineOptions, policy: Policy, progress: Progress | None = None, replica: int = 0
+) -> Executor:
+    report = progress or (lambda text, fraction: None)
+    folder = locate(options.model, weights=True, progress=report)
+    # OpenMP keeps a team for each thread that calls it, and two teams slow each other down. So the
+    # thread that will run the steps does the loading too.
+    thread = ThreadPoolExecutor(1, "steps")
+    return thread.submit(_load, folder, options, policy, report, replica, thread).result()
+
+
+def _load(
+    folder: Path,
+    options: EngineOptions,
+    policy: Policy,
+    progress: Progress,
+    replica: int,
+    thread: ThreadPoolExecutor,
+) -> Executor:
+    torch.set_num_threads(options.threads or max(1, usable_cores() // options.replicas))
+    shape = read_shape(folder)
+    eos_tokens = frozenset(t for t in read_eos_tokens(folder) if 0 <= t < shape.vocab_size)
+    source = _reporting(file_source(folder, shape), shape, progress)
+    target, backend_class = choose_target(shape, options, replica)
+    plan = plan_memory(shape, target, options, policy)
+    setup = Setup(
+        shape=shape,
+        device=torch.device(target.device),
+        dtype=getattr(torch, target.dtype),
+        layout=plan.layout,
+        blocks=plan.blocks,
+        max_model_len=plan.max_model_len,
+        max_chunk=plan.max_chunk,
+        max_seats=plan.max_seats,
+    )
+    info = ExecutorInfo(
+        model=options.model,
+        device=target.device,
+        dtype=target.dtype,
+        kernels=target.kernels,
+        vocab_size=shape.vocab_size,
+        eos_tokens=eos_tokens,
+        max_model_len=plan.max_model_len,
+        max_chunk=plan.max_chunk,
+        max_seats=plan.max_seats,
+        layout=plan.layout,
+        blocks=plan.blocks,
+        notices=target.notices + plan.notices,
+    )
+    try:
+        executor = backend_class(setup, source).executor(info, thread)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise BadInput(
+            f"{target.device} ran out of memory for {byte_size(plan.weights_bytes)} of weights and "
+            f"a KV pool of {byte_size(plan.pool_bytes)}; lower --kv-cache-memory-bytes"
+        ) from None
+    return_freed_memory()
+    return executor
+
+
+def _reporting(source: TensorSource, shape: ModelShape, progress: Progress) -> TensorSource:
+    total, reads = len(tensor_sizes(shape)), count(1)
+
+    def read(name: str) -> Tensor:
+        if (done := next(reads)) % 16 == 1 or done == total:
+            progress("Loading weights", min(done / total, 1))
+        return source(name)
+
+    return read
