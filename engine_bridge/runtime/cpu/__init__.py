@@ -1,0 +1,1 @@
+"""The tuned CPU path: a plain C library in csrc/, and the backend that drives it."""

@@ -1,0 +1,87 @@
+#include "product.h"
+
+#include "matrix.h"
+#include "workspace.h"
+
+// A block of input rows stays in the L2 cache while the panels pass by.
+enum { BLOCK_BYTES = 384 * 1024, MIN_BLOCK_TILES = 4 };
+
+typedef float Sums[TILE_ROWS][TILE_COLUMNS];
+
+static void sum_tile(int rows, const operand *input, int inputs, const bf16 *panel,
+                     Lookahead ahead, Sums sums) {
+    Columns columns = {.step = 2 * TILE_COLUMNS};
+    for (int v = 0; v < TILE_VECS; v++) columns.vectors[v] = panel + 2 * v * LANES;
+    WITH_ROWS(rows, {
+        Tile tile;
+        tile_clear(&tile, ROWS);
+        tile_add(&tile, ROWS, input, stride_of(inputs), columns, ceil_div(inputs, 2), &ahead);
+        tile_store(&tile, ROWS, sums[0], TILE_COLUMNS);
+    })
+}
+
+INLINE void finish_row(const Product *product, int row, int panel, float *sums) {
+    const Matrix *matrix = product->matrix;
+    int column = panel * TILE_COLUMNS;
+    if (matrix->bias)
+        for (int i = 0; i < TILE_COLUMNS; i++) sums[i] += matrix->bias[column + i];
+    if (matrix->gated) {
+        operand *to = (operand *)product->output + row * product->output_stride + column / 2;
+        for (int i = 0; i < GATE_COLUMNS; i += LANES) {
+            vec gate = load(sums + i);
+            gate = product->ending == GELU_GATE ? gelu_tanh(gate) : silu(gate);
+            store_operand(to + i, gate * load(sums + GATE_COLUMNS + i), LANES);
+        }
+        return;
+    }
+    float *to = (float *)product->output + row * product->output_stride + column;
+    int count = MIN(TILE_COLUMNS, matrix->outputs - column);
+    for (int i = 0; i < count; i += LANES) {
+        vec value = load(sums + i);
+        if (product->ending == ADD) value += load(to + i);
+        store_some(to + i, value, count - i);
+    }
+}
+
+// The fetch of `upcoming` is spread over the tiles, so that memory and arithmetic overlap.
+static void multiply_panel(const Product *product, int panel, int first_row, int rows,
+                           const bf16 *upcoming) {
+    const Matrix *matrix = product->matrix;
+    int tiles = ceil_div(rows, TILE_ROWS), end = first_row + rows;
+    Lookahead ahead = {(const char *)upcoming, ceil_div(4 * TILE_COLUMNS, tiles)};
+    for (int row = first_row; row < end; tiles--) {
+        int height = ceil_div(end - row, tiles);
+        _Alignas(CACHE_LINE) Sums sums;
+        sum_tile(height, ROW(product->input, row, matrix->inputs), matrix->inputs,
+                 panel_at(matrix, panel), ahead, sums);
+        for (int r = 0; r < height; r++) finish_row(product, row + r, panel, sums[r]);
+        ahead.address += ahead.step * (matrix->inputs / 2);
+        row += height;
+    }
+}
+
+static int block_count(const Matrix *matrix, int rows) {
+    int tiles = BLOCK_BYTES / (TILE_ROWS * matrix->inputs * sizeof(operand));
+    return ceil_div(rows, MAX(tiles, MIN_BLOCK_TILES) * TILE_ROWS);
+}
+
+// Where this thread will start on a matrix.
+static const bf16 *first_panel(const Worker *worker, const Matrix *matrix, int rows) {
+    int panels = panel_count(matrix), tasks = panels * block_count(matrix, rows);
+    return panel_at(matrix, range_start(worker, worker->index, tasks) % panels);
+}
+
+void multiply(Worker *worker, const Product *product) {
+    const Matrix *matrix = product->matrix;
+    int panels = panel_count(matrix), blocks = block_count(matrix, product->rows);
+    int tiles = ceil_div(product->rows, TILE_ROWS);
+    int own_last = range_start(worker, worker->index + 1, blocks * panels) - 1;
+    FOR_TASKS(worker, task, blocks * panels) {
+        int block = task / panels, panel = task % panels;
+        int first = tiles * block / blocks * TILE_ROWS;
+        int end = MIN(tiles * (block + 1) / blocks * TILE_ROWS, product->rows);
+        const bf16 *upcoming = task == own_last ? first_panel(worker, product->next, product->rows)
+                                                : panel_at(matrix, (panel + 1) % panels);
+        multiply_panel(product, panel, first, end - first, upcoming);
+    }
+}

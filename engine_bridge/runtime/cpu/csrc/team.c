@@ -1,0 +1,102 @@
+#include "team.h"
+
+#include <stdatomic.h>
+#include <time.h>
+
+enum { SPIN_NS = 100000, NAP_NS = 20000, SPINS_PER_CLOCK_READ = 64 };
+
+typedef struct {
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t value;  // neighbouring lines are fetched together
+} Counter;
+
+struct Team {
+    Counter joined, done;
+    Counter *ranges;  // by owner: the phase in the high half, tasks taken in the low half
+    int threads;
+    void (*body)(Worker *, const void *);
+    const void *job;
+};
+
+static int take_from(const Worker *worker, int owner) {
+    int start = range_start(worker, owner, worker->tasks);
+    uint64_t fresh = worker->phase << 32;
+    uint64_t empty = fresh + range_start(worker, owner + 1, worker->tasks) - start;
+    _Atomic uint64_t *range = &worker->team->ranges[owner].value;
+    uint64_t seen = atomic_load_explicit(range, memory_order_relaxed);
+    while (MAX(seen, fresh) < empty) {
+        uint64_t taken = MAX(seen, fresh);
+        if (atomic_compare_exchange_weak(range, &seen, taken + 1)) return start + (uint32_t)taken;
+    }
+    return -1;
+}
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+INLINE void relax(void) {
+#if defined(__x86_64__)
+    _mm_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+// A long wait means that a task's thread was preempted. Sleeping lets the kernel move it here.
+static void wait_for(Counter *counter, uint64_t value) {
+    int64_t since = 0;
+    for (int spins = 1; atomic_load(&counter->value) < value; spins++) {
+        relax();
+        if (spins % SPINS_PER_CLOCK_READ) continue;
+        if (!since) since = now_ns();
+        else if (now_ns() - since > SPIN_NS) nanosleep(&(struct timespec){0, NAP_NS}, NULL);
+    }
+}
+
+static int take(Worker *worker) {
+    for (; worker->ranges_emptied < worker->threads; worker->ranges_emptied++) {
+        int task = take_from(worker, (worker->index + worker->ranges_emptied) % worker->threads);
+        if (task >= 0) return task;
+    }
+    if (worker->finished) atomic_fetch_add(&worker->team->done.value, worker->finished);
+    worker->tasks_before += worker->tasks;
+    wait_for(&worker->team->done, worker->tasks_before);
+    return -1;
+}
+
+int first_task(Worker *worker, int tasks) {
+    worker->phase++;
+    worker->tasks = tasks;
+    worker->finished = worker->ranges_emptied = 0;
+    return take(worker);
+}
+
+int next_task(Worker *worker) {
+    worker->finished++;
+    return take(worker);
+}
+
+static void join(void *argument) {
+    Team *team = argument;
+    Worker worker = {.team = team, .threads = team->threads};
+    worker.index = atomic_fetch_add(&team->joined.value, 1);
+#ifdef __x86_64__
+    // Decaying states and far-off attention weights underflow, and denormals are slow on x86.
+    unsigned modes = _mm_getcsr();
+    _mm_setcsr(modes | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
+    team->body(&worker, team->job);
+    _mm_setcsr(modes);
+#else
+    team->body(&worker, team->job);
+#endif
+}
+
+void team_run(Launcher launch, int threads, void (*body)(Worker *, const void *), const void *job) {
+    Counter ranges[threads];
+    for (int owner = 0; owner < threads; owner++) atomic_init(&ranges[owner].value, 0);
+    Team team = {.ranges = ranges, .threads = threads, .body = body, .job = job};
+    if (launch && threads > 1) launch(join, &team, threads, 0);
+    else join(&team);
+}

@@ -1,0 +1,41 @@
+// Shares the tasks of a step among threads.
+//
+// Every thread runs the same sequence of phases. In each it works through its own range of tasks,
+// then takes what is left of the others'. A phase ends when its tasks are done, not when all
+// threads have arrived, so a thread that has lost its core holds up one task at most.
+#pragma once
+
+#include "vector.h"
+
+typedef struct Team Team;
+
+typedef struct {
+    Team *team;
+    int index, threads;
+    uint64_t phase;
+    uint64_t tasks_before;  // in all earlier phases
+    int tasks, finished;    // in this phase; finished by this thread and not yet reported
+    int ranges_emptied;
+} Worker;
+
+// GOMP_parallel of the OpenMP runtime that torch has loaded: a second pool would fight with it.
+typedef void (*Launcher)(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
+
+void team_run(Launcher launch, int threads, void (*body)(Worker *, const void *), const void *job);
+
+int first_task(Worker *worker, int tasks);
+int next_task(Worker *worker);  // -1 once every task of the phase is done, by whichever thread
+
+// One phase. Never leave the loop early.
+#define FOR_TASKS(worker, task, tasks) \
+    for (int task = first_task(worker, tasks); task >= 0; task = next_task(worker))
+
+// One phase with a row for a task, handed out a few at a time.
+#define FOR_ROWS(worker, row, rows)                                                \
+    for (int batch_ = ceil_div(MAX(rows, 1), 8 * (worker)->threads); batch_; batch_ = 0) \
+        FOR_TASKS(worker, task_, ceil_div(rows, batch_))                           \
+            for (int row = task_ * batch_; row < MIN(rows, (task_ + 1) * batch_); row++)
+
+INLINE int range_start(const Worker *worker, int owner, int tasks) {
+    return (int)((int64_t)tasks * owner / worker->threads);
+}

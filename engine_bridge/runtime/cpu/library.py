@@ -1,0 +1,51 @@
+"""Finds the compiled variants that this CPU can run. ctypes releases the GIL around each call."""
+
+from ctypes import CDLL, POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
+from functools import cache
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+
+from engine_bridge.protocol.errors import Unavailable
+from engine_bridge.runtime.cpu.structs import Batch, Matrix, Model
+from engine_bridge.runtime.cpu.variants import VARIANT_FLAGS, library_stem, source_checksum
+
+FOLDER = Path(__file__).parent
+
+_SIGNATURES = {
+    "cpu_runs": (c_bool, [c_char_p]),
+    "packed_columns": (c_int, [POINTER(Matrix)]),
+    "pack": (None, [POINTER(Matrix), c_void_p, c_void_p]),
+    "workspace_bytes": (c_size_t, [POINTER(Model), c_int]),
+    "forward": (None, [POINTER(Model), POINTER(Batch), c_void_p, c_int]),
+}
+
+
+def _path(variant: str) -> Path:
+    return FOLDER / (library_stem(variant) + EXTENSION_SUFFIXES[0])
+
+
+@cache
+def load(variant: str) -> CDLL:
+    path = _path(variant)
+    if not path.exists():
+        raise Unavailable(
+            "the CPU kernels were not compiled at install: "
+            "install a C compiler (gcc or clang), then reinstall stepdeck"
+        )
+    try:
+        library = CDLL(str(path))
+    except OSError as error:
+        raise Unavailable(f"the CPU kernels do not load ({error}): reinstall stepdeck") from None
+    library.source_checksum.restype = c_uint32
+    if library.source_checksum() != source_checksum():
+        raise Unavailable("the CPU kernels were built from other sources: reinstall stepdeck")
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def runnable_variants() -> list[str]:
+    """Fastest first. An older compiler may have built only some. Unavailable if there is none."""
+    cpu_runs = load("portable").cpu_runs
+    return [name for name in VARIANT_FLAGS if _path(name).exists() and cpu_runs(name.encode())]

@@ -1,0 +1,53 @@
+"""The structures of csrc/model.h, field for field."""
+
+from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
+from typing import Any
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Matrix(Structure):
+    _fields_ = (*_fields(c_void_p, "panels bias"), *_fields(c_int32, "outputs inputs gated"))
+
+
+class Rope(Structure):
+    _fields_ = (("frequencies", c_void_p), ("dim", c_int32), ("amplitude", c_float))
+
+
+class Layer(Structure):
+    _fields_ = (
+        *_fields(Matrix, "project out gate_up down"),
+        *_fields(c_void_p, "mixer_norm mlp_norm mixer_post_norm mlp_post_norm q_norm k_norm"),
+        *_fields(c_void_p, "conv decay_rate decay_bias delta_norm"),
+        ("page_offset", c_int64),
+        *_fields(c_int32, "group rope window"),
+    )
+
+
+class DeltaShape(Structure):
+    _fields_ = _fields(c_int32, "key_heads value_heads key_dim value_dim conv_kernel")
+
+
+class Model(Structure):
+    _fields_ = (
+        *_fields(Matrix, "embedding head"),
+        ("final_norm", c_void_p),
+        ("layers", POINTER(Layer)),
+        ("ropes", POINTER(Rope)),
+        ("pool", c_void_p),
+        ("block_bytes", c_int64),
+        *_fields(c_int32, "layer_count rope_count page_tokens"),
+        *_fields(c_int32, "hidden_size heads kv_heads head_dim gelu gated_attention"),
+        *_fields(c_float, "attention_scale embedding_scale norm_eps"),
+        ("delta", DeltaShape),
+    )
+
+
+class Batch(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "tokens positions starts tables sample_rows checkpoints"),
+        *_fields(c_void_p, "logits workspace"),
+        *_fields(c_int32, "rows sequences groups pages draws"),
+    )
