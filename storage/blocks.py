@@ -1,14 +1,16 @@
 """Step totals kept by blocks of events, so that a long run is summed without reading its steps."""
 
+import heapq
 import math
 import sqlite3
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
 from storage.database import to_json
-from storage.ranges import holes
+from storage.ranges import Span, holes
 
 BLOCK_EVENTS = 2**14
 _BUCKETS_PER_E = 50  # a kept duration is within 1% of the real one
@@ -33,6 +35,7 @@ _SUMS = {
 }
 _PEAKS = {
     "stall_max_ms": f"max(duration_ms) FILTER (WHERE {_STALL})",
+    "longest_gap_ms": "max(gap_ms)",
     "peak_running": "max(running)",
     "peak_waiting": "max(waiting)",
     "peak_kv_used_blocks": "max(kv_used_blocks)",
@@ -60,6 +63,7 @@ def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> 
     from storage.tables import BlockRow, insert
 
     newest = "SELECT max(last_seq) FROM stored_ranges WHERE boot = ?"
+    retractions = f"SELECT count(*) FROM request_events WHERE {_WITHIN} AND phase = 'retraction'"
     closed = (connection.execute(newest, (boot,)).fetchone()[0] + 1) // BLOCK_EVENTS
     for block in range(first // BLOCK_EVENTS, min(last // BLOCK_EVENTS + 1, closed)):
         totals = _read_totals(connection, boot, *_ends(block))
@@ -68,7 +72,8 @@ def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> 
             boot=boot,
             block=block,
             steps=int(totals.sums["steps"]),
-            longest_gap_ms=0.0,
+            longest_gap_ms=totals.peaks.get("longest_gap_ms", 0.0),
+            retractions=connection.execute(retractions, (boot, *_ends(block))).fetchone()[0],
             totals=to_json(totals),
         )
         forget(connection, boot, *_ends(block))
@@ -86,7 +91,7 @@ def totals_of(connection: sqlite3.Connection, boot: int, first: int, last: int) 
     """Totals that together cover first..last."""
     kept, rest = _split(connection, "totals", boot, first, last)
     decode = msgspec.json.Decoder(Totals).decode
-    yield from map(decode, kept)
+    yield from map(decode, kept.values())
     for span in rest:
         yield _read_totals(connection, boot, *span)
 
@@ -95,19 +100,47 @@ def count_steps(connection: sqlite3.Connection, boot: int, first: int, last: int
     kept, rest = _split(connection, "steps", boot, first, last)
     count = f"SELECT count(*) FROM step_events WHERE {_WITHIN}"
     counted = [connection.execute(count, (boot, *span)).fetchone()[0] for span in rest]
-    return int(sum(kept + counted))
+    return int(sum(kept.values()) + sum(counted))
+
+
+def longest_gaps(
+    connection: sqlite3.Connection, boot: int, first: int, last: int, limit: int
+) -> list[tuple[float, int]]:
+    """(gap_ms, seq) of the steps whose decodes waited longest. They lie in the `limit` blocks
+    with the longest gaps, or outside every block."""
+    kept, rest = _split(connection, "longest_gap_ms", boot, first, last)
+    likely = [_ends(block) for block in heapq.nlargest(limit, kept, key=kept.__getitem__)]
+    select = (
+        f"SELECT gap_ms, seq FROM step_events WHERE {_WITHIN} AND gap_ms NOT NULL"
+        " ORDER BY gap_ms DESC, seq LIMIT ?"
+    )
+    rows = [
+        row
+        for span in sorted(rest + likely)
+        for row in connection.execute(select, (boot, *span, limit))
+    ]
+    return heapq.nlargest(limit, rows, key=lambda row: row[0])
+
+
+def with_retractions(
+    connection: sqlite3.Connection, boot: int, first: int, last: int
+) -> list[Span]:
+    """Spans outside which no request was retracted."""
+    kept, rest = _split(connection, "retractions", boot, first, last)
+    return rest + [_ends(block) for block, retractions in kept.items() if retractions]
 
 
 def _split(
     connection: sqlite3.Connection, column: str, boot: int, first: int, last: int
-) -> tuple[list, list[tuple[int, int]]]:
+) -> tuple[dict[int, Any], list[Span]]:
     """That column of the blocks wholly inside first..last, and the spans that they leave."""
     lowest = 0 if first <= 1 else math.ceil(first / BLOCK_EVENTS)
     rows = connection.execute(
-        f"SELECT block, {column} FROM step_blocks WHERE boot = ? AND block BETWEEN ? AND ?",
+        f"SELECT block, {column} FROM step_blocks WHERE boot = ? AND block BETWEEN ? AND ?"
+        " ORDER BY block",
         (boot, lowest, (last + 1) // BLOCK_EVENTS - 1),
     ).fetchall()
-    return [row[1] for row in rows], list(holes(first, last, [_ends(row[0]) for row in rows]))
+    return dict(rows), list(holes(first, last, [_ends(row[0]) for row in rows]))
 
 
 def _read_totals(connection: sqlite3.Connection, boot: int, first: int, last: int) -> Totals:
@@ -137,5 +170,5 @@ def _rounded(counts: dict[float, int]) -> dict[float, int]:
     return {float(f"{math.exp(b / _BUCKETS_PER_E):.5g}"): count for b, count in buckets.items()}
 
 
-def _ends(block: int) -> tuple[int, int]:
+def _ends(block: int) -> Span:
     return block * BLOCK_EVENTS, (block + 1) * BLOCK_EVENTS - 1

@@ -1,6 +1,7 @@
 """Events to table rows and back."""
 
-from collections.abc import Collection, Iterable
+import sqlite3
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -8,6 +9,8 @@ from msgspec.structs import astuple
 
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
 from engine_bridge.protocol.samples import Sample
+from storage.records import Stored
+from storage.stalls import token_gap_ms
 
 E = TypeVar("E", bound=msgspec.Struct)
 
@@ -63,3 +66,39 @@ REQUESTS = EventTable("request_events", RequestEvent)
 POLICIES = EventTable("policy_events", PolicyEvent)
 SAMPLES = EventTable("sample_events", Sample)
 EVENT_TABLES: tuple[EventTable[Any], ...] = (STEPS, REQUESTS, POLICIES, SAMPLES)
+
+_REPLICA_SEARCH_EVENTS = 10_000
+
+
+def insert_events(
+    connection: sqlite3.Connection, boot: int, events: Sequence[Stored], missing: Collection[str]
+) -> None:
+    """Store events that the file does not hold yet."""
+    from storage.tables import insert_many
+
+    steps = [event for event in events if type(event) is StepEvent]
+    rows = STEPS.rows(boot, steps, missing)
+    previous = {
+        replica: step_before(connection, boot, replica, events[0].seq, missing)
+        for replica in {step.replica for step in steps}
+    }
+    for row, step in zip(rows, steps, strict=True):
+        row.append(token_gap_ms(previous[step.replica], step))
+        previous[step.replica] = step
+    insert_many(connection, STEPS.name, rows)
+    others = [event for event in events if type(event) is not StepEvent]
+    for table in EVENT_TABLES[1:]:
+        own = [event for event in others if type(event) is table.struct]
+        insert_many(connection, table.name, table.rows(boot, own))
+
+
+def step_before(
+    connection: sqlite3.Connection, boot: int, replica: int, seq: int, missing: Collection[str]
+) -> StepEvent | None:
+    """The replica's last stored step before that event, if it is not long ago."""
+    rows = connection.execute(
+        f"SELECT {STEPS.columns} FROM step_events WHERE boot = ? AND replica = ?"
+        " AND seq BETWEEN ? AND ? ORDER BY seq DESC LIMIT 1",
+        (boot, replica, seq - _REPLICA_SEARCH_EVENTS, seq - 1),
+    )
+    return next(iter(STEPS.events(rows, missing)), None)

@@ -12,7 +12,15 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from storage import blocks, ranges
 from storage.database import Database, to_json
-from storage.event_rows import EVENT_TABLES, POLICIES, REQUESTS, SAMPLES, STEPS, EventTable
+from storage.event_rows import (
+    EVENT_TABLES,
+    POLICIES,
+    REQUESTS,
+    SAMPLES,
+    STEPS,
+    EventTable,
+    insert_events,
+)
 from storage.records import Boot, Gap, Range, Stored
 
 PAGE_EVENTS = 2000
@@ -30,7 +38,7 @@ class Events:
         They are numbered without a break. Those held already are skipped, and numbers between
         `after` and the first become a gap.
         """
-        from storage.tables import BootRow, insert, insert_many
+        from storage.tables import BootRow, insert
 
         first, last = (events[0].seq, events[-1].seq) if events else (after + 1, after)
         if last - first + 1 != len(events):
@@ -45,11 +53,9 @@ class Events:
             for start, end in ranges.holes(
                 first, last, ranges.stored(connection, key, first, last)
             ):
-                new = events[start - first : end - first + 1]
-                for table in EVENT_TABLES:
-                    own = [event for event in new if type(event) is table.struct]
-                    missing = boot.missing if table is STEPS else ()
-                    insert_many(connection, table.name, table.rows(key, own, missing))
+                insert_events(
+                    connection, key, events[start - first : end - first + 1], boot.missing
+                )
                 ranges.mark_stored(connection, key, start, end)
                 blocks.sum_up(connection, key, start, end)
             ranges.cover(connection, run_id, key, after + 1, last)
@@ -175,10 +181,7 @@ class Events:
             " ORDER BY seq DESC LIMIT 1",
             *(key, seq),
         )
-        if not last_step:
-            since = 0
-        else:
-            since = self._oldest_open(key, seq, *last_step[0])
+        since = self._oldest_open(key, *last_step[0]) if last_step else 0
         rows = self._database.rows(
             f"SELECT {REQUESTS.columns} FROM request_events e"
             " WHERE boot = ?1 AND seq BETWEEN ?2 AND ?3 AND NOT EXISTS ("
@@ -199,7 +202,7 @@ class Events:
             return POLICIES.events(rows)[0].before
         return self.boot(boot_id).policy
 
-    def _oldest_open(self, key: int, seq: int, step_seq: int, open_then: int | None) -> int:
+    def _oldest_open(self, key: int, step_seq: int, open_then: int | None) -> int:
         """Where to look from. A step counts its requests, so the search back ends with the last."""
         arrivals = self._database.rows(
             "SELECT seq FROM request_events e WHERE boot = ?1 AND seq <= ?2 AND phase = 'arrival'"

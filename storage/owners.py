@@ -12,22 +12,24 @@ class Owners:
 
     def __init__(self, database_path: Path) -> None:
         self._database_path = database_path
-        self._held: dict[int, list[int]] = {}
+        self._held: dict[int, int] = {}
 
     def claim(self, run_id: int) -> None:
         """Become an owner. A recording may have several."""
+        if run_id in self._held:
+            return
         path = self._path(run_id)
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
         except OSError as error:
             raise Unavailable(f"cannot write {path}: {error.strerror}") from None
         fcntl.flock(descriptor, fcntl.LOCK_SH)
-        self._held.setdefault(run_id, []).append(descriptor)
+        self._held[run_id] = descriptor
 
     def release(self, run_id: int) -> bool:
-        """Give up one claim. True if the run has no owner left."""
-        if self._held.get(run_id):
-            os.close(self._held[run_id].pop())
+        """Stop being an owner. True if the run has no owner left."""
+        if run_id in self._held:
+            os.close(self._held.pop(run_id))
         if self.alive(run_id):
             return False
         self._path(run_id).unlink(missing_ok=True)
@@ -45,9 +47,8 @@ class Owners:
 
     def close(self) -> None:
         """Runs that were not finished will be found ownerless."""
-        for descriptors in self._held.values():
-            while descriptors:
-                os.close(descriptors.pop())
+        while self._held:
+            os.close(self._held.popitem()[1])
 
     def _path(self, run_id: int) -> Path:
         return self._database_path.with_name(f"{self._database_path.name}-run{run_id}.lock")

@@ -117,6 +117,13 @@ class ClientRequest(Struct, kw_only=True, gc=False):
     output_hash: str | None = None
 
 
+class RecorderState(Struct, frozen=True):
+    run_id: int | None = None  # None until the engine has answered
+    boot_id: str | None = None
+    stored_seq: int = 0
+    problem: str | None = None  # what keeps it from recording just now
+
+
 def without_secrets(url: str) -> str:
     """The address less its user name, password and query."""
     parts = urlsplit(url)

@@ -134,7 +134,7 @@ class ClientRequestRow(SQLModel, table=True):
 
 
 class EventRow(SQLModel):
-    """After `boot`, an event table's columns are its struct's fields, in their order."""
+    """After `boot`, an event table's columns begin with its struct's fields, in their order."""
 
     boot: int = Field(primary_key=True)
     seq: int = Field(primary_key=True)
@@ -170,6 +170,7 @@ class StepRow(EventRow, table=True):
     prefills: str | None
     target_share: float | None
     memory_bytes: int | None
+    gap_ms: float | None  # how long its decodes waited for this token
 
 
 class RequestRow(EventRow, table=True):
@@ -236,6 +237,7 @@ class BlockRow(SQLModel, table=True):
     block: int = Field(primary_key=True)
     steps: int
     longest_gap_ms: float
+    retractions: int
     totals: str
 
 

@@ -2,9 +2,14 @@
 
 from msgspec import Struct
 
+from engine_bridge.protocol.display import milliseconds, number, percent
+
+WINDOW_S = 30.0
+
 
 class Sample(Struct, kw_only=True, tag_field="type", tag="sample"):
-    """Rates, ratios and percentiles cover the time since the sample before."""
+    """Rates cover the time since the sample before. Percentiles and the hit rate cover the last
+    WINDOW_S seconds, or in the first sample the server's whole life."""
 
     seq: int = 0
     time: float  # seconds since the first sample
@@ -24,3 +29,14 @@ class Sample(Struct, kw_only=True, tag_field="type", tag="sample"):
     itl_p99_ms: float | None = None
     # The percentiles that lie past their histogram's last bucket: each is "over" its value.
     lower_bounds: list[str] = []
+
+    def shown(self, field: str) -> str:
+        """A figure for a person: "40.0%", "41.2 ms", "over 30 s" or "not reported"."""
+        value = getattr(self, field)
+        if value is None:
+            return "not reported"
+        if field in self.lower_bounds:
+            return f"over {value / 1000:g} s"
+        if field.endswith("_ms"):
+            return milliseconds(value)
+        return percent(value) if field in ("kv_usage", "cache_hit_rate") else number(value)

@@ -139,6 +139,7 @@ CREATE TABLE step_events (
     prefills VARCHAR,
     target_share FLOAT,
     memory_bytes INTEGER,
+    gap_ms FLOAT,
     PRIMARY KEY (boot, seq)
 )
  WITHOUT ROWID;
@@ -205,6 +206,7 @@ CREATE TABLE step_blocks (
     block INTEGER NOT NULL,
     steps INTEGER NOT NULL,
     longest_gap_ms FLOAT NOT NULL,
+    retractions INTEGER NOT NULL,
     totals VARCHAR NOT NULL,
     PRIMARY KEY (boot, block)
 );

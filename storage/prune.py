@@ -1,0 +1,84 @@
+"""Delete runs, and then the events that no run covers."""
+
+import time
+from collections.abc import Collection
+
+from engine_bridge.protocol.errors import Busy
+from storage import blocks, ranges
+from storage.event_rows import EVENT_TABLES
+from storage.history import History
+from storage.records import Range, Run
+
+# Each transaction is short, so a recorder on the same file gets its turn and the WAL stays small.
+_EVENTS_AT_ONCE = 50_000
+_PAGES_AT_ONCE = 2_000
+
+
+def old_runs(history: History, age_s: float, kinds: Collection[str]) -> list[Run]:
+    """Ended runs of those kinds that are older than that. A label keeps a run."""
+    cutoff = time.time() - age_s
+    return [
+        run
+        for run in history.runs.list()
+        if run.kind in kinds and not run.label and (run.ended_unix or cutoff) < cutoff
+    ]
+
+
+def delete_runs(history: History, run_ids: Collection[int]) -> None:
+    """All or none. Events that another run covers too are kept."""
+    with history.database.write() as connection:
+        for run_id in run_ids:
+            if history.runs.get(run_id).state == "running":
+                raise Busy(f"run {run_id} is still running; stop it first")
+            connection.execute("DELETE FROM run_records WHERE run_id = ?", (run_id,))
+    _delete_uncovered_events(history)
+
+
+def drop_old_recordings(history: History, age_s: float) -> None:
+    """Retention: what unlabelled recordings hold beyond that age goes, even while they run."""
+    cutoff = time.time() - age_s
+    spans = history.database.rows(
+        "SELECT range_id, b.started_unix, boot_id, first_seq, last_seq FROM run_records"
+        " JOIN run_ranges USING (run_id) JOIN boot_records b USING (boot)"
+        " WHERE kind = 'recording' AND label IS NULL AND b.started_unix < ?",
+        cutoff,
+    )
+    for range_id, started_unix, *span in spans:
+        first_kept = history.events.seek_time(Range(*span), cutoff - started_unix) + 1
+        with history.database.write() as connection:
+            connection.execute(
+                "UPDATE run_ranges SET first_seq = max(first_seq, ?) WHERE range_id = ?",
+                (first_kept, range_id),
+            )
+    delete_runs(history, [run.run_id for run in old_runs(history, age_s, ["recording"])])
+
+
+def _delete_uncovered_events(history: History) -> None:
+    database = history.database
+    for (boot,) in database.rows("SELECT boot FROM boot_records"):
+        while _uncovered(history, boot):
+            with database.write() as connection:
+                for first, last in _uncovered(history, boot)[:1]:
+                    span = first, min(last, first + _EVENTS_AT_ONCE - 1)
+                    for table in EVENT_TABLES:
+                        connection.execute(
+                            f"DELETE FROM {table.name} WHERE boot = ? AND seq BETWEEN ? AND ?",
+                            (boot, *span),
+                        )
+                    ranges.mark_deleted(connection, boot, *span)
+                    blocks.forget(connection, boot, *span)
+    with database.write() as connection:
+        connection.execute(
+            "DELETE FROM boot_records WHERE boot NOT IN"
+            " (SELECT boot FROM run_ranges UNION SELECT boot FROM stored_ranges)"
+        )
+    with database.connection() as connection:
+        for _ in range(0, database.value("PRAGMA freelist_count"), _PAGES_AT_ONCE):
+            connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
+
+
+def _uncovered(history: History, boot: int) -> list[ranges.Span]:
+    select = "SELECT first_seq, last_seq FROM {} WHERE boot = ?"
+    covered = history.database.rows(select.format("run_ranges"), boot)
+    held = history.database.rows(select.format("stored_ranges"), boot)
+    return [part for span in held for part in ranges.holes(*span, covered)]

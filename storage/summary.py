@@ -1,0 +1,135 @@
+"""A run of any length in a few figures. Not measured is None."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from storage import blocks
+from storage.history import History
+from storage.records import Gap, Range
+
+Metrics = dict[str, int | float | None]
+
+_COUNTS = (
+    "steps",
+    "decode_only_steps",
+    "prefill_steps",
+    "copacked_steps",
+    "contended_steps",
+    "stall_steps",
+    "stall_total_ms",
+    "prefill_tokens",
+    "output_tokens",
+    "cached_tokens",
+    "retractions",
+)
+_PEAKS = (
+    "stall_max_ms",
+    "longest_gap_ms",
+    "peak_running",
+    "peak_waiting",
+    "peak_kv_used_blocks",
+    "peak_memory_bytes",
+)
+_PERCENTILES = (("stall", 50), ("stall", 99), ("decode_step", 50), ("decode_step", 99))
+_SAMPLE_FIGURES = {
+    "samples": "count(*)",
+    "prompt_tokens": "max(prompt_tokens_total) - min(prompt_tokens_total)",
+    "output_tokens": "max(output_tokens_total) - min(output_tokens_total)",
+    "retractions": "max(retractions_total) - min(retractions_total)",
+    "peak_running": "max(running)",
+    "peak_waiting": "max(waiting)",
+    "peak_kv_usage": "max(kv_usage)",
+}
+
+
+class Summary(msgspec.Struct, kw_only=True):
+    metrics: Metrics  # under a trial's names. In a long run, percentiles are within 1%.
+    outcomes: dict[str, int]  # requests by how the engine ended them
+    policy_changes: int
+    gaps: list[Gap]
+    boots: int
+
+
+def summarize(history: History, run_id: int) -> Summary:
+    spans = history.events.ranges(run_id)
+    with history.database.connection() as connection:
+        sums, peaks, durations, outcomes = _merged(
+            part for span in spans for part in blocks.totals_of(connection, *_place(history, span))
+        )
+    ends = filter(None, map(history.events.time_span, spans))
+    duration_s = sum(last - first for first, last in ends) or None
+    metrics: Metrics = {"duration_s": duration_s}
+    metrics |= {name: sums.get(name) for name in _COUNTS}
+    metrics |= {name: peaks.get(name) for name in _PEAKS}
+    for name, percent in (*_PERCENTILES, ("schedule", 99)):
+        value = _percentile(durations[name], percent)
+        metrics[f"{name}_p{percent}_ms"] = value and min(value, peaks.get(f"{name}_max_ms", value))
+    metrics["prefill_share"] = _ratio(sums.get("contended_prefill_ms"), sums.get("contended_ms"))
+    for name in ("prefill_tokens", "decode_tokens"):
+        metrics[f"{name}_per_s"] = _ratio(sums.get(name), duration_s)
+    if not metrics["steps"] and (sampled := _from_samples(history, run_id))["samples"]:
+        metrics = dict.fromkeys(metrics) | {"duration_s": duration_s} | sampled
+    metrics["output_tokens_per_s"] = _ratio(metrics["output_tokens"], duration_s)
+    return Summary(
+        metrics=metrics,
+        outcomes=dict(outcomes),
+        policy_changes=history.database.value(
+            "SELECT count(*) FROM policy_changes WHERE run_id = ?", run_id
+        ),
+        gaps=history.events.gaps(run_id),
+        boots=len({span.boot_id for span in spans}),
+    )
+
+
+def count_steps(history: History, run_id: int) -> int:
+    with history.database.connection() as connection:
+        spans = history.events.ranges(run_id)
+        return sum(blocks.count_steps(connection, *_place(history, span)) for span in spans)
+
+
+def _place(history: History, span: Range) -> tuple[int, int, int]:
+    return history.events.boot_key(span.boot_id), span.first_seq, span.last_seq
+
+
+def _merged(
+    parts: Iterable[blocks.Totals],
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, Counter[float]], Counter[str]]:
+    sums: Counter[str] = Counter()
+    peaks: dict[str, Any] = {}
+    durations: dict[str, Counter[float]] = defaultdict(Counter)
+    outcomes: Counter[str] = Counter()
+    for part in parts:
+        sums.update(part.sums)
+        outcomes.update(part.outcomes)
+        peaks |= {name: max(peak, peaks.get(name, peak)) for name, peak in part.peaks.items()}
+        for name, counts in part.durations.items():
+            durations[name].update(counts)
+    return dict(sums), peaks, durations, outcomes
+
+
+def _percentile(counts: Counter[float], percent: int) -> float | None:
+    """Linear between the two nearest values, as numpy's is."""
+    position = (counts.total() - 1) * percent / 100
+    seen, below = 0, None
+    for value in sorted(counts):
+        if below is not None:
+            return below + (value - below) * (position % 1)
+        seen += counts[value]
+        if seen - 1 >= position:
+            return value
+        if seen > position:
+            below = value
+    return None
+
+
+def _ratio(amount: float | None, whole: float | None) -> float | None:
+    return amount / whole if amount is not None and whole else None
+
+
+def _from_samples(history: History, run_id: int) -> Metrics:
+    figures = ", ".join(_SAMPLE_FIGURES.values())
+    row = history.database.rows(f"SELECT {figures} FROM samples WHERE run_id = ?", run_id)[0]
+    return dict(zip(_SAMPLE_FIGURES, row, strict=True))
