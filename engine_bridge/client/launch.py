@@ -11,6 +11,7 @@ from typing import Self
 import msgspec
 
 from engine_bridge.protocol.children import (
+    Cluster,
     Ended,
     Launch,
     Loading,
@@ -43,8 +44,9 @@ class LocalEngine:
         progress: Progress | None = None,
         server: ServerOptions | None = None,
         log: Callable[[str], None] | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
-        self._launch = Launch.of(options, policy, server or ServerOptions(port=0))
+        self._launch = Launch.of(options, policy, server or ServerOptions(port=0), cluster)
         self._progress = progress
         self._log = log
         self._last_lines: deque[str] = deque(maxlen=5)

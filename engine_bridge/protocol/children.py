@@ -24,21 +24,37 @@ T = TypeVar("T")
 Progress = Callable[[str, float | None], None]
 
 
+class Cluster(msgspec.Struct, frozen=True):
+    """This process's place in a torchrun job."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    host: str  # rank 0's
+    store_port: int  # torchrun's own
+    link_port: int
+    key: bytes
+
+
 class Launch(msgspec.Struct):
     """The edge's orders."""
 
     options: dict[str, Any]
     policy: dict[str, Any]
     server: dict[str, Any]
+    cluster: Cluster | None
 
     @classmethod
-    def of(cls, options: EngineOptions, policy: Policy, server: ServerOptions) -> Self:
+    def of(
+        cls, options: EngineOptions, policy: Policy, server: ServerOptions, cluster: Cluster | None
+    ) -> Self:
         revealed = {
             key: value.get_secret_value() if isinstance(value, SecretStr) else value
             for key, value in server.model_dump(exclude_unset=True).items()
         }
         given = options.model_dump(mode="json", exclude_unset=True)
-        return cls(given, policy.model_dump(), revealed)
+        return cls(given, policy.model_dump(), revealed, cluster)
 
 
 class Loading(msgspec.Struct, tag=True):

@@ -39,7 +39,7 @@ def read_text(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
     raise BadInput(f"{path} is not a text file; save it as UTF-8")
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
         if key in values:
@@ -50,7 +50,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_json(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> Any:
     try:
-        return json.loads(read_text(path, max_bytes), object_pairs_hook=_unique_keys)
+        return json.loads(read_text(path, max_bytes), object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
         raise BadInput(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except ValueError as error:

@@ -44,6 +44,10 @@ class ServerOptions(Strict):
     """Seconds that one step may take before /health turns unhealthy."""
     shutdown_timeout: Number = Field(30, ge=0)
     """Seconds that open requests get to finish after SIGTERM."""
+    cluster_key: SecretStr | None = None
+    """Under torchrun, the secret by which the replicas know each other."""
+    link_port: Integer | None = Field(None, ge=1, le=65535)
+    """Under torchrun, where replicas join rank 0; by default the port after torchrun's."""
 
     @field_validator("api_key", "admin_key")
     @classmethod

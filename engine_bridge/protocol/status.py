@@ -44,6 +44,7 @@ class ReplicaStatus(Struct, kw_only=True):
 
 class GpuStatus(Struct, kw_only=True):
     name: str
+    uuid: str = ""
     memory_used_bytes: int
     memory_total_bytes: int
     utilization: float | None  # 0 to 1

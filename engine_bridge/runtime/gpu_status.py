@@ -34,6 +34,7 @@ def gpu_readings(device: str) -> Iterator[GpuStatus]:
             milliwatts = _if_reported(lambda: pynvml.nvmlDeviceGetPowerUsage(handle))
         yield GpuStatus(
             name=properties.name,
+            uuid=str(properties.uuid),
             memory_used_bytes=memory.used if memory else torch.cuda.memory_reserved(device),
             memory_total_bytes=memory.total if memory else properties.total_memory,
             utilization=use.gpu / 100 if use else None,

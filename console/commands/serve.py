@@ -1,0 +1,126 @@
+"""`stepdeck serve`: the engine alone."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from console.flags import DbFlag, with_flags
+from console.output import err, note
+from console.settings import load_settings
+from engine_bridge.client import EngineClient
+from engine_bridge.client.launch import LocalEngine
+from engine_bridge.protocol import children
+from engine_bridge.protocol.display import printable
+from engine_bridge.protocol.errors import BadInput, ExitCode
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.replicas.cluster import from_environment, join
+
+if TYPE_CHECKING:
+    from storage.history import History
+    from storage.recorder import Recorder
+
+# Recorders in other processes get this long to read the last events.
+LAST_POLL_SECONDS = 1.0
+
+RecordFlag = Annotated[bool, typer.Option("--record", help="Keep every step in the history.")]
+
+
+@with_flags(EngineOptions, Policy, ServerOptions)
+def command(flags: dict[str, Any], record: RecordFlag = False, db: DbFlag = None) -> None:
+    """Run the engine alone. SIGTERM or Ctrl-C lets open requests finish; a second one does not."""
+    if db and not record:
+        raise BadInput("--db applies only with --record")
+    settings = load_settings(**flags, db=db)
+    cluster = from_environment(settings.engine, settings.server)
+    options = settings.engine.merged({"replicas": cluster.size}) if cluster else settings.engine
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if cluster and cluster.rank:
+        _follow(cluster, options, settings.policy)
+        return
+    with ExitStack() as stack:
+        # Before the model loads, so that a file that cannot be used is refused at once.
+        history = stack.enter_context(_history(settings.db)) if record else None
+        with _progress_display() as progress:
+            engine = LocalEngine(options, settings.policy, progress, settings.server, note, cluster)
+            stack.enter_context(engine)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: engine.drain())
+        stack.callback(time.sleep, LAST_POLL_SECONDS)
+        client = stack.enter_context(EngineClient(engine.url, settings.api_key, settings.admin_key))
+        if history:
+            stack.enter_context(_recorder(history, client, settings.client.retention_days))
+            note(f"Recording into {settings.db}")
+        _announce(client)
+        engine.wait()
+
+
+def _history(path: Path) -> "History":
+    from storage.history import History  # slow to import, and only --record needs it
+
+    return History(path)
+
+
+def _recorder(history: "History", client: EngineClient, retention_days: float | None) -> "Recorder":
+    from storage.recorder import Recorder
+
+    told = None
+
+    def tell_of_problems(page: object) -> None:
+        nonlocal told
+        if (problem := recorder.state.problem) != told:
+            note(problem or "Recording again", "yellow")
+            told = problem
+
+    recorder = Recorder(history, client, listener=tell_of_problems, retention_days=retention_days)
+    return recorder
+
+
+def _follow(cluster: children.Cluster, options: EngineOptions, policy: Policy) -> None:
+    """Serve as one of rank 0's replicas, until that lets go."""
+    with join(cluster, options, policy) as replica:
+        # torchrun signals every rank, and rank 0 needs this one until it has drained.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        note(f"Replica {cluster.rank} has joined rank 0 at {cluster.host}")
+        if code := replica.wait():
+            note(f"Replica {cluster.rank} ended with code {code}; rank 0's log has the cause")
+    # On any other exit code, torchrun would stop this machine's other replicas too.
+    if code and options.lockstep:
+        raise typer.Exit(ExitCode.UNAVAILABLE)
+
+
+def _announce(client: EngineClient) -> None:
+    status = client.status()
+    where = "simulated" if status.simulated else f"{status.device}, {status.kernels} kernels"
+    if len(status.replicas) > 1:
+        where += f", {len(status.replicas)} replicas"
+    for notice in status.notices:
+        note(notice, "yellow")
+    note(f"Serving {status.model} ({where}) at {client.url}")
+
+
+@contextmanager
+def _progress_display() -> Iterator[children.Progress]:
+    """A bar on a terminal, and elsewhere a line for each stage."""
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
+        task = bar.add_task("Starting", total=None)
+
+        def show(text: str, fraction: float | None) -> None:
+            nonlocal task
+            if (text := printable(text)) != bar.tasks[0].description:
+                bar.remove_task(task)
+                task = bar.add_task(text, total=None if fraction is None else 1)
+                if bar.disable:
+                    note(text)
+            bar.update(task, completed=fraction)
+
+        yield show

@@ -1,0 +1,219 @@
+"""`/metrics`: vLLM's names for what vLLM has, and `stepdeck:` for the rest. All from the events."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from engine_bridge.protocol.events import Event, RequestEvent, StepClass, StepEvent
+from engine_bridge.protocol.status import ReplicaStatus, Status
+
+_LABELS = ["model_name", "engine"]
+_SECONDS = [round(m * 10.0**e, 6) for e in range(-3, 3) for m in (1, 1.5, 2.5, 4, 5, 7.5)] + [1e3]
+_TOKENS = [m * 10.0**e for e in range(6) for m in (1, 2, 5)]
+
+_COUNTERS = {
+    "vllm:prompt_tokens": "Prompt tokens, computed or cached.",
+    "vllm:generation_tokens": "Output tokens.",
+    "vllm:num_preemptions": "Retractions.",
+    "vllm:prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
+    "vllm:prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+}
+_HISTOGRAMS = {
+    "vllm:time_to_first_token_seconds": "From arrival to the first token.",
+    "vllm:inter_token_latency_seconds": "Between two tokens of a request.",
+    "vllm:request_time_per_output_token_seconds": "A request's mean time between tokens.",
+    "vllm:e2e_request_latency_seconds": "From arrival to the end.",
+    "vllm:request_queue_time_seconds": "From arrival to admission.",
+    "vllm:request_prefill_time_seconds": "From admission to the first token.",
+    "vllm:request_decode_time_seconds": "From the first token to the end.",
+    "vllm:request_inference_time_seconds": "From admission to the end.",
+    "vllm:request_prompt_tokens": "Prompt tokens of a finished request.",
+    "vllm:request_generation_tokens": "Output tokens of a finished request.",
+    "vllm:request_params_max_tokens": "max_tokens of a finished request.",
+    "vllm:iteration_tokens_total": "Tokens computed in a step.",
+}
+_GAUGES = {
+    "vllm:num_requests_running": "Requests on a seat.",
+    "vllm:num_requests_waiting": "Requests waiting for a seat.",
+    "vllm:kv_cache_usage_perc": "The part of the KV pool that requests hold; 1 is all of it.",
+    "stepdeck:replica_up": "0 once the replica is down.",
+    "stepdeck:policy_version": "The version of the policy that the replica runs.",
+    "stepdeck:prefill_compute_share": "The share of contended time now aimed at for prefill.",
+    "stepdeck:decode_pressure": "How late decodes are, under an automatic share.",
+    "stepdeck:prefill_pressure": "How late the oldest prompt is, under an automatic share.",
+    "stepdeck:prefill_backlog_tokens": "Prompt tokens still to compute.",
+}
+# vLLM's word for each outcome. A rejected request never reached its scheduler.
+_FINISHED = {"stop": "stop", "length": "length", "cancelled": "abort", "failed": "error"}
+_FINISHED["oom"] = "error"
+
+
+def _gauge_values(replica: ReplicaStatus) -> tuple[float | None, ...]:
+    """In the order of _GAUGES. What is not measured is left out of the scrape."""
+    fairness = replica.fairness
+    return (
+        replica.running,
+        replica.waiting,
+        replica.kv_used_blocks / replica.kv_total_blocks if replica.up else None,
+        replica.up,
+        replica.policy_version,
+        fairness.effective_prefill_compute_share,
+        fairness.decode_pressure,
+        fairness.prefill_pressure,
+        fairness.local_prefill_backlog_tokens,
+    )
+
+
+class _Histogram:
+    """Takes a step's many equal samples in one call, which the library's own cannot."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, value)] += times
+        self.sum += value * times
+
+    def buckets(self) -> list[tuple[str, float]]:
+        names = [*map(floatToGoString, self._bounds), "+Inf"]
+        return list(zip(names, accumulate(self._counts), strict=True))
+
+
+class _Tally:
+    """One replica's totals."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.finished = Counter(dict.fromkeys(_FINISHED.values(), 0))
+        self.compute_s = dict.fromkeys(get_args(StepClass), 0.0)
+        self.histograms = {
+            name: _Histogram(_SECONDS if name.endswith("seconds") else _TOKENS)
+            for name in _HISTOGRAMS
+        }
+        self._last_step_end = 0.0
+        self._turns: defaultdict[str, dict[str, float]] = defaultdict(dict)  # of open requests
+
+    def step(self, step: StepEvent) -> None:
+        prompt_tokens = step.prefill_tokens + step.cached_tokens - step.recomputed_tokens
+        self.counts["vllm:prompt_tokens"] += prompt_tokens
+        self.counts["vllm:generation_tokens"] += step.output_tokens
+        self.counts["vllm:num_preemptions"] += step.retracted
+        self.compute_s[step.step_class] += step.duration_ms / 1000
+        self._observe("iteration_tokens_total", step.prefill_tokens + step.decode_reqs)
+        gap, self._last_step_end = step.time - self._last_step_end, step.time
+        self._observe("inter_token_latency_seconds", gap, step.decode_reqs)
+
+    def request(self, event: RequestEvent) -> None:
+        turns = self._turns[event.request_id]
+        if event.phase in turns:
+            return  # admitted again, after a retraction
+        turns[event.phase] = event.time
+        age = event.time - turns["arrival"]
+        if event.phase == "admission":
+            self._observe("request_queue_time_seconds", age)
+            self.counts["vllm:prefix_cache_queries"] += event.prompt_tokens
+            self.counts["vllm:prefix_cache_hits"] += event.cached_tokens
+        elif event.phase == "first_token":
+            self._observe("time_to_first_token_seconds", age)
+            self._observe("request_prefill_time_seconds", event.time - turns["admission"])
+        elif event.phase == "end":
+            self._end(event, self._turns.pop(event.request_id))
+
+    def _end(self, event: RequestEvent, turns: dict[str, float]) -> None:
+        if event.outcome == "rejected":
+            self.counts["stepdeck:requests_rejected"] += 1
+            return
+        self.finished[_FINISHED[str(event.outcome)]] += 1
+        if event.outcome in ("stop", "length"):
+            decode_s = event.time - turns["first_token"]
+            self._observe("e2e_request_latency_seconds", event.time - turns["arrival"])
+            self._observe("request_inference_time_seconds", event.time - turns["admission"])
+            self._observe("request_decode_time_seconds", decode_s)
+            self._observe("request_prompt_tokens", event.prompt_tokens)
+            self._observe("request_generation_tokens", event.output_tokens)
+            self._observe("request_params_max_tokens", event.max_tokens)
+            if gaps := event.output_tokens - 1:
+                self._observe("request_time_per_output_token_seconds", decode_s / gaps)
+
+    def _observe(self, name: str, value: float, times: int = 1) -> None:
+        self.histograms[f"vllm:{name}"].observe(value, times)
+
+
+class _Scrape(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+class Metrics:
+    def __init__(self, replicas: int) -> None:
+        self._tallies = [_Tally() for _ in range(replicas)]
+
+    def observe(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, StepEvent):
+                self._tallies[event.replica].step(event)
+            elif isinstance(event, RequestEvent):
+                self._tallies[event.replica].request(event)
+
+    def scrape(self, status: Status) -> bytes:
+        return generate_latest(_Scrape([*_gauges(status), *self._totals(status.model)]))
+
+    def _totals(self, model: str) -> Iterator[Metric]:
+        tallies = [([model, str(index)], tally) for index, tally in enumerate(self._tallies)]
+        rejected = {"stepdeck:requests_rejected": "Requests refused for length or a full queue."}
+        for name, meaning in (_COUNTERS | rejected).items():
+            counter = CounterMetricFamily(name, meaning, labels=_LABELS)
+            for labels, tally in tallies:
+                counter.add_metric(labels, tally.counts[name])
+            yield counter
+        finished = CounterMetricFamily(
+            "vllm:request_success", "Requests that ended.", labels=[*_LABELS, "finished_reason"]
+        )
+        compute = CounterMetricFamily(
+            "stepdeck:compute_seconds", "Step time by class of step.", labels=[*_LABELS, "class"]
+        )
+        for labels, tally in tallies:
+            for reason, count in tally.finished.items():
+                finished.add_metric([*labels, reason], count)
+            for step_class, seconds in tally.compute_s.items():
+                compute.add_metric([*labels, step_class], seconds)
+        yield from (finished, compute)
+        for name, meaning in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(name, meaning, labels=_LABELS)
+            for labels, tally in tallies:
+                histogram = tally.histograms[name]
+                family.add_metric(labels, histogram.buckets(), histogram.sum)
+            yield family
+
+
+def _gauges(status: Status) -> Iterator[Metric]:
+    gauges = [GaugeMetricFamily(name, meaning, labels=_LABELS) for name, meaning in _GAUGES.items()]
+    cache = GaugeMetricFamily(
+        "vllm:cache_config_info",
+        "The KV pool.",
+        labels=["engine", "block_size", "num_gpu_blocks", "enable_prefix_caching"],
+    )
+    for replica in status.replicas:
+        for gauge, value in zip(gauges, _gauge_values(replica), strict=True):
+            if value is not None:
+                gauge.add_metric([status.model, str(replica.replica)], value)
+        pool = status.kv_block_tokens, replica.kv_total_blocks, status.policy["prefix_caching"]
+        cache.add_metric([str(label) for label in (replica.replica, *pool)], 1)
+    yield from (*gauges, cache)

@@ -1,0 +1,1 @@
+"""Step processes, and the one front door before them."""

@@ -1,0 +1,54 @@
+"""Which replica gets a request: the one that holds its prefix, unless that one is overloaded."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import count, takewhile
+
+BLOCK_TOKENS = 32
+MAX_REMEMBERED_BLOCKS = 2**15
+
+
+def _block_keys(prompt: Sequence[int]) -> list[int]:
+    """A key for each whole block and all before it. A collision costs only a cache miss."""
+    keys, key = [], 0
+    for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
+        key = hash((key, *prompt[end - BLOCK_TOKENS : end]))
+        keys.append(key)
+    return keys
+
+
+class Router:
+    """Remembers what it sent to each replica, up to about what a replica's pool can hold."""
+
+    def __init__(self, pool_tokens: int) -> None:
+        self._capacity = min(pool_tokens // BLOCK_TOKENS, MAX_REMEMBERED_BLOCKS)
+        self._sent: defaultdict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
+        self._last_turn: dict[int, int] = {}
+        self._turns = count(1)
+
+    def choose(self, loads: Mapping[int, int], prompt: Sequence[int], seats: int) -> int:
+        """`loads` gives the open requests of each replica that may take it."""
+        keys = _block_keys(prompt)
+        least = min(loads.values())
+        # The extra load that a wholly cached prompt is worth.
+        worth = max(1.5, seats / 4)
+
+        def cost(replica: int) -> tuple[bool, float, int]:
+            cached = sum(1 for _ in takewhile(self._sent[replica].__contains__, keys))
+            load = loads[replica]
+            queues_needlessly = load >= seats > least
+            gain = worth * cached / len(keys) if keys else 0.0
+            return queues_needlessly, load - gain, self._last_turn.get(replica, 0)
+
+        chosen = min(loads, key=cost)
+        self._last_turn[chosen] = next(self._turns)
+        sent = self._sent[chosen]
+        for key in reversed(keys):  # so that a prompt is forgotten from its end
+            sent[key] = None
+            sent.move_to_end(key)
+        while len(sent) > self._capacity:
+            sent.popitem(last=False)
+        return chosen
+
+    def forget(self) -> None:
+        self._sent.clear()

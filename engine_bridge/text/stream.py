@@ -1,0 +1,103 @@
+"""A request's output as text, token by token."""
+
+from collections.abc import Sequence
+
+from engine_bridge.text.tokenizer import Tokenizer
+
+# A character has at most four bytes, so after this many tokens a broken one is not going to mend.
+_MAX_PENDING = 8
+_PROMPT_CONTEXT = 4
+_BROKEN = "\ufffd"
+
+
+class Detokenizer:
+    """Decodes each token behind the one before, since spacing can depend on it."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._decode = tokenizer.decode
+        self._window = list(prompt[-_PROMPT_CONTEXT:])
+        self._context = len(self._window)  # how many of the window's tokens were given out
+        self._given = self._decode(self._window)
+
+    def push(self, token: int) -> str:
+        """The text that this token completes."""
+        self._window.append(token)
+        text = self._decode(self._window)
+        if text == self._given and not text.endswith(_BROKEN):
+            self._window.pop()  # a special token
+            return ""
+        if text.endswith(_BROKEN) and len(self._window) - self._context < _MAX_PENDING:
+            return ""
+        # The last character may still be on its way, so it is not counted as given.
+        unfinished = text.endswith(_BROKEN)
+        fresh = self._beyond_given(text[:-1] if unfinished else text)
+        del self._window[: self._context]
+        self._context = len(self._window)
+        self._given = self._decode(self._window)
+        if unfinished:
+            self._given = self._given[:-1]
+        return fresh
+
+    def flush(self) -> str:
+        """What is left when the output ends amid a character."""
+        return self._beyond_given(self._decode(self._window))
+
+    def _beyond_given(self, text: str) -> str:
+        # A prompt of token ids can end amid a character, which the output then completes.
+        given = self._given if text.startswith(self._given) else self._given.rstrip(_BROKEN)
+        return text[len(given) :]
+
+
+class TextStream:
+    """Text up to the first stop string, holding back what could be the start of one.
+
+    The step process runs one to end the request on the very token, and the edge another to cut
+    the text.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stop: Sequence[str] = (),
+        min_tokens: int = 0,
+    ) -> None:
+        self._detokenizer = Detokenizer(tokenizer, prompt)
+        self._stop = stop
+        self._exempt = min_tokens - 1  # tokens still to come on which it may not stop
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token: int) -> str:
+        fresh = self._detokenizer.push(token)
+        if not self._stop:
+            return fresh
+        text = self._held + fresh
+        if self._exempt > 0:
+            self._exempt -= 1
+        elif found := self._matches(text):
+            self.stopped = True
+            return text[: min(found)[1]]
+        cut = min(_possible_start(text, stop) for stop in self._stop)
+        self._held = text[cut:]
+        return text[:cut]
+
+    def ends_with(self, token: int) -> bool:
+        self.push(token)
+        return self.stopped
+
+    def flush(self) -> str:
+        return "" if self.stopped else self._held + self._detokenizer.flush()
+
+    def _matches(self, text: str) -> list[tuple[int, int]]:
+        """The end and start of each stop string that the newest text completes."""
+        starts = ((text.find(s, max(0, len(self._held) - len(s) + 1)), s) for s in self._stop)
+        return [(start + len(stop), start) for start, stop in starts if start >= 0]
+
+
+def _possible_start(text: str, stop: str) -> int:
+    """Where the longest end of `text` that could grow into `stop` begins."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start
