@@ -9,8 +9,6 @@ from engine_bridge.checkpoint.shape import ModelShape
 # as have this many keys between them.
 QUERY_TILE = 128
 DECODE_TILE_KEYS = 16_384
-# The host sampler draws this many rows together.
-SAMPLER_ROWS = 16
 # On a GPU, steps of up to this many tokens replay a graph. Larger ones outlast their launches.
 GRAPH_TOKENS = 2304
 # What the driver keeps for each layer of each graph.
@@ -33,8 +31,8 @@ class StepLimits:
 
 
 def sampling_bytes(limits: StepLimits) -> int:
-    """Float32 logits for every seat, and the host sampler's copies of a few rows."""
-    return limits.shape.vocab_size * (4 * limits.seats + 24 * min(limits.seats, SAMPLER_ROWS))
+    """Float32 logits for every seat, and the host sampler's copies of one row."""
+    return limits.shape.vocab_size * (4 * limits.seats + 24)
 
 
 def reference_bytes(limits: StepLimits) -> int:

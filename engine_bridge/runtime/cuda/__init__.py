@@ -1,0 +1,1 @@
+"""The GPU path: Triton kernels, CUDA graphs and sampling on the device."""

@@ -1,0 +1,65 @@
+"""A step as the kernels read it: records of int32 in device memory. Unused ones are all zero."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import triton.language as tl
+
+A = TypeVar("A")  # a numpy array while the host fills it in, a tensor on the device
+
+# Step.counts
+TOKENS, DECODES, SEQUENCES, DRAWS, TABLE_WIDTH, COUNT_FIELDS = map(tl.constexpr, range(6))
+
+# Step.sequences: COUNT tokens from ROW of the batch, the first at position START. The recurrent
+# state after SAVE_AFTER of them is a checkpoint. Its chunks run from FIRST_CHUNK to END_CHUNK.
+ROW, COUNT, START, SAVE_AFTER, FIRST_CHUNK, END_CHUNK, SEQUENCE_FIELDS = map(tl.constexpr, range(7))
+
+# Step.chunks: ROW and COUNT.
+CHUNK_FIELDS = tl.constexpr(2)
+
+# Work.pieces: the queries ROW, COUNT, START of a SEQUENCE against the keys from KEYS_FROM up to
+# KEYS_TO. With SLOT 0 the result is final; otherwise it is a partial one, kept in that slot.
+SEQUENCE, KEYS_FROM, KEYS_TO, SLOT, PIECE_FIELDS = map(tl.constexpr, range(3, 8))
+
+# Work.merges: the queries ROW, COUNT have partial results from FIRST_SLOT up to END_SLOT.
+FIRST_SLOT, END_SLOT, MERGE_FIELDS = map(tl.constexpr, range(2, 5))
+
+# Step.draws, in float64. TEMPERATURE 0 is greedy, and TOP_K 0 keeps every token.
+TEMPERATURE, TOP_K, TOP_P, PENALTY, MAY_STOP, UNIFORM, DRAW_FIELDS = map(tl.constexpr, range(7))
+
+
+@dataclass(frozen=True, order=True)
+class Tier:
+    """A size that steps are padded to. Steps of one tier make the very same launches."""
+
+    tokens: int
+    sequences: int
+    prefills: bool
+
+
+@dataclass(frozen=True)
+class Work(Generic[A]):
+    """One launch of attention."""
+
+    pieces: A
+    merges: A
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step(Generic[A]):
+    """Sequences are the decodes and then the prefills. The first draws are the decodes'."""
+
+    tier: Tier
+    counts: A
+    token_ids: A  # [tokens]; a decode's is on the device already
+    positions: A  # [tokens]
+    owners: A  # [tokens], the sequence of each
+    sequences: A
+    chunks: A  # of the prefills, for the delta rule
+    checkpoints: A  # [sequences, groups], the block that takes a checkpoint
+    decode_work: dict[int, Work[A]]  # by window
+    prefill_work: dict[int, Work[A]]
+    draws: A
+    draw_rows: A  # [sequences]
+    draw_seats: A  # [sequences]
+    tables: A  # flat: [groups, counts[SEQUENCES], counts[TABLE_WIDTH]]

@@ -1,0 +1,18 @@
+import os
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if not find_spec("triton"):
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def quiet_padding():
+    """Padding rows hold anything, and the interpreter's numpy would warn of each overflow."""
+    with np.errstate(all="ignore"):
+        yield
