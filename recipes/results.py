@@ -102,7 +102,7 @@ class Check(Struct, kw_only=True):
     cell: str
     arm: str
     metric: str
-    expect: str  # such as "no worse by 2%" or "at most 100"
+    expect: str  # such as "no worse within 2%" or "at most 100"
     verdict: Verdict
     reason: str  # a sentence with the figures
     repeats_needed: int | None = None  # to settle an inconclusive one
@@ -150,6 +150,8 @@ class RunResult(Struct, kw_only=True):
 
     @property
     def exit_code(self) -> ExitCode:
+        if self.status != "finished":
+            return ExitCode.INCONCLUSIVE
         return _EXIT_CODES.get(self.verdict, ExitCode.INCONCLUSIVE)
 
     @property

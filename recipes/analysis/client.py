@@ -20,14 +20,14 @@ def ttft_ms(call: Call) -> float:
     return (call.chunk_times[0] - call.due) * 1000
 
 
-def _tpot_ms(call: Call) -> float | None:
+def tpot_ms(call: Call) -> float | None:
     times = call.chunk_times
     if len(times) < 2 or call.output_tokens < 2:
         return None
     return (times[-1] - times[0]) * 1000 / (call.output_tokens - 1)
 
 
-def _e2e_ms(call: Call) -> float:
+def e2e_ms(call: Call) -> float:
     return (call.chunk_times[-1] - call.due) * 1000
 
 
@@ -37,6 +37,10 @@ def _gaps_ms(call: Call, window: Window | None = None) -> Samples:
     if window is None:
         return gaps
     return gaps[(times[1:] > window[0]) & (times[:-1] < window[1])]
+
+
+def longest_gap_ms(call: Call) -> float | None:
+    return float(_gaps_ms(call).max()) if len(call.chunk_times) > 1 else None
 
 
 def _samples(values: Iterable[float | None]) -> Samples:
@@ -64,9 +68,9 @@ def latencies(cell: Cell, calls: Sequence[Call]) -> dict[str, Distribution]:
     return distributions(
         {
             "ttft": _samples(map(ttft_ms, completed)),
-            "tpot": _samples(map(_tpot_ms, streams)),
+            "tpot": _samples(map(tpot_ms, streams)),
             "itl": np.concatenate([_samples([]), *gaps]),
-            "e2e": _samples(map(_e2e_ms, completed)),
+            "e2e": _samples(map(e2e_ms, completed)),
         }
     )
 
@@ -82,7 +86,7 @@ def client_metrics(cell: Cell, calls: Sequence[Call], found: dict[str, Distribut
     metrics: Metrics = {
         "requests": len(calls),
         **{ending: endings[ending] for ending in ENDINGS},
-        "prompt_tokens": _total(_prompt_tokens(call) for call in served),
+        "prompt_tokens": _total(prompt_tokens(call) for call in served),
         "output_tokens": output_tokens,
         "asked_prompt_tokens": _total(call.ask.prompt_tokens for call in served),
         "asked_output_tokens": _total(_asked_output(call) for call in served),
@@ -99,7 +103,7 @@ def client_metrics(cell: Cell, calls: Sequence[Call], found: dict[str, Distribut
     return metrics | _load_metrics(cell, calls)
 
 
-def _prompt_tokens(call: Call) -> int | None:
+def prompt_tokens(call: Call) -> int | None:
     return call.ask.prompt_tokens if call.prompt_tokens is None else call.prompt_tokens
 
 
@@ -118,14 +122,13 @@ def _total(counts: Iterable[int | None]) -> int | None:
 
 
 def _meets(call: Call, slo: Slo) -> bool:
-    longest_gap = _gaps_ms(call).max(initial=0) if slo.itl_ms else 0
     return all(
-        limit is None or value <= limit
+        limit is None or value is None or value <= limit
         for value, limit in (
             (ttft_ms(call), slo.ttft_ms),
-            (_tpot_ms(call) or 0, slo.tpot_ms),
-            (longest_gap, slo.itl_ms),
-            (_e2e_ms(call), slo.e2e_ms),
+            (tpot_ms(call), slo.tpot_ms),
+            (slo.itl_ms and longest_gap_ms(call), slo.itl_ms),
+            (e2e_ms(call), slo.e2e_ms),
         )
     )
 
@@ -170,12 +173,15 @@ def fixed_lengths(calls: Sequence[Call]) -> dict[str, int]:
     }
 
 
+def call_hash(call: Call) -> str:
+    return token_hash(call.tokens) if call.tokens else _text_hash("".join(call.text))
+
+
 def output_hash(calls: Sequence[Call]) -> str | None:
     """Of the completed requests: how far a cancelled one got is a matter of timing."""
-    parts = [
-        f"{call.name}:{token_hash(call.tokens) if call.tokens else ''.join(call.text)}"
-        for call in in_order(calls)
-        if call.ending == "completed"
-    ]
-    joined = "\0".join(parts).encode(errors="replace")
-    return blake2b(joined, digest_size=8).hexdigest() if parts else None
+    parts = [f"{c.name}:{call_hash(c)}" for c in in_order(calls) if c.ending == "completed"]
+    return _text_hash(" ".join(parts)) if parts else None
+
+
+def _text_hash(text: str) -> str:
+    return blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()

@@ -20,7 +20,7 @@ def relative_check(criterion: Criterion, pairing: Pairing) -> Check:
     if criterion.expect == "better":
         expect = f"better by {margin * 100:g}%" if margin else "better"
     else:
-        expect = f"no worse by {margin * 100:g}%"
+        expect = f"no worse within {margin * 100:g}%"
     judgement = _against_baseline(criterion, pairing)
     return _check(pairing.trials[0], criterion.metric, expect, judgement)
 
@@ -49,6 +49,8 @@ def validity_check(trials: list[Trial]) -> Check | None:
 
 def _check(trial: Trial, metric: str, expect: str, judgement: _Judgement) -> Check:
     verdict, reason, repeats = judgement
+    if metric != VALIDITY:
+        reason = f"{METRICS[metric].label}, expected {expect}: {reason}"
     return Check(
         cell=trial.cell,
         arm=trial.arm,

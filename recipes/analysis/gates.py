@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from engine_bridge.protocol.display import milliseconds, number
+from engine_bridge.protocol.events import PolicyEvent
 from recipes.analysis.client import injection_window, scheduled, ttft_ms
 from recipes.analysis.observation import Observation
 from recipes.results import Metrics, Trial
@@ -63,10 +64,12 @@ def _disturbances(seen: Observation) -> Iterator[Problem]:
     if seen.foreign_tokens:
         cause = f"the server's counter shows {seen.foreign_tokens} output tokens that were not ours"
         yield Problem("foreign traffic", cause, invalidates=True)
-    if seen.policy_changed:
+    if seen.policy_changed or any(type(event) is PolicyEvent for event in seen.events):
         yield Problem("policy change", "the policy was switched during the trial", invalidates=True)
     if seen.restarted:
-        yield Problem("restart", "the engine restarted during the trial", invalidates=True)
+        yield Problem(
+            "restart", "the engine stopped or restarted during the trial", invalidates=True
+        )
     if seen.dropped_events:
         cause = f"{seen.dropped_events} events left the engine's ring before they were read"
         yield Problem("telemetry gap", cause, invalidates=True)

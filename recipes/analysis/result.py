@@ -25,6 +25,7 @@ def build_result(
     run_id: int | None,
     simulated: bool,
     earlier: Sequence[Trial] = (),
+    complete: bool = True,
 ) -> RunResult:
     """With `earlier` trials, each arm is compared with its own past and not with the first arm."""
     found, past = _grouped(trials), _grouped(earlier)
@@ -33,7 +34,7 @@ def build_result(
     baseline, pairings = recipe.baseline_arm, {}
     for (cell, arm), own in groups.items():
         if earlier:
-            pairings[cell, arm] = Pairing(cell, arm, EARLIER, past_of(past, cell, arm), own)
+            pairings[cell, arm] = Pairing(cell, arm, EARLIER, _past_of(past, cell, arm), own)
         elif arm != baseline:
             pairings[cell, arm] = Pairing(cell, arm, baseline, found.get((cell, baseline), []), own)
     checks = list(_checks(recipe, groups, pairings))
@@ -42,7 +43,8 @@ def build_result(
     result.checks = checks
     for arm in recipe.arms:
         if verdict := worst(check.verdict for check in checks if check.arm == arm):
-            result.verdicts[arm] = verdict
+            # The trials that are still to come could fail it.
+            result.verdicts[arm] = verdict if complete or verdict != "pass" else "inconclusive"
     result.verdict = worst(result.verdicts.values())
     if not earlier and len(recipe.arms) == 1 and any(rule.expect for rule in recipe.criteria):
         result.notes.append("criteria that compare were not judged: add an arm, or --baseline")
@@ -59,7 +61,7 @@ def compare_results(before: RunResult, after: RunResult) -> RunResult:
     if len(old) == len(new) == 1:
         matches = {cell: (*old.values(), own) for (cell, _), own in new.items()}
     elif len(before.arms) == len(after.arms) == 1:
-        matches = {cell: (past_of(old, cell, arm), own) for (cell, arm), own in new.items()}
+        matches = {cell: (_past_of(old, cell, arm), own) for (cell, arm), own in new.items()}
     else:
         matches = {", ".join(key): (old.get(key, []), own) for key, own in new.items()}
     groups = {
@@ -83,7 +85,7 @@ def compare_results(before: RunResult, after: RunResult) -> RunResult:
     return result
 
 
-def differences(before: RunResult, after: RunResult) -> list[str]:
+def differences(before: object, after: object) -> list[str]:
     """What makes two runs unlike, apart from their figures."""
     return [
         f"{key} differs: {old} before, {new} now"
@@ -96,7 +98,7 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict | None:
     return max(verdicts, key=get_args(Verdict).index, default=None)
 
 
-def past_of(past: _Groups, cell: str, arm: str) -> list[Trial]:
+def _past_of(past: _Groups, cell: str, arm: str) -> list[Trial]:
     """The earlier trials of this arm, or else of the cell's first arm."""
     first = (trials for (name, _), trials in past.items() if name == cell)
     return past.get((cell, arm)) or next(first, [])

@@ -25,6 +25,8 @@ from recipes.schema.values import (
 
 MAX_CELLS = 1000
 
+_SHORT_KEYS = {"max_num_seqs": "seats", "max_tokens": "max_tokens"}
+
 Arrivals = Annotated[Literal["poisson", "uniform"], Word]
 
 
@@ -185,7 +187,8 @@ def _expand(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
         for (key, choices), place in zip(axes.items(), places, strict=True):
             choice = choices[place]
             (cell["policy"] if key in policy else cell)[key] = choice
-            labels.append(f"{key}={f'#{place + 1}' if isinstance(choice, dict) else spell(choice)}")
+            value = f"#{place + 1}" if isinstance(choice, dict) else spell(choice)
+            labels.append(f"{_SHORT_KEYS.get(key, key.removesuffix('_tokens'))}={value}")
         if labels:
             cell["name"] = f"{values['name']}/{','.join(labels)}"
         yield cell

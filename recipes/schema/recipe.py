@@ -16,7 +16,7 @@ from recipes.schema.cells import BaseCell, Cell, parse_cells
 from recipes.schema.values import EngineFlags, PolicyChange, Word, table
 
 CURRENT_ARM = "current"
-DEFAULT_REPEATS = 3
+DEFAULT_REPEATS = 4
 
 Patterns = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
@@ -147,6 +147,11 @@ class Recipe(Strict):
     def baseline_arm(self) -> str:
         return next(iter(self.arms))
 
+    def repeats_for(self, deterministic: bool) -> int:
+        """Unless the recipe says, once is enough where nothing varies or nothing is compared."""
+        compares = len(self.arms) > 1 or self.criteria
+        return self.repeats or (DEFAULT_REPEATS if compares and not deterministic else 1)
+
     def changes(self, cell: Cell, arm: str) -> list[dict[str, Any]]:
         """The policy changes that make a trial, in the order in which they merge."""
         return [change for change in (self.policy, cell.policy, self.arms[arm].policy) if change]
@@ -163,11 +168,6 @@ class Recipe(Strict):
     def against(self, change: Mapping[str, Any]) -> "Recipe":
         """This recipe's cells and criteria, for the current policy against `change`."""
         arm = ",".join(f"{key}={spell(value)}" for key, value in change.items())
-        cells = [cell.model_copy(update={"policy": {}}) for cell in self.cells]
-        criteria = [rule.model_copy(update={"arms": [arm]}) for rule in self.criteria]
+        criteria = [rule.model_copy(update={"arms": ["*"]}) for rule in self.criteria]
         arms = {CURRENT_ARM: {}, arm: change}
-        return Recipe.parse(
-            dict(self)
-            | {"name": f"ab {arm}", "policy": {}, "arms": arms}
-            | {"cells": cells, "criteria": criteria}
-        )
+        return Recipe.parse(dict(self) | {"name": f"ab {arm}", "arms": arms, "criteria": criteria})

@@ -3,6 +3,7 @@
 Times are seconds from the start of the trial.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -72,3 +73,7 @@ class Workload(Protocol):
 
     def progress(self) -> float:
         """From 0 to 1."""
+
+
+# A target calls this now and then with the workload's progress. It raises to stop the trial.
+Watch = Callable[[float], None]

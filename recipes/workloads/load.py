@@ -14,6 +14,7 @@ from recipes.workloads.prompts import BYTES_PER_TOKEN, Ask, Filler, Piece
 DEFAULT_MAX_TOKENS = 256  # for real text, where neither the cell nor the file gives one
 
 _WARMUP_PROMPT_TOKENS, _WARMUP_OUTPUT_TOKENS = 16, 4
+_WARMUP_TIMEOUT_S = 120.0
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Load:
             prompt_tokens=_WARMUP_PROMPT_TOKENS,
             output_tokens=size,
             count=count,
-            timeout_s=self.cell.timeout_s,
+            timeout_s=min(self.cell.timeout_s or _WARMUP_TIMEOUT_S, _WARMUP_TIMEOUT_S),
         )
         return Load(cell, self.seed, conversations)
 

@@ -1,0 +1,65 @@
+"""`stepdeck run`: run a recipe, or finish an interrupted run."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from console.flags import DbFlag, JsonFlag, UrlFlag, flag_name
+from console.running import (
+    KEYS,
+    ProgressJsonFlag,
+    RepeatsFlag,
+    run_and_report,
+    setup_from,
+    with_repeats,
+    with_run_flags,
+)
+from console.settings import load_settings
+from engine_bridge.protocol.errors import BadInput
+from recipes.runner.bench import Setup
+from recipes.runner.run import resume_run, run_recipe
+from recipes.runner.stored import read_result
+from recipes.schema import load_recipe
+
+
+@with_run_flags
+def command(
+    flags: dict[str, Any],
+    recipe: Annotated[
+        str | None, typer.Argument(help="A file or a bundled name.", show_default=False)
+    ] = None,
+    url: UrlFlag = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(help="Apply the criteria against this earlier --json.", show_default=False),
+    ] = None,
+    resume: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Finish this run.", show_default=False)
+    ] = None,
+    repeats: RepeatsFlag = None,
+    db: DbFlag = None,
+    as_json: JsonFlag = False,
+    progress_json: ProgressJsonFlag = False,
+) -> None:
+    """Run a recipe: on the engine at --url, in virtual time with --simulate, or on a new engine."""
+    settings = load_settings(**flags, db=db, url=url)
+    output = {"as_json": as_json, "progress_json": progress_json}
+    if resume is not None:
+        fixed = {"a recipe": recipe, "--baseline": baseline, "--repeats": repeats}
+        fixed |= {flag_name(key): True for key in flags if key not in KEYS}
+        if given := [name for name, value in fixed.items() if value is not None]:
+            raise BadInput(f"{given[0]} does not apply with --resume: the run keeps its own")
+        keys = Setup(url=url, api_key=settings.api_key, admin_key=settings.admin_key)
+        run_and_report(
+            lambda history, *told: resume_run(resume, history, keys, *told), settings.db, **output
+        )
+    if recipe is None:
+        raise BadInput("name a recipe: a file, or one from `stepdeck recipes`")
+    chosen, setup = with_repeats(load_recipe(recipe), repeats), setup_from(settings, flags, url)
+    earlier = read_result(baseline) if baseline else None
+    run_and_report(
+        lambda history, show, cancel: run_recipe(chosen, history, setup, show, cancel, earlier),
+        settings.db,
+        **output,
+    )

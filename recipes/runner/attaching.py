@@ -1,0 +1,81 @@
+"""Reaching a server, or starting an engine. A simulation imports none of this."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import httpx
+
+from engine_bridge.client.engine import EngineClient, NotStepdeck
+from engine_bridge.client.launch import LocalEngine
+from engine_bridge.protocol.errors import BadInput, StepdeckError
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.status import Status
+from recipes.runner.bench import Bench, Say, Setup
+from recipes.runner.engine_bench import EngineBench
+from recipes.runner.foreign_bench import ForeignBench
+
+
+def start(
+    options: EngineOptions, policy: Policy, setup: Setup, say: Say, stack: ExitStack
+) -> Bench:
+    def progress(text: str, fraction: float | None) -> None:
+        say(text if fraction is None else f"{text} ({fraction:.0%})")
+
+    say("Starting an engine")
+    engine = stack.enter_context(LocalEngine(options, policy, progress))
+    client = stack.enter_context(EngineClient(engine.url))
+    bench = EngineBench(client, client.status(), say)
+    bench.identity.policy, bench.identity.url = setup.policy.model_dump(), None
+    return bench
+
+
+def attach(
+    url: str,
+    flags: dict[str, Any],
+    setup: Setup,
+    say: Say,
+    stack: ExitStack,
+    opened: dict[object, Bench],
+) -> Bench:
+    """`flags` must be what the engine already runs with. `opened` gains the engine, by its boot."""
+    client = stack.enter_context(EngineClient(url, setup.api_key, setup.admin_key))
+    status = _status(client)
+    if status is None:
+        if fixed := flags.keys() - {"model"}:
+            raise BadInput(f"{min(fixed)} is an engine flag, which {client.url} cannot be given")
+        foreign = ForeignBench(url, flags.get("model"), setup, say)
+        stack.enter_context(foreign.borrowed())
+        return foreign
+    running, wanted = EngineOptions.parse(status.options), EngineOptions.parse(flags)
+    for key in flags:
+        if getattr(running, key) != getattr(wanted, key):
+            raise BadInput(
+                f"{key} = {flags[key]} is fixed when an engine starts, and the one at {client.url} "
+                "differs; restart it so, or leave out --url to have one started"
+            )
+    if status.boot_id not in opened:
+        opened[status.boot_id] = bench = EngineBench(client, status, say)
+        stack.enter_context(bench.borrowed())
+    return opened[status.boot_id]
+
+
+def _status(client: EngineClient) -> Status | None:
+    """None if the server is of another kind."""
+    try:
+        return client.status()
+    except NotStepdeck:
+        return None
+    except StepdeckError as error:
+        # Others refuse a route that they lack with any status at all. Ours asks for a key or, if
+        # it does not answer, cannot be reached.
+        if isinstance(error.__context__, httpx.HTTPError) or _is_ours(client):
+            raise
+        return None
+
+
+def _is_ours(client: EngineClient) -> bool:
+    try:
+        return "stepdeck" in httpx.get(f"{client.url}/metrics", trust_env=False).text
+    except httpx.HTTPError:
+        return False

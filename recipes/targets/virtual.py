@@ -1,0 +1,151 @@
+"""Plays a workload on engines whose clocks jump from one event to the next."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+from typing import Any
+
+from engine_bridge.core.engine import Engine
+from engine_bridge.core.requests import NewRequest, StepOutput
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.events import Event
+from engine_bridge.replicas.routing import Router
+from engine_bridge.simulator.clocks import VirtualClock
+from recipes.workloads.calls import Action, Call, CallEnding, Cancel, Watch, Workload
+from recipes.workloads.prompts import Renderer
+
+# At one moment, a step's tokens arrive, then clients act on them, then the next step is planned.
+_TOKENS, _CLIENTS, _PLAN = range(3)
+_EVENTS_PER_WATCH = 1024
+
+_ENDINGS: dict[str, CallEnding] = {"stop": "completed", "length": "completed", "oom": "oom"}
+
+
+@dataclass(slots=True, eq=False)
+class VirtualReplica:
+    engine: Engine
+    clock: VirtualClock
+    stepping: bool = False
+    open_requests: int = 0
+
+
+class VirtualTarget:
+    """For one trial."""
+
+    def __init__(
+        self, replicas: Sequence[VirtualReplica], workload: Workload, timeout_s: float | None
+    ) -> None:
+        self._replicas = replicas
+        self._workload = workload
+        self._timeout_s = timeout_s
+        info = replicas[0].engine.executor.info
+        self._renderer = Renderer(info.vocab_size)
+        self._router = Router(info.blocks * info.layout.page_tokens)
+        self._origin = max(replica.clock.now for replica in replicas)
+        self._now = 0.0
+        self._agenda: list[tuple[float, int, int, Callable[[Any], None], object]] = []
+        self._order = count()
+        self._open: dict[str, Call] = {}
+        self._homes: dict[Call, VirtualReplica] = {}
+        self._watched: list[Call] = []
+
+    def play(self, watch: Watch) -> list[Event]:
+        """Fills in the workload's calls, and returns the engines' events."""
+        self._act(self._workload.start())
+        agenda, turns = self._agenda, 0
+        while agenda:
+            self._now, _, _, happen, subject = heapq.heappop(agenda)
+            happen(subject)
+            turns += 1
+            if not turns % _EVENTS_PER_WATCH:
+                watch(self._workload.progress())
+        each = [replica.engine.take_events() for replica in self._replicas]
+        return each[0] if len(each) == 1 else list(heapq.merge(*each, key=attrgetter("time")))
+
+    def _at(self, moment: float, rank: int, happen: Callable[[Any], None], subject: object) -> None:
+        heapq.heappush(self._agenda, (moment, rank, next(self._order), happen, subject))
+
+    def _act(self, actions: list[Action]) -> None:
+        for action in actions:
+            if isinstance(action, Cancel):
+                self._at(self._now, _CLIENTS, self._give_up, (action.call, "cancelled", None))
+            else:
+                self._at(action.send_at, _CLIENTS, self._send, action)
+
+    def _send(self, call: Call) -> None:
+        prompt = self._renderer.tokens(call.ask)
+        replica = self._route(prompt)
+        arrived_at = self._origin + self._now
+        if not replica.stepping:
+            replica.clock.wait_until(arrived_at)
+        ask, call.sent = call.ask, self._now
+        stop_after = ask.output_tokens or ask.likely_tokens
+        request = NewRequest(
+            call.name,
+            prompt,
+            ask.max_tokens,
+            ignore_eos=ask.output_tokens == ask.max_tokens,
+            client_id=call.name,
+            arrived_at=min(arrived_at, replica.clock.now),
+            stop_after=stop_after if stop_after and stop_after < ask.max_tokens else None,
+        )
+        call.prompt_tokens = len(prompt)
+        self._open[call.name], self._homes[call] = call, replica
+        replica.open_requests += 1
+        try:
+            replica.engine.add(request)
+        except BadInput as refusal:
+            self._end(call, "unsupported", str(refusal))
+            return
+        if call.milestone:
+            self._watched.append(call)
+        if self._timeout_s:
+            expiry = call, "timeout", f"no end within {self._timeout_s:g} s"
+            self._at(self._now + self._timeout_s, _CLIENTS, self._give_up, expiry)
+        if not replica.stepping:
+            replica.stepping = True
+            self._at(self._now, _PLAN, self._step, replica)
+
+    def _route(self, prompt: list[int]) -> VirtualReplica:
+        replicas = self._replicas
+        if len(replicas) == 1:
+            return replicas[0]
+        loads = {number: replica.open_requests for number, replica in enumerate(replicas)}
+        return replicas[self._router.choose(loads, prompt, replicas[0].engine.policy.max_num_seqs)]
+
+    def _give_up(self, order: tuple[Call, CallEnding, str | None]) -> None:
+        call = order[0]
+        if call.ending is None:
+            self._homes[call].engine.cancel(call.name)
+            self._end(*order)
+
+    def _step(self, replica: VirtualReplica) -> None:
+        if replica.engine.idle:
+            replica.stepping = False
+            return
+        output = replica.engine.step()
+        ends = max(self._now, replica.clock.now - self._origin)
+        self._at(ends, _TOKENS, self._deliver, output)
+        self._at(ends, _PLAN, self._step, replica)
+
+    def _deliver(self, output: StepOutput) -> None:
+        now, find = self._now, self._open.get
+        for name, token in zip(output.request_ids, output.tokens, strict=True):
+            if call := find(name):
+                call.chunk_times.append(now)
+                call.tokens.append(token)
+        for call in [c for c in self._watched if len(c.tokens) >= c.milestone or c.ending]:
+            self._watched.remove(call)
+            self._act(self._workload.reached(call, now))
+        for ending in output.endings:
+            if call := find(ending.request_id):
+                self._end(call, _ENDINGS.get(ending.outcome, "failed"), ending.error)
+
+    def _end(self, call: Call, ending: CallEnding, error: str | None) -> None:
+        del self._open[call.name]
+        self._homes.pop(call).open_requests -= 1
+        call.output_tokens = len(call.tokens)
+        call.end(self._now, ending, error)
+        self._act(self._workload.ended(call, self._now))
