@@ -109,7 +109,7 @@ def cell_sections(cell: CellView, detail: bool) -> Iterator[Section]:
         blocks += [_values_table(cell, main), *_own_steps(cell)]
     yield Section(
         f"{cell.name}: distributions" if not blocks else cell.name,
-        [*blocks, *_charts(cell)],
+        [*blocks, *charts(cell)],
         detail,
     )
     yield Section(f"{cell.name}: every metric", [_values_table(cell, cell.measured())], True)
@@ -179,7 +179,7 @@ def _comparison_table(cell: CellView, arm: str, compared: list[Comparison]) -> T
     return Table(columns, rows)
 
 
-def _charts(cell: CellView) -> Iterator[Block]:
+def charts(cell: CellView) -> Iterator[Block]:
     ticks = {
         float(place): _TICKS[level] for place, level in enumerate(QUANTILES) if level in _TICKS
     }

@@ -1,10 +1,9 @@
 """The geometry of the HTML report's charts: shapes in pixels, which the template draws as SVG."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from engine_bridge.protocol.display import milliseconds, number
+from engine_bridge.protocol.display import milliseconds
+from recipes.reports.axes import Axis, tick_label
 from recipes.reports.document import (
     FIRST_ARM,
     Chart,
@@ -42,51 +41,6 @@ class Drawing:
         self.shapes.append(Shape(tag, {"class": style, **rounded}, text))
 
 
-class _Axis:
-    """Values to pixels, between round numbers."""
-
-    def __init__(
-        self, values: Iterable[float], start: float, end: float, log: bool = False
-    ) -> None:
-        found = list(values)
-        positive = [value for value in found if value > 0]
-        self.log = log and bool(positive) and max(positive) > 8 * min(positive)
-        if self.log:
-            self.ticks = _log_ticks(min(positive), max(positive))
-        else:
-            self.ticks = _even_ticks(min([0.0, *found]), max([0.0, *found]))
-        self.low, self.high = self.ticks[0], self.ticks[-1]
-        self._start, self._end = start, end
-
-    def __call__(self, value: float) -> float:
-        low, value, high = self.low, min(max(value, self.low), self.high), self.high
-        if self.log:
-            low, value, high = map(math.log, (low, value, high))
-        return self._start + (self._end - self._start) * (value - low) / (high - low)
-
-
-def _even_ticks(low: float, high: float) -> list[float]:
-    rough = (high - low or 1.0) / 5
-    power = 10.0 ** math.floor(math.log10(rough))
-    step = next(power * each for each in (1, 2, 5, 10) if power * each >= rough)
-    first = math.floor(low / step)
-    return [step * index for index in range(first, max(first + 1, math.ceil(high / step)) + 1)]
-
-
-def _log_ticks(low: float, high: float) -> list[float]:
-    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    ticks = [
-        each * 10.0**power for power in powers for each in ((1, 2, 5) if len(powers) < 5 else (1,))
-    ]
-    first = max((tick for tick in ticks if tick <= low), default=ticks[0])
-    last = min((tick for tick in ticks if tick >= high), default=ticks[-1])
-    return [tick for tick in ticks if first <= tick <= last]
-
-
-def _tick(value: float) -> str:
-    return f"{value:g}" if abs(value) < 1000 else number(value).replace(".00", "").replace(".0", "")
-
-
 def _colour(place: int) -> str:
     return f"c{place if place < FIRST_ARM else FIRST_ARM + (place - FIRST_ARM) % _ARM_COLOURS}"
 
@@ -108,21 +62,23 @@ def draw(chart: Chart) -> Drawing:
 def _plot(plot: Plot) -> Drawing:
     left, right, top, bottom = 48, WIDTH - 16, 10, 200
     points = [point for series in plot.series for point in series.points]
-    x = _Axis([*(x for x, _ in points), *plot.marks], left, right)
-    y = _Axis((y for _, y in points), bottom, top, plot.log_y)
+    x = Axis([*(x for x, _ in points), *plot.marks], left, right, plot.log_x)
+    y = Axis([*(y for _, y in points), *plot.levels], bottom, top, plot.log_y)
     if plot.x_ticks:
         x.low, x.high = min(plot.x_ticks), max(plot.x_ticks)
     scale = ", log scale" if y.log else ""
     drawing = Drawing(f"{plot.title} ({plot.y_label}{scale})", bottom + 38)
     for tick in y.ticks:
         drawing.add("line", "grid", x1=left, x2=right, y1=y(tick), y2=y(tick))
-        drawing.add("text", "end", _tick(tick), x=left - 6, y=y(tick) + 4)
-    for tick, name in (plot.x_ticks or {tick: _tick(tick) for tick in x.ticks}).items():
+        drawing.add("text", "end", tick_label(tick), x=left - 6, y=y(tick) + 4)
+    for tick, name in (plot.x_ticks or {tick: tick_label(tick) for tick in x.ticks}).items():
         drawing.add("line", "grid", x1=x(tick), x2=x(tick), y1=top, y2=bottom)
         drawing.add("text", "middle", name, x=x(tick), y=bottom + 16)
     drawing.add("text", "middle", plot.x_label, x=(left + right) / 2, y=bottom + 33)
     for at, name in plot.marks.items():
         drawing.add("line", "mark", name, x1=x(at), x2=x(at), y1=top, y2=bottom)
+    for at, name in plot.levels.items():
+        drawing.add("line", "mark", name, x1=left, x2=right, y1=y(at), y2=y(at))
     for index, series in enumerate(plot.series):
         colour = _colour(series.colour)
         drawing.legend.append((colour, series.name))
@@ -131,7 +87,7 @@ def _plot(plot: Plot) -> Drawing:
             # Dashes keep an arm visible where it lies exactly on another.
             drawing.add("polyline", f"{colour} dash{index % 3}", series.name, points=path)
         else:
-            radius = 1.6 if len(series.points) > 30 else 3.5
+            radius = 2.5 if len(series.points) > 1 else 5
             for across, up in series.points:
                 drawing.add("circle", colour, cx=x(across), cy=y(up), r=radius)
     return drawing
@@ -140,7 +96,7 @@ def _plot(plot: Plot) -> Drawing:
 def _intervals(chart: IntervalChart) -> Drawing:
     left, right, bottom = 140, WIDTH - 64, _ROW * len(chart.intervals) + 4
     ends = [end for each in chart.intervals for end in (each.change, each.low, each.high) if end]
-    x = _Axis([-0.01, 0.01, *(min(end, _WIDEST_CHANGE) for end in ends)], left, right)
+    x = Axis([-0.01, 0.01, *(min(end, _WIDEST_CHANGE) for end in ends)], left, right)
     drawing = Drawing(chart.title, bottom + 22)
     for tick in x.ticks:
         drawing.add("line", "grid" if tick else "zero", x1=x(tick), x2=x(tick), y1=0, y2=bottom)

@@ -56,9 +56,11 @@ class Plot:
     x_label: str
     y_label: str
     series: list[Series]
+    log_x: bool = False  # each where the values span enough to need it
     log_y: bool = False
     x_ticks: dict[float, str] = field(default_factory=dict)
     marks: dict[float, str] = field(default_factory=dict)  # vertical lines, by x
+    levels: dict[float, str] = field(default_factory=dict)  # horizontal lines, by y
     essential: bool = False  # no table says the same, so text reports draw it too
 
 

@@ -10,6 +10,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from engine_bridge.protocol.display import printable
+from recipes.reports.axes import Axis, tick_label
 from recipes.reports.document import (
     SIMULATED,
     Block,
@@ -26,8 +27,8 @@ from recipes.results import RunResult
 _STYLES = {"plain": "", "good": "green", "bad": "red", "warn": "yellow", "dim": "dim"}
 _PLOT_LINES = 16
 _PLOT_COLUMNS = 100
-_MARKERS = ("o", "+", "x", "·", "*", "@", "#", "%")
-_COLOURS = ("cyan", "orange", "red", "gray", "blue", "magenta", "green", "orange")
+_MARKERS = ("o", "+", "x", "·", *"ABCDEF")
+_COLOURS = ("cyan", "orange", "red", "gray", "blue", "magenta", "green", "orange", "red", "cyan")
 
 
 def render_result(result: RunResult) -> RenderableType:
@@ -164,14 +165,25 @@ def plot_text(plot: Plot, width: int) -> Text:
     plotext.theme("clear")
     plotext.limit_size(False, False)
     plotext.plot_size(width, _PLOT_LINES)
+    points = [point for series in plot.series for point in series.points]
+    x = Axis([*(x for x, _ in points), *plot.marks], 0, 1, plot.log_x)
+    y = Axis([*(y for _, y in points), *plot.levels], 0, 1, plot.log_y)
+    plotext.xlim(0, 1)
+    plotext.ylim(0, 1)
+    plotext.xticks(list(map(x, x.ticks)), list(map(tick_label, x.ticks)))
+    plotext.yticks(list(map(y, y.ticks)), list(map(tick_label, y.ticks)))
+    for at in plot.marks:
+        plotext.vertical_line(x(at), "gray")
+    for at in plot.levels:
+        plotext.horizontal_line(y(at), "gray")
     legend = []
     for series in plot.series:
         marker, colour = (each[series.colour % len(each)] for each in (_MARKERS, _COLOURS))
         if series.points:
-            plotext.scatter(*zip(*series.points, strict=True), marker=marker, color=colour)
+            across, up = zip(*series.points, strict=True)
+            plotext.scatter(list(map(x, across)), list(map(y, up)), marker=marker, color=colour)
             legend.append(f"{marker} {printable(series.name)}")
     plotext.xlabel(printable(plot.x_label))
-    drawn = Text.from_ansi(plotext.build().rstrip("\n"))
-    drawn.rstrip()
+    drawn = Text.from_ansi(plotext.build().rstrip("\n"), no_wrap=True)
     heading = printable(f"{plot.title}: {plot.y_label}")
     return Text("\n").join([Text(heading), drawn, Text("   ".join(legend))])

@@ -1,0 +1,29 @@
+"""`stepdeck calibrate`"""
+
+from typing import Annotated
+
+import typer
+
+from console.flags import DbFlag, JsonFlag
+from console.output import err, note, out, print_json
+from console.settings import load_settings
+from recipes.reports.terminal import render_report
+from recipes.reports.tuning import calibration_report
+from recipes.tuning.calibration import calibrate
+from storage.history import History
+
+
+def command(
+    run: Annotated[str, typer.Argument(help="A run's id, or `last`.", show_default=False)],
+    db: DbFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fit the simulator's cost model to a run's steps. --json prints it as --simulate takes it."""
+    with History(load_settings(db=db).db, create=False) as history:
+        calibration = calibrate(history, run)
+    (err if as_json else out).print(render_report(calibration_report(calibration)))
+    if as_json:
+        print_json(calibration.cost)
+    else:
+        save = f"stepdeck calibrate {calibration.run_id} --json > cost.json"
+        note(f"\nTo use it: {save}, then --simulate cost.json", "dim")

@@ -1,0 +1,30 @@
+"""`stepdeck show`"""
+
+from typing import Annotated
+
+import typer
+
+from console.flags import DbFlag, JsonFlag
+from console.output import print_json
+from console.report_flags import AllFlag, CellFlag, print_report, refuse_beside_json
+from console.settings import load_settings
+from recipes.reports.stored import run_report
+from recipes.runner.stored import load_result
+from storage.history import History
+
+
+def command(
+    run: Annotated[str, typer.Argument(help="A run's id, or `last`.")] = "last",
+    cell: CellFlag = None,
+    everything: AllFlag = False,
+    db: DbFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Report on a stored run: a recipe's verdicts and their reasons, or what a recording saw."""
+    if as_json:
+        refuse_beside_json(cell, everything)
+    with History(load_settings(db=db).db, create=False) as history:
+        if as_json:
+            print_json(load_result(history, run))
+        else:
+            print_report(run_report(history, run, cells=cell, timeline=False), everything)

@@ -1,0 +1,34 @@
+"""The report of any stored run."""
+
+from dataclasses import replace
+
+import msgspec
+
+from engine_bridge.protocol.errors import BadInput
+from recipes.reports.document import Report
+from recipes.reports.recordings import recording_report
+from recipes.reports.results import result_report
+from recipes.reports.tuning import tuning_report
+from recipes.runner.stored import load_result
+from recipes.tuning.results import CONTEXT_KEY, Tuning
+from storage.history import History
+
+
+def run_report(
+    history: History, run: int | str, *, cells: str | None = None, timeline: bool = True
+) -> Report:
+    """`timeline` reads every step of a recording, for charts that only the HTML report draws."""
+    stored = history.runs.get(run)
+    result = load_result(history, stored.run_id)
+    if stored.kind != "recipe":
+        if cells is not None:
+            raise BadInput(f"run {stored.run_id} is not a recipe's run, so it has no cells")
+        return recording_report(history, stored, result, timeline=timeline)
+    report = result_report(result, cells)
+    report = replace(report, facts=[*filter(None, [stored.label]), *report.facts])
+    if cells is None and (tuned := stored.context.get(CONTEXT_KEY)):
+        advice = tuning_report(msgspec.convert(tuned, Tuning))
+        sections = [*advice.sections, *report.sections]
+        facts = [*report.facts, *advice.facts]
+        return replace(report, facts=facts, sections=sections, conclusion=advice.conclusion)
+    return report

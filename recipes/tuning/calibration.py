@@ -1,0 +1,141 @@
+"""A cost model from a run's stored steps."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from engine_bridge.protocol.display import percent
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.status import Status
+from engine_bridge.scheduling.costs import attended
+from engine_bridge.simulator.cost import CostModel
+from recipes.tuning.fitting import TERMS, Samples, fit_steps
+from recipes.tuning.results import Calibration
+from storage.history import History
+from storage.records import Boot, Range, Run
+
+FEWEST_STEPS = 10
+MOST_EVENTS = 120_000  # a longer run is sampled evenly
+_PAGE_EVENTS = 500
+_POOR_FIT = 0.15
+_NEGLIGIBLE_MS = 1e-6
+_SIMULATED_PAGE_TOKENS = 16
+
+
+def calibrate(history: History, run: int | str) -> Calibration:
+    stored = history.runs.get(run)
+    spans = history.events.ranges(stored.run_id)
+    boots = {span.boot_id: history.events.boot(span.boot_id) for span in spans}
+    samples, gaps_ms = _measurements(history, spans)
+    if len(samples) < FEWEST_STEPS:
+        raise BadInput(
+            f"run {stored.run_id} has {len(samples)} timed steps, and a fit needs at least "
+            f"{FEWEST_STEPS}; make a run that has them with `stepdeck run calibration`"
+        )
+    fit = fit_steps(samples)
+    terms, unidentified = fit.terms | {"gap_ms": _usual_gap(gaps_ms)}, dict(fit.unidentified)
+    if not gaps_ms:
+        unidentified["gap_ms"] = "no two steps ran back to back with overlap off"
+    largest = dict(zip(TERMS, samples.amounts.max(axis=0), strict=True))
+    cost = {
+        name: float(f"{value:.5g}") if value * largest.get(name, 1) > _NEGLIGIBLE_MS else 0.0
+        for name, value in terms.items()
+    }
+    if not cost["base_ms"] and not (cost["decode_ms"] and cost["prefill_token_ms"]):
+        cost["base_ms"] = _NEGLIGIBLE_MS  # the simulator needs every step to take some time
+    notes = []
+    if len({(boot.model, boot.device) for boot in boots.values()}) > 1:
+        notes.append("the run used more than one model or device, and the fit is a blend of them")
+    if (miss := fit.errors["all"].median) > _POOR_FIT:
+        notes.append(
+            f"half of the steps are off by more than {percent(miss)}: other work may have shared "
+            "the machine, so calibrate again while it is quiet"
+        )
+    model = CostModel.parse(cost | _sizes(boots[spans[-1].boot_id], stored))
+    return Calibration(
+        run_id=stored.run_id,
+        simulated=stored.simulated,
+        model=stored.model,
+        device=stored.device,
+        cost=model.model_dump(exclude_unset=True),
+        steps=len(samples),
+        unidentified=unidentified,
+        errors=fit.errors,
+        notes=notes,
+    )
+
+
+def _pages(history: History, spans: list[Range]) -> Iterator[tuple[str, list[StepEvent]]]:
+    """Runs of neighbouring steps, each with its boot's id."""
+    starts = [
+        (span, first)
+        for span in spans
+        for first in range(span.first_seq, span.last_seq + 1, _PAGE_EVENTS)
+    ]
+    for span, first in starts[:: max(1, math.ceil(len(starts) * _PAGE_EVENTS / MOST_EVENTS))]:
+        page = Range(span.boot_id, first, min(span.last_seq, first + _PAGE_EVENTS - 1))
+        yield span.boot_id, list(history.events.steps([page]))
+
+
+def _measurements(history: History, spans: list[Range]) -> tuple[Samples, list[float]]:
+    """Each step's own time, and the host's time before each that followed another at once."""
+    policies: dict[tuple[str, int], dict[str, Any] | None] = {}
+    amounts, times_ms, gaps_ms = [], [], []
+    for boot_id, steps in _pages(history, spans):
+        previous: dict[int, StepEvent] = {}
+        for step in steps:
+            before, previous[step.replica] = previous.get(step.replica), step
+            time_ms = step.execute_ms or step.duration_ms  # an imported log has only the second
+            if time_ms <= 0 or not (step.decode_reqs or step.prefill_tokens):
+                continue
+            amounts.append(_amounts(step))
+            times_ms.append(time_ms)
+            if (key := (boot_id, step.policy_version)) not in policies:
+                policies[key] = history.events.policy_at(boot_id, step.seq)
+            hidden = (policies[key] or {}).get("overlap", True)
+            # A step with decodes had work waiting when the one before it ended.
+            if before and before.step + 1 == step.step and step.decode_reqs and not hidden:
+                gaps_ms.append((step.time - before.time) * 1000 - time_ms)
+    return Samples(np.array(amounts, float).reshape(-1, len(TERMS)), np.array(times_ms)), gaps_ms
+
+
+def _amounts(step: StepEvent) -> tuple[float, ...]:
+    """In the order of TERMS."""
+    return (
+        1,
+        step.prefill_tokens,
+        step.decode_reqs,
+        step.prefill_tokens > 0,
+        step.decode_context_tokens,
+        sum(attended(prefill.start, prefill.tokens) for prefill in step.prefills),
+    )
+
+
+def _usual_gap(gaps_ms: list[float]) -> float:
+    """The mean, with the rare long pause cut down."""
+    return float(np.clip(gaps_ms, 0, max(0, np.quantile(gaps_ms, 0.95))).mean()) if gaps_ms else 0.0
+
+
+def _sizes(boot: Boot, run: Run) -> dict[str, int]:
+    if boot.status:
+        return engine_sizes(boot.status)
+    # A run in virtual time has no status, but it keeps the cost model and flags that it ran with.
+    stated = (
+        (run.context.get("cost") or {})
+        | run.context.get("engine", {})
+        | run.context.get("flags", {})
+    )
+    return {key: stated[key] for key in ("kv_tokens", "max_model_len") if stated.get(key)}
+
+
+def engine_sizes(status: Status) -> dict[str, int]:
+    """One replica's context and pool. The simulator's pool has one cache group."""
+    growing = max(1, sum(group.kind == "full" for group in status.kv_groups))
+    blocks = status.kv_total_blocks // max(1, len(status.replicas)) // growing
+    return {
+        "kv_tokens": max(_SIMULATED_PAGE_TOKENS, blocks * status.kv_block_tokens),
+        "max_model_len": status.max_model_len,
+    }

@@ -1,0 +1,137 @@
+"""Step time as a sum of non-negative terms, fitted so that a few slow steps do not bend it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import nnls
+
+from recipes.tuning.results import StepError
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+# Where the steps cannot tell two terms apart, the earlier one takes the cost of both.
+TERMS = (
+    "base_ms",
+    "prefill_token_ms",
+    "decode_ms",
+    "prefill_base_ms",
+    "decode_context_ms",
+    "prefill_context_ms",
+)
+_PREFILL_TOKENS, _DECODES = TERMS.index("prefill_token_ms"), TERMS.index("decode_ms")
+_NO_STEPS = {True: "no step had prompt tokens", False: "no step had decodes"}
+
+_STEPS_PER_SHAPE = 4  # more of one shape add little: their errors go together
+_ROUNDS = 6
+_HUBER = 1.345
+_LEAST_SPREAD = 1e-7
+_COLLINEAR = 1e-7
+_MOST_DOUBT = 0.1  # a term's standard error, as a share of the time of the steps that it is in
+_FOLDS = 5
+_FOLD_STEPS = 8  # neighbours are near copies, so they are held out together
+
+
+@dataclass(frozen=True)
+class Samples:
+    amounts: Floats  # for each step, how much it has of each term
+    times_ms: Floats
+
+    def __len__(self) -> int:
+        return len(self.times_ms)
+
+    def __getitem__(self, rows: Mask) -> "Samples":
+        return Samples(self.amounts[rows], self.times_ms[rows])
+
+    def weights(self) -> Floats:
+        """Thousands of like decode steps must not drown a few long prefills."""
+        sizes = np.rint(2 * np.log2(1 + self.amounts)).astype(np.int64)
+        shapes = sizes @ 128 ** np.arange(len(TERMS))
+        _, shape, count = np.unique(shapes, return_inverse=True, return_counts=True)
+        return np.minimum(1.0, _STEPS_PER_SHAPE / count[shape])
+
+
+@dataclass(frozen=True)
+class Fit:
+    terms: dict[str, float]
+    unidentified: dict[str, str]
+    errors: dict[str, StepError]
+
+
+def fit_steps(samples: Samples) -> Fit:
+    kept, unidentified = _identifiable(samples)
+    values, _ = _solve(samples, kept)
+    return Fit(dict(zip(TERMS, values.tolist(), strict=True)), unidentified, _errors(samples, kept))
+
+
+def _solve(samples: Samples, kept: list[int]) -> tuple[Floats, float]:
+    """Huber's regression on relative errors. Gives every term, and the errors' spread."""
+    amounts, times = samples.amounts[:, kept], samples.times_ms
+    units = np.maximum(amounts.max(axis=0), 1)
+    weights, trust, scale = samples.weights(), np.ones(len(times)), times
+    for _ in range(_ROUNDS):
+        rows = np.sqrt(weights * trust) / scale
+        found = nnls(amounts / units * rows[:, None], times * rows)[0] / units
+        # Errors relative to the measured time would favour a model that is too fast.
+        scale = np.maximum(amounts @ found, times / 100)
+        errors = np.abs(times / scale - 1)
+        spread = max(1.4826 * float(np.median(errors)), _LEAST_SPREAD)
+        trust = np.minimum(1.0, _HUBER * spread / np.maximum(errors, _LEAST_SPREAD))
+    values = np.zeros(len(TERMS))
+    values[kept] = found
+    return values, spread
+
+
+def _identifiable(samples: Samples) -> tuple[list[int], dict[str, str]]:
+    weights = samples.weights()
+    design = samples.amounts * (np.sqrt(weights) / samples.times_ms)[:, None]
+    lengths = np.linalg.norm(design, axis=0)
+    design /= np.where(lengths > 0, lengths, 1)
+    _, spread = _solve(samples, list(range(len(TERMS))))
+    kept, causes = [0], {}
+    for term, name in enumerate(TERMS[1:], 1):
+        present = samples.amounts[:, term] > 0
+        if not present.any():
+            is_prefill = name.startswith("prefill")
+            others = samples.amounts[:, _PREFILL_TOKENS if is_prefill else _DECODES].any()
+            causes[name] = "the steps do not record context" if others else _NO_STEPS[is_prefill]
+            continue
+        mix = np.linalg.lstsq(design[:, kept], design[:, term])[0]
+        own = float(np.linalg.norm(design[:, term] - design[:, kept] @ mix))
+        doubt = spread / (max(own, _COLLINEAR) * np.sqrt(weights[present].sum()))
+        # Noise alone is no reason to leave a term out: another must be able to stand in for it.
+        if own > 0.5 or (own > _COLLINEAR and doubt < _MOST_DOUBT):
+            kept.append(term)
+        else:
+            partner = TERMS[kept[int(np.abs(mix).argmax())]]
+            causes[name] = f"the steps vary too little to tell it from {partner}, which covers it"
+    return kept, causes
+
+
+def _errors(samples: Samples, kept: list[int]) -> dict[str, StepError]:
+    """Cross-validated: each step is predicted by a fit that left it out."""
+    block = min(_FOLD_STEPS, max(1, len(samples) // _FOLDS))
+    folds = np.arange(len(samples)) // block % _FOLDS
+    predicted = np.zeros(len(samples))
+    for fold in range(_FOLDS):
+        held = folds == fold
+        predicted[held] = samples.amounts[held] @ _solve(samples[~held], kept)[0]
+    prefills, decodes = (samples.amounts[:, term] > 0 for term in (_PREFILL_TOKENS, _DECODES))
+    classes = {
+        "decode": ~prefills,
+        "prefill": prefills & ~decodes,
+        "stall": prefills & decodes,
+        "all": np.ones(len(samples), bool),
+    }
+    misses = np.abs(predicted / samples.times_ms - 1)
+    return {
+        name: StepError(
+            steps=int(rows.sum()),
+            median=float(np.median(misses[rows])),
+            p90=float(np.quantile(misses[rows], 0.9)),
+            total=float(predicted[rows].sum() / samples.times_ms[rows].sum() - 1),
+        )
+        for name, rows in classes.items()
+        if rows.any()
+    }

@@ -1,0 +1,122 @@
+"""What the simulator expects of a workload under a policy."""
+
+import math
+from collections.abc import Callable
+
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.simulator.cost import CostModel
+from recipes.metrics import ENDINGS
+from recipes.results import Trial
+from recipes.runner.simulation import Simulation
+from recipes.schema import Cell, TraceCell
+from recipes.tuning.goals import goal_metrics, summed_up, worst_strain
+from recipes.tuning.results import Goal
+from recipes.tuning.search import Prediction, front_metrics
+from recipes.tuning.workload import Workload, at_rate
+from storage.history import History
+
+_FEWEST_REQUESTS = 8  # that a cell is cut down to
+_SHRINKS = 4
+_CAPACITY_REQUESTS = 150  # fewer would end before a slowly growing queue shows
+_CAPACITY_SPAN = 64  # the lowest rate tried is this many times below the engine's most
+_CAPACITY_HALVINGS = 7
+_ALL_AT_ONCE = 1e6
+
+# A workload's trials, and how many times too large it is.
+Measure = Callable[[Workload], tuple[list[Trial], float]]
+
+
+class Predictor:
+    """`slowdown` is how much slower than its cost model the real engine may well run."""
+
+    def __init__(
+        self,
+        goal: Goal,
+        cost: CostModel,
+        slowdown: float,
+        options: EngineOptions,
+        history: History,
+        seed: int,
+    ) -> None:
+        times = {name: value for name, value in cost if name.endswith("_ms")}
+        self._simulations = [
+            Simulation(
+                cost.model_copy(update={"noise": 0} | {k: v * factor for k, v in times.items()}),
+                options,
+                history,
+            )
+            for factor in dict.fromkeys((1.0, 1 + slowdown))
+        ]
+        self._goal = goal
+        self._seed = seed
+        self._metrics = [
+            *dict.fromkeys([*goal_metrics(goal), *front_metrics(goal), "peak_running"])
+        ]
+
+    def trials(self, workload: Workload, policy: Policy) -> list[Trial]:
+        return [self._simulations[0].trial(cell, policy, self._seed) for cell in workload.cells]
+
+    def cases(self, workload: Workload, policy: Policy) -> list[Prediction]:
+        """As calibrated, then on the slower machine."""
+        return [
+            self.summed([simulation.trial(cell, policy, self._seed) for cell in workload.cells])
+            for simulation in self._simulations
+        ]
+
+    def summed(self, trials: list[Trial]) -> Prediction:
+        metrics = summed_up(self._goal, [trial.metrics for trial in trials], self._metrics)
+        return Prediction(metrics, all(map(is_sound, trials)))
+
+    def within(self, workload: Workload, load: Measure) -> Workload:
+        """The workload with fewer requests, until `load` finds it small enough."""
+        for _ in range(_SHRINKS):
+            trials, excess = load(workload)
+            counts = [
+                _count(cell, trial) for cell, trial in zip(workload.cells, trials, strict=True)
+            ]
+            fewer = [
+                min(n, max(_FEWEST_REQUESTS, int(0.95 * n / max(excess, 0.95)))) for n in counts
+            ]
+            if excess <= 1 or fewer == counts:
+                break
+            workload = workload.limited(fewer)
+        return workload
+
+    def capacity(self, cell: Cell, own: Trial, policy: Policy) -> float | None:
+        """The highest arrival rate at which the cell's requests meet the limits and keep up."""
+
+        def trial(qps: float) -> Trial:
+            paced = at_rate(cell, qps, own.metrics["asked_qps"], _CAPACITY_REQUESTS)
+            return self._simulations[0].trial(paced, policy, self._seed)
+
+        def meets(qps: float) -> bool:
+            found = trial(qps)
+            return is_sound(found) and worst_strain(ceilings, found.metrics) <= 1
+
+        # A floor on throughput fails at low rates, where a ceiling on latency fails at high ones.
+        limits = [
+            limit for limit in self._goal.limits if limit.is_ceiling or "share" in limit.metric
+        ]
+        ceilings = Goal(self._goal.objective, tuple(limits))
+        high = (trial(_ALL_AT_ONCE).metrics["requests_per_s"] or 0) / cell.turns
+        low, best = high / _CAPACITY_SPAN, None
+        for _ in range(_CAPACITY_HALVINGS if high else 0):
+            middle = math.sqrt(low * high)
+            if meets(middle):
+                low = best = middle
+            else:
+                high = middle
+        return best if best and worst_strain(self._goal, trial(best).metrics) <= 1 else None
+
+
+def is_sound(trial: Trial) -> bool:
+    return trial.valid and not any(trial.metrics.get(ending) for ending in ENDINGS[2:])
+
+
+def _count(cell: Cell, trial: Trial) -> int:
+    """A trace may hold fewer requests than its cell asks for."""
+    played = max(1, int(trial.metrics["requests"] or 1) // cell.turns)
+    return (
+        min(cell.count or played, played) if isinstance(cell, TraceCell) else cell.count or played
+    )

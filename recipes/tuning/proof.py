@@ -1,0 +1,91 @@
+"""The A/B run of the candidates against the current policy, and what it shows."""
+
+from statistics import fmean
+
+from recipes.results import RunResult, Trial
+from recipes.schema import Recipe
+from recipes.tuning.goals import GOODPUT, goal_metrics, merit, summed_up, worst_strain
+from recipes.tuning.prediction import is_sound
+from recipes.tuning.results import Candidate, Finding, Goal
+from recipes.tuning.workload import Workload
+
+
+def proof_recipe(
+    workload: Workload, goal: Goal, candidates: list[Candidate], repeats: int | None
+) -> Recipe:
+    rivals = [candidate.arm for candidate in candidates[1:]]
+    return Recipe.parse(
+        dict(workload.recipe)
+        | {
+            "name": f"tune {workload.recipe.name}",
+            "repeats": repeats,
+            "engine": {},
+            "arms": {candidate.arm: candidate.change for candidate in candidates},
+            "criteria": [
+                {"arms": rivals, "metric": metric, "expect": "better"}
+                for metric in _deciding(goal, candidates[0], candidates[1])
+            ],
+        }
+    )
+
+
+def _deciding(goal: Goal, current: Candidate, rival: Candidate) -> list[str]:
+    """A rival that meets limits which the current policy misses may pay in the objective."""
+    if current.predicted_meets_limits or not rival.predicted_meets_limits:
+        return [goal.objective]
+    gains = merit(goal.objective, rival.predicted) > merit(goal.objective, current.predicted)
+    missed = [limit.metric for limit in goal.limits if limit.strain(current.predicted) > 1]
+    return [goal.objective] if gains or not missed else missed
+
+
+def record_measurements(goal: Goal, candidates: list[Candidate], result: RunResult) -> None:
+    metrics = goal_metrics(goal)
+    for candidate in candidates:
+        own = [trial for trial in result.trials if trial.arm == candidate.arm and trial.valid]
+        cells = [[trial for trial in own if trial.cell == cell] for cell in result.cells]
+        means = [{name: _mean(trials, name) for name in metrics} for trials in cells]
+        candidate.measured = summed_up(goal, means, metrics)
+        candidate.measured_meets_limits = (
+            all(cells) and all(map(is_sound, own)) and worst_strain(goal, candidate.measured) <= 1
+        )
+        candidate.comparisons = [
+            each
+            for each in result.comparisons
+            if each.arm == candidate.arm and each.metric in metrics
+        ]
+
+
+def _mean(trials: list[Trial], metric: str) -> float | None:
+    values = [value for trial in trials if (value := trial.metrics.get(metric)) is not None]
+    return fmean(values) if values else None
+
+
+def judge(goal: Goal, candidates: list[Candidate]) -> tuple[Finding, Candidate | None]:
+    """From the measurements alone."""
+    current, *rivals = candidates
+    rivals.sort(
+        key=lambda c: (c.measured_meets_limits, merit(goal.objective, c.measured or {})),
+        reverse=True,
+    )
+    standings = [_standing(goal, current, rival) for rival in rivals]
+    for finding in ("confirmed", "unconfirmed"):
+        if finding in standings:
+            return finding, rivals[standings.index(finding)]
+    return "keep", None
+
+
+def _standing(goal: Goal, current: Candidate, rival: Candidate) -> Finding:
+    if not rival.comparisons:
+        return "unconfirmed"
+    if not rival.measured_meets_limits and (
+        current.measured_meets_limits or goal.objective not in GOODPUT
+    ):
+        return "keep"
+    deciding = [goal.objective]
+    if rival.measured_meets_limits and not current.measured_meets_limits:
+        deciding += [each.metric for each in goal.limits if each.strain(current.measured or {}) > 1]
+    outcomes = [{c.outcome for c in rival.comparisons if c.metric == name} for name in deciding]
+    if any("better" in found and "worse" not in found for found in outcomes):
+        return "confirmed"
+    unsettled = any("inconclusive" in found and "worse" not in found for found in outcomes)
+    return "unconfirmed" if unsettled else "keep"

@@ -1,0 +1,268 @@
+"""Calibrate, search in the simulator, then prove the best by an A/B run. Nothing is applied."""
+
+import shlex
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy, spell
+from engine_bridge.simulator.cost import CostModel, load_cost
+from recipes.results import RunResult, Trial
+from recipes.runner.bench import Setup
+from recipes.schema import InjectCell
+from recipes.schema.recipe import CURRENT_ARM
+from recipes.tuning import stages as stage
+from recipes.tuning.costing import cost_model
+from recipes.tuning.goals import goal_of_cells, with_slo, worst_strain
+from recipes.tuning.prediction import Measure, Predictor
+from recipes.tuning.proof import judge, proof_recipe, record_measurements
+from recipes.tuning.results import (
+    CONTEXT_KEY,
+    Candidate,
+    Capacity,
+    Finding,
+    Goal,
+    Point,
+    Tuning,
+)
+from recipes.tuning.search import Prediction, Search, front, front_metrics
+from recipes.tuning.space import Space, change_between
+from recipes.tuning.subject import Subject
+from recipes.tuning.workload import Workload
+from storage.history import History
+from storage.records import without_secrets
+
+DEFAULT_REPEATS = 4
+DEFAULT_MINUTES = 4.0
+DEFAULT_CANDIDATES = 2
+
+_SEARCH_STEPS = 15_000  # of the workload under the current policy
+_USUAL_POLICIES = 80  # for the progress bar
+_SLOWDOWN = (0.1, 0.4)  # the least and the most that is allowed for on a real engine
+_OVERLAP_WORTH = 0.03  # of a decode step, as host time
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneOptions:
+    goal: Goal | None = None
+    cost: CostModel | None = None  # to search with, in place of a calibration
+    policy: dict[str, Any] = field(default_factory=dict)  # changes to a stored run's own
+    prove: bool = True
+    candidates: int = DEFAULT_CANDIDATES
+    repeats: int | None = None
+    minutes: float = DEFAULT_MINUTES  # for the A/B run
+
+
+def tune(
+    workload: Workload,
+    history: History,
+    setup: Setup,
+    options: TuneOptions,
+    on_progress: stage.OnTuneProgress | None = None,
+    cancel: threading.Event | None = None,
+) -> Tuning:
+    """Once `cancel` is set, it restores the engine's policy and raises KeyboardInterrupt."""
+    goal = options.goal or goal_of_cells(workload.cells)
+    workload = workload.with_cells([with_slo(cell, goal) for cell in workload.cells])
+    stages = stage.Stages(on_progress, cancel)
+    with Subject(workload, history, setup, options.policy, stages) as subject:
+        tuning = _Tuner(workload, goal, subject, history, options, stages).run()
+    if tuning.run_id is not None:
+        context = history.runs.get(tuning.run_id).context
+        history.runs.update(
+            tuning.run_id, context=context | {CONTEXT_KEY: msgspec.to_builtins(tuning)}
+        )
+    stages.finish(tuning)
+    return tuning
+
+
+class _Tuner:
+    def __init__(
+        self,
+        workload: Workload,
+        goal: Goal,
+        subject: Subject,
+        history: History,
+        options: TuneOptions,
+        stages: stage.Stages,
+    ) -> None:
+        self._workload = workload
+        self._goal = goal
+        self._subject = subject
+        self._history = history
+        self._options = options
+        self._stages = stages
+        self._notes = list(workload.notes)
+        self._current = subject.found.merged(workload.recipe.policy)
+        self._cost, self._calibration = cost_model(
+            workload, subject, history, options.cost, options.prove
+        )
+        self._predictor = Predictor(
+            goal,
+            self._cost,
+            self._slowdown(),
+            self._simulated_options(),
+            history,
+            workload.recipe.seed,
+        )
+
+    def run(self) -> Tuning:
+        workload = self._searchable()
+        search = self._search(workload)
+        ranked = search.ranked(self._options.candidates)
+        winners = [score.policy for score in ranked if search.beats_current(score)]
+        # With no winner, the runners-up may still bear a higher rate.
+        policies = [self._current, *(winners or [score.policy for score in ranked[:1]])]
+        capacities = self._capacities(workload, policies)
+        proving = bool(winners) and self._options.prove
+        if proving:
+            workload = self._provable(workload, policies)
+        candidates = [
+            self._candidate(workload, *each) for each in zip(policies, capacities, strict=True)
+        ]
+        finding: Finding = "predicted" if winners else "keep"
+        best, result = candidates[1] if winners else None, None
+        if proving:
+            result = self._prove(workload, candidates)
+            finding, best = judge(self._goal, candidates)
+        scores = [score for score in search.scores.values() if score.sound]
+        on_front = front(scores, axes := front_metrics(self._goal))
+        status = self._subject.status
+        return Tuning(
+            workload=workload.recipe.name,
+            goal=self._goal,
+            finding=finding,
+            best=best.arm if best else None,
+            command=self._command(best) if best and finding != "unconfirmed" else None,
+            simulated=bool(self._subject.simulate or (status and status.simulated) or not result),
+            run_id=result.run_id if result else None,
+            policy=self._current.model_dump(),
+            cost=self._cost.model_dump(exclude_unset=True),
+            calibration=self._calibration,
+            candidates=candidates,
+            front_metrics=axes,
+            points=[
+                Point(
+                    change=change_between(self._current, score.policy),
+                    metrics=score.metrics,
+                    meets_limits=score.meets_limits,
+                    on_front=score in on_front,
+                )
+                for score in scores
+            ],
+            notes=self._notes,
+        )
+
+    def _slowdown(self) -> float:
+        if self._subject.simulate:
+            return 0.0
+        least, most = _SLOWDOWN
+        error = self._calibration.errors["all"].p90 if self._calibration else 0.0
+        return min(max(error, least), most)
+
+    def _simulated_options(self) -> EngineOptions:
+        subject = self._subject
+        if subject.simulate:
+            return subject.options
+        if subject.options.lockstep:
+            self._notes.append("the search simulates the lockstep replicas as independent ones")
+        if subject.options.scheduler_cls:
+            self._notes.append("the search simulates the built-in scheduler, not the engine's own")
+        return EngineOptions(
+            replicas=len(subject.status.replicas) if subject.status else subject.options.replicas
+        )
+
+    def _searchable(self) -> Workload:
+        """Each policy is simulated on the whole workload, so a long one is cut down."""
+
+        def load(workload: Workload) -> tuple[list[Trial], float]:
+            self._stages.say(stage.SEARCH, "Simulating the current policy")
+            trials = self._predictor.trials(workload, self._current)
+            return trials, _total(trials, "steps") / _SEARCH_STEPS
+
+        return self._cut(self._workload, load, "the search")
+
+    def _cut(self, workload: Workload, load: Measure, user: str) -> Workload:
+        part = self._predictor.within(workload, load)
+        if part is not workload:
+            which = "first" if workload.trace is None else "busiest"
+            sizes = ", ".join(f"{cell.count} requests of {cell.name}" for cell in part.cells)
+            self._notes.append(f"to save time, {user} took the {which} {sizes}")
+        return part
+
+    def _search(self, workload: Workload) -> Search:
+        def predict(policy: Policy) -> list[Prediction]:
+            tried = len(search.scores)
+            self._stages.say(
+                stage.SEARCH, "Searching", tried / _USUAL_POLICIES, f"{tried} policies"
+            )
+            return self._predictor.cases(workload, policy)
+
+        cost = self._cost
+        hides_time = cost.gap_ms > _OVERLAP_WORTH * (cost.base_ms + cost.decode_ms)
+        search = Search(
+            self._goal, Space(self._subject.ceilings, hides_time), self._current, predict
+        )
+        search.run()
+        return search
+
+    def _capacities(self, workload: Workload, policies: list[Policy]) -> list[list[Capacity]]:
+        trials = self._predictor.trials(workload, self._current)
+        pairs = zip(workload.cells, trials, strict=True)
+        cells = [(cell, own) for cell, own in pairs if not isinstance(cell, InjectCell)]
+        found: list[list[Capacity]] = [[] for _ in policies]
+        for done, (cell, own) in enumerate(cells):
+            for rates, policy in zip(found, policies, strict=True):
+                self._stages.say(stage.CAPACITY, "Finding the highest rate", done / len(cells))
+                rate = self._predictor.capacity(cell, own, policy)
+                rates.append(Capacity(cell=cell.name, requests_per_s=rate))
+        return found
+
+    def _provable(self, workload: Workload, policies: list[Policy]) -> Workload:
+        """As much of the workload as every trial of the A/B run has time for."""
+        if self._subject.simulate:
+            return workload
+        allowed_s = self._options.minutes * 60 / (self._options.repeats or DEFAULT_REPEATS)
+
+        def load(part: Workload) -> tuple[list[Trial], float]:
+            self._stages.say(stage.CAPACITY, "Sizing the A/B run", 1.0)
+            each = [self._predictor.trials(part, policy) for policy in policies]
+            return each[0], sum(_total(trials, "duration_s") for trials in each) / allowed_s
+
+        return self._cut(workload, load, "the A/B run")
+
+    def _candidate(self, workload: Workload, policy: Policy, capacity: list[Capacity]) -> Candidate:
+        change = change_between(self._current, policy)
+        prediction = self._predictor.summed(self._predictor.trials(workload, policy))
+        return Candidate(
+            arm=",".join(_assignments(change)) or CURRENT_ARM,
+            change=change,
+            predicted=prediction.metrics,
+            predicted_meets_limits=prediction.sound
+            and worst_strain(self._goal, prediction.metrics) <= 1,
+            capacity=capacity,
+        )
+
+    def _prove(self, workload: Workload, candidates: list[Candidate]) -> RunResult:
+        exact = self._subject.simulate and not load_cost(self._subject.simulate).noise
+        repeats = self._options.repeats or (1 if exact else DEFAULT_REPEATS)
+        recipe = proof_recipe(workload, self._goal, candidates, repeats)
+        result = self._subject.run(recipe, stage.PROOF, "A/B run")
+        record_measurements(self._goal, candidates, result)
+        return result
+
+    def _command(self, best: Candidate) -> str:
+        change = change_between(self._subject.found, self._current.merged(best.change))
+        url = ["--url", without_secrets(self._subject.url)] if self._subject.url else []
+        return shlex.join(["stepdeck", "policy", "set", *_assignments(change), *url])
+
+
+def _assignments(change: dict[str, object]) -> list[str]:
+    return [f"{key}={spell(value)}" for key, value in change.items()]
+
+
+def _total(trials: list[Trial], metric: str) -> float:
+    return sum(trial.metrics[metric] or 0 for trial in trials)

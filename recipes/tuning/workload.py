@@ -1,0 +1,118 @@
+"""What is tuned for: a recipe's cells or a stored run's traffic, at any size and rate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from engine_bridge.protocol.errors import BadInput
+from recipes.datasets.prompts import read_prompts
+from recipes.datasets.recordings import read_recording
+from recipes.datasets.rows import Trace
+from recipes.schema import (
+    Cell,
+    ClosedCell,
+    InjectCell,
+    PromptsCell,
+    RateCell,
+    Recipe,
+    TraceCell,
+    load_recipe,
+)
+from storage.history import History
+from storage.records import Run
+
+MOST_REQUESTS = 2000  # of each cell
+
+
+@dataclass(frozen=True)
+class Workload:
+    recipe: Recipe  # its cells, seed, engine flags and policy
+    run: Run | None = None
+    trace: Trace | None = None  # the run's requests
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def cells(self) -> list[Cell]:
+        return self.recipe.cells
+
+    def with_cells(self, cells: Sequence[Cell]) -> "Workload":
+        return replace(self, recipe=self.recipe.model_copy(update={"cells": list(cells)}))
+
+    def limited(self, counts: Sequence[int]) -> "Workload":
+        """Each cell with that many requests. Of a recording, they are its busiest stretch."""
+        since = {} if self.trace is None else {"since": _busiest(self.trace, counts[0])}
+        pairs = zip(self.cells, counts, strict=True)
+        return self.with_cells([cell.model_copy(update={"count": n} | since) for cell, n in pairs])
+
+
+def load_workload(source: str, history: History) -> Workload:
+    """`source` is a run's id or `last`, or else a recipe's file or bundled name."""
+    if (source.isdigit() or source.lower() == "last") and not Path(source).is_file():
+        run = history.runs.get(source)
+        if run.recipe is None:
+            return _recorded(history, run)
+        return replace(_planned(Recipe.parse(run.recipe, f"run {run.run_id}")), run=run)
+    return _planned(load_recipe(source))
+
+
+def _recorded(history: History, run: Run) -> Workload:
+    trace = read_recording(history, run.run_id)
+    cell = TraceCell(name="recording", run=str(run.run_id), too_long="clip")
+    taken = f"of the {len(trace):,} recorded requests, the busiest {MOST_REQUESTS:,} are taken"
+    notes = [taken] if len(trace) > MOST_REQUESTS else []
+    workload = Workload(Recipe(name=f"run {run.run_id}", cells=[cell]), run, trace, notes)
+    return workload.limited([min(len(trace), MOST_REQUESTS)])
+
+
+def _planned(recipe: Recipe) -> Workload:
+    cells = [cell for cell in recipe.cells if cell.expect == "valid"]
+    if not cells:
+        raise BadInput(f"{recipe.name} has only negative controls, so there is nothing to tune for")
+    left_out = {
+        "arms": any(arm.policy or arm.engine or arm.url for arm in recipe.arms.values()),
+        "criteria": recipe.criteria,
+        "cells' own policies": any(cell.policy for cell in cells),
+        "negative controls": len(cells) < len(recipe.cells),
+    }
+    unused = ", ".join(name for name, present in left_out.items() if present)
+    notes = [f"tune takes the recipe's workload, and leaves out its {unused}"] if unused else []
+    notes += [
+        f"{cell.name} is cut to its first {MOST_REQUESTS:,} requests"
+        for cell in cells
+        if (cell.count or 0) > MOST_REQUESTS
+    ]
+    plain = [cell.model_copy(update={"policy": {}, "count": _capped(cell)}) for cell in cells]
+    # Cells that differed only in their policy are now the same load.
+    distinct = {cell.model_dump_json(exclude={"name"}): cell for cell in reversed(plain)}
+    kept = [cell for cell in plain if cell in distinct.values()]
+    return Workload(
+        Recipe.parse(dict(recipe) | {"cells": kept, "arms": {}, "criteria": []}), notes=notes
+    )
+
+
+def _capped(cell: Cell) -> int:
+    if isinstance(cell, PromptsCell) and cell.count is None:
+        return len(read_prompts(Path(cell.path), MOST_REQUESTS).prompts)
+    return min(cell.count or MOST_REQUESTS, MOST_REQUESTS)
+
+
+def _busiest(trace: Trace, count: int) -> str:
+    """When the `count` requests that came closest together begin."""
+    assert trace.at_us is not None
+    spans = trace.at_us[count - 1 :] - trace.at_us[: len(trace) - count + 1]
+    return f"{trace.at_us[int(np.argmin(spans))] / 1e6:.6f}"
+
+
+def at_rate(cell: Cell, qps: float, own_qps: float | None, least_count: int) -> Cell:
+    """The cell's requests, arriving at `qps`. Injections have no rate to change."""
+    if isinstance(cell, InjectCell):
+        return cell
+    if isinstance(cell, ClosedCell | RateCell):
+        kept = {key: value for key, value in cell if key not in ("kind", "concurrency")}
+        return RateCell(**kept | {"qps": qps, "count": max(cell.count, least_count)})
+    if isinstance(cell, TraceCell) and not cell.qps and own_qps:
+        return cell.model_copy(update={"speed": cell.speed * qps / own_qps, "concurrency": None})
+    speed = {"speed": 1.0} if isinstance(cell, TraceCell) else {}
+    return cell.model_copy(update={"qps": qps, "concurrency": None} | speed)
