@@ -97,6 +97,9 @@ class Database:
         rows = self.rows(sql, *parameters)
         return rows[0][0] if rows else None
 
+    def size_bytes(self) -> int:
+        return int(self.value("PRAGMA page_count") * self.value("PRAGMA page_size"))
+
     @contextmanager
     def explained(self) -> Iterator[None]:
         """Turns the file's faults into messages for a person."""

@@ -55,10 +55,14 @@ class EventTable(Generic[E]):
                 values[name] = read(values[name])
             for name in flags:
                 values[name] = bool(values[name])
-            for name in missing:
-                values[name] = self._plain_types[name]()
+            if missing:
+                values |= self.placeholders(missing)
             events.append(self.struct(**values))
         return events
+
+    def placeholders(self, missing: Collection[str]) -> dict[str, Any]:
+        """An empty value of each field's type."""
+        return {name: self._plain_types[name]() for name in missing}
 
 
 STEPS = EventTable("step_events", StepEvent)

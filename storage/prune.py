@@ -1,7 +1,7 @@
 """Delete runs, and then the events that no run covers."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from engine_bridge.protocol.errors import Busy
 from storage import blocks, ranges
@@ -36,21 +36,33 @@ def delete_runs(history: History, run_ids: Collection[int]) -> None:
 
 def drop_old_recordings(history: History, age_s: float) -> None:
     """Retention: what unlabelled recordings hold beyond that age goes, even while they run."""
+    trim_recordings(history, old_beginnings(history, age_s))
+    delete_runs(history, [run.run_id for run in old_runs(history, age_s, ["recording"])])
+
+
+def old_beginnings(history: History, age_s: float) -> dict[int, int]:
+    """For each unlabelled recording that reaches back beyond that age, the first event to keep."""
     cutoff = time.time() - age_s
-    spans = history.database.rows(
-        "SELECT range_id, b.started_unix, boot_id, first_seq, last_seq FROM run_records"
+    beginnings = {}
+    for run_id, started_unix, *ends in history.database.rows(
+        "SELECT run_id, b.started_unix, boot_id, first_seq, last_seq FROM run_records"
         " JOIN run_ranges USING (run_id) JOIN boot_records b USING (boot)"
         " WHERE kind = 'recording' AND label IS NULL AND b.started_unix < ?",
         cutoff,
-    )
-    for range_id, started_unix, *span in spans:
-        first_kept = history.events.seek_time(Range(*span), cutoff - started_unix) + 1
-        with history.database.write() as connection:
-            connection.execute(
-                "UPDATE run_ranges SET first_seq = max(first_seq, ?) WHERE range_id = ?",
-                (first_kept, range_id),
-            )
-    delete_runs(history, [run.run_id for run in old_runs(history, age_s, ["recording"])])
+    ):
+        span, moment = Range(*ends), cutoff - started_unix
+        if (times := history.events.time_span(span)) and times[0] < moment:
+            beginnings[run_id] = history.events.seek_time(span, moment) + 1
+    return beginnings
+
+
+def trim_recordings(history: History, beginnings: Mapping[int, int]) -> None:
+    """Make them start there. `delete_runs` then frees what they no longer cover."""
+    with history.database.write() as connection:
+        connection.executemany(
+            "UPDATE run_ranges SET first_seq = max(first_seq, ?2) WHERE run_id = ?1",
+            beginnings.items(),
+        )
 
 
 def _delete_uncovered_events(history: History) -> None:

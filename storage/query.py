@@ -16,21 +16,32 @@ VIEWS = ("runs", "trials", "steps", "requests", "policy_changes", "gaps", "sampl
 _MAX_VALUE_BYTES = 64 * 2**20
 _MAX_RESULT_BYTES = 2**30
 
-_LAST = "(SELECT max(run_id) FROM runs)"
+_LAST = "run_id = (SELECT max(run_id) FROM runs)"
 EXAMPLES = {
-    "Step time by class": "SELECT step_class, count(*) AS steps, round(avg(duration_ms), 2) AS mean_ms,"
-    f" round(max(duration_ms), 2) AS max_ms FROM steps WHERE run_id = {_LAST} GROUP BY 1",
-    "Why prompts got their budget": "SELECT reason, count(*) AS steps, sum(prefill_tokens) AS tokens"
-    f" FROM steps WHERE run_id = {_LAST} AND contended GROUP BY 1 ORDER BY 2 DESC",
-    "Slowest first tokens": "SELECT request_id, prompt_tokens, queue_ms, ttft_ms FROM requests"
-    f" WHERE run_id = {_LAST} ORDER BY ttft_ms DESC LIMIT 10",
-    "How requests ended": "SELECT outcome, count(*) AS requests, sum(output_tokens) AS tokens"
-    f" FROM requests WHERE run_id = {_LAST} GROUP BY 1",
-    "Arms side by side": "SELECT cell, arm, avg(output_tokens_per_s) AS tok_s, avg(itl_p99_ms)"
-    " AS itl_p99_ms FROM trials WHERE run_id = (SELECT max(run_id) FROM trials) AND valid"
-    " GROUP BY 1, 2",
-    "Policy switches": "SELECT run_id, datetime(unix_time, 'unixepoch') AS utc, after"
-    " FROM policy_changes ORDER BY unix_time DESC LIMIT 20",
+    "Step time by class": (
+        "SELECT step_class, count(*) AS steps, round(avg(duration_ms), 2) AS mean_ms,"
+        f" round(max(duration_ms), 2) AS max_ms FROM steps WHERE {_LAST} GROUP BY 1"
+    ),
+    "Why prompts got their budget": (
+        "SELECT reason, count(*) AS steps, sum(prefill_tokens) AS tokens FROM steps"
+        f" WHERE {_LAST} AND contended GROUP BY 1 ORDER BY 2 DESC"
+    ),
+    "Slowest first tokens": (
+        "SELECT request_id, prompt_tokens, queue_ms, ttft_ms FROM requests"
+        f" WHERE {_LAST} ORDER BY ttft_ms DESC LIMIT 10"
+    ),
+    "How requests ended": (
+        "SELECT outcome, count(*) AS requests, sum(output_tokens) AS tokens FROM requests"
+        f" WHERE {_LAST} GROUP BY 1"
+    ),
+    "Arms side by side": (
+        "SELECT cell, arm, avg(output_tokens_per_s) AS tok_s, avg(itl_p99_ms) AS itl_p99_ms"
+        " FROM trials WHERE run_id = (SELECT max(run_id) FROM trials) AND valid GROUP BY 1, 2"
+    ),
+    "Policy switches": (
+        "SELECT run_id, datetime(unix_time, 'unixepoch') AS utc, after FROM policy_changes"
+        " ORDER BY unix_time DESC LIMIT 20"
+    ),
     "What was not recorded": "SELECT * FROM gaps",
 }
 

@@ -25,13 +25,17 @@ _ENGINE_LEFT = "the engine went away"
 
 
 class Recorder:
-    """Reconnects until it is stopped. `listener` gets each page, in a thread, before it is stored."""
+    """Reconnects until it is stopped. `listener` gets each page, in a thread, before it is stored.
+
+    To learn at once of a wrong address or key, open the `feed` first.
+    """
 
     def __init__(
         self,
         history: History,
         client: EngineClient,
         *,
+        feed: Feed | None = None,
         listener: Callable[[Page], object] | None = None,
         retention_days: float | None = None,
         label: str | None = None,
@@ -43,7 +47,7 @@ class Recorder:
         self._listener = listener
         self._retention_days = retention_days
         self._label = label
-        self._feed: Feed | None = None
+        self._feed = feed
         self._recording: Recording | None = None
         self._changed = threading.Condition()
         self._backlog: deque[Page] = deque()
@@ -64,10 +68,10 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def connect(self) -> Feed:
-        """Call it before `start` to be told at once of a wrong address or key."""
-        self._feed = self._feed or open_feed(self._client)
-        return self._feed
+    @property
+    def alive(self) -> bool:
+        """False once it has met an error that trying again cannot mend; `stop` raises that."""
+        return self._failure is None
 
     def start(self) -> None:
         for thread in self._threads:
@@ -121,7 +125,8 @@ class Recorder:
     def _fetch(self, *, wait: bool) -> bool:
         """Pass one page on. True if more is ready."""
         try:
-            page = self.connect().poll(wait=wait)
+            self._feed = self._feed or open_feed(self._client)
+            page = self._feed.poll(wait=wait)
         except StepdeckError as error:
             self._report("engine", str(error))
             return False

@@ -67,7 +67,7 @@ class Run(Struct, kw_only=True):
     name: str
     label: str | None
     state: RunState
-    note: str | None  # why it was interrupted, or failed
+    note: str | None  # why it was interrupted or failed, or what an import left out
     verdict: str | None
     started_unix: float
     ended_unix: float | None

@@ -6,11 +6,13 @@ from functools import partial
 from itertools import pairwise
 from operator import attrgetter
 
+from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from storage import blocks
 from storage.event_rows import REQUESTS, STEPS, step_before
 from storage.history import History
-from storage.records import Range
+from storage.moments import BootTime
+from storage.records import Range, Run
 from storage.stalls import Stall, StallFinder
 
 _PAUSE_MS = 100  # between steps: `next_stall` stops at a longer one
@@ -26,7 +28,7 @@ def worst_stalls(
     request_id: str | None = None,
     limit: int = 20,
 ) -> list[Stall]:
-    """The longest gaps that ended between those Unix times, the longest first.
+    """The longest gaps that ended between those times (Unix, or BootTime), the longest first.
 
     `request_id` may be the engine's id or the client's.
     """
@@ -59,6 +61,23 @@ def next_stall(history: History, span: Range, seq: int, *, backward: bool = Fals
     return None if found is None else search.explain(found)
 
 
+def run_with_request(history: History, name: str) -> Run:
+    """The newest run that holds a request of that id, the engine's or a client's."""
+    for run in history.runs.list():
+        if any(request_ids(history, span, name) for span in history.events.ranges(run.run_id)):
+            return run
+    raise BadInput(f"no run in {history.path} holds a request {name!r}")
+
+
+def live_ranges(history: History) -> list[Range]:
+    """Every stored event of an engine that really served, once, whichever runs cover it."""
+    rows = history.database.rows(
+        "SELECT boot_id, first_seq, last_seq FROM stored_ranges JOIN boot_records USING (boot)"
+        " WHERE url NOT NULL"
+    )
+    return [Range(*row) for row in rows]
+
+
 def request_ids(history: History, span: Range, name: str) -> list[str]:
     """The engine's ids of the range's requests that go by that name, the engine's or a client's."""
     select = (
@@ -84,9 +103,9 @@ class _Search:
         self.boot = history.events.boot(span.boot_id)
         self.first, self.last = span.first_seq, span.last_seq
         if since is not None:
-            self.first = history.events.seek_time(span, since - self.boot.started_unix) + 1
+            self.first = history.events.seek_time(span, self._on_clock(since)) + 1
         if until is not None:
-            self.last = history.events.seek_time(span, until - self.boot.started_unix)
+            self.last = history.events.seek_time(span, self._on_clock(until))
 
     def longest_steps(self, limit: int) -> list[tuple[float, int]]:
         with self.history.database.connection() as connection:
@@ -130,6 +149,9 @@ class _Search:
             finder.forget_before(float("inf"))
             finder.feed(scan(Range(boot_id, max(turns[0].seq, self.first), last)))
             yield from finder.worst()
+
+    def _on_clock(self, moment: float) -> float:
+        return moment if isinstance(moment, BootTime) else moment - self.boot.started_unix
 
     def _retractions_of(self, request_id: str) -> Iterator[Stall]:
         turns = self.history.events.of_request(self.boot.boot_id, request_id)

@@ -1,4 +1,4 @@
-"""The longest token gaps and what filled each, from events alone: live or stored, it is the same."""
+"""The longest token gaps and what filled each, from events alone, whether live or stored."""
 
 import heapq
 from collections.abc import Iterable

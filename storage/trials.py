@@ -77,6 +77,16 @@ class Trials:
             trial.ranges = ranges.get(trial.trial_id, [])
         return trials
 
+    def at(self, boot_id: str, seq: int) -> tuple[str, str, int] | None:
+        """The cell, arm and repeat of a trial in which that event happened."""
+        rows = self._database.rows(
+            "SELECT cell, arm, repeat FROM trial_ranges JOIN trial_records USING (trial_id)"
+            " JOIN boot_records USING (boot)"
+            " WHERE boot_id = ? AND ? BETWEEN first_seq AND last_seq",
+            *(boot_id, seq),
+        )
+        return rows[0] if rows else None
+
     def requests(self, trial_id: int) -> list[ClientRequest]:
         """In the order they were due."""
         names = ClientRequest.__struct_fields__

@@ -1,0 +1,71 @@
+"""`stepdeck export`"""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, TextIO
+
+import typer
+
+from console.flags import DbFlag
+from console.output import note
+from console.settings import load_settings
+from engine_bridge.protocol.errors import BadInput, unknown
+from storage.export import FORMATS, export, replacing
+from storage.history import History
+from storage.records import Run
+
+_REPORTS = ("markdown", "html")
+_OTHER_NAMES = {"md": "markdown", "htm": "html", "ndjson": "jsonl", "pftrace": "perfetto"}
+
+
+def command(
+    run: Annotated[str, typer.Argument(help="A run's id, or `last`.", show_default=False)],
+    format: Annotated[
+        str | None,
+        typer.Option(
+            "--format", "-f", help="csv, jsonl, perfetto, markdown or html. By default, as -o ends."
+        ),
+    ] = None,
+    view: Annotated[
+        str | None,
+        typer.Option(help="For csv and jsonl: steps (the default), requests, trials or another."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A file, in place of standard output.")
+    ] = None,
+    db: DbFlag = None,
+) -> None:
+    """Write a run as data, as a trace for ui.perfetto.dev, or as a report."""
+    chosen = _format(format, output)
+    if view and chosen in _REPORTS:
+        raise BadInput("a report holds the whole run; --view is for csv and jsonl")
+    with History(load_settings(db=db).db, create=False) as history:
+        found = history.runs.get(run)
+        with nullcontext(sys.stdout) if output is None else replacing(output) as file:
+            if chosen in _REPORTS:
+                _write_report(history, found, chosen, file)
+            else:
+                export(history, found.run_id, chosen, file, view)
+    if output is not None:
+        note(f"Wrote run {found.run_id} to {output}")
+
+
+def _format(given: str | None, output: Path | None) -> str:
+    known = (*FORMATS, *_REPORTS)
+    name = (given or (output.suffix[1:] if output else "")).lower()
+    name = _OTHER_NAMES.get(name, name)
+    if name in known:
+        return name
+    if given:
+        raise BadInput(unknown("format", given, known))
+    raise BadInput(f"choose a --format: {', '.join(known)}")
+
+
+def _write_report(history: History, run: Run, format: str, file: TextIO) -> None:
+    from recipes.reports.markdown import render_markdown
+    from recipes.reports.page import render_html
+    from recipes.reports.stored import run_report
+
+    render = render_markdown if format == "markdown" else render_html
+    file.write(render(run_report(history, run)))

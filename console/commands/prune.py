@@ -1,0 +1,69 @@
+"""`stepdeck prune`"""
+
+from typing import Annotated
+
+import typer
+
+from console.flags import DbFlag, JsonFlag
+from console.output import out, print_json
+from console.settings import load_settings
+from engine_bridge.protocol.display import byte_size
+from engine_bridge.protocol.errors import BadInput
+from storage.history import History
+from storage.moments import parse_age
+from storage.prune import delete_runs, old_beginnings, old_runs, trim_recordings
+
+
+def command(
+    runs: Annotated[
+        list[str] | None, typer.Argument(help="Runs to delete, of any kind.", show_default=False)
+    ] = None,
+    older_than: Annotated[
+        str | None,
+        typer.Option(metavar="AGE", help="Such as 12h or 30d. By default, retention_days."),
+    ] = None,
+    include_recipes: Annotated[
+        bool, typer.Option("--include-recipes", help="Let old recipe runs and imports go too.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    db: DbFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """Delete the named runs, or what unlabelled recordings hold beyond an age."""
+    settings = load_settings(db=db)
+    if runs and (older_than or include_recipes):
+        raise BadInput("name runs, or give --older-than, but not both")
+    days = settings.client.retention_days
+    age_s = None if runs else parse_age(older_than) if older_than else days and days * 86_400
+    if not runs and age_s is None:
+        raise BadInput("say what to delete: run ids, or an age as in `--older-than 30d`")
+    with History(settings.db, create=False) as history:
+        before = history.database.size_bytes()
+        if age_s is None:
+            doomed, beginnings = sorted({history.runs.get(run).run_id for run in runs or ()}), {}
+        else:
+            kinds = ["recording", "recipe", "import"] if include_recipes else ["recording"]
+            doomed = sorted(run.run_id for run in old_runs(history, age_s, kinds))
+            beginnings = old_beginnings(history, age_s)
+        if not dry_run:
+            trim_recordings(history, beginnings)
+            delete_runs(history, doomed)
+        freed = max(0, before - history.database.size_bytes())
+    trimmed = sorted(beginnings.keys() - doomed)
+    if json:
+        print_json(
+            {"deleted": doomed, "trimmed": trimmed, "freed_bytes": freed, "dry_run": dry_run}
+        )
+        return
+    if doomed:
+        out.print(f"{'Would delete' if dry_run else 'Deleted'} {_named(doomed)}.")
+    if trimmed:
+        out.print(f"{'Would drop' if dry_run else 'Dropped'} the old part of {_named(trimmed)}.")
+    if freed:
+        out.print(f"Freed {byte_size(freed)}.")
+    if not doomed and not trimmed:
+        out.print("Nothing to prune.")
+
+
+def _named(run_ids: list[int]) -> str:
+    return f"run{'s' * (len(run_ids) > 1)} {', '.join(map(str, run_ids))}"

@@ -1,0 +1,82 @@
+"""`stepdeck query`"""
+
+import sys
+from typing import Annotated
+
+import typer
+from rich.cells import cell_len
+
+from console.flags import DbFlag, JsonFlag
+from console.output import note, out, print_json
+from console.settings import load_settings
+from engine_bridge.protocol.display import printable
+from engine_bridge.protocol.errors import BadInput
+from storage.export import write_csv
+from storage.history import History
+from storage.query import MAX_ROWS, TIME_LIMIT_S, QueryResult, run_query
+
+_ROWS_SHOWN = 1000
+
+
+def command(
+    sql: Annotated[str, typer.Argument(help="One SELECT.", show_default=False)],
+    timeout: Annotated[float, typer.Option(help="Seconds that it may take.")] = TIME_LIMIT_S,
+    db: DbFlag = None,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Read the history with SQL.
+
+    The views are runs, trials, steps, requests, policy_changes, gaps and samples.
+    """
+    if csv and json:
+        raise BadInput("choose --csv or --json, not both")
+    if not 0 < timeout <= 86_400:
+        raise BadInput(f"--timeout must be above 0 and at most 86400 seconds, not {timeout:g}")
+    with History(load_settings(db=db).db, create=False) as history:
+        result = run_query(history, sql, timeout, MAX_ROWS if csv or json else _ROWS_SHOWN)
+        if not history.path.exists():
+            note(f"{history.path} does not exist, so the history is empty", "yellow")
+    if result.truncated and (csv or json):
+        raise BadInput(
+            f"the query gives more than {MAX_ROWS:,} rows; add a LIMIT, or use `stepdeck export`"
+        )
+    if json:
+        print_json(result.objects())
+    elif csv:
+        write_csv(sys.stdout, result.columns, result.rows)
+    else:
+        _print_rows(result)
+
+
+def _print_rows(result: QueryResult) -> None:
+    """As a table, or row by row where the terminal is too narrow for one. Nothing is cut."""
+    headers = [printable(name) for name in result.columns]
+    cells = [[_cell(value) for value in row] for row in result.rows]
+    widths = [max(map(cell_len, column)) for column in zip(headers, *cells, strict=True)]
+    if cells and out.is_terminal and sum(widths) + 2 * (len(widths) - 1) > out.width:
+        width = max(map(len, headers))
+        records = (zip(headers, row, strict=True) for row in cells)
+        print("\n\n".join("\n".join(f"{k:<{width}}  {v}" for k, v in pairs) for pairs in records))
+    else:
+        numeric = [
+            not any(isinstance(value, str) for value in column[1:])
+            for column in zip(headers, *result.rows, strict=True)
+        ]
+        for row in (headers, ["─" * width for width in widths], *cells):
+            print("  ".join(map(_padded, row, widths, numeric)).rstrip())
+    if result.truncated:
+        note(f"These are the first {_ROWS_SHOWN:,} rows; --csv and --json give all.", "yellow")
+    elif not cells:
+        note("No rows.", "dim")
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return repr(round(value, 4)) if abs(value) >= 0.01 else f"{value:.3g}"
+    return "-" if value is None else printable(value)
+
+
+def _padded(text: str, width: int, right: bool) -> str:
+    padding = " " * (width - cell_len(text))
+    return padding + text if right else text + padding

@@ -1,0 +1,98 @@
+"""`stepdeck record`"""
+
+import math
+import signal
+import time
+from typing import Annotated, Any
+
+import typer
+
+from console.flags import DbFlag, JsonFlag, UrlFlag, with_flags
+from console.output import note, out, print_json
+from console.settings import ClientOptions, load_settings
+from engine_bridge.client.engine import EngineClient
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.server import ServerOptions
+from storage.feeds import open_feed
+from storage.history import History
+from storage.moments import parse_age
+from storage.recorder import Recorder
+from storage.records import RecorderState
+from storage.summary import summarize
+
+_WATCH_S = 0.1
+
+
+@with_flags(ServerOptions, ClientOptions, only={"api_key", "admin_key", "retention_days"})
+def command(
+    flags: dict[str, Any],
+    url: UrlFlag = None,
+    db: DbFlag = None,
+    duration: Annotated[
+        str | None,
+        typer.Option(help="Stop after this long, such as 90 or 2h. 0 stores what is held now."),
+    ] = None,
+    label: Annotated[str | None, typer.Option(help="A label, which keeps it from pruning.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Record an engine from the oldest event that it holds, or another server's /metrics.
+
+    It reconnects by itself, and stops on Ctrl-C or SIGTERM.
+    """
+    settings = load_settings(url=url, db=db, **flags)
+    seconds = math.inf if duration is None else _seconds(duration)
+    signals: list[int] = []
+    with EngineClient(settings.url, settings.api_key, settings.admin_key) as client:
+        feed = open_feed(client)
+        with History(settings.db) as history:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:
+                    signal.signal(number, lambda caught, _: signals.append(caught))
+            days = settings.client.retention_days
+            with Recorder(history, client, feed=feed, retention_days=days, label=label) as recorder:
+                deadline, shown = time.monotonic() + seconds, RecorderState()
+                while not signals and recorder.alive and time.monotonic() < deadline:
+                    shown = _announce(shown, recorder.state, client.url, history)
+                    time.sleep(_WATCH_S)
+            _report(history, recorder.run_ids, json)
+
+
+def _seconds(duration: str) -> float:
+    try:
+        return parse_age(duration if duration[-1:].isalpha() else f"{duration}s")
+    except BadInput:
+        raise BadInput(f"--duration must be like 90, 15m or 2h, not {duration!r}") from None
+
+
+def _announce(
+    shown: RecorderState, state: RecorderState, url: str, history: History
+) -> RecorderState:
+    if state.run_id != shown.run_id:
+        note(f"Recording {url} as run {state.run_id} in {history.path}")
+    elif shown.problem and not state.problem:
+        note("Recording again")
+    if state.problem and state.problem != shown.problem:
+        note(f"{state.problem} (still trying)", "yellow")
+    return state
+
+
+def _report(history: History, run_ids: list[int], json: bool) -> None:
+    runs = []
+    for run_id in run_ids:
+        summary = summarize(history, run_id)
+        runs.append(
+            {
+                "run_id": run_id,
+                "steps": summary.metrics["steps"],
+                "samples": summary.metrics.get("samples"),
+                "gaps": len(summary.gaps),
+            }
+        )
+    if json:
+        print_json({"runs": runs})
+        return
+    for run in runs:
+        unit = "samples" if run["samples"] else "steps"
+        gaps = f"; gaps: {run['gaps']}" if run["gaps"] else ""
+        out.print(f"Run {run['run_id']} holds {run[unit]:,} {unit}{gaps}.", end=" ")
+        out.print(f"See it with `stepdeck show {run['run_id']}`.")

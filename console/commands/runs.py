@@ -1,0 +1,101 @@
+"""`stepdeck runs`"""
+
+import time
+from typing import Annotated, Any, get_args
+
+import typer
+
+from console.flags import DbFlag, JsonFlag
+from console.output import note, out, print_json, table
+from console.settings import load_settings
+from engine_bridge.protocol.display import milliseconds, number
+from engine_bridge.protocol.errors import BadInput, unknown
+from storage.history import History
+from storage.records import Run, RunKind
+from storage.summary import count_steps
+
+_ROWS_SHOWN = 20
+_ROOMY_COLUMNS = 110
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["--help", "-h"]})
+
+
+@app.callback(invoke_without_command=True)
+def list_runs(
+    context: typer.Context,
+    kind: Annotated[str | None, typer.Option(help="Only recipe, recording or import.")] = None,
+    search: Annotated[str | None, typer.Option(help="Text in the name, label or model.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, max=10**9, help=f"By default {_ROWS_SHOWN}; all in JSON.")
+    ] = None,
+    db: DbFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """List the stored runs, the newest first."""
+    if context.invoked_subcommand:
+        if kind or search or limit or db or json:
+            raise BadInput("`runs label` takes only --db, after the word label")
+        return
+    kinds: dict[str | None, RunKind] = {name: name for name in get_args(RunKind)}
+    if kind is not None and kind not in kinds:
+        raise BadInput(unknown("kind", kind, get_args(RunKind)))
+    with History(load_settings(db=db).db, create=False) as history:
+        found = history.runs.list(kind=kinds.get(kind), search=search)
+        runs = found[: limit or (None if json else _ROWS_SHOWN)]
+        rows = [_facts(history, run) for run in runs]
+    if json:
+        print_json(rows)
+    elif runs:
+        _print_table(runs, rows)
+        if len(found) > len(runs):
+            note(f"and {len(found) - len(runs):,} older; raise --limit to see them", "dim")
+    elif kind or search:
+        note("No run matches.")
+    else:
+        note("No runs yet. Make one with `stepdeck run quickstart` or `stepdeck record`.")
+
+
+@app.command()
+def label(
+    run: Annotated[str, typer.Argument(help="A run's id, or `last`.")],
+    text: Annotated[str, typer.Argument(help='The label; "" removes it.')],
+    db: DbFlag = None,
+) -> None:
+    """Label a run. Pruning by age and retention leave a labelled run alone."""
+    with History(load_settings(db=db).db, create=False) as history:
+        history.runs.label(history.runs.get(run).run_id, text)
+
+
+def _facts(history: History, run: Run) -> dict[str, Any]:
+    names = ("run_id", "kind", "name", "label", "state", "note", "verdict")
+    names += ("started_unix", "ended_unix", "model", "device", "simulated", "url")  # type: ignore[assignment]
+    steps = count_steps(history, run.run_id) or None
+    return {name: getattr(run, name) for name in names} | {"steps": steps}
+
+
+def _print_table(runs: list[Run], rows: list[dict[str, Any]]) -> None:
+    columns: dict[str, list[object]] = {
+        "run": [run.run_id for run in runs],
+        "started": [time.strftime("%m-%d %H:%M", time.localtime(r.started_unix)) for r in runs],
+        "name": [f"{run.name} ({run.label})" if run.label else run.name for run in runs],
+        "kind": [run.kind for run in runs],
+        "model": [_model(run) for run in runs],
+        "took": [
+            milliseconds(((r.ended_unix or time.time()) - r.started_unix) * 1e3) for r in runs
+        ],
+        "steps": [number(row["steps"]) for row in rows],
+        "result": [(run.state == "finished" and run.verdict) or run.state for run in runs],
+    }
+    if out.width < _ROOMY_COLUMNS:
+        del columns["kind"], columns["took"]
+    cells = zip(*columns.values(), strict=True)
+    listing = table(list(columns), cells, right={"run", "took", "steps"})
+    for column, header in zip(listing.columns, columns, strict=True):
+        column.no_wrap = header not in ("name", "model")
+    out.print(listing)
+
+
+def _model(run: Run) -> str | None:
+    if run.simulated:
+        return "simulated"
+    return run.model and run.model.rstrip("/").rpartition("/")[2]

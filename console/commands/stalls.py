@@ -1,0 +1,118 @@
+"""`stepdeck stalls`"""
+
+import time
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from console.flags import DbFlag, JsonFlag
+from console.output import note, out, print_json, table
+from console.settings import load_settings
+from engine_bridge.protocol.display import milliseconds, printable
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.reasons import meaning
+from storage.history import History
+from storage.moments import BootTime, parse_moment
+from storage.records import Boot, Range
+from storage.stall_search import live_ranges, request_ids, run_with_request, worst_stalls
+from storage.stalls import Stall
+
+_TIME_HELP = "15m (ago), 14:05, a date, or seconds on the engine's clock."
+_STEP_FIELDS = {"prompts": "prefills"}  # where a stall's field has another name in a step
+
+
+def command(
+    run: Annotated[
+        str | None,
+        typer.Argument(
+            help="By default the last run, the one that holds --request, or all that was "
+            "recorded in a time range.",
+            show_default=False,
+        ),
+    ] = None,
+    since: Annotated[str | None, typer.Option(metavar="T", help=_TIME_HELP)] = None,
+    until: Annotated[str | None, typer.Option(metavar="T", help="Likewise.")] = None,
+    request: Annotated[
+        str | None, typer.Option(metavar="ID", help="The engine's id, or the X-Request-Id.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many to show.")] = 10,
+    db: DbFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """The longest token gaps and what filled each: a prompt, a retraction or time between steps."""
+    start, end = (None if text is None else parse_moment(text) for text in (since, until))
+    if start is not None and end is not None and type(start) is type(end) and start >= end:
+        raise BadInput(f"--since {since} is not before --until {until}")
+    by_wall_clock = any(t is not None and not isinstance(t, BootTime) for t in (start, end))
+    with History(load_settings(db=db).db, create=False) as history:
+        title, spans = _where(history, run, request, by_wall_clock)
+        stalls = worst_stalls(history, spans, start, end, request, limit)
+        boots = {stall.boot_id: history.events.boot(stall.boot_id) for stall in stalls}
+        places = [_trial_of(history, stall) for stall in stalls]
+    rows = [
+        _facts(stall, boots[stall.boot_id]) | {"trial": place}
+        for stall, place in zip(stalls, places, strict=True)
+    ]
+    if json:
+        print_json(rows)
+    elif rows:
+        simulated = any(boot.simulated for boot in boots.values())
+        _print_table(f"Longest token gaps {title}{' (simulated)' * simulated}", rows, boots)
+    else:
+        note(f"No token gaps {title}{' in that time' * bool(since or until)}: no step decoded.")
+
+
+def _where(
+    history: History, run: str | None, request: str | None, by_wall_clock: bool
+) -> tuple[str, list[Range]]:
+    if run is None and request is None and by_wall_clock:
+        return "in the recordings", live_ranges(history)
+    found = run_with_request(history, request) if request and not run else None
+    run_id = (found or history.runs.get(run or "last")).run_id
+    spans = history.events.ranges(run_id)
+    if request is None:
+        return f"in run {run_id}", spans
+    if not any(request_ids(history, span, request) for span in spans):
+        raise BadInput(f"run {run_id} holds no request {request!r}")
+    return f"of request {request} in run {run_id}", spans
+
+
+def _trial_of(history: History, stall: Stall) -> str | None:
+    trial = history.trials.at(stall.boot_id, stall.seq)
+    return trial and "{} {} #{}".format(*trial)
+
+
+def _facts(stall: Stall, boot: Boot) -> dict[str, Any]:
+    facts = msgspec.structs.asdict(stall)
+    absent = [name for name in facts if _STEP_FIELDS.get(name, name) in boot.missing]
+    derived = {"unix_time": boot.started_unix + stall.time, "filled_by": stall.filled_by}
+    return facts | dict.fromkeys(absent) | derived
+
+
+def _print_table(title: str, rows: list[dict[str, Any]], boots: dict[str, Boot]) -> None:
+    columns: dict[str, list[Any]] = {
+        "gap": [milliseconds(row["gap_ms"]) for row in rows],
+        "ended": [_when(row, boots[row["boot_id"]]) for row in rows],
+        "trial": [row["trial"] for row in rows],
+        "filled by": [row["filled_by"] for row in rows],
+        "delayed": [row["delayed_count"] for row in rows],
+        "budget": [row["prefill_budget"] for row in rows],
+        "reason": [row["reason"] for row in rows],
+    }
+    columns = {name: cells for name, cells in columns.items() if set(cells) != {None}}
+    cells = zip(*columns.values(), strict=True)
+    listing = table(list(columns), cells, right={"gap", "ended", "delayed", "budget"}, title=title)
+    for column, header in zip(listing.columns, columns, strict=True):
+        column.no_wrap = header not in ("trial", "filled by")
+    out.print(listing)
+    for reason in dict.fromkeys(columns.get("reason", [])):
+        if reason and meaning(reason) != reason:
+            out.print(printable(f"{reason}: {meaning(reason)}"), style="dim")
+
+
+def _when(row: dict[str, Any], boot: Boot) -> str:
+    if boot.simulated and boot.url is None:  # virtual time
+        return f"{row['time']:.2f} s"
+    today = time.localtime()[:3] == (moment := time.localtime(row["unix_time"]))[:3]
+    return time.strftime("%H:%M:%S" if today else "%m-%d %H:%M:%S", moment)
