@@ -83,6 +83,8 @@ class Engine:
 
     @step_counter.setter
     def step_counter(self, value: int) -> None:
+        """Lockstep replicas share one counter, and number their steps by it."""
+        self._steps = max(self._steps, value)
         if self.scheduler.step_counter is not None:
             self.scheduler.step_counter = value
 

@@ -39,7 +39,7 @@ class Journal:
             lanes = lanes + [prefill.lane for prefill in step.prefills if prefill.samples]
         ids, kept = self.output.request_ids, self.output.tokens
         before, ended = len(kept), []
-        for lane, token in zip(cast(list[Seated], lanes), tokens, strict=True):
+        for lane, token in zip(cast("list[Seated]", lanes), tokens, strict=True):
             if lane.live:
                 request = lane.request
                 lane.tokens.append(token)
@@ -69,7 +69,7 @@ class Journal:
         )
 
     def take_output(self) -> StepOutput:
-        output, self.output = self.output, StepOutput()
+        output, self.output = self.output, StepOutput([], [], [])
         return output
 
     def take_events(self) -> list[Event]:

@@ -55,7 +55,7 @@ class Prefill:
     checkpoint: Checkpoint | None = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Plan:
     """One step. Decode i feeds its seat's last sampled token at `positions[i]`."""
 

@@ -1,6 +1,6 @@
 """What goes into an engine, and what each step gives back."""
 
-from array import array
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -8,13 +8,15 @@ from hashlib import blake2b
 from engine_bridge.core.plan import Sampling
 from engine_bridge.protocol.events import Outcome
 
+TOKEN_BYTES = 4
+
 
 @dataclass(slots=True)
 class NewRequest:
     request_id: str
     prompt: Sequence[int]
     max_tokens: int
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     ignore_eos: bool = False  # it will use all of max_tokens, so admission gives no discount
     client_id: str | None = None
     arrived_at: float | None = None  # on the engine's clock; now, if not given
@@ -44,6 +46,10 @@ class StepOutput:
     endings: list[Ending] = field(default_factory=list)
 
 
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(tokens)}I", *tokens)
+
+
 def token_hash(tokens: Sequence[int]) -> str:
     """What history keeps in place of text."""
-    return blake2b(array("I", tokens), digest_size=8).hexdigest()
+    return blake2b(pack_tokens(tokens), digest_size=8).hexdigest()

@@ -39,10 +39,11 @@ class Allocator:
         self.layout = layout
         self.pool = BlockPool(blocks, len(layout.groups))
         self._promised = [0] * len(layout.groups)
-        self._kinds = [group.kind for group in layout.groups]
-        self._paged = [i for i, kind in enumerate(self._kinds) if kind != "recurrent"]
-        self._recurrent = [i for i, kind in enumerate(self._kinds) if kind == "recurrent"]
-        self.windows = [i for i, kind in enumerate(self._kinds) if kind == "window"]
+        self._full, self.windows, self._recurrent = (
+            [i for i, group in enumerate(layout.groups) if group.kind == kind]
+            for kind in ("full", "window", "recurrent")
+        )
+        self._paged = self._full + self.windows
         self.configure(tokens_in_flight=1, caching=False)
 
     def configure(self, *, tokens_in_flight: int, caching: bool) -> None:
@@ -60,12 +61,10 @@ class Allocator:
 
     def used_by_group(self) -> list[int]:
         """Blocks held or promised. Sharing saves nothing in a window, which soon moves on."""
-        return [
-            promised - shares if kind == "full" else promised
-            for promised, shares, kind in zip(
-                self._promised, self.pool.shares, self._kinds, strict=True
-            )
-        ]
+        used = self._promised.copy()
+        for group in self._full:
+            used[group] -= self.pool.shares[group]
+        return used
 
     @property
     def available(self) -> int:
@@ -86,9 +85,8 @@ class Allocator:
             if self.caching:
                 hit = find_hit(self.layout, self.pool.index, keys, length, copy)
             blocks = self.need(horizon) + len(hit.to_copy)
-            for kind, shared in zip(self._kinds, hit.shared, strict=True):
-                if kind == "full":
-                    blocks -= len(self.pool.holders.keys() & shared)
+            for group in self._full:
+                blocks -= sum(self.pool.references[block] > 0 for block in hit.shared[group])
             if blocks <= spare:
                 return Quote(hit, horizon, blocks)
             if not hit.to_copy:
@@ -122,12 +120,13 @@ class Allocator:
             self._promise(holding.horizon, -1)
             self._promise(tokens, 1)
             holding.horizon = tokens
-        pages = ceil_div(tokens, self.layout.page_tokens)
+        size = self.layout.page_tokens
+        pages = -(-tokens // size)
         for group in self._paged:
             table = holding.tables[group]
             if pages > len(table):
                 table += self.pool.take(pages - len(table))
-        return pages * self.layout.page_tokens
+        return pages * size
 
     def checkpoint(self, start: int, end: int, length: int, pins: list[Pin]) -> Checkpoint | None:
         """Spare blocks for the recurrent state at a chunk's last page boundary, if it has one."""
@@ -170,6 +169,8 @@ class Allocator:
             table = holding.tables[group]
             page = first_visible_page(self.layout.groups[group], position, self.layout.page_tokens)
             while page and table[page - 1] != NULL_BLOCK:
+                if page > holding.named_pages:
+                    self.remember(holding, position)
                 page -= 1
                 self.pool.release(group, [table[page]])
                 table[page] = NULL_BLOCK
@@ -185,11 +186,8 @@ class Allocator:
             self.pool.release(group, [block])
 
     def audit_idle(self) -> None:
-        self.pool.audit()
-        if self.pool.holders or any(self._promised):
-            raise PoolCorrupt(
-                f"idle with {len(self.pool.holders)} blocks held and {self._promised} promised"
-            )
+        if self.pool.held or any(self._promised):
+            raise PoolCorrupt(f"idle with {self.pool.held} blocks held, {self._promised} promised")
 
     def _pin(self, group: int, block: int, pins: list[Pin]) -> None:
         self._promised[group] += 1

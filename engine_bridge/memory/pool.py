@@ -1,7 +1,7 @@
 """Blocks, their reference counts, and the least-recently-used cache of those that nobody holds."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from engine_bridge.core.plan import NULL_BLOCK
 
@@ -15,73 +15,83 @@ class BlockPool:
 
     def __init__(self, total: int, groups: int) -> None:
         self.total = total
-        self.holders: dict[int, int] = {}
         self.index: list[dict[bytes, int]] = [{} for _ in range(groups)]
         self.shares = [0] * groups  # by group, references beyond each block's first
-        self._touched = 0  # higher blocks were never handed out, so their memory is not resident
         self._free: list[int] = []
         self._cached: OrderedDict[int, int] = OrderedDict()  # to its group; least recent first
-        self._keys: dict[int, tuple[bytes, ...]] = {}
+        # By block, up to the highest handed out so far: the memory of the rest is not resident.
+        self.references = [0]
+        self._key: list[bytes | None] = [None]
+        self._earlier_keys: dict[int, list[bytes]] = {}  # from when its page was partly filled
+
+    @property
+    def held(self) -> int:
+        return len(self.references) - 1 - len(self._free) - len(self._cached)
 
     def take(self, count: int) -> list[int]:
         """Unshared blocks, evicting cached ones only when no other is left."""
-        if count > self.total - len(self.holders):
-            raise PoolCorrupt(f"asked for {count} blocks; {len(self.holders)} of {self.total} held")
-        split = max(0, len(self._free) - count)
-        blocks = self._free[split:]
-        del self._free[split:]
-        if fresh := min(count - len(blocks), self.total - self._touched):
-            blocks += range(self._touched + 1, self._touched + fresh + 1)
-            self._touched += fresh
-        for _ in range(count - len(blocks)):
-            block, group = self._cached.popitem(last=False)
-            for key in self._keys.pop(block):
-                del self.index[group][key]
-            blocks.append(block)
-        self.holders.update(dict.fromkeys(blocks, 1))
+        free, references = self._free, self.references
+        if count > len(free):
+            self._replenish(count)
+        blocks = free[len(free) - count :]
+        del free[len(free) - count :]
+        for block in blocks:
+            references[block] = 1
         return blocks
 
     def share(self, group: int, blocks: Iterable[int]) -> None:
         """Take a reference to blocks found in the index."""
         for block in blocks:
-            if block in self.holders:
-                self.holders[block] += 1
+            if self.references[block]:
                 self.shares[group] += 1
             else:
                 del self._cached[block]
-                self.holders[block] = 1
+            self.references[block] += 1
 
     def release(self, group: int, blocks: Iterable[int]) -> None:
         """Drop a reference to each. The first listed will be the first evicted."""
-        holders, keys, cached = self.holders, self._keys, self._cached
-        for block in blocks:
-            if block == NULL_BLOCK:
-                continue
-            if (references := holders.pop(block)) > 1:
-                holders[block] = references - 1
+        references, keys, cached = self.references, self._key, self._cached
+        for block in filter(None, blocks):  # all but NULL_BLOCK
+            left = references[block] = references[block] - 1
+            if left:
+                if left < 0:
+                    raise PoolCorrupt(f"block {block} was released twice")
                 self.shares[group] -= 1
-            elif block in keys:
+            elif keys[block]:
                 cached[block] = group
             else:
                 self._free.append(block)
 
-    def name(self, group: int, keys: Iterable[bytes], blocks: Iterable[int]) -> None:
+    def name(self, group: int, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
         """Make held blocks findable. A key keeps the block that it has."""
-        index, known = self.index[group], self._keys
-        for key, block in zip(keys, blocks, strict=False):
-            if block != NULL_BLOCK and key not in index:
-                index[key] = block
-                known[block] = (*known[block], key) if block in known else (key,)
+        claim, known = self.index[group].setdefault, self._key
+        for key, block in zip(keys, blocks, strict=True):
+            if block != NULL_BLOCK and claim(key, block) == block:
+                if (earlier := known[block]) and earlier != key:
+                    self._earlier_keys.setdefault(block, []).append(earlier)
+                known[block] = key
 
     def forget(self) -> None:
         """Empty the cache. Held blocks stay held."""
         self._free += self._cached
         self._cached.clear()
-        self._keys.clear()
+        self._key = [None] * len(self._key)
+        self._earlier_keys.clear()
         for index in self.index:
             index.clear()
 
-    def audit(self) -> None:
-        held, cached, free = len(self.holders), len(self._cached), len(self._free)
-        if held + cached + free != self._touched:
-            raise PoolCorrupt(f"{held} held, {cached} cached and {free} free of {self._touched}")
+    def _replenish(self, count: int) -> None:
+        free, touched = self._free, len(self.references) - 1
+        # Some to spare, so that decodes, which take one at a time, seldom come here.
+        fresh = min(count - len(free) + 64, self.total - touched)
+        free[:0] = range(touched + fresh, touched, -1)
+        self.references += [0] * fresh
+        self._key += [None] * fresh
+        if count > len(free) + len(self._cached):
+            raise PoolCorrupt(f"asked for {count} blocks with {self.held} of {self.total} held")
+        while count > len(free):
+            block, group = self._cached.popitem(last=False)
+            for key in {self._key[block] or b"", *self._earlier_keys.pop(block, ())}:
+                del self.index[group][key]
+            self._key[block] = None
+            free.append(block)

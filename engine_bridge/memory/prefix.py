@@ -1,10 +1,10 @@
 """Chained page hashes, and the longest prefix that every cache group can restore."""
 
-from array import array
 from dataclasses import dataclass
 from hashlib import blake2b
 
 from engine_bridge.core.plan import NULL_BLOCK
+from engine_bridge.core.requests import TOKEN_BYTES, pack_tokens
 from engine_bridge.memory.groups import CacheGroup, CacheLayout
 
 Index = list[dict[bytes, int]]
@@ -13,23 +13,24 @@ Index = list[dict[bytes, int]]
 class PageKeys:
     """The keys of a token list that only grows. A key stands for all tokens up to its end."""
 
-    __slots__ = ("_keys", "_page_tokens", "_tokens")
+    __slots__ = ("_chain", "_keys", "_page_tokens", "_tokens")
 
     def __init__(self, tokens: list[int], page_tokens: int) -> None:
         self._tokens = tokens
         self._page_tokens = page_tokens
         self._keys: list[bytes] = []
+        self._chain = blake2b(digest_size=16)
 
     def pages(self, count: int) -> list[bytes]:
         """The keys of at least the first `count` pages."""
         keys, size = self._keys, self._page_tokens
         if len(keys) < count:
-            packed = array("I", self._tokens[len(keys) * size : count * size])
-            data, stride = packed.tobytes(), size * packed.itemsize
-            key = keys[-1] if keys else b""
+            data = pack_tokens(self._tokens[len(keys) * size : count * size])
+            stride = size * TOKEN_BYTES
+            update, digest = self._chain.update, self._chain.digest
             for start in range(0, len(data), stride):
-                key = blake2b(key + data[start : start + stride], digest_size=16).digest()
-                keys.append(key)
+                update(data[start : start + stride])
+                keys.append(digest())
         return keys
 
     def ending_at(self, length: int) -> bytes:
@@ -38,7 +39,7 @@ class PageKeys:
         keys = self.pages(whole)
         if not rest:
             return keys[whole - 1]
-        tail = array("I", self._tokens[length - rest : length]).tobytes()
+        tail = pack_tokens(self._tokens[length - rest : length])
         # Its own personalisation keeps a partial page's key apart from every full page's.
         parent = keys[whole - 1] if whole else b""
         return blake2b(parent + tail, digest_size=16, person=b"tail").digest()

@@ -36,7 +36,8 @@ def describe(error: ValidationError) -> str:
     for problem in error.errors(include_url=False):
         place = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in problem["loc"])
         cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
-        if problem["type"] not in ("value_error", "missing"):
+        is_secret = place.endswith("_key")
+        if problem["type"] not in ("value_error", "missing") and not is_secret:
             cause += f", not {problem['input']!r:.60}"
         lines.append(f"{place.lstrip('.')}: {cause}" if place else cause)
     return "; ".join(lines)

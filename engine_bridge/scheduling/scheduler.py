@@ -18,6 +18,9 @@ from engine_bridge.scheduling.pacing.rule import PacingRule, Prompt, StepLoad
 from engine_bridge.scheduling.queue import WaitingQueue
 from engine_bridge.scheduling.state import Request, Seated, Step
 
+# Most steps have one of these, and an enum's members are slow to look up.
+_NO_PROMPT, _NO_SEAT = Reason.NO_PROMPT.value, Reason.NO_SEAT.value
+
 
 class Scheduler:
     """Knows no torch, HTTP or clock. Subclass it for `--scheduler-cls`."""
@@ -63,11 +66,11 @@ class Scheduler:
 
     def schedule(self, now: float) -> Step | None:
         """Plan a step. None means that nothing can run until the step in flight has ended."""
-        step = Step([], [], [])
+        step = Step()
         if not self._page_decodes(step):
             return None
         decodes = list(self._decoding)
-        step.decodes += decodes
+        step.decodes.extend(decodes)
         step.positions = [lane.computed for lane in decodes]
         self._add_prompts(step, now)
         if not decodes and not step.prefills:
@@ -93,13 +96,17 @@ class Scheduler:
                 )
                 allocator.slide(lane.holding, end)
         if allocator.windows:
-            decodes = cast(list[Seated], step.decodes)
+            decodes = cast("list[Seated]", step.decodes)
             for lane, position in zip(decodes, step.positions, strict=True):
                 if lane.live:
                     allocator.slide(lane.holding, position + 1)
-        allocator.unpin(step.pins)
-        for holding in step.leaving:
-            allocator.release(holding)
+        if step.pins:
+            allocator.unpin(step.pins)
+        if record is None and self._in_flight:  # it may have failed before an earlier step ended
+            self._in_flight[-1].leaving += step.leaving
+        else:
+            for holding in step.leaving:
+                allocator.release(holding)
         if self.pacing and record:
             self.pacing.observe(record)
         self._rest_if_idle()
@@ -114,17 +121,18 @@ class Scheduler:
         due = [lane for lane in self._decoding if lane.computed >= lane.room]
         if not due:
             return True
+        needed = 0
         for lane in due:
             if lane.computed >= lane.request.limit - 1:  # its last token is in flight
                 del self._decoding[lane]
-        due = [lane for lane in due if lane in self._decoding]
-        needed = sum(self.allocator.shortfall(lane.holding, lane.computed + 1) for lane in due)
+            elif lane.computed >= lane.holding.horizon:
+                needed += self.allocator.shortfall(lane.holding, lane.computed + 1)
         if needed and needed > self.allocator.available:
             if self._in_flight:  # no page could be reused before that step ends
                 return False
             self._retract(step)
         for lane in due:
-            if lane.live:
+            if lane in self._decoding:
                 self._grow(lane, lane.computed + 1)
         return True
 
@@ -132,18 +140,22 @@ class Scheduler:
         while lane := self.admission.next_to_retract(self.running):
             self._unseat(lane, keep_pages=True)
             lane.request.retractions += 1
-            step.retracted.append(lane.request)
+            step.retracted += (lane.request,)
         for request in sorted(step.retracted, key=lambda r: r.arrived_at, reverse=True):
             self.waiting.add(request, front=True)
 
     def _add_prompts(self, step: Step, now: float) -> None:
-        self._set_aside = None
-        quote = None if self.prefilling else self._quote_front()
-        if not self.prefilling and quote is None:
-            blocked = Reason.NO_MEMORY if self._seats_left() else Reason.NO_SEAT
-            step.reason = blocked if self.waiting else Reason.NO_PROMPT
-            self._left_unstarted = False
-            return
+        self._set_aside = quote = None
+        if not self.prefilling:
+            if not self.waiting:
+                step.reason = _NO_PROMPT
+            elif not self._seats_left():
+                step.reason = _NO_SEAT
+            elif not (quote := self._quote_front()):
+                step.reason = Reason.NO_MEMORY
+            if quote is None:
+                self._left_unstarted = False
+                return
         step.contended = bool(step.decodes)
         step.budget = self.policy.chunk
         step.reason = Reason.UNPACED if step.contended else Reason.NO_DECODE
@@ -238,7 +250,7 @@ class Scheduler:
         saved = request.account(cached)
         request.cached_tokens += saved
         step.cached_tokens += saved
-        step.admitted.append(request)
+        step.admitted += (request,)
         return lane
 
     def _prefill(self, step: Step, lane: Seated, most: int) -> None:
@@ -266,6 +278,6 @@ class Scheduler:
         heappush(self._free_seats, lane.seat)
         for step in reversed(self._in_flight):
             if lane in step.lanes():
-                step.leaving.append(lane.holding)
+                step.leaving += (lane.holding,)
                 return
         self.allocator.release(lane.holding)

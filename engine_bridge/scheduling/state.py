@@ -1,6 +1,6 @@
 """What the scheduler keeps of a request, of its stay on a seat, and of a step in flight."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from engine_bridge.core.plan import Lane, Plan
 from engine_bridge.core.requests import NewRequest
@@ -83,9 +83,8 @@ class Seated(Lane):
     live: bool = True  # false once it has left its seat: its tokens in flight are dropped
 
 
-@dataclass(slots=True, eq=False)
 class Step(Plan):
-    """A plan, with the decisions behind it."""
+    """A plan, with the decisions behind it. Most steps leave these as they are."""
 
     contended: bool = False
     budget: int = 0
@@ -94,10 +93,13 @@ class Step(Plan):
     prefill_tokens: int = 0
     cached_tokens: int = 0
     recomputed_tokens: int = 0
-    admitted: list[Request] = field(default_factory=list)
-    retracted: list[Request] = field(default_factory=list)
-    pins: list[Pin] = field(default_factory=list)
-    leaving: list[Holding] = field(default_factory=list)  # freed when this step ends
+    admitted: tuple[Request, ...] = ()
+    retracted: tuple[Request, ...] = ()
+    leaving: tuple[Holding, ...] = ()  # freed when this step ends
+
+    def __init__(self) -> None:
+        self.decodes, self.positions, self.prefills, self.copies = [], [], [], []
+        self.pins: list[Pin] = []
 
     def lanes(self) -> list[Lane]:
         return [*self.decodes, *(prefill.lane for prefill in self.prefills)]

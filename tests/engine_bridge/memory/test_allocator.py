@@ -1,0 +1,140 @@
+import random
+from collections import Counter
+
+import pytest
+
+from engine_bridge.memory.pool import BlockPool, PoolCorrupt
+from engine_bridge.protocol.policy import Policy
+from tests.engine_bridge.ledger import LAYOUTS, LedgerExecutor, expected_output
+from tests.engine_bridge.simulated import Bench
+
+
+def test_100_000_operations_leak_no_block_and_give_none_two_owners():
+    rng, pool = random.Random(0), BlockPool(64, groups=2)
+    held, contents, evictions = [], {}, 0  # held: a group and a block for each reference
+    for _ in range(100_000):
+        group, action = rng.randrange(2), rng.random()
+        references = Counter(block for _, block in held)
+        assert pool.held == len(references)
+        assert sum(pool.shares) == len(held) - len(references)
+        if action < 0.2:
+            for block in pool.take(min(rng.randint(0, 3), 64 - pool.held)):
+                assert 1 <= block <= 64
+                assert block not in references
+                references[block] += 1
+                evictions += bool(contents.pop(block, None))
+                held.append((group, block))
+        elif action < 0.4 and held:
+            (group, block), key = rng.choice(held), b"%d" % rng.randrange(300)
+            pool.name(group, [key], [block])
+            contents.setdefault(block, set()).add((group, key))
+        elif action < 0.5 and pool.index[group]:
+            key, block = rng.choice(list(pool.index[group].items()))
+            assert (group, key) in contents[block]
+            pool.share(group, [block])
+            held.append((group, block))
+        elif action > 0.9995:
+            pool.forget()
+        elif held and rng.random() < len(held) / 60:
+            group, block = held.pop(rng.randrange(len(held)))
+            pool.release(group, [block])
+    for group, block in held:
+        pool.release(group, [block])
+    assert evictions > 1000
+    assert sorted(pool.take(64)) == list(range(1, 65))
+    assert pool.index == [{}, {}]
+
+
+def test_the_least_recently_used_block_is_evicted_first():
+    pool = BlockPool(3, groups=1)
+    blocks = pool.take(3)
+    pool.name(0, [b"a", b"b", b"c"], blocks)
+    pool.release(0, blocks)
+    pool.share(0, blocks[:1])
+    pool.release(0, blocks[:1])
+    assert pool.take(1) == [blocks[1]]
+    assert set(pool.index[0]) == {b"a", b"c"}
+
+
+def test_a_second_release_is_caught():
+    pool = BlockPool(3, groups=1)
+    blocks = pool.take(1)
+    pool.release(0, blocks)
+    with pytest.raises(PoolCorrupt):
+        pool.release(0, blocks)
+
+
+def hybrid(layout, blocks=100, **policy):
+    bench = Bench(executor=lambda clock: LedgerExecutor(LAYOUTS[layout], blocks, clock), **policy)
+    bench.executor.checking = True
+    return bench
+
+
+def cached(bench, prompt, max_tokens=3):
+    name = bench.send(prompt, max_tokens)
+    bench.run()
+    assert bench.executor.faults == []
+    assert bench.outputs[name] == expected_output(prompt, max_tokens)
+    return bench.endings[name].cached_tokens
+
+
+FIRST = list(range(100))
+
+
+@pytest.mark.parametrize(
+    ("layout", "prompt", "hit"),
+    [
+        ("full", FIRST, 99),
+        ("full", FIRST[:96], 95),
+        ("full", FIRST[:70] + [0] * 30, 64),
+        ("full", [1, *FIRST[1:]], 0),
+        ("window and full", FIRST, 99),
+        ("window and full", FIRST[:70] + [0] * 30, 64),
+        # States were saved at the last page boundary of each 40-token chunk: 32, 80 and 96.
+        ("recurrent and full", FIRST, 96),
+        ("recurrent and full", FIRST[:70] + [0] * 30, 32),
+        ("recurrent and full", FIRST[:30] + [0] * 30, 0),
+        ("all three", FIRST[:90], 80),
+    ],
+)
+def test_how_much_of_a_prompt_is_restored(layout, prompt, hit):
+    bench = hybrid(layout, chunk=40)
+    assert cached(bench, FIRST) == 0
+    assert cached(bench, prompt) == hit
+
+
+def test_the_next_turn_finds_the_output_of_the_last():
+    bench = hybrid("window and full")
+    cached(bench, FIRST, 60)
+    assert cached(bench, FIRST + expected_output(FIRST, 60) + [1, 2, 3]) == 144
+
+
+def test_the_cache_can_be_reset_and_switched_off():
+    bench = hybrid("full")
+    cached(bench, FIRST)
+    assert bench.engine.status().kv_used_blocks == 0
+    bench.engine.reset_prefix_cache()
+    assert [cached(bench, FIRST), cached(bench, FIRST)] == [0, 99]
+    bench.engine.switch(Policy(prefix_caching=False), 1)
+    assert [cached(bench, FIRST), cached(bench, FIRST)] == [0, 0]
+
+
+def test_a_shared_prefix_is_counted_once():
+    bench = hybrid("full", blocks=12)
+    cached(bench, FIRST)
+    for last in range(5):
+        bench.send([*FIRST[:96], last], 15)
+    assert [(step.running, step.kv_used_blocks) for step in bench.run(1)] == [(5, 6 + 5)]
+
+
+def test_a_window_lets_a_request_outgrow_the_pool():
+    bench = hybrid("window", blocks=4, chunk=16)
+    cached(bench, FIRST * 2, 300)
+
+
+def test_status_shows_use_and_padding_by_group():
+    bench = hybrid("all three", chunk=16, prefix_caching=False)
+    bench.send(100, 60)
+    bench.run(1)
+    groups = [(g.kind, g.used_blocks, g.padding_bytes) for g in bench.engine.status().kv_groups]
+    assert groups == [("full", 10, 0), ("window", 4, 0), ("recurrent", 1, 16)]

@@ -1,0 +1,58 @@
+"""An engine on the bundled cost model, in virtual time."""
+
+from itertools import count
+
+from engine_bridge.core.engine import Engine
+from engine_bridge.core.requests import NewRequest
+from engine_bridge.protocol.events import RequestEvent, StepEvent
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.simulator.clocks import VirtualClock
+from engine_bridge.simulator.cost import load_cost
+from engine_bridge.simulator.executor import SimulatedExecutor
+
+
+class Bench:
+    def __init__(self, cost=None, scheduler_cls=None, executor=None, **policy):
+        self.clock, policy = VirtualClock(), Policy(**policy)
+        cost = load_cost("rtx5090-qwen35").model_copy(update=cost or {})
+        self.executor = (
+            executor(self.clock)
+            if executor
+            else SimulatedExecutor(cost, EngineOptions(), policy, self.clock)
+        )
+        self.engine = Engine(self.executor, policy, self.clock, scheduler_cls=scheduler_cls)
+        self.steps, self.marks, self.endings, self.outputs = [], [], {}, {}
+        self._numbers = count()
+
+    def send(self, prompt, max_tokens=1, **keys):
+        """`prompt` is its tokens, or the length of a cold one."""
+        number = next(self._numbers)
+        tokens = [number] * prompt if isinstance(prompt, int) else prompt
+        self.engine.add(NewRequest(f"r{number}", tokens, max_tokens, **keys))
+        return f"r{number}"
+
+    def start_decodes(self, streams, max_tokens=4000):
+        names = [self.send(16, max_tokens) for _ in range(streams)]
+        self.run(8)
+        return names
+
+    def run(self, steps=100_000, until=None):
+        """The steps that it ran."""
+        before = len(self.steps)
+        for _ in range(steps):
+            if self.engine.idle or until in self.endings:
+                break
+            output = self.engine.step()
+            for name, token in zip(output.request_ids, output.tokens, strict=True):
+                self.outputs.setdefault(name, []).append(token)
+            self.endings |= {ending.request_id: ending for ending in output.endings}
+            for event in self.engine.take_events():
+                (self.steps if isinstance(event, StepEvent) else self.marks).append(event)
+        return self.steps[before:]
+
+    def mark(self, name, phase) -> RequestEvent:
+        return next(m for m in self.marks if (m.request_id, m.phase) == (name, phase))
+
+    def ttft_ms(self, name):
+        return (self.mark(name, "first_token").time - self.mark(name, "arrival").time) * 1000
