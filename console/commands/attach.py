@@ -1,0 +1,37 @@
+"""`stepdeck attach`: the console on a running engine."""
+
+from typing import Annotated, Any
+
+import typer
+
+from console.feeds.live import LiveFeed
+from console.flags import DbFlag, with_flags
+from console.opening import has_terminal, open_console
+from console.settings import ClientOptions, load_settings
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.server import ServerOptions
+
+
+@with_flags(ServerOptions, ClientOptions, only={"api_key", "admin_key", "retention_days"})
+def command(
+    flags: dict[str, Any],
+    url: Annotated[
+        str | None, typer.Argument(help="By default the local engine.", show_default=False)
+    ] = None,
+    db: DbFlag = None,
+    read_only: Annotated[
+        bool, typer.Option("--read-only", help="No key switches the policy or sends load.")
+    ] = False,
+) -> None:
+    """Open the console on a running engine, or on vLLM's, SGLang's or llama.cpp's /metrics.
+
+    What it shows is recorded in the history. Quitting leaves the engine running.
+    """
+    settings = load_settings(url=url, db=db, **flags)
+    feed = LiveFeed(settings)
+    if not has_terminal():
+        from storage.feeds import open_feed
+
+        open_feed(feed.client)  # an engine that does not answer is the greater news
+        raise BadInput("the console needs a terminal; `stepdeck record` records without one")
+    open_console(settings, feed, read_only=read_only)

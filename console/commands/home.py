@@ -1,0 +1,63 @@
+"""`stepdeck` with no command."""
+
+from typing import Any
+
+from console.feeds.live import LiveFeed
+from console.flags import DbFlag, flag_name, with_flags
+from console.opening import has_terminal, open_console
+from console.settings import Settings, load_settings
+from engine_bridge.client.engine import EngineClient
+from engine_bridge.protocol.errors import BadInput, Unavailable
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.server import ServerOptions
+
+_KEYS = ("api_key", "admin_key")
+_PROBE_S = 3.0
+
+
+@with_flags(
+    EngineOptions,
+    Policy,
+    ServerOptions,
+    only={*EngineOptions.model_fields, *Policy.model_fields, "port", *_KEYS},
+)
+def command(flags: dict[str, Any], db: DbFlag = None) -> None:
+    """Open the console on the local engine, starting one if none runs.
+
+    With no terminal, run the quickstart recipe and print its result.
+    """
+    settings = load_settings(db=db, **flags)
+    if not has_terminal():
+        _quickstart(settings, flags)
+        return
+    attach = settings.client.url is not None or _engine_answers(settings)
+    if attach and (given := [key for key in flags if key not in ("port", *_KEYS)]):
+        raise BadInput(
+            f"{flag_name(given[0])} is for an engine that is started here, but there is one at "
+            f"{settings.url}; leave the flag out to attach to it, or give another --port"
+        )
+    open_console(settings, LiveFeed(settings, launch=not attach))
+
+
+def _engine_answers(settings: Settings) -> bool:
+    try:
+        with EngineClient(settings.url, settings.api_key, settings.admin_key, _PROBE_S) as client:
+            client.status()
+    except Unavailable:
+        return False
+    return True
+
+
+def _quickstart(settings: Settings, flags: dict[str, Any]) -> None:
+    """On an engine of its own: a script must not switch the policy of one that is serving."""
+    from console.running import run_and_report, setup_from
+    from recipes.runner.run import run_recipe
+    from recipes.schema import load_recipe
+
+    if "port" in flags:
+        raise BadInput("--port is for the console; with no terminal, quickstart takes a free port")
+    recipe, setup = load_recipe("quickstart"), setup_from(settings, flags, None)
+    run_and_report(
+        lambda history, *told: run_recipe(recipe, history, setup, *told), settings.db, as_json=False
+    )

@@ -1,0 +1,23 @@
+"""`stepdeck replay`: a stored run in the live screens."""
+
+from typing import Annotated
+
+import typer
+
+from console.flags import DbFlag
+from console.opening import has_terminal, open_console
+from console.settings import load_settings
+from console.workspace import open_replay
+from engine_bridge.protocol.errors import BadInput
+
+
+def command(
+    run: Annotated[str, typer.Argument(help="A run's id, or `last`.", show_default=False)],
+    db: DbFlag = None,
+) -> None:
+    """Replay a run in the console, with seek, speed and jumps from stall to stall."""
+    settings = load_settings(db=db)
+    feed = open_replay(settings, run)
+    if not has_terminal():
+        raise BadInput(f"a replay needs a terminal; `stepdeck show {run}` reports without one")
+    open_console(settings, feed)

@@ -1,0 +1,1 @@
+"""Where the events come from: a running server or a stored run."""

@@ -1,0 +1,76 @@
+"""A stored run laid out on one time axis: its ranges of events, end to end."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from engine_bridge.protocol.errors import BadInput
+from storage.history import History
+from storage.records import Range
+from storage.stall_search import next_stall
+
+
+@dataclass(frozen=True)
+class Reel:
+    span: Range
+    start: float  # on the console's time axis
+    end: float
+    origin: float  # where its boot's clock starts on that axis
+
+
+def time_on(reels: Sequence[Reel], boot_id: str, time: float) -> float:
+    """Where a moment on a boot's clock lies on the reels' axis."""
+
+    def distance(reel: Reel) -> float:
+        return max(reel.start - reel.origin - time, reel.origin + time - reel.end, 0)
+
+    own = (reel for reel in reels if reel.span.boot_id == boot_id)
+    return min(own, key=distance).origin + time
+
+
+class Tape:
+    def __init__(self, history: History, run: int | str) -> None:
+        self.run = history.runs.get(run)
+        self.reels: list[Reel] = []
+        self.length = 0.0
+        for span in history.events.ranges(self.run.run_id):
+            if times := history.events.time_span(span):
+                start, self.length = self.length, self.length + times[1] - times[0]
+                self.reels.append(Reel(span, start, self.length, start - times[0]))
+        if not self.reels:
+            raise BadInput(
+                f"run {self.run.run_id} holds no steps or samples to replay; "
+                f"`stepdeck show {self.run.run_id}` has what it measured"
+            )
+        self._trials = [
+            (span, f"{trial.cell} · {trial.arm} · repeat {trial.repeat + 1}")
+            for trial in history.trials.of(self.run.run_id)
+            for span in trial.ranges
+        ]
+
+    @property
+    def has_trials(self) -> bool:
+        return bool(self._trials)
+
+    @property
+    def events_per_s(self) -> float:
+        events = sum(reel.span.last_seq - reel.span.first_seq + 1 for reel in self.reels)
+        return events / (self.length or 1)
+
+    def index_at(self, time: float) -> int:
+        return max(bisect_right(self.reels, time, key=lambda reel: reel.start) - 1, 0)
+
+    def next_stall(self, history: History, time: float, direction: int) -> float | None:
+        """When decodes next began to be held up: after `time`, or before it for direction -1."""
+        index, backward = self.index_at(time), direction < 0
+        for reel in self.reels[index::-1] if backward else self.reels[index:]:
+            after = history.events.seek_time(reel.span, time + direction * 1e-3 - reel.origin)
+            if stall := next_stall(history, reel.span, after + backward, backward=backward):
+                return reel.origin + stall.time
+        return None
+
+    def trial_at(self, boot_id: str, seq: int) -> str:
+        for span, name in self._trials:
+            if span.boot_id == boot_id and span.first_seq <= seq <= span.last_seq:
+                return name
+        return ""

@@ -1,0 +1,218 @@
+"""Pick an experiment: a quick A/B, a recipe, or a "what if" on recorded traffic."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Container
+
+from console.experiment import Experiment
+from console.flags import flag_name
+from console.screens.base import DeckScreen
+from console.screens.progress import ProgressScreen
+from console.screens.prompt import Prompt, split_words
+from console.widgets.canvas import Canvas, Line, wrapped
+from console.widgets.table import Column, Table
+from console.workspace import Workspace
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.policy import Ceilings, Policy, parse_assignments, spell
+from recipes.reports.figures import assignments, counted
+from recipes.schema import Recipe, bundled_recipes, load_recipe
+
+SIMULATOR = "rtx5090-qwen35"
+
+
+class Entry(NamedTuple):
+    name: str
+    description: str
+    recipe: Recipe | None = None
+
+
+class Target(NamedTuple):
+    name: str
+    arguments: list[str]
+    caution: str
+
+
+_QUICK = Entry("quick A/B", "The current policy against a change that you type.")
+_WHAT_IF = Entry("what if", "Search for a better policy for the traffic recorded here.")
+_FILE = Entry("recipe file", "A recipe of your own, by its path.")
+
+
+class LabScreen(DeckScreen):
+    HELP = (
+        "An experiment runs in a process of its own and is stored as it goes. On a running engine "
+        "it switches the policy between trials, and puts the original back when it ends or is "
+        "cancelled. Watch the trials meanwhile on the Live screen."
+    )
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "choose", "Run"),
+        Binding("s", "target", "Where", tooltip="Run on the engine, or in the simulator"),
+        Binding("p", "follow", "Progress", tooltip="Back to the latest experiment"),
+    ]
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        self._entries = [_QUICK, _WHAT_IF, _FILE]
+        self._turn = 0
+        columns: list[Column[Entry]] = [
+            Column("experiment", 18, lambda e: (e.name, "" if e.recipe else "accent")),
+            Column("asks", 30, lambda e: (e.description, "muted"), grow=90),
+        ]
+        self._table = Table(columns, lambda entry: entry.name, "Lab")
+        self._about = Canvas(id="why", classes="panel")
+
+    def body(self) -> ComposeResult:
+        yield Container(self._table.add_class("panel"), self._about, classes="split")
+
+    def on_mount(self) -> None:
+        def listed(recipes: list[Recipe]) -> None:
+            self._entries += [Entry(recipe.name, recipe.description, recipe) for recipe in recipes]
+
+        self.in_background(bundled_recipes, listed)
+
+    @property
+    def _target(self) -> Target:
+        workspace, live = self.workspace, self.workspace.live
+        cost = (live and live.status and live.status.options.get("simulate")) or SIMULATOR
+        targets = [
+            Target(f"the simulator ({cost})", ["--simulate", str(cost)], "Simulated figures.")
+        ]
+        if live and not workspace.read_only:
+            url = workspace.client.url
+            caution = "It needs the engine to itself, sends load and switches its policy."
+            targets.insert(0, Target(url, ["--url", url], caution))
+        elif not live:
+            targets.insert(0, Target("a new engine", [], "It loads the model of your settings."))
+        return targets[self._turn % len(targets)]
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        return action != "follow" or self.workspace.experiment is not None
+
+    def draw(self) -> None:
+        self._table.fill(self._entries)
+        self._table.retitle(f"Lab · runs on {self._target.name}")
+        entry = self._table.current or _QUICK
+        self._about.retitle(entry.name)
+        lines: list[Line] = [[entry.description], *_outline(entry.recipe)]
+        lines.append([(self._target.caution, "pressure")])
+        self._about.show([r for line in lines for r in wrapped(line, self._about.size.width or 78)])
+
+    def on_table_moved(self) -> None:
+        self.redraw()
+
+    def on_table_opened(self) -> None:
+        self.action_choose()
+
+    def action_target(self) -> None:
+        self._turn += 1
+        self.redraw()
+
+    def action_follow(self) -> None:
+        if self.workspace.experiment:
+            self.app.push_screen(ProgressScreen(self.workspace, self.workspace.experiment))
+
+    def action_choose(self) -> None:
+        entry, recording = self._table.current or _QUICK, self.workspace.recording
+        if entry is _QUICK:
+            self.offer_change("")
+        elif entry is not _WHAT_IF:
+            self._offer_recipe(entry.name if entry.recipe else "")
+        elif replay := self.deck.replay:
+            self.offer_tuning(replay.tape.run.run_id)
+        elif recording and recording.run_id:
+            self.offer_tuning(recording.run_id)
+        else:
+            self.say("Nothing is being recorded. In History, w asks this of any stored run.")
+
+    def _offer_recipe(self, name: str) -> None:
+        def arguments(answer: str) -> list[str]:
+            if not (words := split_words(answer)):
+                raise BadInput("name a recipe: a file, or a bundled one")
+            load_recipe(words[0])
+            return ["run", *words]
+
+        self._offer(
+            "Recipe",
+            shlex.quote(name) if name else "",
+            "A file's path, or a bundled name.",
+            arguments,
+        )
+
+    def offer_change(self, change: str) -> None:
+        live, simulated = self.workspace.live, "--simulate" in self._target.arguments
+
+        def arguments(answer: str) -> list[str]:
+            words = split_words(answer)
+            flags = next((i for i, word in enumerate(words) if word.startswith("-")), len(words))
+            if not (wanted := parse_assignments(words[:flags])):
+                raise BadInput("give a change, such as chunk=256")
+            if live is None or live.status is None:
+                return ["ab", *words]
+            current = Policy.parse(live.policy)
+            if current.merged(wanted) == current:
+                raise BadInput("that is the policy in force")
+            Ceilings.parse(live.status.ceilings).check(current.merged(wanted))
+            own = [f"{flag_name(key)}={spell(value)}" for key, value in current]
+            return ["ab", *words, *(own if simulated else [])]
+
+        hint = "KEY=VALUE, such as chunk=256. --recipe NAME after it chooses the load."
+        self._offer("A/B", change, hint, arguments, [f"{key}=" for key in Policy.model_fields])
+
+    def offer_tuning(self, run_id: int) -> None:
+        from recipes.tuning.goals import DEFAULT_GOAL, parse_goal
+
+        def arguments(answer: str) -> list[str]:
+            parse_goal(answer)
+            return ["tune", str(run_id), "--goal", answer]
+
+        self._offer(f"What if, for run {run_id}: the goal", DEFAULT_GOAL, "", arguments)
+
+    def _offer(
+        self,
+        title: str,
+        value: str,
+        hint: str,
+        arguments: Callable[[str], list[str]],
+        suggestions: Sequence[str] = (),
+    ) -> None:
+        """Ask, then start the `stepdeck` command that the answer stands for."""
+        workspace, target = self.workspace, self._target
+        if workspace.experimenting:
+            self.say("An experiment is running. Wait for it, or cancel it with x.")
+            self.action_follow()
+            return
+
+        def check(answer: str) -> str:
+            arguments(answer)
+            return f"Enter starts it on {target.name}. {target.caution}"
+
+        def start(answer: str | None) -> None:
+            if answer is not None:
+                if workspace.demo and workspace.demo_running:
+                    workspace.demo.cancel()
+                command = arguments(answer)
+                name = f"{title.partition(':')[0]}: {answer}"
+                workspace.experiment = Experiment(
+                    name, command + target.arguments, workspace.settings
+                )
+                self.action_follow()
+
+        self.app.push_screen(Prompt(title, value, hint, check, suggestions), start)
+
+
+def _outline(recipe: Recipe | None) -> list[Line]:
+    if recipe is None:
+        return []
+    arms = [
+        f"{name} ({assignments(arm.policy)})" if arm.policy else name
+        for name, arm in recipe.arms.items()
+    ]
+    cells = [cell.name for cell in recipe.cells]
+    rest = f" and {len(cells) - 4} more" if len(cells) > 4 else ""
+    return [
+        [(f"{counted(len(arms), 'arm')}: ", "muted"), ", ".join(arms)],
+        [(f"{counted(len(cells), 'cell')}: ", "muted"), ", ".join(cells[:4]) + rest],
+    ]

@@ -1,0 +1,75 @@
+"""A screen around one table: open, sort and filter."""
+
+from typing import Any, ClassVar
+
+from textual.binding import Binding, BindingType
+
+from console.screens.base import DeckScreen
+from console.screens.prompt import Prompt
+from console.widgets.canvas import Line
+from console.widgets.table import Table
+
+
+class Listing(DeckScreen):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "open", "Open"),
+        Binding("/", "filter", "Filter"),
+        Binding("s", "sort", "Sort", tooltip="Sort by the next column; a click on one works too"),
+        Binding("S", "reverse", "Reverse the order", show=False),
+        Binding("escape", "unfilter", "Clear filter"),
+    ]
+
+    words: tuple[str, ...] = ()
+
+    @property
+    def table(self) -> Table[Any]:
+        raise NotImplementedError
+
+    def action_open(self) -> None:
+        raise NotImplementedError
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "unfilter":
+            return bool(self.words)
+        if action in ("open", "sort", "reverse"):
+            return bool(self.table.rows)
+        return super().check_action(action, parameters)
+
+    def matches(self, *texts: object) -> bool:
+        whole = " ".join(str(text) for text in texts if text is not None).lower()
+        return all(word in whole for word in self.words)
+
+    def titled(self, title: str) -> str:
+        return f"{title} · filter: {' '.join(self.words)}" if self.words else title
+
+    def no_match(self) -> Line:
+        if not self.words:
+            return ()
+        return [("Nothing matches. ", "muted"), ("esc", "key"), (" clears the filter.", "muted")]
+
+    def action_filter(self) -> None:
+        def apply(answer: str | None) -> None:
+            self.words = before if answer is None else tuple(answer.lower().split())
+            self.redraw()
+
+        before = self.words
+        hint = "Rows that hold every word are kept."
+        self.app.push_screen(Prompt("Filter", " ".join(before), hint, check=apply), apply)
+
+    def action_unfilter(self) -> None:
+        self.words = ()
+        self.redraw()
+
+    def action_sort(self) -> None:
+        self.table.sort_by_next()
+        self.redraw()
+
+    def action_reverse(self) -> None:
+        self.table.sort_by(self.table.sorted_by)
+        self.redraw()
+
+    def on_table_opened(self) -> None:
+        self.action_open()
+
+    def on_table_moved(self) -> None:
+        self.redraw()

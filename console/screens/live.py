@@ -1,0 +1,247 @@
+"""The dashboard."""
+
+import time
+from collections.abc import Callable
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Grid, Horizontal, Vertical, VerticalScroll
+
+from console.screens.base import BACK
+from console.screens.watching import WatchingScreen
+from console.watch.series import COLUMNS_KEPT, column_of
+from console.widgets.axes import span
+from console.widgets.canvas import Canvas, Line, fitting, wrapped
+from console.widgets.details import details, step_in_focus, step_pieces
+from console.widgets.plot import plot
+from console.widgets.timeline import CLASS_GLYPHS, Timeline, step_bars, time_axis
+from console.widgets.trends import TRENDS, Frame, Trend, whole_percent
+from console.widgets.welcome import welcome
+from console.workspace import Workspace
+from engine_bridge.protocol.display import number
+
+CHARTS_EVERY_S = 1.0
+_BETWEEN_CHARTS_S = 0.002  # keys get their turn between two charts
+
+
+class Chart(Canvas):
+    def __init__(self, make: Callable[[Frame], Trend]) -> None:
+        super().__init__(classes="panel")
+        self._make = make
+        self._plotted: object = None
+        self._plot: list[Line] = []
+
+    def draw(self, frame: Frame) -> None:
+        trend, (width, height) = self._make(frame), self.size
+        marks = [x / max(frame.view.width - 1, 1) for x in frame.marks]
+        if (inputs := (trend.curves, trend.top, marks, self.size)) != self._plotted:
+            self._plotted = inputs
+            self._plot = plot(
+                trend.curves, width, height - 1, top=trend.top, label=trend.label, marks=marks
+            )
+        self.retitle(trend.title)
+        self.show([fitting(width, trend.figures), *self._plot])
+
+
+class LiveScreen(WatchingScreen):
+    HELP = (
+        "Each column of the timeline is the longest step in its time: a decode (·), a prefill (p) "
+        "or a stall (S), in which prompt tokens held the decodes up. ◆ marks a policy switch. "
+        "TTFT plots each column's worst; ITL its worst and its median. Dotted lines are the "
+        "waiting requests and the wanted share."
+    )
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "details", "Details", tooltip="Why, memory by group, replicas and GPUs"),
+        Binding("+,=", "zoom(-1)", "Zoom", key_display="+ -", tooltip="Zoom in or out"),
+        Binding("-", "zoom(1)", "", show=False),
+        Binding("n", "stall(1)", "Stall", key_display="n N", tooltip="Next or previous stall"),
+        Binding("N", "stall(-1)", "", show=False),
+        Binding("r", "replica", "Replica", tooltip="Each replica in turn, then the total"),
+        Binding("left,h", "column(-1)", "Scroll", key_display="← →", tooltip="Move the cursor"),
+        Binding("right,l", "column(1)", "", show=False),
+    ]
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        self._findings = Canvas(id="findings")
+        self._timeline = Timeline("Step time", classes="panel")
+        self._charts = [Chart(make) for make in TRENDS]
+        self._side = Canvas("Engine", id="side", classes="panel")
+        self._stale: list[Chart] = []
+        self._charted: tuple[float, object] = (0.0, None)  # when, and for which view
+
+    def body(self) -> ComposeResult:
+        yield self._findings
+        with Horizontal(id="dashboard"):
+            with Vertical():
+                yield self._timeline
+                yield Grid(*self._charts)
+            yield self._side
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        state = self.deck.state
+        if action == "replica":
+            return len(state.replicas) > 1
+        if action == "stall":
+            return bool(state.steps or self.deck.replay) and not state.sampled
+        if action in ("seek", "zoom", "column", "pause"):
+            return state.earliest is not None or self.deck.replay is not None
+        if action == "details":
+            return state.boot is not None and not state.sampled
+        return super().check_action(action, parameters)
+
+    def draw(self) -> None:
+        deck = self.deck
+        state, view = deck.state, deck.view
+        self.set_class(state.link.state == "lost", "-stale")
+        self.set_class(state.sampled, "-sampled")
+        if not state.sampled and self._timeline.size.width:
+            view.width = self._timeline.columns
+        if deck.replay:
+            deck.replay.show_seconds(view.span_s)
+        frame = Frame(state, view)
+        self._findings.show(self.findings_lines(*self._findings.size))
+        if not state.sampled:
+            self._draw_timeline(frame)
+        when, before = self._charted
+        looking = (id(deck), view.zoom, view.cursor, view.replica, self._charts[0].size)
+        if looking != before or time.monotonic() - when >= CHARTS_EVERY_S:
+            self._charted = (time.monotonic(), looking)
+            if not self._stale:
+                self.set_timer(_BETWEEN_CHARTS_S, self._draw_next_chart)
+            self._stale += [chart for chart in self._charts if chart not in self._stale]
+            if self._side.size.width:
+                self._side.show(details(frame, self._side.size.width, deck.clock))
+
+    def _draw_next_chart(self) -> None:
+        if self.deck.state.boot is None or not self.is_current:
+            self._stale.clear()
+            self._charted = (0.0, None)
+            return
+        self._stale.pop(0).draw(Frame(self.deck.state, self.deck.view))
+        if self._stale:
+            self.set_timer(_BETWEEN_CHARTS_S, self._draw_next_chart)
+
+    def _draw_timeline(self, frame: Frame) -> None:
+        deck, (width, height) = self.deck, self._timeline.size
+        state, view = frame.state, frame.view
+        if not state.steps and not deck.replay:
+            self._timeline.retitle("Step time")
+            self._timeline.show(welcome(self.workspace, width, height))
+            return
+        whose = "" if len(state.replicas) < 2 else f" · all {len(state.replicas)} replicas"
+        whose = whose if view.replica is None else f" · replica {view.replica}"
+        self._timeline.retitle(f"Step time{whose} · {span(view.span_s)} in view")
+
+        def label(column: int) -> str | None:
+            return deck.clock((column + 0.01) * view.column_s) if column >= 0 else None
+
+        self._timeline.show(
+            [
+                _legend(frame, width),
+                *step_bars(frame.columns, max(height - 4, 1), frame.marks, frame.cursor),
+                time_axis(frame.last, view.width, label),
+                self._readout(frame, width),
+            ]
+        )
+
+    def _readout(self, frame: Frame, width: int) -> Line:
+        lead = "longest" if frame.cursor is None else self.deck.clock(frame.moment)
+        pieces: list[Line] = [[(lead, "muted")]]
+        if frame.cursor in frame.marks:
+            pieces.append([(frame.marks[frame.cursor or 0].text, "accent")])
+        step = step_in_focus(frame)
+        pieces += step_pieces(step, frame.state) if step else [[("no step", "muted")]]
+        return fitting(width, pieces)
+
+    def action_details(self) -> None:
+        self.app.push_screen(DetailsScreen(self.workspace))
+
+    def action_zoom(self, levels: int) -> None:
+        self.deck.view.zoom_by(levels, self.deck.state.now)
+        self.redraw()
+
+    def action_column(self, columns: int) -> None:
+        view = self.deck.view
+        self.move_cursor(view.moment(self.deck.state.now) + columns * view.column_s)
+        self.redraw()
+
+    def action_replica(self) -> None:
+        view = self.deck.view
+        following = 0 if view.replica is None else view.replica + 1
+        view.replica = following if following < len(self.deck.state.replicas) else None
+        self.redraw()
+
+    def action_stall(self, direction: int) -> None:
+        deck = self.deck
+        moment = deck.view.moment(deck.state.now)
+        if replay := deck.replay:
+
+            def search() -> float | None:
+                with self.workspace.history() as history:
+                    return replay.tape.next_stall(history, moment, direction)
+
+            self.in_background(search, lambda found: self._found_stall(found, direction))
+        else:
+            self._found_stall(self._next_stall_held(direction), direction)
+            self.redraw()
+
+    def _next_stall_held(self, direction: int) -> float | None:
+        """The first column of the next stretch of stalls."""
+        state, view = self.deck.state, self.deck.view
+        last = column_of(state.now, view.zoom)
+        columns = state.series(view.replica).columns(view.zoom, last, COLUMNS_KEPT)
+        stalled = {
+            i for i, c in enumerate(columns, last - COLUMNS_KEPT + 1) if c and c.longest_stall
+        }
+        here = column_of(view.moment(state.now), view.zoom)
+        starts = (i for i in stalled if i - 1 not in stalled and (i - here) * direction > 0)
+        nearest = min(starts, key=lambda index: abs(index - here), default=None)
+        return None if nearest is None else min((nearest + 0.5) * view.column_s, state.now)
+
+    def _found_stall(self, moment: float | None, direction: int) -> None:
+        if moment is None:
+            self.say("No later stall; N goes back." if direction > 0 else "No earlier stall.")
+        else:
+            self.go_to(moment)
+
+    def on_timeline_pointed(self, event: Timeline.Pointed) -> None:
+        state, view = self.deck.state, self.deck.view
+        if state.steps:
+            self.move_cursor((view.last_column(state.now) - event.back + 0.5) * view.column_s)
+            self.redraw()
+
+    def on_timeline_wheeled(self, event: Timeline.Wheeled) -> None:
+        self.action_zoom(event.levels)
+
+
+class DetailsScreen(WatchingScreen):
+    HELP = "The step in focus, why prompts got their budgets, memory by group, replicas and GPUs."
+    BINDINGS: ClassVar[list[BindingType]] = [BACK]
+
+    def body(self) -> ComposeResult:
+        self._text = Canvas()
+        yield VerticalScroll(self._text, classes="page")
+
+    def draw(self) -> None:
+        frame, width = Frame(self.deck.state, self.deck.view), max(self._text.size.width, 40)
+        lines: list[Line] = []
+        if step := step_in_focus(frame):
+            where = "in view" if frame.cursor is None else f"at {self.deck.clock(frame.moment)}"
+            words = [part for piece in step_pieces(step, frame.state) for part in (*piece, " · ")]
+            lines = [[(f"Longest step {where}", "bold")], *wrapped(words[:-1], width), ()]
+        self._text.show([*lines, *details(frame, width, self.deck.clock)])
+
+
+def _legend(frame: Frame, width: int) -> Line:
+    """Each class with its share of the step time in view."""
+    columns = [column for column in frame.columns if column]
+    times = {kind: sum(c.class_ms.get(kind, 0.0) for c in columns) for kind in CLASS_GLYPHS}
+    busy = sum(times.values())
+    pieces: list[Line] = [
+        [(f"{glyph} {kind} ", kind), whole_percent(times[kind] / busy if busy else None).ljust(4)]
+        for kind, glyph in CLASS_GLYPHS.items()
+    ]
+    pieces.append([(f"{number(sum(column.steps for column in columns))} steps", "muted")])
+    return fitting(width, pieces)

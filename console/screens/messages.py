@@ -1,0 +1,24 @@
+"""What one screen asks of the app, when the answer lies on another."""
+
+from dataclasses import dataclass
+
+from textual.message import Message
+
+
+@dataclass
+class TryChange(Message):
+    """Offer an A/B of this policy change."""
+
+    assignments: str
+
+
+@dataclass
+class WhatIf(Message):
+    """Offer to tune the policy for a stored run's traffic."""
+
+    run_id: int
+
+
+@dataclass
+class Replay(Message):
+    run_id: int

@@ -1,0 +1,257 @@
+"""The policy form, made from the policy's own definition and this engine's ceilings."""
+
+from typing import Any, ClassVar, Literal, get_args, get_origin
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from console.screens.base import DeckScreen
+from console.screens.prompt import Prompt
+from console.screens.messages import TryChange
+from console.settings import save_policy
+from console.widgets.canvas import Canvas, Line, Part, wrapped
+from console.widgets.table import Column, Table
+from console.workspace import Workspace
+from engine_bridge.protocol.control import PolicyReply
+from engine_bridge.protocol.display import milliseconds
+from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
+from engine_bridge.protocol.policy import Ceilings, Policy, spell
+
+DRAIN_S = 120.0
+_CHANGING = ("edit", "cycle", "apply", "undo", "save", "test", "discard")
+
+
+def choices(key: str, ceilings: Ceilings | None) -> list[str]:
+    """Every value of a key that has few, or else none."""
+    annotation = Policy.model_fields[key].annotation
+    if key == "decode_priority":
+        return list(ceilings.decode_priorities) if ceilings else []
+    if annotation is bool:
+        return ["off", "on"]
+    return list(get_args(annotation)) if get_origin(annotation) is Literal else []
+
+
+def allowed(key: str, ceilings: Ceilings | None) -> str:
+    if values := choices(key, ceilings):
+        return ", ".join(values)
+    bounds = [rule.ge for rule in Policy.model_fields[key].metadata if hasattr(rule, "ge")]
+    if not bounds:
+        return "0 < x < 1, auto, off" if key == "prefill_compute_share" else ""
+    tops = {"chunk": ceilings.max_chunk, "max_num_seqs": ceilings.max_seats} if ceilings else {}
+    return f"{bounds[0]} to {tops[key]:,}" if key in tops else f"{bounds[0]} or more"
+
+
+class PolicyScreen(DeckScreen):
+    HELP = (
+        "Edits change nothing until they are applied. A switch needs an idle engine: a drain holds "
+        f"new requests at the door, for up to {DRAIN_S:.0f} s, until the running ones have ended. "
+        "Turning one pacing key on turns the other two off."
+    )
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "edit", "Edit"),
+        Binding("right,l,space", "cycle(1)", "Change", key_display="→", tooltip="The next value"),
+        Binding("left,h", "cycle(-1)", "", show=False),
+        Binding("a", "apply(False)", "Apply", tooltip="Apply now, if the engine is idle"),
+        Binding("w", "apply(True)", "Drain", tooltip="Drain, then apply"),
+        Binding("b", "test", "A/B", tooltip="Test the edits against the policy in force"),
+        Binding("u", "undo", "Undo", tooltip="Go back to the policy before the last switch"),
+        Binding("s", "save", "Save", tooltip="Write the form into the settings file"),
+        Binding("escape", "discard", "Discard"),
+    ]
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        self._edits: dict[str, Any] = {}
+        self._news: Line = ()
+        self._switching = False
+        self._undoing = False  # the edits are those of an undo
+        columns: list[Column[str]] = [
+            Column("key", 25, lambda key: key),
+            Column("in force", 9, lambda key: spell(self._in_force[key]), right=True),
+            Column("", 11, self._edited),
+            Column("allowed", 24, lambda key: (allowed(key, self._ceilings), "muted"), grow=12),
+            Column("meaning", 78, lambda key: (_meaning(key), "muted"), spare=1),
+        ]
+        self._table = Table(columns, lambda key: key, "Policy", id="form")
+        self._notes = Canvas("Before you apply", id="notes", classes="panel")
+
+    def body(self) -> ComposeResult:
+        yield self._table.add_class("panel")
+        yield self._notes
+
+    @property
+    def _in_force(self) -> dict[str, Any]:
+        policy = self.deck.state.policy
+        return {key: policy[key] for key in Policy.model_fields if key in policy}
+
+    @property
+    def _ceilings(self) -> Ceilings | None:
+        status = self.deck.state.status
+        return Ceilings.parse(status.ceilings) if status and status.ceilings else None
+
+    @property
+    def _changes(self) -> dict[str, Any]:
+        if self.deck.replay:
+            return {}
+        return {k: value for k, value in self._edits.items() if value != self._in_force.get(k)}
+
+    @property
+    def _editable(self) -> bool:
+        attached = self.workspace.live is self.deck.state and self.deck.state.status is not None
+        return attached and not self.workspace.read_only and not self._switching
+
+    @property
+    def _earlier(self) -> dict[str, Any] | None:
+        """What undo goes back to: a dead runner's leavings come before our own switches."""
+        status = self.deck.state.status
+        if status and status.lease and status.lease.expired:
+            return status.lease.restore
+        return self.workspace.earlier_policies[-1] if self.workspace.earlier_policies else None
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action not in _CHANGING:
+            return True
+        if not self._editable:
+            return False
+        if action == "cycle":
+            return bool(choices(self._table.current or "chunk", self._ceilings))
+        if action == "undo":
+            return self._earlier is not None
+        return bool(self._changes) or action in ("edit", "save")
+
+    def draw(self) -> None:
+        state = self.deck.state
+        empty = "This server has no policy to show." if state.boot else "Waiting for the engine."
+        self._table.fill(list(self._in_force), [(empty, "muted")])
+        version = f" · version {state.status.policy_version}" if state.status else ""
+        self._table.retitle("Policy at this point" if self.deck.replay else f"Policy{version}")
+        width = self._notes.size.width or 78
+        self._notes.show([row for line in self._note_lines() for row in wrapped(line, width)])
+
+    def _note_lines(self) -> list[Line]:
+        state, key = self.deck.state, self._table.current
+        if key is None:
+            return []
+        lines: list[Line] = [[(f"{key}: ", "bold"), _meaning(key)], ()]
+        if self._news and not self.deck.replay:
+            lines.append(self._news)
+        if not self._editable and not self._switching:
+            why = "read-only" if self.workspace.read_only else "not connected"
+            return [
+                *lines,
+                [(f"No switch here: {'a replay' if self.deck.replay else why}.", "muted")],
+            ]
+        if state.status and state.status.lease:
+            dead = "A run died and may have left its policy in force; u restores the one before."
+            alive = "A run is using this engine: a switch now spoils its trial."
+            lines.append([(dead if state.status.lease.expired else alive, "pressure")])
+        for name, value in self._changes.items():
+            before = (spell(self._in_force[name]), "muted")
+            lines.append([f"  {name}  ", before, " → ", (spell(value), "key")])
+        if not self._changes:
+            lines.append([("No edits. ", "muted"), ("enter", "key"), (" edits a key.", "muted")])
+        elif state.status and not self._switching:
+            estimate = state.status.drain_estimate_s
+            wait = f" in about {milliseconds(estimate * 1000)}" if estimate else ""
+            busy = f"The engine is busy; w drains it{wait}, then applies."
+            lines.append(
+                [("The engine is idle; a applies." if state.status.idle else busy, "muted")]
+            )
+        return lines
+
+    def _edited(self, key: str) -> Part:
+        return (f"→ {spell(self._changes[key])}", "key") if key in self._changes else ""
+
+    def _with(self, key: str, text: str) -> Policy:
+        """The form with one more edit. Turning a pacing key off leaves the others alone."""
+        form = Policy.parse(self._in_force).merged(self._changes)
+        edited = form.merged({key: text})
+        if getattr(edited, key) == getattr(form, key):
+            return form
+        if self._ceilings:
+            self._ceilings.check(edited)
+        return edited
+
+    def _edit(self, key: str, text: str | None) -> None:
+        if text is not None:
+            try:
+                changes = self._with(key, text).changes_from(Policy.parse(self._in_force))
+            except BadInput as error:
+                self._news = [(f"✗ {error}", "failure")]
+            else:
+                self._edits = {name: after for name, (_, after) in changes.items()}
+                self._news, self._undoing = (), False
+        self.redraw()
+
+    def action_edit(self) -> None:
+        key = self._table.current or "chunk"
+
+        def check(text: str) -> None:
+            self._with(key, text)
+
+        value = spell((self._in_force | self._changes)[key])
+        hint = f"{_meaning(key)} Allowed: {allowed(key, self._ceilings)}."
+        prompt = Prompt(key, value, hint, check, choices(key, self._ceilings))
+        self.app.push_screen(prompt, lambda text: self._edit(key, text))
+
+    def action_cycle(self, direction: int) -> None:
+        key = self._table.current or "chunk"
+        values = choices(key, self._ceilings)
+        place = values.index(spell((self._in_force | self._changes)[key]))
+        self._edit(key, values[(place + direction) % len(values)])
+
+    def action_discard(self) -> None:
+        self._edits, self._news, self._undoing = {}, (), False
+        self.redraw()
+
+    def action_test(self) -> None:
+        self.post_message(TryChange(" ".join(f"{k}={spell(v)}" for k, v in self._changes.items())))
+
+    def action_undo(self) -> None:
+        self._edits, self._undoing = dict(self._earlier or {}), True
+        self.action_apply(drain=False)
+
+    def action_apply(self, drain: bool) -> None:
+        state, before = self.deck.state, self._in_force
+        assert state.status
+        wanted, version = before | self._changes, state.status.policy_version
+
+        def applied(reply: PolicyReply) -> None:
+            earlier = self.workspace.earlier_policies
+            if self._undoing:
+                del earlier[-1:]
+            else:
+                earlier.append(before)
+            self.workspace.switched(reply)
+            self._news = [(f"✓ Applied as version {reply.policy_version}.", "ok")]
+            self._edits, self._switching, self._undoing = {}, False, False
+
+        def refused(error: StepdeckError) -> None:
+            style = "pressure" if isinstance(error, Busy) else "failure"
+            self._news, self._switching = [(f"✗ Switch refused: {error}", style)], False
+
+        client, wait = self.workspace.client, DRAIN_S if drain else None
+        self._switching = True
+        doing = "Draining: new requests wait at the door…" if drain else "Switching…"
+        self._news = [(doing, "pressure")]
+        self.in_background(lambda: client.set_policy(wanted, wait, version), applied, refused)
+        self.redraw()
+
+    def action_save(self) -> None:
+        policy = Policy.parse(self._in_force | self._changes)
+
+        def saved(path: object) -> None:
+            self._news = [(f"✓ Saved to {path}: engines start with it from now on.", "ok")]
+
+        self.in_background(lambda: save_policy(policy), saved)
+
+    def on_table_moved(self) -> None:
+        self.redraw()
+
+    def on_table_opened(self) -> None:
+        if self._editable:
+            self.action_edit()
+
+
+def _meaning(key: str) -> str:
+    return Policy.model_fields[key].description or ""

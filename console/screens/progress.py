@@ -1,0 +1,132 @@
+"""An experiment under way: how far it is, and its figures so far."""
+
+from functools import partial
+from itertools import groupby
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from console.experiment import Experiment
+from console.screens.base import BACK, DeckScreen
+from console.screens.report import ReportScreen, stored_report
+from console.widgets.axes import bar, span
+from console.widgets.canvas import Canvas, Line, Part, wrapped
+from console.widgets.report_charts import arm_style
+from console.widgets.table import Column, Table
+from console.workspace import Workspace
+from recipes.metrics import METRICS
+from recipes.reports.figures import figure, mean_metric
+from recipes.reports.tuning import tuning_report
+from recipes.results import Trial
+
+# Each with its width, and its turn to go when room is short.
+_FIGURES = {
+    "output_tokens_per_s": (11, 0),
+    "ttft_p50_ms": (8, 0),
+    "ttft_p99_ms": (8, 3),
+    "itl_p50_ms": (8, 4),
+    "itl_p99_ms": (8, 0),
+    "stall_max_ms": (13, 1),
+    "stall_total_ms": (16, 2),
+}
+
+
+class ProgressScreen(DeckScreen):
+    HELP = (
+        "The figures are means of the trials so far, and no verdict yet. Cancelling keeps the "
+        "finished trials and restores the engine's policy. Leaving this screen does not cancel."
+    )
+    BINDINGS: ClassVar[list[BindingType]] = [
+        BACK,
+        Binding("x", "cancel", "Cancel"),
+        Binding("enter", "report", "Report"),
+    ]
+
+    def __init__(self, workspace: Workspace, experiment: Experiment) -> None:
+        super().__init__(workspace)
+        self._experiment = experiment
+        self._status = Canvas(experiment.title, id="progress", classes="panel")
+        columns: list[Column[list[Trial]]] = [
+            Column("cell", 11, lambda trials: trials[0].cell, grow=20),
+            Column("arm", 13, self._arm, grow=24),
+            Column("valid", 5, _valid, right=True),
+            *(
+                Column(METRICS[name].label, width, partial(_mean, name), right=True, spare=spare)
+                for name, (width, spare) in _FIGURES.items()
+            ),
+        ]
+        self._table = Table(columns, lambda trials: (trials[0].cell, trials[0].arm), "So far")
+
+    def body(self) -> ComposeResult:
+        yield self._status
+        yield self._table.add_class("panel")
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        experiment = self._experiment
+        if action == "cancel":
+            return experiment.job.running and not experiment.job.cancelled
+        return action != "report" or bool(experiment.result and experiment.result.trials)
+
+    def draw(self) -> None:
+        experiment = self._experiment
+        if not experiment.job.running:
+            experiment.announced = True
+        if experiment.complete and self.is_current:
+            self.app.switch_screen(self._report())
+            return
+        width = self._status.size.width or 78
+        self._status.show([row for line in self._lines(width) for row in wrapped(line, width)])
+        result = experiment.result
+        trials = list(result.trials) if result else []
+        if result:
+            cells, arms = result.cells, result.arms
+            trials.sort(key=lambda trial: (cells.index(trial.cell), arms.index(trial.arm)))
+        rows = [list(same) for _, same in groupby(trials, lambda trial: (trial.cell, trial.arm))]
+        self._table.fill(rows, [("No trial has ended yet.", "muted")])
+
+    def _lines(self, width: int) -> list[Line]:
+        experiment = self._experiment
+        job, progress = experiment.job, experiment.progress
+        counts = f" {experiment.fraction:4.0%}"
+        if progress and progress.trials_total:
+            counts += f"  {progress.trials_done}/{progress.trials_total} trials"
+        if progress and progress.remaining_s is not None and job.running:
+            counts += f"  about {span(max(progress.remaining_s, 1))} left"
+        news: Line = [progress.message if progress else "Starting…"]
+        if job.running and job.cancelled:
+            news = [("Cancelling: the engine's policy is being put back…", "pressure")]
+        elif job.cancelled:
+            resume = f" `stepdeck run --resume {experiment.run_id}` finishes it."
+            news = [("Cancelled.", "bold"), resume if experiment.run_id else ""]
+        elif not job.running:
+            news = [(f"✗ {' '.join(job.complaint.split())}", "failure")]
+        return [[*bar(experiment.fraction, width - 42, "accent"), counts], news]
+
+    def _arm(self, trials: list[Trial]) -> Part:
+        arms = self._experiment.result.arms if self._experiment.result else [trials[0].arm]
+        return (trials[0].arm, arm_style(arms.index(trials[0].arm)))
+
+    def _report(self) -> ReportScreen:
+        run_id, tuning = self._experiment.run_id, self._experiment.tuning
+        if tuning and tuning.run_id is None:
+            return ReportScreen(self.workspace, partial(tuning_report, tuning), None)
+        run_id = tuning.run_id if tuning else run_id
+        assert run_id is not None
+        return stored_report(self.workspace, run_id)
+
+    def action_cancel(self) -> None:
+        self._experiment.job.cancel()
+        self.redraw()
+
+    def action_report(self) -> None:
+        self.app.push_screen(self._report())
+
+
+def _valid(trials: list[Trial]) -> Part:
+    valid = sum(trial.valid for trial in trials)
+    return (f"{valid}/{len(trials)}", "" if valid == len(trials) else "pressure")
+
+
+def _mean(metric: str, trials: list[Trial]) -> str:
+    return figure(metric, mean_metric(trials, metric))

@@ -1,0 +1,119 @@
+"""Read-only SQL over the history."""
+
+from typing import Any, ClassVar
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal
+from textual.widgets import DataTable, TextArea
+
+from console.screens.base import DeckScreen
+from console.widgets.canvas import Canvas, wrapped
+from console.widgets.table import Column, Table
+from console.workspace import Workspace
+from engine_bridge.protocol.display import printable
+from engine_bridge.protocol.errors import StepdeckError
+from storage.query import EXAMPLES, VIEWS, QueryResult, run_query
+
+MAX_ROWS = 500
+TIME_LIMIT_S = 30.0
+_WIDEST_CELL = 80
+
+
+class Editor(TextArea):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "screen.run", "Run", priority=True),
+        Binding("ctrl+j", "newline", "New line"),
+        Binding("escape", "screen.leave_editor", "Examples", priority=True),
+    ]
+
+    def action_newline(self) -> None:
+        self.insert("\n")
+
+
+class SqlScreen(DeckScreen):
+    HELP = (
+        f"The views are {', '.join(VIEWS)}. A query can only read. Here it may take "
+        f"{TIME_LIMIT_S:.0f} s and shows {MAX_ROWS} rows; `stepdeck query` gives more."
+    )
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "run", "Run"),
+        Binding("e", "edit", "Edit the query"),
+        Binding("tab", "app.focus_next", "Next pane"),
+    ]
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        self._examples = Table([Column("example", 28, str)], str, "Examples", id="examples")
+        self._editor = Editor(next(iter(EXAMPLES.values())), highlight_cursor_line=False)
+        self._editor.cursor_blink = False
+        self._editor.border_title = "Query"
+        self._note = Canvas(id="note")
+        self._results: DataTable[Text] = DataTable(cursor_type="row", show_cursor=False)
+        self._latest = 0  # a slow query's rows must not replace a later one's
+
+    def body(self) -> ComposeResult:
+        yield Horizontal(
+            self._examples.add_class("panel"), self._editor.add_class("panel"), id="ask"
+        )
+        yield self._note
+        yield self._results
+
+    def on_mount(self) -> None:
+        self._examples.fill(list(EXAMPLES))
+        self._tell(f"Enter runs the query. Views: {', '.join(VIEWS)}.", "muted")
+
+    def on_descendant_focus(self) -> None:
+        self.redraw()
+
+    def on_table_moved(self) -> None:
+        self._editor.text = EXAMPLES[self._examples.current or ""]
+
+    def on_table_opened(self) -> None:
+        self.action_run()
+
+    def action_edit(self) -> None:
+        self._editor.focus()
+
+    def action_leave_editor(self) -> None:
+        self._examples.focus()
+
+    def action_run(self) -> None:
+        sql, turn = self._editor.text, self._latest + 1
+        self._latest = turn
+
+        def query() -> QueryResult:
+            with self.workspace.history() as history:
+                return run_query(history, sql, TIME_LIMIT_S, MAX_ROWS)
+
+        def show(result: QueryResult | StepdeckError) -> None:
+            if turn == self._latest:
+                self._show(result)
+
+        self._tell("Running…", "muted")
+        self.in_background(query, show, show)
+
+    def _show(self, result: QueryResult | StepdeckError) -> None:
+        self._results.clear(columns=True)
+        if isinstance(result, StepdeckError):
+            self._tell(f"✗ {result}", "failure")
+            return
+        self._results.add_columns(*(Text(printable(name)) for name in result.columns))
+        self._results.add_rows([_cell(value) for value in row] for row in result.rows)
+        count = f"{len(result.rows):,} row{'s' * (len(result.rows) != 1)}"
+        self._tell(
+            f"The first {count}; `stepdeck query` gives all." if result.truncated else count, "ok"
+        )
+
+    def _tell(self, text: str, style: str) -> None:
+        self._note.show(wrapped([(text, style)], self.app.size.width - 2))
+
+
+def _cell(value: Any) -> Text:
+    if value is None:
+        return Text("-", justify="right")
+    if isinstance(value, int | float):
+        return Text(str(value) if isinstance(value, int) else f"{value:.10g}", justify="right")
+    text = printable(str(value)[: _WIDEST_CELL + 1])
+    return Text(text if len(text) <= _WIDEST_CELL else text[:_WIDEST_CELL] + "…")

@@ -1,0 +1,151 @@
+"""The engine in words and figures: why steps got their budgets, memory, replicas and GPUs."""
+
+from collections.abc import Callable, Iterator
+
+from console.watch.state import State
+from console.widgets.axes import bar, span
+from console.widgets.canvas import Line, wrapped
+from console.widgets.timeline import MARK_GLYPHS
+from console.widgets.trends import LATENCY_WINDOW_S, RATE_WINDOW_S, Frame, whole_percent
+from engine_bridge.protocol.display import byte_size, milliseconds, number
+from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.reasons import meaning
+
+_MARKS_SHOWN = 6
+_REASONS_SHOWN = 3
+
+Clock = Callable[[float], str]
+
+
+def step_in_focus(frame: Frame) -> StepEvent | None:
+    """The longest step under the cursor, or else in view."""
+    columns = frame.columns if frame.cursor is None else [frame.columns[frame.cursor]]
+    steps = [column.longest for column in columns if column and column.longest]
+    return max(steps, key=lambda step: step.duration_ms, default=None)
+
+
+def step_pieces(step: StepEvent, state: State) -> list[Line]:
+    """What a step carried and why, with the most telling part first."""
+    carried = [f"{step.prefill_tokens:,} prompt tok"] if step.prefill_tokens else []
+    carried += [f"{step.decode_reqs} decoding"] if step.decode_reqs else []
+    pieces: list[Line] = [
+        [(f"{milliseconds(step.duration_ms)} {step.step_class}", f"bold {step.step_class}")],
+        [" + ".join(carried)],
+    ]
+    if step.reason:
+        pieces.append([(step.reason.replace("_", " "), "accent")])
+        pieces.append([(f"budget {step.prefill_budget:,}: {meaning(step.reason)}", "muted")])
+    if step.prefills:
+        requests = [(state.requests.find(s.request_id), s.request_id) for s in step.prefills[:3]]
+        names = [request.name if request else request_id for request, request_id in requests]
+        pieces.append([("from " + ", ".join(names) + ", …" * (step.prefill_reqs > 3), "prefill")])
+    if len(state.replicas) > 1:
+        pieces.append([(f"replica {step.replica}", "muted")])
+    return pieces
+
+
+def details(frame: Frame, width: int, clock: Clock) -> list[Line]:
+    sections = {
+        "Replicas": _replicas(frame),
+        f"Why prompts got their budget · {span(LATENCY_WINDOW_S)}": _reasons(frame, width),
+        "KV pool by group": _groups(frame, width),
+        "GPU": _gpus(frame.state, width),
+        "Changes": _marks(frame.state, width, clock),
+        "Engine": _engine(frame.state, width),
+    }
+    lines: list[Line] = []
+    for title, section in sections.items():
+        if rows := list(section):
+            lines += [[(title, "bold")], *rows, ()]
+    return lines
+
+
+def _replicas(frame: Frame) -> Iterator[Line]:
+    state = frame.state
+    if len(state.replicas) < 2:
+        return
+    yield [(f"  {'':6}{'tok/s':>7}{'seats':>9}{'wait':>6}{'KV':>6}{'ITL p99':>10}", "muted")]
+    for index in (*range(len(state.replicas)), None):
+        name = f"{'▸' if index == frame.view.replica else ' '} {'total' if index is None else index:<6}"
+        if index is not None and (error := state.replicas[index].error):
+            yield [name, (f" ✗ DOWN: {error}", "failure")]
+            continue
+        series, load = state.series(index), state.load(index)
+        rate = series.window(frame.moment, RATE_WINDOW_S).output_tokens / RATE_WINDOW_S
+        gap = series.window(frame.moment, LATENCY_WINDOW_S).itl.percentile(0.99)
+        seats = f"{load.running}/{number(state.seats(index))}"
+        figures = f"{number(rate):>7}{seats:>9}{number(load.waiting):>6}"
+        figures += f"{whole_percent(load.kv_use):>6}{milliseconds(gap):>10}"
+        yield [(name + figures, "bold" if index is None else "")]
+
+
+def _reasons(frame: Frame, width: int) -> Iterator[Line]:
+    if frame.state.sampled:
+        return
+    times, whole = frame.lately.reason_ms, frame.lately.contended_ms
+    if not whole:
+        yield [("No prompt has competed with a decode.", "muted")]
+        return
+    for reason in sorted(times, key=times.__getitem__, reverse=True)[:_REASONS_SHOWN]:
+        part = (f"{whole_percent(times[reason] / whole):>5} ", "accent")
+        yield from wrapped([part, meaning(reason) or "not reported"], width, 6)
+
+
+def _groups(frame: Frame, width: int) -> Iterator[Line]:
+    state, index = frame.state, frame.view.replica
+    if state.status is None:
+        return
+    replicas = state.replicas if index is None else state.replicas[index : index + 1]
+    total = sum(replica.total_blocks for replica in replicas)
+    used = [
+        sum(blocks)
+        for blocks in zip(*(r.group_blocks for r in replicas if r.group_blocks), strict=False)
+    ]
+    for place, group in enumerate(state.status.kv_groups):
+        blocks = used[place] if place < len(used) else 0
+        name, count = f"{group.kind} ×{group.layers}".ljust(14), f" {blocks:,}/{total:,} blocks"
+        room = min(width - len(name) - len(f" {total:,}/{total:,} blocks"), 40)
+        yield [name, *bar(blocks / (total or 1), room, "accent"), count]
+    waste = sum(group.padding_bytes for group in state.status.kv_groups)
+    hits, retractions = frame.lately.cache_hit_rate, frame.lately.retractions
+    text = f"In {span(LATENCY_WINDOW_S)}: {whole_percent(hits)} of prompt tokens cached, "
+    text += f"{retractions} retracted." + (f" Padding wastes {byte_size(waste)}." if waste else "")
+    yield from wrapped([(text, "muted")], width)
+
+
+def _gpus(state: State, width: int) -> Iterator[Line]:
+    for gpu in state.status.gpus if state.status else ():
+        memory = f" {byte_size(gpu.memory_used_bytes)}/{byte_size(gpu.memory_total_bytes)}"
+        power = "-" if gpu.power_watts is None else f"{gpu.power_watts:.0f} W"
+        yield [gpu.name, (f"  {whole_percent(gpu.utilization)} busy  {power}", "accent")]
+        held = gpu.memory_used_bytes / (gpu.memory_total_bytes or 1)
+        yield ["memory ", *bar(held, min(width - 28, 40), "accent"), memory]
+
+
+def _marks(state: State, width: int, clock: Clock) -> Iterator[Line]:
+    for mark in list(state.marks)[: -_MARKS_SHOWN - 1 : -1]:
+        when = (f"{clock(mark.time)} ", "muted")
+        line = [when, (MARK_GLYPHS[mark.kind], "accent"), f" {mark.text}"]
+        yield from wrapped(line, width, len(when[0]) + 2)
+
+
+def _engine(state: State, width: int) -> Iterator[Line]:
+    if (status := state.status) is None:
+        return
+    pool = f"{number(status.kv_total_blocks * status.kv_block_tokens)} tokens"
+    facts = {
+        "model": status.model,
+        "runs on": "a cost model: figures are simulated"
+        if status.simulated
+        else f"{status.device}, {status.dtype}, {status.kernels} kernels",
+        "context": f"{status.max_model_len:,} tokens",
+        "KV pool": pool
+        if status.simulated
+        else f"{pool}, {byte_size(status.kv_total_blocks * status.kv_block_bytes)}",
+        "address": state.boot.url if state.boot else None,
+    }
+    for name, fact in facts.items():
+        if fact:
+            yield from wrapped([(name.ljust(9), "muted"), fact], width, 9)
+    for notice in status.notices:
+        yield from wrapped([(f"! {notice}", "pressure")], width, 2)

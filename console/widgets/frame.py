@@ -1,0 +1,181 @@
+"""What every screen has: two lines on top, and the key hints on the last line."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from textual import events
+
+from console.feeds.replay import ReplayFeed
+from console.watch.state import State
+from console.widgets.axes import bar, elapsed, span
+from console.widgets.canvas import Canvas, Line, Part, fitting, plain
+from console.workspace import Workspace
+from engine_bridge.protocol.policy import PACING_OFF, spell
+
+TABS = {
+    "live": "Live",
+    "requests": "Requests",
+    "stalls": "Stalls",
+    "policy": "Policy",
+    "lab": "Lab",
+    "history": "History",
+    "sql": "SQL",
+}
+_PACING_NAMES = dict(zip(PACING_OFF, ("share", "interval", "priority"), strict=True))
+_USUAL = {"admission": "reserve", "overlap": False, "prefix_caching": True}
+
+
+def spread(left: Line, right: Line, width: int) -> Line:
+    return [*left, " " * max(width - len(plain(left)) - len(plain(right)), 1), *right]
+
+
+def policy_words(policy: Mapping[str, Any]) -> list[str]:
+    """The policy in brief, with the most telling part first."""
+    if not policy:
+        return []
+    pacing = [
+        f"{name} {spell(policy[key])}"
+        for key, name in _PACING_NAMES.items()
+        if policy.get(key, PACING_OFF[key]) != PACING_OFF[key]
+    ]
+    unusual = [
+        f"{key.replace('_', ' ')} {spell(policy[key])}"
+        for key, usual in _USUAL.items()
+        if policy.get(key, usual) != usual
+    ]
+    sizes = [f"chunk {policy.get('chunk', '-')}", f"{policy.get('max_num_seqs', '-')} seats"]
+    return [*pacing, *sizes, *unusual, *([] if pacing else ["no pacing"])]
+
+
+class Buttons(Canvas):
+    """Lines in which some stretches act as a key press when clicked."""
+
+    _targets: Sequence[tuple[int, int, int, str]] = ()  # row, first column, end column, key
+
+    def on_click(self, event: events.Click) -> None:
+        for y, start, end, key in self._targets:
+            if event.y == y and start <= event.x < end:
+                self.app.simulate_key(key)
+
+    def _row(self, y: int, buttons: Sequence[tuple[str, Line]]) -> Line:
+        line: list[Part] = []
+        targets = []
+        for key, face in buttons:
+            start = len(plain(line))
+            line += face
+            targets.append((y, start, len(plain(line)), key))
+        self._targets = targets
+        return line
+
+
+class TopBar(Buttons):
+    def draw(self, workspace: Workspace, tab: str) -> None:
+        width = self.app.size.width
+        tabs = self._row(
+            1,
+            [
+                (str(number), [(f" {number} {title} ", "key selected")])
+                if name == tab
+                else (str(number), [(f" {number}", "accent"), (f" {title} ", "muted")])
+                for number, (name, title) in enumerate(TABS.items(), 1)
+            ],
+        )
+        status = [*_condition(workspace), " "]
+        identity = _identity(workspace.deck.state, width - len(plain(status)) - 2)
+        doing = [*fitting(width - len(plain(tabs)) - 2, _activities(workspace)), " "]
+        self.show([spread([" ", *identity], status, width), spread(tabs, doing, width)])
+
+
+class SeekBar(Canvas):
+    """Where a replay is. A click goes there."""
+
+    _track = (0, 1)
+
+    def draw(self, replay: ReplayFeed | None) -> None:
+        self.display = replay is not None
+        self._replay = replay
+        if replay is None:
+            return
+        width = self.app.size.width
+        left = f" {'▶' if replay.playing else '‖'} {replay.speed:g}× ".ljust(9)
+        right = f" {elapsed(replay.position)} / {elapsed(replay.tape.length)} "
+        caption = f" {replay.caption}"[: width // 3] if replay.caption else ""
+        room = width - len(left) - len(right) - (width // 3 if replay.tape.has_trials else 0)
+        self._track = (len(left), room)
+        progress = bar(replay.position / (replay.tape.length or 1), room, "accent")
+        self.show([[(left, "key"), *progress, right, (caption, "muted")]])
+
+    def on_click(self, event: events.Click) -> None:
+        start, room = self._track
+        if self._replay and start <= event.x < start + room:
+            self._replay.seek((event.x - start) / (room - 1) * self._replay.tape.length)
+
+
+class Hints(Buttons):
+    """Made from the bindings in force, so it lists only what works here."""
+
+    def draw(self) -> None:
+        faces: dict[str, tuple[str, Line]] = {}
+        for active in self.screen.active_bindings.values():
+            binding = active.binding
+            if binding.show and active.enabled:
+                key = self.app.get_key_display(binding)
+                face: Line = [" ", (key, "key"), (f" {binding.description.lower()} ", "muted")]
+                faces.setdefault(binding.action, (binding.key, face))
+        last = [faces.pop(action) for action in ("help", "quit") if action in faces]
+        shown = list(faces.values())
+        while shown and sum(len(plain(face)) for _, face in shown + last) > self.app.size.width:
+            (last if len(last) > 1 else shown).pop()
+        self.show([self._row(0, shown + last)])
+
+
+def _identity(state: State, width: int) -> Line:
+    if (boot := state.boot) is None:
+        return [("stepdeck", "key")]
+    model = boot.model or boot.server
+    device = "simulated" if boot.simulated else boot.device
+    if width < 110:
+        model = model.rstrip("/").rpartition("/")[2]
+    longest = max(width // 3, 24)
+    model = model if len(model) <= longest else model[: longest - 1] + "…"
+    facts = [device] if boot.server == "stepdeck" else [boot.server, boot.url]
+    if len(state.replicas) > 1:
+        facts.append(f"{sum(r.error is None for r in state.replicas)}/{len(state.replicas)} up")
+    pieces: list[Line] = [[("stepdeck", "key")]] if width >= 90 else []
+    pieces += [[(model, "bold")], *([(fact, "muted")] for fact in facts if fact)]
+    pieces += [[word] for word in policy_words(state.policy)]
+    if width >= 150 and boot.server == "stepdeck" and boot.url:
+        pieces.append([(boot.url, "muted")])
+    return fitting(width, pieces, " · ")
+
+
+def _condition(workspace: Workspace) -> Line:
+    deck = workspace.deck
+    state = deck.state
+    if state.link.state in ("connecting", "loading"):
+        return [(f"○ {state.link.state.upper()}", "bold pressure")]
+    if state.link.state == "lost":
+        age = f" {span(time.monotonic() - deck.heard)}" if state.boot else ""
+        return [(f"✗ DISCONNECTED{age}", "bold failure")]
+    load = state.load()
+    work = ("BUSY", "bold") if load.running or load.waiting else ("IDLE", "muted")
+    if deck.replay:
+        return [work, (f"  ▶ REPLAY {deck.replay.tape.run.run_id}", "key")]
+    return [work, ("  ‖ PAUSED", "bold pressure") if deck.paused else ("  ● LIVE", "bold ok")]
+
+
+def _activities(workspace: Workspace) -> list[Line]:
+    doing: list[Line] = []
+    if (experiment := workspace.experiment) and experiment.job.running:
+        doing.append([(f"lab {experiment.fraction:.0%}", "accent")])
+    if workspace.demo_running:
+        doing.append([("demo", "accent")])
+    if recording := workspace.recording:
+        if recording.problem:
+            doing.insert(0, [("not recording", "bold failure")])
+        elif recording.run_id is not None:
+            doing.append([(f"rec {recording.run_id}", "muted")])
+    if workspace.read_only:
+        doing.append([("read-only", "muted")])
+    return doing

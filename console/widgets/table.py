@@ -1,0 +1,168 @@
+"""A table for rows that change all the time: it formats only the rows on screen."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from rich.cells import cell_len, set_cell_size
+from textual import events
+from textual.binding import Binding, BindingType
+from textual.message import Message
+
+from console.widgets.canvas import Canvas, Line, Part, wrapped
+from engine_bridge.protocol.display import printable
+
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True)
+class Column(Generic[Row]):
+    title: str
+    width: int
+    cell: Callable[[Row], Part]
+    order: Callable[[Row], Any] | None = None  # what to sort by; a row with None goes last
+    right: bool = False
+    grow: int = 0  # how much wider it may get
+    spare: int = 0  # when room is short, the highest goes first; 0 stays
+
+
+class Table(Canvas, Generic[Row], can_focus=True):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "move(-1)", "Row up", show=False),
+        Binding("down,j", "move(1)", "Row down", show=False),
+        Binding("pageup", "page(-1)", "Page up", show=False),
+        Binding("pagedown", "page(1)", "Page down", show=False),
+        Binding("home,g", "page(-1_000_000)", "First row", show=False),
+        Binding("end,G", "page(1_000_000)", "Last row", show=False),
+    ]
+
+    class Moved(Message):
+        """The cursor is on another row."""
+
+    class Opened(Message):
+        """A row was double-clicked."""
+
+    def __init__(
+        self,
+        columns: Sequence[Column[Row]],
+        key: Callable[[Row], Hashable],
+        title: str = "",
+        *,
+        id: str | None = None,
+    ) -> None:
+        super().__init__(title, id=id)
+        self.columns, self.rows = columns, list[Row]()
+        self.sorted_by: Column[Row] | None = None
+        self.descending = True
+        self._key = key
+        self._given: Sequence[Row] = ()
+        self._empty: Line = ()
+        self._cursor = self._top = 0
+        self._chosen: Hashable = None  # the row that the cursor follows, once it has been moved
+
+    @property
+    def current(self) -> Row | None:
+        return self.rows[self._cursor] if self.rows else None
+
+    def fill(self, rows: Sequence[Row], empty: Line = ()) -> None:
+        """`empty` says what to do when there are no rows."""
+        self._given, self._empty, self.rows = rows, empty, list(rows)
+        if self.sorted_by and (order := self.sorted_by.order):
+            known = [row for row in rows if order(row) is not None]
+            self.rows = sorted(known, key=order, reverse=self.descending)
+            self.rows += [row for row in rows if order(row) is None]
+        if self._chosen is not None:
+            found = (i for i, row in enumerate(self.rows) if self._key(row) == self._chosen)
+            self._cursor = next(found, self._cursor)
+        self._draw()
+
+    def choose(self, key: Hashable) -> None:
+        self._chosen = key
+        self.fill(self._given, self._empty)
+
+    def sort_by(self, column: Column[Row] | None) -> None:
+        self.descending = not self.descending if column is self.sorted_by else True
+        self.sorted_by, self._chosen, self._cursor = column, None, 0
+        self.fill(self._given, self._empty)
+
+    def sort_by_next(self) -> None:
+        choices = [None, *(column for column, _ in self._layout() if column.order)]
+        place = choices.index(self.sorted_by) if self.sorted_by in choices else 0
+        self.sort_by(choices[(place + 1) % len(choices)])
+
+    def action_move(self, rows: int) -> None:
+        self._cursor += rows
+        self._draw()
+        self._chosen = None if self.current is None else self._key(self.current)
+        self.post_message(self.Moved())
+
+    def action_page(self, pages: int) -> None:
+        self.action_move(pages * max(self.size.height - 2, 1))
+
+    def on_resize(self) -> None:
+        self._draw()
+
+    def on_mouse_scroll_down(self) -> None:
+        self.action_move(1)
+
+    def on_mouse_scroll_up(self) -> None:
+        self.action_move(-1)
+
+    def on_click(self, event: events.Click) -> None:
+        if (offset := event.get_content_offset(self)) is None:
+            return
+        if offset.y == 0:
+            right = 1
+            for column, width in self._layout():
+                right += width + 1
+                if offset.x < right:
+                    return self.sort_by(column) if column.order else None
+        elif (index := self._top + offset.y - 1) < len(self.rows):
+            self.action_move(index - self._cursor)
+            if event.chain == 2:
+                self.post_message(self.Opened())
+        return None
+
+    def _layout(self) -> list[tuple[Column[Row], int]]:
+        shown = list(self.columns)
+        while (room := self.size.width - sum(column.width + 1 for column in shown)) < 0:
+            least_useful = max(shown, key=lambda column: column.spare)
+            if not least_useful.spare:
+                break
+            shown.remove(least_useful)
+        wanted = sum(column.grow for column in shown)
+        part = min(max(room, 0) / wanted, 1) if wanted else 0
+        air = min(max(room - wanted, 0) // len(shown), 3)
+        return [(column, column.width + int(column.grow * part) + air) for column in shown]
+
+    def _draw(self) -> None:
+        layout, height = self._layout(), max(self.size.height - 1, 1)
+        self._cursor = max(min(self._cursor, len(self.rows) - 1), 0)
+        self._top = max(min(self._top, self._cursor, len(self.rows) - height), 0)
+        self._top = max(self._top, self._cursor - height + 1)
+        lines: list[Line] = [[" ", *(self._heading(column, width) for column, width in layout)]]
+        for index, row in enumerate(self.rows[self._top : self._top + height], self._top):
+            cells = [_cell(column.cell(row), width, column.right) for column, width in layout]
+            if index == self._cursor:
+                rest = " " * (self.size.width - sum(width + 1 for _, width in layout) - 1)
+                marked = [("▸", "accent"), *cells, (rest, "")]
+                lines.append([(text, f"{style} selected") for text, style in marked])
+            else:
+                lines.append([" ", *cells])
+        if not self.rows:
+            lines += [(), *wrapped([" ", *self._empty], self.size.width - 1, 1)]
+        self.show(lines + [()] * (height + 1 - len(lines)))
+
+    def _heading(self, column: Column[Row], width: int) -> tuple[str, str]:
+        if column is not self.sorted_by:
+            return _cell((column.title, "muted bold"), width, column.right)
+        return _cell((column.title + "↑↓"[self.descending], "key"), width, column.right)
+
+
+def _cell(part: Part, width: int, right: bool) -> tuple[str, str]:
+    text, style = (part, "") if isinstance(part, str) else part
+    text = printable(text[:400])
+    if (room := width - cell_len(text)) < 0:
+        text, room = set_cell_size(text, width - 1) + "…", 0
+    padded = " " * room + text if right else text + " " * room
+    return padded + " ", style

@@ -1,0 +1,106 @@
+"""Steps over time. Each column shows its longest step, so no zoom hides a spike."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from textual import events
+from textual.message import Message
+
+from console.watch.buckets import Bucket
+from console.watch.updates import Mark
+from console.widgets.axes import round_up, time_tick
+from console.widgets.canvas import Canvas, Line, runs
+from console.widgets.plot import GUTTER, scale
+
+CLASS_GLYPHS = {"decode": "·", "prefill": "p", "stall": "S"}
+MARK_GLYPHS = {"policy": "◆", "start": "»", "gap": "?"}
+
+_EIGHTHS = " ▁▂▃▄▅▆▇█"
+_TICK_EVERY = 20
+
+Cells = list[tuple[str, str]]
+
+
+class Timeline(Canvas):
+    class Pointed(Message):
+        """A column was clicked: the one this many before the last."""
+
+        def __init__(self, back: int) -> None:
+            super().__init__()
+            self.back = back
+
+    class Wheeled(Message):
+        def __init__(self, levels: int) -> None:
+            super().__init__()
+            self.levels = levels
+
+    @property
+    def columns(self) -> int:
+        return max(self.size.width - GUTTER, 1)
+
+    def on_click(self, event: events.Click) -> None:
+        if (offset := event.get_content_offset(self)) and offset.x >= GUTTER:
+            self.post_message(self.Pointed(self.size.width - 1 - offset.x))
+
+    def on_mouse_scroll_up(self) -> None:
+        self.post_message(self.Wheeled(-1))
+
+    def on_mouse_scroll_down(self) -> None:
+        self.post_message(self.Wheeled(1))
+
+
+def step_bars(
+    columns: Sequence[Bucket | None], height: int, marks: Mapping[int, Mark], cursor: int | None
+) -> list[Line]:
+    """`height` rows of bars, then a row that names each column's class without colour."""
+    steps = [column.longest if column else None for column in columns]
+    top = round_up(max((step.duration_ms for step in steps if step), default=0))
+    bars = [
+        (max(round(step.duration_ms / top * height * 8), 1), step.step_class) if step else (0, "")
+        for step in steps
+    ]
+    grid: list[Cells] = [
+        [
+            (_EIGHTHS[min(eighths - floor, 8)], kind) if eighths > floor else (" ", "")
+            for eighths, kind in bars
+        ]
+        for floor in range((height - 1) * 8, -1, -8)
+    ]
+    kinds = [
+        "stall" if c and c.longest_stall else k for c, (_, k) in zip(columns, bars, strict=True)
+    ]
+    grid.append([(CLASS_GLYPHS.get(kind, " "), kind) for kind in kinds])
+    for x, mark in marks.items():
+        _draw_mark(grid, x, mark)
+    if cursor is not None:
+        for row in grid:
+            glyph, style = row[cursor]
+            row[cursor] = ("│" if glyph == " " else glyph, f"{style} selected")
+    labels = {height - 1: "0", 0: time_tick(top)} if any(steps) else {}
+    if any(steps) and height >= 7:
+        labels[height // 2] = time_tick(top * (1 - (height // 2) / height))
+    return [[*scale(labels.get(y)), *runs(row)] for y, row in enumerate(grid)]
+
+
+def time_axis(last: int, count: int, label: Callable[[int], str | None]) -> Line:
+    """A rule under `count` columns that end with column `last`, with times along it."""
+    cells: Cells = [("─", "faint")] * count
+    first = last - count + 1
+    for column in range(-(-first // _TICK_EVERY) * _TICK_EVERY, last + 1, _TICK_EVERY):
+        x, text = column - first, label(column)
+        if text and x + len(text) < count:
+            cells[x : x + len(text) + 1] = [("┴", "faint"), *((glyph, "muted") for glyph in text)]
+    return [("└".rjust(GUTTER), "faint"), *runs(cells)]
+
+
+def _draw_mark(grid: list[Cells], x: int, mark: Mark) -> None:
+    for row in grid[:-1]:
+        if row[x][0] == " ":
+            row[x] = ("┊", "accent")
+    grid[-1][x] = (MARK_GLYPHS[mark.kind], "accent")
+    caption = [(glyph, "accent") for glyph in f" {mark.text} "]
+    for row in grid[:-1]:
+        for start in (x + 1, x - len(caption)):
+            room = row[start : start + len(caption)] if start >= 0 else []
+            if len(room) == len(caption) and all(cell == (" ", "") for cell in room):
+                row[start : start + len(caption)] = caption
+                return

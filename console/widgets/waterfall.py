@@ -1,0 +1,39 @@
+"""One request's life as lanes on a shared time axis."""
+
+from collections.abc import Sequence
+
+from console.watch.requests import Request, Span, Stall
+from console.widgets.canvas import Line, runs
+from engine_bridge.protocol.display import milliseconds
+
+_NAME, _SUMMARY = 10, 22
+
+
+def waterfall(request: Request, stalls: Sequence[Stall], now: float, width: int) -> list[Line]:
+    start = request.first_seen
+    length = max((now if request.ended is None else request.ended) - start, 1e-6)
+    room = max(width - _NAME - _SUMMARY - 2, 10)
+    retracted = request.spans("retracted", now)
+    lanes = [
+        ("queue", "muted", request.spans("queued", now), ""),
+        ("prefill", "prefill", request.chunks, "chunk"),
+        ("decode", "decode", request.spans("decode", now), ""),
+        ("stalled", "stall", [Span(stall.start, stall.end) for stall in stalls], "step"),
+        ("retracted", "failure", retracted, "time"),
+    ]
+    lines: list[Line] = []
+    for name, style, spans, noun in lanes:
+        cells = [("┈", "faint")] * room
+        for index, span in enumerate(spans):
+            first = min(max(int((span.start - start) / length * room), 0), room - 1)
+            last = min(max(round((span.end - start) / length * room), first + 1), room)
+            glyph = "▓" if name == "prefill" and index % 2 else "█"  # tells the chunks apart
+            cells[first:last] = [(glyph, style)] * (last - first)
+        total = sum(span.end - span.start for span in spans) * 1000
+        count = f"{len(spans)} {noun}{'s' * (len(spans) != 1)}" if noun and spans else ""
+        summary = milliseconds(total if spans else None).rjust(9)
+        lines.append([(name.ljust(_NAME), style), *runs(cells), f" {summary}  ", (count, "muted")])
+    middle, end = milliseconds(length * 500), milliseconds(length * 1000)
+    axis = "0".ljust((room - len(middle)) // 2) + middle
+    lines.append([(" " * _NAME + axis + end.rjust(room - len(axis)), "muted")])
+    return lines
