@@ -50,8 +50,8 @@ def setup_from(settings: Settings, flags: Mapping[str, Any], url: str | None) ->
     url = url or (None if "simulate" in flags else settings.client.url)
     if url and (keys := [key for key in flags if key in Policy.model_fields]):
         raise BadInput(
-            f"{flag_name(keys[0])} sets the policy of an engine that is started here; for a running "
-            "one, use `stepdeck policy set` or the recipe's [policy]"
+            f"{flag_name(keys[0])} sets the policy of an engine that is started here; for a "
+            "running one, use `stepdeck policy set` or the recipe's [policy]"
         )
     return Setup(
         url=url,
@@ -72,8 +72,19 @@ def run_and_report(job: Job, db: Path, *, as_json: bool, progress_json: bool = F
     """Prints the result, and exits with its verdict's code."""
     if as_json and progress_json:
         raise BadInput("give --json or --progress-json, not both")
-    with History(db) as history, cancelled_by_signals() as cancel, _display(progress_json) as show:
-        result = job(history, show, cancel)
+    stored = threading.Event()
+    with (
+        History(db) as history,
+        cancelled_by_signals(stored) as cancel,
+        progress_display(progress_json) as show,
+    ):
+
+        def follow(progress: Progress) -> None:
+            if progress.run_id:
+                stored.set()
+            show(progress)
+
+        result = job(history, follow, cancel)
     if as_json:
         print_json(result)
     elif not progress_json:
@@ -84,14 +95,17 @@ def run_and_report(job: Job, db: Path, *, as_json: bool, progress_json: bool = F
 
 
 @contextmanager
-def cancelled_by_signals() -> Iterator[threading.Event]:
-    """The run stops at its next safe point and cleans up. A third signal does not wait for that."""
+def cancelled_by_signals(begun: threading.Event | None = None) -> Iterator[threading.Event]:
+    """The run stops at its next safe point and cleans up.
+
+    A third signal does not wait for that, and nor does any before `begun`, as a model loads.
+    """
     cancel, received = threading.Event(), []
 
     def handle(number: int, _: object) -> None:
         received.append(number)
         cancel.set()
-        if len(received) > 2:
+        if len(received) > 2 or (begun and not begun.is_set()):
             raise KeyboardInterrupt
 
     stops = [signal.SIGINT, signal.SIGTERM]
@@ -106,7 +120,7 @@ def cancelled_by_signals() -> Iterator[threading.Event]:
 
 
 @contextmanager
-def _display(as_lines: bool) -> Iterator[OnProgress]:
+def progress_display(as_lines: bool) -> Iterator[OnProgress]:
     if as_lines:
         yield _print_line
     elif err.is_terminal:
@@ -129,7 +143,7 @@ class _Log:
 
     def __call__(self, progress: Progress) -> None:
         topic = progress.message.partition(" (")[0]
-        if topic != self._last and not topic.startswith("Preparing"):
+        if topic != self._last:
             self._last = topic
             note(f"{_count(progress)} {progress.message}".strip())
 

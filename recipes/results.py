@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from engine_bridge.protocol.errors import ExitCode
+from engine_bridge.protocol.events import StepClass
 
 FORMAT_VERSION = 1
 
@@ -111,7 +112,7 @@ class Check(Struct, kw_only=True):
 class AccountRow(Struct, kw_only=True):
     """One step class's part in the change of wall time."""
 
-    step_class: Literal["decode", "prefill", "stall"]
+    step_class: StepClass
     baseline: ClassTime
     value: ClassTime
     change_ms: float

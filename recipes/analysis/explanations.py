@@ -4,13 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from engine_bridge.protocol.display import milliseconds, number, percent
+from engine_bridge.protocol.events import StepClass
 from recipes.analysis.comparisons import NEGLIGIBLE, Pairing, outcome
-from recipes.analysis.intervals import average
+from recipes.analysis.intervals import Estimate, average
 from recipes.metrics import METRICS
 from recipes.results import AccountRow, ClassTime, Explanation, StallShape, StepProfile
 
-_CLASS_NAMES = {"decode": "decode-only steps", "prefill": "prompt-only steps", "stall": "stalls"}
-_CLIENT_HEADLINES = ("output_tokens_per_s", "ttft_p50_ms", "itl_p99_ms", "injected_ttft_p50_ms")
+_CLASS_NAMES: dict[StepClass, str] = {
+    "decode": "decode-only steps",
+    "prefill": "prompt-only steps",
+    "stall": "stalls",
+}
+_HEADLINES = ("output_tokens_per_s", "goodput_per_s", "ttft_p50_ms", "itl_p99_ms")
+_INJECT_HEADLINES = ("decode_tokens_per_s", "itl_p99_ms", "injected_ttft_p50_ms")
 
 _MOVED = 0.05  # a percentile or a shape's time that changed by less has not moved
 _MIX_SHIFT = 0.1  # the share of stall steps that must have changed shape
@@ -20,7 +26,7 @@ def explain(pairing: Pairing) -> Explanation | None:
     """None where no repeat is valid on both sides."""
     if not pairing.pairs:
         return None
-    found = Explanation(cell=pairing.cell, arm=pairing.arm, sentences=[*_client_view(pairing)])
+    found = Explanation(cell=pairing.cell, arm=pairing.arm, sentences=[*_headlines(pairing)])
     found.warnings = [*_hashes(pairing)]
     profiles = [(a.profile, b.profile) for a, b in pairing.pairs if a.profile and b.profile]
     if not profiles:
@@ -28,9 +34,7 @@ def explain(pairing: Pairing) -> Explanation | None:
         return found
     before, after = (_mean_profile(side) for side in zip(*profiles, strict=True))
     found.accounting = [
-        AccountRow(step_class=name, baseline=old, value=new, change_ms=new.total_ms - old.total_ms)  # type: ignore[arg-type]
-        for name in _CLASS_NAMES
-        for old, new in [(getattr(before, name), getattr(after, name))]
+        _account(name, getattr(before, name), getattr(after, name)) for name in _CLASS_NAMES
     ]
     found.wall_change_ms = after.wall_ms - before.wall_ms
     found.unexplained_ms = found.wall_change_ms - sum(row.change_ms for row in found.accounting)
@@ -38,11 +42,17 @@ def explain(pairing: Pairing) -> Explanation | None:
     found.sentences += [
         _step_counts(pairing, before, after),
         *_accounts(found, before.wall_ms),
-        *_stalls(before, after),
+        *_stalls(pairing),
         *_memory(pairing),
     ]
     found.warnings += _mix(pairing, before, after)
     return found
+
+
+def _account(name: StepClass, old: ClassTime, new: ClassTime) -> AccountRow:
+    return AccountRow(
+        step_class=name, baseline=old, value=new, change_ms=new.total_ms - old.total_ms
+    )
 
 
 def _mean_profile(profiles: Sequence[StepProfile]) -> StepProfile:
@@ -71,10 +81,10 @@ def _mean_profile(profiles: Sequence[StepProfile]) -> StepProfile:
     )
 
 
-def _client_view(pairing: Pairing) -> Iterator[str]:
+def _headlines(pairing: Pairing) -> Iterator[str]:
     injecting = pairing.change("injected_ttft_p50_ms") is not None
     moves = []
-    for metric in _CLIENT_HEADLINES[2:] if injecting else _CLIENT_HEADLINES:
+    for metric in _INJECT_HEADLINES if injecting else _HEADLINES:
         change = pairing.change(metric)
         if change and change[0] and outcome(metric, change[2]) in ("better", "worse"):
             direction = "rose" if change[2].value > 0 else "fell"
@@ -86,7 +96,7 @@ def _client_view(pairing: Pairing) -> Iterator[str]:
 def _step_counts(pairing: Pairing, before: StepProfile, after: StepProfile) -> str:
     def count(name: str, old: float, new: float) -> str:
         if not (more := round(new - old)):
-            return f"the same {round(new):,} {name}"
+            return f"the same {round(new):,} {name}" if round(new) else f"no {name}"
         return f"{abs(more):,} {'more' if more > 0 else 'fewer'} {name}"
 
     prefills = (side.prefill.steps + side.stall.steps for side in (before, after))
@@ -117,17 +127,20 @@ def _accounts(found: Explanation, wall_ms: float) -> Iterator[str]:
         yield f"The time went to {_listed(parts)}."
 
 
-def _stalls(before: StepProfile, after: StepProfile) -> Iterator[str]:
-    if not before.stalls or not after.stalls:
-        return
-    old, new = (max(shape.max_ms for shape in side.stalls) for side in (before, after))
-    total = after.stall.total_ms / before.stall.total_ms - 1 if before.stall.total_ms else 0
-    if abs(new - old) > _MOVED * old or abs(total) > _MOVED:
-        yield (
-            f"The longest stall went from {milliseconds(old)} to {milliseconds(new)}, and total "
-            f"stall time from {milliseconds(before.stall.total_ms)} to "
-            f"{milliseconds(after.stall.total_ms)} ({percent(total, signed=True)})."
-        )
+def _stalls(pairing: Pairing) -> Iterator[str]:
+    longest, total = pairing.change("stall_max_ms"), pairing.change("stall_total_ms")
+    if longest and total and max(abs(longest[2].value), abs(total[2].value)) > _MOVED:
+        yield f"The longest stall {_course(longest)}, and total stall time {_course(total)}."
+
+
+def _course(change: tuple[float, float, Estimate]) -> str:
+    old, new, estimate = change
+    if abs(estimate.value) <= NEGLIGIBLE:
+        return f"stayed at {milliseconds(new)}"
+    low, high = estimate.interval or (0, 0)
+    doubt = ", which may be noise" if low <= 0 <= high else ""
+    share = percent(estimate.value, signed=True)
+    return f"went from {milliseconds(old)} to {milliseconds(new)} ({share}{doubt})"
 
 
 def _memory(pairing: Pairing) -> Iterator[str]:
@@ -156,6 +169,8 @@ def _mix(pairing: Pairing, before: StepProfile, after: StepProfile) -> Iterator[
     was = sum(old[key].total_ms for key in shared)
     drift = sum(old[key].steps * new[key].mean_ms for key in shared) / was - 1 if was else 0.0
     total = after.stall.total_ms / before.stall.total_ms - 1 if before.stall.total_ms else 0.0
+    longest = pairing.change("stall_max_ms")
+    cause = "because" if longest and abs(longest[2].value) > _MOVED else "only because"
     for metric in ("stall_p50_ms", "stall_p99_ms"):
         if (change := pairing.change(metric)) is None:
             continue
@@ -163,7 +178,7 @@ def _mix(pairing: Pairing, before: StepProfile, after: StepProfile) -> Iterator[
         if abs(moved) > max(_MOVED, 2 * abs(drift), 2 * total * (1 if moved > 0 else -1)):
             yield (
                 f"The {METRICS[metric].label} {'rose' if moved > 0 else 'fell'} from "
-                f"{milliseconds(change[0])} to {milliseconds(change[1])} only because the mix of "
+                f"{milliseconds(change[0])} to {milliseconds(change[1])} {cause} the mix of "
                 f"stall shapes changed: {round(before.stall.steps):,} stalls became "
                 f"{round(after.stall.steps):,}, and total stall time "
                 f"{'rose' if total > 0 else 'fell'} {percent(abs(total))}."

@@ -17,6 +17,7 @@ _LATE_SHARE_OF_TTFT = 0.5  # and is invalid if its usual lateness is also this m
 _FEWEST_FOR_A_TREND = 8
 _QUEUE_GROWTH = 0.1  # seconds of wait added for each second of arrivals
 _ERRORS_SHOWN = 3
+_COUNTER_SLACK = 1.25
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Problem:
 def problems(seen: Observation, metrics: Metrics) -> list[Problem]:
     return [
         *_disturbances(seen),
+        *_server_counters(seen),
         *_failures(seen, metrics),
         *_overlap(seen),
         *_saturation(seen, metrics),
@@ -61,9 +63,6 @@ def _disturbances(seen: Observation) -> Iterator[Problem]:
     if foreign:
         cause = f"{len(foreign)} requests from other clients reached the engine"
         yield Problem("foreign traffic", cause, invalidates=True)
-    if seen.foreign_tokens:
-        cause = f"the server's counter shows {seen.foreign_tokens} output tokens that were not ours"
-        yield Problem("foreign traffic", cause, invalidates=True)
     if seen.policy_changed or any(type(event) is PolicyEvent for event in seen.events):
         yield Problem("policy change", "the policy was switched during the trial", invalidates=True)
     if seen.restarted:
@@ -73,6 +72,23 @@ def _disturbances(seen: Observation) -> Iterator[Problem]:
     if seen.dropped_events:
         cause = f"{seen.dropped_events} events left the engine's ring before they were read"
         yield Problem("telemetry gap", cause, invalidates=True)
+
+
+def _server_counters(seen: Observation) -> Iterator[Problem]:
+    """Another server's counters lag, so they can flag foreign traffic but not prove it."""
+    if seen.samples is None:
+        return
+    before, after = seen.samples
+    if after.seq <= before.seq:
+        yield Problem("restart", "the server's counters fell during the trial", invalidates=True)
+    if others := (before.running or 0) + (before.waiting or 0):
+        yield Problem("foreign traffic", f"the server had {others} requests when the trial began")
+    if before.output_tokens_total is not None and after.output_tokens_total is not None:
+        written = after.output_tokens_total - before.output_tokens_total
+        ours = sum(call.output_tokens for call in seen.calls)
+        if written > _COUNTER_SLACK * (ours + len(seen.calls)):
+            cause = f"the server counted {written} output tokens, and {ours} were ours"
+            yield Problem("foreign traffic", cause)
 
 
 def _failures(seen: Observation, metrics: Metrics) -> Iterator[Problem]:

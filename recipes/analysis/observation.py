@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from engine_bridge.protocol.events import Event, RequestEvent, StepEvent
+from engine_bridge.protocol.samples import Sample
 from recipes.schema.cells import Cell, InjectCell
 from recipes.workloads.calls import Call
 
@@ -19,8 +20,7 @@ class Observation:
     dropped_events: int = 0
     restarted: bool = False
     policy_changed: bool = False
-    # From another kind of server, by its own counters.
-    foreign_tokens: int = 0
+    samples: tuple[Sample, Sample] | None = None  # another server's /metrics, before and after
 
     @cached_property
     def request_events(self) -> list[RequestEvent]:

@@ -34,8 +34,16 @@ class StepTable:
     memory_bytes: Samples
 
     @classmethod
+    def columns(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
+
+    @classmethod
     def of(cls, steps: Sequence[StepEvent]) -> Self:
-        return cls(*(np.array(list(map(attrgetter(f.name), steps)), float) for f in fields(cls)))
+        return cls(*(np.array(list(map(attrgetter(name), steps)), float) for name in cls.columns()))
+
+    @classmethod
+    def of_rows(cls, rows: Sequence[Sequence[float | None]]) -> Self:
+        return cls(*np.array(rows, float).reshape(-1, len(fields(cls))).T)
 
     @property
     def prefills(self) -> Mask:
@@ -62,7 +70,7 @@ class StepTable:
             "steps": len(times),
             "decode_only_steps": int((~self.prefills).sum()),
             "prefill_steps": int(self.prefills.sum()),
-            "copacked_steps": int((self.prefill_reqs > 1).sum()),
+            "copacked_steps": _whole(np.clip(self.prefill_reqs - 1, 0, 1).sum()),
             "contended_steps": _whole(self.contended.sum()),
             "stall_steps": int(self.stalls.sum()),
             "stall_total_ms": float(times[self.stalls].sum()),
@@ -118,9 +126,8 @@ class StepTable:
         return shapes
 
 
-def steps_trial(steps: Sequence[StepEvent] | StepTable, *, cell: str, arm: str) -> Trial:
+def steps_trial(table: StepTable, *, cell: str, arm: str) -> Trial:
     """Bare steps, such as a recording's, in the form that reports and comparisons take."""
-    table = steps if isinstance(steps, StepTable) else StepTable.of(steps)
     return Trial(
         cell=cell,
         arm=arm,

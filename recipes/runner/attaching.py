@@ -67,15 +67,7 @@ def _status(client: EngineClient) -> Status | None:
     except NotStepdeck:
         return None
     except StepdeckError as error:
-        # Others refuse a route that they lack with any status at all. Ours asks for a key or, if
-        # it does not answer, cannot be reached.
-        if isinstance(error.__context__, httpx.HTTPError) or _is_ours(client):
+        # Servers refuse a route that they lack with any status at all.
+        if isinstance(error.__context__, httpx.HTTPError):
             raise
         return None
-
-
-def _is_ours(client: EngineClient) -> bool:
-    try:
-        return "stepdeck" in httpx.get(f"{client.url}/metrics", trust_env=False).text
-    except httpx.HTTPError:
-        return False

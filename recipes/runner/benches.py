@@ -24,6 +24,11 @@ class Benches(ExitStack):
         if setup.url and cost:
             raise BadInput("give --url or --simulate, not both")
         self.notes: list[str] = []
+        if all(arm.url for arm in recipe.arms.values()):
+            if flags := recipe.engine | setup.flags:
+                raise BadInput(f"{min(flags)} does not apply: every arm names a running server")
+            if setup.url:
+                self.notes.append("every arm names its own url, so no other engine was used")
         self._recipe = recipe
         self._setup = setup
         self._cost = cost

@@ -1,6 +1,7 @@
 """Trials on any OpenAI-compatible server, measured from the client's side."""
 
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -9,14 +10,17 @@ from typing import Any
 import httpx
 
 from engine_bridge.client.engine import base_url, bearer
+from engine_bridge.client.foreign import MetricsReader
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.policy import PACING_OFF, spell
+from engine_bridge.protocol.samples import Sample
 from engine_bridge.protocol.server import is_loopback
 from recipes.analysis.observation import Observation
 from recipes.runner.bench import IDLE_WAIT_S, Changes, Identity, Played, Say, Setup, merged
 from recipes.runner.engine_bench import when_free
 from recipes.targets.dialect import FALLBACKS, Dialect
 from recipes.targets.http import play_http
+from recipes.targets.replies import error_message
 from recipes.workloads.calls import Watch
 from recipes.workloads.load import Load
 from recipes.workloads.prompts import Renderer
@@ -26,6 +30,7 @@ SHARE = "prefill_compute_share"
 _FAIRNESS = "/prefill_fairness"
 _CACHE_RESETS = {"sglang": "/flush_cache"}  # by who serves the model; others may have vLLM's
 _TIMEOUT_S = 5.0
+_QUIET_WAIT_S, _QUIET_POLL_S = 5.0, 0.2
 
 
 class ForeignBench:
@@ -50,6 +55,8 @@ class ForeignBench:
             str(listed.get("owned_by")), "/reset_prefix_cache"
         )
         self._switched = False
+        self._metrics = MetricsReader(self._url, setup.api_key or setup.admin_key)
+        self._has_metrics = True
         self.identity = Identity(
             model=self._dialect.model,
             url=self._url,
@@ -61,7 +68,7 @@ class ForeignBench:
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """Puts the compute share back however the run ends."""
-        with closing(self._http):
+        with closing(self._http), closing(self._metrics):
             try:
                 yield
             finally:
@@ -94,7 +101,7 @@ class ForeignBench:
             self._note("does not take ignore_eos, so outputs may stop early")
 
     def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> Played:
-        policy = None
+        before, policy = self._when_quiet(), None
         if self.identity.policy:
             self._switch(merged(self.identity.policy, changes).prefill_compute_share, self._say)
             policy = self._policy()
@@ -109,7 +116,25 @@ class ForeignBench:
         play_http(dialect, workload, load.cell.timeout_s, watch)
         seen = Observation(cell=load.cell, calls=workload.calls, tag=dialect.tag, policy=policy)
         seen.policy_changed = policy is not None and (self._policy() or policy) != policy
+        seen.samples = (before, after) if before and (after := self._sample()) else None
         return Played(seen)
+
+    def _sample(self) -> Sample | None:
+        try:
+            return self._metrics.read() if self._has_metrics else None
+        except StepdeckError:
+            self._has_metrics = False
+            return None
+
+    def _when_quiet(self) -> Sample | None:
+        """Some servers' gauges go stale when idle, so a trial is not held up for long."""
+        deadline = time.monotonic() + _QUIET_WAIT_S
+        while (sample := self._sample()) and (sample.running or sample.waiting):
+            if time.monotonic() > deadline:
+                break
+            self._say("Waiting for an idle server")
+            time.sleep(_QUIET_POLL_S)
+        return sample
 
     def _ask(self, method: str, path: str, **arguments: Any) -> httpx.Response | None:
         try:
@@ -120,7 +145,8 @@ class ForeignBench:
     def _listed_model(self, model: str | None, headers: dict[str, str]) -> dict[str, Any]:
         reply = self._ask("GET", "/v1/models", headers=headers)
         if reply is not None and reply.status_code in (401, 403):
-            raise BadInput(f"{self._url} answered {reply.status_code}; give its key as --api-key")
+            said = error_message(reply.content)
+            raise BadInput(f"{self._url} refused access ({said}); a key is given as --api-key")
         listed = _json(reply).get("data")
         entries = [e for e in listed if isinstance(e, dict)] if isinstance(listed, list) else []
         return next((entry for entry in entries if model in (None, entry.get("id"))), {})
@@ -137,7 +163,9 @@ class ForeignBench:
             if reply.status_code == 409 or _json(reply).get("applied") is False:
                 raise Busy(f"{self._url} is busy")
             if not reply.is_success:
-                raise BadInput(f"{self._url} refused {SHARE} {spell(share)}: {reply.text[:300]}")
+                raise BadInput(
+                    f"{self._url} refused {SHARE} {spell(share)}: {error_message(reply.content)}"
+                )
 
         if self._policy() != {SHARE: share}:
             self._switched = True

@@ -15,13 +15,13 @@ from recipes.analysis.trial import measure
 from recipes.results import RunResult, Trial
 from recipes.runner.bench import Bench, Identity, Setup
 from recipes.runner.benches import Benches
-from recipes.runner.loads import make_load, with_runs_pinned
+from recipes.runner.loads import Loads, with_runs_pinned
 from recipes.runner.progress import Cancelled, OnProgress, Reporter
 from recipes.runner.stored import RunContext, load_result, result_of, store_trial, stored_trials
 from recipes.schema import Cell, Recipe
 from recipes.workloads.load import Load
 from storage.history import History
-from storage.records import RunState
+from storage.records import Run, RunState
 
 
 def run_recipe(
@@ -75,7 +75,8 @@ def resume_run(
     )
     recipe = Recipe.parse(stored.recipe, f"run {stored.run_id}")
     resumed = _Run(recipe, history, setup, context, Reporter(on_progress, cancel))
-    resumed.take_over(stored.run_id)
+    if not resumed.take_over(stored):
+        return load_result(history, stored.run_id)
     return resumed.execute(None)
 
 
@@ -102,14 +103,18 @@ class _Run:
         self._loads: dict[str, Load] = {}
         self._warm: list[Bench] = []
 
-    def take_over(self, run_id: int) -> None:
-        self._history.runs.resume(run_id)
-        self._run_id = self._told.run_id = run_id
+    def take_over(self, run: Run) -> bool:
+        """False if there is nothing left to do."""
         self._trials = {
             (trial.cell, trial.arm, trial.repeat): trial
-            for trial in stored_trials(self._history, run_id)
+            for trial in stored_trials(self._history, run.run_id)
             if trial.valid or trial.expected_invalid
         }
+        if run.state == "finished" and not self._trials_left():
+            return False
+        self._history.runs.resume(run.run_id)
+        self._run_id = self._told.run_id = run.run_id
+        return True
 
     def execute(self, baseline: RunResult | None) -> RunResult:
         try:
@@ -135,16 +140,17 @@ class _Run:
     def _prepare(self, baseline: RunResult | None) -> None:
         """Whatever can be refused is refused here, before the first trial."""
         recipe, context = self._recipe, self._context
-        identities = []
+        identities: list[Identity] = []
         for arm in reversed(recipe.arms):  # so that the first arm's engine is the one left running
             bench = self._bench(arm)
             for cell in recipe.cells:
                 bench.check(recipe.changes(cell, arm))
             identities.insert(0, bench.identity)
         limit = min((i.max_model_len for i in identities if i.max_model_len), default=None)
+        loads = Loads(limit, self._history)
         for cell in recipe.cells:
-            self._told.say(f"Preparing {cell.name}")
-            load = self._loads[cell.name] = make_load(cell, recipe.seed, limit, self._history)
+            self._told.say("Preparing the requests")
+            load = self._loads[cell.name] = loads.of(cell, recipe.seed)
             self._note([f"{cell.name}: {note}" for note in load.notes])
         if self._run_id:
             if (was := self._history.runs.get(self._run_id).model) != identities[0].model:
@@ -177,10 +183,12 @@ class _Run:
             context=msgspec.to_builtins(self._context),
         )
 
+    def _trials_left(self) -> list[tuple[Cell, str, int]]:
+        order = trial_order(self._recipe, self._context.repeats)
+        return [(cell, arm, n) for cell, arm, n in order if (cell.name, arm, n) not in self._trials]
+
     def _run_trials(self) -> None:
-        repeats = self._context.repeats
-        order = trial_order(self._recipe, repeats)
-        left = [(c, arm, n) for c, arm, n in order if (c.name, arm, n) not in self._trials]
+        repeats, left = self._context.repeats, self._trials_left()
         self._told.plan(len(self._trials), [cell.name for cell, _, _ in left])
         for cell, arm, repeat in left:
             bench, load = self._bench(arm), self._loads[cell.name]
@@ -216,7 +224,8 @@ class _Run:
         if new := [note for note in dict.fromkeys(notes) if note not in known]:
             known += new
             if self._run_id:
-                self._history.runs.update(self._run_id, context=msgspec.to_builtins(self._context))
+                kept = self._history.runs.get(self._run_id).context
+                self._history.runs.update(self._run_id, context=kept | {"notes": known})
 
     def _partial_result(self) -> RunResult:
         return result_of(self._history.runs.get(self._run_id), list(self._trials.values()))

@@ -6,7 +6,7 @@ from engine_bridge.simulator.cost import CostModel
 from recipes.analysis.result import build_result
 from recipes.analysis.trial import measure
 from recipes.results import RunResult, Trial
-from recipes.runner.loads import make_load
+from recipes.runner.loads import Loads
 from recipes.runner.run import trial_order
 from recipes.runner.virtual_bench import VirtualBench
 from recipes.schema import Cell, Recipe
@@ -22,19 +22,18 @@ class Simulation:
         self, cost: CostModel, options: EngineOptions | None = None, history: History | None = None
     ) -> None:
         self._bench = VirtualBench(cost, options or EngineOptions(), Policy())
-        self._history = history
-        self._loads: dict[tuple[str, int], Load] = {}
+        self._loads = Loads(self._bench.identity.max_model_len, history)
+        self._latest: Load | None = None  # a search tries many policies on one cell
 
     def trial(
         self, cell: Cell, policy: Policy, seed: int = 0, arm: str = CURRENT_ARM, repeat: int = 0
     ) -> Trial:
         """`policy` is used as it is: the cell's own policy table is not merged into it."""
-        identity, key = self._bench.identity, (cell.model_dump_json(), seed)
-        if key not in self._loads:
-            self._loads[key] = make_load(cell, seed, identity.max_model_len, self._history)
+        if self._latest is None or (self._latest.cell, self._latest.seed) != (cell, seed):
+            self._latest = self._loads.of(cell, seed)
         noise_key = f"{cell.name} {arm} {repeat}"
-        played = self._bench.play(self._loads[key], [dict(policy)], noise_key, lambda _: None)
-        exact = identity.deterministic
+        played = self._bench.play(self._latest, [dict(policy)], noise_key, lambda _: None)
+        exact = self._bench.identity.deterministic
         return measure(played.seen, arm=arm, repeat=repeat, seed=seed, deterministic=exact)
 
     def run(self, recipe: Recipe, found: Policy | None = None) -> RunResult:

@@ -1,6 +1,7 @@
 """Plays a workload on a server, in real time. Nothing limits how many streams are open."""
 
 import asyncio
+import gc
 import resource
 import ssl
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any
 from urllib.parse import urlsplit
+from weakref import WeakSet
 
 import uvloop
 
@@ -28,8 +30,12 @@ def play_http(dialect: Dialect, workload: Workload, timeout_s: float | None, wat
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        runner.run(_HttpTarget(dialect, workload, timeout_s, runner.get_loop()).play(watch))
+    gc.freeze()  # a full collection would show as a gap of tens of milliseconds in every stream
+    try:
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            runner.run(_HttpTarget(dialect, workload, timeout_s, runner.get_loop()).play(watch))
+    finally:
+        gc.unfreeze()
 
 
 class _HttpTarget:
@@ -50,7 +56,7 @@ class _HttpTarget:
         self._prepared: dict[Call, bytes] = {}
         self._open: dict[Call, _Exchange] = {}
         self._idle: list[Connection] = []
-        self._connections: list[Connection] = []
+        self._connections: WeakSet[Connection] = WeakSet()
         self._connecting: set[asyncio.Task[None]] = set()
         self._unended = 0
         self._over = loop.create_future()
@@ -73,7 +79,7 @@ class _HttpTarget:
             self._over.result()
         finally:
             self._over.cancel()
-            for connection in self._connections:
+            for connection in list(self._connections):
                 connection.close()
 
     def act(self, actions: list[Action]) -> None:
@@ -134,7 +140,7 @@ class _HttpTarget:
         except OSError as error:
             exchange.end("failed", f"cannot connect: {error}")
             return
-        self._connections.append(connection)
+        self._connections.add(connection)
         exchange.begin(connection, reused=False)
 
     def _give_up(self, call: Call, ending: CallEnding, error: str | None) -> None:

@@ -146,7 +146,7 @@ class ReplyReader:
         self._finished |= bool(choice.finish_reason)
 
     def _refuse(self, body: bytes, status: int | None = None) -> None:
-        message = _message(body)
+        message = error_message(body)
         ending: CallEnding = "failed"
         if _OUT_OF_MEMORY.search(body.decode(errors="replace")):
             ending = "oom"
@@ -157,7 +157,7 @@ class ReplyReader:
         self._settle(ending, f"HTTP {status} {message}".strip() if status else message)
 
 
-def _message(body: bytes) -> str:
+def error_message(body: bytes) -> str:
     try:
         found = msgspec.json.decode(body)
     except (ValueError, RecursionError):

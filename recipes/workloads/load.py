@@ -102,15 +102,13 @@ def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | No
 
 def prompts_load(cell: PromptsCell, file: PromptFile, seed: int) -> Load:
     count = cell.count or len(file.prompts)
-    notes = [f"{file.skipped} conversations had no user message"] if file.skipped else []
+    notes = [f"{file.skipped} entries had no prompt to send"] if file.skipped else []
     if count > len(file.prompts):
         notes.append(f"the file has {len(file.prompts)} prompts, so some are sent again")
     prefix: tuple[Piece, ...] = ()
     if cell.shared_prefix_tokens:
         prefix = (Filler((seed, Stream.SHARED_PREFIX), cell.shared_prefix_tokens), "\n")
-    # A batch file holds whole requests; any other conversation is played from its beginning.
-    whole = "batch" in file.format.lower()
-    distinct = [_spoken(prompt, cell, prefix, whole) for prompt in file.prompts[:count]]
+    distinct = [_spoken(prompt, cell, prefix) for prompt in file.prompts[:count]]
     conversations = [distinct[place % len(distinct)] for place in range(count)]
     clients = cell.concurrency or (None if cell.qps else 1)
     return Load(cell, seed, _at_rate(conversations, cell, seed), clients, notes=notes)
@@ -192,16 +190,14 @@ def _trace_pieces(row: TraceRow, block: int, seed: int) -> list[Filler]:
     return [*pieces, Filler((seed, Stream.PROMPT, row.line), left)] if left else pieces
 
 
-def _spoken(
-    prompt: Prompt, cell: PromptsCell, prefix: tuple[Piece, ...], whole: bool
-) -> Conversation:
+def _spoken(prompt: Prompt, cell: PromptsCell, prefix: tuple[Piece, ...]) -> Conversation:
     limit = cell.max_tokens or prompt.max_tokens or DEFAULT_MAX_TOKENS
     if prompt.text is not None:
         first = Ask((*prefix, prompt.text), limit, None)
         again = Ask(("\n", prompt.text), limit, None)
         return Conversation((first, *[again] * (cell.turns - 1)))
     asks = []
-    for messages in prompt.turns()[-cell.turns :] if whole else prompt.turns()[: cell.turns]:
+    for messages in prompt.turns()[: cell.turns]:
         replies = prompt.messages[len(messages) :]
         likely = len(replies[0].content.encode(errors="replace")) if replies else 0
         asks.append(Ask(prefix, limit, None, messages, -(-likely // BYTES_PER_TOKEN) or None))
