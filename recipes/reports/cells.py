@@ -1,5 +1,6 @@
 """One cell of a result: its figures, each arm against the baseline, and why they differ."""
 
+import math
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -84,7 +85,8 @@ class CellView:
             wanted -= {"stall_total_ms"}
         for asked, got in _ASKED.items():
             pairs = [(t.metrics.get(asked), t.metrics.get(got)) for t in self.trials]
-            if any(a and b and (asked == "asked_qps" or a != b) for a, b in pairs):
+            # A real load generator's rate always differs a little, so it is always shown.
+            if any(a and b and not math.isclose(a, b) for a, b in pairs):
                 wanted |= {asked, got}
         return [metric for metric in self.measured() if metric in wanted]
 
@@ -98,19 +100,20 @@ def arms_in_order(result: RunResult) -> list[str]:
     return sorted(result.arms, key=lambda arm: arm != result.baseline_arm)
 
 
-def cell_sections(cell: CellView, detail: bool) -> Iterator[Section]:
+def cell_sections(cell: CellView, opened: list[str]) -> Iterator[Section]:
+    """What is not about the `opened` arms is detail."""
     main = cell.main_metrics()
     compared = [arm for arm in cell.arms if any(of == arm for of, _ in cell.comparisons)]
     for arm in compared:
         title = f"{cell.name}: {arm} against {cell.baseline}"
-        yield Section(title, list(_comparison_blocks(cell, arm, main)), detail)
+        yield Section(title, list(_comparison_blocks(cell, arm, main)), arm not in opened)
     blocks: list[Block] = []
     if any(arm not in compared for arm in cell.arms[bool(compared) :]):
         blocks += [_values_table(cell, main), *_own_steps(cell)]
     yield Section(
         f"{cell.name}: distributions" if not blocks else cell.name,
         [*blocks, *charts(cell)],
-        detail,
+        not opened,
     )
     yield Section(f"{cell.name}: every metric", [_values_table(cell, cell.measured())], True)
 
@@ -171,7 +174,7 @@ def _comparison_table(cell: CellView, arm: str, compared: list[Comparison]) -> T
         for c in compared
     ]
     columns = [
-        Column(figures.counted(pairs, "repeat"), numeric=False),
+        Column(f"over {pairs} repeats" if pairs > 1 else "metric", numeric=False),
         *map(Column, (cell.baseline, arm, "change")),
         *([Column("95% interval")] if spread else []),
         Column("outcome", numeric=False),

@@ -82,3 +82,8 @@ def mean_metric(trials: Iterable[Trial], metric: str) -> float | None:
 def assignments(values: Mapping[str, Any]) -> str:
     """Policy keys as `policy set` takes them."""
     return " ".join(f"{key}={spell(value)}" for key, value in values.items())
+
+
+def machine(model: str | None, device: str | None) -> list[str]:
+    """A simulation's model name already says that it is one."""
+    return [fact for fact in (model, device) if fact and fact != "simulated"]

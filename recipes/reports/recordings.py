@@ -46,7 +46,17 @@ def recording_report(history: History, run: Run, result: RunResult, *, timeline:
     state = None if run.state == "finished" else run.state
     return Report(
         title=f"Run {run.run_id}: {run.name}",
-        facts=[*filter(None, (run.label, run.model, run.device, _clock(run.started_unix), state))],
+        facts=[
+            *filter(
+                None,
+                (
+                    run.label,
+                    *figures.machine(run.model, run.device),
+                    _clock(run.started_unix),
+                    state,
+                ),
+            )
+        ],
         simulated=run.simulated,
         sections=[section for section in sections if section.blocks],
         conclusion=list(_caveats(run, summary)),

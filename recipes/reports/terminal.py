@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rich import box
 from rich.cells import cell_len
-from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.console import Console, ConsoleOptions, Group, JustifyMethod, RenderableType, RenderResult
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -25,6 +25,8 @@ from recipes.reports.results import result_report
 from recipes.results import RunResult
 
 _STYLES = {"plain": "", "good": "green", "bad": "red", "warn": "yellow", "dim": "dim"}
+_GAP = 2
+_FOLDED = 12  # the least that a name is folded to
 _PLOT_LINES = 16
 _PLOT_COLUMNS = 100
 _MARKERS = ("o", "+", "x", "·", *"ABCDEF")
@@ -98,55 +100,62 @@ class _FittedTable:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         columns = self.table.columns
+        titles = [Text(printable(column.title)) for column in columns]
         rows = [[_text(phrase) for phrase in row] for row in self.table.phrases()]
-        titles = [printable(column.title) for column in columns]
-        least = [
-            max(
-                [
-                    min(cell_len(max(title.split() or [""], key=len)), 10),
-                    *(r[i].cell_len for r in rows),
-                ]
-            )
-            for i, title in enumerate(titles)
-        ]
-        widths = {i: max(least[i], cell_len(title)) for i, title in enumerate(titles)}
-
-        def excess() -> int:
-            return sum(widths.values()) + 2 * (len(widths) - 1) - options.max_width
-
-        for index in reversed(range(len(columns))):
-            if columns[index].spare and excess() > 0:
-                del widths[index]
-        words = [index for index in widths if not columns[index].numeric]
-        for floors in (
-            least,
-            [12 if index in words else least[index] for index in range(len(least))],
-        ):
-            while excess() > 0 and (wide := [i for i in widths if widths[i] > floors[i]]):
-                widths[max(wide, key=lambda i: widths[i] - floors[i])] -= 1
+        widths = self._widths(titles, rows, options.max_width)
         first, *rest = widths
         # What is still too wide goes on in another table, under the same row names.
         while True:
             page, room = [first], options.max_width - widths[first]
-            while rest and (len(page) == 1 or widths[rest[0]] + 2 <= room):
-                room -= widths[rest[0]] + 2
+            while rest and (len(page) == 1 or widths[rest[0]] + _GAP <= room):
+                room -= widths[rest[0]] + _GAP
                 page.append(rest.pop(0))
             drawn = RichTable(
                 box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
             )
             for i in page:
-                if columns[i].numeric:
-                    drawn.add_column(
-                        Text(titles[i]), justify="right", overflow="fold", width=widths[i]
-                    )
-                else:
-                    drawn.add_column(Text(titles[i]), overflow="fold", width=widths[i])
+                side: JustifyMethod = "right" if columns[i].numeric else "left"
+                drawn.add_column(titles[i], justify=side, overflow="fold", width=widths[i])
             for row in rows:
                 drawn.add_row(*(row[i] for i in page))
             yield drawn
             if not rest:
                 return
             yield ""
+
+    def _widths(self, titles: list[Text], rows: list[list[Text]], room: int) -> dict[int, int]:
+        """Of the columns that stay. Titles fold first, then words between them, then long words."""
+        columns, places = self.table.columns, range(len(titles))
+        cells = [[row[i].plain for row in rows] for i in places]
+        heads = [min(_longest_word([title.plain]), _FOLDED) for title in titles]
+        whole = [max([heads[i], *map(cell_len, cells[i])]) for i in places]
+        words = [
+            whole[i] if columns[i].numeric else max(heads[i], _longest_word(cells[i]))
+            for i in places
+        ]
+        least = [words[i] if columns[i].numeric else min(words[i], 2 * _FOLDED) for i in places]
+        widths = {i: max(whole[i], titles[i].cell_len) for i in places}
+
+        def too_wide() -> bool:
+            return sum(widths.values()) + _GAP * (len(widths) - 1) > room
+
+        for i in reversed(places):
+            if columns[i].spare and sum(whole[k] + _GAP for k in widths) - _GAP > room:
+                del widths[i]
+        for floors in (
+            whole,
+            [max(w, min(n, _FOLDED)) for w, n in zip(words, whole, strict=True)],
+            least,
+        ):
+            while too_wide() and (
+                slack := {i: w - floors[i] for i, w in widths.items() if w > floors[i]}
+            ):
+                widths[max(slack, key=slack.__getitem__)] -= 1
+        return widths
+
+
+def _longest_word(texts: list[str]) -> int:
+    return max((cell_len(word) for text in texts for word in text.split()), default=1)
 
 
 @dataclass
@@ -182,7 +191,7 @@ def plot_text(plot: Plot, width: int) -> Text:
         if series.points:
             across, up = zip(*series.points, strict=True)
             plotext.scatter(list(map(x, across)), list(map(y, up)), marker=marker, color=colour)
-            legend.append(f"{marker} {printable(series.name)}")
+            legend.append(f"{marker} {printable(series.name).removeprefix(f'{marker} ')}")
     plotext.xlabel(printable(plot.x_label))
     drawn = Text.from_ansi(plotext.build().rstrip("\n"), no_wrap=True)
     heading = printable(f"{plot.title}: {plot.y_label}")

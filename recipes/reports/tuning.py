@@ -68,7 +68,7 @@ def calibration_report(calibration: Calibration) -> Report:
     warnings = [Phrase(warning, "warn") for warning in calibration_warnings(calibration)]
     return Report(
         title=f"Cost model of run {calibration.run_id}",
-        facts=[fact for fact in (calibration.model, calibration.device) if fact],
+        facts=figures.machine(calibration.model, calibration.device),
         simulated=calibration.simulated,
         sections=[
             Section("Terms", [Table(term_columns, terms)]),
@@ -150,7 +150,7 @@ def _front(tuning: Tuning, lettered: dict[str, Candidate]) -> Plot:
     best = sorted(place(point.metrics) for point in tuning.points if point.on_front)
     series = [Series("tried", tried, False, NEUTRAL), Series("front", best, True, DECODE)]
     for index, (letter, candidate) in enumerate(lettered.items()):
-        name = "current" if letter == "A" else f"candidate {letter}"
+        name = f"{letter} ({'candidate' if index else 'current'})"
         series.append(Series(name, [place(candidate.predicted)], False, FIRST_ARM + index))
     return Plot(
         "Trade-off front",

@@ -6,7 +6,7 @@ from typing import Any
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.status import Status
 from engine_bridge.simulator.cost import CostModel, load_cost
-from recipes.runner.loads import make_load
+from recipes.runner.loads import Loads
 from recipes.schema import Recipe, load_recipe
 from recipes.schema.loading import BUNDLED
 from recipes.tuning.calibration import calibrate, engine_sizes
@@ -32,7 +32,7 @@ def cost_model(
         subject.start()
         assert subject.status
         for cell in workload.cells:  # a mistake in one should not wait for the calibration
-            make_load(cell, workload.recipe.seed, subject.status.max_model_len, history)
+            Loads(subject.status.max_model_len, history).of(cell, workload.recipe.seed)
         if not given and (fit is None or fit.unidentified.keys() & _VITAL_TERMS):
             made = subject.run(_calibration_recipe(subject.status), CALIBRATION, "Calibrating")
             fit = calibrate(history, made.run_id or 0)

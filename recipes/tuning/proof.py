@@ -7,6 +7,7 @@ from recipes.schema import Recipe
 from recipes.tuning.goals import GOODPUT, goal_metrics, merit, summed_up, worst_strain
 from recipes.tuning.prediction import is_sound
 from recipes.tuning.results import Candidate, Finding, Goal
+from recipes.tuning.search import TIE
 from recipes.tuning.workload import Workload
 
 
@@ -63,10 +64,10 @@ def _mean(trials: list[Trial], metric: str) -> float | None:
 def judge(goal: Goal, candidates: list[Candidate]) -> tuple[Finding, Candidate | None]:
     """From the measurements alone."""
     current, *rivals = candidates
-    rivals.sort(
-        key=lambda c: (c.measured_meets_limits, merit(goal.objective, c.measured or {})),
-        reverse=True,
-    )
+    merits = {rival.arm: merit(goal.objective, rival.measured or {}) for rival in rivals}
+    tied = max(merits.values()) - TIE * abs(max(merits.values()))
+    # Among equals the search's order stays, which favours the simpler change.
+    rivals.sort(key=lambda c: (not c.measured_meets_limits, -min(merits[c.arm], tied)))
     standings = [_standing(goal, current, rival) for rival in rivals]
     for finding in ("confirmed", "unconfirmed"):
         if finding in standings:
