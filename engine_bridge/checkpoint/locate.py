@@ -1,9 +1,11 @@
 """Finds a model's files: in a folder, in the hub's cache, or by downloading them."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 
+from engine_bridge.checkpoint import hub
 from engine_bridge.checkpoint.shards import shard_names
 from engine_bridge.protocol.errors import BadInput
 
@@ -14,38 +16,47 @@ _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def locate(model: str, weights: bool = True, progress: Progress | None = None) -> Path:
-    """The folder with the model's config and tokenizer, and with `weights` its safetensors too.
-
-    A complete cached copy is used as it is, with no call to the hub.
-    """
-    folder = Path(model).expanduser()
-    if model and folder.is_dir():
-        if not (folder / "config.json").is_file():
-            raise BadInput(f"{folder} has no config.json, so it is not a model's folder")
-        return folder
-    if folder.is_file():
-        raise BadInput(f"{model} is a file; name the folder with config.json and the safetensors")
-    if not _HUB_NAME.fullmatch(model):
-        raise BadInput(f"the model {model!r} is neither a folder nor a hub name like owner/name")
-    from engine_bridge.checkpoint import hub  # its client takes a while to import
-
+    """The folder with the model's config and tokenizer, and with `weights` its safetensors too."""
     report = progress or (lambda text, fraction: None)
+    return locate_at_hand(model, weights) or hub.download(model, weights, report)
+
+
+def locate_at_hand(model: str, weights: bool) -> Path | None:
+    """A folder, or a complete copy in the cache, found with no call to the hub."""
+    if folder := _named_folder(model):
+        return folder
     cached = hub.cached_folder(model)
-    if cached and _is_complete(cached, weights):
-        return cached
-    return hub.download(model, weights, report)
+    if cached is None or not any((cached / name).is_file() for name in _TOKENIZERS):
+        return None
+    needed = shard_names(cached) if weights else []
+    return cached if all((cached / name).is_file() for name in needed) else None
 
 
 def locate_config(model: str) -> Path:
-    """As `locate`, but a cached config.json is enough."""
-    if _HUB_NAME.fullmatch(model) and not Path(model).exists():
-        from engine_bridge.checkpoint import hub
+    """A model's config.json alone. `model` may also name that file."""
+    path = os.path.expanduser(model)  # noqa: PTH111 (Path's raises for an unknown user)
+    if path.lower().endswith(".json") and not _is(Path.is_dir, path):
+        return Path(path)
+    folder = _named_folder(model) or hub.cached_folder(model) or hub.download_config(model)
+    return folder / "config.json"
 
-        return hub.cached_folder(model) or hub.download_config(model)
-    return locate(model, weights=False)
+
+def _named_folder(model: str) -> Path | None:
+    """None for a hub name."""
+    path = os.path.expanduser(model)  # noqa: PTH111
+    if model and _is(Path.is_dir, path):
+        if not _is(Path.is_file, f"{path}/config.json"):
+            raise BadInput(f"{path} has no readable config.json, so it is not a model's folder")
+        return Path(path)
+    if _is(Path.is_file, path):
+        raise BadInput(f"{path} is a file; name the folder with config.json and the safetensors")
+    if not _HUB_NAME.fullmatch(model):
+        raise BadInput(f"the model {model!r} is neither a folder nor a hub name like owner/name")
+    return None
 
 
-def _is_complete(folder: Path, weights: bool) -> bool:
-    if not any((folder / name).is_file() for name in _TOKENIZERS):
+def _is(test: Callable[[Path], bool], path: str) -> bool:
+    try:
+        return test(Path(path))
+    except OSError:  # a name too long, or a folder that may not be entered
         return False
-    return not weights or all((folder / name).is_file() for name in shard_names(folder))

@@ -74,6 +74,11 @@ def cache_layout(
     return lay_out(buckets, grouping, page_tokens=page_tokens, longest=longest, chunk=chunk)
 
 
+def tokens_in_flight(policy: Policy) -> int:
+    """A window's pages must cover the chunks of every step that has not ended."""
+    return policy.chunk * (2 if policy.overlap else 1)
+
+
 def plan_memory(
     shape: ModelShape, target: Target, options: EngineOptions, policy: Policy
 ) -> MemoryPlan:
@@ -107,6 +112,14 @@ class _Budget:
         longest, asked = self.shape.max_positions, self.options.max_model_len
         if asked and asked > longest:
             raise BadInput(f"--max-model-len {asked} is beyond this model's context of {longest}")
+        for key, value, flag, ceiling in (
+            ("chunk", self.policy.chunk, "--max-chunk", self.chunk),
+            ("max_num_seqs", self.policy.max_num_seqs, "--max-seats", self.seats),
+        ):
+            if value > ceiling:
+                raise BadInput(
+                    f"{key} {value} is above {flag} {ceiling}: the largest that fits is {ceiling}"
+                )
         self.check_step_fits()
         context = asked or _largest(self.holds_request, longest) or longest
         chunk, seats = self.ceilings(context)
@@ -145,7 +158,7 @@ class _Budget:
         return cache_layout(self.shape, self.itemsize, grouping, longest=context, chunk=chunk)
 
     def request_blocks(self, layout: CacheLayout, tokens: int) -> int:
-        return layout.peak_blocks(tokens, self.policy.chunk)
+        return layout.peak_blocks(tokens, tokens_in_flight(self.policy))
 
     def given_blocks(self, layout: CacheLayout) -> int:
         if not (tokens := self.options.kv_tokens):

@@ -9,6 +9,9 @@ from engine_bridge.checkpoint.shape import ModelShape
 # as have this many keys between them.
 QUERY_TILE = 128
 DECODE_TILE_KEYS = 16_384
+# The CPU kernels pad each row by up to this many floats, and keep this many partial attentions.
+_CPU_ROW_PADDING = 64
+_CPU_SPLIT_ROWS = 4096
 # On a GPU, steps of up to this many tokens replay a graph. Larger ones outlast their launches.
 GRAPH_TOKENS = 2304
 # What the driver keeps for each layer of each graph.
@@ -49,7 +52,14 @@ def reference_bytes(limits: StepLimits) -> int:
 
 
 def cpu_bytes(limits: StepLimits) -> int:
-    return reference_bytes(limits)
+    """In float32 throughout; a CPU with bfloat16 instructions halves two of these buffers."""
+    shape, delta = limits.shape, limits.shape.delta
+    projected = max(shape.hidden_size, shape.qkv_width, delta.projection_width if delta else 0)
+    mixed = max(shape.mlp_size, shape.query_width, delta.value_width if delta else 0)
+    turns = shape.head_dim * len({layer.rope for layer in shape.layers if layer.rope})
+    row = 2 * shape.hidden_size + projected + mixed + turns + 4 * _CPU_ROW_PADDING
+    partials = _CPU_SPLIT_ROWS * (shape.head_dim + 2 * _CPU_ROW_PADDING)
+    return 4 * (limits.rows * row + partials) + sampling_bytes(limits)
 
 
 def triton_bytes(limits: StepLimits) -> int:

@@ -31,7 +31,7 @@ class Pages:
     def view(self, layer: int, dtype: torch.dtype, *size: int, skip: int = 0) -> Tensor:
         """[block, *size] over this layer's page in every block, from its element `skip` on."""
         start = self.sites[layer].offset // dtype.itemsize + skip
-        return self.data.view(dtype)[:, start : start + math.prod(size)].unflatten(1, size)
+        return self.data.view(dtype)[:, start : start + math.prod(size)].view(-1, *size)
 
     def copy(self, pairs: list[tuple[int, int]]) -> None:
         for source, target in pairs:

@@ -1,29 +1,37 @@
-"""Draws a token from each row of logits."""
+"""Draws a token from each row of logits, on the host.
 
-from collections.abc import Sequence
+numpy's argmax and exp are vectorised, and a row at a time stays in the cache.
+"""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine_bridge.memory.workspace import SAMPLER_ROWS
+from engine_bridge.core.plan import Sampling
 from engine_bridge.runtime.batch import Draw
 
-# Most nuclei are small, so they are looked for among the likeliest tokens first.
-_SHORTLISTS = (256, 4096)
+Floats = NDArray[np.float32]
+
 _MIN_TEMPERATURE = 1e-5
+_SPAN = 256  # tokens summed together in the first pass of a draw
+_SHORTLISTS = (1e-2, 1e-3, 1e-5)  # least weights, against the likeliest token's
 
 
 def sample(logits: Tensor, draws: Sequence[Draw], fed: Tensor) -> Tensor:
-    """Overwrites `logits`. `fed` holds the token that went in at each of their rows."""
-    constrain(logits, draws, fed)
-    tokens = _argmax(logits)
-    drawn = [row for row, draw in enumerate(draws) if not is_greedy(draw)]
-    for first in range(0, len(drawn), SAMPLER_ROWS):
-        rows = drawn[first : first + SAMPLER_ROWS]
-        tokens[rows] = _draw(logits[rows], [draws[row] for row in rows])
-    return tokens
+    """May overwrite `logits`. `fed` holds the token that went in at each of their rows."""
+    rows = logits.cpu().numpy()
+    with np.errstate(all="ignore"):
+        for row, draw, token in zip(rows, draws, fed.tolist(), strict=True):
+            _constrain(row, draw, token)
+        tokens = rows.argmax(1)
+        if drawn := [index for index, draw in enumerate(draws) if not is_greedy(draw)]:
+            for index, uniform in zip(drawn, uniforms([draws[i] for i in drawn]), strict=True):
+                if np.isfinite(best := rows[index, tokens[index]]):
+                    tokens[index] = _draw(rows[index], best, draws[index].sampling, uniform)
+    return torch.from_numpy(tokens).to(logits.device)
 
 
 def is_greedy(draw: Draw) -> bool:
@@ -46,50 +54,51 @@ def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return bits ^ (bits >> np.uint64(31))
 
 
-def constrain(logits: Tensor, draws: Sequence[Draw], fed: Tensor) -> None:
-    """Apply repetition penalties and min_tokens in place."""
-    for row, draw in enumerate(draws):
-        sampling = draw.sampling
-        if draw.seen is not None:
-            known = torch.from_numpy(np.array(draw.seen[: draw.position])).to(logits.device)
-            seen = torch.cat([known, fed[row : row + 1].to(known)])
-            scores, penalty = logits[row, seen], sampling.repetition_penalty
-            logits[row, seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
-        if not draw.may_stop and sampling.stop_tokens:
-            logits[row, list(sampling.stop_tokens)] = -torch.inf
+def _constrain(logits: Floats, draw: Draw, fed: int) -> None:
+    sampling = draw.sampling
+    if draw.seen is not None:
+        seen = np.array([*draw.seen[: draw.position], fed])
+        scores, penalty = logits[seen].astype(np.float64), sampling.repetition_penalty
+        logits[seen] = np.where(scores > 0, scores / penalty, scores * penalty)
+    if not draw.may_stop:
+        logits[[token for token in sampling.stop_tokens if 0 <= token < len(logits)]] = -np.inf
 
 
-def _argmax(logits: Tensor) -> Tensor:
-    if logits.device.type == "cpu":
-        return torch.from_numpy(logits.numpy().argmax(1))  # vectorised, which torch's is not
-    return logits.argmax(1)
+def _draw(logits: Floats, best: float, sampling: Sampling, uniform: float) -> int:
+    """Invert the distribution in order of token id, so that no order among near ties matters."""
+    logits -= best
+    logits *= np.float32(1 / min(sampling.temperature, 1e30))
+    weights = np.exp(logits, out=logits)
+    if least := _least_kept(weights, sampling.top_k, sampling.top_p):
+        weights *= weights >= least
+    span, uniform = _invert(np.add.reduceat(weights, np.arange(0, len(weights), _SPAN)), uniform)
+    return span * _SPAN + _invert(weights[span * _SPAN :][:_SPAN], uniform)[0]
 
 
-def _draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """Invert the distribution over token ids, so that no order among near ties matters."""
-    temperatures = logits.new_tensor([draw.sampling.temperature for draw in draws])
-    weights = logits.div_(temperatures[:, None]).softmax(1)
-    for row, draw in zip(weights, draws, strict=True):
-        if floor := _least_kept(row, draw.sampling.top_k, draw.sampling.top_p):
-            row.masked_fill_(row < floor, 0)
-    totals = weights.cumsum(1, dtype=torch.float64)
-    targets = torch.from_numpy(uniforms(draws)).to(logits.device) * totals[:, -1]
-    return torch.searchsorted(totals, targets[:, None])[:, 0].clamp_(max=logits.shape[1] - 1)
+def _invert(weights: Floats, uniform: float) -> tuple[int, float]:
+    """The entry that holds this fraction of the total, and how far into that entry it lies."""
+    totals = weights.cumsum(dtype=np.float64)
+    target = min(uniform * totals[-1], np.nextafter(totals[-1], 0))
+    index = int(totals.searchsorted(target, side="right"))
+    return index, (target - (totals[index - 1] if index else 0)) / weights[index]
 
 
-def _least_kept(weights: Tensor, top_k: int, top_p: float) -> float:
-    """The probability of the last token that top-k, and then top-p, keeps."""
+def _least_kept(weights: Floats, top_k: int, top_p: float) -> float:
+    """The weight of the last token that top-k, and then top-p, keeps. The likeliest weighs 1."""
     if 0 < top_k < len(weights):
-        best = weights.topk(top_k).values
-        totals = best.cumsum(0)
-        goal = top_p * float(totals[-1])
+        best = _likeliest(weights, lambda shortlist: len(shortlist) >= top_k)[:top_k]
+        if top_p >= 1:
+            return float(best[-1])
+        goal = top_p * float(best.sum())
     elif top_p < 1:
-        goal = top_p
-        for size in (*_SHORTLISTS, len(weights)):
-            best = weights.topk(min(size, len(weights))).values
-            totals = best.cumsum(0)
-            if totals[-1] >= goal:
-                break
+        goal = top_p * float(weights.sum())
+        best = _likeliest(weights, lambda shortlist: float(shortlist.sum()) >= goal)
     else:
         return 0.0
-    return float(best[min(int(torch.searchsorted(totals, goal)), len(best) - 1)])
+    return float(best[min(int(best.cumsum(dtype=np.float64).searchsorted(goal)), len(best) - 1)])
+
+
+def _likeliest(weights: Floats, enough: Callable[[Floats], bool]) -> Floats:
+    """Enough of the largest weights, in falling order. Sorting them all is the last resort."""
+    shortlists = (np.compress(weights >= least, weights) for least in _SHORTLISTS)
+    return np.sort(next(filter(enough, shortlists), weights))[::-1]

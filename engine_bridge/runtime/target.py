@@ -66,9 +66,8 @@ def _backend(
 ) -> tuple[BackendClass, tuple[str, ...]]:
     kernels = tuned_kernels(options, device.type)
     if kernels == "reference":
-        if options.kernels == "reference":
-            return ReferenceBackend, ()
-        return ReferenceBackend, ("the slow reference path is on: the tuned kernels are 16-bit",)
+        asked = "--kernels reference" if options.kernels == "reference" else "--dtype float32"
+        return ReferenceBackend, (f"the slow reference path is on, because of {asked}",)
     module, name = _TUNED[kernels]
     try:
         backend: BackendClass = getattr(import_module(module), name)

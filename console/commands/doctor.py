@@ -1,0 +1,67 @@
+"""`stepdeck doctor`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import typer
+from rich.text import Text
+
+from console.flags import DbFlag, JsonFlag, UrlFlag, with_flags
+from console.output import out, print_json, table
+from console.settings import Settings, load_settings, settings_path
+from engine_bridge.client.engine import EngineClient
+from engine_bridge.diagnosis import Check, diagnose
+from engine_bridge.protocol.display import byte_size
+from engine_bridge.protocol.errors import ExitCode, StepdeckError
+from engine_bridge.protocol.options import EngineOptions
+from storage.history import History
+
+_STYLES = {"ok": "green", "warn": "yellow", "fail": "red"}
+
+
+@with_flags(EngineOptions, only=("model", "device", "dtype", "kernels"))
+def command(
+    flags: dict[str, Any], url: UrlFlag = None, db: DbFlag = None, json: JsonFlag = False
+) -> None:
+    """What this install can do, and what to mend. Exits with 1 if a check fails."""
+    settings = load_settings(**flags, url=url, db=db)
+    diagnosis = diagnose(settings.engine, settings.policy)
+    path = settings_path()
+    diagnosis.checks += [
+        Check("settings", "ok", str(path) if path.exists() else f"no file at {path}"),
+        _history(settings.db),
+        _engine(settings),
+    ]
+    if json:
+        print_json(diagnosis)
+    else:
+        rows = [(c.name, Text(c.state, _STYLES[c.state]), c.detail) for c in diagnosis.checks]
+        out.print(table(("check", "state", "detail"), rows))
+    if any(check.state == "fail" for check in diagnosis.checks):
+        raise typer.Exit(ExitCode.FAILED)
+
+
+def _history(path: Path) -> Check:
+    nearest = next(place for place in (path, *path.parents) if os.access(place, os.F_OK))
+    if not os.access(nearest, os.W_OK) or (nearest != path and not nearest.is_dir()):
+        return Check("history", "fail", f"cannot write to {nearest}; choose another with --db")
+    if nearest != path:
+        return Check("history", "ok", f"{path} will be made by the first run")
+    try:
+        History(path, create=False).close()
+    except StepdeckError as error:
+        return Check("history", "fail", str(error))
+    return Check("history", "ok", f"{path}, {byte_size(path.stat().st_size)}")
+
+
+def _engine(settings: Settings) -> Check:
+    try:
+        with EngineClient(settings.url, settings.api_key, settings.admin_key, timeout=5) as client:
+            status = client.status()
+    except StepdeckError as error:
+        if settings.client.url:
+            return Check("engine", "fail", str(error))
+        return Check("engine", "ok", f"none at {settings.url}; `stepdeck serve` starts one")
+    detail = f"{client.url} serves {status.model} with {status.kernels} kernels"
+    return Check("engine", "warn" if status.notices else "ok", "; ".join([detail, *status.notices]))

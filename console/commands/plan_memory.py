@@ -1,0 +1,96 @@
+"""`stepdeck plan-memory`."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import ByteSize, Field
+
+from console.flags import JsonFlag, flag_name, with_flags
+from console.output import note, out, print_json, table
+from console.settings import load_settings
+from engine_bridge.memory.capacity import Capacity, GroupingPlan, plan_capacity
+from engine_bridge.memory.geometry import price_geometry
+from engine_bridge.protocol.display import byte_size, percent, printable
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.validation import Integer, Strict
+
+_FLAGS = (
+    *("model", "device", "dtype", "kernels", "max_model_len", "replicas"),
+    *("kv_cache_memory_bytes", "kv_tokens", "max_chunk", "max_seats"),
+    *("chunk", "max_num_seqs", "overlap", "request_tokens", "memory"),
+)
+
+
+class PlanOptions(Strict):
+    request_tokens: Integer | None = Field(None, ge=1)
+    """Count requests of this length, prompt and output together. By default, the longest."""
+    memory: ByteSize | None = Field(None, gt=0)
+    """Plan for this much free memory, such as 80GiB. With --device, for another machine."""
+
+
+@with_flags(PlanOptions, EngineOptions, Policy, only=_FLAGS)
+def command(
+    flags: dict[str, Any],
+    geometry: Annotated[
+        Path | None, typer.Option(help="Price a JSON file of buckets in place of a model.")
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """What a model needs under both cache groupings, and how many requests fit.
+
+    Reads the model's config.json and no weights.
+    """
+    if geometry:
+        if flags:
+            raise BadInput(f"{flag_name(min(flags))} does not apply with --geometry")
+        costs = price_geometry(geometry)
+        print_json(costs)
+        if not json:
+            saved = 1 - costs["weighted"].cost_bytes / costs["uniform"].cost_bytes
+            note(f"weighted saves {saved:.2%} of uniform's cost", "dim")
+        return
+    asked = PlanOptions.parse({key: flags.pop(key, None) for key in PlanOptions.model_fields})
+    settings = load_settings(**flags)
+    if settings.engine.simulate:
+        raise BadInput("the settings name a simulator, which has no memory to plan; give --model")
+    capacity = plan_capacity(settings.engine, settings.policy, asked.request_tokens, asked.memory)
+    if json:
+        print_json(capacity)
+    else:
+        _show(capacity)
+
+
+def _show(capacity: Capacity) -> None:
+    out.print(
+        f"{printable(capacity.model)} ({capacity.family})\n{capacity.dtype} on {capacity.device}, "
+        f"{capacity.kernels} kernels, {byte_size(capacity.free_bytes)} free\n"
+    )
+    lines: dict[str, Callable[[GroupingPlan], str]] = {
+        "weights": lambda plan: byte_size(plan.weights_bytes),
+        "workspace": lambda plan: byte_size(plan.workspace_bytes),
+        "KV pool": lambda plan: byte_size(plan.pool_bytes),
+        "total": lambda plan: byte_size(plan.total_bytes),
+        "largest chunk": lambda plan: f"{plan.max_chunk:,} tokens",
+        "most seats": lambda plan: f"{plan.max_seats:,}",
+        "context": lambda plan: f"{plan.max_model_len:,} tokens",
+        "blocks": lambda plan: f"{plan.blocks:,} of {byte_size(plan.block_bytes)}",
+        "page": lambda plan: f"{plan.block_tokens:,} tokens",
+        "groups × layers": _groups,
+        f"a {capacity.request_tokens:,}-token request": lambda plan: byte_size(plan.cost_bytes),
+        "waste in it": lambda plan: percent(plan.waste_bytes / plan.cost_bytes),
+        "requests at once": lambda plan: f"{plan.requests:,}",
+    }
+    rows = [(name, cell(capacity.uniform), cell(capacity.weighted)) for name, cell in lines.items()]
+    out.print(table(("", "uniform", "weighted"), rows, right=("uniform", "weighted")))
+    for notice in capacity.weighted.notices:
+        note(notice, "yellow")
+
+
+def _groups(plan: GroupingPlan) -> str:
+    alike = Counter((group.kind, group.layers) for group in plan.cache_groups)
+    return ", ".join(f"{count} × {layers} {kind}" for (kind, layers), count in alike.items())

@@ -1,0 +1,42 @@
+import json
+import socket
+
+import pytest
+
+from console.cli import main
+from tests.engine_bridge.runtime.tiny import CONFIGS, save_checkpoint
+
+
+@pytest.fixture
+def doctor(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    save_checkpoint(tmp_path / "tiny", CONFIGS["gemma3"])
+
+    def run(line):
+        with pytest.raises(SystemExit) as end:
+            main(["doctor", "--json", "--model", "tiny", "--db", "history.db", *line.split()])
+        report = json.loads(capsys.readouterr().out)
+        return end.value.code, report, {check["name"]: check for check in report["checks"]}
+
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        (tmp_path / "stepdeck.toml").write_text(f"port = {unused.getsockname()[1]}")
+        yield run
+
+
+def test_the_slow_path_is_a_warning(doctor, tmp_path):
+    code, report, checks = doctor("--device cpu --kernels reference")
+    assert (code, report["kernels"], report["dtype"]) == (0, "reference", "float32")
+    assert checks["kernels"]["state"] == "warn"
+    assert "slow reference path is on" in checks["kernels"]["detail"]
+    assert {checks[name]["state"] for name in ("model", "memory", "history", "engine")} == {"ok"}
+    assert not (tmp_path / "history.db").exists()
+
+
+def test_every_fault_is_reported_at_once(doctor, tmp_path):
+    (tmp_path / "tiny/model.safetensors").write_text("version https://git-lfs")
+    (tmp_path / "history.db").write_text("not a database, though long enough to be read as one")
+    code, report, checks = doctor("--device cuda:99")
+    assert (code, report["kernels"]) == (1, None)
+    failed = {name for name, check in checks.items() if check["state"] == "fail"}
+    assert failed == {"kernels", "model", "history"}

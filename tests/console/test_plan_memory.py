@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+from console.cli import main
+
+GLM = {
+    "align": 1,
+    "buckets": [
+        {"layers": 34, "page_bytes": 1_122_304, "blocks": 6},
+        {"layers": 12, "page_bytes": 692_736, "blocks": 25},
+    ],
+}
+HYBRID = {"model_type": "gemma3_text", "sliding_window": 512, "max_position_embeddings": 4096}
+
+
+@pytest.fixture
+def stepdeck(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for name, value in (("glm.json", GLM), ("config.json", HYBRID)):
+        (tmp_path / name).write_text(json.dumps(value))
+    (tmp_path / "stepdeck.toml").touch()
+
+    def run(line):
+        with pytest.raises(SystemExit) as end:
+            main(line.split())
+        return end.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("flag", ["", "--json"])
+def test_a_geometry(stepdeck, flag):
+    code, out, _ = stepdeck(f"plan-memory --geometry glm.json {flag}")
+    assert code == 0
+    assert json.loads(out) == {
+        "uniform": {"cost_bytes": 579_108_864, "groups": [3, 1]},
+        "weighted": {"cost_bytes": 457_205_760, "groups": [5, 1]},
+    }
+
+
+def test_another_machine_from_a_config_alone(stepdeck):
+    line = "plan-memory --model config.json --device cuda --memory 24GiB --request-tokens 160"
+    code, out, _ = stepdeck(f"{line} --kv-cache-memory-bytes 1GiB --json")
+    report = json.loads(out)
+    assert (code, report["kernels"], report["free_bytes"]) == (0, "triton", 24 * 2**30)
+    # 22 window layers and 4 full ones make 7 groups of up to 4, with pages of 64 KiB.
+    uniform = report["uniform"]
+    assert (uniform["groups"], uniform["block_bytes"]) == ([1, 6], 4 * 2**16)
+    assert (uniform["cost_bytes"], uniform["waste_bytes"]) == (28 * 10 * 2**16, 2 * 10 * 2**16)
+    assert uniform["requests"] == 2**30 // uniform["cost_bytes"]
+    assert "a 160-token request" in stepdeck(line)[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("--geometry glm.json --model x", "--model does not apply with --geometry"),
+        ("--geometry config.json", "unknown key 'model_type'"),
+        ("--geometry absent.json", "cannot read absent.json"),
+        ("--model glm.json", "is not supported"),
+        ("--model . --device cpu --memory 1GiB", "leave no room"),
+        ("--model . --device cpu --memory 64GiB --request-tokens 5000", "context of 4096"),
+        ("--model . --memory plenty", "memory: "),
+    ],
+)
+def test_refusals(stepdeck, line, cause):
+    code, out, err = stepdeck(f"plan-memory {line}")
+    assert (code, out) == (2, "")
+    assert cause in err
