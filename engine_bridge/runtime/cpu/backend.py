@@ -27,14 +27,14 @@ class CpuBackend(Backend[structs.Matrix, Batch]):
         if dtype != torch.bfloat16:
             return "the CPU kernels keep weights and pages in bfloat16: use --dtype auto"
         try:
-            library.runnable_variants()
+            library.chosen_variant()
         except Unavailable as error:
             return str(error)
         return None
 
     def __init__(self, setup: Setup, source: TensorSource, variant: str | None = None) -> None:
         """`variant` is one of `library.runnable_variants()`; by default the fastest."""
-        self.variant = variant or library.runnable_variants()[0]
+        self.variant = variant or library.chosen_variant()
         self._library = library.load(self.variant)
         self._arena = Arena()
         super().__init__(setup, source)
@@ -42,7 +42,7 @@ class CpuBackend(Backend[structs.Matrix, Batch]):
         shape = self.shape
         self._ropes = {layer.rope: frequencies(layer.rope) for layer in shape.layers if layer.rope}
         self._model = bind(shape, self.weights, self.pages, self._ropes)
-        self._launch = _torch_thread_launcher()
+        self._openmp = _torch_openmp()
         self.workspace = Tiers(
             partial(self._library.workspace_bytes, self._model), setup.max_chunk + setup.max_seats
         )
@@ -81,7 +81,7 @@ class CpuBackend(Backend[structs.Matrix, Batch]):
             pages=pages,
             draws=draws,
         )
-        self._library.forward(self._model, batch, self._launch, torch.get_num_threads())
+        self._library.forward(self._model, batch, self._openmp, torch.get_num_threads())
         return logits.view(torch.float32).as_strided((draws, vocabulary), (vocabulary, 1))
 
 
@@ -95,7 +95,11 @@ def _checkpoint_table(batch: Batch) -> Ints:
     return table
 
 
-def _torch_thread_launcher() -> ctypes.c_void_p | None:
-    """GNU's, LLVM's and Intel's OpenMP all have this entry point. With none, one thread runs."""
-    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return ctypes.cast(start, ctypes.c_void_p) if start else None
+def _torch_openmp() -> structs.OpenMP | None:
+    """GNU's, LLVM's and Intel's runtimes all have these entry points."""
+    libraries = ctypes.CDLL(torch._C.__file__)  # a lookup searches what it links to
+    try:
+        functions = libraries.GOMP_parallel, libraries.omp_get_thread_num
+    except AttributeError:
+        return None
+    return structs.OpenMP(*(ctypes.cast(function, ctypes.c_void_p) for function in functions))

@@ -1,22 +1,24 @@
 """Finds the compiled variants that this CPU can run. ctypes releases the GIL around each call."""
 
+import os
 from ctypes import CDLL, POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 from engine_bridge.protocol.errors import Unavailable
-from engine_bridge.runtime.cpu.structs import Batch, Matrix, Model
+from engine_bridge.runtime.cpu.structs import Batch, Matrix, Model, OpenMP
 from engine_bridge.runtime.cpu.variants import VARIANT_FLAGS, library_stem, source_checksum
 
 FOLDER = Path(__file__).parent
+_OVERRIDE = "_STEPDECK_CPU_VARIANT"
 
 _SIGNATURES = {
     "cpu_runs": (c_bool, [c_char_p]),
     "packed_columns": (c_int, [POINTER(Matrix)]),
     "pack": (None, [POINTER(Matrix), c_void_p, c_void_p]),
     "workspace_bytes": (c_size_t, [POINTER(Model), c_int]),
-    "forward": (None, [POINTER(Model), POINTER(Batch), c_void_p, c_int]),
+    "forward": (None, [POINTER(Model), POINTER(Batch), POINTER(OpenMP), c_int]),
 }
 
 
@@ -49,3 +51,12 @@ def runnable_variants() -> list[str]:
     """Fastest first. An older compiler may have built only some. Unavailable if there is none."""
     cpu_runs = load("portable").cpu_runs
     return [name for name in VARIANT_FLAGS if _path(name).exists() and cpu_runs(name.encode())]
+
+
+def chosen_variant() -> str:
+    """The fastest, unless a benchmark asks to see another CPU's path."""
+    runnable = runnable_variants()
+    variant = os.environ.get(_OVERRIDE, runnable[0])
+    if variant not in runnable:
+        raise Unavailable(f"{_OVERRIDE} is {variant!r}, but this CPU runs {', '.join(runnable)}")
+    return variant

@@ -1,4 +1,4 @@
-"""The structures of csrc/model.h, field for field."""
+"""The structures of csrc/model.h and csrc/team.h, field for field."""
 
 from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
 from typing import Any
@@ -6,6 +6,10 @@ from typing import Any
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
+
+
+class OpenMP(Structure):
+    _fields_ = _fields(c_void_p, "parallel thread_number")
 
 
 class Matrix(Structure):

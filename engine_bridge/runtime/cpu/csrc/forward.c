@@ -91,7 +91,7 @@ static void run(Worker *worker, const void *job) {
                                 STORE, batch->logits, model->head.outputs});
 }
 
-EXPORT void forward(const Model *model, const Batch *batch, Launcher launch, int threads) {
+EXPORT void forward(const Model *model, const Batch *batch, const OpenMP *openmp, int threads) {
     Step step = lay_out_step(model, batch);
-    team_run(launch, threads, run, &step);
+    team_run(openmp, threads, run, &step);
 }

@@ -1,21 +1,22 @@
-// A matrix is stored as panels of TILE_COLUMNS outputs, each [inputs / 2][TILE_COLUMNS][2], so a
-// product reads it from end to end. A gated matrix's panel holds gates and then their ups.
+// A matrix is stored as panels of TILE_COLUMNS outputs, each in two halves of
+// [inputs / 2][HALF_COLUMNS][2]. A gated matrix has gates in one half and their ups in the other.
 #include "matrix.h"
 
 // Which output a column of the panels holds, or -1 for padding.
 static int output_in(const Matrix *matrix, int column) {
     if (!matrix->gated) return column < matrix->outputs ? column : -1;
     int gates = matrix->outputs / 2;
-    int gate = column / TILE_COLUMNS * GATE_COLUMNS + column % GATE_COLUMNS;
-    bool is_up = column % TILE_COLUMNS >= GATE_COLUMNS;
+    int gate = column / TILE_COLUMNS * HALF_COLUMNS + column % HALF_COLUMNS;
+    bool is_up = column % TILE_COLUMNS >= HALF_COLUMNS;
     return gate < gates ? gate + is_up * gates : -1;
 }
 
-INLINE size_t column_start(const Matrix *matrix, int column) {
-    return column / TILE_COLUMNS * panel_size(matrix) + column % TILE_COLUMNS * 2;
+INLINE const bf16 *column_at(const Matrix *matrix, int column) {
+    Streams panel = panel_at(matrix, column / TILE_COLUMNS);
+    return panel.at[column / HALF_COLUMNS % 2] + column % HALF_COLUMNS * 2;
 }
 
-INLINE size_t input_offset(int input) { return (size_t)(input / 2) * 2 * TILE_COLUMNS + input % 2; }
+INLINE size_t input_offset(int input) { return (size_t)(input / 2) * HALF_PAIR + input % 2; }
 
 EXPORT int packed_columns(const Matrix *matrix) { return panel_count(matrix) * TILE_COLUMNS; }
 
@@ -26,7 +27,7 @@ EXPORT void pack(const Matrix *matrix, const bf16 *weights, const float *bias) {
         int output = output_in(matrix, column);
         if (output < 0) continue;
         const bf16 *from = weights + (size_t)output * inputs;
-        bf16 *to = (bf16 *)matrix->panels + column_start(matrix, column);
+        bf16 *to = (bf16 *)column_at(matrix, column);
         for (int input = 0; input + 1 < inputs; input += 2)
             memcpy(to + input_offset(input), from + input, 2 * sizeof(bf16));
         to[input_offset(inputs - 1)] = from[inputs - 1];
@@ -35,7 +36,7 @@ EXPORT void pack(const Matrix *matrix, const bf16 *weights, const float *bias) {
 }
 
 void read_output(const Matrix *matrix, int output, float scale, float *to) {
-    const bf16 *from = matrix->panels + column_start(matrix, output);
+    const bf16 *from = column_at(matrix, output);
     for (int input = 0; input < matrix->inputs; input++)
         to[input] = widen(from[input_offset(input)]) * scale;
 }

@@ -4,16 +4,15 @@
 #include "model.h"
 #include "tile.h"
 
-enum { GATE_COLUMNS = TILE_COLUMNS / 2 };
+enum { HALF_COLUMNS = TILE_COLUMNS / 2, HALF_PAIR = 2 * HALF_COLUMNS };
 
 INLINE int panel_count(const Matrix *matrix) { return ceil_div(matrix->outputs, TILE_COLUMNS); }
 
-INLINE size_t panel_size(const Matrix *matrix) {
-    return (size_t)round_up(matrix->inputs, 2) * TILE_COLUMNS;
-}
-
-INLINE const bf16 *panel_at(const Matrix *matrix, int panel) {
-    return matrix->panels + panel * panel_size(matrix);
+// A panel's two halves, as far apart as they can be: a core reads two streams faster than one.
+INLINE Streams panel_at(const Matrix *matrix, int panel) {
+    size_t size = (size_t)ceil_div(matrix->inputs, 2) * HALF_PAIR;
+    const bf16 *first = matrix->panels + panel * size;
+    return (Streams){{first, first + panel_count(matrix) * size}};
 }
 
 // The weights of one output, times `scale`: an embedding.

@@ -8,10 +8,11 @@ enum { BLOCK_BYTES = 384 * 1024, MIN_BLOCK_TILES = 4 };
 
 typedef float Sums[TILE_ROWS][TILE_COLUMNS];
 
-static void sum_tile(int rows, const operand *input, int inputs, const bf16 *panel,
+static void sum_tile(int rows, const operand *input, int inputs, Streams panel,
                      Lookahead ahead, Sums sums) {
-    Columns columns = {.step = 2 * TILE_COLUMNS};
-    for (int v = 0; v < TILE_VECS; v++) columns.vectors[v] = panel + 2 * v * LANES;
+    Columns columns = {.step = HALF_PAIR};
+    for (int v = 0; v < TILE_VECS; v++)
+        columns.vectors[v] = panel.at[v * LANES / HALF_COLUMNS] + v * LANES % HALF_COLUMNS * 2;
     WITH_ROWS(rows, {
         Tile tile;
         tile_clear(&tile, ROWS);
@@ -27,10 +28,10 @@ INLINE void finish_row(const Product *product, int row, int panel, float *sums) 
         for (int i = 0; i < TILE_COLUMNS; i++) sums[i] += matrix->bias[column + i];
     if (matrix->gated) {
         operand *to = (operand *)product->output + row * product->output_stride + column / 2;
-        for (int i = 0; i < GATE_COLUMNS; i += LANES) {
+        for (int i = 0; i < HALF_COLUMNS; i += LANES) {
             vec gate = load(sums + i);
             gate = product->ending == GELU_GATE ? gelu_tanh(gate) : silu(gate);
-            store_operand(to + i, gate * load(sums + GATE_COLUMNS + i), LANES);
+            store_operand(to + i, gate * load(sums + HALF_COLUMNS + i), LANES);
         }
         return;
     }
@@ -43,19 +44,24 @@ INLINE void finish_row(const Product *product, int row, int panel, float *sums) 
     }
 }
 
+INLINE Streams advanced(Streams streams, size_t count) {
+    return (Streams){{streams.at[0] + count, streams.at[1] + count}};
+}
+
 // The fetch of `upcoming` is spread over the tiles, so that memory and arithmetic overlap.
 static void multiply_panel(const Product *product, int panel, int first_row, int rows,
-                           const bf16 *upcoming) {
+                           Streams upcoming) {
     const Matrix *matrix = product->matrix;
     int tiles = ceil_div(rows, TILE_ROWS), end = first_row + rows;
-    Lookahead ahead = {(const char *)upcoming, ceil_div(4 * TILE_COLUMNS, tiles)};
+    Lookahead ahead = {upcoming, ceil_div(HALF_PAIR, tiles)};
+    if (tiles == 1 && NEAR) ahead.streams = advanced(panel_at(matrix, panel), NEAR / sizeof(bf16));
     for (int row = first_row; row < end; tiles--) {
         int height = ceil_div(end - row, tiles);
         _Alignas(CACHE_LINE) Sums sums;
         sum_tile(height, ROW(product->input, row, matrix->inputs), matrix->inputs,
                  panel_at(matrix, panel), ahead, sums);
         for (int r = 0; r < height; r++) finish_row(product, row + r, panel, sums[r]);
-        ahead.address += ahead.step * (matrix->inputs / 2);
+        ahead.streams = advanced(ahead.streams, ahead.step * (matrix->inputs / 2));
         row += height;
     }
 }
@@ -66,7 +72,7 @@ static int block_count(const Matrix *matrix, int rows) {
 }
 
 // Where this thread will start on a matrix.
-static const bf16 *first_panel(const Worker *worker, const Matrix *matrix, int rows) {
+static Streams first_panel(const Worker *worker, const Matrix *matrix, int rows) {
     int panels = panel_count(matrix), tasks = panels * block_count(matrix, rows);
     return panel_at(matrix, range_start(worker, worker->index, tasks) % panels);
 }
@@ -80,7 +86,7 @@ void multiply(Worker *worker, const Product *product) {
         int block = task / panels, panel = task % panels;
         int first = tiles * block / blocks * TILE_ROWS;
         int end = MIN(tiles * (block + 1) / blocks * TILE_ROWS, product->rows);
-        const bf16 *upcoming = task == own_last ? first_panel(worker, product->next, product->rows)
+        Streams upcoming = task == own_last ? first_panel(worker, product->next, product->rows)
                                                 : panel_at(matrix, (panel + 1) % panels);
         multiply_panel(product, panel, first, end - first, upcoming);
     }

@@ -3,6 +3,8 @@
 #include <stdatomic.h>
 #include <time.h>
 
+#include "placement.h"
+
 enum { SPIN_NS = 100000, NAP_NS = 20000, SPINS_PER_CLOCK_READ = 64 };
 
 typedef struct {
@@ -10,10 +12,12 @@ typedef struct {
 } Counter;
 
 struct Team {
-    Counter joined, done;
+    Counter done;
     Counter *ranges;  // by owner: the phase in the high half, tasks taken in the low half
     int threads;
-    void (*body)(Worker *, const void *);
+    const OpenMP *openmp;
+    Placement placement;
+    Body *body;
     const void *job;
 };
 
@@ -44,7 +48,7 @@ INLINE void relax(void) {
 #endif
 }
 
-// A long wait means that a task's thread was preempted. Sleeping lets the kernel move it here.
+// A long wait means that a task's thread was preempted. Sleeping frees this core meanwhile.
 static void wait_for(Counter *counter, uint64_t value) {
     int64_t since = 0;
     for (int spins = 1; atomic_load(&counter->value) < value; spins++) {
@@ -81,7 +85,8 @@ int next_task(Worker *worker) {
 static void join(void *argument) {
     Team *team = argument;
     Worker worker = {.team = team, .threads = team->threads};
-    worker.index = atomic_fetch_add(&team->joined.value, 1);
+    if (team->threads > 1) worker.index = team->openmp->thread_number();
+    take_core(&team->placement, worker.index);
 #ifdef __x86_64__
     // Decaying states and far-off attention weights underflow, and denormals are slow on x86.
     unsigned modes = _mm_getcsr();
@@ -93,10 +98,12 @@ static void join(void *argument) {
 #endif
 }
 
-void team_run(Launcher launch, int threads, void (*body)(Worker *, const void *), const void *job) {
+void team_run(const OpenMP *openmp, int threads, Body *body, const void *job) {
+    if (!openmp) threads = 1;
     Counter ranges[threads];
     for (int owner = 0; owner < threads; owner++) atomic_init(&ranges[owner].value, 0);
-    Team team = {.ranges = ranges, .threads = threads, .body = body, .job = job};
-    if (launch && threads > 1) launch(join, &team, threads, 0);
+    Team team = {{0}, ranges, threads, openmp, plan_placement(threads), body, job};
+    if (threads > 1) openmp->parallel(join, &team, threads, 0);
     else join(&team);
+    leave_core(&team.placement);
 }

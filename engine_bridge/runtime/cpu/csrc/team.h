@@ -18,10 +18,16 @@ typedef struct {
     int ranges_emptied;
 } Worker;
 
-// GOMP_parallel of the OpenMP runtime that torch has loaded: a second pool would fight with it.
-typedef void (*Launcher)(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
+// The OpenMP runtime that torch has loaded: a second pool of threads would fight with its own.
+typedef struct {
+    void (*parallel)(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
+    int (*thread_number)(void);
+} OpenMP;
 
-void team_run(Launcher launch, int threads, void (*body)(Worker *, const void *), const void *job);
+typedef void Body(Worker *worker, const void *job);
+
+// With no runtime, the caller works alone.
+void team_run(const OpenMP *openmp, int threads, Body *body, const void *job);
 
 int first_task(Worker *worker, int tasks);
 int next_task(Worker *worker);  // -1 once every task of the phase is done, by whichever thread

@@ -7,6 +7,12 @@
 
 #include "vector.h"
 
+#ifndef HINT
+#define HINT 2
+#endif
+#ifndef NEAR
+#define NEAR 4096
+#endif
 enum { TILE_COLUMNS = TILE_VECS * LANES };
 
 typedef struct {
@@ -18,9 +24,13 @@ typedef struct {
     size_t step;  // elements from one pair to the next
 } Columns;
 
-// Memory to fetch during the arithmetic, `step` bytes of it for each pair.
 typedef struct {
-    const char *address;
+    const bf16 *at[2];
+} Streams;
+
+// Memory to fetch during the arithmetic, `step` elements of each stream for each pair.
+typedef struct {
+    Streams streams;
     size_t step;
 } Lookahead;
 
@@ -81,8 +91,7 @@ INLINE void tile_add(Tile *tile, int rows, const operand *left, size_t stride, C
                      int pairs, const Lookahead *ahead) {
     for (size_t pair = 0; pair < (size_t)pairs; pair++) {
         if (ahead)
-            UNROLL for (int line = 0; line < TILE_COLUMNS * 4; line += CACHE_LINE)
-                prefetch(ahead->address + pair * ahead->step + line);
+            UNROLL for (int s = 0; s < 2; s++) __builtin_prefetch(ahead->streams.at[s] + pair * ahead->step,0,HINT);
         tile_add_pair(tile, rows, left + 2 * pair, stride, &right, pair * right.step);
     }
 }

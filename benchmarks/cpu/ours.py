@@ -1,0 +1,83 @@
+"""stepdeck's side: whole executor steps in process, sampling included, and a server over HTTP."""
+
+import asyncio
+import json
+import time
+from itertools import count
+
+import httpx
+from httpx_sse import aconnect_sse
+
+from benchmarks.cpu.cells import Cell, random_prompt
+from engine_bridge.core.executor import Executor
+from engine_bridge.core.plan import Lane, Plan, Prefill, Sampling
+from engine_bridge.memory.groups import ceil_div
+from engine_bridge.protocol.policy import Policy
+
+
+class Ours:
+    def __init__(self, executor: Executor, url: str) -> None:
+        self._executor = executor
+        self._url = url
+
+    def tokens_per_s(self, cell: Cell) -> float:
+        if cell.kind == "serve":
+            return asyncio.run(self._serve(cell))
+        lanes = self._lanes([random_prompt(cell.prompt)] * cell.streams, cell.output + 1)
+        started = time.perf_counter()
+        self._prefill(lanes[0])
+        if cell.kind == "decode":
+            first = lanes[0].tables[0]
+            copies = [p for lane in lanes[1:] for p in zip(first, lane.tables[0], strict=True)]
+            self._step(Plan(lanes, [cell.prompt] * cell.streams, [], copies))
+            started = time.perf_counter()
+            for step in range(1, cell.output + 1):
+                self._step(Plan(lanes, [cell.prompt + step] * cell.streams, []))
+        return cell.streams * (cell.output or cell.prompt) / (time.perf_counter() - started)
+
+    def next_token(self, prompt: list[int]) -> int:
+        return self._prefill(self._lanes([prompt], 0)[0])
+
+    def _lanes(self, prompts: list[list[int]], output: int) -> list[Lane]:
+        pages = ceil_div(len(prompts[0]) + output, self._executor.info.layout.page_tokens)
+        blocks = count(1)
+        return [
+            Lane(seat, prompt, len(prompt), Sampling(), [[next(blocks) for _ in range(pages)]])
+            for seat, prompt in enumerate(prompts)
+        ]
+
+    def _prefill(self, lane: Lane) -> int:
+        chunk = Policy().chunk
+        for start in range(0, lane.prompt_tokens, chunk):
+            left = lane.prompt_tokens - start
+            tokens = self._step(
+                Plan([], [], [Prefill(lane, start, min(chunk, left), left <= chunk)])
+            )
+        return tokens[0]
+
+    def _step(self, plan: Plan) -> list[int]:
+        self._executor.submit(plan)
+        return self._executor.collect().tokens
+
+    async def _serve(self, cell: Cell) -> float:
+        async with httpx.AsyncClient(base_url=self._url, timeout=600, trust_env=False) as client:
+            started = time.perf_counter()
+            counts = await asyncio.gather(*(_stream(client, cell) for _ in range(cell.streams)))
+            seconds = time.perf_counter() - started
+        if counts != [cell.output] * cell.streams:
+            raise SystemExit(f"expected {cell.output} tokens from each stream, but got {counts}")
+        return sum(counts) / seconds
+
+
+async def _stream(client: httpx.AsyncClient, cell: Cell) -> int:
+    body = {
+        "prompt": random_prompt(cell.prompt),
+        "max_tokens": cell.output,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    async with aconnect_sse(client, "POST", "/v1/completions", json=body) as source:
+        chunks = [json.loads(e.data) async for e in source.aiter_sse() if e.data != "[DONE]"]
+    return int(chunks[-1]["usage"]["completion_tokens"])
