@@ -24,7 +24,8 @@ _SUMS = {
     "contended_steps": "sum(contended)",
     "stall_steps": f"sum({_STALL})",
     "stall_total_ms": f"total(duration_ms) FILTER (WHERE {_STALL})",
-    "busy_ms": "sum(duration_ms)",
+    "prefill_ms": "sum(duration_ms) FILTER (WHERE prefill_tokens > 0 OR contended)",
+    "decode_ms": "sum(duration_ms) FILTER (WHERE decode_reqs > 0)",
     "contended_ms": "sum(duration_ms) FILTER (WHERE contended)",
     "contended_prefill_ms": "sum(duration_ms * (prefill_tokens > 0)) FILTER (WHERE contended)",
     "prefill_tokens": "sum(prefill_tokens)",
@@ -36,6 +37,7 @@ _SUMS = {
 _PEAKS = {
     "stall_max_ms": f"max(duration_ms) FILTER (WHERE {_STALL})",
     "longest_gap_ms": "max(gap_ms)",
+    "replicas": "max(replica) + 1",
     "peak_running": "max(running)",
     "peak_waiting": "max(waiting)",
     "peak_kv_used_blocks": "max(kv_used_blocks)",

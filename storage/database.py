@@ -32,6 +32,9 @@ class Database:
             self._prepare()
         except OSError as error:
             raise BadInput(f"cannot use {self.path} as history: {error.strerror}") from None
+        except BaseException:
+            self.close()
+            raise
 
     def connect(self, *, read_only: bool = False) -> sqlite3.Connection:
         """A connection of the caller's own."""
@@ -55,7 +58,8 @@ class Database:
     def connection(self) -> Iterator[sqlite3.Connection]:
         """One from the pool. Inside another use on this thread, the same one."""
         if (held := getattr(self._thread, "connection", None)) is not None:
-            yield held
+            with self.explained():
+                yield held
             return
         with self.explained():
             try:

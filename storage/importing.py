@@ -93,14 +93,15 @@ def _without_repeats(iterations: Iterable[Iteration]) -> Iterator[Iteration]:
 class _Timeline:
     """Places steps in time. The log times each one finely, but says only in which second it ended.
 
-    Steps go end to end. What a second then lacks was idle time, if one of its steps had no decode
-    waiting; otherwise it was spent between the steps, and is shared among them.
+    Steps go end to end. What a second then lacks was idle time, if it follows a silent second or
+    one of its steps had no decode waiting; otherwise it is shared out between the steps.
     """
 
     def __init__(self, origin: float) -> None:
         self.timed_s = self.shared_s = 0.0
         self._origin = origin
         self._ends: dict[int, float] = {}
+        self._seconds: dict[int, float] = {}  # in which each engine last logged
 
     def steps(self, iterations: Iterable[Iteration]) -> Iterator[StepEvent]:
         # An idle data-parallel engine logs empty iterations.
@@ -126,12 +127,13 @@ class _Timeline:
         ):
             lacking = max(0.0, second + 1 - following.elapsed_ms / 1000 - now - timed_s)
             idle = [index for index, one in enumerate(group) if not one.decode_reqs]
-            if idle or engine not in self._ends:
+            if idle or self._seconds.get(engine) != second - 1:
                 pauses[idle[-1] if idle else 0] = lacking
             else:
                 pauses = [lacking / (len(group) + 1)] * len(group)
                 self.timed_s += timed_s
                 self.shared_s += lacking
+        self._seconds[engine] = second
         for one, pause in zip(group, pauses, strict=True):
             started_at = now + pause
             now = self._ends[engine] = started_at + one.elapsed_ms / 1000

@@ -68,8 +68,9 @@ def summarize(history: History, run_id: int) -> Summary:
         value = _percentile(durations[name], percent)
         metrics[f"{name}_p{percent}_ms"] = value and min(value, peaks.get(f"{name}_max_ms", value))
     metrics["prefill_share"] = _ratio(sums.get("contended_prefill_ms"), sums.get("contended_ms"))
-    for name in ("prefill_tokens", "decode_tokens"):
-        metrics[f"{name}_per_s"] = _ratio(sums.get(name), duration_s)
+    for work in ("prefill", "decode"):  # over the time in which there was such work
+        seconds = sums.get(f"{work}_ms", 0) / 1000 / peaks.get("replicas", 1)
+        metrics[f"{work}_tokens_per_s"] = _ratio(sums.get(f"{work}_tokens"), seconds)
     if not metrics["steps"] and (sampled := _from_samples(history, run_id))["samples"]:
         metrics = dict.fromkeys(metrics) | {"duration_s": duration_s} | sampled
     metrics["output_tokens_per_s"] = _ratio(metrics["output_tokens"], duration_s)

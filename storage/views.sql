@@ -63,6 +63,15 @@ SELECT run_id, trial_id, cell, arm, repeat, valid, problems, output_hash, seed, 
     json_extract(metrics, '$.cached_tokens') AS cached_tokens,
     json_extract(metrics, '$.peak_running') AS peak_running,
     json_extract(metrics, '$.peak_memory_bytes') AS peak_memory_bytes,
+    json_extract(metrics, '$.asked_prompt_tokens') AS asked_prompt_tokens,
+    json_extract(metrics, '$.asked_output_tokens') AS asked_output_tokens,
+    json_extract(metrics, '$.goodput_share') AS goodput_share,
+    json_extract(metrics, '$.tokens_per_chunk') AS tokens_per_chunk,
+    json_extract(metrics, '$.asked_qps') AS asked_qps,
+    json_extract(metrics, '$.achieved_qps') AS achieved_qps,
+    json_extract(metrics, '$.send_delay_p50_ms') AS send_delay_p50_ms,
+    json_extract(metrics, '$.send_delay_max_ms') AS send_delay_max_ms,
+    json_extract(metrics, '$.peak_concurrency') AS peak_concurrency,
     metrics
 FROM trial_records;
 

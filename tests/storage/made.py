@@ -1,6 +1,9 @@
-"""Small events, made by hand so that each test states only what matters to it."""
+"""Small events and runs, so that each test states only what matters to it."""
+
+import time
 
 from engine_bridge.protocol.events import PrefillSpan, RequestEvent, StepEvent
+from storage.query import run_query
 from storage.records import Boot
 
 
@@ -48,3 +51,25 @@ def steps(first, last):
 def request(phase, request_id, time, **fields):
     usual = {"step": 0, "prompt_tokens": 20, "max_tokens": 8}
     return RequestEvent(phase=phase, request_id=request_id, time=time, **usual | fields)
+
+
+def record(history, events, kind="recording", source=None, **fields):
+    """A finished run of these events, which are numbered in place. Gives its id and range."""
+    run_id = history.runs.create(kind, "test", **fields)
+    writer = history.events.writer(run_id, source or boot(f"boot-of-{run_id}"))
+    writer.add(events)
+    span = writer.flush()
+    history.runs.finish(run_id)
+    return run_id, span
+
+
+def rows(history, sql):
+    return run_query(history, sql).rows
+
+
+def wait_for(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value

@@ -1,0 +1,129 @@
+import gzip
+import os
+import random
+from datetime import datetime, timedelta
+
+import pytest
+
+from engine_bridge.protocol.errors import BadInput
+from storage.importing import import_vllm_log
+from storage.stall_search import worst_stalls
+from storage.summary import summarize
+from tests.storage.made import rows
+
+START = datetime(2025, 12, 31, 23, 59, 58)
+CORE = "(EngineCore_DP{engine} pid=7) INFO {stamp} [core.py:349] {body}"
+FRONT = "(APIServer pid=7) INFO {stamp} [loggers.py:185] Engine {engine:03}: {body}, GPU KV cache usage: 3.5%"  # noqa: E501
+
+
+def line(index, ended_s, ms=10.0, prompt=0, decodes=4, engine=0, form=CORE):
+    body = (
+        f"Iteration({index}): {int(prompt > 0)} context requests, {prompt} context tokens, "
+        f"{decodes} generation requests, {decodes} generation tokens, "
+        f"iteration elapsed time: {ms:.2f} ms"
+    )
+    stamp = f"{START + timedelta(seconds=ended_s):%m-%d %H:%M:%S}"
+    return form.format(engine=engine, stamp=stamp, body=body)
+
+
+@pytest.fixture
+def load(history, tmp_path):
+    def load(lines, encode=str.encode):
+        (path := tmp_path / "vllm.log").write_bytes(encode("\n".join(lines) + "\n"))
+        os.utime(path, (written := (START + timedelta(days=3)).timestamp(), written))
+        return import_vllm_log(history, path)
+
+    return load
+
+
+SAVED_AS = {
+    "plain": str.encode,
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "UTF-16 and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "colours": lambda text: text.replace("INFO", "\x1b[32mINFO\x1b[0m").encode(),
+    "doubled": lambda text: "".join(one * 2 for one in text.splitlines(True)).encode(),
+}
+
+
+@pytest.mark.parametrize("form", [CORE, FRONT], ids=["core", "front end"])
+@pytest.mark.parametrize("encode", SAVED_AS.values(), ids=SAVED_AS)
+def test_lines_become_steps(history, load, form, encode):
+    lines = [
+        "INFO Initializing a V1 LLM engine (v0.15.0) with config: model='org/tiny', dtype=bf16",
+        line(0, 0, 70.5, prompt=1024, form=form),
+        'INFO:     127.0.0.1:41234 - "POST /v1/completions HTTP/1.1" 200 OK',
+        line(0, 0, 11, engine=1, form=form),
+        line(1, 0, 0.5, decodes=0, engine=1, form=form) + " (dummy)",
+    ]
+    assert load(lines, encode).steps == 2
+    sql = "SELECT replica, step_class, duration_ms, prefill_tokens, decode_reqs FROM steps"
+    assert rows(history, sql) == [(1, "decode", 11, 0, 4), (0, "stall", 70.5, 1024, 4)]
+    assert history.runs.get("last").model == "org/tiny"
+
+
+def test_what_the_log_does_not_say_is_missing_and_not_zero(history, load):
+    run_id = load([line(0, 0, 70.5, prompt=1024)]).run_id
+    assert rows(history, "SELECT waiting, output_tokens, reason FROM steps") == [(None,) * 3]
+    metrics = summarize(history, run_id).metrics
+    assert (metrics["stall_max_ms"], metrics["retractions"]) == (70.5, None)
+    (stall,) = worst_stalls(history, history.events.ranges(run_id))
+    assert (stall.filled_by, stall.delayed_count) == ("1,024 prompt tokens", 4)
+
+
+def test_a_coarse_clock_makes_no_false_stalls_but_shows_a_real_pause(history, load):
+    """Steps of 10 ms come every 12 ms over New Year, with an idle minute and then a 5 s hang."""
+    lines, ends, now = [], [], 0.4
+    for index in range(1500):
+        now += {500: 60.3, 1000: 5}.get(index, 0.012)
+        first = {"prompt": 9, "decodes": 0} if index in (0, 500) else {}
+        lines.append(line(index, now, **first))
+        ends.append(START.timestamp() + now)
+    imported = load(lines)
+    placed = [moment for (moment,) in rows(history, "SELECT unix_time FROM steps")]
+    assert placed == pytest.approx(ends, abs=1, rel=0)
+    hang, usual = worst_stalls(history, history.events.ranges(imported.run_id), limit=2)
+    assert (hang.step, hang.cause) == (1000, "between_steps")
+    assert hang.gap_ms == pytest.approx(5000, abs=1000) and usual.gap_ms < 25
+    assert imported.notes == []
+
+
+def test_times_that_miss_most_of_each_step_are_flagged(load):
+    imported = load([line(index, index * 0.02, ms=0.02) for index in range(300)])
+    assert "--no-async-scheduling" in imported.notes[0]
+
+
+def test_a_count_that_starts_again_is_a_new_boot(history, load):
+    imported = load([line(7, 0), line(8, 0), line(0, 50), line(1, 50)[:90]])
+    assert rows(history, "SELECT count(*) FROM steps GROUP BY boot_id ORDER BY 1") == [(1,), (2,)]
+    assert imported.notes == ["Skipped 1 damaged iteration lines, the first at line 4."]
+
+
+@pytest.mark.parametrize(
+    ("lines", "encode", "cause"),
+    [
+        (["nothing here"], str.encode, "--enable-logging-iteration-details"),
+        ([line(0, 0), line(1, 0).replace("12-31", "31-12")], str.encode, "line 2: its time"),
+        (
+            [line(n, n) for n in range(999)],
+            lambda t: gzip.compress(t.encode())[:-99],
+            "cannot read",
+        ),
+    ],
+)
+def test_a_log_that_cannot_be_read_leaves_no_run(history, load, lines, encode, cause):
+    with pytest.raises(BadInput, match=cause):
+        load(lines, encode)
+    assert history.runs.list() == rows(history, "SELECT * FROM step_events") == []
+
+
+def test_mangled_logs_are_read_or_refused_but_never_crash(load):
+    draw, outcomes = random.Random(0), set()
+    for _ in range(60):
+        text = list("\n".join(line(n, n / 2, engine=n % 2) for n in range(6)))
+        for _ in range(draw.randrange(1, 30)):
+            text[draw.randrange(len(text))] = draw.choice(["", "0", "9", "9" * 30, "\n", "\0", "٣"])
+        try:
+            outcomes.add(load(["".join(text)]).steps <= 6)
+        except BadInput:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
