@@ -1,5 +1,6 @@
 """Real engines for tests, as child processes on loopback."""
 
+import os
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -59,3 +60,15 @@ def fast_cost(tmp_path_factory):
         '{"base_ms": 1, "decode_ms": 0.001, "prefill_base_ms": 0.1, "prefill_token_ms": 0.001}'
     )
     return str(path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_user_files(tmp_path_factory):
+    """No test, or process that it starts, may see the user's settings or history."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("STEPDECK_")]:
+            patch.delenv(name)
+        patch.setenv("XDG_CONFIG_HOME", str(home / "config"))
+        patch.setenv("XDG_DATA_HOME", str(home / "data"))
+        yield

@@ -1,6 +1,6 @@
 """What steps cost on this engine, as measured. It outlives policy switches."""
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from math import sqrt
 
@@ -8,7 +8,9 @@ import numpy as np
 
 from engine_bridge.core.plan import Plan
 
-_KEPT_STEPS = 64
+_KEPT_STEPS = 16
+_FEW_STEPS = 4
+_PROFILE = -1  # the start-up profile's steps count as a size of their own, and so are kept
 _AVERAGE_WEIGHT = 0.2
 
 # 1, decodes, their context, 1 if there is a prompt, its tokens, their context; then the time.
@@ -42,51 +44,54 @@ class MeasuredCosts:
         self.decode_step_ms = 0.0  # the latest step of each kind
         self.prefill_step_ms = 0.0
         self.prompt_token_ms = 0.0  # a moving average of whole steps over their prompt tokens
-        # Live steps are often all of one size, which cannot tell overhead from cost per token.
-        # The start-up profile can, so it is kept for good.
-        self._profile: list[Sample] = []
-        self._decodes: deque[Sample] = deque(maxlen=_KEPT_STEPS)
-        self._prefills: deque[Sample] = deque(maxlen=_KEPT_STEPS)
+        # Steps of one size cannot tell overhead from cost per token, and would soon crowd the
+        # others out. So each power of two of prompt tokens keeps its own latest steps.
+        self._by_size: defaultdict[int, deque[Sample]] = defaultdict(
+            lambda: deque(maxlen=_KEPT_STEPS)
+        )
 
     def observe(self, plan: Plan, duration_ms: float, *, profile: bool = False) -> None:
         tokens, context = 0, 0.0
         for prefill in plan.prefills:
             tokens += prefill.count
             context += attended(prefill.start, prefill.count)
-        decodes = len(plan.decodes)
-        sample = (1, decodes, sum(plan.positions), bool(tokens), tokens, context, duration_ms)
-        (self._profile if profile else self._prefills if tokens else self._decodes).append(sample)
         if not tokens:
             self.decode_step_ms = duration_ms
-        elif tokens > len(plan.prefills):  # a cached prompt's one token says nothing of prefill
+        elif tokens == len(plan.prefills):
+            return  # a cached prompt's one token is computed as a decode is
+        else:
             self.prefill_step_ms = duration_ms
             weight = 1 if profile or not self.prompt_token_ms else _AVERAGE_WEIGHT
             self.prompt_token_ms += weight * (duration_ms / tokens - self.prompt_token_ms)
+        self._by_size[_PROFILE if profile else tokens.bit_length()].append(
+            (1, len(plan.decodes), sum(plan.positions), tokens > 0, tokens, context, duration_ms)
+        )
 
     def prompt_cost(self, decodes: int, decode_context: int) -> PromptCost:
-        """Fit the recent steps. It takes a fraction of a millisecond: ask once for each prompt."""
-        samples = np.array([*self._profile, *self._decodes, *self._prefills], dtype=float)
-        samples = samples.reshape(-1, 7)
-        samples = samples[samples[:, -1] > 0]
-        # Relative errors, so that long steps and slow outliers do not drown the short ones.
-        base, decode, context, prefill_base, per_token, per_context = _fit_to_one(
-            samples[:, :-1] / samples[:, -1:]
+        """Fit the kept steps. It takes a fraction of a millisecond: ask once for each prompt."""
+        kept = list(self._by_size.values())
+        samples = np.array([sample for size in kept for sample in size], float).reshape(-1, 7)
+        # Each size has an equal say, once it has a few steps. Errors count relative to the step.
+        weights = np.array([max(len(size), _FEW_STEPS) ** -0.5 for size in kept for _ in size])
+        terms = samples[:, :-1] / np.maximum(samples[:, -1:], 1e-9)
+        base, decode, context, prefill_base, per_token, per_context = _non_negative_fit(
+            terms * weights[:, None], weights
         )
         overhead = base + decode * decodes + context * decode_context + prefill_base
         return PromptCost(overhead, per_token, per_context)
 
 
-def _fit_to_one(terms: np.ndarray) -> list[float]:
-    """Non-negative weights whose sum over each row is nearest to 1.
+def _non_negative_fit(terms: np.ndarray, targets: np.ndarray) -> list[float]:
+    """Least squares, without the terms that would come out negative.
 
-    scipy has this, but importing it would add half a second to every engine's start.
+    scipy's would do, but importing it would add half a second to every engine's start.
     """
     scale = np.linalg.norm(terms, axis=0)
     kept = scale > 0
     weights = np.zeros(len(scale))
     while kept.any():
         weights[:] = 0
-        weights[kept] = np.linalg.lstsq(terms[:, kept] / scale[kept], np.ones(len(terms)))[0]
+        weights[kept] = np.linalg.lstsq(terms[:, kept] / scale[kept], targets, rcond=None)[0]
         if weights.min() >= 0:
             break
         kept[weights.argmin()] = False

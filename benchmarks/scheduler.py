@@ -1,0 +1,57 @@
+"""The time to schedule a step with 256 requests running and 10,000 waiting. Goal: under 1 ms."""
+
+import sys
+
+import numpy as np
+
+from engine_bridge.core.engine import Engine
+from engine_bridge.core.requests import NewRequest
+from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.simulator.clocks import VirtualClock
+from engine_bridge.simulator.cost import load_cost
+from engine_bridge.simulator.executor import SimulatedExecutor
+
+SEATS = 256
+WAITING = 10_000
+STEPS = 3000
+GOAL_MS = 1.0
+
+CHANGES: list[dict[str, object]] = [
+    {},
+    {"prefill_schedule_interval": 8},
+    {"prefill_compute_share": "auto"},
+    {"decode_priority": "auto"},
+    {"decode_priority": "paced"},
+    {"admission": "estimate", "overlap": True},
+]
+
+
+def schedule_times(policy: Policy) -> list[float]:
+    """Requests of unlike lengths, so that seats are given up and taken all the while."""
+    clock, rng = VirtualClock(), np.random.default_rng(0)
+    executor = SimulatedExecutor(load_cost("rtx5090-qwen35"), EngineOptions(), policy, clock)
+    engine = Engine(executor, policy, clock)
+    for number in range(SEATS + WAITING + STEPS):
+        engine.add(NewRequest(str(number), [number] * 256, int(rng.integers(200, 2000))))
+    for _ in range(STEPS):
+        engine.step()
+    steps = [event for event in engine.take_events() if isinstance(event, StepEvent)]
+    return [s.schedule_ms for s in steps if s.running >= SEATS - 8 and s.waiting >= WAITING]
+
+
+def main() -> int:
+    worst = 0.0
+    print(f"{'policy':<46}{'steps':>6}{'p50 ms':>8}{'p99 ms':>8}")
+    for change in CHANGES:
+        times = schedule_times(Policy(max_num_seqs=SEATS).merged(change))
+        median, tail = np.percentile(times, [50, 99])
+        name = " ".join(f"{key}={value}" for key, value in change.items()) or "default"
+        print(f"{name:<46}{len(times):>6}{median:>8.3f}{tail:>8.3f}")
+        worst = max(worst, tail)
+    return int(worst >= GOAL_MS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

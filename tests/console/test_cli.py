@@ -1,0 +1,89 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from console.cli import main
+from console.settings import load_settings
+from engine_bridge.client.engine import EngineClient
+from engine_bridge.protocol.policy import RETIRED
+
+
+@pytest.fixture
+def stepdeck(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "stepdeck.toml").touch()
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(arguments)
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("srve", "did you mean 'serve'"),
+        ("serve --prefill-compute-share 1", "prefill_compute_share: must be strictly between"),
+        ("serve --prefill_compute_share=true", "prefill_compute_share: must be strictly between"),
+        (
+            "serve --prefill-compute-share 0.5 --prefill-schedule-interval 2",
+            "prefill_compute_share and prefill_schedule_interval cannot be on together",
+        ),
+        ("serve --simulate rtx5090-qwen35 --dtype float32", "dtype does not apply with simulate"),
+        ("policy set chunks=1", "did you mean 'chunk'"),
+        *((f"serve --{key.replace('_', '-')} 1", f"{key} is retired") for key in RETIRED),
+    ],
+)
+def test_a_mistake_gets_one_line_and_exit_code_2(stepdeck, arguments, message):
+    code, out, err = stepdeck(*arguments.split())
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_policy_is_shown_switched_and_saved(stepdeck, start_engine):
+    url = start_engine(prefill_schedule_interval=4)
+    code, out, _ = stepdeck("policy", "set", "decode_priority=paced", "--url", url, "--save")
+    assert code == 0
+    assert "was 4" in out
+    assert load_settings().policy.decode_priority == "paced"
+    code, _, err = stepdeck("policy", "set", "max_num_seqs=9999", "--url", url)
+    assert (code, "largest that fits is 4096" in err) == (2, True)
+    reply = json.loads(stepdeck("policy", "show", "--url", url, "--json")[1])
+    assert (reply["policy_version"], reply["config"]["prefill_schedule_interval"]) == (1, 1)
+
+
+def test_a_dead_runners_policy_is_noticed_and_restored(stepdeck, start_engine):
+    url = start_engine(chunk=64)
+    assert stepdeck("policy", "restore", "--url", url)[0] == 2
+    runner = (
+        "import os, sys; from engine_bridge.client.engine import EngineClient\n"
+        "with (client := EngineClient(sys.argv[1])).lease('runner', ttl_s=2):\n"
+        "    client.set_policy({'chunk': 8}); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", runner, url], check=True)
+    with EngineClient(url) as client:
+        while not client.status().lease.expired:
+            client.telemetry(after=client.status().last_seq, wait=0.2)
+        assert "policy restore" in stepdeck("policy", "show", "--url", url)[2]
+        assert stepdeck("policy", "restore", "--url", url)[0] == 0
+        assert client.policy().config["chunk"] == 64
+
+
+def test_an_engine_that_is_gone_gives_exit_code_4(stepdeck, launch_engine):
+    engine = launch_engine()
+    engine.stop()
+    code, _, err = stepdeck("policy", "show", "--url", engine.url)
+    assert (code, "stepdeck serve" in err) == (4, True)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["runs"], ["serve", "--help"], ["recipes"]])
+def test_light_commands_load_neither_torch_nor_textual(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "console", *arguments]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "typer" in loaded
+    assert not loaded & {"torch", "textual", "transformers"}
