@@ -31,11 +31,16 @@ def free_memory(root: Path = Path("/")) -> int:
     return max(free, 0)
 
 
-def usable_cores(root: Path = Path("/")) -> int:
-    logical = os.cpu_count() or 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
-    # Sibling threads add little to a large machine, but a small virtual one has nothing else.
-    cores = min(cores, max(psutil.cpu_count(logical=False) or logical, 4))
+def usable_cores() -> int:
+    """Sibling threads add little to a large machine, but a small virtual one has nothing else."""
+    allowed = allowed_cpus()
+    return min(allowed, max(psutil.cpu_count(logical=False) or allowed, 4))
+
+
+def allowed_cpus(root: Path = Path("/")) -> int:
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     for group in _cgroups(root, "cpu"):
         older = (group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if quota := _numbers(group / "cpu.max") or _numbers(*older):

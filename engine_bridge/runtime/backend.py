@@ -12,7 +12,7 @@ from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.core.executor import Executor, ExecutorInfo
 from engine_bridge.memory.groups import CacheLayout
 from engine_bridge.runtime.batch import Batch
-from engine_bridge.runtime.executor import ThreadedExecutor
+from engine_bridge.runtime.executor import HostExecutor
 from engine_bridge.runtime.meters import CudaMeter, HostMeter, Meter
 from engine_bridge.runtime.pages import Pages
 from engine_bridge.runtime.sources import TensorSource
@@ -54,9 +54,9 @@ class Backend(ABC, Generic[M, S]):
         self.weights = Weights(setup.shape, source, self.pack, setup.device)
         self.pages = Pages(setup.layout, setup.blocks, setup.device)
 
-    def executor(self, info: ExecutorInfo, thread: ThreadPoolExecutor) -> Executor:
-        """`thread` built this backend, and so owns the one team of OpenMP threads."""
-        return ThreadedExecutor(info, self.forward, self.meter, thread)
+    def executor(self, info: ExecutorInfo, thread: ThreadPoolExecutor | None) -> Executor:
+        """`thread` built this backend; with None, the caller did and is to run the steps too."""
+        return HostExecutor(info, self.forward, self.meter, thread)
 
     def forward(self, batch: Batch) -> Tensor:
         """Float32 logits, [draws, vocab_size], which the caller may overwrite."""

@@ -1,6 +1,7 @@
 """From engine flags to a running executor."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from engine_bridge.checkpoint.locate import Progress, locate
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.checkpoint.tensors import tensor_sizes
 from engine_bridge.core.executor import Executor, ExecutorInfo
-from engine_bridge.memory.host import usable_cores
+from engine_bridge.memory.host import allowed_cpus, usable_cores
 from engine_bridge.memory.sizing import plan_memory
 from engine_bridge.protocol.display import byte_size
 from engine_bridge.protocol.errors import BadInput
@@ -21,7 +22,7 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.runtime.backend import Setup
 from engine_bridge.runtime.meters import is_out_of_memory, return_freed_memory
 from engine_bridge.runtime.sources import TensorSource, file_source
-from engine_bridge.runtime.target import choose_target
+from engine_bridge.runtime.target import choose_target, replica_device
 
 
 def load_executor(
@@ -29,10 +30,15 @@ def load_executor(
 ) -> Executor:
     report = progress or (lambda text, fraction: None)
     folder = locate(options.model, weights=True, progress=report)
+    threads = options.threads or max(1, usable_cores() // options.replicas)
+    on_cpu = replica_device(options.device, replica).type == "cpu"
+    load = partial(_load, folder, options, policy, report, replica, threads)
+    if on_cpu and threads * options.replicas >= allowed_cpus():
+        return load(None)  # no core is left to plan on, and a hand-off would only cost time
     # OpenMP keeps a team for each thread that calls it, and two teams slow each other down. So the
     # thread that will run the steps does the loading too.
     thread = ThreadPoolExecutor(1, "steps")
-    return thread.submit(_load, folder, options, policy, report, replica, thread).result()
+    return thread.submit(load, thread).result()
 
 
 def _load(
@@ -41,9 +47,10 @@ def _load(
     policy: Policy,
     progress: Progress,
     replica: int,
-    thread: ThreadPoolExecutor,
+    threads: int,
+    thread: ThreadPoolExecutor | None,
 ) -> Executor:
-    torch.set_num_threads(options.threads or max(1, usable_cores() // options.replicas))
+    torch.set_num_threads(threads)
     shape = read_shape(folder)
     eos_tokens = frozenset(t for t in read_eos_tokens(folder) if 0 <= t < shape.vocab_size)
     source = _reporting(file_source(folder, shape), shape, progress)

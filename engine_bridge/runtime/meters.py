@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import psutil
 import torch
 
@@ -53,7 +54,7 @@ class HostMeter:
     """
 
     def __init__(self, blocks: int, block_bytes: int) -> None:
-        self._unused = torch.ones(blocks + 1, dtype=torch.bool).numpy()
+        self._unused = np.ones(blocks + 1, bool)
         self._block_bytes = block_bytes
         self.start()
         self._baseline = self._resident()

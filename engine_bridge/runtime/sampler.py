@@ -21,17 +21,22 @@ _SHORTLISTS = (1e-2, 1e-3, 1e-5)  # least weights, against the likeliest token's
 
 
 def sample(logits: Tensor, draws: Sequence[Draw], fed: Tensor) -> Tensor:
-    """May overwrite `logits`. `fed` holds the token that went in at each of their rows."""
-    rows = logits.cpu().numpy()
-    with np.errstate(all="ignore"):
-        for row, draw, token in zip(rows, draws, fed.tolist(), strict=True):
-            _constrain(row, draw, token)
-        tokens = rows.argmax(1)
-        if drawn := [index for index, draw in enumerate(draws) if not is_greedy(draw)]:
-            for index, uniform in zip(drawn, uniforms([draws[i] for i in drawn]), strict=True):
-                if np.isfinite(best := rows[index, tokens[index]]):
-                    tokens[index] = _draw(rows[index], best, draws[index].sampling, uniform)
-    return torch.from_numpy(tokens).to(logits.device)
+    """`sample_rows` for tensors on any device."""
+    tokens = sample_rows(logits.cpu().numpy(), draws, fed.tolist())
+    return torch.tensor(tokens, dtype=torch.int64, device=logits.device)
+
+
+def sample_rows(logits: Floats, draws: Sequence[Draw], fed: Sequence[int]) -> list[int]:
+    """Overwrites `logits`. `fed` holds the token that went in at each of their rows."""
+    for row, draw in enumerate(draws):
+        if draw.seen is not None or not draw.may_stop:
+            _constrain(logits[row], draw, fed[row])
+    tokens: list[int] = logits.argmax(1).tolist()
+    if drawn := [row for row, draw in enumerate(draws) if not is_greedy(draw)]:
+        for row, uniform in zip(drawn, uniforms([draws[row] for row in drawn]), strict=True):
+            if np.isfinite(best := logits[row, tokens[row]]):
+                tokens[row] = _draw(logits[row], best, draws[row].sampling, uniform)
+    return tokens
 
 
 def is_greedy(draw: Draw) -> bool:
@@ -54,6 +59,7 @@ def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return bits ^ (bits >> np.uint64(31))
 
 
+@np.errstate(over="ignore")
 def _constrain(logits: Floats, draw: Draw, fed: int) -> None:
     sampling = draw.sampling
     if draw.seen is not None:
@@ -64,6 +70,7 @@ def _constrain(logits: Floats, draw: Draw, fed: int) -> None:
         logits[[token for token in sampling.stop_tokens if 0 <= token < len(logits)]] = -np.inf
 
 
+@np.errstate(over="ignore")
 def _draw(logits: Floats, best: float, sampling: Sampling, uniform: float) -> int:
     """Invert the distribution in order of token id, so that no order among near ties matters."""
     logits -= best

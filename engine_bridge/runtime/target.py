@@ -25,7 +25,7 @@ _TUNED = {
 def choose_target(
     shape: ModelShape, options: EngineOptions, replica: int = 0
 ) -> tuple[Target, BackendClass]:
-    devices = [_device(options.device, index) for index in range(options.replicas)]
+    devices = [replica_device(options.device, index) for index in range(options.replicas)]
     device = devices[replica]
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -45,7 +45,7 @@ def choose_target(
     return target, backend
 
 
-def _device(name: str, replica: int) -> torch.device:
+def replica_device(name: str, replica: int) -> torch.device:
     kind, index = named_device(name)
     count = 0 if kind == "cpu" else torch.cuda.device_count()
     if kind != "cuda" and not count:

@@ -30,5 +30,5 @@ class CudaBackend(TritonModel):
         torch.cuda.empty_cache()  # the pool is sized from what is free
         return fault and f"THE GPU KERNELS FAILED THEIR START-UP CHECK: {fault}"
 
-    def executor(self, info: ExecutorInfo, thread: ThreadPoolExecutor) -> Executor:
+    def executor(self, info: ExecutorInfo, thread: ThreadPoolExecutor | None) -> Executor:
         return CudaExecutor(info, self)

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from engine_bridge.memory.host import free_memory, usable_cores
+from engine_bridge.memory.host import allowed_cpus, free_memory
 
 LIMITED = {
     "version 2": {
@@ -40,11 +40,11 @@ def machine(root, files):
 @pytest.mark.parametrize("files", LIMITED.values(), ids=LIMITED)
 def test_a_container_limits_memory_and_cores(files, tmp_path):
     root = machine(tmp_path, files)
-    assert (free_memory(root), usable_cores(root)) == (7000, 1)
+    assert (free_memory(root), allowed_cpus(root)) == (7000, 1)
 
 
 def test_no_limit(tmp_path):
     unlimited = {"sys/fs/cgroup/memory.max": "max", "sys/fs/cgroup/cpu.max": "max 100000"}
     root = machine(tmp_path, LIMITED["version 2"] | unlimited)
     assert 2**20 < free_memory(root) <= psutil.virtual_memory().total
-    assert usable_cores(root) == usable_cores(tmp_path / "no control groups")
+    assert allowed_cpus(root) == allowed_cpus(tmp_path / "no control groups")

@@ -23,14 +23,23 @@ def folder(tmp_path):
     return save_checkpoint(tmp_path / "model", CONFIGS["qwen2"])
 
 
-def test_two_steps_are_in_flight_while_the_caller_goes_on(folder, monkeypatch):
+@pytest.mark.parametrize("cpus", [1, 2], ids=["no spare core", "a spare core"])
+def test_two_steps_are_in_flight_while_the_caller_goes_on(folder, monkeypatch, cpus):
+    monkeypatch.setattr("engine_bridge.runtime.loading.allowed_cpus", lambda: cpus)
     engine = start(folder)
     (expected,) = serve(engine, [PROMPT], 2).outputs
-    gate, embed = threading.Event(), ReferenceBackend.embed
-    monkeypatch.setattr(ReferenceBackend, "embed", lambda *given: gate.wait(60) and embed(*given))
+    begun, gate, embed = threading.Event(), threading.Event(), ReferenceBackend.embed
+
+    def held(*given):
+        begun.set()
+        gate.wait(60)
+        return embed(*given)
+
+    monkeypatch.setattr(ReferenceBackend, "embed", held)
     lane = Lane(3, list(PROMPT), len(PROMPT), Sampling(), [[5, 6]])
     engine.executor.submit(Plan([], [], [Prefill(lane, 0, len(PROMPT), samples=True)]))
     engine.executor.submit(Plan([lane], [len(PROMPT)], []))
+    assert begun.wait(60) if cpus > 1 else not begun.is_set()
     lane.tables[0][:] = [0, 0]
     gate.set()
     assert [engine.executor.collect().tokens[0] for _ in expected] == expected
