@@ -46,7 +46,9 @@ class LocalEngine:
         log: Callable[[str], None] | None = None,
         cluster: Cluster | None = None,
     ) -> None:
-        self._launch = Launch.of(options, policy, server or ServerOptions(port=0), cluster)
+        server = server or ServerOptions(port=0)
+        server.check_exposure()
+        self._launch = Launch.of(options, policy, server, cluster)
         self._progress = progress
         self._log = log
         self._last_lines: deque[str] = deque(maxlen=5)

@@ -1,5 +1,6 @@
 """The step loop: take the edge's commands, run a step, report it in one message."""
 
+import logging
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
@@ -22,6 +23,8 @@ from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.text.stream import TextStream
 from engine_bridge.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 class Pace(Protocol):
@@ -81,11 +84,14 @@ class StepLoop:
         while True:
             self._commands += self._channel.receive(self._pace.resting and not self._commands)
             self._obey()
+            had_work = not self._engine.idle
             output = StepOutput() if self._pace.resting else self._pace.step()
             output.endings += self._refusals
-            events, status = self._engine.take_events(), self._engine.status()
-            self._channel.send(Report(output, events, self._answers, status, self._longest))
-            self._answers, self._refusals = [], []
+            events = self._engine.take_events()
+            if had_work or events or self._answers:
+                status = self._engine.status()
+                self._channel.send(Report(output, events, self._answers, status, self._longest))
+                self._answers, self._refusals = [], []
 
     def _obey(self) -> None:
         while self._commands:
@@ -133,4 +139,7 @@ class StepLoop:
                 self._engine.reset_prefix_cache()
         except StepdeckError as error:
             return Answer(str(error), busy=isinstance(error, Busy))
+        except Exception as error:  # a custom scheduler's
+            log.exception("the scheduler failed")
+            return Answer(f"the scheduler failed: {error!r}")
         return Answer()

@@ -55,6 +55,8 @@ class _Stopping:
     def signalled(self) -> None:
         if self.serving and not self._fleet.closing:
             self._fleet.close(SHUTTING_DOWN)
+            if count := self._fleet.open_requests:
+                logging.warning("Finishing %d open requests; signal again to stop now", count)
         else:
             self._now()
 

@@ -46,7 +46,8 @@ class Guard:
         }
         self._admin_level = Level.ADMIN if admin else Level.INFERENCE
         named = {_host_name(name.strip()) for name in server.allow_hosts.split(",") if name.strip()}
-        self._hosts = named | {"localhost"} if named or is_loopback(server.host) else None
+        self._names = named | {"localhost"}
+        self._any_name = not named and not is_loopback(server.host)
 
     def check(self, headers: Headers, level: Level) -> None:
         self._check_browser(headers)
@@ -64,11 +65,12 @@ class Guard:
 
     def _check_browser(self, headers: Headers) -> None:
         # A page can point its own name at 127.0.0.1, but then sends that name as Host.
-        host = _host_name(headers.get("host", "localhost"))
-        if self._hosts is not None and host not in self._hosts and not _is_address(host):
-            raise ApiError(
-                403, f"this engine does not answer to {host!r:.80}; name it in --allow-hosts"
-            )
-        # The engine serves no pages, so any page is another site's.
-        if "origin" in headers:
-            raise ApiError(403, "web pages may not call this engine (the request has an Origin)")
+        address = headers.get("host", "localhost")
+        name = _host_name(address)
+        ours = name in self._names or _is_address(name)
+        if not (ours or self._any_name):
+            message = f"this engine does not answer to {name!r:.80}; name it in --allow-hosts"
+            raise ApiError(403, message)
+        origin = headers.get("origin")
+        if origin is not None and not (ours and origin.partition("://")[2] == address):
+            raise ApiError(403, f"web pages may not call this engine (Origin is {origin!r:.80})")

@@ -24,8 +24,6 @@ from engine_bridge.protocol.validation import plain_keys
 from engine_bridge.replicas.status import replica_status, total_fairness
 
 SHARE = "prefill_compute_share"
-# A larger page would keep the edge from its streams for too long. Readers just ask again.
-MAX_PAGE_EVENTS = 20_000
 
 Natural = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]
@@ -90,7 +88,8 @@ class Control:
         query, ring = read_query(request, TelemetryQuery), self._service.ring
         same_boot = query.boot_id in ("", ring.boot_id)
         after, wait = (query.after, query.wait) if same_boot else (0, 0.0)
-        return json_response(await ring.read(after, min(query.limit, MAX_PAGE_EVENTS), wait))
+        page = await ring.read(after, query.limit, wait)
+        return Response(page, media_type="application/json")
 
     async def policy(self, request: Request) -> Response:
         return json_response(self._service.switcher.in_force())

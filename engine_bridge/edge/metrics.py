@@ -129,7 +129,10 @@ class _Tally:
             self.counts["vllm:prefix_cache_hits"] += event.cached_tokens
         elif event.phase == "first_token":
             self._observe("time_to_first_token_seconds", age)
-            self._observe("request_prefill_time_seconds", event.time - turns["admission"])
+            self._observe(
+                "request_prefill_time_seconds",
+                event.time - turns.get("admission", turns["arrival"]),
+            )
         elif event.phase == "end":
             self._end(event, self._turns.pop(event.request_id))
 
@@ -141,7 +144,10 @@ class _Tally:
         if event.outcome in ("stop", "length"):
             decode_s = event.time - turns["first_token"]
             self._observe("e2e_request_latency_seconds", event.time - turns["arrival"])
-            self._observe("request_inference_time_seconds", event.time - turns["admission"])
+            self._observe(
+                "request_inference_time_seconds",
+                event.time - turns.get("admission", turns["arrival"]),
+            )
             self._observe("request_decode_time_seconds", decode_s)
             self._observe("request_prompt_tokens", event.prompt_tokens)
             self._observe("request_generation_tokens", event.output_tokens)

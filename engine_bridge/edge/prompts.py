@@ -1,16 +1,19 @@
 """Prompts and chats as tokens, checked against the model."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from engine_bridge.edge.errors import ApiError
 from engine_bridge.edge.schemas import MAX_CHOICES
 from engine_bridge.text.tokenizer import Message, Tokenizer
 
-# Longer texts are tokenized in a thread, so that other clients' streams go on meanwhile.
+T = TypeVar("T")
+
+# Longer ones are read in a thread, so that other clients' streams go on meanwhile.
 _INLINE_CHARACTERS = 2_000
+_INLINE_MESSAGES = 16
 # Up to here even a hopeless prompt is tokenized, to be refused with its exact length.
 _ALWAYS_COUNTED_CHARACTERS = 2**20
 _ALWAYS_DECODED_TOKENS = 2**18
@@ -70,17 +73,31 @@ class Prompts:
         if not messages:
             raise _invalid("messages", "must not be empty")
         if len(messages) > self._max_model_len:
-            raise self._too_long(len(messages))
-        plain = [_plain_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
-        return await self.of_text(self.tokenizer.render_chat(plain, variables), special)
+            raise self._too_long(f"the chat has {len(messages)} messages")
+
+        def render() -> str:
+            plain = [_plain_message(each, f"messages[{i}]") for i, each in enumerate(messages)]
+            return self.tokenizer.render_chat(plain, variables)
+
+        text = render() if len(messages) <= _INLINE_MESSAGES else await self._in_thread(render)
+        return await self.of_text(text, special)
 
     async def of_text(self, text: str, special: bool = True) -> list[int]:
         if len(text) <= _INLINE_CHARACTERS:
             return self.tokenizer.encode(text, special)
-        fewest = len(text) // self.tokenizer.longest_token
-        if len(text) > _ALWAYS_COUNTED_CHARACTERS and fewest > self._max_model_len:
-            raise self._too_long(fewest)
-        return await asyncio.wrap_future(self._worker.submit(self.tokenizer.encode, text, special))
+        return await self._in_thread(lambda: self._encode_long(text, special))
+
+    def _encode_long(self, text: str, special: bool) -> list[int]:
+        """Tries ever longer starts of the text, so that a hopeless one is refused early."""
+        size = _ALWAYS_COUNTED_CHARACTERS
+        while size < len(text):
+            if (count := len(self.tokenizer.encode(text[:size], special))) > self._max_model_len:
+                raise self._too_long(f"the prompt's first {size} characters have {count} tokens")
+            size *= 2
+        return self.tokenizer.encode(text, special)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._worker.submit(work))
 
     def text_of(self, tokens: list[int]) -> str:
         # Decoding holds the GIL, so no thread would spare the other clients.
@@ -97,8 +114,5 @@ class Prompts:
                 raise _invalid(param, cause)
         return tokens
 
-    def _too_long(self, fewest: int) -> TooLong:
-        return TooLong(
-            f"the prompt has at least {fewest} tokens, but the model's context is "
-            f"{self._max_model_len}"
-        )
+    def _too_long(self, size: str) -> TooLong:
+        return TooLong(f"{size}, but the model's context is {self._max_model_len} tokens")

@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
-from engine_bridge.protocol.events import Event, TelemetryPage
+import msgspec
+
+from engine_bridge.protocol.events import Event
 
 RING_EVENTS = 2**17
 # A reader that had to wait is answered this much later, or it would come back for every step.
@@ -12,22 +14,23 @@ _GATHER_SECONDS = 0.025
 
 
 class Ring:
+    """Events are kept as JSON: a page then costs one join, and the garbage collector nothing."""
+
     def __init__(self, boot_id: str, capacity: int = RING_EVENTS) -> None:
         self.boot_id = boot_id
         self.last_seq = 0
         self._capacity = capacity
-        self._events: list[Event] = []  # event n lies at (n - 1) % capacity
+        self._encoder, self._scratch = msgspec.json.Encoder(), bytearray()
+        self._events = [b""] * capacity  # event n lies at (n - 1) % capacity
         self._grew = asyncio.Event()
         self._closed = False
 
     def extend(self, events: Sequence[Event]) -> None:
         for event in events:
-            if self.last_seq < self._capacity:
-                self._events.append(event)
-            else:
-                self._events[self.last_seq % self._capacity] = event
+            event.seq = self.last_seq + 1
+            self._encoder.encode_into(event, self._scratch)
+            self._events[self.last_seq % self._capacity] = bytes(self._scratch)
             self.last_seq += 1
-            event.seq = self.last_seq
         if events:
             self._grew.set()
 
@@ -36,7 +39,8 @@ class Ring:
         self._closed = True
         self._grew.set()
 
-    async def read(self, after: int, limit: int, wait: float) -> TelemetryPage:
+    async def read(self, after: int, limit: int, wait: float) -> bytes:
+        """A TelemetryPage, as JSON."""
         after = min(after, self.last_seq)
         if wait and after == self.last_seq:
             self._grew.clear()
@@ -47,5 +51,10 @@ class Ring:
                     await asyncio.sleep(_GATHER_SECONDS)
         start = max(after, self.last_seq - self._capacity)
         end = min(start + limit, self.last_seq)
-        events = [self._events[index % self._capacity] for index in range(start, end)]
-        return TelemetryPage(self.boot_id, events, next=end, dropped=start - after)
+        events = b",".join([self._events[index % self._capacity] for index in range(start, end)])
+        return b'{"boot_id":"%b","events":[%b],"next":%d,"dropped":%d}' % (
+            self.boot_id.encode(),
+            events,
+            end,
+            start - after,
+        )

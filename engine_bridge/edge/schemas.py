@@ -26,6 +26,7 @@ _INERT = {
     "service_tier",
     "safety_identifier",
     "prompt_cache_key",
+    "prompt_cache_retention",
     "parallel_tool_calls",
 }
 

@@ -1,10 +1,11 @@
 """How an engine's HTTP front door is set up."""
 
+import re
 from ipaddress import ip_address
-from typing import Self
 
-from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
+from pydantic import ByteSize, Field, SecretStr, field_validator
 
+from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import DEFAULT_PORT
 from engine_bridge.protocol.validation import Integer, Number, Strict
 
@@ -16,9 +17,9 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def is_usable_key(key: str) -> bool:
+def is_usable_key(key: object) -> bool:
     """Whether an HTTP header can carry it unchanged."""
-    return bool(key) and key.isascii() and key.isprintable() and " " not in key
+    return isinstance(key, str) and re.fullmatch("[!-~]+", key) is not None
 
 
 class ServerOptions(Strict):
@@ -40,7 +41,7 @@ class ServerOptions(Strict):
     """The largest request body, such as 16MiB."""
     client_timeout: Number = Field(60, ge=1, le=86_400)
     """Seconds before a client that stops sending or reading is dropped."""
-    step_timeout: Number = Field(60, gt=0)
+    step_timeout: Number = Field(30, gt=0)
     """Seconds that one step may take before /health turns unhealthy."""
     shutdown_timeout: Number = Field(30, ge=0)
     """Seconds that open requests get to finish after SIGTERM."""
@@ -49,18 +50,18 @@ class ServerOptions(Strict):
     link_port: Integer | None = Field(None, ge=1, le=65535)
     """Under torchrun, where replicas join rank 0; by default the port after torchrun's."""
 
-    @field_validator("api_key", "admin_key")
+    @field_validator("api_key", "admin_key", "cluster_key", mode="before")
     @classmethod
-    def _usable(cls, key: SecretStr | None) -> SecretStr | None:
-        if key is not None and not is_usable_key(key.get_secret_value()):
-            raise ValueError("must be printable ASCII with no spaces, and not empty")
+    def _usable(cls, key: object) -> object:
+        # Before pydantic's own check, whose complaint would quote the key.
+        if not (key is None or isinstance(key, SecretStr) or is_usable_key(key)):
+            raise ValueError("must be text of printable ASCII, not empty and with no spaces")
         return key
 
-    @model_validator(mode="after")
-    def _guarded(self) -> Self:
+    def check_exposure(self) -> None:
+        """Not a validator: the host and the key may come from different layers of settings."""
         if not (is_loopback(self.host) or self.api_key or self.allow_open):
-            raise ValueError(
+            raise BadInput(
                 f"host {self.host} can be reached from other machines; set --api-key (and "
                 f"--admin-key), or pass --allow-open to serve anyone"
             )
-        return self

@@ -101,7 +101,9 @@ class Replica(asyncio.Protocol):
         if self.ready.done():
             self._listener.lost(self)
         else:
-            self.ready.set_exception(kind(reason))
+            self.ready.set_exception(
+                kind(f"replica {self.index}: {reason}" if self.index else reason)
+            )
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -110,7 +112,7 @@ class Replica(asyncio.Protocol):
         if self.ready.done():
             self.take_down(f"its link broke: {error}" if error else "its process died")
         else:
-            self.take_down(f"replica {self.index} died while loading; is there enough memory?")
+            self.take_down("the step process died while loading; is there enough memory?")
 
     def data_received(self, data: bytes) -> None:
         try:

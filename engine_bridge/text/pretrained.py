@@ -36,7 +36,6 @@ class PretrainedTokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._folder = folder
-        self.longest_token = max(map(len, self._tokenizer.get_vocab()))
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         # Only the batch calls release the GIL.

@@ -27,8 +27,6 @@ class SimulatedTokenizer:
     Any text comes back as it went in, and any token on its own gives some text.
     """
 
-    longest_token = 4
-
     def __init__(self, vocab_size: int) -> None:
         runs = [
             bytes(letters)

@@ -6,8 +6,16 @@ from engine_bridge.text.tokenizer import Tokenizer
 
 # A character has at most four bytes, so after this many tokens a broken one is not going to mend.
 _MAX_PENDING = 8
-_PROMPT_CONTEXT = 4
 _BROKEN = "\ufffd"
+
+
+def _last_characters(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[int]:
+    """The prompt's fewest last tokens that give text and start on a whole character."""
+    for count in range(1, _MAX_PENDING + 1):
+        text = tokenizer.decode(tail := list(prompt[-count:]))
+        if text and not text.startswith(_BROKEN):
+            return tail
+    return []
 
 
 class Detokenizer:
@@ -15,7 +23,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._decode = tokenizer.decode
-        self._window = list(prompt[-_PROMPT_CONTEXT:])
+        self._window = _last_characters(tokenizer, prompt)
         self._context = len(self._window)  # how many of the window's tokens were given out
         self._given = self._decode(self._window)
 
@@ -23,13 +31,13 @@ class Detokenizer:
         """The text that this token completes."""
         self._window.append(token)
         text = self._decode(self._window)
-        if text == self._given and not text.endswith(_BROKEN):
-            self._window.pop()  # a special token
-            return ""
-        if text.endswith(_BROKEN) and len(self._window) - self._context < _MAX_PENDING:
-            return ""
         # The last character may still be on its way, so it is not counted as given.
         unfinished = text.endswith(_BROKEN)
+        if (unfinished or text == self._given) and self._is_special(token):
+            self._window.pop()
+            return ""
+        if unfinished and len(self._window) - self._context < _MAX_PENDING:
+            return ""
         fresh = self._beyond_given(text[:-1] if unfinished else text)
         del self._window[: self._context]
         self._context = len(self._window)
@@ -41,6 +49,9 @@ class Detokenizer:
     def flush(self) -> str:
         """What is left when the output ends amid a character."""
         return self._beyond_given(self._decode(self._window))
+
+    def _is_special(self, token: int) -> bool:
+        return not self._decode([token, token])  # twice, since a lone space may be dropped
 
     def _beyond_given(self, text: str) -> str:
         # A prompt of token ids can end amid a character, which the output then completes.

@@ -8,8 +8,6 @@ Message = Mapping[str, Any]
 
 
 class Tokenizer(Protocol):
-    longest_token: int  # no token stands for more characters
-
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """`special_tokens` adds those that the model expects around a text, such as BOS."""
 
