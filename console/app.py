@@ -13,12 +13,13 @@ from textual.screen import Screen
 from console import theme
 from console.feeds.replay import ReplayFeed
 from console.screens.base import DeckScreen, say
-from console.screens.messages import Replay, TryChange, WhatIf
-from console.widgets.frame import TABS
+from console.screens.messages import EditPolicy, Replay, TryChange, WhatIf
+from console.widgets.frame import TABS, WATCHING
 from console.workspace import Workspace, open_replay
 
 if TYPE_CHECKING:
     from console.screens.lab import LabScreen
+    from console.screens.policy import PolicyScreen
 
 TICK_S = 0.1
 REDRAW_S = 0.5
@@ -113,7 +114,7 @@ class ConsoleApp(App[None]):
         if action == "leave_replay":
             return len(workspace.decks) > 1
         if action == "demo":
-            watching = self.current_mode in ("live", "requests", "stalls", "policy")
+            watching = self.current_mode in (*WATCHING, "policy")
             engine = workspace.live is workspace.deck.state and not workspace.deck.state.sampled
             return watching and engine and not workspace.read_only
         return True
@@ -159,6 +160,11 @@ class ConsoleApp(App[None]):
 
     async def on_what_if(self, message: WhatIf) -> None:
         (await self._lab()).offer_tuning(message.run_id)
+
+    async def on_edit_policy(self, message: EditPolicy) -> None:
+        self.workspace.end_replay()
+        await self.action_tab("policy", to_top=True)
+        cast("PolicyScreen", self._tabs["policy"]).edit(message.change)
 
     def on_replay(self, message: Replay) -> None:
         def opened(feed: ReplayFeed) -> None:

@@ -35,7 +35,11 @@ def _theme(name: str, side: int, background: str, panel: str, foreground: str) -
         background=background,
         surface=background,
         panel=panel,
-        variables={"border-blurred": colour["faint"], "scrollbar": colour["faint"]},
+        variables={
+            "border-blurred": colour["faint"],
+            "scrollbar": colour["faint"],
+            "scrollbar-background": background,
+        },
     )
 
 

@@ -85,6 +85,10 @@ class Workspace:
         return state if self._feed and state.link.state == "up" else None
 
     @property
+    def can_switch(self) -> bool:
+        return not self.read_only and self.live is not None and self.live.status is not None
+
+    @property
     def client(self) -> EngineClient:
         assert self._feed, "a replay has no engine"
         return self._feed.client

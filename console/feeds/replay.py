@@ -9,7 +9,7 @@ import msgspec
 
 from console.feeds.feed import PAGE_EVENTS, Feed
 from console.feeds.tape import Reel, Tape
-from console.watch.updates import Begin, Clock, Link, Page, Rewind, Skipped
+from console.watch.updates import Begin, Clock, Link, Mark, Page, Rewind, Skipped
 from engine_bridge.protocol.events import StepEvent
 from storage.history import History
 from storage.records import Stored
@@ -31,7 +31,6 @@ class ReplayFeed(Feed):
         self.position = min(OPENING_S, tape.length / 10)
         self.speed: float = 1
         self.playing = True
-        self.caption = ""  # the trial at this position
         self.seeks_done = 0  # the opening counts as one
         self._seeks = 1
         self._history = history
@@ -43,6 +42,7 @@ class ReplayFeed(Feed):
         self._shown = -1.0  # the last position that it was brought fully up to
         self._reel = self._after = 0
         self._unread: deque[Stored] = deque()
+        self._unmarked: deque[Mark] = deque()  # the trials still to come
 
     def seek(self, position: float) -> None:
         with self._moved:
@@ -101,12 +101,13 @@ class ReplayFeed(Feed):
             self._post(Page(due, missed))
             if not self._unread:
                 return True
-        elif not self._unread and self._reel + 1 < len(self.tape.reels):
+        elif not self._unread and self.tape.index_at(position) > self._reel:
             self._enter(self._reel + 1, None)
             return True
         self._last = self._shown = position
         self.seeks_done = seeks
-        self.caption = self.tape.trial_at(reel.span.boot_id, self._after)
+        while self._unmarked and self._unmarked[0].time <= position:
+            self._post(self._unmarked.popleft())
         self._post(Clock(position))
         return False
 
@@ -115,6 +116,9 @@ class ReplayFeed(Feed):
         self._post(Clock(self.position))
         self._first = self._last = start
         self._shown = -1.0
+        self._unmarked = deque(
+            Mark(at, "start", name) for at, name in self.tape.trials if at >= start
+        )
         self._enter(self.tape.index_at(start), start)
 
     def _enter(self, index: int, start: float | None) -> None:

@@ -9,6 +9,8 @@ from storage.history import History
 from storage.records import Range
 from storage.stall_search import next_stall
 
+_PAUSE_S = 0.5  # between two ranges, so that the eye can tell them apart
+
 
 @dataclass(frozen=True)
 class Reel:
@@ -35,22 +37,20 @@ class Tape:
         self.length = 0.0
         for span in history.events.ranges(self.run.run_id):
             if times := history.events.time_span(span):
-                start, self.length = self.length, self.length + times[1] - times[0]
+                start = self.length + _PAUSE_S * bool(self.reels)
+                self.length = start + times[1] - times[0]
                 self.reels.append(Reel(span, start, self.length, start - times[0]))
         if not self.reels:
             raise BadInput(
                 f"run {self.run.run_id} holds no steps or samples to replay; "
                 f"`stepdeck show {self.run.run_id}` has what it measured"
             )
-        self._trials = [
-            (span, f"{trial.cell} · {trial.arm} · repeat {trial.repeat + 1}")
-            for trial in history.trials.of(self.run.run_id)
-            for span in trial.ranges
-        ]
-
-    @property
-    def has_trials(self) -> bool:
-        return bool(self._trials)
+        self.trials = sorted(  # when each began, and its name
+            (time_on(self.reels, span.boot_id, times[0]), f"{t.cell} · {t.arm} · {t.repeat + 1}")
+            for t in history.trials.of(self.run.run_id)
+            for span in t.ranges[:1]
+            if (times := history.events.time_span(span))
+        )
 
     @property
     def events_per_s(self) -> float:
@@ -69,8 +69,6 @@ class Tape:
                 return reel.origin + stall.time
         return None
 
-    def trial_at(self, boot_id: str, seq: int) -> str:
-        for span, name in self._trials:
-            if span.boot_id == boot_id and span.first_seq <= seq <= span.last_seq:
-                return name
-        return ""
+    def trial_at(self, time: float) -> str:
+        index = bisect_right(self.trials, time, key=lambda trial: trial[0])
+        return self.trials[max(index - 1, 0)][1] if self.trials else ""

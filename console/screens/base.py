@@ -9,7 +9,7 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from console.widgets.frame import Hints, SeekBar, TopBar
+from console.widgets.frame import WATCHING, Hints, SeekBar, TopBar
 from console.workspace import Deck, Workspace
 from engine_bridge.protocol.display import printable
 from engine_bridge.protocol.errors import StepdeckError
@@ -57,7 +57,8 @@ class DeckScreen(Screen[None]):
     def redraw(self) -> None:
         if self._hints.is_mounted:
             self._top.draw(self.workspace, self.app.current_mode)
-            self._seek.draw(self.deck.replay)
+            deck, timed = self.deck, self.app.current_mode in (*WATCHING, "policy")
+            self._seek.draw(deck.replay if timed else None, deck.view.moment(deck.state.now))
             self.draw()
             self._hints.draw()
 

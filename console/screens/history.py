@@ -11,7 +11,8 @@ from console.jobs import Job
 from console.screens.listing import Listing
 from console.screens.messages import Replay, WhatIf
 from console.screens.prompt import Prompt, split_words
-from console.widgets.canvas import Canvas, Line, Part, fitting, wrapped
+from console.screens.report import ReportScreen
+from console.widgets.canvas import Canvas, Line, Part, fitting, hint, wrapped
 from console.widgets.frame import policy_words
 from console.widgets.table import Column, Table
 from console.workspace import Workspace
@@ -57,6 +58,7 @@ class HistoryScreen(Listing):
         Binding("w", "what_if", "What if", tooltip="Search for a better policy for its traffic"),
         Binding("l", "label", "Label"),
         Binding("e", "export", "Export"),
+        Binding("s", "sort", "Sort by the next column", show=False),
     ]
 
     def __init__(self, workspace: Workspace) -> None:
@@ -103,15 +105,11 @@ class HistoryScreen(Listing):
             for run in self._runs or ()
             if self.matches(run.run_id, run.name, run.label, run.kind, _model(run), _result(run))
         ]
-        empty: Line = [
-            ("Nothing is recorded yet. ", "muted"),
-            ("5", "key"),
-            (" opens the lab.", "muted"),
-        ]
+        empty: Line = hint("Nothing is recorded yet. `5` opens the lab.")
         if self._problem:
             empty = [(f"✗ {self._problem}", "failure")]
         elif self._runs is None:
-            empty = [("Reading the history…", "muted")]
+            empty = hint("Reading the history…")
         self._table.retitle(self.titled(f"Runs · {len(rows):,}"))
         self._table.fill(rows, self.no_match() or empty)
         self._describe(self._table.current)
@@ -147,9 +145,7 @@ class HistoryScreen(Listing):
         return self._table.current
 
     def action_open(self) -> None:
-        from console.screens.report import stored_report
-
-        self.app.push_screen(stored_report(self.workspace, self._run.run_id))
+        self.app.push_screen(ReportScreen(self.workspace, self._run.run_id))
 
     def action_replay(self) -> None:
         self.post_message(Replay(self._run.run_id))
@@ -158,15 +154,13 @@ class HistoryScreen(Listing):
         self.post_message(WhatIf(self._run.run_id))
 
     def action_compare(self) -> None:
-        from console.screens.report import comparison_report
-
         baseline, chosen = self._baseline, self._run.run_id
         self._baseline = chosen if baseline is None else None
         if baseline is None:
             self.say(f"Run {chosen} is the baseline. Press c on the run to compare with it.")
         elif baseline != chosen:
             self.app.clear_notifications()
-            self.app.push_screen(comparison_report(self.workspace, baseline, chosen))
+            self.app.push_screen(ReportScreen(self.workspace, (baseline, chosen)))
         self.redraw()
 
     def action_label(self) -> None:
@@ -185,12 +179,14 @@ class HistoryScreen(Listing):
 
     def action_export(self) -> None:
         run_id, settings = self._run.run_id, self.workspace.settings
-        hint = "Ends in .html, .md, .csv, .jsonl or .pftrace. --view requests after it picks rows."
+        advice = (
+            "Ends in .html, .md, .csv, .jsonl or .pftrace. --view requests after it picks rows."
+        )
 
         def check(answer: str) -> str:
             if not (words := split_words(answer)):
                 raise BadInput("name a file")
-            return f"This replaces {words[0]}." if _exists(words[0]) else hint
+            return f"This replaces {words[0]}." if _exists(words[0]) else advice
 
         def export(words: list[str]) -> str:
             arguments = ["export", str(run_id), "--db", str(settings.db), "--output", *words]
@@ -204,7 +200,7 @@ class HistoryScreen(Listing):
                 self.say("Exporting…")
                 self.in_background(lambda: export(split_words(answer)), self.say)
 
-        self.app.push_screen(Prompt("Export to", f"run-{run_id}.html", hint, check), answered)
+        self.app.push_screen(Prompt("Export to", f"run-{run_id}.html", advice, check), answered)
 
 
 def _exists(name: str) -> bool:

@@ -34,6 +34,7 @@ class Target(NamedTuple):
     name: str
     arguments: list[str]
     caution: str
+    simulated: bool = False
 
 
 _QUICK = Entry("quick A/B", "The current policy against a change that you type.")
@@ -78,7 +79,7 @@ class LabScreen(DeckScreen):
         workspace, live = self.workspace, self.workspace.live
         cost = (live and live.status and live.status.options.get("simulate")) or SIMULATOR
         targets = [
-            Target(f"the simulator ({cost})", ["--simulate", str(cost)], "Simulated figures.")
+            Target(f"the simulator ({cost})", ["--simulate", str(cost)], "Simulated figures.", True)
         ]
         if live and not workspace.read_only:
             url = workspace.client.url
@@ -142,7 +143,7 @@ class LabScreen(DeckScreen):
         )
 
     def offer_change(self, change: str) -> None:
-        live, simulated = self.workspace.live, "--simulate" in self._target.arguments
+        live, simulated = self.workspace.live, self._target.simulated
 
         def arguments(answer: str) -> list[str]:
             words = split_words(answer)
@@ -168,7 +169,14 @@ class LabScreen(DeckScreen):
             parse_goal(answer)
             return ["tune", str(run_id), "--goal", answer]
 
-        self._offer(f"What if, for run {run_id}: the goal", DEFAULT_GOAL, "", arguments)
+        target = self._target
+        if target.simulated:
+            engine = ["--url", self.workspace.client.url] if self.workspace.live else []
+            caution = "It predicts, and proves nothing."
+            target = Target("a simulator fitted to that run", [*engine, "--no-prove"], caution)
+        self._offer(
+            f"What if, for run {run_id}: the goal", DEFAULT_GOAL, "", arguments, target=target
+        )
 
     def _offer(
         self,
@@ -177,9 +185,10 @@ class LabScreen(DeckScreen):
         hint: str,
         arguments: Callable[[str], list[str]],
         suggestions: Sequence[str] = (),
+        target: Target | None = None,
     ) -> None:
         """Ask, then start the `stepdeck` command that the answer stands for."""
-        workspace, target = self.workspace, self._target
+        workspace, target = self.workspace, target or self._target
         if workspace.experimenting:
             self.say("An experiment is running. Wait for it, or cancel it with x.")
             self.action_follow()
@@ -193,6 +202,7 @@ class LabScreen(DeckScreen):
             if answer is not None:
                 if workspace.demo and workspace.demo_running:
                     workspace.demo.cancel()
+                workspace.decks[0].view.follow()
                 command = arguments(answer)
                 name = f"{title.partition(':')[0]}: {answer}"
                 workspace.experiment = Experiment(

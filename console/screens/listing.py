@@ -6,7 +6,7 @@ from textual.binding import Binding, BindingType
 
 from console.screens.base import DeckScreen
 from console.screens.prompt import Prompt
-from console.widgets.canvas import Line
+from console.widgets.canvas import Line, hint
 from console.widgets.table import Table
 
 
@@ -45,7 +45,7 @@ class Listing(DeckScreen):
     def no_match(self) -> Line:
         if not self.words:
             return ()
-        return [("Nothing matches. ", "muted"), ("esc", "key"), (" clears the filter.", "muted")]
+        return hint("Nothing matches. `esc` clears the filter.")
 
     def action_filter(self) -> None:
         def apply(answer: str | None) -> None:
@@ -53,8 +53,8 @@ class Listing(DeckScreen):
             self.redraw()
 
         before = self.words
-        hint = "Rows that hold every word are kept."
-        self.app.push_screen(Prompt("Filter", " ".join(before), hint, check=apply), apply)
+        advice = "Rows that hold every word are kept."
+        self.app.push_screen(Prompt("Filter", " ".join(before), advice, check=apply), apply)
 
     def action_unfilter(self) -> None:
         self.words = ()

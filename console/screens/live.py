@@ -47,9 +47,9 @@ class Chart(Canvas):
 class LiveScreen(WatchingScreen):
     HELP = (
         "Each column of the timeline is the longest step in its time: a decode (·), a prefill (p) "
-        "or a stall (S), in which prompt tokens held the decodes up. ◆ marks a policy switch. "
-        "TTFT plots each column's worst; ITL its worst and its median. Dotted lines are the "
-        "waiting requests and the wanted share."
+        "or a stall (S), in which prompt tokens held the decodes up. ◆ marks a policy switch, "
+        "» a restart or a trial. TTFT plots each column's worst; ITL its worst and its median. "
+        "Large dots in the lower charts are the waiting requests and the wanted share."
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "details", "Details", tooltip="Why, memory by group, replicas and GPUs"),
@@ -64,15 +64,14 @@ class LiveScreen(WatchingScreen):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
-        self._findings = Canvas(id="findings")
         self._timeline = Timeline("Step time", classes="panel")
         self._charts = [Chart(make) for make in TRENDS]
-        self._side = Canvas("Engine", id="side", classes="panel")
+        self._side = Canvas("Details", id="side", classes="panel")
         self._stale: list[Chart] = []
         self._charted: tuple[float, object] = (0.0, None)  # when, and for which view
 
     def body(self) -> ComposeResult:
-        yield self._findings
+        yield self.findings
         with Horizontal(id="dashboard"):
             with Vertical():
                 yield self._timeline
@@ -101,7 +100,7 @@ class LiveScreen(WatchingScreen):
         if deck.replay:
             deck.replay.show_seconds(view.span_s)
         frame = Frame(state, view)
-        self._findings.show(self.findings_lines(*self._findings.size))
+        self.findings.draw(self.workspace)
         if not state.sampled:
             self._draw_timeline(frame)
         when, before = self._charted
@@ -141,7 +140,7 @@ class LiveScreen(WatchingScreen):
             [
                 _legend(frame, width),
                 *step_bars(frame.columns, max(height - 4, 1), frame.marks, frame.cursor),
-                time_axis(frame.last, view.width, label),
+                time_axis(frame.last, view.width, label, frame.cursor),
                 self._readout(frame, width),
             ]
         )

@@ -1,6 +1,7 @@
 """What one screen asks of the app, when the answer lies on another."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from textual.message import Message
 
@@ -10,6 +11,13 @@ class TryChange(Message):
     """Offer an A/B of this policy change."""
 
     assignments: str
+
+
+@dataclass
+class EditPolicy(Message):
+    """Put this change into the policy form."""
+
+    change: dict[str, Any]
 
 
 @dataclass

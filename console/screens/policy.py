@@ -1,15 +1,16 @@
 """The policy form, made from the policy's own definition and this engine's ceilings."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from console.screens.base import DeckScreen
-from console.screens.prompt import Prompt
 from console.screens.messages import TryChange
+from console.screens.prompt import Prompt
 from console.settings import save_policy
-from console.widgets.canvas import Canvas, Line, Part, wrapped
+from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
 from console.widgets.table import Column, Table
 from console.workspace import Workspace
 from engine_bridge.protocol.control import PolicyReply
@@ -81,7 +82,10 @@ class PolicyScreen(DeckScreen):
 
     @property
     def _in_force(self) -> dict[str, Any]:
-        policy = self.deck.state.policy
+        state = self.deck.state
+        policy = (
+            state.policy_at(self.deck.view.moment(state.now)) if self.deck.replay else state.policy
+        )
         return {key: policy[key] for key in Policy.model_fields if key in policy}
 
     @property
@@ -97,8 +101,7 @@ class PolicyScreen(DeckScreen):
 
     @property
     def _editable(self) -> bool:
-        attached = self.workspace.live is self.deck.state and self.deck.state.status is not None
-        return attached and not self.workspace.read_only and not self._switching
+        return self.workspace.can_switch and not self.deck.replay and not self._switching
 
     @property
     def _earlier(self) -> dict[str, Any] | None:
@@ -149,56 +152,53 @@ class PolicyScreen(DeckScreen):
             before = (spell(self._in_force[name]), "muted")
             lines.append([f"  {name}  ", before, " → ", (spell(value), "key")])
         if not self._changes:
-            lines.append([("No edits. ", "muted"), ("enter", "key"), (" edits a key.", "muted")])
+            lines.append(hint("No edits. `enter` edits a key."))
         elif state.status and not self._switching:
             estimate = state.status.drain_estimate_s
             wait = f" in about {milliseconds(estimate * 1000)}" if estimate else ""
-            busy = f"The engine is busy; w drains it{wait}, then applies."
-            lines.append(
-                [("The engine is idle; a applies." if state.status.idle else busy, "muted")]
-            )
+            busy = f"The engine is busy; `w` drains it{wait}, then applies."
+            lines.append(hint("The engine is idle; `a` applies." if state.status.idle else busy))
         return lines
 
     def _edited(self, key: str) -> Part:
         return (f"→ {spell(self._changes[key])}", "key") if key in self._changes else ""
 
-    def _with(self, key: str, text: str) -> Policy:
+    def _with(self, change: Mapping[str, Any]) -> Policy:
         """The form with one more edit. Turning a pacing key off leaves the others alone."""
         form = Policy.parse(self._in_force).merged(self._changes)
-        edited = form.merged({key: text})
-        if getattr(edited, key) == getattr(form, key):
+        edited = form.merged(change)
+        if all(getattr(edited, key) == getattr(form, key) for key in change):
             return form
         if self._ceilings:
             self._ceilings.check(edited)
         return edited
 
-    def _edit(self, key: str, text: str | None) -> None:
-        if text is not None:
-            try:
-                changes = self._with(key, text).changes_from(Policy.parse(self._in_force))
-            except BadInput as error:
-                self._news = [(f"✗ {error}", "failure")]
-            else:
-                self._edits = {name: after for name, (_, after) in changes.items()}
-                self._news, self._undoing = (), False
+    def edit(self, change: Mapping[str, Any]) -> None:
+        try:
+            changes = self._with(change).changes_from(Policy.parse(self._in_force))
+        except BadInput as error:
+            self._news = [(f"✗ {error}", "failure")]
+        else:
+            self._edits = {key: after for key, (_, after) in changes.items()}
+            self._news, self._undoing = (), False
         self.redraw()
 
     def action_edit(self) -> None:
         key = self._table.current or "chunk"
 
         def check(text: str) -> None:
-            self._with(key, text)
+            self._with({key: text})
 
         value = spell((self._in_force | self._changes)[key])
-        hint = f"{_meaning(key)} Allowed: {allowed(key, self._ceilings)}."
-        prompt = Prompt(key, value, hint, check, choices(key, self._ceilings))
-        self.app.push_screen(prompt, lambda text: self._edit(key, text))
+        advice = f"{_meaning(key)} Allowed: {allowed(key, self._ceilings)}."
+        prompt = Prompt(key, value, advice, check, choices(key, self._ceilings))
+        self.app.push_screen(prompt, lambda text: None if text is None else self.edit({key: text}))
 
     def action_cycle(self, direction: int) -> None:
         key = self._table.current or "chunk"
         values = choices(key, self._ceilings)
         place = values.index(spell((self._in_force | self._changes)[key]))
-        self._edit(key, values[(place + direction) % len(values)])
+        self.edit({key: values[(place + direction) % len(values)]})
 
     def action_discard(self) -> None:
         self._edits, self._news, self._undoing = {}, (), False

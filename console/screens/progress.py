@@ -9,15 +9,14 @@ from textual.binding import Binding, BindingType
 
 from console.experiment import Experiment
 from console.screens.base import BACK, DeckScreen
-from console.screens.report import ReportScreen, stored_report
+from console.screens.report import ReportScreen
 from console.widgets.axes import bar, span
-from console.widgets.canvas import Canvas, Line, Part, wrapped
+from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
 from console.widgets.report_charts import arm_style
 from console.widgets.table import Column, Table
 from console.workspace import Workspace
 from recipes.metrics import METRICS
 from recipes.reports.figures import figure, mean_metric
-from recipes.reports.tuning import tuning_report
 from recipes.results import Trial
 
 # Each with its width, and its turn to go when room is short.
@@ -49,7 +48,7 @@ class ProgressScreen(DeckScreen):
         self._status = Canvas(experiment.title, id="progress", classes="panel")
         columns: list[Column[list[Trial]]] = [
             Column("cell", 11, lambda trials: trials[0].cell, grow=20),
-            Column("arm", 13, self._arm, grow=24),
+            Column("arm", 13, self._arm, grow=24, is_name=True),
             Column("valid", 5, _valid, right=True),
             *(
                 Column(METRICS[name].label, width, partial(_mean, name), right=True, spare=spare)
@@ -66,7 +65,7 @@ class ProgressScreen(DeckScreen):
         experiment = self._experiment
         if action == "cancel":
             return experiment.job.running and not experiment.job.cancelled
-        return action != "report" or bool(experiment.result and experiment.result.trials)
+        return action != "report" or bool(experiment.run_id and experiment.result)
 
     def draw(self) -> None:
         experiment = self._experiment
@@ -83,7 +82,7 @@ class ProgressScreen(DeckScreen):
             cells, arms = result.cells, result.arms
             trials.sort(key=lambda trial: (cells.index(trial.cell), arms.index(trial.arm)))
         rows = [list(same) for _, same in groupby(trials, lambda trial: (trial.cell, trial.arm))]
-        self._table.fill(rows, [("No trial has ended yet.", "muted")])
+        self._table.fill(rows, hint("No trial has ended yet."))
 
     def _lines(self, width: int) -> list[Line]:
         experiment = self._experiment
@@ -108,12 +107,9 @@ class ProgressScreen(DeckScreen):
         return (trials[0].arm, arm_style(arms.index(trials[0].arm)))
 
     def _report(self) -> ReportScreen:
-        run_id, tuning = self._experiment.run_id, self._experiment.tuning
-        if tuning and tuning.run_id is None:
-            return ReportScreen(self.workspace, partial(tuning_report, tuning), None)
-        run_id = tuning.run_id if tuning else run_id
-        assert run_id is not None
-        return stored_report(self.workspace, run_id)
+        subject = self._experiment.tuning or self._experiment.run_id
+        assert subject is not None
+        return ReportScreen(self.workspace, subject)
 
     def action_cancel(self) -> None:
         self._experiment.job.cancel()

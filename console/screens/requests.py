@@ -1,17 +1,18 @@
 """Live and ended requests, and one request's waterfall."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 from textual.containers import VerticalScroll
 
 from console.screens.base import BACK
 from console.screens.listing import Listing
 from console.screens.watching import WatchingScreen
-from console.watch.requests import ENDED_KEPT, Request
-from console.widgets.canvas import Canvas, Line, Part, wrapped
+from console.watch.requests import ENDED_KEPT, Request, Stall
+from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
 from console.widgets.table import Column, Table
 from console.widgets.waterfall import waterfall
 from console.workspace import Workspace
@@ -25,7 +26,7 @@ _STATE_STYLES = {
     "retracted": "failure",
     **dict.fromkeys(("failed", "oom", "rejected"), "failure"),
 }
-_STALLS_SHOWN = 10
+_PROMPTS_SHOWN = 10
 
 
 def state_part(request: Request) -> Part:
@@ -67,7 +68,7 @@ class RequestsScreen(WatchingScreen, Listing):
             return ("-" if request.arrived is None else self.deck.clock(request.arrived), "muted")
 
         return [
-            Column("request", 12, lambda r: r.name, lambda r: r.name, grow=24),
+            Column("request", 12, lambda r: r.name, lambda r: r.name, grow=24, is_name=True),
             Column("state", 9, state_part, lambda r: r.state),
             Column("arrived", 8, arrival, lambda r: r.arrived, right=True, spare=3),
             counted("prompt", lambda r: r.prompt_tokens),
@@ -100,15 +101,11 @@ class RequestsScreen(WatchingScreen, Listing):
             self.titled(f"Requests{whose} · {live:,} live · {len(rows) - live:,} ended")
         )
         if state.sampled:
-            empty: Line = [("This server does not report its requests.", "muted")]
+            empty: Line = hint("This server does not report its requests.")
         elif self.deck.replay:
-            empty = [("No request by this point. ", "muted"), ("]", "key"), (" moves on.", "muted")]
+            empty = hint("No request by this point. `]` moves on.")
         else:
-            empty = [
-                ("No request yet. ", "muted"),
-                ("d", "key"),
-                (" starts demo traffic.", "muted"),
-            ]
+            empty = hint("No request yet. `d` starts demo traffic.")
         self._table.fill(rows, self.no_match() or empty)
         if self._preview.size.width:
             request = self._table.current
@@ -159,16 +156,7 @@ class RequestScreen(WatchingScreen):
                 (),
                 *waterfall(request, stalls, state.now, width),
                 (),
-                [("Longest stalls" if stalls else "No prompt has stalled it.", "bold")],
-                *(
-                    [
-                        (f"{milliseconds((stall.end - stall.start) * 1000):>8}", "stall"),
-                        (f"  {self.deck.clock(stall.start)}  ", "muted"),
-                        f"{stall.tokens:,} tok of {self._names(stall.prompts)}",
-                        (f"  {meaning(stall.reason)}", "muted"),
-                    ]
-                    for stall in sorted(stalls, key=lambda s: s.start - s.end)[:_STALLS_SHOWN]
-                ),
+                *self._culprits(stalls, width),
             ]
         )
 
@@ -181,7 +169,7 @@ class RequestScreen(WatchingScreen):
             "TPOT": milliseconds(request.tpot_ms(now)),
             "total": milliseconds(request.total_ms(now)),
         }
-        pairs = [[(f"{name} ", "muted"), f"{fact}   "] for name, fact in facts.items()]
+        pairs: list[Line] = [[(f"{name} ", "muted"), f"{fact}   "] for name, fact in facts.items()]
         arrived = (
             "before this view" if request.arrived is None else self.deck.clock(request.arrived)
         )
@@ -194,6 +182,24 @@ class RequestScreen(WatchingScreen):
             *([[(request.error, "failure")]] if request.error else []),
         ]
 
-    def _names(self, ids: tuple[str, ...]) -> str:
-        first = self.deck.state.requests.find(ids[0])
-        return (first.name if first else ids[0]) + (f" +{len(ids) - 1}" if ids[1:] else "")
+    def _culprits(self, stalls: list[Stall], width: int) -> Iterator[Line]:
+        """The prompts that stalled it, the costliest first."""
+        by_prompt: dict[str, list[Stall]] = defaultdict(list)
+        for stall in stalls:
+            by_prompt[stall.prompts[0] if stall.prompts else "-"].append(stall)
+        yield [("Stalled by" if stalls else "No prompt has stalled it.", "bold")]
+        ranked = sorted(by_prompt.items(), key=lambda each: -sum(s.ms for s in each[1]))
+        for request_id, steps in ranked[:_PROMPTS_SHOWN]:
+            prompt, worst = (
+                self.deck.state.requests.find(request_id),
+                max(steps, key=lambda s: s.ms),
+            )
+            yield [
+                (f"{milliseconds(sum(step.ms for step in steps)):>8}  ", "stall"),
+                (prompt.name if prompt else request_id, "prefill"),
+                (f" at {self.deck.clock(steps[0].start)}: ", "muted"),
+                f"{sum(step.tokens for step in steps):,} tok in {len(steps)} ",
+                "step" if len(steps) == 1 else "steps",
+            ]
+            why = f"longest {milliseconds(worst.ms)}: {meaning(worst.reason)}"
+            yield from wrapped([" " * 10, (why, "muted")], width, 10)

@@ -45,7 +45,8 @@ class SqlScreen(DeckScreen):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
-        self._examples = Table([Column("example", 28, str)], str, "Examples", id="examples")
+        names: Column[str] = Column("to start from", 20, str, grow=12)
+        self._examples = Table([names], str, "Examples", id="examples")
         self._editor = Editor(next(iter(EXAMPLES.values())), highlight_cursor_line=False)
         self._editor.cursor_blink = False
         self._editor.border_title = "Query"

@@ -11,7 +11,7 @@ from console.feeds.stalls import Episode, episodes
 from console.screens.listing import Listing
 from console.screens.requests import RequestScreen
 from console.screens.watching import WatchingScreen
-from console.widgets.canvas import Canvas, Line, Part, wrapped
+from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
 from console.widgets.table import Column, Table
 from console.workspace import Workspace
 from engine_bridge.protocol.display import milliseconds
@@ -27,7 +27,7 @@ _CAUSES = {
     "between_steps": ("no step", "pressure"),
     "decode": ("decode", "muted"),
 }
-_NAMES_SHOWN = 24
+_NAMES_SHOWN = 12
 
 
 class StallsScreen(WatchingScreen, Listing):
@@ -50,7 +50,6 @@ class StallsScreen(WatchingScreen, Listing):
         self._problem = ""
         self._asked: tuple[object, float] = (None, 0.0)  # for what, and when
         self._searching = False
-        self._findings = Canvas(id="findings")
         self._detail = Canvas("Why", id="why", classes="panel")
         columns: list[Column[Episode]] = [
             Column(
@@ -59,7 +58,13 @@ class StallsScreen(WatchingScreen, Listing):
             Column("×", 3, lambda e: (str(e.count), "muted"), lambda e: e.count, True),
             Column("at", 8, lambda e: (self.deck.clock(e.time), "muted"), lambda e: e.time, True),
             Column("cause", 10, lambda e: _CAUSES[e.worst.cause], lambda e: e.worst.cause),
-            Column("prompt", 11, lambda e: (", ".join(e.prompt_names) or "-", "prefill"), grow=14),
+            Column(
+                "prompt",
+                11,
+                lambda e: (_in_brief(e.prompt_names), "prefill"),
+                grow=14,
+                is_name=True,
+            ),
             self._count("tokens", "prefill_tokens"),
             self._count("delayed", "delayed_count"),
             self._count("budget", "prefill_budget", spare=1),
@@ -85,7 +90,7 @@ class StallsScreen(WatchingScreen, Listing):
         return scopes[self._scope % len(scopes)]
 
     def body(self) -> ComposeResult:
-        yield self._findings
+        yield self.findings
         yield Container(self._table.add_class("panel"), self._detail, classes="split")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
@@ -95,7 +100,7 @@ class StallsScreen(WatchingScreen, Listing):
 
     def draw(self) -> None:
         self._search_if_due()
-        self._findings.show(self.findings_lines(*self._findings.size))
+        self.findings.draw(self.workspace)
         replica = self.deck.view.replica
         rows = [
             episode
@@ -112,16 +117,12 @@ class StallsScreen(WatchingScreen, Listing):
 
     def _why_empty(self) -> Line:
         if self.deck.state.sampled:
-            return [("This server does not report its steps.", "muted")]
+            return hint("This server does not report its steps.")
         if self._problem:
             return [(f"✗ {self._problem}", "failure")]
         if self._episodes is None:
-            return [("Reading the history…", "muted")]
-        return [
-            ("No token gap is stored for this window. ", "muted"),
-            ("w", "key"),
-            (" changes it.", "muted"),
-        ]
+            return hint("Reading the history…")
+        return hint("No token gap is stored for this window. `w` changes it.")
 
     def _search_if_due(self) -> None:
         deck, scope = self.deck, self._scope_name
@@ -164,24 +165,16 @@ class StallsScreen(WatchingScreen, Listing):
         names = [episode.names[name] for name in stall.delayed[:_NAMES_SHOWN]]
         rest = stall.delayed_count - len(names)
         delayed = ", ".join(names + [f"{rest} {'more' if names else 'requests'}"] * (rest > 0))
-        filled = (
-            f"{stall.prefill_tokens:,} prompt tokens"
-            if stall.cause == "prompt"
-            else stall.filled_by
-        )
+        carried = f"{stall.prefill_tokens:,} prompt tokens"
+        filled = carried if stall.cause == "prompt" else stall.filled_by
+        budget: list[Part] = [f"{stall.prefill_budget:,} tok: ", (meaning(stall.reason), "accent")]
+        step = f"{stall.step:,} of replica {stall.replica}, {milliseconds(stall.step_ms)}"
         facts: dict[str, list[Part]] = {
             "gap": [(milliseconds(stall.gap_ms), "bold stall"), f" filled by {filled}"],
             "prompt": [("; ".join(prompts), "prefill")] if prompts else [],
-            "budget": [
-                f"{stall.prefill_budget:,} tokens, because ",
-                (meaning(stall.reason), "accent"),
-            ]
-            if stall.reason
-            else [],
-            "step": [
-                f"{stall.step:,} of replica {stall.replica}, {milliseconds(stall.step_ms)}, policy version {stall.policy_version}"
-            ],
+            "budget": budget if stall.reason else [],
             "delayed": [(delayed, "decode")],
+            "step": [f"{step}, policy version {stall.policy_version}"],
         }
         return [[(name.ljust(9), "muted"), *parts] for name, parts in facts.items() if parts]
 
@@ -207,3 +200,7 @@ class StallsScreen(WatchingScreen, Listing):
             self.say("Go there first, with enter: that request lies elsewhere in the run.")
         else:
             self.say("That request is no longer held here; replay the recording from History.")
+
+
+def _in_brief(names: list[str]) -> str:
+    return names[0] + f" +{len(names) - 1}" * (len(names) > 1) if names else "-"

@@ -12,7 +12,7 @@ from engine_bridge.protocol.policy import PACING_OFF, spell
 WINDOW_S = 15.0
 _SLICES = 3
 
-STARVED_STALL_SHARE = 0.2  # of the time in which requests were decoding
+STARVED_STALL_SHARE = 0.1  # of the time in which requests were decoding
 STARVED_GAP_RATIO = 4.0  # the longest stall against the usual gap between tokens
 STARVED_PREFILL_SHARE = 0.15
 THRASHING_RETRACTIONS = 2
@@ -36,6 +36,7 @@ class Finding:
 @dataclass(frozen=True)
 class _Recent:
     state: State
+    policy: dict[str, Any]
     whole: Bucket
     slices: list[Bucket]  # oldest first
     seats: int | None
@@ -49,21 +50,23 @@ class _Recent:
         return bool(self.seats) and (self.slices[-1].load.running or 0) >= (self.seats or 0)
 
     def doubled(self, key: str, ceiling: str) -> dict[str, Any]:
-        policy, status = self.state.policy, self.state.status
-        if status is None or key not in policy:
+        policy, status = self.policy, self.state.status
+        if status is None or key not in policy or ceiling not in status.ceilings:
             return {}
         larger = min(policy[key] * 2, status.ceilings[ceiling])
         return {key: larger} if larger > policy[key] else {}
 
     def switched(self, key: str, before: str, after: str) -> dict[str, Any]:
-        return {key: after} if self.state.policy.get(key) == before else {}
+        return {key: after} if self.policy.get(key) == before else {}
 
 
 def findings(state: State, moment: float, replica: int | None = None) -> list[Finding]:
     """The findings over the seconds before `moment`, the gravest first."""
     series, length = state.series(replica), WINDOW_S / _SLICES
     slices = [series.window(moment - length * back, length) for back in reversed(range(_SLICES))]
-    recent = _Recent(state, Bucket.of(slices), slices, state.seats(replica))
+    recent = _Recent(
+        state, state.policy_at(moment), Bucket.of(slices), slices, state.seats(moment, replica)
+    )
     return [finding for rule in _RULES for finding in rule(recent)]
 
 
@@ -79,9 +82,7 @@ def _failures(recent: _Recent) -> Iterator[Finding]:
         f"{outcomes[name]:.0f} {name}" for name in ("failed", "oom", "rejected") if name in outcomes
     ]
     if bad:
-        remedy = (
-            _smaller_chunk(recent, recent.state.policy.get("chunk")) if "oom" in outcomes else {}
-        )
+        remedy = _smaller_chunk(recent, recent.policy.get("chunk")) if "oom" in outcomes else {}
         evidence = f"{', '.join(bad)} in {WINDOW_S:.0f} s"
         yield Finding("Requests are failing", evidence, remedy, "failure")
 
@@ -93,7 +94,7 @@ def _thrashing(recent: _Recent) -> Iterator[Finding]:
 
 
 def _decodes_starved(recent: _Recent) -> Iterator[Finding]:
-    whole, policy = recent.whole, recent.state.policy
+    whole, policy = recent.whole, recent.policy
     if (worst := whole.longest_stall) is None:
         return
     share = whole.class_ms["stall"] / (
@@ -115,7 +116,7 @@ def _decodes_starved(recent: _Recent) -> Iterator[Finding]:
 
 
 def _prompts_starved(recent: _Recent) -> Iterator[Finding]:
-    share, pacing = recent.whole.prefill_share, _pacing(recent.state.policy)
+    share, pacing = recent.whole.prefill_share, _pacing(recent.policy)
     if pacing and recent.queued and share is not None and share < STARVED_PREFILL_SHARE:
         evidence = f"requests wait while prefill gets {share:.0%} of the time"
         yield Finding("Prompts starved by pacing", evidence, pacing)
@@ -145,7 +146,7 @@ def _pacing(policy: dict[str, Any]) -> dict[str, Any]:
 
 
 def _smaller_chunk(recent: _Recent, tokens: int | None) -> dict[str, Any]:
-    chunk = recent.state.policy.get("chunk")
+    chunk = recent.policy.get("chunk")
     if chunk is None or tokens is None:
         return {}
     smaller = max(2 ** (tokens.bit_length() - 1) // 4, SMALLEST_CHUNK)

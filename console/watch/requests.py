@@ -30,6 +30,10 @@ class Stall(NamedTuple):
     prompts: tuple[str, ...]
     reason: str
 
+    @property
+    def ms(self) -> float:
+        return (self.end - self.start) * 1000
+
 
 @dataclass(slots=True)
 class _Counters:
@@ -197,7 +201,7 @@ class Requests:
     def catch_up(
         self, events: Sequence[RequestEvent], steps: dict[int, int], origin: float
     ) -> None:
-        """Take in requests whose steps so far were skipped. `steps` is where each replica is now."""
+        """Take in requests whose steps so far were skipped. `steps` is each replica's count."""
         for event in events:
             self._counters_of(event.replica).steps = event.step + (event.phase == "first_token")
             self.on_event(event, origin)

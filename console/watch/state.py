@@ -16,6 +16,7 @@ from storage.records import Boot
 
 MARKS_KEPT = 500
 SAMPLES_KEPT = 3600
+_QUIET_S = 3.0
 
 
 @dataclass
@@ -40,7 +41,6 @@ class State:
 
     def __init__(self) -> None:
         self.link = Link("connecting")
-        self.revision = 0  # grows with each update, so a screen can skip a redraw
         self._clear()
 
     def _clear(self) -> None:
@@ -55,10 +55,10 @@ class State:
         self.requests = Requests()
         self.marks: deque[Mark] = deque(maxlen=MARKS_KEPT)
         self.samples: deque[tuple[float, Sample]] = deque(maxlen=SAMPLES_KEPT)
+        self._earlier: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MARKS_KEPT)  # until when
         self._origin = 0.0
 
     def apply(self, update: Update) -> None:
-        self.revision += 1
         match update:
             case Page():
                 self._on_page(update)
@@ -98,13 +98,18 @@ class State:
             used, total = used + each.used_blocks, total + each.total_blocks
         return Load(running, waiting, used / total if total else None)
 
-    def seats(self, replica: int | None = None) -> int | None:
-        seats: int | None = self.policy.get("max_num_seqs")
+    def policy_at(self, moment: float) -> dict[str, Any]:
+        return next((policy for until, policy in self._earlier if moment < until), self.policy)
+
+    def seats(self, moment: float, replica: int | None = None) -> int | None:
+        seats: int | None = self.policy_at(moment).get("max_num_seqs")
         up = sum(each.error is None for each in self.replicas) if replica is None else 1
         return None if seats is None else seats * up
 
     def _on_begin(self, boot: Boot, origin: float) -> None:
         self.requests.lose_track(self.now)
+        if self.policy:
+            self._earlier.append((self.now, self.policy))
         self.boot, self.status, self.policy = boot, boot.status, boot.policy or {}
         self._origin = origin
         self.samples.clear()
@@ -123,16 +128,18 @@ class State:
             replica.series = replica.series or Series(COLUMNS_KEPT // 3)
 
     def _on_status(self, status: Status) -> None:
+        since, self.now = self.now, max(self.now, self._origin + status.time)
+        # Between two idle reports the engine was idle too, so the charts get no hole.
+        quiet = status.idle and self.status and self.status.idle and self.now - since < _QUIET_S
         self.status, self.policy = status, status.policy
-        self.now = max(self.now, self._origin + status.time)
         for index, (replica, told) in enumerate(zip(self.replicas, status.replicas, strict=True)):
             replica.running, replica.waiting = told.running, told.waiting
             replica.used_blocks = told.kv_used_blocks
             replica.group_blocks = [group.used_blocks for group in told.kv_groups]
             replica.error = None if told.up else told.error or "it stopped answering"
             for series, load in self._loads(index):
-                bucket = series.at(self.now)
-                bucket.load = bucket.load.peak_with(load)
+                for bucket, _ in series.across(since if quiet else self.now, self.now):
+                    bucket.load = bucket.load.peak_with(load)
 
     def _on_page(self, page: Page) -> None:
         if not page.events:
@@ -193,6 +200,7 @@ class State:
                 bucket.ttft.add(request.ttft_ms)
 
     def _on_policy(self, event: PolicyEvent) -> None:
+        self._earlier.append((self._origin + event.time, event.before))
         self.policy = event.after
         changes = [
             f"{key} {spell(event.before.get(key))} → {spell(value)}"

@@ -7,7 +7,6 @@ from operator import itemgetter
 from rich.console import Console
 from rich.segment import Segment
 from rich.style import Style
-from rich.text import Text
 from textual.content import Content
 from textual.geometry import Region
 from textual.message import Message
@@ -24,9 +23,9 @@ def plain(line: Line) -> str:
     return "".join(part if isinstance(part, str) else part[0] for part in line)
 
 
-def as_text(line: Line) -> Text:
-    parts = ((part, "") if isinstance(part, str) else part for part in line)
-    return Text.assemble(*((printable(text), style) for text, style in parts))
+def hint(text: str) -> list[Part]:
+    """Quiet words of our own, in which each `key` stands out."""
+    return [(words, "key" if i % 2 else "muted") for i, words in enumerate(text.split("`"))]
 
 
 def runs(cells: Iterable[tuple[str, str]]) -> list[Part]:
@@ -105,7 +104,7 @@ class Canvas(Widget):
     def on_resize(self) -> None:
         self.post_message(self.Resized())
 
-    def get_content_height(self, *_: object) -> int:  # type: ignore[override]
+    def get_content_height(self, *_: object) -> int:
         return len(self.lines)
 
     def render_line(self, y: int) -> Strip:

@@ -13,6 +13,7 @@ from engine_bridge.protocol.reasons import meaning
 
 _MARKS_SHOWN = 6
 _REASONS_SHOWN = 3
+_REQUESTS_SHOWN = 12
 
 Clock = Callable[[float], str]
 
@@ -33,15 +34,16 @@ def step_pieces(step: StepEvent, state: State) -> list[Line]:
         [" + ".join(carried)],
     ]
     if step.reason:
-        pieces.append([(step.reason.replace("_", " "), "accent")])
-        pieces.append([(f"budget {step.prefill_budget:,}: {meaning(step.reason)}", "muted")])
+        pieces.append(
+            [f"budget {step.prefill_budget:,} ", (step.reason.replace("_", " "), "accent")]
+        )
+    if len(state.replicas) > 1:
+        pieces.append([(f"replica {step.replica}", "muted")])
     if step.prefills:
         requests = [(state.requests.find(s.request_id), s.request_id) for s in step.prefills[:3]]
         names = [request.name if request else request_id for request, request_id in requests]
         pieces.append([("from " + ", ".join(names) + ", …" * (step.prefill_reqs > 3), "prefill")])
-    if len(state.replicas) > 1:
-        pieces.append([(f"replica {step.replica}", "muted")])
-    return pieces
+    return [*pieces, [(meaning(step.reason), "muted")]]
 
 
 def details(frame: Frame, width: int, clock: Clock) -> list[Line]:
@@ -52,6 +54,7 @@ def details(frame: Frame, width: int, clock: Clock) -> list[Line]:
         "GPU": _gpus(frame.state, width),
         "Changes": _marks(frame.state, width, clock),
         "Engine": _engine(frame.state, width),
+        "Requests now": _requests(frame, width),  # last, so that it moves nothing else
     }
     lines: list[Line] = []
     for title, section in sections.items():
@@ -66,14 +69,15 @@ def _replicas(frame: Frame) -> Iterator[Line]:
         return
     yield [(f"  {'':6}{'tok/s':>7}{'seats':>9}{'wait':>6}{'KV':>6}{'ITL p99':>10}", "muted")]
     for index in (*range(len(state.replicas)), None):
-        name = f"{'▸' if index == frame.view.replica else ' '} {'total' if index is None else index:<6}"
+        name = "▸ " if index == frame.view.replica else "  "
+        name += ("total" if index is None else str(index)).ljust(6)
         if index is not None and (error := state.replicas[index].error):
             yield [name, (f" ✗ DOWN: {error}", "failure")]
             continue
         series, load = state.series(index), state.load(index)
         rate = series.window(frame.moment, RATE_WINDOW_S).output_tokens / RATE_WINDOW_S
         gap = series.window(frame.moment, LATENCY_WINDOW_S).itl.percentile(0.99)
-        seats = f"{load.running}/{number(state.seats(index))}"
+        seats = f"{load.running}/{number(state.seats(frame.moment, index))}"
         figures = f"{number(rate):>7}{seats:>9}{number(load.waiting):>6}"
         figures += f"{whole_percent(load.kv_use):>6}{milliseconds(gap):>10}"
         yield [(name + figures, "bold" if index is None else "")]
@@ -108,7 +112,7 @@ def _groups(frame: Frame, width: int) -> Iterator[Line]:
         yield [name, *bar(blocks / (total or 1), room, "accent"), count]
     waste = sum(group.padding_bytes for group in state.status.kv_groups)
     hits, retractions = frame.lately.cache_hit_rate, frame.lately.retractions
-    text = f"In {span(LATENCY_WINDOW_S)}: {whole_percent(hits)} of prompt tokens cached, "
+    text = f"{span(LATENCY_WINDOW_S)}: {whole_percent(hits)} cache hits, "
     text += f"{retractions} retracted." + (f" Padding wastes {byte_size(waste)}." if waste else "")
     yield from wrapped([(text, "muted")], width)
 
@@ -122,10 +126,26 @@ def _gpus(state: State, width: int) -> Iterator[Line]:
         yield ["memory ", *bar(held, min(width - 28, 40), "accent"), memory]
 
 
+def _requests(frame: Frame, width: int) -> Iterator[Line]:
+    live = frame.state.requests.live.values()
+    shown = [request for request in live if frame.view.replica in (None, request.replica)]
+    for request in shown[:_REQUESTS_SHOWN]:
+        done, whole, style = request.output_tokens, request.max_tokens, "decode"
+        if request.state != "decode":
+            done = request.cached_tokens + sum(chunk.tokens for chunk in request.chunks)
+            whole, style = request.prompt_tokens, "prefill"
+        name = request.name if len(request.name) <= 16 else "…" + request.name[-15:]
+        state = (f" {request.state:<8.8}", "pressure" if request.state == "queued" else style)
+        progress = bar(done / (whole or 1), min(width - 38, 40), style)
+        yield [name.ljust(16), state, *progress, f" {number(min(done, whole))}/{number(whole)}"]
+    if len(shown) > _REQUESTS_SHOWN:
+        yield [(f"and {len(shown) - _REQUESTS_SHOWN:,} more", "muted")]
+
+
 def _marks(state: State, width: int, clock: Clock) -> Iterator[Line]:
     for mark in list(state.marks)[: -_MARKS_SHOWN - 1 : -1]:
         when = (f"{clock(mark.time)} ", "muted")
-        line = [when, (MARK_GLYPHS[mark.kind], "accent"), f" {mark.text}"]
+        line: Line = [when, (MARK_GLYPHS[mark.kind], "accent"), f" {mark.text}"]
         yield from wrapped(line, width, len(when[0]) + 2)
 
 

@@ -22,6 +22,7 @@ TABS = {
     "history": "History",
     "sql": "SQL",
 }
+WATCHING = ("live", "requests", "stalls")  # the tabs that follow the cursor
 _PACING_NAMES = dict(zip(PACING_OFF, ("share", "interval", "priority"), strict=True))
 _USUAL = {"admission": "reserve", "overlap": False, "prefix_caching": True}
 
@@ -81,8 +82,10 @@ class TopBar(Buttons):
                 for number, (name, title) in enumerate(TABS.items(), 1)
             ],
         )
+        state = workspace.deck.state
+        moment = workspace.deck.view.moment(state.now) if tab in WATCHING else state.now
         status = [*_condition(workspace), " "]
-        identity = _identity(workspace.deck.state, width - len(plain(status)) - 2)
+        identity = _identity(state, state.policy_at(moment), width - len(plain(status)) - 2)
         doing = [*fitting(width - len(plain(tabs)) - 2, _activities(workspace)), " "]
         self.show([spread([" ", *identity], status, width), spread(tabs, doing, width)])
 
@@ -91,8 +94,9 @@ class SeekBar(Canvas):
     """Where a replay is. A click goes there."""
 
     _track = (0, 1)
+    _replay: ReplayFeed | None = None
 
-    def draw(self, replay: ReplayFeed | None) -> None:
+    def draw(self, replay: ReplayFeed | None, moment: float) -> None:
         self.display = replay is not None
         self._replay = replay
         if replay is None:
@@ -100,8 +104,8 @@ class SeekBar(Canvas):
         width = self.app.size.width
         left = f" {'▶' if replay.playing else '‖'} {replay.speed:g}× ".ljust(9)
         right = f" {elapsed(replay.position)} / {elapsed(replay.tape.length)} "
-        caption = f" {replay.caption}"[: width // 3] if replay.caption else ""
-        room = width - len(left) - len(right) - (width // 3 if replay.tape.has_trials else 0)
+        caption = replay.tape.trial_at(moment)
+        room = width - len(left) - len(right) - (min(width // 2, 60) if replay.tape.trials else 0)
         self._track = (len(left), room)
         progress = bar(replay.position / (replay.tape.length or 1), room, "accent")
         self.show([[(left, "key"), *progress, right, (caption, "muted")]])
@@ -121,7 +125,9 @@ class Hints(Buttons):
             binding = active.binding
             if binding.show and active.enabled:
                 key = self.app.get_key_display(binding)
-                face: Line = [" ", (key, "key"), (f" {binding.description.lower()} ", "muted")]
+                does = binding.description
+                does = does if does.isupper() else does.lower()
+                face: Line = [" ", (key, "key"), (f" {does} ", "muted")]
                 faces.setdefault(binding.action, (binding.key, face))
         last = [faces.pop(action) for action in ("help", "quit") if action in faces]
         shown = list(faces.values())
@@ -130,11 +136,13 @@ class Hints(Buttons):
         self.show([self._row(0, shown + last)])
 
 
-def _identity(state: State, width: int) -> Line:
+def _identity(state: State, policy: Mapping[str, Any], width: int) -> Line:
     if (boot := state.boot) is None:
         return [("stepdeck", "key")]
     model = boot.model or boot.server
-    device = "simulated" if boot.simulated else boot.device
+    device = boot.device
+    if boot.simulated:
+        model, device = model.removeprefix("simulated:"), "simulated"
     if width < 110:
         model = model.rstrip("/").rpartition("/")[2]
     longest = max(width // 3, 24)
@@ -144,7 +152,7 @@ def _identity(state: State, width: int) -> Line:
         facts.append(f"{sum(r.error is None for r in state.replicas)}/{len(state.replicas)} up")
     pieces: list[Line] = [[("stepdeck", "key")]] if width >= 90 else []
     pieces += [[(model, "bold")], *([(fact, "muted")] for fact in facts if fact)]
-    pieces += [[word] for word in policy_words(state.policy)]
+    pieces += [[word] for word in policy_words(policy)]
     if width >= 150 and boot.server == "stepdeck" and boot.url:
         pieces.append([(boot.url, "muted")])
     return fitting(width, pieces, " · ")

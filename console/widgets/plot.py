@@ -63,8 +63,8 @@ def plot(
             if points := [(x / across, min(y / top, 1)) for x, y in stretch if y is not None]:
                 traces.append(Trace(points, curve.style, curve.marker, curve.joined))
     labels = {height - 1: "0", 0: label(top)} if known else {}
-    if known and height >= 5 and height % 2:
-        labels[height // 2] = label(top / 2)
+    if known and height >= 5:
+        labels[height // 2] = label(top / 2)  # where there is no middle row, half lies on its edge
     return draw(traces, width, height, labels, marks)
 
 

@@ -24,6 +24,7 @@ class Column(Generic[Row]):
     right: bool = False
     grow: int = 0  # how much wider it may get
     spare: int = 0  # when room is short, the highest goes first; 0 stays
+    is_name: bool = False  # too long a name loses its start, since ids differ at the end
 
 
 class Table(Canvas, Generic[Row], can_focus=True):
@@ -58,6 +59,7 @@ class Table(Canvas, Generic[Row], can_focus=True):
         self._given: Sequence[Row] = ()
         self._empty: Line = ()
         self._cursor = self._top = 0
+        self._gap = 1  # between columns
         self._chosen: Hashable = None  # the row that the cursor follows, once it has been moved
 
     @property
@@ -112,28 +114,27 @@ class Table(Canvas, Generic[Row], can_focus=True):
         if (offset := event.get_content_offset(self)) is None:
             return
         if offset.y == 0:
-            right = 1
+            left = 1
             for column, width in self._layout():
-                right += width + 1
-                if offset.x < right:
-                    return self.sort_by(column) if column.order else None
+                if left <= offset.x < left + width + self._gap and column.order:
+                    self.sort_by(column)
+                left += width + self._gap
         elif (index := self._top + offset.y - 1) < len(self.rows):
             self.action_move(index - self._cursor)
             if event.chain == 2:
                 self.post_message(self.Opened())
-        return None
 
     def _layout(self) -> list[tuple[Column[Row], int]]:
         shown = list(self.columns)
-        while (room := self.size.width - sum(column.width + 1 for column in shown)) < 0:
+        while (room := self.size.width - 1 - sum(column.width + 1 for column in shown)) < 0:
             least_useful = max(shown, key=lambda column: column.spare)
             if not least_useful.spare:
                 break
             shown.remove(least_useful)
-        wanted = sum(column.grow for column in shown)
-        part = min(max(room, 0) / wanted, 1) if wanted else 0
-        air = min(max(room - wanted, 0) // len(shown), 3)
-        return [(column, column.width + int(column.grow * part) + air) for column in shown]
+        self._gap = 2 if room >= len(shown) + 8 else 1
+        room -= (self._gap - 1) * len(shown)
+        part = min(max(room, 0) / (sum(column.grow for column in shown) or 1), 1)
+        return [(column, column.width + int(column.grow * part)) for column in shown]
 
     def _draw(self) -> None:
         layout, height = self._layout(), max(self.size.height - 1, 1)
@@ -142,9 +143,9 @@ class Table(Canvas, Generic[Row], can_focus=True):
         self._top = max(self._top, self._cursor - height + 1)
         lines: list[Line] = [[" ", *(self._heading(column, width) for column, width in layout)]]
         for index, row in enumerate(self.rows[self._top : self._top + height], self._top):
-            cells = [_cell(column.cell(row), width, column.right) for column, width in layout]
+            cells = [self._cell(column.cell(row), width, column) for column, width in layout]
             if index == self._cursor:
-                rest = " " * (self.size.width - sum(width + 1 for _, width in layout) - 1)
+                rest = " " * (self.size.width - sum(width + self._gap for _, width in layout) - 1)
                 marked = [("▸", "accent"), *cells, (rest, "")]
                 lines.append([(text, f"{style} selected") for text, style in marked])
             else:
@@ -155,14 +156,14 @@ class Table(Canvas, Generic[Row], can_focus=True):
 
     def _heading(self, column: Column[Row], width: int) -> tuple[str, str]:
         if column is not self.sorted_by:
-            return _cell((column.title, "muted bold"), width, column.right)
-        return _cell((column.title + "↑↓"[self.descending], "key"), width, column.right)
+            return self._cell((column.title, "muted bold"), width, column)
+        return self._cell((column.title + "↑↓"[self.descending], "key"), width, column)
 
-
-def _cell(part: Part, width: int, right: bool) -> tuple[str, str]:
-    text, style = (part, "") if isinstance(part, str) else part
-    text = printable(text[:400])
-    if (room := width - cell_len(text)) < 0:
-        text, room = set_cell_size(text, width - 1) + "…", 0
-    padded = " " * room + text if right else text + " " * room
-    return padded + " ", style
+    def _cell(self, part: Part, width: int, column: Column[Row]) -> tuple[str, str]:
+        text, style = (part, "") if isinstance(part, str) else part
+        text = printable(text[:400])
+        if (room := width - cell_len(text)) < 0:
+            way = -1 if column.is_name else 1
+            text, room = (set_cell_size(text[::way], width - 1) + "…")[::way], 0
+        padded = " " * room + text if column.right else text + " " * room
+        return padded + " " * self._gap, style

@@ -81,7 +81,9 @@ def step_bars(
     return [[*scale(labels.get(y)), *runs(row)] for y, row in enumerate(grid)]
 
 
-def time_axis(last: int, count: int, label: Callable[[int], str | None]) -> Line:
+def time_axis(
+    last: int, count: int, label: Callable[[int], str | None], cursor: int | None
+) -> Line:
     """A rule under `count` columns that end with column `last`, with times along it."""
     cells: Cells = [("─", "faint")] * count
     first = last - count + 1
@@ -89,6 +91,8 @@ def time_axis(last: int, count: int, label: Callable[[int], str | None]) -> Line
         x, text = column - first, label(column)
         if text and x + len(text) < count:
             cells[x : x + len(text) + 1] = [("┴", "faint"), *((glyph, "muted") for glyph in text)]
+    if cursor is not None:
+        cells[cursor] = ("▲", "key")
     return [("└".rjust(GUTTER), "faint"), *runs(cells)]
 
 

@@ -128,7 +128,14 @@ def throughput(frame: Frame) -> Trend:
 def _latency(frame: Frame, name: str, of: Callable[[Bucket], Latencies]) -> Trend:
     """A first token is a point in time, while the gaps between tokens make a line."""
     usual, worst = ("prefill", "prefill") if name == "ttft" else ("decode", "stall")
-    curves = [Curve(frame.values(lambda column: of(column).longest), worst, SOLID, name == "itl")]
+    curves = [
+        Curve(
+            frame.values(lambda column: of(column).longest),
+            worst,
+            SOLID if name == "itl" else DOTTED,
+            name == "itl",
+        )
+    ]
     if name == "itl":
         curves.append(Curve(frame.values(lambda column: of(column).percentile(0.5)), usual))
     if frame.state.sampled:
@@ -160,7 +167,7 @@ def itl(frame: Frame) -> Trend:
 
 
 def queue(frame: Frame) -> Trend:
-    load, seats = frame.load, frame.state.seats(frame.view.replica)
+    load, seats = frame.load, frame.state.seats(frame.moment, frame.view.replica)
     running = frame.values(lambda column: column.load.running)
     waiting = frame.values(lambda column: column.load.waiting or None)
     taken = f"{number(load.running)}/{seats} seats" if seats else f"{number(load.running)} running"
@@ -192,7 +199,7 @@ def kv_use(frame: Frame) -> Trend:
 
 
 def share(frame: Frame) -> Trend:
-    title = "Prefill share"
+    title = f"Prefill share · {span(LATENCY_WINDOW_S)}"
     if frame.state.sampled:
         return Trend(title, [NOT_REPORTED], [])
     prefill = [column.contended_prefill_ms if column else 0.0 for column in frame.columns]
@@ -201,12 +208,11 @@ def share(frame: Frame) -> Trend:
     for end, own in enumerate(contended, 1):
         start = max(end - _SHARE_COLUMNS, 0)
         realised.append(sum(prefill[start:end]) / sum(contended[start:end]) if own else None)
-    setting = frame.state.policy.get("prefill_compute_share")
+    setting = frame.state.policy_at(frame.moment).get("prefill_compute_share")
     wanted = frame.lately.target_share or (setting if isinstance(setting, float) else None)
     figures: list[Line] = [
         [(f"{whole_percent(frame.lately.prefill_share)} got", "prefill")],
         [(f"{whole_percent(wanted)} wanted" if wanted or setting else "no target", "muted")],
-        [(f"of contended time, {span(LATENCY_WINDOW_S)}", "muted")],
     ]
     targets = frame.values(lambda column: column.target_share)
     curves = [Curve(targets, "muted", DOTTED), Curve(realised, "prefill")]

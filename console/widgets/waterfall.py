@@ -27,7 +27,7 @@ def waterfall(request: Request, stalls: Sequence[Stall], now: float, width: int)
         for index, span in enumerate(spans):
             first = min(max(int((span.start - start) / length * room), 0), room - 1)
             last = min(max(round((span.end - start) / length * room), first + 1), room)
-            glyph = "▓" if name == "prefill" and index % 2 else "█"  # tells the chunks apart
+            glyph = "▄" if name == "prefill" and index % 2 else "▆"  # tells the chunks apart
             cells[first:last] = [(glyph, style)] * (last - first)
         total = sum(span.end - span.start for span in spans) * 1000
         count = f"{len(spans)} {noun}{'s' * (len(spans) != 1)}" if noun and spans else ""

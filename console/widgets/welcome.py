@@ -1,7 +1,7 @@
 """What stands in the timeline's place until there is a step to show."""
 
 from console.widgets.axes import bar
-from console.widgets.canvas import Line, wrapped
+from console.widgets.canvas import Line, hint, wrapped
 from console.workspace import Workspace
 
 
@@ -21,23 +21,19 @@ def _lines(workspace: Workspace, width: int) -> list[Line]:
             )
         return [
             *lines,
-            [("A model is downloaded once, then kept. ", "muted"), *_key("q", "quits.")],
+            hint("A model is downloaded once, then kept. `q` quits."),
         ]
     if link.state != "up":
         return [
             [(f"Connecting to {url}", "bold")],
             [(link.detail, "pressure")],
-            [("Trying every second. ", "muted"), *_key("6", "opens stored runs meanwhile.")],
+            hint("Trying every second. `6` opens stored runs meanwhile."),
         ]
-    demo = [] if workspace.read_only else _key("d", "starts demo traffic. Or send your own:")
+    demo = "Send it one:" if workspace.read_only else "`d` starts demo traffic. Or send your own:"
     return [
         [("The engine is ready, and has had no request yet.", "bold")],
-        demo or [("Send it one:", "muted")],
+        hint(demo),
         [(f"  curl {url}/v1/completions \\", "accent")],
         [("""    -H 'Content-Type: application/json' -d '{"prompt": "Hello"}'""", "accent")],
         [(f"Any OpenAI client works, with the base URL {url}/v1", "muted")],
     ]
-
-
-def _key(key: str, does: str) -> Line:
-    return [(key, "key"), (f" {does}", "muted")]
