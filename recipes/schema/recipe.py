@@ -80,9 +80,18 @@ class Criterion(Strict):
             raise ValueError("margin applies only with expect")
         if self.min is not None and self.max is not None and self.min > self.max:
             raise ValueError("min is above max")
+        if self.margin and self.margin >= 1 and not self._can_double:
+            raise ValueError(
+                f"margin is a fraction: write {self.margin / 100:g} for {self.margin:g}%"
+            )
         if self.expect and not METRICS[self.metric].better:
             raise ValueError(f"{self.metric} is good neither high nor low; give min or max")
         return self
+
+    @property
+    def _can_double(self) -> bool:
+        """Whether the margin lies above the baseline, where 100% or more has a meaning."""
+        return (self.expect == "better") == (METRICS[self.metric].better == "higher")
 
     @property
     def allowed_margin(self) -> float:
@@ -141,6 +150,10 @@ class Recipe(Strict):
                 for pattern in patterns or [""]:
                     if not any(_matches(name, [pattern]) for name in known):
                         raise ValueError(f"criteria[{place}]: {unknown(what, pattern, known)}")
+            for cell in self.cells:
+                covered = _matches(cell.name, criterion.cells) and cell.expect == "valid"
+                if covered and criterion.metric.startswith("goodput") and cell.slo is None:
+                    raise ValueError(f"criteria[{place}]: cell {cell.name!r} needs an slo")
         return self
 
     @property

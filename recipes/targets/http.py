@@ -194,6 +194,7 @@ class _Exchange:
         if reader.end:
             (self.end if reader.end[0] == "completed" else self.hang_up)(*reader.end)
         elif self._enough and call.output_tokens >= self._enough:
+            call.output_tokens = self._enough  # more may have come in the same packet
             self.hang_up("completed", None)
 
     def on_end(self, fault: str | None) -> None:

@@ -1,6 +1,7 @@
 """Reads an OpenAI-style reply into a call, with no I/O."""
 
 import re
+from codecs import BOM_UTF8
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ MAX_EVENT_BYTES = 16 * 2**20
 
 _MESSAGE_CHARACTERS = 300
 _OUT_OF_MEMORY = re.compile(r"\boom\b|out.?of.?memory", re.IGNORECASE)
+_REJECTED = re.compile(rb'"code": ?"rejected"')
 _UNSUPPORTED = (400, 404, 405, 413, 415, 422, 501)
 
 
@@ -97,7 +99,7 @@ class ReplyReader:
     def _read_line(self, line: bytes, now: float) -> None:
         if self.end:
             return
-        name, _, value = line.partition(b":")
+        name, _, value = line.removeprefix(BOM_UTF8).partition(b":")
         if name == b"data":
             # Tried at once, since not every server ends an event with a blank line.
             self._data += value
@@ -150,7 +152,7 @@ class ReplyReader:
         ending: CallEnding = "failed"
         if _OUT_OF_MEMORY.search(body.decode(errors="replace")):
             ending = "oom"
-        elif status == 429:
+        elif status == 429 or _REJECTED.search(body):
             ending = "rejected"
         elif status in _UNSUPPORTED:
             ending = "unsupported"

@@ -1,13 +1,10 @@
 """Seeded lengths and arrival times."""
 
 from enum import IntEnum
-from statistics import NormalDist
 
 import numpy as np
 
 from recipes.schema.values import percentile_level
-
-_EDGE = 1e-4  # where `min` and `max` stand on the normal scale, which has no ends
 
 
 class Stream(IntEnum):
@@ -25,27 +22,18 @@ class Stream(IntEnum):
     WARMUP = 10
 
 
-def _normal_scores(levels: list[float]) -> list[float]:
-    inverse = NormalDist().inv_cdf
-    return [inverse(min(max(level, _EDGE), 1 - _EDGE)) for level in levels]
-
-
 def lengths(length: int | dict[str, int], count: int, seed: int, stream: Stream) -> list[int]:
     """`count` lengths that have the given percentiles, in random order.
 
-    They are log-normal between two entries, carry the first slope on below the lowest, and never
-    pass the highest.
+    They are spread evenly between two entries, from 1 unless there is a `min`, and never pass the
+    highest.
     """
     if isinstance(length, int):
         return [length] * count
-    known = _normal_scores([percentile_level(key) for key in length])
-    logs = np.log(list(length.values()))
-    scores = np.array(_normal_scores([(place + 0.5) / count for place in range(count)]))
-    drawn = np.interp(scores, known, logs)
-    if len(known) > 1 and known[1] > known[0]:
-        drawn += np.minimum(scores - known[0], 0) * (logs[1] - logs[0]) / (known[1] - known[0])
-    whole = np.maximum(np.rint(np.exp(drawn)), 1).astype(int)
-    shuffled: list[int] = np.random.default_rng((seed, stream)).permutation(whole).tolist()
+    points = {0.0: 1} | {percentile_level(key): tokens for key, tokens in length.items()}
+    drawn = np.interp((np.arange(count) + 0.5) / count, list(points), list(points.values()))
+    order = np.random.default_rng((seed, stream))
+    shuffled: list[int] = order.permutation(np.rint(drawn).astype(int)).tolist()
     return shuffled
 
 
