@@ -1,13 +1,15 @@
 """A scheduler's state, as `/status` reports it."""
 
 from engine_bridge.protocol.status import Fairness, GroupUse, ReplicaStatus
+from engine_bridge.scheduling.pacing.share import ComputeShare
 from engine_bridge.scheduling.scheduler import Scheduler
 
 
 def replica_status(scheduler: Scheduler, replica: int, idle: bool, now: float) -> ReplicaStatus:
     allocator, waiting = scheduler.allocator, scheduler.waiting
     layout, used = allocator.layout, allocator.used_by_group()
-    fairness = scheduler.pacing.fairness() if scheduler.pacing else Fairness()
+    rule = scheduler.pacing
+    fairness = rule.fairness() if isinstance(rule, ComputeShare) else Fairness()
     backlog = waiting.prompt_tokens
     backlog += sum(lane.prefill_end - lane.computed for lane in scheduler.prefilling)
     fairness.local_prefill_backlog_tokens = backlog

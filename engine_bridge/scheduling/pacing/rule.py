@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.protocol.status import Fairness
 from engine_bridge.scheduling.costs import MeasuredCosts
 
 
@@ -54,6 +53,3 @@ class PacingRule(ABC):
 
     def observe(self, step: StepEvent) -> None:  # noqa: B027
         """Told of every finished step, contended or not."""
-
-    def fairness(self) -> Fairness:
-        return Fairness()
