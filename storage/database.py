@@ -111,6 +111,8 @@ class Database:
             yield
         except sqlite3.DatabaseError as error:
             raise self._fault(error) or error from None
+        except UnicodeEncodeError as error:
+            raise BadInput(f"{error.object!r:.80} is not valid text; write it in UTF-8") from None
 
     def close(self) -> None:
         self._closed = True

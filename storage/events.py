@@ -14,7 +14,6 @@ from storage import blocks, ranges
 from storage.database import Database, to_json
 from storage.event_rows import (
     EVENT_TABLES,
-    POLICIES,
     REQUESTS,
     SAMPLES,
     STEPS,
@@ -194,13 +193,19 @@ class Events:
 
     def policy_at(self, boot_id: str, seq: int) -> dict[str, Any] | None:
         """The policy in force once that event had happened."""
-        select = f"SELECT {POLICIES.columns} FROM policy_events WHERE boot = ? AND seq"
-        place = self.boot_key(boot_id), seq
-        if rows := self._database.rows(f"{select} <= ? ORDER BY seq DESC LIMIT 1", *place):
-            return POLICIES.events(rows)[0].after
-        if rows := self._database.rows(f"{select} > ? ORDER BY seq LIMIT 1", *place):
-            return POLICIES.events(rows)[0].before
-        return self.boot(boot_id).policy
+        # A trial knows its policy even where the switch before it was not stored.
+        known = self._database.rows(
+            'SELECT "after", seq FROM policy_events WHERE boot = ?1 AND seq <= ?2 UNION ALL'
+            " SELECT policy, first_seq - 1 FROM trial_ranges JOIN trial_records USING (trial_id)"
+            " WHERE boot = ?1 AND ?2 BETWEEN first_seq - 1 AND last_seq AND policy NOT NULL"
+            " ORDER BY 2 DESC LIMIT 1",
+            *(key := self.boot_key(boot_id), seq),
+        ) or self._database.rows(
+            'SELECT "before" FROM policy_events WHERE boot = ? ORDER BY seq LIMIT 1', key
+        )
+        if not known:
+            return self.boot(boot_id).policy
+        return msgspec.json.decode(known[0][0], type=dict[str, Any])
 
     def _oldest_open(self, key: int, step_seq: int, open_then: int | None) -> int:
         """Where to look from. A step counts its requests, so the search back ends with the last."""

@@ -93,4 +93,4 @@ def _uncovered(history: History, boot: int) -> list[ranges.Span]:
     select = "SELECT first_seq, last_seq FROM {} WHERE boot = ?"
     covered = history.database.rows(select.format("run_ranges"), boot)
     held = history.database.rows(select.format("stored_ranges"), boot)
-    return [part for span in held for part in ranges.holes(*span, covered)]
+    return [part for first, last in held for part in ranges.holes(first, last, covered)]

@@ -121,7 +121,8 @@ def _fetch(cursor: sqlite3.Cursor, max_rows: int) -> QueryResult:
     for name, *_ in cursor.description:
         numbered = (f"{name}_{count}" for count in range(2, len(cursor.description) + 2))
         columns.append(next(one for one in (name, *numbered) if one not in columns))
-    rows, size = [], 0
+    rows: list[tuple[Any, ...]] = []
+    size = 0
     for row in cursor:
         if len(rows) == max_rows:
             return QueryResult(columns, rows, truncated=True)

@@ -264,5 +264,5 @@ def insert_many(connection: sqlite3.Connection, table: str, rows: Sequence[Seque
 
 @cache
 def _statement(table: str, rows: int) -> str:
-    single = str(SQLModel.metadata.tables[table].insert().compile(dialect=dialect()))  # type: ignore[no-untyped-call]
+    single = str(SQLModel.metadata.tables[table].insert().compile(dialect=dialect()))
     return single + f", {single.rpartition('VALUES ')[2]}" * (rows - 1)

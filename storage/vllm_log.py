@@ -54,7 +54,7 @@ class VllmLog:
                 if self.model is None and (named := _MODEL.search(line)):
                     self.model = named[1]
                 continue
-            line = _COLOUR.sub("", line)
+            line = " ".join(_COLOUR.sub("", line).split())
             # Two engines that write at once can share a line.
             start = 0
             for match in _ITERATION.finditer(line):

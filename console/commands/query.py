@@ -63,7 +63,7 @@ def _print_rows(result: QueryResult) -> None:
             not any(isinstance(value, str) for value in column[1:])
             for column in zip(headers, *result.rows, strict=True)
         ]
-        for row in (headers, ["─" * width for width in widths], *cells):
+        for row in (headers, ["-" * width for width in widths], *cells):
             print("  ".join(map(_padded, row, widths, numeric)).rstrip())
     if result.truncated:
         note(f"These are the first {_ROWS_SHOWN:,} rows; --csv and --json give all.", "yellow")

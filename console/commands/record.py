@@ -41,20 +41,32 @@ def command(
     """
     settings = load_settings(url=url, db=db, **flags)
     seconds = math.inf if duration is None else _seconds(duration)
-    signals: list[int] = []
     with EngineClient(settings.url, settings.api_key, settings.admin_key) as client:
         feed = open_feed(client)
         with History(settings.db) as history:
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:
-                    signal.signal(number, lambda caught, _: signals.append(caught))
             days = settings.client.retention_days
-            with Recorder(history, client, feed=feed, retention_days=days, label=label) as recorder:
+            recorder = Recorder(history, client, feed=feed, retention_days=days, label=label)
+            signals = _catch_signals()
+            with recorder:
                 deadline, shown = time.monotonic() + seconds, RecorderState()
                 while not signals and recorder.alive and time.monotonic() < deadline:
                     shown = _announce(shown, recorder.state, client.url, history)
                     time.sleep(_WATCH_S)
             _report(history, recorder.run_ids, json)
+
+
+def _catch_signals() -> list[int]:
+    """The list fills as they come. A second Ctrl-C does not wait for the recorder to catch up."""
+    caught: list[int] = []
+
+    def catch(number: int, _: object) -> None:
+        caught.append(number)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
+        signal.signal(number, catch)
+    return caught
 
 
 def _seconds(duration: str) -> float:

@@ -16,6 +16,10 @@ from storage.summary import count_steps
 
 _ROWS_SHOWN = 20
 _ROOMY_COLUMNS = 110
+_LISTED = (
+    *("run_id", "kind", "name", "label", "state", "note", "verdict"),
+    *("started_unix", "ended_unix", "model", "device", "simulated", "url"),
+)
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["--help", "-h"]})
 
@@ -67,10 +71,8 @@ def label(
 
 
 def _facts(history: History, run: Run) -> dict[str, Any]:
-    names = ("run_id", "kind", "name", "label", "state", "note", "verdict")
-    names += ("started_unix", "ended_unix", "model", "device", "simulated", "url")  # type: ignore[assignment]
     steps = count_steps(history, run.run_id) or None
-    return {name: getattr(run, name) for name in names} | {"steps": steps}
+    return {name: getattr(run, name) for name in _LISTED} | {"steps": steps}
 
 
 def _print_table(runs: list[Run], rows: list[dict[str, Any]]) -> None:

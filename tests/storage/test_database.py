@@ -10,6 +10,7 @@ import pytest
 from sqlalchemy import create_engine
 
 from engine_bridge.protocol.errors import BadInput, Unavailable
+from recipes.runner.stored import load_result
 from storage import schema, tables
 from storage.database import WAL_CAP_BYTES
 from storage.history import History
@@ -42,10 +43,12 @@ def test_a_file_of_each_version_opens_whole(history, tmp_path, version):
         assert [columns_of(old, view) for view in VIEWS] == [columns_of(history, v) for v in VIEWS]
         assert all(rows(old, f"SELECT * FROM {view}") for view in VIEWS)
         for run in old.runs.list():
-            events = [e for span in old.events.ranges(run.run_id) for e in old.events.scan(span)]
-            tokens = sum(getattr(e, "output_tokens", 0) for e in events if hasattr(e, "reason"))
-            assert events and (summarize(old, run.run_id).metrics["output_tokens"] or 0) == tokens
-            assert bool(old.trials.of(run.run_id)) == (run.kind == "recipe")
+            spans = old.events.ranges(run.run_id)
+            assert all(old.events.read(span) for span in spans)
+            steps_read = len(list(old.events.steps(spans)))
+            assert (summarize(old, run.run_id).metrics["steps"] or 0) == steps_read
+            assert load_result(old, run.run_id).trials
+        assert {run.kind for run in old.runs.list()} == {"recipe", "recording", "import"}
 
 
 def next_release(monkeypatch, tmp_path, sql):

@@ -96,4 +96,5 @@ def test_a_trial_comes_back_whole_and_a_second_try_replaces_it(history):
     trial.trial_id = history.trials.add(run_id, trial, sent)
     assert history.trials.of(run_id) == [trial]
     assert history.trials.requests(trial.trial_id) == sent
+    assert [history.events.policy_at("b1", seq) for seq in (2, 3)] == [None, {"chunk": 8}]
     assert [history.trials.at("b1", seq) for seq in (3, 4)] == [None, ("c", "a", 0)]
