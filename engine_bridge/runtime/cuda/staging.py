@@ -23,7 +23,7 @@ from engine_bridge.runtime.sampler import is_greedy, uniforms
 
 IN_FLIGHT = 2
 _ALIGN = 4  # Triton compiles again for a pointer that is not a multiple of 16 bytes
-_FLOAT32_RANGE = (1e-30, 1e30)
+_HOTTEST = 1e30  # the sampler computes in float32
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Staging:
 
     def _fill(self, step: Step[Ints], batch: Batch) -> None:
         tokens, decodes, draws = len(batch.tokens), batch.decodes, len(batch.draws)
-        counts = np.diff(batch.starts)
+        counts = batch.starts[1:] - batch.starts[:-1]
         sequences = step.sequences[: len(counts)]
         step.counts[:] = tokens, decodes, len(counts), draws, batch.tables.shape[2]
         step.token_ids[:tokens] = batch.tokens
@@ -138,21 +138,21 @@ class Staging:
             step.checkpoints[sequence, list(checkpoint.blocks)] = list(checkpoint.blocks.values())
         if self._shape.delta:
             plan_chunks(step.chunks, sequences[decodes:], CHUNK.value)
+        spans = list(zip(*sequences.T[:3].tolist(), range(len(counts)), strict=True))
         for window, work in step.decode_work.items():
-            plan_attention(work, sequences[:decodes], 0, window, self.decode_tiling)
+            plan_attention(work, spans[:decodes], window, self.decode_tiling)
         for window, work in step.prefill_work.items():
-            plan_attention(work, sequences[decodes:], decodes, window, self.prefill_tiling)
+            plan_attention(work, spans[decodes:], window, self.prefill_tiling)
         if draws:
             step.draw_rows[:draws] = batch.sample_rows
             step.draw_seats[:draws] = [draw.seat for draw in batch.draws]
-            settings = np.array([self._settings(draw) for draw in batch.draws], np.float64)
-            step.draws[:draws, :-1] = np.where(settings > 0, settings.clip(*_FLOAT32_RANGE), 0)
+            step.draws[:draws, :-1] = [self._settings(draw) for draw in batch.draws]
             step.draws[:draws, -1] = uniforms(batch.draws)
 
     def _settings(self, draw: Draw) -> tuple[float, ...]:
         sampling = draw.sampling
         return (
-            0 if is_greedy(draw) else sampling.temperature,
+            0 if is_greedy(draw) else min(sampling.temperature, _HOTTEST),
             sampling.top_k if sampling.top_k < self._shape.vocab_size else 0,
             sampling.top_p,
             sampling.repetition_penalty,

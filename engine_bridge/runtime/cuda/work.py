@@ -1,52 +1,45 @@
-"""Cuts a step's sequences into the pieces that single programs take."""
+"""Cuts a step's sequences into the pieces that single programs take. Layouts are in records.py."""
 
-import numpy as np
+from itertools import pairwise
 
 from engine_bridge.memory.groups import ceil_div
 from engine_bridge.runtime.batch import Ints
 from engine_bridge.runtime.cuda.kernels.attention import Tiling
 from engine_bridge.runtime.cuda.records import Work
 
-
-def _deal(shares: Ints) -> tuple[Ints, Ints]:
-    """[2, 3] gives the owners [0, 0, 1, 1, 1] and the places [0, 1, 0, 1, 2]."""
-    owners = np.repeat(np.arange(len(shares), dtype=np.int32), shares)
-    places = np.arange(len(owners)) - (shares.cumsum() - shares)[owners]
-    return owners, places.astype(np.int32)
+# A sequence's first row, its count of tokens, the first one's position, and its number.
+Span = tuple[int, int, int, int]
 
 
-def plan_attention(
-    work: Work[Ints], sequences: Ints, first: int, window: int, tiling: Tiling
-) -> None:
-    """Fill `work` for these records, which begin with sequence number `first`."""
-    if not len(sequences):
-        return
-    rows, counts, starts = sequences[:, :3].T
-    owners, places = _deal(-(-counts // tiling.tokens))
-    # A prompt's last tiles have the most keys, and the longest programs should start first.
-    owners, skipped = owners[::-1], places[::-1] * tiling.tokens
-    rows, starts = rows[owners] + skipped, starts[owners] + skipped
-    counts = np.minimum(counts[owners] - skipped, tiling.tokens)
-    oldest = np.maximum(starts - window + 1, 0) if window else np.zeros_like(starts)
-    ends = starts + counts
-
-    lengths = ends - oldest
-    fair = max(tiling.least_keys, ceil_div(int(lengths.sum()), tiling.pieces))
-    spans = -(-lengths // np.maximum((lengths + fair // 2) // fair, 1))
-    spans = -(-spans // tiling.keys) * tiling.keys
-    shares = -(-lengths // spans)
-    tiles, places = _deal(shares)
-    keys_from = oldest[tiles] + places * spans[tiles]
-    keys_to = np.minimum(keys_from + spans[tiles], ends[tiles])
-    is_partial = shares[tiles] > 1
-    slots = is_partial.cumsum() * is_partial
-    work.pieces[: len(tiles)].T[:] = (
-        rows[tiles], counts[tiles], starts[tiles], owners[tiles] + first, keys_from, keys_to, slots
-    )  # fmt: skip
-
-    cut = shares > 1
-    end_slots = shares[cut].cumsum() + 1
-    work.merges[: len(end_slots)].T[:] = rows[cut], counts[cut], end_slots - shares[cut], end_slots
+def plan_attention(work: Work[Ints], spans: list[Span], window: int, tiling: Tiling) -> None:
+    size = tiling.tokens
+    tiles = spans
+    if size > 1:
+        # A prompt's last tiles have the most keys, and the longest programs should start first.
+        tiles = [
+            (row + skip, min(size, count - skip), start + skip, sequence)
+            for row, count, start, sequence in spans
+            for skip in reversed(range(0, count, size))
+        ]
+    keys = [
+        (max(start - window + 1, 0) if window else 0, start + count) for _, count, start, _ in tiles
+    ]
+    fair = max(tiling.least_keys, ceil_div(sum(end - first for first, end in keys), tiling.pieces))
+    pieces: list[int] = []
+    merges: list[int] = []
+    slot = 1
+    for tile, (first, end) in zip(tiles, keys, strict=True):
+        shares = round((end - first) / fair)
+        if shares < 2:
+            pieces += (*tile, first, end, 0)
+            continue
+        firsts = range(first, end, ceil_div(end - first, shares * tiling.keys) * tiling.keys)
+        merges += (*tile[:2], slot, slot + len(firsts))
+        for edges in pairwise([*firsts, end]):
+            pieces += (*tile, *edges, slot)
+            slot += 1
+    work.pieces.reshape(-1)[: len(pieces)] = pieces
+    work.merges.reshape(-1)[: len(merges)] = merges
 
 
 def plan_chunks(chunks: Ints, sequences: Ints, size: int) -> None:
@@ -56,6 +49,6 @@ def plan_chunks(chunks: Ints, sequences: Ints, size: int) -> None:
         row, count, _, save_after = record[:4].tolist()
         edges = [*range(0, save_after, size), *range(save_after, count, size), count]
         end = used + len(edges) - 1
-        chunks[used:end].T[:] = np.add(edges[:-1], row), np.diff(edges)
+        chunks[used:end] = [(row + first, last - first) for first, last in pairwise(edges)]
         record[4:] = used, end
         used = end

@@ -41,7 +41,7 @@ class Tiling:
     rows: int  # at least tokens times the heads in a group
     keys: int  # read at a time
     warps: int
-    stages: int
+    stages: int  # looking a page up takes one too, so 5 keeps two reads ahead
     pieces: int  # that fill the chip, each taken by a program for every key head
     least_keys: int  # in a piece that is worth a merge
     merge_rows: int
@@ -59,9 +59,9 @@ def decode_tiling(shape: ModelShape, chip: Chip) -> Tiling:
         rows=padded(shape.heads // shape.kv_heads),
         keys=64 if shape.head_dim <= 128 else 32,
         warps=4,
-        stages=3,
-        pieces=max(2, 3 * chip.processors // shape.kv_heads),
-        least_keys=128,
+        stages=5,
+        pieces=max(2, chip.processors // shape.kv_heads),
+        least_keys=64,
         merge_rows=1,
         merge_slots=32,
     )
@@ -69,14 +69,14 @@ def decode_tiling(shape: ModelShape, chip: Chip) -> Tiling:
 
 def prefill_tiling(shape: ModelShape, chip: Chip) -> Tiling:
     group = shape.heads // shape.kv_heads
-    roomy, wide = chip.shared_bytes >= 200 << 10, shape.head_dim > 128
+    roomy, wide = chip.roomy, shape.head_dim > 128
     rows = max(padded(group), 64 if wide and not roomy else 128)
     return Tiling(
         tokens=rows // group,
         rows=rows,
         keys=32 if wide and not roomy else 64,
         warps=8 if rows > 64 else 4,
-        stages=3 if roomy else 2,
+        stages=5 if roomy and not wide else 3,
         pieces=max(2, chip.processors // shape.kv_heads),
         least_keys=512,
         merge_rows=16,

@@ -19,6 +19,11 @@ class Chip:
     processors: int
     shared_bytes: int  # for one program
 
+    @property
+    def roomy(self) -> bool:
+        """Takes the largest tiles. The others get tiles that fit in 99 KiB."""
+        return self.shared_bytes >= 200 << 10
+
 
 INTERPRETER = Chip(processors=2, shared_bytes=99 << 10)
 

@@ -34,6 +34,9 @@ from engine_bridge.runtime.cuda.records import (
 
 _LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(1 << _LEVELS.value)
+_PART = 32  # of a head's values, whose rows of the state one program holds
+# For sm_90, ptxas 12.8 assembles narrower products of _solve_chunks with wrong descriptors.
+_LEAST_DIM = 64
 
 
 @triton.jit
@@ -197,14 +200,13 @@ def delta_rule(
     and the bias.
     """
     tokens, heads = mixed.shape[0], shape.value_heads
-    keys, values = padded(shape.key_dim), padded(shape.value_dim)
-    part = min(values, 32)
-    parts = ceil_div(shape.value_dim, part)
+    keys, values = (padded(max(dim, _LEAST_DIM)) for dim in (shape.key_dim, shape.value_dim))
+    parts = ceil_div(shape.value_dim, _PART)
     sizes = (shape.key_heads, heads, shape.key_dim, shape.value_dim, keys)
     out = mixed.new_empty((tokens, heads, shape.value_dim))
     _decode[parts, heads, min(step.tier.sequences, SEQUENCE_PROGRAMS)](
         out, mixed, gates, *decay, states.data, step.tables, step.counts,
-        gates.stride(0), states.data.stride(0), states.group, *sizes, part,
+        gates.stride(0), states.data.stride(0), states.group, *sizes, _PART,
     )  # fmt: skip
     if not step.tier.prefills:
         return out
@@ -217,7 +219,7 @@ def delta_rule(
     _scan_chunks[parts, heads, ceil_div(2 * chip.processors, parts * heads)](
         out, *solved, states.data, step.sequences, step.chunks, step.checkpoints, step.tables,
         step.counts, states.data.stride(0), states.group,
-        step.checkpoints.shape[1], heads, shape.key_dim, shape.value_dim, keys, values, part,
-        num_stages=3 if chip.shared_bytes >= 200 << 10 else 1,
+        step.checkpoints.shape[1], heads, shape.key_dim, shape.value_dim, keys, values, _PART,
+        num_stages=3 if chip.roomy else 1,
     )  # fmt: skip
     return out

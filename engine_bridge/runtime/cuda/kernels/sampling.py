@@ -53,26 +53,33 @@ def _survey(
 
 
 @triton.jit
-def _weights(logits, span, floor, peak, heat, VOCAB: tl.constexpr, SPAN: tl.constexpr):
+def _weights(logits, span, floor, peak, sharpness, VOCAB: tl.constexpr, SPAN: tl.constexpr):
     token = span * SPAN + tl.arange(0, SPAN)
     x = tl.load(logits + token, token < VOCAB, other=-float("inf"))
-    return tl.where(x >= floor, tl.exp((x - peak) / heat), 0.0)
+    return tl.where(x >= floor, tl.exp2((x - peak) * sharpness), 0.0)
 
 
 @triton.jit
 def _span_totals(
-    logits, floor, peak, heat, VOCAB: tl.constexpr, SPAN: tl.constexpr, SPANS: tl.constexpr
+    logits, floor, peak, sharpness, VOCAB: tl.constexpr, SPAN: tl.constexpr, SPANS: tl.constexpr
 ):
     totals = tl.zeros([SPANS], tl.float32)
-    for span in range((VOCAB + SPAN - 1) // SPAN):
-        total = tl.sum(_weights(logits, span, floor, peak, heat, VOCAB, SPAN))
+    for span in tl.range((VOCAB + SPAN - 1) // SPAN, num_stages=3):
+        total = tl.sum(_weights(logits, span, floor, peak, sharpness, VOCAB, SPAN))
         totals = tl.where(tl.arange(0, SPANS) == span, total, totals)
     return totals
 
 
 @triton.jit
 def _least_kept(
-    logits, low, peak, heat, goal, COUNTED: tl.constexpr, VOCAB: tl.constexpr, SPAN: tl.constexpr
+    logits,
+    low,
+    peak,
+    sharpness,
+    goal,
+    COUNTED: tl.constexpr,
+    VOCAB: tl.constexpr,
+    SPAN: tl.constexpr,
 ):
     """The highest logit from `low` up at which the count, or the weight, kept reaches `goal`.
 
@@ -85,11 +92,11 @@ def _least_kept(
         kept = tl.zeros([SPAN], tl.float32)
         above = tl.zeros([SPAN], tl.float32) + high
         below = tl.zeros([SPAN], tl.float32) + low
-        for first in range(0, VOCAB, SPAN):
+        for first in tl.range(0, VOCAB, SPAN, num_stages=3):
             token = first + tl.arange(0, SPAN)
             x = tl.load(logits + token, token < VOCAB, other=-_BOUND)
             over = x > middle
-            kept += tl.where(over, 1.0 if COUNTED else tl.exp((x - peak) / heat), 0.0)
+            kept += tl.where(over, 1.0 if COUNTED else tl.exp2((x - peak) * sharpness), 0.0)
             above = tl.where(over, tl.minimum(above, x), above)
             below = tl.where(over, below, tl.maximum(below, x))
         if tl.sum(kept) >= goal:
@@ -126,18 +133,19 @@ def _choose(
     token = tl.min(tl.load(likeliest + row * SPANS + span, span_peaks == peak, other=VOCAB))
     heat = tl.load(draw + TEMPERATURE).to(tl.float32)
     if heat > 0:
+        sharpness = 1.4426950408889634 / heat  # log2(e)
         floor = tl.minimum(peak, -0.5 * _BOUND)
         top_k = tl.load(draw + TOP_K).to(tl.float32)
         if top_k > 0:
-            floor = _least_kept(logits, floor, peak, heat, top_k, True, VOCAB, SPAN)
+            floor = _least_kept(logits, floor, peak, sharpness, top_k, True, VOCAB, SPAN)
         top_p = tl.load(draw + TOP_P).to(tl.float32)
         if top_p < 1:
-            goal = top_p * tl.sum(_span_totals(logits, floor, peak, heat, VOCAB, SPAN, SPANS))
-            floor = _least_kept(logits, floor, peak, heat, goal, False, VOCAB, SPAN)
-        totals = _span_totals(logits, floor, peak, heat, VOCAB, SPAN, SPANS)
+            goal = top_p * tl.sum(_span_totals(logits, floor, peak, sharpness, VOCAB, SPAN, SPANS))
+            floor = _least_kept(logits, floor, peak, sharpness, goal, False, VOCAB, SPAN)
+        totals = _span_totals(logits, floor, peak, sharpness, VOCAB, SPAN, SPANS)
         target = tl.load(draw + UNIFORM) * tl.sum(totals.to(tl.float64))
         chosen, target = _invert(totals, target, SPANS)
-        weights = _weights(logits, chosen, floor, peak, heat, VOCAB, SPAN)
+        weights = _weights(logits, chosen, floor, peak, sharpness, VOCAB, SPAN)
         token = chosen * SPAN + _invert(weights, target, SPAN)[0]
     seat = tl.load(seats + row).to(tl.int64)
     tl.store(drawn + row, token)

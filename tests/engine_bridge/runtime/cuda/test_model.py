@@ -128,6 +128,14 @@ class TestAtScale:
         model = on_device(TINY[family], blocks=8192, max_seats=80)
         assert_agrees(model, [42 + seed**2 % 211 for seed in range(80)], chunk=1000, decodes=40)
 
+    @pytest.mark.parametrize(("keys", "values"), [(64, 128), (128, 64), (128, 128), (96, 192)])
+    def test_delta_head_sizes(self, keys, values):
+        delta = DeltaShape(
+            key_heads=2, value_heads=6, key_dim=keys, value_dim=values, conv_kernel=4
+        )
+        model = on_device(replace(HYBRID, delta=delta), blocks=64)
+        assert_agrees(model, [100, 1000, 300], chunk=333, decodes=3)
+
     @pytest.mark.parametrize(("dim", "window"), [(64, 0), (128, 0), (128, 2000), (256, 0)])
     def test_long_contexts(self, dim, window):
         model = on_device(attention_only(8, 2, dim, window), blocks=1024)

@@ -23,11 +23,11 @@ def test_pieces_cover_each_context_once_and_fit_their_buffers(tiling_of, window)
     for _ in range(100):
         counts = [rng.randint(1, 3 * tiling.tokens - 2) for _ in range(rng.randint(1, 40))]
         starts = [int(2 ** rng.uniform(0, 20)) - 1 for _ in counts]
-        sequences = np.array([np.cumsum([0, *counts[:-1]]), counts, starts], np.int32).T
+        spans = [(sum(counts[:n]), count, starts[n], n) for n, count in enumerate(counts)]
         tiles = sum(counts) // tiling.tokens + len(counts)
         pieces = np.zeros((tiles + tiling.pieces, 7), np.int32)
         merges = np.zeros((min(tiles, tiling.pieces), 4), np.int32)
-        plan_attention(Work(pieces, merges), sequences, 0, window, tiling)
+        plan_attention(Work(pieces, merges), spans, window, tiling)
 
         by_tile = defaultdict(list)
         for row, count, start, _, *keys_and_slot in pieces[pieces[:, 1] > 0].tolist():
