@@ -59,6 +59,8 @@ def collect_requests(source: str, header: Header, rows: Rows) -> Trace:
 
 
 def _choose(path: Path, headers: Sequence[Header]) -> tuple[Layout, Header]:
+    if any({"runid", "stepclass"} <= set(header.names) for header in headers):
+        raise BadInput(f"{path} holds a run's steps; for a trace, export it with --view requests")
     for find in (find_layout, nearest_layout):
         for header in headers:
             if layout := find(header.names):

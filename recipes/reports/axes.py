@@ -1,10 +1,9 @@
 """Axes for charts, in pixels or in characters."""
 
 import math
-import re
 from collections.abc import Iterable
 
-from engine_bridge.protocol.display import number
+_SUFFIXES = ((1e9, "G"), (1e6, "M"), (1e3, "k"))
 
 
 class Axis:
@@ -49,4 +48,5 @@ def _log_ticks(low: float, high: float) -> list[float]:
 
 
 def tick_label(value: float) -> str:
-    return f"{value:g}" if abs(value) < 1000 else re.sub(r"\.0+(?!\d)", "", number(value))
+    unit, suffix = next((pair for pair in _SUFFIXES if abs(value) >= pair[0]), (1, ""))
+    return f"{value / unit:g}{suffix}"

@@ -79,13 +79,14 @@ def _plot(plot: Plot) -> Drawing:
         drawing.add("line", "mark", name, x1=x(at), x2=x(at), y1=top, y2=bottom)
     for at, name in plot.levels.items():
         drawing.add("line", "mark", name, x1=left, x2=right, y1=y(at), y2=y(at))
-    for index, series in enumerate(plot.series):
+    for series in plot.series:
         colour = _colour(series.colour)
         drawing.legend.append((colour, series.name))
         if series.joined and len(series.points) > 1:
             path = " ".join(f"{x(across):.1f},{y(up):.1f}" for across, up in series.points)
             # Dashes keep an arm visible where it lies exactly on another.
-            drawing.add("polyline", f"{colour} dash{index % 3}", series.name, points=path)
+            dash = max(0, series.colour - FIRST_ARM) % 3
+            drawing.add("polyline", f"{colour} dash{dash}", series.name, points=path)
         else:
             radius = 2.5 if len(series.points) > 1 else 5
             for across, up in series.points:

@@ -1,12 +1,13 @@
 """The report of a recording or an imported log: what happened, with nothing to compare it to."""
 
+import json
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import zip_longest
 
 import numpy as np
 
 from engine_bridge.protocol.display import milliseconds, percent
-from engine_bridge.protocol.events import PolicyEvent
 from recipes.metrics import METRICS, PERCENTILES
 from recipes.reports import figures
 from recipes.reports.cells import CellView, charts
@@ -41,7 +42,7 @@ def recording_report(history: History, run: Run, result: RunResult, *, timeline:
         Section("Requests, as the engine saw them", list(_requests(history, run, summary))),
         Section("Steps", [block for cell in cells for block in _steps(cell)]),
         Section("Longest gaps between tokens", list(_longest_gaps(history, run))),
-        Section("Policy", list(_policy(history, run, summary))),
+        Section("Policy", list(_policy(history, run))),
     ]
     state = None if run.state == "finished" else run.state
     return Report(
@@ -81,7 +82,10 @@ def _figures(summary: Summary) -> Table:
     if "peak_kv_usage" in values:
         usage = values["peak_kv_usage"]
         rows.append(["peak KV use", "not reported" if usage is None else percent(usage)])
-    return Table([Column("metric", numeric=False), Column("value")], rows)
+    half = (len(rows) + 1) // 2
+    pairs = zip_longest(rows[:half], rows[half:], fillvalue=["", ""])
+    columns = [Column("metric", numeric=False), Column("value")]
+    return Table(columns * 2, [[*left, *right] for left, right in pairs])
 
 
 def _requests(history: History, run: Run, summary: Summary) -> Iterator[Block]:
@@ -129,21 +133,21 @@ def _longest_gaps(history: History, run: Run) -> Iterator[Block]:
         yield Table(columns, rows)
 
 
-def _policy(history: History, run: Run, summary: Summary) -> Iterator[Block]:
+def _policy(history: History, run: Run) -> Iterator[Block]:
     spans = history.events.ranges(run.run_id)
     if spans and (first := history.events.policy_at(spans[0].boot_id, spans[0].first_seq - 1)):
         yield Phrase(f"At the start: {figures.assignments(first)}")
-    switches = []
-    for span in spans:
-        started = history.events.boot(span.boot_id).started_unix
-        for event in history.events.read(span, limit=_POLICY_CHANGES, kinds=[PolicyEvent]):
-            assert isinstance(event, PolicyEvent)
-            change = {key: new for key, new in event.after.items() if event.before.get(key) != new}
-            switches.append(
-                f"{_clock(started + event.time)}: {figures.assignments(change) or 'no change'}"
-            )
-    shown = switches[:_POLICY_CHANGES]
-    if left := summary.policy_changes - len(shown):
+    switches = history.database.rows(
+        'SELECT unix_time, "before", "after" FROM policy_changes'
+        ' WHERE run_id = ? AND "before" != "after" ORDER BY unix_time',
+        run.run_id,
+    )
+    shown = []
+    for unix, *policies in switches[:_POLICY_CHANGES]:
+        before, after = map(json.loads, policies)
+        change = {key: new for key, new in after.items() if before.get(key) != new}
+        shown.append(f"{_clock(unix)}: {figures.assignments(change)}")
+    if left := len(switches) - len(shown):
         shown.append(f"and {left:,} more, in the policy_changes view")
     if shown:
         yield Bullets([*map(Phrase, shown)])
@@ -151,7 +155,9 @@ def _policy(history: History, run: Run, summary: Summary) -> Iterator[Block]:
 
 def _caveats(run: Run, summary: Summary) -> Iterator[Block]:
     if run.note:
-        yield Phrase(f"This run is {run.state}: {run.note}.", "warn")
+        yield Phrase(
+            f"{'Note' if run.state == 'finished' else run.state.capitalize()}: {run.note}", "warn"
+        )
     if summary.gaps:
         holes = figures.counted(len(summary.gaps), "gap")
         yield Phrase(

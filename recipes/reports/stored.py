@@ -12,13 +12,14 @@ from recipes.reports.tuning import tuning_report
 from recipes.runner.stored import load_result
 from recipes.tuning.results import CONTEXT_KEY, Tuning
 from storage.history import History
+from storage.records import Run
 
 
 def run_report(
-    history: History, run: int | str, *, cells: str | None = None, timeline: bool = True
+    history: History, run: Run | int | str, *, cells: str | None = None, timeline: bool = True
 ) -> Report:
     """`timeline` reads every step of a recording, for charts that only the HTML report draws."""
-    stored = history.runs.get(run)
+    stored = run if isinstance(run, Run) else history.runs.get(run)
     result = load_result(history, stored.run_id)
     if stored.kind != "recipe":
         if cells is not None:

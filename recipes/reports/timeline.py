@@ -20,24 +20,14 @@ _OF_STEPS: _Charts = {
             ("stall (both)", STALL, "max(iif(step_class = 'stall', duration_ms, NULL))"),
         ],
     ),
-    "Throughput": (
-        "tok/s",
-        [
-            ("output", DECODE, "sum(coalesce(output_tokens, decode_reqs)) / ?3"),
-            ("prompt", PREFILL, "sum(prefill_tokens) / ?3"),
-        ],
-    ),
+    "Output": ("tok/s", [("output", DECODE, "sum(coalesce(output_tokens, decode_reqs)) / ?3")]),
+    "Prefill": ("tok/s", [("prompt", PREFILL, "sum(prefill_tokens) / ?3")]),
     "Queue": _QUEUE,
     "KV pool": ("blocks", [("used", FIRST_ARM, "max(kv_used_blocks)")]),
 }
 _OF_SAMPLES: _Charts = {
-    "Throughput": (
-        "tok/s",
-        [
-            ("output", DECODE, "avg(output_tokens_per_s)"),
-            ("prompt", PREFILL, "avg(prompt_tokens_per_s)"),
-        ],
-    ),
+    "Output": ("tok/s", [("output", DECODE, "avg(output_tokens_per_s)")]),
+    "Prefill": ("tok/s", [("prompt", PREFILL, "avg(prompt_tokens_per_s)")]),
     "Queue": _QUEUE,
     "KV pool": ("%", [("used", FIRST_ARM, "100 * max(kv_usage)")]),
     "Latency, or a floor to it": (
@@ -65,7 +55,7 @@ def timeline_plots(history: History, run_id: int, stepped: bool) -> Iterator[Plo
     unit, seconds = next((pair for pair in _UNITS if end - start > 5 * pair[1]), _UNITS[-1])
     switches = history.database.rows(
         "SELECT unix_time FROM policy_changes WHERE run_id = ? AND unix_time BETWEEN ? AND ?"
-        " LIMIT ?",
+        ' AND "before" != "after" LIMIT ?',
         *(run_id, start, end, _POINTS),
     )
     marks = {(at - start) / seconds: "policy switch" for (at,) in switches}

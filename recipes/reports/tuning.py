@@ -154,7 +154,7 @@ def _front(tuning: Tuning, lettered: dict[str, Candidate]) -> Plot:
         series.append(Series(name, [place(candidate.predicted)], False, FIRST_ARM + index))
     return Plot(
         "Trade-off front",
-        axis(across),
+        axis(across) + ("; the lines are the limits" if tuning.goal.limits else ""),
         axis(up),
         series,
         log_x=True,
@@ -252,6 +252,9 @@ def _conclusion(tuning: Tuning) -> Iterator[Block]:
         case "keep":
             where = run if tuning.run_id else "the simulator"
             yield Phrase(f"Nothing beats the current policy in {where}; keep it.", "good")
+    if tuning.finding == "keep" and not tuning.run_id and len(tuning.candidates) > 1:
+        roomier = figures.assignments(tuning.candidates[1].change)
+        yield Phrase(f"Should the load grow, the simulator finds that {roomier} bears more.")
     meets = best.predicted_meets_limits if best.measured is None else best.measured_meets_limits
     if not meets:
         yield Phrase("It does not meet every limit: ease a limit, or lower the load.", "warn")

@@ -12,6 +12,7 @@ from recipes.tuning.results import Goal, Limit
 
 DEFAULT_GOAL = "most goodput with TTFT p99 under 2 s and ITL p99 under 100 ms"
 GOODPUT = ("goodput_per_s", "goodput_share")
+RATE = "requests_per_s"
 
 _HIGHEST = r"most|max|maximum|maximi[sz]e|highest"
 _LOWEST = r"least|min|minimum|minimi[sz]e|lowest|shortest|fewest"

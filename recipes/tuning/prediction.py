@@ -8,12 +8,13 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from recipes.metrics import ENDINGS
 from recipes.results import Trial
+from recipes.runner.loads import Loads
 from recipes.runner.simulation import Simulation
-from recipes.schema import Cell, TraceCell
+from recipes.schema import Cell, ClosedCell, RateCell, TraceCell
 from recipes.tuning.goals import goal_metrics, summed_up, worst_strain
 from recipes.tuning.results import Goal
 from recipes.tuning.search import Prediction, front_metrics
-from recipes.tuning.workload import Workload, at_rate
+from recipes.tuning.workload import Workload
 from storage.history import History
 
 _FEWEST_REQUESTS = 8  # that a cell is cut down to
@@ -50,6 +51,8 @@ class Predictor:
         ]
         self._goal = goal
         self._seed = seed
+        self._loads = Loads(options.max_model_len or cost.max_model_len, history)
+        self._capacities: dict[tuple[str, Policy], float | None] = {}
         self._metrics = [
             *dict.fromkeys([*goal_metrics(goal), *front_metrics(goal), "peak_running"])
         ]
@@ -83,12 +86,30 @@ class Predictor:
             workload = workload.limited(fewer)
         return workload
 
-    def capacity(self, cell: Cell, own: Trial, policy: Policy) -> float | None:
-        """The highest arrival rate at which the cell's requests meet the limits and keep up."""
+    def at_rate(self, cell: Cell, qps: float) -> Cell:
+        """The cell's requests, arriving `qps` a second. A trace keeps its bursts."""
+        if isinstance(cell, ClosedCell | RateCell):
+            kept = {key: value for key, value in cell if key not in ("kind", "concurrency")}
+            return RateCell(**kept | {"qps": qps, "count": max(cell.count, _CAPACITY_REQUESTS)})
+        change: dict[str, float | None] = {"qps": qps}
+        if isinstance(cell, TraceCell) and not cell.qps:
+            own = self._own_rate(cell)
+            change = {"speed": cell.speed * qps / own} if own else {"qps": qps, "speed": 1.0}
+        return cell.model_copy(update=change | {"concurrency": None})
 
+    def _own_rate(self, cell: TraceCell) -> float | None:
+        times = [each.at_s or 0.0 for each in self._loads.of(cell, self._seed).conversations]
+        return (len(times) - 1) / times[-1] if times[-1] else None
+
+    def capacity(self, cell: Cell, policy: Policy) -> float | None:
+        """The highest arrival rate at which the cell's requests meet the limits and keep up."""
+        if (key := (cell.model_dump_json(), policy)) not in self._capacities:
+            self._capacities[key] = self._bisect(cell, policy)
+        return self._capacities[key]
+
+    def _bisect(self, cell: Cell, policy: Policy) -> float | None:
         def trial(qps: float) -> Trial:
-            paced = at_rate(cell, qps, own.metrics["asked_qps"], _CAPACITY_REQUESTS)
-            return self._simulations[0].trial(paced, policy, self._seed)
+            return self._simulations[0].trial(self.at_rate(cell, qps), policy, self._seed)
 
         def meets(qps: float) -> bool:
             found = trial(qps)

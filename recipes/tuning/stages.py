@@ -29,6 +29,7 @@ class Stages:
         self._began = time.monotonic()
         self._told_at = 0.0
         self._topic = ""
+        self._fraction = 0.0
 
     def stop_if_cancelled(self) -> None:
         if self.cancel and self.cancel.is_set():
@@ -61,7 +62,8 @@ class Stages:
     ) -> None:
         self._told_at = time.monotonic()
         if self._on_progress:
-            progress = self._progress(message, fraction)
+            self._fraction = max(self._fraction, fraction)
+            progress = self._progress(message, self._fraction)
             if run:
                 progress.run_id = run.run_id
                 progress.trials_done, progress.trials_total = run.trials_done, run.trials_total

@@ -16,7 +16,7 @@ from recipes.schema import InjectCell
 from recipes.schema.recipe import CURRENT_ARM
 from recipes.tuning import stages as stage
 from recipes.tuning.costing import cost_model
-from recipes.tuning.goals import goal_of_cells, with_slo, worst_strain
+from recipes.tuning.goals import RATE, goal_of_cells, with_slo, worst_strain
 from recipes.tuning.prediction import Measure, Predictor
 from recipes.tuning.proof import judge, proof_recipe, record_measurements
 from recipes.tuning.results import (
@@ -40,7 +40,9 @@ DEFAULT_MINUTES = 4.0
 DEFAULT_CANDIDATES = 2
 
 _SEARCH_STEPS = 15_000  # of the workload under the current policy
-_USUAL_POLICIES = 80  # for the progress bar
+_OVERLOAD = 1.2
+_ROOMIER = 1.05
+_USUAL_POLICIES = 70  # for the progress bar
 _SLOWDOWN = (0.1, 0.4)  # the least and the most that is allowed for on a real engine
 _OVERLAP_WORTH = 0.03  # of a decode step, as host time
 
@@ -111,12 +113,16 @@ class _Tuner:
 
     def run(self) -> Tuning:
         workload = self._searchable()
+        if self._goal.objective == RATE and self._goal.limits:
+            workload = self._beyond_capacity(workload)
+            self._notes.append(
+                f"the load was set to {_OVERLOAD:g} times the most that the current policy bears"
+            )
         search = self._search(workload)
         ranked = search.ranked(self._options.candidates)
         winners = [score.policy for score in ranked if search.beats_current(score)]
-        # With no winner, the runners-up may still bear a higher rate.
-        policies = [self._current, *(winners or [score.policy for score in ranked[:1]])]
-        capacities = self._capacities(workload, policies)
+        policies = [self._current, *(winners or self._roomier(workload, search))]
+        capacities = [self._capacities(workload, policy) for policy in policies]
         proving = bool(winners) and self._options.prove
         if proving:
             workload = self._provable(workload, policies)
@@ -193,33 +199,58 @@ class _Tuner:
             self._notes.append(f"to save time, {user} took the {which} {sizes}")
         return part
 
-    def _search(self, workload: Workload) -> Search:
+    def _search(self, workload: Workload, topic: str = "Searching") -> Search:
         def predict(policy: Policy) -> list[Prediction]:
             tried = len(search.scores)
-            self._stages.say(
-                stage.SEARCH, "Searching", tried / _USUAL_POLICIES, f"{tried} policies"
-            )
+            self._stages.say(stage.SEARCH, topic, tried / _USUAL_POLICIES, f"{tried} policies")
             return self._predictor.cases(workload, policy)
 
-        cost = self._cost
-        hides_time = cost.gap_ms > _OVERLAP_WORTH * (cost.base_ms + cost.decode_ms)
+        cost, status = self._cost, self._subject.status
+        # On a CPU the step has every core, so there is none left to hide the host's time on.
+        on_cpu = status is not None and status.device == "cpu"
+        hides_time = cost.gap_ms > _OVERLAP_WORTH * (cost.base_ms + cost.decode_ms) and not on_cpu
         search = Search(
             self._goal, Space(self._subject.ceilings, hides_time), self._current, predict
         )
         search.run()
         return search
 
-    def _capacities(self, workload: Workload, policies: list[Policy]) -> list[list[Capacity]]:
-        trials = self._predictor.trials(workload, self._current)
-        pairs = zip(workload.cells, trials, strict=True)
-        cells = [(cell, own) for cell, own in pairs if not isinstance(cell, InjectCell)]
-        found: list[list[Capacity]] = [[] for _ in policies]
-        for done, (cell, own) in enumerate(cells):
-            for rates, policy in zip(found, policies, strict=True):
-                self._stages.say(stage.CAPACITY, "Finding the highest rate", done / len(cells))
-                rate = self._predictor.capacity(cell, own, policy)
-                rates.append(Capacity(cell=cell.name, requests_per_s=rate))
+    def _capacities(self, workload: Workload, policy: Policy) -> list[Capacity]:
+        found = []
+        for cell in workload.cells:
+            self._stages.say(stage.CAPACITY, "Finding the highest rate")
+            if self._goal.limits and not isinstance(cell, InjectCell):
+                rate = self._predictor.capacity(cell, policy)
+                found.append(Capacity(cell=cell.name, requests_per_s=rate))
         return found
+
+    def _beyond_capacity(self, workload: Workload) -> Workload:
+        rates = {
+            each.cell: each.requests_per_s for each in self._capacities(workload, self._current)
+        }
+        return workload.with_cells(
+            [
+                self._predictor.at_rate(cell, rate * _OVERLOAD)
+                if (rate := rates.get(cell.name))
+                else cell
+                for cell in workload.cells
+            ]
+        )
+
+    def _roomier(self, workload: Workload, search: Search) -> list[Policy]:
+        """Where the load is too light to tell policies apart: one that would bear more, if any."""
+        if self._goal.objective == RATE or not search.score(self._current).meets_limits:
+            return []
+        if (heavier := self._beyond_capacity(workload)).cells == workload.cells:
+            return []
+
+        def total(policy: Policy) -> float:
+            return sum(each.requests_per_s or 0 for each in self._capacities(workload, policy))
+
+        best = [
+            score.policy for score in self._search(heavier, "Searching at a higher rate").ranked(1)
+        ]
+        return [policy for policy in best if total(policy) > _ROOMIER * total(self._current)]
 
     def _provable(self, workload: Workload, policies: list[Policy]) -> Workload:
         """As much of the workload as every trial of the A/B run has time for."""

@@ -1,4 +1,4 @@
-"""What is tuned for: a recipe's cells or a stored run's traffic, at any size and rate."""
+"""What is tuned for: a recipe's cells or a stored run's traffic."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,10 +12,7 @@ from recipes.datasets.recordings import read_recording
 from recipes.datasets.rows import Trace
 from recipes.schema import (
     Cell,
-    ClosedCell,
-    InjectCell,
     PromptsCell,
-    RateCell,
     Recipe,
     TraceCell,
     load_recipe,
@@ -103,16 +100,3 @@ def _busiest(trace: Trace, count: int) -> str:
     assert trace.at_us is not None
     spans = trace.at_us[count - 1 :] - trace.at_us[: len(trace) - count + 1]
     return f"{trace.at_us[int(np.argmin(spans))] / 1e6:.6f}"
-
-
-def at_rate(cell: Cell, qps: float, own_qps: float | None, least_count: int) -> Cell:
-    """The cell's requests, arriving at `qps`. Injections have no rate to change."""
-    if isinstance(cell, InjectCell):
-        return cell
-    if isinstance(cell, ClosedCell | RateCell):
-        kept = {key: value for key, value in cell if key not in ("kind", "concurrency")}
-        return RateCell(**kept | {"qps": qps, "count": max(cell.count, least_count)})
-    if isinstance(cell, TraceCell) and not cell.qps and own_qps:
-        return cell.model_copy(update={"speed": cell.speed * qps / own_qps, "concurrency": None})
-    speed = {"speed": 1.0} if isinstance(cell, TraceCell) else {}
-    return cell.model_copy(update={"qps": qps, "concurrency": None} | speed)

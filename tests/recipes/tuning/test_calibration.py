@@ -1,0 +1,83 @@
+import json
+
+import numpy as np
+import pytest
+
+from engine_bridge.protocol.errors import BadInput
+from recipes.schema import load_recipe
+from recipes.tuning.calibration import calibrate
+from recipes.tuning.fitting import TERMS, Samples, fit_steps
+from storage.history import History
+from tests.recipes.shortcuts import COST, closed, recipe, run
+
+EVERY_TERM = {
+    "base_ms": 8.5,
+    "decode_ms": 0.23,
+    "decode_context_ms": 0.0013,
+    "prefill_base_ms": 1.5,
+    "prefill_token_ms": 0.62,
+    "prefill_context_ms": 0.0004,
+    "gap_ms": 0.8,
+    "kv_tokens": 50_000,
+    "max_model_len": 4096,
+}
+
+
+def calibrated(folder, chosen, cost=None):
+    if cost:
+        (folder / "cost.json").write_text(json.dumps(cost))
+    run(folder, chosen, simulate=str(folder / "cost.json") if cost else COST)
+    with History(folder / "history.db") as history:
+        return calibrate(history, "last")
+
+
+def test_the_bundled_recipe_recovers_every_term(tmp_path):
+    fit = calibrated(tmp_path, load_recipe("calibration"), EVERY_TERM)
+    assert fit.cost == pytest.approx(EVERY_TERM, rel=0.01)
+    assert not fit.unidentified and fit.errors["all"].p90 < 0.001
+
+
+def test_terms_that_are_absent_come_out_as_zero(tmp_path):
+    cost = calibrated(tmp_path, load_recipe("calibration")).cost
+    terms = {name: value for name, value in cost.items() if value and name.endswith("_ms")}
+    assert terms == pytest.approx(
+        {"base_ms": 10.7, "decode_ms": 0.27, "prefill_base_ms": 3.5, "prefill_token_ms": 0.0613}
+    )
+
+
+def test_prompts_of_one_size_cannot_tell_the_prefill_terms_apart(tmp_path):
+    cell = closed(prompt=1024, output={"p10": 8, "p90": 40}, concurrency=4, count=12)
+    fit = calibrated(tmp_path, recipe(cell))
+    assert fit.unidentified.keys() >= {"prefill_base_ms", "prefill_context_ms"}
+    assert "prefill_token_ms" in fit.unidentified["prefill_base_ms"]
+    assert fit.cost["prefill_token_ms"] == pytest.approx(0.0613 + 3.5 / 1024, rel=1e-3)
+    assert fit.cost["decode_ms"] == pytest.approx(0.27)
+
+
+def test_a_run_with_no_decodes_says_so(tmp_path):
+    fit = calibrated(tmp_path, recipe(closed(prompt={"p10": 20, "p90": 900}, output=1, count=20)))
+    assert fit.unidentified["decode_ms"] == "no step had decodes"
+    assert "gap_ms" in fit.unidentified
+
+
+def test_too_few_steps_are_refused(tmp_path):
+    with pytest.raises(BadInput, match=r"has 8 timed steps.*run calibration"):
+        calibrated(tmp_path, recipe(closed(output=4, count=2)))
+
+
+def noisy_steps(slow_share):
+    chance = np.random.default_rng(0)
+    amounts = np.zeros((3000, len(TERMS)))
+    decodes = chance.integers(1, 17, 3000)
+    tokens = chance.integers(8, 1024, 3000) * (chance.random(3000) < 0.1)
+    amounts[:, :4] = np.column_stack([np.ones(3000), tokens, decodes, tokens > 0])
+    times = amounts[:, :4] @ [10, 0.5, 0.3, 4] * chance.normal(1, 0.05, 3000)
+    return Samples(amounts, times * np.where(chance.random(3000) < slow_share, 10, 1))
+
+
+def test_pauses_do_not_bend_the_fit_and_do_show_in_its_error():
+    calm, paused = fit_steps(noisy_steps(0)), fit_steps(noisy_steps(0.03))
+    for term, value in {"base_ms": 10, "prefill_token_ms": 0.5, "decode_ms": 0.3}.items():
+        assert paused.terms[term] == pytest.approx(value, rel=0.08)
+    assert calm.errors["all"].median == pytest.approx(0.05 * 0.6745, rel=0.1)
+    assert abs(calm.errors["all"].total) < 0.01 and paused.errors["all"].total < -0.1

@@ -1,0 +1,208 @@
+import json
+import re
+import threading
+
+import pytest
+
+from console.cli import main
+from engine_bridge.client.engine import EngineClient
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy, parse_assignments
+from engine_bridge.simulator.cost import CostModel, load_cost
+from recipes.results import Comparison
+from recipes.runner.bench import Setup
+from recipes.runner.simulation import Simulation
+from recipes.tuning.goals import parse_goal
+from recipes.tuning.proof import judge
+from recipes.tuning.results import Candidate
+from recipes.tuning.tuner import TuneOptions, tune
+from recipes.tuning.workload import Workload, load_workload
+from storage.history import History
+from storage.recorder import Recorder
+from tests.recipes.shortcuts import COST, closed, inject, rate, recipe, run
+
+GOAL = "most goodput with TTFT p99 under 400 ms and ITL max under 30 ms"
+MIXED = """
+[[cells]]
+kind = "closed"
+prompt_tokens = { p50 = 40, p70 = 60, p80 = 900 }
+output_tokens = { p10 = 4, p90 = 12 }
+concurrency = 3
+count = 10
+"""
+SIMULATED = Setup(simulate=COST, engine=EngineOptions(simulate=COST))
+
+
+@pytest.fixture
+def history(tmp_path):
+    with History(tmp_path / "history.db") as history:
+        yield history
+
+
+@pytest.fixture
+def stepdeck(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("STEPDECK_DB", "history.db")
+    (tmp_path / "mixed.toml").write_text(MIXED)
+
+    def command(*words, code=0):
+        with pytest.raises(SystemExit) as end:
+            main(words)
+        out, err = capsys.readouterr()
+        assert end.value.code == code, err
+        return out if code == 0 else err
+
+    return command
+
+
+def tuned(history, cell, goal, **options):
+    return tune(
+        Workload(recipe(cell)), history, SIMULATED, TuneOptions(goal=parse_goal(goal), **options)
+    )
+
+
+def test_tune_finds_proves_and_keeps_a_better_policy(stepdeck):
+    lines = stepdeck("tune", "mixed.toml", "--simulate", COST, "--goal", GOAL, "--progress-json")
+    progress = [json.loads(line) for line in lines.splitlines()]
+    tuning = progress[-1]["tuning"]
+    current, best, *_ = tuning["candidates"]
+    assert [p["fraction"] for p in progress] == sorted(p["fraction"] for p in progress)
+    assert (tuning["finding"], tuning["best"], tuning["simulated"]) == (
+        "confirmed",
+        best["arm"],
+        True,
+    )
+    assert best["measured"]["itl_max_ms"] < 30 < current["measured"]["itl_max_ms"]
+    assert best["measured"]["goodput_per_s"] == pytest.approx(best["predicted"]["goodput_per_s"])
+    assert best["measured"]["goodput_per_s"] > 1.1 * current["measured"]["goodput_per_s"]
+    assert parse_assignments(tuning["command"].split()[3:]) == best["change"]
+
+    points = [(p["metrics"]["ttft_p99_ms"], p["metrics"]["itl_max_ms"]) for p in tuning["points"]]
+    beaten = {a for a in points for b in points if b != a and b[0] <= a[0] and b[1] <= a[1]}
+    front = {at for at, point in zip(points, tuning["points"], strict=True) if point["on_front"]}
+    assert front == set(points) - beaten
+
+    shown = stepdeck("show", "last")
+    assert "Trade-off front" in shown and tuning["command"] in shown
+    assert re.search(r"predicted +A/B run", shown) and max(map(len, shown.splitlines())) <= 80
+
+
+def test_it_says_when_nothing_beats_the_current_policy(history):
+    tuning = tuned(history, closed(output=2), "most throughput")
+    assert (tuning.finding, tuning.command, history.runs.list()) == ("keep", None, [])
+
+
+def test_a_limit_is_met_even_at_a_price_in_the_objective(history):
+    cell = inject(2, 1024, background_prompt_tokens=8, after_tokens=2)
+    tuning = tuned(history, cell, "lowest TTFT p50 with ITL max under 31 ms", candidates=1)
+    current, best = tuning.candidates
+    assert tuning.finding == "confirmed" and best.measured["itl_max_ms"] < 31
+    # Four steps of 256 tokens are the fewest that keep each under the limit.
+    assert best.measured["ttft_p50_ms"] == pytest.approx(4 * (10.7 + 0.54 + 3.5) + 62.8, rel=0.01)
+    assert best.measured["ttft_p50_ms"] > current.measured["ttft_p50_ms"]
+
+
+def test_the_highest_rate_is_where_the_goal_stops_holding(history):
+    cell = rate(1, 8, prompt=512, output=1, arrivals="poisson")
+    tuning = tuned(history, cell, "lowest TTFT p50 with TTFT p99 under 150 ms", prove=False)
+    found = tuning.candidates[0].capacity[0].requests_per_s
+
+    def ttft(qps):
+        [longer] = recipe(cell | {"qps": qps, "count": 150}).cells
+        return Simulation(load_cost(COST)).trial(longer, Policy()).metrics["ttft_p99_ms"]
+
+    assert ttft(found) <= 150 < ttft(found * 1.1)
+
+
+def rival(arm, meets, goodput, outcome):
+    figures = dict.fromkeys(("baseline", "value", "change", "low", "high"))
+    comparison = Comparison(
+        cell="c", arm=arm, metric="goodput_per_s", outcome=outcome, pairs=4, **figures
+    )
+    return Candidate(
+        arm=arm,
+        change={},
+        predicted={},
+        predicted_meets_limits=True,
+        measured={"goodput_per_s": goodput},
+        measured_meets_limits=meets,
+        comparisons=[comparison],
+    )
+
+
+JUDGED = {
+    "the measured best wins": ([(True, 2, "better"), (True, 3, "better")], "confirmed", "1"),
+    "a proven gain before a larger guess": (
+        [(True, 3, "inconclusive"), (True, 2, "better")],
+        "confirmed",
+        "1",
+    ),
+    "noise proves nothing": ([(True, 3, "inconclusive")], "unconfirmed", "0"),
+    "a gain that breaks a limit": ([(False, 3, "better")], "keep", None),
+    "the simulator was wrong": ([(True, 0.5, "worse"), (True, 1, "same")], "keep", None),
+}
+
+
+@pytest.mark.parametrize(("rivals", "finding", "arm"), JUDGED.values(), ids=JUDGED)
+def test_only_the_measurements_decide(rivals, finding, arm):
+    candidates = [rival(str(place), *each) for place, each in enumerate(rivals)]
+    found, best = judge(parse_goal(GOAL), [rival("current", True, 1, "same"), *candidates])
+    assert (found, best and best.arm) == (finding, arm)
+
+
+def test_a_recording_is_tuned_on_its_engine_which_is_left_as_it_was(
+    history, tmp_path, start_engine
+):
+    cost = {"base_ms": 1, "decode_ms": 0.05, "prefill_base_ms": 0.5, "prefill_token_ms": 0.3}
+    (tmp_path / "cost.json").write_text(json.dumps(cost))
+    url = start_engine(simulate=tmp_path / "cost.json", max_chunk=1024)
+    traffic = rate(50, 8, prompt={"p50": 16, "p80": 32, "p90": 700}, output={"p10": 20, "p90": 60})
+    with EngineClient(url) as client:
+        with Recorder(history, client):
+            (tmp_path / "elsewhere").mkdir()
+            run(tmp_path / "elsewhere", recipe(traffic, repeats=1, warmup=False), url=url)
+        workload, before = load_workload("last", history), client.policy().config
+        options = TuneOptions(goal=parse_goal("lowest longest stall"), candidates=1, repeats=2)
+        tuning = tune(workload, history, Setup(url=url), options)
+        assert client.policy().config == before
+        assert tuning.calibration.run_id == workload.run.run_id
+        assert tuning.cost["prefill_token_ms"] == pytest.approx(0.3, rel=0.01)
+        assert tuning.candidates[1].change["chunk"] < 64
+        trials = history.trials.of(tuning.run_id)
+        assert [trial.metrics["completed"] for trial in trials] == [8] * 4
+
+        cancel = threading.Event()
+
+        def stop_in_the_second_trial(progress):
+            if progress.trials_done:
+                cancel.set()
+
+        with pytest.raises(KeyboardInterrupt):
+            tune(workload, history, Setup(url=url), options, stop_in_the_second_trial, cancel)
+        assert (client.policy().config, history.runs.get("last").state) == (before, "interrupted")
+
+
+def test_calibrate_prints_what_simulate_takes_and_compare_finds_no_difference(stepdeck, tmp_path):
+    stepdeck("run", "mixed.toml", "--simulate", COST)
+    (tmp_path / "fit.json").write_text(printed := stepdeck("calibrate", "last", "--json"))
+    assert CostModel.parse(json.loads(printed)).base_ms == pytest.approx(10.7)
+    stepdeck("run", "mixed.toml", "--simulate", "fit.json")
+    compared = json.loads(stepdeck("compare", "1", "2", "--json"))["comparisons"]
+    assert {c["outcome"] for c in compared if c["metric"].startswith(("ttft", "itl"))} == {"same"}
+    assert "run 2 against run 1" in stepdeck("compare", "1", "last")
+    assert json.loads(stepdeck("show", "2", "--json"))["run_id"] == 2
+
+
+REFUSED = {
+    "--repeats and --minutes": ("tune", "mixed", "--no-prove", "--repeats", "3"),
+    "--minutes does not apply": ("tune", "mixed", "--simulate", COST, "--minutes", "3"),
+    "cannot read the goal": ("tune", "mixed", "--goal", "faster"),
+    "holds no runs yet": ("tune", "last"),
+    "there is no run 7": ("calibrate", "7"),
+    "--cell and --all do not apply": ("show", "1", "--json", "--all"),
+}
+
+
+@pytest.mark.parametrize(("cause", "words"), REFUSED.items(), ids=REFUSED)
+def test_refusals(stepdeck, cause, words):
+    assert cause in stepdeck(*words, code=2)
