@@ -66,20 +66,6 @@ def read_shape(folder: Path) -> ModelShape:
     return shape_of(read_object(path), str(path))
 
 
-def read_eos_tokens(folder: Path) -> frozenset[int]:
-    """Those of config.json and generation_config.json together."""
-    tokens: set[int] = set()
-    for path in filter(Path.is_file, (folder / "config.json", folder / "generation_config.json")):
-        config = read_object(path)
-        for part in (config, config.get("text_config")):
-            given = part.get("eos_token_id") if isinstance(part, dict) else None
-            listed = given if isinstance(given, list) else [] if given is None else [given]
-            if any(type(token) is not int for token in listed):
-                raise BadInput(f"{path}: eos_token_id must be token ids, not {given!r:.40}")
-            tokens.update(listed)
-    return frozenset(tokens)
-
-
 def shape_of(config: Mapping[str, Any], source: str = "config.json") -> ModelShape:
     try:
         return _shape(*_text_model(_Values(config)))

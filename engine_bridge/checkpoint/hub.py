@@ -10,7 +10,7 @@ from huggingface_hub import errors
 from tqdm import tqdm
 
 from engine_bridge.checkpoint.config import read_shape
-from engine_bridge.checkpoint.shards import INDEX, NO_SAFETENSORS, shard_names
+from engine_bridge.checkpoint.shards import INDEX, NO_SAFETENSORS, SINGLE, shard_names
 from engine_bridge.protocol.display import byte_size
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
 
@@ -37,6 +37,8 @@ def cached_folder(model: str) -> Path | None:
 
 def download_config(model: str) -> Path:
     with _explained(model):
+        # A download would try again for half a minute before it said that there is no network.
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(model, "config.json"))
         return _fetch(model, "config.json", None, lambda done, total: None).parent
 
 
@@ -58,7 +60,7 @@ def download(model: str, weights: bool, progress: Callable[[str, float | None], 
         if not weights:
             return folder
         read_shape(folder)  # refuse an unsupported model before its gigabytes
-        if INDEX in offered:
+        if INDEX in offered and SINGLE not in offered:
             fetch(INDEX)
         names = shard_names(folder)
         if not offered.issuperset(names):

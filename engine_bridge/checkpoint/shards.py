@@ -30,7 +30,7 @@ class Stored:
 
 
 def shard_names(folder: Path) -> list[str]:
-    if not (folder / INDEX).is_file():
+    if (folder / SINGLE).is_file() or not (folder / INDEX).is_file():
         return [SINGLE]
     files = read_object(folder / INDEX).get("weight_map")
     if not isinstance(files, dict) or not files:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +21,8 @@ _MEMORY_FILES = (
 
 def free_memory(root: Path = Path("/")) -> int:
     free: int = psutil.virtual_memory().available
+    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        free = min(free, addresses - psutil.Process().memory_info().vms)
     for group in _cgroups(root, "memory"):
         words = _words(group / "memory.stat")
         stat = dict(zip(words[::2], words[1::2], strict=False))

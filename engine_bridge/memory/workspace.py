@@ -12,10 +12,8 @@ DECODE_TILE_KEYS = 16_384
 # The CPU kernels pad each row by up to this many floats, and keep this many partial attentions.
 _CPU_ROW_PADDING = 64
 _CPU_SPLIT_ROWS = 4096
-# On a GPU, steps of up to this many tokens replay a graph. Larger ones outlast their launches.
-GRAPH_TOKENS = 2304
-# What the driver keeps for each layer of each graph.
-_GRAPH_LAYER_BYTES = 128 << 10
+# What a GPU's driver keeps for one layer in all the graphs.
+_GRAPH_LAYER_BYTES = 16 << 20
 # cuBLAS's workspaces, partial attention results and the step's metadata.
 _GPU_FIXED_BYTES = 256 << 20
 
@@ -63,20 +61,19 @@ def cpu_bytes(limits: StepLimits) -> int:
 
 
 def triton_bytes(limits: StepLimits) -> int:
-    """The graphs share one piece of memory, and the steps too large for them another."""
+    """Every step replays a graph, and the graphs share the memory of the largest."""
     shape, delta = limits.shape, limits.shape.delta
     # Each size is counted, since the allocator seldom finds room for one in another's place.
     widths = 3 * shape.mlp_size + shape.qkv_width + 3 * shape.query_width + 6 * shape.hidden_size
     if delta:
         widths += delta.projection_width + delta.conv_width + 7 * delta.value_width
-    graph_rows = min(limits.rows, GRAPH_TOKENS)
-    rows = graph_rows + (limits.rows if limits.rows > graph_rows else 0)
-    # Float32 logits in both pieces, and a byte for each token that a seat has seen.
-    sampling = 9 * limits.seats * shape.vocab_size
+    activations = limits.rows * widths * limits.itemsize * 5 // 4
+    # Float32 logits, and a byte for each token that a seat has seen.
+    sampling = 5 * limits.seats * shape.vocab_size
     ropes = {layer.rope for layer in shape.layers if layer.rope}
     turns = 4 * limits.context * sum(rope.dim for rope in ropes)
-    graphs = (graph_rows // 32 + limits.seats // 16 + 8) * len(shape.layers) * _GRAPH_LAYER_BYTES
-    return rows * widths * limits.itemsize + sampling + turns + graphs + _GPU_FIXED_BYTES
+    graphs = len(shape.layers) * _GRAPH_LAYER_BYTES
+    return activations + sampling + turns + graphs + _GPU_FIXED_BYTES
 
 
 # By the backend's name.

@@ -1,5 +1,6 @@
 """From engine flags to a running executor."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
@@ -8,7 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from engine_bridge.checkpoint.config import read_eos_tokens, read_shape
+from engine_bridge.checkpoint.config import read_shape
+from engine_bridge.checkpoint.eos import read_eos_tokens
 from engine_bridge.checkpoint.locate import Progress, locate
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.checkpoint.tensors import tensor_sizes
@@ -21,8 +23,10 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.runtime.backend import Setup
 from engine_bridge.runtime.meters import is_out_of_memory, return_freed_memory
-from engine_bridge.runtime.sources import TensorSource, file_source
+from engine_bridge.runtime.sources import TensorSource, as_stored, file_source
 from engine_bridge.runtime.target import choose_target, replica_device
+
+_THREADS_PER_CPU = 16  # far more than can help, and far fewer than make OpenMP abort
 
 
 def load_executor(
@@ -31,6 +35,8 @@ def load_executor(
     report = progress or (lambda text, fraction: None)
     folder = locate(options.model, weights=True, progress=report)
     threads = options.threads or max(1, usable_cores() // options.replicas)
+    if threads > (most := _THREADS_PER_CPU * (os.cpu_count() or 1)):
+        raise BadInput(f"--threads must be at most {most} on this machine, not {threads}")
     on_cpu = replica_device(options.device, replica).type == "cpu"
     load = partial(_load, folder, options, policy, report, replica, threads)
     if on_cpu and threads * options.replicas >= allowed_cpus():
@@ -51,7 +57,7 @@ def _load(
     thread: ThreadPoolExecutor | None,
 ) -> Executor:
     torch.set_num_threads(threads)
-    shape = read_shape(folder)
+    shape = as_stored(folder, read_shape(folder))
     eos_tokens = frozenset(t for t in read_eos_tokens(folder) if 0 <= t < shape.vocab_size)
     source = _reporting(file_source(folder, shape), shape, progress)
     target, backend_class = choose_target(shape, options, replica)

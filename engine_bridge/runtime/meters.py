@@ -18,8 +18,9 @@ _STATUS_SIZES = re.compile(rb"(VmHWM|RssFile):\s+(\d+) kB")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # torch's host allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error)
+    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    # On the host, torch raises a plain RuntimeError.
+    return typed or "can't allocate" in str(error) or "bad_alloc" in str(error)
 
 
 def return_freed_memory() -> None:

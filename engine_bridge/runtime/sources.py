@@ -1,6 +1,7 @@
 """Where weights come from: safetensors files, or a seed."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from zlib import crc32
 
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.checkpoint.shards import find_tensors
-from engine_bridge.checkpoint.tensors import tensor_sizes
+from engine_bridge.checkpoint.tensors import EMBEDDING, HEAD, tensor_sizes
+from engine_bridge.protocol.errors import BadInput
 
 # Gives the tensor for a name in `tensor_sizes`.
 TensorSource = Callable[[str], Tensor]
@@ -27,6 +29,18 @@ def file_source(folder: Path, shape: ModelShape) -> TensorSource:
         return tensor
 
     return read
+
+
+def as_stored(folder: Path, shape: ModelShape) -> ModelShape:
+    """As in transformers, a stored head that differs from the embedding overrules their tying."""
+    if not shape.tied_embeddings:
+        return shape
+    untied = replace(shape, tied_embeddings=False)
+    try:
+        source = file_source(folder, untied)
+    except BadInput:
+        return shape
+    return shape if torch.equal(source(HEAD), source(EMBEDDING)) else untied
 
 
 def random_source(

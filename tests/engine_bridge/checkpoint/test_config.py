@@ -3,7 +3,8 @@ import json
 import pytest
 from transformers import AutoConfig
 
-from engine_bridge.checkpoint.config import read_eos_tokens, read_shape, shape_of
+from engine_bridge.checkpoint.config import read_shape, shape_of
+from engine_bridge.checkpoint.eos import read_eos_tokens
 from engine_bridge.protocol.errors import BadInput
 from tests.engine_bridge.runtime.tiny import CONFIGS
 
@@ -68,11 +69,16 @@ def test_refusals_name_the_cause(change, cause):
         shape_of(LLAMA | change)
 
 
-def test_eos_tokens_come_from_both_files(tmp_path):
+def test_eos_tokens_come_from_every_file(tmp_path):
     (tmp_path / "config.json").write_text('{"eos_token_id": 0, "text_config": {"eos_token_id": 5}}')
     assert read_eos_tokens(tmp_path) == {0, 5}
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [5, 7]}')
     assert read_eos_tokens(tmp_path) == {0, 5, 7}
+    added = [{"id": 8, "content": "<pad>"}, {"id": 9, "content": "<end>"}]
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"added_tokens": added}))
+    for eos in ("<end>", {"content": "<end>"}):
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": eos}))
+        assert read_eos_tokens(tmp_path) == {0, 5, 7, 9}
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
     with pytest.raises(BadInput, match="eos_token_id must be token ids"):
         read_eos_tokens(tmp_path)

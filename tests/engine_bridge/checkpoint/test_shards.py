@@ -67,6 +67,7 @@ def test_pickles_are_never_loaded(folder):
     ],
 )
 def test_an_index_that_points_elsewhere(folder, file, cause):
+    (folder / SINGLE).unlink()
     (folder / INDEX).write_text(json.dumps({"weight_map": {DOWN: file}}))
     with pytest.raises(BadInput, match=cause):
         find_tensors(folder, TINY["qwen2"])

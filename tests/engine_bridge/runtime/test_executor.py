@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from engine_bridge.core.plan import Lane, Plan, Prefill, Sampling
 from engine_bridge.protocol.errors import BadInput, Unavailable
@@ -85,10 +85,28 @@ def test_the_slow_path_is_announced(folder, monkeypatch, flags, dtype, notice):
     assert notice in info.notices[0]
 
 
-@pytest.mark.parametrize(("device", "cause"), [("tpu", "must be auto"), ("cuda:999", "CUDA")])
-def test_a_device_that_is_not_there(folder, device, cause):
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"device": "tpu"}, "must be auto"),
+        ({"device": "cuda:999"}, "CUDA"),
+        ({"threads": 10**6}, "at most"),
+    ],
+    ids=str,
+)
+def test_hardware_that_is_not_there(folder, flags, cause):
     with pytest.raises(BadInput, match=cause):
-        start(folder, device=device)
+        start(folder, **flags)
+
+
+def test_a_stored_head_of_its_own_overrules_tying(folder):
+    expected = serve(start(folder), [PROMPT], 8).outputs
+    (folder / "config.json").write_text(
+        json.dumps(CONFIGS["qwen2"] | {"tie_word_embeddings": True})
+    )
+    theirs = AutoModelForCausalLM.from_pretrained(folder)
+    assert not torch.equal(theirs.lm_head.weight, theirs.model.embed_tokens.weight)
+    assert serve(start(folder), [PROMPT], 8).outputs == expected
 
 
 def test_shards_give_the_same_model(folder):
