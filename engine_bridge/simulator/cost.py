@@ -25,8 +25,13 @@ class CostModel(Strict):
     """Each token of each decode's context."""
     prefill_context_ms: Number = Field(0, ge=0)
     """Each prompt token, for each token before it: tokens * (start + tokens / 2) in a chunk."""
+    decode_knee: Integer = Field(0, ge=0)
+    decode_knee_ms: Number = Field(0, ge=0)
+    """Each decode beyond the first `decode_knee`: a large batch is bound by arithmetic."""
     gap_ms: Number = Field(0, ge=0)
     """The host's time before each step, which overlap hides."""
+    transit_ms: Number = Field(0, ge=0)
+    """A request's way from its client and back, in virtual time. Real HTTP has its own."""
     noise: Number = Field(0, ge=0, le=1)
     """The standard deviation of the logarithm of one factor on all times, drawn for each trial."""
     kv_tokens: Integer = Field(2**22, ge=16)
@@ -44,6 +49,8 @@ class CostModel(Strict):
         self, decodes: int, decode_context: float, prefill_tokens: int, prefill_context: float
     ) -> float:
         time = self.base_ms + self.decode_ms * decodes + self.decode_context_ms * decode_context
+        if decodes > self.decode_knee:
+            time += self.decode_knee_ms * (decodes - self.decode_knee)
         if prefill_tokens:
             time += self.prefill_base_ms + self.prefill_token_ms * prefill_tokens
             time += self.prefill_context_ms * prefill_context

@@ -28,10 +28,12 @@ _TERMS = {
     "base_ms": "every step",
     "decode_ms": "each decode",
     "decode_context_ms": "each token of each decode's context",
+    "decode_knee_ms": "each decode beyond the first {decode_knee}",
     "prefill_base_ms": "a step with prompt tokens",
     "prefill_token_ms": "each prompt token",
     "prefill_context_ms": "each prompt token, for each before it",
     "gap_ms": "the host's time between steps",
+    "transit_ms": "a request's way from its client and back",
 }
 
 
@@ -42,9 +44,10 @@ def calibration_report(calibration: Calibration) -> Report:
             Phrase("unknown", "warn")
             if name in calibration.unidentified
             else f"{calibration.cost[name]:.4g} ms",
-            meaning,
+            meaning.format_map(calibration.cost),
         ]
         for name, meaning in _TERMS.items()
+        if name != "decode_knee_ms" or calibration.cost[name]
     ]
     errors: list[list[str | Phrase]] = [
         [

@@ -52,7 +52,8 @@ class VirtualBench:
         factor = random.Random(f"{load.seed} {noise_key}").lognormvariate(0, self._cost.noise)
         replicas = [self._replica(n, policy, factor) for n in range(self._options.replicas)]
         workload = load.workload()
-        events = VirtualTarget(replicas, workload, load.cell.timeout_s).play(watch)
+        transit_s = self._cost.transit_ms / 1000
+        events = VirtualTarget(replicas, workload, load.cell.timeout_s, transit_s).play(watch)
         for seq, event in enumerate(events, 1):
             event.seq = seq
         boot = Boot(

@@ -19,6 +19,7 @@ from recipes.workloads.prompts import Renderer
 # At one moment, a step's tokens arrive, then clients act on them, then the next step is planned.
 _TOKENS, _CLIENTS, _PLAN = range(3)
 _EVENTS_PER_WATCH = 1024
+_APART_S = 1e-9
 
 _ENDINGS: dict[str, CallEnding] = {"stop": "completed", "length": "completed", "oom": "oom"}
 
@@ -35,11 +36,16 @@ class VirtualTarget:
     """For one trial."""
 
     def __init__(
-        self, replicas: Sequence[VirtualReplica], workload: Workload, timeout_s: float | None
+        self,
+        replicas: Sequence[VirtualReplica],
+        workload: Workload,
+        timeout_s: float | None,
+        transit_s: float = 0.0,
     ) -> None:
         self._replicas = replicas
         self._workload = workload
         self._timeout_s = timeout_s
+        self._transit_s = transit_s
         info = replicas[0].engine.executor.info
         self._renderer = Renderer(info.vocab_size)
         self._router = Router(info.blocks * info.layout.page_tokens)
@@ -68,11 +74,13 @@ class VirtualTarget:
         heapq.heappush(self._agenda, (moment, rank, next(self._order), happen, subject))
 
     def _act(self, actions: list[Action]) -> None:
-        for action in actions:
+        for place, action in enumerate(actions):
             if isinstance(action, Cancel):
                 self._at(self._now, _CLIENTS, self._give_up, (action.call, "cancelled", None))
             else:
-                self._at(action.send_at, _CLIENTS, self._send, action)
+                # Over a wire no two arrive together: the first of a burst starts a step alone.
+                delay = self._transit_s and self._transit_s + place * _APART_S
+                self._at(action.send_at + delay, _CLIENTS, self._send, action)
 
     def _send(self, call: Call) -> None:
         prompt = self._renderer.tokens(call.ask)
@@ -80,7 +88,7 @@ class VirtualTarget:
         arrived_at = self._origin + self._now
         if not replica.stepping:
             replica.clock.wait_until(arrived_at)
-        ask, call.sent = call.ask, self._now
+        ask, call.sent = call.ask, self._now - self._transit_s
         stop_after = ask.output_tokens or ask.likely_tokens
         request = NewRequest(
             call.name,

@@ -20,6 +20,7 @@ from storage.records import Boot, Range, Run
 FEWEST_STEPS = 10
 MOST_EVENTS = 120_000  # a longer run is sampled evenly
 _PAGE_EVENTS = 500
+_TRANSIT_REQUESTS = 2000
 _POOR_FIT = 0.15
 _NEGLIGIBLE_MS = 1e-6
 _SIMULATED_PAGE_TOKENS = 16
@@ -39,6 +40,9 @@ def calibrate(history: History, run: int | str) -> Calibration:
     terms, unidentified = fit.terms | {"gap_ms": _usual_gap(gaps_ms)}, dict(fit.unidentified)
     if not gaps_ms:
         unidentified["gap_ms"] = "no two steps ran back to back with overlap off"
+    if (transit_ms := _transit_ms(history, stored.run_id)) is None:
+        unidentified["transit_ms"] = "the run has no client's timings"
+    terms["transit_ms"] = max(0.0, transit_ms or 0.0)
     largest = dict(zip(TERMS, samples.amounts.max(axis=0), strict=True))
     cost = {
         name: float(f"{value:.5g}") if value * largest.get(name, 1) > _NEGLIGIBLE_MS else 0.0
@@ -46,6 +50,7 @@ def calibrate(history: History, run: int | str) -> Calibration:
     }
     if not cost["base_ms"] and not (cost["decode_ms"] and cost["prefill_token_ms"]):
         cost["base_ms"] = _NEGLIGIBLE_MS  # the simulator needs every step to take some time
+    knee = {"decode_knee": fit.decode_knee}
     notes = []
     if len({(boot.model, boot.device) for boot in boots.values()}) > 1:
         notes.append("the run used more than one model or device, and the fit is a blend of them")
@@ -54,7 +59,7 @@ def calibrate(history: History, run: int | str) -> Calibration:
             f"half of the steps are off by more than {percent(miss)}: other work may have shared "
             "the machine, so calibrate again while it is quiet"
         )
-    model = CostModel.parse(cost | _sizes(boots[spans[-1].boot_id], stored))
+    model = CostModel.parse(cost | knee | _sizes(boots[spans[-1].boot_id], stored))
     return Calibration(
         run_id=stored.run_id,
         simulated=stored.simulated,
@@ -111,7 +116,21 @@ def _amounts(step: StepEvent) -> tuple[float, ...]:
         step.prefill_tokens > 0,
         step.decode_context_tokens,
         sum(attended(prefill.start, prefill.tokens) for prefill in step.prefills),
+        step.decode_reqs,  # until a knee is chosen
     )
+
+
+def _transit_ms(history: History, run_id: int) -> float | None:
+    """What clients waited for a first token beyond the engine's own time to it. The lower
+    quartile, since the requests of a burst also wait for one another."""
+    if not history.trials.of(run_id):
+        return None
+    rows = history.database.rows(
+        "SELECT ttft_ms - send_delay_ms - 1000 * (first_token_at - arrived_at) AS transit"
+        " FROM requests WHERE run_id = ? AND transit NOT NULL LIMIT ?",
+        *(run_id, _TRANSIT_REQUESTS),
+    )
+    return float(np.quantile(rows, 0.25)) if rows else None
 
 
 def _usual_gap(gaps_ms: list[float]) -> float:

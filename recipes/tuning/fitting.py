@@ -19,7 +19,11 @@ TERMS = (
     "prefill_base_ms",
     "decode_context_ms",
     "prefill_context_ms",
+    "decode_knee_ms",
 )
+_KNEE = len(TERMS) - 1
+_KNEES = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192)
+_KNEE_GAIN = 0.03  # how much of the error a knee must remove to be believed
 _PREFILL_TOKENS, _DECODES = TERMS.index("prefill_token_ms"), TERMS.index("decode_ms")
 _NO_STEPS = {True: "no step had prompt tokens", False: "no step had decodes"}
 
@@ -44,10 +48,15 @@ class Samples:
     def __getitem__(self, rows: Mask) -> "Samples":
         return Samples(self.amounts[rows], self.times_ms[rows])
 
+    def with_knee(self, knee: int) -> "Samples":
+        amounts = self.amounts.copy()
+        amounts[:, _KNEE] = np.maximum(amounts[:, _DECODES] - knee, 0)
+        return Samples(amounts, self.times_ms)
+
     def weights(self) -> Floats:
         """Thousands of like decode steps must not drown a few long prefills."""
-        sizes = np.rint(2 * np.log2(1 + self.amounts)).astype(np.int64)
-        shapes = sizes @ 128 ** np.arange(len(TERMS))
+        sizes = np.rint(2 * np.log2(1 + self.amounts[:, :_KNEE])).astype(np.int64)
+        shapes = sizes @ 128 ** np.arange(_KNEE)
         _, shape, count = np.unique(shapes, return_inverse=True, return_counts=True)
         return np.minimum(1.0, _STEPS_PER_SHAPE / count[shape])
 
@@ -55,14 +64,35 @@ class Samples:
 @dataclass(frozen=True)
 class Fit:
     terms: dict[str, float]
+    decode_knee: int
     unidentified: dict[str, str]
     errors: dict[str, StepError]
 
 
 def fit_steps(samples: Samples) -> Fit:
     kept, unidentified = _identifiable(samples)
-    values, _ = _solve(samples, kept)
-    return Fit(dict(zip(TERMS, values.tolist(), strict=True)), unidentified, _errors(samples, kept))
+    if knee := _best_knee(samples, kept):
+        samples, kept = samples.with_knee(knee), [*kept, _KNEE]
+    terms = dict(zip(TERMS, _solve(samples, kept)[0].tolist(), strict=True))
+    return Fit(terms, knee, unidentified, _errors(samples, kept))
+
+
+def _best_knee(samples: Samples, kept: list[int]) -> int:
+    """Small batches wait for the weights to be read, and large ones for arithmetic. 0 if the
+    steps show no such turn."""
+    weights, decodes = samples.weights(), samples.amounts[:, _DECODES]
+
+    def error(knee: int) -> float:
+        tried, terms = (samples.with_knee(knee), [*kept, _KNEE]) if knee else (samples, kept)
+        predicted = tried.amounts @ _solve(tried, terms)[0]
+        return float(np.average(np.abs(predicted / tried.times_ms - 1), weights=weights))
+
+    sizes = np.unique(decodes[decodes > 0])
+    knees = [knee for knee in _KNEES if min((sizes <= knee).sum(), (sizes > knee).sum()) >= 3]
+    errors = {knee: error(knee) for knee in knees if _DECODES in kept}
+    best = min(errors, key=errors.__getitem__, default=0)
+    straight = error(0)
+    return best if best and errors[best] < straight * (1 - _KNEE_GAIN) - _LEAST_SPREAD else 0
 
 
 def _solve(samples: Samples, kept: list[int]) -> tuple[Floats, float]:
@@ -88,9 +118,9 @@ def _identifiable(samples: Samples) -> tuple[list[int], dict[str, str]]:
     design = samples.amounts * (np.sqrt(weights) / samples.times_ms)[:, None]
     lengths = np.linalg.norm(design, axis=0)
     design /= np.where(lengths > 0, lengths, 1)
-    _, spread = _solve(samples, list(range(len(TERMS))))
+    _, spread = _solve(samples, list(range(_KNEE)))
     kept, causes = [0], {}
-    for term, name in enumerate(TERMS[1:], 1):
+    for term, name in enumerate(TERMS[1:_KNEE], 1):
         present = samples.amounts[:, term] > 0
         if not present.any():
             is_prefill = name.startswith("prefill")

@@ -8,7 +8,7 @@ from recipes.schema import load_recipe
 from recipes.tuning.calibration import calibrate
 from recipes.tuning.fitting import TERMS, Samples, fit_steps
 from storage.history import History
-from tests.recipes.shortcuts import COST, closed, recipe, run
+from tests.recipes.shortcuts import COST, closed, recipe, run, simulate
 
 EVERY_TERM = {
     "base_ms": 8.5,
@@ -17,7 +17,10 @@ EVERY_TERM = {
     "prefill_base_ms": 1.5,
     "prefill_token_ms": 0.62,
     "prefill_context_ms": 0.0004,
+    "decode_knee": 8,
+    "decode_knee_ms": 0.7,
     "gap_ms": 0.8,
+    "transit_ms": 3.0,
     "kv_tokens": 50_000,
     "max_model_len": 4096,
 }
@@ -81,3 +84,12 @@ def test_pauses_do_not_bend_the_fit_and_do_show_in_its_error():
         assert paused.terms[term] == pytest.approx(value, rel=0.08)
     assert calm.errors["all"].median == pytest.approx(0.05 * 0.6745, rel=0.1)
     assert abs(calm.errors["all"].total) < 0.01 and paused.errors["all"].total < -0.1
+
+
+def test_with_transit_the_first_of_a_burst_takes_a_step_alone():
+    cell = closed(prompt=100, output={"min": 1, "max": 30}, concurrency=2, count=2)
+    at_once, delayed = (simulate(cell, cost={"transit_ms": ms}).trials[0].metrics for ms in (0, 2))
+    alone, beside_a_decode = 14.2 + 6.13, 14.2 + 0.27 + 6.13
+    assert at_once["ttft_max_ms"] == pytest.approx(14.2 + 2 * 6.13)
+    assert delayed["ttft_max_ms"] == pytest.approx(2 + alone + beside_a_decode)
+    assert delayed["send_delay_max_ms"] < 1e-3
