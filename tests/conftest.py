@@ -72,3 +72,13 @@ def no_user_files(tmp_path_factory):
         patch.setenv("XDG_CONFIG_HOME", str(home / "config"))
         patch.setenv("XDG_DATA_HOME", str(home / "data"))
         yield
+
+
+def pytest_configure():
+    """Without a GPU, Triton interprets. It must know before its import, which transformers does."""
+    if shutil.which("nvidia-smi"):
+        import torch
+
+        if torch.cuda.is_available():
+            return
+    os.environ["TRITON_INTERPRET"] = "1"

@@ -181,6 +181,9 @@ class EngineClient:
             message = str(response.json()["error"]["message"])
         except (ValueError, KeyError, TypeError):
             message = f"{self.url}{path} answered {code} {response.reason_phrase}"
+        if code in (401, 403):
+            fix = "; give the key with --api-key or --admin-key" if code == 401 else ""
+            return BadInput(f"{self.url}{path} refused the call: {message}{fix}")
         if code == 409:
             return Busy(message)
         return BadInput(message) if 400 <= code < 500 and code != 429 else Unavailable(message)

@@ -13,8 +13,8 @@ from engine_bridge.protocol.server import ServerOptions, is_loopback
 
 class Level(Enum):
     OPEN = "open"
-    INFERENCE = "API key (--api-key)"
-    ADMIN = "admin key (--admin-key)"
+    INFERENCE = "API key"
+    ADMIN = "admin key"
 
 
 def _host_name(address: str) -> str:

@@ -123,7 +123,7 @@ class Inference:
     async def _read_prompts(
         self, asked: Completion | Chat
     ) -> tuple[list[list[int]], TooLong | None]:
-        """A text too long even to count stands as an empty prompt, beside its refusal."""
+        """One too long even to look through stands as an empty prompt, beside its refusal."""
         try:
             if isinstance(asked, Chat):
                 prompts = [await self._prompts.of_chat(asked.messages, asked.chat_template_kwargs)]

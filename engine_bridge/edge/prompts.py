@@ -16,7 +16,7 @@ _INLINE_CHARACTERS = 2_000
 _INLINE_MESSAGES = 16
 # Up to here even a hopeless prompt is tokenized, to be refused with its exact length.
 _ALWAYS_COUNTED_CHARACTERS = 2**20
-_ALWAYS_DECODED_TOKENS = 2**18
+_ALWAYS_CHECKED_TOKENS = 2**18
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -62,6 +62,9 @@ class Prompts:
         batch = prompt if is_batch else [prompt]
         if len(batch) > MAX_CHOICES:
             raise _invalid("prompt", f"{len(batch)} prompts, but the limit is {MAX_CHOICES}")
+        longest = max((len(one) for one in batch if isinstance(one, list)), default=0)
+        if longest > max(self._max_model_len, _ALWAYS_CHECKED_TOKENS):
+            raise self._too_long(f"the prompt has {longest} tokens")
         return [
             await self.of_text(one) if isinstance(one, str) else self.checked(one, "prompt")
             for one in batch
@@ -101,7 +104,7 @@ class Prompts:
 
     def text_of(self, tokens: list[int]) -> str:
         # Decoding holds the GIL, so no thread would spare the other clients.
-        if len(tokens) > (most := max(self._max_model_len, _ALWAYS_DECODED_TOKENS)):
+        if len(tokens) > (most := max(self._max_model_len, _ALWAYS_CHECKED_TOKENS)):
             raise _invalid("tokens", f"{len(tokens)} tokens, but the limit is {most}")
         return self.tokenizer.decode(self.checked(tokens, "tokens"), special_tokens=True)
 

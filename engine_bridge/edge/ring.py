@@ -1,6 +1,8 @@
 """The telemetry ring: the newest events, numbered from 1, for any number of readers."""
 
 import asyncio
+from array import array
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -8,29 +10,44 @@ import msgspec
 
 from engine_bridge.protocol.events import Event
 
-RING_EVENTS = 2**17
+BLOCK_EVENTS, BLOCKS = 1024, 128
+RING_EVENTS = BLOCK_EVENTS * BLOCKS
 # A reader that had to wait is answered this much later, or it would come back for every step.
 _GATHER_SECONDS = 0.025
 
 
-class Ring:
-    """Events are kept as JSON: a page then costs one join, and the garbage collector nothing."""
+class _Block:
+    """Events as JSON, each behind a comma."""
 
-    def __init__(self, boot_id: str, capacity: int = RING_EVENTS) -> None:
+    def __init__(self) -> None:
+        self.text = bytearray()
+        self.starts = array("I", [0])
+
+
+class Ring:
+    """Holds `blocks` full blocks and the one that is filling.
+
+    As a few large strings, the events neither fragment memory nor cost the garbage collector time.
+    """
+
+    def __init__(
+        self, boot_id: str, block_events: int = BLOCK_EVENTS, blocks: int = BLOCKS
+    ) -> None:
         self.boot_id = boot_id
         self.last_seq = 0
-        self._capacity = capacity
-        self._encoder, self._scratch = msgspec.json.Encoder(), bytearray()
-        self._events = [b""] * capacity  # event n lies at (n - 1) % capacity
+        self._block_events = block_events
+        self._blocks = deque([_Block()], maxlen=blocks + 1)
         self._grew = asyncio.Event()
         self._closed = False
 
     def extend(self, events: Sequence[Event]) -> None:
         for event in events:
-            event.seq = self.last_seq + 1
-            self._encoder.encode_into(event, self._scratch)
-            self._events[self.last_seq % self._capacity] = bytes(self._scratch)
-            self.last_seq += 1
+            event.seq = self.last_seq = self.last_seq + 1
+            block = self._blocks[-1]
+            block.text += b"," + msgspec.json.encode(event)
+            block.starts.append(len(block.text))
+            if self.last_seq % self._block_events == 0:
+                self._blocks.append(_Block())
         if events:
             self._grew.set()
 
@@ -49,12 +66,15 @@ class Ring:
                     if not self._closed:
                         await self._grew.wait()
                     await asyncio.sleep(_GATHER_SECONDS)
-        start = max(after, self.last_seq - self._capacity)
+        size = self._block_events
+        gone = (self.last_seq // size - len(self._blocks) + 1) * size
+        start = max(after, gone)
         end = min(start + limit, self.last_seq)
-        events = b",".join([self._events[index % self._capacity] for index in range(start, end)])
-        return b'{"boot_id":"%b","events":[%b],"next":%d,"dropped":%d}' % (
-            self.boot_id.encode(),
-            events,
-            end,
-            start - after,
-        )
+        events = bytearray()
+        for first in range(start - start % size, end, size):
+            block = self._blocks[(first - gone) // size]
+            low, high = max(start - first, 0), min(end - first, size)
+            events += block.text[block.starts[low] : block.starts[high]]
+        del events[:1]
+        page = self.boot_id.encode(), events, end, start - after
+        return b'{"boot_id":"%b","events":[%b],"next":%d,"dropped":%d}' % page

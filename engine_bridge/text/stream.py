@@ -84,12 +84,13 @@ class TextStream:
         if not self._stop:
             return fresh
         text = self._held + fresh
+        stops = [stop for stop in self._stop if stop[0] in text]
         if self._exempt > 0:
             self._exempt -= 1
-        elif found := self._matches(text):
+        elif found := self._matches(text, stops):
             self.stopped = True
             return text[: min(found)[1]]
-        cut = min(_possible_start(text, stop) for stop in self._stop)
+        cut = min([_possible_start(text, stop) for stop in stops], default=len(text))
         self._held = text[cut:]
         return text[:cut]
 
@@ -100,9 +101,9 @@ class TextStream:
     def flush(self) -> str:
         return "" if self.stopped else self._held + self._detokenizer.flush()
 
-    def _matches(self, text: str) -> list[tuple[int, int]]:
+    def _matches(self, text: str, stops: Sequence[str]) -> list[tuple[int, int]]:
         """The end and start of each stop string that the newest text completes."""
-        starts = ((text.find(s, max(0, len(self._held) - len(s) + 1)), s) for s in self._stop)
+        starts = ((text.find(s, max(0, len(self._held) - len(s) + 1)), s) for s in stops)
         return [(start + len(stop), start) for start, stop in starts if start >= 0]
 
 

@@ -35,7 +35,7 @@ def test_each_key_opens_its_routes_and_shows_nowhere(launch_engine, capsys):
     assert opened_by(None) == opened_by(API[:-1]) == OPEN_ROUTES
     assert opened_by(API) == OPEN_ROUTES + INFERENCE_ROUTES
     assert opened_by(ADMIN) == OPEN_ROUTES + INFERENCE_ROUTES + ADMIN_ROUTES
-    with pytest.raises(BadInput, match="--admin-key"):
+    with pytest.raises(BadInput, match=r"/policy refused .* admin key .* --admin-key"):
         EngineClient(local.url, api_key=API).policy()
     edge = psutil.Process(local.pid)
     seen += [f"{each.cmdline()} {each.environ()}" for each in (edge, *edge.children())]

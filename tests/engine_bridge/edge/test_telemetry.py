@@ -23,13 +23,15 @@ def made(count):
     [
         (0, 9, [7, 8, 9, 10], 10, 6),
         (5, 2, [7, 8], 8, 1),
+        (7, 1, [8], 8, 0),
         (8, 9, [9, 10], 10, 0),
+        (9, 9, [10], 10, 0),
         (10, 9, [], 10, 0),
         (99, 9, [], 10, 0),
     ],
 )
 async def test_a_ring_tells_what_it_has_dropped(after, limit, seqs, following, dropped):
-    ring = Ring("boot", capacity=4)
+    ring = Ring("boot", block_events=3, blocks=1)
     ring.extend(made(10))
     page = await read(ring, after, limit, wait=0)
     assert ([e.seq for e in page.events], page.next, page.dropped) == (seqs, following, dropped)
