@@ -18,12 +18,12 @@ from recipes.results import RunResult
 from storage.history import History
 from storage.records import Run
 from storage.stall_search import worst_stalls
-from storage.summary import Summary, summarize
+from storage.summary import Summary, latest_latencies, summarize
 
 _LONGEST_GAPS = 5
 _POLICY_CHANGES = 10
-_MOST_REQUESTS = 20_000  # the latest of them give a long recording's percentiles
-_LATENCIES = {"queue_ms": "wait for a seat", "ttft_ms": "TTFT", "tpot_ms": "TPOT", "e2e_ms": "E2E"}
+_MOST_REQUESTS = 5000  # the latest of them give a long recording's percentiles
+_LATENCIES = ("wait for a seat", "TTFT", "TPOT", "E2E")
 _FIGURES = (
     *("duration_s", "prompt_tokens", "output_tokens", "cached_tokens", "output_tokens_per_s"),
     *("steps", "decode_step_p50_ms", "decode_step_p99_ms", "stall_steps", "stall_total_ms"),
@@ -94,14 +94,10 @@ def _requests(history: History, run: Run, summary: Summary) -> Iterator[Block]:
     endings = ", ".join(f"{count:,} {name}" for name, count in summary.outcomes.items())
     yield Phrase(f"{figures.counted(sum(summary.outcomes.values()), 'request')} ended: {endings}.")
     ended = sum(summary.outcomes.get(name, 0) for name in ("stop", "length"))
-    found = history.database.rows(
-        f"SELECT {', '.join(_LATENCIES)} FROM requests WHERE run_id = ? AND outcome = 'completed'"
-        " LIMIT ? OFFSET ?",
-        *(run.run_id, _MOST_REQUESTS, max(0, ended - _MOST_REQUESTS)),
-    )
+    found = latest_latencies(history, run.run_id, _MOST_REQUESTS)
     rows: list[list[str | Phrase]] = []
-    for place, label in enumerate(_LATENCIES.values()):
-        if values := [row[place] for row in found if row[place] is not None]:
+    for place, label in enumerate(_LATENCIES):
+        if values := [value for row in found if (value := row[place]) is not None]:
             levels = np.quantile(values, list(PERCENTILES.values()))
             rows.append([label, figures.count(len(values)), *map(milliseconds, levels)])
     if rows:
