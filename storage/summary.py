@@ -85,6 +85,30 @@ def summarize(history: History, run_id: int) -> Summary:
     )
 
 
+def latest_latencies(history: History, run_id: int, limit: int) -> list[tuple[float | None, ...]]:
+    """(queue_ms, ttft_ms, tpot_ms, e2e_ms) of the last completed requests, by the engine's clock.
+
+    The `requests` view has the same, but cannot be read from its end.
+    """
+    moments = ", ".join(
+        "(SELECT min(time) FROM request_events o INDEXED BY request_events_by_request"
+        f" WHERE o.request_id = e.request_id AND o.boot = e.boot AND phase = '{phase}') AS {phase}"
+        for phase in ("arrival", "admission", "first_token")
+    )
+    found: list[tuple[float | None, ...]] = []
+    for span in reversed(history.events.ranges(run_id)):
+        found += history.database.rows(
+            f"WITH ended AS MATERIALIZED (SELECT time, output_tokens, {moments}"
+            " FROM request_events e WHERE boot = ? AND seq BETWEEN ? AND ?"
+            " AND outcome IN ('stop', 'length') ORDER BY seq DESC LIMIT ?)"
+            " SELECT 1000 * (admission - arrival), 1000 * (first_token - arrival),"
+            " 1000 * (time - first_token) / nullif(output_tokens - 1, 0), 1000 * (time - arrival)"
+            " FROM ended",
+            *(*_place(history, span), limit - len(found)),
+        )
+    return found
+
+
 def count_steps(history: History, run_id: int) -> int:
     with history.database.connection() as connection:
         spans = history.events.ranges(run_id)

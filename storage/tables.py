@@ -176,7 +176,7 @@ class StepRow(EventRow, table=True):
 class RequestRow(EventRow, table=True):
     __tablename__ = "request_events"
     __table_args__ = (
-        Index("request_events_by_request", "request_id", "boot"),
+        Index("request_events_by_request", "request_id", "boot", "phase", "time"),
         Index(
             "request_events_by_client", "client_id", "boot", sqlite_where=text("client_id NOT NULL")
         ),

@@ -1,6 +1,7 @@
 -- The history's public surface. Every migration makes these afresh, so a change here needs one.
 -- Lookups are subqueries, which cost nothing unless a query names their column, and CROSS JOIN
--- keeps SQLite from starting at the large table.
+-- keeps SQLite from starting at the large table. Without INDEXED BY it would read a whole boot for
+-- each request.
 
 CREATE VIEW runs AS
 SELECT run_id, kind, name, label, state, note, verdict,
@@ -119,15 +120,16 @@ SELECT e.run_id, e.trial_id, t.cell, t.arm, t.repeat, e.boot_id, e.request_id, e
 FROM (
     SELECT r.run_id, b.boot_id, b.started_unix, e.*,
         iif(e.phase = 'end', e.time, NULL) AS ended_at,
-        (SELECT min(time) FROM request_events o WHERE o.request_id = e.request_id
-         AND o.boot = e.boot AND phase = 'arrival') AS arrived_at,
-        (SELECT min(time) FROM request_events o WHERE o.request_id = e.request_id
-         AND o.boot = e.boot AND phase = 'admission') AS admitted_at,
-        (SELECT min(time) FROM request_events o WHERE o.request_id = e.request_id
-         AND o.boot = e.boot AND phase = 'first_token') AS first_token_at,
-        (SELECT count(*) FROM request_events o WHERE o.request_id = e.request_id
-         AND o.boot = e.boot AND phase = 'retraction') AS retractions,
-        (SELECT t.trial_id FROM request_events o CROSS JOIN trial_ranges t
+        (SELECT min(time) FROM request_events o INDEXED BY request_events_by_request
+         WHERE o.request_id = e.request_id AND o.boot = e.boot AND phase = 'arrival') AS arrived_at,
+        (SELECT min(time) FROM request_events o INDEXED BY request_events_by_request
+         WHERE o.request_id = e.request_id AND o.boot = e.boot AND phase = 'admission') AS admitted_at,
+        (SELECT min(time) FROM request_events o INDEXED BY request_events_by_request
+         WHERE o.request_id = e.request_id AND o.boot = e.boot AND phase = 'first_token') AS first_token_at,
+        (SELECT count(*) FROM request_events o INDEXED BY request_events_by_request
+         WHERE o.request_id = e.request_id AND o.boot = e.boot AND phase = 'retraction') AS retractions,
+        (SELECT t.trial_id FROM request_events o INDEXED BY request_events_by_request
+         CROSS JOIN trial_ranges t
          WHERE o.request_id = e.request_id AND o.boot = e.boot AND t.run_id = r.run_id
          AND t.boot = o.boot AND o.seq BETWEEN t.first_seq AND t.last_seq
          ORDER BY o.seq LIMIT 1) AS trial_id
@@ -135,7 +137,7 @@ FROM (
     CROSS JOIN boot_records b ON b.boot = r.boot
     CROSS JOIN request_events e ON e.boot = r.boot AND e.seq BETWEEN r.first_seq AND r.last_seq
     WHERE e.phase = 'end' OR NOT EXISTS (
-        SELECT 1 FROM request_events o CROSS JOIN run_ranges later
+        SELECT 1 FROM request_events o INDEXED BY request_events_by_request CROSS JOIN run_ranges later
         WHERE o.request_id = e.request_id AND o.boot = e.boot AND o.seq > e.seq
         AND later.run_id = r.run_id AND later.boot = e.boot
         AND o.seq BETWEEN later.first_seq AND later.last_seq)

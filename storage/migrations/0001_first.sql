@@ -165,7 +165,7 @@ CREATE TABLE request_events (
 )
  WITHOUT ROWID;
 CREATE INDEX request_events_by_client ON request_events (client_id, boot) WHERE client_id NOT NULL;
-CREATE INDEX request_events_by_request ON request_events (request_id, boot);
+CREATE INDEX request_events_by_request ON request_events (request_id, boot, phase, time);
 
 CREATE TABLE policy_events (
     boot INTEGER NOT NULL,

@@ -4,6 +4,7 @@ from engine_bridge.protocol.events import StepEvent
 from recipes.metrics import METRICS
 from storage.query import EXAMPLES, columns_of
 from storage.records import ClientRequest, Range, Trial
+from storage.summary import latest_latencies
 from tests.storage.made import boot, record, request, rows, step
 
 
@@ -64,6 +65,7 @@ def test_a_run_that_overlaps_another_has_its_own_rows(history, recipe_run):
     history.events.store(early, boot(), events[:5], after=0)
     sql = "SELECT outcome, ttft_ms, tpot_ms, e2e_ms FROM requests WHERE request_id = 'a' AND run_id"
     assert rows(history, f"{sql} = {whole}") == [("completed", 500, 250, 1500)]
+    assert latest_latencies(history, whole, 5) == [(250, 500, 250, 1500)]
     assert rows(history, f"{sql} = {early}") == [(None, 500, None, None)]
     assert rows(history, "SELECT run_id, count(*) FROM steps GROUP BY 1") == [
         (1, 3),
@@ -93,4 +95,5 @@ def test_one_runs_rows_are_found_without_reading_the_others(history, view):
         row[3] for row in rows(history, f"EXPLAIN QUERY PLAN SELECT * FROM {view} WHERE run_id = 1")
     ]
     assert not [line for line in plan if line.split()[:2] in (["SCAN", "e"], ["SCAN", "o"])]
+    assert not [line for line in plan if line.endswith("KEY (boot=?)") and line[7] in "eo"]
     assert any("run_id=?" in line for line in plan)
