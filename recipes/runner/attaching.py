@@ -11,21 +11,21 @@ from engine_bridge.protocol.errors import BadInput, StepdeckError
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.status import Status
-from recipes.runner.bench import Bench, Say, Setup
+from recipes.runner.bench import Bench, Reports, Setup
 from recipes.runner.engine_bench import EngineBench
 from recipes.runner.foreign_bench import ForeignBench
 
 
 def start(
-    options: EngineOptions, policy: Policy, setup: Setup, say: Say, stack: ExitStack
+    options: EngineOptions, policy: Policy, setup: Setup, reports: Reports, stack: ExitStack
 ) -> Bench:
     def progress(text: str, fraction: float | None) -> None:
-        say(text if fraction is None else f"{text} ({fraction:.0%})")
+        reports.say(text if fraction is None else f"{text} ({fraction:.0%})")
 
-    say("Starting an engine")
+    reports.say("Starting an engine")
     engine = stack.enter_context(LocalEngine(options, policy, progress))
     client = stack.enter_context(EngineClient(engine.url))
-    bench = EngineBench(client, client.status(), say)
+    bench = EngineBench(client, client.status(), reports)
     bench.identity.policy, bench.identity.url = setup.policy.model_dump(), None
     return bench
 
@@ -34,7 +34,7 @@ def attach(
     url: str,
     flags: dict[str, Any],
     setup: Setup,
-    say: Say,
+    reports: Reports,
     stack: ExitStack,
     opened: dict[object, Bench],
 ) -> Bench:
@@ -44,7 +44,7 @@ def attach(
     if status is None:
         if fixed := flags.keys() - {"model"}:
             raise BadInput(f"{min(fixed)} is an engine flag, which {client.url} cannot be given")
-        foreign = ForeignBench(url, flags.get("model"), setup, say)
+        foreign = ForeignBench(url, flags.get("model"), setup, reports.say)
         stack.enter_context(foreign.borrowed())
         return foreign
     running, wanted = EngineOptions.parse(status.options), EngineOptions.parse(flags)
@@ -55,7 +55,7 @@ def attach(
                 "differs; restart it so, or leave out --url to have one started"
             )
     if status.boot_id not in opened:
-        opened[status.boot_id] = bench = EngineBench(client, status, say)
+        opened[status.boot_id] = bench = EngineBench(client, status, reports)
         stack.enter_context(bench.borrowed())
     return opened[status.boot_id]
 

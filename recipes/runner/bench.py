@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from recipes.analysis.observation import Observation
@@ -17,6 +18,14 @@ Changes = list[dict[str, Any]]
 
 # Told what is being waited for. It raises when the run is cancelled.
 Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Reports:
+    """What a bench tells its run of, between trials."""
+
+    say: Say
+    switched: Callable[[Boot, PolicyEvent], None]
 
 
 @dataclass(frozen=True, kw_only=True)

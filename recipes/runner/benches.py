@@ -8,7 +8,7 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
-from recipes.runner.bench import Bench, Say, Setup
+from recipes.runner.bench import Bench, Reports, Setup
 from recipes.runner.virtual_bench import VirtualBench
 from recipes.schema import Recipe
 
@@ -19,7 +19,9 @@ class Benches(ExitStack):
     Of the engines that it starts, one runs at a time: two might not fit the device.
     """
 
-    def __init__(self, recipe: Recipe, setup: Setup, cost: CostModel | None, say: Say) -> None:
+    def __init__(
+        self, recipe: Recipe, setup: Setup, cost: CostModel | None, reports: Reports
+    ) -> None:
         super().__init__()
         if setup.url and cost:
             raise BadInput("give --url or --simulate, not both")
@@ -32,7 +34,7 @@ class Benches(ExitStack):
         self._recipe = recipe
         self._setup = setup
         self._cost = cost
-        self._say = say
+        self._reports = reports
         self._open: dict[object, Bench] = {}
         self._started = self.enter_context(ExitStack())
 
@@ -79,13 +81,13 @@ class Benches(ExitStack):
         # Two spellings of an address, or two arms, may mean one engine, which takes one lease.
         key = base_url(url), repr(flags)
         if key not in self._open:
-            self._open[key] = attach(url, flags, self._setup, self._say, self, self._open)
+            self._open[key] = attach(url, flags, self._setup, self._reports, self, self._open)
         return self._open[key]
 
     def _start(self, options: EngineOptions) -> Bench:
         from recipes.runner.attaching import start
 
-        return start(options, self._largest_policy(), self._setup, self._say, self._started)
+        return start(options, self._largest_policy(), self._setup, self._reports, self._started)
 
     def _largest_policy(self) -> Policy:
         """An engine started with it has ceilings that let every trial in."""

@@ -5,17 +5,17 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.control import Lease
 from engine_bridge.protocol.errors import Busy, StepdeckError, Unavailable
-from engine_bridge.protocol.events import RequestEvent
+from engine_bridge.protocol.events import PolicyEvent, RequestEvent
 from engine_bridge.protocol.policy import Ceilings, spell
 from engine_bridge.protocol.status import Status
 from recipes.analysis.observation import Observation
-from recipes.runner.bench import IDLE_WAIT_S, Changes, Identity, Played, Say, merged
+from recipes.runner.bench import IDLE_WAIT_S, Changes, Identity, Played, Reports, Say, merged
 from recipes.targets.dialect import Dialect
 from recipes.targets.http import play_http
 from recipes.workloads.calls import Watch
@@ -32,6 +32,7 @@ _RETRY_S = 0.05
 _POLL_S = 1.0
 _PAGE_EVENTS = 2000  # decoding a page holds up the load generator
 _LAST_EVENTS_WAIT_S = 60.0
+_SWITCH_LOOKBACK = 1000
 
 
 def engine_dialect(client: EngineClient, status: Status, load: Load) -> Dialect:
@@ -60,10 +61,11 @@ def when_free(attempt: Callable[[], T], limit_s: float, say: Say, waiting_for: s
 
 
 class EngineBench:
-    def __init__(self, client: EngineClient, status: Status, say: Say) -> None:
+    def __init__(self, client: EngineClient, status: Status, reports: Reports) -> None:
         self._client = client
         self._status = status
-        self._say = say
+        self._say = reports.say
+        self._switched = reports.switched
         self.identity = Identity(
             model=status.model,
             device=status.device,
@@ -106,7 +108,7 @@ class EngineBench:
         client, policy = self._client, merged(self.identity.policy, changes).model_dump()
         when_free(lambda: client.set_policy(policy), IDLE_WAIT_S, self._say, "an idle engine")
         client.reset_prefix_cache()
-        status, workload = client.status(), load.workload()
+        status, workload = self._after_switch(), load.workload()
         dialect = engine_dialect(client, status, load)
         seen = Observation(
             cell=load.cell,
@@ -121,10 +123,21 @@ class EngineBench:
         telemetry.finish(watch)
         return Played(seen, Boot.of(status, client.url), status.last_seq)
 
+    def _after_switch(self) -> Status:
+        """Reports the event of the switch just made, which lies outside every trial."""
+        status = self._client.status()
+        page = self._client.telemetry(max(0, status.last_seq - _SWITCH_LOOKBACK), status.boot_id)
+        for event in page.events:
+            if type(event) is PolicyEvent and event.policy_version == status.policy_version:
+                self._switched(Boot.of(status, self._client.url), event)
+        return status
+
     def _restore(self, policy: dict[str, Any]) -> None:
         try:
             if self._client.policy().config != policy:
                 self._client.set_policy(policy, drain=RESTORE_DRAIN_S)
+                with suppress(StepdeckError):
+                    self._after_switch()
         except StepdeckError as error:
             words = " ".join(f"{key}={spell(value)}" for key, value in policy.items())
             raise Unavailable(

@@ -7,13 +7,14 @@ from dataclasses import replace
 import msgspec
 
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
+from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel, load_cost
 from recipes.analysis.result import differences
 from recipes.analysis.trial import measure
 from recipes.results import RunResult, Trial
-from recipes.runner.bench import Bench, Identity, Setup
+from recipes.runner.bench import Bench, Identity, Reports, Setup
 from recipes.runner.benches import Benches
 from recipes.runner.loads import Loads, with_runs_pinned
 from recipes.runner.progress import Cancelled, OnProgress, Reporter
@@ -21,7 +22,7 @@ from recipes.runner.stored import RunContext, load_result, result_of, store_tria
 from recipes.schema import Cell, Recipe
 from recipes.workloads.load import Load
 from storage.history import History
-from storage.records import Run, RunState
+from storage.records import Boot, Run, RunState
 
 
 def run_recipe(
@@ -97,7 +98,7 @@ class _Run:
         self._context = context
         self._told = told
         cost = None if context.cost is None else CostModel.parse(context.cost)
-        self._benches = Benches(recipe, setup, cost, told.say)
+        self._benches = Benches(recipe, setup, cost, Reports(told.say, self._store_switch))
         self._run_id = 0  # until it is stored
         self._trials: dict[tuple[str, str, int], Trial] = {}
         self._loads: dict[str, Load] = {}
@@ -218,6 +219,10 @@ class _Run:
         bench.identity.policy = self._context.found.setdefault(arm, bench.identity.policy)
         self._note(self._benches.notes + bench.identity.notes)
         return bench
+
+    def _store_switch(self, boot: Boot, event: PolicyEvent) -> None:
+        if self._run_id:
+            self._history.events.store(self._run_id, boot, [event], event.seq - 1)
 
     def _note(self, notes: list[str]) -> None:
         known = self._context.notes

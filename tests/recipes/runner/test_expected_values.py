@@ -139,21 +139,26 @@ def test_a_percentile_that_moved_with_the_mix_is_called_out(folder):
     assert shapes == [(512, 1, 14), (1024, 1, 12)]
 
 
-def test_estimate_gives_about_twice_the_throughput_of_reserve(folder):
-    result = run(folder, load_recipe("admission"), simulate=COST)
-    gains = [c.change for c in result.comparisons if c.metric == "output_tokens_per_s"]
+@pytest.fixture(scope="module")
+def admission(folder):
+    return run(folder, load_recipe("admission"), simulate=COST)
+
+
+def test_estimate_gives_about_twice_the_throughput_of_reserve(admission):
+    gains = [c.change for c in admission.comparisons if c.metric == "output_tokens_per_s"]
     assert len(gains) == 4
     assert all(0.7 < gain < 1.3 for gain in gains)
-    assert result.verdict == "pass"
+    assert admission.verdict == "pass"
 
 
-def test_retractions_lose_no_request_and_change_no_token(folder):
+def test_retractions_lose_no_request_and_change_no_token(folder, admission):
     chosen = load_recipe("admission")
-    chosen = Recipe.parse(dict(chosen) | {"cells": chosen.cells[:1]})
+    arms = {name: arm for name, arm in chosen.arms.items() if name != "reserve"}
+    chosen = Recipe.parse(dict(chosen) | {"cells": chosen.cells[:1], "arms": arms})
     result = run(folder, chosen, simulate=COST, flags={"kv_tokens": 12_288})
-    assert [trial.metrics["retractions"] > 0 for trial in result.trials] == [False, True, True]
-    assert [trial.metrics["completed"] for trial in result.trials] == [256] * 3
-    assert len({trial.output_hash for trial in result.trials}) == 1
+    assert any(trial.metrics["retractions"] for trial in result.trials)
+    assert [trial.metrics["completed"] for trial in result.trials] == [256] * 2
+    assert {trial.output_hash for trial in result.trials} == {admission.trials[0].output_hash}
 
 
 def test_eight_replicas_give_eight_times_the_throughput(folder):

@@ -50,6 +50,8 @@ def test_an_ab_run_alternates_reads_back_and_stores_every_step(tmp_path, client)
             " WHERE run_id = ? GROUP BY trial_id ORDER BY trial_id",
             result.run_id,
         )
+        switches = history.database.rows("SELECT count(*) FROM policy_changes")
+        assert (switches, history.events.gaps(result.run_id)) == ([(6 + 1,)], [])
     order = ["small", "large", "large", "small", "small", "large"]
     assert stored == [(arm, 3 * 256, 3 * 8) for arm in order]
 

@@ -1,0 +1,49 @@
+"""`run --simulate` as a whole command, history included.
+
+Goals: 20,000 steps a second with 16 seats, and the acceptance matrix in under 2 minutes.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+GOAL_STEPS_PER_S = 20_000
+GOAL_ACCEPTANCE_S = 120
+
+# All 16 seats are taken in every step.
+FULL_SEATS = """
+[[cells]]
+kind = "rate"
+prompt_tokens = 1024
+output_tokens = 512
+qps = 16
+count = 4000
+"""
+
+
+def timed_run(recipe: str, folder: Path) -> tuple[dict[str, Any], int, float]:
+    command = [sys.executable, "-m", "console", "run", recipe, "--simulate", "rtx5090-qwen35"]
+    began = time.perf_counter()
+    done = subprocess.run([*command, "--json", "--db", folder / "h.db"], capture_output=True)
+    seconds = time.perf_counter() - began
+    result = json.loads(done.stdout)
+    return result, sum(trial["metrics"]["steps"] for trial in result["trials"]), seconds
+
+
+def main() -> bool:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "full.toml").write_text(FULL_SEATS)
+        _, steps, seconds = timed_run(str(folder / "full.toml"), folder)
+        print(f"16 full seats: {steps:,} steps in {seconds:.1f} s, {steps / seconds:,.0f} a second")
+        result, _, acceptance_s = timed_run("acceptance", folder)
+        print(f"acceptance: {acceptance_s:.1f} s, {result['verdicts']}")
+    return steps / seconds >= GOAL_STEPS_PER_S and acceptance_s < GOAL_ACCEPTANCE_S
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
