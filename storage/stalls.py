@@ -119,7 +119,10 @@ class StallFinder:
     def _step(self, step: StepEvent) -> None:
         gap_ms = token_gap_ms(self._last_steps.get(step.replica), step)
         self._last_steps[step.replica] = step
-        if gap_ms is not None and self._counts(gap_ms):
+        if gap_ms is None:
+            # Nobody decodes here, so a request still listed ended among events that were lost.
+            self._decoding = {name: at for name, at in self._decoding.items() if at != step.replica}
+        elif self._counts(gap_ms):
             delayed = [name for name, at in self._decoding.items() if at == step.replica]
             if delayed or self._request_id is None:
                 self._keep(step, gap_ms, _cause(step, gap_ms), delayed)

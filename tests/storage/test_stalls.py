@@ -54,6 +54,11 @@ def test_idle_time_lost_steps_and_other_replicas_are_no_gap():
     assert [stall.gap_ms for stall in longest(events)] == [10, 10, 10]
 
 
+def test_a_request_whose_end_was_lost_is_not_blamed_for_ever():
+    events = [request("first_token", "lost", 0), step(50, decodes=0, prompts={"a": 5}), step(51)]
+    assert [stall.delayed for stall in longest(events)] == [[]]
+
+
 @pytest.fixture(params=[False, True], ids=["in turn", "overlap"])
 def squeezed(request):
     """The events of an engine short of memory, and when each request really got its tokens."""
