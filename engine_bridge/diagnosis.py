@@ -2,7 +2,6 @@
 
 import platform
 import shutil
-from importlib.metadata import version
 from typing import Literal
 
 from msgspec import Struct
@@ -19,6 +18,7 @@ from engine_bridge.protocol.display import byte_size
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.version import stepdeck_version
 
 # Lets the kernels be checked before any model is at hand.
 _STAND_IN = {
@@ -50,7 +50,7 @@ def diagnose(options: EngineOptions, policy: Policy) -> Diagnosis:
     system = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     host = f"{usable_cores()} usable cores, {byte_size(free_memory())} of memory free"
     model, shape = _model(options.model)
-    checks = [Check("stepdeck", "ok", f"{version('stepdeck')}, {system}"), Check("cpu", "ok", host)]
+    checks = [Check("stepdeck", "ok", f"{stepdeck_version()}, {system}"), Check("cpu", "ok", host)]
     try:
         answer = probe(shape or shape_of(_STAND_IN), options)
     except StepdeckError as error:

@@ -60,6 +60,7 @@ def _load(
     shape = as_stored(folder, read_shape(folder))
     eos_tokens = frozenset(t for t in read_eos_tokens(folder) if 0 <= t < shape.vocab_size)
     source = _reporting(file_source(folder, shape), shape, progress)
+    progress("Checking the kernels", None)
     target, backend_class = choose_target(shape, options, replica)
     plan = plan_memory(shape, target, options, policy)
     setup = Setup(
@@ -87,7 +88,9 @@ def _load(
         notices=target.notices + plan.notices,
     )
     try:
-        executor = backend_class(setup, source).executor(info, thread)
+        backend = backend_class(setup, source)
+        progress("Preparing steps", None)
+        executor = backend.executor(info, thread)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
