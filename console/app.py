@@ -1,5 +1,6 @@
 """The console: its screens, the keys that work everywhere, and the timer that feeds them."""
 
+import asyncio
 import importlib
 import time
 from collections.abc import Callable, Iterable
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
 
 TICK_S = 0.1
 REDRAW_S = 0.5
-_DIGEST_S = 0.008  # the longest that a key waits for the reducer
+_DIGEST_S = 0.004  # how long the reducer may keep a key waiting
+_SETTLE_S = 0.002
+_WARM_UP_AFTER_S = 1.5
 
 
 class ConsoleApp(App[None]):
@@ -42,6 +45,7 @@ class ConsoleApp(App[None]):
     ]
 
     def __init__(self, workspace: Workspace) -> None:
+        self._parsed_for = ""
         super().__init__()
         self.workspace = workspace
         self.animation_level = "none"
@@ -56,7 +60,6 @@ class ConsoleApp(App[None]):
         self.console.push_theme(theme.styles(self.current_theme, not self.no_color))
 
     def _make_tab(self, name: str) -> Screen[None]:
-        """A screen's module is imported when it is first shown, to keep the start quick."""
         module = importlib.import_module(f"console.screens.{name}")
         self._tabs[name] = getattr(module, f"{name.title()}Screen")(self.workspace)
         return self._tabs[name]
@@ -66,6 +69,32 @@ class ConsoleApp(App[None]):
         self.workspace.deck.feed.start()
         await self.switch_mode("live")
         self.set_interval(TICK_S, self._tick)
+
+    async def warm_up(self) -> None:
+        """Build the other screens out of sight, once the first is up and before their keys come."""
+        await asyncio.sleep(_WARM_UP_AFTER_S)
+        for name in ("help", *TABS):
+            await asyncio.to_thread(importlib.import_module, f"console.screens.{name}")
+            if name in TABS:
+                self.call_later(self._visit_unseen, name)
+                await asyncio.sleep(TICK_S)
+
+    async def _visit_unseen(self, name: str) -> None:
+        if name not in self._tabs:
+            here = self.current_mode
+            with self.batch_update():
+                await self.switch_mode(name)
+                await self.switch_mode(here)
+
+    def refresh_css(self, animate: bool = True) -> None:
+        """Textual would parse every rule again for each new screen. Only a theme changes them."""
+        if self._parsed_for != self.theme:
+            self._parsed_for = self.theme
+            super().refresh_css(animate)
+
+    def delay_update(self, delay: float = 0.05) -> None:
+        """Textual holds a change of screen back for as long as a key may take in all."""
+        super().delay_update(_SETTLE_S)
 
     def _restyle(self, _: object) -> None:
         self.console.pop_theme()

@@ -1,6 +1,8 @@
 """Open the console on the terminal, and leave nothing running when it closes."""
 
 import asyncio
+import gc
+import os
 import signal
 import sys
 
@@ -15,7 +17,16 @@ def has_terminal() -> bool:
 
 
 def open_console(settings: Settings, feed: Feed, *, read_only: bool = False) -> None:
+    # Textual reads this as it is imported. At its default a key waits up to 17 ms for a frame.
+    os.environ.setdefault("TEXTUAL_FPS", "240")
+    sys.setswitchinterval(0.001)  # nor should a key wait long for a reading thread
+    # What imports make lives for ever. Collections that walk it delay the first paint, and keys.
+    gc.disable()
     from console.app import ConsoleApp
+
+    gc.freeze()
+    gc.set_threshold(20_000)  # each repaint makes thousands of objects that die young
+    gc.enable()
 
     workspace = Workspace(settings, feed, read_only=read_only)
     app = ConsoleApp(workspace)
@@ -23,7 +34,9 @@ def open_console(settings: Settings, feed: Feed, *, read_only: bool = False) -> 
     async def run() -> None:
         for number in (signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, app.exit)
+        warming = asyncio.create_task(app.warm_up())
         await app.run_async()
+        warming.cancel()
 
     try:
         asyncio.run(run())

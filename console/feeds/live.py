@@ -4,18 +4,21 @@ import math
 import threading
 import time
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from console.feeds.feed import PAGE_EVENTS, Feed
 from console.feeds.tape import Reel
 from console.settings import Settings
 from console.watch.updates import Begin, Link, Mark, Page
 from engine_bridge.client.engine import EngineClient, NotStepdeck
-from engine_bridge.client.foreign import MetricsReader
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.errors import StepdeckError
 from storage.history import History
 from storage.recorder_process import RecorderProcess
 from storage.records import Boot
+
+if TYPE_CHECKING:
+    from engine_bridge.client.foreign import MetricsReader
 
 POLL_S = 0.5
 SCRAPE_S = 1.0
@@ -122,6 +125,8 @@ class LiveFeed(Feed):
         return POLL_S
 
     def _scrape(self) -> float:
+        from engine_bridge.client.foreign import MetricsReader
+
         reader = self._metrics or MetricsReader(self.client.url, self._settings.api_key)
         sample = reader.read()
         if sample.seq == 1:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import ClassVar, TypeVar
 
+from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
@@ -16,7 +17,7 @@ from engine_bridge.protocol.errors import StepdeckError
 
 Result = TypeVar("Result")
 
-BACK = Binding("escape", "app.pop_screen", "Back")
+BACK = Binding("escape,backspace", "app.pop_screen", "Back")
 
 
 def say(app: App[None], message: object, *, trouble: bool = False) -> None:
@@ -37,6 +38,7 @@ class DeckScreen(Screen[None]):
         self.workspace = workspace
         self._top, self._seek, self._hints = TopBar(), SeekBar(), Hints()
         self._redraw_due = False
+        self._styled_for = self.app.theme
 
     @property
     def deck(self) -> Deck:
@@ -62,7 +64,11 @@ class DeckScreen(Screen[None]):
             self.draw()
             self._hints.draw()
 
-    def on_screen_resume(self) -> None:
+    def on_screen_resume(self, event: events.ScreenResume) -> None:
+        event.refresh_styles = self._styled_for != self.app.theme
+        if event.refresh_styles:
+            self._styled_for = self.app.theme
+            self.query("*").refresh()
         self.redraw()
 
     def on_canvas_resized(self) -> None:

@@ -19,7 +19,7 @@ _EVERYWHERE = {
     "d": "Demo traffic on or off",
     "t": "Light or dark theme",
     "↑ ↓ j k": "Move in a list",
-    "esc": "Back; leave a replay",
+    "esc ⌫": "Back",
     "mouse": "Click, or use the wheel",
     "q": "Quit",
 }

@@ -179,9 +179,7 @@ class HistoryScreen(Listing):
 
     def action_export(self) -> None:
         run_id, settings = self._run.run_id, self.workspace.settings
-        advice = (
-            "Ends in .html, .md, .csv, .jsonl or .pftrace. --view requests after it picks rows."
-        )
+        advice = "Ends in .html, .md, .csv, .jsonl or .pftrace. Add --view to pick the rows."
 
         def check(answer: str) -> str:
             if not (words := split_words(answer)):

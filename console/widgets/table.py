@@ -60,7 +60,7 @@ class Table(Canvas, Generic[Row], can_focus=True):
         self._empty: Line = ()
         self._cursor = self._top = 0
         self._gap = 1  # between columns
-        self._chosen: Hashable = None  # the row that the cursor follows, once it has been moved
+        self._chosen: Hashable = None  # the row that the cursor follows, unless it is on the first
 
     @property
     def current(self) -> Row | None:
@@ -75,12 +75,9 @@ class Table(Canvas, Generic[Row], can_focus=True):
             self.rows += [row for row in rows if order(row) is None]
         if self._chosen is not None:
             found = (i for i, row in enumerate(self.rows) if self._key(row) == self._chosen)
-            self._cursor = next(found, self._cursor)
+            moved = next(found, self._cursor) - self._cursor
+            self._cursor, self._top = self._cursor + moved, self._top + moved  # it stays put
         self._draw()
-
-    def choose(self, key: Hashable) -> None:
-        self._chosen = key
-        self.fill(self._given, self._empty)
 
     def sort_by(self, column: Column[Row] | None) -> None:
         self.descending = not self.descending if column is self.sorted_by else True
@@ -95,7 +92,7 @@ class Table(Canvas, Generic[Row], can_focus=True):
     def action_move(self, rows: int) -> None:
         self._cursor += rows
         self._draw()
-        self._chosen = None if self.current is None else self._key(self.current)
+        self._chosen = self._key(self.rows[self._cursor]) if self._cursor else None
         self.post_message(self.Moved())
 
     def action_page(self, pages: int) -> None:
