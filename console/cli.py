@@ -1,5 +1,6 @@
 """The `stepdeck` program. It imports only the command that was asked for."""
 
+import gc
 import importlib
 import keyword
 import os
@@ -57,7 +58,11 @@ def application(name: str | None) -> typer.Typer:
     """The command of that name, or the one that runs when none is named."""
     module_name = (name or "home").replace("-", "_")
     suffix = "_" if keyword.iskeyword(module_name) else ""
-    module = importlib.import_module(f"console.commands.{module_name}{suffix}")
+    gc.disable()  # imports make many objects and no garbage; scanning them slows every start
+    try:
+        module = importlib.import_module(f"console.commands.{module_name}{suffix}")
+    finally:
+        gc.enable()
     app: typer.Typer | None = getattr(module, "app", None)
     if app is None:
         app = typer.Typer(add_completion=False)
