@@ -1,6 +1,7 @@
 """Real engines for tests, as child processes on loopback."""
 
 import os
+import shutil
 from contextlib import ExitStack, contextmanager
 
 import pytest

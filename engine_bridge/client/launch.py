@@ -1,5 +1,6 @@
 """Start an engine as a child process, and stop it."""
 
+import signal
 import subprocess
 import threading
 from collections import deque
@@ -51,6 +52,7 @@ class LocalEngine:
         self._launch = Launch.of(options, policy, server, cluster)
         self._progress = progress
         self._log = log
+        self._draining = False
         self._last_lines: deque[str] = deque(maxlen=5)
         self._notices: SimpleQueue[Notice] = SimpleQueue()
 
@@ -81,7 +83,8 @@ class LocalEngine:
 
     def drain(self) -> None:
         """Refuse new requests and finish the open ones; a second call cuts those short."""
-        self._process.terminate()
+        self._process.send_signal(signal.SIGINT if self._draining else signal.SIGTERM)
+        self._draining = True
 
     def wait(self) -> None:
         """Block until the engine has drained, or raise Unavailable when it fails.

@@ -44,7 +44,7 @@ _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class _Stopping:
-    """A signal starts a drain. A second one, or the parent's leaving, ends it."""
+    """SIGTERM starts a drain, and may come twice: from the parent and from a service manager."""
 
     def __init__(self, fleet: Fleet, main: asyncio.Task[None]) -> None:
         self.serving = False
@@ -52,19 +52,19 @@ class _Stopping:
         self._fleet = fleet
         self._main = main
 
-    def signalled(self) -> None:
-        if self.serving and not self._fleet.closing:
+    def drain(self) -> None:
+        if not self.serving:
+            self.now()
+        elif not self._fleet.closing:
             self._fleet.close(SHUTTING_DOWN)
             if count := self._fleet.open_requests:
-                logging.warning("Finishing %d open requests; signal again to stop now", count)
-        else:
-            self._now()
+                logging.warning("Draining (%d open); signal again to stop now", count)
 
     def parent_left(self) -> None:
         self.orphaned.set()
-        self._now()
+        self.now()
 
-    def _now(self) -> None:
+    def now(self) -> None:
         if self.serving:
             self._fleet.stop(SHUTTING_DOWN)
         else:
@@ -81,8 +81,8 @@ async def _run(launch: Launch, tell: Callable[[Notice], None]) -> None:
     assert task
     stopping = _Stopping(fleet, task)
     when_parent_leaves(lambda: loop.call_soon_threadsafe(stopping.parent_left))
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stopping.signalled)
+    loop.add_signal_handler(signal.SIGTERM, stopping.drain)
+    loop.add_signal_handler(signal.SIGINT, stopping.now)
     async with running(fleet, service.origin, launch.cluster) as ready:
         tokenizer = load_tokenizer(ready.folder, ready.info.vocab_size)
         app = make_app(Inference(service, tokenizer), Control(service), Guard(server))

@@ -31,9 +31,11 @@ def serve(folder, *flags):
 def test_sigterm_drains_and_the_recording_holds_every_token(tmp_path, fast_cost):
     with serve(tmp_path, "--simulate", fast_cost, "--record", "--db", "h.db") as (process, engine):
         engine.complete([1] * 50, max_tokens=7)
-        stream = engine.open(max_tokens=500)
-        eventually(lambda: engine.status().last_seq > 12)
-        process.terminate()
+        start, stream = engine.status().last_seq, engine.open(max_tokens=500)
+        eventually(lambda: engine.status().last_seq > start)
+        top = psutil.Process(process.pid)
+        for each in (top, *top.children(recursive=True)):
+            each.terminate()  # as a service manager does
         assert len(stream_events(finish(stream)[1])) == 500
         assert process.wait(DEADLINE_S) == 0
     with closing(sqlite3.connect(tmp_path / "h.db")) as history:

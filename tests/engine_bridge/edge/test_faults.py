@@ -41,18 +41,21 @@ def test_sigterm_finishes_open_requests_and_refuses_new_ones(launch_engine, fast
         for process in (psutil.Process(local.pid), *step_processes(local)):
             process.terminate()  # as a service manager does
         eventually(lambda: engine.get("/health").status_code == 503)
+        local.drain()  # as `serve` does on its own signal
         assert "shutting down" in refusal(engine.complete(), 503)["message"]
     assert len(stream_events(finish(waiter)[1])) == 50
     local.wait()
     assert [end.outcome for end in engine.endings()] == ["rejected", "cancelled", "length"]
 
 
-def test_requests_that_outlast_the_drain_fail_on_record(launch_engine):
-    local = launch_engine(shutdown_timeout=0.1)
+@pytest.mark.parametrize(("timeout", "signals"), [(0.1, 1), (600, 2)])
+def test_requests_that_outlast_the_drain_fail_on_record(launch_engine, timeout, signals):
+    local = launch_engine(shutdown_timeout=timeout)
     engine = Caller(local.url)
     stream = engine.open()
     engine.until(running=1)
-    local.drain()
+    for _ in range(signals):
+        local.drain()
     *tokens, last = stream_events(finish(stream)[1])
     assert last["error"]["message"] == "the engine is shutting down"
     assert [(end.outcome, end.output_tokens) for end in engine.endings()] == [

@@ -15,7 +15,14 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.replicas.cluster import from_environment, gather_ranks, join
-from tests.engine_bridge.calls import DEADLINE_S, Caller, finish, free_port, stream_events
+from tests.engine_bridge.calls import (
+    DEADLINE_S,
+    Caller,
+    eventually,
+    finish,
+    free_port,
+    stream_events,
+)
 
 KEY = "a-secret-for-this-test"
 OPTIONS = EngineOptions(simulate="rtx5090-qwen35", replicas=2)
@@ -50,7 +57,7 @@ def test_two_torchrun_nodes_serve_in_lockstep_and_drain(fast_cost, tmp_path):
         assert {(s.replica, s.prefill_tokens) for s in steps} == {(0, 8), (0, 0), (1, 8), (1, 0)}
         assert all(began - 5 < step.time < engine.status().time for step in steps)
         streams = [engine.open(max_tokens=300) for _ in nodes]
-        engine.until(idle=False)
+        eventually(lambda: sum(getattr(e, "phase", "") == "arrival" for e in engine.events()) == 4)
         for node in nodes:
             node.terminate()
         assert [len(stream_events(finish(stream)[1])) for stream in streams] == [300, 300]
