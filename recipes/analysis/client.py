@@ -32,8 +32,8 @@ def e2e_ms(call: Call) -> float:
 
 
 def _gaps_ms(call: Call, window: Window | None = None) -> Samples:
-    times = np.array(call.chunk_times)
-    gaps = np.diff(times) * 1000
+    times = np.asarray(call.chunk_times)
+    gaps: Samples = (times[1:] - times[:-1]) * 1000
     if window is None:
         return gaps
     return gaps[(times[1:] > window[0]) & (times[:-1] < window[1])]

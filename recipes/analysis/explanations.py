@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from engine_bridge.protocol.display import milliseconds, number, percent
 from engine_bridge.protocol.events import StepClass
 from recipes.analysis.comparisons import NEGLIGIBLE, Pairing, outcome
-from recipes.analysis.intervals import Estimate, average
+from recipes.analysis.intervals import Estimate, average, paired_change
 from recipes.metrics import METRICS
 from recipes.results import AccountRow, ClassTime, Explanation, StallShape, StepProfile
 
@@ -39,8 +39,11 @@ def explain(pairing: Pairing) -> Explanation | None:
     found.wall_change_ms = after.wall_ms - before.wall_ms
     found.unexplained_ms = found.wall_change_ms - sum(row.change_ms for row in found.accounting)
     found.baseline_stalls, found.stalls = before.stalls, after.stalls
+    exact = all(trial.deterministic for pair in pairing.pairs for trial in pair)
+    old, new = ([profile.wall_ms for profile in side] for side in zip(*profiles, strict=True))
+    walls = paired_change(old, new, exact=exact)[2]
     found.sentences += [
-        _step_counts(pairing, before, after),
+        _step_counts(pairing, before, after, walls),
         *_accounts(found, before.wall_ms),
         *_stalls(pairing),
         *_memory(pairing),
@@ -93,7 +96,7 @@ def _headlines(pairing: Pairing) -> Iterator[str]:
         yield f"Against {pairing.baseline_name}, {_listed(moves)}."
 
 
-def _step_counts(pairing: Pairing, before: StepProfile, after: StepProfile) -> str:
+def _step_counts(pairing: Pairing, before: StepProfile, after: StepProfile, walls: Estimate) -> str:
     def count(name: str, old: float, new: float) -> str:
         if not (more := round(new - old)):
             return f"the same {round(new):,} {name}" if round(new) else f"no {name}"
@@ -109,7 +112,8 @@ def _step_counts(pairing: Pairing, before: StepProfile, after: StepProfile) -> s
         return f"{pairing.arm} took as long as {pairing.baseline_name}, with {counts}."
     return (
         f"{pairing.arm} took {milliseconds(abs(change))} {'more' if change > 0 else 'less'} than "
-        f"{pairing.baseline_name}'s {milliseconds(before.wall_ms)}, with {counts}."
+        f"{pairing.baseline_name}'s {milliseconds(before.wall_ms)} ({_share(walls)}), "
+        f"with {counts}."
     )
 
 
@@ -137,10 +141,12 @@ def _course(change: tuple[float, float, Estimate]) -> str:
     old, new, estimate = change
     if abs(estimate.value) <= NEGLIGIBLE:
         return f"stayed at {milliseconds(new)}"
-    low, high = estimate.interval or (0, 0)
-    doubt = ", which may be noise" if low <= 0 <= high else ""
-    share = percent(estimate.value, signed=True)
-    return f"went from {milliseconds(old)} to {milliseconds(new)} ({share}{doubt})"
+    return f"went from {milliseconds(old)} to {milliseconds(new)} ({_share(estimate)})"
+
+
+def _share(change: Estimate) -> str:
+    low, high = change.interval or (0, 0)
+    return percent(change.value, signed=True) + ", which may be noise" * (low <= 0 <= high)
 
 
 def _memory(pairing: Pairing) -> Iterator[str]:

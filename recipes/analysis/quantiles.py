@@ -11,10 +11,18 @@ from recipes.results import QUANTILES, Distribution, Metrics
 Samples = NDArray[np.float64]
 
 
+def _quantiles(samples: Samples) -> list[float]:
+    """As np.quantile, which is slower for this many levels."""
+    places = np.multiply(QUANTILES, len(samples) - 1)
+    values = np.interp(places, np.arange(len(samples)), np.sort(samples))
+    rounded: list[float] = values.round(6).tolist()
+    return rounded
+
+
 def distributions(samples_ms: dict[str, Samples]) -> dict[str, Distribution]:
     """Those that have samples."""
     return {
-        name: Distribution(len(samples), np.quantile(samples, QUANTILES).round(6).tolist())
+        name: Distribution(len(samples), _quantiles(samples))
         for name, samples in samples_ms.items()
         if len(samples)
     }

@@ -1,7 +1,9 @@
 """Runs a recipe: every trial in turn, each stored as it ends."""
 
+import gc
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import msgspec
@@ -87,6 +89,18 @@ def trial_order(recipe: Recipe, repeats: int) -> Iterator[tuple[Cell, str, int]]
         for cell in recipe.cells:
             for arm in reversed(recipe.arms) if repeat % 2 else recipe.arms:
                 yield cell, arm, repeat
+
+
+@contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """A trial keeps nearly all that it allocates. Walking it all slows a simulation by a tenth,
+    and in real time shows as a gap in every stream."""
+    usual = gc.get_threshold()
+    gc.set_threshold(*usual[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 class _Run:
@@ -189,29 +203,34 @@ class _Run:
         return [(cell, arm, n) for cell, arm, n in order if (cell.name, arm, n) not in self._trials]
 
     def _run_trials(self) -> None:
-        repeats, left = self._context.repeats, self._trials_left()
+        left = self._trials_left()
         self._told.plan(len(self._trials), [cell.name for cell, _, _ in left])
         for cell, arm, repeat in left:
-            bench, load = self._bench(arm), self._loads[cell.name]
-            if self._recipe.warmup and bench not in self._warm:
-                bench.warm_up(load, lambda _: self._told.say("Warming up"))
-                self._warm.append(bench)
-            count = f", repeat {repeat + 1} of {repeats}" if repeats > 1 else ""
-            self._told.begin_trial(f"{cell.name}, {arm}{count}")
-            changes, key = self._recipe.changes(cell, arm), f"{cell.name} {arm} {repeat}"
-            played = bench.play(load, changes, key, self._told.watch)
-            trial = measure(
-                played.seen,
-                arm=arm,
-                repeat=repeat,
-                seed=load.seed,
-                deterministic=bench.identity.deterministic,
-                others=self._trials.values(),
-            )
-            store_trial(self._history, self._run_id, trial, played)
-            self._trials[cell.name, arm, repeat] = trial
-            self._note(bench.identity.notes)
+            with _no_full_collections():
+                self._run_trial(cell, arm, repeat)
             self._told.end_trial(self._partial_result)
+
+    def _run_trial(self, cell: Cell, arm: str, repeat: int) -> None:
+        repeats = self._context.repeats
+        bench, load = self._bench(arm), self._loads[cell.name]
+        if self._recipe.warmup and bench not in self._warm:
+            bench.warm_up(load, lambda _: self._told.say("Warming up"))
+            self._warm.append(bench)
+        count = f", repeat {repeat + 1} of {repeats}" if repeats > 1 else ""
+        self._told.begin_trial(f"{cell.name}, {arm}{count}")
+        changes, key = self._recipe.changes(cell, arm), f"{cell.name} {arm} {repeat}"
+        played = bench.play(load, changes, key, self._told.watch)
+        trial = measure(
+            played.seen,
+            arm=arm,
+            repeat=repeat,
+            seed=load.seed,
+            deterministic=bench.identity.deterministic,
+            others=self._trials.values(),
+        )
+        store_trial(self._history, self._run_id, trial, played)
+        self._trials[cell.name, arm, repeat] = trial
+        self._note(bench.identity.notes)
 
     def _bench(self, arm: str) -> Bench:
         """A resumed run's trials start from the policy that the run first found."""

@@ -12,6 +12,7 @@ from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.policy import Policy, spell
 from engine_bridge.protocol.validation import Integer, Number, Strict
 from recipes.schema.values import (
+    MAX_REQUESTS,
     MAX_TOKENS,
     Count,
     Length,
@@ -61,6 +62,12 @@ class BaseCell(Strict):
     shared_prefix_tokens: Integer = Field(0, ge=0, le=MAX_TOKENS)
     turns: Integer = Field(1, ge=1, le=1000)
     expect: Annotated[Literal["valid", "invalid"], Word] = "valid"
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if (getattr(self, "count", None) or 1) * self.turns > MAX_REQUESTS:
+            raise ValueError(f"count times turns is above the limit of {MAX_REQUESTS:,} requests")
+        return self
 
     @classmethod
     def refusal(cls, key: str) -> str:

@@ -12,7 +12,7 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.validation import Integer, Number, describe, plain_keys
 
 MAX_TOKENS = 2**24
-MAX_REQUESTS = 10_000_000
+MAX_REQUESTS = 1_000_000  # in one trial, which holds them all in memory
 
 Count = Annotated[Integer, Field(ge=1, le=MAX_REQUESTS)]
 Tokens = Annotated[Integer, Field(ge=1, le=MAX_TOKENS)]

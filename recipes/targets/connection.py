@@ -52,6 +52,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed = True
+        del self._parser  # it refers back to this connection
         self._finish(f"the connection broke: {exc}" if exc else "the server closed the connection")
 
     def on_header(self, name: bytes, value: bytes) -> None:

@@ -62,6 +62,12 @@ class Dialect:
         route = f"{address.path}/v1/{'chat/' if chat else ''}completions"
         return f"POST {route} HTTP/1.1\r\n{lines}\r\n".encode() + content
 
+    def without_keys(self, message: str) -> str:
+        """A server may quote the key that it refused, and its words are stored."""
+        for value in self.headers.values():
+            message = message.replace(value.removeprefix("Bearer "), "[key]")
+        return message
+
     def hangs_up_at(self, call: Call) -> int | None:
         """The count of tokens at which the client itself ends the request."""
         wanted = call.ask.output_tokens

@@ -1,7 +1,6 @@
 """Plays a workload on a server, in real time. Nothing limits how many streams are open."""
 
 import asyncio
-import gc
 import resource
 import ssl
 from collections.abc import Callable
@@ -30,12 +29,8 @@ def play_http(dialect: Dialect, workload: Workload, timeout_s: float | None, wat
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    gc.freeze()  # a full collection would show as a gap of tens of milliseconds in every stream
-    try:
-        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-            runner.run(_HttpTarget(dialect, workload, timeout_s, runner.get_loop()).play(watch))
-    finally:
-        gc.unfreeze()
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        runner.run(_HttpTarget(dialect, workload, timeout_s, runner.get_loop()).play(watch))
 
 
 class _HttpTarget:
@@ -215,6 +210,7 @@ class _Exchange:
 
     def end(self, ending: CallEnding, error: str | None) -> None:
         if self._call.ending is None:
+            self._request = b""
             now = self._target.now()
-            self._call.end(now, ending, error)
+            self._call.end(now, ending, error and self._target.dialect.without_keys(error))
             self._target.ended(self._call, now)

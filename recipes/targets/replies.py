@@ -107,7 +107,7 @@ class ReplyReader:
                 self._data = b""
         elif not line:
             if self._data.strip():
-                self._settle("failed", f"a chunk cannot be read: {_shortened(self._data)}")
+                self._settle("failed", "a chunk is not JSON in OpenAI's form")
             self._data = b""
         elif name == b"event":
             self._error_event = value.strip() == b"error"
@@ -164,7 +164,9 @@ def error_message(body: bytes) -> str:
         found = msgspec.json.decode(body)
     except (ValueError, RecursionError):
         return _shortened(body)
-    for key in ("error", "detail", "message"):
+    for key in ("error", "detail", "message", "msg"):
+        if isinstance(found, list) and found:  # FastAPI's complaints, which also quote the prompt
+            found = found[0]
         if isinstance(found, dict) and key in found:
             found = found[key]
     return _shortened(found.encode(errors="replace") if isinstance(found, str) else body)

@@ -1,6 +1,7 @@
 """Plays a workload on engines whose clocks jump from one event to the next."""
 
 import heapq
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -18,7 +19,7 @@ from recipes.workloads.prompts import Renderer
 
 # At one moment, a step's tokens arrive, then clients act on them, then the next step is planned.
 _TOKENS, _CLIENTS, _PLAN = range(3)
-_EVENTS_PER_WATCH = 1024
+_STEPS_PER_TURN, _TURNS_PER_WATCH = 32, 64
 _APART_S = 1e-9
 
 _ENDINGS: dict[str, CallEnding] = {"stop": "completed", "length": "completed", "oom": "oom"}
@@ -56,6 +57,10 @@ class VirtualTarget:
         self._open: dict[str, Call] = {}
         self._homes: dict[Call, VirtualReplica] = {}
         self._watched: list[Call] = []
+        # Steps in a row mostly serve the same requests, so their tokens are handed out together.
+        self._served: list[str] = []
+        self._times = array("d")
+        self._tokens: list[int] = []
 
     def play(self, watch: Watch) -> list[Event]:
         """Fills in the workload's calls, and returns the engines' events."""
@@ -65,7 +70,7 @@ class VirtualTarget:
             self._now, _, _, happen, subject = heapq.heappop(agenda)
             happen(subject)
             turns += 1
-            if not turns % _EVENTS_PER_WATCH:
+            if not turns % _TURNS_PER_WATCH:
                 watch(self._workload.progress())
         each = [replica.engine.take_events() for replica in self._replicas]
         return each[0] if len(each) == 1 else list(heapq.merge(*each, key=attrgetter("time")))
@@ -130,28 +135,45 @@ class VirtualTarget:
             self._end(*order)
 
     def _step(self, replica: VirtualReplica) -> None:
-        if replica.engine.idle:
-            replica.stepping = False
-            return
-        output = replica.engine.step()
-        ends = max(self._now, replica.clock.now - self._origin)
-        self._at(ends, _TOKENS, self._deliver, output)
+        """Steps follow each other without the agenda while nothing on it comes between them."""
+        agenda, engine = self._agenda, replica.engine
+        for _ in range(_STEPS_PER_TURN):
+            if engine.idle:
+                replica.stepping = False
+                return
+            output = engine.step()
+            ends = max(self._now, replica.clock.now - self._origin)
+            if output.endings or self._watched or (agenda and agenda[0][0] <= ends):
+                self._at(ends, _TOKENS, self._deliver, output)
+                break
+            self._now = ends
+            self._deliver(output)
         self._at(ends, _PLAN, self._step, replica)
 
     def _deliver(self, output: StepOutput) -> None:
-        now, find = self._now, self._open.get
-        for name, token in zip(output.request_ids, output.tokens, strict=True):
-            if call := find(name):
-                call.chunk_times.append(now)
-                call.tokens.append(token)
-        for call in [c for c in self._watched if len(c.tokens) >= c.milestone or c.ending]:
-            self._watched.remove(call)
-            self._act(self._workload.reached(call, now))
+        if output.request_ids != self._served:
+            self._hand_out()
+            self._served = output.request_ids
+        self._times.append(self._now)
+        self._tokens += output.tokens
+        if self._watched:
+            self._hand_out()
+            for call in [c for c in self._watched if len(c.tokens) >= c.milestone or c.ending]:
+                self._watched.remove(call)
+                self._act(self._workload.reached(call, self._now))
         for ending in output.endings:
-            if call := find(ending.request_id):
+            if call := self._open.get(ending.request_id):
                 self._end(call, _ENDINGS.get(ending.outcome, "failed"), ending.error)
 
+    def _hand_out(self) -> None:
+        for place, name in enumerate(self._served if self._times else ()):
+            if call := self._open.get(name):
+                call.chunk_times += self._times
+                call.tokens += self._tokens[place :: len(self._served)]
+        del self._times[:], self._tokens[:]
+
     def _end(self, call: Call, ending: CallEnding, error: str | None) -> None:
+        self._hand_out()
         del self._open[call.name]
         self._homes.pop(call).open_requests -= 1
         call.output_tokens = len(call.tokens)

@@ -3,6 +3,7 @@
 Times are seconds from the start of the trial.
 """
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -28,7 +29,7 @@ class Call:
     milestone: int = 0  # the workload is told when this many tokens have come
 
     sent: float | None = None
-    chunk_times: list[float] = field(default_factory=list)  # of each chunk that carried tokens
+    chunk_times: "array[float]" = field(default_factory=lambda: array("d"))  # of those with tokens
     tokens: list[int] = field(default_factory=list)  # where the server names them
     text: list[str] = field(default_factory=list)
     prompt_tokens: int | None = None  # as the server counted them

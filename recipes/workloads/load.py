@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from engine_bridge.protocol.errors import BadInput
 from recipes.datasets.rows import Prompt, PromptFile, Trace, TraceRow
 from recipes.schema.cells import Cell, ClosedCell, InjectCell, PromptsCell, RateCell, TraceCell
+from recipes.schema.values import MAX_REQUESTS
 from recipes.workloads.calls import Workload
 from recipes.workloads.draws import Stream, arrival_times, lengths
 from recipes.workloads.machines import Arrivals, Conversation, Injection
@@ -79,6 +80,11 @@ def synthetic_load(cell: ClosedCell | RateCell | InjectCell, seed: int) -> Load:
 
 def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | None) -> Load:
     """`trace` is already cut to the cell's window."""
+    if len(trace) * cell.turns > MAX_REQUESTS:
+        raise BadInput(
+            f"{trace.source} makes {len(trace) * cell.turns:,} requests, above a trial's limit of "
+            f"{MAX_REQUESTS:,}; in cell {cell.name!r} set count, or since and until"
+        )
     rows = [_scaled(row, cell) for row in trace]
     notes = [f"{trace.skipped} requests had no prompt or no output"] if trace.skipped else []
     if max_model_len:

@@ -139,7 +139,7 @@ def test_a_killed_run_resumes_and_its_policy_is_restored(spawn, stepdeck, client
     assert client.policy().config["chunk"] != 777
     with History(tmp_path / "history.db") as history:
         assert history.runs.get("last").state == "interrupted"
-        kept = history.trials.of(1)
+        kept = [trial for trial in history.trials.of(1) if trial.valid]
         result = stepdeck("run", "--resume", "last", "--json", codes=[0, 1, 3])
         assert history.trials.of(1)[: len(kept)] == kept
     assert (result["run_id"], result["status"], len(result["trials"])) == (1, "finished", 12)

@@ -51,7 +51,7 @@ def test_goodput_counts_a_slow_or_refused_request_as_a_miss():
 
 def observed(late_s=0.0, ttft_s=0.01, **keys):
     call = Call(0, 0, Ask((Filler((0,), 1),), 1, 1), "load", 0, 0, sent=late_s, output_tokens=1)
-    call.chunk_times = [late_s + ttft_s]
+    call.chunk_times.append(late_s + ttft_s)
     call.end(late_s + ttft_s, "completed")
     seen = Observation(cell=recipe(closed()).cells[0], calls=[call], **keys)
     trial = measure(seen, arm="a", repeat=0, seed=0)

@@ -32,6 +32,13 @@ def test_a_server_that_only_fails_gives_a_report(tmp_path):
     assert result.exit_code == 3
 
 
+def test_an_error_keeps_neither_the_key_nor_the_prompt(tmp_path):
+    detail = [{"input": "private words", "msg": "key sk-secret is spent"}]
+    with mock_server(lambda _: (422, {"detail": detail})) as server:
+        [trial] = run(tmp_path, recipe(closed()), url=server.url, api_key="sk-secret").trials
+    assert trial.problems[0].endswith("HTTP 422 key [key] is spent")
+
+
 def test_the_run_goes_on_after_a_cut_stream(tmp_path):
     replies = iter([[event("a")] * 3, tokens({"max_tokens": 10})])
     with mock_server(lambda _: next(replies)) as server:

@@ -80,6 +80,7 @@ REFUSED = {
     "not a percentile": (closed(prompt={"median": 3}), {}),
     "smaller length": (closed(prompt={"p50": 9, "p90": 3}), {}),
     "not true": (closed(count=True), {}),
+    "limit of 1,000,000": (closed(count=500_001, turns=2), {}),
     "empty list": (closed(count=[]), {}),
     "more than 1000 cells": (closed([*range(1, 99)], [*range(1, 99)]), {}),
     "either path or run": ({"kind": "trace"}, {}),

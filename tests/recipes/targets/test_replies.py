@@ -111,7 +111,7 @@ def test_a_reply_that_was_not_streamed_is_one_chunk():
         "usage": {"completion_tokens": 2},
     }
     call = read((7, json.dumps(reply, indent=1).encode()), content_type="application/json")
-    assert (call.ending, call.output_tokens, call.chunk_times) == ("completed", 2, [0.007])
+    assert (call.ending, call.output_tokens, *call.chunk_times) == ("completed", 2, 0.007)
 
 
 @pytest.mark.parametrize(
