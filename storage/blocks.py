@@ -3,8 +3,9 @@
 import heapq
 import math
 import sqlite3
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from operator import add
 from typing import Any
 
 import msgspec
@@ -14,6 +15,8 @@ from storage.ranges import Span, holes
 
 BLOCK_EVENTS = 2**14
 _BUCKETS_PER_E = 50  # a kept duration is within 1% of the real one
+_SHORTEST_MS = 1e-4
+_BUCKETS = 1400  # up to more than a day
 
 _STALL = "prefill_tokens > 0 AND decode_reqs > 0"
 _SUMS = {
@@ -52,12 +55,17 @@ _WITHIN = "boot = ? AND seq BETWEEN ? AND ?"
 
 
 class Totals(msgspec.Struct):
-    """A name is absent where no step gave a value. `durations` counts the steps of each length."""
+    """A name is absent where no step gave a value.
 
-    sums: dict[str, int | float]
-    peaks: dict[str, int | float]
-    durations: dict[str, dict[float, int]]
-    outcomes: dict[str, int]
+    `durations` counts the steps of each length. A stored block has `buckets` in their place: the
+    number of the first, and the count in each from there.
+    """
+
+    sums: dict[str, int | float] = {}
+    peaks: dict[str, int | float] = {}
+    outcomes: dict[str, int] = {}
+    durations: dict[str, dict[float, int]] = {}
+    buckets: dict[str, tuple[int, list[int]]] = {}
 
 
 def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> None:
@@ -69,7 +77,10 @@ def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> 
     closed = (connection.execute(newest, (boot,)).fetchone()[0] + 1) // BLOCK_EVENTS
     for block in range(first // BLOCK_EVENTS, min(last // BLOCK_EVENTS + 1, closed)):
         totals = _read_totals(connection, boot, *_ends(block))
-        totals.durations = {name: _rounded(counts) for name, counts in totals.durations.items()}
+        totals.buckets = {
+            name: _bucketed(found) for name, found in totals.durations.items() if found
+        }
+        totals.durations = {}
         row = BlockRow(
             boot=boot,
             block=block,
@@ -96,6 +107,27 @@ def totals_of(connection: sqlite3.Connection, boot: int, first: int, last: int) 
     yield from map(decode, kept.values())
     for span in rest:
         yield _read_totals(connection, boot, *span)
+
+
+def merged(parts: Iterable[Totals]) -> Totals:
+    """Their sum, with every bucket turned back into a duration."""
+    whole = Totals(Counter(), {}, Counter(), defaultdict(Counter))  # Counter.update adds
+    buckets: dict[str, list[int]] = defaultdict(lambda: [0] * _BUCKETS)
+    for part in parts:
+        whole.sums.update(part.sums)
+        whole.outcomes.update(part.outcomes)
+        for name, peak in part.peaks.items():
+            whole.peaks[name] = max(peak, whole.peaks.get(name, peak))
+        for name, durations in part.durations.items():
+            whole.durations[name].update(durations)
+        for name, (first, counts) in part.buckets.items():
+            place = slice(first, first + len(counts))
+            buckets[name][place] = map(add, buckets[name][place], counts)
+    for name, counts in buckets.items():
+        whole.durations[name].update(
+            {_SHORTEST_MS * math.exp(b / _BUCKETS_PER_E): n for b, n in enumerate(counts) if n}
+        )
+    return whole
 
 
 def count_steps(connection: sqlite3.Connection, boot: int, first: int, last: int) -> int:
@@ -165,11 +197,12 @@ def _read_totals(connection: sqlite3.Connection, boot: int, first: int, last: in
     )
 
 
-def _rounded(counts: dict[float, int]) -> dict[float, int]:
-    buckets: Counter[int] = Counter()
-    for duration, count in counts.items():
-        buckets[round(math.log(max(duration, 1e-6)) * _BUCKETS_PER_E)] += count
-    return {float(f"{math.exp(b / _BUCKETS_PER_E):.5g}"): count for b, count in buckets.items()}
+def _bucketed(durations: dict[float, int]) -> tuple[int, list[int]]:
+    counts: Counter[int] = Counter()
+    for duration, count in durations.items():
+        bucket = round(math.log(max(duration / _SHORTEST_MS, 1)) * _BUCKETS_PER_E)
+        counts[min(bucket, _BUCKETS - 1)] += count
+    return min(counts), [counts[bucket] for bucket in range(min(counts), max(counts) + 1)]
 
 
 def _ends(block: int) -> Span:

@@ -1,9 +1,5 @@
 """A run of any length in a few figures. Not measured is None."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from typing import Any
-
 import msgspec
 
 from storage import blocks
@@ -56,16 +52,17 @@ class Summary(msgspec.Struct, kw_only=True):
 def summarize(history: History, run_id: int) -> Summary:
     spans = history.events.ranges(run_id)
     with history.database.connection() as connection:
-        sums, peaks, durations, outcomes = _merged(
+        totals = blocks.merged(
             part for span in spans for part in blocks.totals_of(connection, *_place(history, span))
         )
+    sums, peaks = totals.sums, totals.peaks
     ends = filter(None, map(history.events.time_span, spans))
     duration_s = sum(last - first for first, last in ends) or None
     metrics: Metrics = {"duration_s": duration_s}
     metrics |= {name: sums.get(name) for name in _COUNTS}
     metrics |= {name: peaks.get(name) for name in _PEAKS}
     for name, percent in (*_PERCENTILES, ("schedule", 99)):
-        value = _percentile(durations[name], percent)
+        value = _percentile(totals.durations[name], percent)
         metrics[f"{name}_p{percent}_ms"] = value and min(value, peaks.get(f"{name}_max_ms", value))
     metrics["prefill_share"] = _ratio(sums.get("contended_prefill_ms"), sums.get("contended_ms"))
     for work in ("prefill", "decode"):  # over the time in which there was such work
@@ -76,7 +73,7 @@ def summarize(history: History, run_id: int) -> Summary:
     metrics["output_tokens_per_s"] = _ratio(metrics["output_tokens"], duration_s)
     return Summary(
         metrics=metrics,
-        outcomes=dict(outcomes),
+        outcomes=dict(totals.outcomes),
         policy_changes=history.database.value(
             "SELECT count(*) FROM policy_changes WHERE run_id = ?", run_id
         ),
@@ -119,25 +116,9 @@ def _place(history: History, span: Range) -> tuple[int, int, int]:
     return history.events.boot_key(span.boot_id), span.first_seq, span.last_seq
 
 
-def _merged(
-    parts: Iterable[blocks.Totals],
-) -> tuple[dict[str, Any], dict[str, Any], dict[str, Counter[float]], Counter[str]]:
-    sums: Counter[str] = Counter()
-    peaks: dict[str, Any] = {}
-    durations: dict[str, Counter[float]] = defaultdict(Counter)
-    outcomes: Counter[str] = Counter()
-    for part in parts:
-        sums.update(part.sums)
-        outcomes.update(part.outcomes)
-        peaks |= {name: max(peak, peaks.get(name, peak)) for name, peak in part.peaks.items()}
-        for name, counts in part.durations.items():
-            durations[name].update(counts)
-    return dict(sums), peaks, durations, outcomes
-
-
-def _percentile(counts: Counter[float], percent: int) -> float | None:
+def _percentile(counts: dict[float, int], percent: int) -> float | None:
     """Linear between the two nearest values, as numpy's is."""
-    position = (counts.total() - 1) * percent / 100
+    position = (sum(counts.values()) - 1) * percent / 100
     seen, below = 0, None
     for value in sorted(counts):
         if below is not None:
