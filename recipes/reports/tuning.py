@@ -197,7 +197,8 @@ def _standings(tuning: Tuning, lettered: dict[str, Candidate]) -> Iterator[Block
             Column("95% interval", spare=True),
             Column("outcome", numeric=False),
         ]
-    yield Table(columns, rows)
+    used = [i for i in range(len(columns)) if any(row[i] not in ("", "exact") for row in rows)]
+    yield Table([columns[i] for i in used], [[row[i] for i in used] for row in rows])
     if any(isinstance(cell, Phrase) and cell.text.startswith("✗") for row in rows for cell in row):
         yield Phrase("✗ is beyond its limit.", "dim")
 

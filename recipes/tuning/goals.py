@@ -158,6 +158,12 @@ def worst_strain(goal: Goal, metrics: Metrics) -> float:
     return max((limit.strain(metrics) for limit in goal.limits), default=0.0)
 
 
+def may_compete(goal: Goal, metrics: Metrics, current: Metrics) -> bool:
+    """Whether a policy that misses a limit can still win on the objective. Goodput counts the
+    limits itself, but is no reason to stray further from them than the current policy does."""
+    return goal.objective in GOODPUT and worst_strain(goal, metrics) <= worst_strain(goal, current)
+
+
 def merit(metric: str, metrics: Metrics) -> float:
     """The metric's value, signed so that more is better."""
     value = metrics.get(metric) or 0.0

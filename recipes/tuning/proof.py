@@ -4,11 +4,12 @@ from statistics import fmean
 
 from recipes.results import RunResult, Trial
 from recipes.schema import Recipe
-from recipes.tuning.goals import GOODPUT, goal_metrics, merit, summed_up, worst_strain
+from recipes.tuning.goals import goal_metrics, may_compete, merit, summed_up, worst_strain
 from recipes.tuning.prediction import is_sound
 from recipes.tuning.results import Candidate, Finding, Goal
-from recipes.tuning.search import TIE
 from recipes.tuning.workload import Workload
+
+_MEASURED_TIE = 0.03
 
 
 def proof_recipe(
@@ -65,7 +66,7 @@ def judge(goal: Goal, candidates: list[Candidate]) -> tuple[Finding, Candidate |
     """From the measurements alone."""
     current, *rivals = candidates
     merits = {rival.arm: merit(goal.objective, rival.measured or {}) for rival in rivals}
-    tied = max(merits.values()) - TIE * abs(max(merits.values()))
+    tied = max(merits.values()) - _MEASURED_TIE * abs(max(merits.values()))
     # Among equals the search's order stays, which favours the simpler change.
     rivals.sort(key=lambda c: (not c.measured_meets_limits, -min(merits[c.arm], tied)))
     standings = [_standing(goal, current, rival) for rival in rivals]
@@ -78,9 +79,8 @@ def judge(goal: Goal, candidates: list[Candidate]) -> tuple[Finding, Candidate |
 def _standing(goal: Goal, current: Candidate, rival: Candidate) -> Finding:
     if not rival.comparisons:
         return "unconfirmed"
-    if not rival.measured_meets_limits and (
-        current.measured_meets_limits or goal.objective not in GOODPUT
-    ):
+    competes = may_compete(goal, rival.measured or {}, current.measured or {})
+    if not rival.measured_meets_limits and (current.measured_meets_limits or not competes):
         return "keep"
     deciding = [goal.objective]
     if rival.measured_meets_limits and not current.measured_meets_limits:

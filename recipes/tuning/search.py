@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from engine_bridge.protocol.policy import Policy
 from recipes.results import Metrics
-from recipes.tuning.goals import GOODPUT, merit, worst_strain
+from recipes.tuning.goals import may_compete, merit, worst_strain
 from recipes.tuning.results import Goal
 from recipes.tuning.space import Space, change_between
 
@@ -66,8 +66,8 @@ class Search:
             strains = [worst_strain(goal, case.metrics) for case in cases]
             meets = [case.sound and at <= 1 for case, at in zip(cases, strains, strict=True)]
             merits = [merit(goal.objective, case.metrics) for case in cases]
-            # Goodput already counts the limits. Any other objective must wait until they are met.
-            counts = meets[0] or goal.objective in GOODPUT
+            current = cases[0] if policy == self._current else self.score(self._current)
+            counts = meets[0] or may_compete(goal, cases[0].metrics, current.metrics)
             self.scores[policy] = Score(
                 policy=policy,
                 metrics=cases[0].metrics,
@@ -96,7 +96,7 @@ class Search:
         current = self.score(self._current)
         if score.tier[:2] != current.tier[:2]:
             return score.tier[:2] > current.tier[:2]
-        if not score.meets_limits and self._goal.objective not in GOODPUT:
+        if not score.meets_limits and not may_compete(self._goal, score.metrics, current.metrics):
             return False
         ours, theirs = (merit(self._goal.objective, s.metrics) for s in (score, current))
         return ours - theirs > TIE * abs(theirs)

@@ -102,6 +102,13 @@ def test_a_limit_is_met_even_at_a_price_in_the_objective(history):
     assert best.measured["ttft_p50_ms"] > current.measured["ttft_p50_ms"]
 
 
+def test_goodput_is_not_bought_by_straying_further_from_a_limit(history):
+    # Only the injected request, which has no gap, can be good; a larger chunk would hasten it.
+    cell = inject(2, 2048, background_prompt_tokens=8, after_tokens=2)
+    tuning = tuned(history, cell, "most goodput with ITL max under 1 ms")
+    assert (tuning.finding, tuning.candidates[0].predicted_meets_limits) == ("keep", False)
+
+
 def test_the_highest_rate_is_where_the_goal_stops_holding(history):
     cell = rate(1, 8, prompt=512, output=1, arrivals="poisson")
     tuning = tuned(history, cell, "lowest TTFT p50 with TTFT p99 under 150 ms", prove=False)
