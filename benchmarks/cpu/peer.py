@@ -1,6 +1,7 @@
 """Starts llama.cpp in an interpreter of its own, and asks it for one run at a time."""
 
 import json
+import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -61,6 +62,7 @@ def start_peer(python: Path, model: Path, threads: int) -> Iterator[Peer]:
         with subprocess.Popen(
             list(map(str, command)),
             cwd=Path(__file__).parents[2],
+            env={"OMP_PROC_BIND": "true"} | os.environ,  # as our threads are bound
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -22,13 +22,13 @@ _SIGNATURES = {
 }
 
 
-def _path(variant: str) -> Path:
+def path_of(variant: str) -> Path:
     return FOLDER / (library_stem(variant) + EXTENSION_SUFFIXES[0])
 
 
 @cache
 def load(variant: str) -> CDLL:
-    path = _path(variant)
+    path = path_of(variant)
     if not path.exists():
         raise Unavailable(
             "the CPU kernels were not compiled at install: "
@@ -50,7 +50,7 @@ def load(variant: str) -> CDLL:
 def runnable_variants() -> list[str]:
     """Fastest first. An older compiler may have built only some. Unavailable if there is none."""
     cpu_runs = load("portable").cpu_runs
-    return [name for name in VARIANT_FLAGS if _path(name).exists() and cpu_runs(name.encode())]
+    return [name for name in VARIANT_FLAGS if path_of(name).exists() and cpu_runs(name.encode())]
 
 
 def chosen_variant() -> str:

@@ -8,7 +8,7 @@ enum { HALF_COLUMNS = TILE_COLUMNS / 2, HALF_PAIR = 2 * HALF_COLUMNS };
 
 INLINE int panel_count(const Matrix *matrix) { return ceil_div(matrix->outputs, TILE_COLUMNS); }
 
-// A panel's two halves, as far apart as they can be: a core reads two streams faster than one.
+// A panel's two halves lie far apart, because a core reads two streams faster than one.
 INLINE Streams panel_at(const Matrix *matrix, int panel) {
     size_t size = (size_t)ceil_div(matrix->inputs, 2) * HALF_PAIR;
     const bf16 *first = matrix->panels + panel * size;

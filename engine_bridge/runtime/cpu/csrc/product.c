@@ -6,17 +6,23 @@
 // A block of input rows stays in the L2 cache while the panels pass by.
 enum { BLOCK_BYTES = 384 * 1024, MIN_BLOCK_TILES = 4 };
 
+enum { NEAR_BYTES = 4096 };
+
+// Up to this height a tile spends so few instructions on a line that the hardware fetches it best.
+#define FEW_ROWS (sizeof(vec) == CACHE_LINE ? 2 : 0)
+
 typedef float Sums[TILE_ROWS][TILE_COLUMNS];
 
-static void sum_tile(int rows, const operand *input, int inputs, Streams panel,
-                     Lookahead ahead, Sums sums) {
+static NOINLINE void sum_tile(int rows, const operand *input, int inputs, Streams panel,
+                              Lookahead ahead, Sums sums) {
     Columns columns = {.step = HALF_PAIR};
     for (int v = 0; v < TILE_VECS; v++)
         columns.vectors[v] = panel.at[v * LANES / HALF_COLUMNS] + v * LANES % HALF_COLUMNS * 2;
     WITH_ROWS(rows, {
         Tile tile;
         tile_clear(&tile, ROWS);
-        tile_add(&tile, ROWS, input, stride_of(inputs), columns, ceil_div(inputs, 2), &ahead);
+        Lookahead *fetched = ROWS <= FEW_ROWS ? NULL : &ahead;
+        tile_add(&tile, ROWS, input, stride_of(inputs), columns, ceil_div(inputs, 2), fetched);
         tile_store(&tile, ROWS, sums[0], TILE_COLUMNS);
     })
 }
@@ -48,18 +54,19 @@ INLINE Streams advanced(Streams streams, size_t count) {
     return (Streams){{streams.at[0] + count, streams.at[1] + count}};
 }
 
-// The fetch of `upcoming` is spread over the tiles, so that memory and arithmetic overlap.
+// Memory and arithmetic overlap: the tiles share the fetch of `upcoming` between them, and a lone
+// tile fetches a little ahead of itself.
 static void multiply_panel(const Product *product, int panel, int first_row, int rows,
                            Streams upcoming) {
     const Matrix *matrix = product->matrix;
     int tiles = ceil_div(rows, TILE_ROWS), end = first_row + rows;
+    Streams own = panel_at(matrix, panel);
     Lookahead ahead = {upcoming, ceil_div(HALF_PAIR, tiles)};
-    if (tiles == 1 && NEAR) ahead.streams = advanced(panel_at(matrix, panel), NEAR / sizeof(bf16));
+    if (tiles == 1) ahead.streams = advanced(own, NEAR_BYTES / sizeof(bf16));
     for (int row = first_row; row < end; tiles--) {
         int height = ceil_div(end - row, tiles);
         _Alignas(CACHE_LINE) Sums sums;
-        sum_tile(height, ROW(product->input, row, matrix->inputs), matrix->inputs,
-                 panel_at(matrix, panel), ahead, sums);
+        sum_tile(height, ROW(product->input, row, matrix->inputs), matrix->inputs, own, ahead, sums);
         for (int r = 0; r < height; r++) finish_row(product, row + r, panel, sums[r]);
         ahead.streams = advanced(ahead.streams, ahead.step * (matrix->inputs / 2));
         row += height;
@@ -82,12 +89,12 @@ void multiply(Worker *worker, const Product *product) {
     int panels = panel_count(matrix), blocks = block_count(matrix, product->rows);
     int tiles = ceil_div(product->rows, TILE_ROWS);
     int own_last = range_start(worker, worker->index + 1, blocks * panels) - 1;
+    Streams next = first_panel(worker, product->next, product->rows);
     FOR_TASKS(worker, task, blocks * panels) {
         int block = task / panels, panel = task % panels;
         int first = tiles * block / blocks * TILE_ROWS;
         int end = MIN(tiles * (block + 1) / blocks * TILE_ROWS, product->rows);
-        Streams upcoming = task == own_last ? first_panel(worker, product->next, product->rows)
-                                                : panel_at(matrix, (panel + 1) % panels);
+        Streams upcoming = task == own_last ? next : panel_at(matrix, (panel + 1) % panels);
         multiply_panel(product, panel, first, end - first, upcoming);
     }
 }

@@ -37,9 +37,9 @@ int next_task(Worker *worker);  // -1 once every task of the phase is done, by w
     for (int task = first_task(worker, tasks); task >= 0; task = next_task(worker))
 
 // One phase with a row for a task, handed out a few at a time.
-#define FOR_ROWS(worker, row, rows)                                                \
-    for (int batch_ = ceil_div(MAX(rows, 1), 8 * (worker)->threads); batch_; batch_ = 0) \
-        FOR_TASKS(worker, task_, ceil_div(rows, batch_))                           \
+#define FOR_ROWS(worker, row, rows)                                              \
+    for (int batch_ = ceil_div(rows, 8 * (worker)->threads); batch_; batch_ = 0) \
+        FOR_TASKS(worker, task_, ceil_div(rows, batch_))                         \
             for (int row = task_ * batch_; row < MIN(rows, (task_ + 1) * batch_); row++)
 
 INLINE int range_start(const Worker *worker, int owner, int tasks) {

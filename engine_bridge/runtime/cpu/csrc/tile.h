@@ -7,12 +7,6 @@
 
 #include "vector.h"
 
-#ifndef HINT
-#define HINT 2
-#endif
-#ifndef NEAR
-#define NEAR 4096
-#endif
 enum { TILE_COLUMNS = TILE_VECS * LANES };
 
 typedef struct {
@@ -44,7 +38,7 @@ typedef struct {
 #define ROWS_CASE(count, ...)                     \
     case count:                                   \
         if (count <= TILE_ROWS) {                 \
-            enum { ROWS = count };                \
+            const int ROWS = count;               \
             __VA_ARGS__;                          \
         }                                         \
         break;
@@ -60,14 +54,23 @@ INLINE void tile_store(const Tile *tile, int rows, float *to, size_t stride) {
             store(to + r * stride + v * LANES, tile->sums[r][v]);
 }
 
-INLINE void tile_add_pair(Tile *tile, int rows, const operand *left, size_t stride,
-                          const Columns *right, size_t offset) {
+// Four rows to a pointer: the offsets of all eight would not fit in x86's registers.
+typedef struct {
+    const operand *fours[2];
+    size_t stride;
+} Rows;
+
+INLINE const operand *row_in(const Rows *rows, int r) {
+    return rows->fours[r / 4] + r % 4 * rows->stride;
+}
+
+INLINE void tile_add_pair(Tile *tile, int rows, const Rows *left, const Columns *right) {
     vec columns[TILE_VECS];
 #ifdef VARIANT_AVX512BF16
-    UNROLL for (int v = 0; v < TILE_VECS; v++) columns[v] = load(right->vectors[v] + offset);
+    UNROLL for (int v = 0; v < TILE_VECS; v++) columns[v] = load(right->vectors[v]);
     UNROLL for (int r = 0; r < rows; r++) {
         int32_t pair;
-        memcpy(&pair, left + r * stride, sizeof pair);
+        memcpy(&pair, row_in(left, r), sizeof pair);
         UNROLL for (int v = 0; v < TILE_VECS; v++)
             tile->sums[r][v] = _mm512_dpbf16_ps(tile->sums[r][v], (__m512bh)columns[v],
                                                 (__m512bh)_mm512_set1_epi32(pair));
@@ -75,23 +78,34 @@ INLINE void tile_add_pair(Tile *tile, int rows, const operand *left, size_t stri
 #else
     UNROLL for (int second = 0; second < 2; second++) {
         UNROLL for (int v = 0; v < TILE_VECS; v++) {
-            vec_bits pairs = (vec_bits)load(right->vectors[v] + offset);
+            const bf16 *from = right->vectors[v];
+            OPAQUE(from);  // loading the pairs twice is cheaper than registers to keep them in
+            vec_bits pairs = (vec_bits)load(from);
             columns[v] = (vec)(second ? pairs & 0xffff0000 : pairs << 16);
         }
-        UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int r = 0; r < rows; r++) {
+            vec factor = splat(row_in(left, r)[second]);
             UNROLL for (int v = 0; v < TILE_VECS; v++)
-                tile->sums[r][v] += left[r * stride + second] * columns[v];
-        // Loading the pairs again is cheaper than the registers it would take to keep them.
-        __asm__ volatile("" : "+r"(offset));
+                tile->sums[r][v] = multiply_add(factor, columns[v], tile->sums[r][v]);
+        }
     }
 #endif
 }
 
-INLINE void tile_add(Tile *tile, int rows, const operand *left, size_t stride, Columns right,
-                     int pairs, const Lookahead *ahead) {
-    for (size_t pair = 0; pair < (size_t)pairs; pair++) {
+INLINE void tile_add(Tile *tile, int rows, const operand *first_row, size_t stride, Columns right,
+                     int pairs, Lookahead *ahead) {
+    Rows left = {{first_row, first_row + (rows > 4 ? 4 * stride : 0)}, stride};
+    for (const operand *end = first_row + 2 * pairs; left.fours[0] < end;) {
         if (ahead)
-            UNROLL for (int s = 0; s < 2; s++) __builtin_prefetch(ahead->streams.at[s] + pair * ahead->step,0,HINT);
-        tile_add_pair(tile, rows, left + 2 * pair, stride, &right, pair * right.step);
+            UNROLL for (int s = 0; s < 2; s++) {
+                prefetch(ahead->streams.at[s]);
+                ahead->streams.at[s] += ahead->step;
+            }
+        tile_add_pair(tile, rows, &left, &right);
+        UNROLL for (int v = 0; v < TILE_VECS; v++) right.vectors[v] += right.step;
+        UNROLL for (int four = 0; four < ceil_div(rows, 4); four++) {
+            left.fours[four] += 2;
+            OPAQUE(left.fours[four]);
+        }
     }
 }

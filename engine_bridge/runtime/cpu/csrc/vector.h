@@ -8,11 +8,14 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define EXPORT __attribute__((visibility("default")))
 #define UNROLL _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CACHE_LINE 64
+// Hides where a pointer came from, so that the compiler keeps it as it is written.
+#define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
 
 // A tile of TILE_ROWS x TILE_VECS sums must fit in the registers beside its inputs.
 #if defined(VARIANT_AVX512) || defined(VARIANT_AVX512BF16)
@@ -96,6 +99,16 @@ INLINE void store_operand(operand *to, vec value, int count) {
     store_bf16(to, value, count);
 #else
     store_some(to, value, count);
+#endif
+}
+
+INLINE vec multiply_add(vec a, vec b, vec sum) {
+#ifdef VARIANT_AVX2
+    // Left to choose the form and the order, gcc runs out of the sixteen registers.
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return a * b + sum;
 #endif
 }
 
