@@ -72,14 +72,15 @@ def _setup(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> Setup
 
 
 def _batches(setup: Setup) -> list[Batch]:
-    """Two prompts together; the rest of the longer beside a decode; two decodes."""
+    """Two prompts together; the rest of the longer beside a decode; two decodes; one."""
     long, short = _lanes(setup.layout, setup.max_model_len, setup.shape.vocab_size)
     end = setup.max_model_len - 1
-    cut, few = end - end // 50 - 1, min(7, end - 1)
+    cut, few = end - end // 50 - 1, min(7, end - 2)
     plans = [
         Plan([], [], [Prefill(long, 0, cut, False), Prefill(short, 0, few, True)]),
         Plan([short], [few], [Prefill(long, cut, end - cut, True)]),
         Plan([long, short], [end, few + 1], []),
+        Plan([short], [few + 2], []),
     ]
     batches = [Batch.of(plan, setup.layout) for plan in plans]
     for plan, batch in zip(plans, batches, strict=True):

@@ -13,6 +13,7 @@ from engine_bridge.runtime.cuda.kernels.common import LayerPages, chip_of
 from engine_bridge.runtime.cuda.kernels.convolution import convolve
 from engine_bridge.runtime.cuda.kernels.delta import delta_rule
 from engine_bridge.runtime.cuda.kernels.rotary import rotate_and_store, turn_table
+from engine_bridge.runtime.cuda.kernels.vector import times_vector
 from engine_bridge.runtime.cuda.records import Step
 from engine_bridge.runtime.cuda.staging import Staging
 from engine_bridge.runtime.decoder import Decoder
@@ -75,6 +76,9 @@ class TritonModel(Decoder[Matrix, Step[Tensor]]):
         """Leaves the step's tokens in `drawn`."""
         sampling.sample(self.drawn, self.last_tokens, logits, self._marks, step)
 
+    def run_and_sample(self, step: Step[Tensor]) -> None:
+        self.sample(self.run(step), step)
+
     def embed(self, step: Step[Tensor]) -> Tensor:
         table = self.weights.embedding.weight
         return rows.embed(table, self.shape.embedding_scale, step, self.last_tokens)
@@ -83,9 +87,13 @@ class TritonModel(Decoder[Matrix, Step[Tensor]]):
         return rows.add_norm(residual, update, weight, self.shape.norm_eps, self.setup.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if len(x) == 1:
+            return times_vector(x, matrix.weight, matrix.bias, x.dtype)
         return torch.nn.functional.linear(x, matrix.weight, matrix.bias)
 
     def gated(self, x: Tensor, gate_up: Matrix) -> Tensor:
+        if len(x) == 1:
+            return times_vector(x, gate_up.weight, gate_up.bias, x.dtype, self.shape.activation)
         gates, values = self.linear(x, gate_up).chunk(2, 1)
         return rows.gated(gates, values, self.shape.activation)
 
@@ -131,6 +139,8 @@ class TritonModel(Decoder[Matrix, Step[Tensor]]):
         return x.index_select(0, step.draw_rows) if step.tier.prefills else x
 
     def logits(self, x: Tensor) -> Tensor:
+        if len(x) == 1:
+            return times_vector(x, self.weights.head.weight, None, torch.float32)
         head = self.weights.head.weight.T
         # Rounded to 16 bits, logits near the top would tie. Only CUDA has the mixed product.
         return torch.mm(x, head, out_dtype=torch.float32) if x.is_cuda else x.float() @ head.float()

@@ -147,6 +147,7 @@ class Staging:
             step.draw_rows[:draws] = batch.sample_rows
             step.draw_seats[:draws] = [draw.seat for draw in batch.draws]
             step.draws[:draws, :-1] = [self._settings(draw) for draw in batch.draws]
+        if not all(map(is_greedy, batch.draws)):
             step.draws[:draws, -1] = uniforms(batch.draws)
 
     def _settings(self, draw: Draw) -> tuple[float, ...]:

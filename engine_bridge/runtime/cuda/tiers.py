@@ -1,10 +1,10 @@
-"""The sizes that steps are padded to."""
+"""The sizes that steps are padded to. Each has a graph."""
 
 from engine_bridge.memory.groups import ceil_div
-from engine_bridge.memory.workspace import GRAPH_TOKENS
 from engine_bridge.runtime.cuda.records import Tier
 
 _TOKEN_STEP = 64  # matrix products work on at least this many rows at a time anyway
+_FINE_TOKENS = 2048  # past this, there are 16 tiers to each doubling
 _MIXED_SEQUENCES = 64
 
 
@@ -18,17 +18,20 @@ class Tiers:
         if not prefills:
             rows = min(_decode_bucket(sequences), self._max_seats)
             return Tier(rows, rows, False)
-        rows = min(ceil_div(tokens, _TOKEN_STEP) * _TOKEN_STEP, self._max_tokens)
-        seats = _MIXED_SEQUENCES
+        # Tiers lie one step past the round numbers, so that a whole chunk has room for decodes.
+        chunk = tokens - _TOKEN_STEP
+        step = max(_TOKEN_STEP, (1 << (chunk - 1).bit_length()) // (_FINE_TOKENS // _TOKEN_STEP))
+        rows = min(ceil_div(chunk, step) * step + _TOKEN_STEP, self._max_tokens)
+        seats = _MIXED_SEQUENCES if chunk <= _FINE_TOKENS else self._max_seats
         while seats < sequences:
             seats *= 4
         return Tier(rows, min(seats, rows, self._max_seats), True)
 
-    def captured(self) -> list[Tier]:
-        """Those that get a graph, the largest first so that the others fit in its memory."""
+    def all(self) -> list[Tier]:
+        """The largest first, so that the others' graphs fit in its memory."""
         seats = range(1, self._max_seats + 1)
         tiers = {self.fit(count, count, False) for count in seats}
-        for tokens in range(1, min(self._max_tokens, GRAPH_TOKENS) + 1, _TOKEN_STEP):
+        for tokens in range(1, self._max_tokens + 1, _TOKEN_STEP):
             tiers |= {self.fit(tokens, count, True) for count in seats[::_MIXED_SEQUENCES]}
         return sorted(tiers, reverse=True)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -32,7 +33,7 @@ INTERPRETER = Chip(processors=2, shared_bytes=99 << 10)
 def chip_of(device: torch.device) -> Chip:
     if device.type != "cuda":
         return INTERPRETER
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Chip(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 

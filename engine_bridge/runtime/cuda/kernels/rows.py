@@ -71,6 +71,15 @@ def add_norm(
     return out
 
 
+@triton.jit
+def apply_gate(x, value, GATE: tl.constexpr):
+    if GATE != "sigmoid":
+        value *= x
+    if GATE == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
+        x = 1.5957691216057308 * (x + 0.044715 * x * x * x)
+    return value / (1.0 + tl.exp(-x))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _gated(
     out, gates, values, gate_stride, value_stride, rows,
@@ -81,12 +90,7 @@ def _gated(
     inside = (row < rows) & (column < WIDTH)
     x = tl.load(gates + row * gate_stride + column, inside).to(tl.float32)
     y = tl.load(values + row * value_stride + column, inside).to(tl.float32)
-    if GATE != "sigmoid":
-        y *= x
-    if GATE == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
-        x = 1.5957691216057308 * (x + 0.044715 * x * x * x)
-    y /= 1.0 + tl.exp(-x)
-    tl.store(out + row * WIDTH + column, y.to(out.dtype.element_ty), inside)
+    tl.store(out + row * WIDTH + column, apply_gate(x, y, GATE).to(out.dtype.element_ty), inside)
 
 
 def gated(gates: Tensor, values: Tensor, gate: Gate) -> Tensor:

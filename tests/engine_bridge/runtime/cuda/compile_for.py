@@ -19,6 +19,9 @@ from engine_bridge.runtime.cuda.kernels import common
 from engine_bridge.runtime.cuda.model import TritonModel
 from tests.engine_bridge.runtime.tiny import make_backend
 
+# Sizes that only make the weights and tables large.
+NARROW = {"hidden_size": 64, "mlp_size": 64, "vocab_size": 20_000, "max_positions": 64}
+
 
 class AbsentChip:
     def __init__(self, capability):
@@ -30,10 +33,8 @@ class AbsentChip:
 def compile_launches(name):
     """Kernels by their hash, after each of several tiers has run in turn."""
     shape = shape_named(name)
-    shape = replace(shape, layers=tuple(dict.fromkeys(shape.layers)), hidden_size=64, mlp_size=64)
-    model = make_backend(shape, TritonModel, torch.bfloat16, blocks=1, max_model_len=64)
-    model.linear = lambda x, matrix: x.new_empty(len(x), len(matrix.weight))
-    model.logits = lambda x: torch.empty(len(x), shape.vocab_size)
+    shape = replace(shape, layers=tuple(dict.fromkeys(shape.layers)), **NARROW)
+    model = make_backend(shape, TritonModel, torch.bfloat16, blocks=1, max_chunk=256)
     compiled, counts = {}, []
     launch = triton.JITFunction.run
 
@@ -42,13 +43,15 @@ def compile_launches(name):
         compiled[kernel.hash] = kernel
 
     tiers = model.staging.tiers
-    with patch.object(triton.JITFunction, "run", compile_only):
-        for tier in (tiers.fit(2, 1, True), tiers.largest, *tiers.captured()):
-            step = model.staging.empty_step(tier)
-            model.sample(model.run(step), step)
+    with (
+        patch.object(triton.JITFunction, "run", compile_only),
+        patch("torch.nn.functional.linear", lambda x, w, bias: x.new_empty(len(x), len(w))),
+    ):
+        for tier in (tiers.fit(1, 1, True), tiers.fit(1, 1, False), *tiers.all()):
+            model.run_and_sample(model.staging.empty_step(tier))
             counts.append(len(compiled))
     return {
-        "late": counts[-1] - counts[0],
+        "late": counts[-1] - counts[1],
         "kernels": [
             {"name": k.name, "shared": k.metadata.shared, "cubin": len(k.asm["cubin"])}
             for k in compiled.values()

@@ -1,12 +1,8 @@
-import os
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
-import torch
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 if not find_spec("triton"):
     collect_ignore_glob = ["test_*.py"]
 

@@ -80,7 +80,7 @@ def assert_greedy(family, outputs):
 
 
 @pytest.mark.parametrize("family", TINY)
-def test_greedy_output_in_graphs_and_outside_them(executors, family):
+def test_greedy_output_in_small_steps_and_large(executors, family):
     for policy in ({"chunk": 100, "overlap": True}, {"chunk": 4096, "overlap": False}):
         outputs, endings = serve(executors(family), max_num_seqs=8, **policy)
         assert_greedy(family, outputs)
@@ -125,19 +125,23 @@ def test_submit_returns_while_the_device_is_busy_and_times_only_its_own_step(exe
         assert 0 < result.execute_ms < began.elapsed_time(busy) / 2
 
 
-def test_out_of_memory_fails_one_step_and_the_next_runs(executors):
-    engine = Engine(executors("llama"), Policy(chunk=4096), time.monotonic)
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(1e-9)
-    hoard = []
-    try:
-        with pytest.raises(torch.OutOfMemoryError):
-            while True:
-                hoard.append(torch.empty(1 << 18, dtype=torch.uint8, device="cuda"))
-        _, endings = finish(engine, PROMPTS[2:6], Sampling())
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert {ending.outcome for ending in endings} == {"oom"}
+def test_serving_takes_no_device_memory(executors):
+    executor = executors("qwen3_5")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    serve(executor, sampling=Sampling(repetition_penalty=1.1), chunk=4096)
+    assert torch.cuda.max_memory_allocated() == before
+
+
+def test_out_of_memory_fails_one_step_and_the_next_runs(executors, monkeypatch):
+    def too_much(self, batch):
+        torch.empty(1 << 40, dtype=torch.uint8, device="cuda")
+
+    engine = Engine(executors("llama"), Policy(), time.monotonic)
+    with monkeypatch.context() as patch:
+        patch.setattr(model.TritonModel, "mark_prompts", too_much)
+        _, endings = finish(engine, PROMPTS[:2], Sampling())
+    assert [ending.outcome for ending in endings] == ["oom", "oom"]
     assert_greedy("llama", finish(engine, PROMPTS, Sampling())[0])
 
 

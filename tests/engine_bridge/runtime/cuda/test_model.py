@@ -64,6 +64,11 @@ def test_attention(shape, lengths, chunk):
     assert_agrees(on_device(shape), lengths, chunk)
 
 
+def test_biases_with_one_row_and_with_several():
+    shape = replace(TINY["qwen2"], layers=TINY["qwen2"].layers[:1], mlp_bias=True, out_bias=True)
+    assert_agrees(on_device(shape), [9], chunk=8)
+
+
 def test_float16():
     assert_agrees(on_device(HYBRID, torch.float16), [3, 20], chunk=16, tolerance=0.01)
 
@@ -125,8 +130,10 @@ class TestAtScale:
 
     @pytest.mark.parametrize("family", TINY)
     def test_many_ragged_sequences(self, family):
-        model = on_device(TINY[family], blocks=8192, max_seats=80)
-        assert_agrees(model, [42 + seed**2 % 211 for seed in range(80)], chunk=1000, decodes=40)
+        """In float16: bfloat16 puts the worst of these 3,280 rows 37% off in plain torch too."""
+        model = on_device(TINY[family], torch.float16, blocks=8192, max_seats=80)
+        lengths = [42 + seed**2 % 211 for seed in range(80)]
+        assert_agrees(model, lengths, chunk=1000, decodes=40, tolerance=0.03)
 
     @pytest.mark.parametrize(("keys", "values"), [(64, 128), (128, 64), (128, 128), (96, 192)])
     def test_delta_head_sizes(self, keys, values):

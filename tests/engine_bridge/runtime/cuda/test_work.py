@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu.models import shape_named
-from engine_bridge.memory.workspace import GRAPH_TOKENS
 from engine_bridge.runtime.cuda.kernels.attention import decode_tiling, prefill_tiling
 from engine_bridge.runtime.cuda.kernels.common import Chip
 from engine_bridge.runtime.cuda.records import Work
@@ -46,19 +45,20 @@ def test_pieces_cover_each_context_once_and_fit_their_buffers(tiling_of, window)
 
 
 @pytest.mark.parametrize(("chunk", "seats"), [(1, 1), (100, 7), (512, 300), (8192, 256)])
-def test_every_step_up_to_the_limit_has_a_graph_that_holds_it(chunk, seats):
+def test_every_step_has_a_graph_that_holds_it(chunk, seats):
     tiers = Tiers(chunk, seats)
-    captured = set(tiers.captured())
+    captured = set(tiers.all())
     for sequences in range(1, seats + 1):
         steps = [(tokens, True) for tokens in range(sequences, chunk + sequences, 31)]
         for tokens, prefills in [(sequences, False), *steps]:
             tier = tiers.fit(tokens, sequences, prefills)
             assert tokens <= tier.tokens <= tiers.largest.tokens
             assert sequences <= tier.sequences <= tiers.largest.sequences
-            assert (tier in captured) == (tokens <= GRAPH_TOKENS)
+            assert tier in captured
+            assert tier.tokens < max(tokens + 64, 1.07 * tokens)
 
 
 def test_decode_buckets_do_not_depend_on_the_chunk():
     for chunk in (16, 8192):
-        buckets = [tier.tokens for tier in Tiers(chunk, 100).captured() if not tier.prefills]
+        buckets = [tier.tokens for tier in Tiers(chunk, 100).all() if not tier.prefills]
         assert buckets == [100, 96, 64, 48, 32, 24, 16, 8, 4, 2, 1]
