@@ -75,6 +75,5 @@ class Ring:
             block = self._blocks[(first - gone) // size]
             low, high = max(start - first, 0), min(end - first, size)
             events += block.text[block.starts[low] : block.starts[high]]
-        del events[:1]
-        page = self.boot_id.encode(), events, end, start - after
+        page = self.boot_id.encode(), bytes(events[1:]), end, start - after
         return b'{"boot_id":"%b","events":[%b],"next":%d,"dropped":%d}' % page

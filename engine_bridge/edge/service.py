@@ -3,7 +3,6 @@
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from importlib.metadata import PackageNotFoundError, version
 
 from engine_bridge.edge.lease import Leases
 from engine_bridge.edge.metrics import Metrics
@@ -17,13 +16,7 @@ from engine_bridge.protocol.status import Status
 from engine_bridge.replicas.fleet import Fleet
 from engine_bridge.replicas.status import drain_estimate, largest, replica_status, total_groups
 from engine_bridge.replicas.switching import Switcher
-
-
-def _version() -> str:
-    try:
-        return version("stepdeck")
-    except PackageNotFoundError:  # a checkout, run in place
-        return "unknown"
+from engine_bridge.version import stepdeck_version
 
 
 class Service:
@@ -41,7 +34,7 @@ class Service:
         self.fleet = Fleet(options, policy, server, self.clock, self._record, progress)
         self.switcher = Switcher(self.fleet)
         self.leases = Leases(self.clock)
-        self._version = _version()
+        self._version = stepdeck_version()
 
     def clock(self) -> float:
         return time.monotonic() - self.origin

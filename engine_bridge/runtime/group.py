@@ -19,7 +19,7 @@ _TIMEOUT = timedelta(hours=2)
 
 def _loopback_interface() -> str:
     return next(
-        name
+        str(name)
         for name, addresses in psutil.net_if_addrs().items()
         if any(is_loopback(address.address) for address in addresses)
     )
