@@ -86,7 +86,7 @@ class ReplayFeed(Feed):
         wanted = max(position - self._lead, 0)
         if self._last < 0 or position < self._last or not self._first <= wanted <= self._last:
             self._rewind(wanted)
-        if position == self._shown:
+        if (position, seeks) == (self._shown, self.seeks_done):
             return False
         reel = self.tape.reels[self._reel]
         if not self._unread:

@@ -57,7 +57,7 @@ class DeckScreen(Screen[None]):
         yield self._hints
 
     def redraw(self) -> None:
-        if self._hints.is_mounted:
+        if self._hints.is_mounted and self._hints.is_attached:
             self._top.draw(self.workspace, self.app.current_mode)
             deck, timed = self.deck, self.app.current_mode in (*WATCHING, "policy")
             self._seek.draw(deck.replay if timed else None, deck.view.moment(deck.state.now))

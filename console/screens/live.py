@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -10,7 +11,7 @@ from textual.containers import Grid, Horizontal, Vertical, VerticalScroll
 
 from console.screens.base import BACK
 from console.screens.watching import WatchingScreen
-from console.watch.series import COLUMNS_KEPT, column_of
+from console.watch.series import COLUMNS_KEPT, ZOOMS, column_of
 from console.widgets.axes import span
 from console.widgets.canvas import Canvas, Line, fitting, wrapped
 from console.widgets.details import details, step_in_focus, step_pieces
@@ -22,7 +23,9 @@ from console.workspace import Workspace
 from engine_bridge.protocol.display import number
 
 CHARTS_EVERY_S = 1.0
-_BETWEEN_CHARTS_S = 0.002  # keys get their turn between two charts
+LARGE_CHARTS_EVERY_S = 2.0  # they cost three times as much
+_EARLY_S = 0.1  # redraws come at about, not exactly, their pace
+_BETWEEN_CHARTS_S = 0.005  # keys get their turn between two charts
 
 
 class Chart(Canvas):
@@ -68,6 +71,7 @@ class LiveScreen(WatchingScreen):
         self._charts = [Chart(make) for make in TRENDS]
         self._side = Canvas("Details", id="side", classes="panel")
         self._stale: list[Chart] = []
+        self._frame = Frame(self.deck.state, self.deck.view)  # what they are to show
         self._charted: tuple[float, object] = (0.0, None)  # when, and for which view
 
     def body(self) -> ComposeResult:
@@ -94,18 +98,23 @@ class LiveScreen(WatchingScreen):
         deck = self.deck
         state, view = deck.state, deck.view
         self.set_class(state.link.state == "lost", "-stale")
+        if state.sampled and not self.has_class("-sampled"):
+            view.zoom = ZOOMS.index(1)  # samples come a second apart
         self.set_class(state.sampled, "-sampled")
         if not state.sampled and self._timeline.size.width:
             view.width = self._timeline.columns
         if deck.replay:
             deck.replay.show_seconds(view.span_s)
-        frame = Frame(state, view)
+        frame = Frame(state, replace(view))
         self.findings.draw(self.workspace)
         if not state.sampled:
             self._draw_timeline(frame)
         when, before = self._charted
-        looking = (id(deck), view.zoom, view.cursor, view.replica, self._charts[0].size)
-        if looking != before or time.monotonic() - when >= CHARTS_EVERY_S:
+        seeks = deck.replay and deck.replay.seeks_done
+        looking = (id(deck), seeks, view.zoom, view.cursor, view.replica, self._charts[0].size)
+        every = LARGE_CHARTS_EVERY_S if self.has_class("-tall") else CHARTS_EVERY_S
+        if looking != before or time.monotonic() - when >= every - _EARLY_S:
+            self._frame = frame
             self._charted = (time.monotonic(), looking)
             if not self._stale:
                 self.set_timer(_BETWEEN_CHARTS_S, self._draw_next_chart)
@@ -114,11 +123,11 @@ class LiveScreen(WatchingScreen):
                 self._side.show(details(frame, self._side.size.width, deck.clock))
 
     def _draw_next_chart(self) -> None:
-        if self.deck.state.boot is None or not self.is_current:
+        if self._frame.state.boot is None or not (self.is_attached and self.is_current):
             self._stale.clear()
             self._charted = (0.0, None)
             return
-        self._stale.pop(0).draw(Frame(self.deck.state, self.deck.view))
+        self._stale.pop(0).draw(self._frame)
         if self._stale:
             self.set_timer(_BETWEEN_CHARTS_S, self._draw_next_chart)
 

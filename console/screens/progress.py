@@ -71,7 +71,7 @@ class ProgressScreen(DeckScreen):
         experiment = self._experiment
         if not experiment.job.running:
             experiment.announced = True
-        if experiment.complete and self.is_current:
+        if experiment.complete and self.app.screen is self:
             self.app.switch_screen(self._report())
             return
         width = self._status.size.width or 78

@@ -1,5 +1,6 @@
 """The stall inspector: the longest token gaps, whose prompt filled each, and why it was let in."""
 
+import math
 import time
 from typing import ClassVar
 
@@ -20,7 +21,7 @@ from engine_bridge.protocol.reasons import meaning
 
 RECENT_S = 300
 REFRESH_S = 5.0
-_SCOPES = ("last 5 min", "whole run", "in view on the timeline")
+_SCOPES = _LATELY, _WHOLE, _IN_VIEW = ("last 5 min", "whole run", "in view on the timeline")
 _CAUSES = {
     "prompt": ("prompt", "stall"),
     "retraction": ("retraction", "failure"),
@@ -127,20 +128,16 @@ class StallsScreen(WatchingScreen, Listing):
     def _search_if_due(self) -> None:
         deck, scope = self.deck, self._scope_name
         now, view = deck.state.now, deck.view
-        question = (id(deck), scope, scope == _SCOPES[2] and (view.zoom, view.cursor))
-        settled = deck.paused or (deck.replay and scope == "whole run")
+        question = (id(deck), scope, scope == _IN_VIEW and (view.zoom, view.cursor))
+        settled = deck.paused or (deck.replay and scope == _WHOLE)
         wait = REFRESH_S if self._episodes else 1.0
         due = not settled and time.monotonic() - self._asked[1] > wait
         if self._searching or (question == self._asked[0] and not due):
             return
         end = (view.last_column(now) + 1) * view.column_s
-        window = dict(
-            zip(
-                _SCOPES,
-                [(now - RECENT_S, end + RECENT_S), None, (end - view.span_s, end)],
-                strict=True,
-            )
-        )[scope]
+        window = {_LATELY: (now - RECENT_S, math.inf), _IN_VIEW: (end - view.span_s, end)}.get(
+            scope
+        )
 
         def search() -> list[Episode]:
             with self.workspace.history() as history:

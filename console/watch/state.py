@@ -57,6 +57,7 @@ class State:
         self.samples: deque[tuple[float, Sample]] = deque(maxlen=SAMPLES_KEPT)
         self._earlier: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MARKS_KEPT)  # until when
         self._origin = 0.0
+        self._latest = 0.0  # the last event's time; `now` runs ahead of it while a replay seeks
 
     def apply(self, update: Update) -> None:
         match update:
@@ -107,9 +108,9 @@ class State:
         return None if seats is None else seats * up
 
     def _on_begin(self, boot: Boot, origin: float) -> None:
-        self.requests.lose_track(self.now)
+        self.requests.lose_track(self._latest)
         if self.policy:
-            self._earlier.append((self.now, self.policy))
+            self._earlier.append((self._latest, self.policy))
         self.boot, self.status, self.policy = boot, boot.status, boot.policy or {}
         self._origin = origin
         self.samples.clear()
@@ -161,7 +162,8 @@ class State:
                 self._on_policy(event)
             else:
                 self._on_sample(event)
-        self.now = max(self.now, self._origin + page.events[-1].time)
+        self._latest = self._origin + page.events[-1].time
+        self.now = max(self.now, self._latest)
 
     def _on_step(self, step: StepEvent) -> None:
         self.steps += 1

@@ -1,6 +1,7 @@
 """The findings line: what is wrong now and the A/B to try, or else why there is nothing to say."""
 
 from console.watch.findings import WINDOW_S, Finding, findings
+from console.widgets.axes import span
 from console.widgets.canvas import Canvas, Line, hint, wrapped
 from console.workspace import Workspace
 
@@ -46,7 +47,9 @@ def _all_clear(workspace: Workspace) -> Line:
     deck = workspace.deck
     state, lately = deck.state, f"in the last {WINDOW_S:.0f} s."
     if state.sampled:
-        return hint("This server gives /metrics only, so steps, requests and stalls are missing.")
+        return hint(
+            f"{span(deck.view.span_s)} of /metrics; this server gives no steps or requests."
+        )
     if state.status and state.status.notices:
         return [(f"! {state.status.notices[0]}", "pressure")]
     if state.total.window(deck.view.moment(state.now), WINDOW_S).class_ms:

@@ -4,6 +4,8 @@ from console.widgets.axes import bar
 from console.widgets.canvas import Line, hint, wrapped
 from console.workspace import Workspace
 
+_ONCE = "A model is downloaded once, then kept. `q` quits."
+
 
 def welcome(workspace: Workspace, width: int, height: int) -> list[Line]:
     width = min(width - 2, 100)
@@ -21,7 +23,7 @@ def _lines(workspace: Workspace, width: int) -> list[Line]:
             )
         return [
             *lines,
-            hint("A model is downloaded once, then kept. `q` quits."),
+            hint("" if workspace.settings.engine.simulate else _ONCE),
         ]
     if link.state != "up":
         return [

@@ -1,0 +1,66 @@
+"""The pictures in docs/images: the real program in a pseudo-terminal, on a simulated engine.
+
+    python -m benchmarks.console.screenshots [--size 150x40] [--to FOLDER] [--all]
+
+`--all` takes every screen, to look them over.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.console.svg import to_svg
+from benchmarks.console.terminal import Terminal
+
+IMAGES = Path(__file__).parents[2] / "docs" / "images"
+PUBLISHED = ("live", "stalls", "request", "report")
+ENGINE = ("--simulate", "rtx5090-qwen35", "--port", 0, "--kv-tokens", 20_000)
+
+# Keys, what shows once they have worked, seconds for the screen to fill, and the picture's name.
+TOUR = (
+    ((), "d starts demo traffic", 1, "welcome"),
+    (("d",), "BUSY", 32, None),
+    ((), "a tests", 0, "live"),
+    (("3",), "filled by", 1, "stalls"),
+    (("v",), "Stalled by", 1, "request"),
+    (("2",), r"Requests · \d", 1, "requests"),
+    (("4", "j", "j", "j", "j", "left"), "off → paced", 1, "policy"),
+    (("5",), "acceptance", 1, "lab"),
+    (("s", "enter"), "enter ok", 0, None),
+    (("chunk=256", "enter"), r"Run \d: ab", 1, None),
+    (("n", "n", "n", "n", "n"), "against current", 1, "report"),
+    (("n",), "distributions|percentile", 1, "distributions"),
+    (("6",), "Runs · 2", 1, "history"),
+    (("7", "enter"), r"\d rows?", 1, "sql"),
+    (("6", "p"), "REPLAY", 2, "replay"),
+    (("t",), "REPLAY", 3, "light"),
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", default="150x40")
+    parser.add_argument("--to", type=Path, default=IMAGES)
+    parser.add_argument("--all", action="store_true")
+    arguments = parser.parse_args()
+    columns, rows = map(int, arguments.size.split("x"))
+    arguments.to.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory() as home,
+        Terminal(
+            *ENGINE, "--db", f"{home}/history.db", size=(columns, rows), XDG_CONFIG_HOME=home
+        ) as terminal,
+    ):
+        for keys, sign, seconds, name in TOUR:
+            for key in keys:
+                terminal.press(key)
+                time.sleep(0.3)
+            terminal.wait_for(sign)
+            time.sleep(seconds)
+            if name and (arguments.all or name in PUBLISHED) and terminal.text:
+                (arguments.to / f"{name}.svg").write_text(to_svg(terminal.screen), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

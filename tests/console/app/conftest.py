@@ -1,0 +1,105 @@
+"""The console under Textual's pilot, on real engines and a real history file."""
+
+import asyncio
+import re
+import time
+from contextlib import asynccontextmanager, contextmanager
+
+import httpx
+import pytest
+
+from console.app import ConsoleApp
+from console.feeds.live import LiveFeed
+from console.settings import load_settings
+from console.workspace import Workspace, open_replay
+
+PATIENCE_S = 20
+
+
+class Operator:
+    """Presses keys, and reads the screen as a person would."""
+
+    def __init__(self, pilot):
+        self.pilot, self.app, self.workspace = pilot, pilot.app, pilot.app.workspace
+
+    @property
+    def text(self):
+        return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
+
+    async def until(self, condition):
+        deadline = time.monotonic() + PATIENCE_S
+        while not (found := condition()):
+            assert self.app.is_running, "the console ended"
+            assert time.monotonic() < deadline, f"waited in vain:\n{self.text}"
+            await asyncio.sleep(0.03)
+        return found
+
+    async def sees(self, pattern):
+        return await self.until(lambda: re.search(pattern, self.text))
+
+    async def loses(self, pattern):
+        await self.until(lambda: not re.search(pattern, self.text))
+
+    async def press(self, *keys, then=None):
+        await self.pilot.press(*keys)
+        return await self.sees(then) if then else None
+
+    async def answer(self, text):
+        """Replace what the open prompt holds."""
+        await self.sees("enter ok")
+        self.app.screen.query_one("Input").value = text
+
+    async def click(self, words, times=1):
+        rows = self.text.split("\n")
+        y = next(y for y, row in enumerate(rows) if words in row)
+        await self.pilot.click(offset=(rows[y].index(words), y), times=times)
+
+
+@pytest.fixture
+def db(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    return tmp_path / "history.db"
+
+
+@pytest.fixture
+def console(db):
+    """Opens it on a URL, on a stored run, or with engine flags on an engine of its own."""
+
+    @asynccontextmanager
+    async def opened(url=None, *, run=None, size=(80, 24), read_only=False, **flags):
+        settings = load_settings(db=db, url=url, **flags)
+        feed = open_replay(settings, run) if run else LiveFeed(settings, launch=url is None)
+        workspace = Workspace(settings, feed, read_only=read_only)
+        try:
+            async with ConsoleApp(workspace).run_test(size=size, notifications=True) as pilot:
+                yield Operator(pilot)
+        finally:
+            workspace.close()
+        assert not any(deck.feed.failure for deck in workspace.decks)
+
+    return opened
+
+
+class Clients:
+    @contextmanager
+    def decoding(self, url, name, tokens=100_000):
+        """A request that has had its first token, and decodes until the block ends."""
+        body = {"prompt": [5] * 8, "max_tokens": tokens, "stream": True, "ignore_eos": True}
+        options = {"json": body, "headers": {"X-Request-Id": name}, "timeout": PATIENCE_S}
+        with httpx.stream("POST", f"{url}/v1/completions", **options) as response:
+            lines = response.iter_lines()
+            next(lines)
+            yield
+
+    def complete(self, url, name, prompt=8, tokens=2):
+        cold = [len(name) + prompt % 1000 + ord(name[-1])] * prompt
+        body = {"prompt": cold, "max_tokens": tokens, "ignore_eos": True}
+        options = {"json": body, "headers": {"X-Request-Id": name}, "timeout": PATIENCE_S}
+        httpx.post(f"{url}/v1/completions", **options).raise_for_status()
+
+
+@pytest.fixture(scope="session")
+def clients():
+    return Clients()

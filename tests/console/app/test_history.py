@@ -1,0 +1,154 @@
+"""Stored runs: the list, SQL, export and replay."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from console.cli import main
+from console.settings import load_settings
+from console.watch.buckets import Bucket
+from console.watch.series import column_of
+from console.workspace import Deck, open_replay
+from storage.history import History
+from tests.engine_bridge.simulated import Bench
+from tests.storage.made import boot, record, request, step
+
+NASTY = "[b]\x1b[31mred"
+SHOWN = re.escape("[b]\\x1b[31mred")
+
+
+def two_stalls_a_minute_apart():
+    """One stream decodes for 100 s; long prompts come at 20 s and 80 s."""
+    bench, events = Bench(), []
+    bench.send(16, 9000)
+    for at, prompt in ((20, 3000), (80, 5000), (1000, 0)):
+        while bench.clock() < at and not bench.engine.idle:
+            bench.engine.step()
+            events += bench.engine.take_events()
+        if prompt:
+            bench.send(prompt)
+    return events
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """Runs 1 and 2 are recipes, 3 is a recording, and 4 has a hostile name."""
+    path = tmp_path_factory.mktemp("stored") / "history.db"
+    for chunk in ("1024", "256"):
+        with pytest.raises(SystemExit):
+            main(
+                [
+                    "run",
+                    "everyday",
+                    "--simulate",
+                    "rtx5090-qwen35",
+                    "--chunk",
+                    chunk,
+                    "--db",
+                    str(path),
+                ]
+            )
+    with History(path) as history:
+        record(history, two_stalls_a_minute_apart(), source=boot("long", kv_total_blocks=9000))
+        events = [
+            request("arrival", "r", 0, client_id=NASTY),
+            step(2, prompts={"r": 9}, reason=NASTY),
+        ]
+        record(history, events, source=boot("odd", model=NASTY), model=NASTY, label=NASTY)
+    return path
+
+
+@pytest.fixture
+def runs(stored, db):
+    shutil.copy(stored, db)
+
+
+async def test_filter_label_report_compare_and_export(console, runs, db):
+    async with console(run=3) as operator:
+        await operator.press("6", then="Runs · 4")
+        await operator.press("slash", *"every", "enter", then="Runs · 2")
+        await operator.press("l", *"best", "enter", then=r"▸ +2 .*best")
+        await operator.press("enter", then=r"Run 2: everyday[\s\S]*Simulated")
+        await operator.press("escape", "j", "c", then="A 1")
+        await operator.press("k", "c", then=r"(?i)run 2 against run 1")
+        await operator.press("escape", "e")
+        await operator.answer("out.nope")
+        await operator.press("enter", then="choose a --format")
+        await operator.press("e")
+        await operator.answer("out.csv --view trials")
+        await operator.press("enter", then="Wrote run 2")
+        await operator.press("p", then=r"REPLAY 2[\s\S]*steady · current · 1")
+        await operator.press("escape", then=r"REPLAY 3[\s\S]*Runs · 2")
+    assert len(Path("out.csv").read_text().splitlines()) == 3
+    with History(db) as history:
+        assert history.runs.get(2).label == "best"
+
+
+async def test_sql_runs_examples_and_cannot_write(console, runs):
+    async with console(run=3) as operator:
+        await operator.press("7", "enter", then=r"1 row *\n step_class +steps.*\n stall +1 ")
+        await operator.press("j", "j", "j", "j", "enter", then=r"cell +arm +tok_s")
+        await operator.press("e")
+        for sql, answer in (
+            ("DELETE FROM run_records", "can only read"),
+            ("SELECT label FROM runs", SHOWN),
+        ):
+            operator.app.screen.query_one("Editor").text = sql
+            await operator.press("enter", then=answer)
+        await operator.press("escape", "6", then="Runs · 4")
+
+
+async def test_replay_seeks_changes_speed_and_jumps_between_stalls(console, runs):
+    async with console(run=3) as operator:
+        await operator.sees(r"REPLAY 3[\s\S]*▶ 1×.* / 1:3\d[\s\S]*\d steps")
+        replay = operator.workspace.deck.replay
+        await operator.press("space", then="‖ 1×")
+        replay.seek(5)
+        await operator.press("]", then="0:14 / ")
+        await operator.press("n", then=r"0:19 .* stall  1,024 prompt tok \+ 1 decoding")
+        await operator.press("n", then=r"1:19 .* stall  1,024 prompt tok")
+        await operator.press("n", then="No later stall")
+        await operator.press("2", then=r"▸r0 +decode +16 +[78],\d\d\d")
+        await operator.press("3", then=r"▸.* 5 +1:19 +prompt +r2.*\n.* 3 +0:19 +prompt +r1")
+        await operator.press("1", "N", then=r"0:19 .* stall")
+        await operator.press(*">" * 6, "space", then=r"‖ 64×.* (1:3\d) / \1")
+
+
+@pytest.mark.parametrize("size", [(80, 24), (200, 50), (40, 12)])
+async def test_every_screen_fits_and_shows_hostile_names_as_text(console, runs, size):
+    async with console(run=4, size=size) as operator:
+        await operator.sees("REPLAY")
+        await operator.until(lambda: operator.workspace.deck.state.steps)
+        for key in "2314567":
+            await operator.press(key, "j", "question_mark", "escape")
+            if size[0] >= 80:
+                await operator.sees(SHOWN + r"[\s\S]*\? help")
+                if key in "236":
+                    await operator.sees(SHOWN + r"[\s\S]*▸.*(\[b\]|red)")
+            assert "\x1b" not in operator.text
+
+
+def test_a_seek_gives_the_state_that_playing_through_gives(runs, db):
+    def state_at(*positions):
+        deck = Deck(feed := open_replay(load_settings(db=db), 3))
+        feed.playing = False
+        feed.start()
+        for position in positions:
+            done = feed._seeks + 1
+            feed.seek(position)
+            while deck.digest(1) or feed.seeks_done < done or deck.state.now != position:
+                assert feed.failure is None
+        deck.digest(60)
+        feed.stop()
+        return deck.state
+
+    played, sought, back = state_at(10, 30, 50, 70, 85), state_at(85), state_at(95, 85)
+    assert played.steps > sought.steps == back.steps
+    for state in (sought, back):
+        assert state.requests.live["r0"].output_tokens == played.requests.live["r0"].output_tokens
+        ours, theirs = (
+            Bucket.of(s.total.columns(1, column_of(85, 1), 72)) for s in (state, played)
+        )
+        assert (ours.steps, ours.itl) == (theirs.steps, theirs.itl)
