@@ -44,7 +44,7 @@ def test_goodput_counts_a_slow_or_refused_request_as_a_miss():
     [queued] = simulate(cell).trials
     assert queued.metrics["goodput_share"] == 0.5  # each prompt takes 77 ms
     assert queued.metrics["goodput_per_s"] == pytest.approx(2 / queued.metrics["duration_s"])
-    cell |= {"prompt_tokens": {"p25": 8, "p75": 4000}}
+    cell |= {"prompt_tokens": {"p70": 8, "p80": 4000}}
     [refused] = simulate(cell, cost={"max_model_len": 1024}).trials
     assert (refused.metrics["unsupported"], refused.metrics["goodput_share"]) == (1, 0.75)
 
