@@ -111,10 +111,11 @@ def totals_of(connection: sqlite3.Connection, boot: int, first: int, last: int) 
 
 def merged(parts: Iterable[Totals]) -> Totals:
     """Their sum, with every bucket turned back into a duration."""
-    whole = Totals(Counter(), {}, Counter(), defaultdict(Counter))  # Counter.update adds
+    sums: Any = Counter()  # whose update adds
+    whole = Totals(sums, {}, Counter(), defaultdict(Counter))
     buckets: dict[str, list[int]] = defaultdict(lambda: [0] * _BUCKETS)
     for part in parts:
-        whole.sums.update(part.sums)
+        sums.update(part.sums)
         whole.outcomes.update(part.outcomes)
         for name, peak in part.peaks.items():
             whole.peaks[name] = max(peak, whole.peaks.get(name, peak))
