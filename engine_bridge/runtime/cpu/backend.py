@@ -59,6 +59,10 @@ class CpuBackend(Backend[structs.Matrix, Batch]):
         return matrix
 
     def prepare(self, batch: Batch) -> Batch:
+        prompts, limit = batch.tokens[batch.decodes :], self.shape.vocab_size
+        # The library would read outside the embedding.
+        if len(prompts) and not 0 <= prompts.min() <= prompts.max() < limit:
+            raise IndexError(f"a prompt has a token id outside 0 to {limit - 1}")
         return batch
 
     def run(self, step: Batch) -> Tensor:

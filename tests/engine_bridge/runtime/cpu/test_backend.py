@@ -73,6 +73,12 @@ def test_a_damaged_library_is_refused(folder):
     assert "do not load" in obstacle()
 
 
+@pytest.mark.parametrize("token", [-1, 256])
+def test_a_token_outside_the_vocabulary_never_reaches_the_library(backend, token):
+    with pytest.raises(IndexError, match="0 to 255"):
+        Driver(backend).logits([[3, token, 5]], chunk=8, decodes=0)
+
+
 def test_tiers_double_up_to_the_ceiling_and_never_shrink():
     tiers = Tiers(lambda rows: 10 * rows, ceiling=100)
     sizes = [len(tiers.holding(rows)) for rows in (1, 3, 2, 40, 5, 65, 100)]
