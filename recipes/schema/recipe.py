@@ -114,7 +114,7 @@ class Recipe(Strict):
     policy: PolicyChange = {}
     engine: EngineFlags = {}
     arms: dict[str, Arm] = Field({}, validate_default=True)
-    cells: list[Cell] = Field(min_length=1)
+    cells: list[Cell] = Field([], validate_default=True)
     criteria: list[Criterion] = []
 
     @field_validator("arms")
@@ -127,6 +127,8 @@ class Recipe(Strict):
     def _expanded(cls, tables: object) -> list[BaseCell]:
         if not isinstance(tables, list):
             raise ValueError("write each cell under [[cells]], with two brackets")
+        if not tables:
+            raise ValueError("a recipe needs a [[cells]] table; `stepdeck recipes noise` shows one")
         cells: list[BaseCell] = []
         for place, values in enumerate(tables, 1):
             try:

@@ -162,8 +162,8 @@ class VirtualTarget:
                 self._watched.remove(call)
                 self._act(self._workload.reached(call, self._now))
         for ending in output.endings:
-            if call := self._open.get(ending.request_id):
-                self._end(call, _ENDINGS.get(ending.outcome, "failed"), ending.error)
+            if ended := self._open.get(ending.request_id):
+                self._end(ended, _ENDINGS.get(ending.outcome, "failed"), ending.error)
 
     def _hand_out(self) -> None:
         for place, name in enumerate(self._served if self._times else ()):
