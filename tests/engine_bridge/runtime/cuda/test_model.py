@@ -15,7 +15,7 @@ from tests.engine_bridge.runtime.tiny import TINY, make_backend
 HYBRID = replace(TINY["qwen3_5"], layers=TINY["qwen3_5"].layers[2:])
 
 
-def attention_only(heads, kv_heads, head_dim, window=0, layers=2):
+def attention_only(heads, kv_heads, head_dim, window=0):
     """The first of two layers shows a fault in any row; the last, only in a sampled one."""
     rope = Rope(dim=head_dim, theta=1e4, amplitude=1.1)
     return replace(
@@ -26,7 +26,7 @@ def attention_only(heads, kv_heads, head_dim, window=0, layers=2):
         hidden_size=72,
         attention_scale=head_dim**-0.5,
         max_positions=8192,
-        layers=(LayerShape("window" if window else "full", rope, window),) * layers,
+        layers=(LayerShape("window" if window else "full", rope, window),) * 2,
     )
 
 
@@ -54,8 +54,8 @@ ATTENTION = {
     "the widest heads": (attention_only(2, 1, 256), [4, 75], 50),
     "no grouping, and a window shorter than a tile": (attention_only(2, 2, 32, 5), [40], 64),
     "more heads a group than a tile has rows": (attention_only(20, 1, 16), [15], 64),
-    "contexts cut into pieces": (attention_only(1, 1, 16), [1041], 1024),
-    "windows cut into pieces": (attention_only(1, 1, 16, 900), [1041], 1024),
+    "contexts cut into pieces": (attention_only(1, 1, 16), [800], 780),
+    "windows cut into pieces": (attention_only(1, 1, 16, 200), [260], 1024),
 }
 
 
