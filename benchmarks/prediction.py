@@ -29,10 +29,12 @@ WORKLOADS = {
         "chunk 64": {"chunk": 64},
         "share 0.6": {"chunk": 256, "prefill_compute_share": 0.6},
     },
+    # Each has more than two waves of requests, or its median TTFT would fall between the first
+    # wave, which queues, and the second, which does not.
     "cells": [
-        {"name": "chat", "kind": "closed", "concurrency": 8, "count": 16}
+        {"name": "chat", "kind": "closed", "concurrency": 8, "count": 32}
         | {"prompt_tokens": 128, "output_tokens": 64},
-        {"name": "documents", "kind": "closed", "concurrency": 3, "count": 6}
+        {"name": "documents", "kind": "closed", "concurrency": 3, "count": 9}
         | {"prompt_tokens": 640, "output_tokens": 48},
     ],
 }
@@ -40,7 +42,7 @@ WORKLOADS = {
 
 def measure(model: str, rounds: int, db: Path) -> dict[tuple[str, str], dict[str, list[float]]]:
     """For each workload and policy, each round's predicted figure over its measured one, less 1."""
-    calibration = load_recipe("calibration").model_copy(update={"repeats": 1})
+    calibration = load_recipe("calibration")
     recipe = Recipe.parse(WORKLOADS)
     errors: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with History(db) as history, LocalEngine(EngineOptions(model=model), Policy()) as engine:
@@ -61,7 +63,7 @@ def measure(model: str, rounds: int, db: Path) -> dict[tuple[str, str], dict[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--db", type=Path, help="keep the runs in this history")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
