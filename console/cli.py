@@ -73,9 +73,9 @@ def application(name: str | None) -> typer.Typer:
 
 def _dispatch(arguments: list[str]) -> None:
     if arguments == ["--version"]:
-        from importlib.metadata import version
+        from engine_bridge.version import stepdeck_version
 
-        print(f"stepdeck {version('stepdeck')}")
+        print(f"stepdeck {stepdeck_version()}")
         return
     name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else None
     if name is not None and name not in COMMANDS:

@@ -18,6 +18,7 @@ class ComputeShare(PacingRule):
         asked = policy.prefill_compute_share
         self.share = asked if isinstance(asked, float) else AutoShare.START
         self._measured: set[bool] = set()  # whether each contended step so far had a prompt
+        self._last_decode: StepEvent | None = None
         self._end_contention()
 
     def allowance(self, load: StepLoad) -> Allowance:
@@ -58,7 +59,7 @@ class ComputeShare(PacingRule):
 
     def _end_contention(self) -> None:
         self._prefill_lead = 0.0  # prefill's clock less decode's
-        self._last_decode: StepEvent | None = None
+        self._last_decode = None
         self._decode_pressure = self._prefill_pressure = 1.0
 
     def _measure_pressures(self, load: StepLoad) -> None:
