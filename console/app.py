@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import os
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -46,7 +47,8 @@ class ConsoleApp(App[None]):
 
     def __init__(self, workspace: Workspace) -> None:
         self._parsed_for = ""
-        super().__init__()
+        # Without the terminal's own colours, Textual takes NO_COLOR to mean shades of grey.
+        super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
         self.workspace = workspace
         self.animation_level = "none"
         self._drawn: tuple[float, object] = (0.0, None)  # when, and of what

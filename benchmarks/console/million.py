@@ -26,7 +26,7 @@ def opening(db: Path) -> None:
     opened, sought = [], []
     for _ in range(3):
         with Terminal("replay", "last", "--db", db) as terminal:
-            opened.append(terminal.wait_for(r"[1-9]\d* steps") - terminal.started)
+            opened.append(terminal.wait_for(r"[1-9][\d.k]* steps") - terminal.started)
             time.sleep(3)
             clicked = terminal.press("\x1b[<0;50;3M\x1b[<0;50;3m")  # far along the seek bar
             sought.append(terminal.wait_for(r"┴\d:\d\d:\d\d[\s\S]*longest  \d") - clicked)

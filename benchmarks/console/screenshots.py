@@ -56,7 +56,7 @@ def main() -> None:
             for key in keys:
                 terminal.press(key)
                 time.sleep(0.3)
-            terminal.wait_for(sign)
+            terminal.wait_for(sign, 30)
             time.sleep(seconds)
             if name and (arguments.all or name in PUBLISHED) and terminal.text:
                 (arguments.to / f"{name}.svg").write_text(to_svg(terminal.screen), encoding="utf-8")

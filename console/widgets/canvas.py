@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import itemgetter
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.segment import Segment
 from rich.style import Style
@@ -20,7 +21,11 @@ Line = Sequence[Part]
 
 
 def plain(line: Line) -> str:
-    return "".join(part if isinstance(part, str) else part[0] for part in line)
+    return printable("".join(part if isinstance(part, str) else part[0] for part in line))
+
+
+def width_of(line: Line) -> int:
+    return cell_len(plain(line))
 
 
 def hint(text: str) -> list[Part]:
@@ -39,7 +44,7 @@ def fitting(width: int, pieces: Iterable[Line], gap: str = "  ") -> list[Part]:
     line: list[Part] = []
     for piece in pieces:
         longer = [*line, (gap, "muted"), *piece] if line else list(piece)
-        if line and len(plain(longer)) > width:
+        if line and width_of(longer) > width:
             break
         line = longer
     return line
@@ -51,7 +56,7 @@ def wrapped(line: Line, width: int, indent: int = 0) -> list[Line]:
     used = 0
     for part in line:
         text, style = (part, "") if isinstance(part, str) else part
-        for word in filter(None, text.replace(" ", " \0").split("\0")):
+        for word in filter(None, printable(text).replace(" ", " \0").split("\0")):
             if used + len(word.rstrip()) > width and used > indent:
                 rows.append([" " * indent])
                 used = indent

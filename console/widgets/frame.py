@@ -9,8 +9,9 @@ from textual import events
 from console.feeds.replay import ReplayFeed
 from console.watch.state import State
 from console.widgets.axes import bar, elapsed, span
-from console.widgets.canvas import Canvas, Line, Part, fitting, plain
+from console.widgets.canvas import Canvas, Line, Part, fitting, width_of
 from console.workspace import Workspace
+from engine_bridge.protocol.display import printable
 from engine_bridge.protocol.policy import PACING_OFF, spell
 
 TABS = {
@@ -28,7 +29,7 @@ _USUAL = {"admission": "reserve", "overlap": False, "prefix_caching": True}
 
 
 def spread(left: Line, right: Line, width: int) -> Line:
-    return [*left, " " * max(width - len(plain(left)) - len(plain(right)), 1), *right]
+    return [*left, " " * max(width - width_of(left) - width_of(right), 1), *right]
 
 
 def policy_words(policy: Mapping[str, Any]) -> list[str]:
@@ -63,9 +64,9 @@ class Buttons(Canvas):
         line: list[Part] = []
         targets = []
         for key, face in buttons:
-            start = len(plain(line))
+            start = width_of(line)
             line += face
-            targets.append((y, start, len(plain(line)), key))
+            targets.append((y, start, width_of(line), key))
         self._targets = targets
         return line
 
@@ -85,8 +86,8 @@ class TopBar(Buttons):
         state = workspace.deck.state
         moment = workspace.deck.view.moment(state.now) if tab in WATCHING else state.now
         status = [*_condition(workspace), " "]
-        identity = _identity(state, state.policy_at(moment), width - len(plain(status)) - 2)
-        doing = [*fitting(width - len(plain(tabs)) - 2, _activities(workspace)), " "]
+        identity = _identity(state, state.policy_at(moment), width - width_of(status) - 2)
+        doing = [*fitting(width - width_of(tabs) - 2, _activities(workspace)), " "]
         self.show([spread([" ", *identity], status, width), spread(tabs, doing, width)])
 
 
@@ -131,7 +132,7 @@ class Hints(Buttons):
                 faces.setdefault(binding.action, (binding.key, face))
         last = [faces.pop(action) for action in ("help", "quit") if action in faces]
         shown = list(faces.values())
-        while shown and sum(len(plain(face)) for _, face in shown + last) > self.app.size.width:
+        while shown and sum(width_of(face) for _, face in shown + last) > self.app.size.width:
             (last if len(last) > 1 else shown).pop()
         self.show([self._row(0, shown + last)])
 
@@ -139,7 +140,7 @@ class Hints(Buttons):
 def _identity(state: State, policy: Mapping[str, Any], width: int) -> Line:
     if (boot := state.boot) is None:
         return [("stepdeck", "key")]
-    model = boot.model or boot.server
+    model = printable(boot.model or boot.server)
     device = boot.device
     if boot.simulated:
         model, device = model.removeprefix("simulated:"), "simulated"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from console.widgets.axes import round_up, tick
-from console.widgets.canvas import Line, Part, plain, runs, wrapped
+from console.widgets.canvas import Line, Part, runs, width_of, wrapped
 from console.widgets.plot import GUTTER, MARKERS, SOLID, Trace, draw
 from engine_bridge.protocol.display import milliseconds, number
 from recipes.reports.document import FIRST_ARM, Chart, IntervalChart, Plot, StackedBars
@@ -35,7 +35,7 @@ def side_by_side(charts: Sequence[list[Line]], width: int) -> list[Line]:
     rows: list[Line] = []
     for y in range(max(map(len, charts))):
         lines = [chart[y] if y < len(chart) else () for chart in charts]
-        rows.append([part for line in lines for part in (*line, " " * (width - len(plain(line))))])
+        rows.append([part for line in lines for part in (*line, " " * (width - width_of(line)))])
     return rows
 
 

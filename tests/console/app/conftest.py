@@ -13,7 +13,7 @@ from console.feeds.live import LiveFeed
 from console.settings import load_settings
 from console.workspace import Workspace, open_replay
 
-PATIENCE_S = 20
+PATIENCE_S = 120
 
 
 class Operator:

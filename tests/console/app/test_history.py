@@ -102,7 +102,7 @@ async def test_sql_runs_examples_and_cannot_write(console, runs):
 
 async def test_replay_seeks_changes_speed_and_jumps_between_stalls(console, runs):
     async with console(run=3) as operator:
-        await operator.sees(r"REPLAY 3[\s\S]*▶ 1×.* / 1:3\d[\s\S]*\d steps")
+        await operator.sees(r"REPLAY 3[\s\S]*▶ 1×.* / 1:3\d[\s\S]*[\dk] steps")
         replay = operator.workspace.deck.replay
         await operator.press("space", then="‖ 1×")
         replay.seek(5)

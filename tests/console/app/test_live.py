@@ -45,7 +45,7 @@ async def test_first_minute_on_an_engine_of_its_own(console, db):
     async with console(simulate="rtx5090-qwen35", port=0) as operator:
         url = (await operator.sees(r"curl (http://127.0.0.1:\d+)/v1/completions"))[1]
         await operator.sees(r"IDLE  ● LIVE[\s\S]*rec 1[\s\S]*d starts demo traffic")
-        await operator.press("d", then=r"BUSY[\s\S]*demo[\s\S]*[1-9]\d* steps")
+        await operator.press("d", then=r"BUSY[\s\S]*demo[\s\S]*[1-9][\d.k]* steps")
         await operator.sees(r"[1-9]/16 seats")
         await operator.press("d", then="IDLE")
         steps = operator.workspace.deck.state.steps
@@ -69,7 +69,7 @@ async def test_see_a_stall_find_its_cause_and_be_offered_the_fix(console, stalle
         await operator.press("escape", "enter", then=r"PAUSED[\s\S]*prompt tok \+ 1 decoding")
         await operator.sees(r"Decodes starved by prefill[\s\S]*a tests decode_priority=paced")
         await operator.press("a", then=r"│ decode_priority=paced[\s\S]*Enter starts it on http")
-        await operator.press("escape", "1", "enter", then=r"Longest step at[\s\S]*from culprit")
+        await operator.press("escape", "1", "enter", then=r"Longest step at[\s\S]*from\s+culprit")
         assert "KV pool by group" in operator.text
     assert EngineClient(stalled).status().idle  # quitting left it running
 
@@ -113,7 +113,7 @@ async def test_requests_sort_filter_and_stay_plain_text(console, stalled):
 
 async def test_help_palette_and_themes(console, stalled):
     async with console(stalled) as operator:
-        await operator.sees(r"\d steps")
+        await operator.sees(r"[\dk] steps")
         await operator.press("question_mark", then=r"longest step in its time[\s\S]*Zoom in or out")
         assert "Slower or faster" not in operator.text  # that key works only in a replay
         await operator.press("escape", "colon", *"policy", then=r"key 4")
