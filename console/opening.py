@@ -5,6 +5,8 @@ import gc
 import os
 import signal
 import sys
+import threading
+import time
 
 from console.feeds.feed import Feed
 from console.output import note
@@ -14,6 +16,14 @@ from console.workspace import Workspace
 
 def has_terminal() -> bool:
     return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))
+
+
+def _end_with_terminal(workspace: Workspace) -> None:
+    """Textual can block for ever on a terminal that has closed, and then obeys no signal."""
+    while has_terminal():
+        time.sleep(1)
+    workspace.close()
+    os._exit(0)
 
 
 def open_console(settings: Settings, feed: Feed, *, read_only: bool = False) -> None:
@@ -38,6 +48,7 @@ def open_console(settings: Settings, feed: Feed, *, read_only: bool = False) -> 
         await app.run_async()
         warming.cancel()
 
+    threading.Thread(target=_end_with_terminal, args=[workspace], daemon=True).start()
     try:
         asyncio.run(run())
         if workspace.experimenting:

@@ -8,6 +8,7 @@
 import argparse
 import tempfile
 import time
+from multiprocessing import Process
 from pathlib import Path
 from statistics import median
 
@@ -26,10 +27,10 @@ def opening(db: Path) -> None:
     opened, sought = [], []
     for _ in range(3):
         with Terminal("replay", "last", "--db", db) as terminal:
-            opened.append(terminal.wait_for(r"[1-9][\d.k]* steps") - terminal.started)
+            opened.append(terminal.wait_for(r"[1-9][\d.k]* steps", 10) - terminal.started)
             time.sleep(3)
             clicked = terminal.press("\x1b[<0;50;3M\x1b[<0;50;3m")  # far along the seek bar
-            sought.append(terminal.wait_for(r"┴\d:\d\d:\d\d[\s\S]*longest  \d") - clicked)
+            sought.append(terminal.wait_for(r"┴\d+:\d\d:\d\d[\s\S]*longest  \d", 10) - clicked)
     print(
         f"opens in {median(opened):.2f} s, with start-up; a far seek takes {median(sought):.2f} s"
     )
@@ -42,13 +43,18 @@ def memory(db: Path) -> None:
         (span,) = history.events.ranges(history.runs.get("last").run_id)
         state.apply(Begin(history.events.boot(span.boot_id), 0))
         after = 0
-        while page := history.events.read(span, after):
+        while due <= STEPS and (page := history.events.read(span, after)):
             state.apply(Page(page))
             after = page[-1].seq
             if state.steps >= due:
                 due += STEPS // 10
                 megabytes = process.memory_info().rss / 1e6
                 print(f"{state.steps:>9,} steps, {state.now / 60:3.0f} min: {megabytes:.1f} MB")
+
+
+def _record(db: Path) -> None:
+    with History(db) as history:
+        make_recording(history, STEPS)
 
 
 if __name__ == "__main__":
@@ -59,7 +65,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         path = arguments.db or Path(folder) / "million.db"
         if not path.exists():
-            with History(path) as made:
-                make_recording(made, STEPS)
+            # In another process: memory freed here would hide the reducer's growth.
+            maker = Process(target=_record, args=[path])
+            maker.start()
+            maker.join()
         for part in arguments.parts:
             {"open": opening, "memory": memory}[part](path)

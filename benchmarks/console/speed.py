@@ -46,7 +46,9 @@ def paint(db: Path) -> None:
         for _ in range(5):
             with Terminal("attach", engine.url, "--db", db) as terminal:
                 frames.append(terminal.wait_for("1 Live") - terminal.started)
-                charts.append(terminal.wait_for(r"[\dk] steps[\s\S]*Prefill share") - terminal.started)
+                charts.append(
+                    terminal.wait_for(r"[\dk] steps[\s\S]*Prefill share") - terminal.started
+                )
     print(f"first paint {median(frames):.2f} s; steps and every chart {median(charts):.2f} s")
 
 

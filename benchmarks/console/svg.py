@@ -15,8 +15,16 @@ _BLOCKS = "▁▂▃▄▅▆▇█"
 _BRAILLE_DOTS = ((0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 3), (1, 3))
 # The arms of each box-drawing glyph: left, right, up and down.
 _ARMS = {
-    "─": "lr", "│": "ud", "┤": "lud", "┴": "lru", "┼": "lrud", "└": "ru",
-    "╭": "rd", "╮": "ld", "╰": "ru", "╯": "lu",
+    "─": "lr",
+    "│": "ud",
+    "┤": "lud",
+    "┴": "lru",
+    "┼": "lrud",
+    "└": "ru",
+    "╭": "rd",
+    "╮": "ld",
+    "╰": "ru",
+    "╯": "lu",
 }
 
 

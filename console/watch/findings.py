@@ -107,7 +107,7 @@ def _decodes_starved(recent: _Recent) -> Iterator[Finding]:
     several_chunks = worst.prefill_reqs == 1 and worst.prefill_tokens == policy.get("chunk")
     spanning = (recent.state.requests.find(span.request_id) for span in worst.prefills)
     long_prompt = any(r and r.prompt_tokens > worst.prefill_tokens for r in spanning)
-    if several_chunks and long_prompt and not recent.queued and not _pacing(policy):
+    if several_chunks and long_prompt and not worst.waiting and not _pacing(policy):
         remedy: dict[str, Any] = {"decode_priority": "paced"}
     else:
         remedy = _smaller_chunk(recent, worst.prefill_tokens)

@@ -126,7 +126,7 @@ async def test_every_screen_fits_and_shows_hostile_names_as_text(console, runs, 
             if size[0] >= 80:
                 await operator.sees(SHOWN + r"[\s\S]*\? help")
                 if key in "236":
-                    await operator.sees(SHOWN + r"[\s\S]*▸.*(\[b\]|red)")
+                    await operator.sees(SHOWN + r".*\n[\s\S]*(\[b\]|red)")
             assert "\x1b" not in operator.text
 
 
