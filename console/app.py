@@ -123,7 +123,7 @@ class ConsoleApp(App[None]):
             self.set_timer(0.001, self._digest)
         deck = self.workspace.deck
         # News that the operator waits for is drawn at once, and the rest at a steady pace.
-        news = (deck.state.link, deck.state.boot, deck.replay and deck.replay.seeks_done)
+        news = (deck.state.link, deck.state.boot, deck.state.seek)
         when, drawn = self._drawn
         if (news != drawn or time.monotonic() - when >= REDRAW_S - TICK_S / 2) and self._front:
             self._drawn = (time.monotonic(), news)

@@ -31,7 +31,7 @@ class ReplayFeed(Feed):
         self.position = min(OPENING_S, tape.length / 10)
         self.speed: float = 1
         self.playing = True
-        self.seeks_done = 0  # the opening counts as one
+        self._seeks_done = 0  # the opening counts as one
         self._seeks = 1
         self._history = history
         self._lead = _LEAST_LEAD_S
@@ -86,7 +86,7 @@ class ReplayFeed(Feed):
         wanted = max(position - self._lead, 0)
         if self._last < 0 or position < self._last or not self._first <= wanted <= self._last:
             self._rewind(wanted)
-        if (position, seeks) == (self._shown, self.seeks_done):
+        if (position, seeks) == (self._shown, self._seeks_done):
             return False
         reel = self.tape.reels[self._reel]
         if not self._unread:
@@ -105,10 +105,10 @@ class ReplayFeed(Feed):
             self._enter(self._reel + 1, None)
             return True
         self._last = self._shown = position
-        self.seeks_done = seeks
+        self._seeks_done = seeks
         while self._unmarked and self._unmarked[0].time <= position:
             self._post(self._unmarked.popleft())
-        self._post(Clock(position))
+        self._post(Clock(position, seeks))
         return False
 
     def _rewind(self, start: float) -> None:

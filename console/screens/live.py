@@ -110,8 +110,7 @@ class LiveScreen(WatchingScreen):
         if not state.sampled:
             self._draw_timeline(frame)
         when, before = self._charted
-        seeks = deck.replay and deck.replay.seeks_done
-        looking = (id(deck), seeks, view.zoom, view.cursor, view.replica, self._charts[0].size)
+        looking = (id(deck), state.seek, view.zoom, view.cursor, view.replica, self._charts[0].size)
         every = LARGE_CHARTS_EVERY_S if self.has_class("-tall") else CHARTS_EVERY_S
         if looking != before or time.monotonic() - when >= every - _EARLY_S:
             self._frame = frame

@@ -41,6 +41,7 @@ class State:
 
     def __init__(self) -> None:
         self.link = Link("connecting")
+        self.seek = 0  # how many of a replay's seeks are complete
         self._clear()
 
     def _clear(self) -> None:
@@ -72,7 +73,7 @@ class State:
             case Mark():
                 self.marks.append(update)
             case Clock():
-                self.now = update.now
+                self.now, self.seek = update.now, update.seek or self.seek
             case Link():
                 self.link = update
             case Rewind():

@@ -39,6 +39,7 @@ class Clock(NamedTuple):
     """Time has moved on, with or without events."""
 
     now: float
+    seek: int | None = None  # set once all the events of a replay's nth seek have been given
 
 
 class Rewind(NamedTuple):

@@ -138,7 +138,7 @@ def test_a_seek_gives_the_state_that_playing_through_gives(runs, db):
         for position in positions:
             done = feed._seeks + 1
             feed.seek(position)
-            while deck.digest(1) or feed.seeks_done < done or deck.state.now != position:
+            while deck.digest(1) or deck.state.seek < done or deck.state.now != position:
                 assert feed.failure is None
         deck.digest(60)
         feed.stop()
