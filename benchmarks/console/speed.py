@@ -43,7 +43,7 @@ CPU_SECONDS = 10
 def paint(db: Path) -> None:
     with busy_engine(10) as engine:
         frames, charts = [], []
-        for _ in range(5):
+        for _ in range(3):
             with Terminal("attach", engine.url, "--db", db) as terminal:
                 frames.append(terminal.wait_for("1 Live") - terminal.started)
                 charts.append(
