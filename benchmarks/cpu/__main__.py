@@ -24,6 +24,8 @@ from engine_bridge.runtime.loading import load_executor
 
 # After the first round, a peer setting that has never come this close to the best is dropped.
 CONTENDER = 0.85
+# Of the measured limit. Noise, and weights that stay in the last cache, explain no more than this.
+BELIEVABLE = 1.15
 # Any Llama model continues this the same way, unless it was converted wrongly.
 CYCLE = [1000, 2000, 3000, 4000, 5000] * 8
 
@@ -75,8 +77,10 @@ def report(results: list[Result], shape: ModelShape) -> bool:
         if result.bytes_per_s:
             limit = result.bytes_per_s / step_bytes(shape, cell.prompt + cell.output / 2)
             figures = [f"{result.bytes_per_s / 1e9:.1f}", f"{limit:.0f}", f"{speed / limit:.0%}"]
-            met = speed / limit >= BANDWIDTH_TARGET
-            limits.append([cell.name, *figures, f"{BANDWIDTH_TARGET:.0%}", verdict(met)])
+            said = verdict(speed / limit >= BANDWIDTH_TARGET)
+            if speed / limit > BELIEVABLE:
+                said = "NO LIMIT: the read loop is slower than the model"
+            limits.append([cell.name, *figures, f"{BANDWIDTH_TARGET:.0%}", said])
     out.print(table(["cell", "tok/s", "llama.cpp", "its best", "ratio", "target", ""], rows))
     if limits:
         out.print(table(["cell", "read GB/s", "limit tok/s", "reached", "target", ""], limits))
