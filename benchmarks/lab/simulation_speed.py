@@ -14,15 +14,16 @@ from typing import Any
 GOAL_STEPS_PER_S = 20_000
 GOAL_ACCEPTANCE_S = 120
 
-# All 16 seats are taken in every step.
+# All 16 seats are taken in every step. With short outputs, more time goes into the prompts.
 FULL_SEATS = """
 [[cells]]
 kind = "rate"
 prompt_tokens = 1024
-output_tokens = 512
+output_tokens = {output_tokens}
 qps = 16
-count = 4000
+count = {count}
 """
+COUNT_BY_OUTPUT = {512: 4000, 4096: 1500}
 
 
 def timed_run(recipe: str, folder: Path) -> tuple[dict[str, Any], int, float]:
@@ -37,12 +38,15 @@ def timed_run(recipe: str, folder: Path) -> tuple[dict[str, Any], int, float]:
 def main() -> bool:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "full.toml").write_text(FULL_SEATS)
-        _, steps, seconds = timed_run(str(folder / "full.toml"), folder)
-        print(f"16 full seats: {steps:,} steps in {seconds:.1f} s, {steps / seconds:,.0f} a second")
+        recipe, rates = folder / "full.toml", []
+        for output, count in COUNT_BY_OUTPUT.items():
+            recipe.write_text(FULL_SEATS.format(output_tokens=output, count=count))
+            _, steps, seconds = timed_run(str(recipe), folder)
+            rates.append(steps / seconds)
+            print(f"1024/{output}: {steps:,} steps in {seconds:.1f} s, {rates[-1]:,.0f} a second")
         result, _, acceptance_s = timed_run("acceptance", folder)
         print(f"acceptance: {acceptance_s:.1f} s, {result['verdicts']}")
-    return steps / seconds >= GOAL_STEPS_PER_S and acceptance_s < GOAL_ACCEPTANCE_S
+    return min(rates) >= GOAL_STEPS_PER_S and acceptance_s < GOAL_ACCEPTANCE_S
 
 
 if __name__ == "__main__":

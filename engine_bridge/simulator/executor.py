@@ -17,6 +17,7 @@ VOCAB_SIZE = 32_000
 _LAYOUT = CacheLayout(page_tokens=16, block_bytes=0, groups=(CacheGroup("full", (0,), 0),))
 _MAX_CHUNK = 131_072
 _MAX_SEATS = 4096
+_TOKENS = list(range(VOCAB_SIZE))  # outputs are kept by the million, and so share their objects
 
 
 class SimulatedExecutor:
@@ -57,7 +58,7 @@ class SimulatedExecutor:
 
     def submit(self, plan: Plan) -> None:
         tokens = [
-            (lane.tokens[0] + position) % VOCAB_SIZE
+            _TOKENS[(lane.tokens[0] + position) % VOCAB_SIZE]
             for lane, position in zip(plan.decodes, plan.positions, strict=True)
         ]
         prefill_tokens, context = 0, 0.0

@@ -2,8 +2,10 @@
 
 import zlib
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from recipes.datasets.rows import Message
 
@@ -29,8 +31,14 @@ class Filler:
 
     def draw(self, salt: int, low: int, high: int) -> list[int]:
         generator = np.random.default_rng((salt, *self.key))
-        drawn: list[int] = generator.integers(low, high, self.length).tolist()
+        drawn: list[int] = _numbers()[generator.integers(low, high, self.length)].tolist()
         return drawn
+
+
+@cache
+def _numbers() -> NDArray[np.object_]:
+    """One object for each token: a long queue of prompts then takes a fifth of the memory."""
+    return np.arange(_LAST_TOKEN).astype(object)
 
 
 @dataclass(frozen=True, slots=True)
