@@ -45,6 +45,7 @@ def open_console(settings: Settings, feed: Feed, *, read_only: bool = False) -> 
         for number in (signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, app.exit)
         warming = asyncio.create_task(app.warm_up())
+        warming.add_done_callback(lambda _: gc.freeze())  # so do the screens
         await app.run_async()
         warming.cancel()
 
