@@ -62,6 +62,7 @@ def application(name: str | None) -> typer.Typer:
     try:
         module = importlib.import_module(f"console.commands.{module_name}{suffix}")
     finally:
+        gc.freeze()  # and every exit
         gc.enable()
     app: typer.Typer | None = getattr(module, "app", None)
     if app is None:

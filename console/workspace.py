@@ -2,13 +2,12 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
 from console.experiment import Experiment
 from console.feeds.feed import Feed
-from console.feeds.live import LiveFeed
 from console.feeds.replay import ReplayFeed
 from console.feeds.tape import Tape
 from console.jobs import Job
@@ -17,10 +16,13 @@ from console.watch.state import State
 from console.watch.updates import Link
 from console.watch.view import View
 from console.widgets.axes import elapsed, time_of_day
-from engine_bridge.client import EngineClient
 from engine_bridge.protocol.control import PolicyReply
 from storage.history import History
 from storage.records import RecorderState
+
+if TYPE_CHECKING:  # a replay opens sooner without the HTTP client
+    from console.feeds.live import LiveFeed
+    from engine_bridge.client import EngineClient
 
 
 @dataclass
@@ -72,7 +74,7 @@ class Workspace:
         self.experiment: Experiment | None = None
         self.demo: Job | None = None
         self.earlier_policies: list[dict[str, Any]] = []  # for undo
-        self._feed = feed if isinstance(feed, LiveFeed) else None
+        self._feed = None if isinstance(feed, ReplayFeed) else cast("LiveFeed", feed)
 
     @property
     def deck(self) -> Deck:
@@ -89,7 +91,7 @@ class Workspace:
         return not self.read_only and self.live is not None and self.live.status is not None
 
     @property
-    def client(self) -> EngineClient:
+    def client(self) -> "EngineClient":
         assert self._feed, "a replay has no engine"
         return self._feed.client
 

@@ -9,7 +9,6 @@ from console.output import print_json
 from console.report_flags import AllFlag, CellFlag, print_report, refuse_beside_json
 from console.settings import load_settings
 from recipes.reports.stored import run_report
-from recipes.runner.stored import load_result
 from storage.history import History
 
 
@@ -25,6 +24,8 @@ def command(
         refuse_beside_json(cell, everything)
     with History(load_settings(db=db).db, create=False) as history:
         if as_json:
+            from recipes.runner.stored import load_result
+
             print_json(load_result(history, run))
         else:
             print_report(run_report(history, run, cells=cell, timeline=False), everything)

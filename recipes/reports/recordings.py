@@ -8,13 +8,13 @@ from itertools import zip_longest
 import numpy as np
 
 from engine_bridge.protocol.display import milliseconds, percent
+from recipes.analysis.recorded import recorded_result
 from recipes.metrics import METRICS, PERCENTILES
 from recipes.reports import figures
 from recipes.reports.cells import CellView, charts
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
 from recipes.reports.steps import profile_table, stall_table
 from recipes.reports.timeline import timeline_plots
-from recipes.results import RunResult
 from storage.history import History
 from storage.records import Run
 from storage.stall_search import worst_stalls
@@ -32,8 +32,9 @@ _FIGURES = (
 )
 
 
-def recording_report(history: History, run: Run, result: RunResult, *, timeline: bool) -> Report:
+def recording_report(history: History, run: Run, *, timeline: bool) -> Report:
     summary = summarize(history, run.run_id)
+    result = recorded_result(history, run, summary)
     stepped = bool(summary.metrics.get("steps"))
     cells = [CellView(result, name) for name in result.cells]
     sections = [

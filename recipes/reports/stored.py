@@ -7,10 +7,6 @@ import msgspec
 from engine_bridge.protocol.errors import BadInput
 from recipes.reports.document import Report
 from recipes.reports.recordings import recording_report
-from recipes.reports.results import result_report
-from recipes.reports.tuning import tuning_report
-from recipes.runner.stored import load_result
-from recipes.tuning.results import CONTEXT_KEY, Tuning
 from storage.history import History
 from storage.records import Run
 
@@ -20,12 +16,21 @@ def run_report(
 ) -> Report:
     """`timeline` reads every step of a recording, for charts that only the HTML report draws."""
     stored = run if isinstance(run, Run) else history.runs.get(run)
-    result = load_result(history, stored.run_id)
-    if stored.kind != "recipe":
-        if cells is not None:
-            raise BadInput(f"run {stored.run_id} is not a recipe's run, so it has no cells")
-        return recording_report(history, stored, result, timeline=timeline)
-    report = result_report(result, cells)
+    if stored.kind == "recipe":
+        return _recipe_report(history, stored, cells)
+    if cells is not None:
+        raise BadInput(f"run {stored.run_id} is not a recipe's run, so it has no cells")
+    return recording_report(history, stored, timeline=timeline)
+
+
+def _recipe_report(history: History, stored: Run, cells: str | None) -> Report:
+    # These take a tenth of a second to import, which a long recording cannot spare.
+    from recipes.reports.results import result_report
+    from recipes.reports.tuning import tuning_report
+    from recipes.runner.stored import load_result
+    from recipes.tuning.results import CONTEXT_KEY, Tuning
+
+    report = result_report(load_result(history, stored.run_id), cells)
     report = replace(report, facts=[*filter(None, [stored.label]), *report.facts])
     if cells is None and (tuned := stored.context.get(CONTEXT_KEY)):
         advice = tuning_report(msgspec.convert(tuned, Tuning))

@@ -9,20 +9,18 @@ import msgspec
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.files import read_json
 from recipes.analysis import client
+from recipes.analysis.recorded import recorded_result
 from recipes.analysis.result import build_result
-from recipes.analysis.steps import StepTable, steps_trial
-from recipes.metrics import METRICS
 from recipes.results import FORMAT_VERSION, RunResult, Trial
 from recipes.runner.bench import Played
 from recipes.schema import Recipe
 from recipes.workloads.calls import Call
 from storage import records
 from storage.history import History
-from storage.summary import count_steps, summarize
+from storage.summary import summarize
 
 MAX_RESULT_BYTES = 2**30
 
-_MOST_STEPS_READ = 60_000
 _COLUMNS = [name for name in Trial.__struct_fields__ if name in records.Trial.__struct_fields__]
 
 
@@ -84,23 +82,10 @@ def result_of(run: records.Run, trials: list[Trial]) -> RunResult:
 
 
 def load_result(history: History, run: int | str) -> RunResult:
-    """A recording or an imported log is one trial, with only the metrics that steps give."""
     found = history.runs.get(run)
     if found.kind == "recipe":
         return result_of(found, stored_trials(history, found.run_id))
-    return RunResult(
-        run_id=found.run_id,
-        name=found.name,
-        status=found.state,
-        simulated=found.simulated,
-        model=found.model,
-        device=found.device,
-        verdict=None,
-        verdicts={},
-        trials=[_recorded_trial(history, found)],
-        comparisons=[],
-        explanations=[],
-    )
+    return recorded_result(history, found, summarize(history, found.run_id))
 
 
 def read_result(path: Path) -> RunResult:
@@ -112,21 +97,6 @@ def read_result(path: Path) -> RunResult:
     if result.format_version > FORMAT_VERSION:
         raise BadInput(f"{path} has format {result.format_version}; upgrade stepdeck to read it")
     return result
-
-
-def _recorded_trial(history: History, run: records.Run) -> Trial:
-    """A long run is summed from the history's totals, and so has no profile."""
-    rows = []
-    if count_steps(history, run.run_id) <= _MOST_STEPS_READ:
-        # Each boot has a clock of its own, so steps are placed by wall time.
-        columns = ", ".join(StepTable.columns()).replace(
-            "started_at", "unix_time - duration_ms/1e3"
-        )
-        rows = history.database.rows(f"SELECT {columns} FROM steps WHERE run_id = ?", run.run_id)
-    trial = steps_trial(StepTable.of_rows(rows), cell=run.kind, arm="recorded")
-    totals = summarize(history, run.run_id).metrics
-    trial.metrics |= {name: value for name, value in totals.items() if name in METRICS}
-    return trial
 
 
 def _request(call: Call, tag: str) -> records.ClientRequest:
