@@ -2,7 +2,7 @@
 // are cut into bundles, and a task carries one bundle through the spans that it sees.
 #include "attention.h"
 
-enum { BUNDLE = 96, TASKS_PER_THREAD = 4 };
+enum { BUNDLE = 96, LEAST_BUNDLE = 24, TASKS_PER_THREAD = 4 };
 
 typedef struct {
     const Step *step;
@@ -18,20 +18,28 @@ INLINE int query_count(const Step *step, int sequence) {
     return (starts[sequence + 1] - starts[sequence]) * group_size(step->model);
 }
 
-static int bundle_count(const Step *step) {
+// A short chunk gets a bundle for each thread, because its heads seldom divide evenly among them.
+INLINE int bundle_size(const Worker *worker, int queries) {
+    return MIN(MAX(round_up(ceil_div(queries, worker->threads), TILE_ROWS), LEAST_BUNDLE), BUNDLE);
+}
+
+static int bundle_count(const Worker *worker, const Step *step) {
     int bundles = 0;
-    for (int sequence = 0; sequence < step->batch->sequences; sequence++)
-        bundles += ceil_div(query_count(step, sequence), BUNDLE);
+    for (int sequence = 0; sequence < step->batch->sequences; sequence++) {
+        int queries = query_count(step, sequence);
+        bundles += ceil_div(queries, bundle_size(worker, queries));
+    }
     return bundles * step->model->kv_heads;
 }
 
-static Bundle bundle_at(const Step *step, const Layer *layer, int index) {
+static Bundle bundle_at(const Worker *worker, const Step *step, const Layer *layer, int index) {
     for (int sequence = 0;; sequence++) {
-        int queries = query_count(step, sequence), per_head = ceil_div(queries, BUNDLE);
+        int queries = query_count(step, sequence), size = bundle_size(worker, queries);
+        int per_head = ceil_div(queries, size);
         if (index < per_head * step->model->kv_heads) {
-            int first = index % per_head * BUNDLE;
+            int first = index % per_head * size;
             return (Bundle){step, layer, sequence, index / per_head, first,
-                            MIN(BUNDLE, queries - first)};
+                            MIN(size, queries - first)};
         }
         index -= per_head * step->model->kv_heads;
     }
@@ -147,8 +155,8 @@ static void write_results(const Bundle *bundle, float *partials) {
 static void attend_whole(Worker *worker, const Step *step, const Layer *layer, int bundles) {
     _Alignas(CACHE_LINE) float partials[BUNDLE * partial_floats(step->model->head_dim)];
     FOR_TASKS(worker, task, bundles) {
-        Bundle bundle = bundle_at(step, layer, task);
-        Bundle following = bundle_at(step, layer, MIN(task + 1, bundles - 1));
+        Bundle bundle = bundle_at(worker, step, layer, task);
+        Bundle following = bundle_at(worker, step, layer, MIN(task + 1, bundles - 1));
         Span next = find_span(&following, span_start(&following, 0));
         attend_spans(&bundle, 0, span_count(&bundle), &next, partials);
         write_results(&bundle, partials);
@@ -161,15 +169,15 @@ static void attend_split(Worker *worker, const Step *step, const Layer *layer, i
     int dim = step->model->head_dim;
     size_t floats = queries * partial_floats(dim);
     FOR_TASKS(worker, task, bundles * spans) {
-        Bundle bundle = bundle_at(step, layer, task / spans);
+        Bundle bundle = bundle_at(worker, step, layer, task / spans);
         int span = task % spans, after = MIN(task + 1, bundles * spans - 1);
-        Bundle following = bundle_at(step, layer, after / spans);
+        Bundle following = bundle_at(worker, step, layer, after / spans);
         Span next = find_span(&following, span_start(&following, after % spans));
         if (span < span_count(&bundle))
             attend_spans(&bundle, span, span + 1, &next, step->partials + task * floats);
     }
     FOR_TASKS(worker, task, bundles) {
-        Bundle bundle = bundle_at(step, layer, task);
+        Bundle bundle = bundle_at(worker, step, layer, task);
         float *partials = step->partials + task * spans * floats;
         for (int span = 1; span < span_count(&bundle); span++)
             for (int query = 0; query < bundle.count; query++)
@@ -181,10 +189,10 @@ static void attend_split(Worker *worker, const Step *step, const Layer *layer, i
 
 void attend(Worker *worker, const Step *step, const Layer *layer) {
     write_cache(worker, step, layer);
-    int bundles = bundle_count(step), spans = 0, queries = 0;
+    int bundles = bundle_count(worker, step), spans = 0, queries = 0;
     if (bundles < TASKS_PER_THREAD * worker->threads)
         for (int index = 0; index < bundles; index++) {
-            Bundle bundle = bundle_at(step, layer, index);
+            Bundle bundle = bundle_at(worker, step, layer, index);
             spans = MAX(spans, span_count(&bundle));
             queries = MAX(queries, bundle.count);
         }
