@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import keyword
 import os
 import sys
@@ -42,6 +43,7 @@ _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    _survive_any_locale()
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except StepdeckError as error:
@@ -70,6 +72,14 @@ def application(name: str | None) -> typer.Typer:
         app.command(context_settings={"help_option_names": ["--help", "-h"]})(module.command)
     app.pretty_exceptions_enable = False
     return app
+
+
+def _survive_any_locale() -> None:
+    """Files and pipes get UTF-8, which loses nothing. A terminal gets what it can show."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
+            encoding = stream.encoding if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="replace")
 
 
 def _dispatch(arguments: list[str]) -> None:

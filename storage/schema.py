@@ -55,14 +55,14 @@ def _back_up(path: Path, backup: Path) -> None:
 
 
 def _view_names() -> list[str]:
-    lines = _VIEWS.read_text().splitlines()
+    lines = _VIEWS.read_text(encoding="utf-8").splitlines()
     return [line.split()[2] for line in lines if line.startswith("CREATE VIEW")]
 
 
 def _statements(script: Path) -> Iterator[str]:
     """One at a time, since `executescript` would commit the transaction."""
     statement = ""
-    for line in script.read_text().splitlines(keepends=True):
+    for line in script.read_text(encoding="utf-8").splitlines(keepends=True):
         statement += line
         if sqlite3.complete_statement(statement):
             yield statement

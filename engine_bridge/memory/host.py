@@ -69,6 +69,6 @@ def _numbers(*paths: Path) -> list[int] | None:
 
 def _words(path: Path) -> list[str]:
     try:
-        return path.read_text().split()
+        return path.read_text(encoding="utf-8").split()
     except OSError:
         return []

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -87,3 +88,15 @@ def test_light_commands_load_neither_torch_nor_textual(arguments):
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"torch", "textual", "transformers"}
+
+
+def test_a_report_is_whole_under_an_ascii_locale(tmp_path):
+    recipe = tmp_path / "r.toml"
+    cell = 'kind = "closed"\nprompt_tokens = 8\noutput_tokens = 2\ncount = 1'
+    recipe.write_text(f'name = "Größe"\n[[cells]]\n{cell}', encoding="utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "console", "run", recipe, "--simulate", "rtx5090-qwen35"]
+    report = subprocess.check_output(
+        [*command, "--db", tmp_path / "h.db"], env=os.environ | ascii_only
+    )
+    assert "Größe" in report.decode()
