@@ -1,7 +1,6 @@
 """Watching a live simulated engine: dashboard, requests, stalls, and losing the engine."""
 
 import re
-import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -20,6 +19,7 @@ from engine_bridge.protocol.errors import Unavailable
 from engine_bridge.protocol.status import GpuStatus, GroupUse
 from storage.history import History
 from storage.records import Boot
+from tests.engine_bridge.calls import free_port
 from tests.storage.made import step
 
 MARKUP = "[b]x[/b][@click=app.quit]$y"
@@ -33,12 +33,6 @@ def stalled(start_module_engine, clients):
         clients.complete(url, "culprit", prompt=12_000)
     clients.complete(url, MARKUP)
     return url
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 async def test_first_minute_on_an_engine_of_its_own(console, db):

@@ -4,7 +4,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -12,21 +11,13 @@ import pytest
 from benchmarks.console.terminal import Terminal
 from console.cli import main
 from engine_bridge.client import EngineClient
+from tests.engine_bridge.calls import eventually, is_gone
 
 SIMULATED = ("--simulate", "rtx5090-qwen35")
 
 
 def all_end(processes):
-    def alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 90
-    while any(map(alive, processes)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return not any(map(alive, processes))
+    return eventually(lambda: all(map(is_gone, processes)))
 
 
 def test_from_start_to_quit_with_no_colour(db):
