@@ -5,7 +5,7 @@ from recipes.metrics import METRICS
 from recipes.results import RunResult, Trial
 from storage.history import History
 from storage.records import Run
-from storage.summary import Summary, count_steps
+from storage.summary import Summary
 
 _MOST_STEPS_READ = 60_000
 
@@ -29,7 +29,7 @@ def recorded_result(history: History, run: Run, summary: Summary) -> RunResult:
 def _recorded_trial(history: History, run: Run, summary: Summary) -> Trial:
     """A long run is summed from the history's totals, and so has no profile."""
     rows = []
-    if count_steps(history, run.run_id) <= _MOST_STEPS_READ:
+    if (summary.metrics["steps"] or 0) <= _MOST_STEPS_READ:
         # Each boot has a clock of its own, so steps are placed by wall time.
         columns = ", ".join(StepTable.columns()).replace(
             "started_at", "unix_time - duration_ms/1e3"
