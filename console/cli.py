@@ -1,6 +1,5 @@
 """The `stepdeck` program. It imports only the command that was asked for."""
 
-import gc
 import importlib
 import io
 import keyword
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 
 import typer
 
+from console.importing import uncollected_imports
 from engine_bridge.protocol.display import printable
 from engine_bridge.protocol.errors import BadInput, StepdeckError, unknown
 from engine_bridge.protocol.policy import RETIRED, Policy
@@ -60,12 +60,8 @@ def application(name: str | None) -> typer.Typer:
     """The command of that name, or the one that runs when none is named."""
     module_name = (name or "home").replace("-", "_")
     suffix = "_" if keyword.iskeyword(module_name) else ""
-    gc.disable()  # imports make many objects and no garbage; scanning them slows every start
-    try:
+    with uncollected_imports():
         module = importlib.import_module(f"console.commands.{module_name}{suffix}")
-    finally:
-        gc.freeze()  # and every exit
-        gc.enable()
     app: typer.Typer | None = getattr(module, "app", None)
     if app is None:
         app = typer.Typer(add_completion=False)

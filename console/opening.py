@@ -9,6 +9,7 @@ import threading
 import time
 
 from console.feeds.feed import Feed
+from console.importing import uncollected_imports
 from console.output import note
 from console.settings import Settings
 from console.workspace import Workspace
@@ -30,13 +31,9 @@ def open_console(settings: Settings, feed: Feed, *, read_only: bool = False) -> 
     # Textual reads this as it is imported. At its default a key waits up to 17 ms for a frame.
     os.environ.setdefault("TEXTUAL_FPS", "240")
     sys.setswitchinterval(0.001)  # nor should a key wait long for a reading thread
-    # What imports make lives for ever. Collections that walk it delay the first paint, and keys.
-    gc.disable()
-    from console.app import ConsoleApp
-
-    gc.freeze()
+    with uncollected_imports():
+        from console.app import ConsoleApp
     gc.set_threshold(20_000)  # each repaint makes thousands of objects that die young
-    gc.enable()
 
     workspace = Workspace(settings, feed, read_only=read_only)
     app = ConsoleApp(workspace)
@@ -45,7 +42,7 @@ def open_console(settings: Settings, feed: Feed, *, read_only: bool = False) -> 
         for number in (signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, app.exit)
         warming = asyncio.create_task(app.warm_up())
-        warming.add_done_callback(lambda _: gc.freeze())  # so do the screens
+        warming.add_done_callback(lambda _: gc.freeze())  # the screens live for ever too
         await app.run_async()
         warming.cancel()
 
