@@ -32,8 +32,14 @@ class Pairing:
         both = [(old, new) for old, new in values if old is not None and new is not None]
         if not both:
             return None
+        return self.change_in(both, metric)
+
+    def change_in(
+        self, values: list[tuple[float, float]], metric: str
+    ) -> tuple[float, float, Estimate]:
+        """For pairs of values that are as exact as that metric."""
         exact = is_exact([trial for pair in self.pairs for trial in pair], metric)
-        return paired_change([old for old, _ in both], [new for _, new in both], exact=exact)
+        return paired_change([old for old, _ in values], [new for _, new in values], exact=exact)
 
     def comparisons(self) -> list[Comparison]:
         found = []

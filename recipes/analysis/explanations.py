@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from engine_bridge.protocol.display import milliseconds, number, percent
 from engine_bridge.protocol.events import StepClass
 from recipes.analysis.comparisons import NEGLIGIBLE, Pairing, outcome
-from recipes.analysis.intervals import Estimate, average, paired_change
+from recipes.analysis.intervals import Estimate, average
 from recipes.metrics import METRICS
 from recipes.results import AccountRow, ClassTime, Explanation, StallShape, StepProfile
 
@@ -39,9 +39,7 @@ def explain(pairing: Pairing) -> Explanation | None:
     found.wall_change_ms = after.wall_ms - before.wall_ms
     found.unexplained_ms = found.wall_change_ms - sum(row.change_ms for row in found.accounting)
     found.baseline_stalls, found.stalls = before.stalls, after.stalls
-    exact = all(trial.deterministic for pair in pairing.pairs for trial in pair)
-    old, new = ([profile.wall_ms for profile in side] for side in zip(*profiles, strict=True))
-    walls = paired_change(old, new, exact=exact)[2]
+    walls = pairing.change_in([(a.wall_ms, b.wall_ms) for a, b in profiles], "duration_s")[2]
     found.sentences += [
         _step_counts(pairing, before, after, walls),
         *_accounts(found, before.wall_ms),
