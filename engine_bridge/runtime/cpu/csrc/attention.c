@@ -20,6 +20,7 @@ INLINE int query_count(const Step *step, int sequence) {
 
 // A short chunk gets a bundle for each thread, because its heads seldom divide evenly among them.
 INLINE int bundle_size(const Worker *worker, int queries) {
+    if (queries <= LEAST_BUNDLE) return LEAST_BUNDLE;  // spares every decode two divisions
     return MIN(MAX(round_up(ceil_div(queries, worker->threads), TILE_ROWS), LEAST_BUNDLE), BUNDLE);
 }
 
