@@ -7,7 +7,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-PACKAGE = "engine_bridge.runtime.cpu"
+PACKAGE = "engine_bridge.native.runtime.cpu"
 FOLDER = Path(*PACKAGE.split("."))
 variants = runpy.run_path(str(FOLDER / "variants.py"))
 

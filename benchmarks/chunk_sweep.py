@@ -11,18 +11,18 @@ from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
 from engine_bridge.core.engine import Engine
-from engine_bridge.core.requests import NewRequest
-from engine_bridge.memory.capacity import plan_capacity
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.options import DEFAULT_MODEL, EngineOptions
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.sizing.needs import plan_capacity
+from engine_bridge.step.request import NewRequest
 
 OUTPUT_TOKENS = 128
 TOLERANCE = 0.10
 
 
 def run_one(options: EngineOptions, policy: Policy) -> list[StepEvent]:
-    from engine_bridge.runtime.loading import load_executor
+    from engine_bridge.native.runtime.loading import load_executor
 
     engine = Engine(load_executor(options, policy), policy, time.monotonic)
     info = engine.executor.info

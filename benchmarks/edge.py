@@ -15,11 +15,11 @@ import uvloop
 
 from benchmarks.loopback import Connection, simulated
 from engine_bridge.checkpoint.locate import locate
-from engine_bridge.edge.prompts import Prompts, TooLong
+from engine_bridge.native.edge.prompts import Prompts, TooLong
+from engine_bridge.native.text.stream import TextStream
+from engine_bridge.native.text.tokenizer import load_tokenizer
 from engine_bridge.protocol.options import DEFAULT_MODEL
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.text.stream import TextStream
-from engine_bridge.text.tokenizer import load_tokenizer
 
 SENTENCE = "The quick brown fox jumps over the lazy dog, again and again. "
 

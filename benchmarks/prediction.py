@@ -14,9 +14,9 @@ from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.options import DEFAULT_MODEL, EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
-from recipes.runner.bench import Setup
 from recipes.runner.run import run_recipe
 from recipes.runner.simulation import Simulation
+from recipes.runner.testbed import Setup
 from recipes.schema import Recipe, load_recipe
 from recipes.tuning.calibration import calibrate
 from storage.history import History

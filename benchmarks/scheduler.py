@@ -5,13 +5,13 @@ import sys
 import numpy as np
 
 from engine_bridge.core.engine import Engine
-from engine_bridge.core.requests import NewRequest
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.clocks import VirtualClock
 from engine_bridge.simulator.cost import load_cost
 from engine_bridge.simulator.executor import SimulatedExecutor
+from engine_bridge.step.request import NewRequest
 
 SEATS = 256
 WAITING = 10_000

@@ -20,7 +20,7 @@ import uvloop
 
 from benchmarks.loopback import Connection, simulated
 from engine_bridge.client import EngineClient
-from engine_bridge.edge.ring import RING_EVENTS
+from engine_bridge.control.ring import RING_EVENTS
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.protocol.policy import Policy
 

@@ -5,11 +5,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from console.output import out
+from console.commands.common.output import out
 from engine_bridge.protocol.options import DEFAULT_MODEL, EngineOptions
-from recipes.reports.terminal import render_report
-from recipes.reports.tuning import tuning_report
-from recipes.runner.bench import Setup
+from recipes.reports.content.tuning import tuning_report
+from recipes.reports.render.terminal import render_report
+from recipes.runner.testbed import Setup
 from recipes.tuning.goals import parse_goal
 from recipes.tuning.tuner import TuneOptions, tune
 from recipes.tuning.workload import load_workload

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import typer
 
-from console.importing import uncollected_imports
-from engine_bridge.protocol.display import printable
 from engine_bridge.protocol.errors import BadInput, StepdeckError, unknown
 from engine_bridge.protocol.policy import RETIRED, Policy
+from engine_bridge.support.display import printable
+from engine_bridge.support.imports import uncollected_imports
 
 COMMANDS = {
     "serve": "Run the engine alone",
@@ -80,7 +80,7 @@ def _survive_any_locale() -> None:
 
 def _dispatch(arguments: list[str]) -> None:
     if arguments == ["--version"]:
-        from engine_bridge.version import stepdeck_version
+        from engine_bridge.support.version import stepdeck_version
 
         print(f"stepdeck {stepdeck_version()}")
         return

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Self
 
-from storage.database import LOCK_WAIT_S, Database
-from storage.events import Events
-from storage.owners import Owners
-from storage.runs import Runs
-from storage.trials import Trials
+from storage.db.database import LOCK_WAIT_S, Database
+from storage.db.events import Events
+from storage.db.owners import Owners
+from storage.db.runs import Runs
+from storage.db.trials import Trials
 
 
 class History:

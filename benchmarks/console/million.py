@@ -16,8 +16,8 @@ import psutil
 
 from benchmarks.console.terminal import Terminal
 from benchmarks.history.long_run import make_recording
-from console.watch.state import State
-from console.watch.updates import Begin, Page
+from recipes.monitor.state import State
+from recipes.monitor.updates import Begin, Page
 from storage.history import History
 
 STEPS = 1_000_000

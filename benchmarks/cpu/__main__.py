@@ -11,16 +11,16 @@ from benchmarks.cpu.bandwidth import Bandwidth, step_bytes
 from benchmarks.cpu.cells import BANDWIDTH_TARGET, CELLS, Cell
 from benchmarks.cpu.ours import Ours
 from benchmarks.cpu.peer import Peer, Setting, settings_for, start_peer
-from console.output import note, out, table
+from console.commands.common.output import note, out, table
 from engine_bridge.checkpoint.config import read_shape
 from engine_bridge.checkpoint.locate import locate
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.client.launch import LocalEngine
-from engine_bridge.memory.host import usable_cores
+from engine_bridge.native.runtime.cpu.library import chosen_variant
+from engine_bridge.native.runtime.loading import load_executor
 from engine_bridge.protocol.options import DEFAULT_MODEL, EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.runtime.cpu.library import chosen_variant
-from engine_bridge.runtime.loading import load_executor
+from engine_bridge.sizing.host import usable_cores
 
 # After the first round, a peer setting that has never come this close to the best is dropped.
 CONTENDER = 0.85

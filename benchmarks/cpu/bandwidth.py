@@ -13,7 +13,7 @@ import torch
 
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.checkpoint.tensors import tensor_sizes
-from engine_bridge.runtime.cpu.buffers import prefer_huge_pages
+from engine_bridge.native.runtime.cpu.buffers import prefer_huge_pages
 
 # Streams for each thread, and lines of software prefetch. Which is best depends on the CPU.
 PATTERNS = list(product((1, 2, 4, 8), (0, 8)))

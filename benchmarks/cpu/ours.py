@@ -9,10 +9,10 @@ import httpx
 from httpx_sse import aconnect_sse
 
 from benchmarks.cpu.cells import Cell, random_prompt
-from engine_bridge.core.executor import Executor
-from engine_bridge.core.plan import Lane, Plan, Prefill, Sampling
-from engine_bridge.memory.groups import ceil_div
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.step.executor import Executor
+from engine_bridge.step.plan import Lane, Plan, Prefill, Sampling
+from engine_bridge.support.arithmetic import ceil_div
 
 
 class Ours:

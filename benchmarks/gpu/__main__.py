@@ -18,7 +18,7 @@ from benchmarks.gpu.limits import Limits, measure_limits
 from benchmarks.gpu.models import CONFIGS, shape_named
 from benchmarks.gpu.rig import Rig
 
-TESTS = Path(__file__).parents[2] / "tests/engine_bridge/runtime/cuda"
+TESTS = Path(__file__).parents[2] / "tests/engine_bridge/native/runtime/cuda"
 PARTS = ("tests", "decode", "prefill", "share", "pacing", "peer")
 # Streams, prompt tokens and output tokens. The first is the target's.
 BATCHES = [(32, 128, 128), (32, 512, 128)]

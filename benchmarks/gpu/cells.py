@@ -5,8 +5,8 @@ from statistics import median
 
 from benchmarks.gpu.limits import Limits, decode_bytes
 from benchmarks.gpu.rig import GREEDY, Rig, Trial
-from engine_bridge.core.plan import Sampling
 from engine_bridge.protocol.events import StepEvent
+from engine_bridge.step.plan import Sampling
 
 Row = dict[str, str | int | float]
 

@@ -7,7 +7,7 @@ import torch
 from triton.testing import do_bench
 
 from engine_bridge.checkpoint.shape import ModelShape
-from engine_bridge.memory.sizing import weights_bytes
+from engine_bridge.sizing.budget import weights_bytes
 
 
 @dataclass(frozen=True)

@@ -9,18 +9,18 @@ import torch
 
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.core.engine import Engine
-from engine_bridge.core.executor import ExecutorInfo
-from engine_bridge.core.plan import Sampling
-from engine_bridge.core.requests import NewRequest
-from engine_bridge.memory.sizing import plan_memory
+from engine_bridge.native.runtime.backend import Setup
+from engine_bridge.native.runtime.cuda.backend import CudaBackend
+from engine_bridge.native.runtime.cuda.executor import CudaExecutor
+from engine_bridge.native.runtime.placement import choose_target
+from engine_bridge.native.runtime.sources import random_source
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.runtime.backend import Setup
-from engine_bridge.runtime.cuda.backend import CudaBackend
-from engine_bridge.runtime.cuda.executor import CudaExecutor
-from engine_bridge.runtime.sources import random_source
-from engine_bridge.runtime.target import choose_target
+from engine_bridge.sizing.budget import plan_memory
+from engine_bridge.step.executor import ExecutorInfo
+from engine_bridge.step.plan import Sampling
+from engine_bridge.step.request import NewRequest
 
 GREEDY = Sampling()
 

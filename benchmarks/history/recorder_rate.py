@@ -13,10 +13,10 @@ from benchmarks.history.long_run import busy_stretch
 from benchmarks.loopback import Connection, simulated
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.policy import Policy
+from storage.capture.recorder import Recorder
+from storage.db.records import Boot
 from storage.history import History
-from storage.recorder import Recorder
-from storage.records import Boot
-from storage.summary import count_steps
+from storage.inspect.summary import count_steps
 
 _REPEATS = 5
 _STEPS = 90_000  # they fit in the engine's ring

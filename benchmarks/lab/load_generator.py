@@ -11,8 +11,8 @@ from typing import Any
 
 from benchmarks.loopback import simulated
 from engine_bridge.protocol.policy import Policy
-from recipes.runner.bench import Setup
 from recipes.runner.run import run_recipe
+from recipes.runner.testbed import Setup
 from recipes.schema import Recipe
 from storage.history import History
 

@@ -14,8 +14,8 @@ from engine_bridge.client.engine import EngineClient
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.options import DEFAULT_MODEL, EngineOptions
 from engine_bridge.protocol.policy import Policy
-from recipes.runner.bench import Setup
 from recipes.runner.run import run_recipe
+from recipes.runner.testbed import Setup
 from recipes.schema import Recipe
 from storage.history import History
 

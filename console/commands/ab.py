@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from console.flags import DbFlag, JsonFlag, UrlFlag
-from console.output import note
-from console.running import (
+from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
+from console.commands.common.output import note
+from console.commands.common.running import (
     KEYS,
     ProgressJsonFlag,
     RepeatsFlag,
@@ -15,7 +15,7 @@ from console.running import (
     with_repeats,
     with_run_flags,
 )
-from console.settings import Settings, load_settings
+from console.session.settings import Settings, load_settings
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import Unavailable
 from engine_bridge.protocol.policy import parse_assignments

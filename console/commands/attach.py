@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from console.feeds.live import LiveFeed
-from console.flags import DbFlag, with_flags
-from console.opening import has_terminal, open_console
-from console.settings import ClientOptions, load_settings
+from console.commands.common.flags import DbFlag, with_flags
+from console.commands.common.opening import has_terminal, open_console
+from console.session.live import LiveFeed
+from console.session.settings import ClientOptions, load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.server import ServerOptions
 
@@ -30,7 +30,7 @@ def command(
     settings = load_settings(url=url, db=db, **flags)
     feed = LiveFeed(settings)
     if not has_terminal():
-        from storage.feeds import open_feed
+        from storage.capture.feeds import open_feed
 
         open_feed(feed.client)  # an engine that does not answer is the greater news
         raise BadInput("the console needs a terminal; `stepdeck record` records without one")

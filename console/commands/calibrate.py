@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from console.flags import DbFlag, JsonFlag
-from console.output import err, note, out, print_json
-from console.settings import load_settings
-from recipes.reports.terminal import render_report
-from recipes.reports.tuning import calibration_report
+from console.commands.common.flags import DbFlag, JsonFlag
+from console.commands.common.output import err, note, out, print_json
+from console.session.settings import load_settings
+from recipes.reports.content.tuning import calibration_report
+from recipes.reports.render.terminal import render_report
 from recipes.tuning.calibration import calibrate
 from storage.history import History
 

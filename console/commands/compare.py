@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from console.flags import DbFlag, JsonFlag
-from console.output import print_json
-from console.report_flags import AllFlag, CellFlag, print_report, refuse_beside_json
-from console.settings import load_settings
+from console.commands.common.flags import DbFlag, JsonFlag
+from console.commands.common.output import print_json
+from console.commands.common.report_flags import AllFlag, CellFlag, print_report, refuse_beside_json
+from console.session.settings import load_settings
 from recipes.analysis.result import compare_results
-from recipes.reports.results import result_report
+from recipes.reports.content.results import result_report
 from recipes.runner.stored import load_result
 from storage.history import History
 

@@ -7,14 +7,14 @@ from typing import Any
 import typer
 from rich.text import Text
 
-from console.flags import DbFlag, JsonFlag, UrlFlag, with_flags
-from console.output import out, print_json, table
-from console.settings import Settings, load_settings, settings_path
+from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag, with_flags
+from console.commands.common.output import out, print_json, table
+from console.session.settings import Settings, load_settings, settings_path
 from engine_bridge.client.engine import EngineClient
-from engine_bridge.diagnosis import Check, diagnose
-from engine_bridge.protocol.display import byte_size
 from engine_bridge.protocol.errors import ExitCode, StepdeckError
 from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.sizing.diagnosis import Check, diagnose
+from engine_bridge.support.display import byte_size
 from storage.history import History
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "red"}

@@ -7,13 +7,13 @@ from typing import Annotated, TextIO
 
 import typer
 
-from console.flags import DbFlag
-from console.output import note
-from console.settings import load_settings
+from console.commands.common.flags import DbFlag
+from console.commands.common.output import note
+from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput, unknown
-from storage.export import FORMATS, export, replacing
+from storage.db.records import Run
+from storage.exchange.export import FORMATS, export, replacing
 from storage.history import History
-from storage.records import Run
 
 _REPORTS = ("markdown", "html")
 _OTHER_NAMES = {"md": "markdown", "htm": "html", "ndjson": "jsonl", "pftrace": "perfetto"}
@@ -63,9 +63,9 @@ def _format(given: str | None, output: Path | None) -> str:
 
 
 def _write_report(history: History, run: Run, format: str, file: TextIO) -> None:
-    from recipes.reports.markdown import render_markdown
-    from recipes.reports.page import render_html
-    from recipes.reports.stored import run_report
+    from recipes.reports.content.stored import run_report
+    from recipes.reports.render.markdown import render_markdown
+    from recipes.reports.render.page import render_html
 
     render = render_markdown if format == "markdown" else render_html
     file.write(render(run_report(history, run)))

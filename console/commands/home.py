@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from console.feeds.live import LiveFeed
-from console.flags import DbFlag, flag_name, with_flags
-from console.opening import has_terminal, open_console
-from console.settings import Settings, load_settings
+from console.commands.common.flags import DbFlag, flag_name, with_flags
+from console.commands.common.opening import has_terminal, open_console
+from console.session.live import LiveFeed
+from console.session.settings import Settings, load_settings
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.options import EngineOptions
@@ -51,7 +51,7 @@ def _engine_answers(settings: Settings) -> bool:
 
 def _quickstart(settings: Settings, flags: dict[str, Any]) -> None:
     """On an engine of its own: a script must not switch the policy of one that is serving."""
-    from console.running import run_and_report, setup_from
+    from console.commands.common.running import run_and_report, setup_from
     from recipes.runner.run import run_recipe
     from recipes.schema import load_recipe
 

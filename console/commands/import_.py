@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from console.flags import DbFlag, JsonFlag
-from console.output import note, out, print_json
-from console.settings import load_settings
+from console.commands.common.flags import DbFlag, JsonFlag
+from console.commands.common.output import note, out, print_json
+from console.session.settings import load_settings
+from storage.exchange.importing import import_vllm_log
 from storage.history import History
-from storage.importing import import_vllm_log
 
 
 def command(

@@ -8,16 +8,16 @@ from typing import Annotated, Any
 import typer
 from pydantic import ByteSize, Field
 
-from console.flags import JsonFlag, flag_name, with_flags
-from console.output import note, out, print_json, table
-from console.settings import load_settings
-from engine_bridge.memory.capacity import Capacity, GroupingPlan, plan_capacity
-from engine_bridge.memory.geometry import price_geometry
-from engine_bridge.protocol.display import byte_size, percent, printable
+from console.commands.common.flags import JsonFlag, flag_name, with_flags
+from console.commands.common.output import note, out, print_json, table
+from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.validation import Integer, Strict
+from engine_bridge.sizing.geometry import price_geometry
+from engine_bridge.sizing.needs import Capacity, GroupingPlan, plan_capacity
+from engine_bridge.support.display import byte_size, percent, printable
 
 _FLAGS = (
     *("model", "device", "dtype", "kernels", "max_model_len", "replicas"),

@@ -5,15 +5,15 @@ from typing import Annotated, Any
 
 import typer
 
-from console.flags import JsonFlag, UrlFlag, with_flags
-from console.output import note, out, print_json, table
-from console.settings import load_settings, save_policy
+from console.commands.common.flags import JsonFlag, UrlFlag, with_flags
+from console.commands.common.output import note, out, print_json, table
+from console.session.settings import load_settings, save_policy
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.control import PolicyReply
-from engine_bridge.protocol.display import milliseconds
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import Policy, parse_assignments, spell
 from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.support.display import milliseconds
 
 app = typer.Typer(help="Show or switch the engine's policy.", add_completion=False)
 

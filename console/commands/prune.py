@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from console.flags import DbFlag, JsonFlag
-from console.output import out, print_json
-from console.settings import load_settings
-from engine_bridge.protocol.display import byte_size
+from console.commands.common.flags import DbFlag, JsonFlag
+from console.commands.common.output import out, print_json
+from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.display import byte_size
+from engine_bridge.support.times import parse_age
+from storage.capture.prune import delete_runs, old_beginnings, old_runs, trim_recordings
 from storage.history import History
-from storage.moments import parse_age
-from storage.prune import delete_runs, old_beginnings, old_runs, trim_recordings
 
 
 def command(

@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 from rich.cells import cell_len
 
-from console.flags import DbFlag, JsonFlag
-from console.output import note, out, print_json
-from console.settings import load_settings
-from engine_bridge.protocol.display import printable
+from console.commands.common.flags import DbFlag, JsonFlag
+from console.commands.common.output import note, out, print_json
+from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
-from storage.export import write_csv
+from engine_bridge.support.display import printable
+from storage.exchange.export import write_csv
 from storage.history import History
-from storage.query import MAX_ROWS, TIME_LIMIT_S, QueryResult, run_query
+from storage.inspect.query import MAX_ROWS, TIME_LIMIT_S, QueryResult, run_query
 
 _ROWS_SHOWN = 1000
 

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from console.flags import JsonFlag
-from console.output import out, print_json, table
-from engine_bridge.protocol.files import read_text
+from console.commands.common.flags import JsonFlag
+from console.commands.common.output import out, print_json, table
+from engine_bridge.support.files import read_text
 from recipes.schema.loading import bundled_recipes, load_recipe, recipe_path
 
 

@@ -7,18 +7,18 @@ from typing import Annotated, Any
 
 import typer
 
-from console.flags import DbFlag, JsonFlag, UrlFlag, with_flags
-from console.output import note, out, print_json
-from console.settings import ClientOptions, load_settings
+from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag, with_flags
+from console.commands.common.output import note, out, print_json
+from console.session.settings import ClientOptions, load_settings
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.server import ServerOptions
-from storage.feeds import open_feed
+from engine_bridge.support.times import parse_age
+from storage.capture.feeds import open_feed
+from storage.capture.recorder import Recorder
+from storage.db.records import RecorderState
 from storage.history import History
-from storage.moments import parse_age
-from storage.recorder import Recorder
-from storage.records import RecorderState
-from storage.summary import summarize
+from storage.inspect.summary import summarize
 
 _WATCH_S = 0.1
 

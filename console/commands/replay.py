@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from console.flags import DbFlag
-from console.opening import has_terminal, open_console
-from console.settings import load_settings
-from console.workspace import open_replay
+from console.commands.common.flags import DbFlag
+from console.commands.common.opening import has_terminal, open_console
+from console.session.settings import load_settings
+from console.session.workspace import open_replay
 from engine_bridge.protocol.errors import BadInput
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from console.flags import DbFlag, JsonFlag, UrlFlag, flag_name
-from console.running import (
+from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag, flag_name
+from console.commands.common.running import (
     KEYS,
     ProgressJsonFlag,
     RepeatsFlag,
@@ -15,11 +15,11 @@ from console.running import (
     with_repeats,
     with_run_flags,
 )
-from console.settings import load_settings
+from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
-from recipes.runner.bench import Setup
 from recipes.runner.run import resume_run, run_recipe
 from recipes.runner.stored import read_result
+from recipes.runner.testbed import Setup
 from recipes.schema import load_recipe
 
 

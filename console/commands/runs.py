@@ -5,14 +5,14 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from console.flags import DbFlag, JsonFlag
-from console.output import note, out, print_json, table
-from console.settings import load_settings
-from engine_bridge.protocol.display import milliseconds, number
+from console.commands.common.flags import DbFlag, JsonFlag
+from console.commands.common.output import note, out, print_json, table
+from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.support.display import milliseconds, number
+from storage.db.records import Run, RunKind
 from storage.history import History
-from storage.records import Run, RunKind
-from storage.summary import count_steps
+from storage.inspect.summary import count_steps
 
 _ROWS_SHOWN = 20
 _ROOMY_COLUMNS = 110

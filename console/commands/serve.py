@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from console.flags import DbFlag, with_flags
-from console.output import err, note
-from console.settings import load_settings
+from console.commands.common.flags import DbFlag, with_flags
+from console.commands.common.output import err, note
+from console.session.settings import load_settings
 from engine_bridge.client import EngineClient
 from engine_bridge.client.launch import LocalEngine
-from engine_bridge.protocol import children
-from engine_bridge.protocol.display import printable
+from engine_bridge.native.replicas.cluster import from_environment, join
 from engine_bridge.protocol.errors import BadInput, ExitCode
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
-from engine_bridge.replicas.cluster import from_environment, join
+from engine_bridge.support import children
+from engine_bridge.support.display import printable
 
 if TYPE_CHECKING:
+    from storage.capture.recorder import Recorder
     from storage.history import History
-    from storage.recorder import Recorder
 
 # Recorders in other processes get this long to read the last events.
 LAST_POLL_SECONDS = 1.0
@@ -69,7 +69,7 @@ def _history(path: Path) -> "History":
 
 
 def _recorder(history: "History", client: EngineClient, retention_days: float | None) -> "Recorder":
-    from storage.recorder import Recorder
+    from storage.capture.recorder import Recorder
 
     told = None
 

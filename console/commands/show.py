@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from console.flags import DbFlag, JsonFlag
-from console.output import print_json
-from console.report_flags import AllFlag, CellFlag, print_report, refuse_beside_json
-from console.settings import load_settings
-from recipes.reports.stored import run_report
+from console.commands.common.flags import DbFlag, JsonFlag
+from console.commands.common.output import print_json
+from console.commands.common.report_flags import AllFlag, CellFlag, print_report, refuse_beside_json
+from console.session.settings import load_settings
+from recipes.reports.content.stored import run_report
 from storage.history import History
 
 

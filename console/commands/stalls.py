@@ -6,17 +6,17 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from console.flags import DbFlag, JsonFlag
-from console.output import note, out, print_json, table
-from console.settings import load_settings
-from engine_bridge.protocol.display import milliseconds, printable
+from console.commands.common.flags import DbFlag, JsonFlag
+from console.commands.common.output import note, out, print_json, table
+from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.reasons import meaning
+from engine_bridge.support.display import milliseconds, printable
+from engine_bridge.support.times import BootTime, parse_moment
+from engine_bridge.telemetry.gaps import Stall
+from storage.db.records import Boot, Range
 from storage.history import History
-from storage.moments import BootTime, parse_moment
-from storage.records import Boot, Range
-from storage.stall_search import live_ranges, request_ids, run_with_request, worst_stalls
-from storage.stalls import Stall
+from storage.inspect.gaps import live_ranges, request_ids, run_with_request, worst_stalls
 
 _TIME_HELP = "15m (ago), 14:05, a date, or seconds on the engine's clock."
 _STEP_FIELDS = {"prompts": "prefills"}  # where a stall's field has another name in a step

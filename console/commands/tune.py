@@ -4,21 +4,21 @@ from typing import Annotated, Any
 
 import typer
 
-from console.flags import DbFlag, JsonFlag, UrlFlag
-from console.output import out, print_json
-from console.running import (
+from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
+from console.commands.common.output import out, print_json
+from console.commands.common.running import (
     ProgressJsonFlag,
     cancelled_by_signals,
     progress_display,
     setup_from,
     with_run_flags,
 )
-from console.settings import load_settings
+from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
-from recipes.reports.terminal import render_report
-from recipes.reports.tuning import tuning_report
+from recipes.reports.content.tuning import tuning_report
+from recipes.reports.render.terminal import render_report
 from recipes.tuning.goals import DEFAULT_GOAL, parse_goal
 from recipes.tuning.tuner import (
     DEFAULT_CANDIDATES,

@@ -10,10 +10,10 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
+from console.session.workspace import Deck, Workspace
 from console.widgets.frame import WATCHING, Hints, SeekBar, TopBar
-from console.workspace import Deck, Workspace
-from engine_bridge.protocol.display import printable
 from engine_bridge.protocol.errors import StepdeckError
+from engine_bridge.support.display import printable
 
 Result = TypeVar("Result")
 

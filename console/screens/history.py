@@ -7,18 +7,18 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from console.jobs import Job
 from console.screens.listing import Listing
 from console.screens.messages import Replay, WhatIf
 from console.screens.prompt import Prompt, split_words
 from console.screens.report import ReportScreen
+from console.session.jobs import Job
+from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, Line, Part, fitting, hint, wrapped
 from console.widgets.frame import policy_words
 from console.widgets.table import Column, Table
-from console.workspace import Workspace
-from engine_bridge.protocol.display import milliseconds
 from engine_bridge.protocol.errors import BadInput, StepdeckError
-from storage.records import Run
+from engine_bridge.support.display import milliseconds
+from storage.db.records import Run
 
 REFRESH_S = 3.0
 _RESULT_STYLES = {

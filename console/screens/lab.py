@@ -8,17 +8,17 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
 
-from console.experiment import Experiment
-from console.flags import flag_name
+from console.commands.common.flags import flag_name
 from console.screens.base import DeckScreen
 from console.screens.progress import ProgressScreen
 from console.screens.prompt import Prompt, split_words
+from console.session.experiment import Experiment
+from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, Line, wrapped
 from console.widgets.table import Column, Table
-from console.workspace import Workspace
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import Ceilings, Policy, parse_assignments, spell
-from recipes.reports.figures import assignments, counted
+from recipes.reports.content.figures import assignments, counted
 from recipes.schema import Recipe, bundled_recipes, load_recipe
 
 SIMULATOR = "rtx5090-qwen35"

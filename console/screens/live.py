@@ -11,7 +11,7 @@ from textual.containers import Grid, Horizontal, Vertical, VerticalScroll
 
 from console.screens.base import BACK
 from console.screens.watching import WatchingScreen
-from console.watch.series import COLUMNS_KEPT, ZOOMS, column_of
+from console.session.workspace import Workspace
 from console.widgets.axes import span
 from console.widgets.canvas import Canvas, Line, fitting, wrapped
 from console.widgets.details import details, step_in_focus, step_pieces
@@ -19,8 +19,8 @@ from console.widgets.plot import plot
 from console.widgets.timeline import CLASS_GLYPHS, Timeline, step_bars, time_axis
 from console.widgets.trends import TRENDS, Frame, Trend, whole_percent
 from console.widgets.welcome import welcome
-from console.workspace import Workspace
-from engine_bridge.protocol.display import number
+from engine_bridge.support.display import number
+from recipes.monitor.series import COLUMNS_KEPT, ZOOMS, column_of
 
 CHARTS_EVERY_S = 1.0
 LARGE_CHARTS_EVERY_S = 2.0  # they cost three times as much

@@ -9,14 +9,14 @@ from textual.binding import Binding, BindingType
 from console.screens.base import DeckScreen
 from console.screens.messages import TryChange
 from console.screens.prompt import Prompt
-from console.settings import save_policy
+from console.session.settings import save_policy
+from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
 from console.widgets.table import Column, Table
-from console.workspace import Workspace
 from engine_bridge.protocol.control import PolicyReply
-from engine_bridge.protocol.display import milliseconds
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
 from engine_bridge.protocol.policy import Ceilings, Policy, spell
+from engine_bridge.support.display import milliseconds
 
 DRAIN_S = 120.0
 _CHANGING = ("edit", "cycle", "apply", "undo", "save", "test", "discard")

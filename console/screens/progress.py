@@ -7,17 +7,17 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from console.experiment import Experiment
 from console.screens.base import BACK, DeckScreen
 from console.screens.report import ReportScreen
+from console.session.experiment import Experiment
+from console.session.workspace import Workspace
 from console.widgets.axes import bar, span
 from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
 from console.widgets.report_charts import arm_style
 from console.widgets.table import Column, Table
-from console.workspace import Workspace
-from recipes.metrics import METRICS
-from recipes.reports.figures import figure, mean_metric
-from recipes.results import Trial
+from recipes.reports.content.figures import figure, mean_metric
+from recipes.results.metrics import METRICS
+from recipes.results.runs import Trial
 
 # Each with its width, and its turn to go when room is short.
 _FIGURES = {

@@ -13,8 +13,8 @@ from textual.suggester import SuggestFromList
 from textual.widgets import Input
 
 from console.widgets.canvas import Canvas, Line, wrapped
-from engine_bridge.protocol.display import printable
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.display import printable
 
 
 def split_words(answer: str) -> list[str]:

@@ -8,14 +8,14 @@ from textual.binding import Binding, BindingType
 
 from console.screens.base import BACK, DeckScreen
 from console.screens.messages import EditPolicy, Replay
+from console.session.workspace import Workspace
 from console.widgets.canvas import to_strip, wrapped
 from console.widgets.report_pages import Layout, Pages, lay_out
-from console.workspace import Workspace
 from engine_bridge.protocol.errors import StepdeckError
-from recipes.tuning.results import Tuning
+from recipes.results.tuning import Tuning
 
 if TYPE_CHECKING:
-    from console.feeds.reports import Reading
+    from recipes.reports.content.readings import Reading
 
 Subject = int | tuple[int, int] | Tuning  # a run, two runs to compare, or what `tune` found
 
@@ -54,7 +54,7 @@ class ReportScreen(DeckScreen):
         self.in_background(self._read, loaded, failed)
 
     def _read(self) -> "Reading":
-        from console.feeds import reports  # it brings numpy, which is slow to load
+        from recipes.reports.content import readings as reports
 
         with self.workspace.history() as history:
             match self._subject:

@@ -11,13 +11,13 @@ from textual.containers import VerticalScroll
 from console.screens.base import BACK
 from console.screens.listing import Listing
 from console.screens.watching import WatchingScreen
-from console.watch.requests import ENDED_KEPT, Request, Stall
+from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
 from console.widgets.table import Column, Table
 from console.widgets.waterfall import waterfall
-from console.workspace import Workspace
-from engine_bridge.protocol.display import milliseconds
 from engine_bridge.protocol.reasons import meaning
+from engine_bridge.support.display import milliseconds
+from engine_bridge.telemetry.lives import ENDED_KEPT, Request, Stall
 
 _STATE_STYLES = {
     "queued": "pressure",

@@ -9,12 +9,12 @@ from textual.containers import Horizontal
 from textual.widgets import DataTable, TextArea
 
 from console.screens.base import DeckScreen
+from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, wrapped
 from console.widgets.table import Column, Table
-from console.workspace import Workspace
-from engine_bridge.protocol.display import printable
 from engine_bridge.protocol.errors import StepdeckError
-from storage.query import EXAMPLES, VIEWS, QueryResult, run_query
+from engine_bridge.support.display import printable
+from storage.inspect.query import EXAMPLES, VIEWS, QueryResult, run_query
 
 MAX_ROWS = 500
 TIME_LIMIT_S = 30.0

@@ -8,16 +8,16 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
 
-from console.feeds.stalls import Episode, episodes
 from console.screens.listing import Listing
 from console.screens.requests import RequestScreen
 from console.screens.watching import WatchingScreen
+from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
 from console.widgets.table import Column, Table
-from console.workspace import Workspace
-from engine_bridge.protocol.display import milliseconds
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.protocol.reasons import meaning
+from engine_bridge.support.display import milliseconds
+from recipes.monitor.gap_groups import Episode, episodes
 
 RECENT_S = 300
 REFRESH_S = 5.0

@@ -6,8 +6,8 @@ from textual.binding import Binding, BindingType
 
 from console.screens.base import DeckScreen
 from console.screens.messages import TryChange
+from console.session.workspace import Workspace
 from console.widgets.findings import FindingsLine
-from console.workspace import Workspace
 
 _ONLY_IN_REPLAY = ("speed", "seek")
 

@@ -3,7 +3,7 @@
 import math
 import time
 
-from engine_bridge.protocol.display import number
+from engine_bridge.support.display import number
 
 _ROUND = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
 

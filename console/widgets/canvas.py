@@ -14,7 +14,7 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
-from engine_bridge.protocol.display import printable
+from engine_bridge.support.display import printable
 
 Part = str | tuple[str, str]  # text, or text and the name of its style
 Line = Sequence[Part]

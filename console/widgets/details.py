@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from console.watch.state import State
 from console.widgets.axes import bar, span
 from console.widgets.canvas import Line, wrapped
 from console.widgets.timeline import MARK_GLYPHS
 from console.widgets.trends import LATENCY_WINDOW_S, RATE_WINDOW_S, Frame, whole_percent
-from engine_bridge.protocol.display import byte_size, milliseconds, number
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.reasons import meaning
+from engine_bridge.support.display import byte_size, milliseconds, number
+from recipes.monitor.state import State
 
 _MARKS_SHOWN = 6
 _REASONS_SHOWN = 3

@@ -1,9 +1,9 @@
 """The findings line: what is wrong now and the A/B to try, or else why there is nothing to say."""
 
-from console.watch.findings import WINDOW_S, Finding, findings
+from console.session.workspace import Workspace
 from console.widgets.axes import span
 from console.widgets.canvas import Canvas, Line, hint, wrapped
-from console.workspace import Workspace
+from recipes.monitor.findings import WINDOW_S, Finding, findings
 
 
 class FindingsLine(Canvas):

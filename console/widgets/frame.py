@@ -6,13 +6,13 @@ from typing import Any
 
 from textual import events
 
-from console.feeds.replay import ReplayFeed
-from console.watch.state import State
+from console.session.replay import ReplayFeed
+from console.session.workspace import Workspace
 from console.widgets.axes import bar, elapsed, span
 from console.widgets.canvas import Canvas, Line, Part, fitting, width_of
-from console.workspace import Workspace
-from engine_bridge.protocol.display import printable
 from engine_bridge.protocol.policy import PACING_OFF, spell
+from engine_bridge.support.display import printable
+from recipes.monitor.state import State
 
 TABS = {
     "live": "Live",

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from console.widgets.axes import round_up, tick
 from console.widgets.canvas import Line, Part, runs, width_of, wrapped
 from console.widgets.plot import GUTTER, MARKERS, SOLID, Trace, draw
-from engine_bridge.protocol.display import milliseconds, number
+from engine_bridge.support.display import milliseconds, number
+from recipes.reports.content.figures import change
 from recipes.reports.document import FIRST_ARM, Chart, IntervalChart, Plot, StackedBars
-from recipes.reports.figures import change
 
 _CLASS_STYLES = ("decode", "prefill", "stall", "muted")
 _ARM_STYLES = ("arm-a", "arm-b", "arm-c", "arm-d")

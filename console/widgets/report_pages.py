@@ -16,7 +16,7 @@ from textual.strip import Strip
 from console.widgets.canvas import Canvas, to_strip
 from console.widgets.report_charts import chart_lines, side_by_side
 from recipes.reports.document import Block, Chart, Report
-from recipes.reports.terminal import render_report
+from recipes.reports.render.terminal import render_report
 
 _CHART_WIDTH = 64
 _WIDEST_CHART = 100

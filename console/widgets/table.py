@@ -10,7 +10,7 @@ from textual.binding import Binding, BindingType
 from textual.message import Message
 
 from console.widgets.canvas import Canvas, Line, Part, wrapped
-from engine_bridge.protocol.display import printable
+from engine_bridge.support.display import printable
 
 Row = TypeVar("Row")
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from textual import events
 from textual.message import Message
 
-from console.watch.buckets import Bucket
-from console.watch.updates import Mark
 from console.widgets.axes import round_up, time_tick
 from console.widgets.canvas import Canvas, Line, runs
 from console.widgets.plot import GUTTER, scale
+from recipes.monitor.buckets import Bucket
+from recipes.monitor.updates import Mark
 
 CLASS_GLYPHS = {"decode": "·", "prefill": "p", "stall": "S"}
 MARK_GLYPHS = {"policy": "◆", "start": "»", "gap": "?"}

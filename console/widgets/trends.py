@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from console.watch.buckets import Bucket, Latencies, Load
-from console.watch.series import ZOOMS, column_of
-from console.watch.state import State
-from console.watch.updates import Mark
-from console.watch.view import View
+from console.session.view import View
 from console.widgets.axes import round_up, span, tick, time_tick
 from console.widgets.canvas import Line
 from console.widgets.plot import DOTTED, SOLID, Curve
-from engine_bridge.protocol.display import milliseconds, number
+from engine_bridge.support.display import milliseconds, number
+from recipes.monitor.buckets import Bucket, Latencies, Load
+from recipes.monitor.series import ZOOMS, column_of
+from recipes.monitor.state import State
+from recipes.monitor.updates import Mark
 
 RATE_WINDOW_S = 5.0
 LATENCY_WINDOW_S = 30.0

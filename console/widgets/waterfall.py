@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from console.watch.requests import Request, Span, Stall
 from console.widgets.canvas import Line, runs
-from engine_bridge.protocol.display import milliseconds
+from engine_bridge.support.display import milliseconds
+from engine_bridge.telemetry.lives import Request, Span, Stall
 
 _NAME, _SUMMARY = 10, 22
 

@@ -1,8 +1,8 @@
 """What stands in the timeline's place until there is a step to show."""
 
+from console.session.workspace import Workspace
 from console.widgets.axes import bar
 from console.widgets.canvas import Line, hint, wrapped
-from console.workspace import Workspace
 
 _ONCE = "A model is downloaded once, then kept. `q` quits."
 

@@ -8,7 +8,7 @@ from typing import Any
 from engine_bridge.checkpoint.families import FAMILIES, WRAPPERS, Family
 from engine_bridge.checkpoint.shape import Activation, DeltaShape, LayerShape, ModelShape, Rope
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.files import read_json
+from engine_bridge.support.files import read_json
 
 _MAX_LAYERS = 4096
 _ACTIVATIONS: dict[str, Activation] = {

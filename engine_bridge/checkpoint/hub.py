@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from engine_bridge.checkpoint.config import read_shape
 from engine_bridge.checkpoint.shards import INDEX, NO_SAFETENSORS, SINGLE, shard_names
-from engine_bridge.protocol.display import byte_size
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
+from engine_bridge.support.display import byte_size
 
 # The vocabulary comes last, so that a cache which has it has the rest too.
 _TEXT_FILES = (

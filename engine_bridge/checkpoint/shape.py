@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from engine_bridge.memory.groups import LayerKind
+from engine_bridge.step.layout import LayerKind
 
 Activation = Literal["silu", "gelu_tanh"]
 

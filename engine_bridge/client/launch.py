@@ -11,7 +11,11 @@ from typing import Self
 
 import msgspec
 
-from engine_bridge.protocol.children import (
+from engine_bridge.protocol.errors import BadInput, Unavailable
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.support.children import (
     Cluster,
     Ended,
     Launch,
@@ -21,10 +25,6 @@ from engine_bridge.protocol.children import (
     Serving,
     spawn,
 )
-from engine_bridge.protocol.errors import BadInput, Unavailable
-from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.protocol.policy import Policy
-from engine_bridge.protocol.server import ServerOptions
 
 STOP_SECONDS = 15
 
@@ -61,7 +61,7 @@ class LocalEngine:
         return self._process.pid
 
     def __enter__(self) -> Self:
-        self._process = spawn("engine_bridge.edge", self._launch, capture=True)
+        self._process = spawn("engine_bridge.native.edge", self._launch, capture=True)
         self._log_reader = threading.Thread(target=self._read_log, daemon=True)
         self._log_reader.start()
         threading.Thread(target=self._read_notices, daemon=True).start()

@@ -1,1 +1,1 @@
-"""The step: its plan, its executor and the engine that drives them."""
+"""One replica's engine, with no I/O: schedule, execute, commit."""

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import cast
 
-from engine_bridge.core.executor import Executor, StepOutOfMemory
-from engine_bridge.core.journal import Journal
-from engine_bridge.core.plan import StepResult
 from engine_bridge.core.profile import profile
-from engine_bridge.core.requests import NewRequest, StepOutput
+from engine_bridge.core.requests import Journal
 from engine_bridge.protocol.errors import BadInput, Busy
 from engine_bridge.protocol.events import Event, Outcome, PrefillSpan, StepEvent
 from engine_bridge.protocol.policy import Ceilings, Policy
 from engine_bridge.protocol.status import ReplicaStatus
 from engine_bridge.scheduling.custom import has_step_counter, scheduler_class
-from engine_bridge.scheduling.outlook import replica_status
 from engine_bridge.scheduling.pacing.registry import decode_priorities
 from engine_bridge.scheduling.state import Request, Seated, Step
+from engine_bridge.scheduling.status import replica_status
+from engine_bridge.step.executor import Executor, StepOutOfMemory
+from engine_bridge.step.plan import StepResult
+from engine_bridge.step.request import NewRequest, StepOutput
 
 log = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 from itertools import count
 
-from engine_bridge.core.executor import Executor, ExecutorInfo
-from engine_bridge.core.plan import Lane, Plan, Prefill, Sampling
-from engine_bridge.memory.groups import ceil_div
-from engine_bridge.scheduling.costs import MeasuredCosts
+from engine_bridge.scheduling.pacing.costs import MeasuredCosts
+from engine_bridge.step.executor import Executor, ExecutorInfo
+from engine_bridge.step.plan import Lane, Plan, Prefill, Sampling
+from engine_bridge.support.arithmetic import ceil_div
 
 _DECODES = 4
 _SHORT = 16

@@ -1,55 +1,77 @@
-"""What goes into an engine, and what each step gives back."""
+"""An engine's requests from arrival to ending: their tokens, and the events that tell of them."""
 
-import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from hashlib import blake2b
+from typing import cast
 
-from engine_bridge.core.plan import Sampling
-from engine_bridge.protocol.events import Outcome
-
-TOKEN_BYTES = 4
+from engine_bridge.protocol.events import Event, Outcome, RequestEvent, RequestPhase
+from engine_bridge.scheduling.state import Request, Seated, Step
+from engine_bridge.step.request import Ending, StepOutput, token_hash
 
 
-@dataclass(slots=True)
-class NewRequest:
-    request_id: str
-    prompt: Sequence[int]
-    max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
-    ignore_eos: bool = False  # it will use all of max_tokens, so admission gives no discount
-    client_id: str | None = None
-    arrived_at: float | None = None  # on the engine's clock; now, if not given
-    # Ends with "stop" after this many tokens, unknown to admission and pacing: how a benchmark
-    # imitates a natural stop.
-    stop_after: int | None = None
-    # Told of each output token in turn; true ends the request with "stop". For stop strings.
-    stop_check: Callable[[int], bool] | None = None
+class Journal:
+    """Kept apart from the scheduler, so that every request can be ended even if that breaks."""
 
+    def __init__(self, replica: int) -> None:
+        self.replica = replica
+        self.requests: dict[str, Request] = {}
+        self.events: list[Event] = []
+        self.output = StepOutput()
 
-@dataclass(frozen=True, slots=True)
-class Ending:
-    request_id: str
-    outcome: Outcome
-    prompt_tokens: int
-    output_tokens: int
-    cached_tokens: int
-    error: str | None = None
+    def mark(self, phase: RequestPhase, request: Request, time: float, step: int) -> RequestEvent:
+        event = RequestEvent(
+            time=time,
+            phase=phase,
+            request_id=request.request_id,
+            client_id=request.given.client_id,
+            replica=self.replica,
+            step=step,
+            prompt_tokens=request.prompt_tokens,
+            output_tokens=request.generated,
+            cached_tokens=request.cached_tokens,
+            max_tokens=request.max_tokens,
+        )
+        self.events.append(event)
+        return event
 
+    def deliver(self, step: Step, tokens: list[int]) -> tuple[int, list[tuple[Request, Outcome]]]:
+        """Hand out a step's tokens. Returns how many were kept, and the requests that they end."""
+        lanes = step.decodes
+        if step.prefills:
+            lanes = lanes + [prefill.lane for prefill in step.prefills if prefill.samples]
+        ids, kept = self.output.request_ids, self.output.tokens
+        before, ended = len(kept), []
+        for lane, token in zip(cast("list[Seated]", lanes), tokens, strict=True):
+            if lane.live:
+                request = lane.request
+                lane.tokens.append(token)
+                ids.append(request.request_id)
+                kept.append(token)
+                if len(lane.tokens) >= request.watch_from and (outcome := request.outcome()):
+                    ended.append((request, outcome))
+        return len(kept) - before, ended
 
-@dataclass(slots=True)
-class StepOutput:
-    """`tokens[i]` belongs to `request_ids[i]`. A request's last token comes with its ending."""
+    def end(
+        self, request: Request, outcome: Outcome, time: float, step: int, error: str | None = None
+    ) -> None:
+        del self.requests[request.request_id]
+        event = self.mark("end", request, time, step)
+        event.outcome, event.error = outcome, error
+        event.prompt_hash = token_hash(request.tokens[: request.prompt_tokens])
+        event.output_hash = token_hash(request.tokens[request.prompt_tokens :])
+        self.output.endings.append(
+            Ending(
+                request.request_id,
+                outcome,
+                request.prompt_tokens,
+                request.generated,
+                request.cached_tokens,
+                error,
+            )
+        )
 
-    request_ids: list[str] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    endings: list[Ending] = field(default_factory=list)
+    def take_output(self) -> StepOutput:
+        output, self.output = self.output, StepOutput([], [], [])
+        return output
 
-
-def pack_tokens(tokens: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(tokens)}I", *tokens)
-
-
-def token_hash(tokens: Sequence[int]) -> str:
-    """What history keeps in place of text."""
-    return blake2b(pack_tokens(tokens), digest_size=8).hexdigest()
+    def take_events(self) -> list[Event]:
+        events, self.events = self.events, []
+        return events

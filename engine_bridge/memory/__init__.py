@@ -1,1 +1,1 @@
-"""The KV pool: cache groups, blocks, the prefix cache and sizing."""
+"""The KV pool: its blocks, the prefix cache and the allocator."""

@@ -7,10 +7,11 @@ pool only as tokens reach them, so a generous max_tokens evicts nothing from the
 from dataclasses import dataclass
 from functools import lru_cache
 
-from engine_bridge.core.plan import NULL_BLOCK, Checkpoint
-from engine_bridge.memory.groups import CacheLayout, ceil_div
 from engine_bridge.memory.pool import BlockPool, PoolCorrupt
 from engine_bridge.memory.prefix import Hit, PageKeys, find_hit, first_visible_page, miss
+from engine_bridge.step.layout import CacheLayout
+from engine_bridge.step.plan import NULL_BLOCK, Checkpoint
+from engine_bridge.support.arithmetic import ceil_div
 
 Pin = tuple[int, int]  # a group and a block, held for one step
 

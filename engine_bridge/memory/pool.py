@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from engine_bridge.core.plan import NULL_BLOCK
+from engine_bridge.step.plan import NULL_BLOCK
 
 
 class PoolCorrupt(Exception):

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from hashlib import blake2b
 
-from engine_bridge.core.plan import NULL_BLOCK
-from engine_bridge.core.requests import TOKEN_BYTES, pack_tokens
-from engine_bridge.memory.groups import CacheGroup, CacheLayout
+from engine_bridge.step.layout import CacheGroup, CacheLayout
+from engine_bridge.step.plan import NULL_BLOCK
+from engine_bridge.step.request import TOKEN_BYTES, pack_tokens
 
 Index = list[dict[bytes, int]]
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from engine_bridge.protocol.display import milliseconds, number, percent
+from engine_bridge.support.display import milliseconds, number, percent
 
 WINDOW_S = 30.0
 

@@ -5,18 +5,18 @@ from heapq import heappop, heappush
 from itertools import islice
 from typing import cast
 
-from engine_bridge.core.executor import ExecutorInfo
-from engine_bridge.core.plan import Prefill
 from engine_bridge.memory.allocator import Allocator, Quote
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.admission import ADMISSIONS
-from engine_bridge.scheduling.costs import MeasuredCosts
+from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.scheduling.pacing.registry import pacing_rule
 from engine_bridge.scheduling.pacing.rule import PacingRule, Prompt, StepLoad
 from engine_bridge.scheduling.queue import WaitingQueue
 from engine_bridge.scheduling.state import Request, Seated, Step
+from engine_bridge.step.executor import ExecutorInfo
+from engine_bridge.step.plan import Prefill
 
 # Most steps have one of these, and an enum's members are slow to look up.
 _NO_PROMPT, _NO_SEAT = Reason.NO_PROMPT.value, Reason.NO_SEAT.value

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from engine_bridge.core.plan import Lane, Plan
-from engine_bridge.core.requests import NewRequest
 from engine_bridge.memory.allocator import Holding, Pin
 from engine_bridge.memory.prefix import PageKeys
 from engine_bridge.protocol.events import Outcome
+from engine_bridge.step.plan import Lane, Plan
+from engine_bridge.step.request import NewRequest
 
 
 class Request:

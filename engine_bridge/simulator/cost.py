@@ -6,8 +6,8 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from engine_bridge.protocol.errors import BadInput, unknown
-from engine_bridge.protocol.files import read_json
 from engine_bridge.protocol.validation import Integer, Number, Strict
+from engine_bridge.support.files import read_json
 
 _BUNDLED = Path(__file__).with_name("costs")
 

@@ -2,15 +2,16 @@
 
 from collections import deque
 
-from engine_bridge.core.executor import ExecutorInfo
-from engine_bridge.core.plan import Plan, StepResult
-from engine_bridge.memory.groups import CacheGroup, CacheLayout, ceil_div
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.scheduling.costs import attended
+from engine_bridge.scheduling.pacing.costs import attended
 from engine_bridge.simulator.clocks import Clock
 from engine_bridge.simulator.cost import CostModel
+from engine_bridge.step.executor import ExecutorInfo
+from engine_bridge.step.layout import CacheGroup, CacheLayout
+from engine_bridge.step.plan import Plan, StepResult
+from engine_bridge.support.arithmetic import ceil_div
 
 VOCAB_SIZE = 32_000
 

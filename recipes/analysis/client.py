@@ -6,10 +6,10 @@ from hashlib import blake2b
 
 import numpy as np
 
-from engine_bridge.core.requests import token_hash
+from engine_bridge.step.request import token_hash
 from recipes.analysis.quantiles import Samples, distributions, percentiles, ratio
-from recipes.metrics import ENDINGS, LATENCIES, PERCENTILES
-from recipes.results import Distribution, Metrics
+from recipes.results.metrics import ENDINGS, LATENCIES, PERCENTILES
+from recipes.results.runs import Distribution, Metrics
 from recipes.schema.cells import Cell, InjectCell, Slo
 from recipes.workloads.calls import Call
 

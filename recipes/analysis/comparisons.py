@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from recipes.analysis.intervals import Estimate, paired_change
-from recipes.metrics import METRICS, WALL_CLOCK_METRICS
-from recipes.results import Comparison, Outcome, Trial
+from recipes.results.metrics import METRICS, WALL_CLOCK_METRICS
+from recipes.results.runs import Comparison, Outcome, Trial
 
 NEGLIGIBLE = 0.005  # a change surely within this is "same", even if it surely is not zero
 EQUIVALENT = 0.02  # an interval around zero must lie within this to be "same"

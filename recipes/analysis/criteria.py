@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 
-from engine_bridge.protocol.display import number, percent
+from engine_bridge.support.display import number, percent
 from recipes.analysis.comparisons import Pairing, is_exact
 from recipes.analysis.intervals import MOST_REPEATS, Estimate, level
-from recipes.metrics import METRICS
-from recipes.results import VALIDITY, Check, Trial, Verdict
+from recipes.results.metrics import METRICS
+from recipes.results.runs import VALIDITY, Check, Trial, Verdict
 from recipes.schema.recipe import Criterion
 
 _ROUNDING = 1e-9

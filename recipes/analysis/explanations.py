@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from engine_bridge.protocol.display import milliseconds, number, percent
 from engine_bridge.protocol.events import StepClass
+from engine_bridge.support.display import milliseconds, number, percent
 from recipes.analysis.comparisons import NEGLIGIBLE, Pairing, outcome
 from recipes.analysis.intervals import Estimate, average
-from recipes.metrics import METRICS
-from recipes.results import AccountRow, ClassTime, Explanation, StallShape, StepProfile
+from recipes.results.metrics import METRICS
+from recipes.results.runs import AccountRow, ClassTime, Explanation, StallShape, StepProfile
 
 _CLASS_NAMES: dict[StepClass, str] = {
     "decode": "decode-only steps",

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from recipes.metrics import PERCENTILES
-from recipes.results import QUANTILES, Distribution, Metrics
+from recipes.results.metrics import PERCENTILES
+from recipes.results.runs import QUANTILES, Distribution, Metrics
 
 Samples = NDArray[np.float64]
 

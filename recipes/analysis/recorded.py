@@ -1,11 +1,11 @@
 """A recording or an imported log as a result: one trial, with only the metrics that steps give."""
 
 from recipes.analysis.steps import StepTable, steps_trial
-from recipes.metrics import METRICS
-from recipes.results import RunResult, Trial
+from recipes.results.metrics import METRICS
+from recipes.results.runs import RunResult, Trial
+from storage.db.records import Run
 from storage.history import History
-from storage.records import Run
-from storage.summary import Summary
+from storage.inspect.summary import Summary
 
 _MOST_STEPS_READ = 60_000
 

@@ -10,7 +10,7 @@ from engine_bridge.protocol.errors import BadInput
 from recipes.analysis.comparisons import Pairing
 from recipes.analysis.criteria import absolute_check, relative_check, validity_check
 from recipes.analysis.explanations import explain
-from recipes.results import Check, RunResult, Trial, Verdict
+from recipes.results.runs import Check, RunResult, Trial, Verdict
 from recipes.schema.recipe import Recipe
 
 EARLIER = "the earlier run"

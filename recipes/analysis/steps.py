@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from engine_bridge.protocol.events import StepEvent
 from recipes.analysis.quantiles import Samples, distributions, percentiles, ratio
-from recipes.metrics import METRICS, STEP_METRICS
-from recipes.results import ClassTime, Distribution, Metrics, StallShape, StepProfile, Trial
+from recipes.results.metrics import METRICS, STEP_METRICS
+from recipes.results.runs import ClassTime, Distribution, Metrics, StallShape, StepProfile, Trial
 
 Mask = NDArray[np.bool_]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from recipes.analysis import client, gates
 from recipes.analysis.observation import Observation
 from recipes.analysis.steps import StepTable
-from recipes.results import Trial
+from recipes.results.runs import Trial
 
 
 def measure(

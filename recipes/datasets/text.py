@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.files import read_text
+from engine_bridge.support.files import read_text
 
 MAX_FILE_BYTES = 8 * 2**30  # a week of Azure's chat trace is about 1 GiB
 MAX_WIDE_FILE_BYTES = 2**30  # UTF-16 and UTF-32 files are read whole

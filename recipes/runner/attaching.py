@@ -11,9 +11,9 @@ from engine_bridge.protocol.errors import BadInput, StepdeckError
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.status import Status
-from recipes.runner.bench import Bench, Reports, Setup
-from recipes.runner.engine_bench import EngineBench
-from recipes.runner.foreign_bench import ForeignBench
+from recipes.runner.engine_testbed import EngineBench
+from recipes.runner.foreign_testbed import ForeignBench
+from recipes.runner.testbed import Bench, Reports, Setup
 
 
 def start(

@@ -12,7 +12,7 @@ from contextlib import suppress
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import StepdeckError, Unavailable
 from engine_bridge.protocol.status import Status
-from recipes.runner.engine_bench import engine_dialect
+from recipes.runner.engine_testbed import engine_dialect
 from recipes.schema import InjectCell
 from recipes.targets.http import play_http
 from recipes.workloads.load import synthetic_load

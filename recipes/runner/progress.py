@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
 
-from recipes.results import Progress, RunResult
+from recipes.results.runs import Progress, RunResult
 
 OnProgress = Callable[[Progress], None]
 

@@ -15,16 +15,16 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel, load_cost
 from recipes.analysis.result import differences
 from recipes.analysis.trial import measure
-from recipes.results import RunResult, Trial
-from recipes.runner.bench import Bench, Identity, Reports, Setup
-from recipes.runner.benches import Benches
+from recipes.results.runs import RunResult, Trial
 from recipes.runner.loads import Loads, with_runs_pinned
 from recipes.runner.progress import Cancelled, OnProgress, Reporter
 from recipes.runner.stored import RunContext, load_result, result_of, store_trial, stored_trials
+from recipes.runner.testbed import Bench, Identity, Reports, Setup
+from recipes.runner.testbeds import Benches
 from recipes.schema import Cell, Recipe
 from recipes.workloads.load import Load
+from storage.db.records import Boot, Run, RunState
 from storage.history import History
-from storage.records import Boot, Run, RunState
 
 
 def run_recipe(

@@ -5,10 +5,10 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from recipes.analysis.result import build_result
 from recipes.analysis.trial import measure
-from recipes.results import RunResult, Trial
+from recipes.results.runs import RunResult, Trial
 from recipes.runner.loads import Loads
 from recipes.runner.run import trial_order
-from recipes.runner.virtual_bench import VirtualBench
+from recipes.runner.virtual_testbed import VirtualBench
 from recipes.schema import Cell, Recipe
 from recipes.schema.recipe import CURRENT_ARM
 from recipes.workloads.load import Load

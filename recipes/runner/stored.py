@@ -7,17 +7,17 @@ from typing import Any
 import msgspec
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.files import read_json
+from engine_bridge.support.files import read_json
 from recipes.analysis import client
 from recipes.analysis.recorded import recorded_result
 from recipes.analysis.result import build_result
-from recipes.results import FORMAT_VERSION, RunResult, Trial
-from recipes.runner.bench import Played
+from recipes.results.runs import FORMAT_VERSION, RunResult, Trial
+from recipes.runner.testbed import Played
 from recipes.schema import Recipe
 from recipes.workloads.calls import Call
-from storage import records
+from storage.db import records
 from storage.history import History
-from storage.summary import summarize
+from storage.inspect.summary import summarize
 
 MAX_RESULT_BYTES = 2**30
 

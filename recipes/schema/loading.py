@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from engine_bridge.protocol.errors import BadInput, unknown
-from engine_bridge.protocol.files import read_toml
+from engine_bridge.support.files import read_toml
 from recipes.schema.cells import Cell, PromptsCell, TraceCell
 from recipes.schema.recipe import Recipe
 

@@ -11,7 +11,7 @@ from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, spell
 from engine_bridge.protocol.validation import Integer, Number, Strict
-from recipes.metrics import METRICS
+from recipes.results.metrics import METRICS
 from recipes.schema.cells import BaseCell, Cell, parse_cells
 from recipes.schema.values import EngineFlags, PolicyChange, Word, table
 

@@ -9,11 +9,11 @@ from operator import attrgetter
 from typing import Any
 
 from engine_bridge.core.engine import Engine
-from engine_bridge.core.requests import NewRequest, StepOutput
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import Event
-from engine_bridge.replicas.routing import Router
+from engine_bridge.scheduling.routing import Router
 from engine_bridge.simulator.clocks import VirtualClock
+from engine_bridge.step.request import NewRequest, StepOutput
 from recipes.workloads.calls import Action, Call, CallEnding, Cancel, Watch, Workload
 from recipes.workloads.prompts import Renderer
 

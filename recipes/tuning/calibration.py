@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from engine_bridge.protocol.display import percent
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.status import Status
-from engine_bridge.scheduling.costs import attended
+from engine_bridge.scheduling.pacing.costs import attended
 from engine_bridge.simulator.cost import CostModel
+from engine_bridge.support.display import percent
+from recipes.results.tuning import Calibration
 from recipes.tuning.fitting import TERMS, Samples, fit_steps
-from recipes.tuning.results import Calibration
+from storage.db.records import Boot, Range, Run
 from storage.history import History
-from storage.records import Boot, Range, Run
 
 FEWEST_STEPS = 10
 MOST_EVENTS = 120_000  # a longer run is sampled evenly

@@ -6,13 +6,13 @@ from typing import Any
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.status import Status
 from engine_bridge.simulator.cost import CostModel, load_cost
+from recipes.results.tuning import Calibration
 from recipes.runner.loads import Loads
 from recipes.schema import Recipe, load_recipe
 from recipes.schema.loading import BUNDLED
 from recipes.tuning.calibration import calibrate, engine_sizes
-from recipes.tuning.results import Calibration
+from recipes.tuning.engine import Subject
 from recipes.tuning.stages import CALIBRATION
-from recipes.tuning.subject import Subject
 from recipes.tuning.workload import Workload
 from storage.history import History
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from recipes.tuning.results import StepError
+from recipes.results.tuning import StepError
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from engine_bridge.protocol.errors import BadInput, unknown
-from recipes.metrics import LATENCIES, METRICS, WALL_CLOCK_METRICS
-from recipes.results import Metrics
+from recipes.results.metrics import LATENCIES, METRICS, WALL_CLOCK_METRICS
+from recipes.results.runs import Metrics
+from recipes.results.tuning import Goal, Limit
 from recipes.schema import Cell, Slo
-from recipes.tuning.results import Goal, Limit
 
 DEFAULT_GOAL = "most goodput with TTFT p99 under 2 s and ITL p99 under 100 ms"
 GOODPUT = ("goodput_per_s", "goodput_share")

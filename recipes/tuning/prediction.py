@@ -6,13 +6,13 @@ from collections.abc import Callable
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
-from recipes.metrics import ENDINGS
-from recipes.results import Trial
+from recipes.results.metrics import ENDINGS
+from recipes.results.runs import Trial
+from recipes.results.tuning import Goal
 from recipes.runner.loads import Loads
 from recipes.runner.simulation import Simulation
 from recipes.schema import Cell, ClosedCell, RateCell, TraceCell
 from recipes.tuning.goals import goal_metrics, summed_up, worst_strain
-from recipes.tuning.results import Goal
 from recipes.tuning.search import Prediction, front_metrics
 from recipes.tuning.workload import Workload
 from storage.history import History

@@ -2,11 +2,11 @@
 
 from statistics import fmean
 
-from recipes.results import RunResult, Trial
+from recipes.results.runs import RunResult, Trial
+from recipes.results.tuning import Candidate, Finding, Goal
 from recipes.schema import Recipe
 from recipes.tuning.goals import goal_metrics, may_compete, merit, summed_up, worst_strain
 from recipes.tuning.prediction import is_sound
-from recipes.tuning.results import Candidate, Finding, Goal
 from recipes.tuning.workload import Workload
 
 _MEASURED_TIE = 0.03

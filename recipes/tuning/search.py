@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from engine_bridge.protocol.policy import Policy
-from recipes.results import Metrics
+from recipes.results.runs import Metrics
+from recipes.results.tuning import Goal
 from recipes.tuning.goals import may_compete, merit, worst_strain
-from recipes.tuning.results import Goal
 from recipes.tuning.space import Space, change_between
 
 TIE = 0.01  # objectives this close are equal

@@ -4,8 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from recipes.results import Progress
-from recipes.tuning.results import TuneProgress, Tuning
+from recipes.results.runs import Progress
+from recipes.results.tuning import TuneProgress, Tuning
 
 OnTuneProgress = Callable[[TuneProgress], None]
 

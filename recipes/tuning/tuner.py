@@ -10,16 +10,8 @@ import msgspec
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, spell
 from engine_bridge.simulator.cost import CostModel, load_cost
-from recipes.results import RunResult, Trial
-from recipes.runner.bench import Setup
-from recipes.schema import InjectCell
-from recipes.schema.recipe import CURRENT_ARM
-from recipes.tuning import stages as stage
-from recipes.tuning.costing import cost_model
-from recipes.tuning.goals import RATE, goal_of_cells, with_slo, worst_strain
-from recipes.tuning.prediction import Measure, Predictor
-from recipes.tuning.proof import judge, proof_recipe, record_measurements
-from recipes.tuning.results import (
+from recipes.results.runs import RunResult, Trial
+from recipes.results.tuning import (
     CONTEXT_KEY,
     Candidate,
     Capacity,
@@ -28,12 +20,20 @@ from recipes.tuning.results import (
     Point,
     Tuning,
 )
+from recipes.runner.testbed import Setup
+from recipes.schema import InjectCell
+from recipes.schema.recipe import CURRENT_ARM
+from recipes.tuning import stages as stage
+from recipes.tuning.costing import cost_model
+from recipes.tuning.engine import Subject
+from recipes.tuning.goals import RATE, goal_of_cells, with_slo, worst_strain
+from recipes.tuning.prediction import Measure, Predictor
+from recipes.tuning.proof import judge, proof_recipe, record_measurements
 from recipes.tuning.search import Prediction, Search, front, front_metrics
 from recipes.tuning.space import Space, change_between
-from recipes.tuning.subject import Subject
 from recipes.tuning.workload import Workload
+from storage.db.records import without_secrets
 from storage.history import History
-from storage.records import without_secrets
 
 DEFAULT_REPEATS = 4
 DEFAULT_MINUTES = 4.0

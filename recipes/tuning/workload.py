@@ -17,8 +17,8 @@ from recipes.schema import (
     TraceCell,
     load_recipe,
 )
+from storage.db.records import Run
 from storage.history import History
-from storage.records import Run
 
 MOST_REQUESTS = 2000  # of each cell
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from console.cli import main
-from console.settings import load_settings
+from console.session.settings import load_settings
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.policy import RETIRED
 

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from console.cli import main
-from tests.engine_bridge.runtime.tiny import CONFIGS, save_checkpoint
+from tests.engine_bridge.native.runtime.tiny import CONFIGS, save_checkpoint
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from console.settings import load_settings, save_policy
+from console.session.settings import load_settings, save_policy
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import Policy
 

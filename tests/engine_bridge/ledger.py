@@ -5,9 +5,9 @@ from collections import deque
 from copy import deepcopy
 from itertools import pairwise
 
-from engine_bridge.core.executor import ExecutorInfo
-from engine_bridge.core.plan import NULL_BLOCK, StepResult
-from engine_bridge.memory.groups import CacheGroup, CacheLayout
+from engine_bridge.step.executor import ExecutorInfo
+from engine_bridge.step.layout import CacheGroup, CacheLayout
+from engine_bridge.step.plan import NULL_BLOCK, StepResult
 
 PAGE = 16
 WINDOW = 24

@@ -1,9 +1,9 @@
 """Short ways to write and run a recipe."""
 
 from engine_bridge.simulator.cost import load_cost
-from recipes.runner.bench import Setup
 from recipes.runner.run import run_recipe
 from recipes.runner.simulation import Simulation
+from recipes.runner.testbed import Setup
 from recipes.schema import Recipe
 from storage.history import History
 

@@ -12,4 +12,4 @@ def history(tmp_path):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """So that a short run has whole blocks, and edges beside them."""
-    monkeypatch.setattr("storage.blocks.BLOCK_EVENTS", 64)
+    monkeypatch.setattr("storage.db.blocks.BLOCK_EVENTS", 64)

@@ -3,8 +3,8 @@
 import time
 
 from engine_bridge.protocol.events import PrefillSpan, RequestEvent, StepEvent
-from storage.query import run_query
-from storage.records import Boot
+from storage.db.records import Boot
+from storage.inspect.query import run_query
 
 
 def boot(boot_id="b1", **fields):

@@ -11,11 +11,11 @@ from sqlalchemy import create_engine
 
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from recipes.runner.stored import load_result
-from storage import schema, tables
-from storage.database import WAL_CAP_BYTES
+from storage.db import schema, tables
+from storage.db.database import WAL_CAP_BYTES
 from storage.history import History
-from storage.query import VIEWS, columns_of
-from storage.summary import summarize
+from storage.inspect.query import VIEWS, columns_of
+from storage.inspect.summary import summarize
 from tests.storage.made import boot, record, rows, steps
 
 FIXTURES = Path(__file__).with_name("fixtures")

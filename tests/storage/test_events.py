@@ -4,9 +4,9 @@ import pytest
 
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent
 from engine_bridge.protocol.samples import Sample
-from storage.event_rows import EVENT_TABLES
-from storage.query import columns_of
-from storage.records import Gap, Range
+from storage.db.event_rows import EVENT_TABLES
+from storage.db.records import Gap, Range
+from storage.inspect.query import columns_of
 from tests.storage.made import boot, record, request, rows, step, steps
 
 

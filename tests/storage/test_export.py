@@ -8,8 +8,8 @@ import pytest
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.samples import Sample
-from storage.export import export, replacing
-from storage.records import Trial
+from storage.db.records import Trial
+from storage.exchange.export import export, replacing
 from tests.storage.made import boot, record, request, step, steps
 
 

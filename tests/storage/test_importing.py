@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
-from storage.importing import import_vllm_log
-from storage.stall_search import worst_stalls
-from storage.summary import summarize
+from storage.exchange.importing import import_vllm_log
+from storage.inspect.gaps import worst_stalls
+from storage.inspect.summary import summarize
 from tests.storage.made import rows
 
 START = datetime(2025, 12, 31, 23, 59, 58)

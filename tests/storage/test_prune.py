@@ -3,10 +3,10 @@ import time
 import pytest
 
 from engine_bridge.protocol.errors import Busy
-from storage.prune import delete_runs, drop_old_recordings
-from storage.recording import Recording
-from storage.records import ClientRequest, Range, Trial
-from storage.summary import summarize
+from storage.capture.prune import delete_runs, drop_old_recordings
+from storage.capture.recording import Recording
+from storage.db.records import ClientRequest, Range, Trial
+from storage.inspect.summary import summarize
 from tests.storage.made import boot, record, rows, step, steps
 
 DAY_S = 86_400

@@ -1,7 +1,7 @@
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
-from storage.query import run_query
+from storage.inspect.query import run_query
 from tests.storage.made import record, rows, step, steps
 
 FOREVER = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n)"

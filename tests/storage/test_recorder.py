@@ -7,9 +7,9 @@ import pytest
 
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import Unavailable
+from storage.capture.recorder import Recorder
+from storage.capture.recorder_process import RecorderProcess
 from storage.history import History
-from storage.recorder import Recorder
-from storage.recorder_process import RecorderProcess
 from tests.engine_bridge.client.metrics_server import metrics_server
 from tests.storage.made import rows, wait_for
 
@@ -110,7 +110,7 @@ def test_what_outgrows_the_backlog_becomes_a_gap(history, client, monkeypatch):
     with Recorder(history, client, listener=heard.append) as recorder:
         recorder.flush()
         with history.database.write():
-            monkeypatch.setattr("storage.recorder.BACKLOG_EVENTS", 10)
+            monkeypatch.setattr("storage.capture.recorder.BACKLOG_EVENTS", 10)
             for _ in range(4):
                 complete(client.url, max_tokens=6)
                 wait_for(lambda: heard[-1].last_seq == client.status().last_seq)
@@ -131,7 +131,7 @@ def test_a_recorder_process_reports_what_stops_it(tmp_path, client):
 
 
 def test_another_server_is_recorded_as_samples_with_a_run_for_each_life(history, monkeypatch):
-    monkeypatch.setattr("storage.feeds.MetricsFeed.interval_s", 0.01)
+    monkeypatch.setattr("storage.capture.feeds.MetricsFeed.interval_s", 0.01)
     scrape = 'vllm:generation_tokens_total{{model_name="m"}} {}\nvllm:num_requests_running 3'
     pages = {"/metrics": scrape.format(100)}
     with metrics_server(pages) as url, EngineClient(url) as client, Recorder(history, client):

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from engine_bridge.protocol.errors import BadInput, Busy
+from storage.db.records import ClientRequest, Gap, Range, Trial
 from storage.history import History
-from storage.records import ClientRequest, Gap, Range, Trial
 from tests.storage.made import boot, steps
 
 OWNER = """

@@ -4,9 +4,9 @@ from itertools import pairwise
 import pytest
 
 from engine_bridge.protocol.events import StepEvent
-from storage.moments import BootTime
-from storage.stall_search import next_stall, run_with_request, worst_stalls
-from storage.stalls import StallFinder
+from engine_bridge.support.times import BootTime
+from engine_bridge.telemetry.gaps import StallFinder
+from storage.inspect.gaps import next_stall, run_with_request, worst_stalls
 from tests.engine_bridge.simulated import Bench
 from tests.storage.made import record, request, step
 

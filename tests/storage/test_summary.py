@@ -5,7 +5,7 @@ import pytest
 
 from engine_bridge.protocol.samples import Sample
 from recipes.analysis.steps import StepTable
-from storage.summary import count_steps, summarize
+from storage.inspect.summary import count_steps, summarize
 from tests.storage.made import boot, record, request, rows, step
 
 

@@ -1,10 +1,10 @@
 import pytest
 
 from engine_bridge.protocol.events import StepEvent
-from recipes.metrics import METRICS
-from storage.query import EXAMPLES, columns_of
-from storage.records import ClientRequest, Range, Trial
-from storage.summary import latest_latencies
+from recipes.results.metrics import METRICS
+from storage.db.records import ClientRequest, Range, Trial
+from storage.inspect.query import EXAMPLES, columns_of
+from storage.inspect.summary import latest_latencies
 from tests.storage.made import boot, record, request, rows, step
 
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from math import ceil, floor
 
-from engine_bridge.memory.groups import ceil_div
 from engine_bridge.protocol.reasons import Reason
-from engine_bridge.scheduling.costs import PromptCost
+from engine_bridge.scheduling.pacing.costs import PromptCost
 from engine_bridge.scheduling.pacing.rule import Allowance, PacingRule, StepLoad
+from engine_bridge.support.arithmetic import ceil_div
 
 _ROUNDING = 1e-6  # keeps a fit's last digit from tipping a whole number over
 

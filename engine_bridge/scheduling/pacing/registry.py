@@ -5,8 +5,8 @@ from importlib.metadata import EntryPoint, entry_points
 
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.scheduling.costs import MeasuredCosts
 from engine_bridge.scheduling.pacing.cadence import Cadence
+from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.scheduling.pacing.priority import FinishWindow, Paced
 from engine_bridge.scheduling.pacing.rule import PacingRule
 from engine_bridge.scheduling.pacing.share import AutoShare, ComputeShare

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.scheduling.costs import MeasuredCosts
+from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 
 
 @dataclass(frozen=True, slots=True)

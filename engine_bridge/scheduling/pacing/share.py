@@ -6,7 +6,7 @@ from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.protocol.status import Fairness
-from engine_bridge.scheduling.costs import MeasuredCosts
+from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.scheduling.pacing.rule import Allowance, PacingRule, StepLoad
 
 

@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager, contextmanager
 import httpx
 import pytest
 
-from console.app import ConsoleApp
-from console.feeds.live import LiveFeed
-from console.settings import load_settings
-from console.workspace import Workspace, open_replay
+from console.screens.app import ConsoleApp
+from console.session.live import LiveFeed
+from console.session.settings import load_settings
+from console.session.workspace import Workspace, open_replay
 
 PATIENCE_S = 120
 

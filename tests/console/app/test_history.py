@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from console.cli import main
-from console.settings import load_settings
-from console.watch.buckets import Bucket
-from console.watch.series import column_of
-from console.workspace import Deck, open_replay
+from console.session.settings import load_settings
+from console.session.workspace import Deck, open_replay
+from recipes.monitor.buckets import Bucket
+from recipes.monitor.series import column_of
 from storage.history import History
 from tests.engine_bridge.simulated import Bench
 from tests.storage.made import boot, record, request, step

@@ -8,17 +8,17 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from console.watch.state import State
-from console.watch.updates import Begin, Page
-from console.watch.view import View
+from console.session.view import View
 from console.widgets.canvas import plain
 from console.widgets.details import details
 from console.widgets.trends import Frame
 from engine_bridge.client import EngineClient
 from engine_bridge.protocol.errors import Unavailable
 from engine_bridge.protocol.status import GpuStatus, GroupUse
+from recipes.monitor.state import State
+from recipes.monitor.updates import Begin, Page
+from storage.db.records import Boot
 from storage.history import History
-from storage.records import Boot
 from tests.engine_bridge.calls import free_port
 from tests.storage.made import step
 

@@ -1,7 +1,7 @@
 import pytest
 
 from console.screens.policy import allowed, choices
-from console.settings import load_settings
+from console.session.settings import load_settings
 from engine_bridge.client import EngineClient
 from engine_bridge.protocol.policy import Ceilings, Policy
 

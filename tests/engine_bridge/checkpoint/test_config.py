@@ -6,7 +6,7 @@ from transformers import AutoConfig
 from engine_bridge.checkpoint.config import read_shape, shape_of
 from engine_bridge.checkpoint.eos import read_eos_tokens
 from engine_bridge.protocol.errors import BadInput
-from tests.engine_bridge.runtime.tiny import CONFIGS
+from tests.engine_bridge.native.runtime.tiny import CONFIGS
 
 LLAMA = CONFIGS["llama"]
 SIZES = {key: LLAMA[key] for key in ("vocab_size", "hidden_size", "intermediate_size")}

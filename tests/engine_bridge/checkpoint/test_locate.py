@@ -12,7 +12,7 @@ import pytest
 
 from engine_bridge.checkpoint.locate import locate
 from engine_bridge.protocol.errors import BadInput
-from tests.engine_bridge.runtime.tiny import CONFIGS
+from tests.engine_bridge.native.runtime.tiny import CONFIGS
 
 COMMIT = "a" * 40
 TEXT = {"config.json": json.dumps(CONFIGS["llama"]), "tokenizer.json": "{}", "modeling.py": "1/0"}

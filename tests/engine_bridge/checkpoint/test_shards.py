@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from engine_bridge.checkpoint.shards import INDEX, SINGLE, find_tensors
 from engine_bridge.protocol.errors import BadInput
-from tests.engine_bridge.runtime.tiny import CONFIGS, TINY, save_checkpoint
+from tests.engine_bridge.native.runtime.tiny import CONFIGS, TINY, save_checkpoint
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 

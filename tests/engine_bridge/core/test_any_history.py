@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from engine_bridge.core.engine import Engine
-from engine_bridge.core.executor import StepOutOfMemory
-from engine_bridge.core.requests import NewRequest
 from engine_bridge.protocol.errors import BadInput, Busy
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.clocks import VirtualClock
+from engine_bridge.step.executor import StepOutOfMemory
+from engine_bridge.step.request import NewRequest
 from tests.engine_bridge.ledger import LAYOUTS, LedgerExecutor, expected_output
 
 PACINGS = [

@@ -1,9 +1,9 @@
 import pytest
 
-from engine_bridge.core.executor import StepOutOfMemory
 from engine_bridge.protocol.errors import BadInput, Busy
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.scheduling.scheduler import Scheduler
+from engine_bridge.step.executor import StepOutOfMemory
 from tests.engine_bridge.ledger import LAYOUTS, LedgerExecutor, expected_output
 from tests.engine_bridge.simulated import Bench
 

@@ -5,8 +5,8 @@ import pytest
 
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import MEANINGS, Reason
-from engine_bridge.scheduling.costs import MeasuredCosts, PromptCost
 from engine_bridge.scheduling.pacing import Allowance, Prompt, StepLoad
+from engine_bridge.scheduling.pacing.costs import MeasuredCosts, PromptCost
 from engine_bridge.scheduling.pacing.registry import pacing_rule
 from tests.engine_bridge.simulated import Bench
 

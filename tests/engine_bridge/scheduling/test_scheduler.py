@@ -1,7 +1,7 @@
 import pytest
 
-from engine_bridge.core.plan import Sampling
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.step.plan import Sampling
 from tests.engine_bridge.simulated import Bench
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from recipes.analysis.observation import Observation
 from recipes.analysis.trial import measure
-from recipes.metrics import METRICS
+from recipes.results.metrics import METRICS
 from recipes.workloads.calls import Call
 from recipes.workloads.prompts import Ask, Filler
 from tests.recipes.shortcuts import closed, gates, inject, rate, recipe, simulate

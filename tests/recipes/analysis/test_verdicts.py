@@ -8,7 +8,7 @@ from engine_bridge.protocol.errors import BadInput
 from recipes.analysis.comparisons import outcome
 from recipes.analysis.intervals import paired_change
 from recipes.analysis.result import build_result, compare_results
-from recipes.results import Trial
+from recipes.results.runs import Trial
 from tests.recipes.shortcuts import closed, compared, recipe, simulate
 
 SPEED, TTFT = "output_tokens_per_s", "ttft_p50_ms"

@@ -3,7 +3,7 @@ import pytest
 from engine_bridge.protocol.errors import BadInput
 from recipes.datasets.recordings import read_recording
 from recipes.datasets.traces import read_trace
-from storage.export import export
+from storage.exchange.export import export
 from storage.history import History
 from tests.recipes.shortcuts import COST, rate, recipe, run
 

@@ -2,7 +2,7 @@ import io
 
 from rich.console import Console
 
-from recipes.reports.terminal import render_report
+from recipes.reports.render.terminal import render_report
 
 
 def terminal(report, width=80, **options):

@@ -5,10 +5,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 from engine_bridge.protocol.errors import BadInput
-from recipes.reports import markdown
+from recipes.reports.content.results import result_report
 from recipes.reports.document import Column, Command, Report, Section, Table
-from recipes.reports.page import render_html
-from recipes.reports.results import result_report
+from recipes.reports.render import markdown
+from recipes.reports.render.page import render_html
 from tests.recipes.reports.screen import terminal
 from tests.recipes.shortcuts import closed, inject, simulate
 

@@ -4,14 +4,14 @@ import pytest
 
 from engine_bridge.protocol.samples import Sample
 from recipes.analysis.result import compare_results
-from recipes.reports.markdown import render_markdown
-from recipes.reports.page import render_html
-from recipes.reports.results import result_report
-from recipes.reports.stored import run_report
+from recipes.reports.content.results import result_report
+from recipes.reports.content.stored import run_report
+from recipes.reports.render.markdown import render_markdown
+from recipes.reports.render.page import render_html
 from recipes.runner.stored import load_result
+from storage.db.records import Boot
+from storage.exchange.importing import import_vllm_log
 from storage.history import History
-from storage.importing import import_vllm_log
-from storage.records import Boot
 from tests.recipes.reports.screen import terminal
 from tests.recipes.shortcuts import COST, inject, recipe, run
 

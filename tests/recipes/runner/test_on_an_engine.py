@@ -8,11 +8,11 @@ import pytest
 
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
-from recipes.runner import engine_bench
-from recipes.runner.bench import Setup
+from recipes.runner import engine_testbed as engine_bench
 from recipes.runner.demo import demo_cell
 from recipes.runner.run import resume_run
 from recipes.runner.stored import load_result
+from recipes.runner.testbed import Setup
 from storage.history import History
 from tests.recipes.shortcuts import closed, compared, gates, inject, recipe, run
 

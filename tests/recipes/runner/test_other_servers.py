@@ -5,7 +5,7 @@ import time
 import pytest
 
 from engine_bridge.protocol.errors import BadInput, Unavailable
-from recipes.metrics import STEP_METRICS
+from recipes.results.metrics import STEP_METRICS
 from tests.recipes.mock_server import DONE, event, mock_server, tokens
 from tests.recipes.shortcuts import closed, gates, inject, rate, recipe, run
 

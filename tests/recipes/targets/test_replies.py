@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from recipes.analysis.observation import Observation
 from recipes.analysis.trial import measure
-from recipes.metrics import ENDINGS
+from recipes.results.metrics import ENDINGS
 from recipes.targets.replies import ReplyReader
 from recipes.workloads.calls import Call
 from recipes.workloads.prompts import Ask, Filler

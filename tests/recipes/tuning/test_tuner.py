@@ -9,16 +9,16 @@ from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, parse_assignments
 from engine_bridge.simulator.cost import CostModel, load_cost
-from recipes.results import Comparison
-from recipes.runner.bench import Setup
+from recipes.results.runs import Comparison
+from recipes.results.tuning import Candidate
 from recipes.runner.simulation import Simulation
+from recipes.runner.testbed import Setup
 from recipes.tuning.goals import parse_goal
 from recipes.tuning.proof import judge
-from recipes.tuning.results import Candidate
 from recipes.tuning.tuner import TuneOptions, tune
 from recipes.tuning.workload import Workload, load_workload
+from storage.capture.recorder import Recorder
 from storage.history import History
-from storage.recorder import Recorder
 from tests.recipes.shortcuts import COST, closed, inject, rate, recipe, run
 
 GOAL = "most goodput with TTFT p99 under 400 ms and ITL max under 30 ms"

@@ -1,0 +1,24 @@
+"""The options that `show` and `compare` share."""
+
+from typing import Annotated
+
+import typer
+
+from console.commands.common.output import out
+from engine_bridge.protocol.errors import BadInput
+from recipes.reports.document import Report
+from recipes.reports.render.terminal import render_report
+
+CellFlag = Annotated[
+    str | None, typer.Option(help="Only these cells: a name or a pattern.", show_default=False)
+]
+AllFlag = Annotated[bool, typer.Option("--all", help="Every cell and metric.")]
+
+
+def refuse_beside_json(cell: str | None, everything: bool) -> None:
+    if everything or cell is not None:
+        raise BadInput("--json always prints the whole result, so --cell and --all do not apply")
+
+
+def print_report(report: Report, everything: bool) -> None:
+    out.print(render_report(report, detail=everything, more="For more, add --cell NAME or --all."))

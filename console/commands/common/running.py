@@ -1,0 +1,180 @@
+"""What the commands that run recipes share: flags, a progress bar, Ctrl-C and the report."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from console.commands.common.flags import flag_name, with_flags
+from console.commands.common.output import err, note, out, print_json
+from console.session.settings import Settings
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.support.display import milliseconds, printable
+from recipes.results.runs import Progress, RunResult
+from recipes.runner.progress import OnProgress
+from recipes.runner.testbed import Setup
+from recipes.schema import Recipe
+from storage.history import History
+
+KEYS = ("api_key", "admin_key")
+
+RepeatsFlag = Annotated[
+    int | None, typer.Option(help="Trials of each arm on each cell.", show_default=False)
+]
+ProgressJsonFlag = Annotated[
+    bool, typer.Option("--progress-json", help="Print progress and results as JSON lines.")
+]
+with_run_flags = with_flags(
+    EngineOptions,
+    Policy,
+    ServerOptions,
+    only={*EngineOptions.model_fields, *Policy.model_fields, *KEYS},
+)
+
+Job = Callable[[History, OnProgress, threading.Event], RunResult]
+
+
+def setup_from(settings: Settings, flags: Mapping[str, Any], url: str | None) -> Setup:
+    """`flags` and `url` are what the command line gave, which wins over the other settings."""
+    if url and "simulate" in flags:
+        raise BadInput("give --url or --simulate, not both")
+    url = url or (None if "simulate" in flags else settings.client.url)
+    if url and (keys := [key for key in flags if key in Policy.model_fields]):
+        raise BadInput(
+            f"{flag_name(keys[0])} sets the policy of an engine that is started here; for a "
+            "running one, use `stepdeck policy set` or the recipe's [policy]"
+        )
+    return Setup(
+        url=url,
+        simulate=None if url else settings.engine.simulate,
+        engine=settings.engine,
+        flags={key: value for key, value in flags.items() if key in EngineOptions.model_fields},
+        policy=settings.policy,
+        api_key=settings.api_key,
+        admin_key=settings.admin_key,
+    )
+
+
+def with_repeats(recipe: Recipe, repeats: int | None) -> Recipe:
+    return recipe if repeats is None else Recipe.parse(dict(recipe) | {"repeats": repeats})
+
+
+def run_and_report(job: Job, db: Path, *, as_json: bool, progress_json: bool = False) -> None:
+    """Prints the result, and exits with its verdict's code."""
+    if as_json and progress_json:
+        raise BadInput("give --json or --progress-json, not both")
+    stored = threading.Event()
+    with (
+        History(db) as history,
+        cancelled_by_signals(stored) as cancel,
+        progress_display(progress_json) as show,
+    ):
+
+        def follow(progress: Progress) -> None:
+            if progress.run_id:
+                stored.set()
+            show(progress)
+
+        result = job(history, follow, cancel)
+    if as_json:
+        print_json(result)
+    elif not progress_json:
+        from recipes.reports.render.terminal import render_result
+
+        out.print(render_result(result))
+    raise typer.Exit(result.exit_code)
+
+
+@contextmanager
+def cancelled_by_signals(begun: threading.Event | None = None) -> Iterator[threading.Event]:
+    """The run stops at its next safe point and cleans up.
+
+    A third signal does not wait for that, and nor does any before `begun`, as a model loads.
+    """
+    cancel, received = threading.Event(), []
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        cancel.set()
+        if len(received) > 2 or (begun and not begun.is_set()):
+            raise KeyboardInterrupt
+
+    stops = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        stops.append(signal.SIGHUP)
+    before = {number: signal.signal(number, handle) for number in stops}
+    try:
+        yield cancel
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def progress_display(as_lines: bool) -> Iterator[OnProgress]:
+    if as_lines:
+        yield _print_line
+    elif err.is_terminal:
+        with _bar() as show:
+            yield show
+    else:
+        yield _Log()
+
+
+def _print_line(progress: Progress) -> None:
+    sys.stdout.write(msgspec.json.encode(progress).decode() + "\n")
+    sys.stdout.flush()
+
+
+class _Log:
+    """A line for each new message, for where there is no terminal."""
+
+    def __init__(self) -> None:
+        self._last = ""
+
+    def __call__(self, progress: Progress) -> None:
+        topic = progress.message.partition(" (")[0]
+        if topic != self._last:
+            self._last = topic
+            note(f"{_count(progress)} {progress.message}".strip())
+
+
+@contextmanager
+def _bar() -> Iterator[OnProgress]:
+    from rich import progress as bars
+    from rich.table import Column
+
+    columns = (
+        bars.BarColumn(20),
+        bars.TextColumn("{task.fields[state]}", markup=False),
+        bars.TextColumn(
+            "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)
+        ),
+    )
+    # It redraws only when told to: a refresh thread would compete with the load generator.
+    with bars.Progress(
+        *columns, console=err, auto_refresh=False, transient=True, expand=True
+    ) as bar:
+        task = bar.add_task("", total=1, state="")
+
+        def show(progress: Progress) -> None:
+            state, left = _count(progress), progress.remaining_s
+            state += f" {milliseconds(max(1, round(left)) * 1000)} left" if left else ""
+            message = printable(progress.message)
+            bar.update(task, completed=progress.fraction, description=message, state=state)
+            bar.refresh()
+
+        yield show
+
+
+def _count(progress: Progress) -> str:
+    return f"[{progress.trials_done}/{progress.trials_total}]" if progress.trials_total else ""

@@ -1,1 +1,0 @@
-"""Where the events come from: a running server or a stored run."""

@@ -1,0 +1,1 @@
+"""What one console holds: settings, feeds and the jobs that it started."""

@@ -1,0 +1,49 @@
+"""A recipe, an A/B or a tuning that the console started, and how far it has got."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import msgspec
+
+from console.session.jobs import Job
+from console.session.settings import Settings
+from recipes.results.runs import Progress, RunResult
+from recipes.results.tuning import TuneProgress, Tuning
+
+_DECODER = msgspec.json.Decoder(TuneProgress)  # a run's lines are the same, less `tuning`
+
+
+class Experiment:
+    def __init__(self, title: str, arguments: Sequence[str], settings: Settings) -> None:
+        """`arguments` are those of the `stepdeck` command that does the work."""
+        self.title = title
+        self._tunes = arguments[0] == "tune"
+        self.progress: Progress | None = None
+        self.result: RunResult | None = None  # so far
+        self.tuning: Tuning | None = None
+        self.announced = False  # the operator has been told that it ended
+        command = [*arguments, "--db", str(settings.db), "--progress-json"]
+        self.job = Job("console", command, settings, self._take)
+
+    @property
+    def fraction(self) -> float:
+        return self.progress.fraction if self.progress else 0.0
+
+    @property
+    def run_id(self) -> int | None:
+        return self.progress.run_id if self.progress else None
+
+    @property
+    def complete(self) -> bool:
+        """It ended by itself, with something to report."""
+        if self.job.running or self.job.cancelled:
+            return False
+        if self._tunes:
+            return self.tuning is not None
+        return self.result is not None and self.result.status == "finished"
+
+    def _take(self, line: bytes) -> None:
+        with suppress(msgspec.DecodeError):  # a plug-in may print
+            self.progress = progress = _DECODER.decode(line)
+            self.result = progress.result or self.result
+            self.tuning = progress.tuning or self.tuning

@@ -1,0 +1,59 @@
+"""A thread that reads from somewhere and hands updates to the screens."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from queue import Empty, Full, Queue
+
+from recipes.monitor.timeline import Reel
+from recipes.monitor.updates import Update
+from storage.history import History
+
+# Small pages and a short queue: the screen digests one page between keys, and memory stays flat.
+PAGE_EVENTS = 500
+_QUEUED = 32
+
+
+class Feed(ABC):
+    def __init__(self) -> None:
+        self.failure: Exception | None = None  # why the thread ended by itself
+        self._updates: Queue[Update] = Queue(_QUEUED)
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._guarded, name="feed", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def take(self) -> Iterator[Update]:
+        """The updates that are ready, without waiting."""
+        while True:
+            try:
+                yield self._updates.get_nowait()
+            except Empty:
+                return
+
+    @abstractmethod
+    def reels(self, history: History) -> Sequence[Reel]:
+        """Where the history keeps this feed's events."""
+
+    @abstractmethod
+    def _run(self) -> None:
+        """Post updates until stopped."""
+
+    def _post(self, update: Update) -> None:
+        while not self._stopping.is_set():
+            try:
+                return self._updates.put(update, timeout=0.2)
+            except Full:
+                continue
+        return None
+
+    def _guarded(self) -> None:
+        try:
+            self._run()
+        except Exception as error:
+            if not self._stopping.is_set():
+                self.failure = error

@@ -1,0 +1,154 @@
+"""A running server: a stepdeck engine's telemetry, or another server's /metrics."""
+
+import math
+import threading
+import time
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from console.session.feed import PAGE_EVENTS, Feed
+from console.session.settings import Settings
+from engine_bridge.client.engine import EngineClient, NotStepdeck
+from engine_bridge.client.launch import LocalEngine
+from engine_bridge.protocol.errors import StepdeckError
+from recipes.monitor.timeline import Reel
+from recipes.monitor.updates import Begin, Link, Mark, Page
+from storage.capture.recorder_process import RecorderProcess
+from storage.db.records import Boot
+from storage.history import History
+
+if TYPE_CHECKING:
+    from engine_bridge.client.foreign import MetricsReader
+
+POLL_S = 0.5
+SCRAPE_S = 1.0
+RETRY_S = 1.0
+BACKLOG_EVENTS = 20_000  # how much of the engine's past to fetch on attaching
+_TIMEOUT_S = 5.0
+
+
+class LiveFeed(Feed):
+    """With `launch`, it starts the engine that it watches, and stops it at the end."""
+
+    def __init__(self, settings: Settings, *, launch: bool = False) -> None:
+        super().__init__()
+        self.client = self._client_for(settings.url, settings)
+        self.recorder: RecorderProcess | None = None
+        self._origins: dict[str, float] = {}  # where each boot's clock starts on the time axis
+        self._recorded_runs: set[int] = set()  # one for each boot
+        self._settings = settings
+        self._launch = launch
+        self._children = ExitStack()
+        self._starting = threading.Lock()  # no child starts once `stop` has ended the others
+        self._boot_id: str | None = None
+        self._after = 0
+        self._metrics: MetricsReader | None = None
+
+    def stop(self) -> None:
+        super().stop()
+        with self._starting:
+            self._children.close()
+
+    def reels(self, history: History) -> list[Reel]:
+        return [
+            Reel(span, origin, math.inf, origin)
+            for run_id in sorted(self._recorded_runs)
+            for span in history.events.ranges(run_id)
+            if (origin := self._origins.get(span.boot_id)) is not None
+        ]
+
+    def _run(self) -> None:
+        if self._launch:
+            self._start_engine()
+        linked = False
+        while not self._stopping.is_set():
+            try:
+                pause = self._poll()
+            except StepdeckError as error:
+                self._post(Link("lost" if self._boot_id else "connecting", str(error)))
+                linked, pause, self._metrics = False, RETRY_S, None
+            else:
+                if not linked:
+                    linked = True
+                    self._post(Link("up"))
+                    self._start_recorder()
+            if self.recorder and (run_id := self.recorder.state.run_id):
+                self._recorded_runs.add(run_id)
+            self._stopping.wait(pause)
+
+    def _start_engine(self) -> None:
+        def progress(text: str, fraction: float | None) -> None:
+            self._post(Link("loading", text, fraction))
+
+        settings = self._settings
+        progress("Starting the engine", None)
+        engine = LocalEngine(settings.engine, settings.policy, progress, settings.server)
+        # Loading can take minutes, so `stop` does not wait for it: the engine ends with us.
+        engine.__enter__()
+        with self._starting:
+            self._children.callback(engine.stop)
+            if self._stopping.is_set():
+                self._children.close()
+        self.client = self._client_for(engine.url, settings)
+
+    def _start_recorder(self) -> None:
+        settings = self._settings
+        with self._starting:
+            if self.recorder is None and not self._stopping.is_set():
+                keys = settings.api_key, settings.admin_key
+                retention = settings.client.retention_days
+                recorder = RecorderProcess(settings.db, self.client.url, *keys, retention)
+                self.recorder = self._children.enter_context(recorder)
+
+    def _poll(self) -> float:
+        """Returns how long to wait before the next poll."""
+        if self._metrics is None:
+            try:
+                return self._poll_engine()
+            except NotStepdeck:
+                pass
+        return self._scrape()
+
+    def _poll_engine(self) -> float:
+        status = self.client.status()
+        if status.boot_id != self._boot_id:
+            # Its clock, read against ours: two machines' wall clocks may differ.
+            self._begin(Boot.of(status, self.client.url), time.time() - status.time)
+            self._after = max(status.last_seq - BACKLOG_EVENTS, 0)
+        while self._after < status.last_seq and not self._stopping.is_set():
+            page = self.client.telemetry(self._after, status.boot_id, PAGE_EVENTS)
+            if page.boot_id != status.boot_id or not page.events:
+                return RETRY_S
+            self._after = page.next
+            self._post(Page(page.events, page.dropped))
+        self._post(status)
+        return POLL_S
+
+    def _scrape(self) -> float:
+        from engine_bridge.client.foreign import MetricsReader
+
+        reader = self._metrics or MetricsReader(self.client.url, self._settings.api_key)
+        sample = reader.read()
+        if sample.seq == 1:
+            self._metrics, origin = reader, time.time() - sample.time
+            boot = Boot(
+                boot_id="metrics",
+                started_unix=origin,
+                server=reader.server or "server",
+                model=reader.model,
+                url=reader.url,
+            )
+            self._begin(boot, origin)
+        self._post(Page([sample]))
+        return SCRAPE_S
+
+    def _begin(self, boot: Boot, origin: float) -> None:
+        if self._boot_id is not None:
+            news = "the engine restarted" if boot.status else "the server answers again"
+            self._post(Mark(origin, "start", news))
+        self._boot_id, self._origins[boot.boot_id] = boot.boot_id, origin
+        self._post(Begin(boot, origin))
+
+    @staticmethod
+    def _client_for(url: str, settings: Settings) -> EngineClient:
+        return EngineClient(url, settings.api_key, settings.admin_key, _TIMEOUT_S)

@@ -1,0 +1,138 @@
+"""A stored run, played back at any speed. A seek reads only what the screen will show."""
+
+import threading
+import time
+from collections import deque
+from itertools import takewhile
+
+import msgspec
+
+from console.session.feed import PAGE_EVENTS, Feed
+from engine_bridge.protocol.events import StepEvent
+from recipes.monitor.timeline import Reel, Tape
+from recipes.monitor.updates import Begin, Clock, Link, Mark, Page, Rewind, Skipped
+from storage.db.records import Stored
+from storage.history import History
+
+SPEEDS = (0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
+OPENING_S = 10.0  # a replay opens this far in at most, so that its first screen is not empty
+_LEAST_LEAD_S = 30.0  # the figures' longest window
+_MOST_LEAD_EVENTS = 300_000
+_FRAME_S = 0.1
+
+
+class ReplayFeed(Feed):
+    """Its methods are for the screen's thread. The reading thread follows `position`."""
+
+    def __init__(self, history: History, tape: Tape) -> None:
+        """It closes `history` when it stops."""
+        super().__init__()
+        self.tape = tape
+        self.position = min(OPENING_S, tape.length / 10)
+        self.speed: float = 1
+        self.playing = True
+        self._seeks_done = 0  # the opening counts as one
+        self._seeks = 1
+        self._history = history
+        self._lead = _LEAST_LEAD_S
+        self._moved = threading.Lock()
+        self._wake = threading.Event()
+        # The reducer has been given the tape from `_first` to `_last`.
+        self._first, self._last = 0.0, -1.0
+        self._shown = -1.0  # the last position that it was brought fully up to
+        self._reel = self._after = 0
+        self._unread: deque[Stored] = deque()
+        self._unmarked: deque[Mark] = deque()  # the trials still to come
+
+    def seek(self, position: float) -> None:
+        with self._moved:
+            self.position = min(max(position, 0), self.tape.length)
+            self._seeks += 1
+        self._wake.set()
+
+    def play(self) -> None:
+        if self.position >= self.tape.length:
+            self.seek(0)
+        self.playing = True
+
+    def change_speed(self, notches: int) -> None:
+        self.speed = SPEEDS[min(max(SPEEDS.index(self.speed) + notches, 0), len(SPEEDS) - 1)]
+
+    def show_seconds(self, seconds: float) -> None:
+        """Have this much of the past in the reducer, as far as that stays quick."""
+        self._lead = min(max(seconds, _LEAST_LEAD_S), _MOST_LEAD_EVENTS / self.tape.events_per_s)
+
+    def reels(self, history: History) -> list[Reel]:
+        return self.tape.reels
+
+    def _run(self) -> None:
+        with self._history:
+            self._post(Link("up"))
+            while not self._stopping.is_set():
+                began = time.monotonic()
+                if self._read_some():
+                    continue
+                self._wake.wait(_FRAME_S)
+                self._wake.clear()
+                if self.playing:
+                    with self._moved:
+                        ahead = self.position + (time.monotonic() - began) * self.speed
+                        self.position = min(ahead, self.tape.length)
+                        self.playing = self.playing and ahead < self.tape.length
+
+    def _read_some(self) -> bool:
+        """Move a page toward `position`. False once it is there."""
+        seeks, position = self._seeks, self.position
+        wanted = max(position - self._lead, 0)
+        if self._last < 0 or position < self._last or not self._first <= wanted <= self._last:
+            self._rewind(wanted)
+        if (position, seeks) == (self._shown, self._seeks_done):
+            return False
+        reel = self.tape.reels[self._reel]
+        if not self._unread:
+            self._unread.extend(self._history.events.read(reel.span, self._after, PAGE_EVENTS))
+        due = list(takewhile(lambda e: reel.origin + e.time <= position + 1e-9, self._unread))
+        if due:
+            for _ in due:
+                self._unread.popleft()
+            missed = due[0].seq - self._after - 1
+            self._after = due[-1].seq
+            self._last = min(max(self._last, reel.origin + due[-1].time), position)
+            self._post(Page(due, missed))
+            if not self._unread:
+                return True
+        elif not self._unread and self.tape.index_at(position) > self._reel:
+            self._enter(self._reel + 1, None)
+            return True
+        self._last = self._shown = position
+        self._seeks_done = seeks
+        while self._unmarked and self._unmarked[0].time <= position:
+            self._post(self._unmarked.popleft())
+        self._post(Clock(position, seeks))
+        return False
+
+    def _rewind(self, start: float) -> None:
+        self._post(Rewind())
+        self._post(Clock(self.position))
+        self._first = self._last = start
+        self._shown = -1.0
+        self._unmarked = deque(
+            Mark(at, "start", name) for at, name in self.tape.trials if at >= start
+        )
+        self._enter(self.tape.index_at(start), start)
+
+    def _enter(self, index: int, start: float | None) -> None:
+        reel, events = self.tape.reels[index], self._history.events
+        self._reel, self._after = index, reel.span.first_seq - 1
+        self._unread.clear()
+        if start is not None and start > reel.start:
+            self._after = events.seek_time(reel.span, start - reel.origin)
+        boot = events.boot(reel.span.boot_id)
+        policy = events.policy_at(boot.boot_id, self._after)
+        self._post(Begin(msgspec.structs.replace(boot, policy=policy), reel.origin))
+        if opened := events.open_requests(reel.span, self._after):
+            self._post(Skipped(opened, self._steps_before(reel)))
+
+    def _steps_before(self, reel: Reel) -> dict[int, int]:
+        coming = self._history.events.read(reel.span, self._after, PAGE_EVENTS, [StepEvent])
+        return {e.replica: e.step for e in reversed(coming) if isinstance(e, StepEvent)}

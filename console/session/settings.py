@@ -1,0 +1,170 @@
+"""Settings: a flag, then STEPDECK_*, then stepdeck.toml, then the default."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from pydantic import Field
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import RETIRED, Policy, spell
+from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.protocol.validation import Number, Strict, plain_keys
+from engine_bridge.support.files import read_text, read_toml
+
+PREFIX = "STEPDECK_"
+FILE_NAME = "stepdeck.toml"
+
+
+class ClientOptions(Strict):
+    db: Path | None = None
+    """The history file."""
+    url: str | None = None
+    """The engine to talk to."""
+    retention_days: Number | None = Field(None, gt=0)
+    """Drop what live recordings hold beyond this age."""
+
+
+_SECTIONS: dict[str, type[Strict]] = {
+    "engine": EngineOptions,
+    "policy": Policy,
+    "server": ServerOptions,
+    "client": ClientOptions,
+}
+_SECTION_OF = {key: name for name, model in _SECTIONS.items() for key in model.model_fields}
+
+
+class Settings(BaseSettings):
+    """Made by `load_settings`, which merges each layer by its section's own rule."""
+
+    model_config = SettingsConfigDict(frozen=True, defer_build=True)
+
+    engine: EngineOptions
+    policy: Policy
+    server: ServerOptions
+    client: ClientOptions
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # The stock sources overwrite key by key, so a pacing flag could not displace the file's.
+        return (init_settings,)
+
+    @property
+    def db(self) -> Path:
+        default = platformdirs.user_data_path("stepdeck") / "history.db"
+        return (self.client.db or default).expanduser()
+
+    @property
+    def url(self) -> str:
+        """The engine that was named, or else the local one."""
+        return self.client.url or f"http://127.0.0.1:{self.server.port}"
+
+    @property
+    def api_key(self) -> str | None:
+        return self.server.api_key.get_secret_value() if self.server.api_key else None
+
+    @property
+    def admin_key(self) -> str | None:
+        return self.server.admin_key.get_secret_value() if self.server.admin_key else None
+
+
+def settings_path() -> Path:
+    """The working folder's settings file if there is one, or else the user's."""
+    local = Path(FILE_NAME)
+    return local if local.exists() else platformdirs.user_config_path("stepdeck") / FILE_NAME
+
+
+def load_settings(**flags: Any) -> Settings:
+    """The settings in force. A flag that is None was not given."""
+    engine, policy = EngineOptions(), Policy()
+    server, client = ServerOptions(), ClientOptions()
+    for source, values in _layers(flags):
+        part = _by_section(values, source)
+        engine = engine.merged(part["engine"], source)
+        policy = policy.merged(part["policy"], source)
+        server = ServerOptions.parse(server.model_dump(exclude_unset=True) | part["server"], source)
+        client = ClientOptions.parse(client.model_dump(exclude_unset=True) | part["client"], source)
+    return Settings(engine=engine, policy=policy, server=server, client=client)
+
+
+def save_policy(policy: Policy) -> Path:
+    """Write the policy into the settings file, keeping all else in it, comments included."""
+    import tomlkit
+
+    path = settings_path()
+    document = tomlkit.document()
+    if path.exists():
+        _file_values(path)  # a broken file is reported, not overwritten
+        document = tomlkit.parse(read_text(path))
+    for name in [name for name in document if _is_policy_key(name)]:
+        del document[name]
+    table_name = next((name for name in document if name.lower() == "policy"), "policy")
+    table = document.setdefault(table_name, tomlkit.table())
+    for name in [name for name in table if name not in Policy.model_fields]:
+        del table[name]  # another spelling of a key that is written next
+    for key, value in policy:
+        table[key] = spell(value) if value is None else value
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch(mode=target.stat().st_mode if target.exists() else 0o600)  # it may hold keys
+        draft.write_text(tomlkit.dumps(document), encoding="utf-8")
+        draft.replace(target)
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from None
+    return path
+
+
+def _is_policy_key(name: str) -> bool:
+    return plain_keys({name: None}).keys() <= Policy.model_fields.keys()
+
+
+def _layers(flags: Mapping[str, Any]) -> Iterator[tuple[str | None, Mapping[str, Any]]]:
+    """Each source of settings with its name, the weakest first."""
+    if (path := settings_path()).exists():
+        yield str(path), _file_values(path)
+    variables = {
+        name.removeprefix(PREFIX).lower(): value
+        for name, value in os.environ.items()
+        if name.startswith(PREFIX) and value
+    }
+    yield f"{PREFIX}* in the environment", variables
+    yield None, {key: value for key, value in flags.items() if value is not None}
+
+
+def _file_values(path: Path) -> dict[str, Any]:
+    """Keys may stand at the top or in their section's table."""
+    values: dict[str, Any] = {}
+    try:
+        for name, entry in plain_keys(read_toml(path)).items():
+            if isinstance(entry, dict) and name not in _SECTIONS:
+                raise ValueError(unknown("table", name, _SECTIONS))
+            table = plain_keys(entry) if isinstance(entry, dict) else {name: entry}
+            if twice := table.keys() & values.keys():
+                raise ValueError(f"{min(twice)} is given twice")
+            values |= table
+    except ValueError as error:
+        raise BadInput(f"{path}: {error}") from None
+    return values
+
+
+def _by_section(values: Mapping[str, Any], source: str | None) -> dict[str, dict[str, Any]]:
+    parts: dict[str, dict[str, Any]] = {name: {} for name in _SECTIONS}
+    for key, value in values.items():
+        if key not in _SECTION_OF:
+            cause = Policy.refusal(key) if key in RETIRED else unknown("setting", key, _SECTION_OF)
+            raise BadInput(f"{source}: {cause}" if source else cause)
+        parts[_SECTION_OF[key]][key] = value
+    return parts

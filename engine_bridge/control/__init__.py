@@ -1,0 +1,1 @@
+"""The routes that watch and change an engine, whichever engine it is."""

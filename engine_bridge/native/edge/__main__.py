@@ -1,0 +1,128 @@
+"""The edge process: load, serve, drain, end. LocalEngine starts it and reads its notices."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import uvloop
+
+from engine_bridge.control.access import Guard
+from engine_bridge.control.routes import Control
+from engine_bridge.native.edge.app import make_app
+from engine_bridge.native.edge.http import serving
+from engine_bridge.native.edge.inference import Inference
+from engine_bridge.native.edge.service import Service
+from engine_bridge.native.replicas.cluster import address
+from engine_bridge.native.replicas.fleet import Fleet
+from engine_bridge.native.replicas.sockets import bind
+from engine_bridge.native.replicas.starting import running
+from engine_bridge.native.text.tokenizer import load_tokenizer
+from engine_bridge.protocol.errors import BadInput, StepdeckError
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.support.children import (
+    Ended,
+    Launch,
+    Notice,
+    Serving,
+    read_orders,
+    when_parent_leaves,
+)
+
+SHUTTING_DOWN = "the engine is shutting down"
+# After the last request, the routes stay up until the parent has read the last events.
+LINGER_SECONDS = 30
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class _Stopping:
+    """SIGTERM starts a drain, and may come twice: from the parent and from a service manager."""
+
+    def __init__(self, fleet: Fleet, main: asyncio.Task[None]) -> None:
+        self.serving = False
+        self.orphaned = asyncio.Event()
+        self._fleet = fleet
+        self._main = main
+
+    def drain(self) -> None:
+        if not self.serving:
+            self.now()
+        elif not self._fleet.closing:
+            self._fleet.close(SHUTTING_DOWN)
+            if count := self._fleet.open_requests:
+                logging.warning("Draining (%d open); signal again to stop now", count)
+
+    def parent_left(self) -> None:
+        self.orphaned.set()
+        self.now()
+
+    def now(self) -> None:
+        if self.serving:
+            self._fleet.stop(SHUTTING_DOWN)
+        else:
+            self._main.cancel()
+
+
+async def _run(launch: Launch, tell: Callable[[Notice], None]) -> None:
+    server = ServerOptions.parse(launch.server)
+    listener = bind(server.host, server.port, server.client_timeout, "--host or --port")
+    service = Service(
+        EngineOptions.parse(launch.options), Policy.parse(launch.policy), server, tell
+    )
+    fleet, loop, task = service.fleet, asyncio.get_running_loop(), asyncio.current_task()
+    assert task
+    stopping = _Stopping(fleet, task)
+    when_parent_leaves(lambda: loop.call_soon_threadsafe(stopping.parent_left))
+    loop.add_signal_handler(signal.SIGTERM, stopping.drain)
+    loop.add_signal_handler(signal.SIGINT, stopping.now)
+    async with running(fleet, service.origin, launch.cluster) as ready:
+        tokenizer = load_tokenizer(ready.folder, ready.info.vocab_size)
+        app = make_app(Inference(service, tokenizer), Control(service), Guard(server))
+        async with serving(app, listener, server):
+            gc.freeze()
+            stopping.serving = True
+            host, port = listener.getsockname()[:2]
+            tell(Serving(f"http://{address(_LOOPBACK_OF.get(host, host), port)}"))
+            await fleet.until(lambda: fleet.closing)
+            await fleet.until(lambda: not fleet.open_requests, server.shutdown_timeout)
+            fleet.stop(SHUTTING_DOWN)
+            service.ring.close()
+            tell(Ended(fleet.failure))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stopping.orphaned.wait(), LINGER_SECONDS)
+
+
+def main() -> None:
+    notices = os.dup(1)
+    os.dup2(2, 1)  # whatever a library prints must not be taken for a notice
+
+    def tell(notice: Notice) -> None:
+        with suppress(BrokenPipeError):
+            os.write(notices, msgspec.json.encode(notice) + b"\n")
+
+    logging.basicConfig(format="%(message)s")
+    # Each open stream is a file, and the usual soft limit is 1,024.
+    with suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 10_240, most))
+    loop = uvloop.new_event_loop()
+    try:
+        loop.run_until_complete(_run(read_orders(Launch), tell))
+    except StepdeckError as error:
+        tell(Ended(str(error), bad_input=isinstance(error, BadInput)))
+    except asyncio.CancelledError:
+        tell(Ended())
+    sys.stderr.flush()
+    os._exit(0)  # a tokenizer thread may still be at work for a client that has left
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+"""The routes that read and write text."""
+
+import asyncio
+import random
+import secrets
+from collections.abc import Sequence
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from engine_bridge.control.bodies import read_object
+from engine_bridge.control.errors import ApiError, json_response
+from engine_bridge.native.edge.prompts import Prompts, TooLong
+from engine_bridge.native.edge.replies import Reply
+from engine_bridge.native.edge.schemas import (
+    MAX_CHOICES,
+    Chat,
+    Completion,
+    Detokenize,
+    Generation,
+    Tokenize,
+    parse,
+)
+from engine_bridge.native.edge.service import Service
+from engine_bridge.native.replicas.fleet import QueueFull
+from engine_bridge.native.replicas.stream import Ticket
+from engine_bridge.native.text.tokenizer import Tokenizer
+from engine_bridge.native.worker.wire import Submit
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.step.plan import Sampling
+
+COMPLETION_TOKENS = 16  # OpenAI's default
+SIMULATED_CHAT_TOKENS = 256  # a simulated model never stops by itself
+MAX_REQUEST_ID = 200
+RETRY_AFTER_SECONDS = 1
+
+
+class Inference:
+    def __init__(self, service: Service, tokenizer: Tokenizer) -> None:
+        self._service = service
+        self._fleet = service.fleet
+        self._info = service.fleet.infos[0]
+        self._prompts = Prompts(tokenizer, self._info.vocab_size, self._fleet.max_model_len)
+
+    async def completions(self, request: Request) -> Response:
+        asked = parse(await read_object(request, self._service.server), Completion)
+        return await self._generate(request, asked)
+
+    async def chat(self, request: Request) -> Response:
+        asked = parse(await read_object(request, self._service.server), Chat)
+        return await self._generate(request, asked)
+
+    async def models(self, request: Request) -> Response:
+        card = {
+            "id": self._info.model,
+            "object": "model",
+            "created": int(self._service.started_unix),
+            "owned_by": "stepdeck",
+            "max_model_len": self._fleet.max_model_len,
+        }
+        if "model" not in request.path_params:
+            return json_response({"object": "list", "data": [card]})
+        self._check_model(request.path_params["model"])
+        return json_response(card)
+
+    async def tokenize(self, request: Request) -> Response:
+        asked = parse(await read_object(request, self._service.server), Tokenize)
+        self._check_model(asked.model)
+        if asked.prompt is not None and asked.messages is None:
+            tokens = await self._prompts.of_text(
+                asked.prompt, asked.add_special_tokens is not False
+            )
+        elif asked.messages is not None and asked.prompt is None:
+            variables = {"add_generation_prompt": asked.add_generation_prompt}
+            tokens = await self._prompts.of_chat(
+                asked.messages,
+                variables | asked.chat_template_kwargs,
+                bool(asked.add_special_tokens),
+            )
+        else:
+            raise BadInput("give either prompt or messages")
+        limit = self._fleet.max_model_len
+        return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
+
+    async def detokenize(self, request: Request) -> Response:
+        asked = parse(await read_object(request, self._service.server), Detokenize)
+        self._check_model(asked.model)
+        return json_response({"prompt": self._prompts.text_of(asked.tokens)})
+
+    def _check_model(self, name: str) -> None:
+        served = self._info.model
+        if name not in ("", served, served.rstrip("/").rpartition("/")[2]):
+            message = f"this engine serves {served!r}, not {name!r:.80}; model may be left out"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    async def _generate(self, request: Request, asked: Completion | Chat) -> Response:
+        arrived_at = self._service.clock()
+        self._check_model(asked.model)
+        client_id = request.headers.get("x-request-id") or None
+        if client_id and len(client_id) > MAX_REQUEST_ID:
+            raise BadInput(f"X-Request-Id is longer than the limit of {MAX_REQUEST_ID} characters")
+        reply_id = f"{'chatcmpl' if isinstance(asked, Chat) else 'cmpl'}-{secrets.token_hex(8)}"
+        prompts, too_long = await self._read_prompts(asked)
+        changed = asyncio.Event()
+        tickets = []
+        for index, prompt in enumerate(each for each in prompts for _ in range(asked.n)):
+            submit = Submit(
+                request_id=f"{reply_id}-{index}" if index else reply_id,
+                prompt=prompt,
+                max_tokens=self._max_tokens(asked, len(prompt)),
+                sampling=self._sampling(asked, index % asked.n),
+                ignore_eos=asked.ignore_eos,
+                client_id=client_id,
+                arrived_at=arrived_at,
+                stop_after=asked.stop_after,
+                stop=(asked.stop,) if isinstance(asked.stop, str) else tuple(asked.stop),
+            )
+            tickets.append(Ticket(submit, changed, asked.stream))
+        self._admit(tickets, too_long)
+        tokenizer = self._prompts.tokenizer
+        return Reply(reply_id, self._info.model, asked, tickets, tokenizer, self._fleet.cancel)
+
+    async def _read_prompts(
+        self, asked: Completion | Chat
+    ) -> tuple[list[list[int]], TooLong | None]:
+        """One too long even to look through stands as an empty prompt, beside its refusal."""
+        try:
+            if isinstance(asked, Chat):
+                prompts = [await self._prompts.of_chat(asked.messages, asked.chat_template_kwargs)]
+            else:
+                prompts = await self._prompts.of_completion(asked.prompt)
+        except TooLong as error:
+            return [[]], error
+        if not all(prompts):
+            raise ApiError(400, "prompt: must not be empty", param="prompt")
+        if (choices := len(prompts) * asked.n) > MAX_CHOICES:
+            raise BadInput(f"prompts times n make {choices} choices; the limit is {MAX_CHOICES}")
+        return prompts, None
+
+    def _max_tokens(self, asked: Generation, prompt_tokens: int) -> int:
+        if len(given := {asked.max_tokens, asked.max_completion_tokens} - {None}) > 1:
+            raise BadInput("max_tokens and max_completion_tokens differ; give one of them")
+        most = given.pop() if given else None
+        if most is None:
+            most = max(1, self._fleet.longest_request - prompt_tokens)
+            if isinstance(asked, Completion):
+                most = min(most, COMPLETION_TOKENS)
+            elif self._info.simulated:
+                most = min(most, SIMULATED_CHAT_TOKENS)
+            most = max(most, asked.min_tokens, asked.stop_after or 0)
+        if asked.min_tokens > min(most, asked.stop_after or most):
+            name = "max_tokens" if asked.min_tokens > most else "stop_after"
+            raise BadInput(f"min_tokens {asked.min_tokens} is more than {name}")
+        return most
+
+    def _sampling(self, asked: Generation, draw: int) -> Sampling:
+        stop_tokens = frozenset(self._prompts.checked(asked.stop_token_ids, "stop_token_ids"))
+        return Sampling(
+            temperature=asked.temperature,
+            top_p=asked.top_p,
+            top_k=max(0, asked.top_k),
+            repetition_penalty=asked.repetition_penalty,
+            seed=random.getrandbits(63) if asked.seed is None else (asked.seed + draw) % 2**63,
+            stop_tokens=stop_tokens if asked.ignore_eos else stop_tokens | self._info.eos_tokens,
+            min_tokens=asked.min_tokens,
+        )
+
+    def _admit(self, tickets: Sequence[Ticket], too_long: TooLong | None) -> None:
+        for ticket in tickets:
+            too_long = too_long or self._length_refusal(ticket.submit)
+        if too_long:
+            self._fleet.refuse(tickets, str(too_long))
+            raise too_long
+        try:
+            self._fleet.admit(tickets)
+        except QueueFull as error:
+            headers = {"Retry-After": str(RETRY_AFTER_SECONDS)}
+            raise ApiError(429, str(error), headers=headers) from None
+
+    def _length_refusal(self, submit: Submit) -> TooLong | None:
+        prompt, context = len(submit.prompt), self._fleet.max_model_len
+        total, fits = prompt + submit.max_tokens, self._fleet.longest_request
+        if total <= fits:
+            return None
+        room, limit = context, f"the model's context is {context} tokens"
+        if total <= context:
+            blocks = min(info.blocks for info in self._fleet.infos)
+            pool = f"{blocks} blocks of {self._info.layout.page_tokens}"
+            room, limit = fits, f"the KV pool's capacity ({pool}) is {fits} tokens for one request"
+        if prompt >= room:
+            return TooLong(f"the prompt has {prompt} tokens, but {limit}, output included")
+        return TooLong(
+            f"{prompt} prompt tokens and max_tokens {submit.max_tokens} make {total}, but {limit}"
+        )

@@ -1,0 +1,121 @@
+"""The bodies of the inference routes."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, Struct, field
+
+from engine_bridge.control.bodies import convert
+from engine_bridge.control.errors import ApiError
+
+S = TypeVar("S", bound=Struct)
+
+MAX_CHOICES = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+
+_LARGEST = 2**31 - 1
+Count = Annotated[int, Meta(ge=1, le=_LARGEST)]
+TokenId = Annotated[int, Meta(ge=0, le=_LARGEST)]
+StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+
+# Parameters that cannot change a reply.
+_INERT = {
+    "user",
+    "metadata",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "parallel_tool_calls",
+}
+
+# Parameters that are not built, each with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "audio": (),
+    "best_of": (1,),
+    "echo": (False,),
+    "frequency_penalty": (0, 0.0),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "logit_bias": ({},),
+    "logprobs": (False,),
+    "min_p": (0, 0.0),
+    "modalities": (["text"],),
+    "prediction": (),
+    "presence_penalty": (0, 0.0),
+    "prompt_logprobs": (),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"},),
+    "skip_special_tokens": (True,),
+    "store": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "top_logprobs": (0,),
+    "use_beam_search": (False,),
+    "verbosity": (),
+    "web_search_options": (),
+}
+
+
+class StreamOptions(Struct, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None  # padding that clients discard
+
+
+class Generation(Struct, kw_only=True):
+    model: str = ""
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: Annotated[int, Meta(ge=0, le=_LARGEST)] = 0
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, le=_LARGEST)] = 0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    seed: int | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] = []
+    stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_STOP_STRINGS)] = []
+    stop_after: Count | None = None
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = field(default_factory=StreamOptions)
+    return_token_ids: bool = False
+
+
+class Completion(Generation, kw_only=True):
+    prompt: str | list[Any]
+
+
+class Chat(Generation, kw_only=True):
+    messages: list[dict[str, Any]]
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class Tokenize(Struct, kw_only=True):
+    model: str = ""
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class Detokenize(Struct, kw_only=True):
+    model: str = ""
+    tokens: list[TokenId]
+
+
+def parse(body: Mapping[str, Any], kind: type[S]) -> S:
+    """A parameter that would change the reply is honoured or refused, never ignored."""
+    for name in body.keys() & _UNSUPPORTED.keys():
+        value = body[name]
+        # By type too: `logprobs: 0` asks for something, and equals False.
+        harmless = any(type(value) is type(one) and value == one for one in _UNSUPPORTED[name])
+        if value is not None and not harmless:
+            message = f"{name} is not supported by this engine; leave it out"
+            raise ApiError(400, message, param=name, code="unsupported_parameter")
+    known = {k: v for k, v in body.items() if k not in _UNSUPPORTED and k not in _INERT}
+    return convert(known, kind)

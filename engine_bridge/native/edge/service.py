@@ -1,0 +1,99 @@
+"""One boot of an engine: its replicas, and all that the routes keep about them."""
+
+import time
+import uuid
+from collections.abc import Callable, Sequence
+
+from engine_bridge.control.lease import Leases
+from engine_bridge.control.ring import Ring
+from engine_bridge.native.edge.metrics import Metrics
+from engine_bridge.native.replicas.fleet import Fleet
+from engine_bridge.native.replicas.status import (
+    drain_estimate,
+    largest,
+    replica_status,
+    total_groups,
+)
+from engine_bridge.native.replicas.switching import Switcher
+from engine_bridge.protocol.events import Event
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.protocol.status import Status
+from engine_bridge.support.children import Loading
+from engine_bridge.support.version import stepdeck_version
+
+
+class Service:
+    def __init__(
+        self,
+        options: EngineOptions,
+        policy: Policy,
+        server: ServerOptions,
+        progress: Callable[[Loading], None],
+    ) -> None:
+        self.origin, self.started_unix = time.monotonic(), time.time()
+        self.server = server
+        self.ring = Ring(uuid.uuid4().hex)
+        self.metrics = Metrics(options.replicas)
+        self.fleet = Fleet(options, policy, server, self.clock, self._record, progress)
+        self.switcher = Switcher(self.fleet)
+        self.leases = Leases(self.clock)
+        self._version = stepdeck_version()
+
+    def clock(self) -> float:
+        return time.monotonic() - self.origin
+
+    def faults(self) -> list[str]:
+        """What is wrong with each replica that is down or hangs."""
+        fleet = self.fleet
+        return [
+            f"replica {each.index}'s step has taken {each.silent_s:.0f} s so far"
+            if each.up
+            else f"replica {each.index} is down: {each.error}"
+            for each in fleet.replicas
+            if fleet.hung(each) or not each.up
+        ]
+
+    def status(self) -> Status:
+        fleet, info = self.fleet, self.fleet.infos[0]
+        replicas = [replica_status(replica) for replica in fleet.replicas]
+        notices = dict.fromkeys(notice for each in fleet.infos for notice in each.notices)
+        gpus = {each.gpu.uuid: each.gpu for each in fleet.live if each.gpu}
+        return Status(
+            boot_id=self.ring.boot_id,
+            version=self._version,
+            started_unix=self.started_unix,
+            time=self.clock(),
+            last_seq=self.ring.last_seq,
+            model=info.model,
+            device=info.device,
+            dtype=info.dtype,
+            kernels=info.kernels,
+            simulated=info.simulated,
+            notices=[*notices, *([fleet.closing] if fleet.closing else self.faults())],
+            idle=all(each.idle for each in replicas),
+            running=sum(each.running for each in replicas),
+            waiting=sum(each.waiting for each in replicas),
+            held=len(fleet.held),
+            oldest_wait_s=largest(each.oldest_wait_s for each in replicas),
+            drain_estimate_s=drain_estimate(fleet.replicas),
+            kv_used_blocks=sum(each.kv_used_blocks for each in replicas),
+            kv_total_blocks=sum(each.kv_total_blocks for each in replicas),
+            kv_block_tokens=info.layout.page_tokens,
+            kv_block_bytes=info.layout.block_bytes,
+            kv_groups=total_groups(replicas),
+            max_model_len=fleet.max_model_len,
+            vocab_size=info.vocab_size,
+            options=fleet.options.model_dump(mode="json", exclude_unset=True),
+            ceilings=fleet.ceilings.model_dump(),
+            policy=fleet.policy.model_dump(),
+            policy_version=fleet.policy_version,
+            replicas=replicas,
+            gpus=list(gpus.values()),
+            lease=self.leases.current(fleet.policy),
+        )
+
+    def _record(self, events: Sequence[Event]) -> None:
+        self.ring.extend(events)
+        self.metrics.observe(events)

@@ -1,0 +1,221 @@
+"""The replicas behind one door: every request enters here, and has exactly one ending."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+
+from engine_bridge.native.replicas.replica import Replica
+from engine_bridge.native.replicas.stream import Ticket
+from engine_bridge.native.worker.wire import Cancel, Ready, Report, ResetCache, Wake
+from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
+from engine_bridge.protocol.events import Event, Outcome
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Ceilings, Policy
+from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.scheduling.routing import Router
+from engine_bridge.support.children import Loading
+
+log = logging.getLogger(__name__)
+
+
+class QueueFull(Unavailable):
+    pass
+
+
+class Fleet:
+    """Everything here runs on the edge's one event loop, so a test and an act with no `await`
+    between them are atomic against arriving requests."""
+
+    def __init__(
+        self,
+        options: EngineOptions,
+        policy: Policy,
+        server: ServerOptions,
+        clock: Callable[[], float],
+        record: Callable[[Sequence[Event]], None],
+        progress: Callable[[Loading], None],
+    ) -> None:
+        self.options = options
+        self.policy = policy
+        self.policy_version = 0
+        self.server = server
+        self.clock = clock
+        self.record = record
+        self.replicas: list[Replica] = []
+        self.held: dict[str, Ticket] = {}  # at the door, while no replica is open
+        self.closing: str | None = None  # why new requests are refused
+        self.failure: str | None = None  # why it can never serve again
+        self.progress = progress
+        self._changed = asyncio.Event()
+        self._wave = 0
+        self._stopped = False
+
+    async def loaded(self) -> Ready:
+        """Wait for every replica, or raise the first failure."""
+        ready = await asyncio.gather(*(replica.ready for replica in self.replicas))
+        self.infos = [each.info for each in ready]
+        if len({(info.vocab_size, info.eos_tokens, info.layout.groups) for info in self.infos}) > 1:
+            names = ", ".join(f"{info.model} in {info.dtype}" for info in self.infos)
+            raise BadInput(f"the replicas must load one model in one dtype, but have {names}")
+        if lost := [replica for replica in self.replicas if not replica.up]:
+            raise Unavailable(f"replica {lost[0].index} is down: {lost[0].error}")
+        self.max_model_len = min(info.max_model_len for info in self.infos)
+        each_ceiling = [Ceilings.parse(each.ceilings) for each in ready]
+        self.ceilings = each_ceiling[0].model_copy(
+            update={
+                "max_chunk": min(each.max_chunk for each in each_ceiling),
+                "max_seats": min(each.max_seats for each in each_ceiling),
+                "unshared_timings": self.options.lockstep and not self.options.share_timings,
+            }
+        )
+        self.ceilings.check(self.policy)
+        self._router = Router(min(info.blocks * info.layout.page_tokens for info in self.infos))
+        return ready[0]
+
+    @property
+    def live(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.up]
+
+    @property
+    def open_requests(self) -> int:
+        return len(self.held) + sum(len(replica.tickets) for replica in self.replicas)
+
+    @property
+    def longest_request(self) -> int:
+        """The most tokens that fit in every replica."""
+        return min(replica.longest_request for replica in self.replicas)
+
+    def hung(self, replica: Replica) -> bool:
+        return replica.silent_s > self.server.step_timeout
+
+    def admit(self, tickets: Sequence[Ticket]) -> None:
+        """Take all of them, or refuse all of them."""
+        seats = self.policy.max_num_seqs * len(self.live)
+        refusal: Unavailable | None = None
+        if self.closing:
+            refusal = Unavailable(self.closing)
+        elif self.open_requests + len(tickets) > seats + self.server.max_queue:
+            refusal = QueueFull(
+                f"the queue is full: {self.open_requests} requests are open, for {seats} seats "
+                f"and a max_queue of {self.server.max_queue}; try again later"
+            )
+        if refusal:
+            self.refuse(tickets, str(refusal))
+            raise refusal
+        for ticket in tickets:
+            self._dispatch(ticket)
+
+    def refuse(self, tickets: Sequence[Ticket], reason: str) -> None:
+        for ticket in tickets:
+            self._end(ticket, "rejected", reason)
+
+    def cancel(self, ticket: Ticket) -> None:
+        if ticket.ending or ticket.cancelled:
+            return
+        ticket.cancelled = True
+        if ticket.replica is None:
+            self._end(self.held.pop(ticket.request_id), "cancelled", None)
+        else:
+            self.replicas[ticket.replica].send(Cancel(ticket.request_id))
+        self._notify()
+
+    def reopen(self, replicas: Sequence[Replica]) -> None:
+        for replica in replicas:
+            replica.closed = False
+        held, self.held = self.held, {}
+        for ticket in held.values():
+            self._dispatch(ticket)
+
+    async def reset_prefix_cache(self) -> None:
+        self._router.forget()
+        answers = [replica.ask(ResetCache()) for replica in self.live]
+        if not answers:
+            raise Unavailable(self.closing)
+        _, late = await asyncio.wait(answers, timeout=self.server.step_timeout)
+        if late:
+            raise Unavailable("a replica's step hangs; its cache will be reset when that ends")
+        for answer in answers:
+            if error := answer.result().error:
+                raise Busy(error)
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait for a condition on the requests and replicas; false if time ran out."""
+        try:
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    await self._changed.wait()
+        except TimeoutError:
+            return bool(condition())
+        return True
+
+    def close(self, reason: str) -> None:
+        """Refuse new requests from now on."""
+        self.closing = self.closing or reason
+        self._notify()
+
+    def stop(self, reason: str) -> None:
+        """Fail every open request, and let the replicas go."""
+        self._stopped = True
+        self.close(reason)
+        for replica in self.live:
+            replica.take_down(reason)
+        while self.held:
+            self._lose(self.held.popitem()[1], reason)
+
+    def loading(self, replica: Replica, news: Loading) -> None:
+        # One voice at a time: the first replica that is still loading.
+        if all(other.ready.done() for other in self.replicas if other.index < replica.index):
+            self.progress(news)
+
+    def reported(self, replica: Replica, report: Report) -> None:
+        self.record(report.events)
+        if report.output.endings:
+            self._notify()
+
+    def lost(self, replica: Replica) -> None:
+        assert replica.error
+        reason = replica.error
+        if not self._stopped:
+            reason = f"replica {replica.index} is down: {reason}"
+        while replica.tickets:
+            self._lose(replica.tickets.popitem()[1], reason)
+        if not self._stopped:
+            if self.live and not self.options.lockstep:
+                log.error("%s; %d of %d go on", reason, len(self.live), len(self.replicas))
+            else:
+                subject = "lockstep" if self.options.lockstep else "the engine"
+                self.failure = f"{subject} has stopped because {reason}"
+                self.stop(self.failure)
+        self._notify()
+
+    def _dispatch(self, ticket: Ticket) -> None:
+        candidates = [replica for replica in self.live if not replica.closed]
+        if not candidates:
+            self.held[ticket.request_id] = ticket
+            return
+        chosen = candidates[0]
+        if len(self.replicas) > 1:
+            healthy = [replica for replica in candidates if not self.hung(replica)] or candidates
+            loads = {replica.index: len(replica.tickets) for replica in healthy}
+            prompt = ticket.submit.prompt if self.policy.prefix_caching else ()
+            chosen = self.replicas[self._router.choose(loads, prompt, self.policy.max_num_seqs)]
+        chosen.take(ticket)
+        if self.options.lockstep:
+            self._wave += 1
+            for replica in self.replicas:
+                replica.send(Wake(self._wave))
+
+    def _lose(self, ticket: Ticket, reason: str) -> None:
+        ticket.lost = True
+        if ticket.cancelled:
+            self._end(ticket, "cancelled", None)
+        else:
+            self._end(ticket, "failed", reason)
+
+    def _end(self, ticket: Ticket, outcome: Outcome, error: str | None) -> None:
+        step = self.replicas[ticket.replica or 0].step
+        self.record(ticket.end_at_door(outcome, error, self.clock(), step))
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()

@@ -1,0 +1,163 @@
+"""Policy switches: only when idle, and on every replica or none."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from engine_bridge.native.replicas.fleet import Fleet
+from engine_bridge.native.replicas.replica import Replica
+from engine_bridge.native.replicas.status import drain_estimate
+from engine_bridge.native.worker.wire import Switch
+from engine_bridge.protocol.control import PolicyReply
+from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
+from engine_bridge.protocol.events import PolicyEvent
+from engine_bridge.protocol.policy import Policy
+
+# How long a refusal waits for its roll-back, before leaving that to finish by itself.
+ROLL_BACK_SECONDS = 1.0
+
+
+class Switcher:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._turn = asyncio.Lock()
+        self._waiting_for_idle = False
+        self._newest_version = 0  # a version that served requests is never used again
+        self._announced = fleet.policy, 0  # by the last policy event
+        self._rolling_back: asyncio.Task[None] | None = None
+
+    def in_force(self, applied: bool = False) -> PolicyReply:
+        config, version = self._fleet.policy.model_dump(), self._fleet.policy_version
+        return PolicyReply(applied=applied, config=config, policy_version=version)
+
+    async def switch(
+        self, change: Callable[[Policy], Policy], drain: float = 0.0, if_version: int | None = None
+    ) -> PolicyReply:
+        """Put `change(policy in force)` in force, or raise with nothing changed.
+
+        If this is cancelled, a drain ends at once and is rolled back.
+        """
+        fleet = self._fleet
+        fleet.ceilings.check(change(fleet.policy))
+        deadline = fleet.clock() + drain
+        await self._take_turn(drain)
+        before, old_version = fleet.policy, fleet.policy_version
+        touched: list[Replica] = []
+        try:
+            if fleet.closing:
+                raise Unavailable(fleet.closing)
+            if if_version not in (None, old_version):
+                raise Busy(
+                    f"the policy has changed: it is at version {old_version}, not {if_version}"
+                )
+            after = change(before)
+            fleet.ceilings.check(after)
+            version = self._newest_version + 1
+            groups = self._groups(rolling=drain > 0)
+            for group in groups:
+                await self._drain(group, drain, deadline)
+                touched += group
+                await self._apply(group, after, version)
+                if self._newest_version < version:
+                    self._newest_version = version
+                    self._announce(after, version)
+                if group is groups[-1]:
+                    fleet.policy, fleet.policy_version = after, version
+                fleet.reopen(group)
+        except (Exception, asyncio.CancelledError) as error:
+            undone = asyncio.create_task(self._roll_back(touched, before, old_version))
+            self._rolling_back = undone
+            if isinstance(error, Exception):
+                await asyncio.wait([undone], timeout=ROLL_BACK_SECONDS)
+                if not undone.done():
+                    raise type(error)(f"{error}; switched replicas go back once idle") from None
+            raise
+        self._turn.release()
+        return self.in_force(applied=True)
+
+    async def _take_turn(self, drain: float) -> None:
+        # A switch that is not waiting for requests to end is over in a moment.
+        patience = drain if self._waiting_for_idle else max(drain, ROLL_BACK_SECONDS)
+        try:
+            async with asyncio.timeout(patience if self._turn.locked() else None):
+                await self._turn.acquire()
+        except TimeoutError:
+            raise Busy("another switch is in progress") from None
+
+    def _groups(self, rolling: bool) -> list[list[Replica]]:
+        """The replicas that switch together, in order."""
+        live = self._fleet.live
+        if rolling and not self._fleet.options.lockstep and any(each.busy for each in live):
+            # The busiest first: if time runs out on it, nothing has to be rolled back.
+            live.sort(key=lambda replica: -(drain_estimate([replica]) or 0.0))
+            return [[replica] for replica in live]
+        return [live]
+
+    async def _drain(self, group: Sequence[Replica], drain: float, deadline: float) -> None:
+        """Close the group to new requests, and wait for the ones it has."""
+        for replica in group:
+            replica.closed = True
+
+        def idle() -> bool:
+            return not any(replica.busy for replica in group)
+
+        if idle() or (drain and await self._until(idle, deadline - self._fleet.clock())):
+            return
+        running = sum(replica.status.running for replica in group)
+        waiting = sum(len(replica.tickets) for replica in group) - running
+        load = f"{running} running, {waiting} waiting"
+        estimate = drain_estimate(group)
+        wait = "" if estimate is None else f"; they need up to about {estimate:.1f} s more"
+        if drain:
+            raise Busy(f"the engine was still busy after draining for {drain:g} s ({load}){wait}")
+        raise Busy(f"the engine is busy ({load}){wait}; switch when it is idle, or with a drain")
+
+    async def _until(self, idle: Callable[[], bool], timeout: float | None = None) -> bool:
+        self._waiting_for_idle = True
+        try:
+            return await self._fleet.until(idle, timeout)
+        finally:
+            self._waiting_for_idle = False
+
+    async def _apply(self, group: Sequence[Replica], policy: Policy, version: int) -> None:
+        answers = [replica.ask(Switch(policy.model_dump(), version)) for replica in group]
+        await asyncio.wait(answers, timeout=self._fleet.server.step_timeout)
+        for replica, pending in zip(group, answers, strict=True):
+            if not pending.done():
+                raise Busy(f"replica {replica.index} did not answer, so the switch was undone")
+            answer = pending.result()
+            if answer.error:
+                where = f"replica {replica.index}: " if len(self._fleet.replicas) > 1 else ""
+                raise (Busy if answer.busy else BadInput)(where + answer.error)
+        for replica in group:
+            replica.policy_version = version
+
+    async def _roll_back(self, touched: list[Replica], policy: Policy, version: int) -> None:
+        """Keep new requests off the refused policy, and undo it on each replica once idle."""
+        fleet = self._fleet
+        try:
+            for replica in touched:
+                replica.closed = True
+            fleet.reopen([replica for replica in fleet.replicas if replica not in touched])
+            while touched:
+                await self._until(lambda: not all(replica.busy for replica in touched))
+                idle = [replica for replica in touched if not replica.busy]
+                for replica in idle:
+                    # Commands are obeyed in order, so there is no need to wait for the answer.
+                    replica.ask(Switch(policy.model_dump(), version))
+                    replica.policy_version = version
+                    touched.remove(replica)
+                fleet.reopen(idle)
+            if self._announced[1] != version:
+                self._announce(policy, version)
+        finally:
+            self._turn.release()
+
+    def _announce(self, after: Policy, version: int) -> None:
+        before, self._announced = self._announced[0], (after, version)
+        event = PolicyEvent(
+            time=self._fleet.clock(),
+            before=before.model_dump(),
+            after=after.model_dump(),
+            policy_version=version,
+        )
+        self._fleet.record([event])

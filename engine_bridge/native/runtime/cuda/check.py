@@ -1,0 +1,104 @@
+"""The start-up check: this model's kernels on this device, against the float32 reference."""
+
+from dataclasses import replace
+from itertools import count, islice
+from random import Random
+
+import torch
+from torch import Tensor
+
+from engine_bridge.checkpoint.shape import ModelShape
+from engine_bridge.native.runtime.backend import Setup
+from engine_bridge.native.runtime.batch import Batch
+from engine_bridge.native.runtime.cuda.model import TritonModel
+from engine_bridge.native.runtime.reference.backend import ReferenceBackend
+from engine_bridge.native.runtime.sampler import sample
+from engine_bridge.native.runtime.sources import random_source
+from engine_bridge.sizing.budget import cache_layout
+from engine_bridge.step.layout import CacheLayout
+from engine_bridge.step.plan import Lane, Plan, Prefill, Sampling
+
+# Of the norm of a row of logits.
+TOLERANCE = 0.05
+
+_LENGTH = 1200  # enough that both kinds of attention cut the context into pieces
+_VOCABULARY = 10_000
+_SAMPLINGS = (Sampling(), Sampling(temperature=0.8, top_k=8, top_p=0.9, seed=1))
+
+
+@torch.inference_mode()
+def disagreement(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Runs one layer of each kind, at its real width, on random weights and a pool full of NaN."""
+    shape = replace(
+        shape,
+        layers=tuple(dict.fromkeys(shape.layers)),
+        vocab_size=min(shape.vocab_size, _VOCABULARY),
+    )
+    source = random_source(shape, device=device)
+    model = TritonModel(_setup(shape, device, dtype), source)
+    reference = ReferenceBackend(_setup(shape, device, torch.float32), source)
+    model.pages.data.fill_(0xFF)
+    pairs = zip(_batches(model.setup), _batches(reference.setup), strict=True)
+    for batch, reference_batch in pairs:
+        step = model.prepare(batch)
+        logits = model.run(step)
+        found = logits[: len(batch.draws)].clone()
+        if not (error := worst_error(found, reference.forward(reference_batch))) <= TOLERANCE:
+            return f"their logits are {error:.1%} off, where {TOLERANCE:.0%} is allowed"
+        model.sample(logits, step)
+        expected = sample(found, batch.draws, torch.from_numpy(batch.tokens[batch.sample_rows]))
+        if model.drawn[: len(expected)].tolist() != expected.tolist():
+            return "they draw other tokens from the same logits"
+    return None
+
+
+def worst_error(found: Tensor, expected: Tensor) -> float:
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
+def _setup(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> Setup:
+    length = min(_LENGTH, shape.max_positions)
+    layout = cache_layout(shape, dtype.itemsize, "weighted", longest=length, chunk=length)
+    return Setup(
+        shape=shape,
+        device=device,
+        dtype=dtype,
+        layout=layout,
+        blocks=len(_SAMPLINGS) * layout.peak_blocks(length, length),
+        max_model_len=length,
+        max_chunk=2 * length,
+        max_seats=len(_SAMPLINGS),
+    )
+
+
+def _batches(setup: Setup) -> list[Batch]:
+    """Two prompts together; the rest of the longer beside a decode; two decodes; one."""
+    long, short = _lanes(setup.layout, setup.max_model_len, setup.shape.vocab_size)
+    end = setup.max_model_len - 1
+    cut, few = end - end // 50 - 1, min(7, end - 2)
+    plans = [
+        Plan([], [], [Prefill(long, 0, cut, False), Prefill(short, 0, few, True)]),
+        Plan([short], [few], [Prefill(long, cut, end - cut, True)]),
+        Plan([long, short], [end, few + 1], []),
+        Plan([short], [few + 2], []),
+    ]
+    batches = [Batch.of(plan, setup.layout) for plan in plans]
+    for plan, batch in zip(plans, batches, strict=True):
+        for row, lane in enumerate(plan.decodes):
+            batch.tokens[row] = lane.tokens[plan.positions[row]]
+    return batches
+
+
+def _lanes(layout: CacheLayout, length: int, vocabulary: int) -> list[Lane]:
+    blocks = count(1)
+    sizes = [group.peak_blocks(length, length, layout.page_tokens) for group in layout.groups]
+    return [
+        Lane(
+            seat=seat,
+            tokens=Random(seat).choices(range(vocabulary), k=length),
+            prompt_tokens=0,
+            sampling=sampling,
+            tables=[list(islice(blocks, size)) for size in sizes],
+        )
+        for seat, sampling in enumerate(_SAMPLINGS)
+    ]

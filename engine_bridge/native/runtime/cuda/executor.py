@@ -1,0 +1,105 @@
+"""Queues each step on the device as one graph, and returns. Only `collect` waits."""
+
+import gc
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine_bridge.native.runtime.batch import Batch
+from engine_bridge.native.runtime.cuda.model import TritonModel
+from engine_bridge.native.runtime.cuda.records import Tier
+from engine_bridge.native.runtime.cuda.staging import IN_FLIGHT
+from engine_bridge.native.runtime.meters import is_out_of_memory
+from engine_bridge.step.executor import ExecutorInfo, StepOutOfMemory
+from engine_bridge.step.plan import Plan, StepResult
+
+# A graph's first launch also uploads it, which would show in a step shorter than this.
+_SHORT_TOKENS = 512
+
+
+@dataclass
+class _Receipt:
+    """Where the device reports on one step."""
+
+    tokens: Tensor
+    started: torch.cuda.Event
+    ended: torch.cuda.Event
+    draws: int = 0
+
+
+class CudaExecutor:
+    def __init__(self, info: ExecutorInfo, model: TritonModel) -> None:
+        self.info = info
+        self._model = model
+        self._device = model.setup.device
+        self._stream = torch.cuda.current_stream(self._device)
+        self._in_flight: deque[_Receipt] = deque()
+        self._spare = deque(self._receipt() for _ in range(IN_FLIGHT))
+        with torch.cuda.device(self._device), torch.inference_mode():
+            self._graphs = _capture(model)
+        # The graphs hold all that any step needs, so this is every step's peak.
+        self._memory_bytes = torch.cuda.memory_reserved(self._device)
+
+    def submit(self, plan: Plan) -> None:
+        try:
+            with torch.cuda.device(self._device):
+                self._launch(Batch.of(plan, self.info.layout), self._spare[0])
+        except Exception as error:
+            # What was queued still reads its staging buffer, which a later step will overwrite.
+            self._stream.synchronize()
+            if is_out_of_memory(error):
+                raise StepOutOfMemory(str(error).partition("\n")[0]) from error
+            raise
+        self._in_flight.append(self._spare.popleft())
+
+    def collect(self) -> StepResult:
+        receipt = self._in_flight.popleft()
+        self._spare.append(receipt)
+        receipt.ended.synchronize()
+        tokens = receipt.tokens.tolist()[: receipt.draws]
+        return StepResult(tokens, receipt.started.elapsed_time(receipt.ended), self._memory_bytes)
+
+    def _launch(self, batch: Batch, receipt: _Receipt) -> None:
+        model = self._model
+        upload = model.staging.write(batch)
+        receipt.draws = len(batch.draws)
+        receipt.started.record(self._stream)
+        upload.send()
+        model.pages.copy(batch.copies)
+        model.mark_prompts(batch)
+        self._graphs[upload.step.tier].replay()
+        receipt.tokens.copy_(model.drawn, non_blocking=True)
+        receipt.ended.record(self._stream)
+
+    def _receipt(self) -> _Receipt:
+        tokens = torch.empty(self.info.max_seats, dtype=torch.int32, pin_memory=True)
+        started, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        return _Receipt(tokens, started, ended)
+
+
+def _capture(model: TritonModel) -> dict[Tier, torch.cuda.CUDAGraph]:
+    tiers = model.staging.tiers
+    graphs = {tier: torch.cuda.CUDAGraph() for tier in tiers.all()}
+    steps = {tier: model.staging.empty_step(tier) for tier in graphs}
+    pool = torch.cuda.graph_pool_handle()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # These compile every kernel, and give cuBLAS its workspace on this stream.
+        for prefills in (True, False):
+            model.run_and_sample(steps[tiers.fit(1, 1, prefills)])
+        torch.cuda.synchronize()
+        gc.collect()  # freeing an old graph in the middle of a capture would break it
+        torch.cuda.empty_cache()
+        for tier, graph in graphs.items():
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                model.run_and_sample(steps[tier])
+            finally:
+                graph.capture_end()
+        for tier, graph in graphs.items():
+            if tier.tokens <= _SHORT_TOKENS:
+                graph.replay()
+        torch.cuda.synchronize()
+    return graphs

@@ -1,0 +1,150 @@
+"""The forward pass's operations, as Triton kernels and cuBLAS products that never wait."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine_bridge.native.runtime.backend import Setup
+from engine_bridge.native.runtime.batch import Batch, Draw
+from engine_bridge.native.runtime.cuda.kernels import rows, sampling
+from engine_bridge.native.runtime.cuda.kernels.attention import attend
+from engine_bridge.native.runtime.cuda.kernels.common import LayerPages, chip_of
+from engine_bridge.native.runtime.cuda.kernels.convolution import convolve
+from engine_bridge.native.runtime.cuda.kernels.delta import delta_rule
+from engine_bridge.native.runtime.cuda.kernels.rotary import rotate_and_store, turn_table
+from engine_bridge.native.runtime.cuda.kernels.vector import times_vector
+from engine_bridge.native.runtime.cuda.records import Step
+from engine_bridge.native.runtime.cuda.staging import Staging
+from engine_bridge.native.runtime.decoder import Decoder
+from engine_bridge.native.runtime.sources import TensorSource
+from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights, Role
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor
+    bias: Tensor | None
+
+
+class TritonModel(Decoder[Matrix, Step[Tensor]]):
+    """Activations have the weights' dtype; the residual stream and the logits are float32."""
+
+    kernels = "triton"
+
+    def __init__(self, setup: Setup, source: TensorSource) -> None:
+        super().__init__(setup, source)
+        shape, device = setup.shape, setup.device
+        self.staging = Staging(setup)
+        self.last_tokens = torch.zeros(setup.max_seats, dtype=torch.int32, device=device)
+        self.drawn = torch.zeros_like(self.last_tokens)
+        self._marks = self.drawn.new_zeros((setup.max_seats, shape.vocab_size), dtype=torch.uint8)
+        ropes = {layer.rope for layer in shape.layers if layer.rope}
+        tables = {rope: turn_table(rope, setup.max_model_len, device) for rope in ropes}
+        self._turns = {n: tables[layer.rope] for n, layer in enumerate(shape.layers) if layer.rope}
+
+    def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> Matrix:
+        place = (self.setup.device, self.setup.dtype)
+        return Matrix(weight.to(*place).contiguous(), None if bias is None else bias.to(*place))
+
+    def prepare(self, batch: Batch) -> Step[Tensor]:
+        """For a caller that brings the decodes' tokens itself. It waits for the device."""
+        seats = [draw.seat for draw in batch.draws[: batch.decodes]]
+        self.last_tokens[seats] = torch.tensor(batch.tokens[: batch.decodes]).to(self.last_tokens)
+        upload = self.staging.write(batch)
+        upload.target.copy_(upload.source)
+        return upload.step
+
+    def forward(self, batch: Batch) -> Tensor:
+        return super().forward(batch)[: len(batch.draws)]
+
+    def mark_prompts(self, batch: Batch) -> None:
+        """Start the marks of each request whose prompt ends here. Sampling keeps them up."""
+        for draw in batch.draws[batch.decodes :]:
+            if draw.seen is not None or not draw.may_stop:
+                self._marks[draw.seat].copy_(self._first_marks(draw), non_blocking=True)
+
+    def _first_marks(self, draw: Draw) -> Tensor:
+        pinned = self.setup.device.type == "cuda"
+        marks = torch.zeros(self.shape.vocab_size, dtype=torch.uint8, pin_memory=pinned)
+        if draw.seen is not None:
+            marks.numpy()[draw.seen] = sampling.SEEN.value
+        marks.numpy()[list(draw.sampling.stop_tokens)] |= sampling.STOPS.value
+        return marks
+
+    def sample(self, logits: Tensor, step: Step[Tensor]) -> None:
+        """Leaves the step's tokens in `drawn`."""
+        sampling.sample(self.drawn, self.last_tokens, logits, self._marks, step)
+
+    def run_and_sample(self, step: Step[Tensor]) -> None:
+        self.sample(self.run(step), step)
+
+    def embed(self, step: Step[Tensor]) -> Tensor:
+        table = self.weights.embedding.weight
+        return rows.embed(table, self.shape.embedding_scale, step, self.last_tokens)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        return rows.add_norm(residual, update, weight, self.shape.norm_eps, self.setup.dtype)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if len(x) == 1:
+            return times_vector(x, matrix.weight, matrix.bias, x.dtype)
+        return torch.nn.functional.linear(x, matrix.weight, matrix.bias)
+
+    def gated(self, x: Tensor, gate_up: Matrix) -> Tensor:
+        if len(x) == 1:
+            return times_vector(x, gate_up.weight, gate_up.bias, x.dtype, self.shape.activation)
+        gates, values = self.linear(x, gate_up).chunk(2, 1)
+        return rows.gated(gates, values, self.shape.activation)
+
+    def attend(
+        self, qkv: Tensor, weights: AttentionWeights[Matrix], layer: int, step: Step[Tensor]
+    ) -> Tensor:
+        shape, staging = self.shape, self.staging
+        size = (2, shape.kv_heads, self.setup.layout.page_tokens, shape.head_dim)
+        pages = self._pages(layer, self.setup.dtype, *size)
+        norms = (weights.q_norm, weights.k_norm)
+        queries = rotate_and_store(qkv, norms, self._turns[layer], pages, step, shape)
+        out = torch.empty_like(queries)
+        window = shape.layers[layer].window
+        for work, tiling in (
+            (step.decode_work, staging.decode_tiling),
+            (step.prefill_work, staging.prefill_tiling),
+        ):
+            if work:
+                attend(out, queries, pages, window, work[window], tiling, step, shape)
+        if shape.gated_attention:
+            return rows.gated(qkv[:, -shape.query_width :], out, "sigmoid")
+        return out
+
+    def recur(
+        self, projected: Tensor, weights: DeltaWeights[Matrix], layer: int, step: Step[Tensor]
+    ) -> Tensor:
+        delta = self.shape.delta
+        assert delta
+        size = (delta.value_heads, delta.value_dim, delta.key_dim)
+        states = self._pages(layer, torch.float32, *size)
+        skip = delta.value_width * delta.key_dim
+        tails = self._pages(
+            layer, torch.float32, delta.conv_kernel - 1, delta.conv_width, skip=skip
+        )
+        widths = (delta.conv_width, delta.value_width, 2 * delta.value_heads)
+        inputs, output_gates, gates = projected.split_with_sizes(widths, 1)
+        mixed = convolve(inputs, weights.conv, tails, step)
+        decay = (weights.decay_rate, weights.decay_bias)
+        values = delta_rule(mixed, gates, decay, states, step, delta, chip_of(self.setup.device))
+        return rows.gated_head_norm(values, output_gates, weights.norm, self.shape.norm_eps)
+
+    def sampled(self, x: Tensor, step: Step[Tensor]) -> Tensor:
+        return x.index_select(0, step.draw_rows) if step.tier.prefills else x
+
+    def logits(self, x: Tensor) -> Tensor:
+        if len(x) == 1:
+            return times_vector(x, self.weights.head.weight, None, torch.float32)
+        head = self.weights.head.weight.T
+        # Rounded to 16 bits, logits near the top would tie. Only CUDA has the mixed product.
+        return torch.mm(x, head, out_dtype=torch.float32) if x.is_cuda else x.float() @ head.float()
+
+    def _pages(self, layer: int, dtype: torch.dtype, *size: int, skip: int = 0) -> LayerPages:
+        data = self.pages.view(layer, dtype, *size, skip=skip)
+        return LayerPages(data, self.pages.sites[layer].group)

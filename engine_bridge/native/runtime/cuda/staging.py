@@ -1,0 +1,169 @@
+"""Takes a batch to the device in one copy from pinned memory, to addresses fixed for each tier."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine_bridge.native.runtime.backend import Setup
+from engine_bridge.native.runtime.batch import Batch, Draw, Ints
+from engine_bridge.native.runtime.cuda import records
+from engine_bridge.native.runtime.cuda.kernels.attention import (
+    Tiling,
+    decode_tiling,
+    prefill_tiling,
+)
+from engine_bridge.native.runtime.cuda.kernels.common import chip_of
+from engine_bridge.native.runtime.cuda.kernels.delta import CHUNK
+from engine_bridge.native.runtime.cuda.records import A, Step, Tier, Work
+from engine_bridge.native.runtime.cuda.tiers import Tiers
+from engine_bridge.native.runtime.cuda.work import plan_attention, plan_chunks
+from engine_bridge.native.runtime.sampler import is_greedy, uniforms
+from engine_bridge.support.arithmetic import ceil_div
+
+IN_FLIGHT = 2
+_ALIGN = 4  # Triton compiles again for a pointer that is not a multiple of 16 bytes
+_HOTTEST = 1e30  # the sampler computes in float32
+
+
+@dataclass(frozen=True)
+class Upload:
+    step: Step[Tensor]
+    source: Tensor
+    target: Tensor
+
+    def send(self) -> None:
+        self.target.copy_(self.source, non_blocking=True)
+
+
+class Staging:
+    """The host has a buffer for each step in flight. The device needs one: copies keep order."""
+
+    def __init__(self, setup: Setup) -> None:
+        shape, layout, chip = setup.shape, setup.layout, chip_of(setup.device)
+        self._shape = shape
+        self._groups = len(layout.groups)
+        self._windows = {layer.window for layer in shape.layers if layer.kind != "recurrent"}
+        self.tiers = Tiers(setup.max_chunk, setup.max_seats)
+        self.decode_tiling = decode_tiling(shape, chip)
+        self.prefill_tiling = prefill_tiling(shape, chip)
+
+        unbounded = torch.empty(1 << 40, dtype=torch.int32, device="meta")
+        size = int(self._carve(unbounded, self.tiers.largest, _same).tables.storage_offset())
+        size += self._groups * setup.max_seats * ceil_div(setup.max_model_len, layout.page_tokens)
+        pinned = setup.device.type == "cuda"
+        self._device = torch.zeros(size, dtype=torch.int32, device=setup.device)
+        self._hosts = [
+            torch.zeros(size, dtype=torch.int32, pin_memory=pinned) for _ in range(IN_FLIGHT)
+        ]
+        self._turns = cycle(range(IN_FLIGHT))
+        self._device_steps: dict[Tier, Step[Tensor]] = {}
+        self._host_steps: dict[tuple[int, Tier], Step[Ints]] = {}
+
+    def empty_step(self, tier: Tier) -> Step[Tensor]:
+        """A step of nothing but padding, for warming up and capturing."""
+        self._device.zero_()
+        return self._on_device(tier)
+
+    def write(self, batch: Batch) -> Upload:
+        sequences = len(batch.contexts)
+        tier = self.tiers.fit(len(batch.tokens), sequences, prefills=sequences > batch.decodes)
+        turn = next(self._turns)
+        host = self._hosts[turn]
+        if (turn, tier) not in self._host_steps:
+            self._host_steps[turn, tier] = self._carve(host, tier, Tensor.numpy)
+        step = self._host_steps[turn, tier]
+        header = len(host) - len(step.tables)
+        host.numpy()[:header] = 0
+        self._fill(step, batch)
+        used = header + batch.tables.size
+        return Upload(self._on_device(tier), host[:used], self._device[:used])
+
+    def _on_device(self, tier: Tier) -> Step[Tensor]:
+        if tier not in self._device_steps:
+            self._device_steps[tier] = self._carve(self._device, tier, _same)
+        return self._device_steps[tier]
+
+    def _carve(self, buffer: Tensor, tier: Tier, convert: Callable[[Tensor], A]) -> Step[A]:
+        used = 0
+
+        def take(*size: int, dtype: torch.dtype = torch.int32) -> A:
+            nonlocal used
+            words = math.prod(size) * dtype.itemsize // 4
+            part = buffer[used : used + words].view(dtype).view(size)
+            used += ceil_div(words, _ALIGN) * _ALIGN
+            return convert(part)
+
+        def work(tiles: int, tiling: Tiling) -> dict[int, Work[A]]:
+            return {
+                window: Work(
+                    take(tiles + tiling.pieces, records.PIECE_FIELDS.value),
+                    take(min(tiles, tiling.pieces), records.MERGE_FIELDS.value),
+                )
+                for window in sorted(self._windows)
+            }
+
+        tokens, sequences = tier.tokens, tier.sequences
+        tiles = tokens // self.prefill_tiling.tokens + sequences
+        return Step(
+            tier=tier,
+            counts=take(records.COUNT_FIELDS.value),
+            token_ids=take(tokens),
+            positions=take(tokens),
+            owners=take(tokens),
+            sequences=take(sequences, records.SEQUENCE_FIELDS.value),
+            chunks=take(tokens // CHUNK.value + 2 * sequences, records.CHUNK_FIELDS.value),
+            checkpoints=take(sequences, self._groups),
+            decode_work=work(sequences, self.decode_tiling),
+            prefill_work=work(tiles, self.prefill_tiling) if tier.prefills else {},
+            draws=take(sequences, records.DRAW_FIELDS.value, dtype=torch.float64),
+            draw_rows=take(sequences),
+            draw_seats=take(sequences),
+            tables=convert(buffer[used:]),
+        )
+
+    def _fill(self, step: Step[Ints], batch: Batch) -> None:
+        tokens, decodes, draws = len(batch.tokens), batch.decodes, len(batch.draws)
+        counts = batch.starts[1:] - batch.starts[:-1]
+        sequences = step.sequences[: len(counts)]
+        step.counts[:] = tokens, decodes, len(counts), draws, batch.tables.shape[2]
+        step.token_ids[:tokens] = batch.tokens
+        step.positions[:tokens] = batch.positions
+        step.owners[:tokens] = np.repeat(np.arange(len(counts)), counts)
+        step.tables[: batch.tables.size] = batch.tables.ravel()
+        sequences.T[:3] = batch.starts[:-1], counts, batch.contexts - counts
+        for sequence, checkpoint in batch.checkpoints.items():
+            record = sequences[sequence]
+            record[records.SAVE_AFTER.value] = checkpoint.position - record[records.START.value]
+            step.checkpoints[sequence, list(checkpoint.blocks)] = list(checkpoint.blocks.values())
+        if self._shape.delta:
+            plan_chunks(step.chunks, sequences[decodes:], CHUNK.value)
+        spans = list(zip(*sequences.T[:3].tolist(), range(len(counts)), strict=True))
+        for window, work in step.decode_work.items():
+            plan_attention(work, spans[:decodes], window, self.decode_tiling)
+        for window, work in step.prefill_work.items():
+            plan_attention(work, spans[decodes:], window, self.prefill_tiling)
+        if draws:
+            step.draw_rows[:draws] = batch.sample_rows
+            step.draw_seats[:draws] = [draw.seat for draw in batch.draws]
+            step.draws[:draws, :-1] = [self._settings(draw) for draw in batch.draws]
+        if not all(map(is_greedy, batch.draws)):
+            step.draws[:draws, -1] = uniforms(batch.draws)
+
+    def _settings(self, draw: Draw) -> tuple[float, ...]:
+        sampling = draw.sampling
+        return (
+            0 if is_greedy(draw) else min(sampling.temperature, _HOTTEST),
+            sampling.top_k if sampling.top_k < self._shape.vocab_size else 0,
+            sampling.top_p,
+            sampling.repetition_penalty,
+            draw.may_stop,
+        )
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor

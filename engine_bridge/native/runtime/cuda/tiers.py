@@ -1,0 +1,44 @@
+"""The sizes that steps are padded to. Each has a graph."""
+
+from engine_bridge.native.runtime.cuda.records import Tier
+from engine_bridge.support.arithmetic import ceil_div
+
+_TOKEN_STEP = 64  # matrix products work on at least this many rows at a time anyway
+_FINE_TOKENS = 2048  # past this, there are 16 tiers to each doubling
+_MIXED_SEQUENCES = 64
+
+
+class Tiers:
+    def __init__(self, max_chunk: int, max_seats: int) -> None:
+        self._max_seats = max_seats
+        self._max_tokens = max_chunk + max_seats
+        self.largest = self.fit(self._max_tokens, max_seats, prefills=True)
+
+    def fit(self, tokens: int, sequences: int, prefills: bool) -> Tier:
+        if not prefills:
+            rows = min(_decode_bucket(sequences), self._max_seats)
+            return Tier(rows, rows, False)
+        # Tiers lie one step past the round numbers, so that a whole chunk has room for decodes.
+        chunk = tokens - _TOKEN_STEP
+        step = max(_TOKEN_STEP, (1 << (chunk - 1).bit_length()) // (_FINE_TOKENS // _TOKEN_STEP))
+        rows = min(ceil_div(chunk, step) * step + _TOKEN_STEP, self._max_tokens)
+        seats = _MIXED_SEQUENCES if chunk <= _FINE_TOKENS else self._max_seats
+        while seats < sequences:
+            seats *= 4
+        return Tier(rows, min(seats, rows, self._max_seats), True)
+
+    def all(self) -> list[Tier]:
+        """The largest first, so that the others' graphs fit in its memory."""
+        seats = range(1, self._max_seats + 1)
+        tiers = {self.fit(count, count, False) for count in seats}
+        for tokens in range(1, self._max_tokens + 1, _TOKEN_STEP):
+            tiers |= {self.fit(tokens, count, True) for count in seats[::_MIXED_SEQUENCES]}
+        return sorted(tiers, reverse=True)
+
+
+def _decode_bucket(sequences: int) -> int:
+    """1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128 and on by 32."""
+    if sequences <= 8:
+        return 1 << max(sequences - 1, 0).bit_length()
+    step = 8 if sequences <= 32 else 16 if sequences <= 64 else 32
+    return ceil_div(sequences, step) * step

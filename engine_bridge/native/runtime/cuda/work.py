@@ -1,0 +1,54 @@
+"""Cuts a step's sequences into the pieces that single programs take. Layouts are in records.py."""
+
+from itertools import pairwise
+
+from engine_bridge.native.runtime.batch import Ints
+from engine_bridge.native.runtime.cuda.kernels.attention import Tiling
+from engine_bridge.native.runtime.cuda.records import Work
+from engine_bridge.support.arithmetic import ceil_div
+
+# A sequence's first row, its count of tokens, the first one's position, and its number.
+Span = tuple[int, int, int, int]
+
+
+def plan_attention(work: Work[Ints], spans: list[Span], window: int, tiling: Tiling) -> None:
+    size = tiling.tokens
+    tiles = spans
+    if size > 1:
+        # A prompt's last tiles have the most keys, and the longest programs should start first.
+        tiles = [
+            (row + skip, min(size, count - skip), start + skip, sequence)
+            for row, count, start, sequence in spans
+            for skip in reversed(range(0, count, size))
+        ]
+    keys = [
+        (max(start - window + 1, 0) if window else 0, start + count) for _, count, start, _ in tiles
+    ]
+    fair = max(tiling.least_keys, ceil_div(sum(end - first for first, end in keys), tiling.pieces))
+    pieces: list[int] = []
+    merges: list[int] = []
+    slot = 1
+    for tile, (first, end) in zip(tiles, keys, strict=True):
+        shares = round((end - first) / fair)
+        if shares < 2:
+            pieces += (*tile, first, end, 0)
+            continue
+        firsts = range(first, end, ceil_div(end - first, shares * tiling.keys) * tiling.keys)
+        merges += (*tile[:2], slot, slot + len(firsts))
+        for edges in pairwise([*firsts, end]):
+            pieces += (*tile, *edges, slot)
+            slot += 1
+    work.pieces.reshape(-1)[: len(pieces)] = pieces
+    work.merges.reshape(-1)[: len(merges)] = merges
+
+
+def plan_chunks(chunks: Ints, sequences: Ints, size: int) -> None:
+    """Cut prefills into chunks, one of which ends at any checkpoint; note each one's range."""
+    used = 0
+    for record in sequences:
+        row, count, _, save_after = record[:4].tolist()
+        edges = [*range(0, save_after, size), *range(save_after, count, size), count]
+        end = used + len(edges) - 1
+        chunks[used:end] = [(row + first, last - first) for first, last in pairwise(edges)]
+        record[4:] = used, end
+        used = end

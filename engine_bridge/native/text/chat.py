@@ -1,0 +1,84 @@
+"""A checkpoint's chat template, rendered as transformers renders it, in a sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from engine_bridge.native.text.tokenizer import Message
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.files import read_json, read_text
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _table(path: Path) -> dict[str, Any]:
+    content = read_json(path) if path.exists() else {}
+    if not isinstance(content, dict):
+        raise BadInput(f"{path.name} must hold a JSON object")
+    return content
+
+
+def _source(folder: Path, config: Mapping[str, Any]) -> str:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path)
+    source = config.get("chat_template") or _table(folder / "chat_template.json").get(
+        "chat_template"
+    )
+    if isinstance(source, list):
+        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    if not isinstance(source, str):
+        raise BadInput("this model has no chat template; use /v1/completions")
+    return source
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path) -> None:
+        config = _table(folder / "tokenizer_config.json")
+        self._special_tokens = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in (_table(folder / "special_tokens_map.json") | config).items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals["raise_exception"] = _raise_exception
+        sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            self._template = sandbox.from_string(_source(folder, config))
+        except jinja2.TemplateError as error:
+            raise BadInput(f"this model's chat template cannot be read: {error}") from None
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return self._template.render(
+                {**self._special_tokens, **defaults, **variables, "messages": messages}
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise BadInput(f"the model's chat template refused these messages: {error}") from None

@@ -1,0 +1,69 @@
+"""A step process's end of the wire. It blocks only when asked to wait for work."""
+
+import selectors
+import socket
+import threading
+
+from msgspec import Struct
+
+from engine_bridge.native.worker.wire import Codec, Command
+
+_READ_BYTES = 2**16
+
+
+class EdgeGone(Exception):
+    pass
+
+
+class Channel:
+    """What the edge is too busy to take stays in a buffer, which the open requests bound."""
+
+    def __init__(self, link: socket.socket, key: bytes = b"") -> None:
+        link.setblocking(False)
+        self._link = link
+        self._codec = Codec[Command](Command, key, at_edge=False)
+        self._unsent = bytearray()
+        self._sending = threading.RLock()  # download progress and GPU readings come from threads
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(link, selectors.EVENT_READ)
+
+    def send(self, message: Struct) -> None:
+        with self._sending:
+            self._unsent += self._codec.encode(message)
+            self._flush()
+
+    def receive(self, wait: bool) -> list[Command]:
+        """The commands that have arrived; with `wait`, at least one."""
+        commands = self._read()
+        while wait and not commands:
+            writing = selectors.EVENT_WRITE if self._unsent else 0
+            self._selector.modify(self._link, selectors.EVENT_READ | writing)
+            self._selector.select()
+            self._flush()
+            commands = self._read()
+        return commands
+
+    def _read(self) -> list[Command]:
+        commands: list[Command] = []
+        while True:
+            try:
+                data = self._link.recv(_READ_BYTES)
+            except BlockingIOError:
+                return commands
+            except OSError:
+                raise EdgeGone from None
+            if not data:
+                raise EdgeGone
+            commands += self._codec.decode(data)
+            if len(data) < _READ_BYTES:
+                return commands
+
+    def _flush(self) -> None:
+        with self._sending:
+            try:
+                if self._unsent:
+                    del self._unsent[: self._link.send(self._unsent)]
+            except BlockingIOError:
+                pass
+            except OSError:
+                raise EdgeGone from None

@@ -1,0 +1,145 @@
+"""The step loop: take the edge's commands, run a step, report it in one message."""
+
+import logging
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from engine_bridge.core.engine import Engine
+from engine_bridge.native.text.stream import TextStream
+from engine_bridge.native.text.tokenizer import Tokenizer
+from engine_bridge.native.worker.channel import Channel
+from engine_bridge.native.worker.wire import (
+    Answer,
+    Cancel,
+    Command,
+    Report,
+    ResetCache,
+    Submit,
+    Switch,
+    Wake,
+)
+from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.step.request import Ending, NewRequest, StepOutput
+
+log = logging.getLogger(__name__)
+
+
+class Pace(Protocol):
+    """When a replica steps: by itself, or together with the others."""
+
+    @property
+    def resting(self) -> bool:
+        """Nothing will happen until the next command."""
+
+    def wake(self, wave: int) -> None: ...
+
+    def step(self) -> StepOutput: ...
+
+
+class Independent:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @property
+    def resting(self) -> bool:
+        return self._engine.idle
+
+    def wake(self, wave: int) -> None:
+        pass
+
+    def step(self) -> StepOutput:
+        return StepOutput() if self._engine.idle else self._engine.step()
+
+
+def longest_request(engine: Engine) -> int:
+    """So that the edge can refuse what never fits before it answers 200."""
+    info, need = engine.executor.info, engine.scheduler.allocator.need
+    return bisect_right(range(1, info.max_model_len + 1), info.blocks, key=need)
+
+
+class StepLoop:
+    def __init__(
+        self,
+        engine: Engine,
+        pace: Pace,
+        channel: Channel,
+        tokenizer: Tokenizer,
+        clock: Callable[[], float],
+    ) -> None:
+        self._engine = engine
+        self._pace = pace
+        self._channel = channel
+        self._tokenizer = tokenizer
+        self._clock = clock
+        self._commands: deque[Command] = deque()
+        self._answers: list[Answer] = []
+        self._refusals: list[Ending] = []
+        self._longest = longest_request(engine)
+
+    def run(self) -> None:
+        """Until the edge leaves, which raises EdgeGone."""
+        while True:
+            self._commands += self._channel.receive(self._pace.resting and not self._commands)
+            self._obey()
+            had_work = not self._engine.idle
+            output = StepOutput() if self._pace.resting else self._pace.step()
+            output.endings += self._refusals
+            events = self._engine.take_events()
+            if had_work or events or self._answers:
+                status = self._engine.status()
+                self._channel.send(Report(output, events, self._answers, status, self._longest))
+                self._answers, self._refusals = [], []
+
+    def _obey(self) -> None:
+        while self._commands:
+            # The edge sends a switch once only cancelled work is left, which takes a step or two.
+            if isinstance(self._commands[0], Switch) and not self._engine.idle:
+                return
+            match command := self._commands.popleft():
+                case Submit():
+                    self._add(command)
+                case Cancel(request_id):
+                    self._engine.cancel(request_id)
+                case Wake(wave):
+                    self._pace.wake(wave)
+                case Switch() | ResetCache():
+                    self._answers.append(self._control(command))
+
+    def _add(self, submit: Submit) -> None:
+        stop_check = None
+        if submit.stop:
+            minimum = submit.sampling.min_tokens
+            stop_check = TextStream(self._tokenizer, submit.prompt, submit.stop, minimum).ends_with
+        request = NewRequest(
+            submit.request_id,
+            submit.prompt,
+            submit.max_tokens,
+            submit.sampling,
+            submit.ignore_eos,
+            submit.client_id,
+            min(submit.arrived_at, self._clock()),  # another machine's clock may lag the edge's
+            submit.stop_after,
+            stop_check,
+        )
+        try:
+            self._engine.add(request)
+        except BadInput as error:
+            refusal = Ending(submit.request_id, "rejected", len(submit.prompt), 0, 0, str(error))
+            self._refusals.append(refusal)
+
+    def _control(self, command: Switch | ResetCache) -> Answer:
+        try:
+            if isinstance(command, Switch):
+                self._engine.switch(Policy.parse(command.policy), command.version)
+                self._longest = longest_request(self._engine)
+            else:
+                self._engine.reset_prefix_cache()
+        except StepdeckError as error:
+            return Answer(str(error), busy=isinstance(error, Busy))
+        except Exception as error:  # a custom scheduler's
+            log.exception("the scheduler failed")
+            return Answer(f"the scheduler failed: {error!r}")
+        return Answer()

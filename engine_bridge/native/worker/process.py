@@ -1,0 +1,109 @@
+"""A step process: load the model, then step until the edge leaves."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from engine_bridge.core.engine import Engine
+from engine_bridge.native.text.tokenizer import load_tokenizer
+from engine_bridge.native.worker.channel import Channel, EdgeGone
+from engine_bridge.native.worker.lockstep import Lockstep
+from engine_bridge.native.worker.loop import Independent, Pace, StepLoop, longest_request
+from engine_bridge.native.worker.wire import BrokenLink, GpuReading, Ready, ReplicaOrders
+from engine_bridge.protocol.errors import BadInput, StepdeckError
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.step.executor import Executor
+from engine_bridge.support.children import Ended, Loading, read_orders, when_parent_leaves
+
+GPU_READING_SECONDS = 1.0
+
+
+def _load(
+    orders: ReplicaOrders, options: EngineOptions, policy: Policy, channel: Channel
+) -> tuple[Executor, str | None]:
+    """The executor, and the folder of its tokenizer."""
+    if options.simulate:
+        from engine_bridge.simulator.clocks import RealClock
+        from engine_bridge.simulator.cost import load_cost
+        from engine_bridge.simulator.executor import SimulatedExecutor
+
+        return SimulatedExecutor(load_cost(options.simulate), options, policy, RealClock()), None
+
+    def progress(text: str, fraction: float | None) -> None:
+        channel.send(Loading(text, fraction))
+
+    progress("Loading torch", None)
+    from engine_bridge.checkpoint.locate import locate
+    from engine_bridge.native.runtime.loading import load_executor
+
+    # Cores and GPUs are shared out among this machine's replicas only.
+    local = options.model_copy(update={"replicas": orders.local_replicas})
+    executor = load_executor(local, policy, progress, orders.local_replica)
+    return executor, str(locate(options.model, weights=False))
+
+
+def _report_gpu(device: str, channel: Channel) -> None:
+    from engine_bridge.native.runtime.gpu_status import gpu_readings
+
+    with suppress(EdgeGone):
+        for reading in gpu_readings(device):
+            channel.send(GpuReading(reading))
+            time.sleep(GPU_READING_SECONDS)
+
+
+def _serve(orders: ReplicaOrders, channel: Channel, clock: Callable[[], float]) -> None:
+    options, policy = EngineOptions.parse(orders.options), Policy.parse(orders.policy)
+    executor, folder = _load(orders, options, policy, channel)
+    info = executor.info
+    tokenizer = load_tokenizer(folder, info.vocab_size)
+    engine = Engine(executor, policy, clock, orders.replica, options.scheduler_cls)
+    pace: Pace = Independent(engine)
+    if options.lockstep:
+        from engine_bridge.native.runtime.group import Group
+
+        channel.send(Loading("Waiting for the other replicas", None))
+        group = Group(orders.rendezvous, orders.replica, options.replicas, info.device)
+        pace = Lockstep(engine, group.gather, orders, options.share_timings)
+    ceilings = engine.ceilings.model_dump()
+    channel.send(Ready(info, ceilings, folder, longest_request(engine), engine.status()))
+    if info.device.startswith("cuda"):
+        threading.Thread(target=_report_gpu, args=(info.device, channel), daemon=True).start()
+    # A full collection would otherwise walk all of torch in the middle of some step.
+    gc.collect()
+    gc.freeze()
+    StepLoop(engine, pace, channel, tokenizer, clock).run()
+
+
+def main() -> int:
+    # A service manager signals every process; this one must go on while the edge drains.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    orders = read_orders(ReplicaOrders)
+    when_parent_leaves(lambda: os._exit(0))
+    channel = Channel(socket.socket(fileno=orders.fd), orders.link_key)
+    try:
+        _serve(orders, channel, lambda: time.monotonic() - orders.origin)
+    except EdgeGone:
+        return 0
+    except (StepdeckError, BrokenLink) as error:
+        last_words = Ended(str(error), bad_input=isinstance(error, BadInput))
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        last_words = Ended(f"{type(error).__name__}: {error}")
+    with suppress(EdgeGone):
+        channel.send(last_words)
+    return 1
+
+
+if __name__ == "__main__":
+    code = main()
+    sys.stdout.flush()
+    # Teardown could wait for a step that hangs, or for a replica that is gone.
+    os._exit(code)

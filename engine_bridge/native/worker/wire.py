@@ -1,0 +1,153 @@
+"""What the edge and a step process say to each other: typed MessagePack, never pickle."""
+
+import hmac
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from engine_bridge.protocol.events import Event
+from engine_bridge.protocol.status import GpuStatus, ReplicaStatus
+from engine_bridge.step.executor import ExecutorInfo
+from engine_bridge.step.plan import Sampling
+from engine_bridge.step.request import StepOutput
+from engine_bridge.support.children import Ended, Loading
+
+T = TypeVar("T")
+
+MAX_FRAME_BYTES = 2**30
+_LENGTH_BYTES = 4
+_TAG_BYTES = 32
+
+
+class ReplicaOrders(Struct, kw_only=True):
+    """All that a step process needs to start."""
+
+    options: dict[str, Any]
+    policy: dict[str, Any]
+    replica: int
+    local_replica: int  # its number among this machine's replicas, which picks its GPU
+    local_replicas: int
+    origin: float  # this machine's monotonic time when the engine's clock read zero
+    fd: int = -1  # its socket to the edge
+    link_key: bytes = b""  # seals that socket, if it leaves the machine
+    rendezvous: str = ""  # where lockstep replicas meet
+    group_key: bytes = b""
+
+
+class Submit(Struct, tag=True, array_like=True):
+    request_id: str
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling
+    ignore_eos: bool = False
+    client_id: str | None = None
+    arrived_at: float = 0.0
+    stop_after: int | None = None
+    stop: tuple[str, ...] = ()
+
+
+class Cancel(Struct, tag=True, array_like=True):
+    request_id: str
+
+
+class Wake(Struct, tag=True, array_like=True):
+    """Goes to every lockstep replica when any of them is sent a request."""
+
+    wave: int
+
+
+class Switch(Struct, tag=True, array_like=True):
+    """Applied once the requests sent before it have ended. Answered in a Report."""
+
+    policy: dict[str, Any]
+    version: int
+
+
+class ResetCache(Struct, tag=True, array_like=True):
+    """Answered in a Report, in turn with switches."""
+
+
+Command = Submit | Cancel | Wake | Switch | ResetCache
+
+
+class Ready(Struct, tag=True):
+    info: ExecutorInfo
+    ceilings: dict[str, Any]
+    folder: str | None  # where the tokenizer lies
+    longest_request: int
+    status: ReplicaStatus
+
+
+class Answer(Struct):
+    error: str | None = None
+    busy: bool = False
+
+
+class Report(Struct, tag=True):
+    """Everything that happened since the last one: the one message of a step."""
+
+    output: StepOutput
+    events: list[Event]
+    answers: list[Answer]
+    status: ReplicaStatus
+    longest_request: int  # the most tokens that fit, which a switch can change
+
+
+class GpuReading(Struct, tag=True):
+    gpu: GpuStatus
+
+
+News = Loading | Ended | Ready | Report | GpuReading
+
+
+class BrokenLink(Exception):
+    """The other end sent what no peer of ours would."""
+
+
+class Codec(Generic[T]):
+    """One end of a stream of frames.
+
+    With a key, each frame carries an HMAC of its direction, number and content, so that none can
+    be forged, altered, repeated or sent back.
+    """
+
+    def __init__(self, incoming: Any, key: bytes = b"", *, at_edge: bool) -> None:
+        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(incoming)
+        self._key = key
+        self._at_edge = at_edge
+        self._sent = self._received = 0
+        self._buffer = bytearray()
+
+    def encode(self, message: Struct) -> bytes:
+        body = msgspec.msgpack.encode(message)
+        if self._key:
+            self._sent += 1
+            body += self._tag(self._at_edge, self._sent, body)
+        return len(body).to_bytes(_LENGTH_BYTES) + body
+
+    def decode(self, data: bytes) -> Iterator[T]:
+        """The messages that `data` completes."""
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH_BYTES:
+            end = _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])
+            if end > MAX_FRAME_BYTES:
+                raise BrokenLink(f"a message of {end} bytes was announced")
+            if len(buffer) < end:
+                return
+            body = buffer[_LENGTH_BYTES:end]
+            del buffer[:end]
+            if self._key:
+                self._received += 1
+                body, tag = body[:-_TAG_BYTES], body[-_TAG_BYTES:]
+                if not hmac.compare_digest(tag, self._tag(not self._at_edge, self._received, body)):
+                    raise BrokenLink("a message failed authentication")
+            try:
+                yield self._decoder.decode(body)
+            except msgspec.DecodeError as error:
+                raise BrokenLink(f"a message cannot be read: {error}") from None
+
+    def _tag(self, from_edge: bool, number: int, body: bytes | bytearray) -> bytes:
+        return hmac.digest(self._key, bytes([from_edge]) + number.to_bytes(8) + body, "sha256")

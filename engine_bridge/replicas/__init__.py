@@ -1,1 +1,0 @@
-"""Step processes, and the one front door before them."""

@@ -1,0 +1,236 @@
+"""Divides a device's memory: weights first, then the largest step's workspace, then the pool."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from engine_bridge.checkpoint.shape import ModelShape
+from engine_bridge.checkpoint.tensors import tensor_sizes
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.sizing.placement import Target
+from engine_bridge.sizing.workspace import WORKSPACE, StepLimits
+from engine_bridge.step.layout import CacheGroup, CacheLayout, LayerKind, lay_out
+from engine_bridge.support.arithmetic import ceil_div
+from engine_bridge.support.display import byte_size
+
+ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
+DEFAULT_MAX_CHUNK = 8192
+DEFAULT_MAX_SEATS = 256
+# A default pool on a CPU shares the machine with everything else.
+CPU_POOL_BYTES = 4 * 2**30
+
+_MIN_PAGE_TOKENS = 16
+_PAGE_ALIGN = 256
+_CPU_POOL_SHARE = 0.5
+_GPU_MEMORY_SHARE = 0.9
+# Default ceilings shrink until their workspace is at most this much of what the weights leave.
+_WORKSPACE_SHARE = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    weights_bytes: int
+    workspace_bytes: int
+    layout: CacheLayout
+    blocks: int
+    max_model_len: int
+    max_chunk: int
+    max_seats: int
+    notices: tuple[str, ...]
+
+    @property
+    def pool_bytes(self) -> int:
+        return self.blocks * self.layout.block_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        null_block = self.layout.block_bytes
+        return self.weights_bytes + self.workspace_bytes + self.pool_bytes + null_block
+
+
+def weights_bytes(shape: ModelShape, itemsize: int) -> int:
+    """Matrices are held in the engine's dtype, and the rest in float32."""
+    sizes = tensor_sizes(shape).values()
+    return sum(math.prod(size) * (itemsize if len(size) == 2 else 4) for size in sizes)
+
+
+def cache_layout(
+    shape: ModelShape, itemsize: int, grouping: str, *, longest: int, chunk: int
+) -> CacheLayout:
+    token_bytes = 2 * shape.kv_width * itemsize
+    state_bytes = 4 * shape.delta.state_floats if shape.delta else 0
+    # A block must hold a state, so an attention page as large as one wastes the least.
+    page_tokens = 1 << round(math.log2(max(state_bytes / token_bytes, _MIN_PAGE_TOKENS)))
+    members: dict[tuple[LayerKind, int], list[int]] = {}
+    for index, layer in enumerate(shape.layers):
+        members.setdefault((layer.kind, layer.window), []).append(index)
+    buckets = []
+    for (kind, window), layers in sorted(members.items()):
+        page_bytes = state_bytes if kind == "recurrent" else page_tokens * token_bytes
+        aligned = ceil_div(page_bytes, _PAGE_ALIGN) * _PAGE_ALIGN
+        buckets.append(CacheGroup(kind, tuple(layers), aligned, window))
+    return lay_out(buckets, grouping, page_tokens=page_tokens, longest=longest, chunk=chunk)
+
+
+def tokens_in_flight(policy: Policy) -> int:
+    """A window's pages must cover the chunks of every step that has not ended."""
+    return policy.chunk * (2 if policy.overlap else 1)
+
+
+def plan_memory(
+    shape: ModelShape, target: Target, options: EngineOptions, policy: Policy
+) -> MemoryPlan:
+    """Raises BadInput, with the largest value that would do, if something asked for cannot fit."""
+    return _Budget(shape, target, options, policy).plan()
+
+
+def _largest(fits: Callable[[int], bool], most: int) -> int:
+    """The largest of 1 to `most` that fits, or 0."""
+    if fits(most):
+        return most
+    return bisect_left(range(1, min(most, 2**48)), True, key=lambda value: not fits(value))
+
+
+class _Budget:
+    def __init__(
+        self, shape: ModelShape, target: Target, options: EngineOptions, policy: Policy
+    ) -> None:
+        self.shape, self.target, self.options, self.policy = shape, target, options, policy
+        self.itemsize = ITEMSIZES[target.dtype]
+        self.weights = weights_bytes(shape, self.itemsize)
+        self.on_cpu = target.device == "cpu"
+        self.pool_is_given = bool(options.kv_cache_memory_bytes or options.kv_tokens)
+        share = 1 if self.on_cpu or self.pool_is_given else _GPU_MEMORY_SHARE
+        self.room = int(target.free_bytes * share) - self.weights
+        # What must fit; the default ceilings take more where there is room.
+        self.chunk = options.max_chunk or policy.chunk
+        self.seats = options.max_seats or policy.max_num_seqs
+
+    def plan(self) -> MemoryPlan:
+        longest, asked = self.shape.max_positions, self.options.max_model_len
+        if asked and asked > longest:
+            raise BadInput(f"--max-model-len {asked} is beyond this model's context of {longest}")
+        for key, value, flag, ceiling in (
+            ("chunk", self.policy.chunk, "--max-chunk", self.chunk),
+            ("max_num_seqs", self.policy.max_num_seqs, "--max-seats", self.seats),
+        ):
+            if value > ceiling:
+                raise BadInput(
+                    f"{key} {value} is above {flag} {ceiling}: the largest that fits is {ceiling}"
+                )
+        self.check_step_fits()
+        context = asked or _largest(self.holds_request, longest) or longest
+        chunk, seats = self.ceilings(context)
+        layout, blocks = self.layout(context), self.blocks(chunk, seats, context)
+        if blocks < (least := layout.peak_blocks(1, 1)):
+            raise BadInput(
+                f"a KV pool of {blocks} blocks holds no request; this model needs a "
+                f"--kv-cache-memory-bytes of at least {least * layout.block_bytes}"
+            )
+        holds = _largest(lambda length: self.request_blocks(layout, length) <= blocks, context)
+        notices = []
+        if holds < (asked or longest):
+            notices.append(
+                f"the KV pool holds a request of at most {holds} tokens, of a context of "
+                f"{asked or longest}; --kv-cache-memory-bytes sets its size"
+            )
+        return MemoryPlan(
+            weights_bytes=self.weights,
+            workspace_bytes=self.workspace(chunk, seats, context),
+            layout=layout,
+            blocks=blocks,
+            max_model_len=context,
+            max_chunk=chunk,
+            max_seats=seats,
+            notices=tuple(notices),
+        )
+
+    def workspace(self, chunk: int, seats: int, context: int) -> int:
+        limits = StepLimits(
+            shape=self.shape, itemsize=self.itemsize, chunk=chunk, seats=seats, context=context
+        )
+        return WORKSPACE[self.target.kernels](limits)
+
+    def layout(self, context: int) -> CacheLayout:
+        grouping, chunk = self.options.cache_groups, self.policy.chunk
+        return cache_layout(self.shape, self.itemsize, grouping, longest=context, chunk=chunk)
+
+    def request_blocks(self, layout: CacheLayout, tokens: int) -> int:
+        return layout.peak_blocks(tokens, tokens_in_flight(self.policy))
+
+    def given_blocks(self, layout: CacheLayout) -> int:
+        if not (tokens := self.options.kv_tokens):
+            return (self.options.kv_cache_memory_bytes or 0) // layout.block_bytes
+        pages, states = ceil_div(tokens, layout.page_tokens), self.policy.max_num_seqs
+        return sum(states if group.kind == "recurrent" else pages for group in layout.groups)
+
+    def spare_blocks(self, chunk: int, seats: int, context: int) -> int:
+        spare = self.room - self.workspace(chunk, seats, context)
+        return spare // self.layout(context).block_bytes - 1  # less the null block
+
+    def blocks(self, chunk: int, seats: int, context: int) -> int:
+        layout = self.layout(context)
+        if self.pool_is_given:
+            return self.given_blocks(layout)
+        spare, one = self.spare_blocks(chunk, seats, context), self.request_blocks(layout, context)
+        wanted = max(seats, DEFAULT_MAX_SEATS) * one
+        if self.on_cpu:
+            share = min(int(spare * _CPU_POOL_SHARE), CPU_POOL_BYTES // layout.block_bytes)
+            wanted = min(wanted, max(share, one))
+        return min(spare, wanted)
+
+    def step_fits(self, chunk: int, seats: int, context: int) -> bool:
+        """Beside the pool that was asked for, or else one that holds the chunk's own tokens."""
+        layout = self.layout(context)
+        least = layout.peak_blocks(min(chunk, context), chunk)
+        needed = self.given_blocks(layout) if self.pool_is_given else least
+        return self.spare_blocks(chunk, seats, context) >= needed
+
+    def holds_request(self, context: int) -> bool:
+        if not self.step_fits(self.chunk, self.seats, context):
+            return False
+        blocks = self.blocks(*self.ceilings(context), context)
+        return blocks >= self.request_blocks(self.layout(context), context)
+
+    def ceilings(self, context: int) -> tuple[int, int]:
+        chunk = self.options.max_chunk or max(self.chunk, DEFAULT_MAX_CHUNK)
+        seats = self.options.max_seats or max(self.seats, DEFAULT_MAX_SEATS)
+        while (chunk, seats) != (self.chunk, self.seats):
+            modest = self.workspace(chunk, seats, context) <= self.room * _WORKSPACE_SHARE
+            if modest and self.step_fits(chunk, seats, context):
+                break
+            chunk, seats = max(chunk // 2, self.chunk), max(seats // 2, self.seats)
+        return chunk, seats
+
+    def check_step_fits(self) -> None:
+        def fits(chunk: int, seats: int) -> bool:
+            context = self.options.max_model_len or min(max(chunk, 2), self.shape.max_positions)
+            return self.step_fits(chunk, seats, context)
+
+        if fits(self.chunk, self.seats):
+            return
+        free = f"the {byte_size(self.target.free_bytes)} free on {self.target.device}"
+        beside = f"{free}, beside {byte_size(self.weights)} of weights and the KV pool"
+        if chunk := _largest(lambda chunk: fits(chunk, self.seats), self.chunk):
+            raise BadInput(
+                f"a chunk of {self.chunk} tokens does not fit in {beside}: the largest that fits "
+                f"is {chunk}"
+            )
+        spare = self.room - self.workspace(self.chunk, self.seats, self.chunk)
+        if self.pool_is_given and spare > 0:
+            raise BadInput(
+                f"the KV pool does not fit in {free}, beside the weights and the workspace: the "
+                f"largest that fits is about {byte_size(spare)}"
+            )
+        if seats := _largest(lambda seats: fits(self.chunk, seats), self.seats):
+            raise BadInput(
+                f"{self.seats} seats do not fit in {beside}: the most that fit is {seats}"
+            )
+        remedy = "--dtype bfloat16 or " if self.itemsize == 4 else ""
+        raise BadInput(
+            f"this model's {byte_size(self.weights)} of {self.target.dtype} weights leave no room "
+            f"for a step in {free}; choose {remedy}a smaller model"
+        )

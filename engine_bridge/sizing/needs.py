@@ -1,0 +1,137 @@
+"""What a model needs under each grouping, from its config alone, by the engine's own sizing."""
+
+from collections import Counter
+from dataclasses import replace
+
+from msgspec import Struct
+
+from engine_bridge.checkpoint.config import read_object, shape_of
+from engine_bridge.checkpoint.locate import locate_config
+from engine_bridge.checkpoint.shape import ModelShape
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.options import EngineOptions, Grouping
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.sizing.budget import MemoryPlan, plan_memory, tokens_in_flight
+from engine_bridge.sizing.placement import Target, named_device, settle_dtype, tuned_kernels
+from engine_bridge.sizing.probe import probe
+
+
+class GroupNeed(Struct, kw_only=True):
+    kind: str
+    layers: int
+    page_bytes: int
+    padding_bytes: int  # unused in each block
+    blocks: int  # that one request takes
+
+
+class GroupingPlan(Struct, kw_only=True):
+    weights_bytes: int
+    workspace_bytes: int
+    pool_bytes: int
+    total_bytes: int
+    blocks: int
+    block_bytes: int
+    block_tokens: int
+    max_model_len: int
+    max_chunk: int
+    max_seats: int
+    groups: list[int]  # how many each bucket becomes
+    cache_groups: list[GroupNeed]
+    cost_bytes: int  # of one request
+    waste_bytes: int  # the padding in that cost
+    requests: int  # that the pool holds at once
+    notices: tuple[str, ...]
+
+
+class Capacity(Struct, kw_only=True):
+    model: str
+    family: str
+    device: str
+    dtype: str
+    kernels: str
+    free_bytes: int  # for each replica
+    request_tokens: int
+    uniform: GroupingPlan
+    weighted: GroupingPlan
+
+
+def plan_capacity(
+    options: EngineOptions,
+    policy: Policy,
+    request_tokens: int | None = None,
+    memory_bytes: int | None = None,
+) -> Capacity:
+    """For this machine, or with `memory_bytes` for a device that has that much free."""
+    path = locate_config(options.model)
+    shape = shape_of(read_object(path), str(path))
+    target = _target(shape, options, memory_bytes)
+
+    def plan(grouping: Grouping) -> MemoryPlan:
+        grouped = options.model_copy(update={"cache_groups": grouping})
+        return plan_memory(shape, target, grouped, policy)
+
+    uniform, weighted = plan("uniform"), plan("weighted")
+    longest = max(uniform.max_model_len, weighted.max_model_len)
+    tokens = request_tokens or longest
+    if tokens > (context := options.max_model_len or shape.max_positions):
+        raise BadInput(f"a request of {tokens} tokens is beyond the context of {context}")
+    return Capacity(
+        model=options.model,
+        family=shape.family,
+        device=target.device,
+        dtype=target.dtype,
+        kernels=target.kernels,
+        free_bytes=target.free_bytes,
+        request_tokens=tokens,
+        uniform=_report(uniform, target, policy, tokens),
+        weighted=_report(weighted, target, policy, tokens),
+    )
+
+
+def _target(shape: ModelShape, options: EngineOptions, memory_bytes: int | None) -> Target:
+    device, _ = named_device(options.device)
+    if memory_bytes and device != "auto":  # it may be another machine's, so this one is not asked
+        kernels = tuned_kernels(options, device)
+        dtype = settle_dtype(options, device, kernels)
+        target = Target(device=device, dtype=dtype, kernels=kernels, free_bytes=memory_bytes)
+    elif found := (answer := probe(shape, options)).target:
+        target = found
+    else:
+        raise BadInput(f"{answer.refusal}; to plan for another machine, give its --memory")
+    if memory_bytes:
+        sharers = options.replicas if target.device == "cpu" else 1
+        return replace(target, free_bytes=memory_bytes // sharers)
+    return target
+
+
+def _report(plan: MemoryPlan, target: Target, policy: Policy, tokens: int) -> GroupingPlan:
+    layout = plan.layout
+    needs = [
+        GroupNeed(
+            kind=group.kind,
+            layers=len(group.layers),
+            page_bytes=group.page_bytes,
+            padding_bytes=layout.padding_bytes(group),
+            blocks=group.peak_blocks(tokens, tokens_in_flight(policy), layout.page_tokens),
+        )
+        for group in layout.groups
+    ]
+    blocks = sum(need.blocks for need in needs)
+    return GroupingPlan(
+        weights_bytes=plan.weights_bytes,
+        workspace_bytes=plan.workspace_bytes,
+        pool_bytes=plan.pool_bytes,
+        total_bytes=plan.total_bytes,
+        blocks=plan.blocks,
+        block_bytes=layout.block_bytes,
+        block_tokens=layout.page_tokens,
+        max_model_len=plan.max_model_len,
+        max_chunk=plan.max_chunk,
+        max_seats=plan.max_seats,
+        groups=list(Counter((group.kind, group.window) for group in layout.groups).values()),
+        cache_groups=needs,
+        cost_bytes=blocks * layout.block_bytes,
+        waste_bytes=sum(need.blocks * need.padding_bytes for need in needs),
+        requests=plan.blocks // blocks,
+        notices=target.notices + plan.notices,
+    )

@@ -1,0 +1,1 @@
+"""Plain data that passes between scheduler and executor: request, plan, result and cache layout."""

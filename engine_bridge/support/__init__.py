@@ -1,0 +1,1 @@
+"""Plumbing that every package shares: files, times, formatting and child processes."""

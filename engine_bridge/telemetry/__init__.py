@@ -1,0 +1,1 @@
+"""What events mean: step totals, token gaps, a request's life, histograms and percentiles."""

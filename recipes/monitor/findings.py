@@ -1,0 +1,163 @@
+"""What is wrong now, in plain words, each with the policy change that might mend it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from engine_bridge.protocol.policy import PACING_OFF, spell
+from engine_bridge.support.display import milliseconds, number
+from recipes.monitor.buckets import Bucket
+from recipes.monitor.state import State
+
+WINDOW_S = 15.0
+_SLICES = 3
+
+STARVED_STALL_SHARE = 0.1  # of the time in which requests were decoding
+STARVED_GAP_RATIO = 4.0  # the longest stall against the usual gap between tokens
+STARVED_PREFILL_SHARE = 0.15
+THRASHING_RETRACTIONS = 2
+FULL_POOL = 0.85
+GROWING_BY = 3  # waiting requests, over the window
+SMALLEST_CHUNK = 64
+
+
+@dataclass(frozen=True)
+class Finding:
+    title: str
+    evidence: str
+    remedy: dict[str, Any] = field(default_factory=dict)
+    severity: Literal["pressure", "failure"] = "pressure"
+
+    @property
+    def assignments(self) -> str:
+        return " ".join(f"{key}={spell(value)}" for key, value in self.remedy.items())
+
+
+@dataclass(frozen=True)
+class _Recent:
+    state: State
+    policy: dict[str, Any]
+    whole: Bucket
+    slices: list[Bucket]  # oldest first
+    seats: int | None
+
+    @property
+    def queued(self) -> bool:
+        return all(part.load.waiting for part in self.slices[1:])
+
+    @property
+    def seats_full(self) -> bool:
+        return bool(self.seats) and (self.slices[-1].load.running or 0) >= (self.seats or 0)
+
+    def doubled(self, key: str, ceiling: str) -> dict[str, Any]:
+        policy, status = self.policy, self.state.status
+        if status is None or key not in policy or ceiling not in status.ceilings:
+            return {}
+        larger = min(policy[key] * 2, status.ceilings[ceiling])
+        return {key: larger} if larger > policy[key] else {}
+
+    def switched(self, key: str, before: str, after: str) -> dict[str, Any]:
+        return {key: after} if self.policy.get(key) == before else {}
+
+
+def findings(state: State, moment: float, replica: int | None = None) -> list[Finding]:
+    """The findings over the seconds before `moment`, the gravest first."""
+    series, length = state.series(replica), WINDOW_S / _SLICES
+    slices = [series.window(moment - length * back, length) for back in reversed(range(_SLICES))]
+    recent = _Recent(
+        state, state.policy_at(moment), Bucket.of(slices), slices, state.seats(moment, replica)
+    )
+    return [finding for rule in _RULES for finding in rule(recent)]
+
+
+def _replicas_down(recent: _Recent) -> Iterator[Finding]:
+    for index, replica in enumerate(recent.state.replicas):
+        if replica.error:
+            yield Finding(f"Replica {index} is down", replica.error, severity="failure")
+
+
+def _failures(recent: _Recent) -> Iterator[Finding]:
+    outcomes = recent.whole.outcomes
+    bad = [
+        f"{outcomes[name]:.0f} {name}" for name in ("failed", "oom", "rejected") if name in outcomes
+    ]
+    if bad:
+        remedy = _smaller_chunk(recent, recent.policy.get("chunk")) if "oom" in outcomes else {}
+        evidence = f"{', '.join(bad)} in {WINDOW_S:.0f} s"
+        yield Finding("Requests are failing", evidence, remedy, "failure")
+
+
+def _thrashing(recent: _Recent) -> Iterator[Finding]:
+    if (count := recent.whole.retractions) >= THRASHING_RETRACTIONS:
+        remedy = recent.switched("admission", "estimate", "reserve")
+        yield Finding("KV pool thrashing", f"{count} retractions in {WINDOW_S:.0f} s", remedy)
+
+
+def _decodes_starved(recent: _Recent) -> Iterator[Finding]:
+    whole, policy = recent.whole, recent.policy
+    if (worst := whole.longest_stall) is None:
+        return
+    share = whole.class_ms["stall"] / (
+        (whole.class_ms["stall"] + whole.class_ms.get("decode", 0)) or 1
+    )
+    usual = whole.itl.percentile(0.1) or worst.duration_ms
+    if share < STARVED_STALL_SHARE or worst.duration_ms < STARVED_GAP_RATIO * usual:
+        return
+    # paced helps only a prompt of several chunks, and only while nothing waits behind it.
+    several_chunks = worst.prefill_reqs == 1 and worst.prefill_tokens == policy.get("chunk")
+    spanning = (recent.state.requests.find(span.request_id) for span in worst.prefills)
+    long_prompt = any(r and r.prompt_tokens > worst.prefill_tokens for r in spanning)
+    if several_chunks and long_prompt and not worst.waiting and not _pacing(policy):
+        remedy: dict[str, Any] = {"decode_priority": "paced"}
+    else:
+        remedy = _smaller_chunk(recent, worst.prefill_tokens)
+    evidence = f"stalled {share:.0%} of the time, up to {milliseconds(worst.duration_ms)}"
+    yield Finding("Decodes starved by prefill", evidence, remedy)
+
+
+def _prompts_starved(recent: _Recent) -> Iterator[Finding]:
+    share, pacing = recent.whole.prefill_share, _pacing(recent.policy)
+    if pacing and recent.queued and share is not None and share < STARVED_PREFILL_SHARE:
+        evidence = f"requests wait while prefill gets {share:.0%} of the time"
+        yield Finding("Prompts starved by pacing", evidence, pacing)
+
+
+def _queue(recent: _Recent) -> Iterator[Finding]:
+    if not recent.queued:
+        return
+    load = recent.slices[-1].load
+    waiting = [part.load.waiting or 0 for part in recent.slices]
+    remedy = recent.doubled("chunk", "max_chunk")
+    if recent.seats_full:
+        remedy = recent.doubled("max_num_seqs", "max_seats")
+        yield Finding("Seats full", f"all {recent.seats} taken, {waiting[-1]} waiting", remedy)
+    elif (load.kv_use or 0) >= FULL_POOL:
+        remedy = recent.switched("admission", "reserve", "estimate")
+        yield Finding("KV pool full", f"{load.kv_use:.0%} held, {waiting[-1]} waiting", remedy)
+    if waiting[0] < waiting[1] < waiting[2] and waiting[2] - waiting[0] >= GROWING_BY:
+        rate = number(sum(recent.whole.outcomes.values()) / WINDOW_S)
+        served = f", {rate} req/s served" if recent.whole.outcomes else ""
+        yield Finding("Queue growing", f"{waiting[0]} → {waiting[2]} waiting{served}", remedy)
+
+
+def _pacing(policy: dict[str, Any]) -> dict[str, Any]:
+    """The change that would turn pacing off; empty if it is off."""
+    return {key: off for key, off in PACING_OFF.items() if policy.get(key, off) != off}
+
+
+def _smaller_chunk(recent: _Recent, tokens: int | None) -> dict[str, Any]:
+    chunk = recent.policy.get("chunk")
+    if chunk is None or tokens is None:
+        return {}
+    smaller = max(2 ** (tokens.bit_length() - 1) // 4, SMALLEST_CHUNK)
+    return {"chunk": smaller} if smaller < min(chunk, tokens) else {}
+
+
+_RULES: tuple[Callable[[_Recent], Iterator[Finding]], ...] = (
+    _replicas_down,
+    _failures,
+    _thrashing,
+    _queue,
+    _decodes_starved,
+    _prompts_starved,
+)

@@ -1,0 +1,240 @@
+"""The reducer. Live and replayed screens both read a `State`, and nothing else writes one."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
+from engine_bridge.protocol.policy import spell
+from engine_bridge.protocol.samples import Sample
+from engine_bridge.protocol.status import Status
+from engine_bridge.telemetry.lives import Requests
+from recipes.monitor.buckets import Load
+from recipes.monitor.series import COLUMNS_KEPT, Series
+from recipes.monitor.updates import Begin, Clock, Link, Mark, Page, Rewind, Skipped, Update
+from storage.db.records import Boot
+
+MARKS_KEPT = 500
+SAMPLES_KEPT = 3600
+_QUIET_S = 3.0
+
+
+@dataclass
+class Replica:
+    series: Series | None  # None where the total is the same thing
+    total_blocks: int
+    running: int = 0
+    waiting: int = 0
+    group_blocks: list[int] = field(default_factory=list)
+    used_blocks: int = 0
+    error: str | None = None  # why it is down
+    last_step_end: float | None = None
+
+    @property
+    def load(self) -> Load:
+        use = self.used_blocks / self.total_blocks if self.total_blocks else None
+        return Load(self.running, self.waiting, use)
+
+
+class State:
+    """Times are Unix seconds when live, and seconds into the run in a replay."""
+
+    def __init__(self) -> None:
+        self.link = Link("connecting")
+        self.seek = 0  # how many of a replay's seeks are complete
+        self._clear()
+
+    def _clear(self) -> None:
+        self.boot: Boot | None = None
+        self.status: Status | None = None  # in a replay, as it was when the recording began
+        self.policy: dict[str, Any] = {}
+        self.now = 0.0
+        self.earliest: float | None = None  # the first event's time
+        self.steps = 0
+        self.total = Series()
+        self.replicas: list[Replica] = []
+        self.requests = Requests()
+        self.marks: deque[Mark] = deque(maxlen=MARKS_KEPT)
+        self.samples: deque[tuple[float, Sample]] = deque(maxlen=SAMPLES_KEPT)
+        self._earlier: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MARKS_KEPT)  # until when
+        self._origin = 0.0
+        self._latest = 0.0  # the last event's time; `now` runs ahead of it while a replay seeks
+
+    def apply(self, update: Update) -> None:
+        match update:
+            case Page():
+                self._on_page(update)
+            case Status():
+                self._on_status(update)
+            case Begin():
+                self._on_begin(*update)
+            case Skipped():
+                self.requests.catch_up(update.events, update.steps, self._origin)
+            case Mark():
+                self.marks.append(update)
+            case Clock():
+                self.now, self.seek = update.now, update.seek or self.seek
+            case Link():
+                self.link = update
+            case Rewind():
+                self._clear()
+
+    @property
+    def sampled(self) -> bool:
+        """Whether this is another kind of server, known only by its /metrics."""
+        return bool(self.samples)
+
+    def series(self, replica: int | None) -> Series:
+        known = replica is not None and replica < len(self.replicas)
+        return (self.replicas[replica or 0].series if known else None) or self.total
+
+    def load(self, replica: int | None = None) -> Load:
+        if self.samples:
+            sample = self.samples[-1][1]
+            return Load(sample.running, sample.waiting, sample.kv_usage)
+        if replica is not None and replica < len(self.replicas):
+            return self.replicas[replica].load
+        running = waiting = used = total = 0
+        for each in self.replicas:
+            running, waiting = running + each.running, waiting + each.waiting
+            used, total = used + each.used_blocks, total + each.total_blocks
+        return Load(running, waiting, used / total if total else None)
+
+    def policy_at(self, moment: float) -> dict[str, Any]:
+        return next((policy for until, policy in self._earlier if moment < until), self.policy)
+
+    def seats(self, moment: float, replica: int | None = None) -> int | None:
+        seats: int | None = self.policy_at(moment).get("max_num_seqs")
+        up = sum(each.error is None for each in self.replicas) if replica is None else 1
+        return None if seats is None else seats * up
+
+    def _on_begin(self, boot: Boot, origin: float) -> None:
+        self.requests.lose_track(self._latest)
+        if self.policy:
+            self._earlier.append((self._latest, self.policy))
+        self.boot, self.status, self.policy = boot, boot.status, boot.policy or {}
+        self._origin = origin
+        self.samples.clear()
+        told = boot.status.replicas if boot.status else []
+        pools = [each.kv_total_blocks for each in told] or [boot.kv_total_blocks or 0]
+        before, self.replicas = self.replicas, [Replica(None, blocks) for blocks in pools]
+        if len(self.replicas) > 1:
+            for replica, earlier in zip(self.replicas, before, strict=False):
+                replica.series = earlier.series
+            self._make_room(len(self.replicas))
+
+    def _make_room(self, replicas: int) -> None:
+        """An imported log tells of its replicas only as their steps come."""
+        self.replicas += [Replica(None, 0) for _ in range(len(self.replicas), replicas)]
+        for replica in self.replicas:
+            replica.series = replica.series or Series(COLUMNS_KEPT // 3)
+
+    def _on_status(self, status: Status) -> None:
+        since, self.now = self.now, max(self.now, self._origin + status.time)
+        # Between two idle reports the engine was idle too, so the charts get no hole.
+        quiet = status.idle and self.status and self.status.idle and self.now - since < _QUIET_S
+        self.status, self.policy = status, status.policy
+        for index, (replica, told) in enumerate(zip(self.replicas, status.replicas, strict=True)):
+            replica.running, replica.waiting = told.running, told.waiting
+            replica.used_blocks = told.kv_used_blocks
+            replica.group_blocks = [group.used_blocks for group in told.kv_groups]
+            replica.error = None if told.up else told.error or "it stopped answering"
+            for series, load in self._loads(index):
+                for bucket, _ in series.across(since if quiet else self.now, self.now):
+                    bucket.load = bucket.load.peak_with(load)
+
+    def _on_page(self, page: Page) -> None:
+        if not page.events:
+            return
+        first = self._origin + page.events[0].time
+        if self.earliest is None:
+            self.earliest = first
+        elif page.missed:
+            self.marks.append(Mark(first, "gap", f"{page.missed:,} events were missed"))
+            self.requests.lose_track(first)
+            for replica in self.replicas:
+                replica.last_step_end = None
+        for event in page.events:
+            if isinstance(event, StepEvent):
+                self._on_step(event)
+            elif isinstance(event, RequestEvent):
+                self._on_request(event)
+            elif isinstance(event, PolicyEvent):
+                self._on_policy(event)
+            else:
+                self._on_sample(event)
+        self._latest = self._origin + page.events[-1].time
+        self.now = max(self.now, self._latest)
+
+    def _on_step(self, step: StepEvent) -> None:
+        self.steps += 1
+        if step.replica >= len(self.replicas):
+            self._make_room(step.replica + 1)
+        replica = self.replicas[step.replica]
+        replica.running, replica.waiting = step.running, step.waiting
+        replica.used_blocks, replica.group_blocks = step.kv_used_blocks, step.kv_group_blocks
+        since = step.started_at if replica.last_step_end is None else replica.last_step_end
+        replica.last_step_end = step.time
+        pauses = self.requests.on_step(step, self._origin)
+        start, end = self._origin + step.started_at, self._origin + step.time
+        for series, load in self._loads(step.replica):
+            for bucket, part in series.across(start, end):
+                bucket.add_step(step, part)
+                if load != bucket.load:
+                    bucket.load = bucket.load.peak_with(load)
+            bucket = series.at(end)
+            bucket.steps += 1
+            bucket.retractions += step.retracted
+            if step.decode_reqs:
+                bucket.itl.add((step.time - since) * 1000, step.decode_reqs)
+            for pause in pauses:
+                bucket.itl.add(pause)
+
+    def _on_request(self, event: RequestEvent) -> None:
+        request = self.requests.on_event(event, self._origin)
+        if event.phase not in ("first_token", "end"):
+            return
+        own = self.replicas[event.replica].series if event.replica < len(self.replicas) else None
+        for series in (self.total, own) if own else (self.total,):
+            bucket = series.at(self._origin + event.time)
+            if request.outcome:
+                bucket.outcomes[request.outcome] = bucket.outcomes.get(request.outcome, 0) + 1
+            elif request.ttft_ms is not None:
+                bucket.ttft.add(request.ttft_ms)
+
+    def _on_policy(self, event: PolicyEvent) -> None:
+        self._earlier.append((self._origin + event.time, event.before))
+        self.policy = event.after
+        changes = [
+            f"{key} {spell(event.before.get(key))} → {spell(value)}"
+            for key, value in event.after.items()
+            if event.before.get(key) != value
+        ]
+        if changes:
+            self.marks.append(Mark(self._origin + event.time, "policy", ", ".join(changes)))
+
+    def _on_sample(self, sample: Sample) -> None:
+        end = self._origin + sample.time
+        start, before = self.samples[-1] if self.samples else (end, sample)
+        self.samples.append((end, sample))
+        for bucket, part in self.total.across(start, end):
+            seconds = (end - start) * part
+            bucket.load = bucket.load.peak_with(self.load())
+            bucket.output_tokens += (sample.output_tokens_per_s or 0) * seconds
+            bucket.prefill_tokens += (sample.prompt_tokens_per_s or 0) * seconds
+            # With just these two in it, a column's median is the p50 and its longest the p99.
+            for latencies, figures in (
+                (bucket.ttft, (sample.ttft_p50_ms, sample.ttft_p99_ms)),
+                (bucket.itl, (sample.itl_p50_ms, sample.itl_p99_ms)),
+            ):
+                for ms in filter(None, figures):
+                    latencies.add(ms)
+        retracted = (sample.retractions_total or 0) - (before.retractions_total or 0)
+        self.total.at(end).retractions += max(retracted, 0)
+
+    def _loads(self, index: int) -> list[tuple[Series, Load]]:
+        """Each series that a replica's news belongs in, with the load to note there."""
+        replica = self.replicas[index]
+        if replica.series is None:
+            return [(self.total, replica.load)]
+        return [(self.total, self.load()), (replica.series, replica.load)]

@@ -1,0 +1,207 @@
+"""One cell of a result: its figures, each arm against the baseline, and why they differ."""
+
+import math
+from collections.abc import Iterator
+from statistics import fmean
+
+from recipes.reports.content import figures
+from recipes.reports.content.steps import accounting_table, profile_table, stall_table, time_bars
+from recipes.reports.document import (
+    FIRST_ARM,
+    Block,
+    Bullets,
+    Column,
+    Interval,
+    IntervalChart,
+    Phrase,
+    Plot,
+    Section,
+    Series,
+    Table,
+)
+from recipes.results.metrics import ENDINGS, METRICS
+from recipes.results.runs import QUANTILES, Comparison, RunResult, Trial
+
+_USUAL = (
+    *("output_tokens_per_s", "goodput_per_s", "goodput_share", "ttft_p50_ms", "ttft_p99_ms"),
+    *("injected_ttft_p50_ms", "tpot_p50_ms", "itl_p50_ms", "itl_p99_ms", "itl_max_ms"),
+    *("steps", "stall_steps", "stall_total_ms", "stall_p50_ms", "stall_max_ms"),
+)
+_WITHOUT_CLIENT = (
+    *("prefill_tokens_per_s", "decode_tokens_per_s", "decode_step_p50_ms", "decode_step_p99_ms"),
+    "peak_running",
+)
+_WHEN_NOT_ZERO = (*ENDINGS[2:], "retractions", "cached_tokens")
+_ASKED = {
+    "asked_prompt_tokens": "prompt_tokens",
+    "asked_output_tokens": "output_tokens",
+    "asked_qps": "achieved_qps",
+}
+_DISTRIBUTIONS = {
+    "ttft": "Time to first token",
+    "itl": "Gaps between tokens",
+    "stall": "Stall steps",
+    "decode_step": "Decode-only steps",
+}
+_TICKS = {0.0: "min", 0.25: "p25", 0.5: "p50", 0.75: "p75", 0.9: "p90", 0.99: "p99", 1.0: "max"}
+
+
+class CellView:
+    """The part of a result that is about one cell."""
+
+    def __init__(self, result: RunResult, name: str) -> None:
+        self.name = name
+        self.trials = [trial for trial in result.trials if trial.cell == name]
+        self.checks = [check for check in result.checks if check.cell == name]
+        self.comparisons = {(c.arm, c.metric): c for c in result.comparisons if c.cell == name}
+        self.explanations = {e.arm: e for e in result.explanations if e.cell == name}
+        self.all_arms = arms_in_order(result)
+        self.baseline = self.all_arms[0]
+        self.arms = [arm for arm in self.all_arms if any(t.arm == arm for t in self.trials)]
+
+    def counted_trials(self, arm: str) -> list[Trial]:
+        """The arm's valid trials; if it has none, the invalid ones are all there is to show."""
+        trials = [trial for trial in self.trials if trial.arm == arm]
+        return [trial for trial in trials if trial.valid] or trials
+
+    def is_invalid(self, arm: str) -> bool:
+        return not any(trial.valid for trial in self.counted_trials(arm))
+
+    def mean(self, arm: str, metric: str) -> float | None:
+        return figures.mean_metric(self.counted_trials(arm), metric)
+
+    def measured(self) -> list[str]:
+        return [m for m in METRICS if any(t.metrics.get(m) is not None for t in self.trials)]
+
+    def main_metrics(self) -> list[str]:
+        """The usual ones, those that a criterion judges, and those that have something to say."""
+        wanted = {*_USUAL, *(check.metric for check in self.checks)}
+        wanted |= {m for m in _WHEN_NOT_ZERO if any(t.metrics.get(m) for t in self.trials)}
+        if wanted & {*ENDINGS} or len(self.arms) == 1:
+            wanted |= {"requests", "completed"}
+        if all(trial.metrics.get("itl_p50_ms") is None for trial in self.trials):
+            wanted |= {*_WITHOUT_CLIENT}
+        if not any(trial.metrics.get("stall_steps") for trial in self.trials):
+            wanted -= {"stall_total_ms"}
+        for asked, got in _ASKED.items():
+            pairs = [(t.metrics.get(asked), t.metrics.get(got)) for t in self.trials]
+            # A real load generator's rate always differs a little, so it is always shown.
+            if any(a and b and not math.isclose(a, b) for a, b in pairs):
+                wanted |= {asked, got}
+        return [metric for metric in self.measured() if metric in wanted]
+
+    def label(self, metric: str) -> str:
+        batched = any((trial.metrics.get("tokens_per_chunk") or 1) > 1.05 for trial in self.trials)
+        label = METRICS[metric].label
+        return label.replace("ITL", "gap between chunks") if batched else label
+
+
+def arms_in_order(result: RunResult) -> list[str]:
+    return sorted(result.arms, key=lambda arm: arm != result.baseline_arm)
+
+
+def cell_sections(cell: CellView, opened: list[str]) -> Iterator[Section]:
+    """What is not about the `opened` arms is detail."""
+    main = cell.main_metrics()
+    compared = [arm for arm in cell.arms if any(of == arm for of, _ in cell.comparisons)]
+    for arm in compared:
+        title = f"{cell.name}: {arm} against {cell.baseline}"
+        yield Section(title, list(_comparison_blocks(cell, arm, main)), arm not in opened)
+    blocks: list[Block] = []
+    if any(arm not in compared for arm in cell.arms[bool(compared) :]):
+        blocks += [_values_table(cell, main), *_own_steps(cell)]
+    yield Section(
+        f"{cell.name}: distributions" if not blocks else cell.name,
+        [*blocks, *charts(cell)],
+        not opened,
+    )
+    yield Section(f"{cell.name}: every metric", [_values_table(cell, cell.measured())], True)
+
+
+def _values_table(cell: CellView, metrics: list[str]) -> Table:
+    titles = [f"{arm} (invalid)" if cell.is_invalid(arm) else arm for arm in cell.arms]
+    rows: list[list[str | Phrase]] = [
+        [cell.label(metric), *(figures.figure(metric, cell.mean(arm, metric)) for arm in cell.arms)]
+        for metric in metrics
+    ]
+    return Table([Column("metric", numeric=False), *map(Column, titles)], rows)
+
+
+def _own_steps(cell: CellView) -> Iterator[Block]:
+    """With nothing to compare, the steps of the first trial speak for themselves."""
+    first = cell.counted_trials(cell.arms[0])
+    if len(cell.arms) == 1 and (profile := first[0].profile):
+        if len(first) > 1:
+            yield Phrase(f"Steps of the first of {len(first)} trials:", "dim")
+        yield profile_table(profile)
+        if profile.stalls:
+            yield stall_table({"steps × mean time": profile.stalls})
+
+
+def _comparison_blocks(cell: CellView, arm: str, metrics: list[str]) -> Iterator[Block]:
+    compared = [c for metric in metrics if (c := cell.comparisons.get((arm, metric)))]
+    yield _comparison_table(cell, arm, compared)
+    intervals = [
+        Interval(cell.label(c.metric), c.change, c.low, c.high, figures.TONES[c.outcome])
+        for c in compared
+        if c.change is not None and METRICS[c.metric].better
+    ]
+    if intervals:
+        yield IntervalChart(f"Change against {cell.baseline}, with its 95% interval", intervals)
+    if explanation := cell.explanations.get(arm):
+        warnings = [Phrase(f"Warning: {warning}", "warn") for warning in explanation.warnings]
+        if sentences := [*map(Phrase, explanation.sentences), *warnings]:
+            yield Bullets(sentences)
+        if explanation.accounting:
+            yield accounting_table(explanation, cell.baseline)
+        if explanation.baseline_stalls or explanation.stalls:
+            yield stall_table({cell.baseline: explanation.baseline_stalls, arm: explanation.stalls})
+
+
+def _comparison_table(cell: CellView, arm: str, compared: list[Comparison]) -> Table:
+    pairs = max((c.pairs for c in compared), default=0)
+    # One deterministic trial has no spread, and one noisy trial no interval.
+    spread = any(c.low != c.high for c in compared)
+    rows: list[list[str | Phrase]] = [
+        [
+            cell.label(c.metric),
+            figures.figure(c.metric, c.baseline),
+            figures.figure(c.metric, c.value),
+            figures.change(c.change),
+            *([figures.interval(c)] if spread else []),
+            figures.judged(c.outcome) if METRICS[c.metric].better else "",
+        ]
+        for c in compared
+    ]
+    columns = [
+        Column(f"over {pairs} repeats" if pairs > 1 else "metric", numeric=False),
+        *map(Column, (cell.baseline, arm, "change")),
+        *([Column("95% interval")] if spread else []),
+        Column("outcome", numeric=False),
+    ]
+    return Table(columns, rows)
+
+
+def charts(cell: CellView) -> Iterator[Block]:
+    ticks = {
+        float(place): _TICKS[level] for place, level in enumerate(QUANTILES) if level in _TICKS
+    }
+    for name, title in _DISTRIBUTIONS.items():
+        series = []
+        for arm in cell.arms:
+            found = [
+                d for trial in cell.counted_trials(arm) if (d := trial.distributions.get(name))
+            ]
+            if samples := sum(each.count for each in found):
+                levels = zip(*(each.quantiles_ms for each in found), strict=True)
+                points = [(float(place), fmean(times)) for place, times in enumerate(levels)]
+                colour = FIRST_ARM + cell.all_arms.index(arm)
+                series.append(Series(f"{arm} (n={samples:,})", points, colour=colour))
+        if series:
+            yield Plot(title, "percentile", "ms", series, log_y=True, x_ticks=ticks)
+    profiles = {
+        arm: [trial.profile for trial in cell.counted_trials(arm) if trial.profile]
+        for arm in cell.arms
+    }
+    if any(profiles.values()):
+        yield time_bars({arm: found for arm, found in profiles.items() if found})

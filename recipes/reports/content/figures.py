@@ -1,0 +1,89 @@
+"""Metrics, verdicts and changes as words and figures."""
+
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+from typing import Any
+
+from engine_bridge.protocol.policy import spell
+from engine_bridge.support.display import byte_size, milliseconds, number, percent
+from recipes.reports.document import Phrase, Tone
+from recipes.results.metrics import METRICS
+from recipes.results.runs import Comparison, Trial
+
+TONES: dict[str, Tone] = {
+    "pass": "good",
+    "better": "good",
+    "fail": "bad",
+    "worse": "bad",
+    "invalid": "warn",
+    "inconclusive": "warn",
+    "same": "dim",
+}
+
+
+def judged(word: str) -> Phrase:
+    """A verdict or an outcome in its tone."""
+    return Phrase(word, TONES.get(word, "plain"))
+
+
+def count(value: float) -> str:
+    """Counts are exact, since a difference of a few steps is often the finding."""
+    return f"{value:,.0f}" if float(value).is_integer() or abs(value) >= 100 else f"{value:.1f}"
+
+
+def counted(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def figure(metric: str, value: float | None) -> str:
+    if value is None:
+        return "-"
+    match METRICS[metric].unit:
+        case "ms":
+            return milliseconds(value)
+        case "s":
+            return milliseconds(value * 1000)
+        case "share":
+            return percent(value)
+        case "bytes":
+            return byte_size(value)
+        case "" | "tok":
+            return count(value)
+        case unit:
+            return f"{number(float(value))} {unit}"
+
+
+def signed_time(value_ms: float | None) -> str:
+    rounded = None if value_ms is None else round(value_ms, 2) + 0.0
+    return ("+" if rounded and rounded > 0 else "") + milliseconds(rounded)
+
+
+def change(fraction: float | None) -> str:
+    if fraction is not None and fraction >= 9:
+        return f"{number(1 + fraction)}×"
+    if fraction is not None and abs(fraction) < 0.0005:
+        return "0.0%"
+    return percent(fraction, signed=True)
+
+
+def interval(comparison: Comparison) -> str:
+    if comparison.low is None or comparison.high is None:
+        return "-"
+    if comparison.low == comparison.high:
+        return "exact"
+    return f"{change(comparison.low)} to {change(comparison.high)}"
+
+
+def mean_metric(trials: Iterable[Trial], metric: str) -> float | None:
+    values = [value for trial in trials if (value := trial.metrics.get(metric)) is not None]
+    return fmean(values) if values else None
+
+
+def assignments(values: Mapping[str, Any]) -> str:
+    """Policy keys as `policy set` takes them."""
+    return " ".join(f"{key}={spell(value)}" for key, value in values.items())
+
+
+def machine(model: str | None, device: str | None) -> list[str]:
+    """A simulation's model name already says that it is one."""
+    return [fact for fact in (model, device) if fact and fact != "simulated"]

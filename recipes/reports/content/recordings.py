@@ -1,0 +1,166 @@
+"""The report of a recording or an imported log: what happened, with nothing to compare it to."""
+
+import json
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import zip_longest
+
+import numpy as np
+
+from engine_bridge.support.display import milliseconds, percent
+from recipes.analysis.recorded import recorded_result
+from recipes.reports.content import figures
+from recipes.reports.content.cells import CellView, charts
+from recipes.reports.content.steps import profile_table, stall_table
+from recipes.reports.content.timeline import timeline_plots
+from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
+from recipes.results.metrics import METRICS, PERCENTILES
+from storage.db.records import Run
+from storage.history import History
+from storage.inspect.gaps import worst_stalls
+from storage.inspect.summary import Summary, latest_latencies, summarize
+
+_LONGEST_GAPS = 5
+_POLICY_CHANGES = 10
+_MOST_REQUESTS = 5000  # the latest of them give a long recording's percentiles
+_LATENCIES = ("wait for a seat", "TTFT", "TPOT", "E2E")
+_FIGURES = (
+    *("duration_s", "prompt_tokens", "output_tokens", "cached_tokens", "output_tokens_per_s"),
+    *("steps", "decode_step_p50_ms", "decode_step_p99_ms", "stall_steps", "stall_total_ms"),
+    *("stall_p50_ms", "stall_p99_ms", "stall_max_ms", "prefill_share", "retractions"),
+    "peak_running",
+)
+
+
+def recording_report(history: History, run: Run, *, timeline: bool) -> Report:
+    summary = summarize(history, run.run_id)
+    result = recorded_result(history, run, summary)
+    stepped = bool(summary.metrics.get("steps"))
+    cells = [CellView(result, name) for name in result.cells]
+    sections = [
+        Section("Summary", [_figures(summary)] if summary.metrics["duration_s"] else []),
+        Section("Timeline", list(timeline_plots(history, run.run_id, stepped)) if timeline else []),
+        Section("Requests, as the engine saw them", list(_requests(history, run, summary))),
+        Section("Steps", [block for cell in cells for block in _steps(cell)]),
+        Section("Longest gaps between tokens", list(_longest_gaps(history, run))),
+        Section("Policy", list(_policy(history, run))),
+    ]
+    state = None if run.state == "finished" else run.state
+    return Report(
+        title=f"Run {run.run_id}: {run.name}",
+        facts=[
+            *filter(
+                None,
+                (
+                    run.label,
+                    *figures.machine(run.model, run.device),
+                    _clock(run.started_unix),
+                    state,
+                ),
+            )
+        ],
+        simulated=run.simulated,
+        sections=[section for section in sections if section.blocks],
+        conclusion=list(_caveats(run, summary)),
+    )
+
+
+def _clock(unix: float) -> str:
+    return f"{datetime.fromtimestamp(unix):%Y-%m-%d %H:%M:%S}"
+
+
+def _figures(summary: Summary) -> Table:
+    values = summary.metrics | {
+        "prompt_tokens": summary.metrics.get("prompt_tokens", summary.metrics["prefill_tokens"])
+    }
+    rows: list[list[str | Phrase]] = [
+        [METRICS[name].label, figures.figure(name, values[name])]
+        for name in _FIGURES
+        if values.get(name) is not None
+    ]
+    if (waiting := values.get("peak_waiting")) is not None:
+        rows.append(["peak waiting", figures.count(waiting)])
+    if "peak_kv_usage" in values:
+        usage = values["peak_kv_usage"]
+        rows.append(["peak KV use", "not reported" if usage is None else percent(usage)])
+    half = (len(rows) + 1) // 2
+    pairs = zip_longest(rows[:half], rows[half:], fillvalue=["", ""])
+    columns = [Column("metric", numeric=False), Column("value")]
+    return Table(columns * 2, [[*left, *right] for left, right in pairs])
+
+
+def _requests(history: History, run: Run, summary: Summary) -> Iterator[Block]:
+    if not summary.outcomes:
+        return
+    endings = ", ".join(f"{count:,} {name}" for name, count in summary.outcomes.items())
+    yield Phrase(f"{figures.counted(sum(summary.outcomes.values()), 'request')} ended: {endings}.")
+    ended = sum(summary.outcomes.get(name, 0) for name in ("stop", "length"))
+    found = latest_latencies(history, run.run_id, _MOST_REQUESTS)
+    rows: list[list[str | Phrase]] = []
+    for place, label in enumerate(_LATENCIES):
+        if values := [value for row in found if (value := row[place]) is not None]:
+            levels = np.quantile(values, list(PERCENTILES.values()))
+            rows.append([label, figures.count(len(values)), *map(milliseconds, levels)])
+    if rows:
+        title = "latest completed" if ended > _MOST_REQUESTS else "completed"
+        yield Table([Column(title, numeric=False), *map(Column, ("count", *PERCENTILES))], rows)
+
+
+def _steps(cell: CellView) -> Iterator[Block]:
+    for trial in cell.trials:
+        if trial.profile:
+            yield profile_table(trial.profile)
+            if trial.profile.stalls:
+                yield stall_table({"steps × mean time": trial.profile.stalls})
+    yield from charts(cell)
+
+
+def _longest_gaps(history: History, run: Run) -> Iterator[Block]:
+    rows: list[list[str | Phrase]] = [
+        [
+            _clock(history.events.boot(stall.boot_id).started_unix + stall.time),
+            milliseconds(stall.gap_ms),
+            figures.count(stall.delayed_count),
+            stall.filled_by,
+        ]
+        for stall in worst_stalls(history, history.events.ranges(run.run_id), limit=_LONGEST_GAPS)
+    ]
+    if rows:
+        columns = [Column("ended"), Column("gap"), Column("delayed"), Column("filled by", False)]
+        yield Table(columns, rows)
+
+
+def _policy(history: History, run: Run) -> Iterator[Block]:
+    spans = history.events.ranges(run.run_id)
+    if spans and (first := history.events.policy_at(spans[0].boot_id, spans[0].first_seq - 1)):
+        yield Phrase(f"At the start: {figures.assignments(first)}")
+    switches = history.database.rows(
+        'SELECT unix_time, "before", "after" FROM policy_changes'
+        ' WHERE run_id = ? AND "before" != "after" ORDER BY unix_time',
+        run.run_id,
+    )
+    shown = []
+    for unix, *policies in switches[:_POLICY_CHANGES]:
+        before, after = map(json.loads, policies)
+        change = {key: new for key, new in after.items() if before.get(key) != new}
+        shown.append(f"{_clock(unix)}: {figures.assignments(change)}")
+    if left := len(switches) - len(shown):
+        shown.append(f"and {left:,} more, in the policy_changes view")
+    if shown:
+        yield Bullets([*map(Phrase, shown)])
+
+
+def _caveats(run: Run, summary: Summary) -> Iterator[Block]:
+    if run.note:
+        yield Phrase(
+            f"{'Note' if run.state == 'finished' else run.state.capitalize()}: {run.note}", "warn"
+        )
+    if summary.gaps:
+        holes = figures.counted(len(summary.gaps), "gap")
+        yield Phrase(
+            f"The record has {holes}, so its totals are too low; see the gaps view.", "warn"
+        )
+    if summary.metrics.get("samples"):
+        yield Phrase("This server reports no steps, so the figures come from its /metrics.", "dim")
+    elif not summary.metrics.get("steps"):
+        yield Phrase("Nothing was recorded: the engine ran no step during this run.", "warn")

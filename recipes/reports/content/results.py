@@ -1,0 +1,213 @@
+"""The report of a run's result: verdicts first, then each cell."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from itertools import groupby
+from typing import get_args
+
+from engine_bridge.protocol.errors import BadInput, unknown
+from recipes.reports.content import figures
+from recipes.reports.content.cells import CellView, arms_in_order, cell_sections
+from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
+from recipes.results.metrics import METRICS
+from recipes.results.runs import VALIDITY, Check, Explanation, RunResult, Verdict
+
+_OPEN_CELLS = 3  # with more, only the largest difference that did not pass is shown in full
+_EXPLAINED = 6
+_LISTED = 12
+_OVERVIEW = ("output_tokens_per_s", "ttft_p50_ms", "itl_p99_ms", "stall_max_ms")
+_OVERVIEW_SPARE = ("prefill_tokens_per_s", "decode_tokens_per_s", "goodput_per_s")
+_SEVERITY = get_args(Verdict)
+
+
+def result_report(result: RunResult, cells: str | None = None) -> Report:
+    """`cells` is a name or a pattern: only those cells are reported, each in full."""
+    views = [CellView(result, name) for name in _chosen(result, cells)]
+    in_full = bool(cells) or len(views) <= _OPEN_CELLS
+    troubles = [] if in_full else _troubles(views)
+
+    def opened(view: CellView) -> list[str]:
+        return view.arms if in_full else [e.arm for e in troubles[:1] if e.cell == view.name]
+
+    sections = [
+        Section(
+            "Notes", [Bullets([Phrase(note) for note in result.notes])] if result.notes else []
+        ),
+        Section("Verdicts", [_verdict_matrix(result, views)] if result.verdicts else []),
+        *_check_sections([check for view in views for check in view.checks]),
+        *_listing("Problems", _problems(views)),
+        *(_overview(views) if len(views) > 1 else []),
+        Section("Why", [Bullets([*map(_why, troubles[1:_EXPLAINED])])] if troubles[1:] else []),
+        *(section for view in views for section in cell_sections(view, opened(view))),
+    ]
+    title = result.name if result.run_id is None else f"Run {result.run_id}: {result.name}"
+    state = [] if result.status == "finished" else [result.status]
+    return Report(
+        title=title.removesuffix(": ") or "Result",
+        facts=[*figures.machine(result.model, result.device), *state],
+        simulated=result.simulated,
+        sections=[section for section in sections if section.blocks],
+        conclusion=list(_conclusion(result)),
+    )
+
+
+def _chosen(result: RunResult, pattern: str | None) -> list[str]:
+    if pattern is None:
+        return result.cells
+    names = [
+        name
+        for name in result.cells
+        if pattern in (name, _family(name)) or fnmatchcase(name, pattern)
+    ]
+    if not names:
+        raise BadInput(unknown("cell", pattern, result.cells))
+    return names
+
+
+def _conclusion(result: RunResult) -> Iterator[Block]:
+    if not result.trials:
+        yield Phrase("This run has no finished trial and no steps.", "warn")
+    elif result.status in ("interrupted", "failed", "running"):
+        state = "is still running" if result.status == "running" else "did not finish"
+        yield Phrase(f"This run {state}; the figures cover what it has stored.", "warn")
+    if result.verdict:
+        each = ", ".join(f"{arm}: {verdict}" for arm, verdict in result.verdicts.items())
+        label = "Verdict (simulated)" if result.simulated else "Verdict"
+        yield Phrase(f"{label}: {result.verdict.upper()} ({each})", figures.TONES[result.verdict])
+
+
+def _standing(cell: CellView, arm: str) -> Phrase:
+    trials = [trial for trial in cell.trials if trial.arm == arm]
+    if trials and trials[0].expected_invalid:
+        if cell.is_invalid(arm):
+            return Phrase("invalid, as expected", "dim")
+        return Phrase("valid, but must not be", "bad")
+    if verdicts := [check.verdict for check in cell.checks if check.arm == arm]:
+        return figures.judged(max(verdicts, key=_SEVERITY.index))
+    if trials and cell.is_invalid(arm):
+        return figures.judged("invalid")
+    return Phrase("baseline" if trials and arm == cell.baseline else "-", "dim")
+
+
+def _troubles(views: list[CellView]) -> list[Explanation]:
+    """Of the arms that did not pass a cell, by how much time they gained or lost there."""
+    found = [
+        explanation
+        for view in views
+        for arm, explanation in view.explanations.items()
+        if _standing(view, arm).tone in ("bad", "warn")
+    ]
+    return sorted(found, key=lambda each: -abs(each.wall_change_ms or 0))
+
+
+def _why(explanation: Explanation) -> Phrase:
+    return Phrase(
+        f"{explanation.cell}: {' '.join(explanation.sentences[:2] + explanation.warnings)}"
+    )
+
+
+def _family(cell: str) -> str:
+    """Cells that came from one list share the name before the slash."""
+    return cell.rpartition("/")[0] or cell
+
+
+def _verdict_matrix(result: RunResult, views: list[CellView]) -> Table:
+    baseline = result.baseline_arm
+    # A baseline with no figure of its own to meet would only repeat that it is the baseline.
+    judged = {c.arm for c in result.checks if c.metric != VALIDITY or c.verdict != "pass"}
+    arms = [arm for arm in arms_in_order(result) if arm in result.verdicts]
+    arms = [arm for arm in arms if arm != baseline or arm in judged] or arms
+    rows: list[list[str | Phrase]] = []
+    for family, members in groupby(views, lambda view: _family(view.name)):
+        standings = {view.name: [_standing(view, arm) for arm in arms] for view in members}
+        first, *others = standings.values()
+        if len(others) > 2 and all(other == first for other in others):
+            standings = {f"{family} ({len(standings)} cells)": first}
+        rows += [[name, *row] for name, row in standings.items()]
+    if len(result.cells) > 1:
+        rows.append(["all cells", *(figures.judged(result.verdicts[arm]) for arm in arms)])
+    return Table([Column(title, numeric=False) for title in ("cell", *arms)], rows)
+
+
+def _check_sections(checks: list[Check]) -> Iterator[Section]:
+    def phrase(check: Check, others: int = 0) -> Phrase:
+        text = f"{check.verdict}: {check.arm} on {check.cell}: {check.reason}"
+        also = f"; {check.verdict} on {others} more of {_family(check.cell)}" if others else ""
+        return Phrase(text + also, figures.TONES[check.verdict])
+
+    ranked = sorted(checks, key=lambda check: _SEVERITY.index(check.verdict), reverse=True)
+    if len(ranked) <= _LISTED:
+        yield from _listing("Criteria", [*map(phrase, ranked)])
+        return
+    alike: dict[tuple[str, ...], list[Check]] = defaultdict(list)
+    for check in ranked:
+        if check.verdict != "pass":
+            alike[check.verdict, check.arm, _family(check.cell), check.metric].append(check)
+    yield from _listing(
+        "Criteria not met", [phrase(each[0], len(each) - 1) for each in alike.values()]
+    )
+    yield Section("Every criterion", [Bullets([*map(phrase, ranked)])], detail=True)
+
+
+def _listing(title: str, items: list[Phrase]) -> Iterator[Section]:
+    if items:
+        yield Section(title, [Bullets(items[:_LISTED])])
+    if rest := items[_LISTED:]:
+        yield Section(f"{title}: {len(rest)} more", [Bullets(rest)], detail=True)
+
+
+def _problems(views: list[CellView]) -> list[Phrase]:
+    """One line for each gate on each cell, with the first cause that it gave. Invalid first."""
+    found = []
+    for view in views:
+        causes: dict[str, str] = {}
+        arms: dict[str, Counter[str]] = {}
+        spoilt = set()
+        for trial in view.trials:
+            for gate, problem in {p.partition(":")[0]: p for p in trial.problems}.items():
+                causes.setdefault(gate, problem)
+                arms.setdefault(gate, Counter())[trial.arm] += 1
+                if not trial.valid and not trial.expected_invalid:
+                    spoilt.add(gate)
+        repeats = Counter(trial.arm for trial in view.trials)
+        for gate, problem in causes.items():
+            where = ", ".join(
+                arm if hits == repeats[arm] else f"{arm} in {hits} of {repeats[arm]} trials"
+                for arm, hits in arms[gate].items()
+            )
+            text = f"{view.name} ({where}): {problem}"
+            found.append(Phrase(f"invalid: {text}", "warn") if gate in spoilt else Phrase(text))
+    return sorted(found, key=lambda phrase: phrase.tone != "warn")
+
+
+def _overview(views: list[CellView]) -> Iterator[Section]:
+    """Every cell on one row: the baseline's figures, and each other arm's changes."""
+    measured = {metric for view in views for metric in view.measured()}
+    metrics = [metric for metric in (*_OVERVIEW, *_OVERVIEW_SPARE) if metric in measured]
+    for arm in views[0].all_arms:
+        rows: list[list[str | Phrase]] = [
+            [view.name, *(_overview_cell(view, arm, metric) for metric in metrics)]
+            for view in views
+            if arm in view.arms
+        ]
+        columns = [Column(METRICS[m].label, spare=m in _OVERVIEW_SPARE) for m in metrics]
+        table = Table([Column("cell", numeric=False), *columns], rows)
+        compared = any(view.comparisons for view in views)
+        if arm == views[0].baseline or not compared:
+            yield Section(
+                f"Overview: {arm}", [table] if rows else [], compared and len(views) > _LISTED
+            )
+        elif rows:
+            key = Phrase("✓ better, ✗ worse, ? inconclusive; unmarked is the same.", "dim")
+            yield Section(f"Overview: {arm} against {views[0].baseline}", [table, key])
+
+
+def _overview_cell(view: CellView, arm: str, metric: str) -> str | Phrase:
+    if view.is_invalid(arm):
+        return Phrase("invalid", "dim")
+    comparison = view.comparisons.get((arm, metric))
+    if comparison is None or comparison.change is None:
+        return figures.figure(metric, view.mean(arm, metric))
+    mark = {"better": "✓ ", "worse": "✗ ", "inconclusive": "? "}.get(comparison.outcome, "")
+    return Phrase(mark + figures.change(comparison.change), figures.TONES[comparison.outcome])

@@ -1,0 +1,85 @@
+"""Where step time went: the accounting, and stalls by shape."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from engine_bridge.support.display import milliseconds, percent
+from recipes.reports.content.figures import count, signed_time
+from recipes.reports.document import Column, Phrase, StackedBars, Table
+from recipes.results.runs import ClassTime, Explanation, StallShape, StepProfile
+
+CLASS_NAMES = {"decode": "decode only", "prefill": "prefill only", "stall": "stall (both)"}
+BETWEEN = "between steps"
+
+
+def _steps_by_mean(time: ClassTime | StallShape | None) -> str:
+    if time is None or not time.steps:
+        return "none"
+    return f"{count(time.steps)} × {milliseconds(time.mean_ms)}"
+
+
+def accounting_table(explanation: Explanation, baseline_arm: str) -> Table:
+    rows: list[list[str | Phrase]] = [
+        [
+            CLASS_NAMES[row.step_class],
+            _steps_by_mean(row.baseline),
+            _steps_by_mean(row.value),
+            signed_time(row.change_ms),
+        ]
+        for row in explanation.accounting
+        if row.baseline.steps or row.value.steps
+    ]
+    rows.append([f"{BETWEEN} (unexplained)", "", "", signed_time(explanation.unexplained_ms)])
+    rows.append(["wall time", "", "", signed_time(explanation.wall_change_ms)])
+    titles = (baseline_arm, explanation.arm, "change")
+    return Table([Column("steps × mean time", numeric=False), *map(Column, titles)], rows)
+
+
+def stall_table(shapes_by_arm: Mapping[str, Sequence[StallShape]]) -> Table:
+    """One row for each shape, with each arm's steps of it, and the totals."""
+    arms = [
+        {(shape.prompt_tokens, shape.prompts): shape for shape in shapes}
+        for shapes in shapes_by_arm.values()
+    ]
+    rows: list[list[str | Phrase]] = []
+    for tokens, prompts in sorted({key for arm in arms for key in arm}):
+        sizes = f"{tokens // 2 + 1:,}-{tokens:,}" if tokens > 2 else str(tokens)
+        steps = [_steps_by_mean(arm.get((tokens, prompts))) for arm in arms]
+        rows.append([f"{sizes} tokens", str(prompts), *steps])
+    every = list(shapes_by_arm.values())
+    rows += [
+        ["total time", "", *(milliseconds(sum(s.total_ms for s in shapes)) for shapes in every)],
+        [
+            "longest",
+            "",
+            *(milliseconds(max((s.max_ms for s in shapes), default=None)) for shapes in every),
+        ],
+    ]
+    columns = [Column("stalls by shape", numeric=False), Column("prompts")]
+    return Table([*columns, *map(Column, shapes_by_arm)], rows)
+
+
+def _times_ms(profile: StepProfile) -> list[float]:
+    """By class, then between steps."""
+    busy = [profile.decode.total_ms, profile.prefill.total_ms, profile.stall.total_ms]
+    return [*busy, max(0.0, profile.wall_ms - sum(busy))]
+
+
+def profile_table(profile: StepProfile) -> Table:
+    names = [*CLASS_NAMES.values(), f"idle or {BETWEEN}"]
+    steps = [*map(_steps_by_mean, (profile.decode, profile.prefill, profile.stall)), ""]
+    times = _times_ms(profile)
+    rows: list[list[str | Phrase]] = [
+        [name, made, milliseconds(time), percent(time / sum(times) if sum(times) else None)]
+        for name, made, time in zip(names, steps, times, strict=True)
+    ]
+    titles = ("steps × mean time", "total", "share")
+    return Table([Column("where the time went", numeric=False), *map(Column, titles)], rows)
+
+
+def time_bars(profiles_by_arm: Mapping[str, Sequence[StepProfile]]) -> StackedBars:
+    bars = {
+        arm: [fmean(part) for part in zip(*map(_times_ms, profiles), strict=True)]
+        for arm, profiles in profiles_by_arm.items()
+    }
+    return StackedBars("Where the time went", [*CLASS_NAMES.values(), BETWEEN], bars)

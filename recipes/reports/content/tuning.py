@@ -1,0 +1,267 @@
+"""The reports of `calibrate` and `tune`."""
+
+from collections.abc import Iterator
+
+from engine_bridge.support.display import percent
+from recipes.reports.content import figures
+from recipes.reports.content.steps import CLASS_NAMES
+from recipes.reports.document import (
+    DECODE,
+    FIRST_ARM,
+    NEUTRAL,
+    Block,
+    Bullets,
+    Column,
+    Command,
+    Phrase,
+    Plot,
+    Report,
+    Section,
+    Series,
+    Table,
+)
+from recipes.results.metrics import METRICS
+from recipes.results.runs import Metrics
+from recipes.results.tuning import Calibration, Candidate, Goal, Limit, Tuning
+
+_TERMS = {
+    "base_ms": "every step",
+    "decode_ms": "each decode",
+    "decode_context_ms": "each token of each decode's context",
+    "decode_knee_ms": "each decode beyond the first {decode_knee}",
+    "prefill_base_ms": "a step with prompt tokens",
+    "prefill_token_ms": "each prompt token",
+    "prefill_context_ms": "each prompt token, for each before it",
+    "gap_ms": "the host's time between steps",
+    "transit_ms": "a request's way from its client and back",
+}
+
+
+def calibration_report(calibration: Calibration) -> Report:
+    terms: list[list[str | Phrase]] = [
+        [
+            name,
+            Phrase("unknown", "warn")
+            if name in calibration.unidentified
+            else f"{calibration.cost[name]:.4g} ms",
+            meaning.format_map(calibration.cost),
+        ]
+        for name, meaning in _TERMS.items()
+        if name != "decode_knee_ms" or calibration.cost[name]
+    ]
+    errors: list[list[str | Phrase]] = [
+        [
+            CLASS_NAMES.get(name, name),
+            figures.count(error.steps),
+            percent(error.median),
+            percent(error.p90),
+            figures.change(error.total),
+        ]
+        for name, error in calibration.errors.items()
+    ]
+    term_columns = [
+        Column("term", numeric=False),
+        Column("cost"),
+        Column("paid for", numeric=False),
+    ]
+    error_columns = [
+        Column("class", numeric=False),
+        *map(Column, ("steps", "median", "p90", "summed time")),
+    ]
+    warnings = [Phrase(warning, "warn") for warning in calibration_warnings(calibration)]
+    return Report(
+        title=f"Cost model of run {calibration.run_id}",
+        facts=figures.machine(calibration.model, calibration.device),
+        simulated=calibration.simulated,
+        sections=[
+            Section("Terms", [Table(term_columns, terms)]),
+            Section("Error on steps held out of the fit", [Table(error_columns, errors)]),
+        ],
+        conclusion=[Bullets(warnings)] if warnings else [],
+    )
+
+
+def calibration_warnings(calibration: Calibration) -> list[str]:
+    found = [
+        f"this run cannot identify {name}, so it is 0: {cause}"
+        for name, cause in calibration.unidentified.items()
+    ]
+    if found:
+        found.append("`stepdeck run calibration` makes a run that identifies every term")
+    return found + calibration.notes
+
+
+def goal_text(goal: Goal) -> str:
+    objective = METRICS[goal.objective]
+    wish = f"{'most' if objective.better == 'higher' else 'lowest'} {objective.label}"
+    limits = " and ".join(map(_limit_text, goal.limits))
+    return f"{wish} with {limits}" if limits else wish
+
+
+def _limit_text(limit: Limit) -> str:
+    word = "under" if limit.is_ceiling else "over"
+    return f"{METRICS[limit.metric].label} {word} {figures.figure(limit.metric, limit.value)}"
+
+
+def tuning_report(tuning: Tuning) -> Report:
+    lettered = {chr(ord("A") + place): each for place, each in enumerate(tuning.candidates)}
+    notes = list(tuning.notes)
+    if fit := tuning.calibration:
+        error = fit.errors["all"]
+        notes.append(
+            f"the cost model was fitted to run {fit.run_id}; on held-out steps it is off by "
+            f"{percent(error.median)} at the median and {percent(error.p90)} at p90"
+        )
+        notes += calibration_warnings(fit)
+    measured = "A/B run (simulated too)" if tuning.simulated else "measured"
+    sections = [
+        Section("Notes", [Bullets([*map(Phrase, notes)])] if notes else []),
+        Section(
+            f"{len(tuning.points)} policies searched (simulated)",
+            [_front(tuning, lettered), _names(lettered)],
+        ),
+        Section(
+            "Predicted (simulated)" + (f" beside {measured}" if tuning.run_id else ""),
+            list(_standings(tuning, lettered)),
+        ),
+        Section("Highest request rate within the limits (simulated)", list(_capacities(lettered))),
+    ]
+    return Report(
+        title=f"Tuning for {tuning.workload}",
+        facts=[f"Goal: {goal_text(tuning.goal)}"],
+        simulated=tuning.simulated,
+        sections=[section for section in sections if section.blocks],
+        conclusion=list(_conclusion(tuning)),
+    )
+
+
+def _front(tuning: Tuning, lettered: dict[str, Candidate]) -> Plot:
+    across, up = tuning.front_metrics
+
+    def place(metrics: Metrics) -> tuple[float, float]:
+        return metrics.get(across) or 0.0, metrics.get(up) or 0.0
+
+    def axis(metric: str) -> str:
+        return f"{METRICS[metric].label} in {METRICS[metric].unit}".removesuffix(" in ")
+
+    def lines(metric: str) -> dict[float, str]:
+        return {
+            each.value: _limit_text(each) for each in tuning.goal.limits if each.metric == metric
+        }
+
+    tried = [place(point.metrics) for point in tuning.points if not point.on_front]
+    best = sorted(place(point.metrics) for point in tuning.points if point.on_front)
+    series = [Series("tried", tried, False, NEUTRAL), Series("front", best, True, DECODE)]
+    for index, (letter, candidate) in enumerate(lettered.items()):
+        name = f"{letter} ({'candidate' if index else 'current'})"
+        series.append(Series(name, [place(candidate.predicted)], False, FIRST_ARM + index))
+    return Plot(
+        "Trade-off front",
+        axis(across) + ("; the lines are the limits" if tuning.goal.limits else ""),
+        axis(up),
+        series,
+        log_x=True,
+        log_y=True,
+        marks=lines(across),
+        levels=lines(up),
+        essential=True,
+    )
+
+
+def _names(lettered: dict[str, Candidate]) -> Bullets:
+    return Bullets(
+        [
+            Phrase(f"{letter}: {figures.assignments(each.change) or 'the current policy'}")
+            for letter, each in lettered.items()
+        ]
+    )
+
+
+def _standings(tuning: Tuning, lettered: dict[str, Candidate]) -> Iterator[Block]:
+    proved = tuning.run_id is not None
+    metrics = dict.fromkeys([tuning.goal.objective, *(each.metric for each in tuning.goal.limits)])
+    rows: list[list[str | Phrase]] = []
+    for letter, candidate in lettered.items():
+        for index, metric in enumerate(metrics):
+            row: list[str | Phrase] = ["" if index else letter, METRICS[metric].label]
+            row.append(_against_limit(tuning.goal, metric, candidate.predicted))
+            if proved:
+                row.append(_against_limit(tuning.goal, metric, candidate.measured or {}))
+                row += _against_current(candidate, metric)
+            rows.append(row)
+    columns = [Column("", numeric=False), Column("metric", numeric=False), Column("predicted")]
+    if proved:
+        columns.append(Column("A/B run" if tuning.simulated else "measured"))
+        columns += [
+            Column("against A"),
+            Column("95% interval", spare=True),
+            Column("outcome", numeric=False),
+        ]
+    used = [i for i in range(len(columns)) if any(row[i] not in ("", "exact") for row in rows)]
+    yield Table([columns[i] for i in used], [[row[i] for i in used] for row in rows])
+    if any(isinstance(cell, Phrase) and cell.text.startswith("✗") for row in rows for cell in row):
+        yield Phrase("✗ is beyond its limit.", "dim")
+
+
+def _against_limit(goal: Goal, metric: str, metrics: Metrics) -> str | Phrase:
+    text = figures.figure(metric, metrics.get(metric))
+    missed = any(each.metric == metric and each.strain(metrics) > 1 for each in goal.limits)
+    return Phrase(f"✗ {text}", "bad") if missed and text != "-" else text
+
+
+def _against_current(candidate: Candidate, metric: str) -> list[str | Phrase]:
+    found = [comparison for comparison in candidate.comparisons if comparison.metric == metric]
+    if len(found) == 1:
+        return [
+            figures.change(found[0].change),
+            figures.interval(found[0]),
+            figures.judged(found[0].outcome),
+        ]
+    outcomes = [comparison.outcome for comparison in found]
+    return ["", "", ", ".join(f"{outcomes.count(o)} {o}" for o in dict.fromkeys(outcomes))]
+
+
+def _capacities(lettered: dict[str, Candidate]) -> Iterator[Block]:
+    rows: list[list[str | Phrase]] = [
+        [
+            rates[0].cell,
+            *(
+                figures.figure("requests_per_s", r.requests_per_s) if r.requests_per_s else "none"
+                for r in rates
+            ),
+        ]
+        for rates in zip(*(each.capacity for each in lettered.values()), strict=True)
+    ]
+    if rows:
+        yield Table([Column("cell", numeric=False), *map(Column, lettered)], rows)
+
+
+def _conclusion(tuning: Tuning) -> Iterator[Block]:
+    run = f"{'simulated ' if tuning.simulated else ''}A/B run {tuning.run_id}"
+    best = next(
+        (each for each in tuning.candidates if each.arm == tuning.best), tuning.candidates[0]
+    )
+    name = figures.assignments(best.change)
+    match tuning.finding:
+        case "confirmed":
+            yield Phrase(f"{name} beats the current policy, as {run} confirms.", "good")
+        case "predicted":
+            yield Phrase(f"The simulator favours {name}; no A/B run has tested it.", "warn")
+        case "unconfirmed":
+            yield Phrase(
+                f"Nothing is shown to beat the current policy: {run} could not confirm {name}. "
+                "More --repeats or --minutes may settle it.",
+                "warn",
+            )
+        case "keep":
+            where = run if tuning.run_id else "the simulator"
+            yield Phrase(f"Nothing beats the current policy in {where}; keep it.", "good")
+    if tuning.finding == "keep" and not tuning.run_id and len(tuning.candidates) > 1:
+        roomier = figures.assignments(tuning.candidates[1].change)
+        yield Phrase(f"Should the load grow, the simulator finds that {roomier} bears more.")
+    meets = best.predicted_meets_limits if best.measured is None else best.measured_meets_limits
+    if not meets:
+        yield Phrase("It does not meet every limit: ease a limit, or lower the load.", "warn")
+    if tuning.command:
+        yield Phrase("Nothing was changed. To apply it:")
+        yield Command(tuning.command)

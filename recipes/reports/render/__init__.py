@@ -1,0 +1,1 @@
+"""A document for the terminal, as Markdown or as HTML."""

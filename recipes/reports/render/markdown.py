@@ -1,0 +1,86 @@
+"""Reports as GitHub's Markdown, ready for a pull request."""
+
+import html
+import re
+from collections.abc import Iterator
+
+from engine_bridge.support.display import printable
+from recipes.reports.document import SIMULATED, Block, Bullets, Command, Phrase, Plot, Report, Table
+from recipes.reports.render.terminal import plot_text
+
+# GitHub refuses a comment of more than 65,536 characters.
+MAX_CHARACTERS = 64_000
+
+_MARKUP = re.compile(
+    r"[\\`*\[\]|~$<>&]|(?<![^\W_])_|_(?![^\W_])|^[#+=-](?=[\s#=-])|(?<=^\d)[.)](?=\s)"
+)
+# GitHub would turn these into a mention, a reference, an emoji or a link even when escaped.
+_LIVE = re.compile(r"(@|#(?=\d)|:(?=//|[\w+-]+:)|www(?=\.))", re.IGNORECASE)
+_WORD_JOINER = "\u2060"
+
+
+def render_markdown(report: Report) -> str:
+    top = [f"## {_escaped(report.title)}"]
+    if report.facts:
+        top.append(_escaped(" · ".join(report.facts)))
+    if report.simulated:
+        top.append(f"> **{SIMULATED}**")
+    parts = [*top, *_blocks(report.conclusion)]
+    folded = []
+    for section in report.sections:
+        if not (body := "\n\n".join(_blocks(section.blocks))):
+            continue
+        if section.detail:
+            title = _inert(html.escape(printable(section.title), quote=False))
+            folded.append(f"<details><summary>{title}</summary>\n\n{body}\n\n</details>")
+        else:
+            parts.append(f"### {_escaped(section.title)}\n\n{body}")
+    room = MAX_CHARACTERS - sum(len(part) + 2 for part in parts)
+    for index, part in enumerate(folded):
+        room -= len(part) + 2
+        if room < 0:
+            left = len(folded) - index
+            parts.append(
+                f"{left} more sections would not fit in a comment; the HTML report has all."
+            )
+            break
+        parts.append(part)
+    return "\n\n".join(parts) + "\n"
+
+
+def _inert(text: str) -> str:
+    return _LIVE.sub(rf"\1{_WORD_JOINER}", text)
+
+
+def _escaped(text: str) -> str:
+    return _inert(_MARKUP.sub(r"\\\g<0>", printable(text).strip()))
+
+
+def _phrase(phrase: Phrase) -> str:
+    text = _escaped(phrase.text)
+    return f"**{text}**" if phrase.tone == "bad" and text else text
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}\n{text}\n{fence}"
+
+
+def _blocks(blocks: list[Block]) -> Iterator[str]:
+    for block in blocks:
+        match block:
+            case Phrase():
+                yield _phrase(block)
+            case Command():
+                yield _fenced(printable(block.text))
+            case Bullets():
+                yield "\n".join(f"- {_phrase(item)}" for item in block.items)
+            case Table():
+                rows = [
+                    [_escaped(column.title) for column in block.columns],
+                    ["--:" if column.numeric else "---" for column in block.columns],
+                    *([_phrase(cell) for cell in row] for row in block.phrases()),
+                ]
+                yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
+            case Plot(essential=True):
+                yield _fenced(plot_text(block, 78).plain)

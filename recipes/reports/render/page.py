@@ -1,0 +1,25 @@
+"""Reports as one HTML page that needs no other file, no network and no script."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from engine_bridge.support.display import printable
+from recipes.reports.document import SIMULATED, Report
+from recipes.reports.render import charts
+
+
+def render_html(report: Report) -> str:
+    environment = Environment(
+        loader=PackageLoader("recipes.reports.render", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    return environment.get_template("page.html").render(
+        report=report,
+        simulated=SIMULATED,
+        kind_of=lambda block: type(block).__name__,
+        draw=charts.draw,
+        chart_width=charts.WIDTH,
+    )

@@ -1,0 +1,1 @@
+"""What runs and tunings report, as plain data."""

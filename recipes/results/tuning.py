@@ -1,0 +1,112 @@
+"""What `calibrate` and `tune` report. `Tuning` is the JSON of `tune --json`."""
+
+import math
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from engine_bridge.protocol.errors import ExitCode
+from recipes.results.runs import FORMAT_VERSION, Comparison, Metrics, Progress
+
+CONTEXT_KEY = "tuning"  # under which an A/B run keeps the tuning that it proved
+
+
+class StepError(Struct, kw_only=True):
+    """How far predictions were from steps that the fit had not seen. All are fractions."""
+
+    steps: int
+    median: float
+    p90: float
+    total: float  # of the steps' summed time; above 0 where the model is too slow
+
+
+class Calibration(Struct, kw_only=True):
+    run_id: int
+    simulated: bool
+    model: str | None
+    device: str | None
+    cost: dict[str, float]  # a cost model
+    steps: int
+    unidentified: dict[str, str]  # each term that the run cannot tell, with the cause
+    errors: dict[str, StepError]  # by step class, and "all"
+    notes: list[str] = []
+
+
+class Limit(Struct, frozen=True):
+    metric: str
+    value: float
+    is_ceiling: bool = True
+
+    def strain(self, metrics: Metrics) -> float:
+        """1 at the limit, more beyond it. What did not occur, such as a stall, strains nothing."""
+        if (value := metrics.get(self.metric)) is None:
+            return 0.0 if self.is_ceiling else math.inf
+        used, allowed = (value, self.value) if self.is_ceiling else (self.value, value)
+        return used / allowed if allowed else math.inf if used else 0.0
+
+
+class Goal(Struct, frozen=True):
+    objective: str  # a metric, wanted as high or as low as is good for it
+    limits: tuple[Limit, ...] = ()
+
+
+class Point(Struct, kw_only=True):
+    """A policy that the search tried. Its figures are simulated."""
+
+    change: dict[str, Any]  # from the current policy
+    metrics: Metrics
+    meets_limits: bool
+    on_front: bool = False
+
+
+class Capacity(Struct, kw_only=True):
+    """Simulated. None where no rate meets the limits."""
+
+    cell: str
+    requests_per_s: float | None
+
+
+class Candidate(Struct, kw_only=True):
+    """Over several cells, the objective is their mean and each limited metric their worst."""
+
+    arm: str
+    change: dict[str, Any]
+    predicted: Metrics
+    predicted_meets_limits: bool
+    capacity: list[Capacity] = []
+    measured: Metrics | None = None
+    measured_meets_limits: bool | None = None
+    comparisons: list[Comparison] = []  # of the goal's metrics, against the current policy
+
+
+# confirmed: an A/B run found the best candidate better. predicted: no A/B run was asked for.
+# unconfirmed: the A/B run could not tell. keep: nothing beats the current policy.
+Finding = Literal["confirmed", "predicted", "unconfirmed", "keep"]
+
+
+class Tuning(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    workload: str
+    goal: Goal
+    finding: Finding
+    best: str | None  # an arm
+    command: str | None  # the `policy set` line; tune itself applies nothing
+    simulated: bool  # the measured figures too came from a cost model
+    run_id: int | None  # of the A/B run
+    policy: dict[str, Any]  # the current one
+    cost: dict[str, float]
+    calibration: Calibration | None
+    candidates: list[Candidate]  # the first is the current policy
+    front_metrics: tuple[str, str]
+    points: list[Point]
+    notes: list[str]
+
+    @property
+    def exit_code(self) -> ExitCode:
+        return ExitCode.INCONCLUSIVE if self.finding == "unconfirmed" else ExitCode.OK
+
+
+class TuneProgress(Progress, kw_only=True):
+    """`tune --progress-json` prints one on each line. The last has `tuning`."""
+
+    tuning: Tuning | None = None

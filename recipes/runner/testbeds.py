@@ -1,0 +1,97 @@
+"""Which bench each arm runs on."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.simulator.cost import CostModel
+from recipes.runner.testbed import Bench, Reports, Setup
+from recipes.runner.virtual_testbed import VirtualBench
+from recipes.schema import Recipe
+
+
+class Benches(ExitStack):
+    """Opens each bench when it is first needed, and leaves all as they were on exit.
+
+    Of the engines that it starts, one runs at a time: two might not fit the device.
+    """
+
+    def __init__(
+        self, recipe: Recipe, setup: Setup, cost: CostModel | None, reports: Reports
+    ) -> None:
+        super().__init__()
+        if setup.url and cost:
+            raise BadInput("give --url or --simulate, not both")
+        self.notes: list[str] = []
+        if all(arm.url for arm in recipe.arms.values()):
+            if flags := recipe.engine | setup.flags:
+                raise BadInput(f"{min(flags)} does not apply: every arm names a running server")
+            if setup.url:
+                self.notes.append("every arm names its own url, so no other engine was used")
+        self._recipe = recipe
+        self._setup = setup
+        self._cost = cost
+        self._reports = reports
+        self._open: dict[object, Bench] = {}
+        self._started = self.enter_context(ExitStack())
+
+    def of(self, arm: str) -> Bench:
+        own = self._recipe.arms[arm]
+        if self._cost:
+            return self._simulated(arm, self._cost)
+        if url := own.url or self._setup.url:
+            return self._attached(arm, url)
+        if own.model:
+            raise BadInput(f"arm {arm!r} has a model but no url; put model in its engine table")
+        options = self._options(self._setup.flags).merged(own.engine, f"arm {arm!r}")
+        if options not in self._open:
+            self._started.close()
+            self._open[options] = self._start(options)
+            self._started.callback(self._open.pop, options)
+        return self._open[options]
+
+    def _options(self, flags: Mapping[str, Any]) -> EngineOptions:
+        return self._setup.engine.merged(self._recipe.engine, "[engine]").merged(flags)
+
+    def _simulated(self, arm: str, cost: CostModel) -> Bench:
+        own = self._recipe.arms[arm]
+        if own.url or own.model:
+            raise BadInput(f"arm {arm!r} names a server, so it cannot run under --simulate")
+        if arm not in self._open:
+            shared = self._options(self._setup.flags | {"simulate": self._setup.simulate})
+            if unused := [k for k in self._recipe.engine if k not in shared.model_fields_set]:
+                self.notes.append(f"a simulation has no use for [engine] {', '.join(unused)}")
+            if "simulate" in own.engine:
+                raise BadInput(f"arm {arm!r} has a cost model of its own; leave out --simulate")
+            flags = shared.model_dump(exclude_unset=True) | own.engine
+            options = EngineOptions.parse(flags, f"arm {arm!r}")
+            self._open[arm] = VirtualBench(cost, options, self._setup.policy)
+        return self._open[arm]
+
+    def _attached(self, arm: str, url: str) -> Bench:
+        from engine_bridge.client.engine import base_url
+        from recipes.runner.attaching import attach
+
+        own = self._recipe.arms[arm]
+        flags = {} if own.url else self._recipe.engine | self._setup.flags | own.engine
+        flags |= {"model": own.model} if own.model else {}
+        # Two spellings of an address, or two arms, may mean one engine, which takes one lease.
+        key = base_url(url), repr(flags)
+        if key not in self._open:
+            self._open[key] = attach(url, flags, self._setup, self._reports, self, self._open)
+        return self._open[key]
+
+    def _start(self, options: EngineOptions) -> Bench:
+        from recipes.runner.attaching import start
+
+        return start(options, self._largest_policy(), self._setup, self._reports, self._started)
+
+    def _largest_policy(self) -> Policy:
+        """An engine started with it has ceilings that let every trial in."""
+        recipe, found = self._recipe, self._setup.policy
+        policies = [recipe.policy_for(found, c, arm) for c in recipe.cells for arm in recipe.arms]
+        sizes = ("chunk", "max_num_seqs")
+        return found.merged({key: max(getattr(each, key) for each in policies) for key in sizes})

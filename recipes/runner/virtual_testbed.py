@@ -1,0 +1,75 @@
+"""Trials in virtual time, each on engines of its own."""
+
+import random
+import time
+import uuid
+
+from engine_bridge.core.engine import Engine
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.simulator.clocks import VirtualClock
+from engine_bridge.simulator.cost import CostModel
+from engine_bridge.simulator.executor import SimulatedExecutor
+from recipes.analysis.observation import Observation
+from recipes.runner.testbed import Changes, Identity, Played, merged
+from recipes.targets.virtual import VirtualReplica, VirtualTarget
+from recipes.workloads.calls import Watch
+from recipes.workloads.load import Load
+from storage.db.records import Boot
+
+
+class VirtualBench:
+    def __init__(self, cost: CostModel, options: EngineOptions, found: Policy) -> None:
+        if options.lockstep:
+            raise BadInput(
+                "lockstep replicas do not run in virtual time; start them with "
+                "`stepdeck serve --simulate` and give --url"
+            )
+        self._cost = cost
+        self._options = options
+        self._checked: set[Policy] = set()
+        info = SimulatedExecutor(cost, options, found, VirtualClock()).info
+        self.identity = Identity(
+            model=info.model,
+            device=info.device,
+            simulated=True,
+            deterministic=not cost.noise,
+            max_model_len=info.max_model_len,
+            policy=found.model_dump(),
+        )
+
+    def check(self, changes: Changes) -> None:
+        if (policy := merged(self.identity.policy, changes)) not in self._checked:
+            self._replica(0, policy, 1.0)
+            self._checked.add(policy)
+
+    def warm_up(self, load: Load, watch: Watch) -> None:
+        """A simulation is never cold."""
+
+    def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> Played:
+        policy = merged(self.identity.policy, changes)
+        factor = random.Random(f"{load.seed} {noise_key}").lognormvariate(0, self._cost.noise)
+        replicas = [self._replica(n, policy, factor) for n in range(self._options.replicas)]
+        workload = load.workload()
+        transit_s = self._cost.transit_ms / 1000
+        events = VirtualTarget(replicas, workload, load.cell.timeout_s, transit_s).play(watch)
+        for seq, event in enumerate(events, 1):
+            event.seq = seq
+        boot = Boot(
+            boot_id=uuid.uuid4().hex,
+            started_unix=time.time(),
+            model=self.identity.model,
+            device=self.identity.device,
+            simulated=True,
+            kv_total_blocks=sum(replica.engine.executor.info.blocks for replica in replicas),
+            policy=policy.model_dump(),
+        )
+        seen = Observation(cell=load.cell, calls=workload.calls, policy=boot.policy, events=events)
+        return Played(seen, boot)
+
+    def _replica(self, number: int, policy: Policy, factor: float) -> VirtualReplica:
+        clock = VirtualClock()
+        executor = SimulatedExecutor(self._cost, self._options, policy, clock, factor)
+        engine = Engine(executor, policy, clock, number, self._options.scheduler_cls)
+        return VirtualReplica(engine, clock)

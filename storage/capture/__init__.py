@@ -1,0 +1,1 @@
+"""Recording a running server, and pruning what was recorded."""

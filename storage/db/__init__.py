@@ -1,0 +1,1 @@
+"""The SQLite file: its schema, and what reads and writes each table."""

@@ -1,0 +1,210 @@
+"""Step totals kept by blocks of events, so that a long run is summed without reading its steps."""
+
+import heapq
+import math
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from operator import add
+from typing import Any
+
+import msgspec
+
+from storage.db.database import to_json
+from storage.db.ranges import Span, holes
+
+BLOCK_EVENTS = 2**14
+_BUCKETS_PER_E = 50  # a kept duration is within 1% of the real one
+_SHORTEST_MS = 1e-4
+_BUCKETS = 1400  # up to more than a day
+
+_STALL = "prefill_tokens > 0 AND decode_reqs > 0"
+_SUMS = {
+    "steps": "count(*)",
+    "decode_only_steps": "sum(prefill_tokens = 0)",
+    "prefill_steps": "sum(prefill_tokens > 0)",
+    "copacked_steps": "sum(prefill_reqs > 1)",
+    "contended_steps": "sum(contended)",
+    "stall_steps": f"sum({_STALL})",
+    "stall_total_ms": f"total(duration_ms) FILTER (WHERE {_STALL})",
+    "prefill_ms": "sum(duration_ms) FILTER (WHERE prefill_tokens > 0 OR contended)",
+    "decode_ms": "sum(duration_ms) FILTER (WHERE decode_reqs > 0)",
+    "contended_ms": "sum(duration_ms) FILTER (WHERE contended)",
+    "contended_prefill_ms": "sum(duration_ms * (prefill_tokens > 0)) FILTER (WHERE contended)",
+    "prefill_tokens": "sum(prefill_tokens)",
+    "decode_tokens": "sum(decode_reqs)",
+    "output_tokens": "sum(output_tokens)",
+    "cached_tokens": "sum(cached_tokens)",
+    "retractions": "sum(retracted)",
+}
+_PEAKS = {
+    "stall_max_ms": f"max(duration_ms) FILTER (WHERE {_STALL})",
+    "longest_gap_ms": "max(gap_ms)",
+    "replicas": "max(replica) + 1",
+    "peak_running": "max(running)",
+    "peak_waiting": "max(waiting)",
+    "peak_kv_used_blocks": "max(kv_used_blocks)",
+    "peak_memory_bytes": "max(memory_bytes)",
+}
+_DURATIONS = {
+    "stall": f"json_group_array(duration_ms) FILTER (WHERE {_STALL})",
+    "decode_step": "json_group_array(duration_ms) FILTER (WHERE prefill_tokens = 0)",
+    "schedule": "json_group_array(schedule_ms) FILTER (WHERE schedule_ms NOT NULL)",
+}
+_WITHIN = "boot = ? AND seq BETWEEN ? AND ?"
+
+
+class Totals(msgspec.Struct):
+    """A name is absent where no step gave a value.
+
+    `durations` counts the steps of each length. A stored block has `buckets` in their place: the
+    number of the first, and the count in each from there.
+    """
+
+    sums: dict[str, int | float] = {}
+    peaks: dict[str, int | float] = {}
+    outcomes: dict[str, int] = {}
+    durations: dict[str, dict[float, int]] = {}
+    buckets: dict[str, tuple[int, list[int]]] = {}
+
+
+def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> None:
+    """Renew the totals of the closed blocks that these newly stored events fall in."""
+    from storage.db.tables import BlockRow, insert
+
+    newest = "SELECT max(last_seq) FROM stored_ranges WHERE boot = ?"
+    retractions = f"SELECT count(*) FROM request_events WHERE {_WITHIN} AND phase = 'retraction'"
+    closed = (connection.execute(newest, (boot,)).fetchone()[0] + 1) // BLOCK_EVENTS
+    for block in range(first // BLOCK_EVENTS, min(last // BLOCK_EVENTS + 1, closed)):
+        totals = _read_totals(connection, boot, *_ends(block))
+        totals.buckets = {
+            name: _bucketed(found) for name, found in totals.durations.items() if found
+        }
+        totals.durations = {}
+        row = BlockRow(
+            boot=boot,
+            block=block,
+            steps=int(totals.sums["steps"]),
+            longest_gap_ms=totals.peaks.get("longest_gap_ms", 0.0),
+            retractions=connection.execute(retractions, (boot, *_ends(block))).fetchone()[0],
+            totals=to_json(totals),
+        )
+        forget(connection, boot, *_ends(block))
+        insert(connection, row)
+
+
+def forget(connection: sqlite3.Connection, boot: int, first: int, last: int) -> None:
+    connection.execute(
+        "DELETE FROM step_blocks WHERE boot = ? AND block BETWEEN ? AND ?",
+        (boot, first // BLOCK_EVENTS, last // BLOCK_EVENTS),
+    )
+
+
+def totals_of(connection: sqlite3.Connection, boot: int, first: int, last: int) -> Iterator[Totals]:
+    """Totals that together cover first..last."""
+    kept, rest = _split(connection, "totals", boot, first, last)
+    decode = msgspec.json.Decoder(Totals).decode
+    yield from map(decode, kept.values())
+    for span in rest:
+        yield _read_totals(connection, boot, *span)
+
+
+def merged(parts: Iterable[Totals]) -> Totals:
+    """Their sum, with every bucket turned back into a duration."""
+    sums: Any = Counter()  # whose update adds
+    whole = Totals(sums, {}, Counter(), defaultdict(Counter))
+    buckets: dict[str, list[int]] = defaultdict(lambda: [0] * _BUCKETS)
+    for part in parts:
+        sums.update(part.sums)
+        whole.outcomes.update(part.outcomes)
+        for name, peak in part.peaks.items():
+            whole.peaks[name] = max(peak, whole.peaks.get(name, peak))
+        for name, durations in part.durations.items():
+            whole.durations[name].update(durations)
+        for name, (first, counts) in part.buckets.items():
+            place = slice(first, first + len(counts))
+            buckets[name][place] = map(add, buckets[name][place], counts)
+    for name, counts in buckets.items():
+        whole.durations[name].update(
+            {_SHORTEST_MS * math.exp(b / _BUCKETS_PER_E): n for b, n in enumerate(counts) if n}
+        )
+    return whole
+
+
+def count_steps(connection: sqlite3.Connection, boot: int, first: int, last: int) -> int:
+    kept, rest = _split(connection, "steps", boot, first, last)
+    count = f"SELECT count(*) FROM step_events WHERE {_WITHIN}"
+    counted = [connection.execute(count, (boot, *span)).fetchone()[0] for span in rest]
+    return int(sum(kept.values()) + sum(counted))
+
+
+def longest_gaps(
+    connection: sqlite3.Connection, boot: int, first: int, last: int, limit: int
+) -> list[tuple[float, int]]:
+    """(gap_ms, seq) of the steps whose decodes waited longest. They lie in the `limit` blocks
+    with the longest gaps, or outside every block."""
+    kept, rest = _split(connection, "longest_gap_ms", boot, first, last)
+    likely = [_ends(block) for block in heapq.nlargest(limit, kept, key=kept.__getitem__)]
+    select = (
+        f"SELECT gap_ms, seq FROM step_events WHERE {_WITHIN} AND gap_ms NOT NULL"
+        " ORDER BY gap_ms DESC, seq LIMIT ?"
+    )
+    rows = [
+        row
+        for span in sorted(rest + likely)
+        for row in connection.execute(select, (boot, *span, limit))
+    ]
+    return heapq.nlargest(limit, rows, key=lambda row: row[0])
+
+
+def with_retractions(
+    connection: sqlite3.Connection, boot: int, first: int, last: int
+) -> list[Span]:
+    """Spans outside which no request was retracted."""
+    kept, rest = _split(connection, "retractions", boot, first, last)
+    return rest + [_ends(block) for block, retractions in kept.items() if retractions]
+
+
+def _split(
+    connection: sqlite3.Connection, column: str, boot: int, first: int, last: int
+) -> tuple[dict[int, Any], list[Span]]:
+    """That column of the blocks wholly inside first..last, and the spans that they leave."""
+    lowest = 0 if first <= 1 else math.ceil(first / BLOCK_EVENTS)
+    rows = connection.execute(
+        f"SELECT block, {column} FROM step_blocks WHERE boot = ? AND block BETWEEN ? AND ?"
+        " ORDER BY block",
+        (boot, lowest, (last + 1) // BLOCK_EVENTS - 1),
+    ).fetchall()
+    return dict(rows), list(holes(first, last, [_ends(row[0]) for row in rows]))
+
+
+def _read_totals(connection: sqlite3.Connection, boot: int, first: int, last: int) -> Totals:
+    expressions = _SUMS | _PEAKS | _DURATIONS
+    place = boot, first, last
+    row = connection.execute(
+        f"SELECT {', '.join(expressions.values())} FROM step_events WHERE {_WITHIN}", place
+    ).fetchone()
+    values = dict(zip(expressions, row, strict=True))
+    outcomes = connection.execute(
+        f"SELECT outcome, count(*) FROM request_events WHERE {_WITHIN} AND outcome NOT NULL"
+        " GROUP BY 1",
+        place,
+    )
+    return Totals(
+        sums={name: values[name] for name in _SUMS if values[name] is not None},
+        peaks={name: values[name] for name in _PEAKS if values[name] is not None},
+        durations={name: Counter(msgspec.json.decode(values[name])) for name in _DURATIONS},
+        outcomes=dict(outcomes),
+    )
+
+
+def _bucketed(durations: dict[float, int]) -> tuple[int, list[int]]:
+    counts: Counter[int] = Counter()
+    for duration, count in durations.items():
+        bucket = round(math.log(max(duration / _SHORTEST_MS, 1)) * _BUCKETS_PER_E)
+        counts[min(bucket, _BUCKETS - 1)] += count
+    return min(counts), [counts[bucket] for bucket in range(min(counts), max(counts) + 1)]
+
+
+def _ends(block: int) -> Span:
+    return block * BLOCK_EVENTS, (block + 1) * BLOCK_EVENTS - 1

@@ -1,0 +1,108 @@
+"""Events to table rows and back."""
+
+import sqlite3
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec.structs import astuple
+
+from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
+from engine_bridge.protocol.samples import Sample
+from engine_bridge.telemetry.gaps import token_gap_ms
+from storage.db.records import Stored
+
+E = TypeVar("E", bound=msgspec.Struct)
+
+_encode = msgspec.json.Encoder().encode
+
+
+class EventTable(Generic[E]):
+    """A table whose columns are `boot` and then a struct's fields, lists and objects as JSON."""
+
+    def __init__(self, name: str, struct: type[E]) -> None:
+        self.name = name
+        self.struct = struct
+        self.fields = struct.__struct_fields__
+        self.columns = ", ".join(f'"{field}"' for field in self.fields)
+        types = {field.name: field.type for field in msgspec.structs.fields(struct)}
+        self._plain_types = {name: getattr(t, "__origin__", t) for name, t in types.items()}
+        self._decoders = {
+            name: msgspec.json.Decoder(types[name]).decode
+            for name, plain in self._plain_types.items()
+            if plain in (list, dict)
+        }
+
+    def rows(self, boot: int, events: Iterable[E], missing: Collection[str] = ()) -> list[Any]:
+        nested = [self.fields.index(name) + 1 for name in self._decoders]
+        rows = []
+        for event in events:
+            row = [boot, *astuple(event)]
+            for index in nested:
+                row[index] = _encode(row[index]).decode()
+            for name in missing:
+                row[self.fields.index(name) + 1] = None
+            rows.append(row)
+        return rows
+
+    def events(self, rows: Iterable[tuple[Any, ...]], missing: Collection[str] = ()) -> list[E]:
+        flags = [name for name, plain in self._plain_types.items() if plain is bool]
+        decoders = [(name, read) for name, read in self._decoders.items() if name not in missing]
+        events = []
+        for row in rows:
+            values = dict(zip(self.fields, row, strict=True))
+            for name, read in decoders:
+                values[name] = read(values[name])
+            for name in flags:
+                values[name] = bool(values[name])
+            if missing:
+                values |= self.placeholders(missing)
+            events.append(self.struct(**values))
+        return events
+
+    def placeholders(self, missing: Collection[str]) -> dict[str, Any]:
+        """An empty value of each field's type."""
+        return {name: self._plain_types[name]() for name in missing}
+
+
+STEPS = EventTable("step_events", StepEvent)
+REQUESTS = EventTable("request_events", RequestEvent)
+POLICIES = EventTable("policy_events", PolicyEvent)
+SAMPLES = EventTable("sample_events", Sample)
+EVENT_TABLES: tuple[EventTable[Any], ...] = (STEPS, REQUESTS, POLICIES, SAMPLES)
+
+_REPLICA_SEARCH_EVENTS = 10_000
+
+
+def insert_events(
+    connection: sqlite3.Connection, boot: int, events: Sequence[Stored], missing: Collection[str]
+) -> None:
+    """Store events that the file does not hold yet."""
+    from storage.db.tables import insert_many
+
+    steps = [event for event in events if type(event) is StepEvent]
+    rows = STEPS.rows(boot, steps, missing)
+    previous = {
+        replica: step_before(connection, boot, replica, events[0].seq, missing)
+        for replica in {step.replica for step in steps}
+    }
+    for row, step in zip(rows, steps, strict=True):
+        row.append(token_gap_ms(previous[step.replica], step))
+        previous[step.replica] = step
+    insert_many(connection, STEPS.name, rows)
+    others = [event for event in events if type(event) is not StepEvent]
+    for table in EVENT_TABLES[1:]:
+        own = [event for event in others if type(event) is table.struct]
+        insert_many(connection, table.name, table.rows(boot, own))
+
+
+def step_before(
+    connection: sqlite3.Connection, boot: int, replica: int, seq: int, missing: Collection[str]
+) -> StepEvent | None:
+    """The replica's last stored step before that event, if it is not long ago."""
+    rows = connection.execute(
+        f"SELECT {STEPS.columns} FROM step_events WHERE boot = ? AND replica = ?"
+        " AND seq BETWEEN ? AND ? ORDER BY seq DESC LIMIT 1",
+        (boot, replica, seq - _REPLICA_SEARCH_EVENTS, seq - 1),
+    )
+    return next(iter(STEPS.events(rows, missing)), None)

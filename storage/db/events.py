@@ -1,0 +1,270 @@
+"""Events: stored once by (boot_id, seq), and read back by range, time or step."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.events import RequestEvent, StepEvent
+from storage.db import blocks, ranges
+from storage.db.database import Database, to_json
+from storage.db.event_rows import (
+    EVENT_TABLES,
+    REQUESTS,
+    SAMPLES,
+    STEPS,
+    EventTable,
+    insert_events,
+)
+from storage.db.records import Boot, Gap, Range, Stored
+
+PAGE_EVENTS = 2000
+_WRITER_EVENTS = 20_000
+_seq = attrgetter("seq")
+
+
+class Events:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def store(self, run_id: int, boot: Boot, events: Sequence[Stored], after: int) -> None:
+        """Add to the run all that follows `after`, up to the last of these events.
+
+        They are numbered without a break. Those held already are skipped, and numbers between
+        `after` and the first become a gap.
+        """
+        from storage.db.tables import BootRow, insert
+
+        first, last = (events[0].seq, events[-1].seq) if events else (after + 1, after)
+        if last - first + 1 != len(events):
+            raise ValueError(f"{len(events)} events cannot be numbered {first} to {last}")
+        with self._database.write() as connection:
+            key = self._database.value(
+                "SELECT boot FROM boot_records WHERE boot_id = ?", boot.boot_id
+            )
+            if key is None:
+                known = {name: getattr(boot, name) for name in ("boot_id", "started_unix", "url")}
+                key = insert(connection, BootRow(description=to_json(boot), **known))
+            for start, end in ranges.holes(
+                first, last, ranges.stored(connection, key, first, last)
+            ):
+                insert_events(
+                    connection, key, events[start - first : end - first + 1], boot.missing
+                )
+                ranges.mark_stored(connection, key, start, end)
+                blocks.sum_up(connection, key, start, end)
+            ranges.cover(connection, run_id, key, after + 1, last)
+            connection.execute(
+                "UPDATE run_records SET active_unix = ? WHERE run_id = ?", (time.time(), run_id)
+            )
+
+    def writer(self, run_id: int, boot: Boot) -> "EventWriter":
+        """For a new boot whose events have no numbers yet: a simulation or an imported log."""
+        return EventWriter(self, run_id, boot)
+
+    def mark_cut(self, run_id: int, boot_id: str) -> None:
+        """More of this boot's events may have followed the run's last, and nobody saw them."""
+        with self._database.write() as connection:
+            connection.execute(
+                "UPDATE run_ranges SET cut = 1 WHERE range_id ="
+                " (SELECT max(range_id) FROM run_ranges WHERE run_id = ? AND boot = ?)",
+                (run_id, self.boot_key(boot_id)),
+            )
+
+    def ranges(self, run_id: int) -> list[Range]:
+        """A run's events, in the order it met them. Each boot has a clock of its own."""
+        rows = self._database.rows(
+            "SELECT boot_id, first_seq, last_seq FROM run_ranges JOIN boot_records USING (boot)"
+            " WHERE run_id = ? ORDER BY range_id",
+            run_id,
+        )
+        return [Range(*row) for row in rows]
+
+    def gaps(self, run_id: int) -> list[Gap]:
+        rows = self._database.rows(
+            "SELECT boot_id, first_seq, last_seq FROM gaps WHERE run_id = ? ORDER BY 1, 2", run_id
+        )
+        return [Gap(*row) for row in rows]
+
+    def boot(self, boot_id: str) -> Boot:
+        description = self._database.value(
+            "SELECT description FROM boot_records WHERE boot = ?", self.boot_key(boot_id)
+        )
+        return msgspec.json.decode(description, type=Boot)
+
+    def boot_key(self, boot_id: str) -> int:
+        key = self._database.value("SELECT boot FROM boot_records WHERE boot_id = ?", boot_id)
+        if key is None:
+            raise BadInput(f"{self._database.path} holds no events of boot {boot_id}")
+        return int(key)
+
+    def read(
+        self,
+        span: Range,
+        after: int = 0,
+        limit: int = PAGE_EVENTS,
+        kinds: Collection[type[Stored]] | None = None,
+    ) -> list[Stored]:
+        """The range's next events after that seq, in order. Only its end gives none."""
+        key, missing = self._key_and_missing(span.boot_id)
+        tables = [table for table in EVENT_TABLES if kinds is None or table.struct in kinds]
+        first, last = max(span.first_seq, after + 1), span.last_seq
+        with self._database.connection():
+            # Bound the page by what is stored now, so that a writer cannot slip between tables.
+            held = "SELECT max(last_seq) FROM stored_ranges WHERE boot = ?"
+            last = min(last, self._database.value(held, key) or 0)
+            events: list[Stored] = []
+            for table in tables:
+                rows = self._database.rows(
+                    f"SELECT {table.columns} FROM {table.name}"
+                    " WHERE boot = ? AND seq BETWEEN ? AND ? ORDER BY seq LIMIT ?",
+                    *(key, first, last, limit),
+                )
+                events += table.events(rows, missing if table is STEPS else ())
+                if len(rows) == limit:
+                    last = rows[-1][0]
+        return sorted(events, key=_seq)[:limit]
+
+    def scan(
+        self, span: Range, after: int = 0, kinds: Collection[type[Stored]] | None = None
+    ) -> Iterator[Stored]:
+        """All that `read` would give, a page at a time. No transaction is held between pages."""
+        while page := self.read(span, after, kinds=kinds):
+            yield from page
+            after = page[-1].seq
+
+    def steps(self, spans: Iterable[Range]) -> Iterator[StepEvent]:
+        for span in spans:
+            yield from (e for e in self.scan(span, kinds=[StepEvent]) if isinstance(e, StepEvent))
+
+    def time_span(self, span: Range) -> tuple[float, float] | None:
+        """The times of the range's first and last events, or None if it holds none."""
+        key = self.boot_key(span.boot_id)
+        times = [
+            moment
+            for table in EVENT_TABLES
+            for order in ("ASC", "DESC")
+            for (moment,) in self._database.rows(
+                f"SELECT time FROM {table.name} WHERE boot = ? AND seq BETWEEN ? AND ?"
+                f" ORDER BY seq {order} LIMIT 1",
+                *(key, span.first_seq, span.last_seq),
+            )
+        ]
+        return (min(times), max(times)) if times else None
+
+    def seek_time(self, span: Range, moment: float) -> int:
+        """The `after` from which reading starts at that time on the boot's clock."""
+        return min(self._seek(span, table, "time", moment) for table in (STEPS, REQUESTS, SAMPLES))
+
+    def seek_step(self, span: Range, step: int, replica: int = 0) -> int:
+        """The `after` from which reading starts at that step of the replica."""
+        return self._seek(span, STEPS, "step", step, f"replica = {replica:d}")
+
+    def of_request(self, boot_id: str, request_id: str) -> list[RequestEvent]:
+        rows = self._database.rows(
+            f"SELECT {REQUESTS.columns} FROM request_events INDEXED BY request_events_by_request"
+            " WHERE request_id = ? AND boot = ? ORDER BY seq",
+            *(request_id, self.boot_key(boot_id)),
+        )
+        return REQUESTS.events(rows)
+
+    def open_requests(self, span: Range, seq: int) -> list[RequestEvent]:
+        """The events so far of the requests that had not ended by `seq`: what a seek skipped."""
+        key = self.boot_key(span.boot_id)
+        last_step = self._database.rows(
+            "SELECT seq, running + waiting FROM step_events WHERE boot = ? AND seq <= ?"
+            " ORDER BY seq DESC LIMIT 1",
+            *(key, seq),
+        )
+        since = self._oldest_open(key, *last_step[0]) if last_step else 0
+        rows = self._database.rows(
+            f"SELECT {REQUESTS.columns} FROM request_events e"
+            " WHERE boot = ?1 AND seq BETWEEN ?2 AND ?3 AND NOT EXISTS ("
+            " SELECT 1 FROM request_events o INDEXED BY request_events_by_request WHERE"
+            " o.request_id = e.request_id AND o.boot = ?1 AND o.seq <= ?3 AND o.phase = 'end')"
+            " ORDER BY seq",
+            *(key, since, seq),
+        )
+        return REQUESTS.events(rows)
+
+    def policy_at(self, boot_id: str, seq: int) -> dict[str, Any] | None:
+        """The policy in force once that event had happened."""
+        # A trial knows its policy even where the switch before it was not stored.
+        known = self._database.rows(
+            'SELECT "after", seq FROM policy_events WHERE boot = ?1 AND seq <= ?2 UNION ALL'
+            " SELECT policy, first_seq - 1 FROM trial_ranges JOIN trial_records USING (trial_id)"
+            " WHERE boot = ?1 AND ?2 BETWEEN first_seq - 1 AND last_seq AND policy NOT NULL"
+            " ORDER BY 2 DESC LIMIT 1",
+            *(key := self.boot_key(boot_id), seq),
+        ) or self._database.rows(
+            'SELECT "before" FROM policy_events WHERE boot = ? ORDER BY seq LIMIT 1', key
+        )
+        if not known:
+            return self.boot(boot_id).policy
+        return msgspec.json.decode(known[0][0], type=dict[str, Any])
+
+    def _oldest_open(self, key: int, step_seq: int, open_then: int | None) -> int:
+        """Where to look from. A step counts its requests, so the search back ends with the last."""
+        arrivals = self._database.rows(
+            "SELECT seq FROM request_events e WHERE boot = ?1 AND seq <= ?2 AND phase = 'arrival'"
+            " AND NOT EXISTS (SELECT 1 FROM request_events o INDEXED BY request_events_by_request"
+            " WHERE o.request_id = e.request_id AND o.boot = ?1 AND o.seq <= ?2"
+            " AND o.phase = 'end') ORDER BY seq DESC LIMIT ?3",
+            *(key, step_seq, open_then or 0),
+        )
+        return min([step_seq, *(row[0] for row in arrivals)])
+
+    def _key_and_missing(self, boot_id: str) -> tuple[int, list[str]]:
+        key = self.boot_key(boot_id)
+        missing = self._database.value(
+            "SELECT json_extract(description, '$.missing') FROM boot_records WHERE boot = ?", key
+        )
+        return key, msgspec.json.decode(missing)
+
+    def _seek(
+        self, span: Range, table: EventTable[Any], column: str, target: float, where: str = "1"
+    ) -> int:
+        """A binary search along the primary key, so the table needs no second index."""
+        key = self.boot_key(span.boot_id)
+        select = (
+            f"SELECT {column}, seq FROM {table.name} WHERE boot = ? AND seq BETWEEN ? AND ?"
+            f" AND {where} ORDER BY seq LIMIT 1"
+        )
+
+        def next_row(seq: int) -> tuple[float, int]:
+            rows = self._database.rows(select, key, seq, span.last_seq)
+            return rows[0] if rows else (float("inf"), span.last_seq + 1)
+
+        seqs = range(span.first_seq, span.last_seq + 1)
+        index = bisect_left(seqs, target, key=lambda seq: next_row(seq)[0])
+        return next_row(span.first_seq + index)[1] - 1
+
+
+class EventWriter:
+    """Numbers events in place and stores them in batches. Call `flush` at the end."""
+
+    def __init__(self, events: Events, run_id: int, boot: Boot) -> None:
+        self.last_seq = 0
+        self._events = events
+        self._run_id = run_id
+        self._boot = boot
+        self._pending: list[Stored] = []
+
+    def add(self, events: Iterable[Stored]) -> None:
+        for event in events:
+            self.last_seq += 1
+            event.seq = self.last_seq
+            self._pending.append(event)
+        if len(self._pending) >= _WRITER_EVENTS:
+            self.flush()
+
+    def flush(self) -> Range:
+        """Store what is pending, and give the range of all so far."""
+        after = self.last_seq - len(self._pending)
+        self._events.store(self._run_id, self._boot, self._pending, after)
+        self._pending = []
+        return Range(self._boot.boot_id, 1, self.last_seq)

@@ -1,0 +1,216 @@
+"""Runs: their life, from created to finished or interrupted, and what reproduces them."""
+
+import platform
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
+from storage.db.database import Database, optional_json, to_json, with_json
+from storage.db.owners import Owners
+from storage.db.records import Run, RunKind, RunState, without_secrets
+
+_COLUMNS = Run.__struct_fields__
+_JSON_COLUMNS = ("recipe", "policy", "versions", "context")
+_SELECT = f"SELECT {', '.join(_COLUMNS)} FROM run_records"
+_NEXT_TURN = "SELECT coalesce(max(turn), 0) + 1 FROM run_records"
+_NOTICE_WAIT_S = 0.5
+_OWNER_DIED = "its process ended without finishing it"
+
+
+class Runs:
+    def __init__(self, database: Database, owners: Owners) -> None:
+        self._database = database
+        self._owners = owners
+
+    def create(
+        self,
+        kind: RunKind,
+        name: str,
+        *,
+        model: str | None = None,
+        device: str | None = None,
+        simulated: bool = False,
+        url: str | None = None,
+        seed: int | None = None,
+        recipe: Mapping[str, Any] | None = None,
+        policy: Mapping[str, Any] | None = None,
+        versions: Mapping[str, str] | None = None,
+        context: Mapping[str, Any] | None = None,
+        label: str | None = None,
+    ) -> int:
+        """A run that this process owns until `finish`. `versions` adds to this install's own."""
+        from storage.db.tables import RunRow, insert
+
+        now = time.time()
+        all_versions = to_json(_installed_versions() | dict(versions or {}))
+        with self._database.write() as connection:
+            row = RunRow(
+                kind=kind,
+                name=name,
+                label=label,
+                started_unix=now,
+                active_unix=now,
+                turn=self._database.value(_NEXT_TURN),
+                model=model,
+                device=device,
+                simulated=simulated,
+                url=url and without_secrets(url),
+                seed=seed,
+                recipe=optional_json(recipe),
+                policy=optional_json(policy),
+                versions=all_versions,
+                context=to_json(context or {}),
+            )
+            run_id = insert(connection, row)
+            self._owners.claim(run_id)
+        return run_id
+
+    def resume(self, run_id: int, *, shared: bool = False) -> None:
+        """Own a stored run again. Busy while it has a live owner, unless it may be `shared`."""
+        with self._database.write() as connection:
+            self.get(run_id)
+            if not shared and self._owners.alive(run_id):
+                raise Busy(f"run {run_id} is still being run by another process")
+            connection.execute(
+                "UPDATE run_records SET state = 'running', note = NULL, ended_unix = NULL,"
+                f" active_unix = ?, turn = ({_NEXT_TURN}) WHERE run_id = ?",
+                (time.time(), run_id),
+            )
+            self._owners.claim(run_id)
+
+    def finish(
+        self,
+        run_id: int,
+        result: object = None,
+        *,
+        state: RunState = "finished",
+        note: str | None = None,
+    ) -> None:
+        """End a run, keeping its result if one is given. A shared one ends with its last owner."""
+        with self._database.write() as connection:
+            if result is not None:
+                self.set_result(run_id, result)
+            if self._owners.release(run_id):
+                connection.execute(
+                    "UPDATE run_records SET state = ?, note = ?, ended_unix = ? WHERE run_id = ?",
+                    (state, note, time.time(), run_id),
+                )
+
+    def set_result(self, run_id: int, result: object) -> None:
+        """Anything that encodes as a JSON object. Its `verdict` becomes the run's."""
+        with self._database.write() as connection:
+            connection.execute(
+                "UPDATE run_records SET result = ?1, verdict = json_extract(?1, '$.verdict')"
+                " WHERE run_id = ?2",
+                (to_json(result), run_id),
+            )
+
+    def result(self, run_id: int) -> dict[str, Any] | None:
+        stored = self._database.value("SELECT result FROM run_records WHERE run_id = ?", run_id)
+        return None if stored is None else msgspec.json.decode(stored, type=dict[str, Any])
+
+    def update(
+        self,
+        run_id: int,
+        *,
+        model: str | None = None,
+        device: str | None = None,
+        simulated: bool | None = None,
+        policy: Mapping[str, Any] | None = None,
+        context: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Replace what is given, and leave the rest."""
+        with self._database.write() as connection:
+            connection.execute(
+                "UPDATE run_records SET model = coalesce(?, model), device = coalesce(?, device),"
+                " simulated = coalesce(?, simulated), policy = coalesce(?, policy),"
+                " context = coalesce(?, context) WHERE run_id = ?",
+                (model, device, simulated, optional_json(policy), optional_json(context), run_id),
+            )
+
+    def label(self, run_id: int, label: str | None) -> None:
+        with self._database.write() as connection:
+            self.get(run_id)
+            connection.execute(
+                "UPDATE run_records SET label = ? WHERE run_id = ?", (label or None, run_id)
+            )
+
+    def get(self, run: int | str) -> Run:
+        """The run with that id, or `last`: the one started or resumed most recently."""
+        self.notice_dead_owners()
+        word = str(run).strip().lower()
+        if word == "last":
+            rows = self._database.rows(f"{_SELECT} ORDER BY turn DESC LIMIT 1")
+        elif word.isascii() and word.isdigit() and len(word) < 19:
+            rows = self._database.rows(f"{_SELECT} WHERE run_id = ?", int(word))
+        else:
+            raise BadInput(f"there is no run {run!r}; give an id from `stepdeck runs`, or `last`")
+        if rows:
+            return _run(rows[0])
+        if word == "last":
+            raise BadInput(
+                f"{self._database.path} holds no runs yet; "
+                "make one with `stepdeck run quickstart` or `stepdeck record`"
+            )
+        raise BadInput(f"there is no run {word} in {self._database.path}; see `stepdeck runs`")
+
+    def list(
+        self,
+        *,
+        kind: RunKind | None = None,
+        state: RunState | None = None,
+        search: str | None = None,
+        limit: int | None = None,
+    ) -> list[Run]:
+        """The newest first. `search` is looked for in the name, label and model."""
+        self.notice_dead_owners()
+        rows = self._database.rows(
+            f"{_SELECT} WHERE kind = coalesce(?, kind) AND state = coalesce(?, state) AND"
+            " instr(lower(name || ' ' || coalesce(label, '') || ' ' || coalesce(model, '')),"
+            " lower(?)) ORDER BY turn DESC LIMIT ?",
+            *(kind, state, search or "", -1 if limit is None else limit),
+        )
+        return [_run(row) for row in rows]
+
+    def notice_dead_owners(self) -> None:
+        """Mark their runs interrupted. A file that cannot be written now is left for next time."""
+        running = "SELECT run_id FROM run_records WHERE state = 'running'"
+        if all(self._owners.alive(run_id) for (run_id,) in self._database.rows(running)):
+            return
+        with suppress(StepdeckError), self._database.write(_NOTICE_WAIT_S) as connection:
+            for (run_id,) in self._database.rows(running):
+                if self._owners.alive(run_id):
+                    continue
+                self._owners.release(run_id)
+                connection.execute(
+                    "UPDATE run_records SET state = 'interrupted', note = ?,"
+                    " ended_unix = active_unix WHERE run_id = ?",
+                    (_OWNER_DIED, run_id),
+                )
+                connection.execute(
+                    "UPDATE run_ranges SET cut = 1 WHERE range_id IN (SELECT max(range_id)"
+                    " FROM run_ranges JOIN boot_records USING (boot)"
+                    " WHERE run_id = ? AND url NOT NULL GROUP BY boot)",
+                    (run_id,),
+                )
+
+
+def _run(row: tuple[Any, ...]) -> Run:
+    return msgspec.convert(with_json(_COLUMNS, row, *_JSON_COLUMNS), Run, strict=False)
+
+
+def _installed_versions() -> dict[str, str]:
+    from importlib.metadata import PackageNotFoundError, version
+
+    versions = {
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
+    }
+    for package in ("stepdeck", "torch"):
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions

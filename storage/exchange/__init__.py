@@ -1,0 +1,1 @@
+"""Exports from the history, and imports into it."""

@@ -1,0 +1,105 @@
+"""A run as CSV, JSON Lines or a Perfetto trace, streamed so that its size does not matter."""
+
+import csv
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import msgspec
+
+from engine_bridge.protocol.errors import BadInput, unknown
+from storage.exchange.perfetto import write_trace
+from storage.history import History
+from storage.inspect.query import VIEWS
+
+FORMATS = ("csv", "jsonl", "perfetto")
+
+_JSON_COLUMNS = {
+    *("recipe", "policy", "versions", "problems", "metrics", "kv_group_blocks", "prefills"),
+    *("before", "after", "lower_bounds"),
+}
+_TRUTH_COLUMNS = {"simulated", "valid", "contended"}
+_FORMULA_MARKS = tuple("=+-@＝＋－＠")
+
+
+def export(
+    history: History, run_id: int, format: str, file: TextIO, view: str | None = None
+) -> None:
+    """`view` chooses the rows: by default the steps, or else what the run has in their place."""
+    if format not in FORMATS:
+        raise BadInput(unknown("format", format, FORMATS))
+    if format == "perfetto":
+        if view:
+            raise BadInput("a Perfetto trace holds the whole run; --view is for csv and jsonl")
+        write_trace(history, run_id, file)
+        return
+    view = view or default_view(history, run_id)
+    if view not in VIEWS:
+        raise BadInput(unknown("view", view, VIEWS))
+    database = history.database
+    with database.explained(), closing(database.connect(read_only=True)) as connection:
+        rows = connection.execute(f"SELECT * FROM {view} WHERE run_id = ?", (run_id,))
+        write = write_csv if format == "csv" else _write_json_lines
+        write(file, [column[0] for column in rows.description], rows)
+
+
+def default_view(history: History, run_id: int) -> str:
+    for view in ("steps", "samples", "trials"):
+        if history.database.value(f"SELECT 1 FROM {view} WHERE run_id = ? LIMIT 1", run_id):
+            return view
+    return "steps"
+
+
+def write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    writer = csv.writer(file)
+    writer.writerow(map(_as_text, columns))
+    writer.writerows([_as_text(v) if type(v) is str else v for v in row] for row in rows)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """Write `path` whole or not at all: a failure leaves what was there."""
+    target = path.expanduser().resolve()
+    in_place = path.exists() and not path.is_file()  # a pipe or a device
+    draft = path if in_place else target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        if not in_place and _is_database(target):
+            raise BadInput(f"{path} is a database; choose another file to write")
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            yield file
+        if not in_place:
+            draft.replace(target)
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if not in_place and draft.exists():
+            draft.unlink()
+
+
+def _is_database(path: Path) -> bool:
+    # By its name or its neighbours': closing any handle on a file drops SQLite's locks on it.
+    return path.exists() and (
+        path.suffix in (".db", ".sqlite")
+        or path.name.endswith(("-wal", "-shm"))
+        or path.with_name(f"{path.name}-wal").exists()
+    )
+
+
+def _as_text(value: str) -> str:
+    risky = value.startswith(("\t", "\r", "\n")) or value.lstrip().startswith(_FORMULA_MARKS)
+    return f"'{value}" if risky else value
+
+
+def _write_json_lines(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    readers: dict[str, Any] = dict.fromkeys(_JSON_COLUMNS.intersection(columns), msgspec.Raw)
+    readers |= dict.fromkeys(_TRUTH_COLUMNS.intersection(columns), bool)
+    encode = msgspec.json.Encoder().encode
+    for row in rows:
+        values = dict(zip(columns, row, strict=True))
+        for name, read in readers.items():
+            if values[name] is not None:
+                values[name] = read(values[name])
+        file.write(encode(values).decode() + "\n")

@@ -1,0 +1,170 @@
+"""Store a vLLM iteration log as a run."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, groupby, pairwise
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.events import StepEvent
+from storage.capture.prune import delete_runs
+from storage.db.event_rows import STEPS
+from storage.db.records import Boot
+from storage.exchange.vllm_log import Iteration, VllmLog
+from storage.history import History
+
+_MISSING = (
+    *("schedule_ms", "execute_ms", "decode_context_tokens", "output_tokens", "cached_tokens"),
+    *("recomputed_tokens", "waiting", "running", "kv_used_blocks", "kv_group_blocks", "retracted"),
+    *("contended", "prefill_budget", "reason", "policy_version", "prefills"),
+)
+_PLACEHOLDERS: dict[str, Any] = STEPS.placeholders(_MISSING)
+
+
+@dataclass
+class Imported:
+    run_id: int
+    steps: int = 0
+    boots: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+def import_vllm_log(history: History, path: Path, label: str | None = None) -> Imported:
+    """All of it, or nothing."""
+    log = VllmLog(path)
+    iterations = iter(log)
+    if (first := next(iterations, None)) is None:
+        raise BadInput(
+            f"{path} has no iteration lines, such as `Iteration(515): 0 context requests, ...`; "
+            "start vLLM with --enable-logging-iteration-details"
+        )
+    name = path.name.encode(errors="replace").decode()
+    result = Imported(history.runs.create("import", name, model=log.model, label=label))
+    timelines = []
+    try:
+        for life in _lives(chain([first], iterations)):
+            start = next(life)
+            boot = Boot(
+                boot_id=uuid4().hex,
+                started_unix=start.logged_unix or history.runs.get(result.run_id).started_unix,
+                server="vllm",
+                model=log.model,
+                missing=list(_MISSING),
+            )
+            timelines.append(_Timeline(start.logged_unix))
+            writer = history.events.writer(result.run_id, boot)
+            writer.add(timelines[-1].steps(chain([start], life)))
+            result.steps += writer.flush().last_seq
+            result.boots += 1
+    except BaseException:
+        history.runs.finish(result.run_id, state="failed")
+        delete_runs(history, [result.run_id])
+        raise
+    result.notes = list(_notes(log, timelines))
+    history.runs.finish(result.run_id, note=" ".join(result.notes) or None)
+    return result
+
+
+def _lives(iterations: Iterable[Iteration]) -> Iterator[Iterator[Iteration]]:
+    """An engine whose count starts again has been restarted."""
+    counts: dict[int, int] = {}
+    restarts = 0
+
+    def life_of(iteration: Iteration) -> int:
+        nonlocal restarts
+        if iteration.index < counts.get(iteration.engine, 0):
+            restarts += 1
+            counts.clear()
+        counts[iteration.engine] = iteration.index
+        return restarts
+
+    return (life for _, life in groupby(_without_repeats(iterations), life_of))
+
+
+def _without_repeats(iterations: Iterable[Iteration]) -> Iterator[Iteration]:
+    """A logger with two handlers writes each line twice."""
+    return (iteration for iteration, _ in groupby(iterations))
+
+
+class _Timeline:
+    """Places steps in time. The log times each one finely, but says only in which second it ended.
+
+    Steps go end to end. What a second then lacks was idle time, if it follows a silent second or
+    one of its steps had no decode waiting; otherwise it is shared out between the steps.
+    """
+
+    def __init__(self, origin: float) -> None:
+        self.timed_s = self.shared_s = 0.0
+        self._origin = origin
+        self._ends: dict[int, float] = {}
+        self._seconds: dict[int, float] = {}  # in which each engine last logged
+
+    def steps(self, iterations: Iterable[Iteration]) -> Iterator[StepEvent]:
+        # An idle data-parallel engine logs empty iterations.
+        real = (one for one in iterations if one.prefill_tokens or one.decode_reqs)
+        seconds = (_by_engine(group) for _, group in groupby(real, attrgetter("logged_unix")))
+        for second, following in pairwise(chain(seconds, [{}])):
+            placed = [
+                step
+                for engine, group in second.items()
+                for step in self._place(group, following.get(engine, [None])[0])
+            ]
+            yield from sorted(placed, key=attrgetter("time"))
+
+    def _place(self, group: list[Iteration], following: Iteration | None) -> Iterator[StepEvent]:
+        engine, second = group[0].engine, group[0].logged_unix - self._origin
+        now = max(self._ends.get(engine, 0.0), second - group[0].elapsed_ms / 1000)
+        timed_s = sum(one.elapsed_ms for one in group) / 1000
+        pauses = [0.0] * len(group)
+        if (
+            following
+            and following.decode_reqs
+            and following.logged_unix - group[0].logged_unix == 1
+        ):
+            lacking = max(0.0, second + 1 - following.elapsed_ms / 1000 - now - timed_s)
+            idle = [index for index, one in enumerate(group) if not one.decode_reqs]
+            if idle or self._seconds.get(engine) != second - 1:
+                pauses[idle[-1] if idle else 0] = lacking
+            else:
+                pauses = [lacking / (len(group) + 1)] * len(group)
+                self.timed_s += timed_s
+                self.shared_s += lacking
+        self._seconds[engine] = second
+        for one, pause in zip(group, pauses, strict=True):
+            started_at = now + pause
+            now = self._ends[engine] = started_at + one.elapsed_ms / 1000
+            yield StepEvent(
+                time=now,
+                step=one.index,
+                replica=engine,
+                started_at=started_at,
+                duration_ms=one.elapsed_ms,
+                decode_reqs=one.decode_reqs,
+                prefill_reqs=one.prefill_reqs,
+                prefill_tokens=one.prefill_tokens,
+                **_PLACEHOLDERS,
+            )
+
+
+def _by_engine(iterations: Iterable[Iteration]) -> dict[int, list[Iteration]]:
+    groups = defaultdict(list)
+    for iteration in iterations:
+        groups[iteration.engine].append(iteration)
+    return groups
+
+
+def _notes(log: VllmLog, timelines: list[_Timeline]) -> Iterator[str]:
+    if damaged := log.damaged_lines:
+        yield f"Skipped {len(damaged):,} damaged iteration lines, the first at line {damaged[0]}."
+    timed_s = sum(timeline.timed_s for timeline in timelines)
+    shared_s = sum(timeline.shared_s for timeline in timelines)
+    if shared_s > timed_s:
+        yield (
+            f"The logged times cover only {timed_s / (timed_s + shared_s):.0%} of the time spent "
+            "decoding, as happens under asynchronous scheduling; for true step times start vLLM "
+            "with --no-async-scheduling."
+        )

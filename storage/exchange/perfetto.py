@@ -1,0 +1,131 @@
+"""A run in the Trace Event format, which ui.perfetto.dev opens."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, TextIO
+
+import msgspec
+
+from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
+from engine_bridge.protocol.samples import Sample
+from storage.db.records import Range, Run, Trial
+from storage.history import History
+
+Mark = dict[str, Any]
+
+_TRIALS_TRACK = 0  # replica n has track n + 1
+_STEP_COUNTERS = ("running", "waiting", "kv_used_blocks")
+_SAMPLE_COUNTERS = [name for name in Sample.__struct_fields__[2:-1] if "_total" not in name]
+# What a request does from each of its turns to the next.
+_DOING = {
+    "arrival": "queue",
+    "admission": "prefill",
+    "first_token": "decode",
+    "retraction": "retracted",
+}
+
+
+def write_trace(history: History, run_id: int, file: TextIO) -> None:
+    """Each of the run's ranges is a process, and they follow one another on the time axis."""
+    run, trials = history.runs.get(run_id), history.trials.of(run_id)
+    file.write('{"displayTimeUnit":"ms","traceEvents":[')
+    separator, elapsed = "\n", 0.0
+    for process, span in enumerate(history.events.ranges(run_id), 1):
+        if (ends := _ends(history, span)) is None:
+            continue
+        marks = chain(
+            _trial_marks(history, run, span, trials), _event_marks(history, span, ends[1])
+        )
+        for mark in marks:
+            mark["pid"] = process
+            mark.setdefault("tid", _TRIALS_TRACK)
+            mark["ts"] = round((mark.get("ts", ends[0]) - ends[0] + elapsed) * 1e6)
+            if "until" in mark:
+                mark["dur"] = round((mark.pop("until") - ends[0] + elapsed) * 1e6) - mark["ts"]
+            file.write(separator + msgspec.json.encode(mark).decode())
+            separator = ",\n"
+        elapsed += ends[1] - ends[0]
+    file.write("\n]}\n")
+
+
+def _ends(history: History, span: Range) -> tuple[float, float] | None:
+    """From the start of the first step, which is before the time of its event."""
+    ends = history.events.time_span(span)
+    first = history.events.read(span, limit=1, kinds=[StepEvent])
+    starts = [step.started_at for step in first if isinstance(step, StepEvent)]
+    return ends and (min([ends[0], *starts]), ends[1])
+
+
+def _trial_marks(history: History, run: Run, span: Range, trials: list[Trial]) -> Iterator[Mark]:
+    inside = [
+        (f"{trial.cell} {trial.arm} #{trial.repeat}", part)
+        for trial in trials
+        for part in trial.ranges
+        if part.boot_id == span.boot_id and span.first_seq <= part.first_seq <= span.last_seq
+    ]
+    name = inside[0][0] if len(inside) == 1 else f"{run.name} (boot {span.boot_id[:8]})"
+    simulated = " (simulated)" if history.events.boot(span.boot_id).simulated else ""
+    yield {"ph": "M", "name": "process_name", "args": {"name": name + simulated}}
+    yield {"ph": "M", "name": "thread_name", "args": {"name": "trials"}}
+    for title, part in inside:
+        if ends := _ends(history, part):
+            yield {"ph": "X", "cat": "trial", "name": title, "ts": ends[0], "until": ends[1]}
+
+
+def _event_marks(history: History, span: Range, end: float) -> Iterator[Mark]:
+    missing = history.events.boot(span.boot_id).missing
+    levels: dict[str, object] = {}
+    replicas: set[int] = set()
+    open_turns: dict[str, RequestEvent] = {}
+    for event in history.events.scan(span):
+        counters: dict[str, object] = {}
+        if isinstance(event, StepEvent):
+            track = {"tid": event.replica + 1}
+            if event.replica not in replicas:
+                replicas.add(event.replica)
+                title = f"steps of replica {event.replica}"
+                yield {"ph": "M", "name": "thread_name", "args": {"name": title}, **track}
+            yield _step_mark(event, missing) | track
+            suffix = f" of replica {event.replica}" if event.replica else ""
+            counters = {n + suffix: getattr(event, n) for n in _STEP_COUNTERS if n not in missing}
+        elif isinstance(event, RequestEvent):
+            if before := open_turns.pop(event.request_id, None):
+                yield from _request_marks(span, before, event.time, event.outcome)
+            if event.phase != "end":
+                open_turns[event.request_id] = event
+        elif isinstance(event, PolicyEvent):
+            args = {key: new for key, new in event.after.items() if event.before.get(key) != new}
+            yield {"ph": "i", "s": "p", "name": "policy change", "ts": event.time, "args": args}
+        else:
+            counters = {name: getattr(event, name) for name in _SAMPLE_COUNTERS}
+        for name, value in counters.items():
+            if value is not None and levels.get(name) != value:
+                levels[name] = value
+                yield {"ph": "C", "name": name, "ts": event.time, "args": {"value": value}}
+    for turn in open_turns.values():
+        yield from _request_marks(span, turn, end, None)
+
+
+def _step_mark(step: StepEvent, missing: list[str]) -> Mark:
+    shown = ("step", "decode_reqs", "prefill_tokens", "prefills", "prefill_budget", "reason")
+    args = {name: getattr(step, name) for name in shown if name not in missing}
+    times = {"ts": step.started_at, "until": step.time}
+    return {"ph": "X", "cat": "step", "name": step.step_class, "args": args, **times}
+
+
+def _request_marks(
+    span: Range, turn: RequestEvent, until: float, outcome: str | None
+) -> Iterator[Mark]:
+    """One stretch of a request's life, on a track of its own."""
+    resumed = turn.phase == "admission" and turn.output_tokens
+    name = "recompute and decode" if resumed else _DOING[turn.phase]
+    track = {"cat": "request", "name": name, "id2": {"local": f"{span.boot_id}/{turn.request_id}"}}
+    args = {
+        "request_id": turn.request_id,
+        "client_id": turn.client_id,
+        "prompt_tokens": turn.prompt_tokens,
+        "outcome": outcome,
+    }
+    known = {key: value for key, value in args.items() if value is not None}
+    yield {"ph": "b", "ts": turn.time, "args": known, **track}
+    yield {"ph": "e", "ts": max(until, turn.time), **track}

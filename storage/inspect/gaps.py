@@ -1,0 +1,189 @@
+"""Stalls in stored runs. SQL picks the few steps that matter, and a StallFinder explains them."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import pairwise
+from operator import attrgetter
+
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.events import RequestEvent, StepEvent
+from engine_bridge.support.times import BootTime
+from engine_bridge.telemetry.gaps import Stall, StallFinder
+from storage.db import blocks
+from storage.db.event_rows import REQUESTS, STEPS, step_before
+from storage.db.records import Range, Run
+from storage.history import History
+
+_PAUSE_MS = 100  # between steps: `next_stall` stops at a longer one
+_HOLDS_UP = f"(gap_ms NOT NULL AND (prefill_tokens > 0 OR gap_ms - duration_ms > {_PAUSE_MS}))"
+_gap, _seq = attrgetter("gap_ms"), attrgetter("seq")
+
+
+def worst_stalls(
+    history: History,
+    spans: Iterable[Range],
+    since: float | None = None,
+    until: float | None = None,
+    request_id: str | None = None,
+    limit: int = 20,
+) -> list[Stall]:
+    """The longest gaps that ended between those times (Unix, or BootTime), the longest first.
+
+    `request_id` may be the engine's id or the client's.
+    """
+    searches = [_Search(history, span, since, until) for span in spans]
+    if request_id is not None:
+        found = [stall for search in searches for stall in search.of_request(request_id, limit)]
+        return heapq.nlargest(limit, found, key=_gap)
+    # Only the winners are worth the look-up of whom they delayed.
+    candidates = [
+        (gap_ms, partial(search.explain, seq))
+        for search in searches
+        for gap_ms, seq in search.longest_steps(limit)
+    ]
+    found = [explain() for _, explain in heapq.nlargest(limit, candidates, key=lambda c: c[0])]
+    found += [stall for search in searches for stall in search.retractions()]
+    return heapq.nlargest(limit, found, key=_gap)
+
+
+def next_stall(history: History, span: Range, seq: int, *, backward: bool = False) -> Stall | None:
+    """The nearest step past that event at which decodes began to be held up."""
+    search = _Search(history, span)
+    first, last = (span.first_seq, seq - 1) if backward else (seq + 1, span.last_seq)
+    found = history.database.value(
+        f"SELECT seq FROM step_events e WHERE boot = ?1 AND seq BETWEEN ?2 AND ?3 AND {_HOLDS_UP}"
+        f" AND (SELECT {_HOLDS_UP} FROM step_events WHERE boot = ?1 AND replica = e.replica"
+        " AND seq < e.seq ORDER BY seq DESC LIMIT 1) IS NOT 1"
+        f" ORDER BY seq {'DESC' if backward else 'ASC'} LIMIT 1",
+        *(search.key, max(first, span.first_seq), min(last, span.last_seq)),
+    )
+    return None if found is None else search.explain(found)
+
+
+def run_with_request(history: History, name: str) -> Run:
+    """The newest run that holds a request of that id, the engine's or a client's."""
+    for run in history.runs.list():
+        if any(request_ids(history, span, name) for span in history.events.ranges(run.run_id)):
+            return run
+    raise BadInput(f"no run in {history.path} holds a request {name!r}")
+
+
+def live_ranges(history: History) -> list[Range]:
+    """Every stored event of an engine that really served, once, whichever runs cover it."""
+    rows = history.database.rows(
+        "SELECT boot_id, first_seq, last_seq FROM stored_ranges JOIN boot_records USING (boot)"
+        " WHERE url NOT NULL"
+    )
+    return [Range(*row) for row in rows]
+
+
+def request_ids(history: History, span: Range, name: str) -> list[str]:
+    """The engine's ids of the range's requests that go by that name, the engine's or a client's."""
+    select = (
+        "SELECT request_id FROM request_events INDEXED BY request_events_by_{0}"
+        " WHERE {0}_id = ?1 AND boot = ?2 AND seq BETWEEN ?3 AND ?4"
+    )
+    rows = history.database.rows(
+        f"{select.format('request')} UNION {select.format('client')}",
+        *(name, history.events.boot_key(span.boot_id), span.first_seq, span.last_seq),
+    )
+    return [row[0] for row in rows]
+
+
+class _Search:
+    """In one range. `first` and `last` bound the steps at which a gap may end."""
+
+    def __init__(
+        self, history: History, span: Range, since: float | None = None, until: float | None = None
+    ) -> None:
+        self.history = history
+        self.span = span
+        self.key = history.events.boot_key(span.boot_id)
+        self.boot = history.events.boot(span.boot_id)
+        self.first, self.last = span.first_seq, span.last_seq
+        if since is not None:
+            self.first = history.events.seek_time(span, self._on_clock(since)) + 1
+        if until is not None:
+            self.last = history.events.seek_time(span, self._on_clock(until))
+
+    def longest_steps(self, limit: int) -> list[tuple[float, int]]:
+        with self.history.database.connection() as connection:
+            return blocks.longest_gaps(connection, self.key, self.first, self.last, limit)
+
+    def explain(self, seq: int) -> Stall:
+        """The gap of that step's decodes."""
+        step = next(self._steps(seq, seq))
+        turns = self.history.events.open_requests(self.span, seq)
+        events: list[StepEvent | RequestEvent] = [*turns, *self._before(step.replica, seq)]
+        for retraction in (turn for turn in turns if turn.phase == "retraction"):
+            events += self._steps(retraction.seq, seq - 1, carrying=retraction.request_id)
+        finder = StallFinder(len(step.prefills) + 1, boot_id=self.boot.boot_id)
+        finder.feed(_in_order(events))
+        finder.forget_before(float("inf"))
+        finder.feed([step])
+        return next(stall for stall in finder.worst() if stall.cause != "retraction")
+
+    def retractions(self) -> Iterator[Stall]:
+        with self.history.database.connection() as connection:
+            spans = blocks.with_retractions(connection, self.key, self.span.first_seq, self.last)
+        names = {
+            row[0]: None
+            for span in spans
+            for row in self.history.database.rows(
+                f"SELECT request_id FROM {REQUESTS.name}"
+                " WHERE boot = ? AND seq BETWEEN ? AND ? AND phase = 'retraction'",
+                *(self.key, *span),
+            )
+        }
+        for name in names:
+            yield from self._retractions_of(name)
+
+    def of_request(self, name: str, limit: int) -> Iterator[Stall]:
+        for request_id in request_ids(self.history, self.span, name):
+            turns = self.history.events.of_request(self.boot.boot_id, request_id)
+            last = min(self.last, turns[-1].seq) if turns[-1].phase == "end" else self.last
+            finder = StallFinder(limit, request_id, self.boot.boot_id)
+            scan, boot_id = self.history.events.scan, self.boot.boot_id
+            finder.feed(scan(Range(boot_id, turns[0].seq, min(last, self.first - 1))))
+            finder.forget_before(float("inf"))
+            finder.feed(scan(Range(boot_id, max(turns[0].seq, self.first), last)))
+            yield from finder.worst()
+
+    def _on_clock(self, moment: float) -> float:
+        return moment if isinstance(moment, BootTime) else moment - self.boot.started_unix
+
+    def _retractions_of(self, request_id: str) -> Iterator[Stall]:
+        turns = self.history.events.of_request(self.boot.boot_id, request_id)
+        events: list[StepEvent | RequestEvent] = [*turns]
+        for turn, following in pairwise([*turns, None]):
+            assert turn
+            if turn.phase == "retraction":
+                events += self._before(turn.replica, turn.seq)
+            elif turn.phase == "admission" and turn.output_tokens:
+                events += self._steps(
+                    turn.seq, following.seq if following else self.last, request_id
+                )
+        finder = StallFinder(2 * len(events), request_id, self.boot.boot_id)
+        finder.feed(_in_order(events))
+        for stall in finder.worst():
+            if stall.cause == "retraction" and self.first <= stall.seq <= self.last:
+                yield stall
+
+    def _before(self, replica: int, seq: int) -> list[StepEvent]:
+        with self.history.database.connection() as connection:
+            step = step_before(connection, self.key, replica, seq, self.boot.missing)
+        return [step] if step else []
+
+    def _steps(self, first: int, last: int, carrying: str | None = None) -> Iterator[StepEvent]:
+        """With `carrying`, those that hold some of that request's prompt."""
+        rows = self.history.database.rows(
+            f"SELECT {STEPS.columns} FROM step_events WHERE boot = ?1 AND seq BETWEEN ?2 AND ?3"
+            " AND (?4 IS NULL OR prefill_reqs > 0 AND instr(prefills, json_quote(?4)))",
+            *(self.key, first, last, carrying),
+        )
+        return iter(STEPS.events(rows, self.boot.missing))
+
+
+def _in_order(events: Iterable[StepEvent | RequestEvent]) -> list[StepEvent | RequestEvent]:
+    return sorted({event.seq: event for event in events}.values(), key=_seq)

@@ -1,0 +1,152 @@
+import re
+
+import psutil
+import pytest
+from starlette.datastructures import Headers
+
+from engine_bridge.client import EngineClient
+from engine_bridge.control.access import Guard, Level
+from engine_bridge.control.errors import ApiError
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.server import ServerOptions
+from tests.engine_bridge.calls import Caller, finish, refusal
+
+API, ADMIN = "key-for-inference", "key-for-operators"
+JSON = {"Content-Type": "application/json"}
+
+OPEN_ROUTES = ["GET /health", "GET /metrics"]
+INFERENCE_ROUTES = ["POST /v1/completions", "POST /v1/chat/completions", "GET /v1/models"]
+INFERENCE_ROUTES += ["POST /tokenize", "POST /detokenize", "GET /status"]
+ADMIN_ROUTES = ["GET /policy", "POST /policy", "GET /prefill_fairness", "POST /prefill_fairness"]
+ADMIN_ROUTES += ["GET /telemetry", "POST /reset_prefix_cache", "POST /lease", "DELETE /lease"]
+
+
+def test_each_key_opens_its_routes_and_shows_nowhere(launch_engine, capsys):
+    local = launch_engine(api_key=API, admin_key=ADMIN)
+    engine, seen = Caller(local.url), []
+
+    def opened_by(key):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        routes = OPEN_ROUTES + INFERENCE_ROUTES + ADMIN_ROUTES
+        replies = [engine.http.request(*r.split(), json={}, headers=headers) for r in routes]
+        seen.extend(reply.text for reply in replies)
+        return [r for r, reply in zip(routes, replies, strict=True) if reply.status_code != 401]
+
+    assert opened_by(None) == opened_by(API[:-1]) == OPEN_ROUTES
+    assert opened_by(API) == OPEN_ROUTES + INFERENCE_ROUTES
+    assert opened_by(ADMIN) == OPEN_ROUTES + INFERENCE_ROUTES + ADMIN_ROUTES
+    with pytest.raises(BadInput, match=r"/policy refused .* admin key .* --admin-key"):
+        EngineClient(local.url, api_key=API).policy()
+    edge = psutil.Process(local.pid)
+    seen += [f"{each.cmdline()} {each.environ()}" for each in (edge, *edge.children())]
+    assert "key-for-" not in "".join(seen) + capsys.readouterr().out
+
+
+def passes(options, level, **headers):
+    try:
+        Guard(ServerOptions(**options)).check(Headers(headers), level)
+    except ApiError:
+        return False
+    return True
+
+
+def test_one_key_alone_leaves_no_admin_route_open():
+    assert not passes({"api_key": API}, Level.ADMIN)
+    assert passes({"api_key": API}, Level.ADMIN, authorization=f"bearer {API}")
+    assert not passes({"admin_key": ADMIN}, Level.ADMIN)
+    assert passes({"admin_key": ADMIN}, Level.INFERENCE)
+
+
+@pytest.mark.parametrize(
+    ("options", "host", "allowed"),
+    [
+        ({}, "localhost:8470", True),
+        ({}, "[::1]:8470", True),
+        ({}, "localhost.site.example", False),
+        ({}, "127.0.0.1.site.example:8470", False),
+        ({}, "[", False),
+        ({"allow_hosts": "a.example, LLM.example"}, "llm.example:443", True),
+        ({"host": "0.0.0.0", "allow_open": True}, "llm.example", True),
+        ({"host": "0.0.0.0", "allow_open": True, "allow_hosts": "a.example"}, "b.example", False),
+    ],
+)
+def test_which_host_names_are_answered(options, host, allowed):
+    assert passes(options, Level.OPEN, host=host) == allowed
+
+
+@pytest.mark.parametrize("keys", [{}, {"admin_key": ADMIN}])
+def test_binding_beyond_loopback_needs_a_key_or_consent(keys):
+    with pytest.raises(BadInput, match=r"--api-key.*--allow-open") as raised:
+        ServerOptions.parse({"host": "0.0.0.0"} | keys).check_exposure()
+    assert ADMIN not in str(raised.value)
+
+
+@pytest.mark.parametrize("key", ["hush hush", "hushé", 314159, ["hush"], ""])
+def test_an_unusable_key_is_refused_without_being_quoted(key):
+    with pytest.raises(BadInput) as raised:
+        ServerOptions.parse({"api_key": key})
+    assert str(raised.value).startswith("api_key: must be text")
+    assert not {"hush", "314159"} & set(re.findall(r"[a-z0-9]+", str(raised.value)))
+
+
+def test_only_the_engines_own_address_passes_as_an_origin():
+    assert passes({}, Level.ADMIN, host="127.0.0.1:8470", origin="http://127.0.0.1:8470")
+    anywhere = {"host": "0.0.0.0", "allow_open": True}
+    assert not passes(anywhere, Level.ADMIN, host="site.example", origin="http://site.example")
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Content-Type": "text/plain"}, 415),
+        ({"Content-Type": "application/x-www-form-urlencoded"}, 415),
+        (JSON | {"Origin": "http://site.example"}, 403),
+        (JSON | {"Origin": "http://localhost:3000"}, 403),
+        (JSON | {"Origin": "null"}, 403),
+        (JSON | {"Host": "site.example"}, 403),
+    ],
+)
+def test_a_web_page_cannot_change_anything(engine, headers, status):
+    before = engine.client.policy()
+    for path in ("/policy", "/prefill_fairness", "/reset_prefix_cache", "/lease"):
+        refusal(engine.post(path, content="{}", headers=headers), status)
+    assert "access-control-allow-origin" not in engine.http.options(path, headers=headers).headers
+    assert engine.client.policy() == before
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": "a", "prompt": "b"}', "'prompt' is given twice"),
+        (b'{"prompt": "\xff"}', "not valid UTF-8"),
+        (b'{"user":' + b"[" * 32 + b"]" * 32 + b"}", "deeper than the limit of 32"),
+        (b"[" * 10**6, "deeper than the limit of 32"),
+        (b'{"seed": ' + b"9" * 10**5 + b"}", "not valid JSON"),
+        (b'"' + b"[" * 40 + b'"', "must be a JSON object"),
+    ],
+    ids=range(7),
+)
+def test_a_broken_body_gets_400(engine, content, cause):
+    reply = engine.post("/v1/completions", content=content, headers=JSON)
+    assert cause in refusal(reply, 400)["message"]
+
+
+def test_a_body_with_a_mark_or_at_the_nesting_limit_passes(engine):
+    content = b'\xef\xbb\xbf{"prompt": "[[[", "user":' + b"[" * 31 + b"]" * 31 + b"}"
+    assert engine.post("/v1/completions", content=content, headers=JSON).status_code == 200
+
+
+def test_large_bodies_and_heads_are_refused(engine):
+    with engine.connect() as connection:
+        connection.sendall(
+            b"POST /tokenize HTTP/1.0\r\nContent-Type: application/json\r\n"
+            b"Content-Length: 16777217\r\n\r\n"
+        )
+        assert finish(connection)[0] == 413  # without waiting for the body
+    unannounced = iter([b" " * 2**20] * 17)
+    reply = engine.post("/tokenize", content=unannounced, headers=JSON)
+    assert "limit of 16777216 bytes" in refusal(reply, 413)["message"]
+    with engine.connect() as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nX: ".ljust(2**16 + 1, b"x"))
+        assert finish(connection)[0] == 400

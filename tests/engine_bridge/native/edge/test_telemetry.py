@@ -1,0 +1,122 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from engine_bridge.control.ring import RING_EVENTS, Ring
+from engine_bridge.protocol.events import PolicyEvent, StepEvent, TelemetryPage
+from tests.engine_bridge.calls import Caller, refusal
+
+
+async def read(ring, after, limit, wait):
+    return msgspec.json.decode(await ring.read(after, limit, wait), type=TelemetryPage)
+
+
+def made(count):
+    return [PolicyEvent(time=0, before={}, after={}, policy_version=0) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("after", "limit", "seqs", "following", "dropped"),
+    [
+        (0, 9, [7, 8, 9, 10], 10, 6),
+        (5, 2, [7, 8], 8, 1),
+        (7, 1, [8], 8, 0),
+        (8, 9, [9, 10], 10, 0),
+        (9, 9, [10], 10, 0),
+        (10, 9, [], 10, 0),
+        (99, 9, [], 10, 0),
+    ],
+)
+async def test_a_ring_tells_what_it_has_dropped(after, limit, seqs, following, dropped):
+    ring = Ring("boot", block_events=3, blocks=1)
+    ring.extend(made(10))
+    page = await read(ring, after, limit, wait=0)
+    assert ([e.seq for e in page.events], page.next, page.dropped) == (seqs, following, dropped)
+    assert RING_EVENTS >= 100_000
+
+
+async def test_every_waiting_reader_wakes():
+    ring = Ring("boot")
+    readers = [asyncio.create_task(read(ring, 0, 9, wait=600)) for _ in range(3)]
+    await asyncio.sleep(0)
+    ring.extend(made(2))
+    assert [page.next for page in await asyncio.gather(*readers)] == [2, 2, 2]
+
+
+def test_a_long_poll_returns_a_requests_life_in_order(engine):
+    status = engine.status()
+    assert engine.client.telemetry(status.last_seq, wait=0.05).events == []
+    with ThreadPoolExecutor() as pool:
+        poll = pool.submit(engine.client.telemetry, status.last_seq, status.boot_id, wait=600)
+        engine.complete(max_tokens=2)
+        assert poll.result().events[0].phase == "arrival"
+    events = engine.events(after=status.last_seq)
+    life = ["arrival", "admission", "step", "first_token", "step", "end"]
+    assert [getattr(event, "phase", "step") for event in events] == life
+    assert [event.seq - status.last_seq for event in events] == [1, 2, 3, 4, 5, 6]
+    assert status.time < events[0].time < events[-1].time < engine.status().time
+
+
+def test_a_reader_of_another_boot_starts_again(engine):
+    engine.complete()
+    page = engine.client.telemetry(after=3, boot_id="earlier", limit=1, wait=600)
+    assert (page.boot_id, page.events[0].seq) == (engine.status().boot_id, 1)
+    refusal(engine.get("/telemetry?after=-1"), 422)
+
+
+def test_resetting_the_prefix_cache_makes_prompts_cold(engine):
+    def cached():
+        return engine.complete([9] * 70).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert (cached(), cached()) == (0, 69)
+    engine.client.reset_prefix_cache()
+    assert cached() == 0
+
+
+def test_metrics_count_what_happened(start_engine, fast_cost):
+    engine = Caller(start_engine(simulate=fast_cost, prefill_compute_share="auto"))
+    engine.complete([1] * 40, max_tokens=5)
+    engine.complete([1] * 40, max_tokens=5, stop_after=3)
+    engine.complete(max_tokens=10**6)
+
+    def scrape():
+        return {
+            (sample.name, sample.labels.get("finished_reason") or sample.labels.get("class")): (
+                sample.value
+            )
+            for family in text_string_to_metric_families(engine.get("/metrics").text)
+            for sample in family.samples
+        }
+
+    values = scrape()
+    expected = {
+        "vllm:prompt_tokens_total": 80,
+        "vllm:generation_tokens_total": 8,
+        "vllm:prefix_cache_queries_total": 80,
+        "vllm:prefix_cache_hits_total": 39,
+        "vllm:time_to_first_token_seconds_count": 2,
+        "vllm:inter_token_latency_seconds_count": 6,
+        "vllm:inter_token_latency_seconds_bucket": 6,
+        "vllm:request_generation_tokens_sum": 8,
+        "vllm:num_requests_running": 0,
+        "vllm:kv_cache_usage_perc": 0,
+        "stepdeck:requests_rejected_total": 1,
+        "stepdeck:prefill_compute_share": 0.4,
+        "stepdeck:prefill_backlog_tokens": 0,
+    }
+    assert {name: values[name, None] for name in expected} == expected
+    assert values["vllm:request_success_total", "stop"] == 1
+    decode_ms = sum(s.duration_ms for s in engine.events(StepEvent) if s.step_class == "decode")
+    assert values["stepdeck:compute_seconds_total", "decode"] == pytest.approx(decode_ms / 1000)
+    with engine.open():
+        status = engine.until(running=1)
+        engine.complete([2] * 4000)
+        values = scrape()
+    assert (
+        values["vllm:kv_cache_usage_perc", None] == status.kv_used_blocks / status.kv_total_blocks
+    )
+    assert values["stepdeck:compute_seconds_total", "stall"] > 0
+    assert min(values[f"stepdeck:{kind}_pressure", None] for kind in ("decode", "prefill")) >= 1

@@ -1,0 +1,79 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine_bridge.native.runtime.batch import Batch
+from engine_bridge.native.runtime.cuda.model import TritonModel
+from engine_bridge.native.runtime.sampler import sample
+from engine_bridge.step.plan import Lane, Plan, Prefill, Sampling
+from tests.engine_bridge.native.runtime.cuda.devices import DEVICE, DTYPE
+from tests.engine_bridge.native.runtime.tiny import TINY, make_backend
+
+VOCABULARY = 17_001  # two spans and part of a third
+FAVOURITES = [3, 9000, 17_000]
+
+CASES = {
+    "greedy": Sampling(),
+    "temperature": Sampling(temperature=0.9),
+    "top-k": Sampling(temperature=3.0, top_k=5),
+    "top-p": Sampling(temperature=1.2, top_p=0.8),
+    "top-k, then top-p": Sampling(temperature=2.0, top_k=40, top_p=0.5),
+    "top-p of almost nothing": Sampling(temperature=1.0, top_p=1e-300),
+    "top-k past the vocabulary": Sampling(temperature=1.0, top_k=10**30),
+    "a penalty": Sampling(repetition_penalty=50.0),
+    "min_tokens": Sampling(stop_tokens=frozenset(FAVOURITES), min_tokens=2),
+}
+
+
+@pytest.fixture(scope="module")
+def model():
+    shape = replace(TINY["llama"], vocab_size=VOCABULARY)
+    return make_backend(shape, TritonModel, DTYPE, DEVICE, max_seats=2)
+
+
+def draw(model, plan, logits):
+    batch = Batch.of(plan, model.setup.layout)
+    step = model.prepare(batch)
+    model.mark_prompts(batch)
+    padded = torch.full((step.tier.sequences, VOCABULARY), torch.nan, device=DEVICE)
+    padded[: len(logits)] = logits
+    model.sample(padded, step)
+    return model.drawn[: len(logits)].tolist(), batch
+
+
+def ending(lanes):
+    return Plan([], [], [Prefill(lane, 0, len(lane.tokens), True) for lane in lanes])
+
+
+@pytest.mark.parametrize("sampling", CASES.values(), ids=CASES)
+def test_draws_what_the_reference_draws(model, sampling):
+    lanes = [Lane(1 - n, [9000], 1, replace(sampling, seed=2**62 + n), [[1]]) for n in range(2)]
+    plan = ending(lanes)
+    # Only the greedy cases carry anything from one draw to the next.
+    for position in range(1, 2 if sampling.temperature else 4):
+        logits = 3 * torch.randn(2, VOCABULARY, generator=torch.Generator().manual_seed(position))
+        logits[:, FAVOURITES] = torch.tensor([14.5, 15.0, 14.0])
+        found, batch = draw(model, plan, logits)
+        fed = torch.tensor([lane.tokens[-1] for lane in lanes])
+        assert found == sample(logits, batch.draws, fed).tolist()
+        assert model.last_tokens.tolist() == found[::-1]
+        for lane, token in zip(lanes, found, strict=True):
+            lane.tokens.append(token)
+        plan = Plan(lanes, [position] * 2, [])
+
+
+def test_a_seat_forgets_its_last_request(model):
+    logits = torch.zeros(1, VOCABULARY)
+    logits[0, FAVOURITES] = torch.tensor([3.0, 2.0, 1.0])
+    penalised = Sampling(repetition_penalty=10.0)
+    assert draw(model, ending([Lane(0, [3], 1, penalised, [[1]])]), logits)[0] == [9000]
+    assert draw(model, ending([Lane(0, [5], 1, penalised, [[1]])]), logits)[0] == [3]
+
+
+@pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf, 0.0])
+def test_any_logits_give_a_token_of_the_vocabulary(model, fill):
+    samplings = [Sampling(), Sampling(temperature=1e300, top_k=3, top_p=0.5)]
+    lanes = [Lane(seat, [1], 1, sampling, [[1]]) for seat, sampling in enumerate(samplings)]
+    found, _ = draw(model, ending(lanes), torch.full((2, VOCABULARY), fill))
+    assert all(0 <= token < VOCABULARY for token in found)
