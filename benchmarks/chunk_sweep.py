@@ -14,7 +14,7 @@ from engine_bridge.core.engine import Engine
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.options import DEFAULT_MODEL, EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.sizing.needs import plan_capacity
+from engine_bridge.sizing.needs import memory_needs
 from engine_bridge.step.request import NewRequest
 
 OUTPUT_TOKENS = 128
@@ -56,7 +56,7 @@ def main() -> int:
         )
         with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
             steps = fresh.submit(run_one, options, policy).result()
-        planned = plan_capacity(options, policy).weighted.total_bytes
+        planned = memory_needs(options, policy).weighted.total_bytes
         peak = max(step.memory_bytes or 0 for step in steps)
         prefill_s = sum(step.duration_ms for step in steps if step.prefill_tokens) / 1000
         prefill_rate = sum(step.prefill_tokens for step in steps) / prefill_s

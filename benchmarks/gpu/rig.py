@@ -9,10 +9,10 @@ import torch
 
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.core.engine import Engine
-from engine_bridge.native.runtime.backend import Setup
+from engine_bridge.native.runtime.backend import BackendConfig
 from engine_bridge.native.runtime.cuda.backend import CudaBackend
 from engine_bridge.native.runtime.cuda.executor import CudaExecutor
-from engine_bridge.native.runtime.placement import choose_target
+from engine_bridge.native.runtime.placement import choose_placement
 from engine_bridge.native.runtime.sources import random_source
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.options import EngineOptions
@@ -59,14 +59,14 @@ class Rig:
     def __init__(self, shape: ModelShape) -> None:
         began = time.perf_counter()
         options = EngineOptions(device="cuda")
-        target, backend = choose_target(shape, options)
+        target, backend = choose_placement(shape, options)
         if backend is not CudaBackend:
             raise SystemExit(target.notices[0])
         self.check_s = time.perf_counter() - began
         self.shape, self.plan = shape, plan_memory(shape, target, options, Policy())
         sizes = ("layout", "blocks", "max_model_len", "max_chunk", "max_seats")
         limits = {name: getattr(self.plan, name) for name in sizes}
-        setup = Setup(
+        setup = BackendConfig(
             shape=shape, device=torch.device(target.device), dtype=torch.bfloat16, **limits
         )
         info = ExecutorInfo(

@@ -13,7 +13,7 @@ from console.session.settings import Settings, load_settings, settings_path
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import ExitCode, StepdeckError
 from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.sizing.diagnosis import Check, diagnose
+from engine_bridge.sizing.diagnosis import InstallCheck, diagnose
 from engine_bridge.support.display import byte_size
 from storage.history import History
 
@@ -29,7 +29,7 @@ def command(
     diagnosis = diagnose(settings.engine, settings.policy)
     path = settings_path()
     diagnosis.checks += [
-        Check("settings", "ok", str(path) if path.exists() else f"no file at {path}"),
+        InstallCheck("settings", "ok", str(path) if path.exists() else f"no file at {path}"),
         _history(settings.db),
         _engine(settings),
     ]
@@ -42,26 +42,30 @@ def command(
         raise typer.Exit(ExitCode.FAILED)
 
 
-def _history(path: Path) -> Check:
+def _history(path: Path) -> InstallCheck:
     nearest = next(place for place in (path, *path.parents) if os.access(place, os.F_OK))
     if not os.access(nearest, os.W_OK) or (nearest != path and not nearest.is_dir()):
-        return Check("history", "fail", f"cannot write to {nearest}; choose another with --db")
+        return InstallCheck(
+            "history", "fail", f"cannot write to {nearest}; choose another with --db"
+        )
     if nearest != path:
-        return Check("history", "ok", f"{path} will be made by the first run")
+        return InstallCheck("history", "ok", f"{path} will be made by the first run")
     try:
         History(path, create=False).close()
     except StepdeckError as error:
-        return Check("history", "fail", str(error))
-    return Check("history", "ok", f"{path}, {byte_size(path.stat().st_size)}")
+        return InstallCheck("history", "fail", str(error))
+    return InstallCheck("history", "ok", f"{path}, {byte_size(path.stat().st_size)}")
 
 
-def _engine(settings: Settings) -> Check:
+def _engine(settings: Settings) -> InstallCheck:
     try:
         with EngineClient(settings.url, settings.api_key, settings.admin_key, timeout=5) as client:
             status = client.status()
     except StepdeckError as error:
         if settings.client.url:
-            return Check("engine", "fail", str(error))
-        return Check("engine", "ok", f"none at {settings.url}; `stepdeck serve` starts one")
+            return InstallCheck("engine", "fail", str(error))
+        return InstallCheck("engine", "ok", f"none at {settings.url}; `stepdeck serve` starts one")
     detail = f"{client.url} serves {status.model} with {status.kernels} kernels"
-    return Check("engine", "warn" if status.notices else "ok", "; ".join([detail, *status.notices]))
+    return InstallCheck(
+        "engine", "warn" if status.notices else "ok", "; ".join([detail, *status.notices])
+    )

@@ -16,7 +16,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.validation import Integer, Strict
 from engine_bridge.sizing.geometry import price_geometry
-from engine_bridge.sizing.needs import Capacity, GroupingPlan, plan_capacity
+from engine_bridge.sizing.needs import GroupingPlan, MemoryNeeds, memory_needs
 from engine_bridge.support.display import byte_size, percent, printable
 
 _FLAGS = (
@@ -58,14 +58,14 @@ def command(
     settings = load_settings(**flags)
     if settings.engine.simulate:
         raise BadInput("the settings name a simulator, which has no memory to plan; give --model")
-    capacity = plan_capacity(settings.engine, settings.policy, asked.request_tokens, asked.memory)
+    capacity = memory_needs(settings.engine, settings.policy, asked.request_tokens, asked.memory)
     if json:
         print_json(capacity)
     else:
         _show(capacity)
 
 
-def _show(capacity: Capacity) -> None:
+def _show(capacity: MemoryNeeds) -> None:
     out.print(
         f"{printable(capacity.model)} ({capacity.family})\n{capacity.dtype} on {capacity.device}, "
         f"{capacity.kernels} kernels, {byte_size(capacity.free_bytes)} free\n"

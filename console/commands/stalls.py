@@ -13,10 +13,10 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.reasons import meaning
 from engine_bridge.support.display import milliseconds, printable
 from engine_bridge.support.times import BootTime, parse_moment
-from engine_bridge.telemetry.gaps import Stall
+from engine_bridge.telemetry.gaps import TokenGap
 from storage.db.records import Boot, Range
 from storage.history import History
-from storage.inspect.gaps import live_ranges, request_ids, run_with_request, worst_stalls
+from storage.inspect.gaps import live_ranges, longest_gaps, request_ids, run_with_request
 
 _TIME_HELP = "15m (ago), 14:05, a date, or seconds on the engine's clock."
 _STEP_FIELDS = {"prompts": "prefills"}  # where a stall's field has another name in a step
@@ -47,7 +47,7 @@ def command(
     by_wall_clock = any(t is not None and not isinstance(t, BootTime) for t in (start, end))
     with History(load_settings(db=db).db, create=False) as history:
         title, spans = _where(history, run, request, by_wall_clock)
-        stalls = worst_stalls(history, spans, start, end, request, limit)
+        stalls = longest_gaps(history, spans, start, end, request, limit)
         boots = {stall.boot_id: history.events.boot(stall.boot_id) for stall in stalls}
         places = [_trial_of(history, stall) for stall in stalls]
     rows = [
@@ -78,12 +78,12 @@ def _where(
     return f"of request {request} in run {run_id}", spans
 
 
-def _trial_of(history: History, stall: Stall) -> str | None:
+def _trial_of(history: History, stall: TokenGap) -> str | None:
     trial = history.trials.at(stall.boot_id, stall.seq)
     return trial and "{} {} #{}".format(*trial)
 
 
-def _facts(stall: Stall, boot: Boot) -> dict[str, Any]:
+def _facts(stall: TokenGap, boot: Boot) -> dict[str, Any]:
     facts = msgspec.structs.asdict(stall)
     absent = [name for name in facts if _STEP_FIELDS.get(name, name) in boot.missing]
     derived = {"unix_time": boot.started_unix + stall.time, "filled_by": stall.filled_by}

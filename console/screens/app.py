@@ -12,7 +12,7 @@ from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from console.screens.base import DeckScreen, say
+from console.screens.base import ConsoleScreen, say
 from console.screens.messages import EditPolicy, Replay, TryChange, WhatIf
 from console.session.replay import ReplayFeed
 from console.session.workspace import Workspace, open_replay
@@ -53,7 +53,7 @@ class ConsoleApp(App[None]):
         self.animation_level = "none"
         self._drawn: tuple[float, object] = (0.0, None)  # when, and of what
         self._catching_up = False
-        self._tabs: dict[str, DeckScreen] = {}
+        self._tabs: dict[str, ConsoleScreen] = {}
         for name in TABS:
             self.add_mode(name, partial(self._make_tab, name))
         self.register_theme(theme.DARK)
@@ -105,9 +105,9 @@ class ConsoleApp(App[None]):
             screen.query("*").refresh()
 
     @property
-    def _front(self) -> DeckScreen | None:
+    def _front(self) -> ConsoleScreen | None:
         """The screen in view, even under a prompt."""
-        return next((s for s in reversed(self.screen_stack) if isinstance(s, DeckScreen)), None)
+        return next((s for s in reversed(self.screen_stack) if isinstance(s, ConsoleScreen)), None)
 
     def _tick(self) -> None:
         if not self._catching_up:

@@ -10,7 +10,7 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from console.session.workspace import Deck, Workspace
+from console.session.workspace import Source, Workspace
 from console.widgets.frame import WATCHING, Hints, SeekBar, TopBar
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.support.display import printable
@@ -26,7 +26,7 @@ def say(app: App[None], message: object, *, trouble: bool = False) -> None:
     app.notify(text, severity="error" if trouble else "information", timeout=8, markup=False)
 
 
-class DeckScreen(Screen[None]):
+class ConsoleScreen(Screen[None]):
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (150, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = []
@@ -41,7 +41,7 @@ class DeckScreen(Screen[None]):
         self._styled_for = self.app.theme
 
     @property
-    def deck(self) -> Deck:
+    def deck(self) -> Source:
         return self.workspace.deck
 
     def body(self) -> ComposeResult:

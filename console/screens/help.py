@@ -8,7 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.screen import ModalScreen
 
-from console.screens.base import DeckScreen
+from console.screens.base import ConsoleScreen
 from console.widgets.canvas import Canvas, Line, wrapped
 from console.widgets.report_charts import side_by_side
 
@@ -29,7 +29,7 @@ _QUITTING = "Quitting leaves an attached engine running, and stops one that the 
 class HelpScreen(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "dismiss", "Close")]
 
-    def __init__(self, about: DeckScreen) -> None:
+    def __init__(self, about: ConsoleScreen) -> None:
         super().__init__()
         self._about = about.HELP
         own = [active.binding for active in about.active_bindings.values() if active.node is about]

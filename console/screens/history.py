@@ -9,13 +9,13 @@ from textual.binding import Binding, BindingType
 
 from console.screens.listing import Listing
 from console.screens.messages import Replay, WhatIf
-from console.screens.prompt import Prompt, split_words
+from console.screens.prompt import PromptBar, split_words
 from console.screens.report import ReportScreen
 from console.session.jobs import Job
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, Line, Part, fitting, hint, wrapped
 from console.widgets.frame import policy_words
-from console.widgets.table import Column, Table
+from console.widgets.table import ListColumn, ListTable
 from engine_bridge.protocol.errors import BadInput, StepdeckError
 from engine_bridge.support.display import milliseconds
 from storage.db.records import Run
@@ -67,25 +67,25 @@ class HistoryScreen(Listing):
         self._problem = ""
         self._read_at = 0.0
         self._baseline: int | None = None
-        columns: list[Column[Run]] = [
-            Column("run", 5, self._number, lambda run: run.run_id, right=True),
-            Column("started", 11, _started, lambda run: run.started_unix),
-            Column("name", 17, lambda run: run.name, lambda run: run.name, grow=24),
-            Column(
+        columns: list[ListColumn[Run]] = [
+            ListColumn("run", 5, self._number, lambda run: run.run_id, right=True),
+            ListColumn("started", 11, _started, lambda run: run.started_unix),
+            ListColumn("name", 17, lambda run: run.name, lambda run: run.name, grow=24),
+            ListColumn(
                 "label", 10, lambda run: (run.label or "", "accent"), lambda r: r.label, grow=20
             ),
-            Column("kind", 9, lambda run: run.kind, lambda run: run.kind, spare=2),
-            Column("model", 10, _model, _model, grow=16),
-            Column("took", 7, lambda run: milliseconds(_took_ms(run)), _took_ms, True, spare=1),
-            Column(
+            ListColumn("kind", 9, lambda run: run.kind, lambda run: run.kind, spare=2),
+            ListColumn("model", 10, _model, _model, grow=16),
+            ListColumn("took", 7, lambda run: milliseconds(_took_ms(run)), _took_ms, True, spare=1),
+            ListColumn(
                 "result", 12, lambda r: (_result(r), _RESULT_STYLES.get(_result(r), "")), _result
             ),
         ]
-        self._table = Table(columns, lambda run: run.run_id)
+        self._table = ListTable(columns, lambda run: run.run_id)
         self._about = Canvas(id="about", classes="panel")
 
     @property
-    def table(self) -> Table[Run]:
+    def table(self) -> ListTable[Run]:
         return self._table
 
     def body(self) -> ComposeResult:
@@ -174,7 +174,7 @@ class HistoryScreen(Listing):
             if label is not None:
                 self.in_background(lambda: store(label), lambda _: self._read())
 
-        prompt = Prompt(f"Label for run {run.run_id}", run.label or "", "Empty removes it.")
+        prompt = PromptBar(f"Label for run {run.run_id}", run.label or "", "Empty removes it.")
         self.app.push_screen(prompt, answered)
 
     def action_export(self) -> None:
@@ -198,7 +198,7 @@ class HistoryScreen(Listing):
                 self.say("Exporting…")
                 self.in_background(lambda: export(split_words(answer)), self.say)
 
-        self.app.push_screen(Prompt("Export to", f"run-{run_id}.html", advice, check), answered)
+        self.app.push_screen(PromptBar("Export to", f"run-{run_id}.html", advice, check), answered)
 
 
 def _exists(name: str) -> bool:

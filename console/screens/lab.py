@@ -9,13 +9,13 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container
 
 from console.commands.common.flags import flag_name
-from console.screens.base import DeckScreen
+from console.screens.base import ConsoleScreen
 from console.screens.progress import ProgressScreen
-from console.screens.prompt import Prompt, split_words
+from console.screens.prompt import PromptBar, split_words
 from console.session.experiment import Experiment
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, Line, wrapped
-from console.widgets.table import Column, Table
+from console.widgets.table import ListColumn, ListTable
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import Ceilings, Policy, parse_assignments, spell
 from recipes.reports.content.figures import assignments, counted
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     recipe: Recipe | None = None
 
 
-class Target(NamedTuple):
+class Venue(NamedTuple):
     name: str
     arguments: list[str]
     caution: str
@@ -42,7 +42,7 @@ _WHAT_IF = Entry("what if", "Search for a better policy for the traffic recorded
 _FILE = Entry("recipe file", "A recipe of your own, by its path.")
 
 
-class LabScreen(DeckScreen):
+class LabScreen(ConsoleScreen):
     HELP = (
         "An experiment runs in a process of its own and is stored as it goes. On a running engine "
         "it switches the policy between trials, and puts the original back when it ends or is "
@@ -58,11 +58,11 @@ class LabScreen(DeckScreen):
         super().__init__(workspace)
         self._entries = [_QUICK, _WHAT_IF, _FILE]
         self._turn = 0
-        columns: list[Column[Entry]] = [
-            Column("experiment", 18, lambda e: (e.name, "" if e.recipe else "accent")),
-            Column("asks", 30, lambda e: (e.description, "muted"), grow=90),
+        columns: list[ListColumn[Entry]] = [
+            ListColumn("experiment", 18, lambda e: (e.name, "" if e.recipe else "accent")),
+            ListColumn("asks", 30, lambda e: (e.description, "muted"), grow=90),
         ]
-        self._table = Table(columns, lambda entry: entry.name, "Lab")
+        self._table = ListTable(columns, lambda entry: entry.name, "Lab")
         self._about = Canvas(id="why", classes="panel")
 
     def body(self) -> ComposeResult:
@@ -75,18 +75,18 @@ class LabScreen(DeckScreen):
         self.in_background(bundled_recipes, listed)
 
     @property
-    def _target(self) -> Target:
+    def _target(self) -> Venue:
         workspace, live = self.workspace, self.workspace.live
         cost = (live and live.status and live.status.options.get("simulate")) or SIMULATOR
         targets = [
-            Target(f"the simulator ({cost})", ["--simulate", str(cost)], "Simulated figures.", True)
+            Venue(f"the simulator ({cost})", ["--simulate", str(cost)], "Simulated figures.", True)
         ]
         if live and not workspace.read_only:
             url = workspace.client.url
             caution = "It needs the engine to itself, sends load and switches its policy."
-            targets.insert(0, Target(url, ["--url", url], caution))
+            targets.insert(0, Venue(url, ["--url", url], caution))
         elif not live:
-            targets.insert(0, Target("a new engine", [], "It loads the model of your settings."))
+            targets.insert(0, Venue("a new engine", [], "It loads the model of your settings."))
         return targets[self._turn % len(targets)]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
@@ -101,10 +101,10 @@ class LabScreen(DeckScreen):
         lines.append([(self._target.caution, "pressure")])
         self._about.show([r for line in lines for r in wrapped(line, self._about.size.width or 78)])
 
-    def on_table_moved(self) -> None:
+    def on_list_table_moved(self) -> None:
         self.redraw()
 
-    def on_table_opened(self) -> None:
+    def on_list_table_opened(self) -> None:
         self.action_choose()
 
     def action_target(self) -> None:
@@ -173,7 +173,7 @@ class LabScreen(DeckScreen):
         if target.simulated:
             engine = ["--url", self.workspace.client.url] if self.workspace.live else []
             caution = "It predicts, and proves nothing."
-            target = Target("a simulator fitted to that run", [*engine, "--no-prove"], caution)
+            target = Venue("a simulator fitted to that run", [*engine, "--no-prove"], caution)
         self._offer(
             f"What if, for run {run_id}: the goal", DEFAULT_GOAL, "", arguments, target=target
         )
@@ -185,7 +185,7 @@ class LabScreen(DeckScreen):
         hint: str,
         arguments: Callable[[str], list[str]],
         suggestions: Sequence[str] = (),
-        target: Target | None = None,
+        target: Venue | None = None,
     ) -> None:
         """Ask, then start the `stepdeck` command that the answer stands for."""
         workspace, target = self.workspace, target or self._target
@@ -210,7 +210,7 @@ class LabScreen(DeckScreen):
                 )
                 self.action_follow()
 
-        self.app.push_screen(Prompt(title, value, hint, check, suggestions), start)
+        self.app.push_screen(PromptBar(title, value, hint, check, suggestions), start)
 
 
 def _outline(recipe: Recipe | None) -> list[Line]:

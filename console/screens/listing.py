@@ -4,13 +4,13 @@ from typing import Any, ClassVar
 
 from textual.binding import Binding, BindingType
 
-from console.screens.base import DeckScreen
-from console.screens.prompt import Prompt
+from console.screens.base import ConsoleScreen
+from console.screens.prompt import PromptBar
 from console.widgets.canvas import Line, hint
-from console.widgets.table import Table
+from console.widgets.table import ListTable
 
 
-class Listing(DeckScreen):
+class Listing(ConsoleScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "Open"),
         Binding("/", "filter", "Filter"),
@@ -22,7 +22,7 @@ class Listing(DeckScreen):
     words: tuple[str, ...] = ()
 
     @property
-    def table(self) -> Table[Any]:
+    def table(self) -> ListTable[Any]:
         raise NotImplementedError
 
     def action_open(self) -> None:
@@ -54,7 +54,7 @@ class Listing(DeckScreen):
 
         before = self.words
         advice = "Rows that hold every word are kept."
-        self.app.push_screen(Prompt("Filter", " ".join(before), advice, check=apply), apply)
+        self.app.push_screen(PromptBar("Filter", " ".join(before), advice, check=apply), apply)
 
     def action_unfilter(self) -> None:
         self.words = ()
@@ -68,8 +68,8 @@ class Listing(DeckScreen):
         self.table.sort_by(self.table.sorted_by)
         self.redraw()
 
-    def on_table_opened(self) -> None:
+    def on_list_table_opened(self) -> None:
         self.action_open()
 
-    def on_table_moved(self) -> None:
+    def on_list_table_moved(self) -> None:
         self.redraw()

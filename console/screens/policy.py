@@ -6,13 +6,13 @@ from typing import Any, ClassVar, Literal, get_args, get_origin
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from console.screens.base import DeckScreen
+from console.screens.base import ConsoleScreen
 from console.screens.messages import TryChange
-from console.screens.prompt import Prompt
+from console.screens.prompt import PromptBar
 from console.session.settings import save_policy
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
-from console.widgets.table import Column, Table
+from console.widgets.table import ListColumn, ListTable
 from engine_bridge.protocol.control import PolicyReply
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
 from engine_bridge.protocol.policy import Ceilings, Policy, spell
@@ -42,7 +42,7 @@ def allowed(key: str, ceilings: Ceilings | None) -> str:
     return f"{bounds[0]} to {tops[key]:,}" if key in tops else f"{bounds[0]} or more"
 
 
-class PolicyScreen(DeckScreen):
+class PolicyScreen(ConsoleScreen):
     HELP = (
         "Edits change nothing until they are applied. A switch needs an idle engine: a drain holds "
         f"new requests at the door, for up to {DRAIN_S:.0f} s, until the running ones have ended. "
@@ -66,14 +66,14 @@ class PolicyScreen(DeckScreen):
         self._news: Line = ()
         self._switching = False
         self._undoing = False  # the edits are those of an undo
-        columns: list[Column[str]] = [
-            Column("key", 25, lambda key: key),
-            Column("in force", 9, lambda key: spell(self._in_force[key]), right=True),
-            Column("", 11, self._edited),
-            Column("allowed", 24, lambda key: (allowed(key, self._ceilings), "muted"), grow=12),
-            Column("meaning", 78, lambda key: (_meaning(key), "muted"), spare=1),
+        columns: list[ListColumn[str]] = [
+            ListColumn("key", 25, lambda key: key),
+            ListColumn("in force", 9, lambda key: spell(self._in_force[key]), right=True),
+            ListColumn("", 11, self._edited),
+            ListColumn("allowed", 24, lambda key: (allowed(key, self._ceilings), "muted"), grow=12),
+            ListColumn("meaning", 78, lambda key: (_meaning(key), "muted"), spare=1),
         ]
-        self._table = Table(columns, lambda key: key, "Policy", id="form")
+        self._table = ListTable(columns, lambda key: key, "Policy", id="form")
         self._notes = Canvas("Before you apply", id="notes", classes="panel")
 
     def body(self) -> ComposeResult:
@@ -191,7 +191,7 @@ class PolicyScreen(DeckScreen):
 
         value = spell((self._in_force | self._changes)[key])
         advice = f"{_meaning(key)} Allowed: {allowed(key, self._ceilings)}."
-        prompt = Prompt(key, value, advice, check, choices(key, self._ceilings))
+        prompt = PromptBar(key, value, advice, check, choices(key, self._ceilings))
         self.app.push_screen(prompt, lambda text: None if text is None else self.edit({key: text}))
 
     def action_cycle(self, direction: int) -> None:
@@ -245,10 +245,10 @@ class PolicyScreen(DeckScreen):
 
         self.in_background(lambda: save_policy(policy), saved)
 
-    def on_table_moved(self) -> None:
+    def on_list_table_moved(self) -> None:
         self.redraw()
 
-    def on_table_opened(self) -> None:
+    def on_list_table_opened(self) -> None:
         if self._editable:
             self.action_edit()
 

@@ -7,14 +7,14 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from console.screens.base import BACK, DeckScreen
+from console.screens.base import BACK, ConsoleScreen
 from console.screens.report import ReportScreen
 from console.session.experiment import Experiment
 from console.session.workspace import Workspace
 from console.widgets.axes import bar, span
 from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
 from console.widgets.report_charts import arm_style
-from console.widgets.table import Column, Table
+from console.widgets.table import ListColumn, ListTable
 from recipes.reports.content.figures import figure, mean_metric
 from recipes.results.metrics import METRICS
 from recipes.results.runs import Trial
@@ -31,7 +31,7 @@ _FIGURES = {
 }
 
 
-class ProgressScreen(DeckScreen):
+class ProgressScreen(ConsoleScreen):
     HELP = (
         "The figures are means of the trials so far, and no verdict yet. Cancelling keeps the "
         "finished trials and restores the engine's policy. Leaving this screen does not cancel."
@@ -46,16 +46,18 @@ class ProgressScreen(DeckScreen):
         super().__init__(workspace)
         self._experiment = experiment
         self._status = Canvas(experiment.title, id="progress", classes="panel")
-        columns: list[Column[list[Trial]]] = [
-            Column("cell", 11, lambda trials: trials[0].cell, grow=20),
-            Column("arm", 13, self._arm, grow=24, is_name=True),
-            Column("valid", 5, _valid, right=True),
+        columns: list[ListColumn[list[Trial]]] = [
+            ListColumn("cell", 11, lambda trials: trials[0].cell, grow=20),
+            ListColumn("arm", 13, self._arm, grow=24, is_name=True),
+            ListColumn("valid", 5, _valid, right=True),
             *(
-                Column(METRICS[name].label, width, partial(_mean, name), right=True, spare=spare)
+                ListColumn(
+                    METRICS[name].label, width, partial(_mean, name), right=True, spare=spare
+                )
                 for name, (width, spare) in _FIGURES.items()
             ),
         ]
-        self._table = Table(columns, lambda trials: (trials[0].cell, trials[0].arm), "So far")
+        self._table = ListTable(columns, lambda trials: (trials[0].cell, trials[0].arm), "So far")
 
     def body(self) -> ComposeResult:
         yield self._status

@@ -25,7 +25,7 @@ def split_words(answer: str) -> list[str]:
         raise BadInput(str(error).lower()) from None
 
 
-class Prompt(ModalScreen[str | None]):
+class PromptBar(ModalScreen[str | None]):
     """`check` raises BadInput for an answer that cannot be given, or says what it would do."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Cancel")]

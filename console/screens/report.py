@@ -6,11 +6,11 @@ from rich.style import Style
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from console.screens.base import BACK, DeckScreen
+from console.screens.base import BACK, ConsoleScreen
 from console.screens.messages import EditPolicy, Replay
 from console.session.workspace import Workspace
 from console.widgets.canvas import to_strip, wrapped
-from console.widgets.report_pages import Layout, Pages, lay_out
+from console.widgets.report_pages import PageLayout, ReportPages, lay_out
 from engine_bridge.protocol.errors import StepdeckError
 from recipes.results.tuning import Tuning
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Subject = int | tuple[int, int] | Tuning  # a run, two runs to compare, or what `tune` found
 
 
-class ReportScreen(DeckScreen):
+class ReportScreen(ConsoleScreen):
     HELP = (
         "A change counts as better or worse only when its 95% interval clears zero. With many "
         "cells, those that did not pass are opened; o opens the rest."
@@ -38,7 +38,7 @@ class ReportScreen(DeckScreen):
         self._reading: Reading | None = None
         self._detail = False
         self._laid_out: object = None
-        self._pages = Pages(classes="page")
+        self._pages = ReportPages(classes="page")
 
     def body(self) -> ComposeResult:
         yield self._pages
@@ -68,7 +68,9 @@ class ReportScreen(DeckScreen):
     def _tell(self, text: str, style: str) -> None:
         width, console = self.app.size.width - 4, self.app.console
         lines = wrapped([(text, style)], width)
-        self._pages.show(Layout([to_strip(line, width, Style(), console) for line in lines], []))
+        self._pages.show(
+            PageLayout([to_strip(line, width, Style(), console) for line in lines], [])
+        )
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action not in ("use", "replay", "open_all"):
@@ -88,7 +90,7 @@ class ReportScreen(DeckScreen):
             return
         self._laid_out = wanted
 
-        def show(layout: Layout) -> None:
+        def show(layout: PageLayout) -> None:
             if wanted == self._laid_out:
                 self._pages.show(layout)
 

@@ -13,11 +13,11 @@ from console.screens.listing import Listing
 from console.screens.watching import WatchingScreen
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
-from console.widgets.table import Column, Table
+from console.widgets.table import ListColumn, ListTable
 from console.widgets.waterfall import waterfall
 from engine_bridge.protocol.reasons import meaning
 from engine_bridge.support.display import milliseconds
-from engine_bridge.telemetry.lives import ENDED_KEPT, Request, Stall
+from engine_bridge.telemetry.lives import ENDED_KEPT, RequestLife, StallStep
 
 _STATE_STYLES = {
     "queued": "pressure",
@@ -29,7 +29,7 @@ _STATE_STYLES = {
 _PROMPTS_SHOWN = 10
 
 
-def state_part(request: Request) -> Part:
+def state_part(request: RequestLife) -> Part:
     return (request.state, _STATE_STYLES.get(request.state, "muted"))
 
 
@@ -42,35 +42,37 @@ class RequestsScreen(WatchingScreen, Listing):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
-        self._held: tuple[object, list[Request], float] | None = None  # while paused
+        self._held: tuple[object, list[RequestLife], float] | None = None  # while paused
         self._now = 0.0
-        self._table = Table(self._columns(), lambda request: request.id)
+        self._table = ListTable(self._columns(), lambda request: request.id)
         self._preview = Canvas("Waterfall", id="preview", classes="panel")
 
     @property
-    def table(self) -> Table[Request]:
+    def table(self) -> ListTable[RequestLife]:
         return self._table
 
     def body(self) -> ComposeResult:
         yield self._table.add_class("panel")
         yield self._preview
 
-    def _columns(self) -> list[Column[Request]]:
+    def _columns(self) -> list[ListColumn[RequestLife]]:
         def timed(
-            title: str, of: Callable[[Request], float | None], spare: int = 0
-        ) -> Column[Request]:
-            return Column(title, 8, lambda r: milliseconds(of(r)), of, right=True, spare=spare)
+            title: str, of: Callable[[RequestLife], float | None], spare: int = 0
+        ) -> ListColumn[RequestLife]:
+            return ListColumn(title, 8, lambda r: milliseconds(of(r)), of, right=True, spare=spare)
 
-        def counted(title: str, of: Callable[[Request], int], spare: int = 0) -> Column[Request]:
-            return Column(title, 7, lambda r: f"{of(r):,}", of, right=True, spare=spare)
+        def counted(
+            title: str, of: Callable[[RequestLife], int], spare: int = 0
+        ) -> ListColumn[RequestLife]:
+            return ListColumn(title, 7, lambda r: f"{of(r):,}", of, right=True, spare=spare)
 
-        def arrival(request: Request) -> Part:
+        def arrival(request: RequestLife) -> Part:
             return ("-" if request.arrived is None else self.deck.clock(request.arrived), "muted")
 
         return [
-            Column("request", 12, lambda r: r.name, lambda r: r.name, grow=24, is_name=True),
-            Column("state", 9, state_part, lambda r: r.state),
-            Column("arrived", 8, arrival, lambda r: r.arrived, right=True, spare=3),
+            ListColumn("request", 12, lambda r: r.name, lambda r: r.name, grow=24, is_name=True),
+            ListColumn("state", 9, state_part, lambda r: r.state),
+            ListColumn("arrived", 8, arrival, lambda r: r.arrived, right=True, spare=3),
             counted("prompt", lambda r: r.prompt_tokens),
             counted("cached", lambda r: r.cached_tokens, spare=5),
             counted("output", lambda r: r.output_tokens),
@@ -114,7 +116,7 @@ class RequestsScreen(WatchingScreen, Listing):
             width = self._preview.size.width
             self._preview.show(waterfall(request, stalls, self._now, width) if request else [])
 
-    def _rows(self) -> list[Request]:
+    def _rows(self) -> list[RequestLife]:
         """The oldest live request first; then the ended, newest first."""
         deck = self.deck
         requests = deck.state.requests
@@ -136,7 +138,7 @@ class RequestScreen(WatchingScreen):
     HELP = "One request from arrival to end, and the prompts that stalled it."
     BINDINGS: ClassVar[list[BindingType]] = [BACK]
 
-    def __init__(self, workspace: Workspace, request: Request) -> None:
+    def __init__(self, workspace: Workspace, request: RequestLife) -> None:
         super().__init__(workspace)
         self._request = request
         self._text = Canvas()
@@ -160,7 +162,7 @@ class RequestScreen(WatchingScreen):
             ]
         )
 
-    def _summary(self, request: Request) -> list[Line]:
+    def _summary(self, request: RequestLife) -> list[Line]:
         now = self.deck.state.now
         facts = {
             "prompt": f"{request.prompt_tokens:,} tok ({request.cached_tokens:,} cached)",
@@ -182,9 +184,9 @@ class RequestScreen(WatchingScreen):
             *([[(request.error, "failure")]] if request.error else []),
         ]
 
-    def _culprits(self, stalls: list[Stall], width: int) -> Iterator[Line]:
+    def _culprits(self, stalls: list[StallStep], width: int) -> Iterator[Line]:
         """The prompts that stalled it, the costliest first."""
-        by_prompt: dict[str, list[Stall]] = defaultdict(list)
+        by_prompt: dict[str, list[StallStep]] = defaultdict(list)
         for stall in stalls:
             by_prompt[stall.prompts[0] if stall.prompts else "-"].append(stall)
         yield [("Stalled by" if stalls else "No prompt has stalled it.", "bold")]

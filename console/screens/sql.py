@@ -8,10 +8,10 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.widgets import DataTable, TextArea
 
-from console.screens.base import DeckScreen
+from console.screens.base import ConsoleScreen
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, wrapped
-from console.widgets.table import Column, Table
+from console.widgets.table import ListColumn, ListTable
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.support.display import printable
 from storage.inspect.query import EXAMPLES, VIEWS, QueryResult, run_query
@@ -32,7 +32,7 @@ class Editor(TextArea):
         self.insert("\n")
 
 
-class SqlScreen(DeckScreen):
+class SqlScreen(ConsoleScreen):
     HELP = (
         f"The views are {', '.join(VIEWS)}. A query can only read. Here it may take "
         f"{TIME_LIMIT_S:.0f} s and shows {MAX_ROWS} rows; `stepdeck query` gives more."
@@ -45,8 +45,8 @@ class SqlScreen(DeckScreen):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
-        names: Column[str] = Column("to start from", 20, str, grow=12)
-        self._examples = Table([names], str, "Examples", id="examples")
+        names: ListColumn[str] = ListColumn("to start from", 20, str, grow=12)
+        self._examples = ListTable([names], str, "Examples", id="examples")
         self._editor = Editor(next(iter(EXAMPLES.values())), highlight_cursor_line=False)
         self._editor.cursor_blink = False
         self._editor.border_title = "Query"
@@ -68,10 +68,10 @@ class SqlScreen(DeckScreen):
     def on_descendant_focus(self) -> None:
         self.redraw()
 
-    def on_table_moved(self) -> None:
+    def on_list_table_moved(self) -> None:
         self._editor.text = EXAMPLES[self._examples.current or ""]
 
-    def on_table_opened(self) -> None:
+    def on_list_table_opened(self) -> None:
         self.action_run()
 
     def action_edit(self) -> None:

@@ -13,11 +13,11 @@ from console.screens.requests import RequestScreen
 from console.screens.watching import WatchingScreen
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
-from console.widgets.table import Column, Table
+from console.widgets.table import ListColumn, ListTable
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.protocol.reasons import meaning
 from engine_bridge.support.display import milliseconds
-from recipes.monitor.gap_groups import Episode, episodes
+from recipes.monitor.gap_groups import GapGroup, gap_groups
 
 RECENT_S = 300
 REFRESH_S = 5.0
@@ -47,19 +47,21 @@ class StallsScreen(WatchingScreen, Listing):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self._scope = 0
-        self._episodes: list[Episode] | None = None
+        self._episodes: list[GapGroup] | None = None
         self._problem = ""
         self._asked: tuple[object, float] = (None, 0.0)  # for what, and when
         self._searching = False
         self._detail = Canvas("Why", id="why", classes="panel")
-        columns: list[Column[Episode]] = [
-            Column(
+        columns: list[ListColumn[GapGroup]] = [
+            ListColumn(
                 "gap", 8, lambda e: milliseconds(e.worst.gap_ms), lambda e: e.worst.gap_ms, True
             ),
-            Column("×", 3, lambda e: (str(e.count), "muted"), lambda e: e.count, True),
-            Column("at", 8, lambda e: (self.deck.clock(e.time), "muted"), lambda e: e.time, True),
-            Column("cause", 10, lambda e: _CAUSES[e.worst.cause], lambda e: e.worst.cause),
-            Column(
+            ListColumn("×", 3, lambda e: (str(e.count), "muted"), lambda e: e.count, True),
+            ListColumn(
+                "at", 8, lambda e: (self.deck.clock(e.time), "muted"), lambda e: e.time, True
+            ),
+            ListColumn("cause", 10, lambda e: _CAUSES[e.worst.cause], lambda e: e.worst.cause),
+            ListColumn(
                 "prompt",
                 11,
                 lambda e: (_in_brief(e.prompt_names), "prefill"),
@@ -69,20 +71,20 @@ class StallsScreen(WatchingScreen, Listing):
             self._count("tokens", "prefill_tokens"),
             self._count("delayed", "delayed_count"),
             self._count("budget", "prefill_budget", spare=1),
-            Column("reason", 14, lambda e: e.worst.reason.replace("_", " ") or "-", grow=4),
+            ListColumn("reason", 14, lambda e: e.worst.reason.replace("_", " ") or "-", grow=4),
             self._count("replica", "replica", spare=2),
         ]
-        self._table = Table(columns, lambda episode: episode.key)
+        self._table = ListTable(columns, lambda episode: episode.key)
 
     @staticmethod
-    def _count(title: str, field: str, spare: int = 0) -> Column[Episode]:
-        def value(episode: Episode) -> int:
+    def _count(title: str, field: str, spare: int = 0) -> ListColumn[GapGroup]:
+        def value(episode: GapGroup) -> int:
             return int(getattr(episode.worst, field))
 
-        return Column(title, 7, lambda e: f"{value(e):,}", value, right=True, spare=spare)
+        return ListColumn(title, 7, lambda e: f"{value(e):,}", value, right=True, spare=spare)
 
     @property
-    def table(self) -> Table[Episode]:
+    def table(self) -> ListTable[GapGroup]:
         return self._table
 
     @property
@@ -139,12 +141,12 @@ class StallsScreen(WatchingScreen, Listing):
             scope
         )
 
-        def search() -> list[Episode]:
+        def search() -> list[GapGroup]:
             with self.workspace.history() as history:
-                return episodes(history, deck.feed.reels(history), window)
+                return gap_groups(history, deck.feed.reels(history), window)
 
-        def found(episodes: list[Episode], problem: str = "") -> None:
-            self._episodes, self._problem, self._searching = episodes, problem, False
+        def found(gap_groups: list[GapGroup], problem: str = "") -> None:
+            self._episodes, self._problem, self._searching = gap_groups, problem, False
             self._asked = (question, time.monotonic())
 
         def failed(error: StepdeckError) -> None:
@@ -153,7 +155,7 @@ class StallsScreen(WatchingScreen, Listing):
         self._searching = True
         self.in_background(search, found, failed)
 
-    def _explained(self, episode: Episode) -> list[Line]:
+    def _explained(self, episode: GapGroup) -> list[Line]:
         stall = episode.worst
         prompts = [
             f"{name}, tokens {span.start:,} to {span.start + span.tokens:,}"

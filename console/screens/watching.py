@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 
-from console.screens.base import DeckScreen
+from console.screens.base import ConsoleScreen
 from console.screens.messages import TryChange
 from console.session.workspace import Workspace
 from console.widgets.findings import FindingsLine
@@ -12,7 +12,7 @@ from console.widgets.findings import FindingsLine
 _ONLY_IN_REPLAY = ("speed", "seek")
 
 
-class WatchingScreen(DeckScreen):
+class WatchingScreen(ConsoleScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("space", "pause", "Pause", tooltip="Pause, or go on"),
         Binding("[", "seek(-1)", "Seek", key_display="[ ]", tooltip="Half a screen back or on"),

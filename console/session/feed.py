@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from queue import Empty, Full, Queue
 
-from recipes.monitor.timeline import Reel
+from recipes.monitor.timeline import Segment
 from recipes.monitor.updates import Update
 from storage.history import History
 
@@ -36,7 +36,7 @@ class Feed(ABC):
                 return
 
     @abstractmethod
-    def reels(self, history: History) -> Sequence[Reel]:
+    def reels(self, history: History) -> Sequence[Segment]:
         """Where the history keeps this feed's events."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ from contextlib import suppress
 import msgspec
 
 from console.session.settings import PREFIX, Settings
-from engine_bridge.support.children import read_orders, spawn, when_parent_leaves
+from engine_bridge.support.children import read_config, spawn, when_parent_leaves
 
 STOP_SECONDS = 60  # a cancelled run first puts the engine's policy back
 
@@ -97,7 +97,7 @@ class Job:
 
 
 def _obey() -> None:
-    orders = read_orders(_Orders)
+    orders = read_config(_Orders)
     os.environ.update(orders.environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
     when_parent_leaves(lambda: os.kill(os.getpid(), signal.SIGINT))

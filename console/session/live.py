@@ -11,7 +11,7 @@ from console.session.settings import Settings
 from engine_bridge.client.engine import EngineClient, NotStepdeck
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.errors import StepdeckError
-from recipes.monitor.timeline import Reel
+from recipes.monitor.timeline import Segment
 from recipes.monitor.updates import Begin, Link, Mark, Page
 from storage.capture.recorder_process import RecorderProcess
 from storage.db.records import Boot
@@ -49,9 +49,9 @@ class LiveFeed(Feed):
         with self._starting:
             self._children.close()
 
-    def reels(self, history: History) -> list[Reel]:
+    def reels(self, history: History) -> list[Segment]:
         return [
-            Reel(span, origin, math.inf, origin)
+            Segment(span, origin, math.inf, origin)
             for run_id in sorted(self._recorded_runs)
             for span in history.events.ranges(run_id)
             if (origin := self._origins.get(span.boot_id)) is not None

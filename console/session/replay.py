@@ -9,9 +9,9 @@ import msgspec
 
 from console.session.feed import PAGE_EVENTS, Feed
 from engine_bridge.protocol.events import StepEvent
-from recipes.monitor.timeline import Reel, Tape
-from recipes.monitor.updates import Begin, Clock, Link, Mark, Page, Rewind, Skipped
-from storage.db.records import Stored
+from recipes.monitor.timeline import RunTimeline, Segment
+from recipes.monitor.updates import Begin, Link, Mark, Page, Rewind, Skipped, Tick
+from storage.db.records import AnyEvent
 from storage.history import History
 
 SPEEDS = (0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
@@ -24,7 +24,7 @@ _FRAME_S = 0.1
 class ReplayFeed(Feed):
     """Its methods are for the screen's thread. The reading thread follows `position`."""
 
-    def __init__(self, history: History, tape: Tape) -> None:
+    def __init__(self, history: History, tape: RunTimeline) -> None:
         """It closes `history` when it stops."""
         super().__init__()
         self.tape = tape
@@ -41,7 +41,7 @@ class ReplayFeed(Feed):
         self._first, self._last = 0.0, -1.0
         self._shown = -1.0  # the last position that it was brought fully up to
         self._reel = self._after = 0
-        self._unread: deque[Stored] = deque()
+        self._unread: deque[AnyEvent] = deque()
         self._unmarked: deque[Mark] = deque()  # the trials still to come
 
     def seek(self, position: float) -> None:
@@ -62,7 +62,7 @@ class ReplayFeed(Feed):
         """Have this much of the past in the reducer, as far as that stays quick."""
         self._lead = min(max(seconds, _LEAST_LEAD_S), _MOST_LEAD_EVENTS / self.tape.events_per_s)
 
-    def reels(self, history: History) -> list[Reel]:
+    def reels(self, history: History) -> list[Segment]:
         return self.tape.reels
 
     def _run(self) -> None:
@@ -108,12 +108,12 @@ class ReplayFeed(Feed):
         self._seeks_done = seeks
         while self._unmarked and self._unmarked[0].time <= position:
             self._post(self._unmarked.popleft())
-        self._post(Clock(position, seeks))
+        self._post(Tick(position, seeks))
         return False
 
     def _rewind(self, start: float) -> None:
         self._post(Rewind())
-        self._post(Clock(self.position))
+        self._post(Tick(self.position))
         self._first = self._last = start
         self._shown = -1.0
         self._unmarked = deque(
@@ -133,6 +133,6 @@ class ReplayFeed(Feed):
         if opened := events.open_requests(reel.span, self._after):
             self._post(Skipped(opened, self._steps_before(reel)))
 
-    def _steps_before(self, reel: Reel) -> dict[int, int]:
+    def _steps_before(self, reel: Segment) -> dict[int, int]:
         coming = self._history.events.read(reel.span, self._after, PAGE_EVENTS, [StepEvent])
         return {e.replica: e.step for e in reversed(coming) if isinstance(e, StepEvent)}

@@ -15,7 +15,7 @@ from console.session.view import View
 from console.widgets.axes import elapsed, time_of_day
 from engine_bridge.protocol.control import PolicyReply
 from recipes.monitor.state import State
-from recipes.monitor.timeline import Tape
+from recipes.monitor.timeline import RunTimeline
 from recipes.monitor.updates import Link
 from storage.db.records import RecorderState
 from storage.history import History
@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # a replay opens sooner without the HTTP client
 
 
 @dataclass
-class Deck:
+class Source:
     """A feed, the state that it drives, and the operator's view of that."""
 
     feed: Feed
@@ -60,7 +60,7 @@ class Deck:
 def open_replay(settings: Settings, run: int | str) -> ReplayFeed:
     history = History(settings.db, create=False)
     try:
-        return ReplayFeed(history, Tape(history, run))
+        return ReplayFeed(history, RunTimeline(history, run))
     except BaseException:
         history.close()
         raise
@@ -70,14 +70,14 @@ class Workspace:
     def __init__(self, settings: Settings, feed: Feed, *, read_only: bool = False) -> None:
         self.settings = settings
         self.read_only = read_only
-        self.decks = [Deck(feed)]  # a replay lies on top of what it was opened from
+        self.decks = [Source(feed)]  # a replay lies on top of what it was opened from
         self.experiment: Experiment | None = None
         self.demo: Job | None = None
         self.earlier_policies: list[dict[str, Any]] = []  # for undo
         self._feed = None if isinstance(feed, ReplayFeed) else cast("LiveFeed", feed)
 
     @property
-    def deck(self) -> Deck:
+    def deck(self) -> Source:
         return self.decks[-1]
 
     @property
@@ -123,7 +123,7 @@ class Workspace:
 
     def start_replay(self, feed: ReplayFeed) -> None:
         self.end_replay()
-        self.decks.append(Deck(feed))
+        self.decks.append(Source(feed))
         feed.start()
 
     def end_replay(self) -> None:

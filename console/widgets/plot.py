@@ -21,7 +21,7 @@ _ONE_FIGURE = threading.Lock()  # plotext draws on a global
 Point = tuple[float, float]
 
 
-class Trace(NamedTuple):
+class PlotLine(NamedTuple):
     points: Sequence[Point]  # from 0 to 1, across and up
     style: str
     marker: str
@@ -61,7 +61,7 @@ def plot(
         across = max(len(values) - 1, 1)
         for _, stretch in groupby(enumerate(values), lambda p: not curve.joined or p[1] is None):  # noqa: B023
             if points := [(x / across, min(y / top, 1)) for x, y in stretch if y is not None]:
-                traces.append(Trace(points, curve.style, curve.marker, curve.joined))
+                traces.append(PlotLine(points, curve.style, curve.marker, curve.joined))
     labels = {height - 1: "0", 0: label(top)} if known else {}
     if known and height >= 5:
         labels[height // 2] = label(top / 2)  # where there is no middle row, half lies on its edge
@@ -69,7 +69,7 @@ def plot(
 
 
 def draw(
-    traces: Sequence[Trace],
+    traces: Sequence[PlotLine],
     width: int,
     height: int,
     labels: Mapping[int, str],
@@ -94,7 +94,9 @@ def scale(label: str | None) -> Line:
     return [((label or "").rjust(GUTTER - 1), "muted"), ("┤" if label else "│", "faint")]
 
 
-def _build(traces: Sequence[Trace], width: int, height: int, marks: Sequence[float]) -> list[str]:
+def _build(
+    traces: Sequence[PlotLine], width: int, height: int, marks: Sequence[float]
+) -> list[str]:
     import plotext  # only now, to keep it out of the first paint
 
     styles = list(dict.fromkeys(trace.style for trace in traces))

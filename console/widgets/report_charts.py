@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from console.widgets.axes import round_up, tick
 from console.widgets.canvas import Line, Part, runs, width_of, wrapped
-from console.widgets.plot import GUTTER, MARKERS, SOLID, Trace, draw
+from console.widgets.plot import GUTTER, MARKERS, SOLID, PlotLine, draw
 from engine_bridge.support.display import milliseconds, number
 from recipes.reports.content.figures import change
 from recipes.reports.document import FIRST_ARM, Chart, IntervalChart, Plot, StackedBars
@@ -66,7 +66,7 @@ def _plot(plot: Plot, width: int) -> list[Line]:
         marker = MARKERS[(place + (not series.joined)) % len(MARKERS)]
         placed = [(across(x), up(y)) for x, y in series.points]
         # Only one curve is a line, so that it shows between the points of one that lies on it.
-        traces.append(Trace(placed, style, marker, series.joined and marker == SOLID))
+        traces.append(PlotLine(placed, style, marker, series.joined and marker == SOLID))
         legend.append((f"{marker}\u00a0{series.name}   ", style))
     middle = math.sqrt(low * top) if logarithmic else top / 2
     bottom = number(low) if logarithmic else "0"

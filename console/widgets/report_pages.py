@@ -23,12 +23,12 @@ _WIDEST_CHART = 100
 _TEXT_WIDTH = 150
 
 
-class Layout(NamedTuple):
+class PageLayout(NamedTuple):
     strips: list[Strip]
     headings: list[int]  # the rows at which sections begin
 
 
-class Pages(ScrollView, can_focus=True):
+class ReportPages(ScrollView, can_focus=True):
     """Lines that were laid out beforehand, off the screen's thread."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -39,9 +39,9 @@ class Pages(ScrollView, can_focus=True):
         Binding("space", "page_down", "Page down", show=False),
     ]
 
-    shown = Layout([], [])
+    shown = PageLayout([], [])
 
-    def show(self, layout: Layout) -> None:
+    def show(self, layout: PageLayout) -> None:
         self.shown, self.virtual_size = layout, Size(0, len(layout.strips))
         self.refresh()
 
@@ -59,7 +59,7 @@ class Pages(ScrollView, can_focus=True):
         self.post_message(Canvas.Resized())
 
 
-def lay_out(report: Report, width: int, console: Console, detail: bool) -> Layout:
+def lay_out(report: Report, width: int, console: Console, detail: bool) -> PageLayout:
     """The conclusion comes first here, since a screen is read from the top."""
     strips, headings = list(_text(replace(report, sections=[]), width, console)), [0]
     for section in report.sections:
@@ -67,7 +67,7 @@ def lay_out(report: Report, width: int, console: Console, detail: bool) -> Layou
             headings.append(len(strips) + 1)
             strips += [Strip([]), to_strip([(section.title, "key")], width, Style(), console)]
             strips += _blocks(section.blocks, width, console)
-    return Layout(strips, headings)
+    return PageLayout(strips, headings)
 
 
 def _blocks(blocks: list[Block], width: int, console: Console) -> Iterator[Strip]:

@@ -16,7 +16,7 @@ Row = TypeVar("Row")
 
 
 @dataclass(frozen=True)
-class Column(Generic[Row]):
+class ListColumn(Generic[Row]):
     title: str
     width: int
     cell: Callable[[Row], Part]
@@ -27,7 +27,7 @@ class Column(Generic[Row]):
     is_name: bool = False  # too long a name loses its start, since ids differ at the end
 
 
-class Table(Canvas, Generic[Row], can_focus=True):
+class ListTable(Canvas, Generic[Row], can_focus=True):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)", "Row up", show=False),
         Binding("down,j", "move(1)", "Row down", show=False),
@@ -45,7 +45,7 @@ class Table(Canvas, Generic[Row], can_focus=True):
 
     def __init__(
         self,
-        columns: Sequence[Column[Row]],
+        columns: Sequence[ListColumn[Row]],
         key: Callable[[Row], Hashable],
         title: str = "",
         *,
@@ -53,7 +53,7 @@ class Table(Canvas, Generic[Row], can_focus=True):
     ) -> None:
         super().__init__(title, id=id)
         self.columns, self.rows = columns, list[Row]()
-        self.sorted_by: Column[Row] | None = None
+        self.sorted_by: ListColumn[Row] | None = None
         self.descending = True
         self._key = key
         self._given: Sequence[Row] = ()
@@ -79,7 +79,7 @@ class Table(Canvas, Generic[Row], can_focus=True):
             self._cursor, self._top = self._cursor + moved, self._top + moved  # it stays put
         self._draw()
 
-    def sort_by(self, column: Column[Row] | None) -> None:
+    def sort_by(self, column: ListColumn[Row] | None) -> None:
         self.descending = not self.descending if column is self.sorted_by else True
         self.sorted_by, self._chosen, self._cursor = column, None, 0
         self.fill(self._given, self._empty)
@@ -121,7 +121,7 @@ class Table(Canvas, Generic[Row], can_focus=True):
             if event.chain == 2:
                 self.post_message(self.Opened())
 
-    def _layout(self) -> list[tuple[Column[Row], int]]:
+    def _layout(self) -> list[tuple[ListColumn[Row], int]]:
         shown = list(self.columns)
         while (room := self.size.width - 1 - sum(column.width + 1 for column in shown)) < 0:
             least_useful = max(shown, key=lambda column: column.spare)
@@ -151,12 +151,12 @@ class Table(Canvas, Generic[Row], can_focus=True):
             lines += [(), *wrapped([" ", *self._empty], self.size.width - 1, 1)]
         self.show(lines + [()] * (height + 1 - len(lines)))
 
-    def _heading(self, column: Column[Row], width: int) -> tuple[str, str]:
+    def _heading(self, column: ListColumn[Row], width: int) -> tuple[str, str]:
         if column is not self.sorted_by:
             return self._cell((column.title, "muted bold"), width, column)
         return self._cell((column.title + "↑↓"[self.descending], "key"), width, column)
 
-    def _cell(self, part: Part, width: int, column: Column[Row]) -> tuple[str, str]:
+    def _cell(self, part: Part, width: int, column: ListColumn[Row]) -> tuple[str, str]:
         text, style = (part, "") if isinstance(part, str) else part
         text = printable(text[:400])
         if (room := width - cell_len(text)) < 0:

@@ -8,7 +8,7 @@ from textual.message import Message
 from console.widgets.axes import round_up, time_tick
 from console.widgets.canvas import Canvas, Line, runs
 from console.widgets.plot import GUTTER, scale
-from recipes.monitor.buckets import Bucket
+from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.updates import Mark
 
 CLASS_GLYPHS = {"decode": "·", "prefill": "p", "stall": "S"}
@@ -49,7 +49,7 @@ class Timeline(Canvas):
 
 
 def step_bars(
-    columns: Sequence[Bucket | None], height: int, marks: Mapping[int, Mark], cursor: int | None
+    columns: Sequence[TimeBucket | None], height: int, marks: Mapping[int, Mark], cursor: int | None
 ) -> list[Line]:
     """`height` rows of bars, then a row that names each column's class without colour."""
     steps = [column.longest if column else None for column in columns]

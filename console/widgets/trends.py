@@ -10,7 +10,7 @@ from console.widgets.axes import round_up, span, tick, time_tick
 from console.widgets.canvas import Line
 from console.widgets.plot import DOTTED, SOLID, Curve
 from engine_bridge.support.display import milliseconds, number
-from recipes.monitor.buckets import Bucket, Latencies, Load
+from recipes.monitor.buckets import Latencies, Occupancy, TimeBucket
 from recipes.monitor.series import ZOOMS, column_of
 from recipes.monitor.state import State
 from recipes.monitor.updates import Mark
@@ -37,7 +37,7 @@ class Frame:
         return self.view.last_column(self.state.now)
 
     @cached_property
-    def columns(self) -> list[Bucket | None]:
+    def columns(self) -> list[TimeBucket | None]:
         series = self.state.series(self.view.replica)
         return series.columns(self.view.zoom, self.last, self.view.width)
 
@@ -51,15 +51,15 @@ class Frame:
         return {x: mark for x, mark in placed if x is not None}
 
     @cached_property
-    def lately(self) -> Bucket:
+    def lately(self) -> TimeBucket:
         return self.state.series(self.view.replica).window(self.moment, LATENCY_WINDOW_S)
 
     @cached_property
-    def load(self) -> Load:
+    def load(self) -> Occupancy:
         if self.cursor is None:
             return self.state.load(self.view.replica)
         column = self.columns[self.cursor]
-        return column.load if column else Load()
+        return column.load if column else Occupancy()
 
     @cached_property
     def rates(self) -> tuple[float | None, float | None]:
@@ -74,7 +74,7 @@ class Frame:
         x = column_of(time, self.view.zoom) - self.last + self.view.width - 1
         return x if 0 <= x < self.view.width else None
 
-    def values(self, value: Callable[[Bucket], float | None]) -> list[float | None]:
+    def values(self, value: Callable[[TimeBucket], float | None]) -> list[float | None]:
         return [None if column is None else value(column) for column in self.columns]
 
     def sampled(self, name: str) -> float | None:
@@ -125,7 +125,7 @@ def throughput(frame: Frame) -> Trend:
     return Trend("Throughput · tok/s", figures, [Curve(values, "decode")])
 
 
-def _latency(frame: Frame, name: str, of: Callable[[Bucket], Latencies]) -> Trend:
+def _latency(frame: Frame, name: str, of: Callable[[TimeBucket], Latencies]) -> Trend:
     """A first token is a point in time, while the gaps between tokens make a line."""
     usual, worst = ("prefill", "prefill") if name == "ttft" else ("decode", "stall")
     curves = [

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from console.widgets.canvas import Line, runs
 from engine_bridge.support.display import milliseconds
-from engine_bridge.telemetry.lives import Request, Span, Stall
+from engine_bridge.telemetry.lives import Period, RequestLife, StallStep
 
 _NAME, _SUMMARY = 10, 22
 
 
-def waterfall(request: Request, stalls: Sequence[Stall], now: float, width: int) -> list[Line]:
+def waterfall(
+    request: RequestLife, stalls: Sequence[StallStep], now: float, width: int
+) -> list[Line]:
     start = request.first_seen
     length = max((now if request.ended is None else request.ended) - start, 1e-6)
     room = max(width - _NAME - _SUMMARY - 2, 10)
@@ -18,7 +20,7 @@ def waterfall(request: Request, stalls: Sequence[Stall], now: float, width: int)
         ("queue", "muted", request.spans("queued", now), ""),
         ("prefill", "prefill", request.chunks, "chunk"),
         ("decode", "decode", request.spans("decode", now), ""),
-        ("stalled", "stall", [Span(stall.start, stall.end) for stall in stalls], "step"),
+        ("stalled", "stall", [Period(stall.start, stall.end) for stall in stalls], "step"),
         ("retracted", "failure", retracted, "time"),
     ]
     lines: list[Line] = []

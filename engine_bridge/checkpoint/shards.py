@@ -22,7 +22,7 @@ _FLOATS = ("BF16", "F16", "F32")
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     path: Path
     key: str
     dtype: str
@@ -42,7 +42,7 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
-def find_tensors(folder: Path, shape: ModelShape) -> dict[str, Stored]:
+def find_tensors(folder: Path, shape: ModelShape) -> dict[str, StoredTensor]:
     """By the names in `tensor_sizes`. Other tensors, such as a vision tower's, are left alone."""
     stored = {
         tensor.key: tensor for name in shard_names(folder) for tensor in _contents(folder / name)
@@ -68,7 +68,7 @@ def find_tensors(folder: Path, shape: ModelShape) -> dict[str, Stored]:
     return found
 
 
-def _contents(path: Path) -> list[Stored]:
+def _contents(path: Path) -> list[StoredTensor]:
     from safetensors import SafetensorError, safe_open
 
     if not path.is_file():
@@ -79,7 +79,7 @@ def _contents(path: Path) -> list[Stored]:
         with safe_open(path, "numpy") as file:
             parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
             return [
-                Stored(path, key, part.get_dtype(), tuple(part.get_shape()))
+                StoredTensor(path, key, part.get_dtype(), tuple(part.get_shape()))
                 for key, part in parts.items()
             ]
     except (SafetensorError, OSError) as error:

@@ -17,8 +17,8 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.children import (
     Cluster,
+    EdgeConfig,
     Ended,
-    Launch,
     Loading,
     Notice,
     Progress,
@@ -49,7 +49,7 @@ class LocalEngine:
     ) -> None:
         server = server or ServerOptions(port=0)
         server.check_exposure()
-        self._launch = Launch.of(options, policy, server, cluster)
+        self._launch = EdgeConfig.of(options, policy, server, cluster)
         self._progress = progress
         self._log = log
         self._draining = False

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from engine_bridge.memory.pool import BlockPool, PoolCorrupt
-from engine_bridge.memory.prefix import Hit, PageKeys, find_hit, first_visible_page, miss
+from engine_bridge.memory.prefix import PageKeys, PrefixHit, find_hit, first_visible_page, miss
 from engine_bridge.step.layout import CacheLayout
 from engine_bridge.step.plan import NULL_BLOCK, Checkpoint
 from engine_bridge.support.arithmetic import ceil_div
@@ -17,7 +17,7 @@ Pin = tuple[int, int]  # a group and a block, held for one step
 
 
 @dataclass(slots=True)
-class Holding:
+class Allocation:
     """One request's pages."""
 
     keys: PageKeys
@@ -27,10 +27,10 @@ class Holding:
 
 
 @dataclass(frozen=True, slots=True)
-class Quote:
+class AllocationPlan:
     """What admitting a request would cost now."""
 
-    hit: Hit
+    hit: PrefixHit
     horizon: int
     blocks: int
 
@@ -75,11 +75,11 @@ class Allocator:
         """The blocks that a request of that length takes, over all groups."""
         return sum(self._by_group(-(-tokens // self.layout.page_tokens)))
 
-    def shortfall(self, holding: Holding, tokens: int) -> int:
+    def shortfall(self, holding: Allocation, tokens: int) -> int:
         """The blocks beyond its promise that a request needs to reach `tokens`."""
         return self.need(tokens) - self.need(holding.horizon) if tokens > holding.horizon else 0
 
-    def quote(self, keys: PageKeys, length: int, horizon: int, spare: int) -> Quote | None:
+    def quote(self, keys: PageKeys, length: int, horizon: int, spare: int) -> AllocationPlan | None:
         """The best way to admit a prompt within `spare` blocks, if there is one."""
         for copy in (True, False):
             hit = miss(self.layout)
@@ -89,18 +89,18 @@ class Allocator:
             for group in self._full:
                 blocks -= sum(self.pool.references[block] > 0 for block in hit.shared[group])
             if blocks <= spare:
-                return Quote(hit, horizon, blocks)
+                return AllocationPlan(hit, horizon, blocks)
             if not hit.to_copy:
                 break
         return None
 
     def admit(
-        self, keys: PageKeys, quote: Quote, copies: list[tuple[int, int]], pins: list[Pin]
-    ) -> Holding:
+        self, keys: PageKeys, quote: AllocationPlan, copies: list[tuple[int, int]], pins: list[Pin]
+    ) -> Allocation:
         """Keep a quote just made, adding to the step's `copies` and `pins`."""
         hit = quote.hit
         tables = [list(shared) for shared in hit.shared]
-        holding = Holding(keys, tables, quote.horizon, hit.tokens // self.layout.page_tokens)
+        holding = Allocation(keys, tables, quote.horizon, hit.tokens // self.layout.page_tokens)
         self._promise(quote.horizon, 1)
         # Everything cached is referenced before anything is taken, which could evict it.
         for group, table in enumerate(tables):
@@ -115,7 +115,7 @@ class Allocator:
             tables[group] = tables[group] or self.pool.take(1)
         return holding
 
-    def grow(self, holding: Holding, tokens: int) -> int:
+    def grow(self, holding: Allocation, tokens: int) -> int:
         """Give pages to the first `tokens` positions. Returns how many positions now have one."""
         if tokens > holding.horizon:
             self._promise(holding.horizon, -1)
@@ -144,7 +144,7 @@ class Allocator:
 
     def remember(
         self,
-        holding: Holding,
+        holding: Allocation,
         computed: int,
         *,
         prompt_ends: bool = False,
@@ -164,7 +164,7 @@ class Allocator:
             for group, block in checkpoint.blocks.items():
                 self.pool.name(group, [holding.keys.ending_at(checkpoint.position)], [block])
 
-    def slide(self, holding: Holding, position: int) -> None:
+    def slide(self, holding: Allocation, position: int) -> None:
         """Free the pages that no token from `position` on can see."""
         for group in self.windows:
             table = holding.tables[group]
@@ -176,7 +176,7 @@ class Allocator:
                 self.pool.release(group, [table[page]])
                 table[page] = NULL_BLOCK
 
-    def release(self, holding: Holding) -> None:
+    def release(self, holding: Allocation) -> None:
         self._promise(holding.horizon, -1)
         for group, table in enumerate(holding.tables):
             self.pool.release(group, reversed(table))  # a prefix outlives its continuations

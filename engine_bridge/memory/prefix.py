@@ -46,7 +46,7 @@ class PageKeys:
 
 
 @dataclass(frozen=True, slots=True)
-class Hit:
+class PrefixHit:
     """Cached state for the first `tokens` tokens, by group."""
 
     tokens: int
@@ -59,11 +59,13 @@ def first_visible_page(group: CacheGroup, position: int, page_tokens: int) -> in
     return max(0, position - group.window + 1) // page_tokens if group.kind == "window" else 0
 
 
-def miss(layout: CacheLayout) -> Hit:
-    return Hit(0, [[] for _ in layout.groups], {})
+def miss(layout: CacheLayout) -> PrefixHit:
+    return PrefixHit(0, [[] for _ in layout.groups], {})
 
 
-def find_hit(layout: CacheLayout, index: Index, keys: PageKeys, length: int, copy: bool) -> Hit:
+def find_hit(
+    layout: CacheLayout, index: Index, keys: PageKeys, length: int, copy: bool
+) -> PrefixHit:
     """The longest hit that leaves at least the last token to compute, for its logits."""
     size = layout.page_tokens
     recurrent = [i for i, group in enumerate(layout.groups) if group.kind == "recurrent"]
@@ -79,12 +81,14 @@ def find_hit(layout: CacheLayout, index: Index, keys: PageKeys, length: int, cop
         shared.append([NULL_BLOCK] * first + [blocks[key] for key in visible])
     if recurrent:
         states = {i: index[i][page_keys[pages - 1]] for i in recurrent if pages}
-        return Hit(pages * size, shared, states)
+        return PrefixHit(pages * size, shared, states)
     if copy and pages == most and length - 1 > pages * size:
         last = keys.ending_at(length)
         if all(last in blocks for blocks in index):
-            return Hit(length - 1, shared, {i: blocks[last] for i, blocks in enumerate(index)})
-    return Hit(pages * size, shared, {})
+            return PrefixHit(
+                length - 1, shared, {i: blocks[last] for i, blocks in enumerate(index)}
+            )
+    return PrefixHit(pages * size, shared, {})
 
 
 def _restorable_pages(layout: CacheLayout, index: Index, keys: list[bytes], pages: int) -> int:

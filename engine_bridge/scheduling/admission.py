@@ -6,7 +6,7 @@ from engine_bridge.memory.allocator import Allocator
 from engine_bridge.scheduling.state import Request, Seated
 
 
-class Reserve:
+class ReserveAdmission:
     """Hold each request's whole max_tokens, so that no decode ever lacks a page."""
 
     def __init__(self, allocator: Allocator) -> None:
@@ -35,7 +35,7 @@ class Reserve:
         """The engine is idle."""
 
 
-class Estimate(Reserve):
+class EstimateAdmission(ReserveAdmission):
     """Promise only the prompt, expect part of max_tokens, and retract when that was too little."""
 
     FIRST_RATIO = 0.7
@@ -85,4 +85,4 @@ class Estimate(Reserve):
         self.new_token_ratio = self.FIRST_RATIO
 
 
-ADMISSIONS = {"reserve": Reserve, "estimate": Estimate}
+ADMISSIONS = {"reserve": ReserveAdmission, "estimate": EstimateAdmission}

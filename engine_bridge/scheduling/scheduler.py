@@ -5,7 +5,7 @@ from heapq import heappop, heappush
 from itertools import islice
 from typing import cast
 
-from engine_bridge.memory.allocator import Allocator, Quote
+from engine_bridge.memory.allocator import AllocationPlan, Allocator
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
@@ -174,7 +174,7 @@ class Scheduler:
             if step.budget:
                 self._left_unstarted = self._quote_front() is not None
 
-    def _front(self, quote: Quote | None) -> Prompt:
+    def _front(self, quote: AllocationPlan | None) -> Prompt:
         if quote is None:
             lane = next(iter(self.prefilling))
             request, uncached, done = lane.request, lane.uncached, lane.computed
@@ -217,19 +217,19 @@ class Scheduler:
     def _seats_left(self) -> int:
         return self.policy.max_num_seqs - len(self.running)
 
-    def _quote_front(self) -> Quote | None:
+    def _quote_front(self) -> AllocationPlan | None:
         if not self.waiting or not self._seats_left():
             return None
         return self._quote(next(iter(self.waiting)))
 
-    def _quote(self, request: Request, beside: int = 0) -> Quote | None:
+    def _quote(self, request: Request, beside: int = 0) -> AllocationPlan | None:
         if self._set_aside is None:
             self._set_aside = self.admission.set_aside(self.running)
         spare = self.allocator.available - self._set_aside - self.admission.margin(request) - beside
         horizon = self.admission.horizon(request)
         return self.allocator.quote(request.keys, len(request.tokens), horizon, spare)
 
-    def _admit(self, step: Step, request: Request, quote: Quote) -> Seated:
+    def _admit(self, step: Step, request: Request, quote: AllocationPlan) -> Seated:
         self.waiting.remove(request)
         self._set_aside = (self._set_aside or 0) + self.admission.margin(request)
         holding = self.allocator.admit(request.keys, quote, step.copies, step.pins)

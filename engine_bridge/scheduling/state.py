@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine_bridge.memory.allocator import Holding, Pin
+from engine_bridge.memory.allocator import Allocation, Pin
 from engine_bridge.memory.prefix import PageKeys
 from engine_bridge.protocol.events import Outcome
 from engine_bridge.step.plan import Lane, Plan
@@ -75,7 +75,7 @@ class Request:
 @dataclass(slots=True, eq=False)
 class Seated(Lane):
     request: Request
-    holding: Holding
+    holding: Allocation
     computed: int  # counts tokens in flight
     prefill_end: int  # the prompt's length, with the output that a retraction made part of it
     uncached: int  # how much of that was left to compute at admission
@@ -95,7 +95,7 @@ class Step(Plan):
     recomputed_tokens: int = 0
     admitted: tuple[Request, ...] = ()
     retracted: tuple[Request, ...] = ()
-    leaving: tuple[Holding, ...] = ()  # freed when this step ends
+    leaving: tuple[Allocation, ...] = ()  # freed when this step ends
 
     def __init__(self) -> None:
         self.decodes, self.positions, self.prefills, self.copies = [], [], [], []

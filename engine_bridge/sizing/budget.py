@@ -10,7 +10,7 @@ from engine_bridge.checkpoint.tensors import tensor_sizes
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.sizing.placement import Target
+from engine_bridge.sizing.placement import Placement
 from engine_bridge.sizing.workspace import WORKSPACE, StepLimits
 from engine_bridge.step.layout import CacheGroup, CacheLayout, LayerKind, lay_out
 from engine_bridge.support.arithmetic import ceil_div
@@ -81,7 +81,7 @@ def tokens_in_flight(policy: Policy) -> int:
 
 
 def plan_memory(
-    shape: ModelShape, target: Target, options: EngineOptions, policy: Policy
+    shape: ModelShape, target: Placement, options: EngineOptions, policy: Policy
 ) -> MemoryPlan:
     """Raises BadInput, with the largest value that would do, if something asked for cannot fit."""
     return _Budget(shape, target, options, policy).plan()
@@ -96,7 +96,7 @@ def _largest(fits: Callable[[int], bool], most: int) -> int:
 
 class _Budget:
     def __init__(
-        self, shape: ModelShape, target: Target, options: EngineOptions, policy: Policy
+        self, shape: ModelShape, target: Placement, options: EngineOptions, policy: Policy
     ) -> None:
         self.shape, self.target, self.options, self.policy = shape, target, options, policy
         self.itemsize = ITEMSIZES[target.dtype]

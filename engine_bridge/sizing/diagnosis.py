@@ -15,8 +15,8 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.sizing.budget import plan_memory
 from engine_bridge.sizing.host import free_memory, usable_cores
-from engine_bridge.sizing.placement import Target
-from engine_bridge.sizing.probe import Answer, probe
+from engine_bridge.sizing.placement import Placement
+from engine_bridge.sizing.probe import ProbeResult, probe
 from engine_bridge.support.display import byte_size
 from engine_bridge.support.version import stepdeck_version
 
@@ -31,7 +31,7 @@ _STAND_IN = {
 }
 
 
-class Check(Struct):
+class InstallCheck(Struct):
     name: str
     state: Literal["ok", "warn", "fail"]
     detail: str
@@ -40,7 +40,7 @@ class Check(Struct):
 class Diagnosis(Struct):
     """`device`, `dtype` and `kernels` are what an engine would report, or None if none starts."""
 
-    checks: list[Check]
+    checks: list[InstallCheck]
     device: str | None = None
     dtype: str | None = None
     kernels: str | None = None
@@ -50,12 +50,15 @@ def diagnose(options: EngineOptions, policy: Policy) -> Diagnosis:
     system = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     host = f"{usable_cores()} usable cores, {byte_size(free_memory())} of memory free"
     model, shape = _model(options.model)
-    checks = [Check("stepdeck", "ok", f"{stepdeck_version()}, {system}"), Check("cpu", "ok", host)]
+    checks = [
+        InstallCheck("stepdeck", "ok", f"{stepdeck_version()}, {system}"),
+        InstallCheck("cpu", "ok", host),
+    ]
     try:
         answer = probe(shape or shape_of(_STAND_IN), options)
     except StepdeckError as error:
-        return Diagnosis([*checks, Check("torch", "fail", str(error)), model])
-    checks += [Check("torch", "ok", answer.torch), _gpus(answer), _kernels(answer), model]
+        return Diagnosis([*checks, InstallCheck("torch", "fail", str(error)), model])
+    checks += [InstallCheck("torch", "ok", answer.torch), _gpus(answer), _kernels(answer), model]
     if (target := answer.target) is None:
         return Diagnosis(checks)
     if shape:
@@ -63,48 +66,52 @@ def diagnose(options: EngineOptions, policy: Policy) -> Diagnosis:
     return Diagnosis(checks, target.device, target.dtype, target.kernels)
 
 
-def _model(model: str) -> tuple[Check, ModelShape | None]:
+def _model(model: str) -> tuple[InstallCheck, ModelShape | None]:
     try:
         folder = locate_at_hand(model, weights=True)
         if folder is None:
-            return Check("model", "warn", f"{model} is not here; a start downloads it"), None
+            return InstallCheck("model", "warn", f"{model} is not here; a start downloads it"), None
         shape = read_shape(folder)
         find_tensors(folder, shape)
     except StepdeckError as error:
-        return Check("model", "fail", str(error)), None
+        return InstallCheck("model", "fail", str(error)), None
     detail = f"{model}: {shape.family}, {len(shape.layers)} layers, context {shape.max_positions}"
-    return Check("model", "ok", detail), shape
+    return InstallCheck("model", "ok", detail), shape
 
 
-def _gpus(answer: Answer) -> Check:
+def _gpus(answer: ProbeResult) -> InstallCheck:
     if answer.gpus:
         listed = ", ".join(f"{gpu.name} ({byte_size(gpu.memory_bytes)})" for gpu in answer.gpus)
-        return Check("gpu", "ok", f"{listed}; CUDA {answer.cuda}")
+        return InstallCheck("gpu", "ok", f"{listed}; CUDA {answer.cuda}")
     if not shutil.which("nvidia-smi"):
-        return Check("gpu", "ok", "none")
+        return InstallCheck("gpu", "ok", "none")
     if answer.cuda:
         detail = f"torch sees none; check that the driver runs CUDA {answer.cuda}"
     else:
         detail = "there is an NVIDIA driver, but this torch has no CUDA; install a CUDA build"
-    return Check("gpu", "warn", detail)
+    return InstallCheck("gpu", "warn", detail)
 
 
-def _kernels(answer: Answer) -> Check:
+def _kernels(answer: ProbeResult) -> InstallCheck:
     if (target := answer.target) is None:
-        return Check("kernels", "fail", answer.refusal)
+        return InstallCheck("kernels", "fail", answer.refusal)
     variant = f" ({answer.instructions})" if answer.instructions else ""
     detail = f"{target.kernels}{variant} in {target.dtype} on {target.device}"
     state: Literal["ok", "warn"] = "warn" if target.kernels == "reference" else "ok"
-    return Check("kernels", state, "; ".join([detail, *target.notices]))
+    return InstallCheck("kernels", state, "; ".join([detail, *target.notices]))
 
 
-def _memory(shape: ModelShape, target: Target, options: EngineOptions, policy: Policy) -> Check:
+def _memory(
+    shape: ModelShape, target: Placement, options: EngineOptions, policy: Policy
+) -> InstallCheck:
     try:
         plan = plan_memory(shape, target, options, policy)
     except StepdeckError as error:
-        return Check("memory", "fail", str(error))
+        return InstallCheck("memory", "fail", str(error))
     detail = (
         f"weights {byte_size(plan.weights_bytes)}, workspace {byte_size(plan.workspace_bytes)}, "
         f"KV pool {byte_size(plan.pool_bytes)}"
     )
-    return Check("memory", "warn" if plan.notices else "ok", "; ".join([detail, *plan.notices]))
+    return InstallCheck(
+        "memory", "warn" if plan.notices else "ok", "; ".join([detail, *plan.notices])
+    )

@@ -6,7 +6,7 @@ from msgspec import Struct
 from pydantic import Field
 
 from engine_bridge.protocol.validation import Integer, Strict
-from engine_bridge.step.layout import SPLITS, Bucket
+from engine_bridge.step.layout import SPLITS, LayerBucket
 from engine_bridge.support.files import read_json
 
 _LARGEST = 2**48
@@ -30,6 +30,6 @@ class GroupingCost(Struct):
 
 def price_geometry(path: Path) -> dict[str, GroupingCost]:
     geometry = _Geometry.parse(read_json(path), str(path))
-    buckets = [Bucket(b.layers, b.page_bytes, b.blocks) for b in geometry.buckets]
+    buckets = [LayerBucket(b.layers, b.page_bytes, b.blocks) for b in geometry.buckets]
     splits = {name: split(buckets, geometry.align) for name, split in SPLITS.items()}
     return {name: GroupingCost(split.cost_bytes, split.groups) for name, split in splits.items()}

@@ -12,7 +12,7 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions, Grouping
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.sizing.budget import MemoryPlan, plan_memory, tokens_in_flight
-from engine_bridge.sizing.placement import Target, named_device, settle_dtype, tuned_kernels
+from engine_bridge.sizing.placement import Placement, named_device, settle_dtype, tuned_kernels
 from engine_bridge.sizing.probe import probe
 
 
@@ -43,7 +43,7 @@ class GroupingPlan(Struct, kw_only=True):
     notices: tuple[str, ...]
 
 
-class Capacity(Struct, kw_only=True):
+class MemoryNeeds(Struct, kw_only=True):
     model: str
     family: str
     device: str
@@ -55,12 +55,12 @@ class Capacity(Struct, kw_only=True):
     weighted: GroupingPlan
 
 
-def plan_capacity(
+def memory_needs(
     options: EngineOptions,
     policy: Policy,
     request_tokens: int | None = None,
     memory_bytes: int | None = None,
-) -> Capacity:
+) -> MemoryNeeds:
     """For this machine, or with `memory_bytes` for a device that has that much free."""
     path = locate_config(options.model)
     shape = shape_of(read_object(path), str(path))
@@ -75,7 +75,7 @@ def plan_capacity(
     tokens = request_tokens or longest
     if tokens > (context := options.max_model_len or shape.max_positions):
         raise BadInput(f"a request of {tokens} tokens is beyond the context of {context}")
-    return Capacity(
+    return MemoryNeeds(
         model=options.model,
         family=shape.family,
         device=target.device,
@@ -88,12 +88,12 @@ def plan_capacity(
     )
 
 
-def _target(shape: ModelShape, options: EngineOptions, memory_bytes: int | None) -> Target:
+def _target(shape: ModelShape, options: EngineOptions, memory_bytes: int | None) -> Placement:
     device, _ = named_device(options.device)
     if memory_bytes and device != "auto":  # it may be another machine's, so this one is not asked
         kernels = tuned_kernels(options, device)
         dtype = settle_dtype(options, device, kernels)
-        target = Target(device=device, dtype=dtype, kernels=kernels, free_bytes=memory_bytes)
+        target = Placement(device=device, dtype=dtype, kernels=kernels, free_bytes=memory_bytes)
     elif found := (answer := probe(shape, options)).target:
         target = found
     else:
@@ -104,7 +104,7 @@ def _target(shape: ModelShape, options: EngineOptions, memory_bytes: int | None)
     return target
 
 
-def _report(plan: MemoryPlan, target: Target, policy: Policy, tokens: int) -> GroupingPlan:
+def _report(plan: MemoryPlan, target: Placement, policy: Policy, tokens: int) -> GroupingPlan:
     layout = plan.layout
     needs = [
         GroupNeed(

@@ -8,7 +8,7 @@ from engine_bridge.protocol.options import EngineOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Target:
+class Placement:
     device: str
     dtype: str
     kernels: str

@@ -13,7 +13,7 @@ LayerKind = Literal["full", "window", "recurrent"]
 
 
 @dataclass(frozen=True)
-class Bucket:
+class LayerBucket:
     """Like layers, and the blocks that one longest request takes in each group of them."""
 
     layers: int
@@ -28,7 +28,7 @@ class Split:
     cost_bytes: int  # of one longest request
 
 
-def price(buckets: Sequence[Bucket], groups: Sequence[int], align: int) -> Split:
+def price(buckets: Sequence[LayerBucket], groups: Sequence[int], align: int) -> Split:
     pairs = list(zip(buckets, groups, strict=True))
     largest = max(ceil_div(bucket.layers, count) * bucket.page_bytes for bucket, count in pairs)
     block_bytes = ceil_div(largest, align) * align
@@ -36,14 +36,14 @@ def price(buckets: Sequence[Bucket], groups: Sequence[int], align: int) -> Split
     return Split(tuple(groups), block_bytes, block_bytes * blocks)
 
 
-def uniform_split(buckets: Sequence[Bucket], align: int = 1) -> Split:
+def uniform_split(buckets: Sequence[LayerBucket], align: int = 1) -> Split:
     smallest = min(bucket.layers for bucket in buckets)
     largest = max(bucket.layers for bucket in buckets)
     size = largest if largest < 1.5 * smallest else smallest
     return price(buckets, [ceil_div(bucket.layers, size) for bucket in buckets], align)
 
 
-def weighted_split(buckets: Sequence[Bucket], align: int = 1) -> Split:
+def weighted_split(buckets: Sequence[LayerBucket], align: int = 1) -> Split:
     """The cheapest split of at most MAX_GROUPS groups, or the uniform one if that is cheaper."""
     spare = MAX_GROUPS - len(buckets)
     counts = product(*(range(1, min(bucket.layers, spare + 1) + 1) for bucket in buckets))
@@ -100,7 +100,7 @@ def lay_out(
 ) -> CacheLayout:
     """Deal each bucket, given as one group of all its layers, round-robin into cache groups."""
     sizes = [
-        Bucket(len(b.layers), b.page_bytes, b.peak_blocks(longest, chunk, page_tokens))
+        LayerBucket(len(b.layers), b.page_bytes, b.peak_blocks(longest, chunk, page_tokens))
         for b in buckets
     ]
     split = SPLITS[grouping](sizes, align)

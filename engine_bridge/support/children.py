@@ -37,7 +37,7 @@ class Cluster(msgspec.Struct, frozen=True):
     key: bytes
 
 
-class Launch(msgspec.Struct):
+class EdgeConfig(msgspec.Struct):
     """The edge's orders."""
 
     options: dict[str, Any]
@@ -98,7 +98,7 @@ def spawn(
     return child
 
 
-def read_orders(kind: type[T]) -> T:
+def read_config(kind: type[T]) -> T:
     if not (line := sys.stdin.buffer.readline()):
         sys.exit(1)
     return msgspec.json.decode(line, type=kind)

@@ -14,7 +14,7 @@ from engine_bridge.support.display import milliseconds
 Cause = Literal["prompt", "retraction", "between_steps", "decode"]
 
 
-class Stall(Struct, kw_only=True):
+class TokenGap(Struct, kw_only=True):
     """A wait for a token. The step's fields are those of the step that ended the wait."""
 
     gap_ms: float
@@ -68,7 +68,7 @@ class _Retracted:
     seated_from_step: int | None = None
 
 
-class StallFinder:
+class LongestGaps:
     """Fed one boot's events in order, it keeps the `limit` longest gaps, or one request's.
 
     Memory follows the open requests, not the events.
@@ -78,7 +78,7 @@ class StallFinder:
         self._limit = limit
         self._request_id = request_id
         self._boot_id = boot_id
-        self._worst: list[tuple[float, int, Stall]] = []
+        self._worst: list[tuple[float, int, TokenGap]] = []
         self._order = count(0, -1)  # of equal gaps, the earlier stays
         self._last_steps: dict[int, StepEvent] = {}
         self._decoding: dict[str, int] = {}  # each request's replica
@@ -91,7 +91,7 @@ class StallFinder:
             elif type(event) is RequestEvent and self._request_id in (None, event.request_id):
                 self._turn(event)
 
-    def worst(self) -> list[Stall]:
+    def worst(self) -> list[TokenGap]:
         """The longest first."""
         return [stall for *_, stall in sorted(self._worst, reverse=True)]
 
@@ -146,7 +146,7 @@ class StallFinder:
         return len(self._worst) < self._limit or gap_ms > self._worst[0][0]
 
     def _keep(self, step: StepEvent, gap_ms: float, cause: Cause, delayed: list[str]) -> None:
-        stall = Stall(
+        stall = TokenGap(
             gap_ms=gap_ms,
             cause=cause,
             boot_id=self._boot_id,

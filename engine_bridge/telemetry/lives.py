@@ -14,13 +14,13 @@ CHUNKS_KEPT = 256
 Phase = Literal["queued", "prefill", "decode", "retracted"]
 
 
-class Span(NamedTuple):
+class Period(NamedTuple):
     start: float
     end: float
     tokens: int = 0
 
 
-class Stall(NamedTuple):
+class StallStep(NamedTuple):
     """A step in which prompt tokens held the decodes up."""
 
     start: float
@@ -45,7 +45,7 @@ class _Counters:
 
 
 @dataclass(slots=True)
-class Request:
+class RequestLife:
     id: str
     client_id: str | None
     replica: int
@@ -60,7 +60,7 @@ class Request:
     error: str | None = None
     cached_tokens: int = 0
     retractions: int = 0
-    chunks: list[Span] = field(default_factory=list)
+    chunks: list[Period] = field(default_factory=list)
     phases: list[tuple[Phase, float]] = field(default_factory=list)  # each with its start
     _tokens: int = 0
     _stalled_ms: float = 0.0
@@ -103,12 +103,12 @@ class Request:
             return None
         return sum(span.end - span.start for span in self.spans("queued", now)) * 1000
 
-    def spans(self, phase: Phase, now: float) -> list[Span]:
+    def spans(self, phase: Phase, now: float) -> list[Period]:
         ends = [start for _, start in self.phases[1:]] + [self._until(now)]
         pairs = zip(self.phases, ends, strict=False)
-        return [Span(start, max(end, start)) for (name, start), end in pairs if name == phase]
+        return [Period(start, max(end, start)) for (name, start), end in pairs if name == phase]
 
-    def frozen(self) -> "Request":
+    def frozen(self) -> "RequestLife":
         """A copy that later events leave alone."""
         if self.outcome:
             return self
@@ -132,18 +132,18 @@ class Request:
         return max(now, self.first_seen) if self.ended is None else self.ended
 
 
-class Requests:
+class RequestLives:
     def __init__(self) -> None:
-        self.live: dict[str, Request] = {}
-        self.ended: deque[Request] = deque(maxlen=ENDED_KEPT)
-        self._stalls: deque[Stall] = deque(maxlen=STALL_STEPS_KEPT)
+        self.live: dict[str, RequestLife] = {}
+        self.ended: deque[RequestLife] = deque(maxlen=ENDED_KEPT)
+        self._stalls: deque[StallStep] = deque(maxlen=STALL_STEPS_KEPT)
         self._counters: dict[int, _Counters] = {}
 
-    def find(self, request_id: str) -> Request | None:
+    def find(self, request_id: str) -> RequestLife | None:
         ended = (request for request in reversed(self.ended) if request.id == request_id)
         return self.live.get(request_id) or next(ended, None)
 
-    def stalls_of(self, request: Request, now: float) -> list[Stall]:
+    def stalls_of(self, request: RequestLife, now: float) -> list[StallStep]:
         """The stall steps, of those still held, that ran while this request was decoding."""
         spans = request.spans("decode", now)
         return [
@@ -162,11 +162,11 @@ class Requests:
         if step.prefills and step.decode_reqs:
             counters.stalled_ms += step.duration_ms
             prompts = tuple(span.request_id for span in step.prefills)
-            stall = Stall(start, end, step.replica, step.prefill_tokens, prompts, step.reason)
+            stall = StallStep(start, end, step.replica, step.prefill_tokens, prompts, step.reason)
             self._stalls.append(stall)
         for span in step.prefills:
             if request := self.live.get(span.request_id):
-                _add_chunk(request.chunks, Span(start, end, span.tokens))
+                _add_chunk(request.chunks, Period(start, end, span.tokens))
                 # No event marks the end of a retracted request's second prefill.
                 known = request.prompt_tokens + request.output_tokens
                 if request.output_tokens and span.start + span.tokens >= known:
@@ -175,7 +175,7 @@ class Requests:
                     request.enter("decode", end, request.output_tokens + 1)
         return pauses
 
-    def on_event(self, event: RequestEvent, origin: float) -> Request:
+    def on_event(self, event: RequestEvent, origin: float) -> RequestLife:
         time = origin + event.time
         request = self.live.get(event.request_id) or self._begin(event, time)
         request.replica, request.counters = event.replica, self._counters_of(event.replica)
@@ -215,8 +215,8 @@ class Requests:
         self.ended.extend(self.live.values())
         self.live.clear()
 
-    def _begin(self, event: RequestEvent, time: float) -> Request:
-        request = self.live[event.request_id] = Request(
+    def _begin(self, event: RequestEvent, time: float) -> RequestLife:
+        request = self.live[event.request_id] = RequestLife(
             id=event.request_id,
             client_id=event.client_id,
             replica=event.replica,
@@ -233,8 +233,8 @@ class Requests:
         return self._counters[replica]
 
 
-def _add_chunk(chunks: list[Span], chunk: Span) -> None:
+def _add_chunk(chunks: list[Period], chunk: Period) -> None:
     if len(chunks) < CHUNKS_KEPT:
         chunks.append(chunk)
     else:
-        chunks[-1] = Span(chunks[-1].start, chunk.end, chunks[-1].tokens + chunk.tokens)
+        chunks[-1] = Period(chunks[-1].start, chunk.end, chunks[-1].tokens + chunk.tokens)

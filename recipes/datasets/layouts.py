@@ -10,7 +10,7 @@ SECONDS, MILLISECONDS = 1_000_000, 1_000
 
 
 @dataclass(frozen=True)
-class Layout:
+class TraceLayout:
     name: str
     time: str
     unit_us: int | None  # of a time that is a bare number; None where only dates are allowed
@@ -47,17 +47,19 @@ class Layout:
 
 
 # The `requests` view, stored or exported.
-EXPORT = Layout("stepdeck", "unix_time", SECONDS, "prompt_tokens", "output_tokens", "max_tokens")
+EXPORT = TraceLayout(
+    "stepdeck", "unix_time", SECONDS, "prompt_tokens", "output_tokens", "max_tokens"
+)
 LAYOUTS = (
-    Layout("Azure", "TIMESTAMP", None, "ContextTokens", "GeneratedTokens"),
-    Layout("BurstGPT", "Timestamp", SECONDS, "Request tokens", "Response tokens"),
-    Layout(
+    TraceLayout("Azure", "TIMESTAMP", None, "ContextTokens", "GeneratedTokens"),
+    TraceLayout("BurstGPT", "Timestamp", SECONDS, "Request tokens", "Response tokens"),
+    TraceLayout(
         "Vidur", "arrived_at", SECONDS, "num_prefill_tokens", "num_decode_tokens", needs_time=False
     ),
-    Layout(
+    TraceLayout(
         "Mooncake", "timestamp", MILLISECONDS, "input_length", "output_length", block_ids="hash_ids"
     ),
-    Layout(
+    TraceLayout(
         "plain",
         "arrived_at",
         SECONDS,
@@ -69,14 +71,14 @@ LAYOUTS = (
 )
 
 
-def find_layout(names: Sequence[str]) -> Layout | None:
+def find_layout(names: Sequence[str]) -> TraceLayout | None:
     """The format with both of its lengths among these plain names."""
     if plain_name(EXPORT.time) in names and EXPORT.fits(names):
         return EXPORT
     return next((layout for layout in LAYOUTS if layout.fits(names)), None)
 
 
-def nearest_layout(names: Sequence[str]) -> Layout | None:
+def nearest_layout(names: Sequence[str]) -> TraceLayout | None:
     """A format with one of its lengths among these plain names."""
     for layout in LAYOUTS:
         if plain_name(layout.prompt) in names or plain_name(layout.output) in names:

@@ -8,7 +8,7 @@ from engine_bridge.protocol.errors import BadInput, unknown
 from recipes.datasets.counts import parse_count
 from recipes.datasets.json_items import is_json, json_items
 from recipes.datasets.layouts import find_layout
-from recipes.datasets.rows import Message, Prompt, PromptFile
+from recipes.datasets.rows import Message, PromptFile, PromptRow
 from recipes.datasets.tables import possible_headers, table_rows
 from recipes.datasets.text import TextFile, open_text, plain_name, refusal
 
@@ -27,7 +27,7 @@ _IS_A_TRACE = 'this is a trace, with lengths but no text; use a cell of kind "tr
 
 def read_prompts(path: Path, count: int | None = None) -> PromptFile:
     """The file's prompts in order; with `count`, no more of it is read than that many need."""
-    prompts: list[Prompt] = []
+    prompts: list[PromptRow] = []
     skipped, format_name = 0, ""
     with open_text(path) as file:
         container, items = _items(file)
@@ -64,10 +64,10 @@ def _items(file: TextFile) -> tuple[str, Iterator[tuple[int, Any]]]:
     return "plain text", ((number, line) for number, line in lines if line)
 
 
-def _prompt(place: str, item: object) -> tuple[str | None, Prompt]:
+def _prompt(place: str, item: object) -> tuple[str | None, PromptRow]:
     """The item as a prompt, with the name of its format if it has one."""
     if isinstance(item, str):
-        return None, Prompt(place, text=_text(item, "a prompt"))
+        return None, PromptRow(place, text=_text(item, "a prompt"))
     record = _record(item, "a prompt")
     batch = "body" in record
     if batch:
@@ -85,10 +85,10 @@ def _prompt(place: str, item: object) -> tuple[str | None, Prompt]:
         raise ValueError("max_tokens must be at least 1")
     if key := _first_key(record, _CONVERSATION_KEYS):
         messages = _messages(record[key], key)
-        prompt = Prompt(place, messages=messages, max_tokens=max_tokens, one_request=batch)
+        prompt = PromptRow(place, messages=messages, max_tokens=max_tokens, one_request=batch)
         return format_name or (None if key == "messages" else "ShareGPT"), prompt
     if key := _first_key(record, _TEXT_KEYS):
-        return format_name, Prompt(place, text=_text(record[key], key), max_tokens=max_tokens)
+        return format_name, PromptRow(place, text=_text(record[key], key), max_tokens=max_tokens)
     if find_layout(list(record)):
         raise ValueError(_IS_A_TRACE)
     found = ", ".join(record) or "nothing"

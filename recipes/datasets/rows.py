@@ -124,7 +124,7 @@ class Message:
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class PromptRow:
     """Either `text`, to be continued as it is, or a conversation with at least one user message.
 
     A conversation is given whole, with the replies that the file holds.
@@ -151,5 +151,5 @@ class Prompt:
 class PromptFile:
     source: str
     format: str
-    prompts: list[Prompt]
+    prompts: list[PromptRow]
     skipped: int = 0  # empty prompts, and conversations with no user message

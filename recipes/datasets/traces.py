@@ -18,7 +18,7 @@ from recipes.datasets.layouts import (
     EXPORT,
     MILLISECONDS,
     SECONDS,
-    Layout,
+    TraceLayout,
     find_layout,
     known_columns,
     nearest_layout,
@@ -58,7 +58,7 @@ def collect_requests(source: str, header: Header, rows: Rows) -> Trace:
     ).in_order()
 
 
-def _choose(path: Path, headers: Sequence[Header]) -> tuple[Layout, Header]:
+def _choose(path: Path, headers: Sequence[Header]) -> tuple[TraceLayout, Header]:
     if any({"runid", "stepclass"} <= set(header.names) for header in headers):
         raise BadInput(f"{path} holds a run's steps; for a trace, export it with --view requests")
     for find in (find_layout, nearest_layout):
@@ -75,7 +75,7 @@ def _choose(path: Path, headers: Sequence[Header]) -> tuple[Layout, Header]:
     )
 
 
-def _text_table(file: TextFile) -> tuple[Layout, Header, Rows]:
+def _text_table(file: TextFile) -> tuple[TraceLayout, Header, Rows]:
     layout, header = _choose(file.path, list(possible_headers(file)))
     rows = table_rows(file, header)
     for line, cells in rows:
@@ -91,7 +91,7 @@ def _text_table(file: TextFile) -> tuple[Layout, Header, Rows]:
     return layout, header, rows
 
 
-def _json_table(file: TextFile) -> tuple[Layout, Header, Rows]:
+def _json_table(file: TextFile) -> tuple[TraceLayout, Header, Rows]:
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
         for line, item in json_items(file):
             if not isinstance(item, dict):
@@ -115,7 +115,7 @@ def _aligned(records: Iterable[tuple[int, dict[str, Any]]], names: list[str]) ->
         yield line, [plain.get(name) for name in names]
 
 
-def _collect(path: str, layout: Layout, header: Header, rows: Rows) -> Trace:
+def _collect(path: str, layout: TraceLayout, header: Header, rows: Rows) -> Trace:
     places = {name: index for index, name in enumerate(header.names)}
     time_at, _, _, limit_at, blocks_at = (
         places.get(plain_name(column)) if column else None for column in layout.columns

@@ -11,15 +11,15 @@ _BINS_PER_E = 50  # so a percentile is right to within 1%
 _SMALLEST_MS = 1e-3
 
 
-class Load(NamedTuple):
+class Occupancy(NamedTuple):
     """What an engine holds at one moment. None is what the server does not report."""
 
     running: int | None = None
     waiting: int | None = None
     kv_use: float | None = None  # 0 to 1
 
-    def peak_with(self, other: "Load") -> "Load":
-        return Load(*map(_larger, self, other))  # type: ignore[arg-type]
+    def peak_with(self, other: "Occupancy") -> "Occupancy":
+        return Occupancy(*map(_larger, self, other))  # type: ignore[arg-type]
 
 
 def _larger(a: float | None, b: float | None) -> float | None:
@@ -60,7 +60,7 @@ class Latencies:
 
 
 @dataclass(slots=True)
-class Bucket:
+class TimeBucket:
     """A step that crosses buckets gives each its part of the time and tokens."""
 
     steps: int = 0
@@ -75,12 +75,12 @@ class Bucket:
     cached_tokens: float = 0.0
     retractions: int = 0
     outcomes: dict[str, float] = field(default_factory=dict)
-    load: Load = field(default_factory=Load)  # the peak of each
+    load: Occupancy = field(default_factory=Occupancy)  # the peak of each
     ttft: Latencies = field(default_factory=Latencies)
     itl: Latencies = field(default_factory=Latencies)
 
     @classmethod
-    def of(cls, parts: Iterable["Bucket | None"]) -> "Bucket":
+    def of(cls, parts: Iterable["TimeBucket | None"]) -> "TimeBucket":
         whole = cls()
         for part in parts:
             if part is not None:
@@ -101,7 +101,7 @@ class Bucket:
             self.contended_prefill_ms += ms if step.prefill_tokens else 0.0
             self.target_share = step.target_share
 
-    def merge(self, other: "Bucket") -> None:
+    def merge(self, other: "TimeBucket") -> None:
         self.steps += other.steps
         self.longest = _longer(self.longest, other.longest)
         self.longest_stall = _longer(self.longest_stall, other.longest_stall)

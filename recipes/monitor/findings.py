@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from engine_bridge.protocol.policy import PACING_OFF, spell
 from engine_bridge.support.display import milliseconds, number
-from recipes.monitor.buckets import Bucket
+from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.state import State
 
 WINDOW_S = 15.0
@@ -37,8 +37,8 @@ class Finding:
 class _Recent:
     state: State
     policy: dict[str, Any]
-    whole: Bucket
-    slices: list[Bucket]  # oldest first
+    whole: TimeBucket
+    slices: list[TimeBucket]  # oldest first
     seats: int | None
 
     @property
@@ -65,7 +65,7 @@ def findings(state: State, moment: float, replica: int | None = None) -> list[Fi
     series, length = state.series(replica), WINDOW_S / _SLICES
     slices = [series.window(moment - length * back, length) for back in reversed(range(_SLICES))]
     recent = _Recent(
-        state, state.policy_at(moment), Bucket.of(slices), slices, state.seats(moment, replica)
+        state, state.policy_at(moment), TimeBucket.of(slices), slices, state.seats(moment, replica)
     )
     return [finding for rule in _RULES for finding in rule(recent)]
 

@@ -3,18 +3,18 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from engine_bridge.telemetry.gaps import Stall
-from recipes.monitor.timeline import Reel, time_on
+from engine_bridge.telemetry.gaps import TokenGap
+from recipes.monitor.timeline import Segment, time_on
 from storage.history import History
-from storage.inspect.gaps import worst_stalls
+from storage.inspect.gaps import longest_gaps
 
 GAPS_READ = 120
 
 
 @dataclass
-class Episode:
+class GapGroup:
     key: Hashable
-    worst: Stall
+    worst: TokenGap
     time: float
     count: int
     names: dict[str, str]  # the client's own id, where it gave one, for each request named
@@ -24,13 +24,13 @@ class Episode:
         return [self.names[span.request_id] for span in self.worst.prompts]
 
 
-def episodes(
-    history: History, reels: Sequence[Reel], window: tuple[float, float] | None
-) -> list[Episode]:
+def gap_groups(
+    history: History, reels: Sequence[Segment], window: tuple[float, float] | None
+) -> list[GapGroup]:
     """The longest first. Plain decode steps are left out, unless there is nothing else."""
     stalls = _longest(history, reels, window)
     stalls = [stall for stall in stalls if stall.cause != "decode"] or stalls
-    found: dict[Hashable, Episode] = {}
+    found: dict[Hashable, GapGroup] = {}
     names: dict[tuple[str, str], str] = {}
 
     def name_of(boot_id: str, request_id: str) -> str:
@@ -47,19 +47,19 @@ def episodes(
             found[key].count += 1
         else:
             known = {each: name_of(stall.boot_id, each) for each in (*prompts, *stall.delayed)}
-            found[key] = Episode(key, stall, time_on(reels, stall.boot_id, stall.time), 1, known)
+            found[key] = GapGroup(key, stall, time_on(reels, stall.boot_id, stall.time), 1, known)
     return list(found.values())
 
 
 def _longest(
-    history: History, reels: Sequence[Reel], window: tuple[float, float] | None
-) -> list[Stall]:
+    history: History, reels: Sequence[Segment], window: tuple[float, float] | None
+) -> list[TokenGap]:
     if window is None:
-        return worst_stalls(history, [reel.span for reel in reels], limit=GAPS_READ)
+        return longest_gaps(history, [reel.span for reel in reels], limit=GAPS_READ)
     stalls = []
     for reel in reels:
         if reel.start <= window[1] and window[0] <= reel.end:
             to_unix = history.events.boot(reel.span.boot_id).started_unix - reel.origin
             since, until = (moment + to_unix for moment in window)
-            stalls += worst_stalls(history, [reel.span], since, until, limit=GAPS_READ)
+            stalls += longest_gaps(history, [reel.span], since, until, limit=GAPS_READ)
     return sorted(stalls, key=lambda stall: stall.gap_ms, reverse=True)[:GAPS_READ]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from recipes.monitor.buckets import Bucket
+from recipes.monitor.buckets import TimeBucket
 
 _TICK_S = 0.05
 _TICKS_PER_COLUMN = (1, 5, 20, 100, 600, 6000)
@@ -15,19 +15,19 @@ def column_of(time: float, zoom: int) -> int:
     return math.floor(time / _TICK_S) // _TICKS_PER_COLUMN[zoom]
 
 
-class Series:
+class TimeSeries:
     def __init__(self, columns_kept: int = COLUMNS_KEPT) -> None:
         self._kept = columns_kept
-        self._zooms: list[dict[int, Bucket]] = [{} for _ in ZOOMS]
+        self._zooms: list[dict[int, TimeBucket]] = [{} for _ in ZOOMS]
         # Events land here, so that the zooms are updated once a tick and not once a step.
-        self._open: Bucket | None = None
+        self._open: TimeBucket | None = None
         self._open_tick = 0
 
-    def at(self, time: float) -> Bucket:
+    def at(self, time: float) -> TimeBucket:
         """The bucket to add to. It is valid until the next call."""
         return self._bucket(math.floor(time / _TICK_S))
 
-    def across(self, start: float, end: float) -> Iterator[tuple[Bucket, float]]:
+    def across(self, start: float, end: float) -> Iterator[tuple[TimeBucket, float]]:
         """Each bucket that the span touches, with its part of the span."""
         first, last = math.floor(start / _TICK_S), math.floor(end / _TICK_S)
         if first >= last:
@@ -39,13 +39,13 @@ class Series:
             inside = min(end, (tick + stride) * _TICK_S) - max(start, tick * _TICK_S)
             yield self._bucket(tick), max(inside, 0.0) / (end - start)
 
-    def columns(self, zoom: int, last: int, count: int) -> list[Bucket | None]:
+    def columns(self, zoom: int, last: int, count: int) -> list[TimeBucket | None]:
         """`count` columns ending with column `last`; None where nothing is known."""
         self._close()
         held = self._zooms[zoom]
         return [held.get(index) for index in range(last - count + 1, last + 1)]
 
-    def window(self, end: float, seconds: float) -> Bucket:
+    def window(self, end: float, seconds: float) -> TimeBucket:
         """All that happened in the seconds before `end`, from the finest zoom that holds them."""
         self._close()
         for zoom, held in enumerate(self._zooms):
@@ -54,12 +54,12 @@ class Series:
             reaches = len(held) < self._kept or min(held) <= last - count
             if count <= 60 and (reaches or zoom == len(ZOOMS) - 1):
                 break
-        return Bucket.of(self.columns(zoom, last, max(count, 1)))
+        return TimeBucket.of(self.columns(zoom, last, max(count, 1)))
 
-    def _bucket(self, tick: int) -> Bucket:
+    def _bucket(self, tick: int) -> TimeBucket:
         if self._open is None or tick != self._open_tick:
             self._close()
-            self._open, self._open_tick = Bucket(), tick
+            self._open, self._open_tick = TimeBucket(), tick
         return self._open
 
     def _close(self) -> None:
@@ -68,7 +68,7 @@ class Series:
         for held, ticks in zip(self._zooms, _TICKS_PER_COLUMN, strict=True):
             index = self._open_tick // ticks
             if index not in held:
-                held[index] = Bucket()
+                held[index] = TimeBucket()
             held[index].merge(self._open)
             if len(held) > self._kept * 1.1:
                 for old in sorted(held)[: -self._kept]:

@@ -8,10 +8,10 @@ from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
 from engine_bridge.protocol.policy import spell
 from engine_bridge.protocol.samples import Sample
 from engine_bridge.protocol.status import Status
-from engine_bridge.telemetry.lives import Requests
-from recipes.monitor.buckets import Load
-from recipes.monitor.series import COLUMNS_KEPT, Series
-from recipes.monitor.updates import Begin, Clock, Link, Mark, Page, Rewind, Skipped, Update
+from engine_bridge.telemetry.lives import RequestLives
+from recipes.monitor.buckets import Occupancy
+from recipes.monitor.series import COLUMNS_KEPT, TimeSeries
+from recipes.monitor.updates import Begin, Link, Mark, Page, Rewind, Skipped, Tick, Update
 from storage.db.records import Boot
 
 MARKS_KEPT = 500
@@ -20,8 +20,8 @@ _QUIET_S = 3.0
 
 
 @dataclass
-class Replica:
-    series: Series | None  # None where the total is the same thing
+class ReplicaState:
+    series: TimeSeries | None  # None where the total is the same thing
     total_blocks: int
     running: int = 0
     waiting: int = 0
@@ -31,9 +31,9 @@ class Replica:
     last_step_end: float | None = None
 
     @property
-    def load(self) -> Load:
+    def load(self) -> Occupancy:
         use = self.used_blocks / self.total_blocks if self.total_blocks else None
-        return Load(self.running, self.waiting, use)
+        return Occupancy(self.running, self.waiting, use)
 
 
 class State:
@@ -51,9 +51,9 @@ class State:
         self.now = 0.0
         self.earliest: float | None = None  # the first event's time
         self.steps = 0
-        self.total = Series()
-        self.replicas: list[Replica] = []
-        self.requests = Requests()
+        self.total = TimeSeries()
+        self.replicas: list[ReplicaState] = []
+        self.requests = RequestLives()
         self.marks: deque[Mark] = deque(maxlen=MARKS_KEPT)
         self.samples: deque[tuple[float, Sample]] = deque(maxlen=SAMPLES_KEPT)
         self._earlier: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MARKS_KEPT)  # until when
@@ -72,7 +72,7 @@ class State:
                 self.requests.catch_up(update.events, update.steps, self._origin)
             case Mark():
                 self.marks.append(update)
-            case Clock():
+            case Tick():
                 self.now, self.seek = update.now, update.seek or self.seek
             case Link():
                 self.link = update
@@ -84,21 +84,21 @@ class State:
         """Whether this is another kind of server, known only by its /metrics."""
         return bool(self.samples)
 
-    def series(self, replica: int | None) -> Series:
+    def series(self, replica: int | None) -> TimeSeries:
         known = replica is not None and replica < len(self.replicas)
         return (self.replicas[replica or 0].series if known else None) or self.total
 
-    def load(self, replica: int | None = None) -> Load:
+    def load(self, replica: int | None = None) -> Occupancy:
         if self.samples:
             sample = self.samples[-1][1]
-            return Load(sample.running, sample.waiting, sample.kv_usage)
+            return Occupancy(sample.running, sample.waiting, sample.kv_usage)
         if replica is not None and replica < len(self.replicas):
             return self.replicas[replica].load
         running = waiting = used = total = 0
         for each in self.replicas:
             running, waiting = running + each.running, waiting + each.waiting
             used, total = used + each.used_blocks, total + each.total_blocks
-        return Load(running, waiting, used / total if total else None)
+        return Occupancy(running, waiting, used / total if total else None)
 
     def policy_at(self, moment: float) -> dict[str, Any]:
         return next((policy for until, policy in self._earlier if moment < until), self.policy)
@@ -117,7 +117,7 @@ class State:
         self.samples.clear()
         told = boot.status.replicas if boot.status else []
         pools = [each.kv_total_blocks for each in told] or [boot.kv_total_blocks or 0]
-        before, self.replicas = self.replicas, [Replica(None, blocks) for blocks in pools]
+        before, self.replicas = self.replicas, [ReplicaState(None, blocks) for blocks in pools]
         if len(self.replicas) > 1:
             for replica, earlier in zip(self.replicas, before, strict=False):
                 replica.series = earlier.series
@@ -125,9 +125,9 @@ class State:
 
     def _make_room(self, replicas: int) -> None:
         """An imported log tells of its replicas only as their steps come."""
-        self.replicas += [Replica(None, 0) for _ in range(len(self.replicas), replicas)]
+        self.replicas += [ReplicaState(None, 0) for _ in range(len(self.replicas), replicas)]
         for replica in self.replicas:
-            replica.series = replica.series or Series(COLUMNS_KEPT // 3)
+            replica.series = replica.series or TimeSeries(COLUMNS_KEPT // 3)
 
     def _on_status(self, status: Status) -> None:
         since, self.now = self.now, max(self.now, self._origin + status.time)
@@ -232,7 +232,7 @@ class State:
         retracted = (sample.retractions_total or 0) - (before.retractions_total or 0)
         self.total.at(end).retractions += max(retracted, 0)
 
-    def _loads(self, index: int) -> list[tuple[Series, Load]]:
+    def _loads(self, index: int) -> list[tuple[TimeSeries, Occupancy]]:
         """Each series that a replica's news belongs in, with the load to note there."""
         replica = self.replicas[index]
         if replica.series is None:

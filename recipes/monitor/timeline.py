@@ -13,33 +13,33 @@ _PAUSE_S = 0.5  # between two ranges, so that the eye can tell them apart
 
 
 @dataclass(frozen=True)
-class Reel:
+class Segment:
     span: Range
     start: float  # on the console's time axis
     end: float
     origin: float  # where its boot's clock starts on that axis
 
 
-def time_on(reels: Sequence[Reel], boot_id: str, time: float) -> float:
+def time_on(reels: Sequence[Segment], boot_id: str, time: float) -> float:
     """Where a moment on a boot's clock lies on the reels' axis."""
 
-    def distance(reel: Reel) -> float:
+    def distance(reel: Segment) -> float:
         return max(reel.start - reel.origin - time, reel.origin + time - reel.end, 0)
 
     own = (reel for reel in reels if reel.span.boot_id == boot_id)
     return min(own, key=distance).origin + time
 
 
-class Tape:
+class RunTimeline:
     def __init__(self, history: History, run: int | str) -> None:
         self.run = history.runs.get(run)
-        self.reels: list[Reel] = []
+        self.reels: list[Segment] = []
         self.length = 0.0
         for span in history.events.ranges(self.run.run_id):
             if times := history.events.time_span(span):
                 start = self.length + _PAUSE_S * bool(self.reels)
                 self.length = start + times[1] - times[0]
-                self.reels.append(Reel(span, start, self.length, start - times[0]))
+                self.reels.append(Segment(span, start, self.length, start - times[0]))
         if not self.reels:
             raise BadInput(
                 f"run {self.run.run_id} holds no steps or samples to replay; "

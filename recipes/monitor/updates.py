@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from engine_bridge.protocol.events import RequestEvent
 from engine_bridge.protocol.status import Status
-from storage.db.records import Boot, Stored
+from storage.db.records import AnyEvent, Boot
 
 
 class Link(NamedTuple):
@@ -24,7 +24,7 @@ class Begin(NamedTuple):
 
 
 class Page(NamedTuple):
-    events: Sequence[Stored]
+    events: Sequence[AnyEvent]
     missed: int = 0  # events before these that nobody saw
 
 
@@ -35,7 +35,7 @@ class Skipped(NamedTuple):
     steps: dict[int, int]  # each replica's count of steps at that point
 
 
-class Clock(NamedTuple):
+class Tick(NamedTuple):
     """Time has moved on, with or without events."""
 
     now: float
@@ -52,4 +52,4 @@ class Mark(NamedTuple):
     text: str
 
 
-Update = Link | Begin | Page | Skipped | Status | Clock | Mark | Rewind
+Update = Link | Begin | Page | Skipped | Status | Tick | Mark | Rewind

@@ -11,21 +11,21 @@ from engine_bridge.protocol.errors import BadInput, StepdeckError
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.status import Status
-from recipes.runner.engine_testbed import EngineBench
-from recipes.runner.foreign_testbed import ForeignBench
-from recipes.runner.testbed import Bench, Reports, Setup
+from recipes.runner.engine_testbed import EngineTestbed
+from recipes.runner.foreign_testbed import ForeignTestbed
+from recipes.runner.testbed import Reports, Setup, Testbed
 
 
 def start(
     options: EngineOptions, policy: Policy, setup: Setup, reports: Reports, stack: ExitStack
-) -> Bench:
+) -> Testbed:
     def progress(text: str, fraction: float | None) -> None:
         reports.say(text if fraction is None else f"{text} ({fraction:.0%})")
 
     reports.say("Starting an engine")
     engine = stack.enter_context(LocalEngine(options, policy, progress))
     client = stack.enter_context(EngineClient(engine.url))
-    bench = EngineBench(client, client.status(), reports)
+    bench = EngineTestbed(client, client.status(), reports)
     bench.identity.policy, bench.identity.url = setup.policy.model_dump(), None
     return bench
 
@@ -36,15 +36,15 @@ def attach(
     setup: Setup,
     reports: Reports,
     stack: ExitStack,
-    opened: dict[object, Bench],
-) -> Bench:
+    opened: dict[object, Testbed],
+) -> Testbed:
     """`flags` must be what the engine already runs with. `opened` gains the engine, by its boot."""
     client = stack.enter_context(EngineClient(url, setup.api_key, setup.admin_key))
     status = _status(client)
     if status is None:
         if fixed := flags.keys() - {"model"}:
             raise BadInput(f"{min(fixed)} is an engine flag, which {client.url} cannot be given")
-        foreign = ForeignBench(url, flags.get("model"), setup, reports.say)
+        foreign = ForeignTestbed(url, flags.get("model"), setup, reports.say)
         stack.enter_context(foreign.borrowed())
         return foreign
     running, wanted = EngineOptions.parse(status.options), EngineOptions.parse(flags)
@@ -55,7 +55,7 @@ def attach(
                 "differs; restart it so, or leave out --url to have one started"
             )
     if status.boot_id not in opened:
-        opened[status.boot_id] = bench = EngineBench(client, status, reports)
+        opened[status.boot_id] = bench = EngineTestbed(client, status, reports)
         stack.enter_context(bench.borrowed())
     return opened[status.boot_id]
 

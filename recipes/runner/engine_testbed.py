@@ -15,7 +15,15 @@ from engine_bridge.protocol.events import PolicyEvent, RequestEvent
 from engine_bridge.protocol.policy import Ceilings, spell
 from engine_bridge.protocol.status import Status
 from recipes.analysis.observation import Observation
-from recipes.runner.testbed import IDLE_WAIT_S, Changes, Identity, Played, Reports, Say, merged
+from recipes.runner.testbed import (
+    IDLE_WAIT_S,
+    Changes,
+    Identity,
+    Reports,
+    Say,
+    TrialRecording,
+    merged,
+)
 from recipes.targets.dialect import Dialect
 from recipes.targets.http import play_http
 from recipes.workloads.calls import Watch
@@ -60,7 +68,7 @@ def when_free(attempt: Callable[[], T], limit_s: float, say: Say, waiting_for: s
         time.sleep(_RETRY_S)
 
 
-class EngineBench:
+class EngineTestbed:
     def __init__(self, client: EngineClient, status: Status, reports: Reports) -> None:
         self._client = client
         self._status = status
@@ -104,7 +112,7 @@ class EngineBench:
         dialect = engine_dialect(self._client, self._status, warmup)
         play_http(dialect, warmup.workload(), warmup.cell.timeout_s, watch)
 
-    def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> Played:
+    def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> TrialRecording:
         client, policy = self._client, merged(self.identity.policy, changes).model_dump()
         when_free(lambda: client.set_policy(policy), IDLE_WAIT_S, self._say, "an idle engine")
         client.reset_prefix_cache()
@@ -121,7 +129,7 @@ class EngineBench:
         with telemetry.following():
             play_http(dialect, workload, load.cell.timeout_s, watch)
         telemetry.finish(watch)
-        return Played(seen, Boot.of(status, client.url), status.last_seq)
+        return TrialRecording(seen, Boot.of(status, client.url), status.last_seq)
 
     def _after_switch(self) -> Status:
         """Reports the event of the switch just made, which lies outside every trial."""

@@ -17,7 +17,15 @@ from engine_bridge.protocol.samples import Sample
 from engine_bridge.protocol.server import is_loopback
 from recipes.analysis.observation import Observation
 from recipes.runner.engine_testbed import when_free
-from recipes.runner.testbed import IDLE_WAIT_S, Changes, Identity, Played, Say, Setup, merged
+from recipes.runner.testbed import (
+    IDLE_WAIT_S,
+    Changes,
+    Identity,
+    Say,
+    Setup,
+    TrialRecording,
+    merged,
+)
 from recipes.targets.dialect import FALLBACKS, Dialect
 from recipes.targets.http import play_http
 from recipes.targets.replies import error_message
@@ -33,7 +41,7 @@ _TIMEOUT_S = 5.0
 _QUIET_WAIT_S, _QUIET_POLL_S = 5.0, 0.2
 
 
-class ForeignBench:
+class ForeignTestbed:
     def __init__(self, url: str, model: str | None, setup: Setup, say: Say) -> None:
         self._url = base_url(url)
         self._say = say
@@ -100,7 +108,7 @@ class ForeignBench:
         if not self._dialect.extensions:
             self._note("does not take ignore_eos, so outputs may stop early")
 
-    def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> Played:
+    def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> TrialRecording:
         before, policy = self._when_quiet(), None
         if self.identity.policy:
             self._switch(merged(self.identity.policy, changes).prefill_compute_share, self._say)
@@ -117,7 +125,7 @@ class ForeignBench:
         seen = Observation(cell=load.cell, calls=workload.calls, tag=dialect.tag, policy=policy)
         seen.policy_changed = policy is not None and (self._policy() or policy) != policy
         seen.samples = (before, after) if before and (after := self._sample()) else None
-        return Played(seen)
+        return TrialRecording(seen)
 
     def _sample(self) -> Sample | None:
         try:

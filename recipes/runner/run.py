@@ -19,8 +19,8 @@ from recipes.results.runs import RunResult, Trial
 from recipes.runner.loads import Loads, with_runs_pinned
 from recipes.runner.progress import Cancelled, OnProgress, Reporter
 from recipes.runner.stored import RunContext, load_result, result_of, store_trial, stored_trials
-from recipes.runner.testbed import Bench, Identity, Reports, Setup
-from recipes.runner.testbeds import Benches
+from recipes.runner.testbed import Identity, Reports, Setup, Testbed
+from recipes.runner.testbeds import Testbeds
 from recipes.schema import Cell, Recipe
 from recipes.workloads.load import Load
 from storage.db.records import Boot, Run, RunState
@@ -112,11 +112,11 @@ class _Run:
         self._context = context
         self._told = told
         cost = None if context.cost is None else CostModel.parse(context.cost)
-        self._benches = Benches(recipe, setup, cost, Reports(told.say, self._store_switch))
+        self._benches = Testbeds(recipe, setup, cost, Reports(told.say, self._store_switch))
         self._run_id = 0  # until it is stored
         self._trials: dict[tuple[str, str, int], Trial] = {}
         self._loads: dict[str, Load] = {}
-        self._warm: list[Bench] = []
+        self._warm: list[Testbed] = []
 
     def take_over(self, run: Run) -> bool:
         """False if there is nothing left to do."""
@@ -232,7 +232,7 @@ class _Run:
         self._trials[cell.name, arm, repeat] = trial
         self._note(bench.identity.notes)
 
-    def _bench(self, arm: str) -> Bench:
+    def _bench(self, arm: str) -> Testbed:
         """A resumed run's trials start from the policy that the run first found."""
         bench = self._benches.of(arm)
         bench.identity.policy = self._context.found.setdefault(arm, bench.identity.policy)

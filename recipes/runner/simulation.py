@@ -8,7 +8,7 @@ from recipes.analysis.trial import measure
 from recipes.results.runs import RunResult, Trial
 from recipes.runner.loads import Loads
 from recipes.runner.run import trial_order
-from recipes.runner.virtual_testbed import VirtualBench
+from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import Cell, Recipe
 from recipes.schema.recipe import CURRENT_ARM
 from recipes.workloads.load import Load
@@ -21,7 +21,7 @@ class Simulation:
     def __init__(
         self, cost: CostModel, options: EngineOptions | None = None, history: History | None = None
     ) -> None:
-        self._bench = VirtualBench(cost, options or EngineOptions(), Policy())
+        self._bench = VirtualTestbed(cost, options or EngineOptions(), Policy())
         self._loads = Loads(self._bench.identity.max_model_len, history)
         self._latest: Load | None = None  # a search tries many policies on one cell
 

@@ -12,7 +12,7 @@ from recipes.analysis import client
 from recipes.analysis.recorded import recorded_result
 from recipes.analysis.result import build_result
 from recipes.results.runs import FORMAT_VERSION, RunResult, Trial
-from recipes.runner.testbed import Played
+from recipes.runner.testbed import TrialRecording
 from recipes.schema import Recipe
 from recipes.workloads.calls import Call
 from storage.db import records
@@ -21,7 +21,9 @@ from storage.inspect.summary import summarize
 
 MAX_RESULT_BYTES = 2**30
 
-_COLUMNS = [name for name in Trial.__struct_fields__ if name in records.Trial.__struct_fields__]
+_COLUMNS = [
+    name for name in Trial.__struct_fields__ if name in records.StoredTrial.__struct_fields__
+]
 
 
 class RunContext(msgspec.Struct, kw_only=True):
@@ -38,7 +40,7 @@ class RunContext(msgspec.Struct, kw_only=True):
     notes: list[str] = []
 
 
-def store_trial(history: History, run_id: int, trial: Trial, played: Played) -> None:
+def store_trial(history: History, run_id: int, trial: Trial, played: TrialRecording) -> None:
     ranges, after = [], played.after
     if played.boot:
         # Events are stored in unbroken stretches, and what lies between them becomes a gap.
@@ -50,7 +52,7 @@ def store_trial(history: History, run_id: int, trial: Trial, played: Played) -> 
         if played.seen.restarted and after > played.after:
             history.events.mark_cut(run_id, played.boot.boot_id)
     detail = msgspec.to_builtins(trial)
-    row = records.Trial(**{n: detail.pop(n) for n in _COLUMNS}, detail=detail, ranges=ranges)
+    row = records.StoredTrial(**{n: detail.pop(n) for n in _COLUMNS}, detail=detail, ranges=ranges)
     history.trials.add(run_id, row, (_request(c, played.seen.tag) for c in played.seen.calls))
 
 

@@ -55,13 +55,13 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class Played:
+class TrialRecording:
     seen: Observation
     boot: Boot | None = None  # whose events those are
     after: int = 0  # the seq before the trial
 
 
-class Bench(Protocol):
+class Testbed(Protocol):
     identity: Identity
 
     def check(self, changes: Changes) -> None:
@@ -69,7 +69,7 @@ class Bench(Protocol):
 
     def warm_up(self, load: Load, watch: Watch) -> None: ...
 
-    def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> Played:
+    def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> TrialRecording:
         """Switch, clear the cache and run one trial. A simulation seeds its noise by the key."""
 
 

@@ -8,12 +8,12 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
-from recipes.runner.testbed import Bench, Reports, Setup
-from recipes.runner.virtual_testbed import VirtualBench
+from recipes.runner.testbed import Reports, Setup, Testbed
+from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import Recipe
 
 
-class Benches(ExitStack):
+class Testbeds(ExitStack):
     """Opens each bench when it is first needed, and leaves all as they were on exit.
 
     Of the engines that it starts, one runs at a time: two might not fit the device.
@@ -35,10 +35,10 @@ class Benches(ExitStack):
         self._setup = setup
         self._cost = cost
         self._reports = reports
-        self._open: dict[object, Bench] = {}
+        self._open: dict[object, Testbed] = {}
         self._started = self.enter_context(ExitStack())
 
-    def of(self, arm: str) -> Bench:
+    def of(self, arm: str) -> Testbed:
         own = self._recipe.arms[arm]
         if self._cost:
             return self._simulated(arm, self._cost)
@@ -56,7 +56,7 @@ class Benches(ExitStack):
     def _options(self, flags: Mapping[str, Any]) -> EngineOptions:
         return self._setup.engine.merged(self._recipe.engine, "[engine]").merged(flags)
 
-    def _simulated(self, arm: str, cost: CostModel) -> Bench:
+    def _simulated(self, arm: str, cost: CostModel) -> Testbed:
         own = self._recipe.arms[arm]
         if own.url or own.model:
             raise BadInput(f"arm {arm!r} names a server, so it cannot run under --simulate")
@@ -68,10 +68,10 @@ class Benches(ExitStack):
                 raise BadInput(f"arm {arm!r} has a cost model of its own; leave out --simulate")
             flags = shared.model_dump(exclude_unset=True) | own.engine
             options = EngineOptions.parse(flags, f"arm {arm!r}")
-            self._open[arm] = VirtualBench(cost, options, self._setup.policy)
+            self._open[arm] = VirtualTestbed(cost, options, self._setup.policy)
         return self._open[arm]
 
-    def _attached(self, arm: str, url: str) -> Bench:
+    def _attached(self, arm: str, url: str) -> Testbed:
         from engine_bridge.client.engine import base_url
         from recipes.runner.attaching import attach
 
@@ -84,7 +84,7 @@ class Benches(ExitStack):
             self._open[key] = attach(url, flags, self._setup, self._reports, self, self._open)
         return self._open[key]
 
-    def _start(self, options: EngineOptions) -> Bench:
+    def _start(self, options: EngineOptions) -> Testbed:
         from recipes.runner.attaching import start
 
         return start(options, self._largest_policy(), self._setup, self._reports, self._started)

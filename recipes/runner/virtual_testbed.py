@@ -12,14 +12,14 @@ from engine_bridge.simulator.clocks import VirtualClock
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.executor import SimulatedExecutor
 from recipes.analysis.observation import Observation
-from recipes.runner.testbed import Changes, Identity, Played, merged
+from recipes.runner.testbed import Changes, Identity, TrialRecording, merged
 from recipes.targets.virtual import VirtualReplica, VirtualTarget
 from recipes.workloads.calls import Watch
 from recipes.workloads.load import Load
 from storage.db.records import Boot
 
 
-class VirtualBench:
+class VirtualTestbed:
     def __init__(self, cost: CostModel, options: EngineOptions, found: Policy) -> None:
         if options.lockstep:
             raise BadInput(
@@ -47,7 +47,7 @@ class VirtualBench:
     def warm_up(self, load: Load, watch: Watch) -> None:
         """A simulation is never cold."""
 
-    def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> Played:
+    def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> TrialRecording:
         policy = merged(self.identity.policy, changes)
         factor = random.Random(f"{load.seed} {noise_key}").lognormvariate(0, self._cost.noise)
         replicas = [self._replica(n, policy, factor) for n in range(self._options.replicas)]
@@ -66,7 +66,7 @@ class VirtualBench:
             policy=policy.model_dump(),
         )
         seen = Observation(cell=load.cell, calls=workload.calls, policy=boot.policy, events=events)
-        return Played(seen, boot)
+        return TrialRecording(seen, boot)
 
     def _replica(self, number: int, policy: Policy, factor: float) -> VirtualReplica:
         clock = VirtualClock()

@@ -11,9 +11,9 @@ from recipes.runner.loads import Loads
 from recipes.schema import Recipe, load_recipe
 from recipes.schema.loading import BUNDLED
 from recipes.tuning.calibration import calibrate, engine_sizes
-from recipes.tuning.engine import Subject
+from recipes.tuning.engine import TunedEngine
 from recipes.tuning.stages import CALIBRATION
-from recipes.tuning.workload import Workload
+from recipes.tuning.workload import Traffic
 from storage.history import History
 
 # Without these, a change of chunk or seats cannot be predicted at all.
@@ -22,7 +22,11 @@ _CALIBRATION_CONTEXT = 1600  # tokens that the bundled recipe needs
 
 
 def cost_model(
-    workload: Workload, subject: Subject, history: History, given: CostModel | None, proving: bool
+    workload: Traffic,
+    subject: TunedEngine,
+    history: History,
+    given: CostModel | None,
+    proving: bool,
 ) -> tuple[CostModel, Calibration | None]:
     """The one given, or else from the stored run's own steps, or else from a run made now."""
     if subject.simulate:
@@ -40,7 +44,7 @@ def cost_model(
     return CostModel.parse(values | (engine_sizes(subject.status) if subject.status else {})), fit
 
 
-def _own_fit(workload: Workload, subject: Subject, history: History) -> Calibration | None:
+def _own_fit(workload: Traffic, subject: TunedEngine, history: History) -> Calibration | None:
     run, status = workload.run, subject.status
     if run and status and (run.model, run.device) == (status.model, status.device):
         subject.stages.say(CALIBRATION, f"Fitting a cost model to run {run.run_id}")

@@ -16,19 +16,19 @@ from recipes.runner.run import run_recipe
 from recipes.runner.testbed import Setup
 from recipes.schema import Recipe
 from recipes.tuning.stages import ENGINE, Stage, Stages
-from recipes.tuning.workload import Workload
+from recipes.tuning.workload import Traffic
 from storage.history import History
 
 # For an engine that has not been seen running.
 _MOST_CHUNK, _MOST_SEATS = 8192, 256
 
 
-class Subject(ExitStack):
+class TunedEngine(ExitStack):
     """With no address, a stored run's engine is started again as it was, but for given flags."""
 
     def __init__(
         self,
-        workload: Workload,
+        workload: Traffic,
         history: History,
         setup: Setup,
         change: dict[str, Any],

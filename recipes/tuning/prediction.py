@@ -14,7 +14,7 @@ from recipes.runner.simulation import Simulation
 from recipes.schema import Cell, ClosedCell, RateCell, TraceCell
 from recipes.tuning.goals import goal_metrics, summed_up, worst_strain
 from recipes.tuning.search import Prediction, front_metrics
-from recipes.tuning.workload import Workload
+from recipes.tuning.workload import Traffic
 from storage.history import History
 
 _FEWEST_REQUESTS = 8  # that a cell is cut down to
@@ -25,7 +25,7 @@ _CAPACITY_HALVINGS = 7
 _ALL_AT_ONCE = 1e6
 
 # A workload's trials, and how many times too large it is.
-Measure = Callable[[Workload], tuple[list[Trial], float]]
+Measure = Callable[[Traffic], tuple[list[Trial], float]]
 
 
 class Predictor:
@@ -57,10 +57,10 @@ class Predictor:
             *dict.fromkeys([*goal_metrics(goal), *front_metrics(goal), "peak_running"])
         ]
 
-    def trials(self, workload: Workload, policy: Policy) -> list[Trial]:
+    def trials(self, workload: Traffic, policy: Policy) -> list[Trial]:
         return [self._simulations[0].trial(cell, policy, self._seed) for cell in workload.cells]
 
-    def cases(self, workload: Workload, policy: Policy) -> list[Prediction]:
+    def cases(self, workload: Traffic, policy: Policy) -> list[Prediction]:
         """As calibrated, then on the slower machine."""
         return [
             self.summed([simulation.trial(cell, policy, self._seed) for cell in workload.cells])
@@ -71,7 +71,7 @@ class Predictor:
         metrics = summed_up(self._goal, [trial.metrics for trial in trials], self._metrics)
         return Prediction(metrics, all(map(is_sound, trials)))
 
-    def within(self, workload: Workload, load: Measure) -> Workload:
+    def within(self, workload: Traffic, load: Measure) -> Traffic:
         """The workload with fewer requests, until `load` finds it small enough."""
         for _ in range(_SHRINKS):
             trials, excess = load(workload)

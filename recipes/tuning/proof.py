@@ -7,13 +7,13 @@ from recipes.results.tuning import Candidate, Finding, Goal
 from recipes.schema import Recipe
 from recipes.tuning.goals import goal_metrics, may_compete, merit, summed_up, worst_strain
 from recipes.tuning.prediction import is_sound
-from recipes.tuning.workload import Workload
+from recipes.tuning.workload import Traffic
 
 _MEASURED_TIE = 0.03
 
 
 def proof_recipe(
-    workload: Workload, goal: Goal, candidates: list[Candidate], repeats: int | None
+    workload: Traffic, goal: Goal, candidates: list[Candidate], repeats: int | None
 ) -> Recipe:
     rivals = [candidate.arm for candidate in candidates[1:]]
     return Recipe.parse(

@@ -25,13 +25,13 @@ from recipes.schema import InjectCell
 from recipes.schema.recipe import CURRENT_ARM
 from recipes.tuning import stages as stage
 from recipes.tuning.costing import cost_model
-from recipes.tuning.engine import Subject
+from recipes.tuning.engine import TunedEngine
 from recipes.tuning.goals import RATE, goal_of_cells, with_slo, worst_strain
 from recipes.tuning.prediction import Measure, Predictor
 from recipes.tuning.proof import judge, proof_recipe, record_measurements
 from recipes.tuning.search import Prediction, Search, front, front_metrics
 from recipes.tuning.space import Space, change_between
-from recipes.tuning.workload import Workload
+from recipes.tuning.workload import Traffic
 from storage.db.records import without_secrets
 from storage.history import History
 
@@ -59,7 +59,7 @@ class TuneOptions:
 
 
 def tune(
-    workload: Workload,
+    workload: Traffic,
     history: History,
     setup: Setup,
     options: TuneOptions,
@@ -70,7 +70,7 @@ def tune(
     goal = options.goal or goal_of_cells(workload.cells)
     workload = workload.with_cells([with_slo(cell, goal) for cell in workload.cells])
     stages = stage.Stages(on_progress, cancel)
-    with Subject(workload, history, setup, options.policy, stages) as subject:
+    with TunedEngine(workload, history, setup, options.policy, stages) as subject:
         tuning = _Tuner(workload, goal, subject, history, options, stages).run()
     if tuning.run_id is not None:
         context = history.runs.get(tuning.run_id).context
@@ -84,9 +84,9 @@ def tune(
 class _Tuner:
     def __init__(
         self,
-        workload: Workload,
+        workload: Traffic,
         goal: Goal,
-        subject: Subject,
+        subject: TunedEngine,
         history: History,
         options: TuneOptions,
         stages: stage.Stages,
@@ -181,17 +181,17 @@ class _Tuner:
             replicas=len(subject.status.replicas) if subject.status else subject.options.replicas
         )
 
-    def _searchable(self) -> Workload:
+    def _searchable(self) -> Traffic:
         """Each policy is simulated on the whole workload, so a long one is cut down."""
 
-        def load(workload: Workload) -> tuple[list[Trial], float]:
+        def load(workload: Traffic) -> tuple[list[Trial], float]:
             self._stages.say(stage.SEARCH, "Simulating the current policy")
             trials = self._predictor.trials(workload, self._current)
             return trials, _total(trials, "steps") / _SEARCH_STEPS
 
         return self._cut(self._workload, load, "the search")
 
-    def _cut(self, workload: Workload, load: Measure, user: str) -> Workload:
+    def _cut(self, workload: Traffic, load: Measure, user: str) -> Traffic:
         part = self._predictor.within(workload, load)
         if part is not workload:
             which = "first" if workload.trace is None else "busiest"
@@ -199,7 +199,7 @@ class _Tuner:
             self._notes.append(f"to save time, {user} took the {which} {sizes}")
         return part
 
-    def _search(self, workload: Workload, topic: str = "Searching") -> Search:
+    def _search(self, workload: Traffic, topic: str = "Searching") -> Search:
         def predict(policy: Policy) -> list[Prediction]:
             tried = len(search.scores)
             self._stages.say(stage.SEARCH, topic, tried / _USUAL_POLICIES, f"{tried} policies")
@@ -215,7 +215,7 @@ class _Tuner:
         search.run()
         return search
 
-    def _capacities(self, workload: Workload, policy: Policy) -> list[Capacity]:
+    def _capacities(self, workload: Traffic, policy: Policy) -> list[Capacity]:
         found = []
         for cell in workload.cells:
             self._stages.say(stage.CAPACITY, "Finding the highest rate")
@@ -224,7 +224,7 @@ class _Tuner:
                 found.append(Capacity(cell=cell.name, requests_per_s=rate))
         return found
 
-    def _beyond_capacity(self, workload: Workload) -> Workload:
+    def _beyond_capacity(self, workload: Traffic) -> Traffic:
         rates = {
             each.cell: each.requests_per_s for each in self._capacities(workload, self._current)
         }
@@ -237,7 +237,7 @@ class _Tuner:
             ]
         )
 
-    def _roomier(self, workload: Workload, search: Search) -> list[Policy]:
+    def _roomier(self, workload: Traffic, search: Search) -> list[Policy]:
         """Where the load is too light to tell policies apart: one that would bear more, if any."""
         if self._goal.objective == RATE or not search.score(self._current).meets_limits:
             return []
@@ -252,20 +252,20 @@ class _Tuner:
         ]
         return [policy for policy in best if total(policy) > _ROOMIER * total(self._current)]
 
-    def _provable(self, workload: Workload, policies: list[Policy]) -> Workload:
+    def _provable(self, workload: Traffic, policies: list[Policy]) -> Traffic:
         """As much of the workload as every trial of the A/B run has time for."""
         if self._subject.simulate:
             return workload
         allowed_s = self._options.minutes * 60 / (self._options.repeats or DEFAULT_REPEATS)
 
-        def load(part: Workload) -> tuple[list[Trial], float]:
+        def load(part: Traffic) -> tuple[list[Trial], float]:
             self._stages.say(stage.CAPACITY, "Sizing the A/B run", 1.0)
             each = [self._predictor.trials(part, policy) for policy in policies]
             return each[0], sum(_total(trials, "duration_s") for trials in each) / allowed_s
 
         return self._cut(workload, load, "the A/B run")
 
-    def _candidate(self, workload: Workload, policy: Policy, capacity: list[Capacity]) -> Candidate:
+    def _candidate(self, workload: Traffic, policy: Policy, capacity: list[Capacity]) -> Candidate:
         change = change_between(self._current, policy)
         prediction = self._predictor.summed(self._predictor.trials(workload, policy))
         return Candidate(
@@ -277,7 +277,7 @@ class _Tuner:
             capacity=capacity,
         )
 
-    def _prove(self, workload: Workload, candidates: list[Candidate]) -> RunResult:
+    def _prove(self, workload: Traffic, candidates: list[Candidate]) -> RunResult:
         exact = self._subject.simulate and not load_cost(self._subject.simulate).noise
         repeats = self._options.repeats or (1 if exact else DEFAULT_REPEATS)
         recipe = proof_recipe(workload, self._goal, candidates, repeats)

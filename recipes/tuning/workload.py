@@ -24,7 +24,7 @@ MOST_REQUESTS = 2000  # of each cell
 
 
 @dataclass(frozen=True)
-class Workload:
+class Traffic:
     recipe: Recipe  # its cells, seed, engine flags and policy
     run: Run | None = None
     trace: Trace | None = None  # the run's requests
@@ -34,17 +34,17 @@ class Workload:
     def cells(self) -> list[Cell]:
         return self.recipe.cells
 
-    def with_cells(self, cells: Sequence[Cell]) -> "Workload":
+    def with_cells(self, cells: Sequence[Cell]) -> "Traffic":
         return replace(self, recipe=self.recipe.model_copy(update={"cells": list(cells)}))
 
-    def limited(self, counts: Sequence[int]) -> "Workload":
+    def limited(self, counts: Sequence[int]) -> "Traffic":
         """Each cell with that many requests. Of a recording, they are its busiest stretch."""
         since = {} if self.trace is None else {"since": _busiest(self.trace, counts[0])}
         pairs = zip(self.cells, counts, strict=True)
         return self.with_cells([cell.model_copy(update={"count": n} | since) for cell, n in pairs])
 
 
-def load_workload(source: str, history: History) -> Workload:
+def load_workload(source: str, history: History) -> Traffic:
     """`source` is a run's id or `last`, or else a recipe's file or bundled name."""
     if (source.isdigit() or source.lower() == "last") and not Path(source).is_file():
         run = history.runs.get(source)
@@ -54,16 +54,16 @@ def load_workload(source: str, history: History) -> Workload:
     return _planned(load_recipe(source))
 
 
-def _recorded(history: History, run: Run) -> Workload:
+def _recorded(history: History, run: Run) -> Traffic:
     trace = read_recording(history, run.run_id)
     cell = TraceCell(name="recording", run=str(run.run_id), too_long="clip")
     taken = f"of the {len(trace):,} recorded requests, the busiest {MOST_REQUESTS:,} are taken"
     notes = [taken] if len(trace) > MOST_REQUESTS else []
-    workload = Workload(Recipe(name=f"run {run.run_id}", cells=[cell]), run, trace, notes)
+    workload = Traffic(Recipe(name=f"run {run.run_id}", cells=[cell]), run, trace, notes)
     return workload.limited([min(len(trace), MOST_REQUESTS)])
 
 
-def _planned(recipe: Recipe) -> Workload:
+def _planned(recipe: Recipe) -> Traffic:
     cells = [cell for cell in recipe.cells if cell.expect == "valid"]
     if not cells:
         raise BadInput(f"{recipe.name} has only negative controls, so there is nothing to tune for")
@@ -84,7 +84,7 @@ def _planned(recipe: Recipe) -> Workload:
     # Cells that differed only in their policy are now the same load.
     distinct = {cell.model_dump_json(exclude={"name"}): cell for cell in reversed(plain)}
     kept = [cell for cell in plain if cell in distinct.values()]
-    return Workload(
+    return Traffic(
         Recipe.parse(dict(recipe) | {"cells": kept, "arms": {}, "criteria": []}), notes=notes
     )
 

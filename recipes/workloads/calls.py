@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from recipes.workloads.prompts import Ask
+from recipes.workloads.prompts import RequestSpec
 
 Role = Literal["load", "background", "injected"]
 CallEnding = Literal[
@@ -22,7 +22,7 @@ class Call:
 
     conversation: int
     turn: int
-    ask: Ask
+    ask: RequestSpec
     role: Role
     due: float  # latency counts from here
     send_at: float  # later than due where a limit on concurrency held it back

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from engine_bridge.protocol.errors import BadInput
-from recipes.datasets.rows import Prompt, PromptFile, Trace, TraceRow
+from recipes.datasets.rows import PromptFile, PromptRow, Trace, TraceRow
 from recipes.schema.cells import Cell, ClosedCell, InjectCell, PromptsCell, RateCell, TraceCell
 from recipes.schema.values import MAX_REQUESTS
 from recipes.workloads.calls import Workload
 from recipes.workloads.draws import Stream, arrival_times, lengths
 from recipes.workloads.machines import Arrivals, Conversation, Injection
-from recipes.workloads.prompts import BYTES_PER_TOKEN, Ask, Filler, Piece
+from recipes.workloads.prompts import BYTES_PER_TOKEN, Filler, Piece, RequestSpec
 
 DEFAULT_MAX_TOKENS = 256  # for real text, where neither the cell nor the file gives one
 
@@ -24,7 +24,7 @@ class Load:
     seed: int
     conversations: list[Conversation]
     clients: int | None = None
-    background: list[Ask] = field(default_factory=list)
+    background: list[RequestSpec] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def workload(self) -> Workload:
@@ -44,7 +44,9 @@ class Load:
         count = len(self.background) or min(self.clients or 1, len(self.conversations))
         size = _WARMUP_OUTPUT_TOKENS
         conversations = [
-            Conversation((Ask((Filler((Stream.WARMUP, n), _WARMUP_PROMPT_TOKENS),), size, size),))
+            Conversation(
+                (RequestSpec((Filler((Stream.WARMUP, n), _WARMUP_PROMPT_TOKENS),), size, size),)
+            )
             for n in range(count)
         ]
         cell = ClosedCell(
@@ -66,7 +68,7 @@ def synthetic_load(cell: ClosedCell | RateCell | InjectCell, seed: int) -> Load:
         pieces = [Filler((seed, Stream.PROMPT, place), prompt)]
         limit = cell.max_tokens or output
         shared = 0 if place % cell.turns else cell.shared_prefix_tokens
-        asks.append(Ask(_with_prefix(pieces, shared, seed), limit, min(output, limit)))
+        asks.append(RequestSpec(_with_prefix(pieces, shared, seed), limit, min(output, limit)))
     conversations = [
         Conversation(tuple(asks[start : start + cell.turns]))
         for start in range(0, total, cell.turns)
@@ -98,7 +100,7 @@ def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | No
             (Filler((seed, Stream.PROMPT, row.line, turn), row.prompt_tokens),)
             for turn in range(1, cell.turns)
         )
-        turns = tuple(Ask(p, row.max_tokens, row.output_tokens) for p in (opening, *later))
+        turns = tuple(RequestSpec(p, row.max_tokens, row.output_tokens) for p in (opening, *later))
         at_s = None if row.at_s is None else (row.at_s - origin) / cell.speed
         conversations.append(Conversation(turns, at_s))
     if not (trace.timed or cell.qps or cell.concurrency):
@@ -129,12 +131,12 @@ def _at_rate(
     return [replace(each, at_s=at_s) for each, at_s in zip(conversations, times, strict=True)]
 
 
-def _background(cell: InjectCell, seed: int) -> list[Ask]:
+def _background(cell: InjectCell, seed: int) -> list[RequestSpec]:
     count = cell.background
     prompts = lengths(cell.background_prompt_tokens, count, seed, Stream.BACKGROUND_PROMPT_LENGTH)
     outputs = lengths(cell.background_output_tokens, count, seed, Stream.BACKGROUND_OUTPUT_LENGTH)
     return [
-        Ask((Filler((seed, Stream.BACKGROUND, place), prompt),), output, output)
+        RequestSpec((Filler((seed, Stream.BACKGROUND, place), prompt),), output, output)
         for place, (prompt, output) in enumerate(zip(prompts, outputs, strict=True))
     ]
 
@@ -196,15 +198,17 @@ def _trace_pieces(row: TraceRow, block: int, seed: int) -> list[Filler]:
     return [*pieces, Filler((seed, Stream.PROMPT, row.line), left)] if left else pieces
 
 
-def _spoken(prompt: Prompt, cell: PromptsCell, prefix: tuple[Piece, ...]) -> Conversation:
+def _spoken(prompt: PromptRow, cell: PromptsCell, prefix: tuple[Piece, ...]) -> Conversation:
     limit = cell.max_tokens or prompt.max_tokens or DEFAULT_MAX_TOKENS
     if prompt.text is not None:
-        first = Ask((*prefix, prompt.text), limit, None)
-        again = Ask(("\n", prompt.text), limit, None)
+        first = RequestSpec((*prefix, prompt.text), limit, None)
+        again = RequestSpec(("\n", prompt.text), limit, None)
         return Conversation((first, *[again] * (cell.turns - 1)))
     asks = []
     for messages in prompt.turns()[: cell.turns]:
         replies = prompt.messages[len(messages) :]
         likely = len(replies[0].content.encode(errors="replace")) if replies else 0
-        asks.append(Ask(prefix, limit, None, messages, -(-likely // BYTES_PER_TOKEN) or None))
+        asks.append(
+            RequestSpec(prefix, limit, None, messages, -(-likely // BYTES_PER_TOKEN) or None)
+        )
     return Conversation(tuple(asks), cumulative=False)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from recipes.workloads.calls import Action, Call, Cancel, Role
-from recipes.workloads.prompts import Ask, Filler, Reply
+from recipes.workloads.prompts import Filler, Reply, RequestSpec
 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
     """Requests that one client sends, each when the one before has been answered."""
 
-    turns: tuple[Ask, ...]
+    turns: tuple[RequestSpec, ...]
     at_s: float | None = None  # None: as soon as a client is free
     cumulative: bool = True  # each prompt continues the one before and its reply
 
@@ -79,7 +79,7 @@ class Injection(_Conversations):
     def __init__(
         self,
         conversations: Sequence[Conversation],
-        background: Sequence[Ask],
+        background: Sequence[RequestSpec],
         *,
         after_tokens: int,
         qps: float | None,

@@ -54,7 +54,7 @@ Piece = Filler | Reply | str
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class RequestSpec:
     """What one request asks for. `pieces` go before the first message, if there are messages."""
 
     pieces: tuple[Piece, ...]
@@ -86,7 +86,7 @@ class Renderer:
         size = self.vocab_size
         return min(_FIRST_TOKEN, size // 8), min(_LAST_TOKEN, size - size // 16)
 
-    def tokens(self, ask: Ask) -> list[int]:
+    def tokens(self, ask: RequestSpec) -> list[int]:
         """Text becomes stand-in tokens that keep its shared prefixes."""
         tokens: list[int] = []
         for piece in (*ask.pieces, *(message.content for message in ask.messages)):
@@ -98,7 +98,7 @@ class Renderer:
                 tokens += self._stand_ins(piece)
         return tokens
 
-    def text(self, ask: Ask) -> str:
+    def text(self, ask: RequestSpec) -> str:
         parts = [f"[{self.salt:x}] "] if self.salt and ask.prompt_tokens is None else []
         for piece in ask.pieces:
             if isinstance(piece, Filler):
@@ -107,7 +107,7 @@ class Renderer:
                 parts.append(piece if isinstance(piece, str) else piece.text)
         return "".join(parts)
 
-    def messages(self, ask: Ask) -> list[dict[str, str]]:
+    def messages(self, ask: RequestSpec) -> list[dict[str, str]]:
         chat = [{"role": message.role, "content": message.content} for message in ask.messages]
         chat = chat or [{"role": "user", "content": ""}]
         chat[0]["content"] = self.text(ask) + chat[0]["content"]

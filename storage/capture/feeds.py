@@ -9,7 +9,7 @@ from msgspec import Struct
 from engine_bridge.client.engine import EngineClient, NotStepdeck
 from engine_bridge.client.foreign import MetricsReader
 from engine_bridge.protocol.errors import Unavailable
-from storage.db.records import Boot, Stored
+from storage.db.records import AnyEvent, Boot
 
 PAGE_EVENTS = 10_000
 _LONG_POLL_S = 0.25  # also the longest that stopping waits
@@ -20,7 +20,7 @@ class Page(Struct):
 
     boot: Boot
     after: int
-    events: list[Stored]
+    events: list[AnyEvent]
 
     @property
     def last_seq(self) -> int:

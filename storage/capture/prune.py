@@ -89,7 +89,7 @@ def _delete_uncovered_events(history: History) -> None:
             connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
 
 
-def _uncovered(history: History, boot: int) -> list[ranges.Span]:
+def _uncovered(history: History, boot: int) -> list[ranges.SeqSpan]:
     select = "SELECT first_seq, last_seq FROM {} WHERE boot = ?"
     covered = history.database.rows(select.format("run_ranges"), boot)
     held = history.database.rows(select.format("stored_ranges"), boot)

@@ -12,14 +12,14 @@ from typing import Self
 import msgspec
 
 from engine_bridge.protocol.errors import StepdeckError
-from engine_bridge.support.children import read_orders, spawn, when_parent_leaves
+from engine_bridge.support.children import read_config, spawn, when_parent_leaves
 from storage.db.records import RecorderState
 
 _REPORT_EVERY_S = 0.2
 _STOP_S = 60
 
 
-class Orders(msgspec.Struct):
+class RecorderConfig(msgspec.Struct):
     db: str
     url: str
     api_key: str | None
@@ -39,7 +39,7 @@ class RecorderProcess:
         retention_days: float | None = None,
     ) -> None:
         self.state = RecorderState()
-        self._orders = Orders(str(db), url, api_key, admin_key, retention_days)
+        self._orders = RecorderConfig(str(db), url, api_key, admin_key, retention_days)
 
     def __enter__(self) -> Self:
         self.start()
@@ -76,7 +76,7 @@ class RecorderProcess:
             self.state = msgspec.structs.replace(self.state, problem=problem)
 
 
-def _record(orders: Orders) -> None:
+def _record(orders: RecorderConfig) -> None:
     from engine_bridge.client.engine import EngineClient
     from storage.capture.recorder import Recorder
     from storage.history import History
@@ -103,6 +103,6 @@ def _tell(state: RecorderState) -> None:
 
 if __name__ == "__main__":
     try:
-        _record(read_orders(Orders))
+        _record(read_config(RecorderConfig))
     except StepdeckError as error:
         sys.exit(str(error))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from storage.db.records import Boot, RunState, Stored
+from storage.db.records import AnyEvent, Boot, RunState
 from storage.history import History
 
 
@@ -25,7 +25,7 @@ class Recording:
             if label:
                 history.runs.label(self.run_id, label)
 
-    def store(self, events: Sequence[Stored]) -> None:
+    def store(self, events: Sequence[AnyEvent]) -> None:
         """The run reaches on to the last of these, so what never came before them is a gap."""
         with self._history.database.write():
             # What retention has dropped may still be in the engine's ring, and must stay dropped.

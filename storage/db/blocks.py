@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from storage.db.database import to_json
-from storage.db.ranges import Span, holes
+from storage.db.ranges import SeqSpan, holes
 
 BLOCK_EVENTS = 2**14
 _BUCKETS_PER_E = 50  # a kept duration is within 1% of the real one
@@ -159,7 +159,7 @@ def longest_gaps(
 
 def with_retractions(
     connection: sqlite3.Connection, boot: int, first: int, last: int
-) -> list[Span]:
+) -> list[SeqSpan]:
     """Spans outside which no request was retracted."""
     kept, rest = _split(connection, "retractions", boot, first, last)
     return rest + [_ends(block) for block, retractions in kept.items() if retractions]
@@ -167,7 +167,7 @@ def with_retractions(
 
 def _split(
     connection: sqlite3.Connection, column: str, boot: int, first: int, last: int
-) -> tuple[dict[int, Any], list[Span]]:
+) -> tuple[dict[int, Any], list[SeqSpan]]:
     """That column of the blocks wholly inside first..last, and the spans that they leave."""
     lowest = 0 if first <= 1 else math.ceil(first / BLOCK_EVENTS)
     rows = connection.execute(
@@ -206,5 +206,5 @@ def _bucketed(durations: dict[float, int]) -> tuple[int, list[int]]:
     return min(counts), [counts[bucket] for bucket in range(min(counts), max(counts) + 1)]
 
 
-def _ends(block: int) -> Span:
+def _ends(block: int) -> SeqSpan:
     return block * BLOCK_EVENTS, (block + 1) * BLOCK_EVENTS - 1

@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
 from engine_bridge.protocol.samples import Sample
 from engine_bridge.telemetry.gaps import token_gap_ms
-from storage.db.records import Stored
+from storage.db.records import AnyEvent
 
 E = TypeVar("E", bound=msgspec.Struct)
 
@@ -75,7 +75,7 @@ _REPLICA_SEARCH_EVENTS = 10_000
 
 
 def insert_events(
-    connection: sqlite3.Connection, boot: int, events: Sequence[Stored], missing: Collection[str]
+    connection: sqlite3.Connection, boot: int, events: Sequence[AnyEvent], missing: Collection[str]
 ) -> None:
     """Store events that the file does not hold yet."""
     from storage.db.tables import insert_many

@@ -20,7 +20,7 @@ from storage.db.event_rows import (
     EventTable,
     insert_events,
 )
-from storage.db.records import Boot, Gap, Range, Stored
+from storage.db.records import AnyEvent, Boot, EventGap, Range
 
 PAGE_EVENTS = 2000
 _WRITER_EVENTS = 20_000
@@ -31,7 +31,7 @@ class Events:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def store(self, run_id: int, boot: Boot, events: Sequence[Stored], after: int) -> None:
+    def store(self, run_id: int, boot: Boot, events: Sequence[AnyEvent], after: int) -> None:
         """Add to the run all that follows `after`, up to the last of these events.
 
         They are numbered without a break. Those held already are skipped, and numbers between
@@ -84,11 +84,11 @@ class Events:
         )
         return [Range(*row) for row in rows]
 
-    def gaps(self, run_id: int) -> list[Gap]:
+    def gaps(self, run_id: int) -> list[EventGap]:
         rows = self._database.rows(
             "SELECT boot_id, first_seq, last_seq FROM gaps WHERE run_id = ? ORDER BY 1, 2", run_id
         )
-        return [Gap(*row) for row in rows]
+        return [EventGap(*row) for row in rows]
 
     def boot(self, boot_id: str) -> Boot:
         description = self._database.value(
@@ -107,8 +107,8 @@ class Events:
         span: Range,
         after: int = 0,
         limit: int = PAGE_EVENTS,
-        kinds: Collection[type[Stored]] | None = None,
-    ) -> list[Stored]:
+        kinds: Collection[type[AnyEvent]] | None = None,
+    ) -> list[AnyEvent]:
         """The range's next events after that seq, in order. Only its end gives none."""
         key, missing = self._key_and_missing(span.boot_id)
         tables = [table for table in EVENT_TABLES if kinds is None or table.struct in kinds]
@@ -117,7 +117,7 @@ class Events:
             # Bound the page by what is stored now, so that a writer cannot slip between tables.
             held = "SELECT max(last_seq) FROM stored_ranges WHERE boot = ?"
             last = min(last, self._database.value(held, key) or 0)
-            events: list[Stored] = []
+            events: list[AnyEvent] = []
             for table in tables:
                 rows = self._database.rows(
                     f"SELECT {table.columns} FROM {table.name}"
@@ -130,8 +130,8 @@ class Events:
         return sorted(events, key=_seq)[:limit]
 
     def scan(
-        self, span: Range, after: int = 0, kinds: Collection[type[Stored]] | None = None
-    ) -> Iterator[Stored]:
+        self, span: Range, after: int = 0, kinds: Collection[type[AnyEvent]] | None = None
+    ) -> Iterator[AnyEvent]:
         """All that `read` would give, a page at a time. No transaction is held between pages."""
         while page := self.read(span, after, kinds=kinds):
             yield from page
@@ -252,9 +252,9 @@ class EventWriter:
         self._events = events
         self._run_id = run_id
         self._boot = boot
-        self._pending: list[Stored] = []
+        self._pending: list[AnyEvent] = []
 
-    def add(self, events: Iterable[Stored]) -> None:
+    def add(self, events: Iterable[AnyEvent]) -> None:
         for event in events:
             self.last_seq += 1
             event.seq = self.last_seq

@@ -3,13 +3,13 @@
 import sqlite3
 from collections.abc import Iterable, Iterator
 
-Span = tuple[int, int]
+SeqSpan = tuple[int, int]
 LAST_SEQ = 2**62
 
 _TOUCHING = "boot = :boot AND first_seq <= :last + 1 AND last_seq >= :first - 1"
 
 
-def holes(first: int, last: int, spans: Iterable[Span]) -> Iterator[Span]:
+def holes(first: int, last: int, spans: Iterable[SeqSpan]) -> Iterator[SeqSpan]:
     """The parts of first..last that lie in none of the spans, which may overlap."""
     for start, end in sorted(spans):
         if first < start <= end and first <= last:
@@ -20,7 +20,7 @@ def holes(first: int, last: int, spans: Iterable[Span]) -> Iterator[Span]:
         yield first, last
 
 
-def stored(connection: sqlite3.Connection, boot: int, first: int, last: int) -> list[Span]:
+def stored(connection: sqlite3.Connection, boot: int, first: int, last: int) -> list[SeqSpan]:
     """The held ranges that touch first..last."""
     return connection.execute(
         f"SELECT first_seq, last_seq FROM stored_ranges WHERE {_TOUCHING} ORDER BY first_seq",
@@ -58,7 +58,7 @@ def cover(
 
 
 def _replace_stored(
-    connection: sqlite3.Connection, boot: int, touching: Span, spans: list[Span]
+    connection: sqlite3.Connection, boot: int, touching: SeqSpan, spans: list[SeqSpan]
 ) -> None:
     from storage.db.tables import insert_many
 
@@ -67,5 +67,5 @@ def _replace_stored(
     insert_many(connection, "stored_ranges", [(boot, *span) for span in spans])
 
 
-def _hull(spans: list[Span]) -> Span:
+def _hull(spans: list[SeqSpan]) -> SeqSpan:
     return min(first for first, _ in spans), max(last for _, last in spans)

@@ -11,7 +11,7 @@ from engine_bridge.protocol.status import Status
 
 RunKind = Literal["recipe", "recording", "import"]
 RunState = Literal["running", "finished", "interrupted", "failed"]
-Stored = Event | Sample
+AnyEvent = Event | Sample
 
 
 class Boot(Struct, kw_only=True):
@@ -53,7 +53,7 @@ class Range(Struct, frozen=True):
     last_seq: int
 
 
-class Gap(Struct, frozen=True):
+class EventGap(Struct, frozen=True):
     """Events that were never stored. With no `last_seq`, nobody knows how many followed."""
 
     boot_id: str
@@ -82,7 +82,7 @@ class Run(Struct, kw_only=True):
     context: dict[str, Any]  # its owner's own notes, such as a policy to restore
 
 
-class Trial(Struct, kw_only=True):
+class StoredTrial(Struct, kw_only=True):
     cell: str
     arm: str
     repeat: int

@@ -8,9 +8,9 @@ from msgspec.structs import astuple
 
 from storage.db.database import Database, optional_json, to_json, with_json
 from storage.db.ranges import cover
-from storage.db.records import ClientRequest, Range, Trial
+from storage.db.records import ClientRequest, Range, StoredTrial
 
-_COLUMNS = [name for name in Trial.__struct_fields__ if name != "ranges"]
+_COLUMNS = [name for name in StoredTrial.__struct_fields__ if name != "ranges"]
 _JSON_COLUMNS = ("problems", "metrics", "policy", "detail")
 
 
@@ -18,7 +18,7 @@ class Trials:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def add(self, run_id: int, trial: Trial, requests: Iterable[ClientRequest] = ()) -> int:
+    def add(self, run_id: int, trial: StoredTrial, requests: Iterable[ClientRequest] = ()) -> int:
         """Store it whole or not at all, in place of any with the same cell, arm and repeat."""
         from storage.db.tables import TrialRangeRow, TrialRow, insert, insert_many
 
@@ -58,7 +58,7 @@ class Trials:
             )
         return trial_id
 
-    def of(self, run_id: int) -> list[Trial]:
+    def of(self, run_id: int) -> list[StoredTrial]:
         """A run's trials, in the order they ended."""
         rows = self._database.rows(
             f"SELECT {', '.join(_COLUMNS)} FROM trial_records WHERE run_id = ? ORDER BY trial_id",
@@ -72,7 +72,7 @@ class Trials:
         ):
             ranges.setdefault(trial_id, []).append(Range(*span))
         values = [with_json(_COLUMNS, row, *_JSON_COLUMNS) for row in rows]
-        trials = msgspec.convert(values, list[Trial], strict=False)
+        trials = msgspec.convert(values, list[StoredTrial], strict=False)
         for trial in trials:
             trial.ranges = ranges.get(trial.trial_id, [])
         return trials

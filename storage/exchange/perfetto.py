@@ -8,7 +8,7 @@ import msgspec
 
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
 from engine_bridge.protocol.samples import Sample
-from storage.db.records import Range, Run, Trial
+from storage.db.records import Range, Run, StoredTrial
 from storage.history import History
 
 Mark = dict[str, Any]
@@ -56,7 +56,9 @@ def _ends(history: History, span: Range) -> tuple[float, float] | None:
     return ends and (min([ends[0], *starts]), ends[1])
 
 
-def _trial_marks(history: History, run: Run, span: Range, trials: list[Trial]) -> Iterator[Mark]:
+def _trial_marks(
+    history: History, run: Run, span: Range, trials: list[StoredTrial]
+) -> Iterator[Mark]:
     inside = [
         (f"{trial.cell} {trial.arm} #{trial.repeat}", part)
         for trial in trials

@@ -9,7 +9,7 @@ from operator import attrgetter
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.support.times import BootTime
-from engine_bridge.telemetry.gaps import Stall, StallFinder
+from engine_bridge.telemetry.gaps import LongestGaps, TokenGap
 from storage.db import blocks
 from storage.db.event_rows import REQUESTS, STEPS, step_before
 from storage.db.records import Range, Run
@@ -20,14 +20,14 @@ _HOLDS_UP = f"(gap_ms NOT NULL AND (prefill_tokens > 0 OR gap_ms - duration_ms >
 _gap, _seq = attrgetter("gap_ms"), attrgetter("seq")
 
 
-def worst_stalls(
+def longest_gaps(
     history: History,
     spans: Iterable[Range],
     since: float | None = None,
     until: float | None = None,
     request_id: str | None = None,
     limit: int = 20,
-) -> list[Stall]:
+) -> list[TokenGap]:
     """The longest gaps that ended between those times (Unix, or BootTime), the longest first.
 
     `request_id` may be the engine's id or the client's.
@@ -47,7 +47,9 @@ def worst_stalls(
     return heapq.nlargest(limit, found, key=_gap)
 
 
-def next_stall(history: History, span: Range, seq: int, *, backward: bool = False) -> Stall | None:
+def next_stall(
+    history: History, span: Range, seq: int, *, backward: bool = False
+) -> TokenGap | None:
     """The nearest step past that event at which decodes began to be held up."""
     search = _Search(history, span)
     first, last = (span.first_seq, seq - 1) if backward else (seq + 1, span.last_seq)
@@ -111,20 +113,20 @@ class _Search:
         with self.history.database.connection() as connection:
             return blocks.longest_gaps(connection, self.key, self.first, self.last, limit)
 
-    def explain(self, seq: int) -> Stall:
+    def explain(self, seq: int) -> TokenGap:
         """The gap of that step's decodes."""
         step = next(self._steps(seq, seq))
         turns = self.history.events.open_requests(self.span, seq)
         events: list[StepEvent | RequestEvent] = [*turns, *self._before(step.replica, seq)]
         for retraction in (turn for turn in turns if turn.phase == "retraction"):
             events += self._steps(retraction.seq, seq - 1, carrying=retraction.request_id)
-        finder = StallFinder(len(step.prefills) + 1, boot_id=self.boot.boot_id)
+        finder = LongestGaps(len(step.prefills) + 1, boot_id=self.boot.boot_id)
         finder.feed(_in_order(events))
         finder.forget_before(float("inf"))
         finder.feed([step])
         return next(stall for stall in finder.worst() if stall.cause != "retraction")
 
-    def retractions(self) -> Iterator[Stall]:
+    def retractions(self) -> Iterator[TokenGap]:
         with self.history.database.connection() as connection:
             spans = blocks.with_retractions(connection, self.key, self.span.first_seq, self.last)
         names = {
@@ -139,11 +141,11 @@ class _Search:
         for name in names:
             yield from self._retractions_of(name)
 
-    def of_request(self, name: str, limit: int) -> Iterator[Stall]:
+    def of_request(self, name: str, limit: int) -> Iterator[TokenGap]:
         for request_id in request_ids(self.history, self.span, name):
             turns = self.history.events.of_request(self.boot.boot_id, request_id)
             last = min(self.last, turns[-1].seq) if turns[-1].phase == "end" else self.last
-            finder = StallFinder(limit, request_id, self.boot.boot_id)
+            finder = LongestGaps(limit, request_id, self.boot.boot_id)
             scan, boot_id = self.history.events.scan, self.boot.boot_id
             finder.feed(scan(Range(boot_id, turns[0].seq, min(last, self.first - 1))))
             finder.forget_before(float("inf"))
@@ -153,7 +155,7 @@ class _Search:
     def _on_clock(self, moment: float) -> float:
         return moment if isinstance(moment, BootTime) else moment - self.boot.started_unix
 
-    def _retractions_of(self, request_id: str) -> Iterator[Stall]:
+    def _retractions_of(self, request_id: str) -> Iterator[TokenGap]:
         turns = self.history.events.of_request(self.boot.boot_id, request_id)
         events: list[StepEvent | RequestEvent] = [*turns]
         for turn, following in pairwise([*turns, None]):
@@ -164,7 +166,7 @@ class _Search:
                 events += self._steps(
                     turn.seq, following.seq if following else self.last, request_id
                 )
-        finder = StallFinder(2 * len(events), request_id, self.boot.boot_id)
+        finder = LongestGaps(2 * len(events), request_id, self.boot.boot_id)
         finder.feed(_in_order(events))
         for stall in finder.worst():
             if stall.cause == "retraction" and self.first <= stall.seq <= self.last:

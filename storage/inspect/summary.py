@@ -3,7 +3,7 @@
 import msgspec
 
 from storage.db import blocks
-from storage.db.records import Gap, Range
+from storage.db.records import EventGap, Range
 from storage.history import History
 
 Metrics = dict[str, int | float | None]
@@ -45,7 +45,7 @@ class Summary(msgspec.Struct, kw_only=True):
     metrics: Metrics  # under a trial's names. In a long run, percentiles are within 1%.
     outcomes: dict[str, int]  # requests by how the engine ended them
     policy_changes: int
-    gaps: list[Gap]
+    gaps: list[EventGap]
     boots: int
 
 

@@ -5,7 +5,7 @@ import pytest
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent
 from engine_bridge.protocol.samples import Sample
 from storage.db.event_rows import EVENT_TABLES
-from storage.db.records import Gap, Range
+from storage.db.records import EventGap, Range
 from storage.inspect.query import columns_of
 from tests.storage.made import boot, record, request, rows, step, steps
 
@@ -66,9 +66,9 @@ def test_a_cut_range_ends_in_an_open_gap_until_it_goes_on(history):
     run_id = history.runs.create("recording", "live")
     history.events.store(run_id, boot(), steps(4, 6), after=0)
     history.events.mark_cut(run_id, "b1")
-    assert history.events.gaps(run_id) == [Gap("b1", 1, 3), Gap("b1", 7, None)]
+    assert history.events.gaps(run_id) == [EventGap("b1", 1, 3), EventGap("b1", 7, None)]
     history.events.store(run_id, boot(), steps(7, 8), after=6)
-    assert history.events.gaps(run_id) == [Gap("b1", 1, 3)]
+    assert history.events.gaps(run_id) == [EventGap("b1", 1, 3)]
 
 
 def test_boots_never_merge(history):

@@ -8,7 +8,7 @@ import pytest
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.samples import Sample
-from storage.db.records import Trial
+from storage.db.records import StoredTrial
 from storage.exchange.export import export, replacing
 from tests.storage.made import boot, record, request, step, steps
 
@@ -56,7 +56,7 @@ def test_a_perfetto_trace_has_steps_requests_and_trials_one_after_another(histor
             ]
         )
         history.trials.add(
-            run_id, Trial(cell="c", arm=arm, repeat=0, valid=True, ranges=[writer.flush()])
+            run_id, StoredTrial(cell="c", arm=arm, repeat=0, valid=True, ranges=[writer.flush()])
         )
     marks = json.loads(exported(history, run_id, "perfetto"))["traceEvents"]
     slices = [(m["pid"], m["name"], m["ts"], m["dur"]) for m in marks if m["ph"] == "X"]

@@ -7,7 +7,7 @@ import pytest
 
 from engine_bridge.protocol.errors import BadInput
 from storage.exchange.importing import import_vllm_log
-from storage.inspect.gaps import worst_stalls
+from storage.inspect.gaps import longest_gaps
 from storage.inspect.summary import summarize
 from tests.storage.made import rows
 
@@ -67,7 +67,7 @@ def test_what_the_log_does_not_say_is_missing_and_not_zero(history, load):
     assert rows(history, "SELECT waiting, output_tokens, reason FROM steps") == [(None,) * 3]
     metrics = summarize(history, run_id).metrics
     assert (metrics["stall_max_ms"], metrics["retractions"]) == (70.5, None)
-    (stall,) = worst_stalls(history, history.events.ranges(run_id))
+    (stall,) = longest_gaps(history, history.events.ranges(run_id))
     assert (stall.filled_by, stall.delayed_count) == ("1,024 prompt tokens", 4)
 
 
@@ -82,7 +82,7 @@ def test_a_coarse_clock_makes_no_false_stalls_but_shows_a_real_pause(history, lo
     imported = load(lines)
     placed = [moment for (moment,) in rows(history, "SELECT unix_time FROM steps")]
     assert placed == pytest.approx(ends, abs=1, rel=0)
-    hang, usual = worst_stalls(history, history.events.ranges(imported.run_id), limit=2)
+    hang, usual = longest_gaps(history, history.events.ranges(imported.run_id), limit=2)
     assert (hang.step, hang.cause) == (1000, "between_steps")
     assert hang.gap_ms == pytest.approx(5000, abs=1000) and usual.gap_ms < 25
     assert imported.notes == []

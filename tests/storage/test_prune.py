@@ -5,7 +5,7 @@ import pytest
 from engine_bridge.protocol.errors import Busy
 from storage.capture.prune import delete_runs, drop_old_recordings
 from storage.capture.recording import Recording
-from storage.db.records import ClientRequest, Range, Trial
+from storage.db.records import ClientRequest, Range, StoredTrial
 from storage.inspect.summary import summarize
 from tests.storage.made import boot, record, rows, step, steps
 
@@ -15,7 +15,7 @@ DAY_S = 86_400
 def test_deleting_a_run_keeps_the_events_that_another_covers(history, small_blocks):
     recording, _ = record(history, steps(1, 5000), source=boot())
     recipe = history.runs.create("recipe", "inside")
-    trial = Trial(cell="c", arm="a", repeat=0, valid=True, ranges=[Range("b1", 100, 299)])
+    trial = StoredTrial(cell="c", arm="a", repeat=0, valid=True, ranges=[Range("b1", 100, 299)])
     history.trials.add(recipe, trial, [ClientRequest(client_id="x", due_s=0, outcome="failed")])
     history.runs.finish(recipe)
     size = history.database.size_bytes()

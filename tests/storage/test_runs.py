@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from engine_bridge.protocol.errors import BadInput, Busy
-from storage.db.records import ClientRequest, Gap, Range, Trial
+from storage.db.records import ClientRequest, EventGap, Range, StoredTrial
 from storage.history import History
 from tests.storage.made import boot, steps
 
@@ -60,12 +60,12 @@ def test_a_killed_owner_is_noticed_and_its_run_can_resume(history):
             history.runs.resume(1)
         owner.kill()
     assert history.runs.get(1).state == "interrupted"
-    assert history.events.gaps(1) == [Gap("b1", 6, None)]
+    assert history.events.gaps(1) == [EventGap("b1", 6, None)]
     history.runs.resume(1)
     history.events.store(1, boot(), steps(9, 10), after=8)
     history.runs.finish(1)
     assert history.runs.get(1).state == "finished"
-    assert history.events.gaps(1) == [Gap("b1", 6, 8)]
+    assert history.events.gaps(1) == [EventGap("b1", 6, 8)]
 
 
 def test_a_shared_run_ends_with_its_last_owner(history):
@@ -82,8 +82,8 @@ def test_a_trial_comes_back_whole_and_a_second_try_replaces_it(history):
     run_id = history.runs.create("recipe", "ab")
     history.events.store(run_id, boot(), steps(1, 9), after=0)
     place = {"cell": "c", "arm": "a", "repeat": 0}
-    history.trials.add(run_id, Trial(**place, valid=False, ranges=[Range("b1", 1, 3)]))
-    trial = Trial(
+    history.trials.add(run_id, StoredTrial(**place, valid=False, ranges=[Range("b1", 1, 3)]))
+    trial = StoredTrial(
         **place,
         valid=True,
         problems=["saturated"],

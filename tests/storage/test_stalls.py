@@ -5,14 +5,14 @@ import pytest
 
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.support.times import BootTime
-from engine_bridge.telemetry.gaps import StallFinder
-from storage.inspect.gaps import next_stall, run_with_request, worst_stalls
+from engine_bridge.telemetry.gaps import LongestGaps
+from storage.inspect.gaps import longest_gaps, next_stall, run_with_request
 from tests.engine_bridge.simulated import Bench
 from tests.storage.made import record, request, step
 
 
 def longest(events, limit=20, request_id=None, boot_id=""):
-    finder = StallFinder(limit, request_id, boot_id)
+    finder = LongestGaps(limit, request_id, boot_id)
     finder.feed(events)
     return finder.worst()
 
@@ -92,19 +92,19 @@ def test_the_search_of_a_stored_run_finds_what_reading_it_all_does(history, smal
     _, span = record(history, events)
     for name in (None, *token_times):
         expected = longest(events, 30, name, span.boot_id)
-        assert worst_stalls(history, [span], request_id=name, limit=30) == expected
+        assert longest_gaps(history, [span], request_id=name, limit=30) == expected
     everything = longest(events, 10**6, boot_id=span.boot_id)
     middle = everything[0].time
     expected = [stall for stall in everything if middle - 0.5 <= stall.time < middle + 3][:40]
     since, until = BootTime(middle - 0.5), 1e9 + middle + 3
-    assert worst_stalls(history, [span], since, until, limit=40) == expected
+    assert longest_gaps(history, [span], since, until, limit=40) == expected
 
 
 def test_a_request_is_found_by_its_clients_id(history):
     run_id, span = record(history, one_of_each())
     record(history, [step()])
     assert run_with_request(history, "mine").run_id == run_id
-    found = worst_stalls(history, [span], until=BootTime(0.5), request_id="mine", limit=2)
+    found = longest_gaps(history, [span], until=BootTime(0.5), request_id="mine", limit=2)
     assert [stall.cause for stall in found] == ["between_steps", "prompt"]
 
 

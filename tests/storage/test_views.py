@@ -2,7 +2,7 @@ import pytest
 
 from engine_bridge.protocol.events import StepEvent
 from recipes.results.metrics import METRICS
-from storage.db.records import ClientRequest, Range, Trial
+from storage.db.records import ClientRequest, Range, StoredTrial
 from storage.inspect.query import EXAMPLES, columns_of
 from storage.inspect.summary import latest_latencies
 from tests.storage.made import boot, record, request, rows, step
@@ -25,7 +25,7 @@ def recipe_run(history):
         request("arrival", "b", 3.0),
     ]
     run_id, span = record(history, events, "recipe", boot())
-    trial = Trial(
+    trial = StoredTrial(
         cell="c",
         arm="auto",
         repeat=1,

@@ -29,11 +29,11 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.children import (
+    EdgeConfig,
     Ended,
-    Launch,
     Notice,
     Serving,
-    read_orders,
+    read_config,
     when_parent_leaves,
 )
 
@@ -71,7 +71,7 @@ class _Stopping:
             self._main.cancel()
 
 
-async def _run(launch: Launch, tell: Callable[[Notice], None]) -> None:
+async def _run(launch: EdgeConfig, tell: Callable[[Notice], None]) -> None:
     server = ServerOptions.parse(launch.server)
     listener = bind(server.host, server.port, server.client_timeout, "--host or --port")
     service = Service(
@@ -115,7 +115,7 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 10_240, most))
     loop = uvloop.new_event_loop()
     try:
-        loop.run_until_complete(_run(read_orders(Launch), tell))
+        loop.run_until_complete(_run(read_config(EdgeConfig), tell))
     except StepdeckError as error:
         tell(Ended(str(error), bad_input=isinstance(error, BadInput)))
     except asyncio.CancelledError:

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from engine_bridge.control.bodies import read_object
 from engine_bridge.control.errors import ApiError, json_response
 from engine_bridge.native.edge.prompts import Prompts, TooLong
-from engine_bridge.native.edge.replies import Reply
+from engine_bridge.native.edge.replies import GenerationResponse
 from engine_bridge.native.edge.schemas import (
     MAX_CHOICES,
     Chat,
@@ -23,7 +23,7 @@ from engine_bridge.native.edge.schemas import (
 )
 from engine_bridge.native.edge.service import Service
 from engine_bridge.native.replicas.fleet import QueueFull
-from engine_bridge.native.replicas.stream import Ticket
+from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.native.text.tokenizer import Tokenizer
 from engine_bridge.native.worker.wire import Submit
 from engine_bridge.protocol.errors import BadInput
@@ -115,10 +115,12 @@ class Inference:
                 stop_after=asked.stop_after,
                 stop=(asked.stop,) if isinstance(asked.stop, str) else tuple(asked.stop),
             )
-            tickets.append(Ticket(submit, changed, asked.stream))
+            tickets.append(RequestStream(submit, changed, asked.stream))
         self._admit(tickets, too_long)
         tokenizer = self._prompts.tokenizer
-        return Reply(reply_id, self._info.model, asked, tickets, tokenizer, self._fleet.cancel)
+        return GenerationResponse(
+            reply_id, self._info.model, asked, tickets, tokenizer, self._fleet.cancel
+        )
 
     async def _read_prompts(
         self, asked: Completion | Chat
@@ -165,7 +167,7 @@ class Inference:
             min_tokens=asked.min_tokens,
         )
 
-    def _admit(self, tickets: Sequence[Ticket], too_long: TooLong | None) -> None:
+    def _admit(self, tickets: Sequence[RequestStream], too_long: TooLong | None) -> None:
         for ticket in tickets:
             too_long = too_long or self._length_refusal(ticket.submit)
         if too_long:

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from engine_bridge.control.bodies import disconnection
 from engine_bridge.control.errors import ApiError, json_response
 from engine_bridge.native.edge.schemas import Chat, Generation
-from engine_bridge.native.replicas.stream import Ticket
+from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.native.text.stream import TextStream
 from engine_bridge.native.text.tokenizer import Tokenizer
 
@@ -27,7 +27,7 @@ def _compact(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def _failure(ticket: Ticket) -> ApiError | None:
+def _failure(ticket: RequestStream) -> ApiError | None:
     ending = ticket.ending
     if ending is None or ending.outcome in ("stop", "length"):
         return None
@@ -36,7 +36,7 @@ def _failure(ticket: Ticket) -> ApiError | None:
 
 
 class _Choice:
-    def __init__(self, index: int, ticket: Ticket, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, ticket: RequestStream, tokenizer: Tokenizer) -> None:
         submit = ticket.submit
         self.index = index
         self.ticket = ticket
@@ -56,7 +56,7 @@ class _Choice:
         return text + self._text.flush()
 
 
-class Reply(Response):
+class GenerationResponse(Response):
     """Waits for its tickets, and cancels whichever are open when it ends, however it ends."""
 
     def __init__(
@@ -64,9 +64,9 @@ class Reply(Response):
         reply_id: str,
         model: str,
         asked: Generation,
-        tickets: Sequence[Ticket],
+        tickets: Sequence[RequestStream],
         tokenizer: Tokenizer,
-        cancel: Callable[[Ticket], None],
+        cancel: Callable[[RequestStream], None],
     ) -> None:
         self._asked = asked
         self._chat = isinstance(asked, Chat)

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from engine_bridge.native.replicas.sockets import bind, cannot_listen, drop_when_silent
-from engine_bridge.native.worker.wire import BrokenLink, Codec, ReplicaOrders
+from engine_bridge.native.worker.wire import BrokenLink, Codec, WorkerConfig
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
@@ -74,8 +74,8 @@ def from_environment(options: EngineOptions, server: ServerOptions) -> Cluster |
 
 def orders_for(
     cluster: Cluster, options: EngineOptions, policy: Policy, origin: float
-) -> ReplicaOrders:
-    return ReplicaOrders(
+) -> WorkerConfig:
+    return WorkerConfig(
         options=options.model_dump(mode="json", exclude_unset=True),
         policy=policy.model_dump(),
         replica=cluster.rank,

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable, Sequence
 
 from engine_bridge.native.replicas.replica import Replica
-from engine_bridge.native.replicas.stream import Ticket
-from engine_bridge.native.worker.wire import Cancel, Ready, Report, ResetCache, Wake
+from engine_bridge.native.replicas.stream import RequestStream
+from engine_bridge.native.worker.wire import Abort, Ready, ResetCache, StepReport, Wake
 from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
 from engine_bridge.protocol.events import Event, Outcome
 from engine_bridge.protocol.options import EngineOptions
@@ -42,7 +42,7 @@ class Fleet:
         self.clock = clock
         self.record = record
         self.replicas: list[Replica] = []
-        self.held: dict[str, Ticket] = {}  # at the door, while no replica is open
+        self.held: dict[str, RequestStream] = {}  # at the door, while no replica is open
         self.closing: str | None = None  # why new requests are refused
         self.failure: str | None = None  # why it can never serve again
         self.progress = progress
@@ -88,7 +88,7 @@ class Fleet:
     def hung(self, replica: Replica) -> bool:
         return replica.silent_s > self.server.step_timeout
 
-    def admit(self, tickets: Sequence[Ticket]) -> None:
+    def admit(self, tickets: Sequence[RequestStream]) -> None:
         """Take all of them, or refuse all of them."""
         seats = self.policy.max_num_seqs * len(self.live)
         refusal: Unavailable | None = None
@@ -105,18 +105,18 @@ class Fleet:
         for ticket in tickets:
             self._dispatch(ticket)
 
-    def refuse(self, tickets: Sequence[Ticket], reason: str) -> None:
+    def refuse(self, tickets: Sequence[RequestStream], reason: str) -> None:
         for ticket in tickets:
             self._end(ticket, "rejected", reason)
 
-    def cancel(self, ticket: Ticket) -> None:
+    def cancel(self, ticket: RequestStream) -> None:
         if ticket.ending or ticket.cancelled:
             return
         ticket.cancelled = True
         if ticket.replica is None:
             self._end(self.held.pop(ticket.request_id), "cancelled", None)
         else:
-            self.replicas[ticket.replica].send(Cancel(ticket.request_id))
+            self.replicas[ticket.replica].send(Abort(ticket.request_id))
         self._notify()
 
     def reopen(self, replicas: Sequence[Replica]) -> None:
@@ -167,7 +167,7 @@ class Fleet:
         if all(other.ready.done() for other in self.replicas if other.index < replica.index):
             self.progress(news)
 
-    def reported(self, replica: Replica, report: Report) -> None:
+    def reported(self, replica: Replica, report: StepReport) -> None:
         self.record(report.events)
         if report.output.endings:
             self._notify()
@@ -188,7 +188,7 @@ class Fleet:
                 self.stop(self.failure)
         self._notify()
 
-    def _dispatch(self, ticket: Ticket) -> None:
+    def _dispatch(self, ticket: RequestStream) -> None:
         candidates = [replica for replica in self.live if not replica.closed]
         if not candidates:
             self.held[ticket.request_id] = ticket
@@ -205,14 +205,14 @@ class Fleet:
             for replica in self.replicas:
                 replica.send(Wake(self._wave))
 
-    def _lose(self, ticket: Ticket, reason: str) -> None:
+    def _lose(self, ticket: RequestStream, reason: str) -> None:
         ticket.lost = True
         if ticket.cancelled:
             self._end(ticket, "cancelled", None)
         else:
             self._end(ticket, "failed", reason)
 
-    def _end(self, ticket: Ticket, outcome: Outcome, error: str | None) -> None:
+    def _end(self, ticket: RequestStream, outcome: Outcome, error: str | None) -> None:
         step = self.replicas[ticket.replica or 0].step
         self.record(ticket.end_at_door(outcome, error, self.clock(), step))
 

@@ -5,18 +5,18 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol, cast
 
-from engine_bridge.native.replicas.stream import Ticket
+from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.native.worker.wire import (
-    Answer,
     BrokenLink,
     Codec,
     Command,
+    CommandResult,
     GpuReading,
-    News,
     Ready,
-    Report,
     ResetCache,
+    StepReport,
     Switch,
+    WorkerMessage,
 )
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
 from engine_bridge.protocol.events import RequestEvent, StepEvent
@@ -24,10 +24,10 @@ from engine_bridge.protocol.status import GpuStatus, ReplicaStatus
 from engine_bridge.support.children import Ended, Loading
 
 
-class Listener(Protocol):
+class ReplicaListener(Protocol):
     def loading(self, replica: "Replica", news: Loading) -> None: ...
 
-    def reported(self, replica: "Replica", report: Report) -> None: ...
+    def reported(self, replica: "Replica", report: StepReport) -> None: ...
 
     def lost(self, replica: "Replica") -> None: ...
 
@@ -37,11 +37,11 @@ class Replica(asyncio.Protocol):
     longest_request: int
 
     def __init__(
-        self, index: int, listener: Listener, clock: Callable[[], float], key: bytes = b""
+        self, index: int, listener: ReplicaListener, clock: Callable[[], float], key: bytes = b""
     ) -> None:
         self.index = index
         self.ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
-        self.tickets: dict[str, Ticket] = {}
+        self.tickets: dict[str, RequestStream] = {}
         self.closed = False  # to new requests, for a switch
         self.error: str | None = None  # why it is down
         self.policy_version = 0
@@ -49,9 +49,9 @@ class Replica(asyncio.Protocol):
         self.gpu: GpuStatus | None = None
         self._listener = listener
         self._clock = clock
-        self._codec = Codec[News](News, key, at_edge=True)
+        self._codec = Codec[WorkerMessage](WorkerMessage, key, at_edge=True)
         self._outbox: list[bytes] = []
-        self._questions: deque[asyncio.Future[Answer]] = deque()
+        self._questions: deque[asyncio.Future[CommandResult]] = deque()
         self._silent_since = clock()
 
     @property
@@ -68,18 +68,18 @@ class Replica(asyncio.Protocol):
         """How long it has owed us a report."""
         return self._clock() - self._silent_since if self.tickets or self._questions else 0.0
 
-    def take(self, ticket: Ticket) -> None:
+    def take(self, ticket: RequestStream) -> None:
         self.send(ticket.submit)
         self.tickets[ticket.request_id] = ticket
         ticket.replica = self.index
 
-    def ask(self, question: Switch | ResetCache) -> asyncio.Future[Answer]:
-        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+    def ask(self, question: Switch | ResetCache) -> asyncio.Future[CommandResult]:
+        answer: asyncio.Future[CommandResult] = asyncio.get_running_loop().create_future()
         if self.up:
             self.send(question)
             self._questions.append(answer)
         else:
-            answer.set_result(Answer(self.error, busy=True))
+            answer.set_result(CommandResult(self.error, busy=True))
         return answer
 
     def send(self, command: Command) -> None:
@@ -97,7 +97,7 @@ class Replica(asyncio.Protocol):
         self.error = reason
         self._transport.abort()
         while self._questions:
-            self._questions.popleft().set_result(Answer(reason, busy=True))
+            self._questions.popleft().set_result(CommandResult(reason, busy=True))
         if self.ready.done():
             self._listener.lost(self)
         else:
@@ -122,9 +122,9 @@ class Replica(asyncio.Protocol):
         except BrokenLink as error:
             self.take_down(str(error))
 
-    def _hear(self, news: News) -> None:
+    def _hear(self, news: WorkerMessage) -> None:
         match news:
-            case Report():
+            case StepReport():
                 self._deliver(news)
             case Loading():
                 self._listener.loading(self, news)
@@ -139,7 +139,7 @@ class Replica(asyncio.Protocol):
                     news.error or "it ended", BadInput if news.bad_input else Unavailable
                 )
 
-    def _deliver(self, report: Report) -> None:
+    def _deliver(self, report: StepReport) -> None:
         self._silent_since = self._clock()
         self.status, self.longest_request = report.status, report.longest_request
         tickets, output = self.tickets, report.output

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from engine_bridge.native.replicas.cluster import gather_ranks, orders_for
 from engine_bridge.native.replicas.fleet import Fleet
 from engine_bridge.native.replicas.replica import Replica
-from engine_bridge.native.worker.wire import Ready, ReplicaOrders
+from engine_bridge.native.worker.wire import Ready, WorkerConfig
 from engine_bridge.support.children import Cluster, Loading, spawn
 
 
@@ -54,10 +54,10 @@ def _enlist(fleet: Fleet, index: int, key: bytes) -> Replica:
     return replica
 
 
-def _local_orders(fleet: Fleet, origin: float, rendezvous: str) -> list[ReplicaOrders]:
+def _local_orders(fleet: Fleet, origin: float, rendezvous: str) -> list[WorkerConfig]:
     group_key = secrets.token_bytes()
     return [
-        ReplicaOrders(
+        WorkerConfig(
             options=fleet.options.model_dump(mode="json", exclude_unset=True),
             policy=fleet.policy.model_dump(),
             replica=index,

@@ -11,7 +11,7 @@ from engine_bridge.step.request import Ending, token_hash
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
+class RequestStream:
     submit: Submit
     changed: asyncio.Event  # set at its ending and, if it streams, at each token
     streams: bool

@@ -22,7 +22,7 @@ S = TypeVar("S")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class BackendConfig:
     shape: ModelShape
     device: torch.device
     dtype: torch.dtype  # of matrices and KV pages
@@ -43,7 +43,7 @@ class Backend(ABC, Generic[M, S]):
         """Why this backend cannot run here, and the remedy, if it cannot."""
         return None
 
-    def __init__(self, setup: Setup, source: TensorSource) -> None:
+    def __init__(self, setup: BackendConfig, source: TensorSource) -> None:
         self.setup = setup
         self.shape = setup.shape
         self.meter: Meter = (

@@ -14,9 +14,9 @@ from engine_bridge.checkpoint.eos import read_eos_tokens
 from engine_bridge.checkpoint.locate import Progress, locate
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.checkpoint.tensors import tensor_sizes
-from engine_bridge.native.runtime.backend import Setup
+from engine_bridge.native.runtime.backend import BackendConfig
 from engine_bridge.native.runtime.meters import is_out_of_memory, return_freed_memory
-from engine_bridge.native.runtime.placement import choose_target, replica_device
+from engine_bridge.native.runtime.placement import choose_placement, replica_device
 from engine_bridge.native.runtime.sources import TensorSource, as_stored, file_source
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
@@ -61,9 +61,9 @@ def _load(
     eos_tokens = frozenset(t for t in read_eos_tokens(folder) if 0 <= t < shape.vocab_size)
     source = _reporting(file_source(folder, shape), shape, progress)
     progress("Checking the kernels", None)
-    target, backend_class = choose_target(shape, options, replica)
+    target, backend_class = choose_placement(shape, options, replica)
     plan = plan_memory(shape, target, options, policy)
-    setup = Setup(
+    setup = BackendConfig(
         shape=shape,
         device=torch.device(target.device),
         dtype=getattr(torch, target.dtype),

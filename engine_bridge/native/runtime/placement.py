@@ -11,7 +11,7 @@ from engine_bridge.native.runtime.reference.backend import ReferenceBackend
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.sizing.host import free_memory
-from engine_bridge.sizing.placement import Target, named_device, settle_dtype, tuned_kernels
+from engine_bridge.sizing.placement import Placement, named_device, settle_dtype, tuned_kernels
 
 BackendClass = type[Backend[Any, Any]]
 
@@ -22,9 +22,9 @@ _TUNED = {
 }
 
 
-def choose_target(
+def choose_placement(
     shape: ModelShape, options: EngineOptions, replica: int = 0
-) -> tuple[Target, BackendClass]:
+) -> tuple[Placement, BackendClass]:
     devices = [replica_device(options.device, index) for index in range(options.replicas)]
     device = devices[replica]
     if device.type == "cuda":
@@ -35,7 +35,7 @@ def choose_target(
         free = min(free, total // devices.count(device))
     else:
         free = free_memory() // options.replicas
-    target = Target(
+    target = Placement(
         device=str(device),
         dtype=settle_dtype(options, device.type, backend.kernels),
         kernels=backend.kernels,

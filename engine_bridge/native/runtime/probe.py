@@ -9,21 +9,21 @@ import msgspec
 import torch
 
 from engine_bridge.native.runtime.cpu.library import runnable_variants
-from engine_bridge.native.runtime.placement import choose_target
+from engine_bridge.native.runtime.placement import choose_placement
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.sizing.probe import Answer, Gpu, Question
+from engine_bridge.sizing.probe import Gpu, ProbeRequest, ProbeResult
 
 
-def answer(question: Question) -> Answer:
+def answer(question: ProbeRequest) -> ProbeResult:
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    found = Answer(
+    found = ProbeResult(
         torch=str(torch.__version__),
         cuda=torch.version.cuda,
         gpus=[Gpu(gpu.name, gpu.total_memory) for gpu in gpus],
     )
     try:
-        found.target, _ = choose_target(question.shape, EngineOptions.parse(question.options))
+        found.target, _ = choose_placement(question.shape, EngineOptions.parse(question.options))
     except BadInput as error:
         found.refusal = str(error)
     if found.target and found.target.kernels == "cpu":
@@ -32,5 +32,5 @@ def answer(question: Question) -> Answer:
 
 
 if __name__ == "__main__":
-    asked = msgspec.json.decode(sys.stdin.buffer.read(), type=Question)
+    asked = msgspec.json.decode(sys.stdin.buffer.read(), type=ProbeRequest)
     print("\n" + msgspec.json.encode(answer(asked)).decode())

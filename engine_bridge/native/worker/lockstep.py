@@ -4,7 +4,7 @@ import hmac
 from collections.abc import Callable, Sequence
 
 from engine_bridge.core.engine import Engine
-from engine_bridge.native.worker.wire import ReplicaOrders
+from engine_bridge.native.worker.wire import WorkerConfig
 from engine_bridge.protocol.errors import Unavailable
 from engine_bridge.step.request import StepOutput
 
@@ -20,7 +20,7 @@ class Lockstep:
     """
 
     def __init__(
-        self, engine: Engine, gather: Gather, orders: ReplicaOrders, share_timings: bool
+        self, engine: Engine, gather: Gather, orders: WorkerConfig, share_timings: bool
     ) -> None:
         self._engine = engine
         self._gather = gather

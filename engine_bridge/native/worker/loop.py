@@ -11,11 +11,11 @@ from engine_bridge.native.text.stream import TextStream
 from engine_bridge.native.text.tokenizer import Tokenizer
 from engine_bridge.native.worker.channel import Channel
 from engine_bridge.native.worker.wire import (
-    Answer,
-    Cancel,
+    Abort,
     Command,
-    Report,
+    CommandResult,
     ResetCache,
+    StepReport,
     Submit,
     Switch,
     Wake,
@@ -27,7 +27,7 @@ from engine_bridge.step.request import Ending, NewRequest, StepOutput
 log = logging.getLogger(__name__)
 
 
-class Pace(Protocol):
+class Stepping(Protocol):
     """When a replica steps: by itself, or together with the others."""
 
     @property
@@ -64,7 +64,7 @@ class StepLoop:
     def __init__(
         self,
         engine: Engine,
-        pace: Pace,
+        pace: Stepping,
         channel: Channel,
         tokenizer: Tokenizer,
         clock: Callable[[], float],
@@ -75,7 +75,7 @@ class StepLoop:
         self._tokenizer = tokenizer
         self._clock = clock
         self._commands: deque[Command] = deque()
-        self._answers: list[Answer] = []
+        self._answers: list[CommandResult] = []
         self._refusals: list[Ending] = []
         self._longest = longest_request(engine)
 
@@ -90,7 +90,7 @@ class StepLoop:
             events = self._engine.take_events()
             if had_work or events or self._answers:
                 status = self._engine.status()
-                self._channel.send(Report(output, events, self._answers, status, self._longest))
+                self._channel.send(StepReport(output, events, self._answers, status, self._longest))
                 self._answers, self._refusals = [], []
 
     def _obey(self) -> None:
@@ -101,7 +101,7 @@ class StepLoop:
             match command := self._commands.popleft():
                 case Submit():
                     self._add(command)
-                case Cancel(request_id):
+                case Abort(request_id):
                     self._engine.cancel(request_id)
                 case Wake(wave):
                     self._pace.wake(wave)
@@ -130,7 +130,7 @@ class StepLoop:
             refusal = Ending(submit.request_id, "rejected", len(submit.prompt), 0, 0, str(error))
             self._refusals.append(refusal)
 
-    def _control(self, command: Switch | ResetCache) -> Answer:
+    def _control(self, command: Switch | ResetCache) -> CommandResult:
         try:
             if isinstance(command, Switch):
                 self._engine.switch(Policy.parse(command.policy), command.version)
@@ -138,8 +138,8 @@ class StepLoop:
             else:
                 self._engine.reset_prefix_cache()
         except StepdeckError as error:
-            return Answer(str(error), busy=isinstance(error, Busy))
+            return CommandResult(str(error), busy=isinstance(error, Busy))
         except Exception as error:  # a custom scheduler's
             log.exception("the scheduler failed")
-            return Answer(f"the scheduler failed: {error!r}")
-        return Answer()
+            return CommandResult(f"the scheduler failed: {error!r}")
+        return CommandResult()

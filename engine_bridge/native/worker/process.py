@@ -14,19 +14,19 @@ from engine_bridge.core.engine import Engine
 from engine_bridge.native.text.tokenizer import load_tokenizer
 from engine_bridge.native.worker.channel import Channel, EdgeGone
 from engine_bridge.native.worker.lockstep import Lockstep
-from engine_bridge.native.worker.loop import Independent, Pace, StepLoop, longest_request
-from engine_bridge.native.worker.wire import BrokenLink, GpuReading, Ready, ReplicaOrders
+from engine_bridge.native.worker.loop import Independent, StepLoop, Stepping, longest_request
+from engine_bridge.native.worker.wire import BrokenLink, GpuReading, Ready, WorkerConfig
 from engine_bridge.protocol.errors import BadInput, StepdeckError
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.step.executor import Executor
-from engine_bridge.support.children import Ended, Loading, read_orders, when_parent_leaves
+from engine_bridge.support.children import Ended, Loading, read_config, when_parent_leaves
 
 GPU_READING_SECONDS = 1.0
 
 
 def _load(
-    orders: ReplicaOrders, options: EngineOptions, policy: Policy, channel: Channel
+    orders: WorkerConfig, options: EngineOptions, policy: Policy, channel: Channel
 ) -> tuple[Executor, str | None]:
     """The executor, and the folder of its tokenizer."""
     if options.simulate:
@@ -58,13 +58,13 @@ def _report_gpu(device: str, channel: Channel) -> None:
             time.sleep(GPU_READING_SECONDS)
 
 
-def _serve(orders: ReplicaOrders, channel: Channel, clock: Callable[[], float]) -> None:
+def _serve(orders: WorkerConfig, channel: Channel, clock: Callable[[], float]) -> None:
     options, policy = EngineOptions.parse(orders.options), Policy.parse(orders.policy)
     executor, folder = _load(orders, options, policy, channel)
     info = executor.info
     tokenizer = load_tokenizer(folder, info.vocab_size)
     engine = Engine(executor, policy, clock, orders.replica, options.scheduler_cls)
-    pace: Pace = Independent(engine)
+    pace: Stepping = Independent(engine)
     if options.lockstep:
         from engine_bridge.native.runtime.group import Group
 
@@ -85,7 +85,7 @@ def main() -> int:
     # A service manager signals every process; this one must go on while the edge drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    orders = read_orders(ReplicaOrders)
+    orders = read_config(WorkerConfig)
     when_parent_leaves(lambda: os._exit(0))
     channel = Channel(socket.socket(fileno=orders.fd), orders.link_key)
     try:

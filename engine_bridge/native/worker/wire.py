@@ -21,7 +21,7 @@ _LENGTH_BYTES = 4
 _TAG_BYTES = 32
 
 
-class ReplicaOrders(Struct, kw_only=True):
+class WorkerConfig(Struct, kw_only=True):
     """All that a step process needs to start."""
 
     options: dict[str, Any]
@@ -48,7 +48,7 @@ class Submit(Struct, tag=True, array_like=True):
     stop: tuple[str, ...] = ()
 
 
-class Cancel(Struct, tag=True, array_like=True):
+class Abort(Struct, tag=True, array_like=True):
     request_id: str
 
 
@@ -69,7 +69,7 @@ class ResetCache(Struct, tag=True, array_like=True):
     """Answered in a Report, in turn with switches."""
 
 
-Command = Submit | Cancel | Wake | Switch | ResetCache
+Command = Submit | Abort | Wake | Switch | ResetCache
 
 
 class Ready(Struct, tag=True):
@@ -80,17 +80,17 @@ class Ready(Struct, tag=True):
     status: ReplicaStatus
 
 
-class Answer(Struct):
+class CommandResult(Struct):
     error: str | None = None
     busy: bool = False
 
 
-class Report(Struct, tag=True):
+class StepReport(Struct, tag=True):
     """Everything that happened since the last one: the one message of a step."""
 
     output: StepOutput
     events: list[Event]
-    answers: list[Answer]
+    answers: list[CommandResult]
     status: ReplicaStatus
     longest_request: int  # the most tokens that fit, which a switch can change
 
@@ -99,7 +99,7 @@ class GpuReading(Struct, tag=True):
     gpu: GpuStatus
 
 
-News = Loading | Ended | Ready | Report | GpuReading
+WorkerMessage = Loading | Ended | Ready | StepReport | GpuReading
 
 
 class BrokenLink(Exception):

@@ -17,7 +17,7 @@ from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Sec
 from recipes.results.metrics import METRICS, PERCENTILES
 from storage.db.records import Run
 from storage.history import History
-from storage.inspect.gaps import worst_stalls
+from storage.inspect.gaps import longest_gaps
 from storage.inspect.summary import Summary, latest_latencies, summarize
 
 _LONGEST_GAPS = 5
@@ -123,7 +123,7 @@ def _longest_gaps(history: History, run: Run) -> Iterator[Block]:
             figures.count(stall.delayed_count),
             stall.filled_by,
         ]
-        for stall in worst_stalls(history, history.events.ranges(run.run_id), limit=_LONGEST_GAPS)
+        for stall in longest_gaps(history, history.events.ranges(run.run_id), limit=_LONGEST_GAPS)
     ]
     if rows:
         columns = [Column("ended"), Column("gap"), Column("delayed"), Column("filled by", False)]

@@ -8,8 +8,8 @@ import pytest
 
 from console.cli import main
 from console.session.settings import load_settings
-from console.session.workspace import Deck, open_replay
-from recipes.monitor.buckets import Bucket
+from console.session.workspace import Source, open_replay
+from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.series import column_of
 from storage.history import History
 from tests.engine_bridge.simulated import Bench
@@ -132,7 +132,7 @@ async def test_every_screen_fits_and_shows_hostile_names_as_text(console, runs, 
 
 def test_a_seek_gives_the_state_that_playing_through_gives(runs, db):
     def state_at(*positions):
-        deck = Deck(feed := open_replay(load_settings(db=db), 3))
+        deck = Source(feed := open_replay(load_settings(db=db), 3))
         feed.playing = False
         feed.start()
         for position in positions:
@@ -149,6 +149,6 @@ def test_a_seek_gives_the_state_that_playing_through_gives(runs, db):
     for state in (sought, back):
         assert state.requests.live["r0"].output_tokens == played.requests.live["r0"].output_tokens
         ours, theirs = (
-            Bucket.of(s.total.columns(1, column_of(85, 1), 72)) for s in (state, played)
+            TimeBucket.of(s.total.columns(1, column_of(85, 1), 72)) for s in (state, played)
         )
         assert (ours.steps, ours.itl) == (theirs.steps, theirs.itl)

@@ -51,7 +51,7 @@ async def test_a_recipe_ends_in_its_verdict_charts_and_the_policy_form(console, 
         await choose_file(operator, repeats=1)
         await operator.sees(r"Verdict \(simulated\): PASS[\s\S]*Verdicts")
         pages = "\n".join(
-            strip.text for strip in operator.app.screen.query_one("Pages").shown.strips
+            strip.text for strip in operator.app.screen.query_one("ReportPages").shown.strips
         )
         for part in ("95% interval", "●", "Time to first token", "•\u00a0small", "stall steps"):
             assert part in pages

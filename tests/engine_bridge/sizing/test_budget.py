@@ -8,7 +8,7 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.sizing.budget import CPU_POOL_BYTES, plan_memory
-from engine_bridge.sizing.placement import Target
+from engine_bridge.sizing.placement import Placement
 
 GIB = 2**30
 # The sizes of Llama 3.1 8B, which has 8,030,261,248 parameters and 128 KiB of KV a token.
@@ -38,7 +38,7 @@ HYBRID = shape_of(
 
 def plan(free_gib, shape=LARGE, device="cuda:0", policy=None, **flags):
     kernels = "cpu" if device == "cpu" else "triton"
-    target = Target(
+    target = Placement(
         device=device, dtype="bfloat16", kernels=kernels, free_bytes=int(free_gib * GIB)
     )
     return plan_memory(shape, target, EngineOptions.parse(flags), Policy.parse(policy or {}))

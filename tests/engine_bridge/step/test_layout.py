@@ -6,10 +6,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine_bridge.step.layout import Bucket, CacheGroup, lay_out, uniform_split, weighted_split
+from engine_bridge.step.layout import (
+    CacheGroup,
+    LayerBucket,
+    lay_out,
+    uniform_split,
+    weighted_split,
+)
 
 BUCKETS = st.lists(
-    st.builds(Bucket, st.integers(1, 40), st.integers(1, 2**21), st.integers(1, 300)),
+    st.builds(LayerBucket, st.integers(1, 40), st.integers(1, 2**21), st.integers(1, 300)),
     min_size=1,
     max_size=3,
 )
@@ -24,7 +30,7 @@ quickly = settings(derandomize=True, max_examples=150, deadline=None, database=N
     ],
 )
 def test_the_published_glm_figures(page_bytes, uniform, weighted):
-    buckets = [Bucket(34, 1_122_304, 6), Bucket(12, page_bytes, 25)]
+    buckets = [LayerBucket(34, 1_122_304, 6), LayerBucket(12, page_bytes, 25)]
     splits = uniform_split(buckets), weighted_split(buckets)
     assert [(split.cost_bytes, split.groups) for split in splits] == [uniform, weighted]
 

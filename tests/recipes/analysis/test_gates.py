@@ -4,7 +4,7 @@ from recipes.analysis.observation import Observation
 from recipes.analysis.trial import measure
 from recipes.results.metrics import METRICS
 from recipes.workloads.calls import Call
-from recipes.workloads.prompts import Ask, Filler
+from recipes.workloads.prompts import Filler, RequestSpec
 from tests.recipes.shortcuts import closed, gates, inject, rate, recipe, simulate
 
 CELLS = {
@@ -50,7 +50,9 @@ def test_goodput_counts_a_slow_or_refused_request_as_a_miss():
 
 
 def observed(late_s=0.0, ttft_s=0.01, **keys):
-    call = Call(0, 0, Ask((Filler((0,), 1),), 1, 1), "load", 0, 0, sent=late_s, output_tokens=1)
+    call = Call(
+        0, 0, RequestSpec((Filler((0,), 1),), 1, 1), "load", 0, 0, sent=late_s, output_tokens=1
+    )
     call.chunk_times.append(late_s + ttft_s)
     call.end(late_s + ttft_s, "completed")
     seen = Observation(cell=recipe(closed()).cells[0], calls=[call], **keys)

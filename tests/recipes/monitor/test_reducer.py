@@ -8,7 +8,7 @@ from console.widgets.plot import keep_peaks
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.telemetry import lives as tracking
-from recipes.monitor.buckets import Bucket, Latencies
+from recipes.monitor.buckets import Latencies, TimeBucket
 from recipes.monitor.findings import findings
 from recipes.monitor.series import COLUMNS_KEPT, ZOOMS, column_of
 from recipes.monitor.state import State
@@ -59,7 +59,7 @@ def test_every_zoom_keeps_the_spike_and_the_totals(zoom):
     events[1234] = step(1235, start=12.34, ms=9.9999, prompts={"big": 700})
     events[1234].duration_ms = 900
     columns = reduced(events).total.columns(zoom, column_of(30, zoom), COLUMNS_KEPT)
-    whole = Bucket.of(columns)
+    whole = TimeBucket.of(columns)
     assert whole.longest is events[1234]
     assert (whole.steps, whole.output_tokens) == (3000, pytest.approx(3000))
     assert whole.prefill_tokens == pytest.approx(700)

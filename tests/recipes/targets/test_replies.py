@@ -9,14 +9,14 @@ from recipes.analysis.trial import measure
 from recipes.results.metrics import ENDINGS
 from recipes.targets.replies import ReplyReader
 from recipes.workloads.calls import Call
-from recipes.workloads.prompts import Ask, Filler
+from recipes.workloads.prompts import Filler, RequestSpec
 from tests.recipes.mock_server import DONE, event
 from tests.recipes.shortcuts import closed, gates, recipe
 
 
 def read(*timed_chunks, status=200, content_type="text/event-stream", output=4):
     """Each chunk comes with its time in milliseconds."""
-    call = Call(0, 0, Ask((Filler((0,), 120),), output, output), "load", 0.0, 0.0, sent=0.0)
+    call = Call(0, 0, RequestSpec((Filler((0,), 120),), output, output), "load", 0.0, 0.0, sent=0.0)
     reader = ReplyReader(call, status, content_type)
     for at_ms, chunk in timed_chunks:
         reader.feed(chunk, at_ms / 1000)

@@ -16,7 +16,7 @@ from recipes.runner.testbed import Setup
 from recipes.tuning.goals import parse_goal
 from recipes.tuning.proof import judge
 from recipes.tuning.tuner import TuneOptions, tune
-from recipes.tuning.workload import Workload, load_workload
+from recipes.tuning.workload import Traffic, load_workload
 from storage.capture.recorder import Recorder
 from storage.history import History
 from tests.recipes.shortcuts import COST, closed, inject, rate, recipe, run
@@ -57,7 +57,7 @@ def stepdeck(tmp_path, monkeypatch, capsys):
 
 def tuned(history, cell, goal, **options):
     return tune(
-        Workload(recipe(cell)), history, SIMULATED, TuneOptions(goal=parse_goal(goal), **options)
+        Traffic(recipe(cell)), history, SIMULATED, TuneOptions(goal=parse_goal(goal), **options)
     )
 
 

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from engine_bridge.checkpoint.shape import ModelShape
-from engine_bridge.native.runtime.backend import Backend, Setup
+from engine_bridge.native.runtime.backend import Backend, BackendConfig
 from engine_bridge.native.runtime.batch import Batch, Ints
 from engine_bridge.native.runtime.cpu import library, structs
 from engine_bridge.native.runtime.cpu.binding import address, bind
-from engine_bridge.native.runtime.cpu.buffers import Arena, Tiers, prefer_huge_pages
+from engine_bridge.native.runtime.cpu.buffers import Arena, GrowingBuffer, prefer_huge_pages
 from engine_bridge.native.runtime.rope import frequencies
 from engine_bridge.native.runtime.sources import TensorSource
 from engine_bridge.native.runtime.weights import Role
 from engine_bridge.protocol.errors import Unavailable
 
 
-class CpuBackend(Backend[structs.Matrix, Batch]):
+class CpuBackend(Backend[structs.CMatrix, Batch]):
     kernels = "cpu"
 
     @classmethod
@@ -32,7 +32,9 @@ class CpuBackend(Backend[structs.Matrix, Batch]):
             return str(error)
         return None
 
-    def __init__(self, setup: Setup, source: TensorSource, variant: str | None = None) -> None:
+    def __init__(
+        self, setup: BackendConfig, source: TensorSource, variant: str | None = None
+    ) -> None:
         """`variant` is one of `library.runnable_variants()`; by default the fastest."""
         self.variant = variant or library.chosen_variant()
         self._library = library.load(self.variant)
@@ -43,14 +45,14 @@ class CpuBackend(Backend[structs.Matrix, Batch]):
         self._ropes = {layer.rope: frequencies(layer.rope) for layer in shape.layers if layer.rope}
         self._model = bind(shape, self.weights, self.pages, self._ropes)
         self._openmp = _torch_openmp()
-        self.workspace = Tiers(
+        self.workspace = GrowingBuffer(
             partial(self._library.workspace_bytes, self._model), setup.max_chunk + setup.max_seats
         )
-        self.logits = Tiers(lambda draws: 4 * draws * shape.vocab_size, setup.max_seats)
+        self.logits = GrowingBuffer(lambda draws: 4 * draws * shape.vocab_size, setup.max_seats)
 
-    def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> structs.Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> structs.CMatrix:
         outputs, inputs = weight.shape
-        matrix = structs.Matrix(outputs=outputs, inputs=inputs, gated=role == "gate_up")
+        matrix = structs.CMatrix(outputs=outputs, inputs=inputs, gated=role == "gate_up")
         columns = self._library.packed_columns(matrix)
         matrix.panels = self._arena.zeroed(2 * columns * (inputs + inputs % 2))
         matrix.bias = None if bias is None else self._arena.zeroed(4 * columns)
@@ -70,7 +72,7 @@ class CpuBackend(Backend[structs.Matrix, Batch]):
         rows, draws, vocabulary = len(step.tokens), len(step.sample_rows), self.shape.vocab_size
         logits = self.logits.holding(draws)
         checkpoints = _checkpoint_table(step) if step.checkpoints else None
-        batch = structs.Batch(
+        batch = structs.CBatch(
             tokens=step.tokens.ctypes.data,
             positions=step.positions.ctypes.data,
             starts=step.starts.ctypes.data,

@@ -15,21 +15,21 @@ def address(tensor: Tensor | None) -> int | None:
 
 
 def bind(
-    shape: ModelShape, weights: Weights[structs.Matrix], pages: Pages, ropes: dict[Rope, Tensor]
-) -> structs.Model:
+    shape: ModelShape, weights: Weights[structs.CMatrix], pages: Pages, ropes: dict[Rope, Tensor]
+) -> structs.CModel:
     """`ropes` holds the frequencies of each rope that a layer uses."""
     layers = [_layer(layer) for layer in weights.layers]
     for index, (layer, kind) in enumerate(zip(layers, shape.layers, strict=True)):
         layer.group, layer.page_offset = pages.sites[index].group, pages.sites[index].offset
         if kind.rope:
             layer.rope, layer.window = list(ropes).index(kind.rope), kind.window
-    turning = [structs.Rope(address(table), r.dim, r.amplitude) for r, table in ropes.items()]
-    return structs.Model(
+    turning = [structs.CRope(address(table), r.dim, r.amplitude) for r, table in ropes.items()]
+    return structs.CModel(
         embedding=weights.embedding,
         head=weights.head,
         final_norm=address(weights.final_norm),
-        layers=(structs.Layer * len(layers))(*layers),
-        ropes=(structs.Rope * len(turning))(*turning),
+        layers=(structs.CLayer * len(layers))(*layers),
+        ropes=(structs.CRope * len(turning))(*turning),
         pool=address(pages.data),
         block_bytes=pages.layout.block_bytes,
         layer_count=len(layers),
@@ -44,13 +44,13 @@ def bind(
         attention_scale=shape.attention_scale,
         embedding_scale=shape.embedding_scale,
         norm_eps=shape.norm_eps,
-        delta=structs.DeltaShape(**asdict(shape.delta) if shape.delta else {}),
+        delta=structs.CDeltaShape(**asdict(shape.delta) if shape.delta else {}),
     )
 
 
-def _layer(weights: LayerWeights[structs.Matrix]) -> structs.Layer:
+def _layer(weights: LayerWeights[structs.CMatrix]) -> structs.CLayer:
     mixer = weights.mixer
-    layer = structs.Layer(
+    layer = structs.CLayer(
         project=mixer.project,
         out=mixer.out,
         gate_up=weights.gate_up,

@@ -42,7 +42,7 @@ class Arena:
         return address
 
 
-class Tiers:
+class GrowingBuffer:
     """Room for some number of rows, in powers of two up to a ceiling. It never shrinks."""
 
     def __init__(self, bytes_for: Callable[[int], int], ceiling: int) -> None:

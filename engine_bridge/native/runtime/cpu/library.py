@@ -6,7 +6,7 @@ from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
-from engine_bridge.native.runtime.cpu.structs import Batch, Matrix, Model, OpenMP
+from engine_bridge.native.runtime.cpu.structs import CBatch, CMatrix, CModel, OpenMP
 from engine_bridge.native.runtime.cpu.variants import VARIANT_FLAGS, library_stem, source_checksum
 from engine_bridge.protocol.errors import Unavailable
 
@@ -15,10 +15,10 @@ _OVERRIDE = "_STEPDECK_CPU_VARIANT"
 
 _SIGNATURES = {
     "cpu_runs": (c_bool, [c_char_p]),
-    "packed_columns": (c_int, [POINTER(Matrix)]),
-    "pack": (None, [POINTER(Matrix), c_void_p, c_void_p]),
-    "workspace_bytes": (c_size_t, [POINTER(Model), c_int]),
-    "forward": (None, [POINTER(Model), POINTER(Batch), POINTER(OpenMP), c_int]),
+    "packed_columns": (c_int, [POINTER(CMatrix)]),
+    "pack": (None, [POINTER(CMatrix), c_void_p, c_void_p]),
+    "workspace_bytes": (c_size_t, [POINTER(CModel), c_int]),
+    "forward": (None, [POINTER(CModel), POINTER(CBatch), POINTER(OpenMP), c_int]),
 }
 
 

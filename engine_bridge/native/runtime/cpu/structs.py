@@ -12,17 +12,17 @@ class OpenMP(Structure):
     _fields_ = _fields(c_void_p, "parallel thread_number")
 
 
-class Matrix(Structure):
+class CMatrix(Structure):
     _fields_ = (*_fields(c_void_p, "panels bias"), *_fields(c_int32, "outputs inputs gated"))
 
 
-class Rope(Structure):
+class CRope(Structure):
     _fields_ = (("frequencies", c_void_p), ("dim", c_int32), ("amplitude", c_float))
 
 
-class Layer(Structure):
+class CLayer(Structure):
     _fields_ = (
-        *_fields(Matrix, "project out gate_up down"),
+        *_fields(CMatrix, "project out gate_up down"),
         *_fields(c_void_p, "mixer_norm mlp_norm mixer_post_norm mlp_post_norm q_norm k_norm"),
         *_fields(c_void_p, "conv decay_rate decay_bias delta_norm"),
         ("page_offset", c_int64),
@@ -30,26 +30,26 @@ class Layer(Structure):
     )
 
 
-class DeltaShape(Structure):
+class CDeltaShape(Structure):
     _fields_ = _fields(c_int32, "key_heads value_heads key_dim value_dim conv_kernel")
 
 
-class Model(Structure):
+class CModel(Structure):
     _fields_ = (
-        *_fields(Matrix, "embedding head"),
+        *_fields(CMatrix, "embedding head"),
         ("final_norm", c_void_p),
-        ("layers", POINTER(Layer)),
-        ("ropes", POINTER(Rope)),
+        ("layers", POINTER(CLayer)),
+        ("ropes", POINTER(CRope)),
         ("pool", c_void_p),
         ("block_bytes", c_int64),
         *_fields(c_int32, "layer_count rope_count page_tokens"),
         *_fields(c_int32, "hidden_size heads kv_heads head_dim gelu gated_attention"),
         *_fields(c_float, "attention_scale embedding_scale norm_eps"),
-        ("delta", DeltaShape),
+        ("delta", CDeltaShape),
     )
 
 
-class Batch(Structure):
+class CBatch(Structure):
     _fields_ = (
         *_fields(c_void_p, "tokens positions starts tables sample_rows checkpoints"),
         *_fields(c_void_p, "logits workspace"),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine_bridge.checkpoint.shape import ModelShape
-from engine_bridge.native.runtime.backend import Setup
+from engine_bridge.native.runtime.backend import BackendConfig
 from engine_bridge.native.runtime.batch import Batch
 from engine_bridge.native.runtime.cuda.model import TritonModel
 from engine_bridge.native.runtime.reference.backend import ReferenceBackend
@@ -56,10 +56,10 @@ def worst_error(found: Tensor, expected: Tensor) -> float:
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
-def _setup(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> Setup:
+def _setup(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> BackendConfig:
     length = min(_LENGTH, shape.max_positions)
     layout = cache_layout(shape, dtype.itemsize, "weighted", longest=length, chunk=length)
-    return Setup(
+    return BackendConfig(
         shape=shape,
         device=device,
         dtype=dtype,
@@ -71,7 +71,7 @@ def _setup(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> Setup
     )
 
 
-def _batches(setup: Setup) -> list[Batch]:
+def _batches(setup: BackendConfig) -> list[Batch]:
     """Two prompts together; the rest of the longer beside a decode; two decodes; one."""
     long, short = _lanes(setup.layout, setup.max_model_len, setup.shape.vocab_size)
     end = setup.max_model_len - 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine_bridge.native.runtime.backend import Setup
+from engine_bridge.native.runtime.backend import BackendConfig
 from engine_bridge.native.runtime.batch import Batch, Draw
 from engine_bridge.native.runtime.cuda.kernels import rows, sampling
 from engine_bridge.native.runtime.cuda.kernels.attention import attend
@@ -14,7 +14,7 @@ from engine_bridge.native.runtime.cuda.kernels.convolution import convolve
 from engine_bridge.native.runtime.cuda.kernels.delta import delta_rule
 from engine_bridge.native.runtime.cuda.kernels.rotary import rotate_and_store, turn_table
 from engine_bridge.native.runtime.cuda.kernels.vector import times_vector
-from engine_bridge.native.runtime.cuda.records import Step
+from engine_bridge.native.runtime.cuda.records import DeviceStep
 from engine_bridge.native.runtime.cuda.staging import Staging
 from engine_bridge.native.runtime.decoder import Decoder
 from engine_bridge.native.runtime.sources import TensorSource
@@ -22,17 +22,17 @@ from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights,
 
 
 @dataclass(frozen=True)
-class Matrix:
+class CudaMatrix:
     weight: Tensor
     bias: Tensor | None
 
 
-class TritonModel(Decoder[Matrix, Step[Tensor]]):
+class TritonModel(Decoder[CudaMatrix, DeviceStep[Tensor]]):
     """Activations have the weights' dtype; the residual stream and the logits are float32."""
 
     kernels = "triton"
 
-    def __init__(self, setup: Setup, source: TensorSource) -> None:
+    def __init__(self, setup: BackendConfig, source: TensorSource) -> None:
         super().__init__(setup, source)
         shape, device = setup.shape, setup.device
         self.staging = Staging(setup)
@@ -43,11 +43,11 @@ class TritonModel(Decoder[Matrix, Step[Tensor]]):
         tables = {rope: turn_table(rope, setup.max_model_len, device) for rope in ropes}
         self._turns = {n: tables[layer.rope] for n, layer in enumerate(shape.layers) if layer.rope}
 
-    def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> CudaMatrix:
         place = (self.setup.device, self.setup.dtype)
-        return Matrix(weight.to(*place).contiguous(), None if bias is None else bias.to(*place))
+        return CudaMatrix(weight.to(*place).contiguous(), None if bias is None else bias.to(*place))
 
-    def prepare(self, batch: Batch) -> Step[Tensor]:
+    def prepare(self, batch: Batch) -> DeviceStep[Tensor]:
         """For a caller that brings the decodes' tokens itself. It waits for the device."""
         seats = [draw.seat for draw in batch.draws[: batch.decodes]]
         self.last_tokens[seats] = torch.tensor(batch.tokens[: batch.decodes]).to(self.last_tokens)
@@ -72,33 +72,37 @@ class TritonModel(Decoder[Matrix, Step[Tensor]]):
         marks.numpy()[list(draw.sampling.stop_tokens)] |= sampling.STOPS.value
         return marks
 
-    def sample(self, logits: Tensor, step: Step[Tensor]) -> None:
+    def sample(self, logits: Tensor, step: DeviceStep[Tensor]) -> None:
         """Leaves the step's tokens in `drawn`."""
         sampling.sample(self.drawn, self.last_tokens, logits, self._marks, step)
 
-    def run_and_sample(self, step: Step[Tensor]) -> None:
+    def run_and_sample(self, step: DeviceStep[Tensor]) -> None:
         self.sample(self.run(step), step)
 
-    def embed(self, step: Step[Tensor]) -> Tensor:
+    def embed(self, step: DeviceStep[Tensor]) -> Tensor:
         table = self.weights.embedding.weight
         return rows.embed(table, self.shape.embedding_scale, step, self.last_tokens)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         return rows.add_norm(residual, update, weight, self.shape.norm_eps, self.setup.dtype)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: CudaMatrix) -> Tensor:
         if len(x) == 1:
             return times_vector(x, matrix.weight, matrix.bias, x.dtype)
         return torch.nn.functional.linear(x, matrix.weight, matrix.bias)
 
-    def gated(self, x: Tensor, gate_up: Matrix) -> Tensor:
+    def gated(self, x: Tensor, gate_up: CudaMatrix) -> Tensor:
         if len(x) == 1:
             return times_vector(x, gate_up.weight, gate_up.bias, x.dtype, self.shape.activation)
         gates, values = self.linear(x, gate_up).chunk(2, 1)
         return rows.gated(gates, values, self.shape.activation)
 
     def attend(
-        self, qkv: Tensor, weights: AttentionWeights[Matrix], layer: int, step: Step[Tensor]
+        self,
+        qkv: Tensor,
+        weights: AttentionWeights[CudaMatrix],
+        layer: int,
+        step: DeviceStep[Tensor],
     ) -> Tensor:
         shape, staging = self.shape, self.staging
         size = (2, shape.kv_heads, self.setup.layout.page_tokens, shape.head_dim)
@@ -118,7 +122,11 @@ class TritonModel(Decoder[Matrix, Step[Tensor]]):
         return out
 
     def recur(
-        self, projected: Tensor, weights: DeltaWeights[Matrix], layer: int, step: Step[Tensor]
+        self,
+        projected: Tensor,
+        weights: DeltaWeights[CudaMatrix],
+        layer: int,
+        step: DeviceStep[Tensor],
     ) -> Tensor:
         delta = self.shape.delta
         assert delta
@@ -135,7 +143,7 @@ class TritonModel(Decoder[Matrix, Step[Tensor]]):
         values = delta_rule(mixed, gates, decay, states, step, delta, chip_of(self.setup.device))
         return rows.gated_head_norm(values, output_gates, weights.norm, self.shape.norm_eps)
 
-    def sampled(self, x: Tensor, step: Step[Tensor]) -> Tensor:
+    def sampled(self, x: Tensor, step: DeviceStep[Tensor]) -> Tensor:
         return x.index_select(0, step.draw_rows) if step.tier.prefills else x
 
     def logits(self, x: Tensor) -> Tensor:

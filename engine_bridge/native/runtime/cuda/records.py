@@ -46,7 +46,7 @@ class Work(Generic[A]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step(Generic[A]):
+class DeviceStep(Generic[A]):
     """Sequences are the decodes and then the prefills. The first draws are the decodes'."""
 
     tier: Tier

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine_bridge.native.runtime.backend import Setup
+from engine_bridge.native.runtime.backend import BackendConfig
 from engine_bridge.native.runtime.batch import Batch, Draw, Ints
 from engine_bridge.native.runtime.cuda import records
 from engine_bridge.native.runtime.cuda.kernels.attention import (
@@ -19,7 +19,7 @@ from engine_bridge.native.runtime.cuda.kernels.attention import (
 )
 from engine_bridge.native.runtime.cuda.kernels.common import chip_of
 from engine_bridge.native.runtime.cuda.kernels.delta import CHUNK
-from engine_bridge.native.runtime.cuda.records import A, Step, Tier, Work
+from engine_bridge.native.runtime.cuda.records import A, DeviceStep, Tier, Work
 from engine_bridge.native.runtime.cuda.tiers import Tiers
 from engine_bridge.native.runtime.cuda.work import plan_attention, plan_chunks
 from engine_bridge.native.runtime.sampler import is_greedy, uniforms
@@ -32,7 +32,7 @@ _HOTTEST = 1e30  # the sampler computes in float32
 
 @dataclass(frozen=True)
 class Upload:
-    step: Step[Tensor]
+    step: DeviceStep[Tensor]
     source: Tensor
     target: Tensor
 
@@ -43,7 +43,7 @@ class Upload:
 class Staging:
     """The host has a buffer for each step in flight. The device needs one: copies keep order."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: BackendConfig) -> None:
         shape, layout, chip = setup.shape, setup.layout, chip_of(setup.device)
         self._shape = shape
         self._groups = len(layout.groups)
@@ -61,10 +61,10 @@ class Staging:
             torch.zeros(size, dtype=torch.int32, pin_memory=pinned) for _ in range(IN_FLIGHT)
         ]
         self._turns = cycle(range(IN_FLIGHT))
-        self._device_steps: dict[Tier, Step[Tensor]] = {}
-        self._host_steps: dict[tuple[int, Tier], Step[Ints]] = {}
+        self._device_steps: dict[Tier, DeviceStep[Tensor]] = {}
+        self._host_steps: dict[tuple[int, Tier], DeviceStep[Ints]] = {}
 
-    def empty_step(self, tier: Tier) -> Step[Tensor]:
+    def empty_step(self, tier: Tier) -> DeviceStep[Tensor]:
         """A step of nothing but padding, for warming up and capturing."""
         self._device.zero_()
         return self._on_device(tier)
@@ -83,12 +83,12 @@ class Staging:
         used = header + batch.tables.size
         return Upload(self._on_device(tier), host[:used], self._device[:used])
 
-    def _on_device(self, tier: Tier) -> Step[Tensor]:
+    def _on_device(self, tier: Tier) -> DeviceStep[Tensor]:
         if tier not in self._device_steps:
             self._device_steps[tier] = self._carve(self._device, tier, _same)
         return self._device_steps[tier]
 
-    def _carve(self, buffer: Tensor, tier: Tier, convert: Callable[[Tensor], A]) -> Step[A]:
+    def _carve(self, buffer: Tensor, tier: Tier, convert: Callable[[Tensor], A]) -> DeviceStep[A]:
         used = 0
 
         def take(*size: int, dtype: torch.dtype = torch.int32) -> A:
@@ -109,7 +109,7 @@ class Staging:
 
         tokens, sequences = tier.tokens, tier.sequences
         tiles = tokens // self.prefill_tiling.tokens + sequences
-        return Step(
+        return DeviceStep(
             tier=tier,
             counts=take(records.COUNT_FIELDS.value),
             token_ids=take(tokens),
@@ -126,7 +126,7 @@ class Staging:
             tables=convert(buffer[used:]),
         )
 
-    def _fill(self, step: Step[Ints], batch: Batch) -> None:
+    def _fill(self, step: DeviceStep[Ints], batch: Batch) -> None:
         tokens, decodes, draws = len(batch.tokens), batch.decodes, len(batch.draws)
         counts = batch.starts[1:] - batch.starts[:-1]
         sequences = step.sequences[: len(counts)]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from engine_bridge.native.runtime.reference.step import Step
+from engine_bridge.native.runtime.reference.step import TiledBatch
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def paged_attention(
     entries: Tensor,  # [rows, 2, kv_heads, head_dim]: the new keys and values
     pages: Tensor,  # [block, page_tokens, 2, kv_heads, head_dim]
     table: Tensor,  # [sequences, pages]
-    step: Step,
+    step: TiledBatch,
     *,
     window: int,
     scale: float,

@@ -6,40 +6,40 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine_bridge.native.runtime.backend import Setup
+from engine_bridge.native.runtime.backend import BackendConfig
 from engine_bridge.native.runtime.batch import Batch
 from engine_bridge.native.runtime.decoder import Decoder
 from engine_bridge.native.runtime.reference.attention import paged_attention, rotate
 from engine_bridge.native.runtime.reference.delta import gated_delta
-from engine_bridge.native.runtime.reference.step import Step
+from engine_bridge.native.runtime.reference.step import TiledBatch
 from engine_bridge.native.runtime.rope import frequencies
 from engine_bridge.native.runtime.sources import TensorSource
 from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights, Role
 
 
 @dataclass(frozen=True)
-class Matrix:
+class TorchMatrix:
     weight: Tensor
     bias: Tensor | None
 
 
-class ReferenceBackend(Decoder[Matrix, Step]):
+class ReferenceBackend(Decoder[TorchMatrix, TiledBatch]):
     kernels = "reference"
 
-    def __init__(self, setup: Setup, source: TensorSource) -> None:
+    def __init__(self, setup: BackendConfig, source: TensorSource) -> None:
         super().__init__(setup, source)
         ropes = {layer.rope for layer in self.shape.layers if layer.rope}
         self._frequencies = {rope: frequencies(rope).to(setup.device) for rope in ropes}
 
-    def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> TorchMatrix:
         device, dtype = self.setup.device, self.setup.dtype
         bias = None if bias is None else bias.to(device, dtype, copy=True)
-        return Matrix(weight.to(device, dtype, copy=True), bias)
+        return TorchMatrix(weight.to(device, dtype, copy=True), bias)
 
-    def prepare(self, batch: Batch) -> Step:
-        return Step(batch, self._frequencies, self.setup.device)
+    def prepare(self, batch: Batch) -> TiledBatch:
+        return TiledBatch(batch, self._frequencies, self.setup.device)
 
-    def embed(self, step: Step) -> Tensor:
+    def embed(self, step: TiledBatch) -> Tensor:
         return self.weights.embedding.weight[step.tokens].float() * self.shape.embedding_scale
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
@@ -47,17 +47,17 @@ class ReferenceBackend(Decoder[Matrix, Step]):
             residual += update
         return functional.rms_norm(residual.float(), weight.shape, weight, self.shape.norm_eps)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
         return functional.linear(x.to(self.setup.dtype), matrix.weight, matrix.bias)
 
-    def gated(self, x: Tensor, gate_up: Matrix) -> Tensor:
+    def gated(self, x: Tensor, gate_up: TorchMatrix) -> Tensor:
         gate, up = self.linear(x, gate_up).chunk(2, 1)
         if self.shape.activation == "silu":
             return functional.silu(gate).mul_(up)
         return functional.gelu(gate, approximate="tanh").mul_(up)
 
     def attend(
-        self, qkv: Tensor, weights: AttentionWeights[Matrix], layer: int, step: Step
+        self, qkv: Tensor, weights: AttentionWeights[TorchMatrix], layer: int, step: TiledBatch
     ) -> Tensor:
         shape, dtype = self.shape, self.setup.dtype
         keys_at, values_at = shape.heads, shape.heads + shape.kv_heads
@@ -83,11 +83,11 @@ class ReferenceBackend(Decoder[Matrix, Step]):
         return (mixed * gates.sigmoid() if shape.gated_attention else mixed).flatten(1)
 
     def recur(
-        self, projected: Tensor, weights: DeltaWeights[Matrix], layer: int, step: Step
+        self, projected: Tensor, weights: DeltaWeights[TorchMatrix], layer: int, step: TiledBatch
     ) -> Tensor:
         return gated_delta(projected, weights, self.shape, self.pages, layer, step.batch)
 
-    def sampled(self, x: Tensor, step: Step) -> Tensor:
+    def sampled(self, x: Tensor, step: TiledBatch) -> Tensor:
         return x[step.sample_rows]
 
     def logits(self, x: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ class Tile:
     context: int  # the longest among them
 
 
-class Step:
+class TiledBatch:
     def __init__(self, batch: Batch, frequencies: dict[Rope, Tensor], device: torch.device) -> None:
         self.batch = batch
         self.tokens, self.positions, self.tables, self.sample_rows, starts = (

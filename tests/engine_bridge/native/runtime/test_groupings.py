@@ -4,7 +4,7 @@ import pytest
 
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.sizing.needs import plan_capacity
+from engine_bridge.sizing.needs import memory_needs
 from tests.engine_bridge.native.runtime.driver import random_tokens
 from tests.engine_bridge.native.runtime.serving import serve, start
 from tests.engine_bridge.native.runtime.tiny import CONFIGS, save_checkpoint
@@ -23,7 +23,7 @@ def test_weighted_holds_more_in_the_same_bytes_with_the_same_output(family, tmp_
     config = CONFIGS[family] | {"num_hidden_layers": 7, "layer_types": HYBRIDS[family]}
     folder = save_checkpoint(tmp_path, config)
     options = EngineOptions.parse(FLAGS | {"model": str(folder)})
-    capacity = plan_capacity(options, Policy.parse(POLICY), 128, memory_bytes=2**30)
+    capacity = memory_needs(options, Policy.parse(POLICY), 128, memory_bytes=2**30)
     assert capacity.weighted.requests > capacity.uniform.requests
 
     prompts = [random_tokens(96, seed) for seed in range(capacity.weighted.requests + 1)]

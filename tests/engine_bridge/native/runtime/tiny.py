@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from engine_bridge.checkpoint.config import shape_of
 from engine_bridge.checkpoint.tensors import HEAD, tensor_sizes
-from engine_bridge.native.runtime.backend import Setup
+from engine_bridge.native.runtime.backend import BackendConfig
 from engine_bridge.native.runtime.reference.backend import ReferenceBackend
 from engine_bridge.native.runtime.sources import random_source
 from engine_bridge.sizing.budget import cache_layout
@@ -60,7 +60,7 @@ def make_backend(
     layout = cache_layout(
         shape, dtype.itemsize, "weighted", longest=ceilings["max_model_len"], chunk=64
     )
-    setup = Setup(
+    setup = BackendConfig(
         shape=shape,
         device=torch.device(device),
         dtype=dtype,

@@ -27,7 +27,7 @@ from engine_bridge.native.runtime.cuda.records import (
     SEQUENCE,
     SLOT,
     START,
-    Step,
+    DeviceStep,
     Work,
 )
 
@@ -212,7 +212,7 @@ def attend(
     window: int,
     work: Work[Tensor],
     tiling: Tiling,
-    step: Step[Tensor],
+    step: DeviceStep[Tensor],
     shape: ModelShape,
 ) -> None:
     """Fill the rows of `out` that `work` names."""

@@ -18,7 +18,7 @@ from engine_bridge.native.runtime.cuda.records import (
     SEQUENCES,
     START,
     TOKENS,
-    Step,
+    DeviceStep,
 )
 from engine_bridge.support.arithmetic import ceil_div
 
@@ -83,7 +83,7 @@ def _keep_tails(
         tl.store(tail + tap * WIDTH + column, newest, inside)
 
 
-def convolve(inputs: Tensor, weight: Tensor, tails: LayerPages, step: Step[Tensor]) -> Tensor:
+def convolve(inputs: Tensor, weight: Tensor, tails: LayerPages, step: DeviceStep[Tensor]) -> Tensor:
     """silu(convolution) of the first columns of `inputs`. Tails are [blocks, taps - 1, width]."""
     taps, width = weight.shape
     tokens = inputs.shape[0]

@@ -28,7 +28,7 @@ from engine_bridge.native.runtime.cuda.records import (
     SEQUENCE_FIELDS,
     SEQUENCES,
     START,
-    Step,
+    DeviceStep,
 )
 from engine_bridge.support.arithmetic import ceil_div
 
@@ -190,7 +190,7 @@ def delta_rule(
     gates: Tensor,
     decay: tuple[Tensor, Tensor],
     states: LayerPages,
-    step: Step[Tensor],
+    step: DeviceStep[Tensor],
     shape: DeltaShape,
     chip: Chip,
 ) -> Tensor:

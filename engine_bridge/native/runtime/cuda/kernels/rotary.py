@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine_bridge.checkpoint.shape import ModelShape, Rope
 from engine_bridge.native.runtime.cuda.kernels.common import LayerPages, row_tile, table_of
-from engine_bridge.native.runtime.cuda.records import TOKENS, Step
+from engine_bridge.native.runtime.cuda.records import TOKENS, DeviceStep
 from engine_bridge.native.runtime.rope import frequencies
 from engine_bridge.support.arithmetic import ceil_div
 
@@ -66,7 +66,7 @@ def rotate_and_store(
     norms: tuple[Tensor | None, Tensor | None],
     turns: Tensor,
     pages: LayerPages,
-    step: Step[Tensor],
+    step: DeviceStep[Tensor],
     shape: ModelShape,
 ) -> Tensor:
     """Write keys and values to `pages`, [blocks, 2, kv_heads, page, dim]; return the queries."""

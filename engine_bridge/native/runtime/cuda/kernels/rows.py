@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_bridge.native.runtime.cuda.kernels.common import row_tile
-from engine_bridge.native.runtime.cuda.records import DECODES, Step
+from engine_bridge.native.runtime.cuda.records import DECODES, DeviceStep
 from engine_bridge.support.arithmetic import ceil_div
 
 Gate = Literal["silu", "gelu_tanh", "sigmoid"]
@@ -29,7 +29,7 @@ def _embed(
     tl.store(out + row * WIDTH + column, x * SCALE, inside)
 
 
-def embed(table: Tensor, scale: float, step: Step[Tensor], last_tokens: Tensor) -> Tensor:
+def embed(table: Tensor, scale: float, step: DeviceStep[Tensor], last_tokens: Tensor) -> Tensor:
     """Start the float32 residual stream. A decode's token is the last one drawn for its seat."""
     rows, width = step.tier.tokens, table.shape[1]
     out = table.new_empty((rows, width), dtype=torch.float32)

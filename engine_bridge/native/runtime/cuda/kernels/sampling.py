@@ -15,7 +15,7 @@ from engine_bridge.native.runtime.cuda.records import (
     TOP_K,
     TOP_P,
     UNIFORM,
-    Step,
+    DeviceStep,
 )
 from engine_bridge.support.arithmetic import ceil_div
 
@@ -155,7 +155,7 @@ def _choose(
 
 
 def sample(
-    drawn: Tensor, last_tokens: Tensor, logits: Tensor, marks: Tensor, step: Step[Tensor]
+    drawn: Tensor, last_tokens: Tensor, logits: Tensor, marks: Tensor, step: DeviceStep[Tensor]
 ) -> None:
     """Put each draw's token in `drawn`, and in its seat's `last_tokens` and `marks`."""
     rows, vocab = logits.shape

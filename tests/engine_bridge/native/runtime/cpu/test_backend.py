@@ -11,7 +11,7 @@ import torch
 
 from engine_bridge.native.runtime.cpu import library
 from engine_bridge.native.runtime.cpu.backend import CpuBackend
-from engine_bridge.native.runtime.cpu.buffers import Tiers
+from engine_bridge.native.runtime.cpu.buffers import GrowingBuffer
 from engine_bridge.step.plan import Plan, Prefill
 from tests.engine_bridge.native.runtime.driver import Driver, random_tokens
 from tests.engine_bridge.native.runtime.tiny import TINY, make_backend
@@ -80,7 +80,7 @@ def test_a_token_outside_the_vocabulary_never_reaches_the_library(backend, token
 
 
 def test_tiers_double_up_to_the_ceiling_and_never_shrink():
-    tiers = Tiers(lambda rows: 10 * rows, ceiling=100)
+    tiers = GrowingBuffer(lambda rows: 10 * rows, ceiling=100)
     sizes = [len(tiers.holding(rows)) for rows in (1, 3, 2, 40, 5, 65, 100)]
     assert sizes == [10, 40, 40, 640, 640, 1000, 1000]
 
