@@ -1,0 +1,108 @@
+"""A history that release 0.1.0 wrote reads today as it did in that release.
+
+With the Python of that release (commit 48a2275), released/write_history.py made the file, and
+released/readings.py noted in expected.jsonl what each view and command gave. Never write either
+with later code. New keys and new last columns are allowed.
+
+    1, 2  one recipe on two cost models, with retractions and prefix hits
+    3     a live engine: client ids, a policy switch, a label, 20 events missed
+    4     an imported vLLM log
+    5     another server's /metrics
+    6     the A/B run of a tuning
+    7     two replicas and a stored block of totals; its recorder was killed
+"""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.storage.released import readings
+from tests.time_zone import in_utc
+
+EXPECTED = dict(map(json.loads, readings.EXPECTED.read_text(encoding="utf-8").splitlines()))
+
+# What write_history.py sent and did, worked out from that script.
+FACTS = {
+    "SELECT kind, state, label FROM runs ORDER BY run_id": [
+        ("recipe", "finished", None),
+        ("recipe", "finished", None),
+        ("recording", "finished", "before the fix"),
+        ("import", "finished", None),
+        ("recording", "finished", None),
+        ("recipe", "finished", None),
+        ("recording", "interrupted", None),
+    ],
+    "SELECT cell, count(*), min(retractions) > 0, min(cached_tokens) > 0 FROM trials"
+    " WHERE run_id = 1 GROUP BY 1": [("crowded", 4, 1, 1), ("landing", 4, 0, 0)],
+    "SELECT client_id, outcome, prompt_tokens, cached_tokens FROM requests"
+    " WHERE run_id = 3 ORDER BY 1": [
+        ("=too-long", "rejected", 8, 0),
+        ("long-prompt", "completed", 3000, 0),
+        ("reader", "cancelled", 40, 0),
+        ("same-prefix", "completed", 2900, 2000),
+        ("writer", "completed", 24, 0),
+    ],
+    "SELECT run_id, json_extract(before, '$.decode_priority'),"
+    " json_extract(after, '$.decode_priority') FROM policy_changes": [(3, "off", "paced")],
+    "SELECT run_id, events, cause FROM gaps ORDER BY 1": [
+        (3, 20, "dropped"),
+        (7, None, "interrupted"),
+    ],
+    "SELECT count(*), sum(prefill_tokens), max(running) FROM steps WHERE run_id = 4": [
+        (200, 2 * 128 * 55, None)
+    ],
+    "SELECT running, kv_usage FROM samples WHERE seq <= 2 ORDER BY seq": [(3, 0.1), (4, None)],
+    "SELECT count(DISTINCT replica), sum(output_tokens) FROM steps WHERE run_id = 7": [
+        (2, 2 * 8250 + 8 * 20)
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def db(tmp_path_factory):
+    with in_utc():
+        yield readings.unpack(tmp_path_factory.mktemp("released"))
+
+
+def differences(found, released, place=""):
+    if isinstance(released, dict) and isinstance(found, dict):
+        for key, value in released.items():
+            if key not in found:
+                yield f"{place}/{key} is gone"
+            else:
+                now = found[key][: len(value)] if key == "columns" else found[key]
+                yield from differences(now, value, f"{place}/{key}")
+    elif isinstance(released, list) and isinstance(found, list) and len(found) == len(released):
+        for n, pair in enumerate(zip(found, released, strict=True)):
+            yield from differences(*pair, f"{place}/{n}")
+    elif not same(found, released):
+        yield f"{place} was {released!r}, and is {found!r}"
+
+
+def same(found, released):
+    if type(released) is float and type(found) in (int, float):
+        return found == pytest.approx(released, rel=1e-9)
+    return type(found) is type(released) and found == released
+
+
+def assert_as_released(found, name):
+    changes = list(differences(found, EXPECTED[name]))
+    assert not changes, "\n".join(changes[:30])
+
+
+@pytest.mark.parametrize(("sql", "rows"), FACTS.items(), ids=range(len(FACTS)))
+def test_it_holds_what_was_done(db, sql, rows):
+    with closing(sqlite3.connect(db)) as connection:
+        assert connection.execute(sql).fetchall() == rows
+
+
+@pytest.mark.parametrize("view", readings.VIEWS)
+def test_a_view_has_the_released_columns_and_values(db, view):
+    assert_as_released(readings.read_view(db, view), view)
+
+
+@pytest.mark.parametrize("command", readings.COMMANDS)
+def test_a_command_gives_the_released_values(db, command):
+    assert_as_released(readings.read_command(db, command), command)
