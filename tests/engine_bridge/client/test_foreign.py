@@ -30,21 +30,21 @@ def test_nan_gauges_are_unknown_and_the_rest_is_read():
 
 
 @pytest.mark.parametrize(
-    ("lines", "shown"),
+    ("lines", "usage"),
     [
-        ("vllm:gpu_cache_usage_perc 0.4", "40.0%"),
-        ("vllm:kv_cache_usage_perc 0.4", "40.0%"),
-        ("vllm:gpu_cache_usage_perc 0.4\nvllm:kv_cache_usage_perc 0.4", "40.0%"),
-        ("vllm:gpu_cache_usage_perc 0.4\nvllm:kv_cache_usage_perc NaN", "40.0%"),
+        ("vllm:gpu_cache_usage_perc 0.4", 0.4),
+        ("vllm:kv_cache_usage_perc 0.4", 0.4),
+        ("vllm:gpu_cache_usage_perc 0.4\nvllm:kv_cache_usage_perc 0.4", 0.4),
+        ("vllm:gpu_cache_usage_perc 0.4\nvllm:kv_cache_usage_perc NaN", 0.4),
         (
             'vllm:kv_cache_usage_perc{engine="0"} 0.2\nvllm:kv_cache_usage_perc{engine="1"} .6',
-            "40.0%",
+            0.4,
         ),
-        ("", "not reported"),
+        ("", None),
     ],
 )
-def test_kv_usage_under_each_name(lines, shown):
-    assert sampled(RUNNING + lines).shown("kv_usage") == shown
+def test_kv_usage_under_each_name(lines, usage):
+    assert sampled(RUNNING + lines).kv_usage == pytest.approx(usage)
 
 
 SERIES = {
@@ -97,13 +97,14 @@ def test_llama_cpp_reports_no_kv_usage_and_no_ttft():
         "# TYPE llamacpp:prompt_tokens_total counter\nllamacpp:prompt_tokens_total 30\n"
         "llamacpp:prompt_tokens_cached_total 10\nllamacpp:requests_processing 0\n"
     )
-    assert {sample.shown("kv_usage"), sample.shown("ttft_p50_ms")} == {"not reported"}
+    assert (sample.kv_usage, sample.ttft_p50_ms) == (None, None)
     assert (sample.running, sample.cache_hit_rate) == (0, 0.25)
 
 
 def test_a_median_past_the_last_bucket_is_only_a_bound():
     sample = sampled(ttft({1.0: 1, 30.0: 20, "+Inf": 100}, "sglang"))
-    assert sample.shown("ttft_p50_ms") == "over 30 s"
+    assert sample.ttft_p50_ms == 30_000
+    assert sample.lower_bounds == ["ttft_p50_ms", "ttft_p99_ms"]
 
 
 def test_percentiles_cover_the_recent_window_of_all_engines():
