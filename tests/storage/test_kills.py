@@ -1,6 +1,6 @@
 """After `kill -9` the file is sound, and each step is stored exactly once or lies in a gap.
 
-The tests share one rig and may come in any order: the `kills` benchmark repeats them at random.
+Each test leaves the rig as it found it: the `kills` benchmark repeats them at random on one.
 """
 
 import pytest
@@ -22,9 +22,9 @@ count = 2
 """
 
 
-@pytest.fixture(scope="module")
-def rig(tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("kills"), seed=0) as rig:
+@pytest.fixture
+def rig(tmp_path):
+    with Rig(tmp_path, seed=0) as rig:
         rig.start()
         yield rig
 
