@@ -16,8 +16,8 @@ import uvloop
 from benchmarks.loopback import Connection, simulated
 from engine_bridge.checkpoint.locate import locate
 from engine_bridge.native.edge.prompts import Prompts, TooLong
+from engine_bridge.native.text.loading import load_tokenizer
 from engine_bridge.native.text.stream import TextStream
-from engine_bridge.native.text.tokenizer import load_tokenizer
 from engine_bridge.protocol.options import DEFAULT_MODEL
 from engine_bridge.protocol.policy import Policy
 

@@ -26,6 +26,9 @@ class History:
         self.trials = Trials(self.database)
         self.events = Events(self.database)
 
+    def size_bytes(self) -> int:
+        return self.database.size_bytes()
+
     def close(self) -> None:
         self._owners.close()
         self.database.close()

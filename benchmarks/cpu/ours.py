@@ -11,7 +11,8 @@ from httpx_sse import aconnect_sse
 from benchmarks.cpu.cells import Cell, random_prompt
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.step.executor import Executor
-from engine_bridge.step.plan import Lane, Plan, Prefill, Sampling
+from engine_bridge.step.plan import Plan, Span
+from engine_bridge.step.request import Request, Sampling
 from engine_bridge.support.arithmetic import ceil_div
 
 
@@ -23,41 +24,44 @@ class Ours:
     def tokens_per_s(self, cell: Cell) -> float:
         if cell.kind == "serve":
             return asyncio.run(self._serve(cell))
-        lanes = self._lanes([random_prompt(cell.prompt)] * cell.streams, cell.output + 1)
+        requests = self._requests([random_prompt(cell.prompt)] * cell.streams, cell.output + 1)
         started = time.perf_counter()
-        self._prefill(lanes[0])
+        self._prefill(requests[0])
         if cell.kind == "decode":
-            first = lanes[0].tables[0]
-            copies = [p for lane in lanes[1:] for p in zip(first, lane.tables[0], strict=True)]
-            self._step(Plan(lanes, [cell.prompt] * cell.streams, [], copies))
+            first = requests[0].tables[0]
+            copies = [
+                p for request in requests[1:] for p in zip(first, request.tables[0], strict=True)
+            ]
+            self._step(Plan([Span(r, cell.prompt) for r in requests], cell.streams, copies))
             started = time.perf_counter()
             for step in range(1, cell.output + 1):
-                self._step(Plan(lanes, [cell.prompt + step] * cell.streams, []))
+                self._step(Plan([Span(r, cell.prompt + step) for r in requests], cell.streams))
         return cell.streams * (cell.output or cell.prompt) / (time.perf_counter() - started)
 
     def next_token(self, prompt: list[int]) -> int:
-        return self._prefill(self._lanes([prompt], 0)[0])
+        return self._prefill(self._requests([prompt], 0)[0])
 
-    def _lanes(self, prompts: list[list[int]], output: int) -> list[Lane]:
+    def _requests(self, prompts: list[list[int]], output: int) -> list[Request]:
         pages = ceil_div(len(prompts[0]) + output, self._executor.info.layout.page_tokens)
         blocks = count(1)
         return [
-            Lane(seat, prompt, len(prompt), Sampling(), [[next(blocks) for _ in range(pages)]])
+            Request.seated(
+                seat, prompt, len(prompt), Sampling(), [[next(blocks) for _ in range(pages)]]
+            )
             for seat, prompt in enumerate(prompts)
         ]
 
-    def _prefill(self, lane: Lane) -> int:
+    def _prefill(self, request: Request) -> int:
         chunk = Policy().chunk
-        for start in range(0, lane.prompt_tokens, chunk):
-            left = lane.prompt_tokens - start
-            tokens = self._step(
-                Plan([], [], [Prefill(lane, start, min(chunk, left), left <= chunk)])
-            )
+        for start in range(0, request.prompt_tokens, chunk):
+            left = request.prompt_tokens - start
+            tokens = self._step(Plan([Span(request, start, min(chunk, left), left <= chunk)]))
         return tokens[0]
 
     def _step(self, plan: Plan) -> list[int]:
-        self._executor.submit(plan)
-        return self._executor.collect().tokens
+        self._executor.forward(plan)
+        self._executor.sample()
+        return [token.id for tokens in self._executor.collect().tokens for token in tokens]
 
     async def _serve(self, cell: Cell) -> float:
         async with httpx.AsyncClient(base_url=self._url, timeout=600, trust_env=False) as client:

@@ -6,7 +6,7 @@ from statistics import median
 from benchmarks.gpu.limits import Limits, decode_bytes
 from benchmarks.gpu.rig import GREEDY, Rig, Trial
 from engine_bridge.protocol.events import StepEvent
-from engine_bridge.step.plan import Sampling
+from engine_bridge.step.request import Sampling
 
 Row = dict[str, str | int | float]
 

@@ -19,8 +19,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.sizing.budget import plan_memory
 from engine_bridge.step.executor import ExecutorInfo
-from engine_bridge.step.plan import Sampling
-from engine_bridge.step.request import NewRequest
+from engine_bridge.step.request import NewRequest, Sampling
 
 GREEDY = Sampling()
 

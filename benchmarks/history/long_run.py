@@ -18,6 +18,7 @@ from statistics import median
 from msgspec.structs import replace
 
 from engine_bridge.core.engine import Engine
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.events import Event, RequestEvent, StepEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
@@ -25,7 +26,7 @@ from engine_bridge.simulator.clocks import VirtualClock
 from engine_bridge.simulator.cost import load_cost
 from engine_bridge.simulator.executor import SimulatedExecutor
 from engine_bridge.step.request import NewRequest
-from storage.db.records import Boot, Range
+from storage.db.records import Range
 from storage.history import History
 
 COMMANDS = (

@@ -12,9 +12,9 @@ from statistics import median
 from benchmarks.history.long_run import busy_stretch
 from benchmarks.loopback import Connection, simulated
 from engine_bridge.client.engine import EngineClient
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.policy import Policy
 from storage.capture.recorder import Recorder
-from storage.db.records import Boot
 from storage.history import History
 from storage.inspect.summary import count_steps
 

@@ -30,8 +30,8 @@ def command(
     settings = load_settings(url=url, db=db, **flags)
     feed = LiveFeed(settings)
     if not has_terminal():
-        from storage.capture.feeds import open_feed
+        from engine_bridge.client.following import follow
 
-        open_feed(feed.client)  # an engine that does not answer is the greater news
+        follow(feed.client)  # an engine that does not answer is the greater news
         raise BadInput("the console needs a terminal; `stepdeck record` records without one")
     open_console(settings, feed, read_only=read_only)

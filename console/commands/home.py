@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from console.commands.common.flags import DbFlag, flag_name, with_flags
+from console.commands.common.flags import DbFlag, with_flags
 from console.commands.common.opening import has_terminal, open_console
 from console.session.live import LiveFeed
-from console.session.settings import Settings, load_settings
+from console.session.settings import Settings, flag_name, load_settings
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.options import EngineOptions

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 from pydantic import ByteSize, Field
 
-from console.commands.common.flags import JsonFlag, flag_name, with_flags
+from console.commands.common.flags import JsonFlag, with_flags
 from console.commands.common.output import note, out, print_json, table
-from console.session.settings import load_settings
+from console.session.settings import flag_name, load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy

@@ -38,7 +38,7 @@ def command(
     if not runs and age_s is None:
         raise BadInput("say what to delete: run ids, or an age as in `--older-than 30d`")
     with History(settings.db, create=False) as history:
-        before = history.database.size_bytes()
+        before = history.size_bytes()
         if age_s is None:
             doomed, beginnings = sorted({history.runs.get(run).run_id for run in runs or ()}), {}
         else:
@@ -48,7 +48,7 @@ def command(
         if not dry_run:
             trim_recordings(history, beginnings)
             delete_runs(history, doomed)
-        freed = max(0, before - history.database.size_bytes())
+        freed = max(0, before - history.size_bytes())
     trimmed = sorted(beginnings.keys() - doomed)
     if json:
         print_json(

@@ -11,10 +11,10 @@ from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag, with_flags
 from console.commands.common.output import note, out, print_json
 from console.session.settings import ClientOptions, load_settings
 from engine_bridge.client.engine import EngineClient
+from engine_bridge.client.following import follow
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.times import parse_age
-from storage.capture.feeds import open_feed
 from storage.capture.recorder import Recorder
 from storage.db.records import RecorderState
 from storage.history import History
@@ -42,10 +42,12 @@ def command(
     settings = load_settings(url=url, db=db, **flags)
     seconds = math.inf if duration is None else _seconds(duration)
     with EngineClient(settings.url, settings.api_key, settings.admin_key) as client:
-        feed = open_feed(client)
+        follower = follow(client)
         with History(settings.db) as history:
             days = settings.client.retention_days
-            recorder = Recorder(history, client, feed=feed, retention_days=days, label=label)
+            recorder = Recorder(
+                history, client, follower=follower, retention_days=days, label=label
+            )
             signals = _catch_signals()
             with recorder:
                 deadline, shown = time.monotonic() + seconds, RecorderState()

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag, flag_name
+from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
 from console.commands.common.running import (
     KEYS,
     ProgressJsonFlag,
@@ -15,7 +15,7 @@ from console.commands.common.running import (
     with_repeats,
     with_run_flags,
 )
-from console.session.settings import load_settings
+from console.session.settings import flag_name, load_settings
 from engine_bridge.protocol.errors import BadInput
 from recipes.runner.run import resume_run, run_recipe
 from recipes.runner.stored import read_result

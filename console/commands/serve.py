@@ -17,10 +17,10 @@ from engine_bridge.client import EngineClient
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.native.replicas.cluster import from_environment, join
 from engine_bridge.protocol.errors import BadInput, ExitCode
+from engine_bridge.protocol.launch import Cluster, OnLoading
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
-from engine_bridge.support import children
 from engine_bridge.support.display import printable
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def _recorder(history: "History", client: EngineClient, retention_days: float | 
     return recorder
 
 
-def _follow(cluster: children.Cluster, options: EngineOptions, policy: Policy) -> None:
+def _follow(cluster: Cluster, options: EngineOptions, policy: Policy) -> None:
     """Serve as one of rank 0's replicas, until that lets go."""
     with join(cluster, options, policy) as replica:
         # torchrun signals every rank, and rank 0 needs this one until it has drained.
@@ -108,7 +108,7 @@ def _announce(client: EngineClient) -> None:
 
 
 @contextmanager
-def _progress_display() -> Iterator[children.Progress]:
+def _progress_display() -> Iterator[OnLoading]:
     """A bar on a terminal, and elsewhere a line for each stage."""
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn()
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:

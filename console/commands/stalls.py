@@ -9,12 +9,13 @@ import typer
 from console.commands.common.flags import DbFlag, JsonFlag
 from console.commands.common.output import note, out, print_json, table
 from console.session.settings import load_settings
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.reasons import meaning
 from engine_bridge.support.display import milliseconds, printable
 from engine_bridge.support.times import BootTime, parse_moment
 from engine_bridge.telemetry.gaps import TokenGap
-from storage.db.records import Boot, Range
+from storage.db.records import Range
 from storage.history import History
 from storage.inspect.gaps import live_ranges, longest_gaps, request_ids, run_with_request
 

@@ -8,11 +8,11 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
 
-from console.commands.common.flags import flag_name
 from console.screens.base import ConsoleScreen
 from console.screens.progress import ProgressScreen
 from console.screens.prompt import PromptBar, split_words
 from console.session.experiment import Experiment
+from console.session.settings import flag_name
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, Line, wrapped
 from console.widgets.table import ListColumn, ListTable

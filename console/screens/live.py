@@ -250,5 +250,5 @@ def _legend(frame: Frame, width: int) -> Line:
         [(f"{glyph} {kind} ", kind), whole_percent(times[kind] / busy if busy else None).ljust(4)]
         for kind, glyph in CLASS_GLYPHS.items()
     ]
-    pieces.append([(f"{number(sum(column.steps for column in columns))} steps", "muted")])
+    pieces.append([(f"{number(sum(column.sums.steps for column in columns))} steps", "muted")])
     return fitting(width, pieces)

@@ -17,7 +17,8 @@ from console.widgets.table import ListColumn, ListTable
 from console.widgets.waterfall import waterfall
 from engine_bridge.protocol.reasons import meaning
 from engine_bridge.support.display import milliseconds
-from engine_bridge.telemetry.lives import ENDED_KEPT, RequestLife, StallStep
+from engine_bridge.telemetry.lives import RequestLife, StallStep
+from recipes.monitor.state import ENDED_KEPT
 
 _STATE_STYLES = {
     "queued": "pressure",

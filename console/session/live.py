@@ -4,24 +4,20 @@ import math
 import threading
 import time
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
 
 from console.session.feed import PAGE_EVENTS, Feed
 from console.session.settings import Settings
 from engine_bridge.client.engine import EngineClient, NotStepdeck
+from engine_bridge.client.following import Follower, follow
 from engine_bridge.client.launch import LocalEngine
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import StepdeckError
 from recipes.monitor.timeline import Segment
 from recipes.monitor.updates import Begin, Link, Mark, Page
 from storage.capture.recorder_process import RecorderProcess
-from storage.db.records import Boot
 from storage.history import History
 
-if TYPE_CHECKING:
-    from engine_bridge.client.foreign import MetricsReader
-
 POLL_S = 0.5
-SCRAPE_S = 1.0
 RETRY_S = 1.0
 BACKLOG_EVENTS = 20_000  # how much of the engine's past to fetch on attaching
 _TIMEOUT_S = 5.0
@@ -41,8 +37,7 @@ class LiveFeed(Feed):
         self._children = ExitStack()
         self._starting = threading.Lock()  # no child starts once `stop` has ended the others
         self._boot_id: str | None = None
-        self._after = 0
-        self._metrics: MetricsReader | None = None
+        self._follower: Follower | None = None
 
     def stop(self) -> None:
         super().stop()
@@ -65,8 +60,8 @@ class LiveFeed(Feed):
             try:
                 pause = self._poll()
             except StepdeckError as error:
-                self._post(Link("lost" if self._boot_id else "connecting", str(error)))
-                linked, pause, self._metrics = False, RETRY_S, None
+                self._lose_link(error)
+                linked, pause = False, RETRY_S
             else:
                 if not linked:
                     linked = True
@@ -102,50 +97,32 @@ class LiveFeed(Feed):
 
     def _poll(self) -> float:
         """Returns how long to wait before the next poll."""
-        if self._metrics is None:
-            try:
-                return self._poll_engine()
-            except NotStepdeck:
-                pass
-        return self._scrape()
+        follower = self._follower = self._follower or follow(self.client, BACKLOG_EVENTS)
+        status = self.client.status() if follower.boot.status else None
+        while not self._stopping.is_set():
+            page = follower.poll(PAGE_EVENTS)
+            if page.boot.boot_id != self._boot_id:
+                self._begin(page.boot)
+            self._post(Page(page.events, page.missed))
+            if not (status and page.events) or page.last_seq >= status.last_seq:
+                break
+        if status and status.boot_id == self._boot_id:
+            self._post(status)
+        return max(POLL_S, follower.interval_s)
 
-    def _poll_engine(self) -> float:
-        status = self.client.status()
-        if status.boot_id != self._boot_id:
-            # Its clock, read against ours: two machines' wall clocks may differ.
-            self._begin(Boot.of(status, self.client.url), time.time() - status.time)
-            self._after = max(status.last_seq - BACKLOG_EVENTS, 0)
-        while self._after < status.last_seq and not self._stopping.is_set():
-            page = self.client.telemetry(self._after, status.boot_id, PAGE_EVENTS)
-            if page.boot_id != status.boot_id or not page.events:
-                return RETRY_S
-            self._after = page.next
-            self._post(Page(page.events, page.dropped))
-        self._post(status)
-        return POLL_S
+    def _lose_link(self, error: StepdeckError) -> None:
+        self._post(Link("lost" if self._boot_id else "connecting", str(error)))
+        # Another kind of server may answer next. A ring's follower keeps its place otherwise.
+        if self._follower and (isinstance(error, NotStepdeck) or not self._follower.boot.status):
+            self._follower.close()
+            self._follower = None
 
-    def _scrape(self) -> float:
-        from engine_bridge.client.foreign import MetricsReader
-
-        reader = self._metrics or MetricsReader(self.client.url, self._settings.api_key)
-        sample = reader.read()
-        if sample.seq == 1:
-            self._metrics, origin = reader, time.time() - sample.time
-            boot = Boot(
-                boot_id="metrics",
-                started_unix=origin,
-                server=reader.server or "server",
-                model=reader.model,
-                url=reader.url,
-            )
-            self._begin(boot, origin)
-        self._post(Page([sample]))
-        return SCRAPE_S
-
-    def _begin(self, boot: Boot, origin: float) -> None:
+    def _begin(self, boot: Boot) -> None:
+        # An engine's clock is read against ours, since two machines' wall clocks may differ.
+        origin = time.time() - boot.status.time if boot.status else boot.started_unix
         if self._boot_id is not None:
-            news = "the engine restarted" if boot.status else "the server answers again"
-            self._post(Mark(origin, "start", news))
+            words = "the engine restarted" if boot.status else "the server answers again"
+            self._post(Mark(origin, "start", words))
         self._boot_id, self._origins[boot.boot_id] = boot.boot_id, origin
         self._post(Begin(boot, origin))
 

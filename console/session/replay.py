@@ -8,10 +8,10 @@ from itertools import takewhile
 import msgspec
 
 from console.session.feed import PAGE_EVENTS, Feed
+from engine_bridge.protocol.boot import AnyEvent
 from engine_bridge.protocol.events import StepEvent
 from recipes.monitor.timeline import RunTimeline, Segment
 from recipes.monitor.updates import Begin, Link, Mark, Page, Rewind, Skipped, Tick
-from storage.db.records import AnyEvent
 from storage.history import History
 
 SPEEDS = (0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)

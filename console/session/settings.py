@@ -79,6 +79,10 @@ class Settings(BaseSettings):
         return self.server.admin_key.get_secret_value() if self.server.admin_key else None
 
 
+def flag_name(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
 def settings_path() -> Path:
     """The working folder's settings file if there is one, or else the user's."""
     local = Path(FILE_NAME)

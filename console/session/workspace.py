@@ -12,8 +12,8 @@ from console.session.jobs import Job
 from console.session.replay import ReplayFeed
 from console.session.settings import Settings
 from console.session.view import View
-from console.widgets.axes import elapsed, time_of_day
 from engine_bridge.protocol.control import PolicyReply
+from engine_bridge.support.display import elapsed, time_of_day
 from recipes.monitor.state import State
 from recipes.monitor.timeline import RunTimeline
 from recipes.monitor.updates import Link

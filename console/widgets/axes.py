@@ -1,7 +1,6 @@
 """Scales and labels that the charts share."""
 
 import math
-import time
 
 from engine_bridge.support.display import number
 
@@ -33,17 +32,6 @@ def span(seconds: float) -> str:
         if seconds >= unit * 2:
             return f"{seconds / unit:.0f} {name}"
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
-
-
-def time_of_day(unix: float) -> str:
-    return time.strftime("%H:%M:%S", time.localtime(unix))
-
-
-def elapsed(seconds: float) -> str:
-    minutes, second = divmod(int(max(seconds, 0)), 60)
-    if minutes < 60:
-        return f"{minutes}:{second:02}"
-    return f"{minutes // 60}:{minutes % 60:02}:{second:02}"
 
 
 def bar(fraction: float, width: int, style: str) -> list[tuple[str, str]]:

@@ -75,7 +75,7 @@ def _replicas(frame: Frame) -> Iterator[Line]:
             yield [name, (f" ✗ DOWN: {error}", "failure")]
             continue
         series, load = state.series(index), state.load(index)
-        rate = series.window(frame.moment, RATE_WINDOW_S).output_tokens / RATE_WINDOW_S
+        rate = series.window(frame.moment, RATE_WINDOW_S).sums.output_tokens / RATE_WINDOW_S
         gap = series.window(frame.moment, LATENCY_WINDOW_S).itl.percentile(0.99)
         seats = f"{load.running}/{number(state.seats(frame.moment, index))}"
         figures = f"{number(rate):>7}{seats:>9}{number(load.waiting):>6}"
@@ -86,7 +86,7 @@ def _replicas(frame: Frame) -> Iterator[Line]:
 def _reasons(frame: Frame, width: int) -> Iterator[Line]:
     if frame.state.sampled:
         return
-    times, whole = frame.lately.reason_ms, frame.lately.contended_ms
+    times, whole = frame.lately.reason_ms, frame.lately.sums.contended_ms
     if not whole:
         yield [("No prompt has competed with a decode.", "muted")]
         return
@@ -111,7 +111,7 @@ def _groups(frame: Frame, width: int) -> Iterator[Line]:
         room = min(width - len(name) - len(f" {total:,}/{total:,} blocks"), 40)
         yield [name, *bar(blocks / (total or 1), room, "accent"), count]
     waste = sum(group.padding_bytes for group in state.status.kv_groups)
-    hits, retractions = frame.lately.cache_hit_rate, frame.lately.retractions
+    hits, retractions = frame.lately.sums.cache_hit_rate, frame.lately.sums.retractions
     text = f"{span(LATENCY_WINDOW_S)}: {whole_percent(hits)} cache hits, "
     text += f"{retractions} retracted." + (f" Padding wastes {byte_size(waste)}." if waste else "")
     yield from wrapped([(text, "muted")], width)

@@ -8,10 +8,10 @@ from textual import events
 
 from console.session.replay import ReplayFeed
 from console.session.workspace import Workspace
-from console.widgets.axes import bar, elapsed, span
+from console.widgets.axes import bar, span
 from console.widgets.canvas import Canvas, Line, Part, fitting, width_of
 from engine_bridge.protocol.policy import PACING_OFF, spell
-from engine_bridge.support.display import printable
+from engine_bridge.support.display import elapsed, printable
 from recipes.monitor.state import State
 
 TABS = {

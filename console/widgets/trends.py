@@ -10,7 +10,8 @@ from console.widgets.axes import round_up, span, tick, time_tick
 from console.widgets.canvas import Line
 from console.widgets.plot import DOTTED, SOLID, Curve
 from engine_bridge.support.display import milliseconds, number
-from recipes.monitor.buckets import Latencies, Occupancy, TimeBucket
+from engine_bridge.telemetry.histogram import Histogram
+from recipes.monitor.buckets import Occupancy, TimeBucket
 from recipes.monitor.series import ZOOMS, column_of
 from recipes.monitor.state import State
 from recipes.monitor.updates import Mark
@@ -68,7 +69,7 @@ class Frame:
             return self.sampled("output_tokens_per_s"), self.sampled("prompt_tokens_per_s")
         end = self.moment - ZOOMS[1]  # the column at the moment itself is still filling
         whole = self.state.series(self.view.replica).window(end, RATE_WINDOW_S)
-        return whole.output_tokens / RATE_WINDOW_S, whole.prefill_tokens / RATE_WINDOW_S
+        return whole.sums.output_tokens / RATE_WINDOW_S, whole.sums.prefill_tokens / RATE_WINDOW_S
 
     def place_of(self, time: float) -> int | None:
         x = column_of(time, self.view.zoom) - self.last + self.view.width - 1
@@ -111,7 +112,7 @@ def _percent_tick(fraction: float) -> str:
 
 def throughput(frame: Frame) -> Trend:
     output, prompt = frame.rates
-    values = frame.values(lambda column: column.output_tokens / frame.view.column_s)
+    values = frame.values(lambda column: column.sums.output_tokens / frame.view.column_s)
     if frame.last >= column_of(frame.state.now, frame.view.zoom):
         values[-1] = None  # that column is still filling
     figures: list[Line] = [
@@ -125,7 +126,7 @@ def throughput(frame: Frame) -> Trend:
     return Trend("Throughput · tok/s", figures, [Curve(values, "decode")])
 
 
-def _latency(frame: Frame, name: str, of: Callable[[TimeBucket], Latencies]) -> Trend:
+def _latency(frame: Frame, name: str, of: Callable[[TimeBucket], Histogram]) -> Trend:
     """A first token is a point in time, while the gaps between tokens make a line."""
     usual, worst = ("prefill", "prefill") if name == "ttft" else ("decode", "stall")
     curves = [
@@ -186,8 +187,10 @@ def queue(frame: Frame) -> Trend:
 
 def kv_use(frame: Frame) -> Trend:
     use = frame.load.kv_use
-    hits = frame.sampled("cache_hit_rate") if frame.state.sampled else frame.lately.cache_hit_rate
-    retractions = frame.lately.retractions
+    hits = (
+        frame.sampled("cache_hit_rate") if frame.state.sampled else frame.lately.sums.cache_hit_rate
+    )
+    retractions = frame.lately.sums.retractions
     used: Line = [(f"{whole_percent(use)} used", "pressure" if (use or 0) >= 0.9 else "accent")]
     figures: list[Line] = [NOT_REPORTED if use is None and frame.cursor is None else used]
     figures.append([(f"{whole_percent(hits)} hits", "muted")])
@@ -202,8 +205,8 @@ def share(frame: Frame) -> Trend:
     title = f"Prefill share · {span(LATENCY_WINDOW_S)}"
     if frame.state.sampled:
         return Trend(title, [NOT_REPORTED], [])
-    prefill = [column.contended_prefill_ms if column else 0.0 for column in frame.columns]
-    contended = [column.contended_ms if column else 0.0 for column in frame.columns]
+    prefill = [column.sums.contended_prefill_ms if column else 0.0 for column in frame.columns]
+    contended = [column.sums.contended_ms if column else 0.0 for column in frame.columns]
     realised: list[float | None] = []
     for end, own in enumerate(contended, 1):
         start = max(end - _SHARE_COLUMNS, 0)
@@ -211,7 +214,7 @@ def share(frame: Frame) -> Trend:
     setting = frame.state.policy_at(frame.moment).get("prefill_compute_share")
     wanted = frame.lately.target_share or (setting if isinstance(setting, float) else None)
     figures: list[Line] = [
-        [(f"{whole_percent(frame.lately.prefill_share)} got", "prefill")],
+        [(f"{whole_percent(frame.lately.sums.prefill_share)} got", "prefill")],
         [(f"{whole_percent(wanted)} wanted" if wanted or setting else "no target", "muted")],
     ]
     targets = frame.values(lambda column: column.target_share)

@@ -8,7 +8,7 @@ from typing import Any
 from engine_bridge.checkpoint.families import FAMILIES, WRAPPERS, Family
 from engine_bridge.checkpoint.shape import Activation, DeltaShape, LayerShape, ModelShape, Rope
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.files import read_json
+from engine_bridge.support.files import parse_json, read_utf8
 
 _MAX_LAYERS = 4096
 _ACTIVATIONS: dict[str, Activation] = {
@@ -55,7 +55,7 @@ class _Values(dict[str, Any]):
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    values = read_json(path)
+    values = parse_json(read_utf8(path), path)
     if not isinstance(values, dict):
         raise BadInput(f"{path}: expected a JSON object")
     return values

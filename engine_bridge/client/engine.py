@@ -8,10 +8,10 @@ from typing import Any, Self, TypeVar
 import httpx
 import msgspec
 
+from engine_bridge.client.http import base_url, bearer, http_client
 from engine_bridge.protocol.control import Lease, PolicyReply
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.events import TelemetryPage
-from engine_bridge.protocol.server import is_loopback, is_usable_key
 from engine_bridge.protocol.status import Status
 
 T = TypeVar("T")
@@ -25,29 +25,6 @@ class _Text(msgspec.Struct):
     prompt: str
 
 
-def base_url(url: str) -> str:
-    """`url` as people type it (no scheme, a closing slash or `/v1`), as the root of the routes."""
-    url = url.strip()
-    try:
-        parsed = httpx.URL(url if "://" in url else f"http://{url}")
-    except httpx.InvalidURL as error:
-        raise BadInput(f"the engine's URL is not valid: {error}") from None
-    if parsed.userinfo or parsed.query:
-        raise BadInput("the engine's URL cannot hold a login or a query; use --api-key for a key")
-    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
-        raise BadInput(f"{url!r} is not an engine's URL; expected one like http://127.0.0.1:8470")
-    return str(parsed).rstrip("/").removesuffix("/v1")
-
-
-def bearer(key: str | None) -> dict[str, str]:
-    """The header that carries `key`."""
-    if not key:
-        return {}
-    if not is_usable_key(key):
-        raise BadInput("a key must be printable ASCII with no spaces")
-    return {"Authorization": f"Bearer {key}"}
-
-
 class EngineClient:
     """Safe to share between threads. Raises Unavailable, Busy (409) or BadInput."""
 
@@ -59,15 +36,12 @@ class EngineClient:
         timeout: float = 30.0,
     ) -> None:
         self.url = base_url(url)
+        self.api_key = api_key or admin_key
         # What a caller's own requests to /v1 should carry.
-        self.inference_headers = bearer(api_key or admin_key)
+        self.inference_headers = bearer(self.api_key)
         self._admin_headers = bearer(admin_key or api_key)
         self._timeout = timeout
-        parsed = httpx.URL(self.url)
-        # Loading certificates takes longer than most calls, and no proxy can reach our loopback.
-        self._http = httpx.Client(
-            verify=parsed.scheme == "https", trust_env=not is_loopback(parsed.host)
-        )
+        self._http = http_client(self.url, None, timeout)
 
     def __enter__(self) -> Self:
         return self

@@ -7,11 +7,10 @@ from typing import Any
 
 import httpx
 
-from engine_bridge.client.engine import base_url, bearer
 from engine_bridge.client.foreign_metrics import GAUGES, SERVERS, Scrape, parse_scrape, quantile
+from engine_bridge.client.http import base_url, http_client
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.samples import WINDOW_S, Sample
-from engine_bridge.protocol.server import is_loopback
 
 MAX_REPLY_BYTES = 32 * 2**20
 _TIMEOUT_S = 10.0
@@ -59,13 +58,7 @@ class MetricsReader:
         self.server: str | None = None
         self.model: str | None = None
         self._sampler = Sampler()
-        parsed = httpx.URL(self.url)
-        self._http = httpx.Client(
-            headers=bearer(api_key),
-            timeout=_TIMEOUT_S,
-            verify=parsed.scheme == "https",
-            trust_env=not is_loopback(parsed.host),
-        )
+        self._http = http_client(self.url, api_key, _TIMEOUT_S)
 
     def read(self) -> Sample:
         """The server now. A sample with `seq` 1 begins a new life of it."""

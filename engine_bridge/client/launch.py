@@ -1,32 +1,29 @@
 """Start an engine as a child process, and stop it."""
 
 import signal
-import subprocess
-import threading
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from queue import SimpleQueue
 from typing import Self
 
 import msgspec
 
 from engine_bridge.protocol.errors import BadInput, Unavailable
-from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.protocol.policy import Policy
-from engine_bridge.protocol.server import ServerOptions
-from engine_bridge.support.children import (
+from engine_bridge.protocol.launch import (
     Cluster,
     EdgeConfig,
     Ended,
     Loading,
     Notice,
-    Progress,
+    OnLoading,
     Serving,
-    spawn,
 )
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.support.children import Child
 
 STOP_SECONDS = 15
+_NOTICES = msgspec.json.Decoder(Notice)
 
 
 class LocalEngine:
@@ -42,29 +39,26 @@ class LocalEngine:
         self,
         options: EngineOptions,
         policy: Policy,
-        progress: Progress | None = None,
+        progress: OnLoading | None = None,
         server: ServerOptions | None = None,
         log: Callable[[str], None] | None = None,
         cluster: Cluster | None = None,
     ) -> None:
         server = server or ServerOptions(port=0)
         server.check_exposure()
-        self._launch = EdgeConfig.of(options, policy, server, cluster)
+        self._config = EdgeConfig(options, policy, server, cluster)
         self._progress = progress
         self._log = log
         self._draining = False
-        self._last_lines: deque[str] = deque(maxlen=5)
         self._notices: SimpleQueue[Notice] = SimpleQueue()
 
     @property
     def pid(self) -> int:
-        return self._process.pid
+        return self._child.pid
 
     def __enter__(self) -> Self:
-        self._process = spawn("engine_bridge.native.edge", self._launch, capture=True)
-        self._log_reader = threading.Thread(target=self._read_log, daemon=True)
-        self._log_reader.start()
-        threading.Thread(target=self._read_notices, daemon=True).start()
+        module = "engine_bridge.native.edge"
+        self._child = Child(module, self._config, self._hear, self._log, self._exited)
         try:
             while isinstance(notice := self._notices.get(), Loading):
                 if self._progress:
@@ -83,7 +77,7 @@ class LocalEngine:
 
     def drain(self) -> None:
         """Refuse new requests and finish the open ones; a second call cuts those short."""
-        self._process.send_signal(signal.SIGINT if self._draining else signal.SIGTERM)
+        self._child.signal(signal.SIGINT if self._draining else signal.SIGTERM)
         self._draining = True
 
     def wait(self) -> None:
@@ -97,33 +91,10 @@ class LocalEngine:
 
     def stop(self) -> None:
         """End the engine now, failing any open request."""
-        assert self._process.stdin
-        with suppress(BrokenPipeError):
-            self._process.stdin.close()
-        try:
-            self._process.wait(STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        self._child.stop(STOP_SECONDS)
 
-    def _read_notices(self) -> None:
-        assert self._process.stdout
-        decoder = msgspec.json.Decoder(Notice)
-        with self._process.stdout as lines:
-            for line in lines:
-                self._notices.put(decoder.decode(line))
-        code = self._process.wait()
-        self._log_reader.join(1)
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-        self._notices.put(Ended(error="\n".join([f"the engine {how}", *self._last_lines])))
+    def _hear(self, line: bytes) -> None:
+        self._notices.put(_NOTICES.decode(line))
 
-    def _read_log(self) -> None:
-        assert self._process.stderr
-        with self._process.stderr as lines:
-            for raw in lines:
-                line = raw.decode(errors="replace").rstrip()
-                self._last_lines.append(line)
-                if self._log:
-                    # A closed terminal must not stop the reading: a full pipe blocks the engine.
-                    with suppress(OSError):
-                        self._log(line)
+    def _exited(self, child: Child) -> None:
+        self._notices.put(Ended("\n".join([f"the engine {child.how_it_ended}", *child.last_lines])))

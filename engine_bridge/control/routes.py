@@ -1,14 +1,16 @@
 """The routes that watch and change an engine."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from engine_bridge.control.access import Level
+from engine_bridge.control.app import Endpoint
 from engine_bridge.control.bodies import (
     check_content_type,
     convert,
@@ -16,11 +18,15 @@ from engine_bridge.control.bodies import (
     read_object,
     read_query,
 )
+from engine_bridge.control.engine import ControlledEngine
 from engine_bridge.control.errors import ApiError, json_response
-from engine_bridge.native.edge.service import Service
-from engine_bridge.native.replicas.status import replica_status, total_fairness
-from engine_bridge.protocol.errors import BadInput, Unavailable
+from engine_bridge.control.lease import Leases
+from engine_bridge.control.ring import Ring
+from engine_bridge.control.totals import total_fairness
+from engine_bridge.protocol.control import PolicyReply
+from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import RETIRED, Policy, spell
+from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.protocol.validation import plain_keys
 
 SHARE = "prefill_compute_share"
@@ -67,39 +73,49 @@ def _with_share(policy: Policy, body: Mapping[str, Any]) -> Policy:
 
 
 class Control:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._fleet = service.fleet
+    def __init__(self, engine: ControlledEngine, ring: Ring, server: ServerOptions) -> None:
+        self._engine = engine
+        self._ring = ring
+        self._server = server
+        self._leases = Leases(time.monotonic)
 
-    async def health(self, request: Request) -> Response:
-        fleet, faults = self._fleet, self._service.faults()
-        if fleet.closing or any(map(fleet.hung, fleet.live)):
-            raise Unavailable(fleet.closing or "; ".join(faults))
-        return json_response({"status": "degraded" if faults else "ok"})
+    def endpoints(self) -> list[Endpoint]:
+        return [
+            ("GET", "/status", Level.INFERENCE, self.status),
+            ("GET", "/telemetry", Level.ADMIN, self.telemetry),
+            ("GET", "/policy", Level.ADMIN, self.policy),
+            ("POST", "/policy", Level.ADMIN, self.set_policy),
+            ("GET", "/prefill_fairness", Level.ADMIN, self.fairness),
+            ("POST", "/prefill_fairness", Level.ADMIN, self.set_fairness),
+            ("POST", "/reset_prefix_cache", Level.ADMIN, self.reset_prefix_cache),
+            ("POST", "/lease", Level.ADMIN, self.claim_lease),
+            ("DELETE", "/lease", Level.ADMIN, self.release_lease),
+        ]
 
     async def status(self, request: Request) -> Response:
-        return json_response(self._service.status())
-
-    async def metrics(self, request: Request) -> Response:
-        scrape = self._service.metrics.scrape(self._service.status())
-        return Response(scrape, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        status = self._engine.status()
+        status.lease = self._leases.current(self._engine.policy)
+        return json_response(status)
 
     async def telemetry(self, request: Request) -> Response:
-        query, ring = read_query(request, TelemetryQuery), self._service.ring
+        query, ring = read_query(request, TelemetryQuery), self._ring
         same_boot = query.boot_id in ("", ring.boot_id)
         after, wait = (query.after, query.wait) if same_boot else (0, 0.0)
         page = await ring.read(after, query.limit, wait)
         return Response(page, media_type="application/json")
 
     async def policy(self, request: Request) -> Response:
-        return json_response(self._service.switcher.in_force())
+        status = self._engine.status()
+        return json_response(
+            PolicyReply(applied=False, config=status.policy, policy_version=status.policy_version)
+        )
 
     async def set_policy(self, request: Request) -> Response:
         return await self._switch(request, Policy.merged)
 
     async def fairness(self, request: Request) -> Response:
-        replicas = [replica_status(replica) for replica in self._fleet.live]
-        return json_response(total_fairness(replicas, self._fleet.policy.prefill_compute_share))
+        replicas = [replica for replica in self._engine.status().replicas if replica.up]
+        return json_response(total_fairness(replicas, self._engine.policy.prefill_compute_share))
 
     async def set_fairness(self, request: Request) -> Response:
         return await self._switch(request, _with_share)
@@ -107,29 +123,27 @@ class Control:
     async def reset_prefix_cache(self, request: Request) -> Response:
         if "content-type" in request.headers:
             check_content_type(request)
-        await self._fleet.reset_prefix_cache()
+        await self._engine.reset_prefix_cache()
         return json_response({"success": True})
 
     async def claim_lease(self, request: Request) -> Response:
-        claim = convert(await read_object(request, self._service.server), Claim, 422)
-        lease = self._service.leases.claim(claim.holder, claim.ttl_s, self._fleet.policy)
+        claim = convert(await read_object(request, self._server), Claim, 422)
+        lease = self._leases.claim(claim.holder, claim.ttl_s, self._engine.policy)
         return json_response(lease)
 
     async def release_lease(self, request: Request) -> Response:
-        self._service.leases.release(read_query(request, Release).holder)
+        self._leases.release(read_query(request, Release).holder)
         return json_response({"success": True})
 
     async def _switch(
         self, request: Request, change: Callable[[Policy, Mapping[str, Any]], Policy]
     ) -> Response:
-        body = await read_object(request, self._service.server, invalid=422)
+        body = await read_object(request, self._server, invalid=422)
         query = read_query(request, SwitchQuery)
         switch = asyncio.create_task(
-            self._service.switcher.switch(
-                lambda policy: change(policy, body), query.drain, query.if_version
-            )
+            self._engine.switch(lambda policy: change(policy, body), query.drain, query.if_version)
         )
-        # An operator who gives up on a drain must not leave the door shut.
+        # An operator who gives up on a drain must not leave new requests held.
         left = asyncio.create_task(disconnection(request))
         left.add_done_callback(lambda _: switch.cancel())
         await asyncio.wait([switch])
@@ -138,5 +152,5 @@ class Control:
             raise ClientDisconnect
         if error := switch.exception():
             raise ApiError(422, str(error)) if isinstance(error, BadInput) else error
-        self._service.leases.switched()
+        self._leases.switched()
         return json_response(switch.result())

@@ -1,35 +1,34 @@
-"""One replica's engine, with no I/O: schedule, submit, commit."""
+"""One replica's engine, with no I/O: schedule, execute, commit."""
 
 import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from time import perf_counter
-from typing import cast
+
+from msgspec import Struct
 
 from engine_bridge.core.profile import profile
-from engine_bridge.core.requests import Journal
+from engine_bridge.core.requests import OpenRequests
 from engine_bridge.protocol.errors import BadInput, Busy
 from engine_bridge.protocol.events import Event, Outcome, PrefillSpan, StepEvent
 from engine_bridge.protocol.policy import Ceilings, Policy
 from engine_bridge.protocol.status import ReplicaStatus
 from engine_bridge.scheduling.custom import has_step_counter, scheduler_class
 from engine_bridge.scheduling.pacing.registry import decode_priorities
-from engine_bridge.scheduling.state import Request, Seated, Step
 from engine_bridge.scheduling.status import replica_status
+from engine_bridge.scheduling.step import ScheduledStep
 from engine_bridge.step.executor import Executor, StepOutOfMemory
 from engine_bridge.step.plan import StepResult
-from engine_bridge.step.request import NewRequest, StepOutput
+from engine_bridge.step.request import NewRequest, Request, StepOutput, StopCheck
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(slots=True)
-class _Flight:
-    """A submitted step, and the engine as that step found it."""
+class _StepInFlight(Struct):
+    """A scheduled step, and the engine as that step found it."""
 
-    step: Step
+    step: ScheduledStep
     index: int
     planned_at: float
     schedule_ms: float
@@ -67,15 +66,15 @@ class Engine:
             counterless_scheduler=None if has_step_counter(self.scheduler) else scheduler_cls,
         )
         self.ceilings.check(policy)
-        self._journal = Journal(replica)
-        self._flights: deque[_Flight] = deque()
+        self._requests = OpenRequests(replica)
+        self._in_flight: deque[_StepInFlight] = deque()
         self._steps = 0
         self._last_end = 0.0
 
     @property
     def idle(self) -> bool:
         """Nothing is running, waiting or in flight, and every ending has been handed out."""
-        return not (self._journal.requests or self._flights or self._journal.output.endings)
+        return not (self._requests.by_id or self._in_flight or self._requests.output.endings)
 
     @property
     def step_counter(self) -> int:
@@ -88,16 +87,18 @@ class Engine:
         if self.scheduler.step_counter is not None:
             self.scheduler.step_counter = value
 
-    def add(self, given: NewRequest) -> None:
+    def add(self, given: NewRequest, stop_check: StopCheck | None = None) -> None:
         """Raises BadInput, and records the refusal, for a request that could never run."""
-        arrived_at = self.clock() if given.arrived_at is None else given.arrived_at
-        request = Request(given, arrived_at, self.executor.info.layout.page_tokens)
-        self._journal.mark("arrival", request, arrived_at, self._steps)
+        arrived_at = self.clock()
+        if given.arrived_at is not None:  # this machine's clock may lag the edge's
+            arrived_at = min(given.arrived_at, arrived_at)
+        request = Request(given, arrived_at, self.executor.info.layout.page_tokens, stop_check)
+        self._requests.record("arrival", request, arrived_at, self._steps)
         if refusal := self._refusal(request):
-            event = self._journal.mark("end", request, self.clock(), self._steps)
+            event = self._requests.record("end", request, self.clock(), self._steps)
             event.outcome, event.error = "rejected", refusal
             raise BadInput(refusal)
-        self._journal.requests[request.request_id] = request
+        self._requests.by_id[request.request_id] = request
         try:
             self.scheduler.add(request)
         except Exception as error:
@@ -105,22 +106,23 @@ class Engine:
 
     def cancel(self, request_id: str) -> None:
         """Does nothing for a request that has ended."""
-        if request := self._journal.requests.get(request_id):
+        if request := self._requests.by_id.get(request_id):
             try:
                 self._end(request, "cancelled", self.clock(), self._steps)
             except Exception as error:
                 self._recover(error)
 
     def step(self) -> StepOutput:
-        """Run one step to its end. Under overlap the next is submitted first."""
+        """Run one step to its end. Under overlap the next is started first."""
         try:
-            while len(self._flights) <= self.policy.overlap and self._launch():
-                pass
-            if self._flights:
-                self._land()
+            while len(self._in_flight) <= self.policy.overlap:
+                if not ((scheduled := self._schedule()) and self._execute(scheduled)):
+                    break
+            if self._in_flight:
+                self._commit(self._in_flight.popleft())
         except Exception as error:
             self._recover(error)
-        return self._journal.take_output()
+        return self._requests.take_output()
 
     def switch(self, policy: Policy, version: int) -> None:
         self.ceilings.check(policy)
@@ -134,7 +136,7 @@ class Engine:
         self.scheduler.allocator.pool.forget()
 
     def take_events(self) -> list[Event]:
-        return self._journal.take_events()
+        return self._requests.take_events()
 
     def status(self) -> ReplicaStatus:
         return replica_status(self.scheduler, self.replica, self.idle, self.clock())
@@ -154,83 +156,88 @@ class Engine:
             )
         return None
 
-    def _launch(self) -> bool:
+    def _schedule(self) -> _StepInFlight | None:
         scheduler, now, began = self.scheduler, self.clock(), perf_counter()
         step = scheduler.schedule(now)
         schedule_ms = (perf_counter() - began) * 1000
         if step is None:
-            if self._journal.requests and not self._flights:
+            if self._requests.by_id and not self._in_flight:
                 raise RuntimeError("it planned no step although requests wait")
-            return False
+            return None
         for request in step.retracted:
-            self._journal.mark("retraction", request, now, self._steps)
+            self._requests.record("retraction", request, now, self._steps)
         for request in step.admitted:
-            self._journal.mark("admission", request, now, self._steps)
+            self._requests.record("admission", request, now, self._steps)
         waiting, running = len(scheduler.waiting), len(scheduler.running)
         blocks = scheduler.allocator.used_by_group()
-        flight = _Flight(step, self._steps, now, schedule_ms, waiting, running, blocks)
         self._steps += 1
+        return _StepInFlight(step, self._steps - 1, now, schedule_ms, waiting, running, blocks)
+
+    def _execute(self, scheduled: _StepInFlight) -> bool:
+        """Start the step. False if the executor lost it."""
         try:
-            self.executor.submit(step)
+            self.executor.forward(scheduled.step)
+            self.executor.sample()
         except Exception as error:
-            self._fail(flight, error)
+            self._fail(scheduled, error)
             return False
-        self._flights.append(flight)
+        self._in_flight.append(scheduled)
         return True
 
-    def _land(self) -> None:
-        flight = self._flights.popleft()
+    def _commit(self, oldest: _StepInFlight) -> None:
+        """Wait for the step, and hand out what it yielded."""
         try:
             result = self.executor.collect()
         except Exception as error:
-            self._fail(flight, error)
+            self._fail(oldest, error)
             return
-        now, step, journal = self.clock(), flight.step, self._journal
+        now, step, requests = self.clock(), oldest.step, self._requests
         if self.share_timing:
             result.execute_ms = self.share_timing(result.execute_ms)
-        output_tokens, ended = journal.deliver(step, result.tokens)
-        record = self._record(flight, result, output_tokens, now)
-        journal.events.append(record)
-        for prefill in step.prefills:
-            lane = cast(Seated, prefill.lane)
-            if prefill.samples and lane.live and lane.request.generated == 1:
-                journal.mark("first_token", lane.request, now, flight.index)
-        self._costs.observe(step, record.duration_ms)
-        self.scheduler.commit(step, record)
+        output_tokens, ended = requests.deliver(step, result)
+        event = self._step_event(oldest, result, output_tokens, now)
+        requests.events.append(event)
+        for span in step.prefills if step.prefill_tokens else ():
+            if span.samples and span.request.running and span.request.generated == 1:
+                requests.record("first_token", span.request, now, oldest.index)
+        self.scheduler.commit(step, event)
         for request, outcome in ended:
-            self._end(request, outcome, now, flight.index)
+            self._end(request, outcome, now, oldest.index)
 
-    def _record(self, flight: _Flight, result: StepResult, output: int, now: float) -> StepEvent:
-        step, started_at = flight.step, max(flight.planned_at, self._last_end)
+    def _step_event(
+        self, ran: _StepInFlight, result: StepResult, output_tokens: int, now: float
+    ) -> StepEvent:
+        step, started_at = ran.step, max(ran.planned_at, self._last_end)
         self._last_end = now
+        prefills = []
+        for span in step.prefills if step.prefill_tokens else ():
+            prefills.append(PrefillSpan(span.request.request_id, span.start, span.count))
         return StepEvent(
             time=now,
-            step=flight.index,
+            step=ran.index,
             replica=self.replica,
             started_at=started_at,
             duration_ms=(now - started_at) * 1000,
-            schedule_ms=flight.schedule_ms,
+            schedule_ms=ran.schedule_ms,
             execute_ms=result.execute_ms,
-            decode_reqs=len(step.decodes),
-            decode_context_tokens=sum(step.positions),
-            prefill_reqs=len(step.prefills),
+            decode_reqs=step.decodes,
+            decode_context_tokens=step.decode_context_tokens,
+            decode_tokens=sum(map(len, result.tokens[: step.decodes])),
+            prefill_reqs=len(prefills),
             prefill_tokens=step.prefill_tokens,
-            output_tokens=output,
+            output_tokens=output_tokens,
             cached_tokens=step.cached_tokens,
             recomputed_tokens=step.recomputed_tokens,
-            waiting=flight.waiting,
-            running=flight.running,
-            kv_used_blocks=sum(flight.blocks),
-            kv_group_blocks=flight.blocks,
+            waiting=ran.waiting,
+            running=ran.running,
+            kv_used_blocks=sum(ran.blocks),
+            kv_group_blocks=ran.blocks,
             retracted=len(step.retracted),
             contended=step.contended,
             prefill_budget=step.budget,
             reason=str(step.reason),
             policy_version=self.policy_version,
-            prefills=[
-                PrefillSpan(cast(Seated, p.lane).request.request_id, p.start, p.count)
-                for p in step.prefills
-            ],
+            prefills=prefills,
             target_share=step.target_share,
             memory_bytes=result.memory_bytes,
         )
@@ -238,36 +245,36 @@ class Engine:
     def _end(
         self, request: Request, outcome: Outcome, now: float, step: int, error: str | None = None
     ) -> None:
-        self._journal.end(request, outcome, now, step, error)
+        self._requests.end(request, outcome, now, step, error)
         self.scheduler.remove(request, keep_pages=error is None)
 
-    def _fail(self, flight: _Flight, error: Exception) -> None:
+    def _fail(self, lost: _StepInFlight, error: Exception) -> None:
         """The executor lost a step. Its requests fail, and the others go on."""
         out_of_memory = isinstance(error, StepOutOfMemory | MemoryError)
-        log.error("step %d failed", flight.index, exc_info=error)
+        log.error("step %d failed", lost.index, exc_info=error)
         cause = f"out of memory: {error}" if out_of_memory else f"the step failed: {error!r}"
         outcome: Outcome = "oom" if out_of_memory else "failed"
-        for lane in cast(list[Seated], flight.step.lanes()):
-            if lane.live:
-                self._end(lane.request, outcome, self.clock(), flight.index, cause)
-        self.scheduler.commit(flight.step, None)
+        for span in lost.step.spans:
+            if span.request.running:
+                self._end(span.request, outcome, self.clock(), lost.index, cause)
+        self.scheduler.commit(lost.step, None)
 
     def _recover(self, error: Exception, culprit: Request | None = None) -> None:
-        """The scheduler or a plug-in raised, so its books cannot be trusted: start new ones."""
+        """The scheduler or a plug-in raised, so its state cannot be trusted: make a new one."""
         log.error("the scheduler failed", exc_info=error)
-        while self._flights:
-            self._flights.pop()
+        while self._in_flight:
+            self._in_flight.pop()
             with suppress(Exception):
                 self.executor.collect()
-        requests = list(self._journal.requests.values())
-        lost = [request for request in requests if request.lane or request is culprit]
+        requests = list(self._requests.by_id.values())
+        lost = [request for request in requests if request.running or request is culprit]
         cause = f"the scheduler failed: {error!r}"
-        # With nobody seated, the first in line goes, or the same error would come for ever.
+        # With no request running, the first waiter fails, or the same error would come for ever.
         for request in lost or requests[:1]:
-            self._journal.end(request, "failed", self.clock(), self._steps, cause)
+            self._requests.end(request, "failed", self.clock(), self._steps, cause)
         self.scheduler = self._new_scheduler(self.executor.info, self.policy, self._costs)
-        for request in list(self._journal.requests.values()):
+        for request in list(self._requests.by_id.values()):
             try:
                 self.scheduler.add(request)
             except Exception:
-                self._journal.end(request, "failed", self.clock(), self._steps, cause)
+                self._requests.end(request, "failed", self.clock(), self._steps, cause)

@@ -4,7 +4,9 @@ from itertools import count
 
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.step.executor import Executor, ExecutorInfo
-from engine_bridge.step.plan import Lane, Plan, Prefill, Sampling
+from engine_bridge.step.plan import Plan, Span
+from engine_bridge.step.request import Request, Sampling
+from engine_bridge.step.work import StepWork
 from engine_bridge.support.arithmetic import ceil_div
 
 _DECODES = 4
@@ -22,12 +24,13 @@ def profile(executor: Executor) -> MeasuredCosts:
         times = [min(cold, _time(executor, plan)) for cold, plan in zip(times, plans, strict=True)]
     costs = MeasuredCosts()
     for plan, time in zip(plans, times, strict=True):
-        costs.observe(plan, time, profile=True)
+        costs.add(StepWork.of_plan(plan), time, profile=True)
     return costs
 
 
 def _time(executor: Executor, plan: Plan) -> float:
-    executor.submit(plan)
+    executor.forward(plan)
+    executor.sample()
     return executor.collect().execute_ms
 
 
@@ -38,26 +41,30 @@ def _plans(info: ExecutorInfo) -> list[Plan]:
     def need(tokens: int) -> int:
         return layout.peak_blocks(tokens, tokens)
 
-    def lane(seat: int, tokens: int) -> Lane:
+    def seated(seat: int, tokens: int) -> Request:
         pages = ceil_div(tokens, layout.page_tokens)
         tables = [
             [next(blocks) for _ in range(1 if group.kind == "recurrent" else pages)]
             for group in layout.groups
         ]
-        return Lane(seat, [i % info.vocab_size for i in range(tokens)], tokens, Sampling(), tables)
+        return Request.seated(
+            seat, [i % info.vocab_size for i in range(tokens)], tokens, Sampling(), tables
+        )
 
     streams = min(_DECODES, info.max_seats, info.blocks // need(2))
-    short = [lane(seat, 2) for seat in range(streams)]
-    plans = [Plan([], [], [Prefill(one, 0, 1, samples=True)]) for one in short]
-    plans += [Plan(short[:size], [1] * size, []) for size in sorted({1, streams}) if short]
+    short = [seated(seat, 2) for seat in range(streams)]
+    plans = [Plan([Span(one, 0, 1, samples=True)]) for one in short]
+    plans += [
+        Plan([Span(one, 1) for one in short[:size]], size) for size in sorted({1, streams}) if short
+    ]
 
     blocks = count(1)  # the decodes are over
     length = min(_DEEP + _LONG, info.max_model_len)
     while length and need(length) > info.blocks:
         length //= 2
     if length:
-        prompt = lane(0, length)
+        prompt = seated(0, length)
         small, large = (min(size, info.max_chunk, length) for size in (_SHORT, _LONG))
         for start, size in ((0, small), (0, large), (length - large, large)):
-            plans.append(Plan([], [], [Prefill(prompt, start, size, samples=False)]))
+            plans.append(Plan([Span(prompt, start, size, samples=False)]))
     return plans

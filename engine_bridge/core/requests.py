@@ -1,22 +1,21 @@
 """An engine's requests from arrival to ending: their tokens, and the events that tell of them."""
 
-from typing import cast
-
 from engine_bridge.protocol.events import Event, Outcome, RequestEvent, RequestPhase
-from engine_bridge.scheduling.state import Request, Seated, Step
-from engine_bridge.step.request import Ending, StepOutput, token_hash
+from engine_bridge.step.hashes import token_hash
+from engine_bridge.step.plan import Plan, StepResult
+from engine_bridge.step.request import Ending, Request, StepOutput
 
 
-class Journal:
+class OpenRequests:
     """Kept apart from the scheduler, so that every request can be ended even if that breaks."""
 
     def __init__(self, replica: int) -> None:
         self.replica = replica
-        self.requests: dict[str, Request] = {}
+        self.by_id: dict[str, Request] = {}
         self.events: list[Event] = []
         self.output = StepOutput()
 
-    def mark(self, phase: RequestPhase, request: Request, time: float, step: int) -> RequestEvent:
+    def record(self, phase: RequestPhase, request: Request, time: float, step: int) -> RequestEvent:
         event = RequestEvent(
             time=time,
             phase=phase,
@@ -32,28 +31,26 @@ class Journal:
         self.events.append(event)
         return event
 
-    def deliver(self, step: Step, tokens: list[int]) -> tuple[int, list[tuple[Request, Outcome]]]:
+    def deliver(self, plan: Plan, result: StepResult) -> tuple[int, list[tuple[Request, Outcome]]]:
         """Hand out a step's tokens. Returns how many were kept, and the requests that they end."""
-        lanes = step.decodes
-        if step.prefills:
-            lanes = lanes + [prefill.lane for prefill in step.prefills if prefill.samples]
         ids, kept = self.output.request_ids, self.output.tokens
         before, ended = len(kept), []
-        for lane, token in zip(cast("list[Seated]", lanes), tokens, strict=True):
-            if lane.live:
-                request = lane.request
-                lane.tokens.append(token)
+        for span, tokens in zip(plan.spans, result.tokens, strict=True):
+            request = span.request
+            for token in tokens if request.running else ():
+                request.tokens.append(token.id)
                 ids.append(request.request_id)
                 kept.append(token)
-                if len(lane.tokens) >= request.watch_from and (outcome := request.outcome()):
+                if len(request.tokens) >= request.earliest_end and (outcome := request.outcome()):
                     ended.append((request, outcome))
+                    break
         return len(kept) - before, ended
 
     def end(
         self, request: Request, outcome: Outcome, time: float, step: int, error: str | None = None
     ) -> None:
-        del self.requests[request.request_id]
-        event = self.mark("end", request, time, step)
+        del self.by_id[request.request_id]
+        event = self.record("end", request, time, step)
         event.outcome, event.error = outcome, error
         event.prompt_hash = token_hash(request.tokens[: request.prompt_tokens])
         event.output_hash = token_hash(request.tokens[request.prompt_tokens :])
@@ -69,7 +66,7 @@ class Journal:
         )
 
     def take_output(self) -> StepOutput:
-        output, self.output = self.output, StepOutput([], [], [])
+        output, self.output = self.output, StepOutput()
         return output
 
     def take_events(self) -> list[Event]:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from engine_bridge.memory.pool import BlockPool, PoolCorrupt
-from engine_bridge.memory.prefix import PageKeys, PrefixHit, find_hit, first_visible_page, miss
+from engine_bridge.memory.prefix import PrefixHit, find_hit, first_visible_page, miss
+from engine_bridge.step.hashes import PageKeys
 from engine_bridge.step.layout import CacheLayout
 from engine_bridge.step.plan import NULL_BLOCK, Checkpoint
 from engine_bridge.support.arithmetic import ceil_div
@@ -23,12 +24,12 @@ class Allocation:
     keys: PageKeys
     tables: list[list[int]]
     horizon: int
-    named_pages: int
+    cached_pages: int
 
 
 @dataclass(frozen=True, slots=True)
 class AllocationPlan:
-    """What admitting a request would cost now."""
+    """The prefix hit and the blocks that admitting a request would take now."""
 
     hit: PrefixHit
     horizon: int
@@ -61,7 +62,7 @@ class Allocator:
             self.pool.forget()
 
     def used_by_group(self) -> list[int]:
-        """Blocks held or promised. Sharing saves nothing in a window, which soon moves on."""
+        """Blocks held or promised. In a window, a shared block counts for each of its holders."""
         used = self._promised.copy()
         for group in self._full:
             used[group] -= self.pool.shares[group]
@@ -75,11 +76,13 @@ class Allocator:
         """The blocks that a request of that length takes, over all groups."""
         return sum(self._by_group(-(-tokens // self.layout.page_tokens)))
 
-    def shortfall(self, holding: Allocation, tokens: int) -> int:
+    def shortfall(self, allocation: Allocation, tokens: int) -> int:
         """The blocks beyond its promise that a request needs to reach `tokens`."""
-        return self.need(tokens) - self.need(holding.horizon) if tokens > holding.horizon else 0
+        return (
+            self.need(tokens) - self.need(allocation.horizon) if tokens > allocation.horizon else 0
+        )
 
-    def quote(self, keys: PageKeys, length: int, horizon: int, spare: int) -> AllocationPlan | None:
+    def plan(self, keys: PageKeys, length: int, horizon: int, spare: int) -> AllocationPlan | None:
         """The best way to admit a prompt within `spare` blocks, if there is one."""
         for copy in (True, False):
             hit = miss(self.layout)
@@ -94,14 +97,14 @@ class Allocator:
                 break
         return None
 
-    def admit(
-        self, keys: PageKeys, quote: AllocationPlan, copies: list[tuple[int, int]], pins: list[Pin]
+    def allocate(
+        self, keys: PageKeys, plan: AllocationPlan, copies: list[tuple[int, int]], pins: list[Pin]
     ) -> Allocation:
-        """Keep a quote just made, adding to the step's `copies` and `pins`."""
-        hit = quote.hit
+        """Carry out a plan just made, adding to the step's `copies` and `pins`."""
+        hit = plan.hit
         tables = [list(shared) for shared in hit.shared]
-        holding = Allocation(keys, tables, quote.horizon, hit.tokens // self.layout.page_tokens)
-        self._promise(quote.horizon, 1)
+        allocation = Allocation(keys, tables, plan.horizon, hit.tokens // self.layout.page_tokens)
+        self._promise(plan.horizon, 1)
         # Everything cached is referenced before anything is taken, which could evict it.
         for group, table in enumerate(tables):
             self.pool.share(group, filter(None, table))
@@ -113,18 +116,18 @@ class Allocator:
             copies.append((source, tables[group][-1]))
         for group in self._recurrent:
             tables[group] = tables[group] or self.pool.take(1)
-        return holding
+        return allocation
 
-    def grow(self, holding: Allocation, tokens: int) -> int:
+    def grow(self, allocation: Allocation, tokens: int) -> int:
         """Give pages to the first `tokens` positions. Returns how many positions now have one."""
-        if tokens > holding.horizon:
-            self._promise(holding.horizon, -1)
+        if tokens > allocation.horizon:
+            self._promise(allocation.horizon, -1)
             self._promise(tokens, 1)
-            holding.horizon = tokens
+            allocation.horizon = tokens
         size = self.layout.page_tokens
         pages = -(-tokens // size)
         for group in self._paged:
-            table = holding.tables[group]
+            table = allocation.tables[group]
             if pages > len(table):
                 table += self.pool.take(pages - len(table))
         return pages * size
@@ -142,43 +145,43 @@ class Allocator:
             self._pin(group, block, pins)
         return Checkpoint(position, blocks)
 
-    def remember(
+    def cache_blocks(
         self,
-        holding: Allocation,
+        allocation: Allocation,
         computed: int,
         *,
         prompt_ends: bool = False,
         checkpoint: Checkpoint | None = None,
     ) -> None:
-        """Offer the prefix cache what steps that have ended computed."""
+        """Put the pages of the first `computed` tokens, whose steps have ended, in the cache."""
         if not self.caching:
             return
-        first, (pages, rest) = holding.named_pages, divmod(computed, self.layout.page_tokens)
-        keys = holding.keys.pages(pages)[first:pages]
+        first, (pages, rest) = allocation.cached_pages, divmod(computed, self.layout.page_tokens)
+        keys = allocation.keys.pages(pages)[first:pages]
         if prompt_ends and rest:
-            keys.append(holding.keys.ending_at(computed))
+            keys.append(allocation.keys.ending_at(computed))
         for group in self._paged:
-            self.pool.name(group, keys, holding.tables[group][first : first + len(keys)])
-        holding.named_pages = max(first, pages)
+            self.pool.name(group, keys, allocation.tables[group][first : first + len(keys)])
+        allocation.cached_pages = max(first, pages)
         if checkpoint:
             for group, block in checkpoint.blocks.items():
-                self.pool.name(group, [holding.keys.ending_at(checkpoint.position)], [block])
+                self.pool.name(group, [allocation.keys.ending_at(checkpoint.position)], [block])
 
-    def slide(self, holding: Allocation, position: int) -> None:
+    def free_outside_window(self, allocation: Allocation, position: int) -> None:
         """Free the pages that no token from `position` on can see."""
         for group in self.windows:
-            table = holding.tables[group]
+            table = allocation.tables[group]
             page = first_visible_page(self.layout.groups[group], position, self.layout.page_tokens)
             while page and table[page - 1] != NULL_BLOCK:
-                if page > holding.named_pages:
-                    self.remember(holding, position)
+                if page > allocation.cached_pages:
+                    self.cache_blocks(allocation, position)
                 page -= 1
                 self.pool.release(group, [table[page]])
                 table[page] = NULL_BLOCK
 
-    def release(self, holding: Allocation) -> None:
-        self._promise(holding.horizon, -1)
-        for group, table in enumerate(holding.tables):
+    def free(self, allocation: Allocation) -> None:
+        self._promise(allocation.horizon, -1)
+        for group, table in enumerate(allocation.tables):
             self.pool.release(group, reversed(table))  # a prefix outlives its continuations
 
     def unpin(self, pins: list[Pin]) -> None:

@@ -9,6 +9,13 @@ Outcome = Literal["stop", "length", "cancelled", "rejected", "failed", "oom"]
 StepClass = Literal["decode", "prefill", "stall"]
 
 
+def step_class(prefill_tokens: float, decode_reqs: float) -> StepClass:
+    """A stall is a step in which decodes ran beside prompt tokens."""
+    if not prefill_tokens:
+        return "decode"
+    return "stall" if decode_reqs else "prefill"
+
+
 class PrefillSpan(Struct, gc=False):
     """One prompt's part in a step."""
 
@@ -48,12 +55,15 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     prefills: list[PrefillSpan]
     target_share: float | None = None  # what a compute-share rule aimed at
     memory_bytes: int | None = None  # the executor's peak during the step
+    decode_tokens: int = 0  # what the decodes yielded, with any token dropped under overlap
+
+    def __post_init__(self) -> None:
+        # An older engine does not send the field. Each decode yields at least one token.
+        self.decode_tokens = self.decode_tokens or self.decode_reqs
 
     @property
     def step_class(self) -> StepClass:
-        if not self.prefill_tokens:
-            return "decode"
-        return "stall" if self.decode_reqs else "prefill"
+        return step_class(self.prefill_tokens, self.decode_reqs)
 
 
 class RequestEvent(Struct, kw_only=True, tag_field="type", tag="request", gc=False):
@@ -83,6 +93,11 @@ class PolicyEvent(Struct, kw_only=True, tag_field="type", tag="policy"):
     before: dict[str, Any]
     after: dict[str, Any]
     policy_version: int
+
+
+def policy_changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """The new value of each key that differs."""
+    return {key: value for key, value in after.items() if before.get(key) != value}
 
 
 Event = StepEvent | RequestEvent | PolicyEvent

@@ -2,8 +2,6 @@
 
 from msgspec import Struct
 
-from engine_bridge.support.display import milliseconds, number, percent
-
 WINDOW_S = 30.0
 
 
@@ -29,14 +27,3 @@ class Sample(Struct, kw_only=True, tag_field="type", tag="sample"):
     itl_p99_ms: float | None = None
     # The percentiles that lie past their histogram's last bucket: each is "over" its value.
     lower_bounds: list[str] = []
-
-    def shown(self, field: str) -> str:
-        """A figure for a person: "40.0%", "41.2 ms", "over 30 s" or "not reported"."""
-        value = getattr(self, field)
-        if value is None:
-            return "not reported"
-        if field in self.lower_bounds:
-            return f"over {value / 1000:g} s"
-        if field.endswith("_ms"):
-            return milliseconds(value)
-        return percent(value) if field in ("kv_usage", "cache_hit_rate") else number(value)

@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
 
 from engine_bridge.protocol.errors import BadInput, unknown
 
@@ -76,3 +83,16 @@ class Strict(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             raise BadInput(f"{source}: {describe(error)}" if source else describe(error)) from None
+
+
+def to_wire(model: Strict) -> dict[str, Any]:
+    """msgspec's `enc_hook` between our own processes: the keys that were given, secrets too."""
+    secrets = {
+        key: value.get_secret_value() for key, value in model if isinstance(value, SecretStr)
+    }
+    return model.model_dump(mode="json", exclude_unset=True) | secrets
+
+
+def from_wire(kind: type[Strict], values: object) -> Strict:
+    """msgspec's `dec_hook`, the inverse of `to_wire`."""
+    return kind.parse(values)

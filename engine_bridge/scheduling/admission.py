@@ -1,9 +1,11 @@
 """How much memory a request must find before it starts, and who gives way when that was wrong."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
-from engine_bridge.memory.allocator import Allocator
-from engine_bridge.scheduling.state import Request, Seated
+from engine_bridge.memory.allocator import Allocation, AllocationPlan, Allocator
+from engine_bridge.step.request import Request
+
+Running = Mapping[Request, Allocation]
 
 
 class ReserveAdmission:
@@ -20,12 +22,12 @@ class ReserveAdmission:
         """The blocks that must be spare beyond a newcomer's promise."""
         return 0
 
-    def set_aside(self, running: Collection[Seated]) -> int:
+    def set_aside(self, running: Running) -> int:
         """The blocks that running requests are expected to need beyond their promises."""
         return 0
 
-    def next_to_retract(self, running: Collection[Seated]) -> Seated | None:
-        """Asked again and again once a step's decodes do not fit, until it says None."""
+    def next_to_retract(self, running: Running) -> Request | None:
+        """The request to preempt when a step's decodes do not fit. Asked until it gives None."""
         return None
 
     def decoded(self) -> None:
@@ -53,28 +55,27 @@ class EstimateAdmission(ReserveAdmission):
         length, need = len(request.tokens), self.allocator.need
         return need(length + min(request.tokens_left, self.MOST_EXPECTED)) - need(length)
 
-    def set_aside(self, running: Collection[Seated]) -> int:
+    def set_aside(self, running: Running) -> int:
         blocks = 0
-        for lane in running:
-            request = lane.request
+        for request, allocation in running.items():
             expected = min(request.tokens_left, self.MOST_EXPECTED)
             if not request.given.ignore_eos:
                 expected = round(expected * self.new_token_ratio)
-            blocks += self.allocator.shortfall(lane.holding, len(lane.tokens) + expected)
+            blocks += self.allocator.shortfall(allocation, len(request.tokens) + expected)
         return blocks
 
-    def next_to_retract(self, running: Collection[Seated]) -> Seated | None:
+    def next_to_retract(self, running: Running) -> Request | None:
         steps = self.STEPS_AFTER_RETRACTION
         needed = sum(
             self.allocator.shortfall(
-                lane.holding, min(lane.request.limit, len(lane.tokens) - 1 + steps)
+                allocation, min(request.limit, len(request.tokens) - 1 + steps)
             )
-            for lane in running
+            for request, allocation in running.items()
         )
         if len(running) > 1 and needed > self.allocator.available:
-            return min(running, key=lambda lane: (lane.request.generated, -lane.prompt_tokens))
-        generated = sum(lane.request.generated + steps for lane in running)
-        self.new_token_ratio = min(1, generated / sum(lane.request.max_tokens for lane in running))
+            return min(running, key=lambda request: (request.generated, -request.prompt_tokens))
+        generated = sum(request.generated + steps for request in running)
+        self.new_token_ratio = min(1, generated / sum(request.max_tokens for request in running))
         return None
 
     def decoded(self) -> None:
@@ -86,3 +87,37 @@ class EstimateAdmission(ReserveAdmission):
 
 
 ADMISSIONS = {"reserve": ReserveAdmission, "estimate": EstimateAdmission}
+
+
+class MemoryBudget:
+    """The blocks that one step may still promise to the requests that it admits."""
+
+    def __init__(self, admission: ReserveAdmission, running: Running) -> None:
+        self._admission = admission
+        self._running = running
+        self._set_aside: int | None = None  # worked out only if some request asks
+        self._plans: dict[Request, AllocationPlan | None] = {}  # good until the next admission
+
+    def plan_for(self, request: Request) -> AllocationPlan | None:
+        """How to admit a waiting request now, or None if it does not fit."""
+        if request not in self._plans:
+            self._plans[request] = self.plan_beside(request, 0)
+        return self._plans[request]
+
+    def plan_beside(self, request: Request, blocks: int) -> AllocationPlan | None:
+        """As `plan_for`, leaving that many more blocks free."""
+        admission, allocator = self._admission, self._admission.allocator
+        if self._set_aside is None:
+            self._set_aside = admission.set_aside(self._running)
+        spare = allocator.available - self._set_aside - admission.margin(request) - blocks
+        horizon = admission.horizon(request)
+        return allocator.plan(request.page_keys, len(request.tokens), horizon, spare)
+
+    def admitted(self, request: Request) -> None:
+        self._set_aside = (self._set_aside or 0) + self._admission.margin(request)
+        self._plans.clear()
+
+    def blocks_for(self, request: Request) -> int:
+        """What admitting a request would take with no prefix hit."""
+        admission = self._admission
+        return admission.allocator.need(admission.horizon(request)) + admission.margin(request)

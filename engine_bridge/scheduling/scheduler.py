@@ -1,22 +1,23 @@
 """The scheduler: every eligible decode, then prompts within the step's budget."""
 
 from collections import deque
+from functools import partial
 from heapq import heappop, heappush
 from itertools import islice
-from typing import cast
 
-from engine_bridge.memory.allocator import AllocationPlan, Allocator
+from engine_bridge.memory.allocator import Allocation, AllocationPlan, Allocator
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
-from engine_bridge.scheduling.admission import ADMISSIONS
+from engine_bridge.scheduling.admission import ADMISSIONS, MemoryBudget
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
-from engine_bridge.scheduling.pacing.registry import pacing_rule
-from engine_bridge.scheduling.pacing.rule import PacingRule, Prompt, StepLoad
+from engine_bridge.scheduling.pacing.pacer import Decodes, LazyPrompts, Pacer
+from engine_bridge.scheduling.pacing.rule import Allowance, Prompt
 from engine_bridge.scheduling.queue import WaitingQueue
-from engine_bridge.scheduling.state import Request, Seated, Step
+from engine_bridge.scheduling.step import ScheduledStep
 from engine_bridge.step.executor import ExecutorInfo
-from engine_bridge.step.plan import Prefill
+from engine_bridge.step.plan import Span
+from engine_bridge.step.request import Request
 
 # Most steps have one of these, and an enum's members are slow to look up.
 _NO_PROMPT, _NO_SEAT = Reason.NO_PROMPT.value, Reason.NO_SEAT.value
@@ -25,7 +26,7 @@ _NO_PROMPT, _NO_SEAT = Reason.NO_PROMPT.value, Reason.NO_SEAT.value
 class Scheduler:
     """Knows no torch, HTTP or clock. Subclass it for `--scheduler-cls`."""
 
-    # Cadence reads it before it advances, once for each step. A subclass that keeps no such
+    # Cadence reads this before it advances, once for each step. A subclass that keeps no such
     # count sets it to None, and is then refused an interval above 1.
     step_counter: int | None = 0
 
@@ -33,251 +34,244 @@ class Scheduler:
         self.costs = costs
         self.allocator = Allocator(info.layout, info.blocks)
         self.waiting = WaitingQueue()
-        # Dicts serve as ordered sets.
-        self.running: dict[Seated, None] = {}
-        self.prefilling: dict[Seated, None] = {}
-        self._decoding: dict[Seated, None] = {}
+        self.running: dict[Request, Allocation] = {}
+        # Each running request is in one of these ordered sets, unless its last token is in flight.
+        self.prefilling: dict[Request, None] = {}
+        self._decoding: dict[Request, None] = {}
         self._free_seats = list(range(info.max_seats))
-        self._in_flight: deque[Step] = deque()
-        self._set_aside: int | None = None  # admission's outlook, worked out once in a step
+        self._in_flight: deque[ScheduledStep] = deque()
         self.configure(policy)
 
     def configure(self, policy: Policy) -> None:
         """Only while idle. If this raises, nothing has changed."""
-        self.pacing = pacing_rule(policy, self.costs)
+        self.pacer = Pacer(policy, self.costs)
         self.policy = policy
         self.admission = ADMISSIONS[policy.admission](self.allocator)
         self.allocator.configure(
             tokens_in_flight=policy.chunk * (2 if policy.overlap else 1),
             caching=policy.prefix_caching,
         )
-        self._left_unstarted = False
 
     def add(self, request: Request) -> None:
         self.waiting.add(request)
 
     def remove(self, request: Request, *, keep_pages: bool = True) -> None:
         """A request has ended. Its pages go to the prefix cache unless they may be wrong."""
-        if request.lane is None:
-            self.waiting.remove(request)
+        if request.running:
+            self._unseat(request, keep_pages)
         else:
-            self._unseat(request.lane, keep_pages)
-        self._rest_if_idle()
+            self.waiting.remove(request)
+        self._audit_if_idle()
 
-    def schedule(self, now: float) -> Step | None:
+    def schedule(self, now: float) -> ScheduledStep | None:
         """Plan a step. None means that nothing can run until the step in flight has ended."""
-        step = Step()
-        if not self._page_decodes(step):
+        retracted = self._page_decodes()
+        if retracted is None:
             return None
-        decodes = list(self._decoding)
-        step.decodes.extend(decodes)
-        step.positions = [lane.computed for lane in decodes]
+        decodes, context = [], 0
+        for request in self._decoding:
+            position = request.computed
+            decodes.append(Span(request, position))
+            request.computed = position + 1
+            context += position
+        step = ScheduledStep(decodes, context)
+        if retracted:
+            step.retracted = retracted
         self._add_prompts(step, now)
-        if not decodes and not step.prefills:
+        if not step.spans:
             return None
-        for lane in decodes:
-            lane.computed += 1
-        if decodes:
+        if step.decodes:
             self.admission.decoded()
         if self.step_counter is not None:
             self.step_counter += 1
+        if self.pacer.rule:
+            self.pacer.planned(contended=step.contended, has_prefill=step.prefill_tokens > 0)
         self._in_flight.append(step)
         return step
 
-    def commit(self, step: Step, record: StepEvent | None) -> None:
-        """A step is over. `record` is None if it failed, and its requests were removed."""
+    def commit(self, step: ScheduledStep, event: StepEvent | None) -> None:
+        """A step is over. `event` is None if the step failed, and its requests were removed."""
         self._in_flight.remove(step)
         allocator = self.allocator
-        for prefill in step.prefills:
-            if (lane := cast(Seated, prefill.lane)).live:
-                end = prefill.start + prefill.count
-                allocator.remember(
-                    lane.holding, end, prompt_ends=prefill.samples, checkpoint=prefill.checkpoint
+        for span in step.prefills if step.prefill_tokens else ():
+            if allocation := self.running.get(span.request):
+                end = span.start + span.count
+                allocator.cache_blocks(
+                    allocation, end, prompt_ends=span.samples, checkpoint=span.checkpoint
                 )
-                allocator.slide(lane.holding, end)
+                allocator.free_outside_window(allocation, end)
         if allocator.windows:
-            decodes = cast("list[Seated]", step.decodes)
-            for lane, position in zip(decodes, step.positions, strict=True):
-                if lane.live:
-                    allocator.slide(lane.holding, position + 1)
+            for span in step.spans[: step.decodes]:
+                if allocation := self.running.get(span.request):
+                    allocator.free_outside_window(allocation, span.start + span.count)
         if step.pins:
             allocator.unpin(step.pins)
-        if record is None and self._in_flight:  # it may have failed before an earlier step ended
-            self._in_flight[-1].leaving += step.leaving
+        if event is None and self._in_flight:  # it may have failed before an earlier step ended
+            self._in_flight[-1].to_free += step.to_free
         else:
-            for holding in step.leaving:
-                allocator.release(holding)
-        if self.pacing and record:
-            self.pacing.observe(record)
-        self._rest_if_idle()
+            for allocation in step.to_free:
+                allocator.free(allocation)
+        self.pacer.observe(event)
+        if not self.running:
+            self._audit_if_idle()
 
-    def _rest_if_idle(self) -> None:
+    def _audit_if_idle(self) -> None:
         if not (self.running or self.waiting or self._in_flight):
             self.admission.reset()
             self.allocator.audit_idle()
 
-    def _page_decodes(self, step: Step) -> bool:
-        """Give each decode a page for its token, retracting requests if the pool has too few."""
-        due = [lane for lane in self._decoding if lane.computed >= lane.room]
+    def _page_decodes(self) -> tuple[Request, ...] | None:
+        """Give each decode a page for its token. Returns the requests that were retracted to make
+        room, or None if that must wait for the step in flight."""
+        due = [request for request in self._decoding if request.computed >= request.paged]
         if not due:
-            return True
-        needed = 0
-        for lane in due:
-            if lane.computed >= lane.request.limit - 1:  # its last token is in flight
-                del self._decoding[lane]
-            elif lane.computed >= lane.holding.horizon:
-                needed += self.allocator.shortfall(lane.holding, lane.computed + 1)
+            return ()
+        needed, retracted = 0, tuple[Request, ...]()
+        for request in due:
+            if request.computed >= request.limit - 1:  # its last token is in flight
+                del self._decoding[request]
+            else:
+                needed += self.allocator.shortfall(self.running[request], request.computed + 1)
         if needed and needed > self.allocator.available:
             if self._in_flight:  # no page could be reused before that step ends
-                return False
-            self._retract(step)
-        for lane in due:
-            if lane in self._decoding:
-                self._grow(lane, lane.computed + 1)
-        return True
+                return None
+            retracted = self._retract()
+        for request in due:
+            if request in self._decoding:
+                self._grow(request, request.computed + 1)
+        return retracted
 
-    def _retract(self, step: Step) -> None:
-        while lane := self.admission.next_to_retract(self.running):
-            self._unseat(lane, keep_pages=True)
-            lane.request.retractions += 1
-            step.retracted += (lane.request,)
-        for request in sorted(step.retracted, key=lambda r: r.arrived_at, reverse=True):
+    def _retract(self) -> tuple[Request, ...]:
+        retracted = []
+        while request := self.admission.next_to_retract(self.running):
+            self._unseat(request, keep_pages=True)
+            request.retractions += 1
+            retracted.append(request)
+        for request in sorted(retracted, key=lambda each: each.arrived_at, reverse=True):
             self.waiting.add(request, front=True)
+        return tuple(retracted)
 
-    def _add_prompts(self, step: Step, now: float) -> None:
-        self._set_aside = quote = None
-        if not self.prefilling:
-            if not self.waiting:
-                step.reason = _NO_PROMPT
-            elif not self._seats_left():
-                step.reason = _NO_SEAT
-            elif not (quote := self._quote_front()):
-                step.reason = Reason.NO_MEMORY
-            if quote is None:
-                self._left_unstarted = False
-                return
-        step.contended = bool(step.decodes)
-        step.budget = self.policy.chunk
-        step.reason = Reason.UNPACED if step.contended else Reason.NO_DECODE
-        if step.contended and self.pacing:
-            self._pace(self.pacing, step, self._front(quote), now)
-
-        for lane in list(self.prefilling):
-            if step.prefill_tokens < step.budget:
-                self._prefill(step, lane, step.budget - step.prefill_tokens)
-        while step.prefill_tokens < step.budget and (quote := quote or self._quote_front()):
-            lane = self._admit(step, next(iter(self.waiting)), quote)
-            self._prefill(step, lane, step.budget - step.prefill_tokens)
-            quote = None
-        if self.pacing:
-            self._admit_wholly_cached(step)
+    def _add_prompts(self, step: ScheduledStep, now: float) -> None:
+        """Order the prompts, ask for the step's allowance, and divide that among them."""
+        if not self.prefilling and not (self.waiting and self._seats_left()):
+            step.reason = _NO_SEAT if self.waiting else _NO_PROMPT
+            self.pacer.left_unstarted = False
+            return
+        order, memory = self._order(), MemoryBudget(self.admission, self.running)
+        if not (order[0].running or memory.plan_for(order[0])):
+            step.reason = Reason.NO_MEMORY
+            self.pacer.left_unstarted = False
+            return
+        step.contended = step.decodes > 0
+        allowance = self._allowance(step, order, memory, now)
+        step.budget, step.reason = allowance.tokens, allowance.reason
+        step.target_share = allowance.target_share
+        self._divide(step, order, memory)
+        if self.pacer.rule:
+            self._admit_wholly_cached(step, memory)
             if step.budget:
-                self._left_unstarted = self._quote_front() is not None
+                unstarted = islice(self.waiting, min(1, self._seats_left()))
+                self.pacer.left_unstarted = any(map(memory.plan_for, unstarted))
 
-    def _front(self, quote: AllocationPlan | None) -> Prompt:
-        if quote is None:
-            lane = next(iter(self.prefilling))
-            request, uncached, done = lane.request, lane.uncached, lane.computed
-        else:
-            request, done = next(iter(self.waiting)), quote.hit.tokens
-            uncached = len(request.tokens) - done
-        length = len(request.tokens)
-        return Prompt(request.request_id, request.arrived_at, length, uncached, length - done)
+    def _order(self) -> list[Request]:
+        """Started prompts first, then the waiting ones for which a seat is free."""
+        return [*self.prefilling, *islice(self.waiting, self._seats_left())]
 
-    def _pace(self, rule: PacingRule, step: Step, front: Prompt, now: float) -> None:
-        ahead = self._in_flight[-1] if self._in_flight else None
-        load = StepLoad(
-            now=now,
-            step_counter=self.step_counter or 0,
-            decodes=len(step.decodes),
-            decode_context_tokens=sum(step.positions),
-            fewest_tokens_left=min(d.request.limit - d.computed for d in self._decoding) - 1,
-            front=front,
-            others_waiting=len(self.prefilling) + len(self.waiting) - 1,
-            left_unstarted=self._left_unstarted,
-            in_flight_prefill=bool(ahead.prefills) if ahead and ahead.contended else None,
+    def _allowance(
+        self, step: ScheduledStep, order: list[Request], memory: MemoryBudget, now: float
+    ) -> Allowance:
+        if not step.contended:
+            return Allowance(self.policy.chunk, Reason.NO_DECODE)
+        if not self.pacer.rule:
+            return self.pacer.unpaced
+        fewest_left = min([request.limit - request.computed for request in self._decoding])
+        return self.pacer.allowance(
+            now,
+            self.step_counter or 0,
+            Decodes(step.decodes, step.decode_context_tokens, fewest_left),
+            LazyPrompts(order, partial(_as_prompt, memory)),
+            queued=len(self.prefilling) + len(self.waiting),
         )
-        allowance = rule.allowance(load)
-        step.budget = max(0, min(int(allowance.tokens), self.policy.chunk))
-        step.reason, step.target_share = str(allowance.reason), allowance.target_share
 
-    def _admit_wholly_cached(self, step: Step) -> None:
-        """Its one token is outside the pacing budget. It leaves room for those that it passes."""
-        passed = 0
+    def _divide(self, step: ScheduledStep, order: list[Request], memory: MemoryBudget) -> None:
+        """Give each prompt in turn what is left. No request passes one that lacks memory."""
+        for request in order:
+            if step.prefill_tokens >= step.budget:
+                return
+            if not request.running:
+                if not (plan := memory.plan_for(request)):
+                    return
+                self._admit(step, request, plan, memory)
+            self._prefill(step, request, step.budget - step.prefill_tokens)
+
+    def _admit_wholly_cached(self, step: ScheduledStep, memory: MemoryBudget) -> None:
+        """A wholly cached prompt computes one token, as a decode does, so pacing does not hold it
+        back. It may pass other waiters, but only if enough memory is left for them too."""
+        passed_blocks = 0
         for request in list(islice(self.waiting, self._seats_left())):
             if step.prefill_tokens >= self.policy.chunk or not self.allocator.caching:
                 return
-            quote = None if request.retractions else self._quote(request, beside=passed)
-            if quote and 0 < quote.hit.tokens == len(request.tokens) - 1:
-                self._prefill(step, self._admit(step, request, quote), 1)
+            plan = None if request.retractions else memory.plan_beside(request, passed_blocks)
+            if plan and 0 < plan.hit.tokens == len(request.tokens) - 1:
+                self._admit(step, request, plan, memory)
+                self._prefill(step, request, 1)
             else:
-                passed += self.allocator.need(self.admission.horizon(request))
-                passed += self.admission.margin(request)
+                passed_blocks += memory.blocks_for(request)
 
     def _seats_left(self) -> int:
         return self.policy.max_num_seqs - len(self.running)
 
-    def _quote_front(self) -> AllocationPlan | None:
-        if not self.waiting or not self._seats_left():
-            return None
-        return self._quote(next(iter(self.waiting)))
-
-    def _quote(self, request: Request, beside: int = 0) -> AllocationPlan | None:
-        if self._set_aside is None:
-            self._set_aside = self.admission.set_aside(self.running)
-        spare = self.allocator.available - self._set_aside - self.admission.margin(request) - beside
-        horizon = self.admission.horizon(request)
-        return self.allocator.quote(request.keys, len(request.tokens), horizon, spare)
-
-    def _admit(self, step: Step, request: Request, quote: AllocationPlan) -> Seated:
+    def _admit(
+        self, step: ScheduledStep, request: Request, plan: AllocationPlan, memory: MemoryBudget
+    ) -> None:
         self.waiting.remove(request)
-        self._set_aside = (self._set_aside or 0) + self.admission.margin(request)
-        holding = self.allocator.admit(request.keys, quote, step.copies, step.pins)
-        length, cached = len(request.tokens), quote.hit.tokens
-        lane = request.lane = Seated(
-            seat=heappop(self._free_seats),
-            tokens=request.tokens,
-            prompt_tokens=request.prompt_tokens,
-            sampling=request.given.sampling,
-            tables=holding.tables,
-            request=request,
-            holding=holding,
-            computed=cached,
-            prefill_end=length,
-            uncached=length - cached,
-        )
-        self.running[lane] = self.prefilling[lane] = None
-        saved = request.account(cached)
+        memory.admitted(request)
+        allocation = self.allocator.allocate(request.page_keys, plan, step.copies, step.pins)
+        self.running[request], self.prefilling[request] = allocation, None
+        request.running, request.seat = True, heappop(self._free_seats)
+        request.tables, request.computed = allocation.tables, plan.hit.tokens
+        request.prefill_end = len(request.tokens)
+        request.uncached = request.prefill_end - request.computed
+        saved = request.report_up_to(request.computed)
         request.cached_tokens += saved
         step.cached_tokens += saved
         step.admitted += (request,)
-        return lane
 
-    def _prefill(self, step: Step, lane: Seated, most: int) -> None:
-        start, length = lane.computed, lane.prefill_end
-        end = lane.computed = min(length, start + most)
-        self._grow(lane, end)
+    def _prefill(self, step: ScheduledStep, request: Request, most: int) -> None:
+        start, length = request.computed, request.prefill_end
+        end = request.computed = min(length, start + most)
+        self._grow(request, end)
         checkpoint = self.allocator.checkpoint(start, end, length, step.pins)
-        step.prefills.append(Prefill(lane, start, end - start, end == length, checkpoint))
+        step.spans.append(Span(request, start, end - start, end == length, checkpoint))
         step.prefill_tokens += end - start
-        step.recomputed_tokens += end - start - lane.request.account(end)
+        step.recomputed_tokens += end - start - request.report_up_to(end)
         if end == length:
-            del self.prefilling[lane]
-            self._decoding[lane] = None
+            del self.prefilling[request]
+            self._decoding[request] = None
 
-    def _grow(self, lane: Seated, tokens: int) -> None:
-        lane.room = min(self.allocator.grow(lane.holding, tokens), lane.request.limit - 1)
+    def _grow(self, request: Request, tokens: int) -> None:
+        request.paged = min(self.allocator.grow(self.running[request], tokens), request.limit - 1)
 
-    def _unseat(self, lane: Seated, keep_pages: bool) -> None:
-        if keep_pages and len(lane.tokens) > lane.prefill_end:
-            self.allocator.remember(lane.holding, len(lane.tokens) - 1)
-        lane.live, lane.request.lane = False, None
-        del self.running[lane]
-        self.prefilling.pop(lane, None)
-        self._decoding.pop(lane, None)
-        heappush(self._free_seats, lane.seat)
+    def _unseat(self, request: Request, keep_pages: bool) -> None:
+        allocation = self.running.pop(request)
+        if keep_pages and len(request.tokens) > request.prefill_end:
+            self.allocator.cache_blocks(allocation, len(request.tokens) - 1)
+        request.running = False
+        self.prefilling.pop(request, None)
+        self._decoding.pop(request, None)
+        heappush(self._free_seats, request.seat)
         for step in reversed(self._in_flight):
-            if lane in step.lanes():
-                step.leaving += (lane.holding,)
+            if request in [span.request for span in step.spans]:
+                step.to_free += (allocation,)
                 return
-        self.allocator.release(lane.holding)
+        self.allocator.free(allocation)
+
+
+def _as_prompt(memory: MemoryBudget, request: Request) -> Prompt:
+    length = len(request.tokens)
+    if request.running:
+        uncached, done = request.uncached, request.computed
+    else:
+        done = plan.hit.tokens if (plan := memory.plan_for(request)) else 0
+        uncached = length - done
+    return Prompt(request.request_id, request.arrived_at, length, uncached, length - done)

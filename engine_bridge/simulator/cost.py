@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.validation import Integer, Number, Strict
+from engine_bridge.step.work import StepWork
 from engine_bridge.support.files import read_json
 
 _BUNDLED = Path(__file__).with_name("costs")
@@ -45,15 +46,14 @@ class CostModel(Strict):
             raise ValueError("every step must take some time; give base_ms a value above 0")
         return self
 
-    def step_ms(
-        self, decodes: int, decode_context: float, prefill_tokens: int, prefill_context: float
-    ) -> float:
-        time = self.base_ms + self.decode_ms * decodes + self.decode_context_ms * decode_context
-        if decodes > self.decode_knee:
-            time += self.decode_knee_ms * (decodes - self.decode_knee)
-        if prefill_tokens:
-            time += self.prefill_base_ms + self.prefill_token_ms * prefill_tokens
-            time += self.prefill_context_ms * prefill_context
+    def step_ms(self, work: StepWork) -> float:
+        time = self.base_ms + self.decode_ms * work.decodes
+        time += self.decode_context_ms * work.decode_context
+        if work.decodes > self.decode_knee:
+            time += self.decode_knee_ms * (work.decodes - self.decode_knee)
+        if work.prefill_tokens:
+            time += self.prefill_base_ms + self.prefill_token_ms * work.prefill_tokens
+            time += self.prefill_context_ms * work.prefill_context
         return time
 
 

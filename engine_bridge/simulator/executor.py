@@ -1,16 +1,18 @@
 """An executor that computes nothing and takes as long as its cost model says."""
 
 from collections import deque
+from collections.abc import Sequence
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.scheduling.pacing.costs import attended
 from engine_bridge.simulator.clocks import Clock
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.step.executor import ExecutorInfo
 from engine_bridge.step.layout import CacheGroup, CacheLayout
 from engine_bridge.step.plan import Plan, StepResult
+from engine_bridge.step.request import Token
+from engine_bridge.step.work import StepWork
 from engine_bridge.support.arithmetic import ceil_div
 
 VOCAB_SIZE = 32_000
@@ -18,7 +20,8 @@ VOCAB_SIZE = 32_000
 _LAYOUT = CacheLayout(page_tokens=16, block_bytes=0, groups=(CacheGroup("full", (0,), 0),))
 _MAX_CHUNK = 131_072
 _MAX_SEATS = 4096
-_TOKENS = list(range(VOCAB_SIZE))  # outputs are kept by the million, and so share their objects
+# Outputs are kept by the million, and so share their objects.
+_ONE_TOKEN = [(Token(token),) for token in range(VOCAB_SIZE)]
 
 
 class SimulatedExecutor:
@@ -57,25 +60,21 @@ class SimulatedExecutor:
         self._busy_until = 0.0
         self._in_flight: deque[tuple[float, StepResult]] = deque()
 
-    def submit(self, plan: Plan) -> None:
-        tokens = [
-            _TOKENS[(lane.tokens[0] + position) % VOCAB_SIZE]
-            for lane, position in zip(plan.decodes, plan.positions, strict=True)
-        ]
-        prefill_tokens, context = 0, 0.0
-        for prefill in plan.prefills:
-            prefill_tokens += prefill.count
-            context += attended(prefill.start, prefill.count)
-            if prefill.samples:
-                tokens.append(
-                    (prefill.lane.tokens[0] + prefill.start + prefill.count - 1) % VOCAB_SIZE
-                )
+    def forward(self, plan: Plan) -> None:
         cost, factor = self._cost, self.speed_factor
-        time = factor * cost.step_ms(
-            len(plan.decodes), sum(plan.positions), prefill_tokens, context
-        )
+        time = factor * cost.step_ms(StepWork.of_plan(plan))
         start = max(self._clock() + factor * cost.gap_ms / 1000, self._busy_until)
         self._busy_until = start + time / 1000
+        self._newest = plan, time
+
+    def sample(self) -> None:
+        plan, time = self._newest
+        tokens: list[Sequence[Token]] = [
+            _ONE_TOKEN[(span.request.tokens[0] + span.start + span.count - 1) % VOCAB_SIZE]
+            if span.samples
+            else ()
+            for span in plan.spans
+        ]
         self._in_flight.append((self._busy_until, StepResult(tokens, time)))
 
     def collect(self) -> StepResult:

@@ -29,16 +29,19 @@ class ExecutorInfo:
 
 
 class Executor(Protocol):
-    """Runs plans in order. At most two are submitted and not yet collected."""
+    """Runs plans in order: `forward`, `sample`, then `collect`. Only `collect` waits.
+
+    At most two steps are started and not yet collected. If a call raises, its step is over.
+    """
 
     @property
     def info(self) -> ExecutorInfo: ...
 
-    def submit(self, plan: Plan) -> None:
-        """Start a step. Lanes change afterwards, so take all that is needed before returning.
+    def forward(self, plan: Plan) -> None:
+        """Start a step's forward pass. Requests change afterwards, so copy what is needed."""
 
-        If this raises, the step is not in flight.
-        """
+    def sample(self) -> None:
+        """Start drawing the newest step's tokens. The step before may be collected first."""
 
     def collect(self) -> StepResult:
-        """Wait for the oldest step in flight. If this raises, that step is over."""
+        """Wait for the oldest step in flight."""

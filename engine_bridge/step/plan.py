@@ -1,39 +1,15 @@
 """What the scheduler hands to an executor, and what comes back. Plain data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from engine_bridge.step.request import Request, Token
 
 # Stands in a block table for a page that has left its window. No request ever owns it, so a
 # backend may also aim the writes of padding rows at it.
 NULL_BLOCK = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    """How a request's tokens are drawn. A draw depends on `seed` and the position alone."""
-
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0  # 0 keeps every token
-    repetition_penalty: float = 1.0
-    seed: int = 0  # 0 <= seed < 2**63
-    stop_tokens: frozenset[int] = frozenset()  # empty under ignore_eos
-    min_tokens: int = 0  # stop tokens cannot be drawn among the first min_tokens of output
-
-
-@dataclass(slots=True, eq=False)
-class Lane:
-    """A request on a seat, from its admission to its end or retraction.
-
-    `tables` has a block table for each cache group. In an attention group, entry i holds positions
-    from i * page_tokens. In a recurrent group, the one entry holds the state, which the executor
-    treats as zero when a prefill starts at position 0. Blocks arrive dirty.
-    """
-
-    seat: int  # below max_seats; the executor keeps each seat's last sampled token
-    tokens: list[int]  # the prompt and the output so far; under overlap the newest is missing
-    prompt_tokens: int
-    sampling: Sampling
-    tables: list[list[int]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,29 +20,34 @@ class Checkpoint:
     blocks: dict[int, int]  # by the index of each recurrent group
 
 
-@dataclass(slots=True)
-class Prefill:
-    """Compute `lane.tokens[start : start + count]`."""
+class Span(Struct, gc=False):
+    """One request's part in a step: `count` positions from `start`."""
 
-    lane: Lane
+    request: Request
     start: int
-    count: int
-    samples: bool  # it ends the prompt, so it yields a token
+    count: int = 1
+    samples: bool = True  # false for a chunk that does not end its prompt
     checkpoint: Checkpoint | None = None
 
 
 @dataclass(slots=True, eq=False)
 class Plan:
-    """One step. Decode i feeds its seat's last sampled token at `positions[i]`."""
+    """One step. The first `decodes` spans are decodes, and the rest are prompt chunks.
 
-    decodes: list[Lane]
-    positions: list[int]
-    prefills: list[Prefill]
+    A chunk computes `request.tokens[start : start + count]`. A decode begins with its seat's last
+    sampled token, which under overlap only the executor knows.
+    """
+
+    spans: list[Span]
+    decodes: int = 0
     copies: list[tuple[int, int]] = field(default_factory=list)  # whole blocks, from and to; first
 
+    @property
+    def prefills(self) -> list[Span]:
+        return self.spans[self.decodes :]
 
-@dataclass(slots=True)
-class StepResult:
-    tokens: list[int]  # one for each decode, then one for each prefill that samples
+
+class StepResult(Struct, gc=False):
+    tokens: list[Sequence[Token]]  # what each span yielded
     execute_ms: float
     memory_bytes: int | None = None

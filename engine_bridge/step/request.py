@@ -1,30 +1,161 @@
-"""What goes into an engine, and what each step gives back."""
+"""A request on its way through an engine: as it is sent, as it runs, and what it gives back."""
 
-import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from hashlib import blake2b
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from msgspec import Struct
 
 from engine_bridge.protocol.events import Outcome
-from engine_bridge.step.plan import Sampling
-
-TOKEN_BYTES = 4
+from engine_bridge.step.hashes import PageKeys
 
 
-@dataclass(slots=True)
-class NewRequest:
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How a request's tokens are drawn. A draw depends on `seed` and the position alone."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    repetition_penalty: float = 1.0
+    seed: int = 0  # 0 <= seed < 2**63
+    stop_tokens: frozenset[int] = frozenset()  # empty under ignore_eos
+    min_tokens: int = 0  # stop tokens cannot be drawn among the first min_tokens of output
+
+
+class NewRequest(Struct, tag=True, array_like=True):
+    """A request as it is given to an engine, in process or over the wire."""
+
     request_id: str
-    prompt: Sequence[int]
+    prompt: list[int]
     max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
-    ignore_eos: bool = False  # it will use all of max_tokens, so admission gives no discount
+    sampling: Sampling = Sampling()
+    ignore_eos: bool = False  # the request will use all of max_tokens, so admission counts on that
     client_id: str | None = None
     arrived_at: float | None = None  # on the engine's clock; now, if not given
-    # Ends with "stop" after this many tokens, unknown to admission and pacing: how a benchmark
-    # imitates a natural stop.
+    # Ends the request with "stop" after this many tokens, unknown to admission and pacing: how a
+    # benchmark imitates a natural stop.
     stop_after: int | None = None
-    # Told of each output token in turn; true ends the request with "stop". For stop strings.
-    stop_check: Callable[[int], bool] | None = None
+    stop: tuple[str, ...] = ()  # stop strings, which need a `stop_check`
+
+
+# Told of each output token in turn; true ends the request with "stop".
+StopCheck = Callable[[int], bool]
+
+
+class Request:
+    """A request inside an engine, from its arrival to its end.
+
+    As in vLLM, two counts cover chunked prefill, prefix hits and preemption alike: the tokens
+    that are known, and those that are `computed`.
+    """
+
+    __slots__ = (
+        "arrived_at",
+        "cached_tokens",
+        "computed",
+        "earliest_end",
+        "given",
+        "limit",
+        "max_tokens",
+        "page_keys",
+        "paged",
+        "prefill_end",
+        "prompt_tokens",
+        "reported",
+        "request_id",
+        "retractions",
+        "running",
+        "seat",
+        "stop_check",
+        "tables",
+        "tokens",
+        "uncached",
+    )
+
+    def __init__(
+        self,
+        given: NewRequest,
+        arrived_at: float,
+        page_tokens: int,
+        stop_check: StopCheck | None = None,
+    ) -> None:
+        self.given = given
+        self.request_id = given.request_id
+        self.arrived_at = arrived_at
+        self.stop_check = stop_check
+        # The prompt, then the output so far. Under overlap the newest token is still missing.
+        self.tokens = list(given.prompt)
+        self.page_keys = PageKeys(self.tokens, page_tokens)
+        self.prompt_tokens = len(self.tokens)
+        self.max_tokens = given.max_tokens
+        self.limit = self.prompt_tokens + given.max_tokens
+        # No shorter length can end the request, which spares most tokens of a benchmark the test.
+        self.earliest_end = self.prompt_tokens
+        if not (stop_check or given.sampling.stop_tokens):
+            self.earliest_end += min(given.max_tokens, given.stop_after or given.max_tokens)
+        self.cached_tokens = 0
+        self.reported = 0  # prompt tokens that step events have counted as cached or computed
+        self.retractions = 0
+
+        # The rest is set at each admission. Tokens in flight for a request that has stopped
+        # running are dropped.
+        self.running = False
+        self.seat = 0  # below max_seats; the executor keeps each seat's last sampled token
+        # A block table for each cache group. In an attention group, entry i holds positions from
+        # i * page_tokens. In a recurrent group, the one entry holds the state, which the executor
+        # treats as zero when a prefill starts at position 0. Blocks arrive dirty.
+        self.tables: list[list[int]] = []
+        self.computed = 0  # counts tokens in flight
+        self.prefill_end = 0  # the prompt, with any output that a retraction made part of it
+        self.uncached = 0  # how much of that was left to compute at admission
+        self.paged = 0  # a decode at this position needs a new page, or is past max_tokens
+
+    @classmethod
+    def seated(
+        cls,
+        seat: int,
+        tokens: list[int],
+        prompt_tokens: int,
+        sampling: Sampling,
+        tables: list[list[int]],
+    ) -> Self:
+        """A request for plans that are made without a scheduler, as in the start-up profile."""
+        request = cls(NewRequest("", tokens[:prompt_tokens], 1, sampling), 0.0, 1)
+        request.tokens += tokens[prompt_tokens:]
+        request.running, request.seat, request.tables = True, seat, tables
+        return request
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_tokens
+
+    @property
+    def tokens_left(self) -> int:
+        return self.limit - len(self.tokens)
+
+    def outcome(self) -> Outcome | None:
+        """How the newest token ends the request, if it does. Ask once for each token."""
+        given, token, generated = self.given, self.tokens[-1], self.generated
+        if self.stop_check and self.stop_check(token):
+            return "stop"
+        if token in given.sampling.stop_tokens and generated > given.sampling.min_tokens:
+            return "stop"
+        if generated == self.max_tokens:
+            return "length"
+        return "stop" if generated == given.stop_after else None
+
+    def report_up_to(self, position: int) -> int:
+        """How many prompt tokens before `position` no step event has counted yet."""
+        fresh = max(0, min(position, self.prompt_tokens) - self.reported)
+        self.reported += fresh
+        return fresh
+
+
+class Token(Struct, frozen=True, array_like=True, gc=False):
+    """One generated token."""
+
+    id: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,19 +168,9 @@ class Ending:
     error: str | None = None
 
 
-@dataclass(slots=True)
-class StepOutput:
+class StepOutput(Struct):
     """`tokens[i]` belongs to `request_ids[i]`. A request's last token comes with its ending."""
 
-    request_ids: list[str] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    endings: list[Ending] = field(default_factory=list)
-
-
-def pack_tokens(tokens: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(tokens)}I", *tokens)
-
-
-def token_hash(tokens: Sequence[int]) -> str:
-    """What history keeps in place of text."""
-    return blake2b(pack_tokens(tokens), digest_size=8).hexdigest()
+    request_ids: list[str] = []
+    tokens: list[Token] = []
+    endings: list[Ending] = []

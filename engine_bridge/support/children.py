@@ -1,6 +1,6 @@
 """How stepdeck's processes start one another.
 
-A child reads its orders from standard input, so keys never show in a process list, and it ends
+A child reads its config from standard input, so keys never show in a process list, and it ends
 when that pipe closes, so it never outlives its parent.
 """
 
@@ -8,74 +8,24 @@ import os
 import subprocess
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TypeVar
 
 import msgspec
-from pydantic import SecretStr
 
-from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.protocol.policy import Policy
-from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.protocol.validation import from_wire, to_wire
 
 T = TypeVar("T")
 
-Progress = Callable[[str, float | None], None]
-
-
-class Cluster(msgspec.Struct, frozen=True):
-    """This process's place in a torchrun job."""
-
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int
-    host: str  # rank 0's
-    store_port: int  # torchrun's own
-    link_port: int
-    key: bytes
-
-
-class EdgeConfig(msgspec.Struct):
-    """The edge's orders."""
-
-    options: dict[str, Any]
-    policy: dict[str, Any]
-    server: dict[str, Any]
-    cluster: Cluster | None
-
-    @classmethod
-    def of(
-        cls, options: EngineOptions, policy: Policy, server: ServerOptions, cluster: Cluster | None
-    ) -> Self:
-        revealed = {
-            key: value.get_secret_value() if isinstance(value, SecretStr) else value
-            for key, value in server.model_dump(exclude_unset=True).items()
-        }
-        given = options.model_dump(mode="json", exclude_unset=True)
-        return cls(given, policy.model_dump(), revealed, cluster)
-
-
-class Loading(msgspec.Struct, tag=True):
-    text: str
-    fraction: float | None
-
-
-class Serving(msgspec.Struct, tag=True):
-    url: str
-
-
-class Ended(msgspec.Struct, tag=True):
-    error: str | None = None
-    bad_input: bool = False
-
-
-Notice = Loading | Serving | Ended
+_LINES_KEPT = 8
+_LAST_OUTPUT_S = 1.0  # a grandchild may hold the pipes open after the child has ended
 
 
 def spawn(
-    module: str, orders: msgspec.Struct, *, capture: bool = False, fds: Sequence[int] = ()
+    module: str, config: msgspec.Struct, *, capture: bool = False, fds: Sequence[int] = ()
 ) -> subprocess.Popen[bytes]:
     """Run `module`. Unless its output is captured, all of it goes to our standard error."""
     # -P keeps the working folder off the child's path, and with it a checkout run in place.
@@ -93,15 +43,96 @@ def spawn(
         process_group=0,
     )
     assert child.stdin
-    child.stdin.write(msgspec.json.encode(orders) + b"\n")
+    child.stdin.write(msgspec.json.encode(config, enc_hook=to_wire) + b"\n")
     child.stdin.flush()
     return child
+
+
+class Child:
+    """A child process whose output is read in threads, so that it never blocks on a pipe.
+
+    `on_line` gets each line of its standard output and `on_log` each of its standard error.
+    `on_exit` is called once all of both are in.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        config: msgspec.Struct,
+        on_line: Callable[[bytes], object],
+        on_log: Callable[[str], object] | None = None,
+        on_exit: Callable[["Child"], object] | None = None,
+    ) -> None:
+        self.exit_code: int | None = None
+        self.last_lines: deque[str] = deque(maxlen=_LINES_KEPT)  # of its standard error
+        self._process = spawn(module, config, capture=True)
+        self.pid = self._process.pid
+        self._reader = threading.Thread(
+            target=self._read, args=(on_line, on_log, on_exit), name=module, daemon=True
+        )
+        self._reader.start()
+
+    @property
+    def how_it_ended(self) -> str:
+        code = self.exit_code or 0
+        return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def hang_up(self) -> None:
+        """Tell the child to end, as the parent's death would."""
+        assert self._process.stdin
+        with suppress(BrokenPipeError):
+            self._process.stdin.close()
+
+    def wait(self) -> int | None:
+        self._reader.join()
+        return self.exit_code
+
+    def stop(self, patience_s: float) -> None:
+        """Hang up, and kill the child if it has not ended in that time."""
+        self.hang_up()
+        try:
+            self._process.wait(patience_s)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._reader.join(2 * _LAST_OUTPUT_S)
+
+    def _read(
+        self,
+        on_line: Callable[[bytes], object],
+        on_log: Callable[[str], object] | None,
+        on_exit: Callable[["Child"], object] | None,
+    ) -> None:
+        assert self._process.stdout
+        log_reader = threading.Thread(target=self._read_log, args=[on_log], daemon=True)
+        log_reader.start()
+        with self._process.stdout as lines:
+            for line in lines:
+                on_line(line)
+        code = self._process.wait()
+        log_reader.join(_LAST_OUTPUT_S)
+        self.hang_up()
+        self.exit_code = code
+        if on_exit:
+            on_exit(self)
+
+    def _read_log(self, on_log: Callable[[str], object] | None) -> None:
+        assert self._process.stderr
+        with self._process.stderr as lines:
+            for raw in lines:
+                self.last_lines.append(line := raw.decode(errors="replace").rstrip())
+                if on_log:
+                    with suppress(OSError):  # a closed terminal must not stop the reading
+                        on_log(line)
 
 
 def read_config(kind: type[T]) -> T:
     if not (line := sys.stdin.buffer.readline()):
         sys.exit(1)
-    return msgspec.json.decode(line, type=kind)
+    return msgspec.json.decode(line, type=kind, dec_hook=from_wire)
 
 
 def when_parent_leaves(act: Callable[[], object]) -> None:

@@ -1,6 +1,7 @@
 """Figures and users' text as a person should see them. What was not measured is `-`."""
 
 import re
+import time
 
 # Control characters, and the marks that reorder or break a line.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -47,6 +48,17 @@ def byte_size(value: float | None) -> str:
 
 def percent(fraction: float | None, *, signed: bool = False) -> str:
     return "-" if fraction is None else f"{fraction:{'+' if signed else ''}.1%}"
+
+
+def time_of_day(unix: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(unix))
+
+
+def elapsed(seconds: float) -> str:
+    minutes, second = divmod(int(max(seconds, 0)), 60)
+    if minutes < 60:
+        return f"{minutes}:{second:02}"
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}"
 
 
 def _digits(value: float) -> str:

@@ -1,42 +1,77 @@
 """Text, JSON and TOML files as people save them."""
 
-import codecs
+import gzip
+import io
 import json
 import tomllib
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from engine_bridge.protocol.errors import BadInput
 
 MAX_SETTINGS_BYTES = 16 * 2**20
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_START_BYTES = 2**20
+_NOT_TEXT = {
+    b"PK\3\4": "a zip archive or a workbook; save it as CSV or JSON Lines",
+    b"PAR1": "a Parquet file; save it as CSV or JSON Lines",
+    b"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
+}
+
+
+@contextmanager
+def open_text(path: Path, errors: str = "strict") -> Iterator[IO[str]]:
+    """A stream with `\\n` line ends, gzipped or not, in the encoding of the file's start."""
+    from charset_normalizer import from_bytes
+
+    try:
+        with io.BufferedReader(io.FileIO(path), _START_BYTES) as raw:
+            zipped = raw.peek(2).startswith(b"\x1f\x8b")
+            data = io.BufferedReader(gzip.GzipFile(fileobj=raw), _START_BYTES) if zipped else raw
+            start = _whole_characters(data.peek(_START_BYTES))
+            for mark, kind in _NOT_TEXT.items():
+                if start.startswith(mark):
+                    raise BadInput(f"{path} is {kind}")
+            found = from_bytes(start, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"]).best()
+            if found is None or (errors == "strict" and "\0" in str(found)):
+                raise BadInput(f"{path} is not a text file; save it as UTF-8")
+            encoding = "utf_8_sig" if found.encoding == "utf_8" else found.encoding
+            yield io.TextIOWrapper(data, encoding, errors)
+    except UnicodeError:
+        raise BadInput(f"{path} changes its encoding part way; save it as UTF-8") from None
+    except (gzip.BadGzipFile, zlib.error, EOFError):
+        raise BadInput(f"{path} is a damaged or cut gzip file") from None
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def _whole_characters(start: bytes) -> bytes:
+    """A long file's start, cut where no encoding is amid a character."""
+    if len(start) < _START_BYTES:
+        return start
+    ends = (end for end in range(_START_BYTES, 0, -4) if start[end - 2 : end].isascii())
+    return start[: next(ends, _START_BYTES)]
 
 
 def read_text(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
-    """The file's text with `\\n` line ends, from UTF-8, marked UTF-16 or -32, or Windows-1252."""
+    with open_text(path) as stream:
+        text = stream.read(max_bytes + 1)
+    if len(text) > max_bytes:
+        raise BadInput(f"{path} is larger than the limit of {max_bytes / 2**20:g} MiB")
+    return text
+
+
+def read_utf8(path: Path) -> str:
+    """For a model's own files, which programs write."""
     try:
-        with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > max_bytes:
-        raise BadInput(f"{path} is larger than the limit of {max_bytes / 2**20:g} MiB")
-    marked = [encoding for mark, encoding in _MARKS if data.startswith(mark)]
-    for encoding in marked[:1] or ("utf-8-sig", "cp1252"):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise BadInput(f"{path} is not a text file; save it as UTF-8")
+    except UnicodeError:
+        raise BadInput(f"{path} is not UTF-8 text") from None
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -49,8 +84,12 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_json(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> Any:
+    return parse_json(read_text(path, max_bytes), path)
+
+
+def parse_json(text: str, path: Path) -> Any:
     try:
-        return json.loads(read_text(path, max_bytes), object_pairs_hook=unique_keys)
+        return json.loads(text, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
         raise BadInput(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except ValueError as error:

@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import count
 from typing import Literal
 
@@ -10,6 +9,7 @@ from msgspec import Struct
 
 from engine_bridge.protocol.events import PrefillSpan, RequestEvent, StepEvent
 from engine_bridge.support.display import milliseconds
+from engine_bridge.telemetry.lives import RequestLives
 
 Cause = Literal["prompt", "retraction", "between_steps", "decode"]
 
@@ -52,22 +52,6 @@ class TokenGap(Struct, kw_only=True):
         return f"{self.prefill_tokens:,} prompt tokens" + (f" of {whose}" if names else "")
 
 
-def token_gap_ms(previous: StepEvent | None, step: StepEvent) -> float | None:
-    """How long the step's decodes waited for their token, given the replica's step before."""
-    if not step.decode_reqs:
-        return None
-    if previous is None or previous.step + 1 != step.step:
-        return step.duration_ms
-    return step.duration_ms + max(0.0, step.started_at - previous.time) * 1000
-
-
-@dataclass(slots=True)
-class _Retracted:
-    last_token_at: float
-    tokens: int  # its prompt and its output: what must be computed again
-    seated_from_step: int | None = None
-
-
 class LongestGaps:
     """Fed one boot's events in order, it keeps the `limit` longest gaps, or one request's.
 
@@ -80,73 +64,43 @@ class LongestGaps:
         self._boot_id = boot_id
         self._worst: list[tuple[float, int, TokenGap]] = []
         self._order = count(0, -1)  # of equal gaps, the earlier stays
-        self._last_steps: dict[int, StepEvent] = {}
-        self._decoding: dict[str, int] = {}  # each request's replica
-        self._retracted: dict[str, _Retracted] = {}
+        self._lives = RequestLives()
 
     def feed(self, events: Iterable[object]) -> None:
         for event in events:
             if type(event) is StepEvent:
                 self._step(event)
             elif type(event) is RequestEvent and self._request_id in (None, event.request_id):
-                self._turn(event)
+                self._lives.on_event(event)
 
     def worst(self) -> list[TokenGap]:
         """The longest first."""
-        return [stall for *_, stall in sorted(self._worst, reverse=True)]
+        return [gap for *_, gap in sorted(self._worst, reverse=True)]
 
     def forget_before(self, moment: float) -> None:
         """Drop the gaps that ended earlier, so that a live list shows the recent ones."""
         self._worst = sorted(entry for entry in self._worst if entry[2].time >= moment)
 
-    def _turn(self, event: RequestEvent) -> None:
-        name = event.request_id
-        if event.phase == "first_token":
-            self._decoding[name] = event.replica
-        elif event.phase == "end":
-            self._decoding.pop(name, None)
-            self._retracted.pop(name, None)
-        elif event.phase == "admission" and name in self._retracted:
-            self._retracted[name].seated_from_step = event.step
-        elif event.phase == "retraction" and event.output_tokens:
-            self._decoding.pop(name, None)
-            last = self._last_steps.get(event.replica)
-            away = _Retracted(
-                last.time if last else event.time, event.prompt_tokens + event.output_tokens
-            )
-            self._retracted.setdefault(name, away).seated_from_step = None
-
     def _step(self, step: StepEvent) -> None:
-        gap_ms = token_gap_ms(self._last_steps.get(step.replica), step)
-        self._last_steps[step.replica] = step
-        if gap_ms is None:
-            # Nobody decodes here, so a request still listed ended among events that were lost.
-            self._decoding = {name: at for name, at in self._decoding.items() if at != step.replica}
-        elif self._counts(gap_ms):
-            delayed = [name for name, at in self._decoding.items() if at == step.replica]
+        lives = self._lives
+        decoding = lives.decoding(step.replica) if not step.decode_reqs else None
+        gap_ms, resumed = lives.on_step(step)
+        if decoding:  # the step has no decode, so these ended among events that were lost
+            lives.give_up(decoding, step.time)
+        back = [request.id for request, _ in resumed]
+        if gap_ms is not None and self._counts(gap_ms):
+            delayed = [each.id for each in lives.decoding(step.replica) if each.id not in back]
             if delayed or self._request_id is None:
                 self._keep(step, gap_ms, _cause(step, gap_ms), delayed)
-        if self._retracted:
-            self._resume(step)
-
-    def _resume(self, step: StepEvent) -> None:
-        for prompt in step.prefills:
-            away = self._retracted.get(prompt.request_id)
-            if away is None or prompt.start + prompt.tokens < away.tokens:
-                continue
-            if away.seated_from_step is None or step.step < away.seated_from_step:
-                continue  # it was in flight at another retraction, and its token was dropped
-            del self._retracted[prompt.request_id]
-            self._decoding[prompt.request_id] = step.replica
-            gap_ms = (step.time - away.last_token_at) * 1000
-            if self._counts(gap_ms):
-                self._keep(step, gap_ms, "retraction", [prompt.request_id])
+        for request, away_ms in resumed:
+            if self._counts(away_ms):
+                self._keep(step, away_ms, "retraction", [request.id])
 
     def _counts(self, gap_ms: float) -> bool:
         return len(self._worst) < self._limit or gap_ms > self._worst[0][0]
 
     def _keep(self, step: StepEvent, gap_ms: float, cause: Cause, delayed: list[str]) -> None:
-        stall = TokenGap(
+        gap = TokenGap(
             gap_ms=gap_ms,
             cause=cause,
             boot_id=self._boot_id,
@@ -164,7 +118,7 @@ class LongestGaps:
             policy_version=step.policy_version,
         )
         push = heapq.heappush if len(self._worst) < self._limit else heapq.heapreplace
-        push(self._worst, (gap_ms, next(self._order), stall))
+        push(self._worst, (gap_ms, next(self._order), gap))
 
 
 def _cause(step: StepEvent, gap_ms: float) -> Cause:

@@ -1,14 +1,13 @@
-"""Each request's life, rebuilt from events: all that are live and the last that ended."""
+"""Each request's life, rebuilt from events: its phases, and its waits for tokens."""
 
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from engine_bridge.protocol.events import RequestEvent, StepEvent
+from engine_bridge.telemetry.steps import token_gap_ms
 
-ENDED_KEPT = 2000
-STALL_STEPS_KEPT = 10_000
 CHUNKS_KEPT = 256
 
 Phase = Literal["queued", "prefill", "decode", "retracted"]
@@ -42,18 +41,22 @@ class _Counters:
 
     steps: int = 0
     stalled_ms: float = 0.0
+    last_step: StepEvent | None = None
 
 
 @dataclass(slots=True)
 class RequestLife:
+    """Times are seconds, on the axis of the RequestLives that made it."""
+
     id: str
     client_id: str | None
     replica: int
     prompt_tokens: int
     max_tokens: int
-    counters: _Counters
     first_seen: float
+    counters: _Counters = field(default_factory=_Counters)
     arrived: float | None = None  # None if it began before the events that we hold
+    admitted: float | None = None  # for the first time
     first_token: float | None = None
     ended: float | None = None
     outcome: str | None = None  # "unknown" if its end was lost with the engine or in a gap
@@ -62,7 +65,11 @@ class RequestLife:
     retractions: int = 0
     chunks: list[Period] = field(default_factory=list)
     phases: list[tuple[Phase, float]] = field(default_factory=list)  # each with its start
-    _tokens: int = 0
+    # While the request is out of the decodes after a retraction: when its last token came, and
+    # the step at which it was admitted again.
+    paused_at: float | None = None
+    readmitted_step: int | None = None
+    known_tokens: int = 0  # its output as of its latest event
     _stalled_ms: float = 0.0
     _decoding_from: tuple[int, float] | None = None
 
@@ -77,7 +84,7 @@ class RequestLife:
     @property
     def output_tokens(self) -> int:
         since = self._decoding_from
-        return self._tokens + (max(self.counters.steps - since[0], 0) if since else 0)
+        return self.known_tokens + (max(self.counters.steps - since[0], 0) if since else 0)
 
     @property
     def stalled_ms(self) -> float:
@@ -90,6 +97,13 @@ class RequestLife:
             return None
         return (self.first_token - self.arrived) * 1000
 
+    @property
+    def queue_ms(self) -> float | None:
+        """From arrival to the first admission."""
+        if self.arrived is None or self.admitted is None:
+            return None
+        return (self.admitted - self.arrived) * 1000
+
     def total_ms(self, now: float) -> float | None:
         return None if self.arrived is None else (self._until(now) - self.arrived) * 1000
 
@@ -99,14 +113,16 @@ class RequestLife:
         return (self._until(now) - self.first_token) * 1000 / (self.output_tokens - 1)
 
     def queued_ms(self, now: float) -> float | None:
-        if self.arrived is None:
-            return None
-        return sum(span.end - span.start for span in self.spans("queued", now)) * 1000
+        """As `queue_ms`, or so far for a request that was never admitted."""
+        return self.total_ms(now) if self.admitted is None else self.queue_ms
 
     def spans(self, phase: Phase, now: float) -> list[Period]:
+        return [period for name, period in self.periods(now) if name == phase]
+
+    def periods(self, now: float) -> list[tuple[Phase, Period]]:
         ends = [start for _, start in self.phases[1:]] + [self._until(now)]
         pairs = zip(self.phases, ends, strict=False)
-        return [Period(start, max(end, start)) for (name, start), end in pairs if name == phase]
+        return [(name, Period(start, max(end, start))) for (name, start), end in pairs]
 
     def frozen(self) -> "RequestLife":
         """A copy that later events leave alone."""
@@ -126,22 +142,40 @@ class RequestLife:
         self.outcome, self.ended = outcome, time
 
     def _leave(self, tokens: int) -> None:
-        self._tokens, self._stalled_ms, self._decoding_from = tokens, self.stalled_ms, None
+        self.known_tokens, self._stalled_ms, self._decoding_from = tokens, self.stalled_ms, None
 
     def _until(self, now: float) -> float:
         return max(now, self.first_seen) if self.ended is None else self.ended
 
 
+class Waits(NamedTuple):
+    """The token gaps that one step ended, in ms."""
+
+    decodes_ms: float | None  # of each of its decodes; None if it had none
+    resumed: Sequence[tuple[RequestLife, float]]  # of each retracted request that it brought back
+
+
 class RequestLives:
-    def __init__(self) -> None:
+    """Fed one boot's events in order. Memory follows the open requests and what it is told to keep.
+
+    `origin` is added to the events' times.
+    """
+
+    def __init__(self, ended_kept: int = 0, stall_steps_kept: int = 0) -> None:
+        self.origin = 0.0
         self.live: dict[str, RequestLife] = {}
-        self.ended: deque[RequestLife] = deque(maxlen=ENDED_KEPT)
-        self._stalls: deque[StallStep] = deque(maxlen=STALL_STEPS_KEPT)
-        self._counters: dict[int, _Counters] = {}
+        self.ended: deque[RequestLife] = deque(maxlen=ended_kept)
+        self._stalls: deque[StallStep] = deque(maxlen=stall_steps_kept)
+        self._counters: defaultdict[int, _Counters] = defaultdict(_Counters)
 
     def find(self, request_id: str) -> RequestLife | None:
         ended = (request for request in reversed(self.ended) if request.id == request_id)
         return self.live.get(request_id) or next(ended, None)
+
+    def decoding(self, replica: int) -> list[RequestLife]:
+        """In the order in which they began to."""
+        found = (r for r in self.live.values() if r.replica == replica and r.state == "decode")
+        return sorted(found, key=lambda request: request.phases[-1][1])
 
     def stalls_of(self, request: RequestLife, now: float) -> list[StallStep]:
         """The stall steps, of those still held, that ran while this request was decoding."""
@@ -153,44 +187,55 @@ class RequestLives:
             and any(span.start < (stall.start + stall.end) / 2 < span.end for span in spans)
         ]
 
-    def on_step(self, step: StepEvent, origin: float) -> list[float]:
-        """Returns how long each request that this step resumed had gone without a token, in ms."""
-        counters = self._counters_of(step.replica)
-        counters.steps += 1
-        pauses: list[float] = []
-        start, end = origin + step.started_at, origin + step.time
-        if step.prefills and step.decode_reqs:
+    def on_step(self, step: StepEvent) -> Waits:
+        counters = self._counters[step.replica]
+        gap_ms = token_gap_ms(counters.last_step, step)
+        counters.steps, counters.last_step = counters.steps + 1, step
+        if not step.prefills:
+            return Waits(gap_ms, ())
+        start, end = self.origin + step.started_at, self.origin + step.time
+        if step.step_class == "stall":
             counters.stalled_ms += step.duration_ms
             prompts = tuple(span.request_id for span in step.prefills)
             stall = StallStep(start, end, step.replica, step.prefill_tokens, prompts, step.reason)
             self._stalls.append(stall)
+        resumed = []
         for span in step.prefills:
-            if request := self.live.get(span.request_id):
-                _add_chunk(request.chunks, Period(start, end, span.tokens))
-                # No event marks the end of a retracted request's second prefill.
-                known = request.prompt_tokens + request.output_tokens
-                if request.output_tokens and span.start + span.tokens >= known:
-                    last_token = max((s.end for s in request.spans("decode", end)), default=start)
-                    pauses.append((end - last_token) * 1000)
-                    request.enter("decode", end, request.output_tokens + 1)
-        return pauses
+            if not (request := self.live.get(span.request_id)):
+                continue
+            _add_chunk(request.chunks, Period(start, end, span.tokens))
+            # No event marks the end of a retracted request's second prefill. A chunk from before
+            # its readmission was in flight at the retraction, and its token was dropped.
+            if request.paused_at is None or request.readmitted_step is None:
+                continue
+            length = request.prompt_tokens + request.known_tokens
+            if span.start + span.tokens >= length and step.step >= request.readmitted_step:
+                resumed.append((request, (end - request.paused_at) * 1000))
+                request.paused_at = None
+                request.enter("decode", end, request.known_tokens + 1)
+        return Waits(gap_ms, resumed)
 
-    def on_event(self, event: RequestEvent, origin: float) -> RequestLife:
-        time = origin + event.time
+    def on_event(self, event: RequestEvent) -> RequestLife:
+        time = self.origin + event.time
         request = self.live.get(event.request_id) or self._begin(event, time)
-        request.replica, request.counters = event.replica, self._counters_of(event.replica)
+        request.replica, request.counters = event.replica, self._counters[event.replica]
         request.cached_tokens = max(request.cached_tokens, event.cached_tokens)
         match event.phase:
             case "arrival":
                 request.arrived = time
                 request.enter("queued", time, 0)
             case "admission":
+                request.admitted = time if request.admitted is None else request.admitted
+                request.readmitted_step = event.step
                 request.enter("prefill", time, event.output_tokens)
             case "first_token":
                 request.first_token = time
                 request.enter("decode", time, 1)
             case "retraction":
-                request.retractions += 1
+                request.retractions, request.readmitted_step = request.retractions + 1, None
+                if event.output_tokens and request.paused_at is None:
+                    last = request.counters.last_step
+                    request.paused_at = self.origin + last.time if last else time
                 request.enter("retracted", time, event.output_tokens)
             case "end":
                 request.error = event.error
@@ -198,22 +243,24 @@ class RequestLives:
                 self.ended.append(self.live.pop(request.id))
         return request
 
-    def catch_up(
-        self, events: Sequence[RequestEvent], steps: dict[int, int], origin: float
-    ) -> None:
+    def catch_up(self, events: Sequence[RequestEvent], steps: dict[int, int]) -> None:
         """Take in requests whose steps so far were skipped. `steps` is each replica's count."""
         for event in events:
-            self._counters_of(event.replica).steps = event.step + (event.phase == "first_token")
-            self.on_event(event, origin)
+            self._counters[event.replica].steps = event.step + (event.phase == "first_token")
+            self.on_event(event)
         for replica, count in steps.items():
-            self._counters_of(replica).steps = count
+            self._counters[replica].steps = count
 
     def lose_track(self, time: float) -> None:
         """Events were missed, so any live request may have ended unseen."""
-        for request in self.live.values():
+        self.give_up(list(self.live.values()), time)
+        for counters in self._counters.values():
+            counters.last_step = None
+
+    def give_up(self, requests: Iterable[RequestLife], time: float) -> None:
+        for request in requests:
             request.finish("unknown", time, request.output_tokens)
-        self.ended.extend(self.live.values())
-        self.live.clear()
+            self.ended.append(self.live.pop(request.id))
 
     def _begin(self, event: RequestEvent, time: float) -> RequestLife:
         request = self.live[event.request_id] = RequestLife(
@@ -222,15 +269,9 @@ class RequestLives:
             replica=event.replica,
             prompt_tokens=event.prompt_tokens,
             max_tokens=event.max_tokens,
-            counters=self._counters_of(event.replica),
             first_seen=time,
         )
         return request
-
-    def _counters_of(self, replica: int) -> _Counters:
-        if replica not in self._counters:
-            self._counters[replica] = _Counters()
-        return self._counters[replica]
 
 
 def _add_chunk(chunks: list[Period], chunk: Period) -> None:

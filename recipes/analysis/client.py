@@ -6,10 +6,12 @@ from hashlib import blake2b
 
 import numpy as np
 
-from engine_bridge.step.request import token_hash
-from recipes.analysis.quantiles import Samples, distributions, percentiles, ratio
+from engine_bridge.step.hashes import token_hash
+from engine_bridge.support.arithmetic import ratio
+from engine_bridge.telemetry.steps import Metrics
+from recipes.analysis.quantiles import Samples, distributions, percentiles
 from recipes.results.metrics import ENDINGS, LATENCIES, PERCENTILES
-from recipes.results.runs import Distribution, Metrics
+from recipes.results.runs import Distribution
 from recipes.schema.cells import Cell, InjectCell, Slo
 from recipes.workloads.calls import Call
 
@@ -65,14 +67,13 @@ def latencies(cell: Cell, calls: Sequence[Call]) -> dict[str, Distribution]:
         gaps = [_gaps_ms(call, window) for call in streams if call.role == "background"]
     else:
         gaps = [_gaps_ms(call) for call in streams]
-    return distributions(
-        {
-            "ttft": _samples(map(ttft_ms, completed)),
-            "tpot": _samples(map(tpot_ms, streams)),
-            "itl": np.concatenate([_samples([]), *gaps]),
-            "e2e": _samples(map(e2e_ms, completed)),
-        }
-    )
+    found = {
+        "ttft": _samples(map(ttft_ms, completed)),
+        "tpot": _samples(map(tpot_ms, streams)),
+        "itl": np.concatenate([_samples([]), *gaps]),
+        "e2e": _samples(map(e2e_ms, completed)),
+    }
+    return distributions({name: np.sort(samples) for name, samples in found.items()})
 
 
 def client_metrics(cell: Cell, calls: Sequence[Call], found: dict[str, Distribution]) -> Metrics:

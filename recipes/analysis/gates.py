@@ -7,9 +7,10 @@ from statistics import median
 
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.support.display import milliseconds, number
+from engine_bridge.telemetry.steps import Metrics
 from recipes.analysis.client import injection_window, scheduled, ttft_ms
 from recipes.analysis.observation import Observation
-from recipes.results.runs import Metrics, Trial
+from recipes.results.runs import Trial
 from recipes.schema.cells import InjectCell
 
 _LATE_MS = 50.0  # a generator this late on a tenth of its sends is flagged

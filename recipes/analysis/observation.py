@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from engine_bridge.protocol.events import Event, RequestEvent, StepEvent
+from engine_bridge.protocol.boot import AnyEvent
+from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.protocol.samples import Sample
 from recipes.schema.cells import Cell, InjectCell
 from recipes.workloads.calls import Call
@@ -16,7 +17,7 @@ class Observation:
     calls: list[Call]
     tag: str = ""  # each request went out with this before its name as its id
     policy: dict[str, Any] | None = None  # as read back
-    events: list[Event] = field(default_factory=list)  # none from another kind of server
+    events: list[AnyEvent] = field(default_factory=list)  # none from another kind of server
     dropped_events: int = 0
     restarted: bool = False
     policy_changed: bool = False

@@ -1,28 +1,24 @@
-"""Percentiles, by linear interpolation between the sorted samples."""
+"""The distributions that a trial keeps, and its percentile metrics, which are read off them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine_bridge.telemetry.percentiles import Sorted, percentile
+from engine_bridge.telemetry.steps import Metrics
 from recipes.results.metrics import PERCENTILES
-from recipes.results.runs import QUANTILES, Distribution, Metrics
+from recipes.results.runs import QUANTILES, Distribution
 
 Samples = NDArray[np.float64]
 
 
-def _quantiles(samples: Samples) -> list[float]:
-    """As np.quantile, which is slower for this many levels."""
-    places = np.multiply(QUANTILES, len(samples) - 1)
-    values = np.interp(places, np.arange(len(samples)), np.sort(samples))
-    rounded: list[float] = values.round(6).tolist()
-    return rounded
-
-
-def distributions(samples_ms: dict[str, Samples]) -> dict[str, Distribution]:
-    """Those that have samples."""
+def distributions(samples_ms: Mapping[str, Sorted]) -> dict[str, Distribution]:
+    """Of those that have samples."""
     return {
-        name: Distribution(len(samples), _quantiles(samples))
+        name: Distribution(
+            len(samples), np.round([percentile(samples, q) for q in QUANTILES], 6).tolist()
+        )
         for name, samples in samples_ms.items()
         if len(samples)
     }
@@ -32,7 +28,3 @@ def percentiles(name: str, found: dict[str, Distribution], levels: Iterable[str]
     """Such metrics as `ttft_p50_ms`."""
     quantiles = dict(zip(QUANTILES, found[name].quantiles_ms, strict=True)) if name in found else {}
     return {f"{name}_{level}_ms": quantiles.get(PERCENTILES[level]) for level in levels}
-
-
-def ratio(amount: float, whole: float) -> float | None:
-    return float(amount / whole) if whole > 0 else None

@@ -1,10 +1,11 @@
 """A recording or an imported log as a result: one trial, with only the metrics that steps give."""
 
-from recipes.analysis.steps import StepTable, steps_trial
+from recipes.analysis.steps import step_distributions, step_profile
 from recipes.results.metrics import METRICS
 from recipes.results.runs import RunResult, Trial
 from storage.db.records import Run
 from storage.history import History
+from storage.inspect.steps import timed_steps
 from storage.inspect.summary import Summary
 
 _MOST_STEPS_READ = 60_000
@@ -28,13 +29,16 @@ def recorded_result(history: History, run: Run, summary: Summary) -> RunResult:
 
 def _recorded_trial(history: History, run: Run, summary: Summary) -> Trial:
     """A long run is summed from the history's totals, and so has no profile."""
-    rows = []
-    if (summary.metrics["steps"] or 0) <= _MOST_STEPS_READ:
-        # Each boot has a clock of its own, so steps are placed by wall time.
-        columns = ", ".join(StepTable.columns()).replace(
-            "started_at", "unix_time - duration_ms/1e3"
-        )
-        rows = history.database.rows(f"SELECT {columns} FROM steps WHERE run_id = ?", run.run_id)
-    trial = steps_trial(StepTable.of_rows(rows), cell=run.kind, arm="recorded")
-    trial.metrics |= {name: value for name, value in summary.metrics.items() if name in METRICS}
-    return trial
+    steps = (
+        timed_steps(history, run.run_id)
+        if (summary.metrics["steps"] or 0) <= _MOST_STEPS_READ
+        else []
+    )
+    return Trial(
+        cell=run.kind,
+        arm="recorded",
+        repeat=0,
+        metrics={name: summary.metrics.get(name) for name in METRICS},
+        distributions=step_distributions(steps),
+        profile=step_profile(steps),
+    )

@@ -1,146 +1,74 @@
-"""Metrics from step records."""
+"""What a trial keeps of its steps: their metrics and distributions, and where the time went."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from operator import attrgetter
-from typing import Self
-
-import numpy as np
-from numpy.typing import NDArray
+from math import fsum
 
 from engine_bridge.protocol.events import StepEvent
-from recipes.analysis.quantiles import Samples, distributions, percentiles, ratio
-from recipes.results.metrics import METRICS, STEP_METRICS
-from recipes.results.runs import ClassTime, Distribution, Metrics, StallShape, StepProfile, Trial
+from engine_bridge.telemetry.steps import Metrics, StepTotals
+from recipes.analysis.quantiles import distributions, percentiles
+from recipes.results.metrics import STEP_METRICS
+from recipes.results.runs import ClassTime, Distribution, StallShape, StepProfile
+from storage.inspect.steps import TimedStep
 
-Mask = NDArray[np.bool_]
+Steps = Sequence[StepEvent] | Sequence[TimedStep]
 
-
-@dataclass(frozen=True)
-class StepTable:
-    """Steps by column. What was not measured is NaN."""
-
-    started_at: Samples
-    duration_ms: Samples
-    schedule_ms: Samples
-    replica: Samples
-    decode_reqs: Samples
-    prefill_reqs: Samples
-    prefill_tokens: Samples
-    cached_tokens: Samples
-    running: Samples
-    retracted: Samples
-    contended: Samples
-    memory_bytes: Samples
-
-    @classmethod
-    def columns(cls) -> list[str]:
-        return [field.name for field in fields(cls)]
-
-    @classmethod
-    def of(cls, steps: Sequence[StepEvent]) -> Self:
-        return cls(*(np.array(list(map(attrgetter(name), steps)), float) for name in cls.columns()))
-
-    @classmethod
-    def of_rows(cls, rows: Sequence[Sequence[float | None]]) -> Self:
-        return cls(*np.array(rows, float).reshape(-1, len(fields(cls))).T)
-
-    @property
-    def prefills(self) -> Mask:
-        return self.prefill_tokens > 0
-
-    @property
-    def decodes(self) -> Mask:
-        return self.decode_reqs > 0
-
-    @property
-    def stalls(self) -> Mask:
-        return self.prefills & self.decodes
-
-    def distributions(self) -> dict[str, Distribution]:
-        times = self.duration_ms
-        return distributions({"stall": times[self.stalls], "decode_step": times[~self.prefills]})
-
-    def metrics(self) -> Metrics:
-        if not len(self.duration_ms):
-            return dict.fromkeys(STEP_METRICS)
-        times, found, contended = self.duration_ms, self.distributions(), self.contended > 0
-        seconds = times / 1000 / len(np.unique(self.replica))  # replicas run side by side
-        return {
-            "steps": len(times),
-            "decode_only_steps": int((~self.prefills).sum()),
-            "prefill_steps": int(self.prefills.sum()),
-            "copacked_steps": _whole(np.clip(self.prefill_reqs - 1, 0, 1).sum()),
-            "contended_steps": _whole(self.contended.sum()),
-            "stall_steps": int(self.stalls.sum()),
-            "stall_total_ms": float(times[self.stalls].sum()),
-            **percentiles("stall", found, ("p50", "p99", "max")),
-            **percentiles("decode_step", found, ("p50", "p99")),
-            "schedule_p99_ms": _measured(np.quantile(self.schedule_ms, 0.99)),
-            "prefill_tokens_per_s": ratio(
-                self.prefill_tokens.sum(), seconds[self.prefills | contended].sum()
-            ),
-            "decode_tokens_per_s": ratio(self.decode_reqs.sum(), seconds[self.decodes].sum()),
-            "prefill_share": ratio(times[contended & self.prefills].sum(), times[contended].sum()),
-            "retractions": _whole(self.retracted.sum()),
-            "cached_tokens": _whole(self.cached_tokens.sum()),
-            "peak_running": _whole(self.running.max()),
-            "peak_memory_bytes": _whole(np.fmax.reduce(self.memory_bytes)),
-        }
-
-    def profile(self) -> StepProfile | None:
-        if not len(self.duration_ms):
-            return None
-        starts = self.started_at * 1000
-        ends = starts + self.duration_ms
-        replicas = [self.replica == replica for replica in np.unique(self.replica)]
-        decode, prefill, stall = (
-            ClassTime(int(mask.sum()), float(self.duration_ms[mask].sum()))
-            for mask in (~self.prefills, self.prefills & ~self.decodes, self.stalls)
-        )
-        return StepProfile(
-            wall_ms=float(sum(ends[own].max() - starts[own].min() for own in replicas)),
-            decode=decode,
-            prefill=prefill,
-            stall=stall,
-            stalls=self._shapes(),
-        )
-
-    def _shapes(self) -> list[StallShape]:
-        stalls = self.stalls
-        sizes = 2 ** np.ceil(np.log2(self.prefill_tokens[stalls]))
-        prompts, times = self.prefill_reqs[stalls], self.duration_ms[stalls]
-        shapes = []
-        for size in np.unique(sizes):
-            for count in np.unique(prompts[sizes == size]):
-                alike = times[(sizes == size) & (prompts == count)]
-                shapes.append(
-                    StallShape(
-                        prompt_tokens=int(size),
-                        prompts=int(count),
-                        steps=len(alike),
-                        total_ms=float(alike.sum()),
-                        max_ms=float(alike.max()),
-                    )
-                )
-        return shapes
+_KEPT = {"stall": ("p50", "p99", "max"), "decode_step": ("p50", "p99")}
 
 
-def steps_trial(table: StepTable, *, cell: str, arm: str) -> Trial:
-    """Bare steps, such as a recording's, in the form that reports and comparisons take."""
-    return Trial(
-        cell=cell,
-        arm=arm,
-        repeat=0,
-        metrics=dict.fromkeys(METRICS) | table.metrics(),
-        distributions=table.distributions(),
-        profile=table.profile(),
+def step_distributions(steps: Steps) -> dict[str, Distribution]:
+    times = _times_by_class(steps)
+    return distributions({"stall": sorted(times["stall"]), "decode_step": sorted(times["decode"])})
+
+
+def step_metrics(totals: StepTotals, kept: dict[str, Distribution]) -> Metrics:
+    """The percentiles are those of the `kept` distributions, which are rounded."""
+    found = totals.metrics() if totals.sums.steps else {}
+    for name, levels in _KEPT.items():
+        found |= percentiles(name, kept, levels)
+    return {name: found.get(name) for name in STEP_METRICS}
+
+
+def step_profile(steps: Steps) -> StepProfile | None:
+    if not steps:
+        return None
+    by_replica: dict[int, list[StepEvent | TimedStep]] = defaultdict(list)
+    by_class = _times_by_class(steps)
+    by_shape: dict[tuple[int, int], list[float]] = defaultdict(list)
+    for step in steps:
+        by_replica[step.replica].append(step)
+        if step.prefill_tokens and step.step_class == "stall":
+            size = 1 << (step.prefill_tokens - 1).bit_length()
+            by_shape[size, step.prefill_reqs].append(step.duration_ms)
+    decode, prefill, stall = (
+        ClassTime(len(by_class[kind]), fsum(by_class[kind]))
+        for kind in ("decode", "prefill", "stall")
+    )
+    return StepProfile(
+        wall_ms=sum(map(_wall_ms, by_replica.values())),
+        decode=decode,
+        prefill=prefill,
+        stall=stall,
+        stalls=[
+            StallShape(
+                prompt_tokens=size,
+                prompts=prompts,
+                steps=len(ms),
+                total_ms=fsum(ms),
+                max_ms=max(ms),
+            )
+            for (size, prompts), ms in sorted(by_shape.items())
+        ],
     )
 
 
-def _measured(value: float) -> float | None:
-    return None if np.isnan(value) else float(value)
+def _times_by_class(steps: Steps) -> dict[str, list[float]]:
+    times = defaultdict(list)
+    for step in steps:
+        times[step.step_class].append(step.duration_ms)
+    return times
 
 
-def _whole(value: float) -> int | None:
-    return None if np.isnan(value) else int(value)
+def _wall_ms(steps: list[StepEvent | TimedStep]) -> float:
+    """Of one replica's steps, which are in order."""
+    return steps[-1].started_at * 1000 + steps[-1].duration_ms - steps[0].started_at * 1000

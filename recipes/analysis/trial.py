@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
+from engine_bridge.telemetry.steps import StepTotals
 from recipes.analysis import client, gates
 from recipes.analysis.observation import Observation
-from recipes.analysis.steps import StepTable
+from recipes.analysis.steps import step_distributions, step_metrics, step_profile
 from recipes.results.runs import Trial
 
 
@@ -18,9 +19,12 @@ def measure(
     others: Iterable[Trial] = (),
 ) -> Trial:
     """`others` are the run's earlier trials, whose output lengths this one must match."""
-    steps = StepTable.of(seen.steps)
+    totals = StepTotals.of(seen.steps)
+    of_steps = step_distributions(seen.steps)
     latencies = client.latencies(seen.cell, seen.calls)
-    metrics = client.client_metrics(seen.cell, seen.calls, latencies) | steps.metrics()
+    metrics = client.client_metrics(seen.cell, seen.calls, latencies) | step_metrics(
+        totals, of_steps
+    )
     trial = Trial(
         cell=seen.cell.name,
         arm=arm,
@@ -32,8 +36,8 @@ def measure(
         seed=seed,
         policy=seen.policy,
         output_lengths=client.fixed_lengths(seen.calls),
-        distributions=latencies | steps.distributions(),
-        profile=steps.profile(),
+        distributions=latencies | of_steps,
+        profile=step_profile(seen.steps),
     )
     found = gates.problems(seen, metrics)
     peers = (t for t in others if t.valid and (t.cell, t.repeat) == (trial.cell, repeat))

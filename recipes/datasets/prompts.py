@@ -10,7 +10,7 @@ from recipes.datasets.json_items import is_json, json_items
 from recipes.datasets.layouts import find_layout
 from recipes.datasets.rows import Message, PromptFile, PromptRow
 from recipes.datasets.tables import possible_headers, table_rows
-from recipes.datasets.text import TextFile, open_text, plain_name, refusal
+from recipes.datasets.text import TextFile, open_dataset, plain_name, refusal
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -29,7 +29,7 @@ def read_prompts(path: Path, count: int | None = None) -> PromptFile:
     """The file's prompts in order; with `count`, no more of it is read than that many need."""
     prompts: list[PromptRow] = []
     skipped, format_name = 0, ""
-    with open_text(path) as file:
+    with open_dataset(path) as file:
         container, items = _items(file)
         for number, (line, item) in enumerate(items, 1):
             # A minified array has every item on its first line.

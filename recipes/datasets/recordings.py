@@ -6,16 +6,13 @@ from recipes.datasets.tables import Header
 from recipes.datasets.traces import collect_requests
 from recipes.datasets.trials import COLUMNS
 from storage.history import History
+from storage.inspect.requests import request_rows
 
 
 def read_recording(history: History, run: int | str) -> Trace:
     """The run's requests, with the lengths that they reached and the limits that they asked for."""
     run_id = history.runs.get(run).run_id
-    rows = history.database.rows(
-        f"SELECT {', '.join(COLUMNS)} FROM requests WHERE run_id = ?"
-        " ORDER BY trial_id, unix_time, due_s",
-        run_id,
-    )
+    rows = request_rows(history, run_id, COLUMNS)
     if not rows:
         raise BadInput(
             f"run {run_id} has no requests to replay; a recording has them only if traffic reached "

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine_bridge.protocol.errors import BadInput
-from recipes.datasets.bounds import offset_us
+from engine_bridge.support.times import parse_offset
 
 BLOCK_TOKENS = 512  # what one of Mooncake's ids stands for
 
@@ -61,6 +61,9 @@ class Trace:
     def timed(self) -> bool:
         return self.at_us is not None
 
+    def _offset_us(self, name: str, bound: str | float) -> int:
+        return parse_offset(name, bound, self.origin) // timedelta(microseconds=1)
+
     def window(
         self,
         since: str | float | None = None,
@@ -76,9 +79,9 @@ class Trace:
             if self.at_us is None:
                 raise BadInput(f"{self.source} has no times, so since and until cannot apply")
             if since is not None:
-                start = int(np.searchsorted(self.at_us, offset_us("since", since, self.origin)))
+                start = int(np.searchsorted(self.at_us, self._offset_us("since", since)))
             if until is not None:
-                stop = int(np.searchsorted(self.at_us, offset_us("until", until, self.origin)))
+                stop = int(np.searchsorted(self.at_us, self._offset_us("until", until)))
             if start >= stop:
                 begins = f" from {self.origin.isoformat(' ', 'seconds')}" if self.origin else ""
                 raise BadInput(

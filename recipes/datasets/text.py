@@ -1,11 +1,8 @@
 """Large text files, read as a stream however they were saved."""
 
-import codecs
-import gzip
 import io
 import re
 import unicodedata
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -14,21 +11,11 @@ from pathlib import Path
 from typing import IO
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.files import read_text
+from engine_bridge.support.files import open_text
 
 MAX_FILE_BYTES = 8 * 2**30  # a week of Azure's chat trace is about 1 GiB
-MAX_WIDE_FILE_BYTES = 2**30  # UTF-16 and UTF-32 files are read whole
 MAX_RECORD_CHARS = 64 * 2**20
 _CHUNK_CHARS = 2**20
-_PACKED = {b"PK\3\4": "a zip archive or a workbook", b"PAR1": "a Parquet file"}
-
-
-def _windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("stepdeck-windows-1252", _windows_1252)
 
 
 def refusal(path: Path | str, line: int, cause: object) -> BadInput:
@@ -81,26 +68,8 @@ def _too_large(path: Path) -> BadInput:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextFile]:
-    try:
+def open_dataset(path: Path) -> Iterator[TextFile]:
+    with open_text(path) as stream:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise _too_large(path)
-        with path.open("rb") as raw, _decoded(path, raw) as stream:
-            yield TextFile(path, stream)
-    except (gzip.BadGzipFile, zlib.error, EOFError):
-        raise BadInput(f"{path} is a damaged or cut gzip file") from None
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
-
-
-def _decoded(path: Path, raw: io.BufferedReader) -> IO[str]:
-    start = raw.peek(1024)[:1024]
-    if packed := _PACKED.get(start[:4]):
-        raise BadInput(f"{path} is {packed}; save it as CSV or JSON Lines")
-    if start.startswith(b"version https://git-lfs"):
-        raise BadInput(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
-    zipped = start.startswith(b"\x1f\x8b")
-    if not zipped and (b"\0" in start or start.startswith((b"\xff\xfe", b"\xfe\xff"))):
-        return io.StringIO(read_text(path, MAX_WIDE_FILE_BYTES))
-    data = gzip.GzipFile(fileobj=raw) if zipped else raw
-    return io.TextIOWrapper(data, encoding="utf-8-sig", errors="stepdeck-windows-1252")
+        yield TextFile(path, stream)

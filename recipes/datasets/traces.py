@@ -25,7 +25,7 @@ from recipes.datasets.layouts import (
 )
 from recipes.datasets.rows import BLOCK_TOKENS, Trace
 from recipes.datasets.tables import Header, Rows, possible_headers, table_rows
-from recipes.datasets.text import TextFile, open_text, plain_name, refusal
+from recipes.datasets.text import TextFile, open_dataset, plain_name, refusal
 from recipes.datasets.times import AmbiguousTime, TimeColumn
 from recipes.datasets.trials import TrialSequence
 
@@ -38,7 +38,7 @@ _UNITS_US = {
 
 def read_trace(path: Path) -> Trace:
     """Every request of the file, in order of arrival."""
-    with open_text(path) as file:
+    with open_dataset(path) as file:
         layout, header, rows = _json_table(file) if is_json(file) else _text_table(file)
         if layout is EXPORT:
             return collect_requests(str(path), header, rows)

@@ -88,7 +88,7 @@ def _failures(recent: _Recent) -> Iterator[Finding]:
 
 
 def _thrashing(recent: _Recent) -> Iterator[Finding]:
-    if (count := recent.whole.retractions) >= THRASHING_RETRACTIONS:
+    if (count := recent.whole.sums.retractions) >= THRASHING_RETRACTIONS:
         remedy = recent.switched("admission", "estimate", "reserve")
         yield Finding("KV pool thrashing", f"{count} retractions in {WINDOW_S:.0f} s", remedy)
 
@@ -97,9 +97,7 @@ def _decodes_starved(recent: _Recent) -> Iterator[Finding]:
     whole, policy = recent.whole, recent.policy
     if (worst := whole.longest_stall) is None:
         return
-    share = whole.class_ms["stall"] / (
-        (whole.class_ms["stall"] + whole.class_ms.get("decode", 0)) or 1
-    )
+    share = whole.sums.stall_total_ms / (whole.sums.decode_ms or 1)
     usual = whole.itl.percentile(0.1) or worst.duration_ms
     if share < STARVED_STALL_SHARE or worst.duration_ms < STARVED_GAP_RATIO * usual:
         return
@@ -116,7 +114,7 @@ def _decodes_starved(recent: _Recent) -> Iterator[Finding]:
 
 
 def _prompts_starved(recent: _Recent) -> Iterator[Finding]:
-    share, pacing = recent.whole.prefill_share, _pacing(recent.policy)
+    share, pacing = recent.whole.sums.prefill_share, _pacing(recent.policy)
     if pacing and recent.queued and share is not None and share < STARVED_PREFILL_SHARE:
         evidence = f"requests wait while prefill gets {share:.0%} of the time"
         yield Finding("Prompts starved by pacing", evidence, pacing)

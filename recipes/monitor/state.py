@@ -4,7 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
+from engine_bridge.protocol.boot import Boot
+from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent, policy_changes
 from engine_bridge.protocol.policy import spell
 from engine_bridge.protocol.samples import Sample
 from engine_bridge.protocol.status import Status
@@ -12,8 +13,9 @@ from engine_bridge.telemetry.lives import RequestLives
 from recipes.monitor.buckets import Occupancy
 from recipes.monitor.series import COLUMNS_KEPT, TimeSeries
 from recipes.monitor.updates import Begin, Link, Mark, Page, Rewind, Skipped, Tick, Update
-from storage.db.records import Boot
 
+ENDED_KEPT = 2000
+STALL_STEPS_KEPT = 10_000
 MARKS_KEPT = 500
 SAMPLES_KEPT = 3600
 _QUIET_S = 3.0
@@ -28,7 +30,6 @@ class ReplicaState:
     group_blocks: list[int] = field(default_factory=list)
     used_blocks: int = 0
     error: str | None = None  # why it is down
-    last_step_end: float | None = None
 
     @property
     def load(self) -> Occupancy:
@@ -53,7 +54,7 @@ class State:
         self.steps = 0
         self.total = TimeSeries()
         self.replicas: list[ReplicaState] = []
-        self.requests = RequestLives()
+        self.requests = RequestLives(ENDED_KEPT, STALL_STEPS_KEPT)
         self.marks: deque[Mark] = deque(maxlen=MARKS_KEPT)
         self.samples: deque[tuple[float, Sample]] = deque(maxlen=SAMPLES_KEPT)
         self._earlier: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MARKS_KEPT)  # until when
@@ -69,7 +70,7 @@ class State:
             case Begin():
                 self._on_begin(*update)
             case Skipped():
-                self.requests.catch_up(update.events, update.steps, self._origin)
+                self.requests.catch_up(update.events, update.steps)
             case Mark():
                 self.marks.append(update)
             case Tick():
@@ -113,7 +114,7 @@ class State:
         if self.policy:
             self._earlier.append((self._latest, self.policy))
         self.boot, self.status, self.policy = boot, boot.status, boot.policy or {}
-        self._origin = origin
+        self._origin = self.requests.origin = origin
         self.samples.clear()
         told = boot.status.replicas if boot.status else []
         pools = [each.kv_total_blocks for each in told] or [boot.kv_total_blocks or 0]
@@ -152,8 +153,6 @@ class State:
         elif page.missed:
             self.marks.append(Mark(first, "gap", f"{page.missed:,} events were missed"))
             self.requests.lose_track(first)
-            for replica in self.replicas:
-                replica.last_step_end = None
         for event in page.events:
             if isinstance(event, StepEvent):
                 self._on_step(event)
@@ -173,9 +172,7 @@ class State:
         replica = self.replicas[step.replica]
         replica.running, replica.waiting = step.running, step.waiting
         replica.used_blocks, replica.group_blocks = step.kv_used_blocks, step.kv_group_blocks
-        since = step.started_at if replica.last_step_end is None else replica.last_step_end
-        replica.last_step_end = step.time
-        pauses = self.requests.on_step(step, self._origin)
+        gap_ms, resumed = self.requests.on_step(step)
         start, end = self._origin + step.started_at, self._origin + step.time
         for series, load in self._loads(step.replica):
             for bucket, part in series.across(start, end):
@@ -183,15 +180,14 @@ class State:
                 if load != bucket.load:
                     bucket.load = bucket.load.peak_with(load)
             bucket = series.at(end)
-            bucket.steps += 1
-            bucket.retractions += step.retracted
-            if step.decode_reqs:
-                bucket.itl.add((step.time - since) * 1000, step.decode_reqs)
-            for pause in pauses:
-                bucket.itl.add(pause)
+            bucket.sums.count(step)
+            if gap_ms is not None:
+                bucket.itl.add(gap_ms, step.decode_reqs)
+            for _, away_ms in resumed:
+                bucket.itl.add(away_ms)
 
     def _on_request(self, event: RequestEvent) -> None:
-        request = self.requests.on_event(event, self._origin)
+        request = self.requests.on_event(event)
         if event.phase not in ("first_token", "end"):
             return
         own = self.replicas[event.replica].series if event.replica < len(self.replicas) else None
@@ -207,8 +203,7 @@ class State:
         self.policy = event.after
         changes = [
             f"{key} {spell(event.before.get(key))} → {spell(value)}"
-            for key, value in event.after.items()
-            if event.before.get(key) != value
+            for key, value in policy_changes(event.before, event.after).items()
         ]
         if changes:
             self.marks.append(Mark(self._origin + event.time, "policy", ", ".join(changes)))
@@ -220,20 +215,20 @@ class State:
         for bucket, part in self.total.across(start, end):
             seconds = (end - start) * part
             bucket.load = bucket.load.peak_with(self.load())
-            bucket.output_tokens += (sample.output_tokens_per_s or 0) * seconds
-            bucket.prefill_tokens += (sample.prompt_tokens_per_s or 0) * seconds
-            # With just these two in it, a column's median is the p50 and its longest the p99.
+            bucket.sums.output_tokens += (sample.output_tokens_per_s or 0) * seconds
+            bucket.sums.prefill_tokens += (sample.prompt_tokens_per_s or 0) * seconds
+            # With the p50 in it twice, a column's median is the p50 and its longest the p99.
             for latencies, figures in (
-                (bucket.ttft, (sample.ttft_p50_ms, sample.ttft_p99_ms)),
-                (bucket.itl, (sample.itl_p50_ms, sample.itl_p99_ms)),
+                (bucket.ttft, (sample.ttft_p50_ms, sample.ttft_p50_ms, sample.ttft_p99_ms)),
+                (bucket.itl, (sample.itl_p50_ms, sample.itl_p50_ms, sample.itl_p99_ms)),
             ):
                 for ms in filter(None, figures):
                     latencies.add(ms)
         retracted = (sample.retractions_total or 0) - (before.retractions_total or 0)
-        self.total.at(end).retractions += max(retracted, 0)
+        self.total.at(end).sums.retractions += max(retracted, 0)
 
     def _loads(self, index: int) -> list[tuple[TimeSeries, Occupancy]]:
-        """Each series that a replica's news belongs in, with the load to note there."""
+        """Each series that a replica's figures belong in, with the load to note there."""
         replica = self.replicas[index]
         if replica.series is None:
             return [(self.total, replica.load)]

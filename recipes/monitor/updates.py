@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from engine_bridge.protocol.boot import AnyEvent, Boot
 from engine_bridge.protocol.events import RequestEvent
 from engine_bridge.protocol.status import Status
-from storage.db.records import AnyEvent, Boot
 
 
 class Link(NamedTuple):

@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from engine_bridge.protocol.errors import ExitCode
 from engine_bridge.protocol.events import StepClass
+from engine_bridge.telemetry.steps import Metrics
 
 FORMAT_VERSION = 1
 
-Metrics = dict[str, int | float | None]
 Verdict = Literal["pass", "inconclusive", "invalid", "fail"]
 Outcome = Literal["better", "worse", "same", "inconclusive"]
 

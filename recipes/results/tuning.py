@@ -6,7 +6,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from engine_bridge.protocol.errors import ExitCode
-from recipes.results.runs import FORMAT_VERSION, Comparison, Metrics, Progress
+from engine_bridge.telemetry.steps import Metrics
+from recipes.results.runs import FORMAT_VERSION, Comparison, Progress
 
 CONTEXT_KEY = "tuning"  # under which an A/B run keeps the tuning that it proved
 

@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 from engine_bridge.client.engine import EngineClient
+from engine_bridge.client.following import RingFollower
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.control import Lease
 from engine_bridge.protocol.errors import Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent
@@ -29,7 +31,6 @@ from recipes.targets.http import play_http
 from recipes.workloads.calls import Watch
 from recipes.workloads.load import Load
 from recipes.workloads.prompts import Renderer
-from storage.db.records import Boot
 
 T = TypeVar("T")
 
@@ -158,10 +159,9 @@ class _Telemetry:
     """Gathers a trial's events into its observation, before the ring can drop them."""
 
     def __init__(self, client: EngineClient, status: Status, seen: Observation) -> None:
-        self._client = client
-        self._status = status
+        self._follower = RingFollower(client, status, backlog=0)
+        self._boot_id = status.boot_id
         self._seen = seen
-        self._after = status.last_seq
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -201,13 +201,12 @@ class _Telemetry:
         """False if this boot of the engine is gone."""
         while True:
             try:
-                page = self._client.telemetry(self._after, self._status.boot_id, _PAGE_EVENTS)
+                page = self._follower.poll(_PAGE_EVENTS)
             except StepdeckError:
                 return False
-            if page.boot_id != self._status.boot_id:
+            if page.boot.boot_id != self._boot_id:
                 return False
-            self._after = page.next
             self._seen.events += page.events
-            self._seen.dropped_events += page.dropped
+            self._seen.dropped_events += page.missed
             if len(page.events) < _PAGE_EVENTS:
                 return True

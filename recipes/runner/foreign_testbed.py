@@ -9,12 +9,11 @@ from typing import Any
 
 import httpx
 
-from engine_bridge.client.engine import base_url, bearer
 from engine_bridge.client.foreign import MetricsReader
+from engine_bridge.client.http import base_url, bearer, http_client
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.policy import PACING_OFF, spell
 from engine_bridge.protocol.samples import Sample
-from engine_bridge.protocol.server import is_loopback
 from recipes.analysis.observation import Observation
 from recipes.runner.engine_testbed import when_free
 from recipes.runner.testbed import (
@@ -45,13 +44,7 @@ class ForeignTestbed:
     def __init__(self, url: str, model: str | None, setup: Setup, say: Say) -> None:
         self._url = base_url(url)
         self._say = say
-        address = httpx.URL(self._url)
-        self._http = httpx.Client(
-            headers=bearer(setup.admin_key or setup.api_key),
-            timeout=_TIMEOUT_S,
-            verify=address.scheme == "https",
-            trust_env=not is_loopback(address.host),
-        )
+        self._http = http_client(self._url, setup.admin_key or setup.api_key, _TIMEOUT_S)
         headers = bearer(setup.api_key or setup.admin_key)
         listed = self._listed_model(model, headers)
         meta = listed["meta"] if isinstance(listed.get("meta"), dict) else {}

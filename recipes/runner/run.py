@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import msgspec
 
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.options import EngineOptions
@@ -23,7 +24,7 @@ from recipes.runner.testbed import Identity, Reports, Setup, Testbed
 from recipes.runner.testbeds import Testbeds
 from recipes.schema import Cell, Recipe
 from recipes.workloads.load import Load
-from storage.db.records import Boot, Run, RunState
+from storage.db.records import Run, RunState
 from storage.history import History
 
 

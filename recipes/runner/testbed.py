@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from recipes.analysis.observation import Observation
 from recipes.workloads.calls import Watch
 from recipes.workloads.load import Load
-from storage.db.records import Boot
 
 IDLE_WAIT_S = 30.0
 

@@ -72,7 +72,7 @@ class Testbeds(ExitStack):
         return self._open[arm]
 
     def _attached(self, arm: str, url: str) -> Testbed:
-        from engine_bridge.client.engine import base_url
+        from engine_bridge.client.http import base_url
         from recipes.runner.attaching import attach
 
         own = self._recipe.arms[arm]

@@ -5,6 +5,7 @@ import time
 import uuid
 
 from engine_bridge.core.engine import Engine
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
@@ -16,7 +17,6 @@ from recipes.runner.testbed import Changes, Identity, TrialRecording, merged
 from recipes.targets.virtual import VirtualReplica, VirtualTarget
 from recipes.workloads.calls import Watch
 from recipes.workloads.load import Load
-from storage.db.records import Boot
 
 
 class VirtualTestbed:
@@ -65,7 +65,9 @@ class VirtualTestbed:
             kv_total_blocks=sum(replica.engine.executor.info.blocks for replica in replicas),
             policy=policy.model_dump(),
         )
-        seen = Observation(cell=load.cell, calls=workload.calls, policy=boot.policy, events=events)
+        seen = Observation(
+            cell=load.cell, calls=workload.calls, policy=boot.policy, events=[*events]
+        )
         return TrialRecording(seen, boot)
 
     def _replica(self, number: int, policy: Policy, factor: float) -> VirtualReplica:

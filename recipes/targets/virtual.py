@@ -101,7 +101,7 @@ class VirtualTarget:
             ask.max_tokens,
             ignore_eos=ask.output_tokens == ask.max_tokens,
             client_id=call.name,
-            arrived_at=min(arrived_at, replica.clock.now),
+            arrived_at=arrived_at,
             stop_after=stop_after if stop_after and stop_after < ask.max_tokens else None,
         )
         call.prompt_tokens = len(prompt)
@@ -155,7 +155,7 @@ class VirtualTarget:
             self._hand_out()
             self._served = output.request_ids
         self._times.append(self._now)
-        self._tokens += output.tokens
+        self._tokens += [token.id for token in output.tokens]
         if self._watched:
             self._hand_out()
             for call in [c for c in self._watched if len(c.tokens) >= c.milestone or c.ending]:

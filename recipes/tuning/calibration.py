@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.status import Status
-from engine_bridge.scheduling.pacing.costs import attended
 from engine_bridge.simulator.cost import CostModel
+from engine_bridge.step.work import StepWork
 from engine_bridge.support.display import percent
+from engine_bridge.telemetry.percentiles import percentile
 from recipes.results.tuning import Calibration
-from recipes.tuning.fitting import TERMS, Samples, fit_steps
-from storage.db.records import Boot, Range, Run
+from recipes.tuning.fitting import FITTED, Samples, fit_steps
+from storage.db.records import Range, Run
 from storage.history import History
+from storage.inspect.requests import transit_times_ms
 
 FEWEST_STEPS = 10
 MOST_EVENTS = 120_000  # a longer run is sampled evenly
@@ -43,7 +46,7 @@ def calibrate(history: History, run: int | str) -> Calibration:
     if (transit_ms := _transit_ms(history, stored.run_id)) is None:
         unidentified["transit_ms"] = "the run has no client's timings"
     terms["transit_ms"] = max(0.0, transit_ms or 0.0)
-    largest = dict(zip(TERMS, samples.amounts.max(axis=0), strict=True))
+    largest = dict(zip(FITTED, samples.amounts.max(axis=0), strict=True))
     cost = {
         name: float(f"{value:.5g}") if value * largest.get(name, 1) > _NEGLIGIBLE_MS else 0.0
         for name, value in terms.items()
@@ -96,7 +99,7 @@ def _measurements(history: History, spans: list[Range]) -> tuple[Samples, list[f
             time_ms = step.execute_ms or step.duration_ms  # an imported log has only the second
             if time_ms <= 0 or not (step.decode_reqs or step.prefill_tokens):
                 continue
-            amounts.append(_amounts(step))
+            amounts.append(StepWork.of_event(step))
             times_ms.append(time_ms)
             if (key := (boot_id, step.policy_version)) not in policies:
                 policies[key] = history.events.policy_at(boot_id, step.seq)
@@ -104,33 +107,15 @@ def _measurements(history: History, spans: list[Range]) -> tuple[Samples, list[f
             # A step with decodes had work waiting when the one before it ended.
             if before and before.step + 1 == step.step and step.decode_reqs and not hidden:
                 gaps_ms.append((step.time - before.time) * 1000 - time_ms)
-    return Samples(np.array(amounts, float).reshape(-1, len(TERMS)), np.array(times_ms)), gaps_ms
-
-
-def _amounts(step: StepEvent) -> tuple[float, ...]:
-    """In the order of TERMS."""
-    return (
-        1,
-        step.prefill_tokens,
-        step.decode_reqs,
-        step.prefill_tokens > 0,
-        step.decode_context_tokens,
-        sum(attended(prefill.start, prefill.tokens) for prefill in step.prefills),
-        step.decode_reqs,  # until a knee is chosen
-    )
+    return Samples.of(amounts, times_ms), gaps_ms
 
 
 def _transit_ms(history: History, run_id: int) -> float | None:
-    """What clients waited for a first token beyond the engine's own time to it. The lower
-    quartile, since the requests of a burst also wait for one another."""
+    """The lower quartile, since the requests of a burst also wait for one another."""
     if not history.trials.of(run_id):
         return None
-    rows = history.database.rows(
-        "SELECT ttft_ms - send_delay_ms - 1000 * (first_token_at - arrived_at) AS transit"
-        " FROM requests WHERE run_id = ? AND transit NOT NULL LIMIT ?",
-        *(run_id, _TRANSIT_REQUESTS),
-    )
-    return float(np.quantile(rows, 0.25)) if rows else None
+    times = transit_times_ms(history, run_id, _TRANSIT_REQUESTS)
+    return percentile(sorted(times), 0.25) if times else None
 
 
 def _usual_gap(gaps_ms: list[float]) -> float:

@@ -1,30 +1,28 @@
 """Step time as a sum of non-negative terms, fitted so that a few slow steps do not bend it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
+from engine_bridge.protocol.events import StepClass, step_class
+from engine_bridge.step.work import TERMS, StepWork
 from recipes.results.tuning import StepError
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
-# Where the steps cannot tell two terms apart, the earlier one takes the cost of both.
-TERMS = (
-    "base_ms",
-    "prefill_token_ms",
-    "decode_ms",
-    "prefill_base_ms",
-    "decode_context_ms",
-    "prefill_context_ms",
-    "decode_knee_ms",
-)
-_KNEE = len(TERMS) - 1
+# A step's terms, and the knee. Where the steps cannot tell two terms apart, the earlier one takes
+# the cost of both.
+_FIRST = ("base_ms", "prefill_token_ms", "decode_ms", "prefill_base_ms")
+FITTED = (*_FIRST, *(term for term in TERMS if term not in _FIRST), "decode_knee_ms")
+_KNEE = len(FITTED) - 1
 _KNEES = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192)
 _KNEE_GAIN = 0.03  # how much of the error a knee must remove to be believed
-_PREFILL_TOKENS, _DECODES = TERMS.index("prefill_token_ms"), TERMS.index("decode_ms")
+_PREFILL_TOKENS, _DECODES = FITTED.index("prefill_token_ms"), FITTED.index("decode_ms")
 _NO_STEPS = {True: "no step had prompt tokens", False: "no step had decodes"}
 
 _STEPS_PER_SHAPE = 4  # more of one shape add little: their errors go together
@@ -41,6 +39,13 @@ _FOLD_STEPS = 8  # neighbours are near copies, so they are held out together
 class Samples:
     amounts: Floats  # for each step, how much it has of each term
     times_ms: Floats
+
+    @classmethod
+    def of(cls, steps: Sequence[StepWork], times_ms: Sequence[float]) -> "Samples":
+        by_term = np.array([work.amounts() for work in steps], float).reshape(-1, len(TERMS))
+        # Until a knee is chosen, its column counts every decode.
+        columns = [TERMS.index(term) for term in (*FITTED[:_KNEE], "decode_ms")]
+        return cls(np.ascontiguousarray(by_term[:, columns]), np.array(times_ms))
 
     def __len__(self) -> int:
         return len(self.times_ms)
@@ -73,7 +78,7 @@ def fit_steps(samples: Samples) -> Fit:
     kept, unidentified = _identifiable(samples)
     if knee := _best_knee(samples, kept):
         samples, kept = samples.with_knee(knee), [*kept, _KNEE]
-    terms = dict(zip(TERMS, _solve(samples, kept)[0].tolist(), strict=True))
+    terms = dict(zip(FITTED, _solve(samples, kept)[0].tolist(), strict=True))
     return Fit(terms, knee, unidentified, _errors(samples, kept))
 
 
@@ -108,7 +113,7 @@ def _solve(samples: Samples, kept: list[int]) -> tuple[Floats, float]:
         errors = np.abs(times / scale - 1)
         spread = max(1.4826 * float(np.median(errors)), _LEAST_SPREAD)
         trust = np.minimum(1.0, _HUBER * spread / np.maximum(errors, _LEAST_SPREAD))
-    values = np.zeros(len(TERMS))
+    values = np.zeros(len(FITTED))
     values[kept] = found
     return values, spread
 
@@ -120,7 +125,7 @@ def _identifiable(samples: Samples) -> tuple[list[int], dict[str, str]]:
     design /= np.where(lengths > 0, lengths, 1)
     _, spread = _solve(samples, list(range(_KNEE)))
     kept, causes = [0], {}
-    for term, name in enumerate(TERMS[1:_KNEE], 1):
+    for term, name in enumerate(FITTED[1:_KNEE], 1):
         present = samples.amounts[:, term] > 0
         if not present.any():
             is_prefill = name.startswith("prefill")
@@ -134,7 +139,7 @@ def _identifiable(samples: Samples) -> tuple[list[int], dict[str, str]]:
         if own > 0.5 or (own > _COLLINEAR and doubt < _MOST_DOUBT):
             kept.append(term)
         else:
-            partner = TERMS[kept[int(np.abs(mix).argmax())]]
+            partner = FITTED[kept[int(np.abs(mix).argmax())]]
             causes[name] = f"the steps vary too little to tell it from {partner}, which covers it"
     return kept, causes
 
@@ -147,13 +152,9 @@ def _errors(samples: Samples, kept: list[int]) -> dict[str, StepError]:
     for fold in range(_FOLDS):
         held = folds == fold
         predicted[held] = samples.amounts[held] @ _solve(samples[~held], kept)[0]
-    prefills, decodes = (samples.amounts[:, term] > 0 for term in (_PREFILL_TOKENS, _DECODES))
-    classes = {
-        "decode": ~prefills,
-        "prefill": prefills & ~decodes,
-        "stall": prefills & decodes,
-        "all": np.ones(len(samples), bool),
-    }
+    found = np.array(list(map(step_class, *samples.amounts[:, [_PREFILL_TOKENS, _DECODES]].T)))
+    classes = {name: found == name for name in get_args(StepClass)}
+    classes["all"] = np.ones(len(samples), bool)
     misses = np.abs(predicted / samples.times_ms - 1)
     return {
         name: StepError(

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.telemetry.steps import Metrics
 from recipes.results.metrics import LATENCIES, METRICS, WALL_CLOCK_METRICS
-from recipes.results.runs import Metrics
 from recipes.results.tuning import Goal, Limit
 from recipes.schema import Cell, Slo
 

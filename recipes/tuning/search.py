@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from engine_bridge.protocol.policy import Policy
-from recipes.results.runs import Metrics
+from engine_bridge.telemetry.steps import Metrics
 from recipes.results.tuning import Goal
 from recipes.tuning.goals import may_compete, merit, worst_strain
 from recipes.tuning.space import Space, change_between

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from engine_bridge.protocol.boot import without_secrets
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, spell
 from engine_bridge.simulator.cost import CostModel, load_cost
@@ -32,7 +33,6 @@ from recipes.tuning.proof import judge, proof_recipe, record_measurements
 from recipes.tuning.search import Prediction, Search, front, front_metrics
 from recipes.tuning.space import Space, change_between
 from recipes.tuning.workload import Traffic
-from storage.db.records import without_secrets
 from storage.history import History
 
 DEFAULT_REPEATS = 4

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Collection, Mapping
 
-from engine_bridge.protocol.errors import Busy
 from storage.db import blocks, ranges
 from storage.db.event_rows import EVENT_TABLES
 from storage.db.records import Range, Run
@@ -26,11 +25,7 @@ def old_runs(history: History, age_s: float, kinds: Collection[str]) -> list[Run
 
 def delete_runs(history: History, run_ids: Collection[int]) -> None:
     """All or none. Events that another run covers too are kept."""
-    with history.database.write() as connection:
-        for run_id in run_ids:
-            if history.runs.get(run_id).state == "running":
-                raise Busy(f"run {run_id} is still running; stop it first")
-            connection.execute("DELETE FROM run_records WHERE run_id = ?", (run_id,))
+    history.runs.delete(run_ids)
     _delete_uncovered_events(history)
 
 

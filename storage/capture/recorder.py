@@ -10,13 +10,15 @@ from typing import Self
 from msgspec.structs import replace
 
 from engine_bridge.client.engine import EngineClient
+from engine_bridge.client.following import EventPage, Follower, follow
 from engine_bridge.protocol.errors import StepdeckError, Unavailable
-from storage.capture.feeds import PAGE_EVENTS, Feed, Page, open_feed
 from storage.capture.prune import drop_old_recordings
 from storage.capture.recording import Recording
 from storage.db.records import RecorderState
 from storage.history import History
 
+PAGE_EVENTS = 10_000
+_LONG_POLL_S = 0.25  # also the longest that stopping waits
 BACKLOG_EVENTS = 200_000  # kept in memory while the file cannot be written
 _RETRY_S = 0.5
 _RETENTION_EVERY_S = 60.0
@@ -27,7 +29,7 @@ _ENGINE_LEFT = "the engine went away"
 class Recorder:
     """Reconnects until it is stopped. `listener` gets each page, in a thread, before it is stored.
 
-    To learn at once of a wrong address or key, open the `feed` first.
+    To learn at once of a wrong address or key, make the `follower` first.
     """
 
     def __init__(
@@ -35,8 +37,8 @@ class Recorder:
         history: History,
         client: EngineClient,
         *,
-        feed: Feed | None = None,
-        listener: Callable[[Page], object] | None = None,
+        follower: Follower | None = None,
+        listener: Callable[[EventPage], object] | None = None,
         retention_days: float | None = None,
         label: str | None = None,
     ) -> None:
@@ -47,10 +49,10 @@ class Recorder:
         self._listener = listener
         self._retention_days = retention_days
         self._label = label
-        self._feed = feed
+        self._follower = follower
         self._recording: Recording | None = None
         self._changed = threading.Condition()
-        self._backlog: deque[Page] = deque()
+        self._backlog: deque[EventPage] = deque()
         self._backlog_events = 0
         self._problems: dict[str, str | None] = {"engine": None, "file": None}
         self._hurry = threading.Event()
@@ -95,8 +97,8 @@ class Recorder:
         self._hurry.set()
         for thread in self._threads:
             thread.join()
-        if self._feed:
-            self._feed.close()
+        if self._follower:
+            self._follower.close()
         if self._failure:
             raise self._failure
 
@@ -112,7 +114,7 @@ class Recorder:
         try:
             while not self._stopping:
                 if not self._fetch(wait=True):
-                    self._hurry.wait(self._feed.interval_s if self._feed else _RETRY_S)
+                    self._hurry.wait(self._follower.interval_s if self._follower else _RETRY_S)
                     self._hurry.clear()
             for _ in range(_LAST_PAGES):
                 if not self._fetch(wait=False):
@@ -125,8 +127,8 @@ class Recorder:
     def _fetch(self, *, wait: bool) -> bool:
         """Pass one page on. True if more is ready."""
         try:
-            self._feed = self._feed or open_feed(self._client)
-            page = self._feed.poll(wait=wait)
+            self._follower = self._follower or follow(self._client)
+            page = self._follower.poll(PAGE_EVENTS, _LONG_POLL_S if wait else 0)
         except StepdeckError as error:
             self._report("engine", str(error))
             return False
@@ -171,7 +173,7 @@ class Recorder:
         if self._recording:
             self._recording.finish(_ENGINE_LEFT if self._problems["engine"] else None)
 
-    def _write(self, page: Page) -> None:
+    def _write(self, page: EventPage) -> None:
         if self._recording and self._recording.boot.boot_id != page.boot.boot_id:
             self._recording.finish(_ENGINE_LEFT)
             self._recording = None

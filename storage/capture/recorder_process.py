@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import Self
 import msgspec
 
 from engine_bridge.protocol.errors import StepdeckError
-from engine_bridge.support.children import read_config, spawn, when_parent_leaves
+from engine_bridge.support.children import Child, read_config, when_parent_leaves
 from storage.db.records import RecorderState
 
 _REPORT_EVERY_S = 0.2
@@ -39,7 +38,7 @@ class RecorderProcess:
         retention_days: float | None = None,
     ) -> None:
         self.state = RecorderState()
-        self._orders = RecorderConfig(str(db), url, api_key, admin_key, retention_days)
+        self._config = RecorderConfig(str(db), url, api_key, admin_key, retention_days)
 
     def __enter__(self) -> Self:
         self.start()
@@ -49,34 +48,23 @@ class RecorderProcess:
         self.stop()
 
     def start(self) -> None:
-        self._child = spawn("storage.capture.recorder_process", self._orders, capture=True)
+        self._child = Child(__name__, self._config, self._hear, on_exit=self._exited)
         self.pid = self._child.pid
-        self._reader = threading.Thread(target=self._follow_state, daemon=True)
-        self._reader.start()
 
     def stop(self) -> None:
         """Afterwards `state.problem` says what, if anything, went wrong."""
-        assert self._child.stdin
-        with suppress(BrokenPipeError):
-            self._child.stdin.close()
-        try:
-            self._child.wait(_STOP_S)
-        except subprocess.TimeoutExpired:
-            self._child.kill()
-        self._reader.join()
+        self._child.stop(_STOP_S)
 
-    def _follow_state(self) -> None:
-        assert self._child.stdout and self._child.stderr
-        with self._child.stdout as lines, self._child.stderr as complaints:
-            for line in lines:
-                self.state = msgspec.json.decode(line, type=RecorderState)
-            last_words = complaints.read().decode(errors="replace").strip().rpartition("\n")[2]
-        if code := self._child.wait():
-            problem = last_words or f"the recorder ended with code {code}"
+    def _hear(self, line: bytes) -> None:
+        self.state = msgspec.json.decode(line, type=RecorderState)
+
+    def _exited(self, child: Child) -> None:
+        if child.exit_code:
+            problem = [f"the recorder {child.how_it_ended}", *child.last_lines][-1]
             self.state = msgspec.structs.replace(self.state, problem=problem)
 
 
-def _record(orders: RecorderConfig) -> None:
+def _record(config: RecorderConfig) -> None:
     from engine_bridge.client.engine import EngineClient
     from storage.capture.recorder import Recorder
     from storage.history import History
@@ -85,10 +73,10 @@ def _record(orders: RecorderConfig) -> None:
     when_parent_leaves(done.set)
     signal.signal(signal.SIGTERM, lambda *_: done.set())
     with (
-        History(orders.db) as history,
-        EngineClient(orders.url, orders.api_key, orders.admin_key) as client,
+        History(config.db) as history,
+        EngineClient(config.url, config.api_key, config.admin_key) as client,
     ):
-        with Recorder(history, client, retention_days=orders.retention_days) as recorder:
+        with Recorder(history, client, retention_days=config.retention_days) as recorder:
             told = None
             while not done.wait(_REPORT_EVERY_S):
                 if recorder.state != told:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from storage.db.records import AnyEvent, Boot, RunState
+from engine_bridge.protocol.boot import AnyEvent, Boot
+from storage.db.records import RunState
 from storage.history import History
 
 

@@ -3,21 +3,21 @@
 import heapq
 import math
 import sqlite3
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from operator import add
 from typing import Any
 
 import msgspec
 
-from storage.db.database import to_json
+from engine_bridge.telemetry.histogram import BIN_MS, Histogram, bin_of
+from engine_bridge.telemetry.steps import PEAKS, StepSums, StepTotals
+from storage.db.database import insert_many, to_json
 from storage.db.ranges import SeqSpan, holes
 
 BLOCK_EVENTS = 2**14
-_BUCKETS_PER_E = 50  # a kept duration is within 1% of the real one
-_SHORTEST_MS = 1e-4
-_BUCKETS = 1400  # up to more than a day
 
+# StepTotals, in SQL.
 _STALL = "prefill_tokens > 0 AND decode_reqs > 0"
 _SUMS = {
     "steps": "count(*)",
@@ -32,7 +32,7 @@ _SUMS = {
     "contended_ms": "sum(duration_ms) FILTER (WHERE contended)",
     "contended_prefill_ms": "sum(duration_ms * (prefill_tokens > 0)) FILTER (WHERE contended)",
     "prefill_tokens": "sum(prefill_tokens)",
-    "decode_tokens": "sum(decode_reqs)",
+    "decode_tokens": "sum(decode_tokens)",
     "output_tokens": "sum(output_tokens)",
     "cached_tokens": "sum(cached_tokens)",
     "retractions": "sum(retracted)",
@@ -40,11 +40,8 @@ _SUMS = {
 _PEAKS = {
     "stall_max_ms": f"max(duration_ms) FILTER (WHERE {_STALL})",
     "longest_gap_ms": "max(gap_ms)",
-    "replicas": "max(replica) + 1",
-    "peak_running": "max(running)",
-    "peak_waiting": "max(waiting)",
-    "peak_kv_used_blocks": "max(kv_used_blocks)",
-    "peak_memory_bytes": "max(memory_bytes)",
+    "replicas": "count(DISTINCT replica)",
+    **{name: f"max({field})" for name, field in PEAKS.items()},
 }
 _DURATIONS = {
     "stall": f"json_group_array(duration_ms) FILTER (WHERE {_STALL})",
@@ -54,7 +51,7 @@ _DURATIONS = {
 _WITHIN = "boot = ? AND seq BETWEEN ? AND ?"
 
 
-class Totals(msgspec.Struct):
+class BlockTotals(msgspec.Struct):
     """A name is absent where no step gave a value.
 
     `durations` counts the steps of each length. A stored block has `buckets` in their place: the
@@ -70,7 +67,6 @@ class Totals(msgspec.Struct):
 
 def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> None:
     """Renew the totals of the closed blocks that these newly stored events fall in."""
-    from storage.db.tables import BlockRow, insert
 
     newest = "SELECT max(last_seq) FROM stored_ranges WHERE boot = ?"
     retractions = f"SELECT count(*) FROM request_events WHERE {_WITHIN} AND phase = 'retraction'"
@@ -81,16 +77,16 @@ def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> 
             name: _bucketed(found) for name, found in totals.durations.items() if found
         }
         totals.durations = {}
-        row = BlockRow(
-            boot=boot,
-            block=block,
-            steps=int(totals.sums["steps"]),
-            longest_gap_ms=totals.peaks.get("longest_gap_ms", 0.0),
-            retractions=connection.execute(retractions, (boot, *_ends(block))).fetchone()[0],
-            totals=to_json(totals),
-        )
+        row = {
+            "boot": boot,
+            "block": block,
+            "steps": totals.sums["steps"],
+            "longest_gap_ms": totals.peaks.get("longest_gap_ms", 0.0),
+            "retractions": connection.execute(retractions, (boot, *_ends(block))).fetchone()[0],
+            "totals": to_json(totals),
+        }
         forget(connection, boot, *_ends(block))
-        insert(connection, row)
+        insert_many(connection, "step_blocks", tuple(row), [tuple(row.values())])
 
 
 def forget(connection: sqlite3.Connection, boot: int, first: int, last: int) -> None:
@@ -100,35 +96,39 @@ def forget(connection: sqlite3.Connection, boot: int, first: int, last: int) -> 
     )
 
 
-def totals_of(connection: sqlite3.Connection, boot: int, first: int, last: int) -> Iterator[Totals]:
+def totals_of(
+    connection: sqlite3.Connection, boot: int, first: int, last: int
+) -> Iterator[BlockTotals]:
     """Totals that together cover first..last."""
     kept, rest = _split(connection, "totals", boot, first, last)
-    decode = msgspec.json.Decoder(Totals).decode
+    decode = msgspec.json.Decoder(BlockTotals).decode
     yield from map(decode, kept.values())
     for span in rest:
         yield _read_totals(connection, boot, *span)
 
 
-def merged(parts: Iterable[Totals]) -> Totals:
-    """Their sum, with every bucket turned back into a duration."""
+def merged(parts: Iterable[BlockTotals]) -> tuple[StepTotals, dict[str, int]]:
+    """Their steps' totals, and their requests by outcome."""
     sums: Any = Counter()  # whose update adds
-    whole = Totals(sums, {}, Counter(), defaultdict(Counter))
-    buckets: dict[str, list[int]] = defaultdict(lambda: [0] * _BUCKETS)
+    outcomes: Counter[str] = Counter()
+    peaks: dict[str, int | float] = {}
+    durations: dict[str, Counter[float]] = {name: Counter() for name in _DURATIONS}
+    bins = {name: [0] * len(BIN_MS) for name in _DURATIONS}
     for part in parts:
         sums.update(part.sums)
-        whole.outcomes.update(part.outcomes)
+        outcomes.update(part.outcomes)
         for name, peak in part.peaks.items():
-            whole.peaks[name] = max(peak, whole.peaks.get(name, peak))
-        for name, durations in part.durations.items():
-            whole.durations[name].update(durations)
+            peaks[name] = max(peak, peaks.get(name, peak))
+        for name, exact in part.durations.items():
+            durations[name].update(exact)
         for name, (first, counts) in part.buckets.items():
             place = slice(first, first + len(counts))
-            buckets[name][place] = map(add, buckets[name][place], counts)
-    for name, counts in buckets.items():
-        whole.durations[name].update(
-            {_SHORTEST_MS * math.exp(b / _BUCKETS_PER_E): n for b, n in enumerate(counts) if n}
-        )
-    return whole
+            bins[name][place] = map(add, bins[name][place], counts)
+    for name, counts in bins.items():
+        durations[name].update({ms: n for ms, n in zip(BIN_MS, counts, strict=True) if n})
+    histograms = {name: Histogram(counts) for name, counts in durations.items()}
+    replicas, unknown = int(peaks.pop("replicas", 1)), frozenset(_SUMS.keys() - sums.keys())
+    return StepTotals(StepSums(**sums), peaks, histograms, replicas, unknown), dict(outcomes)
 
 
 def count_steps(connection: sqlite3.Connection, boot: int, first: int, last: int) -> int:
@@ -178,7 +178,7 @@ def _split(
     return dict(rows), list(holes(first, last, [_ends(row[0]) for row in rows]))
 
 
-def _read_totals(connection: sqlite3.Connection, boot: int, first: int, last: int) -> Totals:
+def _read_totals(connection: sqlite3.Connection, boot: int, first: int, last: int) -> BlockTotals:
     expressions = _SUMS | _PEAKS | _DURATIONS
     place = boot, first, last
     row = connection.execute(
@@ -190,7 +190,7 @@ def _read_totals(connection: sqlite3.Connection, boot: int, first: int, last: in
         " GROUP BY 1",
         place,
     )
-    return Totals(
+    return BlockTotals(
         sums={name: values[name] for name in _SUMS if values[name] is not None},
         peaks={name: values[name] for name in _PEAKS if values[name] is not None},
         durations={name: Counter(msgspec.json.decode(values[name])) for name in _DURATIONS},
@@ -201,8 +201,7 @@ def _read_totals(connection: sqlite3.Connection, boot: int, first: int, last: in
 def _bucketed(durations: dict[float, int]) -> tuple[int, list[int]]:
     counts: Counter[int] = Counter()
     for duration, count in durations.items():
-        bucket = round(math.log(max(duration / _SHORTEST_MS, 1)) * _BUCKETS_PER_E)
-        counts[min(bucket, _BUCKETS - 1)] += count
+        counts[bin_of(duration)] += count
     return min(counts), [counts[bucket] for bucket in range(min(counts), max(counts) + 1)]
 
 

@@ -5,6 +5,8 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from storage.db import schema
 
 WAL_CAP_BYTES = 16 * 2**20
 LOCK_WAIT_S = 10.0
+_BATCH_ROWS = (512, 64, 8, 1)
 
 
 class Database:
@@ -168,13 +171,35 @@ class Database:
         return None
 
 
+def insert_many(
+    connection: sqlite3.Connection,
+    table: str,
+    columns: tuple[str, ...],
+    rows: Sequence[Sequence[Any]],
+) -> None:
+    """Store rows whose values are in the order of `columns`, whatever the table's own order.
+
+    Many go in each statement: sqlite3 gives up the GIL once a statement, and beside a busy thread
+    it takes 5 ms to get it back.
+    """
+    done = 0
+    for size in _BATCH_ROWS:
+        while len(rows) - done >= size:
+            values = tuple(chain.from_iterable(rows[done : done + size]))
+            connection.execute(_insert_statement(table, columns, size), values)
+            done += size
+
+
+@cache
+def _insert_statement(table: str, columns: tuple[str, ...], rows: int) -> str:
+    names = ", ".join(f'"{column}"' for column in columns)
+    marks = f"({', '.join('?' * len(columns))})"
+    return f"INSERT INTO {table} ({names}) VALUES {', '.join([marks] * rows)}"
+
+
 def to_json(value: object) -> str:
     """NaN and infinity become null, which SQLite's JSON functions can read."""
     return msgspec.json.encode(value, enc_hook=_plain).decode()
-
-
-def optional_json(value: object) -> str | None:
-    return None if value is None else to_json(value)
 
 
 def with_json(columns: Sequence[str], row: Sequence[Any], *decoded: str) -> dict[str, Any]:

@@ -7,10 +7,11 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec.structs import astuple
 
+from engine_bridge.protocol.boot import AnyEvent
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
 from engine_bridge.protocol.samples import Sample
-from engine_bridge.telemetry.gaps import token_gap_ms
-from storage.db.records import AnyEvent
+from engine_bridge.telemetry.steps import token_gap_ms
+from storage.db.database import insert_many
 
 E = TypeVar("E", bound=msgspec.Struct)
 
@@ -18,7 +19,8 @@ _encode = msgspec.json.Encoder().encode
 
 
 class EventTable(Generic[E]):
-    """A table whose columns are `boot` and then a struct's fields, lists and objects as JSON."""
+    """A table with `boot`, and a column named for each field of a struct. Lists and objects are
+    stored as JSON."""
 
     def __init__(self, name: str, struct: type[E]) -> None:
         self.name = name
@@ -46,7 +48,7 @@ class EventTable(Generic[E]):
         return rows
 
     def events(self, rows: Iterable[tuple[Any, ...]], missing: Collection[str] = ()) -> list[E]:
-        flags = [name for name, plain in self._plain_types.items() if plain is bool]
+        flags = self.fields_of_type(bool)
         decoders = [(name, read) for name, read in self._decoders.items() if name not in missing]
         events = []
         for row in rows:
@@ -59,6 +61,9 @@ class EventTable(Generic[E]):
                 values |= self.placeholders(missing)
             events.append(self.struct(**values))
         return events
+
+    def fields_of_type(self, *types: type) -> list[str]:
+        return [name for name, plain in self._plain_types.items() if plain in types]
 
     def placeholders(self, missing: Collection[str]) -> dict[str, Any]:
         """An empty value of each field's type."""
@@ -78,7 +83,6 @@ def insert_events(
     connection: sqlite3.Connection, boot: int, events: Sequence[AnyEvent], missing: Collection[str]
 ) -> None:
     """Store events that the file does not hold yet."""
-    from storage.db.tables import insert_many
 
     steps = [event for event in events if type(event) is StepEvent]
     rows = STEPS.rows(boot, steps, missing)
@@ -89,11 +93,11 @@ def insert_events(
     for row, step in zip(rows, steps, strict=True):
         row.append(token_gap_ms(previous[step.replica], step))
         previous[step.replica] = step
-    insert_many(connection, STEPS.name, rows)
+    insert_many(connection, STEPS.name, ("boot", *STEPS.fields, "gap_ms"), rows)
     others = [event for event in events if type(event) is not StepEvent]
     for table in EVENT_TABLES[1:]:
         own = [event for event in others if type(event) is table.struct]
-        insert_many(connection, table.name, table.rows(boot, own))
+        insert_many(connection, table.name, ("boot", *table.fields), table.rows(boot, own))
 
 
 def step_before(

@@ -8,10 +8,11 @@ from typing import Any
 
 import msgspec
 
+from engine_bridge.protocol.boot import AnyEvent, Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from storage.db import blocks, ranges
-from storage.db.database import Database, to_json
+from storage.db.database import Database
 from storage.db.event_rows import (
     EVENT_TABLES,
     REQUESTS,
@@ -20,7 +21,7 @@ from storage.db.event_rows import (
     EventTable,
     insert_events,
 )
-from storage.db.records import AnyEvent, Boot, EventGap, Range
+from storage.db.records import EventGap, Range
 
 PAGE_EVENTS = 2000
 _WRITER_EVENTS = 20_000
@@ -37,7 +38,6 @@ class Events:
         They are numbered without a break. Those held already are skipped, and numbers between
         `after` and the first become a gap.
         """
-        from storage.db.tables import BootRow, insert
 
         first, last = (events[0].seq, events[-1].seq) if events else (after + 1, after)
         if last - first + 1 != len(events):
@@ -47,8 +47,7 @@ class Events:
                 "SELECT boot FROM boot_records WHERE boot_id = ?", boot.boot_id
             )
             if key is None:
-                known = {name: getattr(boot, name) for name in ("boot_id", "started_unix", "url")}
-                key = insert(connection, BootRow(description=to_json(boot), **known))
+                key = self._add_boot(boot)
             for start, end in ranges.holes(
                 first, last, ranges.stored(connection, key, first, last)
             ):
@@ -101,6 +100,10 @@ class Events:
         if key is None:
             raise BadInput(f"{self._database.path} holds no events of boot {boot_id}")
         return int(key)
+
+    def place(self, span: Range) -> tuple[int, int, int]:
+        """The range as SQL takes it: its boot's key, and its ends."""
+        return self.boot_key(span.boot_id), span.first_seq, span.last_seq
 
     def read(
         self,
@@ -206,6 +209,15 @@ class Events:
         if not known:
             return self.boot(boot_id).policy
         return msgspec.json.decode(known[0][0], type=dict[str, Any])
+
+    def _add_boot(self, boot: Boot) -> int:
+        from storage.db.tables import BootRow, session_in
+
+        known = {name: getattr(boot, name) for name in ("boot_id", "started_unix", "url")}
+        with session_in(self._database) as session:
+            session.add(row := BootRow(description=msgspec.to_builtins(boot), **known))
+            session.flush()
+            return row.boot
 
     def _oldest_open(self, key: int, step_seq: int, open_then: int | None) -> int:
         """Where to look from. A step counts its requests, so the search back ends with the last."""

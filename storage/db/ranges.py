@@ -3,9 +3,12 @@
 import sqlite3
 from collections.abc import Iterable, Iterator
 
+from storage.db.database import insert_many
+
 SeqSpan = tuple[int, int]
 LAST_SEQ = 2**62
 
+_PLACE = ("boot", "first_seq", "last_seq")
 _TOUCHING = "boot = :boot AND first_seq <= :last + 1 AND last_seq >= :first - 1"
 
 
@@ -43,7 +46,6 @@ def cover(
     connection: sqlite3.Connection, run_id: int, boot: int, first_seq: int, last_seq: int
 ) -> None:
     """Make these events part of the run."""
-    from storage.db.tables import insert_many
 
     rows = connection.execute(
         "SELECT range_id, first_seq, last_seq, cut FROM run_ranges"
@@ -54,17 +56,21 @@ def cover(
     first, last = _hull([*(row[1:3] for row in rows), (first_seq, last_seq)])
     range_id = min((row[0] for row in rows), default=None)  # it keeps its place in the run
     still_cut = bool(rows and rows[-1][3] and last_seq < last)
-    insert_many(connection, "run_ranges", [(range_id, run_id, boot, first, last, still_cut)])
+    insert_many(
+        connection,
+        "run_ranges",
+        ("range_id", "run_id", *_PLACE, "cut"),
+        [(range_id, run_id, boot, first, last, still_cut)],
+    )
 
 
 def _replace_stored(
     connection: sqlite3.Connection, boot: int, touching: SeqSpan, spans: list[SeqSpan]
 ) -> None:
-    from storage.db.tables import insert_many
 
     place = {"boot": boot, "first": touching[0], "last": touching[1]}
     connection.execute(f"DELETE FROM stored_ranges WHERE {_TOUCHING}", place)
-    insert_many(connection, "stored_ranges", [(boot, *span) for span in spans])
+    insert_many(connection, "stored_ranges", _PLACE, [(boot, *span) for span in spans])
 
 
 def _hull(spans: list[SeqSpan]) -> SeqSpan:

@@ -2,16 +2,20 @@
 
 import platform
 import time
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from engine_bridge.protocol.boot import without_secrets
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
-from storage.db.database import Database, optional_json, to_json, with_json
+from storage.db.database import Database, to_json, with_json
 from storage.db.owners import Owners
-from storage.db.records import Run, RunKind, RunState, without_secrets
+from storage.db.records import Run, RunKind, RunState
+
+if TYPE_CHECKING:
+    from storage.db.tables import RunRow
 
 _COLUMNS = Run.__struct_fields__
 _JSON_COLUMNS = ("recipe", "policy", "versions", "context")
@@ -36,18 +40,17 @@ class Runs:
         simulated: bool = False,
         url: str | None = None,
         seed: int | None = None,
-        recipe: Mapping[str, Any] | None = None,
-        policy: Mapping[str, Any] | None = None,
+        recipe: dict[str, Any] | None = None,
+        policy: dict[str, Any] | None = None,
         versions: Mapping[str, str] | None = None,
-        context: Mapping[str, Any] | None = None,
+        context: dict[str, Any] | None = None,
         label: str | None = None,
     ) -> int:
         """A run that this process owns until `finish`. `versions` adds to this install's own."""
-        from storage.db.tables import RunRow, insert
+        from storage.db.tables import RunRow, session_in
 
-        now = time.time()
-        all_versions = to_json(_installed_versions() | dict(versions or {}))
-        with self._database.write() as connection:
+        now, all_versions = time.time(), _installed_versions() | dict(versions or {})
+        with session_in(self._database) as session:
             row = RunRow(
                 kind=kind,
                 name=name,
@@ -60,26 +63,24 @@ class Runs:
                 simulated=simulated,
                 url=url and without_secrets(url),
                 seed=seed,
-                recipe=optional_json(recipe),
-                policy=optional_json(policy),
+                recipe=recipe,
+                policy=policy,
                 versions=all_versions,
-                context=to_json(context or {}),
+                context=context or {},
             )
-            run_id = insert(connection, row)
-            self._owners.claim(run_id)
-        return run_id
+            session.add(row)
+            session.flush()
+            self._owners.claim(row.run_id)
+            return row.run_id
 
     def resume(self, run_id: int, *, shared: bool = False) -> None:
         """Own a stored run again. Busy while it has a live owner, unless it may be `shared`."""
-        with self._database.write() as connection:
-            self.get(run_id)
+        self.notice_dead_owners()
+        with self._editing(run_id) as row:
             if not shared and self._owners.alive(run_id):
                 raise Busy(f"run {run_id} is still being run by another process")
-            connection.execute(
-                "UPDATE run_records SET state = 'running', note = NULL, ended_unix = NULL,"
-                f" active_unix = ?, turn = ({_NEXT_TURN}) WHERE run_id = ?",
-                (time.time(), run_id),
-            )
+            row.state, row.note, row.ended_unix = "running", None, None
+            row.active_unix, row.turn = time.time(), self._database.value(_NEXT_TURN)
             self._owners.claim(run_id)
 
     def finish(
@@ -91,23 +92,16 @@ class Runs:
         note: str | None = None,
     ) -> None:
         """End a run, keeping its result if one is given. A shared one ends with its last owner."""
-        with self._database.write() as connection:
+        with self._editing(run_id) as row:
             if result is not None:
-                self.set_result(run_id, result)
+                _set_result(row, result)
             if self._owners.release(run_id):
-                connection.execute(
-                    "UPDATE run_records SET state = ?, note = ?, ended_unix = ? WHERE run_id = ?",
-                    (state, note, time.time(), run_id),
-                )
+                row.state, row.note, row.ended_unix = state, note, time.time()
 
     def set_result(self, run_id: int, result: object) -> None:
         """Anything that encodes as a JSON object. Its `verdict` becomes the run's."""
-        with self._database.write() as connection:
-            connection.execute(
-                "UPDATE run_records SET result = ?1, verdict = json_extract(?1, '$.verdict')"
-                " WHERE run_id = ?2",
-                (to_json(result), run_id),
-            )
+        with self._editing(run_id) as row:
+            _set_result(row, result)
 
     def result(self, run_id: int) -> dict[str, Any] | None:
         stored = self._database.value("SELECT result FROM run_records WHERE run_id = ?", run_id)
@@ -120,24 +114,29 @@ class Runs:
         model: str | None = None,
         device: str | None = None,
         simulated: bool | None = None,
-        policy: Mapping[str, Any] | None = None,
-        context: Mapping[str, Any] | None = None,
+        policy: dict[str, Any] | None = None,
+        context: dict[str, Any] | None = None,
     ) -> None:
         """Replace what is given, and leave the rest."""
-        with self._database.write() as connection:
-            connection.execute(
-                "UPDATE run_records SET model = coalesce(?, model), device = coalesce(?, device),"
-                " simulated = coalesce(?, simulated), policy = coalesce(?, policy),"
-                " context = coalesce(?, context) WHERE run_id = ?",
-                (model, device, simulated, optional_json(policy), optional_json(context), run_id),
-            )
+        given = {"model": model, "device": device, "simulated": simulated}
+        documents = {"policy": policy, "context": context}
+        with self._editing(run_id) as row:
+            row.sqlmodel_update({k: v for k, v in (given | documents).items() if v is not None})
 
     def label(self, run_id: int, label: str | None) -> None:
-        with self._database.write() as connection:
-            self.get(run_id)
-            connection.execute(
-                "UPDATE run_records SET label = ? WHERE run_id = ?", (label or None, run_id)
-            )
+        with self._editing(run_id) as row:
+            row.label = label or None
+
+    def delete(self, run_ids: Iterable[int]) -> None:
+        """All or none, with their trials and ranges but not their events."""
+        from storage.db.tables import RunRow, session_in
+
+        with session_in(self._database) as session:
+            for run_id in run_ids:
+                if self.get(run_id).state == "running":
+                    raise Busy(f"run {run_id} is still running; stop it first")
+                session.delete(session.get_one(RunRow, run_id))
+                session.flush()
 
     def get(self, run: int | str) -> Run:
         """The run with that id, or `last`: the one started or resumed most recently."""
@@ -156,7 +155,7 @@ class Runs:
                 f"{self._database.path} holds no runs yet; "
                 "make one with `stepdeck run quickstart` or `stepdeck record`"
             )
-        raise BadInput(f"there is no run {word} in {self._database.path}; see `stepdeck runs`")
+        raise self._no_such(word)
 
     def list(
         self,
@@ -186,17 +185,32 @@ class Runs:
                 if self._owners.alive(run_id):
                     continue
                 self._owners.release(run_id)
-                connection.execute(
-                    "UPDATE run_records SET state = 'interrupted', note = ?,"
-                    " ended_unix = active_unix WHERE run_id = ?",
-                    (_OWNER_DIED, run_id),
-                )
+                with self._editing(run_id) as row:
+                    row.state, row.note = "interrupted", _OWNER_DIED
+                    row.ended_unix = row.active_unix
                 connection.execute(
                     "UPDATE run_ranges SET cut = 1 WHERE range_id IN (SELECT max(range_id)"
                     " FROM run_ranges JOIN boot_records USING (boot)"
                     " WHERE run_id = ? AND url NOT NULL GROUP BY boot)",
                     (run_id,),
                 )
+
+    @contextmanager
+    def _editing(self, run_id: int) -> Iterator["RunRow"]:
+        from storage.db.tables import RunRow, session_in
+
+        with session_in(self._database) as session:
+            if not (row := session.get(RunRow, run_id)):
+                raise self._no_such(run_id)
+            yield row
+
+    def _no_such(self, run: int | str) -> BadInput:
+        return BadInput(f"there is no run {run} in {self._database.path}; see `stepdeck runs`")
+
+
+def _set_result(row: "RunRow", result: object) -> None:
+    row.result = msgspec.json.decode(to_json(result), type=dict[str, Any])
+    row.verdict = row.result.get("verdict")
 
 
 def _run(row: tuple[Any, ...]) -> Run:

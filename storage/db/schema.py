@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.events import StepEvent
 
 APPLICATION_ID = int.from_bytes(b"stpd")
 MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
@@ -37,7 +38,7 @@ def migrate(connection: sqlite3.Connection, path: Path) -> None:
         _back_up(path, path.with_name(f"{path.name}.v{version}.backup"))
     for view in _view_names():
         connection.execute(f"DROP VIEW IF EXISTS {view}")
-    for script in (*MIGRATIONS[version:], _VIEWS):
+    for script in (*(path.read_text(encoding="utf-8") for path in MIGRATIONS[version:]), _views()):
         for statement in _statements(script):
             connection.execute(statement)
     connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
@@ -54,15 +55,21 @@ def _back_up(path: Path, backup: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
+def _views() -> str:
+    fields = StepEvent.__struct_fields__
+    rest = ", ".join(fields[fields.index("decode_reqs") :])
+    return _VIEWS.read_text(encoding="utf-8").format(step_fields=rest)
+
+
 def _view_names() -> list[str]:
     lines = _VIEWS.read_text(encoding="utf-8").splitlines()
     return [line.split()[2] for line in lines if line.startswith("CREATE VIEW")]
 
 
-def _statements(script: Path) -> Iterator[str]:
+def _statements(script: str) -> Iterator[str]:
     """One at a time, since `executescript` would commit the transaction."""
     statement = ""
-    for line in script.read_text(encoding="utf-8").splitlines(keepends=True):
+    for line in script.splitlines(keepends=True):
         statement += line
         if sqlite3.complete_statement(statement):
             yield statement

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 import msgspec
 from msgspec.structs import astuple
 
-from storage.db.database import Database, optional_json, to_json, with_json
+from storage.db.database import Database, insert_many, with_json
 from storage.db.ranges import cover
 from storage.db.records import ClientRequest, Range, StoredTrial
 
 _COLUMNS = [name for name in StoredTrial.__struct_fields__ if name != "ranges"]
+_RANGE_COLUMNS = ("trial_id", "run_id", "boot", "first_seq", "last_seq")
 _JSON_COLUMNS = ("problems", "metrics", "policy", "detail")
 
 
@@ -20,43 +21,32 @@ class Trials:
 
     def add(self, run_id: int, trial: StoredTrial, requests: Iterable[ClientRequest] = ()) -> int:
         """Store it whole or not at all, in place of any with the same cell, arm and repeat."""
-        from storage.db.tables import TrialRangeRow, TrialRow, insert, insert_many
+        from sqlmodel import select
 
-        row = TrialRow(
-            run_id=run_id,
-            cell=trial.cell,
-            arm=trial.arm,
-            repeat=trial.repeat,
-            valid=trial.valid,
-            problems=to_json(trial.problems),
-            output_hash=trial.output_hash,
-            metrics=to_json(trial.metrics),
-            seed=trial.seed,
-            policy=optional_json(trial.policy),
-            detail=to_json(trial.detail),
+        from storage.db.tables import BootRow, RunRow, TrialRow, session_in
+
+        row = TrialRow(run_id=run_id, **{n: getattr(trial, n) for n in _COLUMNS if n != "trial_id"})
+        same = select(TrialRow).filter_by(
+            run_id=run_id, cell=trial.cell, arm=trial.arm, repeat=trial.repeat
         )
-        with self._database.write() as connection:
-            connection.execute(
-                "DELETE FROM trial_records WHERE (run_id, cell, arm, repeat) = (?, ?, ?, ?)",
-                (run_id, trial.cell, trial.arm, trial.repeat),
-            )
-            trial_id = insert(connection, row)
+        with session_in(self._database) as session, self._database.write() as connection:
+            if earlier := session.exec(same).first():
+                session.delete(earlier)
+                session.flush()
+            session.add(row)
+            session.get_one(RunRow, run_id).active_unix = time.time()
+            session.flush()
             for span in trial.ranges:
-                boot = self._database.value(
-                    "SELECT boot FROM boot_records WHERE boot_id = ?", span.boot_id
-                )
+                boot = session.exec(select(BootRow.boot).filter_by(boot_id=span.boot_id)).first()
                 if boot is None or span.last_seq < span.first_seq:
                     continue  # nothing of it was recorded
-                ends = {"first_seq": span.first_seq, "last_seq": span.last_seq}
-                insert(
-                    connection, TrialRangeRow(trial_id=trial_id, run_id=run_id, boot=boot, **ends)
-                )
-                cover(connection, run_id, boot, **ends)
-            insert_many(connection, "client_requests", [(trial_id, *astuple(r)) for r in requests])
-            connection.execute(
-                "UPDATE run_records SET active_unix = ? WHERE run_id = ?", (time.time(), run_id)
-            )
-        return trial_id
+                place = run_id, boot, span.first_seq, span.last_seq
+                insert_many(connection, "trial_ranges", _RANGE_COLUMNS, [(row.trial_id, *place)])
+                cover(connection, *place)
+            columns = "trial_id", *ClientRequest.__struct_fields__
+            rows = [(row.trial_id, *astuple(request)) for request in requests]
+            insert_many(connection, "client_requests", columns, rows)
+            return row.trial_id
 
     def of(self, run_id: int) -> list[StoredTrial]:
         """A run's trials, in the order they ended."""

@@ -85,9 +85,7 @@ SELECT run_id, trial_id,
     duration_ms, schedule_ms, execute_ms, gap_ms,
     CASE WHEN prefill_tokens = 0 THEN 'decode' WHEN decode_reqs > 0 THEN 'stall' ELSE 'prefill' END
         AS step_class,
-    decode_reqs, decode_context_tokens, prefill_reqs, prefill_tokens, output_tokens, cached_tokens,
-    recomputed_tokens, waiting, running, kv_used_blocks, kv_group_blocks, retracted, contended,
-    prefill_budget, reason, policy_version, prefills, target_share, memory_bytes
+    {step_fields}  -- the rest of StepEvent's, in their order
 FROM (
     SELECT r.run_id, b.boot_id, b.started_unix + e.time AS unix_time, e.*,
         (SELECT CASE WHEN t.last_seq >= e.seq THEN t.trial_id END FROM trial_ranges t

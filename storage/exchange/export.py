@@ -10,6 +10,7 @@ from typing import Any, TextIO
 import msgspec
 
 from engine_bridge.protocol.errors import BadInput, unknown
+from storage.db.event_rows import EVENT_TABLES, STEPS
 from storage.exchange.perfetto import write_trace
 from storage.history import History
 from storage.inspect.query import VIEWS
@@ -17,10 +18,10 @@ from storage.inspect.query import VIEWS
 FORMATS = ("csv", "jsonl", "perfetto")
 
 _JSON_COLUMNS = {
-    *("recipe", "policy", "versions", "problems", "metrics", "kv_group_blocks", "prefills"),
-    *("before", "after", "lower_bounds"),
+    *("recipe", "policy", "versions", "problems", "metrics"),
+    *(name for table in EVENT_TABLES for name in table.fields_of_type(list, dict)),
 }
-_TRUTH_COLUMNS = {"simulated", "valid", "contended"}
+_TRUTH_COLUMNS = {"simulated", "valid", *STEPS.fields_of_type(bool)}
 _FORMULA_MARKS = tuple("=+-@＝＋－＠")
 
 

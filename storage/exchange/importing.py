@@ -9,19 +9,22 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from msgspec.structs import fields
+
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import StepEvent
 from storage.capture.prune import delete_runs
 from storage.db.event_rows import STEPS
-from storage.db.records import Boot
 from storage.exchange.vllm_log import Iteration, VllmLog
 from storage.history import History
 
-_MISSING = (
-    *("schedule_ms", "execute_ms", "decode_context_tokens", "output_tokens", "cached_tokens"),
-    *("recomputed_tokens", "waiting", "running", "kv_used_blocks", "kv_group_blocks", "retracted"),
-    *("contended", "prefill_budget", "reason", "policy_version", "prefills"),
+_LOGGED = (
+    *("seq", "time", "step", "replica", "started_at", "duration_ms"),
+    *("decode_reqs", "decode_tokens", "prefill_reqs", "prefill_tokens"),
 )
+# A field that may be None needs no placeholder.
+_MISSING = [f.name for f in fields(StepEvent) if f.name not in _LOGGED and f.default is not None]
 _PLACEHOLDERS: dict[str, Any] = STEPS.placeholders(_MISSING)
 
 

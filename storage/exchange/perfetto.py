@@ -6,8 +6,9 @@ from typing import Any, TextIO
 
 import msgspec
 
-from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
+from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent, policy_changes
 from engine_bridge.protocol.samples import Sample
+from engine_bridge.telemetry.lives import RequestLife, RequestLives
 from storage.db.records import Range, Run, StoredTrial
 from storage.history import History
 
@@ -16,13 +17,6 @@ Mark = dict[str, Any]
 _TRIALS_TRACK = 0  # replica n has track n + 1
 _STEP_COUNTERS = ("running", "waiting", "kv_used_blocks")
 _SAMPLE_COUNTERS = [name for name in Sample.__struct_fields__[2:-1] if "_total" not in name]
-# What a request does from each of its turns to the next.
-_DOING = {
-    "arrival": "queue",
-    "admission": "prefill",
-    "first_token": "decode",
-    "retraction": "retracted",
-}
 
 
 def write_trace(history: History, run_id: int, file: TextIO) -> None:
@@ -78,7 +72,7 @@ def _event_marks(history: History, span: Range, end: float) -> Iterator[Mark]:
     missing = history.events.boot(span.boot_id).missing
     levels: dict[str, object] = {}
     replicas: set[int] = set()
-    open_turns: dict[str, RequestEvent] = {}
+    lives = RequestLives()
     for event in history.events.scan(span):
         counters: dict[str, object] = {}
         if isinstance(event, StepEvent):
@@ -91,12 +85,11 @@ def _event_marks(history: History, span: Range, end: float) -> Iterator[Mark]:
             suffix = f" of replica {event.replica}" if event.replica else ""
             counters = {n + suffix: getattr(event, n) for n in _STEP_COUNTERS if n not in missing}
         elif isinstance(event, RequestEvent):
-            if before := open_turns.pop(event.request_id, None):
-                yield from _request_marks(span, before, event.time, event.outcome)
-            if event.phase != "end":
-                open_turns[event.request_id] = event
+            if life := lives.live.get(event.request_id):
+                yield from _request_marks(span, life, event.time, event.outcome)
+            lives.on_event(event)
         elif isinstance(event, PolicyEvent):
-            args = {key: new for key, new in event.after.items() if event.before.get(key) != new}
+            args = policy_changes(event.before, event.after)
             yield {"ph": "i", "s": "p", "name": "policy change", "ts": event.time, "args": args}
         else:
             counters = {name: getattr(event, name) for name in _SAMPLE_COUNTERS}
@@ -104,8 +97,8 @@ def _event_marks(history: History, span: Range, end: float) -> Iterator[Mark]:
             if value is not None and levels.get(name) != value:
                 levels[name] = value
                 yield {"ph": "C", "name": name, "ts": event.time, "args": {"value": value}}
-    for turn in open_turns.values():
-        yield from _request_marks(span, turn, end, None)
+    for life in lives.live.values():
+        yield from _request_marks(span, life, end, None)
 
 
 def _step_mark(step: StepEvent, missing: list[str]) -> Mark:
@@ -116,18 +109,19 @@ def _step_mark(step: StepEvent, missing: list[str]) -> Mark:
 
 
 def _request_marks(
-    span: Range, turn: RequestEvent, until: float, outcome: str | None
+    span: Range, life: RequestLife, until: float, outcome: str | None
 ) -> Iterator[Mark]:
-    """One stretch of a request's life, on a track of its own."""
-    resumed = turn.phase == "admission" and turn.output_tokens
-    name = "recompute and decode" if resumed else _DOING[turn.phase]
-    track = {"cat": "request", "name": name, "id2": {"local": f"{span.boot_id}/{turn.request_id}"}}
+    """The phase that a request is in, on a track of its own."""
+    phase, start = life.phases[-1]
+    resumed = phase == "prefill" and life.known_tokens
+    name = "recompute and decode" if resumed else "queue" if phase == "queued" else phase
+    track = {"cat": "request", "name": name, "id2": {"local": f"{span.boot_id}/{life.id}"}}
     args = {
-        "request_id": turn.request_id,
-        "client_id": turn.client_id,
-        "prompt_tokens": turn.prompt_tokens,
+        "request_id": life.id,
+        "client_id": life.client_id,
+        "prompt_tokens": life.prompt_tokens,
         "outcome": outcome,
     }
     known = {key: value for key, value in args.items() if value is not None}
-    yield {"ph": "b", "ts": turn.time, "args": known, **track}
-    yield {"ph": "e", "ts": max(until, turn.time), **track}
+    yield {"ph": "b", "ts": start, "args": known, **track}
+    yield {"ph": "e", "ts": max(until, start), **track}

@@ -1,18 +1,13 @@
 """vLLM's iteration log (`--enable-logging-iteration-details`), read line by line."""
 
-import codecs
-import gzip
-import io
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.files import open_text
 
 _MAX_LINE_CHARS = 2**16
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -87,20 +82,11 @@ class VllmLog:
         return self._unix
 
     def _lines(self) -> Iterator[str]:
-        try:
-            with ExitStack() as stack:
-                file: Any = stack.enter_context(self.path.open("rb"))
-                if file.peek(2).startswith(b"\x1f\x8b"):
-                    file = stack.enter_context(gzip.GzipFile(fileobj=file))
-                wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-                text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", errors="replace")
-                while line := text.readline(_MAX_LINE_CHARS):
-                    yield line
-                    while line and not line.endswith("\n"):
-                        line = text.readline(_MAX_LINE_CHARS)
-        except (OSError, EOFError, zlib.error) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise BadInput(f"cannot read {self.path}: {cause}") from None
+        with open_text(self.path, errors="replace") as text:  # any library may write to a log
+            while line := text.readline(_MAX_LINE_CHARS):
+                yield line
+                while line and not line.endswith("\n"):
+                    line = text.readline(_MAX_LINE_CHARS)
 
 
 def _latest_before(latest: datetime, month: int, day: int, *clock: int) -> datetime | None:

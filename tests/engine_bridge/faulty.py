@@ -13,7 +13,7 @@ ONE_REPLICA_ONLY = 13  # as a chunk
 class Faulty(Scheduler):
     def schedule(self, now):
         folder = Path(os.environ["FAULTS_FOLDER"])
-        asked = {lane.request.max_tokens for lane in self.running}
+        asked = {request.max_tokens for request in self.running}
         if RAISES in asked:
             raise RuntimeError("a planted fault")
         while HANGS in asked and not (folder / "go-on").exists():

@@ -8,6 +8,7 @@ from itertools import pairwise
 from engine_bridge.step.executor import ExecutorInfo
 from engine_bridge.step.layout import CacheGroup, CacheLayout
 from engine_bridge.step.plan import NULL_BLOCK, StepResult
+from engine_bridge.step.request import Token
 
 PAGE = 16
 WINDOW = 24
@@ -66,28 +67,30 @@ class LedgerExecutor:
         self.clock = clock
         self.checking = False  # the start-up profile reads pages that it never wrote
         self.fail_next = None
-        self.lost = set()  # lanes of a failed step, whose next may already be in flight
+        self.lost = set()  # requests of a failed step, whose next may already be in flight
         self.before = None
         self.faults = []  # an assertion here would only fail the step's requests
         self.pool, self.last, self.queue = {}, {}, deque()
 
-    def submit(self, plan):
-        decodes = zip(plan.decodes, plan.positions, strict=True)
-        rows = [(lane, at, None, True, None) for lane, at in decodes]
-        rows += [
-            (p.lane, p.start, p.lane.tokens[p.start : p.start + p.count], p.samples, p.checkpoint)
-            for p in plan.prefills
-        ]
-        rows = [(lane, deepcopy(lane.tables), *rest) for lane, *rest in rows]
+    def forward(self, plan):
+        rows = []
+        for place, span in enumerate(plan.spans):
+            request, chunk = span.request, slice(span.start, span.start + span.count)
+            tokens = None if place < plan.decodes else request.tokens[chunk]
+            tables = deepcopy(request.tables)
+            rows.append((request, tables, span.start, tokens, span.samples, span.checkpoint))
         self.expect(rows, "an empty step")
         self.expect(len({row[0].seat for row in rows}) == len(rows), "a seat used twice")
         others = [row for earlier, _ in self.queue for row in earlier] + rows
         read = [(row[0], self.touched(*row[1:4], reading=True)) for row in others]
         for row in rows:
             written = self.touched(*row[1:4], reading=False)
-            clash = any(written & blocks for lane, blocks in read if lane is not row[0])
+            clash = any(written & blocks for request, blocks in read if request is not row[0])
             self.expect(not clash, "a write to a block that another request is using")
         self.queue.append((rows, list(plan.copies)))
+
+    def sample(self):
+        pass
 
     def collect(self):
         rows, copies = self.queue.popleft()
@@ -100,16 +103,16 @@ class LedgerExecutor:
         for source, target in copies:
             self.pool[target] = dict(self.pool[source])
         sampled = []
-        for lane, tables, start, tokens, samples, checkpoint in rows:
-            state = None if lane in self.lost else self.read(tables, start)
-            for at, token in enumerate(tokens or [self.last.get(lane.seat)], start):
+        for request, tables, start, tokens, samples, checkpoint in rows:
+            state = None if request in self.lost else self.read(tables, start)
+            for at, token in enumerate(tokens or [self.last.get(request.seat)], start):
                 state = chain(state, token)
                 self.write(tables, at, state)
                 if checkpoint and checkpoint.position == at + 1:
                     self.pool |= {block: {"state": state} for block in checkpoint.blocks.values()}
             if samples:
-                self.last[lane.seat] = state % VOCAB
-                sampled.append(state % VOCAB)
+                self.last[request.seat] = state % VOCAB
+            sampled.append([Token(state % VOCAB)] if samples else [])
         return StepResult(sampled, time)
 
     def expect(self, condition, fault):

@@ -25,11 +25,11 @@ class Bench:
         self.steps, self.marks, self.endings, self.outputs = [], [], {}, {}
         self._numbers = count()
 
-    def send(self, prompt, max_tokens=1, **keys):
+    def send(self, prompt, max_tokens=1, stop_check=None, **keys):
         """`prompt` is its tokens, or the length of a cold one."""
         number = next(self._numbers)
         tokens = [number] * prompt if isinstance(prompt, int) else prompt
-        self.engine.add(NewRequest(f"r{number}", tokens, max_tokens, **keys))
+        self.engine.add(NewRequest(f"r{number}", tokens, max_tokens, **keys), stop_check)
         return f"r{number}"
 
     def start_decodes(self, streams, max_tokens=4000):
@@ -45,7 +45,7 @@ class Bench:
                 break
             output = self.engine.step()
             for name, token in zip(output.request_ids, output.tokens, strict=True):
-                self.outputs.setdefault(name, []).append(token)
+                self.outputs.setdefault(name, []).append(token.id)
             self.endings |= {ending.request_id: ending for ending in output.endings}
             for event in self.engine.take_events():
                 (self.steps if isinstance(event, StepEvent) else self.marks).append(event)

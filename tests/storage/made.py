@@ -2,8 +2,8 @@
 
 import time
 
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.events import PrefillSpan, RequestEvent, StepEvent
-from storage.db.records import Boot
 from storage.inspect.query import run_query
 
 

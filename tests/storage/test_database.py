@@ -13,10 +13,11 @@ from engine_bridge.protocol.errors import BadInput, Unavailable
 from recipes.runner.stored import load_result
 from storage.db import schema, tables
 from storage.db.database import WAL_CAP_BYTES
+from storage.db.event_rows import EVENT_TABLES, STEPS
 from storage.history import History
 from storage.inspect.query import VIEWS, columns_of
 from storage.inspect.summary import summarize
-from tests.storage.made import boot, record, rows, steps
+from tests.storage.made import boot, record, rows, step, steps
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -32,7 +33,24 @@ def test_the_migrations_make_the_tables_that_the_models_describe(history, tmp_pa
     engine = create_engine(f"sqlite:///{tmp_path / 'models.db'}")
     tables.SQLModel.metadata.create_all(engine)
     engine.dispose()
-    assert layout(history.path) == layout(tmp_path / "models.db")
+    described = layout(tmp_path / "models.db")
+    names = {row[0] for part in described for row in part}
+    assert [{row for row in part if row[0] in names} for part in layout(history.path)] == described
+
+
+@pytest.mark.parametrize("table", EVENT_TABLES, ids=lambda table: table.name)
+def test_the_migrations_give_each_field_of_an_event_a_column(history, table):
+    derived = {"gap_ms"} if table is STEPS else set()
+    assert set(columns_of(history, table.name)) == {"boot", *table.fields, *derived}
+
+
+def test_step_fields_land_by_name_and_reach_the_view(history):
+    """A migration adds its column after `gap_ms`, though the event has no such field."""
+    run_id, span = record(history, [step(ms=7, decodes=2, decode_tokens=5)])
+    assert rows(history, "SELECT gap_ms, decode_reqs, decode_tokens FROM steps") == [(7, 2, 5)]
+    assert set(columns_of(history, "steps")) >= set(STEPS.fields)
+    assert [event.decode_tokens for event in history.events.steps([span])] == [5]
+    assert summarize(history, run_id).metrics["decode_tokens_per_s"] == pytest.approx(5 / 0.007)
 
 
 @pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS) + 1))

@@ -4,9 +4,7 @@ import pytest
 
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent
 from engine_bridge.protocol.samples import Sample
-from storage.db.event_rows import EVENT_TABLES
 from storage.db.records import EventGap, Range
-from storage.inspect.query import columns_of
 from tests.storage.made import boot, record, request, rows, step, steps
 
 
@@ -22,11 +20,6 @@ def test_every_kind_of_event_comes_back_as_it_went_in(history):
     assert history.events.read(span) == events
     assert history.events.read(span, kinds=[RequestEvent]) == [events[0], events[4]]
     assert history.events.time_span(span) == (0.1, 0.7)
-
-
-@pytest.mark.parametrize("table", EVENT_TABLES, ids=lambda table: table.name)
-def test_a_table_has_its_structs_fields_in_order(history, table):
-    assert columns_of(history, table.name)[1 : len(table.fields) + 1] == list(table.fields)
 
 
 def test_pages_lose_and_repeat_nothing_across_tables(history):

@@ -107,7 +107,7 @@ def test_a_count_that_starts_again_is_a_new_boot(history, load):
         (
             [line(n, n) for n in range(999)],
             lambda t: gzip.compress(t.encode())[:-99],
-            "cannot read",
+            "damaged or cut",
         ),
     ],
 )

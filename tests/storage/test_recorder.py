@@ -131,7 +131,7 @@ def test_a_recorder_process_reports_what_stops_it(tmp_path, client):
 
 
 def test_another_server_is_recorded_as_samples_with_a_run_for_each_life(history, monkeypatch):
-    monkeypatch.setattr("storage.capture.feeds.MetricsFeed.interval_s", 0.01)
+    monkeypatch.setattr("engine_bridge.client.following.MetricsFollower.interval_s", 0.01)
     scrape = 'vllm:generation_tokens_total{{model_name="m"}} {}\nvllm:num_requests_running 3'
     pages = {"/metrics": scrape.format(100)}
     with metrics_server(pages) as url, EngineClient(url) as client, Recorder(history, client):

@@ -1,10 +1,11 @@
 import random
+import re
 
 import numpy as np
 import pytest
 
 from engine_bridge.protocol.samples import Sample
-from recipes.analysis.steps import StepTable
+from engine_bridge.telemetry.steps import StepTotals
 from storage.inspect.summary import count_steps, summarize
 from tests.storage.made import boot, record, request, rows, step
 
@@ -14,7 +15,14 @@ def varied(count):
     return [
         step(seq, ms=draw.uniform(5, 90), decodes=draw.randrange(3), prompts={"p": seq})
         if draw.random() < 0.3
-        else step(seq, ms=draw.uniform(1, 9), decodes=draw.randrange(1, 9))
+        else step(
+            seq,
+            ms=draw.uniform(1, 9),
+            decodes=draw.randrange(1, 9),
+            decode_tokens=9,
+            contended=seq % 3 == 0,
+            retracted=seq % 2,
+        )
         for seq in range(1, count + 1)
     ]
 
@@ -33,9 +41,11 @@ def test_totals_by_block_agree_with_the_steps(history, small_blocks, first, last
     assert metrics["steps"] == count_steps(history, part) == len(events)
     assert metrics["output_tokens"] == sum(event.output_tokens for event in events)
     assert (metrics["stall_steps"], metrics["stall_max_ms"]) == (len(stalls), max(stalls))
-    of_trial = StepTable.of(events).metrics()
-    for name in ("prefill_tokens_per_s", "decode_tokens_per_s", "prefill_share", "contended_steps"):
-        assert metrics[name] == pytest.approx(of_trial[name])
+    for name, value in StepTotals.of(events).metrics().items():  # the SQL, held to the Python
+        binned = re.search(r"_p\d+_ms", name)
+        assert metrics[name] == (value and pytest.approx(value, rel=0.0101 if binned else 1e-9)), (
+            name
+        )
     assert metrics["stall_total_ms"] == pytest.approx(sum(stalls))
     assert metrics["stall_p50_ms"] == pytest.approx(np.percentile(stalls, 50), rel=0.0101)
     assert metrics["decode_step_p99_ms"] == pytest.approx(np.percentile(decodes, 99), rel=0.0101)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from console.session.settings import flag_name
 from engine_bridge.protocol.policy import spell
 from engine_bridge.protocol.validation import Strict
 
@@ -18,10 +19,6 @@ DbFlag = Annotated[Path | None, typer.Option("--db", help="The history file.", s
 UrlFlag = Annotated[
     str | None, typer.Option("--url", help="The engine's address.", show_default=False)
 ]
-
-
-def flag_name(key: str) -> str:
-    return "--" + key.replace("_", "-")
 
 
 def with_flags(

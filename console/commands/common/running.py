@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from console.commands.common.flags import flag_name, with_flags
+from console.commands.common.flags import with_flags
 from console.commands.common.output import err, note, out, print_json
-from console.session.settings import Settings
+from console.session.settings import Settings, flag_name
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy

@@ -14,8 +14,8 @@ import msgspec
 import uvloop
 
 from engine_bridge.control.access import Guard
+from engine_bridge.control.app import make_app
 from engine_bridge.control.routes import Control
-from engine_bridge.native.edge.app import make_app
 from engine_bridge.native.edge.http import serving
 from engine_bridge.native.edge.inference import Inference
 from engine_bridge.native.edge.service import Service
@@ -23,19 +23,10 @@ from engine_bridge.native.replicas.cluster import address
 from engine_bridge.native.replicas.fleet import Fleet
 from engine_bridge.native.replicas.sockets import bind
 from engine_bridge.native.replicas.starting import running
-from engine_bridge.native.text.tokenizer import load_tokenizer
+from engine_bridge.native.text.loading import load_tokenizer
 from engine_bridge.protocol.errors import BadInput, StepdeckError
-from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.protocol.policy import Policy
-from engine_bridge.protocol.server import ServerOptions
-from engine_bridge.support.children import (
-    EdgeConfig,
-    Ended,
-    Notice,
-    Serving,
-    read_config,
-    when_parent_leaves,
-)
+from engine_bridge.protocol.launch import EdgeConfig, Ended, Notice, Serving
+from engine_bridge.support.children import read_config, when_parent_leaves
 
 SHUTTING_DOWN = "the engine is shutting down"
 # After the last request, the routes stay up until the parent has read the last events.
@@ -71,21 +62,20 @@ class _Stopping:
             self._main.cancel()
 
 
-async def _run(launch: EdgeConfig, tell: Callable[[Notice], None]) -> None:
-    server = ServerOptions.parse(launch.server)
+async def _run(config: EdgeConfig, tell: Callable[[Notice], None]) -> None:
+    server = config.server
     listener = bind(server.host, server.port, server.client_timeout, "--host or --port")
-    service = Service(
-        EngineOptions.parse(launch.options), Policy.parse(launch.policy), server, tell
-    )
+    service = Service(config.options, config.policy, server, tell)
     fleet, loop, task = service.fleet, asyncio.get_running_loop(), asyncio.current_task()
     assert task
     stopping = _Stopping(fleet, task)
     when_parent_leaves(lambda: loop.call_soon_threadsafe(stopping.parent_left))
     loop.add_signal_handler(signal.SIGTERM, stopping.drain)
     loop.add_signal_handler(signal.SIGINT, stopping.now)
-    async with running(fleet, service.origin, launch.cluster) as ready:
+    async with running(fleet, service.origin, config.cluster) as ready:
         tokenizer = load_tokenizer(ready.folder, ready.info.vocab_size)
-        app = make_app(Inference(service, tokenizer), Control(service), Guard(server))
+        parts = Inference(service, tokenizer), Control(service, service.ring, server), service
+        app = make_app([each for part in parts for each in part.endpoints()], Guard(server))
         async with serving(app, listener, server):
             gc.freeze()
             stopping.serving = True

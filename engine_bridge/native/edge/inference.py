@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from starlette.requests import Request
 from starlette.responses import Response
 
+from engine_bridge.control.access import Level
+from engine_bridge.control.app import Endpoint
 from engine_bridge.control.bodies import read_object
 from engine_bridge.control.errors import ApiError, json_response
 from engine_bridge.native.edge.prompts import Prompts, TooLong
@@ -25,9 +27,8 @@ from engine_bridge.native.edge.service import Service
 from engine_bridge.native.replicas.fleet import QueueFull
 from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.native.text.tokenizer import Tokenizer
-from engine_bridge.native.worker.wire import Submit
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.step.plan import Sampling
+from engine_bridge.step.request import NewRequest, Sampling
 
 COMPLETION_TOKENS = 16  # OpenAI's default
 SIMULATED_CHAT_TOKENS = 256  # a simulated model never stops by itself
@@ -41,6 +42,16 @@ class Inference:
         self._fleet = service.fleet
         self._info = service.fleet.infos[0]
         self._prompts = Prompts(tokenizer, self._info.vocab_size, self._fleet.max_model_len)
+
+    def endpoints(self) -> list[Endpoint]:
+        return [
+            ("POST", "/v1/completions", Level.INFERENCE, self.completions),
+            ("POST", "/v1/chat/completions", Level.INFERENCE, self.chat),
+            ("GET", "/v1/models", Level.INFERENCE, self.models),
+            ("GET", "/v1/models/{model:path}", Level.INFERENCE, self.models),
+            ("POST", "/tokenize", Level.INFERENCE, self.tokenize),
+            ("POST", "/detokenize", Level.INFERENCE, self.detokenize),
+        ]
 
     async def completions(self, request: Request) -> Response:
         asked = parse(await read_object(request, self._service.server), Completion)
@@ -102,9 +113,9 @@ class Inference:
         reply_id = f"{'chatcmpl' if isinstance(asked, Chat) else 'cmpl'}-{secrets.token_hex(8)}"
         prompts, too_long = await self._read_prompts(asked)
         changed = asyncio.Event()
-        tickets = []
+        streams = []
         for index, prompt in enumerate(each for each in prompts for _ in range(asked.n)):
-            submit = Submit(
+            new = NewRequest(
                 request_id=f"{reply_id}-{index}" if index else reply_id,
                 prompt=prompt,
                 max_tokens=self._max_tokens(asked, len(prompt)),
@@ -115,11 +126,11 @@ class Inference:
                 stop_after=asked.stop_after,
                 stop=(asked.stop,) if isinstance(asked.stop, str) else tuple(asked.stop),
             )
-            tickets.append(RequestStream(submit, changed, asked.stream))
-        self._admit(tickets, too_long)
+            streams.append(RequestStream(new, changed, asked.stream))
+        self._admit(streams, too_long)
         tokenizer = self._prompts.tokenizer
         return GenerationResponse(
-            reply_id, self._info.model, asked, tickets, tokenizer, self._fleet.cancel
+            reply_id, self._info.model, asked, streams, tokenizer, self._fleet.cancel
         )
 
     async def _read_prompts(
@@ -167,21 +178,21 @@ class Inference:
             min_tokens=asked.min_tokens,
         )
 
-    def _admit(self, tickets: Sequence[RequestStream], too_long: TooLong | None) -> None:
-        for ticket in tickets:
-            too_long = too_long or self._length_refusal(ticket.submit)
+    def _admit(self, streams: Sequence[RequestStream], too_long: TooLong | None) -> None:
+        for stream in streams:
+            too_long = too_long or self._length_refusal(stream.request)
         if too_long:
-            self._fleet.refuse(tickets, str(too_long))
+            self._fleet.refuse(streams, str(too_long))
             raise too_long
         try:
-            self._fleet.admit(tickets)
+            self._fleet.admit(streams)
         except QueueFull as error:
             headers = {"Retry-After": str(RETRY_AFTER_SECONDS)}
             raise ApiError(429, str(error), headers=headers) from None
 
-    def _length_refusal(self, submit: Submit) -> TooLong | None:
-        prompt, context = len(submit.prompt), self._fleet.max_model_len
-        total, fits = prompt + submit.max_tokens, self._fleet.longest_request
+    def _length_refusal(self, new: NewRequest) -> TooLong | None:
+        prompt, context = len(new.prompt), self._fleet.max_model_len
+        total, fits = prompt + new.max_tokens, self._fleet.longest_request
         if total <= fits:
             return None
         room, limit = context, f"the model's context is {context} tokens"
@@ -192,5 +203,5 @@ class Inference:
         if prompt >= room:
             return TooLong(f"the prompt has {prompt} tokens, but {limit}, output included")
         return TooLong(
-            f"{prompt} prompt tokens and max_tokens {submit.max_tokens} make {total}, but {limit}"
+            f"{prompt} prompt tokens and max_tokens {new.max_tokens} make {total}, but {limit}"
         )

@@ -1,7 +1,7 @@
 """`/metrics`: vLLM's names for what vLLM has, and `stepdeck:` for the rest. All from the events."""
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import get_args
@@ -18,6 +18,7 @@ from prometheus_client.utils import floatToGoString
 
 from engine_bridge.protocol.events import Event, RequestEvent, StepClass, StepEvent
 from engine_bridge.protocol.status import ReplicaStatus, Status
+from engine_bridge.telemetry.lives import RequestLife, RequestLives
 
 _LABELS = ["model_name", "engine"]
 _SECONDS = [round(m * 10.0**e, 6) for e in range(-3, 3) for m in (1, 1.5, 2.5, 4, 5, 7.5)] + [1e3]
@@ -76,8 +77,8 @@ def _gauge_values(replica: ReplicaStatus) -> tuple[float | None, ...]:
     )
 
 
-class _Histogram:
-    """Takes a step's many equal samples in one call, which the library's own cannot."""
+class _Buckets:
+    """A Prometheus histogram that takes a step's many equal samples in one call."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds = bounds
@@ -101,11 +102,10 @@ class _Tally:
         self.finished = Counter(dict.fromkeys(_FINISHED.values(), 0))
         self.compute_s = dict.fromkeys(get_args(StepClass), 0.0)
         self.histograms = {
-            name: _Histogram(_SECONDS if name.endswith("seconds") else _TOKENS)
+            name: _Buckets(_SECONDS if name.endswith("seconds") else _TOKENS)
             for name in _HISTOGRAMS
         }
-        self._last_step_end = 0.0
-        self._turns: defaultdict[str, dict[str, float]] = defaultdict(dict)  # of open requests
+        self._lives = RequestLives()
 
     def step(self, step: StepEvent) -> None:
         prompt_tokens = step.prefill_tokens + step.cached_tokens - step.recomputed_tokens
@@ -113,47 +113,43 @@ class _Tally:
         self.counts["vllm:generation_tokens"] += step.output_tokens
         self.counts["vllm:num_preemptions"] += step.retracted
         self.compute_s[step.step_class] += step.duration_ms / 1000
-        self._observe("iteration_tokens_total", step.prefill_tokens + step.decode_reqs)
-        gap, self._last_step_end = step.time - self._last_step_end, step.time
-        self._observe("inter_token_latency_seconds", gap, step.decode_reqs)
+        self._observe("iteration_tokens_total", step.prefill_tokens + step.decode_tokens)
+        gap_ms, resumed = self._lives.on_step(step)
+        self._observe_ms("inter_token_latency", gap_ms, step.decode_reqs)
+        for _, away_ms in resumed:
+            self._observe_ms("inter_token_latency", away_ms)
 
     def request(self, event: RequestEvent) -> None:
-        turns = self._turns[event.request_id]
-        if event.phase in turns:
-            return  # admitted again, after a retraction
-        turns[event.phase] = event.time
-        age = event.time - turns["arrival"]
-        if event.phase == "admission":
-            self._observe("request_queue_time_seconds", age)
+        life = self._lives.on_event(event)
+        if event.phase == "admission" and not life.retractions:
+            self._observe_ms("request_queue_time", life.queue_ms)
             self.counts["vllm:prefix_cache_queries"] += event.prompt_tokens
             self.counts["vllm:prefix_cache_hits"] += event.cached_tokens
         elif event.phase == "first_token":
-            self._observe("time_to_first_token_seconds", age)
-            self._observe(
-                "request_prefill_time_seconds",
-                event.time - turns.get("admission", turns["arrival"]),
-            )
-        elif event.phase == "end":
-            self._end(event, self._turns.pop(event.request_id))
-
-    def _end(self, event: RequestEvent, turns: dict[str, float]) -> None:
-        if event.outcome == "rejected":
+            self._observe_ms("time_to_first_token", life.ttft_ms)
+            self._observe_since("request_prefill_time", life.admitted, event.time)
+        elif event.outcome == "rejected":
             self.counts["stepdeck:requests_rejected"] += 1
-            return
-        self.finished[_FINISHED[str(event.outcome)]] += 1
-        if event.outcome in ("stop", "length"):
-            decode_s = event.time - turns["first_token"]
-            self._observe("e2e_request_latency_seconds", event.time - turns["arrival"])
-            self._observe(
-                "request_inference_time_seconds",
-                event.time - turns.get("admission", turns["arrival"]),
-            )
-            self._observe("request_decode_time_seconds", decode_s)
-            self._observe("request_prompt_tokens", event.prompt_tokens)
-            self._observe("request_generation_tokens", event.output_tokens)
-            self._observe("request_params_max_tokens", event.max_tokens)
-            if gaps := event.output_tokens - 1:
-                self._observe("request_time_per_output_token_seconds", decode_s / gaps)
+        elif event.outcome:
+            self.finished[_FINISHED[event.outcome]] += 1
+            if event.outcome in ("stop", "length"):
+                self._completed(life, event.time)
+
+    def _completed(self, life: RequestLife, now: float) -> None:
+        self._observe_ms("e2e_request_latency", life.total_ms(now))
+        self._observe_ms("request_time_per_output_token", life.tpot_ms(now))
+        self._observe_since("request_inference_time", life.admitted, now)
+        self._observe_since("request_decode_time", life.first_token, now)
+        self._observe("request_prompt_tokens", life.prompt_tokens)
+        self._observe("request_generation_tokens", life.output_tokens)
+        self._observe("request_params_max_tokens", life.max_tokens)
+
+    def _observe_since(self, name: str, start: float | None, now: float) -> None:
+        self._observe_ms(name, None if start is None else (now - start) * 1000)
+
+    def _observe_ms(self, name: str, ms: float | None, times: int = 1) -> None:
+        if ms is not None:
+            self._observe(f"{name}_seconds", ms / 1000, times)
 
     def _observe(self, name: str, value: float, times: int = 1) -> None:
         self.histograms[f"vllm:{name}"].observe(value, times)
@@ -167,7 +163,7 @@ class _Scrape(Collector):
         return self._families
 
 
-class Metrics:
+class PrometheusMetrics:
     def __init__(self, replicas: int) -> None:
         self._tallies = [_Tally() for _ in range(replicas)]
 

@@ -1,18 +1,26 @@
-"""Tickets as OpenAI's replies, whole or as server-sent events."""
+"""Request streams as OpenAI's replies, whole or as server-sent events."""
 
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from json.encoder import encode_basestring_ascii as quoted
-from typing import Any
+from functools import partial
 
-import msgspec
+from msgspec import UNSET
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from engine_bridge.control.bodies import disconnection
 from engine_bridge.control.errors import ApiError, json_response
+from engine_bridge.native.edge.chunks import (
+    DONE,
+    ChatMessage,
+    Choice,
+    Chunk,
+    PromptDetails,
+    Usage,
+    server_sent,
+)
 from engine_bridge.native.edge.schemas import Chat, Generation
 from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.native.text.stream import TextStream
@@ -20,69 +28,63 @@ from engine_bridge.native.text.tokenizer import Tokenizer
 
 # A long whole reply is decoded in slices, with other clients served between them.
 _SLICE_TOKENS = 256
-_DONE = "data: [DONE]\n\n"
 
 
-def _compact(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-def _failure(ticket: RequestStream) -> ApiError | None:
-    ending = ticket.ending
+def _failure(stream: RequestStream) -> ApiError | None:
+    ending = stream.ending
     if ending is None or ending.outcome in ("stop", "length"):
         return None
-    status = 503 if ticket.lost else 400 if ending.outcome == "rejected" else 500
+    status = 503 if stream.lost else 400 if ending.outcome == "rejected" else 500
     return ApiError(status, ending.error or "the request was cancelled", code=ending.outcome)
 
 
-class _Choice:
-    def __init__(self, index: int, ticket: RequestStream, tokenizer: Tokenizer) -> None:
-        submit = ticket.submit
+class _Reader:
+    """Reads one request's tokens as the text of one choice."""
+
+    def __init__(self, index: int, stream: RequestStream, tokenizer: Tokenizer) -> None:
+        request = stream.request
         self.index = index
-        self.ticket = ticket
+        self.stream = stream
         self.read = 0
         self.finish_reason: str | None = None
-        self._text = TextStream(tokenizer, submit.prompt, submit.stop, submit.sampling.min_tokens)
+        self._text = TextStream(
+            tokenizer, request.prompt, request.stop, request.sampling.min_tokens
+        )
 
     def next_text(self) -> str:
         """The text of the next token. The last one also sets `finish_reason`."""
-        ticket = self.ticket
-        token = ticket.tokens[self.read]
+        stream = self.stream
+        token = stream.tokens[self.read].id
         self.read += 1
-        if self.read < len(ticket.tokens) or not ticket.ending or _failure(ticket):
+        if self.read < len(stream.tokens) or not stream.ending or _failure(stream):
             return self._text.push(token)
-        self.finish_reason = ticket.ending.outcome
-        text = "" if token in ticket.submit.sampling.stop_tokens else self._text.push(token)
+        self.finish_reason = stream.ending.outcome
+        text = "" if token in stream.request.sampling.stop_tokens else self._text.push(token)
         return text + self._text.flush()
 
 
 class GenerationResponse(Response):
-    """Waits for its tickets, and cancels whichever are open when it ends, however it ends."""
+    """Waits for its streams, and cancels whichever are open when it ends, however it ends."""
 
     def __init__(
         self,
         reply_id: str,
         model: str,
         asked: Generation,
-        tickets: Sequence[RequestStream],
+        streams: Sequence[RequestStream],
         tokenizer: Tokenizer,
         cancel: Callable[[RequestStream], None],
     ) -> None:
         self._asked = asked
         self._chat = isinstance(asked, Chat)
-        self._tickets = tickets
-        self._choices = [_Choice(i, ticket, tokenizer) for i, ticket in enumerate(tickets)]
-        self._changed = tickets[0].changed
+        self._streams = streams
+        self._readers = [_Reader(i, stream, tokenizer) for i, stream in enumerate(streams)]
+        self._changed = streams[0].changed
         self._cancel = cancel
-        self._request_id = tickets[0].submit.client_id or reply_id
+        self._request_id = streams[0].request.client_id or reply_id
         chat_kind = "chat.completion.chunk" if asked.stream else "chat.completion"
-        self._head: dict[str, Any] = {
-            "id": reply_id,
-            "object": chat_kind if self._chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._event_head = f"data: {_compact(self._head)[:-1]}"
+        kind = chat_kind if self._chat else "text_completion"
+        self._chunk = partial(Chunk, reply_id, kind, int(time.time()), model)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         left = asyncio.create_task(disconnection(Request(scope, receive)))
@@ -98,41 +100,31 @@ class GenerationResponse(Response):
             left.cancel()
 
     def _cancel_open(self, _: object) -> None:
-        for ticket in self._tickets:
-            self._cancel(ticket)
+        for stream in self._streams:
+            self._cancel(stream)
 
     def _first_failure(self) -> ApiError | None:
-        return next(filter(None, map(_failure, self._tickets)), None)
+        return next(filter(None, map(_failure, self._streams)), None)
 
     async def _whole(self) -> Response:
         while not (failure := self._first_failure()):
-            if all(ticket.ending for ticket in self._tickets):
-                choices = [await self._whole_choice(choice) for choice in self._choices]
-                body = self._head | {"choices": choices, "usage": self._usage(self._choices)}
+            if all(stream.ending for stream in self._streams):
+                choices = [await self._whole_choice(reader) for reader in self._readers]
+                body = self._chunk(choices, _usage(self._readers))
                 if self._chat and self._asked.return_token_ids:
-                    body["prompt_token_ids"] = self._tickets[0].submit.prompt
+                    body.prompt_token_ids = self._streams[0].request.prompt
                 return json_response(body)
             await self._changed.wait()
             self._changed.clear()
         return failure.response()
 
-    async def _whole_choice(self, choice: _Choice) -> dict[str, Any]:
+    async def _whole_choice(self, reader: _Reader) -> Choice:
         pieces = []
-        while choice.read < len(choice.ticket.tokens):
-            pieces.append(choice.next_text())
-            if choice.read % _SLICE_TOKENS == 0:
+        while reader.read < len(reader.stream.tokens):
+            pieces.append(reader.next_text())
+            if reader.read % _SLICE_TOKENS == 0:
                 await asyncio.sleep(0)
-        text = "".join(pieces)
-        body: dict[str, Any] = {"index": choice.index}
-        body |= (
-            {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
-        )
-        body |= {"logprobs": None, "finish_reason": choice.finish_reason}
-        if self._asked.return_token_ids:
-            body["token_ids"] = choice.ticket.tokens
-            if not self._chat:
-                body["prompt_token_ids"] = choice.ticket.submit.prompt
-        return body
+        return self._choice(reader, "".join(pieces), first_token=0)
 
     async def _stream(self, send: Send) -> None:
         headers = [
@@ -146,57 +138,51 @@ class GenerationResponse(Response):
         while more:
             await changed.wait()
             changed.clear()
-            events, ended = "", 0
-            for choice in self._choices:
-                while choice.read < len(choice.ticket.tokens):
-                    events += self._token_event(choice)
-                ended += choice.ticket.ending is not None
+            events, ended = [], 0
+            for reader in self._readers:
+                while reader.read < len(reader.stream.tokens):
+                    events.append(server_sent(self._next_chunk(reader)))
+                ended += reader.stream.ending is not None
             if ended and (failure := self._first_failure()):
-                events += f"data: {_compact(failure.body())}\n\n{_DONE}"
+                events += server_sent(failure.body()), DONE
                 more = False
-            elif ended == len(self._choices):
+            elif ended == len(self._readers):
                 if self._asked.stream_options.include_usage:
-                    usage = _compact(self._usage(self._choices))
-                    events += f'{self._event_head},"choices":[],"usage":{usage}}}\n\n'
-                events += _DONE
+                    events.append(server_sent(self._chunk([], _usage(self._readers))))
+                events.append(DONE)
                 more = False
-            await send({"type": "http.response.body", "body": events.encode(), "more_body": more})
+            await send({"type": "http.response.body", "body": b"".join(events), "more_body": more})
 
-    def _token_event(self, choice: _Choice) -> str:
-        """One event for each token, written out by hand because this is the edge's hot path."""
-        first = choice.read == 0
-        # ASCII only: some clients also split lines at U+0085 and U+2028.
-        text = quoted(choice.next_text())
-        if not self._chat:
-            inner = f'"text":{text}'
-        elif first:
-            inner = f'"delta":{{"role":"assistant","content":{text}}}'
-        else:
-            inner = f'"delta":{{"content":{text}}}'
-        outer = ""
-        if self._asked.return_token_ids:
-            inner += f',"token_ids":[{choice.ticket.tokens[choice.read - 1]}]'
-            if first:
-                prompt = f',"prompt_token_ids":{_compact(choice.ticket.submit.prompt)}'
-                inner, outer = (inner, prompt) if self._chat else (inner + prompt, "")
+    def _next_chunk(self, reader: _Reader) -> Chunk:
+        """One for each token."""
+        position = reader.read
+        chunk = self._chunk([self._choice(reader, reader.next_text(), position)])
+        if self._asked.return_token_ids and self._chat and not position:
+            chunk.prompt_token_ids = reader.stream.request.prompt
         if self._asked.stream_options.continuous_usage_stats:
-            outer += f',"usage":{_compact(self._usage([choice]))}'
-        finish = f'"{choice.finish_reason}"' if choice.finish_reason else "null"
-        return (
-            f'{self._event_head},"choices":[{{"index":{choice.index},{inner},"logprobs":null,'
-            f'"finish_reason":{finish}}}]{outer}}}\n\n'
-        )
+            chunk.usage = _usage([reader])
+        return chunk
 
-    @staticmethod
-    def _usage(choices: Sequence[_Choice]) -> dict[str, Any]:
-        prompt = sum(len(choice.ticket.submit.prompt) for choice in choices)
-        output = sum(choice.read for choice in choices)
-        usage: dict[str, Any] = {
-            "prompt_tokens": prompt,
-            "completion_tokens": output,
-            "total_tokens": prompt + output,
-        }
-        if endings := [choice.ticket.ending for choice in choices if choice.ticket.ending]:
-            cached = sum(ending.cached_tokens for ending in endings)
-            usage["prompt_tokens_details"] = {"cached_tokens": cached}
-        return usage
+    def _choice(self, reader: _Reader, text: str, first_token: int) -> Choice:
+        """For the tokens that were read from `first_token` on."""
+        choice = Choice(index=reader.index, finish_reason=reader.finish_reason)
+        if not self._chat:
+            choice.text = text
+        elif self._asked.stream:
+            choice.delta = ChatMessage(role=UNSET if first_token else "assistant", content=text)
+        else:
+            choice.message = ChatMessage(role="assistant", content=text)
+        if self._asked.return_token_ids:
+            choice.token_ids = [t.id for t in reader.stream.tokens[first_token : reader.read]]
+            if not (self._chat or first_token):
+                choice.prompt_token_ids = reader.stream.request.prompt
+        return choice
+
+
+def _usage(readers: Sequence[_Reader]) -> Usage:
+    prompt = sum(len(reader.stream.request.prompt) for reader in readers)
+    output = sum(reader.read for reader in readers)
+    usage = Usage(prompt, output, prompt + output)
+    if endings := [reader.stream.ending for reader in readers if reader.stream.ending]:
+        usage.prompt_tokens_details = PromptDetails(sum(each.cached_tokens for each in endings))
+    return usage

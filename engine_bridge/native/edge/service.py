@@ -1,26 +1,29 @@
-"""One boot of an engine: its replicas, and all that the routes keep about them."""
+"""One boot of our engine: its replicas, as the control routes, /health and /metrics see them."""
 
 import time
 import uuid
 from collections.abc import Callable, Sequence
 
-from engine_bridge.control.lease import Leases
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.requests import Request
+from starlette.responses import Response
+
+from engine_bridge.control.access import Level
+from engine_bridge.control.app import Endpoint
+from engine_bridge.control.errors import json_response
 from engine_bridge.control.ring import Ring
-from engine_bridge.native.edge.metrics import Metrics
+from engine_bridge.control.totals import largest, total_groups
+from engine_bridge.native.edge.metrics import PrometheusMetrics
 from engine_bridge.native.replicas.fleet import Fleet
-from engine_bridge.native.replicas.status import (
-    drain_estimate,
-    largest,
-    replica_status,
-    total_groups,
-)
+from engine_bridge.native.replicas.status import drain_estimate, replica_status
 from engine_bridge.native.replicas.switching import Switcher
+from engine_bridge.protocol.errors import Unavailable
 from engine_bridge.protocol.events import Event
+from engine_bridge.protocol.launch import Loading
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.protocol.status import Status
-from engine_bridge.support.children import Loading
 from engine_bridge.support.version import stepdeck_version
 
 
@@ -35,14 +38,33 @@ class Service:
         self.origin, self.started_unix = time.monotonic(), time.time()
         self.server = server
         self.ring = Ring(uuid.uuid4().hex)
-        self.metrics = Metrics(options.replicas)
+        self.metrics = PrometheusMetrics(options.replicas)
         self.fleet = Fleet(options, policy, server, self.clock, self._record, progress)
-        self.switcher = Switcher(self.fleet)
-        self.leases = Leases(self.clock)
+        self.switch = Switcher(self.fleet).switch
+        self.reset_prefix_cache = self.fleet.reset_prefix_cache
         self._version = stepdeck_version()
 
     def clock(self) -> float:
         return time.monotonic() - self.origin
+
+    @property
+    def policy(self) -> Policy:
+        return self.fleet.policy
+
+    def endpoints(self) -> list[Endpoint]:
+        return [
+            ("GET", "/health", Level.OPEN, self._health),
+            ("GET", "/metrics", Level.OPEN, self._scrape),
+        ]
+
+    async def _health(self, request: Request) -> Response:
+        fleet, faults = self.fleet, self.faults()
+        if fleet.closing or any(map(fleet.hung, fleet.live)):
+            raise Unavailable(fleet.closing or "; ".join(faults))
+        return json_response({"status": "degraded" if faults else "ok"})
+
+    async def _scrape(self, request: Request) -> Response:
+        return Response(self.metrics.scrape(self.status()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def faults(self) -> list[str]:
         """What is wrong with each replica that is down or hangs."""
@@ -91,7 +113,6 @@ class Service:
             policy_version=fleet.policy_version,
             replicas=replicas,
             gpus=list(gpus.values()),
-            lease=self.leases.current(fleet.policy),
         )
 
     def _record(self, events: Sequence[Event]) -> None:

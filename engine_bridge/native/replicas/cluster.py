@@ -16,10 +16,11 @@ import msgspec
 from engine_bridge.native.replicas.sockets import bind, cannot_listen, drop_when_silent
 from engine_bridge.native.worker.wire import BrokenLink, Codec, WorkerConfig
 from engine_bridge.protocol.errors import BadInput, Unavailable
+from engine_bridge.protocol.launch import Cluster
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
-from engine_bridge.support.children import Cluster, spawn
+from engine_bridge.support.children import spawn
 
 log = logging.getLogger(__name__)
 
@@ -72,12 +73,12 @@ def from_environment(options: EngineOptions, server: ServerOptions) -> Cluster |
     )
 
 
-def orders_for(
+def config_for(
     cluster: Cluster, options: EngineOptions, policy: Policy, origin: float
 ) -> WorkerConfig:
     return WorkerConfig(
-        options=options.model_dump(mode="json", exclude_unset=True),
-        policy=policy.model_dump(),
+        options=options,
+        policy=policy,
         replica=cluster.rank,
         local_replica=cluster.local_rank,
         local_replicas=cluster.local_size,
@@ -204,9 +205,9 @@ def join(cluster: Cluster, options: EngineOptions, policy: Policy) -> subprocess
         link.setblocking(False)
         hello = Hello(cluster.rank, _shared_settings(options, policy))
         key, origin = asyncio.run(_introduce(link, cluster.key, hello))
-        orders = orders_for(cluster, options, policy, origin)
-        orders.fd, orders.link_key = link.fileno(), key
-        return spawn("engine_bridge.native.worker.process", orders, fds=[link.fileno()])
+        config = config_for(cluster, options, policy, origin)
+        config.fd, config.link_key = link.fileno(), key
+        return spawn("engine_bridge.native.worker.process", config, fds=[link.fileno()])
 
 
 def _connect(cluster: Cluster) -> socket.socket:

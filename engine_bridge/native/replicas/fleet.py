@@ -9,11 +9,11 @@ from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.native.worker.wire import Abort, Ready, ResetCache, StepReport, Wake
 from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
 from engine_bridge.protocol.events import Event, Outcome
+from engine_bridge.protocol.launch import Loading
 from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.protocol.policy import Ceilings, Policy
+from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.scheduling.routing import Router
-from engine_bridge.support.children import Loading
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Fleet:
         if lost := [replica for replica in self.replicas if not replica.up]:
             raise Unavailable(f"replica {lost[0].index} is down: {lost[0].error}")
         self.max_model_len = min(info.max_model_len for info in self.infos)
-        each_ceiling = [Ceilings.parse(each.ceilings) for each in ready]
+        each_ceiling = [each.ceilings for each in ready]
         self.ceilings = each_ceiling[0].model_copy(
             update={
                 "max_chunk": min(each.max_chunk for each in each_ceiling),
@@ -78,7 +78,7 @@ class Fleet:
 
     @property
     def open_requests(self) -> int:
-        return len(self.held) + sum(len(replica.tickets) for replica in self.replicas)
+        return len(self.held) + sum(len(replica.streams) for replica in self.replicas)
 
     @property
     def longest_request(self) -> int:
@@ -88,43 +88,43 @@ class Fleet:
     def hung(self, replica: Replica) -> bool:
         return replica.silent_s > self.server.step_timeout
 
-    def admit(self, tickets: Sequence[RequestStream]) -> None:
+    def admit(self, streams: Sequence[RequestStream]) -> None:
         """Take all of them, or refuse all of them."""
         seats = self.policy.max_num_seqs * len(self.live)
         refusal: Unavailable | None = None
         if self.closing:
             refusal = Unavailable(self.closing)
-        elif self.open_requests + len(tickets) > seats + self.server.max_queue:
+        elif self.open_requests + len(streams) > seats + self.server.max_queue:
             refusal = QueueFull(
                 f"the queue is full: {self.open_requests} requests are open, for {seats} seats "
                 f"and a max_queue of {self.server.max_queue}; try again later"
             )
         if refusal:
-            self.refuse(tickets, str(refusal))
+            self.refuse(streams, str(refusal))
             raise refusal
-        for ticket in tickets:
-            self._dispatch(ticket)
+        for stream in streams:
+            self._dispatch(stream)
 
-    def refuse(self, tickets: Sequence[RequestStream], reason: str) -> None:
-        for ticket in tickets:
-            self._end(ticket, "rejected", reason)
+    def refuse(self, streams: Sequence[RequestStream], reason: str) -> None:
+        for stream in streams:
+            self._end(stream, "rejected", reason)
 
-    def cancel(self, ticket: RequestStream) -> None:
-        if ticket.ending or ticket.cancelled:
+    def cancel(self, stream: RequestStream) -> None:
+        if stream.ending or stream.cancelled:
             return
-        ticket.cancelled = True
-        if ticket.replica is None:
-            self._end(self.held.pop(ticket.request_id), "cancelled", None)
+        stream.cancelled = True
+        if stream.replica is None:
+            self._end(self.held.pop(stream.request_id), "cancelled", None)
         else:
-            self.replicas[ticket.replica].send(Abort(ticket.request_id))
+            self.replicas[stream.replica].send(Abort(stream.request_id))
         self._notify()
 
     def reopen(self, replicas: Sequence[Replica]) -> None:
         for replica in replicas:
             replica.closed = False
         held, self.held = self.held, {}
-        for ticket in held.values():
-            self._dispatch(ticket)
+        for stream in held.values():
+            self._dispatch(stream)
 
     async def reset_prefix_cache(self) -> None:
         self._router.forget()
@@ -162,10 +162,10 @@ class Fleet:
         while self.held:
             self._lose(self.held.popitem()[1], reason)
 
-    def loading(self, replica: Replica, news: Loading) -> None:
+    def loading(self, replica: Replica, message: Loading) -> None:
         # One voice at a time: the first replica that is still loading.
         if all(other.ready.done() for other in self.replicas if other.index < replica.index):
-            self.progress(news)
+            self.progress(message)
 
     def reported(self, replica: Replica, report: StepReport) -> None:
         self.record(report.events)
@@ -177,8 +177,8 @@ class Fleet:
         reason = replica.error
         if not self._stopped:
             reason = f"replica {replica.index} is down: {reason}"
-        while replica.tickets:
-            self._lose(replica.tickets.popitem()[1], reason)
+        while replica.streams:
+            self._lose(replica.streams.popitem()[1], reason)
         if not self._stopped:
             if self.live and not self.options.lockstep:
                 log.error("%s; %d of %d go on", reason, len(self.live), len(self.replicas))
@@ -188,33 +188,33 @@ class Fleet:
                 self.stop(self.failure)
         self._notify()
 
-    def _dispatch(self, ticket: RequestStream) -> None:
+    def _dispatch(self, stream: RequestStream) -> None:
         candidates = [replica for replica in self.live if not replica.closed]
         if not candidates:
-            self.held[ticket.request_id] = ticket
+            self.held[stream.request_id] = stream
             return
         chosen = candidates[0]
         if len(self.replicas) > 1:
             healthy = [replica for replica in candidates if not self.hung(replica)] or candidates
-            loads = {replica.index: len(replica.tickets) for replica in healthy}
-            prompt = ticket.submit.prompt if self.policy.prefix_caching else ()
+            loads = {replica.index: len(replica.streams) for replica in healthy}
+            prompt = stream.request.prompt if self.policy.prefix_caching else ()
             chosen = self.replicas[self._router.choose(loads, prompt, self.policy.max_num_seqs)]
-        chosen.take(ticket)
+        chosen.take(stream)
         if self.options.lockstep:
             self._wave += 1
             for replica in self.replicas:
                 replica.send(Wake(self._wave))
 
-    def _lose(self, ticket: RequestStream, reason: str) -> None:
-        ticket.lost = True
-        if ticket.cancelled:
-            self._end(ticket, "cancelled", None)
+    def _lose(self, stream: RequestStream, reason: str) -> None:
+        stream.lost = True
+        if stream.cancelled:
+            self._end(stream, "cancelled", None)
         else:
-            self._end(ticket, "failed", reason)
+            self._end(stream, "failed", reason)
 
-    def _end(self, ticket: RequestStream, outcome: Outcome, error: str | None) -> None:
-        step = self.replicas[ticket.replica or 0].step
-        self.record(ticket.end_at_door(outcome, error, self.clock(), step))
+    def _end(self, stream: RequestStream, outcome: Outcome, error: str | None) -> None:
+        step = self.replicas[stream.replica or 0].step
+        self.record(stream.end_at_edge(outcome, error, self.clock(), step))
 
     def _notify(self) -> None:
         self._changed.set()

@@ -20,12 +20,12 @@ from engine_bridge.native.worker.wire import (
 )
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
 from engine_bridge.protocol.events import RequestEvent, StepEvent
+from engine_bridge.protocol.launch import Ended, Loading
 from engine_bridge.protocol.status import GpuStatus, ReplicaStatus
-from engine_bridge.support.children import Ended, Loading
 
 
 class ReplicaListener(Protocol):
-    def loading(self, replica: "Replica", news: Loading) -> None: ...
+    def loading(self, replica: "Replica", message: Loading) -> None: ...
 
     def reported(self, replica: "Replica", report: StepReport) -> None: ...
 
@@ -41,7 +41,7 @@ class Replica(asyncio.Protocol):
     ) -> None:
         self.index = index
         self.ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
-        self.tickets: dict[str, RequestStream] = {}
+        self.streams: dict[str, RequestStream] = {}
         self.closed = False  # to new requests, for a switch
         self.error: str | None = None  # why it is down
         self.policy_version = 0
@@ -51,7 +51,7 @@ class Replica(asyncio.Protocol):
         self._clock = clock
         self._codec = Codec[WorkerMessage](WorkerMessage, key, at_edge=True)
         self._outbox: list[bytes] = []
-        self._questions: deque[asyncio.Future[CommandResult]] = deque()
+        self._awaited: deque[asyncio.Future[CommandResult]] = deque()
         self._silent_since = clock()
 
     @property
@@ -61,30 +61,30 @@ class Replica(asyncio.Protocol):
     @property
     def busy(self) -> bool:
         """A client is waiting for it."""
-        return not all(ticket.cancelled for ticket in self.tickets.values())
+        return not all(stream.cancelled for stream in self.streams.values())
 
     @property
     def silent_s(self) -> float:
         """How long it has owed us a report."""
-        return self._clock() - self._silent_since if self.tickets or self._questions else 0.0
+        return self._clock() - self._silent_since if self.streams or self._awaited else 0.0
 
-    def take(self, ticket: RequestStream) -> None:
-        self.send(ticket.submit)
-        self.tickets[ticket.request_id] = ticket
-        ticket.replica = self.index
+    def take(self, stream: RequestStream) -> None:
+        self.send(stream.request)
+        self.streams[stream.request_id] = stream
+        stream.replica = self.index
 
     def ask(self, question: Switch | ResetCache) -> asyncio.Future[CommandResult]:
         answer: asyncio.Future[CommandResult] = asyncio.get_running_loop().create_future()
         if self.up:
             self.send(question)
-            self._questions.append(answer)
+            self._awaited.append(answer)
         else:
             answer.set_result(CommandResult(self.error, busy=True))
         return answer
 
     def send(self, command: Command) -> None:
         """Commands of one turn of the event loop travel together."""
-        if not self.tickets and not self._questions:
+        if not self.streams and not self._awaited:
             self._silent_since = self._clock()
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
@@ -96,8 +96,8 @@ class Replica(asyncio.Protocol):
             return
         self.error = reason
         self._transport.abort()
-        while self._questions:
-            self._questions.popleft().set_result(CommandResult(reason, busy=True))
+        while self._awaited:
+            self._awaited.popleft().set_result(CommandResult(reason, busy=True))
         if self.ready.done():
             self._listener.lost(self)
         else:
@@ -116,47 +116,47 @@ class Replica(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         try:
-            for news in self._codec.decode(data):
+            for message in self._codec.decode(data):
                 if self.up:
-                    self._hear(news)
+                    self._hear(message)
         except BrokenLink as error:
             self.take_down(str(error))
 
-    def _hear(self, news: WorkerMessage) -> None:
-        match news:
+    def _hear(self, message: WorkerMessage) -> None:
+        match message:
             case StepReport():
-                self._deliver(news)
+                self._deliver(message)
             case Loading():
-                self._listener.loading(self, news)
+                self._listener.loading(self, message)
             case Ready():
-                self.status, self.longest_request = news.status, news.longest_request
+                self.status, self.longest_request = message.status, message.longest_request
                 if not self.ready.done():
-                    self.ready.set_result(news)
+                    self.ready.set_result(message)
             case GpuReading():
-                self.gpu = news.gpu
+                self.gpu = message.gpu
             case Ended():
                 self.take_down(
-                    news.error or "it ended", BadInput if news.bad_input else Unavailable
+                    message.error or "it ended", BadInput if message.bad_input else Unavailable
                 )
 
     def _deliver(self, report: StepReport) -> None:
         self._silent_since = self._clock()
         self.status, self.longest_request = report.status, report.longest_request
-        tickets, output = self.tickets, report.output
+        streams, output = self.streams, report.output
         for request_id, token in zip(output.request_ids, output.tokens, strict=True):
-            ticket = tickets[request_id]
-            ticket.tokens.append(token)
-            if ticket.streams:
-                ticket.changed.set()
+            stream = streams[request_id]
+            stream.tokens.append(token)
+            if stream.streamed:
+                stream.changed.set()
         for event in report.events:
             if isinstance(event, StepEvent):
                 self.step = event.step + 1
             elif isinstance(event, RequestEvent) and event.phase == "arrival":
-                tickets[event.request_id].announced = True
+                streams[event.request_id].announced = True
         for ending in output.endings:
-            tickets.pop(ending.request_id).end(ending)
-        for answer in report.answers:
-            self._questions.popleft().set_result(answer)
+            streams.pop(ending.request_id).end(ending)
+        for answer in report.results:
+            self._awaited.popleft().set_result(answer)
         self._listener.reported(self, report)
 
     def _flush(self) -> None:

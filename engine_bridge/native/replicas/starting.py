@@ -9,16 +9,17 @@ from contextlib import asynccontextmanager
 from functools import partial
 from tempfile import TemporaryDirectory
 
-from engine_bridge.native.replicas.cluster import gather_ranks, orders_for
+from engine_bridge.native.replicas.cluster import config_for, gather_ranks
 from engine_bridge.native.replicas.fleet import Fleet
 from engine_bridge.native.replicas.replica import Replica
 from engine_bridge.native.worker.wire import Ready, WorkerConfig
-from engine_bridge.support.children import Cluster, Loading, spawn
+from engine_bridge.protocol.launch import Cluster, Loading
+from engine_bridge.support.children import spawn
 
 
 @asynccontextmanager
 async def running(fleet: Fleet, origin: float, cluster: Cluster | None) -> AsyncIterator[Ready]:
-    """Enters, with the first replica's news, once all have loaded."""
+    """Enters, with the first replica's message, once all have loaded."""
     children: list[subprocess.Popen[bytes]] = []
     # Lockstep replicas on one machine meet through a private file, which needs no port.
     with TemporaryDirectory(prefix="stepdeck-") as folder:
@@ -26,17 +27,17 @@ async def running(fleet: Fleet, origin: float, cluster: Cluster | None) -> Async
             if cluster:
                 fleet.progress(Loading(f"Waiting for {cluster.size - 1} more ranks to join", None))
                 links = await gather_ranks(cluster, fleet.options, fleet.policy, fleet.clock)
-                local = [orders_for(cluster, fleet.options, fleet.policy, origin)]
+                local = [config_for(cluster, fleet.options, fleet.policy, origin)]
             else:
-                links, local = {}, _local_orders(fleet, origin, f"file://{folder}/group")
-            for orders in local:
+                links, local = {}, _local_configs(fleet, origin, f"file://{folder}/group")
+            for config in local:
                 ours, theirs = socket.socketpair()
                 with theirs:
-                    orders.fd = theirs.fileno()
+                    config.fd = theirs.fileno()
                     children.append(
-                        spawn("engine_bridge.native.worker.process", orders, fds=[orders.fd])
+                        spawn("engine_bridge.native.worker.process", config, fds=[config.fd])
                     )
-                links[orders.replica] = ours, b""
+                links[config.replica] = ours, b""
             for index, (link, key) in sorted(links.items()):
                 await asyncio.get_running_loop().connect_accepted_socket(
                     partial(_enlist, fleet, index, key), link
@@ -54,12 +55,12 @@ def _enlist(fleet: Fleet, index: int, key: bytes) -> Replica:
     return replica
 
 
-def _local_orders(fleet: Fleet, origin: float, rendezvous: str) -> list[WorkerConfig]:
+def _local_configs(fleet: Fleet, origin: float, rendezvous: str) -> list[WorkerConfig]:
     group_key = secrets.token_bytes()
     return [
         WorkerConfig(
-            options=fleet.options.model_dump(mode="json", exclude_unset=True),
-            policy=fleet.policy.model_dump(),
+            options=fleet.options,
+            policy=fleet.policy,
             replica=index,
             local_replica=index,
             local_replicas=fleet.options.replicas,

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
+from engine_bridge.control.engine import PolicyChange
 from engine_bridge.native.replicas.fleet import Fleet
 from engine_bridge.native.replicas.replica import Replica
 from engine_bridge.native.replicas.status import drain_estimate
@@ -25,12 +26,8 @@ class Switcher:
         self._announced = fleet.policy, 0  # by the last policy event
         self._rolling_back: asyncio.Task[None] | None = None
 
-    def in_force(self, applied: bool = False) -> PolicyReply:
-        config, version = self._fleet.policy.model_dump(), self._fleet.policy_version
-        return PolicyReply(applied=applied, config=config, policy_version=version)
-
     async def switch(
-        self, change: Callable[[Policy], Policy], drain: float = 0.0, if_version: int | None = None
+        self, change: PolicyChange, drain: float, if_version: int | None
     ) -> PolicyReply:
         """Put `change(policy in force)` in force, or raise with nothing changed.
 
@@ -72,7 +69,7 @@ class Switcher:
                     raise type(error)(f"{error}; switched replicas go back once idle") from None
             raise
         self._turn.release()
-        return self.in_force(applied=True)
+        return PolicyReply(applied=True, config=after.model_dump(), policy_version=version)
 
     async def _take_turn(self, drain: float) -> None:
         # A switch that is not waiting for requests to end is over in a moment.
@@ -103,7 +100,7 @@ class Switcher:
         if idle() or (drain and await self._until(idle, deadline - self._fleet.clock())):
             return
         running = sum(replica.status.running for replica in group)
-        waiting = sum(len(replica.tickets) for replica in group) - running
+        waiting = sum(len(replica.streams) for replica in group) - running
         load = f"{running} running, {waiting} waiting"
         estimate = drain_estimate(group)
         wait = "" if estimate is None else f"; they need up to about {estimate:.1f} s more"
@@ -119,7 +116,7 @@ class Switcher:
             self._waiting_for_idle = False
 
     async def _apply(self, group: Sequence[Replica], policy: Policy, version: int) -> None:
-        answers = [replica.ask(Switch(policy.model_dump(), version)) for replica in group]
+        answers = [replica.ask(Switch(policy, version)) for replica in group]
         await asyncio.wait(answers, timeout=self._fleet.server.step_timeout)
         for replica, pending in zip(group, answers, strict=True):
             if not pending.done():
@@ -143,7 +140,7 @@ class Switcher:
                 idle = [replica for replica in touched if not replica.busy]
                 for replica in idle:
                     # Commands are obeyed in order, so there is no need to wait for the answer.
-                    replica.ask(Switch(policy.model_dump(), version))
+                    replica.ask(Switch(policy, version))
                     replica.policy_version = version
                     touched.remove(replica)
                 fleet.reopen(idle)

@@ -1,12 +1,15 @@
 """A plan as flat host arrays, sized by the step's own token count."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine_bridge.step.layout import CacheLayout
-from engine_bridge.step.plan import Checkpoint, Lane, Plan, Sampling
+from engine_bridge.step.plan import Checkpoint, Plan, Span
+from engine_bridge.step.request import Request, Sampling, Token
 from engine_bridge.support.arithmetic import ceil_div
 
 Ints = NDArray[np.int32]
@@ -20,7 +23,7 @@ class Draw:
     sampling: Sampling
     position: int  # that the new token will have
     may_stop: bool  # min_tokens is met
-    # Only under a repetition penalty: the lane's own list, which only ever grows. It may still
+    # Only under a repetition penalty: the request's own list, which only ever grows. It may still
     # lack the token that is fed at the sampled row.
     seen: list[int] | None
 
@@ -45,52 +48,51 @@ class Batch:
     @classmethod
     def of(cls, plan: Plan, layout: CacheLayout) -> "Batch":
         """Shares nothing that the scheduler changes later."""
-        decodes = len(plan.decodes)
-        lanes = plan.decodes + [prefill.lane for prefill in plan.prefills]
-        contexts = [position + 1 for position in plan.positions]
-        draws = [_draw(lane, length) for lane, length in zip(plan.decodes, contexts, strict=True)]
-        rows = decodes + sum(prefill.count for prefill in plan.prefills)
-        tokens, positions = np.zeros((2, rows), np.int32)
-        positions[:decodes] = plan.positions
-        starts, sample_rows = list(range(decodes + 1)), list(range(decodes))
+        spans, decodes = plan.spans, plan.decodes
+        contexts = [span.start + span.count for span in spans]
+        starts = [0, *accumulate(span.count for span in spans)]
+        sampled = [sequence for sequence, span in enumerate(spans) if span.samples]
+        tokens, positions = np.zeros((2, starts[-1]), np.int32)
+        positions[:decodes] = [span.start for span in spans[:decodes]]
         checkpoints = {}
-        for sequence, prefill in enumerate(plan.prefills, decodes):
-            row, end = starts[-1], prefill.start + prefill.count
-            tokens[row : row + prefill.count] = prefill.lane.tokens[prefill.start : end]
-            positions[row : row + prefill.count] = np.arange(prefill.start, end)
-            starts.append(row + prefill.count)
-            contexts.append(end)
-            if prefill.samples:
-                sample_rows.append(starts[-1] - 1)
-                draws.append(_draw(prefill.lane, end))
-            if prefill.checkpoint:
-                checkpoints[sequence] = prefill.checkpoint
+        for sequence, span in enumerate(plan.prefills, decodes):
+            rows, end = slice(starts[sequence], starts[sequence + 1]), contexts[sequence]
+            tokens[rows] = span.request.tokens[span.start : end]
+            positions[rows] = np.arange(span.start, end)
+            if span.checkpoint:
+                checkpoints[sequence] = span.checkpoint
         return cls(
             decodes=decodes,
             tokens=tokens,
             positions=positions,
             starts=np.array(starts, np.int32),
             contexts=np.array(contexts, np.int32),
-            tables=_tables(lanes, contexts, layout),
-            sample_rows=np.array(sample_rows, np.int32),
-            draws=draws,
+            tables=_tables(spans, contexts, layout),
+            sample_rows=np.array([starts[sequence + 1] - 1 for sequence in sampled], np.int32),
+            draws=[_draw(spans[sequence].request, contexts[sequence]) for sequence in sampled],
             checkpoints=checkpoints,
             copies=list(plan.copies),
         )
 
+    def by_sequence(self, drawn: Sequence[int]) -> list[Sequence[Token]]:
+        """The token of each draw, as what each sequence yielded."""
+        at_row = dict(zip(self.sample_rows.tolist(), drawn, strict=True))
+        last_rows = (self.starts[1:] - 1).tolist()
+        return [(Token(at_row[row]),) if row in at_row else () for row in last_rows]
 
-def _draw(lane: Lane, position: int) -> Draw:
-    sampling = lane.sampling
-    seen = lane.tokens if sampling.repetition_penalty != 1 else None
-    may_stop = position - lane.prompt_tokens >= sampling.min_tokens
-    return Draw(lane.seat, sampling, position, may_stop, seen)
+
+def _draw(request: Request, position: int) -> Draw:
+    sampling = request.given.sampling
+    seen = request.tokens if sampling.repetition_penalty != 1 else None
+    may_stop = position - request.prompt_tokens >= sampling.min_tokens
+    return Draw(request.seat, sampling, position, may_stop, seen)
 
 
-def _tables(lanes: list[Lane], contexts: list[int], layout: CacheLayout) -> Ints:
+def _tables(spans: list[Span], contexts: list[int], layout: CacheLayout) -> Ints:
     pages = [ceil_div(context, layout.page_tokens) for context in contexts]
-    tables = np.zeros((len(layout.groups), len(lanes), max(pages, default=1)), np.int32)
-    for sequence, (lane, count) in enumerate(zip(lanes, pages, strict=True)):
-        for group, table in enumerate(lane.tables):
+    tables = np.zeros((len(layout.groups), len(spans), max(pages, default=1)), np.int32)
+    for sequence, (span, count) in enumerate(zip(spans, pages, strict=True)):
+        for group, table in enumerate(span.request.tables):
             used = table[:count]
             tables[group, sequence, : len(used)] = used
     return tables

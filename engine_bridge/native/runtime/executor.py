@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,8 +16,17 @@ from engine_bridge.native.runtime.sampler import sample_rows
 from engine_bridge.step.executor import ExecutorInfo, StepOutOfMemory
 from engine_bridge.step.plan import Plan, StepResult
 
+T = TypeVar("T")
+
 # Reading the meter costs a twentieth of a small decode step, and like steps take like memory.
 _METER_EVERY = 256
+
+
+class _Logits(NamedTuple):
+    batch: Batch
+    logits: Tensor
+    forward_s: float
+    metered: bool
 
 
 class HostExecutor:
@@ -39,9 +49,12 @@ class HostExecutor:
         self._metered_decodes = 0  # of the step that it was read in; 0 if that had a prompt
         self._unmetered_steps = 0
 
-    def submit(self, plan: Plan) -> None:
-        step = partial(self._step, Batch.of(plan, self.info.layout))
-        self._in_flight.append(self._thread.submit(step).result if self._thread else step)
+    def forward(self, plan: Plan) -> None:
+        self._newest = self._start(partial(self._run_forward, Batch.of(plan, self.info.layout)))
+
+    def sample(self) -> None:
+        self._in_flight.append(self._start(partial(self._run_sampler, self._newest)))
+        del self._newest  # the logits go as soon as they are sampled
 
     def collect(self) -> StepResult:
         try:
@@ -53,19 +66,13 @@ class HostExecutor:
         # Raised out here, so that no traceback keeps the failed step's tensors.
         raise StepOutOfMemory(cause)
 
-    def _step(self, batch: Batch) -> StepResult:
-        decodes_only = batch.decodes == len(batch.tokens)
-        if decodes_only and batch.decodes <= self._metered_decodes:
-            self._unmetered_steps += 1
-            if self._unmetered_steps < _METER_EVERY:
-                return self._compute(batch)
-        self._meter.start()
-        result = self._compute(batch)
-        result.memory_bytes = self._memory_bytes = self._meter.peak(batch)
-        self._metered_decodes, self._unmetered_steps = batch.decodes if decodes_only else 0, 0
-        return result
+    def _start(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Gives a call that waits for the work's result."""
+        return self._thread.submit(work).result if self._thread else work
 
-    def _compute(self, batch: Batch) -> StepResult:
+    def _run_forward(self, batch: Batch) -> _Logits:
+        if metered := self._meter_is_due(batch):
+            self._meter.start()
         started = time.perf_counter()
         last = self._last_tokens
         batch.tokens[: batch.decodes] = [last[draw.seat] for draw in batch.draws[: batch.decodes]]
@@ -73,8 +80,25 @@ class HostExecutor:
             logits = self._forward(batch)
         if logits.is_cuda:
             torch.cuda.synchronize(logits.device)  # copying no rows would not wait
+        return _Logits(batch, logits, time.perf_counter() - started, metered)
+
+    def _run_sampler(self, forward: Callable[[], _Logits]) -> StepResult:
+        batch, logits, forward_s, metered = forward()
+        started = time.perf_counter()
         fed = batch.tokens[batch.sample_rows].tolist()
         tokens = sample_rows(logits.cpu().numpy(), batch.draws, fed)
         for draw, token in zip(batch.draws, tokens, strict=True):
-            last[draw.seat] = token
-        return StepResult(tokens, (time.perf_counter() - started) * 1000, self._memory_bytes)
+            self._last_tokens[draw.seat] = token
+        execute_ms = (forward_s + time.perf_counter() - started) * 1000
+        if metered:
+            self._memory_bytes = self._meter.peak(batch)
+        return StepResult(batch.by_sequence(tokens), execute_ms, self._memory_bytes)
+
+    def _meter_is_due(self, batch: Batch) -> bool:
+        decodes_only = batch.decodes == len(batch.tokens)
+        if decodes_only and batch.decodes <= self._metered_decodes:
+            self._unmetered_steps += 1
+            if self._unmetered_steps < _METER_EVERY:
+                return False
+        self._metered_decodes, self._unmetered_steps = batch.decodes if decodes_only else 0, 0
+        return True

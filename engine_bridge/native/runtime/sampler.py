@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine_bridge.native.runtime.batch import Draw
-from engine_bridge.step.plan import Sampling
+from engine_bridge.step.request import Sampling
 
 Floats = NDArray[np.float32]
 

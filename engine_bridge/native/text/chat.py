@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine_bridge.native.text.tokenizer import Message
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.files import read_json, read_text
+from engine_bridge.support.files import parse_json, read_utf8
 
 
 class _GenerationTag(Extension):
@@ -36,7 +36,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _table(path: Path) -> dict[str, Any]:
-    content = read_json(path) if path.exists() else {}
+    content = parse_json(read_utf8(path), path) if path.exists() else {}
     if not isinstance(content, dict):
         raise BadInput(f"{path.name} must hold a JSON object")
     return content
@@ -44,7 +44,7 @@ def _table(path: Path) -> dict[str, Any]:
 
 def _source(folder: Path, config: Mapping[str, Any]) -> str:
     if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
+        return read_utf8(path)
     source = config.get("chat_template") or _table(folder / "chat_template.json").get(
         "chat_template"
     )

@@ -11,9 +11,7 @@ import tokenizers
 from engine_bridge.native.text.chat import ChatTemplate
 from engine_bridge.native.text.tokenizer import Message
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.files import read_text
-
-_MAX_TOKENIZER_BYTES = 2**28
+from engine_bridge.support.files import read_utf8
 
 # Its thread pool would compete with the model's.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -27,7 +25,7 @@ class PretrainedTokenizer:
                 f"{folder} has no tokenizer.json; save one there with transformers' "
                 f"AutoTokenizer.save_pretrained"
             )
-        source = read_text(path, _MAX_TOKENIZER_BYTES)
+        source = read_utf8(path)
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # the library raises nothing narrower

@@ -1,7 +1,6 @@
 """What the engine needs of a tokenizer."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 Message = Mapping[str, Any]
@@ -15,14 +14,3 @@ class Tokenizer(Protocol):
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """A conversation as text that already has its special tokens."""
-
-
-def load_tokenizer(folder: str | None, vocab_size: int) -> Tokenizer:
-    """A model's own tokenizer, or with no folder the simulator's."""
-    if folder is None:
-        from engine_bridge.native.text.simulated import SimulatedTokenizer
-
-        return SimulatedTokenizer(vocab_size)
-    from engine_bridge.native.text.pretrained import PretrainedTokenizer
-
-    return PretrainedTokenizer(Path(folder))

@@ -20,12 +20,12 @@ class Lockstep:
     """
 
     def __init__(
-        self, engine: Engine, gather: Gather, orders: WorkerConfig, share_timings: bool
+        self, engine: Engine, gather: Gather, config: WorkerConfig, share_timings: bool
     ) -> None:
         self._engine = engine
         self._gather = gather
-        self._replica = orders.replica
-        self._key = orders.group_key
+        self._replica = config.replica
+        self._key = config.group_key
         self._counter = engine.step_counter
         self._exchanges = 0
         self._wave = 0

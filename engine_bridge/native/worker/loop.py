@@ -3,7 +3,6 @@
 import logging
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable
 from typing import Protocol
 
 from engine_bridge.core.engine import Engine
@@ -16,12 +15,10 @@ from engine_bridge.native.worker.wire import (
     CommandResult,
     ResetCache,
     StepReport,
-    Submit,
     Switch,
     Wake,
 )
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
-from engine_bridge.protocol.policy import Policy
 from engine_bridge.step.request import Ending, NewRequest, StepOutput
 
 log = logging.getLogger(__name__)
@@ -64,76 +61,63 @@ class StepLoop:
     def __init__(
         self,
         engine: Engine,
-        pace: Stepping,
+        stepping: Stepping,
         channel: Channel,
         tokenizer: Tokenizer,
-        clock: Callable[[], float],
     ) -> None:
         self._engine = engine
-        self._pace = pace
+        self._stepping = stepping
         self._channel = channel
         self._tokenizer = tokenizer
-        self._clock = clock
         self._commands: deque[Command] = deque()
-        self._answers: list[CommandResult] = []
+        self._results: list[CommandResult] = []
         self._refusals: list[Ending] = []
         self._longest = longest_request(engine)
 
     def run(self) -> None:
         """Until the edge leaves, which raises EdgeGone."""
         while True:
-            self._commands += self._channel.receive(self._pace.resting and not self._commands)
-            self._obey()
+            self._commands += self._channel.receive(self._stepping.resting and not self._commands)
+            self._run_commands()
             had_work = not self._engine.idle
-            output = StepOutput() if self._pace.resting else self._pace.step()
+            output = StepOutput() if self._stepping.resting else self._stepping.step()
             output.endings += self._refusals
             events = self._engine.take_events()
-            if had_work or events or self._answers:
+            if had_work or events or self._results:
                 status = self._engine.status()
-                self._channel.send(StepReport(output, events, self._answers, status, self._longest))
-                self._answers, self._refusals = [], []
+                self._channel.send(StepReport(output, events, self._results, status, self._longest))
+                self._results, self._refusals = [], []
 
-    def _obey(self) -> None:
+    def _run_commands(self) -> None:
         while self._commands:
             # The edge sends a switch once only cancelled work is left, which takes a step or two.
             if isinstance(self._commands[0], Switch) and not self._engine.idle:
                 return
             match command := self._commands.popleft():
-                case Submit():
+                case NewRequest():
                     self._add(command)
                 case Abort(request_id):
                     self._engine.cancel(request_id)
                 case Wake(wave):
-                    self._pace.wake(wave)
+                    self._stepping.wake(wave)
                 case Switch() | ResetCache():
-                    self._answers.append(self._control(command))
+                    self._results.append(self._control(command))
 
-    def _add(self, submit: Submit) -> None:
+    def _add(self, new: NewRequest) -> None:
         stop_check = None
-        if submit.stop:
-            minimum = submit.sampling.min_tokens
-            stop_check = TextStream(self._tokenizer, submit.prompt, submit.stop, minimum).ends_with
-        request = NewRequest(
-            submit.request_id,
-            submit.prompt,
-            submit.max_tokens,
-            submit.sampling,
-            submit.ignore_eos,
-            submit.client_id,
-            min(submit.arrived_at, self._clock()),  # another machine's clock may lag the edge's
-            submit.stop_after,
-            stop_check,
-        )
+        if new.stop:
+            minimum = new.sampling.min_tokens
+            stop_check = TextStream(self._tokenizer, new.prompt, new.stop, minimum).ends_with
         try:
-            self._engine.add(request)
+            self._engine.add(new, stop_check)
         except BadInput as error:
-            refusal = Ending(submit.request_id, "rejected", len(submit.prompt), 0, 0, str(error))
+            refusal = Ending(new.request_id, "rejected", len(new.prompt), 0, 0, str(error))
             self._refusals.append(refusal)
 
     def _control(self, command: Switch | ResetCache) -> CommandResult:
         try:
             if isinstance(command, Switch):
-                self._engine.switch(Policy.parse(command.policy), command.version)
+                self._engine.switch(command.policy, command.version)
                 self._longest = longest_request(self._engine)
             else:
                 self._engine.reset_prefix_cache()

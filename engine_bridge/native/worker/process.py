@@ -11,22 +11,23 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from engine_bridge.core.engine import Engine
-from engine_bridge.native.text.tokenizer import load_tokenizer
+from engine_bridge.native.text.loading import load_tokenizer
 from engine_bridge.native.worker.channel import Channel, EdgeGone
 from engine_bridge.native.worker.lockstep import Lockstep
 from engine_bridge.native.worker.loop import Independent, StepLoop, Stepping, longest_request
 from engine_bridge.native.worker.wire import BrokenLink, GpuReading, Ready, WorkerConfig
 from engine_bridge.protocol.errors import BadInput, StepdeckError
+from engine_bridge.protocol.launch import Ended, Loading
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.step.executor import Executor
-from engine_bridge.support.children import Ended, Loading, read_config, when_parent_leaves
+from engine_bridge.support.children import read_config, when_parent_leaves
 
 GPU_READING_SECONDS = 1.0
 
 
 def _load(
-    orders: WorkerConfig, options: EngineOptions, policy: Policy, channel: Channel
+    config: WorkerConfig, options: EngineOptions, policy: Policy, channel: Channel
 ) -> tuple[Executor, str | None]:
     """The executor, and the folder of its tokenizer."""
     if options.simulate:
@@ -44,8 +45,8 @@ def _load(
     from engine_bridge.native.runtime.loading import load_executor
 
     # Cores and GPUs are shared out among this machine's replicas only.
-    local = options.model_copy(update={"replicas": orders.local_replicas})
-    executor = load_executor(local, policy, progress, orders.local_replica)
+    local = options.model_copy(update={"replicas": config.local_replicas})
+    executor = load_executor(local, policy, progress, config.local_replica)
     return executor, str(locate(options.model, weights=False))
 
 
@@ -58,38 +59,37 @@ def _report_gpu(device: str, channel: Channel) -> None:
             time.sleep(GPU_READING_SECONDS)
 
 
-def _serve(orders: WorkerConfig, channel: Channel, clock: Callable[[], float]) -> None:
-    options, policy = EngineOptions.parse(orders.options), Policy.parse(orders.policy)
-    executor, folder = _load(orders, options, policy, channel)
+def _serve(config: WorkerConfig, channel: Channel, clock: Callable[[], float]) -> None:
+    options, policy = config.options, config.policy
+    executor, folder = _load(config, options, policy, channel)
     info = executor.info
     tokenizer = load_tokenizer(folder, info.vocab_size)
-    engine = Engine(executor, policy, clock, orders.replica, options.scheduler_cls)
-    pace: Stepping = Independent(engine)
+    engine = Engine(executor, policy, clock, config.replica, options.scheduler_cls)
+    stepping: Stepping = Independent(engine)
     if options.lockstep:
         from engine_bridge.native.runtime.group import Group
 
         channel.send(Loading("Waiting for the other replicas", None))
-        group = Group(orders.rendezvous, orders.replica, options.replicas, info.device)
-        pace = Lockstep(engine, group.gather, orders, options.share_timings)
-    ceilings = engine.ceilings.model_dump()
-    channel.send(Ready(info, ceilings, folder, longest_request(engine), engine.status()))
+        group = Group(config.rendezvous, config.replica, options.replicas, info.device)
+        stepping = Lockstep(engine, group.gather, config, options.share_timings)
+    channel.send(Ready(info, engine.ceilings, folder, longest_request(engine), engine.status()))
     if info.device.startswith("cuda"):
         threading.Thread(target=_report_gpu, args=(info.device, channel), daemon=True).start()
     # A full collection would otherwise walk all of torch in the middle of some step.
     gc.collect()
     gc.freeze()
-    StepLoop(engine, pace, channel, tokenizer, clock).run()
+    StepLoop(engine, stepping, channel, tokenizer).run()
 
 
 def main() -> int:
     # A service manager signals every process; this one must go on while the edge drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    orders = read_config(WorkerConfig)
+    config = read_config(WorkerConfig)
     when_parent_leaves(lambda: os._exit(0))
-    channel = Channel(socket.socket(fileno=orders.fd), orders.link_key)
+    channel = Channel(socket.socket(fileno=config.fd), config.link_key)
     try:
-        _serve(orders, channel, lambda: time.monotonic() - orders.origin)
+        _serve(config, channel, lambda: time.monotonic() - config.origin)
     except EdgeGone:
         return 0
     except (StepdeckError, BrokenLink) as error:

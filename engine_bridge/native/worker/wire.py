@@ -8,24 +8,27 @@ import msgspec
 from msgspec import Struct
 
 from engine_bridge.protocol.events import Event
+from engine_bridge.protocol.launch import Ended, Loading
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Ceilings, Policy
 from engine_bridge.protocol.status import GpuStatus, ReplicaStatus
+from engine_bridge.protocol.validation import from_wire, to_wire
 from engine_bridge.step.executor import ExecutorInfo
-from engine_bridge.step.plan import Sampling
-from engine_bridge.step.request import StepOutput
-from engine_bridge.support.children import Ended, Loading
+from engine_bridge.step.request import NewRequest, StepOutput
 
 T = TypeVar("T")
 
 MAX_FRAME_BYTES = 2**30
 _LENGTH_BYTES = 4
 _TAG_BYTES = 32
+_encode = msgspec.msgpack.Encoder(enc_hook=to_wire).encode
 
 
 class WorkerConfig(Struct, kw_only=True):
     """All that a step process needs to start."""
 
-    options: dict[str, Any]
-    policy: dict[str, Any]
+    options: EngineOptions
+    policy: Policy
     replica: int
     local_replica: int  # its number among this machine's replicas, which picks its GPU
     local_replicas: int
@@ -34,18 +37,6 @@ class WorkerConfig(Struct, kw_only=True):
     link_key: bytes = b""  # seals that socket, if it leaves the machine
     rendezvous: str = ""  # where lockstep replicas meet
     group_key: bytes = b""
-
-
-class Submit(Struct, tag=True, array_like=True):
-    request_id: str
-    prompt: list[int]
-    max_tokens: int
-    sampling: Sampling
-    ignore_eos: bool = False
-    client_id: str | None = None
-    arrived_at: float = 0.0
-    stop_after: int | None = None
-    stop: tuple[str, ...] = ()
 
 
 class Abort(Struct, tag=True, array_like=True):
@@ -59,22 +50,22 @@ class Wake(Struct, tag=True, array_like=True):
 
 
 class Switch(Struct, tag=True, array_like=True):
-    """Applied once the requests sent before it have ended. Answered in a Report."""
+    """Applied once the requests sent before it have ended. Answered in a StepReport."""
 
-    policy: dict[str, Any]
+    policy: Policy
     version: int
 
 
 class ResetCache(Struct, tag=True, array_like=True):
-    """Answered in a Report, in turn with switches."""
+    """Answered in a StepReport, in turn with switches."""
 
 
-Command = Submit | Abort | Wake | Switch | ResetCache
+Command = NewRequest | Abort | Wake | Switch | ResetCache
 
 
 class Ready(Struct, tag=True):
     info: ExecutorInfo
-    ceilings: dict[str, Any]
+    ceilings: Ceilings
     folder: str | None  # where the tokenizer lies
     longest_request: int
     status: ReplicaStatus
@@ -90,7 +81,7 @@ class StepReport(Struct, tag=True):
 
     output: StepOutput
     events: list[Event]
-    answers: list[CommandResult]
+    results: list[CommandResult]
     status: ReplicaStatus
     longest_request: int  # the most tokens that fit, which a switch can change
 
@@ -114,14 +105,16 @@ class Codec(Generic[T]):
     """
 
     def __init__(self, incoming: Any, key: bytes = b"", *, at_edge: bool) -> None:
-        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(incoming)
+        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(
+            incoming, dec_hook=from_wire
+        )
         self._key = key
         self._at_edge = at_edge
         self._sent = self._received = 0
         self._buffer = bytearray()
 
     def encode(self, message: Struct) -> bytes:
-        body = msgspec.msgpack.encode(message)
+        body = _encode(message)
         if self._key:
             self._sent += 1
             body += self._tag(self._at_edge, self._sent, body)

@@ -6,20 +6,13 @@ from math import sqrt
 
 import numpy as np
 
-from engine_bridge.step.plan import Plan
+from engine_bridge.protocol.events import StepEvent
+from engine_bridge.step.work import TERMS, StepWork, attended
 
 _KEPT_STEPS = 16
 _FEW_STEPS = 4
 _PROFILE = -1  # the start-up profile's steps count as a size of their own, and so are kept
 _AVERAGE_WEIGHT = 0.2
-
-# 1, decodes, their context, 1 if there is a prompt, its tokens, their context; then the time.
-Sample = tuple[float, float, float, float, float, float, float]
-
-
-def attended(start: int, count: int) -> float:
-    """The summed context of `count` prompt tokens from position `start`."""
-    return count * (start + count / 2)
 
 
 @dataclass(frozen=True)
@@ -46,31 +39,29 @@ class MeasuredCosts:
         self.prompt_token_ms = 0.0  # a moving average of whole steps over their prompt tokens
         # Steps of one size cannot tell overhead from cost per token, and would soon crowd the
         # others out. So each power of two of prompt tokens keeps its own latest steps.
-        self._by_size: defaultdict[int, deque[Sample]] = defaultdict(
+        self._by_size: defaultdict[int, deque[tuple[StepWork, float]]] = defaultdict(
             lambda: deque(maxlen=_KEPT_STEPS)
         )
 
-    def observe(self, plan: Plan, duration_ms: float, *, profile: bool = False) -> None:
-        tokens, context = 0, 0.0
-        for prefill in plan.prefills:
-            tokens += prefill.count
-            context += attended(prefill.start, prefill.count)
-        if not tokens:
+    def observe(self, step: StepEvent) -> None:
+        self.add(StepWork.of_event(step), step.duration_ms)
+
+    def add(self, work: StepWork, duration_ms: float, *, profile: bool = False) -> None:
+        if not (tokens := work.prefill_tokens):
             self.decode_step_ms = duration_ms
-        elif tokens == len(plan.prefills):
+        elif tokens == work.prompts:
             return  # a cached prompt's one token is computed as a decode is
         else:
             self.prefill_step_ms = duration_ms
             weight = 1 if profile or not self.prompt_token_ms else _AVERAGE_WEIGHT
             self.prompt_token_ms += weight * (duration_ms / tokens - self.prompt_token_ms)
-        self._by_size[_PROFILE if profile else tokens.bit_length()].append(
-            (1, len(plan.decodes), sum(plan.positions), tokens > 0, tokens, context, duration_ms)
-        )
+        self._by_size[_PROFILE if profile else tokens.bit_length()].append((work, duration_ms))
 
     def prompt_cost(self, decodes: int, decode_context: int) -> PromptCost:
         """Fit the kept steps. It takes a fraction of a millisecond: ask once for each prompt."""
         kept = list(self._by_size.values())
-        samples = np.array([sample for size in kept for sample in size], float).reshape(-1, 7)
+        rows = [(*work.amounts(), ms) for size in kept for work, ms in size]
+        samples = np.array(rows, float).reshape(-1, len(TERMS) + 1)
         # Each size has an equal say, once it has a few steps. Errors count relative to the step.
         weights = np.array([max(len(size), _FEW_STEPS) ** -0.5 for size in kept for _ in size])
         terms = samples[:, :-1] / np.maximum(samples[:, -1:], 1e-9)

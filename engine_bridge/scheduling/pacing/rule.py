@@ -1,6 +1,7 @@
 """The interface of a pacing rule, built in or plugged in."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine_bridge.protocol.events import StepEvent
@@ -17,7 +18,7 @@ class Allowance:
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """The prompt that runs first if any does. Cached tokens are no part of its work."""
+    """A prompt that is waiting or partly computed. Cached tokens are no part of its work."""
 
     request_id: str
     arrived_at: float
@@ -36,6 +37,7 @@ class StepLoad:
     decode_context_tokens: int
     fewest_tokens_left: int  # of any decode, by its max_tokens
     front: Prompt
+    prompts: Sequence[Prompt] = ()  # all that have a seat or could get one, `front` first
     others_waiting: int  # prompts behind it, started or not
     left_unstarted: bool  # the last step that allowed prefill had no budget for one that could run
     in_flight_prefill: bool | None  # under overlap: does the running contended step have a prompt?

@@ -1,13 +1,13 @@
 """The report of a recording or an imported log: what happened, with nothing to compare it to."""
 
-import json
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from itertools import zip_longest
 
-import numpy as np
-
 from engine_bridge.support.display import milliseconds, percent
+from engine_bridge.telemetry.lives import RequestLife
+from engine_bridge.telemetry.percentiles import percentile
 from recipes.analysis.recorded import recorded_result
 from recipes.reports.content import figures
 from recipes.reports.content.cells import CellView, charts
@@ -18,12 +18,19 @@ from recipes.results.metrics import METRICS, PERCENTILES
 from storage.db.records import Run
 from storage.history import History
 from storage.inspect.gaps import longest_gaps
-from storage.inspect.summary import Summary, latest_latencies, summarize
+from storage.inspect.requests import latest_completed
+from storage.inspect.summary import Summary, summarize
+from storage.inspect.switches import policy_switches
 
 _LONGEST_GAPS = 5
 _POLICY_CHANGES = 10
 _MOST_REQUESTS = 5000  # the latest of them give a long recording's percentiles
-_LATENCIES = ("wait for a seat", "TTFT", "TPOT", "E2E")
+_LATENCIES: dict[str, Callable[[RequestLife], float | None]] = {
+    "wait for a seat": lambda life: life.queue_ms,
+    "TTFT": lambda life: life.ttft_ms,
+    "TPOT": lambda life: life.tpot_ms(math.inf),
+    "E2E": lambda life: life.total_ms(math.inf),
+}
 _FIGURES = (
     *("duration_s", "prompt_tokens", "output_tokens", "cached_tokens", "output_tokens_per_s"),
     *("steps", "decode_step_p50_ms", "decode_step_p99_ms", "stall_steps", "stall_total_ms"),
@@ -95,11 +102,11 @@ def _requests(history: History, run: Run, summary: Summary) -> Iterator[Block]:
     endings = ", ".join(f"{count:,} {name}" for name, count in summary.outcomes.items())
     yield Phrase(f"{figures.counted(sum(summary.outcomes.values()), 'request')} ended: {endings}.")
     ended = sum(summary.outcomes.get(name, 0) for name in ("stop", "length"))
-    found = latest_latencies(history, run.run_id, _MOST_REQUESTS)
+    lives = latest_completed(history, run.run_id, _MOST_REQUESTS)
     rows: list[list[str | Phrase]] = []
-    for place, label in enumerate(_LATENCIES):
-        if values := [value for row in found if (value := row[place]) is not None]:
-            levels = np.quantile(values, list(PERCENTILES.values()))
+    for label, latency in _LATENCIES.items():
+        if values := sorted(ms for ms in map(latency, lives) if ms is not None):
+            levels = [percentile(values, level) for level in PERCENTILES.values()]
             rows.append([label, figures.count(len(values)), *map(milliseconds, levels)])
     if rows:
         title = "latest completed" if ended > _MOST_REQUESTS else "completed"
@@ -134,16 +141,11 @@ def _policy(history: History, run: Run) -> Iterator[Block]:
     spans = history.events.ranges(run.run_id)
     if spans and (first := history.events.policy_at(spans[0].boot_id, spans[0].first_seq - 1)):
         yield Phrase(f"At the start: {figures.assignments(first)}")
-    switches = history.database.rows(
-        'SELECT unix_time, "before", "after" FROM policy_changes'
-        ' WHERE run_id = ? AND "before" != "after" ORDER BY unix_time',
-        run.run_id,
-    )
-    shown = []
-    for unix, *policies in switches[:_POLICY_CHANGES]:
-        before, after = map(json.loads, policies)
-        change = {key: new for key, new in after.items() if before.get(key) != new}
-        shown.append(f"{_clock(unix)}: {figures.assignments(change)}")
+    switches = policy_switches(history, run.run_id)
+    shown = [
+        f"{_clock(switch.unix_time)}: {figures.assignments(switch.change)}"
+        for switch in switches[:_POLICY_CHANGES]
+    ]
     if left := len(switches) - len(shown):
         shown.append(f"and {left:,} more, in the policy_changes view")
     if shown:

@@ -4,71 +4,56 @@ from collections.abc import Iterator
 
 from recipes.reports.document import DECODE, FIRST_ARM, PREFILL, STALL, Plot, Series
 from storage.history import History
+from storage.inspect.steps import periods
+from storage.inspect.switches import policy_switches
 
 _POINTS = 240
 _UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
-# For each chart, its unit and its series: a name, a colour and the SQL of one bucket's value.
+# For each chart, its unit and its series: a name, a colour and the figure that it plots.
 _Charts = dict[str, tuple[str, list[tuple[str, int, str]]]]
-_QUEUE = ("requests", [("running", FIRST_ARM, "max(running)"), ("waiting", STALL, "max(waiting)")])
+_SHARED: _Charts = {
+    "Output": ("tok/s", [("output", DECODE, "output_tokens_per_s")]),
+    "Prefill": ("tok/s", [("prompt", PREFILL, "prompt_tokens_per_s")]),
+    "Queue": ("requests", [("running", FIRST_ARM, "running"), ("waiting", STALL, "waiting")]),
+}
 _OF_STEPS: _Charts = {
     "Longest step": (
         "ms",
         [
-            ("decode only", DECODE, "max(iif(step_class = 'decode', duration_ms, NULL))"),
-            ("prefill only", PREFILL, "max(iif(step_class = 'prefill', duration_ms, NULL))"),
-            ("stall (both)", STALL, "max(iif(step_class = 'stall', duration_ms, NULL))"),
+            ("decode only", DECODE, "longest_decode_ms"),
+            ("prefill only", PREFILL, "longest_prefill_ms"),
+            ("stall (both)", STALL, "longest_stall_ms"),
         ],
     ),
-    "Output": ("tok/s", [("output", DECODE, "sum(coalesce(output_tokens, decode_reqs)) / ?3")]),
-    "Prefill": ("tok/s", [("prompt", PREFILL, "sum(prefill_tokens) / ?3")]),
-    "Queue": _QUEUE,
-    "KV pool": ("blocks", [("used", FIRST_ARM, "max(kv_used_blocks)")]),
+    **_SHARED,
+    "KV pool": ("blocks", [("used", FIRST_ARM, "kv_used_blocks")]),
 }
 _OF_SAMPLES: _Charts = {
-    "Output": ("tok/s", [("output", DECODE, "avg(output_tokens_per_s)")]),
-    "Prefill": ("tok/s", [("prompt", PREFILL, "avg(prompt_tokens_per_s)")]),
-    "Queue": _QUEUE,
-    "KV pool": ("%", [("used", FIRST_ARM, "100 * max(kv_usage)")]),
+    **_SHARED,
+    "KV pool": ("%", [("used", FIRST_ARM, "kv_used_percent")]),
     "Latency, or a floor to it": (
         "ms",
-        [("TTFT p99", PREFILL, "max(ttft_p99_ms)"), ("ITL p99", DECODE, "max(itl_p99_ms)")],
+        [("TTFT p99", PREFILL, "ttft_p99_ms"), ("ITL p99", DECODE, "itl_p99_ms")],
     ),
 }
 
 
 def timeline_plots(history: History, run_id: int, stepped: bool) -> Iterator[Plot]:
-    view, charts = ("steps", _OF_STEPS) if stepped else ("samples", _OF_SAMPLES)
-    start, end, count = history.database.rows(
-        f"SELECT min(unix_time), max(unix_time), count(*) FROM {view} WHERE run_id = ?", run_id
-    )[0]
-    if not count or end == start:
+    if not (cut := periods(history, run_id, _POINTS, stepped=stepped)):
         return
-    buckets = min(_POINTS, max(1, count // 8 if stepped else count - 1))
-    width = (end - start) / buckets
-    values = [sql for _, series in charts.values() for *_, sql in series]
-    rows = history.database.rows(
-        f"SELECT min(CAST((unix_time - ?2) / ?3 AS INTEGER), ?4 - 1) AS bucket, {', '.join(values)}"
-        f" FROM {view} WHERE run_id = ?1 GROUP BY bucket ORDER BY bucket",
-        *(run_id, start, width, buckets),
-    )
-    unit, seconds = next((pair for pair in _UNITS if end - start > 5 * pair[1]), _UNITS[-1])
-    switches = history.database.rows(
-        "SELECT unix_time FROM policy_changes WHERE run_id = ? AND unix_time BETWEEN ? AND ?"
-        ' AND "before" != "after" LIMIT ?',
-        *(run_id, start, end, _POINTS),
-    )
-    marks = {(at - start) / seconds: "policy switch" for (at,) in switches}
-    places, *columns = zip(*rows, strict=True)
-    by_sql = dict(zip(values, columns, strict=True))
-    for title, (y_label, wanted) in charts.items():
+    length_s = cut.count * cut.width_s
+    unit, seconds = next((pair for pair in _UNITS if length_s > 5 * pair[1]), _UNITS[-1])
+    offsets = [each.unix_time - cut.start_unix for each in policy_switches(history, run_id)]
+    marks = {at / seconds: "policy switch" for at in offsets[:_POINTS] if 0 <= at <= length_s}
+    for title, (y_label, wanted) in (_OF_STEPS if stepped else _OF_SAMPLES).items():
         is_time = y_label == "ms"
         series = []
-        for name, colour, sql in wanted:
-            found = {p: v for p, v in zip(places, by_sql[sql], strict=True) if v is not None}
+        for name, colour, figure in wanted:
+            found = cut.figures[figure]
             if found and stepped and not is_time:  # no step means an idle engine
-                found = {place: found.get(place, 0) for place in range(buckets)}
-            points = [((place + 0.5) * width / seconds, value) for place, value in found.items()]
+                found = {place: found.get(place, 0) for place in range(cut.count)}
+            points = [((at + 0.5) * cut.width_s / seconds, value) for at, value in found.items()]
             if points:
                 series.append(Series(name, points, joined=not is_time, colour=colour))
         if series:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from engine_bridge.support.display import percent
+from engine_bridge.telemetry.steps import Metrics
 from recipes.reports.content import figures
 from recipes.reports.content.steps import CLASS_NAMES
 from recipes.reports.document import (
@@ -21,7 +22,6 @@ from recipes.reports.document import (
     Table,
 )
 from recipes.results.metrics import METRICS
-from recipes.results.runs import Metrics
 from recipes.results.tuning import Calibration, Candidate, Goal, Limit, Tuning
 
 _TERMS = {

@@ -151,4 +151,4 @@ def test_a_seek_gives_the_state_that_playing_through_gives(runs, db):
         ours, theirs = (
             TimeBucket.of(s.total.columns(1, column_of(85, 1), 72)) for s in (state, played)
         )
-        assert (ours.steps, ours.itl) == (theirs.steps, theirs.itl)
+        assert (ours.sums.steps, ours.itl.counts) == (theirs.sums.steps, theirs.itl.counts)

@@ -13,11 +13,11 @@ from console.widgets.canvas import plain
 from console.widgets.details import details
 from console.widgets.trends import Frame
 from engine_bridge.client import EngineClient
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import Unavailable
 from engine_bridge.protocol.status import GpuStatus, GroupUse
 from recipes.monitor.state import State
 from recipes.monitor.updates import Begin, Page
-from storage.db.records import Boot
 from storage.history import History
 from tests.engine_bridge.calls import free_port
 from tests.storage.made import step

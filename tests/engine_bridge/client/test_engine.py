@@ -2,7 +2,8 @@ import socket
 
 import pytest
 
-from engine_bridge.client.engine import EngineClient, NotStepdeck, base_url
+from engine_bridge.client.engine import EngineClient, NotStepdeck
+from engine_bridge.client.http import base_url
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from tests.engine_bridge.calls import free_port
 

@@ -107,7 +107,7 @@ class Serving(RuleBasedStateMachine):
         output, policy = self.engine.step(), self.engine.policy
         for name, token in zip(output.request_ids, output.tokens, strict=True):
             assert name not in self.endings
-            self.outputs[name].append(token)
+            self.outputs[name].append(token.id)
         for ending in output.endings:
             self.check_ending(ending)
         for event in self.engine.take_events():

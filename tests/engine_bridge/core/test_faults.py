@@ -9,7 +9,7 @@ from tests.engine_bridge.simulated import Bench
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("call", ["submit", "collect"])
+@pytest.mark.parametrize("call", ["forward", "collect"])
 @pytest.mark.parametrize(
     ("error", "outcome"), [(StepOutOfMemory("no room"), "oom"), (ValueError("no room"), "failed")]
 )
@@ -26,11 +26,11 @@ def test_a_failed_step_fails_its_requests_and_no_others(overlap, call, error, ou
     bench.run(2)
 
     def refuse(plan):
-        del executor.submit
+        del executor.forward
         raise error
 
-    if call == "submit":
-        executor.submit = refuse
+    if call == "forward":
+        executor.forward = refuse
     else:
         executor.fail_next = error
     bench.run()

@@ -104,13 +104,13 @@ def test_paced_steps_are_equal_in_time_where_tokens_grow_dearer():
 
 def test_paced_bears_noisy_steps():
     bench, rng = Bench(**PACED), random.Random(0)
-    submit = bench.executor.submit
+    forward = bench.executor.forward
 
     def noisy(plan):
         bench.executor.speed_factor = rng.lognormvariate(0, 0.05)
-        submit(plan)
+        forward(plan)
 
-    bench.executor.submit = noisy
+    bench.executor.forward = noisy
     bench.start_decodes(8)
     for _ in range(10):
         ttft, steps = inject(bench, 4096)

@@ -73,3 +73,14 @@ def test_the_example_scheduler_serves_short_prompts_first(installed):
     long, short = bench.send(4096), bench.send(100)
     bench.run()
     assert list(bench.endings) == [short, long]
+
+
+def test_the_oldest_wait_is_that_of_the_oldest_request_wherever_it_stands(installed):
+    bench = Bench(scheduler_cls="short_first:ShortFirst", max_num_seqs=1)
+    bench.start_decodes(1)
+    bench.send(4096)
+    bench.clock.wait_until(bench.clock() + 5.5)
+    for _ in range(5):  # each comes and goes ahead of the long prompt
+        bench.engine.cancel(bench.send(100))
+    bench.send(100)
+    assert bench.engine.status().oldest_wait_s == pytest.approx(5.5)

@@ -1,7 +1,7 @@
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.step.plan import Sampling
+from engine_bridge.step.request import Sampling
 from tests.engine_bridge.simulated import Bench
 
 
@@ -34,7 +34,7 @@ def test_a_waiter_without_a_seat_or_memory_makes_no_contention(keys, reason):
 
 
 def test_no_controller_is_built_with_pacing_off():
-    assert Bench().engine.scheduler.pacing is None
+    assert Bench().engine.scheduler.pacer.rule is None
 
 
 def test_a_request_that_can_never_fit_is_refused_at_once_and_the_next_runs():

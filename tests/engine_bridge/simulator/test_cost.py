@@ -4,7 +4,8 @@ import random
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.simulator.cost import load_cost
+from engine_bridge.simulator.cost import CostModel, load_cost
+from engine_bridge.step.work import TERMS, StepWork
 
 COST = {"base_ms": 10.7, "decode_ms": 0.27, "prefill_base_ms": 3.5, "prefill_token_ms": 0.0613}
 TEXT = json.dumps(COST, indent=2)
@@ -12,8 +13,8 @@ TEXT = json.dumps(COST, indent=2)
 
 def test_a_step_costs_its_terms():
     cost = load_cost("rtx5090-qwen35")
-    assert cost.step_ms(8, 0, 0, 0) == pytest.approx(12.86)
-    assert cost.step_ms(8, 0, 1024, 0) == pytest.approx(79.13, abs=0.01)
+    assert cost.step_ms(StepWork(8, 0)) == pytest.approx(12.86)
+    assert cost.step_ms(StepWork(8, 0, 1, 1024)) == pytest.approx(79.13, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -59,3 +60,10 @@ def test_a_damaged_file_never_gives_a_traceback(tmp_path):
 def test_a_misspelt_name_suggests_the_bundled_one():
     with pytest.raises(BadInput, match="did you mean 'rtx5090-qwen35'"):
         load_cost("rtx5090")
+
+
+def test_the_simulator_charges_the_terms_that_the_fits_measure():
+    costs = dict(zip(TERMS, (2, 3, 5, 7, 11, 13), strict=True))
+    for work in (StepWork(4, 900), StepWork(4, 900, 2, 28, 2232.0)):
+        expected = sum(costs[term] * n for term, n in zip(TERMS, work.amounts(), strict=True))
+        assert CostModel(**costs).step_ms(work) == expected

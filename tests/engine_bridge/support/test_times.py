@@ -4,18 +4,25 @@ from datetime import datetime
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.times import BootTime, parse_age, parse_moment
+from engine_bridge.support.times import BootTime, parse_age, parse_moment, parse_offset
 
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("90s", 90), ("1h30m", 5400), (" 7 Days ", 604_800), ("1.5h ago", 5400), ("2 min", 120)],
+    [
+        ("500ms", 0.5),
+        ("90s", 90),
+        ("1h30m", 5400),
+        (" 7 Days ", 604_800),
+        ("1.5h ago", 5400),
+        ("2 min", 120),
+    ],
 )
 def test_ages(text, seconds):
     assert parse_age(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["30", "", "-1d", "3 months", "5ms", "1,5h"])
+@pytest.mark.parametrize("text", ["30", "", "-1d", "3 months", "1,5h"])
 def test_an_age_needs_a_unit_that_cannot_be_misread(text):
     with pytest.raises(BadInput, match="with its unit"):
         parse_age(text)
@@ -34,3 +41,9 @@ def test_moments():
 def test_what_is_no_moment(text):
     with pytest.raises(BadInput, match="is not a time"):
         parse_moment(text)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("1h30m", 5400), ("500ms", 0.5), ("2 min", 120)])
+def test_a_trace_and_a_history_take_the_same_lengths(text, seconds):
+    assert parse_offset("since", text, None).total_seconds() == seconds
+    assert time.time() - parse_moment(text) == pytest.approx(seconds, abs=30)

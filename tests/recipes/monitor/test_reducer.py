@@ -7,8 +7,9 @@ import pytest
 from console.widgets.plot import keep_peaks
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.telemetry import lives as tracking
-from recipes.monitor.buckets import Latencies, TimeBucket
+from engine_bridge.telemetry.histogram import Histogram
+from recipes.monitor import state as tracking
+from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.findings import findings
 from recipes.monitor.series import COLUMNS_KEPT, ZOOMS, column_of
 from recipes.monitor.state import State
@@ -61,8 +62,8 @@ def test_every_zoom_keeps_the_spike_and_the_totals(zoom):
     columns = reduced(events).total.columns(zoom, column_of(30, zoom), COLUMNS_KEPT)
     whole = TimeBucket.of(columns)
     assert whole.longest is events[1234]
-    assert (whole.steps, whole.output_tokens) == (3000, pytest.approx(3000))
-    assert whole.prefill_tokens == pytest.approx(700)
+    assert (whole.sums.steps, whole.sums.output_tokens) == (3000, pytest.approx(3000))
+    assert whole.sums.prefill_tokens == pytest.approx(700)
 
 
 def test_thinning_a_curve_keeps_its_peaks_and_holes():
@@ -72,17 +73,17 @@ def test_thinning_a_curve_keeps_its_peaks_and_holes():
 def test_a_long_step_fills_each_column_that_it_ran_through():
     state = reduced([step(1, start=1.0, ms=1000, prompts={"a": 400})])
     columns = state.total.columns(1, column_of(1.9, 1), 4)
-    assert [column.prefill_tokens for column in columns] == pytest.approx([100] * 4)
+    assert [column.sums.prefill_tokens for column in columns] == pytest.approx([100] * 4)
 
 
 def test_percentiles_are_right_to_one_percent():
-    draw, latencies = random.Random(0), Latencies()
+    draw, latencies = random.Random(0), Histogram()
     values = sorted(draw.lognormvariate(3, 1.5) for _ in range(5000))
     for value in values:
         latencies.add(value)
     assert latencies.percentile(0.5) == pytest.approx(values[2499], rel=0.011)
     assert latencies.percentile(0.99) == pytest.approx(values[4949], rel=0.011)
-    assert (latencies.longest, Latencies().percentile(0.5)) == (values[-1], None)
+    assert (latencies.longest, Histogram().percentile(0.5)) == (values[-1], None)
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.samples import Sample
 from recipes.analysis.result import compare_results
 from recipes.reports.content.results import result_report
@@ -9,7 +10,6 @@ from recipes.reports.content.stored import run_report
 from recipes.reports.render.markdown import render_markdown
 from recipes.reports.render.page import render_html
 from recipes.runner.stored import load_result
-from storage.db.records import Boot
 from storage.exchange.importing import import_vllm_log
 from storage.history import History
 from tests.recipes.reports.screen import terminal

@@ -6,7 +6,7 @@ import pytest
 from engine_bridge.protocol.errors import BadInput
 from recipes.schema import load_recipe
 from recipes.tuning.calibration import calibrate
-from recipes.tuning.fitting import TERMS, Samples, fit_steps
+from recipes.tuning.fitting import FITTED, Samples, fit_steps
 from storage.history import History
 from tests.recipes.shortcuts import COST, closed, recipe, run, simulate
 
@@ -70,7 +70,7 @@ def test_too_few_steps_are_refused(tmp_path):
 
 def noisy_steps(slow_share):
     chance = np.random.default_rng(0)
-    amounts = np.zeros((3000, len(TERMS)))
+    amounts = np.zeros((3000, len(FITTED)))
     decodes = chance.integers(1, 17, 3000)
     tokens = chance.integers(8, 1024, 3000) * (chance.random(3000) < 0.1)
     amounts[:, :4] = np.column_stack([np.ones(3000), tokens, decodes, tokens > 0])

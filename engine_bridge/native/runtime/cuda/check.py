@@ -16,7 +16,8 @@ from engine_bridge.native.runtime.sampler import sample
 from engine_bridge.native.runtime.sources import random_source
 from engine_bridge.sizing.budget import cache_layout
 from engine_bridge.step.layout import CacheLayout
-from engine_bridge.step.plan import Lane, Plan, Prefill, Sampling
+from engine_bridge.step.plan import Plan, Span
+from engine_bridge.step.request import Request, Sampling
 
 # Of the norm of a row of logits.
 TOLERANCE = 0.05
@@ -73,27 +74,27 @@ def _setup(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> Backe
 
 def _batches(setup: BackendConfig) -> list[Batch]:
     """Two prompts together; the rest of the longer beside a decode; two decodes; one."""
-    long, short = _lanes(setup.layout, setup.max_model_len, setup.shape.vocab_size)
+    long, short = _requests(setup.layout, setup.max_model_len, setup.shape.vocab_size)
     end = setup.max_model_len - 1
     cut, few = end - end // 50 - 1, min(7, end - 2)
     plans = [
-        Plan([], [], [Prefill(long, 0, cut, False), Prefill(short, 0, few, True)]),
-        Plan([short], [few], [Prefill(long, cut, end - cut, True)]),
-        Plan([long, short], [end, few + 1], []),
-        Plan([short], [few + 2], []),
+        Plan([Span(long, 0, cut, False), Span(short, 0, few, True)]),
+        Plan([Span(short, few), Span(long, cut, end - cut, True)], decodes=1),
+        Plan([Span(long, end), Span(short, few + 1)], decodes=2),
+        Plan([Span(short, few + 2)], decodes=1),
     ]
     batches = [Batch.of(plan, setup.layout) for plan in plans]
     for plan, batch in zip(plans, batches, strict=True):
-        for row, lane in enumerate(plan.decodes):
-            batch.tokens[row] = lane.tokens[plan.positions[row]]
+        for row, span in enumerate(plan.spans[: plan.decodes]):
+            batch.tokens[row] = span.request.tokens[span.start]
     return batches
 
 
-def _lanes(layout: CacheLayout, length: int, vocabulary: int) -> list[Lane]:
+def _requests(layout: CacheLayout, length: int, vocabulary: int) -> list[Request]:
     blocks = count(1)
     sizes = [group.peak_blocks(length, length, layout.page_tokens) for group in layout.groups]
     return [
-        Lane(
+        Request.seated(
             seat=seat,
             tokens=Random(seat).choices(range(vocabulary), k=length),
             prompt_tokens=0,

@@ -1,8 +1,12 @@
-"""Queues each step on the device as one graph, and returns. Only `collect` waits."""
+"""Queues each step on the device as one graph, and returns. Only `collect` waits.
+
+The graph holds both the forward pass and the sampler, so `forward` only prepares the step on the
+host, and `sample` launches it.
+"""
 
 import gc
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -26,7 +30,7 @@ class _Receipt:
     tokens: Tensor
     started: torch.cuda.Event
     ended: torch.cuda.Event
-    draws: int = 0
+    batch: Batch = field(init=False)
 
 
 class CudaExecutor:
@@ -42,10 +46,13 @@ class CudaExecutor:
         # The graphs hold all that any step needs, so this is every step's peak.
         self._memory_bytes = torch.cuda.memory_reserved(self._device)
 
-    def submit(self, plan: Plan) -> None:
+    def forward(self, plan: Plan) -> None:
+        self._spare[0].batch = Batch.of(plan, self.info.layout)
+
+    def sample(self) -> None:
         try:
             with torch.cuda.device(self._device):
-                self._launch(Batch.of(plan, self.info.layout), self._spare[0])
+                self._launch(self._spare[0])
         except Exception as error:
             # What was queued still reads its staging buffer, which a later step will overwrite.
             self._stream.synchronize()
@@ -58,13 +65,12 @@ class CudaExecutor:
         receipt = self._in_flight.popleft()
         self._spare.append(receipt)
         receipt.ended.synchronize()
-        tokens = receipt.tokens.tolist()[: receipt.draws]
+        tokens = receipt.batch.by_sequence(receipt.tokens.tolist()[: len(receipt.batch.draws)])
         return StepResult(tokens, receipt.started.elapsed_time(receipt.ended), self._memory_bytes)
 
-    def _launch(self, batch: Batch, receipt: _Receipt) -> None:
-        model = self._model
+    def _launch(self, receipt: _Receipt) -> None:
+        model, batch = self._model, receipt.batch
         upload = model.staging.write(batch)
-        receipt.draws = len(batch.draws)
         receipt.started.record(self._stream)
         upload.send()
         model.pages.copy(batch.copies)

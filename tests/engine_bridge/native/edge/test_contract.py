@@ -25,7 +25,7 @@ KEYS = {
     "step event": """type seq time step replica started_at duration_ms schedule_ms execute_ms
         decode_reqs decode_context_tokens prefill_reqs prefill_tokens output_tokens cached_tokens
         recomputed_tokens waiting running kv_used_blocks kv_group_blocks retracted contended
-        prefill_budget reason policy_version prefills target_share memory_bytes""",
+        prefill_budget reason policy_version prefills target_share memory_bytes decode_tokens""",
     "prefill": "request_id start tokens",
     "request event": """type seq time phase request_id client_id replica step prompt_tokens
         output_tokens cached_tokens max_tokens outcome error prompt_hash output_hash""",

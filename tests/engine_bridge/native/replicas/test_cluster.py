@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from engine_bridge.native.replicas.cluster import from_environment, gather_ranks, join
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.launch import Cluster
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
-from engine_bridge.support.children import Cluster
 from tests.engine_bridge.calls import (
     DEADLINE_S,
     Caller,

@@ -5,7 +5,8 @@ import random
 import torch
 
 from engine_bridge.native.runtime.batch import Batch
-from engine_bridge.step.plan import NULL_BLOCK, Lane, Plan, Prefill, Sampling
+from engine_bridge.step.plan import NULL_BLOCK, Plan, Span
+from engine_bridge.step.request import Request, Sampling
 from engine_bridge.support.arithmetic import ceil_div
 
 
@@ -20,26 +21,26 @@ class Driver:
         self.free = list(range(1, backend.setup.blocks + 1))
         random.Random(0).shuffle(self.free)
 
-    def lane(self, seat, tokens, prompt_tokens):
+    def request(self, seat, tokens, prompt_tokens):
         pages = ceil_div(len(tokens), self.layout.page_tokens)
         tables = [
             [self.free.pop() for _ in range(1 if group.kind == "recurrent" else pages)]
             for group in self.layout.groups
         ]
-        return Lane(seat, list(tokens), prompt_tokens, Sampling(), tables)
+        return Request.seated(seat, list(tokens), prompt_tokens, Sampling(), tables)
 
     @torch.inference_mode()
     def step(self, plan):
         """The step's logits. Pages behind a window are taken away first, as the allocator does."""
-        firsts = [(prefill.lane, prefill.start) for prefill in plan.prefills]
-        for lane, first in [*zip(plan.decodes, plan.positions, strict=True), *firsts]:
-            for group, table in zip(self.layout.groups, lane.tables, strict=True):
+        for span in plan.spans:
+            request, first = span.request, span.start
+            for group, table in zip(self.layout.groups, request.tables, strict=True):
                 if group.kind == "window":
                     behind = max(0, first - group.window + 1) // self.layout.page_tokens
                     table[:behind] = [NULL_BLOCK] * behind
         batch = Batch.of(plan, self.layout)
-        for row, lane in enumerate(plan.decodes):
-            batch.tokens[row] = lane.tokens[plan.positions[row]]
+        for row, span in enumerate(plan.spans[: plan.decodes]):
+            batch.tokens[row] = span.request.tokens[span.start]
         return self.backend.forward(batch).float().cpu().clone()
 
     def logits(self, sequences, chunk, decodes=4):
@@ -47,20 +48,20 @@ class Driver:
 
         The last `decodes` tokens of each are decoded, beside the prompts that are still to come.
         """
-        lanes = [self.lane(seat, s, len(s) - decodes) for seat, s in enumerate(sequences)]
-        done = dict.fromkeys(lanes, 0)
-        found = {lane: [] for lane in lanes}
-        while running := [lane for lane in lanes if done[lane] < len(lane.tokens)]:
-            decoding = [lane for lane in running if done[lane] >= lane.prompt_tokens]
-            plan, budget = Plan(decoding, [done[lane] for lane in decoding], []), chunk
-            for lane in running:
-                if lane in decoding:
-                    done[lane] += 1
-                elif count := min(budget, left := lane.prompt_tokens - done[lane]):
-                    plan.prefills.append(Prefill(lane, done[lane], count, samples=count == left))
-                    done[lane] += count
+        requests = [self.request(seat, s, len(s) - decodes) for seat, s in enumerate(sequences)]
+        done = dict.fromkeys(requests, 0)
+        found = {request: [] for request in requests}
+        while running := [request for request in requests if done[request] < len(request.tokens)]:
+            decoding = [request for request in running if done[request] >= request.prompt_tokens]
+            plan, budget = Plan([Span(each, done[each]) for each in decoding], len(decoding)), chunk
+            for request in running:
+                if request in decoding:
+                    done[request] += 1
+                elif count := min(budget, left := request.prompt_tokens - done[request]):
+                    plan.spans.append(Span(request, done[request], count, samples=count == left))
+                    done[request] += count
                     budget -= count
-            sampled = decoding + [prefill.lane for prefill in plan.prefills if prefill.samples]
-            for lane, row in zip(sampled, self.step(plan), strict=True):
-                found[lane].append(row)
-        return [torch.stack(found[lane]) for lane in lanes]
+            sampled = [span.request for span in plan.spans if span.samples]
+            for request, row in zip(sampled, self.step(plan), strict=True):
+                found[request].append(row)
+        return [torch.stack(found[request]) for request in requests]

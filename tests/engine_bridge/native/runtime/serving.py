@@ -38,7 +38,7 @@ def serve(engine, prompts, max_tokens, **request):
     while not engine.idle:
         output = engine.step()
         for name, token in zip(output.request_ids, output.tokens, strict=True):
-            outputs[name].append(token)
+            outputs[name].append(token.id)
         outcomes |= {ending.request_id: ending.outcome for ending in output.endings}
     names = [str(number) for number in range(len(prompts))]
     steps = [event for event in engine.take_events() if isinstance(event, StepEvent)]

@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from engine_bridge.native.runtime.reference.backend import ReferenceBackend
 from engine_bridge.protocol.errors import BadInput, Unavailable
-from engine_bridge.step.plan import Lane, Plan, Prefill, Sampling
+from engine_bridge.step.plan import Plan, Span
+from engine_bridge.step.request import Request, Sampling
 from tests.engine_bridge.native.runtime.driver import random_tokens
 from tests.engine_bridge.native.runtime.serving import serve, start
 from tests.engine_bridge.native.runtime.tiny import CONFIGS, save_checkpoint
@@ -36,13 +37,15 @@ def test_two_steps_are_in_flight_while_the_caller_goes_on(folder, monkeypatch, c
         return embed(*given)
 
     monkeypatch.setattr(ReferenceBackend, "embed", held)
-    lane = Lane(3, list(PROMPT), len(PROMPT), Sampling(), [[5, 6]])
-    engine.executor.submit(Plan([], [], [Prefill(lane, 0, len(PROMPT), samples=True)]))
-    engine.executor.submit(Plan([lane], [len(PROMPT)], []))
+    request = Request.seated(3, list(PROMPT), len(PROMPT), Sampling(), [[5, 6]])
+    engine.executor.forward(Plan([Span(request, 0, len(PROMPT), samples=True)]))
+    engine.executor.sample()
+    engine.executor.forward(Plan([Span(request, len(PROMPT))], decodes=1))
+    engine.executor.sample()
     assert begun.wait(60) if cpus > 1 else not begun.is_set()
-    lane.tables[0][:] = [0, 0]
+    request.tables[0][:] = [0, 0]
     gate.set()
-    assert [engine.executor.collect().tokens[0] for _ in expected] == expected
+    assert [engine.executor.collect().tokens[0][0].id for _ in expected] == expected
 
 
 def test_a_step_out_of_memory_fails_its_requests_and_the_engine_goes_on(folder, monkeypatch):

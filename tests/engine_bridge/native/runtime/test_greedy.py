@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from engine_bridge.checkpoint.locate import locate
 from engine_bridge.protocol.options import DEFAULT_MODEL
-from engine_bridge.step.plan import Sampling
+from engine_bridge.step.request import Sampling
 from tests.engine_bridge.native.runtime.driver import random_tokens
 from tests.engine_bridge.native.runtime.serving import serve, start, switch
 from tests.engine_bridge.native.runtime.tiny import CONFIGS, save_checkpoint

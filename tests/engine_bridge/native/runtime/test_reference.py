@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from engine_bridge.checkpoint.config import shape_of
-from engine_bridge.step.plan import Checkpoint, Plan, Prefill
+from engine_bridge.step.plan import Checkpoint, Plan, Span
 from tests.engine_bridge.native.runtime.driver import Driver, random_tokens
 from tests.engine_bridge.native.runtime.tiny import CONFIGS, TINY, make_backend, save_checkpoint
 
@@ -54,14 +54,14 @@ def test_a_checkpoint_copied_back_continues_the_sequence(position):
     tokens = random_tokens(70)
     (expected,) = Driver(make_backend(TINY["qwen3_5"])).logits([tokens], chunk=70, decodes=0)
     driver = Driver(make_backend(TINY["qwen3_5"]))
-    lane = driver.lane(0, tokens, 70)
+    request = driver.request(0, tokens, 70)
     groups = driver.layout.groups
     saved = {at: driver.free.pop() for at, group in enumerate(groups) if group.kind == "recurrent"}
-    driver.step(Plan([], [], [Prefill(lane, 0, 50, False, Checkpoint(position, saved))]))
-    assert_close(driver.step(Plan([], [], [Prefill(lane, 50, 20, True)])), expected)
+    driver.step(Plan([Span(request, 0, 50, False, Checkpoint(position, saved))]))
+    assert_close(driver.step(Plan([Span(request, 50, 20, True)])), expected)
 
-    copies = [(block, lane.tables[group][0]) for group, block in saved.items()]
-    again = Plan([], [], [Prefill(lane, position, 70 - position, True)], copies)
+    copies = [(block, request.tables[group][0]) for group, block in saved.items()]
+    again = Plan([Span(request, position, 70 - position, True)], copies=copies)
     assert_close(driver.step(again), expected)
 
 

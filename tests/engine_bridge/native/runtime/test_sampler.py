@@ -6,7 +6,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from engine_bridge.native.runtime.batch import Draw
 from engine_bridge.native.runtime.sampler import sample, uniforms
-from engine_bridge.step.plan import Sampling
+from engine_bridge.step.request import Sampling
 
 
 def draws(count, may_stop=True, seen=None, **sampling):

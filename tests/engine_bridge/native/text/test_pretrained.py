@@ -3,7 +3,7 @@ import json
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from engine_bridge.native.text.tokenizer import load_tokenizer
+from engine_bridge.native.text.loading import load_tokenizer
 from engine_bridge.protocol.errors import BadInput
 
 CHAT = [

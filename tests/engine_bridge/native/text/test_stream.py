@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from engine_bridge.native.text.loading import load_tokenizer
 from engine_bridge.native.text.simulated import SimulatedTokenizer
 from engine_bridge.native.text.stream import Detokenizer, TextStream
-from engine_bridge.native.text.tokenizer import load_tokenizer
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 TEXTS = st.text("ab é世🙂\n", max_size=24)

@@ -2,10 +2,13 @@ import pickle
 
 import pytest
 
-from engine_bridge.native.worker.wire import Abort, BrokenLink, Codec, Command, Submit
-from engine_bridge.step.plan import Sampling
+from engine_bridge.native.worker.wire import Abort, BrokenLink, Codec, Command
+from engine_bridge.step.request import NewRequest, Sampling
 
-COMMANDS = [Submit("a", [1, 2], 3, Sampling(stop_tokens=frozenset({7})), stop=("x",)), Abort("a")]
+COMMANDS = [
+    NewRequest("a", [1, 2], 3, Sampling(stop_tokens=frozenset({7})), stop=("x",)),
+    Abort("a"),
+]
 
 
 def frames(key, at_edge=True):

@@ -12,7 +12,7 @@ import torch
 from engine_bridge.native.runtime.cpu import library
 from engine_bridge.native.runtime.cpu.backend import CpuBackend
 from engine_bridge.native.runtime.cpu.buffers import GrowingBuffer
-from engine_bridge.step.plan import Plan, Prefill
+from engine_bridge.step.plan import Plan, Span
 from tests.engine_bridge.native.runtime.driver import Driver, random_tokens
 from tests.engine_bridge.native.runtime.tiny import TINY, make_backend
 
@@ -27,8 +27,8 @@ def obstacle(dtype=torch.bfloat16):
 
 def run_prompt(backend, length):
     driver = Driver(backend)
-    lane = driver.lane(0, random_tokens(length), length)
-    driver.step(Plan([], [], [Prefill(lane, 0, length, True)]))
+    request = driver.request(0, random_tokens(length), length)
+    driver.step(Plan([Span(request, 0, length, True)]))
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 from engine_bridge.checkpoint.config import shape_of
 from engine_bridge.native.runtime.cpu.backend import CpuBackend
 from engine_bridge.native.runtime.cpu.library import runnable_variants
-from engine_bridge.step.plan import Checkpoint, Plan, Prefill
+from engine_bridge.step.plan import Checkpoint, Plan, Span
 from tests.engine_bridge.native.runtime.driver import Driver, random_tokens
 from tests.engine_bridge.native.runtime.tiny import CONFIGS, TINY, make_backend
 
@@ -123,13 +123,13 @@ def test_a_checkpoint_copied_back_continues_the_sequence(position, variant):
     shape, tokens = SHAPES["odd sizes in a hybrid"], random_tokens(70)
     (expected,) = driver(shape, variant).logits([tokens], chunk=70, decodes=0)
     run = driver(shape, variant)
-    other, lane = run.lane(1, tokens[:9], 9), run.lane(0, tokens, 70)
+    other, request = run.request(1, tokens[:9], 9), run.request(0, tokens, 70)
     groups = enumerate(run.layout.groups)
     saved = {index: run.free.pop() for index, group in groups if group.kind == "recurrent"}
-    saving = Prefill(lane, 0, 50, False, Checkpoint(position, saved))
-    run.step(Plan([], [], [Prefill(other, 0, 9, True), saving]))
-    assert_same_bits(run.step(Plan([], [], [Prefill(lane, 50, 20, True)])), expected)
+    saving = Span(request, 0, 50, False, Checkpoint(position, saved))
+    run.step(Plan([Span(other, 0, 9, True), saving]))
+    assert_same_bits(run.step(Plan([Span(request, 50, 20, True)])), expected)
 
-    copies = [(block, lane.tables[group][0]) for group, block in saved.items()]
-    again = Plan([], [], [Prefill(lane, position, 70 - position, True)], copies)
+    copies = [(block, request.tables[group][0]) for group, block in saved.items()]
+    again = Plan([Span(request, position, 70 - position, True)], copies=copies)
     assert_same_bits(run.step(again), expected)

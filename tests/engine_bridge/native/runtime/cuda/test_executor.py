@@ -12,8 +12,8 @@ from engine_bridge.native.runtime.cuda import model
 from engine_bridge.native.runtime.loading import load_executor
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.step.plan import Lane, Plan, Prefill, Sampling
-from engine_bridge.step.request import NewRequest
+from engine_bridge.step.plan import Plan, Span
+from engine_bridge.step.request import NewRequest, Request, Sampling
 from tests.engine_bridge.native.runtime.cuda.devices import NEEDS_GPU
 from tests.engine_bridge.native.runtime.driver import Driver, random_tokens
 from tests.engine_bridge.native.runtime.tiny import CONFIGS, TINY, make_backend, save_checkpoint
@@ -65,7 +65,7 @@ def finish(engine, prompts, sampling):
         output = engine.step()
         endings += output.endings
         for request_id, token in zip(output.request_ids, output.tokens, strict=True):
-            tokens[request_id].append(token)
+            tokens[request_id].append(token.id)
     return [tokens[str(index)] for index in range(len(prompts))], endings
 
 
@@ -112,16 +112,18 @@ def test_serving_compiles_nothing_and_never_waits_in_torch(executors, monkeypatc
 
 def test_submit_returns_while_the_device_is_busy_and_times_only_its_own_step(executors):
     executor = executors("llama")
-    lane = Lane(0, [1, 2, 3], 3, Sampling(), [[1]])
+    request = Request.seated(0, [1, 2, 3], 3, Sampling(), [[1]])
     began, busy = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     began.record()
     torch.cuda._sleep(4 * 10**9)
     busy.record()
-    executor.submit(Plan([], [], [Prefill(lane, 0, 3, True)]))
-    executor.submit(Plan([lane], [3], []))
+    executor.forward(Plan([Span(request, 0, 3, True)]))
+    executor.sample()
+    executor.forward(Plan([Span(request, 3)], decodes=1))
+    executor.sample()
     assert not busy.query()
     for result in (executor.collect(), executor.collect()):
-        assert len(result.tokens) == 1
+        assert [len(tokens) for tokens in result.tokens] == [1]
         assert 0 < result.execute_ms < began.elapsed_time(busy) / 2
 
 

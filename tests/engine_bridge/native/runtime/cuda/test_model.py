@@ -7,7 +7,7 @@ from engine_bridge.checkpoint.shape import DeltaShape, LayerShape, Rope
 from engine_bridge.native.runtime.cuda.check import worst_error
 from engine_bridge.native.runtime.cuda.model import TritonModel
 from engine_bridge.native.runtime.sources import random_source
-from engine_bridge.step.plan import Checkpoint, Plan, Prefill
+from engine_bridge.step.plan import Checkpoint, Plan, Span
 from tests.engine_bridge.native.runtime.cuda.devices import (
     DEVICE,
     DTYPE,
@@ -106,11 +106,11 @@ def test_a_checkpoint_resumes_a_prompt(position):
     shape = replace(HYBRID, layers=HYBRID.layers[:1])
     tokens = random_tokens(position + 2)
     driver = Driver(on_device(shape))
-    first, second, saved = driver.lane(0, random_tokens(96), 96), driver.lane(1, tokens, 0), 7
-    driver.step(Plan([], [], [Prefill(first, 0, 20, False)]))
-    driver.step(Plan([], [], [Prefill(first, 20, 76, False, Checkpoint(position, {0: saved}))]))
+    first, second, saved = driver.request(0, random_tokens(96), 96), driver.request(1, tokens, 0), 7
+    driver.step(Plan([Span(first, 0, 20, False)]))
+    driver.step(Plan([Span(first, 20, 76, False, Checkpoint(position, {0: saved}))]))
     copies = [(saved, second.tables[0][0])]
-    found = driver.step(Plan([], [], [Prefill(second, position, 2, True)], copies))
+    found = driver.step(Plan([Span(second, position, 2, True)], copies=copies))
     (expected,) = Driver(make_backend(shape)).logits([tokens], 1024, decodes=0)
     assert worst_error(found, expected) < TOLERANCE
 

@@ -6,7 +6,8 @@ import torch
 from engine_bridge.native.runtime.batch import Batch
 from engine_bridge.native.runtime.cuda.model import TritonModel
 from engine_bridge.native.runtime.sampler import sample
-from engine_bridge.step.plan import Lane, Plan, Prefill, Sampling
+from engine_bridge.step.plan import Plan, Span
+from engine_bridge.step.request import Request, Sampling
 from tests.engine_bridge.native.runtime.cuda.devices import DEVICE, DTYPE
 from tests.engine_bridge.native.runtime.tiny import TINY, make_backend
 
@@ -42,38 +43,42 @@ def draw(model, plan, logits):
     return model.drawn[: len(logits)].tolist(), batch
 
 
-def ending(lanes):
-    return Plan([], [], [Prefill(lane, 0, len(lane.tokens), True) for lane in lanes])
+def ending(requests):
+    return Plan([Span(request, 0, len(request.tokens), True) for request in requests])
 
 
 @pytest.mark.parametrize("sampling", CASES.values(), ids=CASES)
 def test_draws_what_the_reference_draws(model, sampling):
-    lanes = [Lane(1 - n, [9000], 1, replace(sampling, seed=2**62 + n), [[1]]) for n in range(2)]
-    plan = ending(lanes)
+    requests = [
+        Request.seated(1 - n, [9000], 1, replace(sampling, seed=2**62 + n), [[1]]) for n in range(2)
+    ]
+    plan = ending(requests)
     # Only the greedy cases carry anything from one draw to the next.
     for position in range(1, 2 if sampling.temperature else 4):
         logits = 3 * torch.randn(2, VOCABULARY, generator=torch.Generator().manual_seed(position))
         logits[:, FAVOURITES] = torch.tensor([14.5, 15.0, 14.0])
         found, batch = draw(model, plan, logits)
-        fed = torch.tensor([lane.tokens[-1] for lane in lanes])
+        fed = torch.tensor([request.tokens[-1] for request in requests])
         assert found == sample(logits, batch.draws, fed).tolist()
         assert model.last_tokens.tolist() == found[::-1]
-        for lane, token in zip(lanes, found, strict=True):
-            lane.tokens.append(token)
-        plan = Plan(lanes, [position] * 2, [])
+        for request, token in zip(requests, found, strict=True):
+            request.tokens.append(token)
+        plan = Plan([Span(request, position) for request in requests], decodes=2)
 
 
 def test_a_seat_forgets_its_last_request(model):
     logits = torch.zeros(1, VOCABULARY)
     logits[0, FAVOURITES] = torch.tensor([3.0, 2.0, 1.0])
     penalised = Sampling(repetition_penalty=10.0)
-    assert draw(model, ending([Lane(0, [3], 1, penalised, [[1]])]), logits)[0] == [9000]
-    assert draw(model, ending([Lane(0, [5], 1, penalised, [[1]])]), logits)[0] == [3]
+    assert draw(model, ending([Request.seated(0, [3], 1, penalised, [[1]])]), logits)[0] == [9000]
+    assert draw(model, ending([Request.seated(0, [5], 1, penalised, [[1]])]), logits)[0] == [3]
 
 
 @pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf, 0.0])
 def test_any_logits_give_a_token_of_the_vocabulary(model, fill):
     samplings = [Sampling(), Sampling(temperature=1e300, top_k=3, top_p=0.5)]
-    lanes = [Lane(seat, [1], 1, sampling, [[1]]) for seat, sampling in enumerate(samplings)]
-    found, _ = draw(model, ending(lanes), torch.full((2, VOCABULARY), fill))
+    requests = [
+        Request.seated(seat, [1], 1, sampling, [[1]]) for seat, sampling in enumerate(samplings)
+    ]
+    found, _ = draw(model, ending(requests), torch.full((2, VOCABULARY), fill))
     assert all(0 <= token < VOCABULARY for token in found)

@@ -1,0 +1,117 @@
+"""Follow a server's events across restarts: an engine's telemetry ring, or else its /metrics."""
+
+import time
+from typing import Protocol
+from uuid import uuid4
+
+from msgspec import Struct
+
+from engine_bridge.client.engine import EngineClient, NotStepdeck
+from engine_bridge.protocol.boot import AnyEvent, Boot
+from engine_bridge.protocol.errors import Unavailable
+from engine_bridge.protocol.status import Status
+
+
+class EventPage(Struct):
+    """The events of `boot` that followed `after`."""
+
+    boot: Boot
+    after: int
+    events: list[AnyEvent]
+
+    @property
+    def last_seq(self) -> int:
+        return self.events[-1].seq if self.events else self.after
+
+    @property
+    def missed(self) -> int:
+        """How many events before these had left the ring."""
+        return self.last_seq - self.after - len(self.events)
+
+
+class Follower(Protocol):
+    boot: Boot  # of the latest page
+    interval_s: float  # a good rest between polls
+
+    def poll(self, limit: int, wait_s: float = 0.0) -> EventPage:
+        """The next events. After a restart, the page begins the new boot."""
+
+    def close(self) -> None: ...
+
+
+def follow(client: EngineClient, backlog: int | None = None) -> Follower:
+    """Raises at once if the address or the key is wrong."""
+    try:
+        follower = RingFollower(client, client.status(), backlog)
+    except NotStepdeck:
+        return MetricsFollower(client)
+    client.telemetry(limit=1)  # /status needs no admin key
+    return follower
+
+
+class RingFollower:
+    """Starts `backlog` events before the status, or with None at the oldest that the ring holds."""
+
+    interval_s = 0.25
+    boot: Boot
+    _after: int
+
+    def __init__(self, client: EngineClient, status: Status, backlog: int | None = None) -> None:
+        self._client = client
+        self._backlog = backlog
+        self._begin(status)
+
+    def poll(self, limit: int, wait_s: float = 0.0) -> EventPage:
+        client = self._client
+        reply = client.telemetry(self._after, self.boot.boot_id, limit, wait_s)
+        if reply.boot_id != self.boot.boot_id:
+            self._begin(client.status())
+            reply = client.telemetry(self._after, self.boot.boot_id, limit)
+            if reply.boot_id != self.boot.boot_id:
+                raise Unavailable(f"the engine at {client.url} keeps restarting")
+        page = EventPage(self.boot, self._after, list(reply.events))
+        self._after = page.last_seq
+        return page
+
+    def close(self) -> None:
+        """The client is the caller's."""
+
+    def _begin(self, status: Status) -> None:
+        self.boot = Boot.of(status, self._client.url)
+        self._after = 0 if self._backlog is None else max(0, status.last_seq - self._backlog)
+
+
+class MetricsFollower:
+    """Each poll is one scrape."""
+
+    interval_s = 1.0
+
+    def __init__(self, client: EngineClient) -> None:
+        from engine_bridge.client.foreign import MetricsReader  # its parser is slow to import
+
+        self._reader = MetricsReader(client.url, client.api_key)
+        try:
+            self._unread: EventPage | None = self._scrape()
+        except BaseException:
+            self.close()
+            raise
+
+    def poll(self, limit: int, wait_s: float = 0.0) -> EventPage:
+        page, self._unread = self._unread or self._scrape(), None
+        return page
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _scrape(self) -> EventPage:
+        reader = self._reader
+        sample = reader.read()
+        if sample.seq == 1:
+            self.boot = Boot(
+                boot_id=uuid4().hex,
+                started_unix=time.time(),
+                server=str(reader.server),
+                url=reader.url,
+                model=reader.model,
+            )
+        return EventPage(self.boot, sample.seq - 1, [sample])

@@ -1,0 +1,49 @@
+"""What an engine is told when it is started, and what it tells back until it serves."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.server import ServerOptions
+
+# Told what is being loaded and, where that is known, how much of it is done, from 0 to 1.
+OnLoading = Callable[[str, float | None], None]
+
+
+class Cluster(msgspec.Struct, frozen=True):
+    """This process's place in a torchrun job."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    host: str  # rank 0's
+    store_port: int  # torchrun's own
+    link_port: int
+    key: bytes
+
+
+class EdgeConfig(msgspec.Struct):
+    options: EngineOptions
+    policy: Policy
+    server: ServerOptions
+    cluster: Cluster | None
+
+
+class Loading(msgspec.Struct, tag=True):
+    text: str
+    fraction: float | None
+
+
+class Serving(msgspec.Struct, tag=True):
+    url: str
+
+
+class Ended(msgspec.Struct, tag=True):
+    error: str | None = None
+    bad_input: bool = False
+
+
+Notice = Loading | Serving | Ended

@@ -1,0 +1,108 @@
+"""The pacer: all of pacing behind one object, which our scheduler or vLLM's drives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar, overload
+
+from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.reasons import Reason
+from engine_bridge.protocol.status import Fairness
+from engine_bridge.scheduling.pacing.costs import MeasuredCosts
+from engine_bridge.scheduling.pacing.registry import pacing_rule
+from engine_bridge.scheduling.pacing.rule import Allowance, Prompt, StepLoad
+from engine_bridge.scheduling.pacing.share import ComputeShare
+
+R = TypeVar("R")
+
+
+class Decodes(NamedTuple):
+    """The decodes of the step that is being planned."""
+
+    requests: int
+    context_tokens: int
+    fewest_tokens_left: int
+
+
+class LazyPrompts(Sequence[Prompt], Generic[R]):
+    """A scheduler's own requests as prompts. Most rules read only the first, so each is
+    described only when it is read."""
+
+    def __init__(self, requests: Sequence[R], describe: Callable[[R], Prompt]) -> None:
+        self._requests = requests
+        self._describe = describe
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    @overload
+    def __getitem__(self, index: int) -> Prompt: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Prompt]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return LazyPrompts(self._requests[index], self._describe)
+        return self._describe(self._requests[index])
+
+
+class Pacer:
+    """Gives each contended step its prompt budget, and learns from step events alone.
+
+    A switch makes a new pacer over the same `costs`. With no pacing key on, `rule` is None, and
+    the scheduler need only call `observe`.
+    """
+
+    def __init__(self, policy: Policy, costs: MeasuredCosts) -> None:
+        self.rule = pacing_rule(policy, costs)
+        self.costs = costs
+        # The scheduler sets this after each step that allowed prefill: a request that had a seat
+        # and memory got no token of it.
+        self.left_unstarted = False
+        self.unpaced = Allowance(policy.chunk, Reason.UNPACED)
+        self._in_flight = 0
+        self._newest_had_prefill: bool | None = None  # None if that step was not contended
+
+    def allowance(
+        self,
+        now: float,
+        step_counter: int,
+        decodes: Decodes,
+        prompts: Sequence[Prompt],
+        queued: int,
+    ) -> Allowance:
+        """`prompts` could run, in that order. `queued` also counts those that have no seat."""
+        if self.rule is None:
+            return self.unpaced
+        load = StepLoad(
+            now=now,
+            step_counter=step_counter,
+            decodes=decodes.requests,
+            decode_context_tokens=decodes.context_tokens,
+            fewest_tokens_left=decodes.fewest_tokens_left,
+            front=prompts[0],
+            prompts=prompts,
+            others_waiting=queued - 1,
+            left_unstarted=self.left_unstarted,
+            in_flight_prefill=self._newest_had_prefill if self._in_flight else None,
+        )
+        asked = self.rule.allowance(load)
+        tokens = max(0, min(int(asked.tokens), self.unpaced.tokens))
+        return Allowance(tokens, str(asked.reason), asked.target_share)
+
+    def planned(self, *, contended: bool, has_prefill: bool) -> None:
+        """A step is now in flight."""
+        self._in_flight += 1
+        self._newest_had_prefill = has_prefill if contended else None
+
+    def observe(self, step: StepEvent | None) -> None:
+        """The oldest step in flight has ended, or with None has failed."""
+        if step:
+            self.costs.observe(step)
+        if self.rule:
+            self._in_flight -= 1
+            if step:
+                self.rule.observe(step)
+
+    def fairness(self, backlog_tokens: int) -> Fairness:
+        fairness = self.rule.fairness() if isinstance(self.rule, ComputeShare) else Fairness()
+        fairness.local_prefill_backlog_tokens = backlog_tokens
+        return fairness

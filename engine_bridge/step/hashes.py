@@ -1,0 +1,51 @@
+"""Hashes of tokens: of a whole prompt or output, and of each page for the prefix cache."""
+
+import struct
+from collections.abc import Sequence
+from hashlib import blake2b
+
+TOKEN_BYTES = 4
+
+
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(tokens)}I", *tokens)
+
+
+def token_hash(tokens: Sequence[int]) -> str:
+    """What history keeps in place of text."""
+    return blake2b(pack_tokens(tokens), digest_size=8).hexdigest()
+
+
+class PageKeys:
+    """The keys of a token list that only grows. A key stands for all tokens up to its end."""
+
+    __slots__ = ("_chain", "_keys", "_page_tokens", "_tokens")
+
+    def __init__(self, tokens: list[int], page_tokens: int) -> None:
+        self._tokens = tokens
+        self._page_tokens = page_tokens
+        self._keys: list[bytes] = []
+        self._chain = blake2b(digest_size=16)
+
+    def pages(self, count: int) -> list[bytes]:
+        """The keys of at least the first `count` pages."""
+        keys, size = self._keys, self._page_tokens
+        if len(keys) < count:
+            data = pack_tokens(self._tokens[len(keys) * size : count * size])
+            stride = size * TOKEN_BYTES
+            update, digest = self._chain.update, self._chain.digest
+            for start in range(0, len(data), stride):
+                update(data[start : start + stride])
+                keys.append(digest())
+        return keys
+
+    def ending_at(self, length: int) -> bytes:
+        """The key of the page, full or not, in which the first `length` tokens end."""
+        whole, rest = divmod(length, self._page_tokens)
+        keys = self.pages(whole)
+        if not rest:
+            return keys[whole - 1]
+        tail = pack_tokens(self._tokens[length - rest : length])
+        # Its own personalisation keeps a partial page's key apart from every full page's.
+        parent = keys[whole - 1] if whole else b""
+        return blake2b(parent + tail, digest_size=16, person=b"tail").digest()

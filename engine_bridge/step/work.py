@@ -1,0 +1,58 @@
+"""The terms of step time. The pacer's fit, the simulator and `calibrate` all use these."""
+
+from operator import attrgetter
+from typing import Self
+
+from msgspec import Struct
+
+from engine_bridge.protocol.events import StepEvent
+from engine_bridge.step.plan import Plan
+
+# A step's time is the sum of each term's cost times the step's amount of that term.
+TERMS = (
+    "base_ms",
+    "decode_ms",
+    "decode_context_ms",
+    "prefill_base_ms",
+    "prefill_token_ms",
+    "prefill_context_ms",
+)
+
+_start = attrgetter("start")
+
+
+def attended(start: int, count: int) -> float:
+    """The summed context of `count` prompt tokens from position `start`."""
+    return count * (start + count / 2)
+
+
+class StepWork(Struct, gc=False):
+    """What a step computes, as far as its time depends on that."""
+
+    decodes: int
+    decode_context: float
+    prompts: int = 0
+    prefill_tokens: int = 0
+    prefill_context: float = 0.0
+
+    @classmethod
+    def of_plan(cls, plan: Plan) -> Self:
+        work = cls(plan.decodes, sum(map(_start, plan.spans[: plan.decodes])))
+        for span in plan.prefills:
+            work.prompts += 1
+            work.prefill_tokens += span.count
+            work.prefill_context += attended(span.start, span.count)
+        return work
+
+    @classmethod
+    def of_event(cls, step: StepEvent) -> Self:
+        work = cls(step.decode_reqs, step.decode_context_tokens, step.prefill_reqs)
+        work.prefill_tokens = step.prefill_tokens
+        for span in step.prefills:  # an imported log has the totals, and no spans
+            work.prefill_context += attended(span.start, span.tokens)
+        return work
+
+    def amounts(self) -> tuple[float, ...]:
+        """The step's amount of each of TERMS."""
+        tokens = self.prefill_tokens
+        return 1, self.decodes, self.decode_context, tokens > 0, tokens, self.prefill_context

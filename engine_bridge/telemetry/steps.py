@@ -1,0 +1,144 @@
+"""What steps add up to, and the metrics that follow. docs/metrics.md defines them.
+
+storage/db/blocks.py makes the same totals in SQL, and a test holds the two together.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import add, attrgetter
+from typing import Self
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from engine_bridge.protocol.events import StepEvent
+from engine_bridge.support.arithmetic import ratio
+from engine_bridge.telemetry.histogram import Histogram
+
+Metrics = dict[str, int | float | None]
+
+# The sums that are metrics as they stand.
+_REPORTED = (
+    *("steps", "decode_only_steps", "prefill_steps", "copacked_steps", "contended_steps"),
+    *("stall_steps", "stall_total_ms", "prefill_tokens", "output_tokens", "cached_tokens"),
+    "retractions",
+)
+# Each peak, with the step field that it is the largest of.
+PEAKS = {
+    "peak_running": "running",
+    "peak_waiting": "waiting",
+    "peak_kv_used_blocks": "kv_used_blocks",
+    "peak_memory_bytes": "memory_bytes",
+}
+_PERCENTILES = {"stall": (50, 99), "decode_step": (50, 99), "schedule": (99,)}
+
+
+def token_gap_ms(previous: StepEvent | None, step: StepEvent) -> float | None:
+    """How long the step's decodes waited for their token, given the replica's step before."""
+    if not step.decode_reqs:
+        return None
+    if previous is None or previous.step + 1 != step.step:
+        return step.duration_ms
+    return step.duration_ms + max(0.0, step.started_at - previous.time) * 1000
+
+
+class StepSums(Struct, gc=False):
+    """Stored histories hold these names."""
+
+    steps: int = 0
+    decode_only_steps: int = 0
+    prefill_steps: int = 0  # with prompt tokens, stalls included
+    copacked_steps: int = 0
+    contended_steps: int = 0
+    stall_steps: int = 0
+    retractions: int = 0
+    stall_total_ms: float = 0.0
+    prefill_ms: float = 0.0  # while a prompt ran, or could have
+    decode_ms: float = 0.0  # of steps with decodes
+    contended_ms: float = 0.0
+    contended_prefill_ms: float = 0.0
+    prefill_tokens: float = 0
+    decode_tokens: float = 0
+    output_tokens: float = 0
+    cached_tokens: float = 0
+
+    def __add__(self, other: "StepSums") -> "StepSums":
+        return StepSums(*map(add, astuple(self), astuple(other)))
+
+    def count(self, step: StepEvent) -> None:
+        self.steps += 1
+        self.retractions += step.retracted
+        self.contended_steps += step.contended
+        if (kind := step.step_class) == "decode":
+            self.decode_only_steps += 1
+        else:
+            self.prefill_steps += 1
+            self.copacked_steps += step.prefill_reqs > 1
+            self.stall_steps += kind == "stall"
+
+    def measure(self, step: StepEvent, part: float = 1) -> None:
+        """Add the step's time and tokens, or where it is spread over periods, a part of them."""
+        ms = step.duration_ms * part
+        self.output_tokens += step.output_tokens * part
+        if step.decode_reqs:
+            self.decode_ms += ms
+            self.decode_tokens += step.decode_tokens * part
+        if step.prefill_tokens or step.contended:
+            self.prefill_ms += ms
+            self.prefill_tokens += step.prefill_tokens * part
+            self.cached_tokens += step.cached_tokens * part
+            self.stall_total_ms += ms if step.step_class == "stall" else 0.0
+            if step.contended:
+                self.contended_ms += ms
+                self.contended_prefill_ms += ms if step.prefill_tokens else 0.0
+
+    @property
+    def prefill_share(self) -> float | None:
+        return ratio(self.contended_prefill_ms, self.contended_ms)
+
+    @property
+    def cache_hit_rate(self) -> float | None:
+        return ratio(self.cached_tokens, self.cached_tokens + self.prefill_tokens)
+
+
+@dataclass
+class StepTotals:
+    sums: StepSums
+    peaks: dict[str, int | float]  # those of PEAKS that were measured, and `stall_max_ms`
+    durations: dict[str, Histogram]  # of each of _PERCENTILES
+    replicas: int
+    unknown: frozenset[str] = frozenset()  # sums of fields that the server does not report
+
+    @classmethod
+    def of(cls, steps: Sequence[StepEvent]) -> Self:
+        sums = StepSums()
+        by_class: dict[str, list[float]] = {"decode": [], "prefill": [], "stall": []}
+        for step in steps:
+            sums.count(step)
+            sums.measure(step)
+            by_class[step.step_class].append(step.duration_ms)
+        found = {name: set(map(attrgetter(field), steps)) - {None} for name, field in PEAKS.items()}
+        found["stall_max_ms"] = set(by_class["stall"])
+        durations = {
+            "stall": Histogram.exact(by_class["stall"]),
+            "decode_step": Histogram.exact(by_class["decode"]),
+            "schedule": Histogram.exact([step.schedule_ms for step in steps]),
+        }
+        peaks = {name: max(values) for name, values in found.items() if values}
+        return cls(sums, peaks, durations, len({step.replica for step in steps}))
+
+    def metrics(self) -> Metrics:
+        """What was not measured is None."""
+        sums, peaks = self.sums, self.peaks
+        metrics: Metrics = {n: None if n in self.unknown else getattr(sums, n) for n in _REPORTED}
+        metrics |= {name: peaks.get(name) for name in ("stall_max_ms", *PEAKS)}
+        for name, percents in _PERCENTILES.items():
+            for percent in percents:
+                value = self.durations[name].percentile(percent / 100)
+                longest = peaks.get(f"{name}_max_ms")  # a bin's value may lie above it
+                metrics[f"{name}_p{percent}_ms"] = value and min(value, longest or value)
+        metrics["prefill_share"] = sums.prefill_share
+        replica_ms = 1000 * (self.replicas or 1)  # replicas run side by side
+        metrics["prefill_tokens_per_s"] = ratio(sums.prefill_tokens, sums.prefill_ms / replica_ms)
+        metrics["decode_tokens_per_s"] = ratio(sums.decode_tokens, sums.decode_ms / replica_ms)
+        return metrics
