@@ -50,7 +50,7 @@ def follow(client: EngineClient, backlog: int | None = None) -> Follower:
 
 
 class RingFollower:
-    """Starts `backlog` events before the status, or with None at the oldest that the ring holds."""
+    """Reads the ring from `backlog` events before `status`, or with None from its oldest."""
 
     interval_s = 0.25
     boot: Boot

@@ -61,7 +61,7 @@ class MetricsReader:
         self._http = http_client(self.url, api_key, _TIMEOUT_S)
 
     def read(self) -> Sample:
-        """The server now. A sample with `seq` 1 begins a new life of it."""
+        """Sample the server now. A sample with `seq` 1 begins a new boot."""
         # Some servers mount the route, and answer only under its closing slash.
         code, text = self._get("/metrics")
         if code in (307, 308):
@@ -114,7 +114,7 @@ def _restarted(before: Scrape, after: Scrape) -> bool:
 
 
 def _rise(name: str, before: Scrape | None, after: Scrape) -> float | None:
-    """Since `before`, or else since the server started."""
+    """How far a counter rose since `before`, or else since the server started."""
     start = before.values.get(name) if before else 0.0
     return None if start is None or name not in after.values else after.values[name] - start
 

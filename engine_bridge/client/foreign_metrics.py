@@ -112,7 +112,7 @@ def quantile(buckets: Buckets, level: float) -> tuple[float, bool] | None:
 
 
 def _series_by_name(lines: Iterable[str]) -> dict[str, list[Series]]:
-    """Line by line, so that a broken one costs only itself."""
+    """Each line is parsed alone, so that a broken line loses no other."""
     found = defaultdict(list)
     for line in lines:
         try:

@@ -38,7 +38,7 @@ class Guard:
             [key.get_secret_value().encode()] if key else []
             for key in (server.api_key, server.admin_key)
         )
-        # With one key only, nothing that the other would guard is left easier to reach.
+        # With no admin key, the API key guards the admin routes too.
         self._keys = {
             Level.OPEN: [],
             Level.INFERENCE: api and api + admin,
@@ -64,7 +64,7 @@ class Guard:
             )
 
     def _check_browser(self, headers: Headers) -> None:
-        # A page can point its own name at 127.0.0.1, but then sends that name as Host.
+        # DNS rebinding: a web page can point its own name at 127.0.0.1, but sends it as Host.
         address = headers.get("host", "localhost")
         name = _host_name(address)
         ours = name in self._names or _is_address(name)

@@ -21,7 +21,7 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def check_content_type(request: Request) -> None:
-    """A page may send other types to any site without asking it first."""
+    """Only JSON is taken: a web page can post other types to any site with no CORS preflight."""
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if kind != "application/json":
         raise ApiError(415, "send the body as JSON, with `Content-Type: application/json`")
@@ -30,7 +30,7 @@ def check_content_type(request: Request) -> None:
 async def read_object(
     request: Request, server: ServerOptions, invalid: int = 400
 ) -> dict[str, Any]:
-    """`invalid` is the status for a body that is no JSON object."""
+    """The body as a JSON object. Any other body is refused with the HTTP status `invalid`."""
     check_content_type(request)
     body = await _read(request, server)
     too_deep = ApiError(

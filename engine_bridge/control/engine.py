@@ -11,13 +11,13 @@ PolicyChange = Callable[[Policy], Policy]
 
 
 class ControlledEngine(Protocol):
-    """Its calls raise BadInput, Busy or Unavailable, and then have changed nothing."""
+    """A call that raises BadInput, Busy or Unavailable has changed nothing."""
 
     @property
     def policy(self) -> Policy: ...
 
     def status(self) -> Status:
-        """Without the lease, which the routes keep."""
+        """The status without its lease, which the routes keep and add."""
 
     async def switch(
         self, change: PolicyChange, drain: float, if_version: int | None

@@ -16,7 +16,7 @@ class Leases:
         self._expires_at = 0.0
 
     def current(self, policy: Policy) -> Lease | None:
-        """The live lease, or a dead holder's if that left `policy` in place of the one it found."""
+        """The live lease, or an expired one whose holder did not restore the policy."""
         if self._lease is None or self._clock() < self._expires_at:
             return self._lease
         left_behind = self._lease.restore != policy.model_dump()
@@ -42,6 +42,6 @@ class Leases:
             self._lease = None
 
     def switched(self) -> None:
-        """Someone has chosen a policy since the holder died, so nothing is left to restore."""
+        """A switch drops an expired lease: the policy from before it is no longer wanted."""
         if self._clock() >= self._expires_at:
             self._lease = None

@@ -12,7 +12,7 @@ from engine_bridge.protocol.events import Event
 
 BLOCK_EVENTS, BLOCKS = 1024, 128
 RING_EVENTS = BLOCK_EVENTS * BLOCKS
-# A reader that had to wait is answered this much later, or it would come back for every step.
+# A long poll returns this long after its first event, or readers would come back for every step.
 _GATHER_SECONDS = 0.025
 
 
@@ -25,7 +25,7 @@ class _Block:
 
 
 class Ring:
-    """Holds `blocks` full blocks and the one that is filling.
+    """The ring holds `blocks` full blocks of events, and the block that is filling.
 
     As a few large strings, the events neither fragment memory nor cost the garbage collector time.
     """

@@ -1,4 +1,4 @@
-"""One life of a server, to which its events belong."""
+"""A boot: one run of a server from its start to its exit, to which its events belong."""
 
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -13,7 +13,7 @@ AnyEvent = Event | Sample
 
 
 class Boot(Struct, kw_only=True):
-    """One life of an engine. Its events count their time from `started_unix`."""
+    """The events of a boot count their time from `started_unix`."""
 
     boot_id: str
     started_unix: float

@@ -10,7 +10,7 @@ StepClass = Literal["decode", "prefill", "stall"]
 
 
 def step_class(prefill_tokens: float, decode_reqs: float) -> StepClass:
-    """A stall is a step in which decodes ran beside prompt tokens."""
+    """A stall step is one in which decodes ran beside prompt tokens."""
     if not prefill_tokens:
         return "decode"
     return "stall" if decode_reqs else "prefill"
@@ -67,7 +67,7 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
 
 
 class RequestEvent(Struct, kw_only=True, tag_field="type", tag="request", gc=False):
-    """A turn in a request's life. Between `first_token` (or the last chunk after a retraction) and
+    """A request's new phase. Between `first_token` (or the last chunk after a retraction) and
     `end` or `retraction`, the request gets one token in every step of its replica."""
 
     seq: int = 0

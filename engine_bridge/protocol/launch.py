@@ -1,4 +1,4 @@
-"""What an engine is told when it is started, and what it tells back until it serves."""
+"""The config with which an edge process starts, and the notices that it sends its parent."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 
-# Told what is being loaded and, where that is known, how much of it is done, from 0 to 1.
+# Called with what is being loaded and, where that is known, the fraction of it that is done.
 OnLoading = Callable[[str, float | None], None]
 
 

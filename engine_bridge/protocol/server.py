@@ -1,4 +1,4 @@
-"""How an engine's HTTP front door is set up."""
+"""How an engine's HTTP server is set up."""
 
 import re
 from ipaddress import ip_address
@@ -18,7 +18,7 @@ def is_loopback(host: str) -> bool:
 
 
 def is_usable_key(key: object) -> bool:
-    """Whether an HTTP header can carry it unchanged."""
+    """Whether an HTTP header can carry the key unchanged."""
     return isinstance(key, str) and re.fullmatch("[!-~]+", key) is not None
 
 

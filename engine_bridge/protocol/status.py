@@ -8,7 +8,7 @@ from engine_bridge.protocol.control import Lease
 
 
 class GroupUse(Struct, kw_only=True):
-    """One cache group's hold on the pool."""
+    """The blocks that one cache group uses."""
 
     kind: str
     layers: int
@@ -68,7 +68,7 @@ class Status(Struct, kw_only=True):
     idle: bool
     running: int
     waiting: int
-    held: int = 0  # requests that a drain keeps at the door
+    held: int = 0  # new requests that wait at the edge until a drain is over
     oldest_wait_s: float | None = None
     drain_estimate_s: float | None = None
     kv_used_blocks: int

@@ -81,7 +81,7 @@ class Child:
         self._process.send_signal(number)
 
     def hang_up(self) -> None:
-        """Tell the child to end, as the parent's death would."""
+        """Close the child's standard input, which ends it as the parent's death would."""
         assert self._process.stdin
         with suppress(BrokenPipeError):
             self._process.stdin.close()

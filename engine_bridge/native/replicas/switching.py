@@ -23,7 +23,7 @@ class Switcher:
         self._turn = asyncio.Lock()
         self._waiting_for_idle = False
         self._newest_version = 0  # a version that served requests is never used again
-        self._announced = fleet.policy, 0  # by the last policy event
+        self._announced = fleet.policy, 0  # the policy and version of the last policy event
         self._rolling_back: asyncio.Task[None] | None = None
 
     async def switch(
@@ -139,7 +139,7 @@ class Switcher:
                 await self._until(lambda: not all(replica.busy for replica in touched))
                 idle = [replica for replica in touched if not replica.busy]
                 for replica in idle:
-                    # Commands are obeyed in order, so there is no need to wait for the answer.
+                    # A replica runs commands in order, so there is no need to await the result.
                     replica.ask(Switch(policy, version))
                     replica.policy_version = version
                     touched.remove(replica)

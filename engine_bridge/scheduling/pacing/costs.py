@@ -1,4 +1,4 @@
-"""What steps cost on this engine, as measured. It outlives policy switches."""
+"""What steps cost on this engine, as measured. The measurements outlive policy switches."""
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -58,7 +58,7 @@ class MeasuredCosts:
         self._by_size[_PROFILE if profile else tokens.bit_length()].append((work, duration_ms))
 
     def prompt_cost(self, decodes: int, decode_context: int) -> PromptCost:
-        """Fit the kept steps. It takes a fraction of a millisecond: ask once for each prompt."""
+        """Fit the kept steps. A fit takes a fraction of a millisecond: make one for each prompt."""
         kept = list(self._by_size.values())
         rows = [(*work.amounts(), ms) for size in kept for work, ms in size]
         samples = np.array(rows, float).reshape(-1, len(TERMS) + 1)

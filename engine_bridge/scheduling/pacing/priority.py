@@ -44,7 +44,7 @@ class Paced(PacingRule):
             return Allowance(chunk, Reason.SHORT_PROMPT)
         if load.others_waiting:
             return Allowance(chunk, Reason.OTHERS_WAITING)
-        # Chosen once: choosing at each step would pile every error into the last chunk.
+        # One pace for each prompt: a new one at each step would pile errors into the last chunk.
         if self._pace is None or self._pace.prompt != (front.request_id, front.length):
             self._pace = self._choose(load)
         cost, work, start = self._pace.cost, self._pace.work_per_step, front.length - front.left

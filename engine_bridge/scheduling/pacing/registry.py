@@ -18,7 +18,7 @@ _BUILT_IN: dict[str, type[PacingRule]] = {"auto": FinishWindow, "paced": Paced}
 
 @cache
 def _plug_ins() -> dict[str, EntryPoint]:
-    """Listed, not loaded: a broken plug-in harms nobody until it is chosen."""
+    """The entry points, not yet loaded: a broken plug-in harms nobody until it is chosen."""
     return {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
 
 
@@ -27,7 +27,7 @@ def decode_priorities() -> tuple[str, ...]:
 
 
 def pacing_rule(policy: Policy, costs: MeasuredCosts) -> PacingRule | None:
-    """None when no pacing key is on."""
+    """The policy's rule, or None when no pacing key is on."""
     if policy.prefill_schedule_interval > 1:
         return Cadence(policy, costs)
     if (share := policy.prefill_compute_share) is not None:

@@ -23,8 +23,8 @@ class Prompt:
     request_id: str
     arrived_at: float
     length: int
-    uncached: int  # at admission
-    left: int
+    uncached: int  # tokens that the prefix cache lacked at admission
+    left: int  # tokens still to compute
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,13 +38,13 @@ class StepLoad:
     fewest_tokens_left: int  # of any decode, by its max_tokens
     front: Prompt
     prompts: Sequence[Prompt] = ()  # all that have a seat or could get one, `front` first
-    others_waiting: int  # prompts behind it, started or not
-    left_unstarted: bool  # the last step that allowed prefill had no budget for one that could run
+    others_waiting: int  # prompts behind `front`, started or not
+    left_unstarted: bool  # the last step with a budget left a request that could run unstarted
     in_flight_prefill: bool | None  # under overlap: does the running contended step have a prompt?
 
 
 class PacingRule(ABC):
-    """Made afresh at each switch, and asked on contended steps only."""
+    """A rule is made afresh at each switch. `allowance` is called on contended steps only."""
 
     def __init__(self, policy: Policy, costs: MeasuredCosts) -> None:
         self.policy = policy
@@ -54,4 +54,4 @@ class PacingRule(ABC):
     def allowance(self, load: StepLoad) -> Allowance: ...
 
     def observe(self, step: StepEvent) -> None:  # noqa: B027
-        """Told of every finished step, contended or not."""
+        """Called with every finished step, contended or not."""

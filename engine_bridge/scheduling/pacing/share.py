@@ -11,7 +11,7 @@ from engine_bridge.scheduling.pacing.rule import Allowance, PacingRule, StepLoad
 
 
 class ComputeShare(PacingRule):
-    """Two virtual clocks, each running as fast as its share is small. The lower goes next."""
+    """Prefill and decode each count their step time over their share. The lower count goes next."""
 
     def __init__(self, policy: Policy, costs: MeasuredCosts) -> None:
         super().__init__(policy, costs)
