@@ -16,8 +16,9 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from recipes.runner.run import run_recipe
 from recipes.runner.simulation import Simulation
-from recipes.runner.testbed import Setup
+from recipes.runner.testbed import RunConfig
 from recipes.schema import Recipe, load_recipe
+from recipes.stored import StoredRun
 from recipes.tuning.calibration import calibrate
 from storage.history import History
 
@@ -46,13 +47,15 @@ def measure(model: str, rounds: int, db: Path) -> dict[tuple[str, str], dict[str
     recipe = Recipe.parse(WORKLOADS)
     errors: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with History(db) as history, LocalEngine(EngineOptions(model=model), Policy()) as engine:
-        setup = Setup(url=engine.url)
+        config = RunConfig(url=engine.url)
         for _ in range(rounds):
-            fit = calibrate(history, run_recipe(calibration, history, setup).run_id or 0)
+            fit = calibrate(
+                StoredRun(history, run_recipe(calibration, history, config).run_id or 0)
+            )
             print(fit.cost, f"held-out median error {fit.errors['all'].median:.1%}", flush=True)
             predicted = Simulation(CostModel.parse(fit.cost)).run(recipe).trials
             for guess, real in zip(
-                predicted, run_recipe(recipe, history, setup).trials, strict=True
+                predicted, run_recipe(recipe, history, config).trials, strict=True
             ):
                 for metric in TARGETS:
                     ratio = (guess.metrics[metric] or 0) / (real.metrics[metric] or 1)

@@ -9,10 +9,10 @@ from console.commands.common.output import out
 from engine_bridge.protocol.options import DEFAULT_MODEL, EngineOptions
 from recipes.reports.content.tuning import tuning_report
 from recipes.reports.render.terminal import render_report
-from recipes.runner.testbed import Setup
+from recipes.runner.testbed import RunConfig
 from recipes.tuning.goals import parse_goal
+from recipes.tuning.traffic import load_traffic
 from recipes.tuning.tuner import TuneOptions, tune
-from recipes.tuning.workload import load_workload
 from storage.history import History
 
 MOST_SECONDS = 600
@@ -24,14 +24,14 @@ def main() -> None:
     parser.add_argument("--goal", help="by default, the limits of the bundled `mixed`")
     parser.add_argument("--db", type=Path, help="keep the runs in this history")
     arguments = parser.parse_args()
-    setup = Setup(engine=EngineOptions(model=arguments.model))
+    config = RunConfig(engine=EngineOptions(model=arguments.model))
     options = TuneOptions(goal=arguments.goal and parse_goal(arguments.goal))
     began = time.monotonic()
     with (
         tempfile.TemporaryDirectory() as folder,
         History(arguments.db or Path(folder, "runs.db")) as history,
     ):
-        tuning = tune(load_workload("mixed", history), history, setup, options)
+        tuning = tune(load_traffic("mixed", history), history, config, options)
     seconds = time.monotonic() - began
     out.print(render_report(tuning_report(tuning)))
     gained = any(

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.loopback import simulated
 from engine_bridge.protocol.policy import Policy
 from recipes.runner.run import run_recipe
-from recipes.runner.testbed import Setup
+from recipes.runner.testbed import RunConfig
 from recipes.schema import Recipe
 from storage.history import History
 
@@ -24,7 +24,7 @@ def measure(url: str, **cell: Any) -> tuple[dict[str, Any], float]:
     recipe = Recipe.parse({"cells": [cell | {"prompt_tokens": 32}]})
     with tempfile.TemporaryDirectory() as folder, History(Path(folder) / "h.db") as history:
         began = time.process_time()
-        [trial] = run_recipe(recipe, history, Setup(url=url)).trials
+        [trial] = run_recipe(recipe, history, RunConfig(url=url)).trials
         return trial.metrics, time.process_time() - began
 
 

@@ -15,7 +15,7 @@ from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.options import DEFAULT_MODEL, EngineOptions
 from engine_bridge.protocol.policy import Policy
 from recipes.runner.run import run_recipe
-from recipes.runner.testbed import Setup
+from recipes.runner.testbed import RunConfig
 from recipes.schema import Recipe
 from storage.history import History
 
@@ -59,7 +59,7 @@ def main(aiperf: str) -> bool:
         outside, prompt = theirs(aiperf, engine.url, Path(name))
         cell = {"kind": "closed", "prompt_tokens": prompt, "output_tokens": OUTPUT}
         recipe = Recipe.parse({"cells": [cell | {"concurrency": CLIENTS, "count": COUNT}]})
-        [trial] = run_recipe(recipe, history, Setup(url=engine.url)).trials
+        [trial] = run_recipe(recipe, history, RunConfig(url=engine.url)).trials
     print(f"{COUNT} requests of {prompt} and {OUTPUT} tokens, {CLIENTS} at a time")
     apart = {name: (trial.metrics[name] or 0) / value - 1 for name, value in outside.items()}
     for name, value in outside.items():

@@ -11,7 +11,7 @@ from console.commands.common.running import (
     ProgressJsonFlag,
     RepeatsFlag,
     run_and_report,
-    setup_from,
+    run_config,
     with_repeats,
     with_run_flags,
 )
@@ -40,9 +40,9 @@ def command(
     if not url and flags.keys() <= set(KEYS) and _engine_answers(settings):
         url = settings.url
         note(f"Using the engine at {url}")
-    setup = setup_from(settings, flags, url)
+    config = run_config(settings, flags, url)
     run_and_report(
-        lambda history, show, cancel: run_recipe(chosen, history, setup, show, cancel),
+        lambda history, progress: run_recipe(chosen, history, config, progress),
         settings.db,
         as_json=as_json,
         progress_json=progress_json,

@@ -9,6 +9,7 @@ from console.commands.common.output import err, note, out, print_json
 from console.session.settings import load_settings
 from recipes.reports.content.tuning import calibration_report
 from recipes.reports.render.terminal import render_report
+from recipes.stored import StoredRun
 from recipes.tuning.calibration import calibrate
 from storage.history import History
 
@@ -20,7 +21,7 @@ def command(
 ) -> None:
     """Fit the simulator's cost model to a run's steps. --json prints it as --simulate takes it."""
     with History(load_settings(db=db).db, create=False) as history:
-        calibration = calibrate(history, run)
+        calibration = calibrate(StoredRun(history, run))
     (err if as_json else out).print(render_report(calibration_report(calibration)))
     if as_json:
         print_json(calibration.cost)

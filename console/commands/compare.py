@@ -10,7 +10,7 @@ from console.commands.common.report_flags import AllFlag, CellFlag, print_report
 from console.session.settings import load_settings
 from recipes.analysis.result import compare_results
 from recipes.reports.content.results import result_report
-from recipes.runner.stored import load_result
+from recipes.stored import StoredRun
 from storage.history import History
 
 
@@ -26,7 +26,7 @@ def command(
     if as_json:
         refuse_beside_json(cell, everything)
     with History(load_settings(db=db).db, create=False) as history:
-        result = compare_results(load_result(history, before), load_result(history, after))
+        result = compare_results(*(StoredRun(history, run).result() for run in (before, after)))
     if as_json:
         print_json(result)
     else:

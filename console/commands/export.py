@@ -11,7 +11,6 @@ from console.commands.common.flags import DbFlag
 from console.commands.common.output import note
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput, unknown
-from storage.db.records import Run
 from storage.exchange.export import FORMATS, export, replacing
 from storage.history import History
 
@@ -44,7 +43,7 @@ def command(
         found = history.runs.get(run)
         with nullcontext(sys.stdout) if output is None else replacing(output) as file:
             if chosen in _REPORTS:
-                _write_report(history, found, chosen, file)
+                _write_report(history, found.run_id, chosen, file)
             else:
                 export(history, found.run_id, chosen, file, view)
     if output is not None:
@@ -62,10 +61,11 @@ def _format(given: str | None, output: Path | None) -> str:
     raise BadInput(f"choose a --format: {', '.join(known)}")
 
 
-def _write_report(history: History, run: Run, format: str, file: TextIO) -> None:
-    from recipes.reports.content.stored import run_report
+def _write_report(history: History, run_id: int, format: str, file: TextIO) -> None:
+    from recipes.reports.content.runs import run_report
     from recipes.reports.render.markdown import render_markdown
     from recipes.reports.render.page import render_html
+    from recipes.stored import StoredRun
 
     render = render_markdown if format == "markdown" else render_html
-    file.write(render(run_report(history, run)))
+    file.write(render(run_report(StoredRun(history, run_id))))

@@ -51,13 +51,15 @@ def _engine_answers(settings: Settings) -> bool:
 
 def _quickstart(settings: Settings, flags: dict[str, Any]) -> None:
     """On an engine of its own: a script must not switch the policy of one that is serving."""
-    from console.commands.common.running import run_and_report, setup_from
+    from console.commands.common.running import run_and_report, run_config
     from recipes.runner.run import run_recipe
     from recipes.schema import load_recipe
 
     if "port" in flags:
         raise BadInput("--port is for the console; with no terminal, quickstart takes a free port")
-    recipe, setup = load_recipe("quickstart"), setup_from(settings, flags, None)
+    recipe, config = load_recipe("quickstart"), run_config(settings, flags, None)
     run_and_report(
-        lambda history, *told: run_recipe(recipe, history, setup, *told), settings.db, as_json=False
+        lambda history, progress: run_recipe(recipe, history, config, progress),
+        settings.db,
+        as_json=False,
     )

@@ -11,16 +11,16 @@ from console.commands.common.running import (
     ProgressJsonFlag,
     RepeatsFlag,
     run_and_report,
-    setup_from,
+    run_config,
     with_repeats,
     with_run_flags,
 )
 from console.session.settings import flag_name, load_settings
 from engine_bridge.protocol.errors import BadInput
 from recipes.runner.run import resume_run, run_recipe
-from recipes.runner.stored import read_result
-from recipes.runner.testbed import Setup
+from recipes.runner.testbed import RunConfig
 from recipes.schema import load_recipe
+from recipes.stored import read_result
 
 
 @with_run_flags
@@ -50,16 +50,18 @@ def command(
         fixed |= {flag_name(key): True for key in flags if key not in KEYS}
         if given := [name for name, value in fixed.items() if value is not None]:
             raise BadInput(f"{given[0]} does not apply with --resume: the run keeps its own")
-        keys = Setup(url=url, api_key=settings.api_key, admin_key=settings.admin_key)
+        keys = RunConfig(url=url, api_key=settings.api_key, admin_key=settings.admin_key)
         run_and_report(
-            lambda history, *told: resume_run(resume, history, keys, *told), settings.db, **output
+            lambda history, progress: resume_run(resume, history, keys, progress),
+            settings.db,
+            **output,
         )
     if recipe is None:
         raise BadInput("name a recipe: a file, or one from `stepdeck recipes`")
-    chosen, setup = with_repeats(load_recipe(recipe), repeats), setup_from(settings, flags, url)
+    chosen, config = with_repeats(load_recipe(recipe), repeats), run_config(settings, flags, url)
     earlier = read_result(baseline) if baseline else None
     run_and_report(
-        lambda history, show, cancel: run_recipe(chosen, history, setup, show, cancel, earlier),
+        lambda history, progress: run_recipe(chosen, history, config, progress, earlier),
         settings.db,
         **output,
     )

@@ -8,7 +8,8 @@ from console.commands.common.flags import DbFlag, JsonFlag
 from console.commands.common.output import print_json
 from console.commands.common.report_flags import AllFlag, CellFlag, print_report, refuse_beside_json
 from console.session.settings import load_settings
-from recipes.reports.content.stored import run_report
+from recipes.reports.content.runs import run_report
+from recipes.stored import StoredRun
 from storage.history import History
 
 
@@ -23,9 +24,8 @@ def command(
     if as_json:
         refuse_beside_json(cell, everything)
     with History(load_settings(db=db).db, create=False) as history:
+        stored = StoredRun(history, run)
         if as_json:
-            from recipes.runner.stored import load_result
-
-            print_json(load_result(history, run))
+            print_json(stored.result())
         else:
-            print_report(run_report(history, run, cells=cell, timeline=False), everything)
+            print_report(run_report(stored, cells=cell, timeline=False), everything)

@@ -5,30 +5,25 @@ from typing import Annotated, Any
 import typer
 
 from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
-from console.commands.common.output import out, print_json
 from console.commands.common.running import (
     ProgressJsonFlag,
-    cancelled_by_signals,
-    progress_display,
-    setup_from,
+    run_and_report,
+    run_config,
     with_run_flags,
 )
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
-from recipes.reports.content.tuning import tuning_report
-from recipes.reports.render.terminal import render_report
+from recipes.schema.recipe import DEFAULT_REPEATS
 from recipes.tuning.goals import DEFAULT_GOAL, parse_goal
+from recipes.tuning.traffic import load_traffic
 from recipes.tuning.tuner import (
     DEFAULT_CANDIDATES,
     DEFAULT_MINUTES,
-    DEFAULT_REPEATS,
     TuneOptions,
     tune,
 )
-from recipes.tuning.workload import load_workload
-from storage.history import History
 
 
 @with_run_flags
@@ -66,12 +61,10 @@ def command(
 ) -> None:
     """Search for the best policy in the simulator, then prove it. Nothing is applied."""
     settings = load_settings(**flags, db=db, url=url)
-    setup = setup_from(settings, flags, url)
-    if as_json and progress_json:
-        raise BadInput("give --json or --progress-json, not both")
+    config = run_config(settings, flags, url)
     if not prove and (repeats or minutes is not None):
         raise BadInput("--repeats and --minutes are for the A/B run, which --no-prove leaves out")
-    if minutes is not None and setup.simulate:
+    if minutes is not None and config.simulate:
         raise BadInput("--minutes does not apply with --simulate, whose A/B run takes no real time")
     if minutes is not None and not 0 < minutes < 10**6:
         raise BadInput(f"--minutes must be above 0 and below a million, not {minutes:g}")
@@ -84,12 +77,11 @@ def command(
         repeats=repeats,
         minutes=minutes or DEFAULT_MINUTES,
     )
-    with History(settings.db) as history:
-        chosen = load_workload(workload, history)
-        with cancelled_by_signals() as cancel, progress_display(progress_json) as show:
-            tuning = tune(chosen, history, setup, options, show, cancel)
-    if as_json:
-        print_json(tuning)
-    elif not progress_json:
-        out.print(render_report(tuning_report(tuning)))
-    raise typer.Exit(tuning.exit_code)
+    run_and_report(
+        lambda history, progress: tune(
+            load_traffic(workload, history), history, config, options, progress
+        ),
+        settings.db,
+        as_json=as_json,
+        progress_json=progress_json,
+    )

@@ -17,8 +17,14 @@ from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, Line, wrapped
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.policy import Ceilings, Policy, parse_assignments, spell
-from recipes.reports.content.figures import assignments, counted
+from engine_bridge.protocol.policy import (
+    Ceilings,
+    Policy,
+    parse_assignments,
+    spell,
+    spell_assignments,
+)
+from recipes.reports.content.figures import counted
 from recipes.schema import Recipe, bundled_recipes, load_recipe
 
 SIMULATOR = "rtx5090-qwen35"
@@ -217,7 +223,7 @@ def _outline(recipe: Recipe | None) -> list[Line]:
     if recipe is None:
         return []
     arms = [
-        f"{name} ({assignments(arm.policy)})" if arm.policy else name
+        f"{name} ({spell_assignments(arm.policy)})" if arm.policy else name
         for name, arm in recipe.arms.items()
     ]
     cells = [cell.name for cell in recipe.cells]

@@ -15,9 +15,9 @@ from console.widgets.axes import bar, span
 from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
 from console.widgets.report_charts import arm_style
 from console.widgets.table import ListColumn, ListTable
-from recipes.reports.content.figures import figure, mean_metric
+from recipes.reports.content.figures import figure
 from recipes.results.metrics import METRICS
-from recipes.results.runs import Trial
+from recipes.results.runs import Trial, mean_metric
 
 # Each with its width, and its turn to go when room is short.
 _FIGURES = {

@@ -15,7 +15,7 @@ from engine_bridge.protocol.errors import StepdeckError
 from recipes.results.tuning import Tuning
 
 if TYPE_CHECKING:
-    from recipes.reports.content.readings import Reading
+    from recipes.reports.content.runs import ActionableReport
 
 Subject = int | tuple[int, int] | Tuning  # a run, two runs to compare, or what `tune` found
 
@@ -35,7 +35,7 @@ class ReportScreen(ConsoleScreen):
     def __init__(self, workspace: Workspace, subject: Subject) -> None:
         super().__init__(workspace)
         self._subject = subject
-        self._reading: Reading | None = None
+        self._reading: ActionableReport | None = None
         self._detail = False
         self._laid_out: object = None
         self._pages = ReportPages(classes="page")
@@ -44,7 +44,7 @@ class ReportScreen(ConsoleScreen):
         yield self._pages
 
     def on_mount(self) -> None:
-        def loaded(reading: "Reading") -> None:
+        def loaded(reading: "ActionableReport") -> None:
             self._reading = reading
 
         def failed(error: StepdeckError) -> None:
@@ -53,17 +53,11 @@ class ReportScreen(ConsoleScreen):
         self._tell("Reading the run…", "muted")
         self.in_background(self._read, loaded, failed)
 
-    def _read(self) -> "Reading":
-        from recipes.reports.content import readings as reports
+    def _read(self) -> "ActionableReport":
+        from recipes.reports.content import runs
 
         with self.workspace.history() as history:
-            match self._subject:
-                case int(run_id):
-                    return reports.read_run(history, run_id)
-                case (baseline, other):
-                    return reports.read_comparison(history, baseline, other)
-                case tuning:
-                    return reports.read_tuning(history, tuning)
+            return runs.actionable_report(history, self._subject)
 
     def _tell(self, text: str, style: str) -> None:
         width, console = self.app.size.width - 4, self.app.console

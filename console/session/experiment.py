@@ -7,17 +7,17 @@ import msgspec
 
 from console.session.jobs import Job
 from console.session.settings import Settings
-from recipes.results.runs import Progress, RunResult
-from recipes.results.tuning import TuneProgress, Tuning
+from recipes.results.progress import Progress
+from recipes.results.runs import RunResult
+from recipes.results.tuning import Tuning
 
-_DECODER = msgspec.json.Decoder(TuneProgress)  # a run's lines are the same, less `tuning`
+_DECODER = msgspec.json.Decoder(Progress)
 
 
 class Experiment:
     def __init__(self, title: str, arguments: Sequence[str], settings: Settings) -> None:
         """`arguments` are those of the `stepdeck` command that does the work."""
         self.title = title
-        self._tunes = arguments[0] == "tune"
         self.progress: Progress | None = None
         self.result: RunResult | None = None  # so far
         self.tuning: Tuning | None = None
@@ -35,12 +35,10 @@ class Experiment:
 
     @property
     def complete(self) -> bool:
-        """It ended by itself, with something to report."""
+        """Whether the job ended by itself, with something to report."""
         if self.job.running or self.job.cancelled:
             return False
-        if self._tunes:
-            return self.tuning is not None
-        return self.result is not None and self.result.status == "finished"
+        return bool(self.tuning or (self.result and self.result.status == "finished"))
 
     def _take(self, line: bytes) -> None:
         with suppress(msgspec.DecodeError):  # a plug-in may print

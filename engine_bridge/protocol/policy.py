@@ -109,6 +109,11 @@ def spell(value: object) -> str:
     return str(value)
 
 
+def spell_assignments(change: Mapping[str, Any], separator: str = " ") -> str:
+    """A change as the `KEY=VALUE` words that `policy set` takes."""
+    return separator.join(f"{key}={spell(value)}" for key, value in change.items())
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """`KEY=VALUE` words as a checked change with typed values."""
     change: dict[str, str] = {}

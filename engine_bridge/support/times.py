@@ -89,7 +89,9 @@ def _parse(text: str) -> _Time | None:
             return float(plain)
         if re.fullmatch(f"(?:{_PART}){{1,5}}", length):
             parts = re.findall(_PART, length)
-            return timedelta(seconds=sum(float(count) * _seconds(unit) for count, unit in parts))
+            return timedelta(
+                seconds=sum(float(count) * unit_seconds(unit) for count, unit in parts)
+            )
         if re.match(r"\d\d?:", plain):
             return time.fromisoformat("0" * (plain[1] == ":") + plain)
         return datetime.fromisoformat(plain)
@@ -97,5 +99,6 @@ def _parse(text: str) -> _Time | None:
         return None
 
 
-def _seconds(unit: str) -> float:
-    return next(seconds for seconds, names in _UNITS.items() if re.fullmatch(names, unit))
+def unit_seconds(unit: str) -> float:
+    """The length of a unit such as `ms` or `minutes`; 0 for any other word."""
+    return next((seconds for seconds, names in _UNITS.items() if re.fullmatch(names, unit)), 0)

@@ -8,6 +8,7 @@ import numpy as np
 
 from engine_bridge.step.hashes import token_hash
 from engine_bridge.support.arithmetic import ratio
+from engine_bridge.telemetry.percentiles import percentile
 from engine_bridge.telemetry.steps import Metrics
 from recipes.analysis.quantiles import Samples, distributions, percentiles
 from recipes.results.metrics import ENDINGS, LATENCIES, PERCENTILES
@@ -59,9 +60,9 @@ def injection_window(calls: Sequence[Call]) -> Window | None:
 
 
 def latencies(cell: Cell, calls: Sequence[Call]) -> dict[str, Distribution]:
-    """Only requests that went well count. A cancelled stream has gaps but no end."""
+    """The latency distributions. A cancelled stream counts towards ITL and TPOT only."""
     completed = [call for call in calls if call.ending == "completed"]
-    streams = [call for call in calls if call.ending in ("completed", "cancelled")]
+    streams = [call for call in calls if call.served]
     if isinstance(cell, InjectCell) and cell.window == "injection":
         window = injection_window(calls)
         gaps = [_gaps_ms(call, window) for call in streams if call.role == "background"]
@@ -79,7 +80,7 @@ def latencies(cell: Cell, calls: Sequence[Call]) -> dict[str, Distribution]:
 def client_metrics(cell: Cell, calls: Sequence[Call], found: dict[str, Distribution]) -> Metrics:
     endings = Counter[object](call.ending for call in calls)
     completed = [call for call in calls if call.ending == "completed"]
-    served = [c for c in calls if c.ending in ("completed", "cancelled") and c.output_tokens]
+    served = [c for c in calls if c.served and c.output_tokens]
     duration = max(call.ended or 0.0 for call in calls)
     output_tokens = sum(call.output_tokens for call in served)
     injected = [ttft_ms(call) for call in completed if call.role == "injected"]
@@ -89,7 +90,7 @@ def client_metrics(cell: Cell, calls: Sequence[Call], found: dict[str, Distribut
         **{ending: endings[ending] for ending in ENDINGS},
         "prompt_tokens": _total(prompt_tokens(call) for call in served),
         "output_tokens": output_tokens,
-        "asked_prompt_tokens": _total(call.ask.prompt_tokens for call in served),
+        "asked_prompt_tokens": _total(call.spec.prompt_tokens for call in served),
         "asked_output_tokens": _total(_asked_output(call) for call in served),
         "duration_s": duration,
         "output_tokens_per_s": ratio(output_tokens, duration),
@@ -99,21 +100,21 @@ def client_metrics(cell: Cell, calls: Sequence[Call], found: dict[str, Distribut
     }
     for name in LATENCIES:
         metrics |= percentiles(name, found, PERCENTILES)
-    metrics["injected_ttft_p50_ms"] = float(np.median(injected)) if injected else None
+    metrics["injected_ttft_p50_ms"] = percentile(sorted(injected), 0.5) if injected else None
     metrics["tokens_per_chunk"] = ratio(output_tokens, sum(len(c.chunk_times) for c in served))
     return metrics | _load_metrics(cell, calls)
 
 
 def prompt_tokens(call: Call) -> int | None:
-    return call.ask.prompt_tokens if call.prompt_tokens is None else call.prompt_tokens
+    return call.spec.prompt_tokens if call.prompt_tokens is None else call.prompt_tokens
 
 
 def _asked_output(call: Call) -> int | None:
-    return call.output_tokens if call.ending == "cancelled" else call.ask.output_tokens
+    return call.output_tokens if call.ending == "cancelled" else call.spec.output_tokens
 
 
 def _total(counts: Iterable[int | None]) -> int | None:
-    """Unknown if any part is."""
+    """The sum, or None if any count is unknown."""
     total = 0
     for count in counts:
         if count is None:
@@ -143,15 +144,15 @@ def scheduled(cell: Cell, calls: Sequence[Call]) -> list[Call]:
 
 def _load_metrics(cell: Cell, calls: Sequence[Call]) -> Metrics:
     sent = [(call.sent, call) for call in calls if call.sent is not None]
-    delays = _samples((at - call.due) * 1000 for at, call in sent)
+    delays = sorted((at - call.due) * 1000 for at, call in sent)
     timed = scheduled(cell, calls)
     # An ending sorts before a send at the same moment.
     turns = sorted([(at, 1) for at, _ in sent] + [(call.ended or at, -1) for at, call in sent])
     return {
         "asked_qps": _rate(_samples(call.due for call in timed)),
         "achieved_qps": _rate(_samples(call.sent for call in timed)),
-        "send_delay_p50_ms": float(np.median(delays)) if sent else None,
-        "send_delay_max_ms": float(delays.max()) if sent else None,
+        "send_delay_p50_ms": percentile(delays, 0.5) if sent else None,
+        "send_delay_max_ms": delays[-1] if sent else None,
         "peak_concurrency": int(np.cumsum([change for _, change in turns]).max(initial=0)),
     }
 
@@ -161,7 +162,7 @@ def _rate(times: Samples) -> float | None:
 
 
 def in_order(calls: Sequence[Call]) -> list[Call]:
-    """An order that does not depend on timing."""
+    """The calls in an order that does not depend on timing."""
     return sorted(calls, key=lambda call: (call.role, call.conversation, call.turn))
 
 
@@ -170,7 +171,7 @@ def fixed_lengths(calls: Sequence[Call]) -> dict[str, int]:
     return {
         call.name: call.output_tokens
         for call in in_order(calls)
-        if call.ending == "completed" and call.ask.output_tokens is not None
+        if call.ending == "completed" and call.spec.output_tokens is not None
     }
 
 
@@ -179,7 +180,7 @@ def call_hash(call: Call) -> str:
 
 
 def output_hash(calls: Sequence[Call]) -> str | None:
-    """Of the completed requests: how far a cancelled one got is a matter of timing."""
+    """A hash of the completed requests alone: how far a cancelled one got depends on timing."""
     parts = [f"{c.name}:{call_hash(c)}" for c in in_order(calls) if c.ending == "completed"]
     return _text_hash(" ".join(parts)) if parts else None
 

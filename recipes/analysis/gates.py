@@ -10,6 +10,7 @@ from engine_bridge.support.display import milliseconds, number
 from engine_bridge.telemetry.steps import Metrics
 from recipes.analysis.client import injection_window, scheduled, ttft_ms
 from recipes.analysis.observation import Observation
+from recipes.results.metrics import BATCHED_CHUNK_TOKENS
 from recipes.results.runs import Trial
 from recipes.schema.cells import InjectCell
 
@@ -31,14 +32,14 @@ class Problem:
         return f"{self.gate}: {self.cause}"
 
 
-def problems(seen: Observation, metrics: Metrics) -> list[Problem]:
+def problems(observed: Observation, metrics: Metrics) -> list[Problem]:
     return [
-        *_disturbances(seen),
-        *_server_counters(seen),
-        *_failures(seen, metrics),
-        *_overlap(seen),
-        *_saturation(seen, metrics),
-        *_lateness(seen, metrics),
+        *_disturbances(observed),
+        *_server_counters(observed),
+        *_failures(observed, metrics),
+        *_overlap(observed),
+        *_saturation(observed, metrics),
+        *_lateness(observed, metrics),
         *_lengths(metrics),
     ]
 
@@ -58,63 +59,63 @@ def unequal_lengths(trial: Trial, other: Trial) -> Problem | None:
     )
 
 
-def _disturbances(seen: Observation) -> Iterator[Problem]:
-    own = {seen.tag + call.name for call in seen.calls}
-    foreign = {event.request_id for event in seen.request_events if event.client_id not in own}
+def _disturbances(observed: Observation) -> Iterator[Problem]:
+    own = {observed.tag + call.name for call in observed.calls}
+    foreign = {event.request_id for event in observed.request_events if event.client_id not in own}
     if foreign:
         cause = f"{len(foreign)} requests from other clients reached the engine"
         yield Problem("foreign traffic", cause, invalidates=True)
-    if seen.policy_changed or any(type(event) is PolicyEvent for event in seen.events):
+    if observed.policy_changed or any(type(event) is PolicyEvent for event in observed.events):
         yield Problem("policy change", "the policy was switched during the trial", invalidates=True)
-    if seen.restarted:
+    if observed.restarted:
         yield Problem(
             "restart", "the engine stopped or restarted during the trial", invalidates=True
         )
-    if seen.dropped_events:
-        cause = f"{seen.dropped_events} events left the engine's ring before they were read"
+    if observed.dropped_events:
+        cause = f"{observed.dropped_events} events left the engine's ring before they were read"
         yield Problem("telemetry gap", cause, invalidates=True)
 
 
-def _server_counters(seen: Observation) -> Iterator[Problem]:
+def _server_counters(observed: Observation) -> Iterator[Problem]:
     """Another server's counters lag, so they can flag foreign traffic but not prove it."""
-    if seen.samples is None:
+    if observed.samples is None:
         return
-    before, after = seen.samples
+    before, after = observed.samples
     if after.seq <= before.seq:
         yield Problem("restart", "the server's counters fell during the trial", invalidates=True)
     if others := (before.running or 0) + (before.waiting or 0):
         yield Problem("foreign traffic", f"the server had {others} requests when the trial began")
     if before.output_tokens_total is not None and after.output_tokens_total is not None:
         written = after.output_tokens_total - before.output_tokens_total
-        ours = sum(call.output_tokens for call in seen.calls)
-        if written > _COUNTER_SLACK * (ours + len(seen.calls)):
+        ours = sum(call.output_tokens for call in observed.calls)
+        if written > _COUNTER_SLACK * (ours + len(observed.calls)):
             cause = f"the server counted {written} output tokens, and {ours} were ours"
             yield Problem("foreign traffic", cause)
 
 
-def _failures(seen: Observation, metrics: Metrics) -> Iterator[Problem]:
-    lost = [call for call in seen.calls if call.ending not in ("completed", "cancelled")]
+def _failures(observed: Observation, metrics: Metrics) -> Iterator[Problem]:
+    lost = [call for call in observed.calls if not call.served]
     causes = Counter((call.ending, call.error) for call in lost)
     for (ending, error), count in causes.most_common(_ERRORS_SHOWN):
-        yield Problem(str(ending), f"{count} of {len(seen.calls)} requests: {error}")
+        yield Problem(str(ending), f"{count} of {len(observed.calls)} requests: {error}")
     if not metrics["completed"]:
         yield Problem("no result", "no request completed", invalidates=True)
 
 
-def _overlap(seen: Observation) -> Iterator[Problem]:
-    window = injection_window(seen.calls)
-    if not isinstance(seen.cell, InjectCell) or window is None:
+def _overlap(observed: Observation) -> Iterator[Problem]:
+    window = injection_window(observed.calls)
+    if not isinstance(observed.cell, InjectCell) or window is None:
         return
-    background = [call for call in seen.calls if call.role == "background"]
+    background = [call for call in observed.calls if call.role == "background"]
     ends = [c.ended or 0.0 for c in background if c.ending != "cancelled"]
     early = [end for end in ends if end < window[1]]
     answered = any(
         call.role == "injected" and call.chunk_times and call.chunk_times[0] < min(early)
-        for call in (seen.calls if early else ())
+        for call in (observed.calls if early else ())
     )
-    replicas = 1 + max((step.replica for step in seen.all_steps), default=0)
-    seats = (seen.policy or {}).get("max_num_seqs", float("inf")) * replicas
-    most = max((s.decode_reqs for s in seen.injection_steps if s.prefill_tokens), default=0)
+    replicas = 1 + max((step.replica for step in observed.all_steps), default=0)
+    seats = (observed.policy or {}).get("max_num_seqs", float("inf")) * replicas
+    most = max((s.decode_reqs for s in observed.injection_steps if s.prefill_tokens), default=0)
     if seats <= len(background):
         cause = (
             f"{len(background)} background streams hold all {seats} seats, so the injected prompts "
@@ -124,7 +125,7 @@ def _overlap(seen: Observation) -> Iterator[Problem]:
     elif early and not answered and min(early) > window[0]:
         cause = "no injected prompt was answered until a background stream had ended"
         yield Problem("starvation", cause, invalidates=True)
-    if seen.all_steps and most < max(1, len(background) // replicas):
+    if observed.all_steps and most < max(1, len(background) // replicas):
         cause = f"no stall step had all {len(background)} background decodes; the most was {most}"
         yield Problem("no true overlap", cause, invalidates=True)
     elif early:
@@ -135,9 +136,9 @@ def _overlap(seen: Observation) -> Iterator[Problem]:
         yield Problem("no true overlap", cause, invalidates=True)
 
 
-def _saturation(seen: Observation, metrics: Metrics) -> Iterator[Problem]:
+def _saturation(observed: Observation, metrics: Metrics) -> Iterator[Problem]:
     """A server that cannot keep up makes each arrival wait longer than the one before."""
-    answered = [call for call in scheduled(seen.cell, seen.calls) if call.chunk_times]
+    answered = [call for call in scheduled(observed.cell, observed.calls) if call.chunk_times]
     if len(answered) < _FEWEST_FOR_A_TREND or not metrics["asked_qps"]:
         return
     quarter = len(answered) // 4
@@ -153,8 +154,8 @@ def _saturation(seen: Observation, metrics: Metrics) -> Iterator[Problem]:
         )
 
 
-def _lateness(seen: Observation, metrics: Metrics) -> Iterator[Problem]:
-    late = sorted((c.sent - c.send_at) * 1000 for c in seen.calls if c.sent is not None)
+def _lateness(observed: Observation, metrics: Metrics) -> Iterator[Problem]:
+    late = sorted((c.sent - c.send_at) * 1000 for c in observed.calls if c.sent is not None)
     if not late or late[len(late) * 9 // 10] < _LATE_MS:
         return
     usual, ttft = median(late), metrics["ttft_p50_ms"] or float("inf")
@@ -171,6 +172,6 @@ def _lengths(metrics: Metrics) -> Iterator[Problem]:
         asked, observed = metrics[f"asked_{part}_tokens"], metrics[f"{part}_tokens"]
         if asked is not None and observed is not None and asked != observed:
             yield Problem("lengths", f"{asked} {part} tokens were asked for, {observed} observed")
-    if (per_chunk := metrics["tokens_per_chunk"] or 1) > 1.05:
+    if (per_chunk := metrics["tokens_per_chunk"] or 1) > BATCHED_CHUNK_TOKENS:
         cause = f"they carry {per_chunk:.3g} tokens each, so ITL is the gap between chunks"
         yield Problem("chunks", cause)

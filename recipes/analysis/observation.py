@@ -1,10 +1,10 @@
-"""All that was seen of one trial."""
+"""All that one trial's clients and engine recorded."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from engine_bridge.protocol.boot import AnyEvent
+from engine_bridge.protocol.boot import AnyEvent, Boot
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.protocol.samples import Sample
 from recipes.schema.cells import Cell, InjectCell
@@ -15,9 +15,11 @@ from recipes.workloads.calls import Call
 class Observation:
     cell: Cell
     calls: list[Call]
-    tag: str = ""  # each request went out with this before its name as its id
-    policy: dict[str, Any] | None = None  # as read back
+    tag: str = ""  # a request's id is this and its name
+    policy: dict[str, Any] | None = None  # as the server reported it
     events: list[AnyEvent] = field(default_factory=list)  # none from another kind of server
+    boot: Boot | None = None  # whose events those are
+    after_seq: int = 0  # the boot's last event before the trial
     dropped_events: int = 0
     restarted: bool = False
     policy_changed: bool = False
@@ -33,7 +35,7 @@ class Observation:
 
     @cached_property
     def injection_steps(self) -> list[StepEvent]:
-        """From the first injection to the last one's first token, by the engine's own clock."""
+        """The steps from the first injection to the last one's first token."""
         injected = {self.tag + call.name for call in self.calls if call.role == "injected"}
         turns = [event for event in self.request_events if event.client_id in injected]
         if not turns:
@@ -48,6 +50,6 @@ class Observation:
 
     @property
     def steps(self) -> list[StepEvent]:
-        """Those that the step metrics cover."""
+        """The steps that the step metrics cover."""
         windowed = isinstance(self.cell, InjectCell) and self.cell.window == "injection"
         return self.injection_steps if windowed else self.all_steps

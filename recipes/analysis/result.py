@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import get_args
 
 from msgspec.structs import replace
 
@@ -10,7 +9,7 @@ from engine_bridge.protocol.errors import BadInput
 from recipes.analysis.comparisons import Pairing
 from recipes.analysis.criteria import absolute_check, relative_check, validity_check
 from recipes.analysis.explanations import explain
-from recipes.results.runs import Check, RunResult, Trial, Verdict
+from recipes.results.runs import Check, RunResult, Trial, worst
 from recipes.schema.recipe import Recipe
 
 EARLIER = "the earlier run"
@@ -86,16 +85,12 @@ def compare_results(before: RunResult, after: RunResult) -> RunResult:
 
 
 def differences(before: object, after: object) -> list[str]:
-    """What makes two runs unlike, apart from their figures."""
+    """A note for each way in which two runs' machines differ."""
     return [
         f"{key} differs: {old} before, {new} now"
         for key in ("simulated", "model", "device")
         if (old := getattr(before, key)) != (new := getattr(after, key))
     ]
-
-
-def worst(verdicts: Iterable[Verdict]) -> Verdict | None:
-    return max(verdicts, key=get_args(Verdict).index, default=None)
 
 
 def _past_of(past: _Groups, cell: str, arm: str) -> list[Trial]:

@@ -63,7 +63,7 @@ def step_profile(steps: Steps) -> StepProfile | None:
 
 
 def _times_by_class(steps: Steps) -> dict[str, list[float]]:
-    times = defaultdict(list)
+    times: dict[str, list[float]] = defaultdict(list)
     for step in steps:
         times[step.step_class].append(step.duration_ms)
     return times

@@ -10,7 +10,7 @@ from recipes.results.runs import Trial
 
 
 def measure(
-    seen: Observation,
+    observed: Observation,
     *,
     arm: str,
     repeat: int,
@@ -19,27 +19,27 @@ def measure(
     others: Iterable[Trial] = (),
 ) -> Trial:
     """`others` are the run's earlier trials, whose output lengths this one must match."""
-    totals = StepTotals.of(seen.steps)
-    of_steps = step_distributions(seen.steps)
-    latencies = client.latencies(seen.cell, seen.calls)
-    metrics = client.client_metrics(seen.cell, seen.calls, latencies) | step_metrics(
+    totals = StepTotals.of(observed.steps)
+    of_steps = step_distributions(observed.steps)
+    latencies = client.latencies(observed.cell, observed.calls)
+    metrics = client.client_metrics(observed.cell, observed.calls, latencies) | step_metrics(
         totals, of_steps
     )
     trial = Trial(
-        cell=seen.cell.name,
+        cell=observed.cell.name,
         arm=arm,
         repeat=repeat,
-        output_hash=client.output_hash(seen.calls),
+        output_hash=client.output_hash(observed.calls),
         metrics=metrics,
-        expected_invalid=seen.cell.expect == "invalid",
+        expected_invalid=observed.cell.expect == "invalid",
         deterministic=deterministic,
         seed=seed,
-        policy=seen.policy,
-        output_lengths=client.fixed_lengths(seen.calls),
+        policy=observed.policy,
+        output_lengths=client.fixed_lengths(observed.calls),
         distributions=latencies | of_steps,
-        profile=step_profile(seen.steps),
+        profile=step_profile(observed.steps),
     )
-    found = gates.problems(seen, metrics)
+    found = gates.problems(observed, metrics)
     peers = (t for t in others if t.valid and (t.cell, t.repeat) == (trial.cell, repeat))
     found += [problem for peer in peers if (problem := gates.unequal_lengths(trial, peer))][:1]
     trial.problems = [str(problem) for problem in found]

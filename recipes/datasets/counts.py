@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-MAX_TOKENS = 10**9
+_LARGEST_COUNT = 10**9
 # A count is whole, so a mark before three digits groups thousands, unless they are all zeros.
 _GROUPED = re.compile(r"([1-9]\d{0,2}([,. '’_])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?")
 
@@ -28,6 +28,6 @@ def parse_count(value: object, column: str, separator: str = ",") -> int:
         number = float(text.replace(",", "."))
     except ValueError:
         number = -1.0
-    if not (0 <= number <= MAX_TOKENS and number.is_integer()):
+    if not (0 <= number <= _LARGEST_COUNT and number.is_integer()):
         raise ValueError(f"{column} must be a whole number of tokens, not {value!r:.40}")
     return int(number)

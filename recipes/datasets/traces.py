@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.times import unit_seconds
 from recipes.datasets.counts import parse_count
 from recipes.datasets.json_items import is_json, json_items
 from recipes.datasets.layouts import (
     EXPORT,
-    MILLISECONDS,
     SECONDS,
     TraceLayout,
     find_layout,
@@ -27,13 +27,9 @@ from recipes.datasets.rows import BLOCK_TOKENS, Trace
 from recipes.datasets.tables import Header, Rows, possible_headers, table_rows
 from recipes.datasets.text import TextFile, open_dataset, plain_name, refusal
 from recipes.datasets.times import AmbiguousTime, TimeColumn
-from recipes.datasets.trials import TrialSequence
+from recipes.datasets.trials import COLUMNS, TrialSequence
 
-MAX_REQUESTS = 100_000_000
-_UNITS_US = {
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), SECONDS),
-    **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), MILLISECONDS),
-}
+MAX_LINES = 100_000_000
 
 
 def read_trace(path: Path) -> Trace:
@@ -41,11 +37,16 @@ def read_trace(path: Path) -> Trace:
     with open_dataset(path) as file:
         layout, header, rows = _json_table(file) if is_json(file) else _text_table(file)
         if layout is EXPORT:
-            return collect_requests(str(path), header, rows)
+            return _collect_requests(str(path), header, rows)
         return _collect(str(path), layout, header, rows).in_order()
 
 
-def collect_requests(source: str, header: Header, rows: Rows) -> Trace:
+def stored_requests_trace(source: str, rows: Iterable[Sequence[Any]]) -> Trace:
+    """The trace of a stored run, from the COLUMNS of its `requests` view."""
+    return _collect_requests(source, Header(0, ",", list(COLUMNS)), enumerate(rows, 1))
+
+
+def _collect_requests(source: str, header: Header, rows: Rows) -> Trace:
     """Rows of the `requests` view as a trace, with the run's trials one after another."""
     trials = TrialSequence(source, header)
     trace = _collect(source, EXPORT, header, trials.replayable(rows))
@@ -85,7 +86,11 @@ def _text_table(file: TextFile) -> tuple[TraceLayout, Header, Rows]:
         unit = plain_name(
             dict(zip(header.names, cells, strict=False)).get(plain_name(layout.time), "")
         )
-        if layout.unit_us and _UNITS_US.get(unit, layout.unit_us) != layout.unit_us:
+        if (
+            layout.unit_us
+            and (seconds := unit_seconds(unit))
+            and seconds * SECONDS != layout.unit_us
+        ):
             expected = "seconds" if layout.unit_us == SECONDS else "milliseconds"
             raise refusal(file.path, line, f"{layout.time} must be in {expected}, not {unit}")
     return layout, header, rows
@@ -141,8 +146,8 @@ def _collect(path: str, layout: TraceLayout, header: Header, rows: Rows) -> Trac
                 block_ids.append(_block_ids(cells[blocks_at], prompt))
         except ValueError as error:
             raise refusal(path, line, error) from None
-        if line > MAX_REQUESTS:
-            raise BadInput(f"{path} has more than the limit of {MAX_REQUESTS:,} lines; split it")
+        if line > MAX_LINES:
+            raise BadInput(f"{path} has more than the limit of {MAX_LINES:,} lines; split it")
         lines.append(line)
         prompts.append(prompt)
         outputs.append(output)

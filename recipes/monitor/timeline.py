@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from engine_bridge.protocol.errors import BadInput
 from storage.db.records import Range
 from storage.history import History
-from storage.inspect.gaps import next_stall
+from storage.inspect.gaps import next_hold_up
 
 _PAUSE_S = 0.5  # between two ranges, so that the eye can tell them apart
 
@@ -65,7 +65,7 @@ class RunTimeline:
         index, backward = self.index_at(time), direction < 0
         for reel in self.reels[index::-1] if backward else self.reels[index:]:
             after = history.events.seek_time(reel.span, time + direction * 1e-3 - reel.origin)
-            if stall := next_stall(history, reel.span, after + backward, backward=backward):
+            if stall := next_hold_up(history, reel.span, after + backward, backward=backward):
                 return reel.origin + stall.time
         return None
 

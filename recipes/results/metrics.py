@@ -1,21 +1,18 @@
 """Every metric's name, unit and direction. docs/metrics.md defines them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 Direction = Literal["higher", "lower"]
 
-# How a request can end. Their counts add up to `requests`.
-ENDINGS = (
-    "completed",
-    "cancelled",
-    "rejected",
-    "failed",
-    "timeout",
-    "oom",
-    "unsupported",
-    "zero_output",
-)
+# How a request can end for its client. Their counts add up to `requests`.
+CallEnding = Literal[
+    "completed", "cancelled", "rejected", "failed", "timeout", "oom", "unsupported", "zero_output"
+]
+ENDINGS: tuple[CallEnding, ...] = get_args(CallEnding)
+FAILURES = ENDINGS[2:]
+
+BATCHED_CHUNK_TOKENS = 1.05  # with more `tokens_per_chunk`, ITL is a gap between chunks
 LATENCIES = ("ttft", "tpot", "itl", "e2e")
 PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 
@@ -31,7 +28,7 @@ CLIENT_METRICS = {
     "requests": Metric("requests", "", None),
     "completed": Metric("completed", "", "higher"),
     "cancelled": Metric("cancelled", "", None),
-    **{name: Metric(name.replace("_", " "), "", "lower") for name in ENDINGS[2:]},
+    **{name: Metric(name.replace("_", " "), "", "lower") for name in FAILURES},
     "prompt_tokens": Metric("prompt tokens", "tok", None),
     "output_tokens": Metric("output tokens", "tok", None),
     "asked_prompt_tokens": Metric("prompt tokens asked", "tok", None),

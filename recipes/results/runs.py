@@ -1,6 +1,9 @@
 """What a run reports. `msgspec.to_builtins(result)` is the JSON of `run --json`."""
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from statistics import fmean
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
@@ -10,7 +13,7 @@ from engine_bridge.telemetry.steps import Metrics
 
 FORMAT_VERSION = 1
 
-Verdict = Literal["pass", "inconclusive", "invalid", "fail"]
+Verdict = Literal["pass", "inconclusive", "invalid", "fail"]  # from the best to the worst
 Outcome = Literal["better", "worse", "same", "inconclusive"]
 
 # The levels at which a trial keeps each distribution, denser in the tail.
@@ -39,10 +42,9 @@ class ClassTime(Struct):
 
 
 class StallShape(Struct, kw_only=True):
-    """Stall steps with up to `prompt_tokens` (a power of two, and over half of it) prompt tokens,
-    from this many prompts."""
+    """The stall steps that had one size of prefill, from one number of prompts."""
 
-    prompt_tokens: int
+    prompt_tokens: int  # rounded up to a power of two
     prompts: int
     steps: float
     total_ms: float
@@ -76,7 +78,7 @@ class Trial(Struct, kw_only=True):
     expected_invalid: bool = False  # a negative control
     deterministic: bool = False  # it would give the same figures again
     seed: int = 0
-    policy: dict[str, Any] | None = None  # as read back
+    policy: dict[str, Any] | None = None  # as the server reported it
     output_lengths: dict[str, int] = {}  # of the requests that completed a fixed length
     distributions: dict[str, Distribution] = {}  # of ttft, tpot, itl, e2e, stall, decode_step
     profile: StepProfile | None = None
@@ -164,14 +166,21 @@ class RunResult(Struct, kw_only=True):
         return list(dict.fromkeys(trial.arm for trial in self.trials))
 
 
-class Progress(Struct, kw_only=True):
-    """A run's state. `run --progress-json` prints one on each line of stdout."""
+def mean_metric(trials: Iterable[Trial], metric: str) -> float | None:
+    values = [value for trial in trials if (value := trial.metrics.get(metric)) is not None]
+    return fmean(values) if values else None
 
-    run_id: int | None
-    message: str  # such as "Loading the model" or "qps16, auto, repeat 2 of 6"
-    trials_done: int
-    trials_total: int
-    fraction: float  # of the whole run
-    elapsed_s: float
-    remaining_s: float | None
-    result: RunResult | None = None  # so far, after a trial; the last line has the whole
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict | None:
+    return max(verdicts, key=get_args(Verdict).index, default=None)
+
+
+def cell_family(cell: str) -> str:
+    """The name that a cell was written under, before its lists made several cells of it."""
+    return cell.rpartition("/")[0] or cell
+
+
+def name_matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a name or a glob picks this arm or cell. A cell also answers to its family."""
+    names = name, cell_family(name)
+    return any(n == pattern or fnmatchcase(n, pattern) for n in names for pattern in patterns)

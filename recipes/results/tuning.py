@@ -7,9 +7,7 @@ from msgspec import Struct
 
 from engine_bridge.protocol.errors import ExitCode
 from engine_bridge.telemetry.steps import Metrics
-from recipes.results.runs import FORMAT_VERSION, Comparison, Progress
-
-CONTEXT_KEY = "tuning"  # under which an A/B run keeps the tuning that it proved
+from recipes.results.runs import FORMAT_VERSION, Comparison
 
 
 class StepError(Struct, kw_only=True):
@@ -106,8 +104,8 @@ class Tuning(Struct, kw_only=True):
     def exit_code(self) -> ExitCode:
         return ExitCode.INCONCLUSIVE if self.finding == "unconfirmed" else ExitCode.OK
 
-
-class TuneProgress(Progress, kw_only=True):
-    """`tune --progress-json` prints one on each line. The last has `tuning`."""
-
-    tuning: Tuning | None = None
+    @property
+    def advised_change(self) -> dict[str, Any]:
+        """The change from the current policy that `command` applies; empty if there is none."""
+        best = (each.change for each in self.candidates if each.arm == self.best)
+        return next(best, {}) if self.command else {}

@@ -13,38 +13,41 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.status import Status
 from recipes.runner.engine_testbed import EngineTestbed
 from recipes.runner.foreign_testbed import ForeignTestbed
-from recipes.runner.testbed import Reports, Setup, Testbed
+from recipes.runner.progress import ProgressReporter
+from recipes.runner.testbed import OnSwitch, RunConfig, Testbed
 
 
 def start(
-    options: EngineOptions, policy: Policy, setup: Setup, reports: Reports, stack: ExitStack
+    options: EngineOptions,
+    policy: Policy,
+    progress: ProgressReporter,
+    on_switch: OnSwitch,
+    stack: ExitStack,
 ) -> Testbed:
-    def progress(text: str, fraction: float | None) -> None:
-        reports.say(text if fraction is None else f"{text} ({fraction:.0%})")
-
-    reports.say("Starting an engine")
-    engine = stack.enter_context(LocalEngine(options, policy, progress))
+    progress.announce("Starting an engine")
+    engine = stack.enter_context(LocalEngine(options, policy, progress.loading))
     client = stack.enter_context(EngineClient(engine.url))
-    bench = EngineTestbed(client, client.status(), reports)
-    bench.identity.policy, bench.identity.url = setup.policy.model_dump(), None
-    return bench
+    testbed = EngineTestbed(client, client.status(), progress, on_switch)
+    testbed.identity.url = None  # the address ends with the run
+    return testbed
 
 
 def attach(
     url: str,
     flags: dict[str, Any],
-    setup: Setup,
-    reports: Reports,
+    config: RunConfig,
+    progress: ProgressReporter,
+    on_switch: OnSwitch,
     stack: ExitStack,
     opened: dict[object, Testbed],
 ) -> Testbed:
-    """`flags` must be what the engine already runs with. `opened` gains the engine, by its boot."""
-    client = stack.enter_context(EngineClient(url, setup.api_key, setup.admin_key))
+    """The engine must already run with `flags`. `opened` keeps one testbed for each engine."""
+    client = stack.enter_context(EngineClient(url, config.api_key, config.admin_key))
     status = _status(client)
     if status is None:
         if fixed := flags.keys() - {"model"}:
             raise BadInput(f"{min(fixed)} is an engine flag, which {client.url} cannot be given")
-        foreign = ForeignTestbed(url, flags.get("model"), setup, reports.say)
+        foreign = ForeignTestbed(url, flags.get("model"), config, progress)
         stack.enter_context(foreign.borrowed())
         return foreign
     running, wanted = EngineOptions.parse(status.options), EngineOptions.parse(flags)
@@ -55,8 +58,8 @@ def attach(
                 "differs; restart it so, or leave out --url to have one started"
             )
     if status.boot_id not in opened:
-        opened[status.boot_id] = bench = EngineTestbed(client, status, reports)
-        stack.enter_context(bench.borrowed())
+        opened[status.boot_id] = testbed = EngineTestbed(client, status, progress, on_switch)
+        stack.enter_context(testbed.borrowed())
     return opened[status.boot_id]
 
 

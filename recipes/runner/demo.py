@@ -14,7 +14,7 @@ from engine_bridge.protocol.errors import StepdeckError, Unavailable
 from engine_bridge.protocol.status import Status
 from recipes.runner.engine_testbed import engine_dialect
 from recipes.schema import InjectCell
-from recipes.targets.http import play_http
+from recipes.targets.http import run_over_http
 from recipes.workloads.load import synthetic_load
 
 _STREAMS = 6
@@ -22,7 +22,7 @@ _PAUSE_S = 0.2
 
 
 def demo_cell(status: Status) -> InjectCell:
-    """One round, sized so that all of it fits the engine at once."""
+    """One round of traffic, sized so that all of it fits the engine at once."""
     streams = max(1, min(_STREAMS, status.policy["max_num_seqs"] - 1))
     pool = status.kv_total_blocks * status.kv_block_tokens
     room = min(status.max_model_len, pool // 2)
@@ -46,7 +46,7 @@ def demo_cell(status: Status) -> InjectCell:
 def send_traffic(client: EngineClient) -> None:
     parent = os.getppid()
 
-    def watch(_: float) -> None:
+    def stop_with_parent(_: float) -> None:
         if os.getppid() != parent:
             raise KeyboardInterrupt
 
@@ -54,7 +54,7 @@ def send_traffic(client: EngineClient) -> None:
         status = client.status()
         load = synthetic_load(demo_cell(status), secrets.randbits(32))
         workload = load.workload()
-        play_http(engine_dialect(client, status, load), workload, None, watch)
+        run_over_http(engine_dialect(client, status, load), workload, None, stop_with_parent)
         if not any(call.ending == "completed" for call in workload.calls):
             raise Unavailable(f"the engine served no demo request: {workload.calls[0].error}")
         time.sleep(_PAUSE_S)

@@ -14,21 +14,14 @@ from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.control import Lease
 from engine_bridge.protocol.errors import Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent
-from engine_bridge.protocol.policy import Ceilings, spell
+from engine_bridge.protocol.policy import Ceilings, Policy, spell_assignments
 from engine_bridge.protocol.status import Status
 from recipes.analysis.observation import Observation
-from recipes.runner.testbed import (
-    IDLE_WAIT_S,
-    Changes,
-    Identity,
-    Reports,
-    Say,
-    TrialRecording,
-    merged,
-)
+from recipes.runner.progress import ProgressReporter
+from recipes.runner.testbed import IDLE_WAIT_S, Changes, Identity, OnSwitch
 from recipes.targets.dialect import Dialect
-from recipes.targets.http import play_http
-from recipes.workloads.calls import Watch
+from recipes.targets.http import run_over_http
+from recipes.workloads.calls import OnFraction
 from recipes.workloads.load import Load
 from recipes.workloads.prompts import Renderer
 
@@ -56,7 +49,9 @@ def engine_dialect(client: EngineClient, status: Status, load: Load) -> Dialect:
     )
 
 
-def when_free(attempt: Callable[[], T], limit_s: float, say: Say, waiting_for: str) -> T:
+def when_free(
+    attempt: Callable[[], T], limit_s: float, progress: ProgressReporter, waiting_for: str
+) -> T:
     """Try again while the answer is Busy."""
     deadline = time.monotonic() + limit_s
     while True:
@@ -65,16 +60,18 @@ def when_free(attempt: Callable[[], T], limit_s: float, say: Say, waiting_for: s
         except Busy as refusal:
             if time.monotonic() > deadline:
                 raise Busy(f"waited {limit_s:g} s for {waiting_for}: {refusal}") from None
-        say(f"Waiting for {waiting_for}")
+        progress.announce(f"Waiting for {waiting_for}")
         time.sleep(_RETRY_S)
 
 
 class EngineTestbed:
-    def __init__(self, client: EngineClient, status: Status, reports: Reports) -> None:
+    def __init__(
+        self, client: EngineClient, status: Status, progress: ProgressReporter, on_switch: OnSwitch
+    ) -> None:
         self._client = client
         self._status = status
-        self._say = reports.say
-        self._switched = reports.switched
+        self._progress = progress
+        self._on_switch = on_switch
         self.identity = Identity(
             model=status.model,
             device=status.device,
@@ -95,7 +92,9 @@ class EngineTestbed:
             def claim() -> Lease:
                 return stack.enter_context(self._client.lease(holder))
 
-            lease = when_free(claim, LEASE_WAIT_S, self._say, "another runner to leave the engine")
+            lease = when_free(
+                claim, LEASE_WAIT_S, self._progress, "another runner to leave the engine"
+            )
             self.identity.policy = lease.restore
             if lease.inherited_from:
                 self.identity.notes.append(
@@ -105,40 +104,44 @@ class EngineTestbed:
             stack.callback(self._restore, lease.restore)
             yield
 
-    def check(self, changes: Changes) -> None:
-        Ceilings.parse(self._status.ceilings).check(merged(self.identity.policy, changes))
+    def check(self, policy: Policy, changes: Changes) -> None:
+        Ceilings.parse(self._status.ceilings).check(policy)
 
-    def warm_up(self, load: Load, watch: Watch) -> None:
+    def warm_up(self, load: Load, on_fraction: OnFraction) -> None:
         warmup = load.warmup()
         dialect = engine_dialect(self._client, self._status, warmup)
-        play_http(dialect, warmup.workload(), warmup.cell.timeout_s, watch)
+        run_over_http(dialect, warmup.workload(), warmup.cell.timeout_s, on_fraction)
 
-    def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> TrialRecording:
-        client, policy = self._client, merged(self.identity.policy, changes).model_dump()
-        when_free(lambda: client.set_policy(policy), IDLE_WAIT_S, self._say, "an idle engine")
+    def run_trial(
+        self, load: Load, policy: Policy, noise_key: str, on_fraction: OnFraction
+    ) -> Observation:
+        client, wanted = self._client, policy.model_dump()
+        when_free(lambda: client.set_policy(wanted), IDLE_WAIT_S, self._progress, "an idle engine")
         client.reset_prefix_cache()
         status, workload = self._after_switch(), load.workload()
         dialect = engine_dialect(client, status, load)
-        seen = Observation(
+        observed = Observation(
             cell=load.cell,
             calls=workload.calls,
             tag=dialect.tag,
             policy=status.policy,
-            policy_changed=status.policy != policy,
+            policy_changed=status.policy != wanted,
+            boot=Boot.of(status, client.url),
+            after_seq=status.last_seq,
         )
-        telemetry = _Telemetry(client, status, seen)
-        with telemetry.following():
-            play_http(dialect, workload, load.cell.timeout_s, watch)
-        telemetry.finish(watch)
-        return TrialRecording(seen, Boot.of(status, client.url), status.last_seq)
+        collector = _EventCollector(client, status, observed)
+        with collector.following():
+            run_over_http(dialect, workload, load.cell.timeout_s, on_fraction)
+        collector.finish(on_fraction)
+        return observed
 
     def _after_switch(self) -> Status:
-        """Reports the event of the switch just made, which lies outside every trial."""
+        """The status. The switch's event lies outside every trial, so it goes to `on_switch`."""
         status = self._client.status()
         page = self._client.telemetry(max(0, status.last_seq - _SWITCH_LOOKBACK), status.boot_id)
         for event in page.events:
             if type(event) is PolicyEvent and event.policy_version == status.policy_version:
-                self._switched(Boot.of(status, self._client.url), event)
+                self._on_switch(Boot.of(status, self._client.url), event)
         return status
 
     def _restore(self, policy: dict[str, Any]) -> None:
@@ -148,20 +151,19 @@ class EngineTestbed:
                 with suppress(StepdeckError):
                     self._after_switch()
         except StepdeckError as error:
-            words = " ".join(f"{key}={spell(value)}" for key, value in policy.items())
             raise Unavailable(
                 f"{error}\nThe policy was not restored. If that engine still runs: "
-                f"stepdeck policy set {words} --url {self._client.url}"
+                f"stepdeck policy set {spell_assignments(policy)} --url {self._client.url}"
             ) from None
 
 
-class _Telemetry:
+class _EventCollector:
     """Gathers a trial's events into its observation, before the ring can drop them."""
 
-    def __init__(self, client: EngineClient, status: Status, seen: Observation) -> None:
+    def __init__(self, client: EngineClient, status: Status, observed: Observation) -> None:
         self._follower = RingFollower(client, status, backlog=0)
         self._boot_id = status.boot_id
-        self._seen = seen
+        self._observed = observed
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -179,26 +181,25 @@ class _Telemetry:
             done.set()
         thread.join()
 
-    def finish(self, watch: Watch) -> None:
-        """A cancelled stream ends on the engine a step after it does for its client."""
-        seen, deadline = self._seen, time.monotonic() + _LAST_EVENTS_WAIT_S
-        unended = {seen.tag + call.name for call in seen.calls if call.chunk_times}
+    def finish(self, on_fraction: OnFraction) -> None:
+        """Wait for each request's last event: a cancelled one ends a step after its client left."""
+        observed, deadline = self._observed, time.monotonic() + _LAST_EVENTS_WAIT_S
+        unended = {observed.tag + call.name for call in observed.calls if call.chunk_times}
         read = 0
-        while (reachable := self._catch_up()) and not seen.dropped_events:
-            for event in seen.events[read:]:
-                if type(event) is RequestEvent and (event.client_id or "").startswith(seen.tag):
-                    (unended.discard if event.phase == "end" else unended.add)(
-                        event.client_id or ""
-                    )
-            read = len(seen.events)
+        while (reachable := self._catch_up()) and not observed.dropped_events:
+            for event in observed.events[read:]:
+                if type(event) is RequestEvent and (event.client_id or "").startswith(observed.tag):
+                    update = unended.discard if event.phase == "end" else unended.add
+                    update(event.client_id or "")
+            read = len(observed.events)
             if not unended or time.monotonic() > deadline:
                 break
-            watch(1.0)
+            on_fraction(1.0)
             time.sleep(_RETRY_S)
-        seen.restarted = not reachable
+        observed.restarted = not reachable
 
     def _catch_up(self) -> bool:
-        """False if this boot of the engine is gone."""
+        """Fetch the new events. False if this boot of the engine is gone."""
         while True:
             try:
                 page = self._follower.poll(_PAGE_EVENTS)
@@ -206,7 +207,7 @@ class _Telemetry:
                 return False
             if page.boot.boot_id != self._boot_id:
                 return False
-            self._seen.events += page.events
-            self._seen.dropped_events += page.missed
+            self._observed.events += page.events
+            self._observed.dropped_events += page.missed
             if len(page.events) < _PAGE_EVENTS:
                 return True

@@ -12,23 +12,16 @@ import httpx
 from engine_bridge.client.foreign import MetricsReader
 from engine_bridge.client.http import base_url, bearer, http_client
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
-from engine_bridge.protocol.policy import PACING_OFF, spell
+from engine_bridge.protocol.policy import PACING_OFF, Policy, spell
 from engine_bridge.protocol.samples import Sample
 from recipes.analysis.observation import Observation
 from recipes.runner.engine_testbed import when_free
-from recipes.runner.testbed import (
-    IDLE_WAIT_S,
-    Changes,
-    Identity,
-    Say,
-    Setup,
-    TrialRecording,
-    merged,
-)
+from recipes.runner.progress import ProgressReporter
+from recipes.runner.testbed import IDLE_WAIT_S, Changes, Identity, RunConfig
 from recipes.targets.dialect import FALLBACKS, Dialect
-from recipes.targets.http import play_http
+from recipes.targets.http import run_over_http
 from recipes.targets.replies import error_message
-from recipes.workloads.calls import Watch
+from recipes.workloads.calls import OnFraction
 from recipes.workloads.load import Load
 from recipes.workloads.prompts import Renderer
 
@@ -41,11 +34,13 @@ _QUIET_WAIT_S, _QUIET_POLL_S = 5.0, 0.2
 
 
 class ForeignTestbed:
-    def __init__(self, url: str, model: str | None, setup: Setup, say: Say) -> None:
+    def __init__(
+        self, url: str, model: str | None, config: RunConfig, progress: ProgressReporter
+    ) -> None:
         self._url = base_url(url)
-        self._say = say
-        self._http = http_client(self._url, setup.admin_key or setup.api_key, _TIMEOUT_S)
-        headers = bearer(setup.api_key or setup.admin_key)
+        self._progress = progress
+        self._http = http_client(self._url, config.admin_key or config.api_key, _TIMEOUT_S)
+        headers = bearer(config.api_key or config.admin_key)
         listed = self._listed_model(model, headers)
         meta = listed["meta"] if isinstance(listed.get("meta"), dict) else {}
         name = model or listed.get("id")
@@ -56,7 +51,7 @@ class ForeignTestbed:
             str(listed.get("owned_by")), "/reset_prefix_cache"
         )
         self._switched = False
-        self._metrics = MetricsReader(self._url, setup.api_key or setup.admin_key)
+        self._metrics = MetricsReader(self._url, config.api_key or config.admin_key)
         self._has_metrics = True
         self.identity = Identity(
             model=self._dialect.model,
@@ -76,7 +71,7 @@ class ForeignTestbed:
                 if self._switched and self.identity.policy:
                     self._restore(self.identity.policy[SHARE])
 
-    def check(self, changes: Changes) -> None:
+    def check(self, policy: Policy, changes: Changes) -> None:
         switchable = self.identity.policy is not None
         for key, value in (pair for change in changes for pair in change.items()):
             if not (switchable and (key == SHARE or PACING_OFF.get(key, ...) == value)):
@@ -86,13 +81,13 @@ class ForeignTestbed:
                     "be switched; start a server for each setting, and give each arm its url"
                 )
 
-    def warm_up(self, load: Load, watch: Watch) -> None:
-        """Also finds the first way of asking that the server takes."""
+    def warm_up(self, load: Load, on_fraction: OnFraction) -> None:
+        """The warm-up also finds the first form of request that the server accepts."""
         warmup = load.warmup()
         for form, extensions in FALLBACKS:
             dialect = replace(self._dialect, form=form, extensions=extensions)
             workload = warmup.workload()
-            play_http(dialect, workload, warmup.cell.timeout_s, watch)
+            run_over_http(dialect, workload, warmup.cell.timeout_s, on_fraction)
             if any(call.ending not in ("unsupported", "failed") for call in workload.calls):
                 self._dialect = dialect
                 break
@@ -101,11 +96,13 @@ class ForeignTestbed:
         if not self._dialect.extensions:
             self._note("does not take ignore_eos, so outputs may stop early")
 
-    def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> TrialRecording:
-        before, policy = self._when_quiet(), None
+    def run_trial(
+        self, load: Load, policy: Policy, noise_key: str, on_fraction: OnFraction
+    ) -> Observation:
+        before, in_force = self._when_quiet(), None
         if self.identity.policy:
-            self._switch(merged(self.identity.policy, changes).prefill_compute_share, self._say)
-            policy = self._policy()
+            self._switch(policy.prefill_compute_share, self._progress)
+            in_force = self._policy()
         dialect = replace(
             self._dialect,
             renderer=replace(self._dialect.renderer, salt=self._cleared_or_salt()),
@@ -114,11 +111,13 @@ class ForeignTestbed:
             seed=load.seed,
         )
         workload = load.workload()
-        play_http(dialect, workload, load.cell.timeout_s, watch)
-        seen = Observation(cell=load.cell, calls=workload.calls, tag=dialect.tag, policy=policy)
-        seen.policy_changed = policy is not None and (self._policy() or policy) != policy
-        seen.samples = (before, after) if before and (after := self._sample()) else None
-        return TrialRecording(seen)
+        run_over_http(dialect, workload, load.cell.timeout_s, on_fraction)
+        observed = Observation(
+            cell=load.cell, calls=workload.calls, tag=dialect.tag, policy=in_force
+        )
+        observed.policy_changed = in_force is not None and (self._policy() or in_force) != in_force
+        observed.samples = (before, after) if before and (after := self._sample()) else None
+        return observed
 
     def _sample(self) -> Sample | None:
         try:
@@ -128,23 +127,23 @@ class ForeignTestbed:
             return None
 
     def _when_quiet(self) -> Sample | None:
-        """Some servers' gauges go stale when idle, so a trial is not held up for long."""
+        """Wait for an idle server, but briefly: some servers' gauges go stale when idle."""
         deadline = time.monotonic() + _QUIET_WAIT_S
         while (sample := self._sample()) and (sample.running or sample.waiting):
             if time.monotonic() > deadline:
                 break
-            self._say("Waiting for an idle server")
+            self._progress.announce("Waiting for an idle server")
             time.sleep(_QUIET_POLL_S)
         return sample
 
-    def _ask(self, method: str, path: str, **arguments: Any) -> httpx.Response | None:
+    def _request(self, method: str, path: str, **arguments: Any) -> httpx.Response | None:
         try:
             return self._http.request(method, self._url + path, **arguments)
         except httpx.HTTPError:
             return None
 
     def _listed_model(self, model: str | None, headers: dict[str, str]) -> dict[str, Any]:
-        reply = self._ask("GET", "/v1/models", headers=headers)
+        reply = self._request("GET", "/v1/models", headers=headers)
         if reply is not None and reply.status_code in (401, 403):
             said = error_message(reply.content)
             raise BadInput(f"{self._url} refused access ({said}); a key is given as --api-key")
@@ -153,12 +152,12 @@ class ForeignTestbed:
         return next((entry for entry in entries if model in (None, entry.get("id"))), {})
 
     def _policy(self) -> dict[str, Any] | None:
-        fairness = _json(self._ask("GET", _FAIRNESS))
+        fairness = _json(self._request("GET", _FAIRNESS))
         return {SHARE: fairness[SHARE]} if SHARE in fairness else None
 
-    def _switch(self, share: object, say: Say) -> None:
+    def _switch(self, share: object, progress: ProgressReporter) -> None:
         def attempt() -> None:
-            reply = self._ask("POST", _FAIRNESS, json={} if share is None else {SHARE: share})
+            reply = self._request("POST", _FAIRNESS, json={} if share is None else {SHARE: share})
             if reply is None or reply.status_code >= 500:
                 raise Unavailable(f"{self._url} did not answer {_FAIRNESS}")
             if reply.status_code == 409 or _json(reply).get("applied") is False:
@@ -170,19 +169,19 @@ class ForeignTestbed:
 
         if self._policy() != {SHARE: share}:
             self._switched = True
-            when_free(attempt, IDLE_WAIT_S, say, "an idle server")
+            when_free(attempt, IDLE_WAIT_S, progress, "an idle server")
             if (found := self._policy()) != {SHARE: share}:
                 raise Unavailable(f"{self._url} took {SHARE} {spell(share)} but reports {found}")
 
     def _restore(self, share: object) -> None:
         try:
-            self._switch(share, lambda _: None)
+            self._switch(share, ProgressReporter())  # the run's own may be cancelled
         except StepdeckError as error:
             raise Unavailable(f"{error}\nIts {SHARE} was not restored to {spell(share)}.") from None
 
     def _cleared_or_salt(self) -> int:
-        """No salt if the server cleared its prefix cache."""
-        reply = self._ask("POST", self._reset) if self._reset else None
+        """Clear the server's prefix cache and return 0, or else a salt that defeats the cache."""
+        reply = self._request("POST", self._reset) if self._reset else None
         if reply is not None and reply.is_success and _json(reply).get("success") is not False:
             return 0
         if reply is None or reply.status_code != 400:  # 400 is SGLang's "busy"

@@ -1,16 +1,17 @@
-"""Reads what a cell names, and makes its load."""
+"""Makes each cell's load, reading the file or the stored run that the cell names."""
 
 from pathlib import Path
 
 from engine_bridge.protocol.errors import BadInput
 from recipes.datasets.rows import Trace
 from recipes.schema import Cell, PromptsCell, TraceCell
+from recipes.stored import StoredRun
 from recipes.workloads.load import Load, prompts_load, synthetic_load, trace_load
 from storage.history import History
 
 
 class Loads:
-    """Reads each trace once, however many cells play it. `history` is for those of stored runs."""
+    """Reads each trace once, however many cells replay it. `history` holds the stored runs."""
 
     def __init__(self, max_model_len: int | None, history: History | None) -> None:
         self._max_model_len = max_model_len
@@ -30,18 +31,17 @@ class Loads:
         return synthetic_load(cell, seed)
 
     def _read(self, cell: TraceCell) -> Trace:
-        from recipes.datasets.recordings import read_recording
         from recipes.datasets.traces import read_trace
 
         if cell.run is None:
             return read_trace(Path(cell.path or ""))
         if self._history is None:
             raise BadInput(f"cell {cell.name!r} replays run {cell.run}, which needs a history")
-        return read_recording(self._history, cell.run)
+        return StoredRun(self._history, cell.run).traffic()
 
 
 def with_runs_pinned(cell: Cell, history: History) -> Cell:
-    """`last` must not come to mean the run that is about to start."""
+    """The cell with `last` replaced by an id, before the new run becomes the last."""
     if isinstance(cell, TraceCell) and cell.run is not None:
         return cell.model_copy(update={"run": str(history.runs.get(cell.run).run_id)})
     return cell

@@ -1,86 +1,124 @@
-"""Tells of a run's progress, and is where a cancelled run stops."""
+"""Reports the progress of a run or a tuning, and is where a cancelled one stops."""
 
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
+from typing import NamedTuple
 
-from recipes.results.runs import Progress, RunResult
+from recipes.results.progress import Progress
+from recipes.results.runs import RunResult
+from recipes.results.tuning import Tuning
 
 OnProgress = Callable[[Progress], None]
 
 _INTERVAL_S = 0.5
-_RESULT_SPACING = 20  # a partial result is built at most once in this many times its own cost
+_RESULT_SPACING = 20  # partial results take at most one part in this many of a run's time
 
 
 class Cancelled(Exception):
-    pass
+    """The user stopped the work."""
 
 
-class Reporter:
-    def __init__(self, on_progress: OnProgress | None, cancel: threading.Event | None) -> None:
+class Stage(NamedTuple):
+    """One part of a longer job, and its stretch of the progress bar."""
+
+    start: float
+    end: float
+    label: str = ""  # goes before each message
+
+
+_WHOLE_JOB = Stage(0.0, 1.0)
+
+
+class ProgressReporter:
+    """A run is either the whole job or, after `begin_stage`, one stage of a tuning."""
+
+    def __init__(self, on_progress: OnProgress | None = None) -> None:
+        self.cancelled = False  # a signal handler or another thread may set this
         self.run_id: int | None = None
         self._on_progress = on_progress
-        self._cancel = cancel
         self._began = self._trial_began = time.monotonic()
-        self._told_at = self._next_result_at = 0.0
-        self._label = self._message = ""
-        self._done = 0
-        self._cells_left: list[str] = []  # one for each trial, the running one first
-        self._seconds: dict[str, list[float]] = defaultdict(list)
-        self._part = 0.0
+        self._sent_at = self._next_result_at = 0.0
+        self._topic = self._message = self._trial_name = ""
+        self._fraction = 0.0
+        self.begin_stage(_WHOLE_JOB)
 
-    def plan(self, done: int, cells_left: list[str]) -> None:
-        self._done, self._cells_left = done, cells_left
+    def begin_stage(self, stage: Stage) -> None:
+        self.run_id, self._stage, self._part = None, stage, 0.0
+        self.plan_trials(0, [])
 
-    def say(self, message: str) -> None:
-        """Raises Cancelled, as `watch` does."""
-        if self._cancel and self._cancel.is_set():
+    def plan_trials(self, done: int, cells_left: list[str]) -> None:
+        """`cells_left` names the cell of each trial to come."""
+        self._trials_done, self._cells_left = done, cells_left
+        self._trial_seconds: dict[str, list[float]] = defaultdict(list)
+
+    def stop_if_cancelled(self) -> None:
+        if self.cancelled:
             raise Cancelled
-        if message != self._message or time.monotonic() - self._told_at > _INTERVAL_S:
-            self._message = message
-            self._tell()
 
-    def begin_trial(self, label: str) -> None:
-        self._label, self._trial_began = label, time.monotonic()
-        self.watch(0.0)
+    def announce(self, topic: str, part: float = 0.0, detail: str = "") -> None:
+        """Say what is going on, or raise Cancelled. A repeated topic is sent twice a second.
 
-    def watch(self, part: float) -> None:
-        self._part = part
-        self.say(self._label)
+        `part` is how much is done of the running trial, or of the stage if it has no trials.
+        """
+        self.stop_if_cancelled()
+        self._part = min(part, 1.0)
+        if topic != self._topic or time.monotonic() - self._sent_at > _INTERVAL_S:
+            self._topic, self._message = topic, f"{topic} ({detail})" if detail else topic
+            self._send()
 
-    def end_trial(self, result: Callable[[], RunResult]) -> None:
+    def loading(self, text: str, fraction: float | None) -> None:
+        """For LocalEngine, as it loads a model."""
+        self.announce(text, detail="" if fraction is None else f"{fraction:.0%}")
+
+    def begin_trial(self, name: str) -> None:
+        self._trial_name, self._trial_began = name, time.monotonic()
+        self.advance_trial(0.0)
+
+    def advance_trial(self, part: float) -> None:
+        self.announce(self._trial_name, part)
+
+    def end_trial(self, result_so_far: Callable[[], RunResult]) -> None:
         now = time.monotonic()
-        self._seconds[self._cells_left.pop(0)].append(now - self._trial_began)
-        self._done, self._part, self._trial_began = self._done + 1, 0.0, now
+        self._trial_seconds[self._cells_left.pop(0)].append(now - self._trial_began)
+        self._trials_done, self._part, self._trial_began = self._trials_done + 1, 0.0, now
         if self._on_progress and self._cells_left and now >= self._next_result_at:
-            self._tell(result())
+            self._send(result_so_far())
             self._next_result_at = now + (time.monotonic() - now) * _RESULT_SPACING
 
-    def finish(self, result: RunResult) -> None:
+    def finish_run(self, result: RunResult) -> None:
         self._message = result.status.capitalize()
-        self._tell(result)
+        self._send(result)
 
-    def _tell(self, result: RunResult | None = None) -> None:
-        self._told_at = now = time.monotonic()
-        if self._on_progress:
-            total = self._done + len(self._cells_left)
-            progress = Progress(
-                run_id=self.run_id,
-                message=self._message,
-                trials_done=self._done,
-                trials_total=total,
-                fraction=(self._done + self._part) / total if total else 0.0,
-                elapsed_s=now - self._began,
-                remaining_s=self._remaining_s(now - self._trial_began),
-                result=result,
-            )
-            self._on_progress(progress)
+    def finish_tuning(self, tuning: Tuning) -> None:
+        self.begin_stage(Stage(1.0, 1.0))
+        self.run_id, self._message = tuning.run_id, "Finished"
+        self._send(tuning=tuning)
+
+    def _send(self, result: RunResult | None = None, tuning: Tuning | None = None) -> None:
+        self._sent_at = now = time.monotonic()
+        if not self._on_progress:
+            return
+        stage, trials = self._stage, self._trials_done + len(self._cells_left)
+        of_stage = (self._trials_done + self._part) / max(trials, 1)
+        self._fraction = max(self._fraction, stage.start + (stage.end - stage.start) * of_stage)
+        progress = Progress(
+            run_id=self.run_id,
+            message=f"{stage.label}: {self._message}" if stage.label else self._message,
+            trials_done=self._trials_done,
+            trials_total=trials,
+            fraction=self._fraction,
+            elapsed_s=now - self._began,
+            remaining_s=self._remaining_s(now - self._trial_began) if stage.end == 1 else None,
+            result=result if stage is _WHOLE_JOB else None,
+            tuning=tuning,
+        )
+        self._on_progress(progress)
 
     def _remaining_s(self, running_s: float) -> float | None:
         """A cell is expected to take what it took before, and a new one what the others took."""
-        means = {cell: fmean(seconds) for cell, seconds in self._seconds.items()}
+        means = {cell: fmean(seconds) for cell, seconds in self._trial_seconds.items()}
         if not means and self._part < 0.1:
             return None
         usual = fmean(means.values()) if means else running_s / self._part

@@ -1,7 +1,6 @@
 """Runs a recipe: every trial in turn, each stored as it ends."""
 
 import gc
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,70 +17,69 @@ from recipes.analysis.result import differences
 from recipes.analysis.trial import measure
 from recipes.results.runs import RunResult, Trial
 from recipes.runner.loads import Loads, with_runs_pinned
-from recipes.runner.progress import Cancelled, OnProgress, Reporter
-from recipes.runner.stored import RunContext, load_result, result_of, store_trial, stored_trials
-from recipes.runner.testbed import Identity, Reports, Setup, Testbed
+from recipes.runner.progress import Cancelled, ProgressReporter
+from recipes.runner.storing import store_trial
+from recipes.runner.testbed import Identity, RunConfig, Testbed
 from recipes.runner.testbeds import Testbeds
 from recipes.schema import Cell, Recipe
+from recipes.stored import RunContext, StoredRun
 from recipes.workloads.load import Load
-from storage.db.records import Run, RunState
+from storage.db.records import RunState
 from storage.history import History
 
 
 def run_recipe(
     recipe: Recipe,
     history: History,
-    setup: Setup,
-    on_progress: OnProgress | None = None,
-    cancel: threading.Event | None = None,
+    config: RunConfig,
+    progress: ProgressReporter | None = None,
     baseline: RunResult | None = None,
 ) -> RunResult:
-    """A cancelled run has the status "interrupted". `baseline` takes the first arm's place."""
+    """With a `baseline`, each arm is compared with that result and not with the first arm.
+
+    A cancelled run has the status "interrupted", or raises Cancelled if it was not yet stored.
+    """
     cells = [with_runs_pinned(cell, history) for cell in recipe.cells]
-    cost = load_cost(setup.simulate) if setup.simulate else None
+    cost = load_cost(config.simulate) if config.simulate else None
     context = RunContext(
-        url=setup.url,
-        simulate=setup.simulate,
+        url=config.url,
+        simulate=config.simulate,
         cost=cost.model_dump() if cost else None,
-        engine=setup.engine.model_dump(mode="json", exclude_unset=True),
-        flags=setup.flags,
+        engine=config.engine.model_dump(mode="json", exclude_unset=True),
+        flags=config.flags,
     )
     recipe = recipe.model_copy(update={"cells": cells})
-    run = _Run(recipe, history, setup, context, Reporter(on_progress, cancel))
+    run = _Run(recipe, history, config, context, progress or ProgressReporter())
     return run.execute(baseline)
 
 
 def resume_run(
     run: int | str,
     history: History,
-    setup: Setup,
-    on_progress: OnProgress | None = None,
-    cancel: threading.Event | None = None,
+    config: RunConfig,
+    progress: ProgressReporter | None = None,
 ) -> RunResult:
-    """Runs the trials that are missing or were invalid, where the run began.
+    """Runs the trials that are missing or were invalid, on the run's own engine and policy.
 
-    Only the keys are taken from `setup`, and its `url` if the server has moved.
+    Only the keys are taken from `config`, and its `url` if the server has moved.
     """
-    stored = history.runs.get(run)
-    if stored.kind != "recipe":
-        raise BadInput(f"run {stored.run_id} is a {stored.kind}; only a recipe's can be resumed")
-    context = msgspec.convert(stored.context, RunContext)
-    if setup.url and not context.url:
+    stored = StoredRun(history, run)
+    if (kind := stored.record.kind) != "recipe":
+        raise BadInput(f"run {stored.run_id} is a {kind}; only a recipe's can be resumed")
+    context = stored.context
+    if config.url and not context.url:
         raise BadInput(f"run {stored.run_id} did not use --url, so it cannot be resumed with one")
-    context.url = setup.url or context.url
-    setup = replace(
-        setup,
+    context.url = config.url or context.url
+    config = replace(
+        config,
         url=context.url,
         simulate=context.simulate,
         engine=EngineOptions.parse(context.engine),
         flags=context.flags,
-        policy=Policy.parse(stored.policy or {}),
+        policy=Policy.parse(stored.record.policy or {}),
     )
-    recipe = Recipe.parse(stored.recipe, f"run {stored.run_id}")
-    resumed = _Run(recipe, history, setup, context, Reporter(on_progress, cancel))
-    if not resumed.take_over(stored):
-        return load_result(history, stored.run_id)
-    return resumed.execute(None)
+    resumed = _Run(stored.recipe, history, config, context, progress or ProgressReporter())
+    return resumed.execute(None) if resumed.take_over(stored) else stored.result()
 
 
 def trial_order(recipe: Recipe, repeats: int) -> Iterator[tuple[Cell, str, int]]:
@@ -94,8 +92,8 @@ def trial_order(recipe: Recipe, repeats: int) -> Iterator[tuple[Cell, str, int]]
 
 @contextmanager
 def _no_full_collections() -> Iterator[None]:
-    """A trial keeps nearly all that it allocates. Walking it all slows a simulation by a tenth,
-    and in real time shows as a gap in every stream."""
+    """A trial keeps nearly all that it allocates, so a full garbage collection frees little. Such
+    collections slow a simulation by a tenth, and in real time show as a gap in every stream."""
     usual = gc.get_threshold()
     gc.set_threshold(*usual[:2], 2**30)
     try:
@@ -106,40 +104,45 @@ def _no_full_collections() -> Iterator[None]:
 
 class _Run:
     def __init__(
-        self, recipe: Recipe, history: History, setup: Setup, context: RunContext, told: Reporter
+        self,
+        recipe: Recipe,
+        history: History,
+        config: RunConfig,
+        context: RunContext,
+        progress: ProgressReporter,
     ) -> None:
         self._recipe = recipe
         self._history = history
         self._context = context
-        self._told = told
+        self._progress = progress
         cost = None if context.cost is None else CostModel.parse(context.cost)
-        self._benches = Testbeds(recipe, setup, cost, Reports(told.say, self._store_switch))
+        self._testbeds = Testbeds(recipe, config, cost, progress, self._store_switch)
         self._run_id = 0  # until it is stored
         self._trials: dict[tuple[str, str, int], Trial] = {}
         self._loads: dict[str, Load] = {}
         self._warm: list[Testbed] = []
 
-    def take_over(self, run: Run) -> bool:
-        """False if there is nothing left to do."""
+    def take_over(self, run: StoredRun) -> bool:
+        """Continue a stored run. False if there is nothing left to do."""
         self._trials = {
             (trial.cell, trial.arm, trial.repeat): trial
-            for trial in stored_trials(self._history, run.run_id)
+            for trial in run.trials()
             if trial.valid or trial.expected_invalid
         }
-        if run.state == "finished" and not self._trials_left():
+        if run.record.state == "finished" and not self._trials_left():
             return False
         self._history.runs.resume(run.run_id)
-        self._run_id = self._told.run_id = run.run_id
+        self._run_id = self._progress.run_id = run.run_id
         return True
 
     def execute(self, baseline: RunResult | None) -> RunResult:
         try:
-            with self._benches:
+            with self._testbeds:
                 self._prepare(baseline)
                 self._run_trials()
         except Cancelled:
             if not self._run_id:
-                raise KeyboardInterrupt from None
+                raise
             return self._finish("interrupted", "it was cancelled")
         except BaseException as error:
             if not self._run_id:
@@ -158,14 +161,14 @@ class _Run:
         recipe, context = self._recipe, self._context
         identities: list[Identity] = []
         for arm in reversed(recipe.arms):  # so that the first arm's engine is the one left running
-            bench = self._bench(arm)
+            testbed = self._testbed(arm)
             for cell in recipe.cells:
-                bench.check(recipe.changes(cell, arm))
-            identities.insert(0, bench.identity)
+                testbed.check(self._policy(cell, arm), recipe.changes(cell, arm))
+            identities.insert(0, testbed.identity)
         limit = min((i.max_model_len for i in identities if i.max_model_len), default=None)
         loads = Loads(limit, self._history)
         for cell in recipe.cells:
-            self._told.say("Preparing the requests")
+            self._progress.announce("Preparing the requests")
             load = self._loads[cell.name] = loads.of(cell, recipe.seed)
             self._note([f"{cell.name}: {note}" for note in load.notes])
         if self._run_id:
@@ -185,7 +188,7 @@ class _Run:
                 raise BadInput("a simulated run and a real one cannot be each other's baseline")
             self._note(differences(baseline, first))
             self._context.earlier = baseline.trials
-        self._run_id = self._told.run_id = self._history.runs.create(
+        self._run_id = self._progress.run_id = self._history.runs.create(
             "recipe",
             recipe.name,
             model=first.model,
@@ -205,40 +208,43 @@ class _Run:
 
     def _run_trials(self) -> None:
         left = self._trials_left()
-        self._told.plan(len(self._trials), [cell.name for cell, _, _ in left])
+        self._progress.plan_trials(len(self._trials), [cell.name for cell, _, _ in left])
         for cell, arm, repeat in left:
             with _no_full_collections():
                 self._run_trial(cell, arm, repeat)
-            self._told.end_trial(self._partial_result)
+            self._progress.end_trial(self._partial_result)
 
     def _run_trial(self, cell: Cell, arm: str, repeat: int) -> None:
         repeats = self._context.repeats
-        bench, load = self._bench(arm), self._loads[cell.name]
-        if self._recipe.warmup and bench not in self._warm:
-            bench.warm_up(load, lambda _: self._told.say("Warming up"))
-            self._warm.append(bench)
+        testbed, load = self._testbed(arm), self._loads[cell.name]
+        if self._recipe.warmup and testbed not in self._warm:
+            testbed.warm_up(load, lambda _: self._progress.announce("Warming up"))
+            self._warm.append(testbed)
         count = f", repeat {repeat + 1} of {repeats}" if repeats > 1 else ""
-        self._told.begin_trial(f"{cell.name}, {arm}{count}")
-        changes, key = self._recipe.changes(cell, arm), f"{cell.name} {arm} {repeat}"
-        played = bench.play(load, changes, key, self._told.watch)
+        self._progress.begin_trial(f"{cell.name}, {arm}{count}")
+        policy, key = self._policy(cell, arm), f"{cell.name} {arm} {repeat}"
+        observed = testbed.run_trial(load, policy, key, self._progress.advance_trial)
         trial = measure(
-            played.seen,
+            observed,
             arm=arm,
             repeat=repeat,
             seed=load.seed,
-            deterministic=bench.identity.deterministic,
+            deterministic=testbed.identity.deterministic,
             others=self._trials.values(),
         )
-        store_trial(self._history, self._run_id, trial, played)
+        store_trial(self._history, self._run_id, trial, observed)
         self._trials[cell.name, arm, repeat] = trial
-        self._note(bench.identity.notes)
+        self._note(testbed.identity.notes)
 
-    def _bench(self, arm: str) -> Testbed:
-        """A resumed run's trials start from the policy that the run first found."""
-        bench = self._benches.of(arm)
-        bench.identity.policy = self._context.found.setdefault(arm, bench.identity.policy)
-        self._note(self._benches.notes + bench.identity.notes)
-        return bench
+    def _testbed(self, arm: str) -> Testbed:
+        testbed = self._testbeds.of(arm)
+        # A resumed run starts from the policy that the run first found.
+        testbed.identity.policy = self._context.found.setdefault(arm, testbed.identity.policy)
+        self._note(self._testbeds.notes + testbed.identity.notes)
+        return testbed
+
+    def _policy(self, cell: Cell, arm: str) -> Policy:
+        return self._recipe.policy_for(Policy.parse(self._context.found[arm] or {}), cell, arm)
 
     def _store_switch(self, boot: Boot, event: PolicyEvent) -> None:
         if self._run_id:
@@ -249,15 +255,14 @@ class _Run:
         if new := [note for note in dict.fromkeys(notes) if note not in known]:
             known += new
             if self._run_id:
-                kept = self._history.runs.get(self._run_id).context
-                self._history.runs.update(self._run_id, context=kept | {"notes": known})
+                self._history.runs.update_context(self._run_id, notes=known)
 
     def _partial_result(self) -> RunResult:
-        return result_of(self._history.runs.get(self._run_id), list(self._trials.values()))
+        return StoredRun(self._history, self._run_id).result_of(list(self._trials.values()))
 
     def _finish(self, state: RunState, cause: str | None) -> RunResult:
         self._history.runs.finish(self._run_id, state=state, note=cause)
-        result = load_result(self._history, self._run_id)
-        self._history.runs.set_result(self._run_id, {"verdict": result.verdict})
-        self._told.finish(result)
+        result = StoredRun(self._history, self._run_id).result()
+        self._history.runs.set_verdict(self._run_id, result.verdict)
+        self._progress.finish_run(result)
         return result

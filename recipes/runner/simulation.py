@@ -16,13 +16,13 @@ from storage.history import History
 
 
 class Simulation:
-    """Nothing is stored. `history` is only read, for cells that replay a run."""
+    """Runs trials and stores nothing. `history` is only read, for cells that replay a run."""
 
     def __init__(
         self, cost: CostModel, options: EngineOptions | None = None, history: History | None = None
     ) -> None:
-        self._bench = VirtualTestbed(cost, options or EngineOptions(), Policy())
-        self._loads = Loads(self._bench.identity.max_model_len, history)
+        self._testbed = VirtualTestbed(cost, options or EngineOptions(), Policy())
+        self._loads = Loads(self._testbed.identity.max_model_len, history)
         self._latest: Load | None = None  # a search tries many policies on one cell
 
     def trial(
@@ -32,13 +32,13 @@ class Simulation:
         if self._latest is None or (self._latest.cell, self._latest.seed) != (cell, seed):
             self._latest = self._loads.of(cell, seed)
         noise_key = f"{cell.name} {arm} {repeat}"
-        played = self._bench.play(self._latest, [dict(policy)], noise_key, lambda _: None)
-        exact = self._bench.identity.deterministic
-        return measure(played.seen, arm=arm, repeat=repeat, seed=seed, deterministic=exact)
+        observed = self._testbed.run_trial(self._latest, policy, noise_key, lambda _: None)
+        exact = self._testbed.identity.deterministic
+        return measure(observed, arm=arm, repeat=repeat, seed=seed, deterministic=exact)
 
     def run(self, recipe: Recipe, found: Policy | None = None) -> RunResult:
-        """On this simulation's engine options, whatever the recipe's are."""
-        repeats = recipe.repeats_for(self._bench.identity.deterministic)
+        """Run every trial, on this simulation's engine options and not the recipe's."""
+        repeats = recipe.repeats_for(self._testbed.identity.deterministic)
         trials = [
             self.trial(cell, recipe.policy_for(found or Policy(), cell, arm), recipe.seed, arm, n)
             for cell, arm, n in trial_order(recipe, repeats)

@@ -1,4 +1,4 @@
-"""A bench is a place where trials run: a simulator, an engine or another kind of server."""
+"""A testbed is a place where trials run: a simulator, an engine or another kind of server."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,72 +9,52 @@ from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from recipes.analysis.observation import Observation
-from recipes.workloads.calls import Watch
+from recipes.workloads.calls import OnFraction
 from recipes.workloads.load import Load
 
 IDLE_WAIT_S = 30.0
 
 Changes = list[dict[str, Any]]
-
-# Told what is being waited for. It raises when the run is cancelled.
-Say = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Reports:
-    """What a bench tells its run of, between trials."""
-
-    say: Say
-    switched: Callable[[Boot, PolicyEvent], None]
+OnSwitch = Callable[[Boot, PolicyEvent], None]  # gets each switch that a testbed makes
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class RunConfig:
     """Where a run happens: at `url`, in virtual time, or else on engines that it starts."""
 
     url: str | None = None
     simulate: str | None = None
-    engine: EngineOptions = field(default_factory=EngineOptions)  # under a recipe's [engine]
-    flags: dict[str, Any] = field(default_factory=dict)  # engine flags, over a recipe's [engine]
-    policy: Policy = field(default_factory=Policy)  # "as found", where no engine is running
+    engine: EngineOptions = field(default_factory=EngineOptions)  # a recipe's [engine] wins
+    flags: dict[str, Any] = field(default_factory=dict)  # engine flags that win over both
+    policy: Policy = field(default_factory=Policy)  # of the engines that the run starts
     api_key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
 
 
 @dataclass(kw_only=True)
 class Identity:
+    """What a testbed knows of its server."""
+
     model: str | None
     device: str | None = None
     simulated: bool = False
     deterministic: bool = False
     url: str | None = None
     max_model_len: int | None = None
-    policy: dict[str, Any] | None = None  # as found; trials' changes merge into it
+    policy: dict[str, Any] | None = None  # before the run; other servers have only a part
     versions: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class TrialRecording:
-    seen: Observation
-    boot: Boot | None = None  # whose events those are
-    after: int = 0  # the seq before the trial
 
 
 class Testbed(Protocol):
     identity: Identity
 
-    def check(self, changes: Changes) -> None:
-        """Raise BadInput unless a trial could run under these policy changes."""
+    def check(self, policy: Policy, changes: Changes) -> None:
+        """Raise BadInput unless a trial could run under `policy`, which `changes` made."""
 
-    def warm_up(self, load: Load, watch: Watch) -> None: ...
+    def warm_up(self, load: Load, on_fraction: OnFraction) -> None: ...
 
-    def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> TrialRecording:
-        """Switch, clear the cache and run one trial. A simulation seeds its noise by the key."""
-
-
-def merged(found: dict[str, Any] | None, changes: Changes) -> Policy:
-    policy = Policy.parse(found or {})
-    for change in changes:
-        policy = policy.merged(change)
-    return policy
+    def run_trial(
+        self, load: Load, policy: Policy, noise_key: str, on_fraction: OnFraction
+    ) -> Observation:
+        """Switch, clear the prefix cache and send the load. `noise_key` seeds a simulation."""

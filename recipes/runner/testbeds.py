@@ -1,4 +1,4 @@
-"""Which bench each arm runs on."""
+"""Which testbed each arm runs on."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -8,33 +8,40 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
-from recipes.runner.testbed import Reports, Setup, Testbed
+from recipes.runner.progress import ProgressReporter
+from recipes.runner.testbed import OnSwitch, RunConfig, Testbed
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import Recipe
 
 
 class Testbeds(ExitStack):
-    """Opens each bench when it is first needed, and leaves all as they were on exit.
+    """Opens each testbed when it is first needed, and leaves all as they were on exit.
 
     Of the engines that it starts, one runs at a time: two might not fit the device.
     """
 
     def __init__(
-        self, recipe: Recipe, setup: Setup, cost: CostModel | None, reports: Reports
+        self,
+        recipe: Recipe,
+        config: RunConfig,
+        cost: CostModel | None,
+        progress: ProgressReporter,
+        on_switch: OnSwitch,
     ) -> None:
         super().__init__()
-        if setup.url and cost:
+        if config.url and cost:
             raise BadInput("give --url or --simulate, not both")
         self.notes: list[str] = []
         if all(arm.url for arm in recipe.arms.values()):
-            if flags := recipe.engine | setup.flags:
+            if flags := recipe.engine | config.flags:
                 raise BadInput(f"{min(flags)} does not apply: every arm names a running server")
-            if setup.url:
+            if config.url:
                 self.notes.append("every arm names its own url, so no other engine was used")
         self._recipe = recipe
-        self._setup = setup
+        self._config = config
         self._cost = cost
-        self._reports = reports
+        self._progress = progress
+        self._on_switch = on_switch
         self._open: dict[object, Testbed] = {}
         self._started = self.enter_context(ExitStack())
 
@@ -42,11 +49,11 @@ class Testbeds(ExitStack):
         own = self._recipe.arms[arm]
         if self._cost:
             return self._simulated(arm, self._cost)
-        if url := own.url or self._setup.url:
+        if url := own.url or self._config.url:
             return self._attached(arm, url)
         if own.model:
             raise BadInput(f"arm {arm!r} has a model but no url; put model in its engine table")
-        options = self._options(self._setup.flags).merged(own.engine, f"arm {arm!r}")
+        options = self._options(self._config.flags).merged(own.engine, f"arm {arm!r}")
         if options not in self._open:
             self._started.close()
             self._open[options] = self._start(options)
@@ -54,21 +61,21 @@ class Testbeds(ExitStack):
         return self._open[options]
 
     def _options(self, flags: Mapping[str, Any]) -> EngineOptions:
-        return self._setup.engine.merged(self._recipe.engine, "[engine]").merged(flags)
+        return self._config.engine.merged(self._recipe.engine, "[engine]").merged(flags)
 
     def _simulated(self, arm: str, cost: CostModel) -> Testbed:
         own = self._recipe.arms[arm]
         if own.url or own.model:
             raise BadInput(f"arm {arm!r} names a server, so it cannot run under --simulate")
         if arm not in self._open:
-            shared = self._options(self._setup.flags | {"simulate": self._setup.simulate})
+            shared = self._options(self._config.flags | {"simulate": self._config.simulate})
             if unused := [k for k in self._recipe.engine if k not in shared.model_fields_set]:
                 self.notes.append(f"a simulation has no use for [engine] {', '.join(unused)}")
             if "simulate" in own.engine:
                 raise BadInput(f"arm {arm!r} has a cost model of its own; leave out --simulate")
             flags = shared.model_dump(exclude_unset=True) | own.engine
             options = EngineOptions.parse(flags, f"arm {arm!r}")
-            self._open[arm] = VirtualTestbed(cost, options, self._setup.policy)
+            self._open[arm] = VirtualTestbed(cost, options, self._config.policy)
         return self._open[arm]
 
     def _attached(self, arm: str, url: str) -> Testbed:
@@ -76,22 +83,27 @@ class Testbeds(ExitStack):
         from recipes.runner.attaching import attach
 
         own = self._recipe.arms[arm]
-        flags = {} if own.url else self._recipe.engine | self._setup.flags | own.engine
+        flags = {} if own.url else self._recipe.engine | self._config.flags | own.engine
         flags |= {"model": own.model} if own.model else {}
         # Two spellings of an address, or two arms, may mean one engine, which takes one lease.
         key = base_url(url), repr(flags)
         if key not in self._open:
-            self._open[key] = attach(url, flags, self._setup, self._reports, self, self._open)
+            self._open[key] = attach(
+                url, flags, self._config, self._progress, self._on_switch, self, self._open
+            )
         return self._open[key]
 
     def _start(self, options: EngineOptions) -> Testbed:
         from recipes.runner.attaching import start
 
-        return start(options, self._largest_policy(), self._setup, self._reports, self._started)
+        policy = self._largest_policy()
+        testbed = start(options, policy, self._progress, self._on_switch, self._started)
+        testbed.identity.policy = self._config.policy.model_dump()
+        return testbed
 
     def _largest_policy(self) -> Policy:
-        """An engine started with it has ceilings that let every trial in."""
-        recipe, found = self._recipe, self._setup.policy
+        """The policy to start an engine with, so that its ceilings admit every trial."""
+        recipe, found = self._recipe, self._config.policy
         policies = [recipe.policy_for(found, c, arm) for c in recipe.cells for arm in recipe.arms]
         sizes = ("chunk", "max_num_seqs")
         return found.merged({key: max(getattr(each, key) for each in policies) for key in sizes})

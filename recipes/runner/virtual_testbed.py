@@ -13,9 +13,9 @@ from engine_bridge.simulator.clocks import VirtualClock
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.executor import SimulatedExecutor
 from recipes.analysis.observation import Observation
-from recipes.runner.testbed import Changes, Identity, TrialRecording, merged
+from recipes.runner.testbed import Changes, Identity
 from recipes.targets.virtual import VirtualReplica, VirtualTarget
-from recipes.workloads.calls import Watch
+from recipes.workloads.calls import OnFraction
 from recipes.workloads.load import Load
 
 
@@ -39,21 +39,22 @@ class VirtualTestbed:
             policy=found.model_dump(),
         )
 
-    def check(self, changes: Changes) -> None:
-        if (policy := merged(self.identity.policy, changes)) not in self._checked:
+    def check(self, policy: Policy, changes: Changes) -> None:
+        if policy not in self._checked:
             self._replica(0, policy, 1.0)
             self._checked.add(policy)
 
-    def warm_up(self, load: Load, watch: Watch) -> None:
+    def warm_up(self, load: Load, on_fraction: OnFraction) -> None:
         """A simulation is never cold."""
 
-    def play(self, load: Load, changes: Changes, noise_key: str, watch: Watch) -> TrialRecording:
-        policy = merged(self.identity.policy, changes)
+    def run_trial(
+        self, load: Load, policy: Policy, noise_key: str, on_fraction: OnFraction
+    ) -> Observation:
         factor = random.Random(f"{load.seed} {noise_key}").lognormvariate(0, self._cost.noise)
         replicas = [self._replica(n, policy, factor) for n in range(self._options.replicas)]
         workload = load.workload()
         transit_s = self._cost.transit_ms / 1000
-        events = VirtualTarget(replicas, workload, load.cell.timeout_s, transit_s).play(watch)
+        events = VirtualTarget(replicas, workload, load.cell.timeout_s, transit_s).run(on_fraction)
         for seq, event in enumerate(events, 1):
             event.seq = seq
         boot = Boot(
@@ -65,10 +66,9 @@ class VirtualTestbed:
             kv_total_blocks=sum(replica.engine.executor.info.blocks for replica in replicas),
             policy=policy.model_dump(),
         )
-        seen = Observation(
-            cell=load.cell, calls=workload.calls, policy=boot.policy, events=[*events]
+        return Observation(
+            cell=load.cell, calls=workload.calls, policy=boot.policy, events=[*events], boot=boot
         )
-        return TrialRecording(seen, boot)
 
     def _replica(self, number: int, policy: Policy, factor: float) -> VirtualReplica:
         clock = VirtualClock()

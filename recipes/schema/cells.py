@@ -28,7 +28,7 @@ MAX_CELLS = 1000
 
 _SHORT_KEYS = {"max_num_seqs": "seats", "max_tokens": "max_tokens"}
 
-Arrivals = Annotated[Literal["poisson", "uniform"], Word]
+ArrivalProcess = Annotated[Literal["poisson", "uniform"], Word]
 
 
 def _text(value: object) -> object:
@@ -110,7 +110,7 @@ class RateCell(SyntheticCell):
     kind: Literal["rate"] = "rate"
     qps: Positive
     count: Count
-    arrivals: Arrivals = "poisson"
+    arrivals: ArrivalProcess = "poisson"
     concurrency: Count | None = None
     """A limit on open requests. The wait for it counts as latency."""
 
@@ -146,7 +146,7 @@ class TraceCell(BaseCell):
     concurrency: Count | None = None
     qps: Positive | None = None
     """Arrivals for a file that has only lengths."""
-    arrivals: Arrivals = "poisson"
+    arrivals: ArrivalProcess = "poisson"
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -164,7 +164,7 @@ class PromptsCell(BaseCell):
     path: str
     concurrency: Count | None = None
     qps: Positive | None = None
-    arrivals: Arrivals = "poisson"
+    arrivals: ArrivalProcess = "poisson"
     count: Count | None = None
 
 

@@ -2,16 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.protocol.policy import Policy, spell
+from engine_bridge.protocol.policy import Policy, spell_assignments
 from engine_bridge.protocol.validation import Integer, Number, Strict
 from recipes.results.metrics import METRICS
+from recipes.results.runs import name_matches
 from recipes.schema.cells import BaseCell, Cell, parse_cells
 from recipes.schema.values import EngineFlags, PolicyChange, Word, table
 
@@ -19,12 +19,6 @@ CURRENT_ARM = "current"
 DEFAULT_REPEATS = 4
 
 Patterns = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
-
-
-def _matches(name: str, patterns: list[str]) -> bool:
-    """A cell that came from a list also answers to the name that it was written under."""
-    names = (name, name.rpartition("/")[0] or name)
-    return any(n == pattern or fnmatchcase(n, pattern) for n in names for pattern in patterns)
 
 
 class Arm(Strict):
@@ -100,7 +94,7 @@ class Criterion(Strict):
         return 0.02 if self.expect == "no_worse" else 0.0
 
     def covers(self, cell: str, arm: str) -> bool:
-        return _matches(cell, self.cells) and _matches(arm, self.arms)
+        return name_matches(cell, self.cells) and name_matches(arm, self.arms)
 
 
 class Recipe(Strict):
@@ -150,10 +144,10 @@ class Recipe(Strict):
                 ("arm", criterion.arms, list(self.arms)),
             ):
                 for pattern in patterns or [""]:
-                    if not any(_matches(name, [pattern]) for name in known):
+                    if not any(name_matches(name, [pattern]) for name in known):
                         raise ValueError(f"criteria[{place}]: {unknown(what, pattern, known)}")
             for cell in self.cells:
-                covered = _matches(cell.name, criterion.cells) and cell.expect == "valid"
+                covered = name_matches(cell.name, criterion.cells) and cell.expect == "valid"
                 if covered and criterion.metric.startswith("goodput") and cell.slo is None:
                     raise ValueError(f"criteria[{place}]: cell {cell.name!r} needs an slo")
         return self
@@ -182,7 +176,7 @@ class Recipe(Strict):
 
     def against(self, change: Mapping[str, Any]) -> "Recipe":
         """This recipe's cells and criteria, for the current policy against `change`."""
-        arm = ",".join(f"{key}={spell(value)}" for key, value in change.items())
+        arm = spell_assignments(change, ",")
         criteria = [rule.model_copy(update={"arms": ["*"]}) for rule in self.criteria]
         arms = {CURRENT_ARM: {}, arm: change}
         return Recipe.parse(dict(self) | {"name": f"ab {arm}", "arms": arms, "criteria": criteria})

@@ -35,15 +35,15 @@ class Dialect:
     seed: int = 0
 
     def request(self, call: Call) -> bytes:
-        ask, renderer, address = call.ask, self.renderer, urlsplit(self.url)
+        spec, renderer, address = call.spec, self.renderer, urlsplit(self.url)
         body: dict[str, Any] = {"model": self.model} if self.model else {}
-        if chat := bool(ask.messages) or self.form == "chat":
-            body["messages"] = renderer.messages(ask)
-        elif self.form == "text" or ask.prompt_tokens is None:
-            body["prompt"] = renderer.text(ask)
+        if chat := bool(spec.messages) or self.form == "chat":
+            body["messages"] = renderer.messages(spec)
+        elif self.form == "text" or spec.prompt_tokens is None:
+            body["prompt"] = renderer.text(spec)
         else:
-            body["prompt"] = renderer.tokens(ask)
-        body |= {"max_tokens": ask.max_tokens, "temperature": self.temperature, "stream": True}
+            body["prompt"] = renderer.tokens(spec)
+        body |= {"max_tokens": spec.max_tokens, "temperature": self.temperature, "stream": True}
         body["stream_options"] = {"include_usage": True}
         if self.temperature:
             body["seed"] = hash((self.seed, call.conversation, call.turn)) % 2**31
@@ -70,14 +70,14 @@ class Dialect:
 
     def hangs_up_at(self, call: Call) -> int | None:
         """The count of tokens at which the client itself ends the request."""
-        wanted = call.ask.output_tokens
-        return wanted if wanted and wanted < call.ask.max_tokens and not self.stops_early else None
+        wanted = call.spec.output_tokens
+        return wanted if wanted and wanted < call.spec.max_tokens and not self.stops_early else None
 
     def _length(self, call: Call) -> dict[str, Any]:
-        wanted = call.ask.output_tokens
+        wanted = call.spec.output_tokens
         if wanted is None:
             return {}
-        if self.stops_early and wanted < call.ask.max_tokens:
+        if self.stops_early and wanted < call.spec.max_tokens:
             # ignore_eos would tell admission that all of max_tokens will be used.
             return {"stop_after": wanted, "min_tokens": wanted}
         return {"ignore_eos": True}

@@ -1,4 +1,4 @@
-"""Plays a workload on a server, in real time. Nothing limits how many streams are open."""
+"""Runs a workload on a server, in real time. Nothing limits how many streams are open."""
 
 import asyncio
 import resource
@@ -12,25 +12,28 @@ from weakref import WeakSet
 
 import uvloop
 
+from recipes.results.metrics import CallEnding
 from recipes.targets.connection import Connection
 from recipes.targets.dialect import Dialect
 from recipes.targets.replies import ReplyReader
-from recipes.workloads.calls import Action, Call, CallEnding, Cancel, Watch, Workload
+from recipes.workloads.calls import Action, Call, Cancel, OnFraction, Workload
 
 SILENCE_LIMIT_S = 600.0  # with no timeout_s: how long the server may send nothing to anyone
 
-_WATCH_INTERVAL_S = 0.1
+_REPORT_INTERVAL_S = 0.1
 _PREPARED_BYTES = 64 * 2**20
 _CANCEL_GRACE_S = 0.02  # the step that ends a window has tokens on other sockets too
 
 
-def play_http(dialect: Dialect, workload: Workload, timeout_s: float | None, watch: Watch) -> None:
-    """Fills in the workload's calls."""
+def run_over_http(
+    dialect: Dialect, workload: Workload, timeout_s: float | None, on_fraction: OnFraction
+) -> None:
+    """Send the workload's requests, and fill in its calls as the replies come."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        runner.run(_HttpTarget(dialect, workload, timeout_s, runner.get_loop()).play(watch))
+        runner.run(_HttpTarget(dialect, workload, timeout_s, runner.get_loop()).run(on_fraction))
 
 
 class _HttpTarget:
@@ -60,7 +63,7 @@ class _HttpTarget:
     def now(self) -> float:
         return perf_counter() - self._origin
 
-    async def play(self, watch: Watch) -> None:
+    async def run(self, on_fraction: OnFraction) -> None:
         # A callback that raised would otherwise be logged, and the trial would wait for ever.
         self.loop.set_exception_handler(self._crash)
         opening = self.workload.start()
@@ -68,8 +71,8 @@ class _HttpTarget:
         self._origin = perf_counter()
         self.act(opening)
         try:
-            while not (await asyncio.wait([self._over], timeout=_WATCH_INTERVAL_S))[0]:
-                watch(self.workload.progress())
+            while not (await asyncio.wait([self._over], timeout=_REPORT_INTERVAL_S))[0]:
+                on_fraction(self.workload.progress())
                 self._end_silence()
             self._over.result()
         finally:
@@ -98,7 +101,7 @@ class _HttpTarget:
         task.add_done_callback(self._connecting.discard)
 
     def _prepare(self, actions: list[Action]) -> None:
-        """Encoding a burst of prompts takes long enough to count as their latency."""
+        """Encode the opening requests before the clock starts, or that would count as latency."""
         room = _PREPARED_BYTES
         for call in actions:
             if isinstance(call, Call) and room > 0:

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from recipes.workloads.calls import Call, CallEnding
+from recipes.results.metrics import CallEnding
+from recipes.workloads.calls import Call
 
 MAX_EVENT_BYTES = 16 * 2**20
 

@@ -1,4 +1,4 @@
-"""Plays a workload on engines whose clocks jump from one event to the next."""
+"""Runs a workload on engines whose clocks jump from one event to the next."""
 
 import heapq
 from array import array
@@ -14,12 +14,13 @@ from engine_bridge.protocol.events import Event
 from engine_bridge.scheduling.routing import Router
 from engine_bridge.simulator.clocks import VirtualClock
 from engine_bridge.step.request import NewRequest, StepOutput
-from recipes.workloads.calls import Action, Call, CallEnding, Cancel, Watch, Workload
+from recipes.results.metrics import CallEnding
+from recipes.workloads.calls import Action, Call, Cancel, OnFraction, Workload
 from recipes.workloads.prompts import Renderer
 
 # At one moment, a step's tokens arrive, then clients act on them, then the next step is planned.
 _TOKENS, _CLIENTS, _PLAN = range(3)
-_STEPS_PER_TURN, _TURNS_PER_WATCH = 32, 64
+_STEPS_PER_TURN, _TURNS_PER_REPORT = 32, 64
 _APART_S = 1e-9
 
 _ENDINGS: dict[str, CallEnding] = {"stop": "completed", "length": "completed", "oom": "oom"}
@@ -34,7 +35,7 @@ class VirtualReplica:
 
 
 class VirtualTarget:
-    """For one trial."""
+    """Runs one trial as a discrete-event simulation, around the real engine."""
 
     def __init__(
         self,
@@ -56,27 +57,29 @@ class VirtualTarget:
         self._order = count()
         self._open: dict[str, Call] = {}
         self._homes: dict[Call, VirtualReplica] = {}
-        self._watched: list[Call] = []
+        self._awaiting_milestone: list[Call] = []
         # Steps in a row mostly serve the same requests, so their tokens are handed out together.
         self._served: list[str] = []
         self._times = array("d")
         self._tokens: list[int] = []
 
-    def play(self, watch: Watch) -> list[Event]:
+    def run(self, on_fraction: OnFraction) -> list[Event]:
         """Fills in the workload's calls, and returns the engines' events."""
         self._act(self._workload.start())
         agenda, turns = self._agenda, 0
         while agenda:
-            self._now, _, _, happen, subject = heapq.heappop(agenda)
-            happen(subject)
+            self._now, _, _, handler, argument = heapq.heappop(agenda)
+            handler(argument)
             turns += 1
-            if not turns % _TURNS_PER_WATCH:
-                watch(self._workload.progress())
+            if not turns % _TURNS_PER_REPORT:
+                on_fraction(self._workload.progress())
         each = [replica.engine.take_events() for replica in self._replicas]
         return each[0] if len(each) == 1 else list(heapq.merge(*each, key=attrgetter("time")))
 
-    def _at(self, moment: float, rank: int, happen: Callable[[Any], None], subject: object) -> None:
-        heapq.heappush(self._agenda, (moment, rank, next(self._order), happen, subject))
+    def _at(
+        self, moment: float, rank: int, handler: Callable[[Any], None], argument: object
+    ) -> None:
+        heapq.heappush(self._agenda, (moment, rank, next(self._order), handler, argument))
 
     def _act(self, actions: list[Action]) -> None:
         for place, action in enumerate(actions):
@@ -88,21 +91,21 @@ class VirtualTarget:
                 self._at(action.send_at + delay, _CLIENTS, self._send, action)
 
     def _send(self, call: Call) -> None:
-        prompt = self._renderer.tokens(call.ask)
+        prompt = self._renderer.tokens(call.spec)
         replica = self._route(prompt)
         arrived_at = self._origin + self._now
         if not replica.stepping:
             replica.clock.wait_until(arrived_at)
-        ask, call.sent = call.ask, self._now - self._transit_s
-        stop_after = ask.output_tokens or ask.likely_tokens
+        spec, call.sent = call.spec, self._now - self._transit_s
+        stop_after = spec.output_tokens or spec.likely_tokens
         request = NewRequest(
             call.name,
             prompt,
-            ask.max_tokens,
-            ignore_eos=ask.output_tokens == ask.max_tokens,
+            spec.max_tokens,
+            ignore_eos=spec.output_tokens == spec.max_tokens,
             client_id=call.name,
             arrived_at=arrived_at,
-            stop_after=stop_after if stop_after and stop_after < ask.max_tokens else None,
+            stop_after=stop_after if stop_after and stop_after < spec.max_tokens else None,
         )
         call.prompt_tokens = len(prompt)
         self._open[call.name], self._homes[call] = call, replica
@@ -113,7 +116,7 @@ class VirtualTarget:
             self._end(call, "unsupported", str(refusal))
             return
         if call.milestone:
-            self._watched.append(call)
+            self._awaiting_milestone.append(call)
         if self._timeout_s:
             expiry = call, "timeout", f"no end within {self._timeout_s:g} s"
             self._at(self._now + self._timeout_s, _CLIENTS, self._give_up, expiry)
@@ -143,7 +146,7 @@ class VirtualTarget:
                 return
             output = engine.step()
             ends = max(self._now, replica.clock.now - self._origin)
-            if output.endings or self._watched or (agenda and agenda[0][0] <= ends):
+            if output.endings or self._awaiting_milestone or (agenda and agenda[0][0] <= ends):
                 self._at(ends, _TOKENS, self._deliver, output)
                 break
             self._now = ends
@@ -156,10 +159,12 @@ class VirtualTarget:
             self._served = output.request_ids
         self._times.append(self._now)
         self._tokens += [token.id for token in output.tokens]
-        if self._watched:
+        if self._awaiting_milestone:
             self._hand_out()
-            for call in [c for c in self._watched if len(c.tokens) >= c.milestone or c.ending]:
-                self._watched.remove(call)
+            for call in [
+                c for c in self._awaiting_milestone if len(c.tokens) >= c.milestone or c.ending
+            ]:
+                self._awaiting_milestone.remove(call)
                 self._act(self._workload.reached(call, self._now))
         for ending in output.endings:
             if ended := self._open.get(ending.request_id):

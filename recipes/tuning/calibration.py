@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.status import Status
@@ -15,8 +14,9 @@ from engine_bridge.step.work import StepWork
 from engine_bridge.support.display import percent
 from engine_bridge.telemetry.percentiles import percentile
 from recipes.results.tuning import Calibration
-from recipes.tuning.fitting import FITTED, Samples, fit_steps
-from storage.db.records import Range, Run
+from recipes.stored import StoredRun
+from recipes.tuning.fitting import FITTED, StepSamples, fit_steps
+from storage.db.records import Range
 from storage.history import History
 from storage.inspect.requests import transit_times_ms
 
@@ -29,21 +29,18 @@ _NEGLIGIBLE_MS = 1e-6
 _SIMULATED_PAGE_TOKENS = 16
 
 
-def calibrate(history: History, run: int | str) -> Calibration:
-    stored = history.runs.get(run)
-    spans = history.events.ranges(stored.run_id)
-    boots = {span.boot_id: history.events.boot(span.boot_id) for span in spans}
-    samples, gaps_ms = _measurements(history, spans)
+def calibrate(run: StoredRun) -> Calibration:
+    samples, host_ms = _measurements(run.history, run.spans)
     if len(samples) < FEWEST_STEPS:
         raise BadInput(
-            f"run {stored.run_id} has {len(samples)} timed steps, and a fit needs at least "
+            f"run {run.run_id} has {len(samples)} timed steps, and a fit needs at least "
             f"{FEWEST_STEPS}; make a run that has them with `stepdeck run calibration`"
         )
     fit = fit_steps(samples)
-    terms, unidentified = fit.terms | {"gap_ms": _usual_gap(gaps_ms)}, dict(fit.unidentified)
-    if not gaps_ms:
+    terms, unidentified = fit.terms | {"gap_ms": _usual_host_ms(host_ms)}, dict(fit.unidentified)
+    if not host_ms:
         unidentified["gap_ms"] = "no two steps ran back to back with overlap off"
-    if (transit_ms := _transit_ms(history, stored.run_id)) is None:
+    if (transit_ms := _transit_ms(run.history, run.run_id)) is None:
         unidentified["transit_ms"] = "the run has no client's timings"
     terms["transit_ms"] = max(0.0, transit_ms or 0.0)
     largest = dict(zip(FITTED, samples.amounts.max(axis=0), strict=True))
@@ -55,19 +52,19 @@ def calibrate(history: History, run: int | str) -> Calibration:
         cost["base_ms"] = _NEGLIGIBLE_MS  # the simulator needs every step to take some time
     knee = {"decode_knee": fit.decode_knee}
     notes = []
-    if len({(boot.model, boot.device) for boot in boots.values()}) > 1:
+    if len({(boot.model, boot.device) for boot in run.boots.values()}) > 1:
         notes.append("the run used more than one model or device, and the fit is a blend of them")
     if (miss := fit.errors["all"].median) > _POOR_FIT:
         notes.append(
             f"half of the steps are off by more than {percent(miss)}: other work may have shared "
             "the machine, so calibrate again while it is quiet"
         )
-    model = CostModel.parse(cost | knee | _sizes(boots[spans[-1].boot_id], stored))
+    model = CostModel.parse(cost | knee | _sizes(run))
     return Calibration(
-        run_id=stored.run_id,
-        simulated=stored.simulated,
-        model=stored.model,
-        device=stored.device,
+        run_id=run.run_id,
+        simulated=run.record.simulated,
+        model=run.record.model,
+        device=run.record.device,
         cost=model.model_dump(exclude_unset=True),
         steps=len(samples),
         unidentified=unidentified,
@@ -77,7 +74,7 @@ def calibrate(history: History, run: int | str) -> Calibration:
 
 
 def _pages(history: History, spans: list[Range]) -> Iterator[tuple[str, list[StepEvent]]]:
-    """Runs of neighbouring steps, each with its boot's id."""
+    """Stretches of consecutive steps, each with its boot's id."""
     starts = [
         (span, first)
         for span in spans
@@ -88,10 +85,10 @@ def _pages(history: History, spans: list[Range]) -> Iterator[tuple[str, list[Ste
         yield span.boot_id, list(history.events.steps([page]))
 
 
-def _measurements(history: History, spans: list[Range]) -> tuple[Samples, list[float]]:
-    """Each step's own time, and the host's time before each that followed another at once."""
+def _measurements(history: History, spans: list[Range]) -> tuple[StepSamples, list[float]]:
+    """Each step's work and time, and the host's time between steps that ran back to back."""
     policies: dict[tuple[str, int], dict[str, Any] | None] = {}
-    amounts, times_ms, gaps_ms = [], [], []
+    amounts, times_ms, host_ms = [], [], []
     for boot_id, steps in _pages(history, spans):
         previous: dict[int, StepEvent] = {}
         for step in steps:
@@ -106,32 +103,30 @@ def _measurements(history: History, spans: list[Range]) -> tuple[Samples, list[f
             hidden = (policies[key] or {}).get("overlap", True)
             # A step with decodes had work waiting when the one before it ended.
             if before and before.step + 1 == step.step and step.decode_reqs and not hidden:
-                gaps_ms.append((step.time - before.time) * 1000 - time_ms)
-    return Samples.of(amounts, times_ms), gaps_ms
+                host_ms.append((step.time - before.time) * 1000 - time_ms)
+    return StepSamples.of(amounts, times_ms), host_ms
 
 
 def _transit_ms(history: History, run_id: int) -> float | None:
-    """The lower quartile, since the requests of a burst also wait for one another."""
+    """The lower quartile of transit times: the requests of a burst also wait for one another."""
     if not history.trials.of(run_id):
         return None
     times = transit_times_ms(history, run_id, _TRANSIT_REQUESTS)
     return percentile(sorted(times), 0.25) if times else None
 
 
-def _usual_gap(gaps_ms: list[float]) -> float:
-    """The mean, with the rare long pause cut down."""
-    return float(np.clip(gaps_ms, 0, max(0, np.quantile(gaps_ms, 0.95))).mean()) if gaps_ms else 0.0
+def _usual_host_ms(host_ms: list[float]) -> float:
+    """The mean host time, with the rare long pause cut down."""
+    if not host_ms:
+        return 0.0
+    return float(np.clip(host_ms, 0, max(0, percentile(sorted(host_ms), 0.95))).mean())
 
 
-def _sizes(boot: Boot, run: Run) -> dict[str, int]:
-    if boot.status:
-        return engine_sizes(boot.status)
+def _sizes(run: StoredRun) -> dict[str, int]:
+    if status := run.boots[run.spans[-1].boot_id].status:
+        return engine_sizes(status)
     # A run in virtual time has no status, but it keeps the cost model and flags that it ran with.
-    stated = (
-        (run.context.get("cost") or {})
-        | run.context.get("engine", {})
-        | run.context.get("flags", {})
-    )
+    stated = (run.context.cost or {}) | run.context.engine | run.context.flags
     return {key: stated[key] for key in ("kv_tokens", "max_model_len") if stated.get(key)}
 
 

@@ -1,4 +1,4 @@
-"""Where a tune's cost model comes from."""
+"""Where a tuning's cost model comes from."""
 
 from contextlib import suppress
 from typing import Any
@@ -8,13 +8,16 @@ from engine_bridge.protocol.status import Status
 from engine_bridge.simulator.cost import CostModel, load_cost
 from recipes.results.tuning import Calibration
 from recipes.runner.loads import Loads
+from recipes.runner.progress import Stage
 from recipes.schema import Recipe, load_recipe
 from recipes.schema.loading import BUNDLED
+from recipes.stored import StoredRun
 from recipes.tuning.calibration import calibrate, engine_sizes
 from recipes.tuning.engine import TunedEngine
-from recipes.tuning.stages import CALIBRATION
-from recipes.tuning.workload import Traffic
+from recipes.tuning.traffic import Traffic
 from storage.history import History
+
+_CALIBRATION = Stage(0.0, 0.2, "Calibrating")
 
 # Without these, a change of chunk or seats cannot be predicted at all.
 _VITAL_TERMS = {"decode_ms", "prefill_base_ms", "prefill_token_ms"}
@@ -22,39 +25,60 @@ _CALIBRATION_CONTEXT = 1600  # tokens that the bundled recipe needs
 
 
 def cost_model(
-    workload: Traffic,
-    subject: TunedEngine,
+    traffic: Traffic,
+    engine: TunedEngine,
     history: History,
     given: CostModel | None,
     proving: bool,
 ) -> tuple[CostModel, Calibration | None]:
-    """The one given, or else from the stored run's own steps, or else from a run made now."""
-    if subject.simulate:
-        return given or load_cost(subject.simulate), None
-    fit = None if given else _own_fit(workload, subject, history)
+    """The model given, or else a fit to the stored run's steps, or else to a run made now."""
+    if engine.simulate:
+        if traffic.run and "simulate" not in engine.flags:
+            return _stored_run_cost(traffic.run, engine.simulate, given, proving)
+        return given or load_cost(engine.simulate), None
+    fit = None if given else _own_fit(traffic, engine)
     if proving or not (given or fit):
-        subject.start()
-        assert subject.status
-        for cell in workload.cells:  # a mistake in one should not wait for the calibration
-            Loads(subject.status.max_model_len, history).of(cell, workload.recipe.seed)
+        engine.start()
+        assert engine.status
+        for cell in traffic.cells:  # a mistake in one should not wait for the calibration
+            Loads(engine.status.max_model_len, history).of(cell, traffic.recipe.seed)
         if not given and (fit is None or fit.unidentified.keys() & _VITAL_TERMS):
-            made = subject.run(_calibration_recipe(subject.status), CALIBRATION, "Calibrating")
-            fit = calibrate(history, made.run_id or 0)
+            made = engine.run(_calibration_recipe(engine.status), _CALIBRATION)
+            fit = calibrate(StoredRun(history, made.run_id or 0))
     values = fit.cost if fit else given.model_dump(exclude_unset=True) if given else {}
-    return CostModel.parse(values | (engine_sizes(subject.status) if subject.status else {})), fit
+    return CostModel.parse(values | (engine_sizes(engine.status) if engine.status else {})), fit
 
 
-def _own_fit(workload: Traffic, subject: TunedEngine, history: History) -> Calibration | None:
-    run, status = workload.run, subject.status
-    if run and status and (run.model, run.device) == (status.model, status.device):
-        subject.stages.say(CALIBRATION, f"Fitting a cost model to run {run.run_id}")
+def _stored_run_cost(
+    run: StoredRun, name: str, given: CostModel | None, proving: bool
+) -> tuple[CostModel, Calibration | None]:
+    """The file that a stored run simulated may have moved since. Only an A/B run needs it."""
+    try:
+        named = load_cost(name)
+    except BadInput as error:
+        if proving:
+            raise BadInput(
+                f"run {run.run_id} simulated a cost model that cannot be read now: {error}. "
+                "The A/B run needs it: give its place with --simulate, or give --no-prove"
+            ) from None
+        if given or run.context.cost:
+            return given or CostModel.parse(run.context.cost), None
+        fit = calibrate(run)
+        return CostModel.parse(fit.cost), fit
+    return given or named, None
+
+
+def _own_fit(traffic: Traffic, engine: TunedEngine) -> Calibration | None:
+    run, status = traffic.run, engine.status
+    if run and status and (run.record.model, run.record.device) == (status.model, status.device):
+        engine.progress.announce(f"Fitting a cost model to run {run.run_id}")
         with suppress(BadInput):  # it has too few steps
-            return calibrate(history, run.run_id)
+            return calibrate(run)
     return None
 
 
 def _calibration_recipe(status: Status) -> Recipe:
-    """The bundled one, made to fit an engine with a short context or low ceilings."""
+    """The bundled recipe, scaled to fit an engine with a short context or low ceilings."""
     scale = min(1.0, min(engine_sizes(status).values()) / _CALIBRATION_CONTEXT)
     most = {"chunk": status.ceilings["max_chunk"], "max_num_seqs": status.ceilings["max_seats"]}
 

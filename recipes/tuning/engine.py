@@ -12,57 +12,56 @@ from engine_bridge.protocol.policy import Ceilings, Policy
 from engine_bridge.protocol.status import Status
 from engine_bridge.scheduling.pacing.registry import decode_priorities
 from recipes.results.runs import RunResult
+from recipes.runner.progress import ProgressReporter, Stage
 from recipes.runner.run import run_recipe
-from recipes.runner.testbed import Setup
+from recipes.runner.testbed import RunConfig
 from recipes.schema import Recipe
-from recipes.tuning.stages import ENGINE, Stage, Stages
-from recipes.tuning.workload import Traffic
+from recipes.tuning.traffic import Traffic
 from storage.history import History
 
-# For an engine that has not been seen running.
+# The ceilings assumed for an engine that has not been started.
 _MOST_CHUNK, _MOST_SEATS = 8192, 256
 
 
 class TunedEngine(ExitStack):
-    """With no address, a stored run's engine is started again as it was, but for given flags."""
+    """The engine at `config.url`, or else a new one: a stored run's as it was, under any flags."""
 
     def __init__(
         self,
-        workload: Traffic,
+        traffic: Traffic,
         history: History,
-        setup: Setup,
+        config: RunConfig,
         change: dict[str, Any],
-        stages: Stages,
+        progress: ProgressReporter,
     ) -> None:
         super().__init__()
         self.status: Status | None = None
-        self.url = setup.url  # only an engine that outlives the tune
-        self.stages = stages
+        self.url = config.url  # None for an engine that is started here
+        self.progress = progress
+        self.flags = config.flags
         self._history = history
-        self._live: Setup | None = None
-        options, found = setup.engine, setup.policy
-        if setup.url:
-            self._live, self.status = setup, _status(setup)
+        self._live: RunConfig | None = None
+        options, found = config.engine, config.policy
+        if config.url:
+            self._live, self.status = config, _status(config)
             options = EngineOptions.parse(self.status.options)
             found = Policy.parse(self.status.policy)
-        elif workload.run and (spans := history.events.ranges(workload.run.run_id)):
-            last = spans[-1]
-            self.status = history.events.boot(last.boot_id).status
-            stored = self.status.options if self.status else workload.run.context.get("engine", {})
-            options = EngineOptions.parse(stored)
-            policy = history.events.policy_at(last.boot_id, last.last_seq)
-            found = Policy.parse(
-                (workload.run.policy if workload.run.recipe else policy) or {}
-            ).merged(change)
-        if not setup.url:
-            options = options.merged(workload.recipe.engine, "[engine]").merged(setup.flags)
+        elif (run := traffic.run) and run.spans:
+            self.status = run.boots[run.spans[-1].boot_id].status
+            options = EngineOptions.parse(
+                self.status.options if self.status else run.context.engine
+            )
+            policy = run.record.policy if run.record.recipe else run.last_policy()
+            found = Policy.parse(policy or {}).merged(change)
+        if not config.url:
+            options = options.merged(traffic.recipe.engine, "[engine]").merged(config.flags)
             if self.status and options != EngineOptions.parse(self.status.options):
                 self.status = None
         self.options, self.found = options, found
 
     @property
     def simulate(self) -> str | None:
-        """The cost model, if the engine exists only in virtual time."""
+        """The cost model's name, if the engine exists only in virtual time."""
         return None if self.url else self.options.simulate
 
     @property
@@ -75,30 +74,30 @@ class TunedEngine(ExitStack):
             decode_priorities=decode_priorities(),
         )
 
-    def start(self) -> Setup:
-        """Where to run a recipe. An engine that this starts serves every run until the exit."""
+    def start(self) -> RunConfig:
+        """Start the engine unless it runs already. It then serves every run until the exit."""
         if self._live is None:
-            self._live = Setup(simulate=self.simulate, engine=self.options, policy=self.found)
+            self._live = RunConfig(simulate=self.simulate, engine=self.options, policy=self.found)
             if not self.simulate:
-                self.stages.say(ENGINE, "Starting an engine")
-                engine = self.enter_context(LocalEngine(self.options, self.found, self._loading))
+                self.progress.announce("Starting an engine")
+                engine = self.enter_context(
+                    LocalEngine(self.options, self.found, self.progress.loading)
+                )
                 self._live = replace(self._live, url=engine.url)
                 self.status = _status(self._live)
         return self._live
 
-    def run(self, recipe: Recipe, stage: Stage, label: str) -> RunResult:
-        told, cancel = self.stages.relay(stage, label), self.stages.cancel
-        result = run_recipe(recipe, self._history, self.start(), told, cancel)
-        self.stages.stop_if_cancelled()
+    def run(self, recipe: Recipe, stage: Stage) -> RunResult:
+        config = self.start()
+        self.progress.begin_stage(stage)
+        result = run_recipe(recipe, self._history, config, self.progress)
+        self.progress.stop_if_cancelled()
         return result
 
-    def _loading(self, text: str, fraction: float | None) -> None:
-        self.stages.say(ENGINE, text, fraction or 0.0)
 
-
-def _status(setup: Setup) -> Status:
-    assert setup.url
-    with EngineClient(setup.url, setup.api_key, setup.admin_key) as client:
+def _status(config: RunConfig) -> Status:
+    assert config.url
+    with EngineClient(config.url, config.api_key, config.admin_key) as client:
         try:
             return client.status()
         except NotStepdeck:

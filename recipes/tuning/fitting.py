@@ -10,6 +10,7 @@ from scipy.optimize import nnls
 
 from engine_bridge.protocol.events import StepClass, step_class
 from engine_bridge.step.work import TERMS, StepWork
+from engine_bridge.telemetry.percentiles import percentile
 from recipes.results.tuning import StepError
 
 Floats = NDArray[np.float64]
@@ -36,12 +37,12 @@ _FOLD_STEPS = 8  # neighbours are near copies, so they are held out together
 
 
 @dataclass(frozen=True)
-class Samples:
+class StepSamples:
     amounts: Floats  # for each step, how much it has of each term
     times_ms: Floats
 
     @classmethod
-    def of(cls, steps: Sequence[StepWork], times_ms: Sequence[float]) -> "Samples":
+    def of(cls, steps: Sequence[StepWork], times_ms: Sequence[float]) -> "StepSamples":
         by_term = np.array([work.amounts() for work in steps], float).reshape(-1, len(TERMS))
         # Until a knee is chosen, its column counts every decode.
         columns = [TERMS.index(term) for term in (*FITTED[:_KNEE], "decode_ms")]
@@ -50,16 +51,16 @@ class Samples:
     def __len__(self) -> int:
         return len(self.times_ms)
 
-    def __getitem__(self, rows: Mask) -> "Samples":
-        return Samples(self.amounts[rows], self.times_ms[rows])
+    def __getitem__(self, rows: Mask) -> "StepSamples":
+        return StepSamples(self.amounts[rows], self.times_ms[rows])
 
-    def with_knee(self, knee: int) -> "Samples":
+    def with_knee(self, knee: int) -> "StepSamples":
         amounts = self.amounts.copy()
         amounts[:, _KNEE] = np.maximum(amounts[:, _DECODES] - knee, 0)
-        return Samples(amounts, self.times_ms)
+        return StepSamples(amounts, self.times_ms)
 
     def weights(self) -> Floats:
-        """Thousands of like decode steps must not drown a few long prefills."""
+        """Each step's weight, so that many similar decode steps do not drown a few prefills."""
         sizes = np.rint(2 * np.log2(1 + self.amounts[:, :_KNEE])).astype(np.int64)
         shapes = sizes @ 128 ** np.arange(_KNEE)
         _, shape, count = np.unique(shapes, return_inverse=True, return_counts=True)
@@ -74,7 +75,7 @@ class Fit:
     errors: dict[str, StepError]
 
 
-def fit_steps(samples: Samples) -> Fit:
+def fit_steps(samples: StepSamples) -> Fit:
     kept, unidentified = _identifiable(samples)
     if knee := _best_knee(samples, kept):
         samples, kept = samples.with_knee(knee), [*kept, _KNEE]
@@ -82,9 +83,9 @@ def fit_steps(samples: Samples) -> Fit:
     return Fit(terms, knee, unidentified, _errors(samples, kept))
 
 
-def _best_knee(samples: Samples, kept: list[int]) -> int:
-    """Small batches wait for the weights to be read, and large ones for arithmetic. 0 if the
-    steps show no such turn."""
+def _best_knee(samples: StepSamples, kept: list[int]) -> int:
+    """The batch size at which decoding turns from memory-bound to compute-bound, or 0 if the steps
+    show no such turn."""
     weights, decodes = samples.weights(), samples.amounts[:, _DECODES]
 
     def error(knee: int) -> float:
@@ -100,7 +101,7 @@ def _best_knee(samples: Samples, kept: list[int]) -> int:
     return best if best and errors[best] < straight * (1 - _KNEE_GAIN) - _LEAST_SPREAD else 0
 
 
-def _solve(samples: Samples, kept: list[int]) -> tuple[Floats, float]:
+def _solve(samples: StepSamples, kept: list[int]) -> tuple[Floats, float]:
     """Huber's regression on relative errors. Gives every term, and the errors' spread."""
     amounts, times = samples.amounts[:, kept], samples.times_ms
     units = np.maximum(amounts.max(axis=0), 1)
@@ -118,7 +119,8 @@ def _solve(samples: Samples, kept: list[int]) -> tuple[Floats, float]:
     return values, spread
 
 
-def _identifiable(samples: Samples) -> tuple[list[int], dict[str, str]]:
+def _identifiable(samples: StepSamples) -> tuple[list[int], dict[str, str]]:
+    """The terms that these steps can tell apart, and for each other term, why they cannot."""
     weights = samples.weights()
     design = samples.amounts * (np.sqrt(weights) / samples.times_ms)[:, None]
     lengths = np.linalg.norm(design, axis=0)
@@ -144,8 +146,8 @@ def _identifiable(samples: Samples) -> tuple[list[int], dict[str, str]]:
     return kept, causes
 
 
-def _errors(samples: Samples, kept: list[int]) -> dict[str, StepError]:
-    """Cross-validated: each step is predicted by a fit that left it out."""
+def _errors(samples: StepSamples, kept: list[int]) -> dict[str, StepError]:
+    """The fit's errors by step class. Each step is predicted by a fit that left it out."""
     block = min(_FOLD_STEPS, max(1, len(samples) // _FOLDS))
     folds = np.arange(len(samples)) // block % _FOLDS
     predicted = np.zeros(len(samples))
@@ -159,8 +161,8 @@ def _errors(samples: Samples, kept: list[int]) -> dict[str, StepError]:
     return {
         name: StepError(
             steps=int(rows.sum()),
-            median=float(np.median(misses[rows])),
-            p90=float(np.quantile(misses[rows], 0.9)),
+            median=percentile(np.sort(misses[rows]), 0.5),
+            p90=percentile(np.sort(misses[rows]), 0.9),
             total=float(predicted[rows].sum() / samples.times_ms[rows].sum() - 1),
         )
         for name, rows in classes.items()

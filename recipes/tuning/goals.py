@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.support.times import unit_seconds
 from engine_bridge.telemetry.steps import Metrics
 from recipes.results.metrics import LATENCIES, METRICS, WALL_CLOCK_METRICS
 from recipes.results.tuning import Goal, Limit
@@ -35,11 +36,8 @@ _SYNONYMS = {
     "worst": "max",
     "maximum": "max",
 }
-_SECONDS = ("s", "sec", "second", "seconds")
-# For each unit of a metric, the units that a limit may be written in.
+# For each unit of a metric but times, the units that a limit may be written in.
 _UNITS: dict[str, dict[str, float]] = {
-    "ms": {"ms": 1, "milliseconds": 1, **dict.fromkeys(_SECONDS, 1000), "min": 60_000},
-    "s": {"ms": 0.001, **dict.fromkeys(_SECONDS, 1), "min": 60},
     "tok/s": dict.fromkeys(("tok/s", "tokens/s", "tokens per second", "tokens a second", ""), 1),
     "req/s": dict.fromkeys(("req/s", "qps", "requests/s", "requests per second", ""), 1),
     "share": {"%": 0.01},
@@ -64,7 +62,7 @@ _BY_WORDS = {
 
 
 def parse_goal(text: str) -> Goal:
-    """Such as "most goodput with TTFT p99 under 2 s and ITL p99 under 100 ms"."""
+    """Read a goal in plain words, such as DEFAULT_GOAL."""
     clauses = [part.strip() for part in _JOINS.split(" ".join(text.lower().split()).rstrip("."))]
     clauses = [clause for clause in clauses if clause]
     try:
@@ -110,8 +108,10 @@ def _limit(clause: str) -> Limit:
     metric = METRICS[name]
     if is_ceiling != (metric.better == "lower"):
         raise ValueError(f"{clause!r:.60} limits the good side: {metric.better} is better")
-    units = _UNITS.get(metric.unit, {"": 1})
-    if (unit := parts["unit"].strip()) not in units:
+    units, unit = _UNITS.get(metric.unit, {"": 1}), parts["unit"].strip()
+    if own_seconds := unit_seconds(metric.unit):
+        units = {each: unit_seconds(each) / own_seconds for each in ("ms", "s", "min", unit)}
+    if not units.get(unit):
         known = " or ".join(filter(None, list(units)[:3])) or "none"
         raise ValueError(f"{clause!r:.60} needs a unit that fits {metric.label}: {known}")
     if not re.fullmatch(r"\d{0,12}(\.\d+|,\d\d?)?", number := parts["number"]):
@@ -123,14 +123,14 @@ def _limit(clause: str) -> Limit:
 
 
 def goal_of_cells(cells: Sequence[Cell]) -> Goal:
-    """With no goal given: the first cell's own limits, or else the usual ones."""
+    """The goal where none is given: the first cell's `slo` at p99, or else DEFAULT_GOAL."""
     slo = next((cell.slo for cell in cells if cell.slo), Slo())
     limits = [Limit(key.replace("_ms", "_p99_ms"), value) for key, value in slo if value]
     return Goal(GOODPUT[0], tuple(limits)) if limits else parse_goal(DEFAULT_GOAL)
 
 
 def with_slo(cell: Cell, goal: Goal) -> Cell:
-    """A request is good if it keeps within the goal's latency limits itself."""
+    """The cell with the goal's latency limits as its `slo`, by which goodput is counted."""
     limits: dict[str, float] = {}
     for limit in goal.limits:
         if (key := f"{limit.metric.partition('_')[0]}_ms") in Slo.model_fields:

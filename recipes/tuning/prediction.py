@@ -6,7 +6,7 @@ from collections.abc import Callable
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
-from recipes.results.metrics import ENDINGS
+from recipes.results.metrics import FAILURES
 from recipes.results.runs import Trial
 from recipes.results.tuning import Goal
 from recipes.runner.loads import Loads
@@ -14,17 +14,17 @@ from recipes.runner.simulation import Simulation
 from recipes.schema import Cell, ClosedCell, RateCell, TraceCell
 from recipes.tuning.goals import goal_metrics, summed_up, worst_strain
 from recipes.tuning.search import Prediction, front_metrics
-from recipes.tuning.workload import Traffic
+from recipes.tuning.traffic import Traffic
 from storage.history import History
 
-_FEWEST_REQUESTS = 8  # that a cell is cut down to
+_FEWEST_REQUESTS = 8  # no cell is cut to fewer
 _SHRINKS = 4
 _CAPACITY_REQUESTS = 150  # fewer would end before a slowly growing queue shows
 _CAPACITY_SPAN = 64  # the lowest rate tried is this many times below the engine's most
 _CAPACITY_HALVINGS = 7
 _ALL_AT_ONCE = 1e6
 
-# A workload's trials, and how many times too large it is.
+# Simulates some traffic. Gives its trials, and how many times too large it is.
 Measure = Callable[[Traffic], tuple[list[Trial], float]]
 
 
@@ -57,13 +57,13 @@ class Predictor:
             *dict.fromkeys([*goal_metrics(goal), *front_metrics(goal), "peak_running"])
         ]
 
-    def trials(self, workload: Traffic, policy: Policy) -> list[Trial]:
-        return [self._simulations[0].trial(cell, policy, self._seed) for cell in workload.cells]
+    def trials(self, traffic: Traffic, policy: Policy) -> list[Trial]:
+        return [self._simulations[0].trial(cell, policy, self._seed) for cell in traffic.cells]
 
-    def cases(self, workload: Traffic, policy: Policy) -> list[Prediction]:
-        """As calibrated, then on the slower machine."""
+    def cases(self, traffic: Traffic, policy: Policy) -> list[Prediction]:
+        """The prediction as calibrated, then that for the slower machine."""
         return [
-            self.summed([simulation.trial(cell, policy, self._seed) for cell in workload.cells])
+            self.summed([simulation.trial(cell, policy, self._seed) for cell in traffic.cells])
             for simulation in self._simulations
         ]
 
@@ -71,20 +71,20 @@ class Predictor:
         metrics = summed_up(self._goal, [trial.metrics for trial in trials], self._metrics)
         return Prediction(metrics, all(map(is_sound, trials)))
 
-    def within(self, workload: Traffic, load: Measure) -> Traffic:
-        """The workload with fewer requests, until `load` finds it small enough."""
+    def within(self, traffic: Traffic, measure: Measure) -> Traffic:
+        """The workload with fewer requests, until `measure` finds it small enough."""
         for _ in range(_SHRINKS):
-            trials, excess = load(workload)
+            trials, excess = measure(traffic)
             counts = [
-                _count(cell, trial) for cell, trial in zip(workload.cells, trials, strict=True)
+                _count(cell, trial) for cell, trial in zip(traffic.cells, trials, strict=True)
             ]
             fewer = [
                 min(n, max(_FEWEST_REQUESTS, int(0.95 * n / max(excess, 0.95)))) for n in counts
             ]
             if excess <= 1 or fewer == counts:
                 break
-            workload = workload.limited(fewer)
-        return workload
+            traffic = traffic.limited(fewer)
+        return traffic
 
     def at_rate(self, cell: Cell, qps: float) -> Cell:
         """The cell's requests, arriving `qps` a second. A trace keeps its bursts."""
@@ -132,12 +132,11 @@ class Predictor:
 
 
 def is_sound(trial: Trial) -> bool:
-    return trial.valid and not any(trial.metrics.get(ending) for ending in ENDINGS[2:])
+    """Whether the trial was valid and lost no request."""
+    return trial.valid and not any(trial.metrics.get(ending) for ending in FAILURES)
 
 
 def _count(cell: Cell, trial: Trial) -> int:
-    """A trace may hold fewer requests than its cell asks for."""
-    played = max(1, int(trial.metrics["requests"] or 1) // cell.turns)
-    return (
-        min(cell.count or played, played) if isinstance(cell, TraceCell) else cell.count or played
-    )
+    """The cell's number of conversations. A trace may hold fewer than its cell asks for."""
+    sent = max(1, int(trial.metrics["requests"] or 1) // cell.turns)
+    return min(cell.count or sent, sent) if isinstance(cell, TraceCell) else cell.count or sent

@@ -1,25 +1,23 @@
 """The A/B run of the candidates against the current policy, and what it shows."""
 
-from statistics import fmean
-
-from recipes.results.runs import RunResult, Trial
+from recipes.results.runs import RunResult, mean_metric
 from recipes.results.tuning import Candidate, Finding, Goal
 from recipes.schema import Recipe
 from recipes.tuning.goals import goal_metrics, may_compete, merit, summed_up, worst_strain
 from recipes.tuning.prediction import is_sound
-from recipes.tuning.workload import Traffic
+from recipes.tuning.traffic import Traffic
 
 _MEASURED_TIE = 0.03
 
 
 def proof_recipe(
-    workload: Traffic, goal: Goal, candidates: list[Candidate], repeats: int | None
+    traffic: Traffic, goal: Goal, candidates: list[Candidate], repeats: int | None
 ) -> Recipe:
     rivals = [candidate.arm for candidate in candidates[1:]]
     return Recipe.parse(
-        dict(workload.recipe)
+        dict(traffic.recipe)
         | {
-            "name": f"tune {workload.recipe.name}",
+            "name": f"tune {traffic.recipe.name}",
             "repeats": repeats,
             "engine": {},
             "arms": {candidate.arm: candidate.change for candidate in candidates},
@@ -32,7 +30,7 @@ def proof_recipe(
 
 
 def _deciding(goal: Goal, current: Candidate, rival: Candidate) -> list[str]:
-    """A rival that meets limits which the current policy misses may pay in the objective."""
+    """The metrics that must improve: the objective, or else the limits that only a rival meets."""
     if current.predicted_meets_limits or not rival.predicted_meets_limits:
         return [goal.objective]
     gains = merit(goal.objective, rival.predicted) > merit(goal.objective, current.predicted)
@@ -45,7 +43,7 @@ def record_measurements(goal: Goal, candidates: list[Candidate], result: RunResu
     for candidate in candidates:
         own = [trial for trial in result.trials if trial.arm == candidate.arm and trial.valid]
         cells = [[trial for trial in own if trial.cell == cell] for cell in result.cells]
-        means = [{name: _mean(trials, name) for name in metrics} for trials in cells]
+        means = [{name: mean_metric(trials, name) for name in metrics} for trials in cells]
         candidate.measured = summed_up(goal, means, metrics)
         candidate.measured_meets_limits = (
             all(cells) and all(map(is_sound, own)) and worst_strain(goal, candidate.measured) <= 1
@@ -57,13 +55,8 @@ def record_measurements(goal: Goal, candidates: list[Candidate], result: RunResu
         ]
 
 
-def _mean(trials: list[Trial], metric: str) -> float | None:
-    values = [value for trial in trials if (value := trial.metrics.get(metric)) is not None]
-    return fmean(values) if values else None
-
-
 def judge(goal: Goal, candidates: list[Candidate]) -> tuple[Finding, Candidate | None]:
-    """From the measurements alone."""
+    """The finding and the best candidate, from the A/B run's measurements alone."""
     current, *rivals = candidates
     merits = {rival.arm: merit(goal.objective, rival.measured or {}) for rival in rivals}
     tied = max(merits.values()) - _MEASURED_TIE * abs(max(merits.values()))

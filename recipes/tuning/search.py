@@ -52,7 +52,7 @@ class Search:
         self._predict = predict
 
     def run(self) -> None:
-        """A small chunk and a pacing rule cure the same ill, so each gets to go first once."""
+        """Coordinate descent, twice: `chunk` first, then pacing first, since both cure stalls."""
         for order in ((0, 1, 2, 3), (2, 0, 1, 3)):
             best = self.score(self._current)
             for axis in order * _PASSES:
@@ -119,7 +119,7 @@ class Search:
 
 
 def _same_seats(score: Score, other: Policy) -> bool:
-    """Seats that nobody takes change nothing."""
+    """Whether `other` differs only in seats that no request would take."""
     seats, taken = score.policy.max_num_seqs, score.metrics.get("peak_running")
     return (
         taken is not None and other.max_num_seqs != seats and taken < min(seats, other.max_num_seqs)
@@ -127,7 +127,7 @@ def _same_seats(score: Score, other: Policy) -> bool:
 
 
 def front(scores: Sequence[Score], metrics: tuple[str, str]) -> list[Score]:
-    """Those that no other matches on both metrics and beats on one."""
+    """The Pareto front: the scores that no other matches on both metrics and beats on one."""
     across, up = metrics
     found: list[Score] = []
     for score in sorted(scores, key=lambda s: (-merit(across, s.metrics), -merit(up, s.metrics))):
@@ -137,7 +137,7 @@ def front(scores: Sequence[Score], metrics: tuple[str, str]) -> list[Score]:
 
 
 def front_metrics(goal: Goal) -> tuple[str, str]:
-    """Two limits pull against each other; a single one pulls against the objective."""
+    """The front's two axes: the goal's first two limits, or its one limit and its objective."""
     limited = [limit.metric for limit in goal.limits]
     spare = ("itl_p99_ms", "output_tokens_per_s")
     across, up, *_ = dict.fromkeys([*limited, goal.objective, *spare])

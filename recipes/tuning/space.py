@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.events import policy_changes
 from engine_bridge.protocol.policy import PACING_OFF, Ceilings, Policy
 
 Change = dict[str, Any]
@@ -28,7 +29,7 @@ _BUILT_IN = ("off", "auto", "paced")
 @dataclass(frozen=True)
 class Space:
     ceilings: Ceilings
-    try_overlap: bool  # the cost model has host time for it to hide
+    try_overlap: bool  # true if the cost model has host time for overlap to hide
 
     def neighbours(self, policy: Policy) -> list[list[Policy]]:
         """For each part of the policy, the policies that differ from it in that part alone."""
@@ -60,7 +61,7 @@ class Space:
 
 def change_between(before: Policy, after: Policy) -> Change:
     """The shortest change that makes `after` of `before`."""
-    change = {key: new for key, (_, new) in after.changes_from(before).items()}
-    if after.pacing_keys:  # naming it turns the others off
+    change = policy_changes(dict(before), dict(after))
+    if after.pacing_keys:  # naming one pacing key turns the others off
         change = {k: v for k, v in change.items() if k not in PACING_OFF or k in after.pacing_keys}
     return change

@@ -1,4 +1,4 @@
-"""What passes between a workload and the target that plays it.
+"""What passes between a workload and the target that sends its requests.
 
 Times are seconds from the start of the trial.
 """
@@ -8,29 +8,27 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from recipes.results.metrics import CallEnding
 from recipes.workloads.prompts import RequestSpec
 
 Role = Literal["load", "background", "injected"]
-CallEnding = Literal[
-    "completed", "cancelled", "rejected", "failed", "timeout", "oom", "unsupported", "zero_output"
-]
 
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """One request. The workload writes the first part and the target the rest."""
+    """One request. The workload sets the first group of fields, and the target the second."""
 
     conversation: int
     turn: int
-    ask: RequestSpec
+    spec: RequestSpec
     role: Role
     due: float  # latency counts from here
     send_at: float  # later than due where a limit on concurrency held it back
     milestone: int = 0  # the workload is told when this many tokens have come
 
     sent: float | None = None
-    chunk_times: "array[float]" = field(default_factory=lambda: array("d"))  # of those with tokens
-    tokens: list[int] = field(default_factory=list)  # where the server names them
+    chunk_times: "array[float]" = field(default_factory=lambda: array("d"))  # chunks with tokens
+    tokens: list[int] = field(default_factory=list)  # if the server gives their ids
     text: list[str] = field(default_factory=list)
     prompt_tokens: int | None = None  # as the server counted them
     output_tokens: int = 0
@@ -40,8 +38,13 @@ class Call:
 
     @property
     def name(self) -> str:
-        """The same in every arm."""
+        """The request's name, which is the same in every arm."""
         return f"{self.role}-{self.conversation}-{self.turn}"
+
+    @property
+    def served(self) -> bool:
+        """Whether it went well: it completed, or the workload itself cancelled it."""
+        return self.ending in ("completed", "cancelled")
 
     def end(self, now: float, ending: CallEnding, error: str | None = None) -> None:
         if ending == "completed" and not self.output_tokens:
@@ -63,18 +66,18 @@ class Workload(Protocol):
 
     @property
     def calls(self) -> list[Call]:
-        """Those handed out so far."""
+        """The calls handed out so far."""
 
     def start(self) -> list[Action]: ...
 
     def reached(self, call: Call, now: float) -> list[Action]:
-        """`call` has its milestone's number of tokens."""
+        """React to `call` having received its `milestone` of tokens."""
 
     def ended(self, call: Call, now: float) -> list[Action]: ...
 
     def progress(self) -> float:
-        """From 0 to 1."""
+        """How much of the workload has ended, from 0 to 1."""
 
 
 # A target calls this now and then with the workload's progress. It raises to stop the trial.
-Watch = Callable[[float], None]
+OnFraction = Callable[[float], None]

@@ -63,14 +63,14 @@ def synthetic_load(cell: ClosedCell | RateCell | InjectCell, seed: int) -> Load:
     total = cell.count * cell.turns
     prompts = lengths(cell.prompt_tokens, total, seed, Stream.PROMPT_LENGTH)
     outputs = lengths(cell.output_tokens, total, seed, Stream.OUTPUT_LENGTH)
-    asks = []
+    specs = []
     for place, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
         pieces = [Filler((seed, Stream.PROMPT, place), prompt)]
         limit = cell.max_tokens or output
         shared = 0 if place % cell.turns else cell.shared_prefix_tokens
-        asks.append(RequestSpec(_with_prefix(pieces, shared, seed), limit, min(output, limit)))
+        specs.append(RequestSpec(_with_prefix(pieces, shared, seed), limit, min(output, limit)))
     conversations = [
-        Conversation(tuple(asks[start : start + cell.turns]))
+        Conversation(tuple(specs[start : start + cell.turns]))
         for start in range(0, total, cell.turns)
     ]
     if isinstance(cell, InjectCell):
@@ -204,11 +204,11 @@ def _spoken(prompt: PromptRow, cell: PromptsCell, prefix: tuple[Piece, ...]) -> 
         first = RequestSpec((*prefix, prompt.text), limit, None)
         again = RequestSpec(("\n", prompt.text), limit, None)
         return Conversation((first, *[again] * (cell.turns - 1)))
-    asks = []
+    specs = []
     for messages in prompt.turns()[: cell.turns]:
         replies = prompt.messages[len(messages) :]
         likely = len(replies[0].content.encode(errors="replace")) if replies else 0
-        asks.append(
+        specs.append(
             RequestSpec(prefix, limit, None, messages, -(-likely // BYTES_PER_TOKEN) or None)
         )
-    return Conversation(tuple(asks), cumulative=False)
+    return Conversation(tuple(specs), cumulative=False)

@@ -47,12 +47,12 @@ class _Conversations:
         if call.ending != "completed" or not self._has_next_turn(call):
             return []
         conversation = self._conversations[call.conversation]
-        ask = conversation.turns[call.turn + 1]
+        spec = conversation.turns[call.turn + 1]
         if conversation.cumulative:
             filler = Filler((call.conversation, call.turn), call.output_tokens)
             reply = Reply(call.tokens, "".join(call.text), filler)
-            ask = replace(ask, pieces=(*call.ask.pieces, reply, *ask.pieces))
-        self.calls.append(Call(call.conversation, call.turn + 1, ask, self._role, now, now))
+            spec = replace(spec, pieces=(*call.spec.pieces, reply, *spec.pieces))
+        self.calls.append(Call(call.conversation, call.turn + 1, spec, self._role, now, now))
         return self.calls[-1:]
 
 
@@ -87,8 +87,8 @@ class Injection(_Conversations):
     ) -> None:
         super().__init__(conversations, "injected")
         self._background = [
-            Call(place, 0, ask, "background", 0.0, 0.0, after_tokens)
-            for place, ask in enumerate(background)
+            Call(place, 0, spec, "background", 0.0, 0.0, after_tokens)
+            for place, spec in enumerate(background)
         ]
         self._awaited = set(self._background)  # the next injection waits for these
         self._spacing = 1 / qps if qps else 0.0

@@ -76,7 +76,7 @@ class RequestSpec:
 
 @dataclass(frozen=True, slots=True)
 class Renderer:
-    """Turns asks into prompts. A salt makes every prompt new to a cache that cannot be reset."""
+    """Turns specs into prompts. A salt makes every prompt new to a cache that cannot be reset."""
 
     vocab_size: int = _LAST_TOKEN
     salt: int = 0
@@ -86,10 +86,10 @@ class Renderer:
         size = self.vocab_size
         return min(_FIRST_TOKEN, size // 8), min(_LAST_TOKEN, size - size // 16)
 
-    def tokens(self, ask: RequestSpec) -> list[int]:
+    def tokens(self, spec: RequestSpec) -> list[int]:
         """Text becomes stand-in tokens that keep its shared prefixes."""
         tokens: list[int] = []
-        for piece in (*ask.pieces, *(message.content for message in ask.messages)):
+        for piece in (*spec.pieces, *(message.content for message in spec.messages)):
             if isinstance(piece, Reply):
                 tokens += piece.tokens or piece.filler.draw(self.salt, *self._token_range)
             elif isinstance(piece, Filler):
@@ -98,19 +98,19 @@ class Renderer:
                 tokens += self._stand_ins(piece)
         return tokens
 
-    def text(self, ask: RequestSpec) -> str:
-        parts = [f"[{self.salt:x}] "] if self.salt and ask.prompt_tokens is None else []
-        for piece in ask.pieces:
+    def text(self, spec: RequestSpec) -> str:
+        parts = [f"[{self.salt:x}] "] if self.salt and spec.prompt_tokens is None else []
+        for piece in spec.pieces:
             if isinstance(piece, Filler):
                 parts += (f" {_WORDS[word]}" for word in piece.draw(self.salt, 0, len(_WORDS)))
             else:
                 parts.append(piece if isinstance(piece, str) else piece.text)
         return "".join(parts)
 
-    def messages(self, ask: RequestSpec) -> list[dict[str, str]]:
-        chat = [{"role": message.role, "content": message.content} for message in ask.messages]
+    def messages(self, spec: RequestSpec) -> list[dict[str, str]]:
+        chat = [{"role": message.role, "content": message.content} for message in spec.messages]
         chat = chat or [{"role": "user", "content": ""}]
-        chat[0]["content"] = self.text(ask) + chat[0]["content"]
+        chat[0]["content"] = self.text(spec) + chat[0]["content"]
         return chat
 
     def _stand_ins(self, text: str) -> list[int]:

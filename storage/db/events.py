@@ -1,4 +1,4 @@
-"""Events: stored once by (boot_id, seq), and read back by range, time or step."""
+"""Events: stored once by (boot_id, seq), and read back by range or time."""
 
 import time
 from bisect import bisect_left
@@ -161,11 +161,7 @@ class Events:
 
     def seek_time(self, span: Range, moment: float) -> int:
         """The `after` from which reading starts at that time on the boot's clock."""
-        return min(self._seek(span, table, "time", moment) for table in (STEPS, REQUESTS, SAMPLES))
-
-    def seek_step(self, span: Range, step: int, replica: int = 0) -> int:
-        """The `after` from which reading starts at that step of the replica."""
-        return self._seek(span, STEPS, "step", step, f"replica = {replica:d}")
+        return min(self._seek(span, table, moment) for table in (STEPS, REQUESTS, SAMPLES))
 
     def of_request(self, boot_id: str, request_id: str) -> list[RequestEvent]:
         rows = self._database.rows(
@@ -237,14 +233,12 @@ class Events:
         )
         return key, msgspec.json.decode(missing)
 
-    def _seek(
-        self, span: Range, table: EventTable[Any], column: str, target: float, where: str = "1"
-    ) -> int:
+    def _seek(self, span: Range, table: EventTable[Any], moment: float) -> int:
         """A binary search along the primary key, so the table needs no second index."""
         key = self.boot_key(span.boot_id)
         select = (
-            f"SELECT {column}, seq FROM {table.name} WHERE boot = ? AND seq BETWEEN ? AND ?"
-            f" AND {where} ORDER BY seq LIMIT 1"
+            f"SELECT time, seq FROM {table.name} WHERE boot = ? AND seq BETWEEN ? AND ?"
+            " ORDER BY seq LIMIT 1"
         )
 
         def next_row(seq: int) -> tuple[float, int]:
@@ -252,7 +246,7 @@ class Events:
             return rows[0] if rows else (float("inf"), span.last_seq + 1)
 
         seqs = range(span.first_seq, span.last_seq + 1)
-        index = bisect_left(seqs, target, key=lambda seq: next_row(seq)[0])
+        index = bisect_left(seqs, moment, key=lambda seq: next_row(seq)[0])
         return next_row(span.first_seq + index)[1] - 1
 
 

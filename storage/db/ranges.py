@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from storage.db.database import insert_many
 
 SeqSpan = tuple[int, int]
-LAST_SEQ = 2**62
 
 _PLACE = ("boot", "first_seq", "last_seq")
 _TOUCHING = "boot = :boot AND first_seq <= :last + 1 AND last_seq >= :first - 1"

@@ -10,7 +10,7 @@ import msgspec
 
 from engine_bridge.protocol.boot import without_secrets
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
-from storage.db.database import Database, to_json, with_json
+from storage.db.database import Database, with_json
 from storage.db.owners import Owners
 from storage.db.records import Run, RunKind, RunState
 
@@ -83,45 +83,20 @@ class Runs:
             row.active_unix, row.turn = time.time(), self._database.value(_NEXT_TURN)
             self._owners.claim(run_id)
 
-    def finish(
-        self,
-        run_id: int,
-        result: object = None,
-        *,
-        state: RunState = "finished",
-        note: str | None = None,
-    ) -> None:
-        """End a run, keeping its result if one is given. A shared one ends with its last owner."""
+    def finish(self, run_id: int, *, state: RunState = "finished", note: str | None = None) -> None:
+        """End a run. One that has several owners ends with the last of them."""
         with self._editing(run_id) as row:
-            if result is not None:
-                _set_result(row, result)
             if self._owners.release(run_id):
                 row.state, row.note, row.ended_unix = state, note, time.time()
 
-    def set_result(self, run_id: int, result: object) -> None:
-        """Anything that encodes as a JSON object. Its `verdict` becomes the run's."""
+    def set_verdict(self, run_id: int, verdict: str | None) -> None:
         with self._editing(run_id) as row:
-            _set_result(row, result)
+            row.verdict, row.result = verdict, {"verdict": verdict}
 
-    def result(self, run_id: int) -> dict[str, Any] | None:
-        stored = self._database.value("SELECT result FROM run_records WHERE run_id = ?", run_id)
-        return None if stored is None else msgspec.json.decode(stored, type=dict[str, Any])
-
-    def update(
-        self,
-        run_id: int,
-        *,
-        model: str | None = None,
-        device: str | None = None,
-        simulated: bool | None = None,
-        policy: dict[str, Any] | None = None,
-        context: dict[str, Any] | None = None,
-    ) -> None:
-        """Replace what is given, and leave the rest."""
-        given = {"model": model, "device": device, "simulated": simulated}
-        documents = {"policy": policy, "context": context}
+    def update_context(self, run_id: int, **values: object) -> None:
+        """Replace these keys of the run's context, and leave the rest."""
         with self._editing(run_id) as row:
-            row.sqlmodel_update({k: v for k, v in (given | documents).items() if v is not None})
+            row.context = row.context | values
 
     def label(self, run_id: int, label: str | None) -> None:
         with self._editing(run_id) as row:
@@ -206,11 +181,6 @@ class Runs:
 
     def _no_such(self, run: int | str) -> BadInput:
         return BadInput(f"there is no run {run} in {self._database.path}; see `stepdeck runs`")
-
-
-def _set_result(row: "RunRow", result: object) -> None:
-    row.result = msgspec.json.decode(to_json(result), type=dict[str, Any])
-    row.verdict = row.result.get("verdict")
 
 
 def _run(row: tuple[Any, ...]) -> Run:

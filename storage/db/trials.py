@@ -76,12 +76,3 @@ class Trials:
             *(boot_id, seq),
         )
         return rows[0] if rows else None
-
-    def requests(self, trial_id: int) -> list[ClientRequest]:
-        """In the order they were due."""
-        names = ClientRequest.__struct_fields__
-        rows = self._database.rows(
-            f"SELECT {', '.join(names)} FROM client_requests WHERE trial_id = ? ORDER BY due_s",
-            trial_id,
-        )
-        return [ClientRequest(**dict(zip(names, row, strict=True))) for row in rows]

@@ -1,4 +1,4 @@
-"""Stalls in stored runs. SQL picks the few steps that matter, and a StallFinder explains them."""
+"""Token gaps in stored runs. SQL picks the few steps that matter, and LongestGaps explains them."""
 
 import heapq
 from collections.abc import Iterable, Iterator
@@ -15,9 +15,9 @@ from storage.db.event_rows import REQUESTS, STEPS, step_before
 from storage.db.records import Range, Run
 from storage.history import History
 
-_PAUSE_MS = 100  # between steps: `next_stall` stops at a longer one
+_PAUSE_MS = 100  # between steps: `next_hold_up` stops at a longer one
 _HOLDS_UP = f"(gap_ms NOT NULL AND (prefill_tokens > 0 OR gap_ms - duration_ms > {_PAUSE_MS}))"
-_gap, _seq = attrgetter("gap_ms"), attrgetter("seq")
+_length, _seq = attrgetter("gap_ms"), attrgetter("seq")
 
 
 def longest_gaps(
@@ -34,8 +34,8 @@ def longest_gaps(
     """
     searches = [_Search(history, span, since, until) for span in spans]
     if request_id is not None:
-        found = [stall for search in searches for stall in search.of_request(request_id, limit)]
-        return heapq.nlargest(limit, found, key=_gap)
+        found = [gap for search in searches for gap in search.of_request(request_id, limit)]
+        return heapq.nlargest(limit, found, key=_length)
     # Only the winners are worth the look-up of whom they delayed.
     candidates = [
         (gap_ms, partial(search.explain, seq))
@@ -43,14 +43,14 @@ def longest_gaps(
         for gap_ms, seq in search.longest_steps(limit)
     ]
     found = [explain() for _, explain in heapq.nlargest(limit, candidates, key=lambda c: c[0])]
-    found += [stall for search in searches for stall in search.retractions()]
-    return heapq.nlargest(limit, found, key=_gap)
+    found += [gap for search in searches for gap in search.retractions()]
+    return heapq.nlargest(limit, found, key=_length)
 
 
-def next_stall(
+def next_hold_up(
     history: History, span: Range, seq: int, *, backward: bool = False
 ) -> TokenGap | None:
-    """The nearest step past that event at which decodes began to be held up."""
+    """The nearest gap past that event at which a stall step or a pause began to delay decodes."""
     search = _Search(history, span)
     first, last = (span.first_seq, seq - 1) if backward else (seq + 1, span.last_seq)
     found = history.database.value(
@@ -94,7 +94,7 @@ def request_ids(history: History, span: Range, name: str) -> list[str]:
 
 
 class _Search:
-    """In one range. `first` and `last` bound the steps at which a gap may end."""
+    """A search for gaps in one range. `first` and `last` bound the steps at which a gap may end."""
 
     def __init__(
         self, history: History, span: Range, since: float | None = None, until: float | None = None
@@ -124,7 +124,7 @@ class _Search:
         finder.feed(_in_order(events))
         finder.forget_before(float("inf"))
         finder.feed([step])
-        return next(stall for stall in finder.worst() if stall.cause != "retraction")
+        return next(gap for gap in finder.worst() if gap.cause != "retraction")
 
     def retractions(self) -> Iterator[TokenGap]:
         with self.history.database.connection() as connection:
@@ -168,9 +168,9 @@ class _Search:
                 )
         finder = LongestGaps(2 * len(events), request_id, self.boot.boot_id)
         finder.feed(_in_order(events))
-        for stall in finder.worst():
-            if stall.cause == "retraction" and self.first <= stall.seq <= self.last:
-                yield stall
+        for gap in finder.worst():
+            if gap.cause == "retraction" and self.first <= gap.seq <= self.last:
+                yield gap
 
     def _before(self, replica: int, seq: int) -> list[StepEvent]:
         with self.history.database.connection() as connection:
@@ -178,7 +178,7 @@ class _Search:
         return [step] if step else []
 
     def _steps(self, first: int, last: int, carrying: str | None = None) -> Iterator[StepEvent]:
-        """With `carrying`, those that hold some of that request's prompt."""
+        """The steps in that range, or with `carrying`, those that hold some of its prompt."""
         rows = self.history.database.rows(
             f"SELECT {STEPS.columns} FROM step_events WHERE boot = ?1 AND seq BETWEEN ?2 AND ?3"
             " AND (?4 IS NULL OR prefill_reqs > 0 AND instr(prefills, json_quote(?4)))",

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine_bridge.telemetry.lives import RequestLife
+from storage.db.records import Range
 from storage.history import History
 
 
-def latest_completed(history: History, run_id: int, limit: int) -> list[RequestLife]:
-    """With their moments on the engine's clock, and without their phases.
+def latest_completed(history: History, spans: Sequence[Range], limit: int) -> list[RequestLife]:
+    """The last requests to complete, with their times on the engine's clock but no phases.
 
     The `requests` view has the same, but cannot be read from its end.
     """
@@ -18,7 +19,7 @@ def latest_completed(history: History, run_id: int, limit: int) -> list[RequestL
         for phase in ("arrival", "admission", "first_token")
     )
     lives: list[RequestLife] = []
-    for span in reversed(history.events.ranges(run_id)):
+    for span in reversed(spans):
         rows = history.database.rows(
             "SELECT request_id, client_id, replica, prompt_tokens, max_tokens,"
             f" time, outcome, output_tokens, {moments} FROM request_events e"

@@ -22,9 +22,7 @@ _SAMPLE_FIGURES = {
 class Summary(msgspec.Struct, kw_only=True):
     metrics: Metrics  # under a trial's names. In a long run, percentiles are within 1%.
     outcomes: dict[str, int]  # requests by how the engine ended them
-    policy_changes: int
     gaps: list[EventGap]
-    boots: int
 
 
 def summarize(history: History, run_id: int) -> Summary:
@@ -43,11 +41,7 @@ def summarize(history: History, run_id: int) -> Summary:
     return Summary(
         metrics=metrics,
         outcomes=outcomes,
-        policy_changes=history.database.value(
-            "SELECT count(*) FROM policy_changes WHERE run_id = ?", run_id
-        ),
         gaps=history.events.gaps(run_id),
-        boots=len({span.boot_id for span in spans}),
     )
 
 

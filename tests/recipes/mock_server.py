@@ -26,7 +26,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer(json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "null"))
 
     def _answer(self, body):
-        self.server.seen.append((self.path, body))
+        self.server.received.append((self.path, body))
         route = self.server.routes.get(self.path, lambda _: (404, {"detail": "Not Found"}))
         reply = route(body)
         status, content = reply if isinstance(reply, tuple) else (200, reply)
@@ -51,10 +51,10 @@ class MockServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.routes = routes
-        self.seen = []
+        self.received = []
 
     def bodies(self, path="/v1/completions"):
-        return [body for asked, body in self.seen if asked == path and body is not None]
+        return [body for asked, body in self.received if asked == path and body is not None]
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """Short ways to write and run a recipe."""
 
 from engine_bridge.simulator.cost import load_cost
+from recipes.runner.progress import ProgressReporter
 from recipes.runner.run import run_recipe
 from recipes.runner.simulation import Simulation
-from recipes.runner.testbed import Setup
+from recipes.runner.testbed import RunConfig
 from recipes.schema import Recipe
 from storage.history import History
 
@@ -36,10 +37,12 @@ def simulate(*cells, cost=None, **keys):
     return Simulation(load_cost(COST).model_copy(update=cost or {})).run(recipe(*cells, **keys))
 
 
-def run(folder, chosen, *told, baseline=None, **setup):
+def run(folder, chosen, on_progress=None, baseline=None, **config):
     """Through the history in `folder`."""
     with History(folder / "history.db") as history:
-        return run_recipe(chosen, history, Setup(**setup), *told, baseline=baseline)
+        return run_recipe(
+            chosen, history, RunConfig(**config), ProgressReporter(on_progress), baseline
+        )
 
 
 def trial_of(result, arm, cell=None):

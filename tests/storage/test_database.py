@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import create_engine
 
 from engine_bridge.protocol.errors import BadInput, Unavailable
-from recipes.runner.stored import load_result
+from recipes.stored import StoredRun
 from storage.db import schema, tables
 from storage.db.database import WAL_CAP_BYTES
 from storage.db.event_rows import EVENT_TABLES, STEPS
@@ -65,7 +65,7 @@ def test_a_file_of_each_version_opens_whole(history, tmp_path, version):
             assert all(old.events.read(span) for span in spans)
             steps_read = len(list(old.events.steps(spans)))
             assert (summarize(old, run.run_id).metrics["steps"] or 0) == steps_read
-            assert load_result(old, run.run_id).trials
+            assert StoredRun(old, run.run_id).result().trials
         assert {run.kind for run in old.runs.list()} == {"recipe", "recording", "import"}
 
 

@@ -79,13 +79,11 @@ def test_events_with_a_break_in_their_numbers_are_refused(history):
         history.events.store(run_id, boot(), [step(1), step(3)], after=0)
 
 
-def test_seeking_by_time_and_by_step(history):
+def test_seeking_by_time(history):
     events = [step(start=n, step=n // 2, replica=n % 2) for n in range(100)]
     _, span = record(history, events)
     seek = history.events
     assert [seek.seek_time(span, moment) for moment in (-5, 41.5, 1e9)] == [0, 42, 100]
-    assert seek.read(span, seek.seek_step(span, 30, replica=1), limit=1) == [events[61]]
-    assert seek.seek_step(span, 999) == 100
 
 
 def test_a_seek_recovers_the_open_requests_and_the_policy(history):

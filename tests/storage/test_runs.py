@@ -22,14 +22,15 @@ sys.stdin.read()
 def test_a_run_keeps_what_reproduces_it(history):
     given = {"model": "m", "device": "cpu", "seed": 7, "recipe": {"a": [1]}, "policy": {"chunk": 8}}
     run_id = history.runs.create("recipe", "ab", url="http://me:pw@host:1/v1?key=k", **given)
-    history.runs.update(run_id, context={"restore": {"chunk": 4}})
-    history.runs.finish(run_id, {"verdict": "pass", "change": float("nan")})
+    history.runs.update_context(run_id, restore={"chunk": 4})
+    history.runs.update_context(run_id, change=float("nan"))
+    history.runs.finish(run_id)
+    history.runs.set_verdict(run_id, "pass")
     run = history.runs.get("last")
     assert {name: getattr(run, name) for name in given} == given
     assert (run.state, run.verdict, run.url) == ("finished", "pass", "http://host:1/v1")
-    assert run.context == {"restore": {"chunk": 4}}
+    assert run.context == {"restore": {"chunk": 4}, "change": None}
     assert run.versions.keys() >= {"stepdeck", "python", "platform"}
-    assert history.runs.result(run_id) == {"verdict": "pass", "change": None}
     assert not list(history.path.parent.glob("*.lock"))
 
 
@@ -95,6 +96,6 @@ def test_a_trial_comes_back_whole_and_a_second_try_replaces_it(history):
     sent = [ClientRequest(client_id="x", due_s=0.5, ttft_ms=12.5, outcome="completed")]
     trial.trial_id = history.trials.add(run_id, trial, sent)
     assert history.trials.of(run_id) == [trial]
-    assert history.trials.requests(trial.trial_id) == sent
+    assert history.database.rows("SELECT client_id, ttft_ms FROM requests") == [("x", 12.5)]
     assert [history.events.policy_at("b1", seq) for seq in (2, 3)] == [None, {"chunk": 8}]
     assert [history.trials.at("b1", seq) for seq in (3, 4)] == [None, ("c", "a", 0)]

@@ -65,7 +65,7 @@ def test_a_run_that_overlaps_another_has_its_own_rows(history, recipe_run):
     history.events.store(early, boot(), events[:5], after=0)
     sql = "SELECT outcome, ttft_ms, tpot_ms, e2e_ms FROM requests WHERE request_id = 'a' AND run_id"
     assert rows(history, f"{sql} = {whole}") == [("completed", 500, 250, 1500)]
-    [life] = latest_completed(history, whole, 5)
+    [life] = latest_completed(history, history.events.ranges(whole), 5)
     assert (life.queue_ms, life.ttft_ms, life.tpot_ms(9), life.total_ms(9)) == (250, 500, 250, 1500)
     assert rows(history, f"{sql} = {early}") == [(None, 500, None, None)]
     assert rows(history, "SELECT run_id, count(*) FROM steps GROUP BY 1") == [

@@ -2,11 +2,10 @@
 
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import msgspec
 import typer
@@ -19,9 +18,11 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.display import milliseconds, printable
-from recipes.results.runs import Progress, RunResult
-from recipes.runner.progress import OnProgress
-from recipes.runner.testbed import Setup
+from recipes.results.progress import Progress
+from recipes.results.runs import RunResult
+from recipes.results.tuning import Tuning
+from recipes.runner.progress import Cancelled, OnProgress, ProgressReporter
+from recipes.runner.testbed import RunConfig
 from recipes.schema import Recipe
 from storage.history import History
 
@@ -40,10 +41,10 @@ with_run_flags = with_flags(
     only={*EngineOptions.model_fields, *Policy.model_fields, *KEYS},
 )
 
-Job = Callable[[History, OnProgress, threading.Event], RunResult]
+Job = Callable[[History, ProgressReporter], RunResult | Tuning]
 
 
-def setup_from(settings: Settings, flags: Mapping[str, Any], url: str | None) -> Setup:
+def run_config(settings: Settings, flags: Mapping[str, Any], url: str | None) -> RunConfig:
     """`flags` and `url` are what the command line gave, which wins over the other settings."""
     if url and "simulate" in flags:
         raise BadInput("give --url or --simulate, not both")
@@ -53,7 +54,7 @@ def setup_from(settings: Settings, flags: Mapping[str, Any], url: str | None) ->
             f"{flag_name(keys[0])} sets the policy of an engine that is started here; for a "
             "running one, use `stepdeck policy set` or the recipe's [policy]"
         )
-    return Setup(
+    return RunConfig(
         url=url,
         simulate=None if url else settings.engine.simulate,
         engine=settings.engine,
@@ -68,44 +69,39 @@ def with_repeats(recipe: Recipe, repeats: int | None) -> Recipe:
     return recipe if repeats is None else Recipe.parse(dict(recipe) | {"repeats": repeats})
 
 
-def run_and_report(job: Job, db: Path, *, as_json: bool, progress_json: bool = False) -> None:
-    """Prints the result, and exits with its verdict's code."""
+def run_and_report(job: Job, db: Path, *, as_json: bool, progress_json: bool = False) -> NoReturn:
+    """Do the job under a progress display, print its result, and exit with the result's code."""
     if as_json and progress_json:
         raise BadInput("give --json or --progress-json, not both")
-    stored = threading.Event()
-    with (
-        History(db) as history,
-        cancelled_by_signals(stored) as cancel,
-        progress_display(progress_json) as show,
-    ):
-
-        def follow(progress: Progress) -> None:
-            if progress.run_id:
-                stored.set()
-            show(progress)
-
-        result = job(history, follow, cancel)
+    with History(db) as history, _progress_display(progress_json) as show:
+        progress = ProgressReporter(show)
+        with _cancelled_by_signals(progress):
+            result = job(history, progress)
     if as_json:
         print_json(result)
     elif not progress_json:
-        from recipes.reports.render.terminal import render_result
+        from recipes.reports.content.tuning import tuning_report
+        from recipes.reports.render.terminal import render_report, render_result
 
-        out.print(render_result(result))
+        if isinstance(result, Tuning):
+            out.print(render_report(tuning_report(result)))
+        else:
+            out.print(render_result(result))
     raise typer.Exit(result.exit_code)
 
 
 @contextmanager
-def cancelled_by_signals(begun: threading.Event | None = None) -> Iterator[threading.Event]:
-    """The run stops at its next safe point and cleans up.
+def _cancelled_by_signals(progress: ProgressReporter) -> Iterator[None]:
+    """A signal stops a run at its next safe point, from which it cleans up.
 
-    A third signal does not wait for that, and nor does any before `begun`, as a model loads.
+    A third signal does not wait for that. Nor does one that comes outside a run, as a model loads.
     """
-    cancel, received = threading.Event(), []
+    received = []
 
     def handle(number: int, _: object) -> None:
         received.append(number)
-        cancel.set()
-        if len(received) > 2 or (begun and not begun.is_set()):
+        progress.cancelled = True
+        if len(received) > 2 or progress.run_id is None:
             raise KeyboardInterrupt
 
     stops = [signal.SIGINT, signal.SIGTERM]
@@ -113,21 +109,18 @@ def cancelled_by_signals(begun: threading.Event | None = None) -> Iterator[threa
         stops.append(signal.SIGHUP)
     before = {number: signal.signal(number, handle) for number in stops}
     try:
-        yield cancel
+        yield
+    except Cancelled:
+        raise KeyboardInterrupt from None
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
 
 
-@contextmanager
-def progress_display(as_lines: bool) -> Iterator[OnProgress]:
+def _progress_display(as_lines: bool) -> AbstractContextManager[OnProgress]:
     if as_lines:
-        yield _print_line
-    elif err.is_terminal:
-        with _bar() as show:
-            yield show
-    else:
-        yield _Log()
+        return nullcontext(_print_line)
+    return _bar() if err.is_terminal else nullcontext(_Log())
 
 
 def _print_line(progress: Progress) -> None:
@@ -136,7 +129,7 @@ def _print_line(progress: Progress) -> None:
 
 
 class _Log:
-    """A line for each new message, for where there is no terminal."""
+    """Prints a line for each new message, for where there is no terminal."""
 
     def __init__(self) -> None:
         self._last = ""

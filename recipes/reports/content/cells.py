@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from recipes.reports.content import figures
-from recipes.reports.content.steps import accounting_table, profile_table, stall_table, time_bars
+from recipes.reports.content.steps import accounting_table, profile_tables, stall_table, time_bars
 from recipes.reports.document import (
     FIRST_ARM,
     Block,
@@ -19,8 +19,8 @@ from recipes.reports.document import (
     Series,
     Table,
 )
-from recipes.results.metrics import ENDINGS, METRICS
-from recipes.results.runs import QUANTILES, Comparison, RunResult, Trial
+from recipes.results.metrics import BATCHED_CHUNK_TOKENS, ENDINGS, FAILURES, METRICS
+from recipes.results.runs import QUANTILES, Comparison, RunResult, Trial, mean_metric
 
 _USUAL = (
     *("output_tokens_per_s", "goodput_per_s", "goodput_share", "ttft_p50_ms", "ttft_p99_ms"),
@@ -31,7 +31,7 @@ _WITHOUT_CLIENT = (
     *("prefill_tokens_per_s", "decode_tokens_per_s", "decode_step_p50_ms", "decode_step_p99_ms"),
     "peak_running",
 )
-_WHEN_NOT_ZERO = (*ENDINGS[2:], "retractions", "cached_tokens")
+_WHEN_NOT_ZERO = (*FAILURES, "retractions", "cached_tokens")
 _ASKED = {
     "asked_prompt_tokens": "prompt_tokens",
     "asked_output_tokens": "output_tokens",
@@ -68,13 +68,13 @@ class CellView:
         return not any(trial.valid for trial in self.counted_trials(arm))
 
     def mean(self, arm: str, metric: str) -> float | None:
-        return figures.mean_metric(self.counted_trials(arm), metric)
+        return mean_metric(self.counted_trials(arm), metric)
 
     def measured(self) -> list[str]:
         return [m for m in METRICS if any(t.metrics.get(m) is not None for t in self.trials)]
 
     def main_metrics(self) -> list[str]:
-        """The usual ones, those that a criterion judges, and those that have something to say."""
+        """The usual metrics, those that a criterion judges, and others that show a problem."""
         wanted = {*_USUAL, *(check.metric for check in self.checks)}
         wanted |= {m for m in _WHEN_NOT_ZERO if any(t.metrics.get(m) for t in self.trials)}
         if wanted & {*ENDINGS} or len(self.arms) == 1:
@@ -91,7 +91,10 @@ class CellView:
         return [metric for metric in self.measured() if metric in wanted]
 
     def label(self, metric: str) -> str:
-        batched = any((trial.metrics.get("tokens_per_chunk") or 1) > 1.05 for trial in self.trials)
+        batched = any(
+            (trial.metrics.get("tokens_per_chunk") or 1) > BATCHED_CHUNK_TOKENS
+            for trial in self.trials
+        )
         label = METRICS[metric].label
         return label.replace("ITL", "gap between chunks") if batched else label
 
@@ -101,7 +104,7 @@ def arms_in_order(result: RunResult) -> list[str]:
 
 
 def cell_sections(cell: CellView, opened: list[str]) -> Iterator[Section]:
-    """What is not about the `opened` arms is detail."""
+    """Sections that are not about the `opened` arms are marked as detail."""
     main = cell.main_metrics()
     compared = [arm for arm in cell.arms if any(of == arm for of, _ in cell.comparisons)]
     for arm in compared:
@@ -128,14 +131,12 @@ def _values_table(cell: CellView, metrics: list[str]) -> Table:
 
 
 def _own_steps(cell: CellView) -> Iterator[Block]:
-    """With nothing to compare, the steps of the first trial speak for themselves."""
+    """Where a lone arm's time went, in its first trial."""
     first = cell.counted_trials(cell.arms[0])
     if len(cell.arms) == 1 and (profile := first[0].profile):
         if len(first) > 1:
             yield Phrase(f"Steps of the first of {len(first)} trials:", "dim")
-        yield profile_table(profile)
-        if profile.stalls:
-            yield stall_table({"steps × mean time": profile.stalls})
+        yield from profile_tables(profile)
 
 
 def _comparison_blocks(cell: CellView, arm: str, metrics: list[str]) -> Iterator[Block]:

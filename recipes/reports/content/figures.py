@@ -1,14 +1,9 @@
 """Metrics, verdicts and changes as words and figures."""
 
-from collections.abc import Iterable, Mapping
-from statistics import fmean
-from typing import Any
-
-from engine_bridge.protocol.policy import spell
 from engine_bridge.support.display import byte_size, milliseconds, number, percent
 from recipes.reports.document import Phrase, Tone
 from recipes.results.metrics import METRICS
-from recipes.results.runs import Comparison, Trial
+from recipes.results.runs import Comparison
 
 TONES: dict[str, Tone] = {
     "pass": "good",
@@ -74,16 +69,6 @@ def interval(comparison: Comparison) -> str:
     return f"{change(comparison.low)} to {change(comparison.high)}"
 
 
-def mean_metric(trials: Iterable[Trial], metric: str) -> float | None:
-    values = [value for trial in trials if (value := trial.metrics.get(metric)) is not None]
-    return fmean(values) if values else None
-
-
-def assignments(values: Mapping[str, Any]) -> str:
-    """Policy keys as `policy set` takes them."""
-    return " ".join(f"{key}={spell(value)}" for key, value in values.items())
-
-
 def machine(model: str | None, device: str | None) -> list[str]:
-    """A simulation's model name already says that it is one."""
+    """The model and the device. A simulation's model name already says that it has no device."""
     return [fact for fact in (model, device) if fact and fact != "simulated"]

@@ -5,22 +5,19 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 from itertools import zip_longest
 
+from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import milliseconds, percent
 from engine_bridge.telemetry.lives import RequestLife
 from engine_bridge.telemetry.percentiles import percentile
-from recipes.analysis.recorded import recorded_result
 from recipes.reports.content import figures
 from recipes.reports.content.cells import CellView, charts
-from recipes.reports.content.steps import profile_table, stall_table
+from recipes.reports.content.steps import profile_tables
 from recipes.reports.content.timeline import timeline_plots
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
 from recipes.results.metrics import METRICS, PERCENTILES
+from recipes.stored import StoredRun
 from storage.db.records import Run
-from storage.history import History
-from storage.inspect.gaps import longest_gaps
-from storage.inspect.requests import latest_completed
-from storage.inspect.summary import Summary, summarize
-from storage.inspect.switches import policy_switches
+from storage.inspect.summary import Summary
 
 _LONGEST_GAPS = 5
 _POLICY_CHANGES = 10
@@ -39,36 +36,25 @@ _FIGURES = (
 )
 
 
-def recording_report(history: History, run: Run, *, timeline: bool) -> Report:
-    summary = summarize(history, run.run_id)
-    result = recorded_result(history, run, summary)
-    stepped = bool(summary.metrics.get("steps"))
-    cells = [CellView(result, name) for name in result.cells]
+def recording_report(run: StoredRun, *, timeline: bool) -> Report:
+    record, summary, result = run.record, run.summary, run.result()
     sections = [
         Section("Summary", [_figures(summary)] if summary.metrics["duration_s"] else []),
-        Section("Timeline", list(timeline_plots(history, run.run_id, stepped)) if timeline else []),
-        Section("Requests, as the engine saw them", list(_requests(history, run, summary))),
-        Section("Steps", [block for cell in cells for block in _steps(cell)]),
-        Section("Longest gaps between tokens", list(_longest_gaps(history, run))),
-        Section("Policy", list(_policy(history, run))),
+        Section("Timeline", list(timeline_plots(run)) if timeline else []),
+        Section("Requests, as the engine saw them", list(_requests(run))),
+        Section("Steps", list(_steps(CellView(result, result.cells[0])))),
+        Section("Longest gaps between tokens", list(_longest_gaps(run))),
+        Section("Policy", list(_policy(run))),
     ]
-    state = None if run.state == "finished" else run.state
+    state = None if record.state == "finished" else record.state
+    machine = figures.machine(record.model, record.device)
+    facts = [record.label, *machine, _clock(record.started_unix), state]
     return Report(
-        title=f"Run {run.run_id}: {run.name}",
-        facts=[
-            *filter(
-                None,
-                (
-                    run.label,
-                    *figures.machine(run.model, run.device),
-                    _clock(run.started_unix),
-                    state,
-                ),
-            )
-        ],
-        simulated=run.simulated,
+        title=f"Run {run.run_id}: {record.name}",
+        facts=[*filter(None, facts)],
+        simulated=record.simulated,
         sections=[section for section in sections if section.blocks],
-        conclusion=list(_caveats(run, summary)),
+        conclusion=list(_caveats(record, summary)),
     )
 
 
@@ -96,13 +82,13 @@ def _figures(summary: Summary) -> Table:
     return Table(columns * 2, [[*left, *right] for left, right in pairs])
 
 
-def _requests(history: History, run: Run, summary: Summary) -> Iterator[Block]:
-    if not summary.outcomes:
+def _requests(run: StoredRun) -> Iterator[Block]:
+    if not (summary := run.summary).outcomes:
         return
     endings = ", ".join(f"{count:,} {name}" for name, count in summary.outcomes.items())
     yield Phrase(f"{figures.counted(sum(summary.outcomes.values()), 'request')} ended: {endings}.")
     ended = sum(summary.outcomes.get(name, 0) for name in ("stop", "length"))
-    lives = latest_completed(history, run.run_id, _MOST_REQUESTS)
+    lives = run.latest_completed(_MOST_REQUESTS)
     rows: list[list[str | Phrase]] = []
     for label, latency in _LATENCIES.items():
         if values := sorted(ms for ms in map(latency, lives) if ms is not None):
@@ -114,39 +100,34 @@ def _requests(history: History, run: Run, summary: Summary) -> Iterator[Block]:
 
 
 def _steps(cell: CellView) -> Iterator[Block]:
-    for trial in cell.trials:
-        if trial.profile:
-            yield profile_table(trial.profile)
-            if trial.profile.stalls:
-                yield stall_table({"steps × mean time": trial.profile.stalls})
+    if profile := cell.trials[0].profile:
+        yield from profile_tables(profile)
     yield from charts(cell)
 
 
-def _longest_gaps(history: History, run: Run) -> Iterator[Block]:
+def _longest_gaps(run: StoredRun) -> Iterator[Block]:
     rows: list[list[str | Phrase]] = [
         [
-            _clock(history.events.boot(stall.boot_id).started_unix + stall.time),
-            milliseconds(stall.gap_ms),
-            figures.count(stall.delayed_count),
-            stall.filled_by,
+            _clock(run.boots[gap.boot_id].started_unix + gap.time),
+            milliseconds(gap.gap_ms),
+            figures.count(gap.delayed_count),
+            gap.filled_by,
         ]
-        for stall in longest_gaps(history, history.events.ranges(run.run_id), limit=_LONGEST_GAPS)
+        for gap in run.longest_gaps(_LONGEST_GAPS)
     ]
     if rows:
         columns = [Column("ended"), Column("gap"), Column("delayed"), Column("filled by", False)]
         yield Table(columns, rows)
 
 
-def _policy(history: History, run: Run) -> Iterator[Block]:
-    spans = history.events.ranges(run.run_id)
-    if spans and (first := history.events.policy_at(spans[0].boot_id, spans[0].first_seq - 1)):
-        yield Phrase(f"At the start: {figures.assignments(first)}")
-    switches = policy_switches(history, run.run_id)
+def _policy(run: StoredRun) -> Iterator[Block]:
+    if first := run.first_policy():
+        yield Phrase(f"At the start: {spell_assignments(first)}")
     shown = [
-        f"{_clock(switch.unix_time)}: {figures.assignments(switch.change)}"
-        for switch in switches[:_POLICY_CHANGES]
+        f"{_clock(switch.unix_time)}: {spell_assignments(switch.change)}"
+        for switch in run.switches[:_POLICY_CHANGES]
     ]
-    if left := len(switches) - len(shown):
+    if left := len(run.switches) - len(shown):
         shown.append(f"and {left:,} more, in the policy_changes view")
     if shown:
         yield Bullets([*map(Phrase, shown)])

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from itertools import groupby
 from typing import get_args
 
@@ -11,7 +10,15 @@ from recipes.reports.content import figures
 from recipes.reports.content.cells import CellView, arms_in_order, cell_sections
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
 from recipes.results.metrics import METRICS
-from recipes.results.runs import VALIDITY, Check, Explanation, RunResult, Verdict
+from recipes.results.runs import (
+    VALIDITY,
+    Check,
+    Explanation,
+    RunResult,
+    Verdict,
+    cell_family,
+    name_matches,
+)
 
 _OPEN_CELLS = 3  # with more, only the largest difference that did not pass is shown in full
 _EXPLAINED = 6
@@ -55,11 +62,7 @@ def result_report(result: RunResult, cells: str | None = None) -> Report:
 def _chosen(result: RunResult, pattern: str | None) -> list[str]:
     if pattern is None:
         return result.cells
-    names = [
-        name
-        for name in result.cells
-        if pattern in (name, _family(name)) or fnmatchcase(name, pattern)
-    ]
+    names = [name for name in result.cells if name_matches(name, [pattern])]
     if not names:
         raise BadInput(unknown("cell", pattern, result.cells))
     return names
@@ -91,7 +94,7 @@ def _standing(cell: CellView, arm: str) -> Phrase:
 
 
 def _troubles(views: list[CellView]) -> list[Explanation]:
-    """Of the arms that did not pass a cell, by how much time they gained or lost there."""
+    """The explanations of arms that did not pass a cell, the largest change in time first."""
     found = [
         explanation
         for view in views
@@ -107,11 +110,6 @@ def _why(explanation: Explanation) -> Phrase:
     )
 
 
-def _family(cell: str) -> str:
-    """Cells that came from one list share the name before the slash."""
-    return cell.rpartition("/")[0] or cell
-
-
 def _verdict_matrix(result: RunResult, views: list[CellView]) -> Table:
     baseline = result.baseline_arm
     # A baseline with no figure of its own to meet would only repeat that it is the baseline.
@@ -119,7 +117,7 @@ def _verdict_matrix(result: RunResult, views: list[CellView]) -> Table:
     arms = [arm for arm in arms_in_order(result) if arm in result.verdicts]
     arms = [arm for arm in arms if arm != baseline or arm in judged] or arms
     rows: list[list[str | Phrase]] = []
-    for family, members in groupby(views, lambda view: _family(view.name)):
+    for family, members in groupby(views, lambda view: cell_family(view.name)):
         standings = {view.name: [_standing(view, arm) for arm in arms] for view in members}
         first, *others = standings.values()
         if len(others) > 2 and all(other == first for other in others):
@@ -133,7 +131,7 @@ def _verdict_matrix(result: RunResult, views: list[CellView]) -> Table:
 def _check_sections(checks: list[Check]) -> Iterator[Section]:
     def phrase(check: Check, others: int = 0) -> Phrase:
         text = f"{check.verdict}: {check.arm} on {check.cell}: {check.reason}"
-        also = f"; {check.verdict} on {others} more of {_family(check.cell)}" if others else ""
+        also = f"; {check.verdict} on {others} more of {cell_family(check.cell)}" if others else ""
         return Phrase(text + also, figures.TONES[check.verdict])
 
     ranked = sorted(checks, key=lambda check: _SEVERITY.index(check.verdict), reverse=True)
@@ -143,7 +141,7 @@ def _check_sections(checks: list[Check]) -> Iterator[Section]:
     alike: dict[tuple[str, ...], list[Check]] = defaultdict(list)
     for check in ranked:
         if check.verdict != "pass":
-            alike[check.verdict, check.arm, _family(check.cell), check.metric].append(check)
+            alike[check.verdict, check.arm, cell_family(check.cell), check.metric].append(check)
     yield from _listing(
         "Criteria not met", [phrase(each[0], len(each) - 1) for each in alike.values()]
     )

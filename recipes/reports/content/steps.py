@@ -1,6 +1,6 @@
 """Where step time went: the accounting, and stalls by shape."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from engine_bridge.support.display import milliseconds, percent
@@ -60,12 +60,13 @@ def stall_table(shapes_by_arm: Mapping[str, Sequence[StallShape]]) -> Table:
 
 
 def _times_ms(profile: StepProfile) -> list[float]:
-    """By class, then between steps."""
+    """The time in each class of step, then the time between steps."""
     busy = [profile.decode.total_ms, profile.prefill.total_ms, profile.stall.total_ms]
     return [*busy, max(0.0, profile.wall_ms - sum(busy))]
 
 
-def profile_table(profile: StepProfile) -> Table:
+def profile_tables(profile: StepProfile) -> Iterator[Table]:
+    """The time by step class, then the stall steps by shape."""
     names = [*CLASS_NAMES.values(), f"idle or {BETWEEN}"]
     steps = [*map(_steps_by_mean, (profile.decode, profile.prefill, profile.stall)), ""]
     times = _times_ms(profile)
@@ -74,7 +75,9 @@ def profile_table(profile: StepProfile) -> Table:
         for name, made, time in zip(names, steps, times, strict=True)
     ]
     titles = ("steps × mean time", "total", "share")
-    return Table([Column("where the time went", numeric=False), *map(Column, titles)], rows)
+    yield Table([Column("where the time went", numeric=False), *map(Column, titles)], rows)
+    if profile.stalls:
+        yield stall_table({"steps × mean time": profile.stalls})
 
 
 def time_bars(profiles_by_arm: Mapping[str, Sequence[StepProfile]]) -> StackedBars:

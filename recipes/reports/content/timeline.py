@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 
 from recipes.reports.document import DECODE, FIRST_ARM, PREFILL, STALL, Plot, Series
-from storage.history import History
-from storage.inspect.steps import periods
-from storage.inspect.switches import policy_switches
+from recipes.stored import StoredRun
 
 _POINTS = 240
 _UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
@@ -39,12 +37,13 @@ _OF_SAMPLES: _Charts = {
 }
 
 
-def timeline_plots(history: History, run_id: int, stepped: bool) -> Iterator[Plot]:
-    if not (cut := periods(history, run_id, _POINTS, stepped=stepped)):
+def timeline_plots(run: StoredRun) -> Iterator[Plot]:
+    if not (cut := run.periods(_POINTS)):
         return
+    stepped = bool(run.summary.metrics["steps"])
     length_s = cut.count * cut.width_s
     unit, seconds = next((pair for pair in _UNITS if length_s > 5 * pair[1]), _UNITS[-1])
-    offsets = [each.unix_time - cut.start_unix for each in policy_switches(history, run_id)]
+    offsets = [each.unix_time - cut.start_unix for each in run.switches]
     marks = {at / seconds: "policy switch" for at in offsets[:_POINTS] if 0 <= at <= length_s}
     for title, (y_label, wanted) in (_OF_STEPS if stepped else _OF_SAMPLES).items():
         is_time = y_label == "ms"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import percent
 from engine_bridge.telemetry.steps import Metrics
 from recipes.reports.content import figures
@@ -171,7 +172,7 @@ def _front(tuning: Tuning, lettered: dict[str, Candidate]) -> Plot:
 def _names(lettered: dict[str, Candidate]) -> Bullets:
     return Bullets(
         [
-            Phrase(f"{letter}: {figures.assignments(each.change) or 'the current policy'}")
+            Phrase(f"{letter}: {spell_assignments(each.change) or 'the current policy'}")
             for letter, each in lettered.items()
         ]
     )
@@ -241,7 +242,7 @@ def _conclusion(tuning: Tuning) -> Iterator[Block]:
     best = next(
         (each for each in tuning.candidates if each.arm == tuning.best), tuning.candidates[0]
     )
-    name = figures.assignments(best.change)
+    name = spell_assignments(best.change)
     match tuning.finding:
         case "confirmed":
             yield Phrase(f"{name} beats the current policy, as {run} confirms.", "good")
@@ -257,7 +258,7 @@ def _conclusion(tuning: Tuning) -> Iterator[Block]:
             where = run if tuning.run_id else "the simulator"
             yield Phrase(f"Nothing beats the current policy in {where}; keep it.", "good")
     if tuning.finding == "keep" and not tuning.run_id and len(tuning.candidates) > 1:
-        roomier = figures.assignments(tuning.candidates[1].change)
+        roomier = spell_assignments(tuning.candidates[1].change)
         yield Phrase(f"Should the load grow, the simulator finds that {roomier} bears more.")
     meets = best.predicted_meets_limits if best.measured is None else best.measured_meets_limits
     if not meets:

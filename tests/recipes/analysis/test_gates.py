@@ -55,8 +55,8 @@ def observed(late_s=0.0, ttft_s=0.01, **keys):
     )
     call.chunk_times.append(late_s + ttft_s)
     call.end(late_s + ttft_s, "completed")
-    seen = Observation(cell=recipe(closed()).cells[0], calls=[call], **keys)
-    trial = measure(seen, arm="a", repeat=0, seed=0)
+    observed = Observation(cell=recipe(closed()).cells[0], calls=[call], **keys)
+    trial = measure(observed, arm="a", repeat=0, seed=0)
     return trial.valid, gates(trial)
 
 

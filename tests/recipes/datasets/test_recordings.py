@@ -1,8 +1,8 @@
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
-from recipes.datasets.recordings import read_recording
 from recipes.datasets.traces import read_trace
+from recipes.stored import StoredRun
 from storage.exchange.export import export
 from storage.history import History
 from tests.recipes.shortcuts import COST, rate, recipe, run
@@ -23,14 +23,16 @@ def history(tmp_path):
 def test_trials_follow_one_another_and_keep_both_lengths(history):
     last_reply = (10.7 + 3.5 + 100 * 0.0613) / 1000
     times = [0, 0.5, 1, *(1 + last_reply + offset for offset in (0, 0.5, 1))]
-    assert rows(read_recording(history, "last")) == [(round(at, 4), 100, 1, 50) for at in times]
+    assert rows(StoredRun(history, "last").traffic()) == [
+        (round(at, 4), 100, 1, 50) for at in times
+    ]
 
 
 @pytest.mark.parametrize("format", ["csv", "jsonl"])
 def test_an_export_is_the_same_trace(history, tmp_path, format):
     with (tmp_path / "requests").open("w", newline="") as file:
         export(history, 1, format, file, "requests")
-    assert rows(read_trace(tmp_path / "requests")) == rows(read_recording(history, 1))
+    assert rows(read_trace(tmp_path / "requests")) == rows(StoredRun(history, 1).traffic())
 
 
 def test_an_export_of_steps_is_not_taken_for_requests(history, tmp_path):
@@ -42,4 +44,4 @@ def test_an_export_of_steps_is_not_taken_for_requests(history, tmp_path):
 
 def test_a_run_with_no_requests(history):
     with pytest.raises(BadInput, match="run 2 has no requests"):
-        read_recording(history, history.runs.create("recording", "quiet"))
+        StoredRun(history, history.runs.create("recording", "quiet")).traffic()

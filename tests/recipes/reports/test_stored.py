@@ -6,10 +6,10 @@ from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.samples import Sample
 from recipes.analysis.result import compare_results
 from recipes.reports.content.results import result_report
-from recipes.reports.content.stored import run_report
+from recipes.reports.content.runs import run_report
 from recipes.reports.render.markdown import render_markdown
 from recipes.reports.render.page import render_html
-from recipes.runner.stored import load_result
+from recipes.stored import StoredRun
 from storage.exchange.importing import import_vllm_log
 from storage.history import History
 from tests.recipes.reports.screen import terminal
@@ -23,7 +23,7 @@ def history(tmp_path):
 
 
 def captions(history, run_id):
-    return re.findall(r"<figcaption>([\w -]+)", render_html(run_report(history, run_id)))
+    return re.findall(r"<figcaption>([\w -]+)", render_html(run_report(StoredRun(history, run_id))))
 
 
 def import_log(history, folder, prompt_steps):
@@ -47,7 +47,7 @@ def test_a_recording_shows_its_requests_and_what_filled_its_longest_gap(history,
     recording = history.runs.create("recording", "live", simulated=True)
     events = list(history.events.scan(span))
     history.events.store(recording, history.events.boot(span.boot_id), events, 0)
-    text = terminal(run_report(history, recording))
+    text = terminal(run_report(StoredRun(history, recording)))
     assert "3 requests ended" in text and "At the start: chunk=1024" in text
     assert re.search(r"69\.9 ms +2 +900 prompt tokens of injected", text)
     assert {"Longest step ", "Queue ", "KV pool "} <= {*captions(history, recording)}
@@ -56,12 +56,14 @@ def test_a_recording_shows_its_requests_and_what_filled_its_longest_gap(history,
 def test_an_imported_log_is_reported_and_compared(history, tmp_path):
     whole = import_log(history, tmp_path, [(1, 2048, 200.0)])
     pieces = import_log(history, tmp_path, [(1, 512, 60.0)] * 4)
-    text = terminal(run_report(history, whole))
+    text = terminal(run_report(StoredRun(history, whole)))
     assert re.search(r"longest stall +200 ms", text) and "peak waiting" not in text
     assert "Longest step " in captions(history, whole) and "KV pool " not in captions(
         history, whole
     )
-    compared = compare_results(load_result(history, whole), load_result(history, pieces))
+    compared = compare_results(
+        StoredRun(history, whole).result(), StoredRun(history, pieces).result()
+    )
     accounting = r"stall \(both\) +1 × 200 ms +4 × 60\.0 ms +\+40\.0 ms"
     assert re.search(accounting, terminal(result_report(compared)))
 
@@ -71,7 +73,7 @@ def test_another_server_s_recording_has_only_what_it_reported(history):
     writer = history.events.writer(recording, Boot(boot_id="b", started_unix=0, server="llama.cpp"))
     writer.add(Sample(time=n, running=n, output_tokens_total=30 * n) for n in range(5))
     writer.flush()
-    text = terminal(run_report(history, recording))
+    text = terminal(run_report(StoredRun(history, recording)))
     assert re.search(r"throughput +30\.0 tok/s", text) and re.search("KV use +not reported", text)
     assert captions(history, recording) == ["Queue "]
 
@@ -81,6 +83,6 @@ def test_another_server_s_recording_has_only_what_it_reported(history):
 )
 def test_an_empty_run_says_so(history, kind, words):
     report = run_report(
-        history, history.runs.create(kind, "new", recipe=recipe(inject(1, 8)).dump())
+        StoredRun(history, history.runs.create(kind, "new", recipe=recipe(inject(1, 8)).dump()))
     )
     assert all(words in render(report) for render in (terminal, render_markdown, render_html))

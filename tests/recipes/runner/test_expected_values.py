@@ -2,8 +2,8 @@
 
 import pytest
 
-from recipes.runner.stored import load_result
 from recipes.schema import Recipe, load_recipe
+from recipes.stored import StoredRun
 from storage.history import History
 from tests.recipes.shortcuts import COST, closed, compared, gates, rate, run, simulate, trial_of
 
@@ -92,7 +92,7 @@ def test_what_paced_gains_and_costs(acceptance):
 
 def test_a_stored_run_gives_the_same_result_and_its_own_steps(acceptance, folder):
     with History(folder / "history.db") as history:
-        assert load_result(history, acceptance.run_id) == acceptance
+        assert StoredRun(history, acceptance.run_id).result() == acceptance
         stored = history.database.rows(
             "SELECT count(*), sum(output_tokens) FROM steps"
             " WHERE run_id = ? AND cell = 'pressure-qps16' AND arm = 'off'",

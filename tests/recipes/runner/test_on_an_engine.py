@@ -8,11 +8,11 @@ import pytest
 
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
-from recipes.runner import engine_testbed as engine_bench
+from recipes.runner import engine_testbed
 from recipes.runner.demo import demo_cell
 from recipes.runner.run import resume_run
-from recipes.runner.stored import load_result
-from recipes.runner.testbed import Setup
+from recipes.runner.testbed import RunConfig
+from recipes.stored import StoredRun
 from storage.history import History
 from tests.recipes.shortcuts import closed, compared, gates, inject, recipe, run
 
@@ -119,7 +119,7 @@ def test_foreign_traffic_invalidates_a_trial_and_resume_repeats_it(tmp_path, cli
         thread.join()
     assert (result.verdict, gates(result.trials[0])[0]) == ("invalid", "foreign traffic")
     with History(tmp_path / "history.db") as history:
-        assert resume_run("last", history, Setup()).verdict is None
+        assert resume_run("last", history, RunConfig()).verdict is None
 
 
 def test_a_switch_inside_a_trial_invalidates_it(tmp_path, client):
@@ -137,7 +137,7 @@ def test_an_engine_that_dies_leaves_an_invalid_trial_and_a_run_to_resume(
         during_a_trial(client, lambda: os.kill(engine.pid, signal.SIGKILL))
         run(tmp_path, recipe(closed(8, 100_000, 1), warmup=False), url=engine.url)
     with History(tmp_path / "history.db") as history:
-        result = load_result(history, 1)
+        result = StoredRun(history, 1).result()
     assert (result.status, result.verdict) == ("interrupted", "invalid")
     assert gates(result.trials[0])[0] == "restart"
 
@@ -152,7 +152,7 @@ def test_an_error_restores_the_policy(tmp_path, client):
 
 
 def test_a_second_runner_is_kept_out(tmp_path, client, monkeypatch):
-    monkeypatch.setattr(engine_bench, "LEASE_WAIT_S", 0.1)
+    monkeypatch.setattr(engine_testbed, "LEASE_WAIT_S", 0.1)
     refusals = []
 
     def intrude(progress):

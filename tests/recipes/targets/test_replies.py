@@ -25,8 +25,8 @@ def read(*timed_chunks, status=200, content_type="text/event-stream", output=4):
 
 
 def trial(*calls):
-    seen = Observation(cell=recipe(closed()).cells[0], calls=list(calls))
-    return measure(seen, arm="a", repeat=0, seed=0)
+    observed = Observation(cell=recipe(closed()).cells[0], calls=list(calls))
+    return measure(observed, arm="a", repeat=0, seed=0)
 
 
 def delta(**fields):

@@ -5,8 +5,9 @@ import pytest
 
 from engine_bridge.protocol.errors import BadInput
 from recipes.schema import load_recipe
+from recipes.stored import StoredRun
 from recipes.tuning.calibration import calibrate
-from recipes.tuning.fitting import FITTED, Samples, fit_steps
+from recipes.tuning.fitting import FITTED, StepSamples, fit_steps
 from storage.history import History
 from tests.recipes.shortcuts import COST, closed, recipe, run, simulate
 
@@ -31,7 +32,7 @@ def calibrated(folder, chosen, cost=None):
         (folder / "cost.json").write_text(json.dumps(cost))
     run(folder, chosen, simulate=str(folder / "cost.json") if cost else COST)
     with History(folder / "history.db") as history:
-        return calibrate(history, "last")
+        return calibrate(StoredRun(history, "last"))
 
 
 def test_the_bundled_recipe_recovers_every_term(tmp_path):
@@ -75,7 +76,7 @@ def noisy_steps(slow_share):
     tokens = chance.integers(8, 1024, 3000) * (chance.random(3000) < 0.1)
     amounts[:, :4] = np.column_stack([np.ones(3000), tokens, decodes, tokens > 0])
     times = amounts[:, :4] @ [10, 0.5, 0.3, 4] * chance.normal(1, 0.05, 3000)
-    return Samples(amounts, times * np.where(chance.random(3000) < slow_share, 10, 1))
+    return StepSamples(amounts, times * np.where(chance.random(3000) < slow_share, 10, 1))
 
 
 def test_pauses_do_not_bend_the_fit_and_do_show_in_its_error():

@@ -1,22 +1,23 @@
 import json
 import re
-import threading
 
 import pytest
 
 from console.cli import main
 from engine_bridge.client.engine import EngineClient
+from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, parse_assignments
 from engine_bridge.simulator.cost import CostModel, load_cost
 from recipes.results.runs import Comparison
 from recipes.results.tuning import Candidate
+from recipes.runner.progress import Cancelled, ProgressReporter
 from recipes.runner.simulation import Simulation
-from recipes.runner.testbed import Setup
+from recipes.runner.testbed import RunConfig
 from recipes.tuning.goals import parse_goal
 from recipes.tuning.proof import judge
+from recipes.tuning.traffic import Traffic, load_traffic
 from recipes.tuning.tuner import TuneOptions, tune
-from recipes.tuning.workload import Traffic, load_workload
 from storage.capture.recorder import Recorder
 from storage.history import History
 from tests.recipes.shortcuts import COST, closed, inject, rate, recipe, run
@@ -30,7 +31,7 @@ output_tokens = { p10 = 4, p90 = 12 }
 concurrency = 3
 count = 10
 """
-SIMULATED = Setup(simulate=COST, engine=EngineOptions(simulate=COST))
+SIMULATED = RunConfig(simulate=COST, engine=EngineOptions(simulate=COST))
 
 
 @pytest.fixture
@@ -163,30 +164,48 @@ def test_a_recording_is_tuned_on_its_engine_which_is_left_as_it_was(
     cost = {"base_ms": 1, "decode_ms": 0.05, "prefill_base_ms": 0.5, "prefill_token_ms": 0.3}
     (tmp_path / "cost.json").write_text(json.dumps(cost))
     url = start_engine(simulate=tmp_path / "cost.json", max_chunk=1024)
-    traffic = rate(50, 8, prompt={"p50": 16, "p80": 32, "p90": 700}, output={"p10": 20, "p90": 60})
+    cell = rate(50, 8, prompt={"p50": 16, "p80": 32, "p90": 700}, output={"p10": 20, "p90": 60})
     with EngineClient(url) as client:
         with Recorder(history, client):
             (tmp_path / "elsewhere").mkdir()
-            run(tmp_path / "elsewhere", recipe(traffic, repeats=1, warmup=False), url=url)
-        workload, before = load_workload("last", history), client.policy().config
+            run(tmp_path / "elsewhere", recipe(cell, repeats=1, warmup=False), url=url)
+        traffic, before = load_traffic("last", history), client.policy().config
         options = TuneOptions(goal=parse_goal("lowest longest stall"), candidates=1, repeats=2)
-        tuning = tune(workload, history, Setup(url=url), options)
+        tuning = tune(traffic, history, RunConfig(url=url), options)
         assert client.policy().config == before
-        assert tuning.calibration.run_id == workload.run.run_id
+        assert tuning.calibration.run_id == traffic.run.run_id
         assert tuning.cost["prefill_token_ms"] == pytest.approx(0.3, rel=0.01)
         assert tuning.candidates[1].change["chunk"] < 64
         trials = history.trials.of(tuning.run_id)
         assert [trial.metrics["completed"] for trial in trials] == [8] * 4
 
-        cancel = threading.Event()
-
         def stop_in_the_second_trial(progress):
-            if progress.trials_done:
-                cancel.set()
+            reporter.cancelled = progress.trials_done > 0
 
-        with pytest.raises(KeyboardInterrupt):
-            tune(workload, history, Setup(url=url), options, stop_in_the_second_trial, cancel)
+        reporter = ProgressReporter(stop_in_the_second_trial)
+        with pytest.raises(Cancelled):
+            tune(traffic, history, RunConfig(url=url), options, reporter)
         assert (client.policy().config, history.runs.get("last").state) == (before, "interrupted")
+
+
+def test_a_simulated_run_is_tuned_after_its_cost_file_has_moved(stepdeck, history, tmp_path):
+    cost = {"base_ms": 1, "decode_ms": 0.05, "prefill_base_ms": 0.5, "prefill_token_ms": 0.3}
+    (tmp_path / "cost.json").write_text(json.dumps(cost))
+    stepdeck("run", "mixed.toml", "--simulate", "cost.json")
+    with (
+        LocalEngine(EngineOptions(simulate="cost.json"), Policy()) as engine,
+        EngineClient(engine.url) as client,
+        Recorder(history, client),
+    ):
+        cell = closed({"p50": 16, "p90": 200}, 4, 8, concurrency=3)
+        run(tmp_path / "elsewhere", recipe(cell, warmup=False), url=engine.url)
+    (tmp_path / "cost.json").unlink()
+    for run_id, fitted in (("1", False), ("2", True)):
+        words = "tune", run_id, "--goal", "lowest longest stall"
+        tuning = json.loads(stepdeck(*words, "--no-prove", "--json"))
+        assert tuning["cost"]["prefill_token_ms"] == pytest.approx(0.3, rel=0.01)
+        assert bool(tuning["calibration"]) == fitted
+        assert "give its place with --simulate" in stepdeck(*words, code=2)
 
 
 def test_calibrate_prints_what_simulate_takes_and_compare_finds_no_difference(stepdeck, tmp_path):

@@ -8,7 +8,6 @@ import numpy as np
 
 from engine_bridge.protocol.errors import BadInput
 from recipes.datasets.prompts import read_prompts
-from recipes.datasets.recordings import read_recording
 from recipes.datasets.rows import Trace
 from recipes.schema import (
     Cell,
@@ -17,7 +16,7 @@ from recipes.schema import (
     TraceCell,
     load_recipe,
 )
-from storage.db.records import Run
+from recipes.stored import StoredRun
 from storage.history import History
 
 MOST_REQUESTS = 2000  # of each cell
@@ -26,7 +25,7 @@ MOST_REQUESTS = 2000  # of each cell
 @dataclass(frozen=True)
 class Traffic:
     recipe: Recipe  # its cells, seed, engine flags and policy
-    run: Run | None = None
+    run: StoredRun | None = None
     trace: Trace | None = None  # the run's requests
     notes: list[str] = field(default_factory=list)
 
@@ -38,32 +37,32 @@ class Traffic:
         return replace(self, recipe=self.recipe.model_copy(update={"cells": list(cells)}))
 
     def limited(self, counts: Sequence[int]) -> "Traffic":
-        """Each cell with that many requests. Of a recording, they are its busiest stretch."""
+        """Each cell cut to that many requests: the first, or a recording's busiest stretch."""
         since = {} if self.trace is None else {"since": _busiest(self.trace, counts[0])}
         pairs = zip(self.cells, counts, strict=True)
         return self.with_cells([cell.model_copy(update={"count": n} | since) for cell, n in pairs])
 
 
-def load_workload(source: str, history: History) -> Traffic:
+def load_traffic(source: str, history: History) -> Traffic:
     """`source` is a run's id or `last`, or else a recipe's file or bundled name."""
     if (source.isdigit() or source.lower() == "last") and not Path(source).is_file():
-        run = history.runs.get(source)
-        if run.recipe is None:
-            return _recorded(history, run)
-        return replace(_planned(Recipe.parse(run.recipe, f"run {run.run_id}")), run=run)
-    return _planned(load_recipe(source))
+        run = StoredRun(history, source)
+        if run.record.recipe is None:
+            return _of_recording(run)
+        return replace(_of_recipe(run.recipe), run=run)
+    return _of_recipe(load_recipe(source))
 
 
-def _recorded(history: History, run: Run) -> Traffic:
-    trace = read_recording(history, run.run_id)
+def _of_recording(run: StoredRun) -> Traffic:
+    trace = run.traffic()
     cell = TraceCell(name="recording", run=str(run.run_id), too_long="clip")
     taken = f"of the {len(trace):,} recorded requests, the busiest {MOST_REQUESTS:,} are taken"
     notes = [taken] if len(trace) > MOST_REQUESTS else []
-    workload = Traffic(Recipe(name=f"run {run.run_id}", cells=[cell]), run, trace, notes)
-    return workload.limited([min(len(trace), MOST_REQUESTS)])
+    traffic = Traffic(Recipe(name=f"run {run.run_id}", cells=[cell]), run, trace, notes)
+    return traffic.limited([min(len(trace), MOST_REQUESTS)])
 
 
-def _planned(recipe: Recipe) -> Traffic:
+def _of_recipe(recipe: Recipe) -> Traffic:
     cells = [cell for cell in recipe.cells if cell.expect == "valid"]
     if not cells:
         raise BadInput(f"{recipe.name} has only negative controls, so there is nothing to tune for")
@@ -96,7 +95,7 @@ def _capped(cell: Cell) -> int:
 
 
 def _busiest(trace: Trace, count: int) -> str:
-    """When the `count` requests that came closest together begin."""
+    """The `since` at which the `count` requests that came closest together begin."""
     assert trace.at_us is not None
     spans = trace.at_us[count - 1 :] - trace.at_us[: len(trace) - count + 1]
     return f"{trace.at_us[int(np.argmin(spans))] / 1e6:.6f}"

@@ -6,7 +6,7 @@ import pytest
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.support.times import BootTime
 from engine_bridge.telemetry.gaps import LongestGaps
-from storage.inspect.gaps import longest_gaps, next_stall, run_with_request
+from storage.inspect.gaps import longest_gaps, next_hold_up, run_with_request
 from tests.engine_bridge.simulated import Bench
 from tests.storage.made import record, request, step
 
@@ -112,6 +112,6 @@ def test_jumping_goes_from_one_stretch_of_stalls_to_the_next(history):
     stalled = {3, 4, 5, 9}
     events = [step(n, prompts={"p": 99} if n in stalled else None) for n in range(1, 12)]
     _, span = record(history, [*events, step(12, start=5)])
-    forward = [next_stall(history, span, seq) for seq in (0, 3, 9, 12)]
+    forward = [next_hold_up(history, span, seq) for seq in (0, 3, 9, 12)]
     assert [stall and stall.seq for stall in forward] == [3, 9, 12, None]
-    assert next_stall(history, span, 9, backward=True).seq == 3
+    assert next_hold_up(history, span, 9, backward=True).seq == 3

@@ -1,0 +1,54 @@
+"""Writes a finished trial to the history, with its events and its requests."""
+
+from itertools import groupby
+
+import msgspec
+
+from recipes.analysis import client
+from recipes.analysis.observation import Observation
+from recipes.results.runs import Trial
+from recipes.stored import TRIAL_COLUMNS
+from recipes.workloads.calls import Call
+from storage.db.records import ClientRequest, Range, StoredTrial
+from storage.history import History
+
+
+def store_trial(history: History, run_id: int, trial: Trial, observed: Observation) -> None:
+    ranges = _store_events(history, run_id, observed)
+    detail = msgspec.to_builtins(trial)
+    row = StoredTrial(**{n: detail.pop(n) for n in TRIAL_COLUMNS}, detail=detail, ranges=ranges)
+    history.trials.add(run_id, row, (_request(call, observed.tag) for call in observed.calls))
+
+
+def _store_events(history: History, run_id: int, observed: Observation) -> list[Range]:
+    """Each unbroken stretch is stored by itself, so what lies between two becomes an event gap."""
+    if (boot := observed.boot) is None:
+        return []
+    last_seq = observed.after_seq
+    for _, pairs in groupby(enumerate(observed.events), lambda pair: pair[1].seq - pair[0]):
+        events = [event for _, event in pairs]
+        history.events.store(run_id, boot, events, last_seq)
+        last_seq = events[-1].seq
+    if observed.restarted and observed.events:
+        history.events.mark_cut(run_id, boot.boot_id)
+    return [Range(boot.boot_id, observed.after_seq + 1, last_seq)]
+
+
+def _request(call: Call, tag: str) -> ClientRequest:
+    answered = bool(call.chunk_times)
+    return ClientRequest(
+        client_id=tag + call.name,
+        role=call.role,
+        due_s=call.due,
+        send_delay_ms=None if call.sent is None else (call.sent - call.due) * 1000,
+        ttft_ms=client.ttft_ms(call) if answered else None,
+        tpot_ms=client.tpot_ms(call),
+        itl_max_ms=client.longest_gap_ms(call),
+        e2e_ms=client.e2e_ms(call) if call.ending == "completed" else None,
+        prompt_tokens=client.prompt_tokens(call),
+        output_tokens=call.output_tokens,
+        max_tokens=call.spec.max_tokens,
+        outcome=str(call.ending),
+        error=call.error,
+        output_hash=client.call_hash(call) if answered else None,
+    )

@@ -1,0 +1,197 @@
+"""Loads a run from the history: its result, tuning, context, traffic and events."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from engine_bridge.protocol.boot import Boot
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.files import read_json
+from engine_bridge.telemetry.gaps import TokenGap
+from engine_bridge.telemetry.lives import RequestLife
+from recipes.analysis.steps import step_distributions, step_profile
+from recipes.results.metrics import METRICS
+from recipes.results.runs import FORMAT_VERSION, RunResult, Trial
+from recipes.results.tuning import Tuning
+from storage.db.records import Range, StoredTrial
+from storage.history import History
+from storage.inspect.gaps import longest_gaps
+from storage.inspect.requests import latest_completed, request_rows
+from storage.inspect.steps import Periods, periods, timed_steps
+from storage.inspect.summary import Summary, summarize
+from storage.inspect.switches import PolicySwitch, policy_switches
+
+# Recipes, verdicts and traces take a tenth of a second to import, and `show` of a recording needs
+# none of them. So each method imports its own.
+if TYPE_CHECKING:
+    from recipes.datasets.rows import Trace
+    from recipes.schema import Recipe
+
+MAX_RESULT_BYTES = 2**30
+
+# The fields of a Trial that have columns of their own. The rest are stored as its `detail`.
+TRIAL_COLUMNS = [name for name in Trial.__struct_fields__ if name in StoredTrial.__struct_fields__]
+
+_MOST_STEPS_READ = 60_000
+
+
+class RunContext(msgspec.Struct, kw_only=True):
+    """What a recipe's run keeps in order to be resumed and reported."""
+
+    repeats: int = 1
+    url: str | None = None
+    simulate: str | None = None
+    cost: dict[str, Any] | None = None  # the cost model that `simulate` named at the time
+    engine: dict[str, Any] = {}  # this and `flags` as in RunConfig
+    flags: dict[str, Any] = {}
+    found: dict[str, dict[str, Any] | None] = {}  # the policy that each arm's engine started with
+    earlier: list[Trial] = []  # the trials of --baseline
+    notes: list[str] = []
+
+
+class StoredRun:
+    """A run of any kind, by its id or `last`. Reports and tuning read a run only through this."""
+
+    def __init__(self, history: History, run: int | str) -> None:
+        self.history = history
+        self.record = history.runs.get(run)
+        self.run_id = self.record.run_id
+
+    @cached_property
+    def context(self) -> RunContext:
+        """A recording or an import has only the defaults."""
+        return msgspec.convert(self.record.context, RunContext)
+
+    @cached_property
+    def tuning(self) -> Tuning | None:
+        """What `tune` found, if this is the A/B run that tested it."""
+        found = self.record.context.get("tuning")
+        return msgspec.convert(found, Tuning) if found else None
+
+    @cached_property
+    def recipe(self) -> "Recipe":
+        from recipes.schema import Recipe
+
+        return Recipe.parse(self.record.recipe, f"run {self.run_id}")
+
+    @cached_property
+    def spans(self) -> list[Range]:
+        """The events that belong to the run."""
+        return self.history.events.ranges(self.run_id)
+
+    @cached_property
+    def boots(self) -> dict[str, Boot]:
+        return {span.boot_id: self.history.events.boot(span.boot_id) for span in self.spans}
+
+    @cached_property
+    def summary(self) -> Summary:
+        return summarize(self.history, self.run_id)
+
+    @cached_property
+    def switches(self) -> list[PolicySwitch]:
+        return policy_switches(self.history, self.run_id)
+
+    def result(self) -> RunResult:
+        if self.record.kind == "recipe":
+            return self.result_of(self.trials())
+        record = self.record
+        return RunResult(
+            run_id=self.run_id,
+            name=record.name,
+            status=record.state,
+            simulated=record.simulated,
+            model=record.model,
+            device=record.device,
+            verdict=None,
+            verdicts={},
+            trials=[self._as_one_trial()],
+            comparisons=[],
+            explanations=[],
+        )
+
+    def trials(self) -> list[Trial]:
+        return [
+            msgspec.convert(row.detail | {n: getattr(row, n) for n in TRIAL_COLUMNS}, Trial)
+            for row in self.history.trials.of(self.run_id)
+        ]
+
+    def result_of(self, trials: list[Trial]) -> RunResult:
+        """The result of a recipe's run that has these trials."""
+        from recipes.analysis.result import build_result
+
+        record = self.record
+        result = build_result(
+            self.recipe,
+            trials,
+            run_id=self.run_id,
+            simulated=record.simulated,
+            earlier=self.context.earlier,
+            complete=record.state == "finished",
+        )
+        result.status, result.model, result.device = record.state, record.model, record.device
+        result.notes[:0] = self.context.notes
+        if record.state in ("interrupted", "failed"):
+            result.notes.append(
+                f"{record.state} after {len(trials)} trials ({record.note}); finish it with "
+                f"`stepdeck run --resume {self.run_id}`"
+            )
+        return result
+
+    def traffic(self) -> "Trace":
+        """The run's requests, with the lengths that they reached and the limits that they set."""
+        from recipes.datasets.traces import stored_requests_trace
+        from recipes.datasets.trials import COLUMNS
+
+        if not (rows := request_rows(self.history, self.run_id, COLUMNS)):
+            raise BadInput(
+                f"run {self.run_id} has no requests to replay; a recording has them only if "
+                "traffic reached a stepdeck engine while it was made"
+            )
+        return stored_requests_trace(f"run {self.run_id}", rows)
+
+    def first_policy(self) -> dict[str, Any] | None:
+        if not self.spans:
+            return None
+        return self.history.events.policy_at(self.spans[0].boot_id, self.spans[0].first_seq - 1)
+
+    def last_policy(self) -> dict[str, Any] | None:
+        if not self.spans:
+            return None
+        return self.history.events.policy_at(self.spans[-1].boot_id, self.spans[-1].last_seq)
+
+    def longest_gaps(self, limit: int) -> list[TokenGap]:
+        return longest_gaps(self.history, self.spans, limit=limit)
+
+    def latest_completed(self, limit: int) -> list[RequestLife]:
+        return latest_completed(self.history, self.spans, limit)
+
+    def periods(self, most: int) -> Periods | None:
+        stepped = bool(self.summary.metrics["steps"])
+        return periods(self.history, self.run_id, most, stepped=stepped)
+
+    def _as_one_trial(self) -> Trial:
+        """A recording or an import. A long one is summed from totals, and so has no profile."""
+        metrics = self.summary.metrics
+        short = (metrics["steps"] or 0) <= _MOST_STEPS_READ
+        steps = timed_steps(self.history, self.run_id) if short else []
+        return Trial(
+            cell=self.record.kind,
+            arm="recorded",
+            repeat=0,
+            metrics={name: metrics.get(name) for name in METRICS},
+            distributions=step_distributions(steps),
+            profile=step_profile(steps),
+        )
+
+
+def read_result(path: Path) -> RunResult:
+    """Load a file that `run --json` or `show --json` wrote."""
+    try:
+        result = msgspec.convert(read_json(path, MAX_RESULT_BYTES), RunResult)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{path} is not a result of `stepdeck run --json`: {error}") from None
+    if result.format_version > FORMAT_VERSION:
+        raise BadInput(f"{path} has format {result.format_version}; upgrade stepdeck to read it")
+    return result
