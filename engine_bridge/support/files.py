@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import math
 import tomllib
 import zlib
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from engine_bridge.protocol.errors import BadInput
 MAX_SETTINGS_BYTES = 16 * 2**20
 
 _START_BYTES = 2**20
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _NOT_TEXT = {
     b"PK\3\4": "a zip archive or a workbook; save it as CSV or JSON Lines",
     b"PAR1": "a Parquet file; save it as CSV or JSON Lines",
@@ -23,8 +25,11 @@ _NOT_TEXT = {
 
 
 @contextmanager
-def open_text(path: Path, errors: str = "strict") -> Iterator[IO[str]]:
-    """A stream with `\\n` line ends, gzipped or not, in the encoding of the file's start."""
+def open_text(path: Path, errors: str = "strict", *, is_log: bool = False) -> Iterator[IO[str]]:
+    """A stream with `\\n` line ends, gzipped or not, in the encoding of the file's start.
+
+    A log may hold any bytes between its lines, so it is never refused as not being text.
+    """
     from charset_normalizer import from_bytes
 
     try:
@@ -35,8 +40,16 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[IO[str]]:
             for mark, kind in _NOT_TEXT.items():
                 if start.startswith(mark):
                     raise BadInput(f"{path} is {kind}")
-            found = from_bytes(start, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"]).best()
-            if found is None or (errors == "strict" and "\0" in str(found)):
+            found = from_bytes(
+                start,
+                cp_isolation=[*_ENCODINGS, "latin_1"] if is_log else _ENCODINGS,
+                preemptive_behaviour=False,  # "coding: ..." in a prompt declares nothing
+                # Scoring how odd the text looks refuses or garbles short files such as "5 €".
+                threshold=math.inf,
+                steps=1,
+                chunk_size=1,
+            ).best()
+            if found is None or ("\0" in str(found) and not is_log):
                 raise BadInput(f"{path} is not a text file; save it as UTF-8")
             encoding = "utf_8_sig" if found.encoding == "utf_8" else found.encoding
             yield io.TextIOWrapper(data, encoding, errors)

@@ -68,8 +68,8 @@ def _too_large(path: Path) -> BadInput:
 
 
 @contextmanager
-def open_dataset(path: Path) -> Iterator[TextFile]:
-    with open_text(path) as stream:
+def open_dataset(path: Path, errors: str = "strict") -> Iterator[TextFile]:
+    with open_text(path, errors) as stream:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise _too_large(path)
         yield TextFile(path, stream)

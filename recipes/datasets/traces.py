@@ -34,7 +34,8 @@ MAX_LINES = 100_000_000
 
 def read_trace(path: Path) -> Trace:
     """Every request of the file, in order of arrival."""
-    with open_dataset(path) as file:
+    # Only times and counts are read, so a stray byte in another column does no harm.
+    with open_dataset(path, errors="replace") as file:
         layout, header, rows = _json_table(file) if is_json(file) else _text_table(file)
         if layout is EXPORT:
             return _collect_requests(str(path), header, rows)

@@ -82,7 +82,7 @@ class VllmLog:
         return self._unix
 
     def _lines(self) -> Iterator[str]:
-        with open_text(self.path, errors="replace") as text:  # any library may write to a log
+        with open_text(self.path, "replace", is_log=True) as text:
             while line := text.readline(_MAX_LINE_CHARS):
                 yield line
                 while line and not line.endswith("\n"):

@@ -41,6 +41,7 @@ SAVED_AS = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "UTF-16 and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "colours": lambda text: text.replace("INFO", "\x1b[32mINFO\x1b[0m").encode(),
+    "stray bytes": lambda text: b"\0\x81\xff\xe2\x96 from a library\n" + text.encode(),
     "pasted": lambda text: text.replace(", ", ",\N{NO-BREAK SPACE} ").encode(),
     "doubled": lambda text: "".join(one * 2 for one in text.splitlines(True)).encode(),
 }

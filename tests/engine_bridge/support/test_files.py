@@ -17,6 +17,13 @@ def test_text_reads_alike_however_it_was_saved(tmp_path, pack, encoding, lines):
     assert read_text(path) == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("text", ["5 €", "€", "ok? what ©", "¿Qué? ¡Sí!", "# coding: cp1252 café"])
+def test_short_and_odd_texts_are_read_as_written(tmp_path, text, encoding):
+    (path := tmp_path / "short").write_bytes(text.encode(encoding))
+    assert read_text(path) == text
+
+
 @pytest.mark.parametrize("lead", range(4))
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_long_files_start_may_end_amid_a_character(tmp_path, lead, encoding):

@@ -119,6 +119,7 @@ REFUSED = {
     "some times with a zone": (AZURE.replace("9990000", "999Z"), "line 3: .* with a time zone"),
     "a spreadsheet ate the date": (AZURE.replace("2024-03-14 09:", ""), "line 2: TIMESTAMP must"),
     "unquoted decimal commas": (VIDUR.replace("0.502", "0,502"), "line 3: 4 cells under 3"),
+    "minutes": (VIDUR.replace("tokens\n", "tokens\nmin,,\n"), "in seconds, not min"),
     "another unit": (VIDUR.replace("tokens\n", "tokens\nms,,\n"), "line 2: .* in seconds, not ms"),
     "a misspelt column": (VIDUR.replace("arrived", "arived"), "did you mean 'arrived_at'"),
     "a missing column": ("TIMESTAMP,ContextTokens\n", "needs the column 'GeneratedTokens'"),
@@ -228,3 +229,8 @@ def test_damaged_files_are_read_or_refused(tmp_path):
                 times = [row.at_s for row in result]
                 assert times[0] == 0 and times == sorted(times)
     assert outcomes == {"read", "refused"}
+
+
+def test_a_late_windows_character_in_another_column_does_no_harm(read):
+    rows = "arrived_at,prompt_tokens,output_tokens,user\n" + f"1,2,3,{'x' * 1000}\n" * 1100
+    assert len(read((rows + "2,3,4,José\n").encode("cp1252"))) == 1101
