@@ -11,7 +11,8 @@ from storage.db.trials import Trials
 
 
 class History:
-    """Safe to share between threads. A locked file or a full disk raises Unavailable.
+    """A history file, safe to share between threads. A locked file or a full disk raises
+    Unavailable.
 
     Commands that only read pass `create=False`: a missing file then reads as empty.
     """

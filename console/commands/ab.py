@@ -15,9 +15,8 @@ from console.commands.common.running import (
     with_repeats,
     with_run_flags,
 )
-from console.session.settings import Settings, load_settings
-from engine_bridge.client.engine import EngineClient
-from engine_bridge.protocol.errors import Unavailable
+from console.session.live import engine_answers
+from console.session.settings import load_settings
 from engine_bridge.protocol.policy import parse_assignments
 from recipes.runner.run import run_recipe
 from recipes.schema import load_recipe
@@ -37,7 +36,7 @@ def command(
     """Test a change against the current policy, on the local engine if one is running."""
     settings = load_settings(**flags, db=db, url=url)
     chosen = with_repeats(load_recipe(recipe).against(parse_assignments(change)), repeats)
-    if not url and flags.keys() <= set(KEYS) and _engine_answers(settings):
+    if not url and flags.keys() <= set(KEYS) and engine_answers(settings):
         url = settings.url
         note(f"Using the engine at {url}")
     config = run_config(settings, flags, url)
@@ -47,12 +46,3 @@ def command(
         as_json=as_json,
         progress_json=progress_json,
     )
-
-
-def _engine_answers(settings: Settings) -> bool:
-    try:
-        with EngineClient(settings.url, settings.api_key, settings.admin_key) as client:
-            client.status()
-    except Unavailable:
-        return False
-    return True

@@ -4,10 +4,9 @@ from typing import Any
 
 from console.commands.common.flags import DbFlag, with_flags
 from console.commands.common.opening import has_terminal, open_console
-from console.session.live import LiveFeed
+from console.session.live import LiveFeed, engine_answers
 from console.session.settings import Settings, flag_name, load_settings
-from engine_bridge.client.engine import EngineClient
-from engine_bridge.protocol.errors import BadInput, Unavailable
+from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
@@ -31,22 +30,13 @@ def command(flags: dict[str, Any], db: DbFlag = None) -> None:
     if not has_terminal():
         _quickstart(settings, flags)
         return
-    attach = settings.client.url is not None or _engine_answers(settings)
+    attach = settings.client.url is not None or engine_answers(settings, _PROBE_S)
     if attach and (given := [key for key in flags if key not in ("port", *_KEYS)]):
         raise BadInput(
             f"{flag_name(given[0])} is for an engine that is started here, but there is one at "
             f"{settings.url}; leave the flag out to attach to it, or give another --port"
         )
     open_console(settings, LiveFeed(settings, launch=not attach))
-
-
-def _engine_answers(settings: Settings) -> bool:
-    try:
-        with EngineClient(settings.url, settings.api_key, settings.admin_key, _PROBE_S) as client:
-            client.status()
-    except Unavailable:
-        return False
-    return True
 
 
 def _quickstart(settings: Settings, flags: dict[str, Any]) -> None:

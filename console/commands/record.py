@@ -99,7 +99,7 @@ def _report(history: History, run_ids: list[int], json: bool) -> None:
                 "run_id": run_id,
                 "steps": summary.metrics["steps"],
                 "samples": summary.metrics.get("samples"),
-                "gaps": len(summary.gaps),
+                "gaps": len(summary.event_gaps),
             }
         )
     if json:

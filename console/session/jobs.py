@@ -41,7 +41,7 @@ class Job(Child):
 
     @property
     def complaint(self) -> str:
-        """The last that the job wrote to standard error."""
+        """Why the job failed, from the end of its standard error."""
         return "\n".join(self.last_lines).rpartition("stepdeck: ")[2] or f"it {self.how_it_ended}"
 
     def cancel(self) -> None:

@@ -11,7 +11,7 @@ from engine_bridge.client.engine import EngineClient, NotStepdeck
 from engine_bridge.client.following import Follower, follow
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.boot import Boot
-from engine_bridge.protocol.errors import StepdeckError
+from engine_bridge.protocol.errors import StepdeckError, Unavailable
 from recipes.monitor.timeline import Segment
 from recipes.monitor.updates import Begin, Link, Mark, Page
 from storage.capture.recorder_process import RecorderProcess
@@ -21,6 +21,16 @@ POLL_S = 0.5
 RETRY_S = 1.0
 BACKLOG_EVENTS = 20_000  # how much of the engine's past to fetch on attaching
 _TIMEOUT_S = 5.0
+
+
+def engine_answers(settings: Settings, timeout_s: float = 30.0) -> bool:
+    """Whether a stepdeck engine runs at the settings' address."""
+    try:
+        with EngineClient(settings.url, settings.api_key, settings.admin_key, timeout_s) as client:
+            client.status()
+    except Unavailable:
+        return False
+    return True
 
 
 class LiveFeed(Feed):

@@ -8,12 +8,14 @@ from recipes.analysis.intervals import Estimate, paired_change
 from recipes.results.metrics import METRICS, WALL_CLOCK_METRICS
 from recipes.results.runs import Comparison, Outcome, Trial
 
-NEGLIGIBLE = 0.005  # a change surely within this is "same", even if it surely is not zero
+NEGLIGIBLE = 0.005  # an interval within this is "same", even if it excludes zero
 EQUIVALENT = 0.02  # an interval around zero must lie within this to be "same"
 
 
 @dataclass(frozen=True)
 class Pairing:
+    """An arm's trials on one cell, and its baseline's, paired by repeat."""
+
     cell: str
     arm: str
     baseline_name: str
@@ -22,12 +24,12 @@ class Pairing:
 
     @cached_property
     def pairs(self) -> list[tuple[Trial, Trial]]:
-        """The repeats in which both were valid."""
+        """The baseline's trial and the arm's, for each repeat in which both were valid."""
         before = {trial.repeat: trial for trial in self.baseline if trial.valid}
         return [(before[t.repeat], t) for t in self.trials if t.valid and t.repeat in before]
 
     def change(self, metric: str) -> tuple[float, float, Estimate] | None:
-        """None unless some pair measured it on both sides."""
+        """The baseline's value, the arm's and the change. None unless some pair has both."""
         values = [(old.metrics.get(metric), new.metrics.get(metric)) for old, new in self.pairs]
         both = [(old, new) for old, new in values if old is not None and new is not None]
         if not both:
@@ -37,7 +39,7 @@ class Pairing:
     def change_in(
         self, values: list[tuple[float, float]], metric: str
     ) -> tuple[float, float, Estimate]:
-        """For pairs of values that are as exact as that metric."""
+        """As `change`, for other values that repeat exactly wherever `metric` does."""
         exact = is_exact([trial for pair in self.pairs for trial in pair], metric)
         return paired_change([old for old, _ in values], [new for _, new in values], exact=exact)
 

@@ -1,4 +1,4 @@
-"""Criteria: one passes or fails only when its whole interval is on one side of its limit."""
+"""Judges criteria. One passes or fails only if its whole interval is on one side of its limit."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from recipes.schema.recipe import Criterion
 
 _ROUNDING = 1e-9
 
-_Judgement = tuple[Verdict, str, int | None]
+_Judgement = tuple[Verdict, str, int | None]  # with its reason, and the repeats that it needs
 
 
 def relative_check(criterion: Criterion, pairing: Pairing) -> Check:
@@ -32,7 +32,7 @@ def absolute_check(criterion: Criterion, trials: list[Trial]) -> Check:
 
 
 def validity_check(trials: list[Trial]) -> Check | None:
-    """For a negative control, and for any other cell on which a trial was invalid."""
+    """The check that a negative control is invalid, or that reports another's invalid trials."""
     invalid = [trial for trial in trials if not trial.valid]
     judgement: _Judgement
     if not trials[0].expected_invalid:

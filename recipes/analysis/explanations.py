@@ -23,11 +23,11 @@ _MIX_SHIFT = 0.1  # the share of stall steps that must have changed shape
 
 
 def explain(pairing: Pairing) -> Explanation | None:
-    """None where no repeat is valid on both sides."""
+    """The arm's explanation, or None if no repeat is valid on both sides."""
     if not pairing.pairs:
         return None
     found = Explanation(cell=pairing.cell, arm=pairing.arm, sentences=[*_headlines(pairing)])
-    found.warnings = [*_hashes(pairing)]
+    found.warnings = [*_hash_warning(pairing)]
     profiles = [(a.profile, b.profile) for a, b in pairing.pairs if a.profile and b.profile]
     if not profiles:
         found.sentences.append("There are no step records on both sides to say why.")
@@ -46,7 +46,7 @@ def explain(pairing: Pairing) -> Explanation | None:
         *_stalls(pairing),
         *_memory(pairing),
     ]
-    found.warnings += _mix(pairing, before, after)
+    found.warnings += _mix_warning(pairing, before, after)
     return found
 
 
@@ -132,10 +132,10 @@ def _accounts(found: Explanation, wall_ms: float) -> Iterator[str]:
 def _stalls(pairing: Pairing) -> Iterator[str]:
     longest, total = pairing.change("stall_max_ms"), pairing.change("stall_total_ms")
     if longest and total and max(abs(longest[2].value), abs(total[2].value)) > _MOVED:
-        yield f"The longest stall {_course(longest)}, and total stall time {_course(total)}."
+        yield f"The longest stall {_from_to(longest)}, and total stall time {_from_to(total)}."
 
 
-def _course(change: tuple[float, float, Estimate]) -> str:
+def _from_to(change: tuple[float, float, Estimate]) -> str:
     old, new, estimate = change
     if abs(estimate.value) <= NEGLIGIBLE:
         return f"stayed at {milliseconds(new)}"
@@ -159,8 +159,8 @@ def _memory(pairing: Pairing) -> Iterator[str]:
         yield f"Meanwhile {_listed(moves)}."
 
 
-def _mix(pairing: Pairing, before: StepProfile, after: StepProfile) -> Iterator[str]:
-    """A percentile can move while no kind of stall got quicker or slower."""
+def _mix_warning(pairing: Pairing, before: StepProfile, after: StepProfile) -> Iterator[str]:
+    """A warning where a stall percentile moved with the mix of shapes, not with their times."""
     old, new = ({(s.prompt_tokens, s.prompts): s for s in side.stalls} for side in (before, after))
     shared = old.keys() & new.keys()
     kept = sum(
@@ -169,7 +169,7 @@ def _mix(pairing: Pairing, before: StepProfile, after: StepProfile) -> Iterator[
     )
     if not old or not new or kept > 1 - _MIX_SHIFT:
         return
-    # What the shapes that both sides have would cost now, in the baseline's numbers.
+    # How much slower the shared shapes became, weighted by the baseline's counts of them.
     was = sum(old[key].total_ms for key in shared)
     drift = sum(old[key].steps * new[key].mean_ms for key in shared) / was - 1 if was else 0.0
     total = after.stall.total_ms / before.stall.total_ms - 1 if before.stall.total_ms else 0.0
@@ -190,7 +190,7 @@ def _mix(pairing: Pairing, before: StepProfile, after: StepProfile) -> Iterator[
             return
 
 
-def _hashes(pairing: Pairing) -> Iterator[str]:
+def _hash_warning(pairing: Pairing) -> Iterator[str]:
     old, new = ({t.output_hash for t in side} for side in zip(*pairing.pairs, strict=True))
     if old == new or None in old | new:
         return

@@ -14,12 +14,12 @@ from recipes.results.metrics import BATCHED_CHUNK_TOKENS
 from recipes.results.runs import Trial
 from recipes.schema.cells import InjectCell
 
-_LATE_MS = 50.0  # a generator this late on a tenth of its sends is flagged
+_LATE_MS = 50.0  # a load generator this late on a tenth of its sends is flagged
 _LATE_SHARE_OF_TTFT = 0.5  # and is invalid if its usual lateness is also this much of TTFT
 _FEWEST_FOR_A_TREND = 8
 _QUEUE_GROWTH = 0.1  # seconds of wait added for each second of arrivals
 _ERRORS_SHOWN = 3
-_COUNTER_SLACK = 1.25
+_COUNTER_SLACK = 1.25  # another server may count this many times our tokens before it is flagged
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def problems(observed: Observation, metrics: Metrics) -> list[Problem]:
 
 
 def unequal_lengths(trial: Trial, other: Trial) -> Problem | None:
-    """Arms that wrote different amounts did different work."""
+    """Two arms cannot be compared if a request's output had a different length in each."""
     ours, theirs = trial.output_lengths, other.output_lengths
     differing = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
     if not differing:
@@ -103,6 +103,7 @@ def _failures(observed: Observation, metrics: Metrics) -> Iterator[Problem]:
 
 
 def _overlap(observed: Observation) -> Iterator[Problem]:
+    """An inject cell's prompts must really land on all of its background decodes."""
     window = injection_window(observed.calls)
     if not isinstance(observed.cell, InjectCell) or window is None:
         return

@@ -18,7 +18,7 @@ def _t_value(samples: int) -> float:
 
 @dataclass(frozen=True)
 class Estimate:
-    """The mean of some samples, which `report` maps to the reader's scale and `scale` maps back."""
+    """A mean, perhaps of log ratios. `report` maps it to the reader's scale, `scale` back."""
 
     mean: float
     deviation: float | None  # None from one sample, unless that sample is exact
@@ -50,7 +50,7 @@ class Estimate:
 
 
 def average(values: Sequence[float]) -> float:
-    """Equal values give that very value, with no rounding."""
+    """The mean. Equal values give that very value, with no rounding."""
     return values[0] if min(values) == max(values) else math.fsum(values) / len(values)
 
 
@@ -62,6 +62,7 @@ def _moments(values: Sequence[float], exact: bool) -> tuple[float, float | None,
 
 
 def level(values: Sequence[float], *, exact: bool = False) -> Estimate:
+    """The estimate of a metric's own value. `exact` values would be the same in every repeat."""
     return Estimate(*_moments(values, exact))
 
 
@@ -76,8 +77,8 @@ def paired_change(
 ) -> tuple[float, float, Estimate]:
     """Both typical values, and the change from one to the other as a fraction.
 
-    It rests on log ratios, or on differences where a zero leaves no ratio. Any change from a
-    baseline of zero is infinite.
+    The change rests on log ratios, or on differences where a zero leaves no ratio. Any change
+    from a baseline of zero is infinite.
     """
     pairs = list(zip(before, after, strict=True))
     positive = min(*before, *after) > 0

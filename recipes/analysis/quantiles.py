@@ -14,7 +14,7 @@ Samples = NDArray[np.float64]
 
 
 def distributions(samples_ms: Mapping[str, Sorted]) -> dict[str, Distribution]:
-    """Of those that have samples."""
+    """A distribution for each name that has samples."""
     return {
         name: Distribution(
             len(samples), np.round([percentile(samples, q) for q in QUANTILES], 6).tolist()
@@ -25,6 +25,6 @@ def distributions(samples_ms: Mapping[str, Sorted]) -> dict[str, Distribution]:
 
 
 def percentiles(name: str, found: dict[str, Distribution], levels: Iterable[str]) -> Metrics:
-    """Such metrics as `ttft_p50_ms`."""
+    """Metrics such as `ttft_p50_ms`, read off the distribution `name`."""
     quantiles = dict(zip(QUANTILES, found[name].quantiles_ms, strict=True)) if name in found else {}
     return {f"{name}_{level}_ms": quantiles.get(PERCENTILES[level]) for level in levels}

@@ -26,7 +26,7 @@ def build_result(
     earlier: Sequence[Trial] = (),
     complete: bool = True,
 ) -> RunResult:
-    """With `earlier` trials, each arm is compared with its own past and not with the first arm."""
+    """Compare each arm with the first, or given `earlier` trials, with its own past."""
     found, past = _grouped(trials), _grouped(earlier)
     keys = [(cell.name, arm) for cell in recipe.cells for arm in recipe.arms]
     groups = {key: found[key] for key in keys if key in found}
@@ -42,7 +42,7 @@ def build_result(
     result.checks = checks
     for arm in recipe.arms:
         if verdict := worst(check.verdict for check in checks if check.arm == arm):
-            # The trials that are still to come could fail it.
+            # An unfinished run cannot pass: the trials still to come could fail it.
             result.verdicts[arm] = verdict if complete or verdict != "pass" else "inconclusive"
     result.verdict = worst(result.verdicts.values())
     if not earlier and len(recipe.arms) == 1 and any(rule.expect for rule in recipe.criteria):

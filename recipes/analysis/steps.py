@@ -22,7 +22,7 @@ def step_distributions(steps: Steps) -> dict[str, Distribution]:
 
 
 def step_metrics(totals: StepTotals, kept: dict[str, Distribution]) -> Metrics:
-    """The percentiles are those of the `kept` distributions, which are rounded."""
+    """The step metrics. Percentiles come from the `kept` distributions, so that the two agree."""
     found = totals.metrics() if totals.sums.steps else {}
     for name, levels in _KEPT.items():
         found |= percentiles(name, kept, levels)
@@ -70,5 +70,5 @@ def _times_by_class(steps: Steps) -> dict[str, list[float]]:
 
 
 def _wall_ms(steps: list[StepEvent | TimedStep]) -> float:
-    """Of one replica's steps, which are in order."""
+    """From the start of one replica's first step to the end of its last."""
     return steps[-1].started_at * 1000 + steps[-1].duration_ms - steps[0].started_at * 1000

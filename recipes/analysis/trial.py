@@ -1,4 +1,4 @@
-"""From an observation to a trial."""
+"""Measures a trial: its metrics, distributions and gates, from what was observed."""
 
 from collections.abc import Iterable
 
@@ -19,12 +19,10 @@ def measure(
     others: Iterable[Trial] = (),
 ) -> Trial:
     """`others` are the run's earlier trials, whose output lengths this one must match."""
-    totals = StepTotals.of(observed.steps)
     of_steps = step_distributions(observed.steps)
     latencies = client.latencies(observed.cell, observed.calls)
-    metrics = client.client_metrics(observed.cell, observed.calls, latencies) | step_metrics(
-        totals, of_steps
-    )
+    metrics = client.client_metrics(observed.cell, observed.calls, latencies)
+    metrics |= step_metrics(StepTotals.of(observed.steps), of_steps)
     trial = Trial(
         cell=observed.cell.name,
         arm=arm,

@@ -9,7 +9,7 @@ _GROUPED = re.compile(r"([1-9]\d{0,2}([,. '’_])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]
 
 
 def parse_count(value: object, column: str, separator: str = ",") -> int:
-    """Raises ValueError with the cause. `separator` is the one between the file's cells."""
+    """A count, or ValueError with the cause. `separator` is the one between the file's cells."""
     if type(value) is str and len(value) < 10 and value.isdecimal():
         return int(value)
     text = "" if value is None else unicodedata.normalize("NFKC", str(value)).strip()

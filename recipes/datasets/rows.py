@@ -91,7 +91,7 @@ class Trace:
         return self._pick(np.arange(start, stop if count is None else min(stop, start + count)))
 
     def in_order(self) -> Self:
-        """A reader's last step: sorted by arrival, ties in the file's order, and timed from 0."""
+        """The trace sorted by arrival, with ties in the file's order, and timed from 0."""
         if not len(self):
             why = f": all {self.skipped} have no prompt or no output" if self.skipped else ""
             raise BadInput(f"{self.source} has no requests{why}")
@@ -137,7 +137,7 @@ class PromptRow:
     text: str | None = None
     messages: tuple[Message, ...] = ()
     max_tokens: int | None = None
-    one_request: bool = False  # the messages are one request's history, not turns to play
+    one_request: bool = False  # the messages are one request's history, not turns to send
 
     def turns(self) -> list[tuple[Message, ...]]:
         """What a client sends in each turn: the conversation up to each run of user messages."""

@@ -45,7 +45,7 @@ class AmbiguousTime(ValueError):
 
 
 class TimeColumn:
-    """`unit_us` is what a bare number counts; None where the format has dates only."""
+    """Collects a column's times. `unit_us` is a bare number's unit, or None for dates only."""
 
     def __init__(self, name: str, unit_us: int | None, separator: str) -> None:
         self._name = name
@@ -59,7 +59,7 @@ class TimeColumn:
         self._possible = [True, True]
 
     def add(self, value: object) -> None:
-        """Raises ValueError with the cause."""
+        """Take the next row's time, or raise ValueError with the cause."""
         kind, (first, second) = self._read("" if value is None else str(value))
         if kind is not self._kind:
             if self._kind:

@@ -1,4 +1,4 @@
-"""What our own requests need before they can be replayed."""
+"""Prepares the rows of stepdeck's `requests` view for replay as a trace."""
 
 from array import array
 from datetime import UTC, datetime
@@ -16,8 +16,8 @@ _FIRST_DATE_US, _LAST_DATE_US = 10**15, 10**17
 
 
 class TrialSequence:
-    """Simulated trials and those on other servers each have a clock of their own, so a run's
-    requests may seem to overlap when they never met."""
+    """Lays a run's trials end to end. A simulated trial, or one on another server, has a clock of
+    its own, so the requests of two trials would otherwise seem to overlap."""
 
     def __init__(self, source: str, header: Header) -> None:
         self.skipped = 0
@@ -65,7 +65,7 @@ class TrialSequence:
             raise refusal(self._source, line, error) from None
 
     def end_to_end(self, at_us: Integers) -> Integers:
-        """Each trial starts when the last request of the one before it has ended."""
+        """The times shifted so that each trial starts when the one before it has ended."""
         if len(self._numbers) < 2:
             return at_us
         trials = np.asarray(self._trials)

@@ -11,7 +11,7 @@ from recipes.results.runs import FORMAT_VERSION, Comparison
 
 
 class StepError(Struct, kw_only=True):
-    """How far predictions were from steps that the fit had not seen. All are fractions."""
+    """How far predictions were from steps held out of the fit. All are fractions."""
 
     steps: int
     median: float
@@ -37,7 +37,7 @@ class Limit(Struct, frozen=True):
     is_ceiling: bool = True
 
     def strain(self, metrics: Metrics) -> float:
-        """1 at the limit, more beyond it. What did not occur, such as a stall, strains nothing."""
+        """How much of the limit is used: 1 at it, more beyond. An absent latency uses none."""
         if (value := metrics.get(self.metric)) is None:
             return 0.0 if self.is_ceiling else math.inf
         used, allowed = (value, self.value) if self.is_ceiling else (self.value, value)
@@ -59,14 +59,17 @@ class Point(Struct, kw_only=True):
 
 
 class Capacity(Struct, kw_only=True):
-    """Simulated. None where no rate meets the limits."""
+    """A cell's highest simulated rate within the limits. None where no rate meets them."""
 
     cell: str
     requests_per_s: float | None
 
 
 class Candidate(Struct, kw_only=True):
-    """Over several cells, the objective is their mean and each limited metric their worst."""
+    """A policy put forward by the search.
+
+    Over several cells, its objective is their mean, and each limited metric is their worst.
+    """
 
     arm: str
     change: dict[str, Any]

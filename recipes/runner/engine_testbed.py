@@ -52,7 +52,7 @@ def engine_dialect(client: EngineClient, status: Status, load: Load) -> Dialect:
 def when_free(
     attempt: Callable[[], T], limit_s: float, progress: ProgressReporter, waiting_for: str
 ) -> T:
-    """Try again while the answer is Busy."""
+    """Repeat `attempt` while it raises Busy, for up to `limit_s`."""
     deadline = time.monotonic() + limit_s
     while True:
         try:
@@ -85,7 +85,7 @@ class EngineTestbed:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Keeps other runners off, and puts the policy back however the run ends."""
+        """Holds the engine's lease against other runners, and restores its policy at the end."""
         holder = f"runner {os.getpid()}-{secrets.token_hex(3)}"
         with ExitStack() as stack:
 

@@ -157,7 +157,7 @@ class _Run:
         return self._finish("finished", None)
 
     def _prepare(self, baseline: RunResult | None) -> None:
-        """Whatever can be refused is refused here, before the first trial."""
+        """Check every policy and read every file, so that a mistake shows before any trial."""
         recipe, context = self._recipe, self._context
         identities: list[Identity] = []
         for arm in reversed(recipe.arms):  # so that the first arm's engine is the one left running

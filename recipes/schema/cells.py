@@ -32,7 +32,7 @@ ArrivalProcess = Annotated[Literal["poisson", "uniform"], Word]
 
 
 def _text(value: object) -> object:
-    """TOML types ids, offsets and dates, but a recipe is stored as JSON."""
+    """The value as text: TOML reads ids, offsets and dates as such, but JSON must store them."""
     if isinstance(value, date | time):
         return value.isoformat()
     return str(value) if type(value) in (int, float) else value
@@ -47,7 +47,7 @@ class Slo(Strict):
     ttft_ms: Positive | None = None
     tpot_ms: Positive | None = None
     itl_ms: Positive | None = None
-    """Its longest gap between tokens."""
+    """The request's longest gap between tokens."""
     e2e_ms: Positive | None = None
 
 
@@ -112,7 +112,7 @@ class RateCell(SyntheticCell):
     count: Count
     arrivals: ArrivalProcess = "poisson"
     concurrency: Count | None = None
-    """A limit on open requests. The wait for it counts as latency."""
+    """A limit on open requests. A wait for the limit counts as latency."""
 
 
 class InjectCell(SyntheticCell):

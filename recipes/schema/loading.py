@@ -42,7 +42,7 @@ def _read(path: Path) -> Recipe:
 
 
 def _anchored(cell: Cell, folder: Path) -> Cell:
-    """A data file is looked for beside the recipe, then in the working folder."""
+    """The cell with its file's full path: beside the recipe, or else in the working folder."""
     if not isinstance(cell, TraceCell | PromptsCell) or cell.path is None:
         return cell
     path = Path(cell.path).expanduser()

@@ -157,7 +157,7 @@ class Recipe(Strict):
         return next(iter(self.arms))
 
     def repeats_for(self, deterministic: bool) -> int:
-        """Unless the recipe says, once is enough where nothing varies or nothing is compared."""
+        """The recipe's repeats. By default, one is enough if nothing varies or is compared."""
         compares = len(self.arms) > 1 or self.criteria
         return self.repeats or (DEFAULT_REPEATS if compares and not deterministic else 1)
 
@@ -171,7 +171,7 @@ class Recipe(Strict):
         return found
 
     def dump(self) -> dict[str, Any]:
-        """Plain JSON values."""
+        """The recipe as plain JSON values."""
         return self.model_dump(mode="json")
 
     def against(self, change: Mapping[str, Any]) -> "Recipe":

@@ -1,1 +1,1 @@
-"""Targets: what plays a workload, over HTTP or in virtual time."""
+"""Targets: what sends a workload's requests, over HTTP or in virtual time."""

@@ -21,7 +21,7 @@ class Listener(Protocol):
 
 
 class Connection(asyncio.Protocol):
-    """Carries one exchange at a time. `on_idle` is told when it can carry another."""
+    """Carries one exchange at a time. `on_idle` is called when it can carry another."""
 
     def __init__(self, on_idle: Callable[["Connection"], None]) -> None:
         self.closed = False

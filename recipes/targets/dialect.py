@@ -1,4 +1,4 @@
-"""How a request is put to one server."""
+"""The form of request that one server accepts."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,7 +11,7 @@ from recipes.workloads.prompts import Renderer
 
 Form = Literal["tokens", "text", "chat"]
 
-# Token ids give exact lengths, and `ignore_eos` exact outputs. Each later way gives some of it up.
+# Token ids give exact lengths, and `ignore_eos` exact outputs. Later forms give up one or both.
 FALLBACKS: tuple[tuple[Form, bool], ...] = (
     ("tokens", True),
     ("text", True),
@@ -27,8 +27,8 @@ class Dialect:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     model: str | None = None
     form: Form = "tokens"  # of made-up prompts; real text always goes as it is
-    extensions: bool = True  # it takes ignore_eos and return_token_ids
-    stops_early: bool = False  # it takes stop_after; otherwise the client hangs up
+    extensions: bool = True  # the server takes ignore_eos and return_token_ids
+    stops_early: bool = False  # the server takes stop_after; otherwise the client hangs up
     renderer: Renderer = field(default_factory=Renderer)
     tag: str = ""  # goes before each request's name, as its id
     temperature: float = 0.0
@@ -63,7 +63,7 @@ class Dialect:
         return f"POST {route} HTTP/1.1\r\n{lines}\r\n".encode() + content
 
     def without_keys(self, message: str) -> str:
-        """A server may quote the key that it refused, and its words are stored."""
+        """The message with keys masked: a server may quote the key, and errors are stored."""
         for value in self.headers.values():
             message = message.replace(value.removeprefix("Bearer "), "[key]")
         return message

@@ -49,7 +49,7 @@ End = tuple[CallEnding, str | None]
 
 
 class ReplyReader:
-    """Only a chunk with text or token ids counts: a role or an empty delta is no token."""
+    """Reads one reply. Only a chunk with text or token ids counts as tokens, not an empty one."""
 
     def __init__(self, call: Call, status: int, content_type: str) -> None:
         self.end: End | None = None  # once it is known

@@ -58,7 +58,7 @@ class VirtualTarget:
         self._open: dict[str, Call] = {}
         self._homes: dict[Call, VirtualReplica] = {}
         self._awaiting_milestone: list[Call] = []
-        # Steps in a row mostly serve the same requests, so their tokens are handed out together.
+        # Consecutive steps mostly serve the same requests, so their tokens are buffered here.
         self._served: list[str] = []
         self._times = array("d")
         self._tokens: list[int] = []
@@ -138,7 +138,7 @@ class VirtualTarget:
             self._end(*order)
 
     def _step(self, replica: VirtualReplica) -> None:
-        """Steps follow each other without the agenda while nothing on it comes between them."""
+        """Run the replica's steps back to back, until something on the agenda is due first."""
         agenda, engine = self._agenda, replica.engine
         for _ in range(_STEPS_PER_TURN):
             if engine.idle:
@@ -155,12 +155,12 @@ class VirtualTarget:
 
     def _deliver(self, output: StepOutput) -> None:
         if output.request_ids != self._served:
-            self._hand_out()
+            self._flush_tokens()
             self._served = output.request_ids
         self._times.append(self._now)
         self._tokens += [token.id for token in output.tokens]
         if self._awaiting_milestone:
-            self._hand_out()
+            self._flush_tokens()
             for call in [
                 c for c in self._awaiting_milestone if len(c.tokens) >= c.milestone or c.ending
             ]:
@@ -170,7 +170,7 @@ class VirtualTarget:
             if ended := self._open.get(ending.request_id):
                 self._end(ended, _ENDINGS.get(ending.outcome, "failed"), ending.error)
 
-    def _hand_out(self) -> None:
+    def _flush_tokens(self) -> None:
         for place, name in enumerate(self._served if self._times else ()):
             if call := self._open.get(name):
                 call.chunk_times += self._times
@@ -178,7 +178,7 @@ class VirtualTarget:
         del self._times[:], self._tokens[:]
 
     def _end(self, call: Call, ending: CallEnding, error: str | None) -> None:
-        self._hand_out()
+        self._flush_tokens()
         del self._open[call.name]
         self._homes.pop(call).open_requests -= 1
         call.output_tokens = len(call.tokens)

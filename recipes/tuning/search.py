@@ -22,6 +22,8 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Score:
+    """How a policy stands against the goal. More `merit` is better; `strain` is 1 at a limit."""
+
     policy: Policy
     metrics: Metrics
     sound: bool
@@ -36,7 +38,7 @@ class Score:
 
 
 class Search:
-    """`predict` gives a policy's figures as calibrated, then on any slower machine to allow for."""
+    """`predict` gives a policy's figures as calibrated, and then perhaps on a slower machine."""
 
     def __init__(
         self,

@@ -57,7 +57,7 @@ class Cancel:
     call: Call
 
 
-# A call stands for sending it, at its `send_at`.
+# What a workload asks of its target: to send a call at its `send_at`, or to cancel one.
 Action = Call | Cancel
 
 
@@ -79,5 +79,5 @@ class Workload(Protocol):
         """How much of the workload has ended, from 0 to 1."""
 
 
-# A target calls this now and then with the workload's progress. It raises to stop the trial.
+# A target calls this now and then with the fraction done. It may raise to stop the trial.
 OnFraction = Callable[[float], None]

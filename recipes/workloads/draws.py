@@ -38,7 +38,7 @@ def lengths(length: int | dict[str, int], count: int, seed: int, stream: Stream)
 
 
 def arrival_times(qps: float, count: int, arrivals: str, seed: int) -> list[float]:
-    """The first is at zero."""
+    """Seconds from the first arrival, evenly spaced or as a Poisson process."""
     if arrivals == "uniform":
         return [place / qps for place in range(count)]
     gaps = np.random.default_rng((seed, Stream.ARRIVAL)).exponential(1 / qps, count - 1)

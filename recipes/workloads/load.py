@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.arithmetic import ceil_div
 from recipes.datasets.rows import PromptFile, PromptRow, Trace, TraceRow
 from recipes.schema.cells import Cell, ClosedCell, InjectCell, PromptsCell, RateCell, TraceCell
 from recipes.schema.values import MAX_REQUESTS
@@ -20,6 +21,8 @@ _WARMUP_TIMEOUT_S = 120.0
 
 @dataclass(frozen=True)
 class Load:
+    """A cell's requests. `clients` limits the open conversations; None is no limit."""
+
     cell: Cell
     seed: int
     conversations: list[Conversation]
@@ -28,7 +31,7 @@ class Load:
     notes: list[str] = field(default_factory=list)
 
     def workload(self) -> Workload:
-        """A fresh state machine."""
+        """A fresh state machine that sends these requests, for one trial."""
         if not isinstance(self.cell, InjectCell):
             return Arrivals(self.conversations, self.clients)
         return Injection(
@@ -40,7 +43,7 @@ class Load:
         )
 
     def warmup(self) -> "Load":
-        """Short requests, as many at once as this load opens with."""
+        """A load of short requests, as many at once as this load opens with."""
         count = len(self.background) or min(self.clients or 1, len(self.conversations))
         size = _WARMUP_OUTPUT_TOKENS
         conversations = [
@@ -81,7 +84,7 @@ def synthetic_load(cell: ClosedCell | RateCell | InjectCell, seed: int) -> Load:
 
 
 def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | None) -> Load:
-    """`trace` is already cut to the cell's window."""
+    """The load of a trace that is already cut to the cell's window."""
     if len(trace) * cell.turns > MAX_REQUESTS:
         raise BadInput(
             f"{trace.source} makes {len(trace) * cell.turns:,} requests, above a trial's limit of "
@@ -90,7 +93,7 @@ def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | No
     rows = [_scaled(row, cell) for row in trace]
     notes = [f"{trace.skipped} requests had no prompt or no output"] if trace.skipped else []
     if max_model_len:
-        rows = _fitted(rows, cell, trace.source, max_model_len // cell.turns, notes)
+        rows = _within_context(rows, cell, trace.source, max_model_len // cell.turns, notes)
     block = max(1, round(trace.block_tokens * cell.scale))
     origin = rows[0].at_s or 0.0
     conversations = []
@@ -116,7 +119,7 @@ def prompts_load(cell: PromptsCell, file: PromptFile, seed: int) -> Load:
     prefix: tuple[Piece, ...] = ()
     if cell.shared_prefix_tokens:
         prefix = (Filler((seed, Stream.SHARED_PREFIX), cell.shared_prefix_tokens), "\n")
-    distinct = [_spoken(prompt, cell, prefix) for prompt in file.prompts[:count]]
+    distinct = [_text_conversation(prompt, cell, prefix) for prompt in file.prompts[:count]]
     conversations = [distinct[place % len(distinct)] for place in range(count)]
     clients = cell.concurrency or (None if cell.qps else 1)
     return Load(cell, seed, _at_rate(conversations, cell, seed), clients, notes=notes)
@@ -142,7 +145,7 @@ def _background(cell: InjectCell, seed: int) -> list[RequestSpec]:
 
 
 def _with_prefix(pieces: Sequence[Filler], shared: int, seed: int) -> tuple[Filler, ...]:
-    """As many tokens as before, of which the first `shared` are common to the whole cell."""
+    """The prompt with its first `shared` tokens replaced by the cell's common prefix."""
     left = shared = min(shared, sum(piece.length for piece in pieces))
     kept = [Filler((seed, Stream.SHARED_PREFIX), shared)] if shared else []
     for piece in pieces:
@@ -161,7 +164,7 @@ def _scaled(row: TraceRow, cell: TraceCell) -> TraceRow:
     return replace(row, prompt_tokens=prompt, output_tokens=min(output, limit), max_tokens=limit)
 
 
-def _fitted(
+def _within_context(
     rows: list[TraceRow], cell: TraceCell, source: str, room: int, notes: list[str]
 ) -> list[TraceRow]:
     def size(row: TraceRow) -> int:
@@ -198,7 +201,9 @@ def _trace_pieces(row: TraceRow, block: int, seed: int) -> list[Filler]:
     return [*pieces, Filler((seed, Stream.PROMPT, row.line), left)] if left else pieces
 
 
-def _spoken(prompt: PromptRow, cell: PromptsCell, prefix: tuple[Piece, ...]) -> Conversation:
+def _text_conversation(
+    prompt: PromptRow, cell: PromptsCell, prefix: tuple[Piece, ...]
+) -> Conversation:
     limit = cell.max_tokens or prompt.max_tokens or DEFAULT_MAX_TOKENS
     if prompt.text is not None:
         first = RequestSpec((*prefix, prompt.text), limit, None)
@@ -209,6 +214,6 @@ def _spoken(prompt: PromptRow, cell: PromptsCell, prefix: tuple[Piece, ...]) -> 
         replies = prompt.messages[len(messages) :]
         likely = len(replies[0].content.encode(errors="replace")) if replies else 0
         specs.append(
-            RequestSpec(prefix, limit, None, messages, -(-likely // BYTES_PER_TOKEN) or None)
+            RequestSpec(prefix, limit, None, messages, ceil_div(likely, BYTES_PER_TOKEN) or None)
         )
     return Conversation(tuple(specs), cumulative=False)

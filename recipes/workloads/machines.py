@@ -1,4 +1,4 @@
-"""The two state machines that play every kind of cell."""
+"""The two state machines that drive every kind of cell."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -118,7 +118,7 @@ class Injection(_Conversations):
         if call.role == "injected" and (following := self._next_turn(call, now)):
             self._awaited.discard(call)
             return self._await(following[0])
-        # One that ends short of its milestone must not hold up the rest.
+        # A stream that ends short of its milestone must not hold up the rest.
         return self.reached(call, now)
 
     def _await(self, call: Call) -> list[Action]:

@@ -1,4 +1,4 @@
-"""Prompts as recipes for tokens or text, so that a long load is not held in memory."""
+"""Prompts described by their parts, and rendered when sent, so that a load takes little memory."""
 
 import zlib
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ BYTES_PER_TOKEN = 4  # where no tokenizer is at hand
 # Filler avoids both ends of a vocabulary, where the special tokens are.
 _FIRST_TOKEN, _LAST_TOKEN = 1000, 30_000
 
-# Each is one token, with its space, in the common vocabularies.
+# Each word is one token, with its space, in the common vocabularies.
 _WORDS = """
 the of and to in is that for it as was with be by on not he this are or his from at which but have
 an had they you were their one all we can her has there been if more when will would who so no time
@@ -24,7 +24,7 @@ out up into them then she many some these two may other part over new after also
 
 @dataclass(frozen=True, slots=True)
 class Filler:
-    """Random tokens. Two with one key begin alike, which is how prompts share a prefix."""
+    """Random tokens. Fillers with one key begin alike, which is how prompts share a prefix."""
 
     key: tuple[int, ...]
     length: int
@@ -37,13 +37,13 @@ class Filler:
 
 @cache
 def _numbers() -> NDArray[np.object_]:
-    """One object for each token: a long queue of prompts then takes a fifth of the memory."""
+    """One shared int for each token id: queued prompts then take a fifth of the memory."""
     return np.arange(_LAST_TOKEN).astype(object)
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """An earlier turn's output. `filler` stands in for tokens that the server did not name."""
+    """An earlier turn's output. `filler` stands in for tokens whose ids the server did not give."""
 
     tokens: list[int]
     text: str
@@ -65,7 +65,7 @@ class RequestSpec:
 
     @property
     def prompt_tokens(self) -> int | None:
-        """None for real text, which only the server can count."""
+        """The prompt's length; None for real text, which only the server can count."""
         total = 0
         for piece in self.pieces:
             if isinstance(piece, str):
@@ -87,7 +87,7 @@ class Renderer:
         return min(_FIRST_TOKEN, size // 8), min(_LAST_TOKEN, size - size // 16)
 
     def tokens(self, spec: RequestSpec) -> list[int]:
-        """Text becomes stand-in tokens that keep its shared prefixes."""
+        """The prompt as token ids. Text becomes stand-in tokens that keep its shared prefixes."""
         tokens: list[int] = []
         for piece in (*spec.pieces, *(message.content for message in spec.messages)):
             if isinstance(piece, Reply):

@@ -24,7 +24,7 @@ def old_runs(history: History, age_s: float, kinds: Collection[str]) -> list[Run
 
 
 def delete_runs(history: History, run_ids: Collection[int]) -> None:
-    """All or none. Events that another run covers too are kept."""
+    """Delete all of these runs or none. Events that another run covers too are kept."""
     history.runs.delete(run_ids)
     _delete_uncovered_events(history)
 
@@ -52,7 +52,7 @@ def old_beginnings(history: History, age_s: float) -> dict[int, int]:
 
 
 def trim_recordings(history: History, beginnings: Mapping[int, int]) -> None:
-    """Make them start there. `delete_runs` then frees what they no longer cover."""
+    """Make each run start at that seq. `delete_runs` then frees what they no longer cover."""
     with history.database.write() as connection:
         connection.executemany(
             "UPDATE run_ranges SET first_seq = max(first_seq, ?2) WHERE run_id = ?1",

@@ -22,14 +22,15 @@ _LONG_POLL_S = 0.25  # also the longest that stopping waits
 BACKLOG_EVENTS = 200_000  # kept in memory while the file cannot be written
 _RETRY_S = 0.5
 _RETENTION_EVERY_S = 60.0
-_LAST_PAGES = 50  # of an engine that makes events as fast as we fetch them
+_LAST_PAGES = 50  # bounds the catching up, should the engine make events as fast as we fetch
 _ENGINE_LEFT = "the engine went away"
 
 
 class Recorder:
-    """Reconnects until it is stopped. `listener` gets each page, in a thread, before it is stored.
+    """Records a server, and reconnects until it is stopped.
 
-    To learn at once of a wrong address or key, make the `follower` first.
+    `listener` gets each page, in a thread, before it is stored. To learn at once of a wrong address
+    or key, make the `follower` first.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ class Recorder:
 
     @property
     def alive(self) -> bool:
-        """False once it has met an error that trying again cannot mend; `stop` raises that."""
+        """False after an error that trying again cannot mend, which `stop` raises."""
         return self._failure is None
 
     def start(self) -> None:
@@ -125,7 +126,7 @@ class Recorder:
                 self._changed.notify_all()
 
     def _fetch(self, *, wait: bool) -> bool:
-        """Pass one page on. True if more is ready."""
+        """Fetch one page for the writing thread. True if more is ready."""
         try:
             self._follower = self._follower or follow(self._client)
             page = self._follower.poll(PAGE_EVENTS, _LONG_POLL_S if wait else 0)

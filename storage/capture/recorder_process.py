@@ -27,7 +27,7 @@ class RecorderConfig(msgspec.Struct):
 
 
 class RecorderProcess:
-    """`state` follows the child's. It catches up and ends its run when this process dies, too."""
+    """`state` mirrors the child's, which catches up and ends its run even if this process dies."""
 
     def __init__(
         self,
@@ -48,14 +48,14 @@ class RecorderProcess:
         self.stop()
 
     def start(self) -> None:
-        self._child = Child(__name__, self._config, self._hear, on_exit=self._exited)
+        self._child = Child(__name__, self._config, self._take_state, on_exit=self._exited)
         self.pid = self._child.pid
 
     def stop(self) -> None:
-        """Afterwards `state.problem` says what, if anything, went wrong."""
+        """End the recording. Afterwards `state.problem` says what, if anything, went wrong."""
         self._child.stop(_STOP_S)
 
-    def _hear(self, line: bytes) -> None:
+    def _take_state(self, line: bytes) -> None:
         self.state = msgspec.json.decode(line, type=RecorderState)
 
     def _exited(self, child: Child) -> None:
@@ -77,14 +77,14 @@ def _record(config: RecorderConfig) -> None:
         EngineClient(config.url, config.api_key, config.admin_key) as client,
     ):
         with Recorder(history, client, retention_days=config.retention_days) as recorder:
-            told = None
+            sent = None
             while not done.wait(_REPORT_EVERY_S):
-                if recorder.state != told:
-                    _tell(told := recorder.state)
-        _tell(recorder.state)
+                if recorder.state != sent:
+                    _send_state(sent := recorder.state)
+        _send_state(recorder.state)
 
 
-def _tell(state: RecorderState) -> None:
+def _send_state(state: RecorderState) -> None:
     with suppress(BrokenPipeError):  # the parent died
         os.write(1, msgspec.json.encode(state) + b"\n")
 

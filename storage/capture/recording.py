@@ -8,7 +8,7 @@ from storage.history import History
 
 
 class Recording:
-    """Any method may raise Unavailable, and may then be called again."""
+    """Writes one boot's run. A method that raises Unavailable may be called again."""
 
     def __init__(self, history: History, boot: Boot, label: str | None = None) -> None:
         self.boot = boot
@@ -27,7 +27,7 @@ class Recording:
                 history.runs.label(self.run_id, label)
 
     def store(self, events: Sequence[AnyEvent]) -> None:
-        """The run reaches on to the last of these, so what never came before them is a gap."""
+        """Extend the run to the last of these events. Any missed before them are an event gap."""
         with self._history.database.write():
             # What retention has dropped may still be in the engine's ring, and must stay dropped.
             first = self._history.events.ranges(self.run_id)[0].first_seq
@@ -35,7 +35,7 @@ class Recording:
                 self._history.events.store(self.run_id, self.boot, kept, after=first - 1)
 
     def finish(self, cut_by: str | None = None) -> None:
-        """`cut_by` says why the engine may have made events that nobody fetched."""
+        """End the run. `cut_by` says why the engine may have made events that nobody fetched."""
         with self._history.database.write():
             if cut_by:
                 self._history.events.mark_cut(self.run_id, self.boot.boot_id)

@@ -52,10 +52,10 @@ _WITHIN = "boot = ? AND seq BETWEEN ? AND ?"
 
 
 class BlockTotals(msgspec.Struct):
-    """A name is absent where no step gave a value.
+    """The totals of a stretch of events. A name is absent where no step gave a value.
 
-    `durations` counts the steps of each length. A stored block has `buckets` in their place: the
-    number of the first, and the count in each from there.
+    `durations` counts the steps of each exact length. A stored block has `buckets` in its place:
+    the number of the first histogram bin, and the count in each bin from there.
     """
 
     sums: dict[str, int | float] = {}
@@ -67,7 +67,6 @@ class BlockTotals(msgspec.Struct):
 
 def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> None:
     """Renew the totals of the closed blocks that these newly stored events fall in."""
-
     newest = "SELECT max(last_seq) FROM stored_ranges WHERE boot = ?"
     retractions = f"SELECT count(*) FROM request_events WHERE {_WITHIN} AND phase = 'retraction'"
     closed = (connection.execute(newest, (boot,)).fetchone()[0] + 1) // BLOCK_EVENTS
@@ -108,8 +107,8 @@ def totals_of(
 
 
 def merged(parts: Iterable[BlockTotals]) -> tuple[StepTotals, dict[str, int]]:
-    """Their steps' totals, and their requests by outcome."""
-    sums: Any = Counter()  # whose update adds
+    """The parts' step totals as one, and their requests by outcome."""
+    sums: Any = Counter()  # a Counter's `update` adds
     outcomes: Counter[str] = Counter()
     peaks: dict[str, int | float] = {}
     durations: dict[str, Counter[float]] = {name: Counter() for name in _DURATIONS}

@@ -40,7 +40,7 @@ class Database:
             raise
 
     def connect(self, *, read_only: bool = False) -> sqlite3.Connection:
-        """A connection of the caller's own."""
+        """A new connection, which the caller must close."""
         target = self.path.as_uri() + ("?mode=ro" if read_only else "")
         connection = sqlite3.connect(
             target if self._exists else ":memory:",
@@ -59,7 +59,7 @@ class Database:
 
     @contextmanager
     def connection(self) -> Iterator[sqlite3.Connection]:
-        """One from the pool. Inside another use on this thread, the same one."""
+        """A pooled connection. Nested uses on one thread get the same one."""
         if (held := getattr(self._thread, "connection", None)) is not None:
             with self.explained():
                 yield held
@@ -80,7 +80,7 @@ class Database:
 
     @contextmanager
     def write(self, lock_wait_s: float | None = None) -> Iterator[sqlite3.Connection]:
-        """A transaction that holds the write lock. Inside another, a part of that one."""
+        """A transaction that holds the write lock. A nested one joins the outer one."""
         with self.connection() as connection:
             if connection.in_transaction:
                 yield connection
@@ -179,8 +179,8 @@ def insert_many(
 ) -> None:
     """Store rows whose values are in the order of `columns`, whatever the table's own order.
 
-    Many go in each statement: sqlite3 gives up the GIL once a statement, and beside a busy thread
-    it takes 5 ms to get it back.
+    Each statement takes many rows: sqlite3 gives up the GIL once a statement, and beside a busy
+    thread it takes 5 ms to get it back.
     """
     done = 0
     for size in _BATCH_ROWS:

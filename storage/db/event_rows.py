@@ -83,7 +83,6 @@ def insert_events(
     connection: sqlite3.Connection, boot: int, events: Sequence[AnyEvent], missing: Collection[str]
 ) -> None:
     """Store events that the file does not hold yet."""
-
     steps = [event for event in events if type(event) is StepEvent]
     rows = STEPS.rows(boot, steps, missing)
     previous = {
@@ -103,7 +102,7 @@ def insert_events(
 def step_before(
     connection: sqlite3.Connection, boot: int, replica: int, seq: int, missing: Collection[str]
 ) -> StepEvent | None:
-    """The replica's last stored step before that event, if it is not long ago."""
+    """The replica's last stored step before that event, unless it lies very far back."""
     rows = connection.execute(
         f"SELECT {STEPS.columns} FROM step_events WHERE boot = ? AND replica = ?"
         " AND seq BETWEEN ? AND ? ORDER BY seq DESC LIMIT 1",

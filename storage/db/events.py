@@ -33,12 +33,11 @@ class Events:
         self._database = database
 
     def store(self, run_id: int, boot: Boot, events: Sequence[AnyEvent], after: int) -> None:
-        """Add to the run all that follows `after`, up to the last of these events.
+        """Store the events, and extend the run from the seq `after` to the last of them.
 
-        They are numbered without a break. Those held already are skipped, and numbers between
-        `after` and the first become a gap.
+        Their seqs must be consecutive. Those held already are skipped, and any seqs between `after`
+        and the first become an event gap.
         """
-
         first, last = (events[0].seq, events[-1].seq) if events else (after + 1, after)
         if last - first + 1 != len(events):
             raise ValueError(f"{len(events)} events cannot be numbered {first} to {last}")
@@ -62,11 +61,11 @@ class Events:
             )
 
     def writer(self, run_id: int, boot: Boot) -> "EventWriter":
-        """For a new boot whose events have no numbers yet: a simulation or an imported log."""
+        """A writer for a new boot whose events have no seqs yet, such as an imported log's."""
         return EventWriter(self, run_id, boot)
 
     def mark_cut(self, run_id: int, boot_id: str) -> None:
-        """More of this boot's events may have followed the run's last, and nobody saw them."""
+        """Note that an unknown number of the boot's events may have followed the run's last."""
         with self._database.write() as connection:
             connection.execute(
                 "UPDATE run_ranges SET cut = 1 WHERE range_id ="
@@ -83,7 +82,7 @@ class Events:
         )
         return [Range(*row) for row in rows]
 
-    def gaps(self, run_id: int) -> list[EventGap]:
+    def event_gaps(self, run_id: int) -> list[EventGap]:
         rows = self._database.rows(
             "SELECT boot_id, first_seq, last_seq FROM gaps WHERE run_id = ? ORDER BY 1, 2", run_id
         )
@@ -112,7 +111,7 @@ class Events:
         limit: int = PAGE_EVENTS,
         kinds: Collection[type[AnyEvent]] | None = None,
     ) -> list[AnyEvent]:
-        """The range's next events after that seq, in order. Only its end gives none."""
+        """The range's next events after that seq, in order. Empty only at the range's end."""
         key, missing = self._key_and_missing(span.boot_id)
         tables = [table for table in EVENT_TABLES if kinds is None or table.struct in kinds]
         first, last = max(span.first_seq, after + 1), span.last_seq
@@ -172,7 +171,7 @@ class Events:
         return REQUESTS.events(rows)
 
     def open_requests(self, span: Range, seq: int) -> list[RequestEvent]:
-        """The events so far of the requests that had not ended by `seq`: what a seek skipped."""
+        """The events up to `seq` of the requests then open, which a seek to `seq` would miss."""
         key = self.boot_key(span.boot_id)
         last_step = self._database.rows(
             "SELECT seq, running + waiting FROM step_events WHERE boot = ? AND seq <= ?"
@@ -216,7 +215,7 @@ class Events:
             return row.boot
 
     def _oldest_open(self, key: int, step_seq: int, open_then: int | None) -> int:
-        """Where to look from. A step counts its requests, so the search back ends with the last."""
+        """The seq of the oldest open request's arrival. The step says how many to look for."""
         arrivals = self._database.rows(
             "SELECT seq FROM request_events e WHERE boot = ?1 AND seq <= ?2 AND phase = 'arrival'"
             " AND NOT EXISTS (SELECT 1 FROM request_events o INDEXED BY request_events_by_request"
@@ -234,7 +233,7 @@ class Events:
         return key, msgspec.json.decode(missing)
 
     def _seek(self, span: Range, table: EventTable[Any], moment: float) -> int:
-        """A binary search along the primary key, so the table needs no second index."""
+        """`seek_time` in one table: a binary search along the primary key, so no index on time."""
         key = self.boot_key(span.boot_id)
         select = (
             f"SELECT time, seq FROM {table.name} WHERE boot = ? AND seq BETWEEN ? AND ?"

@@ -8,7 +8,7 @@ from engine_bridge.protocol.errors import Unavailable
 
 
 class Owners:
-    """Every change here is made while holding the database's write lock."""
+    """The runs that this process owns. Callers that change them hold the write lock."""
 
     def __init__(self, database_path: Path) -> None:
         self._database_path = database_path

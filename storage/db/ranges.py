@@ -45,7 +45,6 @@ def cover(
     connection: sqlite3.Connection, run_id: int, boot: int, first_seq: int, last_seq: int
 ) -> None:
     """Make these events part of the run."""
-
     rows = connection.execute(
         "SELECT range_id, first_seq, last_seq, cut FROM run_ranges"
         f" WHERE run_id = :run AND {_TOUCHING} ORDER BY first_seq",
@@ -66,7 +65,6 @@ def cover(
 def _replace_stored(
     connection: sqlite3.Connection, boot: int, touching: SeqSpan, spans: list[SeqSpan]
 ) -> None:
-
     place = {"boot": boot, "first": touching[0], "last": touching[1]}
     connection.execute(f"DELETE FROM stored_ranges WHERE {_TOUCHING}", place)
     insert_many(connection, "stored_ranges", _PLACE, [(boot, *span) for span in spans])

@@ -42,7 +42,7 @@ class Run(Struct, kw_only=True):
     recipe: dict[str, Any] | None
     policy: dict[str, Any] | None
     versions: dict[str, str]
-    context: dict[str, Any]  # its owner's own notes, such as a policy to restore
+    context: dict[str, Any]  # what a recipe's runner keeps in order to resume and report
 
 
 class StoredTrial(Struct, kw_only=True):
@@ -54,7 +54,7 @@ class StoredTrial(Struct, kw_only=True):
     output_hash: str | None = None
     metrics: dict[str, Any] = {}
     seed: int | None = None
-    policy: dict[str, Any] | None = None  # as read back
+    policy: dict[str, Any] | None = None  # as the server reported it
     detail: dict[str, Any] = {}  # whatever else its runner needs to resume and explain
     ranges: list[Range] = []
     trial_id: int = 0  # given when it is stored

@@ -46,7 +46,7 @@ class Runs:
         context: dict[str, Any] | None = None,
         label: str | None = None,
     ) -> int:
-        """A run that this process owns until `finish`. `versions` adds to this install's own."""
+        """Start a run, which this process owns until `finish`. Installed versions are added."""
         from storage.db.tables import RunRow, session_in
 
         now, all_versions = time.time(), _installed_versions() | dict(versions or {})
@@ -103,7 +103,7 @@ class Runs:
             row.label = label or None
 
     def delete(self, run_ids: Iterable[int]) -> None:
-        """All or none, with their trials and ranges but not their events."""
+        """Delete all of these runs or none, with their trials and ranges but not their events."""
         from storage.db.tables import RunRow, session_in
 
         with session_in(self._database) as session:
@@ -140,7 +140,7 @@ class Runs:
         search: str | None = None,
         limit: int | None = None,
     ) -> list[Run]:
-        """The newest first. `search` is looked for in the name, label and model."""
+        """Runs, the newest first. `search` is looked for in the name, label and model."""
         self.notice_dead_owners()
         rows = self._database.rows(
             f"{_SELECT} WHERE kind = coalesce(?, kind) AND state = coalesce(?, state) AND"
@@ -151,7 +151,7 @@ class Runs:
         return [_run(row) for row in rows]
 
     def notice_dead_owners(self) -> None:
-        """Mark their runs interrupted. A file that cannot be written now is left for next time."""
+        """Mark runs whose owners died as interrupted, unless the file cannot be written now."""
         running = "SELECT run_id FROM run_records WHERE state = 'running'"
         if all(self._owners.alive(run_id) for (run_id,) in self._database.rows(running)):
             return

@@ -14,7 +14,7 @@ _VIEWS = Path(__file__).with_name("views.sql")
 
 
 def version_of(connection: sqlite3.Connection, path: Path) -> int:
-    """0 for an empty file. Refuses, without a write, what this release cannot use."""
+    """The file's schema version, 0 if it is empty. Refuses a file that this release cannot use."""
     application, version, objects = connection.execute(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
         " FROM pragma_application_id, pragma_user_version"
@@ -67,7 +67,7 @@ def _view_names() -> list[str]:
 
 
 def _statements(script: str) -> Iterator[str]:
-    """One at a time, since `executescript` would commit the transaction."""
+    """The script's statements, to run one at a time, since `executescript` would commit."""
     statement = ""
     for line in script.splitlines(keepends=True):
         statement += line

@@ -20,7 +20,7 @@ class Trials:
         self._database = database
 
     def add(self, run_id: int, trial: StoredTrial, requests: Iterable[ClientRequest] = ()) -> int:
-        """Store it whole or not at all, in place of any with the same cell, arm and repeat."""
+        """Store a trial whole or not at all, replacing any of the same cell, arm and repeat."""
         from sqlmodel import select
 
         from storage.db.tables import BootRow, RunRow, TrialRow, session_in

@@ -28,7 +28,7 @@ _FORMULA_MARKS = tuple("=+-@＝＋－＠")
 def export(
     history: History, run_id: int, format: str, file: TextIO, view: str | None = None
 ) -> None:
-    """`view` chooses the rows: by default the steps, or else what the run has in their place."""
+    """Write the run's rows of `view`: by default its steps, or else its samples or trials."""
     if format not in FORMATS:
         raise BadInput(unknown("format", format, FORMATS))
     if format == "perfetto":
@@ -81,7 +81,7 @@ def replacing(path: Path) -> Iterator[TextIO]:
 
 
 def _is_database(path: Path) -> bool:
-    # By its name or its neighbours': closing any handle on a file drops SQLite's locks on it.
+    # Told by names alone: opening and closing the file would drop SQLite's locks on it.
     return path.exists() and (
         path.suffix in (".db", ".sqlite")
         or path.name.endswith(("-wal", "-shm"))

@@ -37,7 +37,7 @@ class Imported:
 
 
 def import_vllm_log(history: History, path: Path, label: str | None = None) -> Imported:
-    """All of it, or nothing."""
+    """Store the whole log as a new run, or nothing if it cannot be read."""
     log = VllmLog(path)
     iterations = iter(log)
     if (first := next(iterations, None)) is None:
@@ -49,8 +49,8 @@ def import_vllm_log(history: History, path: Path, label: str | None = None) -> I
     result = Imported(history.runs.create("import", name, model=log.model, label=label))
     timelines = []
     try:
-        for life in _lives(chain([first], iterations)):
-            start = next(life)
+        for of_boot in _boots(chain([first], iterations)):
+            start = next(of_boot)
             boot = Boot(
                 boot_id=uuid4().hex,
                 started_unix=start.logged_unix or history.runs.get(result.run_id).started_unix,
@@ -60,7 +60,7 @@ def import_vllm_log(history: History, path: Path, label: str | None = None) -> I
             )
             timelines.append(_Timeline(start.logged_unix))
             writer = history.events.writer(result.run_id, boot)
-            writer.add(timelines[-1].steps(chain([start], life)))
+            writer.add(timelines[-1].steps(chain([start], of_boot)))
             result.steps += writer.flush().last_seq
             result.boots += 1
     except BaseException:
@@ -72,12 +72,12 @@ def import_vllm_log(history: History, path: Path, label: str | None = None) -> I
     return result
 
 
-def _lives(iterations: Iterable[Iteration]) -> Iterator[Iterator[Iteration]]:
-    """An engine whose count starts again has been restarted."""
+def _boots(iterations: Iterable[Iteration]) -> Iterator[Iterator[Iteration]]:
+    """The iterations of each boot. A count that starts again marks a restart."""
     counts: dict[int, int] = {}
     restarts = 0
 
-    def life_of(iteration: Iteration) -> int:
+    def boot_of(iteration: Iteration) -> int:
         nonlocal restarts
         if iteration.index < counts.get(iteration.engine, 0):
             restarts += 1
@@ -85,19 +85,19 @@ def _lives(iterations: Iterable[Iteration]) -> Iterator[Iterator[Iteration]]:
         counts[iteration.engine] = iteration.index
         return restarts
 
-    return (life for _, life in groupby(_without_repeats(iterations), life_of))
+    return (group for _, group in groupby(_without_repeats(iterations), boot_of))
 
 
 def _without_repeats(iterations: Iterable[Iteration]) -> Iterator[Iteration]:
-    """A logger with two handlers writes each line twice."""
+    """The iterations, once each: a logger with two handlers writes each line twice."""
     return (iteration for iteration, _ in groupby(iterations))
 
 
 class _Timeline:
     """Places steps in time. The log times each one finely, but says only in which second it ended.
 
-    Steps go end to end. What a second then lacks was idle time, if it follows a silent second or
-    one of its steps had no decode waiting; otherwise it is shared out between the steps.
+    Steps are laid end to end. Time in a second that they leave unfilled counts as one idle pause
+    if the second before was silent or a step had no decodes. Otherwise it is spread between them.
     """
 
     def __init__(self, origin: float) -> None:

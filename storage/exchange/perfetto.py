@@ -43,7 +43,7 @@ def write_trace(history: History, run_id: int, file: TextIO) -> None:
 
 
 def _ends(history: History, span: Range) -> tuple[float, float] | None:
-    """From the start of the first step, which is before the time of its event."""
+    """The range's first and last moments. A step starts before the time of its event."""
     ends = history.events.time_span(span)
     first = history.events.read(span, limit=1, kinds=[StepEvent])
     starts = [step.started_at for step in first if isinstance(step, StepEvent)]

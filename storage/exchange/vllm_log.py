@@ -33,7 +33,7 @@ class Iteration:
 
 
 class VllmLog:
-    """Iterate it once. `model` and `damaged_lines` fill in as it is read."""
+    """A log's iterations, to be read once. `model` and `damaged_lines` fill in meanwhile."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -69,7 +69,7 @@ class VllmLog:
                 self.damaged_lines.append(number)
 
     def _clock(self, prefix: str, number: int) -> float:
-        """vLLM logs no year: take the latest that is not after the file's last change."""
+        """The line's Unix time. vLLM logs no year, so the file's last change gives it."""
         stamps = _STAMP.findall(prefix)
         if stamps and stamps[-1] != self._stamp:
             self._stamp = stamps[-1]

@@ -35,7 +35,7 @@ def latest_completed(history: History, spans: Sequence[Range], limit: int) -> li
 
 
 def request_rows(history: History, run_id: int, columns: Sequence[str]) -> list[Any]:
-    """Those columns of the `requests` view, trial by trial in order of arrival."""
+    """These columns of the `requests` view, trial by trial in order of arrival."""
     return history.database.rows(
         f"SELECT {', '.join(columns)} FROM requests WHERE run_id = ?"
         " ORDER BY trial_id, unix_time, due_s",

@@ -50,7 +50,7 @@ class Periods:
 
 
 def timed_steps(history: History, run_id: int) -> list[TimedStep]:
-    """In order of time."""
+    """The run's steps in order of time."""
     rows = history.database.rows(
         "SELECT replica, unix_time - duration_ms / 1e3, duration_ms, step_class, prefill_tokens,"
         " prefill_reqs FROM steps WHERE run_id = ? ORDER BY 2",
@@ -60,7 +60,7 @@ def timed_steps(history: History, run_id: int) -> list[TimedStep]:
 
 
 def periods(history: History, run_id: int, most: int, *, stepped: bool) -> Periods | None:
-    """From the run's steps, or else from its samples. None if the run has no length."""
+    """The run in at most `most` periods, from its steps or else its samples. None if empty."""
     view, figures = ("steps", _OF_STEPS) if stepped else ("samples", _OF_SAMPLES)
     start, end, events = history.database.rows(
         f"SELECT min(unix_time), max(unix_time), count(*) FROM {view} WHERE run_id = ?", run_id

@@ -1,4 +1,4 @@
-"""A run of any length in a few figures. Not measured is None."""
+"""A run of any length in a few figures. What was not measured is None."""
 
 import msgspec
 
@@ -22,7 +22,7 @@ _SAMPLE_FIGURES = {
 class Summary(msgspec.Struct, kw_only=True):
     metrics: Metrics  # under a trial's names. In a long run, percentiles are within 1%.
     outcomes: dict[str, int]  # requests by how the engine ended them
-    gaps: list[EventGap]
+    event_gaps: list[EventGap]
 
 
 def summarize(history: History, run_id: int) -> Summary:
@@ -41,7 +41,7 @@ def summarize(history: History, run_id: int) -> Summary:
     return Summary(
         metrics=metrics,
         outcomes=outcomes,
-        gaps=history.events.gaps(run_id),
+        event_gaps=history.events.event_gaps(run_id),
     )
 
 

@@ -19,7 +19,7 @@ class PolicySwitch(NamedTuple):
 
 
 def policy_switches(history: History, run_id: int) -> list[PolicySwitch]:
-    """Those that changed something, in order."""
+    """The run's switches that changed something, in order."""
     rows = history.database.rows(
         'SELECT unix_time, "before", "after" FROM policy_changes'
         ' WHERE run_id = ? AND "before" != "after" ORDER BY unix_time',

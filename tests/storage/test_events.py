@@ -49,7 +49,7 @@ def test_each_step_is_stored_once_or_lies_in_one_gap(history, seed):
     assert rows(history, "SELECT seq FROM step_events") == [(seq,) for seq in sorted(sent)]
     for run_id, covered in runs.items():
         stored = [seq for (seq,) in rows(history, f"SELECT seq FROM steps WHERE run_id = {run_id}")]
-        gaps = history.events.gaps(run_id)
+        gaps = history.events.event_gaps(run_id)
         lost = [seq for gap in gaps for seq in range(gap.first_seq, gap.last_seq + 1)]
         assert sorted(stored) == sorted(covered & sent)
         assert lost == sorted(covered - sent)
@@ -59,9 +59,9 @@ def test_a_cut_range_ends_in_an_open_gap_until_it_goes_on(history):
     run_id = history.runs.create("recording", "live")
     history.events.store(run_id, boot(), steps(4, 6), after=0)
     history.events.mark_cut(run_id, "b1")
-    assert history.events.gaps(run_id) == [EventGap("b1", 1, 3), EventGap("b1", 7, None)]
+    assert history.events.event_gaps(run_id) == [EventGap("b1", 1, 3), EventGap("b1", 7, None)]
     history.events.store(run_id, boot(), steps(7, 8), after=6)
-    assert history.events.gaps(run_id) == [EventGap("b1", 1, 3)]
+    assert history.events.event_gaps(run_id) == [EventGap("b1", 1, 3)]
 
 
 def test_boots_never_merge(history):

@@ -68,11 +68,11 @@ def test_what_the_log_does_not_say_is_missing_and_not_zero(history, load):
     assert rows(history, "SELECT waiting, output_tokens, reason FROM steps") == [(None,) * 3]
     metrics = summarize(history, run_id).metrics
     assert (metrics["stall_max_ms"], metrics["retractions"]) == (70.5, None)
-    (stall,) = longest_gaps(history, history.events.ranges(run_id))
-    assert (stall.filled_by, stall.delayed_count) == ("1,024 prompt tokens", 4)
+    (gap,) = longest_gaps(history, history.events.ranges(run_id))
+    assert (gap.filled_by, gap.delayed_count) == ("1,024 prompt tokens", 4)
 
 
-def test_a_coarse_clock_makes_no_false_stalls_but_shows_a_real_pause(history, load):
+def test_a_coarse_clock_makes_no_false_gaps_but_shows_a_real_pause(history, load):
     """Steps of 10 ms come every 12 ms over New Year, with an idle minute and then a 5 s hang."""
     lines, ends, now = [], [], 0.4
     for index in range(1500):

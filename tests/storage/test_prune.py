@@ -24,7 +24,7 @@ def test_deleting_a_run_keeps_the_events_that_another_covers(history, small_bloc
         (100, 299, 200)
     ]
     assert summarize(history, recipe).metrics["steps"] == 200
-    assert history.events.gaps(recipe) == []
+    assert history.events.event_gaps(recipe) == []
     assert history.database.size_bytes() < size / 2
     delete_runs(history, [recipe])
     names = "SELECT name FROM sqlite_master WHERE type = 'table' AND name != 'sqlite_sequence'"

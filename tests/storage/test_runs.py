@@ -61,12 +61,12 @@ def test_a_killed_owner_is_noticed_and_its_run_can_resume(history):
             history.runs.resume(1)
         owner.kill()
     assert history.runs.get(1).state == "interrupted"
-    assert history.events.gaps(1) == [EventGap("b1", 6, None)]
+    assert history.events.event_gaps(1) == [EventGap("b1", 6, None)]
     history.runs.resume(1)
     history.events.store(1, boot(), steps(9, 10), after=8)
     history.runs.finish(1)
     assert history.runs.get(1).state == "finished"
-    assert history.events.gaps(1) == [EventGap("b1", 6, 8)]
+    assert history.events.event_gaps(1) == [EventGap("b1", 6, 8)]
 
 
 def test_a_shared_run_ends_with_its_last_owner(history):

@@ -51,12 +51,12 @@ def test_idle_time_lost_steps_and_other_replicas_are_no_gap():
         step(start=90, step=500),
         step(start=95, step=501, replica=1),
     ]
-    assert [stall.gap_ms for stall in longest(events)] == [10, 10, 10]
+    assert [gap.gap_ms for gap in longest(events)] == [10, 10, 10]
 
 
 def test_a_request_whose_end_was_lost_is_not_blamed_for_ever():
     events = [request("first_token", "lost", 0), step(50, decodes=0, prompts={"a": 5}), step(51)]
-    assert [stall.delayed for stall in longest(events)] == [[]]
+    assert [gap.delayed for gap in longest(events)] == [[]]
 
 
 @pytest.fixture(params=[False, True], ids=["in turn", "overlap"])
@@ -80,11 +80,11 @@ def test_a_requests_gaps_are_those_that_its_client_saw(squeezed):
     events, token_times = squeezed
     for name, times in token_times.items():
         real = sorted(((after - before) * 1000 for before, after in pairwise(times)), reverse=True)
-        assert [stall.gap_ms for stall in longest(events, 10_000, name)] == pytest.approx(real)
+        assert [gap.gap_ms for gap in longest(events, 10_000, name)] == pytest.approx(real)
 
 
 def test_every_delayed_request_is_named(squeezed):
-    assert all(len(stall.delayed) == stall.delayed_count for stall in longest(squeezed[0], 10_000))
+    assert all(len(gap.delayed) == gap.delayed_count for gap in longest(squeezed[0], 10_000))
 
 
 def test_the_search_of_a_stored_run_finds_what_reading_it_all_does(history, small_blocks, squeezed):
@@ -95,7 +95,7 @@ def test_the_search_of_a_stored_run_finds_what_reading_it_all_does(history, smal
         assert longest_gaps(history, [span], request_id=name, limit=30) == expected
     everything = longest(events, 10**6, boot_id=span.boot_id)
     middle = everything[0].time
-    expected = [stall for stall in everything if middle - 0.5 <= stall.time < middle + 3][:40]
+    expected = [gap for gap in everything if middle - 0.5 <= gap.time < middle + 3][:40]
     since, until = BootTime(middle - 0.5), 1e9 + middle + 3
     assert longest_gaps(history, [span], since, until, limit=40) == expected
 
@@ -105,7 +105,7 @@ def test_a_request_is_found_by_its_clients_id(history):
     record(history, [step()])
     assert run_with_request(history, "mine").run_id == run_id
     found = longest_gaps(history, [span], until=BootTime(0.5), request_id="mine", limit=2)
-    assert [stall.cause for stall in found] == ["between_steps", "prompt"]
+    assert [gap.cause for gap in found] == ["between_steps", "prompt"]
 
 
 def test_jumping_goes_from_one_stretch_of_stalls_to_the_next(history):
@@ -113,5 +113,5 @@ def test_jumping_goes_from_one_stretch_of_stalls_to_the_next(history):
     events = [step(n, prompts={"p": 99} if n in stalled else None) for n in range(1, 12)]
     _, span = record(history, [*events, step(12, start=5)])
     forward = [next_hold_up(history, span, seq) for seq in (0, 3, 9, 12)]
-    assert [stall and stall.seq for stall in forward] == [3, 9, 12, None]
+    assert [gap and gap.seq for gap in forward] == [3, 9, 12, None]
     assert next_hold_up(history, span, 9, backward=True).seq == 3

@@ -138,8 +138,8 @@ def _caveats(run: Run, summary: Summary) -> Iterator[Block]:
         yield Phrase(
             f"{'Note' if run.state == 'finished' else run.state.capitalize()}: {run.note}", "warn"
         )
-    if summary.gaps:
-        holes = figures.counted(len(summary.gaps), "gap")
+    if summary.event_gaps:
+        holes = figures.counted(len(summary.event_gaps), "gap")
         yield Phrase(
             f"The record has {holes}, so its totals are too low; see the gaps view.", "warn"
         )

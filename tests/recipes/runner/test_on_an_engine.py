@@ -51,7 +51,7 @@ def test_an_ab_run_alternates_reads_back_and_stores_every_step(tmp_path, client)
             result.run_id,
         )
         switches = history.database.rows("SELECT count(*) FROM policy_changes")
-        assert (switches, history.events.gaps(result.run_id)) == ([(6 + 1,)], [])
+        assert (switches, history.events.event_gaps(result.run_id)) == ([(6 + 1,)], [])
     order = ["small", "large", "large", "small", "small", "large"]
     assert stored == [(arm, 3 * 256, 3 * 8) for arm in order]
 

@@ -21,12 +21,12 @@ def load(cell, seed=0, context=None):
     return Loads(context, None).of(recipe(cell).cells[0], seed)
 
 
-def first_asks(made):
+def first_specs(made):
     return [conversation.turns[0] for conversation in made.conversations]
 
 
 def prompts(made, **renderer):
-    return [Renderer(**renderer).tokens(ask) for ask in first_asks(made)]
+    return [Renderer(**renderer).tokens(spec) for spec in first_specs(made)]
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_background_streams_are_cancelled_unless_they_may_finish(finish, cancell
 def test_a_trace_keeps_its_times_and_lengths(trace):
     made = load(trace)
     assert [each.at_s for each in made.conversations] == pytest.approx([0, 0.002, 0.007])
-    assert [(a.prompt_tokens, a.output_tokens) for a in first_asks(made)] == [
+    assert [(a.prompt_tokens, a.output_tokens) for a in first_specs(made)] == [
         (100, 10),
         (900, 200),
         (40, 20),
@@ -125,8 +125,8 @@ def test_a_row_too_long_for_the_model_names_the_remedies(trace):
     ],
 )
 def test_remedies_for_long_rows(trace, remedy, expected):
-    asks = first_asks(load(trace | remedy, context=512))
-    assert [(ask.prompt_tokens, ask.max_tokens) for ask in asks] == expected
+    specs = first_specs(load(trace | remedy, context=512))
+    assert [(spec.prompt_tokens, spec.max_tokens) for spec in specs] == expected
 
 
 @pytest.mark.parametrize(("scale", "cached"), [(1, 1024), (0.25, 256)])
@@ -146,6 +146,6 @@ def test_a_conversation_is_played_turn_by_turn_with_the_files_replies(tmp_path):
     (tmp_path / "chat.json").write_text(json.dumps([{"conversations": turns}]))
     cell = {"kind": "prompts", "path": str(tmp_path / "chat.json"), "turns": 2}
     [conversation] = load(cell).conversations
-    sent = [[m["content"] for m in Renderer().messages(ask)] for ask in conversation.turns]
+    sent = [[m["content"] for m in Renderer().messages(spec)] for spec in conversation.turns]
     assert sent == [said[:1], said[:3]]
     assert simulate(cell).trials[0].metrics["output_tokens"] == 10 + 20
