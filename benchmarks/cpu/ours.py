@@ -13,7 +13,6 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.step.executor import Executor
 from engine_bridge.step.plan import Plan, Span
 from engine_bridge.step.request import Request, Sampling
-from engine_bridge.support.arithmetic import ceil_div
 
 
 class Ours:
@@ -42,11 +41,14 @@ class Ours:
         return self._prefill(self._requests([prompt], 0)[0])
 
     def _requests(self, prompts: list[list[int]], output: int) -> list[Request]:
-        pages = ceil_div(len(prompts[0]) + output, self._executor.info.layout.page_tokens)
-        blocks = count(1)
+        layout, blocks = self._executor.info.layout, count(1)
         return [
             Request.seated(
-                seat, prompt, len(prompt), Sampling(), [[next(blocks) for _ in range(pages)]]
+                seat,
+                prompt,
+                len(prompt),
+                Sampling(),
+                layout.block_tables(len(prompt) + output, blocks),
             )
             for seat, prompt in enumerate(prompts)
         ]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
 
-from msgspec import Struct
+from msgspec.structs import fields, replace
 
 from engine_bridge.core.profile import profile
 from engine_bridge.core.requests import OpenRequests
@@ -19,26 +19,16 @@ from engine_bridge.scheduling.pacing.registry import decode_priorities
 from engine_bridge.scheduling.status import replica_status
 from engine_bridge.scheduling.step import ScheduledStep
 from engine_bridge.step.executor import Executor, StepOutOfMemory
-from engine_bridge.step.plan import StepResult
 from engine_bridge.step.request import NewRequest, Request, StepOutput, StopCheck
 
 log = logging.getLogger(__name__)
 
-
-class _StepInFlight(Struct):
-    """A scheduled step, and the engine as that step found it."""
-
-    step: ScheduledStep
-    index: int
-    planned_at: float
-    schedule_ms: float
-    waiting: int
-    running: int
-    blocks: list[int]
+# Each step's event starts as a copy of this one, in which every field is zero or empty.
+_BLANK_EVENT = StepEvent(**{each.name: each.type() for each in fields(StepEvent) if each.required})
 
 
 class Engine:
-    """Single-threaded. `clock` gives seconds since boot; the start-up profile takes some."""
+    """Runs on one thread, and profiles its executor. `clock` gives seconds since boot."""
 
     def __init__(
         self,
@@ -53,8 +43,7 @@ class Engine:
         self.replica = replica
         self.policy = policy
         self.policy_version = 0
-        # Given each step's execute_ms, it returns the time that the step is said to have taken.
-        # Lockstep replicas agree on one through it.
+        # Lockstep replicas set this, to replace each step's execute_ms with the slowest replica's.
         self.share_timing: Callable[[float], float] | None = None
         self._new_scheduler = scheduler_class(scheduler_cls)
         self._costs = profile(executor)
@@ -67,7 +56,7 @@ class Engine:
         )
         self.ceilings.check(policy)
         self._requests = OpenRequests(replica)
-        self._in_flight: deque[_StepInFlight] = deque()
+        self._in_flight: deque[tuple[ScheduledStep, StepEvent]] = deque()
         self._steps = 0
         self._last_end = 0.0
 
@@ -116,10 +105,10 @@ class Engine:
         """Run one step to its end. Under overlap the next is started first."""
         try:
             while len(self._in_flight) <= self.policy.overlap:
-                if not ((scheduled := self._schedule()) and self._execute(scheduled)):
+                if not ((scheduled := self._schedule()) and self._execute(*scheduled)):
                     break
             if self._in_flight:
-                self._commit(self._in_flight.popleft())
+                self._commit()
         except Exception as error:
             self._recover(error)
         return self._requests.take_output()
@@ -133,7 +122,7 @@ class Engine:
         self.policy, self.policy_version = policy, version
 
     def reset_prefix_cache(self) -> None:
-        self.scheduler.allocator.pool.forget()
+        self.scheduler.allocator.pool.clear_cache()
 
     def take_events(self) -> list[Event]:
         return self._requests.take_events()
@@ -145,18 +134,19 @@ class Engine:
         info, prompt, most = self.executor.info, request.prompt_tokens, request.max_tokens
         if prompt < 1 or most < 1:
             return "a request needs at least one prompt token and a max_tokens of at least 1"
-        asked = f"{prompt} prompt tokens and max_tokens {most} make {request.limit}"
+        size = f"{prompt} prompt tokens and max_tokens {most} make {request.limit}"
         if request.limit > info.max_model_len:
-            return f"{asked}, more than the model's context of {info.max_model_len} tokens"
-        if (blocks := self.scheduler.allocator.need(request.limit)) > info.blocks:
-            size = info.layout.page_tokens
+            return f"{size}, more than the model's context of {info.max_model_len} tokens"
+        if (blocks := self.scheduler.allocator.blocks_needed(request.limit)) > info.blocks:
+            page = info.layout.page_tokens
             return (
-                f"{asked} and need {blocks} blocks, but the KV pool's capacity is {info.blocks} "
-                f"blocks of {size} tokens ({info.blocks * size} in all)"
+                f"{size} and need {blocks} blocks, but the KV pool's capacity is {info.blocks} "
+                f"blocks of {page} tokens ({info.blocks * page} in all)"
             )
         return None
 
-    def _schedule(self) -> _StepInFlight | None:
+    def _schedule(self) -> tuple[ScheduledStep, StepEvent] | None:
+        """Plan a step, and begin its event. `_commit` fills in how the step went."""
         scheduler, now, began = self.scheduler, self.clock(), perf_counter()
         step = scheduler.schedule(now)
         schedule_ms = (perf_counter() - began) * 1000
@@ -168,79 +158,65 @@ class Engine:
             self._requests.record("retraction", request, now, self._steps)
         for request in step.admitted:
             self._requests.record("admission", request, now, self._steps)
-        waiting, running = len(scheduler.waiting), len(scheduler.running)
         blocks = scheduler.allocator.used_by_group()
+        event = replace(
+            _BLANK_EVENT,
+            step=self._steps,
+            replica=self.replica,
+            started_at=now,
+            schedule_ms=schedule_ms,
+            decode_reqs=step.decodes,
+            decode_context_tokens=step.decode_context_tokens,
+            waiting=len(scheduler.waiting),
+            running=len(scheduler.running),
+            kv_used_blocks=sum(blocks),
+            kv_group_blocks=blocks,
+            retracted=len(step.retracted),
+            reason=str(step.reason),
+            policy_version=self.policy_version,
+            prefills=[],
+        )
+        if step.prefill_tokens or step.contended:
+            _describe_prompts(step, event)
         self._steps += 1
-        return _StepInFlight(step, self._steps - 1, now, schedule_ms, waiting, running, blocks)
+        return step, event
 
-    def _execute(self, scheduled: _StepInFlight) -> bool:
+    def _execute(self, step: ScheduledStep, event: StepEvent) -> bool:
         """Start the step. False if the executor lost it."""
         try:
-            self.executor.forward(scheduled.step)
+            self.executor.forward(step)
             self.executor.sample()
         except Exception as error:
-            self._fail(scheduled, error)
+            self._fail(step, event, error)
             return False
-        self._in_flight.append(scheduled)
+        self._in_flight.append((step, event))
         return True
 
-    def _commit(self, oldest: _StepInFlight) -> None:
-        """Wait for the step, and hand out what it yielded."""
+    def _commit(self) -> None:
+        """Wait for the oldest step in flight, and hand out what it yielded."""
+        step, event = self._in_flight.popleft()
         try:
             result = self.executor.collect()
         except Exception as error:
-            self._fail(oldest, error)
+            self._fail(step, event, error)
             return
-        now, step, requests = self.clock(), oldest.step, self._requests
-        if self.share_timing:
-            result.execute_ms = self.share_timing(result.execute_ms)
-        output_tokens, ended = requests.deliver(step, result)
-        event = self._step_event(oldest, result, output_tokens, now)
+        now, requests = self.clock(), self._requests
+        if event.started_at < self._last_end:  # under overlap
+            event.started_at = self._last_end
+        event.time = self._last_end = now
+        event.duration_ms = (now - event.started_at) * 1000
+        shared = self.share_timing
+        event.execute_ms = shared(result.execute_ms) if shared else result.execute_ms
+        event.memory_bytes = result.memory_bytes
+        event.decode_tokens = sum(map(len, result.tokens[: step.decodes]))
+        event.output_tokens, ended = requests.deliver(step, result)
         requests.events.append(event)
         for span in step.prefills if step.prefill_tokens else ():
             if span.samples and span.request.running and span.request.generated == 1:
-                requests.record("first_token", span.request, now, oldest.index)
+                requests.record("first_token", span.request, now, event.step)
         self.scheduler.commit(step, event)
         for request, outcome in ended:
-            self._end(request, outcome, now, oldest.index)
-
-    def _step_event(
-        self, ran: _StepInFlight, result: StepResult, output_tokens: int, now: float
-    ) -> StepEvent:
-        step, started_at = ran.step, max(ran.planned_at, self._last_end)
-        self._last_end = now
-        prefills = []
-        for span in step.prefills if step.prefill_tokens else ():
-            prefills.append(PrefillSpan(span.request.request_id, span.start, span.count))
-        return StepEvent(
-            time=now,
-            step=ran.index,
-            replica=self.replica,
-            started_at=started_at,
-            duration_ms=(now - started_at) * 1000,
-            schedule_ms=ran.schedule_ms,
-            execute_ms=result.execute_ms,
-            decode_reqs=step.decodes,
-            decode_context_tokens=step.decode_context_tokens,
-            decode_tokens=sum(map(len, result.tokens[: step.decodes])),
-            prefill_reqs=len(prefills),
-            prefill_tokens=step.prefill_tokens,
-            output_tokens=output_tokens,
-            cached_tokens=step.cached_tokens,
-            recomputed_tokens=step.recomputed_tokens,
-            waiting=ran.waiting,
-            running=ran.running,
-            kv_used_blocks=sum(ran.blocks),
-            kv_group_blocks=ran.blocks,
-            retracted=len(step.retracted),
-            contended=step.contended,
-            prefill_budget=step.budget,
-            reason=str(step.reason),
-            policy_version=self.policy_version,
-            prefills=prefills,
-            target_share=step.target_share,
-            memory_bytes=result.memory_bytes,
-        )
+            self._end(request, outcome, now, event.step)
 
     def _end(
         self, request: Request, outcome: Outcome, now: float, step: int, error: str | None = None
@@ -248,16 +224,16 @@ class Engine:
         self._requests.end(request, outcome, now, step, error)
         self.scheduler.remove(request, keep_pages=error is None)
 
-    def _fail(self, lost: _StepInFlight, error: Exception) -> None:
+    def _fail(self, step: ScheduledStep, event: StepEvent, error: Exception) -> None:
         """The executor lost a step. Its requests fail, and the others go on."""
         out_of_memory = isinstance(error, StepOutOfMemory | MemoryError)
-        log.error("step %d failed", lost.index, exc_info=error)
+        log.error("step %d failed", event.step, exc_info=error)
         cause = f"out of memory: {error}" if out_of_memory else f"the step failed: {error!r}"
         outcome: Outcome = "oom" if out_of_memory else "failed"
-        for span in lost.step.spans:
+        for span in step.spans:
             if span.request.running:
-                self._end(span.request, outcome, self.clock(), lost.index, cause)
-        self.scheduler.commit(lost.step, None)
+                self._end(span.request, outcome, self.clock(), event.step, cause)
+        self.scheduler.commit(step, None)
 
     def _recover(self, error: Exception, culprit: Request | None = None) -> None:
         """The scheduler or a plug-in raised, so its state cannot be trusted: make a new one."""
@@ -278,3 +254,15 @@ class Engine:
                 self.scheduler.add(request)
             except Exception:
                 self._requests.end(request, "failed", self.clock(), self._steps, cause)
+
+
+def _describe_prompts(step: ScheduledStep, event: StepEvent) -> None:
+    for span in step.prefills:
+        event.prefills.append(PrefillSpan(span.request.request_id, span.start, span.count))
+    event.prefill_reqs = len(event.prefills)
+    event.prefill_tokens = step.prefill_tokens
+    event.cached_tokens = step.cached_tokens
+    event.recomputed_tokens = step.recomputed_tokens
+    event.contended = step.contended
+    event.prefill_budget = step.budget
+    event.target_share = step.target_share

@@ -1,4 +1,4 @@
-"""The start-up profile: a few steps of unlike shapes, which also warm the executor up."""
+"""The start-up profile: a few timed steps of different shapes, which also warm the executor up."""
 
 from itertools import count
 
@@ -7,7 +7,6 @@ from engine_bridge.step.executor import Executor, ExecutorInfo
 from engine_bridge.step.plan import Plan, Span
 from engine_bridge.step.request import Request, Sampling
 from engine_bridge.step.work import StepWork
-from engine_bridge.support.arithmetic import ceil_div
 
 _DECODES = 4
 _SHORT = 16
@@ -17,7 +16,7 @@ _TOO_SLOW_TO_REPEAT_MS = 3000
 
 
 def profile(executor: Executor) -> MeasuredCosts:
-    """Only before the first request: it writes over the pool."""
+    """Call only before the first request: the profile writes over the KV pool."""
     plans = _plans(executor.info)
     times = [_time(executor, plan) for plan in plans]
     if sum(times) < _TOO_SLOW_TO_REPEAT_MS:  # the first pass was cold
@@ -42,20 +41,14 @@ def _plans(info: ExecutorInfo) -> list[Plan]:
         return layout.peak_blocks(tokens, tokens)
 
     def seated(seat: int, tokens: int) -> Request:
-        pages = ceil_div(tokens, layout.page_tokens)
-        tables = [
-            [next(blocks) for _ in range(1 if group.kind == "recurrent" else pages)]
-            for group in layout.groups
-        ]
-        return Request.seated(
-            seat, [i % info.vocab_size for i in range(tokens)], tokens, Sampling(), tables
-        )
+        prompt = [i % info.vocab_size for i in range(tokens)]
+        return Request.seated(seat, prompt, tokens, Sampling(), layout.block_tables(tokens, blocks))
 
-    streams = min(_DECODES, info.max_seats, info.blocks // need(2))
-    short = [seated(seat, 2) for seat in range(streams)]
+    decodes = min(_DECODES, info.max_seats, info.blocks // need(2))
+    short = [seated(seat, 2) for seat in range(decodes)]
     plans = [Plan([Span(one, 0, 1, samples=True)]) for one in short]
     plans += [
-        Plan([Span(one, 1) for one in short[:size]], size) for size in sorted({1, streams}) if short
+        Plan([Span(one, 1) for one in short[:size]], size) for size in sorted({1, decodes}) if short
     ]
 
     blocks = count(1)  # the decodes are over

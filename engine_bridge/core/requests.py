@@ -1,4 +1,4 @@
-"""An engine's requests from arrival to ending: their tokens, and the events that tell of them."""
+"""An engine's requests from arrival to ending: their tokens, and their events."""
 
 from engine_bridge.protocol.events import Event, Outcome, RequestEvent, RequestPhase
 from engine_bridge.step.hashes import token_hash
@@ -7,7 +7,7 @@ from engine_bridge.step.request import Ending, Request, StepOutput
 
 
 class OpenRequests:
-    """Kept apart from the scheduler, so that every request can be ended even if that breaks."""
+    """Kept apart from the scheduler, so that every request can be ended if a scheduler fails."""
 
     def __init__(self, replica: int) -> None:
         self.replica = replica
@@ -37,7 +37,9 @@ class OpenRequests:
         before, ended = len(kept), []
         for span, tokens in zip(plan.spans, result.tokens, strict=True):
             request = span.request
-            for token in tokens if request.running else ():
+            if not request.running:  # it ended while this step was in flight
+                continue
+            for token in tokens:
                 request.tokens.append(token.id)
                 ids.append(request.request_id)
                 kept.append(token)
@@ -66,7 +68,7 @@ class OpenRequests:
         )
 
     def take_output(self) -> StepOutput:
-        output, self.output = self.output, StepOutput()
+        output, self.output = self.output, StepOutput([], [], [])
         return output
 
     def take_events(self) -> list[Event]:

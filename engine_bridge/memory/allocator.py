@@ -1,4 +1,4 @@
-"""Promises of pages to requests, in every cache group, and the block tables that keep them.
+"""The KV cache manager: each request's block tables, and the blocks that are promised to it.
 
 Admission promises a request the blocks for its first `horizon` tokens. Blocks are taken from the
 pool only as tokens reach them, so a generous max_tokens evicts nothing from the prefix cache.
@@ -23,8 +23,8 @@ class Allocation:
 
     keys: PageKeys
     tables: list[list[int]]
-    horizon: int
-    cached_pages: int
+    horizon: int  # blocks are promised for this many tokens
+    cached_pages: int  # the pages before this one are in the prefix cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,7 @@ class Allocator:
         self.configure(tokens_in_flight=1, caching=False)
 
     def configure(self, *, tokens_in_flight: int, caching: bool) -> None:
-        """Only while nothing is held. A window must also cover the tokens in flight."""
+        """Call only while no block is held."""
         groups, size = self.layout.groups, self.layout.page_tokens
 
         @lru_cache(maxsize=16384)
@@ -59,7 +59,7 @@ class Allocator:
         self._by_group = by_group
         self.caching = caching
         if not caching:
-            self.pool.forget()
+            self.pool.clear_cache()
 
     def used_by_group(self) -> list[int]:
         """Blocks held or promised. In a window, a shared block counts for each of its holders."""
@@ -72,23 +72,23 @@ class Allocator:
     def available(self) -> int:
         return self.pool.total - sum(self.used_by_group())
 
-    def need(self, tokens: int) -> int:
+    def blocks_needed(self, tokens: int) -> int:
         """The blocks that a request of that length takes, over all groups."""
         return sum(self._by_group(-(-tokens // self.layout.page_tokens)))
 
     def shortfall(self, allocation: Allocation, tokens: int) -> int:
         """The blocks beyond its promise that a request needs to reach `tokens`."""
-        return (
-            self.need(tokens) - self.need(allocation.horizon) if tokens > allocation.horizon else 0
-        )
+        if tokens <= allocation.horizon:
+            return 0
+        return self.blocks_needed(tokens) - self.blocks_needed(allocation.horizon)
 
     def plan(self, keys: PageKeys, length: int, horizon: int, spare: int) -> AllocationPlan | None:
-        """The best way to admit a prompt within `spare` blocks, if there is one."""
+        """The longest prefix hit with which a prompt fits in `spare` blocks, or None."""
         for copy in (True, False):
             hit = miss(self.layout)
             if self.caching:
                 hit = find_hit(self.layout, self.pool.index, keys, length, copy)
-            blocks = self.need(horizon) + len(hit.to_copy)
+            blocks = self.blocks_needed(horizon) + len(hit.to_copy)
             for group in self._full:
                 blocks -= sum(self.pool.references[block] > 0 for block in hit.shared[group])
             if blocks <= spare:
@@ -112,10 +112,10 @@ class Allocator:
             self.pool.share(group, [source])
             self._pin(group, source, pins)
         for group, source in hit.to_copy.items():
-            tables[group] += self.pool.take(1)
+            tables[group].append(self.pool.take())
             copies.append((source, tables[group][-1]))
         for group in self._recurrent:
-            tables[group] = tables[group] or self.pool.take(1)
+            tables[group] = tables[group] or [self.pool.take()]
         return allocation
 
     def grow(self, allocation: Allocation, tokens: int) -> int:
@@ -125,11 +125,11 @@ class Allocator:
             self._promise(tokens, 1)
             allocation.horizon = tokens
         size = self.layout.page_tokens
-        pages = -(-tokens // size)
+        pages = (tokens + size - 1) // size
         for group in self._paged:
             table = allocation.tables[group]
-            if pages > len(table):
-                table += self.pool.take(pages - len(table))
+            while len(table) < pages:
+                table.append(self.pool.take())
         return pages * size
 
     def checkpoint(self, start: int, end: int, length: int, pins: list[Pin]) -> Checkpoint | None:
@@ -140,7 +140,7 @@ class Allocator:
         position = min(end, length - 1) // size * size
         if position <= start:
             return None
-        blocks = dict(zip(self._recurrent, self.pool.take(len(self._recurrent)), strict=True))
+        blocks = {group: self.pool.take() for group in self._recurrent}
         for group, block in blocks.items():
             self._pin(group, block, pins)
         return Checkpoint(position, blocks)
@@ -161,11 +161,11 @@ class Allocator:
         if prompt_ends and rest:
             keys.append(allocation.keys.ending_at(computed))
         for group in self._paged:
-            self.pool.name(group, keys, allocation.tables[group][first : first + len(keys)])
+            self.pool.cache(group, keys, allocation.tables[group][first : first + len(keys)])
         allocation.cached_pages = max(first, pages)
         if checkpoint:
             for group, block in checkpoint.blocks.items():
-                self.pool.name(group, [allocation.keys.ending_at(checkpoint.position)], [block])
+                self.pool.cache(group, [allocation.keys.ending_at(checkpoint.position)], [block])
 
     def free_outside_window(self, allocation: Allocation, position: int) -> None:
         """Free the pages that no token from `position` on can see."""

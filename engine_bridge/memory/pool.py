@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from engine_bridge.step.plan import NULL_BLOCK
 
+_FRESH_BLOCKS = 64  # brought into use at a time
+
 
 class PoolCorrupt(Exception):
-    """The pool's books do not balance. This is a bug, never a full pool."""
+    """The pool's counts disagree. This is a bug, never a full pool."""
 
 
 class BlockPool:
@@ -18,26 +20,23 @@ class BlockPool:
         self.index: list[dict[bytes, int]] = [{} for _ in range(groups)]
         self.shares = [0] * groups  # by group, references beyond each block's first
         self._free: list[int] = []
-        self._cached: OrderedDict[int, int] = OrderedDict()  # to its group; least recent first
+        self._cached: OrderedDict[int, int] = OrderedDict()  # block to group, oldest first
         # By block, up to the highest handed out so far: the memory of the rest is not resident.
         self.references = [0]
         self._key: list[bytes | None] = [None]
-        self._earlier_keys: dict[int, list[bytes]] = {}  # from when its page was partly filled
+        self._earlier_keys: dict[int, list[bytes]] = {}  # of a block's page while partly filled
 
     @property
     def held(self) -> int:
         return len(self.references) - 1 - len(self._free) - len(self._cached)
 
-    def take(self, count: int) -> list[int]:
-        """Unshared blocks, evicting cached ones only when no other is left."""
-        free, references = self._free, self.references
-        if count > len(free):
-            self._replenish(count)
-        blocks = free[len(free) - count :]
-        del free[len(free) - count :]
-        for block in blocks:
-            references[block] = 1
-        return blocks
+    def take(self) -> int:
+        """A block that nobody holds. A cached one is evicted only when no other is left."""
+        if not self._free:
+            self._refill()
+        block = self._free.pop()
+        self.references[block] = 1
+        return block
 
     def share(self, group: int, blocks: Iterable[int]) -> None:
         """Take a reference to blocks found in the index."""
@@ -49,7 +48,7 @@ class BlockPool:
             self.references[block] += 1
 
     def release(self, group: int, blocks: Iterable[int]) -> None:
-        """Drop a reference to each. The first listed will be the first evicted."""
+        """Drop a reference to each block. The first listed will be the first evicted."""
         references, keys, cached = self.references, self._key, self._cached
         for block in filter(None, blocks):  # all but NULL_BLOCK
             left = references[block] = references[block] - 1
@@ -62,8 +61,8 @@ class BlockPool:
             else:
                 self._free.append(block)
 
-    def name(self, group: int, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
-        """Make held blocks findable. A key keeps the block that it has."""
+    def cache(self, group: int, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
+        """Put held blocks in the prefix cache. A key that already has a block keeps that one."""
         claim, known = self.index[group].setdefault, self._key
         for key, block in zip(keys, blocks, strict=True):
             if block != NULL_BLOCK and claim(key, block) == block:
@@ -71,7 +70,7 @@ class BlockPool:
                     self._earlier_keys.setdefault(block, []).append(earlier)
                 known[block] = key
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         """Empty the cache. Held blocks stay held."""
         self._free += self._cached
         self._cached.clear()
@@ -80,18 +79,19 @@ class BlockPool:
         for index in self.index:
             index.clear()
 
-    def _replenish(self, count: int) -> None:
-        free, touched = self._free, len(self.references) - 1
-        # Some to spare, so that decodes, which take one at a time, seldom come here.
-        fresh = min(count - len(free) + 64, self.total - touched)
-        free[:0] = range(touched + fresh, touched, -1)
-        self.references += [0] * fresh
-        self._key += [None] * fresh
-        if count > len(free) + len(self._cached):
-            raise PoolCorrupt(f"asked for {count} blocks with {self.held} of {self.total} held")
-        while count > len(free):
-            block, group = self._cached.popitem(last=False)
-            for key in {self._key[block] or b"", *self._earlier_keys.pop(block, ())}:
-                del self.index[group][key]
-            self._key[block] = None
-            free.append(block)
+    def _refill(self) -> None:
+        """Free some blocks that were never used, or else the least recently used cached one."""
+        touched = len(self.references) - 1
+        if touched < self.total:
+            fresh = min(_FRESH_BLOCKS, self.total - touched)
+            self._free += range(touched + fresh, touched, -1)
+            self.references += [0] * fresh
+            self._key += [None] * fresh
+            return
+        if not self._cached:
+            raise PoolCorrupt(f"a block was taken with all {self.total} held")
+        block, group = self._cached.popitem(last=False)
+        for key in {self._key[block] or b"", *self._earlier_keys.pop(block, ())}:
+            del self.index[group][key]
+        self._key[block] = None
+        self._free.append(block)

@@ -1,4 +1,4 @@
-"""How much memory a request must find before it starts, and who gives way when that was wrong."""
+"""How much memory a request needs before it starts, and who is retracted when memory runs out."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,7 @@ class ReserveAdmission:
         return request.limit
 
     def margin(self, request: Request) -> int:
-        """The blocks that must be spare beyond a newcomer's promise."""
+        """The blocks that must be free beyond those that a new request is promised."""
         return 0
 
     def set_aside(self, running: Running) -> int:
@@ -27,7 +27,7 @@ class ReserveAdmission:
         return 0
 
     def next_to_retract(self, running: Running) -> Request | None:
-        """The request to preempt when a step's decodes do not fit. Asked until it gives None."""
+        """The request to preempt when a step's decodes do not fit. Called until it gives None."""
         return None
 
     def decoded(self) -> None:
@@ -52,7 +52,7 @@ class EstimateAdmission(ReserveAdmission):
         return len(request.tokens)
 
     def margin(self, request: Request) -> int:
-        length, need = len(request.tokens), self.allocator.need
+        length, need = len(request.tokens), self.allocator.blocks_needed
         return need(length + min(request.tokens_left, self.MOST_EXPECTED)) - need(length)
 
     def set_aside(self, running: Running) -> int:
@@ -95,8 +95,8 @@ class MemoryBudget:
     def __init__(self, admission: ReserveAdmission, running: Running) -> None:
         self._admission = admission
         self._running = running
-        self._set_aside: int | None = None  # worked out only if some request asks
-        self._plans: dict[Request, AllocationPlan | None] = {}  # good until the next admission
+        self._set_aside: int | None = None  # worked out only when a plan needs it
+        self._plans: dict[Request, AllocationPlan | None] = {}
 
     def plan_for(self, request: Request) -> AllocationPlan | None:
         """How to admit a waiting request now, or None if it does not fit."""
@@ -115,9 +115,14 @@ class MemoryBudget:
 
     def admitted(self, request: Request) -> None:
         self._set_aside = (self._set_aside or 0) + self._admission.margin(request)
+
+    def forget_plans(self) -> None:
+        """Call once blocks were taken from the pool: that may have evicted a plan's prefix hit."""
         self._plans.clear()
 
     def blocks_for(self, request: Request) -> int:
         """What admitting a request would take with no prefix hit."""
         admission = self._admission
-        return admission.allocator.need(admission.horizon(request)) + admission.margin(request)
+        return admission.allocator.blocks_needed(admission.horizon(request)) + admission.margin(
+            request
+        )

@@ -16,6 +16,7 @@ from engine_bridge.scheduling.pacing.rule import Allowance, Prompt
 from engine_bridge.scheduling.queue import WaitingQueue
 from engine_bridge.scheduling.step import ScheduledStep
 from engine_bridge.step.executor import ExecutorInfo
+from engine_bridge.step.layout import tokens_in_flight
 from engine_bridge.step.plan import Span
 from engine_bridge.step.request import Request
 
@@ -24,7 +25,7 @@ _NO_PROMPT, _NO_SEAT = Reason.NO_PROMPT.value, Reason.NO_SEAT.value
 
 
 class Scheduler:
-    """Knows no torch, HTTP or clock. Subclass it for `--scheduler-cls`."""
+    """Plans steps, and knows no torch, HTTP or clock. Subclass it for `--scheduler-cls`."""
 
     # Cadence reads this before it advances, once for each step. A subclass that keeps no such
     # count sets it to None, and is then refused an interval above 1.
@@ -48,7 +49,7 @@ class Scheduler:
         self.policy = policy
         self.admission = ADMISSIONS[policy.admission](self.allocator)
         self.allocator.configure(
-            tokens_in_flight=policy.chunk * (2 if policy.overlap else 1),
+            tokens_in_flight=tokens_in_flight(policy),
             caching=policy.prefix_caching,
         )
 
@@ -68,13 +69,7 @@ class Scheduler:
         retracted = self._page_decodes()
         if retracted is None:
             return None
-        decodes, context = [], 0
-        for request in self._decoding:
-            position = request.computed
-            decodes.append(Span(request, position))
-            request.computed = position + 1
-            context += position
-        step = ScheduledStep(decodes, context)
+        step = self._plan_decodes()
         if retracted:
             step.retracted = retracted
         self._add_prompts(step, now)
@@ -126,13 +121,14 @@ class Scheduler:
         due = [request for request in self._decoding if request.computed >= request.paged]
         if not due:
             return ()
-        needed, retracted = 0, tuple[Request, ...]()
+        allocator, running, needed = self.allocator, self.running, 0
+        retracted: tuple[Request, ...] = ()
         for request in due:
             if request.computed >= request.limit - 1:  # its last token is in flight
                 del self._decoding[request]
-            else:
-                needed += self.allocator.shortfall(self.running[request], request.computed + 1)
-        if needed and needed > self.allocator.available:
+            elif request.computed >= running[request].horizon:
+                needed += allocator.shortfall(running[request], request.computed + 1)
+        if needed and needed > allocator.available:
             if self._in_flight:  # no page could be reused before that step ends
                 return None
             retracted = self._retract()
@@ -140,6 +136,13 @@ class Scheduler:
             if request in self._decoding:
                 self._grow(request, request.computed + 1)
         return retracted
+
+    def _plan_decodes(self) -> ScheduledStep:
+        positions = []
+        for request in self._decoding:
+            positions.append(request.computed)
+            request.computed += 1
+        return ScheduledStep(list(map(Span, self._decoding, positions)), sum(positions))
 
     def _retract(self) -> tuple[Request, ...]:
         retracted = []
@@ -152,8 +155,8 @@ class Scheduler:
         return tuple(retracted)
 
     def _add_prompts(self, step: ScheduledStep, now: float) -> None:
-        """Order the prompts, ask for the step's allowance, and divide that among them."""
-        if not self.prefilling and not (self.waiting and self._seats_left()):
+        """Order the prompts, get the step's allowance, and divide that among them."""
+        if not self.prefilling and not (self._seats_left() and self.waiting):
             step.reason = _NO_SEAT if self.waiting else _NO_PROMPT
             self.pacer.left_unstarted = False
             return
@@ -202,7 +205,7 @@ class Scheduler:
                 if not (plan := memory.plan_for(request)):
                     return
                 self._admit(step, request, plan, memory)
-            self._prefill(step, request, step.budget - step.prefill_tokens)
+            self._prefill(step, request, step.budget - step.prefill_tokens, memory)
 
     def _admit_wholly_cached(self, step: ScheduledStep, memory: MemoryBudget) -> None:
         """A wholly cached prompt computes one token, as a decode does, so pacing does not hold it
@@ -214,7 +217,7 @@ class Scheduler:
             plan = None if request.retractions else memory.plan_beside(request, passed_blocks)
             if plan and 0 < plan.hit.tokens == len(request.tokens) - 1:
                 self._admit(step, request, plan, memory)
-                self._prefill(step, request, 1)
+                self._prefill(step, request, 1, memory)
             else:
                 passed_blocks += memory.blocks_for(request)
 
@@ -237,11 +240,14 @@ class Scheduler:
         step.cached_tokens += saved
         step.admitted += (request,)
 
-    def _prefill(self, step: ScheduledStep, request: Request, most: int) -> None:
+    def _prefill(
+        self, step: ScheduledStep, request: Request, most: int, memory: MemoryBudget
+    ) -> None:
         start, length = request.computed, request.prefill_end
         end = request.computed = min(length, start + most)
         self._grow(request, end)
         checkpoint = self.allocator.checkpoint(start, end, length, step.pins)
+        memory.forget_plans()
         step.spans.append(Span(request, start, end - start, end == length, checkpoint))
         step.prefill_tokens += end - start
         step.recomputed_tokens += end - start - request.report_up_to(end)
@@ -250,7 +256,8 @@ class Scheduler:
             self._decoding[request] = None
 
     def _grow(self, request: Request, tokens: int) -> None:
-        request.paged = min(self.allocator.grow(self.running[request], tokens), request.limit - 1)
+        paged = self.allocator.grow(self.running[request], tokens)
+        request.paged = paged if paged < request.limit else request.limit - 1
 
     def _unseat(self, request: Request, keep_pages: bool) -> None:
         allocation = self.running.pop(request)

@@ -70,7 +70,7 @@ class SimulatedExecutor:
     def sample(self) -> None:
         plan, time = self._newest
         tokens: list[Sequence[Token]] = [
-            _ONE_TOKEN[(span.request.tokens[0] + span.start + span.count - 1) % VOCAB_SIZE]
+            _ONE_TOKEN[(span.request.tokens[0] + span.start + (span.count - 1)) % VOCAB_SIZE]
             if span.samples
             else ()
             for span in plan.spans

@@ -12,7 +12,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.sizing.placement import Placement
 from engine_bridge.sizing.workspace import WORKSPACE, StepLimits
-from engine_bridge.step.layout import CacheGroup, CacheLayout, LayerKind, lay_out
+from engine_bridge.step.layout import CacheGroup, CacheLayout, LayerKind, lay_out, tokens_in_flight
 from engine_bridge.support.arithmetic import ceil_div
 from engine_bridge.support.display import byte_size
 
@@ -73,11 +73,6 @@ def cache_layout(
         aligned = ceil_div(page_bytes, _PAGE_ALIGN) * _PAGE_ALIGN
         buckets.append(CacheGroup(kind, tuple(layers), aligned, window))
     return lay_out(buckets, grouping, page_tokens=page_tokens, longest=longest, chunk=chunk)
-
-
-def tokens_in_flight(policy: Policy) -> int:
-    """A window's pages must cover the chunks of every step that has not ended."""
-    return policy.chunk * (2 if policy.overlap else 1)
 
 
 def plan_memory(

@@ -11,9 +11,10 @@ from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions, Grouping
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.sizing.budget import MemoryPlan, plan_memory, tokens_in_flight
+from engine_bridge.sizing.budget import MemoryPlan, plan_memory
 from engine_bridge.sizing.placement import Placement, named_device, settle_dtype, tuned_kernels
 from engine_bridge.sizing.probe import probe
+from engine_bridge.step.layout import tokens_in_flight
 
 
 class GroupNeed(Struct, kw_only=True):

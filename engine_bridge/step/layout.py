@@ -1,10 +1,11 @@
 """Cache groups: how the layers of a hybrid model share blocks of one size."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 from typing import Literal
 
+from engine_bridge.protocol.policy import Policy
 from engine_bridge.support.arithmetic import ceil_div
 
 MAX_GROUPS = 8
@@ -14,7 +15,7 @@ LayerKind = Literal["full", "window", "recurrent"]
 
 @dataclass(frozen=True)
 class LayerBucket:
-    """Like layers, and the blocks that one longest request takes in each group of them."""
+    """Layers of one kind and window, and the blocks that a longest request takes in each group."""
 
     layers: int
     page_bytes: int
@@ -84,9 +85,19 @@ class CacheLayout:
     def peak_blocks(self, tokens: int, chunk: int) -> int:
         return sum(group.peak_blocks(tokens, chunk, self.page_tokens) for group in self.groups)
 
+    def block_tables(self, tokens: int, blocks: Iterator[int]) -> list[list[int]]:
+        """Tables for a request of `tokens`, made from the next of `blocks` with no allocator."""
+        sizes = [group.peak_blocks(tokens, tokens, self.page_tokens) for group in self.groups]
+        return [list(islice(blocks, size)) for size in sizes]
+
     def padding_bytes(self, group: CacheGroup) -> int:
         """What one block of this group leaves unused."""
         return self.block_bytes - len(group.layers) * group.page_bytes
+
+
+def tokens_in_flight(policy: Policy) -> int:
+    """The most prompt tokens in steps that have not ended. A window's pages must cover them."""
+    return policy.chunk * (2 if policy.overlap else 1)
 
 
 def lay_out(

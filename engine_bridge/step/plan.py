@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -30,7 +31,7 @@ class Span(Struct, gc=False):
     checkpoint: Checkpoint | None = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Plan:
     """One step. The first `decodes` spans are decodes, and the rest are prompt chunks.
 
@@ -40,11 +41,16 @@ class Plan:
 
     spans: list[Span]
     decodes: int = 0
-    copies: list[tuple[int, int]] = field(default_factory=list)  # whole blocks, from and to; first
+    # The source and destination of each block to copy before the forward pass.
+    copies: list[tuple[int, int]] = field(default_factory=list)
 
     @property
     def prefills(self) -> list[Span]:
         return self.spans[self.decodes :]
+
+    @cached_property
+    def decode_context_tokens(self) -> int:
+        return sum(span.start for span in self.spans[: self.decodes])
 
 
 class StepResult(Struct, gc=False):

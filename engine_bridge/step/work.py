@@ -1,6 +1,5 @@
 """The terms of step time. The pacer's fit, the simulator and `calibrate` all use these."""
 
-from operator import attrgetter
 from typing import Self
 
 from msgspec import Struct
@@ -17,8 +16,6 @@ TERMS = (
     "prefill_token_ms",
     "prefill_context_ms",
 )
-
-_start = attrgetter("start")
 
 
 def attended(start: int, count: int) -> float:
@@ -37,7 +34,7 @@ class StepWork(Struct, gc=False):
 
     @classmethod
     def of_plan(cls, plan: Plan) -> Self:
-        work = cls(plan.decodes, sum(map(_start, plan.spans[: plan.decodes])))
+        work = cls(plan.decodes, plan.decode_context_tokens)
         for span in plan.prefills:
             work.prompts += 1
             work.prefill_tokens += span.count
@@ -46,8 +43,9 @@ class StepWork(Struct, gc=False):
 
     @classmethod
     def of_event(cls, step: StepEvent) -> Self:
-        work = cls(step.decode_reqs, step.decode_context_tokens, step.prefill_reqs)
-        work.prefill_tokens = step.prefill_tokens
+        work = cls(
+            step.decode_reqs, step.decode_context_tokens, step.prefill_reqs, step.prefill_tokens
+        )
         for span in step.prefills:  # an imported log has the totals, and no spans
             work.prefill_context += attended(span.start, span.tokens)
         return work

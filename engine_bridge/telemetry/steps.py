@@ -69,12 +69,12 @@ class StepSums(Struct, gc=False):
         self.steps += 1
         self.retractions += step.retracted
         self.contended_steps += step.contended
-        if (kind := step.step_class) == "decode":
-            self.decode_only_steps += 1
-        else:
+        if step.prefill_tokens:
             self.prefill_steps += 1
             self.copacked_steps += step.prefill_reqs > 1
-            self.stall_steps += kind == "stall"
+            self.stall_steps += step.step_class == "stall"
+        else:
+            self.decode_only_steps += 1
 
     def measure(self, step: StepEvent, part: float = 1) -> None:
         """Add the step's time and tokens, or where it is spread over periods, a part of them."""

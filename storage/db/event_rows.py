@@ -17,6 +17,10 @@ E = TypeVar("E", bound=msgspec.Struct)
 
 _encode = msgspec.json.Encoder().encode
 
+# sqlite3 looks long for a missing adapter, which would be a sixth of the time to store a step.
+sqlite3.register_adapter(bool, int)
+sqlite3.register_adapter(type(None), lambda _: None)
+
 
 class EventTable(Generic[E]):
     """A table with `boot`, and a column named for each field of a struct. Lists and objects are

@@ -53,7 +53,7 @@ class Independent:
 
 def longest_request(engine: Engine) -> int:
     """So that the edge can refuse what never fits before it answers 200."""
-    info, need = engine.executor.info, engine.scheduler.allocator.need
+    info, need = engine.executor.info, engine.scheduler.allocator.blocks_needed
     return bisect_right(range(1, info.max_model_len + 1), info.blocks, key=need)
 
 

@@ -18,7 +18,8 @@ def test_100_000_operations_leak_no_block_and_give_none_two_owners():
         assert pool.held == len(references)
         assert sum(pool.shares) == len(held) - len(references)
         if action < 0.2:
-            for block in pool.take(min(rng.randint(0, 3), 64 - pool.held)):
+            for _ in range(min(rng.randint(0, 3), 64 - pool.held)):
+                block = pool.take()
                 assert 1 <= block <= 64
                 assert block not in references
                 references[block] += 1
@@ -26,7 +27,7 @@ def test_100_000_operations_leak_no_block_and_give_none_two_owners():
                 held.append((group, block))
         elif action < 0.4 and held:
             (group, block), key = rng.choice(held), b"%d" % rng.randrange(300)
-            pool.name(group, [key], [block])
+            pool.cache(group, [key], [block])
             contents.setdefault(block, set()).add((group, key))
         elif action < 0.5 and pool.index[group]:
             key, block = rng.choice(list(pool.index[group].items()))
@@ -34,31 +35,31 @@ def test_100_000_operations_leak_no_block_and_give_none_two_owners():
             pool.share(group, [block])
             held.append((group, block))
         elif action > 0.9995:
-            pool.forget()
+            pool.clear_cache()
         elif held and rng.random() < len(held) / 60:
             group, block = held.pop(rng.randrange(len(held)))
             pool.release(group, [block])
     for group, block in held:
         pool.release(group, [block])
     assert evictions > 1000
-    assert sorted(pool.take(64)) == list(range(1, 65))
+    assert sorted(pool.take() for _ in range(64)) == list(range(1, 65))
     assert pool.index == [{}, {}]
 
 
 def test_the_least_recently_used_block_is_evicted_first():
     pool = BlockPool(3, groups=1)
-    blocks = pool.take(3)
-    pool.name(0, [b"a", b"b", b"c"], blocks)
+    blocks = [pool.take() for _ in range(3)]
+    pool.cache(0, [b"a", b"b", b"c"], blocks)
     pool.release(0, blocks)
     pool.share(0, blocks[:1])
     pool.release(0, blocks[:1])
-    assert pool.take(1) == [blocks[1]]
+    assert pool.take() == blocks[1]
     assert set(pool.index[0]) == {b"a", b"c"}
 
 
 def test_a_second_release_is_caught():
     pool = BlockPool(3, groups=1)
-    blocks = pool.take(1)
+    blocks = [pool.take()]
     pool.release(0, blocks)
     with pytest.raises(PoolCorrupt):
         pool.release(0, blocks)

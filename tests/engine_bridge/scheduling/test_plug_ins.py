@@ -11,6 +11,7 @@ import pytest
 
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.scheduling.pacing import Allowance, PacingRule
 from tests.engine_bridge.simulated import Bench
 
 PAGE = Path(__file__).parents[3] / "docs" / "plug-ins.md"
@@ -84,3 +85,28 @@ def test_the_oldest_wait_is_that_of_the_oldest_request_wherever_it_stands(instal
         bench.engine.cancel(bench.send(100))
     bench.send(100)
     assert bench.engine.status().oldest_wait_s == pytest.approx(5.5)
+
+
+class ReadsEveryPrompt(PacingRule):
+    def allowance(self, load):
+        self.seen = [(prompt.request_id, prompt.left) for prompt in load.prompts]
+        return Allowance(self.policy.chunk, "read_all")
+
+
+def test_a_rule_sees_every_prompt_and_a_hit_that_it_saw_may_be_evicted_in_that_step():
+    bench = Bench(cost={"kv_tokens": 46 * 16}, chunk=256)
+    bench.engine.scheduler.pacer.rule = rule = ReadsEveryPrompt(bench.engine.policy, None)
+    bench.send([7] * 160)
+    bench.run()
+    bench.send([8] * 240)  # cached later than the sevens, so evicted later
+    bench.run()
+    bench.send(15, 17)
+    bench.run(1)
+    long = bench.send(460)
+    bench.run(1)
+    warm = bench.send([7] * 161)
+    [step] = bench.run(1)
+    assert rule.seen == [(long, 204), (warm, 1)]
+    assert step.cached_tokens < 160
+    bench.run()
+    assert {ending.outcome for ending in bench.endings.values()} == {"length"}

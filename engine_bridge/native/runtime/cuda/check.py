@@ -1,7 +1,7 @@
 """The start-up check: this model's kernels on this device, against the float32 reference."""
 
 from dataclasses import replace
-from itertools import count, islice
+from itertools import count
 from random import Random
 
 import torch
@@ -36,8 +36,8 @@ def disagreement(shape: ModelShape, device: torch.device, dtype: torch.dtype) ->
         vocab_size=min(shape.vocab_size, _VOCABULARY),
     )
     source = random_source(shape, device=device)
-    model = TritonModel(_setup(shape, device, dtype), source)
-    reference = ReferenceBackend(_setup(shape, device, torch.float32), source)
+    model = TritonModel(_config(shape, device, dtype), source)
+    reference = ReferenceBackend(_config(shape, device, torch.float32), source)
     model.pages.data.fill_(0xFF)
     pairs = zip(_batches(model.setup), _batches(reference.setup), strict=True)
     for batch, reference_batch in pairs:
@@ -57,7 +57,7 @@ def worst_error(found: Tensor, expected: Tensor) -> float:
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
-def _setup(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> BackendConfig:
+def _config(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> BackendConfig:
     length = min(_LENGTH, shape.max_positions)
     layout = cache_layout(shape, dtype.itemsize, "weighted", longest=length, chunk=length)
     return BackendConfig(
@@ -92,14 +92,13 @@ def _batches(setup: BackendConfig) -> list[Batch]:
 
 def _requests(layout: CacheLayout, length: int, vocabulary: int) -> list[Request]:
     blocks = count(1)
-    sizes = [group.peak_blocks(length, length, layout.page_tokens) for group in layout.groups]
     return [
         Request.seated(
             seat=seat,
             tokens=Random(seat).choices(range(vocabulary), k=length),
             prompt_tokens=0,
             sampling=sampling,
-            tables=[list(islice(blocks, size)) for size in sizes],
+            tables=layout.block_tables(length, blocks),
         )
         for seat, sampling in enumerate(_SAMPLINGS)
     ]

@@ -7,7 +7,6 @@ import torch
 from engine_bridge.native.runtime.batch import Batch
 from engine_bridge.step.plan import NULL_BLOCK, Plan, Span
 from engine_bridge.step.request import Request, Sampling
-from engine_bridge.support.arithmetic import ceil_div
 
 
 def random_tokens(count, seed=0, vocab_size=256):
@@ -22,11 +21,7 @@ class Driver:
         random.Random(0).shuffle(self.free)
 
     def request(self, seat, tokens, prompt_tokens):
-        pages = ceil_div(len(tokens), self.layout.page_tokens)
-        tables = [
-            [self.free.pop() for _ in range(1 if group.kind == "recurrent" else pages)]
-            for group in self.layout.groups
-        ]
+        tables = self.layout.block_tables(len(tokens), iter(self.free.pop, None))
         return Request.seated(seat, list(tokens), prompt_tokens, Sampling(), tables)
 
     @torch.inference_mode()

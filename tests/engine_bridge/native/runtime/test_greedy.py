@@ -83,7 +83,7 @@ def test_prefix_hits_change_nothing(model, engine, chunk):
 def test_retractions_change_nothing(model, engine, overlap, caching):
     switch(engine, chunk=16, overlap=overlap, prefix_caching=caching, admission="estimate")
     # Room for two whole requests, and an admission that expects no output at all.
-    blocks = 2 * engine.scheduler.allocator.need(66)
+    blocks = 2 * engine.scheduler.allocator.blocks_needed(66)
     memory = blocks * engine.executor.info.layout.block_bytes
     small = start(model.folder, engine.policy.model_dump(), kv_cache_memory_bytes=memory)
     small.scheduler.admission.MOST_EXPECTED = 0
