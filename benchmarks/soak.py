@@ -25,6 +25,7 @@ from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.protocol.policy import Policy
 
 CLIENTS = 96
+SWITCH_EVERY_S = 0.5
 FLAT = 0.05
 POLICIES = (
     {"admission": "estimate", "overlap": True, "prefill_schedule_interval": 4},
@@ -70,11 +71,11 @@ class _Soak:
         self._result = result
         self._after = 0
 
-    async def run(self, seconds_between_switches: float) -> None:
+    async def run(self) -> None:
         numbers = iter(range(self._result.requests))
         load = asyncio.gather(*(self._send(numbers) for _ in range(CLIENTS)))
         for change in cycle(POLICIES):
-            if (await asyncio.wait([load], timeout=seconds_between_switches))[0]:
+            if (await asyncio.wait([load], timeout=SWITCH_EVERY_S))[0]:
                 break
             await asyncio.to_thread(self._client.set_policy, change, drain=60)
             self._result.switches += 1
@@ -114,14 +115,14 @@ class _Soak:
             result.memory_mib.append(sum(p.memory_info().rss for p in self._processes) / 2**20)
 
 
-def soak(requests: int, replicas: int = 1, seconds_between_switches: float = 0.5) -> Result:
+def soak(requests: int, replicas: int) -> Result:
     result = Result(requests)
     with (
         simulated(0.1, Policy(max_num_seqs=64), replicas=replicas, kv_tokens=8192) as engine,
         EngineClient(engine.url) as client,
     ):
         began = time.monotonic()
-        uvloop.run(_Soak(client, psutil.Process(engine.pid), result).run(seconds_between_switches))
+        uvloop.run(_Soak(client, psutil.Process(engine.pid), result).run())
         result.seconds = time.monotonic() - began
     return result
 

@@ -1,4 +1,4 @@
-"""Starts llama.cpp in an interpreter of its own, and asks it for one run at a time."""
+"""Starts llama.cpp in an interpreter of its own, and sends it one run at a time."""
 
 import json
 import os
@@ -35,15 +35,15 @@ class Peer:
         self.about: str = self._reply()
 
     def tokens_per_s(self, cell: Cell, setting: Setting) -> float:
-        return float(self._ask(cell, setting))
+        return float(self._call(cell, setting))
 
     def next_token(self, prompt: list[int]) -> int:
         cell = Cell("prefill", 1, len(prompt), target=0)
-        return int(self._ask(cell, settings_for(cell)[0], prompt=prompt))
+        return int(self._call(cell, settings_for(cell)[0], prompt=prompt))
 
-    def _ask(self, cell: Cell, setting: Setting, **more: object) -> Any:
-        question = {"cell": asdict(cell), "setting": asdict(setting), **more}
-        print(json.dumps(question), file=self._process.stdin, flush=True)
+    def _call(self, cell: Cell, setting: Setting, **more: object) -> Any:
+        request = {"cell": asdict(cell), "setting": asdict(setting), **more}
+        print(json.dumps(request), file=self._process.stdin, flush=True)
         return self._reply()
 
     def _reply(self) -> Any:

@@ -90,11 +90,11 @@ class Peer:
         llama.llama_batch_free(context.batch)
         llama.llama_free(context.handle)
 
-    def answer(self, question: dict[str, Any]) -> object:
-        cell = Cell(**question["cell"])
-        with self.context(cell, **question["setting"]) as context:
-            if "prompt" in question:
-                return context.prefill([question["prompt"]])[0]
+    def run(self, request: dict[str, Any]) -> object:
+        cell = Cell(**request["cell"])
+        with self.context(cell, **request["setting"]) as context:
+            if "prompt" in request:
+                return context.prefill([request["prompt"]])[0]
             return context.tokens_per_s(cell)
 
 
@@ -106,7 +106,7 @@ def main() -> None:
     about = f"{llama.__version__}, {llama.llama_print_system_info().decode()}"
     print(json.dumps(about), flush=True)
     for line in sys.stdin:
-        print(json.dumps(peer.answer(json.loads(line))), flush=True)
+        print(json.dumps(peer.run(json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

@@ -12,13 +12,13 @@ from engine_bridge.core.engine import Engine
 from engine_bridge.native.runtime.backend import BackendConfig
 from engine_bridge.native.runtime.cuda.backend import CudaBackend
 from engine_bridge.native.runtime.cuda.executor import CudaExecutor
+from engine_bridge.native.runtime.loading import executor_info
 from engine_bridge.native.runtime.placement import choose_placement
 from engine_bridge.native.runtime.sources import random_source
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.sizing.budget import plan_memory
-from engine_bridge.step.executor import ExecutorInfo
 from engine_bridge.step.request import NewRequest, Sampling
 
 GREEDY = Sampling()
@@ -58,34 +58,22 @@ class Rig:
     def __init__(self, shape: ModelShape) -> None:
         began = time.perf_counter()
         options = EngineOptions(device="cuda")
-        target, backend = choose_placement(shape, options)
+        placement, backend = choose_placement(shape, options)
         if backend is not CudaBackend:
-            raise SystemExit(target.notices[0])
+            raise SystemExit(placement.notices[0])
         self.check_s = time.perf_counter() - began
-        self.shape, self.plan = shape, plan_memory(shape, target, options, Policy())
-        sizes = ("layout", "blocks", "max_model_len", "max_chunk", "max_seats")
-        limits = {name: getattr(self.plan, name) for name in sizes}
-        setup = BackendConfig(
-            shape=shape, device=torch.device(target.device), dtype=torch.bfloat16, **limits
-        )
-        info = ExecutorInfo(
-            model=shape.family,
-            device=target.device,
-            dtype=target.dtype,
-            kernels=target.kernels,
-            vocab_size=shape.vocab_size,
-            eos_tokens=frozenset(),
-            **limits,
-        )
-        model = CudaBackend(setup, random_source(shape, device=setup.device))
+        self.shape, self.plan = shape, plan_memory(shape, placement, options, Policy())
+        info = executor_info(shape.family, shape, frozenset(), placement, self.plan)
+        config = BackendConfig.of(shape, info)
+        model = CudaBackend(config, random_source(shape, device=config.device))
         began = time.perf_counter()
         executor = CudaExecutor(info, model)
         self.capture_s = time.perf_counter() - began
-        self._free_bytes = target.free_bytes
+        self._free_bytes = placement.free_bytes
         self._last = Trial(Engine(executor, Policy(), time.perf_counter))
 
     def trial(self, **policy: Any) -> Trial:
-        """Ends the trial before it."""
+        """Cancel what is left of the last trial, and begin one under this policy."""
         engine = self._last.engine
         for request in self._last.tokens:
             engine.cancel(request)

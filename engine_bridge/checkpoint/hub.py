@@ -1,4 +1,8 @@
-"""Downloads from the model hub. Only JSON, tokenizer files and safetensors are ever fetched."""
+"""Downloads from the model hub. Only JSON, tokenizer files and safetensors are ever fetched.
+
+Files come one by one, and not through `snapshot_download`. That call fetches in no set order, so an
+interrupted download could look complete without its chat template, and its progress names no file.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +16,7 @@ from tqdm import tqdm
 from engine_bridge.checkpoint.config import read_shape
 from engine_bridge.checkpoint.shards import INDEX, NO_SAFETENSORS, SINGLE, shard_names
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
+from engine_bridge.protocol.launch import OnLoading
 from engine_bridge.support.display import byte_size
 
 # The vocabulary comes last, so that a cache which has it has the rest too.
@@ -42,7 +47,7 @@ def download_config(model: str) -> Path:
         return _fetch(model, "config.json", None, lambda done, total: None).parent
 
 
-def download(model: str, weights: bool, progress: Callable[[str, float | None], None]) -> Path:
+def download(model: str, weights: bool, progress: OnLoading) -> Path:
     progress(f"Looking up {model}", None)
     folder = download_config(model)
     revision = folder.name  # every file from one commit

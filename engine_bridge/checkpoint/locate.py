@@ -8,20 +8,19 @@ from pathlib import Path
 from engine_bridge.checkpoint import hub
 from engine_bridge.checkpoint.shards import shard_names
 from engine_bridge.protocol.errors import BadInput
-
-Progress = Callable[[str, float | None], None]
+from engine_bridge.protocol.launch import OnLoading
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def locate(model: str, weights: bool = True, progress: Progress | None = None) -> Path:
+def locate(model: str, weights: bool = True, progress: OnLoading | None = None) -> Path:
     """The folder with the model's config and tokenizer, and with `weights` its safetensors too."""
     report = progress or (lambda text, fraction: None)
-    return locate_at_hand(model, weights) or hub.download(model, weights, report)
+    return locate_offline(model, weights) or hub.download(model, weights, report)
 
 
-def locate_at_hand(model: str, weights: bool) -> Path | None:
+def locate_offline(model: str, weights: bool) -> Path | None:
     """A folder, or a complete copy in the cache, found with no call to the hub."""
     if folder := _named_folder(model):
         return folder
@@ -42,7 +41,7 @@ def locate_config(model: str) -> Path:
 
 
 def _named_folder(model: str) -> Path | None:
-    """None for a hub name."""
+    """The local folder that `model` names, or None for a hub name."""
     path = os.path.expanduser(model)  # noqa: PTH111
     if model and _is(Path.is_dir, path):
         if not _is(Path.is_file, f"{path}/config.json"):

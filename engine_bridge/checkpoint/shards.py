@@ -43,7 +43,7 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def find_tensors(folder: Path, shape: ModelShape) -> dict[str, StoredTensor]:
-    """By the names in `tensor_sizes`. Other tensors, such as a vision tower's, are left alone."""
+    """Where each tensor of `tensor_sizes` is stored. Others, as a vision tower's, are ignored."""
     stored = {
         tensor.key: tensor for name in shard_names(folder) for tensor in _contents(folder / name)
     }

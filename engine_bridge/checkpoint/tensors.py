@@ -9,7 +9,7 @@ HEAD = "lm_head.weight"
 
 
 def tensor_sizes(shape: ModelShape) -> Sizes:
-    """By transformers' names, less the prefix that a wrapper such as `model.` puts on them."""
+    """Each tensor's size, by its name in transformers less a prefix such as `model.`."""
     hidden = shape.hidden_size
     sizes: Sizes = {EMBEDDING: (shape.vocab_size, hidden), "norm.weight": (hidden,)}
     if not shape.tied_embeddings:

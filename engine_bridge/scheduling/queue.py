@@ -9,11 +9,11 @@ from engine_bridge.step.request import Request
 
 
 class WaitingQueue:
-    """In order of service, which need not be that of arrival. No call scans the queue."""
+    """Requests in order of service, which need not be that of arrival. No call scans them."""
 
     def __init__(self) -> None:
         self._requests: OrderedDict[Request, None] = OrderedDict()
-        self._by_arrival: list[tuple[float, int, Request]] = []  # a heap; some have left since
+        self._by_arrival: list[tuple[float, int, Request]] = []  # a heap, with stale entries
         self._ties = count()
         self.prompt_tokens = 0
         self.tokens_left = 0
@@ -42,6 +42,6 @@ class WaitingQueue:
         heap = self._by_arrival
         while heap and heap[0][2] not in self._requests:
             heappop(heap)
-        if len(heap) > 2 * len(self._requests):  # a starved request must not keep those it outlived
+        if len(heap) > 2 * len(self._requests):  # a starved request on top keeps stale entries in
             heap[:] = [(each.arrived_at, next(self._ties), each) for each in self._requests]
             heapify(heap)

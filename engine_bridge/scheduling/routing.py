@@ -27,7 +27,7 @@ class Router:
         self._turns = count(1)
 
     def choose(self, loads: Mapping[int, int], prompt: Sequence[int], seats: int) -> int:
-        """`loads` gives the open requests of each replica that may take it."""
+        """`loads` gives the open requests of each replica that may take the prompt."""
         keys = _block_keys(prompt)
         least = min(loads.values())
         # The extra load that a wholly cached prompt is worth.

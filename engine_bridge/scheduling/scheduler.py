@@ -57,7 +57,7 @@ class Scheduler:
         self.waiting.add(request)
 
     def remove(self, request: Request, *, keep_pages: bool = True) -> None:
-        """A request has ended. Its pages go to the prefix cache unless they may be wrong."""
+        """A request has ended. Its pages go to the prefix cache unless they may be corrupt."""
         if request.running:
             self._unseat(request, keep_pages)
         else:
@@ -101,7 +101,7 @@ class Scheduler:
                     allocator.free_outside_window(allocation, span.start + span.count)
         if step.pins:
             allocator.unpin(step.pins)
-        if event is None and self._in_flight:  # it may have failed before an earlier step ended
+        if event is None and self._in_flight:  # an earlier step may still be using those pages
             self._in_flight[-1].to_free += step.to_free
         else:
             for allocation in step.to_free:

@@ -20,7 +20,7 @@ VOCAB_SIZE = 32_000
 _LAYOUT = CacheLayout(page_tokens=16, block_bytes=0, groups=(CacheGroup("full", (0,), 0),))
 _MAX_CHUNK = 131_072
 _MAX_SEATS = 4096
-# Outputs are kept by the million, and so share their objects.
+# Made once, because a simulation yields tokens by the million.
 _ONE_TOKEN = [(Token(token),) for token in range(VOCAB_SIZE)]
 
 

@@ -76,10 +76,10 @@ def cache_layout(
 
 
 def plan_memory(
-    shape: ModelShape, target: Placement, options: EngineOptions, policy: Policy
+    shape: ModelShape, placement: Placement, options: EngineOptions, policy: Policy
 ) -> MemoryPlan:
-    """Raises BadInput, with the largest value that would do, if something asked for cannot fit."""
-    return _Budget(shape, target, options, policy).plan()
+    """Raises BadInput, with the largest value that would do, if an option cannot fit."""
+    return _Budget(shape, placement, options, policy).plan()
 
 
 def _largest(fits: Callable[[int], bool], most: int) -> int:
@@ -91,23 +91,23 @@ def _largest(fits: Callable[[int], bool], most: int) -> int:
 
 class _Budget:
     def __init__(
-        self, shape: ModelShape, target: Placement, options: EngineOptions, policy: Policy
+        self, shape: ModelShape, placement: Placement, options: EngineOptions, policy: Policy
     ) -> None:
-        self.shape, self.target, self.options, self.policy = shape, target, options, policy
-        self.itemsize = ITEMSIZES[target.dtype]
+        self.shape, self.placement, self.options, self.policy = shape, placement, options, policy
+        self.itemsize = ITEMSIZES[placement.dtype]
         self.weights = weights_bytes(shape, self.itemsize)
-        self.on_cpu = target.device == "cpu"
+        self.on_cpu = placement.device == "cpu"
         self.pool_is_given = bool(options.kv_cache_memory_bytes or options.kv_tokens)
         share = 1 if self.on_cpu or self.pool_is_given else _GPU_MEMORY_SHARE
-        self.room = int(target.free_bytes * share) - self.weights
+        self.room = int(placement.free_bytes * share) - self.weights
         # What must fit; the default ceilings take more where there is room.
         self.chunk = options.max_chunk or policy.chunk
         self.seats = options.max_seats or policy.max_num_seqs
 
     def plan(self) -> MemoryPlan:
-        longest, asked = self.shape.max_positions, self.options.max_model_len
-        if asked and asked > longest:
-            raise BadInput(f"--max-model-len {asked} is beyond this model's context of {longest}")
+        longest, wanted = self.shape.max_positions, self.options.max_model_len
+        if wanted and wanted > longest:
+            raise BadInput(f"--max-model-len {wanted} is beyond this model's context of {longest}")
         for key, value, flag, ceiling in (
             ("chunk", self.policy.chunk, "--max-chunk", self.chunk),
             ("max_num_seqs", self.policy.max_num_seqs, "--max-seats", self.seats),
@@ -117,7 +117,7 @@ class _Budget:
                     f"{key} {value} is above {flag} {ceiling}: the largest that fits is {ceiling}"
                 )
         self.check_step_fits()
-        context = asked or _largest(self.holds_request, longest) or longest
+        context = wanted or _largest(self.holds_request, longest) or longest
         chunk, seats = self.ceilings(context)
         layout, blocks = self.layout(context), self.blocks(chunk, seats, context)
         if blocks < (least := layout.peak_blocks(1, 1)):
@@ -127,10 +127,10 @@ class _Budget:
             )
         holds = _largest(lambda length: self.request_blocks(layout, length) <= blocks, context)
         notices = []
-        if holds < (asked or longest):
+        if holds < (wanted or longest):
             notices.append(
                 f"the KV pool holds a request of at most {holds} tokens, of a context of "
-                f"{asked or longest}; --kv-cache-memory-bytes sets its size"
+                f"{wanted or longest}; --kv-cache-memory-bytes sets its size"
             )
         return MemoryPlan(
             weights_bytes=self.weights,
@@ -147,7 +147,7 @@ class _Budget:
         limits = StepLimits(
             shape=self.shape, itemsize=self.itemsize, chunk=chunk, seats=seats, context=context
         )
-        return WORKSPACE[self.target.kernels](limits)
+        return WORKSPACE[self.placement.kernels](limits)
 
     def layout(self, context: int) -> CacheLayout:
         grouping, chunk = self.options.cache_groups, self.policy.chunk
@@ -178,7 +178,7 @@ class _Budget:
         return min(spare, wanted)
 
     def step_fits(self, chunk: int, seats: int, context: int) -> bool:
-        """Beside the pool that was asked for, or else one that holds the chunk's own tokens."""
+        """Whether a step fits beside the given pool, or else beside one that holds its chunk."""
         layout = self.layout(context)
         least = layout.peak_blocks(min(chunk, context), chunk)
         needed = self.given_blocks(layout) if self.pool_is_given else least
@@ -207,7 +207,7 @@ class _Budget:
 
         if fits(self.chunk, self.seats):
             return
-        free = f"the {byte_size(self.target.free_bytes)} free on {self.target.device}"
+        free = f"the {byte_size(self.placement.free_bytes)} free on {self.placement.device}"
         beside = f"{free}, beside {byte_size(self.weights)} of weights and the KV pool"
         if chunk := _largest(lambda chunk: fits(chunk, self.seats), self.chunk):
             raise BadInput(
@@ -226,6 +226,6 @@ class _Budget:
             )
         remedy = "--dtype bfloat16 or " if self.itemsize == 4 else ""
         raise BadInput(
-            f"this model's {byte_size(self.weights)} of {self.target.dtype} weights leave no room "
-            f"for a step in {free}; choose {remedy}a smaller model"
+            f"this model's {byte_size(self.weights)} of {self.placement.dtype} weights leave no "
+            f"room for a step in {free}; choose {remedy}a smaller model"
         )

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from engine_bridge.checkpoint.config import read_shape, shape_of
-from engine_bridge.checkpoint.locate import locate_at_hand
+from engine_bridge.checkpoint.locate import locate_offline
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.checkpoint.shards import find_tensors
 from engine_bridge.protocol.errors import StepdeckError
@@ -55,20 +55,20 @@ def diagnose(options: EngineOptions, policy: Policy) -> Diagnosis:
         InstallCheck("cpu", "ok", host),
     ]
     try:
-        answer = probe(shape or shape_of(_STAND_IN), options)
+        probed = probe(shape or shape_of(_STAND_IN), options)
     except StepdeckError as error:
         return Diagnosis([*checks, InstallCheck("torch", "fail", str(error)), model])
-    checks += [InstallCheck("torch", "ok", answer.torch), _gpus(answer), _kernels(answer), model]
-    if (target := answer.target) is None:
+    checks += [InstallCheck("torch", "ok", probed.torch), _gpus(probed), _kernels(probed), model]
+    if (placement := probed.placement) is None:
         return Diagnosis(checks)
     if shape:
-        checks.append(_memory(shape, target, options, policy))
-    return Diagnosis(checks, target.device, target.dtype, target.kernels)
+        checks.append(_memory(shape, placement, options, policy))
+    return Diagnosis(checks, placement.device, placement.dtype, placement.kernels)
 
 
 def _model(model: str) -> tuple[InstallCheck, ModelShape | None]:
     try:
-        folder = locate_at_hand(model, weights=True)
+        folder = locate_offline(model, weights=True)
         if folder is None:
             return InstallCheck("model", "warn", f"{model} is not here; a start downloads it"), None
         shape = read_shape(folder)
@@ -79,33 +79,33 @@ def _model(model: str) -> tuple[InstallCheck, ModelShape | None]:
     return InstallCheck("model", "ok", detail), shape
 
 
-def _gpus(answer: ProbeResult) -> InstallCheck:
-    if answer.gpus:
-        listed = ", ".join(f"{gpu.name} ({byte_size(gpu.memory_bytes)})" for gpu in answer.gpus)
-        return InstallCheck("gpu", "ok", f"{listed}; CUDA {answer.cuda}")
+def _gpus(probed: ProbeResult) -> InstallCheck:
+    if probed.gpus:
+        listed = ", ".join(f"{gpu.name} ({byte_size(gpu.memory_bytes)})" for gpu in probed.gpus)
+        return InstallCheck("gpu", "ok", f"{listed}; CUDA {probed.cuda}")
     if not shutil.which("nvidia-smi"):
         return InstallCheck("gpu", "ok", "none")
-    if answer.cuda:
-        detail = f"torch sees none; check that the driver runs CUDA {answer.cuda}"
+    if probed.cuda:
+        detail = f"torch sees none; check that the driver runs CUDA {probed.cuda}"
     else:
         detail = "there is an NVIDIA driver, but this torch has no CUDA; install a CUDA build"
     return InstallCheck("gpu", "warn", detail)
 
 
-def _kernels(answer: ProbeResult) -> InstallCheck:
-    if (target := answer.target) is None:
-        return InstallCheck("kernels", "fail", answer.refusal)
-    variant = f" ({answer.instructions})" if answer.instructions else ""
-    detail = f"{target.kernels}{variant} in {target.dtype} on {target.device}"
-    state: Literal["ok", "warn"] = "warn" if target.kernels == "reference" else "ok"
-    return InstallCheck("kernels", state, "; ".join([detail, *target.notices]))
+def _kernels(probed: ProbeResult) -> InstallCheck:
+    if (placement := probed.placement) is None:
+        return InstallCheck("kernels", "fail", probed.refusal)
+    variant = f" ({probed.instructions})" if probed.instructions else ""
+    detail = f"{placement.kernels}{variant} in {placement.dtype} on {placement.device}"
+    state: Literal["ok", "warn"] = "warn" if placement.kernels == "reference" else "ok"
+    return InstallCheck("kernels", state, "; ".join([detail, *placement.notices]))
 
 
 def _memory(
-    shape: ModelShape, target: Placement, options: EngineOptions, policy: Policy
+    shape: ModelShape, placement: Placement, options: EngineOptions, policy: Policy
 ) -> InstallCheck:
     try:
-        plan = plan_memory(shape, target, options, policy)
+        plan = plan_memory(shape, placement, options, policy)
     except StepdeckError as error:
         return InstallCheck("memory", "fail", str(error))
     detail = (

@@ -35,7 +35,7 @@ def free_memory(root: Path = Path("/")) -> int:
 
 
 def usable_cores() -> int:
-    """Sibling threads add little to a large machine, but a small virtual one has nothing else."""
+    """Physical cores, but up to 4 hyperthreads count: a small virtual machine has nothing else."""
     allowed = allowed_cpus()
     return min(allowed, max(psutil.cpu_count(logical=False) or allowed, 4))
 

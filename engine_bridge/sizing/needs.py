@@ -22,7 +22,7 @@ class GroupNeed(Struct, kw_only=True):
     layers: int
     page_bytes: int
     padding_bytes: int  # unused in each block
-    blocks: int  # that one request takes
+    blocks: int  # taken by one request
 
 
 class GroupingPlan(Struct, kw_only=True):
@@ -40,7 +40,7 @@ class GroupingPlan(Struct, kw_only=True):
     cache_groups: list[GroupNeed]
     cost_bytes: int  # of one request
     waste_bytes: int  # the padding in that cost
-    requests: int  # that the pool holds at once
+    requests: int  # how many the pool holds at once
     notices: tuple[str, ...]
 
 
@@ -62,14 +62,14 @@ def memory_needs(
     request_tokens: int | None = None,
     memory_bytes: int | None = None,
 ) -> MemoryNeeds:
-    """For this machine, or with `memory_bytes` for a device that has that much free."""
+    """The needs on this machine, or with `memory_bytes` on a device that has that much free."""
     path = locate_config(options.model)
     shape = shape_of(read_object(path), str(path))
-    target = _target(shape, options, memory_bytes)
+    placement = _placement(shape, options, memory_bytes)
 
     def plan(grouping: Grouping) -> MemoryPlan:
         grouped = options.model_copy(update={"cache_groups": grouping})
-        return plan_memory(shape, target, grouped, policy)
+        return plan_memory(shape, placement, grouped, policy)
 
     uniform, weighted = plan("uniform"), plan("weighted")
     longest = max(uniform.max_model_len, weighted.max_model_len)
@@ -79,33 +79,33 @@ def memory_needs(
     return MemoryNeeds(
         model=options.model,
         family=shape.family,
-        device=target.device,
-        dtype=target.dtype,
-        kernels=target.kernels,
-        free_bytes=target.free_bytes,
+        device=placement.device,
+        dtype=placement.dtype,
+        kernels=placement.kernels,
+        free_bytes=placement.free_bytes,
         request_tokens=tokens,
-        uniform=_report(uniform, target, policy, tokens),
-        weighted=_report(weighted, target, policy, tokens),
+        uniform=_report(uniform, placement, policy, tokens),
+        weighted=_report(weighted, placement, policy, tokens),
     )
 
 
-def _target(shape: ModelShape, options: EngineOptions, memory_bytes: int | None) -> Placement:
+def _placement(shape: ModelShape, options: EngineOptions, memory_bytes: int | None) -> Placement:
     device, _ = named_device(options.device)
-    if memory_bytes and device != "auto":  # it may be another machine's, so this one is not asked
+    if memory_bytes and device != "auto":  # perhaps another machine's device, so no probe
         kernels = tuned_kernels(options, device)
         dtype = settle_dtype(options, device, kernels)
-        target = Placement(device=device, dtype=dtype, kernels=kernels, free_bytes=memory_bytes)
-    elif found := (answer := probe(shape, options)).target:
-        target = found
+        placement = Placement(device=device, dtype=dtype, kernels=kernels, free_bytes=memory_bytes)
+    elif found := (probed := probe(shape, options)).placement:
+        placement = found
     else:
-        raise BadInput(f"{answer.refusal}; to plan for another machine, give its --memory")
+        raise BadInput(f"{probed.refusal}; to plan for another machine, give its --memory")
     if memory_bytes:
-        sharers = options.replicas if target.device == "cpu" else 1
-        return replace(target, free_bytes=memory_bytes // sharers)
-    return target
+        sharers = options.replicas if placement.device == "cpu" else 1
+        return replace(placement, free_bytes=memory_bytes // sharers)
+    return placement
 
 
-def _report(plan: MemoryPlan, target: Placement, policy: Policy, tokens: int) -> GroupingPlan:
+def _report(plan: MemoryPlan, placement: Placement, policy: Policy, tokens: int) -> GroupingPlan:
     layout = plan.layout
     needs = [
         GroupNeed(
@@ -134,5 +134,5 @@ def _report(plan: MemoryPlan, target: Placement, policy: Policy, tokens: int) ->
         cost_bytes=blocks * layout.block_bytes,
         waste_bytes=sum(need.blocks * need.padding_bytes for need in needs),
         requests=plan.blocks // blocks,
-        notices=target.notices + plan.notices,
+        notices=placement.notices + plan.notices,
     )

@@ -1,4 +1,4 @@
-"""Where and how one replica runs, as far as that can be told without torch."""
+"""Where and how one replica runs, as far as that is known without torch."""
 
 import re
 from dataclasses import dataclass

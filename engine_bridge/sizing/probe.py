@@ -1,8 +1,4 @@
-"""Asks a child process, which may import torch, what the engine would run on."""
-
-import subprocess
-import sys
-from typing import Any
+"""Finds what the engine would run on, in a child process so that this one imports no torch."""
 
 import msgspec
 
@@ -10,11 +6,12 @@ from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.protocol.errors import Unavailable
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.sizing.placement import Placement
+from engine_bridge.support.children import Child
 
 
 class ProbeRequest(msgspec.Struct):
     shape: ModelShape
-    options: dict[str, Any]
+    options: EngineOptions
 
 
 class Gpu(msgspec.Struct):
@@ -26,21 +23,15 @@ class ProbeResult(msgspec.Struct):
     torch: str
     cuda: str | None  # the version that torch was built for
     gpus: list[Gpu]
-    target: Placement | None = None
-    refusal: str = ""  # why there is no target
+    placement: Placement | None = None
+    refusal: str = ""  # why there is no placement
     instructions: str | None = None  # the variant of the CPU kernels
 
 
 def probe(shape: ModelShape, options: EngineOptions) -> ProbeResult:
-    question = ProbeRequest(shape, options.model_dump(mode="json", exclude_unset=True))
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", "engine_bridge.native.runtime.probe"],
-        input=msgspec.json.encode(question),
-        capture_output=True,
-        check=False,
-    )
-    if child.returncode:
-        complaint = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        cause = complaint or f"exit status {child.returncode}"
+    lines: list[bytes] = []
+    child = Child("engine_bridge.native.runtime.probe", ProbeRequest(shape, options), lines.append)
+    if child.wait():
+        cause = next(filter(None, reversed(child.last_lines)), f"it {child.how_it_ended}")
         raise Unavailable(f"the runtime does not start ({cause}); reinstall stepdeck and torch")
-    return msgspec.json.decode(child.stdout.splitlines()[-1], type=ProbeResult)
+    return msgspec.json.decode(lines[-1], type=ProbeResult)

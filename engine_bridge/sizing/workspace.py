@@ -50,12 +50,12 @@ def reference_bytes(limits: StepLimits) -> int:
 
 
 def cpu_bytes(limits: StepLimits) -> int:
-    """In float32 throughout; a CPU with bfloat16 instructions halves two of these buffers."""
+    """Every buffer counts as float32, though bfloat16 instructions halve two of them."""
     shape, delta = limits.shape, limits.shape.delta
     projected = max(shape.hidden_size, shape.qkv_width, delta.projection_width if delta else 0)
     mixed = max(shape.mlp_size, shape.query_width, delta.value_width if delta else 0)
-    turns = shape.head_dim * len({layer.rope for layer in shape.layers if layer.rope})
-    row = 2 * shape.hidden_size + projected + mixed + turns + 4 * _CPU_ROW_PADDING
+    cos_sin = shape.head_dim * len({layer.rope for layer in shape.layers if layer.rope})
+    row = 2 * shape.hidden_size + projected + mixed + cos_sin + 4 * _CPU_ROW_PADDING
     partials = _CPU_SPLIT_ROWS * (shape.head_dim + 2 * _CPU_ROW_PADDING)
     return 4 * (limits.rows * row + partials) + sampling_bytes(limits)
 
@@ -71,9 +71,9 @@ def triton_bytes(limits: StepLimits) -> int:
     # Float32 logits, and a byte for each token that a seat has seen.
     sampling = 5 * limits.seats * shape.vocab_size
     ropes = {layer.rope for layer in shape.layers if layer.rope}
-    turns = 4 * limits.context * sum(rope.dim for rope in ropes)
+    cos_sin = 4 * limits.context * sum(rope.dim for rope in ropes)
     graphs = len(shape.layers) * _GRAPH_LAYER_BYTES
-    return activations + sampling + turns + graphs + _GPU_FIXED_BYTES
+    return activations + sampling + cos_sin + graphs + _GPU_FIXED_BYTES
 
 
 # By the backend's name.

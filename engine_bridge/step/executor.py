@@ -29,7 +29,7 @@ class ExecutorInfo:
 
 
 class Executor(Protocol):
-    """Runs plans in order: `forward`, `sample`, then `collect`. Only `collect` waits.
+    """An executor runs plans in order: `forward`, `sample`, then `collect`. Only `collect` waits.
 
     At most two steps are started and not yet collected. If a call raises, its step is over.
     """

@@ -39,7 +39,7 @@ class NewRequest(Struct, tag=True, array_like=True):
     stop: tuple[str, ...] = ()  # stop strings, which need a `stop_check`
 
 
-# Told of each output token in turn; true ends the request with "stop".
+# Called with each output token in turn; true ends the request with "stop".
 StopCheck = Callable[[int], bool]
 
 
@@ -89,8 +89,8 @@ class Request:
         self.page_keys = PageKeys(self.tokens, page_tokens)
         self.prompt_tokens = len(self.tokens)
         self.max_tokens = given.max_tokens
-        self.limit = self.prompt_tokens + given.max_tokens
-        # No shorter length can end the request, which spares most tokens of a benchmark the test.
+        self.limit = self.prompt_tokens + given.max_tokens  # the most that `tokens` can hold
+        # `outcome` need not be called below this length, which saves a benchmark most calls.
         self.earliest_end = self.prompt_tokens
         if not (stop_check or given.sampling.stop_tokens):
             self.earliest_end += min(given.max_tokens, given.stop_after or given.max_tokens)
@@ -106,9 +106,9 @@ class Request:
         # i * page_tokens. In a recurrent group, the one entry holds the state, which the executor
         # treats as zero when a prefill starts at position 0. Blocks arrive dirty.
         self.tables: list[list[int]] = []
-        self.computed = 0  # counts tokens in flight
+        self.computed = 0  # vLLM's num_computed_tokens: it counts tokens in flight too
         self.prefill_end = 0  # the prompt, with any output that a retraction made part of it
-        self.uncached = 0  # how much of that was left to compute at admission
+        self.uncached = 0  # how much of `prefill_end` was left to compute at admission
         self.paged = 0  # a decode at this position needs a new page, or is past max_tokens
 
     @classmethod
@@ -135,7 +135,7 @@ class Request:
         return self.limit - len(self.tokens)
 
     def outcome(self) -> Outcome | None:
-        """How the newest token ends the request, if it does. Ask once for each token."""
+        """How the newest token ends the request, if it does. Call once for each token."""
         given, token, generated = self.given, self.tokens[-1], self.generated
         if self.stop_check and self.stop_check(token):
             return "stop"
@@ -146,7 +146,7 @@ class Request:
         return "stop" if generated == given.stop_after else None
 
     def report_up_to(self, position: int) -> int:
-        """How many prompt tokens before `position` no step event has counted yet."""
+        """Count the prompt tokens before `position` that no step event has counted yet."""
         fresh = max(0, min(position, self.prompt_tokens) - self.reported)
         self.reported += fresh
         return fresh

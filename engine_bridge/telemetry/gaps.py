@@ -28,7 +28,7 @@ class TokenGap(Struct, kw_only=True):
     prefill_tokens: int
     prompts: list[PrefillSpan]
     delayed_count: int
-    delayed: list[str]  # those of them whose earlier events are known
+    delayed: list[str]  # the delayed requests whose earlier events are known
     prefill_budget: int
     reason: str  # why the step got that budget
     policy_version: int
@@ -53,7 +53,7 @@ class TokenGap(Struct, kw_only=True):
 
 
 class LongestGaps:
-    """Fed one boot's events in order, it keeps the `limit` longest gaps, or one request's.
+    """Keeps the `limit` longest gaps of all requests, or of one, from a boot's events in order.
 
     Memory follows the open requests, not the events.
     """
@@ -74,7 +74,7 @@ class LongestGaps:
                 self._lives.on_event(event)
 
     def worst(self) -> list[TokenGap]:
-        """The longest first."""
+        """The kept gaps, longest first."""
         return [gap for *_, gap in sorted(self._worst, reverse=True)]
 
     def forget_before(self, moment: float) -> None:

@@ -55,11 +55,11 @@ class RequestLife:
     max_tokens: int
     first_seen: float
     counters: _Counters = field(default_factory=_Counters)
-    arrived: float | None = None  # None if it began before the events that we hold
+    arrived: float | None = None  # None if the request arrived before the first event seen
     admitted: float | None = None  # for the first time
     first_token: float | None = None
     ended: float | None = None
-    outcome: str | None = None  # "unknown" if its end was lost with the engine or in a gap
+    outcome: str | None = None  # "unknown" if the end event was lost
     error: str | None = None
     cached_tokens: int = 0
     retractions: int = 0
@@ -151,12 +151,12 @@ class RequestLife:
 class Waits(NamedTuple):
     """The token gaps that one step ended, in ms."""
 
-    decodes_ms: float | None  # of each of its decodes; None if it had none
-    resumed: Sequence[tuple[RequestLife, float]]  # of each retracted request that it brought back
+    decodes_ms: float | None  # of each of the step's decodes; None if it had none
+    resumed: Sequence[tuple[RequestLife, float]]  # of each retracted request that resumed
 
 
 class RequestLives:
-    """Fed one boot's events in order. Memory follows the open requests and what it is told to keep.
+    """The open requests of one boot, and the latest ended ones. Feed it the events in order.
 
     `origin` is added to the events' times.
     """
@@ -173,7 +173,7 @@ class RequestLives:
         return self.live.get(request_id) or next(ended, None)
 
     def decoding(self, replica: int) -> list[RequestLife]:
-        """In the order in which they began to."""
+        """The replica's decoding requests, in the order in which they began to decode."""
         found = (r for r in self.live.values() if r.replica == replica and r.state == "decode")
         return sorted(found, key=lambda request: request.phases[-1][1])
 

@@ -43,7 +43,7 @@ def token_gap_ms(previous: StepEvent | None, step: StepEvent) -> float | None:
 
 
 class StepSums(Struct, gc=False):
-    """Stored histories hold these names."""
+    """Sums over steps. Stored histories hold these field names."""
 
     steps: int = 0
     decode_only_steps: int = 0
@@ -128,7 +128,7 @@ class StepTotals:
         return cls(sums, peaks, durations, len({step.replica for step in steps}))
 
     def metrics(self) -> Metrics:
-        """What was not measured is None."""
+        """The step metrics by name. What was not measured is None."""
         sums, peaks = self.sums, self.peaks
         metrics: Metrics = {n: None if n in self.unknown else getattr(sums, n) for n in _REPORTED}
         metrics |= {name: peaks.get(name) for name in ("stall_max_ms", *PEAKS)}

@@ -13,10 +13,10 @@ ONE_REPLICA_ONLY = 13  # as a chunk
 class Faulty(Scheduler):
     def schedule(self, now):
         folder = Path(os.environ["FAULTS_FOLDER"])
-        asked = {request.max_tokens for request in self.running}
-        if RAISES in asked:
+        max_tokens = {request.max_tokens for request in self.running}
+        if RAISES in max_tokens:
             raise RuntimeError("a planted fault")
-        while HANGS in asked and not (folder / "go-on").exists():
+        while HANGS in max_tokens and not (folder / "go-on").exists():
             time.sleep(0.01)
         return super().schedule(now)
 

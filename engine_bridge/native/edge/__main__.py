@@ -62,17 +62,17 @@ class _Stopping:
             self._main.cancel()
 
 
-async def _run(config: EdgeConfig, tell: Callable[[Notice], None]) -> None:
+async def _run(config: EdgeConfig, notify: Callable[[Notice], None]) -> None:
     server = config.server
     listener = bind(server.host, server.port, server.client_timeout, "--host or --port")
-    service = Service(config.options, config.policy, server, tell)
+    service = Service(config.options, config.policy, server, notify)
     fleet, loop, task = service.fleet, asyncio.get_running_loop(), asyncio.current_task()
     assert task
     stopping = _Stopping(fleet, task)
     when_parent_leaves(lambda: loop.call_soon_threadsafe(stopping.parent_left))
     loop.add_signal_handler(signal.SIGTERM, stopping.drain)
     loop.add_signal_handler(signal.SIGINT, stopping.now)
-    async with running(fleet, service.origin, config.cluster) as ready:
+    async with running(fleet, service.clock.origin, config.cluster) as ready:
         tokenizer = load_tokenizer(ready.folder, ready.info.vocab_size)
         parts = Inference(service, tokenizer), Control(service, service.ring, server), service
         app = make_app([each for part in parts for each in part.endpoints()], Guard(server))
@@ -80,21 +80,21 @@ async def _run(config: EdgeConfig, tell: Callable[[Notice], None]) -> None:
             gc.freeze()
             stopping.serving = True
             host, port = listener.getsockname()[:2]
-            tell(Serving(f"http://{address(_LOOPBACK_OF.get(host, host), port)}"))
+            notify(Serving(f"http://{address(_LOOPBACK_OF.get(host, host), port)}"))
             await fleet.until(lambda: fleet.closing)
             await fleet.until(lambda: not fleet.open_requests, server.shutdown_timeout)
             fleet.stop(SHUTTING_DOWN)
             service.ring.close()
-            tell(Ended(fleet.failure))
+            notify(Ended(fleet.failure))
             with suppress(TimeoutError):
                 await asyncio.wait_for(stopping.orphaned.wait(), LINGER_SECONDS)
 
 
 def main() -> None:
     notices = os.dup(1)
-    os.dup2(2, 1)  # whatever a library prints must not be taken for a notice
+    os.dup2(2, 1)  # nothing that a library prints may be taken for a notice
 
-    def tell(notice: Notice) -> None:
+    def notify(notice: Notice) -> None:
         with suppress(BrokenPipeError):
             os.write(notices, msgspec.json.encode(notice) + b"\n")
 
@@ -105,11 +105,11 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 10_240, most))
     loop = uvloop.new_event_loop()
     try:
-        loop.run_until_complete(_run(read_config(EdgeConfig), tell))
+        loop.run_until_complete(_run(read_config(EdgeConfig), notify))
     except StepdeckError as error:
-        tell(Ended(str(error), bad_input=isinstance(error, BadInput)))
+        notify(Ended(str(error), bad_input=isinstance(error, BadInput)))
     except asyncio.CancelledError:
-        tell(Ended())
+        notify(Ended())
     sys.stderr.flush()
     os._exit(0)  # a tokenizer thread may still be at work for a client that has left
 

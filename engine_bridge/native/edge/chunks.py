@@ -18,7 +18,7 @@ class ChatMessage(Struct, kw_only=True, gc=False):
 
 
 class Choice(Struct, kw_only=True, gc=False):
-    """Has `text` in a completion, `message` in a whole chat and `delta` in a streamed one."""
+    """A choice has `text` in a completion, `message` in a chat and `delta` in a chat stream."""
 
     index: int
     text: str | UnsetType = UNSET

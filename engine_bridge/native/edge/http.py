@@ -1,4 +1,4 @@
-"""uvicorn, with a limit on request heads and with signals left to us."""
+"""uvicorn, with limits on request heads, and without its own signal handlers."""
 
 import asyncio
 import socket

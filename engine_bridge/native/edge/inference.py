@@ -1,4 +1,4 @@
-"""The routes that read and write text."""
+"""The inference routes: completions, chat, models, tokenize and detokenize."""
 
 import asyncio
 import random
@@ -54,12 +54,12 @@ class Inference:
         ]
 
     async def completions(self, request: Request) -> Response:
-        asked = parse(await read_object(request, self._service.server), Completion)
-        return await self._generate(request, asked)
+        params = parse(await read_object(request, self._service.server), Completion)
+        return await self._generate(request, params)
 
     async def chat(self, request: Request) -> Response:
-        asked = parse(await read_object(request, self._service.server), Chat)
-        return await self._generate(request, asked)
+        params = parse(await read_object(request, self._service.server), Chat)
+        return await self._generate(request, params)
 
     async def models(self, request: Request) -> Response:
         card = {
@@ -75,18 +75,18 @@ class Inference:
         return json_response(card)
 
     async def tokenize(self, request: Request) -> Response:
-        asked = parse(await read_object(request, self._service.server), Tokenize)
-        self._check_model(asked.model)
-        if asked.prompt is not None and asked.messages is None:
+        params = parse(await read_object(request, self._service.server), Tokenize)
+        self._check_model(params.model)
+        if params.prompt is not None and params.messages is None:
             tokens = await self._prompts.of_text(
-                asked.prompt, asked.add_special_tokens is not False
+                params.prompt, params.add_special_tokens is not False
             )
-        elif asked.messages is not None and asked.prompt is None:
-            variables = {"add_generation_prompt": asked.add_generation_prompt}
+        elif params.messages is not None and params.prompt is None:
+            variables = {"add_generation_prompt": params.add_generation_prompt}
             tokens = await self._prompts.of_chat(
-                asked.messages,
-                variables | asked.chat_template_kwargs,
-                bool(asked.add_special_tokens),
+                params.messages,
+                variables | params.chat_template_kwargs,
+                bool(params.add_special_tokens),
             )
         else:
             raise BadInput("give either prompt or messages")
@@ -94,9 +94,9 @@ class Inference:
         return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
 
     async def detokenize(self, request: Request) -> Response:
-        asked = parse(await read_object(request, self._service.server), Detokenize)
-        self._check_model(asked.model)
-        return json_response({"prompt": self._prompts.text_of(asked.tokens)})
+        params = parse(await read_object(request, self._service.server), Detokenize)
+        self._check_model(params.model)
+        return json_response({"prompt": self._prompts.text_of(params.tokens)})
 
     def _check_model(self, name: str) -> None:
         served = self._info.model
@@ -104,78 +104,80 @@ class Inference:
             message = f"this engine serves {served!r}, not {name!r:.80}; model may be left out"
             raise ApiError(404, message, param="model", code="model_not_found")
 
-    async def _generate(self, request: Request, asked: Completion | Chat) -> Response:
+    async def _generate(self, request: Request, params: Completion | Chat) -> Response:
         arrived_at = self._service.clock()
-        self._check_model(asked.model)
+        self._check_model(params.model)
         client_id = request.headers.get("x-request-id") or None
         if client_id and len(client_id) > MAX_REQUEST_ID:
             raise BadInput(f"X-Request-Id is longer than the limit of {MAX_REQUEST_ID} characters")
-        reply_id = f"{'chatcmpl' if isinstance(asked, Chat) else 'cmpl'}-{secrets.token_hex(8)}"
-        prompts, too_long = await self._read_prompts(asked)
+        reply_id = f"{'chatcmpl' if isinstance(params, Chat) else 'cmpl'}-{secrets.token_hex(8)}"
+        prompts, too_long = await self._read_prompts(params)
         changed = asyncio.Event()
         streams = []
-        for index, prompt in enumerate(each for each in prompts for _ in range(asked.n)):
+        for index, prompt in enumerate(each for each in prompts for _ in range(params.n)):
             new = NewRequest(
                 request_id=f"{reply_id}-{index}" if index else reply_id,
                 prompt=prompt,
-                max_tokens=self._max_tokens(asked, len(prompt)),
-                sampling=self._sampling(asked, index % asked.n),
-                ignore_eos=asked.ignore_eos,
+                max_tokens=self._max_tokens(params, len(prompt)),
+                sampling=self._sampling(params, index % params.n),
+                ignore_eos=params.ignore_eos,
                 client_id=client_id,
                 arrived_at=arrived_at,
-                stop_after=asked.stop_after,
-                stop=(asked.stop,) if isinstance(asked.stop, str) else tuple(asked.stop),
+                stop_after=params.stop_after,
+                stop=(params.stop,) if isinstance(params.stop, str) else tuple(params.stop),
             )
-            streams.append(RequestStream(new, changed, asked.stream))
+            streams.append(RequestStream(new, changed, params.stream))
         self._admit(streams, too_long)
         tokenizer = self._prompts.tokenizer
         return GenerationResponse(
-            reply_id, self._info.model, asked, streams, tokenizer, self._fleet.cancel
+            reply_id, self._info.model, params, streams, tokenizer, self._fleet.cancel
         )
 
     async def _read_prompts(
-        self, asked: Completion | Chat
+        self, params: Completion | Chat
     ) -> tuple[list[list[int]], TooLong | None]:
-        """One too long even to look through stands as an empty prompt, beside its refusal."""
+        """A prompt too long even to tokenize comes back empty, with the error that refuses it."""
         try:
-            if isinstance(asked, Chat):
-                prompts = [await self._prompts.of_chat(asked.messages, asked.chat_template_kwargs)]
+            if isinstance(params, Chat):
+                prompts = [
+                    await self._prompts.of_chat(params.messages, params.chat_template_kwargs)
+                ]
             else:
-                prompts = await self._prompts.of_completion(asked.prompt)
+                prompts = await self._prompts.of_completion(params.prompt)
         except TooLong as error:
             return [[]], error
         if not all(prompts):
             raise ApiError(400, "prompt: must not be empty", param="prompt")
-        if (choices := len(prompts) * asked.n) > MAX_CHOICES:
+        if (choices := len(prompts) * params.n) > MAX_CHOICES:
             raise BadInput(f"prompts times n make {choices} choices; the limit is {MAX_CHOICES}")
         return prompts, None
 
-    def _max_tokens(self, asked: Generation, prompt_tokens: int) -> int:
-        if len(given := {asked.max_tokens, asked.max_completion_tokens} - {None}) > 1:
+    def _max_tokens(self, params: Generation, prompt_tokens: int) -> int:
+        if len(given := {params.max_tokens, params.max_completion_tokens} - {None}) > 1:
             raise BadInput("max_tokens and max_completion_tokens differ; give one of them")
         most = given.pop() if given else None
         if most is None:
             most = max(1, self._fleet.longest_request - prompt_tokens)
-            if isinstance(asked, Completion):
+            if isinstance(params, Completion):
                 most = min(most, COMPLETION_TOKENS)
             elif self._info.simulated:
                 most = min(most, SIMULATED_CHAT_TOKENS)
-            most = max(most, asked.min_tokens, asked.stop_after or 0)
-        if asked.min_tokens > min(most, asked.stop_after or most):
-            name = "max_tokens" if asked.min_tokens > most else "stop_after"
-            raise BadInput(f"min_tokens {asked.min_tokens} is more than {name}")
+            most = max(most, params.min_tokens, params.stop_after or 0)
+        if params.min_tokens > min(most, params.stop_after or most):
+            name = "max_tokens" if params.min_tokens > most else "stop_after"
+            raise BadInput(f"min_tokens {params.min_tokens} is more than {name}")
         return most
 
-    def _sampling(self, asked: Generation, draw: int) -> Sampling:
-        stop_tokens = frozenset(self._prompts.checked(asked.stop_token_ids, "stop_token_ids"))
+    def _sampling(self, params: Generation, draw: int) -> Sampling:
+        stop_tokens = frozenset(self._prompts.checked(params.stop_token_ids, "stop_token_ids"))
         return Sampling(
-            temperature=asked.temperature,
-            top_p=asked.top_p,
-            top_k=max(0, asked.top_k),
-            repetition_penalty=asked.repetition_penalty,
-            seed=random.getrandbits(63) if asked.seed is None else (asked.seed + draw) % 2**63,
-            stop_tokens=stop_tokens if asked.ignore_eos else stop_tokens | self._info.eos_tokens,
-            min_tokens=asked.min_tokens,
+            temperature=params.temperature,
+            top_p=params.top_p,
+            top_k=max(0, params.top_k),
+            repetition_penalty=params.repetition_penalty,
+            seed=random.getrandbits(63) if params.seed is None else (params.seed + draw) % 2**63,
+            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._info.eos_tokens,
+            min_tokens=params.min_tokens,
         )
 
     def _admit(self, streams: Sequence[RequestStream], too_long: TooLong | None) -> None:

@@ -62,7 +62,7 @@ _FINISHED["oom"] = "error"
 
 
 def _gauge_values(replica: ReplicaStatus) -> tuple[float | None, ...]:
-    """In the order of _GAUGES. What is not measured is left out of the scrape."""
+    """The values of _GAUGES, in order. None is left out of the scrape."""
     fairness = replica.fairness
     return (
         replica.running,

@@ -11,7 +11,7 @@ from engine_bridge.native.text.tokenizer import Message, Tokenizer
 
 T = TypeVar("T")
 
-# Longer ones are read in a thread, so that other clients' streams go on meanwhile.
+# Longer prompts are tokenized in a thread, so that other clients' streams go on meanwhile.
 _INLINE_CHARACTERS = 2_000
 _INLINE_MESSAGES = 16
 # Up to here even a hopeless prompt is tokenized, to be refused with its exact length.
@@ -53,11 +53,11 @@ class Prompts:
         self.tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
-        # One at a time, which bounds the memory and leaves the other cores to the model.
+        # One prompt at a time, which bounds the memory and leaves the other cores to the model.
         self._worker = ThreadPoolExecutor(1, "tokenizer")
 
     async def of_completion(self, prompt: str | list[Any]) -> list[list[int]]:
-        """Text, token ids, or a list of either."""
+        """`prompt` is text, token ids, or a list of either."""
         is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
         batch = prompt if is_batch else [prompt]
         if len(batch) > MAX_CHOICES:

@@ -52,7 +52,7 @@ class _Reader:
         )
 
     def next_text(self) -> str:
-        """The text of the next token. The last one also sets `finish_reason`."""
+        """The text of the next token. The last token also sets `finish_reason`."""
         stream = self.stream
         token = stream.tokens[self.read].id
         self.read += 1
@@ -64,25 +64,26 @@ class _Reader:
 
 
 class GenerationResponse(Response):
-    """Waits for its streams, and cancels whichever are open when it ends, however it ends."""
+    """The reply to one HTTP request, with a stream for each choice. However the reply ends, it
+    cancels the streams that are still open."""
 
     def __init__(
         self,
         reply_id: str,
         model: str,
-        asked: Generation,
+        params: Generation,
         streams: Sequence[RequestStream],
         tokenizer: Tokenizer,
         cancel: Callable[[RequestStream], None],
     ) -> None:
-        self._asked = asked
-        self._chat = isinstance(asked, Chat)
+        self._params = params
+        self._chat = isinstance(params, Chat)
         self._streams = streams
         self._readers = [_Reader(i, stream, tokenizer) for i, stream in enumerate(streams)]
         self._changed = streams[0].changed
         self._cancel = cancel
         self._request_id = streams[0].request.client_id or reply_id
-        chat_kind = "chat.completion.chunk" if asked.stream else "chat.completion"
+        chat_kind = "chat.completion.chunk" if params.stream else "chat.completion"
         kind = chat_kind if self._chat else "text_completion"
         self._chunk = partial(Chunk, reply_id, kind, int(time.time()), model)
 
@@ -90,10 +91,10 @@ class GenerationResponse(Response):
         left = asyncio.create_task(disconnection(Request(scope, receive)))
         left.add_done_callback(self._cancel_open)
         try:
-            if self._asked.stream:
-                await self._stream(send)
+            if self._params.stream:
+                await self._send_events(send)
             else:
-                response = await self._whole()
+                response = await self._whole_response()
                 response.headers["x-request-id"] = self._request_id
                 await response(scope, receive, send)
         finally:
@@ -106,12 +107,12 @@ class GenerationResponse(Response):
     def _first_failure(self) -> ApiError | None:
         return next(filter(None, map(_failure, self._streams)), None)
 
-    async def _whole(self) -> Response:
+    async def _whole_response(self) -> Response:
         while not (failure := self._first_failure()):
             if all(stream.ending for stream in self._streams):
                 choices = [await self._whole_choice(reader) for reader in self._readers]
                 body = self._chunk(choices, _usage(self._readers))
-                if self._chat and self._asked.return_token_ids:
+                if self._chat and self._params.return_token_ids:
                     body.prompt_token_ids = self._streams[0].request.prompt
                 return json_response(body)
             await self._changed.wait()
@@ -126,7 +127,7 @@ class GenerationResponse(Response):
                 await asyncio.sleep(0)
         return self._choice(reader, "".join(pieces), first_token=0)
 
-    async def _stream(self, send: Send) -> None:
+    async def _send_events(self, send: Send) -> None:
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
@@ -147,32 +148,32 @@ class GenerationResponse(Response):
                 events += server_sent(failure.body()), DONE
                 more = False
             elif ended == len(self._readers):
-                if self._asked.stream_options.include_usage:
+                if self._params.stream_options.include_usage:
                     events.append(server_sent(self._chunk([], _usage(self._readers))))
                 events.append(DONE)
                 more = False
             await send({"type": "http.response.body", "body": b"".join(events), "more_body": more})
 
     def _next_chunk(self, reader: _Reader) -> Chunk:
-        """One for each token."""
+        """The chunk for the reader's next token."""
         position = reader.read
         chunk = self._chunk([self._choice(reader, reader.next_text(), position)])
-        if self._asked.return_token_ids and self._chat and not position:
+        if self._params.return_token_ids and self._chat and not position:
             chunk.prompt_token_ids = reader.stream.request.prompt
-        if self._asked.stream_options.continuous_usage_stats:
+        if self._params.stream_options.continuous_usage_stats:
             chunk.usage = _usage([reader])
         return chunk
 
     def _choice(self, reader: _Reader, text: str, first_token: int) -> Choice:
-        """For the tokens that were read from `first_token` on."""
+        """The choice that holds the tokens read from position `first_token` on."""
         choice = Choice(index=reader.index, finish_reason=reader.finish_reason)
         if not self._chat:
             choice.text = text
-        elif self._asked.stream:
+        elif self._params.stream:
             choice.delta = ChatMessage(role=UNSET if first_token else "assistant", content=text)
         else:
             choice.message = ChatMessage(role="assistant", content=text)
-        if self._asked.return_token_ids:
+        if self._params.return_token_ids:
             choice.token_ids = [t.id for t in reader.stream.tokens[first_token : reader.read]]
             if not (self._chat or first_token):
                 choice.prompt_token_ids = reader.stream.request.prompt

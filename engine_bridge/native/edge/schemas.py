@@ -30,7 +30,7 @@ _INERT = {
     "parallel_tool_calls",
 }
 
-# Parameters that are not built, each with the values that ask for nothing.
+# Parameters that are not built, each with the values that leave it off.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
     "best_of": (1,),
@@ -112,7 +112,7 @@ def parse(body: Mapping[str, Any], kind: type[S]) -> S:
     """A parameter that would change the reply is honoured or refused, never ignored."""
     for name in body.keys() & _UNSUPPORTED.keys():
         value = body[name]
-        # By type too: `logprobs: 0` asks for something, and equals False.
+        # By type too: `logprobs: 0` turns logprobs on, yet equals False.
         harmless = any(type(value) is type(one) and value == one for one in _UNSUPPORTED[name])
         if value is not None and not harmless:
             message = f"{name} is not supported by this engine; leave it out"

@@ -15,7 +15,7 @@ from engine_bridge.control.ring import Ring
 from engine_bridge.control.totals import largest, total_groups
 from engine_bridge.native.edge.metrics import PrometheusMetrics
 from engine_bridge.native.replicas.fleet import Fleet
-from engine_bridge.native.replicas.status import drain_estimate, replica_status
+from engine_bridge.native.replicas.status import drain_estimate, status_at_edge
 from engine_bridge.native.replicas.switching import Switcher
 from engine_bridge.protocol.errors import Unavailable
 from engine_bridge.protocol.events import Event
@@ -24,6 +24,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.protocol.status import Status
+from engine_bridge.simulator.clocks import RealClock
 from engine_bridge.support.version import stepdeck_version
 
 
@@ -35,7 +36,7 @@ class Service:
         server: ServerOptions,
         progress: Callable[[Loading], None],
     ) -> None:
-        self.origin, self.started_unix = time.monotonic(), time.time()
+        self.clock, self.started_unix = RealClock(), time.time()
         self.server = server
         self.ring = Ring(uuid.uuid4().hex)
         self.metrics = PrometheusMetrics(options.replicas)
@@ -43,9 +44,6 @@ class Service:
         self.switch = Switcher(self.fleet).switch
         self.reset_prefix_cache = self.fleet.reset_prefix_cache
         self._version = stepdeck_version()
-
-    def clock(self) -> float:
-        return time.monotonic() - self.origin
 
     @property
     def policy(self) -> Policy:
@@ -79,7 +77,7 @@ class Service:
 
     def status(self) -> Status:
         fleet, info = self.fleet, self.fleet.infos[0]
-        replicas = [replica_status(replica) for replica in fleet.replicas]
+        replicas = [status_at_edge(replica) for replica in fleet.replicas]
         notices = dict.fromkeys(notice for each in fleet.infos for notice in each.notices)
         gpus = {each.gpu.uuid: each.gpu for each in fleet.live if each.gpu}
         return Status(

@@ -30,7 +30,7 @@ MIN_KEY_CHARACTERS = 16
 _HANDSHAKE_SECONDS = 30
 _NONCE_BYTES = 32
 _MAX_GREETING_BYTES = 2**16
-# These may differ between machines.
+# The options that may differ between machines.
 _LOCAL_OPTIONS = {"model", "simulate", "device", "threads", "kernels"}
 _LOCAL_OPTIONS |= {"kv_cache_memory_bytes", "kv_tokens"}
 
@@ -109,7 +109,7 @@ class _Handshake:
         self._at_edge = at_edge
 
     async def start(self, secret: bytes, expected: type) -> bytes:
-        """The key for the link once the greetings are over."""
+        """Exchange nonces. Returns the key that seals the link after Hello and Welcome."""
         loop = asyncio.get_running_loop()
         ours, theirs = secrets.token_bytes(_NONCE_BYTES), b""
         await loop.sock_sendall(self._link, ours)
@@ -145,7 +145,7 @@ async def gather_ranks(
     settings = _shared_settings(options, policy)
     complete: asyncio.Future[None] = loop.create_future()
 
-    def objection(hello: Hello) -> str | None:
+    def refusal_of(hello: Hello) -> str | None:
         if hello.rank in links or not 0 < hello.rank < cluster.size:
             return f"rank {hello.rank} is taken or beyond this job's {cluster.size}"
         keys = [key for key in settings if hello.settings.get(key) != settings[key]]
@@ -159,7 +159,7 @@ async def gather_ranks(
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 key = await handshake.start(cluster.key, Hello)
                 hello = await handshake.receive()
-                refusal = objection(hello)
+                refusal = refusal_of(hello)
                 await handshake.send(Welcome(clock(), refusal))
         except (BrokenLink, OSError) as error:
             log.warning("refused a replica at %s: %s", peer, error or "it said nothing")

@@ -1,4 +1,4 @@
-"""The replicas behind one door: every request enters here, and has exactly one ending."""
+"""An engine's replicas: the fleet routes every request to one, and sees that it ends once."""
 
 import asyncio
 import logging
@@ -23,8 +23,8 @@ class QueueFull(Unavailable):
 
 
 class Fleet:
-    """Everything here runs on the edge's one event loop, so a test and an act with no `await`
-    between them are atomic against arriving requests."""
+    """The fleet runs on the edge's one event loop, so no request can arrive between two
+    statements that have no `await` between them."""
 
     def __init__(
         self,
@@ -42,9 +42,9 @@ class Fleet:
         self.clock = clock
         self.record = record
         self.replicas: list[Replica] = []
-        self.held: dict[str, RequestStream] = {}  # at the door, while no replica is open
+        self.held: dict[str, RequestStream] = {}  # new requests, while a switch closes all replicas
         self.closing: str | None = None  # why new requests are refused
-        self.failure: str | None = None  # why it can never serve again
+        self.failure: str | None = None  # why the engine can never serve again
         self.progress = progress
         self._changed = asyncio.Event()
         self._wave = 0
@@ -89,7 +89,7 @@ class Fleet:
         return replica.silent_s > self.server.step_timeout
 
     def admit(self, streams: Sequence[RequestStream]) -> None:
-        """Take all of them, or refuse all of them."""
+        """Dispatch all the choices of one HTTP request, or refuse them all."""
         seats = self.policy.max_num_seqs * len(self.live)
         refusal: Unavailable | None = None
         if self.closing:
@@ -128,14 +128,14 @@ class Fleet:
 
     async def reset_prefix_cache(self) -> None:
         self._router.forget()
-        answers = [replica.ask(ResetCache()) for replica in self.live]
-        if not answers:
+        results = [replica.ask(ResetCache()) for replica in self.live]
+        if not results:
             raise Unavailable(self.closing)
-        _, late = await asyncio.wait(answers, timeout=self.server.step_timeout)
+        _, late = await asyncio.wait(results, timeout=self.server.step_timeout)
         if late:
             raise Unavailable("a replica's step hangs; its cache will be reset when that ends")
-        for answer in answers:
-            if error := answer.result().error:
+        for future in results:
+            if error := future.result().error:
                 raise Busy(error)
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
@@ -154,7 +154,7 @@ class Fleet:
         self._notify()
 
     def stop(self, reason: str) -> None:
-        """Fail every open request, and let the replicas go."""
+        """Fail every open request, and close the links to the replicas."""
         self._stopped = True
         self.close(reason)
         for replica in self.live:
@@ -163,7 +163,7 @@ class Fleet:
             self._lose(self.held.popitem()[1], reason)
 
     def loading(self, replica: Replica, message: Loading) -> None:
-        # One voice at a time: the first replica that is still loading.
+        # Only the first replica that is still loading reports progress.
         if all(other.ready.done() for other in self.replicas if other.index < replica.index):
             self.progress(message)
 
@@ -199,7 +199,7 @@ class Fleet:
             loads = {replica.index: len(replica.streams) for replica in healthy}
             prompt = stream.request.prompt if self.policy.prefix_caching else ()
             chosen = self.replicas[self._router.choose(loads, prompt, self.policy.max_num_seqs)]
-        chosen.take(stream)
+        chosen.submit(stream)
         if self.options.lockstep:
             self._wave += 1
             for replica in self.replicas:

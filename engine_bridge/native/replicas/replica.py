@@ -1,4 +1,4 @@
-"""The front door's end of the wire to one step process."""
+"""The edge's end of the wire to one step process."""
 
 import asyncio
 from collections import deque
@@ -33,7 +33,7 @@ class ReplicaListener(Protocol):
 
 
 class Replica(asyncio.Protocol):
-    status: ReplicaStatus  # as of its last step
+    status: ReplicaStatus  # as of the last report
     longest_request: int
 
     def __init__(
@@ -43,7 +43,7 @@ class Replica(asyncio.Protocol):
         self.ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
         self.streams: dict[str, RequestStream] = {}
         self.closed = False  # to new requests, for a switch
-        self.error: str | None = None  # why it is down
+        self.error: str | None = None  # why the replica is down
         self.policy_version = 0
         self.step = 0
         self.gpu: GpuStatus | None = None
@@ -51,7 +51,7 @@ class Replica(asyncio.Protocol):
         self._clock = clock
         self._codec = Codec[WorkerMessage](WorkerMessage, key, at_edge=True)
         self._outbox: list[bytes] = []
-        self._awaited: deque[asyncio.Future[CommandResult]] = deque()
+        self._pending: deque[asyncio.Future[CommandResult]] = deque()
         self._silent_since = clock()
 
     @property
@@ -60,44 +60,45 @@ class Replica(asyncio.Protocol):
 
     @property
     def busy(self) -> bool:
-        """A client is waiting for it."""
+        """Whether the replica has a request that is not cancelled."""
         return not all(stream.cancelled for stream in self.streams.values())
 
     @property
     def silent_s(self) -> float:
-        """How long it has owed us a report."""
-        return self._clock() - self._silent_since if self.streams or self._awaited else 0.0
+        """How long the replica has had work without sending a report."""
+        return self._clock() - self._silent_since if self.streams or self._pending else 0.0
 
-    def take(self, stream: RequestStream) -> None:
+    def submit(self, stream: RequestStream) -> None:
         self.send(stream.request)
         self.streams[stream.request_id] = stream
         stream.replica = self.index
 
-    def ask(self, question: Switch | ResetCache) -> asyncio.Future[CommandResult]:
-        answer: asyncio.Future[CommandResult] = asyncio.get_running_loop().create_future()
+    def ask(self, command: Switch | ResetCache) -> asyncio.Future[CommandResult]:
+        """Send a command that has a result. Results come in the order of their commands."""
+        result: asyncio.Future[CommandResult] = asyncio.get_running_loop().create_future()
         if self.up:
-            self.send(question)
-            self._awaited.append(answer)
+            self.send(command)
+            self._pending.append(result)
         else:
-            answer.set_result(CommandResult(self.error, busy=True))
-        return answer
+            result.set_result(CommandResult(self.error, busy=True))
+        return result
 
     def send(self, command: Command) -> None:
         """Commands of one turn of the event loop travel together."""
-        if not self.streams and not self._awaited:
+        if not self.streams and not self._pending:
             self._silent_since = self._clock()
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(self._codec.encode(command))
 
     def take_down(self, reason: str, kind: type[StepdeckError] = Unavailable) -> None:
-        """Stop listening to it. Its process ends when it finds the link closed."""
+        """Close the link. The step process ends when it finds that."""
         if not self.up:
             return
         self.error = reason
         self._transport.abort()
-        while self._awaited:
-            self._awaited.popleft().set_result(CommandResult(reason, busy=True))
+        while self._pending:
+            self._pending.popleft().set_result(CommandResult(reason, busy=True))
         if self.ready.done():
             self._listener.lost(self)
         else:
@@ -118,11 +119,11 @@ class Replica(asyncio.Protocol):
         try:
             for message in self._codec.decode(data):
                 if self.up:
-                    self._hear(message)
+                    self._on_message(message)
         except BrokenLink as error:
             self.take_down(str(error))
 
-    def _hear(self, message: WorkerMessage) -> None:
+    def _on_message(self, message: WorkerMessage) -> None:
         match message:
             case StepReport():
                 self._deliver(message)
@@ -155,8 +156,8 @@ class Replica(asyncio.Protocol):
                 streams[event.request_id].announced = True
         for ending in output.endings:
             streams.pop(ending.request_id).end(ending)
-        for answer in report.results:
-            self._awaited.popleft().set_result(answer)
+        for result in report.results:
+            self._pending.popleft().set_result(result)
         self._listener.reported(self, report)
 
     def _flush(self) -> None:

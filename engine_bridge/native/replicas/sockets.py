@@ -6,7 +6,7 @@ from engine_bridge.protocol.errors import BadInput
 
 
 def drop_when_silent(connection: socket.socket, seconds: float) -> None:
-    """The kernel ends a connection that takes no data for so long. Accepted ones inherit this."""
+    """Have the kernel drop a peer that takes no data for `seconds`. Accepted sockets inherit it."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     probe_every = min(max(1, int(seconds / 4)), 3600)
     options = {

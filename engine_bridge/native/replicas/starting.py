@@ -19,7 +19,7 @@ from engine_bridge.support.children import spawn
 
 @asynccontextmanager
 async def running(fleet: Fleet, origin: float, cluster: Cluster | None) -> AsyncIterator[Ready]:
-    """Enters, with the first replica's message, once all have loaded."""
+    """Yields the first replica's Ready, once all replicas have loaded."""
     children: list[subprocess.Popen[bytes]] = []
     # Lockstep replicas on one machine meet through a private file, which needs no port.
     with TemporaryDirectory(prefix="stepdeck-") as folder:
@@ -40,17 +40,17 @@ async def running(fleet: Fleet, origin: float, cluster: Cluster | None) -> Async
                 links[config.replica] = ours, b""
             for index, (link, key) in sorted(links.items()):
                 await asyncio.get_running_loop().connect_accepted_socket(
-                    partial(_enlist, fleet, index, key), link
+                    partial(_add_replica, fleet, index, key), link
                 )
             yield await fleet.loaded()
         finally:
             for child in children:
-                child.kill()  # it has nothing to save, and may hang
+                child.kill()  # a step process has nothing to save, and may hang
             for child in children:
                 child.wait()
 
 
-def _enlist(fleet: Fleet, index: int, key: bytes) -> Replica:
+def _add_replica(fleet: Fleet, index: int, key: bytes) -> Replica:
     fleet.replicas.append(replica := Replica(index, fleet, fleet.clock, key))
     return replica
 

@@ -13,7 +13,7 @@ def drain_estimate(replicas: Sequence[Replica]) -> float | None:
     return largest(replica.status.drain_estimate_s for replica in replicas if replica.up)
 
 
-def replica_status(replica: Replica) -> ReplicaStatus:
+def status_at_edge(replica: Replica) -> ReplicaStatus:
     last = replica.status
     if not replica.up:
         return ReplicaStatus(

@@ -13,14 +13,14 @@ from engine_bridge.step.request import Ending, NewRequest, Token
 @dataclass(slots=True, eq=False)
 class RequestStream:
     request: NewRequest
-    changed: asyncio.Event  # set at its ending and, if it is streamed, at each token
-    streamed: bool
+    changed: asyncio.Event  # set at the ending and, if `streamed`, at each token
+    streamed: bool  # the client wants server-sent events
     tokens: list[Token] = field(default_factory=list)
     ending: Ending | None = None
-    replica: int | None = None  # None while a drain holds it
-    announced: bool = False  # its arrival is on record
+    replica: int | None = None  # None while a drain holds the request at the edge
+    announced: bool = False  # a replica has sent the arrival event
     cancelled: bool = False
-    lost: bool = False  # it ended with its replica, so it may well succeed elsewhere
+    lost: bool = False  # the request failed with its replica, so a retry may succeed
 
     @property
     def request_id(self) -> str:
@@ -33,7 +33,7 @@ class RequestStream:
     def end_at_edge(
         self, outcome: Outcome, error: str | None, now: float, step: int
     ) -> list[RequestEvent]:
-        """End it where no replica will, and return the events that a replica would have made."""
+        """End a request that no replica will end. Returns the events that one would have made."""
         request = self.request
         self.end(Ending(self.request_id, outcome, len(request.prompt), len(self.tokens), 0, error))
         arrival = RequestEvent(

@@ -1,9 +1,9 @@
-"""What a backend supplies, and what it is given."""
+"""A backend holds the weights and the KV pool, and runs forward passes: vLLM's model runner."""
 
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,30 +32,45 @@ class BackendConfig:
     max_chunk: int
     max_seats: int
 
+    @classmethod
+    def of(cls, shape: ModelShape, info: ExecutorInfo) -> Self:
+        return cls(
+            shape=shape,
+            device=torch.device(info.device),
+            dtype=getattr(torch, info.dtype),
+            layout=info.layout,
+            blocks=info.blocks,
+            max_model_len=info.max_model_len,
+            max_chunk=info.max_chunk,
+            max_seats=info.max_seats,
+        )
+
 
 class Backend(ABC, Generic[M, S]):
     """`M` is a matrix in the backend's layout, and `S` a batch as its kernels want it."""
 
-    kernels: ClassVar[str]  # its name in /status and in memory/workspace.py
+    kernels: ClassVar[str]  # the backend's name in /status and in sizing/workspace.py
 
     @classmethod
-    def obstacle(cls, shape: ModelShape, device: torch.device, dtype: torch.dtype) -> str | None:
+    def why_unsupported(
+        cls, shape: ModelShape, device: torch.device, dtype: torch.dtype
+    ) -> str | None:
         """Why this backend cannot run here, and the remedy, if it cannot."""
         return None
 
-    def __init__(self, setup: BackendConfig, source: TensorSource) -> None:
-        self.setup = setup
-        self.shape = setup.shape
+    def __init__(self, config: BackendConfig, source: TensorSource) -> None:
+        self.config = config
+        self.shape = config.shape
         self.meter: Meter = (
-            CudaMeter(setup.device)
-            if setup.device.type == "cuda"
-            else HostMeter(setup.blocks, setup.layout.block_bytes)
+            CudaMeter(config.device)
+            if config.device.type == "cuda"
+            else HostMeter(config.blocks, config.layout.block_bytes)
         )
-        self.weights = Weights(setup.shape, source, self.pack, setup.device)
-        self.pages = Pages(setup.layout, setup.blocks, setup.device)
+        self.weights = Weights(config.shape, source, self.pack, config.device)
+        self.pages = Pages(config.layout, config.blocks, config.device)
 
     def executor(self, info: ExecutorInfo, thread: ThreadPoolExecutor | None) -> Executor:
-        """`thread` built this backend; with None, the caller did and is to run the steps too."""
+        """Steps run on `thread`, which built this backend, or with None on the caller's thread."""
         return HostExecutor(info, self.forward, self.meter, thread)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -65,11 +80,11 @@ class Backend(ABC, Generic[M, S]):
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> M:
-        """Called from `__init__`, once `setup` and `shape` are there."""
+        """A matrix in this backend's layout. `__init__` calls it, after setting `config`."""
 
     @abstractmethod
     def prepare(self, batch: Batch) -> S: ...
 
     @abstractmethod
     def run(self, step: S) -> Tensor:
-        """`forward`, once the copies are made."""
+        """The forward pass itself, after the block copies and `prepare`."""

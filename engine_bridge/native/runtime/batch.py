@@ -21,10 +21,10 @@ class Draw:
 
     seat: int
     sampling: Sampling
-    position: int  # that the new token will have
+    position: int  # of the new token
     may_stop: bool  # min_tokens is met
-    # Only under a repetition penalty: the request's own list, which only ever grows. It may still
-    # lack the token that is fed at the sampled row.
+    # Only under a repetition penalty: the request's own token list, which only grows. Under
+    # overlap it may still lack the token that is fed at the sampled row.
     seen: list[int] | None
 
 
@@ -36,7 +36,7 @@ class Batch:
     tokens: Ints  # [rows]; the executor fills in the first `decodes` from their seats
     positions: Ints  # [rows]
     starts: Ints  # [sequences + 1]; sequence s has rows starts[s] to starts[s + 1]
-    contexts: Ints  # [sequences]; its length once this step's rows are in
+    contexts: Ints  # [sequences]; each one's length once this step's rows are in
     # [groups, sequences, pages]. NULL_BLOCK stands behind a window and past the context. A
     # recurrent group's state is in entry 0, and counts as zero where the first position is 0.
     tables: Ints
@@ -47,7 +47,7 @@ class Batch:
 
     @classmethod
     def of(cls, plan: Plan, layout: CacheLayout) -> "Batch":
-        """Shares nothing that the scheduler changes later."""
+        """The batch shares no table or position that the scheduler changes later."""
         spans, decodes = plan.spans, plan.decodes
         contexts = [span.start + span.count for span in spans]
         starts = [0, *accumulate(span.count for span in spans)]
@@ -75,7 +75,7 @@ class Batch:
         )
 
     def by_sequence(self, drawn: Sequence[int]) -> list[Sequence[Token]]:
-        """The token of each draw, as what each sequence yielded."""
+        """The tokens that each sequence yielded, given the token of each draw."""
         at_row = dict(zip(self.sample_rows.tolist(), drawn, strict=True))
         last_rows = (self.starts[1:] - 1).tolist()
         return [(Token(at_row[row]),) if row in at_row else () for row in last_rows]

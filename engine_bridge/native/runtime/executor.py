@@ -18,7 +18,7 @@ from engine_bridge.step.plan import Plan, StepResult
 
 T = TypeVar("T")
 
-# Reading the meter costs a twentieth of a small decode step, and like steps take like memory.
+# Reading the meter costs a twentieth of a small decode step, and like steps use like memory.
 _METER_EVERY = 256
 
 
@@ -30,7 +30,7 @@ class _Logits(NamedTuple):
 
 
 class HostExecutor:
-    """Steps run on `thread`, beside the planning of the next. Without one, in `collect`."""
+    """Steps run on `thread`, beside the planning of the next. With no thread, in `collect`."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class HostExecutor:
         self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._last_tokens = [0] * info.max_seats
         self._memory_bytes = 0
-        self._metered_decodes = 0  # of the step that it was read in; 0 if that had a prompt
+        self._metered_decodes = 0  # of the last metered step; 0 if that had a prompt
         self._unmetered_steps = 0
 
     def forward(self, plan: Plan) -> None:
@@ -67,7 +67,7 @@ class HostExecutor:
         raise StepOutOfMemory(cause)
 
     def _start(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Gives a call that waits for the work's result."""
+        """Start `work`. Returns a function that waits for its result."""
         return self._thread.submit(work).result if self._thread else work
 
     def _run_forward(self, batch: Batch) -> _Logits:

@@ -19,7 +19,7 @@ def _if_reported(read: Callable[[], T]) -> T | None:
 
 
 def gpu_readings(device: str) -> Iterator[GpuStatus]:
-    """A fresh reading each time. None of them makes a CUDA call, so no step is disturbed."""
+    """Yields fresh readings for ever. A reading makes no CUDA call, so it disturbs no step."""
     properties = torch.cuda.get_device_properties(device)
     _if_reported(pynvml.nvmlInit)
     # By UUID, since NVML numbers GPUs in its own order and ignores CUDA_VISIBLE_DEVICES.

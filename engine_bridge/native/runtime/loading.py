@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine_bridge.checkpoint.config import read_shape
 from engine_bridge.checkpoint.eos import read_eos_tokens
-from engine_bridge.checkpoint.locate import Progress, locate
+from engine_bridge.checkpoint.locate import locate
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.checkpoint.tensors import tensor_sizes
 from engine_bridge.native.runtime.backend import BackendConfig
@@ -19,10 +19,12 @@ from engine_bridge.native.runtime.meters import is_out_of_memory, return_freed_m
 from engine_bridge.native.runtime.placement import choose_placement, replica_device
 from engine_bridge.native.runtime.sources import TensorSource, as_stored, file_source
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.launch import OnLoading
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.sizing.budget import plan_memory
+from engine_bridge.sizing.budget import MemoryPlan, plan_memory
 from engine_bridge.sizing.host import allowed_cpus, usable_cores
+from engine_bridge.sizing.placement import Placement
 from engine_bridge.step.executor import Executor, ExecutorInfo
 from engine_bridge.support.display import byte_size
 
@@ -30,7 +32,7 @@ _THREADS_PER_CPU = 16  # far more than can help, and far fewer than make OpenMP 
 
 
 def load_executor(
-    options: EngineOptions, policy: Policy, progress: Progress | None = None, replica: int = 0
+    options: EngineOptions, policy: Policy, progress: OnLoading | None = None, replica: int = 0
 ) -> Executor:
     report = progress or (lambda text, fraction: None)
     folder = locate(options.model, weights=True, progress=report)
@@ -51,7 +53,7 @@ def _load(
     folder: Path,
     options: EngineOptions,
     policy: Policy,
-    progress: Progress,
+    progress: OnLoading,
     replica: int,
     threads: int,
     thread: ThreadPoolExecutor | None,
@@ -61,23 +63,36 @@ def _load(
     eos_tokens = frozenset(t for t in read_eos_tokens(folder) if 0 <= t < shape.vocab_size)
     source = _reporting(file_source(folder, shape), shape, progress)
     progress("Checking the kernels", None)
-    target, backend_class = choose_placement(shape, options, replica)
-    plan = plan_memory(shape, target, options, policy)
-    setup = BackendConfig(
-        shape=shape,
-        device=torch.device(target.device),
-        dtype=getattr(torch, target.dtype),
-        layout=plan.layout,
-        blocks=plan.blocks,
-        max_model_len=plan.max_model_len,
-        max_chunk=plan.max_chunk,
-        max_seats=plan.max_seats,
-    )
-    info = ExecutorInfo(
-        model=options.model,
-        device=target.device,
-        dtype=target.dtype,
-        kernels=target.kernels,
+    placement, backend_class = choose_placement(shape, options, replica)
+    plan = plan_memory(shape, placement, options, policy)
+    info = executor_info(options.model, shape, eos_tokens, placement, plan)
+    try:
+        backend = backend_class(BackendConfig.of(shape, info), source)
+        progress("Preparing steps", None)
+        executor = backend.executor(info, thread)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise BadInput(
+            f"{placement.device} ran out of memory for {byte_size(plan.weights_bytes)} of weights "
+            f"and a KV pool of {byte_size(plan.pool_bytes)}; lower --kv-cache-memory-bytes"
+        ) from None
+    return_freed_memory()
+    return executor
+
+
+def executor_info(
+    model: str,
+    shape: ModelShape,
+    eos_tokens: frozenset[int],
+    placement: Placement,
+    plan: MemoryPlan,
+) -> ExecutorInfo:
+    return ExecutorInfo(
+        model=model,
+        device=placement.device,
+        dtype=placement.dtype,
+        kernels=placement.kernels,
         vocab_size=shape.vocab_size,
         eos_tokens=eos_tokens,
         max_model_len=plan.max_model_len,
@@ -85,24 +100,11 @@ def _load(
         max_seats=plan.max_seats,
         layout=plan.layout,
         blocks=plan.blocks,
-        notices=target.notices + plan.notices,
+        notices=placement.notices + plan.notices,
     )
-    try:
-        backend = backend_class(setup, source)
-        progress("Preparing steps", None)
-        executor = backend.executor(info, thread)
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise BadInput(
-            f"{target.device} ran out of memory for {byte_size(plan.weights_bytes)} of weights and "
-            f"a KV pool of {byte_size(plan.pool_bytes)}; lower --kv-cache-memory-bytes"
-        ) from None
-    return_freed_memory()
-    return executor
 
 
-def _reporting(source: TensorSource, shape: ModelShape, progress: Progress) -> TensorSource:
+def _reporting(source: TensorSource, shape: ModelShape, progress: OnLoading) -> TensorSource:
     total, reads = len(tensor_sizes(shape)), count(1)
 
     def read(name: str) -> Tensor:

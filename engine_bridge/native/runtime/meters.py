@@ -24,7 +24,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what loading freed unless it is told."""
+    """Give the memory that loading freed back to the system, which glibc does not do unasked."""
     if os.name == "posix" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
@@ -48,7 +48,7 @@ class CudaMeter:
 
 
 class HostMeter:
-    """What the process has grown by since this was made, before the weights were read.
+    """Measures how much the process has grown since just before the weights were read.
 
     Blocks that were never used are not resident. They are added, so that the figure follows the
     step and not how far the prefix cache has filled the pool.

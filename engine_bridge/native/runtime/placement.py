@@ -35,14 +35,14 @@ def choose_placement(
         free = min(free, total // devices.count(device))
     else:
         free = free_memory() // options.replicas
-    target = Placement(
+    placement = Placement(
         device=str(device),
         dtype=settle_dtype(options, device.type, backend.kernels),
         kernels=backend.kernels,
         free_bytes=free,
         notices=notices,
     )
-    return target, backend
+    return placement, backend
 
 
 def replica_device(name: str, replica: int) -> torch.device:
@@ -66,15 +66,15 @@ def _backend(
 ) -> tuple[BackendClass, tuple[str, ...]]:
     kernels = tuned_kernels(options, device.type)
     if kernels == "reference":
-        asked = "--kernels reference" if options.kernels == "reference" else "--dtype float32"
-        return ReferenceBackend, (f"the slow reference path is on, because of {asked}",)
+        flag = "--kernels reference" if options.kernels == "reference" else "--dtype float32"
+        return ReferenceBackend, (f"the slow reference path is on, because of {flag}",)
     module, name = _TUNED[kernels]
     try:
         backend: BackendClass = getattr(import_module(module), name)
     except ImportError as error:
-        obstacle: str | None = f"the tuned kernels need {error.name} ({error}); install it"
+        cause: str | None = f"the tuned kernels need {error.name} ({error}); install it"
     else:
         dtype = getattr(torch, settle_dtype(options, device.type, kernels))
-        if (obstacle := backend.obstacle(shape, device, dtype)) is None:
+        if (cause := backend.why_unsupported(shape, device, dtype)) is None:
             return backend, ()
-    return ReferenceBackend, (f"the slow reference path is on: {obstacle}",)
+    return ReferenceBackend, (f"the slow reference path is on: {cause}",)

@@ -1,9 +1,4 @@
-"""Run as a program, it tells a process that must not import torch what the engine would choose.
-
-It reads a `Question` on stdin and prints an `Answer` as the last line of stdout.
-"""
-
-import sys
+"""The child process of sizing/probe.py: it prints a ProbeResult as its last line."""
 
 import msgspec
 import torch
@@ -11,11 +6,11 @@ import torch
 from engine_bridge.native.runtime.cpu.library import runnable_variants
 from engine_bridge.native.runtime.placement import choose_placement
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.sizing.probe import Gpu, ProbeRequest, ProbeResult
+from engine_bridge.support.children import read_config
 
 
-def answer(question: ProbeRequest) -> ProbeResult:
+def probe_here(request: ProbeRequest) -> ProbeResult:
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     found = ProbeResult(
         torch=str(torch.__version__),
@@ -23,14 +18,13 @@ def answer(question: ProbeRequest) -> ProbeResult:
         gpus=[Gpu(gpu.name, gpu.total_memory) for gpu in gpus],
     )
     try:
-        found.target, _ = choose_placement(question.shape, EngineOptions.parse(question.options))
+        found.placement, _ = choose_placement(request.shape, request.options)
     except BadInput as error:
         found.refusal = str(error)
-    if found.target and found.target.kernels == "cpu":
+    if found.placement and found.placement.kernels == "cpu":
         found.instructions = runnable_variants()[0]
     return found
 
 
 if __name__ == "__main__":
-    asked = msgspec.json.decode(sys.stdin.buffer.read(), type=ProbeRequest)
-    print("\n" + msgspec.json.encode(answer(asked)).decode())
+    print("\n" + msgspec.json.encode(probe_here(read_config(ProbeRequest))).decode())

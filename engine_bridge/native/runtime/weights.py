@@ -21,6 +21,14 @@ Role = Literal["vocabulary", "gate_up", "plain"]
 
 
 @dataclass(frozen=True)
+class TorchMatrix:
+    """`M` for the backends that keep a matrix as a plain tensor."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
 class AttentionWeights(Generic[M]):
     project: M  # rows: queries, keys, values, and then the output gates if there are any
     out: M
@@ -52,7 +60,7 @@ class LayerWeights(Generic[M]):
 class Weights(Generic[M]):
     """`pack(weight, bias, role)` takes each matrix in turn, so that loading needs little memory.
 
-    It gets a host tensor [outputs, inputs] in the checkpoint's dtype, and a float32 bias or None.
+    `weight` is [outputs, inputs], on the host in the checkpoint's dtype. `bias` is float32 or None.
     """
 
     def __init__(

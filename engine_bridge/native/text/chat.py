@@ -12,9 +12,10 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from engine_bridge.checkpoint.config import read_object
 from engine_bridge.native.text.tokenizer import Message
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.files import parse_json, read_utf8
+from engine_bridge.support.files import read_utf8
 
 
 class _GenerationTag(Extension):
@@ -35,17 +36,14 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _table(path: Path) -> dict[str, Any]:
-    content = parse_json(read_utf8(path), path) if path.exists() else {}
-    if not isinstance(content, dict):
-        raise BadInput(f"{path.name} must hold a JSON object")
-    return content
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_object(path) if path.exists() else {}
 
 
 def _source(folder: Path, config: Mapping[str, Any]) -> str:
     if (path := folder / "chat_template.jinja").exists():
         return read_utf8(path)
-    source = config.get("chat_template") or _table(folder / "chat_template.json").get(
+    source = config.get("chat_template") or _optional_json(folder / "chat_template.json").get(
         "chat_template"
     )
     if isinstance(source, list):
@@ -57,10 +55,10 @@ def _source(folder: Path, config: Mapping[str, Any]) -> str:
 
 class ChatTemplate:
     def __init__(self, folder: Path) -> None:
-        config = _table(folder / "tokenizer_config.json")
+        config = _optional_json(folder / "tokenizer_config.json")
         self._special_tokens = {
             name: token["content"] if isinstance(token, dict) else token
-            for name, token in (_table(folder / "special_tokens_map.json") | config).items()
+            for name, token in (_optional_json(folder / "special_tokens_map.json") | config).items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         sandbox = ImmutableSandboxedEnvironment(

@@ -13,7 +13,7 @@ from engine_bridge.native.text.tokenizer import Message
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.files import read_utf8
 
-# Its thread pool would compete with the model's.
+# The tokenizer's thread pool would compete with the model's.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
@@ -30,7 +30,7 @@ class PretrainedTokenizer:
             self._tokenizer = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # the library raises nothing narrower
             raise BadInput(f"{path} is not a tokenizer: {error}") from None
-        # Some were saved with these on, which would cut or pad prompts in silence.
+        # Some tokenizers were saved with these on, which would cut or pad prompts in silence.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._folder = folder
@@ -48,5 +48,5 @@ class PretrainedTokenizer:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        """Read on first use, since a model without one can still complete text."""
+        """Read on first use, since a model with no chat template can still complete text."""
         return ChatTemplate(self._folder)

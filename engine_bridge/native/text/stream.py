@@ -19,7 +19,11 @@ def _last_characters(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[int]:
 
 
 class Detokenizer:
-    """Decodes each token behind the one before, since spacing can depend on it."""
+    """Decodes each token behind the one before, since spacing can depend on that one.
+
+    tokenizers' DecodeStream cannot replace this: it cannot flush, it raises when a stray byte token
+    follows a whole character, and each token of a run of such bytes costs more than the last.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._decode = tokenizer.decode
@@ -47,7 +51,7 @@ class Detokenizer:
         return fresh
 
     def flush(self) -> str:
-        """What is left when the output ends amid a character."""
+        """The text that is still held when the output ends amid a character."""
         return self._beyond_given(self._decode(self._window))
 
     def _is_special(self, token: int) -> bool:
@@ -75,7 +79,7 @@ class TextStream:
     ) -> None:
         self._detokenizer = Detokenizer(tokenizer, prompt)
         self._stop = stop
-        self._exempt = min_tokens - 1  # tokens still to come on which it may not stop
+        self._exempt = min_tokens - 1  # tokens still to come before a stop string counts
         self._held = ""
         self.stopped = False
 

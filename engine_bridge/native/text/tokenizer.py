@@ -8,7 +8,7 @@ Message = Mapping[str, Any]
 
 class Tokenizer(Protocol):
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
-        """`special_tokens` adds those that the model expects around a text, such as BOS."""
+        """`special_tokens` adds the tokens that the model expects around a text, such as BOS."""
 
     def decode(self, tokens: Sequence[int], special_tokens: bool = False) -> str: ...
 

@@ -1,4 +1,4 @@
-"""A step process's end of the wire. It blocks only when asked to wait for work."""
+"""A step process's end of the wire. Only `receive(wait=True)` blocks."""
 
 import selectors
 import socket
@@ -16,7 +16,7 @@ class EdgeGone(Exception):
 
 
 class Channel:
-    """What the edge is too busy to take stays in a buffer, which the open requests bound."""
+    """Messages that the edge is too busy to read stay in a buffer, bounded by the open requests."""
 
     def __init__(self, link: socket.socket, key: bytes = b"") -> None:
         link.setblocking(False)

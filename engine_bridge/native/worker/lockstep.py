@@ -13,10 +13,10 @@ Gather = Callable[[Sequence[int]], list[list[int]]]
 
 
 class Lockstep:
-    """An idle replica keeps pace with busy ones, and all rest together.
+    """While any replica is busy, the idle ones join each exchange too.
 
-    The edge numbers the requests and tells every replica each number. They rest only when none is
-    busy and all have heard the same number, so one that wakes later is sure to be joined.
+    With each request the edge sends every replica a new wave number. The replicas rest only when
+    none is busy and all have the same number, so a replica that wakes never waits alone.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Lockstep:
 
     def step(self) -> StepOutput:
         self._exchanged = False
-        # Under overlap it has already planned this step, and so counted it.
+        # Under overlap the engine has already planned this step, and so counted it.
         self._engine.step_counter = max(self._engine.step_counter, self._counter)
         output = StepOutput()
         if busy := not self._engine.idle:
@@ -60,7 +60,7 @@ class Lockstep:
         return step_ms if self._exchanged else self._exchange(True, step_ms)
 
     def _exchange(self, busy: bool, step_ms: float) -> float:
-        """Meet the others, and learn the longest of their step times."""
+        """Gather every replica's state. Returns the longest of their step times."""
         self._exchanged = True
         self._exchanges += 1
         row = [int(busy), self._wave, round(step_ms * 1e6)]

@@ -52,7 +52,7 @@ class Independent:
 
 
 def longest_request(engine: Engine) -> int:
-    """So that the edge can refuse what never fits before it answers 200."""
+    """The most tokens that one request can hold, so that the edge can refuse more with a 400."""
     info, need = engine.executor.info, engine.scheduler.allocator.blocks_needed
     return bisect_right(range(1, info.max_model_len + 1), info.blocks, key=need)
 

@@ -7,7 +7,6 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from engine_bridge.core.engine import Engine
@@ -18,20 +17,17 @@ from engine_bridge.native.worker.loop import Independent, StepLoop, Stepping, lo
 from engine_bridge.native.worker.wire import BrokenLink, GpuReading, Ready, WorkerConfig
 from engine_bridge.protocol.errors import BadInput, StepdeckError
 from engine_bridge.protocol.launch import Ended, Loading
-from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.protocol.policy import Policy
+from engine_bridge.simulator.clocks import RealClock
 from engine_bridge.step.executor import Executor
 from engine_bridge.support.children import read_config, when_parent_leaves
 
 GPU_READING_SECONDS = 1.0
 
 
-def _load(
-    config: WorkerConfig, options: EngineOptions, policy: Policy, channel: Channel
-) -> tuple[Executor, str | None]:
+def _load(config: WorkerConfig, channel: Channel) -> tuple[Executor, str | None]:
     """The executor, and the folder of its tokenizer."""
+    options, policy = config.options, config.policy
     if options.simulate:
-        from engine_bridge.simulator.clocks import RealClock
         from engine_bridge.simulator.cost import load_cost
         from engine_bridge.simulator.executor import SimulatedExecutor
 
@@ -59,12 +55,14 @@ def _report_gpu(device: str, channel: Channel) -> None:
             time.sleep(GPU_READING_SECONDS)
 
 
-def _serve(config: WorkerConfig, channel: Channel, clock: Callable[[], float]) -> None:
+def _serve(config: WorkerConfig, channel: Channel) -> None:
     options, policy = config.options, config.policy
-    executor, folder = _load(config, options, policy, channel)
+    executor, folder = _load(config, channel)
     info = executor.info
     tokenizer = load_tokenizer(folder, info.vocab_size)
-    engine = Engine(executor, policy, clock, config.replica, options.scheduler_cls)
+    engine = Engine(
+        executor, policy, RealClock(config.origin), config.replica, options.scheduler_cls
+    )
     stepping: Stepping = Independent(engine)
     if options.lockstep:
         from engine_bridge.native.runtime.group import Group
@@ -89,16 +87,16 @@ def main() -> int:
     when_parent_leaves(lambda: os._exit(0))
     channel = Channel(socket.socket(fileno=config.fd), config.link_key)
     try:
-        _serve(config, channel, lambda: time.monotonic() - config.origin)
+        _serve(config, channel)
     except EdgeGone:
         return 0
     except (StepdeckError, BrokenLink) as error:
-        last_words = Ended(str(error), bad_input=isinstance(error, BadInput))
+        ended = Ended(str(error), bad_input=isinstance(error, BadInput))
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
-        last_words = Ended(f"{type(error).__name__}: {error}")
+        ended = Ended(f"{type(error).__name__}: {error}")
     with suppress(EdgeGone):
-        channel.send(last_words)
+        channel.send(ended)
     return 1
 
 

@@ -1,4 +1,4 @@
-"""What the edge and a step process say to each other: typed MessagePack, never pickle."""
+"""The messages between the edge and a step process: typed MessagePack, never pickle."""
 
 import hmac
 from collections.abc import Iterator
@@ -44,20 +44,20 @@ class Abort(Struct, tag=True, array_like=True):
 
 
 class Wake(Struct, tag=True, array_like=True):
-    """Goes to every lockstep replica when any of them is sent a request."""
+    """Sent to every lockstep replica when any of them is sent a request."""
 
     wave: int
 
 
 class Switch(Struct, tag=True, array_like=True):
-    """Applied once the requests sent before it have ended. Answered in a StepReport."""
+    """A switch waits for the requests sent before it to end. A StepReport has its result."""
 
     policy: Policy
     version: int
 
 
 class ResetCache(Struct, tag=True, array_like=True):
-    """Answered in a StepReport, in turn with switches."""
+    """Empty the prefix cache. A StepReport has the result, in order with those of switches."""
 
 
 Command = NewRequest | Abort | Wake | Switch | ResetCache
@@ -77,7 +77,7 @@ class CommandResult(Struct):
 
 
 class StepReport(Struct, tag=True):
-    """Everything that happened since the last one: the one message of a step."""
+    """The one message of a step: everything that happened since the last report."""
 
     output: StepOutput
     events: list[Event]

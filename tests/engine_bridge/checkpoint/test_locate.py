@@ -39,7 +39,7 @@ for model in sys.argv[2:]:
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.asked.append(self.path)
+        self.server.requested.append(self.path)
         parts = self.path.removeprefix("/api/models").split("?")[0].split("/")
         model = "/".join(parts[1:3])
         if model not in MODELS:
@@ -80,7 +80,7 @@ def hub(tmp_path):
         return [json.loads(line) for line in child.stdout.splitlines()]
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        run.asked = server.asked = []
+        run.requested = server.requested = []
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield run
         server.shutdown()
@@ -92,9 +92,9 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     (whole,) = hub("some/sharded")
     assert whole["files"] == sorted(["config.json", "tokenizer.json", *INDEX, *SHARDS])
     assert ["Downloading two.safetensors (2 of 2), 1.95 KiB", 1.0] in whole["reports"]
-    hub.asked.clear()
+    hub.requested.clear()
     assert hub("some/sharded") == [{"files": whole["files"], "reports": []}]
-    assert not hub.asked
+    assert not hub.requested
 
 
 def test_refusals_come_before_any_weights(hub):
@@ -104,16 +104,16 @@ def test_refusals_come_before_any_weights(hub):
         "some/gated": "accept its terms",
         "some/misspelt": "neither a folder nor a model on the hub",
     }
-    for answer, cause in zip(hub(*causes), causes.values(), strict=True):
-        assert cause in answer["error"]
-        assert answer["code"] == 2
-    assert not [path for path in hub.asked if path.endswith((".bin", ".safetensors", ".py"))]
+    for result, cause in zip(hub(*causes), causes.values(), strict=True):
+        assert cause in result["error"]
+        assert result["code"] == 2
+    assert not [path for path in hub.requested if path.endswith((".bin", ".safetensors", ".py"))]
 
 
 def test_offline_with_nothing_cached(hub):
-    (answer,) = hub("some/sharded", HF_HUB_OFFLINE="1")
-    assert "not in the cache and cannot be downloaded" in answer["error"]
-    assert not hub.asked
+    (result,) = hub("some/sharded", HF_HUB_OFFLINE="1")
+    assert "not in the cache and cannot be downloaded" in result["error"]
+    assert not hub.requested
 
 
 def test_paths_that_are_no_model(tmp_path):

@@ -38,10 +38,10 @@ HYBRID = shape_of(
 
 def plan(free_gib, shape=LARGE, device="cuda:0", policy=None, **flags):
     kernels = "cpu" if device == "cpu" else "triton"
-    target = Placement(
+    placement = Placement(
         device=device, dtype="bfloat16", kernels=kernels, free_bytes=int(free_gib * GIB)
     )
-    return plan_memory(shape, target, EngineOptions.parse(flags), Policy.parse(policy or {}))
+    return plan_memory(shape, placement, EngineOptions.parse(flags), Policy.parse(policy or {}))
 
 
 def test_a_gpu_is_filled_but_for_a_tenth():

@@ -23,7 +23,9 @@ class CpuBackend(Backend[structs.CMatrix, Batch]):
     kernels = "cpu"
 
     @classmethod
-    def obstacle(cls, shape: ModelShape, device: torch.device, dtype: torch.dtype) -> str | None:
+    def why_unsupported(
+        cls, shape: ModelShape, device: torch.device, dtype: torch.dtype
+    ) -> str | None:
         if dtype != torch.bfloat16:
             return "the CPU kernels keep weights and pages in bfloat16: use --dtype auto"
         try:
@@ -33,22 +35,22 @@ class CpuBackend(Backend[structs.CMatrix, Batch]):
         return None
 
     def __init__(
-        self, setup: BackendConfig, source: TensorSource, variant: str | None = None
+        self, config: BackendConfig, source: TensorSource, variant: str | None = None
     ) -> None:
         """`variant` is one of `library.runnable_variants()`; by default the fastest."""
         self.variant = variant or library.chosen_variant()
         self._library = library.load(self.variant)
         self._arena = Arena()
-        super().__init__(setup, source)
+        super().__init__(config, source)
         prefer_huge_pages(self.pages.data)
         shape = self.shape
         self._ropes = {layer.rope: frequencies(layer.rope) for layer in shape.layers if layer.rope}
         self._model = bind(shape, self.weights, self.pages, self._ropes)
         self._openmp = _torch_openmp()
         self.workspace = GrowingBuffer(
-            partial(self._library.workspace_bytes, self._model), setup.max_chunk + setup.max_seats
+            partial(self._library.workspace_bytes, self._model), config.max_chunk + config.max_seats
         )
-        self.logits = GrowingBuffer(lambda draws: 4 * draws * shape.vocab_size, setup.max_seats)
+        self.logits = GrowingBuffer(lambda draws: 4 * draws * shape.vocab_size, config.max_seats)
 
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> structs.CMatrix:
         outputs, inputs = weight.shape
@@ -70,7 +72,7 @@ class CpuBackend(Backend[structs.CMatrix, Batch]):
     def run(self, step: Batch) -> Tensor:
         groups, sequences, pages = step.tables.shape
         rows, draws, vocabulary = len(step.tokens), len(step.sample_rows), self.shape.vocab_size
-        logits = self.logits.holding(draws)
+        logits = self.logits.at_least(draws)
         checkpoints = _checkpoint_table(step) if step.checkpoints else None
         batch = structs.CBatch(
             tokens=step.tokens.ctypes.data,
@@ -80,7 +82,7 @@ class CpuBackend(Backend[structs.CMatrix, Batch]):
             sample_rows=step.sample_rows.ctypes.data,
             checkpoints=None if checkpoints is None else checkpoints.ctypes.data,
             logits=address(logits),
-            workspace=address(self.workspace.holding(rows)),
+            workspace=address(self.workspace.at_least(rows)),
             rows=rows,
             sequences=sequences,
             groups=groups,

@@ -51,7 +51,7 @@ class GrowingBuffer:
         self.rows = 0
         self._memory = _reserve(0)
 
-    def holding(self, rows: int) -> Tensor:
+    def at_least(self, rows: int) -> Tensor:
         if rows > self.rows:
             tier = max(rows, min(1 << (rows - 1).bit_length(), self._ceiling))
             # Let go first: the memory plan allows for the largest tier alone.

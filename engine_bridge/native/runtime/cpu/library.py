@@ -48,13 +48,13 @@ def load(variant: str) -> CDLL:
 
 
 def runnable_variants() -> list[str]:
-    """Fastest first. An older compiler may have built only some. Unavailable if there is none."""
+    """The variants that were built and that this CPU runs, fastest first. Raises Unavailable."""
     cpu_runs = load("portable").cpu_runs
     return [name for name in VARIANT_FLAGS if path_of(name).exists() and cpu_runs(name.encode())]
 
 
 def chosen_variant() -> str:
-    """The fastest, unless a benchmark asks to see another CPU's path."""
+    """The fastest variant, unless a benchmark names another in the environment."""
     runnable = runnable_variants()
     variant = os.environ.get(_OVERRIDE, runnable[0])
     if variant not in runnable:

@@ -18,7 +18,7 @@ VARIANT_FLAGS: dict[str, tuple[str, ...]] = {
 
 
 def library_stem(variant: str) -> str:
-    """The hyphen keeps tools that import every module away from what is not one."""
+    """The hyphen keeps tools that import every module from taking a library for one."""
     return f"kernels-{variant}"
 
 

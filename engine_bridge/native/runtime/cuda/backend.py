@@ -1,4 +1,4 @@
-"""What the loader asks for on a CUDA device."""
+"""The backend for a CUDA device: the Triton model, its start-up check and its executor."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +16,9 @@ _OLDEST_CAPABILITY = (8, 0)
 
 class CudaBackend(TritonModel):
     @classmethod
-    def obstacle(cls, shape: ModelShape, device: torch.device, dtype: torch.dtype) -> str | None:
+    def why_unsupported(
+        cls, shape: ModelShape, device: torch.device, dtype: torch.dtype
+    ) -> str | None:
         if shape.head_dim > _WIDEST_HEAD:
             return f"the GPU kernels take heads of up to {_WIDEST_HEAD}, not {shape.head_dim}"
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < _OLDEST_CAPABILITY:

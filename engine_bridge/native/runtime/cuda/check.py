@@ -39,7 +39,7 @@ def disagreement(shape: ModelShape, device: torch.device, dtype: torch.dtype) ->
     model = TritonModel(_config(shape, device, dtype), source)
     reference = ReferenceBackend(_config(shape, device, torch.float32), source)
     model.pages.data.fill_(0xFF)
-    pairs = zip(_batches(model.setup), _batches(reference.setup), strict=True)
+    pairs = zip(_batches(model.config), _batches(reference.config), strict=True)
     for batch, reference_batch in pairs:
         step = model.prepare(batch)
         logits = model.run(step)
@@ -72,10 +72,10 @@ def _config(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> Back
     )
 
 
-def _batches(setup: BackendConfig) -> list[Batch]:
+def _batches(config: BackendConfig) -> list[Batch]:
     """Two prompts together; the rest of the longer beside a decode; two decodes; one."""
-    long, short = _requests(setup.layout, setup.max_model_len, setup.shape.vocab_size)
-    end = setup.max_model_len - 1
+    long, short = _requests(config.layout, config.max_model_len, config.shape.vocab_size)
+    end = config.max_model_len - 1
     cut, few = end - end // 50 - 1, min(7, end - 2)
     plans = [
         Plan([Span(long, 0, cut, False), Span(short, 0, few, True)]),
@@ -83,7 +83,7 @@ def _batches(setup: BackendConfig) -> list[Batch]:
         Plan([Span(long, end), Span(short, few + 1)], decodes=2),
         Plan([Span(short, few + 2)], decodes=1),
     ]
-    batches = [Batch.of(plan, setup.layout) for plan in plans]
+    batches = [Batch.of(plan, config.layout) for plan in plans]
     for plan, batch in zip(plans, batches, strict=True):
         for row, span in enumerate(plan.spans[: plan.decodes]):
             batch.tokens[row] = span.request.tokens[span.start]

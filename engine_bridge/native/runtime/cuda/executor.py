@@ -24,8 +24,8 @@ _SHORT_TOKENS = 512
 
 
 @dataclass
-class _Receipt:
-    """Where the device reports on one step."""
+class _StepSlot:
+    """Where the device puts one step's tokens and times. Each step in flight has a slot."""
 
     tokens: Tensor
     started: torch.cuda.Event
@@ -37,10 +37,10 @@ class CudaExecutor:
     def __init__(self, info: ExecutorInfo, model: TritonModel) -> None:
         self.info = info
         self._model = model
-        self._device = model.setup.device
+        self._device = model.config.device
         self._stream = torch.cuda.current_stream(self._device)
-        self._in_flight: deque[_Receipt] = deque()
-        self._spare = deque(self._receipt() for _ in range(IN_FLIGHT))
+        self._in_flight: deque[_StepSlot] = deque()
+        self._spare = deque(self._new_slot() for _ in range(IN_FLIGHT))
         with torch.cuda.device(self._device), torch.inference_mode():
             self._graphs = _capture(model)
         # The graphs hold all that any step needs, so this is every step's peak.
@@ -62,27 +62,27 @@ class CudaExecutor:
         self._in_flight.append(self._spare.popleft())
 
     def collect(self) -> StepResult:
-        receipt = self._in_flight.popleft()
-        self._spare.append(receipt)
-        receipt.ended.synchronize()
-        tokens = receipt.batch.by_sequence(receipt.tokens.tolist()[: len(receipt.batch.draws)])
-        return StepResult(tokens, receipt.started.elapsed_time(receipt.ended), self._memory_bytes)
+        slot = self._in_flight.popleft()
+        self._spare.append(slot)
+        slot.ended.synchronize()
+        tokens = slot.batch.by_sequence(slot.tokens.tolist()[: len(slot.batch.draws)])
+        return StepResult(tokens, slot.started.elapsed_time(slot.ended), self._memory_bytes)
 
-    def _launch(self, receipt: _Receipt) -> None:
-        model, batch = self._model, receipt.batch
+    def _launch(self, slot: _StepSlot) -> None:
+        model, batch = self._model, slot.batch
         upload = model.staging.write(batch)
-        receipt.started.record(self._stream)
+        slot.started.record(self._stream)
         upload.send()
         model.pages.copy(batch.copies)
         model.mark_prompts(batch)
         self._graphs[upload.step.tier].replay()
-        receipt.tokens.copy_(model.drawn, non_blocking=True)
-        receipt.ended.record(self._stream)
+        slot.tokens.copy_(model.drawn, non_blocking=True)
+        slot.ended.record(self._stream)
 
-    def _receipt(self) -> _Receipt:
+    def _new_slot(self) -> _StepSlot:
         tokens = torch.empty(self.info.max_seats, dtype=torch.int32, pin_memory=True)
         started, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        return _Receipt(tokens, started, ended)
+        return _StepSlot(tokens, started, ended)
 
 
 def _capture(model: TritonModel) -> dict[Tier, torch.cuda.CUDAGraph]:

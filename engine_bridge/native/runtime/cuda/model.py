@@ -1,7 +1,5 @@
 """The forward pass's operations, as Triton kernels and cuBLAS products that never wait."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -12,43 +10,41 @@ from engine_bridge.native.runtime.cuda.kernels.attention import attend
 from engine_bridge.native.runtime.cuda.kernels.common import LayerPages, chip_of
 from engine_bridge.native.runtime.cuda.kernels.convolution import convolve
 from engine_bridge.native.runtime.cuda.kernels.delta import delta_rule
-from engine_bridge.native.runtime.cuda.kernels.rotary import rotate_and_store, turn_table
+from engine_bridge.native.runtime.cuda.kernels.rotary import cos_sin_table, rotate_and_store
 from engine_bridge.native.runtime.cuda.kernels.vector import times_vector
 from engine_bridge.native.runtime.cuda.records import DeviceStep
 from engine_bridge.native.runtime.cuda.staging import Staging
 from engine_bridge.native.runtime.decoder import Decoder
 from engine_bridge.native.runtime.sources import TensorSource
-from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights, Role
+from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights, Role, TorchMatrix
 
 
-@dataclass(frozen=True)
-class CudaMatrix:
-    weight: Tensor
-    bias: Tensor | None
-
-
-class TritonModel(Decoder[CudaMatrix, DeviceStep[Tensor]]):
+class TritonModel(Decoder[TorchMatrix, DeviceStep[Tensor]]):
     """Activations have the weights' dtype; the residual stream and the logits are float32."""
 
     kernels = "triton"
 
-    def __init__(self, setup: BackendConfig, source: TensorSource) -> None:
-        super().__init__(setup, source)
-        shape, device = setup.shape, setup.device
-        self.staging = Staging(setup)
-        self.last_tokens = torch.zeros(setup.max_seats, dtype=torch.int32, device=device)
+    def __init__(self, config: BackendConfig, source: TensorSource) -> None:
+        super().__init__(config, source)
+        shape, device = config.shape, config.device
+        self.staging = Staging(config)
+        self.last_tokens = torch.zeros(config.max_seats, dtype=torch.int32, device=device)
         self.drawn = torch.zeros_like(self.last_tokens)
-        self._marks = self.drawn.new_zeros((setup.max_seats, shape.vocab_size), dtype=torch.uint8)
+        self._marks = self.drawn.new_zeros((config.max_seats, shape.vocab_size), dtype=torch.uint8)
         ropes = {layer.rope for layer in shape.layers if layer.rope}
-        tables = {rope: turn_table(rope, setup.max_model_len, device) for rope in ropes}
-        self._turns = {n: tables[layer.rope] for n, layer in enumerate(shape.layers) if layer.rope}
+        tables = {rope: cos_sin_table(rope, config.max_model_len, device) for rope in ropes}
+        self._cos_sin = {
+            n: tables[layer.rope] for n, layer in enumerate(shape.layers) if layer.rope
+        }
 
-    def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> CudaMatrix:
-        place = (self.setup.device, self.setup.dtype)
-        return CudaMatrix(weight.to(*place).contiguous(), None if bias is None else bias.to(*place))
+    def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> TorchMatrix:
+        place = (self.config.device, self.config.dtype)
+        return TorchMatrix(
+            weight.to(*place).contiguous(), None if bias is None else bias.to(*place)
+        )
 
     def prepare(self, batch: Batch) -> DeviceStep[Tensor]:
-        """For a caller that brings the decodes' tokens itself. It waits for the device."""
+        """Upload a batch whose decodes' tokens are filled in, and wait. Only checks use this."""
         seats = [draw.seat for draw in batch.draws[: batch.decodes]]
         self.last_tokens[seats] = torch.tensor(batch.tokens[: batch.decodes]).to(self.last_tokens)
         upload = self.staging.write(batch)
@@ -59,13 +55,13 @@ class TritonModel(Decoder[CudaMatrix, DeviceStep[Tensor]]):
         return super().forward(batch)[: len(batch.draws)]
 
     def mark_prompts(self, batch: Batch) -> None:
-        """Start the marks of each request whose prompt ends here. Sampling keeps them up."""
+        """Mark the seen and stop tokens of each prompt that ends here. Sampling adds more."""
         for draw in batch.draws[batch.decodes :]:
             if draw.seen is not None or not draw.may_stop:
                 self._marks[draw.seat].copy_(self._first_marks(draw), non_blocking=True)
 
     def _first_marks(self, draw: Draw) -> Tensor:
-        pinned = self.setup.device.type == "cuda"
+        pinned = self.config.device.type == "cuda"
         marks = torch.zeros(self.shape.vocab_size, dtype=torch.uint8, pin_memory=pinned)
         if draw.seen is not None:
             marks.numpy()[draw.seen] = sampling.SEEN.value
@@ -84,14 +80,14 @@ class TritonModel(Decoder[CudaMatrix, DeviceStep[Tensor]]):
         return rows.embed(table, self.shape.embedding_scale, step, self.last_tokens)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
-        return rows.add_norm(residual, update, weight, self.shape.norm_eps, self.setup.dtype)
+        return rows.add_norm(residual, update, weight, self.shape.norm_eps, self.config.dtype)
 
-    def linear(self, x: Tensor, matrix: CudaMatrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
         if len(x) == 1:
             return times_vector(x, matrix.weight, matrix.bias, x.dtype)
         return torch.nn.functional.linear(x, matrix.weight, matrix.bias)
 
-    def gated(self, x: Tensor, gate_up: CudaMatrix) -> Tensor:
+    def gated(self, x: Tensor, gate_up: TorchMatrix) -> Tensor:
         if len(x) == 1:
             return times_vector(x, gate_up.weight, gate_up.bias, x.dtype, self.shape.activation)
         gates, values = self.linear(x, gate_up).chunk(2, 1)
@@ -100,15 +96,15 @@ class TritonModel(Decoder[CudaMatrix, DeviceStep[Tensor]]):
     def attend(
         self,
         qkv: Tensor,
-        weights: AttentionWeights[CudaMatrix],
+        weights: AttentionWeights[TorchMatrix],
         layer: int,
         step: DeviceStep[Tensor],
     ) -> Tensor:
         shape, staging = self.shape, self.staging
-        size = (2, shape.kv_heads, self.setup.layout.page_tokens, shape.head_dim)
-        pages = self._pages(layer, self.setup.dtype, *size)
+        size = (2, shape.kv_heads, self.config.layout.page_tokens, shape.head_dim)
+        pages = self._pages(layer, self.config.dtype, *size)
         norms = (weights.q_norm, weights.k_norm)
-        queries = rotate_and_store(qkv, norms, self._turns[layer], pages, step, shape)
+        queries = rotate_and_store(qkv, norms, self._cos_sin[layer], pages, step, shape)
         out = torch.empty_like(queries)
         window = shape.layers[layer].window
         for work, tiling in (
@@ -124,7 +120,7 @@ class TritonModel(Decoder[CudaMatrix, DeviceStep[Tensor]]):
     def recur(
         self,
         projected: Tensor,
-        weights: DeltaWeights[CudaMatrix],
+        weights: DeltaWeights[TorchMatrix],
         layer: int,
         step: DeviceStep[Tensor],
     ) -> Tensor:
@@ -140,7 +136,7 @@ class TritonModel(Decoder[CudaMatrix, DeviceStep[Tensor]]):
         inputs, output_gates, gates = projected.split_with_sizes(widths, 1)
         mixed = convolve(inputs, weights.conv, tails, step)
         decay = (weights.decay_rate, weights.decay_bias)
-        values = delta_rule(mixed, gates, decay, states, step, delta, chip_of(self.setup.device))
+        values = delta_rule(mixed, gates, decay, states, step, delta, chip_of(self.config.device))
         return rows.gated_head_norm(values, output_gates, weights.norm, self.shape.norm_eps)
 
     def sampled(self, x: Tensor, step: DeviceStep[Tensor]) -> Tensor:

@@ -7,14 +7,15 @@ import triton.language as tl
 
 A = TypeVar("A")  # a numpy array while the host fills it in, a tensor on the device
 
-# Step.counts
+# DeviceStep.counts
 TOKENS, DECODES, SEQUENCES, DRAWS, TABLE_WIDTH, COUNT_FIELDS = map(tl.constexpr, range(6))
 
-# Step.sequences: COUNT tokens from ROW of the batch, the first at position START. The recurrent
-# state after SAVE_AFTER of them is a checkpoint. Its chunks run from FIRST_CHUNK to END_CHUNK.
+# DeviceStep.sequences: COUNT tokens from ROW of the batch, the first at position START. The
+# recurrent state after SAVE_AFTER of them is a checkpoint. Its chunks run from FIRST_CHUNK to
+# END_CHUNK.
 ROW, COUNT, START, SAVE_AFTER, FIRST_CHUNK, END_CHUNK, SEQUENCE_FIELDS = map(tl.constexpr, range(7))
 
-# Step.chunks: ROW and COUNT.
+# DeviceStep.chunks: ROW and COUNT.
 CHUNK_FIELDS = tl.constexpr(2)
 
 # Work.pieces: the queries ROW, COUNT, START of a SEQUENCE against the keys from KEYS_FROM up to
@@ -24,7 +25,7 @@ SEQUENCE, KEYS_FROM, KEYS_TO, SLOT, PIECE_FIELDS = map(tl.constexpr, range(3, 8)
 # Work.merges: the queries ROW, COUNT have partial results from FIRST_SLOT up to END_SLOT.
 FIRST_SLOT, END_SLOT, MERGE_FIELDS = map(tl.constexpr, range(2, 5))
 
-# Step.draws, in float64. TEMPERATURE 0 is greedy, and TOP_K 0 keeps every token.
+# DeviceStep.draws, in float64. TEMPERATURE 0 is greedy, and TOP_K 0 keeps every token.
 TEMPERATURE, TOP_K, TOP_P, PENALTY, MAY_STOP, UNIFORM, DRAW_FIELDS = map(tl.constexpr, range(7))
 
 

@@ -43,20 +43,20 @@ class Upload:
 class Staging:
     """The host has a buffer for each step in flight. The device needs one: copies keep order."""
 
-    def __init__(self, setup: BackendConfig) -> None:
-        shape, layout, chip = setup.shape, setup.layout, chip_of(setup.device)
+    def __init__(self, config: BackendConfig) -> None:
+        shape, layout, chip = config.shape, config.layout, chip_of(config.device)
         self._shape = shape
         self._groups = len(layout.groups)
         self._windows = {layer.window for layer in shape.layers if layer.kind != "recurrent"}
-        self.tiers = Tiers(setup.max_chunk, setup.max_seats)
+        self.tiers = Tiers(config.max_chunk, config.max_seats)
         self.decode_tiling = decode_tiling(shape, chip)
         self.prefill_tiling = prefill_tiling(shape, chip)
 
         unbounded = torch.empty(1 << 40, dtype=torch.int32, device="meta")
         size = int(self._carve(unbounded, self.tiers.largest, _same).tables.storage_offset())
-        size += self._groups * setup.max_seats * ceil_div(setup.max_model_len, layout.page_tokens)
-        pinned = setup.device.type == "cuda"
-        self._device = torch.zeros(size, dtype=torch.int32, device=setup.device)
+        size += self._groups * config.max_seats * ceil_div(config.max_model_len, layout.page_tokens)
+        pinned = config.device.type == "cuda"
+        self._device = torch.zeros(size, dtype=torch.int32, device=config.device)
         self._hosts = [
             torch.zeros(size, dtype=torch.int32, pin_memory=pinned) for _ in range(IN_FLIGHT)
         ]

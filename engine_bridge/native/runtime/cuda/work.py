@@ -8,10 +8,12 @@ from engine_bridge.native.runtime.cuda.records import Work
 from engine_bridge.support.arithmetic import ceil_div
 
 # A sequence's first row, its count of tokens, the first one's position, and its number.
-Span = tuple[int, int, int, int]
+SequenceRows = tuple[int, int, int, int]
 
 
-def plan_attention(work: Work[Ints], spans: list[Span], window: int, tiling: Tiling) -> None:
+def plan_attention(
+    work: Work[Ints], spans: list[SequenceRows], window: int, tiling: Tiling
+) -> None:
     size = tiling.tokens
     tiles = spans
     if size > 1:

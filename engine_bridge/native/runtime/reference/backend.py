@@ -1,7 +1,5 @@
 """The forward pass's operations in plain torch. The residual and the norms are float32."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,30 +12,24 @@ from engine_bridge.native.runtime.reference.delta import gated_delta
 from engine_bridge.native.runtime.reference.step import TiledBatch
 from engine_bridge.native.runtime.rope import frequencies
 from engine_bridge.native.runtime.sources import TensorSource
-from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights, Role
-
-
-@dataclass(frozen=True)
-class TorchMatrix:
-    weight: Tensor
-    bias: Tensor | None
+from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights, Role, TorchMatrix
 
 
 class ReferenceBackend(Decoder[TorchMatrix, TiledBatch]):
     kernels = "reference"
 
-    def __init__(self, setup: BackendConfig, source: TensorSource) -> None:
-        super().__init__(setup, source)
+    def __init__(self, config: BackendConfig, source: TensorSource) -> None:
+        super().__init__(config, source)
         ropes = {layer.rope for layer in self.shape.layers if layer.rope}
-        self._frequencies = {rope: frequencies(rope).to(setup.device) for rope in ropes}
+        self._frequencies = {rope: frequencies(rope).to(config.device) for rope in ropes}
 
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> TorchMatrix:
-        device, dtype = self.setup.device, self.setup.dtype
+        device, dtype = self.config.device, self.config.dtype
         bias = None if bias is None else bias.to(device, dtype, copy=True)
         return TorchMatrix(weight.to(device, dtype, copy=True), bias)
 
     def prepare(self, batch: Batch) -> TiledBatch:
-        return TiledBatch(batch, self._frequencies, self.setup.device)
+        return TiledBatch(batch, self._frequencies, self.config.device)
 
     def embed(self, step: TiledBatch) -> Tensor:
         return self.weights.embedding.weight[step.tokens].float() * self.shape.embedding_scale
@@ -48,7 +40,7 @@ class ReferenceBackend(Decoder[TorchMatrix, TiledBatch]):
         return functional.rms_norm(residual.float(), weight.shape, weight, self.shape.norm_eps)
 
     def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
-        return functional.linear(x.to(self.setup.dtype), matrix.weight, matrix.bias)
+        return functional.linear(x.to(self.config.dtype), matrix.weight, matrix.bias)
 
     def gated(self, x: Tensor, gate_up: TorchMatrix) -> Tensor:
         gate, up = self.linear(x, gate_up).chunk(2, 1)
@@ -59,7 +51,7 @@ class ReferenceBackend(Decoder[TorchMatrix, TiledBatch]):
     def attend(
         self, qkv: Tensor, weights: AttentionWeights[TorchMatrix], layer: int, step: TiledBatch
     ) -> Tensor:
-        shape, dtype = self.shape, self.setup.dtype
+        shape, dtype = self.shape, self.config.dtype
         keys_at, values_at = shape.heads, shape.heads + shape.kv_heads
         heads = qkv.unflatten(1, (-1, shape.head_dim))
         queries, keys, values, gates = heads.tensor_split(
@@ -69,8 +61,8 @@ class ReferenceBackend(Decoder[TorchMatrix, TiledBatch]):
             queries = self.add_norm(queries, None, weights.q_norm)
             keys = self.add_norm(keys, None, weights.k_norm)
         if rope := shape.layers[layer].rope:
-            queries, keys = rotate(queries, *step.turns[rope]), rotate(keys, *step.turns[rope])
-        page = (self.setup.layout.page_tokens, 2, shape.kv_heads, shape.head_dim)
+            queries, keys = rotate(queries, *step.cos_sin[rope]), rotate(keys, *step.cos_sin[rope])
+        page = (self.config.layout.page_tokens, 2, shape.kv_heads, shape.head_dim)
         mixed = paged_attention(
             queries.to(dtype),
             torch.stack([keys.to(dtype), values], 1),

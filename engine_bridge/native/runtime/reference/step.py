@@ -35,10 +35,10 @@ class TiledBatch:
         )
         self.sequences = torch.repeat_interleave(starts.diff())  # of each row
         self.tiles = list(_tiles(batch))
-        self.turns: dict[Rope, tuple[Tensor, Tensor]] = {}
+        self.cos_sin: dict[Rope, tuple[Tensor, Tensor]] = {}
         for rope, rates in frequencies.items():
             angles = self.positions[:, None, None].float() * rates
-            self.turns[rope] = (angles.cos() * rope.amplitude, angles.sin() * rope.amplitude)
+            self.cos_sin[rope] = (angles.cos() * rope.amplitude, angles.sin() * rope.amplitude)
 
 
 def _tiles(batch: Batch) -> Iterator[Tile]:

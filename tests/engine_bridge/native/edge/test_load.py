@@ -1,11 +1,11 @@
 import resource
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from benchmarks.soak import soak
 from engine_bridge.protocol.events import StepEvent
 from tests.engine_bridge.calls import (
     Caller,
@@ -95,8 +95,39 @@ def _outcomes(engine):
     return [(end.client_id, end.outcome) for end in engine.endings()]
 
 
-def test_a_short_soak_loses_nothing():
-    result = soak(requests=1500, replicas=2, seconds_between_switches=0.05)
-    assert result.problems() == []
-    assert result.outcomes["cancelled"] > 50
-    assert result.switches > 0
+SWITCHES = (
+    {"admission": "estimate", "overlap": True, "prefill_schedule_interval": 4},
+    {"admission": "reserve", "overlap": False, "prefill_compute_share": "auto", "chunk": 128},
+    {"admission": "estimate", "overlap": False, "decode_priority": "paced"},
+    {"admission": "reserve", "overlap": True, "decode_priority": "off", "chunk": 1024},
+)
+
+
+def test_hang_ups_amid_switches_lose_no_request_token_or_page(start_engine, fast_cost):
+    engine = Caller(start_engine(simulate=fast_cost, replicas=2, kv_tokens=8192, max_num_seqs=64))
+    # None stands for a client that hangs up on an output of 4,000 tokens.
+    lengths = [None if number % 10 == 0 else 1 + number % 15 for number in range(800)]
+
+    def tokens_received(number):
+        prompt = [number % 7] * (1 + number % 39) + [number] * 20
+        with engine.open(str(number), prompt, max_tokens=lengths[number] or 4000) as connection:
+            if lengths[number]:
+                return len(stream_events(finish(connection)[1]))
+            assert connection.recv(1)
+            return None
+
+    with ThreadPoolExecutor(48) as clients:
+        replies = [clients.submit(tokens_received, number) for number in range(len(lengths))]
+        for turn, reply in enumerate(replies[::100]):
+            reply.result()
+            engine.client.set_policy(SWITCHES[turn % len(SWITCHES)], drain=60)
+
+    assert [reply.result() for reply in replies] == lengths
+    assert engine.until(idle=True).kv_used_blocks == 0
+    endings, steps = engine.endings(), engine.events(StepEvent)
+    assert sorted((int(end.client_id), end.outcome) for end in endings) == [
+        (number, "length" if length else "cancelled") for number, length in enumerate(lengths)
+    ]
+    assert sum(step.output_tokens for step in steps) == sum(end.output_tokens for end in endings)
+    assert len({step.policy_version for step in steps}) > 2
+    assert {step.replica for step in steps} == {0, 1}

@@ -21,10 +21,10 @@ def official(engine):
 def test_the_official_client_completes_alike_streamed_and_whole(official):
     [model] = [card.id for card in official.models.list()]
     assert official.models.retrieve(model).id == model
-    asked = {"model": model, "prompt": "Once upon a time", "max_tokens": 6}
-    whole = official.completions.create(**asked)
+    params = {"model": model, "prompt": "Once upon a time", "max_tokens": 6}
+    whole = official.completions.create(**params)
     *chunks, last = official.completions.create(
-        **asked, stream=True, stream_options={"include_usage": True}
+        **params, stream=True, stream_options={"include_usage": True}
     )
     assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text != ""
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 5 + ["length"]

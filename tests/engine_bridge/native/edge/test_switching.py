@@ -108,7 +108,7 @@ def test_prefill_fairness_replaces_its_one_setting(engine):
 
 
 def held_request(engine):
-    """A request that a drain, which may not have begun yet, keeps at the door."""
+    """A request that a drain, which may not have begun yet, holds at the edge."""
 
     def attempt():
         start = engine.status().last_seq

@@ -16,8 +16,8 @@ def random_tokens(count, seed=0, vocab_size=256):
 class Driver:
     def __init__(self, backend):
         self.backend = backend
-        self.layout = backend.setup.layout
-        self.free = list(range(1, backend.setup.blocks + 1))
+        self.layout = backend.config.layout
+        self.free = list(range(1, backend.config.blocks + 1))
         random.Random(0).shuffle(self.free)
 
     def request(self, seat, tokens, prompt_tokens):

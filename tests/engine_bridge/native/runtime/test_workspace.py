@@ -13,13 +13,13 @@ from tests.engine_bridge.native.runtime.tiny import TINY, make_backend
 @pytest.mark.parametrize("family", TINY)
 def test_the_plan_covers_the_cpu_kernels_with_little_to_spare(family):
     shape = replace(TINY[family], hidden_size=512, mlp_size=2048)
-    if obstacle := CpuBackend.obstacle(shape, torch.device("cpu"), torch.bfloat16):
-        pytest.skip(obstacle)
+    if cause := CpuBackend.why_unsupported(shape, torch.device("cpu"), torch.bfloat16):
+        pytest.skip(cause)
     limits = StepLimits(shape=shape, itemsize=2, chunk=4096, seats=16, context=1024)
 
-    def portable(setup, source):
-        return CpuBackend(setup, source, "portable")
+    def portable(config, source):
+        return CpuBackend(config, source, "portable")
 
     backend = make_backend(shape, portable, torch.bfloat16, max_chunk=4096)
-    taken = backend.workspace.holding(limits.rows).nbytes
+    taken = backend.workspace.at_least(limits.rows).nbytes
     assert taken <= cpu_bytes(limits) - sampling_bytes(limits) <= 1.15 * taken

@@ -60,7 +60,7 @@ def make_backend(
     layout = cache_layout(
         shape, dtype.itemsize, "weighted", longest=ceilings["max_model_len"], chunk=64
     )
-    setup = BackendConfig(
+    config = BackendConfig(
         shape=shape,
         device=torch.device(device),
         dtype=dtype,
@@ -68,7 +68,7 @@ def make_backend(
         blocks=blocks,
         **ceilings,
     )
-    backend = cls(setup, random_source(shape, seed))
+    backend = cls(config, random_source(shape, seed))
     backend.pages.data.fill_(0xFF)
     return backend
 

@@ -172,14 +172,14 @@ def _scan_chunks(
             at = ((row + index).to(tl.int64) * HEADS + head)[:, None]
             by_key = at * KEYS + key[None, :]
             rounded = state.to(dtype)
-            news = tl.load(updates + at * ALL_VALUES + value, real, other=0.0).to(tl.float32)
-            news = (news - tl.dot(tl.load(erases + by_key, real, other=0.0), rounded)).to(dtype)
+            deltas = tl.load(updates + at * ALL_VALUES + value, real, other=0.0).to(tl.float32)
+            deltas = (deltas - tl.dot(tl.load(erases + by_key, real, other=0.0), rounded)).to(dtype)
             result = tl.dot(tl.load(reads + by_key, real, other=0.0), rounded)
             scores = tl.load(inner + at * CHUNK + index[None, :], real, other=0.0)
-            result = tl.dot(scores, news, result)
+            result = tl.dot(scores, deltas, result)
             tl.store(out + at * DIM + value, result.to(dtype), real & (value < DIM))
             state *= tl.load(decays + chunk * HEADS + head)
-            state = tl.dot(tl.trans(tl.load(writes + by_key, real, other=0.0)), news, state)
+            state = tl.dot(tl.trans(tl.load(writes + by_key, real, other=0.0)), deltas, state)
             if row + count == save_at:
                 tl.store(states + saved * block_stride, state, inside)
         tl.store(states + block * block_stride, state, inside)

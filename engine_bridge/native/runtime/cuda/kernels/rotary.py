@@ -12,7 +12,7 @@ from engine_bridge.native.runtime.rope import frequencies
 from engine_bridge.support.arithmetic import ceil_div
 
 
-def turn_table(rope: Rope, positions: int, device: torch.device) -> Tensor:
+def cos_sin_table(rope: Rope, positions: int, device: torch.device) -> Tensor:
     """[positions, rope.dim]: the cosines, then the sines."""
     angles = torch.arange(positions, device=device)[:, None] * frequencies(rope).to(device)
     return torch.cat([angles.cos(), angles.sin()], 1) * rope.amplitude
@@ -20,7 +20,7 @@ def turn_table(rope: Rope, positions: int, device: torch.device) -> Tensor:
 
 @triton.jit(do_not_specialize=["group"])
 def _rotate_and_store(
-    queries, pages, qkv, q_norm, k_norm, turns, positions, owners, tables, counts,
+    queries, pages, qkv, q_norm, k_norm, cos_sin, positions, owners, tables, counts,
     qkv_stride, block_stride, group,
     EPS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     HALF: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -49,7 +49,7 @@ def _rotate_and_store(
         y *= scale * tl.where(is_query, tl.load(q_norm + partner), tl.load(k_norm + partner))
 
     position = tl.load(positions + token, real, other=0)
-    turn = turns + position * (2 * HALF) + column % HALF
+    turn = cos_sin + position * (2 * HALF) + column % HALF
     sine = tl.load(turn + HALF, turned, other=0.0)
     x = x * tl.load(turn, turned, other=1.0) + y * tl.where(column < HALF, -sine, sine)
     x = x.to(queries.dtype.element_ty)
@@ -64,7 +64,7 @@ def _rotate_and_store(
 def rotate_and_store(
     qkv: Tensor,
     norms: tuple[Tensor | None, Tensor | None],
-    turns: Tensor,
+    cos_sin: Tensor,
     pages: LayerPages,
     step: DeviceStep[Tensor],
     shape: ModelShape,
@@ -74,9 +74,9 @@ def rotate_and_store(
     queries = qkv.new_empty((tokens, shape.query_width))
     tile = row_tile(shape.head_dim)
     _rotate_and_store[(ceil_div(tokens * (shape.heads + 2 * shape.kv_heads), tile[0]),)](
-        queries, pages.data, qkv, *norms, turns, step.positions, step.owners, step.tables,
+        queries, pages.data, qkv, *norms, cos_sin, step.positions, step.owners, step.tables,
         step.counts, qkv.stride(0), pages.data.stride(0), pages.group,
         shape.norm_eps, shape.heads, shape.kv_heads, shape.head_dim,
-        turns.shape[1] // 2, pages.data.shape[3], *tile, num_warps=8,
+        cos_sin.shape[1] // 2, pages.data.shape[3], *tile, num_warps=8,
     )  # fmt: skip
     return queries

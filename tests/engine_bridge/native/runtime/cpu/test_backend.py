@@ -21,8 +21,8 @@ PORTABLE = library.path_of("portable")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="asks Linux about the process")
 
 
-def obstacle(dtype=torch.bfloat16):
-    return CpuBackend.obstacle(TINY["llama"], torch.device("cpu"), dtype)
+def why_unsupported(dtype=torch.bfloat16):
+    return CpuBackend.why_unsupported(TINY["llama"], torch.device("cpu"), dtype)
 
 
 def run_prompt(backend, length):
@@ -46,15 +46,15 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_the_kernels_are_built_here_and_take_only_bfloat16():
-    assert obstacle() is None
-    assert "bfloat16" in obstacle(torch.float16)
+    assert why_unsupported() is None
+    assert "bfloat16" in why_unsupported(torch.float16)
 
 
 def test_with_no_compiler_the_build_succeeds_and_the_engine_names_the_remedy(folder):
     build = [sys.executable, "setup.py", "build_ext", "-b", folder, "-t", folder]
     subprocess.run(build, cwd=ROOT, env=os.environ | {"CC": "no-such-compiler"}, check=True)
     assert not list(folder.rglob("*.so"))
-    assert "install a C compiler" in obstacle()
+    assert "install a C compiler" in why_unsupported()
 
 
 def test_the_variants_that_an_old_compiler_built_are_enough(folder):
@@ -65,12 +65,12 @@ def test_the_variants_that_an_old_compiler_built_are_enough(folder):
 def test_a_library_built_from_other_sources_is_refused(folder, monkeypatch):
     shutil.copy(PORTABLE, folder)
     monkeypatch.setattr(library, "source_checksum", lambda: 0)
-    assert "built from other sources" in obstacle()
+    assert "built from other sources" in why_unsupported()
 
 
 def test_a_damaged_library_is_refused(folder):
     (folder / PORTABLE.name).write_text("not a library")
-    assert "do not load" in obstacle()
+    assert "do not load" in why_unsupported()
 
 
 @pytest.mark.parametrize("token", [-1, 256])
@@ -81,17 +81,17 @@ def test_a_token_outside_the_vocabulary_never_reaches_the_library(backend, token
 
 def test_tiers_double_up_to_the_ceiling_and_never_shrink():
     tiers = GrowingBuffer(lambda rows: 10 * rows, ceiling=100)
-    sizes = [len(tiers.holding(rows)) for rows in (1, 3, 2, 40, 5, 65, 100)]
+    sizes = [len(tiers.at_least(rows)) for rows in (1, 3, 2, 40, 5, 65, 100)]
     assert sizes == [10, 40, 40, 640, 640, 1000, 1000]
 
 
 def test_a_step_no_larger_than_an_earlier_one_reuses_its_memory(backend):
     run_prompt(backend, 300)
-    workspace, logits = backend.workspace.holding(1), backend.logits.holding(1)
+    workspace, logits = backend.workspace.at_least(1), backend.logits.at_least(1)
     for length in (1, 512, 17):
         run_prompt(backend, length)
-    assert backend.workspace.holding(1) is workspace
-    assert backend.logits.holding(1) is logits
+    assert backend.workspace.at_least(1) is workspace
+    assert backend.logits.at_least(1) is logits
 
 
 @on_linux

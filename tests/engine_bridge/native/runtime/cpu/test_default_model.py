@@ -29,8 +29,8 @@ def test_every_variants_logits_are_near_the_reference():
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
 
     def logits(cls, dtype, *arguments):
-        def build(setup, _):
-            return cls(setup, file_source(folder, shape), *arguments)
+        def build(config, _):
+            return cls(config, file_source(folder, shape), *arguments)
 
         return Driver(make_backend(shape, build, dtype, blocks=8)).logits([tokens], 64, decodes=8)[
             0

@@ -51,10 +51,10 @@ every_variant = pytest.mark.parametrize("variant", runnable_variants())
 
 
 def driver(shape, variant, page_tokens=None):
-    def build(setup, source):
+    def build(config, source):
         if page_tokens:
-            setup = replace(setup, layout=with_page_tokens(setup.layout, page_tokens))
-        return CpuBackend(setup, source, variant)
+            config = replace(config, layout=with_page_tokens(config.layout, page_tokens))
+        return CpuBackend(config, source, variant)
 
     return Driver(make_backend(shape, build, torch.bfloat16))
 

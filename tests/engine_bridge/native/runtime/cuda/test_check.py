@@ -12,8 +12,8 @@ from tests.engine_bridge.native.runtime.tiny import TINY
 SHAPE = replace(TINY["llama"], max_positions=24)
 
 
-def obstacle(shape=SHAPE):
-    return CudaBackend.obstacle(shape, DEVICE, DTYPE)
+def why_unsupported(shape=SHAPE):
+    return CudaBackend.why_unsupported(shape, DEVICE, DTYPE)
 
 
 def no_compiler(*args):
@@ -29,19 +29,19 @@ FAULTS = {
 
 
 def test_sound_kernels_pass():
-    assert obstacle() is None
+    assert why_unsupported() is None
 
 
 @pytest.mark.parametrize(("module", "name", "broken", "cause"), FAULTS.values(), ids=FAULTS)
 def test_a_broken_kernel_is_named_loudly(monkeypatch, module, name, broken, cause):
     monkeypatch.setattr(module, name, broken)
-    found = obstacle()
+    found = why_unsupported()
     assert found.startswith("THE GPU KERNELS FAILED THEIR START-UP CHECK")
     assert cause in found
 
 
 def test_heads_too_wide():
-    assert "up to 256, not 512" in obstacle(replace(SHAPE, head_dim=512))
+    assert "up to 256, not 512" in why_unsupported(replace(SHAPE, head_dim=512))
 
 
 class TestRealShapes:
@@ -49,4 +49,4 @@ class TestRealShapes:
 
     @pytest.mark.parametrize("name", CONFIGS)
     def test_passes(self, name):
-        assert obstacle(shape_named(name)) is None
+        assert why_unsupported(shape_named(name)) is None

@@ -42,9 +42,9 @@ def on_device(shape, dtype=DTYPE, **ceilings):
 
 def assert_agrees(model, lengths, chunk, decodes=1, tolerance=TOLERANCE, free=None):
     sequences = [random_tokens(length, seed) for seed, length in enumerate(lengths)]
-    setup, driver = model.setup, Driver(model)
+    config, driver = model.config, Driver(model)
     driver.free = free or driver.free
-    reference = make_backend(model.shape, blocks=4096, max_seats=setup.max_seats)
+    reference = make_backend(model.shape, blocks=4096, max_seats=config.max_seats)
     expected = Driver(reference).logits(sequences, 1024, decodes)
     found = driver.logits(sequences, chunk, decodes)
     assert worst_error(torch.cat(found), torch.cat(expected)) < tolerance
@@ -82,13 +82,13 @@ def test_float16():
 def test_pages_longer_than_a_read():
     delta = DeltaShape(key_heads=1, value_heads=2, key_dim=128, value_dim=128, conv_kernel=3)
     model = on_device(replace(HYBRID, delta=delta, kv_heads=4), blocks=16)
-    assert model.setup.layout.page_tokens >= 128
-    assert_agrees(model, [model.setup.layout.page_tokens + 3], chunk=1024)
+    assert model.config.layout.page_tokens >= 128
+    assert_agrees(model, [model.config.layout.page_tokens + 3], chunk=1024)
 
 
 def test_blocks_past_32_bit_offsets(tmp_path):
     model = on_device(HYBRID)
-    block_bytes = model.setup.layout.block_bytes
+    block_bytes = model.config.layout.block_bytes
     blocks = 2**33 // block_bytes + 16
     if HAS_GPU:
         pool = torch.empty(blocks * block_bytes, dtype=torch.uint8, device=DEVICE)
@@ -123,7 +123,7 @@ def test_one_token_repeated_keeps_the_delta_rule_stable():
 
 
 def test_padding_rows_write_nothing():
-    model = TritonModel(on_device(HYBRID).setup, random_source(HYBRID))
+    model = TritonModel(on_device(HYBRID).config, random_source(HYBRID))
     model.pages.data.fill_(1)
     model.run(model.staging.empty_step(model.staging.tiers.fit(5, 2, prefills=True)))
     assert model.pages.data.eq(1).all()

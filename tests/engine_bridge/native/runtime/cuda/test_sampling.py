@@ -34,7 +34,7 @@ def model():
 
 
 def draw(model, plan, logits):
-    batch = Batch.of(plan, model.setup.layout)
+    batch = Batch.of(plan, model.config.layout)
     step = model.prepare(batch)
     model.mark_prompts(batch)
     padded = torch.full((step.tier.sequences, VOCABULARY), torch.nan, device=DEVICE)
