@@ -12,7 +12,7 @@ from engine_bridge.simulator.executor import SimulatedExecutor
 from engine_bridge.step.request import NewRequest
 
 
-class Bench:
+class SimulatedEngine:
     def __init__(self, cost=None, scheduler_cls=None, executor=None, **policy):
         self.clock, policy = VirtualClock(), Policy(**policy)
         cost = load_cost("rtx5090-qwen35").model_copy(update=cost or {})
@@ -22,7 +22,7 @@ class Bench:
             else SimulatedExecutor(cost, EngineOptions(), policy, self.clock)
         )
         self.engine = Engine(self.executor, policy, self.clock, scheduler_cls=scheduler_cls)
-        self.steps, self.marks, self.endings, self.outputs = [], [], {}, {}
+        self.steps, self.request_events, self.endings, self.outputs = [], [], {}, {}
         self._numbers = count()
 
     def send(self, prompt, max_tokens=1, stop_check=None, **keys):
@@ -48,11 +48,11 @@ class Bench:
                 self.outputs.setdefault(name, []).append(token.id)
             self.endings |= {ending.request_id: ending for ending in output.endings}
             for event in self.engine.take_events():
-                (self.steps if isinstance(event, StepEvent) else self.marks).append(event)
+                (self.steps if isinstance(event, StepEvent) else self.request_events).append(event)
         return self.steps[before:]
 
-    def mark(self, name, phase) -> RequestEvent:
-        return next(m for m in self.marks if (m.request_id, m.phase) == (name, phase))
+    def event(self, name, phase) -> RequestEvent:
+        return next(e for e in self.request_events if (e.request_id, e.phase) == (name, phase))
 
     def ttft_ms(self, name):
-        return (self.mark(name, "first_token").time - self.mark(name, "arrival").time) * 1000
+        return (self.event(name, "first_token").time - self.event(name, "arrival").time) * 1000

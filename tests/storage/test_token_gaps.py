@@ -7,7 +7,7 @@ from engine_bridge.protocol.events import StepEvent
 from engine_bridge.support.times import BootTime
 from engine_bridge.telemetry.gaps import LongestGaps
 from storage.inspect.gaps import longest_gaps, next_hold_up, run_with_request
-from tests.engine_bridge.simulated import Bench
+from tests.engine_bridge.simulated import SimulatedEngine
 from tests.storage.made import record, request, step
 
 
@@ -62,16 +62,18 @@ def test_a_request_whose_end_was_lost_is_not_blamed_for_ever():
 @pytest.fixture(params=[False, True], ids=["in turn", "overlap"])
 def squeezed(request):
     """The events of an engine short of memory, and when each request really got its tokens."""
-    bench = Bench({"kv_tokens": 2048}, admission="estimate", chunk=96, overlap=request.param)
-    draw, engine, events, token_times = random.Random(1), bench.engine, [], {}
+    sim = SimulatedEngine(
+        {"kv_tokens": 2048}, admission="estimate", chunk=96, overlap=request.param
+    )
+    draw, engine, events, token_times = random.Random(1), sim.engine, [], {}
     for _ in range(8):
-        bench.send(draw.randrange(20, 200), 700)
-    bench.engine.scheduler.admission.ratio = 0.1
+        sim.send(draw.randrange(20, 200), 700)
+    sim.engine.scheduler.admission.ratio = 0.1
     while not engine.idle:
         output = engine.step()
         events += engine.take_events()
         for name in output.request_ids:
-            token_times.setdefault(name, []).append(bench.clock())
+            token_times.setdefault(name, []).append(sim.clock())
     assert sum(event.retracted for event in events if isinstance(event, StepEvent)) >= 2
     return events, token_times
 

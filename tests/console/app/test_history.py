@@ -12,7 +12,7 @@ from console.session.workspace import Source, open_replay
 from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.series import column_of
 from storage.history import History
-from tests.engine_bridge.simulated import Bench
+from tests.engine_bridge.simulated import SimulatedEngine
 from tests.storage.made import boot, record, request, step
 
 NASTY = "[b]\x1b[31mred"
@@ -21,7 +21,7 @@ SHOWN = re.escape("[b]\\x1b[31mred")
 
 def two_stalls_a_minute_apart():
     """One stream decodes for 100 s; long prompts come at 20 s and 80 s."""
-    bench, events = Bench(), []
+    bench, events = SimulatedEngine(), []
     bench.send(16, 9000)
     for at, prompt in ((20, 3000), (80, 5000), (1000, 0)):
         while bench.clock() < at and not bench.engine.idle:

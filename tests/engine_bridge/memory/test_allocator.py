@@ -6,7 +6,7 @@ import pytest
 from engine_bridge.memory.pool import BlockPool, PoolCorrupt
 from engine_bridge.protocol.policy import Policy
 from tests.engine_bridge.ledger import LAYOUTS, LedgerExecutor, expected_output
-from tests.engine_bridge.simulated import Bench
+from tests.engine_bridge.simulated import SimulatedEngine
 
 
 def test_100_000_operations_leak_no_block_and_give_none_two_owners():
@@ -66,17 +66,19 @@ def test_a_second_release_is_caught():
 
 
 def hybrid(layout, blocks=100, **policy):
-    bench = Bench(executor=lambda clock: LedgerExecutor(LAYOUTS[layout], blocks, clock), **policy)
-    bench.executor.checking = True
-    return bench
+    sim = SimulatedEngine(
+        executor=lambda clock: LedgerExecutor(LAYOUTS[layout], blocks, clock), **policy
+    )
+    sim.executor.checking = True
+    return sim
 
 
-def cached(bench, prompt, max_tokens=3):
-    name = bench.send(prompt, max_tokens)
-    bench.run()
-    assert bench.executor.faults == []
-    assert bench.outputs[name] == expected_output(prompt, max_tokens)
-    return bench.endings[name].cached_tokens
+def cached(sim, prompt, max_tokens=3):
+    name = sim.send(prompt, max_tokens)
+    sim.run()
+    assert sim.executor.faults == []
+    assert sim.outputs[name] == expected_output(prompt, max_tokens)
+    return sim.endings[name].cached_tokens
 
 
 FIRST = list(range(100))
@@ -99,43 +101,43 @@ FIRST = list(range(100))
     ],
 )
 def test_how_much_of_a_prompt_is_restored(layout, prompt, hit):
-    bench = hybrid(layout, chunk=40)
-    assert cached(bench, FIRST) == 0
-    assert cached(bench, prompt) == hit
+    sim = hybrid(layout, chunk=40)
+    assert cached(sim, FIRST) == 0
+    assert cached(sim, prompt) == hit
 
 
 def test_the_next_turn_finds_the_output_of_the_last():
-    bench = hybrid("window and full")
-    cached(bench, FIRST, 60)
-    assert cached(bench, FIRST + expected_output(FIRST, 60) + [1, 2, 3]) == 144
+    sim = hybrid("window and full")
+    cached(sim, FIRST, 60)
+    assert cached(sim, FIRST + expected_output(FIRST, 60) + [1, 2, 3]) == 144
 
 
 def test_the_cache_can_be_reset_and_switched_off():
-    bench = hybrid("full")
-    cached(bench, FIRST)
-    assert bench.engine.status().kv_used_blocks == 0
-    bench.engine.reset_prefix_cache()
-    assert [cached(bench, FIRST), cached(bench, FIRST)] == [0, 99]
-    bench.engine.switch(Policy(prefix_caching=False), 1)
-    assert [cached(bench, FIRST), cached(bench, FIRST)] == [0, 0]
+    sim = hybrid("full")
+    cached(sim, FIRST)
+    assert sim.engine.status().kv_used_blocks == 0
+    sim.engine.reset_prefix_cache()
+    assert [cached(sim, FIRST), cached(sim, FIRST)] == [0, 99]
+    sim.engine.switch(Policy(prefix_caching=False), 1)
+    assert [cached(sim, FIRST), cached(sim, FIRST)] == [0, 0]
 
 
 def test_a_shared_prefix_is_counted_once():
-    bench = hybrid("full", blocks=12)
-    cached(bench, FIRST)
+    sim = hybrid("full", blocks=12)
+    cached(sim, FIRST)
     for last in range(5):
-        bench.send([*FIRST[:96], last], 15)
-    assert [(step.running, step.kv_used_blocks) for step in bench.run(1)] == [(5, 6 + 5)]
+        sim.send([*FIRST[:96], last], 15)
+    assert [(step.running, step.kv_used_blocks) for step in sim.run(1)] == [(5, 6 + 5)]
 
 
 def test_a_window_lets_a_request_outgrow_the_pool():
-    bench = hybrid("window", blocks=4, chunk=16)
-    cached(bench, FIRST * 2, 300)
+    sim = hybrid("window", blocks=4, chunk=16)
+    cached(sim, FIRST * 2, 300)
 
 
 def test_status_shows_use_and_padding_by_group():
-    bench = hybrid("all three", chunk=16, prefix_caching=False)
-    bench.send(100, 60)
-    bench.run(1)
-    groups = [(g.kind, g.used_blocks, g.padding_bytes) for g in bench.engine.status().kv_groups]
+    sim = hybrid("all three", chunk=16, prefix_caching=False)
+    sim.send(100, 60)
+    sim.run(1)
+    groups = [(g.kind, g.used_blocks, g.padding_bytes) for g in sim.engine.status().kv_groups]
     assert groups == [("full", 10, 0), ("window", 4, 0), ("recurrent", 1, 16)]

@@ -1,22 +1,22 @@
 import pytest
 
 from tests.engine_bridge.ledger import LAYOUTS, LedgerExecutor, expected_output
-from tests.engine_bridge.simulated import Bench
+from tests.engine_bridge.simulated import SimulatedEngine
 
 
-def ratio(bench):
-    return bench.engine.scheduler.admission.new_token_ratio
+def ratio(sim):
+    return sim.engine.scheduler.admission.new_token_ratio
 
 
 def test_the_ratio_falls_over_600_decode_steps_and_resets_when_idle():
-    bench = Bench(admission="estimate")
-    bench.send(16, 800)
-    bench.run(301)
-    assert ratio(bench) == pytest.approx((0.7 + 0.098) / 2)
-    bench.run(400)
-    assert ratio(bench) == 0.098
-    bench.run()
-    assert ratio(bench) == 0.7
+    sim = SimulatedEngine(admission="estimate")
+    sim.send(16, 800)
+    sim.run(301)
+    assert ratio(sim) == pytest.approx((0.7 + 0.098) / 2)
+    sim.run(400)
+    assert ratio(sim) == 0.098
+    sim.run()
+    assert ratio(sim) == 0.7
 
 
 # The first takes 63 blocks whole, or 45 at 70% of its output. The second needs 51 of 100.
@@ -25,36 +25,36 @@ def test_the_ratio_falls_over_600_decode_steps_and_resets_when_idle():
     [("reserve", False, 1), ("estimate", False, 2), ("estimate", True, 1)],
 )
 def test_only_a_request_that_may_stop_early_is_discounted(admission, ignore_eos, running):
-    bench = Bench(cost={"kv_tokens": 1600}, admission=admission)
-    bench.send(16, 992, ignore_eos=ignore_eos)
-    bench.run(1)
-    bench.send(16, 800)
-    assert bench.run(1)[0].running == running
+    sim = SimulatedEngine(cost={"kv_tokens": 1600}, admission=admission)
+    sim.send(16, 992, ignore_eos=ignore_eos)
+    sim.run(1)
+    sim.send(16, 800)
+    assert sim.run(1)[0].running == running
 
 
 def test_a_newcomer_is_not_discounted():
-    bench = Bench(cost={"kv_tokens": 1600}, admission="estimate")
-    bench.send(16, 800), bench.send(16, 800)
-    assert [step.running for step in bench.run(2)] == [1, 2]
+    sim = SimulatedEngine(cost={"kv_tokens": 1600}, admission="estimate")
+    sim.send(16, 800), sim.send(16, 800)
+    assert [step.running for step in sim.run(2)] == [1, 2]
 
 
 def test_the_least_advanced_is_retracted_and_comes_back_first():
-    bench = Bench(cost={"kv_tokens": 1600}, admission="estimate", prefix_caching=False)
-    old = bench.send(16, 900)
-    bench.run(1)
-    young = bench.send(16, 900)
-    bench.run(1)
-    late = bench.send(16, 900)
-    while not bench.run(1)[0].retracted:
+    sim = SimulatedEngine(cost={"kv_tokens": 1600}, admission="estimate", prefix_caching=False)
+    old = sim.send(16, 900)
+    sim.run(1)
+    young = sim.send(16, 900)
+    sim.run(1)
+    late = sim.send(16, 900)
+    while not sim.run(1)[0].retracted:
         pass
-    retraction = bench.mark(young, "retraction")
-    generated = len(bench.outputs[old]) - 1
-    assert ratio(bench) == pytest.approx((generated + 20) / 900 - 0.602 / 600)
-    bench.run()
-    admitted = [mark.request_id for mark in bench.marks if mark.phase == "admission"]
+    retraction = sim.event(young, "retraction")
+    generated = len(sim.outputs[old]) - 1
+    assert ratio(sim) == pytest.approx((generated + 20) / 900 - 0.602 / 600)
+    sim.run()
+    admitted = [event.request_id for event in sim.request_events if event.phase == "admission"]
     assert admitted[:4] == [old, young, young, late]
-    assert sum(step.recomputed_tokens for step in bench.steps) >= 16 + retraction.output_tokens
-    assert {len(tokens) for tokens in bench.outputs.values()} == {900}
+    assert sum(step.recomputed_tokens for step in sim.steps) >= 16 + retraction.output_tokens
+    assert {len(tokens) for tokens in sim.outputs.values()} == {900}
 
 
 @pytest.mark.parametrize("layout", ["full", "window and full", "all three"])
@@ -73,7 +73,7 @@ def test_the_least_advanced_is_retracted_and_comes_back_first():
 )
 def test_forced_retractions_change_no_token(layout, overlap, prefix_caching, pacing):
     blocks = 2 * LAYOUTS[layout].peak_blocks(14 + 160, chunk=12 * (1 + overlap)) - 2
-    bench = Bench(
+    sim = SimulatedEngine(
         executor=lambda clock: LedgerExecutor(LAYOUTS[layout], blocks, clock),
         admission="estimate",
         chunk=12,
@@ -81,12 +81,12 @@ def test_forced_retractions_change_no_token(layout, overlap, prefix_caching, pac
         prefix_caching=prefix_caching,
         **pacing,
     )
-    bench.executor.checking = True
+    sim.executor.checking = True
     prompts = [[first] * 14 for first in range(3)]
-    names = [bench.send(prompt, 160) for prompt in prompts]
-    steps = bench.run()
+    names = [sim.send(prompt, 160) for prompt in prompts]
+    steps = sim.run()
     assert sum(step.retracted for step in steps) > 0
-    assert bench.executor.faults == []
-    assert [bench.outputs[name] for name in names] == [expected_output(p, 160) for p in prompts]
+    assert sim.executor.faults == []
+    assert [sim.outputs[name] for name in names] == [expected_output(p, 160) for p in prompts]
     fresh = sum(s.prefill_tokens + s.cached_tokens - s.recomputed_tokens for s in steps)
     assert fresh == 3 * 14

@@ -8,7 +8,7 @@ from engine_bridge.protocol.reasons import MEANINGS, Reason
 from engine_bridge.scheduling.pacing import Allowance, Prompt, StepLoad
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts, PromptCost
 from engine_bridge.scheduling.pacing.registry import pacing_rule
-from tests.engine_bridge.simulated import Bench
+from tests.engine_bridge.simulated import SimulatedEngine
 
 
 class KnownCosts(MeasuredCosts):
@@ -73,18 +73,18 @@ def test_paced_chooses_once_for_each_prompt():
     assert rule.allowance(load(left=1024, age=5)) == Allowance(512, Reason.PACED)
 
 
-def inject(bench, prompt):
-    name = bench.send(prompt)
-    steps = bench.run(until=name)
-    return bench.ttft_ms(name), steps
+def inject(sim, prompt):
+    name = sim.send(prompt)
+    steps = sim.run(until=name)
+    return sim.ttft_ms(name), steps
 
 
 def test_paced_measures_its_costs_and_ignores_a_switch():
-    bench = Bench(cost={"decode_context_ms": 1e-4, "prefill_context_ms": 1e-5})
-    bench.start_decodes(3, max_tokens=20)
-    bench.run()
-    bench.engine.switch(Policy(**PACED), 1)
-    cost = bench.engine.scheduler.costs.prompt_cost(8, 1000)
+    sim = SimulatedEngine(cost={"decode_context_ms": 1e-4, "prefill_context_ms": 1e-5})
+    sim.start_decodes(3, max_tokens=20)
+    sim.run()
+    sim.engine.switch(Policy(**PACED), 1)
+    cost = sim.engine.scheduler.costs.prompt_cost(8, 1000)
     assert cost.overhead == pytest.approx(10.7 + 8 * 0.27 + 0.1 + 3.5, rel=1e-3)
     assert (cost.per_token, cost.per_context) == pytest.approx((0.0613, 1e-5), rel=1e-3)
 
@@ -92,9 +92,9 @@ def test_paced_measures_its_costs_and_ignores_a_switch():
 def test_paced_steps_are_equal_in_time_where_tokens_grow_dearer():
     results = []
     for policy in ({}, PACED):
-        bench = Bench(cost={"prefill_context_ms": 3e-5}, **policy)
-        bench.start_decodes(8)
-        results.append(inject(bench, 4096))
+        sim = SimulatedEngine(cost={"prefill_context_ms": 3e-5}, **policy)
+        sim.start_decodes(8)
+        results.append(inject(sim, 4096))
     (normal_ttft, _), (ttft, steps) = results
     assert 1.2 < ttft / normal_ttft <= 1.25
     assert steps[-2].prefill_tokens < steps[0].prefill_tokens / 2
@@ -103,70 +103,70 @@ def test_paced_steps_are_equal_in_time_where_tokens_grow_dearer():
 
 
 def test_paced_bears_noisy_steps():
-    bench, rng = Bench(**PACED), random.Random(0)
-    forward = bench.executor.forward
+    sim, rng = SimulatedEngine(**PACED), random.Random(0)
+    forward = sim.executor.forward
 
     def noisy(plan):
-        bench.executor.speed_factor = rng.lognormvariate(0, 0.05)
+        sim.executor.speed_factor = rng.lognormvariate(0, 0.05)
         forward(plan)
 
-    bench.executor.forward = noisy
-    bench.start_decodes(8)
+    sim.executor.forward = noisy
+    sim.start_decodes(8)
     for _ in range(10):
-        ttft, steps = inject(bench, 4096)
+        ttft, steps = inject(sim, 4096)
         assert ttft < 1.33 * 316.5
         assert max(step.duration_ms for step in steps) < 0.75 * 79.1
 
 
 @pytest.mark.parametrize("policy", [CADENCE, AUTO, PACED, {"prefill_compute_share": 0.2}], ids=str)
 def test_a_prompt_alone_is_never_slowed(policy):
-    _, steps = inject(Bench(**policy), 4096)
+    _, steps = inject(SimulatedEngine(**policy), 4096)
     assert [(step.prefill_tokens, step.reason) for step in steps] == [(1024, "no_decode")] * 4
 
 
 def test_cadence_yields_until_the_queue_has_started():
-    bench = Bench(**CADENCE)
-    bench.start_decodes(1)
+    sim = SimulatedEngine(**CADENCE)
+    sim.start_decodes(1)
     for _ in range(3):
-        bench.send(1024)
-    reasons = [step.reason for step in bench.run(4)]
+        sim.send(1024)
+    reasons = [step.reason for step in sim.run(4)]
     assert reasons == ["cadence_open", "queue_not_draining", "queue_not_draining", "no_prompt"]
 
 
 @pytest.mark.parametrize("length", [2048, 2050, 2049])
 def test_cadence_defers_a_partly_cached_prompt_but_not_a_wholly_cached_one(length):
-    bench, prompt = Bench(**CADENCE), list(range(length))
-    inject(bench, prompt)
-    bench.start_decodes(1)
-    bench.engine.step_counter = 1
-    partly, wholly = bench.send(prompt + [5] * 40), bench.send(prompt)
-    (step,) = bench.run(1)
+    sim, prompt = SimulatedEngine(**CADENCE), list(range(length))
+    inject(sim, prompt)
+    sim.start_decodes(1)
+    sim.engine.step_counter = 1
+    partly, wholly = sim.send(prompt + [5] * 40), sim.send(prompt)
+    (step,) = sim.run(1)
     assert (step.prefill_budget, step.prefill_tokens, step.cached_tokens) == (0, 1, length - 1)
-    assert wholly in bench.endings
-    assert len(bench.run(until=partly)) == 7
-    assert bench.endings[partly].cached_tokens == 2048
+    assert wholly in sim.endings
+    assert len(sim.run(until=partly)) == 7
+    assert sim.endings[partly].cached_tokens == 2048
 
 
 @pytest.mark.parametrize("share", [0.2, 0.5, 0.8])
 @pytest.mark.parametrize("overlap", [False, True])
 def test_the_share_is_realised(share, overlap):
-    bench = Bench(prefill_compute_share=share, overlap=overlap)
-    bench.start_decodes(4)
-    steps = [step for step in inject(bench, 32 * 1024)[1] if step.contended]
+    sim = SimulatedEngine(prefill_compute_share=share, overlap=overlap)
+    sim.start_decodes(4)
+    steps = [step for step in inject(sim, 32 * 1024)[1] if step.contended]
     prefill = sum(step.execute_ms for step in steps if step.prefill_tokens)
     assert prefill / sum(step.execute_ms for step in steps) == pytest.approx(share, abs=0.02)
 
 
 def test_the_clocks_reset_when_contention_ends():
-    bench = Bench(prefill_compute_share=0.2)
-    bench.start_decodes(4)
+    sim = SimulatedEngine(prefill_compute_share=0.2)
+    sim.start_decodes(4)
     for _ in range(2):
-        assert [step.reason for step in inject(bench, 1024)[1]] == ["decode_turn", "prefill_turn"]
-        bench.run(1)
+        assert [step.reason for step in inject(sim, 1024)[1]] == ["decode_turn", "prefill_turn"]
+        sim.run(1)
 
 
-def auto_shares(bench, name):
-    steps = [step for step in bench.run(until=name) if step.contended]
+def auto_shares(sim, name):
+    steps = [step for step in sim.run(until=name) if step.contended]
     for before, after in pairwise(steps):
         elapsed = after.started_at - before.started_at
         assert abs(after.target_share - before.target_share) <= 0.05 * elapsed + 1e-9
@@ -177,18 +177,18 @@ def auto_shares(bench, name):
 
 
 def test_auto_gives_an_old_prompt_more_time():
-    bench = Bench(prefill_compute_share="auto")
-    bench.start_decodes(4)
-    shares = auto_shares(bench, bench.send(130_000, arrived_at=-3600))
+    sim = SimulatedEngine(prefill_compute_share="auto")
+    sim.start_decodes(4)
+    shares = auto_shares(sim, sim.send(130_000, arrived_at=-3600))
     assert shares == sorted(shares)
     assert shares[-1] > 0.78
 
 
 def test_auto_gives_stalled_decodes_more_time():
-    bench = Bench(prefill_compute_share="auto", chunk=8192)
-    bench.start_decodes(4)
-    name = bench.send(130_000)
-    assert min(auto_shares(bench, name)) < 0.39
-    fairness = bench.engine.status().fairness
+    sim = SimulatedEngine(prefill_compute_share="auto", chunk=8192)
+    sim.start_decodes(4)
+    name = sim.send(130_000)
+    assert min(auto_shares(sim, name)) < 0.39
+    fairness = sim.engine.status().fairness
     assert fairness.prefill_compute_share == "auto"
     assert fairness.local_prefill_backlog_tokens == 0

@@ -12,7 +12,7 @@ import pytest
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.scheduling.pacing import Allowance, PacingRule
-from tests.engine_bridge.simulated import Bench
+from tests.engine_bridge.simulated import SimulatedEngine
 
 PAGE = Path(__file__).parents[3] / "docs" / "plug-ins.md"
 
@@ -70,21 +70,21 @@ def test_a_broken_plug_in_is_refused_at_the_switch_and_harms_no_other(installed,
 
 
 def test_the_example_scheduler_serves_short_prompts_first(installed):
-    bench = Bench(scheduler_cls="short_first:ShortFirst")
-    long, short = bench.send(4096), bench.send(100)
-    bench.run()
-    assert list(bench.endings) == [short, long]
+    sim = SimulatedEngine(scheduler_cls="short_first:ShortFirst")
+    long, short = sim.send(4096), sim.send(100)
+    sim.run()
+    assert list(sim.endings) == [short, long]
 
 
 def test_the_oldest_wait_is_that_of_the_oldest_request_wherever_it_stands(installed):
-    bench = Bench(scheduler_cls="short_first:ShortFirst", max_num_seqs=1)
-    bench.start_decodes(1)
-    bench.send(4096)
-    bench.clock.wait_until(bench.clock() + 5.5)
+    sim = SimulatedEngine(scheduler_cls="short_first:ShortFirst", max_num_seqs=1)
+    sim.start_decodes(1)
+    sim.send(4096)
+    sim.clock.wait_until(sim.clock() + 5.5)
     for _ in range(5):  # each comes and goes ahead of the long prompt
-        bench.engine.cancel(bench.send(100))
-    bench.send(100)
-    assert bench.engine.status().oldest_wait_s == pytest.approx(5.5)
+        sim.engine.cancel(sim.send(100))
+    sim.send(100)
+    assert sim.engine.status().oldest_wait_s == pytest.approx(5.5)
 
 
 class ReadsEveryPrompt(PacingRule):
@@ -94,19 +94,19 @@ class ReadsEveryPrompt(PacingRule):
 
 
 def test_a_rule_sees_every_prompt_and_a_hit_that_it_saw_may_be_evicted_in_that_step():
-    bench = Bench(cost={"kv_tokens": 46 * 16}, chunk=256)
-    bench.engine.scheduler.pacer.rule = rule = ReadsEveryPrompt(bench.engine.policy, None)
-    bench.send([7] * 160)
-    bench.run()
-    bench.send([8] * 240)  # cached later than the sevens, so evicted later
-    bench.run()
-    bench.send(15, 17)
-    bench.run(1)
-    long = bench.send(460)
-    bench.run(1)
-    warm = bench.send([7] * 161)
-    [step] = bench.run(1)
+    sim = SimulatedEngine(cost={"kv_tokens": 46 * 16}, chunk=256)
+    sim.engine.scheduler.pacer.rule = rule = ReadsEveryPrompt(sim.engine.policy, None)
+    sim.send([7] * 160)
+    sim.run()
+    sim.send([8] * 240)  # cached later than the sevens, so evicted later
+    sim.run()
+    sim.send(15, 17)
+    sim.run(1)
+    long = sim.send(460)
+    sim.run(1)
+    warm = sim.send([7] * 161)
+    [step] = sim.run(1)
     assert rule.seen == [(long, 204), (warm, 1)]
     assert step.cached_tokens < 160
-    bench.run()
-    assert {ending.outcome for ending in bench.endings.values()} == {"length"}
+    sim.run()
+    assert {ending.outcome for ending in sim.endings.values()} == {"length"}

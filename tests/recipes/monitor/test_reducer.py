@@ -14,7 +14,7 @@ from recipes.monitor.findings import findings
 from recipes.monitor.series import COLUMNS_KEPT, ZOOMS, column_of
 from recipes.monitor.state import State
 from recipes.monitor.updates import Begin, Page
-from tests.engine_bridge.simulated import Bench
+from tests.engine_bridge.simulated import SimulatedEngine
 from tests.storage.made import boot, request, step
 
 
@@ -25,7 +25,7 @@ def reduced(events, **policy):
     return state
 
 
-class Watched(Bench):
+class Watched(SimulatedEngine):
     """Feeds the reducer as it runs."""
 
     def __init__(self, cost=None, **policy):
