@@ -11,7 +11,7 @@ from benchmarks.cpu.bandwidth import Bandwidth, step_bytes
 from benchmarks.cpu.cells import BANDWIDTH_TARGET, CELLS, Cell
 from benchmarks.cpu.ours import Ours
 from benchmarks.cpu.peer import Peer, Setting, settings_for, start_peer
-from console.commands.common.output import note, out, table
+from console.commands.common.output import note, out, print_table
 from engine_bridge.checkpoint.config import read_shape
 from engine_bridge.checkpoint.locate import locate
 from engine_bridge.checkpoint.shape import ModelShape
@@ -81,9 +81,9 @@ def report(results: list[Result], shape: ModelShape) -> bool:
             if speed / limit > BELIEVABLE:
                 said = "NO LIMIT: the read loop is slower than the model"
             limits.append([cell.name, *figures, f"{BANDWIDTH_TARGET:.0%}", said])
-    out.print(table(["cell", "tok/s", "llama.cpp", "its best", "ratio", "target", ""], rows))
+    print_table(["cell", "tok/s", "llama.cpp", "its best", "ratio", "target", ""], rows)
     if limits:
-        out.print(table(["cell", "read GB/s", "limit tok/s", "reached", "target", ""], limits))
+        print_table(["cell", "read GB/s", "limit tok/s", "reached", "target", ""], limits)
     return all(row[-1] == verdict(True) for row in rows + limits)
 
 

@@ -27,4 +27,4 @@ def command(
         print_json(calibration.cost)
     else:
         save = f"stepdeck calibrate {calibration.run_id} --json > cost.json"
-        note(f"\nTo use it: {save}, then --simulate cost.json", "dim")
+        note(f"\nTo use it: {save}, then --simulate cost.json", "muted")

@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import typer
-from rich.text import Text
 
 from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag, with_flags
-from console.commands.common.output import out, print_json, table
+from console.commands.common.output import print_json, print_table
 from console.session.settings import Settings, load_settings, settings_path
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import ExitCode, StepdeckError
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.sizing.diagnosis import InstallCheck, diagnose
 from engine_bridge.support.display import byte_size
+from recipes.reports.document import Phrase, Tone
 from storage.history import History
 
-_STYLES = {"ok": "green", "warn": "yellow", "fail": "red"}
+_TONES: dict[str, Tone] = {"ok": "good", "warn": "warn", "fail": "bad"}
 
 
 @with_flags(EngineOptions, only=("model", "device", "dtype", "kernels"))
@@ -36,8 +36,8 @@ def command(
     if json:
         print_json(diagnosis)
     else:
-        rows = [(c.name, Text(c.state, _STYLES[c.state]), c.detail) for c in diagnosis.checks]
-        out.print(table(("check", "state", "detail"), rows))
+        rows = [(c.name, Phrase(c.state, _TONES[c.state]), c.detail) for c in diagnosis.checks]
+        print_table(("check", "state", "detail"), rows)
     if any(check.state == "fail" for check in diagnosis.checks):
         raise typer.Exit(ExitCode.FAILED)
 

@@ -22,7 +22,7 @@ def command(
     with History(load_settings(db=db).db) as history:
         imported = import_vllm_log(history, log, label)
     for remark in imported.notes:
-        note(remark, "yellow")
+        note(remark, "pressure")
     if json:
         print_json(imported)
     else:

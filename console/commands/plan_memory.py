@@ -9,7 +9,7 @@ import typer
 from pydantic import ByteSize, Field
 
 from console.commands.common.flags import JsonFlag, with_flags
-from console.commands.common.output import note, out, print_json, table
+from console.commands.common.output import note, out, print_json, print_table
 from console.session.settings import flag_name, load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
@@ -52,7 +52,7 @@ def command(
         print_json(costs)
         if not json:
             saved = 1 - costs["weighted"].cost_bytes / costs["uniform"].cost_bytes
-            note(f"weighted saves {saved:.2%} of uniform's cost", "dim")
+            note(f"weighted saves {saved:.2%} of uniform's cost", "muted")
         return
     asked = PlanOptions.parse({key: flags.pop(key, None) for key in PlanOptions.model_fields})
     settings = load_settings(**flags)
@@ -86,9 +86,9 @@ def _show(capacity: MemoryNeeds) -> None:
         "requests at once": lambda plan: f"{plan.requests:,}",
     }
     rows = [(name, cell(capacity.uniform), cell(capacity.weighted)) for name, cell in lines.items()]
-    out.print(table(("", "uniform", "weighted"), rows, right=("uniform", "weighted")))
+    print_table(("", "uniform", "weighted"), rows, right=("uniform", "weighted"))
     for notice in capacity.weighted.notices:
-        note(notice, "yellow")
+        note(notice, "pressure")
 
 
 def _groups(plan: GroupingPlan) -> str:

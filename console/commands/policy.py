@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from console.commands.common.flags import JsonFlag, UrlFlag, with_flags
-from console.commands.common.output import note, out, print_json, table
+from console.commands.common.output import note, print_json, print_table
 from console.session.settings import load_settings, save_policy
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.control import PolicyReply
@@ -38,7 +38,7 @@ def show(flags: dict[str, Any], url: UrlFlag = None, as_json: JsonFlag = False) 
         note(
             f"{lease.holder} died in the middle of a run and left this policy; "
             f"`stepdeck policy restore` puts the earlier one back.",
-            "yellow",
+            "pressure",
         )
     _print(reply, reply.config, as_json)
 
@@ -101,4 +101,4 @@ def _print(reply: PolicyReply, before: Mapping[str, Any], as_json: bool) -> None
         (key, spell(value), "" if before[key] == value else f"was {spell(before[key])}")
         for key, value in reply.config.items()
     ]
-    out.print(table(("key", "value", ""), rows, title=f"Policy, version {reply.policy_version}"))
+    print_table(("key", "value", ""), rows, title=f"Policy, version {reply.policy_version}")

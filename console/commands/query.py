@@ -36,7 +36,7 @@ def command(
     with History(load_settings(db=db).db, create=False) as history:
         result = run_query(history, sql, timeout, MAX_ROWS if csv or json else _ROWS_SHOWN)
         if not history.path.exists():
-            note(f"{history.path} does not exist, so the history is empty", "yellow")
+            note(f"{history.path} does not exist, so the history is empty", "pressure")
     if result.truncated and (csv or json):
         raise BadInput(
             f"the query gives more than {MAX_ROWS:,} rows; add a LIMIT, or use `stepdeck export`"
@@ -50,7 +50,10 @@ def command(
 
 
 def _print_rows(result: QueryResult) -> None:
-    """As a table, or row by row where the terminal is too narrow for one. Nothing is cut."""
+    """As a table, or row by row where the terminal is too narrow for one. Nothing is cut.
+
+    `print_table` is not used because rich takes 5 s over 1,000 rows of the `steps` view.
+    """
     headers = [printable(name) for name in result.columns]
     cells = [[_cell(value) for value in row] for row in result.rows]
     widths = [max(map(cell_len, column)) for column in zip(headers, *cells, strict=True)]
@@ -66,9 +69,9 @@ def _print_rows(result: QueryResult) -> None:
         for row in (headers, ["-" * width for width in widths], *cells):
             print("  ".join(map(_padded, row, widths, numeric)).rstrip())
     if result.truncated:
-        note(f"These are the first {_ROWS_SHOWN:,} rows; --csv and --json give all.", "yellow")
+        note(f"These are the first {_ROWS_SHOWN:,} rows; --csv and --json give all.", "pressure")
     elif not cells:
-        note("No rows.", "dim")
+        note("No rows.", "muted")
 
 
 def _cell(value: object) -> str:

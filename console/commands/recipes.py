@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from console.commands.common.flags import JsonFlag
-from console.commands.common.output import out, print_json, table
+from console.commands.common.output import print_json, print_table
 from engine_bridge.support.files import read_text
 from recipes.schema.loading import bundled_recipes, load_recipe, recipe_path
 
@@ -36,4 +36,4 @@ def command(
         if as_json:
             print_json(rows)
         else:
-            out.print(table(["recipe", "asks"], [(r["name"], r["description"]) for r in rows]))
+            print_table(["recipe", "asks"], [(r["name"], r["description"]) for r in rows])

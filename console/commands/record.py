@@ -9,6 +9,7 @@ import typer
 
 from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag, with_flags
 from console.commands.common.output import note, out, print_json
+from console.commands.common.signals import on_stop_signals
 from console.session.settings import ClientOptions, load_settings
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.client.following import follow
@@ -41,6 +42,13 @@ def command(
     """
     settings = load_settings(url=url, db=db, **flags)
     seconds = math.inf if duration is None else _seconds(duration)
+    caught: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        caught.append(number)
+        # A second Ctrl-C does not wait for the recorder to catch up.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     with EngineClient(settings.url, settings.api_key, settings.admin_key) as client:
         follower = follow(client)
         with History(settings.db) as history:
@@ -48,27 +56,12 @@ def command(
             recorder = Recorder(
                 history, client, follower=follower, retention_days=days, label=label
             )
-            signals = _catch_signals()
-            with recorder:
+            with on_stop_signals(stop), recorder:
                 deadline, shown = time.monotonic() + seconds, RecorderState()
-                while not signals and recorder.alive and time.monotonic() < deadline:
+                while not caught and recorder.alive and time.monotonic() < deadline:
                     shown = _announce(shown, recorder.state, client.url, history)
                     time.sleep(_WATCH_S)
             _report(history, recorder.run_ids, json)
-
-
-def _catch_signals() -> list[int]:
-    """The list fills as they come. A second Ctrl-C does not wait for the recorder to catch up."""
-    caught: list[int] = []
-
-    def catch(number: int, _: object) -> None:
-        caught.append(number)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
-        signal.signal(number, catch)
-    return caught
 
 
 def _seconds(duration: str) -> float:
@@ -86,7 +79,7 @@ def _announce(
     elif shown.problem and not state.problem:
         note("Recording again")
     if state.problem and state.problem != shown.problem:
-        note(f"{state.problem} (still trying)", "yellow")
+        note(f"{state.problem} (still trying)", "pressure")
     return state
 
 

@@ -1,21 +1,21 @@
 """`stepdeck runs`"""
 
-import time
 from typing import Annotated, Any, get_args
 
 import typer
 
 from console.commands.common.flags import DbFlag, JsonFlag
-from console.commands.common.output import note, out, print_json, table
+from console.commands.common.output import note, print_json, print_table
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.support.display import milliseconds, number
+from recipes.reports.content.listing import model_name, outcome, started, took_ms
 from storage.db.records import Run, RunKind
 from storage.history import History
 from storage.inspect.summary import count_steps
 
 _ROWS_SHOWN = 20
-_ROOMY_COLUMNS = 110
+_HEADERS = ("run", "started", "name", "kind", "model", "took", "steps", "result")
 _LISTED = (
     *("run_id", "kind", "name", "label", "state", "note", "verdict"),
     *("started_unix", "ended_unix", "model", "device", "simulated", "url"),
@@ -50,9 +50,10 @@ def list_runs(
     if json:
         print_json(rows)
     elif runs:
-        _print_table(runs, rows)
+        cells = map(_cells, runs, (row["steps"] for row in rows))
+        print_table(_HEADERS, cells, right={"run", "took", "steps"}, spare={"kind", "took"})
         if len(found) > len(runs):
-            note(f"and {len(found) - len(runs):,} older; raise --limit to see them", "dim")
+            note(f"and {len(found) - len(runs):,} older; raise --limit to see them", "muted")
     elif kind or search:
         note("No run matches.")
     else:
@@ -75,29 +76,7 @@ def _facts(history: History, run: Run) -> dict[str, Any]:
     return {name: getattr(run, name) for name in _LISTED} | {"steps": steps}
 
 
-def _print_table(runs: list[Run], rows: list[dict[str, Any]]) -> None:
-    columns: dict[str, list[object]] = {
-        "run": [run.run_id for run in runs],
-        "started": [time.strftime("%m-%d %H:%M", time.localtime(r.started_unix)) for r in runs],
-        "name": [f"{run.name} ({run.label})" if run.label else run.name for run in runs],
-        "kind": [run.kind for run in runs],
-        "model": [_model(run) for run in runs],
-        "took": [
-            milliseconds(((r.ended_unix or time.time()) - r.started_unix) * 1e3) for r in runs
-        ],
-        "steps": [number(row["steps"]) for row in rows],
-        "result": [(run.state == "finished" and run.verdict) or run.state for run in runs],
-    }
-    if out.width < _ROOMY_COLUMNS:
-        del columns["kind"], columns["took"]
-    cells = zip(*columns.values(), strict=True)
-    listing = table(list(columns), cells, right={"run", "took", "steps"})
-    for column, header in zip(listing.columns, columns, strict=True):
-        column.no_wrap = header not in ("name", "model")
-    out.print(listing)
-
-
-def _model(run: Run) -> str | None:
-    if run.simulated:
-        return "simulated"
-    return run.model and run.model.rstrip("/").rpartition("/")[2]
+def _cells(run: Run, steps: int | None) -> list[object]:
+    name = f"{run.name} ({run.label})" if run.label else run.name
+    figures = milliseconds(took_ms(run)), number(steps)
+    return [run.run_id, started(run), name, run.kind, model_name(run), *figures, outcome(run)]

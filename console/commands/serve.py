@@ -76,7 +76,7 @@ def _recorder(history: "History", client: EngineClient, retention_days: float | 
     def tell_of_problems(page: object) -> None:
         nonlocal told
         if (problem := recorder.state.problem) != told:
-            note(problem or "Recording again", "yellow")
+            note(problem or "Recording again", "pressure")
             told = problem
 
     recorder = Recorder(history, client, listener=tell_of_problems, retention_days=retention_days)
@@ -103,7 +103,7 @@ def _announce(client: EngineClient) -> None:
     if len(status.replicas) > 1:
         where += f", {len(status.replicas)} replicas"
     for notice in status.notices:
-        note(notice, "yellow")
+        note(notice, "pressure")
     note(f"Serving {status.model} ({where}) at {client.url}")
 
 

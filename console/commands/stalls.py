@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from console.commands.common.flags import DbFlag, JsonFlag
-from console.commands.common.output import note, out, print_json, table
+from console.commands.common.output import note, out, print_json, print_table
 from console.session.settings import load_settings
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
@@ -20,7 +20,7 @@ from storage.history import History
 from storage.inspect.gaps import live_ranges, longest_gaps, request_ids, run_with_request
 
 _TIME_HELP = "15m (ago), 14:05, a date, or seconds on the engine's clock."
-_STEP_FIELDS = {"prompts": "prefills"}  # where a stall's field has another name in a step
+_STEP_FIELDS = {"prompts": "prefills"}  # where a token gap's field has another name in a step
 
 
 def command(
@@ -48,18 +48,18 @@ def command(
     by_wall_clock = any(t is not None and not isinstance(t, BootTime) for t in (start, end))
     with History(load_settings(db=db).db, create=False) as history:
         title, spans = _where(history, run, request, by_wall_clock)
-        stalls = longest_gaps(history, spans, start, end, request, limit)
-        boots = {stall.boot_id: history.events.boot(stall.boot_id) for stall in stalls}
-        places = [_trial_of(history, stall) for stall in stalls]
+        gaps = longest_gaps(history, spans, start, end, request, limit)
+        boots = {gap.boot_id: history.events.boot(gap.boot_id) for gap in gaps}
+        places = [_trial_of(history, gap) for gap in gaps]
     rows = [
-        _facts(stall, boots[stall.boot_id]) | {"trial": place}
-        for stall, place in zip(stalls, places, strict=True)
+        _facts(gap, boots[gap.boot_id]) | {"trial": place}
+        for gap, place in zip(gaps, places, strict=True)
     ]
     if json:
         print_json(rows)
     elif rows:
         simulated = any(boot.simulated for boot in boots.values())
-        _print_table(f"Longest token gaps {title}{' (simulated)' * simulated}", rows, boots)
+        _print_gaps(f"Longest token gaps {title}{' (simulated)' * simulated}", rows, boots)
     else:
         note(f"No token gaps {title}{' in that time' * bool(since or until)}: no step decoded.")
 
@@ -79,19 +79,19 @@ def _where(
     return f"of request {request} in run {run_id}", spans
 
 
-def _trial_of(history: History, stall: TokenGap) -> str | None:
-    trial = history.trials.at(stall.boot_id, stall.seq)
+def _trial_of(history: History, gap: TokenGap) -> str | None:
+    trial = history.trials.at(gap.boot_id, gap.seq)
     return trial and "{} {} #{}".format(*trial)
 
 
-def _facts(stall: TokenGap, boot: Boot) -> dict[str, Any]:
-    facts = msgspec.structs.asdict(stall)
+def _facts(gap: TokenGap, boot: Boot) -> dict[str, Any]:
+    facts = msgspec.structs.asdict(gap)
     absent = [name for name in facts if _STEP_FIELDS.get(name, name) in boot.missing]
-    derived = {"unix_time": boot.started_unix + stall.time, "filled_by": stall.filled_by}
+    derived = {"unix_time": boot.started_unix + gap.time, "filled_by": gap.filled_by}
     return facts | dict.fromkeys(absent) | derived
 
 
-def _print_table(title: str, rows: list[dict[str, Any]], boots: dict[str, Boot]) -> None:
+def _print_gaps(title: str, rows: list[dict[str, Any]], boots: dict[str, Boot]) -> None:
     columns: dict[str, list[Any]] = {
         "gap": [milliseconds(row["gap_ms"]) for row in rows],
         "ended": [_when(row, boots[row["boot_id"]]) for row in rows],
@@ -103,13 +103,10 @@ def _print_table(title: str, rows: list[dict[str, Any]], boots: dict[str, Boot])
     }
     columns = {name: cells for name, cells in columns.items() if set(cells) != {None}}
     cells = zip(*columns.values(), strict=True)
-    listing = table(list(columns), cells, right={"gap", "ended", "delayed", "budget"}, title=title)
-    for column, header in zip(listing.columns, columns, strict=True):
-        column.no_wrap = header not in ("trial", "filled by")
-    out.print(listing)
+    print_table(list(columns), cells, right={"gap", "ended", "delayed", "budget"}, title=title)
     for reason in dict.fromkeys(columns.get("reason", [])):
         if reason and meaning(reason) != reason:
-            out.print(printable(f"{reason}: {meaning(reason)}"), style="dim")
+            out.print(printable(f"{reason}: {meaning(reason)}"), style="muted")
 
 
 def _when(row: dict[str, Any], boot: Boot) -> str:

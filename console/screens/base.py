@@ -1,29 +1,58 @@
-"""The frame around each screen, and the way that screens do slow work."""
+"""What every screen has: the bars around its body, a way to speak, and a way to do slow work."""
 
+import asyncio
 import threading
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import ClassVar, TypeVar
 
-from textual import events
+from textual import events, getters
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
+from console.screens.tabs import TabbedApp
 from console.session.workspace import Source, Workspace
-from console.widgets.frame import WATCHING, Hints, SeekBar, TopBar
+from console.widgets.bars import WATCHING, KeyHints, SeekBar, TopBar
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.support.display import printable
+from storage.history import History
 
 Result = TypeVar("Result")
 
-BACK = Binding("escape,backspace", "app.pop_screen", "Back")
+BACK = Binding("escape,backspace", "app.close_screen", "Back")
 
 
 def say(app: App[None], message: object, *, trouble: bool = False) -> None:
+    """Show a notification, in place of any earlier one."""
     text = printable(message, keep_lines=True)
     app.clear_notifications()
     app.notify(text, severity="error" if trouble else "information", timeout=8, markup=False)
+
+
+@contextmanager
+def saying_errors(app: App[None]) -> Iterator[None]:
+    try:
+        yield
+    except StepdeckError as error:
+        say(app, error, trouble=True)
+
+
+async def in_thread(call: Callable[[], Result]) -> Result:
+    """A worker's blocking call. Python joins the threads of `@work(thread=True)` as it exits,
+    so with those, quitting would wait for a drain of up to two minutes."""
+    future: Future[Result] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
 
 
 class ConsoleScreen(Screen[None]):
@@ -33,22 +62,24 @@ class ConsoleScreen(Screen[None]):
     ALLOW_SELECT = False
     HELP: ClassVar[str] = ""  # what the help screen says above this screen's keys
 
+    app = getters.app(TabbedApp)
+
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self.workspace = workspace
-        self._top, self._seek, self._hints = TopBar(), SeekBar(), Hints()
+        self._top, self._seek, self._hints = TopBar(), SeekBar(), KeyHints()
         self._redraw_due = False
         self._styled_for = self.app.theme
 
     @property
-    def deck(self) -> Source:
-        return self.workspace.deck
+    def source(self) -> Source:
+        return self.workspace.source
 
     def body(self) -> ComposeResult:
         raise NotImplementedError
 
     def draw(self) -> None:
-        """Bring the body up to date. Called on a timer, and only while the screen is in front."""
+        """Bring the body up to date. The app calls this twice a second for the screen in front."""
 
     def compose(self) -> ComposeResult:
         yield self._top
@@ -57,14 +88,16 @@ class ConsoleScreen(Screen[None]):
         yield self._hints
 
     def redraw(self) -> None:
+        self._redraw_due = False
         if self._hints.is_mounted and self._hints.is_attached:
-            self._top.draw(self.workspace, self.app.current_mode)
-            deck, timed = self.deck, self.app.current_mode in (*WATCHING, "policy")
-            self._seek.draw(deck.replay if timed else None, deck.view.moment(deck.state.now))
+            self._top.draw(self.workspace, self.app.tab)
+            timed = self.app.tab in (*WATCHING, "policy")
+            self._seek.draw(self.source.replay if timed else None, self.source.moment)
             self.draw()
             self._hints.draw()
 
     def on_screen_resume(self, event: events.ScreenResume) -> None:
+        """Styling a screen again is slow, and only a new theme calls for it."""
         event.refresh_styles = self._styled_for != self.app.theme
         if event.refresh_styles:
             self._styled_for = self.app.theme
@@ -72,44 +105,22 @@ class ConsoleScreen(Screen[None]):
         self.redraw()
 
     def on_canvas_resized(self) -> None:
-        """Several parts change size at once; one redraw serves them all."""
+        """Several widgets change size at once; one redraw serves them all."""
         if not self._redraw_due:
             self._redraw_due = True
-            self.call_later(self._redraw_once)
+            self.call_later(self.redraw)
 
-    def _redraw_once(self) -> None:
-        self._redraw_due = False
+    def on_list_table_moved(self) -> None:
         self.redraw()
 
-    def say(self, message: object, *, trouble: bool = False) -> None:
-        say(self.app, message, trouble=trouble)
+    def say(self, message: object) -> None:
+        say(self.app, message)
 
-    def in_background(
-        self,
-        work: Callable[[], Result],
-        done: Callable[[Result], object],
-        failed: Callable[[StepdeckError], object] | None = None,
-    ) -> None:
-        """Do network or SQLite work in a thread, which quitting does not wait for."""
+    async def with_history(self, call: Callable[[History], Result]) -> Result:
+        """For a worker: open the history in a thread, and make the call there."""
 
-        def finish(outcome: Callable[[], object]) -> None:
-            if self.is_attached:
-                outcome()
-                self.redraw()
+        def opened() -> Result:
+            with History(self.workspace.settings.db, create=False) as history:
+                return call(history)
 
-        def run() -> None:
-            outcome: Callable[[], object]
-            try:
-                outcome = partial(done, work())
-            except StepdeckError as error:
-                outcome = partial(failed or partial(self.say, trouble=True), error)
-            except Exception as error:
-                outcome = partial(_raise, error)
-            app.call_later(finish, outcome)
-
-        app = self.app
-        threading.Thread(target=run, daemon=True).start()
-
-
-def _raise(error: Exception) -> None:
-    raise error
+        return await in_thread(opened)

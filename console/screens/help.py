@@ -9,8 +9,8 @@ from textual.containers import VerticalScroll
 from textual.screen import ModalScreen
 
 from console.screens.base import ConsoleScreen
-from console.widgets.canvas import Canvas, Line, wrapped
-from console.widgets.report_charts import side_by_side
+from console.widgets.canvas import Canvas
+from recipes.reports.render.lines import Line, side_by_side, wrapped
 
 _WIDTH = 74
 _EVERYWHERE = {

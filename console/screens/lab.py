@@ -4,17 +4,18 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
+from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
 
-from console.screens.base import ConsoleScreen
+from console.screens.base import ConsoleScreen, in_thread
 from console.screens.progress import ProgressScreen
 from console.screens.prompt import PromptBar, split_words
 from console.session.experiment import Experiment
 from console.session.settings import flag_name
 from console.session.workspace import Workspace
-from console.widgets.canvas import Canvas, Line, wrapped
+from console.widgets.canvas import Canvas
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import (
@@ -25,6 +26,7 @@ from engine_bridge.protocol.policy import (
     spell_assignments,
 )
 from recipes.reports.content.figures import counted
+from recipes.reports.render.lines import Line
 from recipes.schema import Recipe, bundled_recipes, load_recipe
 
 SIMULATOR = "rtx5090-qwen35"
@@ -36,7 +38,9 @@ class Entry(NamedTuple):
     recipe: Recipe | None = None
 
 
-class Venue(NamedTuple):
+class Location(NamedTuple):
+    """Where an experiment runs, and the flags that say so."""
+
     name: str
     arguments: list[str]
     caution: str
@@ -56,14 +60,14 @@ class LabScreen(ConsoleScreen):
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "choose", "Run"),
-        Binding("s", "target", "Where", tooltip="Run on the engine, or in the simulator"),
+        Binding("s", "location", "Where", tooltip="Run on the engine, or in the simulator"),
         Binding("p", "follow", "Progress", tooltip="Back to the latest experiment"),
     ]
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self._entries = [_QUICK, _WHAT_IF, _FILE]
-        self._turn = 0
+        self._turn = 0  # how often the location was changed
         columns: list[ListColumn[Entry]] = [
             ListColumn("experiment", 18, lambda e: (e.name, "" if e.recipe else "accent")),
             ListColumn("asks", 30, lambda e: (e.description, "muted"), grow=90),
@@ -75,51 +79,52 @@ class LabScreen(ConsoleScreen):
         yield Container(self._table.add_class("panel"), self._about, classes="split")
 
     def on_mount(self) -> None:
-        def listed(recipes: list[Recipe]) -> None:
-            self._entries += [Entry(recipe.name, recipe.description, recipe) for recipe in recipes]
+        self._list_recipes()
 
-        self.in_background(bundled_recipes, listed)
+    @work
+    async def _list_recipes(self) -> None:
+        recipes = await in_thread(bundled_recipes)
+        self._entries += [Entry(recipe.name, recipe.description, recipe) for recipe in recipes]
+        self.redraw()
 
     @property
-    def _target(self) -> Venue:
+    def _location(self) -> Location:
         workspace, live = self.workspace, self.workspace.live
         cost = (live and live.status and live.status.options.get("simulate")) or SIMULATOR
-        targets = [
-            Venue(f"the simulator ({cost})", ["--simulate", str(cost)], "Simulated figures.", True)
+        locations = [
+            Location(
+                f"the simulator ({cost})", ["--simulate", str(cost)], "Simulated figures.", True
+            )
         ]
         if live and not workspace.read_only:
             url = workspace.client.url
             caution = "It needs the engine to itself, sends load and switches its policy."
-            targets.insert(0, Venue(url, ["--url", url], caution))
+            locations.insert(0, Location(url, ["--url", url], caution))
         elif not live:
-            targets.insert(0, Venue("a new engine", [], "It loads the model of your settings."))
-        return targets[self._turn % len(targets)]
+            locations.insert(
+                0, Location("a new engine", [], "It loads the model of your settings.")
+            )
+        return locations[self._turn % len(locations)]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         return action != "follow" or self.workspace.experiment is not None
 
     def draw(self) -> None:
         self._table.fill(self._entries)
-        self._table.retitle(f"Lab · runs on {self._target.name}")
+        self._table.retitle(f"Lab · runs on {self._location.name}")
         entry = self._table.current or _QUICK
         self._about.retitle(entry.name)
         lines: list[Line] = [[entry.description], *_outline(entry.recipe)]
-        lines.append([(self._target.caution, "pressure")])
-        self._about.show([r for line in lines for r in wrapped(line, self._about.size.width or 78)])
+        lines.append([(self._location.caution, "pressure")])
+        self._about.show_wrapped(lines)
 
-    def on_list_table_moved(self) -> None:
-        self.redraw()
-
-    def on_list_table_opened(self) -> None:
-        self.action_choose()
-
-    def action_target(self) -> None:
+    def action_location(self) -> None:
         self._turn += 1
         self.redraw()
 
     def action_follow(self) -> None:
         if self.workspace.experiment:
-            self.app.push_screen(ProgressScreen(self.workspace, self.workspace.experiment))
+            self.app.open_screen(ProgressScreen(self.workspace, self.workspace.experiment))
 
     def action_choose(self) -> None:
         entry, recording = self._table.current or _QUICK, self.workspace.recording
@@ -127,8 +132,8 @@ class LabScreen(ConsoleScreen):
             self.offer_change("")
         elif entry is not _WHAT_IF:
             self._offer_recipe(entry.name if entry.recipe else "")
-        elif replay := self.deck.replay:
-            self.offer_tuning(replay.tape.run.run_id)
+        elif replay := self.source.replay:
+            self.offer_tuning(replay.timeline.run.run_id)
         elif recording and recording.run_id:
             self.offer_tuning(recording.run_id)
         else:
@@ -149,7 +154,7 @@ class LabScreen(ConsoleScreen):
         )
 
     def offer_change(self, change: str) -> None:
-        live, simulated = self.workspace.live, self._target.simulated
+        live, simulated = self.workspace.live, self._location.simulated
 
         def arguments(answer: str) -> list[str]:
             words = split_words(answer)
@@ -175,13 +180,13 @@ class LabScreen(ConsoleScreen):
             parse_goal(answer)
             return ["tune", str(run_id), "--goal", answer]
 
-        target = self._target
-        if target.simulated:
+        location = self._location
+        if location.simulated:
             engine = ["--url", self.workspace.client.url] if self.workspace.live else []
             caution = "It predicts, and proves nothing."
-            target = Venue("a simulator fitted to that run", [*engine, "--no-prove"], caution)
+            location = Location("a simulator fitted to that run", [*engine, "--no-prove"], caution)
         self._offer(
-            f"What if, for run {run_id}: the goal", DEFAULT_GOAL, "", arguments, target=target
+            f"What if, for run {run_id}: the goal", DEFAULT_GOAL, "", arguments, location=location
         )
 
     def _offer(
@@ -191,10 +196,10 @@ class LabScreen(ConsoleScreen):
         hint: str,
         arguments: Callable[[str], list[str]],
         suggestions: Sequence[str] = (),
-        target: Venue | None = None,
+        location: Location | None = None,
     ) -> None:
         """Ask, then start the `stepdeck` command that the answer stands for."""
-        workspace, target = self.workspace, target or self._target
+        workspace, location = self.workspace, location or self._location
         if workspace.experimenting:
             self.say("An experiment is running. Wait for it, or cancel it with x.")
             self.action_follow()
@@ -202,17 +207,16 @@ class LabScreen(ConsoleScreen):
 
         def check(answer: str) -> str:
             arguments(answer)
-            return f"Enter starts it on {target.name}. {target.caution}"
+            return f"Enter starts it on {location.name}. {location.caution}"
 
         def start(answer: str | None) -> None:
             if answer is not None:
-                if workspace.demo and workspace.demo_running:
-                    workspace.demo.cancel()
-                workspace.decks[0].view.follow()
+                workspace.stop_demo()
+                workspace.sources[0].view.follow()
                 command = arguments(answer)
                 name = f"{title.partition(':')[0]}: {answer}"
                 workspace.experiment = Experiment(
-                    name, command + target.arguments, workspace.settings
+                    name, command + location.arguments, workspace.settings
                 )
                 self.action_follow()
 

@@ -6,11 +6,14 @@ from textual.binding import Binding, BindingType
 
 from console.screens.base import ConsoleScreen
 from console.screens.prompt import PromptBar
-from console.widgets.canvas import Line, hint
+from console.widgets.canvas import hint
 from console.widgets.table import ListTable
+from recipes.reports.render.lines import Line
 
 
 class Listing(ConsoleScreen):
+    """A subclass sets `table`, and gives `action_open` for the row under the cursor."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "Open"),
         Binding("/", "filter", "Filter"),
@@ -19,14 +22,8 @@ class Listing(ConsoleScreen):
         Binding("escape", "unfilter", "Clear filter"),
     ]
 
-    words: tuple[str, ...] = ()
-
-    @property
-    def table(self) -> ListTable[Any]:
-        raise NotImplementedError
-
-    def action_open(self) -> None:
-        raise NotImplementedError
+    table: ListTable[Any]
+    words: tuple[str, ...] = ()  # of the filter
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "unfilter":
@@ -66,10 +63,4 @@ class Listing(ConsoleScreen):
 
     def action_reverse(self) -> None:
         self.table.sort_by(self.table.sorted_by)
-        self.redraw()
-
-    def on_list_table_opened(self) -> None:
-        self.action_open()
-
-    def on_list_table_moved(self) -> None:
         self.redraw()

@@ -1,34 +1,40 @@
-"""The dashboard."""
+"""The Live tab: the timeline of steps, six charts, and the details behind them."""
 
+import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
 
+from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Grid, Horizontal, Vertical, VerticalScroll
 
-from console.screens.base import BACK
+from console.screens.base import BACK, saying_errors
 from console.screens.watching import WatchingScreen
 from console.session.workspace import Workspace
-from console.widgets.axes import span
-from console.widgets.canvas import Canvas, Line, fitting, wrapped
+from console.widgets.canvas import Canvas
 from console.widgets.details import details, step_in_focus, step_pieces
-from console.widgets.plot import plot
 from console.widgets.timeline import CLASS_GLYPHS, Timeline, step_bars, time_axis
-from console.widgets.trends import TRENDS, Frame, Trend, whole_percent
+from console.widgets.trends import TRENDS, Trend
 from console.widgets.welcome import welcome
-from engine_bridge.support.display import number
-from recipes.monitor.series import COLUMNS_KEPT, ZOOMS, column_of
+from engine_bridge.support.display import number, rough_time, whole_percent
+from recipes.monitor.series import ZOOMS
+from recipes.monitor.view import Frame
+from recipes.reports.render.lines import Line, fitting, wrapped
+from recipes.reports.render.text_plot import plot_curves
 
 CHARTS_EVERY_S = 1.0
-LARGE_CHARTS_EVERY_S = 2.0  # they cost three times as much
+LARGE_CHARTS_EVERY_S = 2.0  # large charts cost three times as much
 _EARLY_S = 0.1  # redraws come at about, not exactly, their pace
-_BETWEEN_CHARTS_S = 0.005  # keys get their turn between two charts
+_BETWEEN_CHARTS_S = 0.005
 
 
-class Chart(Canvas):
+class TrendChart(Canvas):
+    """A trend's figures and its plot, which is made again only when its curves change."""
+
     def __init__(self, make: Callable[[Frame], Trend]) -> None:
         super().__init__(classes="panel")
         self._make = make
@@ -40,7 +46,7 @@ class Chart(Canvas):
         marks = [x / max(frame.view.width - 1, 1) for x in frame.marks]
         if (inputs := (trend.curves, trend.top, marks, self.size)) != self._plotted:
             self._plotted = inputs
-            self._plot = plot(
+            self._plot = plot_curves(
                 trend.curves, width, height - 1, top=trend.top, label=trend.label, marks=marks
             )
         self.retitle(trend.title)
@@ -68,10 +74,9 @@ class LiveScreen(WatchingScreen):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self._timeline = Timeline("Step time", classes="panel")
-        self._charts = [Chart(make) for make in TRENDS]
+        self._charts = [TrendChart(make) for make in TRENDS]
         self._side = Canvas("Details", id="side", classes="panel")
-        self._stale: list[Chart] = []
-        self._frame = Frame(self.deck.state, self.deck.view)  # what they are to show
+        self._stalest_first = deque(self._charts)
         self._charted: tuple[float, object] = (0.0, None)  # when, and for which view
 
     def body(self) -> ComposeResult:
@@ -83,78 +88,78 @@ class LiveScreen(WatchingScreen):
             yield self._side
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        state = self.deck.state
+        state = self.source.state
         if action == "replica":
             return len(state.replicas) > 1
         if action == "stall":
-            return bool(state.steps or self.deck.replay) and not state.sampled
+            return bool(state.steps or self.source.replay) and not state.sampled
         if action in ("seek", "zoom", "column", "pause"):
-            return state.earliest is not None or self.deck.replay is not None
+            return state.earliest is not None or self.source.replay is not None
         if action == "details":
             return state.boot is not None and not state.sampled
         return super().check_action(action, parameters)
 
     def draw(self) -> None:
-        deck = self.deck
-        state, view = deck.state, deck.view
+        source = self.source
+        state, view = source.state, source.view
         self.set_class(state.link.state == "lost", "-stale")
         if state.sampled and not self.has_class("-sampled"):
             view.zoom = ZOOMS.index(1)  # samples come a second apart
         self.set_class(state.sampled, "-sampled")
         if not state.sampled and self._timeline.size.width:
             view.width = self._timeline.columns
-        if deck.replay:
-            deck.replay.show_seconds(view.span_s)
+        if source.replay:
+            source.replay.show_seconds(view.span_s)
         frame = Frame(state, replace(view))
         self.findings.draw(self.workspace)
         if not state.sampled:
             self._draw_timeline(frame)
         when, before = self._charted
-        looking = (id(deck), state.seek, view.zoom, view.cursor, view.replica, self._charts[0].size)
+        size = self._charts[0].size
+        looking = (id(source), state.seeks_done, view.zoom, view.cursor, view.replica, size)
         every = LARGE_CHARTS_EVERY_S if self.has_class("-tall") else CHARTS_EVERY_S
         if looking != before or time.monotonic() - when >= every - _EARLY_S:
-            self._frame = frame
             self._charted = (time.monotonic(), looking)
-            if not self._stale:
-                self.set_timer(_BETWEEN_CHARTS_S, self._draw_next_chart)
-            self._stale += [chart for chart in self._charts if chart not in self._stale]
+            self._draw_charts(frame)
             if self._side.size.width:
-                self._side.show(details(frame, self._side.size.width, deck.clock))
+                self._side.show(details(frame, self._side.size.width, source.clock))
 
-    def _draw_next_chart(self) -> None:
-        if self._frame.state.boot is None or not (self.is_attached and self.is_current):
-            self._stale.clear()
-            self._charted = (0.0, None)
-            return
-        self._stale.pop(0).draw(self._frame)
-        if self._stale:
-            self.set_timer(_BETWEEN_CHARTS_S, self._draw_next_chart)
+    @work(exclusive=True, group="charts", description="charts")
+    async def _draw_charts(self, frame: Frame) -> None:
+        """One at a time and the stalest first, so that keys get through and no chart starves."""
+        for chart in list(self._stalest_first):
+            await asyncio.sleep(_BETWEEN_CHARTS_S)
+            if frame.state.boot is None or not self.is_current:
+                self._charted = (0.0, None)
+                return
+            chart.draw(frame)
+            self._stalest_first.rotate(-1)
 
     def _draw_timeline(self, frame: Frame) -> None:
-        deck, (width, height) = self.deck, self._timeline.size
+        source, (width, height) = self.source, self._timeline.size
         state, view = frame.state, frame.view
-        if not state.steps and not deck.replay:
+        if not state.steps and not source.replay:
             self._timeline.retitle("Step time")
             self._timeline.show(welcome(self.workspace, width, height))
             return
         whose = "" if len(state.replicas) < 2 else f" · all {len(state.replicas)} replicas"
         whose = whose if view.replica is None else f" · replica {view.replica}"
-        self._timeline.retitle(f"Step time{whose} · {span(view.span_s)} in view")
+        self._timeline.retitle(f"Step time{whose} · {rough_time(view.span_s)} in view")
 
         def label(column: int) -> str | None:
-            return deck.clock((column + 0.01) * view.column_s) if column >= 0 else None
+            return source.clock((column + 0.01) * view.column_s) if column >= 0 else None
 
         self._timeline.show(
             [
                 _legend(frame, width),
                 *step_bars(frame.columns, max(height - 4, 1), frame.marks, frame.cursor),
-                time_axis(frame.last, view.width, label, frame.cursor),
+                time_axis(frame.last_column, view.width, label, frame.cursor),
                 self._readout(frame, width),
             ]
         )
 
     def _readout(self, frame: Frame, width: int) -> Line:
-        lead = "longest" if frame.cursor is None else self.deck.clock(frame.moment)
+        lead = "longest" if frame.cursor is None else self.source.clock(frame.moment)
         pieces: list[Line] = [[(lead, "muted")]]
         if frame.cursor in frame.marks:
             pieces.append([(frame.marks[frame.cursor or 0].text, "accent")])
@@ -163,64 +168,43 @@ class LiveScreen(WatchingScreen):
         return fitting(width, pieces)
 
     def action_details(self) -> None:
-        self.app.push_screen(DetailsScreen(self.workspace))
+        self.app.open_screen(DetailsScreen(self.workspace))
 
     def action_zoom(self, levels: int) -> None:
-        self.deck.view.zoom_by(levels, self.deck.state.now)
+        self.source.view.zoom_by(levels, self.source.state.now)
         self.redraw()
 
     def action_column(self, columns: int) -> None:
-        view = self.deck.view
-        self.move_cursor(view.moment(self.deck.state.now) + columns * view.column_s)
+        view = self.source.view
+        self.move_cursor(self.source.moment + columns * view.column_s)
         self.redraw()
 
     def action_replica(self) -> None:
-        view = self.deck.view
+        view = self.source.view
         following = 0 if view.replica is None else view.replica + 1
-        view.replica = following if following < len(self.deck.state.replicas) else None
+        view.replica = following if following < len(self.source.state.replicas) else None
         self.redraw()
 
-    def action_stall(self, direction: int) -> None:
-        deck = self.deck
-        moment = deck.view.moment(deck.state.now)
-        if replay := deck.replay:
-
-            def search() -> float | None:
-                with self.workspace.history() as history:
-                    return replay.tape.next_stall(history, moment, direction)
-
-            self.in_background(search, lambda found: self._found_stall(found, direction))
-        else:
-            self._found_stall(self._next_stall_held(direction), direction)
-            self.redraw()
-
-    def _next_stall_held(self, direction: int) -> float | None:
-        """The first column of the next stretch of stalls."""
-        state, view = self.deck.state, self.deck.view
-        last = column_of(state.now, view.zoom)
-        columns = state.series(view.replica).columns(view.zoom, last, COLUMNS_KEPT)
-        stalled = {
-            i for i, c in enumerate(columns, last - COLUMNS_KEPT + 1) if c and c.longest_stall
-        }
-        here = column_of(view.moment(state.now), view.zoom)
-        starts = (i for i in stalled if i - 1 not in stalled and (i - here) * direction > 0)
-        nearest = min(starts, key=lambda index: abs(index - here), default=None)
-        return None if nearest is None else min((nearest + 0.5) * view.column_s, state.now)
-
-    def _found_stall(self, moment: float | None, direction: int) -> None:
-        if moment is None:
-            self.say("No later stall; N goes back." if direction > 0 else "No earlier stall.")
-        else:
-            self.go_to(moment)
+    @work
+    async def action_stall(self, direction: int) -> None:
+        source, moment = self.source, self.source.moment
+        with saying_errors(self.app):
+            if source.replay:
+                search = source.replay.timeline.next_stall
+                found = await self.with_history(lambda history: search(history, moment, direction))
+            else:
+                found = Frame(source.state, source.view).next_stall(direction)
+            if found is None:
+                self.say("No later stall; N goes back." if direction > 0 else "No earlier stall.")
+            else:
+                self.go_to(found)
+                self.redraw()
 
     def on_timeline_pointed(self, event: Timeline.Pointed) -> None:
-        state, view = self.deck.state, self.deck.view
+        state, view = self.source.state, self.source.view
         if state.steps:
             self.move_cursor((view.last_column(state.now) - event.back + 0.5) * view.column_s)
             self.redraw()
-
-    def on_timeline_wheeled(self, event: Timeline.Wheeled) -> None:
-        self.action_zoom(event.levels)
 
 
 class DetailsScreen(WatchingScreen):
@@ -232,13 +216,13 @@ class DetailsScreen(WatchingScreen):
         yield VerticalScroll(self._text, classes="page")
 
     def draw(self) -> None:
-        frame, width = Frame(self.deck.state, self.deck.view), max(self._text.size.width, 40)
+        frame, width = Frame(self.source.state, self.source.view), max(self._text.size.width, 40)
         lines: list[Line] = []
         if step := step_in_focus(frame):
-            where = "in view" if frame.cursor is None else f"at {self.deck.clock(frame.moment)}"
+            where = "in view" if frame.cursor is None else f"at {self.source.clock(frame.moment)}"
             words = [part for piece in step_pieces(step, frame.state) for part in (*piece, " · ")]
             lines = [[(f"Longest step {where}", "bold")], *wrapped(words[:-1], width), ()]
-        self._text.show([*lines, *details(frame, width, self.deck.clock)])
+        self._text.show([*lines, *details(frame, width, self.source.clock)])
 
 
 def _legend(frame: Frame, width: int) -> Line:

@@ -1,4 +1,4 @@
-"""What one screen asks of the app, when the answer lies on another."""
+"""Messages by which a screen hands work to another tab, through the app."""
 
 from dataclasses import dataclass
 from typing import Any

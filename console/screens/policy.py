@@ -3,27 +3,28 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
+from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from console.screens.base import ConsoleScreen
+from console.screens.base import ConsoleScreen, in_thread, saying_errors
 from console.screens.messages import TryChange
 from console.screens.prompt import PromptBar
 from console.session.settings import save_policy
 from console.session.workspace import Workspace
-from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
+from console.widgets.canvas import Canvas, hint
 from console.widgets.table import ListColumn, ListTable
-from engine_bridge.protocol.control import PolicyReply
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
-from engine_bridge.protocol.policy import Ceilings, Policy, spell
+from engine_bridge.protocol.policy import Ceilings, Policy, spell, spell_assignments
 from engine_bridge.support.display import milliseconds
+from recipes.reports.render.lines import Line, Part
 
 DRAIN_S = 120.0
 _CHANGING = ("edit", "cycle", "apply", "undo", "save", "test", "discard")
 
 
 def choices(key: str, ceilings: Ceilings | None) -> list[str]:
-    """Every value of a key that has few, or else none."""
+    """The values that a key can take; empty for a number."""
     annotation = Policy.model_fields[key].annotation
     if key == "decode_priority":
         return list(ceilings.decode_priorities) if ceilings else []
@@ -63,7 +64,7 @@ class PolicyScreen(ConsoleScreen):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self._edits: dict[str, Any] = {}
-        self._news: Line = ()
+        self._notice: Line = ()  # how the last edit, switch or save went
         self._switching = False
         self._undoing = False  # the edits are those of an undo
         columns: list[ListColumn[str]] = [
@@ -82,31 +83,29 @@ class PolicyScreen(ConsoleScreen):
 
     @property
     def _in_force(self) -> dict[str, Any]:
-        state = self.deck.state
-        policy = (
-            state.policy_at(self.deck.view.moment(state.now)) if self.deck.replay else state.policy
-        )
+        state = self.source.state
+        policy = state.policy_at(self.source.moment) if self.source.replay else state.policy
         return {key: policy[key] for key in Policy.model_fields if key in policy}
 
     @property
     def _ceilings(self) -> Ceilings | None:
-        status = self.deck.state.status
+        status = self.source.state.status
         return Ceilings.parse(status.ceilings) if status and status.ceilings else None
 
     @property
     def _changes(self) -> dict[str, Any]:
-        if self.deck.replay:
+        if self.source.replay:
             return {}
         return {k: value for k, value in self._edits.items() if value != self._in_force.get(k)}
 
     @property
     def _editable(self) -> bool:
-        return self.workspace.can_switch and not self.deck.replay and not self._switching
+        return self.workspace.can_switch and not self.source.replay and not self._switching
 
     @property
     def _earlier(self) -> dict[str, Any] | None:
-        """What undo goes back to: a dead runner's leavings come before our own switches."""
-        status = self.deck.state.status
+        """The policy that undo restores: that before a run that died, or before our last switch."""
+        status = self.source.state.status
         if status and status.lease and status.lease.expired:
             return status.lease.restore
         return self.workspace.earlier_policies[-1] if self.workspace.earlier_policies else None
@@ -123,26 +122,25 @@ class PolicyScreen(ConsoleScreen):
         return bool(self._changes) or action in ("edit", "save")
 
     def draw(self) -> None:
-        state = self.deck.state
+        state = self.source.state
         empty = "This server has no policy to show." if state.boot else "Waiting for the engine."
         self._table.fill(list(self._in_force), [(empty, "muted")])
         version = f" · version {state.status.policy_version}" if state.status else ""
-        self._table.retitle("Policy at this point" if self.deck.replay else f"Policy{version}")
-        width = self._notes.size.width or 78
-        self._notes.show([row for line in self._note_lines() for row in wrapped(line, width)])
+        self._table.retitle("Policy at this point" if self.source.replay else f"Policy{version}")
+        self._notes.show_wrapped(self._note_lines())
 
     def _note_lines(self) -> list[Line]:
-        state, key = self.deck.state, self._table.current
+        state, key = self.source.state, self._table.current
         if key is None:
             return []
         lines: list[Line] = [[(f"{key}: ", "bold"), _meaning(key)], ()]
-        if self._news and not self.deck.replay:
-            lines.append(self._news)
+        if self._notice and not self.source.replay:
+            lines.append(self._notice)
         if not self._editable and not self._switching:
             why = "read-only" if self.workspace.read_only else "not connected"
             return [
                 *lines,
-                [(f"No switch here: {'a replay' if self.deck.replay else why}.", "muted")],
+                [(f"No switch here: {'a replay' if self.source.replay else why}.", "muted")],
             ]
         if state.status and state.status.lease:
             dead = "A run died and may have left its policy in force; u restores the one before."
@@ -177,10 +175,10 @@ class PolicyScreen(ConsoleScreen):
         try:
             changes = self._with(change).changes_from(Policy.parse(self._in_force))
         except BadInput as error:
-            self._news = [(f"✗ {error}", "failure")]
+            self._notice = [(f"✗ {error}", "failure")]
         else:
             self._edits = {key: after for key, (_, after) in changes.items()}
-            self._news, self._undoing = (), False
+            self._notice, self._undoing = (), False
         self.redraw()
 
     def action_edit(self) -> None:
@@ -201,56 +199,51 @@ class PolicyScreen(ConsoleScreen):
         self.edit({key: values[(place + direction) % len(values)]})
 
     def action_discard(self) -> None:
-        self._edits, self._news, self._undoing = {}, (), False
+        self._edits, self._notice, self._undoing = {}, (), False
         self.redraw()
 
     def action_test(self) -> None:
-        self.post_message(TryChange(" ".join(f"{k}={spell(v)}" for k, v in self._changes.items())))
+        self.post_message(TryChange(spell_assignments(self._changes)))
 
     def action_undo(self) -> None:
         self._edits, self._undoing = dict(self._earlier or {}), True
         self.action_apply(drain=False)
 
     def action_apply(self, drain: bool) -> None:
-        state, before = self.deck.state, self._in_force
-        assert state.status
-        wanted, version = before | self._changes, state.status.policy_version
-
-        def applied(reply: PolicyReply) -> None:
-            earlier = self.workspace.earlier_policies
-            if self._undoing:
-                del earlier[-1:]
-            else:
-                earlier.append(before)
-            self.workspace.switched(reply)
-            self._news = [(f"✓ Applied as version {reply.policy_version}.", "ok")]
-            self._edits, self._switching, self._undoing = {}, False, False
-
-        def refused(error: StepdeckError) -> None:
-            style = "pressure" if isinstance(error, Busy) else "failure"
-            self._news, self._switching = [(f"✗ Switch refused: {error}", style)], False
-
-        client, wait = self.workspace.client, DRAIN_S if drain else None
         self._switching = True
         doing = "Draining: new requests wait at the door…" if drain else "Switching…"
-        self._news = [(doing, "pressure")]
-        self.in_background(lambda: client.set_policy(wanted, wait, version), applied, refused)
+        self._notice = [(doing, "pressure")]
+        self._switch(DRAIN_S if drain else None)
         self.redraw()
 
-    def action_save(self) -> None:
+    @work
+    async def _switch(self, drain_s: float | None) -> None:
+        workspace, status, before = self.workspace, self.source.state.status, self._in_force
+        assert status
+        wanted, version = before | self._changes, status.policy_version
+        try:
+            reply = await in_thread(lambda: workspace.client.set_policy(wanted, drain_s, version))
+        except StepdeckError as error:
+            style = "pressure" if isinstance(error, Busy) else "failure"
+            self._notice = [(f"✗ Switch refused: {error}", style)]
+        else:
+            if self._undoing:
+                del workspace.earlier_policies[-1:]
+            else:
+                workspace.earlier_policies.append(before)
+            workspace.switched(reply)
+            self._notice = [(f"✓ Applied as version {reply.policy_version}.", "ok")]
+            self._edits, self._undoing = {}, False
+        self._switching = False
+        self.redraw()
+
+    @work
+    async def action_save(self) -> None:
         policy = Policy.parse(self._in_force | self._changes)
-
-        def saved(path: object) -> None:
-            self._news = [(f"✓ Saved to {path}: engines start with it from now on.", "ok")]
-
-        self.in_background(lambda: save_policy(policy), saved)
-
-    def on_list_table_moved(self) -> None:
-        self.redraw()
-
-    def on_list_table_opened(self) -> None:
-        if self._editable:
-            self.action_edit()
+        with saying_errors(self.app):
+            path = await in_thread(lambda: save_policy(policy))
+            self._notice = [(f"✓ Saved to {path}: engines start with it from now on.", "ok")]
+            self.redraw()
 
 
 def _meaning(key: str) -> str:

@@ -11,15 +11,16 @@ from console.screens.base import BACK, ConsoleScreen
 from console.screens.report import ReportScreen
 from console.session.experiment import Experiment
 from console.session.workspace import Workspace
-from console.widgets.axes import bar, span
-from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
-from console.widgets.report_charts import arm_style
+from console.widgets.canvas import Canvas, hint
 from console.widgets.table import ListColumn, ListTable
+from engine_bridge.support.display import rough_time
 from recipes.reports.content.figures import figure
+from recipes.reports.document import arm_colour
+from recipes.reports.render.lines import Line, Part, progress_bar
 from recipes.results.metrics import METRICS
 from recipes.results.runs import Trial, mean_metric
 
-# Each with its width, and its turn to go when room is short.
+# Each metric's column: its width, and its `spare` rank.
 _FIGURES = {
     "output_tokens_per_s": (11, 0),
     "ttft_p50_ms": (8, 0),
@@ -74,10 +75,9 @@ class ProgressScreen(ConsoleScreen):
         if not experiment.job.running:
             experiment.announced = True
         if experiment.complete and self.app.screen is self:
-            self.app.switch_screen(self._report())
+            self.app.open_screen(self._report(), replace=True)
             return
-        width = self._status.size.width or 78
-        self._status.show([row for line in self._lines(width) for row in wrapped(line, width)])
+        self._status.show_wrapped(self._lines(self._status.size.width or 78))
         result = experiment.result
         trials = list(result.trials) if result else []
         if result:
@@ -93,32 +93,32 @@ class ProgressScreen(ConsoleScreen):
         if progress and progress.trials_total:
             counts += f"  {progress.trials_done}/{progress.trials_total} trials"
         if progress and progress.remaining_s is not None and job.running:
-            counts += f"  about {span(max(progress.remaining_s, 1))} left"
-        news: Line = [progress.message if progress else "Starting…"]
+            counts += f"  about {rough_time(max(progress.remaining_s, 1))} left"
+        latest: Line = [progress.message if progress else "Starting…"]
         if job.running and job.cancelled:
-            news = [("Cancelling: the engine's policy is being put back…", "pressure")]
+            latest = [("Cancelling: the engine's policy is being put back…", "pressure")]
         elif job.cancelled:
             resume = f" `stepdeck run --resume {experiment.run_id}` finishes it."
-            news = [("Cancelled.", "bold"), resume if experiment.run_id else ""]
+            latest = [("Cancelled.", "bold"), resume if experiment.run_id else ""]
         elif not job.running:
-            news = [(f"✗ {' '.join(job.complaint.split())}", "failure")]
-        return [[*bar(experiment.fraction, width - 42, "accent"), counts], news]
+            latest = [(f"✗ {' '.join(job.complaint.split())}", "failure")]
+        return [[*progress_bar(experiment.fraction, width - 42, "accent"), counts], latest]
 
     def _arm(self, trials: list[Trial]) -> Part:
         arms = self._experiment.result.arms if self._experiment.result else [trials[0].arm]
-        return (trials[0].arm, arm_style(arms.index(trials[0].arm)))
+        return (trials[0].arm, arm_colour(arms.index(trials[0].arm)))
 
     def _report(self) -> ReportScreen:
-        subject = self._experiment.tuning or self._experiment.run_id
-        assert subject is not None
-        return ReportScreen(self.workspace, subject)
+        about = self._experiment.tuning or self._experiment.run_id
+        assert about is not None
+        return ReportScreen(self.workspace, about)
 
     def action_cancel(self) -> None:
         self._experiment.job.cancel()
         self.redraw()
 
     def action_report(self) -> None:
-        self.app.push_screen(self._report())
+        self.app.open_screen(self._report())
 
 
 def _valid(trials: list[Trial]) -> Part:

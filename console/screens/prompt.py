@@ -12,9 +12,10 @@ from textual.screen import ModalScreen
 from textual.suggester import SuggestFromList
 from textual.widgets import Input
 
-from console.widgets.canvas import Canvas, Line, wrapped
+from console.widgets.canvas import Canvas
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.display import printable
+from recipes.reports.render.lines import Line, wrapped
 
 
 def split_words(answer: str) -> list[str]:

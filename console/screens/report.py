@@ -3,21 +3,23 @@
 from typing import TYPE_CHECKING, ClassVar
 
 from rich.style import Style
+from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from console.screens.base import BACK, ConsoleScreen
+from console.screens.base import BACK, ConsoleScreen, in_thread
 from console.screens.messages import EditPolicy, Replay
 from console.session.workspace import Workspace
-from console.widgets.canvas import to_strip, wrapped
+from console.widgets.canvas import to_strip
 from console.widgets.report_pages import PageLayout, ReportPages, lay_out
 from engine_bridge.protocol.errors import StepdeckError
+from recipes.reports.document import Report
+from recipes.reports.render.lines import wrapped
 from recipes.results.tuning import Tuning
+from storage.history import History
 
 if TYPE_CHECKING:
     from recipes.reports.content.runs import ActionableReport
-
-Subject = int | tuple[int, int] | Tuning  # a run, two runs to compare, or what `tune` found
 
 
 class ReportScreen(ConsoleScreen):
@@ -32,10 +34,11 @@ class ReportScreen(ConsoleScreen):
         Binding("o", "open_all", "All sections"),
     ]
 
-    def __init__(self, workspace: Workspace, subject: Subject) -> None:
+    def __init__(self, workspace: Workspace, about: int | tuple[int, int] | Tuning) -> None:
+        """`about` is a run's id, the ids of two runs to compare, or what `tune` found."""
         super().__init__(workspace)
-        self._subject = subject
-        self._reading: ActionableReport | None = None
+        self._about = about
+        self._loaded: ActionableReport | None = None
         self._detail = False
         self._laid_out: object = None
         self._pages = ReportPages(classes="page")
@@ -44,20 +47,21 @@ class ReportScreen(ConsoleScreen):
         yield self._pages
 
     def on_mount(self) -> None:
-        def loaded(reading: "ActionableReport") -> None:
-            self._reading = reading
-
-        def failed(error: StepdeckError) -> None:
-            self._tell(f"✗ {error}", "failure")
-
         self._tell("Reading the run…", "muted")
-        self.in_background(self._read, loaded, failed)
+        self._load()
 
-    def _read(self) -> "ActionableReport":
-        from recipes.reports.content import runs
+    @work
+    async def _load(self) -> None:
+        try:
+            self._loaded = await self.with_history(self._read)
+        except StepdeckError as error:
+            self._tell(f"✗ {error}", "failure")
+        self.redraw()
 
-        with self.workspace.history() as history:
-            return runs.actionable_report(history, self._subject)
+    def _read(self, history: History) -> "ActionableReport":
+        from recipes.reports.content.runs import actionable_report  # slow to import
+
+        return actionable_report(history, self._about)
 
     def _tell(self, text: str, style: str) -> None:
         width, console = self.app.size.width - 4, self.app.console
@@ -69,35 +73,34 @@ class ReportScreen(ConsoleScreen):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action not in ("use", "replay", "open_all"):
             return True
-        if (reading := self._reading) is None:
+        if (loaded := self._loaded) is None:
             return False
         if action == "use":
-            return bool(reading.change) and self.workspace.can_switch
+            return bool(loaded.change) and self.workspace.can_switch
         if action == "replay":
-            return reading.run_id is not None
-        return any(section.detail for section in reading.report.sections)
+            return loaded.run_id is not None
+        return any(section.detail for section in loaded.report.sections)
 
     def draw(self) -> None:
-        width, console, detail = self._pages.size.width - 2, self.app.console, self._detail
-        wanted = (width, self.app.theme, detail)
-        if (reading := self._reading) is None or width < 20 or wanted == self._laid_out:
-            return
-        self._laid_out = wanted
+        width = self._pages.size.width - 2
+        wanted = (width, self.app.theme, self._detail)
+        if self._loaded and width >= 20 and wanted != self._laid_out:
+            self._laid_out = wanted
+            self._lay_out(self._loaded.report, width)
 
-        def show(layout: PageLayout) -> None:
-            if wanted == self._laid_out:
-                self._pages.show(layout)
-
-        self.in_background(lambda: lay_out(reading.report, width, console, detail), show)
+    @work(exclusive=True, group="layout", description="layout")
+    async def _lay_out(self, report: Report, width: int) -> None:
+        console, detail = self.app.console, self._detail
+        self._pages.show(await in_thread(lambda: lay_out(report, width, console, detail)))
 
     def action_open_all(self) -> None:
         self._detail = not self._detail
         self.redraw()
 
     def action_replay(self) -> None:
-        if self._reading and self._reading.run_id is not None:
-            self.post_message(Replay(self._reading.run_id))
+        if self._loaded and self._loaded.run_id is not None:
+            self.post_message(Replay(self._loaded.run_id))
 
     def action_use(self) -> None:
-        if self._reading:
-            self.post_message(EditPolicy(self._reading.change))
+        if self._loaded:
+            self.post_message(EditPolicy(self._loaded.change))

@@ -12,13 +12,14 @@ from console.screens.base import BACK
 from console.screens.listing import Listing
 from console.screens.watching import WatchingScreen
 from console.session.workspace import Workspace
-from console.widgets.canvas import Canvas, Line, Part, hint, wrapped
+from console.widgets.canvas import Canvas, hint
 from console.widgets.table import ListColumn, ListTable
 from console.widgets.waterfall import waterfall
 from engine_bridge.protocol.reasons import meaning
 from engine_bridge.support.display import milliseconds
 from engine_bridge.telemetry.lives import RequestLife, StallStep
 from recipes.monitor.state import ENDED_KEPT
+from recipes.reports.render.lines import Line, Part, wrapped
 
 _STATE_STYLES = {
     "queued": "pressure",
@@ -43,17 +44,14 @@ class RequestsScreen(WatchingScreen, Listing):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
-        self._held: tuple[object, list[RequestLife], float] | None = None  # while paused
+        # While paused: the cursor, the rows as they were then, and that time.
+        self._held: tuple[object, list[RequestLife], float] | None = None
         self._now = 0.0
-        self._table = ListTable(self._columns(), lambda request: request.id)
+        self.table: ListTable[RequestLife] = ListTable(self._columns(), lambda request: request.id)
         self._preview = Canvas("Waterfall", id="preview", classes="panel")
 
-    @property
-    def table(self) -> ListTable[RequestLife]:
-        return self._table
-
     def body(self) -> ComposeResult:
-        yield self._table.add_class("panel")
+        yield self.table.add_class("panel")
         yield self._preview
 
     def _columns(self) -> list[ListColumn[RequestLife]]:
@@ -68,7 +66,7 @@ class RequestsScreen(WatchingScreen, Listing):
             return ListColumn(title, 7, lambda r: f"{of(r):,}", of, right=True, spare=spare)
 
         def arrival(request: RequestLife) -> Part:
-            return ("-" if request.arrived is None else self.deck.clock(request.arrived), "muted")
+            return ("-" if request.arrived is None else self.source.clock(request.arrived), "muted")
 
         return [
             ListColumn("request", 12, lambda r: r.name, lambda r: r.name, grow=24, is_name=True),
@@ -88,7 +86,7 @@ class RequestsScreen(WatchingScreen, Listing):
         ]
 
     def draw(self) -> None:
-        state, replica = self.deck.state, self.deck.view.replica
+        state, replica = self.source.state, self.source.view.replica
         rows = [
             request
             for request in self._rows()
@@ -100,18 +98,18 @@ class RequestsScreen(WatchingScreen, Listing):
         ]
         live = sum(request.outcome is None for request in rows)
         whose = "" if replica is None else f" on replica {replica}"
-        self._table.retitle(
+        self.table.retitle(
             self.titled(f"Requests{whose} · {live:,} live · {len(rows) - live:,} ended")
         )
         if state.sampled:
             empty: Line = hint("This server does not report its requests.")
-        elif self.deck.replay:
+        elif self.source.replay:
             empty = hint("No request by this point. `]` moves on.")
         else:
             empty = hint("No request yet. `d` starts demo traffic.")
-        self._table.fill(rows, self.no_match() or empty)
+        self.table.fill(rows, self.no_match() or empty)
         if self._preview.size.width:
-            request = self._table.current
+            request = self.table.current
             self._preview.retitle(f"Waterfall · {request.name}" if request else "Waterfall")
             stalls = state.requests.stalls_of(request, self._now) if request else []
             width = self._preview.size.width
@@ -119,20 +117,20 @@ class RequestsScreen(WatchingScreen, Listing):
 
     def _rows(self) -> list[RequestLife]:
         """The oldest live request first; then the ended, newest first."""
-        deck = self.deck
-        requests = deck.state.requests
-        if deck.replay or not deck.paused:
-            self._held, self._now = None, deck.state.now
+        source = self.source
+        requests = source.state.requests
+        if source.replay or not source.paused:
+            self._held, self._now = None, source.state.now
             return [*requests.live.values(), *reversed(requests.ended)]
-        if self._held is None or self._held[0] != deck.view.cursor:
+        if self._held is None or self._held[0] != source.view.cursor:
             rows = [request.frozen() for request in requests.live.values()]
-            self._held = (deck.view.cursor, [*rows, *reversed(requests.ended)], deck.state.now)
+            self._held = (source.view.cursor, [*rows, *reversed(requests.ended)], source.state.now)
         _, rows, self._now = self._held
         return rows
 
     def action_open(self) -> None:
-        if request := self._table.current:
-            self.app.push_screen(RequestScreen(self.workspace, request))
+        if request := self.table.current:
+            self.app.open_screen(RequestScreen(self.workspace, request))
 
 
 class RequestScreen(WatchingScreen):
@@ -148,8 +146,8 @@ class RequestScreen(WatchingScreen):
         yield VerticalScroll(self._text, classes="page")
 
     def draw(self) -> None:
-        state, width = self.deck.state, max(self._text.size.width, 40)
-        if self.deck.paused and not self.deck.replay and self._text.lines:
+        state, width = self.source.state, max(self._text.size.width, 40)
+        if self.source.paused and not self.source.replay and self._text.lines:
             return
         request = self._request = state.requests.find(self._request.id) or self._request
         stalls = state.requests.stalls_of(request, state.now)
@@ -164,7 +162,7 @@ class RequestScreen(WatchingScreen):
         )
 
     def _summary(self, request: RequestLife) -> list[Line]:
-        now = self.deck.state.now
+        now = self.source.state.now
         facts = {
             "prompt": f"{request.prompt_tokens:,} tok ({request.cached_tokens:,} cached)",
             "output": f"{request.output_tokens:,} of at most {request.max_tokens:,} tok",
@@ -174,10 +172,10 @@ class RequestScreen(WatchingScreen):
         }
         pairs: list[Line] = [[(f"{name} ", "muted"), f"{fact}   "] for name, fact in facts.items()]
         arrived = (
-            "before this view" if request.arrived is None else self.deck.clock(request.arrived)
+            "before this view" if request.arrived is None else self.source.clock(request.arrived)
         )
         where = f"  arrived {arrived}" + (f" · id {request.id}" if request.client_id else "")
-        where += f" · replica {request.replica}" * (len(self.deck.state.replicas) > 1)
+        where += f" · replica {request.replica}" * (len(self.source.state.replicas) > 1)
         return [
             [(request.name, "bold"), "  ", state_part(request), (where, "muted")],
             [*pairs[0], *pairs[1]],
@@ -186,7 +184,7 @@ class RequestScreen(WatchingScreen):
         ]
 
     def _culprits(self, stalls: list[StallStep], width: int) -> Iterator[Line]:
-        """The prompts that stalled it, the costliest first."""
+        """The prompts that stalled the request, the costliest first."""
         by_prompt: dict[str, list[StallStep]] = defaultdict(list)
         for stall in stalls:
             by_prompt[stall.prompts[0] if stall.prompts else "-"].append(stall)
@@ -194,13 +192,13 @@ class RequestScreen(WatchingScreen):
         ranked = sorted(by_prompt.items(), key=lambda each: -sum(s.ms for s in each[1]))
         for request_id, steps in ranked[:_PROMPTS_SHOWN]:
             prompt, worst = (
-                self.deck.state.requests.find(request_id),
+                self.source.state.requests.find(request_id),
                 max(steps, key=lambda s: s.ms),
             )
             yield [
                 (f"{milliseconds(sum(step.ms for step in steps)):>8}  ", "stall"),
                 (prompt.name if prompt else request_id, "prefill"),
-                (f" at {self.deck.clock(steps[0].start)}: ", "muted"),
+                (f" at {self.source.clock(steps[0].start)}: ", "muted"),
                 f"{sum(step.tokens for step in steps):,} tok in {len(steps)} ",
                 "step" if len(steps) == 1 else "steps",
             ]

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from rich.text import Text
+from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
@@ -10,11 +11,12 @@ from textual.widgets import DataTable, TextArea
 
 from console.screens.base import ConsoleScreen
 from console.session.workspace import Workspace
-from console.widgets.canvas import Canvas, wrapped
+from console.widgets.canvas import Canvas
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.support.display import printable
-from storage.inspect.query import EXAMPLES, VIEWS, QueryResult, run_query
+from recipes.reports.content.figures import counted
+from storage.inspect.query import EXAMPLES, VIEWS, run_query
 
 MAX_ROWS = 500
 TIME_LIMIT_S = 30.0
@@ -52,7 +54,6 @@ class SqlScreen(ConsoleScreen):
         self._editor.border_title = "Query"
         self._note = Canvas(id="note")
         self._results: DataTable[Text] = DataTable(cursor_type="row", show_cursor=False)
-        self._latest = 0  # a slow query's rows must not replace a later one's
 
     def body(self) -> ComposeResult:
         yield Horizontal(
@@ -71,44 +72,32 @@ class SqlScreen(ConsoleScreen):
     def on_list_table_moved(self) -> None:
         self._editor.text = EXAMPLES[self._examples.current or ""]
 
-    def on_list_table_opened(self) -> None:
-        self.action_run()
-
     def action_edit(self) -> None:
         self._editor.focus()
 
     def action_leave_editor(self) -> None:
         self._examples.focus()
 
-    def action_run(self) -> None:
-        sql, turn = self._editor.text, self._latest + 1
-        self._latest = turn
-
-        def query() -> QueryResult:
-            with self.workspace.history() as history:
-                return run_query(history, sql, TIME_LIMIT_S, MAX_ROWS)
-
-        def show(result: QueryResult | StepdeckError) -> None:
-            if turn == self._latest:
-                self._show(result)
-
+    @work(exclusive=True)
+    async def action_run(self) -> None:
+        sql = self._editor.text
         self._tell("Running…", "muted")
-        self.in_background(query, show, show)
-
-    def _show(self, result: QueryResult | StepdeckError) -> None:
-        self._results.clear(columns=True)
-        if isinstance(result, StepdeckError):
-            self._tell(f"✗ {result}", "failure")
+        try:
+            result = await self.with_history(lambda h: run_query(h, sql, TIME_LIMIT_S, MAX_ROWS))
+        except StepdeckError as error:
+            self._results.clear(columns=True)
+            self._tell(f"✗ {error}", "failure")
             return
+        self._results.clear(columns=True)
         self._results.add_columns(*(Text(printable(name)) for name in result.columns))
         self._results.add_rows([_cell(value) for value in row] for row in result.rows)
-        count = f"{len(result.rows):,} row{'s' * (len(result.rows) != 1)}"
+        count = counted(len(result.rows), "row")
         self._tell(
             f"The first {count}; `stepdeck query` gives all." if result.truncated else count, "ok"
         )
 
     def _tell(self, text: str, style: str) -> None:
-        self._note.show(wrapped([(text, style)], self.app.size.width - 2))
+        self._note.show_wrapped([[(text, style)]])
 
 
 def _cell(value: Any) -> Text:

@@ -9,8 +9,6 @@ from console.screens.messages import TryChange
 from console.session.workspace import Workspace
 from console.widgets.findings import FindingsLine
 
-_ONLY_IN_REPLAY = ("speed", "seek")
-
 
 class WatchingScreen(ConsoleScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -24,40 +22,40 @@ class WatchingScreen(ConsoleScreen):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
-        self.findings = FindingsLine(id="findings")  # for the screens that show it
+        self.findings = FindingsLine(id="findings")  # a subclass that shows it yields it
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "test_remedy":
             return self.findings.offered is not None
-        if action in _ONLY_IN_REPLAY:
-            return self.deck.replay is not None
+        if action in ("speed", "seek"):
+            return self.source.replay is not None
         return super().check_action(action, parameters)
 
     def action_pause(self) -> None:
-        deck = self.deck
-        if deck.paused:
-            deck.view.follow()
-            if deck.replay:
-                deck.replay.play()
-        elif deck.replay:
-            deck.replay.playing = False
+        source = self.source
+        if source.paused:
+            source.view.follow()
+            if source.replay:
+                source.replay.play()
+        elif source.replay:
+            source.replay.playing = False
         else:
-            self.move_cursor(deck.state.now)
+            self.move_cursor(source.state.now)
         self.redraw()
 
     def action_seek(self, halves: int) -> None:
-        deck = self.deck
-        seconds = halves * deck.view.span_s / 2
-        if deck.replay:
-            deck.view.follow()
-            deck.replay.seek(deck.replay.position + seconds)
+        source = self.source
+        seconds = halves * source.view.span_s / 2
+        if source.replay:
+            source.view.follow()
+            source.replay.seek(source.replay.position + seconds)
         else:
-            self.move_cursor(deck.view.moment(deck.state.now) + seconds)
+            self.move_cursor(source.moment + seconds)
         self.redraw()
 
     def action_speed(self, notches: int) -> None:
-        if self.deck.replay:
-            self.deck.replay.change_speed(notches)
+        if self.source.replay:
+            self.source.replay.change_speed(notches)
             self.redraw()
 
     def action_test_remedy(self) -> None:
@@ -65,17 +63,17 @@ class WatchingScreen(ConsoleScreen):
             self.post_message(TryChange(self.findings.offered.assignments))
 
     def move_cursor(self, time: float) -> None:
-        state = self.deck.state
-        self.deck.view.place(
+        state = self.source.state
+        self.source.view.place(
             time, state.now, state.now if state.earliest is None else state.earliest
         )
-        if self.deck.replay:
-            self.deck.replay.playing = False
+        if self.source.replay:
+            self.source.replay.playing = False
 
     def go_to(self, time: float) -> None:
         """Show that moment on the timeline, with what followed it."""
-        deck = self.deck
-        if deck.replay:
-            deck.replay.playing = False
-            deck.replay.seek(time + deck.view.span_s / 2)
-        deck.view.centre(time, deck.replay.position if deck.replay else deck.state.now)
+        source = self.source
+        if source.replay:
+            source.replay.playing = False
+            source.replay.seek(time + source.view.span_s / 2)
+        source.view.centre(time, source.replay.position if source.replay else source.state.now)

@@ -1,4 +1,4 @@
-"""A thread that reads from somewhere and hands updates to the screens."""
+"""A thread that reads a server or a stored run, and queues updates for the reducer."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from recipes.monitor.timeline import Segment
 from recipes.monitor.updates import Update
 from storage.history import History
 
-# Small pages and a short queue: the screen digests one page between keys, and memory stays flat.
+# Small pages and a short queue: the reducer takes one page between keys, and memory stays flat.
 PAGE_EVENTS = 500
 _QUEUED = 32
 
@@ -36,7 +36,7 @@ class Feed(ABC):
                 return
 
     @abstractmethod
-    def reels(self, history: History) -> Sequence[Segment]:
+    def segments(self, history: History) -> Sequence[Segment]:
         """Where the history keeps this feed's events."""
 
     @abstractmethod

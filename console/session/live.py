@@ -54,7 +54,7 @@ class LiveFeed(Feed):
         with self._starting:
             self._children.close()
 
-    def reels(self, history: History) -> list[Segment]:
+    def segments(self, history: History) -> list[Segment]:
         return [
             Segment(span, origin, math.inf, origin)
             for run_id in sorted(self._recorded_runs)

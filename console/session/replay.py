@@ -16,19 +16,19 @@ from storage.history import History
 
 SPEEDS = (0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
 OPENING_S = 10.0  # a replay opens this far in at most, so that its first screen is not empty
-_LEAST_LEAD_S = 30.0  # the figures' longest window
+_LEAST_LEAD_S = 30.0  # loaded before the play head: the figures' longest window
 _MOST_LEAD_EVENTS = 300_000
 _FRAME_S = 0.1
 
 
 class ReplayFeed(Feed):
-    """Its methods are for the screen's thread. The reading thread follows `position`."""
+    """The screens move `position`, the play head. The feed's thread reads up to it."""
 
-    def __init__(self, history: History, tape: RunTimeline) -> None:
-        """It closes `history` when it stops."""
+    def __init__(self, history: History, timeline: RunTimeline) -> None:
+        """The feed closes `history` when it stops."""
         super().__init__()
-        self.tape = tape
-        self.position = min(OPENING_S, tape.length / 10)
+        self.timeline = timeline
+        self.position = min(OPENING_S, timeline.length / 10)
         self.speed: float = 1
         self.playing = True
         self._seeks_done = 0  # the opening counts as one
@@ -37,21 +37,21 @@ class ReplayFeed(Feed):
         self._lead = _LEAST_LEAD_S
         self._moved = threading.Lock()
         self._wake = threading.Event()
-        # The reducer has been given the tape from `_first` to `_last`.
+        # The reducer has been given the timeline from `_first` to `_last`.
         self._first, self._last = 0.0, -1.0
-        self._shown = -1.0  # the last position that it was brought fully up to
-        self._reel = self._after = 0
+        self._shown = -1.0  # the last position whose events have all been given
+        self._segment_index = self._after = 0  # where reading has got to; `_after` is a seq
         self._unread: deque[AnyEvent] = deque()
         self._unmarked: deque[Mark] = deque()  # the trials still to come
 
     def seek(self, position: float) -> None:
         with self._moved:
-            self.position = min(max(position, 0), self.tape.length)
+            self.position = min(max(position, 0), self.timeline.length)
             self._seeks += 1
         self._wake.set()
 
     def play(self) -> None:
-        if self.position >= self.tape.length:
+        if self.position >= self.timeline.length:
             self.seek(0)
         self.playing = True
 
@@ -59,11 +59,13 @@ class ReplayFeed(Feed):
         self.speed = SPEEDS[min(max(SPEEDS.index(self.speed) + notches, 0), len(SPEEDS) - 1)]
 
     def show_seconds(self, seconds: float) -> None:
-        """Have this much of the past in the reducer, as far as that stays quick."""
-        self._lead = min(max(seconds, _LEAST_LEAD_S), _MOST_LEAD_EVENTS / self.tape.events_per_s)
+        """Keep this much of the time before the play head loaded, within _MOST_LEAD_EVENTS."""
+        self._lead = min(
+            max(seconds, _LEAST_LEAD_S), _MOST_LEAD_EVENTS / self.timeline.events_per_s
+        )
 
-    def reels(self, history: History) -> list[Segment]:
-        return self.tape.reels
+    def segments(self, history: History) -> list[Segment]:
+        return self.timeline.segments
 
     def _run(self) -> None:
         with self._history:
@@ -77,32 +79,32 @@ class ReplayFeed(Feed):
                 if self.playing:
                     with self._moved:
                         ahead = self.position + (time.monotonic() - began) * self.speed
-                        self.position = min(ahead, self.tape.length)
-                        self.playing = self.playing and ahead < self.tape.length
+                        self.position = min(ahead, self.timeline.length)
+                        self.playing = self.playing and ahead < self.timeline.length
 
     def _read_some(self) -> bool:
-        """Move a page toward `position`. False once it is there."""
+        """Post one page of the events before `position`. False once none is left."""
         seeks, position = self._seeks, self.position
         wanted = max(position - self._lead, 0)
         if self._last < 0 or position < self._last or not self._first <= wanted <= self._last:
             self._rewind(wanted)
         if (position, seeks) == (self._shown, self._seeks_done):
             return False
-        reel = self.tape.reels[self._reel]
+        segment = self.timeline.segments[self._segment_index]
         if not self._unread:
-            self._unread.extend(self._history.events.read(reel.span, self._after, PAGE_EVENTS))
-        due = list(takewhile(lambda e: reel.origin + e.time <= position + 1e-9, self._unread))
+            self._unread.extend(self._history.events.read(segment.span, self._after, PAGE_EVENTS))
+        due = list(takewhile(lambda e: segment.origin + e.time <= position + 1e-9, self._unread))
         if due:
             for _ in due:
                 self._unread.popleft()
             missed = due[0].seq - self._after - 1
             self._after = due[-1].seq
-            self._last = min(max(self._last, reel.origin + due[-1].time), position)
+            self._last = min(max(self._last, segment.origin + due[-1].time), position)
             self._post(Page(due, missed))
             if not self._unread:
                 return True
-        elif not self._unread and self.tape.index_at(position) > self._reel:
-            self._enter(self._reel + 1, None)
+        elif not self._unread and self.timeline.index_at(position) > self._segment_index:
+            self._enter(self._segment_index + 1, None)
             return True
         self._last = self._shown = position
         self._seeks_done = seeks
@@ -117,22 +119,22 @@ class ReplayFeed(Feed):
         self._first = self._last = start
         self._shown = -1.0
         self._unmarked = deque(
-            Mark(at, "start", name) for at, name in self.tape.trials if at >= start
+            Mark(at, "start", name) for at, name in self.timeline.trials if at >= start
         )
-        self._enter(self.tape.index_at(start), start)
+        self._enter(self.timeline.index_at(start), start)
 
     def _enter(self, index: int, start: float | None) -> None:
-        reel, events = self.tape.reels[index], self._history.events
-        self._reel, self._after = index, reel.span.first_seq - 1
+        segment, events = self.timeline.segments[index], self._history.events
+        self._segment_index, self._after = index, segment.span.first_seq - 1
         self._unread.clear()
-        if start is not None and start > reel.start:
-            self._after = events.seek_time(reel.span, start - reel.origin)
-        boot = events.boot(reel.span.boot_id)
+        if start is not None and start > segment.start:
+            self._after = events.seek_time(segment.span, start - segment.origin)
+        boot = events.boot(segment.span.boot_id)
         policy = events.policy_at(boot.boot_id, self._after)
-        self._post(Begin(msgspec.structs.replace(boot, policy=policy), reel.origin))
-        if opened := events.open_requests(reel.span, self._after):
-            self._post(Skipped(opened, self._steps_before(reel)))
+        self._post(Begin(msgspec.structs.replace(boot, policy=policy), segment.origin))
+        if opened := events.open_requests(segment.span, self._after):
+            self._post(Skipped(opened, self._steps_before(segment)))
 
-    def _steps_before(self, reel: Segment) -> dict[int, int]:
-        coming = self._history.events.read(reel.span, self._after, PAGE_EVENTS, [StepEvent])
+    def _steps_before(self, segment: Segment) -> dict[int, int]:
+        coming = self._history.events.read(segment.span, self._after, PAGE_EVENTS, [StepEvent])
         return {e.replica: e.step for e in reversed(coming) if isinstance(e, StepEvent)}

@@ -1,13 +1,20 @@
 """Settings: a flag, then STEPDECK_*, then stepdeck.toml, then the default."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 from pydantic import Field
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    InitSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    TomlConfigSettingsSource,
+)
 
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.options import EngineOptions
@@ -38,10 +45,36 @@ _SECTIONS: dict[str, type[Strict]] = {
 _SECTION_OF = {key: name for name, model in _SECTIONS.items() for key in model.model_fields}
 
 
-class Settings(BaseSettings):
-    """Made by `load_settings`, which merges each layer by its section's own rule."""
+class _Environment(EnvSettingsSource):
+    """Every STEPDECK_* variable. The stock source would pass over a misspelt one in silence."""
 
-    model_config = SettingsConfigDict(frozen=True, defer_build=True)
+    def __call__(self) -> dict[str, Any]:
+        ours = (name for name in self.env_vars if name.startswith(PREFIX))
+        return {name.removeprefix(PREFIX).lower(): self.env_vars[name] for name in ours}
+
+
+class _File(TomlConfigSettingsSource):
+    """The settings file, in any encoding. A key may stand at the top or in its section's table."""
+
+    def _read_file(self, file_path: Any) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        try:
+            for name, entry in plain_keys(read_toml(file_path)).items():
+                if isinstance(entry, dict) and name not in _SECTIONS:
+                    raise ValueError(unknown("table", name, _SECTIONS))
+                table = plain_keys(entry) if isinstance(entry, dict) else {name: entry}
+                if twice := table.keys() & values.keys():
+                    raise ValueError(f"{min(twice)} is given twice")
+                values |= table
+        except ValueError as error:
+            raise BadInput(f"{file_path}: {error}") from None
+        return values
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        frozen=True, defer_build=True, env_prefix=PREFIX, env_ignore_empty=True, case_sensitive=True
+    )
 
     engine: EngineOptions
     policy: Policy
@@ -57,8 +90,15 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        # The stock sources overwrite key by key, so a pacing flag could not displace the file's.
-        return (init_settings,)
+        # The stock merge overwrites key by key, so a pacing flag could not displace the file's.
+        if (path := settings_path()).is_dir():
+            raise BadInput(f"cannot read {path}: Is a directory")
+        layers = {
+            str(path): _File(cls, path),
+            f"{PREFIX}* in the environment": _Environment(cls),
+            None: init_settings,
+        }
+        return (InitSettingsSource(cls, _merged(layers)),)
 
     @property
     def db(self) -> Path:
@@ -91,15 +131,7 @@ def settings_path() -> Path:
 
 def load_settings(**flags: Any) -> Settings:
     """The settings in force. A flag that is None was not given."""
-    engine, policy = EngineOptions(), Policy()
-    server, client = ServerOptions(), ClientOptions()
-    for source, values in _layers(flags):
-        part = _by_section(values, source)
-        engine = engine.merged(part["engine"], source)
-        policy = policy.merged(part["policy"], source)
-        server = ServerOptions.parse(server.model_dump(exclude_unset=True) | part["server"], source)
-        client = ClientOptions.parse(client.model_dump(exclude_unset=True) | part["client"], source)
-    return Settings(engine=engine, policy=policy, server=server, client=client)
+    return Settings(**{key: value for key, value in flags.items() if value is not None})
 
 
 def save_policy(policy: Policy) -> Path:
@@ -109,7 +141,7 @@ def save_policy(policy: Policy) -> Path:
     path = settings_path()
     document = tomlkit.document()
     if path.exists():
-        _file_values(path)  # a broken file is reported, not overwritten
+        _File(Settings, path)  # a broken file is reported, not overwritten
         document = tomlkit.parse(read_text(path))
     for name in [name for name in document if _is_policy_key(name)]:
         del document[name]
@@ -135,33 +167,17 @@ def _is_policy_key(name: str) -> bool:
     return plain_keys({name: None}).keys() <= Policy.model_fields.keys()
 
 
-def _layers(flags: Mapping[str, Any]) -> Iterator[tuple[str | None, Mapping[str, Any]]]:
-    """Each source of settings with its name, the weakest first."""
-    if (path := settings_path()).exists():
-        yield str(path), _file_values(path)
-    variables = {
-        name.removeprefix(PREFIX).lower(): value
-        for name, value in os.environ.items()
-        if name.startswith(PREFIX) and value
-    }
-    yield f"{PREFIX}* in the environment", variables
-    yield None, {key: value for key, value in flags.items() if value is not None}
-
-
-def _file_values(path: Path) -> dict[str, Any]:
-    """Keys may stand at the top or in their section's table."""
-    values: dict[str, Any] = {}
-    try:
-        for name, entry in plain_keys(read_toml(path)).items():
-            if isinstance(entry, dict) and name not in _SECTIONS:
-                raise ValueError(unknown("table", name, _SECTIONS))
-            table = plain_keys(entry) if isinstance(entry, dict) else {name: entry}
-            if twice := table.keys() & values.keys():
-                raise ValueError(f"{min(twice)} is given twice")
-            values |= table
-    except ValueError as error:
-        raise BadInput(f"{path}: {error}") from None
-    return values
+def _merged(layers: Mapping[str | None, PydanticBaseSettingsSource]) -> dict[str, Strict]:
+    """Each section, merged by its own rule. The layers come by name, the weakest first."""
+    engine, policy = EngineOptions(), Policy()
+    server, client = ServerOptions(), ClientOptions()
+    for source, read in layers.items():
+        part = _by_section(read(), source)
+        engine = engine.merged(part["engine"], source)
+        policy = policy.merged(part["policy"], source)
+        server = ServerOptions.parse(server.model_dump(exclude_unset=True) | part["server"], source)
+        client = ClientOptions.parse(client.model_dump(exclude_unset=True) | part["client"], source)
+    return {"engine": engine, "policy": policy, "server": server, "client": client}
 
 
 def _by_section(values: Mapping[str, Any], source: str | None) -> dict[str, dict[str, Any]]:

@@ -11,12 +11,12 @@ from console.session.feed import Feed
 from console.session.jobs import Job
 from console.session.replay import ReplayFeed
 from console.session.settings import Settings
-from console.session.view import View
 from engine_bridge.protocol.control import PolicyReply
 from engine_bridge.support.display import elapsed, time_of_day
 from recipes.monitor.state import State
 from recipes.monitor.timeline import RunTimeline
 from recipes.monitor.updates import Link
+from recipes.monitor.view import View
 from storage.db.records import RecorderState
 from storage.history import History
 
@@ -27,12 +27,12 @@ if TYPE_CHECKING:  # a replay opens sooner without the HTTP client
 
 @dataclass
 class Source:
-    """A feed, the state that it drives, and the operator's view of that."""
+    """A live server or a replay: its feed, the state that the feed drives, and the view of it."""
 
     feed: Feed
     state: State = field(default_factory=State)
     view: View = field(default_factory=View)
-    heard: float = field(default_factory=time.monotonic)  # when news last came
+    last_update: float = field(default_factory=time.monotonic)  # when data last came
 
     @property
     def replay(self) -> ReplayFeed | None:
@@ -42,16 +42,21 @@ class Source:
     def paused(self) -> bool:
         return not self.replay.playing if self.replay else self.view.cursor is not None
 
+    @property
+    def moment(self) -> float:
+        """The time at the cursor, or else now."""
+        return self.view.moment(self.state.now)
+
     def clock(self, moment: float) -> str:
         return elapsed(moment) if self.replay else time_of_day(moment)
 
-    def digest(self, seconds: float) -> bool:
-        """Apply updates for about this long. True if the time ran out first."""
+    def apply_updates(self, seconds: float) -> bool:
+        """Apply the feed's updates for about this long. True if more are waiting."""
         deadline = time.monotonic() + seconds
         for update in self.feed.take():
             self.state.apply(update)
             if not isinstance(update, Link):
-                self.heard = time.monotonic()
+                self.last_update = time.monotonic()
             if time.monotonic() > deadline:
                 return True
         return False
@@ -70,20 +75,21 @@ class Workspace:
     def __init__(self, settings: Settings, feed: Feed, *, read_only: bool = False) -> None:
         self.settings = settings
         self.read_only = read_only
-        self.decks = [Source(feed)]  # a replay lies on top of what it was opened from
+        self.sources = [Source(feed)]  # a replay opened from History is added last
         self.experiment: Experiment | None = None
         self.demo: Job | None = None
         self.earlier_policies: list[dict[str, Any]] = []  # for undo
         self._feed = None if isinstance(feed, ReplayFeed) else cast("LiveFeed", feed)
 
     @property
-    def deck(self) -> Source:
-        return self.decks[-1]
+    def source(self) -> Source:
+        """The one that the screens show."""
+        return self.sources[-1]
 
     @property
     def live(self) -> State | None:
         """The server's state, if it answers now."""
-        state = self.decks[0].state
+        state = self.sources[0].state
         return state if self._feed and state.link.state == "up" else None
 
     @property
@@ -107,33 +113,37 @@ class Workspace:
     def experimenting(self) -> bool:
         return self.experiment is not None and self.experiment.job.running
 
-    def history(self) -> History:
-        """For a `with` block, off the screen's thread."""
-        return History(self.settings.db, create=False)
-
     def switched(self, reply: PolicyReply) -> None:
         """Show our own switch at once, without waiting for the next poll."""
-        state = self.decks[0].state
+        state = self.sources[0].state
         if state.status:
-            news = {"policy": reply.config, "policy_version": reply.policy_version, "lease": None}
-            state.apply(msgspec.structs.replace(state.status, **news))
+            changed = {
+                "policy": reply.config,
+                "policy_version": reply.policy_version,
+                "lease": None,
+            }
+            state.apply(msgspec.structs.replace(state.status, **changed))
+
+    def stop_demo(self) -> None:
+        if self.demo and self.demo_running:
+            self.demo.cancel()
 
     def start_demo(self) -> None:
         self.demo = Job("recipes.runner.demo", [self.client.url], self.settings)
 
     def start_replay(self, feed: ReplayFeed) -> None:
         self.end_replay()
-        self.decks.append(Source(feed))
+        self.sources.append(Source(feed))
         feed.start()
 
     def end_replay(self) -> None:
-        if len(self.decks) > 1:
-            self.decks.pop().feed.stop()
+        if len(self.sources) > 1:
+            self.sources.pop().feed.stop()
 
     def close(self) -> None:
-        """Load stops first, so a run can put its policy back, and the recorder sees it all."""
+        """Jobs stop first, so that a run can put its policy back and the recorder sees it all."""
         for job in (self.experiment and self.experiment.job, self.demo):
             if job:
                 job.stop()
-        for deck in self.decks:
-            deck.feed.stop()
+        for source in self.sources:
+            source.feed.stop()

@@ -1,10 +1,7 @@
 """Lines of styled text that repaint only where they changed."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
-from operator import itemgetter
 
-from rich.cells import cell_len
 from rich.console import Console
 from rich.segment import Segment
 from rich.style import Style
@@ -15,54 +12,12 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from engine_bridge.support.display import printable
-
-Part = str | tuple[str, str]  # text, or text and the name of its style
-Line = Sequence[Part]
-
-
-def plain(line: Line) -> str:
-    return printable("".join(part if isinstance(part, str) else part[0] for part in line))
-
-
-def width_of(line: Line) -> int:
-    return cell_len(plain(line))
+from recipes.reports.render.lines import Line, Part, wrapped
 
 
 def hint(text: str) -> list[Part]:
-    """Quiet words of our own, in which each `key` stands out."""
+    """A muted line in which each `key` in backticks stands out. Not for users' text."""
     return [(words, "key" if i % 2 else "muted") for i, words in enumerate(text.split("`"))]
-
-
-def runs(cells: Iterable[tuple[str, str]]) -> list[Part]:
-    """The same cells, with neighbours of one style joined."""
-    groups = groupby(cells, key=itemgetter(1))
-    return [("".join([text for text, _ in group]), style) for style, group in groups]
-
-
-def fitting(width: int, pieces: Iterable[Line], gap: str = "  ") -> list[Part]:
-    """As many whole pieces as fit, in order: a figure is dropped, never cut."""
-    line: list[Part] = []
-    for piece in pieces:
-        longer = [*line, (gap, "muted"), *piece] if line else list(piece)
-        if line and width_of(longer) > width:
-            break
-        line = longer
-    return line
-
-
-def wrapped(line: Line, width: int, indent: int = 0) -> list[Line]:
-    """`line` broken between words, with its later rows indented."""
-    rows: list[list[Part]] = [[]]
-    used = 0
-    for part in line:
-        text, style = (part, "") if isinstance(part, str) else part
-        for word in filter(None, printable(text).replace(" ", " \0").split("\0")):
-            if used + len(word.rstrip()) > width and used > indent:
-                rows.append([" " * indent])
-                used = indent
-            rows[-1].append((word, style))
-            used += len(word)
-    return list(rows)
 
 
 def to_strip(line: Line, width: int, base: Style, console: Console) -> Strip:
@@ -82,10 +37,12 @@ def to_strip(line: Line, width: int, base: Style, console: Console) -> Strip:
 
 
 class Canvas(Widget):
+    """A Static repaints all of itself on each update. This repaints the lines that changed."""
+
     ALLOW_SELECT = False
 
     class Resized(Message):
-        """Its lines were made for another size."""
+        """The canvas has a new size, so its screen must draw it again."""
 
     def __init__(self, title: str = "", *, id: str | None = None, classes: str = "") -> None:
         super().__init__(id=id, classes=classes)
@@ -100,6 +57,10 @@ class Canvas(Widget):
             self.refresh(layout=self.styles.auto_dimensions)
         elif changed := [y for y, line in enumerate(lines) if line != before[y]]:
             self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
+
+    def show_wrapped(self, lines: Iterable[Line], indent: int = 0) -> None:
+        width = self.size.width or self.app.size.width - 2  # it has no size before its first layout
+        self.show([row for line in lines for row in wrapped(line, width, indent)])
 
     def retitle(self, title: str) -> None:
         if title != self._title:

@@ -1,15 +1,15 @@
 """The engine in words and figures: why steps got their budgets, memory, replicas and GPUs."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from console.widgets.axes import bar, span
-from console.widgets.canvas import Line, wrapped
 from console.widgets.timeline import MARK_GLYPHS
-from console.widgets.trends import LATENCY_WINDOW_S, RATE_WINDOW_S, Frame, whole_percent
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.reasons import meaning
-from engine_bridge.support.display import byte_size, milliseconds, number
+from engine_bridge.support.display import byte_size, milliseconds, number, rough_time, whole_percent
 from recipes.monitor.state import State
+from recipes.monitor.view import LATENCY_WINDOW_S, Frame
+from recipes.reports.render.lines import Line, progress_bar, wrapped
 
 _MARKS_SHOWN = 6
 _REASONS_SHOWN = 3
@@ -43,18 +43,18 @@ def step_pieces(step: StepEvent, state: State) -> list[Line]:
         requests = [(state.requests.find(s.request_id), s.request_id) for s in step.prefills[:3]]
         names = [request.name if request else request_id for request, request_id in requests]
         pieces.append([("from " + ", ".join(names) + ", …" * (step.prefill_reqs > 3), "prefill")])
-    return [*pieces, [(meaning(step.reason), "muted")]]
+    return [*pieces, [(meaning(step.reason), "muted")]] if step.reason else pieces
 
 
 def details(frame: Frame, width: int, clock: Clock) -> list[Line]:
     sections = {
         "Replicas": _replicas(frame),
-        f"Why prompts got their budget · {span(LATENCY_WINDOW_S)}": _reasons(frame, width),
+        f"Why prompts got their budget · {rough_time(LATENCY_WINDOW_S)}": _reasons(frame, width),
         "KV pool by group": _groups(frame, width),
         "GPU": _gpus(frame.state, width),
         "Changes": _marks(frame.state, width, clock),
         "Engine": _engine(frame.state, width),
-        "Requests now": _requests(frame, width),  # last, so that it moves nothing else
+        "Requests now": _requests(frame, width),  # last, since its length changes
     }
     lines: list[Line] = []
     for title, section in sections.items():
@@ -74,17 +74,16 @@ def _replicas(frame: Frame) -> Iterator[Line]:
         if index is not None and (error := state.replicas[index].error):
             yield [name, (f" ✗ DOWN: {error}", "failure")]
             continue
-        series, load = state.series(index), state.load(index)
-        rate = series.window(frame.moment, RATE_WINDOW_S).sums.output_tokens / RATE_WINDOW_S
-        gap = series.window(frame.moment, LATENCY_WINDOW_S).itl.percentile(0.99)
-        seats = f"{load.running}/{number(state.seats(frame.moment, index))}"
-        figures = f"{number(rate):>7}{seats:>9}{number(load.waiting):>6}"
-        figures += f"{whole_percent(load.kv_use):>6}{milliseconds(gap):>10}"
+        own, occupancy = Frame(state, replace(frame.view, replica=index)), state.occupancy(index)
+        rate, gap = own.rates[0], own.lately.itl.percentile(0.99)
+        seats = f"{number(occupancy.running)}/{number(state.seats(frame.moment, index))}"
+        figures = f"{number(rate):>7}{seats:>9}{number(occupancy.waiting):>6}"
+        figures += f"{whole_percent(occupancy.kv_use):>6}{milliseconds(gap):>10}"
         yield [(name + figures, "bold" if index is None else "")]
 
 
 def _reasons(frame: Frame, width: int) -> Iterator[Line]:
-    if frame.state.sampled:
+    if frame.state.sampled or not frame.state.reports("contended"):
         return
     times, whole = frame.lately.reason_ms, frame.lately.sums.contended_ms
     if not whole:
@@ -97,7 +96,7 @@ def _reasons(frame: Frame, width: int) -> Iterator[Line]:
 
 def _groups(frame: Frame, width: int) -> Iterator[Line]:
     state, index = frame.state, frame.view.replica
-    if state.status is None:
+    if state.status is None or not state.reports("kv_group_blocks"):
         return
     replicas = state.replicas if index is None else state.replicas[index : index + 1]
     total = sum(replica.total_blocks for replica in replicas)
@@ -109,10 +108,10 @@ def _groups(frame: Frame, width: int) -> Iterator[Line]:
         blocks = used[place] if place < len(used) else 0
         name, count = f"{group.kind} ×{group.layers}".ljust(14), f" {blocks:,}/{total:,} blocks"
         room = min(width - len(name) - len(f" {total:,}/{total:,} blocks"), 40)
-        yield [name, *bar(blocks / (total or 1), room, "accent"), count]
+        yield [name, *progress_bar(blocks / (total or 1), room, "accent"), count]
     waste = sum(group.padding_bytes for group in state.status.kv_groups)
-    hits, retractions = frame.lately.sums.cache_hit_rate, frame.lately.sums.retractions
-    text = f"{span(LATENCY_WINDOW_S)}: {whole_percent(hits)} cache hits, "
+    retractions = number(state.measured("retracted", frame.lately.sums.retractions))
+    text = f"{rough_time(LATENCY_WINDOW_S)}: {whole_percent(frame.cache_hit_rate)} cache hits, "
     text += f"{retractions} retracted." + (f" Padding wastes {byte_size(waste)}." if waste else "")
     yield from wrapped([(text, "muted")], width)
 
@@ -123,7 +122,7 @@ def _gpus(state: State, width: int) -> Iterator[Line]:
         power = "-" if gpu.power_watts is None else f"{gpu.power_watts:.0f} W"
         yield [gpu.name, (f"  {whole_percent(gpu.utilization)} busy  {power}", "accent")]
         held = gpu.memory_used_bytes / (gpu.memory_total_bytes or 1)
-        yield ["memory ", *bar(held, min(width - 28, 40), "accent"), memory]
+        yield ["memory ", *progress_bar(held, min(width - 28, 40), "accent"), memory]
 
 
 def _requests(frame: Frame, width: int) -> Iterator[Line]:
@@ -136,7 +135,7 @@ def _requests(frame: Frame, width: int) -> Iterator[Line]:
             whole, style = request.prompt_tokens, "prefill"
         name = request.name if len(request.name) <= 16 else "…" + request.name[-15:]
         state = (f" {request.state:<8.8}", "pressure" if request.state == "queued" else style)
-        progress = bar(done / (whole or 1), min(width - 38, 40), style)
+        progress = progress_bar(done / (whole or 1), min(width - 38, 40), style)
         yield [name.ljust(16), state, *progress, f" {number(min(done, whole))}/{number(whole)}"]
     if len(shown) > _REQUESTS_SHOWN:
         yield [(f"and {len(shown) - _REQUESTS_SHOWN:,} more", "muted")]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import ClassVar, NamedTuple
 
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.segment import Segment
 from rich.style import Style
 from textual.binding import Binding, BindingType
@@ -14,12 +14,12 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from console.widgets.canvas import Canvas, to_strip
-from console.widgets.report_charts import chart_lines, side_by_side
 from recipes.reports.document import Block, Chart, Report
-from recipes.reports.render.terminal import render_report
+from recipes.reports.render.lines import side_by_side
+from recipes.reports.render.terminal import render_blocks, render_report
+from recipes.reports.render.text_charts import WIDEST_CHART, chart_lines
 
 _CHART_WIDTH = 64
-_WIDEST_CHART = 100
 _TEXT_WIDTH = 150
 
 
@@ -29,7 +29,7 @@ class PageLayout(NamedTuple):
 
 
 class ReportPages(ScrollView, can_focus=True):
-    """Lines that were laid out beforehand, off the screen's thread."""
+    """Scrolls lines that a worker laid out, since a long report takes too long for a key."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("down,j", "scroll_down", "Scroll", key_display="↑ ↓"),
@@ -60,8 +60,8 @@ class ReportPages(ScrollView, can_focus=True):
 
 
 def lay_out(report: Report, width: int, console: Console, detail: bool) -> PageLayout:
-    """The conclusion comes first here, since a screen is read from the top."""
-    strips, headings = list(_text(replace(report, sections=[]), width, console)), [0]
+    """The report's lines. Its conclusion comes first, since a screen is read from the top."""
+    strips, headings = list(_text(render_report(replace(report, sections=[])), width, console)), [0]
     for section in report.sections:
         if detail or not section.detail:
             headings.append(len(strips) + 1)
@@ -73,19 +73,18 @@ def lay_out(report: Report, width: int, console: Console, detail: bool) -> PageL
 def _blocks(blocks: list[Block], width: int, console: Console) -> Iterator[Strip]:
     for are_charts, alike in groupby(blocks, lambda block: isinstance(block, Chart)):
         if not are_charts:
-            _title, *lines = _text(Report("-", [], False, [], list(alike)), width, console)
-            yield from lines
+            yield from _text(Group(*render_blocks(list(alike))), width, console)
             continue
         charts = [block for block in alike if isinstance(block, Chart)]
         abreast = min(max(width // _CHART_WIDTH, 1), len(charts))
-        each = min(width // abreast, _WIDEST_CHART)
+        each = min(width // abreast, WIDEST_CHART)
         for start in range(0, len(charts), abreast):
             drawn = [chart_lines(chart, each - 3) for chart in charts[start : start + abreast]]
             for line in ((), *side_by_side(drawn, each)):
                 yield to_strip(line, width, Style(), console)
 
 
-def _text(report: Report, width: int, console: Console) -> Iterator[Strip]:
+def _text(text: RenderableType, width: int, console: Console) -> Iterator[Strip]:
     options = console.options.update_width(min(width, _TEXT_WIDTH))
-    for line in console.render_lines(render_report(report), options, pad=False):
+    for line in console.render_lines(text, options, pad=False):
         yield Strip(Segment.simplify(line))

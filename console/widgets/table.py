@@ -9,8 +9,9 @@ from textual import events
 from textual.binding import Binding, BindingType
 from textual.message import Message
 
-from console.widgets.canvas import Canvas, Line, Part, wrapped
+from console.widgets.canvas import Canvas
 from engine_bridge.support.display import printable
+from recipes.reports.render.lines import Line, Part, wrapped
 
 Row = TypeVar("Row")
 
@@ -22,12 +23,14 @@ class ListColumn(Generic[Row]):
     cell: Callable[[Row], Part]
     order: Callable[[Row], Any] | None = None  # what to sort by; a row with None goes last
     right: bool = False
-    grow: int = 0  # how much wider it may get
-    spare: int = 0  # when room is short, the highest goes first; 0 stays
+    grow: int = 0  # how much wider the column may get
+    spare: int = 0  # when room is short, the highest is dropped first; 0 never is
     is_name: bool = False  # too long a name loses its start, since ids differ at the end
 
 
 class ListTable(Canvas, Generic[Row], can_focus=True):
+    """Textual's DataTable measures every cell: it takes 200 times as long to refill 2,000 rows."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)", "Row up", show=False),
         Binding("down,j", "move(1)", "Row down", show=False),
@@ -39,9 +42,6 @@ class ListTable(Canvas, Generic[Row], can_focus=True):
 
     class Moved(Message):
         """The cursor is on another row."""
-
-    class Opened(Message):
-        """A row was double-clicked."""
 
     def __init__(
         self,
@@ -60,14 +60,14 @@ class ListTable(Canvas, Generic[Row], can_focus=True):
         self._empty: Line = ()
         self._cursor = self._top = 0
         self._gap = 1  # between columns
-        self._chosen: Hashable = None  # the row that the cursor follows, unless it is on the first
+        self._chosen: Hashable = None  # the key of the row that the cursor follows; None at the top
 
     @property
     def current(self) -> Row | None:
         return self.rows[self._cursor] if self.rows else None
 
     def fill(self, rows: Sequence[Row], empty: Line = ()) -> None:
-        """`empty` says what to do when there are no rows."""
+        """Replace the rows. `empty` is the advice to show when there are none."""
         self._given, self._empty, self.rows = rows, empty, list(rows)
         if self.sorted_by and (order := self.sorted_by.order):
             known = [row for row in rows if order(row) is not None]
@@ -76,7 +76,7 @@ class ListTable(Canvas, Generic[Row], can_focus=True):
         if self._chosen is not None:
             found = (i for i, row in enumerate(self.rows) if self._key(row) == self._chosen)
             moved = next(found, self._cursor) - self._cursor
-            self._cursor, self._top = self._cursor + moved, self._top + moved  # it stays put
+            self._cursor, self._top = self._cursor + moved, self._top + moved  # same line
         self._draw()
 
     def sort_by(self, column: ListColumn[Row] | None) -> None:
@@ -119,7 +119,7 @@ class ListTable(Canvas, Generic[Row], can_focus=True):
         elif (index := self._top + offset.y - 1) < len(self.rows):
             self.action_move(index - self._cursor)
             if event.chain == 2:
-                self.post_message(self.Opened())
+                self.app.simulate_key("enter")
 
     def _layout(self) -> list[tuple[ListColumn[Row], int]]:
         shown = list(self.columns)

@@ -1,15 +1,17 @@
 """Steps over time. Each column shows its longest step, so no zoom hides a spike."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from textual import events
 from textual.message import Message
 
-from console.widgets.axes import round_up, time_tick
-from console.widgets.canvas import Canvas, Line, runs
-from console.widgets.plot import GUTTER, scale
+from console.widgets.canvas import Canvas
 from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.updates import Mark
+from recipes.reports.render.axes import round_up, time_label
+from recipes.reports.render.lines import Line, join_cells
+from recipes.reports.render.text_plot import GUTTER, y_axis
 
 CLASS_GLYPHS = {"decode": "·", "prefill": "p", "stall": "S"}
 MARK_GLYPHS = {"policy": "◆", "start": "»", "gap": "?"}
@@ -21,17 +23,9 @@ Cells = list[tuple[str, str]]
 
 
 class Timeline(Canvas):
+    @dataclass
     class Pointed(Message):
-        """A column was clicked: the one this many before the last."""
-
-        def __init__(self, back: int) -> None:
-            super().__init__()
-            self.back = back
-
-    class Wheeled(Message):
-        def __init__(self, levels: int) -> None:
-            super().__init__()
-            self.levels = levels
+        back: int  # the clicked column, counted back from the last
 
     @property
     def columns(self) -> int:
@@ -42,10 +36,10 @@ class Timeline(Canvas):
             self.post_message(self.Pointed(self.size.width - 1 - offset.x))
 
     def on_mouse_scroll_up(self) -> None:
-        self.post_message(self.Wheeled(-1))
+        self.app.simulate_key("plus")
 
     def on_mouse_scroll_down(self) -> None:
-        self.post_message(self.Wheeled(1))
+        self.app.simulate_key("minus")
 
 
 def step_bars(
@@ -75,10 +69,10 @@ def step_bars(
         for row in grid:
             glyph, style = row[cursor]
             row[cursor] = ("│" if glyph == " " else glyph, f"{style} selected")
-    labels = {height - 1: "0", 0: time_tick(top)} if any(steps) else {}
+    labels = {height - 1: "0", 0: time_label(top)} if any(steps) else {}
     if any(steps) and height >= 7:
-        labels[height // 2] = time_tick(top * (1 - (height // 2) / height))
-    return [[*scale(labels.get(y)), *runs(row)] for y, row in enumerate(grid)]
+        labels[height // 2] = time_label(top * (1 - (height // 2) / height))
+    return [[*y_axis(labels.get(y)), *join_cells(row)] for y, row in enumerate(grid)]
 
 
 def time_axis(
@@ -93,7 +87,7 @@ def time_axis(
             cells[x : x + len(text) + 1] = [("┴", "faint"), *((glyph, "muted") for glyph in text)]
     if cursor is not None:
         cells[cursor] = ("▲", "key")
-    return [("└".rjust(GUTTER), "faint"), *runs(cells)]
+    return [("└".rjust(GUTTER), "faint"), *join_cells(cells)]
 
 
 def _draw_mark(grid: list[Cells], x: int, mark: Mark) -> None:

@@ -1,10 +1,10 @@
-"""One request's life as lanes on a shared time axis."""
+"""One request's life as one row for each phase, on a shared time axis."""
 
 from collections.abc import Sequence
 
-from console.widgets.canvas import Line, runs
 from engine_bridge.support.display import milliseconds
 from engine_bridge.telemetry.lives import Period, RequestLife, StallStep
+from recipes.reports.render.lines import Line, join_cells
 
 _NAME, _SUMMARY = 10, 22
 
@@ -16,7 +16,7 @@ def waterfall(
     length = max((now if request.ended is None else request.ended) - start, 1e-6)
     room = max(width - _NAME - _SUMMARY - 2, 10)
     retracted = request.spans("retracted", now)
-    lanes = [
+    phases = [
         ("queue", "muted", request.spans("queued", now), ""),
         ("prefill", "prefill", request.chunks, "chunk"),
         ("decode", "decode", request.spans("decode", now), ""),
@@ -24,7 +24,7 @@ def waterfall(
         ("retracted", "failure", retracted, "time"),
     ]
     lines: list[Line] = []
-    for name, style, spans, noun in lanes:
+    for name, style, spans, noun in phases:
         cells = [("┈", "faint")] * room
         for index, span in enumerate(spans):
             first = min(max(int((span.start - start) / length * room), 0), room - 1)
@@ -34,7 +34,9 @@ def waterfall(
         total = sum(span.end - span.start for span in spans) * 1000
         count = f"{len(spans)} {noun}{'s' * (len(spans) != 1)}" if noun and spans else ""
         summary = milliseconds(total if spans else None).rjust(9)
-        lines.append([(name.ljust(_NAME), style), *runs(cells), f" {summary}  ", (count, "muted")])
+        lines.append(
+            [(name.ljust(_NAME), style), *join_cells(cells), f" {summary}  ", (count, "muted")]
+        )
     middle, end = milliseconds(length * 500), milliseconds(length * 1000)
     axis = "0".ljust((room - len(middle)) // 2) + middle
     lines.append([(" " * _NAME + axis + end.rjust(room - len(axis)), "muted")])

@@ -1,8 +1,8 @@
 """What stands in the timeline's place until there is a step to show."""
 
 from console.session.workspace import Workspace
-from console.widgets.axes import bar
-from console.widgets.canvas import Line, hint, wrapped
+from console.widgets.canvas import hint
+from recipes.reports.render.lines import Line, progress_bar, wrapped
 
 _ONCE = "A model is downloaded once, then kept. `q` quits."
 
@@ -14,12 +14,15 @@ def welcome(workspace: Workspace, width: int, height: int) -> list[Line]:
 
 
 def _lines(workspace: Workspace, width: int) -> list[Line]:
-    link, url = workspace.deck.state.link, workspace.client.url
+    link, url = workspace.source.state.link, workspace.client.url
     if link.state == "loading":
         lines: list[Line] = [[(link.detail, "bold")]]
         if link.fraction is not None:
             lines.append(
-                [*bar(link.fraction, min(width - 6, 60), "accent"), f" {link.fraction:.0%}"]
+                [
+                    *progress_bar(link.fraction, min(width - 6, 60), "accent"),
+                    f" {link.fraction:.0%}",
+                ]
             )
         return [
             *lines,

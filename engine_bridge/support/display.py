@@ -37,6 +37,14 @@ def milliseconds(value: float | None) -> str:
     return f"{minutes}m {seconds:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
 
 
+def rough_time(seconds: float) -> str:
+    """A rough length of time: 0.25 s, 18 s, 6 min, 3 h."""
+    for unit, name in ((86_400, "d"), (3600, "h"), (60, "min")):
+        if seconds >= unit * 2:
+            return f"{seconds / unit:.0f} {name}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
+
+
 def byte_size(value: float | None) -> str:
     if value is None:
         return "-"
@@ -48,6 +56,13 @@ def byte_size(value: float | None) -> str:
 
 def percent(fraction: float | None, *, signed: bool = False) -> str:
     return "-" if fraction is None else f"{fraction:{'+' if signed else ''}.1%}"
+
+
+def whole_percent(fraction: float | None) -> str:
+    """Two digits: 0.9%, 24%."""
+    if fraction is None:
+        return "-"
+    return f"{fraction:.1%}" if 0 < fraction < 0.0995 else f"{fraction:.0%}"
 
 
 def time_of_day(unix: float) -> str:

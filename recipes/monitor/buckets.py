@@ -26,16 +26,16 @@ def _larger(a: float | None, b: float | None) -> float | None:
 
 @dataclass(slots=True)
 class TimeBucket:
-    """A step that crosses buckets gives each its part of the time and tokens."""
+    """All that happened in a stretch of time. A step that crosses buckets is shared by them."""
 
     sums: StepSums = field(default_factory=StepSums)
     longest: StepEvent | None = None
     longest_stall: StepEvent | None = None
     class_ms: dict[str, float] = field(default_factory=dict)
-    reason_ms: dict[str, float] = field(default_factory=dict)  # of contended steps
+    reason_ms: dict[str, float] = field(default_factory=dict)  # contended time, by budget reason
     target_share: float | None = None
     outcomes: dict[str, float] = field(default_factory=dict)
-    load: Occupancy = field(default_factory=Occupancy)  # the peak of each
+    occupancy: Occupancy = field(default_factory=Occupancy)  # each figure's peak
     ttft: Histogram = field(default_factory=Histogram)
     itl: Histogram = field(default_factory=Histogram)
 
@@ -67,7 +67,7 @@ class TimeBucket:
         if other.reason_ms:
             _add_counts(self.reason_ms, other.reason_ms)
             self.target_share = other.target_share
-        self.load = self.load.peak_with(other.load)
+        self.occupancy = self.occupancy.peak_with(other.occupancy)
         self.ttft.merge(other.ttft)
         self.itl.merge(other.itl)
 

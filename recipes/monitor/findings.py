@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from engine_bridge.protocol.policy import PACING_OFF, spell
+from engine_bridge.protocol.policy import PACING_OFF, spell_assignments
 from engine_bridge.support.display import milliseconds, number
 from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.state import State
@@ -13,7 +13,7 @@ WINDOW_S = 15.0
 _SLICES = 3
 
 STARVED_STALL_SHARE = 0.1  # of the time in which requests were decoding
-STARVED_GAP_RATIO = 4.0  # the longest stall against the usual gap between tokens
+STARVED_GAP_RATIO = 4.0  # the longest stall step against the usual token gap
 STARVED_PREFILL_SHARE = 0.15
 THRASHING_RETRACTIONS = 2
 FULL_POOL = 0.85
@@ -30,11 +30,13 @@ class Finding:
 
     @property
     def assignments(self) -> str:
-        return " ".join(f"{key}={spell(value)}" for key, value in self.remedy.items())
+        return spell_assignments(self.remedy)
 
 
 @dataclass(frozen=True)
 class _Recent:
+    """What each rule looks at: the last WINDOW_S seconds, whole and in slices."""
+
     state: State
     policy: dict[str, Any]
     whole: TimeBucket
@@ -43,11 +45,11 @@ class _Recent:
 
     @property
     def queued(self) -> bool:
-        return all(part.load.waiting for part in self.slices[1:])
+        return all(part.occupancy.waiting for part in self.slices[1:])
 
     @property
     def seats_full(self) -> bool:
-        return bool(self.seats) and (self.slices[-1].load.running or 0) >= (self.seats or 0)
+        return bool(self.seats) and (self.slices[-1].occupancy.running or 0) >= (self.seats or 0)
 
     def doubled(self, key: str, ceiling: str) -> dict[str, Any]:
         policy, status = self.policy, self.state.status
@@ -123,15 +125,15 @@ def _prompts_starved(recent: _Recent) -> Iterator[Finding]:
 def _queue(recent: _Recent) -> Iterator[Finding]:
     if not recent.queued:
         return
-    load = recent.slices[-1].load
-    waiting = [part.load.waiting or 0 for part in recent.slices]
+    occupancy = recent.slices[-1].occupancy
+    waiting = [part.occupancy.waiting or 0 for part in recent.slices]
     remedy = recent.doubled("chunk", "max_chunk")
     if recent.seats_full:
         remedy = recent.doubled("max_num_seqs", "max_seats")
         yield Finding("Seats full", f"all {recent.seats} taken, {waiting[-1]} waiting", remedy)
-    elif (load.kv_use or 0) >= FULL_POOL:
+    elif (occupancy.kv_use or 0) >= FULL_POOL:
         remedy = recent.switched("admission", "reserve", "estimate")
-        yield Finding("KV pool full", f"{load.kv_use:.0%} held, {waiting[-1]} waiting", remedy)
+        yield Finding("KV pool full", f"{occupancy.kv_use:.0%} held, {waiting[-1]} waiting", remedy)
     if waiting[0] < waiting[1] < waiting[2] and waiting[2] - waiting[0] >= GROWING_BY:
         rate = number(sum(recent.whole.outcomes.values()) / WINDOW_S)
         served = f", {rate} req/s served" if recent.whole.outcomes else ""

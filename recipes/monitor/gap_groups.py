@@ -1,4 +1,4 @@
-"""The history's longest token gaps, placed on the console's time axis and grouped by prompt."""
+"""The history's longest token gaps, placed on a `State`'s time axis and grouped by prompt."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -13,9 +13,11 @@ GAPS_READ = 120
 
 @dataclass
 class GapGroup:
+    """The long token gaps that one prompt caused, or one gap with another cause."""
+
     key: Hashable
     worst: TokenGap
-    time: float
+    time: float  # when the worst gap ended
     count: int
     names: dict[str, str]  # the client's own id, where it gave one, for each request named
 
@@ -25,11 +27,11 @@ class GapGroup:
 
 
 def gap_groups(
-    history: History, reels: Sequence[Segment], window: tuple[float, float] | None
+    history: History, segments: Sequence[Segment], window: tuple[float, float] | None
 ) -> list[GapGroup]:
-    """The longest first. Plain decode steps are left out, unless there is nothing else."""
-    stalls = _longest(history, reels, window)
-    stalls = [stall for stall in stalls if stall.cause != "decode"] or stalls
+    """Groups by their longest gap. Plain decode steps are left out, unless there is no other."""
+    gaps = _longest(history, segments, window)
+    gaps = [gap for gap in gaps if gap.cause != "decode"] or gaps
     found: dict[Hashable, GapGroup] = {}
     names: dict[tuple[str, str], str] = {}
 
@@ -39,27 +41,27 @@ def gap_groups(
             names[boot_id, request_id] = (turns and turns[0].client_id) or request_id
         return names[boot_id, request_id]
 
-    for stall in stalls:
-        prompts = [span.request_id for span in stall.prompts]
-        by_prompt = stall.cause == "prompt" and prompts
-        key = (stall.boot_id, stall.cause, prompts[0] if by_prompt else (stall.seq, *stall.delayed))
+    for gap in gaps:
+        prompts = [span.request_id for span in gap.prompts]
+        by_prompt = gap.cause == "prompt" and prompts
+        key = (gap.boot_id, gap.cause, prompts[0] if by_prompt else (gap.seq, *gap.delayed))
         if key in found:
             found[key].count += 1
         else:
-            known = {each: name_of(stall.boot_id, each) for each in (*prompts, *stall.delayed)}
-            found[key] = GapGroup(key, stall, time_on(reels, stall.boot_id, stall.time), 1, known)
+            known = {each: name_of(gap.boot_id, each) for each in (*prompts, *gap.delayed)}
+            found[key] = GapGroup(key, gap, time_on(segments, gap.boot_id, gap.time), 1, known)
     return list(found.values())
 
 
 def _longest(
-    history: History, reels: Sequence[Segment], window: tuple[float, float] | None
+    history: History, segments: Sequence[Segment], window: tuple[float, float] | None
 ) -> list[TokenGap]:
     if window is None:
-        return longest_gaps(history, [reel.span for reel in reels], limit=GAPS_READ)
-    stalls = []
-    for reel in reels:
-        if reel.start <= window[1] and window[0] <= reel.end:
-            to_unix = history.events.boot(reel.span.boot_id).started_unix - reel.origin
+        return longest_gaps(history, [segment.span for segment in segments], limit=GAPS_READ)
+    gaps = []
+    for segment in segments:
+        if segment.start <= window[1] and window[0] <= segment.end:
+            to_unix = history.events.boot(segment.span.boot_id).started_unix - segment.origin
             since, until = (moment + to_unix for moment in window)
-            stalls += longest_gaps(history, [reel.span], since, until, limit=GAPS_READ)
-    return sorted(stalls, key=lambda stall: stall.gap_ms, reverse=True)[:GAPS_READ]
+            gaps += longest_gaps(history, [segment.span], since, until, limit=GAPS_READ)
+    return sorted(gaps, key=lambda gap: gap.gap_ms, reverse=True)[:GAPS_READ]

@@ -16,6 +16,8 @@ def column_of(time: float, zoom: int) -> int:
 
 
 class TimeSeries:
+    """At each zoom, the latest buckets. One bucket is one column of a chart."""
+
     def __init__(self, columns_kept: int = COLUMNS_KEPT) -> None:
         self._kept = columns_kept
         self._zooms: list[dict[int, TimeBucket]] = [{} for _ in ZOOMS]
@@ -24,7 +26,7 @@ class TimeSeries:
         self._open_tick = 0
 
     def at(self, time: float) -> TimeBucket:
-        """The bucket to add to. It is valid until the next call."""
+        """The bucket to add that moment's events to. It is valid until the next call."""
         return self._bucket(math.floor(time / _TICK_S))
 
     def across(self, start: float, end: float) -> Iterator[tuple[TimeBucket, float]]:

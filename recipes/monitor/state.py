@@ -1,8 +1,8 @@
-"""The reducer. Live and replayed screens both read a `State`, and nothing else writes one."""
+"""The reducer: updates in, running figures out, for a live engine and a replay alike."""
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent, policy_changes
@@ -20,29 +20,26 @@ MARKS_KEPT = 500
 SAMPLES_KEPT = 3600
 _QUIET_S = 3.0
 
+Figure = TypeVar("Figure")
+
 
 @dataclass
 class ReplicaState:
-    series: TimeSeries | None  # None where the total is the same thing
+    series: TimeSeries | None  # None for a lone replica, whose series is the total
     total_blocks: int
     running: int = 0
     waiting: int = 0
     group_blocks: list[int] = field(default_factory=list)
     used_blocks: int = 0
-    error: str | None = None  # why it is down
-
-    @property
-    def load(self) -> Occupancy:
-        use = self.used_blocks / self.total_blocks if self.total_blocks else None
-        return Occupancy(self.running, self.waiting, use)
+    error: str | None = None  # why the replica is down
 
 
 class State:
-    """Times are Unix seconds when live, and seconds into the run in a replay."""
+    """Only `apply` changes it. Times are Unix seconds when live, and from 0 in a replay."""
 
     def __init__(self) -> None:
         self.link = Link("connecting")
-        self.seek = 0  # how many of a replay's seeks are complete
+        self.seeks_done = 0  # how many of a replay's seeks are complete
         self._clear()
 
     def _clear(self) -> None:
@@ -57,8 +54,9 @@ class State:
         self.requests = RequestLives(ENDED_KEPT, STALL_STEPS_KEPT)
         self.marks: deque[Mark] = deque(maxlen=MARKS_KEPT)
         self.samples: deque[tuple[float, Sample]] = deque(maxlen=SAMPLES_KEPT)
-        self._earlier: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MARKS_KEPT)  # until when
-        self._origin = 0.0
+        # Each earlier policy, after the time at which it ended.
+        self._earlier: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MARKS_KEPT)
+        self._origin = 0.0  # where the boot's clock starts on our time axis
         self._latest = 0.0  # the last event's time; `now` runs ahead of it while a replay seeks
 
     def apply(self, update: Update) -> None:
@@ -74,7 +72,7 @@ class State:
             case Mark():
                 self.marks.append(update)
             case Tick():
-                self.now, self.seek = update.now, update.seek or self.seek
+                self.now, self.seeks_done = update.now, update.seeks_done or self.seeks_done
             case Link():
                 self.link = update
             case Rewind():
@@ -89,17 +87,28 @@ class State:
         known = replica is not None and replica < len(self.replicas)
         return (self.replicas[replica or 0].series if known else None) or self.total
 
-    def load(self, replica: int | None = None) -> Occupancy:
+    def reports(self, field: str) -> bool:
+        """Whether the server gives this step field. If not, its steps hold a placeholder."""
+        return self.boot is None or field not in self.boot.missing
+
+    def measured(self, field: str, figure: Figure) -> Figure | None:
+        """A figure that comes from this step field, or None if the server does not give it."""
+        return figure if self.reports(field) else None
+
+    def occupancy(self, replica: int | None = None) -> Occupancy:
         if self.samples:
             sample = self.samples[-1][1]
             return Occupancy(sample.running, sample.waiting, sample.kv_usage)
-        if replica is not None and replica < len(self.replicas):
-            return self.replicas[replica].load
+        own = [] if replica is None else self.replicas[replica : replica + 1]
         running = waiting = used = total = 0
-        for each in self.replicas:
+        for each in own or self.replicas:
             running, waiting = running + each.running, waiting + each.waiting
             used, total = used + each.used_blocks, total + each.total_blocks
-        return Occupancy(running, waiting, used / total if total else None)
+        return Occupancy(
+            self.measured("running", running),
+            self.measured("waiting", waiting),
+            self.measured("kv_used_blocks", used / total if total else None),
+        )
 
     def policy_at(self, moment: float) -> dict[str, Any]:
         return next((policy for until, policy in self._earlier if moment < until), self.policy)
@@ -122,10 +131,10 @@ class State:
         if len(self.replicas) > 1:
             for replica, earlier in zip(self.replicas, before, strict=False):
                 replica.series = earlier.series
-            self._make_room(len(self.replicas))
+            self._add_replicas(len(self.replicas))
 
-    def _make_room(self, replicas: int) -> None:
-        """An imported log tells of its replicas only as their steps come."""
+    def _add_replicas(self, replicas: int) -> None:
+        """Add replicas up to that count. An imported log shows each only by its first step."""
         self.replicas += [ReplicaState(None, 0) for _ in range(len(self.replicas), replicas)]
         for replica in self.replicas:
             replica.series = replica.series or TimeSeries(COLUMNS_KEPT // 3)
@@ -140,9 +149,9 @@ class State:
             replica.used_blocks = told.kv_used_blocks
             replica.group_blocks = [group.used_blocks for group in told.kv_groups]
             replica.error = None if told.up else told.error or "it stopped answering"
-            for series, load in self._loads(index):
+            for series, occupancy in self._occupancies(index):
                 for bucket, _ in series.across(since if quiet else self.now, self.now):
-                    bucket.load = bucket.load.peak_with(load)
+                    bucket.occupancy = bucket.occupancy.peak_with(occupancy)
 
     def _on_page(self, page: Page) -> None:
         if not page.events:
@@ -168,17 +177,17 @@ class State:
     def _on_step(self, step: StepEvent) -> None:
         self.steps += 1
         if step.replica >= len(self.replicas):
-            self._make_room(step.replica + 1)
+            self._add_replicas(step.replica + 1)
         replica = self.replicas[step.replica]
         replica.running, replica.waiting = step.running, step.waiting
         replica.used_blocks, replica.group_blocks = step.kv_used_blocks, step.kv_group_blocks
         gap_ms, resumed = self.requests.on_step(step)
         start, end = self._origin + step.started_at, self._origin + step.time
-        for series, load in self._loads(step.replica):
+        for series, occupancy in self._occupancies(step.replica):
             for bucket, part in series.across(start, end):
                 bucket.add_step(step, part)
-                if load != bucket.load:
-                    bucket.load = bucket.load.peak_with(load)
+                if occupancy != bucket.occupancy:
+                    bucket.occupancy = bucket.occupancy.peak_with(occupancy)
             bucket = series.at(end)
             bucket.sums.count(step)
             if gap_ms is not None:
@@ -214,7 +223,7 @@ class State:
         self.samples.append((end, sample))
         for bucket, part in self.total.across(start, end):
             seconds = (end - start) * part
-            bucket.load = bucket.load.peak_with(self.load())
+            bucket.occupancy = bucket.occupancy.peak_with(self.occupancy())
             bucket.sums.output_tokens += (sample.output_tokens_per_s or 0) * seconds
             bucket.sums.prefill_tokens += (sample.prompt_tokens_per_s or 0) * seconds
             # With the p50 in it twice, a column's median is the p50 and its longest the p99.
@@ -227,9 +236,7 @@ class State:
         retracted = (sample.retractions_total or 0) - (before.retractions_total or 0)
         self.total.at(end).sums.retractions += max(retracted, 0)
 
-    def _loads(self, index: int) -> list[tuple[TimeSeries, Occupancy]]:
-        """Each series that a replica's figures belong in, with the load to note there."""
-        replica = self.replicas[index]
-        if replica.series is None:
-            return [(self.total, replica.load)]
-        return [(self.total, self.load()), (replica.series, replica.load)]
+    def _occupancies(self, index: int) -> list[tuple[TimeSeries, Occupancy]]:
+        """Each series that a replica's figures belong in, with the occupancy to note there."""
+        total, own = (self.total, self.occupancy()), self.replicas[index].series
+        return [total, (own, self.occupancy(index))] if own else [total]

@@ -14,39 +14,41 @@ _PAUSE_S = 0.5  # between two ranges, so that the eye can tell them apart
 
 @dataclass(frozen=True)
 class Segment:
+    """A range of stored events, placed on a `State`'s time axis."""
+
     span: Range
-    start: float  # on the console's time axis
+    start: float
     end: float
-    origin: float  # where its boot's clock starts on that axis
+    origin: float  # where its boot's clock starts on the axis
 
 
-def time_on(reels: Sequence[Segment], boot_id: str, time: float) -> float:
-    """Where a moment on a boot's clock lies on the reels' axis."""
+def time_on(segments: Sequence[Segment], boot_id: str, time: float) -> float:
+    """Where a moment on a boot's clock lies on the segments' axis."""
 
-    def distance(reel: Segment) -> float:
-        return max(reel.start - reel.origin - time, reel.origin + time - reel.end, 0)
+    def distance(segment: Segment) -> float:
+        return max(segment.start - segment.origin - time, segment.origin + time - segment.end, 0)
 
-    own = (reel for reel in reels if reel.span.boot_id == boot_id)
+    own = (segment for segment in segments if segment.span.boot_id == boot_id)
     return min(own, key=distance).origin + time
 
 
 class RunTimeline:
     def __init__(self, history: History, run: int | str) -> None:
         self.run = history.runs.get(run)
-        self.reels: list[Segment] = []
+        self.segments: list[Segment] = []
         self.length = 0.0
         for span in history.events.ranges(self.run.run_id):
             if times := history.events.time_span(span):
-                start = self.length + _PAUSE_S * bool(self.reels)
+                start = self.length + _PAUSE_S * bool(self.segments)
                 self.length = start + times[1] - times[0]
-                self.reels.append(Segment(span, start, self.length, start - times[0]))
-        if not self.reels:
+                self.segments.append(Segment(span, start, self.length, start - times[0]))
+        if not self.segments:
             raise BadInput(
                 f"run {self.run.run_id} holds no steps or samples to replay; "
                 f"`stepdeck show {self.run.run_id}` has what it measured"
             )
         self.trials = sorted(  # when each began, and its name
-            (time_on(self.reels, span.boot_id, times[0]), f"{t.cell} · {t.arm} · {t.repeat + 1}")
+            (time_on(self.segments, span.boot_id, times[0]), f"{t.cell} · {t.arm} · {t.repeat + 1}")
             for t in history.trials.of(self.run.run_id)
             for span in t.ranges[:1]
             if (times := history.events.time_span(span))
@@ -54,19 +56,21 @@ class RunTimeline:
 
     @property
     def events_per_s(self) -> float:
-        events = sum(reel.span.last_seq - reel.span.first_seq + 1 for reel in self.reels)
+        events = sum(
+            segment.span.last_seq - segment.span.first_seq + 1 for segment in self.segments
+        )
         return events / (self.length or 1)
 
     def index_at(self, time: float) -> int:
-        return max(bisect_right(self.reels, time, key=lambda reel: reel.start) - 1, 0)
+        return max(bisect_right(self.segments, time, key=lambda segment: segment.start) - 1, 0)
 
     def next_stall(self, history: History, time: float, direction: int) -> float | None:
-        """When decodes next began to be held up: after `time`, or before it for direction -1."""
+        """Where the next stretch of stall steps begins: after `time`, or before it for -1."""
         index, backward = self.index_at(time), direction < 0
-        for reel in self.reels[index::-1] if backward else self.reels[index:]:
-            after = history.events.seek_time(reel.span, time + direction * 1e-3 - reel.origin)
-            if stall := next_hold_up(history, reel.span, after + backward, backward=backward):
-                return reel.origin + stall.time
+        for segment in self.segments[index::-1] if backward else self.segments[index:]:
+            after = history.events.seek_time(segment.span, time + direction * 1e-3 - segment.origin)
+            if step := next_hold_up(history, segment.span, after + backward, backward=backward):
+                return segment.origin + step.time
         return None
 
     def trial_at(self, time: float) -> str:

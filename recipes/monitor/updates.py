@@ -9,11 +9,11 @@ from engine_bridge.protocol.status import Status
 
 
 class Link(NamedTuple):
-    """How the feed is doing."""
+    """The state of the feed's connection to its server."""
 
     state: Literal["connecting", "loading", "up", "lost"]
     detail: str = ""
-    fraction: float | None = None  # of the loading
+    fraction: float | None = None  # how much of the model has loaded
 
 
 class Begin(NamedTuple):
@@ -39,7 +39,7 @@ class Tick(NamedTuple):
     """Time has moved on, with or without events."""
 
     now: float
-    seek: int | None = None  # set once all the events of a replay's nth seek have been given
+    seeks_done: int | None = None  # set once all the events of a replay's seek have been given
 
 
 class Rewind(NamedTuple):
@@ -47,6 +47,8 @@ class Rewind(NamedTuple):
 
 
 class Mark(NamedTuple):
+    """A moment to flag on the timeline. Its kind is "gap" where events were missed."""
+
     time: float
     kind: Literal["policy", "start", "gap"]
     text: str

@@ -30,7 +30,7 @@ class Command:
 class Column:
     title: str
     numeric: bool = True
-    spare: bool = False  # the first to go on a narrow screen
+    spare: bool = False  # dropped first on a narrow screen
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ class Series:
     name: str
     points: list[tuple[float, float]]
     joined: bool = True
-    colour: int = 0  # a place in the renderer's palette, so that an arm keeps its colour
+    colour: str = "accent"  # a meaning in render/palette.py
+    marker: str = ""  # its character in a text plot; by default the next unused one
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Plot:
     x_label: str
     y_label: str
     series: list[Series]
-    log_x: bool = False  # each where the values span enough to need it
+    log_x: bool = False  # a log scale is used only where the values span enough to need one
     log_y: bool = False
     x_ticks: dict[float, str] = field(default_factory=dict)
     marks: dict[float, str] = field(default_factory=dict)  # vertical lines, by x
@@ -91,8 +92,12 @@ class StackedBars:
 Chart = Plot | IntervalChart | StackedBars
 Block = Phrase | Bullets | Command | Table | Chart
 
-# Palette places that mean the same in every chart. Arms take theirs in order from FIRST_ARM.
-DECODE, PREFILL, STALL, NEUTRAL, FIRST_ARM = range(5)
+PART_COLOURS = ("decode", "prefill", "stall", "muted")  # of a StackedBars' parts, in order
+
+
+def arm_colour(place: int) -> str:
+    """An arm keeps the colour of its place in the run, in every chart."""
+    return "arm-" + "abcdef"[place % 6]
 
 
 @dataclass(frozen=True)

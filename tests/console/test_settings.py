@@ -82,3 +82,17 @@ def test_saving_keeps_the_rest_of_the_file(file):
     assert (settings.policy, settings.engine.model, settings.server.port) == (policy, "m", 1)
     assert file.read_text().startswith("# ours")
     assert file.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_utf16_file_is_read_and_an_empty_variable_is_unset(file, monkeypatch):
+    file.write_text('model = "modèle"\nchunk = 9\n', encoding="utf-16")
+    monkeypatch.setenv("STEPDECK_CHUNK", "")
+    settings = load_settings()
+    assert (settings.engine.model, settings.policy.chunk) == ("modèle", 9)
+
+
+def test_a_folder_in_the_files_place_is_refused(file):
+    file.unlink()
+    file.mkdir()
+    with pytest.raises(BadInput, match=r"cannot read stepdeck\.toml"):
+        load_settings()

@@ -53,10 +53,10 @@ def open_console(settings: Settings, feed: Feed, *, read_only: bool = False) -> 
             note("Cancelling the experiment, and putting the engine's policy back")
     finally:
         workspace.close()
-    for deck in workspace.decks:
-        if deck.feed.failure:
-            raise deck.feed.failure
+    for source in workspace.sources:
+        if source.feed.failure:
+            raise source.feed.failure
     if app.return_code:
         sys.exit(app.return_code)
     if (recording := workspace.recording) and recording.run_id:
-        note(f"Recorded as run {recording.run_id}: `stepdeck replay {recording.run_id}`", "dim")
+        note(f"Recorded as run {recording.run_id}: `stepdeck replay {recording.run_id}`", "muted")

@@ -4,15 +4,16 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 
 import msgspec
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from engine_bridge.support.display import printable
+from recipes.reports.document import Column, Phrase, Table
+from recipes.reports.render.palette import TERMINAL_THEME
+from recipes.reports.render.table import FittedTable
 
-out = Console(markup=False, emoji=False, highlight=False)
-err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+out = Console(markup=False, emoji=False, highlight=False, theme=TERMINAL_THEME)
+err = Console(markup=False, emoji=False, highlight=False, theme=TERMINAL_THEME, stderr=True)
 
 
 def print_json(value: object) -> None:
@@ -25,32 +26,23 @@ def note(message: str, style: str = "") -> None:
     err.print(Text(printable(message, keep_lines=True), style), soft_wrap=True)
 
 
-def table(
+def print_table(
     headers: Sequence[str],
     rows: Iterable[Sequence[object]],
     *,
     right: Collection[str] = (),
+    spare: Collection[str] = (),
     title: str | None = None,
-) -> Table:
-    """A table of plain cells, with None as `-`. `right` names the right-aligned columns."""
-    result = Table(
-        title=None if title is None else _cell(title),
-        title_justify="left",
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
-    )
-    for header in headers:
-        justify = "right" if header in right else "left"
-        result.add_column(_cell(header), justify=justify, overflow="fold")  # type: ignore[arg-type]
-    for row in rows:
-        result.add_row(*map(_cell, row))
-    return result
+) -> None:
+    """None is shown as `-`. The `right` columns hold figures; the `spare` ones may be dropped."""
+    columns = [Column(header, header in right, header in spare) for header in headers]
+    if title:
+        out.print(Text(printable(title), "bold"))
+    out.print(FittedTable(Table(columns, [list(map(_cell, row)) for row in rows])))
 
 
-def _cell(value: object) -> Text:
-    return value if isinstance(value, Text) else Text("-" if value is None else printable(value))
+def _cell(value: object) -> str | Phrase:
+    return value if isinstance(value, Phrase) else "-" if value is None else str(value)
 
 
 def _plain(value: object) -> object:

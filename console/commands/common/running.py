@@ -1,6 +1,5 @@
 """What the commands that run recipes share: flags, a progress bar, Ctrl-C and the report."""
 
-import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,6 +11,7 @@ import typer
 
 from console.commands.common.flags import with_flags
 from console.commands.common.output import err, note, out, print_json
+from console.commands.common.signals import on_stop_signals
 from console.session.settings import Settings, flag_name
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
@@ -104,17 +104,11 @@ def _cancelled_by_signals(progress: ProgressReporter) -> Iterator[None]:
         if len(received) > 2 or progress.run_id is None:
             raise KeyboardInterrupt
 
-    stops = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
-        stops.append(signal.SIGHUP)
-    before = {number: signal.signal(number, handle) for number in stops}
     try:
-        yield
+        with on_stop_signals(handle):
+            yield
     except Cancelled:
         raise KeyboardInterrupt from None
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _progress_display(as_lines: bool) -> AbstractContextManager[OnProgress]:

@@ -7,7 +7,6 @@ from statistics import fmean
 from recipes.reports.content import figures
 from recipes.reports.content.steps import accounting_table, profile_tables, stall_table, time_bars
 from recipes.reports.document import (
-    FIRST_ARM,
     Block,
     Bullets,
     Column,
@@ -18,6 +17,7 @@ from recipes.reports.document import (
     Section,
     Series,
     Table,
+    arm_colour,
 )
 from recipes.results.metrics import BATCHED_CHUNK_TOKENS, ENDINGS, FAILURES, METRICS
 from recipes.results.runs import QUANTILES, Comparison, RunResult, Trial, mean_metric
@@ -196,7 +196,7 @@ def charts(cell: CellView) -> Iterator[Block]:
             if samples := sum(each.count for each in found):
                 levels = zip(*(each.quantiles_ms for each in found), strict=True)
                 points = [(float(place), fmean(times)) for place, times in enumerate(levels)]
-                colour = FIRST_ARM + cell.all_arms.index(arm)
+                colour = arm_colour(cell.all_arms.index(arm))
                 series.append(Series(f"{arm} (n={samples:,})", points, colour=colour))
         if series:
             yield Plot(title, "percentile", "ms", series, log_y=True, x_ticks=ticks)

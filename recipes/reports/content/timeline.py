@@ -2,37 +2,37 @@
 
 from collections.abc import Iterator
 
-from recipes.reports.document import DECODE, FIRST_ARM, PREFILL, STALL, Plot, Series
+from recipes.reports.document import Plot, Series
 from recipes.stored import StoredRun
 
 _POINTS = 240
 _UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 # For each chart, its unit and its series: a name, a colour and the figure that it plots.
-_Charts = dict[str, tuple[str, list[tuple[str, int, str]]]]
+_Charts = dict[str, tuple[str, list[tuple[str, str, str]]]]
 _SHARED: _Charts = {
-    "Output": ("tok/s", [("output", DECODE, "output_tokens_per_s")]),
-    "Prefill": ("tok/s", [("prompt", PREFILL, "prompt_tokens_per_s")]),
-    "Queue": ("requests", [("running", FIRST_ARM, "running"), ("waiting", STALL, "waiting")]),
+    "Output": ("tok/s", [("output", "decode", "output_tokens_per_s")]),
+    "Prefill": ("tok/s", [("prompt", "prefill", "prompt_tokens_per_s")]),
+    "Queue": ("requests", [("running", "decode", "running"), ("waiting", "pressure", "waiting")]),
 }
 _OF_STEPS: _Charts = {
     "Longest step": (
         "ms",
         [
-            ("decode only", DECODE, "longest_decode_ms"),
-            ("prefill only", PREFILL, "longest_prefill_ms"),
-            ("stall (both)", STALL, "longest_stall_ms"),
+            ("decode only", "decode", "longest_decode_ms"),
+            ("prefill only", "prefill", "longest_prefill_ms"),
+            ("stall (both)", "stall", "longest_stall_ms"),
         ],
     ),
     **_SHARED,
-    "KV pool": ("blocks", [("used", FIRST_ARM, "kv_used_blocks")]),
+    "KV pool": ("blocks", [("used", "accent", "kv_used_blocks")]),
 }
 _OF_SAMPLES: _Charts = {
     **_SHARED,
-    "KV pool": ("%", [("used", FIRST_ARM, "kv_used_percent")]),
+    "KV pool": ("%", [("used", "accent", "kv_used_percent")]),
     "Latency, or a floor to it": (
         "ms",
-        [("TTFT p99", PREFILL, "ttft_p99_ms"), ("ITL p99", DECODE, "itl_p99_ms")],
+        [("TTFT p99", "prefill", "ttft_p99_ms"), ("ITL p99", "decode", "itl_p99_ms")],
     ),
 }
 

@@ -8,9 +8,6 @@ from engine_bridge.telemetry.steps import Metrics
 from recipes.reports.content import figures
 from recipes.reports.content.steps import CLASS_NAMES
 from recipes.reports.document import (
-    DECODE,
-    FIRST_ARM,
-    NEUTRAL,
     Block,
     Bullets,
     Column,
@@ -21,6 +18,7 @@ from recipes.reports.document import (
     Section,
     Series,
     Table,
+    arm_colour,
 )
 from recipes.results.metrics import METRICS
 from recipes.results.tuning import Calibration, Candidate, Goal, Limit, Tuning
@@ -152,10 +150,10 @@ def _front(tuning: Tuning, lettered: dict[str, Candidate]) -> Plot:
 
     tried = [place(point.metrics) for point in tuning.points if not point.on_front]
     best = sorted(place(point.metrics) for point in tuning.points if point.on_front)
-    series = [Series("tried", tried, False, NEUTRAL), Series("front", best, True, DECODE)]
+    series = [Series("tried", tried, False, "muted"), Series("front", best, True, "accent")]
     for index, (letter, candidate) in enumerate(lettered.items()):
         name = f"{letter} ({'candidate' if index else 'current'})"
-        series.append(Series(name, [place(candidate.predicted)], False, FIRST_ARM + index))
+        series.append(Series(name, [place(candidate.predicted)], False, arm_colour(index), letter))
     return Plot(
         "Trade-off front",
         axis(across) + ("; the lines are the limits" if tuning.goal.limits else ""),

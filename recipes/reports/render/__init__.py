@@ -1,1 +1,1 @@
-"""A document for the terminal, as Markdown or as HTML."""
+"""A report for a terminal, as Markdown or as HTML, and the drawing that the console shares."""

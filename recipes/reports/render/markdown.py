@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from engine_bridge.support.display import printable
 from recipes.reports.document import SIMULATED, Block, Bullets, Command, Phrase, Plot, Report, Table
-from recipes.reports.render.terminal import plot_text
+from recipes.reports.render.lines import plain
+from recipes.reports.render.text_charts import chart_lines
 
 # GitHub refuses a comment of more than 65,536 characters.
 MAX_CHARACTERS = 64_000
@@ -83,4 +84,4 @@ def _blocks(blocks: list[Block]) -> Iterator[str]:
                 ]
                 yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
             case Plot(essential=True):
-                yield _fenced(plot_text(block, 78).plain)
+                yield _fenced("\n".join(plain(line).rstrip() for line in chart_lines(block, 78)))

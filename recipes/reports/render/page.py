@@ -4,7 +4,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from engine_bridge.support.display import printable
 from recipes.reports.document import SIMULATED, Report
-from recipes.reports.render import charts
+from recipes.reports.render import svg_charts
+from recipes.reports.render.palette import COLOURS, TONE_COLOURS
 
 
 def render_html(report: Report) -> str:
@@ -19,7 +20,9 @@ def render_html(report: Report) -> str:
     return environment.get_template("page.html").render(
         report=report,
         simulated=SIMULATED,
+        colours=COLOURS,
+        tones=TONE_COLOURS,
         kind_of=lambda block: type(block).__name__,
-        draw=charts.draw,
-        chart_width=charts.WIDTH,
+        draw=svg_charts.draw,
+        chart_width=svg_charts.WIDTH,
     )

@@ -77,7 +77,7 @@ def console(db):
                 yield Operator(pilot)
         finally:
             workspace.close()
-        assert not any(deck.feed.failure for deck in workspace.decks)
+        assert not any(source.feed.failure for source in workspace.sources)
 
     return opened
 

@@ -103,7 +103,7 @@ async def test_sql_runs_examples_and_cannot_write(console, runs):
 async def test_replay_seeks_changes_speed_and_jumps_between_stalls(console, runs):
     async with console(run=3) as operator:
         await operator.sees(r"REPLAY 3[\s\S]*▶ 1×.* / 1:3\d[\s\S]*[\dk] steps")
-        replay = operator.workspace.deck.replay
+        replay = operator.workspace.source.replay
         await operator.press("space", then="‖ 1×")
         replay.seek(5)
         await operator.press("]", then="0:14 / ")
@@ -120,7 +120,7 @@ async def test_replay_seeks_changes_speed_and_jumps_between_stalls(console, runs
 async def test_every_screen_fits_and_shows_hostile_names_as_text(console, runs, size):
     async with console(run=4, size=size) as operator:
         await operator.sees("REPLAY")
-        await operator.until(lambda: operator.workspace.deck.state.steps)
+        await operator.until(lambda: operator.workspace.source.state.steps)
         for key in "2314567":
             await operator.press(key, "j", "question_mark", "escape")
             if size[0] >= 80:
@@ -132,17 +132,21 @@ async def test_every_screen_fits_and_shows_hostile_names_as_text(console, runs, 
 
 def test_a_seek_gives_the_state_that_playing_through_gives(runs, db):
     def state_at(*positions):
-        deck = Source(feed := open_replay(load_settings(db=db), 3))
+        source = Source(feed := open_replay(load_settings(db=db), 3))
         feed.playing = False
         feed.start()
         for position in positions:
             done = feed._seeks + 1
             feed.seek(position)
-            while deck.digest(1) or deck.state.seek < done or deck.state.now != position:
+            while (
+                source.apply_updates(1)
+                or source.state.seeks_done < done
+                or source.state.now != position
+            ):
                 assert feed.failure is None
-        deck.digest(60)
+        source.apply_updates(60)
         feed.stop()
-        return deck.state
+        return source.state
 
     played, sought, back = state_at(10, 30, 50, 70, 85), state_at(85), state_at(95, 85)
     assert played.steps > sought.steps == back.steps

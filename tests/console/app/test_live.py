@@ -8,16 +8,17 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from console.session.view import View
-from console.widgets.canvas import plain
 from console.widgets.details import details
-from console.widgets.trends import Frame
+from console.widgets.findings import finding_lines
 from engine_bridge.client import EngineClient
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import Unavailable
 from engine_bridge.protocol.status import GpuStatus, GroupUse
+from recipes.monitor.findings import Finding
 from recipes.monitor.state import State
 from recipes.monitor.updates import Begin, Page
+from recipes.monitor.view import Frame, View
+from recipes.reports.render.lines import plain
 from storage.history import History
 from tests.engine_bridge.calls import free_port
 from tests.storage.made import step
@@ -42,7 +43,7 @@ async def test_first_minute_on_an_engine_of_its_own(console, db):
         await operator.press("d", then=r"BUSY[\s\S]*demo[\s\S]*[1-9][\d.k]* steps")
         await operator.sees(r"[1-9]/16 seats")
         await operator.press("d", then="IDLE")
-        steps = operator.workspace.deck.state.steps
+        steps = operator.workspace.source.state.steps
     with pytest.raises(Unavailable):
         EngineClient(url).status()
     with History(db) as history:
@@ -71,10 +72,10 @@ async def test_see_a_stall_find_its_cause_and_be_offered_the_fix(console, stalle
 async def test_pause_scroll_zoom_and_the_mouse(console, stalled):
     async with console(stalled, size=(200, 50)) as operator:
         await operator.sees(r"35 s in view[\s\S]*Prefill share")
-        view = operator.workspace.deck.view
+        view = operator.workspace.source.view
         await operator.press("space", then="PAUSED")
         paused_at = view.cursor
-        await operator.until(lambda: operator.workspace.deck.state.now > paused_at + 0.5)
+        await operator.until(lambda: operator.workspace.source.state.now > paused_at + 0.5)
         await operator.press("left")
         assert view.cursor == pytest.approx(paused_at - 0.25)
         await operator.press("minus", "minus", "N", then=r"ms stall .*budget 4,096")
@@ -207,3 +208,16 @@ def test_details_show_each_cache_group_and_gpu(stalled):
     text = "\n".join(map(plain, details(Frame(state, View()), 70, str)))
     assert re.search(r"full ×6 .* 3/[\d,]+ blocks\nwindow ×6 .* 4/", text)
     assert re.search(r"wastes 2.00 KiB[\s\S]*G  50% busy  -\nmemory .* 1.00 GiB/4.00 GiB", text)
+
+
+DOWN, FULL = Finding("Down", "x", severity="failure"), Finding("Full", "y", {"chunk": 64})
+FINDING_LINES = {
+    "under its finding": ([FULL, DOWN], 3, ["▲ Full: y", "  a tests chunk=64 ag", "✗ Down: x"]),
+    "beside its title": ([DOWN, FULL], 2, ["✗ Down: x", "▲ Full: a tests chunk"]),
+    "before the rest": ([FULL, DOWN], 2, ["▲ Full: y", "  a tests chunk=64  a"]),
+}
+
+
+@pytest.mark.parametrize(("found", "height", "starts"), FINDING_LINES.values(), ids=FINDING_LINES)
+def test_a_remedy_stays_with_its_own_finding(found, height, starts):
+    assert [plain(line)[:21] for line in finding_lines(found, FULL, height)] == starts

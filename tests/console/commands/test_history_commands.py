@@ -1,4 +1,5 @@
 import json
+import signal
 import socket
 import time
 
@@ -10,6 +11,7 @@ from storage.history import History
 from tests.storage.made import boot, record, request, step, steps
 
 MARKUP = "[red]x[/]\x1b[2J"
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @pytest.fixture
@@ -17,7 +19,6 @@ def stepdeck(capsys, monkeypatch, tmp_path):
     """Runs a command on one history. Gives its JSON or its text, or with `code` its complaint."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("STEPDECK_DB", "history.db")
-    monkeypatch.setattr("console.commands.record.signal.signal", lambda *_: None)
 
     def run(*words, code=0):
         with pytest.raises(SystemExit) as end:
@@ -51,11 +52,13 @@ def stored(stepdeck):
 def test_record_stores_what_the_engine_holds(stepdeck, start_engine, fast_cost):
     url = start_engine(simulate=fast_cost, admin_key="key")
     httpx.post(f"{url}/v1/completions", json={"prompt": [1, 2], "max_tokens": 9}, timeout=120)
+    handlers = list(map(signal.getsignal, STOPS))
     now = ("record", "--url", url, "--duration", "0", "--json")
     assert "key" in stepdeck(*now, code=2)
     assert stepdeck(*now, "--admin-key", "key", "--label", "first") == {
         "runs": [{"run_id": 1, "steps": 9, "samples": None, "gaps": 0}]
     }
+    assert list(map(signal.getsignal, STOPS)) == handlers
     sql = "SELECT label, sum(output_tokens) AS tokens FROM steps JOIN runs USING (run_id)"
     assert stepdeck("query", sql, "--json") == [{"label": "first", "tokens": 9}]
 

@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from console.widgets.plot import keep_peaks
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.telemetry.histogram import Histogram
@@ -14,6 +13,8 @@ from recipes.monitor.findings import findings
 from recipes.monitor.series import COLUMNS_KEPT, ZOOMS, column_of
 from recipes.monitor.state import State
 from recipes.monitor.updates import Begin, Page
+from recipes.monitor.view import Frame, View
+from recipes.reports.render.text_plot import keep_peaks
 from tests.engine_bridge.simulated import SimulatedEngine
 from tests.storage.made import boot, request, step
 
@@ -190,3 +191,21 @@ def test_prompts_starved_by_pacing():
         bench.send(16_000)
     bench.run_for(16)
     assert bench.found["Prompts starved by pacing"] == {"prefill_compute_share": None}
+
+
+@pytest.mark.parametrize(
+    ("field", "figure"),
+    {
+        "output_tokens": lambda frame: frame.rates[0],
+        "cached_tokens": lambda frame: frame.cache_hit_rate,
+        "running": lambda frame: frame.occupancy.running,
+        "waiting": lambda frame: frame.lately.occupancy.waiting,
+        "kv_used_blocks": lambda frame: frame.occupancy.kv_use,
+    }.items(),
+)
+def test_a_field_that_the_server_lacks_gives_no_figure(field, figure):
+    for missing in ([], [field]):
+        state = State()
+        state.apply(Begin(boot(kv_total_blocks=100, missing=missing), 0))
+        state.apply(Page([step(1, prompts={"a": 9})]))
+        assert (figure(Frame(state, View())) is None) == bool(missing)

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -6,9 +7,10 @@ from markdown_it import MarkdownIt
 
 from engine_bridge.protocol.errors import BadInput
 from recipes.reports.content.results import result_report
-from recipes.reports.document import Column, Command, Report, Section, Table
+from recipes.reports.document import Column, Command, Plot, Report, Section, Series, Table
 from recipes.reports.render import markdown
 from recipes.reports.render.page import render_html
+from recipes.reports.render.palette import COLOURS
 from tests.recipes.reports.screen import terminal
 from tests.recipes.shortcuts import closed, inject, simulate
 
@@ -131,3 +133,20 @@ def test_chunks_of_several_tokens_are_not_called_token_gaps():
     result.trials[0].metrics["tokens_per_chunk"] = 4
     text = terminal(result_report(result))
     assert "gap between chunks p50" in text and "ITL" not in text
+
+
+def test_every_colour_on_a_page_is_the_palettes(noisy):
+    html = render_html(result_report(noisy))
+    palette = {shade for colour in COLOURS.values() for shade in (colour.dark, colour.light)}
+    assert set(re.findall(r"#[0-9a-f]{3,6}\b", html)) == palette
+    assert set(re.findall(r"var\(--([\w-]+)\)", html)) == COLOURS.keys()
+    assert re.search(r'<rect class="stall"[^>]*><title>stall \(both\)', html)
+
+
+def test_a_text_plot_shows_its_limits_and_names_its_markers():
+    series = [Series("tried", [(1, 1), (90, 80)], False), Series("A (now)", [(10, 10)], marker="A")]
+    plot = Plot("p", "x", HOSTILE, series, True, True, marks={50: ""}, levels={50: ""})
+    report = Report("t", [], False, [], [replace(plot, essential=True)])
+    for text in (terminal(report, 100), markdown.render_markdown(report)):
+        assert re.search(r"50┤─+[┼─]+\n[\s\S]* 10┤ +A +│[\s\S]* 1┤•", text)
+        assert "•\u00a0tried   A\u00a0(now)   x, log scale" in text and "\x1b" not in text

@@ -4,20 +4,12 @@ from dataclasses import dataclass, field
 
 from engine_bridge.support.display import milliseconds
 from recipes.reports.content.figures import change
-from recipes.reports.document import (
-    FIRST_ARM,
-    Chart,
-    IntervalChart,
-    Plot,
-    StackedBars,
-)
-from recipes.reports.render.axes import Axis, tick_label
+from recipes.reports.document import PART_COLOURS, Chart, IntervalChart, Plot, StackedBars
+from recipes.reports.render.axes import change_axis, plot_axes
+from recipes.reports.render.palette import TONE_COLOURS
 
 WIDTH = 480
 _ROW = 22
-_ARM_COLOURS = 6
-# A change beyond this is drawn at the edge, so that one outlier does not flatten the rest.
-_WIDEST_CHANGE = 1.0
 
 
 @dataclass(frozen=True)
@@ -34,15 +26,11 @@ class Drawing:
     title: str
     height: int
     shapes: list[Shape] = field(default_factory=list)
-    legend: list[tuple[str, str]] = field(default_factory=list)  # a class and its name
+    legend: list[tuple[str, str]] = field(default_factory=list)  # a colour and its name
 
     def add(self, tag: str, style: str, text: str = "", **at: str | float) -> None:
         rounded = {k: round(v, 1) if isinstance(v, float) else v for k, v in at.items()}
         self.shapes.append(Shape(tag, {"class": style, **rounded}, text))
-
-
-def _colour(place: int) -> str:
-    return f"c{place if place < FIRST_ARM else FIRST_ARM + (place - FIRST_ARM) % _ARM_COLOURS}"
 
 
 def _short(label: str) -> str:
@@ -61,17 +49,13 @@ def draw(chart: Chart) -> Drawing:
 
 def _plot(plot: Plot) -> Drawing:
     left, right, top, bottom = 48, WIDTH - 16, 10, 200
-    points = [point for series in plot.series for point in series.points]
-    x = Axis([*(x for x, _ in points), *plot.marks], left, right, plot.log_x)
-    y = Axis([*(y for _, y in points), *plot.levels], bottom, top, plot.log_y)
-    if plot.x_ticks:
-        x.low, x.high = min(plot.x_ticks), max(plot.x_ticks)
+    x, y = plot_axes(plot, (left, right), (bottom, top))
     scale = ", log scale" if y.log else ""
     drawing = Drawing(f"{plot.title} ({plot.y_label}{scale})", bottom + 38)
-    for tick in y.ticks:
+    for tick, name in y.labels.items():
         drawing.add("line", "grid", x1=left, x2=right, y1=y(tick), y2=y(tick))
-        drawing.add("text", "end", tick_label(tick), x=left - 6, y=y(tick) + 4)
-    for tick, name in (plot.x_ticks or {tick: tick_label(tick) for tick in x.ticks}).items():
+        drawing.add("text", "end", name, x=left - 6, y=y(tick) + 4)
+    for tick, name in x.labels.items():
         drawing.add("line", "grid", x1=x(tick), x2=x(tick), y1=top, y2=bottom)
         drawing.add("text", "middle", name, x=x(tick), y=bottom + 16)
     drawing.add("text", "middle", plot.x_label, x=(left + right) / 2, y=bottom + 33)
@@ -79,13 +63,13 @@ def _plot(plot: Plot) -> Drawing:
         drawing.add("line", "mark", name, x1=x(at), x2=x(at), y1=top, y2=bottom)
     for at, name in plot.levels.items():
         drawing.add("line", "mark", name, x1=left, x2=right, y1=y(at), y2=y(at))
-    for series in plot.series:
-        colour = _colour(series.colour)
+    for place, series in enumerate(plot.series):
+        colour = series.colour
         drawing.legend.append((colour, series.name))
         if series.joined and len(series.points) > 1:
             path = " ".join(f"{x(across):.1f},{y(up):.1f}" for across, up in series.points)
             # Dashes keep an arm visible where it lies exactly on another.
-            dash = max(0, series.colour - FIRST_ARM) % 3
+            dash = place % 3 if colour.startswith("arm-") else 0
             drawing.add("polyline", f"{colour} dash{dash}", series.name, points=path)
         else:
             radius = 2.5 if len(series.points) > 1 else 5
@@ -96,22 +80,19 @@ def _plot(plot: Plot) -> Drawing:
 
 def _intervals(chart: IntervalChart) -> Drawing:
     left, right, bottom = 140, WIDTH - 64, _ROW * len(chart.intervals) + 4
-    ends = [end for each in chart.intervals for end in (each.change, each.low, each.high) if end]
-    x = Axis([-0.01, 0.01, *(min(end, _WIDEST_CHANGE) for end in ends)], left, right)
+    x = change_axis(chart, (left, right))
     drawing = Drawing(chart.title, bottom + 22)
-    for tick in x.ticks:
+    for tick, name in x.labels.items():
         drawing.add("line", "grid" if tick else "zero", x1=x(tick), x2=x(tick), y1=0, y2=bottom)
-        drawing.add(
-            "text", "middle", f"{tick * 100:+g}%" if tick else "0", x=x(tick), y=bottom + 16
-        )
+        drawing.add("text", "middle", name, x=x(tick), y=bottom + 16)
     for index, each in enumerate(chart.intervals):
-        y = _ROW * index + 13
+        y, colour = _ROW * index + 13, TONE_COLOURS[each.tone]
         drawing.add("text", "end", _short(each.label), x=left - 10, y=y + 4)
         if each.low is not None and each.high is not None:
-            drawing.add("line", f"span {each.tone}", x1=x(each.low), x2=x(each.high), y1=y, y2=y)
-        drawing.add("circle", each.tone, cx=x(each.change), cy=y, r=4)
+            drawing.add("line", f"span {colour}", x1=x(each.low), x2=x(each.high), y1=y, y2=y)
+        drawing.add("circle", colour, cx=x(each.change), cy=y, r=4)
         beyond = "» " if each.change > x.high else ""
-        drawing.add("text", f"end {each.tone}", beyond + change(each.change), x=WIDTH - 2, y=y + 4)
+        drawing.add("text", f"end {colour}", beyond + change(each.change), x=WIDTH - 2, y=y + 4)
     return drawing
 
 
@@ -119,7 +100,7 @@ def _bars(chart: StackedBars) -> Drawing:
     left, right = 140, WIDTH - 64
     longest = max(map(sum, chart.bars.values())) or 1.0
     drawing = Drawing(chart.title, (_ROW + 8) * len(chart.bars))
-    drawing.legend = [(_colour(place), part) for place, part in enumerate(chart.parts)]
+    drawing.legend = list(zip(PART_COLOURS, chart.parts, strict=False))
     for index, (label, times) in enumerate(chart.bars.items()):
         x, y = float(left), (_ROW + 8) * index + 4
         drawing.add("text", "end", _short(label), x=left - 10, y=y + 15)

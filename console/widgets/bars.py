@@ -1,4 +1,4 @@
-"""What every screen has: two lines on top, and the key hints on the last line."""
+"""The bars around every screen: two lines on top, a replay's seek bar, and the key hints."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,11 @@ from textual import events
 
 from console.session.replay import ReplayFeed
 from console.session.workspace import Workspace
-from console.widgets.axes import bar, span
-from console.widgets.canvas import Canvas, Line, Part, fitting, width_of
+from console.widgets.canvas import Canvas
 from engine_bridge.protocol.policy import PACING_OFF, spell
-from engine_bridge.support.display import elapsed, printable
+from engine_bridge.support.display import elapsed, printable, rough_time
 from recipes.monitor.state import State
+from recipes.reports.render.lines import Line, Part, fitting, progress_bar, width_of
 
 TABS = {
     "live": "Live",
@@ -28,7 +28,7 @@ _PACING_NAMES = dict(zip(PACING_OFF, ("share", "interval", "priority"), strict=T
 _USUAL = {"admission": "reserve", "overlap": False, "prefix_caching": True}
 
 
-def spread(left: Line, right: Line, width: int) -> Line:
+def _spread(left: Line, right: Line, width: int) -> Line:
     return [*left, " " * max(width - width_of(left) - width_of(right), 1), *right]
 
 
@@ -83,16 +83,16 @@ class TopBar(Buttons):
                 for number, (name, title) in enumerate(TABS.items(), 1)
             ],
         )
-        state = workspace.deck.state
-        moment = workspace.deck.view.moment(state.now) if tab in WATCHING else state.now
+        state = workspace.source.state
+        moment = workspace.source.moment if tab in WATCHING else state.now
         status = [*_condition(workspace), " "]
         identity = _identity(state, state.policy_at(moment), width - width_of(status) - 2)
         doing = [*fitting(width - width_of(tabs) - 2, _activities(workspace)), " "]
-        self.show([spread([" ", *identity], status, width), spread(tabs, doing, width)])
+        self.show([_spread([" ", *identity], status, width), _spread(tabs, doing, width)])
 
 
 class SeekBar(Canvas):
-    """Where a replay is. A click goes there."""
+    """A replay's speed and position. A click moves the play head."""
 
     _track = (0, 1)
     _replay: ReplayFeed | None = None
@@ -104,21 +104,27 @@ class SeekBar(Canvas):
             return
         width = self.app.size.width
         left = f" {'▶' if replay.playing else '‖'} {replay.speed:g}× ".ljust(9)
-        right = f" {elapsed(replay.position)} / {elapsed(replay.tape.length)} "
-        caption = replay.tape.trial_at(moment)
-        room = width - len(left) - len(right) - (min(width // 2, 60) if replay.tape.trials else 0)
+        right = f" {elapsed(replay.position)} / {elapsed(replay.timeline.length)} "
+        caption = replay.timeline.trial_at(moment)
+        room = (
+            width - len(left) - len(right) - (min(width // 2, 60) if replay.timeline.trials else 0)
+        )
         self._track = (len(left), room)
-        progress = bar(replay.position / (replay.tape.length or 1), room, "accent")
+        progress = progress_bar(replay.position / (replay.timeline.length or 1), room, "accent")
         self.show([[(left, "key"), *progress, right, (caption, "muted")]])
 
     def on_click(self, event: events.Click) -> None:
         start, room = self._track
         if self._replay and start <= event.x < start + room:
-            self._replay.seek((event.x - start) / (room - 1) * self._replay.tape.length)
+            self._replay.seek((event.x - start) / (room - 1) * self._replay.timeline.length)
 
 
-class Hints(Buttons):
-    """Made from the bindings in force, so it lists only what works here."""
+class KeyHints(Buttons):
+    """The keys that work here, from the bindings in force. `?` stays when others do not fit.
+
+    Textual's Footer mounts a widget for each key anew at every change of screen. That made
+    a tab's key cost about four times the CPU, and miss its 50 ms.
+    """
 
     def draw(self) -> None:
         faces: dict[str, tuple[str, Line]] = {}
@@ -160,18 +166,20 @@ def _identity(state: State, policy: Mapping[str, Any], width: int) -> Line:
 
 
 def _condition(workspace: Workspace) -> Line:
-    deck = workspace.deck
-    state = deck.state
+    source = workspace.source
+    state = source.state
     if state.link.state in ("connecting", "loading"):
         return [(f"○ {state.link.state.upper()}", "bold pressure")]
     if state.link.state == "lost":
-        age = f" {span(time.monotonic() - deck.heard)}" if state.boot else ""
+        age = f" {rough_time(time.monotonic() - source.last_update)}" if state.boot else ""
         return [(f"✗ DISCONNECTED{age}", "bold failure")]
-    load = state.load()
-    work = ("BUSY", "bold") if load.running or load.waiting else ("IDLE", "muted")
-    if deck.replay:
-        return [work, (f"  ▶ REPLAY {deck.replay.tape.run.run_id}", "key")]
-    return [work, ("  ‖ PAUSED", "bold pressure") if deck.paused else ("  ● LIVE", "bold ok")]
+    occupancy = state.occupancy()
+    work = ("-" if occupancy.running is None else "IDLE", "muted")
+    if occupancy.running or occupancy.waiting:
+        work = ("BUSY", "bold")
+    if source.replay:
+        return [work, (f"  ▶ REPLAY {source.replay.timeline.run.run_id}", "key")]
+    return [work, ("  ‖ PAUSED", "bold pressure") if source.paused else ("  ● LIVE", "bold ok")]
 
 
 def _activities(workspace: Workspace) -> list[Line]:
