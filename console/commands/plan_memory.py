@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -70,6 +71,7 @@ def _show(capacity: MemoryNeeds) -> None:
         f"{printable(capacity.model)} ({capacity.family})\n{capacity.dtype} on {capacity.device}, "
         f"{capacity.kernels} kernels, {byte_size(capacity.free_bytes)} free\n"
     )
+    kinds = dict.fromkeys(group.kind for group in capacity.uniform.cache_groups)
     lines: dict[str, Callable[[GroupingPlan], str]] = {
         "weights": lambda plan: byte_size(plan.weights_bytes),
         "workspace": lambda plan: byte_size(plan.workspace_bytes),
@@ -80,7 +82,7 @@ def _show(capacity: MemoryNeeds) -> None:
         "context": lambda plan: f"{plan.max_model_len:,} tokens",
         "blocks": lambda plan: f"{plan.blocks:,} of {byte_size(plan.block_bytes)}",
         "page": lambda plan: f"{plan.block_tokens:,} tokens",
-        "groups × layers": _groups,
+        **{f"{kind} groups × layers": partial(_groups, kind) for kind in kinds},
         f"a {capacity.request_tokens:,}-token request": lambda plan: byte_size(plan.cost_bytes),
         "waste in it": lambda plan: percent(plan.waste_bytes / plan.cost_bytes),
         "requests at once": lambda plan: f"{plan.requests:,}",
@@ -91,6 +93,6 @@ def _show(capacity: MemoryNeeds) -> None:
         note(notice, "pressure")
 
 
-def _groups(plan: GroupingPlan) -> str:
-    alike = Counter((group.kind, group.layers) for group in plan.cache_groups)
-    return ", ".join(f"{count} × {layers} {kind}" for (kind, layers), count in alike.items())
+def _groups(kind: str, plan: GroupingPlan) -> str:
+    alike = Counter(group.layers for group in plan.cache_groups if group.kind == kind)
+    return ", ".join(f"{count} × {layers}" for layers, count in alike.items())
