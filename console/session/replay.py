@@ -31,8 +31,8 @@ class ReplayFeed(Feed):
         self.position = min(OPENING_S, timeline.length / 10)
         self.speed: float = 1
         self.playing = True
-        self._seeks_done = 0  # the opening counts as one
-        self._seeks = 1
+        self.seeks = 1  # how many were asked for; the opening counts as one
+        self._seeks_done = 0
         self._history = history
         self._lead = _LEAST_LEAD_S
         self._moved = threading.Lock()
@@ -47,7 +47,7 @@ class ReplayFeed(Feed):
     def seek(self, position: float) -> None:
         with self._moved:
             self.position = min(max(position, 0), self.timeline.length)
-            self._seeks += 1
+            self.seeks += 1
         self._wake.set()
 
     def play(self) -> None:
@@ -84,7 +84,7 @@ class ReplayFeed(Feed):
 
     def _read_some(self) -> bool:
         """Post one page of the events before `position`. False once none is left."""
-        seeks, position = self._seeks, self.position
+        seeks, position = self.seeks, self.position
         wanted = max(position - self._lead, 0)
         if self._last < 0 or position < self._last or not self._first <= wanted <= self._last:
             self._rewind(wanted)

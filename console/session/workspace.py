@@ -51,7 +51,7 @@ class Source:
         return elapsed(moment) if self.replay else time_of_day(moment)
 
     def apply_updates(self, seconds: float) -> bool:
-        """Apply the feed's updates for about this long. True if more are waiting."""
+        """Apply the feed's updates for about this long. True if more are waiting, or due soon."""
         deadline = time.monotonic() + seconds
         for update in self.feed.take():
             self.state.apply(update)
@@ -59,7 +59,7 @@ class Source:
                 self.last_update = time.monotonic()
             if time.monotonic() > deadline:
                 return True
-        return False
+        return self.replay is not None and self.state.seeks_done < self.replay.seeks
 
 
 def open_replay(settings: Settings, run: int | str) -> ReplayFeed:

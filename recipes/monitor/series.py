@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from recipes.monitor.buckets import TimeBucket
 
 _TICK_S = 0.05
-_TICKS_PER_COLUMN = (1, 5, 20, 100, 600, 6000)
+_TICKS_PER_COLUMN = (1, 5, 20, 100, 600, 6000)  # each divides the next
 ZOOMS = tuple(_TICK_S * ticks for ticks in _TICKS_PER_COLUMN)  # seconds in a column
 COLUMNS_KEPT = 900
 
@@ -21,9 +21,9 @@ class TimeSeries:
     def __init__(self, columns_kept: int = COLUMNS_KEPT) -> None:
         self._kept = columns_kept
         self._zooms: list[dict[int, TimeBucket]] = [{} for _ in ZOOMS]
-        # Events land here, so that the zooms are updated once a tick and not once a step.
-        self._open: TimeBucket | None = None
-        self._open_tick = 0
+        # By zoom, the bucket that is filling, after a tick in it. Events go into the finest, and
+        # each is merged into the next coarser as it closes, so a tick costs about one merge.
+        self._open: dict[int, tuple[int, TimeBucket]] = {}
 
     def at(self, time: float) -> TimeBucket:
         """The bucket to add that moment's events to. It is valid until the next call."""
@@ -43,13 +43,13 @@ class TimeSeries:
 
     def columns(self, zoom: int, last: int, count: int) -> list[TimeBucket | None]:
         """`count` columns ending with column `last`; None where nothing is known."""
-        self._close()
+        self._close_all()
         held = self._zooms[zoom]
         return [held.get(index) for index in range(last - count + 1, last + 1)]
 
     def window(self, end: float, seconds: float) -> TimeBucket:
         """All that happened in the seconds before `end`, from the finest zoom that holds them."""
-        self._close()
+        self._close_all()
         for zoom, held in enumerate(self._zooms):
             count = round(seconds / ZOOMS[zoom])
             last = column_of(end, zoom)
@@ -58,21 +58,27 @@ class TimeSeries:
                 break
         return TimeBucket.of(self.columns(zoom, last, max(count, 1)))
 
-    def _bucket(self, tick: int) -> TimeBucket:
-        if self._open is None or tick != self._open_tick:
-            self._close()
-            self._open, self._open_tick = TimeBucket(), tick
-        return self._open
+    def _bucket(self, tick: int, zoom: int = 0) -> TimeBucket:
+        opened, ticks = self._open.get(zoom), _TICKS_PER_COLUMN[zoom]
+        if opened is None or opened[0] // ticks != tick // ticks:
+            self._close(zoom)
+            opened = self._open[zoom] = (tick, TimeBucket())
+        return opened[1]
 
-    def _close(self) -> None:
-        if self._open is None:
+    def _close(self, zoom: int) -> None:
+        if zoom not in self._open:
             return
-        for held, ticks in zip(self._zooms, _TICKS_PER_COLUMN, strict=True):
-            index = self._open_tick // ticks
-            if index not in held:
-                held[index] = TimeBucket()
-            held[index].merge(self._open)
-            if len(held) > self._kept * 1.1:
-                for old in sorted(held)[: -self._kept]:
-                    del held[old]
-        self._open = None
+        tick, bucket = self._open.pop(zoom)
+        if zoom + 1 < len(ZOOMS):
+            self._bucket(tick, zoom + 1).merge(bucket)
+        held = self._zooms[zoom]
+        column = held.setdefault(tick // _TICKS_PER_COLUMN[zoom], bucket)
+        if column is not bucket:
+            column.merge(bucket)
+        if len(held) > self._kept * 1.1:
+            for old in sorted(held)[: -self._kept]:
+                del held[old]
+
+    def _close_all(self) -> None:
+        for zoom in range(len(ZOOMS)):
+            self._close(zoom)

@@ -136,7 +136,7 @@ def test_a_seek_gives_the_state_that_playing_through_gives(runs, db):
         feed.playing = False
         feed.start()
         for position in positions:
-            done = feed._seeks + 1
+            done = feed.seeks + 1
             feed.seek(position)
             while (
                 source.apply_updates(1)
