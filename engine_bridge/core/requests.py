@@ -39,11 +39,12 @@ class OpenRequests:
             request = span.request
             if not request.running:  # it ended while this step was in flight
                 continue
+            known = request.tokens
             for token in tokens:
-                request.tokens.append(token.id)
+                known.append(token.id)
                 ids.append(request.request_id)
                 kept.append(token)
-                if len(request.tokens) >= request.earliest_end and (outcome := request.outcome()):
+                if len(known) >= request.earliest_end and (outcome := request.outcome()):
                     ended.append((request, outcome))
                     break
         return len(kept) - before, ended

@@ -70,11 +70,12 @@ class SimulatedExecutor:
     def sample(self) -> None:
         plan, time = self._newest
         tokens: list[Sequence[Token]] = [
-            _ONE_TOKEN[(span.request.tokens[0] + span.start + (span.count - 1)) % VOCAB_SIZE]
-            if span.samples
-            else ()
-            for span in plan.spans
+            _ONE_TOKEN[(span.request.tokens[0] + span.start) % VOCAB_SIZE]
+            for span in plan.spans[: plan.decodes]
         ]
+        for span in plan.spans[plan.decodes :]:
+            token = (span.request.tokens[0] + span.start + span.count - 1) % VOCAB_SIZE
+            tokens.append(_ONE_TOKEN[token] if span.samples else ())
         self._in_flight.append((self._busy_until, StepResult(tokens, time)))
 
     def collect(self) -> StepResult:

@@ -13,7 +13,7 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import Event
 from engine_bridge.scheduling.routing import Router
 from engine_bridge.simulator.clocks import VirtualClock
-from engine_bridge.step.request import NewRequest, StepOutput
+from engine_bridge.step.request import NewRequest, StepOutput, Token
 from recipes.results.metrics import CallEnding
 from recipes.workloads.calls import Action, Call, Cancel, OnFraction, Workload
 from recipes.workloads.prompts import Renderer
@@ -61,7 +61,7 @@ class VirtualTarget:
         # Consecutive steps mostly serve the same requests, so their tokens are buffered here.
         self._served: list[str] = []
         self._times = array("d")
-        self._tokens: list[int] = []
+        self._tokens: list[Token] = []
 
     def run(self, on_fraction: OnFraction) -> list[Event]:
         """Fills in the workload's calls, and returns the engines' events."""
@@ -158,7 +158,7 @@ class VirtualTarget:
             self._flush_tokens()
             self._served = output.request_ids
         self._times.append(self._now)
-        self._tokens += [token.id for token in output.tokens]
+        self._tokens += output.tokens
         if self._awaiting_milestone:
             self._flush_tokens()
             for call in [
@@ -174,7 +174,7 @@ class VirtualTarget:
         for place, name in enumerate(self._served if self._times else ()):
             if call := self._open.get(name):
                 call.chunk_times += self._times
-                call.tokens += self._tokens[place :: len(self._served)]
+                call.tokens += [token.id for token in self._tokens[place :: len(self._served)]]
         del self._times[:], self._tokens[:]
 
     def _end(self, call: Call, ending: CallEnding, error: str | None) -> None:

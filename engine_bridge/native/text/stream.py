@@ -1,6 +1,7 @@
 """A request's output as text, token by token."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from engine_bridge.native.text.tokenizer import Tokenizer
 
@@ -18,6 +19,12 @@ def _last_characters(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[int]:
     return []
 
 
+@lru_cache(maxsize=4096)
+def _text_of(tokenizer: Tokenizer, *tokens: int) -> str:
+    """A detokenizer's context is nearly always one token, and a few thousand make most text."""
+    return tokenizer.decode(tokens)
+
+
 class Detokenizer:
     """Decodes each token behind the one before, since spacing can depend on that one.
 
@@ -26,6 +33,7 @@ class Detokenizer:
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
         self._decode = tokenizer.decode
         self._window = _last_characters(tokenizer, prompt)
         self._context = len(self._window)  # how many of the window's tokens were given out
@@ -45,7 +53,7 @@ class Detokenizer:
         fresh = self._beyond_given(text[:-1] if unfinished else text)
         del self._window[: self._context]
         self._context = len(self._window)
-        self._given = self._decode(self._window)
+        self._given = _text_of(self._tokenizer, *self._window)
         if unfinished:
             self._given = self._given[:-1]
         return fresh

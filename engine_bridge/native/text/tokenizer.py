@@ -1,12 +1,12 @@
 """What the engine needs of a tokenizer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 Message = Mapping[str, Any]
 
 
-class Tokenizer(Protocol):
+class Tokenizer(Hashable, Protocol):
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """`special_tokens` adds the tokens that the model expects around a text, such as BOS."""
 
