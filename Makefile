@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find engine_bridge -name '*.[ch]')
@@ -7,13 +8,16 @@ SOURCES := pyproject.toml setup.py constraints.txt $(shell find engine_bridge -n
 # The tests start hundreds of processes, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint clean
+.PHONY: run test test-vllm lint clean
 
 run: $(VENV)/installed
 	@$(BIN)/stepdeck $(ARGS)
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+test-vllm: $(VENV)/installed-dev $(VLLM_VENV)/installed
+	VLLM_VENV=$(abspath $(VLLM_VENV)) $(BIN)/pytest --numprocesses=2 --dist=loadfile tests/vllm $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -22,7 +26,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/lint-imports
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) $(VLLM_VENV) build dist *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -37,3 +41,7 @@ $(VENV)/installed-dev: $(SOURCES) | $(BIN)/python
 	$(INSTALL) torch
 	$(INSTALL) -e '.[dev]'
 	@touch $@ $(VENV)/installed
+
+$(VLLM_VENV)/installed: tests/vllm/install.sh constraints.txt
+	PYTHON=$(PYTHON) tests/vllm/install.sh $(VLLM_VENV)
+	@touch $@

@@ -8,10 +8,10 @@ from engine_bridge.core.engine import Engine
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.simulator.clocks import VirtualClock
 from engine_bridge.simulator.cost import load_cost
 from engine_bridge.simulator.executor import SimulatedExecutor
 from engine_bridge.step.request import NewRequest
+from engine_bridge.support.clocks import VirtualClock
 
 SEATS = 256
 WAITING = 10_000

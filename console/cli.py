@@ -4,6 +4,7 @@ import importlib
 import io
 import keyword
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 
@@ -39,6 +40,7 @@ COMMANDS = {
 
 _SWITCHES = {key for key, field in Policy.model_fields.items() if field.annotation is bool}
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+_START_ENGINES = (None, "serve", "run", "ab", "tune")
 _INTERRUPTED = 130
 
 
@@ -80,17 +82,30 @@ def _survive_any_locale() -> None:
 
 def _dispatch(arguments: list[str]) -> None:
     if arguments == ["--version"]:
-        from engine_bridge.support.version import stepdeck_version
+        from engine_bridge.support.version import VERSION
 
-        print(f"stepdeck {stepdeck_version()}")
+        print(f"stepdeck {VERSION}")
         return
     name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else None
     if name is not None and name not in COMMANDS:
         raise BadInput(unknown("command", name, COMMANDS))
+    if name in _START_ENGINES:
+        arguments = _with_vllm_args(arguments)
     if name is None and {"--help", "-h"} & set(arguments):
         listing = "".join(f"  {command:<13}{job}\n" for command, job in COMMANDS.items())
         print(f"Commands, each with its own --help:\n{listing}\nWith no command:")
     application(name)(_usual_spelling(arguments), prog_name=f"stepdeck {name or ''}".strip())
+
+
+def _with_vllm_args(arguments: list[str]) -> list[str]:
+    """Flags after `--` are vLLM's. Any other word there is an argument of ours, as ever."""
+    place = arguments.index("--") if "--" in arguments else len(arguments)
+    ours, theirs = arguments[:place], arguments[place + 1 :]
+    if not (theirs and theirs[0].startswith("-")):
+        return arguments
+    if any(word.replace("_", "-").startswith("--vllm-args") for word in ours):
+        raise BadInput("give vLLM's flags after `--` or in --vllm-args, not both")
+    return [*ours, f"--vllm-args={shlex.join(theirs)}"]
 
 
 def _usual_spelling(arguments: list[str]) -> list[str]:

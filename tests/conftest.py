@@ -11,16 +11,18 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 
+pytest.register_assert_rewrite("tests.contract")
+
 
 @contextmanager
-def _launcher():
+def launcher():
     with ExitStack() as stack:
 
         def launch(**settings):
             def part(model):
                 return {key: settings.pop(key) for key in model.model_fields if key in settings}
 
-            if "model" not in settings:
+            if not settings.keys() & {"model", "vllm"}:
                 settings["simulate"] = str(settings.get("simulate", "rtx5090-qwen35"))
             options = EngineOptions.parse(part(EngineOptions))
             server = ServerOptions.parse({"port": 0} | part(ServerOptions))
@@ -36,7 +38,7 @@ def launch_engine():
 
     It is simulated unless `model` is given, and stopped when the test ends.
     """
-    with _launcher() as launch:
+    with launcher() as launch:
         yield launch
 
 
@@ -49,7 +51,7 @@ def start_engine(launch_engine):
 @pytest.fixture(scope="module")
 def start_module_engine():
     """As start_engine, for a fixture that a module's tests share."""
-    with _launcher() as launch:
+    with launcher() as launch:
         yield lambda **settings: launch(**settings).url
 
 

@@ -22,10 +22,10 @@ from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.events import Event, RequestEvent, StepEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.simulator.clocks import VirtualClock
 from engine_bridge.simulator.cost import load_cost
 from engine_bridge.simulator.executor import SimulatedExecutor
 from engine_bridge.step.request import NewRequest
+from engine_bridge.support.clocks import VirtualClock
 from storage.db.records import Range
 from storage.history import History
 

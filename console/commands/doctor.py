@@ -12,21 +12,25 @@ from console.session.settings import Settings, load_settings, settings_path
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import ExitCode, StepdeckError
 from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.sizing.diagnosis import InstallCheck, diagnose
+from engine_bridge.sizing.diagnosis import Diagnosis, InstallCheck, diagnose
 from engine_bridge.support.display import byte_size
+from engine_bridge.vllm_launcher.diagnosis import check_vllm
 from recipes.reports.document import Phrase, Tone
 from storage.history import History
 
 _TONES: dict[str, Tone] = {"ok": "good", "warn": "warn", "fail": "bad"}
 
 
-@with_flags(EngineOptions, only=("model", "device", "dtype", "kernels"))
+@with_flags(EngineOptions, only=("model", "device", "dtype", "kernels", "vllm"))
 def command(
     flags: dict[str, Any], url: UrlFlag = None, db: DbFlag = None, json: JsonFlag = False
 ) -> None:
     """What this install can do, and what to mend. Exits with 1 if a check fails."""
     settings = load_settings(**flags, url=url, db=db)
-    diagnosis = diagnose(settings.engine, settings.policy)
+    if vllm := settings.engine.vllm:
+        diagnosis = Diagnosis([check_vllm(vllm)])
+    else:
+        diagnosis = diagnose(settings.engine, settings.policy)
     path = settings_path()
     diagnosis.checks += [
         InstallCheck("settings", "ok", str(path) if path.exists() else f"no file at {path}"),

@@ -99,7 +99,7 @@ def _follow(cluster: Cluster, options: EngineOptions, policy: Policy) -> None:
 
 def _announce(client: EngineClient) -> None:
     status = client.status()
-    where = "simulated" if status.simulated else f"{status.device}, {status.kernels} kernels"
+    where = status.runs_on
     if len(status.replicas) > 1:
         where += f", {len(status.replicas)} replicas"
     for notice in status.notices:

@@ -19,7 +19,6 @@ from console.widgets.canvas import Canvas
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import (
-    Ceilings,
     Policy,
     parse_assignments,
     spell,
@@ -166,7 +165,7 @@ class LabScreen(ConsoleScreen):
             current = Policy.parse(live.policy)
             if current.merged(wanted) == current:
                 raise BadInput("that is the policy in force")
-            Ceilings.parse(live.status.ceilings).check(current.merged(wanted))
+            live.status.check(current.merged(wanted))
             own = [f"{flag_name(key)}={spell(value)}" for key, value in current]
             return ["ab", *words, *(own if simulated else [])]
 

@@ -44,6 +44,11 @@ class Listing(ConsoleScreen):
             return ()
         return hint("Nothing matches. `esc` clears the filter.")
 
+    def not_reported(self, what: str) -> Line:
+        boot = self.source.state.boot
+        advice = boot.how_to_get_steps if boot else ""
+        return hint(f"This server does not report its {what}. {advice}".strip())
+
     def action_filter(self) -> None:
         def apply(answer: str | None) -> None:
             self.words = before if answer is None else tuple(answer.lower().split())

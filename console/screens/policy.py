@@ -68,10 +68,10 @@ class PolicyScreen(ConsoleScreen):
         self._switching = False
         self._undoing = False  # the edits are those of an undo
         columns: list[ListColumn[str]] = [
-            ListColumn("key", 25, lambda key: key),
-            ListColumn("in force", 9, lambda key: spell(self._in_force[key]), right=True),
+            ListColumn("key", 25, lambda key: self._dimmed(key, key)),
+            ListColumn("in force", 9, self._value, right=True),
             ListColumn("", 11, self._edited),
-            ListColumn("allowed", 24, lambda key: (allowed(key, self._ceilings), "muted"), grow=12),
+            ListColumn("allowed", 24, self._allowed, grow=12),
             ListColumn("meaning", 78, lambda key: (_meaning(key), "muted"), spare=1),
         ]
         self._table = ListTable(columns, lambda key: key, "Policy", id="form")
@@ -91,6 +91,12 @@ class PolicyScreen(ConsoleScreen):
     def _ceilings(self) -> Ceilings | None:
         status = self.source.state.status
         return Ceilings.parse(status.ceilings) if status and status.ceilings else None
+
+    @property
+    def _fixed(self) -> dict[str, str]:
+        """The keys that this engine cannot switch, each with the cause."""
+        status = self.source.state.status
+        return status.capabilities.why_fixed if status else {}
 
     @property
     def _changes(self) -> dict[str, Any]:
@@ -115,6 +121,8 @@ class PolicyScreen(ConsoleScreen):
             return True
         if not self._editable:
             return False
+        if action in ("edit", "cycle") and self._table.current in self._fixed:
+            return False
         if action == "cycle":
             return bool(choices(self._table.current or "chunk", self._ceilings))
         if action == "undo":
@@ -134,6 +142,8 @@ class PolicyScreen(ConsoleScreen):
         if key is None:
             return []
         lines: list[Line] = [[(f"{key}: ", "bold"), _meaning(key)], ()]
+        if key in self._fixed:
+            lines.insert(1, [(f"Fixed: {self._fixed[key]}.", "muted")])
         if self._notice and not self.source.replay:
             lines.append(self._notice)
         if not self._editable and not self._switching:
@@ -158,6 +168,15 @@ class PolicyScreen(ConsoleScreen):
             lines.append(hint("The engine is idle; `a` applies." if state.status.idle else busy))
         return lines
 
+    def _dimmed(self, key: str, text: str) -> Part:
+        return (text, "muted") if key in self._fixed else text
+
+    def _value(self, key: str) -> Part:
+        return self._dimmed(key, spell(self._in_force[key]))
+
+    def _allowed(self, key: str) -> Part:
+        return ("fixed" if key in self._fixed else allowed(key, self._ceilings), "muted")
+
     def _edited(self, key: str) -> Part:
         return (f"→ {spell(self._changes[key])}", "key") if key in self._changes else ""
 
@@ -167,8 +186,8 @@ class PolicyScreen(ConsoleScreen):
         edited = form.merged(change)
         if all(getattr(edited, key) == getattr(form, key) for key in change):
             return form
-        if self._ceilings:
-            self._ceilings.check(edited)
+        if status := self.source.state.status:
+            status.check(edited)
         return edited
 
     def edit(self, change: Mapping[str, Any]) -> None:

@@ -102,7 +102,7 @@ class RequestsScreen(WatchingScreen, Listing):
             self.titled(f"Requests{whose} · {live:,} live · {len(rows) - live:,} ended")
         )
         if state.sampled:
-            empty: Line = hint("This server does not report its requests.")
+            empty: Line = self.not_reported("requests")
         elif self.source.replay:
             empty = hint("No request by this point. `]` moves on.")
         else:

@@ -119,7 +119,7 @@ class StallsScreen(WatchingScreen, Listing):
 
     def _why_empty(self) -> Line:
         if self.source.state.sampled:
-            return hint("This server does not report its steps.")
+            return self.not_reported("steps")
         if self._problem:
             return [(f"✗ {self._problem}", "failure")]
         if self._groups is None:

@@ -154,13 +154,13 @@ def _identity(state: State, policy: Mapping[str, Any], width: int) -> Line:
         model = model.rstrip("/").rpartition("/")[2]
     longest = max(width // 3, 24)
     model = model if len(model) <= longest else model[: longest - 1] + "…"
-    facts = [device] if boot.server == "stepdeck" else [boot.server, boot.url]
+    facts = [None if boot.server == "stepdeck" else boot.server, device or boot.url]
     if len(state.replicas) > 1:
         facts.append(f"{sum(r.error is None for r in state.replicas)}/{len(state.replicas)} up")
     pieces: list[Line] = [[("stepdeck", "key")]] if width >= 90 else []
     pieces += [[(model, "bold")], *([(fact, "muted")] for fact in facts if fact)]
     pieces += [[word] for word in policy_words(policy)]
-    if width >= 150 and boot.server == "stepdeck" and boot.url:
+    if width >= 150 and boot.status and boot.url:
         pieces.append([(boot.url, "muted")])
     return fitting(width, pieces, " · ")
 

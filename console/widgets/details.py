@@ -152,15 +152,13 @@ def _engine(state: State, width: int) -> Iterator[Line]:
     if (status := state.status) is None:
         return
     pool = f"{number(status.kv_total_blocks * status.kv_block_tokens)} tokens"
+    if status.kv_block_bytes and not status.simulated:
+        pool += f", {byte_size(status.kv_total_blocks * status.kv_block_bytes)}"
     facts = {
         "model": status.model,
-        "runs on": "a cost model: figures are simulated"
-        if status.simulated
-        else f"{status.device}, {status.dtype}, {status.kernels} kernels",
+        "runs on": "a cost model: figures are simulated" if status.simulated else status.runs_on,
         "context": f"{status.max_model_len:,} tokens",
-        "KV pool": pool
-        if status.simulated
-        else f"{pool}, {byte_size(status.kv_total_blocks * status.kv_block_bytes)}",
+        "KV pool": pool,
         "address": state.boot.url if state.boot else None,
     }
     for name, fact in facts.items():

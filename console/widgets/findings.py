@@ -27,7 +27,8 @@ class FindingsLine(Canvas):
             found.append(Finding("Not recording", recording.problem, severity="failure"))
         if not found:
             demo = workspace.demo_running and not source.replay
-            return [_all_clear(workspace), hint("  Demo traffic is on; `d` stops it." * demo)]
+            more = "Demo traffic is on; `d` stops it." if demo else state.boot.how_to_get_steps
+            return [_all_clear(workspace), hint(more and f"  {more}")]
         self.offered = next((finding for finding in found if finding.remedy), None)
         return finding_lines(found, self.offered, height)
 

@@ -46,6 +46,10 @@ class LocalEngine:
     ) -> None:
         server = server or ServerOptions(port=0)
         server.check_exposure()
+        if options.vllm_args and not options.vllm:
+            raise BadInput(f"{options.vllm_args[0]} is a flag for vLLM; name one with --vllm PATH")
+        if options.vllm and cluster:
+            raise BadInput("vLLM starts its own ranks, so --vllm does not run under torchrun")
         self._config = EdgeConfig(options, policy, server, cluster)
         self._progress = progress
         self._log = log
@@ -57,7 +61,7 @@ class LocalEngine:
         return self._child.pid
 
     def __enter__(self) -> Self:
-        module = "engine_bridge.native.edge"
+        module = f"engine_bridge.{'vllm_launcher' if self._config.options.vllm else 'native.edge'}"
         self._child = Child(module, self._config, self._hear, self._log, self._exited)
         try:
             while isinstance(notice := self._notices.get(), Loading):

@@ -1,6 +1,7 @@
 """Who may call what: keys, and the checks that keep web pages away from a local engine."""
 
 import hmac
+from collections.abc import Iterable
 from enum import Enum
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -33,11 +34,12 @@ def _is_address(host: str) -> bool:
 
 
 class Guard:
-    def __init__(self, server: ServerOptions) -> None:
+    def __init__(self, server: ServerOptions, more_api_keys: Iterable[str] = ()) -> None:
         api, admin = (
             [key.get_secret_value().encode()] if key else []
             for key in (server.api_key, server.admin_key)
         )
+        api += [key.encode() for key in more_api_keys]
         # With no admin key, the API key guards the admin routes too.
         self._keys = {
             Level.OPEN: [],
@@ -48,9 +50,16 @@ class Guard:
         named = {_host_name(name.strip()) for name in server.allow_hosts.split(",") if name.strip()}
         self._names = named | {"localhost"}
         self._any_name = not named and not is_loopback(server.host)
+        self._exposed = not (is_loopback(server.host) or server.allow_open or api or admin)
 
     def check(self, headers: Headers, level: Level) -> None:
         self._check_browser(headers)
+        if level is Level.ADMIN and self._exposed:  # our own engine would not have started
+            raise ApiError(
+                403,
+                "this server can be reached from other machines and has no key; start it with "
+                "STEPDECK_ADMIN_KEY, or with STEPDECK_ALLOW_OPEN=1 to let anyone control it",
+            )
         if not (keys := self._keys[level]):
             return
         scheme, _, given = headers.get("authorization", "").partition(" ")

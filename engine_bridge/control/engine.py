@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from engine_bridge.protocol.control import PolicyReply
+from engine_bridge.protocol.errors import Busy
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.status import Status
 
@@ -16,7 +17,7 @@ class ControlledEngine(Protocol):
     @property
     def policy(self) -> Policy: ...
 
-    def status(self) -> Status:
+    async def status(self) -> Status:
         """The status without its lease, which the routes keep and add."""
 
     async def switch(
@@ -25,3 +26,17 @@ class ControlledEngine(Protocol):
         """Put `change(policy)` in force on every replica or on none. Cancelling ends a drain."""
 
     async def reset_prefix_cache(self) -> None: ...
+
+
+def check_version(in_force: int, expected: int | None) -> None:
+    if expected not in (None, in_force):
+        raise Busy(f"the policy has changed: it is at version {in_force}, not {expected}")
+
+
+def not_idle(running: int, waiting: int, estimate_s: float | None, drained_s: float) -> Busy:
+    """The refusal of a switch that found requests, after a drain of that long if there was one."""
+    load = f"{running} running, {waiting} waiting"
+    wait = "" if estimate_s is None else f"; they need up to about {estimate_s:.1f} s more"
+    if drained_s:
+        return Busy(f"the engine was still busy after draining for {drained_s:g} s ({load}){wait}")
+    return Busy(f"the engine is busy ({load}){wait}; switch when it is idle, or with a drain")

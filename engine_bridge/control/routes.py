@@ -93,7 +93,7 @@ class Control:
         ]
 
     async def status(self, request: Request) -> Response:
-        status = self._engine.status()
+        status = await self._engine.status()
         status.lease = self._leases.current(self._engine.policy)
         return json_response(status)
 
@@ -105,7 +105,7 @@ class Control:
         return Response(page, media_type="application/json")
 
     async def policy(self, request: Request) -> Response:
-        status = self._engine.status()
+        status = await self._engine.status()
         return json_response(
             PolicyReply(applied=False, config=status.policy, policy_version=status.policy_version)
         )
@@ -114,7 +114,7 @@ class Control:
         return await self._switch(request, Policy.merged)
 
     async def fairness(self, request: Request) -> Response:
-        replicas = [replica for replica in self._engine.status().replicas if replica.up]
+        replicas = [replica for replica in (await self._engine.status()).replicas if replica.up]
         return json_response(total_fairness(replicas, self._engine.policy.prefill_compute_share))
 
     async def set_fairness(self, request: Request) -> Response:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
 
-from msgspec.structs import fields, replace
+from msgspec.structs import replace
 
 from engine_bridge.core.profile import profile
 from engine_bridge.core.requests import OpenRequests
 from engine_bridge.protocol.errors import BadInput, Busy
-from engine_bridge.protocol.events import Event, Outcome, PrefillSpan, StepEvent
+from engine_bridge.protocol.events import STEP_PLACEHOLDERS, Event, Outcome, PrefillSpan, StepEvent
 from engine_bridge.protocol.policy import Ceilings, Policy
 from engine_bridge.protocol.status import ReplicaStatus
 from engine_bridge.scheduling.custom import has_step_counter, scheduler_class
@@ -24,7 +24,7 @@ from engine_bridge.step.request import NewRequest, Request, StepOutput, StopChec
 log = logging.getLogger(__name__)
 
 # Each step's event starts as a copy of this one, in which every field is zero or empty.
-_BLANK_EVENT = StepEvent(**{each.name: each.type() for each in fields(StepEvent) if each.required})
+_BLANK_EVENT = StepEvent(**STEP_PLACEHOLDERS)
 
 
 class Engine:

@@ -28,11 +28,19 @@ class Boot(Struct, kw_only=True):
     # Step fields that this server does not give: NULL in SQL, and a placeholder in a StepEvent.
     missing: list[str] = []
 
+    @property
+    def how_to_get_steps(self) -> str:
+        """Advice for a server that gives only /metrics; empty where there is none to give."""
+        if self.server != "vllm" or self.status:
+            return ""
+        return "For its steps, start vLLM with the plug-in: `stepdeck serve --vllm PATH`."
+
     @classmethod
     def of(cls, status: Status, url: str) -> Self:
         return cls(
             boot_id=status.boot_id,
             started_unix=status.started_unix,
+            server=status.engine,
             url=without_secrets(url),
             model=status.model,
             device=status.device,

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import fields
 
 RequestPhase = Literal["arrival", "admission", "first_token", "retraction", "end"]
 Outcome = Literal["stop", "length", "cancelled", "rejected", "failed", "oom"]
@@ -35,7 +36,9 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     started_at: float  # under overlap, not before the previous step ended
     duration_ms: float
     schedule_ms: float  # wall clock, even when simulated
-    execute_ms: float  # the executor's own measure: device time on a GPU
+    # The executor's own measure: device time on a GPU. None where it could not be told apart from
+    # a neighbour's, and `duration_ms` is then an estimated share of their time together.
+    execute_ms: float | None
     decode_reqs: int
     decode_context_tokens: int
     prefill_reqs: int
@@ -56,6 +59,11 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     target_share: float | None = None  # what a compute-share rule aimed at
     memory_bytes: int | None = None  # the executor's peak during the step
     decode_tokens: int = 0  # what the decodes yielded, with any token dropped under overlap
+    draft_tokens: int = 0
+    accepted_tokens: int = 0  # the drafts that were kept, which decode_tokens includes
+    # Under pipeline parallelism, where a request decodes only in some steps: the longest time
+    # since one of these decodes' last token.
+    decode_wait_ms: float | None = None
 
     def __post_init__(self) -> None:
         # An older engine does not send the field. Each decode yields at least one token.
@@ -64,6 +72,14 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     @property
     def step_class(self) -> StepClass:
         return step_class(self.prefill_tokens, self.decode_reqs)
+
+
+# Empty values for the fields of a step that are not known, or not yet.
+STEP_PLACEHOLDERS: dict[str, Any] = {
+    each.name: 0.0 if each.name == "execute_ms" else each.type()
+    for each in fields(StepEvent)
+    if each.default is not None
+}
 
 
 class RequestEvent(Struct, kw_only=True, tag_field="type", tag="request", gc=False):

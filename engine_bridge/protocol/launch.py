@@ -8,6 +8,8 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 
+SHUTTING_DOWN = "the engine is shutting down"
+
 # Called with what is being loaded and, where that is known, the fraction of it that is done.
 OnLoading = Callable[[str, float | None], None]
 

@@ -1,9 +1,10 @@
 """Engine flags: what is fixed when an engine starts."""
 
+import shlex
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import ByteSize, Field, model_validator
+from pydantic import ByteSize, Field, field_validator, model_validator
 
 from engine_bridge.protocol.validation import Integer, Strict
 
@@ -21,8 +22,14 @@ _REAL_MODEL_ONLY = (
     "kv_cache_memory_bytes",
     "cache_groups",
 )
+# vLLM has flags of its own for these, or nothing like them.
+_OUR_ENGINE_ONLY = (
+    *("device", "kernels", "threads", "kv_tokens", "cache_groups"),
+    *("lockstep", "share_timings", "scheduler_cls"),
+)
 _RIVALS = (
-    (("simulate",), _REAL_MODEL_ONLY),
+    (("simulate",), (*_REAL_MODEL_ONLY, "vllm", "vllm_args")),
+    (("vllm",), _OUR_ENGINE_ONLY),
     (("kv_tokens",), ("kv_cache_memory_bytes",)),
 )
 
@@ -62,6 +69,15 @@ class EngineOptions(Strict):
     """In lockstep, give every replica the slowest one's step time."""
     scheduler_cls: str | None = None
     """A scheduler of your own, as package.module:Class."""
+    vllm: str | None = Field(None, min_length=1)
+    """Start this `vllm` executable, with the plug-in, in place of our engine."""
+    vllm_args: tuple[str, ...] = ()
+    """vLLM's own flags. On a command line, they may also follow `--`."""
+
+    @field_validator("vllm_args", mode="before")
+    @classmethod
+    def _as_words(cls, value: object) -> object:
+        return shlex.split(value) if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _applicable(self) -> Self:
@@ -70,9 +86,11 @@ class EngineOptions(Strict):
         if self.share_timings and not self.lockstep:
             raise ValueError("share_timings applies only with lockstep")
         if self.simulate:
-            for name in _REAL_MODEL_ONLY:
+            for name in (*_REAL_MODEL_ONLY, "vllm", "vllm_args"):
                 if name in self.model_fields_set:
                     raise ValueError(f"{name} does not apply with simulate, which loads no model")
+        if self.vllm and (ours := self.model_fields_set.intersection(_OUR_ENGINE_ONLY)):
+            raise ValueError(f"{min(ours)} does not apply with vllm; give vLLM's own flag after --")
         return self
 
     def merged(self, change: Mapping[str, Any], source: str | None = None) -> "EngineOptions":
@@ -82,4 +100,7 @@ class EngineOptions(Strict):
             for named, displaced in ((one, other), (other, one)):
                 if any(change.get(key) for key in named):
                     kept = {key: value for key, value in kept.items() if key not in displaced}
-        return EngineOptions.parse(kept | dict(change), source)
+        merged = EngineOptions.parse(kept | dict(change), source)
+        if "vllm_args" in change and (earlier := kept.get("vllm_args")):  # vLLM takes the last
+            return merged.model_copy(update={"vllm_args": (*earlier, *merged.vllm_args)})
+        return merged

@@ -84,7 +84,7 @@ class Policy(Strict):
         except ValueError as error:
             raise BadInput(str(error)) from None
         cleared = PACING_OFF if change.keys() & PACING_OFF.keys() else {}
-        return Policy.parse(self.model_dump() | cleared | change, source)
+        return Policy.parse(self.model_dump(exclude_unset=True) | cleared | change, source)
 
     def changes_from(self, before: "Policy") -> dict[str, tuple[Any, Any]]:
         """Each key that differs, with its value before and here."""
@@ -128,6 +128,12 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return {key: getattr(policy, key) for key in plain_keys(change)}
 
 
+_CEILING_FLAGS = {
+    "stepdeck": {"chunk": "--max-chunk", "max_num_seqs": "--max-seats"},
+    "vllm": {"chunk": "--max-num-batched-tokens", "max_num_seqs": "--max-num-seqs"},
+}
+
+
 class Ceilings(Strict):
     """What one engine, as it was started, lets a policy ask for."""
 
@@ -140,12 +146,10 @@ class Ceilings(Strict):
     unshared_timings: bool = False
     """The replicas step together but each measures its own time."""
 
-    def check(self, policy: Policy) -> None:
+    def check(self, policy: Policy, engine: str = "stepdeck") -> None:
         """Raise BadInput unless the engine can run `policy`."""
-        for key, largest, flag in (
-            ("chunk", self.max_chunk, "--max-chunk"),
-            ("max_num_seqs", self.max_seats, "--max-seats"),
-        ):
+        for key, largest in (("chunk", self.max_chunk), ("max_num_seqs", self.max_seats)):
+            flag = _CEILING_FLAGS[engine][key]
             if (asked := getattr(policy, key)) > largest:
                 raise BadInput(
                     f"{key} {asked} is beyond this engine's ceiling: the largest that fits is "

@@ -7,6 +7,7 @@ class Reason(StrEnum):
     NO_PROMPT = "no_prompt"
     NO_SEAT = "no_seat"
     NO_MEMORY = "no_memory"
+    NOT_ADMITTED = "not_admitted"
     NO_DECODE = "no_decode"
     UNPACED = "unpaced"
     CADENCE_OPEN = "cadence_open"
@@ -27,6 +28,7 @@ MEANINGS: dict[str, str] = {
     Reason.NO_PROMPT: "no prompt was waiting",
     Reason.NO_SEAT: "a prompt waited, but every seat was taken",
     Reason.NO_MEMORY: "a prompt waited, but the KV pool had no room for it",
+    Reason.NOT_ADMITTED: "vLLM left a prompt waiting beside a free seat, most often for memory",
     Reason.NO_DECODE: "nothing was decoding, so prompts got the whole chunk",
     Reason.UNPACED: "no pacing rule is on, so prompts got the whole chunk",
     Reason.CADENCE_OPEN: "the step counter was a multiple of the interval",

@@ -1,10 +1,12 @@
 """The reply of `GET /status`."""
 
-from typing import Any
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from engine_bridge.protocol.control import Lease
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.policy import Ceilings, Policy, spell
 
 
 class GroupUse(Struct, kw_only=True):
@@ -51,6 +53,16 @@ class GpuStatus(Struct, kw_only=True):
     power_watts: float | None
 
 
+class Capabilities(Struct, kw_only=True):
+    """What an engine can do. The defaults are those of our own."""
+
+    fixed_keys: list[str] = []  # policy keys that no switch may change
+    why_fixed: dict[str, str] = {}  # for each of them, the cause and the remedy
+    stop_after: bool = True  # a request may carry it
+    live_switch: bool = False
+    step_time: Literal["device", "host"] = "host"  # the clock behind `execute_ms`
+
+
 class Status(Struct, kw_only=True):
     """Counts are totals over the replicas."""
 
@@ -74,7 +86,7 @@ class Status(Struct, kw_only=True):
     kv_used_blocks: int
     kv_total_blocks: int
     kv_block_tokens: int
-    kv_block_bytes: int
+    kv_block_bytes: int | None
     kv_groups: list[GroupUse]
     max_model_len: int
     vocab_size: int
@@ -85,3 +97,21 @@ class Status(Struct, kw_only=True):
     replicas: list[ReplicaStatus]
     gpus: list[GpuStatus] = []
     lease: Lease | None = None
+    engine: Literal["stepdeck", "vllm"] = "stepdeck"
+    capabilities: Capabilities = field(default_factory=Capabilities)
+
+    @property
+    def runs_on(self) -> str:
+        """What computes a step, in words."""
+        if self.simulated:
+            return "simulated"
+        return f"{self.device}, {self.dtype}, {self.kernels}" + " kernels" * (self.engine != "vllm")
+
+    def check(self, policy: Policy) -> None:
+        """Raise BadInput unless this engine could switch to `policy`."""
+        for key in self.capabilities.fixed_keys:
+            if getattr(policy, key) != (fixed := self.policy[key]):
+                raise BadInput(
+                    f"{key} is fixed at {spell(fixed)}: {self.capabilities.why_fixed[key]}"
+                )
+        Ceilings.parse(self.ceilings).check(policy, self.engine)

@@ -1,6 +1,7 @@
 """A scheduler's state, as `/status` reports it."""
 
 from engine_bridge.protocol.status import GroupUse, ReplicaStatus
+from engine_bridge.scheduling.pacing.costs import Backlog
 from engine_bridge.scheduling.scheduler import Scheduler
 
 
@@ -16,7 +17,11 @@ def replica_status(scheduler: Scheduler, replica: int, idle: bool, now: float) -
         running=len(scheduler.running),
         waiting=len(waiting),
         oldest_wait_s=None if oldest is None else now - oldest,
-        drain_estimate_s=_drain_ms(scheduler, backlog) / 1000,
+        drain_estimate_s=scheduler.costs.drain_s(
+            [request.tokens_left for request in scheduler.running],
+            Backlog(len(waiting), waiting.tokens_left, backlog),
+            scheduler.policy.max_num_seqs,
+        ),
         kv_used_blocks=sum(used),
         kv_total_blocks=allocator.pool.total,
         kv_groups=[
@@ -30,12 +35,3 @@ def replica_status(scheduler: Scheduler, replica: int, idle: bool, now: float) -
         ],
         fairness=scheduler.pacer.fairness(backlog),
     )
-
-
-def _drain_ms(scheduler: Scheduler, backlog: int) -> float:
-    """The time until idle, at the latest steps' speed, if every request runs to its max_tokens."""
-    left = [request.tokens_left for request in scheduler.running]
-    waiting, costs = scheduler.waiting, scheduler.costs
-    at_once = min(scheduler.policy.max_num_seqs, len(left) + len(waiting)) or 1
-    steps = max(max(left, default=0), (sum(left) + waiting.tokens_left) / at_once)
-    return steps * costs.decode_step_ms + backlog * costs.prompt_token_ms

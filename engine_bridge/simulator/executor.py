@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.simulator.clocks import Clock
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.step.executor import ExecutorInfo
 from engine_bridge.step.layout import CacheGroup, CacheLayout
@@ -14,6 +13,7 @@ from engine_bridge.step.plan import Plan, StepResult
 from engine_bridge.step.request import Token
 from engine_bridge.step.work import StepWork
 from engine_bridge.support.arithmetic import ceil_div
+from engine_bridge.support.clocks import Clock
 
 VOCAB_SIZE = 32_000
 

@@ -18,7 +18,7 @@ from engine_bridge.sizing.host import free_memory, usable_cores
 from engine_bridge.sizing.placement import Placement
 from engine_bridge.sizing.probe import ProbeResult, probe
 from engine_bridge.support.display import byte_size
-from engine_bridge.support.version import stepdeck_version
+from engine_bridge.support.version import VERSION
 
 # Lets the kernels be checked before any model is at hand.
 _STAND_IN = {
@@ -51,7 +51,7 @@ def diagnose(options: EngineOptions, policy: Policy) -> Diagnosis:
     host = f"{usable_cores()} usable cores, {byte_size(free_memory())} of memory free"
     model, shape = _model(options.model)
     checks = [
-        InstallCheck("stepdeck", "ok", f"{stepdeck_version()}, {system}"),
+        InstallCheck("stepdeck", "ok", f"{VERSION}, {system}"),
         InstallCheck("cpu", "ok", host),
     ]
     try:

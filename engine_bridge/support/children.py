@@ -20,6 +20,8 @@ from engine_bridge.protocol.validation import from_wire, to_wire
 
 T = TypeVar("T")
 
+# After an engine's last request, its routes stay up this long for the parent to read the events.
+LINGER_SECONDS = 30
 _LINES_KEPT = 8
 _LAST_OUTPUT_S = 1.0  # a grandchild may hold the pipes open after the child has ended
 
@@ -133,6 +135,18 @@ def read_config(kind: type[T]) -> T:
     if not (line := sys.stdin.buffer.readline()):
         sys.exit(1)
     return msgspec.json.decode(line, type=kind, dec_hook=from_wire)
+
+
+def notifier() -> Callable[[msgspec.Struct], None]:
+    """Gives a call that sends the parent a line. Other output goes to standard error."""
+    pipe = os.dup(1)
+    os.dup2(2, 1)
+
+    def notify(message: msgspec.Struct) -> None:
+        with suppress(BrokenPipeError):  # the parent died
+            os.write(pipe, msgspec.json.encode(message) + b"\n")
+
+    return notify
 
 
 def when_parent_leaves(act: Callable[[], object]) -> None:

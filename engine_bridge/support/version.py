@@ -1,10 +1,3 @@
-"""The installed version."""
+"""stepdeck's version, known also where only this package is mounted."""
 
-from importlib.metadata import PackageNotFoundError, version
-
-
-def stepdeck_version() -> str:
-    try:
-        return version("stepdeck")
-    except PackageNotFoundError:  # a checkout, run in place
-        return "unknown"
+VERSION = "0.1.0"

@@ -6,6 +6,7 @@ from itertools import count
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine_bridge.protocol.events import PrefillSpan, RequestEvent, StepEvent
 from engine_bridge.support.display import milliseconds
@@ -83,15 +84,20 @@ class LongestGaps:
 
     def _step(self, step: StepEvent) -> None:
         lives = self._lives
-        decoding = lives.decoding(step.replica) if not step.decode_reqs else None
+        decoding = lives.decoding(step.replica) if step.running <= step.prefill_reqs else None
+        before = lives.last_step(step.replica)
         gap_ms, resumed = lives.on_step(step)
-        if decoding:  # the step has no decode, so these ended among events that were lost
+        if (
+            decoding and not step.decode_reqs
+        ):  # only prompts run, so these ended among events that were lost
             lives.give_up(decoding, step.time)
         back = [request.id for request, _ in resumed]
         if gap_ms is not None and self._counts(gap_ms):
             delayed = [each.id for each in lives.decoding(step.replica) if each.id not in back]
             if delayed or self._request_id is None:
-                self._keep(step, gap_ms, _cause(step, gap_ms), delayed)
+                self._keep(
+                    _with_filler(step, before), gap_ms, _cause(step, before, gap_ms), delayed
+                )
         for request, away_ms in resumed:
             if self._counts(away_ms):
                 self._keep(step, away_ms, "retraction", [request.id])
@@ -121,7 +127,15 @@ class LongestGaps:
         push(self._worst, (gap_ms, next(self._order), gap))
 
 
-def _cause(step: StepEvent, gap_ms: float) -> Cause:
-    if gap_ms > 2 * step.duration_ms:
+def _with_filler(step: StepEvent, before: StepEvent | None) -> StepEvent:
+    """In a pipeline the wait also spans the step before, whose prompts may be what filled it."""
+    if step.decode_wait_ms is None or not before or before.prefill_tokens <= step.prefill_tokens:
+        return step
+    work = ("duration_ms", "prefill_tokens", "prefills", "prefill_budget", "reason")
+    return replace(step, **{name: getattr(before, name) for name in work})
+
+
+def _cause(step: StepEvent, before: StepEvent | None, gap_ms: float) -> Cause:
+    if step.decode_wait_ms is None and gap_ms > 2 * step.duration_ms:
         return "between_steps"
-    return "prompt" if step.prefill_tokens else "decode"
+    return "prompt" if _with_filler(step, before).prefill_tokens else "decode"

@@ -84,7 +84,8 @@ class RequestLife:
     @property
     def output_tokens(self) -> int:
         since = self._decoding_from
-        return self.known_tokens + (max(self.counters.steps - since[0], 0) if since else 0)
+        tokens = self.known_tokens + (max(self.counters.steps - since[0], 0) if since else 0)
+        return min(tokens, self.max_tokens)
 
     @property
     def stalled_ms(self) -> float:
@@ -172,6 +173,9 @@ class RequestLives:
         ended = (request for request in reversed(self.ended) if request.id == request_id)
         return self.live.get(request_id) or next(ended, None)
 
+    def last_step(self, replica: int) -> StepEvent | None:
+        return self._counters[replica].last_step
+
     def decoding(self, replica: int) -> list[RequestLife]:
         """The replica's decoding requests, in the order in which they began to decode."""
         found = (r for r in self.live.values() if r.replica == replica and r.state == "decode")
@@ -227,6 +231,8 @@ class RequestLives:
             case "admission":
                 request.admitted = time if request.admitted is None else request.admitted
                 request.readmitted_step = event.step
+                if event.output_tokens and request.paused_at is None:
+                    request.paused_at = request.first_token  # in flight at its retraction
                 request.enter("prefill", time, event.output_tokens)
             case "first_token":
                 request.first_token = time

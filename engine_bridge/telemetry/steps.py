@@ -37,6 +37,8 @@ def token_gap_ms(previous: StepEvent | None, step: StepEvent) -> float | None:
     """How long the step's decodes waited for their token, given the replica's step before."""
     if not step.decode_reqs:
         return None
+    if step.decode_wait_ms is not None:
+        return step.decode_wait_ms
     if previous is None or previous.step + 1 != step.step:
         return step.duration_ms
     return step.duration_ms + max(0.0, step.started_at - previous.time) * 1000

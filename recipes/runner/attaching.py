@@ -50,6 +50,8 @@ def attach(
         foreign = ForeignTestbed(url, flags.get("model"), config, progress)
         stack.enter_context(foreign.borrowed())
         return foreign
+    if flags.keys() & {"vllm", "vllm_args"}:
+        raise BadInput(f"vLLM's flags apply to one that is started here, not to {client.url}")
     running, wanted = EngineOptions.parse(status.options), EngineOptions.parse(flags)
     for key in flags:
         if getattr(running, key) != getattr(wanted, key):

@@ -14,7 +14,7 @@ from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.control import Lease
 from engine_bridge.protocol.errors import Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent
-from engine_bridge.protocol.policy import Ceilings, Policy, spell_assignments
+from engine_bridge.protocol.policy import Policy, spell_assignments
 from engine_bridge.protocol.status import Status
 from recipes.analysis.observation import Observation
 from recipes.runner.progress import ProgressReporter
@@ -41,7 +41,8 @@ def engine_dialect(client: EngineClient, status: Status, load: Load) -> Dialect:
     return Dialect(
         url=client.url,
         headers=client.inference_headers,
-        stops_early=True,
+        names_tokens=True,
+        stops_early=status.capabilities.stop_after,
         renderer=Renderer(status.vocab_size),
         tag=f"{secrets.token_hex(4)}-",
         temperature=load.cell.temperature,
@@ -105,7 +106,7 @@ class EngineTestbed:
             yield
 
     def check(self, policy: Policy, changes: Changes) -> None:
-        Ceilings.parse(self._status.ceilings).check(policy)
+        self._status.check(policy)
 
     def warm_up(self, load: Load, on_fraction: OnFraction) -> None:
         warmup = load.warmup()

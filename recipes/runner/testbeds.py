@@ -13,6 +13,8 @@ from recipes.runner.testbed import OnSwitch, RunConfig, Testbed
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import Recipe
 
+_LEAST_VLLM_BUDGET = 2048  # of its defaults for --max-num-batched-tokens, which go by the device
+
 
 class Testbeds(ExitStack):
     """Opens each testbed when it is first needed, and leaves all as they were on exit.
@@ -54,11 +56,14 @@ class Testbeds(ExitStack):
         if own.model:
             raise BadInput(f"arm {arm!r} has a model but no url; put model in its engine table")
         options = self._options(self._config.flags).merged(own.engine, f"arm {arm!r}")
-        if options not in self._open:
+        policy = self._largest_policy()
+        if options.vllm:
+            options, policy = self._vllm_start(options, arm)
+        if (key := (options, policy)) not in self._open:
             self._started.close()
-            self._open[options] = self._start(options)
-            self._started.callback(self._open.pop, options)
-        return self._open[options]
+            self._open[key] = self._start(options, policy)
+            self._started.callback(self._open.pop, key)
+        return self._open[key]
 
     def _options(self, flags: Mapping[str, Any]) -> EngineOptions:
         return self._config.engine.merged(self._recipe.engine, "[engine]").merged(flags)
@@ -93,13 +98,28 @@ class Testbeds(ExitStack):
             )
         return self._open[key]
 
-    def _start(self, options: EngineOptions) -> Testbed:
+    def _start(self, options: EngineOptions, policy: Policy) -> Testbed:
         from recipes.runner.attaching import start
 
-        policy = self._largest_policy()
         testbed = start(options, policy, self._progress, self._on_switch, self._started)
-        testbed.identity.policy = self._config.policy.model_dump()
+        if not options.vllm:
+            testbed.identity.policy = self._config.policy.model_dump()
         return testbed
+
+    def _vllm_start(self, options: EngineOptions, arm: str) -> tuple[EngineOptions, Policy]:
+        """vLLM keeps its own defaults, but for what all trials ask alike and it fixes at start."""
+        recipe, given = self._recipe, self._config.policy
+        own = [recipe.policy_for(given, cell, arm) for cell in recipe.cells]
+        for key in ("overlap", "prefix_caching"):
+            if all(key in each.model_fields_set for each in own):
+                given = given.merged({key: getattr(own[0], key)})
+        trials = [recipe.policy_for(given, cell, a) for cell in recipe.cells for a in recipe.arms]
+        largest = self._largest_policy()
+        chunks_named = all("chunk" in each.model_fields_set for each in trials)
+        if chunks_named and largest.chunk > _LEAST_VLLM_BUDGET and not options.max_chunk:
+            # vLLM's budget also holds the decodes.
+            options = options.merged({"max_chunk": largest.chunk + largest.max_num_seqs})
+        return options, given
 
     def _largest_policy(self) -> Policy:
         """The policy to start an engine with, so that its ceilings admit every trial."""

@@ -9,9 +9,9 @@ from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.simulator.clocks import VirtualClock
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.executor import SimulatedExecutor
+from engine_bridge.support.clocks import VirtualClock
 from recipes.analysis.observation import Observation
 from recipes.runner.testbed import Changes, Identity
 from recipes.targets.virtual import VirtualReplica, VirtualTarget

@@ -77,6 +77,8 @@ def _engine_flags(value: object) -> dict[str, Any]:
     for key in flags:
         if key in Policy.model_fields:
             raise ValueError(f"{key} is a policy key, so it belongs outside the engine table")
+        if key == "vllm":  # a recipe from elsewhere must not choose what is run
+            raise ValueError("a recipe cannot name an executable; give --vllm PATH when you run it")
         if key not in EngineOptions.model_fields:
             raise ValueError(EngineOptions.refusal(key))
     return flags

@@ -27,7 +27,8 @@ class Dialect:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     model: str | None = None
     form: Form = "tokens"  # of made-up prompts; real text always goes as it is
-    extensions: bool = True  # the server takes ignore_eos and return_token_ids
+    extensions: bool = True  # the server takes ignore_eos
+    names_tokens: bool = False  # the server is known to take return_token_ids
     stops_early: bool = False  # the server takes stop_after; otherwise the client hangs up
     renderer: Renderer = field(default_factory=Renderer)
     tag: str = ""  # goes before each request's name, as its id
@@ -48,7 +49,7 @@ class Dialect:
         if self.temperature:
             body["seed"] = hash((self.seed, call.conversation, call.turn)) % 2**31
         if self.extensions:
-            body |= {"return_token_ids": True} if self.stops_early else {}
+            body |= {"return_token_ids": True} if self.names_tokens else {}
             body |= self._length(call)
         content = msgspec.json.encode(body)
         headers = {

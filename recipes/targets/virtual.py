@@ -12,8 +12,8 @@ from engine_bridge.core.engine import Engine
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import Event
 from engine_bridge.scheduling.routing import Router
-from engine_bridge.simulator.clocks import VirtualClock
 from engine_bridge.step.request import NewRequest, StepOutput, Token
+from engine_bridge.support.clocks import VirtualClock
 from recipes.results.metrics import CallEnding
 from recipes.workloads.calls import Action, Call, Cancel, OnFraction, Workload
 from recipes.workloads.prompts import Renderer

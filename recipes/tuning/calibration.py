@@ -94,7 +94,12 @@ def _measurements(history: History, spans: list[Range]) -> tuple[StepSamples, li
         for step in steps:
             before, previous[step.replica] = previous.get(step.replica), step
             time_ms = step.execute_ms or step.duration_ms  # an imported log has only the second
-            if time_ms <= 0 or not (step.decode_reqs or step.prefill_tokens):
+            # Without execute_ms, the step's duration is only an estimate.
+            if (
+                step.execute_ms is None
+                or time_ms <= 0
+                or not (step.decode_reqs or step.prefill_tokens)
+            ):
                 continue
             amounts.append(StepWork.of_event(step))
             times_ms.append(time_ms)

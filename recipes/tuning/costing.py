@@ -88,6 +88,8 @@ def _calibration_recipe(status: Status) -> Recipe:
         return max(1, int(length * scale))
 
     recipe = load_recipe(BUNDLED / "calibration.toml").dump()
+    if "overlap" not in status.capabilities.fixed_keys:
+        recipe["policy"]["overlap"] = False
     for table in (recipe, *recipe["cells"]):
         table["policy"] |= {k: min(v, most[k]) for k, v in table["policy"].items() if k in most}
         table |= {

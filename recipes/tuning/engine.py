@@ -58,6 +58,14 @@ class TunedEngine(ExitStack):
             if self.status and options != EngineOptions.parse(self.status.options):
                 self.status = None
         self.options, self.found = options, found
+        if options.vllm and not config.url:  # only vLLM knows its defaults
+            self.start()
+            assert self.status
+            self.found = Policy.parse(self.status.policy)
+
+    @property
+    def fixed_keys(self) -> list[str]:
+        return self.status.capabilities.fixed_keys if self.status else []
 
     @property
     def simulate(self) -> str | None:
@@ -78,6 +86,10 @@ class TunedEngine(ExitStack):
         """Start the engine unless it runs already. It then serves every run until the exit."""
         if self._live is None:
             self._live = RunConfig(simulate=self.simulate, engine=self.options, policy=self.found)
+            if self.status and self.status.engine == "vllm":
+                raise BadInput(
+                    "the traffic was recorded on vLLM; give --url or --vllm, or --no-prove"
+                )
             if not self.simulate:
                 self.progress.announce("Starting an engine")
                 engine = self.enter_context(
@@ -103,5 +115,5 @@ def _status(config: RunConfig) -> Status:
         except NotStepdeck:
             raise BadInput(
                 f"{client.url} is another kind of server, whose scheduler the simulator does not "
-                "have; tune needs a stepdeck engine"
+                "have; tune needs our engine, or a vLLM with the plug-in"
             ) from None

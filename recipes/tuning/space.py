@@ -1,6 +1,6 @@
 """The policies worth trying. Each is a change to another policy."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,7 @@ _BUILT_IN = ("off", "auto", "paced")
 class Space:
     ceilings: Ceilings
     try_overlap: bool  # true if the cost model has host time for overlap to hide
+    fixed_keys: Collection[str] = ()
 
     def neighbours(self, policy: Policy) -> list[list[Policy]]:
         """For each part of the policy, the policies that differ from it in that part alone."""
@@ -56,7 +57,8 @@ class Space:
             self.ceilings.check(other)
         except BadInput:
             return None
-        return None if other == policy else other
+        changed = policy_changes(dict(policy), dict(other))
+        return other if changed and changed.keys().isdisjoint(self.fixed_keys) else None
 
 
 def change_between(before: Policy, after: Policy) -> Change:

@@ -204,9 +204,8 @@ class _Tuner:
         # On a CPU the step has every core, so there is none left to hide the host's time on.
         on_cpu = status is not None and status.device == "cpu"
         hides_time = cost.gap_ms > _OVERLAP_WORTH * (cost.base_ms + cost.decode_ms) and not on_cpu
-        search = Search(
-            self._goal, Space(self._engine.ceilings, hides_time), self._current, predict
-        )
+        space = Space(self._engine.ceilings, hides_time, self._engine.fixed_keys)
+        search = Search(self._goal, space, self._current, predict)
         search.run()
         return search
 

@@ -46,7 +46,7 @@ class Recording:
         boot = self.boot
         run_id = self._history.runs.create(
             "recording",
-            "live" if boot.server == "stepdeck" else boot.server,
+            "live" if boot.status else boot.server,
             model=boot.model,
             device=boot.device,
             simulated=boot.simulated,

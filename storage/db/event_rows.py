@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import astuple
 
 from engine_bridge.protocol.boot import AnyEvent
-from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
+from engine_bridge.protocol.events import STEP_PLACEHOLDERS, PolicyEvent, RequestEvent, StepEvent
 from engine_bridge.protocol.samples import Sample
 from engine_bridge.telemetry.steps import token_gap_ms
 from storage.db.database import insert_many
@@ -61,17 +61,13 @@ class EventTable(Generic[E]):
                 values[name] = read(values[name])
             for name in flags:
                 values[name] = bool(values[name])
-            if missing:
-                values |= self.placeholders(missing)
+            for name in missing:
+                values[name] = STEP_PLACEHOLDERS[name]
             events.append(self.struct(**values))
         return events
 
     def fields_of_type(self, *types: type) -> list[str]:
         return [name for name, plain in self._plain_types.items() if plain in types]
-
-    def placeholders(self, missing: Collection[str]) -> dict[str, Any]:
-        """An empty value of each field's type."""
-        return {name: self._plain_types[name]() for name in missing}
 
 
 STEPS = EventTable("step_events", StepEvent)

@@ -6,16 +6,12 @@ from dataclasses import dataclass, field
 from itertools import chain, groupby, pairwise
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
-
-from msgspec.structs import fields
 
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.events import STEP_PLACEHOLDERS, StepEvent
 from storage.capture.prune import delete_runs
-from storage.db.event_rows import STEPS
 from storage.exchange.vllm_log import Iteration, VllmLog
 from storage.history import History
 
@@ -24,8 +20,7 @@ _LOGGED = (
     *("decode_reqs", "decode_tokens", "prefill_reqs", "prefill_tokens"),
 )
 # A field that may be None needs no placeholder.
-_MISSING = [f.name for f in fields(StepEvent) if f.name not in _LOGGED and f.default is not None]
-_PLACEHOLDERS: dict[str, Any] = STEPS.placeholders(_MISSING)
+_PLACEHOLDERS = {name: empty for name, empty in STEP_PLACEHOLDERS.items() if name not in _LOGGED}
 
 
 @dataclass
@@ -56,7 +51,7 @@ def import_vllm_log(history: History, path: Path, label: str | None = None) -> I
                 started_unix=start.logged_unix or history.runs.get(result.run_id).started_unix,
                 server="vllm",
                 model=log.model,
-                missing=list(_MISSING),
+                missing=list(_PLACEHOLDERS),
             )
             timelines.append(_Timeline(start.logged_unix))
             writer = history.events.writer(result.run_id, boot)

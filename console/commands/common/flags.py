@@ -57,7 +57,7 @@ def _parameter(model: type[Strict], key: str) -> inspect.Parameter:
         f"{name}/--no-{name[2:]}" if is_switch else name,
         help=field.description,
         metavar=None if is_switch else "VALUE",
-        show_default=False if field.default is None else spell(field.default),
+        show_default=False if field.default in (None, ()) else spell(field.default),
         rich_help_panel=model.__name__.removesuffix("Options"),
     )
     annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
 import uvloop
 
 from engine_bridge.control.access import Guard
@@ -19,19 +18,13 @@ from engine_bridge.control.routes import Control
 from engine_bridge.native.edge.http import serving
 from engine_bridge.native.edge.inference import Inference
 from engine_bridge.native.edge.service import Service
-from engine_bridge.native.replicas.cluster import address
 from engine_bridge.native.replicas.fleet import Fleet
-from engine_bridge.native.replicas.sockets import bind
 from engine_bridge.native.replicas.starting import running
 from engine_bridge.native.text.loading import load_tokenizer
 from engine_bridge.protocol.errors import BadInput, StepdeckError
-from engine_bridge.protocol.launch import EdgeConfig, Ended, Notice, Serving
-from engine_bridge.support.children import read_config, when_parent_leaves
-
-SHUTTING_DOWN = "the engine is shutting down"
-# After the last request, the routes stay up until the parent has read the last events.
-LINGER_SECONDS = 30
-_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+from engine_bridge.protocol.launch import SHUTTING_DOWN, EdgeConfig, Ended, Notice, Serving
+from engine_bridge.support.children import LINGER_SECONDS, notifier, read_config, when_parent_leaves
+from engine_bridge.support.sockets import bind, local_url
 
 
 class _Stopping:
@@ -80,7 +73,7 @@ async def _run(config: EdgeConfig, notify: Callable[[Notice], None]) -> None:
             gc.freeze()
             stopping.serving = True
             host, port = listener.getsockname()[:2]
-            notify(Serving(f"http://{address(_LOOPBACK_OF.get(host, host), port)}"))
+            notify(Serving(local_url(host, port)))
             await fleet.until(lambda: fleet.closing)
             await fleet.until(lambda: not fleet.open_requests, server.shutdown_timeout)
             fleet.stop(SHUTTING_DOWN)
@@ -91,13 +84,7 @@ async def _run(config: EdgeConfig, notify: Callable[[Notice], None]) -> None:
 
 
 def main() -> None:
-    notices = os.dup(1)
-    os.dup2(2, 1)  # nothing that a library prints may be taken for a notice
-
-    def notify(notice: Notice) -> None:
-        with suppress(BrokenPipeError):
-            os.write(notices, msgspec.json.encode(notice) + b"\n")
-
+    notify = notifier()
     logging.basicConfig(format="%(message)s")
     # Each open stream is a file, and the usual soft limit is 1,024.
     with suppress(ValueError, OSError):

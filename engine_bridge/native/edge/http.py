@@ -9,8 +9,8 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from engine_bridge.native.replicas.sockets import cannot_listen
 from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.support.sockets import cannot_listen
 
 MAX_HEAD_BYTES = 2**16
 _BACKLOG = 4096

@@ -23,9 +23,9 @@ from engine_bridge.protocol.launch import Loading
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
-from engine_bridge.protocol.status import Status
-from engine_bridge.simulator.clocks import RealClock
-from engine_bridge.support.version import stepdeck_version
+from engine_bridge.protocol.status import Capabilities, Status
+from engine_bridge.support.clocks import RealClock
+from engine_bridge.support.version import VERSION
 
 
 class Service:
@@ -43,7 +43,6 @@ class Service:
         self.fleet = Fleet(options, policy, server, self.clock, self._record, progress)
         self.switch = Switcher(self.fleet).switch
         self.reset_prefix_cache = self.fleet.reset_prefix_cache
-        self._version = stepdeck_version()
 
     @property
     def policy(self) -> Policy:
@@ -62,7 +61,9 @@ class Service:
         return json_response({"status": "degraded" if faults else "ok"})
 
     async def _scrape(self, request: Request) -> Response:
-        return Response(self.metrics.scrape(self.status()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(
+            self.metrics.scrape(await self.status()), media_type=CONTENT_TYPE_PLAIN_0_0_4
+        )
 
     def faults(self) -> list[str]:
         """What is wrong with each replica that is down or hangs."""
@@ -75,14 +76,14 @@ class Service:
             if fleet.hung(each) or not each.up
         ]
 
-    def status(self) -> Status:
+    async def status(self) -> Status:
         fleet, info = self.fleet, self.fleet.infos[0]
         replicas = [status_at_edge(replica) for replica in fleet.replicas]
         notices = dict.fromkeys(notice for each in fleet.infos for notice in each.notices)
         gpus = {each.gpu.uuid: each.gpu for each in fleet.live if each.gpu}
         return Status(
             boot_id=self.ring.boot_id,
-            version=self._version,
+            version=VERSION,
             started_unix=self.started_unix,
             time=self.clock(),
             last_seq=self.ring.last_seq,
@@ -111,6 +112,7 @@ class Service:
             policy_version=fleet.policy_version,
             replicas=replicas,
             gpus=list(gpus.values()),
+            capabilities=Capabilities(step_time="device" if info.kernels == "triton" else "host"),
         )
 
     def _record(self, events: Sequence[Event]) -> None:

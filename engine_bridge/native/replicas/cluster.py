@@ -13,7 +13,6 @@ from typing import Any
 
 import msgspec
 
-from engine_bridge.native.replicas.sockets import bind, cannot_listen, drop_when_silent
 from engine_bridge.native.worker.wire import BrokenLink, Codec, WorkerConfig
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.launch import Cluster
@@ -21,6 +20,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.children import spawn
+from engine_bridge.support.sockets import address, bind, cannot_listen, drop_when_silent
 
 log = logging.getLogger(__name__)
 
@@ -86,10 +86,6 @@ def config_for(
         rendezvous=f"tcp://{address(cluster.host, cluster.store_port)}",
         group_key=_derive(cluster.key, b"group"),
     )
-
-
-def address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _derive(key: bytes, purpose: bytes) -> bytes:

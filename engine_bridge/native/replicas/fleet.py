@@ -128,7 +128,7 @@ class Fleet:
 
     async def reset_prefix_cache(self) -> None:
         self._router.forget()
-        results = [replica.ask(ResetCache()) for replica in self.live]
+        results = [replica.call(ResetCache()) for replica in self.live]
         if not results:
             raise Unavailable(self.closing)
         _, late = await asyncio.wait(results, timeout=self.server.step_timeout)

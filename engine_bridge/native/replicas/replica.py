@@ -73,7 +73,7 @@ class Replica(asyncio.Protocol):
         self.streams[stream.request_id] = stream
         stream.replica = self.index
 
-    def ask(self, command: Switch | ResetCache) -> asyncio.Future[CommandResult]:
+    def call(self, command: Switch | ResetCache) -> asyncio.Future[CommandResult]:
         """Send a command that has a result. Results come in the order of their commands."""
         result: asyncio.Future[CommandResult] = asyncio.get_running_loop().create_future()
         if self.up:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from engine_bridge.control.engine import PolicyChange
+from engine_bridge.control.engine import PolicyChange, check_version, not_idle
 from engine_bridge.native.replicas.fleet import Fleet
 from engine_bridge.native.replicas.replica import Replica
 from engine_bridge.native.replicas.status import drain_estimate
@@ -42,10 +42,7 @@ class Switcher:
         try:
             if fleet.closing:
                 raise Unavailable(fleet.closing)
-            if if_version not in (None, old_version):
-                raise Busy(
-                    f"the policy has changed: it is at version {old_version}, not {if_version}"
-                )
+            check_version(old_version, if_version)
             after = change(before)
             fleet.ceilings.check(after)
             version = self._newest_version + 1
@@ -101,12 +98,7 @@ class Switcher:
             return
         running = sum(replica.status.running for replica in group)
         waiting = sum(len(replica.streams) for replica in group) - running
-        load = f"{running} running, {waiting} waiting"
-        estimate = drain_estimate(group)
-        wait = "" if estimate is None else f"; they need up to about {estimate:.1f} s more"
-        if drain:
-            raise Busy(f"the engine was still busy after draining for {drain:g} s ({load}){wait}")
-        raise Busy(f"the engine is busy ({load}){wait}; switch when it is idle, or with a drain")
+        raise not_idle(running, waiting, drain_estimate(group), drain)
 
     async def _until(self, idle: Callable[[], bool], timeout: float | None = None) -> bool:
         self._waiting_for_idle = True
@@ -116,15 +108,15 @@ class Switcher:
             self._waiting_for_idle = False
 
     async def _apply(self, group: Sequence[Replica], policy: Policy, version: int) -> None:
-        answers = [replica.ask(Switch(policy, version)) for replica in group]
-        await asyncio.wait(answers, timeout=self._fleet.server.step_timeout)
-        for replica, pending in zip(group, answers, strict=True):
+        results = [replica.call(Switch(policy, version)) for replica in group]
+        await asyncio.wait(results, timeout=self._fleet.server.step_timeout)
+        for replica, pending in zip(group, results, strict=True):
             if not pending.done():
                 raise Busy(f"replica {replica.index} did not answer, so the switch was undone")
-            answer = pending.result()
-            if answer.error:
+            result = pending.result()
+            if result.error:
                 where = f"replica {replica.index}: " if len(self._fleet.replicas) > 1 else ""
-                raise (Busy if answer.busy else BadInput)(where + answer.error)
+                raise (Busy if result.busy else BadInput)(where + result.error)
         for replica in group:
             replica.policy_version = version
 
@@ -140,7 +132,7 @@ class Switcher:
                 idle = [replica for replica in touched if not replica.busy]
                 for replica in idle:
                     # A replica runs commands in order, so there is no need to await the result.
-                    replica.ask(Switch(policy, version))
+                    replica.call(Switch(policy, version))
                     replica.policy_version = version
                     touched.remove(replica)
                 fleet.reopen(idle)

@@ -17,9 +17,9 @@ from engine_bridge.native.worker.loop import Independent, StepLoop, Stepping, lo
 from engine_bridge.native.worker.wire import BrokenLink, GpuReading, Ready, WorkerConfig
 from engine_bridge.protocol.errors import BadInput, StepdeckError
 from engine_bridge.protocol.launch import Ended, Loading
-from engine_bridge.simulator.clocks import RealClock
 from engine_bridge.step.executor import Executor
 from engine_bridge.support.children import read_config, when_parent_leaves
+from engine_bridge.support.clocks import RealClock
 
 GPU_READING_SECONDS = 1.0
 

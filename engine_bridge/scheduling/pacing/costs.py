@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from math import sqrt
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ _KEPT_STEPS = 16
 _FEW_STEPS = 4
 _PROFILE = -1  # the start-up profile's steps count as a size of their own, and so are kept
 _AVERAGE_WEIGHT = 0.2
+_FAR_TOO_SHORT, _USUAL_ERROR, _REWEIGHTINGS = 1.25, 0.02, 8
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class PromptCost:
         """The inverse of `work`."""
         first = self.per_token + self.per_context * start
         return 2 * work / (first + sqrt(first**2 + 2 * self.per_context * work))
+
+
+class Backlog(NamedTuple):
+    requests: int  # that wait for a seat
+    tokens_left: int  # of their output
+    prompt_tokens: int  # still to compute, also of started prompts
 
 
 class MeasuredCosts:
@@ -57,17 +65,35 @@ class MeasuredCosts:
             self.prompt_token_ms += weight * (duration_ms / tokens - self.prompt_token_ms)
         self._by_size[_PROFILE if profile else tokens.bit_length()].append((work, duration_ms))
 
-    def prompt_cost(self, decodes: int, decode_context: int) -> PromptCost:
-        """Fit the kept steps. A fit takes a fraction of a millisecond: make one for each prompt."""
+    def fit(self) -> list[float]:
+        """The cost of each of TERMS, from the kept steps. It takes a fraction of a millisecond."""
         kept = list(self._by_size.values())
         rows = [(*work.amounts(), ms) for size in kept for work, ms in size]
         samples = np.array(rows, float).reshape(-1, len(TERMS) + 1)
         # Each size has an equal say, once it has a few steps. Errors count relative to the step.
         weights = np.array([max(len(size), _FEW_STEPS) ** -0.5 for size in kept for _ in size])
-        terms = samples[:, :-1] / np.maximum(samples[:, -1:], 1e-9)
-        base, decode, context, prefill_base, per_token, per_context = _non_negative_fit(
-            terms * weights[:, None], weights
-        )
+        amounts, times = samples[:, :-1], np.maximum(samples[:, -1], 1e-9)
+        costs = _non_negative_fit(amounts / times[:, None] * weights[:, None], weights)
+        # One step that was timed far too short would pull least squares to itself. Then the fit
+        # is reweighted toward least absolute errors, which follows the majority.
+        outlier = (amounts @ costs > _FAR_TOO_SHORT * times).any()
+        for _ in range(_REWEIGHTINGS if outlier else 0):
+            scale = np.maximum(predicted := amounts @ costs, times)
+            errors = np.maximum(np.abs(predicted - times) / scale, _USUAL_ERROR)
+            rows = weights / scale / np.sqrt(errors)
+            costs = _non_negative_fit(amounts * rows[:, None], times * rows)
+        return costs
+
+    def drain_s(self, running_left: list[int], waiting: Backlog, seats: int) -> float:
+        """The time until idle at the latest steps' speed, if every request runs to max_tokens."""
+        at_once = min(seats, len(running_left) + waiting.requests) or 1
+        steps = (sum(running_left) + waiting.tokens_left) / at_once
+        steps = max(max(running_left, default=0), steps)
+        return (steps * self.decode_step_ms + waiting.prompt_tokens * self.prompt_token_ms) / 1000
+
+    def prompt_cost(self, decodes: int, decode_context: int) -> PromptCost:
+        """From a new fit, so ask once for each prompt."""
+        base, decode, context, prefill_base, per_token, per_context = self.fit()
         overhead = base + decode * decodes + context * decode_context + prefill_base
         return PromptCost(overhead, per_token, per_context)
 

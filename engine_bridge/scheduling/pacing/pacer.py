@@ -84,18 +84,21 @@ class Pacer:
             left_unstarted=self.left_unstarted,
             in_flight_prefill=self._newest_had_prefill if self._in_flight else None,
         )
-        asked = self.rule.allowance(load)
-        tokens = max(0, min(int(asked.tokens), self.unpaced.tokens))
-        return Allowance(tokens, str(asked.reason), asked.target_share)
+        wanted = self.rule.allowance(load)
+        tokens = max(0, min(int(wanted.tokens), self.unpaced.tokens))
+        return Allowance(tokens, str(wanted.reason), wanted.target_share)
 
     def planned(self, *, contended: bool, has_prefill: bool) -> None:
         """A step is now in flight."""
         self._in_flight += 1
         self._newest_had_prefill = has_prefill if contended else None
 
-    def observe(self, step: StepEvent | None) -> None:
-        """The oldest step in flight has ended, or with None has failed."""
-        if step:
+    def observe(self, step: StepEvent | None, *, fit: bool = True) -> None:
+        """The oldest step in flight has ended, or with None has failed.
+
+        Without `fit`, the caller gives `costs` the step later, once its time can be trusted.
+        """
+        if step and fit:
             self.costs.observe(step)
         if self.rule:
             self._in_flight -= 1

@@ -15,8 +15,8 @@ class ComputeShare(PacingRule):
 
     def __init__(self, policy: Policy, costs: MeasuredCosts) -> None:
         super().__init__(policy, costs)
-        asked = policy.prefill_compute_share
-        self.share = asked if isinstance(asked, float) else AutoShare.START
+        setting = policy.prefill_compute_share
+        self.share = setting if isinstance(setting, float) else AutoShare.START
         self._measured: set[bool] = set()  # whether each contended step so far had a prompt
         self._last_decode: StepEvent | None = None
         self._end_contention()
@@ -38,7 +38,7 @@ class ComputeShare(PacingRule):
         if not step.contended:
             self._end_contention()
             return
-        self._prefill_lead += self._charge(step.prefill_tokens > 0, step.execute_ms)
+        self._prefill_lead += self._charge(step.prefill_tokens > 0, _time_ms(step))
         self._measured.add(step.prefill_tokens > 0)
         if not step.prefill_tokens:
             self._last_decode = step
@@ -63,8 +63,8 @@ class ComputeShare(PacingRule):
         self._decode_pressure = self._prefill_pressure = 1.0
 
     def _measure_pressures(self, load: StepLoad) -> None:
-        if (last := self._last_decode) and last.execute_ms > 0:
-            self._decode_pressure = max(1.0, (load.now - last.time) * 1000 / last.execute_ms)
+        if (last := self._last_decode) and _time_ms(last) > 0:
+            self._decode_pressure = max(1.0, (load.now - last.time) * 1000 / _time_ms(last))
         if (compute_ms := load.front.left * self.costs.prompt_token_ms) > 0:
             age_ms = (load.now - load.front.arrived_at) * 1000
             wholly_cached = load.front.uncached == 1
@@ -94,6 +94,10 @@ class AutoShare(ComputeShare):
         target = _clamp(self.START + self.SWING * tanh(imbalance), self.LOWEST, self.HIGHEST)
         move = (target - self.share) * (1 - 0.5 ** (elapsed / self.HALF_LIFE_S))
         self.share += _clamp(move, -self.MOST_PER_S * elapsed, self.MOST_PER_S * elapsed)
+
+
+def _time_ms(step: StepEvent) -> float:
+    return step.duration_ms if step.execute_ms is None else step.execute_ms
 
 
 def _clamp(value: float, low: float, high: float) -> float:

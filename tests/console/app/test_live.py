@@ -177,7 +177,7 @@ async def test_another_server_shows_what_it_has_and_names_what_it_lacks(console)
             assert "[red]m\\x1b[2J · vllm" in operator.text
             assert "Step time" not in operator.text and "demo" not in operator.text
             await operator.press("2", then="does not report its requests")
-            await operator.press("3", then="does not report its steps")
+            await operator.press("3", then=r"does not report its steps[\s\S]*--vllm PATH")
             await operator.press("4", then="has no policy to show")
             await operator.until(lambda: operator.workspace.recording.stored_seq)
         server.shutdown()

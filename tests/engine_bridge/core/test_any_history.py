@@ -10,9 +10,9 @@ from engine_bridge.core.engine import Engine
 from engine_bridge.protocol.errors import BadInput, Busy
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.simulator.clocks import VirtualClock
 from engine_bridge.step.executor import StepOutOfMemory
 from engine_bridge.step.request import NewRequest
+from engine_bridge.support.clocks import VirtualClock
 from tests.engine_bridge.ledger import LAYOUTS, LedgerExecutor, expected_output
 
 PACINGS = [

@@ -8,6 +8,7 @@ from engine_bridge.protocol.reasons import MEANINGS, Reason
 from engine_bridge.scheduling.pacing import Allowance, Prompt, StepLoad
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts, PromptCost
 from engine_bridge.scheduling.pacing.registry import pacing_rule
+from engine_bridge.step.work import StepWork, attended
 from tests.engine_bridge.simulated import SimulatedEngine
 
 
@@ -192,3 +193,16 @@ def test_auto_gives_stalled_decodes_more_time():
     fairness = sim.engine.status().fairness
     assert fairness.prefill_compute_share == "auto"
     assert fairness.local_prefill_backlog_tokens == 0
+
+
+def test_one_step_timed_far_too_short_does_not_bend_the_fit():
+    costs = MeasuredCosts()
+    for decodes, start, tokens in [(1, 0, 0), (4, 0, 0), (0, 0, 16), (3, 0, 64), (0, 0, 64)] * 2 + [
+        (4, 0, 1024),
+        (4, 1024, 1024),
+    ]:
+        work = StepWork(decodes, 70 * decodes, tokens > 0, tokens, attended(start, tokens))
+        costs.add(work, 10 + 0.2 * decodes + 0.1 * tokens)
+    costs.add(StepWork(1, 65, 2, 128, 4096), 6.6)
+    found = costs.prompt_cost(4, 280)
+    assert (found.overhead, found.work(0, 1024)) == pytest.approx((10.8, 102.4), rel=0.06)

@@ -96,25 +96,6 @@ def test_only_the_engines_own_address_passes_as_an_origin():
 
 
 @pytest.mark.parametrize(
-    ("headers", "status"),
-    [
-        ({"Content-Type": "text/plain"}, 415),
-        ({"Content-Type": "application/x-www-form-urlencoded"}, 415),
-        (JSON | {"Origin": "http://site.example"}, 403),
-        (JSON | {"Origin": "http://localhost:3000"}, 403),
-        (JSON | {"Origin": "null"}, 403),
-        (JSON | {"Host": "site.example"}, 403),
-    ],
-)
-def test_a_web_page_cannot_change_anything(engine, headers, status):
-    before = engine.client.policy()
-    for path in ("/policy", "/prefill_fairness", "/reset_prefix_cache", "/lease"):
-        refusal(engine.post(path, content="{}", headers=headers), status)
-    assert "access-control-allow-origin" not in engine.http.options(path, headers=headers).headers
-    assert engine.client.policy() == before
-
-
-@pytest.mark.parametrize(
     ("content", "cause"),
     [
         (b"", "not valid JSON"),

@@ -1,4 +1,7 @@
-"""The public routes and keys. Later releases may add to these, and may take nothing away."""
+"""The public routes and keys. Later releases may add to these, and may take nothing away.
+
+The control routes' keys are in tests/console/released.txt.
+"""
 
 from tests.engine_bridge.calls import refusal, stream_events
 
@@ -9,27 +12,6 @@ ROUTES = """
     POST /lease, DELETE /lease
 """
 KEYS = {
-    "status": """boot_id version started_unix time last_seq model device dtype kernels simulated
-        notices idle running waiting held oldest_wait_s drain_estimate_s kv_used_blocks
-        kv_total_blocks kv_block_tokens kv_block_bytes kv_groups max_model_len vocab_size options
-        ceilings policy policy_version replicas gpus lease""",
-    "replica": """replica up error policy_version idle running waiting oldest_wait_s
-        drain_estimate_s kv_used_blocks kv_total_blocks kv_groups fairness""",
-    "switch": "applied config policy_version",
-    "policy": """chunk max_num_seqs prefill_compute_share prefill_schedule_interval decode_priority
-        stretch admission overlap prefix_caching""",
-    "fairness": """prefill_compute_share effective_prefill_compute_share decode_pressure
-        prefill_pressure local_prefill_backlog_tokens""",
-    "lease": "holder expired restore inherited_from",
-    "page": "boot_id events next dropped",
-    "step event": """type seq time step replica started_at duration_ms schedule_ms execute_ms
-        decode_reqs decode_context_tokens prefill_reqs prefill_tokens output_tokens cached_tokens
-        recomputed_tokens waiting running kv_used_blocks kv_group_blocks retracted contended
-        prefill_budget reason policy_version prefills target_share memory_bytes decode_tokens""",
-    "prefill": "request_id start tokens",
-    "request event": """type seq time phase request_id client_id replica step prompt_tokens
-        output_tokens cached_tokens max_tokens outcome error prompt_hash output_hash""",
-    "policy event": "type seq time before after policy_version",
     "completion": "id object created model choices usage",
     "choice": "index text logprobs finish_reason token_ids prompt_token_ids",
     "chat choice": "index message logprobs finish_reason",
@@ -62,21 +44,10 @@ def test_the_routes(engine):
 
 
 def test_the_keys(engine):
-    switch = engine.post("/policy", json={}).json()
     completion = engine.complete(return_token_ids=True).json()
     chat = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
     chunks = stream_events(engine.post("/v1/chat/completions", json=chat | {"stream": True}).text)
-    status, page = engine.get("/status").json(), engine.get("/telemetry").json()
-    events = {f"{event['type']} event": event for event in reversed(page["events"])}
-    replies = events | {
-        "status": status,
-        "replica": status["replicas"][0],
-        "switch": switch,
-        "policy": switch["config"],
-        "fairness": engine.get("/prefill_fairness").json(),
-        "lease": engine.post("/lease", json={"holder": "a", "ttl_s": 0.01}).json(),
-        "page": page,
-        "prefill": events["step event"]["prefills"][0],
+    replies = {
         "completion": completion,
         "choice": completion["choices"][0],
         "chat choice": engine.post("/v1/chat/completions", json=chat).json()["choices"][0],

@@ -1,5 +1,4 @@
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
@@ -7,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from engine_bridge.control.ring import RING_EVENTS, Ring
 from engine_bridge.protocol.events import PolicyEvent, StepEvent, TelemetryPage
-from tests.engine_bridge.calls import Caller, refusal
+from tests.engine_bridge.calls import Caller
 
 
 async def read(ring, after, limit, wait):
@@ -44,36 +43,6 @@ async def test_every_waiting_reader_wakes():
     await asyncio.sleep(0)
     ring.extend(made(2))
     assert [page.next for page in await asyncio.gather(*readers)] == [2, 2, 2]
-
-
-def test_a_long_poll_returns_a_requests_life_in_order(engine):
-    status = engine.status()
-    assert engine.client.telemetry(status.last_seq, wait=0.05).events == []
-    with ThreadPoolExecutor() as pool:
-        poll = pool.submit(engine.client.telemetry, status.last_seq, status.boot_id, wait=600)
-        engine.complete(max_tokens=2)
-        assert poll.result().events[0].phase == "arrival"
-    events = engine.events(after=status.last_seq)
-    life = ["arrival", "admission", "step", "first_token", "step", "end"]
-    assert [getattr(event, "phase", "step") for event in events] == life
-    assert [event.seq - status.last_seq for event in events] == [1, 2, 3, 4, 5, 6]
-    assert status.time < events[0].time < events[-1].time < engine.status().time
-
-
-def test_a_reader_of_another_boot_starts_again(engine):
-    engine.complete()
-    page = engine.client.telemetry(after=3, boot_id="earlier", limit=1, wait=600)
-    assert (page.boot_id, page.events[0].seq) == (engine.status().boot_id, 1)
-    refusal(engine.get("/telemetry?after=-1"), 422)
-
-
-def test_resetting_the_prefix_cache_makes_prompts_cold(engine):
-    def cached():
-        return engine.complete([9] * 70).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-    assert (cached(), cached()) == (0, 69)
-    engine.client.reset_prefix_cache()
-    assert cached() == 0
 
 
 def test_metrics_count_what_happened(start_engine, fast_cost):

@@ -1,3 +1,8 @@
+"""What every engine must do on its control routes. Each engine's tests import all of it.
+
+They give an `engine` fixture: idle, with ceilings of 4,096 and 1,024, and put back afterwards.
+"""
+
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +12,10 @@ import pytest
 from engine_bridge.protocol.errors import Busy
 from engine_bridge.protocol.events import PolicyEvent, StepEvent
 from engine_bridge.protocol.policy import RETIRED
+from tests.contract.traffic import assert_steps_account_for, mixed_load, steps_beside_a_decode
 from tests.engine_bridge.calls import eventually, finish, refusal, stream_events
+
+JSON = {"Content-Type": "application/json"}
 
 
 def test_a_switch_merges_reaches_the_steps_and_is_recorded(engine):
@@ -20,6 +28,7 @@ def test_a_switch_merges_reaches_the_steps_and_is_recorded(engine):
     event = engine.events(PolicyEvent)[-1]
     assert (event.before, event.after) == (before.config, reply["config"])
     engine.complete([3] * 20, max_tokens=1)
+    engine.until(idle=True)
     steps = engine.events(StepEvent, after=event.seq)
     assert [(s.prefill_tokens, s.policy_version) for s in steps] == [
         (n, version) for n in (8, 8, 4)
@@ -40,9 +49,10 @@ def test_a_switch_while_busy_gets_409_and_changes_nothing(engine, path):
 
 
 def test_a_switch_straight_after_the_last_reply_passes_even_under_overlap(engine):
+    last = engine.tokens([1, 2, 3], max_tokens=2)[-1]
     for chunk in range(100, 130):
         assert engine.client.set_policy({"chunk": chunk, "overlap": True}).applied
-        engine.complete(stop_after=2)
+        engine.complete(stop_token_ids=[last], temperature=0)
 
 
 INVALID = [
@@ -130,7 +140,8 @@ def test_a_drain_holds_newcomers_then_runs_them_under_the_new_policy(engine):
         with pytest.raises(Busy, match="another switch is in progress"):
             engine.client.set_policy({"chunk": 3})
     assert finish(switch)[0] == 200
-    assert len(stream_events(finish(held)[1])) == 3
+    assert stream_events(finish(held)[1])[-1]["choices"][0]["finish_reason"] == "length"
+    engine.until(idle=True)
     event = engine.events(PolicyEvent)[-1]
     assert {s.policy_version for s in engine.events(StepEvent, event.seq)} == {event.policy_version}
     assert [(end.client_id, end.outcome) for end in engine.endings()[-3:]] == [
@@ -169,17 +180,18 @@ def test_no_request_spans_a_switch_under_steady_load(engine):
 
     def load():
         while not done.is_set():
-            assert engine.complete(max_tokens=8).status_code == 200
+            assert engine.complete(max_tokens=3).status_code == 200
 
     with ThreadPoolExecutor(4) as pool:
         loads = [pool.submit(load) for _ in range(4)]
         try:
-            for chunk in range(1, 21):
+            for chunk in range(1, 51):
                 engine.until(idle=False)
                 engine.client.set_policy({"chunk": chunk}, drain=60)
         finally:
             done.set()
     assert [each.result() for each in loads] == [None] * 4
+    engine.until(idle=True)
     inside, switches = set(), 0
     for event in engine.events(after=start):
         if isinstance(event, PolicyEvent):
@@ -187,7 +199,7 @@ def test_no_request_spans_a_switch_under_steady_load(engine):
             assert not inside
         elif not isinstance(event, StepEvent):
             (inside.remove if event.phase == "end" else inside.add)(event.request_id)
-    assert switches == 20
+    assert switches == 50
 
 
 def test_a_lease_keeps_a_second_runner_out(engine):
@@ -213,3 +225,108 @@ def test_a_dead_runners_policy_is_noticed_and_can_be_restored(engine):
     die_after_switching()
     with engine.client.lease("next") as lease:
         assert (lease.inherited_from, lease.restore) == ("dead", found)
+
+
+def test_a_long_poll_returns_a_requests_life_in_order(engine):
+    status = engine.status()
+    assert engine.client.telemetry(status.last_seq, wait=0.05).events == []
+    with ThreadPoolExecutor() as pool:
+        poll = pool.submit(engine.client.telemetry, status.last_seq, status.boot_id, wait=600)
+        engine.complete(max_tokens=2)
+        assert poll.result().events[0].phase == "arrival"
+    engine.until(idle=True)
+    events = engine.events(after=status.last_seq)
+    life = ["arrival", "admission", "step", "first_token", "step", "end"]
+    assert [getattr(event, "phase", "step") for event in events] == life
+    assert [event.seq - status.last_seq for event in events] == [1, 2, 3, 4, 5, 6]
+    assert status.time < events[0].time < events[-1].time < engine.status().time
+
+
+def test_a_reader_of_another_boot_starts_again(engine):
+    engine.complete()
+    page = engine.client.telemetry(after=3, boot_id="earlier", limit=1, wait=600)
+    assert (page.boot_id, page.events[0].seq) == (engine.status().boot_id, 1)
+    refusal(engine.get("/telemetry?after=-1"), 422)
+
+
+def test_resetting_the_prefix_cache_makes_prompts_cold(engine):
+    def cached():
+        start = engine.status().last_seq
+        engine.complete([9] * 65)
+        return eventually(lambda: engine.endings(start))[0].cached_tokens
+
+    assert (cached(), cached()) == (0, 64)
+    engine.client.reset_prefix_cache()
+    assert cached() == 0
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Content-Type": "text/plain"}, 415),
+        ({"Content-Type": "application/x-www-form-urlencoded"}, 415),
+        (JSON | {"Origin": "http://site.example"}, 403),
+        (JSON | {"Origin": "http://localhost:3000"}, 403),
+        (JSON | {"Origin": "null"}, 403),
+        (JSON | {"Host": "site.example"}, 403),
+    ],
+)
+def test_a_web_page_cannot_change_anything(engine, headers, status):
+    before = engine.client.policy()
+    for path in ("/policy", "/prefill_fairness", "/reset_prefix_cache", "/lease"):
+        refusal(engine.post(path, content="{}", headers=headers), status)
+    assert "access-control-allow-origin" not in engine.http.options(path, headers=headers).headers
+    assert engine.client.policy() == before
+
+
+def test_steps_add_up_to_the_usage_and_keep_their_budget(engine):
+    engine.client.set_policy({"chunk": 48, "max_num_seqs": 6})
+    start = engine.status().last_seq
+    usage = mixed_load(engine)
+    assert_steps_account_for(usage, engine.events(after=start), chunk=48, seats=6)
+
+
+def test_a_request_goes_by_the_replys_id_and_by_the_clients_own(engine):
+    start = engine.status().last_seq
+    reply_id = engine.complete().json()["id"]
+    for _ in range(2):
+        body = {"prompt": [1], "max_tokens": 2, "n": 2}
+        engine.post("/v1/completions", json=body, headers={"X-Request-Id": "order-17-0"})
+    engine.until(idle=True)
+    first, *others = engine.endings(start)
+    assert (first.request_id, first.client_id) == (reply_id, None)
+    assert [end.client_id for end in others] == ["order-17-0"] * 4
+    assert len({end.request_id for end in others}) == 4
+
+
+def test_a_stop_string_is_a_stop_and_a_hang_up_is_not(engine):
+    start = engine.status().last_seq
+    text = engine.complete(temperature=0).json()["choices"][0]["text"]
+    engine.complete(temperature=0, max_tokens=500, stop=[text[:2]])
+    engine.until(idle=True)
+    with engine.open():
+        engine.until(running=1)
+    engine.until(idle=True)
+    assert [end.outcome for end in engine.endings(start)] == ["length", "stop", "cancelled"]
+
+
+@pytest.mark.parametrize(
+    ("change", "reasons"),
+    [
+        ({}, {"unpaced"}),
+        ({"prefill_schedule_interval": 8}, {"cadence_open", "cadence_closed"}),
+        ({"prefill_compute_share": 0.4}, {"prefill_turn", "decode_turn"}),
+        ({"prefill_compute_share": "auto"}, {"prefill_turn", "decode_turn"}),
+        ({"decode_priority": "auto"}, {"front_prompt"}),
+        ({"decode_priority": "paced", "stretch": 50}, {"paced"}),
+    ],
+)
+def test_each_rule_paces_a_long_prompt_beside_a_decode(engine, change, reasons):
+    engine.client.set_policy({"chunk": 128} | change)
+    engine.client.reset_prefix_cache()
+    steps = steps_beside_a_decode(engine, prompt_tokens=1024)
+    assert {step.reason for step in steps} == reasons
+    assert sum(step.prefill_tokens for step in steps) == 1024
+    assert all(step.prefill_tokens <= step.prefill_budget <= 128 for step in steps)
+    if "prefill_schedule_interval" in change:
+        assert 7 * 8 < len(steps) <= 8 * 8

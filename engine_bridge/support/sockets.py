@@ -41,3 +41,13 @@ def bind(host: str, port: int, silence_s: float, flag: str) -> socket.socket:
 
 def cannot_listen(host: str, port: int, error: OSError, flag: str) -> BadInput:
     return BadInput(f"cannot listen on {host}:{port}: {error.strerror}; choose another with {flag}")
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def local_url(host: str, port: int) -> str:
+    """Where this machine reaches a server that is bound to `host`."""
+    loopback_of = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+    return f"http://{address(loopback_of.get(host, host), port)}"

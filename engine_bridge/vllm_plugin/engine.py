@@ -1,0 +1,217 @@
+"""vLLM's engine cores as the one engine that the control routes know."""
+
+import asyncio
+import heapq
+import time
+import uuid
+from contextlib import suppress
+from typing import Any
+
+from engine_bridge.control.engine import PolicyChange, check_version, not_idle
+from engine_bridge.control.ring import Ring
+from engine_bridge.control.totals import largest
+from engine_bridge.protocol.control import PolicyReply
+from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
+from engine_bridge.protocol.events import PolicyEvent
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.status import ReplicaStatus, Status
+from engine_bridge.support.version import VERSION
+from engine_bridge.vllm_plugin import SCHEDULER, wire
+from engine_bridge.vllm_plugin.front import Front
+
+_POLL_S = 0.1
+_DRAIN_POLL_S = 0.02
+_FRESH_WAIT_S = 0.25  # a core answers only between steps; /status gives older figures after this
+_ANSWER_WAIT_S = 30.0
+_SETTLE_S = 1.0  # for another switch, or for blocks that a step in flight still holds
+_CLOCK_TRIES = 3
+
+
+class VllmEngine:
+    """Everything here runs on the API server's one event loop."""
+
+    def __init__(self, engine_client: Any, config: Any, vllm_version: str) -> None:
+        self.ring = Ring(uuid.uuid4().hex)
+        self.closing: str | None = None
+        self._origin, self._started_unix = time.monotonic(), time.time()
+        self._client = engine_client
+        self._config = config
+        self._vllm_version = vllm_version
+        self._version = 0
+        self._fault: str | None = None
+        self._lost: str | None = None  # why the cores cannot be reached
+        self._replicas: list[ReplicaStatus] = []
+        self._sent_at_report = 0
+        self._polling: asyncio.Task[None] | None = None
+        self._turn = asyncio.Lock()
+
+    def clock(self) -> float:
+        return time.monotonic() - self._origin
+
+    async def start(self) -> None:
+        """Raises Unavailable if the cores do not run the plug-in."""
+        self._cores = list(self._client.engine_core.core_engines)
+        try:
+            for replica, core in list(enumerate(self._cores)) * _CLOCK_TRIES:
+                reply = await self._call(core, wire.Attach(replica, self.clock()))
+        except Unavailable:
+            if self._config.scheduler_config.scheduler_cls != SCHEDULER:
+                raise Unavailable(f"start it with --scheduler-cls {SCHEDULER} too") from None
+            raise
+        if not isinstance(reply, wire.RankDescription):
+            raise Unavailable(reply.cause if isinstance(reply, wire.Refusal) else repr(reply))
+        self._description, self.policy = reply, reply.stock_policy
+        self._front = Front(self._client, self.clock, self.ring)
+        await self._poll()
+        self._pump = asyncio.create_task(self._keep_polling())
+
+    async def status(self) -> Status:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._refresh(), _FRESH_WAIT_S)
+        if self._lost:
+            raise Unavailable(self._lost)
+        return self._last_status()
+
+    async def switch(
+        self, change: PolicyChange, drain: float, if_version: int | None
+    ) -> PolicyReply:
+        self._last_status().check(change(self.policy))
+        deadline = self.clock() + drain
+        try:
+            await asyncio.wait_for(self._turn.acquire(), max(drain, _SETTLE_S))
+        except TimeoutError:
+            raise Busy("another switch is in progress") from None
+        try:
+            if self.closing:
+                raise Unavailable(self.closing)
+            check_version(self._version, if_version)
+            self._last_status().check(policy := change(self.policy))
+            self._front.admitting.clear()
+            await self._drain(drain, deadline)
+            await self._put_in_force(policy)
+            self._fault = None
+        finally:
+            self._front.admitting.set()
+            self._turn.release()
+        return PolicyReply(applied=True, config=policy.model_dump(), policy_version=self._version)
+
+    async def reset_prefix_cache(self) -> None:
+        deadline = self.clock() + _SETTLE_S
+        while not await self._client.reset_prefix_cache():
+            if self.clock() > deadline:
+                raise Busy("vLLM resets its prefix cache only while no request holds a block")
+            await asyncio.sleep(_POLL_S)
+
+    async def _drain(self, drain: float, deadline: float) -> None:
+        """New requests are held, so cores that are idle stay so."""
+        while not (status := await self.status()).idle:
+            if self.clock() >= deadline:
+                raise not_idle(status.running, status.waiting, status.drain_estimate_s, drain)
+            await asyncio.sleep(_DRAIN_POLL_S)
+
+    async def _put_in_force(self, policy: Policy) -> None:
+        for reply in await self._call_all(wire.Prepare(policy)):
+            if isinstance(reply, wire.Refusal):
+                raise BadInput(reply.cause)
+        # Once one core may have committed, all must, even if the operator has left.
+        commit = asyncio.create_task(self._commit(policy))
+        try:
+            await asyncio.shield(commit)
+        except asyncio.CancelledError:
+            await commit
+            raise
+
+    async def _commit(self, policy: Policy) -> None:
+        before, version = self.policy.model_dump(), self._version + 1
+        await self._call_all(wire.Commit(version))
+        self.policy, self._version = policy, version
+        after = policy.model_dump()
+        self.ring.extend(
+            [PolicyEvent(time=self.clock(), before=before, after=after, policy_version=version)]
+        )
+
+    async def _keep_polling(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_S)
+            await self._refresh()
+            # One core has gone back to stock scheduling by itself, so the others follow.
+            stock = self._description.stock_policy
+            if self._fault and self.policy is not stock and not self._turn.locked():
+                async with self._turn:
+                    with suppress(Unavailable):
+                        await self._put_in_force(stock)
+
+    async def _refresh(self) -> None:
+        """Wait for a report that was asked for after this call. One is asked for at a time."""
+        if self._polling and not self._polling.done():
+            await asyncio.shield(self._polling)
+        if not self._polling or self._polling.done():
+            self._polling = asyncio.create_task(self._poll())
+        await asyncio.shield(self._polling)
+
+    async def _poll(self) -> None:
+        sent = self._front.sent
+        try:  # with no time limit: a report that is given up takes its events with it
+            replies = await asyncio.gather(*(self._call(core, wire.Poll()) for core in self._cores))
+        except Unavailable as error:
+            self._lost = str(error)
+            return
+        reports = [reply for reply in replies if isinstance(reply, wire.RankReport)]
+        for report in reports:
+            self._front.name(report.events)
+            self._fault = report.fault or self._fault
+        each = [report.events for report in reports]
+        self.ring.extend(list(heapq.merge(*each, key=lambda event: event.time)))
+        self._replicas, self._sent_at_report = [report.status for report in reports], sent
+        self._lost = None
+
+    async def _call_all(self, command: wire.RankCommand) -> list[wire.RankReply]:
+        try:
+            async with asyncio.timeout(_ANSWER_WAIT_S):
+                return await asyncio.gather(*(self._call(core, command) for core in self._cores))
+        except TimeoutError:
+            raise Unavailable("one of vLLM's engine cores does not answer") from None
+
+    async def _call(self, core: Any, command: wire.RankCommand) -> wire.RankReply:
+        call = self._client.engine_core._call_utility_async
+        try:
+            return wire.read_reply(await call(wire.UTILITY, wire.as_text(command), engine=core))
+        except Exception as error:  # vLLM raises nothing narrower
+            raise Unavailable(f"vLLM's engine core cannot be reached: {error}") from None
+
+    def _last_status(self) -> Status:
+        replicas, found, model = self._replicas, self._description, self._config.model_config
+        on_their_way = self._front.sent - self._sent_at_report
+        return Status(
+            engine="vllm",
+            boot_id=self.ring.boot_id,
+            version=VERSION,
+            started_unix=self._started_unix,
+            time=self.clock(),
+            last_seq=self.ring.last_seq,
+            model=model.served_model_name,
+            device=self._config.device_config.device_type,
+            dtype=str(model.dtype).removeprefix("torch."),
+            kernels=f"vLLM {self._vllm_version}",
+            simulated=False,
+            notices=[*found.notices, *filter(None, (self._fault, self.closing))],
+            idle=not on_their_way and all(each.idle for each in replicas),
+            running=sum(each.running for each in replicas),
+            waiting=sum(each.waiting for each in replicas) + on_their_way,
+            held=self._front.held,
+            oldest_wait_s=largest(each.oldest_wait_s for each in replicas),
+            drain_estimate_s=largest(each.drain_estimate_s for each in replicas),
+            kv_used_blocks=sum(each.kv_used_blocks for each in replicas),
+            kv_total_blocks=sum(each.kv_total_blocks for each in replicas),
+            kv_block_tokens=found.block_tokens,
+            kv_block_bytes=None,
+            kv_groups=[],
+            max_model_len=model.max_model_len,
+            vocab_size=model.get_vocab_size(),
+            options={"model": model.model, "max_model_len": model.max_model_len},
+            ceilings=found.ceilings.model_dump(),
+            capabilities=found.capabilities,
+            policy=self.policy.model_dump(),
+            policy_version=self._version,
+            replicas=replicas,
+        )

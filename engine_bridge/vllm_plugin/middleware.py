@@ -1,0 +1,106 @@
+"""`--middleware`: stepdeck's control routes on vLLM's port. All other calls pass through."""
+
+import logging
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from engine_bridge.control.access import Guard
+from engine_bridge.control.app import make_app
+from engine_bridge.control.errors import ApiError
+from engine_bridge.control.routes import Control
+from engine_bridge.protocol.errors import BadInput, StepdeckError
+from engine_bridge.protocol.launch import SHUTTING_DOWN
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.vllm_plugin import CLOSING_VARIABLE, ONE_API_SERVER, REFUSAL, seams
+from engine_bridge.vllm_plugin.engine import VllmEngine
+from engine_bridge.vllm_plugin.front import HttpCall, current_call
+
+log = logging.getLogger("vllm.stepdeck")
+
+_SERVER_SETTINGS = ("api_key", "admin_key", "allow_open", "allow_hosts")
+
+
+class VllmMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._vllm = app
+        self._engine: VllmEngine | None = None
+        self._control: ASGIApp | None = None
+        self._paths: Collection[str] = ()
+        self._closing_file = os.environ.get(CLOSING_VARIABLE)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._vllm(scope, receive, self._starting(scope["app"].state, send))
+        elif scope["type"] != "http":
+            await self._vllm(scope, receive, send)
+        elif self._control and scope["path"] in self._paths:
+            await self._control(scope, receive, send)
+        elif self._engine and scope["method"] == "POST":
+            await self._pass_on(self._engine, scope, receive, send)
+        else:
+            await self._vllm(scope, receive, send)
+
+    async def _pass_on(
+        self, engine: VllmEngine, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        if self._closing_file and Path(self._closing_file).exists():
+            engine.closing = SHUTTING_DOWN
+            await ApiError(503, SHUTTING_DOWN).response()(scope, receive, send)
+            return
+        call = HttpCall(Headers(scope=scope).get("x-request-id") or None, engine.clock())
+        token = current_call.set(call)
+        try:
+            await self._vllm(scope, receive, send)
+        finally:
+            current_call.reset(token)
+
+    def _starting(self, state: Any, send: Send) -> Send:
+        """Starts the plug-in once vLLM is ready, before the port serves anyone."""
+
+        async def intercept(message: Message) -> None:
+            if message["type"] == "lifespan.startup.complete":
+                try:
+                    await self._start(state)
+                except BadInput as error:
+                    message = {"type": "lifespan.startup.failed", "message": f"{REFUSAL}{error}"}
+            await send(message)
+
+        return intercept
+
+    async def _start(self, state: Any) -> None:
+        """Raises BadInput for what the operator must mend. After any other fault vLLM serves."""
+        if getattr(state.vllm_config.parallel_config, "_api_process_count", 1) > 1:
+            raise BadInput(ONE_API_SERVER)
+        host = "localhost" if state.args.uds else state.args.host or "0.0.0.0"
+        server = ServerOptions.parse(_variables(_SERVER_SETTINGS) | {"host": host}, "STEPDECK_*")
+        guard = Guard(server, filter(None, state.args.api_key or [os.environ.get("VLLM_API_KEY")]))
+        found = seams.check(seams.FRONT_END)
+        engine = VllmEngine(state.engine_client, state.vllm_config, found.version)
+        endpoints = Control(engine, engine.ring, server).endpoints()
+        self._paths = {path for _, path, _, _ in endpoints}
+        problem = found.cannot_record
+        try:
+            if not problem:
+                await engine.start()
+        except Exception as error:
+            problem = str(error) if isinstance(error, StepdeckError) else repr(error)
+        if problem:
+            log.error("stepdeck records nothing, and vLLM serves as it would alone: %s", problem)
+            self._control = ApiError(503, f"stepdeck cannot record this vLLM: {problem}").response()
+            return
+        self._engine, self._control = engine, make_app(endpoints, guard)
+        change = _variables(Policy.model_fields)
+        if engine.policy.merged(change, "STEPDECK_*").changes_from(engine.policy):
+            await engine.switch(lambda policy: policy.merged(change), 0.0, None)
+        for notice in (await engine.status()).notices:
+            log.warning("stepdeck: %s", notice)
+
+
+def _variables(keys: Collection[str]) -> dict[str, str]:
+    return {key: value for key in keys if (value := os.environ.get(f"STEPDECK_{key.upper()}"))}

@@ -1,0 +1,153 @@
+"""Step and request events, worked out from what goes in and out of vLLM's scheduler."""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import filterfalse
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from engine_bridge.protocol.events import PrefillSpan, StepEvent
+from engine_bridge.protocol.reasons import Reason
+from engine_bridge.scheduling.pacing.rule import Allowance
+from engine_bridge.vllm_plugin.requests import Tracked, TrackedRequests, computed
+from engine_bridge.vllm_plugin.timing import StepTimer
+
+_new_tokens = attrgetter("new_token_ids")
+
+
+class Decision(NamedTuple):
+    """What was known and chosen before vLLM planned a step."""
+
+    at: float
+    contended: bool
+    allowance: Allowance
+    policy_version: int
+
+
+@dataclass(slots=True)
+class _InFlight:
+    output: Any  # vLLM's plan
+    event: StepEvent
+    prompts_ended: list[Tracked]
+
+
+class StepObserver:
+    def __init__(self, scheduler: Any, timer: StepTimer, *, pipelined: bool) -> None:
+        self.requests = TrackedRequests()
+        self.steps = 0  # planned so far
+        self.in_flight: deque[_InFlight] = deque()
+        self._scheduler = scheduler
+        self._timer = timer
+        self._pipelined = pipelined
+        self._retracted = 0  # since the last step that had tokens
+
+    def used_blocks(self) -> tuple[int, int]:
+        """And the pool's size. vLLM keeps one block back for padding."""
+        pool = self._scheduler.kv_cache_manager.block_pool
+        total = pool.num_gpu_blocks - 1
+        return total - pool.get_num_free_blocks(), total
+
+    def added(self, request: Any, now: float) -> None:
+        if request.request_id not in self.requests.open:  # more input for a session that streams it
+            self._timer.add(self.requests.arrive(request, now, self.steps))
+
+    def finished(self, now: float, step: int) -> None:
+        for event in self.requests.end(self._scheduler.finished_req_ids, now, step):
+            self._timer.add(event)
+
+    def scheduled(self, output: Any, decision: Decision, now: float) -> StepEvent | None:
+        """The step's event, still without its times and results. None if the step is empty."""
+        requests, counts = self.requests, output.num_scheduled_tokens
+        for name in output.preempted_req_ids or ():
+            if (tracked := requests.open.get(name)) and tracked.prefill_end:
+                requests.preempt(tracked)
+                self._retracted += 1
+                self._timer.add(requests.event("retraction", tracked, decision.at, self.steps))
+        if not output.total_num_scheduled_tokens:
+            return None
+        prompts = list(filterfalse(requests.decoding.__contains__, counts))
+        decodes = list(filter(None, map(requests.decoding.get, counts)))
+        # vLLM has already counted this step's tokens as computed.
+        decode_inputs = output.total_num_scheduled_tokens - sum(map(counts.__getitem__, prompts))
+        running, waiting = self._scheduler.get_request_counts()
+        event = StepEvent(
+            time=now,
+            step=self.steps,
+            replica=requests.replica,
+            started_at=decision.at,
+            duration_ms=0.0,
+            schedule_ms=(now - decision.at) * 1000,
+            execute_ms=None,
+            decode_reqs=len(decodes),
+            decode_context_tokens=sum(map(computed, decodes)) - decode_inputs,
+            draft_tokens=decode_inputs - len(decodes) if output.scheduled_spec_decode_tokens else 0,
+            prefill_reqs=len(prompts),
+            prefill_tokens=0,
+            output_tokens=0,
+            cached_tokens=0,
+            recomputed_tokens=0,
+            waiting=waiting,
+            running=running,
+            kv_used_blocks=self.used_blocks()[0],
+            kv_group_blocks=[],
+            retracted=self._retracted,
+            contended=decision.contended,
+            prefill_budget=decision.allowance.tokens,
+            reason=str(decision.allowance.reason),
+            policy_version=decision.policy_version,
+            prefills=[],
+            target_share=decision.allowance.target_share,
+        )
+        ended = [self._add_chunk(event, requests.open[name], counts[name]) for name in prompts]
+        if event.prefill_budget and not prompts and not requests.prefilling:
+            event.reason, event.contended, event.prefill_budget = str(Reason.NOT_ADMITTED), False, 0
+        self.in_flight.append(_InFlight(output, event, list(filter(None, ended))))
+        self.steps, self._retracted = self.steps + 1, 0
+        return event
+
+    def updated(self, output: Any, model_output: Any, results: Any, now: float) -> StepEvent | None:
+        """The event of the step that has ended, with its time as the host saw it."""
+        if not (self.in_flight and self.in_flight[0].output is output):
+            self.finished(now, self.steps)
+            return None
+        step = self.in_flight.popleft()
+        event = step.event
+        outputs = [each for batch in results.values() for each in batch.outputs]
+        event.output_tokens = sum(map(len, map(_new_tokens, outputs)))
+        if event.draft_tokens:
+            event.accepted_tokens = event.output_tokens - sum(map(bool, map(_new_tokens, outputs)))
+            event.decode_tokens += event.accepted_tokens
+        if self._pipelined:
+            event.decode_wait_ms = self._longest_wait_ms(step, outputs, now)
+        device_times = getattr(model_output, "iteration_records", ())
+        self._timer.collected(event, now, device_times, more_in_flight=bool(self.in_flight))
+        for tracked in step.prompts_ended:
+            if tracked.request.num_output_tokens and not tracked.has_first_token:
+                tracked.has_first_token = True
+                self._timer.add(self.requests.event("first_token", tracked, now, event.step))
+        self.finished(now, event.step)
+        return event
+
+    def _add_chunk(self, event: StepEvent, tracked: Tracked, count: int) -> Tracked | None:
+        """Returns the request if the chunk ends its prompt."""
+        request = tracked.request
+        start = request.num_computed_tokens - count
+        if not tracked.prefill_end:
+            event.cached_tokens += self.requests.admit(tracked, start)
+            self._timer.add(self.requests.event("admission", tracked, event.started_at, event.step))
+        count = min(count, tracked.prefill_end - start)  # vLLM may pad a last token with drafts
+        event.prefills.append(PrefillSpan(request.request_id, start, count))
+        event.prefill_tokens += count
+        event.recomputed_tokens += count - tracked.report_up_to(start + count)
+        if start + count < tracked.prefill_end:
+            return None
+        self.requests.start_decoding(tracked)
+        return tracked
+
+    def _longest_wait_ms(self, step: _InFlight, outputs: list[Any], now: float) -> float | None:
+        earliest = now
+        for each in outputs:
+            if each.new_token_ids and (tracked := self.requests.open.get(each.request_id)):
+                earliest = min(earliest, tracked.last_token_at or now)
+                tracked.last_token_at = now
+        return (now - earliest) * 1000 if earliest < now else None

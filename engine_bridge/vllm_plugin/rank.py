@@ -1,0 +1,220 @@
+"""The plug-in in one engine core. If it fails, vLLM goes on scheduling as it would alone."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from engine_bridge.protocol.errors import StepdeckError
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.reasons import Reason
+from engine_bridge.protocol.status import Fairness, ReplicaStatus
+from engine_bridge.scheduling.pacing.costs import Backlog, MeasuredCosts
+from engine_bridge.scheduling.pacing.pacer import Pacer
+from engine_bridge.scheduling.pacing.rule import Allowance
+from engine_bridge.vllm_plugin.observer import Decision, StepObserver
+from engine_bridge.vllm_plugin.steering import Steering
+from engine_bridge.vllm_plugin.stock import describe, ranks_are_coupled
+from engine_bridge.vllm_plugin.timing import StepTimer
+from engine_bridge.vllm_plugin.wire import (
+    Attach,
+    Commit,
+    Poll,
+    Prepare,
+    RankCommand,
+    RankReply,
+    RankReport,
+    Refusal,
+)
+
+log = logging.getLogger("vllm.stepdeck")
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_NO_PROMPT, _NO_SEAT = Allowance(0, Reason.NO_PROMPT), Allowance(0, Reason.NO_SEAT)
+
+
+def _contained(
+    hook: Callable[Concatenate["Rank", P], T],
+) -> Callable[Concatenate["Rank", P], T | None]:
+    """After a fault in a hook our picture of the requests cannot be trusted, so all hooks stop."""
+
+    @wraps(hook)
+    def call(rank: "Rank", /, *arguments: P.args, **options: P.kwargs) -> T | None:
+        if rank.broken:
+            return None
+        try:
+            return hook(rank, *arguments, **options)
+        except Exception as error:
+            rank.broken = True
+            rank.fall_back("the plug-in failed, and records nothing until vLLM restarts", error)
+            return None
+
+    return call
+
+
+class Rank:
+    def __init__(self, scheduler: Any, config: Any, cannot_steer: str | None) -> None:
+        self.broken = False
+        self._scheduler = scheduler
+        self._description = describe(scheduler, config, cannot_steer)
+        self._policy = self._stock = self._description.stock_policy
+        self._version = 0
+        self._costs = MeasuredCosts()
+        on_device = self._description.capabilities.step_time == "device"
+        self._timer = StepTimer(self._costs, device_times=on_device)
+        pipelined = config.parallel_config.pipeline_parallel_size > 1
+        self._observer = StepObserver(scheduler, self._timer, pipelined=pipelined)
+        self._requests = self._observer.requests
+        self._coupled = ranks_are_coupled(config)
+        self._core: Any = None
+        self._origin = math.inf  # this machine's monotonic time when the boot's clock read zero
+        self._steering: Steering | None = None  # None while the policy is vLLM's own
+        self._steered_from = 0  # the first step that it planned
+        self._prepared: tuple[Policy, Steering | None] = self._stock, None
+        self._fault: str | None = None
+        self._stuck = self._updating = False
+
+    def fall_back(self, what: str, error: Exception) -> None:
+        self._fault = f"Back on vLLM's own scheduling: {what} ({error!r})"
+        log.error("stepdeck: %s", self._fault, exc_info=error)
+        self._use(self._stock, None)
+
+    @_contained
+    def added(self, request: Any) -> None:
+        self._observer.added(request, self._now())
+
+    @_contained
+    def finished(self) -> None:
+        if not self._updating:  # those end after their step
+            self._observer.finished(self._now(), self._observer.steps)
+
+    @_contained
+    def before_schedule(self) -> bool:
+        """True if a policy has set this step's budget."""
+        now, requests = self._now(), self._requests
+        seats_left = self._policy.max_num_seqs - len(requests.open) + len(requests.waiting)
+        contended, allowance = False, _NO_SEAT if requests.waiting else _NO_PROMPT
+        if self._steering:
+            self._steering.lift_budget()
+        if requests.prefilling or (requests.waiting and seats_left > 0):
+            contended = bool(requests.decoding)
+            reason = Reason.UNPACED if contended else Reason.NO_DECODE
+            allowance = Allowance(self._stock.chunk, reason)
+            if self._steering and not self._stuck:
+                try:
+                    counter = self._core.step_counter if self._coupled else self._observer.steps
+                    contended, allowance = self._steering.set_budget(now, counter, seats_left)
+                except Exception as error:
+                    self.fall_back("the pacing rule failed", error)
+        self._decision = Decision(now, contended, allowance, self._version)
+        return self._steering is not None
+
+    @_contained
+    def after_schedule(self, output: Any, throttled: bool) -> None:
+        observer, requests, decision = self._observer, self._requests, self._decision
+        if throttled and decision.contended and not self._steering:  # vLLM's own cadence
+            ran = output.num_scheduled_tokens.keys() - requests.decoding.keys()
+            given_way = Allowance(self._stock.chunk, Reason.QUEUE_NOT_DRAINING)
+            decision = decision._replace(
+                allowance=given_way if ran else Allowance(0, Reason.CADENCE_CLOSED)
+            )
+        step = observer.scheduled(output, decision, self._now())
+        # Some prompts cannot be cut, such as one image. If nothing could run, lift the budget.
+        self._stuck = not (step or observer.in_flight or requests.decoding) and bool(requests.open)
+        if step and self._steering and (pacer := self._steering.pacer).rule:
+            pacer.planned(contended=step.contended, has_prefill=step.prefill_tokens > 0)
+            if step.prefill_budget or not step.contended:
+                spent = 0 < step.prefill_budget <= step.prefill_tokens
+                seat_free = step.running < self._policy.max_num_seqs
+                pacer.left_unstarted = spent and seat_free and step.waiting > 0
+
+    @_contained
+    def before_update(self) -> None:
+        self._updating, self._collected_at = True, self._now()
+
+    @_contained
+    def after_update(self, output: Any, model_output: Any, results: Any) -> None:
+        self._updating = False
+        step = self._observer.updated(output, model_output, results, self._collected_at)
+        if step and self._steering and step.step >= self._steered_from:
+            try:
+                self._steering.pacer.observe(step, fit=False)
+            except Exception as error:
+                self.fall_back("the pacing rule failed", error)
+
+    def obey(self, command: RankCommand, core: Any) -> RankReply:
+        match command:
+            case Attach(replica, now):
+                # A message is only ever late, so the earliest origin is the truest.
+                self._origin = min(self._origin, time.monotonic() - now)
+                self._requests.replica, self._core = replica, core
+                return self._description
+            case Poll():
+                if self.broken or not (self._requests.open or self._observer.in_flight):
+                    self._timer.flush()
+                return RankReport(self._timer.take(), self._status(), self._fault)
+            case Prepare(policy):
+                return self._prepare(policy)
+            case Commit(version):
+                self._use(*self._prepared)
+                self._version = version
+                self._fault = self._fault if self.broken else None
+                return None
+
+    def _now(self) -> float:
+        return time.monotonic() - (0.0 if self._core is None else self._origin)
+
+    def _prepare(self, policy: Policy) -> Refusal | None:
+        steering = None
+        if policy.model_dump() != self._stock.model_dump():
+            if self.broken:
+                return Refusal(str(self._fault))
+            try:
+                pacer = Pacer(policy, self._costs)
+            except StepdeckError as error:
+                return Refusal(str(error))
+            steering = Steering(self._scheduler, self._requests, policy, self._stock, pacer)
+        self._prepared = policy, steering
+        return None
+
+    def _use(self, policy: Policy, steering: Steering | None) -> None:
+        if self._steering:
+            self._steering.stop()
+        self._policy, self._steering, self._steered_from = policy, steering, self._observer.steps
+        if steering:
+            steering.start()
+
+    def _status(self) -> ReplicaStatus:
+        requests, (used, total) = self._requests, self._observer.used_blocks()
+        running, waiting = self._scheduler.get_request_counts()
+        status = ReplicaStatus(
+            replica=requests.replica,
+            policy_version=self._version,
+            idle=not (running or waiting),
+            running=running,
+            waiting=waiting,
+            kv_used_blocks=used,
+            kv_total_blocks=total,
+            kv_groups=[],
+            fairness=Fairness(),
+        )
+        if self.broken:
+            return status
+        started = requests.prefilling.values()
+        backlog = requests.waiting_prompt_tokens
+        backlog += sum(each.prefill_end - each.request.num_computed_tokens for each in started)
+        status.drain_estimate_s = self._costs.drain_s(
+            [each.tokens_left for each in started] + requests.decodes_left(),
+            Backlog(len(requests.waiting), requests.waiting_tokens_left, backlog),
+            self._policy.max_num_seqs,
+        )
+        if oldest := requests.oldest_waiting:
+            status.oldest_wait_s = self._now() - oldest.arrived_at
+        if self._steering:
+            status.fairness = self._steering.pacer.fairness(backlog)
+        status.fairness.local_prefill_backlog_tokens = backlog
+        return status

@@ -1,0 +1,10 @@
+ALTER TABLE step_events ADD COLUMN decode_tokens INTEGER;
+ALTER TABLE step_events ADD COLUMN draft_tokens INTEGER;
+ALTER TABLE step_events ADD COLUMN accepted_tokens INTEGER;
+ALTER TABLE step_events ADD COLUMN decode_wait_ms FLOAT;
+
+-- In format 1 each decode yielded one token. Only an imported log, which has no schedule_ms, may
+-- have had drafts.
+UPDATE step_events SET decode_tokens = decode_reqs,
+    draft_tokens = iif(schedule_ms IS NULL, NULL, 0),
+    accepted_tokens = iif(schedule_ms IS NULL, NULL, 0);

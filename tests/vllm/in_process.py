@@ -1,0 +1,119 @@
+"""vLLM's engine core in this process, with steps that take no time. It runs in vLLM's Python.
+
+As a program, it plays one fixed workload in several ways, and prints what happened as JSON.
+"""
+
+import json
+import os
+import random
+import time
+
+os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "STAND_IN_MS": "0,0,0"}
+
+import vllm
+from vllm import EngineArgs, SamplingParams
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor import Executor
+
+from engine_bridge.protocol.options import DEFAULT_MODEL
+from engine_bridge.vllm_plugin import SCHEDULER, seams, wire
+
+
+class Core:
+    def __init__(self, plugged, **flags):
+        config = EngineArgs(
+            model=DEFAULT_MODEL,
+            enforce_eager=True,
+            scheduler_cls=SCHEDULER if plugged else None,
+            **flags,
+        ).create_engine_config()
+        self.core = EngineCore(config, Executor.get_class(config), True)
+        self.scheduler, self.plans, self.tokens = self.core.scheduler, [], {}
+        self.description = self.ask(wire.Attach(0, 0.0)) if plugged else None
+        self._execute = self.core.model_executor.execute_model
+        self.core.model_executor.execute_model = self._note_plan
+
+    def ask(self, command):
+        return wire.read_reply(getattr(self.core, wire.UTILITY)(wire.as_text(command)))
+
+    def switch(self, **change):
+        assert self.ask(wire.Prepare(self.description.stock_policy.merged(change))) is None
+        self.ask(wire.Commit(1))
+
+    def add(self, name, prompt, max_tokens):
+        request = EngineCoreRequest(
+            request_id=name,
+            prompt_token_ids=prompt,
+            mm_features=None,
+            sampling_params=SamplingParams(max_tokens=max_tokens, ignore_eos=True),
+            pooling_params=None,
+            arrival_time=time.time(),
+            lora_request=None,
+            cache_salt=None,
+            data_parallel_rank=None,
+        )
+        self.core.add_request(*self.core.preprocess_add_request(request))
+
+    def step(self):
+        results, executed = self.core.step_fn()
+        self.core.post_step(executed)
+        for each in (each for batch in (results or {}).values() for each in batch.outputs):
+            self.tokens[each.request_id] = self.tokens.get(each.request_id, 0) + len(
+                each.new_token_ids
+            )
+
+    def _note_plan(self, plan, **options):
+        self.plans.append(list(plan.num_scheduled_tokens.items()))
+        return self._execute(plan, **options)
+
+
+def play(core, midway=lambda core: None):
+    """Arrivals over 120 steps, with shared prefixes, a cancellation and too small a pool."""
+    draw = random.Random(0)
+    for number in range(40):
+        prompt = [7] * 64 * (number % 2) + draw.choices(range(2000, 9000), k=draw.randrange(1, 400))
+        core.add(f"r{number}", prompt, draw.randrange(1, 200))
+        for _ in range(3):
+            core.step()
+        if number == 20:
+            core.core.abort_requests(["r19"])
+            midway(core)
+    while core.scheduler.has_requests() or core.core.batch_queue:
+        core.step()
+    outcome = {"plans": core.plans, "tokens": core.tokens}
+    if isinstance(core.description, wire.Refusal):
+        return outcome | {"refusal": core.description.cause}
+    if core.description:
+        report = core.ask(wire.Poll())
+        outcome["fault"], outcome["notices"] = report.fault, core.description.notices
+        outcome["fixed_keys"] = core.description.capabilities.fixed_keys
+        outcome["retractions"] = sum(getattr(event, "retracted", 0) for event in report.events)
+        outcome["steps"] = sum(hasattr(event, "decode_reqs") for event in report.events)
+    return outcome
+
+
+def break_the_observer(core):
+    core.scheduler.stepdeck._observer.requests.open = None
+
+
+def main():
+    flags = {"max_model_len": 1024, "max_num_batched_tokens": 256, "max_num_seqs": 16}
+    flags["num_gpu_blocks_override"] = 80
+    found = {}
+    for mode, asynchronous in (("sync", False), ("async", True)):
+        for plugged in (False, True):
+            core = Core(plugged, async_scheduling=asynchronous, **flags)
+            found[f"{mode} {'plugged' if plugged else 'stock'}"] = play(core)
+    core = Core(True, **flags)
+    core.switch(chunk=32, prefill_schedule_interval=4)
+    found["broken"] = play(core, break_the_observer)
+    vllm.__version__ = "9.9.0"
+    found["untested"] = play(Core(True, **flags))
+    seams.RECORDING["vllm.v1.request:Request"] += " renamed_since"
+    found["seam gone"] = play(Core(True, **flags))
+    print("\n" + json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Whatever becomes of the plug-in, vLLM schedules and serves as it would alone."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from engine_bridge.protocol.policy import Policy
+from tests.vllm.environment import ROOT, STAND_IN, VLLM_ENV
+
+
+@pytest.fixture(scope="module")
+def played():
+    done = subprocess.run(
+        [VLLM_ENV / "bin" / "python", "-P", "-m", "tests.vllm.in_process"],
+        env=os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{STAND_IN}"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout.strip().rpartition("\n")[2])
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_with_no_policy_the_steps_are_those_of_stock_vllm(played, mode):
+    stock, plugged = played[f"{mode} stock"], played[f"{mode} plugged"]
+    assert plugged["plans"] == stock["plans"]
+    assert plugged["steps"] == sum(map(bool, stock["plans"])) > 200
+    assert plugged["retractions"] and not plugged["fault"]
+
+
+def test_a_fault_of_ours_restores_stock_scheduling_and_loses_no_request(played):
+    broken, stock = played["broken"], played["async stock"]
+    assert "records nothing until vLLM restarts" in broken["fault"]
+    assert broken["tokens"] | {"r19": 0} == stock["tokens"] | {"r19": 0}
+    largest = [max((count for _, count in plan), default=0) for plan in broken["plans"]]
+    assert max(largest[:60]) == 32 < max(largest[70:])
+
+
+def test_an_untested_version_only_records(played):
+    untested = played["untested"]
+    assert untested["plans"] == played["async stock"]["plans"] and untested["steps"]
+    assert untested["fixed_keys"] == list(Policy.model_fields)
+    assert "Recording only: vLLM 9.9.0 is untested" in untested["notices"][0]
+
+
+def test_a_version_that_lacks_a_seam_says_which(played):
+    assert played["seam gone"]["plans"] == played["async stock"]["plans"]
+    assert "has no Request.renamed_since" in played["seam gone"]["refusal"]
