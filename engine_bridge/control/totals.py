@@ -5,11 +5,16 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from engine_bridge.protocol.status import Fairness, GroupUse, ReplicaStatus
+from engine_bridge.protocol.status import Fairness, GroupUse, ReplicaStatus, StepInProgress
 
 
 def largest(values: Iterable[float | None]) -> float | None:
     return max((value for value in values if value is not None), default=None)
+
+
+def longest_step(replicas: Sequence[ReplicaStatus]) -> StepInProgress | None:
+    steps = filter(None, (replica.step_in_progress for replica in replicas))
+    return max(steps, key=lambda step: step.elapsed_ms, default=None)
 
 
 def total_groups(replicas: Sequence[ReplicaStatus]) -> list[GroupUse]:

@@ -45,6 +45,8 @@ class Engine:
         self.policy_version = 0
         # Lockstep replicas set this, to replace each step's execute_ms with the slowest replica's.
         self.share_timing: Callable[[float], float] | None = None
+        # Called with a step's unfinished event just before the engine waits for that step.
+        self.on_wait: Callable[[StepEvent], None] | None = None
         self._new_scheduler = scheduler_class(scheduler_cls)
         self._costs = profile(executor)
         self.scheduler = self._new_scheduler(executor.info, policy, self._costs)
@@ -195,6 +197,8 @@ class Engine:
     def _commit(self) -> None:
         """Wait for the oldest step in flight, and hand out what it yielded."""
         step, event = self._in_flight.popleft()
+        if self.on_wait:
+            self.on_wait(event)
         try:
             result = self.executor.collect()
         except Exception as error:

@@ -21,6 +21,7 @@ class OpenRequests:
             phase=phase,
             request_id=request.request_id,
             client_id=request.given.client_id,
+            user=request.given.user,
             replica=self.replica,
             step=step,
             prompt_tokens=request.prompt_tokens,

@@ -1,5 +1,6 @@
 """Telemetry events. `(boot_id, seq)` identifies one; times are monotonic seconds since the boot."""
 
+import json
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -101,6 +102,16 @@ class RequestEvent(Struct, kw_only=True, tag_field="type", tag="request", gc=Fal
     error: str | None = None
     prompt_hash: str | None = None
     output_hash: str | None = None
+    user: str | None = None  # on every phase
+
+
+MAX_USER_CHARACTERS = 200
+
+
+def recorded_user(given: object) -> str | None:
+    """A request body's `user` as events hold it. No reply depends on it, so none is refused."""
+    text = given if given is None or isinstance(given, str) else json.dumps(given)
+    return text[:MAX_USER_CHARACTERS] if text else None
 
 
 class PolicyEvent(Struct, kw_only=True, tag_field="type", tag="policy"):

@@ -1,11 +1,13 @@
 """The reply of `GET /status`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from msgspec import Struct, field
+from msgspec import Struct, convert, field
+from msgspec.structs import replace
 
 from engine_bridge.protocol.control import Lease
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import Ceilings, Policy, spell
 
 
@@ -28,6 +30,24 @@ class Fairness(Struct, kw_only=True):
     local_prefill_backlog_tokens: int = 0
 
 
+class StepInProgress(Struct, kw_only=True):
+    """A step that has begun and not ended. The names are those of its event."""
+
+    replica: int
+    started_at: float
+    elapsed_ms: float = 0.0
+    decode_reqs: int
+    prefill_reqs: int
+    prefill_tokens: int
+
+    @classmethod
+    def of(cls, step: StepEvent) -> Self:
+        return convert(step, cls, from_attributes=True)
+
+    def at(self, now: float) -> Self:
+        return replace(self, elapsed_ms=max(0.0, now - self.started_at) * 1000)
+
+
 class ReplicaStatus(Struct, kw_only=True):
     replica: int
     up: bool = True
@@ -42,6 +62,7 @@ class ReplicaStatus(Struct, kw_only=True):
     kv_total_blocks: int
     kv_groups: list[GroupUse]
     fairness: Fairness
+    step_in_progress: StepInProgress | None = None
 
 
 class GpuStatus(Struct, kw_only=True):
@@ -83,6 +104,7 @@ class Status(Struct, kw_only=True):
     held: int = 0  # new requests that wait at the edge until a drain is over
     oldest_wait_s: float | None = None
     drain_estimate_s: float | None = None
+    step_in_progress: StepInProgress | None = None  # of all replicas', the longest so far
     kv_used_blocks: int
     kv_total_blocks: int
     kv_block_tokens: int

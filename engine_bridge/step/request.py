@@ -37,6 +37,7 @@ class NewRequest(Struct, tag=True, array_like=True):
     # benchmark imitates a natural stop.
     stop_after: int | None = None
     stop: tuple[str, ...] = ()  # stop strings, which need a `stop_check`
+    user: str | None = None
 
 
 # Called with each output token in turn; true ends the request with "stop".

@@ -54,6 +54,7 @@ class RequestLife:
     prompt_tokens: int
     max_tokens: int
     first_seen: float
+    user: str | None = None
     counters: _Counters = field(default_factory=_Counters)
     arrived: float | None = None  # None if the request arrived before the first event seen
     admitted: float | None = None  # for the first time
@@ -276,6 +277,7 @@ class RequestLives:
             prompt_tokens=event.prompt_tokens,
             max_tokens=event.max_tokens,
             first_seen=time,
+            user=event.user,
         )
         return request
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from engine_bridge.control.engine import PolicyChange, check_version, not_idle
 from engine_bridge.control.ring import Ring
-from engine_bridge.control.totals import largest
+from engine_bridge.control.totals import largest, longest_step
 from engine_bridge.protocol.control import PolicyReply
 from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.protocol.status import ReplicaStatus, Status
+from engine_bridge.protocol.status import ReplicaStatus, Status, StepInProgress
 from engine_bridge.support.version import VERSION
 from engine_bridge.vllm_plugin import SCHEDULER, wire
 from engine_bridge.vllm_plugin.front import Front
@@ -41,6 +41,7 @@ class VllmEngine:
         self._fault: str | None = None
         self._lost: str | None = None  # why the cores cannot be reached
         self._replicas: list[ReplicaStatus] = []
+        self._long_steps: dict[int, StepInProgress] = {}  # by replica
         self._sent_at_report = 0
         self._polling: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()
@@ -63,7 +64,8 @@ class VllmEngine:
         self._description, self.policy = reply, reply.stock_policy
         self._front = Front(self._client, self.clock, self.ring)
         await self._poll()
-        self._pump = asyncio.create_task(self._keep_polling())
+        loops = [self._keep_polling(), *map(self._keep_watching, self._cores)]
+        self._tasks = list(map(asyncio.create_task, loops))
 
     async def status(self) -> Status:
         with suppress(TimeoutError):
@@ -141,6 +143,11 @@ class VllmEngine:
                     with suppress(Unavailable):
                         await self._put_in_force(stock)
 
+    async def _keep_watching(self, core: Any) -> None:
+        with suppress(Unavailable):
+            while isinstance(reply := await self._call(core, wire.Watch()), wire.LongStep):
+                self._long_steps[reply.step.replica] = reply.step
+
     async def _refresh(self) -> None:
         """Wait for a report that was asked for after this call. One is asked for at a time."""
         if self._polling and not self._polling.done():
@@ -152,7 +159,7 @@ class VllmEngine:
     async def _poll(self) -> None:
         sent = self._front.sent
         try:  # with no time limit: a report that is given up takes its events with it
-            replies = await asyncio.gather(*(self._call(core, wire.Poll()) for core in self._cores))
+            replies = await asyncio.gather(*map(self._report_of, self._cores))
         except Unavailable as error:
             self._lost = str(error)
             return
@@ -164,6 +171,12 @@ class VllmEngine:
         self.ring.extend(list(heapq.merge(*each, key=lambda event: event.time)))
         self._replicas, self._sent_at_report = [report.status for report in reports], sent
         self._lost = None
+
+    async def _report_of(self, core: Any) -> wire.RankReply:
+        reply = await self._call(core, wire.Poll())
+        if isinstance(reply, wire.RankReport):  # so the core is between two steps
+            self._long_steps.pop(reply.status.replica, None)
+        return reply
 
     async def _call_all(self, command: wire.RankCommand) -> list[wire.RankReply]:
         try:
@@ -182,6 +195,9 @@ class VllmEngine:
     def _last_status(self) -> Status:
         replicas, found, model = self._replicas, self._description, self._config.model_config
         on_their_way = self._front.sent - self._sent_at_report
+        for each in replicas:
+            step = self._long_steps.get(each.replica)
+            each.step_in_progress = step.at(self.clock()) if step else None
         return Status(
             engine="vllm",
             boot_id=self.ring.boot_id,
@@ -201,6 +217,7 @@ class VllmEngine:
             held=self._front.held,
             oldest_wait_s=largest(each.oldest_wait_s for each in replicas),
             drain_estimate_s=largest(each.drain_estimate_s for each in replicas),
+            step_in_progress=longest_step(replicas),
             kv_used_blocks=sum(each.kv_used_blocks for each in replicas),
             kv_total_blocks=sum(each.kv_total_blocks for each in replicas),
             kv_block_tokens=found.block_tokens,

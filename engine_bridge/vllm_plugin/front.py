@@ -28,6 +28,7 @@ _RANDOM_ID = re.compile(r"[a-z_-]+[0-9a-f]{16,32}(-\d+)?")
 class HttpCall:
     client_id: str | None
     arrived_at: float
+    user: str | None = None
     names: set[str] = field(default_factory=set)  # given to its engine requests so far
 
 
@@ -37,8 +38,7 @@ current_call: ContextVar[HttpCall | None] = ContextVar("stepdeck_call", default=
 @dataclass(slots=True)
 class _Known:
     name: str
-    client_id: str | None
-    arrived_at: float
+    call: HttpCall
     hit_stop_string: bool = False
 
 
@@ -64,16 +64,17 @@ class Front:
                         span.request_id = known.name
             elif isinstance(event, RequestEvent) and (known := self._known.get(event.request_id)):
                 if event.phase == "arrival":
-                    event.time = known.arrived_at
+                    event.time = known.call.arrived_at
                 elif event.phase == "end":
                     del self._known[event.request_id]
                     if known.hit_stop_string:
                         event.outcome = "stop"
-                event.request_id, event.client_id = known.name, known.client_id
+                event.request_id, event.client_id = known.name, known.call.client_id
+                event.user = known.call.user
 
     async def _add_request(self, request: Any) -> None:
         call = current_call.get() or HttpCall(None, self._clock())
-        known = _Known(_name(request, call), call.client_id, call.arrived_at)
+        known = _Known(_name(request, call), call)
         self.held += 1
         try:
             while not self.admitting.is_set():
@@ -92,10 +93,11 @@ class Front:
     def _record_giving_up(self, request: Any, known: _Known) -> None:
         """The client left while a drain held its request, so no engine core will tell of it."""
         arrival = RequestEvent(
-            time=known.arrived_at,
+            time=known.call.arrived_at,
             phase="arrival",
             request_id=known.name,
-            client_id=known.client_id,
+            client_id=known.call.client_id,
+            user=known.call.user,
             step=0,
             prompt_tokens=len(request.prompt_token_ids or ()),
             max_tokens=getattr(request.sampling_params, "max_tokens", None) or 1,

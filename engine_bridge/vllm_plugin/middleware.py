@@ -3,9 +3,11 @@
 import logging
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -14,6 +16,7 @@ from engine_bridge.control.app import make_app
 from engine_bridge.control.errors import ApiError
 from engine_bridge.control.routes import Control
 from engine_bridge.protocol.errors import BadInput, StepdeckError
+from engine_bridge.protocol.events import recorded_user
 from engine_bridge.protocol.launch import SHUTTING_DOWN
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
@@ -53,7 +56,10 @@ class VllmMiddleware:
             engine.closing = SHUTTING_DOWN
             await ApiError(503, SHUTTING_DOWN).response()(scope, receive, send)
             return
-        call = HttpCall(Headers(scope=scope).get("x-request-id") or None, engine.clock())
+        headers = Headers(scope=scope)
+        call = HttpCall(headers.get("x-request-id") or None, engine.clock())
+        if not headers.get("content-type", "").startswith("multipart/"):
+            receive = _noting_user(receive, call)
         token = current_call.set(call)
         try:
             await self._vllm(scope, receive, send)
@@ -100,6 +106,27 @@ class VllmMiddleware:
             await engine.switch(lambda policy: policy.merged(change), 0.0, None)
         for notice in (await engine.status()).notices:
             log.warning("stepdeck: %s", notice)
+
+
+class _Body(msgspec.Struct):
+    user: Any = None
+
+
+def _noting_user(receive: Receive, call: HttpCall) -> Receive:
+    """vLLM drops a body's `user` before its engine gets the request, so it is read here."""
+    parts: list[bytes] = []
+
+    async def noting() -> Message:
+        message = await receive()
+        parts.append(message.get("body", b""))
+        if not message.get("more_body"):
+            if b'"user"' in (body := b"".join(parts)):
+                with suppress(msgspec.DecodeError, UnicodeError, RecursionError):  # vLLM answers
+                    call.user = recorded_user(msgspec.json.decode(body, type=_Body).user)
+            parts.clear()
+        return message
+
+    return noting
 
 
 def _variables(keys: Collection[str]) -> dict[str, str]:

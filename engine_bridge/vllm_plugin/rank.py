@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
-from engine_bridge.protocol.status import Fairness, ReplicaStatus
+from engine_bridge.protocol.status import Fairness, ReplicaStatus, StepInProgress
 from engine_bridge.scheduling.pacing.costs import Backlog, MeasuredCosts
 from engine_bridge.scheduling.pacing.pacer import Pacer
 from engine_bridge.scheduling.pacing.rule import Allowance
@@ -77,6 +77,7 @@ class Rank:
         self._prepared: tuple[Policy, Steering | None] = self._stock, None
         self._fault: str | None = None
         self._stuck = self._updating = False
+        self._collected_at = 0.0
 
     def fall_back(self, what: str, error: Exception) -> None:
         self._fault = f"Back on vLLM's own scheduling: {what} ({error!r})"
@@ -146,6 +147,16 @@ class Rank:
             except Exception as error:
                 self.fall_back("the pacing rule failed", error)
 
+    def step_in_progress(self) -> StepInProgress | None:
+        """Called from another thread. Of several steps in flight the host cannot tell which one
+        holds it up, so this is the one with the most prompt tokens."""
+        steps = [each.event for each in self._observer.in_flight.copy()]
+        if self.broken or not steps:
+            return None
+        step = StepInProgress.of(max(steps, key=lambda each: each.prefill_tokens))
+        step.started_at = max(steps[0].started_at, self._collected_at)
+        return step.at(self._now())
+
     def obey(self, command: RankCommand, core: Any) -> RankReply:
         match command:
             case Attach(replica, now):
@@ -163,7 +174,7 @@ class Rank:
                 self._use(*self._prepared)
                 self._version = version
                 self._fault = self._fault if self.broken else None
-                return None
+        return None
 
     def _now(self) -> float:
         return time.monotonic() - (0.0 if self._core is None else self._origin)

@@ -2,13 +2,15 @@
 
 import copy
 import logging
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from vllm.v1.engine.core import EngineCore
 
 from engine_bridge.vllm_plugin import seams
 from engine_bridge.vllm_plugin.rank import Rank
-from engine_bridge.vllm_plugin.wire import UTILITY, Refusal, as_text, read_command
+from engine_bridge.vllm_plugin.watchdog import next_long_step
+from engine_bridge.vllm_plugin.wire import UTILITY, Refusal, Watch, as_text, read_command
 
 log = logging.getLogger("vllm.stepdeck")
 
@@ -84,9 +86,12 @@ class VllmScheduler:
         return scheduler
 
 
-def _answer(core: Any, text: str) -> str:
+def _answer(core: Any, text: str) -> str | Future[str]:
     """vLLM finds a utility by its name on the engine core, and calls it between two steps."""
-    return as_text(core.scheduler.stepdeck.obey(read_command(text), core))
+    rank, command = core.scheduler.stepdeck, read_command(text)
+    if isinstance(command, Watch):
+        return next_long_step(rank.step_in_progress)
+    return as_text(rank.obey(command, core))
 
 
 setattr(EngineCore, UTILITY, _answer)

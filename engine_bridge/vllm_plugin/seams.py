@@ -25,6 +25,7 @@ RECORDING: Seams = {
     " prompt_token_ids output_token_ids status is_finished",
     "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens total_num_scheduled_tokens"
     " preempted_req_ids scheduled_spec_decode_tokens",
+    "vllm.v1.engine.core:EngineCoreProc": "_invoke_utility_method",  # which awaits a future
     "vllm.v1.core.block_pool:BlockPool": "num_gpu_blocks get_num_free_blocks",
     "vllm.v1.engine:EngineCoreOutput": "request_id new_token_ids",
 }

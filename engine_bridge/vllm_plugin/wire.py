@@ -5,7 +5,7 @@ from msgspec import Struct
 
 from engine_bridge.protocol.events import Event
 from engine_bridge.protocol.policy import Ceilings, Policy
-from engine_bridge.protocol.status import Capabilities, ReplicaStatus
+from engine_bridge.protocol.status import Capabilities, ReplicaStatus, StepInProgress
 from engine_bridge.protocol.validation import from_wire, to_wire
 
 UTILITY = "stepdeck_call"  # the method that the scheduler's module adds to vLLM's EngineCore
@@ -20,6 +20,10 @@ class Attach(Struct, tag=True):
 
 class Poll(Struct, tag=True):
     """Answered with a RankReport."""
+
+
+class Watch(Struct, tag=True):
+    """Answered with a LongStep, in the middle of the next step that takes long."""
 
 
 class Prepare(Struct, tag=True):
@@ -48,12 +52,16 @@ class RankReport(Struct, tag=True):
     fault: str | None  # why the rank has gone back to stock scheduling
 
 
+class LongStep(Struct, tag=True):
+    step: StepInProgress
+
+
 class Refusal(Struct, tag=True):
     cause: str
 
 
-RankCommand = Attach | Poll | Prepare | Commit
-RankReply = RankDescription | RankReport | Refusal | None
+RankCommand = Attach | Poll | Watch | Prepare | Commit
+RankReply = RankDescription | RankReport | LongStep | Refusal | None
 
 _encode = msgspec.json.Encoder(enc_hook=to_wire).encode
 read_command = msgspec.json.Decoder[RankCommand](RankCommand, dec_hook=from_wire).decode

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from engine_bridge.protocol.errors import Busy
-from engine_bridge.protocol.events import PolicyEvent, StepEvent
+from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
 from engine_bridge.protocol.policy import RETIRED
 from tests.contract.traffic import assert_steps_account_for, mixed_load, steps_beside_a_decode
 from tests.engine_bridge.calls import eventually, finish, refusal, stream_events
@@ -297,6 +297,17 @@ def test_a_request_goes_by_the_replys_id_and_by_the_clients_own(engine):
     assert (first.request_id, first.client_id) == (reply_id, None)
     assert [end.client_id for end in others] == ["order-17-0"] * 4
     assert len({end.request_id for end in others}) == 4
+
+
+def test_every_phase_of_a_request_has_the_bodys_user(engine):
+    start = engine.status().last_seq
+    for user in (None, "", "ann ✓", "x" * 5000):
+        assert engine.complete(user=user).status_code == 200
+    chat = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 2}
+    assert engine.post("/v1/chat/completions", json=chat).status_code == 200
+    engine.until(idle=True)
+    users = {(turn.request_id, turn.user): None for turn in engine.events(RequestEvent, start)}
+    assert [user for _, user in users] == [None, None, "ann ✓", "x" * 200, None]
 
 
 def test_a_stop_string_is_a_stop_and_a_hang_up_is_not(engine):

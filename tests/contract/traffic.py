@@ -61,6 +61,24 @@ def assert_every_ready_decode_runs(steps, turns):
         assert step.decode_reqs >= due[step.replica, step.step], step
 
 
+def assert_a_slow_step_shows_while_it_runs(engine, prompt):
+    """`prompt` must make a step of about a second."""
+    start = engine.status().last_seq
+    with engine.open():
+        eventually(lambda: engine.events(StepEvent, start))
+        with engine.open(prompt=prompt):
+
+            def slow_step():
+                step = engine.status().step_in_progress
+                return step and step.prefill_tokens and step.elapsed_ms > 300 and step
+
+            shown = eventually(slow_step)
+    assert engine.until(idle=True).step_in_progress is None
+    step = max(engine.events(StepEvent, start), key=lambda each: each.prefill_tokens)
+    assert (shown.decode_reqs, shown.prefill_reqs, shown.prefill_tokens) == (1, 1, len(prompt))
+    assert shown.started_at < step.time
+
+
 def steps_beside_a_decode(engine, prompt_tokens):
     """The contended steps of one cold prompt."""
     start = engine.status().last_seq

@@ -11,7 +11,7 @@ from tests.storage.made import boot, record, request, rows, step
 @pytest.fixture
 def recipe_run(history):
     """A warm-up, then a trial with one request served, one cut off and one refused at the door."""
-    served = {"client_id": "served"}
+    served = {"client_id": "served", "user": "ann"}
     events = [
         step(output_tokens=100),
         request("arrival", "a", 1.0, **served),
@@ -56,6 +56,7 @@ def test_a_request_has_one_row_with_both_sides_of_it(history, recipe_run):
         ("a", "served", "auto", "completed", "length", 20, 5, 1, 250, 510),
         ("b", None, "auto", None, None, 20, None, 0, None, None),
     ]
+    assert rows(history, "SELECT request_id FROM requests WHERE user = 'ann'") == [("a",)]
 
 
 def test_a_run_that_overlaps_another_has_its_own_rows(history, recipe_run):

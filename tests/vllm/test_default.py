@@ -6,7 +6,7 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import PolicyEvent
 from tests.console.app.conftest import console, db  # noqa: F401
 from tests.contract.suite import *  # noqa: F403
-from tests.contract.traffic import steps_beside_a_decode
+from tests.contract.traffic import assert_a_slow_step_shows_while_it_runs, steps_beside_a_decode
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +47,10 @@ async def test_the_form_switches_vllm_and_says_why_a_key_is_fixed(engine, consol
         assert "→ off" not in operator.text
         await operator.press("home", "enter", "ctrl+u", *"256", "enter", "a", then="Applied")
     assert engine.status().policy["chunk"] == 256
+
+
+def test_the_status_tells_of_a_step_in_progress(engine):
+    assert_a_slow_step_shows_while_it_runs(engine, [1001] * 40)  # the stand-in's slow token
 
 
 def test_a_third_partys_rule_runs(engine):

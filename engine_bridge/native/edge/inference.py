@@ -28,6 +28,7 @@ from engine_bridge.native.replicas.fleet import QueueFull
 from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.native.text.tokenizer import Tokenizer
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.events import recorded_user
 from engine_bridge.step.request import NewRequest, Sampling
 
 COMPLETION_TOKENS = 16  # OpenAI's default
@@ -122,6 +123,7 @@ class Inference:
                 sampling=self._sampling(params, index % params.n),
                 ignore_eos=params.ignore_eos,
                 client_id=client_id,
+                user=recorded_user(params.user),
                 arrived_at=arrived_at,
                 stop_after=params.stop_after,
                 stop=(params.stop,) if isinstance(params.stop, str) else tuple(params.stop),

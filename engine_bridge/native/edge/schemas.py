@@ -83,6 +83,7 @@ class Generation(Struct, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = field(default_factory=StreamOptions)
     return_token_ids: bool = False
+    user: Any = None
 
 
 class Completion(Generation, kw_only=True):
@@ -117,5 +118,5 @@ def parse(body: Mapping[str, Any], kind: type[S]) -> S:
         if value is not None and not harmless:
             message = f"{name} is not supported by this engine; leave it out"
             raise ApiError(400, message, param=name, code="unsupported_parameter")
-    known = {k: v for k, v in body.items() if k not in _UNSUPPORTED and k not in _INERT}
-    return convert(known, kind)
+    dropped = _INERT.union(_UNSUPPORTED).difference(kind.__struct_fields__)
+    return convert({k: v for k, v in body.items() if k not in dropped}, kind)

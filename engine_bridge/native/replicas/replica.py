@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol, cast
 
+from msgspec.structs import replace
+
 from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.native.worker.wire import (
     BrokenLink,
@@ -14,6 +16,7 @@ from engine_bridge.native.worker.wire import (
     GpuReading,
     Ready,
     ResetCache,
+    StepBegun,
     StepReport,
     Switch,
     WorkerMessage,
@@ -21,7 +24,7 @@ from engine_bridge.native.worker.wire import (
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.protocol.launch import Ended, Loading
-from engine_bridge.protocol.status import GpuStatus, ReplicaStatus
+from engine_bridge.protocol.status import GpuStatus, ReplicaStatus, StepInProgress
 
 
 class ReplicaListener(Protocol):
@@ -53,6 +56,7 @@ class Replica(asyncio.Protocol):
         self._outbox: list[bytes] = []
         self._pending: deque[asyncio.Future[CommandResult]] = deque()
         self._silent_since = clock()
+        self._last_begun: StepInProgress | None = None
 
     @property
     def up(self) -> bool:
@@ -67,6 +71,12 @@ class Replica(asyncio.Protocol):
     def silent_s(self) -> float:
         """How long the replica has had work without sending a report."""
         return self._clock() - self._silent_since if self.streams or self._pending else 0.0
+
+    @property
+    def step_in_progress(self) -> StepInProgress | None:
+        if not (self.streams and self._last_begun):
+            return None
+        return replace(self._last_begun, started_at=self._silent_since).at(self._clock())
 
     def submit(self, stream: RequestStream) -> None:
         self.send(stream.request)
@@ -127,6 +137,8 @@ class Replica(asyncio.Protocol):
         match message:
             case StepReport():
                 self._deliver(message)
+            case StepBegun():
+                self._last_begun = message.step
             case Loading():
                 self._listener.loading(self, message)
             case Ready():

@@ -36,4 +36,5 @@ def status_at_edge(replica: Replica) -> ReplicaStatus:
         idle=last.idle and not replica.streams,
         waiting=max(0, len(replica.streams) - last.running),
         oldest_wait_s=None if waited is None else waited + replica.silent_s,
+        step_in_progress=replica.step_in_progress,
     )

@@ -41,6 +41,7 @@ class RequestStream:
             phase="arrival",
             request_id=self.request_id,
             client_id=request.client_id,
+            user=request.user,
             replica=self.replica or 0,
             step=step,
             prompt_tokens=len(request.prompt),

@@ -3,22 +3,26 @@
 import logging
 from bisect import bisect_right
 from collections import deque
+from contextlib import suppress
 from typing import Protocol
 
 from engine_bridge.core.engine import Engine
 from engine_bridge.native.text.stream import TextStream
 from engine_bridge.native.text.tokenizer import Tokenizer
-from engine_bridge.native.worker.channel import Channel
+from engine_bridge.native.worker.channel import Channel, EdgeGone
 from engine_bridge.native.worker.wire import (
     Abort,
     Command,
     CommandResult,
     ResetCache,
+    StepBegun,
     StepReport,
     Switch,
     Wake,
 )
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
+from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.status import StepInProgress
 from engine_bridge.step.request import Ending, NewRequest, StepOutput
 
 log = logging.getLogger(__name__)
@@ -73,6 +77,8 @@ class StepLoop:
         self._results: list[CommandResult] = []
         self._refusals: list[Ending] = []
         self._longest = longest_request(engine)
+        self._told_work = 0, 0, 0
+        engine.on_wait = self._tell_of
 
     def run(self) -> None:
         """Until the edge leaves, which raises EdgeGone."""
@@ -87,6 +93,13 @@ class StepLoop:
                 status = self._engine.status()
                 self._channel.send(StepReport(output, events, self._results, status, self._longest))
                 self._results, self._refusals = [], []
+
+    def _tell_of(self, step: StepEvent) -> None:
+        work = step.decode_reqs, step.prefill_reqs, step.prefill_tokens
+        if work != self._told_work:
+            self._told_work = work
+            with suppress(EdgeGone):  # the engine would take it for a scheduler's fault
+                self._channel.send(StepBegun(StepInProgress.of(step)))
 
     def _run_commands(self) -> None:
         while self._commands:

@@ -11,7 +11,7 @@ from engine_bridge.protocol.events import Event
 from engine_bridge.protocol.launch import Ended, Loading
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Ceilings, Policy
-from engine_bridge.protocol.status import GpuStatus, ReplicaStatus
+from engine_bridge.protocol.status import GpuStatus, ReplicaStatus, StepInProgress
 from engine_bridge.protocol.validation import from_wire, to_wire
 from engine_bridge.step.executor import ExecutorInfo
 from engine_bridge.step.request import NewRequest, StepOutput
@@ -86,11 +86,17 @@ class StepReport(Struct, tag=True):
     longest_request: int  # the most tokens that fit, which a switch can change
 
 
+class StepBegun(Struct, tag=True):
+    """Sent only for a step that holds other work than the one before, so seldom for decodes."""
+
+    step: StepInProgress
+
+
 class GpuReading(Struct, tag=True):
     gpu: GpuStatus
 
 
-WorkerMessage = Loading | Ended | Ready | StepReport | GpuReading
+WorkerMessage = Loading | Ended | Ready | StepBegun | StepReport | GpuReading
 
 
 class BrokenLink(Exception):

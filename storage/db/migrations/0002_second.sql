@@ -2,6 +2,7 @@ ALTER TABLE step_events ADD COLUMN decode_tokens INTEGER;
 ALTER TABLE step_events ADD COLUMN draft_tokens INTEGER;
 ALTER TABLE step_events ADD COLUMN accepted_tokens INTEGER;
 ALTER TABLE step_events ADD COLUMN decode_wait_ms FLOAT;
+ALTER TABLE request_events ADD COLUMN user VARCHAR;
 
 -- In format 1 each decode yielded one token. Only an imported log, which has no schedule_ms, may
 -- have had drafts.

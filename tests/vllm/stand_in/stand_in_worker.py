@@ -16,6 +16,7 @@ STEP_MS, DECODE_MS, PROMPT_TOKEN_MS = map(
 POOL_TOKENS = int(os.environ.get("STAND_IN_POOL_TOKENS", 2**18))
 HEAD_SIZE = 64
 TOKEN = 1000  # every one that it generates or drafts
+SLOW_TOKEN = 1001  # a prompt that begins with it adds a second to its first step
 
 
 class Model:
@@ -31,6 +32,9 @@ class Model:
             length = len(new.prefill_token_ids or new.prompt_token_ids)
             self._prompt_left[new.req_id] = length - new.num_computed_tokens
         yielded, cost_ms = {}, STEP_MS * bool(plan.num_scheduled_tokens)
+        cost_ms += 1000 * sum(
+            new.prompt_token_ids[0] == SLOW_TOKEN for new in plan.scheduled_new_reqs
+        )
         for name, count in plan.num_scheduled_tokens.items():
             if self._prompt_left[name] > 0:
                 self._prompt_left[name] -= count

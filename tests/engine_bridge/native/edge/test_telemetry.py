@@ -6,7 +6,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from engine_bridge.control.ring import RING_EVENTS, Ring
 from engine_bridge.protocol.events import PolicyEvent, StepEvent, TelemetryPage
-from tests.engine_bridge.calls import Caller
+from tests.contract.traffic import assert_a_slow_step_shows_while_it_runs
+from tests.engine_bridge.calls import Caller, eventually
 
 
 async def read(ring, after, limit, wait):
@@ -89,3 +90,14 @@ def test_metrics_count_what_happened(start_engine, fast_cost):
     )
     assert values["stepdeck:compute_seconds_total", "stall"] > 0
     assert min(values[f"stepdeck:{kind}_pressure", None] for kind in ("decode", "prefill")) >= 1
+
+
+def test_a_user_that_is_no_text_is_recorded_as_its_json(engine):
+    start = engine.status().last_seq
+    assert engine.complete(user=17).status_code == 200
+    assert eventually(lambda: engine.endings(start))[0].user == "17"
+
+
+def test_the_status_tells_of_a_step_in_progress(start_engine):
+    engine = Caller(start_engine(chunk=16_000))
+    assert_a_slow_step_shows_while_it_runs(engine, [5] * 16_000)
