@@ -1,5 +1,6 @@
-"""Loads a run from the history: its result, tuning, context, traffic and events."""
+"""Loads a run or a range from the history: its result, tuning, context, traffic and events."""
 
+import time
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,10 +9,11 @@ import msgspec
 
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.display import date_and_time
 from engine_bridge.support.files import read_json
+from engine_bridge.support.times import parse_range
 from engine_bridge.telemetry.gaps import TokenGap
 from engine_bridge.telemetry.lives import RequestLife
-from recipes.analysis.steps import step_distributions, step_profile
 from recipes.results.metrics import METRICS
 from recipes.results.runs import FORMAT_VERSION, RunResult, Trial
 from recipes.results.tuning import Tuning
@@ -20,6 +22,7 @@ from storage.history import History
 from storage.inspect.gaps import longest_gaps
 from storage.inspect.requests import latest_completed, request_rows
 from storage.inspect.steps import Periods, periods, timed_steps
+from storage.inspect.stretches import Part, Stretch, spans_of, stretches
 from storage.inspect.summary import Summary, summarize
 from storage.inspect.switches import PolicySwitch, policy_switches
 
@@ -52,12 +55,48 @@ class RunContext(msgspec.Struct, kw_only=True):
 
 
 class StoredRun:
-    """A run of any kind, by its id or `last`. Reports and tuning read a run only through this."""
+    """A run of any kind, by its id or `last`, or a range of it, as `RUN@FROM..TO`. Reports and
+    tuning read a run only through this. A range of a recipe's run reads as a recording does."""
 
     def __init__(self, history: History, run: int | str) -> None:
+        wanted = parse_range(str(run))
         self.history = history
-        self.record = history.runs.get(run)
+        self.record = history.runs.get(wanted.run)
         self.run_id = self.record.run_id
+        self.part: Part = None
+        self.pinned = str(self.run_id)  # the same range in words that will not move, as `last` does
+        if wanted.since or wanted.until:
+            whole = StoredRun(history, self.run_id)
+            since, until = wanted.moments(whole.unix_times[1])
+            self.part = stretches(history, whole.spans, since, until)
+            self.pinned += "@" + "..".join("" if t is None else f"{t:.6f}" for t in (since, until))
+            if not self.part:
+                held = f"it runs from {whole.period}" if whole.stretches else "it has no events"
+                raise BadInput(f"run {self.run_id} holds nothing in the range {run}: {held}")
+
+    @property
+    def name(self) -> str:
+        """Such as `run 3`, or for a range `run 3 from 2026-01-31 14:00:00 to 14:30:00`."""
+        return f"run {self.run_id}" + (f" from {self.period}" if self.part else "")
+
+    @property
+    def period(self) -> str:
+        start, end = map(date_and_time, self.unix_times)
+        return f"{start} to {end.removeprefix(start.split()[0]).strip()}"
+
+    @property
+    def unix_times(self) -> tuple[float, float]:
+        """Its first and last moments."""
+        times = [
+            self.boots[each.span.boot_id].started_unix + moment
+            for each in self.stretches
+            for moment in (each.start, each.end)
+        ]
+        return min(times, default=self.record.started_unix), max(times, default=time.time())
+
+    @property
+    def has_trials(self) -> bool:
+        return self.record.kind == "recipe" and self.part is None
 
     @cached_property
     def context(self) -> RunContext:
@@ -78,8 +117,13 @@ class StoredRun:
 
     @cached_property
     def spans(self) -> list[Range]:
-        """The events that belong to the run."""
-        return self.history.events.ranges(self.run_id)
+        """The events that belong to the run or range."""
+        return spans_of(self.history, self.run_id, self.part)
+
+    @cached_property
+    def stretches(self) -> list[Stretch]:
+        """The spans that hold events, with their times."""
+        return list(self.part or stretches(self.history, self.spans))
 
     @cached_property
     def boots(self) -> dict[str, Boot]:
@@ -87,14 +131,14 @@ class StoredRun:
 
     @cached_property
     def summary(self) -> Summary:
-        return summarize(self.history, self.run_id)
+        return summarize(self.history, self.run_id, self.part)
 
     @cached_property
     def switches(self) -> list[PolicySwitch]:
-        return policy_switches(self.history, self.run_id)
+        return policy_switches(self.history, self.run_id, self.part)
 
     def result(self) -> RunResult:
-        if self.record.kind == "recipe":
+        if self.has_trials:
             return self.result_of(self.trials())
         record = self.record
         return RunResult(
@@ -140,16 +184,16 @@ class StoredRun:
         return result
 
     def traffic(self) -> "Trace":
-        """The run's requests, with the lengths that they reached and the limits that they set."""
+        """The requests that arrived, with the lengths that they reached and their own limits."""
         from recipes.datasets.traces import stored_requests_trace
         from recipes.datasets.trials import COLUMNS
 
-        if not (rows := request_rows(self.history, self.run_id, COLUMNS)):
+        if not (rows := request_rows(self.history, self.run_id, COLUMNS, self.part)):
             raise BadInput(
-                f"run {self.run_id} has no requests to replay; a recording has them only if "
+                f"{self.name} has no requests to replay; a recording has them only if "
                 "traffic reached a stepdeck engine while it was made"
             )
-        return stored_requests_trace(f"run {self.run_id}", rows)
+        return stored_requests_trace(self.name, rows)
 
     def first_policy(self) -> dict[str, Any] | None:
         if not self.spans:
@@ -169,13 +213,15 @@ class StoredRun:
 
     def periods(self, most: int) -> Periods | None:
         stepped = bool(self.summary.metrics["steps"])
-        return periods(self.history, self.run_id, most, stepped=stepped)
+        return periods(self.history, self.run_id, most, self.part, stepped=stepped)
 
     def _as_one_trial(self) -> Trial:
         """A recording or an import. A long one is summed from totals, and so has no profile."""
+        from recipes.analysis.steps import step_distributions, step_profile
+
         metrics = self.summary.metrics
         short = (metrics["steps"] or 0) <= _MOST_STEPS_READ
-        steps = timed_steps(self.history, self.run_id) if short else []
+        steps = timed_steps(self.history, self.run_id, self.part) if short else []
         return Trial(
             cell=self.record.kind,
             arm="recorded",

@@ -7,11 +7,15 @@ import pytest
 
 
 @contextmanager
-def in_utc():
+def in_zone(zone):
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("TZ", "UTC")
+            patch.setenv("TZ", zone)
             time.tzset()
             yield
     finally:
         time.tzset()
+
+
+def in_utc():
+    return in_zone("UTC")

@@ -1,10 +1,6 @@
 """`stepdeck calibrate`"""
 
-from typing import Annotated
-
-import typer
-
-from console.commands.common.flags import DbFlag, JsonFlag
+from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument
 from console.commands.common.output import err, note, out, print_json
 from console.session.settings import load_settings
 from recipes.reports.content.tuning import calibration_report
@@ -15,16 +11,16 @@ from storage.history import History
 
 
 def command(
-    run: Annotated[str, typer.Argument(help="A run's id, or `last`.", show_default=False)],
+    run: RangeArgument,
     db: DbFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Fit the simulator's cost model to a run's steps. --json prints it as --simulate takes it."""
     with History(load_settings(db=db).db, create=False) as history:
-        calibration = calibrate(StoredRun(history, run))
+        calibration = calibrate(stored := StoredRun(history, run))
     (err if as_json else out).print(render_report(calibration_report(calibration)))
     if as_json:
         print_json(calibration.cost)
     else:
-        save = f"stepdeck calibrate {calibration.run_id} --json > cost.json"
+        save = f"stepdeck calibrate {stored.pinned} --json > cost.json"
         note(f"\nTo use it: {save}, then --simulate cost.json", "muted")

@@ -7,10 +7,11 @@ from typing import Annotated, TextIO
 
 import typer
 
-from console.commands.common.flags import DbFlag
+from console.commands.common.flags import DbFlag, RangeArgument
 from console.commands.common.output import note
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput, unknown
+from recipes.stored import StoredRun
 from storage.exchange.export import FORMATS, export, replacing
 from storage.history import History
 
@@ -19,7 +20,7 @@ _OTHER_NAMES = {"md": "markdown", "htm": "html", "ndjson": "jsonl", "pftrace": "
 
 
 def command(
-    run: Annotated[str, typer.Argument(help="A run's id, or `last`.", show_default=False)],
+    run: RangeArgument,
     format: Annotated[
         str | None,
         typer.Option(
@@ -40,14 +41,14 @@ def command(
     if view and chosen in _REPORTS:
         raise BadInput("a report holds the whole run; --view is for csv and jsonl")
     with History(load_settings(db=db).db, create=False) as history:
-        found = history.runs.get(run)
+        found = StoredRun(history, run)
         with nullcontext(sys.stdout) if output is None else replacing(output) as file:
             if chosen in _REPORTS:
-                _write_report(history, found.run_id, chosen, file)
+                _write_report(found, chosen, file)
             else:
-                export(history, found.run_id, chosen, file, view)
+                export(history, found.run_id, chosen, file, view, found.part)
     if output is not None:
-        note(f"Wrote run {found.run_id} to {output}")
+        note(f"Wrote {found.name} to {output}")
 
 
 def _format(given: str | None, output: Path | None) -> str:
@@ -61,11 +62,10 @@ def _format(given: str | None, output: Path | None) -> str:
     raise BadInput(f"choose a --format: {', '.join(known)}")
 
 
-def _write_report(history: History, run_id: int, format: str, file: TextIO) -> None:
+def _write_report(run: StoredRun, format: str, file: TextIO) -> None:
     from recipes.reports.content.runs import run_report
     from recipes.reports.render.markdown import render_markdown
     from recipes.reports.render.page import render_html
-    from recipes.stored import StoredRun
 
     render = render_markdown if format == "markdown" else render_html
-    file.write(render(run_report(StoredRun(history, run_id))))
+    file.write(render(run_report(run)))

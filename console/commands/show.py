@@ -1,10 +1,6 @@
 """`stepdeck show`"""
 
-from typing import Annotated
-
-import typer
-
-from console.commands.common.flags import DbFlag, JsonFlag
+from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument
 from console.commands.common.output import print_json
 from console.commands.common.report_flags import AllFlag, CellFlag, print_report, refuse_beside_json
 from console.session.settings import load_settings
@@ -14,7 +10,7 @@ from storage.history import History
 
 
 def command(
-    run: Annotated[str, typer.Argument(help="A run's id, or `last`.")] = "last",
+    run: RangeArgument = "last",
     cell: CellFlag = None,
     everything: AllFlag = False,
     db: DbFlag = None,

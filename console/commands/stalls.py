@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from console.commands.common.flags import DbFlag, JsonFlag
+from console.commands.common.flags import RANGE_HELP, DbFlag, JsonFlag
 from console.commands.common.output import note, out, print_json, print_table
 from console.session.settings import load_settings
 from engine_bridge.protocol.boot import Boot
@@ -15,6 +15,7 @@ from engine_bridge.protocol.reasons import meaning
 from engine_bridge.support.display import milliseconds, printable
 from engine_bridge.support.times import BootTime, parse_moment
 from engine_bridge.telemetry.gaps import TokenGap
+from recipes.stored import StoredRun
 from storage.db.records import Range
 from storage.history import History
 from storage.inspect.gaps import live_ranges, longest_gaps, request_ids, run_with_request
@@ -27,8 +28,9 @@ def command(
     run: Annotated[
         str | None,
         typer.Argument(
-            help="By default the last run, the one that holds --request, or all that was "
-            "recorded in a time range.",
+            metavar="RANGE",
+            help=f"{RANGE_HELP} By default the last run, the one that holds --request, or all "
+            "that was recorded between --since and --until.",
             show_default=False,
         ),
     ] = None,
@@ -70,13 +72,13 @@ def _where(
     if run is None and request is None and by_wall_clock:
         return "in the recordings", live_ranges(history)
     found = run_with_request(history, request) if request and not run else None
-    run_id = (found or history.runs.get(run or "last")).run_id
-    spans = history.events.ranges(run_id)
+    stored = StoredRun(history, found.run_id if found else run or "last")
+    spans = stored.spans
     if request is None:
-        return f"in run {run_id}", spans
+        return f"in {stored.name}", spans
     if not any(request_ids(history, span, request) for span in spans):
-        raise BadInput(f"run {run_id} holds no request {request!r}")
-    return f"of request {request} in run {run_id}", spans
+        raise BadInput(f"{stored.name} holds no request {request!r}")
+    return f"of request {request} in {stored.name}", spans
 
 
 def _trial_of(history: History, gap: TokenGap) -> str | None:

@@ -15,8 +15,8 @@ from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
+from recipes.analysis.goals import DEFAULT_GOAL, parse_goal
 from recipes.schema.recipe import DEFAULT_REPEATS
-from recipes.tuning.goals import DEFAULT_GOAL, parse_goal
 from recipes.tuning.traffic import load_traffic
 from recipes.tuning.tuner import (
     DEFAULT_CANDIDATES,
@@ -32,7 +32,9 @@ def command(
     workload: Annotated[
         str,
         typer.Argument(
-            metavar="RECIPE|RUN", help="A recipe, or a run's id or `last`.", show_default=False
+            metavar="RECIPE|RANGE",
+            help="A recipe, a run's id, `last`, or RUN@FROM..TO.",
+            show_default=False,
         ),
     ],
     goal: Annotated[

@@ -173,7 +173,7 @@ class LabScreen(ConsoleScreen):
         self._offer("A/B", change, hint, arguments, [f"{key}=" for key in Policy.model_fields])
 
     def offer_tuning(self, run_id: int) -> None:
-        from recipes.tuning.goals import DEFAULT_GOAL, parse_goal
+        from recipes.analysis.goals import DEFAULT_GOAL, parse_goal
 
         def arguments(answer: str) -> list[str]:
             parse_goal(answer)

@@ -69,6 +69,10 @@ def time_of_day(unix: float) -> str:
     return time.strftime("%H:%M:%S", time.localtime(unix))
 
 
+def date_and_time(unix: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix))
+
+
 def elapsed(seconds: float) -> str:
     minutes, second = divmod(int(max(seconds, 0)), 60)
     if minutes < 60:

@@ -1,11 +1,13 @@
 """The one grammar of times, as people type them.
 
 A time is a number, a length such as `1h30m`, a time of day, or a date and time. Lengths count
-back from now in a history, and on from the first request in a trace.
+back from now in a history, and on from the first request in a trace. A range is `RUN@FROM..TO`.
 """
 
 import re
 from datetime import UTC, datetime, time, timedelta
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 from engine_bridge.protocol.errors import BadInput
 
@@ -20,7 +22,13 @@ _UNITS = {
 _NUMBER = r"\d{1,12}(?:\.\d*)?"
 _PART = rf"({_NUMBER}) ?({'|'.join(_UNITS.values())})(?![a-z]) ?"
 _FIRST_UNIX_TIME = 1e9  # in 2001; no engine runs for that many seconds
-_CLOCK_SLACK = timedelta(hours=1)  # a time of day up to this far ahead is still today's
+_CLOCK_SLACK_S = 3600  # a time of day up to this far ahead is still today's
+_NIGHT_S = 12 * 3600  # a range may pass midnight to end this long after its run
+
+_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+_DAY = re.compile(rf"(today|yesterday|{'|'.join(_WEEKDAYS)})\b ?(?:at )?(.*)", re.IGNORECASE)
+_TWELVE_HOURS = re.compile(r"\b(1[0-2]|0?[1-9])((?::\d\d){0,2}) ?([ap])m\b", re.IGNORECASE)
+_ZONE = re.compile(r"(.+) (UTC|utc|[A-Z][A-Za-z]+(?:/[\w+-]+){1,2})")
 
 _Time = float | timedelta | time | datetime
 
@@ -36,9 +44,12 @@ def parse_age(text: str) -> float:
     return length.total_seconds()
 
 
-def parse_moment(text: str) -> float:
-    """A moment in the past as a Unix time, or as BootTime if it is a small number."""
-    now = datetime.now().astimezone()
+def parse_moment(text: str, latest: float | None = None) -> float:
+    """A moment in the past as a Unix time, or as BootTime if it is a small number.
+
+    A time of day is the last such time before `latest`, which is now by default.
+    """
+    now = datetime.now(UTC)
     try:
         match parsed := _parse(text):
             case float():
@@ -46,17 +57,55 @@ def parse_moment(text: str) -> float:
             case timedelta():
                 return now.timestamp() - parsed.total_seconds()
             case time():
-                today = datetime.combine(now.astimezone(parsed.tzinfo), parsed)
-                ahead = today.astimezone() > now + _CLOCK_SLACK
-                return (today - timedelta(days=ahead)).timestamp()
+                latest = now.timestamp() if latest is None else latest
+                ahead = _on_day_of(latest, parsed) > latest + _CLOCK_SLACK_S
+                return _on_day_of(latest, parsed, -ahead)
             case datetime():
                 return parsed.timestamp()
     except (ValueError, OverflowError):  # a year that the platform cannot place
         pass
     raise BadInput(
-        f"{text!r} is not a time; write 15m (ago), 14:05, 2026-01-31T14:05, "
+        f"{text!r} is not a time; write 15m (ago), 14:05, yesterday 14:05, 2026-01-31T14:05, "
         "or seconds on the engine's clock"
     )
+
+
+class RunRange(NamedTuple):
+    """`RUN` or `RUN@FROM..TO` as it was typed. An end that was left out is empty."""
+
+    run: str
+    since: str = ""
+    until: str = ""
+
+    def moments(self, latest: float) -> tuple[float | None, float | None]:
+        """Its ends, as `parse_moment` gives them, in a run whose last moment is `latest`."""
+        start, end = (parse_moment(text, latest) if text else None for text in self[1:])
+        if start is None or end is None or isinstance(start, BootTime) != isinstance(end, BootTime):
+            return start, end
+        if isinstance(clock := _parse(self.until), time):  # it follows on from the start
+            end = _on_day_of(start, clock)
+            if end <= start and (next_day := _on_day_of(start, clock, 1)) < latest + _NIGHT_S:
+                end = next_day
+        if start >= end:
+            ago = "; a length counts back from now" * isinstance(_parse(self.until), timedelta)
+            raise BadInput(f"{self.since} is not before {self.until}{ago}")
+        return start, end
+
+
+def parse_range(text: str) -> RunRange:
+    run, at, period = text.partition("@")
+    since, dots, until = period.partition("..")
+    if at and not (dots and run.strip()):
+        raise BadInput(
+            f"{text!r} is not a range; write RUN@FROM..TO, such as last@14:00..14:30 or 3@10m.."
+        )
+    return RunRange(run, since.strip(), until.strip())
+
+
+def _on_day_of(unix: float, clock: time, days_later: int = 0) -> float:
+    """Days are counted on the calendar, since one on which the clocks change is not 24 hours."""
+    day = datetime.fromtimestamp(unix, clock.tzinfo).date() + timedelta(days=days_later)
+    return datetime.combine(day, clock).timestamp()
 
 
 def parse_offset(name: str, text: str | float, origin: datetime | None) -> timedelta:
@@ -82,21 +131,44 @@ def parse_offset(name: str, text: str | float, origin: datetime | None) -> timed
 
 
 def _parse(text: str) -> _Time | None:
-    plain = text.strip()
+    plain = " ".join(text.split())
     length = plain.lower().removesuffix("ago").strip()
     try:
         if re.fullmatch(_NUMBER, plain):
             return float(plain)
+        if plain.lower() == "now":
+            return timedelta()
         if re.fullmatch(f"(?:{_PART}){{1,5}}", length):
             parts = re.findall(_PART, length)
             return timedelta(
                 seconds=sum(float(count) * unit_seconds(unit) for count, unit in parts)
             )
-        if re.match(r"\d\d?:", plain):
-            return time.fromisoformat("0" * (plain[1] == ":") + plain)
-        return datetime.fromisoformat(plain)
-    except (ValueError, OverflowError):
+        return _on_calendar(_TWELVE_HOURS.sub(_in_24_hours, plain))
+    except (ValueError, OverflowError, KeyError, OSError):  # the last two for an unknown zone
         return None
+
+
+def _on_calendar(text: str) -> time | datetime:
+    zone = None
+    if zoned := _ZONE.fullmatch(text):
+        text, zone = zoned[1], UTC if zoned[2].upper() == "UTC" else ZoneInfo(zoned[2])
+    if named := _DAY.fullmatch(text):
+        text = named[2] or "00:00"
+    found: time | datetime
+    if named or re.match(r"\d\d?:", text):
+        found = time.fromisoformat("0" * (text[1:2] == ":") + text)
+    else:
+        found = datetime.fromisoformat(text)
+    found = found.replace(tzinfo=found.tzinfo or zone)
+    if not (named and isinstance(found, time)):
+        return found
+    today, day = datetime.now(found.tzinfo).date(), named[1].lower()
+    back = (today.weekday() - _WEEKDAYS.index(day)) % 7 if day in _WEEKDAYS else day == "yesterday"
+    return datetime.combine(today - timedelta(days=back), found)
+
+
+def _in_24_hours(clock: re.Match[str]) -> str:
+    return f"{int(clock[1]) % 12 + 12 * (clock[3].lower() == 'p'):02}{clock[2] or ':00'}"
 
 
 def unit_seconds(unit: str) -> float:

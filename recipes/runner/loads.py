@@ -41,7 +41,7 @@ class Loads:
 
 
 def with_runs_pinned(cell: Cell, history: History) -> Cell:
-    """The cell with `last` replaced by an id, before the new run becomes the last."""
+    """The cell with its run and times made absolute, before the new run becomes the last."""
     if isinstance(cell, TraceCell) and cell.run is not None:
-        return cell.model_copy(update={"run": str(history.runs.get(cell.run).run_id)})
+        return cell.model_copy(update={"run": StoredRun(history, cell.run).pinned})
     return cell

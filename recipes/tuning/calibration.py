@@ -33,14 +33,14 @@ def calibrate(run: StoredRun) -> Calibration:
     samples, host_ms = _measurements(run.history, run.spans)
     if len(samples) < FEWEST_STEPS:
         raise BadInput(
-            f"run {run.run_id} has {len(samples)} timed steps, and a fit needs at least "
+            f"{run.name} has {len(samples)} timed steps, and a fit needs at least "
             f"{FEWEST_STEPS}; make a run that has them with `stepdeck run calibration`"
         )
     fit = fit_steps(samples)
     terms, unidentified = fit.terms | {"gap_ms": _usual_host_ms(host_ms)}, dict(fit.unidentified)
     if not host_ms:
         unidentified["gap_ms"] = "no two steps ran back to back with overlap off"
-    if (transit_ms := _transit_ms(run.history, run.run_id)) is None:
+    if (transit_ms := _transit_ms(run)) is None:
         unidentified["transit_ms"] = "the run has no client's timings"
     terms["transit_ms"] = max(0.0, transit_ms or 0.0)
     largest = dict(zip(FITTED, samples.amounts.max(axis=0), strict=True))
@@ -112,11 +112,11 @@ def _measurements(history: History, spans: list[Range]) -> tuple[StepSamples, li
     return StepSamples.of(amounts, times_ms), host_ms
 
 
-def _transit_ms(history: History, run_id: int) -> float | None:
+def _transit_ms(run: StoredRun) -> float | None:
     """The lower quartile of transit times: the requests of a burst also wait for one another."""
-    if not history.trials.of(run_id):
+    if not run.history.trials.of(run.run_id):
         return None
-    times = transit_times_ms(history, run_id, _TRANSIT_REQUESTS)
+    times = transit_times_ms(run.history, run.run_id, _TRANSIT_REQUESTS, run.part)
     return percentile(sorted(times), 0.25) if times else None
 
 

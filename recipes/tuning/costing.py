@@ -71,7 +71,7 @@ def _stored_run_cost(
 def _own_fit(traffic: Traffic, engine: TunedEngine) -> Calibration | None:
     run, status = traffic.run, engine.status
     if run and status and (run.record.model, run.record.device) == (status.model, status.device):
-        engine.progress.announce(f"Fitting a cost model to run {run.run_id}")
+        engine.progress.announce(f"Fitting a cost model to {run.name}")
         with suppress(BadInput):  # it has too few steps
             return calibrate(run)
     return None

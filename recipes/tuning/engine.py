@@ -51,7 +51,7 @@ class TunedEngine(ExitStack):
             options = EngineOptions.parse(
                 self.status.options if self.status else run.context.engine
             )
-            policy = run.record.policy if run.record.recipe else run.last_policy()
+            policy = run.record.policy if run.has_trials else run.last_policy()
             found = Policy.parse(policy or {}).merged(change)
         if not config.url:
             options = options.merged(traffic.recipe.engine, "[engine]").merged(config.flags)

@@ -1,125 +1,16 @@
-"""Goals in plain words, and how figures stand against one."""
+"""How figures stand against a goal."""
 
-import re
 from collections.abc import Sequence
 from statistics import fmean
 
-from engine_bridge.protocol.errors import BadInput, unknown
-from engine_bridge.support.times import unit_seconds
+from engine_bridge.protocol.errors import BadInput
 from engine_bridge.telemetry.steps import Metrics
-from recipes.results.metrics import LATENCIES, METRICS, WALL_CLOCK_METRICS
+from recipes.analysis.goals import DEFAULT_GOAL, GOODPUT, parse_goal
+from recipes.results.metrics import METRICS
 from recipes.results.tuning import Goal, Limit
 from recipes.schema import Cell, Slo
 
-DEFAULT_GOAL = "most goodput with TTFT p99 under 2 s and ITL p99 under 100 ms"
-GOODPUT = ("goodput_per_s", "goodput_share")
 RATE = "requests_per_s"
-
-_HIGHEST = r"most|max|maximum|maximi[sz]e|highest"
-_LOWEST = r"least|min|minimum|minimi[sz]e|lowest|shortest|fewest"
-_OBJECTIVE = re.compile(rf"(?:the )?(?:(?:({_HIGHEST})|({_LOWEST})|best) )?(.+)")
-_CEILING = r"under|below|within|at most|less than|no more than|up to|<=?|≤"
-_FLOOR = r"over|above|at least|more than|no less than|>=?|≥"
-_LIMIT = re.compile(
-    rf"(?P<metric>.+?) ?(?:is |of |stays )?(?:(?P<ceiling>{_CEILING})|{_FLOOR}) ?"
-    r"(?P<number>\d[\d.,]*|\.\d+) ?(?P<unit>[a-z%/ ]*)"
-)
-_JOINS = re.compile(
-    r"(?:(?:,(?!\d)|;|\b(?:with|and|while|keeping|subject to|such that|where|but)\b) ?)+"
-)
-_SYNONYMS = {
-    "time to first token": "ttft",
-    "time per output token": "tpot",
-    "inter token latency": "itl",
-    "end to end latency": "e2e",
-    "median": "p50",
-    "worst": "max",
-    "maximum": "max",
-}
-# For each unit of a metric but times, the units that a limit may be written in.
-_UNITS: dict[str, dict[str, float]] = {
-    "tok/s": dict.fromkeys(("tok/s", "tokens/s", "tokens per second", "tokens a second", ""), 1),
-    "req/s": dict.fromkeys(("req/s", "qps", "requests/s", "requests per second", ""), 1),
-    "share": {"%": 0.01},
-}
-
-
-def _words(text: str) -> frozenset[str]:
-    text = re.sub(r"[_-]", " ", text.lower())
-    for synonym, word in _SYNONYMS.items():
-        text = text.replace(synonym, word)
-    return frozenset(text.split()) - {"a", "an", "the"}
-
-
-_TUNABLE = {
-    name: metric
-    for name, metric in METRICS.items()
-    if metric.better and name not in WALL_CLOCK_METRICS and metric.unit != "bytes"
-}
-_BY_WORDS = {
-    _words(spelling): name for name, metric in _TUNABLE.items() for spelling in (name, metric.label)
-}
-
-
-def parse_goal(text: str) -> Goal:
-    """Read a goal in plain words, such as DEFAULT_GOAL."""
-    clauses = [part.strip() for part in _JOINS.split(" ".join(text.lower().split()).rstrip("."))]
-    clauses = [clause for clause in clauses if clause]
-    try:
-        if not clauses:
-            raise ValueError("it is empty")
-        only_limits = _LIMIT.fullmatch(clauses[0]) is not None
-        objective = GOODPUT[0] if only_limits else _objective(clauses.pop(0))
-        limits = tuple(map(_limit, clauses))
-        for index, limit in enumerate(limits):
-            if any(other.metric == limit.metric for other in limits[:index]):
-                raise ValueError(f"{METRICS[limit.metric].label} is limited twice")
-    except ValueError as error:
-        raise BadInput(
-            f'cannot read the goal: {error}. A goal reads like "{DEFAULT_GOAL}"'
-        ) from None
-    return Goal(objective, limits)
-
-
-def _metric(text: str) -> str:
-    words = _words(text)
-    if name := _BY_WORDS.get(words):
-        return name
-    if latency := next((name.upper() for name in LATENCIES if name in words), None):
-        raise ValueError(f"{text!r:.40} must be {latency} p50, p90, p99 or max")
-    labels = [metric.label.lower() for metric in _TUNABLE.values()]
-    raise ValueError(unknown("metric", text[:40], labels))
-
-
-def _objective(clause: str) -> str:
-    parts = _OBJECTIVE.fullmatch(clause)
-    assert parts is not None
-    name = _metric(parts[3])
-    better = METRICS[name].better
-    if parts[2 if better == "higher" else 1]:
-        raise ValueError(f"{clause!r:.40} asks for the worst: {better} is better")
-    return name
-
-
-def _limit(clause: str) -> Limit:
-    if not (parts := _LIMIT.fullmatch(clause)):
-        raise ValueError(f'{clause!r:.60} is not a limit such as "TTFT p99 under 2 s"')
-    name, is_ceiling = _metric(parts["metric"]), bool(parts["ceiling"])
-    metric = METRICS[name]
-    if is_ceiling != (metric.better == "lower"):
-        raise ValueError(f"{clause!r:.60} limits the good side: {metric.better} is better")
-    units, unit = _UNITS.get(metric.unit, {"": 1}), parts["unit"].strip()
-    if own_seconds := unit_seconds(metric.unit):
-        units = {each: unit_seconds(each) / own_seconds for each in ("ms", "s", "min", unit)}
-    if not units.get(unit):
-        known = " or ".join(filter(None, list(units)[:3])) or "none"
-        raise ValueError(f"{clause!r:.60} needs a unit that fits {metric.label}: {known}")
-    if not re.fullmatch(r"\d{0,12}(\.\d+|,\d\d?)?", number := parts["number"]):
-        raise ValueError(f"write {number:.20} with a decimal point and no thousands mark")
-    value = float(number.replace(",", ".")) * units[unit]
-    if value < 1e-3 and metric.unit:
-        raise ValueError(f"{clause!r:.60} needs a limit above 0")
-    return Limit(name, value, is_ceiling)
 
 
 def goal_of_cells(cells: Sequence[Cell]) -> Goal:

@@ -1,5 +1,6 @@
 """What is tuned for: a recipe's cells or a stored run's traffic."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -44,10 +45,10 @@ class Traffic:
 
 
 def load_traffic(source: str, history: History) -> Traffic:
-    """`source` is a run's id or `last`, or else a recipe's file or bundled name."""
-    if (source.isdigit() or source.lower() == "last") and not Path(source).is_file():
+    """`source` is a run or a range of one, or else a recipe's file or bundled name."""
+    if re.match(r"(\d+|last)(@|$)", source, re.IGNORECASE) and not Path(source).is_file():
         run = StoredRun(history, source)
-        if run.record.recipe is None:
+        if not run.has_trials:
             return _of_recording(run)
         return replace(_of_recipe(run.recipe), run=run)
     return _of_recipe(load_recipe(source))
@@ -55,7 +56,7 @@ def load_traffic(source: str, history: History) -> Traffic:
 
 def _of_recording(run: StoredRun) -> Traffic:
     trace = run.traffic()
-    cell = TraceCell(name="recording", run=str(run.run_id), too_long="clip")
+    cell = TraceCell(name="recording", run=run.pinned, too_long="clip")
     taken = f"of the {len(trace):,} recorded requests, the busiest {MOST_REQUESTS:,} are taken"
     notes = [taken] if len(trace) > MOST_REQUESTS else []
     traffic = Traffic(Recipe(name=f"run {run.run_id}", cells=[cell]), run, trace, notes)

@@ -16,7 +16,6 @@ from storage.db.database import Database
 from storage.db.event_rows import (
     EVENT_TABLES,
     REQUESTS,
-    SAMPLES,
     STEPS,
     EventTable,
     insert_events,
@@ -160,7 +159,7 @@ class Events:
 
     def seek_time(self, span: Range, moment: float) -> int:
         """The `after` from which reading starts at that time on the boot's clock."""
-        return min(self._seek(span, table, moment) for table in (STEPS, REQUESTS, SAMPLES))
+        return min(self._seek(span, table, moment) for table in EVENT_TABLES)
 
     def of_request(self, boot_id: str, request_id: str) -> list[RequestEvent]:
         rows = self._database.rows(

@@ -14,6 +14,7 @@ from storage.db.event_rows import EVENT_TABLES, STEPS
 from storage.exchange.perfetto import write_trace
 from storage.history import History
 from storage.inspect.query import VIEWS
+from storage.inspect.stretches import Part, view_of
 
 FORMATS = ("csv", "jsonl", "perfetto")
 
@@ -26,7 +27,12 @@ _FORMULA_MARKS = tuple("=+-@＝＋－＠")
 
 
 def export(
-    history: History, run_id: int, format: str, file: TextIO, view: str | None = None
+    history: History,
+    run_id: int,
+    format: str,
+    file: TextIO,
+    view: str | None = None,
+    part: Part = None,
 ) -> None:
     """Write the run's rows of `view`: by default its steps, or else its samples or trials."""
     if format not in FORMATS:
@@ -34,14 +40,14 @@ def export(
     if format == "perfetto":
         if view:
             raise BadInput("a Perfetto trace holds the whole run; --view is for csv and jsonl")
-        write_trace(history, run_id, file)
+        write_trace(history, run_id, file, part)
         return
     view = view or default_view(history, run_id)
     if view not in VIEWS:
         raise BadInput(unknown("view", view, VIEWS))
     database = history.database
     with database.explained(), closing(database.connect(read_only=True)) as connection:
-        rows = connection.execute(f"SELECT * FROM {view} WHERE run_id = ?", (run_id,))
+        rows = connection.execute(f"SELECT * FROM {view_of(history, view, run_id, part)}")
         write = write_csv if format == "csv" else _write_json_lines
         write(file, [column[0] for column in rows.description], rows)
 

@@ -11,6 +11,7 @@ from engine_bridge.protocol.samples import Sample
 from engine_bridge.telemetry.lives import RequestLife, RequestLives
 from storage.db.records import Range, Run, StoredTrial
 from storage.history import History
+from storage.inspect.stretches import Part, spans_of
 
 Mark = dict[str, Any]
 
@@ -19,12 +20,12 @@ _STEP_COUNTERS = ("running", "waiting", "kv_used_blocks")
 _SAMPLE_COUNTERS = [name for name in Sample.__struct_fields__[2:-1] if "_total" not in name]
 
 
-def write_trace(history: History, run_id: int, file: TextIO) -> None:
+def write_trace(history: History, run_id: int, file: TextIO, part: Part = None) -> None:
     """Each of the run's ranges is a process, and they follow one another on the time axis."""
     run, trials = history.runs.get(run_id), history.trials.of(run_id)
     file.write('{"displayTimeUnit":"ms","traceEvents":[')
     separator, elapsed = "\n", 0.0
-    for process, span in enumerate(history.events.ranges(run_id), 1):
+    for process, span in enumerate(spans_of(history, run_id, part), 1):
         if (ends := _ends(history, span)) is None:
             continue
         marks = chain(

@@ -84,7 +84,8 @@ def request_ids(history: History, span: Range, name: str) -> list[str]:
     """The engine's ids of the range's requests that go by that name, the engine's or a client's."""
     select = (
         "SELECT request_id FROM request_events INDEXED BY request_events_by_{0}"
-        " WHERE {0}_id = ?1 AND boot = ?2 AND seq BETWEEN ?3 AND ?4"
+        " WHERE {0}_id = ?1 AND boot = ?2 GROUP BY 1"
+        " HAVING min(seq) <= ?4 AND (max(seq) >= ?3 OR NOT max(phase = 'end'))"
     )
     rows = history.database.rows(
         f"{select.format('request')} UNION {select.format('client')}",

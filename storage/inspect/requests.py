@@ -6,6 +6,7 @@ from typing import Any
 from engine_bridge.telemetry.lives import RequestLife
 from storage.db.records import Range
 from storage.history import History
+from storage.inspect.stretches import Part, view_of
 
 
 def latest_completed(history: History, spans: Sequence[Range], limit: int) -> list[RequestLife]:
@@ -34,20 +35,21 @@ def latest_completed(history: History, spans: Sequence[Range], limit: int) -> li
     return lives
 
 
-def request_rows(history: History, run_id: int, columns: Sequence[str]) -> list[Any]:
+def request_rows(
+    history: History, run_id: int, columns: Sequence[str], part: Part = None
+) -> list[Any]:
     """These columns of the `requests` view, trial by trial in order of arrival."""
     return history.database.rows(
-        f"SELECT {', '.join(columns)} FROM requests WHERE run_id = ?"
-        " ORDER BY trial_id, unix_time, due_s",
-        run_id,
+        f"SELECT {', '.join(columns)} FROM {view_of(history, 'requests', run_id, part)}"
+        " ORDER BY trial_id, unix_time, due_s"
     )
 
 
-def transit_times_ms(history: History, run_id: int, limit: int) -> list[float]:
+def transit_times_ms(history: History, run_id: int, limit: int, part: Part = None) -> list[float]:
     """What clients waited for a first token beyond the engine's own time to it."""
     rows = history.database.rows(
         "SELECT ttft_ms - send_delay_ms - 1000 * (first_token_at - arrived_at) AS transit"
-        " FROM requests WHERE run_id = ? AND transit NOT NULL LIMIT ?",
-        *(run_id, limit),
+        f" FROM {view_of(history, 'requests', run_id, part)} WHERE transit NOT NULL LIMIT ?",
+        limit,
     )
     return [row[0] for row in rows]

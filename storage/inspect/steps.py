@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from engine_bridge.protocol.events import StepClass
 from storage.history import History
+from storage.inspect.stretches import Part, view_of
 
 _QUEUE = {"running": "max(running)", "waiting": "max(waiting)"}
 _OF_STEPS = {
@@ -49,21 +50,23 @@ class Periods:
     figures: dict[str, dict[int, float]]
 
 
-def timed_steps(history: History, run_id: int) -> list[TimedStep]:
+def timed_steps(history: History, run_id: int, part: Part = None) -> list[TimedStep]:
     """The run's steps in order of time."""
     rows = history.database.rows(
         "SELECT replica, unix_time - duration_ms / 1e3, duration_ms, step_class, prefill_tokens,"
-        " prefill_reqs FROM steps WHERE run_id = ? ORDER BY 2",
-        run_id,
+        f" prefill_reqs FROM {view_of(history, 'steps', run_id, part)} ORDER BY 2"
     )
     return list(map(TimedStep._make, rows))
 
 
-def periods(history: History, run_id: int, most: int, *, stepped: bool) -> Periods | None:
+def periods(
+    history: History, run_id: int, most: int, part: Part = None, *, stepped: bool
+) -> Periods | None:
     """The run in at most `most` periods, from its steps or else its samples. None if empty."""
     view, figures = ("steps", _OF_STEPS) if stepped else ("samples", _OF_SAMPLES)
+    view = view_of(history, view, run_id, part)
     start, end, events = history.database.rows(
-        f"SELECT min(unix_time), max(unix_time), count(*) FROM {view} WHERE run_id = ?", run_id
+        f"SELECT min(unix_time), max(unix_time), count(*) FROM {view}"
     )[0]
     if not events or end == start:
         return None
@@ -71,7 +74,7 @@ def periods(history: History, run_id: int, most: int, *, stepped: bool) -> Perio
     width = (end - start) / count
     rows = history.database.rows(
         "SELECT min(CAST((unix_time - ?2) / ?3 AS INTEGER), ?4 - 1) AS period,"
-        f" {', '.join(figures.values())} FROM {view} WHERE run_id = ?1 GROUP BY 1 ORDER BY 1",
+        f" {', '.join(figures.values())} FROM {view} GROUP BY 1 ORDER BY 1",
         *(run_id, start, width, count),
     )
     found = {

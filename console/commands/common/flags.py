@@ -14,6 +14,9 @@ from engine_bridge.protocol.validation import Strict
 
 Command = Callable[..., None]
 
+RANGE_HELP = "A run's id or `last`, or a part of it: RUN@FROM..TO, such as last@14:00..14:30."
+
+RangeArgument = Annotated[str, typer.Argument(metavar="RANGE", help=RANGE_HELP)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 DbFlag = Annotated[Path | None, typer.Option("--db", help="The history file.", show_default=False)]
 UrlFlag = Annotated[

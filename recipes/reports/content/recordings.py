@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator
-from datetime import datetime
 from itertools import zip_longest
 
 from engine_bridge.protocol.policy import spell_assignments
-from engine_bridge.support.display import milliseconds, percent
+from engine_bridge.support.display import date_and_time, milliseconds, percent
 from engine_bridge.telemetry.lives import RequestLife
 from engine_bridge.telemetry.percentiles import percentile
 from recipes.reports.content import figures
@@ -48,18 +47,15 @@ def recording_report(run: StoredRun, *, timeline: bool) -> Report:
     ]
     state = None if record.state == "finished" else record.state
     machine = figures.machine(record.model, record.device)
-    facts = [record.label, *machine, _clock(record.started_unix), state]
+    when = run.period if run.part else date_and_time(record.started_unix)
+    facts = [record.label, *machine, when, state]
     return Report(
-        title=f"Run {run.run_id}: {record.name}",
+        title=f"{'Part of run' if run.part else 'Run'} {run.run_id}: {record.name}",
         facts=[*filter(None, facts)],
         simulated=record.simulated,
         sections=[section for section in sections if section.blocks],
         conclusion=list(_caveats(record, summary)),
     )
-
-
-def _clock(unix: float) -> str:
-    return f"{datetime.fromtimestamp(unix):%Y-%m-%d %H:%M:%S}"
 
 
 def _figures(summary: Summary) -> Table:
@@ -108,7 +104,7 @@ def _steps(cell: CellView) -> Iterator[Block]:
 def _longest_gaps(run: StoredRun) -> Iterator[Block]:
     rows: list[list[str | Phrase]] = [
         [
-            _clock(run.boots[gap.boot_id].started_unix + gap.time),
+            date_and_time(run.boots[gap.boot_id].started_unix + gap.time),
             milliseconds(gap.gap_ms),
             figures.count(gap.delayed_count),
             gap.filled_by,
@@ -124,7 +120,7 @@ def _policy(run: StoredRun) -> Iterator[Block]:
     if first := run.first_policy():
         yield Phrase(f"At the start: {spell_assignments(first)}")
     shown = [
-        f"{_clock(switch.unix_time)}: {spell_assignments(switch.change)}"
+        f"{date_and_time(switch.unix_time)}: {spell_assignments(switch.change)}"
         for switch in run.switches[:_POLICY_CHANGES]
     ]
     if left := len(run.switches) - len(shown):
@@ -146,4 +142,4 @@ def _caveats(run: Run, summary: Summary) -> Iterator[Block]:
     if summary.metrics.get("samples"):
         yield Phrase("This server reports no steps, so the figures come from its /metrics.", "dim")
     elif not summary.metrics.get("steps"):
-        yield Phrase("Nothing was recorded: the engine ran no step during this run.", "warn")
+        yield Phrase("Nothing was recorded: the engine ran no step in this time.", "warn")

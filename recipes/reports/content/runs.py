@@ -25,9 +25,9 @@ class ActionableReport(NamedTuple):
 
 def run_report(run: StoredRun, *, cells: str | None = None, timeline: bool = True) -> Report:
     """`timeline` reads every step of a recording, for charts that only the HTML report draws."""
-    if run.record.kind != "recipe":
+    if not run.has_trials:
         if cells is not None:
-            raise BadInput(f"run {run.run_id} is not a recipe's run, so it has no cells")
+            raise BadInput(f"{run.name} is not a recipe's whole run, so it has no cells")
         return recording_report(run, timeline=timeline)
     report = result_report(run.result(), cells)
     report = replace(report, facts=[*filter(None, [run.record.label]), *report.facts])

@@ -3,10 +3,11 @@ import random
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
+from recipes.analysis.goals import DEFAULT_GOAL, parse_goal
 from recipes.reports.content.tuning import goal_text
 from recipes.results.tuning import Goal, Limit
 from recipes.schema import Slo
-from recipes.tuning.goals import DEFAULT_GOAL, goal_of_cells, parse_goal, with_slo
+from recipes.tuning.goals import goal_of_cells, with_slo
 from tests.recipes.shortcuts import closed, recipe
 
 USUAL = Goal("goodput_per_s", (Limit("ttft_p99_ms", 2000), Limit("itl_p99_ms", 100)))

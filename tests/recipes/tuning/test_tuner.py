@@ -9,12 +9,12 @@ from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, parse_assignments
 from engine_bridge.simulator.cost import CostModel, load_cost
+from recipes.analysis.goals import parse_goal
 from recipes.results.runs import Comparison
 from recipes.results.tuning import Candidate
 from recipes.runner.progress import Cancelled, ProgressReporter
 from recipes.runner.simulation import Simulation
 from recipes.runner.testbed import RunConfig
-from recipes.tuning.goals import parse_goal
 from recipes.tuning.proof import judge
 from recipes.tuning.traffic import Traffic, load_traffic
 from recipes.tuning.tuner import TuneOptions, tune
