@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from pydantic import ByteSize, Field
+from pydantic import Field
 
 from console.commands.common.flags import JsonFlag, with_flags
 from console.commands.common.output import note, out, print_json, print_table
@@ -15,7 +15,7 @@ from console.session.settings import flag_name, load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.protocol.validation import Integer, Strict
+from engine_bridge.protocol.validation import Integer, Size, Strict
 from engine_bridge.sizing.geometry import price_geometry
 from engine_bridge.sizing.needs import GroupingPlan, MemoryNeeds, memory_needs
 from engine_bridge.support.display import byte_size, percent, printable
@@ -30,7 +30,7 @@ _FLAGS = (
 class PlanOptions(Strict):
     request_tokens: Integer | None = Field(None, ge=1)
     """Count requests of this length, prompt and output together. By default, the longest."""
-    memory: ByteSize | None = Field(None, gt=0)
+    memory: Size | None = Field(None, gt=0)
     """Plan for this much free memory, such as 80GiB. With --device, for another machine."""
 
 

@@ -35,7 +35,7 @@ class Busy(Unavailable):
 
 def unknown(what: str, name: str, known: Iterable[str]) -> str:
     """The message for a name that is not among the known ones, with the likeliest one."""
-    choices = sorted(known)
+    name, choices = name[:200], sorted(known)
     if close := get_close_matches(name.lower().replace("-", "_"), choices, n=1):
         return f"unknown {what} {name!r}; did you mean {close[0]!r}?"
     return f"unknown {what} {name!r}; choose from {', '.join(choices)}"

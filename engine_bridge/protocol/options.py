@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import ByteSize, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from engine_bridge.protocol.validation import Integer, Strict
+from engine_bridge.protocol.validation import MAX_SEATS, Integer, Size, Strict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8470
@@ -51,7 +51,7 @@ class EngineOptions(Strict):
     """Run a cost model (a JSON file or a bundled name) in place of a model."""
     max_model_len: Integer | None = Field(None, ge=2)
     """Longest prompt plus output."""
-    kv_cache_memory_bytes: ByteSize | None = Field(None, gt=0)
+    kv_cache_memory_bytes: Size | None = Field(None, gt=0)
     """Size of the KV pool, such as 2GiB."""
     kv_tokens: Integer | None = Field(None, ge=1)
     """Size of the KV pool in tokens."""
@@ -59,9 +59,9 @@ class EngineOptions(Strict):
     """How a hybrid model's layers share the pool's blocks."""
     max_chunk: Integer | None = Field(None, ge=1)
     """The largest chunk that a switch may ask for."""
-    max_seats: Integer | None = Field(None, ge=1)
+    max_seats: Integer | None = Field(None, ge=1, le=MAX_SEATS)
     """The most seats that a switch may ask for."""
-    replicas: Integer = Field(1, ge=1)
+    replicas: Integer = Field(1, ge=1, le=4096)
     """Data-parallel copies of the model."""
     lockstep: bool = False
     """Step all replicas together on one cadence counter."""

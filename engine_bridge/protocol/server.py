@@ -7,7 +7,7 @@ from pydantic import ByteSize, Field, SecretStr, field_validator
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import DEFAULT_PORT
-from engine_bridge.protocol.validation import Integer, Number, Strict
+from engine_bridge.protocol.validation import MAX_SECONDS, Integer, Number, Size, Strict
 
 
 def is_loopback(host: str) -> bool:
@@ -37,14 +37,14 @@ class ServerOptions(Strict):
     """Host names, with commas, by which a proxy reaches a loopback engine."""
     max_queue: Integer = Field(4096, ge=0)
     """Requests beyond the seats and this many more get 429."""
-    max_body_bytes: ByteSize = Field(ByteSize(16 * 2**20), ge=1024)
+    max_body_bytes: Size = Field(ByteSize(16 * 2**20), ge=1024)
     """The largest request body, such as 16MiB."""
     client_timeout: Number = Field(60, ge=1, le=86_400)
     """Seconds before a client that stops sending or reading is dropped."""
-    step_timeout: Number = Field(30, gt=0)
+    step_timeout: Number = Field(30, gt=0, le=MAX_SECONDS)
     """Seconds that one step may take before /health turns unhealthy."""
-    shutdown_timeout: Number = Field(30, ge=0)
-    """Seconds that open requests get to finish after SIGTERM."""
+    shutdown_timeout: Number = Field(30, ge=0, le=MAX_SECONDS)
+    """Seconds that open requests get to finish after SIGTERM or SIGHUP."""
     cluster_key: SecretStr | None = None
     """Under torchrun, the secret by which the replicas know each other."""
     link_port: Integer | None = Field(None, ge=1, le=65535)

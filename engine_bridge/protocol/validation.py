@@ -1,29 +1,39 @@
 """Strict pydantic models whose complaints read as one plain sentence."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Self
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
+    ByteSize,
     ConfigDict,
     SecretStr,
     ValidationError,
+    WrapValidator,
     model_validator,
 )
 
 from engine_bridge.protocol.errors import BadInput, unknown
 
+# No number reaches this, so each fits our wire and SQLite, and no product of a few overflows.
+_TOO_LARGE = 2**63
+MAX_SEATS = 2**20
+MAX_SECONDS = 10**9
 
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
+
+def _number(value: object, convert: Callable[[object], float]) -> float:
+    if isinstance(value, bool):  # pydantic would read `true` as 1
         raise ValueError(f"must be a number, not {str(value).lower()}")
-    return value
+    with suppress(OverflowError):
+        if abs(number := convert(value)) < _TOO_LARGE:
+            return number
+    raise ValueError(f"{value!s:.30} is far too large")
 
 
-# pydantic would read `true` as 1.
-Integer = Annotated[int, BeforeValidator(_not_boolean)]
-Number = Annotated[float, BeforeValidator(_not_boolean)]
+Integer = Annotated[int, WrapValidator(_number)]
+Number = Annotated[float, WrapValidator(_number)]
+Size = Annotated[ByteSize, WrapValidator(_number)]
 
 
 def plain_keys(values: Mapping[str, Any]) -> dict[str, Any]:

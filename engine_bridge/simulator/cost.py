@@ -1,7 +1,7 @@
 """The simulator's cost model."""
 
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -11,27 +11,30 @@ from engine_bridge.step.work import StepWork
 from engine_bridge.support.files import read_json
 
 _BUNDLED = Path(__file__).with_name("costs")
+_SHORTEST_STEP_MS = 1e-6  # a clock that has run for a day can still count this
+
+Term = Annotated[Number, Field(ge=0, le=86_400_000)]  # milliseconds, up to a day
 
 
 class CostModel(Strict):
-    base_ms: Number = Field(ge=0)
+    base_ms: Term
     """Every step."""
-    decode_ms: Number = Field(ge=0)
+    decode_ms: Term
     """Each decode."""
-    prefill_base_ms: Number = Field(ge=0)
+    prefill_base_ms: Term
     """A step that has prompt tokens."""
-    prefill_token_ms: Number = Field(ge=0)
+    prefill_token_ms: Term
     """Each prompt token."""
-    decode_context_ms: Number = Field(0, ge=0)
+    decode_context_ms: Term = 0
     """Each token of each decode's context."""
-    prefill_context_ms: Number = Field(0, ge=0)
+    prefill_context_ms: Term = 0
     """Each prompt token, for each token before it: tokens * (start + tokens / 2) in a chunk."""
     decode_knee: Integer = Field(0, ge=0)
-    decode_knee_ms: Number = Field(0, ge=0)
+    decode_knee_ms: Term = 0
     """Each decode beyond the first `decode_knee`: a large batch is bound by arithmetic."""
-    gap_ms: Number = Field(0, ge=0)
+    gap_ms: Term = 0
     """The host's time before each step, which overlap hides."""
-    transit_ms: Number = Field(0, ge=0)
+    transit_ms: Term = 0
     """A request's way from its client and back, in virtual time. Real HTTP has its own."""
     noise: Number = Field(0, ge=0, le=1)
     """The standard deviation of the logarithm of one factor on all times, drawn for each trial."""
@@ -42,8 +45,10 @@ class CostModel(Strict):
     def _time_passes(self) -> Self:
         decode = self.base_ms + self.decode_ms
         prefill = self.base_ms + self.prefill_base_ms + self.prefill_token_ms
-        if not (decode and prefill):
-            raise ValueError("every step must take some time; give base_ms a value above 0")
+        if min(decode, prefill) < _SHORTEST_STEP_MS:
+            raise ValueError(
+                f"every step must take some time; give base_ms {_SHORTEST_STEP_MS:f} or more"
+            )
         return self
 
     def step_ms(self, work: StepWork) -> float:

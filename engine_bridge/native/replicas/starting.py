@@ -13,8 +13,12 @@ from engine_bridge.native.replicas.cluster import config_for, gather_ranks
 from engine_bridge.native.replicas.fleet import Fleet
 from engine_bridge.native.replicas.replica import Replica
 from engine_bridge.native.worker.wire import Ready, WorkerConfig
+from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.launch import Cluster, Loading
+from engine_bridge.sizing.host import free_memory
 from engine_bridge.support.children import spawn
+
+_LEAST_PROCESS_BYTES = 32 * 2**20  # of a step process with no model
 
 
 @asynccontextmanager
@@ -56,6 +60,8 @@ def _add_replica(fleet: Fleet, index: int, key: bytes) -> Replica:
 
 
 def _local_configs(fleet: Fleet, origin: float, rendezvous: str) -> list[WorkerConfig]:
+    if (count := fleet.options.replicas) > (most := max(1, free_memory() // _LEAST_PROCESS_BYTES)):
+        raise BadInput(f"replicas: this machine has the memory for {most} at most, not {count}")
     group_key = secrets.token_bytes()
     return [
         WorkerConfig(
@@ -63,10 +69,10 @@ def _local_configs(fleet: Fleet, origin: float, rendezvous: str) -> list[WorkerC
             policy=fleet.policy,
             replica=index,
             local_replica=index,
-            local_replicas=fleet.options.replicas,
+            local_replicas=count,
             origin=origin,
             rendezvous=rendezvous,
             group_key=group_key,
         )
-        for index in range(fleet.options.replicas)
+        for index in range(count)
     ]
