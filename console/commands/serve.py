@@ -2,8 +2,9 @@
 
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +13,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from console.commands.common.flags import DbFlag, with_flags
 from console.commands.common.output import err, note
+from console.commands.common.signals import on_stop_signals
 from console.session.settings import load_settings
 from engine_bridge.client import EngineClient
 from engine_bridge.client.launch import LocalEngine
@@ -35,24 +37,24 @@ RecordFlag = Annotated[bool, typer.Option("--record", help="Keep every step in t
 
 @with_flags(EngineOptions, Policy, ServerOptions)
 def command(flags: dict[str, Any], record: RecordFlag = False, db: DbFlag = None) -> None:
-    """Run the engine alone. SIGTERM or Ctrl-C lets open requests finish; a second one does not."""
+    """Run the engine alone. A stop signal lets open requests finish; a second one does not."""
     if db and not record:
         raise BadInput("--db applies only with --record")
     settings = load_settings(**flags, db=db)
     cluster = from_environment(settings.engine, settings.server)
     options = settings.engine.merged({"replicas": cluster.size}) if cluster else settings.engine
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if cluster and cluster.rank:
-        _follow(cluster, options, settings.policy)
-        return
     with ExitStack() as stack:
+        on_signal: Callable[[int], None] = _interrupt
+        stack.enter_context(on_stop_signals(lambda number, _: on_signal(number)))
+        if cluster and cluster.rank:
+            _follow(cluster, options, settings.policy)
+            return
         # Before the model loads, so that a file that cannot be used is refused at once.
         history = stack.enter_context(_history(settings.db)) if record else None
         with _progress_display() as progress:
             engine = LocalEngine(options, settings.policy, progress, settings.server, note, cluster)
             stack.enter_context(engine)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: engine.drain())
+        on_signal = partial(_drain, engine)
         stack.callback(time.sleep, LAST_POLL_SECONDS)
         client = stack.enter_context(EngineClient(engine.url, settings.api_key, settings.admin_key))
         if history:
@@ -60,6 +62,16 @@ def command(flags: dict[str, Any], record: RecordFlag = False, db: DbFlag = None
             note(f"Recording into {settings.db}")
         _announce(client)
         engine.wait()
+
+
+def _interrupt(number: int) -> None:
+    raise KeyboardInterrupt
+
+
+def _drain(engine: LocalEngine, number: int) -> None:
+    # A closing terminal and its shell each send a hang-up, so that one never counts as a second.
+    if not (engine.draining and number == signal.SIGHUP):
+        engine.drain()
 
 
 def _history(path: Path) -> "History":
@@ -85,10 +97,8 @@ def _recorder(history: "History", client: EngineClient, retention_days: float | 
 
 def _follow(cluster: Cluster, options: EngineOptions, policy: Policy) -> None:
     """Serve as one of rank 0's replicas, until that lets go."""
-    with join(cluster, options, policy) as replica:
-        # torchrun signals every rank, and rank 0 needs this one until it has drained.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # torchrun signals every rank, and rank 0 needs this one until it has drained.
+    with join(cluster, options, policy) as replica, on_stop_signals(lambda *_: None):
         note(f"Replica {cluster.rank} has joined rank 0 at {cluster.host}")
         if code := replica.wait():
             note(f"Replica {cluster.rank} ended with code {code}; rank 0's log has the cause")

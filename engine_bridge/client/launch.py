@@ -1,6 +1,7 @@
 """Start an engine as a child process, and stop it."""
 
 import signal
+import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Self
@@ -23,6 +24,7 @@ from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.children import Child
 
 STOP_SECONDS = 15
+_OVERDUE_SECONDS = 3  # after a drain's time is up, before the engine is taken to hang
 _NOTICES = msgspec.json.Decoder(Notice)
 
 
@@ -53,7 +55,8 @@ class LocalEngine:
         self._config = EdgeConfig(options, policy, server, cluster)
         self._progress = progress
         self._log = log
-        self._draining = False
+        self.draining = False
+        self._ended = False
         self._notices: SimpleQueue[Notice] = SimpleQueue()
 
     @property
@@ -81,8 +84,12 @@ class LocalEngine:
 
     def drain(self) -> None:
         """Refuse new requests and finish the open ones; a second call cuts those short."""
-        self._child.signal(signal.SIGINT if self._draining else signal.SIGTERM)
-        self._draining = True
+        self._child.signal(signal.SIGINT if self.draining else signal.SIGTERM)
+        allowed = 0 if self.draining else self._config.server.shutdown_timeout
+        self.draining = True
+        watchdog = threading.Timer(allowed + _OVERDUE_SECONDS, self._kill_if_hung)
+        watchdog.daemon = True
+        watchdog.start()
 
     def wait(self) -> None:
         """Block until the engine has drained, or raise Unavailable when it fails.
@@ -98,7 +105,16 @@ class LocalEngine:
         self._child.stop(STOP_SECONDS)
 
     def _hear(self, line: bytes) -> None:
-        self._notices.put(_NOTICES.decode(line))
+        self._tell(_NOTICES.decode(line))
+
+    def _tell(self, notice: Notice) -> None:
+        self._ended |= isinstance(notice, Ended)
+        self._notices.put(notice)
+
+    def _kill_if_hung(self) -> None:
+        if not self._ended:
+            self._tell(Ended("the engine did not end when its drain was over, so it was killed"))
+            self._child.kill()
 
     def _exited(self, child: Child) -> None:
-        self._notices.put(Ended("\n".join([f"the engine {child.how_it_ended}", *child.last_lines])))
+        self._tell(Ended("\n".join([f"the engine {child.how_it_ended}", *child.last_lines])))

@@ -1,10 +1,11 @@
 """How stepdeck's processes start one another.
 
 A child reads its config from standard input, so keys never show in a process list, and it ends
-when that pipe closes, so it never outlives its parent.
+when that pipe closes, so it never outlives its parent. SIGHUP is the parent's to act on.
 """
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -33,6 +34,7 @@ def spawn(
     # -P keeps the working folder off the child's path, and with it a checkout run in place.
     root = str(Path(__file__).parents[2])
     start = (
+        "import signal; signal.signal(signal.SIGHUP, signal.SIG_IGN); "
         "import runpy, sys; sys.path.append(sys.argv[2]); "
         "runpy.run_module(sys.argv[1], run_name='__main__')"
     )
@@ -81,6 +83,17 @@ class Child:
 
     def signal(self, number: int) -> None:
         self._process.send_signal(number)
+        self._process.send_signal(signal.SIGCONT)  # a stopped process acts on no signal
+
+    def kill(self) -> None:
+        """Kill the child and all below it, which a child that hangs would not end."""
+        import psutil  # slow to import, and seldom needed
+
+        with suppress(psutil.Error):
+            for process in psutil.Process(self.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    process.kill()
+        self._process.kill()
 
     def hang_up(self) -> None:
         """Close the child's standard input, which ends it as the parent's death would."""
@@ -95,10 +108,11 @@ class Child:
     def stop(self, patience_s: float) -> None:
         """Hang up, and kill the child if it has not ended in that time."""
         self.hang_up()
+        self._process.send_signal(signal.SIGCONT)
         try:
             self._process.wait(patience_s)
         except subprocess.TimeoutExpired:
-            self._process.kill()
+            self.kill()
             self._process.wait()
         self._reader.join(2 * _LAST_OUTPUT_S)
 

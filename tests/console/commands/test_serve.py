@@ -1,3 +1,4 @@
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -28,14 +29,17 @@ def serve(folder, *flags):
             process.kill()
 
 
-def test_sigterm_drains_and_the_recording_holds_every_token(tmp_path, fast_cost):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_drains_and_the_recording_holds_every_token(tmp_path, fast_cost, number):
     with serve(tmp_path, "--simulate", fast_cost, "--record", "--db", "h.db") as (process, engine):
         engine.complete([1] * 50, max_tokens=7)
         start, stream = engine.status().last_seq, engine.open(max_tokens=500)
         eventually(lambda: engine.status().last_seq > start)
         top = psutil.Process(process.pid)
         for each in (top, *top.children(recursive=True)):
-            each.terminate()  # as a service manager does
+            each.send_signal(number)  # as a service manager does
+        eventually(lambda: engine.get("/health").status_code == 503)
+        top.send_signal(signal.SIGHUP)
         assert len(stream_events(finish(stream)[1])) == 500
         assert process.wait(DEADLINE_S) == 0
     with closing(sqlite3.connect(tmp_path / "h.db")) as history:

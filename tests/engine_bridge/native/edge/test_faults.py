@@ -63,6 +63,24 @@ def test_requests_that_outlast_the_drain_fail_on_record(launch_engine, timeout, 
     ]
 
 
+def test_a_stopped_edge_is_woken_to_drain_and_killed_if_it_hangs(launch_engine, monkeypatch):
+    monkeypatch.setattr("engine_bridge.client.launch._OVERDUE_SECONDS", 0.1)
+    local = launch_engine(shutdown_timeout=600)
+    engine, edge = Caller(local.url), psutil.Process(local.pid)
+    family = [edge, *step_processes(local)]
+    with engine.open():
+        engine.until(running=1)
+        edge.suspend()
+        local.drain()
+        eventually(lambda: engine.get("/health").status_code == 503)
+        edge.suspend()
+        monkeypatch.setattr(local._child, "signal", lambda number: None)
+        local.drain()
+        with pytest.raises(Unavailable, match="did not end when its drain was over"):
+            local.wait()
+    eventually(lambda: all(map(is_gone, family)))
+
+
 def test_the_only_replicas_death_ends_the_engine_with_the_cause(launch_engine):
     local = launch_engine()
     engine = Caller(local.url)
