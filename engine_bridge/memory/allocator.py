@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from engine_bridge.memory.pool import BlockPool, PoolCorrupt
-from engine_bridge.memory.prefix import PrefixHit, find_hit, first_visible_page, miss
+from engine_bridge.memory.prefix import PrefixHit, find_hit, first_visible_page, miss, shared_tokens
 from engine_bridge.step.hashes import PageKeys
 from engine_bridge.step.layout import CacheLayout
 from engine_bridge.step.plan import NULL_BLOCK, Checkpoint
@@ -25,6 +25,7 @@ class Allocation:
     tables: list[list[int]]
     horizon: int  # blocks are promised for this many tokens
     cached_pages: int  # the pages before this one are in the prefix cache
+    fork: int = 0  # on a recurrent model, the page boundary where the prompt leaves earlier ones
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,7 @@ class AllocationPlan:
     """The prefix hit and the blocks that admitting a request would take now."""
 
     hit: PrefixHit
+    length: int  # of the prompt
     horizon: int
     blocks: int
 
@@ -92,7 +94,7 @@ class Allocator:
             for group in self._full:
                 blocks -= sum(self.pool.references[block] > 0 for block in hit.shared[group])
             if blocks <= spare:
-                return AllocationPlan(hit, horizon, blocks)
+                return AllocationPlan(hit, length, horizon, blocks)
             if not hit.to_copy:
                 break
         return None
@@ -104,6 +106,8 @@ class Allocator:
         hit = plan.hit
         tables = [list(shared) for shared in hit.shared]
         allocation = Allocation(keys, tables, plan.horizon, hit.tokens // self.layout.page_tokens)
+        if self._recurrent and self.caching:
+            allocation.fork = shared_tokens(self.layout, self.pool.index, keys, plan.length)
         self._promise(plan.horizon, 1)
         # Everything cached is referenced before anything is taken, which could evict it.
         for group, table in enumerate(tables):
@@ -132,12 +136,16 @@ class Allocator:
                 table.append(self.pool.take())
         return pages * size
 
+    def chunk_end(self, allocation: Allocation, start: int, end: int, length: int) -> int:
+        """A chunk saves one state. So it ends at the fork, if it would save a later one instead."""
+        forks = start < allocation.fork < self._last_boundary(end, length)
+        return allocation.fork if forks and self.available >= len(self._recurrent) else end
+
     def checkpoint(self, start: int, end: int, length: int, pins: list[Pin]) -> Checkpoint | None:
         """Spare blocks for the recurrent state at a chunk's last page boundary, if it has one."""
         if not (self._recurrent and self.caching) or self.available < len(self._recurrent):
             return None
-        size = self.layout.page_tokens
-        position = min(end, length - 1) // size * size
+        position = self._last_boundary(end, length)
         if position <= start:
             return None
         blocks = {group: self.pool.take() for group in self._recurrent}
@@ -192,6 +200,10 @@ class Allocator:
     def audit_idle(self) -> None:
         if self.pool.held or any(self._promised):
             raise PoolCorrupt(f"idle with {self.pool.held} blocks held, {self._promised} promised")
+
+    def _last_boundary(self, end: int, length: int) -> int:
+        """A hit leaves a prompt's last token to compute, so a state after it would be no use."""
+        return min(end, length - 1) // self.layout.page_tokens * self.layout.page_tokens
 
     def _pin(self, group: int, block: int, pins: list[Pin]) -> None:
         self._promised[group] += 1

@@ -55,6 +55,15 @@ def find_hit(
     return PrefixHit(pages * size, shared, {})
 
 
+def shared_tokens(layout: CacheLayout, index: Index, keys: PageKeys, length: int) -> int:
+    """The end of the last page that a prompt shares with an earlier one, restorable or not."""
+    pages = (length - 1) // layout.page_tokens
+    page_keys = keys.pages(pages)
+    while pages and not any(page_keys[pages - 1] in blocks for blocks in index):
+        pages -= 1
+    return pages * layout.page_tokens
+
+
 def _restorable_pages(layout: CacheLayout, index: Index, keys: list[bytes], pages: int) -> int:
     """Shorten the prefix for each group in turn, until all of them agree."""
     size = layout.page_tokens

@@ -206,6 +206,8 @@ class Scheduler:
                     return
                 self._admit(step, request, plan, memory)
             self._prefill(step, request, step.budget - step.prefill_tokens, memory)
+            if request in self.prefilling:  # if it stopped at a fork, the next may want that state
+                return
 
     def _admit_wholly_cached(self, step: ScheduledStep, memory: MemoryBudget) -> None:
         """A wholly cached prompt computes one token, as a decode does, so pacing does not hold it
@@ -244,7 +246,8 @@ class Scheduler:
         self, step: ScheduledStep, request: Request, most: int, memory: MemoryBudget
     ) -> None:
         start, length = request.computed, request.prefill_end
-        end = request.computed = min(length, start + most)
+        end = min(length, start + most)
+        end = request.computed = self.allocator.chunk_end(self.running[request], start, end, length)
         self._grow(request, end)
         checkpoint = self.allocator.checkpoint(start, end, length, step.pins)
         memory.forget_plans()

@@ -106,6 +106,19 @@ def test_how_much_of_a_prompt_is_restored(layout, prompt, hit):
     assert cached(sim, prompt) == hit
 
 
+@pytest.mark.parametrize("layout", ["recurrent and full", "all three"])
+def test_prompts_that_wait_together_reuse_the_state_at_their_fork(layout):
+    sim = hybrid(layout, chunk=256)
+    prompts = [FIRST[:40] + [100 + n] * 60 for n in range(4)]
+    cached(sim, prompts[0])
+    names = [sim.send(prompt, 3) for prompt in prompts[1:]]
+    assert [step.prefill_tokens for step in sim.run(2)] == [32, 3 * 68]
+    sim.run()
+    assert [sim.endings[name].cached_tokens for name in names] == [0, 32, 32]
+    assert [sim.outputs[name] for name in names] == [expected_output(p, 3) for p in prompts[1:]]
+    assert cached(sim, prompts[1]) == 96  # the state at its own end was saved too
+
+
 def test_the_next_turn_finds_the_output_of_the_last():
     sim = hybrid("window and full")
     cached(sim, FIRST, 60)

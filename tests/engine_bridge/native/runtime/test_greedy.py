@@ -78,6 +78,28 @@ def test_prefix_hits_change_nothing(model, engine, chunk):
         model.assert_greedy([again, again], served, 6)
 
 
+def test_a_recurrent_model_reuses_what_prompts_share_from_the_third_on(tmp_path):
+    config = CONFIGS["qwen3_5"] | {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "linear_key_head_dim": 64,
+        "linear_value_head_dim": 64,
+        "max_position_embeddings": 2048,
+    }
+    model = Model(save_checkpoint(tmp_path, config))
+    engine = start(model.folder, kv_tokens=16_384)
+    assert engine.executor.info.layout.page_tokens == 512
+    reused = []
+    for seed in range(6):
+        prompt = random_tokens(1000, seed=99) + random_tokens(300, seed)
+        served = serve(engine, [prompt], 8)
+        model.assert_greedy([prompt], served, 8)
+        reused.append(served.total("cached_tokens"))
+    assert reused == [0, 0, 512, 512, 512, 512]
+
+
 @pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlap"])
 @pytest.mark.parametrize("caching", [False, True], ids=["recomputed", "cached"])
 def test_retractions_change_nothing(model, engine, overlap, caching):
