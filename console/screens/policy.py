@@ -21,6 +21,7 @@ from recipes.reports.render.lines import Line, Part
 
 DRAIN_S = 120.0
 _CHANGING = ("edit", "cycle", "apply", "undo", "save", "test", "discard")
+_NUMBER_OR_WORD = {"prefill_compute_share": "0 < x < 1, auto, off", "step_ms": "ms, auto, off"}
 
 
 def choices(key: str, ceilings: Ceilings | None) -> list[str]:
@@ -38,7 +39,7 @@ def allowed(key: str, ceilings: Ceilings | None) -> str:
         return ", ".join(values)
     bounds = [rule.ge for rule in Policy.model_fields[key].metadata if hasattr(rule, "ge")]
     if not bounds:
-        return "0 < x < 1, auto, off" if key == "prefill_compute_share" else ""
+        return _NUMBER_OR_WORD.get(key, "")
     tops = {"chunk": ceilings.max_chunk, "max_num_seqs": ceilings.max_seats} if ceilings else {}
     return f"{bounds[0]} to {tops[key]:,}" if key in tops else f"{bounds[0]} or more"
 
@@ -47,7 +48,7 @@ class PolicyScreen(ConsoleScreen):
     HELP = (
         "Edits change nothing until they are applied. A switch needs an idle engine: a drain holds "
         f"new requests at the door, for up to {DRAIN_S:.0f} s, until the running ones have ended. "
-        "Turning one pacing key on turns the other two off."
+        "Turning one pacing key on turns the others off."
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "edit", "Edit"),

@@ -24,7 +24,7 @@ TABS = {
     "sql": "SQL",
 }
 WATCHING = ("live", "requests", "stalls")  # the tabs that follow the cursor
-_PACING_NAMES = dict(zip(PACING_OFF, ("share", "interval", "priority"), strict=True))
+_PACING_NAMES = dict(zip(PACING_OFF, ("share", "interval", "priority", "step ms"), strict=True))
 _USUAL = {"admission": "reserve", "overlap": False, "prefix_caching": True}
 
 

@@ -44,20 +44,24 @@ def _plans(info: ExecutorInfo) -> list[Plan]:
         prompt = [i % info.vocab_size for i in range(tokens)]
         return Request.seated(seat, prompt, tokens, Sampling(), layout.block_tables(tokens, blocks))
 
-    decodes = min(_DECODES, info.max_seats, info.blocks // need(2))
-    short = [seated(seat, 2) for seat in range(decodes)]
-    plans = [Plan([Span(one, 0, 1, samples=True)]) for one in short]
-    plans += [
-        Plan([Span(one, 1) for one in short[:size]], size) for size in sorted({1, decodes}) if short
-    ]
-
-    blocks = count(1)  # the decodes are over
     length = min(_DEEP + _LONG, info.max_model_len)
     while length and need(length) > info.blocks:
         length //= 2
-    if length:
-        prompt = seated(0, length)
-        small, large = (min(size, info.max_chunk, length) for size in (_SHORT, _LONG))
-        for start, size in ((0, small), (0, large), (length - large, large)):
-            plans.append(Plan([Span(prompt, start, size, samples=False)]))
+    if length < 2:
+        return []
+    plans = []
+    # Batches of two sizes give a decode's cost, and a batch at depth that of its context.
+    for tokens in (2, length):
+        blocks = count(1)
+        most = min(_DECODES, info.max_seats, info.max_chunk, info.blocks // need(tokens))
+        requests = [seated(seat, tokens) for seat in range(most)]
+        plans.append(Plan([Span(one, tokens - 2) for one in requests]))  # draws their first tokens
+        for size in sorted({1, most}) if tokens == 2 else [most]:
+            plans.append(Plan([Span(one, tokens - 1) for one in requests[:size]], size))
+
+    blocks = count(1)
+    prompt = seated(0, length)
+    small, large = (min(size, info.max_chunk, length) for size in (_SHORT, _LONG))
+    for start, size in ((0, small), (0, large), (length - large, large)):
+        plans.append(Plan([Span(prompt, start, size, samples=False)]))
     return plans

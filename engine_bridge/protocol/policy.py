@@ -20,6 +20,7 @@ PACING_OFF: dict[str, object] = {
     "prefill_compute_share": None,
     "prefill_schedule_interval": 1,
     "decode_priority": "off",
+    "step_ms": None,
 }
 _OFF = PACING_OFF | {"overlap": False, "prefix_caching": False}
 
@@ -48,6 +49,8 @@ class Policy(Strict):
     """A rule that sizes prompt chunks for the decodes' sake: off, auto, paced or a plug-in."""
     stretch: Number = Field(1.25, ge=1)
     """How many times its normal time to first token `paced` may cost a prompt."""
+    step_ms: int | float | Literal["auto"] | None = None
+    """Beside decodes, size prompt chunks so that a step takes this many ms; or auto, or off."""
     admission: Literal["reserve", "estimate"] = "reserve"
     """Hold each request's whole max_tokens, or estimate it and retract when wrong."""
     overlap: bool = False
@@ -70,6 +73,8 @@ class Policy(Strict):
             return _OFF[info.field_name]
         if info.field_name == "prefill_compute_share" and value != "auto":
             return _share(value)
+        if info.field_name == "step_ms" and value != "auto":
+            return _step_ms(value)
         return value
 
     @model_validator(mode="after")
@@ -84,7 +89,7 @@ class Policy(Strict):
         return [key for key, off in PACING_OFF.items() if getattr(self, key) != off]
 
     def merged(self, change: Mapping[str, Any], source: str | None = None) -> "Policy":
-        """This policy with `change` applied. Naming a pacing key turns the other two off."""
+        """This policy with `change` applied. Naming a pacing key turns the others off."""
         try:
             change = plain_keys(change)
         except ValueError as error:
@@ -98,12 +103,23 @@ class Policy(Strict):
         return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def _share(value: object) -> float:
+def _number(value: object) -> float:
+    """NaN for what is no number. A whole one is an int, and so is spelt without `.0`."""
     try:
-        share = float(str(value))
+        number = float(str(value))
     except ValueError:
-        share = math.nan
-    if not 0 < share < 1:
+        return math.nan
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
+def _step_ms(value: object) -> float:
+    if not 0 < (step_ms := _number(value)) < math.inf:
+        raise ValueError(f"must be milliseconds above 0, auto or off, not {value!r:.40}")
+    return step_ms
+
+
+def _share(value: object) -> float:
+    if not 0 < (share := _number(value)) < 1:
         raise ValueError(f"must be strictly between 0 and 1, auto or off, not {value!r:.40}")
     return share
 

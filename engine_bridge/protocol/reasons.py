@@ -22,6 +22,10 @@ class Reason(StrEnum):
     DECODE_ENDS_FIRST = "decode_ends_first"
     NO_SLACK = "no_slack"
     PACED = "paced"
+    STEP_TIME = "step_time"
+    NO_TIME_LEFT = "no_time_left"
+    SEATS_SHORT = "seats_short"
+    NOT_TIMED = "not_timed"
 
 
 MEANINGS: dict[str, str] = {
@@ -43,6 +47,10 @@ MEANINGS: dict[str, str] = {
     Reason.DECODE_ENDS_FIRST: "a decode would have ended before the paced prompt did",
     Reason.NO_SLACK: "the prompt's deadline left no time for shorter steps",
     Reason.PACED: "the prompt was spread over shorter steps",
+    Reason.STEP_TIME: "prompts got the tokens that fit in the step's time",
+    Reason.NO_TIME_LEFT: "the step's time left room for under 16 tokens, which is the least",
+    Reason.SEATS_SHORT: "more requests waited than seats were free, so prompts got the whole chunk",
+    Reason.NOT_TIMED: "no cost of a prompt token was known yet, so prompts got the whole chunk",
 }
 
 

@@ -129,8 +129,14 @@ class Status(Struct, kw_only=True):
             return "simulated"
         return f"{self.device}, {self.dtype}, {self.kernels}" + " kernels" * (self.engine != "vllm")
 
+    def spelt(self, policy: Policy) -> dict[str, Any]:
+        """`policy` in the keys that this engine knows: an older one refuses the others."""
+        return policy.model_dump(include=set(self.policy))
+
     def check(self, policy: Policy) -> None:
         """Raise BadInput unless this engine could switch to `policy`."""
+        for key in policy.changes_from(Policy()).keys() - self.policy.keys():
+            raise BadInput(f"this engine is stepdeck {self.version}, which has no {key}")
         for key in self.capabilities.fixed_keys:
             if getattr(policy, key) != (fixed := self.policy[key]):
                 raise BadInput(

@@ -116,7 +116,7 @@ class EngineTestbed:
     def run_trial(
         self, load: Load, policy: Policy, noise_key: str, on_fraction: OnFraction
     ) -> Observation:
-        client, wanted = self._client, policy.model_dump()
+        client, wanted = self._client, self._status.spelt(policy)
         when_free(lambda: client.set_policy(wanted), IDLE_WAIT_S, self._progress, "an idle engine")
         client.reset_prefix_cache()
         status, workload = self._after_switch(), load.workload()

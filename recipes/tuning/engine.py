@@ -65,7 +65,10 @@ class TunedEngine(ExitStack):
 
     @property
     def fixed_keys(self) -> list[str]:
-        return self.status.capabilities.fixed_keys if self.status else []
+        if not self.status:
+            return []
+        too_new = Policy.model_fields.keys() - self.status.policy.keys() if self.url else ()
+        return [*self.status.capabilities.fixed_keys, *too_new]
 
     @property
     def simulate(self) -> str | None:

@@ -13,6 +13,7 @@ Change = dict[str, Any]
 _CHUNKS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _SEATS = (2, 4, 8, 16, 32, 64, 128, 256)
 _RULES: tuple[Change, ...] = (
+    {"step_ms": "auto"},
     {"decode_priority": "paced", "stretch": 1.25},
     {"decode_priority": "paced", "stretch": 2.0},
     {"decode_priority": "auto"},

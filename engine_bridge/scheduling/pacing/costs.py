@@ -10,7 +10,10 @@ import numpy as np
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.step.work import TERMS, StepWork, attended
 
+ROUNDING = 1e-6  # keeps a fit's last digit from tipping a whole number over
+
 _KEPT_STEPS = 16
+_REFIT_STEPS = 16
 _FEW_STEPS = 4
 _PROFILE = -1  # the start-up profile's steps count as a size of their own, and so are kept
 _AVERAGE_WEIGHT = 0.2
@@ -50,6 +53,9 @@ class MeasuredCosts:
         self._by_size: defaultdict[int, deque[tuple[StepWork, float]]] = defaultdict(
             lambda: deque(maxlen=_KEPT_STEPS)
         )
+        self._rows: dict[int, np.ndarray] = {}  # of the sizes that have had no step since a fit
+        self._terms: list[float] = []
+        self._steps_to_refit = 0
 
     def observe(self, step: StepEvent) -> None:
         self.add(StepWork.of_event(step), step.duration_ms)
@@ -63,16 +69,24 @@ class MeasuredCosts:
             self.prefill_step_ms = duration_ms
             weight = 1 if profile or not self.prompt_token_ms else _AVERAGE_WEIGHT
             self.prompt_token_ms += weight * (duration_ms / tokens - self.prompt_token_ms)
-        self._by_size[_PROFILE if profile else tokens.bit_length()].append((work, duration_ms))
+        size = _PROFILE if profile else tokens.bit_length()
+        (kept := self._by_size[size]).append((work, duration_ms))
+        self._rows.pop(size, None)
+        # The first steps of a size teach the most.
+        self._steps_to_refit -= 1 if len(kept) > _FEW_STEPS else _REFIT_STEPS
 
     def fit(self) -> list[float]:
         """The cost of each of TERMS, from the kept steps. It takes a fraction of a millisecond."""
-        kept = list(self._by_size.values())
-        rows = [(*work.amounts(), ms) for size in kept for work, ms in size]
-        samples = np.array(rows, float).reshape(-1, len(TERMS) + 1)
-        # Each size has an equal say, once it has a few steps. Errors count relative to the step.
-        weights = np.array([max(len(size), _FEW_STEPS) ** -0.5 for size in kept for _ in size])
-        amounts, times = samples[:, :-1], np.maximum(samples[:, -1], 1e-9)
+        if not self._by_size:
+            return [0.0] * len(TERMS)
+        for size in self._by_size.keys() - self._rows.keys():
+            kept = self._by_size[size]
+            # Each size has an equal say, once it has a few steps.
+            say = max(len(kept), _FEW_STEPS) ** -0.5
+            self._rows[size] = np.array([(*work.amounts(), ms, say) for work, ms in kept], float)
+        samples = np.concatenate([self._rows[size] for size in self._by_size])
+        amounts, times, weights = samples[:, :-2], np.maximum(samples[:, -2], 1e-9), samples[:, -1]
+        # Errors count relative to the step.
         costs = _non_negative_fit(amounts / times[:, None] * weights[:, None], weights)
         # One step that was timed far too short would pull least squares to itself. Then the fit
         # is reweighted toward least absolute errors, which follows the majority.
@@ -82,6 +96,8 @@ class MeasuredCosts:
             errors = np.maximum(np.abs(predicted - times) / scale, _USUAL_ERROR)
             rows = weights / scale / np.sqrt(errors)
             costs = _non_negative_fit(amounts * rows[:, None], times * rows)
+            if (np.abs(amounts @ costs - predicted) < _USUAL_ERROR * scale).all():
+                break
         return costs
 
     def drain_s(self, running_left: list[int], waiting: Backlog, seats: int) -> float:
@@ -92,8 +108,10 @@ class MeasuredCosts:
         return (steps * self.decode_step_ms + waiting.prompt_tokens * self.prompt_token_ms) / 1000
 
     def prompt_cost(self, decodes: int, decode_context: int) -> PromptCost:
-        """From a new fit, so ask once for each prompt."""
-        base, decode, context, prefill_base, per_token, per_context = self.fit()
+        """From a fit that is at most a few steps old."""
+        if self._steps_to_refit <= 0:
+            self._terms, self._steps_to_refit = self.fit(), _REFIT_STEPS
+        base, decode, context, prefill_base, per_token, per_context = self._terms
         overhead = base + decode * decodes + context * decode_context + prefill_base
         return PromptCost(overhead, per_token, per_context)
 

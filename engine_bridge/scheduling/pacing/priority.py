@@ -4,11 +4,9 @@ from dataclasses import dataclass
 from math import ceil, floor
 
 from engine_bridge.protocol.reasons import Reason
-from engine_bridge.scheduling.pacing.costs import PromptCost
+from engine_bridge.scheduling.pacing.costs import ROUNDING, PromptCost
 from engine_bridge.scheduling.pacing.rule import Allowance, PacingRule, StepLoad
 from engine_bridge.support.arithmetic import ceil_div
-
-_ROUNDING = 1e-6  # keeps a fit's last digit from tipping a whole number over
 
 
 class FinishWindow(PacingRule):
@@ -48,10 +46,10 @@ class Paced(PacingRule):
         if self._pace is None or self._pace.prompt != (front.request_id, front.length):
             self._pace = self._choose(load)
         cost, work, start = self._pace.cost, self._pace.work_per_step, front.length - front.left
-        size = max(1, ceil(cost.tokens_within(start, work) - _ROUNDING)) if work else chunk
+        size = max(1, ceil(cost.tokens_within(start, work) - ROUNDING)) if work else chunk
         if size >= chunk:
             return Allowance(chunk, Reason.NO_SLACK)
-        if load.fewest_tokens_left < ceil(cost.work(start, front.left) / work - _ROUNDING):
+        if load.fewest_tokens_left < ceil(cost.work(start, front.left) / work - ROUNDING):
             return Allowance(chunk, Reason.DECODE_ENDS_FIRST)
         return Allowance(size, Reason.PACED)
 
@@ -63,5 +61,5 @@ class Paced(PacingRule):
         )
         left_ms = cost.work(front.length - front.left, front.left)
         slack_ms = self.policy.stretch * normal_ms - (load.now - front.arrived_at) * 1000 - left_ms
-        steps = max(1, floor(slack_ms / cost.overhead + _ROUNDING)) if cost.overhead else 1
+        steps = max(1, floor(slack_ms / cost.overhead + ROUNDING)) if cost.overhead else 1
         return _Pace((front.request_id, front.length), cost, left_ms / steps)

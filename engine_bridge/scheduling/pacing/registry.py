@@ -10,6 +10,7 @@ from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.scheduling.pacing.priority import FinishWindow, Paced
 from engine_bridge.scheduling.pacing.rule import PacingRule
 from engine_bridge.scheduling.pacing.share import AutoShare, ComputeShare
+from engine_bridge.scheduling.pacing.step_time import AutoStepTime, StepTime
 
 ENTRY_POINT_GROUP = "stepdeck.decode_priority"
 
@@ -32,6 +33,8 @@ def pacing_rule(policy: Policy, costs: MeasuredCosts) -> PacingRule | None:
         return Cadence(policy, costs)
     if (share := policy.prefill_compute_share) is not None:
         return AutoShare(policy, costs) if share == "auto" else ComputeShare(policy, costs)
+    if policy.step_ms is not None:
+        return (AutoStepTime if policy.step_ms == "auto" else StepTime)(policy, costs)
     if (name := policy.decode_priority) == "off":
         return None
     if name in _BUILT_IN:

@@ -22,6 +22,8 @@ PACINGS = [
     {"prefill_compute_share": "auto"},
     {"decode_priority": "auto"},
     {"decode_priority": "paced", "stretch": 2},
+    {"step_ms": 10},
+    {"step_ms": "auto"},
 ]
 policies = st.builds(
     lambda pacing, **keys: Policy(**keys, **pacing),

@@ -31,6 +31,7 @@ def test_shares_that_are_refused(share):
         ({"chunk": None}, "chunk: must be a valid integer"),
         ({"chunk": 1, "Chunk": 2}, "chunk is given twice"),
         ({"stretch": float("inf")}, "stretch: must be a finite number"),
+        *(({"step_ms": ms}, "step_ms: must be milliseconds above 0") for ms in (0, True, "inf")),
         ({"admission": "guess"}, "admission: must be 'reserve' or 'estimate', not 'guess'"),
         *(({key: 1}, f"{key} is retired") for key in RETIRED),
     ],

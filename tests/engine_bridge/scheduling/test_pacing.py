@@ -21,22 +21,27 @@ class KnownCosts(MeasuredCosts):
         return PromptCost(20 * self.error, 0.0625 / self.error, 0)
 
 
-def load(length=4096, left=None, age=0.0, **keys):
+def load(length=4096, left=None, age=0.0, behind=(), **keys):
+    prompts = [Prompt("r", 0, length, length, left or length)]
+    prompts += [Prompt("", 0, each, each, each) for each in behind]
     usual = {
+        "prompts": prompts,
         "step_counter": 0,
         "decodes": 8,
         "decode_context_tokens": 4096,
         "fewest_tokens_left": 1000,
-        "others_waiting": 0,
+        "others_waiting": len(behind),
         "left_unstarted": False,
         "in_flight_prefill": None,
     }
-    return StepLoad(now=age, front=Prompt("r", 0, length, length, left or length), **usual | keys)
+    return StepLoad(now=age, front=prompts[0], **usual | keys)
 
 
 CADENCE = {"prefill_schedule_interval": 8}
 AUTO = {"decode_priority": "auto"}
 PACED = {"decode_priority": "paced"}
+TIMED = {"step_ms": 50}
+AUTO_TIMED = {"step_ms": "auto"}
 
 # Paced: 4 steps of 20 ms and 256 ms of tokens, stretched to 420 ms, leave room for 8 steps.
 CASES = {
@@ -55,6 +60,14 @@ CASES = {
     "a decode ends with it": (PACED, load(fewest_tokens_left=8), 512, Reason.PACED),
     "a decode ends before": (PACED, load(fewest_tokens_left=7), 1024, Reason.DECODE_ENDS_FIRST),
     "more stretch": (PACED | {"stretch": 2}, load(), 205, Reason.PACED),
+    "30 ms of tokens": (TIMED, load(), 480, Reason.STEP_TIME),
+    "the rest goes to the next": (TIMED, load(left=100, behind=[80, 900]), 480, "step_time"),
+    "decodes take too long": ({"step_ms": 15}, load(), 16, Reason.NO_TIME_LEFT),
+    "and the prompt is ending": ({"step_ms": 15}, load(left=5, behind=[9]), 5, "no_time_left"),
+    "half a chunk": (AUTO_TIMED, load(behind=[9]), 512, Reason.STEP_TIME),
+    "a waiter has no seat": (AUTO_TIMED, load(others_waiting=1), 1024, Reason.SEATS_SHORT),
+    "one chunk is not cut": (AUTO_TIMED, load(900, behind=[900]), 900, Reason.SHORT_PROMPT),
+    "unless many decode": (AUTO_TIMED, load(900, decodes=17), 512, Reason.STEP_TIME),
 }
 
 
@@ -103,6 +116,39 @@ def test_paced_steps_are_equal_in_time_where_tokens_grow_dearer():
     assert max(times) / min(times) < 1.01
 
 
+def test_the_profile_alone_tells_a_decodes_cost_from_its_contexts():
+    costs = SimulatedEngine(cost={"decode_context_ms": 1e-4}).engine.scheduler.costs
+    assert costs.fit() == pytest.approx([10.7, 0.27, 1e-4, 3.5, 0.0613, 0], abs=1e-9)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_step_ms_holds_as_prompts_and_decodes_deepen(overlap):
+    deepening = {"prefill_context_ms": 3e-5, "decode_context_ms": 1e-3}
+    sim = SimulatedEngine(cost=deepening, overlap=overlap, **TIMED)
+    sim.start_decodes(8)
+    sim.send(3000, 500)
+    steps = [step for step in inject(sim, 4096)[1] if step.prefill_tokens]
+    assert max(step.prefill_reqs for step in steps) == 2
+    assert all(49.7 < step.duration_ms <= 50.001 for step in steps[:-1])
+
+
+def test_step_ms_follows_an_engine_that_slows_down():
+    sim = SimulatedEngine(**TIMED)
+    sim.start_decodes(8)
+    inject(sim, 20_000)
+    sim.executor.speed_factor = 1.5
+    steps = inject(sim, 40_000)[1]
+    assert steps[0].duration_ms == pytest.approx(75, rel=0.01)
+    assert [step.duration_ms for step in steps[48:-1]] == pytest.approx(
+        [50] * (len(steps) - 49), rel=0.1
+    )
+
+
+def test_step_ms_gives_the_whole_chunk_until_a_prompt_has_been_timed():
+    allowance = pacing_rule(Policy(**TIMED), MeasuredCosts()).allowance(load())
+    assert allowance == Allowance(1024, Reason.NOT_TIMED)
+
+
 def test_paced_bears_noisy_steps():
     sim, rng = SimulatedEngine(**PACED), random.Random(0)
     forward = sim.executor.forward
@@ -119,7 +165,9 @@ def test_paced_bears_noisy_steps():
         assert max(step.duration_ms for step in steps) < 0.75 * 79.1
 
 
-@pytest.mark.parametrize("policy", [CADENCE, AUTO, PACED, {"prefill_compute_share": 0.2}], ids=str)
+@pytest.mark.parametrize(
+    "policy", [CADENCE, AUTO, PACED, TIMED, {"prefill_compute_share": 0.2}], ids=str
+)
 def test_a_prompt_alone_is_never_slowed(policy):
     _, steps = inject(SimulatedEngine(**policy), 4096)
     assert [(step.prefill_tokens, step.reason) for step in steps] == [(1024, "no_decode")] * 4
