@@ -19,7 +19,7 @@ _PROBE_S = 3.0
     EngineOptions,
     Policy,
     ServerOptions,
-    only={*EngineOptions.model_fields, *Policy.model_fields, "port", *_KEYS},
+    only={*EngineOptions.model_fields, *Policy.model_fields, "port", "live_switch", *_KEYS},
 )
 def command(flags: dict[str, Any], db: DbFlag = None) -> None:
     """Open the console on the local engine, starting one if none runs.
@@ -45,8 +45,11 @@ def _quickstart(settings: Settings, flags: dict[str, Any]) -> None:
     from recipes.runner.run import run_recipe
     from recipes.schema import load_recipe
 
-    if "port" in flags:
-        raise BadInput("--port is for the console; with no terminal, quickstart takes a free port")
+    if given := flags.keys() & {"port", "live_switch"}:
+        raise BadInput(
+            f"{flag_name(min(given))} is for the console; with no terminal, quickstart runs on an "
+            "engine of its own"
+        )
     recipe, config = load_recipe("quickstart"), run_config(settings, flags, None)
     run_and_report(
         lambda history, progress: run_recipe(recipe, history, config, progress),

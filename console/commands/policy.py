@@ -25,6 +25,15 @@ DrainFlag = Annotated[
         help="Hold new requests at the door for up to this long, until the engine is idle.",
     ),
 ]
+WhenIdleFlag = Annotated[
+    float | None,
+    typer.Option(
+        min=0, metavar="SECONDS", help="Wait up to this long for an idle moment, holding nobody."
+    ),
+]
+LiveFlag = Annotated[
+    bool, typer.Option("--live", help="Switch at the next step, on an engine with --live-switch.")
+]
 with_keys = with_flags(ServerOptions, only=("api_key", "admin_key"))
 
 
@@ -50,13 +59,15 @@ def set_(
     assignments: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...")],
     url: UrlFlag = None,
     drain: DrainFlag = None,
+    when_idle: WhenIdleFlag = None,
+    live: LiveFlag = False,
     save: Annotated[bool, typer.Option("--save", help="Write the settings file too.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Switch an idle engine's policy. Naming a pacing key turns the other two off."""
+    """Switch the policy, by default only when idle. Naming a pacing key turns the others off."""
     change = parse_assignments(assignments)
     with _client(url, flags) as client:
-        reply = _switch(client, change, drain, as_json)
+        reply = _switch(client, change, drain, when_idle, live, as_json)
     if save:
         note(f"Saved in {save_policy(Policy.parse(reply.config))}.")
 
@@ -64,14 +75,19 @@ def set_(
 @app.command("restore")
 @with_keys
 def restore(
-    flags: dict[str, Any], url: UrlFlag = None, drain: DrainFlag = None, as_json: JsonFlag = False
+    flags: dict[str, Any],
+    url: UrlFlag = None,
+    drain: DrainFlag = None,
+    when_idle: WhenIdleFlag = None,
+    live: LiveFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Put back the policy from before a run whose runner died."""
     with _client(url, flags) as client:
         lease = client.status().lease
         if not (lease and lease.expired):
             raise BadInput("there is nothing to restore: no dead runner left its policy here")
-        _switch(client, lease.restore, drain, as_json)
+        _switch(client, lease.restore, drain, when_idle, live, as_json)
 
 
 def _client(url: str | None, flags: Mapping[str, Any]) -> EngineClient:
@@ -80,15 +96,24 @@ def _client(url: str | None, flags: Mapping[str, Any]) -> EngineClient:
 
 
 def _switch(
-    client: EngineClient, change: Mapping[str, Any], drain: float | None, as_json: bool
+    client: EngineClient,
+    change: Mapping[str, Any],
+    drain: float | None,
+    when_idle: float | None,
+    live: bool,
+    as_json: bool,
 ) -> PolicyReply:
+    if bool(drain) + bool(when_idle) + live > 1:
+        raise BadInput("give only one of --drain, --when-idle and --live")
     status = client.status()
     if drain and not status.idle:
         note(
             f"Draining {status.running} running and {status.waiting} waiting: about "
             f"{milliseconds((status.drain_estimate_s or 0) * 1000)} if each runs to its max_tokens."
         )
-    reply = client.set_policy(change, drain)
+    elif when_idle and not status.idle:
+        note(f"Waiting up to {when_idle:g} s for an idle moment; no request is held.")
+    reply = client.set_policy(change, drain, when_idle=when_idle, live=live)
     _print(reply, status.policy, as_json)
     return reply
 

@@ -16,6 +16,8 @@ from engine_bridge.protocol.status import Status
 
 T = TypeVar("T")
 
+_LIVE_WAIT_S = 30.0  # for the step in progress, beyond the usual timeout
+
 
 class _Tokens(msgspec.Struct):
     tokens: list[int]
@@ -59,11 +61,24 @@ class EngineClient:
         return self._call(PolicyReply, "GET", "/policy")
 
     def set_policy(
-        self, change: Mapping[str, Any], drain: float | None = None, if_version: int | None = None
+        self,
+        change: Mapping[str, Any],
+        drain: float | None = None,
+        if_version: int | None = None,
+        *,
+        when_idle: float | None = None,
+        live: bool = False,
+        holder: str | None = None,
     ) -> PolicyReply:
-        """Merge `change` into the policy in force, waiting up to `drain` seconds for idleness."""
-        query = {"drain": drain, "if_version": if_version}
-        return self._call(PolicyReply, "POST", "/policy", query, dict(change), wait=drain or 0)
+        """Merge `change` into the policy in force, if the engine is idle.
+
+        `drain` waits that many seconds for idleness and holds new requests; `when_idle` waits and
+        holds none; `live` switches at the next step. `holder` marks a lease holder's own switch.
+        """
+        query: dict[str, object] = {"drain": drain, "when_idle": when_idle, "live": live or None}
+        query |= {"if_version": if_version, "holder": holder}
+        wait = _LIVE_WAIT_S if live else drain or when_idle or 0
+        return self._call(PolicyReply, "POST", "/policy", query, dict(change), wait=wait)
 
     def telemetry(
         self, after: int = 0, boot_id: str | None = None, limit: int = 5000, wait: float = 0.0
@@ -85,13 +100,14 @@ class EngineClient:
         return self._call(_Text, "POST", "/detokenize", body=body, admin=False).prompt
 
     @contextmanager
-    def lease(self, holder: str, ttl_s: float = 6.0) -> Iterator[Lease]:
+    def lease(self, holder: str, ttl_s: float = 6.0, *, restores: bool = False) -> Iterator[Lease]:
         """Keep other runners off the engine; Busy if one is on it. `holder` must be unique.
 
         A thread renews the lease, so it runs out at most `ttl_s` after this process dies.
-        Leaving gives it up: put `restore` back first.
+        Leaving gives it up: put `restore` back first. With `restores` the engine does that itself,
+        live, however the lease ends; give `holder` with each switch that it is to undo.
         """
-        claim = {"holder": holder, "ttl_s": ttl_s}
+        claim = {"holder": holder, "ttl_s": ttl_s} | ({"restores": True} if restores else {})
         lease = self._call(Lease, "POST", "/lease", body=claim)
         done = threading.Event()
 

@@ -1,7 +1,6 @@
 """The routes that watch and change an engine."""
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
@@ -20,8 +19,9 @@ from engine_bridge.control.bodies import (
 )
 from engine_bridge.control.engine import ControlledEngine
 from engine_bridge.control.errors import ApiError, json_response
-from engine_bridge.control.lease import Leases
+from engine_bridge.control.lease import Holder
 from engine_bridge.control.ring import Ring
+from engine_bridge.control.switching import Natural, Seconds, Switches, SwitchQuery
 from engine_bridge.control.totals import total_fairness
 from engine_bridge.protocol.control import PolicyReply
 from engine_bridge.protocol.errors import BadInput
@@ -30,15 +30,6 @@ from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.protocol.validation import plain_keys
 
 SHARE = "prefill_compute_share"
-
-Natural = Annotated[int, Meta(ge=0)]
-Seconds = Annotated[float, Meta(ge=0, le=86_400)]
-Holder = Annotated[str, Meta(min_length=1, max_length=500)]
-
-
-class SwitchQuery(Struct):
-    drain: Seconds = 0.0
-    if_version: Natural | None = None
 
 
 class TelemetryQuery(Struct):
@@ -54,6 +45,7 @@ class Release(Struct):
 
 class Claim(Release):
     ttl_s: Annotated[float, Meta(gt=0, le=3600)]
+    restores: bool = False
 
 
 def _with_share(policy: Policy, body: Mapping[str, Any]) -> Policy:
@@ -77,7 +69,7 @@ class Control:
         self._engine = engine
         self._ring = ring
         self._server = server
-        self._leases = Leases(time.monotonic)
+        self._switches = Switches(engine, live_switch=server.live_switch)
 
     def endpoints(self) -> list[Endpoint]:
         return [
@@ -94,7 +86,8 @@ class Control:
 
     async def status(self, request: Request) -> Response:
         status = await self._engine.status()
-        status.lease = self._leases.current(self._engine.policy)
+        status.lease = self._switches.lease
+        status.capabilities.live_switch = self._server.live_switch
         return json_response(status)
 
     async def telemetry(self, request: Request) -> Response:
@@ -128,11 +121,11 @@ class Control:
 
     async def claim_lease(self, request: Request) -> Response:
         claim = convert(await read_object(request, self._server), Claim, 422)
-        lease = self._leases.claim(claim.holder, claim.ttl_s, self._engine.policy)
+        lease = self._switches.claim(claim.holder, claim.ttl_s, restores=claim.restores)
         return json_response(lease)
 
     async def release_lease(self, request: Request) -> Response:
-        self._leases.release(read_query(request, Release).holder)
+        await self._switches.release(read_query(request, Release).holder)
         return json_response({"success": True})
 
     async def _switch(
@@ -141,7 +134,7 @@ class Control:
         body = await read_object(request, self._server, invalid=422)
         query = read_query(request, SwitchQuery)
         switch = asyncio.create_task(
-            self._engine.switch(lambda policy: change(policy, body), query.drain, query.if_version)
+            self._switches.switch(lambda policy: change(policy, body), query)
         )
         # An operator who gives up on a drain must not leave new requests held.
         left = asyncio.create_task(disconnection(request))
@@ -152,5 +145,4 @@ class Control:
             raise ClientDisconnect
         if error := switch.exception():
             raise ApiError(422, str(error)) if isinstance(error, BadInput) else error
-        self._leases.switched()
         return json_response(switch.result())

@@ -12,7 +12,7 @@ from engine_bridge.core.profile import profile
 from engine_bridge.core.requests import OpenRequests
 from engine_bridge.protocol.errors import BadInput, Busy
 from engine_bridge.protocol.events import STEP_PLACEHOLDERS, Event, Outcome, PrefillSpan, StepEvent
-from engine_bridge.protocol.policy import Ceilings, Policy
+from engine_bridge.protocol.policy import Ceilings, Policy, check_live
 from engine_bridge.protocol.status import ReplicaStatus
 from engine_bridge.scheduling.custom import has_step_counter, scheduler_class
 from engine_bridge.scheduling.pacing.registry import decode_priorities
@@ -115,9 +115,12 @@ class Engine:
             self._recover(error)
         return self._requests.take_output()
 
-    def switch(self, policy: Policy, version: int) -> None:
+    def switch(self, policy: Policy, version: int, *, live: bool = False) -> None:
+        """A live switch takes effect with the next step that is planned."""
         self.ceilings.check(policy)
-        if not self.idle:
+        if live:
+            check_live(self.policy, policy, allowed=True)
+        elif not self.idle:
             status = self.status()
             raise Busy(f"busy: {status.running} running and {status.waiting} waiting")
         self.scheduler.configure(policy)

@@ -4,11 +4,13 @@ Admission promises a request the blocks for its first `horizon` tokens. Blocks a
 pool only as tokens reach them, so a generous max_tokens evicts nothing from the prefix cache.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
 from engine_bridge.memory.pool import BlockPool, PoolCorrupt
 from engine_bridge.memory.prefix import PrefixHit, find_hit, first_visible_page, miss, shared_tokens
+from engine_bridge.protocol.errors import Busy
 from engine_bridge.step.hashes import PageKeys
 from engine_bridge.step.layout import CacheLayout
 from engine_bridge.step.plan import NULL_BLOCK, Checkpoint
@@ -51,17 +53,36 @@ class Allocator:
         self.configure(tokens_in_flight=1, caching=False)
 
     def configure(self, *, tokens_in_flight: int, caching: bool) -> None:
-        """Call only while no block is held."""
+        """Call only while no block is promised."""
         groups, size = self.layout.groups, self.layout.page_tokens
 
         @lru_cache(maxsize=16384)
         def by_group(pages: int) -> tuple[int, ...]:
             return tuple(g.peak_blocks(pages * size, tokens_in_flight, size) for g in groups)
 
-        self._by_group = by_group
+        self._by_group, self._tokens_in_flight = by_group, tokens_in_flight
         self.caching = caching
         if not caching:
             self.pool.clear_cache()
+
+    def widen(
+        self, tokens_in_flight: int, held: Iterable[Allocation], lengths: Iterable[int]
+    ) -> None:
+        """Promise the windows of `held` the pages for a larger chunk, or raise Busy.
+
+        A request of each of `lengths` must still fit the pool.
+        """
+        before = self._tokens_in_flight
+        if not self.windows or tokens_in_flight <= before:
+            return
+        horizons = [allocation.horizon for allocation in held]
+        self._promise_again(horizons, tokens_in_flight)
+        if self.available < 0 or self.blocks_needed(max(lengths, default=0)) > self.pool.total:
+            self._promise_again(horizons, before)
+            raise Busy(
+                "a larger chunk needs more pages for this model's sliding windows, and the open "
+                "requests leave too few; try again, or switch when the engine is idle"
+            )
 
     def used_by_group(self) -> list[int]:
         """Blocks held or promised. In a window, a shared block counts for each of its holders."""
@@ -208,6 +229,13 @@ class Allocator:
     def _pin(self, group: int, block: int, pins: list[Pin]) -> None:
         self._promised[group] += 1
         pins.append((group, block))
+
+    def _promise_again(self, horizons: list[int], tokens_in_flight: int) -> None:
+        for horizon in horizons:
+            self._promise(horizon, -1)
+        self.configure(tokens_in_flight=tokens_in_flight, caching=self.caching)
+        for horizon in horizons:
+            self._promise(horizon, 1)
 
     def _promise(self, tokens: int, times: int) -> None:
         for group, blocks in enumerate(self._by_group(ceil_div(tokens, self.layout.page_tokens))):

@@ -23,3 +23,4 @@ class Lease(Struct, kw_only=True):
     expired: bool  # its holder stopped renewing it, and may have left its own policy behind
     restore: dict[str, Any]  # the policy from before the holder's switches
     inherited_from: str | None = None  # the dead holder whose `restore` this lease took over
+    restores: bool = False  # the engine itself puts `restore` back, live, when the lease ends

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.protocol.errors import BadInput, Busy, unknown
 from engine_bridge.protocol.validation import (
     MAX_SEATS,
     Integer,
@@ -23,6 +23,8 @@ PACING_OFF: dict[str, object] = {
     "step_ms": None,
 }
 _OFF = PACING_OFF | {"overlap": False, "prefix_caching": False}
+# The keys that may change between two steps of a busy engine.
+LIVE_KEYS = ("chunk", "max_num_seqs", "short_first", "stretch", *PACING_OFF)
 
 # Fields of earlier fairness schedulers, each with the key that took over its job.
 RETIRED = {
@@ -35,7 +37,7 @@ RETIRED = {
 
 
 class Policy(Strict):
-    """Everything that can be switched on an idle engine."""
+    """Everything that can be switched without a restart."""
 
     chunk: Integer = Field(1024, ge=1)
     """Most prompt tokens in one step."""
@@ -122,6 +124,20 @@ def _share(value: object) -> float:
     if not 0 < (share := _number(value)) < 1:
         raise ValueError(f"must be strictly between 0 and 1, auto or off, not {value!r:.40}")
     return share
+
+
+def live_refusal(before: Policy, after: Policy, *, allowed: bool) -> str | None:
+    """Why this switch cannot be live. `allowed` is the engine's `live_switch`."""
+    if not allowed:
+        return "this engine switches only when idle; start it with --live-switch to allow more"
+    if keys := [key for key in after.changes_from(before) if key not in LIVE_KEYS]:
+        return f"{' and '.join(keys)} can change only on an idle engine, with no KV pages in use"
+    return None
+
+
+def check_live(before: Policy, after: Policy, *, allowed: bool) -> None:
+    if refusal := live_refusal(before, after, allowed=allowed):
+        raise Busy(refusal)
 
 
 def spell(value: object) -> str:

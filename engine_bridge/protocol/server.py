@@ -35,6 +35,8 @@ class ServerOptions(Strict):
     """Bind beyond loopback without keys."""
     allow_hosts: str = ""
     """Host names, with commas, by which a proxy reaches a loopback engine."""
+    live_switch: bool = False
+    """Allow switches between two steps of a busy engine, of the keys that touch no memory."""
     max_queue: Integer = Field(4096, ge=0)
     """Requests beyond the seats and this many more get 429."""
     max_body_bytes: Size = Field(ByteSize(16 * 2**20), ge=1024)

@@ -3,7 +3,7 @@
 from collections import deque
 from functools import partial
 from heapq import heappop, heappush
-from itertools import islice
+from itertools import chain, islice
 
 from engine_bridge.memory.allocator import Allocation, AllocationPlan, Allocator
 from engine_bridge.protocol.events import StepEvent
@@ -44,14 +44,18 @@ class Scheduler:
         self.configure(policy)
 
     def configure(self, policy: Policy) -> None:
-        """Only while idle. If this raises, nothing has changed."""
-        self.pacer = Pacer(policy, self.costs)
-        self.policy = policy
-        self.admission = ADMISSIONS[policy.admission](self.allocator)
-        self.allocator.configure(
-            tokens_in_flight=tokens_in_flight(policy),
-            caching=policy.prefix_caching,
-        )
+        """Amid requests, only live keys may differ. If this raises, nothing has changed."""
+        pacer, in_flight = Pacer(policy, self.costs), tokens_in_flight(policy)
+        if self.running or self.waiting or self._in_flight:
+            held = chain(self.running.values(), *(step.to_free for step in self._in_flight))
+            limits = (request.limit for request in chain(self.running, self.waiting))
+            self.allocator.widen(in_flight, held, limits)
+        else:
+            self.admission = ADMISSIONS[policy.admission](self.allocator)
+            self.allocator.configure(tokens_in_flight=in_flight, caching=policy.prefix_caching)
+        for step in self._in_flight:
+            pacer.planned(contended=step.contended, has_prefill=step.prefill_tokens > 0)
+        self.pacer, self.policy = pacer, policy
 
     def add(self, request: Request) -> None:
         self.waiting.add(request)
@@ -224,7 +228,7 @@ class Scheduler:
                 passed_blocks += memory.blocks_for(request)
 
     def _seats_left(self) -> int:
-        return self.policy.max_num_seqs - len(self.running)
+        return max(0, self.policy.max_num_seqs - len(self.running))  # fewer seats evict nobody
 
     def _admit(
         self, step: ScheduledStep, request: Request, plan: AllocationPlan, memory: MemoryBudget

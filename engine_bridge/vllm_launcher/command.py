@@ -72,7 +72,9 @@ def environment(folder: Path, policy: Policy, server: ServerOptions) -> dict[str
         filter(None, (str(folder), os.environ.get("PYTHONPATH")))
     )
     settings = {key: spell(getattr(policy, key)) for key in policy.model_fields_set}
-    settings |= {"allow_open": str(server.allow_open), "allow_hosts": server.allow_hosts}
+    settings |= {
+        key: str(getattr(server, key)) for key in ("allow_open", "allow_hosts", "live_switch")
+    }
     if server.admin_key:
         settings["admin_key"] = server.admin_key.get_secret_value()
     if server.api_key:

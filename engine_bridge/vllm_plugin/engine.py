@@ -7,7 +7,7 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
-from engine_bridge.control.engine import PolicyChange, check_version, not_idle
+from engine_bridge.control.engine import NotIdle, PolicyChange, check_version
 from engine_bridge.control.ring import Ring
 from engine_bridge.control.totals import largest, longest_step
 from engine_bridge.protocol.control import PolicyReply
@@ -75,7 +75,7 @@ class VllmEngine:
         return self._last_status()
 
     async def switch(
-        self, change: PolicyChange, drain: float, if_version: int | None
+        self, change: PolicyChange, drain: float, if_version: int | None, *, live: bool = False
     ) -> PolicyReply:
         self._last_status().check(change(self.policy))
         deadline = self.clock() + drain
@@ -88,14 +88,20 @@ class VllmEngine:
                 raise Unavailable(self.closing)
             check_version(self._version, if_version)
             self._last_status().check(policy := change(self.policy))
-            self._front.admitting.clear()
-            await self._drain(drain, deadline)
+            if live:
+                await self.status()  # so that the steps so far come before the policy event
+            else:
+                await self._drain(drain, deadline)
             await self._put_in_force(policy)
             self._fault = None
         finally:
             self._front.admitting.set()
             self._turn.release()
         return PolicyReply(applied=True, config=policy.model_dump(), policy_version=self._version)
+
+    async def until_idle(self) -> None:
+        while not (await self.status()).idle:
+            await asyncio.sleep(_DRAIN_POLL_S)
 
     async def reset_prefix_cache(self) -> None:
         deadline = self.clock() + _SETTLE_S
@@ -105,11 +111,14 @@ class VllmEngine:
             await asyncio.sleep(_POLL_S)
 
     async def _drain(self, drain: float, deadline: float) -> None:
-        """New requests are held, so cores that are idle stay so."""
-        while not (status := await self.status()).idle:
-            if self.clock() >= deadline:
-                raise not_idle(status.running, status.waiting, status.drain_estimate_s, drain)
-            await asyncio.sleep(_DRAIN_POLL_S)
+        """New requests are held, so cores that are idle stay so. With no time to drain, they are
+        held only once the cores have seemed idle."""
+        if drain or (status := await self.status()).idle:
+            self._front.admitting.clear()
+            while not (status := await self.status()).idle and self.clock() < deadline:
+                await asyncio.sleep(_DRAIN_POLL_S)
+        if not status.idle:
+            raise NotIdle(status.running, status.waiting, status.drain_estimate_s, drain)
 
     async def _put_in_force(self, policy: Policy) -> None:
         for reply in await self._call_all(wire.Prepare(policy)):
@@ -125,7 +134,8 @@ class VllmEngine:
 
     async def _commit(self, policy: Policy) -> None:
         before, version = self.policy.model_dump(), self._version + 1
-        await self._call_all(wire.Commit(version))
+        # With no time limit: a core in a long step still commits when that ends.
+        await asyncio.gather(*(self._call(core, wire.Commit(version)) for core in self._cores))
         self.policy, self._version = policy, version
         after = policy.model_dump()
         self.ring.extend(

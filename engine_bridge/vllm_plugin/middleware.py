@@ -26,7 +26,7 @@ from engine_bridge.vllm_plugin.front import HttpCall, current_call
 
 log = logging.getLogger("vllm.stepdeck")
 
-_SERVER_SETTINGS = ("api_key", "admin_key", "allow_open", "allow_hosts")
+_SERVER_SETTINGS = ("api_key", "admin_key", "allow_open", "allow_hosts", "live_switch")
 
 
 class VllmMiddleware:

@@ -1,11 +1,13 @@
 """What every engine must do on its control routes. Each engine's tests import all of it.
 
-They give an `engine` fixture: idle, with ceilings of 4,096 and 1,024, and put back afterwards.
+They give an `engine` fixture: idle, with ceilings of 4,096 and 1,024 and live switching, and
+put back afterwards.
 """
 
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import pytest
 
@@ -39,7 +41,7 @@ def test_a_switch_merges_reaches_the_steps_and_is_recorded(engine):
 def test_a_switch_while_busy_gets_409_and_changes_nothing(engine, path):
     before, switches = engine.client.policy(), len(engine.events(PolicyEvent))
     with engine.open():
-        assert engine.until(running=1).drain_estimate_s > 0
+        eventually(lambda: engine.until(running=1).drain_estimate_s)  # vLLM learns its costs live
         message = refusal(engine.post(path, json={"prefill_compute_share": 0.5}), 409)["message"]
         assert "1 running, 0 waiting" in message
         assert "they need up to about" in message
@@ -65,6 +67,9 @@ INVALID = [
     ("/policy?drain=-1", {}, "drain"),
     ("/policy?drain=nan", {}, "drain"),
     ("/policy?drian=1", {}, "did you mean 'drain'"),
+    ("/policy?live=true&drain=1", {}, "drain and live are different ways"),
+    ("/policy?live=true", {"chunk": 4097}, "the largest that fits is 4096"),
+    ("/policy?when_idle=60", {"chunks": 1}, "did you mean 'chunk'"),
     ("/prefill_fairness", {"chunk": 8}, "takes only prefill_compute_share"),
     *(
         (path, body, cause)
@@ -200,6 +205,83 @@ def test_no_request_spans_a_switch_under_steady_load(engine):
         elif not isinstance(event, StepEvent):
             (inside.remove if event.phase == "end" else inside.add)(event.request_id)
     assert switches == 50
+
+
+def test_when_idle_holds_nobody_and_switches_at_the_first_idle_moment(engine):
+    before = engine.client.policy()
+    with engine.open():
+        engine.until(running=1)
+        with pytest.raises(Busy, match=r"no idle moment in 0.05 s \(1 running, 0 waiting\)"):
+            engine.client.set_policy({"chunk": 2}, when_idle=0.05)
+        switch = engine.send("/policy?when_idle=600", {"chunk": 3})
+        assert [engine.complete().status_code for _ in range(3)] == [200] * 3
+        assert engine.client.policy() == before
+    assert finish(switch)[0] == 200
+    assert engine.client.policy().config["chunk"] == 3
+
+
+def test_a_live_switch_reaches_the_next_steps_and_fewer_seats_evict_nobody(engine):
+    assert engine.status().capabilities.live_switch
+    with engine.open(), engine.open():
+        start = engine.until(running=2).last_seq
+        version = engine.client.set_policy({"max_num_seqs": 1}, live=True).policy_version
+        waiter = engine.open(prompt=[11] * 20, max_tokens=1)
+        eventually(lambda: [s for s in engine.events(StepEvent, start) if s.reason == "no_seat"])
+        engine.client.set_policy({"max_num_seqs": 3, "chunk": 8}, live=True)
+        assert finish(waiter)[0] == 200
+        steps = eventually(lambda: engine.endings(start) and engine.events(StepEvent, start))
+    assert {(step.decode_reqs, step.retracted) for step in steps[-3:]} == {(2, 0)}
+    assert {s.running for s in steps if s.policy_version == version} == {2}
+    chunks = [(s.prefill_tokens, s.policy_version) for s in steps if s.policy_version >= version]
+    assert [each for each in chunks if each[0]][-3:] == [(n, version + 1) for n in (8, 8, 4)]
+
+
+def test_a_key_that_touches_memory_is_not_switched_live(engine):
+    before = engine.client.policy()
+    change = {"chunk": 8, "prefix_caching": False}
+    message = refusal(engine.post("/policy?live=true", json=change), 409)["message"]
+    assert message.startswith("prefix_caching can change only on an idle engine")
+    assert engine.client.policy() == before
+
+
+def test_live_switches_under_load_lose_no_token(engine):
+    found, start = engine.client.policy().config, engine.status().last_seq
+    changes = cycle(
+        [
+            {"chunk": 48, "max_num_seqs": 2, "prefill_schedule_interval": 3},
+            {"max_num_seqs": 6, "prefill_compute_share": 0.5},
+            found | {"chunk": 48, "max_num_seqs": 6},
+            {"chunk": 16, "decode_priority": "paced"},
+        ]
+    )
+    engine.client.set_policy(next(changes))
+    with ThreadPoolExecutor(1) as pool:
+        load = pool.submit(mixed_load, engine, requests=12)
+        while not load.done():
+            engine.client.set_policy(next(changes), live=True)
+    events = engine.events(after=start)
+    assert len({event.policy_version for event in events if isinstance(event, StepEvent)}) > 4
+    assert_steps_account_for(load.result(), events, chunk=48, seats=6)
+
+
+def test_a_lease_that_restores_does_so_when_it_runs_out_and_keeps_what_others_set(engine):
+    found, claim = engine.client.policy().config, {"holder": "dead", "restores": True}
+    with engine.open():
+        engine.until(running=1)
+        engine.post("/lease", json=claim | {"ttl_s": 60})
+        engine.client.set_policy({"chunk": 5}, live=True, holder="dead")
+        engine.client.set_policy({"max_num_seqs": 7}, live=True)
+        engine.post("/lease", json=claim | {"ttl_s": 0.01})
+        assert engine.until(lease=None, running=1).policy == found | {"max_num_seqs": 7}
+        with pytest.raises(Busy, match="dead does not hold the engine's lease"):
+            engine.client.set_policy({"chunk": 5}, live=True, holder="dead")
+
+
+def test_a_lease_that_restores_does_so_when_it_is_released(engine):
+    found = engine.client.policy().config
+    with engine.client.lease("runner", restores=True):
+        engine.client.set_policy({"decode_priority": "paced"}, live=True, holder="runner")
+    assert (engine.status().lease, engine.status().policy) == (None, found)
 
 
 def test_a_lease_keeps_a_second_runner_out(engine):

@@ -41,7 +41,8 @@ class Service:
         self.ring = Ring(uuid.uuid4().hex)
         self.metrics = PrometheusMetrics(options.replicas)
         self.fleet = Fleet(options, policy, server, self.clock, self._record, progress)
-        self.switch = Switcher(self.fleet).switch
+        switcher = Switcher(self.fleet)
+        self.switch, self.until_idle = switcher.switch, switcher.until_idle
         self.reset_prefix_cache = self.fleet.reset_prefix_cache
 
     @property

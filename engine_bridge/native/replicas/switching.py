@@ -1,9 +1,9 @@
-"""Policy switches: only when idle, and on every replica or none."""
+"""Policy switches: when idle or live, and on every replica or none."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 
-from engine_bridge.control.engine import PolicyChange, check_version, not_idle
+from engine_bridge.control.engine import NotIdle, PolicyChange, check_version
 from engine_bridge.native.replicas.fleet import Fleet
 from engine_bridge.native.replicas.replica import Replica
 from engine_bridge.native.replicas.status import drain_estimate
@@ -27,7 +27,7 @@ class Switcher:
         self._rolling_back: asyncio.Task[None] | None = None
 
     async def switch(
-        self, change: PolicyChange, drain: float, if_version: int | None
+        self, change: PolicyChange, drain: float, if_version: int | None, *, live: bool = False
     ) -> PolicyReply:
         """Put `change(policy in force)` in force, or raise with nothing changed.
 
@@ -48,25 +48,34 @@ class Switcher:
             version = self._newest_version + 1
             groups = self._groups(rolling=drain > 0)
             for group in groups:
-                await self._drain(group, drain, deadline)
+                if live:
+                    self._newest_version = version  # steps may run under it, whatever follows
+                else:
+                    await self._drain(group, drain, deadline)
                 touched += group
-                await self._apply(group, after, version)
-                if self._newest_version < version:
+                await self._apply(group, Switch(after, version, live))
+                if self._announced[1] != version:
                     self._newest_version = version
                     self._announce(after, version)
                 if group is groups[-1]:
                     fleet.policy, fleet.policy_version = after, version
                 fleet.reopen(group)
         except (Exception, asyncio.CancelledError) as error:
-            undone = asyncio.create_task(self._roll_back(touched, before, old_version))
+            undone = asyncio.create_task(
+                self._roll_back(touched, Switch(before, old_version, live))
+            )
             self._rolling_back = undone
             if isinstance(error, Exception):
                 await asyncio.wait([undone], timeout=ROLL_BACK_SECONDS)
                 if not undone.done():
-                    raise type(error)(f"{error}; switched replicas go back once idle") from None
+                    kind = Busy if isinstance(error, NotIdle) else type(error)
+                    raise kind(f"{error}; switched replicas go back once idle") from None
             raise
         self._turn.release()
         return PolicyReply(applied=True, config=after.model_dump(), policy_version=version)
+
+    async def until_idle(self) -> None:
+        await self._fleet.until(lambda: not any(replica.busy for replica in self._fleet.live))
 
     async def _take_turn(self, drain: float) -> None:
         # A switch that is not waiting for requests to end is over in a moment.
@@ -98,17 +107,17 @@ class Switcher:
             return
         running = sum(replica.status.running for replica in group)
         waiting = sum(len(replica.streams) for replica in group) - running
-        raise not_idle(running, waiting, drain_estimate(group), drain)
+        raise NotIdle(running, waiting, drain_estimate(group), drain)
 
-    async def _until(self, idle: Callable[[], bool], timeout: float | None = None) -> bool:
+    async def _until(self, idle: Callable[[], object], timeout: float | None = None) -> bool:
         self._waiting_for_idle = True
         try:
             return await self._fleet.until(idle, timeout)
         finally:
             self._waiting_for_idle = False
 
-    async def _apply(self, group: Sequence[Replica], policy: Policy, version: int) -> None:
-        results = [replica.call(Switch(policy, version)) for replica in group]
+    async def _apply(self, group: Sequence[Replica], switch: Switch) -> None:
+        results = [replica.call(switch) for replica in group]
         await asyncio.wait(results, timeout=self._fleet.server.step_timeout)
         for replica, pending in zip(group, results, strict=True):
             if not pending.done():
@@ -118,26 +127,29 @@ class Switcher:
                 where = f"replica {replica.index}: " if len(self._fleet.replicas) > 1 else ""
                 raise (Busy if result.busy else BadInput)(where + result.error)
         for replica in group:
-            replica.policy_version = version
+            replica.policy_version = switch.version
 
-    async def _roll_back(self, touched: list[Replica], policy: Policy, version: int) -> None:
-        """Keep new requests off the refused policy, and undo it on each replica once idle."""
+    async def _roll_back(self, touched: list[Replica], back: Switch) -> None:
+        """Keep new requests off the refused policy, and undo it on each replica in turn."""
         fleet = self._fleet
+
+        def ready() -> list[Replica]:
+            return [replica for replica in touched if back.live or not replica.busy]
+
         try:
             for replica in touched:
                 replica.closed = True
             fleet.reopen([replica for replica in fleet.replicas if replica not in touched])
             while touched:
-                await self._until(lambda: not all(replica.busy for replica in touched))
-                idle = [replica for replica in touched if not replica.busy]
-                for replica in idle:
+                await self._until(ready)
+                for replica in (undone := ready()):
                     # A replica runs commands in order, so there is no need to await the result.
-                    replica.call(Switch(policy, version))
-                    replica.policy_version = version
+                    replica.call(back)
+                    replica.policy_version = back.version
                     touched.remove(replica)
-                fleet.reopen(idle)
-            if self._announced[1] != version:
-                self._announce(policy, version)
+                fleet.reopen(undone)
+            if self._announced[1] != back.version:
+                self._announce(back.policy, back.version)
         finally:
             self._turn.release()
 

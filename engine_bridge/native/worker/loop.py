@@ -85,14 +85,18 @@ class StepLoop:
         while True:
             self._commands += self._channel.receive(self._stepping.resting and not self._commands)
             self._run_commands()
+            if self._results:  # at once, since the next step may be a long one
+                self._report(StepOutput(), always=True)
             had_work = not self._engine.idle
             output = StepOutput() if self._stepping.resting else self._stepping.step()
-            output.endings += self._refusals
-            events = self._engine.take_events()
-            if had_work or events or self._results:
-                status = self._engine.status()
-                self._channel.send(StepReport(output, events, self._results, status, self._longest))
-                self._results, self._refusals = [], []
+            self._report(output, always=had_work)
+
+    def _report(self, output: StepOutput, *, always: bool) -> None:
+        output.endings += self._refusals
+        if (events := self._engine.take_events()) or always:
+            status = self._engine.status()
+            self._channel.send(StepReport(output, events, self._results, status, self._longest))
+            self._results, self._refusals = [], []
 
     def _tell_of(self, step: StepEvent) -> None:
         work = step.decode_reqs, step.prefill_reqs, step.prefill_tokens
@@ -104,7 +108,8 @@ class StepLoop:
     def _run_commands(self) -> None:
         while self._commands:
             # The edge sends a switch once only cancelled work is left, which takes a step or two.
-            if isinstance(self._commands[0], Switch) and not self._engine.idle:
+            first = self._commands[0]
+            if isinstance(first, Switch) and not (first.live or self._engine.idle):
                 return
             match command := self._commands.popleft():
                 case NewRequest():
@@ -130,7 +135,7 @@ class StepLoop:
     def _control(self, command: Switch | ResetCache) -> CommandResult:
         try:
             if isinstance(command, Switch):
-                self._engine.switch(command.policy, command.version)
+                self._engine.switch(command.policy, command.version, live=command.live)
                 self._longest = longest_request(self._engine)
             else:
                 self._engine.reset_prefix_cache()

@@ -50,10 +50,12 @@ class Wake(Struct, tag=True, array_like=True):
 
 
 class Switch(Struct, tag=True, array_like=True):
-    """A switch waits for the requests sent before it to end. A StepReport has its result."""
+    """Unless it is live, a switch waits for the requests sent before it to end. A StepReport has
+    its result."""
 
     policy: Policy
     version: int
+    live: bool = False
 
 
 class ResetCache(Struct, tag=True, array_like=True):

@@ -1,4 +1,4 @@
-"""Random arrivals, cancels, faults and switches, under every policy and cache layout."""
+"""Random arrivals, cancels, faults, and idle and live switches, under every policy and layout."""
 
 from collections import Counter, defaultdict
 
@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from engine_bridge.core.engine import Engine
 from engine_bridge.protocol.errors import BadInput, Busy
 from engine_bridge.protocol.events import RequestEvent, StepEvent
-from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.policy import LIVE_KEYS, Policy
 from engine_bridge.step.executor import StepOutOfMemory
 from engine_bridge.step.request import NewRequest
 from engine_bridge.support.clocks import VirtualClock
@@ -45,6 +45,7 @@ class Serving(RuleBasedStateMachine):
         self.executor = LedgerExecutor(layout, pages + 2 * len(layout.groups), clock)
         self.engine = Engine(self.executor, policy, clock)
         self.executor.checking = True
+        self.policies, self.last_running = {0: policy}, 0
         self.given, self.endings, self.outputs = {}, {}, defaultdict(list)
         self.totals, self.ends, self.faulted = Counter(), Counter(), False
 
@@ -104,9 +105,25 @@ class Serving(RuleBasedStateMachine):
             assert self.engine.policy is before
         else:
             assert idle
+            self.policies[self.engine.policy_version] = policy
+
+    @rule(asked=policies, steps=st.sampled_from([0, 1, 3]))
+    def switch_live(self, asked, steps):
+        engine = self.engine
+        before, running = engine.policy, engine.status().running
+        policy = before.merged({key: value for key, value in asked if key in LIVE_KEYS})
+        try:
+            engine.switch(policy, engine.policy_version + 1, live=True)
+        except Busy:  # the windows have no room for a larger chunk
+            assert engine.scheduler.allocator.windows
+            assert engine.policy is before
+        else:
+            self.policies[engine.policy_version] = policy
+        assert engine.status().running == running
+        self.run(steps)
 
     def step(self):
-        output, policy = self.engine.step(), self.engine.policy
+        output = self.engine.step()
         for name, token in zip(output.request_ids, output.tokens, strict=True):
             assert name not in self.endings
             self.outputs[name].append(token.id)
@@ -114,7 +131,7 @@ class Serving(RuleBasedStateMachine):
             self.check_ending(ending)
         for event in self.engine.take_events():
             if isinstance(event, StepEvent):
-                self.check_step(event, policy)
+                self.check_step(event, self.policies[event.policy_version])
             elif isinstance(event, RequestEvent) and event.phase == "end":
                 self.ends[event.request_id] += 1
 
@@ -123,7 +140,8 @@ class Serving(RuleBasedStateMachine):
         assert step.prefill_tokens <= policy.chunk
         assert sum(p.tokens for p in step.prefills if p.tokens > 1) <= step.prefill_budget
         assert step.contended or not step.prefill_tokens or step.prefill_budget == policy.chunk
-        assert step.running <= policy.max_num_seqs
+        assert step.running <= max(policy.max_num_seqs, self.last_running)
+        self.last_running = step.running
         assert step.kv_used_blocks <= self.executor.info.blocks
         assert not step.retracted or policy.admission == "estimate"
         self.totals["output"] += step.output_tokens

@@ -6,7 +6,9 @@ from tests.engine_bridge.calls import Caller
 
 @pytest.fixture(scope="module")
 def _shared(start_module_engine, fast_cost):
-    return Caller(start_module_engine(simulate=fast_cost, max_chunk=4096, max_seats=1024))
+    return Caller(
+        start_module_engine(simulate=fast_cost, max_chunk=4096, max_seats=1024, live_switch=True)
+    )
 
 
 @pytest.fixture

@@ -14,14 +14,24 @@ from tests.engine_bridge.calls import (
 
 
 @pytest.fixture(scope="module")
-def _shared(start_module_engine, fast_cost, tmp_path_factory):
+def faults(tmp_path_factory):
+    return tmp_path_factory.mktemp("faults")
+
+
+@pytest.fixture(scope="module")
+def _shared(start_module_engine, fast_cost, faults):
     with pytest.MonkeyPatch.context() as monkeypatch:
-        scheduler = faulty.install(monkeypatch, tmp_path_factory.mktemp("faults"))
-        return Caller(start_module_engine(simulate=fast_cost, replicas=2, scheduler_cls=scheduler))
+        scheduler = faulty.install(monkeypatch, faults)
+        return Caller(
+            start_module_engine(
+                simulate=fast_cost, replicas=2, scheduler_cls=scheduler, live_switch=True
+            )
+        )
 
 
 @pytest.fixture
-def pair(_shared):
+def pair(_shared, faults):
+    (faults / "taken").unlink(missing_ok=True)
     _shared.until(idle=True)
     _shared.client.set_policy({"chunk": 1024})
     return _shared
@@ -63,6 +73,19 @@ def test_a_switch_that_one_replica_refuses_reaches_none(pair):
     assert {served(pair, [n] * 20) for n in (5, 6)} == {(r, before.policy_version) for r in (0, 1)}
     assert {step.prefill_tokens for step in pair.events(StepEvent, start)} == {0, 20}
     assert pair.events(PolicyEvent, start) == []
+
+
+def test_a_live_switch_reaches_every_busy_replica_or_none(pair):
+    with pair.open(), pair.open():
+        pair.until(running=2)
+        before = pair.client.set_policy({"chunk": 16}, live=True)
+        with pytest.raises(BadInput, match="the scheduler failed"):
+            pair.client.set_policy({"chunk": faulty.ONE_REPLICA_ONLY}, live=True)
+        assert pair.client.policy().config == before.config
+        assert {served(pair, [n] * 20) for n in (7, 8)} == {
+            (replica, before.policy_version) for replica in (0, 1)
+        }
+        assert pair.client.set_policy({}, live=True).policy_version == before.policy_version + 2
 
 
 def start_rolling(engine):

@@ -16,7 +16,9 @@ from tests.engine_bridge.calls import (
 @pytest.fixture(scope="module")
 def pair(start_module_engine, fast_cost):
     return Caller(
-        start_module_engine(simulate=fast_cost, replicas=2, lockstep=True, share_timings=True)
+        start_module_engine(
+            simulate=fast_cost, replicas=2, lockstep=True, share_timings=True, live_switch=True
+        )
     )
 
 
@@ -54,6 +56,21 @@ def test_shared_timings_are_the_same_on_every_replica(pair):
     assert all(first[number].execute_ms == second[number].execute_ms for number in together)
 
 
+def test_replicas_stay_in_step_through_live_switches(pair):
+    pair.until(idle=True)
+    pair.client.set_policy({"chunk": 64, "prefix_caching": False, "overlap": True})
+    with pair.open(), pair.open():
+        pair.until(running=2)
+        for change in ({"prefill_compute_share": 0.5}, {"prefill_schedule_interval": 8}) * 3:
+            version = pair.client.set_policy(change, live=True).policy_version
+        start = pair.status().last_seq
+        assert pair.complete([[7] * 512, [8] * 512], max_tokens=1).status_code == 200
+    steps = [step for step in pair.events(StepEvent, start) if step.prefill_tokens]
+    assert {(s.replica, s.step % 8, s.policy_version) for s in steps} == {
+        (replica, 0, version) for replica in (0, 1)
+    }
+
+
 def test_replicas_rest_and_wake_together_again_and_again(pair):
     for tokens in range(1, 40):
         assert len(pair.tokens([tokens], max_tokens=tokens % 3 + 1)) == tokens % 3 + 1
@@ -64,6 +81,9 @@ def test_a_share_needs_shared_timings_and_a_death_stops_all(launch_engine, fast_
     engine = Caller(local.url)
     reply = engine.post("/prefill_fairness", json={"prefill_compute_share": "auto"})
     assert "--share-timings" in refusal(reply, 422)["message"]
+    assert "--live-switch" in refusal(engine.post("/policy?live=true", json={}), 409)["message"]
+    claim = {"holder": "runner", "ttl_s": 1, "restores": True}
+    assert "--live-switch" in refusal(engine.post("/lease", json=claim), 409)["message"]
     streams = engine.open(), engine.open()
     engine.until(running=2)
     step_processes(local)[1].kill()
