@@ -20,6 +20,7 @@ from engine_bridge.native.text.loading import load_tokenizer
 from engine_bridge.native.text.stream import TextStream
 from engine_bridge.protocol.options import DEFAULT_MODEL
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.step.request import NewRequest
 
 SENTENCE = "The quick brown fox jumps over the lazy dog, again and again. "
 
@@ -73,7 +74,8 @@ def real_tokenizer() -> None:
     tokenizer = load_tokenizer(str(locate(DEFAULT_MODEL, weights=False)), 0)
     tokens = tokenizer.encode(SENTENCE * 500)
     for count in (0, 6, 60):
-        stream = TextStream(tokenizer, tokens, [f"end {n}" for n in range(count)])
+        stop = tuple(f"end {n}" for n in range(count))
+        stream = TextStream(tokenizer, NewRequest("", tokens, 1, stop=stop))
         each_us = _best_ms(partial(lambda s: list(map(s.push, tokens)), stream)) / len(tokens) * 1e3
         print(f"{DEFAULT_MODEL}, {count} stop strings: {each_us:.1f} us to decode a token")
     prompts = Prompts(tokenizer, vocab_size=2**31, max_model_len=131_072)

@@ -2,22 +2,13 @@
 
 from pathlib import Path
 
-import msgspec
-
 from engine_bridge.checkpoint.config import read_object
+from engine_bridge.checkpoint.vocabulary import named_tokens, read_settings, read_tokenizer
 from engine_bridge.protocol.errors import BadInput
 
 
-class _AddedToken(msgspec.Struct):
-    id: int
-    content: str
-
-
-class _Tokenizer(msgspec.Struct):
-    added_tokens: list[_AddedToken] = []
-
-
 def read_eos_tokens(folder: Path) -> frozenset[int]:
+    """Also refuses a tokenizer that cannot be used, so call this before the weights load."""
     tokens = _tokenizer_eos(folder)
     for path in filter(Path.is_file, (folder / "config.json", folder / "generation_config.json")):
         config = read_object(path)
@@ -31,13 +22,7 @@ def read_eos_tokens(folder: Path) -> frozenset[int]:
 
 
 def _tokenizer_eos(folder: Path) -> set[int]:
-    settings, vocabulary = folder / "tokenizer_config.json", folder / "tokenizer.json"
-    if not (settings.is_file() and vocabulary.is_file()):
-        return set()
-    eos = read_object(settings).get("eos_token")
-    text = eos.get("content") if isinstance(eos, dict) else eos
-    try:
-        added = msgspec.json.decode(vocabulary.read_bytes(), type=_Tokenizer).added_tokens
-    except (msgspec.DecodeError, OSError) as error:
-        raise BadInput(f"cannot read {vocabulary}: {error}") from None
-    return {token.id for token in added if token.content == text}
+    tokenizer = read_tokenizer(folder)
+    text = named_tokens(read_settings(folder)).get("eos_token")
+    token = tokenizer.token_to_id(text) if text else None
+    return set() if token is None else {token}

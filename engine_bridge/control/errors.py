@@ -24,6 +24,7 @@ _CODES = {
     500: "failed",
     503: "unavailable",
 }
+_RETRY = {"Retry-After": "1"}
 
 
 def json_response(
@@ -46,7 +47,7 @@ class ApiError(Exception):
         self.status = status
         self.param = param
         self.code = code or _CODES[status]
-        self.headers = headers
+        self.headers = _RETRY if status == 429 else headers
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":

@@ -23,6 +23,15 @@ class Sampling:
     min_tokens: int = 0  # stop tokens cannot be drawn among the first min_tokens of output
 
 
+@dataclass(frozen=True, slots=True)
+class Detokenizing:
+    """How a request's output becomes text."""
+
+    continues_prompt: bool = True  # or starts a text, whose first space some tokenizers drop
+    skip_special_tokens: bool = True
+    include_stop: bool = False  # the text of the stop string or stop token
+
+
 class NewRequest(Struct, tag=True, array_like=True):
     """A request as it is given to an engine, in process or over the wire."""
 
@@ -37,7 +46,17 @@ class NewRequest(Struct, tag=True, array_like=True):
     # benchmark imitates a natural stop.
     stop_after: int | None = None
     stop: tuple[str, ...] = ()  # stop strings, which need a `stop_check`
+    detokenizing: Detokenizing = Detokenizing()
     user: str | None = None
+
+
+_TOKEN_IDS: list[int] = []
+
+
+def interned(tokens: list[int]) -> list[int]:
+    """The same ids as shared objects, so that a waiting token takes 8 bytes and not 40."""
+    _TOKEN_IDS.extend(range(len(_TOKEN_IDS), max(tokens, default=0) + 1))
+    return [_TOKEN_IDS[token] for token in tokens]
 
 
 # Called with each output token in turn; true ends the request with "stop".

@@ -26,7 +26,10 @@ _FLAG_OF = {
 _SWITCH_OF = {"overlap": "async-scheduling", "prefix_caching": "enable-prefix-caching"}
 # stepdeck must know these, so it takes them as its own flags.
 _OURS = ("--model", "--host", "--port", "--api-key")
-_OUR_EDGE_ONLY = ("max_queue", "max_body_bytes", "client_timeout", "step_timeout", "link_port")
+_OUR_EDGE_ONLY = (
+    *("max_queue", "max_queued_tokens", "max_body_bytes"),
+    *("client_timeout", "step_timeout", "link_port"),
+)
 
 
 def executable(vllm: str) -> Path:

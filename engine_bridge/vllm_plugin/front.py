@@ -14,6 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from engine_bridge.control.bodies import MAX_CLIENT_ID
 from engine_bridge.control.ring import Ring
 from engine_bridge.protocol.events import Event, RequestEvent, StepEvent
 
@@ -118,6 +119,6 @@ def _name(request: Any, call: HttpCall) -> str:
     name = _FIRST_PROMPT.sub(r"\1", request.external_req_id or request.request_id)
     # A client may choose the id, by its header or in the body, and may use that again.
     if call.client_id or name in call.names or not _RANDOM_ID.fullmatch(name):
-        name = f"{name}-{secrets.token_hex(4)}"
+        name = f"{name[:MAX_CLIENT_ID]}-{secrets.token_hex(4)}"
     call.names.add(name)
     return name

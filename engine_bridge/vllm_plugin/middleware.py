@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine_bridge.control.access import Guard
 from engine_bridge.control.app import make_app
+from engine_bridge.control.bodies import MAX_CLIENT_ID, read_client_id
 from engine_bridge.control.errors import ApiError
 from engine_bridge.control.routes import Control
 from engine_bridge.protocol.errors import BadInput, StepdeckError
@@ -57,7 +58,8 @@ class VllmMiddleware:
             await ApiError(503, SHUTTING_DOWN).response()(scope, receive, send)
             return
         headers = Headers(scope=scope)
-        call = HttpCall(headers.get("x-request-id") or None, engine.clock())
+        client_id = read_client_id(headers)
+        call = HttpCall(client_id and client_id[:MAX_CLIENT_ID], engine.clock())
         if not headers.get("content-type", "").startswith("multipart/"):
             receive = _noting_user(receive, call)
         token = current_call.set(call)

@@ -64,6 +64,8 @@ INVALID = [
     ("/policy", {"decode_priority": "fast"}, "unknown decode_priority"),
     ("/policy", {"prefill_compute_share": 0.5, "prefill_schedule_interval": 2}, "on together"),
     ("/policy", [1], "JSON object"),
+    ("/policy", {"prefill_schedule_interval": 10**30}, "prefill_schedule_interval: "),
+    ("/policy?drain=1e308", {}, "drain"),
     ("/policy?drain=-1", {}, "drain"),
     ("/policy?drain=nan", {}, "drain"),
     ("/policy?drian=1", {}, "did you mean 'drain'"),
@@ -373,11 +375,11 @@ def test_a_request_goes_by_the_replys_id_and_by_the_clients_own(engine):
     reply_id = engine.complete().json()["id"]
     for _ in range(2):
         body = {"prompt": [1], "max_tokens": 2, "n": 2}
-        engine.post("/v1/completions", json=body, headers={"X-Request-Id": "order-17-0"})
+        engine.post("/v1/completions", json=body, headers={"X-Request-Id": "café-请求-0".encode()})
     engine.until(idle=True)
     first, *others = engine.endings(start)
     assert (first.request_id, first.client_id) == (reply_id, None)
-    assert [end.client_id for end in others] == ["order-17-0"] * 4
+    assert [end.client_id for end in others] == ["café-请求-0"] * 4
     assert len({end.request_id for end in others}) == 4
 
 

@@ -75,7 +75,7 @@ async def _run(config: EdgeConfig, notify: Callable[[Notice], None]) -> None:
             host, port = listener.getsockname()[:2]
             notify(Serving(local_url(host, port)))
             await fleet.until(lambda: fleet.closing)
-            await fleet.until(lambda: not fleet.open_requests, server.shutdown_timeout)
+            await fleet.until(lambda: not fleet.queued_tokens, server.shutdown_timeout)
             fleet.stop(SHUTTING_DOWN)
             service.ring.close()
             notify(Ended(fleet.failure))

@@ -10,18 +10,18 @@ from starlette.responses import Response
 
 from engine_bridge.control.access import Level
 from engine_bridge.control.app import Endpoint
-from engine_bridge.control.bodies import read_object
+from engine_bridge.control.bodies import MAX_CLIENT_ID, read_client_id
 from engine_bridge.control.errors import ApiError, json_response
+from engine_bridge.native.edge.intake import Intake
 from engine_bridge.native.edge.prompts import Prompts, TooLong
 from engine_bridge.native.edge.replies import GenerationResponse
 from engine_bridge.native.edge.schemas import (
-    MAX_CHOICES,
     Chat,
     Completion,
     Detokenize,
     Generation,
     Tokenize,
-    parse,
+    Unsupported,
 )
 from engine_bridge.native.edge.service import Service
 from engine_bridge.native.replicas.fleet import QueueFull
@@ -29,12 +29,11 @@ from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.native.text.tokenizer import Tokenizer
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import recorded_user
-from engine_bridge.step.request import NewRequest, Sampling
+from engine_bridge.step.request import Detokenizing, NewRequest, Sampling
 
 COMPLETION_TOKENS = 16  # OpenAI's default
 SIMULATED_CHAT_TOKENS = 256  # a simulated model never stops by itself
-MAX_REQUEST_ID = 200
-RETRY_AFTER_SECONDS = 1
+TOKENIZED_CHARACTERS = 2**20  # /tokenize also counts texts that are far beyond the context
 
 
 class Inference:
@@ -42,6 +41,7 @@ class Inference:
         self._service = service
         self._fleet = service.fleet
         self._info = service.fleet.infos[0]
+        self._intake = Intake(service.server)
         self._prompts = Prompts(tokenizer, self._info.vocab_size, self._fleet.max_model_len)
 
     def endpoints(self) -> list[Endpoint]:
@@ -55,12 +55,12 @@ class Inference:
         ]
 
     async def completions(self, request: Request) -> Response:
-        params = parse(await read_object(request, self._service.server), Completion)
-        return await self._generate(request, params)
+        async with self._intake.reading(request, Completion) as params:
+            return await self._generate(request, params)
 
     async def chat(self, request: Request) -> Response:
-        params = parse(await read_object(request, self._service.server), Chat)
-        return await self._generate(request, params)
+        async with self._intake.reading(request, Chat) as params:
+            return await self._generate(request, params)
 
     async def models(self, request: Request) -> Response:
         card = {
@@ -76,28 +76,22 @@ class Inference:
         return json_response(card)
 
     async def tokenize(self, request: Request) -> Response:
-        params = parse(await read_object(request, self._service.server), Tokenize)
-        self._check_model(params.model)
-        if params.prompt is not None and params.messages is None:
-            tokens = await self._prompts.of_text(
-                params.prompt, params.add_special_tokens is not False
-            )
-        elif params.messages is not None and params.prompt is None:
-            variables = {"add_generation_prompt": params.add_generation_prompt}
-            tokens = await self._prompts.of_chat(
-                params.messages,
-                variables | params.chat_template_kwargs,
-                bool(params.add_special_tokens),
-            )
-        else:
-            raise BadInput("give either prompt or messages")
+        async with self._intake.reading(request, Tokenize) as params:
+            self._check_model(params.model)
+            if (params.prompt is None) == (params.messages is None):
+                raise BadInput("give either prompt or messages")
+            if params.prompt is None:
+                text, special = await self._prompts.render_chat(params), params.add_special_tokens
+            else:
+                text, special = params.prompt, params.add_special_tokens is not False
+            tokens = await self._prompts.of_text(text, bool(special), TOKENIZED_CHARACTERS)
         limit = self._fleet.max_model_len
         return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
 
     async def detokenize(self, request: Request) -> Response:
-        params = parse(await read_object(request, self._service.server), Detokenize)
-        self._check_model(params.model)
-        return json_response({"prompt": self._prompts.text_of(params.tokens)})
+        async with self._intake.reading(request, Detokenize) as params:
+            self._check_model(params.model)
+            return json_response({"prompt": self._prompts.text_of(params.tokens)})
 
     def _check_model(self, name: str) -> None:
         served = self._info.model
@@ -108,9 +102,11 @@ class Inference:
     async def _generate(self, request: Request, params: Completion | Chat) -> Response:
         arrived_at = self._service.clock()
         self._check_model(params.model)
-        client_id = request.headers.get("x-request-id") or None
-        if client_id and len(client_id) > MAX_REQUEST_ID:
-            raise BadInput(f"X-Request-Id is longer than the limit of {MAX_REQUEST_ID} characters")
+        client_id = read_client_id(request.headers)
+        if client_id and len(client_id) > MAX_CLIENT_ID:
+            raise BadInput(f"X-Request-Id is longer than the limit of {MAX_CLIENT_ID} characters")
+        if params.best_of not in (None, 1, params.n):
+            raise Unsupported("best_of", "is not supported by this engine unless it equals n")
         reply_id = f"{'chatcmpl' if isinstance(params, Chat) else 'cmpl'}-{secrets.token_hex(8)}"
         prompts, too_long = await self._read_prompts(params)
         changed = asyncio.Event()
@@ -126,13 +122,18 @@ class Inference:
                 user=recorded_user(params.user),
                 arrived_at=arrived_at,
                 stop_after=params.stop_after,
-                stop=(params.stop,) if isinstance(params.stop, str) else tuple(params.stop),
+                stop=params.stop_strings,
+                detokenizing=Detokenizing(
+                    continues_prompt=isinstance(params, Completion),
+                    skip_special_tokens=params.skip_special_tokens,
+                    include_stop=params.include_stop_str_in_output,
+                ),
             )
             streams.append(RequestStream(new, changed, params.stream))
         self._admit(streams, too_long)
         tokenizer = self._prompts.tokenizer
         return GenerationResponse(
-            reply_id, self._info.model, params, streams, tokenizer, self._fleet.cancel
+            reply_id, self._info.model, params, streams, tokenizer, self._fleet.release
         )
 
     async def _read_prompts(
@@ -141,17 +142,14 @@ class Inference:
         """A prompt too long even to tokenize comes back empty, with the error that refuses it."""
         try:
             if isinstance(params, Chat):
-                prompts = [
-                    await self._prompts.of_chat(params.messages, params.chat_template_kwargs)
-                ]
+                text = await self._prompts.render_chat(params)
+                prompts = [await self._prompts.of_text(text, params.add_special_tokens)]
             else:
-                prompts = await self._prompts.of_completion(params.prompt)
+                prompts = await self._prompts.of_completion(params, self._fleet.longest_request)
         except TooLong as error:
             return [[]], error
         if not all(prompts):
             raise ApiError(400, "prompt: must not be empty", param="prompt")
-        if (choices := len(prompts) * params.n) > MAX_CHOICES:
-            raise BadInput(f"prompts times n make {choices} choices; the limit is {MAX_CHOICES}")
         return prompts, None
 
     def _max_tokens(self, params: Generation, prompt_tokens: int) -> int:
@@ -175,7 +173,8 @@ class Inference:
         return Sampling(
             temperature=params.temperature,
             top_p=params.top_p,
-            top_k=max(0, params.top_k),
+            # So small a top_p keeps the likeliest token alone.
+            top_k=1 if params.top_p * self._info.vocab_size < 1 else max(0, params.top_k),
             repetition_penalty=params.repetition_penalty,
             seed=random.getrandbits(63) if params.seed is None else (params.seed + draw) % 2**63,
             stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._info.eos_tokens,
@@ -191,8 +190,7 @@ class Inference:
         try:
             self._fleet.admit(streams)
         except QueueFull as error:
-            headers = {"Retry-After": str(RETRY_AFTER_SECONDS)}
-            raise ApiError(429, str(error), headers=headers) from None
+            raise ApiError(429, str(error)) from None
 
     def _length_refusal(self, new: NewRequest) -> TooLong | None:
         prompt, context = len(new.prompt), self._fleet.max_model_len

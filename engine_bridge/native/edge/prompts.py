@@ -1,23 +1,32 @@
 """Prompts and chats as tokens, checked against the model."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from engine_bridge.control.errors import ApiError
-from engine_bridge.native.edge.schemas import MAX_CHOICES
+from engine_bridge.native.edge.schemas import MAX_CHOICES, Chat, Completion, Tokenize, Unsupported
 from engine_bridge.native.text.tokenizer import Message, Tokenizer
+from engine_bridge.step.request import interned
 
 T = TypeVar("T")
 
 # Longer prompts are tokenized in a thread, so that other clients' streams go on meanwhile.
 _INLINE_CHARACTERS = 2_000
 _INLINE_MESSAGES = 16
+_USUAL_CHARACTERS = 2**16
+_USUAL_MESSAGES = 1_000
+# Characters for each token of the context: more than prose has, and more than any real text.
+_USUAL_TOKEN_CHARACTERS = 8
+_MOST_TOKEN_CHARACTERS = 32
 # Up to here even a hopeless prompt is tokenized, to be refused with its exact length.
-_ALWAYS_COUNTED_CHARACTERS = 2**20
+_ALWAYS_COUNTED_CHARACTERS = 2**18
 _ALWAYS_CHECKED_TOKENS = 2**18
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+# Each type of content part that is text, with the key that holds the text.
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
 class TooLong(ApiError):
@@ -29,18 +38,23 @@ def _invalid(param: str, cause: str) -> ApiError:
     return ApiError(400, f"{param}: {cause}", param=param)
 
 
+def _text_of_part(part: object, place: str) -> str:
+    if isinstance(part, str):
+        return part
+    if not (isinstance(part, dict) and (key := _TEXT_KEYS.get(str(part.get("type"))))):
+        raise _invalid(place, 'only parts of type "text" are supported')
+    if not isinstance(text := part.get(key), str):
+        raise _invalid(place, f'a text part needs a string as its "{key}"')
+    return text
+
+
 def _plain_message(message: Message, place: str) -> Message:
     role, content = message.get("role"), message.get("content")
     if role not in _ROLES:
         raise _invalid(f"{place}.role", f"must be one of {', '.join(_ROLES)}")
     if isinstance(content, list):
-        for part in content:
-            if not (isinstance(part, dict) and part.get("type") == "text"):
-                raise _invalid(f"{place}.content", 'only parts of type "text" are supported')
-            if not isinstance(part.get("text"), str):
-                raise _invalid(f"{place}.content", 'a text part needs a string as its "text"')
-        content = "\n".join(part["text"] for part in content)
-    elif content is None and role == "assistant":
+        content = "\n".join(_text_of_part(part, f"{place}.content") for part in content)
+    elif content is None and role in ("assistant", "function"):
         content = ""
     elif not isinstance(content, str):
         raise _invalid(f"{place}.content", "must be a string or a list of text parts")
@@ -53,58 +67,84 @@ class Prompts:
         self.tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
-        # One prompt at a time, which bounds the memory and leaves the other cores to the model.
-        self._worker = ThreadPoolExecutor(1, "tokenizer")
+        self._most_checked = max(max_model_len, _ALWAYS_CHECKED_TOKENS)
+        # One long prompt at a time bounds the memory, and leaves the other cores to the model.
+        # Usual prompts have a thread of their own, so that they never wait behind long ones.
+        self._usual, self._long = (ThreadPoolExecutor(1, "tokenizer") for _ in range(2))
 
-    async def of_completion(self, prompt: str | list[Any]) -> list[list[int]]:
-        """`prompt` is text, token ids, or a list of either."""
+    async def of_completion(self, params: Completion, room: int) -> list[list[int]]:
+        """`prompt` is text, token ids, or a list of either. The result ends early, with the first
+        prompt that is longer than `room`."""
+        prompt = params.prompt
         is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
         batch = prompt if is_batch else [prompt]
-        if len(batch) > MAX_CHOICES:
-            raise _invalid("prompt", f"{len(batch)} prompts, but the limit is {MAX_CHOICES}")
-        longest = max((len(one) for one in batch if isinstance(one, list)), default=0)
-        if longest > max(self._max_model_len, _ALWAYS_CHECKED_TOKENS):
-            raise self._too_long(f"the prompt has {longest} tokens")
-        return [
-            await self.of_text(one) if isinstance(one, str) else self.checked(one, "prompt")
-            for one in batch
-        ]
+        if (choices := len(batch) * params.n) > MAX_CHOICES:
+            raise _invalid("prompt", f"prompts times n make {choices}; the limit is {MAX_CHOICES}")
+        prompts: list[list[int]] = []
+        for one in batch:
+            if prompts:
+                await asyncio.sleep(0)
+            if isinstance(one, str):
+                prompts.append(await self.of_text(one, params.add_special_tokens))
+            elif isinstance(one, list) and len(one) > self._most_checked:
+                raise self._too_long(f"the prompt has {len(one)} tokens")
+            else:
+                prompts.append(interned(self.checked(one, "prompt")))
+            if len(prompts[-1]) > room:
+                break
+        return prompts
 
-    async def of_chat(
-        self, messages: Sequence[Message], variables: Mapping[str, Any], special: bool = False
-    ) -> list[int]:
-        if not messages:
+    async def render_chat(self, params: Chat | Tokenize) -> str:
+        """The conversation as the model's template renders it."""
+        if not (messages := params.messages):
             raise _invalid("messages", "must not be empty")
         if len(messages) > self._max_model_len:
             raise self._too_long(f"the chat has {len(messages)} messages")
+        variables = self._template_variables(params)
 
         def render() -> str:
             plain = [_plain_message(each, f"messages[{i}]") for i, each in enumerate(messages)]
             return self.tokenizer.render_chat(plain, variables)
 
-        text = render() if len(messages) <= _INLINE_MESSAGES else await self._in_thread(render)
-        return await self.of_text(text, special)
+        if len(messages) <= _INLINE_MESSAGES:
+            return render()
+        return await self._in_thread(render, long=len(messages) > _USUAL_MESSAGES)
 
-    async def of_text(self, text: str, special: bool = True) -> list[int]:
+    def _template_variables(self, params: Chat | Tokenize) -> dict[str, Any]:
+        variables: dict[str, Any] = {"add_generation_prompt": params.add_generation_prompt}
+        if effort := params.reasoning_effort:
+            thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            if effort != "none" and self.tokenizer.chat_variables.isdisjoint(thinking):
+                raise Unsupported("reasoning_effort", 'can only be "none" for this model')
+            variables |= thinking
+        return variables | params.chat_template_kwargs
+
+    async def of_text(
+        self, text: str, special: bool = True, counted: int = _ALWAYS_COUNTED_CHARACTERS
+    ) -> list[int]:
+        """A text of up to `counted` characters is tokenized whole, however many tokens it has."""
         if len(text) <= _INLINE_CHARACTERS:
-            return self.tokenizer.encode(text, special)
-        return await self._in_thread(lambda: self._encode_long(text, special))
+            return interned(self.tokenizer.encode(text, special))
+        encode = partial(self._encode_long, text, special, counted)
+        return interned(await self._in_thread(encode, long=len(text) > _USUAL_CHARACTERS))
 
-    def _encode_long(self, text: str, special: bool) -> list[int]:
+    def _encode_long(self, text: str, special: bool, counted: int) -> list[int]:
         """Tries ever longer starts of the text, so that a hopeless one is refused early."""
-        size = _ALWAYS_COUNTED_CHARACTERS
+        size = max(counted, _USUAL_TOKEN_CHARACTERS * self._max_model_len)
         while size < len(text):
             if (count := len(self.tokenizer.encode(text[:size], special))) > self._max_model_len:
                 raise self._too_long(f"the prompt's first {size} characters have {count} tokens")
+            if size >= _MOST_TOKEN_CHARACTERS * self._max_model_len:
+                raise self._too_long(f"the prompt has {len(text)} characters")
             size *= 2
         return self.tokenizer.encode(text, special)
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._worker.submit(work))
+    async def _in_thread(self, work: Callable[[], T], long: bool) -> T:
+        return await asyncio.wrap_future((self._long if long else self._usual).submit(work))
 
     def text_of(self, tokens: list[int]) -> str:
         # Decoding holds the GIL, so no thread would spare the other clients.
-        if len(tokens) > (most := max(self._max_model_len, _ALWAYS_CHECKED_TOKENS)):
+        if len(tokens) > (most := self._most_checked):
             raise _invalid("tokens", f"{len(tokens)} tokens, but the limit is {most}")
         return self.tokenizer.decode(self.checked(tokens, "tokens"), special_tokens=True)
 

@@ -14,6 +14,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.scheduling.routing import Router
+from engine_bridge.step.hashes import token_hash
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,9 @@ class Fleet:
         self.closing: str | None = None  # why new requests are refused
         self.failure: str | None = None  # why the engine can never serve again
         self.progress = progress
+        self.queued_tokens = 0  # of prompts and outputs, until both request and reply are over
+        self._released: dict[str, RequestStream] = {}
+        self._last_hashed: tuple[list[int], str] = [], token_hash([])
         self._changed = asyncio.Event()
         self._wave = 0
         self._stopped = False
@@ -91,6 +95,7 @@ class Fleet:
     def admit(self, streams: Sequence[RequestStream]) -> None:
         """Dispatch all the choices of one HTTP request, or refuse them all."""
         seats = self.policy.max_num_seqs * len(self.live)
+        tokens = sum(len(stream.request.prompt) for stream in streams)
         refusal: Unavailable | None = None
         if self.closing:
             refusal = Unavailable(self.closing)
@@ -99,9 +104,17 @@ class Fleet:
                 f"the queue is full: {self.open_requests} requests are open, for {seats} seats "
                 f"and a max_queue of {self.server.max_queue}; try again later"
             )
+        # A request that is alone always passes, since no later try could do better.
+        elif self.queued_tokens and self.queued_tokens + tokens > self.server.max_queued_tokens:
+            refusal = QueueFull(
+                f"the queue is full: {self.queued_tokens} queued tokens and this request's "
+                f"{tokens} are over a max_queued_tokens of {self.server.max_queued_tokens}; "
+                f"try again later"
+            )
         if refusal:
             self.refuse(streams, str(refusal))
             raise refusal
+        self.queued_tokens += tokens
         for stream in streams:
             self._dispatch(stream)
 
@@ -109,11 +122,13 @@ class Fleet:
         for stream in streams:
             self._end(stream, "rejected", reason)
 
-    def cancel(self, stream: RequestStream) -> None:
-        if stream.ending or stream.cancelled:
-            return
+    def release(self, stream: RequestStream) -> None:
+        """Call once for each admitted stream, when its reply is over. An open one is cancelled."""
         stream.cancelled = True
-        if stream.replica is None:
+        self._released[stream.request_id] = stream
+        if stream.ending:
+            self._forget(stream.request_id)
+        elif stream.replica is None:
             self._end(self.held.pop(stream.request_id), "cancelled", None)
         else:
             self.replicas[stream.replica].send(Abort(stream.request_id))
@@ -169,6 +184,9 @@ class Fleet:
 
     def reported(self, replica: Replica, report: StepReport) -> None:
         self.record(report.events)
+        self.queued_tokens += len(report.output.tokens)
+        for ending in report.output.endings:
+            self._forget(ending.request_id)
         if report.output.endings:
             self._notify()
 
@@ -214,7 +232,15 @@ class Fleet:
 
     def _end(self, stream: RequestStream, outcome: Outcome, error: str | None) -> None:
         step = self.replicas[stream.replica or 0].step
-        self.record(stream.end_at_edge(outcome, error, self.clock(), step))
+        if (prompt := stream.request.prompt) is not self._last_hashed[0]:  # choices share theirs
+            self._last_hashed = prompt, token_hash(prompt)
+        self.record(stream.end_at_edge(outcome, error, self.clock(), step, self._last_hashed[1]))
+        self._forget(stream.request_id)
+
+    def _forget(self, request_id: str) -> None:
+        """A request that has ended stops counting if it was released."""
+        if stream := self._released.pop(request_id, None):
+            self.queued_tokens -= len(stream.request.prompt) + len(stream.tokens)
 
     def _notify(self) -> None:
         self._changed.set()

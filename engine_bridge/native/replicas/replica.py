@@ -16,6 +16,7 @@ from engine_bridge.native.worker.wire import (
     GpuReading,
     Ready,
     ResetCache,
+    SamePrompt,
     StepBegun,
     StepReport,
     Switch,
@@ -54,6 +55,7 @@ class Replica(asyncio.Protocol):
         self._clock = clock
         self._codec = Codec[WorkerMessage](WorkerMessage, key, at_edge=True)
         self._outbox: list[bytes] = []
+        self._last_prompt: list[int] = []
         self._pending: deque[asyncio.Future[CommandResult]] = deque()
         self._silent_since = clock()
         self._last_begun: StepInProgress | None = None
@@ -79,7 +81,10 @@ class Replica(asyncio.Protocol):
         return replace(self._last_begun, started_at=self._silent_since).at(self._clock())
 
     def submit(self, stream: RequestStream) -> None:
-        self.send(stream.request)
+        request = stream.request
+        repeated = request.prompt is self._last_prompt
+        self.send(SamePrompt(replace(request, prompt=[])) if repeated else request)
+        self._last_prompt = request.prompt
         self.streams[stream.request_id] = stream
         stream.replica = self.index
 
@@ -93,7 +98,7 @@ class Replica(asyncio.Protocol):
             result.set_result(CommandResult(self.error, busy=True))
         return result
 
-    def send(self, command: Command) -> None:
+    def send(self, command: Command | SamePrompt) -> None:
         """Commands of one turn of the event loop travel together."""
         if not self.streams and not self._pending:
             self._silent_since = self._clock()

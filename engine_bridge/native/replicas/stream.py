@@ -19,7 +19,7 @@ class RequestStream:
     ending: Ending | None = None
     replica: int | None = None  # None while a drain holds the request at the edge
     announced: bool = False  # a replica has sent the arrival event
-    cancelled: bool = False
+    cancelled: bool = False  # its reply is over, whether sent or not
     lost: bool = False  # the request failed with its replica, so a retry may succeed
 
     @property
@@ -31,7 +31,7 @@ class RequestStream:
         self.changed.set()
 
     def end_at_edge(
-        self, outcome: Outcome, error: str | None, now: float, step: int
+        self, outcome: Outcome, error: str | None, now: float, step: int, prompt_hash: str
     ) -> list[RequestEvent]:
         """End a request that no replica will end. Returns the events that one would have made."""
         request = self.request
@@ -54,7 +54,7 @@ class RequestStream:
             output_tokens=len(self.tokens),
             outcome=outcome,
             error=error,
-            prompt_hash=token_hash(request.prompt),
+            prompt_hash=prompt_hash,
             output_hash=token_hash([token.id for token in self.tokens]),
         )
         return [end] if self.announced else [arrival, end]

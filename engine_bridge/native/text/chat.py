@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
+from jinja2.nodes import Name, Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from engine_bridge.checkpoint.config import read_object
+from engine_bridge.checkpoint.vocabulary import named_tokens, optional_object, read_settings
 from engine_bridge.native.text.tokenizer import Message
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.files import read_utf8
@@ -36,14 +36,10 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_object(path) if path.exists() else {}
-
-
 def _source(folder: Path, config: Mapping[str, Any]) -> str:
     if (path := folder / "chat_template.jinja").exists():
         return read_utf8(path)
-    source = config.get("chat_template") or _optional_json(folder / "chat_template.json").get(
+    source = config.get("chat_template") or optional_object(folder / "chat_template.json").get(
         "chat_template"
     )
     if isinstance(source, list):
@@ -55,12 +51,8 @@ def _source(folder: Path, config: Mapping[str, Any]) -> str:
 
 class ChatTemplate:
     def __init__(self, folder: Path) -> None:
-        config = _optional_json(folder / "tokenizer_config.json")
-        self._special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in (_optional_json(folder / "special_tokens_map.json") | config).items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
+        settings = read_settings(folder)
+        self._special_tokens = named_tokens(settings)
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
@@ -68,7 +60,9 @@ class ChatTemplate:
         sandbox.globals["raise_exception"] = _raise_exception
         sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
-            self._template = sandbox.from_string(_source(folder, config))
+            tree = sandbox.parse(_source(folder, settings))
+            self.variables = {name.name for name in tree.find_all(Name)}
+            self._template = sandbox.from_string(tree)
         except jinja2.TemplateError as error:
             raise BadInput(f"this model's chat template cannot be read: {error}") from None
 

@@ -1,4 +1,4 @@
-"""A checkpoint's own tokenizer, from tokenizer.json."""
+"""A checkpoint's own tokenizer, and its chat template."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,12 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
+from engine_bridge.checkpoint.vocabulary import read_tokenizer
 from engine_bridge.native.text.chat import ChatTemplate
 from engine_bridge.native.text.tokenizer import Message
-from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.files import read_utf8
 
 # The tokenizer's thread pool would compete with the model's.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -19,20 +16,9 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 class PretrainedTokenizer:
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.exists():
-            raise BadInput(
-                f"{folder} has no tokenizer.json; save one there with transformers' "
-                f"AutoTokenizer.save_pretrained"
-            )
-        source = read_utf8(path)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # the library raises nothing narrower
-            raise BadInput(f"{path} is not a tokenizer: {error}") from None
-        # Some tokenizers were saved with these on, which would cut or pad prompts in silence.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = read_tokenizer(folder)
+        added = self._tokenizer.get_added_tokens_decoder().items()
+        self.special_tokens = {number: token.content for number, token in added if token.special}
         self._folder = folder
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
@@ -45,6 +31,10 @@ class PretrainedTokenizer:
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         return self._template.render(messages, variables)
+
+    @property
+    def chat_variables(self) -> set[str]:
+        return self._template.variables
 
     @cached_property
     def _template(self) -> ChatTemplate:

@@ -28,6 +28,8 @@ class SimulatedTokenizer:
     """
 
     def __init__(self, vocab_size: int) -> None:
+        self.special_tokens: dict[int, str] = {}
+        self.chat_variables = {"messages", "add_generation_prompt"}
         runs = [
             bytes(letters)
             for length in (1, 2, 3)

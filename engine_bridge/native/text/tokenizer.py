@@ -1,12 +1,20 @@
 """What the engine needs of a tokenizer."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any, Protocol
 
 Message = Mapping[str, Any]
 
 
 class Tokenizer(Hashable, Protocol):
+    @property
+    def special_tokens(self) -> Mapping[int, str]:
+        """The text of each token that `decode` leaves out by default."""
+
+    @property
+    def chat_variables(self) -> Set[str]:
+        """The variables that the chat template reads."""
+
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """`special_tokens` adds the tokens that the model expects around a text, such as BOS."""
 

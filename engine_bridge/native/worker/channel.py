@@ -6,7 +6,8 @@ import threading
 
 from msgspec import Struct
 
-from engine_bridge.native.worker.wire import Codec, Command
+from engine_bridge.native.worker.wire import Codec, Command, SamePrompt
+from engine_bridge.step.request import NewRequest, interned
 
 _READ_BYTES = 2**16
 
@@ -21,7 +22,8 @@ class Channel:
     def __init__(self, link: socket.socket, key: bytes = b"") -> None:
         link.setblocking(False)
         self._link = link
-        self._codec = Codec[Command](Command, key, at_edge=False)
+        self._codec = Codec[Command | SamePrompt](Command | SamePrompt, key, at_edge=False)
+        self._last_prompt: list[int] = []
         self._unsent = bytearray()
         self._sending = threading.RLock()  # download progress and GPU readings come from threads
         self._selector = selectors.DefaultSelector()
@@ -54,9 +56,17 @@ class Channel:
                 raise EdgeGone from None
             if not data:
                 raise EdgeGone
-            commands += self._codec.decode(data)
+            commands += map(self._with_prompt, self._codec.decode(data))
             if len(data) < _READ_BYTES:
                 return commands
+
+    def _with_prompt(self, command: Command | SamePrompt) -> Command:
+        if isinstance(command, SamePrompt):
+            command.request.prompt = self._last_prompt
+            return command.request
+        if isinstance(command, NewRequest):
+            command.prompt = self._last_prompt = interned(command.prompt)
+        return command
 
     def _flush(self) -> None:
         with self._sending:

@@ -122,10 +122,7 @@ class StepLoop:
                     self._results.append(self._control(command))
 
     def _add(self, new: NewRequest) -> None:
-        stop_check = None
-        if new.stop:
-            minimum = new.sampling.min_tokens
-            stop_check = TextStream(self._tokenizer, new.prompt, new.stop, minimum).ends_with
+        stop_check = TextStream(self._tokenizer, new).ends_with if new.stop else None
         try:
             self._engine.add(new, stop_check)
         except BadInput as error:

@@ -65,6 +65,12 @@ class ResetCache(Struct, tag=True, array_like=True):
 Command = NewRequest | Abort | Wake | Switch | ResetCache
 
 
+class SamePrompt(Struct, tag=True, array_like=True):
+    """A request that leaves out its prompt, which is that of the request sent before it."""
+
+    request: NewRequest
+
+
 class Ready(Struct, tag=True):
     info: ExecutorInfo
     ceilings: Ceilings

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer, models
 from transformers import AutoConfig
 
 from engine_bridge.checkpoint.config import read_shape, shape_of
@@ -70,15 +71,15 @@ def test_refusals_name_the_cause(change, cause):
 
 
 def test_eos_tokens_come_from_every_file(tmp_path):
+    Tokenizer(models.BPE({"a": 0}, [])).save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "config.json").write_text('{"eos_token_id": 0, "text_config": {"eos_token_id": 5}}')
     assert read_eos_tokens(tmp_path) == {0, 5}
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [5, 7]}')
     assert read_eos_tokens(tmp_path) == {0, 5, 7}
-    added = [{"id": 8, "content": "<pad>"}, {"id": 9, "content": "<end>"}]
-    (tmp_path / "tokenizer.json").write_text(json.dumps({"added_tokens": added}))
+    added = {"added_tokens_decoder": {1: {"content": "<pad>"}, 2: {"content": "<end>"}}}
     for eos in ("<end>", {"content": "<end>"}):
-        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": eos}))
-        assert read_eos_tokens(tmp_path) == {0, 5, 7, 9}
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(added | {"eos_token": eos}))
+        assert read_eos_tokens(tmp_path) == {0, 5, 7, 2}
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
     with pytest.raises(BadInput, match="eos_token_id must be token ids"):
         read_eos_tokens(tmp_path)

@@ -1,4 +1,6 @@
 import re
+import socket
+import time
 
 import psutil
 import pytest
@@ -13,6 +15,9 @@ from tests.engine_bridge.calls import Caller, finish, refusal
 
 API, ADMIN = "key-for-inference", "key-for-operators"
 JSON = {"Content-Type": "application/json"}
+CHUNKED = (
+    b"POST /tokenize HTTP/1.1\r\nContent-Type: application/json\r\nTransfer-Encoding: chunked\r\n"
+)
 
 OPEN_ROUTES = ["GET /health", "GET /metrics"]
 INFERENCE_ROUTES = ["POST /v1/completions", "POST /v1/chat/completions", "GET /v1/models"]
@@ -105,8 +110,10 @@ def test_only_the_engines_own_address_passes_as_an_origin():
         (b"[" * 10**6, "deeper than the limit of 32"),
         (b'{"seed": ' + b"9" * 10**5 + b"}", "not valid JSON"),
         (b'"' + b"[" * 40 + b'"', "must be a JSON object"),
+        (b'{"user": [' + b"{}," * 2**18 + b"1]}", "over 262144 arrays and objects"),
+        (b'{"user": "' + b'\\"[' * 2**18 + b'"}', "missing required field prompt"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_broken_body_gets_400(engine, content, cause):
     reply = engine.post("/v1/completions", content=content, headers=JSON)
@@ -131,3 +138,37 @@ def test_large_bodies_and_heads_are_refused(engine):
     with engine.connect() as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nX: ".ljust(2**16 + 1, b"x"))
         assert finish(connection)[0] == 400
+    with engine.connect() as connection:
+        connection.sendall(CHUNKED + b"\r\n0\r\n")
+        with pytest.raises(ConnectionError):
+            for _ in range(2000):
+                connection.sendall(b"Trailer: ".ljust(2**15, b"x") + b"\r\n")
+
+
+@pytest.mark.parametrize("piece", [7, 10_000], ids=["in pieces", "at once"])
+def test_an_offer_to_upgrade_is_declined_and_the_connection_goes_on(engine, piece):
+    offer = (
+        b"Connection: Upgrade, HTTP2-Settings%b\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n\r\n"
+    )
+    body = b'{"prompt": "a"}'
+    sized = CHUNKED.replace(b"Transfer-Encoding: chunked", b"Content-Length: %d" % len(body))
+    requests = sized + offer % b"" + body
+    requests += CHUNKED + offer % b", close" + b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
+    with engine.connect() as connection, connection.makefile("rb") as replies:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for start in range(0, len(requests), piece):
+            connection.sendall(requests[start : start + piece])
+            time.sleep(0.001)
+        assert (
+            re.findall(rb'HTTP/1.1 \d+|"count":\d', replies.read())
+            == [b"HTTP/1.1 200", b'"count":1'] * 2
+        )
+
+
+def test_any_json_type_passes_and_a_compressed_body_is_refused_as_such(engine):
+    kind = {"Content-Type": "Application/vnd.api+JSON; charset=UTF-8"}
+    assert engine.post("/tokenize", content='{"prompt": ""}', headers=kind).status_code == 200
+    reply = engine.post(
+        "/tokenize", content=b"\x1f\x8b", headers=JSON | {"Content-Encoding": "gzip"}
+    )
+    assert "uncompressed" in refusal(reply, 415)["message"]

@@ -117,10 +117,14 @@ def test_usage_adds_up_to_the_steps_tokens_exactly(engine, overlap):
     assert cached == sum(step.cached_tokens for step in steps) > 0
 
 
-def test_the_clients_id_is_echoed_and_recorded_beside_the_engines(engine):
-    reply = engine.post("/v1/completions", json={"prompt": "a"}, headers={"X-Request-Id": "mine"})
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("请" * 200, "utf-8"), ("café", "latin-1")], ids=["utf-8", "latin-1"]
+)
+def test_the_clients_id_is_echoed_and_recorded_beside_the_engines(engine, name, encoding):
+    headers = {"X-Request-Id": name.encode(encoding)}
+    reply = engine.post("/v1/completions", json={"prompt": "a"}, headers=headers)
     ending = engine.endings()[-1]
-    assert reply.headers["x-request-id"] == ending.client_id == "mine"
+    assert reply.headers["x-request-id"] == ending.client_id == name
     assert (ending.request_id, ending.output_tokens) == (reply.json()["id"], 16)
 
 
@@ -145,6 +149,38 @@ def test_defaults_that_ask_for_nothing_pass(engine):
     assert engine.complete(**harmless, tools=[], stream_options=None).status_code == 200
 
 
+VALID = [
+    {"top_p": 0},
+    {"stop": ""},
+    {"stop": ["", "never"]},
+    {"reasoning_effort": "none", "verbosity": "medium"},
+    {"add_generation_prompt": True, "add_special_tokens": False},
+    {"max_tokens": 2.0, "top_k": 40.0, "seed": -1},
+    {"n": 2, "best_of": 2},
+    {"length_penalty": 1.0, "bad_words": [], "spaces_between_special_tokens": False},
+    {"include_stop_str_in_output": True, "skip_special_tokens": False},
+]
+
+
+@pytest.mark.parametrize("change", VALID, ids=str)
+def test_what_the_specs_allow_passes_on_both_routes(engine, change):
+    assert engine.complete(**change).status_code == 200
+    chat = {"messages": HI, "max_tokens": 2} | change
+    assert engine.post("/v1/chat/completions", json=chat).status_code == 200
+
+
+def test_every_kind_of_text_message_passes(engine):
+    parts = ["a", {"type": "refusal", "refusal": "b"}, {"type": "output_text", "text": "c"}]
+    chat = [{"role": "assistant", "content": parts}, {"role": "function", "content": None}]
+    reply = engine.post("/tokenize", json={"messages": chat, "add_generation_prompt": False})
+    assert engine.client.detokenize(reply.json()["tokens"]) == "assistant: a\nb\nc\nfunction: \n"
+
+
+def test_an_effort_that_the_template_would_ignore_is_refused(engine):
+    reply = engine.post("/v1/chat/completions", json={"messages": HI, "reasoning_effort": "high"})
+    assert refusal(reply, 400)["param"] == "reasoning_effort"
+
+
 REFUSED = [
     ({"presence_penalty": 0.5}, "presence_penalty is not supported"),
     ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
@@ -158,7 +194,11 @@ REFUSED = [
     ({"max_tokens": 2, "min_tokens": 3}, "min_tokens 3 is more than max_tokens"),
     ({"temperature": float("nan")}, "temperature"),
     ({"temperature": -1}, "temperature"),
-    ({"top_p": 0}, "top_p"),
+    ({"top_p": -0.1}, "top_p"),
+    ({"top_k": 1.5}, "top_k: expected int"),
+    ({"n": 1e308}, "n: expected int"),
+    ({"best_of": 3, "n": 2}, "best_of is not supported"),
+    ({"cache_salt": "mine"}, "cache_salt is not supported"),
     ({"stream_options": {"usage": True}}, "unknown field usage"),
     ({"prompt": ""}, "must not be empty"),
     ({"prompt": []}, "must not be empty"),
@@ -169,7 +209,6 @@ REFUSED = [
     ({"prompt": ["a", 1]}, "a list of token ids"),
     ({"prompt": ["a"] * 65, "n": 2}, "the limit is 128"),
     ({"prompt": "\ud800"}, "surrogate"),
-    ({"stop": ""}, "stop"),
     ({"stop": ["x"] * 65}, "length <= 64"),
     ({"stop": "x" * 1025}, "length <= 1024"),
     ({"stop_token_ids": [32_000]}, "stop_token_ids"),
@@ -211,7 +250,9 @@ def test_a_prompt_beyond_the_context_is_refused_with_the_numbers(start_engine, f
     assert refusal(engine.complete([1] * 120, max_tokens=9, stream=True), 400)["message"] == (
         "120 prompt tokens and max_tokens 9 make 129, but the model's context is 128 tokens"
     )
-    assert "first 1048576 characters" in refusal(engine.complete("word" * 300_000), 400)["message"]
+    assert "first 262144 characters" in refusal(engine.complete("word" * 300_000), 400)["message"]
+    unread = engine.complete(["word" * 100, [-1]])  # the second prompt is never looked at
+    assert refusal(unread, 400)["code"] == "context_length_exceeded"
     outcomes = [(end.outcome, end.prompt_tokens) for end in engine.endings()]
     assert outcomes[:4] == [("rejected", 140), ("length", 120), ("length", 120), ("rejected", 120)]
     assert outcomes[4][0] == "rejected"

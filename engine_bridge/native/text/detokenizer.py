@@ -1,0 +1,80 @@
+"""Tokens as text, one at a time, in whole characters."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import islice
+
+from engine_bridge.native.text.tokenizer import Tokenizer
+
+# A character has at most four bytes, so after this many tokens a broken one is not going to mend.
+_MAX_PENDING = 8
+_BROKEN = "\ufffd"
+
+
+@lru_cache(maxsize=4096)
+def _text_of(tokenizer: Tokenizer, *tokens: int) -> str:
+    """A detokenizer's context is nearly always one token, and a few thousand make most text."""
+    return tokenizer.decode(tokens, special_tokens=True)
+
+
+def _last_characters(tokenizer: Tokenizer, newest_first: list[int]) -> list[int]:
+    """The fewest last tokens that give text and start on a whole character, or else the last."""
+    for count in range(len(newest_first)):
+        text = _text_of(tokenizer, *(tail := newest_first[count::-1]))
+        if text and not text.startswith(_BROKEN):
+            return tail
+    return newest_first[:1]
+
+
+class Detokenizer:
+    """Decodes each token behind the one before, since spacing can depend on that one.
+
+    tokenizers' DecodeStream cannot replace this: it cannot flush, it raises when a stray byte token
+    follows a whole character, and each token of a run of such bytes costs more than the last.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int], special_tokens: bool = False
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = {} if special_tokens else tokenizer.special_tokens
+        shown = (token for token in reversed(context) if token not in self._skipped)
+        self._window = _last_characters(tokenizer, list(islice(shown, _MAX_PENDING)))
+        self._context = len(self._window)  # how many of the window's tokens were given out
+        self._given = _text_of(tokenizer, *self._window)
+
+    def push(self, token: int) -> str:
+        """The text that this token completes."""
+        if token in self._skipped:
+            return ""
+        self._window.append(token)
+        text = self._tokenizer.decode(self._window, True)
+        # The last character may still be on its way, so it is not counted as given.
+        unfinished = text.endswith(_BROKEN)
+        if (unfinished or text == self._given) and self._is_unknown(token):
+            self._window.pop()
+            return ""
+        if unfinished and len(self._window) - self._context < _MAX_PENDING:
+            whole = text.rstrip(_BROKEN)
+            return self._give(whole) if len(whole) > len(self._given) else ""
+        fresh = self._give(text[:-1] if unfinished else text)
+        del self._window[: self._context]
+        self._context = len(self._window)
+        self._given = _text_of(self._tokenizer, *self._window)
+        if unfinished:
+            self._given = self._given[:-1]
+        return fresh
+
+    def flush(self) -> str:
+        """The text that is still held when the output ends amid a character."""
+        return self._give(self._tokenizer.decode(self._window, True))
+
+    def _is_unknown(self, token: int) -> bool:
+        """A model may have more ids than its tokenizer."""
+        return not _text_of(self._tokenizer, token, token)  # twice: a lone space may be dropped
+
+    def _give(self, text: str) -> str:
+        # A prompt of token ids can end amid a character, which the output then completes.
+        given = self._given if text.startswith(self._given) else self._given.rstrip(_BROKEN)
+        self._given = text
+        return text[len(given) :]
