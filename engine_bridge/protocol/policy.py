@@ -7,13 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from engine_bridge.protocol.errors import BadInput, Busy, unknown
-from engine_bridge.protocol.validation import (
-    MAX_SEATS,
-    Integer,
-    Number,
-    Strict,
-    plain_keys,
-)
+from engine_bridge.protocol.validation import MAX_SEATS, Integer, Number, Strict, plain_keys
 
 # Each pacing key with the value that turns it off.
 PACING_OFF: dict[str, object] = {
@@ -115,8 +109,10 @@ def _number(value: object) -> float:
 
 
 def _step_ms(value: object) -> float:
-    if not 0 < (step_ms := _number(value)) < math.inf:
-        raise ValueError(f"must be milliseconds above 0, auto or off, not {value!r:.40}")
+    if not 0 < (step_ms := _number(value)) <= 1e9:
+        raise ValueError(
+            f"must be milliseconds above 0, auto or off, and at most 1e9, not {value!r:.40}"
+        )
     return step_ms
 
 
