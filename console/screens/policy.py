@@ -21,7 +21,11 @@ from recipes.reports.render.lines import Line, Part
 
 DRAIN_S = 120.0
 _CHANGING = ("edit", "cycle", "apply", "undo", "save", "test", "discard")
-_NUMBER_OR_WORD = {"prefill_compute_share": "0 < x < 1, auto, off", "step_ms": "ms, auto, off"}
+_NUMBER_OR_WORD = {
+    "prefill_compute_share": "0 < x < 1, auto, off",
+    "step_ms": "ms, auto, off",
+    "short_first": "0 or more",
+}
 
 
 def choices(key: str, ceilings: Ceilings | None) -> list[str]:

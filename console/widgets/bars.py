@@ -25,7 +25,7 @@ TABS = {
 }
 WATCHING = ("live", "requests", "stalls")  # the tabs that follow the cursor
 _PACING_NAMES = dict(zip(PACING_OFF, ("share", "interval", "priority", "step ms"), strict=True))
-_USUAL = {"admission": "reserve", "overlap": False, "prefix_caching": True}
+_USUAL = {"short_first": 0, "admission": "reserve", "overlap": False, "prefix_caching": True}
 
 
 def _spread(left: Line, right: Line, width: int) -> Line:

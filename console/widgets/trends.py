@@ -86,7 +86,8 @@ def queue(frame: Frame) -> Trend:
     ]
     status = frame.state.status
     if status and status.oldest_wait_s and frame.cursor is None:
-        figures.append([(f"oldest {milliseconds(status.oldest_wait_s * 1000)}", "pressure")])
+        whose = f" (priority {status.oldest_wait_priority})" * bool(status.oldest_wait_priority)
+        figures.append([(f"oldest {milliseconds(status.oldest_wait_s * 1000)}{whose}", "pressure")])
     most = max(filter(None, (*running, *waiting)), default=0)
     top = seats if seats and most <= seats else round_up(most)
     curves = [Curve(running, "decode"), Curve(waiting, "pressure", DOTTED)]

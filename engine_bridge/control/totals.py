@@ -12,6 +12,11 @@ def largest(values: Iterable[float | None]) -> float | None:
     return max((value for value in values if value is not None), default=None)
 
 
+def oldest_wait_priority(replicas: Sequence[ReplicaStatus]) -> int | None:
+    oldest = max(replicas, key=lambda replica: replica.oldest_wait_s or 0, default=None)
+    return oldest.oldest_wait_priority if oldest else None
+
+
 def longest_step(replicas: Sequence[ReplicaStatus]) -> StepInProgress | None:
     steps = filter(None, (replica.step_in_progress for replica in replicas))
     return max(steps, key=lambda step: step.elapsed_ms, default=None)

@@ -273,3 +273,4 @@ def _describe_prompts(step: ScheduledStep, event: StepEvent) -> None:
     event.contended = step.contended
     event.prefill_budget = step.budget
     event.target_share = step.target_share
+    event.passed_id = step.passed.request_id if step.passed else None

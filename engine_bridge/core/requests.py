@@ -22,6 +22,8 @@ class OpenRequests:
             request_id=request.request_id,
             client_id=request.given.client_id,
             user=request.given.user,
+            priority=request.priority,
+            open_ended=request.given.open_ended,
             replica=self.replica,
             step=step,
             prompt_tokens=request.prompt_tokens,

@@ -105,6 +105,12 @@ class Allocator:
             return 0
         return self.blocks_needed(tokens) - self.blocks_needed(allocation.horizon)
 
+    def cached_tokens(self, keys: PageKeys, length: int) -> int:
+        """The prefix hit that a prompt would get now."""
+        if not self.caching:
+            return 0
+        return find_hit(self.layout, self.pool.index, keys, length, True).tokens
+
     def plan(self, keys: PageKeys, length: int, horizon: int, spare: int) -> AllocationPlan | None:
         """The longest prefix hit with which a prompt fits in `spare` blocks, or None."""
         for copy in (True, False):

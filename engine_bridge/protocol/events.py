@@ -65,6 +65,7 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     # Under pipeline parallelism, where a request decodes only in some steps: the longest time
     # since one of these decodes' last token.
     decode_wait_ms: float | None = None
+    passed_id: str | None = None  # the oldest prompt left unfinished while a later one got tokens
 
     def __post_init__(self) -> None:
         # An older engine does not send the field. Each decode yields at least one token.
@@ -102,7 +103,9 @@ class RequestEvent(Struct, kw_only=True, tag_field="type", tag="request", gc=Fal
     error: str | None = None
     prompt_hash: str | None = None
     output_hash: str | None = None
-    user: str | None = None  # on every phase
+    user: str | None = None  # this and the rest on every phase
+    priority: int = 0
+    open_ended: bool = False  # a chat with no max_tokens
 
 
 MAX_USER_CHARACTERS = 200

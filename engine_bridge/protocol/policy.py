@@ -16,9 +16,11 @@ PACING_OFF: dict[str, object] = {
     "decode_priority": "off",
     "step_ms": None,
 }
-_OFF = PACING_OFF | {"overlap": False, "prefix_caching": False}
+_OFF = PACING_OFF | {"short_first": 0, "overlap": False, "prefix_caching": False}
 # The keys that may change between two steps of a busy engine.
 LIVE_KEYS = ("chunk", "max_num_seqs", "short_first", "stretch", *PACING_OFF)
+
+_LARGEST = 10**9
 
 # Fields of earlier fairness schedulers, each with the key that took over its job.
 RETIRED = {
@@ -47,6 +49,8 @@ class Policy(Strict):
     """How many times its normal time to first token `paced` may cost a prompt."""
     step_ms: int | float | Literal["auto"] | None = None
     """Beside decodes, size prompt chunks so that a step takes this many ms; or auto, or off."""
+    short_first: int | float = 0
+    """Let shorter prompts pass: 0 is the order of arrival, and 3 suits most traffic."""
     admission: Literal["reserve", "estimate"] = "reserve"
     """Hold each request's whole max_tokens, or estimate it and retract when wrong."""
     overlap: bool = False
@@ -71,6 +75,8 @@ class Policy(Strict):
             return _share(value)
         if info.field_name == "step_ms" and value != "auto":
             return _step_ms(value)
+        if info.field_name == "short_first":
+            return _short_first(value)
         return value
 
     @model_validator(mode="after")
@@ -105,15 +111,21 @@ def _number(value: object) -> float:
         number = float(str(value))
     except ValueError:
         return math.nan
-    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+    return int(number) if number.is_integer() else number
 
 
 def _step_ms(value: object) -> float:
-    if not 0 < (step_ms := _number(value)) <= 1e9:
+    if not 0 < (step_ms := _number(value)) <= _LARGEST:
         raise ValueError(
             f"must be milliseconds above 0, auto or off, and at most 1e9, not {value!r:.40}"
         )
     return step_ms
+
+
+def _short_first(value: object) -> float:
+    if not 0 <= (weight := _number(value)) <= _LARGEST:
+        raise ValueError(f"must be at least 0 and at most 1e9, such as 3, not {value!r:.40}")
+    return weight
 
 
 def _share(value: object) -> float:

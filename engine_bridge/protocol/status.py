@@ -57,6 +57,7 @@ class ReplicaStatus(Struct, kw_only=True):
     running: int
     waiting: int
     oldest_wait_s: float | None = None
+    oldest_wait_priority: int | None = None
     drain_estimate_s: float | None = None  # until idle, if nothing more arrived
     kv_used_blocks: int
     kv_total_blocks: int
@@ -103,6 +104,7 @@ class Status(Struct, kw_only=True):
     waiting: int
     held: int = 0  # new requests that wait at the edge until a drain is over
     oldest_wait_s: float | None = None
+    oldest_wait_priority: int | None = None
     drain_estimate_s: float | None = None
     step_in_progress: StepInProgress | None = None  # of all replicas', the longest so far
     kv_used_blocks: int

@@ -1,6 +1,6 @@
 """How much memory a request needs before it starts, and who is retracted when memory runs out."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from engine_bridge.memory.allocator import Allocation, AllocationPlan, Allocator
 from engine_bridge.step.request import Request
@@ -8,91 +8,96 @@ from engine_bridge.step.request import Request
 Running = Mapping[Request, Allocation]
 
 
-class ReserveAdmission:
-    """Hold each request's whole max_tokens, so that no decode ever lacks a page."""
-
-    def __init__(self, allocator: Allocator) -> None:
-        self.allocator = allocator
-
-    def horizon(self, request: Request) -> int:
-        """The tokens that admission promises pages for."""
-        return request.limit
-
-    def margin(self, request: Request) -> int:
-        """The blocks that must be free beyond those that a new request is promised."""
-        return 0
-
-    def set_aside(self, running: Running) -> int:
-        """The blocks that running requests are expected to need beyond their promises."""
-        return 0
-
-    def next_to_retract(self, running: Running) -> Request | None:
-        """The request to preempt when a step's decodes do not fit. Called until it gives None."""
-        return None
-
-    def decoded(self) -> None:
-        """A step with decodes was planned."""
-
-    def reset(self) -> None:
-        """The engine is idle."""
-
-
-class EstimateAdmission(ReserveAdmission):
-    """Promise only the prompt, expect part of max_tokens, and retract when that was too little."""
+class Admission:
+    """A request is either promised all of its max_tokens, or only the tokens that it has, with
+    an estimate of the rest. The second kind is retracted when the estimates were too low."""
 
     FIRST_RATIO = 0.7
     LAST_RATIO = 0.098
     DECAY_STEPS = 600
     MOST_EXPECTED = 4096
     STEPS_AFTER_RETRACTION = 20
+    # An open-ended request's max_tokens says nothing of its length, and may be the whole pool.
+    OPEN_ENDED_EXPECTED = 1024
+    OPEN_ENDED_POOL_PARTS = 8
 
-    new_token_ratio = FIRST_RATIO
+    def __init__(self, allocator: Allocator, mode: str) -> None:
+        self.allocator = allocator
+        self.new_token_ratio = self.FIRST_RATIO
+        self._estimates_all = mode == "estimate"
+        layout = allocator.layout
+        pool_tokens = allocator.pool.total // len(layout.groups) * layout.page_tokens
+        self._open_ended_expected = max(
+            self.STEPS_AFTER_RETRACTION,
+            min(self.OPEN_ENDED_EXPECTED, pool_tokens // self.OPEN_ENDED_POOL_PARTS),
+        )
 
     def horizon(self, request: Request) -> int:
-        return len(request.tokens)
+        """The tokens that admission promises pages for."""
+        return len(request.tokens) if self._estimates(request) else request.limit
 
     def margin(self, request: Request) -> int:
+        """The blocks that must be free beyond those that a new request is promised."""
+        if not self._estimates(request):
+            return 0
         length, need = len(request.tokens), self.allocator.blocks_needed
-        return need(length + min(request.tokens_left, self.MOST_EXPECTED)) - need(length)
+        return need(length + self._most_expected(request)) - need(length)
 
     def set_aside(self, running: Running) -> int:
+        """The blocks that running requests are expected to need beyond their promises."""
         blocks = 0
-        for request, allocation in running.items():
-            expected = min(request.tokens_left, self.MOST_EXPECTED)
+        for request in self._estimated(running):
+            expected = self._most_expected(request)
             if not request.given.ignore_eos:
                 expected = round(expected * self.new_token_ratio)
-            blocks += self.allocator.shortfall(allocation, len(request.tokens) + expected)
+            blocks += self.allocator.shortfall(running[request], len(request.tokens) + expected)
         return blocks
 
     def next_to_retract(self, running: Running) -> Request | None:
-        steps = self.STEPS_AFTER_RETRACTION
+        """The request to preempt when a step's decodes do not fit. Called until it gives None."""
+        steps, estimated = self.STEPS_AFTER_RETRACTION, self._estimated(running)
         needed = sum(
             self.allocator.shortfall(
-                allocation, min(request.limit, len(request.tokens) - 1 + steps)
+                running[request], min(request.limit, len(request.tokens) - 1 + steps)
             )
-            for request, allocation in running.items()
+            for request in estimated
         )
         if len(running) > 1 and needed > self.allocator.available:
-            return min(running, key=lambda request: (request.generated, -request.prompt_tokens))
-        generated = sum(request.generated + steps for request in running)
-        self.new_token_ratio = min(1, generated / sum(request.max_tokens for request in running))
+            return min(estimated, key=lambda r: (-r.priority, r.generated, -r.prompt_tokens))
+        if estimated:
+            generated = sum(request.generated + steps for request in estimated)
+            asked = sum(
+                self._open_ended_expected if request.given.open_ended else request.max_tokens
+                for request in estimated
+            )
+            self.new_token_ratio = min(1, generated / asked)
         return None
 
     def decoded(self) -> None:
-        decay = (self.FIRST_RATIO - self.LAST_RATIO) / self.DECAY_STEPS
-        self.new_token_ratio = max(self.LAST_RATIO, self.new_token_ratio - decay)
+        """A step with decodes was planned."""
+        if self.new_token_ratio != self.LAST_RATIO:
+            decay = (self.FIRST_RATIO - self.LAST_RATIO) / self.DECAY_STEPS
+            self.new_token_ratio = max(self.LAST_RATIO, self.new_token_ratio - decay)
 
     def reset(self) -> None:
+        """The engine is idle."""
         self.new_token_ratio = self.FIRST_RATIO
 
+    def _estimates(self, request: Request) -> bool:
+        return self._estimates_all or request.given.open_ended
 
-ADMISSIONS = {"reserve": ReserveAdmission, "estimate": EstimateAdmission}
+    def _estimated(self, running: Running) -> Collection[Request]:
+        return running if self._estimates_all else [r for r in running if r.given.open_ended]
+
+    def _most_expected(self, request: Request) -> int:
+        most = self._open_ended_expected if request.given.open_ended else self.MOST_EXPECTED
+        return min(request.tokens_left, most)
 
 
 class MemoryBudget:
     """The blocks that one step may still promise to the requests that it admits."""
 
-    def __init__(self, admission: ReserveAdmission, running: Running) -> None:
+    def __init__(self, admission: Admission, running: Running) -> None:
         self._admission = admission
         self._running = running
         self._set_aside: int | None = None  # worked out only when a plan needs it
@@ -103,6 +108,9 @@ class MemoryBudget:
         if request not in self._plans:
             self._plans[request] = self.plan_beside(request, 0)
         return self._plans[request]
+
+    def fits(self, request: Request) -> bool:
+        return self.plan_for(request) is not None
 
     def plan_beside(self, request: Request, blocks: int) -> AllocationPlan | None:
         """As `plan_for`, leaving that many more blocks free."""

@@ -1,19 +1,16 @@
 """The scheduler: every eligible decode, then prompts within the step's budget."""
 
-from collections import deque
 from functools import partial
-from heapq import heappop, heappush
 from itertools import chain, islice
 
-from engine_bridge.memory.allocator import Allocation, AllocationPlan, Allocator
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
-from engine_bridge.scheduling.admission import ADMISSIONS, MemoryBudget
+from engine_bridge.scheduling.admission import Admission, MemoryBudget
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.scheduling.pacing.pacer import Decodes, LazyPrompts, Pacer
 from engine_bridge.scheduling.pacing.rule import Allowance, Prompt
-from engine_bridge.scheduling.queue import WaitingQueue
+from engine_bridge.scheduling.seats import Seats
 from engine_bridge.scheduling.step import ScheduledStep
 from engine_bridge.step.executor import ExecutorInfo
 from engine_bridge.step.layout import tokens_in_flight
@@ -24,7 +21,7 @@ from engine_bridge.step.request import Request
 _NO_PROMPT, _NO_SEAT = Reason.NO_PROMPT.value, Reason.NO_SEAT.value
 
 
-class Scheduler:
+class Scheduler(Seats):
     """Plans steps, and knows no torch, HTTP or clock. Subclass it for `--scheduler-cls`."""
 
     # Cadence reads this before it advances, once for each step. A subclass that keeps no such
@@ -32,15 +29,8 @@ class Scheduler:
     step_counter: int | None = 0
 
     def __init__(self, info: ExecutorInfo, policy: Policy, costs: MeasuredCosts) -> None:
+        super().__init__(info)
         self.costs = costs
-        self.allocator = Allocator(info.layout, info.blocks)
-        self.waiting = WaitingQueue()
-        self.running: dict[Request, Allocation] = {}
-        # Each running request is in one of these ordered sets, unless its last token is in flight.
-        self.prefilling: dict[Request, None] = {}
-        self._decoding: dict[Request, None] = {}
-        self._free_seats = list(range(info.max_seats))
-        self._in_flight: deque[ScheduledStep] = deque()
         self.configure(policy)
 
     def configure(self, policy: Policy) -> None:
@@ -51,13 +41,16 @@ class Scheduler:
             limits = (request.limit for request in chain(self.running, self.waiting))
             self.allocator.widen(in_flight, held, limits)
         else:
-            self.admission = ADMISSIONS[policy.admission](self.allocator)
+            self.admission = Admission(self.allocator, policy.admission)
             self.allocator.configure(tokens_in_flight=in_flight, caching=policy.prefix_caching)
         for step in self._in_flight:
             pacer.planned(contended=step.contended, has_prefill=step.prefill_tokens > 0)
+        self.waiting.rank_by(policy.short_first)
         self.pacer, self.policy = pacer, policy
 
     def add(self, request: Request) -> None:
+        if self.policy.short_first:  # otherwise no rank needs the prompt hashed this early
+            request.uncached -= self.allocator.cached_tokens(request.page_keys, request.uncached)
         self.waiting.add(request)
 
     def remove(self, request: Request, *, keep_pages: bool = True) -> None:
@@ -164,8 +157,9 @@ class Scheduler:
             step.reason = _NO_SEAT if self.waiting else _NO_PROMPT
             self.pacer.left_unstarted = False
             return
-        order, memory = self._order(), MemoryBudget(self.admission, self.running)
-        if not (order[0].running or memory.plan_for(order[0])):
+        memory = MemoryBudget(self.admission, self.running)
+        order = self.waiting.order(self.prefilling, self._seats_left(), memory.fits)
+        if not (order[0].running or memory.fits(order[0])):
             step.reason = Reason.NO_MEMORY
             self.pacer.left_unstarted = False
             return
@@ -178,11 +172,10 @@ class Scheduler:
             self._admit_wholly_cached(step, memory)
             if step.budget:
                 unstarted = islice(self.waiting, min(1, self._seats_left()))
-                self.pacer.left_unstarted = any(map(memory.plan_for, unstarted))
-
-    def _order(self) -> list[Request]:
-        """Started prompts first, then the waiting ones for which a seat is free."""
-        return [*self.prefilling, *islice(self.waiting, self._seats_left())]
+                self.pacer.left_unstarted = any(map(memory.fits, unstarted))
+        if step.prefill_tokens:
+            served = (span.request for span in step.prefills)
+            step.passed = self.waiting.scheduled(step.prefill_tokens, served, self.prefilling)
 
     def _allowance(
         self, step: ScheduledStep, order: list[Request], memory: MemoryBudget, now: float
@@ -201,13 +194,15 @@ class Scheduler:
         )
 
     def _divide(self, step: ScheduledStep, order: list[Request], memory: MemoryBudget) -> None:
-        """Give each prompt in turn what is left. No request passes one that lacks memory."""
+        """Give each prompt in turn what is left. No waiter passes one that lacks memory."""
+        admitting = True
         for request in order:
             if step.prefill_tokens >= step.budget:
                 return
             if not request.running:
-                if not (plan := memory.plan_for(request)):
-                    return
+                if not (admitting and (plan := memory.plan_for(request))):
+                    admitting = False
+                    continue
                 self._admit(step, request, plan, memory)
             self._prefill(step, request, step.budget - step.prefill_tokens, memory)
             if request in self.prefilling:  # if it stopped at a fork, the next may want that state
@@ -229,56 +224,6 @@ class Scheduler:
 
     def _seats_left(self) -> int:
         return max(0, self.policy.max_num_seqs - len(self.running))  # fewer seats evict nobody
-
-    def _admit(
-        self, step: ScheduledStep, request: Request, plan: AllocationPlan, memory: MemoryBudget
-    ) -> None:
-        self.waiting.remove(request)
-        memory.admitted(request)
-        allocation = self.allocator.allocate(request.page_keys, plan, step.copies, step.pins)
-        self.running[request], self.prefilling[request] = allocation, None
-        request.running, request.seat = True, heappop(self._free_seats)
-        request.tables, request.computed = allocation.tables, plan.hit.tokens
-        request.prefill_end = len(request.tokens)
-        request.uncached = request.prefill_end - request.computed
-        saved = request.report_up_to(request.computed)
-        request.cached_tokens += saved
-        step.cached_tokens += saved
-        step.admitted += (request,)
-
-    def _prefill(
-        self, step: ScheduledStep, request: Request, most: int, memory: MemoryBudget
-    ) -> None:
-        start, length = request.computed, request.prefill_end
-        end = min(length, start + most)
-        end = request.computed = self.allocator.chunk_end(self.running[request], start, end, length)
-        self._grow(request, end)
-        checkpoint = self.allocator.checkpoint(start, end, length, step.pins)
-        memory.forget_plans()
-        step.spans.append(Span(request, start, end - start, end == length, checkpoint))
-        step.prefill_tokens += end - start
-        step.recomputed_tokens += end - start - request.report_up_to(end)
-        if end == length:
-            del self.prefilling[request]
-            self._decoding[request] = None
-
-    def _grow(self, request: Request, tokens: int) -> None:
-        paged = self.allocator.grow(self.running[request], tokens)
-        request.paged = paged if paged < request.limit else request.limit - 1
-
-    def _unseat(self, request: Request, keep_pages: bool) -> None:
-        allocation = self.running.pop(request)
-        if keep_pages and len(request.tokens) > request.prefill_end:
-            self.allocator.cache_blocks(allocation, len(request.tokens) - 1)
-        request.running = False
-        self.prefilling.pop(request, None)
-        self._decoding.pop(request, None)
-        heappush(self._free_seats, request.seat)
-        for step in reversed(self._in_flight):
-            if request in [span.request for span in step.spans]:
-                step.to_free += (allocation,)
-                return
-        self.allocator.free(allocation)
 
 
 def _as_prompt(memory: MemoryBudget, request: Request) -> Prompt:

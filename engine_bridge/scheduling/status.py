@@ -9,14 +9,15 @@ def replica_status(scheduler: Scheduler, replica: int, idle: bool, now: float) -
     allocator, waiting = scheduler.allocator, scheduler.waiting
     layout, used = allocator.layout, allocator.used_by_group()
     backlog = waiting.prompt_tokens
-    backlog += sum(request.prefill_end - request.computed for request in scheduler.prefilling)
-    oldest = waiting.oldest_arrival
+    backlog += sum(request.prompt_left for request in scheduler.prefilling)
+    oldest = waiting.longest_waiting(scheduler.prefilling)
     return ReplicaStatus(
         replica=replica,
         idle=idle,
         running=len(scheduler.running),
         waiting=len(waiting),
-        oldest_wait_s=None if oldest is None else now - oldest,
+        oldest_wait_s=now - oldest.arrived_at if oldest else None,
+        oldest_wait_priority=oldest.priority if oldest else None,
         drain_estimate_s=scheduler.costs.drain_s(
             [request.tokens_left for request in scheduler.running],
             Backlog(len(waiting), waiting.tokens_left, backlog),

@@ -15,6 +15,7 @@ class ScheduledStep(Plan):
     prefill_tokens: int = 0
     cached_tokens: int = 0
     recomputed_tokens: int = 0
+    passed: Request | None = None
     admitted: tuple[Request, ...] = ()
     retracted: tuple[Request, ...] = ()
     to_free: tuple[Allocation, ...] = ()  # of requests that ended while this step was in flight

@@ -48,6 +48,8 @@ class NewRequest(Struct, tag=True, array_like=True):
     stop: tuple[str, ...] = ()  # stop strings, which need a `stop_check`
     detokenizing: Detokenizing = Detokenizing()
     user: str | None = None
+    priority: int = 0  # lower goes first
+    open_ended: bool = False  # the client gave no max_tokens, so that is only what the engine fits
 
 
 _TOKEN_IDS: list[int] = []
@@ -78,9 +80,11 @@ class Request:
         "given",
         "limit",
         "max_tokens",
+        "number",
         "page_keys",
         "paged",
         "prefill_end",
+        "priority",
         "prompt_tokens",
         "reported",
         "request_id",
@@ -89,6 +93,7 @@ class Request:
         "seat",
         "stop_check",
         "tables",
+        "ticket",
         "tokens",
         "uncached",
     )
@@ -117,6 +122,8 @@ class Request:
         self.cached_tokens = 0
         self.reported = 0  # prompt tokens that step events have counted as cached or computed
         self.retractions = 0
+        self.priority = given.priority
+        self.ticket = self.number = 0  # the queue sets these, to rank it
 
         # The rest is set at each admission. Tokens in flight for a request that has stopped
         # running are dropped.
@@ -128,7 +135,7 @@ class Request:
         self.tables: list[list[int]] = []
         self.computed = 0  # vLLM's num_computed_tokens: it counts tokens in flight too
         self.prefill_end = 0  # the prompt, with any output that a retraction made part of it
-        self.uncached = 0  # how much of `prefill_end` was left to compute at admission
+        self.uncached = self.prompt_tokens  # how much of `prefill_end` the prefix cache lacked
         self.paged = 0  # a decode at this position needs a new page, or is past max_tokens
 
     @classmethod
@@ -153,6 +160,10 @@ class Request:
     @property
     def tokens_left(self) -> int:
         return self.limit - len(self.tokens)
+
+    @property
+    def prompt_left(self) -> int:
+        return self.prefill_end - self.computed
 
     def outcome(self) -> Outcome | None:
         """How the newest token ends the request, if it does. Call once for each token."""

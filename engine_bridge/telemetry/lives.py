@@ -55,6 +55,7 @@ class RequestLife:
     max_tokens: int
     first_seen: float
     user: str | None = None
+    priority: int = 0
     counters: _Counters = field(default_factory=_Counters)
     arrived: float | None = None  # None if the request arrived before the first event seen
     admitted: float | None = None  # for the first time
@@ -278,6 +279,7 @@ class RequestLives:
             max_tokens=event.max_tokens,
             first_seen=time,
             user=event.user,
+            priority=event.priority,
         )
         return request
 

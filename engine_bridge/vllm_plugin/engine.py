@@ -9,7 +9,7 @@ from typing import Any
 
 from engine_bridge.control.engine import NotIdle, PolicyChange, check_version
 from engine_bridge.control.ring import Ring
-from engine_bridge.control.totals import largest, longest_step
+from engine_bridge.control.totals import largest, longest_step, oldest_wait_priority
 from engine_bridge.protocol.control import PolicyReply
 from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
 from engine_bridge.protocol.events import PolicyEvent
@@ -226,6 +226,7 @@ class VllmEngine:
             waiting=sum(each.waiting for each in replicas) + on_their_way,
             held=self._front.held,
             oldest_wait_s=largest(each.oldest_wait_s for each in replicas),
+            oldest_wait_priority=oldest_wait_priority(replicas),
             drain_estimate_s=largest(each.drain_estimate_s for each in replicas),
             step_in_progress=longest_step(replicas),
             kv_used_blocks=sum(each.kv_used_blocks for each in replicas),

@@ -115,7 +115,7 @@ SELECT e.run_id, e.trial_id, t.cell, t.arm, t.repeat, e.boot_id, e.request_id, e
     iif(c.trial_id IS NULL, 1000 * (e.ended_at - e.arrived_at), c.e2e_ms) AS e2e_ms,
     coalesce(e.prompt_hash, c.prompt_hash) AS prompt_hash,
     coalesce(e.output_hash, c.output_hash) AS output_hash,
-    e.user
+    e.user, e.priority, e.open_ended
 FROM (
     SELECT r.run_id, b.boot_id, b.started_unix, e.*,
         iif(e.phase = 'end', e.time, NULL) AS ended_at,
@@ -148,7 +148,7 @@ SELECT t.run_id, t.trial_id, t.cell, t.arm, t.repeat, NULL, NULL, c.client_id, c
     c.outcome, NULL, c.error, c.prompt_tokens, c.output_tokens, NULL, c.max_tokens, NULL,
     NULL, NULL, NULL, NULL, NULL, c.due_s, c.send_delay_ms, NULL,
     c.ttft_ms, c.tpot_ms, c.itl_max_ms, c.e2e_ms, c.prompt_hash, c.output_hash,
-    NULL
+    NULL, NULL, NULL
 FROM trial_records t
 CROSS JOIN client_requests c ON c.trial_id = t.trial_id
 WHERE NOT EXISTS (

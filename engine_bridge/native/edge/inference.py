@@ -120,6 +120,9 @@ class Inference:
                 ignore_eos=params.ignore_eos,
                 client_id=client_id,
                 user=recorded_user(params.user),
+                priority=params.priority,
+                open_ended=isinstance(params, Chat)
+                and not (params.max_tokens or params.max_completion_tokens),
                 arrived_at=arrived_at,
                 stop_after=params.stop_after,
                 stop=params.stop_strings,

@@ -108,6 +108,7 @@ class Generation(Struct, kw_only=True):
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
     user: Any = None
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
 
 
 class Completion(Generation, kw_only=True):

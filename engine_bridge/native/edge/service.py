@@ -12,7 +12,7 @@ from engine_bridge.control.access import Level
 from engine_bridge.control.app import Endpoint
 from engine_bridge.control.errors import json_response
 from engine_bridge.control.ring import Ring
-from engine_bridge.control.totals import largest, longest_step, total_groups
+from engine_bridge.control.totals import largest, longest_step, oldest_wait_priority, total_groups
 from engine_bridge.native.edge.metrics import PrometheusMetrics
 from engine_bridge.native.replicas.fleet import Fleet
 from engine_bridge.native.replicas.status import drain_estimate, status_at_edge
@@ -99,6 +99,7 @@ class Service:
             waiting=sum(each.waiting for each in replicas),
             held=len(fleet.held),
             oldest_wait_s=largest(each.oldest_wait_s for each in replicas),
+            oldest_wait_priority=oldest_wait_priority(replicas),
             drain_estimate_s=drain_estimate(fleet.replicas),
             step_in_progress=longest_step(replicas),
             kv_used_blocks=sum(each.kv_used_blocks for each in replicas),

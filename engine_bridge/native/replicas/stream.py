@@ -42,6 +42,8 @@ class RequestStream:
             request_id=self.request_id,
             client_id=request.client_id,
             user=request.user,
+            priority=request.priority,
+            open_ended=request.open_ended,
             replica=self.replica or 0,
             step=step,
             prompt_tokens=len(request.prompt),

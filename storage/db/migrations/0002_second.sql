@@ -2,7 +2,10 @@ ALTER TABLE step_events ADD COLUMN decode_tokens INTEGER;
 ALTER TABLE step_events ADD COLUMN draft_tokens INTEGER;
 ALTER TABLE step_events ADD COLUMN accepted_tokens INTEGER;
 ALTER TABLE step_events ADD COLUMN decode_wait_ms FLOAT;
+ALTER TABLE step_events ADD COLUMN passed_id VARCHAR;
 ALTER TABLE request_events ADD COLUMN user VARCHAR;
+ALTER TABLE request_events ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE request_events ADD COLUMN open_ended BOOLEAN NOT NULL DEFAULT 0;
 
 -- In format 1 each decode yielded one token. Only an imported log, which has no schedule_ms, may
 -- have had drafts.

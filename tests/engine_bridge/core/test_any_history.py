@@ -31,6 +31,7 @@ policies = st.builds(
     chunk=st.sampled_from([5, 16, 40, 256]),
     max_num_seqs=st.sampled_from([8, 4, 2, 1]),
     admission=st.sampled_from(["estimate", "reserve"]),
+    short_first=st.sampled_from([3, 0, 0.5]),
     overlap=st.booleans(),
     prefix_caching=st.sampled_from([True, True, False]),
 )
@@ -55,21 +56,21 @@ class Serving(RuleBasedStateMachine):
         max_tokens=st.one_of(st.integers(1, 6), st.integers(30, 90)),
         stop_after=st.one_of(st.none(), st.integers(1, 60)),
         copies=st.integers(1, 4),
+        priority=st.sampled_from([0, 0, 1, -1]),
+        open_ended=st.booleans(),
     )
-    def arrive(self, family, length, max_tokens, stop_after, copies):
+    def arrive(self, family, length, max_tokens, copies, **keys):
         for copy in range(copies):
-            self.add(
-                [(family + copy // 2) * 100 + i for i in range(length)], max_tokens, stop_after
-            )
+            self.add([(family + copy // 2) * 100 + i for i in range(length)], max_tokens, **keys)
 
     @precondition(lambda self: self.endings)
     @rule(pick=st.integers(0, 99))
     def follow_up(self, pick):
         earlier = list(self.endings)[pick % len(self.endings)]
-        self.add([*self.given[earlier].prompt, *self.outputs[earlier], 7], 10, None)
+        self.add([*self.given[earlier].prompt, *self.outputs[earlier], 7], 10)
 
-    def add(self, prompt, max_tokens, stop_after):
-        request = NewRequest(f"r{len(self.given)}", prompt, max_tokens, stop_after=stop_after)
+    def add(self, prompt, max_tokens, **keys):
+        request = NewRequest(f"r{len(self.given)}", prompt, max_tokens, **keys)
         try:
             self.engine.add(request)
         except BadInput:
@@ -134,6 +135,8 @@ class Serving(RuleBasedStateMachine):
                 self.check_step(event, self.policies[event.policy_version])
             elif isinstance(event, RequestEvent) and event.phase == "end":
                 self.ends[event.request_id] += 1
+            elif isinstance(event, RequestEvent) and event.phase == "retraction":
+                assert event.open_ended or self.engine.policy.admission == "estimate"
 
     def check_step(self, step, policy):
         assert step.decode_reqs or step.prefill_tokens
@@ -143,7 +146,7 @@ class Serving(RuleBasedStateMachine):
         assert step.running <= max(policy.max_num_seqs, self.last_running)
         self.last_running = step.running
         assert step.kv_used_blocks <= self.executor.info.blocks
-        assert not step.retracted or policy.admission == "estimate"
+        assert step.passed_id is None or (step.prefills and step.passed_id in self.given)
         self.totals["output"] += step.output_tokens
         self.totals["prompt"] += step.prefill_tokens + step.cached_tokens - step.recomputed_tokens
 

@@ -32,6 +32,7 @@ def test_shares_that_are_refused(share):
         ({"chunk": 1, "Chunk": 2}, "chunk is given twice"),
         ({"stretch": float("inf")}, "stretch: must be a finite number"),
         *(({"step_ms": ms}, "step_ms: must be milliseconds above 0") for ms in (0, True, "inf")),
+        *(({"short_first": w}, "short_first: must be at least 0") for w in (-1, True, 1e300)),
         ({"admission": "guess"}, "admission: must be 'reserve' or 'estimate', not 'guess'"),
         *(({key: 1}, f"{key} is retired") for key in RETIRED),
     ],

@@ -57,6 +57,58 @@ def test_the_least_advanced_is_retracted_and_comes_back_first():
     assert {len(tokens) for tokens in sim.outputs.values()} == {900}
 
 
+def test_the_least_urgent_is_retracted_first():
+    sim = SimulatedEngine(cost={"kv_tokens": 1600}, admission="estimate")
+    old = sim.send(16, 900, priority=1)
+    sim.run(5)
+    sim.send(16, 900)
+    sim.run()
+    assert {event.request_id for event in sim.request_events if event.phase == "retraction"} == {
+        old
+    }
+
+
+@pytest.mark.parametrize("admission", ["reserve", "estimate"])
+@pytest.mark.parametrize("context", [512, 8192])
+def test_chats_with_no_max_tokens_share_a_pool_of_one_context(admission, context):
+    sim = SimulatedEngine(cost={"kv_tokens": context}, admission=admission)
+    for _ in range(6):
+        sim.send(16, context - 16, stop_after=40, open_ended=True)
+    steps = sim.run()
+    assert (steps[0].running, len(steps)) == (6, 40)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_under_reserve_only_a_chat_with_no_max_tokens_is_retracted(overlap):
+    sim = SimulatedEngine(
+        executor=lambda clock: LedgerExecutor(LAYOUTS["full"], 20, clock), overlap=overlap
+    )
+    sim.executor.checking = True
+    chats = [sim.send([first] * 14, 306, open_ended=True, priority=-1) for first in range(2)]
+    sim.run(3)
+    limited = sim.send([9] * 14, 150)
+    sim.run()
+    retracted = {event.request_id for event in sim.request_events if event.phase == "retraction"}
+    assert retracted == set(chats)
+    assert next(iter(sim.endings)) == limited
+    assert [sim.outputs[name] for name in chats] == [expected_output([n] * 14, 306) for n in (0, 1)]
+    assert sim.executor.faults == []
+
+
+@pytest.mark.parametrize("share", [0.05, 0.95, "auto"])
+@pytest.mark.parametrize("admission", ["reserve", "estimate"])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_compute_share_with_a_full_pool_never_stops(share, admission, overlap):
+    keys = {"admission": admission, "overlap": overlap, "prefill_compute_share": share}
+    sim = SimulatedEngine(cost={"kv_tokens": 1024}, chunk=64, short_first=3, **keys)
+    for number in range(12):
+        sim.send(20 + number % 3 * 250, 400, open_ended=number % 2 == 0, stop_after=250)
+    steps = sim.run(5000)
+    assert [len(output) for output in sim.outputs.values()] == [250] * 12
+    assert {"no_memory", "prefill_turn", "decode_turn"} <= {step.reason for step in steps}
+    assert all(step.decode_reqs or step.prefill_tokens for step in steps)
+
+
 @pytest.mark.parametrize("layout", ["full", "window and full", "all three"])
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("prefix_caching", [False, True])

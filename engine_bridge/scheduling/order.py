@@ -1,0 +1,125 @@
+"""The order of prompts, waiting and started alike, for our scheduler and vLLM's."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Collection, Iterable, Iterator
+from heapq import heapify, heappop, heappush, merge
+from itertools import count
+from operator import attrgetter, itemgetter
+from typing import Generic, Protocol, TypeVar
+
+
+class Ranked(Protocol):
+    """What the order reads of a request. It sets `ticket` and `number` itself."""
+
+    priority: int
+    arrived_at: float
+    retractions: int
+    uncached: int  # of a waiter's prompt, as far as was known at its arrival
+    ticket: int
+    number: int
+
+    @property
+    def prompt_left(self) -> int:
+        """The tokens that a started prompt has still to compute."""
+
+
+R = TypeVar("R", bound=Ranked)
+
+_FRONT, _BY_RANK = 0, 1
+_request, _number = itemgetter(-1), attrgetter("number")
+
+
+class RankedQueue(Generic[R]):
+    """The waiting requests, best first. Only a change of `short_first` scans them.
+
+    A rank is `(priority, ticket + short_first * uncached tokens left)`, where the ticket is the
+    count of prompt tokens that had been scheduled when the request arrived.
+    """
+
+    def __init__(self) -> None:
+        self._short_first: float = 0
+        self._scheduled_tokens = 0
+        self._places: dict[R, tuple[int, int, float, int, R]] = {}
+        self._sorted: list[tuple[int, int, float, int, R]] = []
+        self._by_arrival: list[tuple[float, int, R]] = []  # a heap, with stale entries
+        self._turns = count()
+        self._passed: R | None = None
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    def __iter__(self) -> Iterator[R]:
+        return map(_request, self._sorted)
+
+    def add(self, request: R, *, front: bool = False) -> None:
+        turn = next(self._turns)
+        if not (front and request.retractions):
+            request.ticket, request.number = self._scheduled_tokens, turn
+        place = (_FRONT, 0, 0, -turn, request) if front else self._place(request)
+        insort(self._sorted, place)
+        self._places[request] = place
+        heappush(self._by_arrival, (request.arrived_at, turn, request))
+
+    def remove(self, request: R) -> None:
+        del self._sorted[bisect_left(self._sorted, self._places.pop(request)[:-1])]
+        heap = self._by_arrival
+        while heap and heap[0][2] not in self._places:
+            heappop(heap)
+        if len(heap) > 2 * len(self._places):  # a starved request on top keeps stale entries in
+            heap[:] = [(each.arrived_at, next(self._turns), each) for each in self._places]
+            heapify(heap)
+
+    def rank_by(self, short_first: float) -> None:
+        if short_first != self._short_first:
+            self._short_first = short_first
+            for request, place in self._places.items():
+                if place[0] == _BY_RANK:
+                    self._places[request] = self._place(request)
+            self._sorted = sorted(self._places.values())
+
+    def order(self, started: Collection[R], seats: int, can_start: Callable[[R], bool]) -> list[R]:
+        """The started prompts and the waiters for which a seat is free, as they would run.
+
+        If the best waiter cannot start, no other passes it, and the started prompts go first.
+        """
+        waiters = list(map(_request, self._sorted[:seats]))
+        if not started:
+            return waiters
+
+        def rank(request: R) -> tuple[int, float, int]:
+            return self._rank(request, request in started)
+
+        ranked = sorted(started, key=rank) if len(started) > 1 else list(started)
+        if waiters and rank(waiters[0]) < rank(ranked[-1]) and can_start(waiters[0]):
+            return list(merge(ranked, waiters, key=rank))
+        return ranked + waiters
+
+    def scheduled(self, tokens: int, served: Iterable[R], started: Iterable[R]) -> R | None:
+        """Count a step's prompt tokens. Returns the oldest prompt that the step left unfinished,
+        if it gave tokens to a later arrival."""
+        self._scheduled_tokens += tokens
+        unfinished = [*started, *map(_request, self._by_arrival[:1])]
+        self._passed = None
+        if unfinished and (oldest := min(unfinished, key=_number)).number < max(
+            map(_number, served)
+        ):
+            self._passed = oldest
+        return self._passed
+
+    def longest_waiting(self, started: Collection[R]) -> R | None:
+        """The oldest waiter, or a started prompt that is older and was passed."""
+        if self._passed is not None and self._passed in started:
+            return self._passed
+        return self._by_arrival[0][2] if self._by_arrival else None
+
+    def _place(self, waiter: R) -> tuple[int, int, float, int, R]:
+        priority, score, _ = self._rank(waiter, started=False)
+        return _BY_RANK, priority, score, waiter.number, waiter
+
+    def _rank(self, request: R, started: bool) -> tuple[int, float, int]:
+        if not self._short_first:  # within a priority, prompts keep the order in which they start
+            return request.priority, 0, 0
+        if request.retractions:
+            return request.priority, -1, request.number
+        left = request.prompt_left if started else request.uncached
+        return request.priority, request.ticket + self._short_first * left, request.number
