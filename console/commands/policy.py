@@ -115,6 +115,8 @@ def _switch(
         note(f"Waiting up to {when_idle:g} s for an idle moment; no request is held.")
     reply = client.set_policy(change, drain, when_idle=when_idle, live=live)
     _print(reply, status.policy, as_json)
+    for notice in reply.notices:
+        note(notice, "pressure")
     return reply
 
 

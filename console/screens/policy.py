@@ -257,6 +257,7 @@ class PolicyScreen(ConsoleScreen):
                 workspace.earlier_policies.append(before)
             workspace.switched(reply)
             self._notice = [(f"✓ Applied as version {reply.policy_version}.", "ok")]
+            self._notice += [(f" But {notice}.", "pressure") for notice in reply.notices]
             self._edits, self._undoing = {}, False
         self._switching = False
         self.redraw()

@@ -6,6 +6,7 @@ interrupted download could look complete without its chat template, and its prog
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from tqdm import tqdm
 
 from engine_bridge.checkpoint.config import read_shape
 from engine_bridge.checkpoint.shards import INDEX, NO_SAFETENSORS, SINGLE, shard_names
+from engine_bridge.checkpoint.vocabulary import NO_TOKENIZER, TOKENIZER, read_settings
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
 from engine_bridge.protocol.launch import OnLoading
 from engine_bridge.support.display import byte_size
 
-# The vocabulary comes last, so that a cache which has it has the rest too.
+# The tokenizer comes last, so that a cache which has it has the rest too.
 _TEXT_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -28,9 +30,9 @@ _TEXT_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "merges.txt",
-    "tokenizer.json",
     "tokenizer.model",
     "vocab.json",
+    TOKENIZER,
 )
 
 
@@ -40,31 +42,49 @@ def cached_folder(model: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def download_config(model: str) -> Path:
+def never_asked_for(model: str, cached: Path) -> list[str]:
+    """The files that shape text, which the cache lacks and the hub may have."""
+    needed = ["tokenizer_config.json", "generation_config.json"]
+    if "chat_template" not in read_settings(cached):
+        needed.append("chat_template.jinja")
+    find = partial(huggingface_hub.try_to_load_from_cache, model, revision=cached.name)
+    return [name for name in needed if find(name) is None]
+
+
+def download_config(model: str, revision: str | None = None) -> Path:
     with _explained(model):
         # A download would try again for half a minute before it said that there is no network.
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(model, "config.json"))
-        return _fetch(model, "config.json", None, lambda done, total: None).parent
+        url = huggingface_hub.hf_hub_url(model, "config.json", revision=revision)
+        huggingface_hub.get_hf_file_metadata(url)
+        return _fetch(model, "config.json", revision, lambda fraction, size: None).parent
 
 
 def download(model: str, weights: bool, progress: OnLoading) -> Path:
+    """Completes the cached commit if there is one, so that its weights are not fetched again."""
     progress(f"Looking up {model}", None)
-    folder = download_config(model)
+    cached = cached_folder(model)
+    folder = download_config(model, cached.name if cached else None)
     revision = folder.name  # every file from one commit
 
     def fetch(name: str, place: str = "") -> None:
-        def report(done: float, total: float) -> None:
-            progress(f"Downloading {name}{place}, {byte_size(total)}", done / total)
+        def report(fraction: float, size: float) -> None:
+            progress(f"Downloading {name}{place}, {byte_size(size)}", fraction)
 
         _fetch(model, name, revision, report)
 
     with _explained(model):
         offered = set(huggingface_hub.list_repo_files(model, revision=revision))
-        for name in filter(offered.__contains__, _TEXT_FILES):
-            fetch(name)
+        for name in _TEXT_FILES:
+            if name in offered:
+                fetch(name)
+            else:
+                _note_absence(folder, name)
+        if weights:
+            read_shape(folder)  # refuse an unsupported model before its gigabytes
+        if TOKENIZER not in offered:
+            raise BadInput(f"{model} {NO_TOKENIZER}")
         if not weights:
             return folder
-        read_shape(folder)  # refuse an unsupported model before its gigabytes
         if INDEX in offered and SINGLE not in offered:
             fetch(INDEX)
         names = shard_names(folder)
@@ -75,18 +95,32 @@ def download(model: str, weights: bool, progress: OnLoading) -> Path:
     return folder
 
 
+def _note_absence(snapshot: Path, name: str) -> None:
+    """The mark that the hub's client leaves after a 404, so that no later start asks again."""
+    marks = snapshot.parents[1] / ".no_exist" / snapshot.name
+    marks.mkdir(parents=True, exist_ok=True)
+    (marks / name).touch()
+
+
 def _fetch(
     model: str, name: str, revision: str | None, report: Callable[[float, float], None]
 ) -> Path:
+    size = furthest = 0.0
+
     class Reporter(tqdm):  # type: ignore[misc]
+        """Xet makes one bar for the network and one for the disk, and a retry may start over."""
+
         def __init__(self, *args: Any, **options: Any) -> None:
+            nonlocal size
             super().__init__(total=options.get("total"), disable=True)
-            self.done = options.get("initial", 0)
+            self.done, size = options.get("initial", 0), size or self.total
 
         def update(self, n: float | None = 1) -> None:
+            nonlocal furthest
             self.done += n or 0
-            if self.total:
-                report(min(self.done, self.total), self.total)
+            furthest = max(furthest, self.done)
+            if size:
+                report(min(furthest / size, 1), size)
 
     return Path(
         huggingface_hub.hf_hub_download(model, name, revision=revision, tqdm_class=Reporter)

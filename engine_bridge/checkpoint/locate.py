@@ -1,5 +1,6 @@
 """Finds a model's files: in a folder, in the hub's cache, or by downloading them."""
 
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -7,25 +8,43 @@ from pathlib import Path
 
 from engine_bridge.checkpoint import hub
 from engine_bridge.checkpoint.shards import shard_names
-from engine_bridge.protocol.errors import BadInput
+from engine_bridge.checkpoint.vocabulary import TOKENIZER
+from engine_bridge.protocol.errors import BadInput, StepdeckError
 from engine_bridge.protocol.launch import OnLoading
 
+log = logging.getLogger(__name__)
+
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def locate(model: str, weights: bool = True, progress: OnLoading | None = None) -> Path:
     """The folder with the model's config and tokenizer, and with `weights` its safetensors too."""
     report = progress or (lambda text, fraction: None)
-    return locate_offline(model, weights) or hub.download(model, weights, report)
+    if (folder := locate_offline(model, weights)) is None:
+        return hub.download(model, weights, report)
+    if lacking := files_to_fetch(model, folder):
+        try:
+            hub.download(model, False, report)
+        except StepdeckError:
+            log.warning(
+                "%s: the cache lacks %s, and the hub did not answer; going on without",
+                model,
+                " and ".join(lacking),
+            )
+    return folder
+
+
+def files_to_fetch(model: str, folder: Path) -> list[str]:
+    """What a start would ask the hub for, although `folder` can be served."""
+    return [] if _named_folder(model) else hub.never_asked_for(model, folder)
 
 
 def locate_offline(model: str, weights: bool) -> Path | None:
-    """A folder, or a complete copy in the cache, found with no call to the hub."""
+    """A folder, or a copy in the cache that can be served, found with no call to the hub."""
     if folder := _named_folder(model):
         return folder
     cached = hub.cached_folder(model)
-    if cached is None or not any((cached / name).is_file() for name in _TOKENIZERS):
+    if cached is None or not (cached / TOKENIZER).is_file():
         return None
     needed = shard_names(cached) if weights else []
     return cached if all((cached / name).is_file() for name in needed) else None

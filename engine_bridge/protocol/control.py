@@ -11,6 +11,7 @@ class PolicyReply(Struct, kw_only=True):
     applied: bool
     config: dict[str, Any]
     policy_version: int
+    notices: list[str] = []  # what the new policy costs, which /status shows while it is in force
 
 
 class Lease(Struct, kw_only=True):

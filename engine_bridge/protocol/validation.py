@@ -28,7 +28,7 @@ def _number(value: object, convert: Callable[[object], float]) -> float:
     with suppress(OverflowError):
         if abs(number := convert(value)) < _TOO_LARGE:
             return number
-    raise ValueError(f"{value!s:.30} is far too large")
+    raise ValueError("is far too large; the limit for any number is 2^63")
 
 
 Integer = Annotated[int, WrapValidator(_number)]

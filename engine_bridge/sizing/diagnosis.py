@@ -7,7 +7,8 @@ from typing import Literal
 from msgspec import Struct
 
 from engine_bridge.checkpoint.config import read_shape, shape_of
-from engine_bridge.checkpoint.locate import locate_offline
+from engine_bridge.checkpoint.eos import read_eos_tokens
+from engine_bridge.checkpoint.locate import files_to_fetch, locate_offline
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.checkpoint.shards import find_tensors
 from engine_bridge.protocol.errors import StepdeckError
@@ -72,11 +73,15 @@ def _model(model: str) -> tuple[InstallCheck, ModelShape | None]:
         if folder is None:
             return InstallCheck("model", "warn", f"{model} is not here; a start downloads it"), None
         shape = read_shape(folder)
+        read_eos_tokens(folder)
         find_tensors(folder, shape)
+        lacking = files_to_fetch(model, folder)
     except StepdeckError as error:
         return InstallCheck("model", "fail", str(error)), None
     detail = f"{model}: {shape.family}, {len(shape.layers)} layers, context {shape.max_positions}"
-    return InstallCheck("model", "ok", detail), shape
+    if lacking:
+        detail += f"; a start asks the hub for {' and '.join(lacking)}"
+    return InstallCheck("model", "warn" if lacking else "ok", detail), shape
 
 
 def _gpus(probed: ProbeResult) -> InstallCheck:

@@ -11,6 +11,8 @@ import psutil
 # For cgroup versions 2 and 1: the limit, the use, and the part of it that can be reclaimed.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    # Beyond this one a process is not killed, but slowed to a crawl.
+    ("memory.high", "memory.current", ("active_file", "inactive_file")),
     (
         "memory.limit_in_bytes",
         "memory.usage_in_bytes",
@@ -21,14 +23,18 @@ _MEMORY_FILES = (
 
 def free_memory(root: Path = Path("/")) -> int:
     free: int = psutil.virtual_memory().available
-    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        free = min(free, addresses - psutil.Process().memory_info().vms)
+    in_use = psutil.Process().memory_info()
+    for kind, name in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free = min(free, limit - getattr(in_use, name, 0))
     for group in _cgroups(root, "memory"):
         words = _words(group / "memory.stat")
         stat = dict(zip(words[::2], words[1::2], strict=False))
         for limit_file, used_file, cache_keys in _MEMORY_FILES:
             if amounts := _numbers(group / limit_file, group / used_file):
                 limit, used = amounts
+                # Version 1 also tells of the limits of ancestors that a container hides.
+                limit = min(limit, int(stat.get("hierarchical_memory_limit", limit)))
                 cache = sum(int(stat.get(key, 0)) for key in cache_keys)
                 free = min(free, limit - used + cache)
     return max(free, 0)

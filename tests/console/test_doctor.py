@@ -4,6 +4,11 @@ import socket
 import pytest
 
 from console.cli import main
+from engine_bridge.native.runtime.loading import load_executor
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.sizing import diagnosis
 from tests.engine_bridge.native.runtime.tiny import CONFIGS, save_checkpoint
 
 
@@ -31,6 +36,15 @@ def test_the_slow_path_is_a_warning(doctor, tmp_path):
     assert "slow reference path is on" in checks["kernels"]["detail"]
     assert {checks[name]["state"] for name in ("model", "memory", "history", "engine")} == {"ok"}
     assert not (tmp_path / "history.db").exists()
+
+
+def test_a_folder_with_no_tokenizer_fails_here_and_before_the_weights_load(doctor, tmp_path):
+    (tmp_path / "tiny/tokenizer.json").unlink()
+    (tmp_path / "tiny/model.safetensors").write_text("never read")
+    with pytest.raises(BadInput, match=r"tiny has no tokenizer\.json") as raised:
+        load_executor(EngineOptions(model="tiny", threads=1), Policy())
+    check, _ = diagnosis._model("tiny")
+    assert (check.state, check.detail) == ("fail", str(raised.value))
 
 
 def test_every_fault_is_reported_at_once(doctor, tmp_path):

@@ -84,7 +84,7 @@ class Inference:
                 text, special = await self._prompts.render_chat(params), params.add_special_tokens
             else:
                 text, special = params.prompt, params.add_special_tokens is not False
-            tokens = await self._prompts.of_text(text, bool(special), TOKENIZED_CHARACTERS)
+            tokens = await self._prompts.encode(text, bool(special), TOKENIZED_CHARACTERS)
         limit = self._fleet.max_model_len
         return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
 

@@ -119,14 +119,19 @@ class Prompts:
             variables |= thinking
         return variables | params.chat_template_kwargs
 
-    async def of_text(
-        self, text: str, special: bool = True, counted: int = _ALWAYS_COUNTED_CHARACTERS
-    ) -> list[int]:
+    async def of_text(self, text: str, special: bool = True) -> list[int]:
+        tokens = await self.encode(text, special, _ALWAYS_COUNTED_CHARACTERS)
+        if (token := max(tokens, default=0)) >= self._vocab_size:
+            name = self.tokenizer.decode([token], special_tokens=True)
+            raise _invalid("prompt", f"{name!r} is a token that this model has no weights for")
+        return interned(tokens)
+
+    async def encode(self, text: str, special: bool, counted: int) -> list[int]:
         """A text of up to `counted` characters is tokenized whole, however many tokens it has."""
         if len(text) <= _INLINE_CHARACTERS:
-            return interned(self.tokenizer.encode(text, special))
+            return self.tokenizer.encode(text, special)
         encode = partial(self._encode_long, text, special, counted)
-        return interned(await self._in_thread(encode, long=len(text) > _USUAL_CHARACTERS))
+        return await self._in_thread(encode, long=len(text) > _USUAL_CHARACTERS)
 
     def _encode_long(self, text: str, special: bool, counted: int) -> list[int]:
         """Tries ever longer starts of the text, so that a hopeless one is refused early."""

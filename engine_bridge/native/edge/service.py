@@ -93,7 +93,11 @@ class Service:
             dtype=info.dtype,
             kernels=info.kernels,
             simulated=info.simulated,
-            notices=[*notices, *([fleet.closing] if fleet.closing else self.faults())],
+            notices=[
+                *fleet.policy_notices(),
+                *notices,
+                *([fleet.closing] if fleet.closing else self.faults()),
+            ],
             idle=all(each.idle for each in replicas),
             running=sum(each.running for each in replicas),
             waiting=sum(each.waiting for each in replicas),

@@ -73,6 +73,7 @@ class Fleet:
             }
         )
         self.ceilings.check(self.policy)
+        self._longest_at_start = self.longest_request
         self._router = Router(min(info.blocks * info.layout.page_tokens for info in self.infos))
         return ready[0]
 
@@ -88,6 +89,15 @@ class Fleet:
     def longest_request(self) -> int:
         """The most tokens that fit in every replica."""
         return min(replica.longest_request for replica in self.replicas)
+
+    def policy_notices(self) -> list[str]:
+        if self.longest_request >= self._longest_at_start:
+            return []
+        return [
+            f"the longest request has shrunk from {self._longest_at_start} to "
+            f"{self.longest_request} tokens, as window layers hold pages for the chunks in flight; "
+            f"lower chunk, turn overlap off, or start with a larger KV pool"
+        ]
 
     def hung(self, replica: Replica) -> bool:
         return replica.silent_s > self.server.step_timeout

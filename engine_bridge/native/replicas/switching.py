@@ -72,7 +72,12 @@ class Switcher:
                     raise kind(f"{error}; switched replicas go back once idle") from None
             raise
         self._turn.release()
-        return PolicyReply(applied=True, config=after.model_dump(), policy_version=version)
+        return PolicyReply(
+            applied=True,
+            config=after.model_dump(),
+            policy_version=version,
+            notices=fleet.policy_notices(),
+        )
 
     async def until_idle(self) -> None:
         await self._fleet.until(lambda: not any(replica.busy for replica in self._fleet.live))

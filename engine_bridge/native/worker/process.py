@@ -37,13 +37,13 @@ def _load(config: WorkerConfig, channel: Channel) -> tuple[Executor, str | None]
         channel.send(Loading(text, fraction))
 
     progress("Loading torch", None)
-    from engine_bridge.checkpoint.locate import locate
+    from engine_bridge.checkpoint.locate import locate_offline
     from engine_bridge.native.runtime.loading import load_executor
 
     # Cores and GPUs are shared out among this machine's replicas only.
     local = options.model_copy(update={"replicas": config.local_replicas})
     executor = load_executor(local, policy, progress, config.local_replica)
-    return executor, str(locate(options.model, weights=False))
+    return executor, str(locate_offline(options.model, weights=False))
 
 
 def _report_gpu(device: str, channel: Channel) -> None:

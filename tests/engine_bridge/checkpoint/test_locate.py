@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from engine_bridge.checkpoint.hub import _fetch
 from engine_bridge.checkpoint.locate import locate
 from engine_bridge.protocol.errors import BadInput
 from tests.engine_bridge.native.runtime.tiny import CONFIGS
@@ -18,8 +19,11 @@ COMMIT = "a" * 40
 TEXT = {"config.json": json.dumps(CONFIGS["llama"]), "tokenizer.json": "{}", "modeling.py": "1/0"}
 SHARDS = {"one.safetensors": "1" * 2000, "two.safetensors": "2" * 2000}
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": dict(enumerate(SHARDS))})}
+CHAT = {"tokenizer_config.json": "{}", "chat_template.jinja": "x", "generation_config.json": "{}"}
 MODELS = {
     "some/sharded": TEXT | SHARDS | INDEX | {"pytorch_model.bin": "x", "all.safetensors": "x"},
+    "some/chatty": TEXT | CHAT | {"model.safetensors": "x"},
+    "some/untokenized": {"config.json": TEXT["config.json"], "model.safetensors": "x"},
     "some/pickled": TEXT | {"pytorch_model.bin": "x"},
     "some/other": {"config.json": '{"model_type": "gpt2"}', "model.safetensors": "x"},
 }
@@ -101,6 +105,7 @@ def test_refusals_come_before_any_weights(hub):
     causes = {
         "some/pickled": "never loaded",
         "some/other": "'gpt2' is not supported",
+        "some/untokenized": "has no tokenizer.json",
         "some/gated": "accept its terms",
         "some/misspelt": "neither a folder nor a model on the hub",
     }
@@ -108,6 +113,31 @@ def test_refusals_come_before_any_weights(hub):
         assert cause in result["error"]
         assert result["code"] == 2
     assert not [path for path in hub.requested if path.endswith((".bin", ".safetensors", ".py"))]
+
+
+def test_a_cache_that_another_program_left_incomplete_is_completed(hub, tmp_path):
+    (whole,) = hub("some/chatty")
+    for name in CHAT:
+        next(tmp_path.rglob(f"snapshots/*/{name}")).unlink()
+    (offline,) = hub("some/chatty", HF_HUB_OFFLINE="1")
+    assert offline["files"] == ["config.json", "model.safetensors", "tokenizer.json"]
+    hub.requested.clear()
+    assert hub("some/chatty")[0]["files"] == whole["files"]
+    assert not [path for path in hub.requested if "/main/" in path or "safetensors" in path]
+
+
+def test_progress_only_rises_under_xets_two_bars(monkeypatch):
+    def download(model, name, revision, tqdm_class):
+        disk, network = tqdm_class(total=100), tqdm_class(total=100)
+        for bar, size in ((network, 60), (disk, 20), (network, 15), (disk, 80)):
+            bar.total += bar is network  # Xet raises that bar's total as it goes
+            bar.update(size)
+        return name
+
+    reports = []
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    _fetch("some/model", "file", None, lambda *report: reports.append(report))
+    assert reports == [(0.6, 100), (0.6, 100), (0.75, 100), (1, 100)]
 
 
 def test_offline_with_nothing_cached(hub):

@@ -109,7 +109,7 @@ REFUSED = {
     "a small pool": (24, {"kv_cache_memory_bytes": 1000}, "at least 2097152"),
     "seats": (24, {"max_seats": 10**6}, r"the most that fit is \d+"),
     "context": (80, {"max_model_len": 131_073}, "beyond this model's context of 131072"),
-    "a chunk beyond any machine": (80, {"max_chunk": 10**30}, "largest that fits is"),
+    "a chunk beyond any machine": (80, {"max_chunk": 10**18}, "largest that fits is"),
     "a chunk above its ceiling": (80, {"max_chunk": 512}, "chunk 1024 is above --max-chunk 512"),
 }
 

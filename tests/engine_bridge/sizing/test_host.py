@@ -1,3 +1,5 @@
+import resource
+
 import psutil
 import pytest
 
@@ -10,6 +12,21 @@ LIMITED = {
         "sys/fs/cgroup/memory.current": "5000",
         "sys/fs/cgroup/memory.stat": "anon 2000\nactive_file 1000\ninactive_file 2000",
         "sys/fs/cgroup/cpu.max": "150000 100000",
+    },
+    "memory.high alone": {
+        "proc/self/cgroup": "0::/",
+        "sys/fs/cgroup/memory.max": "max",
+        "sys/fs/cgroup/memory.high": "9000",
+        "sys/fs/cgroup/memory.current": "2000",
+        "sys/fs/cgroup/cpu.max": "100000 100000",
+    },
+    "version 1, with a hidden ancestor's limit": {
+        "proc/self/cgroup": "5:memory:/\n3:cpu:/",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712",
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": "2000",
+        "sys/fs/cgroup/memory/memory.stat": "hierarchical_memory_limit 9000",
+        "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "100000",
+        "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
     },
     "an ancestor's limit": {
         "proc/self/cgroup": "0::/pod/task",
@@ -41,6 +58,13 @@ def machine(root, files):
 def test_a_container_limits_memory_and_cores(files, tmp_path):
     root = machine(tmp_path, files)
     assert (free_memory(root), allowed_cpus(root)) == (7000, 1)
+
+
+@pytest.mark.parametrize("kind", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
+def test_a_ulimit_limits_memory(kind, monkeypatch):
+    limits = {kind: (1, 1)}
+    monkeypatch.setattr(resource, "getrlimit", lambda asked: limits.get(asked, (-1, -1)))
+    assert free_memory() == 0
 
 
 def test_no_limit(tmp_path):
