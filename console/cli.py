@@ -1,5 +1,6 @@
 """The `stepdeck` program. It imports only the command that was asked for."""
 
+import errno
 import importlib
 import io
 import keyword
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 
 import typer
 
-from engine_bridge.protocol.errors import BadInput, StepdeckError, unknown
+from engine_bridge.protocol.errors import BadInput, ExitCode, StepdeckError, unknown
 from engine_bridge.protocol.policy import RETIRED, Policy
 from engine_bridge.support.display import printable
 from engine_bridge.support.imports import uncollected_imports
@@ -47,15 +48,29 @@ _INTERRUPTED = 130
 def main(arguments: Sequence[str] | None = None) -> None:
     _survive_any_locale()
     try:
-        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        try:
+            _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        finally:
+            sys.stdout.flush()
     except StepdeckError as error:
         print(f"stepdeck: {printable(error, keep_lines=True)}", file=sys.stderr)
         sys.exit(int(error.exit_code))
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
-    except BrokenPipeError:
-        # The reader left, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader left, as `head` does
+        _drop_unwritten_output()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO):
+            raise
+        _drop_unwritten_output()
+        what = printable(error.filename or "the output")
+        print(f"stepdeck: cannot write {what}: {error.strerror}", file=sys.stderr)
+        sys.exit(int(ExitCode.UNAVAILABLE))
+
+
+def _drop_unwritten_output() -> None:
+    """Python would complain again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def application(name: str | None) -> typer.Typer:

@@ -20,15 +20,21 @@ class History:
     def __init__(
         self, path: Path | str, *, create: bool = True, lock_wait_s: float = LOCK_WAIT_S
     ) -> None:
-        self.database = Database(Path(path), create=create, lock_wait_s=lock_wait_s)
-        self.path = self.database.path
+        self.path = Path(path).expanduser().resolve()
         self._owners = Owners(self.path)
+        self.database = Database(
+            self.path, create=create, lock_wait_s=lock_wait_s, amid_a_run=self._owners.owns_any
+        )
         self.runs = Runs(self.database, self._owners)
         self.trials = Trials(self.database)
         self.events = Events(self.database)
 
     def size_bytes(self) -> int:
         return self.database.size_bytes()
+
+    def abandon_runs(self) -> None:
+        """After HistoryMoved: leave this process's runs unfinished, and go on in a new file."""
+        self._owners.abandon()
 
     def close(self) -> None:
         self._owners.close()

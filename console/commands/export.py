@@ -1,6 +1,5 @@
 """`stepdeck export`"""
 
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, TextIO
@@ -8,7 +7,7 @@ from typing import Annotated, TextIO
 import typer
 
 from console.commands.common.flags import DbFlag, RangeArgument
-from console.commands.common.output import note
+from console.commands.common.output import data_out, note
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput, unknown
 from recipes.stored import StoredRun
@@ -42,7 +41,7 @@ def command(
         raise BadInput("a report holds the whole run; --view is for csv and jsonl")
     with History(load_settings(db=db).db, create=False) as history:
         found = StoredRun(history, run)
-        with nullcontext(sys.stdout) if output is None else replacing(output) as file:
+        with nullcontext(data_out()) if output is None else replacing(output) as file:
             if chosen in _REPORTS:
                 _write_report(found, chosen, file)
             else:

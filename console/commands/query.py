@@ -1,13 +1,12 @@
 """`stepdeck query`"""
 
-import sys
 from typing import Annotated
 
 import typer
 from rich.cells import cell_len
 
 from console.commands.common.flags import DbFlag, JsonFlag
-from console.commands.common.output import note, out, print_json
+from console.commands.common.output import data_out, note, out, print_json
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.display import printable
@@ -44,7 +43,7 @@ def command(
     if json:
         print_json(result.objects())
     elif csv:
-        write_csv(sys.stdout, result.columns, result.rows)
+        write_csv(data_out(), result.columns, result.rows)
     else:
         _print_rows(result)
 

@@ -1,12 +1,11 @@
 """`stepdeck recipes`: list the bundled recipes, or print one."""
 
-import sys
 from typing import Annotated
 
 import typer
 
 from console.commands.common.flags import JsonFlag
-from console.commands.common.output import print_json, print_table
+from console.commands.common.output import data_out, print_json, print_table
 from engine_bridge.support.files import read_text
 from recipes.schema.loading import bundled_recipes, load_recipe, recipe_path
 
@@ -22,7 +21,7 @@ def command(
         print_json(load_recipe(name).dump())
     elif name:
         load_recipe(name)
-        sys.stdout.write(read_text(recipe_path(name)))
+        data_out().write(read_text(recipe_path(name)))
     else:
         rows = [
             {

@@ -74,7 +74,9 @@ def _seconds(duration: str) -> float:
 def _announce(
     shown: RecorderState, state: RecorderState, url: str, history: History
 ) -> RecorderState:
-    if state.run_id != shown.run_id:
+    if state.warning and state.warning != shown.warning:
+        note(state.warning, "pressure")
+    if state.run_id and state.run_id != shown.run_id:
         note(f"Recording {url} as run {state.run_id} in {history.path}")
     elif shown.problem and not state.problem:
         note("Recording again")

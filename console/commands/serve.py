@@ -83,10 +83,12 @@ def _history(path: Path) -> "History":
 def _recorder(history: "History", client: EngineClient, retention_days: float | None) -> "Recorder":
     from storage.capture.recorder import Recorder
 
-    told = None
+    told = warned = None
 
     def tell_of_problems(page: object) -> None:
-        nonlocal told
+        nonlocal told, warned
+        if (warning := recorder.state.warning) and warning != warned:
+            note(warned := warning, "pressure")
         if (problem := recorder.state.problem) != told:
             note(problem or "Recording again", "pressure")
             told = problem

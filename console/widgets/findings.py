@@ -25,6 +25,8 @@ class FindingsLine(Canvas):
         found = findings(state, source.moment, source.view.replica)
         if (recording := workspace.recording) and recording.problem and not source.replay:
             found.append(Finding("Not recording", recording.problem, severity="failure"))
+        elif recording and recording.warning and not source.replay:
+            found.append(Finding("New history file", recording.warning))
         if not found:
             demo = workspace.demo_running and not source.replay
             more = "Demo traffic is on; `d` stops it." if demo else state.boot.how_to_get_steps

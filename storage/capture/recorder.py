@@ -14,6 +14,7 @@ from engine_bridge.client.following import EventPage, Follower, follow
 from engine_bridge.protocol.errors import StepdeckError, Unavailable
 from storage.capture.prune import drop_old_recordings
 from storage.capture.recording import Recording
+from storage.db.faults import HistoryMoved
 from storage.db.records import RecorderState
 from storage.history import History
 
@@ -21,6 +22,7 @@ PAGE_EVENTS = 10_000
 _LONG_POLL_S = 0.25  # also the longest that stopping waits
 BACKLOG_EVENTS = 200_000  # kept in memory while the file cannot be written
 _RETRY_S = 0.5
+_LOOK_EVERY_S = 1.0  # whether the file is still there, while there is nothing to write
 _RETENTION_EVERY_S = 60.0
 _LAST_PAGES = 50  # bounds the catching up, should the engine make events as fast as we fetch
 _ENGINE_LEFT = "the engine went away"
@@ -152,21 +154,22 @@ class Recorder:
         next_retention = 0.0
         while True:
             with self._changed:
-                self._changed.wait_for(
-                    lambda: self._backlog or self._polling_ended, _RETENTION_EVERY_S
-                )
+                self._changed.wait_for(lambda: self._backlog or self._polling_ended, _LOOK_EVERY_S)
                 page, is_last = self._backlog[0] if self._backlog else None, self._polling_ended
-            if page is None and is_last:
-                break
             try:
+                self._history.database.follow_path()
                 if page:
                     self._write(page)
                 self._report("file", None)
+            except HistoryMoved as error:
+                self._start_anew(f"{error}; a new file there goes on from {time.strftime('%X')}")
             except StepdeckError as error:
                 if is_last:
                     raise
                 self._report("file", str(error))
                 time.sleep(_RETRY_S)
+            if page is None and is_last:
+                break
             if self._retention_days and time.monotonic() > next_retention:
                 next_retention = time.monotonic() + _RETENTION_EVERY_S
                 with suppress(StepdeckError):  # storing reports the file's faults
@@ -192,6 +195,14 @@ class Recorder:
                 stored_seq=page.last_seq,
             )
             self._changed.notify_all()
+
+    def _start_anew(self, warning: str) -> None:
+        self._history.abandon_runs()
+        self._recording = None
+        self.run_ids.clear()
+        with self._changed:
+            # With no boot on record, the next page is written even if it is empty.
+            self.state = replace(self.state, run_id=None, boot_id=None, warning=warning)
 
     def _report(self, source: str, problem: str | None) -> None:
         with self._changed:

@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import chain
@@ -12,8 +12,9 @@ from typing import Any
 
 import msgspec
 
-from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
-from storage.db import schema
+from engine_bridge.protocol.errors import BadInput, StepdeckError
+from storage.db import faults, schema
+from storage.db.faults import UNWRITABLE, primary_code
 
 WAL_CAP_BYTES = 16 * 2**20
 LOCK_WAIT_S = 10.0
@@ -21,27 +22,39 @@ _BATCH_ROWS = (512, 64, 8, 1)
 
 
 class Database:
-    def __init__(self, path: Path, *, create: bool, lock_wait_s: float = LOCK_WAIT_S) -> None:
-        """Without `create`, a file that does not exist reads as an empty history."""
-        self.path = path.expanduser().resolve()
+    def __init__(
+        self,
+        path: Path,
+        *,
+        create: bool,
+        lock_wait_s: float = LOCK_WAIT_S,
+        amid_a_run: Callable[[], bool] = bool,
+    ) -> None:
+        """Without `create`, a file that does not exist reads as an empty history.
+
+        If the file is deleted or moved, whatever is then at `path` takes its place. But that has
+        other runs, so while `amid_a_run` every use raises HistoryMoved.
+        """
+        faults.check_sqlite()
+        self.path = path
+        self._create = create
         self._lock_wait_s = lock_wait_s
+        self._amid_a_run = amid_a_run
         self._idle: list[sqlite3.Connection] = []
         self._thread = threading.local()
+        self._reopening = threading.RLock()
         self._closed = False
-        self._exists = create or self.path.exists()
         try:
-            if create:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._prepare()
-        except OSError as error:
-            raise BadInput(f"cannot use {self.path} as history: {error.strerror}") from None
+            self._open()
         except BaseException:
             self.close()
             raise
 
     def connect(self, *, read_only: bool = False) -> sqlite3.Connection:
         """A new connection, which the caller must close."""
-        target = self.path.as_uri() + ("?mode=ro" if read_only else "")
+        self.follow_path()
+        mode = "immutable=1" if self._unwritable else "mode=ro" if read_only else ""
+        target = f"{self.path.as_uri()}?{mode}"
         connection = sqlite3.connect(
             target if self._exists else ":memory:",
             uri=True,
@@ -65,8 +78,10 @@ class Database:
                 yield held
             return
         with self.explained():
+            self.follow_path()
+            pool = self._idle
             try:
-                connection = self._idle.pop()
+                connection = pool.pop()
             except IndexError:
                 connection = self.connect()
             self._thread.connection = connection
@@ -74,7 +89,7 @@ class Database:
                 yield connection
             finally:
                 self._thread.connection = None
-                self._idle.append(connection)
+                pool.append(connection)
                 if self._closed:
                     self.close()
 
@@ -85,6 +100,8 @@ class Database:
             if connection.in_transaction:
                 yield connection
                 return
+            if self._unwritable:
+                raise self._unwritable
             wait_s = self._lock_wait_s if lock_wait_s is None else lock_wait_s
             connection.execute(f"PRAGMA busy_timeout = {int(wait_s * 1000)}")
             try:
@@ -113,15 +130,63 @@ class Database:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            raise self._fault(error) or error from None
+            raise faults.explain(error, self.path) or error from None
         except UnicodeEncodeError as error:
             raise BadInput(f"{error.object!r:.80} is not valid text; write it in UTF-8") from None
 
+    def follow_path(self) -> None:
+        """Notice that the file was deleted, moved or replaced."""
+        with self._reopening:
+            if not self._inodes or _inode(self.path) == self._inodes[self.path]:
+                return
+            self._let_go()
+            if self._amid_a_run():
+                raise faults.HistoryMoved(f"{self.path} was deleted or moved while it was written")
+            gone = self._inodes
+            try:
+                self._open()
+            except StepdeckError:
+                self._inodes = gone  # so the next use tries again
+                raise
+
     def close(self) -> None:
         self._closed = True
-        with suppress(IndexError):
-            while True:
-                self._idle.pop().close()
+        _close_all(self._idle)
+
+    def _open(self) -> None:
+        self._inodes: dict[Path, int | None] = {}
+        self._unwritable: StepdeckError | None = None
+        wal, shared = (Path(f"{self.path}-{ending}") for ending in ("wal", "shm"))
+        try:
+            self._exists = self._create or self.path.exists()
+            if self._create:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._prepare()
+        except OSError as error:
+            raise BadInput(f"cannot use {self.path} as history: {error.strerror}") from None
+        except StepdeckError as fault:
+            # Even a reader of a WAL file must write beside it. With no WAL, the file holds all.
+            cause = fault.__context__
+            unwritable = isinstance(cause, sqlite3.Error) and primary_code(cause) in UNWRITABLE
+            if self._create or not unwritable or (wal.exists() and wal.stat().st_size):
+                raise
+            _close_all(self._idle)
+            self._unwritable = fault
+            self._prepare()
+        self._inodes = {path: _inode(path) for path in (self.path, wal, shared)}
+
+    def _let_go(self) -> None:
+        """Make the old file whole, wherever it is, and leave nothing of it for the next to find."""
+        old, self._idle = self._idle, []
+        with suppress(sqlite3.Error):
+            for connection in old[:1]:
+                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        for path, inode in self._inodes.items():
+            if path != self.path:
+                if inode and inode == _inode(path):
+                    path.unlink(missing_ok=True)
+                self._inodes[path] = None
+        _close_all(old)
 
     def _prepare(self) -> None:
         with self.connection() as connection:
@@ -142,33 +207,9 @@ class Database:
                 connection.execute("PRAGMA journal_mode = WAL")
                 return
             except sqlite3.OperationalError as error:
-                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                if primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
                 time.sleep(0.02)
-
-    def _fault(self, error: sqlite3.Error) -> StepdeckError | None:
-        match _code(error):
-            case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED:
-                return Unavailable(
-                    f"{self.path} is locked by another program; end its transaction or close it"
-                )
-            case sqlite3.SQLITE_FULL | sqlite3.SQLITE_IOERR:
-                return Unavailable(
-                    f"cannot write {self.path}: the disk is full or failing ({error}); "
-                    "free some space, for example with `stepdeck prune`"
-                )
-            case sqlite3.SQLITE_NOTADB:
-                return BadInput(
-                    f"{self.path} is not a stepdeck history; name another file with --db"
-                )
-            case sqlite3.SQLITE_CORRUPT:
-                return BadInput(
-                    f"{self.path} is damaged; restore a copy, or name another file with --db"
-                )
-            case sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_READONLY | sqlite3.SQLITE_PERM:
-                cause = "it is a folder" if self.path.is_dir() else "it or its folder is read-only"
-                return BadInput(f"cannot use {self.path} as history: {cause}")
-        return None
 
 
 def insert_many(
@@ -214,5 +255,14 @@ def _plain(value: Any) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _code(error: sqlite3.Error) -> int:
-    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
+
+
+def _close_all(connections: list[sqlite3.Connection]) -> None:
+    with suppress(IndexError):
+        while True:
+            connections.pop().close()

@@ -45,6 +45,13 @@ class Owners:
             return True
         return False
 
+    def owns_any(self) -> bool:
+        return bool(self._held)
+
+    def abandon(self) -> None:
+        for run_id in list(self._held):
+            self.release(run_id)
+
     def close(self) -> None:
         """Runs that were not finished will be found ownerless."""
         while self._held:

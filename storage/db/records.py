@@ -85,3 +85,4 @@ class RecorderState(Struct, frozen=True):
     boot_id: str | None = None
     stored_seq: int = 0
     problem: str | None = None  # what keeps it from recording just now
+    warning: str | None = None  # the latest fault that it got over

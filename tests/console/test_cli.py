@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -100,3 +101,24 @@ def test_a_report_is_whole_under_an_ascii_locale(tmp_path):
         [*command, "--db", tmp_path / "h.db"], env=os.environ | ascii_only
     )
     assert "Größe" in report.decode()
+
+
+def test_output_that_cannot_be_written_is_one_message():
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "console", "recipes", "--json"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.stderr == "stepdeck: cannot write the output: No space left on device\n"
+    assert done.returncode == 4
+
+
+@pytest.mark.parametrize("form", ["--csv", "--json"])
+def test_data_is_exact_in_a_pipe_and_inert_on_a_terminal(form, tmp_path, capsys, monkeypatch):
+    def printed():
+        with pytest.raises(SystemExit):
+            main(["query", "SELECT 'a' || char(27, 155, 13) || '2J'", form, f"--db={tmp_path}/h"])
+        return capsys.readouterr().out
+
+    assert "\x9b" in printed()
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    shown = printed()
+    assert "\\x9b" in shown and not set(shown) & set("\x1b\x9b\r")

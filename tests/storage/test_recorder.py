@@ -144,3 +144,16 @@ def test_another_server_is_recorded_as_samples_with_a_run_for_each_life(history,
         "SELECT max(output_tokens_total), max(running), max(kv_usage) FROM samples GROUP BY run_id"
     )
     assert rows(history, sql) == [(160, 3, None), (5, 3, None)]
+
+
+def test_a_deleted_history_is_begun_anew_with_a_warning(history, client):
+    with Recorder(history, client) as recorder:
+        complete(client.url)
+        recorder.flush()
+        history.path.unlink()
+        wait_for(lambda: recorder.state.warning)
+        complete(client.url, max_tokens=7)
+    assert "was deleted or moved" in recorder.state.warning
+    with History(history.path, create=False) as new:
+        assert rows(new, "SELECT output_tokens FROM requests") == [(7,)]
+        assert [run.state for run in new.runs.list()] == ["finished"]

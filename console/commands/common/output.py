@@ -1,7 +1,9 @@
 """What commands print: results on stdout, progress and notes on stderr. Text is never markup."""
 
+import io
 import sys
 from collections.abc import Collection, Iterable, Sequence
+from typing import TextIO
 
 import msgspec
 from rich.console import Console
@@ -16,10 +18,20 @@ out = Console(markup=False, emoji=False, highlight=False, theme=TERMINAL_THEME)
 err = Console(markup=False, emoji=False, highlight=False, theme=TERMINAL_THEME, stderr=True)
 
 
+class _Terminal(io.StringIO):
+    def write(self, text: str) -> int:
+        return sys.stdout.write(printable(text.replace("\r\n", "\n"), keep_lines=True))
+
+
+def data_out() -> TextIO:
+    """Stdout for CSV, JSON and the like: exact in a file or a pipe, and inert on a terminal."""
+    return _Terminal() if sys.stdout.isatty() else sys.stdout
+
+
 def print_json(value: object) -> None:
     """Takes structs, dataclasses, pydantic models and paths. NaN and infinity become null."""
     encoded = msgspec.json.encode(value, enc_hook=_plain)
-    sys.stdout.write(msgspec.json.format(encoded, indent=2).decode() + "\n")
+    data_out().write(msgspec.json.format(encoded, indent=2).decode() + "\n")
 
 
 def note(message: str, style: str = "") -> None:
