@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +109,7 @@ def _shape(family: Family, config: _Values) -> ModelShape:
     activation = str(config.get("hidden_activation") or config.get("hidden_act") or "silu")
     if activation not in _ACTIVATIONS:
         raise ValueError(f"the activation {activation!r:.40} is not supported")
-    layers = tuple(_layer(config, name, head_dim) for name in _layer_types(config))
+    layers = tuple(_layer(family, config, name, head_dim) for name in _layer_types(config))
     ropes = [layer.rope for layer in layers if layer.rope]
     stretched = [int(rope.trained_length * rope.factor) for rope in ropes if rope.kind == "yarn"]
     return ModelShape(
@@ -157,12 +158,18 @@ def _layer_types(config: _Values) -> list[str]:
     return ["full_attention" if index < full else "sliding_attention" for index in range(count)]
 
 
-def _layer(config: _Values, layer_type: str, head_dim: int) -> LayerShape:
+def _layer(family: Family, config: _Values, layer_type: str, head_dim: int) -> LayerShape:
     if layer_type == "linear_attention":
         return LayerShape("recurrent")
     if layer_type not in ("full_attention", "sliding_attention"):
         raise ValueError(f"the layer type {layer_type!r:.40} is not supported")
-    rope = _rope(_rope_values(config, layer_type), head_dim)
+    rope = _rope(values := _rope_values(config, layer_type), head_dim)
+    if family.growing_queries and values.get("llama_4_scaling_beta"):
+        rope = replace(
+            rope,
+            query_growth=values.number("llama_4_scaling_beta"),
+            trained_length=values.count("original_max_position_embeddings"),
+        )
     if layer_type == "full_attention":
         return LayerShape("full", rope)
     return LayerShape("window", rope, config.count("sliding_window"))

@@ -14,6 +14,7 @@ class Family:
     post_norms: bool = False
     scaled_embedding: bool = False
     norm_offset: float = 0.0
+    growing_queries: bool = False
 
 
 _QWEN = {"max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28}
@@ -22,6 +23,21 @@ _MISTRAL = {
     "max_position_embeddings": 131_072,
     "use_sliding_window": True,
     "sliding_window": 4096,
+}
+_MINISTRAL3 = _MISTRAL | {
+    "head_dim": 128,
+    "max_position_embeddings": 262_144,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": None,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e6,
+        "factor": 16.0,
+        "original_max_position_embeddings": 16_384,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.1,
+    },
 }
 _QWEN3_5 = {
     "num_key_value_heads": 4,
@@ -58,6 +74,8 @@ _GEMMA3 = {
 FAMILIES = {
     "llama": Family("llama", {"max_position_embeddings": 2048}),
     "mistral": Family("mistral", _MISTRAL),
+    "ministral": Family("ministral", _MISTRAL),
+    "ministral3": Family("ministral3", _MINISTRAL3, growing_queries=True),
     "qwen2": Family("qwen2", _QWEN, qkv_bias=True),
     "qwen3": Family("qwen3", _QWEN | {"head_dim": 128}, qk_norm=True),
     "qwen3_5_text": Family("qwen3_5", _QWEN3_5, qk_norm=True, gated_attention=True, norm_offset=1),

@@ -23,6 +23,8 @@ class Rope:
     fast_turns: float = 32.0
     truncate: bool = True
     amplitude: float = 1.0  # multiplies cos and sin
+    # Multiplies a query by 1 + query_growth * log(1 + position // trained_length).
+    query_growth: float = 0.0
 
 
 @dataclass(frozen=True)

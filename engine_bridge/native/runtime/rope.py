@@ -21,6 +21,11 @@ def frequencies(rope: Rope) -> Tensor:
     return torch.lerp(plain / rope.factor, plain, kept.clamp(0, 1))
 
 
+def query_scales(rope: Rope, positions: Tensor) -> Tensor:
+    """What a rope with `query_growth` multiplies the query at each position by."""
+    return 1 + rope.query_growth * (positions // rope.trained_length).float().log1p()
+
+
 def _yarn_ramp(rope: Rope) -> Tensor:
     low, high = (
         rope.dim / 2 * math.log(rope.trained_length / (turns * math.tau), rope.theta)

@@ -7,17 +7,18 @@ from transformers import AutoConfig
 from engine_bridge.checkpoint.config import read_shape, shape_of
 from engine_bridge.checkpoint.eos import read_eos_tokens
 from engine_bridge.protocol.errors import BadInput
-from tests.engine_bridge.native.runtime.tiny import CONFIGS
+from tests.engine_bridge.native.runtime.tiny import CONFIGS, MINISTRALS
 
+FAMILIES = CONFIGS | MINISTRALS
 LLAMA = CONFIGS["llama"]
 SIZES = {key: LLAMA[key] for key in ("vocab_size", "hidden_size", "intermediate_size")}
 SPARSE = SIZES | {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 4}
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("sparse", [False, True], ids=["old spelling", "keys left out"])
 def test_a_config_reads_as_it_does_after_transformers_rewrites_it(family, sparse, tmp_path):
-    config = SPARSE | {"model_type": CONFIGS[family]["model_type"]} if sparse else CONFIGS[family]
+    config = SPARSE | {"model_type": FAMILIES[family]["model_type"]} if sparse else FAMILIES[family]
     AutoConfig.for_model(**json.loads(json.dumps(config))).save_pretrained(tmp_path)
     assert "rope_parameters" in (tmp_path / "config.json").read_text()
     assert read_shape(tmp_path) == shape_of(config)
@@ -33,6 +34,11 @@ def test_a_multimodal_gemma_lists_only_what_differs():
     local, wide = shape.layers[0], shape.layers[5]
     assert (local.window, local.rope.theta, local.rope.factor) == (1024, 1e4, 1)
     assert (wide.window, wide.rope.theta, wide.rope.factor) == (0, 1e6, 8)
+
+
+@pytest.mark.parametrize("text", MINISTRALS.values(), ids=MINISTRALS)
+def test_mistral3_is_served_as_the_model_that_it_wraps(text):
+    assert shape_of({"model_type": "mistral3", "text_config": text}) == shape_of(text)
 
 
 def test_yarn_lengthens_the_context():

@@ -15,6 +15,7 @@ from engine_bridge.native.runtime.cuda.kernels.vector import times_vector
 from engine_bridge.native.runtime.cuda.records import DeviceStep
 from engine_bridge.native.runtime.cuda.staging import Staging
 from engine_bridge.native.runtime.decoder import Decoder
+from engine_bridge.native.runtime.rope import query_scales
 from engine_bridge.native.runtime.sources import TensorSource
 from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights, Role, TorchMatrix
 
@@ -105,6 +106,8 @@ class TritonModel(Decoder[TorchMatrix, DeviceStep[Tensor]]):
         pages = self._pages(layer, self.config.dtype, *size)
         norms = (weights.q_norm, weights.k_norm)
         queries = rotate_and_store(qkv, norms, self._cos_sin[layer], pages, step, shape)
+        if (rope := shape.layers[layer].rope) and rope.query_growth:
+            queries *= query_scales(rope, step.positions[: len(queries), None])
         out = torch.empty_like(queries)
         window = shape.layers[layer].window
         for work, tiling in (

@@ -10,7 +10,7 @@ from engine_bridge.native.runtime.decoder import Decoder
 from engine_bridge.native.runtime.reference.attention import paged_attention, rotate
 from engine_bridge.native.runtime.reference.delta import gated_delta
 from engine_bridge.native.runtime.reference.step import TiledBatch
-from engine_bridge.native.runtime.rope import frequencies
+from engine_bridge.native.runtime.rope import frequencies, query_scales
 from engine_bridge.native.runtime.sources import TensorSource
 from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights, Role, TorchMatrix
 
@@ -62,6 +62,8 @@ class ReferenceBackend(Decoder[TorchMatrix, TiledBatch]):
             keys = self.add_norm(keys, None, weights.k_norm)
         if rope := shape.layers[layer].rope:
             queries, keys = rotate(queries, *step.cos_sin[rope]), rotate(keys, *step.cos_sin[rope])
+            if rope.query_growth:
+                queries = queries * query_scales(rope, step.positions)[:, None, None]
         page = (self.config.layout.page_tokens, 2, shape.kv_heads, shape.head_dim)
         mixed = paged_attention(
             queries.to(dtype),

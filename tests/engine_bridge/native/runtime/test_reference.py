@@ -7,11 +7,18 @@ from transformers import AutoModelForCausalLM
 from engine_bridge.checkpoint.config import shape_of
 from engine_bridge.step.plan import Checkpoint, Plan, Span
 from tests.engine_bridge.native.runtime.driver import Driver, random_tokens
-from tests.engine_bridge.native.runtime.tiny import CONFIGS, TINY, make_backend, save_checkpoint
+from tests.engine_bridge.native.runtime.tiny import (
+    CONFIGS,
+    MINISTRALS,
+    TINY,
+    make_backend,
+    save_checkpoint,
+)
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TRAINED = {"original_max_position_embeddings": 64}
 VARIANTS = CONFIGS | {
+    **MINISTRALS,
     "llama3 scaling": CONFIGS["llama"] | {"rope_theta": 5e5, "rope_scaling": LLAMA3 | TRAINED},
     "linear scaling": CONFIGS["llama"] | {"rope_scaling": {"type": "linear", "factor": 4.0}},
     "dynamic scaling": CONFIGS["llama"] | {"rope_scaling": {"type": "dynamic", "factor": 2.0}},

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from engine_bridge.checkpoint.config import shape_of
 from engine_bridge.checkpoint.shape import DeltaShape, LayerShape, Rope
 from engine_bridge.native.runtime.cuda.check import worst_error
 from engine_bridge.native.runtime.cuda.model import TritonModel
@@ -16,7 +17,7 @@ from tests.engine_bridge.native.runtime.cuda.devices import (
     TOLERANCE,
 )
 from tests.engine_bridge.native.runtime.driver import Driver, random_tokens
-from tests.engine_bridge.native.runtime.tiny import TINY, make_backend
+from tests.engine_bridge.native.runtime.tiny import MINISTRALS, TINY, make_backend
 
 HYBRID = replace(TINY["qwen3_5"], layers=TINY["qwen3_5"].layers[2:])
 
@@ -56,6 +57,7 @@ def test_every_family_in_mixed_steps(family):
 
 
 ATTENTION = {
+    "queries that grow with their position": (shape_of(MINISTRALS["ministral3"]), [40], 64),
     "seven heads a group, of an odd size": (attention_only(7, 1, 80), [4, 45], 30),
     "the widest heads": (attention_only(2, 1, 256), [4, 75], 50),
     "no grouping, and a window shorter than a tile": (attention_only(2, 2, 32, 5), [40], 64),
