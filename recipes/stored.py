@@ -50,6 +50,8 @@ class RunContext(msgspec.Struct, kw_only=True):
     engine: dict[str, Any] = {}  # this and `flags` as in RunConfig
     flags: dict[str, Any] = {}
     found: dict[str, dict[str, Any] | None] = {}  # the policy that each arm's engine started with
+    traits: dict[str, dict[str, Any]] = {}  # of each arm's server
+    digests: dict[str, str] = {}  # of what each cell read from a file
     earlier: list[Trial] = []  # the trials of --baseline
     notes: list[str] = []
 

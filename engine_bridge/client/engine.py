@@ -3,12 +3,13 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from http.client import responses
 from typing import Any, Self, TypeVar
 
-import httpx
 import msgspec
 
-from engine_bridge.client.http import base_url, bearer, http_client
+from engine_bridge.client.http import HttpClient, NoConnection, Reply, base_url, route_url
+from engine_bridge.client.keys import Keys
 from engine_bridge.protocol.control import Lease, PolicyReply
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.events import TelemetryPage
@@ -37,13 +38,9 @@ class EngineClient:
         admin_key: str | None = None,
         timeout: float = 30.0,
     ) -> None:
+        self.keys = Keys(api_key, admin_key)
         self.url = base_url(url)
-        self.api_key = api_key or admin_key
-        # What a caller's own requests to /v1 should carry.
-        self.inference_headers = bearer(self.api_key)
-        self._admin_headers = bearer(admin_key or api_key)
-        self._timeout = timeout
-        self._http = http_client(self.url, None, timeout)
+        self._http = HttpClient(self.url, self.keys, timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -138,42 +135,29 @@ class EngineClient:
         wait: float = 0.0,
     ) -> T:
         try:
-            response = self._http.request(
-                method,
-                self.url + path,
-                params={key: value for key, value in (query or {}).items() if value is not None},
-                json=body,
-                headers=self._admin_headers if admin else self.inference_headers,
-                timeout=self._timeout + min(max(0.0, wait), 86_400),
-            )
-        except httpx.ConnectError as error:
-            raise Unavailable(
-                f"no engine answers at {self.url} ({error}); start one with `stepdeck serve`"
-            ) from None
-        except httpx.TimeoutException:
-            raise Unavailable(f"the engine at {self.url} did not answer {path} in time") from None
-        except httpx.HTTPError as error:
-            raise Unavailable(f"lost the engine at {self.url}: {error}") from None
-        if response.status_code != 200:
+            response = self._http.request(method, path, query, body, admin=admin, wait_s=wait)
+        except NoConnection as error:
+            raise NoConnection(f"{error}; start one with `stepdeck serve`") from None
+        if response.status != 200:
             raise self._refusal(response, path)
         try:
-            return msgspec.json.decode(response.content, type=reply)
+            return msgspec.json.decode(response.body, type=reply)
         except msgspec.DecodeError as error:
             raise NotStepdeck(
                 f"{self.url} does not answer {path} as a stepdeck engine does: {error}"
             ) from None
 
-    def _refusal(self, response: httpx.Response, path: str) -> StepdeckError:
-        code = response.status_code
+    def _refusal(self, response: Reply, path: str) -> StepdeckError:
+        code, url = response.status, route_url(self.url, path)
         if code in (404, 405):
             return NotStepdeck(f"{self.url} has no {path}, so it is not a stepdeck engine")
         try:
-            message = str(response.json()["error"]["message"])
-        except (ValueError, KeyError, TypeError):
-            message = f"{self.url}{path} answered {code} {response.reason_phrase}"
+            message = str(msgspec.json.decode(response.body)["error"]["message"])
+        except (ValueError, KeyError, TypeError, RecursionError):
+            message = f"{url} answered {code} {responses.get(code, '')}".strip()
         if code in (401, 403):
             fix = "; give the key with --api-key or --admin-key" if code == 401 else ""
-            return BadInput(f"{self.url}{path} refused the call: {message}{fix}")
+            return BadInput(f"{url} refused the call: {message}{fix}")
         if code == 409:
             return Busy(message)
         return BadInput(message) if 400 <= code < 500 and code != 429 else Unavailable(message)

@@ -2,6 +2,7 @@
 
 import time
 from typing import Protocol
+from urllib.parse import urlsplit
 from uuid import uuid4
 
 from msgspec import Struct
@@ -41,6 +42,8 @@ class Follower(Protocol):
 
 def follow(client: EngineClient, backlog: int | None = None) -> Follower:
     """Raises at once if the address or the key is wrong."""
+    if urlsplit(client.url).path.endswith("/metrics"):
+        return MetricsFollower(client)
     try:
         follower = RingFollower(client, client.status(), backlog)
     except NotStepdeck:
@@ -89,7 +92,7 @@ class MetricsFollower:
     def __init__(self, client: EngineClient) -> None:
         from engine_bridge.client.foreign import MetricsReader  # its parser is slow to import
 
-        self._reader = MetricsReader(client.url, client.api_key)
+        self._reader = MetricsReader(client.url, client.keys)
         try:
             self._unread: EventPage | None = self._scrape()
         except BaseException:

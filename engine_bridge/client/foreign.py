@@ -1,19 +1,22 @@
 """Follow another server through its /metrics."""
 
-import json
+import re
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import httpx
 
 from engine_bridge.client.foreign_metrics import GAUGES, SERVERS, Scrape, parse_scrape, quantile
-from engine_bridge.client.http import base_url, http_client
+from engine_bridge.client.http import HttpClient, base_url, error_message, route_url
+from engine_bridge.client.keys import Keys
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.samples import WINDOW_S, Sample
 
-MAX_REPLY_BYTES = 32 * 2**20
 _TIMEOUT_S = 10.0
+_STEADY_SCRAPES, _MOST_SCRAPES = 4, 16
+_LEAP = 10  # times the highest rate so far
 _HOW_TO_ENABLE = "start llama-server with --metrics, or SGLang with --enable-metrics"
 
 
@@ -53,27 +56,18 @@ class Sampler:
 class MetricsReader:
     """`server` and `model` are known after the first `read`."""
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        self.url = base_url(url).removesuffix("/metrics")
+    def __init__(self, url: str, keys: Keys) -> None:
+        self.url = re.sub(r"/metrics(?=\?|$)", "", base_url(url))
+        self._http = HttpClient(self.url, keys, _TIMEOUT_S)
         self.server: str | None = None
         self.model: str | None = None
+        self._page = route_url(self.url, "/metrics")
         self._sampler = Sampler()
-        self._http = http_client(self.url, api_key, _TIMEOUT_S)
+        self._one_server = _OneServer(self._scrape, self._page)
 
     def read(self) -> Sample:
         """Sample the server now. A sample with `seq` 1 begins a new boot."""
-        # Some servers mount the route, and answer only under its closing slash.
-        code, text = self._get("/metrics")
-        if code in (307, 308):
-            code, text = self._get("/metrics/")
-        if code in (401, 403):
-            raise BadInput(f"{self.url}/metrics needs a valid key; give it with --api-key")
-        if code != 200:
-            raise Unavailable(f"{self.url}/metrics answered {code}; {_HOW_TO_ENABLE}")
-        if (scrape := parse_scrape(text)) is None:
-            raise Unavailable(
-                f"{self.url}/metrics holds no metric of {', '.join(SERVERS)}; {_HOW_TO_ENABLE}"
-            )
+        scrape = self._one_server.scrape()
         sample = self._sampler.sample(scrape, time.monotonic())
         if sample.seq == 1:
             self.server, self.model = scrape.server, scrape.model or self._served_model()
@@ -82,24 +76,84 @@ class MetricsReader:
     def close(self) -> None:
         self._http.close()
 
+    def _scrape(self) -> Scrape:
+        reply = self._http.request("GET", "/metrics")
+        # Some servers mount the route, and answer only under its closing slash.
+        if 300 <= reply.status < 400:
+            reply = self._http.request("GET", "/metrics/")
+        if reply.status in (401, 403):
+            raise BadInput(f"{self._page} needs a valid key; give it with --api-key")
+        if not reply.ok:
+            said = f"{reply.status} {error_message(reply.body)}".strip()
+            raise Unavailable(f"{self._page} answered {said}; {_HOW_TO_ENABLE}")
+        if (scrape := parse_scrape(reply.body.decode(errors="replace"))) is None:
+            known = ", ".join(SERVERS)
+            raise Unavailable(f"{self._page} holds no metric of {known}; {_HOW_TO_ENABLE}")
+        return scrape
+
     def _served_model(self) -> str | None:
+        if asked := httpx.URL(self.url).params.get("model"):
+            return str(asked)
         try:
-            return str(json.loads(self._get("/v1/models")[1])["data"][0]["id"])
-        except (Unavailable, ValueError, LookupError, TypeError, RecursionError):
+            return str(self._http.request("GET", "/v1/models").fields()["data"][0]["id"])
+        except (Unavailable, LookupError, TypeError):
             return None
 
-    def _get(self, path: str) -> tuple[int, str]:
-        body = bytearray()
-        try:
-            with self._http.stream("GET", self.url + path) as response:
-                for chunk in response.iter_bytes():
-                    body += chunk
-                    if len(body) > MAX_REPLY_BYTES:
-                        limit = f"{MAX_REPLY_BYTES // 2**20} MiB"
-                        raise Unavailable(f"{self.url}{path} sent more than the limit of {limit}")
-        except httpx.HTTPError as error:
-            raise Unavailable(f"no server answers at {self.url} ({error})") from None
-        return response.status_code, body.decode(errors="replace")
+
+class SeveralServers(Unavailable):
+    """A balancer hands each scrape to another server, so no two can be subtracted."""
+
+
+class _OneServer:
+    """Scrapes, and tells a restart from servers that answer in turn.
+
+    Either makes a counter fall, but only the second makes it fall again, from no lower and to no
+    lower. So the first scrape, a fall and a leap are each followed at once by more scrapes.
+    """
+
+    def __init__(self, scrape: Callable[[], Scrape], page: str) -> None:
+        self._scrape = scrape
+        self._page = page
+        self._latest: tuple[float, Scrape] | None = None
+        self._falls: deque[tuple[float, Scrape, Scrape]] = deque(maxlen=_MOST_SCRAPES)
+        self._fastest = 0.0  # the highest rise a second that was found to be real
+
+    def scrape(self) -> Scrape:
+        latest, self._latest = self._latest, None  # so that after an error all is checked again
+        scrape, now = self._scrape(), time.monotonic()
+        rate = 0.0
+        if latest:
+            rises = (_rise(name, latest[1], scrape) for name in scrape.values if name not in GAUGES)
+            rate = max(filter(None, rises), default=0) / max(now - latest[0], 1e-3)
+        if not latest or self._fell(latest[1], scrape) or rate > _LEAP * max(self._fastest, 10):
+            scrape = self._steady(scrape)
+        self._latest, self._fastest = (time.monotonic(), scrape), max(self._fastest, rate)
+        return scrape
+
+    def _steady(self, scrape: Scrape) -> Scrape:
+        steady = 0
+        for _ in range(_MOST_SCRAPES):
+            before, scrape = scrape, self._scrape()
+            steady = 0 if self._fell(before, scrape) else steady + 1
+            if steady == _STEADY_SCRAPES:
+                break
+        return scrape
+
+    def _fell(self, before: Scrape, after: Scrape) -> bool:
+        if not _restarted(before, after):
+            return False
+        now = time.monotonic()
+        again = any(
+            then > now - WINDOW_S and not _restarted(high, before) and not _restarted(low, after)
+            for then, high, low in self._falls
+        )
+        self._falls.append((now, before, after))
+        if again:
+            raise SeveralServers(
+                f"several servers answer {self._page} in turn, so its counters mean nothing; give "
+                "the address of one of them"
+            )
+        return True
 
 
 def _whole(value: float | None) -> int | None:

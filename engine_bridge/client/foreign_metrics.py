@@ -1,6 +1,7 @@
 """One scrape of vLLM's, SGLang's, llama.cpp's or TGI's /metrics, under names of our own."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -89,12 +90,17 @@ def parse_scrape(text: str) -> Scrape | None:
     """None if the text has no metric of a server that we know."""
     lines = [line.strip() for line in text.removeprefix("\ufeff").splitlines()]
     for server, (prefix, figures) in SERVERS.items():
-        # Some exporters write the colon as an underscore.
-        prefixes = (prefix, prefix.replace(":", "_"))
-        own = [line[len(prefix) :] for line in lines if line.startswith(prefixes)]
         wanted = tuple(name for names in figures.values() for name in names)
-        if found := _series_by_name(line for line in own if line.startswith(wanted)):
-            return _scrape(server, figures, found)
+        # A wrapper such as Ray puts its own name in front, and may write the colon as "_".
+        start = re.compile(rf"(?:[\w:.]*?[_:.])??{prefix.replace(':', '[:_]')}")
+        spellings = defaultdict(list)
+        for line in lines:
+            if (match := start.match(line)) and line.startswith(wanted, match.end()):
+                spellings[match[0][:-1]].append(line[match.end() :])
+        # One spelling only: a wrapper may give the same figures under both.
+        for spelling in sorted(spellings, key=len):
+            if found := _series_by_name(spellings[spelling]):
+                return _scrape(server, figures, found)
     return None
 
 

@@ -83,6 +83,7 @@ class Capabilities(Struct, kw_only=True):
     stop_after: bool = True  # a request may carry it
     live_switch: bool = False
     step_time: Literal["device", "host"] = "host"  # the clock behind `execute_ms`
+    outside_cache: bool = False  # it keeps prompts where /reset_prefix_cache does not reach
 
 
 class Status(Struct, kw_only=True):

@@ -50,6 +50,7 @@ def describe(scheduler: Any, config: Any, cannot_steer: str | None) -> RankDescr
             why_fixed=fixed,
             stop_after=False,
             step_time="device" if on_device else "host",
+            outside_cache=config.kv_transfer_config is not None,
         ),
         block_tokens=scheduler.block_size,
         notices=[f"Recording only: {cannot_steer}"] if cannot_steer else [],

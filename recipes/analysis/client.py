@@ -24,14 +24,18 @@ def ttft_ms(call: Call) -> float:
 
 
 def tpot_ms(call: Call) -> float | None:
-    times = call.chunk_times
-    if len(times) < 2 or call.output_tokens < 2:
+    times, streamed = call.chunk_times, call.output_tokens - call.unstreamed_tokens
+    if len(times) < 2 or streamed < 2 or not call.counted:
         return None
-    return (times[-1] - times[0]) * 1000 / (call.output_tokens - 1)
+    return ((call.last_token or times[-1]) - times[0]) * 1000 / (streamed - 1)
 
 
 def e2e_ms(call: Call) -> float:
-    return (call.chunk_times[-1] - call.due) * 1000
+    return ((call.last_token or call.chunk_times[-1]) - call.due) * 1000
+
+
+def output_tokens(call: Call) -> int | None:
+    return call.output_tokens if call.counted else None
 
 
 def _gaps_ms(call: Call, window: Window | None = None) -> Samples:
@@ -70,7 +74,7 @@ def latencies(cell: Cell, calls: Sequence[Call]) -> dict[str, Distribution]:
         gaps = [_gaps_ms(call) for call in streams]
     found = {
         "ttft": _samples(map(ttft_ms, completed)),
-        "tpot": _samples(map(tpot_ms, streams)),
+        "tpot": _samples(map(tpot_ms, streams if all(call.counted for call in streams) else ())),
         "itl": np.concatenate([_samples([]), *gaps]),
         "e2e": _samples(map(e2e_ms, completed)),
     }
@@ -82,18 +86,20 @@ def client_metrics(cell: Cell, calls: Sequence[Call], found: dict[str, Distribut
     completed = [call for call in calls if call.ending == "completed"]
     served = [c for c in calls if c.served and c.output_tokens]
     duration = max(call.ended or 0.0 for call in calls)
-    output_tokens = sum(call.output_tokens for call in served)
+    written = _total(map(output_tokens, served))
     injected = [ttft_ms(call) for call in completed if call.role == "injected"]
-    good = None if cell.slo is None else sum(_meets(call, cell.slo) for call in completed)
+    good = None
+    if cell.slo and (cell.slo.tpot_ms is None or all(call.counted for call in completed)):
+        good = sum(_meets(call, cell.slo) for call in completed)
     metrics: Metrics = {
         "requests": len(calls),
         **{ending: endings[ending] for ending in ENDINGS},
         "prompt_tokens": _total(prompt_tokens(call) for call in served),
-        "output_tokens": output_tokens,
+        "output_tokens": written,
         "asked_prompt_tokens": _total(call.spec.prompt_tokens for call in served),
         "asked_output_tokens": _total(_asked_output(call) for call in served),
         "duration_s": duration,
-        "output_tokens_per_s": ratio(output_tokens, duration),
+        "output_tokens_per_s": None if written is None else ratio(written, duration),
         "requests_per_s": ratio(len(completed), duration),
         "goodput_per_s": None if good is None else ratio(good, duration),
         "goodput_share": None if good is None else ratio(good, len(calls) - endings["cancelled"]),
@@ -101,7 +107,9 @@ def client_metrics(cell: Cell, calls: Sequence[Call], found: dict[str, Distribut
     for name in LATENCIES:
         metrics |= percentiles(name, found, PERCENTILES)
     metrics["injected_ttft_p50_ms"] = percentile(sorted(injected), 0.5) if injected else None
-    metrics["tokens_per_chunk"] = ratio(output_tokens, sum(len(c.chunk_times) for c in served))
+    chunks = sum(len(call.chunk_times) for call in served)
+    streamed = written and written - sum(call.unstreamed_tokens for call in served)
+    metrics["tokens_per_chunk"] = None if streamed is None else ratio(streamed, chunks)
     return metrics | _load_metrics(cell, calls)
 
 
@@ -110,7 +118,7 @@ def prompt_tokens(call: Call) -> int | None:
 
 
 def _asked_output(call: Call) -> int | None:
-    return call.output_tokens if call.ending == "cancelled" else call.spec.output_tokens
+    return output_tokens(call) if call.ending == "cancelled" else call.spec.output_tokens
 
 
 def _total(counts: Iterable[int | None]) -> int | None:
@@ -166,10 +174,10 @@ def in_order(calls: Sequence[Call]) -> list[Call]:
     return sorted(calls, key=lambda call: (call.role, call.conversation, call.turn))
 
 
-def fixed_lengths(calls: Sequence[Call]) -> dict[str, int]:
+def fixed_lengths(calls: Sequence[Call]) -> dict[str, int | None]:
     """The output length of each request that completed and was not left to stop by itself."""
     return {
-        call.name: call.output_tokens
+        call.name: output_tokens(call)
         for call in in_order(calls)
         if call.ending == "completed" and call.spec.output_tokens is not None
     }

@@ -13,6 +13,7 @@ from recipes.analysis.observation import Observation
 from recipes.results.metrics import BATCHED_CHUNK_TOKENS
 from recipes.results.runs import Trial
 from recipes.schema.cells import InjectCell
+from recipes.workloads.calls import Call
 
 _LATE_MS = 50.0  # a load generator this late on a tenth of its sends is flagged
 _LATE_SHARE_OF_TTFT = 0.5  # and is invalid if its usual lateness is also this much of TTFT
@@ -20,6 +21,7 @@ _FEWEST_FOR_A_TREND = 8
 _QUEUE_GROWTH = 0.1  # seconds of wait added for each second of arrivals
 _ERRORS_SHOWN = 3
 _COUNTER_SLACK = 1.25  # another server may count this many times our tokens before it is flagged
+_TOKENS_IN_FLIGHT = 32  # a few steps with drafts, until a server sees that its client has left
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ def problems(observed: Observation, metrics: Metrics) -> list[Problem]:
         *_overlap(observed),
         *_saturation(observed, metrics),
         *_lateness(observed, metrics),
+        *_uncounted(observed),
         *_lengths(metrics),
     ]
 
@@ -54,7 +57,7 @@ def unequal_lengths(trial: Trial, other: Trial) -> Problem | None:
     return Problem(
         "unequal output lengths",
         f"{len(differing)} requests differ from arm {other.arm}, such as {first} with "
-        f"{ours[first]} tokens against {theirs[first]}",
+        f"{ours[first] or 'uncounted'} tokens against {theirs[first] or 'uncounted'}",
         invalidates=True,
     )
 
@@ -69,7 +72,7 @@ def _disturbances(observed: Observation) -> Iterator[Problem]:
         yield Problem("policy change", "the policy was switched during the trial", invalidates=True)
     if observed.restarted:
         yield Problem(
-            "restart", "the engine stopped or restarted during the trial", invalidates=True
+            "restart", "the server stopped or restarted during the trial", invalidates=True
         )
     if observed.dropped_events:
         cause = f"{observed.dropped_events} events left the engine's ring before they were read"
@@ -81,16 +84,22 @@ def _server_counters(observed: Observation) -> Iterator[Problem]:
     if observed.samples is None:
         return
     before, after = observed.samples
-    if after.seq <= before.seq:
-        yield Problem("restart", "the server's counters fell during the trial", invalidates=True)
     if others := (before.running or 0) + (before.waiting or 0):
         yield Problem("foreign traffic", f"the server had {others} requests when the trial began")
     if before.output_tokens_total is not None and after.output_tokens_total is not None:
         written = after.output_tokens_total - before.output_tokens_total
         ours = sum(call.output_tokens for call in observed.calls)
-        if written > _COUNTER_SLACK * (ours + len(observed.calls)):
+        if written > _COUNTER_SLACK * sum(map(_most_written, observed.calls)):
             cause = f"the server counted {written} output tokens, and {ours} were ours"
             yield Problem("foreign traffic", cause)
+
+
+def _most_written(call: Call) -> int:
+    """What a server may have generated for a call, read or not."""
+    if not call.counted:
+        return call.spec.max_tokens
+    left_early = call.hung_up or call.ending in ("cancelled", "timeout")
+    return call.output_tokens + (_TOKENS_IN_FLIGHT if left_early else 1)
 
 
 def _failures(observed: Observation, metrics: Metrics) -> Iterator[Problem]:
@@ -166,6 +175,15 @@ def _lateness(observed: Observation, metrics: Metrics) -> Iterator[Problem]:
         "worst, which counts as latency",
         invalidates=usual > max(_LATE_MS, _LATE_SHARE_OF_TTFT * ttft),
     )
+
+
+def _uncounted(observed: Observation) -> Iterator[Problem]:
+    if count := sum(call.served and not call.counted for call in observed.calls):
+        yield Problem(
+            "uncounted tokens",
+            f"the server did not say how many tokens {count} of {len(observed.calls)} replies had, "
+            "so throughput and TPOT are unknown, and ITL is the gap between chunks",
+        )
 
 
 def _lengths(metrics: Metrics) -> Iterator[Problem]:

@@ -1,8 +1,9 @@
 """What the readers give, whatever the file looked like."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from hashlib import blake2b
 from typing import Self
 
 import numpy as np
@@ -10,8 +11,10 @@ from numpy.typing import NDArray
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.times import parse_offset
+from recipes.datasets.reading import Reading
 
-BLOCK_TOKENS = 512  # what one of Mooncake's ids stands for
+BYTES_PER_TOKEN = 4  # where no tokenizer is at hand
+DEFAULT_MAX_TOKENS = 256  # where neither the cell nor the file gives a length
 
 Integers = NDArray[np.integer]
 
@@ -25,6 +28,7 @@ class TraceRow:
     max_tokens: int  # above output_tokens where the request ended before its limit
     # One id for each `Trace.block_tokens` tokens of the prompt. Equal ids mean equal tokens.
     block_ids: tuple[int, ...] = ()
+    text: str | None = None  # where the file has the prompt itself; its length is then an estimate
 
 
 @dataclass(frozen=True)
@@ -32,14 +36,18 @@ class Trace:
     """Requests in order of arrival. They are held by column: a week has tens of millions."""
 
     source: str
-    format: str
+    reading: Reading
     lines: Integers
     at_us: Integers | None  # microseconds after the first request
     prompt_tokens: Integers
     output_tokens: Integers
     max_tokens: Integers
     block_ids: list[tuple[int, ...]]  # empty where the format has none
-    block_tokens: int = BLOCK_TOKENS
+    block_tokens: int
+    texts: list[str | None]  # likewise
+    has_outputs: bool  # if not, every output is DEFAULT_MAX_TOKENS
+    rows: int  # the requests of the whole file, whatever the window
+    passed_over: int = 0  # notes and totals
     skipped: int = 0  # requests with no prompt or no output, which cannot be sent again
     origin: datetime | None = None  # when at_us is 0, where the times are dates
 
@@ -55,11 +63,17 @@ class Trace:
                 output_tokens=int(self.output_tokens[index]),
                 max_tokens=int(self.max_tokens[index]),
                 block_ids=self.block_ids[index] if self.block_ids else (),
+                text=self.texts[index] if self.texts else None,
             )
 
     @property
     def timed(self) -> bool:
         return self.at_us is not None
+
+    def digest(self) -> str:
+        columns = self.at_us, self.prompt_tokens, self.output_tokens, self.max_tokens
+        numbers = (column.tobytes() for column in columns if column is not None)
+        return _digest((*numbers, *self.block_ids, *self.texts))
 
     def _offset_us(self, name: str, bound: str | float) -> int:
         return parse_offset(name, bound, self.origin) // timedelta(microseconds=1)
@@ -117,6 +131,7 @@ class Trace:
             output_tokens=self.output_tokens[rows],
             max_tokens=self.max_tokens[rows],
             block_ids=[self.block_ids[row] for row in rows] if self.block_ids else [],
+            texts=[self.texts[row] for row in rows] if self.texts else [],
         )._from_zero()
 
 
@@ -127,32 +142,57 @@ class Message:
 
 
 @dataclass(frozen=True, slots=True)
+class Turn:
+    """What a turn adds to a conversation: the file's reply to the last, and the next question."""
+
+    messages: tuple[Message, ...]
+    output_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class PromptRow:
-    """Either `text`, to be continued as it is, or a conversation with at least one user message.
+    """Either `text`, to be continued as it is, or a conversation's turns."""
 
-    A conversation is given whole, with the replies that the file holds.
-    """
-
-    place: str  # such as "line 3"
-    text: str | None = None
-    messages: tuple[Message, ...] = ()
+    text: str = ""
+    turns: tuple[Turn, ...] = ()
     max_tokens: int | None = None
-    one_request: bool = False  # the messages are one request's history, not turns to send
+    output_tokens: int | None = None  # of the text, where the file fixes it
+    last_reply: str = ""  # the file's own, to the last turn
 
-    def turns(self) -> list[tuple[Message, ...]]:
-        """What a client sends in each turn: the conversation up to each run of user messages."""
-        roles = [message.role for message in self.messages]
-        ends = [
-            end
-            for end, role in enumerate(roles, 1)
-            if role == "user" and roles[end : end + 1] != ["user"]
-        ]
-        return [self.messages[:end] for end in (ends[-1:] if self.one_request else ends)]
+    @property
+    def texts(self) -> list[str]:
+        said = (message.content for turn in self.turns for message in turn.messages)
+        return [self.text, self.last_reply, *said]
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has no prompt, or asks for no output."""
+        if self.turns:
+            return self.turns[0].output_tokens == 0
+        return not self.text.strip() or self.output_tokens == 0
 
 
 @dataclass(frozen=True)
 class PromptFile:
     source: str
-    format: str
+    reading: Reading
     prompts: list[PromptRow]
-    skipped: int = 0  # empty prompts, and conversations with no user message
+    skipped_at: list[int]  # for each empty entry, how many prompts came before it
+    passed_over: int  # notes and totals
+    whole: bool  # if not, the file may have more
+
+    def digest(self) -> str:
+        return _digest(self.prompts)
+
+    def first(self, count: int | None) -> Self:
+        if count is None or count > len(self.prompts):
+            return self
+        skipped_at = [place for place in self.skipped_at if place < count]
+        return replace(self, prompts=self.prompts[:count], skipped_at=skipped_at, whole=False)
+
+
+def _digest(parts: Iterable[object]) -> str:
+    digest = blake2b(digest_size=8)
+    for part in parts:
+        digest.update(repr(part).encode())
+    return digest.hexdigest()

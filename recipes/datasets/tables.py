@@ -9,8 +9,9 @@ from typing import Any
 from recipes.datasets.text import MAX_RECORD_CHARS, TextFile, plain_name, refusal
 
 HEADER_SEARCH_LINES = 50
+ONE_COLUMN = "\x1f"  # as a separator, which no text holds
 _SEPARATORS = ",;\t|"
-_TOTALS = {
+TOTALS = {
     spell(word) + colon
     for word in ("total", "totals", "sum", "grand total")
     for spell in (str.lower, str.upper, str.title, str.capitalize)
@@ -32,6 +33,10 @@ class Header:
     def names(self) -> list[str]:
         return [plain_name(cell) for cell in self.cells]
 
+    @property
+    def container(self) -> str:
+        return "a table" + f" whose header is line {self.line}" * (self.line > 1)
+
 
 def possible_headers(file: TextFile) -> Iterator[Header]:
     """Each of the first lines, under each separator that splits it."""
@@ -42,28 +47,36 @@ def possible_headers(file: TextFile) -> Iterator[Header]:
                 yield Header(number, separator, cells)
 
 
-def table_rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:
+class TableRows:
     """The rows below the header, each with its line and at least as many cells as the header."""
-    width = len(header.cells)
-    lines = islice(file.lines(), header.line, None)
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
-    end = header.line
-    try:
-        for cells in reader:
-            line, end = end + 1, header.line + reader.line_num
-            if not cells or cells[0] in _TOTALS or cells == header.cells:
-                continue
-            if not cells[0].strip() and not "".join(cells).strip():
-                continue
-            if len(cells) != width:
-                if cells[0].startswith(("#", "```")):
+
+    def __init__(self, file: TextFile, header: Header) -> None:
+        self.header = header
+        self.passed_over = 0  # notes and totals
+        self._file = file
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        header, path = self.header, self._file.path
+        width = len(header.cells)
+        lines = islice(self._file.lines(), header.line, None)
+        reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
+        end = header.line
+        try:
+            for cells in reader:
+                line, end = end + 1, header.line + reader.line_num
+                if not cells or cells == header.cells:
                     continue
-                if "".join(cells[width:]).strip():
-                    cause = f"{len(cells)} cells under {width} column names"
-                    raise refusal(
-                        file.path, line, f"{cause}; quote values that hold {header.separator!r}"
-                    )
-                cells += [""] * (width - len(cells))
-            yield line, cells
-    except csv.Error:
-        raise refusal(file.path, end + 1, "a quotation mark is misplaced or not closed") from None
+                if not cells[0].strip() and not "".join(cells).strip():
+                    continue
+                if len(cells) != width:
+                    if cells[0].startswith(("#", "```")):
+                        self.passed_over += 1
+                        continue
+                    if "".join(cells[width:]).strip():
+                        cause = f"{len(cells)} cells under {width} column names"
+                        fix = f"quote values that hold {header.separator!r}"
+                        raise refusal(path, line, f"{cause}; {fix}")
+                    cells += [""] * (width - len(cells))
+                yield line, cells
+        except csv.Error:
+            raise refusal(path, end + 1, "a quotation mark is misplaced or not closed") from None

@@ -15,6 +15,7 @@ from engine_bridge.support.files import open_text
 
 MAX_FILE_BYTES = 8 * 2**30  # a week of Azure's chat trace is about 1 GiB
 MAX_RECORD_CHARS = 64 * 2**20
+MAX_HELD_CHARS = 2**30  # of prompts; all of ShareGPT is about half of it
 _CHUNK_CHARS = 2**20
 
 
@@ -26,6 +27,24 @@ def refusal(path: Path | str, line: int, cause: object) -> BadInput:
 def plain_name(name: str) -> str:
     """A column, key or role with its letter case, spaces and punctuation taken off."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def sendable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which no request could carry."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+class HeldText:
+    """Counts the text that is kept of a file, and raises ValueError past the limit."""
+
+    def __init__(self) -> None:
+        self._characters = 0
+
+    def add(self, *texts: str) -> None:
+        self._characters += sum(map(len, texts))
+        if self._characters > MAX_HELD_CHARS:
+            limit = f"the limit of {MAX_HELD_CHARS:,} characters"
+            raise ValueError(f"the prompts up to here pass {limit}; set count, or split the file")
 
 
 class TextFile:

@@ -13,11 +13,15 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from engine_bridge.support.times import unit_seconds
+
 # Microseconds: as read with a decimal point and the month first, then with a decimal comma and
 # the day first.
 Readings = tuple[int | None, int | None]
 
 _LATEST_US = 2**61
+_FINE_UNITS = {"us|[µμ]s|microseconds?": 1.0, "ns|nanoseconds?": 1e-3}
+_UNIX_SECONDS = 1e9, 4e9  # from 2001 to 2096
 _MICROSECOND = timedelta(microseconds=1)
 _EPOCH = datetime(1970, 1, 1)
 _EPOCH_UTC = _EPOCH.replace(tzinfo=UTC)
@@ -44,12 +48,22 @@ class AmbiguousTime(ValueError):
         self.index = index
 
 
-class TimeColumn:
-    """Collects a column's times. `unit_us` is a bare number's unit, or None for dates only."""
+def unit_us(unit: str) -> float:
+    """The microseconds in a unit such as `ms`; 0 for any other word."""
+    fine = (size for names, size in _FINE_UNITS.items() if re.fullmatch(names, unit))
+    return next(fine, unit_seconds(unit) * 1e6)
 
-    def __init__(self, name: str, unit_us: int | None, separator: str) -> None:
+
+class TimeColumn:
+    """Collects a column's times. `unit` is a bare number's: "dates" allows none, and None is
+    seconds. Unless the unit is `stated`, a first number that is a Unix time shows its own."""
+
+    def __init__(self, name: str, unit: str | None, separator: str, *, stated: bool) -> None:
+        self.unit_us = unit_us(unit or "s")
+        self.unit_by_size = False
+        self.has_decimals = False
         self._name = name
-        self._unit_us = unit_us
+        self._unit_is_open = not stated
         self._decimal_point = separator == ","
         self._kind: str | None = None
         self._values = array("q")
@@ -77,6 +91,10 @@ class TimeColumn:
             self._other_indexes.append(len(self._values))
             self._other_values.append(second)
         self._values.append((second or 0) if first is None else first)
+
+    def repeat(self) -> None:
+        """Give the next row the last one's time."""
+        self._values.append(self._values[-1])
 
     @property
     def origin(self) -> datetime | None:
@@ -111,30 +129,35 @@ class TimeColumn:
         kind, readings = _moment(text) if ":" in text else (_COUNT, self._number(text))
         if readings == (None, None):
             raise ValueError(
-                f"{self._name} must be {'a number or ' if self._unit_us else ''}a date and time "
+                f"{self._name} must be {'a number or ' if self.unit_us else ''}a date and time "
                 f"such as 2024-01-31 18:15:46.68, not {text!r:.40}"
             )
         return kind, readings
 
     def _number(self, text: str) -> Readings:
-        if self._unit_us is None or len(text) > 40:
+        if not self.unit_us or len(text) > 40:
             return None, None
         first = second = None
         if _POINT_NUMBER.fullmatch(text):
-            first = _scaled(re.sub("[, '’]", "", text), self._unit_us)
+            first = self._scaled(re.sub("[, '’]", "", text))
             if self._decimal_point and "." in text:
                 return first, None
         if _COMMA_NUMBER.fullmatch(text):
-            second = _scaled(re.sub("[. '’]", "", text).replace(",", "."), self._unit_us)
+            second = self._scaled(re.sub("[. '’]", "", text).replace(",", "."))
         return first, second
 
-
-def _scaled(number: str, unit_us: int) -> int | None:
-    try:
-        microseconds = float(number) * unit_us
-    except ValueError:
-        return None
-    return round(microseconds) if abs(microseconds) < _LATEST_US else None
+    def _scaled(self, text: str) -> int | None:
+        try:
+            number = float(text)
+        except ValueError:
+            return None
+        if self._unit_is_open:
+            self._unit_is_open = False
+            for size in (1e6, 1e3, 1.0, 1e-3):
+                if _UNIX_SECONDS[0] < number * size / 1e6 < _UNIX_SECONDS[1]:
+                    self.unit_us, self.unit_by_size = size, True
+        self.has_decimals |= "." in text
+        return round(us) if abs(us := number * self.unit_us) < _LATEST_US else None
 
 
 def _since_epoch(moment: datetime) -> tuple[str, int]:

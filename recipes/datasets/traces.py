@@ -1,189 +1,220 @@
 """Trace files, recognised by their content."""
 
-import json
-import math
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.times import unit_seconds
+from engine_bridge.support.arithmetic import ceil_div
+from recipes.datasets.blocks import MOONCAKE_BLOCK_TOKENS, BlockIds, UnknownBlocks
 from recipes.datasets.counts import parse_count
-from recipes.datasets.json_items import is_json, json_items
-from recipes.datasets.layouts import (
-    EXPORT,
-    SECONDS,
-    TraceLayout,
-    find_layout,
-    known_columns,
-    nearest_layout,
-)
-from recipes.datasets.rows import BLOCK_TOKENS, Trace
-from recipes.datasets.tables import Header, Rows, possible_headers, table_rows
-from recipes.datasets.text import TextFile, open_dataset, plain_name, refusal
-from recipes.datasets.times import AmbiguousTime, TimeColumn
+from recipes.datasets.layouts import DELAY, EXPORT, MOONCAKE, SESSION
+from recipes.datasets.reading import UNSTATED, Reading, Stated
+from recipes.datasets.rows import BYTES_PER_TOKEN, DEFAULT_MAX_TOKENS, Integers, Trace
+from recipes.datasets.tables import Header
+from recipes.datasets.text import HeldText, open_dataset, plain_name, refusal, sendable
+from recipes.datasets.times import AmbiguousTime, TimeColumn, unit_us
+from recipes.datasets.trace_tables import TraceTable, trace_table
 from recipes.datasets.trials import COLUMNS, TrialSequence
 
 MAX_LINES = 100_000_000
 
+_UNIT_NAMES = {1e6: "seconds", 1e3: "milliseconds", 1: "microseconds", 1e-3: "nanoseconds"}
 
-def read_trace(path: Path) -> Trace:
+
+def read_trace(path: Path, stated: Stated = UNSTATED) -> Trace:
     """Every request of the file, in order of arrival."""
-    # Only times and counts are read, so a stray byte in another column does no harm.
+    # A stray byte in a column that is not read does no harm.
     with open_dataset(path, errors="replace") as file:
-        layout, header, rows = _json_table(file) if is_json(file) else _text_table(file)
-        if layout is EXPORT:
-            return _collect_requests(str(path), header, rows)
-        return _collect(str(path), layout, header, rows).in_order()
+        table = trace_table(file, stated)
+        if table.layout.name == EXPORT.name:
+            return _collect_requests(str(path), table, stated)
+        return _Collector(str(path), table, stated).collect().in_order()
 
 
 def stored_requests_trace(source: str, rows: Iterable[Sequence[Any]]) -> Trace:
     """The trace of a stored run, from the COLUMNS of its `requests` view."""
-    return _collect_requests(source, Header(0, ",", list(COLUMNS)), enumerate(rows, 1))
+    table = TraceTable(EXPORT, Header(0, ",", list(COLUMNS)), enumerate(rows, 1))
+    trace = _collect_requests(source, table, UNSTATED)
+    return replace(trace, reading=Reading("a trace of its requests"))
 
 
-def _collect_requests(source: str, header: Header, rows: Rows) -> Trace:
+def _collect_requests(source: str, table: TraceTable, stated: Stated) -> Trace:
     """Rows of the `requests` view as a trace, with the run's trials one after another."""
-    trials = TrialSequence(source, header)
-    trace = _collect(source, EXPORT, header, trials.replayable(rows))
+    trials = TrialSequence(source, table.header)
+    trace = _Collector(source, replace(table, rows=trials.replayable(table.rows)), stated).collect()
     assert trace.at_us is not None
+    ignored = tuple(name for name in trace.reading.ignored if name not in COLUMNS)
     return replace(
         trace,
+        reading=replace(trace.reading, ignored=ignored),
         at_us=trials.end_to_end(trace.at_us),
         skipped=trials.skipped,
         origin=trials.origin(trace.at_us),
     ).in_order()
 
 
-def _choose(path: Path, headers: Sequence[Header]) -> tuple[TraceLayout, Header]:
-    if any({"runid", "stepclass"} <= set(header.names) for header in headers):
-        raise BadInput(f"{path} holds a run's steps; for a trace, export it with --view requests")
-    for find in (find_layout, nearest_layout):
-        for header in headers:
-            if layout := find(header.names):
-                try:
-                    layout.check(header.cells)
-                except ValueError as error:
-                    raise refusal(path, header.line, error) from None
-                return layout, header
-    raise BadInput(
-        f"{path} is not a trace: it needs one of these sets of columns: {known_columns()}. "
-        f'A file of prompt text goes in a cell of kind "prompts"'
-    )
+class _Collector:
+    def __init__(self, source: str, table: TraceTable, stated: Stated) -> None:
+        self._source, self._table, self._stated = source, table, stated
+        layout = self._layout = table.layout
+        self._places = {name: index for index, name in enumerate(table.header.names)}
+        unit, separator = stated.time_unit or layout.unit, table.header.separator
+        self._times = TimeColumn(layout.time, unit, separator, stated=bool(stated.time_unit))
+        self._blocks = BlockIds(stated.block_tokens)
+        self._texts = HeldText()
+        self._sessions: dict[str, int] = {}  # the latest row of each
+        self._follows: list[tuple[int, int, float]] = []  # a row, the one before, microseconds
 
-
-def _text_table(file: TextFile) -> tuple[TraceLayout, Header, Rows]:
-    layout, header = _choose(file.path, list(possible_headers(file)))
-    rows = table_rows(file, header)
-    for line, cells in rows:
-        if any(character.isdigit() for character in "".join(cells)):
-            return layout, header, chain([(line, cells)], rows)
-        # A row of units, or the rule under a Markdown table's header.
-        unit = plain_name(
-            dict(zip(header.names, cells, strict=False)).get(plain_name(layout.time), "")
-        )
-        if (
-            layout.unit_us
-            and (seconds := unit_seconds(unit))
-            and seconds * SECONDS != layout.unit_us
-        ):
-            expected = "seconds" if layout.unit_us == SECONDS else "milliseconds"
-            raise refusal(file.path, line, f"{layout.time} must be in {expected}, not {unit}")
-    return layout, header, rows
-
-
-def _json_table(file: TextFile) -> tuple[TraceLayout, Header, Rows]:
-    def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        for line, item in json_items(file):
-            if not isinstance(item, dict):
-                raise refusal(file.path, line, f"a request must be an object, not {item!r:.40}")
-            yield line, item
-
-    rest = records()
-    if (first := next(rest, None)) is None:
-        raise BadInput(f"{file.path} has no requests")
-    layout, header = _choose(file.path, [Header(first[0], ",", list(first[1]))])
-    # A later request may have a key that the first one lacks.
-    extra = [name for name in (layout.max_tokens, layout.block_ids) if name]
-    cells = header.cells + [name for name in extra if plain_name(name) not in header.names]
-    header = Header(header.line, header.separator, cells)
-    return layout, header, _aligned(chain([first], rest), header.names)
-
-
-def _aligned(records: Iterable[tuple[int, dict[str, Any]]], names: list[str]) -> Rows:
-    for line, record in records:
-        plain = {plain_name(key): value for key, value in record.items()}
-        yield line, [plain.get(name) for name in names]
-
-
-def _collect(path: str, layout: TraceLayout, header: Header, rows: Rows) -> Trace:
-    places = {name: index for index, name in enumerate(header.names)}
-    time_at, _, _, limit_at, blocks_at = (
-        places.get(plain_name(column)) if column else None for column in layout.columns
-    )
-    prompt_at, output_at = places[plain_name(layout.prompt)], places[plain_name(layout.output)]
-    separator = header.separator
-    times = TimeColumn(layout.time, layout.unit_us, separator)
-    lines, prompts, outputs, limits = (array("i") for _ in range(4))
-    block_ids = []
-    skipped = 0
-    for line, cells in rows:
+    def collect(self) -> Trace:
+        layout, separator = self._layout, self._table.header.separator
+        time_at, prompt_at, output_at, limit_at, blocks_at, text_at = map(self._at, layout.columns)
+        session_at = self._at(SESSION) if layout.prompt == MOONCAKE.prompt else None
+        lines, prompts, outputs, limits = (array("i") for _ in range(4))
+        texts: list[str | None] = []
+        skipped, output, text = 0, DEFAULT_MAX_TOKENS, None
+        for line, cells in self._table.rows:
+            try:
+                if text_at is not None:
+                    text = self._text(cells[text_at])
+                if text is not None or prompt_at is None:
+                    prompt = ceil_div(len((text or "").strip().encode()), BYTES_PER_TOKEN)
+                else:
+                    prompt = parse_count(cells[prompt_at], layout.prompt, separator)
+                if output_at is not None:
+                    unsaid = text_at is not None and cells[output_at] in (None, "")
+                    given = DEFAULT_MAX_TOKENS if unsaid else cells[output_at]
+                    output = parse_count(given, layout.output, separator)
+                if not (prompt and output):
+                    skipped += 1
+                    continue
+                limit = output
+                if limit_at is not None and cells[limit_at] not in (None, ""):
+                    limit = max(output, parse_count(cells[limit_at], "max_tokens", separator))
+                if time_at is not None and session_at is not None:
+                    self._add_in_session(len(lines), cells, cells[time_at], cells[session_at])
+                elif time_at is not None:
+                    self._times.add(cells[time_at])
+                if blocks_at is not None:
+                    self._blocks.add(cells[blocks_at], prompt, line)
+            except ValueError as error:
+                raise refusal(self._source, line, error) from None
+            if line > MAX_LINES:
+                limit_text = f"the limit of {MAX_LINES:,} lines"
+                raise BadInput(f"{self._source} has more than {limit_text}; split it")
+            lines.append(line)
+            prompts.append(prompt)
+            outputs.append(output)
+            limits.append(limit)
+            if text_at is not None:
+                texts.append(text)
         try:
-            prompt = parse_count(cells[prompt_at], layout.prompt, separator)
-            output = limit = parse_count(cells[output_at], layout.output, separator)
-            if not (prompt and output):
-                skipped += 1
-                continue
-            if limit_at is not None and cells[limit_at] not in (None, ""):
-                limit = max(output, parse_count(cells[limit_at], "max_tokens", separator))
-            if time_at is not None:
-                times.add(cells[time_at])
-            if blocks_at is not None:
-                block_ids.append(_block_ids(cells[blocks_at], prompt))
-        except ValueError as error:
-            raise refusal(path, line, error) from None
-        if line > MAX_LINES:
-            raise BadInput(f"{path} has more than the limit of {MAX_LINES:,} lines; split it")
-        lines.append(line)
-        prompts.append(prompt)
-        outputs.append(output)
-        limits.append(limit)
-    try:
-        at_us = None if time_at is None else times.microseconds()
-    except AmbiguousTime as error:
-        raise refusal(path, lines[error.index], error) from None
-    return Trace(
-        source=path,
-        format=layout.name,
-        lines=np.asarray(lines),
-        at_us=at_us,
-        prompt_tokens=np.asarray(prompts),
-        output_tokens=np.asarray(outputs),
-        max_tokens=np.asarray(limits),
-        block_ids=block_ids,
-        skipped=skipped,
-        origin=times.origin,
-    )
-
-
-def _block_ids(value: object, prompt_tokens: int) -> tuple[int, ...]:
-    if value is None or value == "":
-        return ()
-    try:
-        ids = json.loads(value) if isinstance(value, str) else value
-        if not isinstance(ids, list) or any(type(each) is float and each % 1 for each in ids):
-            raise ValueError
-        whole = tuple(map(int, ids))
-    except (ValueError, TypeError, OverflowError, RecursionError):
-        raise ValueError(f"hash_ids must be a list of whole numbers, not {value!r:.40}") from None
-    if len(whole) > (blocks := math.ceil(prompt_tokens / BLOCK_TOKENS)):
-        raise ValueError(
-            f"there are {len(whole)} hash_ids, but {prompt_tokens} tokens make {blocks} blocks of "
-            f"{BLOCK_TOKENS}; traces with another block size are not read"
+            block_tokens = self._block_tokens()
+            at_us, unit = self._arrivals(block_tokens)
+        except AmbiguousTime as error:
+            raise refusal(self._source, lines[error.index], error) from None
+        except UnknownBlocks as error:
+            raise refusal(self._source, error.line, error) from None
+        table_rows = self._table.text_rows
+        return Trace(
+            source=self._source,
+            reading=self._reading(unit, block_tokens),
+            lines=np.asarray(lines),
+            at_us=at_us,
+            prompt_tokens=np.asarray(prompts),
+            output_tokens=np.asarray(outputs),
+            max_tokens=np.asarray(limits),
+            block_ids=self._blocks.rows if block_tokens else [],
+            block_tokens=block_tokens or MOONCAKE_BLOCK_TOKENS,
+            texts=texts,
+            has_outputs=output_at is not None,
+            rows=len(lines),
+            skipped=skipped,
+            passed_over=table_rows.passed_over if table_rows else 0,
+            origin=self._times.origin,
         )
-    return whole
+
+    def _at(self, column: str | None) -> int | None:
+        return self._places.get(plain_name(column)) if column else None
+
+    def _text(self, value: object) -> str | None:
+        if value is None or value == "":
+            return None
+        if not isinstance(value, str):
+            raise ValueError(f"{self._layout.text} must be text, not {value!r:.40}")
+        self._texts.add(value)
+        return sendable(value)
+
+    def _add_in_session(self, row: int, cells: Sequence[Any], time: object, name: object) -> None:
+        """A session's later row may have a delay in place of a time."""
+        before = None if name in (None, "") else self._sessions.get(str(name))
+        self._sessions[str(name)] = row
+        if before is None or time not in (None, ""):
+            self._times.add(time)
+            return
+        delay = None if (delay_at := self._at(DELAY)) is None else cells[delay_at]
+        try:
+            delay_us = float(str(delay or 0)) * 1000
+        except ValueError:
+            delay_us = -1.0
+        if not 0 <= delay_us < 1e14:
+            raise ValueError(f"{DELAY} must be a number of milliseconds, not {delay!r:.40}")
+        self._times.repeat()
+        self._follows.append((row, before, delay_us))
+
+    def _block_tokens(self) -> int | None:
+        if any(self._blocks.rows):
+            return self._blocks.block_tokens()
+        if self._stated.block_tokens:
+            raise BadInput(f"{self._source} has no hash_ids, so block_tokens cannot apply")
+        return None
+
+    def _arrivals(self, block_tokens: int | None) -> tuple[Integers | None, str]:
+        """The times in microseconds, and their unit in words."""
+        stated, times = self._stated.time_unit, self._times
+        if self._at(self._layout.time) is None or times.origin:
+            if stated:
+                raise BadInput(f"{self._source} has no times in numbers, so time_unit cannot apply")
+            if not times.origin:
+                return None, ""
+        at_us, unit = times.microseconds(), "dates"
+        if not times.origin:
+            size, why = times.unit_us, ""
+            if times.unit_by_size:
+                why = ", as Unix times"
+            elif not (stated or self._layout.unit):
+                # Mooncake and AIPerf write whole milliseconds; GuideLLM, vLLM and Bailian, seconds.
+                mooncakes = block_tokens == MOONCAKE_BLOCK_TOKENS
+                shared = self._layout.prompt == MOONCAKE.prompt
+                if shared and (mooncakes or not times.has_decimals):
+                    at_us, size = at_us // 1000, unit_us("ms")
+                why = ", by the look of them; time_unit can say otherwise"
+            unit = _UNIT_NAMES.get(size, f"units of {size / 1e6:g} s") + why
+        if self._follows:
+            at_us = at_us.copy()
+            for row, before, delay_us in self._follows:
+                at_us[row] = at_us[before] + round(delay_us)
+        return at_us, unit
+
+    def _reading(self, unit: str, block_tokens: int | None) -> Reading:
+        layout, header = self._layout, self._table.header
+        remarks = {
+            layout.time: f" ({unit})",
+            layout.block_ids: f" ({block_tokens} tokens each)",
+            DELAY: " (milliseconds after its session's last send)",
+        }
+        used = [*filter(None, layout.columns), *((SESSION, DELAY) if self._follows else ())]
+        shown = [name for name in used if name != layout.block_ids or block_tokens]
+        name = layout.name
+        if name == MOONCAKE.name and unit.startswith("seconds"):
+            name = "GuideLLM"
+        return Reading(
+            f"a trace of the {name} format",
+            self._table.container,
+            tuple(name + remarks.get(name, "") for name in shown if self._at(name) is not None),
+            tuple(cell for cell in header.cells if plain_name(cell) not in map(plain_name, used)),
+        )

@@ -79,7 +79,7 @@ class Trial(Struct, kw_only=True):
     deterministic: bool = False  # it would give the same figures again
     seed: int = 0
     policy: dict[str, Any] | None = None  # as the server reported it
-    output_lengths: dict[str, int] = {}  # of the requests that completed a fixed length
+    output_lengths: dict[str, int | None] = {}  # of the requests that completed a fixed length
     distributions: dict[str, Distribution] = {}  # of ttft, tpot, itl, e2e, stall, decode_step
     profile: StepProfile | None = None
 

@@ -3,9 +3,8 @@
 from contextlib import ExitStack
 from typing import Any
 
-import httpx
-
-from engine_bridge.client.engine import EngineClient, NotStepdeck
+from engine_bridge.client.engine import EngineClient
+from engine_bridge.client.http import NoAnswer
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.errors import BadInput, StepdeckError
 from engine_bridge.protocol.options import EngineOptions
@@ -69,10 +68,7 @@ def _status(client: EngineClient) -> Status | None:
     """None if the server is of another kind."""
     try:
         return client.status()
-    except NotStepdeck:
-        return None
-    except StepdeckError as error:
-        # Servers refuse a route that they lack with any status at all.
-        if isinstance(error.__context__, httpx.HTTPError):
-            raise
+    except NoAnswer:
+        raise
+    except StepdeckError:  # servers refuse a route that they lack with any status at all
         return None

@@ -19,11 +19,12 @@ from engine_bridge.protocol.status import Status
 from recipes.analysis.observation import Observation
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.testbed import IDLE_WAIT_S, Changes, Identity, OnSwitch
-from recipes.targets.dialect import Dialect
+from recipes.runner.traits import changed_traits, engine_traits
+from recipes.targets.dialect import USUAL_OPTIONS, Dialect, Option
 from recipes.targets.http import run_over_http
 from recipes.workloads.calls import OnFraction
 from recipes.workloads.load import Load
-from recipes.workloads.prompts import Renderer
+from recipes.workloads.prompts import Renderer, new_salt
 
 T = TypeVar("T")
 
@@ -38,12 +39,14 @@ _SWITCH_LOOKBACK = 1000
 
 
 def engine_dialect(client: EngineClient, status: Status, load: Load) -> Dialect:
+    options: frozenset[Option] = USUAL_OPTIONS | {"return_token_ids"}
     return Dialect(
         url=client.url,
-        headers=client.inference_headers,
-        names_tokens=True,
-        stops_early=status.capabilities.stop_after,
-        renderer=Renderer(status.vocab_size),
+        keys=client.keys,
+        options=options | {"stop_after"} if status.capabilities.stop_after else options,
+        renderer=Renderer(
+            status.vocab_size, new_salt() if status.capabilities.outside_cache else 0
+        ),
         tag=f"{secrets.token_hex(4)}-",
         temperature=load.cell.temperature,
         seed=load.seed,
@@ -81,8 +84,13 @@ class EngineTestbed:
             max_model_len=status.max_model_len,
             policy=status.policy,
             versions={"engine": status.version, "kernels": status.kernels, "dtype": status.dtype},
+            traits=engine_traits(status),
             notes=list(status.notices),
         )
+        if status.capabilities.outside_cache:
+            self.identity.notes.append(
+                "the engine has a cache that no reset empties, so every trial's prompts are salted"
+            )
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -117,7 +125,12 @@ class EngineTestbed:
         self, load: Load, policy: Policy, noise_key: str, on_fraction: OnFraction
     ) -> Observation:
         client, wanted = self._client, self._status.spelt(policy)
-        when_free(lambda: client.set_policy(wanted), IDLE_WAIT_S, self._progress, "an idle engine")
+
+        def switch() -> None:
+            self._same_boot()
+            client.set_policy(wanted)
+
+        when_free(switch, IDLE_WAIT_S, self._progress, "an idle engine")
         client.reset_prefix_cache()
         status, workload = self._after_switch(), load.workload()
         dialect = engine_dialect(client, status, load)
@@ -136,9 +149,20 @@ class EngineTestbed:
         collector.finish(on_fraction)
         return observed
 
+    def _same_boot(self) -> Status:
+        """The status, unless another engine has taken the address."""
+        status = self._client.status()
+        if status.boot_id != self._status.boot_id:
+            changes = changed_traits(self.identity.traits, engine_traits(status))
+            raise Unavailable(
+                f"the engine at {self._client.url} has restarted{changes and f' ({changes})'}, so "
+                "the run stops, and leaves the new one's policy alone"
+            )
+        return status
+
     def _after_switch(self) -> Status:
         """The status. The switch's event lies outside every trial, so it goes to `on_switch`."""
-        status = self._client.status()
+        status = self._same_boot()
         page = self._client.telemetry(max(0, status.last_seq - _SWITCH_LOOKBACK), status.boot_id)
         for event in page.events:
             if type(event) is PolicyEvent and event.policy_version == status.policy_version:
@@ -147,7 +171,8 @@ class EngineTestbed:
 
     def _restore(self, policy: dict[str, Any]) -> None:
         try:
-            if self._client.policy().config != policy:
+            status = self._client.status()
+            if status.boot_id == self._status.boot_id and status.policy != policy:
                 self._client.set_policy(policy, drain=RESTORE_DRAIN_S)
                 with suppress(StepdeckError):
                     self._after_switch()

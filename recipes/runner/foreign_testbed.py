@@ -3,27 +3,35 @@
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from http import HTTPStatus
 from typing import Any
 
-import httpx
-
-from engine_bridge.client.foreign import MetricsReader
-from engine_bridge.client.http import base_url, bearer, http_client
+from engine_bridge.client.foreign import MetricsReader, SeveralServers
+from engine_bridge.client.http import (
+    HttpClient,
+    NoAnswer,
+    Reply,
+    api_prefixes,
+    base_url,
+    error_message,
+)
+from engine_bridge.client.keys import Keys
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.policy import PACING_OFF, Policy, spell
 from engine_bridge.protocol.samples import Sample
 from recipes.analysis.observation import Observation
 from recipes.runner.engine_testbed import when_free
+from recipes.runner.probing import IGNORES_EOS, Probe, stopped_short
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.testbed import IDLE_WAIT_S, Changes, Identity, RunConfig
-from recipes.targets.dialect import FALLBACKS, Dialect
+from recipes.runner.traits import Traits, changed_traits
+from recipes.targets.dialect import Dialect
 from recipes.targets.http import run_over_http
-from recipes.targets.replies import error_message
 from recipes.workloads.calls import OnFraction
 from recipes.workloads.load import Load
-from recipes.workloads.prompts import Renderer
+from recipes.workloads.prompts import Renderer, new_salt
 
 SHARE = "prefill_compute_share"
 
@@ -39,36 +47,43 @@ class ForeignTestbed:
     ) -> None:
         self._url = base_url(url)
         self._progress = progress
-        self._http = http_client(self._url, config.admin_key or config.api_key, _TIMEOUT_S)
-        headers = bearer(config.api_key or config.admin_key)
-        listed = self._listed_model(model, headers)
-        meta = listed["meta"] if isinstance(listed.get("meta"), dict) else {}
-        name = model or listed.get("id")
-        self._dialect = Dialect(url=self._url, headers=headers, model=name and str(name))
-        if vocab_size := _count(meta.get("n_vocab")):
-            self._dialect = replace(self._dialect, renderer=Renderer(vocab_size))
-        self._reset: str | None = _CACHE_RESETS.get(
-            str(listed.get("owned_by")), "/reset_prefix_cache"
-        )
-        self._switched = False
-        self._metrics = MetricsReader(self._url, config.api_key or config.admin_key)
-        self._has_metrics = True
-        self.identity = Identity(
-            model=self._dialect.model,
+        keys = Keys(config.api_key, config.admin_key)
+        self._http = HttpClient(self._url, keys, _TIMEOUT_S)
+        self._asked = self._model = model
+        self._api_prefix, listed = self._first_listing(api_prefixes(url))
+        traits = self._traits(listed)
+        self._model = traits["model"]  # a list of several may come in any order
+        self._plain = Dialect(
             url=self._url,
-            max_model_len=_count(listed.get("max_model_len") or meta.get("n_ctx")),
+            api_prefix=self._api_prefix,
+            keys=keys,
+            model=traits["model"],
+            renderer=Renderer(traits["vocabulary"]) if traits["vocabulary"] else Renderer(),
+        )
+        self._probed: dict[bool, Dialect] = {}  # by whether a load is all chats
+        self._reset_route = _CACHE_RESETS.get(traits["server"], "/reset_prefix_cache")
+        self._resets = False  # until a reset is seen to leave the cache cold
+        self._switched = self._replaced = False
+        self._metrics = MetricsReader(self._url, keys)
+        self._has_metrics = True
+        self._latest: Sample | None = None
+        self.identity = Identity(
+            model=traits["model"],
+            url=self._url,
+            max_model_len=traits["max_model_len"],
             policy=self._policy(),
+            traits=traits,
             notes=[f"{self._url} is not a stepdeck engine, so the step metrics are missing"],
         )
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Puts the compute share back however the run ends."""
+        """Puts the compute share back however the run ends, unless the server is a new one."""
         with closing(self._http), closing(self._metrics):
             try:
                 yield
             finally:
-                if self._switched and self.identity.policy:
+                if self._switched and self.identity.policy and not self._replacement():
                     self._restore(self.identity.policy[SHARE])
 
     def check(self, policy: Policy, changes: Changes) -> None:
@@ -82,30 +97,28 @@ class ForeignTestbed:
                 )
 
     def warm_up(self, load: Load, on_fraction: OnFraction) -> None:
-        """The warm-up also finds the first form of request that the server accepts."""
-        warmup = load.warmup()
-        for form, extensions in FALLBACKS:
-            dialect = replace(self._dialect, form=form, extensions=extensions)
-            workload = warmup.workload()
-            run_over_http(dialect, workload, warmup.cell.timeout_s, on_fraction)
-            if any(call.ending not in ("unsupported", "failed") for call in workload.calls):
-                self._dialect = dialect
-                break
-        if self._dialect.form != "tokens":
-            self._note("takes no token ids, so prompts are words and their lengths approximate")
-        if not self._dialect.extensions:
-            self._note("does not take ignore_eos, so outputs may stop early")
+        """The warm-up finds what the server takes, and whether its cache can be emptied."""
+        probe = Probe(load, on_fraction)
+        dialect = self._probe(probe)
+        if probe.served and self._reset():
+            context = self.identity.max_model_len
+            self._resets = probe.reset_empties_cache(dialect, self._reset, context)
 
     def run_trial(
         self, load: Load, policy: Policy, noise_key: str, on_fraction: OnFraction
     ) -> Observation:
+        if replacement := self._replacement():
+            raise Unavailable(f"the server at {self._url} {replacement}, so the run stops")
+        if self._probed and load.chats not in self._probed:
+            self._probe(Probe(load, lambda _: on_fraction(0.0)))
         before, in_force = self._when_quiet(), None
         if self.identity.policy:
             self._switch(policy.prefill_compute_share, self._progress)
             in_force = self._policy()
+        found = self._probed.get(load.chats, self._plain)
         dialect = replace(
-            self._dialect,
-            renderer=replace(self._dialect.renderer, salt=self._cleared_or_salt()),
+            found,
+            renderer=replace(found.renderer, salt=self._cleared_or_salt()),
             tag=f"{secrets.token_hex(4)}-",
             temperature=load.cell.temperature,
             seed=load.seed,
@@ -117,14 +130,43 @@ class ForeignTestbed:
         )
         observed.policy_changed = in_force is not None and (self._policy() or in_force) != in_force
         observed.samples = (before, after) if before and (after := self._sample()) else None
+        observed.restarted = bool(self._replacement())
+        if any(dialect.limit(call) < call.spec.max_tokens for call in workload.calls):
+            self._note("does not count tokens as it streams, so max_tokens is the output's length")
+        if "ignore_eos" in dialect.options and any(map(stopped_short, workload.calls)):
+            self._note(IGNORES_EOS)
         return observed
 
+    def _probe(self, probe: Probe) -> Dialect:
+        dialect = self._probed[probe.load.chats] = probe.dialect(self._plain)
+        for finding in probe.findings:
+            self._note(finding)
+        return dialect
+
+    def _replacement(self) -> str:
+        """How the server is no longer the one that was found; empty while it is."""
+        self._sample()
+        with suppress(BadInput):
+            listed = self._listing(self._api_prefix)
+            if listed and (changes := changed_traits(self.identity.traits, self._traits(listed))):
+                return f"has changed: {changes}"
+        return "has restarted" if self._replaced else ""
+
     def _sample(self) -> Sample | None:
-        try:
-            return self._metrics.read() if self._has_metrics else None
-        except StepdeckError:
-            self._has_metrics = False
+        if not self._has_metrics:
             return None
+        try:
+            sample = self._metrics.read()
+        except SeveralServers as error:
+            self.identity.notes.append(str(error))
+            self._has_metrics = self._resets = self._replaced = False
+            return None
+        except StepdeckError:
+            self._has_metrics = self._latest is not None  # one that had them may be restarting
+            return None
+        self._replaced |= self._latest is not None and sample.seq <= self._latest.seq
+        self._latest = sample
+        return sample
 
     def _when_quiet(self) -> Sample | None:
         """Wait for an idle server, but briefly: some servers' gauges go stale when idle."""
@@ -136,35 +178,58 @@ class ForeignTestbed:
             time.sleep(_QUIET_POLL_S)
         return sample
 
-    def _request(self, method: str, path: str, **arguments: Any) -> httpx.Response | None:
+    def _request(self, method: str, route: str, body: object = None, admin: bool = True) -> Reply:
         try:
-            return self._http.request(method, self._url + path, **arguments)
-        except httpx.HTTPError:
-            return None
+            return self._http.request(method, route, body=body, admin=admin)
+        except NoAnswer:
+            return Reply(HTTPStatus.SERVICE_UNAVAILABLE, b"")
 
-    def _listed_model(self, model: str | None, headers: dict[str, str]) -> dict[str, Any]:
-        reply = self._request("GET", "/v1/models", headers=headers)
-        if reply is not None and reply.status_code in (401, 403):
-            said = error_message(reply.content)
+    def _first_listing(self, prefixes: tuple[str, str]) -> tuple[str, dict[str, Any]]:
+        """Where OpenAI's routes lie, as far as a list of models shows, and the model's entry."""
+        if listed := self._listing(prefixes[0]):
+            return prefixes[0], listed
+        with suppress(BadInput):
+            # Many a server lists its models at its root too, where nothing else is.
+            if self._url.count("/") > 2 and (listed := self._listing(prefixes[1])):
+                return prefixes[1], listed
+        return prefixes[0], {}
+
+    def _listing(self, prefix: str) -> dict[str, Any]:
+        reply = self._request("GET", f"{prefix}/models", admin=False)
+        if reply.status in (401, 403):
+            said = error_message(reply.body)
             raise BadInput(f"{self._url} refused access ({said}); a key is given as --api-key")
-        listed = _json(reply).get("data")
+        listed = reply.fields().get("data")
         entries = [e for e in listed if isinstance(e, dict)] if isinstance(listed, list) else []
-        return next((entry for entry in entries if model in (None, entry.get("id"))), {})
+        named = [entry for entry in entries if entry.get("id") == self._model]
+        return next(iter(named or ([] if self._asked else entries)), {})
+
+    def _traits(self, listed: dict[str, Any]) -> Traits:
+        meta = listed["meta"] if isinstance(listed.get("meta"), dict) else {}
+        name = self._asked or listed.get("id")
+        return {
+            "engine": "another server",
+            "server": str(listed.get("owned_by") or ""),
+            "model": name and str(name),
+            "weights": str(listed.get("root") or meta.get("size") or ""),
+            "max_model_len": _count(listed.get("max_model_len") or meta.get("n_ctx")),
+            "vocabulary": _count(meta.get("n_vocab")),
+        }
 
     def _policy(self) -> dict[str, Any] | None:
-        fairness = _json(self._request("GET", _FAIRNESS))
+        fairness = self._request("GET", _FAIRNESS).fields()
         return {SHARE: fairness[SHARE]} if SHARE in fairness else None
 
     def _switch(self, share: object, progress: ProgressReporter) -> None:
         def attempt() -> None:
-            reply = self._request("POST", _FAIRNESS, json={} if share is None else {SHARE: share})
-            if reply is None or reply.status_code >= 500:
+            reply = self._request("POST", _FAIRNESS, {} if share is None else {SHARE: share})
+            if reply.status >= 500:
                 raise Unavailable(f"{self._url} did not answer {_FAIRNESS}")
-            if reply.status_code == 409 or _json(reply).get("applied") is False:
+            if reply.status == 409 or reply.fields().get("applied") is False:
                 raise Busy(f"{self._url} is busy")
-            if not reply.is_success:
+            if not reply.ok:
                 raise BadInput(
-                    f"{self._url} refused {SHARE} {spell(share)}: {error_message(reply.content)}"
+                    f"{self._url} refused {SHARE} {spell(share)}: {error_message(reply.body)}"
                 )
 
         if self._policy() != {SHARE: share}:
@@ -179,27 +244,20 @@ class ForeignTestbed:
         except StepdeckError as error:
             raise Unavailable(f"{error}\nIts {SHARE} was not restored to {spell(share)}.") from None
 
+    def _reset(self) -> bool:
+        reply = self._request("POST", self._reset_route)
+        return reply.ok and reply.fields().get("success") is not False
+
     def _cleared_or_salt(self) -> int:
         """Clear the server's prefix cache and return 0, or else a salt that defeats the cache."""
-        reply = self._request("POST", self._reset) if self._reset else None
-        if reply is not None and reply.is_success and _json(reply).get("success") is not False:
+        if self._reset() and self._resets:  # even a reset in doubt frees the blocks alike for all
             return 0
-        if reply is None or reply.status_code != 400:  # 400 is SGLang's "busy"
-            self._reset = None
-        self._note("cannot have its cache reset, so every trial's prompts are salted")
-        return 1 + secrets.randbits(32)
+        self._note("was not seen to empty its cache, so every trial's prompts are salted")
+        return new_salt()
 
     def _note(self, finding: str) -> None:
         if (note := f"{self._url} {finding}") not in self.identity.notes:
             self.identity.notes.append(note)
-
-
-def _json(reply: httpx.Response | None) -> dict[str, Any]:
-    try:
-        body = reply.json() if reply is not None and reply.is_success else None
-    except ValueError:
-        return {}
-    return body if isinstance(body, dict) else {}
 
 
 def _count(value: object) -> int | None:

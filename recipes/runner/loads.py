@@ -3,38 +3,59 @@
 from pathlib import Path
 
 from engine_bridge.protocol.errors import BadInput
-from recipes.datasets.rows import Trace
+from recipes.datasets.reading import Stated
+from recipes.datasets.rows import PromptFile, Trace
 from recipes.schema import Cell, PromptsCell, TraceCell
+from recipes.schema.values import MAX_REQUESTS
 from recipes.stored import StoredRun
-from recipes.workloads.load import Load, prompts_load, synthetic_load, trace_load
+from recipes.workloads.file_loads import prompts_load, trace_load
+from recipes.workloads.load import Load, synthetic_load
 from storage.history import History
 
 
 class Loads:
-    """Reads each trace once, however many cells replay it. `history` holds the stored runs."""
+    """Reads each file once, however many cells use it, and keeps only the latest load.
+
+    `history` holds the stored runs.
+    """
 
     def __init__(self, max_model_len: int | None, history: History | None) -> None:
         self._max_model_len = max_model_len
         self._history = history
-        self._traces: dict[tuple[str | None, str | None], Trace] = {}
+        self._traces: dict[tuple[str | None, str | None, Stated], Trace] = {}
+        self._prompts: dict[tuple[str, Stated], PromptFile] = {}
+        self._latest: Load | None = None
 
     def of(self, cell: Cell, seed: int) -> Load:
+        if self._latest is None or (self._latest.cell, self._latest.seed) != (cell, seed):
+            self._latest = None  # so that two are never held at once
+            self._latest = self._make(cell, seed)
+        return self._latest
+
+    def _make(self, cell: Cell, seed: int) -> Load:
         if isinstance(cell, TraceCell):
-            if (source := (cell.path, cell.run)) not in self._traces:
+            if (source := (cell.path, cell.run, cell.stated)) not in self._traces:
                 self._traces[source] = self._read(cell)
             trace = self._traces[source].window(cell.since, cell.until, cell.count)
             return trace_load(cell, trace, seed, self._max_model_len)
         if isinstance(cell, PromptsCell):
-            from recipes.datasets.prompts import read_prompts
-
-            return prompts_load(cell, read_prompts(Path(cell.path), cell.count), seed)
+            return prompts_load(cell, self._read_prompts(cell), seed)
         return synthetic_load(cell, seed)
+
+    def _read_prompts(self, cell: PromptsCell) -> PromptFile:
+        from recipes.datasets.prompts import read_prompts
+
+        count = cell.count or MAX_REQUESTS + 1  # enough to be refused
+        file = self._prompts.get(key := (cell.path, cell.stated))
+        if file is None or not (file.whole or len(file.prompts) >= count):
+            file = self._prompts[key] = read_prompts(Path(cell.path), count, cell.stated)
+        return file.first(count)
 
     def _read(self, cell: TraceCell) -> Trace:
         from recipes.datasets.traces import read_trace
 
         if cell.run is None:
-            return read_trace(Path(cell.path or ""))
+            return read_trace(Path(cell.path or ""), cell.stated)
         if self._history is None:
             raise BadInput(f"cell {cell.name!r} replays run {cell.run}, which needs a history")
         return StoredRun(self._history, cell.run).traffic()

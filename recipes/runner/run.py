@@ -8,7 +8,7 @@ from dataclasses import replace
 import msgspec
 
 from engine_bridge.protocol.boot import Boot
-from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
+from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
@@ -21,9 +21,11 @@ from recipes.runner.progress import Cancelled, ProgressReporter
 from recipes.runner.storing import store_trial
 from recipes.runner.testbed import Identity, RunConfig, Testbed
 from recipes.runner.testbeds import Testbeds
-from recipes.schema import Cell, Recipe
+from recipes.runner.traits import Traits, changed_traits, engine_traits
+from recipes.schema import Cell, PromptsCell, Recipe, TraceCell
 from recipes.stored import RunContext, StoredRun
-from recipes.workloads.load import Load
+from recipes.workloads.limits import check_run_size
+from recipes.workloads.load import synthetic_requests
 from storage.db.records import RunState
 from storage.history import History
 
@@ -90,6 +92,14 @@ def trial_order(recipe: Recipe, repeats: int) -> Iterator[tuple[Cell, str, int]]
                 yield cell, arm, repeat
 
 
+def _traits_of_first_boot(run: StoredRun) -> dict[str, Traits]:
+    """For a run that was stored with no traits, if all of its arms ran on one engine."""
+    status = next((boot.status for boot in run.boots.values() if boot.status), None)
+    if status is None or any(arm.url or arm.engine for arm in run.recipe.arms.values()):
+        return {}
+    return dict.fromkeys(run.recipe.arms, engine_traits(status))
+
+
 @contextmanager
 def _no_full_collections() -> Iterator[None]:
     """A trial keeps nearly all that it allocates, so a full garbage collection frees little. Such
@@ -119,7 +129,8 @@ class _Run:
         self._testbeds = Testbeds(recipe, config, cost, progress, self._store_switch)
         self._run_id = 0  # until it is stored
         self._trials: dict[tuple[str, str, int], Trial] = {}
-        self._loads: dict[str, Load] = {}
+        self._resumed: StoredRun | None = None
+        self._loads = Loads(None, history)
         self._warm: list[Testbed] = []
 
     def take_over(self, run: StoredRun) -> bool:
@@ -131,8 +142,9 @@ class _Run:
         }
         if run.record.state == "finished" and not self._trials_left():
             return False
-        self._history.runs.resume(run.run_id)
-        self._run_id = self._progress.run_id = run.run_id
+        if run.record.state == "running":
+            raise Busy(f"run {run.run_id} is still being run by another process")
+        self._resumed = run
         return True
 
     def execute(self, baseline: RunResult | None) -> RunResult:
@@ -166,17 +178,51 @@ class _Run:
                 testbed.check(self._policy(cell, arm), recipe.changes(cell, arm))
             identities.insert(0, testbed.identity)
         limit = min((i.max_model_len for i in identities if i.max_model_len), default=None)
-        loads = Loads(limit, self._history)
-        for cell in recipe.cells:
+        self._loads = Loads(limit, self._history)
+        if not self._resumed:
+            context.repeats = recipe.repeats_for(all(each.deterministic for each in identities))
+        digests = self._check_loads()
+        traits = {arm: each.traits for arm, each in zip(recipe.arms, identities, strict=True)}
+        if self._resumed:
+            self._resume(self._resumed, traits, digests, identities[0].model)
+        else:
+            context.traits, context.digests = traits, digests
+            self._create(identities, baseline)
+
+    def _check_loads(self) -> dict[str, str]:
+        """Gives a digest of what each cell reads. No load is kept: all at once might not fit."""
+        recipe, digests, requests = self._recipe, {}, 0
+        trials = len(recipe.arms) * self._context.repeats
+        for place, cell in enumerate(recipe.cells, 1):
             self._progress.announce("Preparing the requests")
-            load = self._loads[cell.name] = loads.of(cell, recipe.seed)
-            self._note([f"{cell.name}: {note}" for note in load.notes])
-        if self._run_id:
-            if (was := self._history.runs.get(self._run_id).model) != identities[0].model:
-                raise BadInput(f"run {self._run_id} began on {was}, not {identities[0].model}")
-            return
-        context.repeats = recipe.repeats_for(all(each.deterministic for each in identities))
-        self._create(identities, baseline)
+            if isinstance(cell, TraceCell | PromptsCell):
+                load = self._loads.of(cell, recipe.seed)
+                self._note([load.reading, *(f"{cell.name}: {note}" for note in load.notes)])
+                digests[cell.name] = load.source.digest() if load.source else ""
+                requests += load.requests
+            else:
+                requests += synthetic_requests(cell, recipe.seed)
+            check_run_size(requests * trials, place * trials)
+        return digests
+
+    def _resume(
+        self, run: StoredRun, traits: dict[str, Traits], digests: dict[str, str], model: str | None
+    ) -> None:
+        """Take the run over if its servers and files are as they were, or else change nothing."""
+        context, again = self._context, "put that back, or start a new run"
+        for arm, then in (context.traits or _traits_of_first_boot(run)).items():
+            if changes := changed_traits(then, traits[arm]):
+                raise BadInput(f"run {run.run_id} began on another engine: {changes}; {again}")
+        if run.record.model != model:
+            raise BadInput(f"run {run.run_id} began on {run.record.model}, not {model}; {again}")
+        for cell in {cell for cell, _, _ in self._trials}:
+            if context.digests.get(cell, digests.get(cell)) != digests.get(cell):
+                raise BadInput(
+                    f"the file of cell {cell!r} has changed since run {run.run_id} began; {again}"
+                )
+        self._history.runs.resume(run.run_id)
+        self._run_id = self._progress.run_id = run.run_id
+        self._history.runs.update_context(run.run_id, notes=context.notes, digests=digests)
 
     def _create(self, identities: list[Identity], baseline: RunResult | None) -> None:
         recipe, first = self._recipe, identities[0]
@@ -215,9 +261,9 @@ class _Run:
             self._progress.end_trial(self._partial_result)
 
     def _run_trial(self, cell: Cell, arm: str, repeat: int) -> None:
-        repeats = self._context.repeats
-        testbed, load = self._testbed(arm), self._loads[cell.name]
-        if self._recipe.warmup and testbed not in self._warm:
+        recipe, repeats = self._recipe, self._context.repeats
+        testbed, load = self._testbed(arm), self._loads.of(cell, recipe.seed)
+        if recipe.warmup and testbed not in self._warm:
             testbed.warm_up(load, lambda _: self._progress.announce("Warming up"))
             self._warm.append(testbed)
         count = f", repeat {repeat + 1} of {repeats}" if repeats > 1 else ""
@@ -230,7 +276,7 @@ class _Run:
             repeat=repeat,
             seed=load.seed,
             deterministic=testbed.identity.deterministic,
-            others=self._trials.values(),
+            others=filter(None, (self._trials.get((cell.name, a, repeat)) for a in recipe.arms)),
         )
         store_trial(self._history, self._run_id, trial, observed)
         self._trials[cell.name, arm, repeat] = trial

@@ -11,7 +11,6 @@ from recipes.runner.run import trial_order
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import Cell, Recipe
 from recipes.schema.recipe import CURRENT_ARM
-from recipes.workloads.load import Load
 from storage.history import History
 
 
@@ -23,16 +22,15 @@ class Simulation:
     ) -> None:
         self._testbed = VirtualTestbed(cost, options or EngineOptions(), Policy())
         self._loads = Loads(self._testbed.identity.max_model_len, history)
-        self._latest: Load | None = None  # a search tries many policies on one cell
 
     def trial(
         self, cell: Cell, policy: Policy, seed: int = 0, arm: str = CURRENT_ARM, repeat: int = 0
     ) -> Trial:
         """`policy` is used as it is: the cell's own policy table is not merged into it."""
-        if self._latest is None or (self._latest.cell, self._latest.seed) != (cell, seed):
-            self._latest = self._loads.of(cell, seed)
         noise_key = f"{cell.name} {arm} {repeat}"
-        observed = self._testbed.run_trial(self._latest, policy, noise_key, lambda _: None)
+        observed = self._testbed.run_trial(
+            self._loads.of(cell, seed), policy, noise_key, lambda _: None
+        )
         exact = self._testbed.identity.deterministic
         return measure(observed, arm=arm, repeat=repeat, seed=seed, deterministic=exact)
 

@@ -46,7 +46,7 @@ def _request(call: Call, tag: str) -> ClientRequest:
         itl_max_ms=client.longest_gap_ms(call),
         e2e_ms=client.e2e_ms(call) if call.ending == "completed" else None,
         prompt_tokens=client.prompt_tokens(call),
-        output_tokens=call.output_tokens,
+        output_tokens=client.output_tokens(call),
         max_tokens=call.spec.max_tokens,
         outcome=str(call.ending),
         error=call.error,

@@ -9,6 +9,7 @@ from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from recipes.analysis.observation import Observation
+from recipes.runner.traits import Traits
 from recipes.workloads.calls import OnFraction
 from recipes.workloads.load import Load
 
@@ -43,6 +44,7 @@ class Identity:
     max_model_len: int | None = None
     policy: dict[str, Any] | None = None  # before the run; other servers have only a part
     versions: dict[str, str] = field(default_factory=dict)
+    traits: Traits = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 

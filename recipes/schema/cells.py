@@ -1,6 +1,6 @@
 """Cells: the workloads of a recipe."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import date, time
 from itertools import product
 from math import prod
@@ -11,13 +11,17 @@ from pydantic import BeforeValidator, Field, model_validator
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.policy import Policy, spell
 from engine_bridge.protocol.validation import Integer, Number, Strict
+from recipes.datasets.layouts import NAMED
+from recipes.datasets.reading import Stated
 from recipes.schema.values import (
     MAX_REQUESTS,
     MAX_TOKENS,
     Count,
+    Format,
     Length,
     PolicyChange,
     Positive,
+    TimeUnit,
     Tokens,
     Word,
     plain_word,
@@ -39,6 +43,10 @@ def _text(value: object) -> object:
 
 
 Text = Annotated[str, BeforeValidator(_text)]
+
+
+# Each item of a prompt file shows its own layout, so a layout's name says only where items lie.
+_CONTAINERS = dict.fromkeys(("sharegpt", "messages", "openai_batch"), "json") | {"plain": "text"}
 
 
 class Slo(Strict):
@@ -82,6 +90,7 @@ class BaseCell(Strict):
 class SyntheticCell(BaseCell):
     prompt_tokens: Length
     output_tokens: Length
+    count: Count
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:
@@ -101,7 +110,6 @@ class ClosedCell(SyntheticCell):
 
     kind: Literal["closed"] = "closed"
     concurrency: Count = 1
-    count: Count
 
 
 class RateCell(SyntheticCell):
@@ -109,7 +117,6 @@ class RateCell(SyntheticCell):
 
     kind: Literal["rate"] = "rate"
     qps: Positive
-    count: Count
     arrivals: ArrivalProcess = "poisson"
     concurrency: Count | None = None
     """A limit on open requests. A wait for the limit counts as latency."""
@@ -130,7 +137,16 @@ class InjectCell(SyntheticCell):
     background_finish: bool = False
 
 
-class TraceCell(BaseCell):
+class FileCell(BaseCell):
+    format: Format | None = None
+    prompt_column: Text | None = Field(None, min_length=1)
+
+    def _check_format(self, formats: Collection[str]) -> None:
+        if self.format not in (None, *formats):
+            raise ValueError(unknown("format", str(self.format), formats))
+
+
+class TraceCell(FileCell):
     """Arrival times and lengths from a file or a stored run."""
 
     kind: Literal["trace"] = "trace"
@@ -141,15 +157,25 @@ class TraceCell(BaseCell):
     since: Text | None = None
     until: Text | None = None
     too_long: Annotated[Literal["error", "skip", "clip"], Word] = "error"
-    scale: Positive = 1.0
+    scale: Positive = Field(1.0, le=MAX_TOKENS)
     """Multiplies every length."""
     concurrency: Count | None = None
     qps: Positive | None = None
     """Arrivals for a file that has only lengths."""
     arrivals: ArrivalProcess = "poisson"
+    time_unit: TimeUnit | None = None
+    block_tokens: Tokens | None = None
+    """What each of `hash_ids` stands for."""
+
+    @property
+    def stated(self) -> Stated:
+        return Stated(self.format, self.prompt_column, self.time_unit, self.block_tokens)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
+        self._check_format((*NAMED, "table", "json"))
+        if self.run is not None and self.stated != Stated():
+            raise ValueError("format, prompt_column, time_unit and block_tokens need a path")
         if (self.path is None) == (self.run is None):
             raise ValueError("give either path or run")
         if self.qps and self.speed != 1:
@@ -157,7 +183,7 @@ class TraceCell(BaseCell):
         return self
 
 
-class PromptsCell(BaseCell):
+class PromptsCell(FileCell):
     """Real text, with natural stops."""
 
     kind: Literal["prompts"] = "prompts"
@@ -166,6 +192,17 @@ class PromptsCell(BaseCell):
     qps: Positive | None = None
     arrivals: ArrivalProcess = "poisson"
     count: Count | None = None
+
+    @property
+    def stated(self) -> Stated:
+        return Stated(_CONTAINERS.get(self.format or "", self.format), self.prompt_column)
+
+    @model_validator(mode="after")
+    def _known_format(self) -> Self:
+        self._check_format(("text", "table", "json", *_CONTAINERS))
+        if self.stated.format == "text" and self.prompt_column:
+            raise ValueError('format "text" has no columns, so prompt_column does not apply')
+        return self
 
 
 Cell = ClosedCell | RateCell | InjectCell | TraceCell | PromptsCell

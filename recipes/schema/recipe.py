@@ -17,6 +17,7 @@ from recipes.schema.values import EngineFlags, PolicyChange, Word, table
 
 CURRENT_ARM = "current"
 DEFAULT_REPEATS = 4
+MAX_RECIPE_CELLS = 10_000
 
 Patterns = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
@@ -130,6 +131,8 @@ class Recipe(Strict):
                 cells += [values] if ready else parse_cells(values, f"cell {place}")
             except BadInput as error:
                 raise ValueError(str(error)) from None
+            if len(cells) > MAX_RECIPE_CELLS:
+                raise ValueError(f"there are more than a recipe's limit of {MAX_RECIPE_CELLS:,}")
         for name, uses in Counter(cell.name for cell in cells).items():
             if uses > 1:
                 raise ValueError(f"{uses} cells are named {name!r}; give each a name of its own")

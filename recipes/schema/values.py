@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
 
@@ -25,6 +25,27 @@ def plain_word(value: object) -> object:
 
 
 Word = BeforeValidator(plain_word)
+
+_FORMAT_SPELLINGS = {
+    **dict.fromkeys(("csv", "tsv"), "table"),
+    **dict.fromkeys(("jsonl", "json_lines", "ndjson"), "json"),
+    **dict.fromkeys(("txt", "lines", "plain_text"), "text"),
+}
+_UNIT_SPELLINGS = {"second": "s", "sec": "s", "millisecond": "ms", "microsecond": "us", "µs": "us"}
+_UNIT_SPELLINGS |= {"nanosecond": "ns", "minute": "min", "hour": "h"}
+
+
+def _format(value: object) -> object:
+    return _FORMAT_SPELLINGS.get(str(word := plain_word(value)), word)
+
+
+def _unit(value: object) -> object:
+    word = str(plain_word(value))
+    return _UNIT_SPELLINGS.get(word) or _UNIT_SPELLINGS.get(word.removesuffix("s"), word)
+
+
+Format = Annotated[str, BeforeValidator(_format)]
+TimeUnit = Annotated[Literal["s", "ms", "us", "ns", "min", "h"], BeforeValidator(_unit)]
 
 
 def table(value: object) -> dict[str, Any]:

@@ -6,30 +6,36 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from engine_bridge.client.keys import Keys
 from recipes.workloads.calls import Call
 from recipes.workloads.prompts import Renderer
 
 Form = Literal["tokens", "text", "chat"]
+LimitField = Literal["max_tokens", "max_completion_tokens"]
+Option = Literal[
+    "stream_options",
+    "temperature",
+    "ignore_eos",
+    "stop_after",
+    "return_token_ids",
+    "continuous_usage_stats",
+]
 
-# Token ids give exact lengths, and `ignore_eos` exact outputs. Later forms give up one or both.
-FALLBACKS: tuple[tuple[Form, bool], ...] = (
-    ("tokens", True),
-    ("text", True),
-    ("chat", True),
-    ("text", False),
-    ("chat", False),
-)
+USUAL_OPTIONS: frozenset[Option] = frozenset({"stream_options", "temperature", "ignore_eos"})
+# With either, each chunk says how many tokens it carries.
+COUNTING_OPTIONS: tuple[Option, ...] = ("return_token_ids", "continuous_usage_stats")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
     url: str
-    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    api_prefix: str = "/v1"
+    keys: Keys = field(default_factory=Keys)
     model: str | None = None
     form: Form = "tokens"  # of made-up prompts; real text always goes as it is
-    extensions: bool = True  # the server takes ignore_eos
-    names_tokens: bool = False  # the server is known to take return_token_ids
-    stops_early: bool = False  # the server takes stop_after; otherwise the client hangs up
+    limit_field: LimitField = "max_tokens"
+    options: frozenset[Option] = USUAL_OPTIONS  # the fields that not every server takes
+    token_a_chunk: bool = False  # the server was seen to send each token in a chunk of its own
     renderer: Renderer = field(default_factory=Renderer)
     tag: str = ""  # goes before each request's name, as its id
     temperature: float = 0.0
@@ -44,41 +50,55 @@ class Dialect:
             body["prompt"] = renderer.text(spec)
         else:
             body["prompt"] = renderer.tokens(spec)
-        body |= {"max_tokens": spec.max_tokens, "temperature": self.temperature, "stream": True}
-        body["stream_options"] = {"include_usage": True}
-        if self.temperature:
-            body["seed"] = hash((self.seed, call.conversation, call.turn)) % 2**31
-        if self.extensions:
-            body |= {"return_token_ids": True} if self.names_tokens else {}
-            body |= self._length(call)
+        body |= {self.limit_field: self.limit(call), "stream": True} | self._optional(call)
         content = msgspec.json.encode(body)
         headers = {
             "Host": address.netloc,
+            "User-Agent": "stepdeck",
             "Content-Type": "application/json",
             "Accept": "text/event-stream, application/json",
+            "Accept-Encoding": "identity",
             "Content-Length": str(len(content)),
             "X-Request-Id": self.tag + call.name,
-        }
-        lines = "".join(f"{name}: {value}\r\n" for name, value in (headers | self.headers).items())
-        route = f"{address.path}/v1/{'chat/' if chat else ''}completions"
-        return f"POST {route} HTTP/1.1\r\n{lines}\r\n".encode() + content
+        } | self.keys.headers()
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        target = address.path + self.route(chat) + f"?{address.query}" * bool(address.query)
+        return f"POST {target} HTTP/1.1\r\n{lines}\r\n".encode() + content
 
-    def without_keys(self, message: str) -> str:
-        """The message with keys masked: a server may quote the key, and errors are stored."""
-        for value in self.headers.values():
-            message = message.replace(value.removeprefix("Bearer "), "[key]")
-        return message
+    def route(self, chat: bool) -> str:
+        return f"{self.api_prefix}/{'chat/' * chat}completions"
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether a request can end before the limit that the server is told."""
+        return not self.options.isdisjoint(("stop_after", *COUNTING_OPTIONS))
+
+    def limit(self, call: Call) -> int:
+        spec = call.spec
+        return spec.max_tokens if self.stops_early else spec.output_tokens or spec.max_tokens
 
     def hangs_up_at(self, call: Call) -> int | None:
         """The count of tokens at which the client itself ends the request."""
         wanted = call.spec.output_tokens
-        return wanted if wanted and wanted < call.spec.max_tokens and not self.stops_early else None
+        early = wanted and wanted < self.limit(call)
+        return wanted if early and "stop_after" not in self.options else None
 
-    def _length(self, call: Call) -> dict[str, Any]:
-        wanted = call.spec.output_tokens
-        if wanted is None:
-            return {}
-        if self.stops_early and wanted < call.spec.max_tokens:
+    def _optional(self, call: Call) -> dict[str, Any]:
+        options, wanted = self.options, call.spec.output_tokens
+        fields: dict[str, Any] = {}
+        if "stream_options" in options:
+            fields["stream_options"] = {"include_usage": True}
+            if "continuous_usage_stats" in options:
+                fields["stream_options"]["continuous_usage_stats"] = True
+        if "temperature" in options:
+            fields["temperature"] = self.temperature
+            if self.temperature:
+                fields["seed"] = hash((self.seed, call.conversation, call.turn)) % 2**31
+        if "return_token_ids" in options:
+            fields["return_token_ids"] = True
+        if wanted and wanted < call.spec.max_tokens and "stop_after" in options:
             # ignore_eos would tell admission that all of max_tokens will be used.
-            return {"stop_after": wanted, "min_tokens": wanted}
-        return {"ignore_eos": True}
+            fields |= {"stop_after": wanted, "min_tokens": wanted}
+        elif wanted and "ignore_eos" in options:
+            fields["ignore_eos"] = True
+        return fields

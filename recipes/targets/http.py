@@ -2,7 +2,6 @@
 
 import asyncio
 import resource
-import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
@@ -12,11 +11,13 @@ from weakref import WeakSet
 
 import uvloop
 
+from engine_bridge.client.http import tls_context
 from recipes.results.metrics import CallEnding
 from recipes.targets.connection import Connection
 from recipes.targets.dialect import Dialect
 from recipes.targets.replies import ReplyReader
 from recipes.workloads.calls import Action, Call, Cancel, OnFraction, Workload
+from recipes.workloads.limits import OpenPrompts
 
 SILENCE_LIMIT_S = 600.0  # with no timeout_s: how long the server may send nothing to anyone
 
@@ -48,9 +49,10 @@ class _HttpTarget:
         self.workload = workload
         self.loop = loop
         self.heard_at = 0.0
+        self.open_prompts = OpenPrompts()
         self._timeout_s = timeout_s
         self._address = urlsplit(dialect.url)
-        self._tls = ssl.create_default_context() if self._address.scheme == "https" else None
+        self._tls = tls_context(dialect.url)
         self._prepared: dict[Call, bytes] = {}
         self._open: dict[Call, _Exchange] = {}
         self._idle: list[Connection] = []
@@ -116,6 +118,7 @@ class _HttpTarget:
             self.loop.call_later(wait, self._send, call)
             return
         request = self._prepared.pop(call, None) or self.dialect.request(call)
+        self.open_prompts.add(len(request))
         call.sent = self.now()
         if not self._open:
             self.heard_at = call.sent
@@ -163,7 +166,6 @@ class _Exchange:
         self._call = call
         self._request = request
         self._milestone = call.milestone
-        self._enough = target.dialect.hangs_up_at(call)
         self._reader: ReplyReader | None = None
         self._close: Callable[[], None] | None = None
         self._reused = False
@@ -178,7 +180,7 @@ class _Exchange:
             connection.send(self._request, self)
 
     def on_head(self, status: int, content_type: str) -> None:
-        self._reader = ReplyReader(self._call, status, content_type)
+        self._reader = ReplyReader(self._call, self._target.dialect, status, content_type)
 
     def on_data(self, data: bytes) -> None:
         call, reader, target = self._call, self._reader, self._target
@@ -191,8 +193,7 @@ class _Exchange:
             target.act(target.workload.reached(call, now))
         if reader.end:
             (self.end if reader.end[0] == "completed" else self.hang_up)(*reader.end)
-        elif self._enough and call.output_tokens >= self._enough:
-            call.output_tokens = self._enough  # more may have come in the same packet
+        elif reader.counter.has_enough:
             self.hang_up("completed", None)
 
     def on_end(self, fault: str | None) -> None:
@@ -213,7 +214,10 @@ class _Exchange:
 
     def end(self, ending: CallEnding, error: str | None) -> None:
         if self._call.ending is None:
+            self._target.open_prompts.remove(len(self._request))
             self._request = b""
             now = self._target.now()
-            self._call.end(now, ending, error and self._target.dialect.without_keys(error))
+            if self._reader:
+                self._reader.counter.close(now)
+            self._call.end(now, ending, error)
             self._target.ended(self._call, now)

@@ -6,21 +6,26 @@ from typing import Any
 
 import msgspec
 
+from engine_bridge.client.http import error_message
 from recipes.results.metrics import CallEnding
+from recipes.targets.counting import TokenCounter
+from recipes.targets.dialect import Dialect
 from recipes.workloads.calls import Call
 
 MAX_EVENT_BYTES = 16 * 2**20
 
-_MESSAGE_CHARACTERS = 300
 _OUT_OF_MEMORY = re.compile(r"\boom\b|out.?of.?memory", re.IGNORECASE)
 _REJECTED = re.compile(rb'"code": ?"rejected"')
 _UNSUPPORTED = (400, 404, 405, 413, 415, 422, 501)
 
 
 class _Delta(msgspec.Struct, gc=False):
-    content: str | None = None
+    role: str | None = None
+    content: str | list[Any] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = None
+    tool_calls: list[Any] | None = None
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -31,9 +36,16 @@ class _Choice(msgspec.Struct, gc=False):
     finish_reason: str | None = None
 
 
+class _Details(msgspec.Struct, gc=False):
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
 class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -43,25 +55,28 @@ class _Chunk(msgspec.Struct, gc=False):
     object: str | None = None
 
 
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_decode_chunk = msgspec.json.Decoder(_Chunk, strict=False).decode
 
 End = tuple[CallEnding, str | None]
 
 
 class ReplyReader:
-    """Reads one reply. Only a chunk with text or token ids counts as tokens, not an empty one."""
+    """Reads one reply to a request in that dialect."""
 
-    def __init__(self, call: Call, status: int, content_type: str) -> None:
+    def __init__(self, call: Call, dialect: Dialect, status: int, content_type: str) -> None:
         self.end: End | None = None  # once it is known
+        self.counter = TokenCounter(
+            call, dialect.limit(call), dialect.hangs_up_at(call), dialect.token_a_chunk
+        )
         self._call = call
+        self._keys = dialect.keys
         self._status = status
         self._streamed = status == 200
         self._maybe_whole = "json" in content_type  # a server may ignore `stream`
         self._unread = b""
         self._data = b""
-        self._error_event = False
-        self._finished = False
-        self._counted: int | None = None
+        self._event_name = b""
+        self._reasoned_aloud = False
 
     def feed(self, data: bytes, now: float) -> None:
         if self._maybe_whole and data.strip():
@@ -85,16 +100,13 @@ class ReplyReader:
             self._read_line(self._unread.rstrip(), now)
         else:
             self._read_event(self._unread, now)
-        if self._finished:
+        if self._call.finish_reason:
             return self._settle("completed")
         cause = fault or "the body ended with no finish reason"
         return self._settle("failed", f"truncated: {cause}")
 
     def _settle(self, ending: CallEnding, error: str | None = None) -> End:
-        if self.end is None:
-            self.end = ending, error
-            if self._counted and self._call.chunk_times:
-                self._call.output_tokens = self._counted
+        self.end = self.end or (ending, error)
         return self.end
 
     def _read_line(self, line: bytes, now: float) -> None:
@@ -107,16 +119,19 @@ class ReplyReader:
             if self._read_event(self._data, now):
                 self._data = b""
         elif not line:
-            if self._data.strip():
+            # A server may send events of its own, such as `ping`, with any data.
+            if self._event_name == b"error" and self._data:
+                self._refuse(self._data)
+            elif self._data.strip() and self._event_name in (b"", b"message"):
                 self._settle("failed", "a chunk is not JSON in OpenAI's form")
-            self._data = b""
+            self._data = self._event_name = b""
         elif name == b"event":
-            self._error_event = value.strip() == b"error"
+            self._event_name = value.strip()
         elif name == b"error":
             self._refuse(value)
 
     def _read_event(self, data: bytes, now: float) -> bool:
-        if self._error_event:
+        if self._event_name == b"error":
             self._refuse(data)
             return True
         try:
@@ -128,28 +143,37 @@ class ReplyReader:
         if chunk.error or chunk.object == "error":
             self._refuse(data)
             return True
-        if chunk.usage:
-            self._counted = chunk.usage.completion_tokens or self._counted
-            self._call.prompt_tokens = chunk.usage.prompt_tokens or self._call.prompt_tokens
         if chunk.choices:
-            self._read_choice(chunk.choices[0], now)
+            so_far = chunk.usage.completion_tokens if chunk.usage else None
+            self._read_choice(chunk.choices[0], so_far, now)
+        if chunk.usage:
+            self._read_usage(chunk.usage)
         return True
 
-    def _read_choice(self, choice: _Choice, now: float) -> None:
-        call, text = self._call, choice.text
+    def _read_usage(self, usage: _Usage) -> None:
+        call, counter = self._call, self.counter
+        call.prompt_tokens = usage.prompt_tokens or call.prompt_tokens
+        counter.total = max(0, usage.completion_tokens or 0) or counter.total
+        if usage.prompt_tokens_details:
+            call.cached_tokens = usage.prompt_tokens_details.cached_tokens
+        if usage.completion_tokens_details and not (self._reasoned_aloud or call.tokens):
+            counter.reasoning_tokens = usage.completion_tokens_details.reasoning_tokens or 0
+
+    def _read_choice(self, choice: _Choice, so_far: int | None, now: float) -> None:
+        text, finish, opens = choice.text, choice.finish_reason, False
         if delta := choice.delta or choice.message:
-            text = delta.content or delta.reasoning or delta.reasoning_content
-        if text or choice.token_ids:
-            call.chunk_times.append(now)
-            call.text.append(text or "")
-            call.tokens += choice.token_ids or ()
-            call.output_tokens += len(choice.token_ids or ()) or 1
-        if choice.finish_reason in ("abort", "error"):
-            self._settle("failed", f"the server ended it with {choice.finish_reason!r}")
-        self._finished |= bool(choice.finish_reason)
+            thought = delta.reasoning or delta.reasoning_content
+            self._reasoned_aloud |= bool(thought)
+            said = delta.content or thought or delta.refusal or delta.tool_calls
+            text = said if said is None or isinstance(said, str) else _text_of(said)
+            opens = bool(delta.role) and not self._call.chunk_times
+        if text or choice.token_ids or finish or not opens:  # the role alone is no token
+            self.counter.add(now, text or "", choice.token_ids, so_far, finish)
+        if finish in ("abort", "error"):
+            self._settle("failed", f"the server ended it with {finish!r}")
 
     def _refuse(self, body: bytes, status: int | None = None) -> None:
-        message = error_message(body)
+        message = error_message(self._keys.removed_from(body))
         ending: CallEnding = "failed"
         if _OUT_OF_MEMORY.search(body.decode(errors="replace")):
             ending = "oom"
@@ -160,18 +184,6 @@ class ReplyReader:
         self._settle(ending, f"HTTP {status} {message}".strip() if status else message)
 
 
-def error_message(body: bytes) -> str:
-    try:
-        found = msgspec.json.decode(body)
-    except (ValueError, RecursionError):
-        return _shortened(body)
-    for key in ("error", "detail", "message", "msg"):
-        if isinstance(found, list) and found:  # FastAPI's complaints, which also quote the prompt
-            found = found[0]
-        if isinstance(found, dict) and key in found:
-            found = found[key]
-    return _shortened(found.encode(errors="replace") if isinstance(found, str) else body)
-
-
-def _shortened(text: bytes) -> str:
-    return " ".join(text[:_MESSAGE_CHARACTERS].decode(errors="replace").split())
+def _text_of(parts: list[Any]) -> str:
+    """Content that comes in parts. One with no text, such as a tool call, counts as a space."""
+    return "".join(str(part.get("text") or " ") if type(part) is dict else " " for part in parts)

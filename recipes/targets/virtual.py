@@ -16,12 +16,14 @@ from engine_bridge.step.request import NewRequest, StepOutput, Token
 from engine_bridge.support.clocks import VirtualClock
 from recipes.results.metrics import CallEnding
 from recipes.workloads.calls import Action, Call, Cancel, OnFraction, Workload
+from recipes.workloads.limits import OpenPrompts
 from recipes.workloads.prompts import Renderer
 
 # At one moment, a step's tokens arrive, then clients act on them, then the next step is planned.
 _TOKENS, _CLIENTS, _PLAN = range(3)
 _STEPS_PER_TURN, _TURNS_PER_REPORT = 32, 64
 _APART_S = 1e-9
+_TOKEN_BYTES = 8
 
 _ENDINGS: dict[str, CallEnding] = {"stop": "completed", "length": "completed", "oom": "oom"}
 
@@ -56,6 +58,7 @@ class VirtualTarget:
         self._agenda: list[tuple[float, int, int, Callable[[Any], None], object]] = []
         self._order = count()
         self._open: dict[str, Call] = {}
+        self._open_prompts = OpenPrompts()
         self._homes: dict[Call, VirtualReplica] = {}
         self._awaiting_milestone: list[Call] = []
         # Consecutive steps mostly serve the same requests, so their tokens are buffered here.
@@ -108,6 +111,7 @@ class VirtualTarget:
             stop_after=stop_after if stop_after and stop_after < spec.max_tokens else None,
         )
         call.prompt_tokens = len(prompt)
+        self._open_prompts.add(len(prompt) * _TOKEN_BYTES)
         self._open[call.name], self._homes[call] = call, replica
         replica.open_requests += 1
         try:
@@ -180,6 +184,7 @@ class VirtualTarget:
     def _end(self, call: Call, ending: CallEnding, error: str | None) -> None:
         self._flush_tokens()
         del self._open[call.name]
+        self._open_prompts.remove((call.prompt_tokens or 0) * _TOKEN_BYTES)
         self._homes.pop(call).open_requests -= 1
         call.output_tokens = len(call.tokens)
         call.end(self._now, ending, error)

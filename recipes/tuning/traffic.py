@@ -91,7 +91,7 @@ def _of_recipe(recipe: Recipe) -> Traffic:
 
 def _capped(cell: Cell) -> int:
     if isinstance(cell, PromptsCell) and cell.count is None:
-        return len(read_prompts(Path(cell.path), MOST_REQUESTS).prompts)
+        return len(read_prompts(Path(cell.path), MOST_REQUESTS, cell.stated).prompts)
     return min(cell.count or MOST_REQUESTS, MOST_REQUESTS)
 
 

@@ -31,7 +31,14 @@ class Call:
     tokens: list[int] = field(default_factory=list)  # if the server gives their ids
     text: list[str] = field(default_factory=list)
     prompt_tokens: int | None = None  # as the server counted them
+    cached_tokens: int | None = None  # those of them that the server says it found in a cache
     output_tokens: int = 0
+    counted: bool = True  # if not, the server gave no count, and output_tokens are only chunks
+    counted_as_it_came: bool = False  # each chunk said how many tokens it carried
+    unstreamed_tokens: int = 0  # reasoning that came before the first chunk
+    last_token: float | None = None  # where that may be later than the last chunk
+    finish_reason: str | None = None
+    hung_up: bool = False  # the client left once it had output_tokens
     ended: float | None = None
     ending: CallEnding | None = None
     error: str | None = None

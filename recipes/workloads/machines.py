@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from recipes.datasets.rows import Message
 from recipes.workloads.calls import Action, Call, Cancel, Role
-from recipes.workloads.prompts import Filler, Reply, RequestSpec
+from recipes.workloads.prompts import Filler, Reply, RequestSpec, Transcript
 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """Requests that one client sends, each when the one before has been answered."""
+    """Requests that one client sends, each when the one before has been answered.
+
+    A turn has only what it adds. It is sent after all earlier turns and their replies.
+    """
 
     turns: tuple[RequestSpec, ...]
     at_s: float | None = None  # None: as soon as a client is free
-    cumulative: bool = True  # each prompt continues the one before and its reply
 
 
 class _Conversations:
@@ -45,15 +48,26 @@ class _Conversations:
         """A conversation stops at a turn that did not complete."""
         self._ended += 1
         if call.ending != "completed" or not self._has_next_turn(call):
+            if call.spec.earlier:
+                call.spec.earlier.forget()
             return []
-        conversation = self._conversations[call.conversation]
-        spec = conversation.turns[call.turn + 1]
-        if conversation.cumulative:
-            filler = Filler((call.conversation, call.turn), call.output_tokens)
-            reply = Reply(call.tokens, "".join(call.text), filler)
-            spec = replace(spec, pieces=(*call.spec.pieces, reply, *spec.pieces))
+        spec = _after(call, self._conversations[call.conversation].turns[call.turn + 1])
         self.calls.append(Call(call.conversation, call.turn + 1, spec, self._role, now, now))
         return self.calls[-1:]
+
+
+def _after(call: Call, turn: RequestSpec) -> RequestSpec:
+    """The turn, with the conversation up to the call's reply in front."""
+    transcript, text = call.spec.earlier or Transcript(), "".join(call.text)
+    transcript.add(*call.spec.pieces, *call.spec.messages)
+    if not turn.messages:
+        filler = Filler((call.conversation, call.turn), call.output_tokens)
+        transcript.add(Reply(call.tokens, text, filler))
+    elif all(message.role != "assistant" for message in turn.messages):  # the file has no reply
+        transcript.add(Message("assistant", text or " the" * call.output_tokens))
+    before = call.spec.prompt_tokens
+    length = None if before is None else before + call.output_tokens
+    return replace(turn, earlier=transcript, earlier_tokens=length)
 
 
 class Arrivals(_Conversations):

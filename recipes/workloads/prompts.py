@@ -1,15 +1,16 @@
 """Prompts described by their parts, and rendered when sent, so that a load takes little memory."""
 
+import secrets
 import zlib
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from recipes.datasets.rows import Message
-
-BYTES_PER_TOKEN = 4  # where no tokenizer is at hand
+from recipes.datasets.rows import BYTES_PER_TOKEN, Message
 
 # Filler avoids both ends of a vocabulary, where the special tokens are.
 _FIRST_TOKEN, _LAST_TOKEN = 1000, 30_000
@@ -34,6 +35,39 @@ class Filler:
         drawn: list[int] = _numbers()[generator.integers(low, high, self.length)].tolist()
         return drawn
 
+    def without_first(self, count: int) -> Self:
+        return replace(self, length=self.length - count)
+
+
+@dataclass(frozen=True, slots=True)
+class Blocks:
+    """Random tokens in blocks. Blocks with one id are equal, in whichever prompt they are."""
+
+    seed: int
+    ids: tuple[int, ...]
+    block_tokens: int
+    length: int
+    start: int = 0
+
+    def draw(self, salt: int, low: int, high: int) -> list[int]:
+        # A generator for each block would cost more than a block of 16 takes to compute.
+        key = np.random.SeedSequence((salt, self.seed)).generate_state(1, np.uint64)
+        ids = np.array([block_id % 2**64 for block_id in self.ids], np.uint64)
+        block, place = np.divmod(np.arange(self.start, self.start + self.length), self.block_tokens)
+        mixed = _mixed(_mixed(ids ^ key)[block] + place.astype(np.uint64))
+        drawn: list[int] = _numbers()[low + (mixed % np.uint64(high - low)).astype(int)].tolist()
+        return drawn
+
+    def without_first(self, count: int) -> Self:
+        return replace(self, start=self.start + count, length=self.length - count)
+
+
+def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's scrambling, after which near values have unrelated bits."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    return values
+
 
 @cache
 def _numbers() -> NDArray[np.object_]:
@@ -50,7 +84,29 @@ class Reply:
     filler: Filler
 
 
-Piece = Filler | Reply | str
+MadeUp = Filler | Blocks
+Piece = MadeUp | Reply | str
+
+
+@dataclass(slots=True, eq=False)
+class Transcript:
+    """A conversation's earlier turns in one trial. Each part is held and rendered only once."""
+
+    unrendered: list[Piece | Message] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # a target fills in either this or `text`
+    text: str = ""
+
+    def add(self, *parts: Piece | Message) -> None:
+        self.unrendered += parts
+        self.messages += (part for part in parts if isinstance(part, Message))
+
+    def take_unrendered(self) -> list[Piece | Message]:
+        parts, self.unrendered = self.unrendered, []
+        return parts
+
+    def forget(self) -> None:
+        self.unrendered, self.messages, self.tokens, self.text = [], [], [], ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,13 +118,15 @@ class RequestSpec:
     output_tokens: int | None  # None leaves the stop to the model
     messages: tuple[Message, ...] = ()
     likely_tokens: int | None = None  # where a simulation puts a natural stop
+    earlier: Transcript | None = None  # goes before the pieces, until this turn has ended
+    earlier_tokens: int | None = 0  # its length; None for real text
 
     @property
     def prompt_tokens(self) -> int | None:
         """The prompt's length; None for real text, which only the server can count."""
-        total = 0
+        total = self.earlier_tokens
         for piece in self.pieces:
-            if isinstance(piece, str):
+            if total is None or isinstance(piece, str):
                 return None
             total += (piece.filler if isinstance(piece, Reply) else piece).length
         return None if self.messages else total
@@ -88,30 +146,44 @@ class Renderer:
 
     def tokens(self, spec: RequestSpec) -> list[int]:
         """The prompt as token ids. Text becomes stand-in tokens that keep its shared prefixes."""
-        tokens: list[int] = []
-        for piece in (*spec.pieces, *(message.content for message in spec.messages)):
-            if isinstance(piece, Reply):
-                tokens += piece.tokens or piece.filler.draw(self.salt, *self._token_range)
-            elif isinstance(piece, Filler):
-                tokens += piece.draw(self.salt, *self._token_range)
-            else:
-                tokens += self._stand_ins(piece)
-        return tokens
+        own = self._tokens_of((*spec.pieces, *spec.messages))
+        if not (earlier := spec.earlier):
+            return own
+        earlier.tokens += self._tokens_of(earlier.take_unrendered())
+        return earlier.tokens + own
 
     def text(self, spec: RequestSpec) -> str:
-        parts = [f"[{self.salt:x}] "] if self.salt and spec.prompt_tokens is None else []
-        for piece in spec.pieces:
-            if isinstance(piece, Filler):
-                parts += (f" {_WORDS[word]}" for word in piece.draw(self.salt, 0, len(_WORDS)))
-            else:
-                parts.append(piece if isinstance(piece, str) else piece.text)
-        return "".join(parts)
+        salt = f"[{self.salt:x}] " if self.salt and spec.prompt_tokens is None else ""
+        if earlier := spec.earlier:
+            earlier.text += self._text_of(earlier.take_unrendered())
+        return salt + (earlier.text if earlier else "") + self._text_of(spec.pieces)
 
     def messages(self, spec: RequestSpec) -> list[dict[str, str]]:
-        chat = [{"role": message.role, "content": message.content} for message in spec.messages]
+        messages = (*(spec.earlier.messages if spec.earlier else ()), *spec.messages)
+        chat = [{"role": message.role, "content": message.content} for message in messages]
         chat = chat or [{"role": "user", "content": ""}]
         chat[0]["content"] = self.text(spec) + chat[0]["content"]
         return chat
+
+    def _tokens_of(self, parts: Iterable[Piece | Message]) -> list[int]:
+        tokens: list[int] = []
+        for part in parts:
+            if isinstance(part, MadeUp):
+                tokens += part.draw(self.salt, *self._token_range)
+            elif isinstance(part, Reply):
+                tokens += part.tokens or part.filler.draw(self.salt, *self._token_range)
+            else:
+                tokens += self._stand_ins(part if isinstance(part, str) else part.content)
+        return tokens
+
+    def _text_of(self, parts: Iterable[Piece | Message]) -> str:
+        texts: list[str] = []
+        for part in parts:
+            if isinstance(part, MadeUp):
+                texts += (f" {_WORDS[word]}" for word in part.draw(self.salt, 0, len(_WORDS)))
+            elif not isinstance(part, Message):
+                texts.append(part if isinstance(part, str) else part.text)
+        return "".join(texts)
 
     def _stand_ins(self, text: str) -> list[int]:
         data, (low, high) = text.encode(errors="replace"), self._token_range
@@ -119,3 +191,7 @@ class Renderer:
             low + zlib.crc32(data[start : start + BYTES_PER_TOKEN]) % (high - low)
             for start in range(0, len(data), BYTES_PER_TOKEN)
         ]
+
+
+def new_salt() -> int:
+    return 1 + secrets.randbits(32)

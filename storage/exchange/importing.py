@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, groupby, pairwise
 from operator import attrgetter
 from pathlib import Path
@@ -21,6 +21,7 @@ _LOGGED = (
 )
 # A field that may be None needs no placeholder.
 _PLACEHOLDERS = {name: empty for name, empty in STEP_PLACEHOLDERS.items() if name not in _LOGGED}
+_MOST_PRINTED_LATE = 3  # more than the steps that asynchronous scheduling has in flight
 
 
 @dataclass
@@ -36,10 +37,7 @@ def import_vllm_log(history: History, path: Path, label: str | None = None) -> I
     log = VllmLog(path)
     iterations = iter(log)
     if (first := next(iterations, None)) is None:
-        raise BadInput(
-            f"{path} has no iteration lines, such as `Iteration(515): 0 context requests, ...`; "
-            "start vLLM with --enable-logging-iteration-details"
-        )
+        raise BadInput(f"{path} {_why_no_steps(log)}")
     name = path.name.encode(errors="replace").decode()
     result = Imported(history.runs.create("import", name, model=log.model, label=label))
     timelines = []
@@ -67,6 +65,21 @@ def import_vllm_log(history: History, path: Path, label: str | None = None) -> I
     return result
 
 
+def _why_no_steps(log: VllmLog) -> str:
+    if log.untimed:
+        return (
+            f"has {log.untimed:,} iterations but no elapsed time for any. vLLM logs that only on "
+            "CUDA, with one API server and without Ray; for steps anywhere, start it with "
+            "`stepdeck serve --vllm PATH --record`"
+        )
+    if log.damaged_lines:
+        return f"has iteration lines, but none is whole; the first is line {log.damaged_lines[0]}"
+    return (
+        "has no iteration lines, such as `Iteration(515): 0 context requests, ...`; start vLLM "
+        "with --enable-logging-iteration-details"
+    )
+
+
 def _boots(iterations: Iterable[Iteration]) -> Iterator[Iterator[Iteration]]:
     """The iterations of each boot. A count that starts again marks a restart."""
     counts: dict[int, int] = {}
@@ -88,6 +101,33 @@ def _without_repeats(iterations: Iterable[Iteration]) -> Iterator[Iteration]:
     return (iteration for iteration, _ in groupby(iterations))
 
 
+def _backdated(iterations: Iterable[Iteration]) -> Iterator[Iteration]:
+    """vLLM prints the last iterations before an idle time only when it steps again.
+
+    They are those after a silence that an iteration with no decodes closely follows.
+    """
+    before: dict[int, float] = {}  # when each engine last logged
+    held: dict[int, list[Iteration]] = defaultdict(list)
+    for one in iterations:
+        waiting, then = held[one.engine], before.get(one.engine, one.logged_unix)
+        if not one.decode_reqs:
+            yield from (replace(late, logged_unix=then) for late in waiting)
+        elif len(waiting) < _MOST_PRINTED_LATE and (waiting or _follows_silence(one, then)):
+            waiting.append(one)
+            continue
+        else:
+            yield from waiting
+        waiting.clear()
+        before[one.engine] = one.logged_unix
+        yield one
+    yield from chain.from_iterable(held.values())
+
+
+def _follows_silence(iteration: Iteration, then: float) -> bool:
+    """Whether more time has passed than it took, beyond the second that the clock may hide."""
+    return iteration.logged_unix - then - iteration.elapsed_ms / 1000 > 1
+
+
 class _Timeline:
     """Places steps in time. The log times each one finely, but says only in which second it ended.
 
@@ -104,7 +144,8 @@ class _Timeline:
     def steps(self, iterations: Iterable[Iteration]) -> Iterator[StepEvent]:
         # An idle data-parallel engine logs empty iterations.
         real = (one for one in iterations if one.prefill_tokens or one.decode_reqs)
-        seconds = (_by_engine(group) for _, group in groupby(real, attrgetter("logged_unix")))
+        by_second = groupby(_backdated(real), attrgetter("logged_unix"))
+        seconds = (_by_engine(group) for _, group in by_second)
         for second, following in pairwise(chain(seconds, [{}])):
             placed = [
                 step
@@ -158,6 +199,8 @@ def _by_engine(iterations: Iterable[Iteration]) -> dict[int, list[Iteration]]:
 def _notes(log: VllmLog, timelines: list[_Timeline]) -> Iterator[str]:
     if damaged := log.damaged_lines:
         yield f"Skipped {len(damaged):,} damaged iteration lines, the first at line {damaged[0]}."
+    if log.untimed:
+        yield f"Skipped {log.untimed:,} iterations that have no elapsed time."
     timed_s = sum(timeline.timed_s for timeline in timelines)
     shared_s = sum(timeline.shared_s for timeline in timelines)
     if shared_s > timed_s:

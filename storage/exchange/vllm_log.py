@@ -13,8 +13,8 @@ _MAX_LINE_CHARS = 2**16
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ITERATION = re.compile(
     r"Iteration\((\d{1,15})\): (\d{1,9}) context requests, (\d{1,9}) context tokens, "
-    r"(\d{1,9}) generation requests, \d+ generation tokens, "
-    r"iteration elapsed time: (\d{1,9}(?:\.\d+)?) ms"
+    r"(\d{1,9}) generation requests, \d+ generation tokens"
+    r"(?:, iteration elapsed time: (\d{1,9}(?:\.\d+)?) ms|(?: \(dummy\))?(?=, \w+ KV cache|$))"
 )
 _ENGINE = re.compile(r"(?:Engine |EngineCore_(?:DP)?)(\d{1,4})\b")
 _STAMP = re.compile(r"(\d\d)-(\d\d) (\d\d):(\d\d):(\d\d)")
@@ -33,12 +33,13 @@ class Iteration:
 
 
 class VllmLog:
-    """A log's iterations, to be read once. `model` and `damaged_lines` fill in meanwhile."""
+    """A log's iterations, to be read once. The other attributes fill in meanwhile."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model: str | None = None
         self.damaged_lines: list[int] = []
+        self.untimed = 0  # iterations with no elapsed time, which are left out
         self._stamp: tuple[str, ...] = ()
         self._moment: datetime | None = None
         self._unix = 0.0
@@ -56,6 +57,9 @@ class VllmLog:
                 prefix, start = line[start : match.start()], match.end()
                 engines = _ENGINE.findall(prefix)
                 index, prefill_reqs, prefill_tokens, decode_reqs = map(int, match.groups()[:4])
+                if match[5] is None:
+                    self.untimed += bool(prefill_tokens or decode_reqs)
+                    continue
                 yield Iteration(
                     engine=int(engines[-1]) if engines else 0,
                     index=index,

@@ -64,7 +64,7 @@ class Caller:
             timeout=DEADLINE_S,
             verify=False,
             trust_env=False,
-            headers=self.client.inference_headers,
+            headers=self.client.keys.headers(),
         )
         self.get, self.post, self.status = self.http.get, self.http.post, self.client.status
 

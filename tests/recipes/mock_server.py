@@ -23,7 +23,9 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer(None)
 
     def do_POST(self):
-        self._answer(json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "null"))
+        self._answer(
+            json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
+        )
 
     def _answer(self, body):
         self.server.received.append((self.path, body))
@@ -47,9 +49,11 @@ class _Handler(BaseHTTPRequestHandler):
 class MockServer(ThreadingHTTPServer):
     request_queue_size = 2048
 
-    def __init__(self, routes):
+    def __init__(self, routes, tls):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
         self.routes = routes
         self.received = []
 
@@ -58,10 +62,10 @@ class MockServer(ThreadingHTTPServer):
 
 
 @contextmanager
-def mock_server(complete=tokens, **routes):
+def mock_server(complete=tokens, tls=None, **routes):
     """A route takes the request's body and gives chunks, a dict, text, or one with its status."""
     paths = {f"/{name.replace('__', '/')}": route for name, route in routes.items()}
-    with MockServer({"/v1/completions": complete} | paths) as server:
+    with MockServer({"/v1/completions": complete} | paths, tls) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -89,6 +89,21 @@ def test_a_coarse_clock_makes_no_false_gaps_but_shows_a_real_pause(history, load
     assert imported.notes == []
 
 
+@pytest.mark.parametrize("late", [1, 2])
+@pytest.mark.parametrize("other_is_busy", [False, True])
+def test_iterations_printed_after_an_idle_time_belong_before_it(history, load, late, other_is_busy):
+    lines = [line(n, n / 100) for n in range(10 - late)]
+    if other_is_busy:
+        lines += [line(n, n, ms=1000, engine=1) for n in range(1, 300)]
+    lines += [line(n, 300) for n in range(10 - late, 10)]
+    lines += [line(10, 300, prompt=9, decodes=0), line(11, 300)]
+    imported = load(lines)
+    [(steps, longest)] = rows(history, "SELECT count(*), max(gap_ms) FROM steps WHERE replica = 0")
+    assert (steps, longest) == (12, pytest.approx(10))
+    gaps = longest_gaps(history, history.events.ranges(imported.run_id))
+    assert all(gap.gap_ms < 2000 for gap in gaps)
+
+
 def test_times_that_miss_most_of_each_step_are_flagged(load):
     imported = load([line(index, index * 0.02, ms=0.02) for index in range(300)])
     assert "--no-async-scheduling" in imported.notes[0]
@@ -104,6 +119,12 @@ def test_a_count_that_starts_again_is_a_new_boot(history, load):
     ("lines", "encode", "cause"),
     [
         (["nothing here"], str.encode, "--enable-logging-iteration-details"),
+        (
+            [line(0, 0, form=FRONT).replace(", iteration elapsed time: 10.00 ms, GPU", ", CPU")],
+            str.encode,
+            "1 iterations but no elapsed time.*only on CUDA",
+        ),
+        ([line(0, 0)[:90]], str.encode, "none is whole"),
         ([line(0, 0), line(1, 0).replace("12-31", "31-12")], str.encode, "line 2: its time"),
         (
             [line(n, n) for n in range(999)],

@@ -1,13 +1,16 @@
+import itertools
 import json
 import random
 
 import msgspec
 import pytest
 
-from engine_bridge.client.foreign import MetricsReader, Sampler
+from engine_bridge.client.foreign import MetricsReader, Sampler, SeveralServers
 from engine_bridge.client.foreign_metrics import parse_scrape
+from engine_bridge.client.keys import Keys
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from tests.engine_bridge.client.metrics_server import metrics_server
+from tests.recipes.mock_server import mock_server
 
 RUNNING = "vllm:num_requests_running 2\n"
 
@@ -65,6 +68,12 @@ SERIES = {
         {'engine="0"': 5, 'engine="1"': "NaN"},
         None,
     ),
+    "a wrapper's prefix": (
+        "ray_vllm:num_requests_running",
+        {'WorkerId="a"': 5, 'WorkerId="b"': 3},
+        8,
+    ),
+    "and its spelling": ("my_app_vllm_num_requests_running", {'engine="0"': 5}, 5),
     "an exporter's spelling": ("sglang_num_running_reqs", {'note="a, \\"b\\" }"': "4e0 1700"}, 4),
 }
 
@@ -137,10 +146,10 @@ def test_reading_a_server_that_mounts_its_route_and_wants_a_key():
         "/v1/models": '{"data": [{"id": "tiny.gguf"}]}',
     }
     with metrics_server(pages, key="k") as url:
-        reader = MetricsReader(f"{url}/metrics", "k")
+        reader = MetricsReader(f"{url}/metrics", Keys("k"))
         assert (reader.read().waiting, reader.server, reader.model) == (4, "llama.cpp", "tiny.gguf")
         with pytest.raises(BadInput, match="--api-key"):
-            MetricsReader(url).read()
+            MetricsReader(url, Keys()).read()
 
 
 @pytest.mark.parametrize(
@@ -149,6 +158,37 @@ def test_reading_a_server_that_mounts_its_route_and_wants_a_key():
     ids=["off", "unknown", "too large"],
 )
 def test_a_server_with_nothing_to_read_says_why(monkeypatch, page, cause):
-    monkeypatch.setattr("engine_bridge.client.foreign.MAX_REPLY_BYTES", 1000)
+    monkeypatch.setattr("engine_bridge.client.http.MAX_REPLY_BYTES", 1000)
     with metrics_server({"/metrics": page}) as url, pytest.raises(Unavailable, match=cause):
-        MetricsReader(url).read()
+        MetricsReader(url, Keys()).read()
+
+
+def test_figures_under_two_spellings_are_counted_once():
+    assert sampled(f"ray_{RUNNING}{RUNNING}").running == 2
+
+
+@pytest.mark.parametrize("totals", [(900_000, 10), (10, 900_000), (10, 500, 900), (900, 500, 10)])
+@pytest.mark.parametrize("good_reads", [0, 2])
+def test_servers_that_answer_in_turn_give_one_message_and_no_figure(totals, good_reads):
+    rising, answering = itertools.count(), itertools.repeat(totals[0])
+
+    def page(_):
+        return f"vllm:generation_tokens_total {next(answering) + next(rising)}"
+
+    with mock_server(metrics=page) as server:
+        reader = MetricsReader(server.url, Keys())
+        assert [reader.read().seq for _ in range(good_reads)] == [1, 2][:good_reads]
+        answering = itertools.cycle(totals[1:] + totals[:1])
+        for _ in range(3):
+            with pytest.raises(SeveralServers, match="in turn"):
+                reader.read()
+
+
+def test_two_quick_restarts_are_not_two_servers():
+    pages, seqs = {}, []
+    with metrics_server(pages) as url:
+        reader = MetricsReader(url, Keys())
+        for total in (900, 950, 5, 105, 5):
+            pages["/metrics"] = f"vllm:generation_tokens_total {total}"
+            seqs.append(reader.read().seq)
+    assert seqs == [1, 2, 1, 2, 1]

@@ -34,8 +34,11 @@ def test_sharegpt_gives_a_turn_for_each_question(read):
         ]
     )
     asked, answered = Message("user", TIDE), Message("assistant", MOON)
-    assert (found.format, found.skipped) == ("ShareGPT", 2)
-    assert found.prompts[0].turns() == [(asked,), (asked, answered, Message("user", WHY))]
+    assert (found.reading.format, len(found.skipped_at)) == ("ShareGPT", 2)
+    assert [turn.messages for turn in found.prompts[0].turns] == [
+        (asked,),
+        (answered, Message("user", WHY)),
+    ]
 
 
 def test_a_batch_line_is_one_request(read):
@@ -52,13 +55,13 @@ def test_a_batch_line_is_one_request(read):
     ]
     found = read("\n".join(json.dumps({"custom_id": "a", "body": body}) for body in bodies))
     chat, completion, response = found.prompts
-    assert found.format == "OpenAI batch"
-    assert [[message.role for message in turn] for turn in chat.turns()] == [
+    assert found.reading.format == "OpenAI batch"
+    assert [[message.role for message in turn.messages] for turn in chat.turns] == [
         ["system", "user", "assistant", "user"]
     ]
-    assert (chat.messages[-1].content, chat.max_tokens) == (WHY, 40)
-    assert (completion.text, completion.max_tokens, completion.place) == (TIDE, 9, "line 2")
-    assert response.turns() == [(Message("user", WHY),)]
+    assert (chat.turns[0].messages[-1].content, chat.max_tokens) == (WHY, 40)
+    assert (completion.text, completion.max_tokens) == (TIDE, 9)
+    assert response.turns[0].messages == (Message("user", WHY),)
 
 
 TEXTS = ["[INST] Un café, s'il vous plaît", "# Why, oh why"]
@@ -94,7 +97,7 @@ REFUSED = {
         "line 1: message 1 has a part that is not text",
     ),
     "embeddings": ({"url": "/v1/embeddings", "body": {"input": "a"}}, "embeddings"),
-    "other keys": ({"question": TIDE}, "expected conversations.*found question"),
+    "other keys": ({"id": 1, "Ask": TIDE}, "set prompt_column to one of: id, Ask"),
     "Python's quotes": ("{'prompt': 'a'}", "line 1: not valid JSON"),
     "a trace": ("TIMESTAMP,ContextTokens,GeneratedTokens\n", 'kind "trace"'),
     "a trace in JSON": ({"input_length": 5, "output_length": 1}, 'kind "trace"'),

@@ -56,7 +56,7 @@ def upside_down(table):
 )
 def test_each_format_is_known_by_its_content(read, content, name):
     trace = read(content)
-    assert (trace.format, rows(trace)) == (name, EXPECTED)
+    assert (trace.reading.format, rows(trace)) == (f"a trace of the {name} format", EXPECTED)
 
 
 SAVED = {
@@ -119,8 +119,6 @@ REFUSED = {
     "some times with a zone": (AZURE.replace("9990000", "999Z"), "line 3: .* with a time zone"),
     "a spreadsheet ate the date": (AZURE.replace("2024-03-14 09:", ""), "line 2: TIMESTAMP must"),
     "unquoted decimal commas": (VIDUR.replace("0.502", "0,502"), "line 3: 4 cells under 3"),
-    "minutes": (VIDUR.replace("tokens\n", "tokens\nmin,,\n"), "in seconds, not min"),
-    "another unit": (VIDUR.replace("tokens\n", "tokens\nms,,\n"), "line 2: .* in seconds, not ms"),
     "a misspelt column": (VIDUR.replace("arrived", "arived"), "did you mean 'arrived_at'"),
     "a missing column": ("TIMESTAMP,ContextTokens\n", "needs the column 'GeneratedTokens'"),
     "a doubled column": (AZURE.replace("TIMESTAMP", "TIMESTAMP,timestamp"), "2 columns named"),

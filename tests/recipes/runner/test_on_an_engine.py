@@ -142,6 +142,28 @@ def test_an_engine_that_dies_leaves_an_invalid_trial_and_a_run_to_resume(
     assert gates(result.trials[0])[0] == "restart"
 
 
+def test_a_run_belongs_to_the_engine_that_it_began_on(tmp_path, launch_engine, fast_cost):
+    first = launch_engine(simulate=fast_cost)
+    replaced = []
+
+    def replace_engine(progress):
+        if progress.trials_done and not replaced:
+            first.stop()
+            port = httpx.URL(first.url).port
+            replaced.append(launch_engine(simulate=fast_cost, port=port, kv_tokens=400, chunk=99))
+
+    with pytest.raises(Unavailable, match=r"has restarted \(.*kv_tokens was not set and is 400"):
+        run(tmp_path, recipe(closed(), arms=CHUNKS), replace_engine, url=first.url)
+    status = EngineClient(first.url).status()
+    assert (status.policy["chunk"], status.policy_version, status.lease) == (99, 0, None)
+    with History(tmp_path / "history.db") as history:
+        for context in ({}, {"traits": {}}):  # the second as an earlier release stored it
+            history.runs.update_context(1, **context)
+            with pytest.raises(BadInput, match=r"began on another engine: .*kv_tokens was"):
+                resume_run(1, history, RunConfig())
+        assert (history.runs.get(1).state, len(history.trials.of(1))) == ("interrupted", 1)
+
+
 def test_an_error_restores_the_policy(tmp_path, client):
     def fail(progress):
         if progress.trials_done:

@@ -9,8 +9,6 @@ from recipes.results.metrics import STEP_METRICS
 from tests.recipes.mock_server import DONE, event, mock_server, tokens
 from tests.recipes.shortcuts import closed, gates, inject, rate, recipe, run
 
-TWO_ARMS = {"arms": {"a": {}, "b": {}}, "repeats": 1, "warmup": False}
-
 
 def test_client_metrics_are_given_and_step_metrics_are_missing(tmp_path):
     with mock_server(v1__models=lambda _: {"data": [{"id": "theirs"}]}) as server:
@@ -77,14 +75,6 @@ def test_the_asked_and_the_achieved_rate_are_reported(tmp_path):
     # Each send is timed from the start, so the span can differ only by one send's own delay.
     assert abs(199 / metrics["achieved_qps"] - 0.995) <= metrics["send_delay_max_ms"] / 1000 + 1e-9
     assert metrics["send_delay_p50_ms"] >= 0
-
-
-@pytest.mark.parametrize(("resets", "distinct"), [(False, 4), (True, 2)])
-def test_prompts_are_salted_unless_the_cache_can_be_reset(tmp_path, resets, distinct):
-    with mock_server(reset_prefix_cache=lambda _: (200 if resets else 404, "")) as server:
-        result = run(tmp_path, recipe(closed(), **TWO_ARMS), url=server.url)
-    assert len({tuple(body["prompt"][:4]) for body in server.bodies()}) == distinct
-    assert any("salted" in note for note in result.notes) != resets
 
 
 def test_a_strict_chat_server_is_asked_in_the_way_it_takes(tmp_path):

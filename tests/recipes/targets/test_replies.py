@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from recipes.analysis.observation import Observation
 from recipes.analysis.trial import measure
 from recipes.results.metrics import ENDINGS
+from recipes.targets.dialect import Dialect
 from recipes.targets.replies import ReplyReader
 from recipes.workloads.calls import Call
 from recipes.workloads.prompts import Filler, RequestSpec
@@ -14,13 +15,19 @@ from tests.recipes.mock_server import DONE, event
 from tests.recipes.shortcuts import closed, gates, recipe
 
 
-def read(*timed_chunks, status=200, content_type="text/event-stream", output=4):
+def read(
+    *timed_chunks, status=200, content_type="text/event-stream", output=4, limit=None, **dialect
+):
     """Each chunk comes with its time in milliseconds."""
-    call = Call(0, 0, RequestSpec((Filler((0,), 120),), output, output), "load", 0.0, 0.0, sent=0.0)
-    reader = ReplyReader(call, status, content_type)
+    call = Call(
+        0, 0, RequestSpec((Filler((0,), 120),), limit or output, output), "load", 0.0, 0.0, sent=0.0
+    )
+    reader = ReplyReader(call, Dialect(url="", **dialect), status, content_type)
     for at_ms, chunk in timed_chunks:
         reader.feed(chunk, at_ms / 1000)
-    call.end(at_ms / 1000, *reader.close(None, at_ms / 1000))
+    ending = reader.close(None, at_ms / 1000)
+    reader.counter.close(at_ms / 1000)
+    call.end(at_ms / 1000, *ending)
     return call
 
 
@@ -37,7 +44,7 @@ def test_a_role_and_an_empty_delta_are_no_tokens():
     call = read(
         (0, delta(role="assistant", content=None)),
         (10, delta(content="")),
-        (200, delta(content="Hi") + DONE),
+        (200, delta(content="Hi") + event(usage={"completion_tokens": 1}) + DONE),
     )
     metrics = trial(call).metrics
     assert (metrics["ttft_p50_ms"], metrics["output_tokens"]) == (200, 1)
@@ -91,6 +98,8 @@ FRAMINGS = {
     "CRLF": PLAIN.replace(b"\n", b"\r\n"),
     "CR": PLAIN.replace(b"\n", b"\r"),
     "pings": PLAIN.replace(b"data:", b": ping\n\nid: 1\ndata:"),
+    "named events": PLAIN.replace(b"data:", b"event: ping\ndata: 12:00 {\n\nevent: message\ndata:"),
+    "a name after its data": PLAIN.replace(b"data:", b"data: hello\nevent: ping\n\ndata:"),
     "no space": PLAIN.replace(b"data: ", b"data:"),
     "no blank lines": PLAIN.replace(b"\n\n", b"\n").rstrip(),
     "data over two lines": PLAIN.replace(b'"choices":', b'"choices":\ndata: '),

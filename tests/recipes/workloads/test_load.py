@@ -145,7 +145,11 @@ def test_a_conversation_is_played_turn_by_turn_with_the_files_replies(tmp_path):
     turns = [{"from": ("human", "gpt")[n % 2], "value": text} for n, text in enumerate(said)]
     (tmp_path / "chat.json").write_text(json.dumps([{"conversations": turns}]))
     cell = {"kind": "prompts", "path": str(tmp_path / "chat.json"), "turns": 2}
-    [conversation] = load(cell).conversations
-    sent = [[m["content"] for m in Renderer().messages(spec)] for spec in conversation.turns]
+    workload, sent = load(cell).workload(), []
+    calls = workload.start()
+    while calls:
+        sent.append([message["content"] for message in Renderer().messages(calls[0].spec)])
+        calls[0].ending = "completed"
+        calls = workload.ended(calls[0], 0.0)
     assert sent == [said[:1], said[:3]]
     assert simulate(cell).trials[0].metrics["output_tokens"] == 10 + 20

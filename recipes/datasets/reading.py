@@ -1,0 +1,39 @@
+"""What a cell states about its file, and what the file was then taken for."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_NAMES_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Stated:
+    """None leaves a thing to be told from the file."""
+
+    format: str | None = None
+    prompt_column: str | None = None
+    time_unit: str | None = None
+    block_tokens: int | None = None
+
+
+UNSTATED = Stated()
+
+
+@dataclass(frozen=True)
+class Reading:
+    format: str
+    container: str = ""  # such as "a table"; empty where the format says it all
+    columns: tuple[str, ...] = ()  # each with its unit, if it has one
+    ignored: tuple[str, ...] = ()
+
+    def sentence(self, source: str, rows: str) -> str:
+        parts = [f"{source} was read as {self.format}{self.container and f' in {self.container}'}"]
+        parts += [f"columns: {', '.join(self.columns)}"] if self.columns else []
+        parts += [f"ignored: {listed(self.ignored)}"] if self.ignored else []
+        return "; ".join([*parts, rows])
+
+
+def listed(names: Iterable[str]) -> str:
+    shown = [name.strip()[:40] for name in names if name.strip()]
+    more = len(shown) - _NAMES_SHOWN
+    return ", ".join(shown[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)

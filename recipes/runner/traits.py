@@ -1,0 +1,44 @@
+"""What makes a server the one that a run began on. Trials from two must never be compared."""
+
+from typing import Any
+
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import spell
+from engine_bridge.protocol.status import Status
+
+Traits = dict[str, Any]
+
+_POOL = "KV pool tokens"
+_POOL_SLACK = 0.05  # a default pool goes by the memory that was free at the start
+_NO_BEARING = {"vllm", "max_chunk", "max_seats"}  # where the program lies, and what may be asked
+
+
+def engine_traits(status: Status) -> Traits:
+    flags = EngineOptions().model_dump(mode="json") | status.options
+    return {name: value for name, value in flags.items() if name not in _NO_BEARING} | {
+        "engine": status.engine,
+        "version": status.version,
+        "model": status.model,
+        "device": status.device,
+        "dtype": status.dtype,
+        "kernels": status.kernels,
+        "max_model_len": status.max_model_len,
+        "replicas": len(status.replicas),
+        _POOL: status.kv_total_blocks * status.kv_block_tokens,
+    }
+
+
+def changed_traits(then: Traits, now: Traits) -> str:
+    """Each difference in words; empty if there is none."""
+    if then.get("engine") != now.get("engine"):
+        return f"engine was {then.get('engine')} and is {now.get('engine')}"
+    return "; ".join(
+        f"{name} was {_shown(was)} and is {_shown(now[name])}"
+        for name, was in then.items()
+        if now.get(name, was) != was
+        and not (name == _POOL and abs(now[name] - was) <= _POOL_SLACK * was)
+    )
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else spell(value)
