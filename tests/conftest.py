@@ -60,7 +60,8 @@ def fast_cost(tmp_path_factory):
     """A cost model whose steps take about a millisecond, for `simulate=`."""
     path = tmp_path_factory.mktemp("cost") / "fast.json"
     path.write_text(
-        '{"base_ms": 1, "decode_ms": 0.001, "prefill_base_ms": 0.1, "prefill_token_ms": 0.001}'
+        '{"base_ms": 1, "decode_ms": 0.001, "prefill_base_ms": 0.1, "prefill_token_ms": 0.001,'
+        ' "draft_acceptance": 0.7, "draft_share": 0.3}'
     )
     return str(path)
 

@@ -22,7 +22,7 @@ from engine_bridge.support.display import byte_size, percent, printable
 
 _FLAGS = (
     *("model", "device", "dtype", "kernels", "max_model_len", "replicas"),
-    *("kv_cache_memory_bytes", "kv_tokens", "max_chunk", "max_seats"),
+    *("kv_cache_memory_bytes", "kv_tokens", "max_chunk", "max_seats", "draft_tokens"),
     *("chunk", "max_num_seqs", "overlap", "request_tokens", "memory"),
 )
 

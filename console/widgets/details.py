@@ -29,6 +29,8 @@ def step_pieces(step: StepEvent, state: State) -> list[Line]:
     """What a step carried and why, with the most telling part first."""
     carried = [f"{step.prefill_tokens:,} prompt tok"] if step.prefill_tokens else []
     carried += [f"{step.decode_reqs} decoding"] if step.decode_reqs else []
+    if step.draft_tokens:
+        carried.append(f"{step.accepted_tokens}/{step.draft_tokens} drafts kept")
     pieces: list[Line] = [
         [(f"{milliseconds(step.duration_ms)} {step.step_class}", f"bold {step.step_class}")],
         [" + ".join(carried)],

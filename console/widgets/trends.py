@@ -34,6 +34,8 @@ def throughput(frame: Frame) -> Trend:
     ]
     if output is None and prompt is None:
         return Trend("Tokens a second", [NOT_REPORTED], [])
+    if (kept := frame.lately.sums.acceptance_rate) is not None:
+        figures.append([(f"{whole_percent(kept)} drafts kept", "accent")])
     if ended := sum(frame.lately.outcomes.values()):
         figures.append([(f"{number(ended / LATENCY_WINDOW_S)} req/s", "muted")])
     return Trend("Throughput · tok/s", figures, [] if output is None else [Curve(values, "decode")])

@@ -89,6 +89,8 @@ class Engine:
             event = self._requests.record("end", request, self.clock(), self._steps)
             event.outcome, event.error = "rejected", refusal
             raise BadInput(refusal)
+        if self.executor.info.draft_tokens:
+            request.guesser = self.executor.guesser(request)
         self._requests.by_id[request.request_id] = request
         try:
             self.scheduler.add(request)
@@ -215,8 +217,12 @@ class Engine:
         shared = self.share_timing
         event.execute_ms = shared(result.execute_ms) if shared else result.execute_ms
         event.memory_bytes = result.memory_bytes
-        event.decode_tokens = sum(map(len, result.tokens[: step.decodes]))
         event.output_tokens, ended = requests.deliver(step, result)
+        if step.draft_tokens:
+            event.draft_reqs, event.draft_tokens = step.draft_reqs, step.draft_tokens
+            served = set(requests.output.request_ids)  # each with one token that was no draft
+            event.accepted_tokens = event.output_tokens - len(served)
+        event.decode_tokens = step.decodes + event.accepted_tokens
         requests.events.append(event)
         for span in step.prefills if step.prefill_tokens else ():
             if span.samples and span.request.running and span.request.generated == 1:

@@ -4,7 +4,7 @@ from itertools import count
 
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.step.executor import Executor, ExecutorInfo
-from engine_bridge.step.plan import Plan, Span
+from engine_bridge.step.plan import Plan, Span, decode_span
 from engine_bridge.step.request import Request, Sampling
 from engine_bridge.step.work import StepWork
 
@@ -58,6 +58,14 @@ def _plans(info: ExecutorInfo) -> list[Plan]:
         plans.append(Plan([Span(one, tokens - 2) for one in requests]))  # draws their first tokens
         for size in sorted({1, most}) if tokens == 2 else [most]:
             plans.append(Plan([Span(one, tokens - 1) for one in requests[:size]], size))
+
+    if drafts := min(info.draft_tokens, length - 2):
+        blocks = count(1)
+        most = min(_DECODES, info.max_seats, info.max_chunk, info.blocks // need(drafts + 2))
+        requests = [seated(seat, drafts + 2) for seat in range(most)]
+        plans.append(Plan([Span(one, 0) for one in requests]))
+        spans = [decode_span(one, 1, one.tokens[2:]) for one in requests]
+        plans += [Plan(spans[:size], size) for size in sorted({1, most})]
 
     blocks = count(1)
     prompt = seated(0, length)

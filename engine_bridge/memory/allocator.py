@@ -27,6 +27,7 @@ class Allocation:
     tables: list[list[int]]
     horizon: int  # blocks are promised for this many tokens
     cached_pages: int  # the pages before this one are in the prefix cache
+    first_horizon: int  # as admitted
     fork: int = 0  # on a recurrent model, the page boundary where the prompt leaves earlier ones
 
 
@@ -132,7 +133,8 @@ class Allocator:
         """Carry out a plan just made, adding to the step's `copies` and `pins`."""
         hit = plan.hit
         tables = [list(shared) for shared in hit.shared]
-        allocation = Allocation(keys, tables, plan.horizon, hit.tokens // self.layout.page_tokens)
+        cached_pages = hit.tokens // self.layout.page_tokens
+        allocation = Allocation(keys, tables, plan.horizon, cached_pages, plan.horizon)
         if self._recurrent and self.caching:
             allocation.fork = shared_tokens(self.layout, self.pool.index, keys, plan.length)
         self._promise(plan.horizon, 1)
@@ -152,9 +154,7 @@ class Allocator:
     def grow(self, allocation: Allocation, tokens: int) -> int:
         """Give pages to the first `tokens` positions. Returns how many positions now have one."""
         if tokens > allocation.horizon:
-            self._promise(allocation.horizon, -1)
-            self._promise(tokens, 1)
-            allocation.horizon = tokens
+            self._move_horizon(allocation, tokens)
         size = self.layout.page_tokens
         pages = (tokens + size - 1) // size
         for group in self._paged:
@@ -162,6 +162,16 @@ class Allocator:
             while len(table) < pages:
                 table.append(self.pool.take())
         return pages * size
+
+    def shrink(self, allocation: Allocation, tokens: int) -> None:
+        """Take back what `grow` gave beyond `tokens`, for drafts that were rejected."""
+        if (horizon := max(tokens, allocation.first_horizon)) < allocation.horizon:
+            self._move_horizon(allocation, horizon)
+        pages = ceil_div(tokens, self.layout.page_tokens)
+        for group in self._paged:
+            if len(table := allocation.tables[group]) > pages:
+                self.pool.release(group, table[pages:])
+                del table[pages:]
 
     def chunk_end(self, allocation: Allocation, start: int, end: int, length: int) -> int:
         """A chunk saves one state. So it ends at the fork, if it would save a later one instead."""
@@ -242,6 +252,11 @@ class Allocator:
         self.configure(tokens_in_flight=tokens_in_flight, caching=self.caching)
         for horizon in horizons:
             self._promise(horizon, 1)
+
+    def _move_horizon(self, allocation: Allocation, tokens: int) -> None:
+        self._promise(allocation.horizon, -1)
+        self._promise(tokens, 1)
+        allocation.horizon = tokens
 
     def _promise(self, tokens: int, times: int) -> None:
         for group, blocks in enumerate(self._by_group(ceil_div(tokens, self.layout.page_tokens))):

@@ -60,6 +60,7 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     target_share: float | None = None  # what a compute-share rule aimed at
     memory_bytes: int | None = None  # the executor's peak during the step
     decode_tokens: int = 0  # what the decodes yielded, with any token dropped under overlap
+    draft_reqs: int = 0  # the decodes that carried drafts
     draft_tokens: int = 0
     accepted_tokens: int = 0  # the drafts that were kept, which decode_tokens includes
     # Under pipeline parallelism, where a request decodes only in some steps: the longest time
@@ -86,7 +87,8 @@ STEP_PLACEHOLDERS: dict[str, Any] = {
 
 class RequestEvent(Struct, kw_only=True, tag_field="type", tag="request", gc=False):
     """A request's new phase. Between `first_token` (or the last chunk after a retraction) and
-    `end` or `retraction`, the request gets one token in every step of its replica."""
+    `end` or `retraction`, the request gets a token, and its accepted drafts, in every step of its
+    replica."""
 
     seq: int = 0
     time: float

@@ -1,5 +1,6 @@
 """Engine flags: what is fixed when an engine starts."""
 
+import json
 import shlex
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -10,6 +11,7 @@ from engine_bridge.protocol.validation import MAX_SEATS, Integer, Size, Strict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8470
+MOST_DRAFT_TOKENS = 32
 
 Grouping = Literal["uniform", "weighted"]
 
@@ -25,7 +27,7 @@ _REAL_MODEL_ONLY = (
 # vLLM has flags of its own for these, or nothing like them.
 _OUR_ENGINE_ONLY = (
     *("device", "kernels", "threads", "kv_tokens", "cache_groups"),
-    *("lockstep", "share_timings", "scheduler_cls"),
+    *("lockstep", "share_timings", "scheduler_cls", "draft_tokens"),
 )
 _RIVALS = (
     (("simulate",), (*_REAL_MODEL_ONLY, "vllm", "vllm_args")),
@@ -61,6 +63,8 @@ class EngineOptions(Strict):
     """The largest chunk that a switch may ask for."""
     max_seats: Integer | None = Field(None, ge=1, le=MAX_SEATS)
     """The most seats that a switch may ask for."""
+    draft_tokens: Integer = Field(0, ge=0, le=MOST_DRAFT_TOKENS)
+    """Most tokens that a decode guesses ahead, by lookup in its own text. Output is the same."""
     replicas: Integer = Field(1, ge=1, le=4096)
     """Data-parallel copies of the model."""
     lockstep: bool = False
@@ -89,6 +93,12 @@ class EngineOptions(Strict):
             for name in (*_REAL_MODEL_ONLY, "vllm", "vllm_args"):
                 if name in self.model_fields_set:
                     raise ValueError(f"{name} does not apply with simulate, which loads no model")
+        if self.vllm and "draft_tokens" in self.model_fields_set:
+            config = json.dumps({"method": "ngram", "num_speculative_tokens": self.draft_tokens})
+            raise ValueError(
+                "draft_tokens does not apply with vllm; give vLLM's own flag after --: "
+                f"--speculative-config '{config}'"
+            )
         if self.vllm and (ours := self.model_fields_set.intersection(_OUR_ENGINE_ONLY)):
             raise ValueError(f"{min(ours)} does not apply with vllm; give vLLM's own flag after --")
         return self

@@ -7,6 +7,7 @@ from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.admission import Admission, MemoryBudget
+from engine_bridge.scheduling.drafts import Drafter
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.scheduling.pacing.pacer import Decodes, LazyPrompts, Pacer
 from engine_bridge.scheduling.pacing.rule import Allowance, Prompt
@@ -31,11 +32,12 @@ class Scheduler(Seats):
     def __init__(self, info: ExecutorInfo, policy: Policy, costs: MeasuredCosts) -> None:
         super().__init__(info)
         self.costs = costs
+        self.drafter = Drafter(info.draft_tokens, costs, self.allocator)
         self.configure(policy)
 
     def configure(self, policy: Policy) -> None:
         """Amid requests, only live keys may differ. If this raises, nothing has changed."""
-        pacer, in_flight = Pacer(policy, self.costs), tokens_in_flight(policy)
+        pacer, in_flight = Pacer(policy, self.costs), tokens_in_flight(policy, self.drafter.most)
         if self.running or self.waiting or self._in_flight:
             held = chain(self.running.values(), *(step.to_free for step in self._in_flight))
             limits = (request.limit for request in chain(self.running, self.waiting))
@@ -63,12 +65,16 @@ class Scheduler(Seats):
 
     def schedule(self, now: float) -> ScheduledStep | None:
         """Plan a step. None means that nothing can run until the step in flight has ended."""
+        if self._in_flight and self._in_flight[-1].draft_tokens:
+            return None  # where its decodes go on depends on the drafts that it keeps
         retracted = self._page_decodes()
         if retracted is None:
             return None
         step = self._plan_decodes()
         if retracted:
             step.retracted = retracted
+        if self.drafter.most and step.decodes:
+            self.drafter.add_drafts(step, self.running)
         self._add_prompts(step, now)
         if not step.spans:
             return None
@@ -85,6 +91,8 @@ class Scheduler(Seats):
         """A step is over. `event` is None if the step failed, and its requests were removed."""
         self._in_flight.remove(step)
         allocator = self.allocator
+        if step.draft_tokens:
+            self.drafter.settle(step, self.running)
         for span in step.prefills if step.prefill_tokens else ():
             if allocation := self.running.get(span.request):
                 end = span.start + span.count
@@ -188,7 +196,7 @@ class Scheduler(Seats):
         return self.pacer.allowance(
             now,
             self.step_counter or 0,
-            Decodes(step.decodes, step.decode_context_tokens, fewest_left),
+            Decodes(step.decodes, step.decode_context_tokens, fewest_left, step.draft_tokens),
             LazyPrompts(order, partial(_as_prompt, memory)),
             queued=len(self.prefilling) + len(self.waiting),
         )

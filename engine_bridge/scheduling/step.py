@@ -12,6 +12,8 @@ class ScheduledStep(Plan):
     budget: int = 0
     reason: str = ""
     target_share: float | None = None
+    draft_reqs: int = 0
+    draft_tokens: int = 0
     prefill_tokens: int = 0
     cached_tokens: int = 0
     recomputed_tokens: int = 0

@@ -32,6 +32,12 @@ class CostModel(Strict):
     decode_knee: Integer = Field(0, ge=0)
     decode_knee_ms: Term = 0
     """Each decode beyond the first `decode_knee`: a large batch is bound by arithmetic."""
+    draft_token_ms: Term = 0
+    """Each draft, kept or not."""
+    draft_acceptance: Number | None = Field(None, ge=0, le=1)
+    """The chance that a draft is kept, if those before it were."""
+    draft_share: Number = Field(1, ge=0, le=1)
+    """The share of decodes for which drafts are found."""
     gap_ms: Term = 0
     """The host's time before each step, which overlap hides."""
     transit_ms: Term = 0
@@ -54,6 +60,8 @@ class CostModel(Strict):
     def step_ms(self, work: StepWork) -> float:
         time = self.base_ms + self.decode_ms * work.decodes
         time += self.decode_context_ms * work.decode_context
+        if work.draft_tokens:
+            time += self.draft_token_ms * work.draft_tokens
         if work.decodes > self.decode_knee:
             time += self.decode_knee_ms * (work.decodes - self.decode_knee)
         if work.prefill_tokens:

@@ -39,6 +39,7 @@ class MemoryPlan:
     max_model_len: int
     max_chunk: int
     max_seats: int
+    draft_tokens: int
     notices: tuple[str, ...]
 
     @property
@@ -108,6 +109,11 @@ class _Budget:
         longest, wanted = self.shape.max_positions, self.options.max_model_len
         if wanted and wanted > longest:
             raise BadInput(f"--max-model-len {wanted} is beyond this model's context of {longest}")
+        if self.options.draft_tokens and self.shape.delta:
+            raise BadInput(
+                f"--draft-tokens does not apply to {self.shape.family}, whose recurrent layers "
+                "cannot take a rejected draft back out of their state"
+            )
         for key, value, flag, ceiling in (
             ("chunk", self.policy.chunk, "--max-chunk", self.chunk),
             ("max_num_seqs", self.policy.max_num_seqs, "--max-seats", self.seats),
@@ -140,12 +146,18 @@ class _Budget:
             max_model_len=context,
             max_chunk=chunk,
             max_seats=seats,
+            draft_tokens=self.options.draft_tokens,
             notices=tuple(notices),
         )
 
     def workspace(self, chunk: int, seats: int, context: int) -> int:
         limits = StepLimits(
-            shape=self.shape, itemsize=self.itemsize, chunk=chunk, seats=seats, context=context
+            shape=self.shape,
+            itemsize=self.itemsize,
+            chunk=chunk,
+            seats=seats,
+            context=context,
+            draft_tokens=self.options.draft_tokens,
         )
         return WORKSPACE[self.placement.kernels](limits)
 
@@ -154,7 +166,7 @@ class _Budget:
         return cache_layout(self.shape, self.itemsize, grouping, longest=context, chunk=chunk)
 
     def request_blocks(self, layout: CacheLayout, tokens: int) -> int:
-        return layout.peak_blocks(tokens, tokens_in_flight(self.policy))
+        return layout.peak_blocks(tokens, tokens_in_flight(self.policy, self.options.draft_tokens))
 
     def given_blocks(self, layout: CacheLayout) -> int:
         if not (tokens := self.options.kv_tokens):

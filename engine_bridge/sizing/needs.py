@@ -106,14 +106,14 @@ def _placement(shape: ModelShape, options: EngineOptions, memory_bytes: int | No
 
 
 def _report(plan: MemoryPlan, placement: Placement, policy: Policy, tokens: int) -> GroupingPlan:
-    layout = plan.layout
+    layout, in_flight = plan.layout, tokens_in_flight(policy, plan.draft_tokens)
     needs = [
         GroupNeed(
             kind=group.kind,
             layers=len(group.layers),
             page_bytes=group.page_bytes,
             padding_bytes=layout.padding_bytes(group),
-            blocks=group.peak_blocks(tokens, tokens_in_flight(policy), layout.page_tokens),
+            blocks=group.peak_blocks(tokens, in_flight, layout.page_tokens),
         )
         for group in layout.groups
     ]

@@ -25,15 +25,20 @@ class StepLimits:
     chunk: int
     seats: int
     context: int
+    draft_tokens: int = 0
+
+    @property
+    def draws(self) -> int:
+        return self.seats * (1 + self.draft_tokens)
 
     @property
     def rows(self) -> int:
-        return self.chunk + self.seats
+        return self.chunk + self.draws
 
 
 def sampling_bytes(limits: StepLimits) -> int:
-    """Float32 logits for every seat, and the host sampler's copies of one row."""
-    return limits.shape.vocab_size * (4 * limits.seats + 24)
+    """Float32 logits for every draw, and the host sampler's copies of one row."""
+    return limits.shape.vocab_size * (4 * limits.draws + 24)
 
 
 def reference_bytes(limits: StepLimits) -> int:
@@ -60,6 +65,11 @@ def cpu_bytes(limits: StepLimits) -> int:
     return 4 * (limits.rows * row + partials) + sampling_bytes(limits)
 
 
+def graph_factor(draft_tokens: int) -> int:
+    """At most how many times as many graphs there are with drafts."""
+    return (1 + draft_tokens).bit_length()
+
+
 def triton_bytes(limits: StepLimits) -> int:
     """Every step replays a graph, and the graphs share the memory of the largest."""
     shape, delta = limits.shape, limits.shape.delta
@@ -69,10 +79,10 @@ def triton_bytes(limits: StepLimits) -> int:
         widths += delta.projection_width + delta.conv_width + 7 * delta.value_width
     activations = limits.rows * widths * limits.itemsize * 5 // 4
     # Float32 logits, and a byte for each token that a seat has seen.
-    sampling = 5 * limits.seats * shape.vocab_size
+    sampling = (4 * limits.draws + limits.seats) * shape.vocab_size
     ropes = {layer.rope for layer in shape.layers if layer.rope}
     cos_sin = 4 * limits.context * sum(rope.dim for rope in ropes)
-    graphs = len(shape.layers) * _GRAPH_LAYER_BYTES
+    graphs = len(shape.layers) * _GRAPH_LAYER_BYTES * graph_factor(limits.draft_tokens)
     return activations + sampling + cos_sin + graphs + _GPU_FIXED_BYTES
 
 

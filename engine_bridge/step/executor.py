@@ -5,6 +5,7 @@ from typing import Protocol
 
 from engine_bridge.step.layout import CacheLayout
 from engine_bridge.step.plan import Plan, StepResult
+from engine_bridge.step.request import Guesser, Request
 
 
 class StepOutOfMemory(Exception):
@@ -21,8 +22,9 @@ class ExecutorInfo:
     vocab_size: int
     eos_tokens: frozenset[int]
     max_model_len: int
-    max_chunk: int  # a step carries at most max_chunk + max_seats tokens
+    max_chunk: int
     max_seats: int
+    draft_tokens: int = 0  # the most that a decode carries
     layout: CacheLayout
     blocks: int  # usable blocks, numbered from 1; the pool also holds NULL_BLOCK
     notices: tuple[str, ...] = ()
@@ -36,6 +38,9 @@ class Executor(Protocol):
 
     @property
     def info(self) -> ExecutorInfo: ...
+
+    def guesser(self, request: Request) -> Guesser:
+        """Where a request's drafts come from. Called only with drafts on."""
 
     def forward(self, plan: Plan) -> None:
         """Start a step's forward pass. Requests change afterwards, so copy what is needed."""

@@ -95,9 +95,9 @@ class CacheLayout:
         return self.block_bytes - len(group.layers) * group.page_bytes
 
 
-def tokens_in_flight(policy: Policy) -> int:
-    """The most prompt tokens in steps that have not ended. A window's pages must cover them."""
-    return policy.chunk * (2 if policy.overlap else 1)
+def tokens_in_flight(policy: Policy, draft_tokens: int) -> int:
+    """The most tokens of a request in steps that have not ended. A window's pages cover them."""
+    return max(policy.chunk, 1 + draft_tokens) * (2 if policy.overlap else 1)
 
 
 def lay_out(

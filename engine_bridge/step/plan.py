@@ -29,6 +29,19 @@ class Span(Struct, gc=False):
     count: int = 1
     samples: bool = True  # false for a chunk that does not end its prompt
     checkpoint: Checkpoint | None = None
+    drafts: Sequence[int] = ()  # a decode's tokens after its first
+
+
+def decode_span(request: Request, start: int, drafts: Sequence[int]) -> Span:
+    return Span(request, start, 1 + len(drafts), drafts=drafts)
+
+
+def kept_count(drawn: Sequence[int], drafts: Sequence[int]) -> int:
+    """How many of a span's draws it yields: those that equal their drafts, and one more."""
+    kept = 0
+    while kept < len(drafts) and drawn[kept] == drafts[kept]:
+        kept += 1
+    return kept + 1
 
 
 @dataclass(eq=False)
@@ -36,7 +49,8 @@ class Plan:
     """One step. The first `decodes` spans are decodes, and the rest are prompt chunks.
 
     A chunk computes `request.tokens[start : start + count]`. A decode begins with its seat's last
-    sampled token, which under overlap only the executor knows.
+    sampled token, which under overlap only the executor knows, and goes on with its drafts. It
+    draws at each position, and yields the draws up to the first that differs from its draft.
     """
 
     spans: list[Span]
@@ -51,6 +65,10 @@ class Plan:
     @cached_property
     def decode_context_tokens(self) -> int:
         return sum(span.start for span in self.spans[: self.decodes])
+
+    @cached_property
+    def draft_tokens(self) -> int:
+        return sum(len(span.drafts) for span in self.spans)
 
 
 class StepResult(Struct, gc=False):

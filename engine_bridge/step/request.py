@@ -1,6 +1,6 @@
 """A request on its way through an engine: as it is sent, as it runs, and what it gives back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -65,6 +65,18 @@ def interned(tokens: list[int]) -> list[int]:
 StopCheck = Callable[[int], bool]
 
 
+class Guess(Struct, gc=False):
+    """The tokens that a request is expected to have from `position` on."""
+
+    position: int
+    tokens: Sequence[int]
+    matched: int  # how many of its last tokens the guess rests on
+
+
+# Guesses that many tokens after a request's known ones, if it can.
+Guesser = Callable[[int], Guess | None]
+
+
 class Request:
     """A request inside an engine, from its arrival to its end.
 
@@ -78,6 +90,8 @@ class Request:
         "computed",
         "earliest_end",
         "given",
+        "guess",
+        "guesser",
         "limit",
         "max_tokens",
         "number",
@@ -124,6 +138,8 @@ class Request:
         self.retractions = 0
         self.priority = given.priority
         self.ticket = self.number = 0  # the queue sets these, to rank it
+        self.guesser: Guesser | None = None  # with drafts on
+        self.guess: Guess | None = None  # the latest
 
         # The rest is set at each admission. Tokens in flight for a request that has stopped
         # running are dropped.
@@ -133,7 +149,7 @@ class Request:
         # i * page_tokens. In a recurrent group, the one entry holds the state, which the executor
         # treats as zero when a prefill starts at position 0. Blocks arrive dirty.
         self.tables: list[list[int]] = []
-        self.computed = 0  # vLLM's num_computed_tokens: it counts tokens in flight too
+        self.computed = 0  # vLLM's num_computed_tokens: it counts tokens in flight, but no drafts
         self.prefill_end = 0  # the prompt, with any output that a retraction made part of it
         self.uncached = self.prompt_tokens  # how much of `prefill_end` the prefix cache lacked
         self.paged = 0  # a decode at this position needs a new page, or is past max_tokens

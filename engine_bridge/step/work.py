@@ -15,6 +15,7 @@ TERMS = (
     "prefill_base_ms",
     "prefill_token_ms",
     "prefill_context_ms",
+    "draft_token_ms",
 )
 
 
@@ -31,10 +32,11 @@ class StepWork(Struct, gc=False):
     prompts: int = 0
     prefill_tokens: int = 0
     prefill_context: float = 0.0
+    draft_tokens: int = 0
 
     @classmethod
     def of_plan(cls, plan: Plan) -> Self:
-        work = cls(plan.decodes, plan.decode_context_tokens)
+        work = cls(plan.decodes, plan.decode_context_tokens, 0, 0, 0.0, plan.draft_tokens)
         for span in plan.prefills:
             work.prompts += 1
             work.prefill_tokens += span.count
@@ -46,11 +48,12 @@ class StepWork(Struct, gc=False):
         work = cls(
             step.decode_reqs, step.decode_context_tokens, step.prefill_reqs, step.prefill_tokens
         )
+        work.draft_tokens = step.draft_tokens
         for span in step.prefills:  # an imported log has the totals, and no spans
             work.prefill_context += attended(span.start, span.tokens)
         return work
 
     def amounts(self) -> tuple[float, ...]:
         """The step's amount of each of TERMS."""
-        tokens = self.prefill_tokens
-        return 1, self.decodes, self.decode_context, tokens > 0, tokens, self.prefill_context
+        tokens, context = self.prefill_tokens, self.prefill_context
+        return 1, self.decodes, self.decode_context, tokens > 0, tokens, context, self.draft_tokens

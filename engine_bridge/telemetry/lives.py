@@ -39,7 +39,7 @@ class _Counters:
     """Running totals of a replica. A request reads them when it starts and stops decoding, so a
     step costs the same however many requests it serves."""
 
-    steps: int = 0
+    tokens: float = 0  # of one decode: one a step, and an even share of the accepted drafts
     stalled_ms: float = 0.0
     last_step: StepEvent | None = None
 
@@ -73,7 +73,7 @@ class RequestLife:
     readmitted_step: int | None = None
     known_tokens: int = 0  # its output as of its latest event
     _stalled_ms: float = 0.0
-    _decoding_from: tuple[int, float] | None = None
+    _decoding_from: tuple[float, float] | None = None
 
     @property
     def name(self) -> str:
@@ -86,7 +86,9 @@ class RequestLife:
     @property
     def output_tokens(self) -> int:
         since = self._decoding_from
-        tokens = self.known_tokens + (max(self.counters.steps - since[0], 0) if since else 0)
+        tokens = self.known_tokens + (
+            max(round(self.counters.tokens - since[0]), 0) if since else 0
+        )
         return min(tokens, self.max_tokens)
 
     @property
@@ -138,7 +140,7 @@ class RequestLife:
         self._leave(tokens)
         self.phases.append((phase, time))
         if phase == "decode":
-            self._decoding_from = (self.counters.steps, self.counters.stalled_ms)
+            self._decoding_from = (self.counters.tokens, self.counters.stalled_ms)
 
     def finish(self, outcome: str, time: float, tokens: int) -> None:
         self._leave(tokens)
@@ -196,7 +198,8 @@ class RequestLives:
     def on_step(self, step: StepEvent) -> Waits:
         counters = self._counters[step.replica]
         gap_ms = token_gap_ms(counters.last_step, step)
-        counters.steps, counters.last_step = counters.steps + 1, step
+        counters.tokens += step.decode_tokens / step.decode_reqs if step.accepted_tokens else 1
+        counters.last_step = step
         if not step.prefills:
             return Waits(gap_ms, ())
         start, end = self.origin + step.started_at, self.origin + step.time
@@ -254,10 +257,10 @@ class RequestLives:
     def catch_up(self, events: Sequence[RequestEvent], steps: dict[int, int]) -> None:
         """Take in requests whose steps so far were skipped. `steps` is each replica's count."""
         for event in events:
-            self._counters[event.replica].steps = event.step + (event.phase == "first_token")
+            self._counters[event.replica].tokens = event.step + (event.phase == "first_token")
             self.on_event(event)
         for replica, count in steps.items():
-            self._counters[replica].steps = count
+            self._counters[replica].tokens = count
 
     def lose_track(self, time: float) -> None:
         """Events were missed, so any live request may have ended unseen."""

@@ -63,6 +63,8 @@ class StepSums(Struct, gc=False):
     decode_tokens: float = 0
     output_tokens: float = 0
     cached_tokens: float = 0
+    draft_tokens: float = 0
+    accepted_tokens: float = 0
 
     def __add__(self, other: "StepSums") -> "StepSums":
         return StepSums(*map(add, astuple(self), astuple(other)))
@@ -85,6 +87,9 @@ class StepSums(Struct, gc=False):
         if step.decode_reqs:
             self.decode_ms += ms
             self.decode_tokens += step.decode_tokens * part
+            if step.draft_tokens:
+                self.draft_tokens += step.draft_tokens * part
+                self.accepted_tokens += step.accepted_tokens * part
         if step.prefill_tokens or step.contended:
             self.prefill_ms += ms
             self.prefill_tokens += step.prefill_tokens * part
@@ -97,6 +102,16 @@ class StepSums(Struct, gc=False):
     @property
     def prefill_share(self) -> float | None:
         return ratio(self.contended_prefill_ms, self.contended_ms)
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        return ratio(self.accepted_tokens, self.draft_tokens)
+
+    @property
+    def tokens_per_decode(self) -> float | None:
+        """None without drafts."""
+        decodes = self.decode_tokens - self.accepted_tokens
+        return ratio(self.decode_tokens, decodes) if self.draft_tokens else None
 
     @property
     def cache_hit_rate(self) -> float | None:
@@ -140,6 +155,8 @@ class StepTotals:
                 longest = peaks.get(f"{name}_max_ms")  # a bin's value may lie above it
                 metrics[f"{name}_p{percent}_ms"] = value and min(value, longest or value)
         metrics["prefill_share"] = sums.prefill_share
+        metrics["acceptance_rate"] = sums.acceptance_rate
+        metrics["tokens_per_decode"] = sums.tokens_per_decode
         replica_ms = 1000 * (self.replicas or 1)  # replicas run side by side
         metrics["prefill_tokens_per_s"] = ratio(sums.prefill_tokens, sums.prefill_ms / replica_ms)
         metrics["decode_tokens_per_s"] = ratio(sums.decode_tokens, sums.decode_ms / replica_ms)

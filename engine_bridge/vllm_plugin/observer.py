@@ -115,6 +115,8 @@ class StepObserver:
         outputs = [each for batch in results.values() for each in batch.outputs]
         event.output_tokens = sum(map(len, map(_new_tokens, outputs)))
         if event.draft_tokens:
+            drafts = output.scheduled_spec_decode_tokens
+            event.draft_reqs = min(sum(map(bool, drafts.values())), event.decode_reqs)
             event.accepted_tokens = event.output_tokens - sum(map(bool, map(_new_tokens, outputs)))
             event.decode_tokens += event.accepted_tokens
         if self._pipelined:

@@ -74,7 +74,7 @@ class Steering:
                 len(left), sum(requests.last_positions.values()) - sum(left), fewest_left
             )
         step, last_position = scheduler.current_step + 1, scheduler.max_model_len - 1
-        need, context, lefts = 0, 0, []
+        need, drafts, context, lefts = 0, 0, 0, []
         for request, to_go in zip(requests.decoding.values(), left, strict=True):
             ahead, done = request.num_output_placeholders, request.num_computed_tokens
             if to_go <= ahead and self._is_done(request):
@@ -82,8 +82,9 @@ class Steering:
             context += done
             lefts.append(to_go)
             if request.next_decode_eligible_step <= step:
-                need += min(request.num_tokens_with_spec + ahead, last_position) - done
-        return need, Decodes(len(lefts), context, max(0, min(lefts, default=0)))
+                tokens = min(request.num_tokens_with_spec + ahead, last_position) - done
+                need, drafts = need + tokens, drafts + max(0, tokens - 1)
+        return need, Decodes(len(lefts), context, max(0, min(lefts, default=0)), drafts)
 
     def _front_of_queue(self, seats_left: int) -> list[str]:
         if seats_left <= 0:

@@ -71,6 +71,8 @@ STEP_METRICS = {
     "prefill_share": Metric("prefill share", "share", None),
     "retractions": Metric("retractions", "", "lower"),
     "cached_tokens": Metric("cached tokens", "tok", "higher"),
+    "acceptance_rate": Metric("drafts accepted", "share", None),
+    "tokens_per_decode": Metric("tokens per decode", "", None),
     "peak_running": Metric("peak running", "", "higher"),
     "peak_memory_bytes": Metric("peak memory", "bytes", "lower"),
 }

@@ -29,6 +29,7 @@ class Calibration(Struct, kw_only=True):
     unidentified: dict[str, str]  # each term that the run cannot tell, with the cause
     errors: dict[str, StepError]  # by step class, and "all"
     notes: list[str] = []
+    draft_tokens: int = 0  # the most that a decode of the run carried
 
 
 class Limit(Struct, frozen=True):

@@ -51,6 +51,7 @@ class VirtualTarget:
         self._timeout_s = timeout_s
         self._transit_s = transit_s
         info = replicas[0].engine.executor.info
+        self._drafts = info.draft_tokens > 0
         self._renderer = Renderer(info.vocab_size)
         self._router = Router(info.blocks * info.layout.page_tokens)
         self._origin = max(replica.clock.now for replica in replicas)
@@ -158,7 +159,8 @@ class VirtualTarget:
         self._at(ends, _PLAN, self._step, replica)
 
     def _deliver(self, output: StepOutput) -> None:
-        if output.request_ids != self._served:
+        # With drafts a request may have several tokens in a step, which must stay in order.
+        if output.request_ids != self._served or self._drafts:
             self._flush_tokens()
             self._served = output.request_ids
         self._times.append(self._now)

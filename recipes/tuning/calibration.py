@@ -11,11 +11,12 @@ from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.status import Status
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.step.work import StepWork
+from engine_bridge.support.arithmetic import ceil_div
 from engine_bridge.support.display import percent
 from engine_bridge.telemetry.percentiles import percentile
 from recipes.results.tuning import Calibration
 from recipes.stored import StoredRun
-from recipes.tuning.fitting import FITTED, StepSamples, fit_steps
+from recipes.tuning.fitting import FITTED, StepSamples, fit_acceptance, fit_steps
 from storage.db.records import Range
 from storage.history import History
 from storage.inspect.requests import transit_times_ms
@@ -30,7 +31,7 @@ _SIMULATED_PAGE_TOKENS = 16
 
 
 def calibrate(run: StoredRun) -> Calibration:
-    samples, host_ms = _measurements(run.history, run.spans)
+    samples, host_ms, drafted = _measurements(run.history, run.spans)
     if len(samples) < FEWEST_STEPS:
         raise BadInput(
             f"{run.name} has {len(samples)} timed steps, and a fit needs at least "
@@ -50,6 +51,12 @@ def calibrate(run: StoredRun) -> Calibration:
     }
     if not cost["base_ms"] and not (cost["decode_ms"] and cost["prefill_token_ms"]):
         cost["base_ms"] = _NEGLIGIBLE_MS  # the simulator needs every step to take some time
+    if drafted:
+        decodes = samples.amounts[:, FITTED.index("decode_ms")].sum()
+        cost["draft_acceptance"] = round(fit_acceptance(drafted), 4)
+        cost["draft_share"] = round(sum(step.draft_reqs for step in drafted) / decodes, 4)
+    else:
+        del cost["draft_token_ms"]
     knee = {"decode_knee": fit.decode_knee}
     notes = []
     if len({(boot.model, boot.device) for boot in run.boots.values()}) > 1:
@@ -70,6 +77,7 @@ def calibrate(run: StoredRun) -> Calibration:
         unidentified=unidentified,
         errors=fit.errors,
         notes=notes,
+        draft_tokens=max((ceil_div(s.draft_tokens, s.draft_reqs) for s in drafted), default=0),
     )
 
 
@@ -85,10 +93,13 @@ def _pages(history: History, spans: list[Range]) -> Iterator[tuple[str, list[Ste
         yield span.boot_id, list(history.events.steps([page]))
 
 
-def _measurements(history: History, spans: list[Range]) -> tuple[StepSamples, list[float]]:
-    """Each step's work and time, and the host's time between steps that ran back to back."""
+def _measurements(
+    history: History, spans: list[Range]
+) -> tuple[StepSamples, list[float], list[StepEvent]]:
+    """Each step's work and time, the host's time between steps that ran back to back, and the steps
+    that had drafts."""
     policies: dict[tuple[str, int], dict[str, Any] | None] = {}
-    amounts, times_ms, host_ms = [], [], []
+    amounts, times_ms, host_ms, drafted = [], [], [], []
     for boot_id, steps in _pages(history, spans):
         previous: dict[int, StepEvent] = {}
         for step in steps:
@@ -103,13 +114,15 @@ def _measurements(history: History, spans: list[Range]) -> tuple[StepSamples, li
                 continue
             amounts.append(StepWork.of_event(step))
             times_ms.append(time_ms)
+            if step.draft_reqs:
+                drafted.append(step)
             if (key := (boot_id, step.policy_version)) not in policies:
                 policies[key] = history.events.policy_at(boot_id, step.seq)
             hidden = (policies[key] or {}).get("overlap", True)
             # A step with decodes had work waiting when the one before it ended.
             if before and before.step + 1 == step.step and step.decode_reqs and not hidden:
                 host_ms.append((step.time - before.time) * 1000 - time_ms)
-    return StepSamples.of(amounts, times_ms), host_ms
+    return StepSamples.of(amounts, times_ms), host_ms, drafted
 
 
 def _transit_ms(run: StoredRun) -> float | None:

@@ -6,9 +6,9 @@ from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import nnls
+from scipy.optimize import brentq, nnls
 
-from engine_bridge.protocol.events import StepClass, step_class
+from engine_bridge.protocol.events import StepClass, StepEvent, step_class
 from engine_bridge.step.work import TERMS, StepWork
 from engine_bridge.telemetry.percentiles import percentile
 from recipes.results.tuning import StepError
@@ -83,6 +83,16 @@ def fit_steps(samples: StepSamples) -> Fit:
     return Fit(terms, knee, unidentified, _errors(samples, kept))
 
 
+def fit_acceptance(steps: Sequence[StepEvent]) -> float:
+    """The chance for each draft, until the first miss, at which these steps would keep as many as
+    they did. A step's drafts are taken to lie evenly on the decodes that had any."""
+    counts = [(step.draft_reqs, step.draft_tokens, step.accepted_tokens) for step in steps]
+    requests, drafts, accepted = np.array(counts, float).T
+    depths = np.arange(np.ceil((drafts / requests).max()))
+    at_depth = np.clip(drafts - depths[:, None] * requests, 0, requests).sum(axis=1)
+    return float(brentq(lambda chance: at_depth @ chance ** (depths + 1) - accepted.sum(), 0, 1))
+
+
 def _best_knee(samples: StepSamples, kept: list[int]) -> int:
     """The batch size at which decoding turns from memory-bound to compute-bound, or 0 if the steps
     show no such turn."""
@@ -130,6 +140,8 @@ def _identifiable(samples: StepSamples) -> tuple[list[int], dict[str, str]]:
     for term, name in enumerate(FITTED[1:_KNEE], 1):
         present = samples.amounts[:, term] > 0
         if not present.any():
+            if name == "draft_token_ms":
+                continue  # an engine with no drafts has no such cost to miss
             is_prefill = name.startswith("prefill")
             others = samples.amounts[:, _PREFILL_TOKENS if is_prefill else _DECODES].any()
             causes[name] = "the steps do not record context" if others else _NO_STEPS[is_prefill]

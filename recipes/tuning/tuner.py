@@ -172,8 +172,15 @@ class _Tuner:
             self._notes.append("the search simulates the lockstep replicas as independent ones")
         if engine.options.scheduler_cls:
             self._notes.append("the search simulates the built-in scheduler, not the engine's own")
+        # A vLLM's drafts are known only from its steps.
+        seen = self._calibration.draft_tokens if self._calibration else 0
+        drafts = engine.options.draft_tokens or seen
+        if drafts and self._cost.draft_acceptance is None:
+            self._notes.append("the search has no drafts: its cost model has no draft_acceptance")
+            drafts = 0
         return EngineOptions(
-            replicas=len(engine.status.replicas) if engine.status else engine.options.replicas
+            replicas=len(engine.status.replicas) if engine.status else engine.options.replicas,
+            draft_tokens=drafts,
         )
 
     def _searchable(self) -> Traffic:

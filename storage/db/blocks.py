@@ -35,6 +35,8 @@ _SUMS = {
     "decode_tokens": "sum(decode_tokens)",
     "output_tokens": "sum(output_tokens)",
     "cached_tokens": "sum(cached_tokens)",
+    "draft_tokens": "sum(draft_tokens)",
+    "accepted_tokens": "sum(accepted_tokens)",
     "retractions": "sum(retracted)",
 }
 _PEAKS = {

@@ -73,7 +73,9 @@ SELECT run_id, trial_id, cell, arm, repeat, valid, problems, output_hash, seed, 
     json_extract(metrics, '$.send_delay_p50_ms') AS send_delay_p50_ms,
     json_extract(metrics, '$.send_delay_max_ms') AS send_delay_max_ms,
     json_extract(metrics, '$.peak_concurrency') AS peak_concurrency,
-    metrics
+    metrics,
+    json_extract(metrics, '$.acceptance_rate') AS acceptance_rate,
+    json_extract(metrics, '$.tokens_per_decode') AS tokens_per_decode
 FROM trial_records;
 
 CREATE VIEW steps AS

@@ -41,6 +41,7 @@ def assert_steps_account_for(usage, events, chunk, seats, pipelined=False):
         assert step.running <= seats
         assert step.decode_tokens == step.decode_reqs + step.accepted_tokens
         assert step.accepted_tokens <= step.draft_tokens
+        assert bool(step.draft_tokens) <= step.draft_reqs <= step.draft_tokens
     turns = [event for event in events if isinstance(event, RequestEvent)]
     assert sum(step.retracted for step in steps) == sum(t.phase == "retraction" for t in turns)
     if not pipelined:

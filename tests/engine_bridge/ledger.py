@@ -4,11 +4,12 @@ shared, freed or copied changes the output. `expected_output` gives the same wit
 from collections import deque
 from copy import deepcopy
 from itertools import pairwise
+from random import Random
 
 from engine_bridge.step.executor import ExecutorInfo
 from engine_bridge.step.layout import CacheGroup, CacheLayout
 from engine_bridge.step.plan import NULL_BLOCK, StepResult
-from engine_bridge.step.request import Token
+from engine_bridge.step.request import Guess, Token
 
 PAGE = 16
 WINDOW = 24
@@ -50,7 +51,8 @@ def expected_output(prompt, count):
 class LedgerExecutor:
     """Each position's entry is a hash of all tokens up to it. Steps run when they are collected."""
 
-    def __init__(self, layout, blocks, clock):
+    def __init__(self, layout, blocks, clock, draft_tokens=0, right=0.8):
+        """`right` is the chance of each guessed token."""
         self.info = ExecutorInfo(
             model="ledger",
             device="none",
@@ -61,10 +63,11 @@ class LedgerExecutor:
             max_model_len=512,
             max_chunk=1024,
             max_seats=16,
+            draft_tokens=draft_tokens,
             layout=layout,
             blocks=blocks,
         )
-        self.clock = clock
+        self.clock, self.right, self.rng = clock, right, Random(0)
         self.checking = False  # the start-up profile reads pages that it never wrote
         self.fail_next = None
         self.lost = set()  # requests of a failed step, whose next may already be in flight
@@ -72,11 +75,19 @@ class LedgerExecutor:
         self.faults = []  # an assertion here would only fail the step's requests
         self.pool, self.last, self.queue = {}, {}, deque()
 
+    def guesser(self, request):
+        def guess(count):
+            truth = expected_output(request.tokens, count)
+            tokens = [token + (self.rng.random() >= self.right) for token in truth]
+            return Guess(len(request.tokens), tokens, 8)
+
+        return guess
+
     def forward(self, plan):
         rows = []
         for place, span in enumerate(plan.spans):
             request, chunk = span.request, slice(span.start, span.start + span.count)
-            tokens = None if place < plan.decodes else request.tokens[chunk]
+            tokens = [None, *span.drafts] if place < plan.decodes else request.tokens[chunk]
             tables = deepcopy(request.tables)
             rows.append((request, tables, span.start, tokens, span.samples, span.checkpoint))
         self.expect(rows, "an empty step")
@@ -94,7 +105,7 @@ class LedgerExecutor:
 
     def collect(self):
         rows, copies = self.queue.popleft()
-        time = 5 + 0.2 * sum(len(row[3] or [0]) for row in rows)
+        time = 5 + 0.2 * sum(len(row[3]) for row in rows)
         self.clock.wait_until(self.clock() + time / 1000)
         if self.fail_next:
             error, self.fail_next = self.fail_next, None
@@ -105,14 +116,18 @@ class LedgerExecutor:
         sampled = []
         for request, tables, start, tokens, samples, checkpoint in rows:
             state = None if request in self.lost else self.read(tables, start)
-            for at, token in enumerate(tokens or [self.last.get(request.seat)], start):
-                state = chain(state, token)
+            decodes, drawn, missed = tokens[0] is None, [], False
+            for at, token in enumerate(tokens, start):
+                state = chain(state, self.last.get(request.seat) if token is None else token)
+                missed = missed or bool(drawn and token != drawn[-1])
+                if not missed and (decodes or (samples and at + 1 == start + len(tokens))):
+                    drawn.append(state % VOCAB)
                 self.write(tables, at, state)
                 if checkpoint and checkpoint.position == at + 1:
                     self.pool |= {block: {"state": state} for block in checkpoint.blocks.values()}
-            if samples:
-                self.last[request.seat] = state % VOCAB
-            sampled.append([Token(state % VOCAB)] if samples else [])
+            if drawn:
+                self.last[request.seat] = drawn[-1]
+            sampled.append(list(map(Token, drawn)))
         return StepResult(sampled, time)
 
     def expect(self, condition, fault):
@@ -120,7 +135,7 @@ class LedgerExecutor:
             self.faults.append(fault)
 
     def touched(self, tables, start, tokens, reading):
-        blocks, last = set(), (start + len(tokens or [0]) - 1) // PAGE
+        blocks, last = set(), (start + len(tokens) - 1) // PAGE
         for group, table in zip(self.info.layout.groups, tables, strict=True):
             first = (first_visible(group, start) if reading else start) // PAGE
             blocks.update(table if group.kind == "recurrent" else table[first : last + 1])

@@ -13,13 +13,15 @@ from engine_bridge.support.clocks import VirtualClock
 
 
 class SimulatedEngine:
-    def __init__(self, cost=None, scheduler_cls=None, executor=None, **policy):
+    def __init__(self, cost=None, scheduler_cls=None, executor=None, draft_tokens=0, **policy):
         self.clock, policy = VirtualClock(), Policy(**policy)
         cost = load_cost("rtx5090-qwen35").model_copy(update=cost or {})
         self.executor = (
             executor(self.clock)
             if executor
-            else SimulatedExecutor(cost, EngineOptions(), policy, self.clock)
+            else SimulatedExecutor(
+                cost, EngineOptions(draft_tokens=draft_tokens), policy, self.clock
+            )
         )
         self.engine = Engine(self.executor, policy, self.clock, scheduler_cls=scheduler_cls)
         self.steps, self.request_events, self.endings, self.outputs = [], [], {}, {}

@@ -4,8 +4,12 @@ import httpx
 import pytest
 
 from engine_bridge.protocol.events import StepEvent
+from recipes.stored import StoredRun
+from recipes.tuning.calibration import calibrate
+from storage.history import History
 from tests.contract import suite
 from tests.contract.traffic import assert_steps_account_for, mixed_load
+from tests.storage.made import record
 
 EVEN_HEADS = """--hf-overrides '{"num_attention_heads": 8, "num_key_value_heads": 4}'"""
 DRAFTS = """--speculative-config '{"method": "ngram", "num_speculative_tokens": 4}'"""
@@ -49,6 +53,18 @@ def test_steps_add_up_through_preemptions(engine, set_up, change):
     assert any(step.accepted_tokens for step in steps) == ("drafts" in set_up)
     assert {step.replica for step in steps} == ({0, 1} if set_up == "data" else {0})
     assert any(step.decode_wait_ms for step in steps) == (set_up == "pipeline")
+
+
+def test_calibrate_fits_vllms_drafts(engine, set_up, tmp_path):
+    start = engine.status().last_seq
+    engine.complete(max_tokens=90)
+    steps = engine.events(StepEvent, start)
+    with History(tmp_path / "history.db") as history:
+        fit = calibrate(StoredRun(history, record(history, steps)[0]))
+    assert fit.draft_tokens == 4 * ("drafts" in set_up)
+    assert ("draft_token_ms" in fit.cost) == ("drafts" in set_up)
+    # The stand-in keeps two drafts of four, and 0.74 + 0.74**2 + 0.74**3 + 0.74**4 is 2.
+    assert fit.cost.get("draft_acceptance", 0.74) == pytest.approx(0.74, abs=0.02)
 
 
 def test_no_request_spans_a_switch_under_steady_load(engine):

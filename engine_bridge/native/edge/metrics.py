@@ -30,6 +30,9 @@ _COUNTERS = {
     "vllm:num_preemptions": "Retractions.",
     "vllm:prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "vllm:prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+    "vllm:spec_decode_num_drafts": "Decodes that carried drafts.",
+    "vllm:spec_decode_num_draft_tokens": "Drafts.",
+    "vllm:spec_decode_num_accepted_tokens": "Drafts that were kept.",
 }
 _HISTOGRAMS = {
     "vllm:time_to_first_token_seconds": "From arrival to the first token.",
@@ -112,6 +115,10 @@ class _Tally:
         self.counts["vllm:prompt_tokens"] += prompt_tokens
         self.counts["vllm:generation_tokens"] += step.output_tokens
         self.counts["vllm:num_preemptions"] += step.retracted
+        if step.draft_tokens:
+            self.counts["vllm:spec_decode_num_drafts"] += step.draft_reqs
+            self.counts["vllm:spec_decode_num_draft_tokens"] += step.draft_tokens
+            self.counts["vllm:spec_decode_num_accepted_tokens"] += step.accepted_tokens
         self.compute_s[step.step_class] += step.duration_ms / 1000
         self._observe("iteration_tokens_total", step.prefill_tokens + step.decode_tokens)
         gap_ms, resumed = self._lives.on_step(step)

@@ -31,6 +31,11 @@ class BackendConfig:
     max_model_len: int
     max_chunk: int
     max_seats: int
+    draft_tokens: int = 0
+
+    @property
+    def max_draws(self) -> int:
+        return self.max_seats * (1 + self.draft_tokens)
 
     @classmethod
     def of(cls, shape: ModelShape, info: ExecutorInfo) -> Self:
@@ -43,6 +48,7 @@ class BackendConfig:
             max_model_len=info.max_model_len,
             max_chunk=info.max_chunk,
             max_seats=info.max_seats,
+            draft_tokens=info.draft_tokens,
         )
 
 
@@ -53,7 +59,7 @@ class Backend(ABC, Generic[M, S]):
 
     @classmethod
     def why_unsupported(
-        cls, shape: ModelShape, device: torch.device, dtype: torch.dtype
+        cls, shape: ModelShape, device: torch.device, dtype: torch.dtype, draft_tokens: int = 0
     ) -> str | None:
         """Why this backend cannot run here, and the remedy, if it cannot."""
         return None

@@ -5,35 +5,41 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from engine_bridge.step.layout import CacheLayout
-from engine_bridge.step.plan import Checkpoint, Plan, Span
+from engine_bridge.step.plan import Checkpoint, Plan, Span, kept_count
 from engine_bridge.step.request import Request, Sampling, Token
 from engine_bridge.support.arithmetic import ceil_div
 
 Ints = NDArray[np.int32]
 
 
-@dataclass(frozen=True, slots=True)
-class Draw:
-    """One token to sample."""
+class Draw(Struct, frozen=True, gc=False):
+    """One token to sample. A decode has a draw at each of its rows, which takes the drafts up
+    to that row as given. So whatever shapes a draw sees the tokens that it would without drafts."""
 
     seat: int
     sampling: Sampling
     position: int  # of the new token
     may_stop: bool  # min_tokens is met
     # Only under a repetition penalty: the request's own token list, which only grows. Under
-    # overlap it may still lack the token that is fed at the sampled row.
+    # overlap it may still lack the token that is fed at the decode's first row.
     seen: list[int] | None
+    depth: int = 0  # how many drafts it takes as given
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Sequences are the decodes, of one row each, and then the prefills. Arrays are contiguous."""
+    """Sequences are the decodes and then the prefills. Arrays are contiguous.
+
+    A decode has one row, and one for each draft. Those `decode_rows` rows are also the first draws.
+    """
 
     decodes: int
-    tokens: Ints  # [rows]; the executor fills in the first `decodes` from their seats
+    decode_rows: int
+    tokens: Ints  # [rows]; the executor feeds each decode its seat's last token
     positions: Ints  # [rows]
     starts: Ints  # [sequences + 1]; sequence s has rows starts[s] to starts[s + 1]
     contexts: Ints  # [sequences]; each one's length once this step's rows are in
@@ -42,6 +48,8 @@ class Batch:
     tables: Ints
     sample_rows: Ints  # [draws], ascending
     draws: list[Draw]
+    seats: list[int]  # by sequence
+    drafts: dict[int, Sequence[int]]  # by sequence
     checkpoints: dict[int, Checkpoint]  # by sequence
     copies: list[tuple[int, int]]
 
@@ -51,41 +59,65 @@ class Batch:
         spans, decodes = plan.spans, plan.decodes
         contexts = [span.start + span.count for span in spans]
         starts = [0, *accumulate(span.count for span in spans)]
-        sampled = [sequence for sequence, span in enumerate(spans) if span.samples]
+        decode_rows = starts[decodes]
+        draws = [
+            _draw(span.request, span.start + 1 + depth, depth)
+            for span in spans[:decodes]
+            for depth in range(span.count)
+        ]
+        sample_rows = list(range(decode_rows))
         tokens, positions = np.zeros((2, starts[-1]), np.int32)
-        positions[:decodes] = [span.start for span in spans[:decodes]]
+        positions[:decode_rows] = [draw.position - 1 for draw in draws]
+        drafts = {sequence: span.drafts for sequence, span in enumerate(spans) if span.drafts}
+        for sequence, own in drafts.items():
+            tokens[starts[sequence] + 1 : starts[sequence + 1]] = own
         checkpoints = {}
         for sequence, span in enumerate(plan.prefills, decodes):
             rows, end = slice(starts[sequence], starts[sequence + 1]), contexts[sequence]
             tokens[rows] = span.request.tokens[span.start : end]
             positions[rows] = np.arange(span.start, end)
+            if span.samples:
+                draws.append(_draw(span.request, end, 0))
+                sample_rows.append(rows.stop - 1)
             if span.checkpoint:
                 checkpoints[sequence] = span.checkpoint
         return cls(
             decodes=decodes,
+            decode_rows=decode_rows,
             tokens=tokens,
             positions=positions,
             starts=np.array(starts, np.int32),
             contexts=np.array(contexts, np.int32),
             tables=_tables(spans, contexts, layout),
-            sample_rows=np.array([starts[sequence + 1] - 1 for sequence in sampled], np.int32),
-            draws=[_draw(spans[sequence].request, contexts[sequence]) for sequence in sampled],
+            sample_rows=np.array(sample_rows, np.int32),
+            draws=draws,
+            seats=[span.request.seat for span in spans],
+            drafts=drafts,
             checkpoints=checkpoints,
             copies=list(plan.copies),
         )
+
+    def feed(self, tokens: Sequence[int]) -> None:
+        """Fill in each decode's first token."""
+        self.tokens[self.starts[: self.decodes]] = tokens
 
     def by_sequence(self, drawn: Sequence[int]) -> list[Sequence[Token]]:
         """The tokens that each sequence yielded, given the token of each draw."""
         at_row = dict(zip(self.sample_rows.tolist(), drawn, strict=True))
         last_rows = (self.starts[1:] - 1).tolist()
-        return [(Token(at_row[row]),) if row in at_row else () for row in last_rows]
+        yielded: list[Sequence[Token]]
+        yielded = [(Token(at_row[row]),) if row in at_row else () for row in last_rows]
+        for sequence, drafts in self.drafts.items():
+            own = drawn[self.starts[sequence] : self.starts[sequence + 1]]
+            yielded[sequence] = [Token(token) for token in own[: kept_count(own, drafts)]]
+        return yielded
 
 
-def _draw(request: Request, position: int) -> Draw:
+def _draw(request: Request, position: int, depth: int) -> Draw:
     sampling = request.given.sampling
     seen = request.tokens if sampling.repetition_penalty != 1 else None
     may_stop = position - request.prompt_tokens >= sampling.min_tokens
-    return Draw(request.seat, sampling, position, may_stop, seen)
+    return Draw(request.seat, sampling, position, may_stop, seen, depth)
 
 
 def _tables(spans: list[Span], contexts: list[int], layout: CacheLayout) -> Ints:

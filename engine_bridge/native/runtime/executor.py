@@ -13,8 +13,10 @@ from torch import Tensor
 from engine_bridge.native.runtime.batch import Batch
 from engine_bridge.native.runtime.meters import Meter, is_out_of_memory
 from engine_bridge.native.runtime.sampler import sample_rows
+from engine_bridge.scheduling.drafts import Lookup
 from engine_bridge.step.executor import ExecutorInfo, StepOutOfMemory
 from engine_bridge.step.plan import Plan, StepResult
+from engine_bridge.step.request import Guesser, Request
 
 T = TypeVar("T")
 
@@ -46,8 +48,11 @@ class HostExecutor:
         self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._last_tokens = [0] * info.max_seats
         self._memory_bytes = 0
-        self._metered_decodes = 0  # of the last metered step; 0 if that had a prompt
+        self._metered_rows = 0  # of the last metered step; 0 if that had a prompt
         self._unmetered_steps = 0
+
+    def guesser(self, request: Request) -> Guesser:
+        return Lookup(request)
 
     def forward(self, plan: Plan) -> None:
         self._newest = self._start(partial(self._run_forward, Batch.of(plan, self.info.layout)))
@@ -75,7 +80,7 @@ class HostExecutor:
             self._meter.start()
         started = time.perf_counter()
         last = self._last_tokens
-        batch.tokens[: batch.decodes] = [last[draw.seat] for draw in batch.draws[: batch.decodes]]
+        batch.feed([last[seat] for seat in batch.seats[: batch.decodes]])
         with torch.inference_mode():
             logits = self._forward(batch)
         if logits.is_cuda:
@@ -86,19 +91,21 @@ class HostExecutor:
         batch, logits, forward_s, metered = forward()
         started = time.perf_counter()
         fed = batch.tokens[batch.sample_rows].tolist()
-        tokens = sample_rows(logits.cpu().numpy(), batch.draws, fed)
-        for draw, token in zip(batch.draws, tokens, strict=True):
-            self._last_tokens[draw.seat] = token
+        yielded = batch.by_sequence(sample_rows(logits.cpu().numpy(), batch.draws, fed))
+        for seat, tokens in zip(batch.seats, yielded, strict=True):
+            if tokens:
+                self._last_tokens[seat] = tokens[-1].id
         execute_ms = (forward_s + time.perf_counter() - started) * 1000
         if metered:
             self._memory_bytes = self._meter.peak(batch)
-        return StepResult(batch.by_sequence(tokens), execute_ms, self._memory_bytes)
+        return StepResult(yielded, execute_ms, self._memory_bytes)
 
     def _meter_is_due(self, batch: Batch) -> bool:
-        decodes_only = batch.decodes == len(batch.tokens)
-        if decodes_only and batch.decodes <= self._metered_decodes:
+        rows = batch.decode_rows
+        decodes_only = rows == len(batch.tokens)
+        if decodes_only and rows <= self._metered_rows:
             self._unmetered_steps += 1
             if self._unmetered_steps < _METER_EVERY:
                 return False
-        self._metered_decodes, self._unmetered_steps = batch.decodes if decodes_only else 0, 0
+        self._metered_rows, self._unmetered_steps = rows if decodes_only else 0, 0
         return True

@@ -98,6 +98,7 @@ def executor_info(
         max_model_len=plan.max_model_len,
         max_chunk=plan.max_chunk,
         max_seats=plan.max_seats,
+        draft_tokens=plan.draft_tokens,
         layout=plan.layout,
         blocks=plan.blocks,
         notices=placement.notices + plan.notices,

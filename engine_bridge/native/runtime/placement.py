@@ -75,6 +75,6 @@ def _backend(
         cause: str | None = f"the tuned kernels need {error.name} ({error}); install it"
     else:
         dtype = getattr(torch, settle_dtype(options, device.type, kernels))
-        if (cause := backend.why_unsupported(shape, device, dtype)) is None:
+        if (cause := backend.why_unsupported(shape, device, dtype, options.draft_tokens)) is None:
             return backend, ()
     return ReferenceBackend, (f"the slow reference path is on: {cause}",)

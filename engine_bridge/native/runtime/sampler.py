@@ -27,14 +27,19 @@ def sample(logits: Tensor, draws: Sequence[Draw], fed: Tensor) -> Tensor:
 
 
 def sample_rows(logits: Floats, draws: Sequence[Draw], fed: Sequence[int]) -> list[int]:
-    """Overwrites `logits`. `fed` holds the token that went in at each of their rows."""
+    """Overwrites `logits`. `fed` holds the token that went in at each of their rows.
+
+    The token of a row that follows a rejected draft means nothing.
+    """
     for row, draw in enumerate(draws):
         if draw.seen is not None or not draw.may_stop:
-            _constrain(logits[row], draw, fed[row])
+            _constrain(logits[row], draw, fed[row - draw.depth : row + 1])
     tokens: list[int] = logits.argmax(1).tolist()
     if drawn := [row for row, draw in enumerate(draws) if not is_greedy(draw)]:
+        missed = False
         for row, uniform in zip(drawn, uniforms([draws[row] for row in drawn]), strict=True):
-            if np.isfinite(best := logits[row, tokens[row]]):
+            missed = draws[row].depth > 0 and (missed or tokens[row - 1] != fed[row])
+            if not missed and np.isfinite(best := logits[row, tokens[row]]):
                 tokens[row] = _draw(logits[row], best, draws[row].sampling, uniform)
     return tokens
 
@@ -60,10 +65,11 @@ def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 @np.errstate(over="ignore")
-def _constrain(logits: Floats, draw: Draw, fed: int) -> None:
+def _constrain(logits: Floats, draw: Draw, fed: Sequence[int]) -> None:
+    """`fed` is what the span has fed up to this draw: the last tokens before its position."""
     sampling = draw.sampling
     if draw.seen is not None:
-        seen = np.array([*draw.seen[: draw.position], fed])
+        seen = np.array([*draw.seen[: draw.position - len(fed)], *fed])
         scores, penalty = logits[seen].astype(np.float64), sampling.repetition_penalty
         logits[seen] = np.where(scores > 0, scores / penalty, scores * penalty)
     if not draw.may_stop:

@@ -17,6 +17,7 @@ _REFIT_STEPS = 16
 _FEW_STEPS = 4
 _PROFILE = -1  # the start-up profile's steps count as a size of their own, and so are kept
 _AVERAGE_WEIGHT = 0.2
+_DRAFT_WEIGHT = 0.05
 _FAR_TOO_SHORT, _USUAL_ERROR, _REWEIGHTINGS = 1.25, 0.02, 8
 
 
@@ -48,6 +49,8 @@ class MeasuredCosts:
         self.decode_step_ms = 0.0  # the latest step of each kind
         self.prefill_step_ms = 0.0
         self.prompt_token_ms = 0.0  # a moving average of whole steps over their prompt tokens
+        self.drafts_per_decode = 0.0  # moving averages
+        self.tokens_per_decode = 1.0
         # Steps of one size cannot tell overhead from cost per token, and would soon crowd the
         # others out. So each power of two of prompt tokens keeps its own latest steps.
         self._by_size: defaultdict[int, deque[tuple[StepWork, float]]] = defaultdict(
@@ -59,6 +62,10 @@ class MeasuredCosts:
 
     def observe(self, step: StepEvent) -> None:
         self.add(StepWork.of_event(step), step.duration_ms)
+        if (step.draft_tokens or self.drafts_per_decode) and (decodes := step.decode_reqs):
+            drafts, tokens = step.draft_tokens / decodes, step.decode_tokens / decodes
+            self.drafts_per_decode += _DRAFT_WEIGHT * (drafts - self.drafts_per_decode)
+            self.tokens_per_decode += _DRAFT_WEIGHT * (tokens - self.tokens_per_decode)
 
     def add(self, work: StepWork, duration_ms: float, *, profile: bool = False) -> None:
         if not (tokens := work.prefill_tokens):
@@ -104,16 +111,25 @@ class MeasuredCosts:
         """The time until idle at the latest steps' speed, if every request runs to max_tokens."""
         at_once = min(seats, len(running_left) + waiting.requests) or 1
         steps = (sum(running_left) + waiting.tokens_left) / at_once
-        steps = max(max(running_left, default=0), steps)
+        steps = max(max(running_left, default=0), steps) / self.tokens_per_decode
         return (steps * self.decode_step_ms + waiting.prompt_tokens * self.prompt_token_ms) / 1000
 
-    def prompt_cost(self, decodes: int, decode_context: int) -> PromptCost:
-        """From a fit that is at most a few steps old."""
+    def prompt_cost(self, decodes: int, decode_context: int, draft_tokens: int = 0) -> PromptCost:
+        base, decode, context, prefill_base, per_token, per_context, draft = self._recent_fit()
+        overhead = base + decode * decodes + context * decode_context + prefill_base
+        return PromptCost(overhead + draft * draft_tokens, per_token, per_context)
+
+    def draft_price(self, decodes: int, decode_context: int) -> float:
+        """The tokens that these decodes usually yield in the time that one more draft takes."""
+        base, decode, context, *_, draft = self._recent_fit()
+        each_ms = decode + draft * self.drafts_per_decode
+        step_ms = base + each_ms * decodes + context * decode_context
+        return draft * decodes * self.tokens_per_decode / step_ms if step_ms else 0.0
+
+    def _recent_fit(self) -> list[float]:
         if self._steps_to_refit <= 0:
             self._terms, self._steps_to_refit = self.fit(), _REFIT_STEPS
-        base, decode, context, prefill_base, per_token, per_context = self._terms
-        overhead = base + decode * decodes + context * decode_context + prefill_base
-        return PromptCost(overhead, per_token, per_context)
+        return self._terms
 
 
 def _non_negative_fit(terms: np.ndarray, targets: np.ndarray) -> list[float]:

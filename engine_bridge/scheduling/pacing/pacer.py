@@ -21,6 +21,7 @@ class Decodes(NamedTuple):
     requests: int
     context_tokens: int
     fewest_tokens_left: int
+    draft_tokens: int = 0
 
 
 class LazyPrompts(Sequence[Prompt], Generic[R]):
@@ -78,6 +79,7 @@ class Pacer:
             decodes=decodes.requests,
             decode_context_tokens=decodes.context_tokens,
             fewest_tokens_left=decodes.fewest_tokens_left,
+            draft_tokens=decodes.draft_tokens,
             front=prompts[0],
             prompts=prompts,
             others_waiting=queued - 1,

@@ -49,13 +49,14 @@ class Paced(PacingRule):
         size = max(1, ceil(cost.tokens_within(start, work) - ROUNDING)) if work else chunk
         if size >= chunk:
             return Allowance(chunk, Reason.NO_SLACK)
-        if load.fewest_tokens_left < ceil(cost.work(start, front.left) / work - ROUNDING):
+        steps_left = load.fewest_tokens_left / self.costs.tokens_per_decode
+        if steps_left < ceil(cost.work(start, front.left) / work - ROUNDING):
             return Allowance(chunk, Reason.DECODE_ENDS_FIRST)
         return Allowance(size, Reason.PACED)
 
     def _choose(self, load: StepLoad) -> _Pace:
         front = load.front
-        cost = self.costs.prompt_cost(load.decodes, load.decode_context_tokens)
+        cost = self.costs.prompt_cost(load.decodes, load.decode_context_tokens, load.draft_tokens)
         normal_ms = ceil_div(front.uncached, self.policy.chunk) * cost.overhead + cost.work(
             front.length - front.uncached, front.uncached
         )

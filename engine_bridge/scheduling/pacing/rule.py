@@ -36,6 +36,7 @@ class StepLoad:
     decodes: int
     decode_context_tokens: int
     fewest_tokens_left: int  # of any decode, by its max_tokens
+    draft_tokens: int = 0  # that the decodes carry
     front: Prompt
     prompts: Sequence[Prompt] = ()  # all that have a seat or could get one, `front` first
     others_waiting: int  # prompts behind `front`, started or not

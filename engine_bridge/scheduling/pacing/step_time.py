@@ -13,7 +13,7 @@ class StepTime(PacingRule):
     FEWEST_TOKENS = 16  # so that a prompt ends even where the decodes alone take too long
 
     def allowance(self, load: StepLoad) -> Allowance:
-        cost = self.costs.prompt_cost(load.decodes, load.decode_context_tokens)
+        cost = self.costs.prompt_cost(load.decodes, load.decode_context_tokens, load.draft_tokens)
         if not cost.per_token:
             return Allowance(self.policy.chunk, Reason.NOT_TIMED)
         work_ms, reason = self._work_ms(load, cost)

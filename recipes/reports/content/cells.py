@@ -31,7 +31,7 @@ _WITHOUT_CLIENT = (
     *("prefill_tokens_per_s", "decode_tokens_per_s", "decode_step_p50_ms", "decode_step_p99_ms"),
     "peak_running",
 )
-_WHEN_NOT_ZERO = (*FAILURES, "retractions", "cached_tokens")
+_WHEN_NOT_ZERO = (*FAILURES, "retractions", "cached_tokens", "acceptance_rate", "tokens_per_decode")
 _ASKED = {
     "asked_prompt_tokens": "prompt_tokens",
     "asked_output_tokens": "output_tokens",

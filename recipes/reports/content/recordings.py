@@ -31,7 +31,7 @@ _FIGURES = (
     *("duration_s", "prompt_tokens", "output_tokens", "cached_tokens", "output_tokens_per_s"),
     *("steps", "decode_step_p50_ms", "decode_step_p99_ms", "stall_steps", "stall_total_ms"),
     *("stall_p50_ms", "stall_p99_ms", "stall_max_ms", "prefill_share", "retractions"),
-    "peak_running",
+    *("acceptance_rate", "tokens_per_decode", "peak_running"),
 )
 
 

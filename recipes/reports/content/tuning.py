@@ -28,6 +28,7 @@ _TERMS = {
     "decode_ms": "each decode",
     "decode_context_ms": "each token of each decode's context",
     "decode_knee_ms": "each decode beyond the first {decode_knee}",
+    "draft_token_ms": "each draft",
     "prefill_base_ms": "a step with prompt tokens",
     "prefill_token_ms": "each prompt token",
     "prefill_context_ms": "each prompt token, for each before it",
@@ -46,7 +47,7 @@ def calibration_report(calibration: Calibration) -> Report:
             meaning.format_map(calibration.cost),
         ]
         for name, meaning in _TERMS.items()
-        if name != "decode_knee_ms" or calibration.cost[name]
+        if name in calibration.cost and (name != "decode_knee_ms" or calibration.cost[name])
     ]
     errors: list[list[str | Phrase]] = [
         [
@@ -73,11 +74,24 @@ def calibration_report(calibration: Calibration) -> Report:
         facts=figures.machine(calibration.model, calibration.device),
         simulated=calibration.simulated,
         sections=[
-            Section("Terms", [Table(term_columns, terms)]),
+            Section("Terms", [Table(term_columns, terms), *_drafts(calibration)]),
             Section("Error on steps held out of the fit", [Table(error_columns, errors)]),
         ],
         conclusion=[Bullets(warnings)] if warnings else [],
     )
+
+
+def _drafts(calibration: Calibration) -> list[Phrase]:
+    if not calibration.draft_tokens:
+        return []
+    share, chance = (percent(calibration.cost[key]) for key in ("draft_share", "draft_acceptance"))
+    return [
+        Phrase(
+            f"{share} of the decodes had drafts (draft_share), each with a chance of {chance} "
+            f"until the first miss (draft_acceptance). To simulate that, give --draft-tokens "
+            f"{calibration.draft_tokens}."
+        )
+    ]
 
 
 def calibration_warnings(calibration: Calibration) -> list[str]:

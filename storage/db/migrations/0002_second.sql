@@ -1,4 +1,5 @@
 ALTER TABLE step_events ADD COLUMN decode_tokens INTEGER;
+ALTER TABLE step_events ADD COLUMN draft_reqs INTEGER;
 ALTER TABLE step_events ADD COLUMN draft_tokens INTEGER;
 ALTER TABLE step_events ADD COLUMN accepted_tokens INTEGER;
 ALTER TABLE step_events ADD COLUMN decode_wait_ms FLOAT;
@@ -10,5 +11,9 @@ ALTER TABLE request_events ADD COLUMN open_ended BOOLEAN NOT NULL DEFAULT 0;
 -- In format 1 each decode yielded one token. Only an imported log, which has no schedule_ms, may
 -- have had drafts.
 UPDATE step_events SET decode_tokens = decode_reqs,
+    draft_reqs = iif(schedule_ms IS NULL, NULL, 0),
     draft_tokens = iif(schedule_ms IS NULL, NULL, 0),
     accepted_tokens = iif(schedule_ms IS NULL, NULL, 0);
+UPDATE boot_records SET description = json_insert(description, '$.missing[#]', 'draft_reqs',
+    '$.missing[#]', 'draft_tokens', '$.missing[#]', 'accepted_tokens')
+WHERE json_array_length(description, '$.missing') > 0;

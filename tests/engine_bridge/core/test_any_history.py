@@ -13,7 +13,7 @@ from engine_bridge.protocol.policy import LIVE_KEYS, Policy
 from engine_bridge.step.executor import StepOutOfMemory
 from engine_bridge.step.request import NewRequest
 from engine_bridge.support.clocks import VirtualClock
-from tests.engine_bridge.ledger import LAYOUTS, LedgerExecutor, expected_output
+from tests.engine_bridge.ledger import LAYOUTS, RECURRENT, LedgerExecutor, expected_output
 
 PACINGS = [
     {},
@@ -40,10 +40,16 @@ policies = st.builds(
 class Serving(RuleBasedStateMachine):
     engine = None
 
-    @initialize(layout=st.sampled_from(list(LAYOUTS)), pages=st.integers(8, 24), policy=policies)
-    def start(self, layout, pages, policy):
+    @initialize(
+        layout=st.sampled_from(list(LAYOUTS)),
+        pages=st.integers(8, 24),
+        policy=policies,
+        drafts=st.sampled_from([7, 0, 20, 1]),
+    )
+    def start(self, layout, pages, policy, drafts):
         clock, layout = VirtualClock(), LAYOUTS[layout]
-        self.executor = LedgerExecutor(layout, pages + 2 * len(layout.groups), clock)
+        drafts = 0 if RECURRENT in layout.groups else drafts
+        self.executor = LedgerExecutor(layout, pages + 2 * len(layout.groups), clock, drafts, 0.9)
         self.engine = Engine(self.executor, policy, clock)
         self.executor.checking = True
         self.policies, self.last_running = {0: policy}, 0
@@ -147,6 +153,9 @@ class Serving(RuleBasedStateMachine):
         self.last_running = step.running
         assert step.kv_used_blocks <= self.executor.info.blocks
         assert step.passed_id is None or (step.prefills and step.passed_id in self.given)
+        most = step.draft_reqs * self.executor.info.draft_tokens
+        assert step.decode_tokens - step.decode_reqs == step.accepted_tokens
+        assert step.accepted_tokens <= step.draft_tokens <= most
         self.totals["output"] += step.output_tokens
         self.totals["prompt"] += step.prefill_tokens + step.cached_tokens - step.recomputed_tokens
 
@@ -187,7 +196,7 @@ class Serving(RuleBasedStateMachine):
 
 TestServing = Serving.TestCase
 TestServing.settings = settings(
-    max_examples=60,
+    max_examples=80,
     stateful_step_count=30,
     derandomize=True,
     deadline=None,

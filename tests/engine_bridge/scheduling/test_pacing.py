@@ -17,7 +17,9 @@ class KnownCosts(MeasuredCosts):
         super().__init__()
         self.error = error
 
-    def prompt_cost(self, decodes, decode_context):
+    tokens_per_decode = 1
+
+    def prompt_cost(self, decodes, decode_context, draft_tokens):
         return PromptCost(20 * self.error, 0.0625 / self.error, 0)
 
 
@@ -118,7 +120,7 @@ def test_paced_steps_are_equal_in_time_where_tokens_grow_dearer():
 
 def test_the_profile_alone_tells_a_decodes_cost_from_its_contexts():
     costs = SimulatedEngine(cost={"decode_context_ms": 1e-4}).engine.scheduler.costs
-    assert costs.fit() == pytest.approx([10.7, 0.27, 1e-4, 3.5, 0.0613, 0], abs=1e-9)
+    assert costs.fit() == pytest.approx([10.7, 0.27, 1e-4, 3.5, 0.0613, 0, 0], abs=1e-9)
 
 
 @pytest.mark.parametrize("overlap", [False, True])

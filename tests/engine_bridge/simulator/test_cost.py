@@ -63,7 +63,7 @@ def test_a_misspelt_name_suggests_the_bundled_one():
 
 
 def test_the_simulator_charges_the_terms_that_the_fits_measure():
-    costs = dict(zip(TERMS, (2, 3, 5, 7, 11, 13), strict=True))
-    for work in (StepWork(4, 900), StepWork(4, 900, 2, 28, 2232.0)):
+    costs = dict(zip(TERMS, (2, 3, 5, 7, 11, 13, 17), strict=True))
+    for work in (StepWork(4, 900), StepWork(4, 900, 2, 28, 2232.0, 9)):
         expected = sum(costs[term] * n for term, n in zip(TERMS, work.amounts(), strict=True))
         assert CostModel(**costs).step_ms(work) == expected

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
+from recipes.reports.content.tuning import calibration_report
 from recipes.schema import load_recipe
 from recipes.stored import StoredRun
 from recipes.tuning.calibration import calibrate
@@ -39,6 +40,17 @@ def test_the_bundled_recipe_recovers_every_term(tmp_path):
     fit = calibrated(tmp_path, load_recipe("calibration"), EVERY_TERM)
     assert fit.cost == pytest.approx(EVERY_TERM, rel=0.01)
     assert not fit.unidentified and fit.errors["all"].p90 < 0.001
+
+
+def test_a_run_with_drafts_gives_their_cost_and_their_chance(tmp_path):
+    drafts = {"draft_token_ms": 0.05, "draft_acceptance": 0.7, "draft_share": 0.6}
+    cell = closed(
+        prompt={"p10": 20, "p90": 900}, output={"p10": 50, "p90": 400}, concurrency=6, count=24
+    )
+    fit = calibrated(tmp_path, recipe(cell, engine={"draft_tokens": 5}), EVERY_TERM | drafts)
+    assert {key: fit.cost[key] for key in drafts} == pytest.approx(drafts, rel=0.05)
+    assert fit.draft_tokens == 5
+    assert "give --draft-tokens 5" in str(calibration_report(fit))
 
 
 def test_terms_that_are_absent_come_out_as_zero(tmp_path):

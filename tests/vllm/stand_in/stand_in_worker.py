@@ -43,7 +43,7 @@ class Model:
             else:
                 accepted = len(plan.scheduled_spec_decode_tokens.get(name, ())) // 2
                 yielded[name] = [TOKEN] * (1 + accepted)
-                cost_ms += DECODE_MS
+                cost_ms += DECODE_MS + PROMPT_TOKEN_MS * (count - 1)
         output = ModelRunnerOutput(req_ids=list(yielded), sampled_token_ids=list(yielded.values()))
         return output, cost_ms
 

@@ -24,7 +24,7 @@ class CpuBackend(Backend[structs.CMatrix, Batch]):
 
     @classmethod
     def why_unsupported(
-        cls, shape: ModelShape, device: torch.device, dtype: torch.dtype
+        cls, shape: ModelShape, device: torch.device, dtype: torch.dtype, draft_tokens: int = 0
     ) -> str | None:
         if dtype != torch.bfloat16:
             return "the CPU kernels keep weights and pages in bfloat16: use --dtype auto"
@@ -50,9 +50,9 @@ class CpuBackend(Backend[structs.CMatrix, Batch]):
         self._model = bind(shape, self.weights, self.pages, self._ropes)
         self._openmp = _torch_openmp()
         self.workspace = GrowingBuffer(
-            partial(self._library.workspace_bytes, self._model), config.max_chunk + config.max_seats
+            partial(self._library.workspace_bytes, self._model), config.max_chunk + config.max_draws
         )
-        self.logits = GrowingBuffer(lambda draws: 4 * draws * shape.vocab_size, config.max_seats)
+        self.logits = GrowingBuffer(lambda draws: 4 * draws * shape.vocab_size, config.max_draws)
 
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> structs.CMatrix:
         outputs, inputs = weight.shape

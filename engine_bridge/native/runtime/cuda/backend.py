@@ -17,7 +17,7 @@ _OLDEST_CAPABILITY = (8, 0)
 class CudaBackend(TritonModel):
     @classmethod
     def why_unsupported(
-        cls, shape: ModelShape, device: torch.device, dtype: torch.dtype
+        cls, shape: ModelShape, device: torch.device, dtype: torch.dtype, draft_tokens: int = 0
     ) -> str | None:
         if shape.head_dim > _WIDEST_HEAD:
             return f"the GPU kernels take heads of up to {_WIDEST_HEAD}, not {shape.head_dim}"
@@ -25,7 +25,7 @@ class CudaBackend(TritonModel):
             name = torch.cuda.get_device_name(device)
             return f"the GPU kernels need compute capability 8.0 or later, which {name} lacks"
         try:
-            fault = disagreement(shape, device, dtype)
+            fault = disagreement(shape, device, dtype, draft_tokens)
         except Exception as error:  # Triton's compiler, its C launcher and the driver all differ
             last_line = str(error).strip().rpartition("\n")[2]
             fault = f"they raised {type(error).__name__}: {last_line}"

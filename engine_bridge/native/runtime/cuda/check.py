@@ -16,7 +16,7 @@ from engine_bridge.native.runtime.sampler import sample
 from engine_bridge.native.runtime.sources import random_source
 from engine_bridge.sizing.budget import cache_layout
 from engine_bridge.step.layout import CacheLayout
-from engine_bridge.step.plan import Plan, Span
+from engine_bridge.step.plan import Plan, Span, decode_span
 from engine_bridge.step.request import Request, Sampling
 
 # Of the norm of a row of logits.
@@ -28,7 +28,9 @@ _SAMPLINGS = (Sampling(), Sampling(temperature=0.8, top_k=8, top_p=0.9, seed=1))
 
 
 @torch.inference_mode()
-def disagreement(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> str | None:
+def disagreement(
+    shape: ModelShape, device: torch.device, dtype: torch.dtype, draft_tokens: int
+) -> str | None:
     """Runs one layer of each kind, at its real width, on random weights and a pool full of NaN."""
     shape = replace(
         shape,
@@ -36,8 +38,8 @@ def disagreement(shape: ModelShape, device: torch.device, dtype: torch.dtype) ->
         vocab_size=min(shape.vocab_size, _VOCABULARY),
     )
     source = random_source(shape, device=device)
-    model = TritonModel(_config(shape, device, dtype), source)
-    reference = ReferenceBackend(_config(shape, device, torch.float32), source)
+    model = TritonModel(_config(shape, device, dtype, draft_tokens), source)
+    reference = ReferenceBackend(_config(shape, device, torch.float32, draft_tokens), source)
     model.pages.data.fill_(0xFF)
     pairs = zip(_batches(model.config), _batches(reference.config), strict=True)
     for batch, reference_batch in pairs:
@@ -48,7 +50,10 @@ def disagreement(shape: ModelShape, device: torch.device, dtype: torch.dtype) ->
             return f"their logits are {error:.1%} off, where {TOLERANCE:.0%} is allowed"
         model.sample(logits, step)
         expected = sample(found, batch.draws, torch.from_numpy(batch.tokens[batch.sample_rows]))
-        if model.drawn[: len(expected)].tolist() != expected.tolist():
+        yielded = batch.by_sequence(expected.tolist())
+        last = {seat: own[-1].id for seat, own in zip(batch.seats, yielded, strict=True) if own}
+        drawn = batch.by_sequence(model.drawn[: len(expected)].tolist())
+        if drawn != yielded or model.last_tokens[list(last)].tolist() != list(last.values()):
             return "they draw other tokens from the same logits"
     return None
 
@@ -57,7 +62,9 @@ def worst_error(found: Tensor, expected: Tensor) -> float:
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
-def _config(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> BackendConfig:
+def _config(
+    shape: ModelShape, device: torch.device, dtype: torch.dtype, draft_tokens: int
+) -> BackendConfig:
     length = min(_LENGTH, shape.max_positions)
     layout = cache_layout(shape, dtype.itemsize, "weighted", longest=length, chunk=length)
     return BackendConfig(
@@ -69,11 +76,15 @@ def _config(shape: ModelShape, device: torch.device, dtype: torch.dtype) -> Back
         max_model_len=length,
         max_chunk=2 * length,
         max_seats=len(_SAMPLINGS),
+        draft_tokens=draft_tokens,
     )
 
 
 def _batches(config: BackendConfig) -> list[Batch]:
-    """Two prompts together; the rest of the longer beside a decode; two decodes; one."""
+    """Two prompts together; the rest of the longer beside a decode; two decodes; one.
+
+    With drafts on, a decode with drafts follows, over positions that were written before.
+    """
     long, short = _requests(config.layout, config.max_model_len, config.shape.vocab_size)
     end = config.max_model_len - 1
     cut, few = end - end // 50 - 1, min(7, end - 2)
@@ -83,10 +94,13 @@ def _batches(config: BackendConfig) -> list[Batch]:
         Plan([Span(long, end), Span(short, few + 1)], decodes=2),
         Plan([Span(short, few + 2)], decodes=1),
     ]
+    if config.draft_tokens:
+        start = max(end - config.draft_tokens, 0)
+        drafted = decode_span(long, start, long.tokens[start + 1 :])
+        plans.append(Plan([drafted, Span(short, few + 2)], decodes=2))
     batches = [Batch.of(plan, config.layout) for plan in plans]
     for plan, batch in zip(plans, batches, strict=True):
-        for row, span in enumerate(plan.spans[: plan.decodes]):
-            batch.tokens[row] = span.request.tokens[span.start]
+        batch.feed([span.request.tokens[span.start] for span in plan.spans[: plan.decodes]])
     return batches
 
 

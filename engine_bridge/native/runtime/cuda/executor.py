@@ -16,8 +16,10 @@ from engine_bridge.native.runtime.cuda.model import TritonModel
 from engine_bridge.native.runtime.cuda.records import Tier
 from engine_bridge.native.runtime.cuda.staging import IN_FLIGHT
 from engine_bridge.native.runtime.meters import is_out_of_memory
+from engine_bridge.scheduling.drafts import Lookup
 from engine_bridge.step.executor import ExecutorInfo, StepOutOfMemory
 from engine_bridge.step.plan import Plan, StepResult
+from engine_bridge.step.request import Guesser, Request
 
 # A graph's first launch also uploads it, which would show in a step shorter than this.
 _SHORT_TOKENS = 512
@@ -46,6 +48,9 @@ class CudaExecutor:
         # The graphs hold all that any step needs, so this is every step's peak.
         self._memory_bytes = torch.cuda.memory_reserved(self._device)
 
+    def guesser(self, request: Request) -> Guesser:
+        return Lookup(request)
+
     def forward(self, plan: Plan) -> None:
         self._spare[0].batch = Batch.of(plan, self.info.layout)
 
@@ -65,7 +70,7 @@ class CudaExecutor:
         slot = self._in_flight.popleft()
         self._spare.append(slot)
         slot.ended.synchronize()
-        tokens = slot.batch.by_sequence(slot.tokens.tolist()[: len(slot.batch.draws)])
+        tokens = slot.batch.by_sequence(slot.tokens[: len(slot.batch.draws)].tolist())
         return StepResult(tokens, slot.started.elapsed_time(slot.ended), self._memory_bytes)
 
     def _launch(self, slot: _StepSlot) -> None:
@@ -80,7 +85,7 @@ class CudaExecutor:
         slot.ended.record(self._stream)
 
     def _new_slot(self) -> _StepSlot:
-        tokens = torch.empty(self.info.max_seats, dtype=torch.int32, pin_memory=True)
+        tokens = torch.empty(len(self._model.drawn), dtype=torch.int32, pin_memory=True)
         started, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         return _StepSlot(tokens, started, ended)
 

@@ -30,7 +30,7 @@ class TritonModel(Decoder[TorchMatrix, DeviceStep[Tensor]]):
         shape, device = config.shape, config.device
         self.staging = Staging(config)
         self.last_tokens = torch.zeros(config.max_seats, dtype=torch.int32, device=device)
-        self.drawn = torch.zeros_like(self.last_tokens)
+        self.drawn = self.last_tokens.new_zeros(config.max_draws)
         self._marks = self.drawn.new_zeros((config.max_seats, shape.vocab_size), dtype=torch.uint8)
         ropes = {layer.rope for layer in shape.layers if layer.rope}
         tables = {rope: cos_sin_table(rope, config.max_model_len, device) for rope in ropes}
@@ -46,8 +46,8 @@ class TritonModel(Decoder[TorchMatrix, DeviceStep[Tensor]]):
 
     def prepare(self, batch: Batch) -> DeviceStep[Tensor]:
         """Upload a batch whose decodes' tokens are filled in, and wait. Only checks use this."""
-        seats = [draw.seat for draw in batch.draws[: batch.decodes]]
-        self.last_tokens[seats] = torch.tensor(batch.tokens[: batch.decodes]).to(self.last_tokens)
+        fed = torch.tensor(batch.tokens[batch.starts[: batch.decodes]])
+        self.last_tokens[batch.seats[: batch.decodes]] = fed.to(self.last_tokens)
         upload = self.staging.write(batch)
         upload.target.copy_(upload.source)
         return upload.step
@@ -57,7 +57,7 @@ class TritonModel(Decoder[TorchMatrix, DeviceStep[Tensor]]):
 
     def mark_prompts(self, batch: Batch) -> None:
         """Mark the seen and stop tokens of each prompt that ends here. Sampling adds more."""
-        for draw in batch.draws[batch.decodes :]:
+        for draw in batch.draws[batch.decode_rows :]:
             if draw.seen is not None or not draw.may_stop:
                 self._marks[draw.seat].copy_(self._first_marks(draw), non_blocking=True)
 

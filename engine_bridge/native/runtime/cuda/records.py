@@ -7,7 +7,7 @@ import triton.language as tl
 
 A = TypeVar("A")  # a numpy array while the host fills it in, a tensor on the device
 
-# DeviceStep.counts
+# DeviceStep.counts. DECODES counts rows, which on a recurrent model are one for each decode.
 TOKENS, DECODES, SEQUENCES, DRAWS, TABLE_WIDTH, COUNT_FIELDS = map(tl.constexpr, range(6))
 
 # DeviceStep.sequences: COUNT tokens from ROW of the batch, the first at position START. The
@@ -34,7 +34,7 @@ class Tier:
     """A size that steps are padded to. Steps of one tier make the very same launches."""
 
     tokens: int
-    sequences: int
+    sequences: int  # room for sequences, and for draws, of which each draft adds one
     prefills: bool
 
 
@@ -48,11 +48,11 @@ class Work(Generic[A]):
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceStep(Generic[A]):
-    """Sequences are the decodes and then the prefills. The first draws are the decodes'."""
+    """Sequences are the decodes and then the prefills. The first draws are the decodes' rows."""
 
     tier: Tier
     counts: A
-    token_ids: A  # [tokens]; a decode's is on the device already
+    token_ids: A  # [tokens]; a decode's first is on the device already
     positions: A  # [tokens]
     owners: A  # [tokens], the sequence of each
     sequences: A
@@ -63,4 +63,5 @@ class DeviceStep(Generic[A]):
     draws: A
     draw_rows: A  # [sequences]
     draw_seats: A  # [sequences]
+    draw_depths: A | None  # [sequences]; None with drafts off, which compiles them away
     tables: A  # flat: [groups, counts[SEQUENCES], counts[TABLE_WIDTH]]

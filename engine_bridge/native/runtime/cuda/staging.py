@@ -47,9 +47,10 @@ class Staging:
         shape, layout, chip = config.shape, config.layout, chip_of(config.device)
         self._shape = shape
         self._groups = len(layout.groups)
+        self._drafts = config.draft_tokens > 0
         self._windows = {layer.window for layer in shape.layers if layer.kind != "recurrent"}
-        self.tiers = Tiers(config.max_chunk, config.max_seats)
-        self.decode_tiling = decode_tiling(shape, chip)
+        self.tiers = Tiers(config.max_chunk, config.max_seats, config.draft_tokens)
+        self.decode_tiling = decode_tiling(shape, chip, config.draft_tokens)
         self.prefill_tiling = prefill_tiling(shape, chip)
 
         unbounded = torch.empty(1 << 40, dtype=torch.int32, device="meta")
@@ -70,8 +71,8 @@ class Staging:
         return self._on_device(tier)
 
     def write(self, batch: Batch) -> Upload:
-        sequences = len(batch.contexts)
-        tier = self.tiers.fit(len(batch.tokens), sequences, prefills=sequences > batch.decodes)
+        prefills = len(batch.contexts) - batch.decodes
+        tier = self.tiers.fit(len(batch.tokens), batch.decode_rows + prefills, prefills > 0)
         turn = next(self._turns)
         host = self._hosts[turn]
         if (turn, tier) not in self._host_steps:
@@ -123,6 +124,7 @@ class Staging:
             draws=take(sequences, records.DRAW_FIELDS.value, dtype=torch.float64),
             draw_rows=take(sequences),
             draw_seats=take(sequences),
+            draw_depths=take(sequences) if self._drafts else None,
             tables=convert(buffer[used:]),
         )
 
@@ -130,7 +132,7 @@ class Staging:
         tokens, decodes, draws = len(batch.tokens), batch.decodes, len(batch.draws)
         counts = batch.starts[1:] - batch.starts[:-1]
         sequences = step.sequences[: len(counts)]
-        step.counts[:] = tokens, decodes, len(counts), draws, batch.tables.shape[2]
+        step.counts[:] = tokens, batch.decode_rows, len(counts), draws, batch.tables.shape[2]
         step.token_ids[:tokens] = batch.tokens
         step.positions[:tokens] = batch.positions
         step.owners[:tokens] = np.repeat(np.arange(len(counts)), counts)
@@ -151,6 +153,8 @@ class Staging:
             step.draw_rows[:draws] = batch.sample_rows
             step.draw_seats[:draws] = [draw.seat for draw in batch.draws]
             step.draws[:draws, :-1] = [self._settings(draw) for draw in batch.draws]
+        if step.draw_depths is not None:
+            step.draw_depths[:draws] = [draw.depth for draw in batch.draws]
         if not all(map(is_greedy, batch.draws)):
             step.draws[:draws, -1] = uniforms(batch.draws)
 

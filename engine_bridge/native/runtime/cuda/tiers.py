@@ -9,14 +9,16 @@ _MIXED_SEQUENCES = 64
 
 
 class Tiers:
-    def __init__(self, max_chunk: int, max_seats: int) -> None:
+    def __init__(self, max_chunk: int, max_seats: int, draft_tokens: int = 0) -> None:
         self._max_seats = max_seats
-        self._max_tokens = max_chunk + max_seats
-        self.largest = self.fit(self._max_tokens, max_seats, prefills=True)
+        self._max_draws = max_seats * (1 + draft_tokens)
+        self._max_tokens = max_chunk + self._max_draws
+        self.largest = self.fit(self._max_tokens, self._max_draws, prefills=True)
 
     def fit(self, tokens: int, sequences: int, prefills: bool) -> Tier:
+        """Each draft counts as one of `sequences`."""
         if not prefills:
-            rows = min(_decode_bucket(sequences), self._max_seats)
+            rows = min(_decode_bucket(sequences), self._max_draws)
             return Tier(rows, rows, False)
         # Tiers lie one step past the round numbers, so that a whole chunk has room for decodes.
         chunk = tokens - _TOKEN_STEP
@@ -25,14 +27,15 @@ class Tiers:
         seats = _MIXED_SEQUENCES if chunk <= _FINE_TOKENS else self._max_seats
         while seats < sequences:
             seats *= 4
-        return Tier(rows, min(seats, rows, self._max_seats), True)
+        return Tier(rows, min(seats, rows, self._max_draws), True)
 
     def all(self) -> list[Tier]:
         """The largest first, so that the others' graphs fit in its memory."""
-        seats = range(1, self._max_seats + 1)
-        tiers = {self.fit(count, count, False) for count in seats}
+        draws = range(1, self._max_draws + 1)
+        tiers = {self.fit(count, count, False) for count in draws}
+        counts = [*draws[::_MIXED_SEQUENCES], self._max_draws]
         for tokens in range(1, self._max_tokens + 1, _TOKEN_STEP):
-            tiers |= {self.fit(tokens, count, True) for count in seats[::_MIXED_SEQUENCES]}
+            tiers |= {self.fit(tokens, count, True) for count in counts}
         return sorted(tiers, reverse=True)
 
 

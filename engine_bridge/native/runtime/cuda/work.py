@@ -16,7 +16,7 @@ def plan_attention(
 ) -> None:
     size = tiling.tokens
     tiles = spans
-    if size > 1:
+    if any(count > size for _, count, _, _ in spans):
         # A prompt's last tiles have the most keys, and the longest programs should start first.
         tiles = [
             (row + skip, min(size, count - skip), start + skip, sequence)

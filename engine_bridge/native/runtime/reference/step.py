@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -43,10 +44,13 @@ class TiledBatch:
 
 def _tiles(batch: Batch) -> Iterator[Tile]:
     contexts, starts = batch.contexts.tolist(), batch.starts.tolist()
-    together = max(1, DECODE_TILE_KEYS // max(contexts[: batch.decodes], default=1))
-    for first in range(0, batch.decodes, together):
-        span = slice(first, min(first + together, batch.decodes))
-        yield Tile(span, span, max(contexts[span]))
+    longest = max(contexts[: batch.decodes], default=1)
+    for rows, run in groupby(range(batch.decodes), lambda each: starts[each + 1] - starts[each]):
+        alike, together = list(run), max(1, DECODE_TILE_KEYS // (longest * rows))
+        for first in alike[::together]:
+            end = min(first + together, alike[-1] + 1)
+            span = slice(first, end)
+            yield Tile(span, slice(starts[first], starts[end]), max(contexts[span]))
     for sequence in range(batch.decodes, len(contexts)):
         end = starts[sequence + 1]
         for first in range(starts[sequence], end, QUERY_TILE):

@@ -1,5 +1,7 @@
+import re
 from collections import defaultdict
 
+import httpx
 import pytest
 
 from engine_bridge.protocol.errors import BadInput, Unavailable
@@ -15,10 +17,10 @@ from tests.engine_bridge.calls import (
 
 @pytest.fixture(scope="module")
 def pair(start_module_engine, fast_cost):
+    """Some steps have drafts, so that under overlap one replica plans ahead while another waits."""
+    lockstep = {"replicas": 2, "lockstep": True, "share_timings": True}
     return Caller(
-        start_module_engine(
-            simulate=fast_cost, replicas=2, lockstep=True, share_timings=True, live_switch=True
-        )
+        start_module_engine(simulate=fast_cost, live_switch=True, draft_tokens=2, **lockstep)
     )
 
 
@@ -47,6 +49,21 @@ def test_all_replicas_prefill_on_the_same_steps(pair, overlap):
     # The same number is the same moment: neither starts a step before the other's last has ended.
     for number in set(first) & set(second):
         assert both[0][number].time > both[1][number - 1].time
+
+
+def test_a_stream_and_the_metrics_count_accepted_drafts(pair):
+    pair.until(idle=True)
+    assert len(stream_events(pair.complete(max_tokens=60, stream=True).text)) == 60
+    pair.until(idle=True)
+    steps, scrape = pair.events(StepEvent), httpx.get(f"{pair.url}/metrics", trust_env=False).text
+    series = {
+        "drafts": "draft_reqs",
+        "draft_tokens": "draft_tokens",
+        "accepted_tokens": "accepted_tokens",
+    }
+    for name, field in series.items():
+        values = re.findall(rf"^vllm:spec_decode_num_{name}_total{{.*}} (.*)", scrape, re.MULTILINE)
+        assert sum(map(float, values)) == sum(getattr(step, field) for step in steps) > 0
 
 
 def test_shared_timings_are_the_same_on_every_replica(pair):

@@ -34,8 +34,7 @@ class Driver:
                     behind = max(0, first - group.window + 1) // self.layout.page_tokens
                     table[:behind] = [NULL_BLOCK] * behind
         batch = Batch.of(plan, self.layout)
-        for row, span in enumerate(plan.spans[: plan.decodes]):
-            batch.tokens[row] = span.request.tokens[span.start]
+        batch.feed([span.request.tokens[span.start] for span in plan.spans[: plan.decodes]])
         return self.backend.forward(batch).float().cpu().clone()
 
     def logits(self, sequences, chunk, decodes=4):

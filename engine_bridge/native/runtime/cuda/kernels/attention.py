@@ -37,6 +37,7 @@ _LOWEST = tl.constexpr(-1e30)
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling:
+    prefill: bool
     tokens: int  # in a tile of queries
     rows: int  # at least tokens times the heads in a group
     keys: int  # read at a time
@@ -53,10 +54,13 @@ class Tiling:
         return 2 * self.pieces + 1
 
 
-def decode_tiling(shape: ModelShape, chip: Chip) -> Tiling:
+def decode_tiling(shape: ModelShape, chip: Chip, draft_tokens: int = 0) -> Tiling:
+    """Drafts fill the rows that would be padding, and so share one read of the context."""
+    group = shape.heads // shape.kv_heads
     return Tiling(
-        tokens=1,
-        rows=padded(shape.heads // shape.kv_heads),
+        prefill=False,
+        tokens=min(1 + draft_tokens, padded(group) // group),
+        rows=padded(group),
         keys=64 if shape.head_dim <= 128 else 32,
         warps=4,
         stages=5,
@@ -72,6 +76,7 @@ def prefill_tiling(shape: ModelShape, chip: Chip) -> Tiling:
     roomy, wide = chip.roomy, shape.head_dim > 128
     rows = max(padded(group), 64 if wide and not roomy else 128)
     return Tiling(
+        prefill=True,
         tokens=rows // group,
         rows=rows,
         keys=32 if wide and not roomy else 64,
@@ -223,7 +228,7 @@ def attend(
         out, partials, log_totals, queries, pages.data, work.pieces, step.tables, step.counts,
         pages.data.stride(0), pages.group,
         shape.attention_scale * math.log2(math.e), window, kv_heads, group, dim,
-        pages.data.shape[3], tiling.rows, tiling.keys, padded(dim), tiling.tokens > 1,
+        pages.data.shape[3], tiling.rows, tiling.keys, padded(dim), tiling.prefill,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     _merge[kv_heads, work.merges.shape[0], math.ceil(tiling.tokens * group / tiling.merge_rows)](

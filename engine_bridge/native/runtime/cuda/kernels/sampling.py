@@ -29,7 +29,7 @@ _SPAN = 8192
 
 @triton.jit
 def _survey(
-    logits, peaks, likeliest, marks, draws, seats, counts,
+    token_ids, logits, peaks, likeliest, marks, draws, seats, depths, counts,
     VOCAB: tl.constexpr, SPAN: tl.constexpr, SPANS: tl.constexpr,
 ):  # fmt: skip
     """Apply the penalty and min_tokens to one span of a row, and note its best token."""
@@ -43,7 +43,11 @@ def _survey(
     barred = tl.where(tl.load(draws + row * DRAW_FIELDS + MAY_STOP) == 0, STOPS, 0)
     if (penalty != 1) | (barred != 0):
         mark = tl.load(marks + tl.load(seats + row).to(tl.int64) * VOCAB + token, inside, other=0)
-        x = tl.where(mark & SEEN != 0, tl.where(x > 0, x / penalty, x * penalty), x)
+        seen = mark & SEEN != 0
+        if depths is not None:
+            for back in range(tl.load(depths + row)):
+                seen |= token == tl.load(token_ids + row - back)
+        x = tl.where(seen, tl.where(x > 0, x / penalty, x * penalty), x)
         x = tl.where(mark & barred != 0, -_BOUND, x)
     x = tl.where(x > -_BOUND, tl.minimum(x, _BOUND), -_BOUND)  # also clears NaN
     tl.store(logits + row * VOCAB + token, x, inside)
@@ -117,8 +121,15 @@ def _invert(weights, target, SIZE: tl.constexpr):
 
 
 @triton.jit
+def _note(last_tokens, marks, seat, token, VOCAB: tl.constexpr):
+    tl.store(last_tokens + seat, token)
+    mark = marks + seat * VOCAB + token
+    tl.store(mark, tl.load(mark) | SEEN)
+
+
+@triton.jit
 def _choose(
-    drawn, last_tokens, logits, peaks, likeliest, marks, draws, seats, counts,
+    drawn, last_tokens, logits, peaks, likeliest, marks, draws, seats, depths, counts,
     VOCAB: tl.constexpr, SPAN: tl.constexpr, SPANS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -147,23 +158,41 @@ def _choose(
         chosen, target = _invert(totals, target, SPANS)
         weights = _weights(logits, chosen, floor, peak, sharpness, VOCAB, SPAN)
         token = chosen * SPAN + _invert(weights, target, SPAN)[0]
-    seat = tl.load(seats + row).to(tl.int64)
     tl.store(drawn + row, token)
-    tl.store(last_tokens + seat, token)
-    mark = marks + seat * VOCAB + token
-    tl.store(mark, tl.load(mark) | SEEN)
+    if depths is None:
+        _note(last_tokens, marks, tl.load(seats + row).to(tl.int64), token, VOCAB)
+
+
+@triton.jit
+def _keep(drawn, last_tokens, token_ids, marks, seats, depths, counts, VOCAB: tl.constexpr):
+    """The program of a span's first draw notes each token that the span yields, in turn."""
+    row = tl.program_id(0)
+    draws = tl.load(counts + DRAWS)
+    if (row >= draws) | (tl.load(depths + row) > 0):
+        return
+    seat = tl.load(seats + row).to(tl.int64)
+    kept = row < draws
+    while kept:
+        token = tl.load(drawn + row)
+        _note(last_tokens, marks, seat, token, VOCAB)
+        row += 1
+        is_draft = tl.load(depths + row, row < draws, other=0) > 0
+        kept = is_draft & (tl.load(token_ids + row, is_draft, other=0) == token)
 
 
 def sample(
     drawn: Tensor, last_tokens: Tensor, logits: Tensor, marks: Tensor, step: DeviceStep[Tensor]
 ) -> None:
-    """Put each draw's token in `drawn`, and in its seat's `last_tokens` and `marks`."""
+    """Put each draw's token in `drawn`, and those that are kept in their seat's records."""
     rows, vocab = logits.shape
     span = min(_SPAN, padded(vocab))
     spans = ceil_div(vocab, span)
     sizes = (vocab, span, padded(spans))
     peaks = logits.new_empty((rows, padded(spans)))
     likeliest = torch.empty_like(peaks, dtype=torch.int32)
-    shared = (logits, peaks, likeliest, marks, step.draws, step.draw_seats, step.counts)
-    _survey[rows, spans](*shared, *sizes, num_warps=8)
+    places = (step.draw_seats, step.draw_depths, step.counts)
+    shared = (logits, peaks, likeliest, marks, step.draws, *places)
+    _survey[rows, spans](step.token_ids, *shared, *sizes, num_warps=8)
     _choose[(rows,)](drawn, last_tokens, *shared, *sizes, num_warps=16)
+    if step.draw_depths is not None:
+        _keep[(rows,)](drawn, last_tokens, step.token_ids, marks, *places, vocab, num_warps=1)

@@ -35,23 +35,29 @@ def compile_launches(name):
     shape = shape_named(name)
     shape = replace(shape, layers=tuple(dict.fromkeys(shape.layers)), **NARROW)
     model = make_backend(shape, TritonModel, torch.bfloat16, blocks=1, max_chunk=256)
-    compiled, counts = {}, []
+    # In the same shape, so that only the kernels that drafts change are compiled again.
+    drafting = make_backend(
+        shape, TritonModel, torch.bfloat16, blocks=1, max_chunk=256, draft_tokens=3
+    )
+    compiled, late = {}, 0
     launch = triton.JITFunction.run
 
     def compile_only(*args, warmup, **kwargs):
         kernel = launch(*args, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
 
-    tiers = model.staging.tiers
     with (
         patch.object(triton.JITFunction, "run", compile_only),
         patch("torch.nn.functional.linear", lambda x, w, bias: x.new_empty(len(x), len(w))),
     ):
-        for tier in (tiers.fit(1, 1, True), tiers.fit(1, 1, False), *tiers.all()):
-            model.run_and_sample(model.staging.empty_step(tier))
-            counts.append(len(compiled))
+        for each in (model, drafting):
+            tiers, counts = each.staging.tiers, []
+            for tier in (tiers.fit(1, 1, True), tiers.fit(1, 1, False), *tiers.all()):
+                each.run_and_sample(each.staging.empty_step(tier))
+                counts.append(len(compiled))
+            late += counts[-1] - counts[1]
     return {
-        "late": counts[-1] - counts[1],
+        "late": late,
         "kernels": [
             {"name": k.name, "shared": k.metadata.shared, "cubin": len(k.asm["cubin"])}
             for k in compiled.values()

@@ -12,8 +12,8 @@ from tests.engine_bridge.native.runtime.tiny import TINY
 SHAPE = replace(TINY["llama"], max_positions=24)
 
 
-def why_unsupported(shape=SHAPE):
-    return CudaBackend.why_unsupported(shape, DEVICE, DTYPE)
+def why_unsupported(shape=SHAPE, draft_tokens=0):
+    return CudaBackend.why_unsupported(shape, DEVICE, DTYPE, draft_tokens)
 
 
 def no_compiler(*args):
@@ -28,8 +28,9 @@ FAULTS = {
 }
 
 
-def test_sound_kernels_pass():
-    assert why_unsupported() is None
+@pytest.mark.parametrize("draft_tokens", [0, 3])
+def test_sound_kernels_pass(draft_tokens):
+    assert why_unsupported(draft_tokens=draft_tokens) is None
 
 
 @pytest.mark.parametrize(("module", "name", "broken", "cause"), FAULTS.values(), ids=FAULTS)

@@ -27,7 +27,7 @@ PROMPTS = [random_tokens(n, n) for n in (1, 17, 900, 800, 700, 600)]
 PROMPTS += [SHARED + random_tokens(n, n) for n in range(1, 40, 3)]
 
 
-def load(folder, family):
+def load(folder, family, draft_tokens=0):
     options = EngineOptions(
         model=str(save_checkpoint(folder, CONFIGS[family])),
         device="cuda",
@@ -35,6 +35,7 @@ def load(folder, family):
         kv_cache_memory_bytes=64 << 20,
         max_chunk=4096,
         max_seats=16,
+        draft_tokens=draft_tokens,
     )
     return load_executor(options, Policy())
 
@@ -85,6 +86,14 @@ def test_greedy_output_in_small_steps_and_large(executors, family):
         outputs, endings = serve(executors(family), max_num_seqs=8, **policy)
         assert_greedy(family, outputs)
         assert any(ending.cached_tokens for ending in endings)
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlap"])
+def test_greedy_output_with_drafts(tmp_path, overlap):
+    engine = Engine(load(tmp_path, "llama", 7), Policy(chunk=100, overlap=overlap), time.monotonic)
+    assert engine.executor.info.kernels == "triton", engine.executor.info.notices
+    assert_greedy("llama", finish(engine, PROMPTS, Sampling())[0])
+    assert any(getattr(event, "draft_tokens", 0) for event in engine.take_events())
 
 
 def test_a_seed_gives_one_output_with_overlap_on_or_off(executors):

@@ -8,7 +8,7 @@ from engine_bridge.checkpoint.shape import DeltaShape, LayerShape, Rope
 from engine_bridge.native.runtime.cuda.check import worst_error
 from engine_bridge.native.runtime.cuda.model import TritonModel
 from engine_bridge.native.runtime.sources import random_source
-from engine_bridge.step.plan import Checkpoint, Plan, Span
+from engine_bridge.step.plan import Checkpoint, Plan, Span, decode_span
 from tests.engine_bridge.native.runtime.cuda.devices import (
     DEVICE,
     DTYPE,
@@ -70,6 +70,28 @@ ATTENTION = {
 @pytest.mark.parametrize(("shape", "lengths", "chunk"), ATTENTION.values(), ids=ATTENTION)
 def test_attention(shape, lengths, chunk):
     assert_agrees(on_device(shape), lengths, chunk)
+
+
+@pytest.mark.parametrize(("heads", "window"), [(4, 0), (20, 5)], ids=["4 a tile", "1 a tile"])
+def test_drafts_alone_and_beside_a_prompt_and_after_a_miss(heads, window):
+    def logits(model):
+        driver = Driver(model)
+        long, short, new = (driver.request(n, random_tokens(150, n), 1) for n in range(3))
+        start = 14 if window else 140  # long enough to be cut into pieces
+        plans = [
+            Plan([Span(long, 0, start), Span(short, 0, 3)]),
+            Plan([Span(short, 3), decode_span(long, start, [9, 8, 7, 6, 5])], decodes=2),
+            Plan(
+                [decode_span(long, start + 1, [4]), decode_span(short, 4, [3, 2]), Span(new, 0, 2)],
+                2,
+            ),
+        ]
+        return torch.cat([driver.step(plan) for plan in plans])
+
+    shape = attention_only(heads, 1, 16, window)
+    expected = logits(make_backend(shape, draft_tokens=5))
+    assert len(expected) == 2 + 7 + 6
+    assert worst_error(logits(on_device(shape, draft_tokens=5)), expected) < TOLERANCE
 
 
 def test_biases_with_one_row_and_with_several():

@@ -6,7 +6,7 @@ import torch
 from engine_bridge.native.runtime.batch import Batch
 from engine_bridge.native.runtime.cuda.model import TritonModel
 from engine_bridge.native.runtime.sampler import sample
-from engine_bridge.step.plan import Plan, Span
+from engine_bridge.step.plan import Plan, Span, decode_span
 from engine_bridge.step.request import Request, Sampling
 from tests.engine_bridge.native.runtime.cuda.devices import DEVICE, DTYPE
 from tests.engine_bridge.native.runtime.tiny import TINY, make_backend
@@ -64,6 +64,26 @@ def test_draws_what_the_reference_draws(model, sampling):
         for request, token in zip(requests, found, strict=True):
             request.tokens.append(token)
         plan = Plan([Span(request, position) for request in requests], decodes=2)
+
+
+def test_drafts_are_drawn_as_if_given_and_only_the_kept_ones_are_remembered():
+    shape = replace(TINY["llama"], vocab_size=VOCABULARY)
+    model = make_backend(shape, TritonModel, DTYPE, DEVICE, max_seats=2, draft_tokens=3)
+    sampling = Sampling(repetition_penalty=100.0, stop_tokens=frozenset({10}), min_tokens=3)
+    requests = [Request.seated(1 - n, [0], 1, sampling, [[1]]) for n in range(2)]
+    logits = torch.zeros(8, VOCABULARY)
+    logits[:, 10:20] = torch.arange(20.0, 10.0, -1)
+
+    def yielded(plan):
+        drawn, batch = draw(model, plan, logits[: len(plan.spans) + plan.draft_tokens])
+        return [[token.id for token in tokens] for tokens in batch.by_sequence(drawn)]
+
+    assert yielded(ending(requests)) == [[11], [11]]
+    drafted = [decode_span(requests[0], 1, [12, 13, 10]), decode_span(requests[1], 1, [12, 14, 10])]
+    assert yielded(Plan(drafted, 2)) == [[12, 13, 10, 14], [12, 13]]
+    assert model.last_tokens.tolist() == [13, 14]
+    drafted = [Span(requests[0], 5), decode_span(requests[1], 3, [10])]
+    assert yielded(Plan(drafted, 2)) == [[15], [10, 14]]
 
 
 def test_a_seat_forgets_its_last_request(model):

@@ -11,6 +11,7 @@ from engine_bridge.native.runtime.cuda.kernels.common import Chip
 from engine_bridge.native.runtime.cuda.records import Work
 from engine_bridge.native.runtime.cuda.tiers import Tiers
 from engine_bridge.native.runtime.cuda.work import plan_attention
+from engine_bridge.sizing.workspace import graph_factor
 
 H100 = Chip(132, 227 << 10)
 
@@ -56,6 +57,19 @@ def test_every_step_has_a_graph_that_holds_it(chunk, seats):
             assert sequences <= tier.sequences <= tiers.largest.sequences
             assert tier in captured
             assert tier.tokens < max(tokens + 64, 1.07 * tokens)
+
+
+@pytest.mark.parametrize("drafts", [1, 2, 6, 7, 30])
+def test_steps_with_drafts_have_graphs_too_and_no_more_than_are_planned_for(drafts):
+    tiers = Tiers(8192, 256, drafts)
+    captured, rng = set(tiers.all()), random.Random(0)
+    assert len(captured) <= len(Tiers(8192, 256).all()) * graph_factor(drafts)
+    for _ in range(500):
+        draws, chunk = rng.randint(1, 256 * (1 + drafts)), rng.choice([0, rng.randrange(8192)])
+        tier = tiers.fit(draws + chunk, draws, prefills=chunk > 0)
+        assert tier in captured
+        assert draws <= tier.sequences <= tiers.largest.sequences
+        assert draws + chunk <= tier.tokens <= tiers.largest.tokens
 
 
 def test_decode_buckets_do_not_depend_on_the_chunk():
