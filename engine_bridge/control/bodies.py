@@ -51,6 +51,8 @@ async def read_object(
     """The body as a JSON object. Any other body is refused with the HTTP status `invalid`."""
     check_content_type(request)
     body = await _read(request, server, on_chunk)
+    if not body and "upgrade" in request.headers:  # our own server would have kept it
+        raise ApiError(invalid, "no body came; vLLM drops it if a request offers an Upgrade")
     too_deep = f"the body is nested deeper than the limit of {MAX_NESTING} levels"
     try:
         text = body.decode("utf-8-sig")

@@ -25,10 +25,13 @@ class Router:
         self._sent: defaultdict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
         self._last_turn: dict[int, int] = {}
         self._turns = count(1)
+        self._last: tuple[Sequence[int], list[int]] = (), []
 
     def choose(self, loads: Mapping[int, int], prompt: Sequence[int], seats: int) -> int:
         """`loads` gives the open requests of each replica that may take the prompt."""
-        keys = _block_keys(prompt)
+        if prompt is not self._last[0]:  # the choices of one request share their prompt
+            self._last = prompt, _block_keys(prompt)
+        keys = self._last[1]
         least = min(loads.values())
         # The extra load that a wholly cached prompt is worth.
         worth = max(1.5, seats / 4)

@@ -61,6 +61,7 @@ def test_bodies_on_their_way_in_are_bounded_and_small_ones_pass(small_queue):
     )
     with small_queue.connect() as first:
         first.sendall(head + b"\r\n" + b" " * 150_000)
+        small_queue.complete()  # gives the edge time to read that
         eventually(lambda: small_queue.complete(user="u" * 70_000).status_code == 429)
         assert small_queue.complete().status_code == 200
     eventually(lambda: small_queue.complete(user="u" * 200_000).status_code == 200)
