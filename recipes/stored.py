@@ -13,15 +13,15 @@ from engine_bridge.support.display import date_and_time
 from engine_bridge.support.files import read_json
 from engine_bridge.support.times import parse_range
 from engine_bridge.telemetry.gaps import TokenGap
-from engine_bridge.telemetry.lives import RequestLife
-from recipes.results.metrics import METRICS
+from engine_bridge.telemetry.steps import Metrics
+from recipes.results.metrics import LATENCIES, METRICS
 from recipes.results.runs import FORMAT_VERSION, RunResult, Trial
 from recipes.results.tuning import Tuning
 from storage.db.records import Range, StoredTrial
 from storage.history import History
 from storage.inspect.gaps import longest_gaps
-from storage.inspect.requests import latest_completed, request_rows
-from storage.inspect.steps import Periods, periods, timed_steps
+from storage.inspect.requests import request_rows
+from storage.inspect.steps import sampled_figures, timed_steps
 from storage.inspect.stretches import Part, Stretch, spans_of, stretches
 from storage.inspect.summary import Summary, summarize
 from storage.inspect.switches import PolicySwitch, policy_switches
@@ -29,6 +29,7 @@ from storage.inspect.switches import PolicySwitch, policy_switches
 # Recipes, verdicts and traces take a tenth of a second to import, and `show` of a recording needs
 # none of them. So each method imports its own.
 if TYPE_CHECKING:
+    from recipes.analysis.periods import Period
     from recipes.datasets.rows import Trace
     from recipes.schema import Recipe
 
@@ -66,23 +67,34 @@ class StoredRun:
         self.record = history.runs.get(wanted.run)
         self.run_id = self.record.run_id
         self.part: Part = None
+        self._enclosed = False
         self.pinned = str(self.run_id)  # the same range in words that will not move, as `last` does
         if wanted.since or wanted.until:
             whole = StoredRun(history, self.run_id)
             since, until = wanted.moments(whole.unix_times[1])
-            self.part = stretches(history, whole.spans, since, until)
-            self.pinned += "@" + "..".join("" if t is None else f"{t:.6f}" for t in (since, until))
+            self._narrow(since, until)
             if not self.part:
-                held = f"it runs from {whole.period}" if whole.stretches else "it has no events"
+                held = f"it runs from {whole.when}" if whole.stretches else "it has no events"
                 raise BadInput(f"run {self.run_id} holds nothing in the range {run}: {held}")
+
+    def enclosed(self, since: float, until: float) -> "StoredRun":
+        """The run between two Unix times, without the requests that were open at either."""
+        found = StoredRun(self.history, self.run_id)
+        found._narrow(since, until)
+        found._enclosed = True
+        return found
+
+    def _narrow(self, since: float | None, until: float | None) -> None:
+        self.part = stretches(self.history, self.history.events.ranges(self.run_id), since, until)
+        self.pinned += "@" + "..".join("" if t is None else f"{t:.6f}" for t in (since, until))
 
     @property
     def name(self) -> str:
         """Such as `run 3`, or for a range `run 3 from 2026-01-31 14:00:00 to 14:30:00`."""
-        return f"run {self.run_id}" + (f" from {self.period}" if self.part else "")
+        return f"run {self.run_id}" + (f" from {self.when}" if self.part else "")
 
     @property
-    def period(self) -> str:
+    def when(self) -> str:
         start, end = map(date_and_time, self.unix_times)
         return f"{start} to {end.removeprefix(start.split()[0]).strip()}"
 
@@ -137,7 +149,7 @@ class StoredRun:
 
     @cached_property
     def switches(self) -> list[PolicySwitch]:
-        return policy_switches(self.history, self.run_id, self.part)
+        return policy_switches(self.history, self.run_id, self.spans)
 
     def result(self) -> RunResult:
         if self.has_trials:
@@ -152,7 +164,7 @@ class StoredRun:
             device=record.device,
             verdict=None,
             verdicts={},
-            trials=[self._as_one_trial()],
+            trials=[self.as_one_trial()],
             comparisons=[],
             explanations=[],
         )
@@ -210,20 +222,43 @@ class StoredRun:
     def longest_gaps(self, limit: int) -> list[TokenGap]:
         return longest_gaps(self.history, self.spans, limit=limit)
 
-    def latest_completed(self, limit: int) -> list[RequestLife]:
-        return latest_completed(self.history, self.spans, limit)
+    @cached_property
+    def periods(self) -> "list[Period]":
+        """Its load and latency: one period for each stretch."""
+        from recipes.analysis.periods import COMPACT_FROM_S, Period
+        from storage.inspect.digests import digest_of
 
-    def periods(self, most: int) -> Periods | None:
-        stepped = bool(self.summary.metrics["steps"])
-        return periods(self.history, self.run_id, most, self.part, stepped=stepped)
+        compact = sum(each.seconds for each in self.stretches) >= COMPACT_FROM_S
+        return [
+            Period(
+                digest_of(
+                    self.history, self.run_id, each, compact=compact, enclosed=self._enclosed
+                ),
+                *(each.seconds, each.start, self.boots[each.span.boot_id].started_unix),
+            )
+            for each in self.stretches
+        ]
 
-    def _as_one_trial(self) -> Trial:
-        """A recording or an import. A long one is summed from totals, and so has no profile."""
+    @cached_property
+    def whole_period(self) -> "Period":
+        from recipes.analysis.periods import Period
+
+        return Period.joined(self.periods)
+
+    def sampled_figures(self, most: int) -> dict[float, Metrics]:
+        return sampled_figures(self.history, self.run_id, most, self.part)
+
+    def as_one_trial(self, *, profiled: bool = True) -> Trial:
+        """As the engine saw it. A long run is summed from totals, and so has no profile."""
         from recipes.analysis.steps import step_distributions, step_profile
 
         metrics = self.summary.metrics
-        short = (metrics["steps"] or 0) <= _MOST_STEPS_READ
-        steps = timed_steps(self.history, self.run_id, self.part) if short else []
+        if metrics["steps"]:
+            metrics = metrics | self.whole_period.percentiles(*LATENCIES)
+            if (load := self.whole_period.load)["requests"]:
+                metrics |= {name: load[name] for name in ("requests", "requests_per_s")}
+        profiled = profiled and (metrics["steps"] or 0) <= _MOST_STEPS_READ
+        steps = timed_steps(self.history, self.run_id, self.part) if profiled else []
         return Trial(
             cell=self.record.kind,
             arm="recorded",

@@ -1,13 +1,17 @@
 """The way into a history file."""
 
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from storage.db.database import LOCK_WAIT_S, Database
 from storage.db.events import Events
 from storage.db.owners import Owners
 from storage.db.runs import Runs
 from storage.db.trials import Trials
+
+if TYPE_CHECKING:
+    from storage.db.digests import Digests
 
 
 class History:
@@ -28,6 +32,12 @@ class History:
         self.runs = Runs(self.database, self._owners)
         self.trials = Trials(self.database)
         self.events = Events(self.database)
+
+    @cached_property
+    def digests(self) -> "Digests":
+        from storage.db.digests import Digests  # numpy is slow to import, and few commands need it
+
+        return Digests(self.database, self.events)
 
     def size_bytes(self) -> int:
         return self.database.size_bytes()

@@ -33,9 +33,16 @@ COMMANDS = (
     ("runs",),
     ("show", "last"),
     ("stalls",),
+    ("request", "call-3-200"),
+    ("clients", "last"),
+    ("show", "last@3600..7200"),
+    ("stalls", "last@3600..7200"),
+    ("clients", "last@3600..7200"),
+    ("compare", "last@3600..7200", "last@7200..10800"),
     ("query", "SELECT sum(output_tokens) FROM steps WHERE run_id = 1"),
 )
 _REPEATS = 5
+_USERS = 50
 
 
 def busy_stretch(requests: int = 400) -> list[Event]:
@@ -61,14 +68,21 @@ def make_recording(history: History, steps: int) -> None:
     writer = history.events.writer(run_id, Boot(boot_id="long", started_unix=1.7e9, simulated=True))
     for lap in range(-(-steps // count)):
         writer.add(_later(event, lap, lap * length_s, lap * count, draw) for event in stretch)
-    writer.flush()
+    history.digests.keep(writer.flush())  # as a recorder does
     history.runs.finish(run_id)
 
 
 def _later(event: Event, lap: int, seconds: float, steps: int, draw: random.Random) -> Event:
     if isinstance(event, RequestEvent):
         name = f"{lap}-{event.request_id}"
-        return replace(event, time=event.time + seconds, step=event.step + steps, request_id=name)
+        return replace(
+            event,
+            time=event.time + seconds,
+            step=event.step + steps,
+            request_id=name,
+            client_id=f"call-{name}",
+            user=f"user-{int(event.request_id) % _USERS}",
+        )
     assert isinstance(event, StepEvent)
     duration_ms = event.duration_ms * (1 - draw.random() / 5)
     return replace(

@@ -4,30 +4,46 @@ from typing import Annotated
 
 import typer
 
-from console.commands.common.flags import DbFlag, JsonFlag
+from console.commands.common.flags import RANGE_HELP, DbFlag, JsonFlag
 from console.commands.common.output import print_json
 from console.commands.common.report_flags import AllFlag, CellFlag, print_report, refuse_beside_json
 from console.session.settings import load_settings
-from recipes.analysis.result import compare_results
-from recipes.reports.content.results import result_report
+from engine_bridge.protocol.errors import BadInput
+from recipes.compared import Compared
+from recipes.reports.content.comparison import comparison_report
 from recipes.stored import StoredRun
 from storage.history import History
 
 
 def command(
-    before: Annotated[str, typer.Argument(help="The baseline: a run's id.", show_default=False)],
-    after: Annotated[str, typer.Argument(help="A run's id, or `last`.", show_default=False)],
+    before: Annotated[str, typer.Argument(metavar="RANGE", help=f"The baseline. {RANGE_HELP}")],
+    after: Annotated[
+        str | None, typer.Argument(metavar="[RANGE]", help="Likewise.", show_default=False)
+    ] = None,
+    switch: Annotated[
+        str | None,
+        typer.Option(metavar="N|last", help="Compare one run before and after its Nth switch."),
+    ] = None,
     cell: CellFlag = None,
     everything: AllFlag = False,
     db: DbFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare two stored runs, on the cells and arms that they have in common."""
+    """Compare two runs or ranges, or one run before and after a policy switch.
+
+    Recipes' runs are compared on the cells and arms that they have in common.
+    """
+    if (after is None) == (switch is None):
+        raise BadInput("give two runs or ranges, or one with --switch N or --switch last")
     if as_json:
         refuse_beside_json(cell, everything)
     with History(load_settings(db=db).db, create=False) as history:
-        result = compare_results(*(StoredRun(history, run).result() for run in (before, after)))
-    if as_json:
-        print_json(result)
-    else:
-        print_report(result_report(result, cell), everything)
+        first = StoredRun(history, before)
+        if after is None:
+            compared = Compared.at_switch(first, switch or "")
+        else:
+            compared = Compared(first, StoredRun(history, after))
+        if as_json:
+            print_json(compared.result)
+        else:
+            print_report(comparison_report(compared, cell), everything)

@@ -26,7 +26,7 @@ def command(
 ) -> None:
     """Read the history with SQL.
 
-    The views are runs, trials, steps, requests, policy_changes, gaps and samples.
+    The views are runs, trials, steps, requests, policy_changes, gaps, samples and alerts.
     """
     if csv and json:
         raise BadInput("choose --csv or --json, not both")

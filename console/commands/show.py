@@ -24,4 +24,4 @@ def command(
         if as_json:
             print_json(stored.result())
         else:
-            print_report(run_report(stored, cells=cell, timeline=False), everything)
+            print_report(run_report(stored, cells=cell), everything)

@@ -19,8 +19,9 @@ from recipes.stored import StoredRun
 from storage.db.records import Range
 from storage.history import History
 from storage.inspect.gaps import live_ranges, longest_gaps, request_ids, run_with_request
+from storage.inspect.story import trial_name
 
-_TIME_HELP = "15m (ago), 14:05, a date, or seconds on the engine's clock."
+_TIME_HELP = "15m (ago), 14:05, yesterday 14:05, a date, or seconds on the engine's clock."
 _STEP_FIELDS = {"prompts": "prefills"}  # where a token gap's field has another name in a step
 
 
@@ -52,7 +53,7 @@ def command(
         title, spans = _where(history, run, request, by_wall_clock)
         gaps = longest_gaps(history, spans, start, end, request, limit)
         boots = {gap.boot_id: history.events.boot(gap.boot_id) for gap in gaps}
-        places = [_trial_of(history, gap) for gap in gaps]
+        places = [trial_name(history, gap.boot_id, gap.seq) for gap in gaps]
     rows = [
         _facts(gap, boots[gap.boot_id]) | {"trial": place}
         for gap, place in zip(gaps, places, strict=True)
@@ -79,11 +80,6 @@ def _where(
     if not any(request_ids(history, span, request) for span in spans):
         raise BadInput(f"{stored.name} holds no request {request!r}")
     return f"of request {request} in {stored.name}", spans
-
-
-def _trial_of(history: History, gap: TokenGap) -> str | None:
-    trial = history.trials.at(gap.boot_id, gap.seq)
-    return trial and "{} {} #{}".format(*trial)
 
 
 def _facts(gap: TokenGap, boot: Boot) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import re
 import time
 
+NO_USER = "(no user)"  # stands for the `user` of requests that named none
+
 # Control characters, and the marks that reorder or break a line.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

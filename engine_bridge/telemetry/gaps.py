@@ -33,6 +33,9 @@ class TokenGap(Struct, kw_only=True):
     prefill_budget: int
     reason: str  # why the step got that budget
     policy_version: int
+    # What `prompts` and `delayed` are called: the client's own name, where it gave one.
+    prompt_names: list[str]
+    delayed_names: list[str]
 
     @property
     def started_at(self) -> float:
@@ -48,7 +51,7 @@ class TokenGap(Struct, kw_only=True):
             return f"{before_step} between steps"
         if self.cause == "decode":
             return "a decode-only step"
-        names = [prompt.request_id for prompt in self.prompts]
+        names = self.prompt_names
         whose = names[0] if len(names) == 1 else f"{len(names)} prompts"
         return f"{self.prefill_tokens:,} prompt tokens" + (f" of {whose}" if names else "")
 
@@ -102,6 +105,10 @@ class LongestGaps:
             if self._counts(away_ms):
                 self._keep(step, away_ms, "retraction", [request.id])
 
+    def _name(self, request_id: str) -> str:
+        life = self._lives.live.get(request_id)
+        return life.name if life else request_id
+
     def _counts(self, gap_ms: float) -> bool:
         return len(self._worst) < self._limit or gap_ms > self._worst[0][0]
 
@@ -122,6 +129,8 @@ class LongestGaps:
             prefill_budget=step.prefill_budget,
             reason=step.reason,
             policy_version=step.policy_version,
+            prompt_names=[self._name(span.request_id) for span in step.prefills],
+            delayed_names=list(map(self._name, delayed)),
         )
         push = heapq.heappush if len(self._worst) < self._limit else heapq.heapreplace
         push(self._worst, (gap_ms, next(self._order), gap))

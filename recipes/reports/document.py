@@ -63,6 +63,7 @@ class Plot:
     marks: dict[float, str] = field(default_factory=dict)  # vertical lines, by x
     levels: dict[float, str] = field(default_factory=dict)  # horizontal lines, by y
     essential: bool = False  # no table says the same, so text reports draw it too
+    rows: int | None = None  # its height in text, where the usual one would be too much
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from engine_bridge.protocol.boot import AnyEvent, Boot
-from storage.db.records import RunState
+from storage.db.records import Range, RunState
 from storage.history import History
 
 
@@ -33,6 +33,8 @@ class Recording:
             first = self._history.events.ranges(self.run_id)[0].first_seq
             if kept := [event for event in events if event.seq >= first]:
                 self._history.events.store(self.run_id, self.boot, kept, after=first - 1)
+        if kept:
+            self._history.digests.keep(Range(self.boot.boot_id, kept[0].seq, kept[-1].seq))
 
     def finish(self, cut_by: str | None = None) -> None:
         """End the run. `cut_by` says why the engine may have made events that nobody fetched."""

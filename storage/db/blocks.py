@@ -18,15 +18,15 @@ from storage.db.ranges import SeqSpan, holes
 BLOCK_EVENTS = 2**14
 
 # StepTotals, in SQL.
-_STALL = "prefill_tokens > 0 AND decode_reqs > 0"
+STALL = "prefill_tokens > 0 AND decode_reqs > 0"
 _SUMS = {
     "steps": "count(*)",
     "decode_only_steps": "sum(prefill_tokens = 0)",
     "prefill_steps": "sum(prefill_tokens > 0)",
     "copacked_steps": "sum(prefill_reqs > 1)",
     "contended_steps": "sum(contended)",
-    "stall_steps": f"sum({_STALL})",
-    "stall_total_ms": f"total(duration_ms) FILTER (WHERE {_STALL})",
+    "stall_steps": f"sum({STALL})",
+    "stall_total_ms": f"total(duration_ms) FILTER (WHERE {STALL})",
     "prefill_ms": "sum(duration_ms) FILTER (WHERE prefill_tokens > 0 OR contended)",
     "decode_ms": "sum(duration_ms) FILTER (WHERE decode_reqs > 0)",
     "contended_ms": "sum(duration_ms) FILTER (WHERE contended)",
@@ -40,13 +40,13 @@ _SUMS = {
     "retractions": "sum(retracted)",
 }
 _PEAKS = {
-    "stall_max_ms": f"max(duration_ms) FILTER (WHERE {_STALL})",
+    "stall_max_ms": f"max(duration_ms) FILTER (WHERE {STALL})",
     "longest_gap_ms": "max(gap_ms)",
     "replicas": "count(DISTINCT replica)",
     **{name: f"max({field})" for name, field in PEAKS.items()},
 }
 _DURATIONS = {
-    "stall": f"json_group_array(duration_ms) FILTER (WHERE {_STALL})",
+    "stall": f"json_group_array(duration_ms) FILTER (WHERE {STALL})",
     "decode_step": "json_group_array(duration_ms) FILTER (WHERE prefill_tokens = 0)",
     "schedule": "json_group_array(schedule_ms) FILTER (WHERE schedule_ms NOT NULL)",
 }
@@ -73,7 +73,7 @@ def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> 
     retractions = f"SELECT count(*) FROM request_events WHERE {_WITHIN} AND phase = 'retraction'"
     closed = (connection.execute(newest, (boot,)).fetchone()[0] + 1) // BLOCK_EVENTS
     for block in range(first // BLOCK_EVENTS, min(last // BLOCK_EVENTS + 1, closed)):
-        totals = _read_totals(connection, boot, *_ends(block))
+        totals = _read_totals(connection, boot, *ends(block))
         totals.buckets = {
             name: _bucketed(found) for name, found in totals.durations.items() if found
         }
@@ -83,10 +83,10 @@ def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> 
             "block": block,
             "steps": totals.sums["steps"],
             "longest_gap_ms": totals.peaks.get("longest_gap_ms", 0.0),
-            "retractions": connection.execute(retractions, (boot, *_ends(block))).fetchone()[0],
+            "retractions": connection.execute(retractions, (boot, *ends(block))).fetchone()[0],
             "totals": to_json(totals),
         }
-        forget(connection, boot, *_ends(block))
+        forget(connection, boot, *ends(block))
         insert_many(connection, "step_blocks", tuple(row), [tuple(row.values())])
 
 
@@ -101,7 +101,7 @@ def totals_of(
     connection: sqlite3.Connection, boot: int, first: int, last: int
 ) -> Iterator[BlockTotals]:
     """Totals that together cover first..last."""
-    kept, rest = _split(connection, "totals", boot, first, last)
+    kept, rest = split(connection, "totals", boot, first, last)
     decode = msgspec.json.Decoder(BlockTotals).decode
     yield from map(decode, kept.values())
     for span in rest:
@@ -133,7 +133,7 @@ def merged(parts: Iterable[BlockTotals]) -> tuple[StepTotals, dict[str, int]]:
 
 
 def count_steps(connection: sqlite3.Connection, boot: int, first: int, last: int) -> int:
-    kept, rest = _split(connection, "steps", boot, first, last)
+    kept, rest = split(connection, "steps", boot, first, last)
     count = f"SELECT count(*) FROM step_events WHERE {_WITHIN}"
     counted = [connection.execute(count, (boot, *span)).fetchone()[0] for span in rest]
     return int(sum(kept.values()) + sum(counted))
@@ -144,8 +144,8 @@ def longest_gaps(
 ) -> list[tuple[float, int]]:
     """(gap_ms, seq) of the steps whose decodes waited longest. They lie in the `limit` blocks
     with the longest gaps, or outside every block."""
-    kept, rest = _split(connection, "longest_gap_ms", boot, first, last)
-    likely = [_ends(block) for block in heapq.nlargest(limit, kept, key=kept.__getitem__)]
+    kept, rest = split(connection, "longest_gap_ms", boot, first, last)
+    likely = [ends(block) for block in heapq.nlargest(limit, kept, key=kept.__getitem__)]
     select = (
         f"SELECT gap_ms, seq FROM step_events WHERE {_WITHIN} AND gap_ms NOT NULL"
         " ORDER BY gap_ms DESC, seq LIMIT ?"
@@ -162,11 +162,11 @@ def with_retractions(
     connection: sqlite3.Connection, boot: int, first: int, last: int
 ) -> list[SeqSpan]:
     """Spans outside which no request was retracted."""
-    kept, rest = _split(connection, "retractions", boot, first, last)
-    return rest + [_ends(block) for block, retractions in kept.items() if retractions]
+    kept, rest = split(connection, "retractions", boot, first, last)
+    return rest + [ends(block) for block, retractions in kept.items() if retractions]
 
 
-def _split(
+def split(
     connection: sqlite3.Connection, column: str, boot: int, first: int, last: int
 ) -> tuple[dict[int, Any], list[SeqSpan]]:
     """That column of the blocks wholly inside first..last, and the spans that they leave."""
@@ -176,7 +176,7 @@ def _split(
         " ORDER BY block",
         (boot, lowest, (last + 1) // BLOCK_EVENTS - 1),
     ).fetchall()
-    return dict(rows), list(holes(first, last, [_ends(row[0]) for row in rows]))
+    return dict(rows), list(holes(first, last, [ends(row[0]) for row in rows]))
 
 
 def _read_totals(connection: sqlite3.Connection, boot: int, first: int, last: int) -> BlockTotals:
@@ -206,5 +206,5 @@ def _bucketed(durations: dict[float, int]) -> tuple[int, list[int]]:
     return min(counts), [counts[bucket] for bucket in range(min(counts), max(counts) + 1)]
 
 
-def _ends(block: int) -> SeqSpan:
+def ends(block: int) -> SeqSpan:
     return block * BLOCK_EVENTS, (block + 1) * BLOCK_EVENTS - 1

@@ -24,6 +24,7 @@ from storage.db.records import EventGap, Range
 
 PAGE_EVENTS = 2000
 _WRITER_EVENTS = 20_000
+_STEPS_OF_ALL_REPLICAS = 1000  # each busy replica has a step among this many
 _seq = attrgetter("seq")
 
 
@@ -142,6 +143,11 @@ class Events:
         for span in spans:
             yield from (e for e in self.scan(span, kinds=[StepEvent]) if isinstance(e, StepEvent))
 
+    def last_held(self, boot_id: str, seq: int) -> int:
+        """The last event before an event gap, or the end of what is stored, from that one on."""
+        with self._database.connection() as connection:
+            return ranges.stored(connection, self.boot_key(boot_id), seq, seq)[-1][1]
+
     def time_span(self, span: Range) -> tuple[float, float] | None:
         """The times of the range's first and last events, or None if it holds none."""
         key = self.boot_key(span.boot_id)
@@ -169,15 +175,24 @@ class Events:
         )
         return REQUESTS.events(rows)
 
+    def known_as(self, boot_id: str, request_id: str) -> tuple[str, str | None]:
+        """A request's name, which is the client's own if it gave one, and its user."""
+        rows = self._database.rows(
+            "SELECT coalesce(client_id, request_id), user FROM request_events"
+            " INDEXED BY request_events_by_request WHERE request_id = ? AND boot = ? LIMIT 1",
+            *(request_id, self.boot_key(boot_id)),
+        )
+        return rows[0] if rows else (request_id, None)
+
     def open_requests(self, span: Range, seq: int) -> list[RequestEvent]:
         """The events up to `seq` of the requests then open, which a seek to `seq` would miss."""
         key = self.boot_key(span.boot_id)
-        last_step = self._database.rows(
-            "SELECT seq, running + waiting FROM step_events WHERE boot = ? AND seq <= ?"
-            " ORDER BY seq DESC LIMIT 1",
-            *(key, seq),
+        last_steps = self._database.rows(
+            "SELECT max(seq), replica, open FROM (SELECT seq, replica, running + waiting AS open"
+            " FROM step_events WHERE boot = ? AND seq <= ? ORDER BY seq DESC LIMIT ?) GROUP BY 2",
+            *(key, seq, _STEPS_OF_ALL_REPLICAS),
         )
-        since = self._oldest_open(key, *last_step[0]) if last_step else 0
+        since = min((self._oldest_open(key, *step) for step in last_steps), default=0)
         rows = self._database.rows(
             f"SELECT {REQUESTS.columns} FROM request_events e"
             " WHERE boot = ?1 AND seq BETWEEN ?2 AND ?3 AND NOT EXISTS ("
@@ -213,14 +228,15 @@ class Events:
             session.flush()
             return row.boot
 
-    def _oldest_open(self, key: int, step_seq: int, open_then: int | None) -> int:
-        """The seq of the oldest open request's arrival. The step says how many to look for."""
+    def _oldest_open(self, key: int, step_seq: int, replica: int, open_then: int | None) -> int:
+        """The arrival of the replica's oldest open request. Its step says how many to look for."""
         arrivals = self._database.rows(
             "SELECT seq FROM request_events e WHERE boot = ?1 AND seq <= ?2 AND phase = 'arrival'"
+            " AND replica = ?4"
             " AND NOT EXISTS (SELECT 1 FROM request_events o INDEXED BY request_events_by_request"
             " WHERE o.request_id = e.request_id AND o.boot = ?1 AND o.seq <= ?2"
             " AND o.phase = 'end') ORDER BY seq DESC LIMIT ?3",
-            *(key, step_seq, open_then or 0),
+            *(key, step_seq, open_then or 0, replica),
         )
         return min([step_seq, *(row[0] for row in arrivals)])
 

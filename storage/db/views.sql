@@ -117,7 +117,8 @@ SELECT e.run_id, e.trial_id, t.cell, t.arm, t.repeat, e.boot_id, e.request_id, e
     iif(c.trial_id IS NULL, 1000 * (e.ended_at - e.arrived_at), c.e2e_ms) AS e2e_ms,
     coalesce(e.prompt_hash, c.prompt_hash) AS prompt_hash,
     coalesce(e.output_hash, c.output_hash) AS output_hash,
-    e.user, e.priority, e.open_ended
+    e.user, e.priority, e.open_ended,
+    coalesce(e.client_id, e.request_id) AS name
 FROM (
     SELECT r.run_id, b.boot_id, b.started_unix, e.*,
         iif(e.phase = 'end', e.time, NULL) AS ended_at,
@@ -150,7 +151,7 @@ SELECT t.run_id, t.trial_id, t.cell, t.arm, t.repeat, NULL, NULL, c.client_id, c
     c.outcome, NULL, c.error, c.prompt_tokens, c.output_tokens, NULL, c.max_tokens, NULL,
     NULL, NULL, NULL, NULL, NULL, c.due_s, c.send_delay_ms, NULL,
     c.ttft_ms, c.tpot_ms, c.itl_max_ms, c.e2e_ms, c.prompt_hash, c.output_hash,
-    NULL, NULL, NULL
+    NULL, NULL, NULL, c.client_id
 FROM trial_records t
 CROSS JOIN client_requests c ON c.trial_id = t.trial_id
 WHERE NOT EXISTS (
@@ -199,3 +200,23 @@ FROM (
     FROM run_ranges r WHERE cut
 )
 JOIN boot_records USING (boot);
+
+-- An alert whose recorder was killed has no end of its own, and is taken to end when last seen.
+CREATE VIEW alerts AS
+SELECT run_id, alert_id, kind, title, severity, evidence, cause, remedy, metric, threshold, worst,
+    strftime('%Y-%m-%dT%H:%M:%fZ', started_unix + started_at, 'unixepoch') AS started,
+    strftime('%Y-%m-%dT%H:%M:%fZ', started_unix + ended, 'unixepoch') AS ended,
+    coalesce(ended_by, iif(ended IS NULL, NULL, 'stop')) AS ended_by,
+    started_unix + started_at AS unix_time, boot_id, started_at, ended AS ended_at,
+    first_seq, last_seq
+FROM (
+    SELECT DISTINCT r.run_id, b.boot_id, b.started_unix, a.*,
+        coalesce(a.ended_at, iif(EXISTS (
+            SELECT 1 FROM run_records live WHERE live.state = 'running' AND live.kind = 'recording'
+            AND live.run_id IN (SELECT run_id FROM run_ranges WHERE boot = a.boot)
+        ), NULL, a.seen_at)) AS ended
+    FROM run_ranges r
+    CROSS JOIN boot_records b ON b.boot = r.boot
+    CROSS JOIN alert_records a ON a.boot = r.boot AND a.first_seq <= r.last_seq
+        AND a.last_seq >= r.first_seq
+);

@@ -19,7 +19,7 @@ from storage.inspect.stretches import Part, view_of
 FORMATS = ("csv", "jsonl", "perfetto")
 
 _JSON_COLUMNS = {
-    *("recipe", "policy", "versions", "problems", "metrics"),
+    *("recipe", "policy", "versions", "problems", "metrics", "remedy"),
     *(name for table in EVENT_TABLES for name in table.fields_of_type(list, dict)),
 }
 _TRUTH_COLUMNS = {"simulated", "valid", *STEPS.fields_of_type(bool)}

@@ -82,7 +82,13 @@ def _event_marks(history: History, span: Range, end: float) -> Iterator[Mark]:
                 replicas.add(event.replica)
                 title = f"steps of replica {event.replica}"
                 yield {"ph": "M", "name": "thread_name", "args": {"name": title}, **track}
-            yield _step_mark(event, missing) | track
+            mark: Mark = _step_mark(event, missing) | track
+            if event.prefills:
+                known = (
+                    history.events.known_as(span.boot_id, p.request_id) for p in event.prefills
+                )
+                mark["args"]["prompt_names"] = [name for name, _ in known]
+            yield mark
             suffix = f" of replica {event.replica}" if event.replica else ""
             counters = {n + suffix: getattr(event, n) for n in _STEP_COUNTERS if n not in missing}
         elif isinstance(event, RequestEvent):
@@ -118,6 +124,8 @@ def _request_marks(
     name = "recompute and decode" if resumed else "queue" if phase == "queued" else phase
     track = {"cat": "request", "name": name, "id2": {"local": f"{span.boot_id}/{life.id}"}}
     args = {
+        "request": life.name,
+        "user": life.user,
         "request_id": life.id,
         "client_id": life.client_id,
         "prompt_tokens": life.prompt_tokens,

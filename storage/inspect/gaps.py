@@ -35,7 +35,7 @@ def longest_gaps(
     searches = [_Search(history, span, since, until) for span in spans]
     if request_id is not None:
         found = [gap for search in searches for gap in search.of_request(request_id, limit)]
-        return heapq.nlargest(limit, found, key=_length)
+        return _named(history, heapq.nlargest(limit, found, key=_length))
     # Only the winners are worth the look-up of whom they delayed.
     candidates = [
         (gap_ms, partial(search.explain, seq))
@@ -44,7 +44,15 @@ def longest_gaps(
     ]
     found = [explain() for _, explain in heapq.nlargest(limit, candidates, key=lambda c: c[0])]
     found += [gap for search in searches for gap in search.retractions()]
-    return heapq.nlargest(limit, found, key=_length)
+    return _named(history, heapq.nlargest(limit, found, key=_length))
+
+
+def _named(history: History, gaps: list[TokenGap]) -> list[TokenGap]:
+    """A search that follows one request has not seen those whose prompts held it up."""
+    for gap in gaps:
+        known = (history.events.known_as(gap.boot_id, span.request_id) for span in gap.prompts)
+        gap.prompt_names = [name for name, _ in known]
+    return gaps
 
 
 def next_hold_up(

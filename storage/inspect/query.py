@@ -2,17 +2,19 @@
 
 import sqlite3
 import threading
+from array import array
 from contextlib import closing
 from typing import Any
 
 from msgspec import Struct
 
 from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.telemetry.percentiles import percentile
 from storage.history import History
 
 TIME_LIMIT_S = 60.0
 MAX_ROWS = 1_000_000
-VIEWS = ("runs", "trials", "steps", "requests", "policy_changes", "gaps", "samples")
+VIEWS = ("runs", "trials", "steps", "requests", "policy_changes", "gaps", "samples", "alerts")
 _MAX_VALUE_BYTES = 64 * 2**20
 _MAX_RESULT_BYTES = 2**30
 
@@ -27,7 +29,7 @@ EXAMPLES = {
         f" WHERE {_LAST} AND contended GROUP BY 1 ORDER BY 2 DESC"
     ),
     "Slowest first tokens": (
-        "SELECT request_id, prompt_tokens, queue_ms, ttft_ms FROM requests"
+        "SELECT name, prompt_tokens, queue_ms, ttft_ms FROM requests"
         f" WHERE {_LAST} ORDER BY ttft_ms DESC LIMIT 10"
     ),
     "How requests ended": (
@@ -43,6 +45,10 @@ EXAMPLES = {
         " ORDER BY unix_time DESC LIMIT 20"
     ),
     "What was not recorded": "SELECT * FROM gaps",
+    "Latency by user": (
+        "SELECT user, count(*) AS requests, percentile(ttft_ms, 50) AS ttft_p50_ms,"
+        f" percentile(ttft_ms, 99) AS ttft_p99_ms FROM requests WHERE {_LAST} GROUP BY 1"
+    ),
 }
 
 _READS = {
@@ -62,6 +68,30 @@ class QueryResult(Struct):
 
     def objects(self) -> list[dict[str, Any]]:
         return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
+
+
+class _Percentile:
+    """The aggregate `percentile(x, 99)`. Like `avg`, it passes over NULL."""
+
+    def __init__(self) -> None:
+        self._values = array("d")
+        self._percent: float | None = None
+
+    def step(self, value: float | None, percent: float) -> None:
+        if percent != self._percent or percent is None:
+            if self._percent is not None or not 0 <= percent <= 100:
+                raise ValueError(percent)
+            self._percent = percent
+        if value is not None:
+            self._values.append(value)
+
+    def finalize(self) -> float | None:
+        import numpy as np  # slow to import, and it sorts millions of values in place
+
+        if not self._values or self._percent is None:
+            return None
+        (values := np.frombuffer(self._values)).sort()
+        return percentile(values, self._percent / 100)
 
 
 def run_query(
@@ -94,6 +124,7 @@ def columns_of(history: History, view: str) -> list[str]:
 def _guarded_connection(history: History) -> sqlite3.Connection:
     connection = history.database.connect(read_only=True)
     connection.text_factory = lambda data: data.decode(errors="replace")
+    connection.create_aggregate("percentile", 2, _Percentile)  # type: ignore[arg-type]
     # Their first use registers them, which the authorizer would take for a write.
     connection.execute("SELECT 1 FROM json_each('[]'), json_tree('[]'), pragma_table_info('runs')")
     connection.execute("PRAGMA query_only = ON")
@@ -137,6 +168,8 @@ def _complaint(history: History, message: str) -> str:
     refusals = ("not authorized", "authorization denied", "readonly", "cannot modify", "attached")
     if any(words in message for words in refusals):
         return "a query can only read: it cannot write, attach files or change settings"
+    if "user-defined aggregate" in message or "function percentile()" in message:
+        return "percentile takes numbers and one level from 0 to 100, as in percentile(gap_ms, 99)"
     kind, _, name = message.removeprefix("no such ").partition(": ")
     if kind == "table":
         return unknown("table", name, VIEWS)

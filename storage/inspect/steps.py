@@ -1,32 +1,21 @@
-"""A run's steps in bulk: their times, and their figures over the run's length."""
+"""A run's steps and samples in bulk."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine_bridge.protocol.events import StepClass
+from engine_bridge.telemetry.steps import Metrics
 from storage.history import History
 from storage.inspect.stretches import Part, view_of
 
-_QUEUE = {"running": "max(running)", "waiting": "max(waiting)"}
-_OF_STEPS = {
-    **{
-        f"longest_{kind}_ms": f"max(iif(step_class = '{kind}', duration_ms, NULL))"
-        for kind in ("decode", "prefill", "stall")
-    },
-    "output_tokens_per_s": "sum(coalesce(output_tokens, decode_tokens)) / ?3",
-    "prompt_tokens_per_s": "sum(prefill_tokens) / ?3",
-    "kv_used_blocks": "max(kv_used_blocks)",
-    **_QUEUE,
-}
 _OF_SAMPLES = {
     "output_tokens_per_s": "avg(output_tokens_per_s)",
     "prompt_tokens_per_s": "avg(prompt_tokens_per_s)",
     "kv_used_percent": "100 * max(kv_usage)",
     "ttft_p99_ms": "max(ttft_p99_ms)",
     "itl_p99_ms": "max(itl_p99_ms)",
-    **_QUEUE,
+    "running": "max(running)",
+    "waiting": "max(waiting)",
 }
-_STEPS_PER_PERIOD = 8
 
 
 class TimedStep(NamedTuple):
@@ -40,16 +29,6 @@ class TimedStep(NamedTuple):
     prefill_reqs: int
 
 
-@dataclass(frozen=True)
-class Periods:
-    """A run cut into equal periods. Each figure has a value for those in which it was measured."""
-
-    start_unix: float
-    width_s: float
-    count: int
-    figures: dict[str, dict[int, float]]
-
-
 def timed_steps(history: History, run_id: int, part: Part = None) -> list[TimedStep]:
     """The run's steps in order of time."""
     rows = history.database.rows(
@@ -59,26 +38,15 @@ def timed_steps(history: History, run_id: int, part: Part = None) -> list[TimedS
     return list(map(TimedStep._make, rows))
 
 
-def periods(
-    history: History, run_id: int, most: int, part: Part = None, *, stepped: bool
-) -> Periods | None:
-    """The run in at most `most` periods, from its steps or else its samples. None if empty."""
-    view, figures = ("steps", _OF_STEPS) if stepped else ("samples", _OF_SAMPLES)
-    view = view_of(history, view, run_id, part)
-    start, end, events = history.database.rows(
-        f"SELECT min(unix_time), max(unix_time), count(*) FROM {view}"
-    )[0]
-    if not events or end == start:
-        return None
-    count = min(most, max(1, events // _STEPS_PER_PERIOD if stepped else events - 1))
-    width = (end - start) / count
+def sampled_figures(history: History, run_id: int, most: int, part: Part) -> dict[float, Metrics]:
+    """Another server's figures in at most that many equal periods, by the middle of each."""
+    samples = view_of(history, "samples", run_id, part)
+    start, end = history.database.rows(f"SELECT min(unix_time), max(unix_time) FROM {samples}")[0]
+    if end == start:
+        return {}
     rows = history.database.rows(
-        "SELECT min(CAST((unix_time - ?2) / ?3 AS INTEGER), ?4 - 1) AS period,"
-        f" {', '.join(figures.values())} FROM {view} GROUP BY 1 ORDER BY 1",
-        *(run_id, start, width, count),
+        f"SELECT avg(unix_time), {', '.join(_OF_SAMPLES.values())} FROM {samples}"
+        " GROUP BY CAST((unix_time - ?) / ? AS INTEGER) ORDER BY 1",
+        *(start, (end - start) / (most - 1)),
     )
-    found = {
-        name: {row[0]: row[column] for row in rows if row[column] is not None}
-        for column, name in enumerate(figures, 1)
-    }
-    return Periods(start, width, count, found)
+    return {moment: dict(zip(_OF_SAMPLES, figures, strict=True)) for moment, *figures in rows}

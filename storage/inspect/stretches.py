@@ -67,7 +67,7 @@ def view_of(history: History, view: str, run_id: int, part: Part = None) -> str:
             " AND t.last_seq >= p.first_seq))"
         )
     if view == "requests":
-        spans = [_to_last_end(history, run_id, span) for span in spans]
+        spans = [to_last_end(history, run_id, span) for span in spans]
         rows += (
             " AND (boot_id, request_id) IN (SELECT boot_id, request_id FROM places p"
             " CROSS JOIN boot_records USING (boot) CROSS JOIN request_events e ON e.boot = p.boot"
@@ -89,7 +89,7 @@ def _values(history: History, spans: Sequence[Range]) -> str:
     return f"VALUES {', '.join(str(history.events.place(span)) for span in spans)}"
 
 
-def _to_last_end(history: History, run_id: int, span: Range) -> Range:
+def to_last_end(history: History, run_id: int, span: Range) -> Range:
     """The span, lengthened within its run until every request that is open at its end has ended."""
     events = history.events
     ends = [

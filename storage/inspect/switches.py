@@ -1,15 +1,17 @@
 """A run's policy switches."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from engine_bridge.protocol.events import policy_changes
+from storage.db.records import Range
 from storage.history import History
-from storage.inspect.stretches import Part, view_of
 
 
 class PolicySwitch(NamedTuple):
+    number: int  # in its whole run, from 1
     unix_time: float
     before: dict[str, Any]
     after: dict[str, Any]
@@ -19,11 +21,15 @@ class PolicySwitch(NamedTuple):
         return policy_changes(self.before, self.after)
 
 
-def policy_switches(history: History, run_id: int, part: Part = None) -> list[PolicySwitch]:
-    """The run's switches that changed something, in order."""
+def policy_switches(history: History, run_id: int, spans: Sequence[Range]) -> list[PolicySwitch]:
+    """The switches in these spans of the run that changed something, in order."""
     rows = history.database.rows(
-        'SELECT unix_time, "before", "after"'
-        f" FROM {view_of(history, 'policy_changes', run_id, part)}"
-        ' WHERE "before" != "after" ORDER BY unix_time'
+        'SELECT boot_id, seq, unix_time, "before", "after" FROM policy_changes'
+        ' WHERE run_id = ? AND "before" != "after" ORDER BY unix_time',
+        run_id,
     )
-    return [PolicySwitch(at, *map(msgspec.json.decode, policies)) for at, *policies in rows]
+    return [
+        PolicySwitch(number, unix_time, *map(msgspec.json.decode, policies))
+        for number, (boot_id, seq, unix_time, *policies) in enumerate(rows, 1)
+        if any(s.boot_id == boot_id and s.first_seq <= seq <= s.last_seq for s in spans)
+    ]

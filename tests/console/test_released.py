@@ -61,6 +61,8 @@ REPORTS = {
     "show (an import)": "show last",
     "record": "record --duration 0 --url URL",
     "tune (a recording)": "tune last --no-prove --url URL",
+    "request": "request injected-0-0",
+    "clients": "clients last",
     "prune": "prune 2",
     "recipes": "recipes",
     "recipes (one)": "recipes quickstart",

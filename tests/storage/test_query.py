@@ -70,3 +70,14 @@ def test_reading_includes_json_and_checks(history):
 
 def test_columns_of_one_name_all_survive(history):
     assert run_query(history, "SELECT 1 a, 2 a, 3 a;").objects() == [{"a": 1, "a_2": 2, "a_3": 3}]
+
+
+def test_percentile_is_the_projects_own_and_passes_over_null(history):
+    values = "FROM (SELECT value AS x FROM json_each('[8, null, 1, 4, 2]'))"
+    levels = "percentile(x, 0), percentile(x, 50), percentile(x, 90), percentile(NULL, 99)"
+    assert run_query(history, f"SELECT {levels} {values}").rows == [
+        pytest.approx((1, 3, 6.8, None))
+    ]
+    for wrong in ("x, 101", "x, x", "'slow', 50", "x, NULL", "x"):
+        with pytest.raises(BadInput, match="percentile takes numbers and one level"):
+            run_query(history, f"SELECT percentile({wrong}) {values}")

@@ -1,12 +1,10 @@
 """The report of a recording or an imported log: what happened, with nothing to compare it to."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import zip_longest
 
 from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import date_and_time, milliseconds, percent
-from engine_bridge.telemetry.lives import RequestLife
 from engine_bridge.telemetry.percentiles import percentile
 from recipes.reports.content import figures
 from recipes.reports.content.cells import CellView, charts
@@ -20,12 +18,12 @@ from storage.inspect.summary import Summary
 
 _LONGEST_GAPS = 5
 _POLICY_CHANGES = 10
-_MOST_REQUESTS = 5000  # the latest of them give a long recording's percentiles
-_LATENCIES: dict[str, Callable[[RequestLife], float | None]] = {
-    "wait for a seat": lambda life: life.queue_ms,
-    "TTFT": lambda life: life.ttft_ms,
-    "TPOT": lambda life: life.tpot_ms(math.inf),
-    "E2E": lambda life: life.total_ms(math.inf),
+_LATENCIES = {
+    "queue": "wait for a seat",
+    "ttft": "TTFT",
+    "tpot": "TPOT",
+    "e2e": "E2E",
+    "itl": "ITL, of all tokens",
 }
 _FIGURES = (
     *("duration_s", "prompt_tokens", "output_tokens", "cached_tokens", "output_tokens_per_s"),
@@ -35,11 +33,11 @@ _FIGURES = (
 )
 
 
-def recording_report(run: StoredRun, *, timeline: bool) -> Report:
+def recording_report(run: StoredRun) -> Report:
     record, summary, result = run.record, run.summary, run.result()
     sections = [
         Section("Summary", [_figures(summary)] if summary.metrics["duration_s"] else []),
-        Section("Timeline", list(timeline_plots(run)) if timeline else []),
+        Section("Timeline", list(timeline_plots(run))),
         Section("Requests, as the engine saw them", list(_requests(run))),
         Section("Steps", list(_steps(CellView(result, result.cells[0])))),
         Section("Longest gaps between tokens", list(_longest_gaps(run))),
@@ -47,7 +45,7 @@ def recording_report(run: StoredRun, *, timeline: bool) -> Report:
     ]
     state = None if record.state == "finished" else record.state
     machine = figures.machine(record.model, record.device)
-    when = run.period if run.part else date_and_time(record.started_unix)
+    when = run.when if run.part else date_and_time(record.started_unix)
     facts = [record.label, *machine, when, state]
     return Report(
         title=f"{'Part of run' if run.part else 'Run'} {run.run_id}: {record.name}",
@@ -79,19 +77,17 @@ def _figures(summary: Summary) -> Table:
 
 
 def _requests(run: StoredRun) -> Iterator[Block]:
-    if not (summary := run.summary).outcomes:
+    if not (outcomes := run.summary.outcomes):
         return
-    endings = ", ".join(f"{count:,} {name}" for name, count in summary.outcomes.items())
-    yield Phrase(f"{figures.counted(sum(summary.outcomes.values()), 'request')} ended: {endings}.")
-    ended = sum(summary.outcomes.get(name, 0) for name in ("stop", "length"))
-    lives = run.latest_completed(_MOST_REQUESTS)
+    endings = ", ".join(f"{count:,} {name}" for name, count in outcomes.items())
+    yield Phrase(f"{figures.counted(sum(outcomes.values()), 'request')} ended: {endings}.")
     rows: list[list[str | Phrase]] = []
-    for label, latency in _LATENCIES.items():
-        if values := sorted(ms for ms in map(latency, lives) if ms is not None):
+    for name, label in _LATENCIES.items():
+        if len(values := run.whole_period.samples(name)):
             levels = [percentile(values, level) for level in PERCENTILES.values()]
             rows.append([label, figures.count(len(values)), *map(milliseconds, levels)])
     if rows:
-        title = "latest completed" if ended > _MOST_REQUESTS else "completed"
+        title = "arrived and completed" if run.part else "completed"
         yield Table([Column(title, numeric=False), *map(Column, ("count", *PERCENTILES))], rows)
 
 
@@ -120,13 +116,15 @@ def _policy(run: StoredRun) -> Iterator[Block]:
     if first := run.first_policy():
         yield Phrase(f"At the start: {spell_assignments(first)}")
     shown = [
-        f"{date_and_time(switch.unix_time)}: {spell_assignments(switch.change)}"
-        for switch in run.switches[:_POLICY_CHANGES]
+        f"switch {switch.number}, {date_and_time(switch.unix_time)}: "
+        + spell_assignments(switch.change)
+        for switch in run.switches[-_POLICY_CHANGES:]
     ]
     if left := len(run.switches) - len(shown):
-        shown.append(f"and {left:,} more, in the policy_changes view")
+        shown.insert(0, f"{left:,} earlier switches are in the policy_changes view")
     if shown:
         yield Bullets([*map(Phrase, shown)])
+        yield Phrase(f"Before and after: stepdeck compare {run.run_id} --switch N", "dim")
 
 
 def _caveats(run: Run, summary: Summary) -> Iterator[Block]:

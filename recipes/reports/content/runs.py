@@ -12,7 +12,14 @@ from recipes.results.tuning import Tuning
 from recipes.stored import StoredRun
 from storage.history import History
 
-ReportSource = int | tuple[int, int] | Tuning  # a run, two runs to compare, or what `tune` found
+
+class AroundSwitch(NamedTuple):
+    run: int | str
+    which: str = "last"  # or its number
+
+
+# A run, two runs or ranges to compare, a switch, or what `tune` found.
+ReportSource = int | tuple[int | str, int | str] | AroundSwitch | Tuning
 
 
 class ActionableReport(NamedTuple):
@@ -23,12 +30,11 @@ class ActionableReport(NamedTuple):
     change: dict[str, Any]  # empty unless there is one clear candidate
 
 
-def run_report(run: StoredRun, *, cells: str | None = None, timeline: bool = True) -> Report:
-    """`timeline` reads every step of a recording, for charts that only the HTML report draws."""
+def run_report(run: StoredRun, *, cells: str | None = None) -> Report:
     if not run.has_trials:
         if cells is not None:
             raise BadInput(f"{run.name} is not a recipe's whole run, so it has no cells")
-        return recording_report(run, timeline=timeline)
+        return recording_report(run)
     report = result_report(run.result(), cells)
     report = replace(report, facts=[*filter(None, [run.record.label]), *report.facts])
     if cells is None and run.tuning:
@@ -41,16 +47,21 @@ def run_report(run: StoredRun, *, cells: str | None = None, timeline: bool = Tru
 
 def actionable_report(history: History, source: ReportSource) -> ActionableReport:
     if isinstance(source, tuple):
-        from recipes.analysis.result import compare_results  # slow to import; see recipes.stored
+        from recipes.compared import Compared  # slow to import; see recipes.stored
+        from recipes.reports.content.comparison import comparison_report
 
-        before, after = (StoredRun(history, run_id).result() for run_id in source)
-        return ActionableReport(result_report(compare_results(before, after)), None, {})
+        run = StoredRun(history, source[0])
+        if isinstance(source, AroundSwitch):
+            compared = Compared.at_switch(run, source.which)
+        else:
+            compared = Compared(run, StoredRun(history, source[1]))
+        return ActionableReport(comparison_report(compared), None, {})
     if isinstance(source, Tuning):
         if source.run_id is None:
             return ActionableReport(tuning_report(source), None, source.advised_change)
         source = source.run_id
     run = StoredRun(history, source)
-    return ActionableReport(run_report(run, timeline=False), source, _tested_change(run))
+    return ActionableReport(run_report(run), source, _tested_change(run))
 
 
 def _tested_change(run: StoredRun) -> dict[str, Any]:

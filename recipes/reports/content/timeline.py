@@ -1,21 +1,44 @@
-"""A recording over time, as charts of a fixed number of points that keep the spikes."""
+"""A recording against the time of day, as charts of a fixed number of points that keep spikes."""
 
+import math
+import time
 from collections.abc import Iterator
 
+from engine_bridge.protocol.policy import spell_assignments
+from engine_bridge.telemetry.steps import Metrics
+from recipes.analysis.periods import cut
 from recipes.reports.document import Plot, Series
 from recipes.stored import StoredRun
 
-_POINTS = 240
-_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
+_POINTS = 90
+_STEPS_PER_POINT = 8
+_ROWS = 7
+_MOST_TICKS = 6
+_TICKS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200)
+_DAY_S = 86_400
 
 # For each chart, its unit and its series: a name, a colour and the figure that it plots.
 _Charts = dict[str, tuple[str, list[tuple[str, str, str]]]]
-_SHARED: _Charts = {
-    "Output": ("tok/s", [("output", "decode", "output_tokens_per_s")]),
-    "Prefill": ("tok/s", [("prompt", "prefill", "prompt_tokens_per_s")]),
-    "Queue": ("requests", [("running", "decode", "running"), ("waiting", "pressure", "waiting")]),
-}
+_TOKENS = [
+    ("output", "decode", "output_tokens_per_s"),
+    ("prompt", "prefill", "prompt_tokens_per_s"),
+]
+_QUEUE = [("running", "decode", "running"), ("waiting", "pressure", "waiting")]
 _OF_STEPS: _Charts = {
+    "Time to first token": (
+        "ms",
+        [("p50", "accent", "ttft_p50_ms"), ("p99", "prefill", "ttft_p99_ms")],
+    ),
+    "Token gaps": (
+        "ms",
+        [
+            ("p50", "decode", "itl_p50_ms"),
+            ("longest", "stall", "itl_max_ms"),
+            ("p99", "accent", "itl_p99_ms"),
+        ],
+    ),
+    "Load": ("tok/s", _TOKENS),
+    "Arrivals": ("req/s", [("requests", "accent", "requests_per_s")]),
     "Longest step": (
         "ms",
         [
@@ -24,37 +47,70 @@ _OF_STEPS: _Charts = {
             ("stall (both)", "stall", "longest_stall_ms"),
         ],
     ),
-    **_SHARED,
+    "Queue": ("requests", _QUEUE),
     "KV pool": ("blocks", [("used", "accent", "kv_used_blocks")]),
 }
 _OF_SAMPLES: _Charts = {
-    **_SHARED,
-    "KV pool": ("%", [("used", "accent", "kv_used_percent")]),
     "Latency, or a floor to it": (
         "ms",
         [("TTFT p99", "prefill", "ttft_p99_ms"), ("ITL p99", "decode", "itl_p99_ms")],
     ),
+    "Output": ("tok/s", _TOKENS[:1]),
+    "Prefill": ("tok/s", _TOKENS[1:]),
+    "Queue": ("requests", _QUEUE),
+    "KV pool": ("%", [("used", "accent", "kv_used_percent")]),
 }
+_ESSENTIAL = {*list(_OF_STEPS)[:3], *list(_OF_SAMPLES)[:2]}
 
 
 def timeline_plots(run: StoredRun) -> Iterator[Plot]:
-    if not (cut := run.periods(_POINTS)):
+    steps = run.summary.metrics["steps"]
+    figures = _stepped_figures(run, int(steps)) if steps else run.sampled_figures(_POINTS)
+    if len(figures) < 2:
         return
-    stepped = bool(run.summary.metrics["steps"])
-    length_s = cut.count * cut.width_s
-    unit, seconds = next((pair for pair in _UNITS if length_s > 5 * pair[1]), _UNITS[-1])
-    offsets = [each.unix_time - cut.start_unix for each in run.switches]
-    marks = {at / seconds: "policy switch" for at in offsets[:_POINTS] if 0 <= at <= length_s}
-    for title, (y_label, wanted) in (_OF_STEPS if stepped else _OF_SAMPLES).items():
-        is_time = y_label == "ms"
-        series = []
+    ticks = _clock_ticks(*run.unix_times)
+    marks = {
+        switch.unix_time: f"switch {switch.number}: {spell_assignments(switch.change)}"
+        for switch in run.switches[:_POINTS]
+    }
+    x_label = "time of day" + "; upright lines are policy switches" * bool(marks)
+    for title, (unit, wanted) in (_OF_STEPS if steps else _OF_SAMPLES).items():
+        is_time, series = unit == "ms", []
         for name, colour, figure in wanted:
-            found = cut.figures[figure]
-            if found and stepped and not is_time:  # no step means an idle engine
-                found = {place: found.get(place, 0) for place in range(cut.count)}
-            points = [((at + 0.5) * cut.width_s / seconds, value) for at, value in found.items()]
-            if points:
-                series.append(Series(name, points, joined=not is_time, colour=colour))
+            found = {moment: each[figure] for moment, each in figures.items()}
+            if not any(found.values()) and (
+                is_time or unit == "req/s" or set(found.values()) == {None}
+            ):
+                continue
+            idle = 0 if steps and not is_time else None  # no step means an idle engine
+            values = ((moment, idle if value is None else value) for moment, value in found.items())
+            points = [(moment, float(value)) for moment, value in values if value is not None]
+            series.append(Series(name, points, joined=not is_time, colour=colour))
         if series:
-            x_label = f"{unit} from the start" + ("; dashes are policy switches" if marks else "")
-            yield Plot(title, x_label, y_label, series, log_y=is_time, marks=marks)
+            yield Plot(
+                *(title, x_label, unit, series),
+                log_y=is_time,
+                x_ticks=ticks,
+                marks=marks,
+                essential=title in _ESSENTIAL,
+                rows=_ROWS,
+            )
+
+
+def _stepped_figures(run: StoredRun, steps: int) -> dict[float, Metrics]:
+    return {
+        period.middle_unix: period.percentiles("ttft", "itl") | period.load | period.peaks()
+        for period in cut(run.periods, min(_POINTS, max(steps // _STEPS_PER_POINT, 1)))
+    }
+
+
+def _clock_ticks(start: float, end: float) -> dict[float, str]:
+    """Round local times, and the two ends, which have no label."""
+    rough = (end - start) / _MOST_TICKS
+    step = next((each for each in _TICKS_S if each >= rough), math.ceil(rough / _DAY_S) * _DAY_S)
+    offset = time.localtime(start).tm_gmtoff
+    first, last = math.ceil((start + offset) / step), math.floor((end + offset) / step)
+    style = "%H:%M:%S" if step < 60 else "%H:%M" if end - start < _DAY_S else "%m-%d %H:%M"
+    moments = (index * step - offset for index in range(first, last + 1))
+    labels = {moment: time.strftime(style, time.localtime(moment)) for moment in moments}
+    return {start: time.strftime(style, time.localtime(start)) * (not labels), end: ""} | labels

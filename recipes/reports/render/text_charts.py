@@ -31,7 +31,7 @@ def chart_lines(chart: Chart, width: int) -> list[Line]:
 
 def _plot(plot: Plot, width: int) -> list[Line]:
     x, y = plot_axes(plot, (0, 1), (0, 1))
-    height = _ESSENTIAL_PLOT_ROWS if plot.essential else _PLOT_ROWS
+    height = plot.rows or (_ESSENTIAL_PLOT_ROWS if plot.essential else _PLOT_ROWS)
     # Only a first series is drawn as a line, so that it shows between the points that lie on it.
     markers = cycle(MARKERS if plot.series and plot.series[0].joined else MARKERS[1:])
     lines, legend = [], list[Part]()

@@ -17,3 +17,27 @@ UPDATE step_events SET decode_tokens = decode_reqs,
 UPDATE boot_records SET description = json_insert(description, '$.missing[#]', 'draft_reqs',
     '$.missing[#]', 'draft_tokens', '$.missing[#]', 'accepted_tokens')
 WHERE json_array_length(description, '$.missing') > 0;
+
+-- NULL until a recorder or a reader has worked it out.
+ALTER TABLE step_blocks ADD COLUMN digest BLOB;
+
+CREATE TABLE alert_records (
+    alert_id INTEGER NOT NULL PRIMARY KEY,
+    boot INTEGER NOT NULL REFERENCES boot_records (boot) ON DELETE CASCADE,
+    kind VARCHAR NOT NULL,
+    title VARCHAR NOT NULL,
+    severity VARCHAR NOT NULL,
+    evidence VARCHAR NOT NULL,
+    cause VARCHAR NOT NULL,
+    remedy VARCHAR NOT NULL,
+    first_seq INTEGER NOT NULL,
+    last_seq INTEGER NOT NULL,
+    started_at FLOAT NOT NULL,
+    seen_at FLOAT NOT NULL,
+    ended_at FLOAT,
+    ended_by VARCHAR,
+    metric VARCHAR,
+    threshold FLOAT,
+    worst FLOAT
+);
+CREATE INDEX alert_records_by_boot ON alert_records (boot, title, seen_at);

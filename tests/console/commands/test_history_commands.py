@@ -103,6 +103,29 @@ def test_stalls_by_run_time_and_request(stepdeck, stored):
     assert r"[red]x[/]\x1b[2J" in stepdeck("stalls")
 
 
+def test_requests_go_by_their_clients_names_and_users_text_stays_text(stepdeck, monkeypatch):
+    monkeypatch.setattr("console.commands.common.output.out._width", 200)
+    who = {"client_id": f"big {MARKUP}", "user": MARKUP}
+    events = [
+        request("arrival", "a", 0, client_id="mine"),
+        request("first_token", "a", 0, client_id="mine"),
+        request("arrival", "b", 0, **who),
+        step(start=0, ms=80, prompts={"b": 1024}),
+        request("end", "a", 0.08, client_id="mine", outcome="stop", output_tokens=2),
+    ]
+    with History("history.db") as history:
+        record(history, events)
+    for words in ("stalls", "stalls --request a", "show", "request a", "request mine --run 1@0.."):
+        assert r"1,024 prompt tokens of big [red]x[/]\x1b[2J" in " ".join(
+            stepdeck(*words.split()).split()
+        )
+    assert r"[red]x[/]\x1b[2J caused 100%" in stepdeck("clients")
+    assert stepdeck("query", "SELECT min(name) AS n FROM requests", "--json") == [
+        {"n": who["client_id"]}
+    ]
+    assert '"prompt_names":["big [red]' in stepdeck("export", "1", "-f", "perfetto")
+
+
 def test_prune_by_age_spares_recipes_unless_asked(stepdeck, stored):
     def prune(*words):
         deleted = stepdeck("prune", *words, "--json")["deleted"]
@@ -146,6 +169,12 @@ def test_an_imported_log_can_be_shown_and_searched(stepdeck, tmp_path):
         ("stalls --request nobody", "holds a request 'nobody'"),
         ("stalls 2 --request mine", "run 2 holds no request"),
         ("stalls --since 1m --until 2m", "is not before"),
+        ("request nobody", "holds a request 'nobody'"),
+        ("request mine --run 2", "run 2 holds no request"),
+        ("clients 3@yesterday", "is not a range"),
+        ("show 3@1m..", "holds nothing in the range"),
+        ("compare 3", "give two runs or ranges"),
+        ("compare 3 --switch last", "has no policy switch"),
         ("export 3", "choose a --format"),
         ("export 3 --format html --view steps", "--view is for csv"),
         ("export 3 --format csv -o history.db", "is a database"),

@@ -1,0 +1,34 @@
+"""`stepdeck clients`"""
+
+from typing import Annotated
+
+import typer
+
+from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument
+from console.commands.common.output import print_json
+from console.commands.common.report_flags import print_report
+from console.session.settings import load_settings
+from recipes.monitor.clients import clients
+from recipes.reports.content.clients import clients_report
+from recipes.stored import StoredRun
+from storage.history import History
+
+_SHOWN = 20
+
+
+def command(
+    run: RangeArgument = "last",
+    limit: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many to show.", show_default=f"{_SHOWN}, or all in JSON"),
+    ] = None,
+    db: DbFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Load, latency, and the stall time caused and suffered, for each `user` of the requests."""
+    with History(load_settings(db=db).db, create=False) as history:
+        found = clients(stored := StoredRun(history, run))
+        if as_json:
+            print_json(found[:limit])
+        else:
+            print_report(clients_report(stored, found, limit or _SHOWN), everything=True)

@@ -1,0 +1,176 @@
+"""A digest: the few columns of a stretch of events from which load and latency are worked out.
+
+Its tables are numpy records, so that millions of rows are summed at once. Stored histories hold
+their bytes, so a change to their fields needs a migration that drops the stored digests.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, get_args
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from engine_bridge.protocol.events import Outcome, RequestEvent, StepEvent
+from engine_bridge.telemetry.histogram import BIN_MS
+from engine_bridge.telemetry.lives import RequestLife, RequestLives
+
+Records = NDArray[Any]
+
+CELL_S = 10.0  # a compact digest has one row of steps for each such cell of the boot's clock
+OUTCOMES = (None, *get_args(Outcome))
+
+STEP_SUMS = ("prefill_tokens", "output_tokens", "stall_ms")
+STEP_PEAKS = (
+    *("gap_ms", "longest_decode_ms", "longest_prefill_ms", "longest_stall_ms"),
+    *("running", "waiting", "kv_used_blocks"),
+)
+# In each table, what was not measured is NaN.
+STEP_ROW = np.dtype([(name, "<f8") for name in ("time", *STEP_SUMS, *STEP_PEAKS)])
+GAP_ROW = np.dtype([("time", "<f8"), ("bin", "<u2"), ("count", "<u4")])
+REQUEST_ROW = np.dtype(
+    [
+        ("time", "<f8"),  # of its arrival, or else of its first known event
+        ("arrival_seq", "<i8"),  # 0 if unknown
+        ("arrives", "?"),  # in this stretch. A request has a row in each stretch that it lives in
+        ("outcome", "u1"),  # a place in OUTCOMES, if it ends in this stretch
+        ("user", "<u4"),  # a place in the digest's `users`
+        *((name, "<u4") for name in ("prompt_tokens", "output_tokens")),
+        *((name, "<f8") for name in ("queue", "ttft", "tpot", "e2e")),  # ms, if it completes here
+        *((name, "<f4") for name in ("caused_ms", "suffered_ms")),
+    ]
+)
+_BIN_EDGES_MS = np.sqrt(np.multiply(BIN_MS[:-1], BIN_MS[1:]))
+
+
+@dataclass
+class Digest:
+    steps: Records
+    gaps: Records  # token gaps, counted by histogram bin
+    requests: Records
+    users: list[str | None]
+
+    @classmethod
+    def joined(cls, parts: Iterable["Digest"]) -> Self:
+        users: dict[str | None, int] = {}
+        tables: list[list[Records]] = [[], [], []]
+        for part in parts:
+            places = [users.setdefault(user, len(users)) for user in part.users]
+            requests = part.requests.copy()
+            requests["user"] = np.array(places, np.uint32)[requests["user"]]
+            for table, rows in zip(tables, (part.steps, part.gaps, requests), strict=True):
+                table.append(rows)
+        # Joining the bytes is several times quicker than numpy's copy of each field.
+        steps, gaps, requests = (
+            np.frombuffer(bytearray().join(rows.tobytes() for rows in table), row)
+            for table, row in zip(tables, (STEP_ROW, GAP_ROW, REQUEST_ROW), strict=True)
+        )
+        return cls(steps, gaps, requests, list(users))
+
+    def cut(self, times: Sequence[float]) -> list["Digest"]:
+        """The parts before, between and after these rising times."""
+        tables = []
+        for rows in (self.steps, self.gaps, self.requests):
+            parts = np.searchsorted(times, rows["time"], "right")
+            ordered = rows.take(np.argsort(parts, kind="stable"))
+            tables.append(np.split(ordered, np.bincount(parts, None, len(times) + 1).cumsum()[:-1]))
+        return [Digest(*rows, self.users) for rows in zip(*tables, strict=True)]  # type: ignore[call-arg]
+
+    def compact(self) -> bytes:
+        """With the steps and gaps of each cell made one, and timed at the cell's middle."""
+        cells, places = np.unique(self.steps["time"] // CELL_S, return_inverse=True)
+        steps = np.empty(len(cells), STEP_ROW)
+        steps["time"] = (cells + 0.5) * CELL_S
+        for name in STEP_SUMS:
+            steps[name] = np.bincount(places, self.steps[name], len(cells))
+        for name in STEP_PEAKS:
+            steps[name] = math.nan
+            np.fmax.at(steps[name], places, self.steps[name])
+        keys = self.gaps["time"] // CELL_S * len(BIN_MS) + self.gaps["bin"]
+        keys, places = np.unique(keys, return_inverse=True)
+        gaps = np.empty(len(keys), GAP_ROW)
+        gaps["time"], gaps["bin"] = (keys // len(BIN_MS) + 0.5) * CELL_S, keys % len(BIN_MS)
+        gaps["count"] = np.bincount(places, self.gaps["count"], len(keys))
+        tables = [rows.tobytes() for rows in (steps, gaps, self.requests)]
+        return msgspec.msgpack.encode((*tables, self.users))
+
+    @classmethod
+    def unpacked(cls, packed: bytes) -> Self:
+        steps, gaps, requests, users = msgspec.msgpack.decode(packed)
+        return cls(
+            np.frombuffer(steps, STEP_ROW),
+            np.frombuffer(gaps, GAP_ROW),
+            np.frombuffer(requests, REQUEST_ROW),
+            users,
+        )
+
+
+def digest(
+    steps: Sequence[Sequence[float | None]],
+    earlier: Iterable[StepEvent | RequestEvent],
+    events: Iterable[StepEvent | RequestEvent],
+) -> Digest:
+    """`steps` has the fields of STEP_ROW and then `decode_reqs`, for every step. `events` needs
+    only the steps that carry prompts, and `earlier` likewise, of requests open at the start.
+
+    A stall step holds each of its decodes up for its whole length. Each of them suffers that time,
+    and its prompts cause the sum, in proportion to their tokens.
+    """
+    lives, arrival_seqs = RequestLives(), dict[str, int]()
+    for event in earlier:
+        if isinstance(event, StepEvent):
+            lives.on_step(event)
+        elif lives.on_event(event) and event.phase == "arrival":
+            arrival_seqs[event.request_id] = event.seq
+    seen = dict(lives.live)
+    stalled_before = {name: life.stalled_ms for name, life in seen.items()}
+    caused: Any = Counter()
+    resumptions = []
+    for event in events:
+        if isinstance(event, RequestEvent):
+            seen[event.request_id] = lives.on_event(event)
+            if event.phase == "arrival":
+                arrival_seqs[event.request_id] = event.seq
+            continue
+        resumptions += [(event.time, ms, 1) for _, ms in lives.on_step(event).resumed]
+        for span in event.prefills:
+            share = span.tokens / (event.prefill_tokens or 1)
+            caused[span.request_id] += event.duration_ms * event.decode_reqs * share
+    users = {user: place for place, user in enumerate({life.user: 0 for life in seen.values()})}
+    requests = [
+        (
+            *(life.first_seen, arrival_seqs.get(name, 0)),
+            name in arrival_seqs and name not in stalled_before,
+            *(OUTCOMES.index(life.outcome), users[life.user]),
+            *(life.prompt_tokens, life.known_tokens if life.outcome else 0, *_latencies(life)),
+            *(caused[name], life.stalled_ms - stalled_before.get(name, 0)),
+        )
+        for name, life in seen.items()
+    ]
+    return Digest(*_step_tables(steps, resumptions), np.array(requests, REQUEST_ROW), list(users))
+
+
+def _latencies(life: RequestLife) -> Sequence[float | None]:
+    if life.outcome not in ("stop", "length"):
+        return (None,) * 4
+    return life.queue_ms, life.ttft_ms, life.tpot_ms(math.inf), life.total_ms(math.inf)
+
+
+def _step_tables(
+    steps: Sequence[Sequence[float | None]], resumptions: list[tuple[float, float, int]]
+) -> tuple[Records, Records]:
+    """`resumptions` are the gaps of retracted requests: when each ended, its length, and 1."""
+    columns = np.array(steps, float).reshape(-1, len(STEP_SUMS) + len(STEP_PEAKS) + 2)
+    table = np.ascontiguousarray(columns[:, :-1]).view(STEP_ROW).reshape(-1)
+    waits = np.column_stack([table["time"], table["gap_ms"], columns[:, -1]])
+    waits = np.vstack([waits[~np.isnan(waits[:, 1])], np.reshape(resumptions, (-1, 3))])
+    gaps = np.empty(len(waits), GAP_ROW)
+    gaps["time"], gaps["count"] = waits[:, 0], waits[:, 2]
+    gaps["bin"] = np.searchsorted(_BIN_EDGES_MS, waits[:, 1])
+    for time, ms, _ in resumptions:
+        ending = table["time"] == time
+        table["gap_ms"][ending] = np.fmax(table["gap_ms"][ending], ms)
+    return table, gaps

@@ -1,0 +1,103 @@
+"""One stretch of live traffic against another, with blocks of time as the unit.
+
+Neighbouring requests share a queue and steps, so they are not independent samples; long blocks
+nearly are. A figure is that of its whole side, and its error comes from how far the blocks' own
+figures lie from it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from engine_bridge.support.display import number, percent
+from engine_bridge.telemetry.steps import Metrics
+from recipes.analysis.comparisons import outcome
+from recipes.analysis.intervals import FEWEST_REPEATS, Estimate
+from recipes.analysis.periods import Period, cut
+from recipes.results.metrics import LATENCIES, PERCENTILES
+from recipes.results.runs import Comparison
+
+LOADS = {
+    "requests_per_s": "requests a second",
+    "mean_prompt_tokens": "mean prompt tokens",
+    "mean_output_tokens": "mean output tokens",
+}
+_MOST_BLOCKS = 10
+_SHORTEST_BLOCK_S = 1.0
+_CLEAR_LOAD_RATIO = 1.15  # a load differs by this much where its interval excludes no change,
+_GROSS_LOAD_RATIO = 1.5  # and by this much whatever its interval
+
+
+class Side:
+    def __init__(self, periods: Sequence[Period]) -> None:
+        self.whole = Period.joined(periods)
+        self.metrics = _figures(self.whole)
+        self._periods = periods
+
+    @cached_property
+    def blocks(self) -> list[Metrics]:
+        """Each is at least as long as the median request."""
+        shortest_s = max(_SHORTEST_BLOCK_S, (self.metrics["e2e_p50_ms"] or 0) / 1000)
+        count = min(max(int(self.whole.seconds / shortest_s), 1), _MOST_BLOCKS)
+        return list(map(_figures, cut(self._periods, count)))
+
+    def error(self, metric: str) -> tuple[float, int]:
+        """The variance of the metric's logarithm, and the number of blocks that it rests on."""
+        centre = self.metrics[metric] or 1
+        squares = [math.log(v / centre) ** 2 for block in self.blocks if (v := block[metric])]
+        count = len(squares)
+        return math.fsum(squares) / max(count * (count - 1), 1), count
+
+
+def _figures(period: Period) -> Metrics:
+    return period.percentiles(*LATENCIES) | period.load
+
+
+def latency_comparisons(before: Side, after: Side, cell: str, arm: str) -> Iterator[Comparison]:
+    for metric in (f"{latency}_{level}_ms" for latency in LATENCIES for level in PERCENTILES):
+        if not (change := _change(before, after, metric)):
+            continue
+        if metric.endswith("_max_ms"):  # it grows with the time watched, so it has no interval
+            change = Estimate(change.mean, None, change.samples, change.report)
+        low, high = change.interval or (None, None)
+        yield Comparison(
+            cell=cell,
+            arm=arm,
+            metric=metric,
+            baseline=before.metrics[metric],
+            value=after.metrics[metric],
+            change=change.value,
+            low=low,
+            high=high,
+            outcome=outcome(metric, change),
+            pairs=min(side.error(metric)[1] for side in (before, after)),
+        )
+
+
+def load_warning(before: Side, after: Side) -> str | None:
+    found = []
+    for metric, label in LOADS.items():
+        old, new = before.metrics[metric], after.metrics[metric]
+        if change := _change(before, after, metric):
+            low, high = change.interval or (0, 0)
+            ratio = _CLEAR_LOAD_RATIO if low > 0 or high < 0 else _GROSS_LOAD_RATIO
+            if abs(change.mean) > math.log(ratio):
+                by = percent(change.value, signed=True)
+                found.append(f"{label} {number(old)} → {number(new)} ({by})")
+        elif metric == "requests_per_s" and (old or new):
+            found.append(f"{label} {number(old)} → {number(new)}")
+    return f"the load differed: {', '.join(found)}" if found else None
+
+
+def _change(before: Side, after: Side, metric: str) -> Estimate | None:
+    """Welch's interval, on the logarithm of the ratio."""
+    old, new = before.metrics[metric], after.metrics[metric]
+    if not (old and new):
+        return None
+    errors = [side.error(metric) for side in (before, after)]
+    if (fewest := min(count for _, count in errors)) < FEWEST_REPEATS:
+        return Estimate(math.log(new / old), None, fewest, math.expm1)
+    variance = sum(each for each, _ in errors)
+    spread = sum(each**2 / (count - 1) for each, count in errors)
+    samples = 1 + (int(variance**2 / spread) if spread else fewest)
+    return Estimate(math.log(new / old), math.sqrt(variance * samples), samples, math.expm1)

@@ -1,0 +1,80 @@
+"""The report of who causes stalls and who suffers them."""
+
+from collections.abc import Iterator, Sequence
+
+from engine_bridge.support.arithmetic import ratio
+from engine_bridge.support.display import milliseconds, number, whole_percent
+from recipes.monitor.clients import Client
+from recipes.reports.content import figures
+from recipes.reports.document import Block, Column, Phrase, Report, Section, Table
+from recipes.stored import StoredRun
+
+_COUNTED = "Stall time counts once for each decoding request that a step with a prompt held up."
+
+
+def clients_report(run: StoredRun, found: Sequence[Client], limit: int) -> Report:
+    shown = found[:limit]
+    sections = [
+        Section("Load and stall time", [_load_table(shown, found), Phrase(_COUNTED, "dim")]),
+        Section("Latency, as the engine saw it", [_latency_table(shown)]),
+    ]
+    return Report(
+        title=f"Clients of {run.name}",
+        facts=figures.machine(run.record.model, run.record.device),
+        simulated=run.record.simulated,
+        sections=sections if found else [],
+        conclusion=list(_conclusion(found, limit)),
+    )
+
+
+def _load_table(shown: Sequence[Client], everyone: Sequence[Client]) -> Table:
+    caused = sum(client.stall_caused_ms for client in everyone)
+    suffered = sum(client.stall_suffered_ms for client in everyone)
+    rows: list[list[str | Phrase]] = [
+        [
+            client.name,
+            figures.count(client.requests),
+            *map(number, (client.prompt_tokens, client.output_tokens)),
+            _with_share(client.stall_caused_ms, caused),
+            _with_share(client.stall_suffered_ms, suffered),
+        ]
+        for client in shown
+    ]
+    titles = ("requests", "prompt tok", "output tok", "caused", "suffered")
+    return Table([Column("user", numeric=False), *map(Column, titles)], rows)
+
+
+def _with_share(ms: float, total_ms: float) -> str:
+    return f"{milliseconds(ms)} {whole_percent(ratio(ms, total_ms)):>4}"
+
+
+def _latency_table(shown: Sequence[Client]) -> Table:
+    titles = ("TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99", "E2E p99")
+    rows: list[list[str | Phrase]] = [
+        [
+            client.name,
+            *(milliseconds(getattr(client, f"{t.lower().replace(' ', '_')}_ms")) for t in titles),
+            Phrase(figures.count(client.failed), "bad" if client.failed else "plain"),
+        ]
+        for client in shown
+    ]
+    return Table([Column("user", numeric=False), *map(Column, (*titles, "failed"))], rows)
+
+
+def _conclusion(found: Sequence[Client], limit: int) -> Iterator[Block]:
+    if not found:
+        yield Phrase("No request was recorded here; only an engine's own events name requests.")
+        return
+    if len(found) > limit:
+        yield Phrase(f"{len(found) - limit:,} more caused less; --limit shows them.", "dim")
+    if [client.user for client in found] == [None]:
+        yield Phrase("No request named a user; clients can send `user` in the request's body.")
+    elif caused := sum(client.stall_caused_ms for client in found):
+        culprit, victim = found[0], max(found, key=lambda client: client.stall_suffered_ms)
+        share = ratio(culprit.requests, sum(client.requests for client in found))
+        yield Phrase(
+            f"{culprit.name} caused {whole_percent(culprit.stall_caused_ms / caused)} of the stall "
+            f"time with {whole_percent(share)} of the requests. {victim.name} suffered the most."
+        )
+    else:
+        yield Phrase("No prompt held a decode up.", "good")

@@ -1,0 +1,141 @@
+"""The report of two runs or ranges compared."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.events import policy_changes
+from engine_bridge.protocol.policy import spell_assignments
+from engine_bridge.support.display import milliseconds, number, percent, rough_time
+from recipes.analysis.before_after import LOADS, Side
+from recipes.compared import ARMS, Compared
+from recipes.reports.content import figures
+from recipes.reports.content.results import result_report
+from recipes.reports.content.timeline import timeline_plots
+from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
+from recipes.results.metrics import LATENCIES, METRICS
+from recipes.results.runs import Comparison, RunResult
+
+_LOADS = {
+    "requests": "requests",
+    **LOADS,
+    "prompt_tokens_per_s": "prompt tokens a second",
+    "output_tokens_per_s": "output tokens a second",
+}
+_NO_INTERVAL = "A longest wait grows with the time watched, so it has no interval."
+
+
+def comparison_report(compared: Compared, cells: str | None = None) -> Report:
+    result = compared.result
+    if not compared.is_of_ranges:
+        return _of_whole_runs(compared, cells)
+    if cells is not None:
+        raise BadInput("a range has no cells")
+    plots = list(timeline_plots(compared.around)) if compared.around else []
+    sections = [
+        Section("Sides", [Bullets([*_sides(compared)])]),
+        Section("Timeline", [plot for plot in plots if plot.essential]),
+        *_traffic_sections(compared),
+        Section("Every metric", [_every_metric(result)], detail=bool(compared.sides)),
+    ]
+    record = compared.after.record
+    return Report(
+        title=result.name[:1].upper() + result.name[1:],
+        facts=figures.machine(record.model, record.device),
+        simulated=result.simulated,
+        sections=[section for section in sections if section.blocks],
+        conclusion=list(_conclusion(compared)),
+    )
+
+
+def _of_whole_runs(compared: Compared, cells: str | None) -> Report:
+    """Two recordings lead with their traffic. Two imported logs have only steps to tell of."""
+    report = result_report(compared.result, cells)
+    if not (compared.sides and any(side.metrics["requests"] for side in compared.sides)):
+        return report
+    details = [replace(section, detail=True) for section in report.sections]
+    sections = [Section("Sides", [Bullets([*_sides(compared)])]), *_traffic_sections(compared)]
+    return replace(report, sections=sections + details, conclusion=list(_conclusion(compared)))
+
+
+def _sides(compared: Compared) -> Iterator[Phrase]:
+    for arm, run in zip(ARMS, compared.runs, strict=True):
+        length = rough_time(run.summary.metrics["duration_s"] or 0)
+        yield Phrase(f"{arm}: run {run.run_id} from {run.when} ({length})")
+    if compared.around:
+        yield Phrase("Requests that were open at a switch are on neither side.", "dim")
+        return
+    old, new = (run.last_policy() for run in compared.runs)
+    if old and new:
+        change = spell_assignments(policy_changes(old, new))
+        yield Phrase(f"the policy after has {change}" if change else "the policy is the same")
+    for arm, run in zip(ARMS, compared.runs, strict=True):
+        if run.switches:
+            yield Phrase(f"the policy was also switched within the range {arm}", "warn")
+
+
+def _traffic_sections(compared: Compared) -> Iterator[Section]:
+    if sides := compared.sides:
+        yield Section("Load", [_load_table(*sides)])
+        blocks = " and ".join(dict.fromkeys(str(len(side.blocks)) for side in sides))
+        how = f"Intervals are over blocks of time, {blocks} on each side. {_NO_INTERVAL}"
+        table = _latency_table(_latencies(compared.result))
+        yield Section("Latency, as the engine saw it", [table, Phrase(how, "dim")])
+
+
+def _latencies(result: RunResult) -> list[Comparison]:
+    return [each for each in result.comparisons if each.metric.partition("_")[0] in LATENCIES]
+
+
+def _load_table(*sides: Side) -> Table:
+    rows: list[list[str | Phrase]] = [
+        [label, *(number(side.metrics[name]) for side in sides)] for name, label in _LOADS.items()
+    ]
+    rows.append(["time in stall steps", *(percent(s.metrics["stalled_share"]) for s in sides)])
+    return Table([Column("", numeric=False), *map(Column, ARMS)], rows)
+
+
+def _latency_table(comparisons: list[Comparison]) -> Table:
+    rows: list[list[str | Phrase]] = [
+        [
+            METRICS[each.metric].label,
+            *map(milliseconds, (each.baseline, each.value)),
+            figures.change(each.change),
+            figures.interval(each),
+            "" if each.metric.endswith("_max_ms") else figures.judged(each.outcome),
+        ]
+        for each in comparisons
+    ]
+    titles = (*ARMS, "change", "95% interval")
+    return Table([Column("metric", False), *map(Column, titles), Column("", False)], rows)
+
+
+def _every_metric(result: RunResult) -> Table:
+    rows: list[list[str | Phrase]] = [
+        [metric.label, *(figures.figure(name, trial.metrics[name]) for trial in result.trials)]
+        for name, metric in METRICS.items()
+        if any(trial.metrics[name] is not None for trial in result.trials)
+    ]
+    return Table([Column("metric", numeric=False), *map(Column, ARMS)], rows)
+
+
+def _conclusion(compared: Compared) -> Iterator[Block]:
+    for note in compared.result.notes:
+        why = ". That alone can move latency" * (note == compared.load_warning)
+        yield Phrase(f"Warning: {note}{why}.", "warn")
+    if any(run.summary.event_gaps for run in compared.runs):
+        yield Phrase("Warning: some events were never stored; see the gaps view.", "warn")
+    if not compared.sides:
+        yield Phrase("Latency is compared only where both sides have steps.", "warn")
+        return
+    latencies = _latencies(compared.result)
+    moved = {
+        word: [each for each in latencies if each.outcome == word] for word in ("better", "worse")
+    }
+    for word, found in moved.items():
+        if changes := [f"{METRICS[c.metric].label} {figures.change(c.change)}" for c in found]:
+            yield Phrase(f"{word.capitalize()}: {', '.join(changes)}.", figures.TONES[word])
+    if all(each.low is None for each in latencies):
+        yield Phrase("A side is too short for intervals; let more traffic pass.", "warn")
+    elif not any(moved.values()):
+        yield Phrase("No latency changed by more than it varies from block to block.")

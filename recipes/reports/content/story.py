@@ -1,0 +1,156 @@
+"""The report of one request: how long it waited, and behind what."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from engine_bridge.support.arithmetic import ratio
+from engine_bridge.support.display import NO_USER, date_and_time, milliseconds, whole_percent
+from recipes.reports.content import figures
+from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
+from storage.inspect.story import RequestStory
+from storage.inspect.waits import Wait, Work
+
+_NAMED = 4  # prompts in a phase, or users ahead
+_PHASES_SHOWN = 12
+_PHASES = {
+    "queued": "in the queue",
+    "prefill": "in prefill",
+    "decode": "decoding",
+    "retracted": "retracted",
+}
+_WORK = {"own_prompt": "its own prompt", "decode": "decode-only steps"}
+
+
+def story_report(story: RequestStory) -> Report:
+    sections = [
+        Section("Summary", list(_summary(story))),
+        Section("Where its time went", list(_phases(story))),
+        Section("Longest gaps between its tokens", list(_gaps(story))),
+        Section("Others with this id", list(_namesakes(story))),
+    ]
+    facts = [
+        f"run {story.run_id}",
+        story.trial,
+        story.user and f"user {story.user}",
+        story.unix_time and date_and_time(story.unix_time),
+        story.replica and f"replica {story.replica}",
+        story.request_id not in (None, story.name) and f"the engine's id is {story.request_id}",
+    ]
+    return Report(
+        title=f"Request {story.name}",
+        facts=[str(fact) for fact in facts if fact],
+        simulated=story.simulated,
+        sections=[section for section in sections if section.blocks],
+        conclusion=list(_conclusion(story)),
+    )
+
+
+def _summary(story: RequestStory) -> Iterator[Block]:
+    ending = f"Ended: {story.outcome}" if story.outcome else "No end is recorded"
+    counts = {
+        "prompt tokens": story.prompt_tokens,
+        "of them cached": story.cached_tokens or None,
+        "output tokens": story.output_tokens,
+        "retractions": story.retractions or None,
+    }
+    told = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count is not None)
+    error = f" ({story.error})" if story.error else ""
+    yield Phrase(f"{ending}{error}. {told}".strip(), "bad" if story.error else "plain")
+    seen: dict[str, tuple[float | None, ...]] = {}
+    if story.request_id:
+        seen["engine"] = (story.queue_ms, story.ttft_ms, story.tpot_ms, story.e2e_ms)
+    if sent := story.client:
+        seen["client"] = (None, sent.ttft_ms, sent.tpot_ms, sent.e2e_ms)
+    titles = ("queue", "TTFT", "TPOT", "E2E")
+    yield Table(
+        [Column("seen by", numeric=False), *map(Column, titles)],
+        [[who, *map(milliseconds, times)] for who, times in seen.items()],
+    )
+
+
+def _ahead(story: RequestStory) -> Iterator[str]:
+    for state in ("running", "waiting"):
+        counts = Counter({each.user or NO_USER: getattr(each, state) for each in story.ahead})
+        named = [f"{count:,} of {user}" for user, count in counts.most_common(_NAMED) if count]
+        whose = f" ({', '.join(named)})" if any(each.user for each in story.ahead) else ""
+        yield f"{counts.total():,} {state}" + whose * bool(named)
+
+
+def _phases(story: RequestStory) -> Iterator[Block]:
+    if story.ahead:
+        yield Phrase(f"It arrived to find {' and '.join(_ahead(story))}.")
+    rows: list[list[str | Phrase]] = []
+    for wait in story.phases[:_PHASES_SHOWN]:
+        head = [_PHASES[wait.phase], milliseconds(wait.ms)]
+        for what, ms in list(_spent(wait)) or [("", wait.ms)]:
+            rows.append([*head, milliseconds(ms), what])
+            head = ["", ""]
+    if rows:
+        columns = [Column("phase", False), Column("took"), Column("of which"), Column("", False)]
+        yield Table(columns, rows)
+    if (left := len(story.phases) - _PHASES_SHOWN) > 0:
+        yield Phrase(f"--json has {figures.counted(left, 'more phase')}.", "dim")
+    holds = [
+        Phrase(f"{milliseconds(hold.ms)} {_PHASES[wait.phase]}: {hold.meaning}")
+        for wait in story.phases[:_PHASES_SHOWN]
+        for hold in wait.held_by
+    ]
+    if holds:
+        yield Phrase("Why its prompt did not run:")
+        yield Bullets(holds)
+
+
+def _spent(wait: Wait) -> Iterator[tuple[str, float]]:
+    unnamed = [work for work in wait.spent_on if work.kind == "prompt"][_NAMED:]
+    yield from ((_words(work), work.ms) for work in wait.spent_on if work not in unnamed)
+    if unnamed:
+        yield figures.counted(len(unnamed), "more prompt"), sum(work.ms for work in unnamed)
+
+
+def _words(work: Work) -> str:
+    if work.kind != "prompt":
+        return _WORK.get(work.kind, "between steps")
+    return f"{work.tokens:,} prompt tokens of {work.name}" + f" ({work.user})" * bool(work.user)
+
+
+def _gaps(story: RequestStory) -> Iterator[Block]:
+    if story.longest_gaps:
+        rows: list[list[str | Phrase]] = [
+            [milliseconds(gap.gap_ms), gap.filled_by] for gap in story.longest_gaps
+        ]
+        yield Table([Column("gap"), Column("filled by", numeric=False)], rows)
+
+
+def _namesakes(story: RequestStory) -> Iterator[Block]:
+    if story.namesakes:
+        yield Phrase(
+            f"This is the latest of {story.namesakes + 1:,}. Name another by the engine's id, "
+            "or with --run RANGE and --trial."
+        )
+    rows: list[list[str | Phrase]] = [
+        [str(each.run_id), date_and_time(each.unix_time), each.request_id, each.trial or ""]
+        for each in story.latest_namesakes
+    ]
+    if rows:
+        titles = ("arrived", "the engine's id", "trial")
+        yield Table([Column("run"), *(Column(title, numeric=False) for title in titles)], rows)
+
+
+def _conclusion(story: RequestStory) -> Iterator[Block]:
+    if story.events_missing:
+        yield Phrase("Some events of its life were never stored, so this is not all of it.", "warn")
+    if not story.request_id:
+        yield Phrase("The server left no event of it, so only its client's view is known.", "warn")
+    behind: dict[str | None, float] = {}
+    for work in (work for wait in story.phases for work in wait.spent_on if work.kind == "prompt"):
+        behind[work.name] = behind.get(work.name, 0) + work.ms
+    if whole_ms := sum(wait.ms for wait in story.phases):
+        queued_ms = sum(wait.ms for wait in story.phases if wait.phase in ("queued", "retracted"))
+        told = f"It spent {whole_percent(queued_ms / whole_ms)} of its time in the queue."
+        if behind:
+            most = max(behind, key=behind.__getitem__)
+            told += (
+                f" Others' prompts took {whole_percent(ratio(sum(behind.values()), whole_ms))} of "
+                f"its time; {most} took the most, {milliseconds(behind[most])}."
+            )
+        yield Phrase(told)

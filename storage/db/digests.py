@@ -1,0 +1,94 @@
+"""Digests of stored events. Each whole block keeps its own, so that a long range is not read."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from operator import attrgetter
+
+from engine_bridge.protocol.errors import StepdeckError
+from engine_bridge.protocol.events import RequestEvent, StepEvent
+from engine_bridge.telemetry.digests import STEP_PEAKS, STEP_SUMS, Digest, digest
+from storage.db import blocks
+from storage.db.database import Database
+from storage.db.event_rows import REQUESTS, STEPS
+from storage.db.events import Events
+from storage.db.records import Range
+
+_STALL_MS = f"iif({blocks.STALL}, duration_ms, {{}})"
+_DERIVED = {
+    "output_tokens": "coalesce(output_tokens, decode_tokens)",
+    "stall_ms": _STALL_MS.format(0),
+    "longest_decode_ms": "iif(prefill_tokens = 0, duration_ms, NULL)",
+    "longest_prefill_ms": "iif(prefill_tokens > 0 AND decode_reqs = 0, duration_ms, NULL)",
+    "longest_stall_ms": _STALL_MS.format("NULL"),
+}
+_STEP_COLUMNS = ", ".join(
+    _DERIVED.get(name, name) for name in ("time", *STEP_SUMS, *STEP_PEAKS, "decode_reqs")
+)
+_KEEP_WAIT_S = 0.05
+_seq = attrgetter("seq")
+
+
+class Digests:
+    def __init__(self, database: Database, events: Events) -> None:
+        self._database = database
+        self._events = events
+
+    def of(self, span: Range, *, compact: bool) -> Iterator[Digest]:
+        """Digests that together cover the span. A compact one times its steps only to the cell."""
+        with self._database.connection() as connection:
+            kept, rest = blocks.split(connection, "digest", *self._events.place(span))
+        for block, packed in kept.items():
+            if compact:
+                yield Digest.unpacked(packed or self._kept(span.boot_id, block))
+            else:
+                rest.append(blocks.ends(block))
+        yield from (self._read(Range(span.boot_id, *ends)) for ends in rest)
+
+    def keep(self, span: Range) -> None:
+        """Store the digests that the whole blocks among these events lack."""
+        key, first, last = self._events.place(span)
+        for (block,) in self._database.rows(
+            "SELECT block FROM step_blocks WHERE boot = ? AND block BETWEEN ? AND ?"
+            " AND digest IS NULL",
+            *(key, first // blocks.BLOCK_EVENTS, last // blocks.BLOCK_EVENTS),
+        ):
+            self._kept(span.boot_id, block)
+
+    def _kept(self, boot_id: str, block: int) -> bytes:
+        """The block's digest, which is stored unless the file cannot be written just now."""
+        key = self._events.boot_key(boot_id)
+        place = "WHERE boot = ? AND block = ?"
+        totals = self._database.value(f"SELECT totals FROM step_blocks {place}", key, block)
+        packed = self._read(Range(boot_id, *blocks.ends(block))).compact()
+        with suppress(StepdeckError), self._database.write(_KEEP_WAIT_S) as connection:
+            # Other totals mean that a recorder has meanwhile filled an event gap in the block.
+            connection.execute(
+                f"UPDATE step_blocks SET digest = ? {place} AND totals = ?",
+                (packed, key, block, totals),
+            )
+        return packed
+
+    def _read(self, span: Range) -> Digest:
+        key, first, last = self._events.place(span)
+        missing = self._events.boot(span.boot_id).missing
+
+        def select(columns: str, source: str, first: int, last: int) -> list[tuple[float, ...]]:
+            return self._database.rows(
+                f"SELECT {columns} FROM {source} boot = ? AND seq BETWEEN ? AND ?", key, first, last
+            )
+
+        def with_prompts(
+            turns: list[RequestEvent], first: int, last: int
+        ) -> list[StepEvent | RequestEvent]:
+            rows = select(STEPS.columns, "step_events WHERE prefill_tokens > 0 AND", first, last)
+            return sorted([*turns, *STEPS.events(rows, missing)], key=_seq)
+
+        opened = self._events.open_requests(span, first - 1)
+        # Only its steps tell whether a retracted request has resumed.
+        retracted = min((turn.seq for turn in opened if turn.phase == "retraction"), default=first)
+        turns = REQUESTS.events(select(REQUESTS.columns, "request_events WHERE", first, last))
+        return digest(
+            select(_STEP_COLUMNS, "step_events WHERE", first, last),
+            with_prompts(opened, retracted, first - 1),
+            with_prompts(turns, first, last),
+        )

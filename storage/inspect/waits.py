@@ -1,0 +1,166 @@
+"""Where one request's time went: each phase of its life, and what the engine did meanwhile."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
+from engine_bridge.protocol.reasons import Reason, meaning
+from engine_bridge.telemetry.lives import Period, Phase, RequestLife, RequestLives
+from storage.db.records import Range
+from storage.history import History
+
+_OTHER_REASONS = {
+    "step_under_way": "a step was already under way",
+    "switch": "the engine was finishing its requests for a policy switch",
+    "prompts_ahead": "prompts ahead of it took the step's budget",
+}
+_SEARCH_EVENTS = 200_000  # before its arrival event, for the steps that ran while it was held
+_SHORTEST_MS = 0.005
+
+
+class Work(Struct, kw_only=True):
+    """What the replica spent some of a phase on. A step's prompts share its time by tokens."""
+
+    kind: Literal["own_prompt", "prompt", "decode", "between_steps"]
+    ms: float
+    name: str | None = None  # this and the rest are a prompt's
+    user: str | None = None
+    tokens: int = 0
+
+
+class Hold(Struct):
+    """Why steps gave the request's prompt no tokens."""
+
+    reason: str
+    meaning: str
+    ms: float
+
+
+class Wait(Struct, kw_only=True):
+    phase: Phase
+    after_ms: float  # from its arrival, or else its first known event
+    ms: float
+    spent_on: list[Work]  # these add up to `ms`; the largest first
+    held_by: list[Hold]
+
+
+class Ahead(Struct):
+    """One user's requests on the replica when a request arrived."""
+
+    user: str | None
+    running: int = 0
+    waiting: int = 0
+
+
+def ahead_of(history: History, boot_id: str, arrival: RequestEvent) -> list[Ahead]:
+    """The user with the most comes first."""
+    lives, found = RequestLives(), dict[str | None, Ahead]()
+    for turn in history.events.open_requests(Range(boot_id, 1, arrival.seq), arrival.seq - 1):
+        lives.on_event(turn)
+    for life in lives.live.values():
+        if life.replica == arrival.replica:
+            own = found.setdefault(life.user, Ahead(life.user))
+            own.running += life.state in ("prefill", "decode")
+            own.waiting += life.state in ("queued", "retracted")
+    return sorted(found.values(), key=lambda each: -each.running - each.waiting)
+
+
+def life_and_waits(
+    history: History, boot_id: str, turns: Sequence[RequestEvent]
+) -> tuple[RequestLife, list[Wait]]:
+    """`turns` are all the request's events. An open request is followed to the next event gap."""
+    lives, steps = RequestLives(), []
+    switched_at = None
+    for event in _events(history, boot_id, turns):
+        if isinstance(event, RequestEvent):
+            life = lives.on_event(event)
+        elif isinstance(event, PolicyEvent):
+            switched_at = event.time if event.seq < turns[0].seq else switched_at
+        else:
+            lives.on_step(event)
+            steps.append(event)
+    account = _Account(history, boot_id, turns[0], switched_at)
+    now = max([turns[-1].time, *(step.time for step in steps[-1:])])
+    return life, [account.wait(phase, period, steps) for phase, period in life.periods(now)]
+
+
+def _events(
+    history: History, boot_id: str, turns: Sequence[RequestEvent]
+) -> Iterator[StepEvent | RequestEvent | PolicyEvent]:
+    """The request's events, with its replica's steps and any switch during its life."""
+    first, last = turns[0], turns[-1]
+    before = Range(boot_id, max(first.seq - _SEARCH_EVENTS, 1), first.seq)
+    after = min(history.events.seek_time(before, first.time), first.seq - 1)
+    end = last.seq if last.phase == "end" else history.events.last_held(boot_id, last.seq)
+    for event in history.events.scan(Range(boot_id, after + 1, end)):
+        match event:
+            case RequestEvent(request_id=first.request_id) | PolicyEvent():
+                yield event
+            case StepEvent(replica=last.replica):
+                yield event
+
+
+class _Account:
+    def __init__(
+        self, history: History, boot_id: str, first: RequestEvent, switched_at: float | None
+    ) -> None:
+        self._events = history.events
+        self._boot_id = boot_id
+        self._first = first
+        self._switched_at = switched_at
+        self._seats: dict[int, int | None] = {}  # by policy version
+
+    def wait(self, phase: Phase, period: Period, steps: Sequence[StepEvent]) -> Wait:
+        prompt_ms: Any = Counter()
+        held_ms: Any = Counter()
+        tokens: Counter[str] = Counter()
+        decode_ms = 0.0
+        for step in steps:
+            ms = 1000 * (min(step.time, period.end) - max(step.started_at, period.start))
+            if ms < _SHORTEST_MS:
+                continue
+            decode_ms += ms * (not step.prefills)
+            for span in step.prefills:
+                prompt_ms[span.request_id] += ms * span.tokens / (step.prefill_tokens or 1)
+                tokens[span.request_id] += span.tokens
+            ran = any(span.request_id == self._first.request_id for span in step.prefills)
+            if phase != "decode" and not ran:
+                held_ms[self._reason(phase, step)] += ms
+        whole_ms = 1000 * (period.end - period.start)
+        work = [
+            *(self._prompt(name, ms, tokens[name]) for name, ms in prompt_ms.items()),
+            Work(kind="decode", ms=decode_ms),
+            Work(kind="between_steps", ms=whole_ms - decode_ms - sum(prompt_ms.values())),
+        ]
+        return Wait(
+            phase=phase,
+            after_ms=1000 * (period.start - self._first.time),
+            ms=whole_ms,
+            spent_on=sorted((w for w in work if w.ms >= _SHORTEST_MS), key=lambda w: -w.ms),
+            held_by=[
+                Hold(reason, _OTHER_REASONS.get(reason) or meaning(reason), ms)
+                for reason, ms in held_ms.most_common()
+            ],
+        )
+
+    def _prompt(self, request_id: str, ms: float, tokens: int) -> Work:
+        name, user = self._events.known_as(self._boot_id, request_id)
+        own = request_id == self._first.request_id
+        return Work(
+            kind="own_prompt" if own else "prompt", ms=ms, name=name, user=user, tokens=tokens
+        )
+
+    def _reason(self, phase: Phase, step: StepEvent) -> str:
+        if step.step < self._first.step or step.started_at < self._first.time:
+            drained = self._switched_at is not None and step.started_at >= self._first.time
+            return "switch" if drained else "step_under_way"
+        if step.policy_version not in self._seats:
+            policy = self._events.policy_at(self._boot_id, step.seq) or {}
+            self._seats[step.policy_version] = policy.get("max_num_seqs")
+        seats = self._seats[step.policy_version]
+        if phase != "prefill" and seats and step.decode_reqs + step.prefill_reqs >= seats:
+            return Reason.NO_SEAT.value
+        return "prompts_ahead" if step.prefills else step.reason
