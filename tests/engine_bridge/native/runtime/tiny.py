@@ -52,7 +52,7 @@ CONFIGS = {
 TINY = {family: shape_of(config) for family, config in CONFIGS.items()}
 # Kept out of CONFIGS, whose every entry costs many tests: these differ from Mistral in little.
 _YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 64.0, "mscale": 1, "mscale_all_dim": 1}
-_GROWING = {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.5}
+_GROWING = {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.1}
 MINISTRALS = {
     "ministral": CONFIGS["mistral"]
     | {"model_type": "ministral", "head_dim": 16}
