@@ -44,6 +44,8 @@ class Database:
         self._thread = threading.local()
         self._reopening = threading.RLock()
         self._closed = False
+        self._inodes: dict[Path, int | None] = {}  # of the file and its WAL, once it is open
+        self._unwritable: StepdeckError | None = None  # why, where the file can only be read
         try:
             self._open()
         except BaseException:
@@ -154,8 +156,7 @@ class Database:
         _close_all(self._idle)
 
     def _open(self) -> None:
-        self._inodes: dict[Path, int | None] = {}
-        self._unwritable: StepdeckError | None = None
+        self._inodes, self._unwritable = {}, None
         wal, shared = (Path(f"{self.path}-{ending}") for ending in ("wal", "shm"))
         try:
             self._exists = self._create or self.path.exists()
