@@ -28,8 +28,6 @@ class CpuBackend(Backend[structs.CMatrix, Batch]):
     ) -> str | None:
         if dtype != torch.bfloat16:
             return "the CPU kernels keep weights and pages in bfloat16: use --dtype auto"
-        if any(layer.rope and layer.rope.query_growth for layer in shape.layers):
-            return "the CPU kernels do not scale queries by their position"
         try:
             library.chosen_variant()
         except Unavailable as error:

@@ -23,7 +23,10 @@ def bind(
         layer.group, layer.page_offset = pages.sites[index].group, pages.sites[index].offset
         if kind.rope:
             layer.rope, layer.window = list(ropes).index(kind.rope), kind.window
-    turning = [structs.CRope(address(table), r.dim, r.amplitude) for r, table in ropes.items()]
+    turning = [
+        structs.CRope(address(table), r.dim, r.trained_length, r.amplitude, r.query_growth)
+        for r, table in ropes.items()
+    ]
     return structs.CModel(
         embedding=weights.embedding,
         head=weights.head,

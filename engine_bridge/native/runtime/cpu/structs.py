@@ -17,7 +17,11 @@ class CMatrix(Structure):
 
 
 class CRope(Structure):
-    _fields_ = (("frequencies", c_void_p), ("dim", c_int32), ("amplitude", c_float))
+    _fields_ = (
+        ("frequencies", c_void_p),
+        *_fields(c_int32, "dim trained_length"),
+        *_fields(c_float, "amplitude query_growth"),
+    )
 
 
 class CLayer(Structure):

@@ -90,6 +90,7 @@ static Span find_span(const Bundle *bundle, int start) {
 
 static void load_queries(const Bundle *bundle, operand *queries) {
     const Layer *layer = bundle->layer;
+    const Rope *rope = &bundle->step->model->ropes[layer->rope];
     int dim = bundle->step->model->head_dim;
     float query[dim];
     for (int index = 0; index < bundle->count; index++) {
@@ -97,6 +98,11 @@ static void load_queries(const Bundle *bundle, operand *queries) {
         const float *projected = ROW(bundle->step->projected, row, layer->project.outputs);
         position_head(bundle->step, layer, row, layer->q_norm,
                       projected + column_of(bundle, index), query);
+        if (rope->query_growth) {
+            int lengths = bundle->step->batch->positions[row] / rope->trained_length;
+            float scale = 1 + rope->query_growth * log1pf(lengths);
+            for (int i = 0; i < dim; i++) query[i] *= scale;
+        }
         for (int i = 0; i < dim; i += LANES)
             store_operand(queries + index * dim + i, load_some(query + i, dim - i), dim - i);
     }

@@ -12,8 +12,8 @@ typedef struct {
 
 typedef struct {
     const float *frequencies;
-    int32_t dim;
-    float amplitude;
+    int32_t dim, trained_length;
+    float amplitude, query_growth;
 } Rope;
 
 typedef struct {

@@ -11,7 +11,7 @@ from engine_bridge.native.runtime.cpu.backend import CpuBackend
 from engine_bridge.native.runtime.cpu.library import runnable_variants
 from engine_bridge.step.plan import Checkpoint, Plan, Span
 from tests.engine_bridge.native.runtime.driver import Driver, random_tokens
-from tests.engine_bridge.native.runtime.tiny import CONFIGS, TINY, make_backend
+from tests.engine_bridge.native.runtime.tiny import CONFIGS, MINISTRALS, TINY, make_backend
 
 AWKWARD = {
     "vocab_size": 301,
@@ -38,6 +38,7 @@ SHAPES = TINY | {
         "odd sizes and post-norms": ("gemma3", AWKWARD | {"sliding_window": 1}),
         "a window wider than a span": ("mistral", {"sliding_window": 300}),
         "wide heads, none shared": ("qwen3", {"head_dim": 256, "num_key_value_heads": 4}),
+        "queries that grow": ("llama", MINISTRALS["ministral3"]),
         "narrow heads and yarn": ("qwen2", {"head_dim": 2, "rope_scaling": YARN}),
     }.items()
 }
