@@ -16,6 +16,7 @@ from engine_bridge.telemetry.gaps import TokenGap
 from engine_bridge.telemetry.steps import Metrics
 from recipes.results.metrics import LATENCIES, METRICS
 from recipes.results.runs import FORMAT_VERSION, RunResult, Trial
+from recipes.results.switchback import Switchback
 from recipes.results.tuning import Tuning
 from storage.db.records import Range, StoredTrial
 from storage.history import History
@@ -55,6 +56,12 @@ class RunContext(msgspec.Struct, kw_only=True):
     digests: dict[str, str] = {}  # of what each cell read from a file
     earlier: list[Trial] = []  # the trials of --baseline
     notes: list[str] = []
+    switchback: Switchback | None = None  # of `ab --live`
+    replayed: str | None = None  # the range of `ab --replay`
+
+    @property
+    def resumable(self) -> bool:
+        return not (self.switchback or self.replayed)
 
 
 class StoredRun:
@@ -125,8 +132,11 @@ class StoredRun:
 
     @cached_property
     def recipe(self) -> "Recipe":
+        from recipes.analysis.switchback import switchback_recipe
         from recipes.schema import Recipe
 
+        if plan := self.context.switchback:
+            return switchback_recipe(plan, self.run_id)
         return Recipe.parse(self.record.recipe, f"run {self.run_id}")
 
     @cached_property
@@ -178,22 +188,27 @@ class StoredRun:
     def result_of(self, trials: list[Trial]) -> RunResult:
         """The result of a recipe's run that has these trials."""
         from recipes.analysis.result import build_result
+        from recipes.analysis.switchback import switchback_result
 
         record = self.record
-        result = build_result(
-            self.recipe,
-            trials,
-            run_id=self.run_id,
-            simulated=record.simulated,
-            earlier=self.context.earlier,
-            complete=record.state == "finished",
-        )
+        if plan := self.context.switchback:
+            result = switchback_result(plan, trials, run_id=self.run_id, simulated=record.simulated)
+        else:
+            result = build_result(
+                self.recipe,
+                trials,
+                run_id=self.run_id,
+                simulated=record.simulated,
+                earlier=self.context.earlier,
+                complete=record.state == "finished",
+            )
         result.status, result.model, result.device = record.state, record.model, record.device
         result.notes[:0] = self.context.notes
         if record.state in ("interrupted", "failed"):
+            resume = f"; finish it with `stepdeck run --resume {self.run_id}`"
             result.notes.append(
-                f"{record.state} after {len(trials)} trials ({record.note}); finish it with "
-                f"`stepdeck run --resume {self.run_id}`"
+                f"{record.state} after {len(trials)} trials ({record.note})"
+                + resume * self.context.resumable
             )
         return result
 
@@ -202,7 +217,9 @@ class StoredRun:
         from recipes.datasets.traces import stored_requests_trace
         from recipes.datasets.trials import COLUMNS
 
-        if not (rows := request_rows(self.history, self.run_id, COLUMNS, self.part)):
+        # A switchback's trials are slices of one traffic, and must not be laid end to end.
+        columns = ["NULL" if c == "trial_id" and self.context.switchback else c for c in COLUMNS]
+        if not (rows := request_rows(self.history, self.run_id, columns, self.part)):
             raise BadInput(
                 f"{self.name} has no requests to replay; a recording has them only if "
                 "traffic reached a stepdeck engine while it was made"

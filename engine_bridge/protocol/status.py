@@ -136,6 +136,11 @@ class Status(Struct, kw_only=True):
         """`policy` in the keys that this engine knows: an older one refuses the others."""
         return policy.model_dump(include=set(self.policy))
 
+    @property
+    def versions(self) -> dict[str, str]:
+        """What a run keeps of the engine's software."""
+        return {"engine": self.version, "kernels": self.kernels, "dtype": self.dtype}
+
     def check(self, policy: Policy) -> None:
         """Raise BadInput unless this engine could switch to `policy`."""
         for key in policy.changes_from(Policy()).keys() - self.policy.keys():

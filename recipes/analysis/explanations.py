@@ -10,6 +10,8 @@ from recipes.analysis.intervals import Estimate, average
 from recipes.results.metrics import METRICS
 from recipes.results.runs import AccountRow, ClassTime, Explanation, StallShape, StepProfile
 
+NO_STEPS = "There are no step records on both sides to say why."
+
 _CLASS_NAMES: dict[StepClass, str] = {
     "decode": "decode-only steps",
     "prefill": "prompt-only steps",
@@ -30,7 +32,7 @@ def explain(pairing: Pairing) -> Explanation | None:
     found.warnings = [*_hash_warning(pairing)]
     profiles = [(a.profile, b.profile) for a, b in pairing.pairs if a.profile and b.profile]
     if not profiles:
-        found.sentences.append("There are no step records on both sides to say why.")
+        found.sentences.append(NO_STEPS)
         return found
     before, after = (_mean_profile(side) for side in zip(*profiles, strict=True))
     found.accounting = [

@@ -25,6 +25,7 @@ def build_result(
     simulated: bool,
     earlier: Sequence[Trial] = (),
     complete: bool = True,
+    more_checks: Sequence[Check] = (),
 ) -> RunResult:
     """Compare each arm with the first, or given `earlier` trials, with its own past."""
     found, past = _grouped(trials), _grouped(earlier)
@@ -36,7 +37,7 @@ def build_result(
             pairings[cell, arm] = Pairing(cell, arm, EARLIER, _past_of(past, cell, arm), own)
         elif arm != baseline:
             pairings[cell, arm] = Pairing(cell, arm, baseline, found.get((cell, baseline), []), own)
-    checks = list(_checks(recipe, groups, pairings))
+    checks = [*_checks(recipe, groups, pairings), *more_checks]
     result = _compared(groups, pairings.values(), run_id, simulated)
     result.name, result.baseline_arm = recipe.name, EARLIER if earlier else baseline
     result.checks = checks

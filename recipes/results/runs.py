@@ -12,6 +12,7 @@ from engine_bridge.protocol.events import StepClass
 from engine_bridge.telemetry.steps import Metrics
 
 FORMAT_VERSION = 1
+CURRENT_ARM = "current"
 
 Verdict = Literal["pass", "inconclusive", "invalid", "fail"]  # from the best to the worst
 Outcome = Literal["better", "worse", "same", "inconclusive"]

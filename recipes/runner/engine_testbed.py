@@ -83,7 +83,7 @@ class EngineTestbed:
             url=client.url,
             max_model_len=status.max_model_len,
             policy=status.policy,
-            versions={"engine": status.version, "kernels": status.kernels, "dtype": status.dtype},
+            versions=status.versions,
             traits=engine_traits(status),
             notes=list(status.notices),
         )

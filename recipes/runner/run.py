@@ -18,7 +18,7 @@ from recipes.analysis.trial import measure
 from recipes.results.runs import RunResult, Trial
 from recipes.runner.loads import Loads, with_runs_pinned
 from recipes.runner.progress import Cancelled, ProgressReporter
-from recipes.runner.storing import store_trial
+from recipes.runner.storing import finish_run, store_trial
 from recipes.runner.testbed import Identity, RunConfig, Testbed
 from recipes.runner.testbeds import Testbeds
 from recipes.runner.traits import Traits, changed_traits, engine_traits
@@ -69,6 +69,8 @@ def resume_run(
     if (kind := stored.record.kind) != "recipe":
         raise BadInput(f"run {stored.run_id} is a {kind}; only a recipe's can be resumed")
     context = stored.context
+    if not context.resumable:
+        raise BadInput(f"run {stored.run_id} cannot be resumed; run `{stored.record.name}` again")
     if config.url and not context.url:
         raise BadInput(f"run {stored.run_id} did not use --url, so it cannot be resumed with one")
     context.url = config.url or context.url
@@ -307,8 +309,4 @@ class _Run:
         return StoredRun(self._history, self._run_id).result_of(list(self._trials.values()))
 
     def _finish(self, state: RunState, cause: str | None) -> RunResult:
-        self._history.runs.finish(self._run_id, state=state, note=cause)
-        result = StoredRun(self._history, self._run_id).result()
-        self._history.runs.set_verdict(self._run_id, result.verdict)
-        self._progress.finish_run(result)
-        return result
+        return finish_run(self._history, self._run_id, state, cause, self._progress)

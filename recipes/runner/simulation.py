@@ -5,12 +5,11 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from recipes.analysis.result import build_result
 from recipes.analysis.trial import measure
-from recipes.results.runs import RunResult, Trial
+from recipes.results.runs import CURRENT_ARM, RunResult, Trial
 from recipes.runner.loads import Loads
 from recipes.runner.run import trial_order
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import Cell, Recipe
-from recipes.schema.recipe import CURRENT_ARM
 from storage.history import History
 
 

@@ -1,4 +1,4 @@
-"""Writes a finished trial to the history, with its events and its requests."""
+"""Writes a finished trial to the history, with its events and its requests, and ends a run."""
 
 from itertools import groupby
 
@@ -6,18 +6,22 @@ import msgspec
 
 from recipes.analysis import client
 from recipes.analysis.observation import Observation
-from recipes.results.runs import Trial
-from recipes.stored import TRIAL_COLUMNS
+from recipes.results.runs import RunResult, Trial
+from recipes.runner.progress import ProgressReporter
+from recipes.stored import TRIAL_COLUMNS, StoredRun
 from recipes.workloads.calls import Call
-from storage.db.records import ClientRequest, Range, StoredTrial
+from storage.db.records import ClientRequest, Range, RunState, StoredTrial
 from storage.history import History
 
 
 def store_trial(history: History, run_id: int, trial: Trial, observed: Observation) -> None:
-    ranges = _store_events(history, run_id, observed)
-    detail = msgspec.to_builtins(trial)
-    row = StoredTrial(**{n: detail.pop(n) for n in TRIAL_COLUMNS}, detail=detail, ranges=ranges)
+    row = stored_trial(trial, _store_events(history, run_id, observed))
     history.trials.add(run_id, row, (_request(call, observed.tag) for call in observed.calls))
+
+
+def stored_trial(trial: Trial, ranges: list[Range]) -> StoredTrial:
+    detail = msgspec.to_builtins(trial)
+    return StoredTrial(**{n: detail.pop(n) for n in TRIAL_COLUMNS}, detail=detail, ranges=ranges)
 
 
 def _store_events(history: History, run_id: int, observed: Observation) -> list[Range]:
@@ -52,3 +56,13 @@ def _request(call: Call, tag: str) -> ClientRequest:
         error=call.error,
         output_hash=client.call_hash(call) if answered else None,
     )
+
+
+def finish_run(
+    history: History, run_id: int, state: RunState, cause: str | None, progress: ProgressReporter
+) -> RunResult:
+    history.runs.finish(run_id, state=state, note=cause)
+    result = StoredRun(history, run_id).result()
+    history.runs.set_verdict(run_id, result.verdict)
+    progress.finish_run(result)
+    return result

@@ -51,7 +51,7 @@ class VirtualTestbed:
         self, load: Load, policy: Policy, noise_key: str, on_fraction: OnFraction
     ) -> Observation:
         factor = random.Random(f"{load.seed} {noise_key}").lognormvariate(0, self._cost.noise)
-        replicas = [self._replica(n, policy, factor) for n in range(self._options.replicas)]
+        replicas = self.replicas(policy, factor)
         workload = load.workload()
         transit_s = self._cost.transit_ms / 1000
         events = VirtualTarget(replicas, workload, load.cell.timeout_s, transit_s).run(on_fraction)
@@ -69,6 +69,9 @@ class VirtualTestbed:
         return Observation(
             cell=load.cell, calls=workload.calls, policy=boot.policy, events=[*events], boot=boot
         )
+
+    def replicas(self, policy: Policy, factor: float = 1.0) -> list[VirtualReplica]:
+        return [self._replica(n, policy, factor) for n in range(self._options.replicas)]
 
     def _replica(self, number: int, policy: Policy, factor: float) -> VirtualReplica:
         clock = VirtualClock()

@@ -11,11 +11,10 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, spell_assignments
 from engine_bridge.protocol.validation import Integer, Number, Strict
 from recipes.results.metrics import METRICS
-from recipes.results.runs import name_matches
+from recipes.results.runs import CURRENT_ARM, name_matches
 from recipes.schema.cells import BaseCell, Cell, parse_cells
 from recipes.schema.values import EngineFlags, PolicyChange, Word, table
 
-CURRENT_ARM = "current"
 DEFAULT_REPEATS = 4
 MAX_RECIPE_CELLS = 10_000
 

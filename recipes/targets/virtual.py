@@ -1,6 +1,7 @@
 """Runs a workload on engines whose clocks jump from one event to the next."""
 
 import heapq
+import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -66,12 +67,14 @@ class VirtualTarget:
         self._served: list[str] = []
         self._times = array("d")
         self._tokens: list[Token] = []
+        self._act(workload.start())
 
-    def run(self, on_fraction: OnFraction) -> list[Event]:
-        """Fills in the workload's calls, and returns the engines' events."""
-        self._act(self._workload.start())
+    def run(self, on_fraction: OnFraction, until: float = math.inf) -> list[Event]:
+        """Fills in the workload's calls, and returns the engines' events. It can go on later."""
         agenda, turns = self._agenda, 0
-        while agenda:
+        if until < math.inf:  # so that no replica runs its steps beyond it
+            self._at(until, _CLIENTS, lambda _: None, None)
+        while agenda and agenda[0][0] <= until:
             self._now, _, _, handler, argument = heapq.heappop(agenda)
             handler(argument)
             turns += 1
@@ -108,6 +111,7 @@ class VirtualTarget:
             spec.max_tokens,
             ignore_eos=spec.output_tokens == spec.max_tokens,
             client_id=call.name,
+            priority=spec.priority,
             arrived_at=arrived_at,
             stop_after=stop_after if stop_after and stop_after < spec.max_tokens else None,
         )

@@ -20,7 +20,7 @@ from storage.history import History
 _CALIBRATION = Stage(0.0, 0.2, "Calibrating")
 
 # Without these, a change of chunk or seats cannot be predicted at all.
-_VITAL_TERMS = {"decode_ms", "prefill_base_ms", "prefill_token_ms"}
+VITAL_TERMS = {"decode_ms", "prefill_base_ms", "prefill_token_ms"}
 _CALIBRATION_CONTEXT = 1600  # tokens that the bundled recipe needs
 
 
@@ -42,7 +42,7 @@ def cost_model(
         assert engine.status
         for cell in traffic.cells:  # a mistake in one should not wait for the calibration
             Loads(engine.status.max_model_len, history).of(cell, traffic.recipe.seed)
-        if not given and (fit is None or fit.unidentified.keys() & _VITAL_TERMS):
+        if not given and (fit is None or fit.unidentified.keys() & VITAL_TERMS):
             made = engine.run(_calibration_recipe(engine.status), _CALIBRATION)
             fit = calibrate(StoredRun(history, made.run_id or 0))
     values = fit.cost if fit else given.model_dump(exclude_unset=True) if given else {}

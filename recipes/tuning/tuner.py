@@ -8,7 +8,7 @@ from engine_bridge.protocol.boot import without_secrets
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, spell_assignments
 from engine_bridge.simulator.cost import CostModel, load_cost
-from recipes.results.runs import RunResult, Trial
+from recipes.results.runs import CURRENT_ARM, RunResult, Trial
 from recipes.results.tuning import (
     Candidate,
     Capacity,
@@ -20,7 +20,7 @@ from recipes.results.tuning import (
 from recipes.runner.progress import ProgressReporter, Stage
 from recipes.runner.testbed import RunConfig
 from recipes.schema import InjectCell
-from recipes.schema.recipe import CURRENT_ARM, DEFAULT_REPEATS
+from recipes.schema.recipe import DEFAULT_REPEATS
 from recipes.tuning.costing import cost_model
 from recipes.tuning.engine import TunedEngine
 from recipes.tuning.goals import RATE, goal_of_cells, with_slo, worst_strain

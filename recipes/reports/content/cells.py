@@ -111,7 +111,7 @@ def cell_sections(cell: CellView, opened: list[str]) -> Iterator[Section]:
         title = f"{cell.name}: {arm} against {cell.baseline}"
         yield Section(title, list(_comparison_blocks(cell, arm, main)), arm not in opened)
     blocks: list[Block] = []
-    if any(arm not in compared for arm in cell.arms[bool(compared) :]):
+    if main and any(arm not in compared for arm in cell.arms[bool(compared) :]):
         blocks += [_values_table(cell, main), *_own_steps(cell)]
     yield Section(
         f"{cell.name}: distributions" if not blocks else cell.name,

@@ -67,5 +67,5 @@ def actionable_report(history: History, source: ReportSource) -> ActionableRepor
 def _tested_change(run: StoredRun) -> dict[str, Any]:
     if run.tuning:
         return run.tuning.advised_change
-    arms = list(run.recipe.arms.values()) if run.record.recipe else []
+    arms = list(run.recipe.arms.values()) if run.has_trials else []
     return arms[1].policy if len(arms) == 2 else {}

@@ -1,0 +1,80 @@
+"""A switchback's result: its slices compared as a recipe's trials are, a pair being a repeat."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from engine_bridge.support.display import milliseconds
+from engine_bridge.telemetry.percentiles import percentile
+from recipes.analysis.explanations import NO_STEPS
+from recipes.analysis.result import build_result
+from recipes.results.runs import RunResult, Trial
+from recipes.results.switchback import CELL, SETTLING, Switchback
+from recipes.schema import Recipe, TraceCell
+
+_USUAL_SLICES = 0.9  # a long wait in fewer than the rest is no cause for a warning
+
+
+def switchback_recipe(plan: Switchback, run_id: int | None) -> Recipe:
+    """The switchback's arms, on the traffic that its own run recorded."""
+    recipe = Recipe(cells=[TraceCell(name=CELL, run=str(run_id), too_long="clip")]).against(
+        plan.change
+    )
+    return recipe.model_copy(update={"name": f"{recipe.name} --live"})
+
+
+def switchback_result(
+    plan: Switchback, trials: Sequence[Trial], *, run_id: int | None, simulated: bool
+) -> RunResult:
+    recipe = switchback_recipe(plan, run_id)
+    result = build_result(
+        recipe, trials, run_id=run_id, simulated=simulated, more_checks=plan.checks
+    )
+    for explanation in result.explanations:  # slices are alike in length, so no time is explained
+        explanation.sentences = [each for each in explanation.sentences if each != NO_STEPS]
+    result.notes[:0] = [
+        f"a switchback on live traffic, in slices of {plan.slice_s:g} s less the first fifth of "
+        "each. The traffic sets the throughput, so nothing is claimed of it",
+        *_stop(plan),
+        *_empty_pairs(result.trials),
+        *long_waits(result.trials, plan.slice_s),
+    ]
+    return result
+
+
+def long_waits(trials: Sequence[Trial], slice_s: float) -> list[str]:
+    """A warning if waits often outlast the part of a slice that is left out."""
+    longest = sorted(
+        max(trial.metrics["ttft_max_ms"] or 0, trial.metrics["itl_max_ms"] or 0) for trial in trials
+    )
+    if not longest or (wait_ms := percentile(longest, _USUAL_SLICES)) <= SETTLING * slice_s * 1000:
+        return []
+    return [
+        f"Warning: waits reach {milliseconds(wait_ms)}, which is long against a slice of "
+        f"{slice_s:g} s. A queue carries one arm's debt into the other's slices, and so blurs "
+        f"their difference; use --slice {math.ceil(wait_ms / 1000 / SETTLING)}"
+    ]
+
+
+def _stop(plan: Switchback) -> Iterator[str]:
+    broke = {check.arm for check in plan.checks if check.verdict == "fail"}
+    if plan.arms[1] in broke:
+        yield f"stopped because {plan.arms[1]} broke a limit; the policy is as it was"
+    elif broke:
+        yield (
+            "stopped because the current policy itself broke a limit; to see the test through, "
+            "give limits that it meets"
+        )
+
+
+def _empty_pairs(trials: Sequence[Trial]) -> Iterator[str]:
+    pairs: dict[int, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        pairs[trial.repeat].append(trial)
+    both = [pair for pair in pairs.values() if len(pair) == 2]
+    for name, sample in (("ttft", "new request"), ("itl", "token gap")):
+        if empty := sum(any(name not in trial.distributions for trial in pair) for pair in both):
+            yield (
+                f"{empty} of {len(both)} pairs had a slice with no {sample}, and are left out of "
+                f"{name.upper()}"
+            )

@@ -1,0 +1,143 @@
+"""Runs recorded traffic under its own policy and under a change, and stores both as a run."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.status import Status
+from engine_bridge.simulator.cost import CostModel
+from engine_bridge.support.display import milliseconds, percent, whole_percent
+from engine_bridge.telemetry.steps import Metrics
+from recipes.analysis.trial import measure
+from recipes.replay.recorded import MOST_EVENTS, read_recorded, replayable
+from recipes.results.metrics import METRICS
+from recipes.results.runs import RunResult
+from recipes.results.tuning import Calibration
+from recipes.runner.progress import Cancelled, ProgressReporter
+from recipes.runner.storing import finish_run, store_trial
+from recipes.runner.virtual_testbed import VirtualTestbed
+from recipes.schema import Recipe, TraceCell
+from recipes.stored import RunContext, StoredRun
+from recipes.tuning.calibration import calibrate
+from recipes.tuning.costing import VITAL_TERMS
+from recipes.workloads.load import Load
+from storage.history import History
+
+_MATCHED = ("ttft_p50_ms", "ttft_p99_ms", "itl_p50_ms", "itl_p99_ms", "stall_max_ms")
+_POOR_MATCH = 0.25
+
+
+def run_replay(
+    source: str, change: Mapping[str, Any], history: History, progress: ProgressReporter
+) -> RunResult:
+    """`source` is a recording or a range of one. No engine is needed, and none is called."""
+    run = replayable(asked := StoredRun(history, source))
+    progress.announce(f"Reading {run.name}")
+    recorded = read_recorded(run)
+    progress.announce("Fitting a cost model")
+    fit = _fit(run)
+    status, cost = recorded.status, CostModel.parse(fit.cost)
+    cell = TraceCell(name="replay", run=run.pinned, too_long="clip")
+    recipe, found = Recipe(cells=[cell]).against(change), Policy.parse(run.first_policy() or {})
+    recipe = recipe.model_copy(update={"name": f"{recipe.name} --replay"})
+    load = Load(cell, recipe.seed, recorded.conversations)
+    options = EngineOptions(
+        simulate=f"run {run.run_id}", replicas=len(status.replicas), draft_tokens=fit.draft_tokens
+    )
+    testbed = VirtualTestbed(cost, options, found)
+    policies = {arm: recipe.policy_for(found, cell, arm) for arm in recipe.arms}
+    for policy in policies.values():
+        testbed.check(policy, [])
+    notes = [
+        f"simulated: the {len(load.conversations):,} requests of run {run.run_id} from "
+        f"{run.when}, on costs fitted to {fit.steps:,} of its steps. Nothing was sent",
+        *_caveats(asked, run, fit, status, found.merged(change)),
+        *recorded.notes,
+    ]
+    context = RunContext(
+        simulate=options.simulate,
+        cost=cost.model_dump(),
+        engine=options.model_dump(mode="json", exclude_unset=True),
+        replayed=run.pinned,
+        notes=notes,
+    )
+    run_id = progress.run_id = history.runs.create(
+        "recipe",
+        recipe.name,
+        model=run.record.model,
+        device=testbed.identity.device,
+        simulated=True,
+        seed=recipe.seed,
+        recipe=recipe.dump(),
+        policy=found.model_dump(),
+        context=msgspec.to_builtins(context),
+    )
+    progress.plan_trials(0, [cell.name] * len(policies))
+    try:
+        for arm, policy in policies.items():
+            progress.begin_trial(f"Simulating {arm}")
+            observed = testbed.run_trial(load, policy, arm, progress.advance_trial)
+            for call in observed.calls[: recorded.carried_in]:
+                if call.ending == "completed":  # only their token gaps lie within the stretch
+                    call.ending = "cancelled"
+            trial = measure(observed, arm=arm, repeat=0, seed=load.seed, deterministic=True)
+            store_trial(history, run_id, trial, observed)
+            if arm == recipe.baseline_arm:
+                notes[1:1] = _match(trial.metrics, recorded.metrics)
+                history.runs.update_context(run_id, notes=notes)
+            progress.end_trial(lambda: StoredRun(history, run_id).result())
+    except Cancelled:
+        return finish_run(history, run_id, "interrupted", "it was cancelled", progress)
+    return finish_run(history, run_id, "finished", None, progress)
+
+
+def _fit(run: StoredRun) -> Calibration:
+    """To the range's own steps, or to the whole run's where those tell too little."""
+    if run.part:
+        with suppress(BadInput):
+            if not (fit := calibrate(run)).unidentified.keys() & VITAL_TERMS:
+                return fit
+    return calibrate(StoredRun(run.history, run.run_id))
+
+
+def _caveats(
+    asked: StoredRun, run: StoredRun, fit: Calibration, status: Status, changed: Policy
+) -> Iterator[str]:
+    if run is not asked:
+        yield (
+            f"that is only the end of {asked.name}, as a replay takes at most {MOST_EVENTS:,} "
+            "events in a row; name a range for another part"
+        )
+    for term in sorted(fit.unidentified.keys() & VITAL_TERMS):
+        yield f"Warning: the steps cannot tell {term}: {fit.unidentified[term]}"
+    yield from fit.notes
+    if run.switches:
+        yield "the policy was switched within the range; `current` is the one at its start"
+    try:
+        status.check(changed)
+    except BadInput as refusal:
+        yield f"Warning: the recorded engine would refuse this change: {refusal}"
+
+
+def _match(simulated: Metrics, recorded: Metrics) -> list[str]:
+    """How near the simulation of the current policy comes to what happened."""
+    parts, poor = [], []
+    for metric in _MATCHED:
+        if (real := recorded[metric]) and (ours := simulated[metric]) is not None:
+            label, miss = METRICS[metric].label, ours / real - 1
+            times = f"{milliseconds(ours)} for {milliseconds(real)}"
+            parts.append(f"{label} {times} ({percent(miss, signed=True)})")
+            poor += [label] * (abs(miss) > _POOR_MATCH)
+    notes = [f"`current` as simulated, for what was recorded: {', '.join(parts)}"] * bool(parts)
+    if poor:
+        notes.append(
+            f"Warning: the simulation misses the recorded {', '.join(poor)} by more than "
+            f"{whole_percent(_POOR_MATCH)}, so take its changes as a direction, and confirm them "
+            "with --live"
+        )
+    return notes
