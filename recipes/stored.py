@@ -109,9 +109,7 @@ class StoredRun:
     def unix_times(self) -> tuple[float, float]:
         """Its first and last moments."""
         times = [
-            self.boots[each.span.boot_id].started_unix + moment
-            for each in self.stretches
-            for moment in (each.start, each.end)
+            each.origin + moment for each in self.stretches for moment in (each.start, each.end)
         ]
         return min(times, default=self.record.started_unix), max(times, default=time.time())
 
@@ -251,7 +249,7 @@ class StoredRun:
                 digest_of(
                     self.history, self.run_id, each, compact=compact, enclosed=self._enclosed
                 ),
-                *(each.seconds, each.start, self.boots[each.span.boot_id].started_unix),
+                *(each.seconds, each.start, each.origin),
             )
             for each in self.stretches
         ]

@@ -85,7 +85,7 @@ def _where(
 def _facts(gap: TokenGap, boot: Boot) -> dict[str, Any]:
     facts = msgspec.structs.asdict(gap)
     absent = [name for name in facts if _STEP_FIELDS.get(name, name) in boot.missing]
-    derived = {"unix_time": boot.started_unix + gap.time, "filled_by": gap.filled_by}
+    derived = {"unix_time": boot.unix_time(gap.time), "filled_by": gap.filled_by}
     return facts | dict.fromkeys(absent) | derived
 
 

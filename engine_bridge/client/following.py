@@ -6,9 +6,10 @@ from urllib.parse import urlsplit
 from uuid import uuid4
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine_bridge.client.engine import EngineClient, NotStepdeck
-from engine_bridge.protocol.boot import AnyEvent, Boot
+from engine_bridge.protocol.boot import CLOCK_SLACK_S, AnyEvent, Boot
 from engine_bridge.protocol.errors import Unavailable
 from engine_bridge.protocol.status import Status
 
@@ -72,12 +73,21 @@ class RingFollower:
             reply = client.telemetry(self._after, self.boot.boot_id, limit)
             if reply.boot_id != self.boot.boot_id:
                 raise Unavailable(f"the engine at {client.url} keeps restarting")
+        if reply.events and not _is_now(self.boot, reply.events[-1].time):
+            self._check_clock()
         page = EventPage(self.boot, self._after, list(reply.events))
         self._after = page.last_seq
         return page
 
     def close(self) -> None:
         """The client is the caller's."""
+
+    def _check_clock(self) -> None:
+        """Events that seem old may be so, or else a clock has jumped or was never ours."""
+        asked, status, answered = time.time(), self._client.status(), time.time()
+        timely = abs(answered - asked) < CLOCK_SLACK_S / 2
+        if timely and status.boot_id == self.boot.boot_id:
+            self.boot = _dated(self.boot, status.time)
 
     def _begin(self, status: Status) -> None:
         self.boot = Boot.of(status, self._client.url)
@@ -117,4 +127,14 @@ class MetricsFollower:
                 url=reader.url,
                 model=reader.model,
             )
+        self.boot = _dated(self.boot, sample.time)
         return EventPage(self.boot, sample.seq - 1, [sample])
+
+
+def _is_now(boot: Boot, moment: float) -> bool:
+    return abs(boot.started_unix + moment - time.time()) < CLOCK_SLACK_S
+
+
+def _dated(boot: Boot, now: float) -> Boot:
+    """The boot, begun so that the present moment on its clock is the present on our wall clock."""
+    return boot if _is_now(boot, now) else replace(boot, started_unix=time.time() - now)

@@ -1,6 +1,7 @@
 """A boot: one run of a server from its start to its exit, to which its events belong."""
 
-from typing import Any, Self
+import math
+from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from msgspec import Struct
@@ -10,6 +11,15 @@ from engine_bridge.protocol.samples import Sample
 from engine_bridge.protocol.status import Status
 
 AnyEvent = Event | Sample
+CLOCK_SLACK_S = 2.0  # a wall clock that moves less against a boot's has not jumped
+
+
+class Epoch(NamedTuple):
+    """A part of a boot's time in which the wall clock did not jump."""
+
+    start: float
+    end: float
+    origin: float  # add it to a time of this epoch for the Unix time
 
 
 class Boot(Struct, kw_only=True):
@@ -27,6 +37,27 @@ class Boot(Struct, kw_only=True):
     status: Status | None = None
     # Step fields that this server does not give: NULL in SQL, and a placeholder in a StepEvent.
     missing: list[str] = []
+    # Each time at which the wall clock jumped, as after a sleep, with the origin from then on.
+    clock_jumps: list[tuple[float, float]] = []
+
+    @property
+    def epochs(self) -> list[Epoch]:
+        starts = [(-math.inf, self.started_unix), *self.clock_jumps]
+        ends = [*(start for start, _ in self.clock_jumps), math.inf]
+        return [
+            Epoch(start, end, origin) for (start, origin), end in zip(starts, ends, strict=True)
+        ]
+
+    def origin_at(self, time: float) -> float:
+        return next(epoch.origin for epoch in reversed(self.epochs) if epoch.start <= time)
+
+    def unix_time(self, time: float) -> float:
+        return self.origin_at(time) + time
+
+    def time_at(self, unix_time: float) -> float:
+        """The first time on the boot's clock that is dated `unix_time` or later."""
+        times = ((max(unix_time - origin, start), end) for start, end, origin in self.epochs)
+        return next((time for time, end in times if time < end), math.inf)
 
     @property
     def how_to_get_steps(self) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from engine_bridge.support.times import BootTime
 from engine_bridge.telemetry.gaps import TokenGap
 from recipes.monitor.timeline import Segment, time_on
 from storage.history import History
@@ -61,7 +62,6 @@ def _longest(
     gaps = []
     for segment in segments:
         if segment.start <= window[1] and window[0] <= segment.end:
-            to_unix = history.events.boot(segment.span.boot_id).started_unix - segment.origin
-            since, until = (moment + to_unix for moment in window)
+            since, until = (BootTime(moment - segment.origin) for moment in window)
             gaps += longest_gaps(history, [segment.span], since, until, limit=GAPS_READ)
     return sorted(gaps, key=lambda gap: gap.gap_ms, reverse=True)[:GAPS_READ]

@@ -39,13 +39,13 @@ def old_beginnings(history: History, age_s: float) -> dict[int, int]:
     """For each unlabelled recording that reaches back beyond that age, the first event to keep."""
     cutoff = time.time() - age_s
     beginnings = {}
-    for run_id, started_unix, *ends in history.database.rows(
-        "SELECT run_id, b.started_unix, boot_id, first_seq, last_seq FROM run_records"
-        " JOIN run_ranges USING (run_id) JOIN boot_records b USING (boot)"
-        " WHERE kind = 'recording' AND label IS NULL AND b.started_unix < ?",
-        cutoff,
+    for run_id, *ends in history.database.rows(
+        "SELECT run_id, boot_id, first_seq, last_seq FROM run_records"
+        " JOIN run_ranges USING (run_id) JOIN boot_records USING (boot)"
+        " WHERE kind = 'recording' AND label IS NULL"
     ):
-        span, moment = Range(*ends), cutoff - started_unix
+        span = Range(*ends)
+        moment = history.events.boot(span.boot_id).time_at(cutoff)
         if (times := history.events.time_span(span)) and times[0] < moment:
             beginnings[run_id] = history.events.seek_time(span, moment) + 1
     return beginnings

@@ -184,7 +184,7 @@ class Recorder:
         if self._recording is None:
             self._recording = Recording(self._history, page.boot, self._label)
             self.run_ids.append(self._recording.run_id)
-        self._recording.store(page.events)
+        self._recording.store(page.events, page.boot.started_unix)
         with self._changed:
             if self._backlog and self._backlog[0] is page:
                 self._backlog_events -= len(self._backlog.popleft().events)

@@ -26,13 +26,18 @@ class Recording:
             if label:
                 history.runs.label(self.run_id, label)
 
-    def store(self, events: Sequence[AnyEvent]) -> None:
-        """Extend the run to the last of these events. Any missed before them are an event gap."""
+    def store(self, events: Sequence[AnyEvent], origin: float | None = None) -> None:
+        """Extend the run to the last of these events. Any missed before them are an event gap.
+
+        `origin` is the Unix time from which their times count, if the wall clock may have jumped.
+        """
         with self._history.database.write():
             # What retention has dropped may still be in the engine's ring, and must stay dropped.
             first = self._history.events.ranges(self.run_id)[0].first_seq
             if kept := [event for event in events if event.seq >= first]:
                 self._history.events.store(self.run_id, self.boot, kept, after=first - 1)
+                if origin is not None:
+                    self._history.events.date(self.boot.boot_id, kept[0].time, origin)
         if kept:
             self._history.digests.keep(Range(self.boot.boot_id, kept[0].seq, kept[-1].seq))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from engine_bridge.protocol.boot import AnyEvent, Boot
+from engine_bridge.protocol.boot import CLOCK_SLACK_S, AnyEvent, Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from storage.db import blocks, ranges
@@ -21,6 +21,7 @@ from storage.db.event_rows import (
     insert_events,
 )
 from storage.db.records import EventGap, Range
+from storage.db.schema import unix_time
 
 PAGE_EVENTS = 2000
 _WRITER_EVENTS = 20_000
@@ -89,10 +90,25 @@ class Events:
         return [EventGap(*row) for row in rows]
 
     def boot(self, boot_id: str) -> Boot:
+        key = self.boot_key(boot_id)
         description = self._database.value(
-            "SELECT description FROM boot_records WHERE boot = ?", self.boot_key(boot_id)
+            "SELECT description FROM boot_records WHERE boot = ?", key
         )
-        return msgspec.json.decode(description, type=Boot)
+        boot = msgspec.json.decode(description, type=Boot)
+        boot.clock_jumps = self._database.rows(
+            "SELECT since, origin FROM clock_jumps WHERE boot = ? ORDER BY since", key
+        )
+        return boot
+
+    def date(self, boot_id: str, since: float, origin: float) -> None:
+        """From `since` on, the boot's times count from the Unix time `origin`."""
+        with self._database.write() as connection:
+            connection.execute(
+                "INSERT INTO clock_jumps SELECT boot, ?2, ?3 FROM boot_records b WHERE boot_id = ?1"
+                f" AND abs({unix_time('b', '?2')} - ?2 - ?3) >= ?4"
+                " AND NOT EXISTS (SELECT 1 FROM clock_jumps WHERE boot = b.boot AND since >= ?2)",
+                (boot_id, since, origin, CLOCK_SLACK_S),
+            )
 
     def boot_key(self, boot_id: str) -> int:
         key = self._database.value("SELECT boot FROM boot_records WHERE boot_id = ?", boot_id)

@@ -1,5 +1,6 @@
 """The schema's version and the way to it. Files in `migrations/` are added, never edited."""
 
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
@@ -55,10 +56,20 @@ def _back_up(path: Path, backup: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
+def unix_time(boot: str, time: str) -> str:
+    """SQL for `Boot.unix_time`, of a row that has `boot` and `started_unix`. views.sql calls it as
+    UNIX_TIME."""
+    return (
+        f"({time} + coalesce((SELECT j.origin FROM clock_jumps j WHERE j.boot = {boot}.boot"
+        f" AND j.since <= {time} ORDER BY j.since DESC LIMIT 1), {boot}.started_unix))"
+    )
+
+
 def _views() -> str:
     fields = StepEvent.__struct_fields__
     rest = ", ".join(fields[fields.index("decode_reqs") :])
-    return _VIEWS.read_text(encoding="utf-8").format(step_fields=rest)
+    script = _VIEWS.read_text(encoding="utf-8").format(step_fields=rest)
+    return re.sub(r"UNIX_TIME\((\w+), ([\w.]+)\)", lambda call: unix_time(*call.groups()), script)
 
 
 def _view_names() -> list[str]:

@@ -89,7 +89,7 @@ SELECT run_id, trial_id,
         AS step_class,
     {step_fields}  -- the rest of StepEvent's, in their order
 FROM (
-    SELECT r.run_id, b.boot_id, b.started_unix + e.time AS unix_time, e.*,
+    SELECT r.run_id, b.boot_id, UNIX_TIME(b, e.time) AS unix_time, e.*,
         (SELECT CASE WHEN t.last_seq >= e.seq THEN t.trial_id END FROM trial_ranges t
          WHERE t.run_id = r.run_id AND t.boot = e.boot AND t.first_seq <= e.seq
          ORDER BY t.first_seq DESC LIMIT 1) AS trial_id
@@ -108,7 +108,7 @@ SELECT e.run_id, e.trial_id, t.cell, t.arm, t.repeat, e.boot_id, e.request_id, e
     e.prompt_tokens, iif(e.phase = 'end', e.output_tokens, c.output_tokens) AS output_tokens,
     e.cached_tokens, e.max_tokens, e.retractions,
     e.arrived_at, e.admitted_at, e.first_token_at, e.ended_at,
-    e.started_unix + e.arrived_at AS unix_time, c.due_s, c.send_delay_ms,
+    UNIX_TIME(e, e.arrived_at) AS unix_time, c.due_s, c.send_delay_ms,
     1000 * (e.admitted_at - e.arrived_at) AS queue_ms,
     iif(c.trial_id IS NULL, 1000 * (e.first_token_at - e.arrived_at), c.ttft_ms) AS ttft_ms,
     iif(c.trial_id IS NULL AND e.output_tokens > 1,
@@ -160,14 +160,14 @@ WHERE NOT EXISTS (
     AND e.seq BETWEEN r.first_seq AND r.last_seq);
 
 CREATE VIEW policy_changes AS
-SELECT r.run_id, b.boot_id, e.seq, e.time, b.started_unix + e.time AS unix_time, e.policy_version,
+SELECT r.run_id, b.boot_id, e.seq, e.time, UNIX_TIME(b, e.time) AS unix_time, e.policy_version,
     e."before", e."after"
 FROM run_ranges r
 CROSS JOIN boot_records b ON b.boot = r.boot
 CROSS JOIN policy_events e ON e.boot = r.boot AND e.seq BETWEEN r.first_seq AND r.last_seq;
 
 CREATE VIEW samples AS
-SELECT r.run_id, b.boot_id, e.seq, e.time, b.started_unix + e.time AS unix_time,
+SELECT r.run_id, b.boot_id, e.seq, e.time, UNIX_TIME(b, e.time) AS unix_time,
     running, waiting, kv_usage, prompt_tokens_total, output_tokens_total, retractions_total,
     prompt_tokens_per_s, output_tokens_per_s, requests_per_s, cache_hit_rate,
     ttft_p50_ms, ttft_p99_ms, itl_p50_ms, itl_p99_ms, lower_bounds
@@ -204,10 +204,10 @@ JOIN boot_records USING (boot);
 -- An alert whose recorder was killed has no end of its own, and is taken to end when last seen.
 CREATE VIEW alerts AS
 SELECT run_id, alert_id, kind, title, severity, evidence, cause, remedy, metric, threshold, worst,
-    strftime('%Y-%m-%dT%H:%M:%fZ', started_unix + started_at, 'unixepoch') AS started,
-    strftime('%Y-%m-%dT%H:%M:%fZ', started_unix + ended, 'unixepoch') AS ended,
+    strftime('%Y-%m-%dT%H:%M:%fZ', UNIX_TIME(a, started_at), 'unixepoch') AS started,
+    strftime('%Y-%m-%dT%H:%M:%fZ', UNIX_TIME(a, ended), 'unixepoch') AS ended,
     coalesce(ended_by, iif(ended IS NULL, NULL, 'stop')) AS ended_by,
-    started_unix + started_at AS unix_time, boot_id, started_at, ended AS ended_at,
+    UNIX_TIME(a, started_at) AS unix_time, boot_id, started_at, ended AS ended_at,
     first_seq, last_seq
 FROM (
     SELECT DISTINCT r.run_id, b.boot_id, b.started_unix, a.*,
@@ -219,4 +219,4 @@ FROM (
     CROSS JOIN boot_records b ON b.boot = r.boot
     CROSS JOIN alert_records a ON a.boot = r.boot AND a.first_seq <= r.last_seq
         AND a.last_seq >= r.first_seq
-);
+) a;

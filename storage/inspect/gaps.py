@@ -162,7 +162,7 @@ class _Search:
             yield from finder.worst()
 
     def _on_clock(self, moment: float) -> float:
-        return moment if isinstance(moment, BootTime) else moment - self.boot.started_unix
+        return moment if isinstance(moment, BootTime) else self.boot.time_at(moment)
 
     def _retractions_of(self, request_id: str) -> Iterator[TokenGap]:
         turns = self.history.events.of_request(self.boot.boot_id, request_id)

@@ -9,6 +9,7 @@ import msgspec
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.telemetry.gaps import TokenGap
 from storage.db.records import ClientRequest, Range
+from storage.db.schema import unix_time
 from storage.history import History
 from storage.inspect.gaps import longest_gaps
 from storage.inspect.waits import Ahead, Wait, ahead_of, life_and_waits
@@ -111,9 +112,10 @@ def _search(history: History, name: str, run_id: int | None) -> list[_Found]:
         " INDEXED BY request_events_by_{0} WHERE {0}_id = ?1"
     )
     rows = history.database.rows(
-        "SELECT max(run_id), request_id, started_unix + min(time), boot_id, min(seq), max(seq)"
+        f"SELECT max(run_id), request_id, min({unix_time('b', 'time')}), boot_id,"
+        " min(seq), max(seq)"
         f" FROM ({select.format('request')} UNION {select.format('client')}) e"
-        " JOIN boot_records USING (boot) JOIN run_ranges r ON r.boot = e.boot"
+        " JOIN boot_records b USING (boot) JOIN run_ranges r ON r.boot = e.boot"
         " AND seq BETWEEN first_seq AND last_seq AND run_id = coalesce(?2, run_id)"
         " GROUP BY e.boot, request_id ORDER BY e.boot DESC, 5 DESC",
         *(name, run_id),

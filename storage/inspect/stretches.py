@@ -15,6 +15,7 @@ class Stretch(NamedTuple):
     span: Range
     start: float
     end: float
+    origin: float  # add it to `start` or `end` for the Unix time
 
     @property
     def seconds(self) -> float:
@@ -32,17 +33,18 @@ def stretches(
     for span in spans:
         if not (times := events.time_span(span)):
             continue
-        origin = events.boot(span.boot_id).started_unix
-        start, end = (
-            default if moment is None else moment - origin * (not isinstance(moment, BootTime))
-            for moment, default in ((since, -math.inf), (until, math.inf))
-        )
-        if start > times[1] or end <= max(start, times[0]):
-            continue
-        first = events.seek_time(span, start) + 1 if start > times[0] else span.first_seq
-        last = events.seek_time(span, end) if end <= times[1] else span.last_seq
-        inside = Range(span.boot_id, first, last)
-        found.append(Stretch(inside, max(start, times[0]), min(end, times[1])))
+        for epoch in events.boot(span.boot_id).epochs:
+            start, end = (
+                default if at is None else at - epoch.origin * (not isinstance(at, BootTime))
+                for at, default in ((since, -math.inf), (until, math.inf))
+            )
+            start, end = max(start, epoch.start), min(end, epoch.end)
+            if start > times[1] or end <= max(start, times[0]):
+                continue
+            first = events.seek_time(span, start) + 1 if start > times[0] else span.first_seq
+            last = events.seek_time(span, end) if end <= times[1] else span.last_seq
+            inside = Range(span.boot_id, first, last)
+            found.append(Stretch(inside, max(start, times[0]), min(end, times[1]), epoch.origin))
     return found
 
 

@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -7,9 +8,11 @@ import pytest
 
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import Unavailable
+from storage.capture.prune import drop_old_recordings
 from storage.capture.recorder import Recorder
 from storage.capture.recorder_process import RecorderProcess
 from storage.history import History
+from storage.inspect.stretches import stretches
 from tests.engine_bridge.client.metrics_server import metrics_server
 from tests.storage.made import rows, wait_for
 
@@ -157,3 +160,24 @@ def test_a_deleted_history_is_begun_anew_with_a_warning(history, client):
     with History(history.path, create=False) as new:
         assert rows(new, "SELECT output_tokens FROM requests") == [(7,)]
         assert [run.state for run in new.runs.list()] == ["finished"]
+
+
+@pytest.mark.parametrize("days", [2, -2])
+def test_events_after_a_clock_jump_are_dated_now_and_kept(history, client, monkeypatch, days):
+    real = time.time
+    with Recorder(history, client) as recorder:
+        complete(client.url, max_tokens=31)
+        recorder.flush()
+        monkeypatch.setattr(time, "time", lambda: real() + days * 86_400)
+        complete(client.url, max_tokens=32)
+    dated = dict(rows(history, "SELECT output_tokens, unix_time FROM requests"))
+    assert (dated[31], dated[32]) == pytest.approx((real(), time.time()), abs=300)
+    spans = history.events.ranges(1)
+    (lately,) = stretches(history, spans, time.time() - 300, time.time() + 300)
+    assert sum(step.output_tokens for step in history.events.steps([lately.span])) == 32
+    assert history.events.boot(spans[0].boot_id).unix_time(lately.end) == pytest.approx(
+        rows(history, "SELECT unix_time FROM steps ORDER BY seq DESC")[0][0], abs=1
+    )
+    drop_old_recordings(history, 86_400)
+    kept = {tokens for (tokens,) in rows(history, "SELECT output_tokens FROM requests")}
+    assert 32 in kept and (31 in kept) == (days < 0)

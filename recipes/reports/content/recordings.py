@@ -100,7 +100,7 @@ def _steps(cell: CellView) -> Iterator[Block]:
 def _longest_gaps(run: StoredRun) -> Iterator[Block]:
     rows: list[list[str | Phrase]] = [
         [
-            date_and_time(run.boots[gap.boot_id].started_unix + gap.time),
+            date_and_time(run.boots[gap.boot_id].unix_time(gap.time)),
             milliseconds(gap.gap_ms),
             figures.count(gap.delayed_count),
             gap.filled_by,

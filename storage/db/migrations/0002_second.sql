@@ -41,3 +41,10 @@ CREATE TABLE alert_records (
     worst FLOAT
 );
 CREATE INDEX alert_records_by_boot ON alert_records (boot, title, seen_at);
+
+CREATE TABLE clock_jumps (
+    boot INTEGER NOT NULL REFERENCES boot_records (boot) ON DELETE CASCADE,
+    since FLOAT NOT NULL,
+    origin FLOAT NOT NULL,
+    PRIMARY KEY (boot, since)
+) WITHOUT ROWID;
