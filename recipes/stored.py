@@ -18,8 +18,9 @@ from recipes.results.metrics import LATENCIES, METRICS
 from recipes.results.runs import FORMAT_VERSION, RunResult, Trial
 from recipes.results.switchback import Switchback
 from recipes.results.tuning import Tuning
-from storage.db.records import Range, StoredTrial
+from storage.db.records import Alert, Range, StoredTrial
 from storage.history import History
+from storage.inspect.alerts import alerts_of
 from storage.inspect.gaps import longest_gaps
 from storage.inspect.requests import request_rows
 from storage.inspect.steps import sampled_figures, timed_steps
@@ -30,6 +31,7 @@ from storage.inspect.switches import PolicySwitch, policy_switches
 # Recipes, verdicts and traces take a tenth of a second to import, and `show` of a recording needs
 # none of them. So each method imports its own.
 if TYPE_CHECKING:
+    from recipes.analysis.clients import Client
     from recipes.analysis.periods import Period
     from recipes.datasets.rows import Trace
     from recipes.schema import Recipe
@@ -43,7 +45,7 @@ _MOST_STEPS_READ = 60_000
 
 
 class RunContext(msgspec.Struct, kw_only=True):
-    """What a recipe's run keeps in order to be resumed and reported."""
+    """What a run keeps in order to be resumed and reported."""
 
     repeats: int = 1
     url: str | None = None
@@ -56,6 +58,7 @@ class RunContext(msgspec.Struct, kw_only=True):
     digests: dict[str, str] = {}  # of what each cell read from a file
     earlier: list[Trial] = []  # the trials of --baseline
     notes: list[str] = []
+    watched: bool = False  # a recording whose alerts were kept from its first event
     switchback: Switchback | None = None  # of `ab --live`
     replayed: str | None = None  # the range of `ab --replay`
 
@@ -119,7 +122,6 @@ class StoredRun:
 
     @cached_property
     def context(self) -> RunContext:
-        """A recording or an import has only the defaults."""
         return msgspec.convert(self.record.context, RunContext)
 
     @cached_property
@@ -259,6 +261,15 @@ class StoredRun:
         from recipes.analysis.periods import Period
 
         return Period.joined(self.periods)
+
+    def clients(self) -> "list[Client]":
+        from recipes.analysis.clients import clients
+
+        return clients(self.whole_period.digest)
+
+    def alerts(self) -> list[Alert]:
+        """Those that recorders kept, in the order in which they began."""
+        return alerts_of(self.history, self.run_id, self.part)
 
     def sampled_figures(self, most: int) -> dict[float, Metrics]:
         return sampled_figures(self.history, self.run_id, most, self.part)

@@ -4,9 +4,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from storage.db.alerts import keep_alert
 from storage.db.database import LOCK_WAIT_S, Database
 from storage.db.events import Events
 from storage.db.owners import Owners
+from storage.db.records import Alert
 from storage.db.runs import Runs
 from storage.db.trials import Trials
 
@@ -38,6 +40,10 @@ class History:
         from storage.db.digests import Digests  # numpy is slow to import, and few commands need it
 
         return Digests(self.database, self.events)
+
+    def keep_alert(self, alert: Alert) -> bool:
+        """False if the alert's boot is not stored yet."""
+        return keep_alert(self.database, alert)
 
     def size_bytes(self) -> int:
         return self.database.size_bytes()

@@ -24,7 +24,7 @@ from engine_bridge.client.engine import EngineClient
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from storage.capture.recorder_process import RecorderProcess
+from recipes.monitor.recorder_process import RecorderProcess
 from storage.history import History
 
 _OUTPUT_TOKENS = 48

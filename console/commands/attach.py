@@ -7,12 +7,14 @@ import typer
 from console.commands.common.flags import DbFlag, with_flags
 from console.commands.common.opening import has_terminal, open_console
 from console.session.live import LiveFeed
-from console.session.settings import ClientOptions, load_settings
+from console.session.settings import WATCH_KEYS, ClientOptions, load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.server import ServerOptions
 
 
-@with_flags(ServerOptions, ClientOptions, only={"api_key", "admin_key", "retention_days"})
+@with_flags(
+    ServerOptions, ClientOptions, only={"api_key", "admin_key", "retention_days", *WATCH_KEYS}
+)
 def command(
     flags: dict[str, Any],
     url: Annotated[

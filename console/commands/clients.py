@@ -8,7 +8,6 @@ from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument
 from console.commands.common.output import print_json
 from console.commands.common.report_flags import print_report
 from console.session.settings import load_settings
-from recipes.monitor.clients import clients
 from recipes.reports.content.clients import clients_report
 from recipes.stored import StoredRun
 from storage.history import History
@@ -27,7 +26,7 @@ def command(
 ) -> None:
     """Load, latency, and the stall time caused and suffered, for each `user` of the requests."""
     with History(load_settings(db=db).db, create=False) as history:
-        found = clients(stored := StoredRun(history, run))
+        found = (stored := StoredRun(history, run)).clients()
         if as_json:
             print_json(found[:limit])
         else:

@@ -9,22 +9,25 @@ import typer
 
 from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag, with_flags
 from console.commands.common.output import note, out, print_json
+from console.commands.common.recording import narrated
 from console.commands.common.signals import on_stop_signals
-from console.session.settings import ClientOptions, load_settings
+from console.session.settings import WATCH_KEYS, ClientOptions, load_settings
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.client.following import follow
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.times import parse_age
-from storage.capture.recorder import Recorder
-from storage.db.records import RecorderState
+from recipes.monitor.watcher import Watcher
+from recipes.reports.content.figures import counted
 from storage.history import History
 from storage.inspect.summary import summarize
 
 _WATCH_S = 0.1
 
 
-@with_flags(ServerOptions, ClientOptions, only={"api_key", "admin_key", "retention_days"})
+@with_flags(
+    ServerOptions, ClientOptions, only={"api_key", "admin_key", "retention_days", *WATCH_KEYS}
+)
 def command(
     flags: dict[str, Any],
     url: UrlFlag = None,
@@ -41,6 +44,7 @@ def command(
     It reconnects by itself, and stops on Ctrl-C or SIGTERM.
     """
     settings = load_settings(url=url, db=db, **flags)
+    watching = settings.watching
     seconds = math.inf if duration is None else _seconds(duration)
     caught: list[int] = []
 
@@ -52,16 +56,13 @@ def command(
     with EngineClient(settings.url, settings.api_key, settings.admin_key) as client:
         follower = follow(client)
         with History(settings.db) as history:
-            days = settings.client.retention_days
-            recorder = Recorder(
-                history, client, follower=follower, retention_days=days, label=label
-            )
-            with on_stop_signals(stop), recorder:
-                deadline, shown = time.monotonic() + seconds, RecorderState()
-                while not caught and recorder.alive and time.monotonic() < deadline:
-                    shown = _announce(shown, recorder.state, client.url, history)
+            watcher = Watcher(history, client, watching, note, follower=follower, label=label)
+            began = f"Recording {client.url} into {history.path}"
+            with on_stop_signals(stop), narrated(watcher, began):
+                deadline = time.monotonic() + seconds
+                while not caught and watcher.recorder.alive and time.monotonic() < deadline:
                     time.sleep(_WATCH_S)
-            _report(history, recorder.run_ids, json)
+            _report(history, watcher, json)
 
 
 def _seconds(duration: str) -> float:
@@ -71,23 +72,9 @@ def _seconds(duration: str) -> float:
         raise BadInput(f"--duration must be like 90, 15m or 2h, not {duration!r}") from None
 
 
-def _announce(
-    shown: RecorderState, state: RecorderState, url: str, history: History
-) -> RecorderState:
-    if state.warning and state.warning != shown.warning:
-        note(state.warning, "pressure")
-    if state.run_id and state.run_id != shown.run_id:
-        note(f"Recording {url} as run {state.run_id} in {history.path}")
-    elif shown.problem and not state.problem:
-        note("Recording again")
-    if state.problem and state.problem != shown.problem:
-        note(f"{state.problem} (still trying)", "pressure")
-    return state
-
-
-def _report(history: History, run_ids: list[int], json: bool) -> None:
+def _report(history: History, watcher: Watcher, json: bool) -> None:
     runs = []
-    for run_id in run_ids:
+    for run_id in watcher.recorder.run_ids:
         summary = summarize(history, run_id)
         runs.append(
             {
@@ -98,10 +85,14 @@ def _report(history: History, run_ids: list[int], json: bool) -> None:
             }
         )
     if json:
-        print_json({"runs": runs})
+        print_json(
+            {"runs": runs} | ({"attainment": limits} if (limits := watcher.attainment) else {})
+        )
         return
     for run in runs:
         unit = "samples" if run["samples"] else "steps"
         gaps = f"; gaps: {run['gaps']}" if run["gaps"] else ""
         out.print(f"Run {run['run_id']} holds {run[unit]:,} {unit}{gaps}.", end=" ")
         out.print(f"See it with `stepdeck show {run['run_id']}`.")
+    if watcher.raised:
+        out.print(f"`stepdeck findings` lists its {counted(watcher.raised, 'alert')}.")

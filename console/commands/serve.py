@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from console.commands.common.flags import DbFlag, with_flags
 from console.commands.common.output import err, note
 from console.commands.common.signals import on_stop_signals
-from console.session.settings import load_settings
+from console.session.settings import WATCH_KEYS, ClientOptions, flag_name, load_settings
 from engine_bridge.client import EngineClient
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.native.replicas.cluster import from_environment, join
@@ -26,21 +26,26 @@ from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.display import printable
 
 if TYPE_CHECKING:
-    from storage.capture.recorder import Recorder
+    from recipes.monitor.options import WatchOptions
     from storage.history import History
 
 # Recorders in other processes get this long to read the last events.
 LAST_POLL_SECONDS = 1.0
 
+_MODELS = (EngineOptions, Policy, ServerOptions)
+
 RecordFlag = Annotated[bool, typer.Option("--record", help="Keep every step in the history.")]
 
 
-@with_flags(EngineOptions, Policy, ServerOptions)
+@with_flags(
+    *_MODELS, ClientOptions, only={*WATCH_KEYS, *(k for m in _MODELS for k in m.model_fields)}
+)
 def command(flags: dict[str, Any], record: RecordFlag = False, db: DbFlag = None) -> None:
     """Run the engine alone. A stop signal lets open requests finish; a second one does not."""
-    if db and not record:
-        raise BadInput("--db applies only with --record")
+    if not record and (given := ["db"] * bool(db) + [key for key in WATCH_KEYS if key in flags]):
+        raise BadInput(f"{flag_name(given[0])} applies only with --record")
     settings = load_settings(**flags, db=db)
+    watching = settings.watching if record else None
     cluster = from_environment(settings.engine, settings.server)
     options = settings.engine.merged({"replicas": cluster.size}) if cluster else settings.engine
     with ExitStack() as stack:
@@ -57,8 +62,8 @@ def command(flags: dict[str, Any], record: RecordFlag = False, db: DbFlag = None
         on_signal = partial(_drain, engine)
         stack.callback(time.sleep, LAST_POLL_SECONDS)
         client = stack.enter_context(EngineClient(engine.url, settings.api_key, settings.admin_key))
-        if history:
-            stack.enter_context(_recorder(history, client, settings.client.retention_days))
+        if history and watching:
+            stack.enter_context(_recording(history, client, watching))
             note(f"Recording into {settings.db}")
         _announce(client)
         engine.wait()
@@ -80,21 +85,13 @@ def _history(path: Path) -> "History":
     return History(path)
 
 
-def _recorder(history: "History", client: EngineClient, retention_days: float | None) -> "Recorder":
-    from storage.capture.recorder import Recorder
+def _recording(
+    history: "History", client: EngineClient, options: "WatchOptions"
+) -> AbstractContextManager[None]:
+    from console.commands.common.recording import narrated
+    from recipes.monitor.watcher import Watcher
 
-    told = warned = None
-
-    def tell_of_problems(page: object) -> None:
-        nonlocal told, warned
-        if (warning := recorder.state.warning) and warning != warned:
-            note(warned := warning, "pressure")
-        if (problem := recorder.state.problem) != told:
-            note(problem or "Recording again", "pressure")
-            told = problem
-
-    recorder = Recorder(history, client, listener=tell_of_problems, retention_days=retention_days)
-    return recorder
+    return narrated(Watcher(history, client, options, note))
 
 
 def _follow(cluster: Cluster, options: EngineOptions, policy: Policy) -> None:

@@ -12,9 +12,9 @@ from engine_bridge.client.following import Follower, follow
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import StepdeckError, Unavailable
+from recipes.monitor.recorder_process import RecorderProcess
 from recipes.monitor.timeline import Segment
 from recipes.monitor.updates import Begin, Link, Mark, Page
-from storage.capture.recorder_process import RecorderProcess
 from storage.history import History
 
 POLL_S = 0.5
@@ -43,6 +43,7 @@ class LiveFeed(Feed):
         self._origins: dict[str, float] = {}  # where each boot's clock starts on the time axis
         self._recorded_runs: set[int] = set()  # one for each boot
         self._settings = settings
+        self._watching = settings.watching
         self._launch = launch
         self._children = ExitStack()
         self._starting = threading.Lock()  # no child starts once `stop` has ended the others
@@ -101,8 +102,7 @@ class LiveFeed(Feed):
         with self._starting:
             if self.recorder is None and not self._stopping.is_set():
                 keys = settings.api_key, settings.admin_key
-                retention = settings.client.retention_days
-                recorder = RecorderProcess(settings.db, self.client.url, *keys, retention)
+                recorder = RecorderProcess(settings.db, self.client.url, *keys, self._watching)
                 self.recorder = self._children.enter_context(recorder)
 
     def _poll(self) -> float:

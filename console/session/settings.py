@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import platformdirs
 from pydantic import Field
@@ -23,6 +23,9 @@ from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.protocol.validation import Number, Strict, plain_keys
 from engine_bridge.support.files import read_text, read_toml
 
+if TYPE_CHECKING:
+    from recipes.monitor.options import WatchOptions
+
 PREFIX = "STEPDECK_"
 FILE_NAME = "stepdeck.toml"
 
@@ -34,7 +37,13 @@ class ClientOptions(Strict):
     """The engine to talk to."""
     retention_days: Number | None = Field(None, gt=0)
     """Drop what live recordings hold beyond this age."""
+    slo: str | None = None
+    """Limits to watch while recording, such as "TTFT p99 under 2 s and ITL p99 under 100 ms"."""
+    on_alert: str | None = None
+    """A shell command, which gets each alert and its end as JSON on standard input."""
 
+
+WATCH_KEYS = ("slo", "on_alert")
 
 _SECTIONS: dict[str, type[Strict]] = {
     "engine": EngineOptions,
@@ -109,6 +118,12 @@ class Settings(BaseSettings):
     def url(self) -> str:
         """The engine that was named, or else the local one."""
         return self.client.url or f"http://127.0.0.1:{self.server.port}"
+
+    @property
+    def watching(self) -> "WatchOptions":
+        from recipes.monitor.options import WatchOptions  # only commands that record need it
+
+        return WatchOptions(self.client.slo, self.client.on_alert, self.client.retention_days)
 
     @property
     def api_key(self) -> str | None:

@@ -8,6 +8,7 @@ from msgspec.structs import fields
 
 RequestPhase = Literal["arrival", "admission", "first_token", "retraction", "end"]
 Outcome = Literal["stop", "length", "cancelled", "rejected", "failed", "oom"]
+COMPLETED: tuple[Outcome, ...] = ("stop", "length")
 StepClass = Literal["decode", "prefill", "stall"]
 
 

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from engine_bridge.protocol.events import Outcome, RequestEvent, StepEvent
+from engine_bridge.protocol.events import COMPLETED, Outcome, RequestEvent, StepEvent
 from engine_bridge.telemetry.histogram import BIN_MS
 from engine_bridge.telemetry.lives import RequestLife, RequestLives
 
@@ -154,7 +154,7 @@ def digest(
 
 
 def _latencies(life: RequestLife) -> Sequence[float | None]:
-    if life.outcome not in ("stop", "length"):
+    if life.outcome not in COMPLETED:
         return (None,) * 4
     return life.queue_ms, life.ttft_ms, life.tpot_ms(math.inf), life.total_ms(math.inf)
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.events import COMPLETED, StepEvent
 from engine_bridge.telemetry.histogram import Histogram
+from engine_bridge.telemetry.lives import RequestLife
 from engine_bridge.telemetry.steps import StepSums
 
 
@@ -38,6 +39,8 @@ class TimeBucket:
     occupancy: Occupancy = field(default_factory=Occupancy)  # each figure's peak
     ttft: Histogram = field(default_factory=Histogram)
     itl: Histogram = field(default_factory=Histogram)
+    tpot: Histogram = field(default_factory=Histogram)  # this and e2e, of requests that completed
+    e2e: Histogram = field(default_factory=Histogram)
 
     @classmethod
     def of(cls, parts: Iterable["TimeBucket | None"]) -> "TimeBucket":
@@ -58,6 +61,13 @@ class TimeBucket:
             self.reason_ms[step.reason] = self.reason_ms.get(step.reason, 0.0) + ms
             self.target_share = step.target_share
 
+    def add_ending(self, request: RequestLife) -> None:
+        outcome = request.state
+        self.outcomes[outcome] = self.outcomes.get(outcome, 0) + 1
+        for latencies, ms in ((self.tpot, request.tpot_ms(0)), (self.e2e, request.total_ms(0))):
+            if ms is not None and outcome in COMPLETED:
+                latencies.add(ms)
+
     def merge(self, other: "TimeBucket") -> None:
         self.sums += other.sums
         self.longest = _longer(self.longest, other.longest)
@@ -70,6 +80,9 @@ class TimeBucket:
         self.occupancy = self.occupancy.peak_with(other.occupancy)
         self.ttft.merge(other.ttft)
         self.itl.merge(other.itl)
+        if other.outcomes:
+            self.tpot.merge(other.tpot)
+            self.e2e.merge(other.e2e)
 
 
 def _longer(a: StepEvent | None, b: StepEvent | None) -> StepEvent | None:

@@ -203,7 +203,7 @@ class State:
         for series in (self.total, own) if own else (self.total,):
             bucket = series.at(self._origin + event.time)
             if request.outcome:
-                bucket.outcomes[request.outcome] = bucket.outcomes.get(request.outcome, 0) + 1
+                bucket.add_ending(request)
             elif request.ttft_ms is not None:
                 bucket.ttft.add(request.ttft_ms)
 

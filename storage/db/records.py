@@ -80,6 +80,32 @@ class ClientRequest(Struct, kw_only=True, gc=False):
     output_hash: str | None = None
 
 
+class Alert(Struct, kw_only=True):
+    """A time in which a limit was broken or a finding held. `_at` times are on the boot's clock."""
+
+    kind: Literal["limit", "finding"]
+    title: str  # a boot has one alert of a title at a time
+    severity: str
+    evidence: str
+    cause: str
+    remedy: dict[str, Any] = {}  # a change of policy that might mend it
+    metric: str | None = None  # these three are a limit's
+    threshold: float | None = None
+    worst: float | None = None
+    boot_id: str = ""
+    unix_time: float = 0.0  # when it began
+    first_seq: int = 0
+    last_seq: int = 0
+    started_at: float = 0.0
+    seen_at: float = 0.0  # when it last held
+    ended_at: float | None = None
+    ended_by: Literal["recovery", "restart", "stop"] | None = None  # "stop" is the recorder's
+
+    @property
+    def ended_unix(self) -> float | None:
+        return None if self.ended_at is None else self.unix_time + self.ended_at - self.started_at
+
+
 class RecorderState(Struct, frozen=True):
     run_id: int | None = None  # None until the engine has answered
     boot_id: str | None = None

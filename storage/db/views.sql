@@ -207,7 +207,7 @@ SELECT run_id, alert_id, kind, title, severity, evidence, cause, remedy, metric,
     strftime('%Y-%m-%dT%H:%M:%fZ', UNIX_TIME(a, started_at), 'unixepoch') AS started,
     strftime('%Y-%m-%dT%H:%M:%fZ', UNIX_TIME(a, ended), 'unixepoch') AS ended,
     coalesce(ended_by, iif(ended IS NULL, NULL, 'stop')) AS ended_by,
-    UNIX_TIME(a, started_at) AS unix_time, boot_id, started_at, ended AS ended_at,
+    UNIX_TIME(a, started_at) AS unix_time, boot_id, started_at, seen_at, ended AS ended_at,
     first_seq, last_seq
 FROM (
     SELECT DISTINCT r.run_id, b.boot_id, b.started_unix, a.*,

@@ -59,10 +59,11 @@ REPORTS = {
     "tune": f"tune workload.toml {SIMULATE} --goal 'lowest ITL max with TTFT p99 under 0.3 s'",
     "import": "import vllm.log",
     "show (an import)": "show last",
-    "record": "record --duration 0 --url URL",
+    "record": "record --duration 0 --url URL --slo 'TTFT p99 under 9 s'",
     "tune (a recording)": "tune last --no-prove --url URL",
     "request": "request injected-0-0",
     "clients": "clients last",
+    "findings": "findings 1 --slo 'ITL max under 1 ms'",
     "prune": "prune 2",
     "recipes": "recipes",
     "recipes (one)": "recipes quickstart",
@@ -73,7 +74,7 @@ REPORTS = {
     "policy restore": "policy restore --url URL",
     "policy set": "policy set chunk=128 --url URL",
 }
-FINDINGS = ("change", "unidentified")  # objects whose keys depend on what was measured
+FINDINGS = ("change", "unidentified", "remedy")  # objects whose keys depend on what was measured
 
 
 def flags():

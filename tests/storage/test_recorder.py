@@ -8,9 +8,9 @@ import pytest
 
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import Unavailable
+from recipes.monitor.recorder_process import RecorderProcess
 from storage.capture.prune import drop_old_recordings
 from storage.capture.recorder import Recorder
-from storage.capture.recorder_process import RecorderProcess
 from storage.history import History
 from storage.inspect.stretches import stretches
 from tests.engine_bridge.client.metrics_server import metrics_server

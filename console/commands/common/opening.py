@@ -10,6 +10,7 @@ import time
 
 from console.commands.common.output import note
 from console.session.feed import Feed
+from console.session.live import LiveFeed
 from console.session.settings import Settings
 from console.session.workspace import Workspace
 from engine_bridge.support.imports import uncollected_imports
@@ -58,5 +59,10 @@ def open_console(settings: Settings, feed: Feed, *, read_only: bool = False) -> 
             raise source.feed.failure
     if app.return_code:
         sys.exit(app.return_code)
+    if isinstance(feed, LiveFeed) and (recorder := feed.recorder):
+        for each in recorder.attainment:
+            note(each.words)
+        if recorder.alert_problem:
+            note(recorder.alert_problem, "pressure")
     if (recording := workspace.recording) and recording.run_id:
         note(f"Recorded as run {recording.run_id}: `stepdeck replay {recording.run_id}`", "muted")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from engine_bridge.support.arithmetic import ratio
 from engine_bridge.support.display import milliseconds, number, whole_percent
-from recipes.monitor.clients import Client
+from recipes.analysis.clients import Client
 from recipes.reports.content import figures
 from recipes.reports.document import Block, Column, Phrase, Report, Section, Table
 from recipes.stored import StoredRun

@@ -4,6 +4,7 @@ from engine_bridge.support.display import byte_size, milliseconds, number, perce
 from recipes.reports.document import Phrase, Tone
 from recipes.results.metrics import METRICS
 from recipes.results.runs import Comparison
+from recipes.results.tuning import Limit
 
 TONES: dict[str, Tone] = {
     "pass": "good",
@@ -46,6 +47,11 @@ def figure(metric: str, value: float | None) -> str:
             return count(value)
         case unit:
             return f"{number(float(value))} {unit}"
+
+
+def limit_words(limit: Limit, *, broken: bool = False) -> str:
+    word = "under" if limit.is_ceiling != broken else "over"
+    return f"{METRICS[limit.metric].label} {word} {figure(limit.metric, limit.value)}"
 
 
 def signed_time(value_ms: float | None) -> str:

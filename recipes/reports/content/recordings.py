@@ -7,6 +7,7 @@ from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import date_and_time, milliseconds, percent
 from engine_bridge.telemetry.percentiles import percentile
 from recipes.reports.content import figures
+from recipes.reports.content.alerts import alert_list
 from recipes.reports.content.cells import CellView, charts
 from recipes.reports.content.steps import profile_tables
 from recipes.reports.content.timeline import timeline_plots
@@ -16,6 +17,7 @@ from recipes.stored import StoredRun
 from storage.db.records import Run
 from storage.inspect.summary import Summary
 
+_ALERTS = 5
 _LONGEST_GAPS = 5
 _POLICY_CHANGES = 10
 _LATENCIES = {
@@ -37,6 +39,7 @@ def recording_report(run: StoredRun) -> Report:
     record, summary, result = run.record, run.summary, run.result()
     sections = [
         Section("Summary", [_figures(summary)] if summary.metrics["duration_s"] else []),
+        Section("Alerts", list(alert_list(run.alerts(), _ALERTS, "see `stepdeck findings`."))),
         Section("Timeline", list(timeline_plots(run))),
         Section("Requests, as the engine saw them", list(_requests(run))),
         Section("Steps", list(_steps(CellView(result, result.cells[0])))),

@@ -21,7 +21,7 @@ from recipes.reports.document import (
     arm_colour,
 )
 from recipes.results.metrics import METRICS
-from recipes.results.tuning import Calibration, Candidate, Goal, Limit, Tuning
+from recipes.results.tuning import Calibration, Candidate, Goal, Tuning
 
 _TERMS = {
     "base_ms": "every step",
@@ -107,13 +107,8 @@ def calibration_warnings(calibration: Calibration) -> list[str]:
 def goal_text(goal: Goal) -> str:
     objective = METRICS[goal.objective]
     wish = f"{'most' if objective.better == 'higher' else 'lowest'} {objective.label}"
-    limits = " and ".join(map(_limit_text, goal.limits))
+    limits = " and ".join(map(figures.limit_words, goal.limits))
     return f"{wish} with {limits}" if limits else wish
-
-
-def _limit_text(limit: Limit) -> str:
-    word = "under" if limit.is_ceiling else "over"
-    return f"{METRICS[limit.metric].label} {word} {figures.figure(limit.metric, limit.value)}"
 
 
 def tuning_report(tuning: Tuning) -> Report:
@@ -159,7 +154,9 @@ def _front(tuning: Tuning, lettered: dict[str, Candidate]) -> Plot:
 
     def lines(metric: str) -> dict[float, str]:
         return {
-            each.value: _limit_text(each) for each in tuning.goal.limits if each.metric == metric
+            each.value: figures.limit_words(each)
+            for each in tuning.goal.limits
+            if each.metric == metric
         }
 
     tried = [place(point.metrics) for point in tuning.points if not point.on_front]

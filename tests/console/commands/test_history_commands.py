@@ -2,6 +2,7 @@ import json
 import signal
 import socket
 import time
+from pathlib import Path
 
 import httpx
 import pytest
@@ -61,6 +62,22 @@ def test_record_stores_what_the_engine_holds(stepdeck, start_engine, fast_cost):
     assert list(map(signal.getsignal, STOPS)) == handlers
     sql = "SELECT label, sum(output_tokens) AS tokens FROM steps JOIN runs USING (run_id)"
     assert stepdeck("query", sql, "--json") == [{"label": "first", "tokens": 9}]
+
+    watching = ("--slo", "E2E max under 0.01 ms", "--on-alert", "cat >> sent; exit 7")
+    said = stepdeck(*now[:-1], "--admin-key", "key", *watching)
+    assert all(words in said for words in ("ALERT E2E max over", "code 7", "met 0.0% of the time"))
+    start, end = map(json.loads, Path("sent").read_text().splitlines())
+    assert (start["event"], start["ended"], end["event"], end["ended_by"]) == (
+        "start",
+        None,
+        "end",
+        "stop",
+    )
+    [kept] = stepdeck("findings", "--json")
+    assert kept == {key: end[key] for key in kept} and "prompt tokens, waited" in kept["cause"]
+    assert stepdeck("query", "SELECT started FROM alerts", "--json") == [
+        {"started": end["started"]}
+    ]
 
 
 def test_record_with_no_engine_makes_no_file(stepdeck, tmp_path):
@@ -180,6 +197,8 @@ def test_an_imported_log_can_be_shown_and_searched(stepdeck, tmp_path):
         ("export 3 --format csv -o history.db", "is a database"),
         ("import nowhere.log", "cannot read nowhere.log"),
         ("query VACUUM --timeout nan", "--timeout"),
+        ("record --slo fast", "cannot read the goal"),
+        ("serve --slo ttft_p99<2s", "--slo applies only with --record"),
         ("record --duration soon", "--duration"),
     ],
 )

@@ -16,7 +16,6 @@ from engine_bridge.step.request import NewRequest
 from engine_bridge.support.clocks import VirtualClock
 from recipes.analysis.periods import cut
 from recipes.compared import Compared
-from recipes.monitor.clients import clients
 from recipes.reports.content.comparison import comparison_report
 from recipes.reports.content.runs import run_report
 from recipes.reports.render.markdown import render_markdown
@@ -77,7 +76,7 @@ def one(history, sql):
 
 @pytest.mark.parametrize("run", [1, 2])
 def test_clients_agree_with_the_views_and_all_stall_time_has_both_ends(history, compact, run):
-    found = clients(StoredRun(history, run))
+    found = StoredRun(history, run).clients()
     assert {client.user for client in found} == {"rag", "ann", None}
     assert run == 2 or found[0].user == "rag"
     for c in found:

@@ -6,9 +6,8 @@ import numpy as np
 from msgspec import Struct
 
 from engine_bridge.support.display import NO_USER
-from engine_bridge.telemetry.digests import OUTCOMES, Records
+from engine_bridge.telemetry.digests import OUTCOMES, Digest, Records
 from engine_bridge.telemetry.percentiles import percentile
-from recipes.stored import StoredRun
 
 _FAILURES = [OUTCOMES.index(outcome) for outcome in ("rejected", "failed", "oom")]
 
@@ -35,11 +34,8 @@ class Client(Struct, kw_only=True):
         return NO_USER if self.user is None else self.user
 
 
-def clients(run: StoredRun) -> list[Client]:
+def clients(digest: Digest) -> list[Client]:
     """Those who caused the most stall time come first."""
-    if not run.stretches:
-        return []
-    digest = run.whole_period.digest
     rows, count = digest.requests, len(digest.users)
     counts = {
         "requests": rows["arrives"],

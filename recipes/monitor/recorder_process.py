@@ -1,4 +1,4 @@
-"""A recorder in a process of its own, which takes none of its parent's interpreter time."""
+"""A watching recorder in a process of its own, which takes none of its parent's time."""
 
 import os
 import signal
@@ -12,6 +12,8 @@ import msgspec
 
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.support.children import Child, read_config, when_parent_leaves
+from recipes.monitor.limits import Attainment
+from recipes.monitor.options import WatchOptions
 from storage.db.records import RecorderState
 
 _REPORT_EVERY_S = 0.2
@@ -23,7 +25,13 @@ class RecorderConfig(msgspec.Struct):
     url: str
     api_key: str | None
     admin_key: str | None
-    retention_days: float | None
+    options: WatchOptions
+
+
+class _Report(msgspec.Struct):
+    state: RecorderState
+    attainment: list[Attainment]
+    alert_problem: str | None
 
 
 class RecorderProcess:
@@ -35,10 +43,12 @@ class RecorderProcess:
         url: str,
         api_key: str | None = None,
         admin_key: str | None = None,
-        retention_days: float | None = None,
+        options: WatchOptions | None = None,
     ) -> None:
         self.state = RecorderState()
-        self._config = RecorderConfig(str(db), url, api_key, admin_key, retention_days)
+        self.attainment: list[Attainment] = []  # of each limit
+        self.alert_problem: str | None = None  # the latest, such as a command that failed
+        self._config = RecorderConfig(str(db), url, api_key, admin_key, options or WatchOptions())
 
     def __enter__(self) -> Self:
         self.start()
@@ -56,7 +66,8 @@ class RecorderProcess:
         self._child.stop(_STOP_S)
 
     def _take_state(self, line: bytes) -> None:
-        self.state = msgspec.json.decode(line, type=RecorderState)
+        report = msgspec.json.decode(line, type=_Report)
+        self.state, self.attainment, self.alert_problem = msgspec.structs.astuple(report)
 
     def _exited(self, child: Child) -> None:
         if child.exit_code:
@@ -66,7 +77,7 @@ class RecorderProcess:
 
 def _record(config: RecorderConfig) -> None:
     from engine_bridge.client.engine import EngineClient
-    from storage.capture.recorder import Recorder
+    from recipes.monitor.watcher import Watcher
     from storage.history import History
 
     done = threading.Event()
@@ -76,17 +87,22 @@ def _record(config: RecorderConfig) -> None:
         History(config.db) as history,
         EngineClient(config.url, config.api_key, config.admin_key) as client,
     ):
-        with Recorder(history, client, retention_days=config.retention_days) as recorder:
+        watcher = Watcher(history, client, config.options, tell=lambda *_: None)
+
+        def report() -> _Report:
+            return _Report(watcher.recorder.state, watcher.attainment, watcher.problem)
+
+        with watcher:
             sent = None
             while not done.wait(_REPORT_EVERY_S):
-                if recorder.state != sent:
-                    _send_state(sent := recorder.state)
-        _send_state(recorder.state)
+                if report() != sent:
+                    _send(sent := report())
+        _send(report())
 
 
-def _send_state(state: RecorderState) -> None:
+def _send(report: _Report) -> None:
     with suppress(BrokenPipeError):  # the parent died
-        os.write(1, msgspec.json.encode(state) + b"\n")
+        os.write(1, msgspec.json.encode(report) + b"\n")
 
 
 if __name__ == "__main__":

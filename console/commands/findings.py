@@ -1,0 +1,63 @@
+"""`stepdeck findings`"""
+
+from typing import Annotated
+
+import typer
+from rich.progress import Progress
+
+from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument
+from console.commands.common.output import err, print_json
+from console.commands.common.report_flags import print_report
+from console.session.settings import load_settings
+from recipes.monitor.limits import watched_limits
+from recipes.monitor.past import Past, past_alerts
+from recipes.reports.content.alerts import alert_json, alert_list
+from recipes.reports.content.figures import machine
+from recipes.reports.document import Block, Phrase, Report, Section
+from recipes.stored import StoredRun
+from storage.history import History
+
+_SHOWN = 30
+
+
+def command(
+    run: RangeArgument = "last",
+    slo: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Judge it by these limits, not by its recorder's."),
+    ] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="How many of the latest.", show_default=f"{_SHOWN}, or all in JSON"
+        ),
+    ] = None,
+    db: DbFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """What was wrong, and when: the console's findings, and each breach of a limit."""
+    limits = watched_limits(slo)
+    with History(load_settings(db=db).db, create=False) as history:
+        stored = StoredRun(history, run)
+        with Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
+            task = bar.add_task("Reading its events", total=1)
+            past = past_alerts(stored, limits, lambda done: bar.update(task, completed=done))
+        if as_json:
+            print_json([alert_json(alert) for alert in past.alerts[-(limit or 0) :]])
+        else:
+            print_report(_report(stored, past, limit or _SHOWN), everything=True)
+
+
+def _report(run: StoredRun, past: Past, most: int) -> Report:
+    conclusion: list[Block] = [Phrase(each.words) for each in past.attainment]
+    if not run.stretches:
+        conclusion.append(Phrase("It holds no events to judge.", "warn"))
+    elif not past.alerts:
+        conclusion.append(Phrase("No finding lasted, and no watched limit was broken.", "good"))
+    return Report(
+        title=f"Findings of {run.name}",
+        facts=machine(run.record.model, run.record.device),
+        simulated=run.record.simulated,
+        sections=[Section("Alerts", list(alert_list(past.alerts, most, "raise --limit.")))],
+        conclusion=conclusion,
+    )

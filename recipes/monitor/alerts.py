@@ -1,0 +1,188 @@
+"""Turns broken limits and findings into alerts, each with one start and one end.
+
+It looks once at each whole second of the boot's own clock, so the same events give the same alerts,
+whoever reads them and however late.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Literal
+
+from msgspec.structs import replace
+
+from engine_bridge.protocol.boot import AnyEvent, Boot
+from engine_bridge.protocol.status import Status
+from recipes.monitor.causes import cause_of_breach, cause_of_finding
+from recipes.monitor.findings import findings
+from recipes.monitor.limits import Limits
+from recipes.monitor.state import State
+from recipes.monitor.updates import Begin, Page, Tick
+from recipes.monitor.view import LATENCY_WINDOW_S
+from recipes.reports.content.figures import figure, limit_words
+from recipes.results.metrics import METRICS
+from recipes.results.tuning import Limit
+from storage.db.records import Alert
+
+HOLD_S = 3  # a finding must last this long to be an alert, unless it is a failure
+QUIET_S = 15.0  # an alert ends once it has not held for this long
+LONGEST_QUIET_S = 600.0  # one that keeps coming back must stay away for up to this long
+NOT_ANSWERING = "The server does not answer"
+_JUST_BEFORE_S = 1e-3  # so that a window ends with a second's last column, not the next one's first
+_time = attrgetter("time")
+
+
+@dataclass
+class _Episode:
+    alert: Alert
+    quiet_s: float
+    raised: bool = False
+
+
+class Alerter:
+    """`changes` gains a copy of each alert as it begins and as it ends; its reader empties it."""
+
+    def __init__(self, limits: Sequence[Limit] = ()) -> None:
+        self.limits = Limits(limits)
+        self.state = State()
+        self.changes: list[Alert] = []
+        self.seq = 0
+        self._episodes: dict[str, _Episode] = {}
+        self._last_held: dict[str, float] = {}  # when each title's alert last held
+        self._next_look: int | None = None
+        self._last_event_at = -math.inf
+
+    @property
+    def open(self) -> list[Alert]:
+        return [episode.alert for episode in self._episodes.values() if episode.raised]
+
+    def begin(self, boot: Boot) -> None:
+        self.close("restart")
+        self.state, self.seq, self._next_look = State(), 0, None
+        self._last_held.clear()
+        self.state.apply(Begin(boot, 0.0))
+
+    def feed(self, events: Sequence[AnyEvent], missed: int = 0) -> None:
+        if missed and events:  # requests that seem open may have ended unseen
+            self.state.requests.lose_track(events[0].time)
+        start = 0
+        while start < len(events):
+            self.advance(events[start].time)
+            end = bisect_left(events, self._next_look or 0, start + 1, key=_time)
+            self.state.apply(Page(events[start:end]))
+            self.seq, self._last_event_at, start = events[end - 1].seq, self.state.now, end
+
+    def take_status(self, status: Status) -> None:
+        """Call it once the events up to the status have been fed."""
+        self.advance(status.time)
+        self.state.apply(status)
+
+    def advance(self, moment: float) -> None:
+        """No event before that moment is still to come."""
+        look = math.floor(moment) + 1 if self._next_look is None else self._next_look
+        while look <= moment:
+            state = self.state
+            recent = look - self._last_event_at <= LATENCY_WINDOW_S + 1
+            if (
+                recent
+                or self._episodes
+                or state.requests.live
+                or any(r.error for r in state.replicas)
+            ):
+                state.apply(Tick(max(state.now, look - _JUST_BEFORE_S)))
+                self._look(look, list(self._conditions(look - _JUST_BEFORE_S)))
+                look += 1
+            else:
+                look = math.floor(moment) + 1
+        self._next_look = look
+
+    def unanswered(self, moment: float, why: str) -> None:
+        """Nothing else is known while the server is silent, so the other alerts stay open."""
+        evidence = "it has stopped sending events"
+        alert = Alert(
+            kind="finding", title=NOT_ANSWERING, severity="failure", evidence=evidence, cause=why
+        )
+        self._holds(math.floor(moment), alert)
+
+    def close(self, ended_by: Literal["restart", "stop"]) -> None:
+        """Look at the last part of a second too, and end every alert."""
+        if self._next_look is not None and self._last_event_at >= self._next_look - 1:
+            self.advance(self._next_look)
+        latest = (self._next_look or 0) - 1
+        for episode in list(self._episodes.values()):
+            self._end(episode, ended_by if episode.alert.seen_at >= latest else "recovery")
+        self._last_event_at = -math.inf
+
+    def _conditions(self, moment: float) -> Iterator[Alert]:
+        state = self.state
+        for limit, value in self.limits.broken(state, moment):
+            title = limit_words(limit, broken=True)
+            known = self._episodes.get(title)
+            worst = known.alert.worst if known else None
+            if known and worst is not None and (value <= worst) == limit.is_ceiling:
+                yield known.alert
+                continue
+            measured = f"{METRICS[limit.metric].label} {figure(limit.metric, value)}"
+            yield Alert(
+                kind="limit",
+                title=title,
+                severity="failure",
+                evidence=f"{measured} over {LATENCY_WINDOW_S:.0f} s",
+                cause=cause_of_breach(limit, state, moment),
+                metric=limit.metric,
+                threshold=limit.value,
+                worst=value,
+            )
+        for finding in findings(state, moment):
+            if (known := self._episodes.get(finding.title)) and known.raised:
+                yield known.alert
+                continue
+            yield Alert(
+                kind="finding",
+                title=finding.title,
+                severity=finding.severity,
+                evidence=finding.evidence,
+                cause=cause_of_finding(finding, state, moment),
+                remedy=finding.remedy,
+            )
+
+    def _look(self, second: int, conditions: list[Alert]) -> None:
+        for alert in conditions:
+            self._holds(second, alert)
+        for episode in list(self._episodes.values()):
+            if second - episode.alert.seen_at > episode.quiet_s * episode.raised:
+                self._end(episode, "recovery")
+
+    def _holds(self, second: int, alert: Alert) -> None:
+        assert self.state.boot
+        if not (episode := self._episodes.get(alert.title)):
+            begun = replace(alert, started_at=float(second), seen_at=second, first_seq=self.seq)
+            episode = self._episodes[alert.title] = _Episode(begun, QUIET_S)
+        earlier = episode.alert
+        # After a lull, it must stay away for twice as long before it is taken to have ended.
+        lull_s = second - self._last_held.get(alert.title, second)
+        if lull_s <= LONGEST_QUIET_S:
+            episode.quiet_s = min(max(episode.quiet_s, 2 * lull_s), LONGEST_QUIET_S)
+        episode.alert = replace(
+            alert,
+            boot_id=self.state.boot.boot_id,
+            unix_time=self.state.boot.started_unix + earlier.started_at,
+            started_at=earlier.started_at,
+            first_seq=max(earlier.first_seq, 1),
+            seen_at=float(second),
+            last_seq=max(self.seq, 1),
+        )
+        if not episode.raised and (
+            alert.severity == "failure" or second - earlier.started_at + 1 >= HOLD_S
+        ):
+            episode.raised = True
+            self.changes.append(episode.alert)
+        if episode.raised:
+            self._last_held[alert.title] = second
+
+    def _end(self, episode: _Episode, ended_by: Literal["recovery", "restart", "stop"]) -> None:
+        alert = self._episodes.pop(episode.alert.title).alert
+        if episode.raised:
+            self.changes.append(replace(alert, ended_at=alert.seen_at + 1, ended_by=ended_by))

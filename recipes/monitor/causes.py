@@ -1,0 +1,108 @@
+"""What lay behind a broken limit or a finding, with the requests and users by name."""
+
+from collections import Counter
+
+from engine_bridge.support.display import NO_USER, milliseconds
+from engine_bridge.telemetry.lives import RequestLife
+from recipes.monitor.findings import WINDOW_S, Finding
+from recipes.monitor.limits import latency_of
+from recipes.monitor.state import State
+from recipes.monitor.view import LATENCY_WINDOW_S
+from recipes.results.tuning import Limit
+
+_USERS_NAMED = 3
+_SILENT_S = 1.0
+
+
+def cause_of_breach(limit: Limit, state: State, moment: float) -> str:
+    latency = latency_of(limit)
+    if state.sampled:
+        return _load(state, moment)
+    if silence := _silence(state, moment):
+        return silence
+    if limit.metric in ("failed", "rejected", "oom"):
+        return _last_error(state, moment)
+    if latency in ("ttft", "e2e"):
+        return f"{_slowest(latency, state, moment)}; {_load(state, moment)}"
+    if latency or limit.metric.startswith("stall"):
+        return _longest_gap(state, moment, LATENCY_WINDOW_S)
+    return _load(state, moment)
+
+
+def cause_of_finding(finding: Finding, state: State, moment: float) -> str:
+    if state.sampled:
+        return _load(state, moment)
+    if silence := _silence(state, moment):
+        return silence
+    if finding.severity == "failure":
+        return _last_error(state, moment)
+    if any(word in finding.title.lower() for word in ("prefill", "stall")):
+        return _longest_gap(state, moment, WINDOW_S)
+    return _load(state, moment)
+
+
+def _silence(state: State, moment: float) -> str | None:
+    lives = state.requests
+    for life in lives.live.values():
+        step = lives.last_step(life.replica)
+        silent_s = moment - max(lives.origin + step.time if step else 0, life.first_seen)
+        if silent_s > _SILENT_S:
+            return f"no step has ended for {milliseconds(1000 * silent_s)}; {_load(state, moment)}"
+    return None
+
+
+def _last_error(state: State, moment: float) -> str:
+    errors = (
+        f"{_who(life)}: {life.error}" for life in reversed(state.requests.ended) if life.error
+    )
+    return next(errors, _load(state, moment))
+
+
+def _longest_gap(state: State, moment: float, seconds: float) -> str:
+    window = state.total.window(moment, seconds)
+    step = window.longest_stall or window.longest
+    if step is None:
+        return _load(state, moment)
+    if (gap_ms := window.itl.longest or 0) > 2 * step.duration_ms:
+        retractions = window.sums.retractions
+        why = f"{retractions:,} retractions" if retractions else "a pause between steps"
+        return f"{why} made a token gap of {milliseconds(gap_ms)}"
+    took = milliseconds(step.duration_ms)
+    if not step.prefills:
+        return f"a step of {step.decode_reqs:,} decodes took {took}"
+    largest = max(step.prefills, key=lambda span: span.tokens)
+    life = state.requests.find(largest.request_id)
+    whose = f"{_who(life)}, a prompt of {life.prompt_tokens:,}," if life else largest.request_id
+    return f"{largest.tokens:,} tokens of {whose} held {step.decode_reqs:,} decodes up for {took}"
+
+
+def _slowest(latency: str, state: State, moment: float) -> str:
+    def waited_ms(life: RequestLife) -> float:
+        until = life.first_token if latency == "ttft" else life.ended
+        recent = (until or life.ended or moment) > moment - LATENCY_WINDOW_S
+        return 1000 * ((until or life.ended or moment) - life.first_seen) * recent
+
+    life = max((*state.requests.ended, *state.requests.live.values()), key=waited_ms, default=None)
+    if life is None:
+        return "no request is known"
+    waited, queued = map(milliseconds, (waited_ms(life), life.queued_ms(moment)))
+    return (
+        f"{_who(life)}, with {life.prompt_tokens:,} prompt tokens, waited {waited}, "
+        f"{queued} of it in the queue"
+    )
+
+
+def _load(state: State, moment: float) -> str:
+    running, waiting, kv_use = state.total.window(moment, WINDOW_S).occupancy
+    counts = {"running": running, "waiting": waiting}
+    peaks = [f"{count:,} {what}" for what, count in counts.items() if count is not None]
+    peaks += [] if kv_use is None else [f"{kv_use:.0%} of the KV pool"]
+    lives = (*state.requests.ended, *state.requests.live.values())
+    users = Counter(life.user for life in lives if (life.ended or moment) > moment - WINDOW_S)
+    most = [f"{n:,} of {user or NO_USER}" for user, n in users.most_common(_USERS_NAMED)]
+    told = f"up to {', '.join(peaks)}" if peaks else "its load is not reported"
+    return told + f"; recent requests: {', '.join(most)}" * any(users)
+
+
+def _who(life: RequestLife) -> str:
+    return life.name + f" ({life.user})" * bool(life.user)

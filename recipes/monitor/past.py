@@ -1,0 +1,64 @@
+"""The alerts of a stored run or range: as its recorder kept them, or else from its events."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from recipes.monitor.alerts import Alerter
+from recipes.monitor.limits import Attainment
+from recipes.monitor.updates import Skipped
+from recipes.monitor.view import LATENCY_WINDOW_S
+from recipes.results.tuning import Limit
+from recipes.stored import StoredRun
+from storage.db.records import Alert, Range
+from storage.inspect.stretches import Stretch
+
+
+class Past(NamedTuple):
+    alerts: list[Alert]
+    attainment: list[Attainment]  # of the limits that were asked about
+
+
+def past_alerts(
+    run: StoredRun, limits: Sequence[Limit] = (), progress: Callable[[float], object] = float
+) -> Past:
+    """Unless a recorder watched the whole run and no `limits` are given, every event is read, and
+    `progress` is told what fraction has been."""
+    kept = run.alerts()
+    if run.context.watched and not limits:
+        return Past(kept, [])
+    alerter, found, done_s = Alerter(limits), [], 0.0
+    whole_s = sum(stretch.seconds for stretch in run.stretches) or 1
+    for stretch in run.stretches:
+        for moment in _replay(run, stretch, alerter):
+            progress((done_s + moment - stretch.start) / whole_s)
+        done_s += stretch.seconds
+        alerter.close("stop")
+        found += [alert for alert in alerter.changes if (alert.ended_at or 0) > stretch.start]
+        alerter.changes.clear()
+    # Events do not tell of a replica that is down, or of the limits that a recorder was given.
+    titles = {alert.title for alert in found}
+    found += [alert for alert in kept if alert.title not in titles and not limits]
+    found.sort(key=lambda alert: (alert.unix_time, alert.title))
+    return Past(found, list(alerter.limits.attainments.values()))
+
+
+def _replay(run: StoredRun, stretch: Stretch, alerter: Alerter) -> Iterator[float]:
+    """Feed the stretch, after the window before it. Gives the time that each page reaches."""
+    events, span = run.history.events, stretch.span
+    after = span.first_seq - 1
+    if run.part:
+        after = events.seek_time(Range(span.boot_id, 1, after), stretch.start - LATENCY_WINDOW_S)
+    policy = events.policy_at(span.boot_id, after)
+    alerter.begin(replace(run.boots[span.boot_id], policy=policy))
+    alerter.limits.since = stretch.start
+    alerter.state.apply(Skipped(events.open_requests(span, after), {}))
+    while page := events.read(Range(span.boot_id, 1, span.last_seq), after):
+        for _, stored in groupby(enumerate(page), lambda pair: pair[1].seq - pair[0]):
+            unbroken = [event for _, event in stored]
+            alerter.feed(unbroken, unbroken[0].seq - after - 1)
+            after = unbroken[-1].seq
+        yield max(page[-1].time, stretch.start)
+    alerter.advance(stretch.end)

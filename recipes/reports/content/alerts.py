@@ -1,0 +1,59 @@
+"""Alerts in words: one as it begins or ends, and a list of past ones."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from engine_bridge.protocol.policy import spell_assignments
+from engine_bridge.support.display import date_and_time, milliseconds, time_of_day
+from recipes.reports.document import Block, Bullets, Phrase
+from storage.db.records import Alert
+
+_ENDINGS = {
+    "recovery": "",
+    "restart": ", when the server restarted",
+    "stop": ", and still held when watching ended",
+}
+
+
+def alert_words(alert: Alert) -> str:
+    if alert.ended_unix is None:
+        return f"{time_of_day(alert.unix_time)} ALERT {alert.title}: {_why(alert)}"
+    return f"{time_of_day(alert.ended_unix)} ENDED {alert.title}: it {_length(alert)}"
+
+
+def alert_json(alert: Alert) -> dict[str, Any]:
+    """With `started` and `ended` as the `alerts` view has them."""
+    times = {"started": alert.unix_time, "ended": alert.ended_unix}
+    return msgspec.structs.asdict(alert) | {
+        name: None if unix is None else f"{datetime.fromtimestamp(unix, UTC):%FT%T.%f}"[:-3] + "Z"
+        for name, unix in times.items()
+    }
+
+
+def alert_list(alerts: Sequence[Alert], most: int, more: str) -> Iterator[Block]:
+    """The latest `most`. `more` says where the others are."""
+    if len(alerts) > most:
+        yield Phrase(f"{len(alerts) - most:,} earlier ones are left out; {more}", "dim")
+    if items := [
+        Phrase(
+            f"{date_and_time(alert.unix_time)} {alert.title}: {_length(alert)}. {_why(alert)}",
+            "bad" if alert.severity == "failure" else "plain",
+        )
+        for alert in alerts[-most:]
+    ]:
+        yield Bullets(items)
+
+
+def _length(alert: Alert) -> str:
+    if alert.ended_at is None:
+        return "has not ended"
+    length = milliseconds(1000 * (alert.ended_at - alert.started_at))
+    return f"lasted {length}{_ENDINGS[alert.ended_by or 'recovery']}"
+
+
+def _why(alert: Alert) -> str:
+    remedy = f" Try {spell_assignments(alert.remedy)}." if alert.remedy else ""
+    return f"{alert.evidence[:1].upper()}{alert.evidence[1:]}. Cause: {alert.cause}.{remedy}"
