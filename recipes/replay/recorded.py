@@ -24,7 +24,7 @@ _AFTER_DECODES_S = 1e-6  # a prompt that was under way at the start must find th
 class Recorded:
     status: Status  # of the engine, when the recording began
     conversations: list[Conversation]  # in order of arrival
-    carried_in: int  # the first ones, which arrived before the stretch began
+    partial: set[int]  # the places of those whose wait for a first token is not wholly within it
     metrics: Metrics
     notes: list[str]
 
@@ -73,19 +73,20 @@ def read_recorded(run: StoredRun) -> Recorded:
         [*slicer.lives.ended, *slicer.lives.live.values()], key=lambda life: life.first_seen
     )
     conversations: list[Conversation] = []
-    carried_in = 0
+    partial = set()
     for life in lives:
         if spec := _spec(life, len(conversations), computed[life.id], had_tokens.get(life.id, 0)):
             at_s = (
                 0.0 if had_tokens.get(life.id) else max(_AFTER_DECODES_S, life.first_seen - start)
             )
             conversations.append(Conversation((spec,), at_s))
-            carried_in += life.arrived is None or life.arrived < start
+            if life.ttft_ms is None or life.first_seen < start:
+                partial.add(len(conversations) - 1)
     if not conversations:
         raise BadInput(f"{run.name} has no requests to replay: the engine was idle")
     if cached := sum(life.cached_tokens for life in lives if life.id not in had_tokens):
         notes.append(f"{cached:,} prompt tokens came from the prefix cache, and are left out")
-    return Recorded(status, conversations, carried_in, whole.trial("").metrics, notes)
+    return Recorded(status, conversations, partial, whole.trial("").metrics, notes)
 
 
 def _spec(life: RequestLife, place: int, computed: int, had_tokens: int) -> RequestSpec | None:

@@ -82,9 +82,9 @@ def run_replay(
         for arm, policy in policies.items():
             progress.begin_trial(f"Simulating {arm}")
             observed = testbed.run_trial(load, policy, arm, progress.advance_trial)
-            for call in observed.calls[: recorded.carried_in]:
-                if call.ending == "completed":  # only their token gaps lie within the stretch
-                    call.ending = "cancelled"
+            for call in observed.calls:
+                if call.conversation in recorded.partial and call.ending == "completed":
+                    call.ending = "cancelled"  # so that only its token gaps count
             trial = measure(observed, arm=arm, repeat=0, seed=load.seed, deterministic=True)
             store_trial(history, run_id, trial, observed)
             if arm == recipe.baseline_arm:
@@ -132,7 +132,9 @@ def _match(simulated: Metrics, recorded: Metrics) -> list[str]:
             label, miss = METRICS[metric].label, ours / real - 1
             times = f"{milliseconds(ours)} for {milliseconds(real)}"
             parts.append(f"{label} {times} ({percent(miss, signed=True)})")
-            poor += [label] * (abs(miss) > _POOR_MATCH)
+            # Where in a step a request arrives is chance, and moves its TTFT by up to that step.
+            chance_ms = recorded["itl_p50_ms"] or 0 if metric.startswith("ttft") else 0
+            poor += [label] * (abs(ours - real) > max(_POOR_MATCH * real, chance_ms))
     notes = [f"`current` as simulated, for what was recorded: {', '.join(parts)}"] * bool(parts)
     if poor:
         notes.append(

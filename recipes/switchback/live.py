@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import msgspec
+import scipy.special  # noqa: F401  # now, or the first interval would hold up the watch on limits
 
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.client.following import RingFollower
@@ -37,7 +38,7 @@ MOST_MINUTES, SHORTEST_SLICE_S, MOST_PAIRS = 1440, 0.1, 5000
 _READING_S = 0.25
 _PAGE_EVENTS = 5000
 _RESTORE_WAIT_S = 30.0
-_RUNNING_ESTIMATES = ("itl_p99_ms", "ttft_p50_ms")
+_RUNNING_ESTIMATES = ("itl_p99_ms", "itl_max_ms", "ttft_p50_ms")
 
 
 def plan_switchback(
@@ -196,7 +197,8 @@ class _LiveRun:
 
 def _running_estimates(result: RunResult, plan: Switchback) -> str:
     parts = [
-        f"{METRICS[metric].label} {figures.change(each.change)} {each.outcome}"
+        f"{METRICS[metric].label} {figures.change(each.change)}"
+        + "?" * (each.outcome == "inconclusive")
         for metric in _RUNNING_ESTIMATES
         for each in result.comparisons
         if each.metric == metric and each.pairs > 1
