@@ -47,7 +47,7 @@ def replayable(run: StoredRun) -> StoredRun:
 
 def read_recorded(run: StoredRun) -> Recorded:
     """Each request is replayed with just the work that it caused within the stretch."""
-    (span, start, _), events = run.stretches[-1], run.history.events
+    (span, start, *_), events = run.stretches[-1], run.history.events
     status = run.boots[span.boot_id].status
     assert status
     slicer = Slicer(ended_kept=2 * MOST_EVENTS)
