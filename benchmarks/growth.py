@@ -10,10 +10,9 @@ from pathlib import Path
 import httpx
 import psutil
 
+from benchmarks.lab.growth import Cost, cells, chats, file_turns, turns
 from benchmarks.loopback import simulated
 from engine_bridge.protocol.policy import Policy
-
-Cost = tuple[float, float]  # seconds of CPU, and MiB of peak memory, that the work added
 
 
 def _cost_so_far(processes: list[psutil.Process]) -> Cost:
@@ -35,7 +34,13 @@ def choices(n: int) -> Cost:
 
 
 # Each case with its usual size.
-CASES: dict[str, tuple[Callable[[int], Cost], int]] = {"n": (choices, 12)}
+CASES: dict[str, tuple[Callable[[int], Cost], int]] = {
+    "n": (choices, 12),
+    "chats": (chats, 1000),
+    "file_turns": (file_turns, 2000),
+    "turns": (turns, 10),
+    "cells": (cells, 50),
+}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:

@@ -23,6 +23,7 @@ from recipes.datasets.trials import COLUMNS, TrialSequence
 
 MAX_LINES = 100_000_000
 
+_LONGEST_USUAL_GAP_US = 60e6
 _UNIT_NAMES = {1e6: "seconds", 1e3: "milliseconds", 1: "microseconds", 1e-3: "nanoseconds"}
 
 
@@ -187,10 +188,7 @@ class _Collector:
             if times.unit_by_size:
                 why = ", as Unix times"
             elif not (stated or self._layout.unit):
-                # Mooncake and AIPerf write whole milliseconds; GuideLLM, vLLM and Bailian, seconds.
-                mooncakes = block_tokens == MOONCAKE_BLOCK_TOKENS
-                shared = self._layout.prompt == MOONCAKE.prompt
-                if shared and (mooncakes or not times.has_decimals):
+                if self._look_like_milliseconds(at_us, block_tokens):
                     at_us, size = at_us // 1000, unit_us("ms")
                 why = ", by the look of them; time_unit can say otherwise"
             unit = _UNIT_NAMES.get(size, f"units of {size / 1e6:g} s") + why
@@ -199,6 +197,15 @@ class _Collector:
             for row, before, delay_us in self._follows:
                 at_us[row] = at_us[before] + round(delay_us)
         return at_us, unit
+
+    def _look_like_milliseconds(self, at_us: Integers, block_tokens: int | None) -> bool:
+        """Mooncake and AIPerf write milliseconds, and GuideLLM and vLLM seconds, under one name."""
+        if self._layout.prompt != MOONCAKE.prompt:
+            return False
+        if block_tokens == MOONCAKE_BLOCK_TOKENS or self._layout.text or self._follows:
+            return True
+        sparse = len(at_us) > 1 and np.ptp(at_us) / (len(at_us) - 1) > _LONGEST_USUAL_GAP_US
+        return sparse or not self._times.has_decimals
 
     def _reading(self, unit: str, block_tokens: int | None) -> Reading:
         layout, header = self._layout, self._table.header

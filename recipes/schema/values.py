@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
@@ -54,9 +55,14 @@ def table(value: object) -> dict[str, Any]:
     return plain_keys(value)
 
 
+@cache
+def _token_count() -> TypeAdapter[int]:
+    return TypeAdapter(Tokens)
+
+
 def _tokens(value: object) -> int:
     try:
-        return TypeAdapter[int](Tokens).validate_python(value)
+        return _token_count().validate_python(value)
     except ValidationError as error:
         raise ValueError(describe(error)) from None
 

@@ -108,6 +108,7 @@ WEKA = {
 TIMES = {
     "GuideLLM's seconds": (rows(7000.0, 7000.5, 7001.25, 7002.0), {}, [0, 0.5, 1.25, 2]),
     "whole milliseconds": (rows(7000, 7500), {}, [0, 0.5]),
+    "and as a spreadsheet saves them": (rows(7000.0, 7500.0), {}, [0, 0.5]),
     "Mooncake's, with decimals": (rows(0.0, 500.5, hash_ids=[1]), {}, [0, 0.5005]),
     "Bailian's seconds": (rows(1, 3, parent_chat_id=-1, hash_ids=[1, 2, 3]), {}, [0, 2]),
     "Unix seconds": (rows(1_750_000_000, 1_750_000_002), {}, [0, 2]),

@@ -1,0 +1,66 @@
+"""The cases of `benchmarks.growth` that are simulated runs, each in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+Cost = tuple[float, float]  # seconds of CPU, and MiB of peak memory, that the work added
+
+_CELL = {"kind": "closed", "prompt_tokens": 32, "output_tokens": 32, "concurrency": 8}
+
+
+def chats(count: int) -> Cost:
+    """A file of that many chats of three turns, all played."""
+    return _played(count, length=3, turns=3)
+
+
+def file_turns(length: int) -> Cost:
+    """A file of ten chats of that many turns, of which the first ten are played."""
+    return _played(10, length, turns=10)
+
+
+def turns(count: int) -> Cost:
+    """40 conversations. Each prompt holds all turns before it, so its tokens grow by the square."""
+    return _added(_CELL | {"count": 40, "turns": count})
+
+
+def cells(count: int) -> Cost:
+    """That many cells of 50 requests."""
+    return _added(_CELL | {"count": 50, "timeout_s": list(range(100, 100 + count))})
+
+
+def _played(count: int, length: int, turns: int) -> Cost:
+    with tempfile.NamedTemporaryFile("w") as file:
+        for chat in range(count):
+            messages = [
+                {"role": role, "content": f"Message {place} of chat {chat}, in a few words."}
+                for place, role in enumerate(("user", "assistant") * length)
+            ]
+            print(json.dumps({"messages": messages}), file=file, flush=True)
+        return _added({"kind": "prompts", "path": file.name, "turns": turns, "concurrency": 16})
+
+
+def _added(cell: dict[str, object]) -> Cost:
+    (seconds, mib), (least_seconds, least_mib) = _run(cell), _one_request()
+    return seconds - least_seconds, mib - least_mib
+
+
+@cache
+def _one_request() -> Cost:
+    return min(_run(_CELL | {"count": 1}) for _ in range(3))
+
+
+def _run(cell: dict[str, object]) -> Cost:
+    with tempfile.TemporaryDirectory() as folder:
+        keys = "".join(f"{key} = {json.dumps(value)}\n" for key, value in cell.items())
+        (recipe := Path(folder, "recipe.toml")).write_text(f"[[cells]]\n{keys}")
+        flags = ["--simulate", "rtx5090-qwen35", "--db", f"{folder}/history.db"]
+        command = [sys.executable, "-m", "console", "run", str(recipe), *flags]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT) as run:
+            _, status, used = os.wait4(run.pid, 0)
+    assert status == 0, command
+    return used.ru_utime + used.ru_stime, used.ru_maxrss / 1024
