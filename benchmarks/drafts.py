@@ -1,13 +1,14 @@
-"""Decode speed with drafts and without, on the real model, for one stream.
+"""Decode speed with drafts and without, on the real model.
 
-Goals: copying from the prompt at least 1.8 times as fast, ordinary chat at most 3% slower, and the
-same output. Two engines take turns every few tokens, so that both meet the same machine.
+Goals: one stream that copies from its prompt at least 1.8 times as fast, ordinary chat at most 3%
+slower, and the same output. Two engines take turns every few tokens, to meet the same machine.
 """
 
 import argparse
 import sys
 import time
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from engine_bridge.checkpoint.locate import locate
 from engine_bridge.core.engine import Engine
@@ -50,39 +51,46 @@ CHAT = [
     "Explain the difference between a virus and a bacterium.",
     "Suggest a plan for a rainy weekend in Lisbon.",
 ]
-# The questions, the temperature, and the least ratio of speeds.
+# The questions, how many are asked at once, the temperature, and the least ratio of speeds.
 CELLS = {
-    "copying, greedy": (COPYING, 0.0, 1.8),
-    "chat, greedy": (CHAT, 0.0, 0.97),
-    "chat, temperature 0.8": (CHAT, 0.8, 0.97),
+    "copying, greedy": (COPYING, 1, 0.0, 1.8),
+    "chat, greedy": (CHAT, 1, 0.0, 0.97),
+    "chat, temperature 0.8": (CHAT, 1, 0.8, 0.97),
+    "the same, 15 streams": (CHAT * 3, 15, 0.8, 0.97),
 }
 
 
 @dataclass
 class Arm:
     engine: Engine
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[tuple[str, int]] = field(default_factory=list)
     decode_s: float = 0.0
+
+    def step(self) -> None:
+        output = self.engine.step()
+        self.tokens += zip(output.request_ids, [token.id for token in output.tokens], strict=True)
+
+    @property
+    def outputs(self) -> list[tuple[str, int]]:
+        return sorted(self.tokens, key=itemgetter(0))
 
     def decode_until(self, tokens: int) -> None:
         began = time.perf_counter()
         while not self.engine.idle and len(self.tokens) < tokens:
-            self.tokens += [token.id for token in self.engine.step().tokens]
+            self.step()
         self.decode_s += time.perf_counter() - began
 
 
 def race(arms: list[Arm], requests: list[NewRequest]) -> None:
-    """A reply's time runs from its first token."""
-    for request in requests:
-        for arm in arms:
+    """The prompts fit one step, which is not timed."""
+    for arm in arms:
+        for request in requests:
             arm.engine.add(request)
-            while not (first := arm.engine.step().tokens):
-                pass
-            arm.tokens.append(first[0].id)
-        while not all(arm.engine.idle for arm in arms):
-            goal = max(len(arm.tokens) for arm in arms) + TURN_TOKENS
-            for arm in arms:
-                arm.decode_until(goal)
+        arm.step()
+    while not all(arm.engine.idle for arm in arms):
+        goal = max(len(arm.tokens) for arm in arms) + TURN_TOKENS * len(requests)
+        for arm in arms:
+            arm.decode_until(goal)
 
 
 def main() -> int:
@@ -90,9 +98,8 @@ def main() -> int:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--draft-tokens", type=int, default=7)
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--overlap", action="store_true")
     given = parser.parse_args()
-    policy, engines = Policy(overlap=given.overlap), []
+    policy, engines = Policy(), []
     for drafts in (0, given.draft_tokens):
         options = EngineOptions(
             model=given.model, threads=given.threads, kv_tokens=4096, draft_tokens=drafts
@@ -101,19 +108,21 @@ def main() -> int:
     info = engines[0].executor.info
     tokenizer = load_tokenizer(str(locate(given.model, weights=False)), info.vocab_size)
 
-    def request(question: str, temperature: float) -> NewRequest:
+    def request(number: int, question: str, temperature: float) -> NewRequest:
         text = tokenizer.render_chat([{"role": "user", "content": question}], {})
-        sampling = Sampling(temperature=temperature, seed=1, stop_tokens=info.eos_tokens)
-        return NewRequest("", tokenizer.encode(text, False), MAX_TOKENS, sampling)
+        sampling = Sampling(temperature=temperature, seed=number, stop_tokens=info.eos_tokens)
+        return NewRequest(str(number), tokenizer.encode(text, False), MAX_TOKENS, sampling)
 
     met = True
     print(f"{'cell':<22} tokens  tok/s off     on  ratio  accepted  a decode  output")
-    for name, (questions, temperature, goal) in CELLS.items():
+    for name, (questions, streams, temperature, goal) in CELLS.items():
         off, on = arms = [Arm(engine) for engine in engines]
-        race(arms, [request(question, temperature) for question in questions])
+        requests = [request(*numbered, temperature) for numbered in enumerate(questions)]
+        for first in range(0, len(requests), streams):
+            race(arms, requests[first : first + streams])
         steps = [event for event in on.engine.take_events() if isinstance(event, StepEvent)]
         metrics, tokens = StepTotals.of(steps).metrics(), len(off.tokens) - len(questions)
-        ratio, same = off.decode_s / on.decode_s, on.tokens == off.tokens
+        ratio, same = off.decode_s / on.decode_s, on.outputs == off.outputs
         met &= same and ratio >= goal
         print(
             f"{name:<22} {tokens:6} {tokens / off.decode_s:10.1f} {tokens / on.decode_s:6.1f} "

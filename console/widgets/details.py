@@ -53,6 +53,7 @@ def details(frame: Frame, width: int, clock: Clock) -> list[Line]:
         "Replicas": _replicas(frame),
         f"Why prompts got their budget · {rough_time(LATENCY_WINDOW_S)}": _reasons(frame, width),
         "KV pool by group": _groups(frame, width),
+        f"Drafts · {rough_time(LATENCY_WINDOW_S)}": _drafts(frame),
         "GPU": _gpus(frame.state, width),
         "Changes": _marks(frame.state, width, clock),
         "Engine": _engine(frame.state, width),
@@ -116,6 +117,12 @@ def _groups(frame: Frame, width: int) -> Iterator[Line]:
     text = f"{rough_time(LATENCY_WINDOW_S)}: {whole_percent(frame.cache_hit_rate)} cache hits, "
     text += f"{retractions} retracted." + (f" Padding wastes {byte_size(waste)}." if waste else "")
     yield from wrapped([(text, "muted")], width)
+
+
+def _drafts(frame: Frame) -> Iterator[Line]:
+    if tokens := (sums := frame.lately.sums).tokens_per_decode:
+        kept = f"{whole_percent(sums.acceptance_rate)} of {round(sums.draft_tokens):,} kept"
+        yield [(kept, "accent"), f", so {tokens:.2f} tokens a decode"]
 
 
 def _gpus(state: State, width: int) -> Iterator[Line]:
