@@ -205,7 +205,7 @@ class _Collector:
         if block_tokens == MOONCAKE_BLOCK_TOKENS or self._layout.text or self._follows:
             return True
         sparse = len(at_us) > 1 and np.ptp(at_us) / (len(at_us) - 1) > _LONGEST_USUAL_GAP_US
-        return sparse or not self._times.has_decimals
+        return bool(sparse) or not self._times.has_decimals
 
     def _reading(self, unit: str, block_tokens: int | None) -> Reading:
         layout, header = self._layout, self._table.header
