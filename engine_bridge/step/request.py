@@ -2,12 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NewType, Self
 
 from msgspec import Struct
 
 from engine_bridge.protocol.events import Outcome
 from engine_bridge.step.hashes import PageKeys
+
+# What a reply must match, in llguidance's format. `native/grammar/constraints.py` makes one.
+Grammar = NewType("Grammar", str)
+
+MAX_LOGPROBS = 20  # of the likeliest tokens, at one position
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +26,21 @@ class Sampling:
     seed: int = 0  # 0 <= seed < 2**63
     stop_tokens: frozenset[int] = frozenset()  # empty under ignore_eos
     min_tokens: int = 0  # stop tokens cannot be drawn among the first min_tokens of output
+    min_p: float = 0.0  # against the likeliest token's probability, after temperature
+    presence_penalty: float = 0.0  # this and the next count the output alone
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # each token at most once
+    # Once it is matched in full only a stop token can follow, even under ignore_eos or min_tokens.
+    grammar: Grammar | None = None
+    # How many of the likeliest tokens to report beside each output token, or each prompt token.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def needs_model(self) -> list[str]:
+        """The fields in use that a simulated engine refuses. Its tokens are certain and never
+        repeat, so no other field could change them."""
+        names = ("grammar", "logit_bias", "logprobs", "prompt_logprobs")
+        return [name for name in names if getattr(self, name) not in (None, ())]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +57,7 @@ class NewRequest(Struct, tag=True, array_like=True):
 
     request_id: str
     prompt: list[int]
-    max_tokens: int
+    max_tokens: int  # with 0 it computes its prompt, and ends with "length"
     sampling: Sampling = Sampling()
     ignore_eos: bool = False  # the request will use all of max_tokens, so admission counts on that
     client_id: str | None = None
@@ -199,10 +219,19 @@ class Request:
         return fresh
 
 
+class Logprobs(Struct, frozen=True, array_like=True, gc=False):
+    """How likely the model held a token, before any bias, penalty, grammar or temperature."""
+
+    logprob: float  # finite
+    rank: int  # 1 for the likeliest
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens and their logprobs, falling
+
+
 class Token(Struct, frozen=True, array_like=True, gc=False):
     """One generated token."""
 
     id: int
+    logprobs: Logprobs | None = None  # if its request asked
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,3 +250,5 @@ class StepOutput(Struct):
     request_ids: list[str] = []
     tokens: list[Token] = []
     endings: list[Ending] = []
+    # By request, the next of its prompt's. All come before its first token or its ending.
+    prompt_logprobs: dict[str, list[Logprobs]] | None = None

@@ -161,6 +161,8 @@ class Replica(asyncio.Protocol):
         self._silent_since = self._clock()
         self.status, self.longest_request = report.status, report.longest_request
         streams, output = self.streams, report.output
+        for request_id, logprobs in (output.prompt_logprobs or {}).items():
+            streams[request_id].prompt_logprobs += logprobs
         for request_id, token in zip(output.request_ids, output.tokens, strict=True):
             stream = streams[request_id]
             stream.tokens.append(token)

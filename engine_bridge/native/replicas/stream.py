@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from engine_bridge.protocol.events import Outcome, RequestEvent
 from engine_bridge.step.hashes import token_hash
-from engine_bridge.step.request import Ending, NewRequest, Token
+from engine_bridge.step.request import Ending, Logprobs, NewRequest, Token
 
 
 @dataclass(slots=True, eq=False)
@@ -16,6 +16,9 @@ class RequestStream:
     changed: asyncio.Event  # set at the ending and, if `streamed`, at each token
     streamed: bool  # the client wants server-sent events
     tokens: list[Token] = field(default_factory=list)
+    # Entry i is for the prompt's token i + 1, since nothing predicts the first. The list is whole
+    # by the first token, or by an ending that is "stop" or "length".
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
     ending: Ending | None = None
     replica: int | None = None  # None while a drain holds the request at the edge
     announced: bool = False  # a replica has sent the arrival event
