@@ -63,6 +63,8 @@ class Front:
                 for span in event.prefills:
                     if known := self._known.get(span.request_id):
                         span.request_id = known.name
+                if event.passed_id and (known := self._known.get(event.passed_id)):
+                    event.passed_id = known.name
             elif isinstance(event, RequestEvent) and (known := self._known.get(event.request_id)):
                 if event.phase == "arrival":
                     event.time = known.call.arrived_at

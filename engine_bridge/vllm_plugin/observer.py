@@ -33,7 +33,7 @@ class _InFlight:
 
 class StepObserver:
     def __init__(self, scheduler: Any, timer: StepTimer, *, pipelined: bool) -> None:
-        self.requests = TrackedRequests()
+        self.requests = TrackedRequests(scheduler)
         self.steps = 0  # planned so far
         self.in_flight: deque[_InFlight] = deque()
         self._scheduler = scheduler
@@ -47,9 +47,9 @@ class StepObserver:
         total = pool.num_gpu_blocks - 1
         return total - pool.get_num_free_blocks(), total
 
-    def added(self, request: Any, now: float) -> None:
+    def added(self, request: Any, now: float, look_up: bool) -> None:
         if request.request_id not in self.requests.open:  # more input for a session that streams it
-            self._timer.add(self.requests.arrive(request, now, self.steps))
+            self._timer.add(self.requests.arrive(request, now, self.steps, look_up))
 
     def finished(self, now: float, step: int) -> None:
         for event in self.requests.end(self._scheduler.finished_req_ids, now, step):
@@ -99,6 +99,10 @@ class StepObserver:
             target_share=decision.allowance.target_share,
         )
         ended = [self._add_chunk(event, requests.open[name], counts[name]) for name in prompts]
+        if prompts:
+            served, started = map(requests.open.__getitem__, prompts), requests.prefilling.values()
+            passed = requests.queue.scheduled(event.prefill_tokens, served, started)
+            event.passed_id = passed.request.request_id if passed else None
         if event.prefill_budget and not prompts and not requests.prefilling:
             event.reason, event.contended, event.prefill_budget = str(Reason.NOT_ADMITTED), False, 0
         self.in_flight.append(_InFlight(output, event, list(filter(None, ended))))

@@ -86,7 +86,7 @@ class Rank:
 
     @_contained
     def added(self, request: Any) -> None:
-        self._observer.added(request, self._now())
+        self._observer.added(request, self._now(), look_up=self._policy.short_first > 0)
 
     @_contained
     def finished(self) -> None:
@@ -117,6 +117,7 @@ class Rank:
     @_contained
     def after_schedule(self, output: Any, throttled: bool) -> None:
         observer, requests, decision = self._observer, self._requests, self._decision
+        sat_out = self._steering and self._steering.ordering.release()
         if throttled and decision.contended and not self._steering:  # vLLM's own cadence
             ran = output.num_scheduled_tokens.keys() - requests.decoding.keys()
             given_way = Allowance(self._stock.chunk, Reason.QUEUE_NOT_DRAINING)
@@ -125,7 +126,9 @@ class Rank:
             )
         step = observer.scheduled(output, decision, self._now())
         # Some prompts cannot be cut, such as one image. If nothing could run, lift the budget.
-        self._stuck = not (step or observer.in_flight or requests.decoding) and bool(requests.open)
+        self._stuck = bool(requests.open) and not (
+            step or observer.in_flight or requests.decoding or sat_out
+        )
         if step and self._steering and (pacer := self._steering.pacer).rule:
             pacer.planned(contended=step.contended, has_prefill=step.prefill_tokens > 0)
             if step.prefill_budget or not step.contended:
@@ -217,14 +220,15 @@ class Rank:
             return status
         started = requests.prefilling.values()
         backlog = requests.waiting_prompt_tokens
-        backlog += sum(each.prefill_end - each.request.num_computed_tokens for each in started)
+        backlog += sum(each.prompt_left for each in started)
         status.drain_estimate_s = self._costs.drain_s(
             [each.tokens_left for each in started] + requests.decodes_left(),
             Backlog(len(requests.waiting), requests.waiting_tokens_left, backlog),
             self._policy.max_num_seqs,
         )
-        if oldest := requests.oldest_waiting:
+        if oldest := requests.queue.longest_waiting(started):
             status.oldest_wait_s = self._now() - oldest.arrived_at
+            status.oldest_wait_priority = oldest.priority
         if self._steering:
             status.fairness = self._steering.pacer.fairness(backlog)
         status.fairness.local_prefill_backlog_tokens = backlog

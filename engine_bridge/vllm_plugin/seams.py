@@ -22,7 +22,7 @@ RECORDING: Seams = {
     _SCHEDULER: "schedule update_from_output add_request finish_requests get_request_counts"
     " finished_req_ids kv_cache_manager block_size max_num_scheduled_tokens max_num_running_reqs",
     _REQUEST: "num_computed_tokens num_prompt_tokens num_tokens num_output_tokens max_tokens"
-    " prompt_token_ids output_token_ids status is_finished",
+    " prompt_token_ids output_token_ids status is_finished priority",
     "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens total_num_scheduled_tokens"
     " preempted_req_ids scheduled_spec_decode_tokens",
     "vllm.v1.engine.core:EngineCoreProc": "_invoke_utility_method",  # which awaits a future
@@ -31,7 +31,10 @@ RECORDING: Seams = {
 }
 STEERING: Seams = {
     _SCHEDULER: "running waiting current_step max_num_active_reqs max_model_len",
-    _REQUEST: "num_tokens_with_spec num_output_placeholders next_decode_eligible_step",
+    _REQUEST: "num_tokens_with_spec num_output_placeholders next_decode_eligible_step"
+    " arrival_time num_preemptions",
+    "vllm.v1.core.sched.request_queue:RequestQueue": "add_request prepend_request remove_request"
+    " remove_requests",
 }
 FRONT_END: Seams = {
     "vllm.v1.engine.async_llm:AsyncLLM": "engine_core output_processor reset_prefix_cache",

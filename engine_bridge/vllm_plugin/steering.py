@@ -5,18 +5,16 @@ first, a budget of their need plus an allowance gives the prompts just that allo
 """
 
 from functools import partial
-from itertools import islice
-from operator import attrgetter
 from typing import Any
 
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.pacing.pacer import Decodes, LazyPrompts, Pacer
 from engine_bridge.scheduling.pacing.rule import Allowance, Prompt
-from engine_bridge.vllm_plugin.requests import TrackedRequests
+from engine_bridge.vllm_plugin.ordering import Ordering
+from engine_bridge.vllm_plugin.requests import Tracked, TrackedRequests
 
 _NEAR_END = 2  # tokens: a request with no more left may have its last one in flight
-_name = attrgetter("request_id")
 
 
 class Steering:
@@ -26,6 +24,7 @@ class Steering:
         self, scheduler: Any, requests: TrackedRequests, policy: Policy, stock: Policy, pacer: Pacer
     ) -> None:
         self.pacer = pacer
+        self.ordering = Ordering(scheduler, requests)
         self._scheduler = scheduler
         self._requests = requests
         self._policy = policy
@@ -37,10 +36,12 @@ class Steering:
 
     def start(self) -> None:
         self._scheduler.max_num_active_reqs = self._policy.max_num_seqs
+        self.ordering.start(self._policy.short_first)
 
     def stop(self) -> None:
         self._scheduler.max_num_active_reqs = self._stock.max_num_seqs
         self.lift_budget()
+        self.ordering.stop()
 
     def lift_budget(self) -> None:
         self._scheduler.max_num_scheduled_tokens = self._stock.chunk
@@ -49,16 +50,14 @@ class Steering:
         """For a step in which a prompt could run. Says whether the step is contended."""
         scheduler, requests = self._scheduler, self._requests
         need, decodes = self._decodes()
+        order = self.ordering.order(seats_left)
         allowance = Allowance(self._policy.chunk, Reason.NO_DECODE)
         if decodes.requests:
-            names = [*requests.prefilling, *self._front_of_queue(seats_left)]
-            prompts = LazyPrompts(names, partial(_as_prompt, scheduler, requests))
+            prompts = LazyPrompts(order, partial(_as_prompt, requests))
             queued = len(requests.prefilling) + len(requests.waiting)
             allowance = self.pacer.allowance(now, step_counter, decodes, prompts, queued)
-        last = scheduler.running[len(requests.decoding) :]
-        if not requests.prefilling.keys() <= set(map(_name, last)):
-            scheduler.running.sort(key=lambda request: request.request_id in requests.prefilling)
-        scheduler.max_num_scheduled_tokens = min(self._stock.chunk, need + allowance.tokens)
+        tokens = self.ordering.arrange(order, min(allowance.tokens, self._stock.chunk - need))
+        scheduler.max_num_scheduled_tokens = min(self._stock.chunk, need + tokens)
         return decodes.requests > 0, allowance
 
     def _decodes(self) -> tuple[int, Decodes]:
@@ -86,26 +85,13 @@ class Steering:
                 need, drafts = need + tokens, drafts + max(0, tokens - 1)
         return need, Decodes(len(lefts), context, max(0, min(lefts, default=0)), drafts)
 
-    def _front_of_queue(self, seats_left: int) -> list[str]:
-        if seats_left <= 0:
-            return []
-        # vLLM has further queues, for requests that wait for KV from elsewhere.
-        front = list(map(_name, islice(self._scheduler.waiting, seats_left)))
-        return front or list(islice(self._requests.waiting, 1))
-
 
 def _last_token_in_flight(request: Any) -> bool:
     ahead, limit = request.num_output_placeholders, request.num_prompt_tokens + request.max_tokens
     return bool(ahead and request.num_computed_tokens + 2 - ahead >= limit)
 
 
-def _as_prompt(scheduler: Any, requests: TrackedRequests, name: str) -> Prompt:
-    tracked = requests.open[name]
-    request, length = tracked.request, tracked.request.num_tokens
-    if tracked.prefill_end:
-        uncached, done = tracked.uncached, request.num_computed_tokens
-    else:
-        probe = getattr(scheduler.kv_cache_manager, "get_num_cached_tokens", None)
-        done = probe(request) if probe else 0
-        uncached = length - done
-    return Prompt(name, tracked.arrived_at, length, uncached, length - done)
+def _as_prompt(requests: TrackedRequests, tracked: Tracked) -> Prompt:
+    request, left = tracked.request, requests.left_to_compute(tracked)
+    uncached = tracked.uncached if tracked.prefill_end else left
+    return Prompt(request.request_id, tracked.arrived_at, request.num_tokens, uncached, left)

@@ -425,3 +425,30 @@ def test_each_rule_paces_a_long_prompt_beside_a_decode(engine, change, reasons):
     assert all(step.prefill_tokens <= step.prefill_budget <= 128 for step in steps)
     if "prefill_schedule_interval" in change:
         assert 7 * 8 < len(steps) <= 8 * 8
+
+
+@pytest.mark.parametrize(("short_first", "priority"), [(3, 0), (0, -1)])
+def test_a_short_or_urgent_prompt_passes_a_started_one(engine, short_first, priority):
+    engine.client.set_policy({"chunk": 16, "short_first": short_first})
+    start = engine.status().last_seq
+    with engine.open("long", prompt=[2000 + start % 999] * 20_000):
+        eventually(lambda: engine.events(StepEvent, start))
+        short = engine.complete([5, 6, 7], max_tokens=1, priority=priority)
+        assert short.status_code == 200, short.text
+    engine.until(idle=True)
+    first, second = engine.endings(start)
+    assert (first.priority, first.outcome, second.outcome) == (priority, "length", "cancelled")
+    (step,) = (step for step in engine.events(StepEvent, start) if step.passed_id)
+    assert step.passed_id == second.request_id
+    assert sorted(span.tokens for span in step.prefills) == [3, 13]
+
+
+def test_step_ms_sizes_contended_steps_and_leaves_a_prompt_its_least(engine):
+    steps_beside_a_decode(engine, 2000)
+    engine.client.set_policy({"step_ms": 0.001})
+    steps = steps_beside_a_decode(engine, 64)
+    assert [(step.prefill_tokens, step.reason) for step in steps] == [(16, "no_time_left")] * 4
+    engine.client.set_policy({"step_ms": "auto", "chunk": 256})
+    steps = steps_beside_a_decode(engine, 600)
+    assert {step.reason for step in steps} == {"step_time"}
+    assert max(step.prefill_tokens for step in steps) <= 128

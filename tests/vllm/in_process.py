@@ -41,7 +41,7 @@ class Core:
         assert self.ask(wire.Prepare(self.description.stock_policy.merged(change))) is None
         self.ask(wire.Commit(1))
 
-    def add(self, name, prompt, max_tokens):
+    def add(self, name, prompt, max_tokens, priority=0):
         request = EngineCoreRequest(
             request_id=name,
             prompt_token_ids=prompt,
@@ -52,6 +52,7 @@ class Core:
             lora_request=None,
             cache_salt=None,
             data_parallel_rank=None,
+            priority=priority,
         )
         self.core.add_request(*self.core.preprocess_add_request(request))
 
@@ -93,6 +94,38 @@ def play(core, midway=lambda core: None):
     return outcome
 
 
+def passes(core, long, short, priority=0, steps=1, **policy):
+    """The prompt tokens of each step after a second prompt has come behind a started one."""
+    core.switch(chunk=100, **policy)
+    names = [f"{name} {len(core.plans)}" for name in ("long", "short")]
+    draw = random.Random(len(core.plans))
+    core.add(names[0], draw.choices(range(2000, 9000), k=long), 1)
+    for _ in range(steps):
+        core.step()
+    before = len(core.plans)
+    core.add(names[1], draw.choices(range(2000, 9000), k=short), 1, priority)
+    while core.scheduler.has_requests() or core.core.batch_queue:
+        core.step()
+    plans = [{name.split()[0]: count for name, count in plan} for plan in core.plans[before:]]
+    return list(filter(None, plans))
+
+
+def orders(core):
+    core.plans, core.tokens = [], {}
+    found = {
+        "arrival": passes(core, 400, 30),
+        "cut": passes(core, 400, 30, short_first=3),
+        "sits out": passes(core, 400, 80, short_first=3),
+        "urgent": passes(core, 400, 200, priority=-1),
+        "less urgent": passes(core, 400, 30, priority=1, short_first=3),
+        "no memory": passes(core, 1000, 1000, priority=-1, steps=4),
+    }
+    core.ask(wire.Poll())
+    core.plans, core.tokens = [], {}
+    core.switch(chunk=32, short_first=3, prefill_compute_share=0.3)
+    return found | {"mixed": play(core, lambda core: core.switch(short_first=1, step_ms="auto"))}
+
+
 def break_the_observer(core):
     core.scheduler.stepdeck._observer.requests.open = None
 
@@ -105,8 +138,11 @@ def main():
         for plugged in (False, True):
             core = Core(plugged, async_scheduling=asynchronous, **flags)
             found[f"{mode} {'plugged' if plugged else 'stock'}"] = play(core)
+            if plugged and not asynchronous:
+                found["fcfs"] = orders(core)
+    found["priority"] = orders(Core(True, scheduling_policy="priority", **flags))
     core = Core(True, **flags)
-    core.switch(chunk=32, prefill_schedule_interval=4)
+    core.switch(chunk=32, prefill_schedule_interval=4, short_first=3)
     found["broken"] = play(core, break_the_observer)
     vllm.__version__ = "9.9.0"
     found["untested"] = play(Core(True, **flags))

@@ -48,3 +48,20 @@ def test_an_untested_version_only_records(played):
 def test_a_version_that_lacks_a_seam_says_which(played):
     assert played["seam gone"]["plans"] == played["async stock"]["plans"]
     assert "has no Request.renamed_since" in played["seam gone"]["refusal"]
+
+
+@pytest.mark.parametrize("queue", ["fcfs", "priority"])
+def test_prompts_run_in_our_order_whatever_vllms_own(played, queue):
+    found, long = played[queue], {"long": 100}
+    assert found["arrival"] == found["less urgent"] == [long] * 3 + [{"short": 30}]
+    assert found["cut"] == [{"long": 70, "short": 30}, long, long, {"long": 30}]
+    assert found["sits out"] == [{"short": 80}] + [long] * 3
+    assert found["urgent"] == [{"short": 100}] * 2 + [long] * 3
+    assert found["no memory"] == [long] * 6 + [{"short": 100}] * 10
+
+
+@pytest.mark.parametrize("queue", ["fcfs", "priority"])
+def test_order_and_pacing_in_too_small_a_pool_lose_no_token(played, queue):
+    mixed, stock = played[queue]["mixed"], played["async stock"]
+    assert mixed["tokens"] | {"r19": 0} == stock["tokens"] | {"r19": 0}
+    assert mixed["retractions"] and not mixed["fault"]

@@ -1,0 +1,110 @@
+"""Our order of prompts on vLLM's scheduler, which serves started prompts before any waiter.
+
+So that a waiter can pass, a started prompt sits the step out, as a pipelined decode does, or is cut
+short by `long_prefill_token_threshold`. Both last for one call of `schedule`.
+"""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from engine_bridge.vllm_plugin.requests import Tracked, TrackedRequests
+
+_RETRY_STEPS = 8  # only vLLM knows if a waiter can start, and a try that fails costs prompt tokens
+
+
+class Ordering:
+    def __init__(self, scheduler: Any, requests: TrackedRequests) -> None:
+        self._scheduler = scheduler
+        self._requests = requests
+        self._options = options = scheduler.scheduler_config
+        self._may_cut = not (
+            options.long_prefill_token_threshold
+            or getattr(options, "long_prefill_token_threshold_adaptive", False)
+        )
+        drafts = scheduler.vllm_config.speculative_config
+        self._decode_tokens = 1 + (drafts.num_speculative_tokens if drafts else 0)
+        self._sitting_out: list[tuple[Any, int]] = []
+        self._passer: Tracked | None = None  # the latest waiter that was let pass
+        self._retry_at = 0
+
+    def start(self, short_first: float) -> None:
+        """vLLM's priority queue is a heap, in which no request can be moved to the front."""
+        from vllm.v1.core.sched.request_queue import SchedulingPolicy, create_request_queue
+
+        self._stock_queue = self._scheduler.waiting
+        tally = getattr(self._scheduler, "queued_workload_tally", None)
+        counted = {} if tally is None else {"tally": tally}
+        self._move_to(create_request_queue(SchedulingPolicy.FCFS, **counted))
+        self._requests.queue.rank_by(short_first)
+
+    def stop(self) -> None:
+        self.release()
+        self._move_to(self._stock_queue)
+
+    def order(self, seats_left: int) -> list[Tracked]:
+        started = self._requests.prefilling.values()
+        return self._requests.queue.order(started, max(0, seats_left), self._may_try)
+
+    def arrange(self, order: list[Tracked], budget: int) -> int:
+        """Have vLLM divide `budget` in that order. Returns the prompt tokens to allow it."""
+        started = [each for each in order if each.prefill_end]
+        waiters = [each.request for each in order if not each.prefill_end]
+        self._put_last(started)
+        passing = order[: len(started)] != started
+        if not passing and waiters == list(islice(self._scheduler.waiting, len(waiters))):
+            return budget
+        shares, rest = {}, budget
+        for each in order:
+            if rest > 0:
+                shares[each] = min(rest, self._requests.left_to_compute(each))
+                rest -= shares[each]
+        starting = [each for each in shares if not each.prefill_end]
+        self._put_first(starting)
+        if not (passing and starting):
+            return budget
+        self._passer, self._retry_at = starting[0], self._scheduler.current_step + _RETRY_STEPS
+        last, share = next(reversed(shares.items()))
+        if last.prefill_end and share < last.prompt_left:
+            # The threshold holds for every request of the step.
+            if self._may_cut and share >= max(*shares.values(), self._decode_tokens):
+                self._options.long_prefill_token_threshold = share
+            else:
+                budget -= shares.pop(last)
+        for request in (each.request for each in started if each not in shares):
+            self._sitting_out.append((request, request.next_decode_eligible_step))
+            request.next_decode_eligible_step = self._scheduler.current_step + 2
+        return budget
+
+    def release(self) -> bool:
+        """vLLM has planned the step. Says whether a started prompt sat it out."""
+        if self._may_cut:
+            self._options.long_prefill_token_threshold = 0
+        sat_out, self._sitting_out = self._sitting_out, []
+        for request, eligible_step in sat_out:
+            request.next_decode_eligible_step = eligible_step
+        return bool(sat_out)
+
+    def _may_try(self, waiter: Tracked) -> bool:
+        return waiter is not self._passer or self._scheduler.current_step >= self._retry_at
+
+    def _put_last(self, started: Sequence[Tracked]) -> None:
+        """With the decodes first in `running`, what they leave of the budget goes to prompts."""
+        running, requests = self._scheduler.running, [each.request for each in started]
+        if running[len(running) - len(requests) :] != requests:
+            places = {request: place for place, request in enumerate(requests)}
+            running.sort(key=lambda request: places.get(request, -1))
+
+    def _put_first(self, waiters: Sequence[Tracked]) -> None:
+        queue = self._scheduler.waiting
+        for request in (each.request for each in reversed(waiters)):
+            if request in queue:  # vLLM has further queues, for those that wait for remote KV
+                queue.remove_request(request)
+                queue.prepend_request(request)
+
+    def _move_to(self, queue: Any) -> None:
+        requests = list(self._scheduler.waiting)
+        self._scheduler.waiting.remove_requests(requests)
+        for request in sorted(requests, key=lambda r: (not r.num_preemptions, r.arrival_time)):
+            queue.add_request(request)
+        self._scheduler.waiting = queue
