@@ -19,7 +19,7 @@ TERMS = (
 )
 
 
-def attended(start: int, count: int) -> float:
+def attended(start: int, count: float) -> float:
     """The summed context of `count` prompt tokens from position `start`."""
     return count * (start + count / 2)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from engine_bridge.vllm_plugin.requests import Tracked, TrackedRequests
 
-_RETRY_STEPS = 8  # only vLLM knows if a waiter can start, and a try that fails costs prompt tokens
+_RETRY_STEPS = 8  # vLLM may yet refuse a waiter that is let pass, and that step's tokens are lost
 
 
 class Ordering:
@@ -86,7 +86,13 @@ class Ordering:
         return bool(sat_out)
 
     def _may_try(self, waiter: Tracked) -> bool:
-        return waiter is not self._passer or self._scheduler.current_step >= self._retry_at
+        """vLLM sets no blocks aside for the rest of a started prompt, so that is counted here."""
+        scheduler, requests = self._scheduler, self._requests
+        if waiter is self._passer and scheduler.current_step < self._retry_at:
+            return False
+        needed = sum(map(requests.left_to_compute, (waiter, *requests.prefilling.values())))
+        free_blocks: int = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        return bool(needed <= free_blocks * scheduler.block_size)
 
     def _put_last(self, started: Sequence[Tracked]) -> None:
         """With the decodes first in `running`, what they leave of the budget goes to prompts."""

@@ -132,10 +132,14 @@ def _total(counts: Iterable[int | None]) -> int | None:
 
 
 def _meets(call: Call, slo: Slo) -> bool:
+    ttft_limit = slo.ttft_ms
+    if slo.ttft_ms_per_token:
+        prompt_tokens = call.prompt_tokens or call.spec.prompt_tokens or 0
+        ttft_limit = (ttft_limit or 0) + slo.ttft_ms_per_token * prompt_tokens
     return all(
         limit is None or value is None or value <= limit
         for value, limit in (
-            (ttft_ms(call), slo.ttft_ms),
+            (ttft_ms(call), ttft_limit),
             (tpot_ms(call), slo.tpot_ms),
             (slo.itl_ms and longest_gap_ms(call), slo.itl_ms),
             (e2e_ms(call), slo.e2e_ms),

@@ -53,6 +53,8 @@ class Slo(Strict):
     """The limits that a request must meet to count towards goodput."""
 
     ttft_ms: Positive | None = None
+    ttft_ms_per_token: Positive | None = None
+    """Added to `ttft_ms` for each token of the request's prompt."""
     tpot_ms: Positive | None = None
     itl_ms: Positive | None = None
     """The request's longest gap between tokens."""

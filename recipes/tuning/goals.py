@@ -12,11 +12,17 @@ from recipes.schema import Cell, Slo
 
 RATE = "requests_per_s"
 
+_TTFT_KEYS = {"ttft_ms", "ttft_ms_per_token"}
+
 
 def goal_of_cells(cells: Sequence[Cell]) -> Goal:
     """The goal where none is given: the first cell's `slo` at p99, or else DEFAULT_GOAL."""
     slo = next((cell.slo for cell in cells if cell.slo), Slo())
-    limits = [Limit(key.replace("_ms", "_p99_ms"), value) for key, value in slo if value]
+    # A limit that grows with the prompt is no percentile's, so 99% of requests must meet theirs.
+    own = slo.model_dump(exclude_none=True, exclude=_TTFT_KEYS if slo.ttft_ms_per_token else None)
+    limits = [Limit(key.replace("_ms", "_p99_ms"), value) for key, value in own.items()]
+    if slo.ttft_ms_per_token:
+        limits.append(Limit("goodput_share", 0.99, is_ceiling=False))
     return Goal(GOODPUT[0], tuple(limits)) if limits else parse_goal(DEFAULT_GOAL)
 
 
@@ -26,12 +32,21 @@ def with_slo(cell: Cell, goal: Goal) -> Cell:
     for limit in goal.limits:
         if (key := f"{limit.metric.partition('_')[0]}_ms") in Slo.model_fields:
             limits[key] = max(limit.value, limits.get(key, 0))
-    own = cell.slo.model_dump(exclude_none=True) if cell.slo else {}
+    replaced = _TTFT_KEYS if "ttft_ms" in limits else None
+    own = cell.slo.model_dump(exclude_none=True, exclude=replaced) if cell.slo else {}
     if own or limits:
         return cell.model_copy(update={"slo": Slo(**(own | limits))})
     if {*goal_metrics(goal)} & {*GOODPUT}:
         raise BadInput(f'goodput needs latency limits, as in "{DEFAULT_GOAL}", or a cell with slo')
     return cell
+
+
+def gap_limit_ms(goal: Goal) -> float | None:
+    """The goal's tightest limit on a token gap or a stall step."""
+    gaps = (
+        limit for limit in goal.limits if limit.metric.startswith(("itl_", "stall_p", "stall_m"))
+    )
+    return min((limit.value for limit in gaps if limit.is_ceiling), default=None)
 
 
 def goal_metrics(goal: Goal) -> list[str]:

@@ -55,7 +55,7 @@ class Search:
 
     def run(self) -> None:
         """Coordinate descent, twice: `chunk` first, then pacing first, since both cure stalls."""
-        for order in ((0, 1, 2, 3), (2, 0, 1, 3)):
+        for order in ((0, 1, 2, 3, 4), (2, 3, 0, 1, 4)):
             best = self.score(self._current)
             for axis in order * _PASSES:
                 others = self._space.neighbours(best.policy)[axis]

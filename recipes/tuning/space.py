@@ -12,6 +12,8 @@ Change = dict[str, Any]
 
 _CHUNKS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _SEATS = (2, 4, 8, 16, 32, 64, 128, 256)
+_GAP_PARTS = (0.9, 0.7)
+_SHORT_FIRST = (0, 3)
 _RULES: tuple[Change, ...] = (
     {"step_ms": "auto"},
     {"decode_priority": "paced", "stretch": 1.25},
@@ -32,6 +34,7 @@ class Space:
     ceilings: Ceilings
     try_overlap: bool  # true if the cost model has host time for overlap to hide
     fixed_keys: Collection[str] = ()
+    gap_limit_ms: float | None = None  # of the goal, which gives `step_ms` its numbers
 
     def neighbours(self, policy: Policy) -> list[list[Policy]]:
         """For each part of the policy, the policies that differ from it in that part alone."""
@@ -45,7 +48,10 @@ class Space:
         yield [{"chunk": chunk} for chunk in (*_CHUNKS, *between)]
         yield [{"max_num_seqs": seats} for seats in _SEATS]
         plug_ins = [name for name in self.ceilings.decode_priorities if name not in _BUILT_IN]
-        yield [dict(PACING_OFF), *_RULES, *({"decode_priority": name} for name in plug_ins)]
+        limit = self.gap_limit_ms
+        timed = [{"step_ms": f"{part * limit:.2g}"} for part in _GAP_PARTS] if limit else []
+        yield [dict(PACING_OFF), *timed, *_RULES, *({"decode_priority": name} for name in plug_ins)]
+        yield [{"short_first": weight} for weight in _SHORT_FIRST]
         yield [
             {"admission": "estimate" if policy.admission == "reserve" else "reserve"},
             {"prefix_caching": True},

@@ -23,7 +23,7 @@ from recipes.schema import InjectCell
 from recipes.schema.recipe import DEFAULT_REPEATS
 from recipes.tuning.costing import cost_model
 from recipes.tuning.engine import TunedEngine
-from recipes.tuning.goals import RATE, goal_of_cells, with_slo, worst_strain
+from recipes.tuning.goals import RATE, gap_limit_ms, goal_of_cells, with_slo, worst_strain
 from recipes.tuning.prediction import Measure, Predictor
 from recipes.tuning.proof import judge, proof_recipe, record_measurements
 from recipes.tuning.search import Prediction, Search, front, front_metrics
@@ -211,7 +211,9 @@ class _Tuner:
         # On a CPU the step has every core, so there is none left to hide the host's time on.
         on_cpu = status is not None and status.device == "cpu"
         hides_time = cost.gap_ms > _OVERLAP_WORTH * (cost.base_ms + cost.decode_ms) and not on_cpu
-        space = Space(self._engine.ceilings, hides_time, self._engine.fixed_keys)
+        space = Space(
+            self._engine.ceilings, hides_time, self._engine.fixed_keys, gap_limit_ms(self._goal)
+        )
         search = Search(self._goal, space, self._current, predict)
         search.run()
         return search

@@ -94,14 +94,13 @@ def play(core, midway=lambda core: None):
     return outcome
 
 
-def passes(core, long, short, priority=0, steps=1, **policy):
+def passes(core, long, short, priority=0, **policy):
     """The prompt tokens of each step after a second prompt has come behind a started one."""
     core.switch(chunk=100, **policy)
     names = [f"{name} {len(core.plans)}" for name in ("long", "short")]
     draw = random.Random(len(core.plans))
     core.add(names[0], draw.choices(range(2000, 9000), k=long), 1)
-    for _ in range(steps):
-        core.step()
+    core.step()
     before = len(core.plans)
     core.add(names[1], draw.choices(range(2000, 9000), k=short), 1, priority)
     while core.scheduler.has_requests() or core.core.batch_queue:
@@ -118,8 +117,11 @@ def orders(core):
         "sits out": passes(core, 400, 80, short_first=3),
         "urgent": passes(core, 400, 200, priority=-1),
         "less urgent": passes(core, 400, 30, priority=1, short_first=3),
-        "no memory": passes(core, 1000, 1000, priority=-1, steps=4),
     }
+    pool = core.scheduler.kv_cache_manager.block_pool
+    held = pool.get_new_blocks(pool.get_num_free_blocks() - 1500 // core.scheduler.block_size)
+    found["no memory"] = passes(core, 1000, 1000, priority=-1)
+    pool.free_blocks(held)
     core.ask(wire.Poll())
     core.plans, core.tokens = [], {}
     core.switch(chunk=32, short_first=3, prefill_compute_share=0.3)

@@ -57,7 +57,7 @@ def test_prompts_run_in_our_order_whatever_vllms_own(played, queue):
     assert found["cut"] == [{"long": 70, "short": 30}, long, long, {"long": 30}]
     assert found["sits out"] == [{"short": 80}] + [long] * 3
     assert found["urgent"] == [{"short": 100}] * 2 + [long] * 3
-    assert found["no memory"] == [long] * 6 + [{"short": 100}] * 10
+    assert found["no memory"] == [long] * 9 + [{"short": 100}] * 10
 
 
 @pytest.mark.parametrize("queue", ["fcfs", "priority"])

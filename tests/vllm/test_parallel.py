@@ -37,13 +37,13 @@ def engine(set_up, start_vllm):
     [
         {"decode_priority": "off"},
         {"prefill_schedule_interval": 3},
-        {"prefill_compute_share": 0.5},
+        {"prefill_compute_share": 0.5, "short_first": 3},
         {"decode_priority": "paced"},
     ],
-    ids=lambda change: str(*change.values()),
+    ids=lambda change: " ".join(map(str, change.values())),
 )
 def test_steps_add_up_through_preemptions(engine, set_up, change):
-    engine.client.set_policy({"chunk": 96, "max_num_seqs": 12} | change)
+    engine.client.set_policy({"chunk": 96, "max_num_seqs": 12, "short_first": 0} | change)
     start = engine.status().last_seq
     usage = mixed_load(engine, longest_prompt=150, longest_output=260)
     events = engine.events(after=start)

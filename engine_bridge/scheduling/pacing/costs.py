@@ -29,7 +29,7 @@ class PromptCost:
     per_token: float
     per_context: float  # what a prompt token adds for each token before it
 
-    def work(self, start: int, count: int) -> float:
+    def work(self, start: int, count: float) -> float:
         return self.per_token * count + self.per_context * attended(start, count)
 
     def tokens_within(self, start: int, work: float) -> float:

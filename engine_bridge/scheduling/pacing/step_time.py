@@ -1,6 +1,7 @@
 """`step_ms`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.pacing.costs import ROUNDING, PromptCost
@@ -14,7 +15,9 @@ class StepTime(PacingRule):
 
     def allowance(self, load: StepLoad) -> Allowance:
         cost = self.costs.prompt_cost(load.decodes, load.decode_context_tokens, load.draft_tokens)
-        if not cost.per_token:
+        if not (cost.per_token or cost.per_context):  # noise has swamped the fit, or it is empty
+            cost = replace(cost, per_token=self.costs.prompt_token_ms)
+        if not (cost.per_token or cost.per_context):
             return Allowance(self.policy.chunk, Reason.NOT_TIMED)
         work_ms, reason = self._work_ms(load, cost)
         tokens = self._tokens_within(work_ms, load.prompts, cost)
@@ -52,7 +55,7 @@ class AutoStepTime(StepTime):
 
     def _work_ms(self, load: StepLoad, cost: PromptCost) -> tuple[float, Reason]:
         chunk, front = self.policy.chunk, load.front
-        work_ms = cost.per_token * chunk / 2
+        work_ms = cost.work(0, chunk / 2)
         if front.uncached <= chunk and load.decodes <= self.MOST_DECODES:
             whole_ms = cost.work(front.length - front.left, front.left)
             if whole_ms > work_ms:

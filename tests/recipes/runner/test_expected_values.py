@@ -31,6 +31,7 @@ def acceptance(folder):
 def test_auto_fails_on_the_pressure_cells_and_paced_passes(acceptance):
     assert acceptance.simulated
     assert (acceptance.verdicts["auto"], acceptance.verdicts["paced"]) == ("fail", "pass")
+    assert acceptance.verdicts["short-timed"] == "pass"
     failed = {check.cell for check in acceptance.checks if check.verdict == "fail"}
     assert {"pressure-qps8", "pressure-qps12", "pressure-qps16"} <= failed
     assert gates(trial_of(acceptance, "off", "pressure-qps16")) == ["saturation"]
@@ -38,7 +39,7 @@ def test_auto_fails_on_the_pressure_cells_and_paced_passes(acceptance):
 
 def test_only_the_negative_control_is_invalid(acceptance):
     invalid = [trial for trial in acceptance.trials if not trial.valid]
-    assert [(t.cell, gates(t)[0]) for t in invalid] == [("negative-control", "starvation")] * 3
+    assert [(t.cell, gates(t)[0]) for t in invalid] == [("negative-control", "starvation")] * 4
 
 
 @pytest.mark.parametrize(
