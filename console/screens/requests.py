@@ -176,10 +176,13 @@ class RequestScreen(WatchingScreen):
         )
         where = f"  arrived {arrived}" + (f" · id {request.id}" if request.client_id else "")
         where += f" · replica {request.replica}" * (len(self.source.state.replicas) > 1)
+        where += f" · priority {request.priority}" * bool(request.priority)
+        passed = f"Later prompts passed it in {request.passed_steps:,} of the steps."
         return [
             [(request.name, "bold"), "  ", state_part(request), (where, "muted")],
             [*pairs[0], *pairs[1]],
             [*pairs[2], *pairs[3], *pairs[4]],
+            *([[(passed, "pressure")]] if request.passed_steps else []),
             *([[(request.error, "failure")]] if request.error else []),
         ]
 

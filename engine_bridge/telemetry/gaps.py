@@ -36,6 +36,7 @@ class TokenGap(Struct, kw_only=True):
     # What `prompts` and `delayed` are called: the client's own name, where it gave one.
     prompt_names: list[str]
     delayed_names: list[str]
+    passed_id: str | None = None  # an earlier prompt that these went ahead of
 
     @property
     def started_at(self) -> float:
@@ -131,6 +132,7 @@ class LongestGaps:
             policy_version=step.policy_version,
             prompt_names=[self._name(span.request_id) for span in step.prefills],
             delayed_names=list(map(self._name, delayed)),
+            passed_id=step.passed_id,
         )
         push = heapq.heappush if len(self._worst) < self._limit else heapq.heapreplace
         push(self._worst, (gap_ms, next(self._order), gap))
@@ -140,7 +142,7 @@ def _with_filler(step: StepEvent, before: StepEvent | None) -> StepEvent:
     """In a pipeline the wait also spans the step before, whose prompts may be what filled it."""
     if step.decode_wait_ms is None or not before or before.prefill_tokens <= step.prefill_tokens:
         return step
-    work = ("duration_ms", "prefill_tokens", "prefills", "prefill_budget", "reason")
+    work = ("duration_ms", "prefill_tokens", "prefills", "prefill_budget", "reason", "passed_id")
     return replace(step, **{name: getattr(before, name) for name in work})
 
 

@@ -9,6 +9,7 @@ from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.telemetry.steps import token_gap_ms
 
 CHUNKS_KEPT = 256
+_LONGER = 4  # times
 
 Phase = Literal["queued", "prefill", "decode", "retracted"]
 
@@ -42,6 +43,7 @@ class _Counters:
     tokens: float = 0  # of one decode: one a step, and an even share of the accepted drafts
     stalled_ms: float = 0.0
     last_step: StepEvent | None = None
+    last_prompt: str = ""  # the first of the latest step that had any
 
 
 @dataclass(slots=True)
@@ -65,6 +67,7 @@ class RequestLife:
     error: str | None = None
     cached_tokens: int = 0
     retractions: int = 0
+    passed_steps: int = 0  # that served a later arrival while this was the oldest prompt left
     chunks: list[Period] = field(default_factory=list)
     phases: list[tuple[Phase, float]] = field(default_factory=list)  # each with its start
     # While the request is out of the decodes after a retraction: when its last token came, and
@@ -195,6 +198,14 @@ class RequestLives:
             and any(span.start < (stall.start + stall.end) / 2 < span.end for span in spans)
         ]
 
+    def behind_long_prompt_ms(self, request: RequestLife) -> float:
+        """At its admission: the whole steps of a far longer prompt for which a request waited."""
+        ahead = self.live.get(request.counters.last_prompt)
+        if not ahead or ahead.prompt_tokens - ahead.cached_tokens < _LONGER * request.prompt_tokens:
+            return 0.0
+        waited = (chunk for chunk in ahead.chunks if chunk.start >= request.first_seen)
+        return sum(chunk.end - chunk.start for chunk in waited) * 1000
+
     def on_step(self, step: StepEvent) -> Waits:
         counters = self._counters[step.replica]
         gap_ms = token_gap_ms(counters.last_step, step)
@@ -208,6 +219,9 @@ class RequestLives:
             prompts = tuple(span.request_id for span in step.prefills)
             stall = StallStep(start, end, step.replica, step.prefill_tokens, prompts, step.reason)
             self._stalls.append(stall)
+        counters.last_prompt = step.prefills[0].request_id
+        if passed := self.live.get(step.passed_id or ""):
+            passed.passed_steps += 1
         resumed = []
         for span in step.prefills:
             if not (request := self.live.get(span.request_id)):

@@ -41,6 +41,7 @@ class TimeBucket:
     itl: Histogram = field(default_factory=Histogram)
     tpot: Histogram = field(default_factory=Histogram)  # this and e2e, of requests that completed
     e2e: Histogram = field(default_factory=Histogram)
+    behind_long_ms: float = 0.0  # that short prompts, admitted in this time, waited for long ones
 
     @classmethod
     def of(cls, parts: Iterable["TimeBucket | None"]) -> "TimeBucket":
@@ -83,6 +84,7 @@ class TimeBucket:
         if other.outcomes:
             self.tpot.merge(other.tpot)
             self.e2e.merge(other.e2e)
+        self.behind_long_ms += other.behind_long_ms
 
 
 def _longer(a: StepEvent | None, b: StepEvent | None) -> StepEvent | None:

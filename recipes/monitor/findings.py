@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from math import ceil
 from typing import Any, Literal
 
 from engine_bridge.protocol.policy import PACING_OFF, spell_assignments
@@ -19,6 +20,8 @@ THRASHING_RETRACTIONS = 2
 FULL_POOL = 0.85
 GROWING_BY = 3  # waiting requests, over the window
 SMALLEST_CHUNK = 64
+USUAL_GAPS_A_STEP = 3
+BEHIND_LONG_MS = 1000
 
 
 @dataclass(frozen=True)
@@ -109,10 +112,22 @@ def _decodes_starved(recent: _Recent) -> Iterator[Finding]:
     long_prompt = any(r and r.prompt_tokens > worst.prefill_tokens for r in spanning)
     if several_chunks and long_prompt and not worst.waiting and not _pacing(policy):
         remedy: dict[str, Any] = {"decode_priority": "paced"}
+    elif "step_ms" in policy and _pacing(policy).keys() <= {"decode_priority"}:
+        # Unlike a smaller chunk, it does not slow a prompt that runs alone.
+        step_ms = max(USUAL_GAPS_A_STEP * usual, worst.duration_ms / STARVED_GAP_RATIO)
+        remedy = {"step_ms": ceil(step_ms)}
     else:
         remedy = _smaller_chunk(recent, worst.prefill_tokens)
     evidence = f"stalled {share:.0%} of the time, up to {milliseconds(worst.duration_ms)}"
     yield Finding("Decodes starved by prefill", evidence, remedy)
+
+
+def _short_prompts_wait(recent: _Recent) -> Iterator[Finding]:
+    policy, waited_ms = recent.policy, recent.whole.behind_long_ms
+    if waited_ms >= BEHIND_LONG_MS and not policy.get("short_first") and not recent.seats_full:
+        evidence = f"for {milliseconds(waited_ms)} in all, with a seat free"
+        remedy = {"short_first": 3} if "short_first" in policy else {}
+        yield Finding("Short prompts wait behind a long one", evidence, remedy)
 
 
 def _prompts_starved(recent: _Recent) -> Iterator[Finding]:
@@ -158,6 +173,7 @@ _RULES: tuple[Callable[[_Recent], Iterator[Finding]], ...] = (
     _failures,
     _thrashing,
     _queue,
+    _short_prompts_wait,
     _decodes_starved,
     _prompts_starved,
 )

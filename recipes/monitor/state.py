@@ -197,14 +197,16 @@ class State:
 
     def _on_request(self, event: RequestEvent) -> None:
         request = self.requests.on_event(event)
-        if event.phase not in ("first_token", "end"):
+        if event.phase == "arrival" or (request.retractions and event.phase == "admission"):
             return
         own = self.replicas[event.replica].series if event.replica < len(self.replicas) else None
         for series in (self.total, own) if own else (self.total,):
             bucket = series.at(self._origin + event.time)
             if request.outcome:
                 bucket.add_ending(request)
-            elif request.ttft_ms is not None:
+            elif event.phase == "admission":
+                bucket.behind_long_ms += self.requests.behind_long_prompt_ms(request)
+            elif event.phase == "first_token" and request.ttft_ms is not None:
                 bucket.ttft.add(request.ttft_ms)
 
     def _on_policy(self, event: PolicyEvent) -> None:

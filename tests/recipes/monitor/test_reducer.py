@@ -149,7 +149,7 @@ def test_steady_decodes_give_no_finding():
 
 
 @pytest.mark.parametrize(
-    ("prompt", "remedy"), [(8192, {"decode_priority": "paced"}), (1000, {"chunk": 128})]
+    ("prompt", "remedy"), [(8192, {"decode_priority": "paced"}), (1000, {"step_ms": 36})]
 )
 def test_long_prompts_starve_decodes(prompt, remedy):
     bench = Watched()
@@ -158,6 +158,22 @@ def test_long_prompts_starve_decodes(prompt, remedy):
         bench.run(until=bench.send(prompt))
         bench.run_for(prompt / 8192)
     assert bench.found == {"Decodes starved by prefill": remedy}
+
+
+@pytest.mark.parametrize(
+    ("keys", "behind", "found"),
+    [({}, 100, True), ({}, 16_000, False), ({"short_first": 3}, 100, False)],
+)
+def test_short_prompts_wait_behind_a_long_one(keys, behind, found):
+    bench = Watched(**keys)
+    long = bench.send(20_000)
+    bench.run(1)
+    bench.send(behind)
+    bench.run_for(4)
+    assert bench.found == (
+        {"Short prompts wait behind a long one": {"short_first": 3}} if found else {}
+    )
+    assert bench.state.requests.find(long).passed_steps == len(keys)
 
 
 def test_full_seats_and_a_growing_queue():

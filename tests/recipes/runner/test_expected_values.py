@@ -111,6 +111,22 @@ def test_longer_outputs_and_a_burst():
         assert trial_of(result, arm, "closed").metrics["ttft_p50_ms"] == timing(663)
 
 
+@pytest.mark.parametrize(("per_token", "share"), [(0.05, 0), (0.059, 0.5), (0.08, 1)])
+def test_a_ttft_limit_grows_with_each_prompt(per_token, share):
+    """Prompts of 256 and 768 tokens take 29.9 and 61.3 ms."""
+    slo = {"ttft_ms": 15, "ttft_ms_per_token": per_token}
+    result = simulate(closed({"min": 1, "max": 1024}, 1, 2, slo=slo))
+    assert result.trials[0].metrics["goodput_share"] == share
+
+
+def test_short_first_and_step_ms_on_chats_among_documents(folder):
+    bundled = load_recipe("short-first")
+    cells = [cell.model_copy(update={"count": 60}) for cell in bundled.cells]
+    result = run(folder, bundled.model_copy(update={"cells": cells}), simulate=COST)
+    assert result.verdict == "pass"
+    assert trial_of(result, "and-45ms").metrics["stall_max_ms"] == pytest.approx(45, abs=0.01)
+
+
 def test_cadence(folder):
     result = run(folder, load_recipe("cadence"), simulate=COST)
     one, eight = (trial_of(result, arm, "beside-a-decode").metrics for arm in result.arms)

@@ -60,6 +60,13 @@ def test_any_words_are_read_or_refused():
 
 def test_goodput_counts_the_goal_s_limits_and_the_cell_s_others():
     plain, limited = recipe(closed(name="a"), closed(slo={"ttft_ms": 9, "tpot_ms": 50})).cells
+    [growing] = recipe(closed(slo={"ttft_ms": 9, "ttft_ms_per_token": 1, "itl_ms": 50})).cells
+    assert goal_of_cells([growing]).limits == (
+        Limit("itl_p99_ms", 50),
+        Limit("goodput_share", 0.99, False),
+    )
+    assert with_slo(growing, goal_of_cells([growing])) == growing
+    assert with_slo(growing, USUAL).slo == Slo(ttft_ms=2000, itl_ms=100)
     assert with_slo(limited, USUAL).slo == Slo(ttft_ms=2000, tpot_ms=50, itl_ms=100)
     assert goal_of_cells([plain]) == USUAL
     assert goal_of_cells([limited]).limits == (Limit("ttft_p99_ms", 9), Limit("tpot_p99_ms", 50))
