@@ -1,6 +1,6 @@
 """What the readers give, whatever the file looked like."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from hashlib import blake2b
@@ -29,6 +29,7 @@ class TraceRow:
     # One id for each `Trace.block_tokens` tokens of the prompt. Equal ids mean equal tokens.
     block_ids: tuple[int, ...] = ()
     text: str | None = None  # where the file has the prompt itself; its length is then an estimate
+    priority: int = 0
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Trace:
     passed_over: int = 0  # notes and totals
     skipped: int = 0  # requests with no prompt or no output, which cannot be sent again
     origin: datetime | None = None  # when at_us is 0, where the times are dates
+    priorities: Sequence[int] = ()  # of a recording that had any
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -64,6 +66,7 @@ class Trace:
                 max_tokens=int(self.max_tokens[index]),
                 block_ids=self.block_ids[index] if self.block_ids else (),
                 text=self.texts[index] if self.texts else None,
+                priority=self.priorities[index] if self.priorities else 0,
             )
 
     @property
@@ -73,7 +76,7 @@ class Trace:
     def digest(self) -> str:
         columns = self.at_us, self.prompt_tokens, self.output_tokens, self.max_tokens
         numbers = (column.tobytes() for column in columns if column is not None)
-        return _digest((*numbers, *self.block_ids, *self.texts))
+        return _digest((*numbers, *self.block_ids, *self.texts, *self.priorities))
 
     def _offset_us(self, name: str, bound: str | float) -> int:
         return parse_offset(name, bound, self.origin) // timedelta(microseconds=1)
@@ -132,6 +135,7 @@ class Trace:
             max_tokens=self.max_tokens[rows],
             block_ids=[self.block_ids[row] for row in rows] if self.block_ids else [],
             texts=[self.texts[row] for row in rows] if self.texts else [],
+            priorities=[self.priorities[row] for row in rows] if self.priorities else (),
         )._from_zero()
 
 

@@ -55,6 +55,7 @@ def _collect_requests(source: str, table: TraceTable, stated: Stated) -> Trace:
         reading=replace(trace.reading, ignored=ignored),
         at_us=trials.end_to_end(trace.at_us),
         skipped=trials.skipped,
+        priorities=trials.priorities if any(trials.priorities) else (),
         origin=trials.origin(trace.at_us),
     ).in_order()
 

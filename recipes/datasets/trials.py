@@ -11,7 +11,7 @@ from recipes.datasets.rows import Integers
 from recipes.datasets.tables import Header, Rows
 from recipes.datasets.text import plain_name, refusal
 
-COLUMNS = (*filter(None, EXPORT.columns), "trial_id", "due_s", "e2e_ms")
+COLUMNS = (*filter(None, EXPORT.columns), "trial_id", "due_s", "e2e_ms", "priority", "open_ended")
 _FIRST_DATE_US, _LAST_DATE_US = 10**15, 10**17
 
 
@@ -21,6 +21,7 @@ class TrialSequence:
 
     def __init__(self, source: str, header: Header) -> None:
         self.skipped = 0
+        self.priorities = array("q")
         self._source = source
         self._header = header
         self._numbers: dict[str, int] = {}
@@ -51,6 +52,15 @@ class TrialSequence:
             except (ValueError, OverflowError):
                 cause = f"e2e_ms must be a plain number, not {row['e2e_ms']!r:.40}"
                 raise refusal(self._source, line, cause) from None
+            try:
+                self.priorities.append(int(str(row.get("priority") or 0)))
+            except (ValueError, OverflowError):
+                cause = f"priority must be a whole number, not {row['priority']!r:.40}"
+                raise refusal(self._source, line, cause) from None
+            # Its max_tokens was the whole context, which a replay would have reserved.
+            if str(row.get("open_ended")).lower() in ("1", "true") and "max_tokens" in places:
+                cells = list(cells)
+                cells[places["max_tokens"]] = ""
             trial = str(row.get("trial_id") or "")
             self._trials.append(self._numbers.setdefault(trial, len(self._numbers)))
             yield line, cells

@@ -9,7 +9,7 @@ from recipes.schema import Cell, PromptsCell, TraceCell
 from recipes.schema.values import MAX_REQUESTS
 from recipes.stored import StoredRun
 from recipes.workloads.file_loads import prompts_load, trace_load
-from recipes.workloads.load import Load, synthetic_load
+from recipes.workloads.load import Load, synthetic_load, with_priority
 from storage.history import History
 
 
@@ -29,7 +29,7 @@ class Loads:
     def of(self, cell: Cell, seed: int) -> Load:
         if self._latest is None or (self._latest.cell, self._latest.seed) != (cell, seed):
             self._latest = None  # so that two are never held at once
-            self._latest = self._make(cell, seed)
+            self._latest = with_priority(self._make(cell, seed))
         return self._latest
 
     def _make(self, cell: Cell, seed: int) -> Load:

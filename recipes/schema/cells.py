@@ -71,12 +71,17 @@ class BaseCell(Strict):
     slo: Slo | None = None
     shared_prefix_tokens: Integer = Field(0, ge=0, le=MAX_TOKENS)
     turns: Integer = Field(1, ge=1, le=1000)
+    priority: Integer = 0
+    priority_share: Number = Field(1.0, gt=0, le=1)
+    """The share of the conversations that carry `priority`."""
     expect: Annotated[Literal["valid", "invalid"], Word] = "valid"
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:
         if (getattr(self, "count", None) or 1) * self.turns > MAX_REQUESTS:
             raise ValueError(f"count times turns is above the limit of {MAX_REQUESTS:,} requests")
+        if self.priority_share != 1 and not self.priority:
+            raise ValueError("priority_share needs a priority other than 0")
         return self
 
     @classmethod

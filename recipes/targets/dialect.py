@@ -85,7 +85,7 @@ class Dialect:
 
     def _optional(self, call: Call) -> dict[str, Any]:
         options, wanted = self.options, call.spec.output_tokens
-        fields: dict[str, Any] = {}
+        fields: dict[str, Any] = {"priority": call.spec.priority} if call.spec.priority else {}
         if "stream_options" in options:
             fields["stream_options"] = {"include_usage": True}
             if "continuous_usage_stats" in options:

@@ -19,6 +19,7 @@ class Stream(IntEnum):
     BACKGROUND_PROMPT_LENGTH = 8
     BACKGROUND_OUTPUT_LENGTH = 9
     WARMUP = 10
+    PRIORITY = 11
 
 
 def lengths(length: int | dict[str, int], count: int, seed: int, stream: Stream) -> list[int]:
@@ -34,6 +35,13 @@ def lengths(length: int | dict[str, int], count: int, seed: int, stream: Stream)
     order = np.random.default_rng((seed, stream))
     shuffled: list[int] = order.permutation(np.rint(drawn).astype(int)).tolist()
     return shuffled
+
+
+def chosen(share: float, count: int, seed: int, stream: Stream) -> list[bool]:
+    """`count` flags, of which that share is true, in random order."""
+    order = np.random.default_rng((seed, stream)).permutation(count)
+    flags: list[bool] = (order < round(share * count)).tolist()
+    return flags
 
 
 def arrival_times(qps: float, count: int, arrivals: str, seed: int) -> list[float]:

@@ -44,7 +44,10 @@ def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | No
             (Filler((seed, Stream.PROMPT, place, turn), row.prompt_tokens),)
             for turn in range(1, cell.turns)
         )
-        turns = tuple(RequestSpec(p, row.max_tokens, row.output_tokens) for p in (opening, *later))
+        turns = tuple(
+            RequestSpec(p, row.max_tokens, row.output_tokens, priority=row.priority)
+            for p in (opening, *later)
+        )
         at_s = None if row.at_s is None else (row.at_s - origin) / cell.speed
         conversations.append(Conversation(turns, at_s))
     if not (trace.timed or cell.qps or cell.concurrency):

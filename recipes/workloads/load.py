@@ -7,7 +7,7 @@ from functools import cached_property
 from recipes.datasets.rows import PromptFile, Trace
 from recipes.schema.cells import Cell, ClosedCell, InjectCell, PromptsCell, RateCell, TraceCell
 from recipes.workloads.calls import Workload
-from recipes.workloads.draws import Stream, arrival_times, lengths
+from recipes.workloads.draws import Stream, arrival_times, chosen, lengths
 from recipes.workloads.limits import check_output_tokens
 from recipes.workloads.machines import Arrivals, Conversation, Injection
 from recipes.workloads.prompts import Filler, MadeUp, RequestSpec
@@ -123,6 +123,21 @@ def at_rate(
         return conversations
     times = arrival_times(cell.qps, len(conversations), cell.arrivals, seed)
     return [replace(each, at_s=at_s) for each, at_s in zip(conversations, times, strict=True)]
+
+
+def with_priority(load: Load) -> Load:
+    """The load with its cell's priority on that share of its conversations."""
+    cell, conversations = load.cell, load.conversations
+    if not cell.priority:
+        return load
+    marked = chosen(cell.priority_share, len(conversations), load.seed, Stream.PRIORITY)
+    conversations = [
+        replace(each, turns=tuple(replace(spec, priority=cell.priority) for spec in each.turns))
+        if mark
+        else each
+        for each, mark in zip(conversations, marked, strict=True)
+    ]
+    return replace(load, conversations=conversations)
 
 
 def _background(cell: InjectCell, seed: int) -> list[RequestSpec]:

@@ -121,6 +121,7 @@ class RequestSpec:
     earlier: Transcript | None = None  # goes before the pieces, until this turn has ended
     earlier_tokens: int | None = 0  # its length; None for real text
     priority: int = 0  # of a recorded request, in a simulation
+    priority: int = 0
 
     @property
     def prompt_tokens(self) -> int | None:

@@ -14,7 +14,7 @@ def rows(trace):
 
 @pytest.fixture
 def history(tmp_path):
-    cell = rate(2, 3, prompt=100, output=1, max_tokens=50)
+    cell = rate(2, 3, prompt=100, output=1, max_tokens=50, priority=-2, priority_share=0.3)
     run(tmp_path, recipe(cell, arms={"a": {}, "b": {"chunk": 512}}), simulate=COST)
     with History(tmp_path / "history.db") as history:
         yield history
@@ -32,7 +32,19 @@ def test_trials_follow_one_another_and_keep_both_lengths(history):
 def test_an_export_is_the_same_trace(history, tmp_path, format):
     with (tmp_path / "requests").open("w", newline="") as file:
         export(history, 1, format, file, "requests")
-    assert rows(read_trace(tmp_path / "requests")) == rows(StoredRun(history, 1).traffic())
+    exported, stored = read_trace(tmp_path / "requests"), StoredRun(history, 1).traffic()
+    assert rows(exported) == rows(stored)
+    assert list(exported.priorities) == list(stored.priorities)
+    assert sorted(row.priority for row in stored) == [-2, -2, 0, 0, 0, 0]
+
+
+def test_a_chat_that_gave_no_max_tokens_is_replayed_without_the_whole_context(history):
+    with history.database.connection() as connection:
+        connection.execute("UPDATE request_events SET open_ended = (priority = 0)")
+    assert {(r.priority, r.max_tokens) for r in StoredRun(history, 1).traffic()} == {
+        (0, 1),
+        (-2, 50),
+    }
 
 
 def test_an_export_of_steps_is_not_taken_for_requests(history, tmp_path):
