@@ -95,7 +95,7 @@ def _print_gaps(title: str, rows: list[dict[str, Any]], boots: dict[str, Boot]) 
         "ended": [_when(row, boots[row["boot_id"]]) for row in rows],
         "trial": [row["trial"] for row in rows],
         "filled by": [row["filled_by"] for row in rows],
-        "passed": [row["passed_id"] for row in rows],
+        "passed": [row["passed_name"] for row in rows],
         "delayed": [row["delayed_count"] for row in rows],
         "budget": [row["prefill_budget"] for row in rows],
         "reason": [row["reason"] for row in rows],

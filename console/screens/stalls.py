@@ -167,13 +167,10 @@ class StallsScreen(WatchingScreen, Listing):
         budget: list[Part] = [f"{gap.prefill_budget:,} tok: ", (meaning(gap.reason), "accent")]
         step = f"{gap.step:,} of replica {gap.replica}, {milliseconds(gap.step_ms)}"
         version = f", policy version {gap.policy_version}"
-        passed = self.source.state.requests.find(gap.passed_id) if gap.passed_id else None
         facts: dict[str, list[Part]] = {
             "gap": [(milliseconds(gap.gap_ms), "bold stall"), f" filled by {filled}"],
             "prompt": [("; ".join(prompts), "prefill")] if prompts else [],
-            "passed": [(passed.name if passed else gap.passed_id, "prefill")]
-            if gap.passed_id
-            else [],
+            "passed": [(gap.passed_name, "prefill")] if gap.passed_name else [],
             "budget": budget if gap.reason else [],
             "delayed": [(delayed, "decode")],
             "step": [step, version if self.source.state.reports("policy_version") else ""],

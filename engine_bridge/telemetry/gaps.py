@@ -36,7 +36,7 @@ class TokenGap(Struct, kw_only=True):
     # What `prompts` and `delayed` are called: the client's own name, where it gave one.
     prompt_names: list[str]
     delayed_names: list[str]
-    passed_id: str | None = None  # an earlier prompt that these went ahead of
+    passed_name: str | None = None  # an earlier prompt that these went ahead of
 
     @property
     def started_at(self) -> float:
@@ -132,7 +132,7 @@ class LongestGaps:
             policy_version=step.policy_version,
             prompt_names=[self._name(span.request_id) for span in step.prefills],
             delayed_names=list(map(self._name, delayed)),
-            passed_id=step.passed_id,
+            passed_name=step.passed_id and self._name(step.passed_id),
         )
         push = heapq.heappush if len(self._worst) < self._limit else heapq.heapreplace
         push(self._worst, (gap_ms, next(self._order), gap))

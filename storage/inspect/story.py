@@ -33,6 +33,7 @@ class RequestStory(msgspec.Struct, kw_only=True):
     request_id: str | None = None
     client_id: str | None
     user: str | None = None
+    priority: int | None = None
     run_id: int
     trial: str | None
     simulated: bool
@@ -146,6 +147,7 @@ def _story(history: History, found: _Found) -> RequestStory:
         request_id=life.id,
         client_id=life.client_id,
         user=life.user,
+        priority=life.priority,
         run_id=found.run_id,
         trial=trial_name(history, found.boot_id, found.first_seq),
         simulated=history.events.boot(found.boot_id).simulated,

@@ -16,6 +16,7 @@ _OTHER_REASONS = {
     "step_under_way": "a step was already under way",
     "switch": "the engine was finishing its requests for a policy switch",
     "prompts_ahead": "prompts ahead of it took the step's budget",
+    "passed": "a prompt that arrived later passed it, as shorter or more urgent",
 }
 _SEARCH_EVENTS = 200_000  # before its arrival event, for the steps that ran while it was held
 _SHORTEST_MS = 0.005
@@ -73,16 +74,18 @@ def life_and_waits(
 ) -> tuple[RequestLife, list[Wait]]:
     """`turns` are all the request's events. An open request is followed to the next event gap."""
     lives, steps = RequestLives(), []
-    switched_at = None
+    switched_at, later = None, set()
     for event in _events(history, boot_id, turns):
-        if isinstance(event, RequestEvent):
+        if isinstance(event, RequestEvent) and event.request_id != turns[0].request_id:
+            later.add(event.request_id)
+        elif isinstance(event, RequestEvent):
             life = lives.on_event(event)
         elif isinstance(event, PolicyEvent):
             switched_at = event.time if event.seq < turns[0].seq else switched_at
         else:
             lives.on_step(event)
             steps.append(event)
-    account = _Account(history, boot_id, turns[0], switched_at)
+    account = _Account(history, boot_id, turns[0], switched_at, later)
     now = max([turns[-1].time, *(step.time for step in steps[-1:])])
     return life, [account.wait(phase, period, steps) for phase, period in life.periods(now)]
 
@@ -90,7 +93,7 @@ def life_and_waits(
 def _events(
     history: History, boot_id: str, turns: Sequence[RequestEvent]
 ) -> Iterator[StepEvent | RequestEvent | PolicyEvent]:
-    """The request's events, with its replica's steps and any switch during its life."""
+    """The request's events, with its replica's steps and any switch or arrival during its life."""
     first, last = turns[0], turns[-1]
     before = Range(boot_id, max(first.seq - _SEARCH_EVENTS, 1), first.seq)
     after = min(history.events.seek_time(before, first.time), first.seq - 1)
@@ -99,18 +102,26 @@ def _events(
         match event:
             case RequestEvent(request_id=first.request_id) | PolicyEvent():
                 yield event
+            case RequestEvent(phase="arrival") if event.seq > first.seq:
+                yield event
             case StepEvent(replica=last.replica):
                 yield event
 
 
 class _Account:
     def __init__(
-        self, history: History, boot_id: str, first: RequestEvent, switched_at: float | None
+        self,
+        history: History,
+        boot_id: str,
+        first: RequestEvent,
+        switched_at: float | None,
+        later: set[str],
     ) -> None:
         self._events = history.events
         self._boot_id = boot_id
         self._first = first
         self._switched_at = switched_at
+        self._later = later  # the requests that arrived after it
         self._seats: dict[int, int | None] = {}  # by policy version
 
     def wait(self, phase: Phase, period: Period, steps: Sequence[StepEvent]) -> Wait:
@@ -157,6 +168,8 @@ class _Account:
         if step.step < self._first.step or step.started_at < self._first.time:
             drained = self._switched_at is not None and step.started_at >= self._first.time
             return "switch" if drained else "step_under_way"
+        if step.passed_id and any(span.request_id in self._later for span in step.prefills):
+            return "passed"
         if step.policy_version not in self._seats:
             policy = self._events.policy_at(self._boot_id, step.seq) or {}
             self._seats[step.policy_version] = policy.get("max_num_seqs")

@@ -32,6 +32,7 @@ def story_report(story: RequestStory) -> Report:
         f"run {story.run_id}",
         story.trial,
         story.user and f"user {story.user}",
+        story.priority and f"priority {story.priority}",
         story.unix_time and date_and_time(story.unix_time),
         story.replica and f"replica {story.replica}",
         story.request_id not in (None, story.name) and f"the engine's id is {story.request_id}",

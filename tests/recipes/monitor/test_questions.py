@@ -179,7 +179,9 @@ def test_a_request_tells_what_it_waited_behind(tmp_path):
         step(0, start=0, ms=100, decodes=0, prompts={"big": 1024}),
         request("arrival", "x", 0.06, client_id="mine", step=1),
         step(1, start=0.1, ms=100, decodes=0, prompts={"big": 1024}),
-        step(2, start=0.2, ms=300, reason="no_memory"),
+        step(2, start=0.2, ms=270, reason="no_memory"),
+        request("arrival", "late", 0.4, priority=-1),
+        step(2, start=0.47, ms=30, prompts={"late": 20}, passed_id="x"),
         request("admission", "x", 0.5, client_id="mine"),
         step(3, start=0.5, ms=20, prompts={"x": 20}),
     ]
@@ -189,9 +191,14 @@ def test_a_request_tells_what_it_waited_behind(tmp_path):
         story = request_story(history, "mine")
     queued, prefill = story.phases
     assert [(each.user, each.running) for each in story.ahead] == [("rag", 1)]
-    assert [(w.name, round(w.ms)) for w in queued.spent_on] == [(None, 300), ("report", 140)]
+    assert [(w.name, round(w.ms)) for w in queued.spent_on] == [
+        (None, 270),
+        ("report", 140),
+        ("late", 30),
+    ]
     assert {hold.reason: round(hold.ms) for hold in queued.held_by} == {
-        "no_memory": 300,
+        "no_memory": 270,
+        "passed": 30,
         "prompts_ahead": 100,
         "step_under_way": 40,
     }
