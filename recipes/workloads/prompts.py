@@ -120,7 +120,6 @@ class RequestSpec:
     likely_tokens: int | None = None  # where a simulation puts a natural stop
     earlier: Transcript | None = None  # goes before the pieces, until this turn has ended
     earlier_tokens: int | None = 0  # its length; None for real text
-    priority: int = 0  # of a recorded request, in a simulation
     priority: int = 0
 
     @property
