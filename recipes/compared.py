@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import date_and_time
-from recipes.analysis.before_after import Side, latency_comparisons, load_warning
+from recipes.analysis.advice import Question
+from recipes.analysis.before_after import Side, latency_comparisons, load_warning, traffic_advice
 from recipes.analysis.result import compare_results, differences
 from recipes.results.runs import RunResult
 from recipes.stored import StoredRun
@@ -63,7 +64,9 @@ class Compared:
         by_trials = not self.is_of_ranges and any(run.has_trials for run in self.runs)
         if by_trials or not all(run.summary.metrics["steps"] for run in self.runs):
             return None
-        return Side(self.before.periods), Side(self.after.periods)
+        return Side(self.before.periods, self.before.replicas), Side(
+            self.after.periods, self.after.replicas
+        )
 
     @cached_property
     def load_warning(self) -> str | None:
@@ -78,10 +81,19 @@ class Compared:
             replaced = {each.metric for each in found}
             result.comparisons = [c for c in result.comparisons if c.metric not in replaced] + found
             result.notes += filter(None, [self.load_warning])
+            if any(side.metrics["requests"] for side in self.sides) or not result.advice:
+                advice = traffic_advice(*self.sides, last.cell, last.arm, self._question())
+                result.advice = {last.arm: advice}
         return result
 
+    def _question(self) -> Question:
+        if self.around:
+            return Question("the new policy", "the old policy")
+        return Question("the setup after", "the setup before")
+
     def _of_whole_runs(self) -> RunResult:
-        return compare_results(self.before.result(), self.after.result())
+        recipe = self.after.recipe if self.after.has_trials else None
+        return compare_results(self.before.result(), self.after.result(), recipe)
 
     def _of_ranges(self) -> RunResult:
         """Counts of steps say nothing where the traffic is not the same, so none is compared."""

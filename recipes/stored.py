@@ -48,6 +48,7 @@ class RunContext(msgspec.Struct, kw_only=True):
     """What a run keeps in order to be resumed and reported."""
 
     repeats: int = 1
+    planned_repeats: int | None = None  # set once the run has run on beyond them
     url: str | None = None
     simulate: str | None = None
     cost: dict[str, Any] | None = None  # the cost model that `simulate` named at the time
@@ -120,6 +121,11 @@ class StoredRun:
     def has_trials(self) -> bool:
         return self.record.kind == "recipe" and self.part is None
 
+    @property
+    def can_run_on(self) -> bool:
+        """More repeats would have no partners in a --baseline, and would outdate a tuning."""
+        return self.context.resumable and not (self.context.earlier or self.tuning)
+
     @cached_property
     def context(self) -> RunContext:
         return msgspec.convert(self.record.context, RunContext)
@@ -153,6 +159,11 @@ class StoredRun:
     def boots(self) -> dict[str, Boot]:
         return {span.boot_id: self.history.events.boot(span.boot_id) for span in self.spans}
 
+    @property
+    def replicas(self) -> int:
+        statuses = (boot.status for boot in self.boots.values() if boot.status)
+        return max((len(status.replicas) or 1 for status in statuses), default=1)
+
     @cached_property
     def summary(self) -> Summary:
         return summarize(self.history, self.run_id, self.part)
@@ -185,22 +196,27 @@ class StoredRun:
             for row in self.history.trials.of(self.run_id)
         ]
 
-    def result_of(self, trials: list[Trial]) -> RunResult:
-        """The result of a recipe's run that has these trials."""
+    def result_of(self, trials: list[Trial], *, round_ended: bool = False) -> RunResult:
+        """The result of a recipe's run that has these trials. Its runner says when they make a
+        whole round."""
         from recipes.analysis.result import build_result
+        from recipes.analysis.rounds import next_round
         from recipes.analysis.switchback import switchback_result
 
-        record = self.record
-        if plan := self.context.switchback:
-            result = switchback_result(plan, trials, run_id=self.run_id, simulated=record.simulated)
+        record, context = self.record, self.context
+        complete, planned = round_ended or record.state == "finished", context.planned_repeats
+        facts: dict[str, Any] = {"run_id": self.run_id, "simulated": record.simulated}
+        facts |= {"complete": complete, "ran_on": planned is not None}
+        if plan := context.switchback:
+            result = switchback_result(plan, trials, **facts)
         else:
-            result = build_result(
-                self.recipe,
-                trials,
-                run_id=self.run_id,
-                simulated=record.simulated,
-                earlier=self.context.earlier,
-                complete=record.state == "finished",
+            result = build_result(self.recipe, trials, earlier=context.earlier, **facts)
+        if complete and self.can_run_on:
+            result.run_on_repeats = next_round(result, planned or context.repeats, context.repeats)
+        if planned is not None:
+            result.notes.append(
+                f"it ran on from {planned:,} repeats to {context.repeats:,}, so its advice and "
+                "criteria go by wider intervals"
             )
         result.status, result.model, result.device = record.state, record.model, record.device
         result.notes[:0] = self.context.notes

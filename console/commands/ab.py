@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -10,12 +12,15 @@ from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
 from console.commands.common.output import note
 from console.commands.common.running import (
     KEYS,
+    DecideByFlag,
     Job,
     ProgressJsonFlag,
     RepeatsFlag,
+    UntilSettledFlag,
+    deciding,
+    overridden,
     run_and_report,
     run_config,
-    with_repeats,
     with_run_flags,
 )
 from console.session.live import engine_answers
@@ -57,6 +62,8 @@ def command(
     ] = None,
     url: UrlFlag = None,
     repeats: RepeatsFlag = None,
+    until_settled: UntilSettledFlag = False,
+    decide_by: DecideByFlag = None,
     db: DbFlag = None,
     as_json: JsonFlag = False,
     progress_json: ProgressJsonFlag = False,
@@ -70,18 +77,23 @@ def command(
     settings, changed = load_settings(**flags, db=db, url=url), parse_assignments(change)
     if live:
         _refuse(of_recipe | {"replay": replay}, "does not apply with --live")
-        job = _switchback(settings, changed, minutes, slice, slo)
+        job = _switchback(
+            settings, changed, minutes, slice, slo, deciding(decide_by), until_settled
+        )
     elif replay is not None:
         from recipes.replay.run import run_replay
 
-        _refuse(of_recipe | {"url": url}, "does not apply with --replay")
-        job = lambda history, progress: run_replay(replay, changed, history, progress)  # noqa: E731
+        of_recipe |= {"url": url, "until_settled": until_settled or None}
+        _refuse(of_recipe, "does not apply with --replay")
+        job = partial(run_replay, replay, changed, decide_by=deciding(decide_by))
     else:
-        chosen = with_repeats(load_recipe(recipe or "everyday").against(changed), repeats)
+        chosen = overridden(load_recipe(recipe or "everyday").against(changed), repeats, decide_by)
         if not url and flags.keys() <= set(KEYS) and engine_answers(settings):
             url = settings.url
             note(f"Using the engine at {url}")
-        job = _recipe(chosen, run_config(settings, flags, url))
+        job = _recipe(
+            chosen, replace(run_config(settings, flags, url), until_settled=until_settled)
+        )
     run_and_report(job, settings.db, as_json=as_json, progress_json=progress_json)
 
 
@@ -97,6 +109,8 @@ def _switchback(
     minutes: float | None,
     slice_s: float | None,
     slo: str | None,
+    decide_by: list[str],
+    until_settled: bool,
 ) -> Job:
     from recipes.switchback.live import plan_switchback, run_switchback
 
@@ -105,7 +119,9 @@ def _switchback(
         10 if minutes is None else minutes,
         10 if slice_s is None else slice_s,
         () if slo is None else parse_limits(slo),
+        decide_by,
     )
+    plan.until_settled = until_settled
 
     def job(history: History, progress: ProgressReporter) -> RunResult:
         with EngineClient(settings.url, settings.api_key, settings.admin_key) as client:

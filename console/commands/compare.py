@@ -1,12 +1,18 @@
 """`stepdeck compare`"""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from console.commands.common.flags import RANGE_HELP, DbFlag, JsonFlag
-from console.commands.common.output import print_json
-from console.commands.common.report_flags import AllFlag, CellFlag, print_report, refuse_beside_json
+from console.commands.common.output import data_out, print_json
+from console.commands.common.report_flags import (
+    AllFlag,
+    CellFlag,
+    as_page,
+    print_report,
+    refuse_beside_json,
+)
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
 from recipes.compared import Compared
@@ -26,6 +32,10 @@ def command(
     ] = None,
     cell: CellFlag = None,
     everything: AllFlag = False,
+    format: Annotated[
+        Literal["markdown", "html"] | None,
+        typer.Option("--format", "-f", help="Print the report in this form.", show_default=False),
+    ] = None,
     db: DbFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -35,6 +45,8 @@ def command(
     """
     if (after is None) == (switch is None):
         raise BadInput("give two runs or ranges, or one with --switch N or --switch last")
+    if format and (as_json or everything):
+        raise BadInput("--format holds the whole report, so --json and --all do not apply")
     if as_json:
         refuse_beside_json(cell, everything)
     with History(load_settings(db=db).db, create=False) as history:
@@ -46,4 +58,8 @@ def command(
         if as_json:
             print_json(compared.result)
         else:
-            print_report(comparison_report(compared, cell), everything)
+            report = comparison_report(compared, cell)
+            if format:
+                data_out().write(as_page(report, format))
+            else:
+                print_report(report, everything)

@@ -8,6 +8,7 @@ import typer
 
 from console.commands.common.flags import DbFlag, RangeArgument
 from console.commands.common.output import data_out, note
+from console.commands.common.report_flags import as_page
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput, unknown
 from recipes.stored import StoredRun
@@ -63,8 +64,5 @@ def _format(given: str | None, output: Path | None) -> str:
 
 def _write_report(run: StoredRun, format: str, file: TextIO) -> None:
     from recipes.reports.content.runs import run_report
-    from recipes.reports.render.markdown import render_markdown
-    from recipes.reports.render.page import render_html
 
-    render = render_markdown if format == "markdown" else render_html
-    file.write(render(run_report(run)))
+    file.write(as_page(run_report(run), format))

@@ -1,5 +1,6 @@
 """`stepdeck run`: run a recipe, or finish an interrupted run."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,11 +9,13 @@ import typer
 from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
 from console.commands.common.running import (
     KEYS,
+    DecideByFlag,
     ProgressJsonFlag,
     RepeatsFlag,
+    UntilSettledFlag,
+    overridden,
     run_and_report,
     run_config,
-    with_repeats,
     with_run_flags,
 )
 from console.session.settings import flag_name, load_settings
@@ -38,6 +41,8 @@ def command(
         str | None, typer.Option(metavar="RUN", help="Finish this run.", show_default=False)
     ] = None,
     repeats: RepeatsFlag = None,
+    until_settled: UntilSettledFlag = False,
+    decide_by: DecideByFlag = None,
     db: DbFlag = None,
     as_json: JsonFlag = False,
     progress_json: ProgressJsonFlag = False,
@@ -47,10 +52,12 @@ def command(
     output = {"as_json": as_json, "progress_json": progress_json}
     if resume is not None:
         fixed = {"a recipe": recipe, "--baseline": baseline, "--repeats": repeats}
+        fixed["--decide-by"] = decide_by
         fixed |= {flag_name(key): True for key in flags if key not in KEYS}
         if given := [name for name, value in fixed.items() if value is not None]:
             raise BadInput(f"{given[0]} does not apply with --resume: the run keeps its own")
         keys = RunConfig(url=url, api_key=settings.api_key, admin_key=settings.admin_key)
+        keys = replace(keys, until_settled=until_settled)
         run_and_report(
             lambda history, progress: resume_run(resume, history, keys, progress),
             settings.db,
@@ -58,7 +65,8 @@ def command(
         )
     if recipe is None:
         raise BadInput("name a recipe: a file, or one from `stepdeck recipes`")
-    chosen, config = with_repeats(load_recipe(recipe), repeats), run_config(settings, flags, url)
+    chosen = overridden(load_recipe(recipe), repeats, decide_by)
+    config = replace(run_config(settings, flags, url), until_settled=until_settled)
     earlier = read_result(baseline) if baseline else None
     run_and_report(
         lambda history, progress: run_recipe(chosen, history, config, progress, earlier),

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Sequence
 
 NO_USER = "(no user)"  # stands for the `user` of requests that named none
 
@@ -13,6 +14,11 @@ def printable(value: object, *, keep_lines: bool = False) -> str:
     """`value` with each character that a terminal would obey spelt out, as in `\\x1b`."""
     parts = str(value).split("\n") if keep_lines else [str(value)]
     return "\n".join(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], part) for part in parts)
+
+
+def listing(parts: Sequence[str], last: str = " and ") -> str:
+    """Such as `a, b and c`."""
+    return last.join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
 
 
 def number(value: float | None) -> str:

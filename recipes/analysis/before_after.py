@@ -9,13 +9,19 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+from msgspec.structs import replace
+
+from engine_bridge.support.arithmetic import ratio
 from engine_bridge.support.display import number, percent
 from engine_bridge.telemetry.steps import Metrics
-from recipes.analysis.comparisons import outcome
-from recipes.analysis.intervals import FEWEST_REPEATS, Estimate
+from recipes.analysis.advice import Question, advise
+from recipes.analysis.comparisons import comparison, outcome
+from recipes.analysis.deciders import OF_TRAFFIC
+from recipes.analysis.evidence import Evidence, Weighing
+from recipes.analysis.intervals import FEWEST_REPEATS, USUAL_TAIL, Estimate
 from recipes.analysis.periods import Period, cut
 from recipes.results.metrics import LATENCIES, PERCENTILES
-from recipes.results.runs import Comparison
+from recipes.results.runs import Advice, Comparison
 
 LOADS = {
     "requests_per_s": "requests a second",
@@ -29,9 +35,11 @@ _GROSS_LOAD_RATIO = 1.5  # and by this much whatever its interval
 
 
 class Side:
-    def __init__(self, periods: Sequence[Period]) -> None:
+    def __init__(self, periods: Sequence[Period], replicas: int = 1) -> None:
         self.whole = Period.joined(periods)
         self.metrics = _figures(self.whole)
+        # Replicas stall side by side, so their sum is no share of the time.
+        self.metrics["stalled_share"] = ratio(self.metrics["stalled_share"], replicas)
         self._periods = periods
 
     @cached_property
@@ -59,19 +67,27 @@ def latency_comparisons(before: Side, after: Side, cell: str, arm: str) -> Itera
             continue
         if metric.endswith("_max_ms"):  # it grows with the time watched, so it has no interval
             change = Estimate(change.mean, None, change.samples, change.report)
-        low, high = change.interval or (None, None)
-        yield Comparison(
-            cell=cell,
-            arm=arm,
-            metric=metric,
-            baseline=before.metrics[metric],
-            value=after.metrics[metric],
-            change=change.value,
-            low=low,
-            high=high,
-            outcome=outcome(metric, change),
-            pairs=min(side.error(metric)[1] for side in (before, after)),
-        )
+        values = before.metrics[metric] or 0, after.metrics[metric] or 0
+        found = comparison(cell, arm, metric, (*values, change), outcome(metric, change))
+        yield replace(found, pairs=min(side.error(metric)[1] for side in (before, after)))
+
+
+def traffic_advice(before: Side, after: Side, cell: str, arm: str, question: Question) -> Advice:
+    evidence = [
+        Evidence(cell, decider, before.metrics[metric] or 0, after.metrics[metric] or 0, change)
+        for decider in OF_TRAFFIC
+        for metric in [decider.metric]
+        if (change := _change(before, after, metric))
+    ]
+    weighing = Weighing.corrected(evidence, len(evidence), USUAL_TAIL)
+
+    def longer(blocks: int) -> str:
+        return f"on about {math.ceil(blocks / weighing.samples):,} times as much traffic"
+
+    if load_warning(before, after):
+        obstacle = "Rerun under like loads, as `stepdeck ab --live` does: the load changed too"
+        question = question._replace(obstacle=obstacle)
+    return replace(advise(arm, question._replace(larger=longer), weighing), repeats_needed=None)
 
 
 def load_warning(before: Side, after: Side) -> str | None:

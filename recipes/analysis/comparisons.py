@@ -1,9 +1,12 @@
 """One arm against its baseline on one cell."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from recipes.analysis.deciders import Decider
+from recipes.analysis.evidence import Evidence
 from recipes.analysis.intervals import Estimate, paired_change
 from recipes.results.metrics import METRICS, WALL_CLOCK_METRICS
 from recipes.results.runs import Comparison, Outcome, Trial
@@ -21,6 +24,7 @@ class Pairing:
     baseline_name: str
     baseline: list[Trial]
     trials: list[Trial]
+    deciders: Sequence[Decider] = ()
 
     @cached_property
     def pairs(self) -> list[tuple[Trial, Trial]]:
@@ -43,39 +47,67 @@ class Pairing:
         exact = is_exact([trial for pair in self.pairs for trial in pair], metric)
         return paired_change([old for old, _ in values], [new for _, new in values], exact=exact)
 
+    @cached_property
+    def misleading(self) -> str | None:
+        """A metric that moved only as the arms did unequal work, which shows where throughput and
+        duration rose or fell together. Streams that are cut off write more in a slower trial, so
+        their throughput misleads; where replies end by themselves, the duration does."""
+        speed, duration = self.change("output_tokens_per_s"), self.change("duration_s")
+        if not (speed and duration) or speed[2].value * duration[2].value <= 0:
+            return None
+        if min(abs(speed[2].value), abs(duration[2].value)) <= NEGLIGIBLE:
+            return None
+        cut_off = any(trial.metrics.get("cancelled") for trial in self.trials)
+        return "output_tokens_per_s" if cut_off else "duration_s"
+
     def comparisons(self) -> list[Comparison]:
-        found = []
-        for metric in METRICS:
-            if change := self.change(metric):
-                baseline, value, estimate = change
-                low, high = estimate.interval or (math.nan, math.nan)
-                found.append(
-                    Comparison(
-                        cell=self.cell,
-                        arm=self.arm,
-                        metric=metric,
-                        baseline=baseline,
-                        value=value,
-                        change=_finite(estimate.value),
-                        low=_finite(low),
-                        high=_finite(high),
-                        outcome=outcome(metric, estimate),
-                        pairs=estimate.samples,
-                    )
-                )
-        return found
+        return [
+            comparison(self.cell, self.arm, metric, change, self._outcome(metric, change[2]))
+            for metric in METRICS
+            if (change := self.change(metric))
+        ]
+
+    def evidence(self) -> list[Evidence]:
+        return [
+            Evidence(self.cell, decider, *change)
+            for decider in self.deciders
+            if decider.metric != self.misleading and (change := self.change(decider.metric))
+        ]
+
+    def _outcome(self, metric: str, change: Estimate) -> Outcome:
+        unasked = METRICS[metric].on_request and all(d.metric != metric for d in self.deciders)
+        return outcome(metric, change, judged=not unasked and metric != self.misleading)
+
+
+def comparison(
+    cell: str, arm: str, metric: str, change: tuple[float, float, Estimate], found: Outcome
+) -> Comparison:
+    baseline, value, estimate = change
+    low, high = estimate.interval or (math.nan, math.nan)
+    return Comparison(
+        cell=cell,
+        arm=arm,
+        metric=metric,
+        baseline=baseline,
+        value=value,
+        change=_finite(estimate.value),
+        low=_finite(low),
+        high=_finite(high),
+        outcome=found,
+        pairs=estimate.samples,
+    )
 
 
 def is_exact(trials: list[Trial], metric: str) -> bool:
     return metric not in WALL_CLOCK_METRICS and all(trial.deterministic for trial in trials)
 
 
-def outcome(metric: str, change: Estimate) -> Outcome:
+def outcome(metric: str, change: Estimate, *, judged: bool = True) -> Outcome:
     if change.interval is None:
         return "inconclusive"
     low, high = change.interval
     reach, better = max(-low, high), METRICS[metric].better
-    if better and reach > NEGLIGIBLE and (low > 0 or high < 0):
+    if judged and better and reach > NEGLIGIBLE and (low > 0 or high < 0):
         return "better" if (low > 0) == (better == "higher") else "worse"
     return "same" if reach <= EQUIVALENT else "inconclusive"
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from engine_bridge.support.display import number, percent
 from recipes.analysis.comparisons import Pairing, is_exact
@@ -15,20 +16,20 @@ _ROUNDING = 1e-9
 _Judgement = tuple[Verdict, str, int | None]  # with its reason, and the repeats that it needs
 
 
-def relative_check(criterion: Criterion, pairing: Pairing) -> Check:
+def relative_check(criterion: Criterion, pairing: Pairing, tail: float) -> Check:
     margin = criterion.allowed_margin
     if criterion.expect == "better":
         expect = f"better by {margin * 100:g}%" if margin else "better"
     else:
         expect = f"no worse within {margin * 100:g}%"
-    judgement = _against_baseline(criterion, pairing)
+    judgement = _against_baseline(criterion, pairing, tail)
     return _check(pairing.trials[0], criterion.metric, expect, judgement)
 
 
-def absolute_check(criterion: Criterion, trials: list[Trial]) -> Check:
+def absolute_check(criterion: Criterion, trials: list[Trial], tail: float) -> Check:
     bounds = (("at least", criterion.min), ("at most", criterion.max))
     expect = " and ".join(f"{word} {bound:g}" for word, bound in bounds if bound is not None)
-    return _check(trials[0], criterion.metric, expect, _against_bounds(criterion, trials))
+    return _check(trials[0], criterion.metric, expect, _against_bounds(criterion, trials, tail))
 
 
 def validity_check(trials: list[Trial]) -> Check | None:
@@ -62,7 +63,7 @@ def _check(trial: Trial, metric: str, expect: str, judgement: _Judgement) -> Che
     )
 
 
-def _against_baseline(criterion: Criterion, pairing: Pairing) -> _Judgement:
+def _against_baseline(criterion: Criterion, pairing: Pairing, tail: float) -> _Judgement:
     if not pairing.pairs:
         if all(trial.valid for trial in pairing.baseline + pairing.trials):
             return "inconclusive", f"{pairing.baseline_name} has no trial to compare with", None
@@ -73,15 +74,21 @@ def _against_baseline(criterion: Criterion, pairing: Pairing) -> _Judgement:
     least_gain = margin + _ROUNDING if criterion.expect == "better" else -margin - _ROUNDING
     higher = METRICS[criterion.metric].better == "higher"
     allowed = (least_gain, math.inf) if higher else (-math.inf, -least_gain)
-    verdict, reason, repeats = _judge(change[2], allowed, _signed)
+    verdict, reason, repeats = _judge(replace(change[2], tail=tail), allowed, _signed)
+    if (
+        verdict == "pass"
+        and criterion.expect == "better"
+        and criterion.metric == pairing.misleading
+    ):
+        return "inconclusive", f"{reason}, but only as the arms wrote unequal outputs", None
     lost = sum(_lost(new) - _lost(old) for old, new in pairing.pairs)
-    if verdict == "pass" and lost > 0 and METRICS[criterion.metric].unit == "ms":
+    if verdict == "pass" and lost > 0 and METRICS[criterion.metric].unit in ("ms", "s"):
         cause = f"{reason}, but it leaves out {lost:g} more requests that did not complete"
         return "inconclusive", cause, None
     return verdict, reason, repeats
 
 
-def _against_bounds(criterion: Criterion, trials: list[Trial]) -> _Judgement:
+def _against_bounds(criterion: Criterion, trials: list[Trial], tail: float) -> _Judgement:
     valid = [trial for trial in trials if trial.valid]
     values = [v for trial in valid if (v := trial.metrics.get(criterion.metric)) is not None]
     if not valid:
@@ -92,7 +99,8 @@ def _against_bounds(criterion: Criterion, trials: list[Trial]) -> _Judgement:
         -math.inf if criterion.min is None else criterion.min,
         math.inf if criterion.max is None else criterion.max,
     )
-    return _judge(level(values, exact=is_exact(valid, criterion.metric)), allowed, number)
+    estimate = level(values, exact=is_exact(valid, criterion.metric))
+    return _judge(replace(estimate, tail=tail), allowed, number)
 
 
 def _judge(

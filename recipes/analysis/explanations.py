@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from engine_bridge.protocol.events import StepClass
-from engine_bridge.support.display import milliseconds, number, percent
-from recipes.analysis.comparisons import NEGLIGIBLE, Pairing, outcome
-from recipes.analysis.intervals import Estimate, average
+from engine_bridge.support.display import listing, milliseconds, number, percent
+from recipes.analysis.comparisons import NEGLIGIBLE, Pairing
+from recipes.analysis.evidence import Evidence
+from recipes.analysis.intervals import Estimate, average, typical
 from recipes.results.metrics import METRICS
 from recipes.results.runs import AccountRow, ClassTime, Explanation, StallShape, StepProfile
 
@@ -17,18 +18,18 @@ _CLASS_NAMES: dict[StepClass, str] = {
     "prefill": "prompt-only steps",
     "stall": "stalls",
 }
-_HEADLINES = ("output_tokens_per_s", "goodput_per_s", "ttft_p50_ms", "itl_p99_ms")
-_INJECT_HEADLINES = ("decode_tokens_per_s", "itl_p99_ms", "injected_ttft_p50_ms")
 
 _MOVED = 0.05  # a percentile or a shape's time that changed by less has not moved
 _MIX_SHIFT = 0.1  # the share of stall steps that must have changed shape
 
 
-def explain(pairing: Pairing) -> Explanation | None:
+def explain(pairing: Pairing, evidence: Sequence[Evidence]) -> Explanation | None:
     """The arm's explanation, or None if no repeat is valid on both sides."""
     if not pairing.pairs:
         return None
-    found = Explanation(cell=pairing.cell, arm=pairing.arm, sentences=[*_headlines(pairing)])
+    found = Explanation(
+        cell=pairing.cell, arm=pairing.arm, sentences=[*_headlines(pairing, evidence)]
+    )
     found.warnings = [*_hash_warning(pairing)]
     profiles = [(a.profile, b.profile) for a, b in pairing.pairs if a.profile and b.profile]
     if not profiles:
@@ -36,7 +37,8 @@ def explain(pairing: Pairing) -> Explanation | None:
         return found
     before, after = (_mean_profile(side) for side in zip(*profiles, strict=True))
     found.accounting = [
-        _account(name, getattr(before, name), getattr(after, name)) for name in _CLASS_NAMES
+        _account(name, before.of_one_replica(name), after.of_one_replica(name))
+        for name in _CLASS_NAMES
     ]
     found.wall_change_ms = after.wall_ms - before.wall_ms
     found.unexplained_ms = found.wall_change_ms - sum(row.change_ms for row in found.accounting)
@@ -44,9 +46,10 @@ def explain(pairing: Pairing) -> Explanation | None:
     walls = pairing.change_in([(a.wall_ms, b.wall_ms) for a, b in profiles], "duration_s")[2]
     found.sentences += [
         _step_counts(pairing, before, after, walls),
-        *_accounts(found, before.wall_ms),
+        *_accounts(found, before.wall_ms, max(before.replicas, after.replicas)),
         *_stalls(pairing),
         *_memory(pairing),
+        *_unequal_work(pairing),
     ]
     found.warnings += _mix_warning(pairing, before, after)
     return found
@@ -59,24 +62,30 @@ def _account(name: StepClass, old: ClassTime, new: ClassTime) -> AccountRow:
 
 
 def _mean_profile(profiles: Sequence[StepProfile]) -> StepProfile:
+    """Its times are the same kind of mean as a comparison's, so that prose and tables agree."""
+
     def mean_time(times: list[ClassTime]) -> ClassTime:
-        return ClassTime(average([t.steps for t in times]), average([t.total_ms for t in times]))
+        return ClassTime(typical([t.steps for t in times]), typical([t.total_ms for t in times]))
 
     shapes: dict[tuple[int, int], list[StallShape]] = defaultdict(list)
     for profile in profiles:
         for shape in profile.stalls:
             shapes[shape.prompt_tokens, shape.prompts].append(shape)
+    stall = mean_time([profile.stall for profile in profiles])
+    summed_ms = average([profile.stall.total_ms for profile in profiles])
+    scale = stall.total_ms / summed_ms if summed_ms else 1.0  # so that the shapes add up to it
     return StepProfile(
-        wall_ms=average([profile.wall_ms for profile in profiles]),
+        wall_ms=typical([profile.wall_ms for profile in profiles]),
+        replicas=max(profile.replicas for profile in profiles),
         decode=mean_time([profile.decode for profile in profiles]),
         prefill=mean_time([profile.prefill for profile in profiles]),
-        stall=mean_time([profile.stall for profile in profiles]),
+        stall=stall,
         stalls=[
             StallShape(
                 prompt_tokens=tokens,
                 prompts=prompts,
                 steps=sum(shape.steps for shape in alike) / len(profiles),
-                total_ms=sum(shape.total_ms for shape in alike) / len(profiles),
+                total_ms=scale * sum(shape.total_ms for shape in alike) / len(profiles),
                 max_ms=max(shape.max_ms for shape in alike),
             )
             for (tokens, prompts), alike in sorted(shapes.items())
@@ -84,16 +93,28 @@ def _mean_profile(profiles: Sequence[StepProfile]) -> StepProfile:
     )
 
 
-def _headlines(pairing: Pairing) -> Iterator[str]:
-    injecting = pairing.change("injected_ttft_p50_ms") is not None
-    moves = []
-    for metric in _INJECT_HEADLINES if injecting else _HEADLINES:
-        change = pairing.change(metric)
-        if change and change[0] and outcome(metric, change[2]) in ("better", "worse"):
-            direction = "rose" if change[2].value > 0 else "fell"
-            moves.append(f"{METRICS[metric].label} {direction} {percent(abs(change[2].value))}")
+def _headlines(pairing: Pairing, evidence: Sequence[Evidence]) -> Iterator[str]:
+    moves = [
+        f"{METRICS[each.metric].label} {'rose' if change > 0 else 'fell'} {percent(abs(change))}"
+        for each in evidence
+        if each.outcome in ("better", "worse") and each.baseline and not each.decider.extreme
+        for change in [each.change.value]
+    ]
     if moves:
-        yield f"Against {pairing.baseline_name}, {_listed(moves)}."
+        yield f"Against {pairing.baseline_name}, {listing(moves)}."
+
+
+def _unequal_work(pairing: Pairing) -> Iterator[str]:
+    if not (pairing.misleading and (written := pairing.change("output_tokens"))):
+        return
+    cause = "its replies ended at other lengths"
+    if pairing.misleading == "output_tokens_per_s":
+        cause = "the background is cut off with the trial, and more steps give it more tokens"
+    yield (
+        f"The {METRICS[pairing.misleading].label} is not judged: {pairing.arm} wrote "
+        f"{round(written[1]):,} tokens for {pairing.baseline_name}'s {round(written[0]):,}, "
+        f"since {cause}."
+    )
 
 
 def _step_counts(pairing: Pairing, before: StepProfile, after: StepProfile, walls: Estimate) -> str:
@@ -117,7 +138,7 @@ def _step_counts(pairing: Pairing, before: StepProfile, after: StepProfile, wall
     )
 
 
-def _accounts(found: Explanation, wall_ms: float) -> Iterator[str]:
+def _accounts(found: Explanation, wall_ms: float, replicas: int) -> Iterator[str]:
     rows = [row for row in found.accounting if abs(row.change_ms) > NEGLIGIBLE * wall_ms]
     rest = (found.wall_change_ms or 0.0) - sum(row.change_ms for row in rows)
     parts = [
@@ -128,7 +149,8 @@ def _accounts(found: Explanation, wall_ms: float) -> Iterator[str]:
     if abs(rest) > NEGLIGIBLE * wall_ms:
         parts.append(f"an unexplained {_signed(rest)}, between steps")
     if parts:
-        yield f"The time went to {_listed(parts)}."
+        whose = "The time of an average replica" if replicas > 1 else "The time"
+        yield f"{whose} went to {listing(parts)}."
 
 
 def _stalls(pairing: Pairing) -> Iterator[str]:
@@ -158,7 +180,7 @@ def _memory(pairing: Pairing) -> Iterator[str]:
         if abs(new - old) >= max(1, _MOVED * old)
     ]
     if moves:
-        yield f"Meanwhile {_listed(moves)}."
+        yield f"Meanwhile {listing(moves)}."
 
 
 def _mix_warning(pairing: Pairing, before: StepProfile, after: StepProfile) -> Iterator[str]:
@@ -209,7 +231,3 @@ def _product(time: ClassTime) -> str:
 
 def _signed(change_ms: float) -> str:
     return ("+" if change_ms > 0 else "") + milliseconds(change_ms)
-
-
-def _listed(parts: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))

@@ -1,19 +1,20 @@
-"""95% Student-t intervals, with the trial as the unit."""
+"""Student-t intervals, with the trial as the unit."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
+USUAL_TAIL = 0.025  # of a 95% interval
 MOST_REPEATS = 1000
 FEWEST_REPEATS = 3  # with two, the interval is 13 standard errors wide on each side
 
 
-@cache
-def _t_value(samples: int) -> float:
+@lru_cache(4 * MOST_REPEATS)
+def _t_value(samples: int, tail: float) -> float:
     from scipy.special import stdtrit  # slow to import, and a single trial never needs it
 
-    return float(stdtrit(samples - 1, 0.975))
+    return float(stdtrit(samples - 1, 1 - tail))
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Estimate:
     samples: int
     report: Callable[[float], float] = float
     scale: Callable[[float], float] = float
+    tail: float = USUAL_TAIL  # the chance that the truth lies beyond one end of the interval
 
     @property
     def value(self) -> float:
@@ -46,7 +48,9 @@ class Estimate:
         return next((count for count in enough if self._half_width(count) < distance), None)
 
     def _half_width(self, samples: int) -> float:
-        return _t_value(samples) * self.deviation / math.sqrt(samples) if self.deviation else 0.0
+        if not self.deviation:
+            return 0.0
+        return _t_value(samples, self.tail) * self.deviation / math.sqrt(samples)
 
 
 def average(values: Sequence[float]) -> float:
@@ -66,8 +70,9 @@ def level(values: Sequence[float], *, exact: bool = False) -> Estimate:
     return Estimate(*_moments(values, exact))
 
 
-def typical(values: Sequence[float], *, geometric: bool) -> float:
-    if not geometric or min(values) == max(values):
+def typical(values: Sequence[float], *, geometric: bool = True) -> float:
+    """The geometric mean where there is one, since changes rest on log ratios."""
+    if not geometric or min(values) <= 0 or min(values) == max(values):
         return average(values)
     return math.exp(average([math.log(value) for value in values]))
 

@@ -1,18 +1,22 @@
 """From trials to a run's result."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.display import listing
+from recipes.analysis.advice import Question, advise, with_repeats
 from recipes.analysis.comparisons import Pairing
 from recipes.analysis.criteria import absolute_check, relative_check, validity_check
+from recipes.analysis.deciders import deciders
+from recipes.analysis.evidence import Evidence, Weighing
 from recipes.analysis.explanations import explain
-from recipes.results.runs import Check, RunResult, Trial, worst
+from recipes.analysis.intervals import USUAL_TAIL
+from recipes.analysis.rounds import tail_of_round
+from recipes.results.runs import EARLIER, Check, RunResult, Trial, worst
 from recipes.schema.recipe import Recipe
-
-EARLIER = "the earlier run"
 
 _Groups = dict[tuple[str, str], list[Trial]]  # by cell and arm
 
@@ -25,36 +29,69 @@ def build_result(
     simulated: bool,
     earlier: Sequence[Trial] = (),
     complete: bool = True,
+    ran_on: bool = False,
     more_checks: Sequence[Check] = (),
+    reworded: Callable[[Question], Question] = lambda question: question,
 ) -> RunResult:
-    """Compare each arm with the first, or given `earlier` trials, with its own past."""
-    found, past = _grouped(trials), _grouped(earlier)
+    """Compare each arm with the first, or given `earlier` trials, with its own past.
+
+    A run that `ran_on` beyond its planned repeats is judged by wider intervals.
+    """
+    found, past, tail = _grouped(trials), _grouped(earlier), tail_of_round(ran_on)
     keys = [(cell.name, arm) for cell in recipe.cells for arm in recipe.arms]
     groups = {key: found[key] for key in keys if key in found}
-    baseline, pairings = recipe.baseline_arm, {}
+    baseline, pairings = EARLIER if earlier else recipe.baseline_arm, {}
     for (cell, arm), own in groups.items():
-        if earlier:
-            pairings[cell, arm] = Pairing(cell, arm, EARLIER, _past_of(past, cell, arm), own)
-        elif arm != baseline:
-            pairings[cell, arm] = Pairing(cell, arm, baseline, found.get((cell, baseline), []), own)
-    checks = [*_checks(recipe, groups, pairings), *more_checks]
-    result = _compared(groups, pairings.values(), run_id, simulated)
-    result.name, result.baseline_arm = recipe.name, EARLIER if earlier else baseline
-    result.checks = checks
+        if earlier or arm != baseline:
+            other = _past_of(past, cell, arm) if earlier else found.get((cell, baseline), [])
+            named = deciders(recipe, cell, arm, other + own)
+            pairings[cell, arm] = Pairing(cell, arm, baseline, other, own, named)
+    checks = [*_checks(recipe, groups, pairings, tail), *more_checks]
+    questions = {
+        arm: reworded(_question(recipe, arm, bool(earlier), complete))
+        for arm in list(recipe.arms)[0 if earlier else 1 :]
+    }
+    result = _compared(groups, pairings.values(), questions, checks, tail)
+    result.run_id, result.simulated = run_id, simulated
+    result.name, result.baseline_arm = recipe.name, baseline
+    if earlier:
+        result.earlier = [replace(t, arm=p.arm) for p in pairings.values() for t in p.baseline]
     for arm in recipe.arms:
         if verdict := worst(check.verdict for check in checks if check.arm == arm):
             # An unfinished run cannot pass: the trials still to come could fail it.
             result.verdicts[arm] = verdict if complete or verdict != "pass" else "inconclusive"
     result.verdict = worst(result.verdicts.values())
-    if not earlier and len(recipe.arms) == 1 and any(rule.expect for rule in recipe.criteria):
-        result.notes.append("criteria that compare were not judged: add an arm, or --baseline")
-    if earlier and not recipe.criteria:
-        result.notes.append("the recipe has no criteria, so no change can fail it")
+    result.notes += _unused(recipe, result)
     return result
 
 
-def compare_results(before: RunResult, after: RunResult) -> RunResult:
-    """Two runs as two arms, on the cells and arms that they have in common."""
+def _question(recipe: Recipe, arm: str, of_earlier: bool, complete: bool) -> Question:
+    question = Question.of_arms(arm, recipe.baseline_arm)
+    if of_earlier:
+        change = "this run's setup" + f" (arm {arm})" * (len(recipe.arms) > 1)
+        question = _of_two_runs(change, f"{EARLIER}'s setup")
+    return question if complete else question._replace(obstacle="Rerun: the run is not finished")
+
+
+def _of_two_runs(change: str, baseline: str) -> Question:
+    return Question(change, baseline, lambda repeats: f"both {with_repeats(repeats)}")
+
+
+def _unused(recipe: Recipe, result: RunResult) -> Iterator[str]:
+    if not result.advice and any(rule.expect for rule in recipe.criteria):
+        yield "criteria that compare were not judged: add an arm, or --baseline"
+    if result.earlier and not recipe.criteria:
+        yield "the recipe has no criteria, so no change can fail it"
+    weighed = {each.metric for advice in result.advice.values() for each in advice.evidence}
+    if result.comparisons and (unused := [m for m in recipe.decide_by if m not in weighed]):
+        yield f"decide_by names {listing(unused)}, which this run could not compare"
+
+
+def compare_results(before: RunResult, after: RunResult, recipe: Recipe | None = None) -> RunResult:
+    """Two runs as two arms, on the cells and arms that they have in common.
+
+    `recipe` is that of `after`, and names the deciding metrics.
+    """
     old, new = _grouped(before.trials), _grouped(after.trials)
     names = [f"run {before.run_id}", f"run {after.run_id}"]
     names[1] += " again" * (names[0] == names[1])
@@ -64,20 +101,22 @@ def compare_results(before: RunResult, after: RunResult) -> RunResult:
         matches = {cell: (_past_of(old, cell, arm), own) for (cell, arm), own in new.items()}
     else:
         matches = {", ".join(key): (old.get(key, []), own) for key, own in new.items()}
-    groups = {
-        (cell, name): [replace(trial, cell=cell, arm=name) for trial in side]
-        for cell, sides in matches.items()
-        for name, side in zip(names, sides, strict=True)
-        if all(sides)
-    }
+    groups: _Groups = {}
+    pairings = []
+    for cell, (first, second) in matches.items():
+        if first:
+            named = deciders(recipe, second[0].cell, second[0].arm, first + second)
+            for name, side in zip(names, (first, second), strict=True):
+                groups[cell, name] = [replace(trial, cell=cell, arm=name) for trial in side]
+            sides = groups[cell, names[0]], groups[cell, names[1]]
+            pairings.append(Pairing(cell, names[1], names[0], *sides, named))
     if not groups:
         raise BadInput(f"{' and '.join(names)} have no cell and arm in common")
-    pairings = [
-        Pairing(cell, arm, names[0], groups[cell, names[0]], own)
-        for (cell, arm), own in groups.items()
-        if arm == names[1]
-    ]
-    result = _compared(groups, pairings, None, before.simulated or after.simulated)
+    question = _of_two_runs(f"the setup of {names[1]}", f"the setup of {names[0]}")
+    if before.simulated != after.simulated:
+        question = question._replace(obstacle="Rerun one: only one of the two is simulated")
+    result = _compared(groups, pairings, {names[1]: question}, [], USUAL_TAIL)
+    result.simulated = before.simulated or after.simulated
     result.name, result.baseline_arm = f"{names[1]} against {names[0]}", names[0]
     result.notes += differences(before, after)
     if left_out := len(old) + len(new) - len(groups):
@@ -108,22 +147,42 @@ def _grouped(trials: Iterable[Trial]) -> _Groups:
 
 
 def _compared(
-    groups: _Groups, pairings: Iterable[Pairing], run_id: int | None, simulated: bool
+    groups: _Groups,
+    pairings: Iterable[Pairing],
+    questions: dict[str, Question],
+    checks: list[Check],
+    tail: float,
 ) -> RunResult:
     pairings = [pairing for pairing in pairings if not pairing.trials[0].expected_invalid]
+    evidence: dict[str, list[Evidence]] = {arm: [] for arm in questions}
+    for pairing in pairings:
+        evidence[pairing.arm] += pairing.evidence()
+    family = sum(map(len, evidence.values()))
+    weighings = {arm: Weighing.corrected(own, family, tail) for arm, own in evidence.items()}
+    weighed = defaultdict(list)
+    for arm, weighing in weighings.items():
+        for each in weighing.evidence:
+            weighed[each.cell, arm].append(each)
+    advice = {}
+    for arm, question in questions.items():
+        spoilt = [pairing for pairing in pairings if pairing.arm == arm and not pairing.pairs]
+        own = [check for check in checks if check.arm == arm]
+        advice[arm] = advise(arm, question, weighings[arm], own, spoilt)
     return RunResult(
-        run_id=run_id,
-        simulated=simulated,
+        run_id=None,
+        simulated=False,
         verdict=None,
         verdicts={},
+        advice=advice,
+        checks=checks,
         trials=[trial for trials in groups.values() for trial in trials],
         comparisons=[each for pairing in pairings for each in pairing.comparisons()],
-        explanations=[found for pairing in pairings if (found := explain(pairing))],
+        explanations=[found for p in pairings if (found := explain(p, weighed[p.cell, p.arm]))],
     )
 
 
 def _checks(
-    recipe: Recipe, groups: _Groups, pairings: dict[tuple[str, str], Pairing]
+    recipe: Recipe, groups: _Groups, pairings: dict[tuple[str, str], Pairing], tail: float
 ) -> Iterator[Check]:
     for key, trials in groups.items():
         if check := validity_check(trials):
@@ -132,6 +191,6 @@ def _checks(
             if trials[0].expected_invalid or not criterion.covers(*key):
                 continue
             if criterion.expect is None:
-                yield absolute_check(criterion, trials)
+                yield absolute_check(criterion, trials, tail)
             elif key in pairings:
-                yield relative_check(criterion, pairings[key])
+                yield relative_check(criterion, pairings[key], tail)

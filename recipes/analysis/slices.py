@@ -23,6 +23,10 @@ _LOSSES = ("rejected", "failed", "oom")
 OnLatency = Callable[[str, str, float, int], None]
 
 
+def is_measured(metric: str) -> bool:
+    return metric.startswith(MEASURED) or metric in ("retractions", *_LOSSES)
+
+
 @dataclass(eq=False)
 class Slice:
     """An arm is in force from `start`, and measured from `since` to `end`."""

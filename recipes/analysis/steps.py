@@ -32,11 +32,9 @@ def step_metrics(totals: StepTotals, kept: dict[str, Distribution]) -> Metrics:
 def step_profile(steps: Steps) -> StepProfile | None:
     if not steps:
         return None
-    by_replica: dict[int, list[StepEvent | TimedStep]] = defaultdict(list)
     by_class = _times_by_class(steps)
     by_shape: dict[tuple[int, int], list[float]] = defaultdict(list)
     for step in steps:
-        by_replica[step.replica].append(step)
         if step.prefill_tokens and step.step_class == "stall":
             size = 1 << (step.prefill_tokens - 1).bit_length()
             by_shape[size, step.prefill_reqs].append(step.duration_ms)
@@ -44,8 +42,10 @@ def step_profile(steps: Steps) -> StepProfile | None:
         ClassTime(len(by_class[kind]), fsum(by_class[kind]))
         for kind in ("decode", "prefill", "stall")
     )
+    began = min(step.started_at for step in steps)
     return StepProfile(
-        wall_ms=sum(map(_wall_ms, by_replica.values())),
+        wall_ms=max(s.started_at * 1000 + s.duration_ms for s in steps) - began * 1000,
+        replicas=len({step.replica for step in steps}),
         decode=decode,
         prefill=prefill,
         stall=stall,
@@ -67,8 +67,3 @@ def _times_by_class(steps: Steps) -> dict[str, list[float]]:
     for step in steps:
         times[step.step_class].append(step.duration_ms)
     return times
-
-
-def _wall_ms(steps: list[StepEvent | TimedStep]) -> float:
-    """From the start of one replica's first step to the end of its last."""
-    return steps[-1].started_at * 1000 + steps[-1].duration_ms - steps[0].started_at * 1000

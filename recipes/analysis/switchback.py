@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from engine_bridge.support.display import milliseconds
 from engine_bridge.telemetry.percentiles import percentile
+from recipes.analysis.advice import Question
 from recipes.analysis.explanations import NO_STEPS
+from recipes.analysis.intervals import MOST_REPEATS
 from recipes.analysis.result import build_result
 from recipes.results.runs import RunResult, Trial
 from recipes.results.switchback import CELL, SETTLING, Switchback
@@ -20,15 +22,38 @@ def switchback_recipe(plan: Switchback, run_id: int | None) -> Recipe:
     recipe = Recipe(cells=[TraceCell(name=CELL, run=str(run_id), too_long="clip")]).against(
         plan.change
     )
-    return recipe.model_copy(update={"name": f"{recipe.name} --live"})
+    return recipe.model_copy(update={"name": f"{recipe.name} --live", "decide_by": plan.decide_by})
 
 
 def switchback_result(
-    plan: Switchback, trials: Sequence[Trial], *, run_id: int | None, simulated: bool
+    plan: Switchback,
+    trials: Sequence[Trial],
+    *,
+    run_id: int | None,
+    simulated: bool,
+    complete: bool = True,
+    ran_on: bool = False,
 ) -> RunResult:
+    def for_longer(pairs: int) -> str:
+        minutes = math.ceil(pairs * plan.slice_s / 30)
+        size = f"{'over' if pairs >= MOST_REPEATS else 'about'} {pairs:,} repeats"
+        return f"with --minutes {minutes} ({size})" + ", or with --until-settled" * (not ran_on)
+
+    def reworded(question: Question) -> Question:
+        if any(check.verdict == "fail" for check in plan.checks):
+            question = question._replace(obstacle="Rerun with limits that the current policy meets")
+        return question._replace(larger=for_longer)
+
     recipe = switchback_recipe(plan, run_id)
     result = build_result(
-        recipe, trials, run_id=run_id, simulated=simulated, more_checks=plan.checks
+        recipe,
+        trials,
+        run_id=run_id,
+        simulated=simulated,
+        complete=complete,
+        ran_on=ran_on,
+        more_checks=plan.checks,
+        reworded=reworded,
     )
     for explanation in result.explanations:  # slices are alike in length, so no time is explained
         explanation.sentences = [each for each in explanation.sentences if each != NO_STEPS]

@@ -1,6 +1,6 @@
 """Runs recorded traffic under its own policy and under a change, and stores both as a run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -33,7 +33,11 @@ _POOR_MATCH = 0.25
 
 
 def run_replay(
-    source: str, change: Mapping[str, Any], history: History, progress: ProgressReporter
+    source: str,
+    change: Mapping[str, Any],
+    history: History,
+    progress: ProgressReporter,
+    decide_by: Sequence[str] = (),
 ) -> RunResult:
     """`source` is a recording or a range of one. No engine is needed, and none is called."""
     run = replayable(asked := StoredRun(history, source))
@@ -43,7 +47,8 @@ def run_replay(
     fit = _fit(run)
     status, cost = recorded.status, CostModel.parse(fit.cost)
     cell = TraceCell(name="replay", run=run.pinned, too_long="clip")
-    recipe, found = Recipe(cells=[cell]).against(change), Policy.parse(run.first_policy() or {})
+    recipe = Recipe.parse({"cells": [cell], "decide_by": list(decide_by)}).against(change)
+    found = Policy.parse(run.first_policy() or {})
     recipe = recipe.model_copy(update={"name": f"{recipe.name} --replay"})
     load = Load(cell, recipe.seed, recorded.conversations)
     options = EngineOptions(

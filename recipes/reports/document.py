@@ -106,6 +106,7 @@ class Section:
     title: str
     blocks: list[Block]
     detail: bool = False  # folded in Markdown and HTML; in the terminal only when asked for
+    supporting: bool = False  # folded in Markdown alone, where a comment must be short
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Report:
     facts: list[str]  # such as the model and the device
     simulated: bool
     sections: list[Section]
-    conclusion: list[Block] = field(default_factory=list)  # first on a page, last in a terminal
+    conclusion: list[Block] = field(default_factory=list)  # the answer, which comes first
 
 
 SIMULATED = "Simulated: these figures come from a cost model, not from hardware."

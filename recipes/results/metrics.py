@@ -22,6 +22,9 @@ class Metric:
     label: str
     unit: Literal["", "ms", "s", "tok", "tok/s", "req/s", "share", "bytes"]
     better: Direction | None  # None where neither way is good in itself
+    # No client feels it: four short steps may serve better than one long one. So `better` holds
+    # only where a criterion, a goal or `decide_by` asks for it.
+    on_request: bool = False
 
 
 CLIENT_METRICS = {
@@ -53,12 +56,12 @@ CLIENT_METRICS = {
 }
 
 STEP_METRICS = {
-    "steps": Metric("steps", "", "lower"),
-    "decode_only_steps": Metric("decode-only steps", "", "lower"),
-    "prefill_steps": Metric("prefill steps", "", "lower"),
+    "steps": Metric("steps", "", "lower", on_request=True),
+    "decode_only_steps": Metric("decode-only steps", "", "lower", on_request=True),
+    "prefill_steps": Metric("prefill steps", "", "lower", on_request=True),
     "copacked_steps": Metric("co-packed steps", "", None),
-    "contended_steps": Metric("contended steps", "", "lower"),
-    "stall_steps": Metric("stall steps", "", "lower"),
+    "contended_steps": Metric("contended steps", "", "lower", on_request=True),
+    "stall_steps": Metric("stall steps", "", "lower", on_request=True),
     "stall_total_ms": Metric("total stall time", "ms", "lower"),
     "stall_p50_ms": Metric("stall p50", "ms", "lower"),
     "stall_p99_ms": Metric("stall p99", "ms", "lower"),
@@ -73,7 +76,7 @@ STEP_METRICS = {
     "cached_tokens": Metric("cached tokens", "tok", "higher"),
     "acceptance_rate": Metric("drafts accepted", "share", None),
     "tokens_per_decode": Metric("tokens per decode", "", None),
-    "peak_running": Metric("peak running", "", "higher"),
+    "peak_running": Metric("peak running", "", "higher", on_request=True),
     "peak_memory_bytes": Metric("peak memory", "bytes", "lower"),
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from math import ceil
 from statistics import fmean
 from typing import Any, Literal, get_args
 
@@ -13,9 +14,11 @@ from engine_bridge.telemetry.steps import Metrics
 
 FORMAT_VERSION = 1
 CURRENT_ARM = "current"
+EARLIER = "the earlier run"  # the `baseline_arm` under --baseline
 
 Verdict = Literal["pass", "inconclusive", "invalid", "fail"]  # from the best to the worst
 Outcome = Literal["better", "worse", "same", "inconclusive"]
+Action = Literal["apply", "trade_off", "rerun", "keep"]  # from the most promising
 
 # The levels at which a trial keeps each distribution, denser in the tail.
 QUANTILES = (*(step / 20 for step in range(19)), 0.925, 0.95, 0.975, 0.99, 0.999, 1.0)
@@ -57,13 +60,21 @@ class StallShape(Struct, kw_only=True):
 
 
 class StepProfile(Struct, kw_only=True):
-    """Where the time of a range of steps went."""
+    """Where the time of a range of steps went. The steps are those of all replicas."""
 
-    wall_ms: float  # from the first step's start to the last one's end, summed over replicas
+    wall_ms: float  # from the first step's start to the last one's end
+    replicas: int = 0  # that ran steps; 0 only as older releases stored it
     decode: ClassTime  # decode-only steps
     prefill: ClassTime  # prompt tokens and no decode
     stall: ClassTime  # both
     stalls: list[StallShape]
+
+    def of_one_replica(self, step_class: StepClass) -> ClassTime:
+        """The mean over the replicas, so that the classes add up to the wall time."""
+        time: ClassTime = getattr(self, step_class)
+        if self.replicas <= 1:
+            return time
+        return ClassTime(time.steps / self.replicas, time.total_ms / self.replicas)
 
 
 class Trial(Struct, kw_only=True):
@@ -83,6 +94,15 @@ class Trial(Struct, kw_only=True):
     output_lengths: dict[str, int | None] = {}  # of the requests that completed a fixed length
     distributions: dict[str, Distribution] = {}  # of ttft, tpot, itl, e2e, stall, decode_step
     profile: StepProfile | None = None
+
+    def __post_init__(self) -> None:
+        """Older releases summed wall time over the replicas, and did not count those."""
+        if (profile := self.profile) and not profile.replicas:
+            duration_ms = 1000 * (self.metrics.get("duration_s") or 0)
+            profile.replicas = (
+                max(1, ceil(profile.wall_ms / duration_ms - 0.3)) if duration_ms else 1
+            )
+            profile.wall_ms /= profile.replicas
 
 
 class Comparison(Struct, kw_only=True):
@@ -112,8 +132,17 @@ class Check(Struct, kw_only=True):
     repeats_needed: int | None = None  # to settle an inconclusive one
 
 
+class Advice(Struct, kw_only=True):
+    """What to do about one arm."""
+
+    action: Action
+    text: str
+    repeats_needed: int | None = None  # for a `rerun` that only noise stands in the way of
+    evidence: list[Comparison] = []  # the deciding metrics; their intervals hold all together
+
+
 class AccountRow(Struct, kw_only=True):
-    """One step class's part in the change of wall time."""
+    """One step class's part in the change of wall time, as the mean over the replicas."""
 
     step_class: StepClass
     baseline: ClassTime
@@ -146,9 +175,12 @@ class RunResult(Struct, kw_only=True):
     baseline_arm: str | None = None
     verdict: Verdict | None
     verdicts: dict[str, Verdict]  # only arms that a criterion or a gate judged
+    advice: dict[str, Advice] = {}  # for each arm that is compared with a baseline
+    run_on_repeats: int | None = None  # what `run --resume --until-settled` would next run up to
     checks: list[Check] = []
     notes: list[str] = []  # about the run as a whole
     trials: list[Trial]
+    earlier: list[Trial] = []  # of --baseline, each under the arm that it is compared with
     comparisons: list[Comparison]
     explanations: list[Explanation]
 
@@ -157,6 +189,14 @@ class RunResult(Struct, kw_only=True):
         if self.status != "finished":
             return ExitCode.INCONCLUSIVE
         return _EXIT_CODES.get(self.verdict, ExitCode.INCONCLUSIVE)
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether more repeats could settle an arm's advice or its verdict."""
+        checks = (c for c in self.checks if self.verdicts.get(c.arm) == "inconclusive")
+        return any(each.repeats_needed for each in self.advice.values()) or any(
+            check.repeats_needed for check in checks
+        )
 
     @property
     def cells(self) -> list[str]:

@@ -20,6 +20,8 @@ class Switchback(Struct, kw_only=True):
     slice_s: float
     limits: tuple[Limit, ...] = ()
     seed: int = 0
+    decide_by: list[str] = []
+    until_settled: bool = False  # `pairs` then grows with each round
     checks: list[Check] = []  # how the arms stood against the limits, once it has ended
 
     @property

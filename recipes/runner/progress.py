@@ -51,6 +51,8 @@ class ProgressReporter:
     def plan_trials(self, done: int, cells_left: list[str]) -> None:
         """`cells_left` names the cell of each trial to come."""
         self._trials_done, self._cells_left = done, cells_left
+        if done:  # a run that runs on has more to do than it seemed
+            self._fraction = 0.0
         self._trial_seconds: dict[str, list[float]] = defaultdict(list)
 
     def stop_if_cancelled(self) -> None:

@@ -29,6 +29,10 @@ from recipes.workloads.load import synthetic_requests
 from storage.db.records import RunState
 from storage.history import History
 
+_NO_PARTNERS = (
+    "--until-settled does not apply with --baseline, whose repeats are fixed; run both with more"
+)
+
 
 def run_recipe(
     recipe: Recipe,
@@ -41,6 +45,8 @@ def run_recipe(
 
     A cancelled run has the status "interrupted", or raises Cancelled if it was not yet stored.
     """
+    if baseline and config.until_settled:
+        raise BadInput(_NO_PARTNERS)
     cells = [with_runs_pinned(cell, history) for cell in recipe.cells]
     cost = load_cost(config.simulate) if config.simulate else None
     context = RunContext(
@@ -63,7 +69,7 @@ def resume_run(
 ) -> RunResult:
     """Runs the trials that are missing or were invalid, on the run's own engine and policy.
 
-    Only the keys are taken from `config`, and its `url` if the server has moved.
+    Only the keys are taken from `config`, `until_settled`, and its `url` if the server has moved.
     """
     stored = StoredRun(history, run)
     if (kind := stored.record.kind) != "recipe":
@@ -71,6 +77,12 @@ def resume_run(
     context = stored.context
     if not context.resumable:
         raise BadInput(f"run {stored.run_id} cannot be resumed; run `{stored.record.name}` again")
+    if config.until_settled and not stored.can_run_on:
+        raise BadInput(
+            _NO_PARTNERS
+            if context.earlier
+            else "a tuning cannot run on; give `tune` more --repeats"
+        )
     if config.url and not context.url:
         raise BadInput(f"run {stored.run_id} did not use --url, so it cannot be resumed with one")
     context.url = config.url or context.url
@@ -126,6 +138,7 @@ class _Run:
         self._recipe = recipe
         self._history = history
         self._context = context
+        self._until_settled = config.until_settled
         self._progress = progress
         cost = None if context.cost is None else CostModel.parse(context.cost)
         self._testbeds = Testbeds(recipe, config, cost, progress, self._store_switch)
@@ -142,7 +155,8 @@ class _Run:
             for trial in run.trials()
             if trial.valid or trial.expected_invalid
         }
-        if run.record.state == "finished" and not self._trials_left():
+        runs_on = self._until_settled and run.result().run_on_repeats
+        if run.record.state == "finished" and not (self._trials_left() or runs_on):
             return False
         if run.record.state == "running":
             raise Busy(f"run {run.run_id} is still being run by another process")
@@ -154,6 +168,8 @@ class _Run:
             with self._testbeds:
                 self._prepare(baseline)
                 self._run_trials()
+                while self._until_settled and self._begin_round():
+                    self._run_trials()
         except Cancelled:
             if not self._run_id:
                 raise
@@ -253,6 +269,19 @@ class _Run:
     def _trials_left(self) -> list[tuple[Cell, str, int]]:
         order = trial_order(self._recipe, self._context.repeats)
         return [(cell, arm, n) for cell, arm, n in order if (cell.name, arm, n) not in self._trials]
+
+    def _begin_round(self) -> bool:
+        """Raise the repeats to the next round's. False if it is settled, or can go no further."""
+        context, trials = self._context, list(self._trials.values())
+        result = StoredRun(self._history, self._run_id).result_of(trials, round_ended=True)
+        if (repeats := result.run_on_repeats) is None:
+            return False
+        context.planned_repeats = context.planned_repeats or context.repeats
+        context.repeats = repeats
+        self._history.runs.update_context(
+            self._run_id, repeats=repeats, planned_repeats=context.planned_repeats
+        )
+        return True
 
     def _run_trials(self) -> None:
         left = self._trials_left()

@@ -28,6 +28,7 @@ class RunConfig:
     engine: EngineOptions = field(default_factory=EngineOptions)  # a recipe's [engine] wins
     flags: dict[str, Any] = field(default_factory=dict)  # engine flags that win over both
     policy: Policy = field(default_factory=Policy)  # of the engines that the run starts
+    until_settled: bool = False  # add rounds of repeats while noise leaves the answer open
     api_key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
 

@@ -1,10 +1,10 @@
 """A recipe: arms, cells and the criteria that judge them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.options import EngineOptions
@@ -19,6 +19,20 @@ DEFAULT_REPEATS = 4
 MAX_RECIPE_CELLS = 10_000
 
 Patterns = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+def deciding_metrics(names: Iterable[str]) -> list[str]:
+    """Checked, and each once."""
+    metrics = list(dict.fromkeys(name.strip().lower() for name in names))
+    for metric in metrics:
+        if metric not in METRICS:
+            raise ValueError(unknown("metric", metric, METRICS))
+        if not METRICS[metric].better:
+            raise ValueError(f"{metric} is good neither high nor low, so it can decide nothing")
+    return metrics
+
+
+DecidingMetrics = Annotated[Patterns, AfterValidator(deciding_metrics)]
 
 
 class Arm(Strict):
@@ -110,6 +124,7 @@ class Recipe(Strict):
     arms: dict[str, Arm] = Field({}, validate_default=True)
     cells: list[Cell] = Field([], validate_default=True)
     criteria: list[Criterion] = []
+    decide_by: DecidingMetrics = []
 
     @field_validator("arms")
     @classmethod
@@ -152,6 +167,9 @@ class Recipe(Strict):
                 covered = name_matches(cell.name, criterion.cells) and cell.expect == "valid"
                 if covered and criterion.metric.startswith("goodput") and cell.slo is None:
                     raise ValueError(f"criteria[{place}]: cell {cell.name!r} needs an slo")
+        goodput = any(metric.startswith("goodput") for metric in self.decide_by)
+        if goodput and not any(cell.slo for cell in self.cells):
+            raise ValueError("decide_by: goodput needs a cell with an slo")
         return self
 
     @property

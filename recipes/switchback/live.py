@@ -17,7 +17,8 @@ from engine_bridge.protocol.boot import AnyEvent
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.policy import Policy, check_live
 from engine_bridge.protocol.status import Status
-from recipes.analysis.slices import Slice
+from recipes.analysis.rounds import next_round
+from recipes.analysis.slices import Slice, is_measured
 from recipes.analysis.switchback import long_waits, switchback_recipe
 from recipes.reports.content import figures
 from recipes.results.metrics import METRICS
@@ -42,7 +43,11 @@ _RUNNING_ESTIMATES = ("itl_p99_ms", "itl_max_ms", "ttft_p50_ms")
 
 
 def plan_switchback(
-    change: Mapping[str, Any], minutes: float, slice_s: float, limits: Sequence[Limit] = ()
+    change: Mapping[str, Any],
+    minutes: float,
+    slice_s: float,
+    limits: Sequence[Limit] = (),
+    decide_by: Sequence[str] = (),
 ) -> Switchback:
     if not 0 < minutes <= MOST_MINUTES:
         raise BadInput(f"--minutes must be above 0 and at most {MOST_MINUTES}, not {minutes:g}")
@@ -54,7 +59,19 @@ def plan_switchback(
             f"takes 1 to {MOST_PAIRS:,}, and needs a dozen or so to tell much"
         )
     LimitWatch(limits, ())
-    return Switchback(change=dict(change), pairs=pairs, slice_s=slice_s, limits=tuple(limits))
+    for metric in decide_by:
+        if not is_measured(metric):
+            raise BadInput(
+                f"a switchback cannot decide by {metric}; "
+                "it measures TTFT, ITL, stalls and decode steps"
+            )
+    return Switchback(
+        change=dict(change),
+        pairs=pairs,
+        slice_s=slice_s,
+        limits=tuple(limits),
+        decide_by=list(decide_by),
+    )
 
 
 def run_switchback(
@@ -129,6 +146,8 @@ class _LiveRun:
         try:
             with lease:
                 self._plan.checks = self._turns.take(self._announce)
+                while self._plan.until_settled and self._begin_round():
+                    self._plan.checks = self._turns.take(self._announce)
             self._await_restore()
         except (Cancelled, Busy) as stop:
             with suppress(StepdeckError):
@@ -139,6 +158,22 @@ class _LiveRun:
             self._finish("interrupted" if lost else "failed", str(error) or type(error).__name__)
             raise
         return self._finish("finished", None)
+
+    def _begin_round(self) -> bool:
+        """Raise the pairs to the next round's. False if it is settled, or can go no further."""
+        plan, runs = self._plan, self._history.runs
+        if any(check.verdict == "fail" for check in plan.checks):
+            return False
+        self._turns.end_round()
+        run = StoredRun(self._history, self._run_id)
+        planned = run.context.planned_repeats or plan.pairs
+        pairs = next_round(run.result_of(self._trials, round_ended=True), planned, plan.pairs)
+        if pairs is None or pairs > min(MOST_PAIRS, MOST_MINUTES * 30 / plan.slice_s):
+            return False
+        self._progress.plan_trials(len(self._trials), [CELL] * 2 * (pairs - plan.pairs))
+        plan.pairs = pairs
+        runs.update_context(self._run_id, repeats=pairs, planned_repeats=planned)
+        return True
 
     def switch(self, policy: Policy) -> None:
         reply = self._client.set_policy(

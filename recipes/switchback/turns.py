@@ -1,6 +1,7 @@
 """The switchback itself, on any clock: the arms take turns, and each slice becomes a trial."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from engine_bridge.protocol.boot import AnyEvent
@@ -43,16 +44,17 @@ class Turns:
         self._watch = LimitWatch(plan.limits, plan.arms)
         self._slicer = Slicer(self._watch.count if plan.limits else None)
         self._now = self._known_until = 0.0
+        self._in_force, self._taken = plan.arms[0], 0
 
     def take(self, on_reading: Callable[[Slice, float], None] = lambda *_: None) -> list[Check]:
-        """Run every slice, or stop at a broken limit and give only the checks that failed.
+        """Run the slices left, or stop at a broken limit and give only the checks that failed.
 
         `on_reading` gets the slice in force, and how many slices' time has passed.
         """
-        plan, in_force = self._plan, self._plan.arms[0]
-        for place, (pair, arm) in enumerate(plan.order()):
-            if arm != in_force:
-                self._engine.switch(self._policies[in_force := arm])
+        plan = self._plan
+        for place, (pair, arm) in islice(enumerate(plan.order()), self._taken, None):
+            self._switch_to(arm)
+            self._taken += 1
             start = self._read(0.0)
             since, end = start + SETTLING * plan.slice_s, start + plan.slice_s
             turn = Slice(arm, pair, start, since, end, self._policies[arm].model_dump())
@@ -64,6 +66,17 @@ class Turns:
                 self._hand_over(self._slicer.slices[:-1])
                 on_reading(turn, place + (self._now - start) / plan.slice_s)
         return self._checks()
+
+    def end_round(self) -> None:
+        """Hand over every slice, under the current policy, so that all can be judged."""
+        self._switch_to(self._plan.arms[0])
+        self.await_first_tokens()
+        self.close()
+
+    def _switch_to(self, arm: str) -> None:
+        if arm != self._in_force:
+            self._engine.switch(self._policies[arm])
+            self._in_force = arm
 
     def await_first_tokens(self) -> None:
         """Read on after the turns: for up to a slice's time, or just once if they were stopped."""

@@ -22,3 +22,11 @@ def refuse_beside_json(cell: str | None, everything: bool) -> None:
 
 def print_report(report: Report, everything: bool) -> None:
     out.print(render_report(report, detail=everything, more="For more, add --cell NAME or --all."))
+
+
+def as_page(report: Report, format: str) -> str:
+    """In `markdown` or `html`."""
+    from recipes.reports.render.markdown import render_markdown
+    from recipes.reports.render.page import render_html
+
+    return (render_markdown if format == "markdown" else render_html)(report)

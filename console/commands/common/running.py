@@ -24,12 +24,21 @@ from recipes.results.tuning import Tuning
 from recipes.runner.progress import Cancelled, OnProgress, ProgressReporter
 from recipes.runner.testbed import RunConfig
 from recipes.schema import Recipe
+from recipes.schema.recipe import deciding_metrics
 from storage.history import History
 
 KEYS = ("api_key", "admin_key")
 
 RepeatsFlag = Annotated[
     int | None, typer.Option(help="Trials of each arm on each cell.", show_default=False)
+]
+UntilSettledFlag = Annotated[
+    bool,
+    typer.Option("--until-settled", help="Add repeats while noise leaves the answer open."),
+]
+DecideByFlag = Annotated[
+    str | None,
+    typer.Option(metavar="METRIC,...", help="What the advice rests on.", show_default=False),
 ]
 ProgressJsonFlag = Annotated[
     bool, typer.Option("--progress-json", help="Print progress and results as JSON lines.")
@@ -65,8 +74,17 @@ def run_config(settings: Settings, flags: Mapping[str, Any], url: str | None) ->
     )
 
 
-def with_repeats(recipe: Recipe, repeats: int | None) -> Recipe:
-    return recipe if repeats is None else Recipe.parse(dict(recipe) | {"repeats": repeats})
+def overridden(recipe: Recipe, repeats: int | None, decide_by: str | None) -> Recipe:
+    given = {"repeats": repeats, "decide_by": deciding(decide_by) or None}
+    keys = {key: value for key, value in given.items() if value is not None}
+    return Recipe.parse(dict(recipe) | keys) if keys else recipe
+
+
+def deciding(decide_by: str | None) -> list[str]:
+    try:
+        return [] if decide_by is None else deciding_metrics(decide_by.split(","))
+    except ValueError as error:
+        raise BadInput(f"--decide-by: {error}") from None
 
 
 def run_and_report(job: Job, db: Path, *, as_json: bool, progress_json: bool = False) -> NoReturn:

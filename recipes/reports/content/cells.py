@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from recipes.reports.content import figures
 from recipes.reports.content.steps import accounting_table, profile_tables, stall_table, time_bars
 from recipes.reports.document import (
@@ -20,7 +22,15 @@ from recipes.reports.document import (
     arm_colour,
 )
 from recipes.results.metrics import BATCHED_CHUNK_TOKENS, ENDINGS, FAILURES, METRICS
-from recipes.results.runs import QUANTILES, Comparison, RunResult, Trial, mean_metric
+from recipes.results.runs import (
+    EARLIER,
+    QUANTILES,
+    Comparison,
+    Outcome,
+    RunResult,
+    Trial,
+    mean_metric,
+)
 
 _USUAL = (
     *("output_tokens_per_s", "goodput_per_s", "goodput_share", "ttft_p50_ms", "ttft_p99_ms"),
@@ -51,12 +61,25 @@ class CellView:
 
     def __init__(self, result: RunResult, name: str) -> None:
         self.name = name
-        self.trials = [trial for trial in result.trials if trial.cell == name]
+        sides = _earlier_sides(result)
+        earlier = [
+            replace(trial, arm=sides[trial.arm]) for trial in result.earlier if trial.cell == name
+        ]
+        self.trials = earlier + [trial for trial in result.trials if trial.cell == name]
         self.checks = [check for check in result.checks if check.cell == name]
         self.comparisons = {(c.arm, c.metric): c for c in result.comparisons if c.cell == name}
         self.explanations = {e.arm: e for e in result.explanations if e.cell == name}
-        self.all_arms = arms_in_order(result)
-        self.baseline = self.all_arms[0]
+        self.deciding = {
+            (each.arm, each.metric): each
+            for advice in result.advice.values()
+            for each in advice.evidence
+            if each.cell == name
+        }
+        own = arms_in_order(result)
+        self.all_arms = [side for arm in own for side in (sides.get(arm), arm) if side]
+        self.baseline = result.baseline_arm or own[0]
+        self._arm_of = {side: arm for arm, side in sides.items()}
+        self.baselines = list(sides.values()) or [self.baseline]
         self.arms = [arm for arm in self.all_arms if any(t.arm == arm for t in self.trials)]
 
     def counted_trials(self, arm: str) -> list[Trial]:
@@ -68,7 +91,31 @@ class CellView:
         return not any(trial.valid for trial in self.counted_trials(arm))
 
     def mean(self, arm: str, metric: str) -> float | None:
+        """The figure that its comparison has, so that one report never gives two."""
+        if found := self.comparisons.get((arm, metric)):
+            return found.value
+        if arm in self.baselines:
+            others = [self._arm_of[arm]] if arm in self._arm_of else self.arms
+            for other in others:
+                if found := self.comparisons.get((other, metric)):
+                    return found.baseline
         return mean_metric(self.counted_trials(arm), metric)
+
+    def outcome(self, found: Comparison) -> Outcome:
+        """Among dozens of metrics some would be called changed by chance, so a report judges only
+        the deciding ones, and those that have no noise."""
+        if deciding := self.deciding.get((found.arm, found.metric)):
+            return deciding.outcome
+        return found.outcome if found.low == found.high else "inconclusive"
+
+    def has_news(self, arm: str) -> bool:
+        """Whether the arm surely differs, has a warning, or fails a criterion."""
+        outcomes = {each.outcome for (of, _), each in self.deciding.items() if of == arm}
+        explanation = self.explanations.get(arm)
+        failed = any(check.arm == arm and check.verdict == "fail" for check in self.checks)
+        return bool(
+            failed or outcomes & {"better", "worse"} or (explanation and explanation.warnings)
+        )
 
     def measured(self) -> list[str]:
         return [m for m in METRICS if any(t.metrics.get(m) is not None for t in self.trials)]
@@ -99,19 +146,28 @@ class CellView:
         return label.replace("ITL", "gap between chunks") if batched else label
 
 
+def _earlier_sides(result: RunResult) -> dict[str, str]:
+    """The name that each arm's past under --baseline has, as an arm beside it."""
+    arms = result.arms if result.earlier else []
+    return {arm: f"{arm} in {EARLIER}" if arms[1:] else EARLIER for arm in arms}
+
+
 def arms_in_order(result: RunResult) -> list[str]:
     return sorted(result.arms, key=lambda arm: arm != result.baseline_arm)
 
 
-def cell_sections(cell: CellView, opened: list[str]) -> Iterator[Section]:
-    """Sections that are not about the `opened` arms are marked as detail."""
+def cell_sections(cell: CellView, opened: list[str], in_full: bool) -> Iterator[Section]:
+    """It says why the `opened` arms differ. The rest is detail, unless it is wanted `in_full`."""
     main = cell.main_metrics()
     compared = [arm for arm in cell.arms if any(of == arm for of, _ in cell.comparisons)]
     for arm in compared:
         title = f"{cell.name}: {arm} against {cell.baseline}"
-        yield Section(title, list(_comparison_blocks(cell, arm, main)), arm not in opened)
+        yield Section(title, list(_comparison_blocks(cell, arm, main)), not in_full)
+        why = list(_explanation_blocks(cell, arm))
+        shown = in_full or (arm in opened and cell.has_news(arm))
+        yield Section(f"{cell.name}: what {arm} changed", why, not shown, supporting=not in_full)
     blocks: list[Block] = []
-    if main and any(arm not in compared for arm in cell.arms[bool(compared) :]):
+    if main and (not compared or {*cell.arms} - {*compared, *cell.baselines}):
         blocks += [_values_table(cell, main), *_own_steps(cell)]
     yield Section(
         f"{cell.name}: distributions" if not blocks else cell.name,
@@ -142,21 +198,36 @@ def _own_steps(cell: CellView) -> Iterator[Block]:
 def _comparison_blocks(cell: CellView, arm: str, metrics: list[str]) -> Iterator[Block]:
     compared = [c for metric in metrics if (c := cell.comparisons.get((arm, metric)))]
     yield _comparison_table(cell, arm, compared)
+    changes = {cell.label(c.metric): (c, cell.outcome(c)) for c in compared}
+    yield from interval_chart(f"Change against {cell.baseline}, with its 95% interval", changes)
+
+
+def interval_chart(
+    title: str, changes: dict[str, tuple[Comparison, Outcome]]
+) -> Iterator[IntervalChart]:
     intervals = [
-        Interval(cell.label(c.metric), c.change, c.low, c.high, figures.TONES[c.outcome])
-        for c in compared
+        Interval(label, c.change, c.low, c.high, figures.sure_outcome(outcome).tone)
+        for label, (c, outcome) in changes.items()
         if c.change is not None and METRICS[c.metric].better
     ]
     if intervals:
-        yield IntervalChart(f"Change against {cell.baseline}, with its 95% interval", intervals)
-    if explanation := cell.explanations.get(arm):
-        warnings = [Phrase(f"Warning: {warning}", "warn") for warning in explanation.warnings]
-        if sentences := [*map(Phrase, explanation.sentences), *warnings]:
-            yield Bullets(sentences)
-        if explanation.accounting:
-            yield accounting_table(explanation, cell.baseline)
-        if explanation.baseline_stalls or explanation.stalls:
-            yield stall_table({cell.baseline: explanation.baseline_stalls, arm: explanation.stalls})
+        yield IntervalChart(title, intervals)
+
+
+def _explanation_blocks(cell: CellView, arm: str) -> Iterator[Block]:
+    if not (explanation := cell.explanations.get(arm)):
+        return
+    warnings = [Phrase(f"Warning: {warning}", "warn") for warning in explanation.warnings]
+    if sentences := [*map(Phrase, explanation.sentences), *warnings]:
+        yield Bullets(sentences)
+    if explanation.accounting:
+        replicated = any(t.profile and t.profile.replicas > 1 for t in cell.trials)
+        yield accounting_table(explanation, cell.baseline, replicated)
+    if explanation.baseline_stalls or explanation.stalls:
+        shapes = {cell.baseline: explanation.baseline_stalls, arm: explanation.stalls}
+        longest = cell.comparisons.get((arm, "stall_max_ms"))
+        both = longest and longest.pairs > 1
+        yield stall_table(shapes, [longest.baseline, longest.value] if longest and both else None)
 
 
 def _comparison_table(cell: CellView, arm: str, compared: list[Comparison]) -> Table:
@@ -170,7 +241,7 @@ def _comparison_table(cell: CellView, arm: str, compared: list[Comparison]) -> T
             figures.figure(c.metric, c.value),
             figures.change(c.change),
             *([figures.interval(c)] if spread else []),
-            figures.judged(c.outcome) if METRICS[c.metric].better else "",
+            figures.sure_outcome(cell.outcome(c)),
         ]
         for c in compared
     ]
@@ -178,7 +249,7 @@ def _comparison_table(cell: CellView, arm: str, compared: list[Comparison]) -> T
         Column(f"over {pairs} repeats" if pairs > 1 else "metric", numeric=False),
         *map(Column, (cell.baseline, arm, "change")),
         *([Column("95% interval")] if spread else []),
-        Column("outcome", numeric=False),
+        Column("", numeric=False),
     ]
     return Table(columns, rows)
 

@@ -10,6 +10,8 @@ from engine_bridge.support.display import milliseconds, number, percent, rough_t
 from recipes.analysis.before_after import LOADS, Side
 from recipes.compared import ARMS, Compared
 from recipes.reports.content import figures
+from recipes.reports.content.advice import answer, evidence_sections
+from recipes.reports.content.cells import CellView
 from recipes.reports.content.results import result_report
 from recipes.reports.content.timeline import timeline_plots
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
@@ -33,6 +35,7 @@ def comparison_report(compared: Compared, cells: str | None = None) -> Report:
         raise BadInput("a range has no cells")
     plots = list(timeline_plots(compared.around)) if compared.around else []
     sections = [
+        *_evidence(result),
         Section("Sides", [Bullets([*_sides(compared)])]),
         Section("Timeline", [plot for plot in plots if plot.essential]),
         *_traffic_sections(compared),
@@ -53,9 +56,14 @@ def _of_whole_runs(compared: Compared, cells: str | None) -> Report:
     report = result_report(compared.result, cells)
     if not (compared.sides and any(side.metrics["requests"] for side in compared.sides)):
         return report
-    details = [replace(section, detail=True) for section in report.sections]
-    sections = [Section("Sides", [Bullets([*_sides(compared)])]), *_traffic_sections(compared)]
+    sides = Section("Sides", [Bullets([*_sides(compared)])])
+    sections = [*_evidence(compared.result), sides, *_traffic_sections(compared)]
+    details = [replace(each, detail=True) for each in report.sections if each not in sections]
     return replace(report, sections=sections + details, conclusion=list(_conclusion(compared)))
+
+
+def _evidence(result: RunResult) -> Iterator[Section]:
+    return evidence_sections(result, [CellView(result, name) for name in result.cells])
 
 
 def _sides(compared: Compared) -> Iterator[Phrase]:
@@ -76,11 +84,11 @@ def _sides(compared: Compared) -> Iterator[Phrase]:
 
 def _traffic_sections(compared: Compared) -> Iterator[Section]:
     if sides := compared.sides:
-        yield Section("Load", [_load_table(*sides)])
+        yield Section("Load", [_load_table(*sides)], supporting=True)
         blocks = " and ".join(dict.fromkeys(str(len(side.blocks)) for side in sides))
         how = f"Intervals are over blocks of time, {blocks} on each side. {_NO_INTERVAL}"
         table = _latency_table(_latencies(compared.result))
-        yield Section("Latency, as the engine saw it", [table, Phrase(how, "dim")])
+        yield Section("Latency, as the engine saw it", [table, Phrase(how, "dim")], supporting=True)
 
 
 def _latencies(result: RunResult) -> list[Comparison]:
@@ -102,12 +110,11 @@ def _latency_table(comparisons: list[Comparison]) -> Table:
             *map(milliseconds, (each.baseline, each.value)),
             figures.change(each.change),
             figures.interval(each),
-            "" if each.metric.endswith("_max_ms") else figures.judged(each.outcome),
         ]
         for each in comparisons
     ]
     titles = (*ARMS, "change", "95% interval")
-    return Table([Column("metric", False), *map(Column, titles), Column("", False)], rows)
+    return Table([Column("metric", False), *map(Column, titles)], rows)
 
 
 def _every_metric(result: RunResult) -> Table:
@@ -120,6 +127,7 @@ def _every_metric(result: RunResult) -> Table:
 
 
 def _conclusion(compared: Compared) -> Iterator[Block]:
+    yield from answer(compared.result)
     for note in compared.result.notes:
         why = ". That alone can move latency" * (note == compared.load_warning)
         yield Phrase(f"Warning: {note}{why}.", "warn")
@@ -127,15 +135,3 @@ def _conclusion(compared: Compared) -> Iterator[Block]:
         yield Phrase("Warning: some events were never stored; see the gaps view.", "warn")
     if not compared.sides:
         yield Phrase("Latency is compared only where both sides have steps.", "warn")
-        return
-    latencies = _latencies(compared.result)
-    moved = {
-        word: [each for each in latencies if each.outcome == word] for word in ("better", "worse")
-    }
-    for word, found in moved.items():
-        if changes := [f"{METRICS[c.metric].label} {figures.change(c.change)}" for c in found]:
-            yield Phrase(f"{word.capitalize()}: {', '.join(changes)}.", figures.TONES[word])
-    if all(each.low is None for each in latencies):
-        yield Phrase("A side is too short for intervals; let more traffic pass.", "warn")
-    elif not any(moved.values()):
-        yield Phrase("No latency changed by more than it varies from block to block.")

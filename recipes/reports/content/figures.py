@@ -22,6 +22,11 @@ def judged(word: str) -> Phrase:
     return Phrase(word, TONES.get(word, "plain"))
 
 
+def sure_outcome(outcome: str) -> Phrase:
+    """Only `better` and `worse` are worth a word."""
+    return judged(outcome) if outcome in ("better", "worse") else Phrase("", "dim")
+
+
 def count(value: float) -> str:
     """Counts are exact, since a difference of a few steps is often the finding."""
     return f"{value:,.0f}" if float(value).is_integer() or abs(value) >= 100 else f"{value:.1f}"

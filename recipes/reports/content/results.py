@@ -1,13 +1,16 @@
-"""The report of a run's result: verdicts first, then each cell."""
+"""The report of a run's result: the answer first, then what it rests on, then each cell."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 from typing import get_args
 
 from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.support.display import listing
 from recipes.reports.content import figures
+from recipes.reports.content.advice import answer, evidence_sections, offer_to_run_on
 from recipes.reports.content.cells import CellView, arms_in_order, cell_sections
+from recipes.reports.content.problems import problems
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
 from recipes.results.metrics import METRICS
 from recipes.results.runs import (
@@ -23,30 +26,34 @@ from recipes.results.runs import (
 _OPEN_CELLS = 3  # with more, only the largest difference that did not pass is shown in full
 _EXPLAINED = 6
 _LISTED = 12
+_OPEN_ITEMS = 4  # of a list in Markdown
 _OVERVIEW = ("output_tokens_per_s", "ttft_p50_ms", "itl_p99_ms", "stall_max_ms")
 _OVERVIEW_SPARE = ("prefill_tokens_per_s", "decode_tokens_per_s", "goodput_per_s")
+_WARNING = "Warning"  # a note that begins so stands beside the answer
 _SEVERITY = get_args(Verdict)
 
 
 def result_report(result: RunResult, cells: str | None = None) -> Report:
     """`cells` is a name or a pattern: only those cells are reported, each in full."""
     views = [CellView(result, name) for name in _chosen(result, cells)]
-    in_full = bool(cells) or len(views) <= _OPEN_CELLS
-    troubles = [] if in_full else _troubles(views)
+    few = bool(cells) or len(views) <= _OPEN_CELLS
+    troubles = [] if few else _troubles(views)
 
     def opened(view: CellView) -> list[str]:
-        return view.arms if in_full else [e.arm for e in troubles[:1] if e.cell == view.name]
+        return view.arms if few else [e.arm for e in troubles[:1] if e.cell == view.name]
 
+    notes = [Phrase(note) for note in result.notes if not note.startswith(_WARNING)]
+    matrix = [_verdict_matrix(result, views)] if result.verdicts and len(result.cells) > 1 else []
+    why: list[Block] = [Bullets([*map(_why, troubles[1:_EXPLAINED])])] if troubles[1:] else []
     sections = [
-        Section(
-            "Notes", [Bullets([Phrase(note) for note in result.notes])] if result.notes else []
-        ),
-        Section("Verdicts", [_verdict_matrix(result, views)] if result.verdicts else []),
+        *evidence_sections(result, views),
+        Section("Notes", [Bullets(notes)] if notes else []),
+        Section("Verdicts", [*matrix], supporting=True),
         *_check_sections([check for view in views for check in view.checks]),
-        *_listing("Problems", _problems(views)),
-        *(_overview(views) if len(views) > 1 else []),
-        Section("Why", [Bullets([*map(_why, troubles[1:_EXPLAINED])])] if troubles[1:] else []),
-        *(section for view in views for section in cell_sections(view, opened(view))),
+        *_listing("Problems", problems(views)),
+        *(_overview(views, bool(result.comparisons)) if len(views) > 1 else []),
+        Section("Why", why, supporting=True),
+        *(each for view in views for each in cell_sections(view, opened(view), bool(cells))),
     ]
     title = result.name if result.run_id is None else f"Run {result.run_id}: {result.name}"
     state = [] if result.status == "finished" else [result.status]
@@ -71,13 +78,31 @@ def _chosen(result: RunResult, pattern: str | None) -> list[str]:
 def _conclusion(result: RunResult) -> Iterator[Block]:
     if not result.trials:
         yield Phrase("This run has no finished trial and no steps.", "warn")
-    elif result.status in ("interrupted", "failed", "running"):
+        return
+    yield from answer(result)
+    if not (result.advice or result.verdict):
+        yield _lone_arm(result)
+    if result.status != "finished" and not result.advice:
         state = "is still running" if result.status == "running" else "did not finish"
         yield Phrase(f"This run {state}; the figures cover what it has stored.", "warn")
     if result.verdict:
         each = ", ".join(f"{arm}: {verdict}" for arm, verdict in result.verdicts.items())
         label = "Verdict (simulated)" if result.simulated else "Verdict"
         yield Phrase(f"{label}: {result.verdict.upper()} ({each})", figures.TONES[result.verdict])
+    yield from (Phrase(note, "warn") for note in result.notes if note.startswith(_WARNING))
+    yield from offer_to_run_on(result)
+
+
+def _lone_arm(result: RunResult) -> Phrase:
+    view = CellView(result, result.cells[0])
+    found = [
+        f"{view.label(metric)} {figures.figure(metric, value)}"
+        for metric in _OVERVIEW
+        if (value := view.mean(view.arms[0], metric)) is not None
+    ]
+    where = f" on {view.name}" * (len(result.cells) > 1)
+    measured = f" It measured {listing(found)}{where}." * bool(found)
+    return Phrase(f"This run has one arm, so there is no change to advise on.{measured}")
 
 
 def _standing(cell: CellView, arm: str) -> Phrase:
@@ -150,62 +175,28 @@ def _check_sections(checks: list[Check]) -> Iterator[Section]:
 
 def _listing(title: str, items: list[Phrase]) -> Iterator[Section]:
     if items:
-        yield Section(title, [Bullets(items[:_LISTED])])
+        pressing = len(items) <= _OPEN_ITEMS and any(i.tone in ("bad", "warn") for i in items)
+        yield Section(title, [Bullets(items[:_LISTED])], supporting=not pressing)
     if rest := items[_LISTED:]:
         yield Section(f"{title}: {len(rest)} more", [Bullets(rest)], detail=True)
 
 
-def _problems(views: list[CellView]) -> list[Phrase]:
-    """One line for each gate on each cell, with the first cause that it gave. Invalid first."""
-    found = []
-    for view in views:
-        causes: dict[str, str] = {}
-        arms: dict[str, Counter[str]] = {}
-        spoilt = set()
-        for trial in view.trials:
-            for gate, problem in {p.partition(":")[0]: p for p in trial.problems}.items():
-                causes.setdefault(gate, problem)
-                arms.setdefault(gate, Counter())[trial.arm] += 1
-                if not trial.valid and not trial.expected_invalid:
-                    spoilt.add(gate)
-        repeats = Counter(trial.arm for trial in view.trials)
-        for gate, problem in causes.items():
-            where = ", ".join(
-                arm if hits == repeats[arm] else f"{arm} in {hits} of {repeats[arm]} trials"
-                for arm, hits in arms[gate].items()
-            )
-            text = f"{view.name} ({where}): {problem}"
-            found.append(Phrase(f"invalid: {text}", "warn") if gate in spoilt else Phrase(text))
-    return sorted(found, key=lambda phrase: phrase.tone != "warn")
-
-
-def _overview(views: list[CellView]) -> Iterator[Section]:
-    """Every cell on one row: the baseline's figures, and each other arm's changes."""
+def _overview(views: list[CellView], compared: bool) -> Iterator[Section]:
+    """Each arm's own figures, with every cell on one row."""
     measured = {metric for view in views for metric in view.measured()}
     metrics = [metric for metric in (*_OVERVIEW, *_OVERVIEW_SPARE) if metric in measured]
+    columns = [Column(METRICS[m].label, spare=m in _OVERVIEW_SPARE) for m in metrics]
     for arm in views[0].all_arms:
         rows: list[list[str | Phrase]] = [
             [view.name, *(_overview_cell(view, arm, metric) for metric in metrics)]
             for view in views
             if arm in view.arms
         ]
-        columns = [Column(METRICS[m].label, spare=m in _OVERVIEW_SPARE) for m in metrics]
         table = Table([Column("cell", numeric=False), *columns], rows)
-        compared = any(view.comparisons for view in views)
-        if arm == views[0].baseline or not compared:
-            yield Section(
-                f"Overview: {arm}", [table] if rows else [], compared and len(views) > _LISTED
-            )
-        elif rows:
-            key = Phrase("✓ better, ✗ worse, ? inconclusive; unmarked is the same.", "dim")
-            yield Section(f"Overview: {arm} against {views[0].baseline}", [table, key])
+        yield Section(f"Overview: {arm}", [table] if rows else [], detail=compared)
 
 
 def _overview_cell(view: CellView, arm: str, metric: str) -> str | Phrase:
     if view.is_invalid(arm):
         return Phrase("invalid", "dim")
-    comparison = view.comparisons.get((arm, metric))
-    if comparison is None or comparison.change is None:
-        return figures.figure(metric, view.mean(arm, metric))
-    mark = {"better": "✓ ", "worse": "✗ ", "inconclusive": "? "}.get(comparison.outcome, "")
-    return Phrase(mark + figures.change(comparison.change), figures.TONES[comparison.outcome])
+    return figures.figure(metric, view.mean(arm, metric))

@@ -4,10 +4,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from engine_bridge.protocol.errors import BadInput
+from recipes.reports.content.advice import arms_by_advice
 from recipes.reports.content.recordings import recording_report
 from recipes.reports.content.results import result_report
 from recipes.reports.content.tuning import tuning_report
 from recipes.reports.document import Report
+from recipes.results.runs import RunResult
 from recipes.results.tuning import Tuning
 from recipes.stored import StoredRun
 from storage.history import History
@@ -28,14 +30,18 @@ class ActionableReport(NamedTuple):
     report: Report
     run_id: int | None
     change: dict[str, Any]  # empty unless there is one clear candidate
+    unsettled_run: int | None = None  # one that could run on
 
 
-def run_report(run: StoredRun, *, cells: str | None = None) -> Report:
+def run_report(
+    run: StoredRun, *, cells: str | None = None, result: RunResult | None = None
+) -> Report:
+    """`result` is the run's, where the caller has it already."""
     if not run.has_trials:
         if cells is not None:
             raise BadInput(f"{run.name} is not a recipe's whole run, so it has no cells")
         return recording_report(run)
-    report = result_report(run.result(), cells)
+    report = result_report(result or run.result(), cells)
     report = replace(report, facts=[*filter(None, [run.record.label]), *report.facts])
     if cells is None and run.tuning:
         advice = tuning_report(run.tuning)
@@ -61,11 +67,24 @@ def actionable_report(history: History, source: ReportSource) -> ActionableRepor
             return ActionableReport(tuning_report(source), None, source.advised_change)
         source = source.run_id
     run = StoredRun(history, source)
-    return ActionableReport(run_report(run), source, _tested_change(run))
+    result = run.result() if run.has_trials else None
+    change = _tested_change(run, result) if result else {}
+    replayable, unsettled = bool(run.stretches), bool(result and result.run_on_repeats)
+    return ActionableReport(
+        run_report(run, result=result),
+        source if replayable else None,
+        change,
+        source if unsettled else None,
+    )
 
 
-def _tested_change(run: StoredRun) -> dict[str, Any]:
+def _tested_change(run: StoredRun, result: RunResult) -> dict[str, Any]:
+    """The policy of the most promising arm, if that is all that set it apart from a baseline with
+    which it was really compared."""
     if run.tuning:
         return run.tuning.advised_change
-    arms = list(run.recipe.arms.values()) if run.has_trials else []
-    return arms[1].policy if len(arms) == 2 else {}
+    compared = [arm for arm in arms_by_advice(result) if result.advice[arm].evidence]
+    if result.earlier or not compared:
+        return {}
+    arm, baseline = (run.recipe.arms[name] for name in (compared[0], run.recipe.baseline_arm))
+    return arm.policy if (arm.url, arm.engine) == (baseline.url, baseline.engine) else {}

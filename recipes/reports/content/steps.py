@@ -3,12 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
+from engine_bridge.protocol.events import StepClass
 from engine_bridge.support.display import milliseconds, percent
 from recipes.reports.content.figures import count, signed_time
 from recipes.reports.document import Column, Phrase, StackedBars, Table
 from recipes.results.runs import ClassTime, Explanation, StallShape, StepProfile
 
-CLASS_NAMES = {"decode": "decode only", "prefill": "prefill only", "stall": "stall (both)"}
+CLASS_NAMES: dict[StepClass, str] = {
+    "decode": "decode only",
+    "prefill": "prefill only",
+    "stall": "stall (both)",
+}
 BETWEEN = "between steps"
 
 
@@ -18,7 +23,7 @@ def _steps_by_mean(time: ClassTime | StallShape | None) -> str:
     return f"{count(time.steps)} × {milliseconds(time.mean_ms)}"
 
 
-def accounting_table(explanation: Explanation, baseline_arm: str) -> Table:
+def accounting_table(explanation: Explanation, baseline_arm: str, replicated: bool) -> Table:
     rows: list[list[str | Phrase]] = [
         [
             CLASS_NAMES[row.step_class],
@@ -32,11 +37,16 @@ def accounting_table(explanation: Explanation, baseline_arm: str) -> Table:
     rows.append([f"{BETWEEN} (unexplained)", "", "", signed_time(explanation.unexplained_ms)])
     rows.append(["wall time", "", "", signed_time(explanation.wall_change_ms)])
     titles = (baseline_arm, explanation.arm, "change")
-    return Table([Column("steps × mean time", numeric=False), *map(Column, titles)], rows)
+    what = "steps × mean time" + ", a replica" * replicated
+    return Table([Column(what, numeric=False), *map(Column, titles)], rows)
 
 
-def stall_table(shapes_by_arm: Mapping[str, Sequence[StallShape]]) -> Table:
-    """One row for each shape, with each arm's steps of it, and the totals."""
+def stall_table(
+    shapes_by_arm: Mapping[str, Sequence[StallShape]],
+    longest_ms: Sequence[float | None] | None = None,
+) -> Table:
+    """One row for each shape, with each arm's steps of it, and the totals. Over several repeats,
+    `longest_ms` has each arm's usual longest stall."""
     arms = [
         {(shape.prompt_tokens, shape.prompts): shape for shape in shapes}
         for shapes in shapes_by_arm.values()
@@ -47,35 +57,33 @@ def stall_table(shapes_by_arm: Mapping[str, Sequence[StallShape]]) -> Table:
         steps = [_steps_by_mean(arm.get((tokens, prompts))) for arm in arms]
         rows.append([f"{sizes} tokens", str(prompts), *steps])
     every = list(shapes_by_arm.values())
+    longest_ms = longest_ms or [max((s.max_ms for s in shapes), default=None) for shapes in every]
     rows += [
         ["total time", "", *(milliseconds(sum(s.total_ms for s in shapes)) for shapes in every)],
-        [
-            "longest",
-            "",
-            *(milliseconds(max((s.max_ms for s in shapes), default=None)) for shapes in every),
-        ],
+        ["longest", "", *map(milliseconds, longest_ms)],
     ]
     columns = [Column("stalls by shape", numeric=False), Column("prompts")]
     return Table([*columns, *map(Column, shapes_by_arm)], rows)
 
 
 def _times_ms(profile: StepProfile) -> list[float]:
-    """The time in each class of step, then the time between steps."""
-    busy = [profile.decode.total_ms, profile.prefill.total_ms, profile.stall.total_ms]
+    """The time in each class of step, then the time between steps, for an average replica."""
+    busy = [profile.of_one_replica(name).total_ms for name in CLASS_NAMES]
     return [*busy, max(0.0, profile.wall_ms - sum(busy))]
 
 
 def profile_tables(profile: StepProfile) -> Iterator[Table]:
     """The time by step class, then the stall steps by shape."""
     names = [*CLASS_NAMES.values(), f"idle or {BETWEEN}"]
-    steps = [*map(_steps_by_mean, (profile.decode, profile.prefill, profile.stall)), ""]
+    steps = [*(_steps_by_mean(profile.of_one_replica(name)) for name in CLASS_NAMES), ""]
     times = _times_ms(profile)
     rows: list[list[str | Phrase]] = [
         [name, made, milliseconds(time), percent(time / sum(times) if sum(times) else None)]
         for name, made, time in zip(names, steps, times, strict=True)
     ]
     titles = ("steps × mean time", "total", "share")
-    yield Table([Column("where the time went", numeric=False), *map(Column, titles)], rows)
+    whose = "a replica's time" if profile.replicas > 1 else "the time"
+    yield Table([Column(f"where {whose} went", numeric=False), *map(Column, titles)], rows)
     if profile.stalls:
         yield stall_table({"steps × mean time": profile.stalls})
 

@@ -11,6 +11,8 @@ from recipes.reports.render.text_charts import chart_lines
 
 # GitHub refuses a comment of more than 65,536 characters.
 MAX_CHARACTERS = 64_000
+_LONGEST_OPEN = 30  # lines of a section
+_MOST_FOLDS = 6  # that show at first; the last holds any others
 
 _MARKUP = re.compile(
     r"[\\`*\[\]|~$<>&]|(?<![^\W_])_|_(?![^\W_])|^[#+=-](?=[\s#=-])|(?<=^\d)[.)](?=\s)"
@@ -26,27 +28,31 @@ def render_markdown(report: Report) -> str:
         top.append(_escaped(" · ".join(report.facts)))
     if report.simulated:
         top.append(f"> **{SIMULATED}**")
-    parts = [*top, *_blocks(report.conclusion)]
-    folded = []
-    for section in report.sections:
+    opened, folded = [*top, *_blocks(report.conclusion)], list[str]()
+    room, left_out = MAX_CHARACTERS - sum(map(len, opened)), 0
+    for section in sorted(report.sections, key=lambda each: (each.detail, each.supporting)):
         if not (body := "\n\n".join(_blocks(section.blocks))):
             continue
-        if section.detail:
-            title = _inert(html.escape(printable(section.title), quote=False))
-            folded.append(f"<details><summary>{title}</summary>\n\n{body}\n\n</details>")
-        else:
-            parts.append(f"### {_escaped(section.title)}\n\n{body}")
-    room = MAX_CHARACTERS - sum(len(part) + 2 for part in parts)
-    for index, part in enumerate(folded):
+        folds = section.detail or section.supporting or body.count("\n") > _LONGEST_OPEN
+        part = _folded(section.title, body) if folds else f"### {_escaped(section.title)}\n\n{body}"
+        if len(part) + 2 > room:
+            left_out += 1
+            continue
         room -= len(part) + 2
-        if room < 0:
-            left = len(folded) - index
-            parts.append(
-                f"{left} more sections would not fit in a comment; the HTML report has all."
-            )
-            break
-        parts.append(part)
-    return "\n\n".join(parts) + "\n"
+        (folded if folds else opened).append(part)
+    if len(folded) > _MOST_FOLDS:
+        rest = folded[_MOST_FOLDS - 1 :]
+        folded[-len(rest) :] = [_folded(f"{len(rest)} more sections", "\n\n".join(rest))]
+    if left_out:
+        folded.append(
+            f"{left_out} more sections would not fit in a comment; the HTML report has all."
+        )
+    return "\n\n".join(opened + folded) + "\n"
+
+
+def _folded(title: str, body: str) -> str:
+    summary = _inert(html.escape(printable(title), quote=False))
+    return f"<details><summary>{summary}</summary>\n\n{body}\n\n</details>"
 
 
 def _inert(text: str) -> str:
@@ -54,7 +60,7 @@ def _inert(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    return _inert(_MARKUP.sub(r"\\\g<0>", printable(text).strip()))
+    return _inert(_MARKUP.sub(r"\\\g<0>", printable(text).strip(" ")))
 
 
 def _phrase(phrase: Phrase) -> str:

@@ -29,12 +29,28 @@ def render_report(report: Report, *, detail: bool = False, more: str = "") -> Re
         parts.append(phrase_text(Phrase(" · ".join(report.facts), "dim")))
     if report.simulated:
         parts.append(phrase_text(Phrase(SIMULATED, "warn")))
+    parts += render_blocks(report.conclusion)
+    head = len(parts)
     for section in report.sections:
         if (detail or not section.detail) and (blocks := list(render_blocks(section.blocks))):
             parts += ["", Text(printable(section.title), "bold underline"), *blocks[1:]]
     if more and not detail and any(section.detail for section in report.sections):
         parts += ["", phrase_text(Phrase(more, "dim"))]
-    return Group(*parts, *render_blocks(report.conclusion))
+    return _Recapped(Group(*parts), report.conclusion[:1] if parts[head:] else [])
+
+
+@dataclass
+class _Recapped:
+    """Says the answer again at the end where it has scrolled off the screen."""
+
+    report: RenderableType
+    answer: list[Block]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        segments = list(console.render(self.report, options))
+        yield from segments
+        if console.is_terminal and sum(s.text.count("\n") for s in segments) > console.height:
+            yield from render_blocks(self.answer)
 
 
 def render_blocks(blocks: list[Block]) -> Iterator[RenderableType]:

@@ -1,0 +1,124 @@
+"""A report's answer, and the figures that it rests on."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from recipes.reports.content import figures
+from recipes.reports.content.cells import CellView, interval_chart
+from recipes.reports.document import Block, Bullets, Column, Command, Phrase, Section, Table, Tone
+from recipes.results.metrics import METRICS
+from recipes.results.runs import Action, Advice, Comparison, RunResult
+
+_TONES: dict[Action, Tone] = {
+    "apply": "good",
+    "trade_off": "warn",
+    "rerun": "warn",
+    "keep": "plain",
+}
+_ARMS_ANSWERED = 5
+_CELLS_IN_FULL = 3
+_INDENT = "\u2007"  # a space that Markdown and HTML keep
+_HOW_SURE = "The intervals are widened so that all hold at once, at least 95% of the time."
+
+
+def arms_by_advice(result: RunResult) -> list[str]:
+    """The most promising arm first. Against an earlier run, the one that lost most."""
+
+    def rank(arm: str) -> tuple[float, float]:
+        advice = result.advice[arm]
+        if result.earlier:
+            return result.verdicts.get(arm) != "fail", _net_gain(advice)
+        return get_args(Action).index(advice.action), -_net_gain(advice)
+
+    return sorted(result.advice, key=rank)
+
+
+def _net_gain(advice: Advice) -> float:
+    signs = {"better": 1, "worse": -1}
+    return sum(signs.get(each.outcome, 0) * abs(each.change or 1) for each in advice.evidence)
+
+
+def answer(result: RunResult) -> Iterator[Block]:
+    phrases = [_phrase(result.advice[arm]) for arm in arms_by_advice(result)]
+    yield from phrases[:1]
+    if others := phrases[1:_ARMS_ANSWERED]:
+        yield Bullets(others)
+    if rest := len(phrases[_ARMS_ANSWERED:]):
+        yield Phrase(f"The advice on {figures.counted(rest, 'more arm')} is in the detail.", "dim")
+
+
+def _phrase(advice: Advice) -> Phrase:
+    return Phrase(advice.text, _TONES[advice.action])
+
+
+def offer_to_run_on(result: RunResult) -> Iterator[Block]:
+    if result.run_on_repeats:
+        yield Phrase(
+            f"This keeps the trials so far and runs on until it is settled, first to "
+            f"{result.run_on_repeats:,} repeats:"
+        )
+        yield Command(f"stepdeck run --resume {result.run_id} --until-settled")
+
+
+def evidence_sections(result: RunResult, views: list[CellView]) -> Iterator[Section]:
+    """For each arm: a row for each deciding metric, or with many cells, a row for each cell."""
+    cells = {view.name: view for view in views}
+    for place, arm in enumerate(arms_by_advice(result)):
+        advice, unanswered = result.advice[arm], place >= _ARMS_ANSWERED
+        evidence = [each for each in advice.evidence if each.cell in cells]
+        title = f"Deciding metrics: {arm} against {result.baseline_arm}"
+        told: list[Block] = [_phrase(advice)] if unanswered else []
+        rows = _rows(evidence, cells, str(result.baseline_arm)) if evidence else []
+        if len({each.cell for each in evidence}) <= _CELLS_IN_FULL:
+            yield Section(title, [*told, *rows], unanswered, supporting=place > 0)
+        else:
+            yield Section(title, [*told, *_matrix(evidence, cells)], unanswered, supporting=True)
+            yield Section(f"{title}, with intervals", rows, detail=True)
+
+
+def _rows(evidence: list[Comparison], cells: dict[str, CellView], baseline: str) -> list[Block]:
+    spread = any(each.low != each.high for each in evidence)
+    several = len({each.cell for each in evidence}) > 1
+    rows: list[list[str | Phrase]] = []
+    for place, each in enumerate(evidence):
+        if several and each.cell != evidence[place - 1].cell:
+            rows.append([Phrase(each.cell, "dim"), *[""] * (4 + spread)])
+        rows.append(
+            [
+                _INDENT * several + cells[each.cell].label(each.metric),
+                *(figures.figure(each.metric, value) for value in (each.baseline, each.value)),
+                figures.change(each.change),
+                *[figures.interval(each)] * spread,
+                figures.sure_outcome(each.outcome),
+            ]
+        )
+    titles = [baseline, evidence[0].arm, "change", *["interval"] * spread]
+    blocks: list[Block] = [
+        Table([Column("", False), *map(Column, titles), Column("", False)], rows)
+    ]
+    if spread:
+        blocks.append(Phrase(_HOW_SURE, "dim"))
+    changes = {
+        f"{each.cell}: " * several + cells[each.cell].label(each.metric): (each, each.outcome)
+        for each in evidence
+    }
+    return [*blocks, *interval_chart(f"Change against {baseline}", changes)]
+
+
+def _matrix(evidence: list[Comparison], cells: dict[str, CellView]) -> list[Block]:
+    found = {(each.cell, each.metric): each for each in evidence}
+    metrics = list(dict.fromkeys(each.metric for each in evidence))
+    rows: list[list[str | Phrase]] = [
+        [cell, *(_marked(found.get((cell, metric))) for metric in metrics)]
+        for cell in dict.fromkeys(each.cell for each in evidence)
+    ]
+    columns = [Column("cell", numeric=False), *(Column(METRICS[m].label) for m in metrics)]
+    key = "✓ better, ✗ worse; the rest are too small to count, or may be noise."
+    return [Table(columns, rows), Phrase(key, "dim")]
+
+
+def _marked(found: Comparison | None) -> Phrase:
+    if found is None:
+        return Phrase("")
+    mark = {"better": "✓ ", "worse": "✗ "}.get(found.outcome, "")
+    return Phrase(mark + figures.change(found.change), figures.sure_outcome(found.outcome).tone)
