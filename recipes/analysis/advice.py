@@ -61,7 +61,7 @@ class _Answer:
     def __init__(self, question: Question, weighing: Weighing, checks: Sequence[Check]) -> None:
         self._question, self._weighing = question, weighing
         self._checks = [check for check in checks if check.metric != VALIDITY]
-        self._cells = {each.cell for each in (*weighing.evidence, *checks)}
+        self._cells = {each.cell for each in weighing.evidence} | {each.cell for each in checks}
         self._gains = self._moves(weighing.having("better"))
         self._losses = self._moves(weighing.having("worse"))
 

@@ -94,7 +94,9 @@ def keys(value, place):
     elif isinstance(value, dict):
         for key, item in value.items():
             yield place, key
-            if key not in FINDINGS:
+            if key == "advice":  # by arm
+                yield from keys(list(item.values()), f"{place}.{key}")
+            elif key not in FINDINGS:
                 yield from keys(item, f"{place}.{key}")
 
 

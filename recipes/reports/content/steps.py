@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
+from typing import get_args
 
 from engine_bridge.protocol.events import StepClass
 from engine_bridge.support.display import milliseconds, percent
@@ -9,7 +10,7 @@ from recipes.reports.content.figures import count, signed_time
 from recipes.reports.document import Column, Phrase, StackedBars, Table
 from recipes.results.runs import ClassTime, Explanation, StallShape, StepProfile
 
-CLASS_NAMES: dict[StepClass, str] = {
+CLASS_NAMES: dict[str, str] = {
     "decode": "decode only",
     "prefill": "prefill only",
     "stall": "stall (both)",
@@ -68,14 +69,14 @@ def stall_table(
 
 def _times_ms(profile: StepProfile) -> list[float]:
     """The time in each class of step, then the time between steps, for an average replica."""
-    busy = [profile.of_one_replica(name).total_ms for name in CLASS_NAMES]
+    busy = [profile.of_one_replica(name).total_ms for name in get_args(StepClass)]
     return [*busy, max(0.0, profile.wall_ms - sum(busy))]
 
 
 def profile_tables(profile: StepProfile) -> Iterator[Table]:
     """The time by step class, then the stall steps by shape."""
     names = [*CLASS_NAMES.values(), f"idle or {BETWEEN}"]
-    steps = [*(_steps_by_mean(profile.of_one_replica(name)) for name in CLASS_NAMES), ""]
+    steps = [*(_steps_by_mean(profile.of_one_replica(name)) for name in get_args(StepClass)), ""]
     times = _times_ms(profile)
     rows: list[list[str | Phrase]] = [
         [name, made, milliseconds(time), percent(time / sum(times) if sum(times) else None)]

@@ -49,13 +49,19 @@ async def test_a_recipe_ends_in_its_verdict_charts_and_the_policy_form(console, 
         await operator.sees("● LIVE")
         await operator.press("5", "s", then="runs on the simulator")
         await choose_file(operator, repeats=1)
-        await operator.sees(r"Verdict \(simulated\): PASS[\s\S]*Verdicts")
+        await operator.sees(r"A trade-off: with arm small[\s\S]*Verdict \(simulated\): PASS")
         pages = "\n".join(
             strip.text for strip in operator.app.screen.query_one("ReportPages").shown.strips
         )
-        for part in ("95% interval", "●", "Time to first token", "•\u00a0small", "stall steps"):
+        for part in (
+            "Change against",
+            "●",
+            "Time to first token",
+            "•\u00a0small",
+            "stalls by shape",
+        ):
             assert part in pages
-        await operator.press("n", then=r"SQL.*\n Verdicts")
+        await operator.press("n", then=r"SQL.*\n Deciding metrics")
         await operator.press("u", then=r"chunk  512 → 128")
     assert engine.policy().config["chunk"] == 512
 

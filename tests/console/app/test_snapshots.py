@@ -192,7 +192,7 @@ async def test_a_history(console, engine, stored):
         await tour.shows("history", "6", once="pressure")
         await tour.shows("report-tuning", "down", "enter", once="Goal")
         await tour.shows("report-recording", "escape", *["down"] * 3, "enter", once="Summary")
-        await tour.shows("report", "escape", "down", "down", "enter", once="Verdicts")
+        await tour.shows("report", "escape", "down", "down", "enter", once="Verdict")
         await tour.shows("report-next-section", "n", "n", "n", once="crowded")
         await tour.shows("report-comparison", "escape", "c", "up", "c", once="Simulated")
         await tour.shows("sql", "7", once="Enter runs")

@@ -123,7 +123,7 @@ def test_a_smaller_chunk_shows_as_a_better_itl_tail_under_the_same_load(history)
     assert found["itl_p99_ms"].low < found["itl_p99_ms"].change < found["itl_p99_ms"].high < 0
     assert {"ttft_p50_ms", "tpot_p99_ms", "e2e_p90_ms"} <= found.keys()
     assert found["itl_max_ms"].low is None and not compared.result.notes
-    assert "Better: ITL p99" in terminal(comparison_report(compared))
+    assert "with the new policy, ITL p99 fell" in terminal(comparison_report(compared))
     with pytest.raises(BadInput, match="no switch '2'; give 1, or `last`"):
         Compared.at_switch(StoredRun(history, 1), "2")
 

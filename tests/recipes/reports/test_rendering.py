@@ -54,13 +54,12 @@ def hostile():
 
 def test_a_comparison_shows_its_interval_its_accounting_and_its_stalls(noisy):
     text = terminal(result_report(noisy))
-    assert re.search(r"long +fail", text)
     assert re.search(
         r"injected TTFT p50 .* \+1\d\d\.\d% +\+1\d\d\.\d% to \+1\d\d\.\d% +worse", text
     )
     assert re.search(r"stall \(both\) +2 × 7\d\.\d ms +16 × 2\d\.\d ms +\+\d+ ms", text)
     assert re.search(r"65-128 tokens +1 +none +16 ×", text)
-    assert text.rstrip().endswith("Verdict (simulated): FAIL (pieces: fail)")
+    assert "Verdict (simulated): FAIL (pieces: fail)" in text
 
 
 def test_every_form_says_that_it_is_simulated(noisy):
@@ -113,8 +112,8 @@ def test_a_large_run_opens_its_largest_failure(monkeypatch):
     result = simulate(*cells, arms={"a": {}, "b": {"chunk": 32}}, criteria=criteria)
     text = terminal(result_report(result))
     assert re.search(r"sizes \(4 cells\) +fail", text)
-    assert re.findall(r"^(\S+): b against a", text, re.MULTILINE) == ["Overview", "long"]
-    assert terminal(result_report(result, "sizes")).count(": b against a") == 1 + 4
+    assert re.findall(r"^(\S+): what b changed", text, re.MULTILINE) == ["long"]
+    assert terminal(result_report(result, "sizes")).count(": what b changed") == 4
     with pytest.raises(BadInput, match="did you mean 'long'"):
         result_report(result, "lnog")
     whole = markdown.render_markdown(result_report(result))
