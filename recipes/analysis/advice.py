@@ -133,7 +133,7 @@ class _Answer:
 
     def _nothing_gained(self) -> str:
         if self._losses:
-            return f"{self._keep} shows no gain, and {self._losses}."
+            return f"{self._keep} shows no gain. With it, {self._losses}."
         main = [each for each in self._weighing.evidence if not each.decider.extreme]
         labels = listing([*dict.fromkeys(map(_label, main or self._weighing.evidence))], " or ")
         if not self._weighing.having("inconclusive"):
@@ -156,8 +156,8 @@ class _Answer:
     def _unsure(self, each: Evidence) -> str:
         low, high = each.change.interval or (-math.inf, math.inf)
         subject = _label(each) + self._on([each.cell])
-        if not math.isfinite(high) or high > 9:
-            return f"{subject} {_moved(each)}, which may be noise"
+        if high >= 1:
+            return f"{subject} {_moved(each)}, but that cannot yet be told from noise"
         ends = (percent(end, signed=True) for end in (low, high))
         return f"{subject} may have changed by anything from {' to '.join(ends)}"
 
@@ -178,7 +178,7 @@ class _Answer:
     def _on(self, cells: list[str]) -> str:
         if len(self._cells) == 1:
             return ""
-        return f" on {listing(cells)}" if len(cells) <= 2 else f" on {len(cells)} cells"
+        return f" on {len(cells)} cells" if cells[1:] else f" on {cells[0]}"
 
 
 def _label(each: Evidence) -> str:

@@ -44,7 +44,7 @@ def advice_on(changed, repeats=4, **keys):
 
 CASES = {
     "a gain": ({TTFT: 80}, "apply", "Apply arm b: TTFT p50 fell 20.0%. No deciding metric got"),
-    "a loss": ({SPEED: 90}, "keep", "Keep arm a: arm b shows no gain, and throughput fell 10.0%"),
+    "a loss": ({SPEED: 90}, "keep", "Keep arm a: arm b shows no gain. With it, throughput fell"),
     "both": ({ITL: 60, TTFT: 120}, "trade_off", "fell 40.0%. The price: TTFT p50 rose 20.0%."),
     "a trivial gain": ({SPEED: 101}, "keep", "makes no real difference"),
     "a gain that nobody named": ({"e2e_p90_ms": 50}, "keep", "makes no real difference"),

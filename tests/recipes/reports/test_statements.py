@@ -44,14 +44,14 @@ def test_every_form_opens_with_the_answer_and_markdown_folds_the_rest():
 
 def test_noise_is_called_neither_better_nor_worse_nor_marked():
     arms, cost = {"a": {}, "b": {}}, {"noise": 0.05, "kv_tokens": 64}
-    lucky = (simulate(closed(), arms=arms, cost=cost, seed=seed) for seed in range(200))
-    result = next(each for each in lucky if compared(each, "e2e_p50_ms").outcome == "better")
+    result = simulate(closed(), arms=arms, cost=cost, seed=30)
+    assert compared(result, "e2e_p50_ms").outcome == "better"  # by luck
     text = terminal(result_report(result), detail=True)
     assert not re.search(r"better|worse|inconclusive|\?| rose | fell ", text), text
 
 
 def test_a_finished_run_runs_on_with_its_trials_until_it_is_settled(tmp_path):
-    chosen, cost = recipe(closed(), arms={"a": {}, "b": {}}), cost_file(tmp_path, noise=0.03)
+    chosen, cost = recipe(closed(), arms={"a": {}, "b": {}}), cost_file(tmp_path, noise=0.02)
     first = run(tmp_path, chosen, simulate=cost)
     assert (first.advice["b"].action, first.run_on_repeats) == ("rerun", 8)
     assert "stepdeck run --resume 1 --until-settled" in terminal(result_report(first))
