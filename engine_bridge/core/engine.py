@@ -108,9 +108,7 @@ class Engine:
     def step(self) -> StepOutput:
         """Run one step to its end. Under overlap the next is started first."""
         try:
-            while len(self._in_flight) <= self.policy.overlap:
-                if not ((scheduled := self._schedule()) and self._execute(*scheduled)):
-                    break
+            self._fill()
             if self._in_flight:
                 self._commit()
         except Exception as error:
@@ -151,6 +149,12 @@ class Engine:
                 f"blocks of {page} tokens ({info.blocks * page} in all)"
             )
         return None
+
+    def _fill(self) -> None:
+        """Start steps until one is in flight, or two under overlap."""
+        while len(self._in_flight) <= self.policy.overlap:
+            if not ((scheduled := self._schedule()) and self._execute(*scheduled)):
+                break
 
     def _schedule(self) -> tuple[ScheduledStep, StepEvent] | None:
         """Plan a step, and begin its event. `_commit` fills in how the step went."""

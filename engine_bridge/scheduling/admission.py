@@ -46,7 +46,7 @@ class Admission:
     def set_aside(self, running: Running) -> int:
         """The blocks that running requests are expected to need beyond their promises."""
         blocks = 0
-        for request in self._estimated(running):
+        for request in self.estimated(running):
             expected = self._most_expected(request)
             if not request.given.ignore_eos:
                 expected = round(expected * self.new_token_ratio)
@@ -55,7 +55,7 @@ class Admission:
 
     def next_to_retract(self, running: Running) -> Request | None:
         """The request to preempt when a step's decodes do not fit. Called until it gives None."""
-        steps, estimated = self.STEPS_AFTER_RETRACTION, self._estimated(running)
+        steps, estimated = self.STEPS_AFTER_RETRACTION, self.estimated(running)
         needed = sum(
             self.allocator.shortfall(
                 running[request], min(request.limit, len(request.tokens) - 1 + steps)
@@ -73,11 +73,17 @@ class Admission:
             self.new_token_ratio = min(1, generated / asked)
         return None
 
-    def decoded(self) -> None:
-        """A step with decodes was planned."""
-        if self.new_token_ratio != self.LAST_RATIO:
+    def estimated(self, running: Running) -> Collection[Request]:
+        """The requests that were not promised all of their max_tokens."""
+        return running if self._estimates_all else [r for r in running if r.given.open_ended]
+
+    def decoded(self, steps: int = 1) -> None:
+        """That many steps with decodes were planned."""
+        if (ratio := self.new_token_ratio) != self.LAST_RATIO:
             decay = (self.FIRST_RATIO - self.LAST_RATIO) / self.DECAY_STEPS
-            self.new_token_ratio = max(self.LAST_RATIO, self.new_token_ratio - decay)
+            for _ in range(steps):  # a product would round otherwise
+                ratio -= decay
+            self.new_token_ratio = max(self.LAST_RATIO, ratio)
 
     def reset(self) -> None:
         """The engine is idle."""
@@ -85,9 +91,6 @@ class Admission:
 
     def _estimates(self, request: Request) -> bool:
         return self._estimates_all or request.given.open_ended
-
-    def _estimated(self, running: Running) -> Collection[Request]:
-        return running if self._estimates_all else [r for r in running if r.given.open_ended]
 
     def _most_expected(self, request: Request) -> int:
         most = self._open_ended_expected if request.given.open_ended else self.MOST_EXPECTED

@@ -1,7 +1,7 @@
 """An executor that computes nothing and takes as long as its cost model says."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
@@ -9,6 +9,7 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.guesses import VOCAB_SIZE, ChanceGuesser, token_at
 from engine_bridge.step.executor import ExecutorInfo
+from engine_bridge.step.hashes import token_array
 from engine_bridge.step.layout import CacheGroup, CacheLayout
 from engine_bridge.step.plan import Plan, Span, StepResult, kept_count
 from engine_bridge.step.request import Guesser, Request, Token
@@ -21,6 +22,8 @@ _MAX_CHUNK = 131_072
 _MAX_SEATS = 4096
 # Made once, because a simulation yields tokens by the million.
 _ONE_TOKEN = [(Token(token),) for token in range(VOCAB_SIZE)]
+_MOST_REPEATS = 4096
+_IDS = token_array([*range(VOCAB_SIZE), *range(_MOST_REPEATS)])
 
 
 class SimulatedExecutor:
@@ -63,20 +66,22 @@ class SimulatedExecutor:
         self._cost = cost
         self._clock = clock
         self._busy_until = 0.0
-        self._in_flight: deque[tuple[float, StepResult]] = deque()
+        self._gap_s = speed_factor * cost.gap_ms / 1000
+        self._plans: deque[Plan] = deque()  # in flight
+        self._timings: deque[tuple[float, float]] = deque()  # when each ends, and its ms
 
     def guesser(self, request: Request) -> Guesser:
         return ChanceGuesser(self._cost, request)
 
     def forward(self, plan: Plan) -> None:
-        cost, factor = self._cost, self.speed_factor
-        time = factor * cost.step_ms(StepWork.of_plan(plan))
-        start = max(self._clock() + factor * cost.gap_ms / 1000, self._busy_until)
-        self._busy_until = start + time / 1000
-        self._newest = plan, time
+        self._start(StepWork.of_plan(plan), self._clock())
+        self._plans.append(plan)
 
     def sample(self) -> None:
-        plan, time = self._newest
+        """Tokens depend on no earlier step, so `collect` can make them."""
+
+    def collect(self) -> StepResult:
+        plan, (ends_at, time) = self._plans.popleft(), self._timings.popleft()
         decodes = plan.spans[: plan.decodes]
         tokens: list[Sequence[Token]]
         if plan.draft_tokens:
@@ -86,12 +91,38 @@ class SimulatedExecutor:
         for span in plan.spans[plan.decodes :]:
             token = token_at(span.request, span.start + span.count)
             tokens.append(_ONE_TOKEN[token] if span.samples else ())
-        self._in_flight.append((self._busy_until, StepResult(tokens, time)))
-
-    def collect(self) -> StepResult:
-        ends_at, result = self._in_flight.popleft()
         self._clock.wait_until(ends_at)
-        return result
+        return StepResult(tokens, time)
+
+    def least_s(self, repeats: int) -> float:
+        """Contexts only grow, so no step is shorter than the oldest in flight."""
+        return repeats * self._timings[0][1] / 1000
+
+    def repeat(self, most: int, in_time: Callable[[float], bool]) -> list[tuple[float, float]]:
+        work, timings, done = StepWork.of_plan(self._plans[-1]), self._timings, []
+        for _ in range(min(most, _MOST_REPEATS)):
+            if not in_time(ended := timings[0][0]):
+                break
+            done.append(timings.popleft())
+            work.decode_context += work.decodes
+            self._start(work, ended)
+        if done:
+            self._clock.wait_until(done[-1][0])
+        return done
+
+    def tokens_ahead(self, plan: Plan, steps: int) -> list[Sequence[int]]:
+        return [
+            _IDS[(first := (span.request.tokens[0] + span.start) % VOCAB_SIZE) : first + steps]
+            for span in plan.spans
+        ]
+
+    def _start(self, work: StepWork, now: float) -> None:
+        time = self.speed_factor * self._cost.step_ms(work)
+        start = now + self._gap_s
+        if start < self._busy_until:
+            start = self._busy_until
+        self._busy_until = start + time / 1000
+        self._timings.append((self._busy_until, time))
 
 
 def _verified(span: Span) -> list[Token]:

@@ -1,14 +1,19 @@
 """Hashes of tokens: of a whole prompt or output, and of each page for the prefix cache."""
 
-import struct
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 
 TOKEN_BYTES = 4
 
 
+def token_array(tokens: Iterable[int] | bytes = ()) -> "array[int]":
+    """Unlike a list, it is copied, hashed and freed without a visit to each token's object."""
+    return array("I", tokens)
+
+
 def pack_tokens(tokens: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(tokens)}I", *tokens)
+    return token_array(tokens).tobytes()
 
 
 def token_hash(tokens: Sequence[int]) -> str:
@@ -21,7 +26,7 @@ class PageKeys:
 
     __slots__ = ("_chain", "_keys", "_page_tokens", "_tokens")
 
-    def __init__(self, tokens: list[int], page_tokens: int) -> None:
+    def __init__(self, tokens: Sequence[int], page_tokens: int) -> None:
         self._tokens = tokens
         self._page_tokens = page_tokens
         self._keys: list[bytes] = []

@@ -56,7 +56,7 @@ class NewRequest(Struct, tag=True, array_like=True):
     """A request as it is given to an engine, in process or over the wire."""
 
     request_id: str
-    prompt: list[int]
+    prompt: list[int]  # in process, a `token_array` will do as well
     max_tokens: int  # with 0 it computes its prompt, and ends with "length"
     sampling: Sampling = Sampling()
     ignore_eos: bool = False  # the request will use all of max_tokens, so admission counts on that
@@ -144,7 +144,7 @@ class Request:
         self.arrived_at = arrived_at
         self.stop_check = stop_check
         # The prompt, then the output so far. Under overlap the newest token is still missing.
-        self.tokens = list(given.prompt)
+        self.tokens = given.prompt[:]
         self.page_keys = PageKeys(self.tokens, page_tokens)
         self.prompt_tokens = len(self.tokens)
         self.max_tokens = given.max_tokens

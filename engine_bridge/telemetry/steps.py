@@ -128,12 +128,24 @@ class StepTotals:
 
     @classmethod
     def of(cls, steps: Sequence[StepEvent]) -> Self:
-        sums = StepSums()
+        sums, plain = StepSums(), []
         by_class: dict[str, list[float]] = {"decode": [], "prefill": [], "stall": []}
         for step in steps:
-            sums.count(step)
-            sums.measure(step)
-            by_class[step.step_class].append(step.duration_ms)
+            if step.prefill_tokens or step.contended or step.draft_tokens or not step.decode_reqs:
+                sums.count(step)
+                sums.measure(step)
+                by_class[step.step_class].append(step.duration_ms)
+            else:  # most steps only decode, and those are summed a field at a time
+                plain.append(step)
+                sums.decode_ms += step.duration_ms
+        sums += StepSums(
+            steps=len(plain),
+            decode_only_steps=len(plain),
+            retractions=sum([step.retracted for step in plain]),
+            decode_tokens=sum([step.decode_tokens for step in plain]),
+            output_tokens=sum([step.output_tokens for step in plain]),
+        )
+        by_class["decode"] += [step.duration_ms for step in plain]
         found = {name: set(map(attrgetter(field), steps)) - {None} for name, field in PEAKS.items()}
         found["stall_max_ms"] = set(by_class["stall"])
         durations = {

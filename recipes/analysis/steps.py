@@ -65,5 +65,5 @@ def step_profile(steps: Steps) -> StepProfile | None:
 def _times_by_class(steps: Steps) -> dict[str, list[float]]:
     times: dict[str, list[float]] = defaultdict(list)
     for step in steps:
-        times[step.step_class].append(step.duration_ms)
+        times[step.step_class if step.prefill_tokens else "decode"].append(step.duration_ms)
     return times

@@ -4,7 +4,7 @@ import random
 import time
 import uuid
 
-from engine_bridge.core.engine import Engine
+from engine_bridge.core.repeating import RepeatingEngine
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
@@ -76,5 +76,5 @@ class VirtualTestbed:
     def _replica(self, number: int, policy: Policy, factor: float) -> VirtualReplica:
         clock = VirtualClock()
         executor = SimulatedExecutor(self._cost, self._options, policy, clock, factor)
-        engine = Engine(executor, policy, clock, number, self._options.scheduler_cls)
+        engine = RepeatingEngine(executor, policy, clock, number, self._options.scheduler_cls)
         return VirtualReplica(engine, clock)

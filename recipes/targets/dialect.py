@@ -49,7 +49,7 @@ class Dialect:
         elif self.form == "text" or spec.prompt_tokens is None:
             body["prompt"] = renderer.text(spec)
         else:
-            body["prompt"] = renderer.tokens(spec)
+            body["prompt"] = renderer.tokens(spec).tolist()
         body |= {self.limit_field: self.limit(call), "stream": True} | self._optional(call)
         content = msgspec.json.encode(body)
         headers = {

@@ -3,17 +3,17 @@
 import heapq
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
-from engine_bridge.core.engine import Engine
+from engine_bridge.core.repeating import RepeatingEngine
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import Event
 from engine_bridge.scheduling.routing import Router
-from engine_bridge.step.request import NewRequest, StepOutput, Token
+from engine_bridge.step.request import NewRequest, StepOutput
 from engine_bridge.support.clocks import VirtualClock
 from recipes.results.metrics import CallEnding
 from recipes.workloads.calls import Action, Call, Cancel, OnFraction, Workload
@@ -21,20 +21,23 @@ from recipes.workloads.limits import OpenPrompts
 from recipes.workloads.prompts import Renderer
 
 # At one moment, a step's tokens arrive, then clients act on them, then the next step is planned.
-_TOKENS, _CLIENTS, _PLAN = range(3)
-_STEPS_PER_TURN, _TURNS_PER_REPORT = 32, 64
+# The rank of a step's tokens is its replica's number.
+_CLIENTS, _PLAN = 2**30, 2**30 + 1
+_TURNS_PER_REPORT = 1024
 _APART_S = 1e-9
-_TOKEN_BYTES = 8
+_TOKEN_BYTES = 8  # in the prompt as it was given, and in its request
 
 _ENDINGS: dict[str, CallEnding] = {"stop": "completed", "length": "completed", "oom": "oom"}
 
 
 @dataclass(slots=True, eq=False)
 class VirtualReplica:
-    engine: Engine
+    engine: RepeatingEngine
     clock: VirtualClock
     stepping: bool = False
     open_requests: int = 0
+    repeats: int = 0  # that its engine offered for the step that it has started
+    wakes_at: float | None = None  # while it leaves that step unfinished
 
 
 class VirtualTarget:
@@ -52,28 +55,23 @@ class VirtualTarget:
         self._timeout_s = timeout_s
         self._transit_s = transit_s
         info = replicas[0].engine.executor.info
-        self._drafts = info.draft_tokens > 0
         self._renderer = Renderer(info.vocab_size)
         self._router = Router(info.blocks * info.layout.page_tokens)
         self._origin = max(replica.clock.now for replica in replicas)
         self._now = 0.0
+        self._until = math.inf
         self._agenda: list[tuple[float, int, int, Callable[[Any], None], object]] = []
         self._order = count()
         self._open: dict[str, Call] = {}
         self._open_prompts = OpenPrompts()
-        self._homes: dict[Call, VirtualReplica] = {}
+        self._homes: dict[Call, tuple[VirtualReplica, MutableSequence[int]]] = {}  # and its tokens
         self._awaiting_milestone: list[Call] = []
-        # Consecutive steps mostly serve the same requests, so their tokens are buffered here.
-        self._served: list[str] = []
-        self._times = array("d")
-        self._tokens: list[Token] = []
         self._act(workload.start())
 
     def run(self, on_fraction: OnFraction, until: float = math.inf) -> list[Event]:
         """Fills in the workload's calls, and returns the engines' events. It can go on later."""
         agenda, turns = self._agenda, 0
-        if until < math.inf:  # so that no replica runs its steps beyond it
-            self._at(until, _CLIENTS, lambda _: None, None)
+        self._until = until
         while agenda and agenda[0][0] <= until:
             self._now, _, _, handler, argument = heapq.heappop(agenda)
             handler(argument)
@@ -100,30 +98,32 @@ class VirtualTarget:
     def _send(self, call: Call) -> None:
         prompt = self._renderer.tokens(call.spec)
         replica = self._route(prompt)
+        self._interrupt(replica)
         arrived_at = self._origin + self._now
         if not replica.stepping:
             replica.clock.wait_until(arrived_at)
-        spec, call.sent = call.spec, self._now - self._transit_s
+        spec, name, call.sent = call.spec, call.name, self._now - self._transit_s
         stop_after = spec.output_tokens or spec.likely_tokens
         request = NewRequest(
-            call.name,
-            prompt,
+            name,
+            cast("list[int]", prompt),
             spec.max_tokens,
             ignore_eos=spec.output_tokens == spec.max_tokens,
-            client_id=call.name,
+            client_id=name,
             priority=spec.priority,
             arrived_at=arrived_at,
             stop_after=stop_after if stop_after and stop_after < spec.max_tokens else None,
         )
         call.prompt_tokens = len(prompt)
         self._open_prompts.add(len(prompt) * _TOKEN_BYTES)
-        self._open[call.name], self._homes[call] = call, replica
+        self._open[name], self._homes[call] = call, (replica, [])
         replica.open_requests += 1
         try:
             replica.engine.add(request)
         except BadInput as refusal:
             self._end(call, "unsupported", str(refusal))
             return
+        self._homes[call] = replica, replica.engine.tokens_of(name)
         if call.milestone:
             self._awaiting_milestone.append(call)
         if self._timeout_s:
@@ -133,7 +133,7 @@ class VirtualTarget:
             replica.stepping = True
             self._at(self._now, _PLAN, self._step, replica)
 
-    def _route(self, prompt: list[int]) -> VirtualReplica:
+    def _route(self, prompt: Sequence[int]) -> VirtualReplica:
         replicas = self._replicas
         if len(replicas) == 1:
             return replicas[0]
@@ -143,55 +143,74 @@ class VirtualTarget:
     def _give_up(self, order: tuple[Call, CallEnding, str | None]) -> None:
         call = order[0]
         if call.ending is None:
-            self._homes[call].engine.cancel(call.name)
+            replica, _ = self._homes[call]
+            self._interrupt(replica)
+            replica.engine.cancel(call.name)
             self._end(*order)
 
     def _step(self, replica: VirtualReplica) -> None:
-        """Run the replica's steps back to back, until something on the agenda is due first."""
-        agenda, engine = self._agenda, replica.engine
-        for _ in range(_STEPS_PER_TURN):
-            if engine.idle:
-                replica.stepping = False
+        """Start a step. If it repeats, how often depends on what the clients do meanwhile."""
+        engine = replica.engine
+        if engine.idle:
+            replica.stepping = False
+            return
+        repeats = engine.start()
+        replica.repeats = 0 if self._awaiting_milestone else repeats
+        if replica.repeats:
+            wakes_at = min(self._now + engine.executor.least_s(repeats), self._until)
+            if self._next_turn() < wakes_at:
+                replica.wakes_at = wakes_at
+                self._at(wakes_at, _PLAN, self._wake, replica)
                 return
-            output = engine.step()
-            ends = max(self._now, replica.clock.now - self._origin)
-            if output.endings or self._awaiting_milestone or (agenda and agenda[0][0] <= ends):
-                self._at(ends, _TOKENS, self._deliver, output)
-                break
-            self._now = ends
+        self._finish(replica, self._next_turn())
+
+    def _next_turn(self) -> float:
+        return min(self._agenda[0][0], self._until) if self._agenda else self._until
+
+    def _wake(self, replica: VirtualReplica) -> None:
+        if replica.wakes_at == self._now:
+            self._finish(replica, self._next_turn())
+
+    def _interrupt(self, replica: VirtualReplica) -> None:
+        """Bring the replica's engine up to now, before a client deals with it."""
+        if replica.wakes_at is not None:
+            self._finish(replica, self._now)
+
+    def _finish(self, replica: VirtualReplica, before: float) -> None:
+        """Take the repeats that end before that moment, and then one step to its end."""
+        replica.wakes_at, origin = None, self._origin
+        if replica.repeats:
+            served, ends = replica.engine.repeat(replica.repeats, lambda at: at - origin < before)
+            times = array("d", [end - origin for end in ends])
+            for call in filter(None, map(self._open.get, served)):
+                call.chunk_times += times
+        output = replica.engine.finish()
+        if (end := replica.clock.now - origin) > self._now:
+            self._at(end, replica.engine.replica, self._deliver, output)
+        else:
             self._deliver(output)
-        self._at(ends, _PLAN, self._step, replica)
+        self._at(max(end, self._now), _PLAN, self._step, replica)
 
     def _deliver(self, output: StepOutput) -> None:
-        # With drafts a request may have several tokens in a step, which must stay in order.
-        if output.request_ids != self._served or self._drafts:
-            self._flush_tokens()
-            self._served = output.request_ids
-        self._times.append(self._now)
-        self._tokens += output.tokens
+        now = self._now
+        for call in filter(None, map(self._open.get, output.request_ids)):
+            call.chunk_times.append(now)
         if self._awaiting_milestone:
-            self._flush_tokens()
             for call in [
-                c for c in self._awaiting_milestone if len(c.tokens) >= c.milestone or c.ending
+                c for c in self._awaiting_milestone if len(c.chunk_times) >= c.milestone or c.ending
             ]:
                 self._awaiting_milestone.remove(call)
-                self._act(self._workload.reached(call, self._now))
+                self._act(self._workload.reached(call, now))
         for ending in output.endings:
             if ended := self._open.get(ending.request_id):
                 self._end(ended, _ENDINGS.get(ending.outcome, "failed"), ending.error)
 
-    def _flush_tokens(self) -> None:
-        for place, name in enumerate(self._served if self._times else ()):
-            if call := self._open.get(name):
-                call.chunk_times += self._times
-                call.tokens += [token.id for token in self._tokens[place :: len(self._served)]]
-        del self._times[:], self._tokens[:]
-
     def _end(self, call: Call, ending: CallEnding, error: str | None) -> None:
-        self._flush_tokens()
         del self._open[call.name]
-        self._open_prompts.remove((call.prompt_tokens or 0) * _TOKEN_BYTES)
-        self._homes.pop(call).open_requests -= 1
-        call.output_tokens = len(call.tokens)
+        prompt, (replica, tokens) = call.prompt_tokens or 0, self._homes.pop(call)
+        self._open_prompts.remove(prompt * _TOKEN_BYTES)
+        replica.open_requests -= 1
+        call.output_tokens = len(call.chunk_times)
+        call.tokens = tokens[prompt : prompt + call.output_tokens]
         call.end(self._now, ending, error)
         self._act(self._workload.ended(call, self._now))

@@ -4,7 +4,7 @@ Times are seconds from the start of the trial.
 """
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -28,7 +28,7 @@ class Call:
 
     sent: float | None = None
     chunk_times: "array[float]" = field(default_factory=lambda: array("d"))  # chunks with tokens
-    tokens: list[int] = field(default_factory=list)  # if the server gives their ids
+    tokens: MutableSequence[int] = field(default_factory=list)  # if the server gives their ids
     text: list[str] = field(default_factory=list)
     prompt_tokens: int | None = None  # as the server counted them
     cached_tokens: int | None = None  # those of them that the server says it found in a cache

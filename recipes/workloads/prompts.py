@@ -2,14 +2,16 @@
 
 import secrets
 import zlib
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine_bridge.step.hashes import token_array
 from recipes.datasets.rows import BYTES_PER_TOKEN, Message
 
 # Filler avoids both ends of a vocabulary, where the special tokens are.
@@ -30,10 +32,9 @@ class Filler:
     key: tuple[int, ...]
     length: int
 
-    def draw(self, salt: int, low: int, high: int) -> list[int]:
-        generator = np.random.default_rng((salt, *self.key))
-        drawn: list[int] = _numbers()[generator.integers(low, high, self.length)].tolist()
-        return drawn
+    def draw(self, salt: int, low: int, high: int) -> "array[int]":
+        draw = _remembered_draw if self.length <= _LONGEST_REMEMBERED else _random_draw
+        return _as_tokens(draw((salt, *self.key), low, high, self.length))
 
     def without_first(self, count: int) -> Self:
         return replace(self, length=self.length - count)
@@ -49,14 +50,13 @@ class Blocks:
     length: int
     start: int = 0
 
-    def draw(self, salt: int, low: int, high: int) -> list[int]:
+    def draw(self, salt: int, low: int, high: int) -> "array[int]":
         # A generator for each block would cost more than a block of 16 takes to compute.
         key = np.random.SeedSequence((salt, self.seed)).generate_state(1, np.uint64)
         ids = np.array([block_id % 2**64 for block_id in self.ids], np.uint64)
         block, place = np.divmod(np.arange(self.start, self.start + self.length), self.block_tokens)
         mixed = _mixed(_mixed(ids ^ key)[block] + place.astype(np.uint64))
-        drawn: list[int] = _numbers()[low + (mixed % np.uint64(high - low)).astype(int)].tolist()
-        return drawn
+        return _as_tokens(low + (mixed % np.uint64(high - low)).astype(int))
 
     def without_first(self, count: int) -> Self:
         return replace(self, start=self.start + count, length=self.length - count)
@@ -69,17 +69,24 @@ def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return values
 
 
-@cache
-def _numbers() -> NDArray[np.object_]:
-    """One shared int for each token id: queued prompts then take a fifth of the memory."""
-    return np.arange(_LAST_TOKEN).astype(object)
+def _random_draw(seed: tuple[int, ...], low: int, high: int, length: int) -> NDArray[np.uint16]:
+    return np.random.default_rng(seed).integers(low, high, length).astype(np.uint16)
+
+
+# Each trial of a search sends the same prompts, and seeding a generator takes as long as a step.
+_LONGEST_REMEMBERED = 8192
+_remembered_draw = lru_cache(maxsize=4096)(_random_draw)  # 64 MiB at most
+
+
+def _as_tokens(drawn: NDArray[np.integer]) -> "array[int]":
+    return token_array(drawn.astype(np.uint32).tobytes())
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
     """An earlier turn's output. `filler` stands in for tokens whose ids the server did not give."""
 
-    tokens: list[int]
+    tokens: Sequence[int]
     text: str
     filler: Filler
 
@@ -94,7 +101,7 @@ class Transcript:
 
     unrendered: list[Piece | Message] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)  # a target fills in either this or `text`
+    tokens: "array[int]" = field(default_factory=token_array)  # a target fills in this or `text`
     text: str = ""
 
     def add(self, *parts: Piece | Message) -> None:
@@ -106,7 +113,7 @@ class Transcript:
         return parts
 
     def forget(self) -> None:
-        self.unrendered, self.messages, self.tokens, self.text = [], [], [], ""
+        self.unrendered, self.messages, self.tokens, self.text = [], [], token_array(), ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +152,7 @@ class Renderer:
         size = self.vocab_size
         return min(_FIRST_TOKEN, size // 8), min(_LAST_TOKEN, size - size // 16)
 
-    def tokens(self, spec: RequestSpec) -> list[int]:
+    def tokens(self, spec: RequestSpec) -> "array[int]":
         """The prompt as token ids. Text becomes stand-in tokens that keep its shared prefixes."""
         own = self._tokens_of((*spec.pieces, *spec.messages))
         if not (earlier := spec.earlier):
@@ -166,15 +173,15 @@ class Renderer:
         chat[0]["content"] = self.text(spec) + chat[0]["content"]
         return chat
 
-    def _tokens_of(self, parts: Iterable[Piece | Message]) -> list[int]:
-        tokens: list[int] = []
+    def _tokens_of(self, parts: Iterable[Piece | Message]) -> "array[int]":
+        tokens = token_array()
         for part in parts:
             if isinstance(part, MadeUp):
                 tokens += part.draw(self.salt, *self._token_range)
             elif isinstance(part, Reply):
-                tokens += part.tokens or part.filler.draw(self.salt, *self._token_range)
+                tokens.extend(part.tokens or part.filler.draw(self.salt, *self._token_range))
             else:
-                tokens += self._stand_ins(part if isinstance(part, str) else part.content)
+                tokens.extend(self._stand_ins(part if isinstance(part, str) else part.content))
         return tokens
 
     def _text_of(self, parts: Iterable[Piece | Message]) -> str:

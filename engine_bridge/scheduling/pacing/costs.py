@@ -1,6 +1,7 @@
 """What steps cost on this engine, as measured. The measurements outlive policy switches."""
 
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import sqrt
 from typing import NamedTuple
@@ -66,6 +67,20 @@ class MeasuredCosts:
             drafts, tokens = step.draft_tokens / decodes, step.decode_tokens / decodes
             self.drafts_per_decode += _DRAFT_WEIGHT * (drafts - self.drafts_per_decode)
             self.tokens_per_decode += _DRAFT_WEIGHT * (tokens - self.tokens_per_decode)
+
+    def observe_decodes(self, steps: Sequence[StepEvent]) -> None:
+        """As `observe` on each of these steps, which have no prompt tokens and no drafts."""
+        kept = self._by_size[0]
+        among_first = len(kept) < _FEW_STEPS
+        kept.extend(
+            [
+                (StepWork(step.decode_reqs, step.decode_context_tokens), step.duration_ms)
+                for step in steps[-_KEPT_STEPS:]
+            ]
+        )
+        self.decode_step_ms = steps[-1].duration_ms
+        self._rows.pop(0, None)
+        self._steps_to_refit -= _REFIT_STEPS if among_first else len(steps)
 
     def add(self, work: StepWork, duration_ms: float, *, profile: bool = False) -> None:
         if not (tokens := work.prefill_tokens):

@@ -9,7 +9,7 @@ from engine_bridge.protocol.reasons import Reason
 from engine_bridge.protocol.status import Fairness
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.scheduling.pacing.registry import pacing_rule
-from engine_bridge.scheduling.pacing.rule import Allowance, Prompt, StepLoad
+from engine_bridge.scheduling.pacing.rule import Allowance, PacingRule, Prompt, StepLoad
 from engine_bridge.scheduling.pacing.share import ComputeShare
 
 R = TypeVar("R")
@@ -106,6 +106,15 @@ class Pacer:
             self._in_flight -= 1
             if step:
                 self.rule.observe(step)
+
+    def observe_repeats(self, steps: Sequence[StepEvent]) -> None:
+        """These steps of plain decodes have ended, and as many like them were planned."""
+        if self.rule and type(self.rule).observe is not PacingRule.observe:
+            for step in steps:
+                self.costs.observe(step)
+                self.rule.observe(step)
+        else:
+            self.costs.observe_decodes(steps)
 
     def fairness(self, backlog_tokens: int) -> Fairness:
         fairness = self.rule.fairness() if isinstance(self.rule, ComputeShare) else Fairness()
