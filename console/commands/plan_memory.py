@@ -10,15 +10,17 @@ import typer
 from pydantic import Field
 
 from console.commands.common.flags import JsonFlag, with_flags
-from console.commands.common.output import note, out, print_json, print_table
+from console.commands.common.output import err, note, out, print_json, print_table
 from console.session.settings import flag_name, load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.validation import Integer, Size, Strict
-from engine_bridge.sizing.geometry import price_geometry
+from engine_bridge.sizing.geometry import GroupingCost, load_geometry
 from engine_bridge.sizing.needs import GroupingPlan, MemoryNeeds, memory_needs
 from engine_bridge.support.display import byte_size, percent, printable
+from recipes.reports.document import Column, Table
+from recipes.reports.render.table import FittedTable
 
 _FLAGS = (
     *("model", "device", "dtype", "kernels", "max_model_len", "replicas"),
@@ -38,7 +40,10 @@ class PlanOptions(Strict):
 def command(
     flags: dict[str, Any],
     geometry: Annotated[
-        Path | None, typer.Option(help="Price a JSON file of buckets in place of a model.")
+        Path | None,
+        typer.Option(
+            help="Price buckets in place of a model: a JSON file, glm-5.3-fp8 or glm-5.3-nvfp4."
+        ),
     ] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -49,11 +54,10 @@ def command(
     if geometry:
         if flags:
             raise BadInput(f"{flag_name(min(flags))} does not apply with --geometry")
-        costs = price_geometry(geometry)
-        print_json(costs)
+        given = load_geometry(geometry)
+        print_json(costs := given.costs())
         if not json:
-            saved = 1 - costs["weighted"].cost_bytes / costs["uniform"].cost_bytes
-            note(f"weighted saves {saved:.2%} of uniform's cost", "muted")
+            _sum_up(costs, dict(given.published.items()))
         return
     asked = PlanOptions.parse({key: flags.pop(key, None) for key in PlanOptions.model_fields})
     settings = load_settings(**flags)
@@ -64,6 +68,23 @@ def command(
         print_json(capacity)
     else:
         _show(capacity)
+
+
+def _sum_up(costs: dict[str, GroupingCost], published: dict[str, GroupingCost]) -> None:
+    """On stderr, since scripts read a geometry's JSON from stdout even without --json."""
+
+    def cost(of: GroupingCost | None) -> str:
+        return f"{of.cost_bytes:,} bytes, groups {of.groups}" if of else "-"
+
+    if published:
+        columns = [Column("", numeric=False), Column("ours"), Column("published")]
+        err.print(
+            FittedTable(
+                Table(columns, [[n, cost(costs[n]), cost(published.get(n))] for n in costs])
+            )
+        )
+    saved = 1 - costs["weighted"].cost_bytes / costs["uniform"].cost_bytes
+    note(f"weighted saves {saved:.2%} of uniform's cost", "muted")
 
 
 def _show(capacity: MemoryNeeds) -> None:

@@ -40,6 +40,10 @@ def command(
     resume: Annotated[
         str | None, typer.Option(metavar="RUN", help="Finish this run.", show_default=False)
     ] = None,
+    cell: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Only these cells. Repeatable.", show_default=False),
+    ] = None,
     repeats: RepeatsFlag = None,
     until_settled: UntilSettledFlag = False,
     decide_by: DecideByFlag = None,
@@ -52,7 +56,7 @@ def command(
     output = {"as_json": as_json, "progress_json": progress_json}
     if resume is not None:
         fixed = {"a recipe": recipe, "--baseline": baseline, "--repeats": repeats}
-        fixed["--decide-by"] = decide_by
+        fixed |= {"--decide-by": decide_by, "--cell": cell or None}
         fixed |= {flag_name(key): True for key in flags if key not in KEYS}
         if given := [name for name, value in fixed.items() if value is not None]:
             raise BadInput(f"{given[0]} does not apply with --resume: the run keeps its own")
@@ -69,7 +73,9 @@ def command(
     config = replace(run_config(settings, flags, url), until_settled=until_settled)
     earlier = read_result(baseline) if baseline else None
     run_and_report(
-        lambda history, progress: run_recipe(chosen, history, config, progress, earlier),
+        lambda history, progress: run_recipe(
+            chosen, history, config, progress, earlier, cell or ()
+        ),
         settings.db,
         **output,
     )

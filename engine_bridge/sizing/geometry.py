@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
-from msgspec import Struct
 from pydantic import Field
 
+from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.protocol.options import Grouping
 from engine_bridge.protocol.validation import Integer, Strict
 from engine_bridge.step.layout import SPLITS, LayerBucket
 from engine_bridge.support.files import read_json
 
+_BUNDLED = Path(__file__).with_name("geometries")
 _LARGEST = 2**48
 
 
@@ -18,18 +20,33 @@ class _Bucket(Strict):
     blocks: Integer = Field(ge=1, le=_LARGEST)
 
 
-class _Geometry(Strict):
+class GroupingCost(Strict):
+    cost_bytes: Integer = Field(ge=1)
+    """Of one longest request."""
+    groups: list[Integer]
+    """How many each bucket becomes."""
+
+
+class Geometry(Strict):
     align: Integer = Field(1, ge=1, le=_LARGEST)
     buckets: list[_Bucket] = Field(min_length=1)
+    published: dict[Grouping, GroupingCost] = Field({})
+
+    def costs(self) -> dict[str, GroupingCost]:
+        buckets = [LayerBucket(b.layers, b.page_bytes, b.blocks) for b in self.buckets]
+        splits = {name: split(buckets, self.align) for name, split in SPLITS.items()}
+        return {  # unchecked, since a product of sizes may pass the limit on what a file gives
+            name: GroupingCost.model_construct(cost_bytes=each.cost_bytes, groups=[*each.groups])
+            for name, each in splits.items()
+        }
 
 
-class GroupingCost(Struct):
-    cost_bytes: int  # of one longest request
-    groups: tuple[int, ...]  # how many each bucket becomes
-
-
-def price_geometry(path: Path) -> dict[str, GroupingCost]:
-    geometry = _Geometry.parse(read_json(path), str(path))
-    buckets = [LayerBucket(b.layers, b.page_bytes, b.blocks) for b in geometry.buckets]
-    splits = {name: split(buckets, geometry.align) for name, split in SPLITS.items()}
-    return {name: GroupingCost(split.cost_bytes, split.groups) for name, split in splits.items()}
+def load_geometry(path: Path) -> Geometry:
+    """A JSON file, or else a bundled name."""
+    if not path.exists():
+        bundled = {each.stem: each for each in sorted(_BUNDLED.glob("*.json"))}
+        if (name := str(path).lower()) not in bundled:
+            cause = unknown("bundled geometry", str(path), bundled)
+            raise BadInput(f"cannot read {path}: no such file, and {cause}")
+        path = bundled[name]
+    return Geometry.parse(read_json(path), str(path))

@@ -14,6 +14,7 @@ from recipes.analysis.deciders import deciders
 from recipes.analysis.evidence import Evidence, Weighing
 from recipes.analysis.explanations import explain
 from recipes.analysis.intervals import USUAL_TAIL
+from recipes.analysis.published import beside_published
 from recipes.analysis.rounds import tail_of_round
 from recipes.results.runs import EARLIER, Check, RunResult, Trial, worst
 from recipes.schema.recipe import Recipe
@@ -62,6 +63,7 @@ def build_result(
             result.verdicts[arm] = verdict if complete or verdict != "pass" else "inconclusive"
     result.verdict = worst(result.verdicts.values())
     result.notes += _unused(recipe, result)
+    result.published = beside_published(recipe, trials)
     return result
 
 

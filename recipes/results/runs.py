@@ -11,6 +11,7 @@ from msgspec import Struct
 from engine_bridge.protocol.errors import ExitCode
 from engine_bridge.protocol.events import StepClass
 from engine_bridge.telemetry.steps import Metrics
+from recipes.results.published import BesideTable
 
 FORMAT_VERSION = 1
 CURRENT_ARM = "current"
@@ -183,6 +184,7 @@ class RunResult(Struct, kw_only=True):
     earlier: list[Trial] = []  # of --baseline, each under the arm that it is compared with
     comparisons: list[Comparison]
     explanations: list[Explanation]
+    published: list[BesideTable] = []
 
     @property
     def exit_code(self) -> ExitCode:

@@ -1,7 +1,7 @@
 """Runs a recipe: every trial in turn, each stored as it ends."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -40,21 +40,34 @@ def run_recipe(
     config: RunConfig,
     progress: ProgressReporter | None = None,
     baseline: RunResult | None = None,
+    only: Sequence[str] = (),
 ) -> RunResult:
-    """With a `baseline`, each arm is compared with that result and not with the first arm.
+    """With a `baseline`, each arm is compared with that result and not with the first arm. With
+    `only`, the cells that those globs pick are run.
 
     A cancelled run has the status "interrupted", or raises Cancelled if it was not yet stored.
     """
     if baseline and config.until_settled:
         raise BadInput(_NO_PARTNERS)
+    whole, notes = len(recipe.cells), []
+    if only and len((recipe := recipe.only(only)).cells) < whole:
+        notes.append(f"--cell picked {len(recipe.cells)} of {whole} cells; no other is judged")
     cells = [with_runs_pinned(cell, history) for cell in recipe.cells]
     cost = load_cost(config.simulate) if config.simulate else None
+    if cost and recipe.cost:
+        terms = recipe.terms_for(cost)
+        cost = cost.model_copy(update=terms)
+        notes += [
+            f"{key} is {getattr(cost, key)}, by the {'recipe' if key in terms else 'cost model'}"
+            for key in recipe.cost
+        ]
     context = RunContext(
         url=config.url,
         simulate=config.simulate,
         cost=cost.model_dump() if cost else None,
         engine=config.engine.model_dump(mode="json", exclude_unset=True),
         flags=config.flags,
+        notes=notes,
     )
     recipe = recipe.model_copy(update={"cells": cells})
     run = _Run(recipe, history, config, context, progress or ProgressReporter())

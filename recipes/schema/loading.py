@@ -36,6 +36,11 @@ def load_recipe(name: str | Path) -> Recipe:
 
 def _read(path: Path) -> Recipe:
     recipe = Recipe.parse(read_toml(path), str(path))
+    # Only a file must have all that its tables name: `run --cell` and `ab` take parts of a recipe.
+    for place, table in enumerate(recipe.published, 1):
+        for key, known in (("cell", [cell.name for cell in recipe.cells]), ("arm", recipe.arms)):
+            if missing := next(table.missing(key, known), None):
+                raise BadInput(f"{path}: published[{place}]: {unknown(key, missing, known)}")
     name = recipe.name if "name" in recipe.model_fields_set else path.stem
     cells = [_anchored(cell, path.parent) for cell in recipe.cells]
     return recipe.model_copy(update={"name": name, "cells": cells})

@@ -1,7 +1,7 @@
 """A recipe: arms, cells and the criteria that judge them."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -10,10 +10,12 @@ from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, spell_assignments
 from engine_bridge.protocol.validation import Integer, Number, Strict
+from engine_bridge.simulator.cost import CostModel
 from recipes.results.metrics import METRICS
 from recipes.results.runs import CURRENT_ARM, name_matches
 from recipes.schema.cells import BaseCell, Cell, parse_cells
-from recipes.schema.values import EngineFlags, PolicyChange, Word, table
+from recipes.schema.published import PublishedTable
+from recipes.schema.values import CostTerms, EngineFlags, PolicyChange, Word, table
 
 DEFAULT_REPEATS = 4
 MAX_RECIPE_CELLS = 10_000
@@ -121,10 +123,13 @@ class Recipe(Strict):
     warmup: bool = True
     policy: PolicyChange = {}
     engine: EngineFlags = {}
+    cost: CostTerms = {}
+    """Under --simulate, terms for a cost model that leaves them out."""
     arms: dict[str, Arm] = Field({}, validate_default=True)
     cells: list[Cell] = Field([], validate_default=True)
     criteria: list[Criterion] = []
     decide_by: DecidingMetrics = []
+    published: list[PublishedTable] = []
 
     @field_validator("arms")
     @classmethod
@@ -189,6 +194,24 @@ class Recipe(Strict):
         for change in self.changes(cell, arm):
             found = found.merged(change)
         return found
+
+    def terms_for(self, cost: CostModel) -> dict[str, Any]:
+        """Those of the recipe's terms that this cost model leaves out."""
+        stated = cost.model_dump(exclude_unset=True, exclude_none=True)
+        return {key: value for key, value in self.cost.items() if key not in stated}
+
+    def only(self, patterns: Sequence[str]) -> "Recipe":
+        """The cells that these names or globs pick, with the criteria that judge them."""
+        for pattern in patterns:
+            if not any(name_matches(cell.name, [pattern]) for cell in self.cells):
+                raise BadInput(unknown("cell", pattern, [cell.name for cell in self.cells]))
+        cells = [cell for cell in self.cells if name_matches(cell.name, patterns)]
+        criteria = [
+            rule.model_copy(update={"cells": left})
+            for rule in self.criteria
+            if (left := [p for p in rule.cells if any(name_matches(c.name, [p]) for c in cells)])
+        ]
+        return Recipe.parse(dict(self) | {"cells": cells, "criteria": criteria})
 
     def dump(self) -> dict[str, Any]:
         """The recipe as plain JSON values."""

@@ -11,6 +11,7 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.validation import Integer, Number, describe, plain_keys
+from engine_bridge.simulator.cost import CostModel
 
 MAX_TOKENS = 2**24
 MAX_REQUESTS = 1_000_000  # in one trial, which holds them all in memory
@@ -111,7 +112,19 @@ def _engine_flags(value: object) -> dict[str, Any]:
     return flags
 
 
+def _cost_terms(value: object) -> dict[str, Any]:
+    terms = table(value)
+    needed = {key: 1 for key, field in CostModel.model_fields.items() if field.is_required()}
+    if always := terms.keys() & needed.keys():
+        raise ValueError(f"every cost model has its own {min(always)}; change it in that file")
+    try:
+        return CostModel.parse(needed | terms).model_dump(include=set(terms))
+    except BadInput as error:
+        raise ValueError(str(error)) from None
+
+
 # A number of tokens, or a table of percentiles in rising order.
 Length = Annotated[int | dict[str, int], PlainValidator(_length)]
 PolicyChange = Annotated[dict[str, Any], BeforeValidator(_policy_change)]
+CostTerms = Annotated[dict[str, Any], BeforeValidator(_cost_terms)]
 EngineFlags = Annotated[dict[str, Any], BeforeValidator(_engine_flags)]

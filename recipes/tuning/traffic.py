@@ -70,6 +70,7 @@ def _of_recipe(recipe: Recipe) -> Traffic:
     left_out = {
         "arms": any(arm.policy or arm.engine or arm.url for arm in recipe.arms.values()),
         "criteria": recipe.criteria,
+        "cost terms": recipe.cost,
         "cells' own policies": any(cell.policy for cell in cells),
         "negative controls": len(cells) < len(recipe.cells),
     }
@@ -85,7 +86,8 @@ def _of_recipe(recipe: Recipe) -> Traffic:
     distinct = {cell.model_dump_json(exclude={"name"}): cell for cell in reversed(plain)}
     kept = [cell for cell in plain if cell in distinct.values()]
     return Traffic(
-        Recipe.parse(dict(recipe) | {"cells": kept, "arms": {}, "criteria": []}), notes=notes
+        Recipe.parse(dict(recipe) | {"cells": kept, "arms": {}, "criteria": [], "cost": {}}),
+        notes=notes,
     )
 
 

@@ -39,6 +39,14 @@ def test_a_geometry(stepdeck, flag):
     }
 
 
+@pytest.mark.parametrize(("pages", "cost"), [("fp8", 592_846_848), ("nvfp4", 457_205_760)])
+def test_a_bundled_geometry_is_priced_beside_the_published_bytes(stepdeck, pages, cost):
+    _, out, err = stepdeck(f"plan-memory --geometry glm-5.3-{pages}")
+    assert json.loads(out)["weighted"]["cost_bytes"] == cost
+    [line] = [line for line in err.splitlines() if line.startswith("weighted  ")]
+    assert line.count(f"{cost:,}") == 2
+
+
 def test_another_machine_from_a_config_alone(stepdeck):
     line = "plan-memory --model config.json --device cuda --memory 24GiB --request-tokens 160"
     code, out, _ = stepdeck(f"{line} --kv-cache-memory-bytes 1GiB --json")

@@ -11,6 +11,7 @@ from recipes.reports.content import figures
 from recipes.reports.content.advice import answer, evidence_sections, offer_to_run_on
 from recipes.reports.content.cells import CellView, arms_in_order, cell_sections
 from recipes.reports.content.problems import problems
+from recipes.reports.content.published import published_sections
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
 from recipes.results.metrics import METRICS
 from recipes.results.runs import (
@@ -46,6 +47,7 @@ def result_report(result: RunResult, cells: str | None = None) -> Report:
     matrix = [_verdict_matrix(result, views)] if result.verdicts and len(result.cells) > 1 else []
     why: list[Block] = [Bullets([*map(_why, troubles[1:_EXPLAINED])])] if troubles[1:] else []
     sections = [
+        *published_sections(result, [view.name for view in views]),
         *evidence_sections(result, views),
         Section("Notes", [Bullets(notes)] if notes else []),
         Section("Verdicts", [*matrix], supporting=True),

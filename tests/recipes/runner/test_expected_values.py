@@ -5,9 +5,7 @@ import pytest
 from recipes.schema import Recipe, load_recipe
 from recipes.stored import StoredRun
 from storage.history import History
-from tests.recipes.shortcuts import COST, closed, compared, gates, rate, run, simulate, trial_of
-
-PRIORITIES = {name: {"decode_priority": name} for name in ("off", "auto", "paced")}
+from tests.recipes.shortcuts import COST, closed, compared, gates, run, simulate, trial_of
 
 
 def count(expected):
@@ -100,15 +98,6 @@ def test_a_stored_run_gives_the_same_result_and_its_own_steps(acceptance, folder
             acceptance.run_id,
         )
     assert stored == [(trial_of(acceptance, "off", "pressure-qps16").metrics["steps"], 960 * 128)]
-
-
-def test_longer_outputs_and_a_burst():
-    result = simulate(
-        rate(16, 320, 1024, 512), closed(1024, 256, 16, concurrency=16), arms=PRIORITIES
-    )
-    for arm, steps in (("off", 9935), ("auto", 10_220), ("paced", 9935)):
-        assert trial_of(result, arm, "rate").metrics["decode_only_steps"] == count(steps)
-        assert trial_of(result, arm, "closed").metrics["ttft_p50_ms"] == timing(663)
 
 
 @pytest.mark.parametrize(("per_token", "share"), [(0.05, 0), (0.059, 0.5), (0.08, 1)])

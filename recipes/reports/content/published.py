@@ -1,0 +1,67 @@
+"""A run's figures, with the published ones beside them."""
+
+from collections.abc import Collection, Iterator
+from itertools import groupby
+
+from recipes.reports.content import figures
+from recipes.reports.document import Column, Phrase, Section, Table
+from recipes.results.metrics import METRICS
+from recipes.results.published import OUTPUT_HASH, Beside, BesideRow, Figure
+from recipes.results.runs import RunResult
+
+_HASH_DIGITS = 8
+
+
+def published_sections(result: RunResult, cells: Collection[str]) -> Iterator[Section]:
+    machine = " on ".join(figures.machine(result.model, result.device)) or "this run's server"
+    for table in result.published:
+        if rows := [row for row in table.rows if any(each.cell in cells for each in row.figures)]:
+            bracketed = any(each.published is not None for row in rows for each in row.figures)
+            key = " The published ones are in brackets." * bracketed
+            note = Phrase(f"Our figures are from {machine}.{key} {table.source}", "dim")
+            yield Section(table.title, [_table(rows), note])
+
+
+def _table(rows: list[BesideRow]) -> Table:
+    # Where the metric goes by the row, no column's title can name it.
+    by_row = len({row.figures[0].metric for row in rows}) > 1 or all(
+        len({(each.metric, each.change) for each in row.figures}) == 1 for row in rows
+    )
+    lines: list[list[str | Phrase]] = [
+        [
+            "" if place else title,
+            *[_label(row.figures[0].metric)] * by_row,
+            *map(_both, row.figures),
+        ]
+        for title, group in groupby(rows, lambda row: row.title)
+        for place, row in enumerate(group)
+    ]
+    names = [Column(title, numeric=False) for title in ("", *["metric"] * by_row)]
+    return Table([*names, *(Column(each.column) for each in rows[0].figures)], lines)
+
+
+def _label(metric: str) -> str:
+    if metric == OUTPUT_HASH:
+        return "output hash"
+    return ", ".join(filter(None, (METRICS[metric].label, METRICS[metric].unit)))
+
+
+def _both(beside: Beside) -> str:
+    ours = _text(beside.ours, beside, exact=False)
+    return ours if beside.published is None else f"{ours} ({_text(beside.published, beside)})"
+
+
+def _text(figure: Figure, beside: Beside, *, exact: bool = True) -> str:
+    """A published figure keeps its digits."""
+    if figure is None or isinstance(figure, str):
+        return (figure or "-")[:_HASH_DIGITS]
+    if isinstance(figure, list):
+        return " to ".join(dict.fromkeys(_text(end, beside, exact=exact) for end in figure))
+    if beside.change:
+        return figures.change(figure)
+    if exact:
+        return f"{figure:,.12g}"
+    unit = METRICS[beside.metric].unit
+    if unit in ("", "tok") or figure >= 1000:
+        return figures.count(figure)
+    return f"{figure:.1f}" if figure >= 10 else f"{figure:.3g}"

@@ -1,0 +1,28 @@
+"""A run's figures beside published ones."""
+
+from msgspec import Struct
+
+OUTPUT_HASH = "output_hash"  # may stand where a metric does
+
+Figure = float | list[float] | str | None  # a list is a range, and text a hash
+
+
+class Beside(Struct, kw_only=True):
+    column: str
+    cell: str
+    arm: str | None  # None for the range over all arms
+    metric: str
+    change: bool  # both figures are changes against the baseline, as fractions
+    ours: Figure
+    published: Figure
+
+
+class BesideRow(Struct):
+    title: str
+    figures: list[Beside]
+
+
+class BesideTable(Struct):
+    title: str
+    source: str
+    rows: list[BesideRow]
