@@ -10,6 +10,7 @@ import time
 from dataclasses import dataclass, field
 from operator import itemgetter
 
+from benchmarks.cpu_time import parse_with_threads
 from engine_bridge.checkpoint.locate import locate
 from engine_bridge.core.engine import Engine
 from engine_bridge.native.runtime.loading import load_executor
@@ -97,14 +98,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--draft-tokens", type=int, default=7)
-    parser.add_argument("--threads", type=int)
-    given = parser.parse_args()
+    given = parse_with_threads(parser)
     policy, engines = Policy(), []
     for drafts in (0, given.draft_tokens):
         options = EngineOptions(
             model=given.model, threads=given.threads, kv_tokens=4096, draft_tokens=drafts
         )
-        engines.append(Engine(load_executor(options, policy), policy, time.monotonic))
+        engines.append(Engine(load_executor(options, policy), policy, time.perf_counter))
     info = engines[0].executor.info
     tokenizer = load_tokenizer(str(locate(given.model, weights=False)), info.vocab_size)
 

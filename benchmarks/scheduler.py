@@ -24,6 +24,9 @@ CHANGES: list[dict[str, object]] = [
     {"prefill_compute_share": "auto"},
     {"decode_priority": "auto"},
     {"decode_priority": "paced"},
+    {"short_first": 3},
+    {"short_first": 3, "step_ms": "auto"},
+    {"short_first": 3, "step_ms": 120},
     {"admission": "estimate", "overlap": True},
 ]
 
@@ -34,7 +37,11 @@ def schedule_times(policy: Policy) -> list[float]:
     executor = SimulatedExecutor(load_cost("rtx5090-qwen35"), EngineOptions(), policy, clock)
     engine = Engine(executor, policy, clock)
     for number in range(SEATS + WAITING + STEPS):
-        engine.add(NewRequest(str(number), [number] * 256, int(rng.integers(200, 2000))))
+        engine.add(
+            NewRequest(
+                str(number), [number] * int(rng.integers(16, 500)), int(rng.integers(200, 2000))
+            )
+        )
     for _ in range(STEPS):
         engine.step()
     steps = [event for event in engine.take_events() if isinstance(event, StepEvent)]
