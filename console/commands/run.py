@@ -55,7 +55,11 @@ def command(
     settings = load_settings(**flags, db=db, url=url)
     output = {"as_json": as_json, "progress_json": progress_json}
     if resume is not None:
-        fixed = {"a recipe": recipe, "--baseline": baseline, "--repeats": repeats}
+        fixed: dict[str, object] = {
+            "a recipe": recipe,
+            "--baseline": baseline,
+            "--repeats": repeats,
+        }
         fixed |= {"--decide-by": decide_by, "--cell": cell or None}
         fixed |= {flag_name(key): True for key in flags if key not in KEYS}
         if given := [name for name, value in fixed.items() if value is not None]:
