@@ -101,8 +101,9 @@ class _Answer:
         return [check for check in self._checks if check.verdict == verdict]
 
     def _criteria(self, checks: list[Check]) -> str:
-        count = "a criterion" if len(checks) == 1 else f"{len(checks)} criteria, such as this"
-        return f"{count}{self._on([checks[0].cell])}: {checks[0].reason.partition(';')[0]}"
+        first, *rest = checks
+        criterion = f"a criterion{self._on([first.cell])} ({first.reason.partition(';')[0]})"
+        return criterion + f", and {len(rest)} more" * bool(rest)
 
     def _criteria_open(self, checks: list[Check]) -> tuple[Action, str, int | None]:
         repeats = max((check.repeats_needed or 0 for check in checks), default=0) or None
@@ -171,9 +172,10 @@ class _Answer:
         for first, *rest in list(subjects.values())[:_MOVES_TOLD]:
             cells = [each.cell for each in (first, *rest) if each.metric == first.metric]
             told.append((f"{_label(first)} {_moved(first, len(cells) > 1)}", self._on(cells)))
+        more = ", among others" * (len(subjects) > len(told))
         if len({where for _, where in told}) == 1:
-            return listing([move for move, _ in told]) + told[0][1]
-        return listing([move + where for move, where in told])
+            return listing([move for move, _ in told]) + told[0][1] + more
+        return listing([move + where for move, where in told]) + more
 
     def _on(self, cells: list[str]) -> str:
         if len(self._cells) == 1:
@@ -190,5 +192,5 @@ def _moved(each: Evidence, largest_of_several: bool = False) -> str:
     change = each.change.value
     if math.isinf(change):
         return f"rose from 0 to {number(each.value)}"
-    size = f"{number(1 + change)}-fold" if change >= 1 else percent(abs(change))
+    size = f"{number(1 + change)}-fold" if change >= 9 else percent(abs(change))
     return f"{'rose' if change > 0 else 'fell'} {'up to ' * largest_of_several}{size}"

@@ -1,5 +1,6 @@
 """A report's answer, and the figures that it rests on."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import get_args
 
@@ -7,7 +8,7 @@ from recipes.reports.content import figures
 from recipes.reports.content.cells import CellView, interval_chart
 from recipes.reports.document import Block, Bullets, Column, Command, Phrase, Section, Table, Tone
 from recipes.results.metrics import METRICS
-from recipes.results.runs import Action, Advice, Comparison, RunResult
+from recipes.results.runs import Action, Advice, Comparison, RunResult, cell_family
 
 _TONES: dict[Action, Tone] = {
     "apply": "good",
@@ -15,6 +16,7 @@ _TONES: dict[Action, Tone] = {
     "rerun": "warn",
     "keep": "plain",
 }
+_SURE = ("better", "worse")
 _ARMS_ANSWERED = 5
 _CELLS_IN_FULL = 3
 _INDENT = "\u2007"  # a space that Markdown and HTML keep
@@ -39,7 +41,11 @@ def _net_gain(advice: Advice) -> float:
 
 
 def answer(result: RunResult) -> Iterator[Block]:
-    phrases = [_phrase(result.advice[arm]) for arm in arms_by_advice(result)]
+    ranked = [result.advice[arm] for arm in arms_by_advice(result)]
+    phrases = [_phrase(advice) for advice in ranked]
+    for place, advice in enumerate(ranked):
+        if place and advice.action == "apply" and not result.earlier:  # only one can be applied
+            phrases[place] = Phrase(advice.text.replace("Apply", "Or, for less gain, apply", 1))
     yield from phrases[:1]
     if others := phrases[1:_ARMS_ANSWERED]:
         yield Bullets(others)
@@ -61,7 +67,7 @@ def offer_to_run_on(result: RunResult) -> Iterator[Block]:
 
 
 def evidence_sections(result: RunResult, views: list[CellView]) -> Iterator[Section]:
-    """For each arm: a row for each deciding metric, or with many cells, a row for each cell."""
+    """For each arm: a row for each deciding metric, or with many cells, the sure changes of each."""
     cells = {view.name: view for view in views}
     for place, arm in enumerate(arms_by_advice(result)):
         advice, unanswered = result.advice[arm], place >= _ARMS_ANSWERED
@@ -72,7 +78,7 @@ def evidence_sections(result: RunResult, views: list[CellView]) -> Iterator[Sect
         if len({each.cell for each in evidence}) <= _CELLS_IN_FULL:
             yield Section(title, [*told, *rows], unanswered, supporting=place > 0)
         else:
-            yield Section(title, [*told, *_matrix(evidence, cells)], unanswered, supporting=True)
+            yield Section(title, [*told, *_by_family(evidence)], unanswered, supporting=place > 0)
             yield Section(f"{title}, with intervals", rows, detail=True)
 
 
@@ -105,20 +111,37 @@ def _rows(evidence: list[Comparison], cells: dict[str, CellView], baseline: str)
     return [*blocks, *interval_chart(f"Change against {baseline}", changes)]
 
 
-def _matrix(evidence: list[Comparison], cells: dict[str, CellView]) -> list[Block]:
-    found = {(each.cell, each.metric): each for each in evidence}
-    metrics = list(dict.fromkeys(each.metric for each in evidence))
-    rows: list[list[str | Phrase]] = [
-        [cell, *(_marked(found.get((cell, metric))) for metric in metrics)]
-        for cell in dict.fromkeys(each.cell for each in evidence)
+def _by_family(evidence: list[Comparison]) -> Iterator[Block]:
+    """The sure changes, with the cells that one table of a recipe made on one row."""
+    families: dict[str, list[Comparison]] = defaultdict(list)
+    for each in evidence:
+        families[cell_family(each.cell)].append(each)
+    rows: list[list[str | Phrase]] = []
+    unmoved = []
+    for family, found in families.items():
+        cells = len({each.cell for each in found})
+        name = f"{family} ({cells} cells)" if cells > 1 else found[0].cell
+        moves = [_moves(found, outcome) for outcome in _SURE]
+        if any(move.text for move in moves):
+            rows.append([name, *moves])
+        else:
+            unmoved.append(name)
+    if rows:
+        yield Table([Column(title, numeric=False) for title in ("cell", *_SURE)], rows)
+    if unmoved:
+        yield Phrase(f"No sure change on {'; '.join(unmoved)}.", "dim")
+
+
+def _moves(evidence: list[Comparison], outcome: str) -> Phrase:
+    changes: dict[str, list[float | None]] = defaultdict(list)
+    for each in sorted(evidence, key=lambda each: abs(each.change or 0)):
+        if each.outcome == outcome:
+            changes[each.metric].append(each.change)
+    cells = len({each.cell for each in evidence})
+    moves = [
+        f"{METRICS[metric].label} "
+        + " to ".join(dict.fromkeys(map(figures.change, (found[0], found[-1]))))
+        + f" on {len(found)} of them" * (len(found) < cells)
+        for metric, found in reversed(changes.items())
     ]
-    columns = [Column("cell", numeric=False), *(Column(METRICS[m].label) for m in metrics)]
-    key = "✓ better, ✗ worse; the rest are too small to count, or may be noise."
-    return [Table(columns, rows), Phrase(key, "dim")]
-
-
-def _marked(found: Comparison | None) -> Phrase:
-    if found is None:
-        return Phrase("")
-    mark = {"better": "✓ ", "worse": "✗ "}.get(found.outcome, "")
-    return Phrase(mark + figures.change(found.change), figures.sure_outcome(found.outcome).tone)
+    return Phrase(", ".join(moves), figures.TONES[outcome])

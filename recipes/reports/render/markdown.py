@@ -29,16 +29,16 @@ def render_markdown(report: Report) -> str:
     if report.simulated:
         top.append(f"> **{SIMULATED}**")
     opened, folded = [*top, *_blocks(report.conclusion)], list[str]()
-    room, left_out = MAX_CHARACTERS - sum(map(len, opened)), 0
+    room, left_out = MAX_CHARACTERS - sum(map(_size, opened)), 0
     for section in sorted(report.sections, key=lambda each: (each.detail, each.supporting)):
         if not (body := "\n\n".join(_blocks(section.blocks))):
             continue
         folds = section.detail or section.supporting or body.count("\n") > _LONGEST_OPEN
         part = _folded(section.title, body) if folds else f"### {_escaped(section.title)}\n\n{body}"
-        if len(part) + 2 > room:
+        if _size(part) > room:
             left_out += 1
             continue
-        room -= len(part) + 2
+        room -= _size(part)
         (folded if folds else opened).append(part)
     if len(folded) > _MOST_FOLDS:
         rest = folded[_MOST_FOLDS - 1 :]
@@ -48,6 +48,11 @@ def render_markdown(report: Report) -> str:
             f"{left_out} more sections would not fit in a comment; the HTML report has all."
         )
     return "\n\n".join(opened + folded) + "\n"
+
+
+def _size(part: str) -> int:
+    """In bytes, which are never fewer than characters, with the empty line after it."""
+    return len(part.encode()) + 2
 
 
 def _folded(title: str, body: str) -> str:

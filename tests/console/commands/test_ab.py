@@ -69,6 +69,16 @@ def test_a_switchback_is_a_run_of_slices_that_can_be_shown_and_replayed(engine, 
     assert engine.client.policy() == before
 
 
+def test_a_switchback_runs_on_while_it_is_unsettled(engine, stepdeck):
+    found = engine.status().policy
+    flags = "--minutes 0.007 --slice 0.2 --until-settled --decide-by stall_max_ms"
+    result = stepdeck(f"ab chunk=32 --live {flags} --json")
+    [evidence] = (advice := result["advice"]["chunk=32"])["evidence"]
+    assert (advice["action"], evidence["metric"]) == ("apply", "stall_max_ms")
+    assert len(result["trials"]) // 2 in (8, 12, 20, 32, 48) and engine.status().policy == found
+    assert "Apply chunk=32: longest stall fell" in stepdeck("show last")
+
+
 def test_a_broken_limit_ends_it_on_the_original_policy(engine, stepdeck):
     found = engine.status().policy
     report = stepdeck(["ab", "chunk=100", "--live", "--slo", "ITL p99 under 1 ms"], code=1)
@@ -118,6 +128,9 @@ def test_a_recipe_that_finds_the_engine_busy_names_the_other_ways(stepdeck, monk
         ("chunk=8 --live --repeats 3", 2, "--repeats does not apply with --live"),
         ("chunk=8 --live --replay 1", 2, "--replay does not apply with --live"),
         ("chunk=8 --replay 1 --simulate a100", 2, "--simulate does not apply with --replay"),
+        ("chunk=8 --replay 1 --until-settled", 2, "--until-settled does not apply with --replay"),
+        ("chunk=8 --live --decide-by duration_s", 2, "cannot decide by duration_s"),
+        ("chunk=8 --decide-by ttft_p50", 2, "did you mean 'ttft_p50_ms'"),
         ("overlap=on --live", 4, "overlap can change only on an idle engine"),
     ],
 )

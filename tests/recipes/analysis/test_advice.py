@@ -48,7 +48,7 @@ CASES = {
     "both": ({ITL: 60, TTFT: 120}, "trade_off", "fell 40.0%. The price: TTFT p50 rose 20.0%."),
     "a trivial gain": ({SPEED: 101}, "keep", "makes no real difference"),
     "a gain that nobody named": ({"e2e_p90_ms": 50}, "keep", "makes no real difference"),
-    "a p99 bought with the longest wait": ({ITL: 50, LONGEST: 960}, "trade_off", "9.60-fold"),
+    "a p99 bought with the longest wait": ({ITL: 50, LONGEST: 960}, "trade_off", "max rose 860.0%"),
     "speed bought with refusals": ({TTFT: 50, "rejected": 3}, "trade_off", "from 0 to 3"),
     "a gain that may be noise": ({TTFT: [80, 100]}, "rerun", "TTFT p50 may have changed"),
     "a price that may be noise": ({ITL: 60, TTFT: [110, 150]}, "rerun", "So far ITL p99 fell"),
@@ -105,7 +105,7 @@ def test_advice_never_goes_against_a_criterion():
         return advice_on({TTFT: 50} | changed, criteria=[rule])
 
     assert under({SPEED: 95}, 0.1).action == "apply"
-    assert re.match(r"Keep .* fails a criterion: throughput.* fell 50", under({SPEED: 95}, 0).text)
+    assert re.match(r"Keep .* fails a criterion \(throughput.* fell 50", under({SPEED: 95}, 0).text)
     unproven = under({SPEED: [97, 103]}, 0.01)
     assert (unproven.action, unproven.repeats_needed > 4) == ("rerun", True)
 
