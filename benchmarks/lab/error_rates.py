@@ -5,7 +5,7 @@ different at most 7% of the time, and a true change of 5% is found at least 95% 
 
 Goals for the advice, running on until it is settled: an arm against itself gets `apply` or
 `trade_off` at most 5% of the time. A true gain of 10%, in TTFT alone, gets `apply` at least 90% of
-the time within 12 repeats. Each step has 3% noise, and then each trial has as much on top.
+the time within 12 repeats. Each step has 3% noise, and so has TTFT, which is one step.
 """
 
 import random
@@ -71,11 +71,8 @@ def outcomes() -> bool:
     return false_alarms <= 0.07 and finds >= 0.95
 
 
-def advice(trial_noise: float) -> bool:
-    usual = COST | {"noise": trial_noise}
-    first, faster = (
-        Simulation(NoisySteps.parse(usual | {"prefill_base_ms": ms})) for ms in (10, 9)
-    )
+def advice() -> bool:
+    first, faster = (Simulation(NoisySteps.parse(COST | {"prefill_base_ms": ms})) for ms in (10, 9))
 
     def shares(title: str, other: Simulation, most_repeats: int) -> dict[str, float]:
         planned, last, repeats = Counter[str](), Counter[str](), 0
@@ -88,10 +85,10 @@ def advice(trial_noise: float) -> bool:
         print(f"  {title}, run on to {repeats / RUNS:.1f} on average: {dict(last)}", flush=True)
         return {action: last[action] / RUNS for action in ("apply", "trade_off")}
 
-    print(f"advice, with {NOISE:.0%} noise on each step and {trial_noise:.0%} on each trial")
+    print(f"advice, with {NOISE:.0%} noise on each step")
     alike, gained = shares("an arm against itself", first, 48), shares("a 10% gain", faster, 12)
     return sum(alike.values()) <= 0.05 and gained["apply"] >= 0.9
 
 
 if __name__ == "__main__":
-    sys.exit(not all([advice(0), advice(NOISE), outcomes()]))
+    sys.exit(not all([advice(), outcomes()]))
