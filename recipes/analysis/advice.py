@@ -80,7 +80,8 @@ class _Answer:
             return self._too_noisy()
         if action == "keep":
             return action, self._nothing_gained(), None
-        if unjudged := self._judged("inconclusive"):
+        unjudged = self._judged("inconclusive")
+        if any(check.repeats_needed or action == "apply" for check in unjudged):
             return self._criteria_open(unjudged)
         if action == "apply":
             return action, f"Apply {question.change}: {self._gains}. {self._risk()}.", None

@@ -67,7 +67,7 @@ def offer_to_run_on(result: RunResult) -> Iterator[Block]:
 
 
 def evidence_sections(result: RunResult, views: list[CellView]) -> Iterator[Section]:
-    """For each arm: a row for each deciding metric, or with many cells, the sure changes of each."""
+    """For each arm: a row for each deciding metric, or with many cells, their sure changes."""
     cells = {view.name: view for view in views}
     for place, arm in enumerate(arms_by_advice(result)):
         advice, unanswered = result.advice[arm], place >= _ARMS_ANSWERED
