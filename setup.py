@@ -2,6 +2,7 @@
 
 import runpy
 import sysconfig
+from copy import copy
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -15,8 +16,13 @@ variants = runpy.run_path(str(FOLDER / "variants.py"))
 class BuildKernels(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
-        # The variants share their object files' names, and a file's age says nothing of its flags.
-        self.parallel, self.force = None, True
+        self.parallel, self.force = True, True  # a file's age says nothing of its flags
+
+    def build_extension(self, extension: Extension) -> None:
+        """Each variant compiles in a folder of its own, since their object files share names."""
+        apart = copy(self)
+        apart.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(apart, extension)
 
 
 def library(variant: str) -> Extension:

@@ -12,18 +12,18 @@ from tempfile import TemporaryDirectory
 import torch
 
 from engine_bridge.checkpoint.shape import ModelShape
-from engine_bridge.checkpoint.tensors import tensor_sizes
 from engine_bridge.native.runtime.cpu.buffers import prefer_huge_pages
+from engine_bridge.protocol.options import Quantization
+from engine_bridge.sizing.budget import weights_bytes
 
 # Streams for each thread, and lines of software prefetch. Which is best depends on the CPU.
 PATTERNS = list(product((1, 2, 4, 8), (0, 8)))
 PASSES = 6
 
 
-def step_bytes(shape: ModelShape, context: float) -> float:
-    """What one stream's step must read at 16 bits: every weight, and its keys and values."""
-    weights = sum(torch.Size(size).numel() for size in tensor_sizes(shape).values())
-    return 2 * (weights + 2 * context * shape.kv_width * len(shape.layers))
+def step_bytes(shape: ModelShape, quantize: Quantization | None, context: float) -> float:
+    """What one stream's step must read: every weight, and its keys and values at 16 bits."""
+    return weights_bytes(shape, 2, quantize) + 4 * context * shape.kv_width * len(shape.layers)
 
 
 class Bandwidth:

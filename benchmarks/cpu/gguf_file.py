@@ -1,9 +1,14 @@
-"""Converts a Llama checkpoint of bfloat16 tensors for llama.cpp. Runs in the peer's interpreter."""
+"""Converts a Llama checkpoint of bfloat16 tensors for llama.cpp. Runs in the peer's interpreter.
+
+python -m benchmarks.cpu.gguf_file CHECKPOINT FOLDER WEIGHTS...
+"""
 
 import json
+import sys
 from pathlib import Path
 
 import gguf
+import llama_cpp as llama
 import numpy as np
 import safetensors
 
@@ -46,3 +51,28 @@ def write_gguf(folder: Path, path: Path, weights: str) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def converted(checkpoint: Path, folder: Path, weights: str) -> Path:
+    """`weights` may also be a quantisation, such as Q8_0. A file is made only once."""
+    path = folder / f"{weights}.gguf"
+    if path.exists():
+        return path
+    folder.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_suffix(".part")
+    if weights in ("bf16", "f16"):
+        write_gguf(checkpoint, unfinished, weights)
+    else:
+        options = llama.llama_model_quantize_default_params()
+        options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{weights}")
+        whole = converted(checkpoint, folder, "bf16")
+        if code := llama.llama_model_quantize(bytes(whole), bytes(unfinished), options):
+            raise RuntimeError(f"llama_model_quantize returned {code}")
+    return unfinished.rename(path)
+
+
+if __name__ == "__main__":
+    quiet = llama.llama_log_callback(lambda level, text, data: None)
+    llama.llama_log_set(quiet, None)
+    for name in sys.argv[3:]:
+        converted(Path(sys.argv[1]), Path(sys.argv[2]), name)

@@ -12,7 +12,6 @@ import llama_cpp as llama
 import numpy as np
 
 from benchmarks.cpu.cells import Cell, random_prompt
-from benchmarks.cpu.gguf_file import write_gguf
 
 BATCH = 2048
 
@@ -29,9 +28,6 @@ class Context:
         self.handle = llama.llama_init_from_model(model, options)
         self.batch = llama.llama_batch_init(BATCH, 0, 1)
         self.vocab_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
-        # The first call pays for page faults in the buffers.
-        self.prefill([random_prompt(min(cell.prompt, ubatch))])
-        llama.llama_memory_clear(llama.llama_get_memory(self.handle), True)
 
     def run(self, rows: list[tuple[int, int, int, bool]]) -> list[int]:
         """Rows of stream, position, token and whether to sample. Gives the greedy tokens."""
@@ -43,8 +39,15 @@ class Context:
         if code := llama.llama_decode(self.handle, batch):
             raise RuntimeError(f"llama_decode returned {code}")
         sampled = [row for row, entry in enumerate(rows) if entry[3]]
-        logits = [llama.llama_get_logits_ith(self.handle, row) for row in sampled]
-        return [int(np.ctypeslib.as_array(row, (self.vocab_size,)).argmax()) for row in logits]
+        return [int(self.logits(row).argmax()) for row in sampled]
+
+    def logits(self, row: int) -> Any:
+        found = llama.llama_get_logits_ith(self.handle, row)
+        return np.ctypeslib.as_array(found, (self.vocab_size,))
+
+    def all_logits(self, prompt: list[int]) -> Any:
+        self.run([(0, position, token, True) for position, token in enumerate(prompt)])
+        return np.stack([self.logits(row) for row in range(len(prompt))])
 
     def prefill(self, prompts: list[list[int]]) -> list[int]:
         rows = [
@@ -68,20 +71,22 @@ class Context:
             started = time.perf_counter()
             self.decode(tokens, cell.prompt + 1, cell.output)
         else:
+            # The first call pays for page faults in the buffers.
+            self.prefill([random_prompt(min(cell.prompt, llama.llama_n_ubatch(self.handle)))])
+            llama.llama_memory_clear(llama.llama_get_memory(self.handle), True)
             started = time.perf_counter()
             self.decode(self.prefill(prompts), cell.prompt, cell.output - 1)
         return cell.streams * (cell.output or cell.prompt) / (time.perf_counter() - started)
 
 
 class Peer:
-    def __init__(self, folder: Path, scratch: Path, threads: int) -> None:
+    def __init__(self, threads: int, files: list[Path]) -> None:
         self.threads = threads
-        self.models = {}
-        for weights in ("bf16", "f16"):
-            path = scratch / f"{weights}.gguf"
-            write_gguf(folder, path, weights)
-            options = llama.llama_model_default_params()
-            self.models[weights] = llama.llama_model_load_from_file(bytes(path), options)
+        options = llama.llama_model_default_params()
+        options.use_mmap = False  # or weights that it repacks would be in memory twice
+        self.models = {
+            file.stem: llama.llama_model_load_from_file(bytes(file), options) for file in files
+        }
 
     @contextmanager
     def context(self, cell: Cell, weights: str, flash: bool, ubatch: int) -> Iterator[Context]:
@@ -93,6 +98,9 @@ class Peer:
     def run(self, request: dict[str, Any]) -> object:
         cell = Cell(**request["cell"])
         with self.context(cell, **request["setting"]) as context:
+            if "logits_file" in request:
+                np.save(request["logits_file"], context.all_logits(request["prompt"]))
+                return True
             if "prompt" in request:
                 return context.prefill([request["prompt"]])[0]
             return context.tokens_per_s(cell)
@@ -102,7 +110,7 @@ def main() -> None:
     quiet = llama.llama_log_callback(lambda level, text, data: None)
     llama.llama_log_set(quiet, None)
     llama.llama_backend_init()
-    peer = Peer(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
+    peer = Peer(int(sys.argv[1]), [Path(file) for file in sys.argv[2:]])
     about = f"{llama.__version__}, {llama.llama_print_system_info().decode()}"
     print(json.dumps(about), flush=True)
     for line in sys.stdin:

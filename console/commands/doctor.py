@@ -22,7 +22,7 @@ from storage.history import History
 _TONES: dict[str, Tone] = {"ok": "good", "warn": "warn", "fail": "bad"}
 
 
-@with_flags(EngineOptions, only=("model", "device", "dtype", "kernels", "vllm"))
+@with_flags(EngineOptions, only=("model", "device", "dtype", "quantize", "kernels", "vllm"))
 def command(
     flags: dict[str, Any], url: UrlFlag = None, db: DbFlag = None, json: JsonFlag = False
 ) -> None:

@@ -13,7 +13,7 @@ from console.commands.common.flags import JsonFlag, with_flags
 from console.commands.common.output import err, note, out, print_json, print_table
 from console.session.settings import flag_name, load_settings
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.options import EngineOptions, precision_text
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.validation import Integer, Size, Strict
 from engine_bridge.sizing.geometry import GroupingCost, load_geometry
@@ -23,7 +23,7 @@ from recipes.reports.document import Column, Table
 from recipes.reports.render.table import FittedTable
 
 _FLAGS = (
-    *("model", "device", "dtype", "kernels", "max_model_len", "replicas"),
+    *("model", "device", "dtype", "quantize", "kernels", "max_model_len", "replicas"),
     *("kv_cache_memory_bytes", "kv_tokens", "max_chunk", "max_seats", "draft_tokens"),
     *("chunk", "max_num_seqs", "overlap", "request_tokens", "memory"),
 )
@@ -88,8 +88,9 @@ def _sum_up(costs: dict[str, GroupingCost], published: dict[str, GroupingCost]) 
 
 
 def _show(capacity: MemoryNeeds) -> None:
+    precision = precision_text(capacity.dtype, capacity.quantize)
     out.print(
-        f"{printable(capacity.model)} ({capacity.family})\n{capacity.dtype} on {capacity.device}, "
+        f"{printable(capacity.model)} ({capacity.family})\n{precision} on {capacity.device}, "
         f"{capacity.kernels} kernels, {byte_size(capacity.free_bytes)} free\n"
     )
     kinds = dict.fromkeys(group.kind for group in capacity.uniform.cache_groups)

@@ -1,8 +1,12 @@
 """The tensors that a checkpoint of a given shape holds."""
 
+from typing import Literal
+
 from engine_bridge.checkpoint.shape import DeltaShape, ModelShape
 
 Sizes = dict[str, tuple[int, ...]]
+# "vocabulary" is the embedding or the head; with tied embeddings one matrix serves as both.
+Role = Literal["vocabulary", "gate_up", "down", "plain"]
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -28,6 +32,15 @@ def tensor_sizes(shape: ModelShape) -> Sizes:
             mixer = _attention(shape)
         sizes |= {f"layers.{index}.{name}": size for name, size in (mixer | shared).items()}
     return sizes
+
+
+def role_of(name: str) -> Role:
+    """The role of the matrix that a tensor becomes, or becomes part of."""
+    if name in (EMBEDDING, HEAD):
+        return "vocabulary"
+    if ".mlp." in name:
+        return "down" if "down_proj" in name else "gate_up"
+    return "plain"
 
 
 def _linear(name: str, outputs: int, inputs: int, bias: bool = False) -> Sizes:

@@ -14,11 +14,13 @@ DEFAULT_PORT = 8470
 MOST_DRAFT_TOKENS = 32
 
 Grouping = Literal["uniform", "weighted"]
+Quantization = Literal["int8", "int4"]
 
 _REAL_MODEL_ONLY = (
     "model",
     "device",
     "dtype",
+    "quantize",
     "kernels",
     "threads",
     "kv_cache_memory_bytes",
@@ -26,7 +28,7 @@ _REAL_MODEL_ONLY = (
 )
 # vLLM has flags of its own for these, or nothing like them.
 _OUR_ENGINE_ONLY = (
-    *("device", "kernels", "threads", "kv_tokens", "cache_groups"),
+    *("device", "kernels", "quantize", "threads", "kv_tokens", "cache_groups"),
     *("lockstep", "share_timings", "scheduler_cls", "draft_tokens"),
 )
 _RIVALS = (
@@ -34,6 +36,10 @@ _RIVALS = (
     (("vllm",), _OUR_ENGINE_ONLY),
     (("kv_tokens",), ("kv_cache_memory_bytes",)),
 )
+
+
+def precision_text(dtype: str, quantize: str | None) -> str:
+    return f"{dtype} with {quantize} weights" if quantize else dtype
 
 
 class EngineOptions(Strict):
@@ -45,6 +51,8 @@ class EngineOptions(Strict):
     """auto, cpu, cuda or cuda:N. auto takes CUDA where there is one."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """Weights and KV pages. auto is bfloat16 wherever the tuned kernels run."""
+    quantize: Quantization | None = None
+    """On a CPU, keep the weights as 8-bit or mostly 4-bit integers: faster, smaller, less exact."""
     kernels: Literal["auto", "reference"] = "auto"
     """reference forces the plain torch path."""
     threads: Integer | None = Field(None, ge=1)

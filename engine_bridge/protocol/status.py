@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from engine_bridge.protocol.control import Lease
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.options import precision_text
 from engine_bridge.protocol.policy import Ceilings, Policy, spell
 
 
@@ -130,7 +131,8 @@ class Status(Struct, kw_only=True):
         """What computes a step, in words."""
         if self.simulated:
             return "simulated"
-        return f"{self.device}, {self.dtype}, {self.kernels}" + " kernels" * (self.engine != "vllm")
+        precision = precision_text(self.dtype, self.options.get("quantize"))
+        return f"{self.device}, {precision}, {self.kernels}" + " kernels" * (self.engine != "vllm")
 
     def spelt(self, policy: Policy) -> dict[str, Any]:
         """`policy` in the keys that this engine knows: an older one refuses the others."""

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine_bridge.checkpoint.shape import ModelShape
-from engine_bridge.checkpoint.tensors import tensor_sizes
+from engine_bridge.checkpoint.tensors import role_of, tensor_sizes
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.options import EngineOptions, Quantization
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.sizing.placement import Placement
+from engine_bridge.sizing.quantization import quantized_bytes, weight_bits
 from engine_bridge.sizing.workspace import WORKSPACE, StepLimits
 from engine_bridge.step.layout import CacheGroup, CacheLayout, LayerKind, lay_out, tokens_in_flight
 from engine_bridge.support.arithmetic import ceil_div
@@ -52,10 +53,15 @@ class MemoryPlan:
         return self.weights_bytes + self.workspace_bytes + self.pool_bytes + null_block
 
 
-def weights_bytes(shape: ModelShape, itemsize: int) -> int:
-    """Matrices are held in the engine's dtype, and the rest in float32."""
-    sizes = tensor_sizes(shape).values()
-    return sum(math.prod(size) * (itemsize if len(size) == 2 else 4) for size in sizes)
+def weights_bytes(shape: ModelShape, itemsize: int, quantize: Quantization | None = None) -> int:
+    """Matrices are held quantised or in the engine's dtype, and the rest in float32."""
+
+    def held(name: str, size: tuple[int, ...]) -> int:
+        if quantize and len(size) == 2:
+            return quantized_bytes(size[0], size[1], weight_bits(quantize, shape, role_of(name)))
+        return math.prod(size) * (itemsize if len(size) == 2 else 4)
+
+    return sum(held(name, size) for name, size in tensor_sizes(shape).items())
 
 
 def cache_layout(
@@ -96,7 +102,7 @@ class _Budget:
     ) -> None:
         self.shape, self.placement, self.options, self.policy = shape, placement, options, policy
         self.itemsize = ITEMSIZES[placement.dtype]
-        self.weights = weights_bytes(shape, self.itemsize)
+        self.weights = weights_bytes(shape, self.itemsize, placement.quantize)
         self.on_cpu = placement.device == "cpu"
         self.pool_is_given = bool(options.kv_cache_memory_bytes or options.kv_tokens)
         share = 1 if self.on_cpu or self.pool_is_given else _GPU_MEMORY_SHARE
@@ -158,6 +164,7 @@ class _Budget:
             seats=seats,
             context=context,
             draft_tokens=self.options.draft_tokens,
+            quantized=self.placement.quantize is not None,
         )
         return WORKSPACE[self.placement.kernels](limits)
 
@@ -237,7 +244,10 @@ class _Budget:
                 f"{self.seats} seats do not fit in {beside}: the most that fit is {seats}"
             )
         remedy = "--dtype bfloat16 or " if self.itemsize == 4 else ""
+        if self.placement.kernels == "cpu" and (quantize := self.placement.quantize) != "int4":
+            remedy = f"--quantize {'int4' if quantize else 'int8'} or "
+        held_as = self.placement.quantize or self.placement.dtype
         raise BadInput(
-            f"this model's {byte_size(self.weights)} of {self.placement.dtype} weights leave no "
+            f"this model's {byte_size(self.weights)} of {held_as} weights leave no "
             f"room for a step in {free}; choose {remedy}a smaller model"
         )

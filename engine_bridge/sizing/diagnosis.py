@@ -12,7 +12,7 @@ from engine_bridge.checkpoint.locate import files_to_fetch, locate_offline
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.checkpoint.shards import find_tensors
 from engine_bridge.protocol.errors import StepdeckError
-from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.options import EngineOptions, precision_text
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.sizing.budget import plan_memory
 from engine_bridge.sizing.host import free_memory, usable_cores
@@ -101,7 +101,8 @@ def _kernels(probed: ProbeResult) -> InstallCheck:
     if (placement := probed.placement) is None:
         return InstallCheck("kernels", "fail", probed.refusal)
     variant = f" ({probed.instructions})" if probed.instructions else ""
-    detail = f"{placement.kernels}{variant} in {placement.dtype} on {placement.device}"
+    precision = precision_text(placement.dtype, placement.quantize)
+    detail = f"{placement.kernels}{variant} in {precision} on {placement.device}"
     state: Literal["ok", "warn"] = "warn" if placement.kernels == "reference" else "ok"
     return InstallCheck("kernels", state, "; ".join([detail, *placement.notices]))
 

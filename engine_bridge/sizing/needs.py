@@ -9,7 +9,7 @@ from engine_bridge.checkpoint.config import read_object, shape_of
 from engine_bridge.checkpoint.locate import locate_config
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.options import EngineOptions, Grouping
+from engine_bridge.protocol.options import EngineOptions, Grouping, Quantization
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.sizing.budget import MemoryPlan, plan_memory
 from engine_bridge.sizing.placement import Placement, named_device, settle_dtype, tuned_kernels
@@ -49,6 +49,7 @@ class MemoryNeeds(Struct, kw_only=True):
     family: str
     device: str
     dtype: str
+    quantize: Quantization | None
     kernels: str
     free_bytes: int  # for each replica
     request_tokens: int
@@ -81,6 +82,7 @@ def memory_needs(
         family=shape.family,
         device=placement.device,
         dtype=placement.dtype,
+        quantize=placement.quantize,
         kernels=placement.kernels,
         free_bytes=placement.free_bytes,
         request_tokens=tokens,
@@ -94,7 +96,13 @@ def _placement(shape: ModelShape, options: EngineOptions, memory_bytes: int | No
     if memory_bytes and device != "auto":  # perhaps another machine's device, so no probe
         kernels = tuned_kernels(options, device)
         dtype = settle_dtype(options, device, kernels)
-        placement = Placement(device=device, dtype=dtype, kernels=kernels, free_bytes=memory_bytes)
+        placement = Placement(
+            device=device,
+            dtype=dtype,
+            kernels=kernels,
+            free_bytes=memory_bytes,
+            quantize=options.quantize,
+        )
     elif found := (probed := probe(shape, options)).placement:
         placement = found
     else:

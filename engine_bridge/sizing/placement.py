@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.options import EngineOptions, Quantization
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +14,16 @@ class Placement:
     kernels: str
     free_bytes: int
     notices: tuple[str, ...] = ()
+    quantize: Quantization | None = None
+
+    def __post_init__(self) -> None:
+        if self.quantize and self.device != "cpu":
+            raise BadInput(
+                f"--quantize is for CPUs, and this engine would run on {self.device}: serve a "
+                "quantised checkpoint with --vllm, or give --device cpu"
+            )
+        if self.quantize and self.kernels != "cpu":
+            raise BadInput("; ".join(["--quantize needs the tuned CPU kernels", *self.notices]))
 
 
 def named_device(name: str) -> tuple[str, int | None]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine_bridge.checkpoint.shape import ModelShape
+from engine_bridge.sizing.quantization import ACTIVATION_BLOCK_BYTES, BLOCK
 
 # The reference backend attends for this many rows of a prompt at a time, and for as many decodes
 # as have this many keys between them.
@@ -26,6 +27,7 @@ class StepLimits:
     seats: int
     context: int
     draft_tokens: int = 0
+    quantized: bool = False
 
     @property
     def draws(self) -> int:
@@ -61,6 +63,8 @@ def cpu_bytes(limits: StepLimits) -> int:
     mixed = max(shape.mlp_size, shape.query_width, delta.value_width if delta else 0)
     cos_sin = shape.head_dim * len({layer.rope for layer in shape.layers if layer.rope})
     row = 2 * shape.hidden_size + projected + mixed + cos_sin + 4 * _CPU_ROW_PADDING
+    if limits.quantized:
+        row += (max(mixed, shape.hidden_size) // BLOCK + 2) * ACTIVATION_BLOCK_BYTES // 4
     partials = _CPU_SPLIT_ROWS * (shape.head_dim + 2 * _CPU_ROW_PADDING)
     return 4 * (limits.rows * row + partials) + sampling_bytes(limits)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from engine_bridge.protocol.options import Quantization
 from engine_bridge.step.layout import CacheLayout
 from engine_bridge.step.plan import Plan, StepResult
 from engine_bridge.step.request import Guesser, Request
@@ -18,6 +19,7 @@ class ExecutorInfo:
     device: str
     dtype: str
     kernels: str
+    quantize: Quantization | None = None
     simulated: bool = False
     vocab_size: int
     eos_tokens: frozenset[int]

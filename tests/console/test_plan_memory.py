@@ -60,6 +60,17 @@ def test_another_machine_from_a_config_alone(stepdeck):
     assert "a 160-token request" in stepdeck(line)[1]
 
 
+def test_quantised_weights_leave_more_for_the_pool(stepdeck):
+    line = "plan-memory --model config.json --device cpu --memory 8GiB"
+    whole, int4 = (
+        json.loads(stepdeck(f"{line} --json {flag}")[1]) for flag in ("", "--quantize int4")
+    )
+    assert (whole["quantize"], int4["quantize"]) == (None, "int4")
+    assert int4["weighted"]["weights_bytes"] < 0.37 * whole["weighted"]["weights_bytes"]
+    assert int4["weighted"]["pool_bytes"] > whole["weighted"]["pool_bytes"]
+    assert "bfloat16 with int4 weights on cpu" in stepdeck(f"{line} --quantize int4")[1]
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -69,6 +80,10 @@ def test_another_machine_from_a_config_alone(stepdeck):
         ("--model glm.json", "is not supported"),
         ("--model . --device cpu --memory 1GiB", "leave no room"),
         ("--model . --device cpu --memory 64GiB --request-tokens 5000", "context of 4096"),
+        ("--model . --device cpu --memory 1GiB", "choose --quantize int8 or a smaller model"),
+        ("--model . --device cuda --memory 80GiB --quantize int4", "checkpoint with --vllm"),
+        ("--model . --device cpu --memory 64GiB --quantize int8 --dtype float32", "tuned CPU"),
+        ("--model . --quantize int3", "int8"),
         ("--model . --memory plenty", "memory: "),
     ],
 )

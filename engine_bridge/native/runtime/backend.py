@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from engine_bridge.checkpoint.shape import ModelShape
+from engine_bridge.checkpoint.tensors import Role
 from engine_bridge.native.runtime.batch import Batch
 from engine_bridge.native.runtime.executor import HostExecutor
 from engine_bridge.native.runtime.meters import CudaMeter, HostMeter, Meter
 from engine_bridge.native.runtime.pages import Pages
 from engine_bridge.native.runtime.sources import TensorSource
-from engine_bridge.native.runtime.weights import M, Role, Weights
+from engine_bridge.native.runtime.weights import M, Weights
+from engine_bridge.protocol.options import Quantization
 from engine_bridge.step.executor import Executor, ExecutorInfo
 from engine_bridge.step.layout import CacheLayout
 
@@ -26,6 +28,7 @@ class BackendConfig:
     shape: ModelShape
     device: torch.device
     dtype: torch.dtype  # of matrices and KV pages
+    quantize: Quantization | None = None
     layout: CacheLayout
     blocks: int
     max_model_len: int
@@ -43,6 +46,7 @@ class BackendConfig:
             shape=shape,
             device=torch.device(info.device),
             dtype=getattr(torch, info.dtype),
+            quantize=info.quantize,
             layout=info.layout,
             blocks=info.blocks,
             max_model_len=info.max_model_len,

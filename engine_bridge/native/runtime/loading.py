@@ -93,6 +93,7 @@ def executor_info(
         device=placement.device,
         dtype=placement.dtype,
         kernels=placement.kernels,
+        quantize=placement.quantize,
         vocab_size=shape.vocab_size,
         eos_tokens=eos_tokens,
         max_model_len=plan.max_model_len,

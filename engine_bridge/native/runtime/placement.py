@@ -41,6 +41,7 @@ def choose_placement(
         kernels=backend.kernels,
         free_bytes=free,
         notices=notices,
+        quantize=options.quantize,
     )
     return placement, backend
 

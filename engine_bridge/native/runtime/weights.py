@@ -5,19 +5,16 @@ Everything else is float32 and on the backend's device, with the norms' offset a
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from engine_bridge.checkpoint.shape import ModelShape
-from engine_bridge.checkpoint.tensors import EMBEDDING, HEAD
+from engine_bridge.checkpoint.tensors import EMBEDDING, HEAD, Role
 from engine_bridge.native.runtime.sources import TensorSource
 
 M = TypeVar("M")
-
-# "vocabulary" is the embedding or the head; with tied embeddings one matrix serves as both.
-Role = Literal["vocabulary", "gate_up", "plain"]
 
 
 @dataclass(frozen=True)
@@ -113,7 +110,7 @@ class _Reader(Generic[M]):
             mixer_post_norm=after_mixer if post else None,
             mlp_norm=self.norm(f"{at}.pre_feedforward_layernorm") if post else after_mixer,
             gate_up=self.matrix(gate, up, bias=bias, role="gate_up"),
-            down=self.matrix(down, bias=bias),
+            down=self.matrix(down, bias=bias, role="down"),
             mlp_post_norm=self.norm(f"{at}.post_feedforward_layernorm") if post else None,
         )
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from engine_bridge.checkpoint.shape import ModelShape
+from engine_bridge.checkpoint.tensors import Role
 from engine_bridge.native.runtime.backend import Backend, BackendConfig
 from engine_bridge.native.runtime.batch import Batch, Ints
 from engine_bridge.native.runtime.cpu import library, structs
@@ -15,8 +16,9 @@ from engine_bridge.native.runtime.cpu.binding import address, bind
 from engine_bridge.native.runtime.cpu.buffers import Arena, GrowingBuffer, prefer_huge_pages
 from engine_bridge.native.runtime.rope import frequencies
 from engine_bridge.native.runtime.sources import TensorSource
-from engine_bridge.native.runtime.weights import Role
 from engine_bridge.protocol.errors import Unavailable
+from engine_bridge.sizing.quantization import BLOCK, quantized_bytes, weight_bits
+from engine_bridge.support.arithmetic import ceil_div
 
 
 class CpuBackend(Backend[structs.CMatrix, Batch]):
@@ -41,12 +43,12 @@ class CpuBackend(Backend[structs.CMatrix, Batch]):
         self.variant = variant or library.chosen_variant()
         self._library = library.load(self.variant)
         self._arena = Arena()
+        self._openmp = _torch_openmp()
         super().__init__(config, source)
         prefer_huge_pages(self.pages.data)
         shape = self.shape
         self._ropes = {layer.rope: frequencies(layer.rope) for layer in shape.layers if layer.rope}
         self._model = bind(shape, self.weights, self.pages, self._ropes)
-        self._openmp = _torch_openmp()
         self.workspace = GrowingBuffer(
             partial(self._library.workspace_bytes, self._model), config.max_chunk + config.max_draws
         )
@@ -56,10 +58,18 @@ class CpuBackend(Backend[structs.CMatrix, Batch]):
         outputs, inputs = weight.shape
         matrix = structs.CMatrix(outputs=outputs, inputs=inputs, gated=role == "gate_up")
         columns = self._library.packed_columns(matrix)
-        matrix.panels = self._arena.zeroed(2 * columns * (inputs + inputs % 2))
-        matrix.bias = None if bias is None else self._arena.zeroed(4 * columns)
         weight = weight.bfloat16().contiguous()
-        self._library.pack(matrix, address(weight), address(bias))
+        if quantize := self.config.quantize:
+            matrix.bits = weight_bits(quantize, self.shape, role)
+            matrix.panels = self._arena.zeroed(quantized_bytes(columns, inputs, matrix.bits))
+            matrix.input_scales = self._arena.zeroed(4 * BLOCK * ceil_div(inputs, BLOCK))
+            self._library.quantize(matrix, address(weight), self._openmp, torch.get_num_threads())
+        else:
+            matrix.panels = self._arena.zeroed(2 * columns * (inputs + inputs % 2))
+            self._library.pack(matrix, address(weight))
+        if bias is not None:
+            matrix.bias = self._arena.zeroed(4 * columns)
+            self._library.pack_bias(matrix, address(bias))
         return matrix
 
     def prepare(self, batch: Batch) -> Batch:

@@ -16,7 +16,9 @@ _OVERRIDE = "_STEPDECK_CPU_VARIANT"
 _SIGNATURES = {
     "cpu_runs": (c_bool, [c_char_p]),
     "packed_columns": (c_int, [POINTER(CMatrix)]),
-    "pack": (None, [POINTER(CMatrix), c_void_p, c_void_p]),
+    "pack": (None, [POINTER(CMatrix), c_void_p]),
+    "pack_bias": (None, [POINTER(CMatrix), c_void_p]),
+    "quantize": (None, [POINTER(CMatrix), c_void_p, POINTER(OpenMP), c_int]),
     "workspace_bytes": (c_size_t, [POINTER(CModel), c_int]),
     "forward": (None, [POINTER(CModel), POINTER(CBatch), POINTER(OpenMP), c_int]),
 }

@@ -13,7 +13,10 @@ class OpenMP(Structure):
 
 
 class CMatrix(Structure):
-    _fields_ = (*_fields(c_void_p, "panels bias"), *_fields(c_int32, "outputs inputs gated"))
+    _fields_ = (
+        *_fields(c_void_p, "panels bias input_scales"),
+        *_fields(c_int32, "outputs inputs bits gated"),
+    )
 
 
 class CRope(Structure):

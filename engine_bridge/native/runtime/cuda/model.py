@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from engine_bridge.checkpoint.tensors import Role
 from engine_bridge.native.runtime.backend import BackendConfig
 from engine_bridge.native.runtime.batch import Batch, Draw
 from engine_bridge.native.runtime.cuda.kernels import rows, sampling
@@ -17,7 +18,7 @@ from engine_bridge.native.runtime.cuda.staging import Staging
 from engine_bridge.native.runtime.decoder import Decoder
 from engine_bridge.native.runtime.rope import query_scales
 from engine_bridge.native.runtime.sources import TensorSource
-from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights, Role, TorchMatrix
+from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights, TorchMatrix
 
 
 class TritonModel(Decoder[TorchMatrix, DeviceStep[Tensor]]):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from engine_bridge.checkpoint.tensors import Role
 from engine_bridge.native.runtime.backend import BackendConfig
 from engine_bridge.native.runtime.batch import Batch
 from engine_bridge.native.runtime.decoder import Decoder
@@ -12,7 +13,7 @@ from engine_bridge.native.runtime.reference.delta import gated_delta
 from engine_bridge.native.runtime.reference.step import TiledBatch
 from engine_bridge.native.runtime.rope import frequencies, query_scales
 from engine_bridge.native.runtime.sources import TensorSource
-from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights, Role, TorchMatrix
+from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights, TorchMatrix
 
 
 class ReferenceBackend(Decoder[TorchMatrix, TiledBatch]):

@@ -1,15 +1,16 @@
 // A whole step, from token ids to logits, in one call and one parallel region.
 #include "attention.h"
+#include "blocks.h"
 #include "delta.h"
-#include "matrix.h"
 #include "product.h"
 #include "rows.h"
 
 static void embed(Worker *worker, const Step *step) {
     const Model *model = step->model;
     FOR_ROWS(worker, row, step->batch->rows) {
-        read_output(&model->embedding, step->batch->tokens[row], model->embedding_scale,
-                    ROW(step->residual, row, model->hidden_size));
+        (model->embedding.bits ? read_quantized : read_output)(
+            &model->embedding, step->batch->tokens[row], model->embedding_scale,
+            ROW(step->residual, row, model->hidden_size));
         compute_turns(step, row);
     }
 }
@@ -26,12 +27,17 @@ static void norm_residual(Worker *worker, const Step *step, int rows, const floa
     }
 }
 
+static void apply(Worker *worker, const Step *step, Product product) {
+    if (product.matrix->bits) multiply_quantized(worker, &product, step->quantized);
+    else multiply(worker, &product);
+}
+
 // Adds `mixed` times the matrix to the residual, through the post-norm if there is one.
 static void add_update(Worker *worker, const Step *step, int rows, const Matrix *matrix,
                        const float *post_norm, const Matrix *next) {
     int width = step->model->hidden_size;
-    multiply(worker, &(Product){matrix, next, step->mixed, rows, post_norm ? STORE : ADD,
-                                post_norm ? step->projected : step->residual, stride_of(width)});
+    apply(worker, step, (Product){matrix, next, step->mixed, rows, post_norm ? STORE : ADD,
+                                  post_norm ? step->projected : step->residual, stride_of(width)});
     if (!post_norm) return;
     FOR_ROWS(worker, row, rows) {
         const float *update = ROW(step->projected, row, width);
@@ -45,8 +51,8 @@ static void add_update(Worker *worker, const Step *step, int rows, const Matrix 
 static void mix(Worker *worker, const Step *step, const Layer *layer) {
     int rows = step->batch->rows;
     norm_residual(worker, step, rows, layer->mixer_norm);
-    multiply(worker, &(Product){&layer->project, &layer->out, step->normed, rows, STORE,
-                                step->projected, stride_of(layer->project.outputs)});
+    apply(worker, step, (Product){&layer->project, &layer->out, step->normed, rows, STORE,
+                                  step->projected, stride_of(layer->project.outputs)});
     if (layer->conv) recur(worker, step, layer);
     else attend(worker, step, layer);
 }
@@ -55,9 +61,9 @@ static void feed_forward(Worker *worker, const Step *step, const Layer *layer, i
                          const Matrix *next) {
     add_update(worker, step, rows, &layer->out, layer->mixer_post_norm, &layer->gate_up);
     norm_residual(worker, step, rows, layer->mlp_norm);
-    multiply(worker, &(Product){&layer->gate_up, &layer->down, step->normed, rows,
-                                step->model->gelu ? GELU_GATE : SILU_GATE, step->mixed,
-                                stride_of(layer->down.inputs)});
+    apply(worker, step, (Product){&layer->gate_up, &layer->down, step->normed, rows,
+                                  step->model->gelu ? GELU_GATE : SILU_GATE, step->mixed,
+                                  stride_of(layer->down.inputs)});
     add_update(worker, step, rows, &layer->down, layer->mlp_post_norm, next);
 }
 
@@ -87,8 +93,8 @@ static void run(Worker *worker, const void *job) {
     }
     feed_forward(worker, step, last, batch->draws, &model->head);
     norm_residual(worker, step, batch->draws, model->final_norm);
-    multiply(worker, &(Product){&model->head, &model->layers->project, step->normed, batch->draws,
-                                STORE, batch->logits, model->head.outputs});
+    apply(worker, step, (Product){&model->head, &model->layers->project, step->normed, batch->draws,
+                                  STORE, batch->logits, model->head.outputs});
 }
 
 EXPORT void forward(const Model *model, const Batch *batch, const OpenMP *openmp, int threads) {

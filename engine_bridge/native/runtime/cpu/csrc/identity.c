@@ -13,7 +13,9 @@ EXPORT bool cpu_runs(const char *variant) {
     if (!strcmp(variant, "avx2")) return avx2;
     if (!strcmp(variant, "avx512")) return avx512;
 #if __GNUC__ >= 10 || __clang_major__ >= 10
-    if (!strcmp(variant, "avx512bf16")) return avx512 && __builtin_cpu_supports("avx512bf16");
+    bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+    if (!strcmp(variant, "avx512vnni")) return vnni;
+    if (!strcmp(variant, "avx512bf16")) return vnni && __builtin_cpu_supports("avx512bf16");
 #endif
 #endif
     return !strcmp(variant, "portable");

@@ -2,15 +2,6 @@
 // [inputs / 2][HALF_COLUMNS][2]. A gated matrix has gates in one half and their ups in the other.
 #include "matrix.h"
 
-// Which output a column of the panels holds, or -1 for padding.
-static int output_in(const Matrix *matrix, int column) {
-    if (!matrix->gated) return column < matrix->outputs ? column : -1;
-    int gates = matrix->outputs / 2;
-    int gate = column / TILE_COLUMNS * HALF_COLUMNS + column % HALF_COLUMNS;
-    bool is_up = column % TILE_COLUMNS >= HALF_COLUMNS;
-    return gate < gates ? gate + is_up * gates : -1;
-}
-
 INLINE const bf16 *column_at(const Matrix *matrix, int column) {
     Streams panel = panel_at(matrix, column / TILE_COLUMNS);
     return panel.at[column / HALF_COLUMNS % 2] + column % HALF_COLUMNS * 2;
@@ -21,7 +12,7 @@ INLINE size_t input_offset(int input) { return (size_t)(input / 2) * HALF_PAIR +
 EXPORT int packed_columns(const Matrix *matrix) { return panel_count(matrix) * TILE_COLUMNS; }
 
 // `weights` is [outputs][inputs]. The matrix's own memory arrives zeroed.
-EXPORT void pack(const Matrix *matrix, const bf16 *weights, const float *bias) {
+EXPORT void pack(const Matrix *matrix, const bf16 *weights) {
     int inputs = matrix->inputs;
     for (int column = 0; column < packed_columns(matrix); column++) {
         int output = output_in(matrix, column);
@@ -31,7 +22,13 @@ EXPORT void pack(const Matrix *matrix, const bf16 *weights, const float *bias) {
         for (int input = 0; input + 1 < inputs; input += 2)
             memcpy(to + input_offset(input), from + input, 2 * sizeof(bf16));
         to[input_offset(inputs - 1)] = from[inputs - 1];
-        if (bias) ((float *)matrix->bias)[column] = bias[output];
+    }
+}
+
+EXPORT void pack_bias(const Matrix *matrix, const float *bias) {
+    for (int column = 0; column < packed_columns(matrix); column++) {
+        int output = output_in(matrix, column);
+        if (output >= 0) ((float *)matrix->bias)[column] = bias[output];
     }
 }
 

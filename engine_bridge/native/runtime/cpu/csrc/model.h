@@ -4,11 +4,15 @@
 #include "team.h"
 
 typedef struct {
-    const bf16 *panels;  // see matrix.c
-    const float *bias;   // in the panels' column order, or NULL
+    const void *panels;         // see matrix.c, or blocks.h if it is quantised
+    const float *bias;          // in the panels' column order, or NULL
+    const float *input_scales;  // what a quantised matrix's inputs are multiplied by
     int32_t outputs, inputs;
+    int32_t bits;   // of a quantised weight: 4, 5 or 8. 0 for bf16
     int32_t gated;  // the outputs are every gate, then every up
 } Matrix;
+
+typedef struct Activations Activations;  // see blocks.h
 
 typedef struct {
     const float *frequencies;

@@ -1,6 +1,6 @@
 #include "product.h"
 
-#include "matrix.h"
+#include "ending.h"
 #include "workspace.h"
 
 // A block of input rows stays in the L2 cache while the panels pass by.
@@ -38,29 +38,6 @@ static NOINLINE void sum_tile(int rows, const operand *input, int inputs, Stream
         tile_add(&tile, ROWS, input, stride_of(inputs), columns, ceil_div(inputs, 2), fetched);
         tile_store(&tile, ROWS, sums[0], TILE_COLUMNS);
     })
-}
-
-INLINE void finish_row(const Product *product, int row, int panel, float *sums) {
-    const Matrix *matrix = product->matrix;
-    int column = panel * TILE_COLUMNS;
-    if (matrix->bias)
-        for (int i = 0; i < TILE_COLUMNS; i++) sums[i] += matrix->bias[column + i];
-    if (matrix->gated) {
-        operand *to = (operand *)product->output + row * product->output_stride + column / 2;
-        for (int i = 0; i < HALF_COLUMNS; i += LANES) {
-            vec gate = load(sums + i);
-            gate = product->ending == GELU_GATE ? gelu_tanh(gate) : silu(gate);
-            store_operand(to + i, gate * load(sums + HALF_COLUMNS + i), LANES);
-        }
-        return;
-    }
-    float *to = (float *)product->output + row * product->output_stride + column;
-    int count = MIN(TILE_COLUMNS, matrix->outputs - column);
-    for (int i = 0; i < count; i += LANES) {
-        vec value = load(sums + i);
-        if (product->ending == ADD) value += load(to + i);
-        store_some(to + i, value, count - i);
-    }
 }
 
 INLINE Streams advanced(Streams streams, size_t count) {

@@ -21,3 +21,6 @@ typedef struct {
 } Product;
 
 void multiply(Worker *worker, const Product *product);
+
+// For a quantised matrix. `activations` has room for the blocks of every input row.
+void multiply_quantized(Worker *worker, const Product *product, Activations *activations);

@@ -16,9 +16,15 @@
 #define CACHE_LINE 64
 // Hides where a pointer came from, so that the compiler keeps it as it is written.
 #define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
+// Keeps a running sum in its written order: regrouped, its terms would spill out of the registers.
+#ifdef __x86_64__
+#define IN_ORDER(sum) __asm__("" : "+v"(sum))
+#else
+#define IN_ORDER(sum) (void)(sum)
+#endif
 
 // A tile of TILE_ROWS x TILE_VECS sums must fit in the registers beside its inputs.
-#if defined(VARIANT_AVX512) || defined(VARIANT_AVX512BF16)
+#if defined(VARIANT_AVX512) || defined(VARIANT_AVX512VNNI) || defined(VARIANT_AVX512BF16)
 enum { LANES = 16, TILE_ROWS = 8, TILE_VECS = 2 };
 #define X86(name) _mm512_##name
 #elif defined(VARIANT_AVX2)
@@ -83,13 +89,17 @@ INLINE void store_some(float *to, vec value, int count) {
     store_part(to, &value, sizeof(float), count);
 }
 
+// In the low half of each lane. Ties go to even.
+INLINE vec_bits nearest_bf16(vec value) {
+    vec_bits bits = (vec_bits)value;
+    return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
 INLINE void store_bf16(bf16 *to, vec value, int count) {
 #ifdef VARIANT_AVX512BF16
     vec_bf16 narrow = (vec_bf16)_mm512_cvtneps_pbh(value);
 #else
-    vec_bits bits = (vec_bits)value;
-    vec_bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-    vec_bf16 narrow = __builtin_convertvector(nearest_even, vec_bf16);
+    vec_bf16 narrow = __builtin_convertvector(nearest_bf16(value), vec_bf16);
 #endif
     store_part(to, &narrow, sizeof(bf16), count);
 }
@@ -99,6 +109,16 @@ INLINE void store_operand(operand *to, vec value, int count) {
     store_bf16(to, value, count);
 #else
     store_some(to, value, count);
+#endif
+}
+
+INLINE vec load_operand(const operand *from, int count) {
+#ifdef VARIANT_AVX512BF16
+    vec_bf16 narrow = {0};
+    store_part(&narrow, from, sizeof(bf16), count);
+    return (vec)(__builtin_convertvector(narrow, vec_bits) << 16);
+#else
+    return load_some(from, count);
 #endif
 }
 
@@ -112,12 +132,15 @@ INLINE vec multiply_add(vec a, vec b, vec sum) {
 #endif
 }
 
+INLINE vec choose(vec_bits first, vec a, vec b) {
+    return (vec)(((vec_bits)a & first) | ((vec_bits)b & ~first));
+}
+
 INLINE vec larger(vec a, vec b) {
 #ifdef X86
     return X86(max_ps)(a, b);
 #else
-    vec_bits first = (vec_bits)(a > b);
-    return (vec)(((vec_bits)a & first) | ((vec_bits)b & ~first));
+    return choose((vec_bits)(a > b), a, b);
 #endif
 }
 

@@ -1,5 +1,6 @@
 #include "workspace.h"
 
+#include "blocks.h"
 #include "partial.h"
 
 static void *take(uintptr_t *cursor, size_t bytes) {
@@ -21,6 +22,8 @@ static Step carve(const Model *model, size_t rows, uintptr_t *cursor) {
     step.normed = take(cursor, rows * hidden * sizeof(operand));
     step.mixed = take(cursor, rows * mixed * sizeof(operand));
     step.partials = take(cursor, SPLIT_ROWS * partial_floats(model->head_dim) * sizeof(float));
+    if (model->head.bits)
+        step.quantized = take(cursor, rows * blocks_in(MAX(hidden, mixed)) * sizeof(Activations));
     return step;
 }
 

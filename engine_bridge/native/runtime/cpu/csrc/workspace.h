@@ -15,6 +15,7 @@ typedef struct {
     float *partials;
     operand *normed;
     operand *mixed;  // a mixer's output, or the MLP's activations
+    Activations *quantized;  // the input of a product with a quantised matrix
 } Step;
 
 // Room for whole tiles, and never a multiple that would put all rows in the same cache sets.

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from tokenizers import Tokenizer
+from torch.nn.functional import kl_div
 
 from engine_bridge.checkpoint.config import read_shape
 from engine_bridge.checkpoint.locate import locate
@@ -20,6 +21,7 @@ TEXT = (
 )
 # docs/performance.md states the same bound.
 LARGEST_ERROR = 0.25
+LARGEST_DIVERGENCE = {"int8": 0.006, "int4": 0.1}
 
 
 @pytest.mark.real_model
@@ -28,15 +30,17 @@ def test_every_variants_logits_are_near_the_reference():
     shape = read_shape(folder)
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
 
-    def logits(cls, dtype, *arguments):
+    def logits(cls, dtype, *arguments, quantize=None):
         def build(config, _):
             return cls(config, file_source(folder, shape), *arguments)
 
-        return Driver(make_backend(shape, build, dtype, blocks=8)).logits([tokens], 64, decodes=8)[
-            0
-        ]
+        backend = make_backend(shape, build, dtype, blocks=8, quantize=quantize)
+        return Driver(backend).logits([tokens], 64, decodes=8)[0]
 
     exact = logits(ReferenceBackend, torch.float32)
     for variant in runnable_variants():
         ours = logits(CpuBackend, torch.bfloat16, variant)
         assert (ours - exact).abs().max() < LARGEST_ERROR, variant
+    for quantize, bound in LARGEST_DIVERGENCE.items():
+        ours = logits(CpuBackend, torch.bfloat16, quantize=quantize).log_softmax(1)
+        assert kl_div(ours, exact.softmax(1), reduction="batchmean") < bound, quantize

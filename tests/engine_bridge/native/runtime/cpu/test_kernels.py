@@ -46,7 +46,7 @@ SEQUENCES = [random_tokens(length, seed=length) for length in (5, 37, 600, 20, 2
 
 # The error's norm over the logits' norm. Keys and values are rounded to bfloat16 in every variant,
 # and in avx512bf16 so are the inputs of each product. docs/performance.md states the same bounds.
-TOLERANCE = {"avx512bf16": 0.04, "avx512": 0.015, "avx2": 0.015, "portable": 0.015}
+TOLERANCE = dict.fromkeys(runnable_variants(), 0.015) | {"avx512bf16": 0.04}
 
 every_variant = pytest.mark.parametrize("variant", runnable_variants())
 
@@ -75,13 +75,6 @@ def exact_logits(name):
 
 def assert_same_bits(ours, expected):
     torch.testing.assert_close(ours, expected, atol=0, rtol=0)
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 @every_variant

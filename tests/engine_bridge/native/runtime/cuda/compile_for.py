@@ -1,6 +1,6 @@
 """Compiles each launch of a real step for a chip that need not be here, and prints what it needs.
 
-    python -m tests.engine_bridge.runtime.cuda.compile_for CAPABILITY SHARED_KIB MODEL...
+    python -m tests.engine_bridge.native.runtime.cuda.compile_for CAPABILITY SHARED_KIB MODEL...
 
 It is a process of its own because Triton cannot compile once its interpreter is on.
 """

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 # Compute capability and KiB of shared memory. sm_80's kernels also serve sm_86 and sm_89, which
-# have the least.
-CHIPS = {80: 99, 90: 227}
+# have as little as sm_120.
+CHIPS = {80: 99, 90: 227, 100: 227, 120: 99}
 KERNELS = {
     "_embed", "_add_norm", "_gated", "_gated_head_norm", "_rotate_and_store", "_attend", "_merge",
     "_convolve", "_keep_tails", "_decode", "_solve_chunks", "_scan_chunks", "_survey", "_choose",
