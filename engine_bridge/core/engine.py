@@ -80,6 +80,9 @@ class Engine:
 
     def add(self, given: NewRequest, stop_check: StopCheck | None = None) -> None:
         """Raises BadInput, and records the refusal, for a request that could never run."""
+        self._queue(self._arrive(given, stop_check))
+
+    def _arrive(self, given: NewRequest, stop_check: StopCheck | None) -> Request:
         arrived_at = self.clock()
         if given.arrived_at is not None:  # this machine's clock may lag the edge's
             arrived_at = min(given.arrived_at, arrived_at)
@@ -89,6 +92,9 @@ class Engine:
             event = self._requests.record("end", request, self.clock(), self._steps)
             event.outcome, event.error = "rejected", refusal
             raise BadInput(refusal)
+        return request
+
+    def _queue(self, request: Request) -> None:
         if self.executor.info.draft_tokens:
             request.guesser = self.executor.guesser(request)
         self._requests.by_id[request.request_id] = request
@@ -137,8 +143,10 @@ class Engine:
 
     def _refusal(self, request: Request) -> str | None:
         info, prompt, most = self.executor.info, request.prompt_tokens, request.max_tokens
-        if prompt < 1 or most < 1:
-            return "a request needs at least one prompt token and a max_tokens of at least 1"
+        if prompt < 1 or most < 0:
+            return "a request needs at least one prompt token and a max_tokens of at least 0"
+        if info.simulated and (names := request.given.sampling.needs_model()):
+            return f"a simulated engine has no logits, so it cannot honour {', '.join(names)}"
         size = f"{prompt} prompt tokens and max_tokens {most} make {request.limit}"
         if request.limit > info.max_model_len:
             return f"{size}, more than the model's context of {info.max_model_len} tokens"

@@ -38,6 +38,12 @@ class OpenRequests:
         """Hand out a step's tokens. Returns how many were kept, and the requests that they end."""
         ids, kept = self.output.request_ids, self.output.tokens
         before, ended = len(kept), []
+        if result.scores:
+            self.output.prompt_logprobs = {
+                request.request_id: scores
+                for place, scores in result.scores.items()
+                if (request := plan.spans[place].request).running
+            }
         for span, tokens in zip(plan.spans, result.tokens, strict=True):
             request = span.request
             if not request.running:  # it ended while this step was in flight
@@ -49,6 +55,8 @@ class OpenRequests:
                 kept.append(token)
                 if len(known) >= request.earliest_end and (outcome := request.outcome()):
                     ended.append((request, outcome))
+                    if not request.max_tokens:  # only its prompt was wanted
+                        del known[-1], ids[-1], kept[-1]
                     break
         return len(kept) - before, ended
 

@@ -122,7 +122,7 @@ class MemoryBudget:
             self._set_aside = admission.set_aside(self._running)
         spare = allocator.available - self._set_aside - admission.margin(request) - blocks
         horizon = admission.horizon(request)
-        return allocator.plan(request.page_keys, len(request.tokens), horizon, spare)
+        return allocator.plan(request.page_keys, request.hit_length, horizon, spare)
 
     def admitted(self, request: Request) -> None:
         self._set_aside = (self._set_aside or 0) + self._admission.margin(request)

@@ -52,7 +52,7 @@ class Scheduler(Seats):
 
     def add(self, request: Request) -> None:
         if self.policy.short_first:  # otherwise no rank needs the prompt hashed this early
-            request.uncached -= self.allocator.cached_tokens(request.page_keys, request.uncached)
+            request.uncached -= self.allocator.cached_tokens(request.page_keys, request.hit_length)
         self.waiting.add(request)
 
     def remove(self, request: Request, *, keep_pages: bool = True) -> None:
@@ -205,7 +205,7 @@ class Scheduler(Seats):
         """Give each prompt in turn what is left. No waiter passes one that lacks memory."""
         admitting = True
         for request in order:
-            if step.prefill_tokens >= step.budget:
+            if step.prefill_tokens >= step.budget or self._logit_rows_left(step) <= 0:
                 return
             if not request.running:
                 if not (admitting and (plan := memory.plan_for(request))):
@@ -222,6 +222,8 @@ class Scheduler(Seats):
         passed_blocks = 0
         for request in list(islice(self.waiting, self._seats_left())):
             if step.prefill_tokens >= self.policy.chunk or not self.allocator.caching:
+                return
+            if self._logit_rows_left(step) <= 0:
                 return
             plan = None if request.retractions else memory.plan_beside(request, passed_blocks)
             if plan and 0 < plan.hit.tokens == len(request.tokens) - 1:

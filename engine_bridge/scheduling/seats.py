@@ -8,7 +8,7 @@ from engine_bridge.scheduling.admission import MemoryBudget
 from engine_bridge.scheduling.queue import WaitingQueue
 from engine_bridge.scheduling.step import ScheduledStep
 from engine_bridge.step.executor import ExecutorInfo
-from engine_bridge.step.plan import Span
+from engine_bridge.step.plan import Span, logit_rows
 from engine_bridge.step.request import Request
 
 
@@ -23,6 +23,7 @@ class Seats:
         self.prefilling: dict[Request, None] = {}
         self._decoding: dict[Request, None] = {}
         self._free_seats = list(range(info.max_seats))
+        self._logit_rows = logit_rows(info.max_seats, info.draft_tokens)
         self._in_flight: deque[ScheduledStep] = deque()
 
     def _admit(
@@ -46,16 +47,27 @@ class Seats:
     ) -> None:
         start, length = request.computed, request.prefill_end
         end = min(length, start + most)
+        if request.unscored:
+            end = min(end, request.hit_length - 1 + self._logit_rows_left(step))
         end = request.computed = self.allocator.chunk_end(self.running[request], start, end, length)
         self._grow(request, end)
         checkpoint = self.allocator.checkpoint(start, end, length, step.pins)
         memory.forget_plans()
         step.spans.append(Span(request, start, end - start, end == length, checkpoint))
+        if request.unscored:
+            scored = range(request.hit_length - 1, min(end, request.prompt_tokens - 1))
+            step.spans[-1].scored = scored
+            step.scored_tokens += len(scored)
+            request.unscored -= len(scored)
         step.prefill_tokens += end - start
         step.recomputed_tokens += end - start - request.report_up_to(end)
         if end == length:
             del self.prefilling[request]
             self._decoding[request] = None
+
+    def _logit_rows_left(self, step: ScheduledStep) -> int:
+        """Only scored prompts can use them all up while a seat is free."""
+        return self._logit_rows - len(step.spans) - step.draft_tokens - step.scored_tokens
 
     def _grow(self, request: Request, tokens: int) -> None:
         paged = self.allocator.grow(self.running[request], tokens)

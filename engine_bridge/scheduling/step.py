@@ -15,6 +15,7 @@ class ScheduledStep(Plan):
     draft_reqs: int = 0
     draft_tokens: int = 0
     prefill_tokens: int = 0
+    scored_tokens: int = 0
     cached_tokens: int = 0
     recomputed_tokens: int = 0
     passed: Request | None = None

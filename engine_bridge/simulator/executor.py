@@ -10,6 +10,7 @@ from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.guesses import VOCAB_SIZE, ChanceGuesser, token_at
 from engine_bridge.step.executor import ExecutorInfo
 from engine_bridge.step.hashes import token_array
+from engine_bridge.step.guide import Masks
 from engine_bridge.step.layout import CacheGroup, CacheLayout
 from engine_bridge.step.plan import Plan, Span, StepResult, kept_count
 from engine_bridge.step.request import Guesser, Request, Token
@@ -77,7 +78,7 @@ class SimulatedExecutor:
         self._start(StepWork.of_plan(plan), self._clock())
         self._plans.append(plan)
 
-    def sample(self) -> None:
+    def sample(self, masks: Masks | None = None) -> None:
         """Tokens depend on no earlier step, so `collect` can make them."""
 
     def collect(self) -> StepResult:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.sizing.quantization import ACTIVATION_BLOCK_BYTES, BLOCK
+from engine_bridge.step.plan import logit_rows
 
 # The reference backend attends for this many rows of a prompt at a time, and for as many decodes
 # as have this many keys between them.
@@ -34,13 +35,17 @@ class StepLimits:
         return self.seats * (1 + self.draft_tokens)
 
     @property
+    def logit_rows(self) -> int:
+        return logit_rows(self.seats, self.draft_tokens)
+
+    @property
     def rows(self) -> int:
         return self.chunk + self.draws
 
 
 def sampling_bytes(limits: StepLimits) -> int:
     """Float32 logits for every draw, and the host sampler's copies of one row."""
-    return limits.shape.vocab_size * (4 * limits.draws + 24)
+    return limits.shape.vocab_size * (4 * limits.logit_rows + 24)
 
 
 def reference_bytes(limits: StepLimits) -> int:
@@ -82,8 +87,8 @@ def triton_bytes(limits: StepLimits) -> int:
     if delta:
         widths += delta.projection_width + delta.conv_width + 7 * delta.value_width
     activations = limits.rows * widths * limits.itemsize * 5 // 4
-    # Float32 logits, and a byte for each token that a seat has seen.
-    sampling = (4 * limits.draws + limits.seats) * shape.vocab_size
+    # For each token: two float32 logits and a bit of mask a row, and a mark and a bias a seat.
+    sampling = (65 * limits.logit_rows + 64 * limits.seats) * shape.vocab_size // 8
     ropes = {layer.rope for layer in shape.layers if layer.rope}
     cos_sin = 4 * limits.context * sum(rope.dim for rope in ropes)
     graphs = len(shape.layers) * _GRAPH_LAYER_BYTES * graph_factor(limits.draft_tokens)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from engine_bridge.protocol.options import Quantization
+from engine_bridge.step.guide import Masks
 from engine_bridge.step.layout import CacheLayout
 from engine_bridge.step.plan import Plan, StepResult
 from engine_bridge.step.request import Guesser, Request
@@ -47,7 +48,7 @@ class Executor(Protocol):
     def forward(self, plan: Plan) -> None:
         """Start a step's forward pass. Requests change afterwards, so copy what is needed."""
 
-    def sample(self) -> None:
+    def sample(self, masks: Masks | None = None) -> None:
         """Start drawing the newest step's tokens. The step before may be collected first."""
 
     def collect(self) -> StepResult:

@@ -6,11 +6,18 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from engine_bridge.step.request import Request, Token
+from engine_bridge.step.request import Logprobs, Request, Token
 
 # Stands in a block table for a page that has left its window. No request ever owns it, so a
 # backend may also aim the writes of padding rows at it.
 NULL_BLOCK = 0
+
+_LEAST_LOGIT_ROWS = 64
+
+
+def logit_rows(max_seats: int, draft_tokens: int) -> int:
+    """The most rows of logits in a step. Prompts are scored in those that its draws leave."""
+    return max(max_seats * (1 + draft_tokens), _LEAST_LOGIT_ROWS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +37,7 @@ class Span(Struct, gc=False):
     samples: bool = True  # false for a chunk that does not end its prompt
     checkpoint: Checkpoint | None = None
     drafts: Sequence[int] = ()  # a decode's tokens after its first
+    scored: Sequence[int] = ()  # a chunk's positions whose logits score the prompt's next token
 
 
 def decode_span(request: Request, start: int, drafts: Sequence[int]) -> Span:
@@ -75,3 +83,4 @@ class StepResult(Struct, gc=False):
     tokens: list[Sequence[Token]]  # what each span yielded
     execute_ms: float
     memory_bytes: int | None = None
+    scores: dict[int, list[Logprobs]] | None = None  # by the place of each span that has `scored`

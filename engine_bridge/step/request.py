@@ -7,6 +7,7 @@ from typing import NewType, Self
 from msgspec import Struct
 
 from engine_bridge.protocol.events import Outcome
+from engine_bridge.step.guide import Guide
 from engine_bridge.step.hashes import PageKeys
 
 # What a reply must match, in llguidance's format. `native/grammar/constraints.py` makes one.
@@ -112,6 +113,7 @@ class Request:
         "given",
         "guess",
         "guesser",
+        "guide",
         "limit",
         "max_tokens",
         "number",
@@ -130,6 +132,7 @@ class Request:
         "ticket",
         "tokens",
         "uncached",
+        "unscored",
     )
 
     def __init__(
@@ -147,11 +150,13 @@ class Request:
         self.tokens = given.prompt[:]
         self.page_keys = PageKeys(self.tokens, page_tokens)
         self.prompt_tokens = len(self.tokens)
+        # The prompt's last tokens, whose logprobs are wanted and are not yet in any step.
+        self.unscored = 0 if given.sampling.prompt_logprobs is None else self.prompt_tokens - 1
         self.max_tokens = given.max_tokens
         self.limit = self.prompt_tokens + given.max_tokens  # the most that `tokens` can hold
         # `outcome` need not be called below this length, which saves a benchmark most calls.
         self.earliest_end = self.prompt_tokens
-        if not (stop_check or given.sampling.stop_tokens):
+        if not (stop_check or given.sampling.stop_tokens or given.sampling.grammar):
             self.earliest_end += min(given.max_tokens, given.stop_after or given.max_tokens)
         self.cached_tokens = 0
         self.reported = 0  # prompt tokens that step events have counted as cached or computed
@@ -160,6 +165,7 @@ class Request:
         self.ticket = self.number = 0  # the queue sets these, to rank it
         self.guesser: Guesser | None = None  # with drafts on
         self.guess: Guess | None = None  # the latest
+        self.guide: Guide | None = None  # with a grammar
 
         # The rest is set at each admission. Tokens in flight for a request that has stopped
         # running are dropped.
@@ -201,10 +207,20 @@ class Request:
     def prompt_left(self) -> int:
         return self.prefill_end - self.computed
 
+    @property
+    def hit_length(self) -> int:
+        """The length for a prefix lookup. The cache has no logits, so a hit must leave to compute
+        the last token, and any token before an unscored one."""
+        return self.prompt_tokens - self.unscored if self.unscored else len(self.tokens)
+
     def outcome(self) -> Outcome | None:
         """How the newest token ends the request, if it does. Call once for each token."""
         given, token, generated = self.given, self.tokens[-1], self.generated
+        if not self.max_tokens:
+            return "length"
         if self.stop_check and self.stop_check(token):
+            return "stop"
+        if self.guide and token in self.guide.end_tokens:
             return "stop"
         if token in given.sampling.stop_tokens and generated > given.sampling.min_tokens:
             return "stop"

@@ -8,8 +8,8 @@ from random import Random
 
 from engine_bridge.step.executor import ExecutorInfo
 from engine_bridge.step.layout import CacheGroup, CacheLayout
-from engine_bridge.step.plan import NULL_BLOCK, StepResult
-from engine_bridge.step.request import Guess, Token
+from engine_bridge.step.plan import NULL_BLOCK, StepResult, logit_rows
+from engine_bridge.step.request import Guess, Logprobs, Token
 
 PAGE = 16
 WINDOW = 24
@@ -92,19 +92,22 @@ class LedgerExecutor:
             rows.append((request, tables, span.start, tokens, span.samples, span.checkpoint))
         self.expect(rows, "an empty step")
         self.expect(len({row[0].seat for row in rows}) == len(rows), "a seat used twice")
-        others = [row for earlier, _ in self.queue for row in earlier] + rows
+        others = [row for earlier, *_ in self.queue for row in earlier] + rows
         read = [(row[0], self.touched(*row[1:4], reading=True)) for row in others]
         for row in rows:
             written = self.touched(*row[1:4], reading=False)
             clash = any(written & blocks for request, blocks in read if request is not row[0])
             self.expect(not clash, "a write to a block that another request is using")
-        self.queue.append((rows, list(plan.copies)))
+        logits = sum(len(span.scored) + len(span.drafts) + span.samples for span in plan.spans)
+        most = logit_rows(self.info.max_seats, self.info.draft_tokens)
+        self.expect(logits <= most, "more rows of logits than there is room for")
+        self.queue.append((rows, list(plan.copies), [span.scored for span in plan.spans]))
 
     def sample(self):
         pass
 
     def collect(self):
-        rows, copies = self.queue.popleft()
+        rows, copies, scored = self.queue.popleft()
         time = 5 + 0.2 * sum(len(row[3]) for row in rows)
         self.clock.wait_until(self.clock() + time / 1000)
         if self.fail_next:
@@ -113,8 +116,8 @@ class LedgerExecutor:
             raise error
         for source, target in copies:
             self.pool[target] = dict(self.pool[source])
-        sampled = []
-        for request, tables, start, tokens, samples, checkpoint in rows:
+        sampled, scores = [], {}
+        for place, (request, tables, start, tokens, samples, checkpoint) in enumerate(rows):
             state = None if request in self.lost else self.read(tables, start)
             decodes, drawn, missed = tokens[0] is None, [], False
             for at, token in enumerate(tokens, start):
@@ -122,13 +125,15 @@ class LedgerExecutor:
                 missed = missed or bool(drawn and token != drawn[-1])
                 if not missed and (decodes or (samples and at + 1 == start + len(tokens))):
                     drawn.append(state % VOCAB)
+                if at in scored[place]:  # its rank is what the position would draw
+                    scores.setdefault(place, []).append(Logprobs(0.0, state % VOCAB, ()))
                 self.write(tables, at, state)
                 if checkpoint and checkpoint.position == at + 1:
                     self.pool |= {block: {"state": state} for block in checkpoint.blocks.values()}
             if drawn:
                 self.last[request.seat] = drawn[-1]
             sampled.append(list(map(Token, drawn)))
-        return StepResult(sampled, time)
+        return StepResult(sampled, time, scores=scores)
 
     def expect(self, condition, fault):
         if self.checking and not condition:

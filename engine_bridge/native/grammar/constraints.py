@@ -93,7 +93,7 @@ def grammar_of(constraint: Constraint) -> Grammar:
 
 def brief(error: str) -> str:
     """One of llguidance's errors, which may quote a whole grammar, as one line."""
-    return " ".join(error[:_ERROR_CHARACTERS].split())
+    return " ".join(error.partition("<backtrace>")[0][:_ERROR_CHARACTERS].split())
 
 
 def _schema_text(schema: Schema) -> str:

@@ -19,6 +19,7 @@ from engine_bridge.native.runtime.weights import M, Weights
 from engine_bridge.protocol.options import Quantization
 from engine_bridge.step.executor import Executor, ExecutorInfo
 from engine_bridge.step.layout import CacheLayout
+from engine_bridge.step.plan import logit_rows
 
 S = TypeVar("S")
 
@@ -39,6 +40,10 @@ class BackendConfig:
     @property
     def max_draws(self) -> int:
         return self.max_seats * (1 + self.draft_tokens)
+
+    @property
+    def logit_rows(self) -> int:
+        return logit_rows(self.max_seats, self.draft_tokens)
 
     @classmethod
     def of(cls, shape: ModelShape, info: ExecutorInfo) -> Self:

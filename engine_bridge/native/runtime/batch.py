@@ -1,6 +1,6 @@
 """A plan as flat host arrays, sized by the step's own token count."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -8,12 +8,15 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from engine_bridge.step.guide import Mask, Masks
 from engine_bridge.step.layout import CacheLayout
 from engine_bridge.step.plan import Checkpoint, Plan, Span, kept_count
-from engine_bridge.step.request import Request, Sampling, Token
+from engine_bridge.step.request import Logprobs, Request, Sampling, Token
 from engine_bridge.support.arithmetic import ceil_div
 
 Ints = NDArray[np.int32]
+
+_GREEDY = Sampling()
 
 
 class Draw(Struct, frozen=True, gc=False):
@@ -23,11 +26,14 @@ class Draw(Struct, frozen=True, gc=False):
     seat: int
     sampling: Sampling
     position: int  # of the new token
-    may_stop: bool  # min_tokens is met
-    # Only under a repetition penalty: the request's own token list, which only grows. Under
+    may_stop: bool  # min_tokens is met, or is left to a grammar's masks
+    # Only under a penalty: the request's own token list, which only grows. Under
     # overlap it may still lack the token that is fed at the decode's first row.
     seen: list[int] | None
     depth: int = 0  # how many drafts it takes as given
+    prompt_tokens: int = 0  # of `seen`
+    logprobs: int | None = None  # how many of the likeliest tokens to report
+    known: int | None = None  # a prompt's token, which is only scored
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +82,9 @@ class Batch:
             rows, end = slice(starts[sequence], starts[sequence + 1]), contexts[sequence]
             tokens[rows] = span.request.tokens[span.start : end]
             positions[rows] = np.arange(span.start, end)
+            for position in span.scored:
+                draws.append(_scoring(span.request, position + 1))
+                sample_rows.append(rows.start + position - span.start)
             if span.samples:
                 draws.append(_draw(span.request, end, 0))
                 sample_rows.append(rows.stop - 1)
@@ -101,23 +110,57 @@ class Batch:
         """Fill in each decode's first token."""
         self.tokens[self.starts[: self.decodes]] = tokens
 
-    def by_sequence(self, drawn: Sequence[int]) -> list[Sequence[Token]]:
+    def by_draw(self, masks: Masks | None) -> dict[int, Mask]:
+        by_draw: dict[int, Mask] = {}
+        for sequence, own in (masks or {}).items():
+            first = int(self.starts[sequence])
+            if sequence >= self.decodes:
+                first = int(self.sample_rows.searchsorted(self.starts[sequence + 1] - 1))
+            by_draw.update(enumerate(own, first))
+        return by_draw
+
+    def by_sequence(
+        self, drawn: Sequence[int], logprobs: Mapping[int, Logprobs] | None = None
+    ) -> list[Sequence[Token]]:
         """The tokens that each sequence yielded, given the token of each draw."""
-        at_row = dict(zip(self.sample_rows.tolist(), drawn, strict=True))
+        tokens = list(map(Token, drawn))
+        at_row = dict(zip(self.sample_rows.tolist(), tokens, strict=True))
+        for index, own in (logprobs or {}).items():
+            if self.draws[index].known is None:
+                tokens[index] = at_row[self.sample_rows[index]] = Token(drawn[index], own)
+            else:
+                del at_row[self.sample_rows[index]]
         last_rows = (self.starts[1:] - 1).tolist()
         yielded: list[Sequence[Token]]
-        yielded = [(Token(at_row[row]),) if row in at_row else () for row in last_rows]
+        yielded = [(at_row[row],) if row in at_row else () for row in last_rows]
         for sequence, drafts in self.drafts.items():
-            own = drawn[self.starts[sequence] : self.starts[sequence + 1]]
-            yielded[sequence] = [Token(token) for token in own[: kept_count(own, drafts)]]
+            rows = slice(self.starts[sequence], self.starts[sequence + 1])
+            yielded[sequence] = tokens[rows][: kept_count(drawn[rows], drafts)]
         return yielded
+
+    def scores(self, logprobs: Mapping[int, Logprobs]) -> dict[int, list[Logprobs]]:
+        """The logprobs of prompts' tokens by sequence, given those of the draws in order."""
+        scores: dict[int, list[Logprobs]] = {}
+        for index, own in logprobs.items():
+            if self.draws[index].known is not None:
+                sequence = int(self.starts.searchsorted(self.sample_rows[index], "right")) - 1
+                scores.setdefault(sequence, []).append(own)
+        return scores
 
 
 def _draw(request: Request, position: int, depth: int) -> Draw:
-    sampling = request.given.sampling
-    seen = request.tokens if sampling.repetition_penalty != 1 else None
-    may_stop = position - request.prompt_tokens >= sampling.min_tokens
-    return Draw(request.seat, sampling, position, may_stop, seen, depth)
+    sampling, prompt = request.given.sampling, request.prompt_tokens
+    penalised = (
+        sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+    )
+    seen = request.tokens if penalised else None
+    may_stop = position - prompt >= sampling.min_tokens or request.guide is not None
+    return Draw(request.seat, sampling, position, may_stop, seen, depth, prompt, sampling.logprobs)
+
+
+def _scoring(request: Request, position: int) -> Draw:
+    count, token = request.given.sampling.prompt_logprobs, request.tokens[position]
+    return Draw(request.seat, _GREEDY, position, True, None, logprobs=count, known=token)
 
 
 def _tables(spans: list[Span], contexts: list[int], layout: CacheLayout) -> Ints:

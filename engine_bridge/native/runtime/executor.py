@@ -15,6 +15,7 @@ from engine_bridge.native.runtime.meters import Meter, is_out_of_memory
 from engine_bridge.native.runtime.sampler import sample_rows
 from engine_bridge.scheduling.drafts import Lookup
 from engine_bridge.step.executor import ExecutorInfo, StepOutOfMemory
+from engine_bridge.step.guide import Masks
 from engine_bridge.step.plan import Plan, StepResult
 from engine_bridge.step.request import Guesser, Request
 
@@ -57,8 +58,8 @@ class HostExecutor:
     def forward(self, plan: Plan) -> None:
         self._newest = self._start(partial(self._run_forward, Batch.of(plan, self.info.layout)))
 
-    def sample(self) -> None:
-        self._in_flight.append(self._start(partial(self._run_sampler, self._newest)))
+    def sample(self, masks: Masks | None = None) -> None:
+        self._in_flight.append(self._start(partial(self._run_sampler, self._newest, masks)))
         del self._newest  # the logits go as soon as they are sampled
 
     def collect(self) -> StepResult:
@@ -87,18 +88,19 @@ class HostExecutor:
             torch.cuda.synchronize(logits.device)  # copying no rows would not wait
         return _Logits(batch, logits, time.perf_counter() - started, metered)
 
-    def _run_sampler(self, forward: Callable[[], _Logits]) -> StepResult:
+    def _run_sampler(self, forward: Callable[[], _Logits], masks: Masks | None) -> StepResult:
         batch, logits, forward_s, metered = forward()
         started = time.perf_counter()
         fed = batch.tokens[batch.sample_rows].tolist()
-        yielded = batch.by_sequence(sample_rows(logits.cpu().numpy(), batch.draws, fed))
+        drawn, logprobs = sample_rows(logits.cpu().numpy(), batch.draws, fed, batch.by_draw(masks))
+        yielded = batch.by_sequence(drawn, logprobs)
         for seat, tokens in zip(batch.seats, yielded, strict=True):
             if tokens:
                 self._last_tokens[seat] = tokens[-1].id
         execute_ms = (forward_s + time.perf_counter() - started) * 1000
         if metered:
             self._memory_bytes = self._meter.peak(batch)
-        return StepResult(yielded, execute_ms, self._memory_bytes)
+        return StepResult(yielded, execute_ms, self._memory_bytes, batch.scores(logprobs))
 
     def _meter_is_due(self, batch: Batch) -> bool:
         rows = batch.decode_rows

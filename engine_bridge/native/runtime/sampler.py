@@ -3,45 +3,54 @@
 numpy's argmax and exp are vectorised, and a row at a time stays in the cache.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from engine_bridge.native.runtime.batch import Draw
-from engine_bridge.step.request import Sampling
+from engine_bridge.native.runtime.logprobs import logprobs_of
+from engine_bridge.step.guide import Mask
+from engine_bridge.step.request import Logprobs, Sampling
 
 Floats = NDArray[np.float32]
 
 _MIN_TEMPERATURE = 1e-5
 _SPAN = 256  # tokens summed together in the first pass of a draw
 _SHORTLISTS = (1e-2, 1e-3, 1e-5)  # least weights, against the likeliest token's
+# For each byte of a mask, what it adds to the logits of its eight tokens.
+_BARRED = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
-def sample(logits: Tensor, draws: Sequence[Draw], fed: Tensor) -> Tensor:
-    """`sample_rows` for tensors on any device."""
-    tokens = sample_rows(logits.cpu().numpy(), draws, fed.tolist())
-    return torch.tensor(tokens, dtype=torch.int64, device=logits.device)
+def sample_rows(
+    logits: Floats, draws: Sequence[Draw], fed: Sequence[int], masks: Mapping[int, Mask]
+) -> tuple[list[int], dict[int, Logprobs]]:
+    """Each row's token, and the logprobs of the rows that ask. Overwrites the other rows.
 
-
-def sample_rows(logits: Floats, draws: Sequence[Draw], fed: Sequence[int]) -> list[int]:
-    """Overwrites `logits`. `fed` holds the token that went in at each of their rows.
-
-    The token of a row that follows a rejected draft means nothing.
+    `fed` holds the token that went in at each row. The token of a row that follows a rejected
+    draft means nothing.
     """
-    for row, draw in enumerate(draws):
-        if draw.seen is not None or not draw.may_stop:
-            _constrain(logits[row], draw, fed[row - draw.depth : row + 1])
-    tokens: list[int] = logits.argmax(1).tolist()
-    if drawn := [row for row, draw in enumerate(draws) if not is_greedy(draw)]:
-        missed = False
-        for row, uniform in zip(drawn, uniforms([draws[row] for row in drawn]), strict=True):
-            missed = draws[row].depth > 0 and (missed or tokens[row - 1] != fed[row])
-            if not missed and np.isfinite(best := logits[row, tokens[row]]):
-                tokens[row] = _draw(logits[row], best, draws[row].sampling, uniform)
-    return tokens
+    tokens: list[int] = []
+    logprobs = {}
+    numbers = () if all(map(is_greedy, draws)) else uniforms(draws)
+    missed = False
+    for row, (draw, raw) in enumerate(zip(draws, logits, strict=True)):
+        if missed := draw.depth > 0 and (missed or tokens[-1] != fed[row]):
+            tokens.append(0)
+            continue
+        if (token := draw.known) is None:
+            scores = raw if draw.logprobs is None else raw.copy()
+            if draw.seen is not None or not draw.may_stop or draw.sampling.logit_bias:
+                _adjust(scores, draw, fed[row - draw.depth : row + 1])
+            if row in masks:
+                scores += _BARRED.take(np.frombuffer(masks[row], np.uint8), 0).ravel()[: len(raw)]
+            token = int(scores.argmax())
+            if not is_greedy(draw) and np.isfinite(best := scores[token]):
+                token = _draw(scores, best, draw.sampling, numbers[row])
+        tokens.append(token)
+        if draw.logprobs is not None:
+            logprobs[row] = logprobs_of(raw, token, draw.logprobs)
+    return tokens, logprobs
 
 
 def is_greedy(draw: Draw) -> bool:
@@ -65,13 +74,24 @@ def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 @np.errstate(over="ignore")
-def _constrain(logits: Floats, draw: Draw, fed: Sequence[int]) -> None:
+def _adjust(logits: Floats, draw: Draw, fed: Sequence[int]) -> None:
     """`fed` is what the span has fed up to this draw: the last tokens before its position."""
     sampling = draw.sampling
+    if sampling.logit_bias:
+        tokens, biases = zip(*sampling.logit_bias, strict=True)
+        logits[list(tokens)] += np.array(biases, np.float32)
     if draw.seen is not None:
-        seen = np.array([*draw.seen[: draw.position - len(fed)], *fed])
-        scores, penalty = logits[seen].astype(np.float64), sampling.repetition_penalty
-        logits[seen] = np.where(scores > 0, scores / penalty, scores * penalty)
+        end = draw.position - len(fed)
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = np.array([*draw.seen[:end], *fed])
+            scores = logits[seen].astype(np.float64)
+            logits[seen] = np.where(scores > 0, scores / penalty, scores * penalty)
+        if draw.position > draw.prompt_tokens and (
+            sampling.presence_penalty or sampling.frequency_penalty
+        ):
+            output = [*draw.seen[draw.prompt_tokens : end], *fed]
+            seen, counts = np.unique(output, return_counts=True)
+            logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     if not draw.may_stop:
         logits[[token for token in sampling.stop_tokens if 0 <= token < len(logits)]] = -np.inf
 
@@ -82,6 +102,8 @@ def _draw(logits: Floats, best: float, sampling: Sampling, uniform: float) -> in
     logits -= best
     logits *= np.float32(1 / min(sampling.temperature, 1e30))
     weights = np.exp(logits, out=logits)
+    if sampling.min_p:
+        weights *= weights >= sampling.min_p
     if least := _least_kept(weights, sampling.top_k, sampling.top_p):
         weights *= weights >= least
     span, uniform = _invert(np.add.reduceat(weights, np.arange(0, len(weights), _SPAN)), uniform)

@@ -3,10 +3,13 @@
 import logging
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Protocol
 
 from engine_bridge.core.engine import Engine
+from engine_bridge.core.guided import GuidedEngine
 from engine_bridge.native.text.stream import TextStream
 from engine_bridge.native.text.tokenizer import Tokenizer
 from engine_bridge.native.worker.channel import Channel, EdgeGone
@@ -23,9 +26,12 @@ from engine_bridge.native.worker.wire import (
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.status import StepInProgress
+from engine_bridge.step.guide import Guide
 from engine_bridge.step.request import Ending, NewRequest, StepOutput
 
 log = logging.getLogger(__name__)
+
+CompileGuide = Callable[[NewRequest], Future[Guide]]
 
 
 class Stepping(Protocol):
@@ -64,15 +70,17 @@ def longest_request(engine: Engine) -> int:
 class StepLoop:
     def __init__(
         self,
-        engine: Engine,
+        engine: GuidedEngine,
         stepping: Stepping,
         channel: Channel,
         tokenizer: Tokenizer,
+        compile_guide: CompileGuide | None,  # None on a simulated engine, which refuses grammars
     ) -> None:
         self._engine = engine
         self._stepping = stepping
         self._channel = channel
         self._tokenizer = tokenizer
+        self._compile_guide = compile_guide
         self._commands: deque[Command] = deque()
         self._results: list[CommandResult] = []
         self._refusals: list[Ending] = []
@@ -124,7 +132,10 @@ class StepLoop:
     def _add(self, new: NewRequest) -> None:
         stop_check = TextStream(self._tokenizer, new).ends_with if new.stop else None
         try:
-            self._engine.add(new, stop_check)
+            if new.sampling.grammar and self._compile_guide:
+                self._engine.add_guided(new, self._compile_guide(new), stop_check)
+            else:
+                self._engine.add(new, stop_check)
         except BadInput as error:
             refusal = Ending(new.request_id, "rejected", len(new.prompt), 0, 0, str(error))
             self._refusals.append(refusal)

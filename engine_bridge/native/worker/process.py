@@ -8,16 +8,23 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
-from engine_bridge.core.engine import Engine
+from engine_bridge.core.guided import GuidedEngine
 from engine_bridge.native.text.loading import load_tokenizer
 from engine_bridge.native.worker.channel import Channel, EdgeGone
 from engine_bridge.native.worker.lockstep import Lockstep
-from engine_bridge.native.worker.loop import Independent, StepLoop, Stepping, longest_request
+from engine_bridge.native.worker.loop import (
+    CompileGuide,
+    Independent,
+    StepLoop,
+    Stepping,
+    longest_request,
+)
 from engine_bridge.native.worker.wire import BrokenLink, GpuReading, Ready, WorkerConfig
 from engine_bridge.protocol.errors import BadInput, StepdeckError
 from engine_bridge.protocol.launch import Ended, Loading
-from engine_bridge.step.executor import Executor
+from engine_bridge.step.executor import Executor, ExecutorInfo
 from engine_bridge.support.children import read_config, when_parent_leaves
 from engine_bridge.support.clocks import RealClock
 
@@ -46,6 +53,13 @@ def _load(config: WorkerConfig, channel: Channel) -> tuple[Executor, str | None]
     return executor, str(locate_offline(options.model, weights=False))
 
 
+def _guide_compiler(folder: str, info: ExecutorInfo) -> CompileGuide:
+    from engine_bridge.checkpoint.vocabulary import read_tokenizer
+    from engine_bridge.native.grammar.guides import GuideMaker
+
+    return GuideMaker(read_tokenizer(Path(folder)), info.vocab_size, info.eos_tokens).start
+
+
 def _report_gpu(device: str, channel: Channel) -> None:
     from engine_bridge.native.runtime.gpu_status import gpu_readings
 
@@ -60,7 +74,8 @@ def _serve(config: WorkerConfig, channel: Channel) -> None:
     executor, folder = _load(config, channel)
     info = executor.info
     tokenizer = load_tokenizer(folder, info.vocab_size)
-    engine = Engine(
+    compile_guide = _guide_compiler(folder, info) if folder else None
+    engine = GuidedEngine(
         executor, policy, RealClock(config.origin), config.replica, options.scheduler_cls
     )
     stepping: Stepping = Independent(engine)
@@ -76,7 +91,7 @@ def _serve(config: WorkerConfig, channel: Channel) -> None:
     # A full collection would otherwise walk all of torch in the middle of some step.
     gc.collect()
     gc.freeze()
-    StepLoop(engine, stepping, channel, tokenizer).run()
+    StepLoop(engine, stepping, channel, tokenizer, compile_guide).run()
 
 
 def main() -> int:

@@ -1,6 +1,7 @@
 """Random arrivals, cancels, faults, and idle and live switches, under every policy and layout."""
 
 from collections import Counter, defaultdict
+from itertools import accumulate
 
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
@@ -11,9 +12,16 @@ from engine_bridge.protocol.errors import BadInput, Busy
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.protocol.policy import LIVE_KEYS, Policy
 from engine_bridge.step.executor import StepOutOfMemory
-from engine_bridge.step.request import NewRequest
+from engine_bridge.step.request import NewRequest, Sampling
 from engine_bridge.support.clocks import VirtualClock
-from tests.engine_bridge.ledger import LAYOUTS, RECURRENT, LedgerExecutor, expected_output
+from tests.engine_bridge.ledger import (
+    LAYOUTS,
+    RECURRENT,
+    VOCAB,
+    LedgerExecutor,
+    chain,
+    expected_output,
+)
 
 PACINGS = [
     {},
@@ -54,16 +62,18 @@ class Serving(RuleBasedStateMachine):
         self.executor.checking = True
         self.policies, self.last_running = {0: policy}, 0
         self.given, self.endings, self.outputs = {}, {}, defaultdict(list)
+        self.scores = defaultdict(list)
         self.totals, self.ends, self.faulted = Counter(), Counter(), False
 
     @rule(
         family=st.integers(0, 2),
         length=st.one_of(st.sampled_from([1, 16, 17, 32, 50]), st.integers(1, 120)),
-        max_tokens=st.one_of(st.integers(1, 6), st.integers(30, 90)),
+        max_tokens=st.one_of(st.integers(0, 6), st.integers(30, 90)),
         stop_after=st.one_of(st.none(), st.integers(1, 60)),
         copies=st.integers(1, 4),
         priority=st.sampled_from([0, 0, 1, -1]),
         open_ended=st.booleans(),
+        sampling=st.sampled_from([Sampling(), Sampling(), Sampling(prompt_logprobs=0)]),
     )
     def arrive(self, family, length, max_tokens, copies, **keys):
         for copy in range(copies):
@@ -131,6 +141,8 @@ class Serving(RuleBasedStateMachine):
 
     def step(self):
         output = self.engine.step()
+        for name, scores in (output.prompt_logprobs or {}).items():
+            self.scores[name] += [each.rank for each in scores]
         for name, token in zip(output.request_ids, output.tokens, strict=True):
             assert name not in self.endings
             self.outputs[name].append(token.id)
@@ -167,6 +179,9 @@ class Serving(RuleBasedStateMachine):
         assert ending.outcome != "failed", ending.error
         if ending.outcome in ("stop", "length"):
             assert len(output) == min(request.max_tokens, request.stop_after or 999)
+            scored = request.sampling.prompt_logprobs is not None
+            starts = accumulate(request.prompt[:-1] * scored, chain, initial=0)
+            assert self.scores[ending.request_id] == [state % VOCAB for state in starts][1:]
 
     @invariant()
     def pages_are_sound(self):

@@ -52,7 +52,7 @@ class CpuBackend(Backend[structs.CMatrix, Batch]):
         self.workspace = GrowingBuffer(
             partial(self._library.workspace_bytes, self._model), config.max_chunk + config.max_draws
         )
-        self.logits = GrowingBuffer(lambda draws: 4 * draws * shape.vocab_size, config.max_draws)
+        self.logits = GrowingBuffer(lambda draws: 4 * draws * shape.vocab_size, config.logit_rows)
 
     def pack(self, weight: Tensor, bias: Tensor | None, role: Role) -> structs.CMatrix:
         outputs, inputs = weight.shape

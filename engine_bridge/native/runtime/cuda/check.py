@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import count
 from random import Random
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,20 +12,27 @@ from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.native.runtime.backend import BackendConfig
 from engine_bridge.native.runtime.batch import Batch
 from engine_bridge.native.runtime.cuda.model import TritonModel
+from engine_bridge.native.runtime.cuda.sampler import DeviceSampler
 from engine_bridge.native.runtime.reference.backend import ReferenceBackend
-from engine_bridge.native.runtime.sampler import sample
+from engine_bridge.native.runtime.sampler import sample_rows
 from engine_bridge.native.runtime.sources import random_source
 from engine_bridge.sizing.budget import cache_layout
+from engine_bridge.step.guide import Mask
 from engine_bridge.step.layout import CacheLayout
 from engine_bridge.step.plan import Plan, Span, decode_span
 from engine_bridge.step.request import Request, Sampling
+from engine_bridge.support.arithmetic import ceil_div
 
 # Of the norm of a row of logits.
 TOLERANCE = 0.05
 
 _LENGTH = 1200  # enough that both kinds of attention cut the context into pieces
 _VOCABULARY = 10_000
-_SAMPLINGS = (Sampling(), Sampling(temperature=0.8, top_k=8, top_p=0.9, seed=1))
+_LOGPROB_TOLERANCE = 1e-3
+_SAMPLINGS = (
+    Sampling(logprobs=3),
+    Sampling(temperature=0.8, top_k=8, top_p=0.9, min_p=0.1, logit_bias=((1, 2.0),), seed=1),
+)
 
 
 @torch.inference_mode()
@@ -43,18 +51,34 @@ def disagreement(
     model.pages.data.fill_(0xFF)
     pairs = zip(_batches(model.config), _batches(reference.config), strict=True)
     for batch, reference_batch in pairs:
-        step = model.prepare(batch)
+        masks = {0: Random(0).randbytes(4 * ceil_div(shape.vocab_size, 32))}
+        step = model.prepare(batch, masks)
         logits = model.run(step)
         found = logits[: len(batch.draws)].clone()
         if not (error := worst_error(found, reference.forward(reference_batch))) <= TOLERANCE:
             return f"their logits are {error:.1%} off, where {TOLERANCE:.0%} is allowed"
-        model.sample(logits, step)
-        expected = sample(found, batch.draws, torch.from_numpy(batch.tokens[batch.sample_rows]))
-        yielded = batch.by_sequence(expected.tolist())
-        last = {seat: own[-1].id for seat, own in zip(batch.seats, yielded, strict=True) if own}
-        drawn = batch.by_sequence(model.drawn[: len(expected)].tolist())
-        if drawn != yielded or model.last_tokens[list(last)].tolist() != list(last.values()):
-            return "they draw other tokens from the same logits"
+        model.sampler.send(batch, masks)
+        model.sampler.sample(logits, step)
+        if fault := _sampling_fault(model.sampler, batch, found, masks):
+            return fault
+    return None
+
+
+def _sampling_fault(
+    sampler: DeviceSampler, batch: Batch, logits: Tensor, masks: dict[int, Mask]
+) -> str | None:
+    fed = batch.tokens[batch.sample_rows].tolist()
+    expected, logprobs = sample_rows(logits.cpu().numpy(), batch.draws, fed, masks)
+    yielded = batch.by_sequence(expected)
+    last = {seat: own[-1].id for seat, own in zip(batch.seats, yielded, strict=True) if own}
+    drawn = batch.by_sequence(sampler.drawn[: len(expected)].tolist())
+    if drawn != yielded or sampler.last_tokens[list(last)].tolist() != list(last.values()):
+        return "they draw other tokens from the same logits"
+    found = sampler.read_logprobs(sampler.logprobs.cpu(), batch.draws)
+    for row, wanted in logprobs.items():
+        pairs = [[(each.rank, each.logprob), *each.top] for each in (found[row], wanted)]
+        if not np.allclose(pairs[0], pairs[1], rtol=0, atol=_LOGPROB_TOLERANCE):
+            return "they give other logprobs for the same logits"
     return None
 
 

@@ -18,6 +18,7 @@ from engine_bridge.native.runtime.cuda.staging import IN_FLIGHT
 from engine_bridge.native.runtime.meters import is_out_of_memory
 from engine_bridge.scheduling.drafts import Lookup
 from engine_bridge.step.executor import ExecutorInfo, StepOutOfMemory
+from engine_bridge.step.guide import Masks
 from engine_bridge.step.plan import Plan, StepResult
 from engine_bridge.step.request import Guesser, Request
 
@@ -30,6 +31,7 @@ class _StepSlot:
     """Where the device puts one step's tokens and times. Each step in flight has a slot."""
 
     tokens: Tensor
+    logprobs: Tensor
     started: torch.cuda.Event
     ended: torch.cuda.Event
     batch: Batch = field(init=False)
@@ -54,10 +56,10 @@ class CudaExecutor:
     def forward(self, plan: Plan) -> None:
         self._spare[0].batch = Batch.of(plan, self.info.layout)
 
-    def sample(self) -> None:
+    def sample(self, masks: Masks | None = None) -> None:
         try:
             with torch.cuda.device(self._device):
-                self._launch(self._spare[0])
+                self._launch(self._spare[0], masks)
         except Exception as error:
             # What was queued still reads its staging buffer, which a later step will overwrite.
             self._stream.synchronize()
@@ -70,24 +72,32 @@ class CudaExecutor:
         slot = self._in_flight.popleft()
         self._spare.append(slot)
         slot.ended.synchronize()
-        tokens = slot.batch.by_sequence(slot.tokens[: len(slot.batch.draws)].tolist())
-        return StepResult(tokens, slot.started.elapsed_time(slot.ended), self._memory_bytes)
+        batch, execute_ms = slot.batch, slot.started.elapsed_time(slot.ended)
+        logprobs = self._model.sampler.read_logprobs(slot.logprobs, batch.draws)
+        tokens = batch.by_sequence(slot.tokens[: len(batch.draws)].tolist(), logprobs)
+        return StepResult(tokens, execute_ms, self._memory_bytes, batch.scores(logprobs))
 
-    def _launch(self, slot: _StepSlot) -> None:
+    def _launch(self, slot: _StepSlot, masks: Masks | None) -> None:
         model, batch = self._model, slot.batch
-        upload = model.staging.write(batch)
+        by_draw = batch.by_draw(masks)
+        upload = model.staging.write(batch, by_draw)
         slot.started.record(self._stream)
         upload.send()
         model.pages.copy(batch.copies)
-        model.mark_prompts(batch)
+        model.sampler.send(batch, by_draw)
         self._graphs[upload.step.tier].replay()
-        slot.tokens.copy_(model.drawn, non_blocking=True)
+        slot.tokens.copy_(model.sampler.drawn, non_blocking=True)
+        if any(draw.logprobs is not None for draw in batch.draws):
+            slot.logprobs.copy_(model.sampler.logprobs, non_blocking=True)
         slot.ended.record(self._stream)
 
     def _new_slot(self) -> _StepSlot:
-        tokens = torch.empty(len(self._model.drawn), dtype=torch.int32, pin_memory=True)
+        tokens, logprobs = (
+            torch.empty(each.shape, dtype=each.dtype, pin_memory=True)
+            for each in (self._model.sampler.drawn, self._model.sampler.logprobs)
+        )
         started, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        return _StepSlot(tokens, started, ended)
+        return _StepSlot(tokens, logprobs, started, ended)
 
 
 def _capture(model: TritonModel) -> dict[Tier, torch.cuda.CUDAGraph]:

@@ -1,12 +1,14 @@
 """The forward pass's operations, as Triton kernels and cuBLAS products that never wait."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
 from engine_bridge.checkpoint.tensors import Role
 from engine_bridge.native.runtime.backend import BackendConfig
-from engine_bridge.native.runtime.batch import Batch, Draw
-from engine_bridge.native.runtime.cuda.kernels import rows, sampling
+from engine_bridge.native.runtime.batch import Batch
+from engine_bridge.native.runtime.cuda.kernels import rows
 from engine_bridge.native.runtime.cuda.kernels.attention import attend
 from engine_bridge.native.runtime.cuda.kernels.common import LayerPages, chip_of
 from engine_bridge.native.runtime.cuda.kernels.convolution import convolve
@@ -14,6 +16,7 @@ from engine_bridge.native.runtime.cuda.kernels.delta import delta_rule
 from engine_bridge.native.runtime.cuda.kernels.rotary import cos_sin_table, rotate_and_store
 from engine_bridge.native.runtime.cuda.kernels.vector import times_vector
 from engine_bridge.native.runtime.cuda.records import DeviceStep
+from engine_bridge.native.runtime.cuda.sampler import DeviceSampler
 from engine_bridge.native.runtime.cuda.staging import Staging
 from engine_bridge.native.runtime.decoder import Decoder
 from engine_bridge.native.runtime.rope import query_scales
@@ -30,9 +33,7 @@ class TritonModel(Decoder[TorchMatrix, DeviceStep[Tensor]]):
         super().__init__(config, source)
         shape, device = config.shape, config.device
         self.staging = Staging(config)
-        self.last_tokens = torch.zeros(config.max_seats, dtype=torch.int32, device=device)
-        self.drawn = self.last_tokens.new_zeros(config.max_draws)
-        self._marks = self.drawn.new_zeros((config.max_seats, shape.vocab_size), dtype=torch.uint8)
+        self.sampler = DeviceSampler(config)
         ropes = {layer.rope for layer in shape.layers if layer.rope}
         tables = {rope: cos_sin_table(rope, config.max_model_len, device) for rope in ropes}
         self._cos_sin = {
@@ -45,41 +46,24 @@ class TritonModel(Decoder[TorchMatrix, DeviceStep[Tensor]]):
             weight.to(*place).contiguous(), None if bias is None else bias.to(*place)
         )
 
-    def prepare(self, batch: Batch) -> DeviceStep[Tensor]:
+    def prepare(self, batch: Batch, masked: Collection[int] = ()) -> DeviceStep[Tensor]:
         """Upload a batch whose decodes' tokens are filled in, and wait. Only checks use this."""
         fed = torch.tensor(batch.tokens[batch.starts[: batch.decodes]])
-        self.last_tokens[batch.seats[: batch.decodes]] = fed.to(self.last_tokens)
-        upload = self.staging.write(batch)
+        last_tokens = self.sampler.last_tokens
+        last_tokens[batch.seats[: batch.decodes]] = fed.to(last_tokens)
+        upload = self.staging.write(batch, masked)
         upload.target.copy_(upload.source)
         return upload.step
 
     def forward(self, batch: Batch) -> Tensor:
         return super().forward(batch)[: len(batch.draws)]
 
-    def mark_prompts(self, batch: Batch) -> None:
-        """Mark the seen and stop tokens of each prompt that ends here. Sampling adds more."""
-        for draw in batch.draws[batch.decode_rows :]:
-            if draw.seen is not None or not draw.may_stop:
-                self._marks[draw.seat].copy_(self._first_marks(draw), non_blocking=True)
-
-    def _first_marks(self, draw: Draw) -> Tensor:
-        pinned = self.config.device.type == "cuda"
-        marks = torch.zeros(self.shape.vocab_size, dtype=torch.uint8, pin_memory=pinned)
-        if draw.seen is not None:
-            marks.numpy()[draw.seen] = sampling.SEEN.value
-        marks.numpy()[list(draw.sampling.stop_tokens)] |= sampling.STOPS.value
-        return marks
-
-    def sample(self, logits: Tensor, step: DeviceStep[Tensor]) -> None:
-        """Leaves the step's tokens in `drawn`."""
-        sampling.sample(self.drawn, self.last_tokens, logits, self._marks, step)
-
     def run_and_sample(self, step: DeviceStep[Tensor]) -> None:
-        self.sample(self.run(step), step)
+        self.sampler.sample(self.run(step), step)
 
     def embed(self, step: DeviceStep[Tensor]) -> Tensor:
         table = self.weights.embedding.weight
-        return rows.embed(table, self.shape.embedding_scale, step, self.last_tokens)
+        return rows.embed(table, self.shape.embedding_scale, step, self.sampler.last_tokens)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         return rows.add_norm(residual, update, weight, self.shape.norm_eps, self.config.dtype)

@@ -5,6 +5,8 @@ from typing import Generic, TypeVar
 
 import triton.language as tl
 
+from engine_bridge.step.request import MAX_LOGPROBS
+
 A = TypeVar("A")  # a numpy array while the host fills it in, a tensor on the device
 
 # DeviceStep.counts. DECODES counts rows, which on a recurrent model are one for each decode.
@@ -25,8 +27,15 @@ SEQUENCE, KEYS_FROM, KEYS_TO, SLOT, PIECE_FIELDS = map(tl.constexpr, range(3, 8)
 # Work.merges: the queries ROW, COUNT have partial results from FIRST_SLOT up to END_SLOT.
 FIRST_SLOT, END_SLOT, MERGE_FIELDS = map(tl.constexpr, range(2, 5))
 
-# DeviceStep.draws, in float64. TEMPERATURE 0 is greedy, and TOP_K 0 keeps every token.
-TEMPERATURE, TOP_K, TOP_P, PENALTY, MAY_STOP, UNIFORM, DRAW_FIELDS = map(tl.constexpr, range(7))
+# DeviceStep.draws, in float64. TEMPERATURE 0 is greedy, and TOP_K 0 keeps every token. LOGPROBS
+# counts the likeliest tokens to report, and KNOWN is a prompt's token to score; -1 is none. MASK
+# numbers the step's masks from 1.
+TEMPERATURE, TOP_K, TOP_P, MIN_P, PENALTY, PRESENCE, FREQUENCY = map(tl.constexpr, range(7))
+BIASED, MAY_STOP, LOGPROBS, KNOWN, MASK, UNIFORM, DRAW_FIELDS = map(tl.constexpr, range(7, 14))
+
+# A draw's logprobs, in float32. From TOP on come pairs of a token and its logprob.
+LOGPROB, RANK, TOP = map(tl.constexpr, range(3))
+LOGPROB_FIELDS = tl.constexpr(TOP.value + 2 * MAX_LOGPROBS)
 
 
 @dataclass(frozen=True, order=True)
@@ -34,7 +43,7 @@ class Tier:
     """A size that steps are padded to. Steps of one tier make the very same launches."""
 
     tokens: int
-    sequences: int  # room for sequences, and for draws, of which each draft adds one
+    sequences: int  # room for sequences, and for draws: a draft or scored token adds one
     prefills: bool
 
 

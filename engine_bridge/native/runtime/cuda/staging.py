@@ -1,7 +1,7 @@
 """Takes a batch to the device in one copy from pinned memory, to addresses fixed for each tier."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -70,9 +70,11 @@ class Staging:
         self._device.zero_()
         return self._on_device(tier)
 
-    def write(self, batch: Batch) -> Upload:
+    def write(self, batch: Batch, masked: Collection[int] = ()) -> Upload:
+        """`masked` lists the draws that have masks, in the order of those."""
         prefills = len(batch.contexts) - batch.decodes
-        tier = self.tiers.fit(len(batch.tokens), batch.decode_rows + prefills, prefills > 0)
+        sequences = max(batch.decode_rows + prefills, len(batch.draws))
+        tier = self.tiers.fit(len(batch.tokens), sequences, prefills > 0)
         turn = next(self._turns)
         host = self._hosts[turn]
         if (turn, tier) not in self._host_steps:
@@ -81,6 +83,8 @@ class Staging:
         header = len(host) - len(step.tables)
         host.numpy()[:header] = 0
         self._fill(step, batch)
+        if masked:
+            step.draws[list(masked), records.MASK.value] = range(1, len(masked) + 1)
         used = header + batch.tables.size
         return Upload(self._on_device(tier), host[:used], self._device[:used])
 
@@ -152,11 +156,13 @@ class Staging:
         if draws:
             step.draw_rows[:draws] = batch.sample_rows
             step.draw_seats[:draws] = [draw.seat for draw in batch.draws]
-            step.draws[:draws, :-1] = [self._settings(draw) for draw in batch.draws]
+            step.draws[:draws, : records.MASK.value] = [
+                self._settings(draw) for draw in batch.draws
+            ]
         if step.draw_depths is not None:
             step.draw_depths[:draws] = [draw.depth for draw in batch.draws]
         if not all(map(is_greedy, batch.draws)):
-            step.draws[:draws, -1] = uniforms(batch.draws)
+            step.draws[:draws, records.UNIFORM.value] = uniforms(batch.draws)
 
     def _settings(self, draw: Draw) -> tuple[float, ...]:
         sampling = draw.sampling
@@ -164,8 +170,14 @@ class Staging:
             0 if is_greedy(draw) else min(sampling.temperature, _HOTTEST),
             sampling.top_k if sampling.top_k < self._shape.vocab_size else 0,
             sampling.top_p,
+            sampling.min_p,
             sampling.repetition_penalty,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            len(sampling.logit_bias),
             draw.may_stop,
+            -1 if draw.logprobs is None else min(draw.logprobs, self._shape.vocab_size),
+            -1 if draw.known is None else draw.known,
         )
 
 

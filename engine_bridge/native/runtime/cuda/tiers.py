@@ -1,6 +1,7 @@
 """The sizes that steps are padded to. Each has a graph."""
 
 from engine_bridge.native.runtime.cuda.records import Tier
+from engine_bridge.step.plan import logit_rows
 from engine_bridge.support.arithmetic import ceil_div
 
 _TOKEN_STEP = 64  # matrix products work on at least this many rows at a time anyway
@@ -10,13 +11,14 @@ _MIXED_SEQUENCES = 64
 
 class Tiers:
     def __init__(self, max_chunk: int, max_seats: int, draft_tokens: int = 0) -> None:
-        self._max_seats = max_seats
+        self._long_chunk_sequences = logit_rows(max_seats, 0)
         self._max_draws = max_seats * (1 + draft_tokens)
+        self._logit_rows = logit_rows(max_seats, draft_tokens)
         self._max_tokens = max_chunk + self._max_draws
-        self.largest = self.fit(self._max_tokens, self._max_draws, prefills=True)
+        self.largest = self.fit(self._max_tokens, self._logit_rows, prefills=True)
 
     def fit(self, tokens: int, sequences: int, prefills: bool) -> Tier:
-        """Each draft counts as one of `sequences`."""
+        """Each draft and each scored token counts as one of `sequences`."""
         if not prefills:
             rows = min(_decode_bucket(sequences), self._max_draws)
             return Tier(rows, rows, False)
@@ -24,16 +26,16 @@ class Tiers:
         chunk = tokens - _TOKEN_STEP
         step = max(_TOKEN_STEP, (1 << (chunk - 1).bit_length()) // (_FINE_TOKENS // _TOKEN_STEP))
         rows = min(ceil_div(chunk, step) * step + _TOKEN_STEP, self._max_tokens)
-        seats = _MIXED_SEQUENCES if chunk <= _FINE_TOKENS else self._max_seats
+        seats = _MIXED_SEQUENCES if chunk <= _FINE_TOKENS else self._long_chunk_sequences
         while seats < sequences:
             seats *= 4
-        return Tier(rows, min(seats, rows, self._max_draws), True)
+        return Tier(rows, min(seats, rows, self._logit_rows), True)
 
     def all(self) -> list[Tier]:
         """The largest first, so that the others' graphs fit in its memory."""
         draws = range(1, self._max_draws + 1)
         tiers = {self.fit(count, count, False) for count in draws}
-        counts = [*draws[::_MIXED_SEQUENCES], self._max_draws]
+        counts = [*draws[::_MIXED_SEQUENCES], self._logit_rows]
         for tokens in range(1, self._max_tokens + 1, _TOKEN_STEP):
             tiers |= {self.fit(tokens, count, True) for count in counts}
         return sorted(tiers, reverse=True)

@@ -1,22 +1,21 @@
 """Output with drafts equals output without, through the whole engine."""
 
 from functools import cache
-from random import Random
 
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.step.request import Guess, Sampling
+from engine_bridge.step.request import Sampling
 from tests.engine_bridge.native.runtime.driver import random_tokens
-from tests.engine_bridge.native.runtime.serving import serve, start, switch
+from tests.engine_bridge.native.runtime.serving import mostly_right, serve, start, switch
 from tests.engine_bridge.native.runtime.tiny import CONFIGS, save_checkpoint
 
 PROMPTS = [random_tokens(length, seed=length) for length in (3, 15, 40)]
 OUTPUT = 40
 SAMPLINGS = {
     "greedy": Sampling(),
-    "seeded": Sampling(temperature=0.9, top_p=0.9, seed=11),
-    "a penalty": Sampling(repetition_penalty=3.0),
+    "seeded": Sampling(0.9, top_p=0.9, min_p=0.05, logit_bias=((9, 2.0),), logprobs=2, seed=11),
+    "penalties": Sampling(repetition_penalty=1.5, presence_penalty=0.5, frequency_penalty=-0.3),
     "min_tokens": Sampling(
         temperature=0.7, stop_tokens=frozenset(range(100)), min_tokens=21, seed=5
     ),
@@ -38,22 +37,6 @@ def engines(tmp_path_factory):
     return started
 
 
-def mostly_right(outputs):
-    """Guessers that know each request's output, and get one token in eight wrong."""
-    rng = Random(0)
-
-    def guesser(request):
-        def guess(count):
-            ahead = outputs[int(request.request_id)][request.generated :] + [1] * count
-            return Guess(
-                len(request.tokens), [t ^ (rng.random() < 1 / 8) for t in ahead[:count]], 8
-            )
-
-        return guess
-
-    return guesser
-
-
 @pytest.mark.parametrize("sampling", SAMPLINGS.values(), ids=SAMPLINGS)
 @pytest.mark.parametrize("path", PATHS)
 def test_any_drafts_change_nothing(engines, monkeypatch, path, sampling):
@@ -65,6 +48,7 @@ def test_any_drafts_change_nothing(engines, monkeypatch, path, sampling):
         switch(engine, **policy)
         served = serve(engine, PROMPTS, OUTPUT, sampling=sampling)
         assert (served.outputs, served.outcomes) == (expected.outputs, expected.outcomes)
+        assert served.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
         assert 30 < served.total("accepted_tokens") < served.total("draft_tokens")
 
 

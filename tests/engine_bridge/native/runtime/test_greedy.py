@@ -46,6 +46,23 @@ class Model:
             logits = self.theirs(torch.tensor([prompt + output[:-1]]), logits_to_keep=length).logits
             assert output == logits[0].argmax(1).tolist()
 
+    @torch.inference_mode()
+    def assert_logprobs(self, prompts, served, top):
+        """Of each token after the first. docs/models.md states the same bound for logits."""
+        for prompt, scores, tokens in zip(
+            prompts, served.prompt_logprobs, served.tokens, strict=True
+        ):
+            whole = torch.tensor(prompt + [token.id for token in tokens])
+            theirs = self.theirs(whole[None]).logits[0, :-1].log_softmax(1)
+            ours = scores + [token.logprobs for token in tokens]
+            for row, token, found in zip(theirs, whole[1:], ours, strict=True):
+                assert found.logprob == pytest.approx(row[token].item(), abs=2e-4)
+                ahead = row - row[token]
+                assert (ahead > 4e-4).sum() < found.rank <= (ahead > -4e-4).sum()
+                ids, values = zip(*found.top, strict=True)
+                assert values == pytest.approx(row.topk(top).values.tolist(), abs=2e-4)
+                assert values == pytest.approx(row[list(ids)].tolist(), abs=2e-4)
+
 
 @pytest.fixture(scope="module", params=CONFIGS)
 def model(request, tmp_path_factory):
@@ -113,6 +130,16 @@ def test_retractions_change_nothing(model, engine, overlap, caching):
     served = serve(small, prompts, 56)
     assert served.total("retracted") > 0
     model.assert_greedy(prompts, served, 56)
+
+
+def test_logprobs_are_transformers_across_chunks_and_hits(model, engine):
+    sampling = Sampling(0.8, frequency_penalty=1.0, logprobs=3, prompt_logprobs=3)
+    switch(engine, chunk=37, overlap=True)
+    scored = serve(engine, PROMPTS[:3], 0, sampling=sampling)
+    model.assert_logprobs(PROMPTS[:3], scored, 3)
+    assert (scored.outputs, set(scored.outcomes)) == ([[]] * 3, {"length"})
+    served = serve(engine, PROMPTS[2:3], 4, sampling=sampling)  # a prefix hit would skip logits
+    model.assert_logprobs(PROMPTS[2:3], served, 3)
 
 
 def test_a_seed_gives_one_output_under_any_schedule(engine):

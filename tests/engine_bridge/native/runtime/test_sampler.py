@@ -2,10 +2,16 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from engine_bridge.native.runtime.batch import Draw
-from engine_bridge.native.runtime.sampler import sample, uniforms
+from engine_bridge.native.runtime.logprobs import logprobs_of
+from engine_bridge.native.runtime.sampler import sample_rows, uniforms
 from engine_bridge.step.request import Sampling
 
 
@@ -13,9 +19,9 @@ def draws(count, may_stop=True, seen=None, **sampling):
     return [Draw(0, Sampling(**sampling), 9 + row, may_stop, seen) for row in range(count)]
 
 
-def drawn(logits, rows, fed=0):
+def drawn(logits, rows, fed=0, masks=None):
     batch = torch.as_tensor(logits, dtype=torch.float32).expand(len(rows), -1).clone()
-    return sample(batch, rows, torch.full((len(rows),), fed)).tolist()
+    return sample_rows(batch.numpy(), rows, [fed] * len(rows), masks or {})[0]
 
 
 def noise(size, scale):
@@ -93,6 +99,37 @@ def test_the_penalty_counts_a_token_once_and_includes_the_one_just_fed():
     assert drawn([4.0, 1.9, 0.0], rows, fed=2) == [0]
     assert drawn([4.0, 3.0, 2.1], rows, fed=1) == [2]
     assert drawn([-1.0, -1.9, -9.0], rows, fed=2) == [1]
+
+
+def test_presence_and_frequency_count_the_output_alone():
+    def winner(logits, **penalties):
+        """The prompt is token 0 twice. The output is 1, 2 and 2, of which the last is in flight."""
+        draw = Draw(0, Sampling(**penalties), 5, True, [0, 0, 1, 2], prompt_tokens=2)
+        return drawn(logits, [draw], fed=2)[0]
+
+    assert winner([1.0, 1.9, 1.9], presence_penalty=1.0) == 0
+    assert winner([1.0, 1.9, 2.1], presence_penalty=1.0) == 2
+    assert winner([1.0, 2.1, 3.0], frequency_penalty=1.0) == 1
+    assert winner([1.0, 2.1, 3.2], frequency_penalty=1.0) == 2
+    assert winner([1.0, -0.5, -1.0], frequency_penalty=-0.9, presence_penalty=-0.3) == 2
+
+
+def test_min_p_keeps_the_tokens_that_transformers_keeps():
+    logits = noise(30, 2)
+    kept = MinPLogitsWarper(0.2)(None, logits[None] / 1.5)[0].isfinite().nonzero().ravel().tolist()
+    assert set(drawn(logits, draws(300, temperature=1.5, min_p=0.2))) == set(kept)
+
+
+def test_a_bias_moves_a_token_and_a_mask_outweighs_it():
+    rows = draws(2, logit_bias=((0, -100.0), (9, 100.0)))
+    assert drawn([50.0] + [0.0] * 9, rows, masks={1: bytes([0b1, 0b1, 0, 0])}) == [9, 8]
+
+
+def test_logprobs_are_finite_and_ties_go_to_the_lower_id():
+    found = logprobs_of(np.array([-np.inf, 2.0, 2.0], np.float32), 0, 20)
+    half = pytest.approx(np.log(0.5))
+    assert (found.logprob, found.rank) == (-9999, 3)
+    assert found.top == ((1, half), (2, half), (0, -9999))
 
 
 @pytest.mark.parametrize("penalty", [1e-300, 1e300])

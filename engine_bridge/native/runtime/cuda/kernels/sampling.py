@@ -1,5 +1,7 @@
 """Sampling with no sort and no visit to the host. It draws what runtime/sampler.py draws."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -7,10 +9,16 @@ from torch import Tensor
 
 from engine_bridge.native.runtime.cuda.kernels.common import padded
 from engine_bridge.native.runtime.cuda.records import (
+    BIASED,
     DRAW_FIELDS,
     DRAWS,
+    FREQUENCY,
+    KNOWN,
+    MASK,
     MAY_STOP,
+    MIN_P,
     PENALTY,
+    PRESENCE,
     TEMPERATURE,
     TOP_K,
     TOP_P,
@@ -19,37 +27,63 @@ from engine_bridge.native.runtime.cuda.records import (
 )
 from engine_bridge.support.arithmetic import ceil_div
 
-# Bits of a seat's mark for each token of the vocabulary.
-SEEN = tl.constexpr(1)
+# A seat's mark for a token: two bits, and above them how often the output has that token.
+IN_PROMPT = tl.constexpr(1)
 STOPS = tl.constexpr(2)
+DRAWN_ONCE = tl.constexpr(4)
 
 _BOUND = tl.constexpr(1e30)  # stands for infinity, whose midpoints and differences are NaN
 _SPAN = 8192
 
 
+class SeatRecords(NamedTuple):
+    """What the sampler remembers of each seat's request."""
+
+    last_tokens: Tensor  # [seats]
+    marks: Tensor  # [seats, vocab]
+    biases: Tensor  # [seats, vocab]
+
+
+@triton.jit
+def bounded(x):
+    return tl.where(x > -_BOUND, tl.minimum(x, _BOUND), -_BOUND)  # also clears NaN
+
+
 @triton.jit
 def _survey(
-    token_ids, logits, peaks, likeliest, marks, draws, seats, depths, counts,
+    raw, token_ids, biases, masks, logits, peaks, likeliest, marks, draws, seats, depths, counts,
     VOCAB: tl.constexpr, SPAN: tl.constexpr, SPANS: tl.constexpr,
 ):  # fmt: skip
-    """Apply the penalty and min_tokens to one span of a row, and note its best token."""
+    """Apply the bias, penalties, min_tokens and mask to one span of a row. Note its best token."""
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(counts + DRAWS):
         return
     token = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     inside = token < VOCAB
-    x = tl.load(logits + row * VOCAB + token, inside, other=-_BOUND)
-    penalty = tl.load(draws + row * DRAW_FIELDS + PENALTY).to(tl.float32)
-    barred = tl.where(tl.load(draws + row * DRAW_FIELDS + MAY_STOP) == 0, STOPS, 0)
-    if (penalty != 1) | (barred != 0):
-        mark = tl.load(marks + tl.load(seats + row).to(tl.int64) * VOCAB + token, inside, other=0)
-        seen = mark & SEEN != 0
+    x = tl.load(raw + row * VOCAB + token, inside, other=-_BOUND)
+    draw = draws + row * DRAW_FIELDS
+    of_seat = tl.load(seats + row).to(tl.int64) * VOCAB + token
+    if tl.load(draw + BIASED) != 0:
+        x += tl.load(biases + of_seat, inside, other=0.0)
+    penalty = tl.load(draw + PENALTY).to(tl.float32)
+    presence = tl.load(draw + PRESENCE).to(tl.float32)
+    frequency = tl.load(draw + FREQUENCY).to(tl.float32)
+    barred = tl.where(tl.load(draw + MAY_STOP) == 0, STOPS, 0)
+    if (penalty != 1) | (barred != 0) | (presence != 0) | (frequency != 0):
+        mark = tl.load(marks + of_seat, inside, other=0)
+        times = mark // DRAWN_ONCE
         if depths is not None:
             for back in range(tl.load(depths + row)):
-                seen |= token == tl.load(token_ids + row - back)
+                times += tl.where(token == tl.load(token_ids + row - back), 1, 0)
+        seen = (mark & IN_PROMPT != 0) | (times > 0)
         x = tl.where(seen, tl.where(x > 0, x / penalty, x * penalty), x)
+        x = tl.where(times > 0, x - (presence + frequency * times), x)
         x = tl.where(mark & barred != 0, -_BOUND, x)
-    x = tl.where(x > -_BOUND, tl.minimum(x, _BOUND), -_BOUND)  # also clears NaN
+    mask = tl.load(draw + MASK).to(tl.int64)
+    if mask > 0:
+        words = tl.load(masks + (mask - 1) * ((VOCAB + 31) // 32) + token // 32, inside, other=0)
+        x = tl.where((words >> (token % 32)) & 1 != 0, x, -_BOUND)
+    x = tl.where(inside, bounded(x), -_BOUND)
     tl.store(logits + row * VOCAB + token, x, inside)
     peak = tl.max(x, 0)
     tl.store(peaks + row * SPANS + tl.program_id(1), peak)
@@ -124,7 +158,7 @@ def _invert(weights, target, SIZE: tl.constexpr):
 def _note(last_tokens, marks, seat, token, VOCAB: tl.constexpr):
     tl.store(last_tokens + seat, token)
     mark = marks + seat * VOCAB + token
-    tl.store(mark, tl.load(mark) | SEEN)
+    tl.store(mark, tl.load(mark) + DRAWN_ONCE)
 
 
 @triton.jit
@@ -137,6 +171,10 @@ def _choose(
         return
     logits += row * VOCAB
     draw = draws + row * DRAW_FIELDS
+    known = tl.load(draw + KNOWN).to(tl.int32)
+    if known >= 0:
+        tl.store(drawn + row, known)
+        return
     span = tl.arange(0, SPANS)
     real = span * SPAN < VOCAB
     span_peaks = tl.load(peaks + row * SPANS + span, real, other=-float("inf"))
@@ -146,6 +184,9 @@ def _choose(
     if heat > 0:
         sharpness = 1.4426950408889634 / heat  # log2(e)
         floor = tl.minimum(peak, -0.5 * _BOUND)
+        min_p = tl.load(draw + MIN_P).to(tl.float32)
+        if min_p > 0:
+            floor = tl.maximum(floor, tl.minimum(peak, peak + heat * tl.log(min_p)))
         top_k = tl.load(draw + TOP_K).to(tl.float32)
         if top_k > 0:
             floor = _least_kept(logits, floor, peak, sharpness, top_k, True, VOCAB, SPAN)
@@ -164,35 +205,42 @@ def _choose(
 
 
 @triton.jit
-def _keep(drawn, last_tokens, token_ids, marks, seats, depths, counts, VOCAB: tl.constexpr):
+def _keep(drawn, last_tokens, token_ids, marks, draws, seats, depths, counts, VOCAB: tl.constexpr):
     """The program of a span's first draw notes each token that the span yields, in turn."""
     row = tl.program_id(0)
-    draws = tl.load(counts + DRAWS)
-    if (row >= draws) | (tl.load(depths + row) > 0):
+    rows = tl.load(counts + DRAWS)
+    scored = tl.load(draws + row * DRAW_FIELDS + KNOWN) >= 0
+    if (row >= rows) | (tl.load(depths + row) > 0) | scored:
         return
     seat = tl.load(seats + row).to(tl.int64)
-    kept = row < draws
+    kept = row < rows
     while kept:
         token = tl.load(drawn + row)
         _note(last_tokens, marks, seat, token, VOCAB)
         row += 1
-        is_draft = tl.load(depths + row, row < draws, other=0) > 0
+        is_draft = tl.load(depths + row, row < rows, other=0) > 0
         kept = is_draft & (tl.load(token_ids + row, is_draft, other=0) == token)
 
 
+def span_sizes(vocab: int) -> tuple[int, int, int]:
+    """VOCAB, SPAN and SPANS."""
+    span = min(_SPAN, padded(vocab))
+    return vocab, span, padded(ceil_div(vocab, span))
+
+
 def sample(
-    drawn: Tensor, last_tokens: Tensor, logits: Tensor, marks: Tensor, step: DeviceStep[Tensor]
+    drawn: Tensor, raw: Tensor, seats: SeatRecords, masks: Tensor, step: DeviceStep[Tensor]
 ) -> None:
     """Put each draw's token in `drawn`, and those that are kept in their seat's records."""
-    rows, vocab = logits.shape
-    span = min(_SPAN, padded(vocab))
-    spans = ceil_div(vocab, span)
-    sizes = (vocab, span, padded(spans))
-    peaks = logits.new_empty((rows, padded(spans)))
+    rows, vocab = raw.shape
+    _, span, spans = sizes = span_sizes(vocab)
+    logits = torch.empty_like(raw)  # logprobs are read from `raw` afterwards
+    peaks = raw.new_empty((rows, spans))
     likeliest = torch.empty_like(peaks, dtype=torch.int32)
-    places = (step.draw_seats, step.draw_depths, step.counts)
-    shared = (logits, peaks, likeliest, marks, step.draws, *places)
-    _survey[rows, spans](step.token_ids, *shared, *sizes, num_warps=8)
-    _choose[(rows,)](drawn, last_tokens, *shared, *sizes, num_warps=16)
+    places = (seats.marks, step.draws, step.draw_seats, step.draw_depths, step.counts)
+    shared = (logits, peaks, likeliest, *places, *sizes)
+    grid = (rows, ceil_div(vocab, span))
+    _survey[grid](raw, step.token_ids, seats.biases, masks, *shared, num_warps=8)
+    _choose[(rows,)](drawn, seats.last_tokens, *shared, num_warps=16)
     if step.draw_depths is not None:
-        _keep[(rows,)](drawn, last_tokens, step.token_ids, marks, *places, vocab, num_warps=1)
+        _keep[(rows,)](drawn, seats.last_tokens, step.token_ids, *places, vocab, num_warps=1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.gpu.models import CONFIGS, shape_named
-from engine_bridge.native.runtime.cuda import model
+from engine_bridge.native.runtime.cuda import model, sampler
 from engine_bridge.native.runtime.cuda.backend import CudaBackend
 from tests.engine_bridge.native.runtime.cuda.devices import DEVICE, DTYPE, NEEDS_GPU
 from tests.engine_bridge.native.runtime.tiny import TINY
@@ -23,7 +23,8 @@ def no_compiler(*args):
 FAULTS = {
     "wrong": (model.rows, "gated", lambda gates, values, gate: gates * values, "% off"),
     "NaN": (model, "attend", lambda out, *rest: out.fill_(torch.nan), "nan% off"),
-    "no draw": (model.sampling, "sample", lambda *args: None, "draw other tokens"),
+    "no draw": (sampler.sampling, "sample", lambda *args: None, "draw other tokens"),
+    "no logprobs": (sampler.logprobs, "describe", lambda *args: None, "other logprobs"),
     "raises": (model.rows, "embed", no_compiler, "RuntimeError: Failed to find C compiler"),
 }
 

@@ -145,12 +145,12 @@ def test_serving_takes_no_device_memory(executors):
 
 
 def test_out_of_memory_fails_one_step_and_the_next_runs(executors, monkeypatch):
-    def too_much(self, batch):
+    def too_much(self, batch, masks):
         torch.empty(1 << 40, dtype=torch.uint8, device="cuda")
 
     engine = Engine(executors("llama"), Policy(), time.monotonic)
     with monkeypatch.context() as patch:
-        patch.setattr(model.TritonModel, "mark_prompts", too_much)
+        patch.setattr(model.DeviceSampler, "send", too_much)
         _, endings = finish(engine, PROMPTS[:2], Sampling())
     assert [ending.outcome for ending in endings] == ["oom", "oom"]
     assert_greedy("llama", finish(engine, PROMPTS, Sampling())[0])

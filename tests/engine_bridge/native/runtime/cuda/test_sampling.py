@@ -1,11 +1,13 @@
 from dataclasses import replace
+from random import Random
 
+import numpy as np
 import pytest
 import torch
 
 from engine_bridge.native.runtime.batch import Batch
 from engine_bridge.native.runtime.cuda.model import TritonModel
-from engine_bridge.native.runtime.sampler import sample
+from engine_bridge.native.runtime.sampler import sample_rows
 from engine_bridge.step.plan import Plan, Span, decode_span
 from engine_bridge.step.request import Request, Sampling
 from tests.engine_bridge.native.runtime.cuda.devices import DEVICE, DTYPE
@@ -22,7 +24,10 @@ CASES = {
     "top-k, then top-p": Sampling(temperature=2.0, top_k=40, top_p=0.5),
     "top-p of almost nothing": Sampling(temperature=1.0, top_p=1e-300),
     "top-k past the vocabulary": Sampling(temperature=1.0, top_k=10**30),
+    "min-p, then top-p": Sampling(temperature=4.0, min_p=0.2, top_p=0.9),
     "a penalty": Sampling(repetition_penalty=50.0),
+    "presence": Sampling(presence_penalty=0.7),
+    "a bias and frequency": Sampling(frequency_penalty=2.0, logit_bias=((17_000, 3.5), (3, -1.0))),
     "min_tokens": Sampling(stop_tokens=frozenset(FAVOURITES), min_tokens=2),
 }
 
@@ -33,14 +38,14 @@ def model():
     return make_backend(shape, TritonModel, DTYPE, DEVICE, max_seats=2)
 
 
-def draw(model, plan, logits):
+def draw(model, plan, logits, masks=None):
     batch = Batch.of(plan, model.config.layout)
-    step = model.prepare(batch)
-    model.mark_prompts(batch)
+    step = model.prepare(batch, batch.by_draw(masks))
+    model.sampler.send(batch, batch.by_draw(masks))
     padded = torch.full((step.tier.sequences, VOCABULARY), torch.nan, device=DEVICE)
     padded[: len(logits)] = logits
-    model.sample(padded, step)
-    return model.drawn[: len(logits)].tolist(), batch
+    model.sampler.sample(padded, step)
+    return model.sampler.drawn[: len(logits)].tolist(), batch
 
 
 def ending(requests):
@@ -58,9 +63,9 @@ def test_draws_what_the_reference_draws(model, sampling):
         logits = 3 * torch.randn(2, VOCABULARY, generator=torch.Generator().manual_seed(position))
         logits[:, FAVOURITES] = torch.tensor([14.5, 15.0, 14.0])
         found, batch = draw(model, plan, logits)
-        fed = torch.tensor([request.tokens[-1] for request in requests])
-        assert found == sample(logits, batch.draws, fed).tolist()
-        assert model.last_tokens.tolist() == found[::-1]
+        fed = [request.tokens[-1] for request in requests]
+        assert found == sample_rows(logits.numpy(), batch.draws, fed, {})[0]
+        assert model.sampler.last_tokens.tolist() == found[::-1]
         for request, token in zip(requests, found, strict=True):
             request.tokens.append(token)
         plan = Plan([Span(request, position) for request in requests], decodes=2)
@@ -81,9 +86,44 @@ def test_drafts_are_drawn_as_if_given_and_only_the_kept_ones_are_remembered():
     assert yielded(ending(requests)) == [[11], [11]]
     drafted = [decode_span(requests[0], 1, [12, 13, 10]), decode_span(requests[1], 1, [12, 14, 10])]
     assert yielded(Plan(drafted, 2)) == [[12, 13, 10, 14], [12, 13]]
-    assert model.last_tokens.tolist() == [13, 14]
+    assert model.sampler.last_tokens.tolist() == [13, 14]
     drafted = [Span(requests[0], 5), decode_span(requests[1], 3, [10])]
     assert yielded(Plan(drafted, 2)) == [[15], [10, 14]]
+
+
+def test_masks_scored_tokens_and_counted_drafts_are_as_on_the_host():
+    shape = replace(TINY["llama"], vocab_size=VOCABULARY)
+    model = make_backend(shape, TritonModel, DTYPE, DEVICE, max_seats=2, draft_tokens=3)
+    counting = Sampling(frequency_penalty=1.0, logprobs=5)
+    retracted = Request.seated(0, [1, 9000, 9000], 1, counting, [[1]])
+    scoring = Sampling(temperature=1.0, prompt_logprobs=0, logprobs=20)
+    scored = Request.seated(1, [5, 6, 17_000, 7], 4, scoring, [[2]])
+    logits = torch.randn(8, VOCABULARY, generator=torch.Generator().manual_seed(0))
+    logits[:, [*FAVOURITES, 4]] = torch.tensor([6.0, 9.5, 6.0, 6.0])  # ties in and across spans
+    mask = Random(0).randbytes(4 * 532)
+
+    def step(plan, rows, masks):
+        found, batch = draw(model, plan, logits[:rows], masks)
+        batch.feed([9000] * plan.decodes)
+        fed = batch.tokens[batch.sample_rows].tolist()
+        tokens, expected = sample_rows(
+            logits[:rows].numpy(), batch.draws, fed, batch.by_draw(masks)
+        )
+        assert batch.by_sequence(found) == batch.by_sequence(tokens)
+        logprobs = model.sampler.read_logprobs(model.sampler.logprobs.cpu(), batch.draws)
+        for row, wanted in expected.items():
+            pairs = [[(each.rank, each.logprob), *each.top] for each in (logprobs[row], wanted)]
+            assert np.allclose(*pairs, rtol=0, atol=1e-4)
+        return found
+
+    first = Plan([Span(retracted, 0, 3), Span(scored, 0, 2, False, scored=range(2))])
+    assert step(first, 3, {}) == [9000, 6, 17_000]
+    assert model.sampler.last_tokens.tolist() == [9000, 0]
+    spans = [decode_span(retracted, 3, [9000, 3]), Span(scored, 2, 2, scored=range(2, 3))]
+    *kept, known, masked = step(Plan(spans, 1), 5, {1: [mask]})
+    assert (kept, known) == ([9000, 3, 4], 7)
+    assert mask[masked // 8] >> masked % 8 & 1
+    assert model.sampler.last_tokens.tolist() == [4, masked]
 
 
 def test_a_seat_forgets_its_last_request(model):

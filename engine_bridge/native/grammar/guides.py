@@ -1,0 +1,107 @@
+"""Compiles grammars beside the step loop, and works out each draw's mask with llguidance."""
+
+from collections.abc import Sequence, Set
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from time import thread_time
+
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
+
+from engine_bridge.native.grammar.constraints import LIMITS, brief
+from engine_bridge.step.guide import GrammarFailed, Guide, Mask
+from engine_bridge.step.request import Grammar, NewRequest
+from engine_bridge.support.arithmetic import ceil_div
+
+# Every request in a step waits for a mask, and an ambiguous grammar's grow slower with each token.
+MASK_LIMIT_S = 0.25
+
+_KEPT_GRAMMARS = 16
+_THREADS = 2  # so that one slow grammar holds up no other
+
+
+class GuideMaker:
+    """Make it before serving: llguidance holds the GIL while it indexes the vocabulary."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: Set[int]) -> None:
+        self._mask_bytes = 4 * ceil_div(vocab_size, 32)
+        self._threads = ThreadPoolExecutor(_THREADS, "grammars")
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._vocabulary: LLTokenizer | ValueError
+        try:
+            size = max(vocab_size, tokenizer.get_vocab_size())
+            self._vocabulary = LLTokenizer(tokenizer.to_str(), size, sorted(eos_tokens) or None)
+        except ValueError as error:  # the model still serves every other request
+            self._vocabulary = error
+
+    def start(self, request: NewRequest) -> Future[Guide]:
+        return self._threads.submit(self._make, request)
+
+    def _make(self, request: NewRequest) -> Guide:
+        if isinstance(vocabulary := self._vocabulary, ValueError):
+            cause = brief(str(vocabulary))
+            raise GrammarFailed(f"structured output cannot read this model's tokenizer: {cause}")
+        matcher = self._compiled(vocabulary, request.sampling.grammar).deep_copy()
+        return MatcherGuide(matcher, request, frozenset(vocabulary.eos_tokens), self._mask_bytes)
+
+    def _compile(self, vocabulary: LLTokenizer, grammar: Grammar) -> LLMatcher:
+        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # the first is the slowest, and shows if nothing can match
+        if matcher.is_error():
+            raise GrammarFailed(f"the grammar cannot be used: {brief(matcher.get_error())}")
+        return matcher
+
+
+class MatcherGuide:
+    def __init__(
+        self, matcher: LLMatcher, request: NewRequest, end_tokens: frozenset[int], mask_bytes: int
+    ) -> None:
+        self.end_tokens = end_tokens
+        self._matcher = matcher
+        self._mask_bytes = mask_bytes
+        self._ignore_eos = request.ignore_eos
+        self._consumed = len(request.prompt)  # of the request's tokens
+        self._stop_tokens = end_tokens | request.sampling.stop_tokens
+        self._may_stop_at = len(request.prompt) + request.sampling.min_tokens
+
+    def masks(self, tokens: list[int], drafts: Sequence[int]) -> list[Mask]:
+        matcher, fresh = self._matcher, tokens[self._consumed :]
+        self._consumed = len(tokens)
+        masks = [self._mask(matcher, fresh, len(tokens))]
+        for position, draft in enumerate(drafts, len(tokens) + 1):
+            if draft in self.end_tokens or not masks[-1][draft >> 3] >> (draft & 7) & 1:
+                break
+            if matcher is self._matcher:  # some grammars cannot be rolled back
+                matcher = matcher.deep_copy()
+            masks.append(self._mask(matcher, [draft], position))
+        return masks
+
+    def _mask(self, matcher: LLMatcher, fresh: list[int], position: int) -> Mask:
+        """Stopping is put off as the request asks, unless the grammar allows nothing else."""
+        mask = _advance(matcher, fresh)[: self._mask_bytes]
+        if position < self._may_stop_at:
+            return _without(mask, self._stop_tokens)
+        if self._ignore_eos or not matcher.is_accepting():  # an end token may also spell text
+            return _without(mask, self.end_tokens)
+        return mask
+
+
+def _advance(matcher: LLMatcher, tokens: list[int]) -> Mask:
+    began = thread_time()
+    mask = matcher.compute_bitmask() if matcher.consume_tokens(tokens) else b""
+    if matcher.is_error():
+        raise GrammarFailed(f"the grammar cannot be followed: {brief(matcher.get_error())}")
+    if thread_time() - began > MASK_LIMIT_S:
+        raise GrammarFailed(
+            f"the grammar took over {MASK_LIMIT_S:g} s for one token; make it less ambiguous"
+        )
+    return mask
+
+
+def _without(mask: Mask, tokens: Set[int]) -> Mask:
+    """The mask as it is, if no token would be left."""
+    rest = bytearray(mask)
+    for token in tokens:
+        rest[token >> 3] &= ~(1 << (token & 7))
+    return mask if rest == mask or rest.count(0) == len(rest) else bytes(rest)
