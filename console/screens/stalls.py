@@ -28,6 +28,7 @@ _CAUSES = {
     "prompt": ("prompt", "stall"),
     "retraction": ("retraction", "failure"),
     "between_steps": ("no step", "pressure"),
+    "grammar": ("grammar", "pressure"),
     "decode": ("decode", "muted"),
 }
 _NAMES_SHOWN = 12

@@ -83,9 +83,7 @@ class GuidedEngine(Engine):
     def _sample(self) -> bool:
         """False if the executor lost the step."""
         step, event = self._in_flight[-1]
-        began = perf_counter()
         masks = self._masks(step, event)
-        event.mask_ms = (perf_counter() - began) * 1000
         self._unsampled = False
         try:
             self.executor.sample(masks)
@@ -95,14 +93,19 @@ class GuidedEngine(Engine):
         return True
 
     def _masks(self, step: ScheduledStep, event: StepEvent) -> Masks:
-        masks = {}
+        masks, seconds = {}, {}
         for place, span in enumerate(step.spans):
             request = span.request
             if request.guide and request.running and span.samples:
+                began = perf_counter()
                 try:
                     masks[place] = request.guide.masks(request.tokens, span.drafts)
                 except GrammarFailed as error:
                     self._end(request, "failed", self.clock(), event.step, str(error))
+                seconds[request.request_id] = perf_counter() - began
+        if seconds:
+            event.mask_ms = sum(seconds.values()) * 1000
+            event.slowest_mask_id = max(seconds, key=seconds.__getitem__)
         return masks
 
     def _recover(self, error: Exception, culprit: Request | None = None) -> None:

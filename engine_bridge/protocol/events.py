@@ -69,6 +69,7 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     decode_wait_ms: float | None = None
     passed_id: str | None = None  # the oldest prompt left unfinished while a later one got tokens
     mask_ms: float | None = None  # spent on the masks of structured output, if the step had any
+    slowest_mask_id: str | None = None  # the request whose masks took longest
 
     def __post_init__(self) -> None:
         # An older engine does not send the field. Each decode yields at least one token.

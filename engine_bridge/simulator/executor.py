@@ -9,8 +9,8 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.guesses import VOCAB_SIZE, ChanceGuesser, token_at
 from engine_bridge.step.executor import ExecutorInfo
-from engine_bridge.step.hashes import token_array
 from engine_bridge.step.guide import Masks
+from engine_bridge.step.hashes import token_array
 from engine_bridge.step.layout import CacheGroup, CacheLayout
 from engine_bridge.step.plan import Plan, Span, StepResult, kept_count
 from engine_bridge.step.request import Guesser, Request, Token

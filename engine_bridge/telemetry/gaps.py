@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from engine_bridge.protocol.events import PrefillSpan, RequestEvent, StepEvent
 from engine_bridge.support.display import milliseconds
 from engine_bridge.telemetry.lives import RequestLives
+from engine_bridge.telemetry.steps import mask_bound
 
-Cause = Literal["prompt", "retraction", "between_steps", "decode"]
+Cause = Literal["prompt", "retraction", "between_steps", "grammar", "decode"]
 
 
 class TokenGap(Struct, kw_only=True):
@@ -36,6 +37,8 @@ class TokenGap(Struct, kw_only=True):
     # What `prompts` and `delayed` are called: the client's own name, where it gave one.
     prompt_names: list[str]
     delayed_names: list[str]
+    mask_ms: float | None = None
+    slowest_mask_name: str | None = None
     passed_name: str | None = None  # an earlier prompt that these went ahead of
 
     @property
@@ -50,6 +53,10 @@ class TokenGap(Struct, kw_only=True):
             return f"a retraction: {before_step} out of its seat or recomputing"
         if self.cause == "between_steps":
             return f"{before_step} between steps"
+        if self.cause == "grammar":
+            return (
+                f"{milliseconds(self.mask_ms)} of grammar masks, most for {self.slowest_mask_name}"
+            )
         if self.cause == "decode":
             return "a decode-only step"
         names = self.prompt_names
@@ -132,6 +139,8 @@ class LongestGaps:
             policy_version=step.policy_version,
             prompt_names=[self._name(span.request_id) for span in step.prefills],
             delayed_names=list(map(self._name, delayed)),
+            mask_ms=step.mask_ms,
+            slowest_mask_name=step.slowest_mask_id and self._name(step.slowest_mask_id),
             passed_name=step.passed_id and self._name(step.passed_id),
         )
         push = heapq.heappush if len(self._worst) < self._limit else heapq.heapreplace
@@ -149,4 +158,6 @@ def _with_filler(step: StepEvent, before: StepEvent | None) -> StepEvent:
 def _cause(step: StepEvent, before: StepEvent | None, gap_ms: float) -> Cause:
     if step.decode_wait_ms is None and gap_ms > 2 * step.duration_ms:
         return "between_steps"
+    if mask_bound(step):
+        return "grammar"
     return "prompt" if _with_filler(step, before).prefill_tokens else "decode"

@@ -44,6 +44,11 @@ def token_gap_ms(previous: StepEvent | None, step: StepEvent) -> float | None:
     return step.duration_ms + max(0.0, step.started_at - previous.time) * 1000
 
 
+def mask_bound(step: StepEvent) -> bool:
+    """Whether the masks of structured output took longer than the model."""
+    return step.mask_ms is not None and step.mask_ms > (step.execute_ms or 0)
+
+
 class StepSums(Struct, gc=False):
     """Sums over steps. Stored histories hold these field names."""
 

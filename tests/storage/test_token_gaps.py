@@ -44,6 +44,19 @@ def test_each_cause_is_told_apart():
     assert (found[2].prefill_budget, found[2].reason) == (1024, "paced")
 
 
+def test_slow_masks_are_named_with_their_request():
+    masked = {"execute_ms": 10, "slowest_mask_id": "a"}
+    events = [
+        request("arrival", "a", 0, client_id="mine"),
+        step(start=0, ms=90, step=0, mask_ms=80, **masked),
+        step(start=0.09, ms=11, step=1, mask_ms=1, **masked),
+    ]
+    assert [(gap.cause, gap.filled_by) for gap in longest(events, limit=2)] == [
+        ("grammar", "80.0 ms of grammar masks, most for mine"),
+        ("decode", "a decode-only step"),
+    ]
+
+
 def test_idle_time_lost_steps_and_other_replicas_are_no_gap():
     events = [
         step(start=0, step=0),

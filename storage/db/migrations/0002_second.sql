@@ -4,6 +4,8 @@ ALTER TABLE step_events ADD COLUMN draft_tokens INTEGER;
 ALTER TABLE step_events ADD COLUMN accepted_tokens INTEGER;
 ALTER TABLE step_events ADD COLUMN decode_wait_ms FLOAT;
 ALTER TABLE step_events ADD COLUMN passed_id VARCHAR;
+ALTER TABLE step_events ADD COLUMN mask_ms FLOAT;
+ALTER TABLE step_events ADD COLUMN slowest_mask_id VARCHAR;
 ALTER TABLE request_events ADD COLUMN user VARCHAR;
 ALTER TABLE request_events ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE request_events ADD COLUMN open_ended BOOLEAN NOT NULL DEFAULT 0;
