@@ -17,7 +17,11 @@ Endpoint = tuple[str, str, Level, Handler]  # a method and a path first
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return ApiError.of(error).response()
+    response = ApiError.of(error).response()
+    # A route that gave the request an id leaves it in the scope.
+    if request_id := request.headers.get("x-request-id") or request.scope.get("request_id"):
+        response.headers["x-request-id"] = request_id
+    return response
 
 
 def make_app(endpoints: Iterable[Endpoint], guard: Guard) -> Starlette:

@@ -47,6 +47,8 @@ class EngineOptions(Strict):
 
     model: str = DEFAULT_MODEL
     """A hub name or a folder of safetensors."""
+    served_model_name: str | None = Field(None, min_length=1)
+    """The model's name in requests, replies and metrics."""
     device: str = "auto"
     """auto, cpu, cuda or cuda:N. auto takes CUDA where there is one."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"

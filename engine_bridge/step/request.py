@@ -51,6 +51,7 @@ class Detokenizing:
     continues_prompt: bool = True  # or starts a text, whose first space some tokenizers drop
     skip_special_tokens: bool = True
     include_stop: bool = False  # the text of the stop string or stop token
+    kept_tokens: frozenset[int] = frozenset()  # special, but markers that a chat's parser needs
 
 
 class NewRequest(Struct, tag=True, array_like=True):

@@ -16,6 +16,7 @@ from engine_bridge.vllm_plugin import MIDDLEWARE, ONE_API_SERVER, SCHEDULER
 from engine_bridge.vllm_plugin.stock import ALWAYS_FIXED
 
 _FLAG_OF = {
+    "served_model_name": "--served-model-name",
     "dtype": "--dtype",
     "max_model_len": "--max-model-len",
     "kv_cache_memory_bytes": "--kv-cache-memory-bytes",

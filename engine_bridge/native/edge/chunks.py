@@ -3,18 +3,37 @@
 import json
 
 import msgspec
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
+
+from engine_bridge.native.edge.logprobs import ChatLogprobs, CompletionLogprobs
 
 DONE = b"data: [DONE]\n\n"
 
 _encode = msgspec.json.Encoder().encode
 
 
+class FunctionCall(Struct, kw_only=True, gc=False):
+    name: str | UnsetType = UNSET
+    arguments: str = ""
+
+
+class ToolCall(Struct, kw_only=True, gc=False):
+    """A whole call, or in a chunk the next part of the one at `index`."""
+
+    index: int | UnsetType = UNSET
+    id: str | UnsetType = UNSET
+    type: str | UnsetType = UNSET
+    function: FunctionCall
+
+
 class ChatMessage(Struct, kw_only=True, gc=False):
     """A whole message, or in a chunk the next part of one."""
 
     role: str | UnsetType = UNSET
-    content: str
+    content: str | UnsetType | None = UNSET
+    refusal: UnsetType | None = UNSET
+    reasoning: str | UnsetType = UNSET
+    tool_calls: list[ToolCall] | UnsetType = UNSET
 
 
 class Choice(Struct, kw_only=True, gc=False):
@@ -24,10 +43,11 @@ class Choice(Struct, kw_only=True, gc=False):
     text: str | UnsetType = UNSET
     message: ChatMessage | UnsetType = UNSET
     delta: ChatMessage | UnsetType = UNSET
-    logprobs: None = None
+    logprobs: ChatLogprobs | CompletionLogprobs | None = None
     finish_reason: str | None
     token_ids: list[int] | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: list[Raw | None] | UnsetType = UNSET
 
 
 class PromptDetails(Struct, gc=False):
@@ -49,12 +69,13 @@ class Chunk(Struct, gc=False):
     created: int
     model: str
     choices: list[Choice]
-    usage: Usage | UnsetType = UNSET
+    usage: Usage | UnsetType | None = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: list[Raw | None] | UnsetType = UNSET
 
 
 def server_sent(value: object) -> bytes:
     data = _encode(value)
     if not data.isascii():  # some clients also split lines at U+0085 and U+2028
-        data = json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
+        data = json.dumps(json.loads(data), separators=(",", ":")).encode()
     return b"data: %b\n\n" % data

@@ -1,9 +1,6 @@
-"""The inference routes: completions, chat, models, tokenize and detokenize."""
+"""The inference routes: completions, chat, responses, models, tokenize and detokenize."""
 
-import asyncio
-import random
 import secrets
-from collections.abc import Sequence
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -12,42 +9,48 @@ from engine_bridge.control.access import Level
 from engine_bridge.control.app import Endpoint
 from engine_bridge.control.bodies import MAX_CLIENT_ID, read_client_id
 from engine_bridge.control.errors import ApiError, json_response
+from engine_bridge.native.edge.choices import ChoicesReply
+from engine_bridge.native.edge.generation import Arrival, Generator
 from engine_bridge.native.edge.intake import Intake
-from engine_bridge.native.edge.prompts import Prompts, TooLong
+from engine_bridge.native.edge.messages import plain_message
+from engine_bridge.native.edge.prompts import Prompts, batch_of
+from engine_bridge.native.edge.readers import ChatReader, ChoiceReader, CompletionReader
 from engine_bridge.native.edge.replies import GenerationResponse
+from engine_bridge.native.edge.responses_input import as_chat
+from engine_bridge.native.edge.responses_output import ResponseReply, settings_of
 from engine_bridge.native.edge.schemas import (
     Chat,
     Completion,
     Detokenize,
+    Drawing,
     Generation,
+    Responses,
     Tokenize,
-    Unsupported,
 )
 from engine_bridge.native.edge.service import Service
-from engine_bridge.native.replicas.fleet import QueueFull
-from engine_bridge.native.replicas.stream import RequestStream
+from engine_bridge.native.edge.tools import read_functions
+from engine_bridge.native.edge.unsupported import NOT_STORED
 from engine_bridge.native.text.tokenizer import Tokenizer
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.events import recorded_user
-from engine_bridge.step.request import Detokenizing, NewRequest, Sampling
 
-COMPLETION_TOKENS = 16  # OpenAI's default
-SIMULATED_CHAT_TOKENS = 256  # a simulated model never stops by itself
 TOKENIZED_CHARACTERS = 2**20  # /tokenize also counts texts that are far beyond the context
 
 
 class Inference:
     def __init__(self, service: Service, tokenizer: Tokenizer) -> None:
         self._service = service
-        self._fleet = service.fleet
-        self._info = service.fleet.infos[0]
-        self._intake = Intake(service.server)
-        self._prompts = Prompts(tokenizer, self._info.vocab_size, self._fleet.max_model_len)
+        self._fleet = fleet = service.fleet
+        self._intake = Intake(service.server, fleet.infos[0].simulated)
+        self._prompts = Prompts(tokenizer, fleet.infos[0].vocab_size, fleet.max_model_len)
+        self._generator = Generator(fleet, self._prompts)
 
     def endpoints(self) -> list[Endpoint]:
+        stored = "/v1/responses/{rest:path}"
         return [
             ("POST", "/v1/completions", Level.INFERENCE, self.completions),
             ("POST", "/v1/chat/completions", Level.INFERENCE, self.chat),
+            ("POST", "/v1/responses", Level.INFERENCE, self.responses),
+            *((verb, stored, Level.INFERENCE, self.stored) for verb in ("GET", "POST", "DELETE")),
             ("GET", "/v1/models", Level.INFERENCE, self.models),
             ("GET", "/v1/models/{model:path}", Level.INFERENCE, self.models),
             ("POST", "/tokenize", Level.INFERENCE, self.tokenize),
@@ -56,15 +59,39 @@ class Inference:
 
     async def completions(self, request: Request) -> Response:
         async with self._intake.reading(request, Completion) as params:
-            return await self._generate(request, params)
+            arrival = self._arrival(request, params, "cmpl-")
+            streams, reading = await self._generator.start(arrival, params)
+            readers: list[ChoiceReader] = []
+            for index, stream in enumerate(streams):
+                given = batch_of(params)[index // params.n] if params.echo else ""
+                echo = given if isinstance(given, str) else stream.request.prompt
+                readers.append(CompletionReader(index, stream, reading, echo))
+            return self._respond(arrival, params, readers)
 
     async def chat(self, request: Request) -> Response:
         async with self._intake.reading(request, Chat) as params:
-            return await self._generate(request, params)
+            arrival = self._arrival(request, params, "chatcmpl-")
+            streams, reading = await self._generator.start(arrival, params)
+            echoes = params.echo and params.messages[-1]["role"] == "assistant"
+            echo = plain_message(params.messages[-1], "")["content"] if echoes else ""
+            readers: list[ChoiceReader] = [
+                ChatReader(index, stream, reading, echo) for index, stream in enumerate(streams)
+            ]
+            return self._respond(arrival, params, readers)
+
+    async def responses(self, request: Request) -> Response:
+        async with self._intake.reading(request, Responses) as params:
+            arrival, settings = self._arrival(request, params, "resp_"), settings_of(params)
+            [stream], reading = await self._generator.start(arrival, as_chat(params), "text.format")
+            reply = ResponseReply(self._service.model, settings, stream, reading)
+            return GenerationResponse(reply, self._fleet.release)
+
+    async def stored(self, request: Request) -> Response:
+        raise ApiError(404, f"{request.method} {request.url.path:.80} is {NOT_STORED}")
 
     async def models(self, request: Request) -> Response:
         card = {
-            "id": self._info.model,
+            "id": self._service.model,
             "object": "model",
             "created": int(self._service.started_unix),
             "owned_by": "stepdeck",
@@ -81,7 +108,10 @@ class Inference:
             if (params.prompt is None) == (params.messages is None):
                 raise BadInput("give either prompt or messages")
             if params.prompt is None:
+                read_functions(params.tools)
                 text, special = await self._prompts.render_chat(params), params.add_special_tokens
+            elif params.tools or params.continue_final_message:
+                raise BadInput("tools and continue_final_message apply only to messages")
             else:
                 text, special = params.prompt, params.add_special_tokens is not False
             tokens = await self._prompts.encode(text, bool(special), TOKENIZED_CHARACTERS)
@@ -94,119 +124,24 @@ class Inference:
             return json_response({"prompt": self._prompts.text_of(params.tokens)})
 
     def _check_model(self, name: str) -> None:
-        served = self._info.model
+        served = self._service.model
         if name not in ("", served, served.rstrip("/").rpartition("/")[2]):
             message = f"this engine serves {served!r}, not {name!r:.80}; model may be left out"
             raise ApiError(404, message, param="model", code="model_not_found")
 
-    async def _generate(self, request: Request, params: Completion | Chat) -> Response:
-        arrived_at = self._service.clock()
+    def _arrival(self, request: Request, params: Drawing, id_prefix: str) -> Arrival:
+        now = self._service.clock()
         self._check_model(params.model)
         client_id = read_client_id(request.headers)
         if client_id and len(client_id) > MAX_CLIENT_ID:
             raise BadInput(f"X-Request-Id is longer than the limit of {MAX_CLIENT_ID} characters")
-        if params.best_of not in (None, 1, params.n):
-            raise Unsupported("best_of", "is not supported by this engine unless it equals n")
-        reply_id = f"{'chatcmpl' if isinstance(params, Chat) else 'cmpl'}-{secrets.token_hex(8)}"
-        prompts, too_long = await self._read_prompts(params)
-        changed = asyncio.Event()
-        streams = []
-        for index, prompt in enumerate(each for each in prompts for _ in range(params.n)):
-            new = NewRequest(
-                request_id=f"{reply_id}-{index}" if index else reply_id,
-                prompt=prompt,
-                max_tokens=self._max_tokens(params, len(prompt)),
-                sampling=self._sampling(params, index % params.n),
-                ignore_eos=params.ignore_eos,
-                client_id=client_id,
-                user=recorded_user(params.user),
-                priority=params.priority,
-                open_ended=isinstance(params, Chat)
-                and not (params.max_tokens or params.max_completion_tokens),
-                arrived_at=arrived_at,
-                stop_after=params.stop_after,
-                stop=params.stop_strings,
-                detokenizing=Detokenizing(
-                    continues_prompt=isinstance(params, Completion),
-                    skip_special_tokens=params.skip_special_tokens,
-                    include_stop=params.include_stop_str_in_output,
-                ),
-            )
-            streams.append(RequestStream(new, changed, params.stream))
-        self._admit(streams, too_long)
-        tokenizer = self._prompts.tokenizer
-        return GenerationResponse(
-            reply_id, self._info.model, params, streams, tokenizer, self._fleet.release
-        )
+        request.scope["request_id"] = reply_id = id_prefix + secrets.token_hex(8)
+        return Arrival(reply_id, client_id, now)
 
-    async def _read_prompts(
-        self, params: Completion | Chat
-    ) -> tuple[list[list[int]], TooLong | None]:
-        """A prompt too long even to tokenize comes back empty, with the error that refuses it."""
-        try:
-            if isinstance(params, Chat):
-                text = await self._prompts.render_chat(params)
-                prompts = [await self._prompts.of_text(text, params.add_special_tokens)]
-            else:
-                prompts = await self._prompts.of_completion(params, self._fleet.longest_request)
-        except TooLong as error:
-            return [[]], error
-        if not all(prompts):
-            raise ApiError(400, "prompt: must not be empty", param="prompt")
-        return prompts, None
-
-    def _max_tokens(self, params: Generation, prompt_tokens: int) -> int:
-        if len(given := {params.max_tokens, params.max_completion_tokens} - {None}) > 1:
-            raise BadInput("max_tokens and max_completion_tokens differ; give one of them")
-        most = given.pop() if given else None
-        if most is None:
-            most = max(1, self._fleet.longest_request - prompt_tokens)
-            if isinstance(params, Completion):
-                most = min(most, COMPLETION_TOKENS)
-            elif self._info.simulated:
-                most = min(most, SIMULATED_CHAT_TOKENS)
-            most = max(most, params.min_tokens, params.stop_after or 0)
-        if params.min_tokens > min(most, params.stop_after or most):
-            name = "max_tokens" if params.min_tokens > most else "stop_after"
-            raise BadInput(f"min_tokens {params.min_tokens} is more than {name}")
-        return most
-
-    def _sampling(self, params: Generation, draw: int) -> Sampling:
-        stop_tokens = frozenset(self._prompts.checked(params.stop_token_ids, "stop_token_ids"))
-        return Sampling(
-            temperature=params.temperature,
-            top_p=params.top_p,
-            # So small a top_p keeps the likeliest token alone.
-            top_k=1 if params.top_p * self._info.vocab_size < 1 else max(0, params.top_k),
-            repetition_penalty=params.repetition_penalty,
-            seed=random.getrandbits(63) if params.seed is None else (params.seed + draw) % 2**63,
-            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._info.eos_tokens,
-            min_tokens=params.min_tokens,
-        )
-
-    def _admit(self, streams: Sequence[RequestStream], too_long: TooLong | None) -> None:
-        for stream in streams:
-            too_long = too_long or self._length_refusal(stream.request)
-        if too_long:
-            self._fleet.refuse(streams, str(too_long))
-            raise too_long
-        try:
-            self._fleet.admit(streams)
-        except QueueFull as error:
-            raise ApiError(429, str(error)) from None
-
-    def _length_refusal(self, new: NewRequest) -> TooLong | None:
-        prompt, context = len(new.prompt), self._fleet.max_model_len
-        total, fits = prompt + new.max_tokens, self._fleet.longest_request
-        if total <= fits:
-            return None
-        room, limit = context, f"the model's context is {context} tokens"
-        if total <= context:
-            blocks = min(info.blocks for info in self._fleet.infos)
-            pool = f"{blocks} blocks of {self._info.layout.page_tokens}"
-            room, limit = fits, f"the KV pool's capacity ({pool}) is {fits} tokens for one request"
-        if prompt >= room:
-            return TooLong(f"the prompt has {prompt} tokens, but {limit}, output included")
-        return TooLong(
-            f"{prompt} prompt tokens and max_tokens {new.max_tokens} make {total}, but {limit}"
-        )
+    def _respond(
+        self, arrival: Arrival, params: Generation, readers: list[ChoiceReader]
+    ) -> Response:
+        if params.n > 1:
+            self._service.metrics.group([each.stream.request_id for each in readers], params.n)
+        reply = ChoicesReply(arrival.reply_id, self._service.model, params, readers)
+        return GenerationResponse(reply, self._fleet.release)

@@ -9,7 +9,7 @@ from starlette.requests import Request
 
 from engine_bridge.control.bodies import read_object
 from engine_bridge.control.errors import ApiError
-from engine_bridge.native.edge.schemas import parse
+from engine_bridge.native.edge.unsupported import parse
 from engine_bridge.protocol.server import ServerOptions
 
 S = TypeVar("S", bound=Struct)
@@ -20,7 +20,8 @@ _ALWAYS_TAKEN_BYTES = 2**16  # as much as any connection may buffer anyway
 
 
 class Intake:
-    def __init__(self, server: ServerOptions) -> None:
+    def __init__(self, server: ServerOptions, simulated: bool) -> None:
+        self._simulated = simulated
         self._server = server
         self._limit = _BYTES_PER_QUEUED_TOKEN * server.max_queued_tokens
         self._bytes = 0
@@ -47,7 +48,8 @@ class Intake:
                 )
 
         try:
-            params = parse(await read_object(request, self._server, on_chunk=on_chunk), kind)
+            body = await read_object(request, self._server, on_chunk=on_chunk)
+            params = parse(body, kind, self._simulated)
             take(values * _PARSED_VALUE_BYTES)
             yield params
         finally:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import get_args
 
@@ -21,8 +22,15 @@ from engine_bridge.protocol.status import ReplicaStatus, Status
 from engine_bridge.telemetry.lives import RequestLife, RequestLives
 
 _LABELS = ["model_name", "engine"]
-_SECONDS = [round(m * 10.0**e, 6) for e in range(-3, 3) for m in (1, 1.5, 2.5, 4, 5, 7.5)] + [1e3]
-_TOKENS = [m * 10.0**e for e in range(6) for m in (1, 2, 5)]
+# These hold every bound of vLLM's, so that a query for one of its buckets finds it.
+_SECONDS = sorted(
+    {round(m * 10.0**e, 6) for e in range(-3, 3) for m in (1, 1.5, 2.5, 4, 5, 7.5)}
+    | {0.02, 0.06, 0.08, 0.2, 0.3, 0.8, 2, 20, 30, 60, 80, 120, 160, 240, 480, 640, 960, 1000}
+    | {1920, 2560, 7680}
+)
+_TOKENS = [m * 10.0**e for e in range(7) for m in (1, 2, 5)]
+_STEP_TOKENS = sorted({*_TOKENS, *(2.0**e for e in range(3, 15))})
+_ITERATION_TOKENS = "vllm:iteration_tokens_total"
 
 _COUNTERS = {
     "vllm:prompt_tokens": "Prompt tokens, computed or cached.",
@@ -46,7 +54,9 @@ _HISTOGRAMS = {
     "vllm:request_prompt_tokens": "Prompt tokens of a finished request.",
     "vllm:request_generation_tokens": "Output tokens of a finished request.",
     "vllm:request_params_max_tokens": "max_tokens of a finished request.",
-    "vllm:iteration_tokens_total": "Tokens computed in a step.",
+    "vllm:request_params_n": "Choices for a prompt, once all have finished.",
+    "vllm:request_max_num_generation_tokens": "Output tokens of a prompt's longest choice.",
+    _ITERATION_TOKENS: "Tokens computed in a step.",
 }
 _GAUGES = {
     "vllm:num_requests_running": "Requests on a seat.",
@@ -97,17 +107,27 @@ class _Buckets:
         return list(zip(names, accumulate(self._counts), strict=True))
 
 
+@dataclass(slots=True)
+class _Group:
+    """The choices for one prompt, which vLLM calls a sequence group."""
+
+    size: int = 1
+    ended: int = 0
+    longest: int = 0
+
+
 class _Tally:
     """One replica's totals."""
 
-    def __init__(self) -> None:
+    def __init__(self, groups: dict[str, _Group]) -> None:
         self.counts: Counter[str] = Counter()
         self.finished = Counter(dict.fromkeys(_FINISHED.values(), 0))
         self.compute_s = dict.fromkeys(get_args(StepClass), 0.0)
         self.histograms = {
             name: _Buckets(_SECONDS if name.endswith("seconds") else _TOKENS)
             for name in _HISTOGRAMS
-        }
+        } | {_ITERATION_TOKENS: _Buckets(_STEP_TOKENS)}
+        self._groups = groups
         self._lives = RequestLives()
 
     def step(self, step: StepEvent) -> None:
@@ -129,7 +149,6 @@ class _Tally:
     def request(self, event: RequestEvent) -> None:
         life = self._lives.on_event(event)
         if event.phase == "admission" and not life.retractions:
-            self._observe_ms("request_queue_time", life.queue_ms)
             self.counts["vllm:prefix_cache_queries"] += event.prompt_tokens
             self.counts["vllm:prefix_cache_hits"] += event.cached_tokens
         elif event.phase == "first_token":
@@ -137,19 +156,26 @@ class _Tally:
             self._observe_since("request_prefill_time", life.admitted, event.time)
         elif event.outcome == "rejected":
             self.counts["stepdeck:requests_rejected"] += 1
+            self._groups.pop(event.request_id, None)
         elif event.outcome:
             self.finished[_FINISHED[event.outcome]] += 1
+            group = self._groups.pop(event.request_id, None) or _Group()
+            group.ended, group.longest = group.ended + 1, max(group.longest, event.output_tokens)
             if event.outcome in ("stop", "length"):
-                self._completed(life, event.time)
+                self._completed(life, event.time, group)
 
-    def _completed(self, life: RequestLife, now: float) -> None:
+    def _completed(self, life: RequestLife, now: float, group: _Group) -> None:
+        self._observe_ms("request_queue_time", life.queue_ms)
         self._observe_ms("e2e_request_latency", life.total_ms(now))
-        self._observe_ms("request_time_per_output_token", life.tpot_ms(now))
+        self._observe_ms("request_time_per_output_token", life.tpot_ms(now) or 0.0)
         self._observe_since("request_inference_time", life.admitted, now)
         self._observe_since("request_decode_time", life.first_token, now)
         self._observe("request_prompt_tokens", life.prompt_tokens)
         self._observe("request_generation_tokens", life.output_tokens)
         self._observe("request_params_max_tokens", life.max_tokens)
+        if group.ended == group.size:
+            self._observe("request_params_n", group.size)
+            self._observe("request_max_num_generation_tokens", group.longest)
 
     def _observe_since(self, name: str, start: float | None, now: float) -> None:
         self._observe_ms(name, None if start is None else (now - start) * 1000)
@@ -172,7 +198,13 @@ class _Scrape(Collector):
 
 class PrometheusMetrics:
     def __init__(self, replicas: int) -> None:
-        self._tallies = [_Tally() for _ in range(replicas)]
+        self._groups: dict[str, _Group] = {}  # by the ids of open requests that have siblings
+        self._tallies = [_Tally(self._groups) for _ in range(replicas)]
+
+    def group(self, request_ids: Sequence[str], size: int) -> None:
+        """Each `size` of these open requests are the choices for one prompt."""
+        for start in range(0, len(request_ids), size):
+            self._groups |= dict.fromkeys(request_ids[start : start + size], _Group(size))
 
     def observe(self, events: Sequence[Event]) -> None:
         for event in events:
@@ -209,6 +241,8 @@ class PrometheusMetrics:
             for labels, tally in tallies:
                 histogram = tally.histograms[name]
                 family.add_metric(labels, histogram.buckets(), histogram.sum)
+            if name == _ITERATION_TOKENS:  # its series stay, but only a counter may be so named
+                family.type = "unknown"
             yield family
 
 

@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from engine_bridge.control.errors import ApiError
-from engine_bridge.native.edge.schemas import MAX_CHOICES, Chat, Completion, Tokenize, Unsupported
-from engine_bridge.native.text.tokenizer import Message, Tokenizer
+from engine_bridge.native.edge.chats import Chats
+from engine_bridge.native.edge.schemas import MAX_CHOICES, Chat, Completion, Tokenize, invalid
+from engine_bridge.native.text.tokenizer import Tokenizer
 from engine_bridge.step.request import interned
 
 T = TypeVar("T")
@@ -24,9 +25,6 @@ _MOST_TOKEN_CHARACTERS = 32
 # Up to here even a hopeless prompt is tokenized, to be refused with its exact length.
 _ALWAYS_COUNTED_CHARACTERS = 2**18
 _ALWAYS_CHECKED_TOKENS = 2**18
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-# Each type of content part that is text, with the key that holds the text.
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
 class TooLong(ApiError):
@@ -34,37 +32,18 @@ class TooLong(ApiError):
         super().__init__(400, message, param="prompt", code="context_length_exceeded")
 
 
-def _invalid(param: str, cause: str) -> ApiError:
-    return ApiError(400, f"{param}: {cause}", param=param)
-
-
-def _text_of_part(part: object, place: str) -> str:
-    if isinstance(part, str):
-        return part
-    if not (isinstance(part, dict) and (key := _TEXT_KEYS.get(str(part.get("type"))))):
-        raise _invalid(place, 'only parts of type "text" are supported')
-    if not isinstance(text := part.get(key), str):
-        raise _invalid(place, f'a text part needs a string as its "{key}"')
-    return text
-
-
-def _plain_message(message: Message, place: str) -> Message:
-    role, content = message.get("role"), message.get("content")
-    if role not in _ROLES:
-        raise _invalid(f"{place}.role", f"must be one of {', '.join(_ROLES)}")
-    if isinstance(content, list):
-        content = "\n".join(_text_of_part(part, f"{place}.content") for part in content)
-    elif content is None and role in ("assistant", "function"):
-        content = ""
-    elif not isinstance(content, str):
-        raise _invalid(f"{place}.content", "must be a string or a list of text parts")
-    given = {key: value for key, value in message.items() if value is not None}
-    return given | {"role": "system" if role == "developer" else role, "content": content}
+def batch_of(params: Completion) -> list[Any]:
+    """`prompt` is text, token ids, or a list of either."""
+    prompt = params.prompt
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        return prompt
+    return [prompt]
 
 
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, max_model_len: int) -> None:
         self.tokenizer = tokenizer
+        self.chats = Chats(tokenizer)
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
         self._most_checked = max(max_model_len, _ALWAYS_CHECKED_TOKENS)
@@ -73,13 +52,10 @@ class Prompts:
         self._usual, self._long = (ThreadPoolExecutor(1, "tokenizer") for _ in range(2))
 
     async def of_completion(self, params: Completion, room: int) -> list[list[int]]:
-        """`prompt` is text, token ids, or a list of either. The result ends early, with the first
-        prompt that is longer than `room`."""
-        prompt = params.prompt
-        is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-        batch = prompt if is_batch else [prompt]
+        """The result ends early, with the first prompt that is longer than `room`."""
+        batch = batch_of(params)
         if (choices := len(batch) * params.n) > MAX_CHOICES:
-            raise _invalid("prompt", f"prompts times n make {choices}; the limit is {MAX_CHOICES}")
+            raise invalid("prompt", f"prompts times n make {choices}; the limit is {MAX_CHOICES}")
         prompts: list[list[int]] = []
         for one in batch:
             if prompts:
@@ -97,33 +73,19 @@ class Prompts:
     async def render_chat(self, params: Chat | Tokenize) -> str:
         """The conversation as the model's template renders it."""
         if not (messages := params.messages):
-            raise _invalid("messages", "must not be empty")
+            raise invalid("messages", "must not be empty")
         if len(messages) > self._max_model_len:
             raise self._too_long(f"the chat has {len(messages)} messages")
-        variables = self._template_variables(params)
-
-        def render() -> str:
-            plain = [_plain_message(each, f"messages[{i}]") for i, each in enumerate(messages)]
-            return self.tokenizer.render_chat(plain, variables)
-
-        if len(messages) <= _INLINE_MESSAGES:
-            return render()
-        return await self._in_thread(render, long=len(messages) > _USUAL_MESSAGES)
-
-    def _template_variables(self, params: Chat | Tokenize) -> dict[str, Any]:
-        variables: dict[str, Any] = {"add_generation_prompt": params.add_generation_prompt}
-        if effort := params.reasoning_effort:
-            thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-            if effort != "none" and self.tokenizer.chat_variables.isdisjoint(thinking):
-                raise Unsupported("reasoning_effort", 'can only be "none" for this model')
-            variables |= thinking
-        return variables | params.chat_template_kwargs
+        if (size := len(messages) + len(params.tools)) <= _INLINE_MESSAGES:
+            return self.chats.render(params)
+        render = partial(self.chats.render, params)
+        return await self._in_thread(render, long=size > _USUAL_MESSAGES)
 
     async def of_text(self, text: str, special: bool = True) -> list[int]:
         tokens = await self.encode(text, special, _ALWAYS_COUNTED_CHARACTERS)
         if (token := max(tokens, default=0)) >= self._vocab_size:
             name = self.tokenizer.decode([token], special_tokens=True)
-            raise _invalid("prompt", f"{name!r} is a token that this model has no weights for")
+            raise invalid("prompt", f"{name!r} is a token that this model has no weights for")
         return interned(tokens)
 
     async def encode(self, text: str, special: bool, counted: int) -> list[int]:
@@ -150,16 +112,16 @@ class Prompts:
     def text_of(self, tokens: list[int]) -> str:
         # Decoding holds the GIL, so no thread would spare the other clients.
         if len(tokens) > (most := self._most_checked):
-            raise _invalid("tokens", f"{len(tokens)} tokens, but the limit is {most}")
+            raise invalid("tokens", f"{len(tokens)} tokens, but the limit is {most}")
         return self.tokenizer.decode(self.checked(tokens, "tokens"), special_tokens=True)
 
     def checked(self, tokens: object, param: str) -> list[int]:
         if not isinstance(tokens, list) or set(map(type, tokens)) - {int}:
-            raise _invalid(param, "must be text, a list of token ids, or a list of either")
+            raise invalid(param, "must be text, a list of token ids, or a list of either")
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self._vocab_size:
                 cause = f"{token!s:.30} is no token id; they run from 0 to {self._vocab_size - 1}"
-                raise _invalid(param, cause)
+                raise invalid(param, cause)
         return tokens
 
     def _too_long(self, size: str) -> TooLong:

@@ -1,78 +1,34 @@
 """The bodies of the inference routes."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from engine_bridge.control.bodies import convert
 from engine_bridge.control.errors import ApiError
-
-S = TypeVar("S", bound=Struct)
+from engine_bridge.step.request import MAX_LOGPROBS
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
+MAX_BIASED_TOKENS = 1024
+MAX_TOOLS = 1024
 
 _LARGEST = 2**31 - 1
 Count = Annotated[int, Meta(ge=1, le=_LARGEST)]
+CountOrZero = Annotated[int, Meta(ge=0, le=_LARGEST)]
 TokenId = Annotated[int, Meta(ge=0, le=_LARGEST)]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+Object = dict[str, Any]
+Tools = Annotated[list[Object], Meta(max_length=MAX_TOOLS)]
+ToolChoice = Literal["none", "auto", "required"] | Object
 
-# Parameters that cannot change the reply of a route that has no field for them.
-_INERT = {
-    "add_generation_prompt",
-    "user",
-    "metadata",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "prompt_cache_options",
-    "parallel_tool_calls",
-    "prediction",
-    "spaces_between_special_tokens",
-}
 
-# Parameters that are not built, each with the values that leave it off.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "cache_salt": (),
-    "chat_template": (),
-    "continue_final_message": (False,),
-    "documents": ([],),
-    "early_stopping": (False,),
-    "echo": (False,),
-    "frequency_penalty": (0, 0.0),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "include_reasoning": (True,),
-    "length_penalty": (1, 1.0),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "min_p": (0, 0.0),
-    "modalities": (["text"],),
-    "moderation": (),
-    "presence_penalty": (0, 0.0),
-    "prompt_logprobs": (),
-    "response_format": ({"type": "text"},),
-    "return_prompt_text": (False,),
-    "return_token_offsets": (False,),
-    "return_token_strs": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "store": (False,),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
+def invalid(param: str, cause: str) -> ApiError:
+    return ApiError(400, f"{param}: {cause}", param=param)
 
 
 class StreamOptions(Struct, forbid_unknown_fields=True):
@@ -81,18 +37,29 @@ class StreamOptions(Struct, forbid_unknown_fields=True):
     include_obfuscation: bool | None = None  # padding that clients discard
 
 
-class Generation(Struct, kw_only=True):
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    json: str | Object | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
+class Drawing(Struct, kw_only=True):
+    """What every route that generates takes."""
+
     model: str = ""
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    min_tokens: Annotated[int, Meta(ge=0, le=_LARGEST)] = 0
+    min_tokens: CountOrZero = 0
     temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1, le=_LARGEST)] = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[str, Bias], Meta(max_length=MAX_BIASED_TOKENS)] = {}
+    structured_outputs: StructuredOutputs | None = None
     seed: int | None = None
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
-    best_of: Count | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] = []
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_STOP_STRINGS)] = []
     stop_after: Count | None = None
@@ -101,57 +68,96 @@ class Generation(Struct, kw_only=True):
     skip_special_tokens: bool = True
     stream: bool = False
     stream_options: StreamOptions = field(default_factory=StreamOptions)
-    return_token_ids: bool = False
+    user: Any = None
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
-    user: Any = None
-    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
+
+class Generation(Drawing, kw_only=True):
+    max_tokens: CountOrZero | None = None
+    max_completion_tokens: CountOrZero | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    best_of: Count | None = None
+    response_format: Object | None = None
+    echo: bool = False
+    prompt_logprobs: TopCount | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
 
 class Completion(Generation, kw_only=True):
     prompt: str | list[Any]
     add_special_tokens: bool = True
     reasoning_effort: Literal["none"] | None = None
+    logprobs: TopCount | bool = False  # only false, which is off
+
+    @property
+    def top_count(self) -> int | None:
+        """How many of the likeliest tokens go beside each token. None is no logprobs at all."""
+        return None if isinstance(self.logprobs, bool) else self.logprobs
 
 
 class Chat(Generation, kw_only=True):
-    messages: list[dict[str, Any]]
+    messages: list[Object]
     add_special_tokens: bool = False  # the template has them
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    include_reasoning: bool = True
+    chat_template_kwargs: Object = {}
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+
+    @property
+    def top_count(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+
+class TextOptions(Struct, forbid_unknown_fields=True):
+    format: Object | None = None
+    verbosity: str | None = None
+
+
+class ReasoningOptions(Struct, forbid_unknown_fields=True):
+    effort: Effort | None = None
+    # A summary is never owed, and the reasoning itself comes in full.
+    summary: str | None = None
+    generate_summary: str | None = None
+
+
+class Responses(Drawing, kw_only=True):
+    input: str | list[Object]
+    instructions: str | None = None
+    max_output_tokens: Count | None = None
+    text: TextOptions = field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = field(default_factory=ReasoningOptions)
+    chat_template_kwargs: Object = {}
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    include: list[str] = []  # but for logprobs, these are about items that no reply here has
+    top_logprobs: TopCount = 0
+    metadata: Object = {}
 
 
 class Tokenize(Struct, kw_only=True):
     model: str = ""
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: list[Object] | None = None
     add_special_tokens: bool | None = None
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Object = {}
+    tools: Tools = []
 
 
 class Detokenize(Struct, kw_only=True):
     model: str = ""
     tokens: list[TokenId]
-
-
-class Unsupported(ApiError):
-    def __init__(self, param: str, cause: str) -> None:
-        super().__init__(400, f"{param} {cause}", param=param, code="unsupported_parameter")
-
-
-def parse(body: Mapping[str, Any], kind: type[S]) -> S:
-    """A parameter that would change the reply is honoured or refused, never ignored."""
-    for name in body.keys() & _UNSUPPORTED.keys():
-        value = body[name]
-        # By type too: `logprobs: 0` turns logprobs on, yet equals False.
-        harmless = any(type(value) is type(one) and value == one for one in _UNSUPPORTED[name])
-        if value is not None and not harmless:
-            raise Unsupported(name, "is not supported by this engine; leave it out")
-    dropped = _INERT.union(_UNSUPPORTED).difference(kind.__struct_fields__)
-    return convert({k: v for k, v in body.items() if k not in dropped}, kind)

@@ -49,6 +49,11 @@ class Service:
     def policy(self) -> Policy:
         return self.fleet.policy
 
+    @property
+    def model(self) -> str:
+        """The name that clients know the model by."""
+        return self.fleet.options.served_model_name or self.fleet.infos[0].model
+
     def endpoints(self) -> list[Endpoint]:
         return [
             ("GET", "/health", Level.OPEN, self._health),
@@ -88,7 +93,7 @@ class Service:
             started_unix=self.started_unix,
             time=self.clock(),
             last_seq=self.ring.last_seq,
-            model=info.model,
+            model=self.model,
             device=info.device,
             dtype=info.dtype,
             kernels=info.kernels,

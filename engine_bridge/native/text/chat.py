@@ -36,17 +36,20 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _source(folder: Path, config: Mapping[str, Any]) -> str:
+def _sources(folder: Path, config: Mapping[str, Any]) -> tuple[str, str]:
+    """The usual template, and the one for chats with tools, which is nearly always the same."""
     if (path := folder / "chat_template.jinja").exists():
-        return read_utf8(path)
+        return (text := read_utf8(path)), text
     source = config.get("chat_template") or optional_object(folder / "chat_template.json").get(
         "chat_template"
     )
+    named = {}
     if isinstance(source, list):
-        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+        named = {entry["name"]: entry["template"] for entry in source}
+        source = named.get("default")
     if not isinstance(source, str):
         raise BadInput("this model has no chat template; use /v1/completions")
-    return source
+    return source, named.get("tool_use", source)
 
 
 class ChatTemplate:
@@ -59,17 +62,21 @@ class ChatTemplate:
         sandbox.filters["tojson"] = _to_json
         sandbox.globals["raise_exception"] = _raise_exception
         sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        self.source, with_tools = _sources(folder, settings)
         try:
-            tree = sandbox.parse(_source(folder, settings))
+            tree = sandbox.parse(self.source)
             self.variables = {name.name for name in tree.find_all(Name)}
-            self._template = sandbox.from_string(tree)
+            self._usual = self._with_tools = sandbox.from_string(tree)
+            if with_tools != self.source:
+                self._with_tools = sandbox.from_string(with_tools)
         except jinja2.TemplateError as error:
             raise BadInput(f"this model's chat template cannot be read: {error}") from None
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        template = self._with_tools if variables.get("tools") else self._usual
         try:
-            return self._template.render(
+            return template.render(
                 {**self._special_tokens, **defaults, **variables, "messages": messages}
             )
         except Exception as error:  # a template is a program, and can fail in any way

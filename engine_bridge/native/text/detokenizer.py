@@ -1,6 +1,6 @@
 """Tokens as text, one at a time, in whole characters."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from itertools import islice
 
@@ -34,10 +34,10 @@ class Detokenizer:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, context: Sequence[int], special_tokens: bool = False
+        self, tokenizer: Tokenizer, context: Sequence[int], skipped: Container[int] | None = None
     ) -> None:
         self._tokenizer = tokenizer
-        self._skipped = {} if special_tokens else tokenizer.special_tokens
+        self._skipped = tokenizer.special_tokens if skipped is None else skipped
         shown = (token for token in reversed(context) if token not in self._skipped)
         self._window = _last_characters(tokenizer, list(islice(shown, _MAX_PENDING)))
         self._context = len(self._window)  # how many of the window's tokens were given out

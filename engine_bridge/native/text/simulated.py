@@ -29,6 +29,8 @@ class SimulatedTokenizer:
 
     def __init__(self, vocab_size: int) -> None:
         self.special_tokens: dict[int, str] = {}
+        self.added_tokens: dict[str, int] = {}
+        self.chat_source = ""
         self.chat_variables = {"messages", "add_generation_prompt"}
         runs = [
             bytes(letters)
@@ -50,6 +52,9 @@ class SimulatedTokenizer:
     def decode(self, tokens: Sequence[int], special_tokens: bool = False) -> str:
         pieces, count = self._pieces, len(self._pieces)
         return b"".join([pieces[token % count] for token in tokens]).decode(errors=_AS_LATIN_1)
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._pieces[token % len(self._pieces)]
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         turns = "".join(f"{message['role']}: {message['content']}\n" for message in messages)

@@ -1,12 +1,19 @@
 """A request's output as text, token by token, up to its first stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from engine_bridge.native.text.detokenizer import Detokenizer
 from engine_bridge.native.text.tokenizer import Tokenizer
-from engine_bridge.step.request import NewRequest
+from engine_bridge.step.request import Detokenizing, NewRequest
 
 _SURROGATES = range(0xD800, 0xE000)
+
+
+@lru_cache(maxsize=32)
+def skipped_tokens(tokenizer: Tokenizer, rules: Detokenizing) -> Mapping[int, str]:
+    special = tokenizer.special_tokens if rules.skip_special_tokens else {}
+    return {token: text for token, text in special.items() if token not in rules.kept_tokens}
 
 
 class TextStream:
@@ -19,9 +26,9 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, request: NewRequest) -> None:
         rules = request.detokenizing
         self._request = request
-        self._special_tokens = tokenizer.special_tokens if rules.skip_special_tokens else {}
+        self._special_tokens = skipped_tokens(tokenizer, rules)
         context = request.prompt if rules.continues_prompt else ()
-        self._detokenizer = Detokenizer(tokenizer, context, not rules.skip_special_tokens)
+        self._detokenizer = Detokenizer(tokenizer, context, self._special_tokens)
         self._stop = request.stop
         self._marks: dict[str, str] = {}  # by the text of a skipped token
         self._exempt = request.sampling.min_tokens - 1  # tokens to come before a stop string counts
@@ -42,7 +49,7 @@ class TextStream:
             self.stopped = True
             end, start = min(found)
             return self._unmarked(text[: end if self._request.detokenizing.include_stop else start])
-        cut = min([_possible_start(text, stop) for stop in stops], default=len(text))
+        cut = min([possible_start(text, stop) for stop in stops], default=len(text))
         self._held = text[cut:]
         return self._unmarked(text[:cut])
 
@@ -78,7 +85,7 @@ class TextStream:
         return [(start + len(stop), start) for start, stop in starts if start >= 0]
 
 
-def _possible_start(text: str, stop: str) -> int:
+def possible_start(text: str, stop: str) -> int:
     """Where the longest end of `text` that could grow into `stop` begins."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

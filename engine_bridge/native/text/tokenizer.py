@@ -12,6 +12,14 @@ class Tokenizer(Hashable, Protocol):
         """The text of each token that `decode` leaves out by default."""
 
     @property
+    def added_tokens(self) -> Mapping[str, int]:
+        """By its text, each token that is never split, special or not."""
+
+    @property
+    def chat_source(self) -> str:
+        """The chat template as it is written."""
+
+    @property
     def chat_variables(self) -> Set[str]:
         """The variables that the chat template reads."""
 
@@ -19,6 +27,9 @@ class Tokenizer(Hashable, Protocol):
         """`special_tokens` adds the tokens that the model expects around a text, such as BOS."""
 
     def decode(self, tokens: Sequence[int], special_tokens: bool = False) -> str: ...
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text, which may be part of a character."""
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """A conversation as text that already has its special tokens."""

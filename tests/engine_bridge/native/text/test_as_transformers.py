@@ -59,7 +59,7 @@ def texts(count=150):
 
 
 def streamed(tokenizer, context, tokens, special=False):
-    detokenizer = Detokenizer(tokenizer, context, special)
+    detokenizer = Detokenizer(tokenizer, context, () if special else None)
     return "".join(map(detokenizer.push, tokens)) + detokenizer.flush()
 
 

@@ -1,0 +1,100 @@
+"""Reading text that is still arriving. A method that needs more of it yields until it comes."""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+from engine_bridge.native.text.stream import possible_start
+
+T = TypeVar("T")
+Waiting = Generator[None, None, T]
+Emit = Callable[[str], object]
+
+SPACE = " \t\r\n"
+_MOST_SPACE = 64  # characters of white space that are held back for a mark that may follow
+_IN_STRING = re.compile(r'["\\]')
+_OUTSIDE_STRING = re.compile(r'[{}\[\]"<]')
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self.text = ""  # has arrived, and is not yet taken
+        self.ended = False
+        self._kept: list[str] | None = None
+
+    def keep(self) -> None:
+        """Remember all that is taken from here on, in case it proves to be plain text."""
+        self._kept = []
+
+    def kept(self) -> str:
+        text, self._kept = "".join(self._kept or ()), None
+        return text
+
+    def next_is(self, *marks: str) -> Waiting[str]:
+        """The one of `marks` that comes next, after any white space, or "". Takes nothing."""
+        while True:
+            text = self.text[:_MOST_SPACE].lstrip(SPACE) + self.text[_MOST_SPACE:]
+            if found := next(filter(text.startswith, marks), ""):
+                return found
+            if self.ended or not any(mark.startswith(text) for mark in marks):
+                return ""
+            yield
+
+    def takes(self, *marks: str) -> Waiting[str]:
+        """As `next_is`, but takes the mark that it finds."""
+        if found := (yield from self.next_is(*marks)):
+            self._take(self.text.index(found) + len(found))
+        return found
+
+    def skip(self, characters: str) -> Waiting[None]:
+        while True:
+            self._take(len(self.text) - len(self.text.lstrip(characters)))
+            if self.text or self.ended:
+                return
+            yield
+
+    def until(self, marks: Sequence[str], emit: Emit, trim: str = "") -> Waiting[str]:
+        """Emits text up to the first of `marks`, and gives that mark, or "" at the end.
+
+        The mark is not taken, nor are the characters of `trim` that stand before it.
+        """
+        while True:
+            text = self.text
+            starts = [(start, mark) for mark in marks if (start := text.find(mark)) >= 0]
+            if self.ended and not starts:
+                emit(self._take(len(text)))
+                return ""
+            unsure = ((possible_start(text, mark), "") for mark in marks)
+            end, found = min(starts or unsure, default=(len(text), ""))
+            emit(self._take(max(len(text[:end].rstrip(trim)), end - _MOST_SPACE)))
+            if found:
+                return found
+            yield
+
+    def json_value(self, emit: Emit) -> Waiting[None]:
+        """Emits one JSON value as it is written. A broken one ends at a tag, or with the text."""
+        yield from self.skip(SPACE)
+        if not self.text.startswith(("{", "[", '"')):
+            yield from self.until((",", "}", "<"), emit)
+            return
+        depth, in_string, at = 0, False, 0
+        while True:
+            while found := (_IN_STRING if in_string else _OUTSIDE_STRING).search(self.text, at):
+                sign = found[0]
+                at = found.end() + (sign == "\\")
+                in_string ^= sign == '"'
+                depth += (sign in "{[") - (sign in "}]")
+                if sign == "<" or not (depth or in_string):
+                    emit(self._take(at - (sign == "<")))
+                    return
+            at = max(0, at - len(self.text))  # 1 if the text ends on a backslash
+            emit(self._take(len(self.text)))
+            if self.ended:
+                return
+            yield
+
+    def _take(self, count: int) -> str:
+        taken, self.text = self.text[:count], self.text[count:]
+        if self._kept is not None:
+            self._kept.append(taken)
+        return taken
