@@ -50,7 +50,9 @@ class Chats:
             return Expected(reasoning, thinking) if reasoning else None
         calls = self._markup.calls
         functions = {function.name: function.parameters for function in tools.functions}
-        return Expected(reasoning, thinking, calls, functions, tools.parallel and calls.between != "")
+        return Expected(
+            reasoning, thinking, calls, functions, tools.parallel and calls.between != ""
+        )
 
     def markers(self, expected: Expected | None) -> dict[str, int]:
         """The expected markers that are single tokens."""

@@ -110,7 +110,11 @@ async def reply_grammar(
 def _embedded(constraint: Constraint, grammar: Grammar) -> str:
     if constraint.kind == "json_schema":
         return f"%json {constraint.text}"
-    lark = json.loads(grammar)["grammars"][0]["lark_grammar"] if constraint.kind == "regex" else grammar
+    lark = (
+        json.loads(grammar)["grammars"][0]["lark_grammar"]
+        if constraint.kind == "regex"
+        else grammar
+    )
     return f"%lark {{\n{lark}\n}}"
 
 

@@ -57,7 +57,9 @@ class LogprobWriter:
         logprobs.text_offset.append(offset)
         logprobs.token_logprobs.append(found.logprob if found else None)
         top: dict[str, float] = {}
-        for each, logprob in (*found.top[: self._top_count], (token, found.logprob)) if found else ():
+        for each, logprob in (
+            (*found.top[: self._top_count], (token, found.logprob)) if found else ()
+        ):
             top.setdefault(self._name(each), logprob)
         logprobs.top_logprobs.append(Raw(encode(top)) if found else None)
 

@@ -146,7 +146,9 @@ class CompletionReader(ChoiceReader):
                 writer.extend(self._logprobs, token, found, self._offset)
             piece = detokenizer.push(token)
             if isinstance(given, str):
-                self._offset = _end_in(given, self._offset, piece, token in tokenizer.special_tokens)
+                self._offset = _end_in(
+                    given, self._offset, piece, token in tokenizer.special_tokens
+                )
             else:
                 self._texts.append(piece)
                 self._offset += len(piece)
@@ -194,7 +196,9 @@ class ChatReader(ChoiceReader):
         elif part.kind == "reasoning":
             self._reasoning += [part.text] * self.reading.include_reasoning
         elif part.kind == "call":
-            call = ToolCall(id=new_call_id(), type="function", function=FunctionCall(name=part.text))
+            call = ToolCall(
+                id=new_call_id(), type="function", function=FunctionCall(name=part.text)
+            )
             self._calls[self._calls_begun] = call, []
             self._calls_begun += 1
         else:
@@ -215,7 +219,12 @@ class ChatReader(ChoiceReader):
             message.tool_calls = self._take_calls()
         # Clients add up the deltas, and a reply of calls alone must come to null, not to "".
         expected = self.reading.expected
-        if not text and expected and expected.calls and (self._calls_begun or not self.finish_reason):
+        if (
+            not text
+            and expected
+            and expected.calls
+            and (self._calls_begun or not self.finish_reason)
+        ):
             message.content = None
 
     def _take_calls(self) -> list[ToolCall]:

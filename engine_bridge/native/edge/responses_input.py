@@ -46,7 +46,9 @@ def _tool_choice(choice: ToolChoice) -> ToolChoice:
 
 def _messages(params: Responses) -> list[Object]:
     given = params.input
-    items: Sequence[Object] = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    items: Sequence[Object] = (
+        [{"role": "user", "content": given}] if isinstance(given, str) else given
+    )
     if not items:
         raise invalid("input", "must not be empty")
     turns: list[Object] = []

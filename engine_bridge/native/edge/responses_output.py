@@ -199,7 +199,9 @@ class ResponseReply(Reader):
             "status": status,
             "completed_at": int(time.time()) if status == "completed" else None,
             "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if status == "incomplete"
+            else None,
             "output": [item.body() for item in self._items],
             "usage": None if status == "in_progress" else usage,
         }

@@ -72,9 +72,10 @@ class Constraint:
         return _NAMES.get(self.kind, self.kind)
 
 
-def lark_json(schema: Schema) -> str:
-    """The right-hand side of a Lark rule that matches JSON of this schema."""
-    return f"%json {_schema_text(schema)}"
+def lark_json(schema: Schema, lenient: bool = False) -> str:
+    """The right-hand side of a Lark rule that matches JSON of this schema. `lenient` passes over
+    the keywords that llguidance cannot enforce."""
+    return f"%json {_schema_text(schema, lenient)}"
 
 
 @lru_cache(maxsize=64)
@@ -96,10 +97,10 @@ def brief(error: str) -> str:
     return " ".join(error.partition("<backtrace>")[0][:_ERROR_CHARACTERS].split())
 
 
-def _schema_text(schema: Schema) -> str:
+def _schema_text(schema: Schema, lenient: bool = False) -> str:
     if isinstance(schema, bool):
         if not schema:
             raise BadInput("the JSON schema is false, which nothing matches")
         schema = {}
-    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
+    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE, "lenient": lenient}}
     return json.dumps({**schema, **options}, ensure_ascii=False, separators=(",", ":"))

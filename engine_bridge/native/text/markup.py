@@ -56,7 +56,11 @@ TAGGED_LIST = CallFormat(
 )
 LLAMA = CallFormat(opening="", before='{"name": "', naming='", "parameters": ', after="}")
 MISTRAL_LIST = CallFormat(
-    opening="[TOOL_CALLS]", before='[{"name": "', between='}, {"name": "', after="}]", short_ids=True
+    opening="[TOOL_CALLS]",
+    before='[{"name": "',
+    between='}, {"name": "',
+    after="}]",
+    short_ids=True,
 )
 MISTRAL_NAMED = CallFormat(
     opening="[TOOL_CALLS]", naming="[ARGS]", between="[TOOL_CALLS]", short_ids=True
@@ -77,7 +81,7 @@ _QUESTION = {"role": "user", "content": "?"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
 _TOOL = {"name": "listed_tool", "description": "A tool", "parameters": _PARAMETERS}
 _CALL = {"name": "probe", "arguments": {"key": "ARGUMENT"}}
-_ROUND = [
+_ROUND: list[Message] = [
     _QUESTION,
     {
         "role": "assistant",

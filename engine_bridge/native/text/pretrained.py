@@ -41,10 +41,14 @@ class PretrainedTokenizer:
         once = self.decode([token], special_tokens=True)
         if "\ufffd" not in once:  # the first of two may lose its space, but not the second
             return self.decode([token, token], special_tokens=True)[len(once) :].encode()
-        piece = self._tokenizer.id_to_token(token)
+        piece = self._tokenizer.id_to_token(token) or ""
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(byte[1])
-        return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else once.encode()
+        return (
+            bytes(map(_BYTE_OF.__getitem__, piece))
+            if _BYTE_OF.keys() >= set(piece)
+            else once.encode()
+        )
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         return self._template.render(messages, variables)

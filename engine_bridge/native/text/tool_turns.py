@@ -46,7 +46,7 @@ def _with_instructions(messages: Sequence[Message], text: str, as_system: bool) 
 
 
 def _as_plain_turns(messages: Sequence[Message], calls: CallFormat) -> list[Message]:
-    """Results join the user's turn beside them, since some templates want the roles to alternate."""
+    """Results and the user's next words are one turn, since some templates want alternation."""
     turns: list[tuple[Message, list[str]]] = []
     after_result = False
     for message in messages:

@@ -9,7 +9,7 @@ ROUTES = """
     POST /v1/completions, POST /v1/chat/completions, GET /v1/models, POST /tokenize,
     POST /detokenize, GET /health, GET /metrics, GET /status, GET /policy, POST /policy,
     GET /prefill_fairness, POST /prefill_fairness, GET /telemetry, POST /reset_prefix_cache,
-    POST /lease, DELETE /lease
+    POST /lease, DELETE /lease, POST /v1/responses
 """
 KEYS = {
     "completion": "id object created model choices usage",
@@ -33,6 +33,9 @@ METRICS = """
     stepdeck:replica_up stepdeck:policy_version stepdeck:prefill_compute_share
     stepdeck:decode_pressure stepdeck:prefill_pressure stepdeck:prefill_backlog_tokens
     stepdeck:compute_seconds_total stepdeck:requests_rejected_total
+    vllm:spec_decode_num_drafts_total vllm:spec_decode_num_draft_tokens_total
+    vllm:spec_decode_num_accepted_tokens_total vllm:request_params_n
+    vllm:request_max_num_generation_tokens
 """
 
 

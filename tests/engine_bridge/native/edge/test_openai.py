@@ -52,13 +52,69 @@ def test_the_official_client_understands_refusals(official):
 
 
 def test_token_ids_and_running_usage_come_with_each_token(engine):
-    options = {"continuous_usage_stats": True}
+    options = {"include_usage": True, "continuous_usage_stats": True}
     reply = engine.complete([7, 8], stream=True, return_token_ids=True, stream_options=options)
-    events = stream_events(reply.text)
+    *events, _ = stream_events(reply.text)
     choices = [event["choices"][0] for event in events]
     assert [token for choice in choices for token in choice["token_ids"]] == engine.tokens([7, 8])
     assert [choice.get("prompt_token_ids") for choice in choices] == [[7, 8], None, None, None]
     assert [event["usage"]["completion_tokens"] for event in events] == [1, 2, 3, 4]
+
+
+def test_usage_is_streamed_only_with_include_usage(engine):
+    def usages(**options):
+        events = stream_events(engine.complete(stream=True, stream_options=options).text)
+        return [event.get("usage", "absent") for event in events]
+
+    assert usages(continuous_usage_stats=True) == ["absent"] * 4
+    assert usages(include_usage=True)[:-1] == [None] * 4
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_echo_gives_each_prompt_before_its_output(engine, max_tokens):
+    prompts = ["Grüße aus Köln, " * 40, engine.client.tokenize("世界, " * 100)]
+    plain = [choice["text"] for choice in engine.complete(prompts, max_tokens=3).json()["choices"]]
+    expected = [
+        start + output * bool(max_tokens)
+        for start, output in zip((prompts[0], "世界, " * 100), plain, strict=True)
+        for _ in range(2)
+    ]
+    body = {"echo": True, "max_tokens": max_tokens, "n": 2}
+    whole, streamed, ends = engine.complete(prompts, **body).json(), [""] * 4, []
+    for event in stream_events(engine.complete(prompts, **body, stream=True).text):
+        [choice] = event["choices"]
+        streamed[choice["index"]] += choice["text"]
+        ends += filter(None, [choice["finish_reason"]])
+    assert [choice["text"] for choice in whole["choices"]] == streamed == expected
+    assert (ends, whole["usage"]["completion_tokens"]) == (["length"] * 4, 4 * max_tokens)
+
+
+def test_a_refusal_names_every_parameter_in_one_order(engine):
+    body = {"suffix": "x", "logprobs": 1, "best_of": 2, "nonsense": 1, "audio": {}}
+    error = refusal(engine.complete(**body), 400)
+    assert error == refusal(engine.complete(**dict(reversed(body.items()))), 400)
+    assert (error["param"], error["message"]) == (
+        "audio",
+        "audio, best_of and suffix are not supported by this engine; logprobs is not supported by "
+        "a simulated engine, which has no model; nonsense is unknown; leave them out",
+    )
+
+
+def test_an_error_carries_the_clients_id_or_else_the_recorded_one(engine):
+    for path, body in (("/v1/completions", {}), ("/nothing", {}), ("/policy", {"chunk": 0})):
+        reply = engine.post(path, json=body, headers={"X-Request-Id": "mine"})
+        assert (reply.is_error, reply.headers["x-request-id"]) == (True, "mine")
+    reply = engine.complete(max_tokens=10**9)
+    assert reply.headers["x-request-id"] == engine.endings()[-1].request_id
+
+
+def test_tools_reach_a_template_that_knows_none(engine):
+    tools = [{"type": "function", "function": {"name": "tell_time"}}]
+    body = {"messages": HI, "tools": tools}
+    chat = body | {"max_tokens": 2, "return_token_ids": True}
+    prompt = engine.post("/v1/chat/completions", json=chat).json()["prompt_token_ids"]
+    assert prompt == engine.post("/tokenize", json=body).json()["tokens"]
+    assert '{"name": "tell_time"}' in engine.client.detokenize(prompt)
 
 
 def test_several_prompts_and_draws_give_a_choice_each(engine):
@@ -157,6 +213,8 @@ VALID = [
     {"add_generation_prompt": True, "add_special_tokens": False},
     {"max_tokens": 2.0, "top_k": 40.0, "seed": -1},
     {"n": 2, "best_of": 2},
+    {"presence_penalty": 0.5, "frequency_penalty": -1, "min_p": 0.1},
+    {"logprobs": False, "top_logprobs": 0, "response_format": {"type": "text"}},
     {"length_penalty": 1.0, "bad_words": [], "spaces_between_special_tokens": False},
     {"include_stop_str_in_output": True, "skip_special_tokens": False},
 ]
@@ -182,10 +240,11 @@ def test_an_effort_that_the_template_would_ignore_is_refused(engine):
 
 
 REFUSED = [
-    ({"presence_penalty": 0.5}, "presence_penalty is not supported"),
+    ({"presence_penalty": 2.5}, "presence_penalty: expected float <= 2"),
+    ({"logit_bias": {"1": 5}}, "logit_bias is not supported by a simulated engine"),
+    ({"structured_outputs": {"regex": "a"}}, "structured_outputs is not supported"),
     ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
     ({"tools": [{"type": "function"}]}, "tools is not supported"),
-    ({"echo": True}, "echo is not supported"),
     ({"max_token": 3}, "did you mean 'max_tokens'"),
     ({"max_tokens": 0}, "max_tokens: expected int >= 1"),
     ({"max_tokens": True}, "max_tokens: expected int"),

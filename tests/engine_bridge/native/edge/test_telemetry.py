@@ -71,6 +71,9 @@ def test_metrics_count_what_happened(start_engine, fast_cost):
         "vllm:inter_token_latency_seconds_count": 6,
         "vllm:inter_token_latency_seconds_bucket": 6,
         "vllm:request_generation_tokens_sum": 8,
+        "vllm:request_queue_time_seconds_count": 2,
+        "vllm:request_max_num_generation_tokens_sum": 8,
+        "vllm:iteration_tokens_total_count": 8,
         "vllm:num_requests_running": 0,
         "vllm:kv_cache_usage_perc": 0,
         "stepdeck:requests_rejected_total": 1,
@@ -81,6 +84,15 @@ def test_metrics_count_what_happened(start_engine, fast_cost):
     assert values["vllm:request_success_total", "stop"] == 1
     decode_ms = sum(s.duration_ms for s in engine.events(StepEvent) if s.step_class == "decode")
     assert values["stepdeck:compute_seconds_total", "decode"] == pytest.approx(decode_ms / 1000)
+    engine.complete([[1], [2]], n=3, max_tokens=1)
+    groups = {
+        "vllm:request_params_n_sum": 2 + 6,
+        "vllm:request_max_num_generation_tokens_count": 2 + 2,
+        "vllm:request_max_num_generation_tokens_sum": 8 + 2,
+        "vllm:request_time_per_output_token_seconds_count": 2 + 6,
+    }
+    values = scrape()
+    assert {name: values[name, None] for name in groups} == groups
     with engine.open():
         status = engine.until(running=1)
         engine.complete([2] * 4000)

@@ -82,6 +82,7 @@ def test_a_completion_continues_its_prompt_and_a_chat_starts_anew(engine, theirs
         ("/v1/chat/completions", {"add_generation_prompt": False}, [0, 7, 8]),
         ("/v1/chat/completions", {"reasoning_effort": "none"}, [0, 7, 8, 1]),
         ("/v1/chat/completions", {"reasoning_effort": "low"}, [0, 7, 8, 1, 2]),
+        ("/v1/chat/completions", {"continue_final_message": True}, [0, 7, 8]),
     ],
 )
 def test_the_prompt_is_made_as_asked_here_and_in_tokenize(engine, path, change, prompt):
@@ -98,6 +99,49 @@ def test_a_special_token_stops_the_request_there(engine, theirs, path):
     _, stopped, before = reply(engine, path, stop=[f"<|{output[end]}|>"])
     assert stopped == output[: end + 1]
     assert before.strip() == theirs.decode(stopped, True) and text.startswith(before)
+
+
+def test_a_continued_message_keeps_its_next_space_and_can_be_echoed(engine, theirs):
+    chat = [{"role": "assistant", "content": "w7 w8"}]
+    more = {"messages": chat, "continue_final_message": True, "echo": True}
+    prompt, output, text = reply(engine, "/v1/chat/completions", **more)
+    assert text == theirs.decode(prompt + output, True) != "w7 w8"
+
+
+def test_an_echo_scores_its_prompt_as_the_output_was_scored(engine):
+    def scored(prompt, **more):
+        body = {"echo": True, "logprobs": 2, "seed": 3, "ignore_eos": True} | more
+        [choice] = engine.complete(prompt, **body).json()["choices"]
+        events = stream_events(engine.complete(prompt, **body, stream=True).text)
+        for key in ("tokens", "text_offset"):
+            parts = [event["choices"][0]["logprobs"][key] for event in events]
+            assert [each for part in parts for each in part] == choice["logprobs"][key]
+        return choice
+
+    words = " ".join(f"w{n % 100 + 1}" for n in range(300))
+    first = scored(words, max_tokens=5, return_token_ids=True, skip_special_tokens=False)
+    tokens, found = first["prompt_token_ids"] + first["token_ids"], first["logprobs"]
+    assert (found["tokens"][:3], found["text_offset"][:3]) == (["<s>", " w1", " w2"], [0, 0, 2])
+    assert found["text_offset"][301] == len(words)
+    assert (found["token_logprobs"][0], found["top_logprobs"][0]) == (None, None)
+    assert {len(top) for top in found["top_logprobs"][1:]} <= {2, 3}
+    again = scored(tokens, max_tokens=0)
+    assert again["text"] == f"<s> {first['text']}"
+    assert again["logprobs"]["token_logprobs"] == pytest.approx(found["token_logprobs"], abs=0.05)
+    [ranked] = engine.complete(tokens, prompt_logprobs=1).json()["choices"]
+    assert ranked["prompt_logprobs"][0] is None
+    for token, entries, logprob in list(
+        zip(tokens, ranked["prompt_logprobs"], found["token_logprobs"], strict=True)
+    )[1:]:
+        assert entries[str(token)]["logprob"] == pytest.approx(logprob, abs=0.05)
+        assert min(entry["rank"] for entry in entries.values()) == 1
+
+
+def test_a_bias_and_a_penalty_reach_the_draws(engine):
+    assert engine.tokens([7], logit_bias={"9": 100}) == [9] * 4
+    fixed = {"logit_bias": {"9": 100, "10": 100, "11": 100}, "max_tokens": 12}
+    assert len(set(engine.tokens([7], **fixed))) < 4
+    assert set(engine.tokens([7], **fixed, frequency_penalty=2, presence_penalty=2)) == {9, 10, 11}
 
 
 def test_a_token_that_only_the_tokenizer_has_is_refused(engine):
