@@ -9,6 +9,7 @@ import msgspec
 
 from engine_bridge.native.edge.schemas import Generation, Object, StructuredOutputs, invalid
 from engine_bridge.native.edge.tools import Function, Toolset
+from engine_bridge.native.edge.unsupported import Unsupported
 from engine_bridge.native.grammar.constraints import Constraint, lark_json
 from engine_bridge.native.text.markup import CallFormat
 from engine_bridge.native.text.parser import Expected
@@ -95,6 +96,9 @@ async def reply_grammar(
     lark = _Lark(markers)
     answers = []
     if tools and expected.calls:
+        if content and not (tools.required or expected.calls.opening):
+            cause = "cannot be told from this model's calls, which are bare JSON"
+            raise Unsupported(content.param, f'{cause}; set tool_choice to "none" or "required"')
         calls = lark.calls(expected.calls, tools)
         if tools.required or content:
             answers.append(f"{lark.literal(expected.calls.opening)} {calls}")

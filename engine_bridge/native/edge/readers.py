@@ -113,7 +113,7 @@ class CompletionReader(ChoiceReader):
         self._echoing = self._echo(echo) if echo else None
 
     def advance(self) -> None:
-        """An echo comes first, a slice at a time. Its last slice goes with the first token."""
+        """An echo's logprobs come first, in slices. The last one goes with the first token."""
         if not (self._echoing and next(self._echoing, False)):
             self.add(self.next_text())
 
@@ -133,30 +133,20 @@ class CompletionReader(ChoiceReader):
 
     def _echo(self, given: str | list[int]) -> Iterator[bool]:
         tokenizer, writer = self.reading.tokenizer, self.reading.logprobs
-        if isinstance(given, str):
-            self._texts.append(given)
-            if not writer:
-                return
+        text = given if isinstance(given, str) else tokenizer.decode(given, special_tokens=True)
+        self._texts.append(text)
+        if not writer:
+            return
         detokenizer = Detokenizer(tokenizer, (), skipped=())
         for position, token in enumerate(self.stream.request.prompt):
             if position and position % SLICE_TOKENS == 0:
                 yield True
-            if writer and self._logprobs:
-                found = self.stream.prompt_logprobs[position - 1] if position else None
-                writer.extend(self._logprobs, token, found, self._offset)
-            piece = detokenizer.push(token)
-            if isinstance(given, str):
-                self._offset = _end_in(
-                    given, self._offset, piece, token in tokenizer.special_tokens
-                )
-            else:
-                self._texts.append(piece)
-                self._offset += len(piece)
-        if isinstance(given, str):
-            self._offset = len(given)
-        else:
-            self._texts.append(rest := detokenizer.flush())
-            self._offset += len(rest)
+            assert self._logprobs
+            found = self.stream.prompt_logprobs[position - 1] if position else None
+            writer.extend(self._logprobs, token, found, self._offset)
+            special = token in tokenizer.special_tokens
+            self._offset = _end_in(text, self._offset, detokenizer.push(token), special)
+        self._offset = len(text)
 
 
 def _end_in(text: str, start: int, piece: str, special: bool) -> int:

@@ -10,7 +10,7 @@ from engine_bridge.native.edge.chats import Chats
 from engine_bridge.native.edge.grammars import read_format, reply_grammar
 from engine_bridge.native.edge.schemas import Chat
 from engine_bridge.native.edge.tools import read_toolset
-from engine_bridge.native.edge.unsupported import parse
+from engine_bridge.native.edge.unsupported import Unsupported, parse
 from engine_bridge.native.text.parser import ReplyParser
 from engine_bridge.native.text.stream import TextStream
 from engine_bridge.step.request import Detokenizing, NewRequest
@@ -50,7 +50,7 @@ class Model:
         tokens = []
         while self.end not in tokens:
             allowed = [token for token, on in enumerate(matcher.compute_logit_bias()) if on]
-            weights = [1 + 30 * (token in self.markers.values()) for token in allowed]
+            weights = [1 + 30 * (token in (self.end, *self.markers.values())) for token in allowed]
             tokens += draw.choices(allowed, weights)
             assert matcher.consume_token(tokens[-1]) and len(tokens) < 2000
         return tokens
@@ -120,6 +120,10 @@ async def test_a_strict_tool_leaves_text_free_and_holds_calls_to_their_schema(mo
     ],
 )
 async def test_a_format_binds_the_content_but_not_reasoning_or_calls(model, kind, good):
+    if model.family == "llama":
+        with pytest.raises(Unsupported, match="bare JSON"):
+            await model.ask(structured_outputs=kind)
+        return
     await model.ask(structured_outputs=kind)
     assert model.allows(good) and not model.allows("maybe")
     assert model.allows(model.expected.calls.write([{"name": "weather_map", "arguments": {}}]))
