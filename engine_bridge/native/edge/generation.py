@@ -74,7 +74,7 @@ class Generator:
                 prompt=prompt,
                 max_tokens=self._max_tokens(params, len(prompt)),
                 sampling=replace(sampling, seed=seed) if index else sampling,
-                ignore_eos=params.ignore_eos and not grammar,
+                ignore_eos=params.ignore_eos,
                 client_id=arrival.client_id,
                 user=recorded_user(params.user),
                 priority=params.priority,
@@ -122,9 +122,8 @@ class Generator:
     def _sampling(
         self, params: Completion | Chat, grammar: Grammar | None, prompts: Sequence[list[int]]
     ) -> Sampling:
-        """The first choice's. Nothing but the end of text can follow a grammar's match."""
+        """The first choice's."""
         stop_tokens = frozenset(self._prompts.checked(params.stop_token_ids, "stop_token_ids"))
-        endless = params.ignore_eos and not grammar
         return Sampling(
             temperature=params.temperature,
             top_p=params.top_p,
@@ -136,7 +135,7 @@ class Generator:
             frequency_penalty=params.frequency_penalty,
             logit_bias=self._logit_bias(params.logit_bias) if params.logit_bias else (),
             seed=_seed(params, 0),
-            stop_tokens=stop_tokens if endless else stop_tokens | self._info.eos_tokens,
+            stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self._info.eos_tokens,
             min_tokens=params.min_tokens,
             grammar=grammar,
             logprobs=params.top_count,

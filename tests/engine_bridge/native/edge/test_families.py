@@ -47,10 +47,10 @@ class Model:
     def babble(self, seed):
         """Random tokens that the grammar allows, with a leaning to markers, so that it ends."""
         draw, matcher = random.Random(seed), LLMatcher(self.vocabulary, self.grammar)
-        tokens = []
+        tokens, leaning = [], dict.fromkeys(self.markers.values(), 20) | {self.end: 2}
         while self.end not in tokens:
             allowed = [token for token, on in enumerate(matcher.compute_logit_bias()) if on]
-            weights = [1 + 30 * (token in (self.end, *self.markers.values())) for token in allowed]
+            weights = [leaning.get(token, 1) for token in allowed]
             tokens += draw.choices(allowed, weights)
             assert matcher.consume_token(tokens[-1]) and len(tokens) < 2000
         return tokens

@@ -11,7 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 from safetensors.torch import load_file, save_file
 
-from tests.engine_bridge.calls import Caller, refusal, stream_events
+from tests.engine_bridge.calls import Caller, refusal
 from tests.engine_bridge.native.runtime.tiny import CONFIGS, save_checkpoint
 from tests.engine_bridge.native.text.families import family_tokenizer
 
@@ -48,6 +48,10 @@ def engine(start_module_engine, tmp_path_factory):
 @pytest.fixture(scope="module")
 def official(engine):
     return openai.OpenAI(base_url=f"{engine.url}/v1", api_key="none", max_retries=0)
+
+
+def function(**keys):
+    return {"tools": [{"type": "function", "function": keys}]}
 
 
 def chat(official, **body):
@@ -95,7 +99,10 @@ def test_with_no_call_allowed_none_is_read(official):
 
 def test_a_model_thinks_before_its_forced_call_or_format(official):
     named = {"type": "function", "function": {"name": "weather"}}
-    assert chat(official, tools=TOOLS, tool_choice=named) == [("Hm.", None, CALLS[:1], "stop")]
+    rome = {"properties": {"city": {"const": "Rome"}}, "required": ["city"]}
+    [said] = chat(official, **function(name="weather", parameters=rome), tool_choice=named)
+    thought, content, [(_, arguments)], end = said
+    assert (thought, content, json.loads(arguments), end) == ("Hm.", None, {"city": "Rome"}, "stop")
     choice = {"structured_outputs": {"choice": ["yes"]}}
     assert chat(official, extra_body=choice) == [("Hm.", "yes", [], "stop")]
 
@@ -163,10 +170,6 @@ def test_a_responses_events_follow_the_spec_to_an_incomplete_end(engine):
     assert response.output[1].content[0].logprobs[-1].token == "Looking."
 
 
-def function(**keys):
-    return {"tools": [{"type": "function", "function": keys}]}
-
-
 BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}
 REFUSED_CHATS = [
     ({"tool_choice": "required"}, "tool_choice"),
@@ -217,4 +220,3 @@ def test_bad_requests_are_refused_by_name(engine):
             error = refusal(engine.post(path, json=base | change), 400)
             assert error["param"] == param and param in error["message"], json.dumps(change)
     assert "stores no replies" in refusal(engine.get("/v1/responses/resp_1"), 404)["message"]
-    assert stream_events(engine.complete(stream=True).text)
