@@ -241,9 +241,15 @@ class PrometheusMetrics:
             for labels, tally in tallies:
                 histogram = tally.histograms[name]
                 family.add_metric(labels, histogram.buckets(), histogram.sum)
-            if name == _ITERATION_TOKENS:  # its series stay, but only a counter may be so named
-                family.type = "unknown"
-            yield family
+            yield from _untyped(family) if name == _ITERATION_TOKENS else [family]
+
+
+def _untyped(histogram: Metric) -> Iterator[Metric]:
+    """The same names and series, for a histogram whose name Prometheus allows only a counter."""
+    for suffix in ("", "_bucket", "_count", "_sum"):
+        family = Metric(histogram.name + suffix, histogram.documentation, "unknown")
+        family.samples = [sample for sample in histogram.samples if sample.name == family.name]
+        yield family
 
 
 def _gauges(status: Status) -> Iterator[Metric]:

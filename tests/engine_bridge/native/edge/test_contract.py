@@ -36,6 +36,8 @@ METRICS = """
     vllm:spec_decode_num_drafts_total vllm:spec_decode_num_draft_tokens_total
     vllm:spec_decode_num_accepted_tokens_total vllm:request_params_n
     vllm:request_max_num_generation_tokens
+    vllm:iteration_tokens_total_bucket vllm:iteration_tokens_total_count
+    vllm:iteration_tokens_total_sum
 """
 
 
