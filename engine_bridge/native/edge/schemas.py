@@ -22,6 +22,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+Label = Annotated[str, Meta(max_length=512)]
 Object = dict[str, Any]
 Tools = Annotated[list[Object], Meta(max_length=MAX_TOOLS)]
 ToolChoice = Literal["none", "auto", "required"] | Object
@@ -143,7 +144,7 @@ class Responses(Drawing, kw_only=True):
     parallel_tool_calls: bool = True
     include: list[str] = []  # but for logprobs, these are about items that no reply here has
     top_logprobs: TopCount = 0
-    metadata: Object = {}
+    metadata: Annotated[dict[Label, Label], Meta(max_length=16)] = {}  # the reply repeats it
 
 
 class Tokenize(Struct, kw_only=True):

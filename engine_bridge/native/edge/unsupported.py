@@ -96,7 +96,7 @@ def parse(body: Mapping[str, Any], kind: type[S], simulated: bool = False) -> S:
     """A refusal names every parameter that is at fault, in alphabetical order."""
     dropped = _dropped(kind)
     causes = {
-        name: NOT_STORED if name in _STORED and "input" in body else _NOT_BUILT
+        name: NOT_STORED if name in _STORED else _NOT_BUILT
         for name in dropped.intersection(body, _OPTIONAL)
         if _is_on(name, body[name])
     }
