@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import sqrt
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ ROUNDING = 1e-6  # keeps a fit's last digit from tipping a whole number over
 _KEPT_STEPS = 16
 _REFIT_STEPS = 16
 _FEW_STEPS = 4
+_ONE_PAUSE_AMONG = 10
 _PROFILE = -1  # the start-up profile's steps count as a size of their own, and so are kept
 _AVERAGE_WEIGHT = 0.2
 _DRAFT_WEIGHT = 0.05
@@ -58,6 +60,7 @@ class MeasuredCosts:
             lambda: deque(maxlen=_KEPT_STEPS)
         )
         self._rows: dict[int, np.ndarray] = {}  # of the sizes that have had no step since a fit
+        self._latest_prefills: deque[tuple[tuple[float, ...], float]] = deque(maxlen=_KEPT_STEPS)
         self._terms: list[float] = []
         self._steps_to_refit = 0
 
@@ -91,6 +94,7 @@ class MeasuredCosts:
             self.prefill_step_ms = duration_ms
             weight = 1 if profile or not self.prompt_token_ms else _AVERAGE_WEIGHT
             self.prompt_token_ms += weight * (duration_ms / tokens - self.prompt_token_ms)
+            self._latest_prefills.append((work.amounts(), duration_ms))
         size = _PROFILE if profile else tokens.bit_length()
         (kept := self._by_size[size]).append((work, duration_ms))
         self._rows.pop(size, None)
@@ -133,6 +137,19 @@ class MeasuredCosts:
         base, decode, context, prefill_base, per_token, per_context, draft = self._recent_fit()
         overhead = base + decode * decodes + context * decode_context + prefill_base
         return PromptCost(overhead + draft * draft_tokens, per_token, per_context)
+
+    def overrun(self, least_ms: float) -> float:
+        """How many times their fitted time the slowest of the latest steps with prompt tokens took.
+
+        Steps under `least_ms` scatter more, and do not count. Nor does one pause among many steps.
+        """
+        terms = self._recent_fit()
+        ratios = sorted(
+            ms / fitted
+            for amounts, ms in self._latest_prefills
+            if ms >= least_ms and (fitted := sum(map(mul, amounts, terms)))
+        )
+        return ratios[-1 - len(ratios) // _ONE_PAUSE_AMONG] if ratios else 1.0
 
     def draft_price(self, decodes: int, decode_context: int) -> float:
         """The tokens that these decodes usually yield in the time that one more draft takes."""

@@ -12,6 +12,7 @@ class StepTime(PacingRule):
     """Give prompts the time that the decodes leave of `step_ms`, by the measured costs."""
 
     FEWEST_TOKENS = 16  # so that a prompt ends even where the decodes alone take too long
+    USUAL_OVERRUN, MOST_OVERRUN = 1.05, 2.0
 
     def allowance(self, load: StepLoad) -> Allowance:
         cost = self.costs.prompt_cost(load.decodes, load.decode_context_tokens, load.draft_tokens)
@@ -26,8 +27,11 @@ class StepTime(PacingRule):
         return Allowance(tokens, reason)
 
     def _work_ms(self, load: StepLoad, cost: PromptCost) -> tuple[float, Reason]:
-        assert isinstance(self.policy.step_ms, int | float)
-        return self.policy.step_ms - cost.overhead, Reason.STEP_TIME
+        step_ms = self.policy.step_ms
+        assert isinstance(step_ms, int | float)
+        # The fit follows the usual step. Where steps scatter or have slowed, aim by the slow ones.
+        overrun = min(self.costs.overrun(least_ms=step_ms / 2), self.MOST_OVERRUN)
+        return step_ms / max(1, overrun / self.USUAL_OVERRUN) - cost.overhead, Reason.STEP_TIME
 
     def _tokens_within(self, work_ms: float, prompts: Sequence[Prompt], cost: PromptCost) -> int:
         """Each prompt's tokens are priced at its own position."""

@@ -1,6 +1,7 @@
 import random
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from engine_bridge.protocol.policy import Policy
@@ -141,6 +142,7 @@ def test_step_ms_follows_an_engine_that_slows_down():
     sim.executor.speed_factor = 1.5
     steps = inject(sim, 40_000)[1]
     assert steps[0].duration_ms == pytest.approx(75, rel=0.01)
+    assert max(step.duration_ms for step in steps[2:]) < 1.1 * 50
     assert [step.duration_ms for step in steps[48:-1]] == pytest.approx(
         [50] * (len(steps) - 49), rel=0.1
     )
@@ -151,16 +153,38 @@ def test_step_ms_gives_the_whole_chunk_until_a_prompt_has_been_timed():
     assert allowance == Allowance(1024, Reason.NOT_TIMED)
 
 
-def test_paced_bears_noisy_steps():
-    sim, rng = SimulatedEngine(**PACED), random.Random(0)
+def scattering(deviation, **policy):
+    sim, rng = SimulatedEngine(**policy), random.Random(0)
     forward = sim.executor.forward
 
     def noisy(plan):
-        sim.executor.speed_factor = rng.lognormvariate(0, 0.05)
+        sim.executor.speed_factor = rng.lognormvariate(0, deviation)
         forward(plan)
 
     sim.executor.forward = noisy
     sim.start_decodes(8)
+    return sim
+
+
+@pytest.mark.parametrize(("deviation", "least_median"), [(0.02, 49), (0.2, 36)])
+def test_step_ms_aims_lower_only_where_steps_scatter(deviation, least_median):
+    steps = inject(scattering(deviation, **TIMED), 120_000)[1]
+    median, tail = np.percentile([step.duration_ms for step in steps], [50, 95])
+    assert median > least_median and tail < 1.2 * 50
+
+
+def test_one_pause_does_not_shorten_the_steps_after_it():
+    sim = SimulatedEngine(**TIMED)
+    sim.start_decodes(8)
+    inject(sim, 20_000)
+    sim.executor.speed_factor = 3
+    inject(sim, 400)
+    sim.executor.speed_factor = 1
+    assert inject(sim, 2000)[1][0].duration_ms == pytest.approx(50, rel=0.1)
+
+
+def test_paced_bears_noisy_steps():
+    sim = scattering(0.05, **PACED)
     for _ in range(10):
         ttft, steps = inject(sim, 4096)
         assert ttft < 1.33 * 316.5
