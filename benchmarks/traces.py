@@ -52,9 +52,9 @@ GOAL_ERROR = 0.05
 SLO = Slo(ttft_ms=500, ttft_ms_per_token=0.4, itl_ms=50)
 MET_BY = 0.9
 SEEDS = range(5)
-FIXED_CHUNKS = (448, 512, 544)  # one of 576 takes over 50 ms beside three decodes
+FIXED_CHUNKS = (544, 560, 512)  # one of 576 takes over 50 ms beside three decodes
 CANDIDATE = {"short_first": 3, "step_ms": 49.9}
-LOWEST_QPS, HIGHEST_QPS, HALVINGS = 0.1, 1.6, 7
+LOWEST_QPS, HIGHEST_QPS, HALVINGS = 0.125, 1.0, 6
 GOAL_RATIO = 1.7
 
 
@@ -73,26 +73,33 @@ def largest_error(simulation: Simulation, folder: Path) -> float:
     return max(map(abs, errors))
 
 
-def highest_qps(simulation: Simulation, path: Path, policy: Policy, seed: int) -> float:
+def highest_qps(simulation: Simulation, path: Path, policies: list[Policy], seed: int) -> float:
+    """The highest rate at which any of the policies meets the limits, by bisection."""
     low, high = LOWEST_QPS, HIGHEST_QPS
     for _ in range(HALVINGS):
         cell = TraceCell(name="poisson", path=str(path), qps=(qps := (low * high) ** 0.5), slo=SLO)
-        met = simulation.trial(cell, policy, seed).metrics["goodput_share"] or 0
-        low, high = (qps, high) if met >= MET_BY else (low, qps)
+        trials = (simulation.trial(cell, policy, seed) for policy in policies)
+        met = any((trial.metrics["goodput_share"] or 0) >= MET_BY for trial in trials)
+        low, high = (qps, high) if met else (low, qps)
     return low
 
 
-def mean_qps(simulation: Simulation, path: Path, change: dict[str, Any]) -> float:
-    rates = [highest_qps(simulation, path, BASE.merged(change), seed) for seed in SEEDS]
-    print(f"{change}: {fmean(rates):.3f} req/s;", *(f"{rate:.3f}" for rate in rates), flush=True)
+def mean_qps(simulation: Simulation, path: Path, changes: list[dict[str, Any]]) -> float:
+    print(f"{changes}:", end=" ")
+    rates = []
+    for seed in SEEDS:
+        rates.append(highest_qps(simulation, path, [*map(BASE.merged, changes)], seed))
+        print(f"{rates[-1]:.3f}", end=" ", flush=True)
+    print(f"req/s; mean {fmean(rates):.3f}")
     return fmean(rates)
 
 
 def main(folder: Path) -> bool:
     simulation = Simulation(load_cost("rtx5090-qwen35"))
     print(f"largest error: {(error := largest_error(simulation, folder)):.1%}")
-    fixed = max(mean_qps(simulation, folder / MOONCAKE, {"chunk": chunk}) for chunk in FIXED_CHUNKS)
-    print(f"ratio: {(ratio := mean_qps(simulation, folder / MOONCAKE, CANDIDATE) / fixed):.2f}")
+    ordered = mean_qps(simulation, folder / MOONCAKE, [CANDIDATE])
+    fixed = mean_qps(simulation, folder / MOONCAKE, [{"chunk": chunk} for chunk in FIXED_CHUNKS])
+    print(f"ratio: {(ratio := ordered / fixed):.2f}")
     return error <= GOAL_ERROR and ratio >= GOAL_RATIO
 
 
