@@ -10,6 +10,7 @@ from recipes.results.published import OUTPUT_HASH, Beside, BesideRow, Figure
 from recipes.results.runs import RunResult
 
 _HASH_DIGITS = 8
+_COUNTS = ("", "tok")
 
 
 def published_sections(result: RunResult, cells: Collection[str]) -> Iterator[Section]:
@@ -43,7 +44,8 @@ def _table(rows: list[BesideRow]) -> Table:
 def _label(metric: str) -> str:
     if metric == OUTPUT_HASH:
         return "output hash"
-    return ", ".join(filter(None, (METRICS[metric].label, METRICS[metric].unit)))
+    label, unit = METRICS[metric].label, METRICS[metric].unit
+    return label if unit in _COUNTS else f"{label}, {unit}"
 
 
 def _both(beside: Beside) -> str:
@@ -61,7 +63,6 @@ def _text(figure: Figure, beside: Beside, *, exact: bool = True) -> str:
         return figures.change(figure)
     if exact:
         return f"{figure:,.12g}"
-    unit = METRICS[beside.metric].unit
-    if unit in ("", "tok") or figure >= 1000:
+    if METRICS[beside.metric].unit in _COUNTS or figure >= 1000:
         return figures.count(figure)
     return f"{figure:.1f}" if figure >= 10 else f"{figure:.3g}"

@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -117,6 +118,20 @@ def test_prompts_that_wait_together_reuse_the_state_at_their_fork(layout):
     assert [sim.endings[name].cached_tokens for name in names] == [0, 32, 32]
     assert [sim.outputs[name] for name in names] == [expected_output(p, 3) for p in prompts[1:]]
     assert cached(sim, prompts[1]) == 96  # the state at its own end was saved too
+
+
+def test_a_system_prompt_is_reused_from_the_third_prompt_on(monkeypatch):
+    monkeypatch.setattr("tests.engine_bridge.ledger.PAGE", 512)
+    layout = replace(LAYOUTS["recurrent and full"], page_tokens=512)
+
+    def executor(clock):
+        made = LedgerExecutor(layout, 100, clock)
+        made.info = replace(made.info, max_model_len=2048, max_chunk=1024)
+        return made
+
+    sim = SimulatedEngine(executor=executor, chunk=1024)
+    prompts = [FIRST * 10 + [100 + n] * 300 for n in range(6)]
+    assert [cached(sim, prompt) for prompt in prompts] == [0, 0, 512, 512, 512, 512]
 
 
 def test_the_next_turn_finds_the_output_of_the_last():
