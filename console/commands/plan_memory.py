@@ -61,7 +61,7 @@ def command(
         return
     asked = PlanOptions.parse({key: flags.pop(key, None) for key in PlanOptions.model_fields})
     settings = load_settings(**flags)
-    if settings.engine.simulate:
+    if settings.engine.simulate and "model" not in settings.engine.model_fields_set:
         raise BadInput("the settings name a simulator, which has no memory to plan; give --model")
     capacity = memory_needs(settings.engine, settings.policy, asked.request_tokens, asked.memory)
     if json:

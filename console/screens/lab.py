@@ -18,6 +18,8 @@ from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.gpus import is_gpu
+from engine_bridge.protocol.options import GPU_ESTIMATE_OPTIONS
 from engine_bridge.protocol.policy import (
     Policy,
     parse_assignments,
@@ -89,12 +91,13 @@ class LabScreen(ConsoleScreen):
     @property
     def _location(self) -> Location:
         workspace, live = self.workspace, self.workspace.live
-        cost = (live and live.status and live.status.options.get("simulate")) or SIMULATOR
-        locations = [
-            Location(
-                f"the simulator ({cost})", ["--simulate", str(cost)], "Simulated figures.", True
-            )
-        ]
+        options = live.status.options if live and live.status else {}
+        cost = str(options.get("simulate") or SIMULATOR)
+        flags, caution = ["--simulate", cost], "Simulated figures."
+        if is_gpu(cost):
+            flags += [f"{flag_name(k)}={options[k]}" for k in GPU_ESTIMATE_OPTIONS if k in options]
+            caution = "Estimated figures."
+        locations = [Location(f"the simulator ({cost})", flags, caution, True)]
         if live and not workspace.read_only:
             url = workspace.client.url
             caution = "It needs the engine to itself, sends load and switches its policy."

@@ -149,7 +149,7 @@ def _identity(state: State, policy: Mapping[str, Any], width: int) -> Line:
     model = printable(boot.model or boot.server)
     device = boot.device
     if boot.simulated:
-        model, device = model.removeprefix("simulated:"), "simulated"
+        model = model.removeprefix("simulated:")
     if width < 110:
         model = model.rstrip("/").rpartition("/")[2]
     longest = max(width // 3, 24)

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from engine_bridge.protocol.gpus import GPUS, is_gpu
 from engine_bridge.protocol.validation import MAX_SEATS, Integer, Size, Strict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,13 +27,14 @@ _REAL_MODEL_ONLY = (
     "kv_cache_memory_bytes",
     "cache_groups",
 )
+# Those of them that `--simulate GPU` reads.
+GPU_ESTIMATE_OPTIONS = ("model", "kv_cache_memory_bytes", "cache_groups")
 # vLLM has flags of its own for these, or nothing like them.
 _OUR_ENGINE_ONLY = (
     *("device", "kernels", "quantize", "threads", "kv_tokens", "cache_groups"),
     *("lockstep", "share_timings", "scheduler_cls", "draft_tokens"),
 )
 _RIVALS = (
-    (("simulate",), (*_REAL_MODEL_ONLY, "vllm", "vllm_args")),
     (("vllm",), _OUR_ENGINE_ONLY),
     (("kv_tokens",), ("kv_cache_memory_bytes",)),
 )
@@ -40,6 +42,11 @@ _RIVALS = (
 
 def precision_text(dtype: str, quantize: str | None) -> str:
     return f"{dtype} with {quantize} weights" if quantize else dtype
+
+
+def _not_simulated(simulate: object) -> tuple[str, ...]:
+    read = GPU_ESTIMATE_OPTIONS if is_gpu(simulate) else ()
+    return tuple(name for name in (*_REAL_MODEL_ONLY, "vllm", "vllm_args") if name not in read)
 
 
 class EngineOptions(Strict):
@@ -60,7 +67,7 @@ class EngineOptions(Strict):
     threads: Integer | None = Field(None, ge=1)
     """CPU threads for each replica."""
     simulate: str | None = None
-    """Run a cost model (a JSON file or a bundled name) in place of a model."""
+    """Run a cost model (a JSON file or a bundled name), or estimate --model on a GPU like h100."""
     max_model_len: Integer | None = Field(None, ge=2)
     """Longest prompt plus output."""
     kv_cache_memory_bytes: Size | None = Field(None, gt=0)
@@ -100,9 +107,13 @@ class EngineOptions(Strict):
         if self.share_timings and not self.lockstep:
             raise ValueError("share_timings applies only with lockstep")
         if self.simulate:
-            for name in (*_REAL_MODEL_ONLY, "vllm", "vllm_args"):
+            for name in _not_simulated(self.simulate):
                 if name in self.model_fields_set:
-                    raise ValueError(f"{name} does not apply with simulate, which loads no model")
+                    hint = f"; to estimate it, simulate one of {', '.join(GPUS)}"
+                    raise ValueError(
+                        f"{name} does not apply with simulate, which loads no model"
+                        + hint * (name in GPU_ESTIMATE_OPTIONS)
+                    )
         if self.vllm and "draft_tokens" in self.model_fields_set:
             config = json.dumps({"method": "ngram", "num_speculative_tokens": self.draft_tokens})
             raise ValueError(
@@ -116,7 +127,8 @@ class EngineOptions(Strict):
     def merged(self, change: Mapping[str, Any], source: str | None = None) -> "EngineOptions":
         """These options under a more specific `change`, less those that it rules out."""
         kept = self.model_dump(exclude_unset=True)
-        for one, other in _RIVALS:
+        simulate = change.get("simulate") or self.simulate
+        for one, other in ((("simulate",), _not_simulated(simulate)), *_RIVALS):
             for named, displaced in ((one, other), (other, one)):
                 if any(change.get(key) for key in named):
                     kept = {key: value for key, value in kept.items() if key not in displaced}

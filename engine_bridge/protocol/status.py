@@ -130,7 +130,7 @@ class Status(Struct, kw_only=True):
     def runs_on(self) -> str:
         """What computes a step, in words."""
         if self.simulated:
-            return "simulated"
+            return self.device
         precision = precision_text(self.dtype, self.options.get("quantize"))
         return f"{self.device}, {precision}, {self.kernels}" + " kernels" * (self.engine != "vllm")
 

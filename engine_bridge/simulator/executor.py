@@ -15,12 +15,10 @@ from engine_bridge.step.layout import CacheGroup, CacheLayout
 from engine_bridge.step.plan import Plan, Span, StepResult, kept_count
 from engine_bridge.step.request import Guesser, Request, Token
 from engine_bridge.step.work import StepWork
-from engine_bridge.support.arithmetic import ceil_div
 from engine_bridge.support.clocks import Clock
 
 _LAYOUT = CacheLayout(page_tokens=16, block_bytes=0, groups=(CacheGroup("full", (0,), 0),))
-_MAX_CHUNK = 131_072
-_MAX_SEATS = 4096
+_CEILINGS = 131_072, 4096  # of the chunk and the seats
 # Made once, because a simulation yields tokens by the million.
 _ONE_TOKEN = [(Token(token),) for token in range(VOCAB_SIZE)]
 _MOST_REPEATS = 4096
@@ -43,31 +41,22 @@ class SimulatedExecutor:
                 f"max_model_len {options.max_model_len} is more than the cost model's "
                 f"{cost.max_model_len}; raise max_model_len in its file"
             )
+        if options.draft_tokens and cost.draft_acceptance is None and cost.estimate:
+            raise BadInput(
+                "no config says how many drafts are kept, so draft_tokens on an estimated GPU "
+                "needs draft_acceptance in a recipe's [cost]"
+            )
         if options.draft_tokens and cost.draft_acceptance is None:
             raise BadInput(
                 "draft_tokens needs a cost model with draft_acceptance and draft_token_ms: add "
                 "them to its file, or fit them to a run that had drafts with `stepdeck calibrate`"
             )
         self.speed_factor = speed_factor
-        self.info = ExecutorInfo(
-            model=f"simulated:{options.simulate}" if options.simulate else "simulated",
-            device="simulated",
-            dtype="none",
-            kernels="simulated",
-            simulated=True,
-            vocab_size=VOCAB_SIZE,
-            eos_tokens=frozenset(),
-            max_model_len=options.max_model_len or cost.max_model_len,
-            max_chunk=options.max_chunk or max(policy.chunk, _MAX_CHUNK),
-            max_seats=options.max_seats or max(policy.max_num_seqs, _MAX_SEATS),
-            draft_tokens=options.draft_tokens,
-            layout=_LAYOUT,
-            blocks=ceil_div(options.kv_tokens or cost.kv_tokens, _LAYOUT.page_tokens),
-        )
+        self.info = _info(cost, options, policy)
         self._cost = cost
+        self._has_gaps = bool(cost.gap_ms or cost.gap_context_ms)
         self._clock = clock
         self._busy_until = 0.0
-        self._gap_s = speed_factor * cost.gap_ms / 1000
         self._plans: deque[Plan] = deque()  # in flight
         self._timings: deque[tuple[float, float]] = deque()  # when each ends, and its ms
 
@@ -118,12 +107,38 @@ class SimulatedExecutor:
         ]
 
     def _start(self, work: StepWork, now: float) -> None:
-        time = self.speed_factor * self._cost.step_ms(work)
-        start = now + self._gap_s
+        cost, factor = self._cost, self.speed_factor
+        time, start = factor * cost.step_ms(work), now
+        if self._has_gaps:
+            start += factor * cost.host_ms(work) / 1000
         if start < self._busy_until:
             start = self._busy_until
         self._busy_until = start + time / 1000
         self._timings.append((self._busy_until, time))
+
+
+def _info(cost: CostModel, options: EngineOptions, policy: Policy) -> ExecutorInfo:
+    model = f"simulated:{options.simulate}" if options.simulate else "simulated"
+    estimate = cost.estimate
+    layout = estimate.layout if estimate else _LAYOUT
+    blocks = layout.pool_blocks(options.kv_tokens or cost.kv_tokens, policy.max_num_seqs)
+    chunk, seats = (estimate.max_chunk, estimate.max_seats) if estimate else _CEILINGS
+    return ExecutorInfo(
+        model=estimate.model if estimate else model,
+        device=estimate.device if estimate else "simulated",
+        dtype="none",
+        kernels="simulated",
+        simulated=True,
+        vocab_size=VOCAB_SIZE,
+        eos_tokens=frozenset(),
+        max_model_len=options.max_model_len or cost.max_model_len,
+        max_chunk=options.max_chunk or max(policy.chunk, chunk),
+        max_seats=options.max_seats or max(policy.max_num_seqs, seats),
+        draft_tokens=options.draft_tokens,
+        layout=layout,
+        blocks=estimate.blocks if estimate and not options.kv_tokens else blocks,
+        notices=estimate.notices if estimate else (),
+    )
 
 
 def _verified(span: Span) -> list[Token]:

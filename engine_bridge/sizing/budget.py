@@ -178,8 +178,7 @@ class _Budget:
     def given_blocks(self, layout: CacheLayout) -> int:
         if not (tokens := self.options.kv_tokens):
             return (self.options.kv_cache_memory_bytes or 0) // layout.block_bytes
-        pages, states = ceil_div(tokens, layout.page_tokens), self.policy.max_num_seqs
-        return sum(states if group.kind == "recurrent" else pages for group in layout.groups)
+        return layout.pool_blocks(tokens, self.policy.max_num_seqs)
 
     def spare_blocks(self, chunk: int, seats: int, context: int) -> int:
         spare = self.room - self.workspace(chunk, seats, context)

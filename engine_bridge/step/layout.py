@@ -85,6 +85,11 @@ class CacheLayout:
     def peak_blocks(self, tokens: int, chunk: int) -> int:
         return sum(group.peak_blocks(tokens, chunk, self.page_tokens) for group in self.groups)
 
+    def pool_blocks(self, tokens: int, seats: int) -> int:
+        """A pool with pages for that many tokens, and a recurrent state for each seat."""
+        pages = ceil_div(tokens, self.page_tokens)
+        return sum(seats if group.kind == "recurrent" else pages for group in self.groups)
+
     def block_tables(self, tokens: int, blocks: Iterator[int]) -> list[list[int]]:
         """Tables for a request of `tokens`, made from the next of `blocks` with no allocator."""
         sizes = [group.peak_blocks(tokens, tokens, self.page_tokens) for group in self.groups]

@@ -10,6 +10,7 @@ import msgspec
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.events import PolicyEvent
+from engine_bridge.protocol.gpus import is_gpu
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel, load_cost
@@ -20,7 +21,7 @@ from recipes.runner.loads import Loads, with_runs_pinned
 from recipes.runner.progress import Cancelled, ProgressReporter
 from recipes.runner.storing import finish_run, store_trial
 from recipes.runner.testbed import Identity, RunConfig, Testbed
-from recipes.runner.testbeds import Testbeds
+from recipes.runner.testbeds import Testbeds, with_recipes_terms
 from recipes.runner.traits import Traits, changed_traits, engine_traits
 from recipes.schema import Cell, PromptsCell, Recipe, TraceCell
 from recipes.stored import RunContext, StoredRun
@@ -53,14 +54,9 @@ def run_recipe(
     if only and len((recipe := recipe.only(only)).cells) < whole:
         notes.append(f"--cell picked {len(recipe.cells)} of {whole} cells; no other is judged")
     cells = [with_runs_pinned(cell, history) for cell in recipe.cells]
-    cost = load_cost(config.simulate) if config.simulate else None
-    if cost and recipe.cost:
-        terms = recipe.terms_for(cost)
-        cost = cost.model_copy(update=terms)
-        notes += [
-            f"{key} is {getattr(cost, key)}, by the {'recipe' if key in terms else 'cost model'}"
-            for key in recipe.cost
-        ]
+    cost = None  # a GPU's costs depend on each arm's model, so its testbed works them out
+    if config.simulate and not is_gpu(config.simulate):
+        cost = with_recipes_terms(load_cost(config.simulate), recipe, notes)
     context = RunContext(
         url=config.url,
         simulate=config.simulate,

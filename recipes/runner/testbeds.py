@@ -8,12 +8,24 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
+from engine_bridge.simulator.estimate import simulated_cost
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.testbed import OnSwitch, RunConfig, Testbed
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import Recipe
 
 _LEAST_VLLM_BUDGET = 2048  # of its defaults for --max-num-batched-tokens, which go by the device
+
+
+def with_recipes_terms(cost: CostModel, recipe: Recipe, notes: list[str]) -> CostModel:
+    """Adds to `notes` where each term of the recipe's [cost] came from."""
+    terms = recipe.terms_for(cost)
+    cost = cost.model_copy(update=terms)
+    notes += [
+        f"{key} is {getattr(cost, key)}, by the {'recipe' if key in terms else 'cost model'}"
+        for key in recipe.cost
+    ]
+    return cost
 
 
 class Testbeds(ExitStack):
@@ -31,7 +43,7 @@ class Testbeds(ExitStack):
         on_switch: OnSwitch,
     ) -> None:
         super().__init__()
-        if config.url and cost:
+        if config.url and config.simulate:
             raise BadInput("give --url or --simulate, not both")
         self.notes: list[str] = []
         if all(arm.url for arm in recipe.arms.values()):
@@ -49,8 +61,8 @@ class Testbeds(ExitStack):
 
     def of(self, arm: str) -> Testbed:
         own = self._recipe.arms[arm]
-        if self._cost:
-            return self._simulated(arm, self._cost)
+        if self._config.simulate:
+            return self._simulated(arm)
         if url := own.url or self._config.url:
             return self._attached(arm, url)
         if own.model:
@@ -68,7 +80,7 @@ class Testbeds(ExitStack):
     def _options(self, flags: Mapping[str, Any]) -> EngineOptions:
         return self._config.engine.merged(self._recipe.engine, "[engine]").merged(flags)
 
-    def _simulated(self, arm: str, cost: CostModel) -> Testbed:
+    def _simulated(self, arm: str) -> Testbed:
         own = self._recipe.arms[arm]
         if own.url or own.model:
             raise BadInput(f"arm {arm!r} names a server, so it cannot run under --simulate")
@@ -80,6 +92,9 @@ class Testbeds(ExitStack):
                 raise BadInput(f"arm {arm!r} has a cost model of its own; leave out --simulate")
             flags = shared.model_dump(exclude_unset=True) | own.engine
             options = EngineOptions.parse(flags, f"arm {arm!r}")
+            cost = self._cost or with_recipes_terms(
+                simulated_cost(options, self._largest_policy()), self._recipe, self.notes
+            )
             self._open[arm] = VirtualTestbed(cost, options, self._config.policy)
         return self._open[arm]
 

@@ -37,6 +37,7 @@ class VirtualTestbed:
             deterministic=not cost.noise,
             max_model_len=info.max_model_len,
             policy=found.model_dump(),
+            notes=list(info.notices),
         )
 
     def check(self, policy: Policy, changes: Changes) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.status import Status
-from engine_bridge.simulator.cost import CostModel, load_cost
+from engine_bridge.simulator.cost import CostModel
+from engine_bridge.simulator.estimate import simulated_cost
 from recipes.results.tuning import Calibration
 from recipes.runner.loads import Loads
 from recipes.runner.progress import Stage
@@ -34,8 +35,8 @@ def cost_model(
     """The model given, or else a fit to the stored run's steps, or else to a run made now."""
     if engine.simulate:
         if traffic.run and "simulate" not in engine.flags:
-            return _stored_run_cost(traffic.run, engine.simulate, given, proving)
-        return given or load_cost(engine.simulate), None
+            return _stored_run_cost(traffic.run, engine, given, proving)
+        return given or simulated_cost(engine.options, engine.found), None
     fit = None if given else _own_fit(traffic, engine)
     if proving or not (given or fit):
         engine.start()
@@ -50,11 +51,11 @@ def cost_model(
 
 
 def _stored_run_cost(
-    run: StoredRun, name: str, given: CostModel | None, proving: bool
+    run: StoredRun, engine: TunedEngine, given: CostModel | None, proving: bool
 ) -> tuple[CostModel, Calibration | None]:
     """The file that a stored run simulated may have moved since. Only an A/B run needs it."""
     try:
-        named = load_cost(name)
+        named = simulated_cost(engine.options, engine.found)
     except BadInput as error:
         if proving:
             raise BadInput(

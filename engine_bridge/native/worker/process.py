@@ -35,10 +35,11 @@ def _load(config: WorkerConfig, channel: Channel) -> tuple[Executor, str | None]
     """The executor, and the folder of its tokenizer."""
     options, policy = config.options, config.policy
     if options.simulate:
-        from engine_bridge.simulator.cost import load_cost
+        from engine_bridge.simulator.estimate import simulated_cost
         from engine_bridge.simulator.executor import SimulatedExecutor
 
-        return SimulatedExecutor(load_cost(options.simulate), options, policy, RealClock()), None
+        cost = simulated_cost(options, policy)
+        return SimulatedExecutor(cost, options, policy, RealClock()), None
 
     def progress(text: str, fraction: float | None) -> None:
         channel.send(Loading(text, fraction))

@@ -59,7 +59,7 @@ def test_a_damaged_file_never_gives_a_traceback(tmp_path):
 
 def test_a_misspelt_name_suggests_the_bundled_one():
     with pytest.raises(BadInput, match="did you mean 'rtx5090-qwen35'"):
-        load_cost("rtx5090")
+        load_cost("rtx5090-qwen")
 
 
 def test_the_simulator_charges_the_terms_that_the_fits_measure():
