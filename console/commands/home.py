@@ -5,13 +5,14 @@ from typing import Any
 from console.commands.common.flags import DbFlag, with_flags
 from console.commands.common.opening import has_terminal, open_console
 from console.session.live import LiveFeed, engine_answers
-from console.session.settings import Settings, flag_name, load_settings
+from console.session.settings import WATCH_KEYS, ClientOptions, Settings, flag_name, load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 
 _KEYS = ("api_key", "admin_key")
+_OF_CONSOLE = {"port", "live_switch", *WATCH_KEYS}
 _PROBE_S = 3.0
 
 
@@ -19,7 +20,8 @@ _PROBE_S = 3.0
     EngineOptions,
     Policy,
     ServerOptions,
-    only={*EngineOptions.model_fields, *Policy.model_fields, "port", "live_switch", *_KEYS},
+    ClientOptions,
+    only={*EngineOptions.model_fields, *Policy.model_fields, *_OF_CONSOLE, *_KEYS},
 )
 def command(flags: dict[str, Any], db: DbFlag = None) -> None:
     """Open the console on the local engine, starting one if none runs.
@@ -31,7 +33,7 @@ def command(flags: dict[str, Any], db: DbFlag = None) -> None:
         _quickstart(settings, flags)
         return
     attach = settings.client.url is not None or engine_answers(settings, _PROBE_S)
-    if attach and (given := [key for key in flags if key not in ("port", *_KEYS)]):
+    if attach and (given := [key for key in flags if key not in ("port", *_KEYS, *WATCH_KEYS)]):
         raise BadInput(
             f"{flag_name(given[0])} is for an engine that is started here, but there is one at "
             f"{settings.url}; leave the flag out to attach to it, or give another --port"
@@ -45,7 +47,7 @@ def _quickstart(settings: Settings, flags: dict[str, Any]) -> None:
     from recipes.runner.run import run_recipe
     from recipes.schema import load_recipe
 
-    if given := flags.keys() & {"port", "live_switch"}:
+    if given := flags.keys() & _OF_CONSOLE:
         raise BadInput(
             f"{flag_name(min(given))} is for the console; with no terminal, quickstart runs on an "
             "engine of its own"

@@ -55,6 +55,8 @@ def command(
 
     with EngineClient(settings.url, settings.api_key, settings.admin_key) as client:
         follower = follow(client)
+        if advice := follower.boot.how_to_get_steps:
+            note(f"This server gives only /metrics. {advice}")
         with History(settings.db) as history:
             watcher = Watcher(history, client, watching, note, follower=follower, label=label)
             began = f"Recording {client.url} into {history.path}"

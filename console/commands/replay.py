@@ -13,11 +13,17 @@ from engine_bridge.protocol.errors import BadInput
 
 def command(
     run: Annotated[str, typer.Argument(help="A run's id, or `last`.", show_default=False)],
+    at: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME|ID", help="Open paused at this time, as in `yesterday 14:03`, or request."
+        ),
+    ] = None,
     db: DbFlag = None,
 ) -> None:
     """Replay a run in the console, with seek, speed and jumps from stall to stall."""
     settings = load_settings(db=db)
-    feed = open_replay(settings, run)
+    feed = open_replay(settings, run, at)
     if not has_terminal():
         raise BadInput(f"a replay needs a terminal; `stepdeck show {run}` reports without one")
     open_console(settings, feed)

@@ -14,15 +14,20 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
 from console.screens.base import ConsoleScreen, in_thread, say, saying_errors
-from console.screens.messages import EditPolicy, Replay, TryChange, WhatIf
+from console.screens.messages import EditPolicy, FindRequests, GoTo, Replay, TryChange, WhatIf
 from console.screens.tabs import TabbedApp
+from console.session.experiment import Experiment
+from console.session.replay import ReplayFeed
 from console.session.workspace import Workspace, open_replay
 from console.widgets import theme
 from console.widgets.bars import TABS, WATCHING
+from recipes.monitor.timeline import time_on
 
 if TYPE_CHECKING:
     from console.screens.lab import LabScreen
+    from console.screens.listing import Listing
     from console.screens.policy import PolicyScreen
+    from recipes.monitor.places import Place
 
 TICK_S = 0.1
 REDRAW_S = 0.5
@@ -50,6 +55,7 @@ class ConsoleApp(TabbedApp):
         # Without the terminal's own colours, Textual takes NO_COLOR to mean shades of grey.
         super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
         self.workspace = workspace
+        self._before_replay = "history"  # the tab that leaving a replay returns to
         self.animation_level = "none"
         self.register_theme(theme.DARK)
         self.register_theme(theme.LIGHT)
@@ -68,6 +74,8 @@ class ConsoleApp(TabbedApp):
         self.tab = "live"
         await self.push_screen(self.stack_of(self.tab)[0])
         self._follow_feeds()
+        if place := self.workspace.opening_at:
+            self.post_message(GoTo(place))
 
     async def warm_up(self) -> None:
         """Build the other tabs out of sight, once the first is up and before their keys come."""
@@ -136,7 +144,7 @@ class ConsoleApp(TabbedApp):
         workspace = self.workspace
         if workspace.demo_running:
             workspace.stop_demo()
-        elif workspace.experimenting:
+        elif workspace.experimenting and not cast(Experiment, workspace.experiment).on_real_traffic:
             say(self, "Demo traffic would spoil the experiment that is running.")
         else:
             workspace.start_demo()
@@ -153,11 +161,17 @@ class ConsoleApp(TabbedApp):
 
     def action_leave_replay(self) -> None:
         self.workspace.end_replay()
-        self.action_tab("history")
+        self.action_tab(self._before_replay)
 
     def on_try_change(self, message: TryChange) -> None:
+        """A report's change goes back to the screen that offered its test, with its finding."""
+        from console.screens.remedy import RemedyScreen
+
+        for screen in self.stack_of("lab"):
+            if isinstance(screen, RemedyScreen) and screen.change == message.change:
+                message = message if message.finding else screen.asked_again()
         self.action_tab("lab", to_top=True)
-        cast("LabScreen", self._front).offer_change(message.assignments)
+        self.open_screen(RemedyScreen(self.workspace, message))
 
     def on_what_if(self, message: WhatIf) -> None:
         self.action_tab("lab", to_top=True)
@@ -166,18 +180,44 @@ class ConsoleApp(TabbedApp):
     def on_edit_policy(self, message: EditPolicy) -> None:
         self.workspace.end_replay()
         self.action_tab("policy", to_top=True)
-        cast("PolicyScreen", self._front).edit(message.change)
+        cast("PolicyScreen", self._front).propose(message.change)
 
-    def on_replay(self, message: Replay) -> None:
-        self._open_replay(message.run_id)
+    def on_find_requests(self, message: FindRequests) -> None:
+        self.action_tab("requests", to_top=True)
+        cast("Listing", self._front).filter_by(message.user)
 
     @work
-    async def _open_replay(self, run_id: int) -> None:
+    async def on_replay(self, message: Replay) -> None:
         with saying_errors(self):
-            feed = await in_thread(lambda: open_replay(self.workspace.settings, run_id))
-            self.workspace.start_replay(feed)
+            await self._open_replay(message.run_id)
             self.action_tab("live", to_top=True)
             self._front.redraw()
+
+    @work
+    async def on_go_to(self, message: GoTo) -> None:
+        place, source = message.place, self.workspace.source
+        with saying_errors(self):
+            segments = await self._front.with_history(source.feed.segments)
+            own = any(segment.span.boot_id == place.boot_id for segment in segments)
+            if not (own and source.holds(time_on(segments, place.boot_id, place.time))):
+                segments = (await self._open_replay(place.run_id)).timeline.segments
+            self.workspace.source.go_to(time_on(segments, place.boot_id, place.time))
+            self.action_tab("live", to_top=True)
+            self._front.redraw()
+            if place.request_id:
+                self._open_request(place)
+
+    def _open_request(self, place: "Place") -> None:
+        from console.screens.report import OneRequest, ReportScreen
+
+        assert place.request_id
+        self.open_screen(ReportScreen(self.workspace, OneRequest(place.request_id, place.boot_id)))
+
+    async def _open_replay(self, run_id: int) -> ReplayFeed:
+        feed = await in_thread(lambda: open_replay(self.workspace.settings, run_id))
+        self.workspace.start_replay(feed)
+        self._before_replay = self.tab
+        return feed
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
         """The palette holds each screen, and each key that works here."""

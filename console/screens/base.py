@@ -92,6 +92,7 @@ class ConsoleScreen(Screen[None]):
         if self._hints.is_mounted and self._hints.is_attached:
             self._top.draw(self.workspace, self.app.tab)
             timed = self.app.tab in (*WATCHING, "policy")
+            self.set_class(timed and self.source.stale, "-stale")
             self._seek.draw(self.source.replay if timed else None, self.source.moment)
             self.draw()
             self._hints.draw()

@@ -14,7 +14,7 @@ from recipes.reports.render.lines import Line, side_by_side, wrapped
 
 _WIDTH = 74
 _EVERYWHERE = {
-    "1 to 7": "Go to a screen",
+    "1 to 9": "Go to a screen",
     ":": "Command palette",
     "d": "Demo traffic on or off",
     "t": "Light or dark theme",

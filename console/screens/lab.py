@@ -1,7 +1,6 @@
 """Pick an experiment: a quick A/B, a recipe, or a "what if" on recorded traffic."""
 
 import shlex
-from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
 from textual import work
@@ -9,11 +8,12 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
 
-from console.screens.base import ConsoleScreen, in_thread
-from console.screens.progress import ProgressScreen
-from console.screens.prompt import PromptBar, split_words
-from console.session.experiment import Experiment
+from console.screens.base import in_thread
+from console.screens.messages import TryChange
+from console.screens.offering import KEY_SUGGESTIONS, Location, Offering, change_in
+from console.screens.prompt import split_words
 from console.session.settings import flag_name
+from console.session.ways import changed_policy
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas
 from console.widgets.table import ListColumn, ListTable
@@ -22,7 +22,6 @@ from engine_bridge.protocol.gpus import is_gpu
 from engine_bridge.protocol.options import GPU_ESTIMATE_OPTIONS
 from engine_bridge.protocol.policy import (
     Policy,
-    parse_assignments,
     spell,
     spell_assignments,
 )
@@ -39,21 +38,13 @@ class Entry(NamedTuple):
     recipe: Recipe | None = None
 
 
-class Location(NamedTuple):
-    """Where an experiment runs, and the flags that say so."""
-
-    name: str
-    arguments: list[str]
-    caution: str
-    simulated: bool = False
-
-
 _QUICK = Entry("quick A/B", "The current policy against a change that you type.")
 _WHAT_IF = Entry("what if", "Search for a better policy for the traffic recorded here.")
 _FILE = Entry("recipe file", "A recipe of your own, by its path.")
+_BUSY = Entry("your traffic", "Test a change on a busy engine: by a replay, or by a switchback.")
 
 
-class LabScreen(ConsoleScreen):
+class LabScreen(Offering):
     HELP = (
         "An experiment runs in a process of its own and is stored as it goes. On a running engine "
         "it switches the policy between trials, and puts the original back when it ends or is "
@@ -62,12 +53,11 @@ class LabScreen(ConsoleScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "choose", "Run"),
         Binding("s", "location", "Where", tooltip="Run on the engine, or in the simulator"),
-        Binding("p", "follow", "Progress", tooltip="Back to the latest experiment"),
     ]
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
-        self._entries = [_QUICK, _WHAT_IF, _FILE]
+        self._entries = [_QUICK, _WHAT_IF, _FILE, _BUSY]
         self._turn = 0  # how often the location was changed
         columns: list[ListColumn[Entry]] = [
             ListColumn("experiment", 18, lambda e: (e.name, "" if e.recipe else "accent")),
@@ -108,30 +98,25 @@ class LabScreen(ConsoleScreen):
             )
         return locations[self._turn % len(locations)]
 
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        return action != "follow" or self.workspace.experiment is not None
-
     def draw(self) -> None:
         self._table.fill(self._entries)
         self._table.retitle(f"Lab · runs on {self._location.name}")
         entry = self._table.current or _QUICK
         self._about.retitle(entry.name)
         lines: list[Line] = [[entry.description], *_outline(entry.recipe)]
-        lines.append([(self._location.caution, "pressure")])
+        lines += [[(self._location.caution, "pressure")]] * (entry is not _BUSY)
         self._about.show_wrapped(lines)
 
     def action_location(self) -> None:
         self._turn += 1
         self.redraw()
 
-    def action_follow(self) -> None:
-        if self.workspace.experiment:
-            self.app.open_screen(ProgressScreen(self.workspace, self.workspace.experiment))
-
     def action_choose(self) -> None:
         entry, recording = self._table.current or _QUICK, self.workspace.recording
         if entry is _QUICK:
-            self.offer_change("")
+            self._offer_change()
+        elif entry is _BUSY:
+            self.post_message(TryChange({}))
         elif entry is not _WHAT_IF:
             self._offer_recipe(entry.name if entry.recipe else "")
         elif replay := self.source.replay:
@@ -148,32 +133,22 @@ class LabScreen(ConsoleScreen):
             load_recipe(words[0])
             return ["run", *words]
 
-        self._offer(
-            "Recipe",
-            shlex.quote(name) if name else "",
-            "A file's path, or a bundled name.",
-            arguments,
-        )
+        value, hint = shlex.quote(name) if name else "", "A file's path, or a bundled name."
+        self.offer("Recipe", value, hint, arguments, self._location)
 
-    def offer_change(self, change: str) -> None:
-        live, simulated = self.workspace.live, self._location.simulated
+    def _offer_change(self) -> None:
+        live, location = self.workspace.live, self._location
 
         def arguments(answer: str) -> list[str]:
-            words = split_words(answer)
-            flags = next((i for i, word in enumerate(words) if word.startswith("-")), len(words))
-            if not (wanted := parse_assignments(words[:flags])):
-                raise BadInput("give a change, such as chunk=256")
+            change, words = change_in(answer), split_words(answer)
             if live is None or live.status is None:
                 return ["ab", *words]
-            current = Policy.parse(live.policy)
-            if current.merged(wanted) == current:
-                raise BadInput("that is the policy in force")
-            live.status.check(current.merged(wanted))
-            own = [f"{flag_name(key)}={spell(value)}" for key, value in current]
-            return ["ab", *words, *(own if simulated else [])]
+            changed_policy(live, change)
+            own = [f"{flag_name(key)}={spell(value)}" for key, value in Policy.parse(live.policy)]
+            return ["ab", *words, *(own if location.simulated else [])]
 
         hint = "KEY=VALUE, such as chunk=256. --recipe NAME after it chooses the load."
-        self._offer("A/B", change, hint, arguments, [f"{key}=" for key in Policy.model_fields])
+        self.offer("A/B", "", hint, arguments, location, KEY_SUGGESTIONS)
 
     def offer_tuning(self, run_id: int) -> None:
         from recipes.analysis.goals import DEFAULT_GOAL, parse_goal
@@ -187,42 +162,7 @@ class LabScreen(ConsoleScreen):
             engine = ["--url", self.workspace.client.url] if self.workspace.live else []
             caution = "It predicts, and proves nothing."
             location = Location("a simulator fitted to that run", [*engine, "--no-prove"], caution)
-        self._offer(
-            f"What if, for run {run_id}: the goal", DEFAULT_GOAL, "", arguments, location=location
-        )
-
-    def _offer(
-        self,
-        title: str,
-        value: str,
-        hint: str,
-        arguments: Callable[[str], list[str]],
-        suggestions: Sequence[str] = (),
-        location: Location | None = None,
-    ) -> None:
-        """Ask, then start the `stepdeck` command that the answer stands for."""
-        workspace, location = self.workspace, location or self._location
-        if workspace.experimenting:
-            self.say("An experiment is running. Wait for it, or cancel it with x.")
-            self.action_follow()
-            return
-
-        def check(answer: str) -> str:
-            arguments(answer)
-            return f"Enter starts it on {location.name}. {location.caution}"
-
-        def start(answer: str | None) -> None:
-            if answer is not None:
-                workspace.stop_demo()
-                workspace.sources[0].view.follow()
-                command = arguments(answer)
-                name = f"{title.partition(':')[0]}: {answer}"
-                workspace.experiment = Experiment(
-                    name, command + location.arguments, workspace.settings
-                )
-                self.action_follow()
-
-        self.app.push_screen(PromptBar(title, value, hint, check, suggestions), start)
+        self.offer(f"What if, for run {run_id}: the goal", DEFAULT_GOAL, "", arguments, location)
 
 
 def _outline(recipe: Recipe | None) -> list[Line]:

@@ -51,16 +51,18 @@ class Listing(ConsoleScreen):
 
     def action_filter(self) -> None:
         def apply(answer: str | None) -> None:
-            self.words = before if answer is None else tuple(answer.lower().split())
-            self.redraw()
+            self.filter_by(before if answer is None else answer)
 
-        before = self.words
+        before = " ".join(self.words)
         advice = "Rows that hold every word are kept."
-        self.app.push_screen(PromptBar("Filter", " ".join(before), advice, check=apply), apply)
+        self.app.push_screen(PromptBar("Filter", before, advice, check=apply), apply)
+
+    def filter_by(self, text: str) -> None:
+        self.words = tuple(text.lower().split())
+        self.redraw()
 
     def action_unfilter(self) -> None:
-        self.words = ()
-        self.redraw()
+        self.filter_by("")
 
     def action_sort(self) -> None:
         self.table.sort_by_next()

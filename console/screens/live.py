@@ -1,6 +1,7 @@
 """The Live tab: the timeline of steps, six charts, and the details behind them."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -16,7 +17,8 @@ from console.screens.base import BACK, saying_errors
 from console.screens.watching import WatchingScreen
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas
-from console.widgets.details import details, step_in_focus, step_pieces
+from console.widgets.details import details, running_pieces, step_in_focus, step_pieces
+from console.widgets.limits import LimitsLine
 from console.widgets.timeline import CLASS_GLYPHS, Timeline, step_bars, time_axis
 from console.widgets.trends import TRENDS, Trend
 from console.widgets.welcome import welcome
@@ -28,6 +30,7 @@ from recipes.reports.render.text_plot import plot_curves
 
 CHARTS_EVERY_S = 1.0
 LARGE_CHARTS_EVERY_S = 2.0  # large charts cost three times as much
+OVERDUE_S = 2.5  # a chart that has waited this long for its turn is drawn out of turn
 _EARLY_S = 0.1  # redraws come at about, not exactly, their pace
 _BETWEEN_CHARTS_S = 0.005
 
@@ -40,8 +43,10 @@ class TrendChart(Canvas):
         self._make = make
         self._plotted: object = None
         self._plot: list[Line] = []
+        self.due_since = math.inf
 
     def draw(self, frame: Frame) -> None:
+        self.due_since = math.inf
         trend, (width, height) = self._make(frame), self.size
         marks = [x / max(frame.view.width - 1, 1) for x in frame.marks]
         if (inputs := (trend.curves, trend.top, marks, self.size)) != self._plotted:
@@ -57,8 +62,9 @@ class LiveScreen(WatchingScreen):
     HELP = (
         "Each column of the timeline is the longest step in its time: a decode (·), a prefill (p) "
         "or a stall (S), in which prompt tokens held the decodes up. ◆ marks a policy switch, "
-        "» a restart or a trial. TTFT plots each column's worst; ITL its worst and its median. "
-        "Large dots in the lower charts are the waiting requests and the wanted share."
+        "» a restart or a trial, and ▒ a step that is still running. TTFT plots each column's "
+        "worst; ITL its worst and its median. Large dots in the lower charts are the waiting "
+        "requests and the wanted share."
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "details", "Details", tooltip="Why, memory by group, replicas and GPUs"),
@@ -74,6 +80,7 @@ class LiveScreen(WatchingScreen):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self._timeline = Timeline("Step time", classes="panel")
+        self._limits = LimitsLine(id="limits")
         self._charts = [TrendChart(make) for make in TRENDS]
         self._side = Canvas("Details", id="side", classes="panel")
         self._stalest_first = deque(self._charts)
@@ -81,6 +88,7 @@ class LiveScreen(WatchingScreen):
 
     def body(self) -> ComposeResult:
         yield self.findings
+        yield self._limits
         with Horizontal(id="dashboard"):
             with Vertical():
                 yield self._timeline
@@ -102,7 +110,6 @@ class LiveScreen(WatchingScreen):
     def draw(self) -> None:
         source = self.source
         state, view = source.state, source.view
-        self.set_class(state.link.state == "lost", "-stale")
         if state.sampled and not self.has_class("-sampled"):
             view.zoom = ZOOMS.index(1)  # samples come a second apart
         self.set_class(state.sampled, "-sampled")
@@ -112,6 +119,7 @@ class LiveScreen(WatchingScreen):
             source.replay.show_seconds(view.span_s)
         frame = Frame(state, replace(view))
         self.findings.draw(self.workspace)
+        self._limits.draw(self.workspace)
         if not state.sampled:
             self._draw_timeline(frame)
         when, before = self._charted
@@ -120,9 +128,18 @@ class LiveScreen(WatchingScreen):
         every = LARGE_CHARTS_EVERY_S if self.has_class("-tall") else CHARTS_EVERY_S
         if looking != before or time.monotonic() - when >= every - _EARLY_S:
             self._charted = (time.monotonic(), looking)
+            self._draw_overdue_charts(frame)
             self._draw_charts(frame)
             if self._side.size.width:
                 self._side.show(details(frame, self._side.size.width, source.clock))
+
+    def _draw_overdue_charts(self, frame: Frame) -> None:
+        """On a busy host, each pass over the charts may be cancelled by the next unbegun."""
+        now = time.monotonic()
+        for chart in self._charts if frame.state.boot else ():
+            chart.due_since = min(chart.due_since, now)
+            if now - chart.due_since >= OVERDUE_S:
+                chart.draw(frame)
 
     @work(exclusive=True, group="charts", description="charts")
     async def _draw_charts(self, frame: Frame) -> None:
@@ -138,7 +155,7 @@ class LiveScreen(WatchingScreen):
     def _draw_timeline(self, frame: Frame) -> None:
         source, (width, height) = self.source, self._timeline.size
         state, view = frame.state, frame.view
-        if not state.steps and not source.replay:
+        if not (state.steps or state.step_in_progress() or source.replay):
             self._timeline.retitle("Step time")
             self._timeline.show(welcome(self.workspace, width, height))
             return
@@ -152,13 +169,15 @@ class LiveScreen(WatchingScreen):
         self._timeline.show(
             [
                 _legend(frame, width),
-                *step_bars(frame.columns, max(height - 4, 1), frame.marks, frame.cursor),
+                *step_bars(frame, max(height - 4, 1)),
                 time_axis(frame.last_column, view.width, label, frame.cursor),
                 self._readout(frame, width),
             ]
         )
 
     def _readout(self, frame: Frame, width: int) -> Line:
+        if running := frame.running_step:
+            return fitting(width, [[("running", "muted")], *running_pieces(running, frame.state)])
         lead = "longest" if frame.cursor is None else self.source.clock(frame.moment)
         pieces: list[Line] = [[(lead, "muted")]]
         if frame.cursor in frame.marks:
@@ -197,7 +216,7 @@ class LiveScreen(WatchingScreen):
             if found is None:
                 self.say("No later stall; N goes back." if direction > 0 else "No earlier stall.")
             else:
-                self.go_to(found)
+                source.go_to(found)
                 self.redraw()
 
     def on_timeline_pointed(self, event: Timeline.Pointed) -> None:
@@ -218,10 +237,15 @@ class DetailsScreen(WatchingScreen):
     def draw(self) -> None:
         frame, width = Frame(self.source.state, self.source.view), max(self._text.size.width, 40)
         lines: list[Line] = []
+        steps: dict[str, list[Line]] = {}
+        if running := frame.running_step:
+            steps["Step in progress"] = running_pieces(running, frame.state)
         if step := step_in_focus(frame):
             where = "in view" if frame.cursor is None else f"at {self.source.clock(frame.moment)}"
-            words = [part for piece in step_pieces(step, frame.state) for part in (*piece, " · ")]
-            lines = [[(f"Longest step {where}", "bold")], *wrapped(words[:-1], width), ()]
+            steps[f"Longest step {where}"] = step_pieces(step, frame.state)
+        for title, pieces in steps.items():
+            words = [part for piece in pieces for part in (*piece, " · ")]
+            lines += [[(title, "bold")], *wrapped(words[:-1], width), ()]
         self._text.show([*lines, *details(frame, width, self.source.clock)])
 
 

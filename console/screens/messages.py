@@ -1,16 +1,22 @@
 """Messages by which a screen hands work to another tab, through the app."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from textual.message import Message
+
+if TYPE_CHECKING:
+    from recipes.monitor.findings import Finding
+    from recipes.monitor.places import Place
 
 
 @dataclass
 class TryChange(Message):
-    """Offer an A/B of this policy change."""
+    """Offer the ways to test a change. `place` is when the finding held; by default, now."""
 
-    assignments: str
+    change: dict[str, Any]
+    finding: "Finding | None" = None
+    place: "Place | None" = None
 
 
 @dataclass
@@ -30,3 +36,15 @@ class WhatIf(Message):
 @dataclass
 class Replay(Message):
     run_id: int
+
+
+@dataclass
+class GoTo(Message):
+    """Show that moment on the timeline: in a replay, if the screens no longer hold it."""
+
+    place: "Place"
+
+
+@dataclass
+class FindRequests(Message):
+    user: str

@@ -1,83 +1,68 @@
 """The policy form, made from the policy's own definition and this engine's ceilings."""
 
+import threading
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, get_args, get_origin
+from typing import Any, ClassVar
 
 from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from console.screens.base import ConsoleScreen, in_thread, saying_errors
+from console.screens.before_after import BeforeAfterScreen
 from console.screens.messages import TryChange
+from console.screens.policy_keys import allowed, choices, meaning
 from console.screens.prompt import PromptBar
+from console.session import ways
 from console.session.settings import save_policy
+from console.session.ways import Way, ways_to_switch
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, hint
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
-from engine_bridge.protocol.policy import Ceilings, Policy, spell, spell_assignments
-from engine_bridge.support.display import milliseconds
+from engine_bridge.protocol.policy import Ceilings, Policy, spell
 from recipes.reports.render.lines import Line, Part
 
-DRAIN_S = 120.0
 _CHANGING = ("edit", "cycle", "apply", "undo", "save", "test", "discard")
-_NUMBER_OR_WORD = {
-    "prefill_compute_share": "0 < x < 1, auto, off",
-    "step_ms": "ms, auto, off",
-    "short_first": "0 or more",
+
+
+_WAY_KEYS = {ways.NOW: "a", ways.LIVE: "v", ways.WHEN_IDLE: "i", ways.DRAIN: "w"}
+_DOING = {
+    ways.WHEN_IDLE: "Waiting for an idle moment; nobody is held. Esc gives up.",
+    ways.DRAIN: "Draining: new requests wait at the door…",
 }
-
-
-def choices(key: str, ceilings: Ceilings | None) -> list[str]:
-    """The values that a key can take; empty for a number."""
-    annotation = Policy.model_fields[key].annotation
-    if key == "decode_priority":
-        return list(ceilings.decode_priorities) if ceilings else []
-    if annotation is bool:
-        return ["off", "on"]
-    return list(get_args(annotation)) if get_origin(annotation) is Literal else []
-
-
-def allowed(key: str, ceilings: Ceilings | None) -> str:
-    if values := choices(key, ceilings):
-        return ", ".join(values)
-    bounds = [rule.ge for rule in Policy.model_fields[key].metadata if hasattr(rule, "ge")]
-    if not bounds:
-        return _NUMBER_OR_WORD.get(key, "")
-    tops = {"chunk": ceilings.max_chunk, "max_num_seqs": ceilings.max_seats} if ceilings else {}
-    return f"{bounds[0]} to {tops[key]:,}" if key in tops else f"{bounds[0]} or more"
 
 
 class PolicyScreen(ConsoleScreen):
     HELP = (
-        "Edits change nothing until they are applied. A switch needs an idle engine: a drain holds "
-        f"new requests at the door, for up to {DRAIN_S:.0f} s, until the running ones have ended. "
-        "Turning one pacing key on turns the others off."
+        "Edits change nothing until they are applied, in one of the ways listed under the form. A "
+        "live switch needs an engine started with --live-switch, and keys that touch no memory. A "
+        f"drain gives up after {ways.DRAIN_S:.0f} s. Turning one pacing key on turns the rest off."
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "edit", "Edit"),
         Binding("right,l,space", "cycle(1)", "Change", key_display="→", tooltip="The next value"),
         Binding("left,h", "cycle(-1)", "", show=False),
-        Binding("a", "apply(False)", "Apply", tooltip="Apply now, if the engine is idle"),
-        Binding("w", "apply(True)", "Drain", tooltip="Drain, then apply"),
-        Binding("b", "test", "A/B", tooltip="Test the edits against the policy in force"),
+        Binding("b", "test", "Test", tooltip="Test the edits against the policy in force"),
+        Binding("c", "compare", "Compare", tooltip="Before the last switch against after it"),
         Binding("u", "undo", "Undo", tooltip="Go back to the policy before the last switch"),
         Binding("s", "save", "Save", tooltip="Write the form into the settings file"),
         Binding("escape", "discard", "Discard"),
+        *(Binding(key, f"apply('{way}')", f"Apply: {way}") for way, key in _WAY_KEYS.items()),
     ]
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self._edits: dict[str, Any] = {}
         self._notice: Line = ()  # how the last edit, switch or save went
-        self._switching = False
-        self._undoing = False  # the edits are those of an undo
+        self._switching: str | None = None  # the way
+        self._give_up = threading.Event()
         columns: list[ListColumn[str]] = [
             ListColumn("key", 25, lambda key: self._dimmed(key, key)),
             ListColumn("in force", 9, self._value, right=True),
             ListColumn("", 11, self._edited),
             ListColumn("allowed", 24, self._allowed, grow=12),
-            ListColumn("meaning", 78, lambda key: (_meaning(key), "muted"), spare=1),
+            ListColumn("meaning", 78, lambda key: (meaning(key), "muted"), spare=1),
         ]
         self._table = ListTable(columns, lambda key: key, "Policy", id="form")
         self._notes = Canvas("Before you apply", id="notes", classes="panel")
@@ -121,8 +106,23 @@ class PolicyScreen(ConsoleScreen):
             return status.lease.restore
         return self.workspace.earlier_policies[-1] if self.workspace.earlier_policies else None
 
+    @property
+    def _has_switched(self) -> bool:
+        source, status = self.source, self.source.state.status
+        if source.replay:
+            return any(m.kind == "policy" and m.time <= source.moment for m in source.state.marks)
+        return bool(status and status.policy_version and self.workspace.recording)
+
+    @property
+    def _ways(self) -> list[Way]:
+        if not (self._changes and self._editable):
+            return []
+        return ways_to_switch(self.source.state, Policy.parse(self._in_force | self._changes))
+
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        if action not in _CHANGING:
+        if action == "compare":
+            return self._has_switched
+        if action not in _CHANGING or (action, self._switching) == ("discard", ways.WHEN_IDLE):
             return True
         if not self._editable:
             return False
@@ -131,7 +131,9 @@ class PolicyScreen(ConsoleScreen):
         if action == "cycle":
             return bool(choices(self._table.current or "chunk", self._ceilings))
         if action == "undo":
-            return self._earlier is not None
+            return self._earlier not in (None, self._in_force)
+        if action == "apply":
+            return any(way.name == parameters[0] and not way.refusal for way in self._ways)
         return bool(self._changes) or action in ("edit", "save")
 
     def draw(self) -> None:
@@ -146,32 +148,33 @@ class PolicyScreen(ConsoleScreen):
         state, key = self.source.state, self._table.current
         if key is None:
             return []
-        lines: list[Line] = [[(f"{key}: ", "bold"), _meaning(key)], ()]
+        about: list[Line] = [[(f"{key}: ", "bold"), meaning(key)]]
         if key in self._fixed:
-            lines.insert(1, [(f"Fixed: {self._fixed[key]}.", "muted")])
-        if self._notice and not self.source.replay:
-            lines.append(self._notice)
+            about.append([(f"Fixed: {self._fixed[key]}.", "muted")])
+        lines = [self._notice] if self._notice and not self.source.replay else []
         if not self._editable and not self._switching:
             why = "read-only" if self.workspace.read_only else "not connected"
-            return [
-                *lines,
-                [(f"No switch here: {'a replay' if self.source.replay else why}.", "muted")],
-            ]
-        if state.status and state.status.lease:
+            why = "a replay" if self.source.replay else why
+            return [*about, (), *lines, [(f"No switch here: {why}.", "muted")]]
+        if (lease := state.status and state.status.lease) and not (
+            lease.expired and lease.restores
+        ):
             dead = "A run died and may have left its policy in force; u restores the one before."
-            alive = "A run is using this engine: a switch now spoils its trial."
-            lines.append([(dead if state.status.lease.expired else alive, "pressure")])
+            alive = "A run is using this engine: a switch now spoils it."
+            lines.append([(dead if lease.expired else alive, "pressure")])
+        if not self._changes:
+            undo = "`c` compares before with after; `u` undoes the switch."
+            done = self.workspace.earlier_policies
+            return [*about, (), *lines, hint(undo if done else "No edits. `enter` edits a key.")]
+        return [*lines, self._edits_line(), *_way_lines(self._ways), (), *about]
+
+    def _edits_line(self) -> Line:
+        undoing = self._in_force | self._changes == self._earlier
+        line: list[Part] = [("Undo: ", "bold")] if undoing else []
         for name, value in self._changes.items():
             before = (spell(self._in_force[name]), "muted")
-            lines.append([f"  {name}  ", before, " → ", (spell(value), "key")])
-        if not self._changes:
-            lines.append(hint("No edits. `enter` edits a key."))
-        elif state.status and not self._switching:
-            estimate = state.status.drain_estimate_s
-            wait = f" in about {milliseconds(estimate * 1000)}" if estimate else ""
-            busy = f"The engine is busy; `w` drains it{wait}, then applies."
-            lines.append(hint("The engine is idle; `a` applies." if state.status.idle else busy))
-        return lines
+            line += [f"{name}  ", before, " → ", (spell(value), "key"), "   "]
+        return line
 
     def _dimmed(self, key: str, text: str) -> Part:
         return (text, "muted") if key in self._fixed else text
@@ -195,6 +198,13 @@ class PolicyScreen(ConsoleScreen):
             status.check(edited)
         return edited
 
+    def propose(self, change: Mapping[str, Any]) -> None:
+        """Show this change, and no earlier edit."""
+        self._edits = {}
+        self.edit(change)
+        if not (self._changes or self._notice):
+            self._notice = [("That is the policy in force.", "muted")]
+
     def edit(self, change: Mapping[str, Any]) -> None:
         try:
             changes = self._with(change).changes_from(Policy.parse(self._in_force))
@@ -202,7 +212,7 @@ class PolicyScreen(ConsoleScreen):
             self._notice = [(f"✗ {error}", "failure")]
         else:
             self._edits = {key: after for key, (_, after) in changes.items()}
-            self._notice, self._undoing = (), False
+            self._notice = ()
         self.redraw()
 
     def action_edit(self) -> None:
@@ -212,7 +222,7 @@ class PolicyScreen(ConsoleScreen):
             self._with({key: text})
 
         value = spell((self._in_force | self._changes)[key])
-        advice = f"{_meaning(key)} Allowed: {allowed(key, self._ceilings)}."
+        advice = f"{meaning(key)} Allowed: {allowed(key, self._ceilings)}."
         prompt = PromptBar(key, value, advice, check, choices(key, self._ceilings))
         self.app.push_screen(prompt, lambda text: None if text is None else self.edit({key: text}))
 
@@ -223,43 +233,51 @@ class PolicyScreen(ConsoleScreen):
         self.edit({key: values[(place + direction) % len(values)]})
 
     def action_discard(self) -> None:
-        self._edits, self._notice, self._undoing = {}, (), False
+        if self._switching:
+            self._give_up.set()
+        else:
+            self._edits, self._notice = {}, ()
         self.redraw()
 
     def action_test(self) -> None:
-        self.post_message(TryChange(spell_assignments(self._changes)))
+        self.post_message(TryChange(self._changes))
+
+    def action_compare(self) -> None:
+        self.app.open_screen(BeforeAfterScreen(self.workspace))
 
     def action_undo(self) -> None:
-        self._edits, self._undoing = dict(self._earlier or {}), True
-        self.action_apply(drain=False)
+        """On an idle engine every way is free, so there is nothing to choose."""
+        self._edits, self._notice = dict(self._earlier or {}), ()
+        if (status := self.source.state.status) and status.idle:
+            self.action_apply(ways.NOW)
+        self.redraw()
 
-    def action_apply(self, drain: bool) -> None:
-        self._switching = True
-        doing = "Draining: new requests wait at the door…" if drain else "Switching…"
-        self._notice = [(doing, "pressure")]
-        self._switch(DRAIN_S if drain else None)
+    def action_apply(self, way: str) -> None:
+        self._switching, self._notice = way, [(_DOING.get(way, "Switching…"), "bold")]
+        self._give_up.clear()
+        self._switch(way)
         self.redraw()
 
     @work
-    async def _switch(self, drain_s: float | None) -> None:
+    async def _switch(self, way: str) -> None:
         workspace, status, before = self.workspace, self.source.state.status, self._in_force
         assert status
         wanted, version = before | self._changes, status.policy_version
         try:
-            reply = await in_thread(lambda: workspace.client.set_policy(wanted, drain_s, version))
+            reply = await in_thread(
+                lambda: ways.switch(workspace.client, wanted, way, version, self._give_up)
+            )
         except StepdeckError as error:
             style = "pressure" if isinstance(error, Busy) else "failure"
             self._notice = [(f"✗ Switch refused: {error}", style)]
         else:
-            if self._undoing:
-                del workspace.earlier_policies[-1:]
-            else:
-                workspace.earlier_policies.append(before)
-            workspace.switched(reply)
-            self._notice = [(f"✓ Applied as version {reply.policy_version}.", "ok")]
-            self._notice += [(f" But {notice}.", "pressure") for notice in reply.notices]
-            self._edits, self._undoing = {}, False
-        self._switching = False
+            self._notice = [("Given up; nothing was switched.", "muted")]
+            if reply:
+                workspace.switched(before, reply)
+                self._edits = {}
+                self._notice = [(f"✓ Applied as version {reply.policy_version}.", "ok")]
+                self._notice += [(f" But {notice}.", "pressure") for notice in reply.notices]
+        self._switching = None
         self.redraw()
 
     @work
@@ -271,5 +289,12 @@ class PolicyScreen(ConsoleScreen):
             self.redraw()
 
 
-def _meaning(key: str) -> str:
-    return Policy.model_fields[key].description or ""
+def _way_lines(found: list[Way]) -> list[Line]:
+    offered: list[Line] = [
+        [(_WAY_KEYS[way.name], "key"), (f"  {way.name:<11}", "bold"), way.cost]
+        for way in found
+        if not way.refusal
+    ]
+    return offered + [
+        [(f"Not {way.name}: {way.refusal}.", "muted")] for way in found if way.refusal
+    ]

@@ -14,11 +14,12 @@ from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, hint
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.support.display import rough_time
-from recipes.reports.content.figures import figure
+from recipes.reports.content.figures import TONES, change, figure, interval
 from recipes.reports.document import arm_colour
 from recipes.reports.render.lines import Line, Part, progress_bar
+from recipes.reports.render.palette import TONE_COLOURS
 from recipes.results.metrics import METRICS
-from recipes.results.runs import Trial, mean_metric
+from recipes.results.runs import Comparison, Trial, mean_metric
 
 # Each metric's column: its width, and its `spare` rank.
 _FIGURES = {
@@ -32,10 +33,30 @@ _FIGURES = {
 }
 
 
+def _outcome(estimate: Comparison) -> Part:
+    return (estimate.outcome, TONE_COLOURS[TONES.get(estimate.outcome, "plain")])
+
+
+def _is_estimated(estimate: Comparison) -> bool:
+    return estimate.metric.startswith(("ttft", "itl", "stall_max")) and estimate.change is not None
+
+
+_ESTIMATE_COLUMNS: list[ListColumn[Comparison]] = [
+    ListColumn("metric", 13, lambda each: METRICS[each.metric].label),
+    ListColumn("current", 8, lambda e: (figure(e.metric, e.baseline), arm_colour(0)), right=True),
+    ListColumn("changed", 8, lambda e: (figure(e.metric, e.value), arm_colour(1)), right=True),
+    ListColumn("by", 7, lambda each: change(each.change), right=True),
+    ListColumn("95% interval", 18, interval, right=True),
+    ListColumn("pairs", 5, lambda each: str(each.pairs), right=True),
+    ListColumn("so far", 12, _outcome),
+]
+
+
 class ProgressScreen(ConsoleScreen):
     HELP = (
-        "The figures are means of the trials so far, and no verdict yet. Cancelling keeps the "
-        "finished trials and restores the engine's policy. Leaving this screen does not cancel."
+        "The figures are those of the trials so far, and no verdict yet: an interval that is "
+        "watched until it looks good misleads more often than one time in twenty. Cancelling keeps "
+        "the finished trials and restores the engine's policy. Leaving the screen does not cancel."
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         BACK,
@@ -59,10 +80,12 @@ class ProgressScreen(ConsoleScreen):
             ),
         ]
         self._table = ListTable(columns, lambda trials: (trials[0].cell, trials[0].arm), "So far")
+        self._estimates = ListTable(_ESTIMATE_COLUMNS, lambda each: each.metric, "Estimates so far")
 
     def body(self) -> ComposeResult:
         yield self._status
-        yield self._table.add_class("panel")
+        table = self._estimates if self._experiment.is_switchback else self._table
+        yield table.add_class("panel")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         experiment = self._experiment
@@ -79,6 +102,10 @@ class ProgressScreen(ConsoleScreen):
             return
         self._status.show_wrapped(self._lines(self._status.size.width or 78))
         result = experiment.result
+        if experiment.is_switchback:
+            found = [each for each in result.comparisons if _is_estimated(each)] if result else []
+            self._estimates.fill(found, hint("The first come after a pair of turns with traffic."))
+            return
         trials = list(result.trials) if result else []
         if result:
             cells, arms = result.cells, result.arms
@@ -91,14 +118,19 @@ class ProgressScreen(ConsoleScreen):
         job, progress = experiment.job, experiment.progress
         counts = f" {experiment.fraction:4.0%}"
         if progress and progress.trials_total:
-            counts += f"  {progress.trials_done}/{progress.trials_total} trials"
+            noun = "turns" if experiment.is_switchback else "trials"
+            counts += f"  {progress.trials_done}/{progress.trials_total} {noun}"
         if progress and progress.remaining_s is not None and job.running:
             counts += f"  about {rough_time(max(progress.remaining_s, 1))} left"
-        latest: Line = [progress.message if progress else "Starting…"]
+        latest: Line = [progress.message.partition("; so far")[0] if progress else "Starting…"]
         if job.running and job.cancelled:
             latest = [("Cancelling: the engine's policy is being put back…", "pressure")]
         elif job.cancelled:
             resume = f" `stepdeck run --resume {experiment.run_id}` finishes it."
+            if experiment.on_real_traffic:
+                resume = " The policy is as it was." + " Enter opens the report." * bool(
+                    experiment.result
+                )
             latest = [("Cancelled.", "bold"), resume if experiment.run_id else ""]
         elif not job.running:
             latest = [(f"✗ {' '.join(job.complaint.split())}", "failure")]

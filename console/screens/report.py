@@ -1,6 +1,7 @@
 """A run's report: verdicts, intervals, distributions and the explanation."""
 
-from typing import TYPE_CHECKING, ClassVar
+import sys
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from rich.style import Style
 from textual import work
@@ -8,7 +9,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from console.screens.base import BACK, ConsoleScreen, in_thread
-from console.screens.messages import EditPolicy, Replay
+from console.screens.messages import EditPolicy, Replay, TryChange
 from console.session.workspace import Workspace
 from console.widgets.canvas import to_strip
 from console.widgets.report_pages import PageLayout, ReportPages, lay_out
@@ -16,10 +17,16 @@ from engine_bridge.protocol.errors import StepdeckError
 from recipes.reports.document import Report
 from recipes.reports.render.lines import wrapped
 from recipes.results.tuning import Tuning
+from storage.db.records import Range
 from storage.history import History
 
 if TYPE_CHECKING:
     from recipes.reports.content.runs import ActionableReport
+
+
+class OneRequest(NamedTuple):
+    request_id: str
+    boot_id: str
 
 
 class ReportScreen(ConsoleScreen):
@@ -30,12 +37,15 @@ class ReportScreen(ConsoleScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         BACK,
         Binding("u", "use", "Use it", tooltip="Put the tested change into the policy form"),
+        Binding("a", "test", "Test", tooltip="Test the change in another way"),
         Binding("p", "replay", "Replay"),
         Binding("o", "open_all", "All sections"),
     ]
 
-    def __init__(self, workspace: Workspace, about: int | tuple[int, int] | Tuning) -> None:
-        """`about` is a run's id, the ids of two runs to compare, or what `tune` found."""
+    def __init__(
+        self, workspace: Workspace, about: int | tuple[int, int] | Tuning | OneRequest
+    ) -> None:
+        """`about` is a run's id, two ids to compare, what `tune` found, or a request."""
         super().__init__(workspace)
         self._about = about
         self._loaded: ActionableReport | None = None
@@ -48,20 +58,27 @@ class ReportScreen(ConsoleScreen):
 
     def on_mount(self) -> None:
         self._tell("Reading the run…", "muted")
-        self._load()
+        self.load()
 
     @work
-    async def _load(self) -> None:
+    async def load(self) -> None:
         try:
-            self._loaded = await self.with_history(self._read)
+            self._loaded = await self.with_history(self.read)
         except StepdeckError as error:
+            self._loaded = self._laid_out = None
             self._tell(f"✗ {error}", "failure")
         self.redraw()
 
-    def _read(self, history: History) -> "ActionableReport":
-        from recipes.reports.content.runs import actionable_report  # slow to import
+    def read(self, history: History) -> "ActionableReport":
+        from recipes.reports.content.runs import ActionableReport, actionable_report  # slow
+        from recipes.reports.content.story import story_report
+        from storage.inspect.story import request_story
 
-        return actionable_report(history, self._about)
+        if isinstance(about := self._about, OneRequest):
+            boot = [Range(about.boot_id, 0, sys.maxsize)]
+            story = request_story(history, about.request_id, spans=boot)
+            return ActionableReport(story_report(story), None, {})
+        return actionable_report(history, about)
 
     def _tell(self, text: str, style: str) -> None:
         width, console = self.app.size.width - 4, self.app.console
@@ -71,19 +88,21 @@ class ReportScreen(ConsoleScreen):
         )
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        if action not in ("use", "replay", "open_all"):
+        if action not in ("use", "test", "replay", "open_all"):
             return True
         if (loaded := self._loaded) is None:
             return False
         if action == "use":
             return bool(loaded.change) and self.workspace.can_switch
+        if action == "test":
+            return bool(loaded.change)
         if action == "replay":
             return loaded.run_id is not None
         return any(section.detail for section in loaded.report.sections)
 
     def draw(self) -> None:
         width = self._pages.size.width - 2
-        wanted = (width, self.app.theme, self._detail)
+        wanted = (width, self.app.theme, self._detail, self._loaded)
         if self._loaded and width >= 20 and wanted != self._laid_out:
             self._laid_out = wanted
             self._lay_out(self._loaded.report, width)
@@ -100,6 +119,10 @@ class ReportScreen(ConsoleScreen):
     def action_replay(self) -> None:
         if self._loaded and self._loaded.run_id is not None:
             self.post_message(Replay(self._loaded.run_id))
+
+    def action_test(self) -> None:
+        if self._loaded:
+            self.post_message(TryChange(self._loaded.change))
 
     def action_use(self) -> None:
         if self._loaded:

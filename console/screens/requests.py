@@ -16,30 +16,24 @@ from console.widgets.canvas import Canvas, hint
 from console.widgets.table import ListColumn, ListTable
 from console.widgets.waterfall import waterfall
 from engine_bridge.protocol.reasons import meaning
-from engine_bridge.support.display import milliseconds
+from engine_bridge.support.display import NO_USER, milliseconds
 from engine_bridge.telemetry.lives import RequestLife, StallStep
 from recipes.monitor.state import ENDED_KEPT
+from recipes.reports.document import STATE_COLOURS
 from recipes.reports.render.lines import Line, Part, wrapped
 
-_STATE_STYLES = {
-    "queued": "pressure",
-    "prefill": "prefill",
-    "decode": "decode",
-    "retracted": "failure",
-    **dict.fromkeys(("failed", "oom", "rejected"), "failure"),
-}
 _PROMPTS_SHOWN = 10
 
 
 def state_part(request: RequestLife) -> Part:
-    return (request.state, _STATE_STYLES.get(request.state, "muted"))
+    return (request.state, STATE_COLOURS.get(request.state, "muted"))
 
 
 class RequestsScreen(WatchingScreen, Listing):
     HELP = (
         f"Every live request, then the last {ENDED_KEPT:,} that ended. `stalled` is the time that "
         "a request spent in steps that carried other requests' prompts. A filter keeps the rows "
-        "whose id, state or error holds each of its words. The history has all earlier requests."
+        "whose id, user, state or error holds each of its words. @ finds any earlier one."
     )
 
     def __init__(self, workspace: Workspace) -> None:
@@ -70,6 +64,9 @@ class RequestsScreen(WatchingScreen, Listing):
 
         return [
             ListColumn("request", 12, lambda r: r.name, lambda r: r.name, grow=24, is_name=True),
+            ListColumn(
+                "user", 8, lambda r: (r.user or "-", "muted"), lambda r: r.user, grow=12, spare=4
+            ),
             ListColumn("state", 9, state_part, lambda r: r.state),
             ListColumn("arrived", 8, arrival, lambda r: r.arrived, right=True, spare=3),
             counted("prompt", lambda r: r.prompt_tokens),
@@ -93,7 +90,9 @@ class RequestsScreen(WatchingScreen, Listing):
             if replica in (None, request.replica)
             and (
                 not self.words
-                or self.matches(request.id, request.name, request.state, request.error)
+                or self.matches(
+                    request.id, request.name, request.user or NO_USER, request.state, request.error
+                )
             )
         ]
         live = sum(request.outcome is None for request in rows)
@@ -176,6 +175,7 @@ class RequestScreen(WatchingScreen):
         )
         where = f"  arrived {arrived}" + (f" · id {request.id}" if request.client_id else "")
         where += f" · replica {request.replica}" * (len(self.source.state.replicas) > 1)
+        where += f" · user {request.user}" * bool(request.user)
         where += f" · priority {request.priority}" * bool(request.priority)
         passed = f"Later prompts passed it in {request.passed_steps:,} of the steps."
         return [
@@ -190,7 +190,7 @@ class RequestScreen(WatchingScreen):
         """The prompts that stalled the request, the costliest first."""
         by_prompt: dict[str, list[StallStep]] = defaultdict(list)
         for stall in stalls:
-            by_prompt[stall.prompts[0] if stall.prompts else "-"].append(stall)
+            by_prompt[stall.prompt].append(stall)
         yield [("Stalled by" if stalls else "No prompt has stalled it.", "bold")]
         ranked = sorted(by_prompt.items(), key=lambda each: -sum(s.ms for s in each[1]))
         for request_id, steps in ranked[:_PROMPTS_SHOWN]:

@@ -1,13 +1,20 @@
-"""What the screens that follow time share: pause, step, speed, and the offered A/B."""
+"""What the screens that follow time share: pause, step, speed, going to a time, and testing."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
+from textual import work
 from textual.binding import Binding, BindingType
 
-from console.screens.base import ConsoleScreen
-from console.screens.messages import TryChange
+from console.screens.base import ConsoleScreen, saying_errors
+from console.screens.messages import GoTo, TryChange
+from console.screens.prompt import PromptBar
 from console.session.workspace import Workspace
 from console.widgets.findings import FindingsLine
+from engine_bridge.protocol.errors import StepdeckError
+from recipes.monitor.findings import Finding
+from recipes.monitor.remedies import Change
+from storage.history import History
 
 
 class WatchingScreen(ConsoleScreen):
@@ -17,7 +24,8 @@ class WatchingScreen(ConsoleScreen):
         Binding("]", "seek(1)", "", show=False),
         Binding("<", "speed(-1)", "Speed", key_display="< >", tooltip="Slower or faster"),
         Binding(">", "speed(1)", "", show=False),
-        Binding("a", "test_remedy", "A/B", show=False, tooltip="Test the findings' remedy"),
+        Binding("a", "test_remedy", "Test", show=False, tooltip="Test a remedy, in three ways"),
+        Binding("@", "find", "Go to", tooltip="Go to a time or a request"),
     ]
 
     def __init__(self, workspace: Workspace) -> None:
@@ -27,6 +35,8 @@ class WatchingScreen(ConsoleScreen):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "test_remedy":
             return self.findings.offered is not None
+        if action == "find":
+            return self.source.state.boot is not None
         if action in ("speed", "seek"):
             return self.source.replay is not None
         return super().check_action(action, parameters)
@@ -59,8 +69,43 @@ class WatchingScreen(ConsoleScreen):
             self.redraw()
 
     def action_test_remedy(self) -> None:
-        if self.findings.offered:
-            self.post_message(TryChange(self.findings.offered.assignments))
+        if finding := self.findings.offered:
+            self.offer_test(finding, finding.time or self.source.moment)
+
+    @work
+    async def offer_test(
+        self, finding: Finding, moment: float, remedy: Callable[[History], Change] | None = None
+    ) -> None:
+        """`remedy` finds in the history what the finding does not bring along."""
+        segments = self.source.feed.segments
+
+        def read(history: History) -> TryChange:
+            from recipes.monitor.places import place_at  # slow to import
+
+            change = remedy(history) if remedy else finding.remedy
+            return TryChange(change, finding, place_at(segments(history), moment))
+
+        try:
+            self.post_message(await self.with_history(read))
+        except StepdeckError:  # with no recording, the ways that need none are still open
+            self.post_message(TryChange(finding.remedy, finding))
+
+    @work
+    async def action_find(self) -> None:
+        source = self.source
+        advice = "A request's id, or a time: 14:03, yesterday 14:03:20, 15m (ago)."
+        if not (text := await self.app.push_screen_wait(PromptBar("Go to", "", advice))):
+            return
+
+        def find(history: History) -> GoTo:
+            from recipes.monitor.places import find_in_replay, find_place  # slow to import
+
+            if source.replay:
+                return GoTo(find_in_replay(history, source.replay.timeline, text))
+            return GoTo(find_place(history, source.feed.segments(history), text))
+
+        with saying_errors(self.app):
+            self.post_message(await self.with_history(find))
 
     def move_cursor(self, time: float) -> None:
         state = self.source.state
@@ -69,11 +114,3 @@ class WatchingScreen(ConsoleScreen):
         )
         if self.source.replay:
             self.source.replay.playing = False
-
-    def go_to(self, time: float) -> None:
-        """Show that moment on the timeline, with what followed it."""
-        source = self.source
-        if source.replay:
-            source.replay.playing = False
-            source.replay.seek(time + source.view.span_s / 2)
-        source.view.centre(time, source.replay.position if source.replay else source.state.now)

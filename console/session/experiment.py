@@ -18,6 +18,8 @@ class Experiment:
     def __init__(self, title: str, arguments: Sequence[str], settings: Settings) -> None:
         """`arguments` are those of the `stepdeck` command that does the work."""
         self.title = title
+        self.is_switchback = "--live" in arguments
+        self.on_real_traffic = self.is_switchback or "--replay" in arguments  # it sends no load
         self.progress: Progress | None = None
         self.result: RunResult | None = None  # so far
         self.tuning: Tuning | None = None

@@ -40,6 +40,10 @@ class Feed(ABC):
         """Where the history keeps this feed's events."""
 
     @abstractmethod
+    def unix_at(self, moment: float) -> float:
+        """What the wall clock read at that moment of the time axis."""
+
+    @abstractmethod
     def _run(self) -> None:
         """Post updates until stopped."""
 

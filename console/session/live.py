@@ -5,16 +5,18 @@ import threading
 import time
 from contextlib import ExitStack
 
+from msgspec.structs import replace
+
 from console.session.feed import PAGE_EVENTS, Feed
 from console.session.settings import Settings
 from engine_bridge.client.engine import EngineClient, NotStepdeck
 from engine_bridge.client.following import Follower, follow
 from engine_bridge.client.launch import LocalEngine
-from engine_bridge.protocol.boot import Boot
+from engine_bridge.protocol.boot import CLOCK_SLACK_S, Boot
 from engine_bridge.protocol.errors import StepdeckError, Unavailable
 from recipes.monitor.recorder_process import RecorderProcess
 from recipes.monitor.timeline import Segment
-from recipes.monitor.updates import Begin, Link, Mark, Page
+from recipes.monitor.updates import Begin, Fresh, Link, Mark, Page
 from storage.history import History
 
 POLL_S = 0.5
@@ -41,6 +43,8 @@ class LiveFeed(Feed):
         self.client = self._client_for(settings.url, settings)
         self.recorder: RecorderProcess | None = None
         self._origins: dict[str, float] = {}  # where each boot's clock starts on the time axis
+        self._dated: list[Boot] = []  # each boot so far, dated by our own wall clock
+        self._reached = 0.0  # the latest time that the engine has told, on its own clock
         self._recorded_runs: set[int] = set()  # one for each boot
         self._settings = settings
         self._watching = settings.watching
@@ -57,11 +61,17 @@ class LiveFeed(Feed):
 
     def segments(self, history: History) -> list[Segment]:
         return [
-            Segment(span, origin, math.inf, origin)
+            Segment(run_id, span, origin, math.inf, origin, history.events.boot(span.boot_id))
             for run_id in sorted(self._recorded_runs)
             for span in history.events.ranges(run_id)
             if (origin := self._origins.get(span.boot_id)) is not None
         ]
+
+    def unix_at(self, moment: float) -> float:
+        begun = (boot for boot in reversed(self._dated) if self._origins[boot.boot_id] <= moment)
+        if (boot := next(begun, next(iter(self._dated), None))) is None:
+            return moment
+        return boot.unix_time(moment - self._origins[boot.boot_id])
 
     def _run(self) -> None:
         if self._launch:
@@ -108,16 +118,24 @@ class LiveFeed(Feed):
     def _poll(self) -> float:
         """Returns how long to wait before the next poll."""
         follower = self._follower = self._follower or follow(self.client, BACKLOG_EVENTS)
+        asked = time.monotonic()
         status = self.client.status() if follower.boot.status else None
-        while not self._stopping.is_set():
+        timely, answered = time.monotonic() - asked < CLOCK_SLACK_S / 2, time.time()
+        while True:
             page = follower.poll(PAGE_EVENTS)
             if page.boot.boot_id != self._boot_id:
                 self._begin(page.boot)
             self._post(Page(page.events, page.missed))
-            if not (status and page.events) or page.last_seq >= status.last_seq:
+            caught_up = not (status and page.events) or page.last_seq >= status.last_seq
+            if caught_up or self._stopping.is_set():
                 break
         if status and status.boot_id == self._boot_id:
+            if timely:
+                self._date(status.time, answered - status.time)
             self._post(status)
+        elif not status and page.events:
+            self._date(page.events[-1].time, page.boot.started_unix)
+        self._post(Fresh(asked))
         return max(POLL_S, follower.interval_s)
 
     def _lose_link(self, error: StepdeckError) -> None:
@@ -129,12 +147,22 @@ class LiveFeed(Feed):
 
     def _begin(self, boot: Boot) -> None:
         # An engine's clock is read against ours, since two machines' wall clocks may differ.
-        origin = time.time() - boot.status.time if boot.status else boot.started_unix
+        now = boot.status.time if boot.status else 0.0
+        origin = started = time.time() - now if boot.status else boot.started_unix
         if self._boot_id is not None:
+            # The time axis goes on, even if the wall clock has been set back.
+            origin = max(origin, self._origins[self._boot_id] + self._reached - now)
             words = "the engine restarted" if boot.status else "the server answers again"
             self._post(Mark(origin, "start", words))
         self._boot_id, self._origins[boot.boot_id] = boot.boot_id, origin
+        self._dated.append(replace(boot, started_unix=started))
+        self._reached = now
         self._post(Begin(boot, origin))
+
+    def _date(self, now: float, origin: float) -> None:
+        """A sleep stops the engine's clock but not the wall's, and the wall's can be set."""
+        self._dated[-1] = self._dated[-1].dated(self._reached, origin)
+        self._reached = now
 
     @staticmethod
     def _client_for(url: str, settings: Settings) -> EngineClient:

@@ -4,15 +4,20 @@ import threading
 import time
 from collections import deque
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from console.session.feed import PAGE_EVENTS, Feed
 from engine_bridge.protocol.boot import AnyEvent
 from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.status import StepInProgress
 from recipes.monitor.timeline import RunTimeline, Segment
 from recipes.monitor.updates import Begin, Link, Mark, Page, Rewind, Skipped, Tick
 from storage.history import History
+
+if TYPE_CHECKING:
+    from recipes.monitor.places import Place
 
 SPEEDS = (0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
 OPENING_S = 10.0  # a replay opens this far in at most, so that its first screen is not empty
@@ -29,6 +34,7 @@ class ReplayFeed(Feed):
         super().__init__()
         self.timeline = timeline
         self.position = min(OPENING_S, timeline.length / 10)
+        self.opening_at: Place | None = None  # where the operator asked to begin
         self.speed: float = 1
         self.playing = True
         self.seeks = 1  # how many were asked for; the opening counts as one
@@ -66,6 +72,9 @@ class ReplayFeed(Feed):
 
     def segments(self, history: History) -> list[Segment]:
         return self.timeline.segments
+
+    def unix_at(self, moment: float) -> float:
+        return self.timeline.unix_at(moment)
 
     def _run(self) -> None:
         with self._history:
@@ -110,8 +119,12 @@ class ReplayFeed(Feed):
         self._seeks_done = seeks
         while self._unmarked and self._unmarked[0].time <= position:
             self._post(self._unmarked.popleft())
-        self._post(Tick(position, seeks))
+        self._post(Tick(position, seeks, self._unfinished(position - segment.origin)))
         return False
+
+    def _unfinished(self, now: float) -> list[StepInProgress]:
+        steps = (event for event in self._unread if isinstance(event, StepEvent))
+        return [StepInProgress.of(step) for step in steps if step.started_at < now]
 
     def _rewind(self, start: float) -> None:
         self._post(Rewind())

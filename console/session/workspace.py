@@ -13,9 +13,9 @@ from console.session.replay import ReplayFeed
 from console.session.settings import Settings
 from engine_bridge.protocol.control import PolicyReply
 from engine_bridge.support.display import elapsed, time_of_day
-from recipes.monitor.state import State
+from recipes.monitor.series import column_of
+from recipes.monitor.state import STALE_S, State
 from recipes.monitor.timeline import RunTimeline
-from recipes.monitor.updates import Link
 from recipes.monitor.view import View
 from storage.db.records import RecorderState
 from storage.history import History
@@ -23,6 +23,7 @@ from storage.history import History
 if TYPE_CHECKING:  # a replay opens sooner without the HTTP client
     from console.session.live import LiveFeed
     from engine_bridge.client import EngineClient
+    from recipes.monitor.limits import Attainment
 
 
 @dataclass
@@ -32,7 +33,6 @@ class Source:
     feed: Feed
     state: State = field(default_factory=State)
     view: View = field(default_factory=View)
-    last_update: float = field(default_factory=time.monotonic)  # when data last came
 
     @property
     def replay(self) -> ReplayFeed | None:
@@ -47,25 +47,52 @@ class Source:
         """The time at the cursor, or else now."""
         return self.view.moment(self.state.now)
 
+    @property
+    def age_s(self) -> float:
+        """How old a live server's figures are."""
+        return 0.0 if self.state.as_of is None else time.monotonic() - self.state.as_of
+
+    @property
+    def stale(self) -> bool:
+        return self.state.link.state == "lost" or self.age_s > STALE_S
+
     def clock(self, moment: float) -> str:
-        return elapsed(moment) if self.replay else time_of_day(moment)
+        if self.replay and not self.replay.timeline.by_the_clock:
+            return elapsed(moment)
+        return time_of_day(self.feed.unix_at(moment))
+
+    def holds(self, moment: float) -> bool:
+        """Whether the timeline can show that moment at its present zoom."""
+        zoom, series = self.view.zoom, self.state.series(self.view.replica)
+        return bool(self.replay or series.columns(zoom, column_of(moment, zoom), 1)[0])
+
+    def go_to(self, moment: float) -> None:
+        """Put the cursor on that moment, with what followed it in view."""
+        if self.replay:
+            self.replay.playing = False
+            self.replay.seek(moment + self.view.span_s / 2)
+        self.view.centre(moment, self.replay.position if self.replay else self.state.now)
 
     def apply_updates(self, seconds: float) -> bool:
         """Apply the feed's updates for about this long. True if more are waiting, or due soon."""
         deadline = time.monotonic() + seconds
         for update in self.feed.take():
             self.state.apply(update)
-            if not isinstance(update, Link):
-                self.last_update = time.monotonic()
             if time.monotonic() > deadline:
                 return True
         return self.replay is not None and self.state.seeks_done < self.replay.seeks
 
 
-def open_replay(settings: Settings, run: int | str) -> ReplayFeed:
+def open_replay(settings: Settings, run: int | str, at: str | None = None) -> ReplayFeed:
+    """`at` is a time or a request's id."""
     history = History(settings.db, create=False)
     try:
-        return ReplayFeed(history, RunTimeline(history, run))
+        feed = ReplayFeed(history, RunTimeline(history, run))
+        if at is not None:
+            from recipes.monitor.places import find_in_replay  # slow to import
+
+            feed.opening_at = find_in_replay(history, feed.timeline, at)
+        return feed
     except BaseException:
         history.close()
         raise
@@ -78,6 +105,7 @@ class Workspace:
         self.sources = [Source(feed)]  # a replay opened from History is added last
         self.experiment: Experiment | None = None
         self.demo: Job | None = None
+        self.opening_at = feed.opening_at if isinstance(feed, ReplayFeed) else None
         self.earlier_policies: list[dict[str, Any]] = []  # for undo
         self._feed = None if isinstance(feed, ReplayFeed) else cast("LiveFeed", feed)
 
@@ -106,6 +134,17 @@ class Workspace:
         return self._feed.recorder.state if self._feed and self._feed.recorder else None
 
     @property
+    def attainment(self) -> "list[Attainment]":
+        """How the live engine stands against each limit, if that is on show and known."""
+        recorder = self._feed and self._feed.recorder
+        known = self.live is self.source.state and not self.source.stale
+        return recorder.attainment if recorder and known and not recorder.state.problem else []
+
+    @property
+    def alert_problem(self) -> str | None:
+        return self._feed.recorder.alert_problem if self._feed and self._feed.recorder else None
+
+    @property
     def demo_running(self) -> bool:
         return self.demo is not None and self.demo.running and not self.demo.cancelled
 
@@ -113,8 +152,18 @@ class Workspace:
     def experimenting(self) -> bool:
         return self.experiment is not None and self.experiment.job.running
 
-    def switched(self, reply: PolicyReply) -> None:
-        """Show our own switch at once, without waiting for the next poll."""
+    def start_experiment(self, experiment: Experiment) -> None:
+        if not experiment.on_real_traffic:
+            self.stop_demo()
+        self.sources[0].view.follow()
+        self.experiment = experiment
+
+    def switched(self, before: dict[str, Any], reply: PolicyReply) -> None:
+        """Keep the way back from our own switch, and show it without waiting for the next poll."""
+        if self.earlier_policies[-1:] == [reply.config]:
+            self.earlier_policies.pop()
+        else:
+            self.earlier_policies.append(before)
         state = self.sources[0].state
         if state.status:
             changed = {

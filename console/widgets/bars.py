@@ -1,6 +1,5 @@
 """The bars around every screen: two lines on top, a replay's seek bar, and the key hints."""
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from console.session.replay import ReplayFeed
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas
 from engine_bridge.protocol.policy import PACING_OFF, spell
-from engine_bridge.support.display import elapsed, printable, rough_time
+from engine_bridge.support.display import date_and_time, elapsed, printable, rough_time
 from recipes.monitor.state import State
 from recipes.reports.render.lines import Line, Part, fitting, progress_bar, width_of
 
@@ -22,8 +21,12 @@ TABS = {
     "lab": "Lab",
     "history": "History",
     "sql": "SQL",
+    "clients": "Clients",
+    "findings": "Findings",
 }
-WATCHING = ("live", "requests", "stalls")  # the tabs that follow the cursor
+WATCHING = ("live", "requests", "stalls", "clients", "findings")  # the tabs that follow the cursor
+_ROOMY = 110  # columns
+_FIRST_TO_GO = ("find", "demo")  # the actions whose hints give way to a screen's own
 _PACING_NAMES = dict(zip(PACING_OFF, ("share", "interval", "priority", "step ms"), strict=True))
 _USUAL = {"short_first": 0, "admission": "reserve", "overlap": False, "prefix_caching": True}
 
@@ -74,18 +77,16 @@ class Buttons(Canvas):
 class TopBar(Buttons):
     def draw(self, workspace: Workspace, tab: str) -> None:
         width = self.app.size.width
-        tabs = self._row(
-            1,
-            [
-                (str(number), [(f" {number} {title} ", "key selected")])
-                if name == tab
-                else (str(number), [(f" {number}", "accent"), (f" {title} ", "muted")])
-                for number, (name, title) in enumerate(TABS.items(), 1)
-            ],
-        )
+        pad = " " * (width >= _ROOMY)
+        buttons: list[tuple[str, Line]] = []
+        for number, (name, title) in enumerate(TABS.items(), 1):
+            styles = ("key selected",) * 2 if name == tab else ("accent", "muted")
+            face = zip((f"{pad}{number}", f"{pad}{title}{pad}"), styles, strict=True)
+            buttons.append((str(number), [" " * (not pad), *face]))
+        tabs = self._row(1, buttons)
         state = workspace.source.state
         moment = workspace.source.moment if tab in WATCHING else state.now
-        status = [*_condition(workspace), " "]
+        status = [("read-only  " * workspace.read_only, "muted"), *_condition(workspace), " "]
         identity = _identity(state, state.policy_at(moment), width - width_of(status) - 2)
         doing = [*fitting(width - width_of(tabs) - 2, _activities(workspace)), " "]
         self.show([_spread([" ", *identity], status, width), _spread(tabs, doing, width)])
@@ -105,10 +106,11 @@ class SeekBar(Canvas):
         width = self.app.size.width
         left = f" {'▶' if replay.playing else '‖'} {replay.speed:g}× ".ljust(9)
         right = f" {elapsed(replay.position)} / {elapsed(replay.timeline.length)} "
-        caption = replay.timeline.trial_at(moment)
-        room = (
-            width - len(left) - len(right) - (min(width // 2, 60) if replay.timeline.trials else 0)
-        )
+        timeline = replay.timeline
+        caption, kept = timeline.trial_at(moment), min(width // 2, 60) * bool(timeline.trials)
+        if timeline.by_the_clock:
+            right += f" {date_and_time(timeline.unix_at(moment))} "
+        room = width - len(left) - len(right) - kept
         self._track = (len(left), room)
         progress = progress_bar(replay.position / (replay.timeline.length or 1), room, "accent")
         self.show([[(left, "key"), *progress, right, (caption, "muted")]])
@@ -137,7 +139,7 @@ class KeyHints(Buttons):
                 face: Line = [" ", (key, "key"), (f" {does} ", "muted")]
                 faces.setdefault(binding.action, (binding.key, face))
         last = [faces.pop(action) for action in ("help", "quit") if action in faces]
-        shown = list(faces.values())
+        shown = [faces[action] for action in sorted(faces, key=_FIRST_TO_GO.__contains__)]
         while shown and sum(width_of(face) for _, face in shown + last) > self.app.size.width:
             (last if len(last) > 1 else shown).pop()
         self.show([self._row(0, shown + last)])
@@ -150,7 +152,7 @@ def _identity(state: State, policy: Mapping[str, Any], width: int) -> Line:
     device = boot.device
     if boot.simulated:
         model = model.removeprefix("simulated:")
-    if width < 110:
+    if width < _ROOMY:
         model = model.rstrip("/").rpartition("/")[2]
     longest = max(width // 3, 24)
     model = model if len(model) <= longest else model[: longest - 1] + "…"
@@ -169,17 +171,18 @@ def _condition(workspace: Workspace) -> Line:
     source = workspace.source
     state = source.state
     if state.link.state in ("connecting", "loading"):
-        return [(f"○ {state.link.state.upper()}", "bold pressure")]
+        return [(f"○ {state.link.state.upper()}", "bold muted")]
     if state.link.state == "lost":
-        age = f" {rough_time(time.monotonic() - source.last_update)}" if state.boot else ""
-        return [(f"✗ DISCONNECTED{age}", "bold failure")]
+        return [(f"✗ DISCONNECTED {rough_time(source.age_s)}", "bold failure")]
+    if source.stale:
+        return [(f"○ STALE {rough_time(source.age_s)}", "bold pressure")]
     occupancy = state.occupancy()
     work = ("-" if occupancy.running is None else "IDLE", "muted")
-    if occupancy.running or occupancy.waiting:
+    if occupancy.running or occupancy.waiting or state.step_in_progress():
         work = ("BUSY", "bold")
     if source.replay:
         return [work, (f"  ▶ REPLAY {source.replay.timeline.run.run_id}", "key")]
-    return [work, ("  ‖ PAUSED", "bold pressure") if source.paused else ("  ● LIVE", "bold ok")]
+    return [work, ("  ‖ PAUSED", "key") if source.paused else ("  ● LIVE", "bold ok")]
 
 
 def _activities(workspace: Workspace) -> list[Line]:
@@ -190,9 +193,7 @@ def _activities(workspace: Workspace) -> list[Line]:
         doing.append([("demo", "accent")])
     if recording := workspace.recording:
         if recording.problem:
-            doing.insert(0, [("not recording", "bold failure")])
+            doing.insert(0, [("no rec", "bold failure")])
         elif recording.run_id is not None:
             doing.append([(f"rec {recording.run_id}", "muted")])
-    if workspace.read_only:
-        doing.append([("read-only", "muted")])
     return doing

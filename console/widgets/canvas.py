@@ -1,6 +1,6 @@
 """Lines of styled text that repaint only where they changed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich.console import Console
 from rich.segment import Segment
@@ -18,6 +18,11 @@ from recipes.reports.render.lines import Line, Part, wrapped
 def hint(text: str) -> list[Part]:
     """A muted line in which each `key` in backticks stands out. Not for users' text."""
     return [(words, "key" if i % 2 else "muted") for i, words in enumerate(text.split("`"))]
+
+
+def labelled(facts: Mapping[str, Line]) -> list[Line]:
+    """A line for each fact that is not empty, after its name. Wrap them with an indent of 9."""
+    return [[(name.ljust(9), "muted"), *parts] for name, parts in facts.items() if parts]
 
 
 def to_strip(line: Line, width: int, base: Style, console: Console) -> Strip:

@@ -6,10 +6,13 @@ from dataclasses import replace
 from console.widgets.timeline import MARK_GLYPHS
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.reasons import meaning
+from engine_bridge.protocol.status import StepInProgress
 from engine_bridge.support.display import byte_size, milliseconds, number, rough_time, whole_percent
+from recipes.monitor.findings import step_load
 from recipes.monitor.state import State
 from recipes.monitor.view import LATENCY_WINDOW_S, Frame
-from recipes.reports.render.lines import Line, progress_bar, wrapped
+from recipes.reports.document import FIGURE_COLOURS, STATE_COLOURS
+from recipes.reports.render.lines import Line, progress_bar, sized, wrapped
 
 _MARKS_SHOWN = 6
 _REASONS_SHOWN = 3
@@ -27,8 +30,7 @@ def step_in_focus(frame: Frame) -> StepEvent | None:
 
 def step_pieces(step: StepEvent, state: State) -> list[Line]:
     """What a step carried and why, with the most telling part first."""
-    carried = [f"{step.prefill_tokens:,} prompt tok"] if step.prefill_tokens else []
-    carried += [f"{step.decode_reqs} decoding"] if step.decode_reqs else []
+    carried = step_load(step)
     if step.draft_tokens:
         carried.append(f"{step.accepted_tokens}/{step.draft_tokens} drafts kept")
     pieces: list[Line] = [
@@ -48,13 +50,24 @@ def step_pieces(step: StepEvent, state: State) -> list[Line]:
     return [*pieces, [(meaning(step.reason), "muted")]] if step.reason else pieces
 
 
+def running_pieces(step: StepInProgress, state: State) -> list[Line]:
+    kind = step.step_class
+    pieces: list[Line] = [
+        [(f"{kind}, {milliseconds(step.elapsed_ms)} so far", f"bold {kind}")],
+        [" + ".join(step_load(step))],
+    ]
+    return pieces + [[(f"replica {step.replica}", "muted")]] * (len(state.replicas) > 1)
+
+
 def details(frame: Frame, width: int, clock: Clock) -> list[Line]:
+    # These figures are not kept over time, so they do not follow the cursor.
+    now = " · now" * (frame.cursor is not None)
     sections = {
-        "Replicas": _replicas(frame),
+        f"Replicas{now}": _replicas(frame),
         f"Why prompts got their budget · {rough_time(LATENCY_WINDOW_S)}": _reasons(frame, width),
-        "KV pool by group": _groups(frame, width),
+        f"KV pool by group{now}": _groups(frame, width),
         f"Drafts · {rough_time(LATENCY_WINDOW_S)}": _drafts(frame),
-        "GPU": _gpus(frame.state, width),
+        f"GPU{now if frame.state.is_live else ' · at the start'}": _gpus(frame.state, width),
         "Changes": _marks(frame.state, width, clock),
         "Engine": _engine(frame.state, width),
         "Requests now": _requests(frame, width),  # last, since its length changes
@@ -93,7 +106,7 @@ def _reasons(frame: Frame, width: int) -> Iterator[Line]:
         yield [("No prompt has competed with a decode.", "muted")]
         return
     for reason in sorted(times, key=times.__getitem__, reverse=True)[:_REASONS_SHOWN]:
-        part = (f"{whole_percent(times[reason] / whole):>5} ", "accent")
+        part = (f"{whole_percent(times[reason] / whole):>5} ", "bold")
         yield from wrapped([part, meaning(reason) or "not reported"], width, 6)
 
 
@@ -111,7 +124,7 @@ def _groups(frame: Frame, width: int) -> Iterator[Line]:
         blocks = used[place] if place < len(used) else 0
         name, count = f"{group.kind} ×{group.layers}".ljust(14), f" {blocks:,}/{total:,} blocks"
         room = min(width - len(name) - len(f" {total:,}/{total:,} blocks"), 40)
-        yield [name, *progress_bar(blocks / (total or 1), room, "accent"), count]
+        yield [name, *progress_bar(blocks / (total or 1), room, FIGURE_COLOURS["other"]), count]
     waste = sum(group.padding_bytes for group in state.status.kv_groups)
     retractions = number(state.measured("retracted", frame.lately.sums.retractions))
     text = f"{rough_time(LATENCY_WINDOW_S)}: {whole_percent(frame.cache_hit_rate)} cache hits, "
@@ -129,9 +142,9 @@ def _gpus(state: State, width: int) -> Iterator[Line]:
     for gpu in state.status.gpus if state.status else ():
         memory = f" {byte_size(gpu.memory_used_bytes)}/{byte_size(gpu.memory_total_bytes)}"
         power = "-" if gpu.power_watts is None else f"{gpu.power_watts:.0f} W"
-        yield [gpu.name, (f"  {whole_percent(gpu.utilization)} busy  {power}", "accent")]
+        yield [gpu.name, f"  {whole_percent(gpu.utilization)} busy  {power}"]
         held = gpu.memory_used_bytes / (gpu.memory_total_bytes or 1)
-        yield ["memory ", *progress_bar(held, min(width - 28, 40), "accent"), memory]
+        yield ["memory ", *progress_bar(held, min(width - 28, 40), "ink"), memory]
 
 
 def _requests(frame: Frame, width: int) -> Iterator[Line]:
@@ -142,10 +155,10 @@ def _requests(frame: Frame, width: int) -> Iterator[Line]:
         if request.state != "decode":
             done = request.cached_tokens + sum(chunk.tokens for chunk in request.chunks)
             whole, style = request.prompt_tokens, "prefill"
-        name = request.name if len(request.name) <= 16 else "…" + request.name[-15:]
-        state = (f" {request.state:<8.8}", "pressure" if request.state == "queued" else style)
-        progress = progress_bar(done / (whole or 1), min(width - 38, 40), style)
-        yield [name.ljust(16), state, *progress, f" {number(min(done, whole))}/{number(whole)}"]
+        name = sized(request.name, 16, keep_end=True)
+        state = (f" {request.state:<9.9}", STATE_COLOURS.get(request.state, "muted"))
+        progress = progress_bar(done / (whole or 1), min(width - 39, 40), style)
+        yield [name, state, *progress, f" {number(min(done, whole))}/{number(whole)}"]
     if len(shown) > _REQUESTS_SHOWN:
         yield [(f"and {len(shown) - _REQUESTS_SHOWN:,} more", "muted")]
 

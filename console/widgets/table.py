@@ -4,14 +4,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-from rich.cells import cell_len, set_cell_size
 from textual import events
 from textual.binding import Binding, BindingType
 from textual.message import Message
 
 from console.widgets.canvas import Canvas
-from engine_bridge.support.display import printable
-from recipes.reports.render.lines import Line, Part, wrapped
+from recipes.reports.render.lines import Line, Part, sized, wrapped
 
 Row = TypeVar("Row")
 
@@ -158,9 +156,5 @@ class ListTable(Canvas, Generic[Row], can_focus=True):
 
     def _cell(self, part: Part, width: int, column: ListColumn[Row]) -> tuple[str, str]:
         text, style = (part, "") if isinstance(part, str) else part
-        text = printable(text[:400])
-        if (room := width - cell_len(text)) < 0:
-            way = -1 if column.is_name else 1
-            text, room = (set_cell_size(text[::way], width - 1) + "…")[::way], 0
-        padded = " " * room + text if column.right else text + " " * room
+        padded = sized(text, width, keep_end=column.is_name, right=column.right)
         return padded + " " * self._gap, style

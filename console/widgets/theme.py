@@ -15,7 +15,7 @@ def _theme(name: str, dark: bool) -> Theme:
     return Theme(
         name=name,
         dark=dark,
-        primary=colour["decode"],
+        primary=colour["accent"],
         accent=colour["accent"],
         warning=colour["pressure"],
         error=colour["failure"],

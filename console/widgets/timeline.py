@@ -1,14 +1,15 @@
 """Steps over time. Each column shows its longest step, so no zoom hides a spike."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from textual import events
 from textual.message import Message
 
 from console.widgets.canvas import Canvas
-from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.updates import Mark
+from recipes.monitor.view import Frame
 from recipes.reports.render.axes import round_up, time_label
 from recipes.reports.render.lines import Line, join_cells
 from recipes.reports.render.text_plot import GUTTER, y_axis
@@ -17,9 +18,16 @@ CLASS_GLYPHS = {"decode": "·", "prefill": "p", "stall": "S"}
 MARK_GLYPHS = {"policy": "◆", "start": "»", "gap": "?"}
 
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
+_UNFINISHED = " " + "▒" * 8
 _TICK_EVERY = 20
 
 Cells = list[tuple[str, str]]
+
+
+class _Bar(NamedTuple):
+    ms: float = 0.0
+    kind: str = ""
+    glyphs: str = _EIGHTHS
 
 
 class Timeline(Canvas):
@@ -42,37 +50,44 @@ class Timeline(Canvas):
         self.app.simulate_key("minus")
 
 
-def step_bars(
-    columns: Sequence[TimeBucket | None], height: int, marks: Mapping[int, Mark], cursor: int | None
-) -> list[Line]:
+def step_bars(frame: Frame, height: int) -> list[Line]:
     """`height` rows of bars, then a row that names each column's class without colour."""
-    steps = [column.longest if column else None for column in columns]
-    top = round_up(max((step.duration_ms for step in steps if step), default=0))
-    bars = [
-        (max(round(step.duration_ms / top * height * 8), 1), step.step_class) if step else (0, "")
-        for step in steps
-    ]
+    bars, cursor = _bars(frame), frame.cursor
+    longest = max(bar.ms for bar in bars)
+    top = round_up(longest)
+    heights = [max(round(bar.ms / top * height * 8), 1) if bar.kind else 0 for bar in bars]
     grid: list[Cells] = [
         [
-            (_EIGHTHS[min(eighths - floor, 8)], kind) if eighths > floor else (" ", "")
-            for eighths, kind in bars
+            (bar.glyphs[min(eighths - floor, 8)], bar.kind) if eighths > floor else (" ", "")
+            for eighths, bar in zip(heights, bars, strict=True)
         ]
         for floor in range((height - 1) * 8, -1, -8)
     ]
     kinds = [
-        "stall" if c and c.longest_stall else k for c, (_, k) in zip(columns, bars, strict=True)
+        "stall" if column and column.longest_stall else bar.kind
+        for column, bar in zip(frame.columns, bars, strict=True)
     ]
     grid.append([(CLASS_GLYPHS.get(kind, " "), kind) for kind in kinds])
-    for x, mark in marks.items():
+    for x, mark in frame.marks.items():
         _draw_mark(grid, x, mark)
     if cursor is not None:
         for row in grid:
             glyph, style = row[cursor]
             row[cursor] = ("│" if glyph == " " else glyph, f"{style} selected")
-    labels = {height - 1: "0", 0: time_label(top)} if any(steps) else {}
-    if any(steps) and height >= 7:
+    labels = {height - 1: "0", 0: time_label(top)} if longest else {}
+    if longest and height >= 7:
         labels[height // 2] = time_label(top * (1 - (height // 2) / height))
     return [[*y_axis(labels.get(y)), *join_cells(row)] for y, row in enumerate(grid)]
+
+
+def _bars(frame: Frame) -> list[_Bar]:
+    steps = (column and column.longest for column in frame.columns)
+    bars = [_Bar(step.duration_ms, step.step_class) if step else _Bar() for step in steps]
+    if running := frame.running_step:
+        unfinished = _Bar(running.elapsed_ms, running.step_class, _UNFINISHED)
+        first = frame.place_of(frame.state.time_of(running)) or 0
+        bars[first:] = [max(bar, unfinished) for bar in bars[first:]]
+    return bars
 
 
 def time_axis(

@@ -6,13 +6,15 @@ from typing import NamedTuple
 from engine_bridge.support.display import milliseconds, number, rough_time, whole_percent
 from engine_bridge.telemetry.histogram import Histogram
 from recipes.monitor.series import column_of
-from recipes.monitor.view import LATENCY_WINDOW_S, Frame
+from recipes.monitor.view import LATENCY_WINDOW_S, Frame, Reading
+from recipes.reports.document import FIGURE_COLOURS
 from recipes.reports.render.axes import percent_label, round_up, tick_label, time_label
 from recipes.reports.render.lines import Line
 from recipes.reports.render.text_plot import DOTTED, Curve
 
 _SHARE_COLUMNS = 12  # one step is all prefill or none, so a share needs several
 NOT_REPORTED: Line = [("not reported", "muted")]
+_NONE_LATELY: Line = [(f"none in the last {rough_time(LATENCY_WINDOW_S)}", "muted")]
 
 
 class Trend(NamedTuple):
@@ -29,48 +31,56 @@ def throughput(frame: Frame) -> Trend:
     if frame.last_column >= column_of(frame.state.now, frame.view.zoom):
         values[-1] = None  # that column is still filling
     figures: list[Line] = [
-        [(f"{number(output)} out", "decode")],
-        [(f"{number(prompt)} prompt", "prefill")],
+        [(f"{number(output)} out", FIGURE_COLOURS["output"])],
+        [(f"{number(prompt)} prompt", FIGURE_COLOURS["prompt"])],
     ]
-    if output is None and prompt is None:
+    if output is None and prompt is None and not frame.sampled("output_tokens_total").known:
         return Trend("Tokens a second", [NOT_REPORTED], [])
     if (kept := frame.lately.sums.acceptance_rate) is not None:
-        figures.append([(f"{whole_percent(kept)} drafts kept", "accent")])
+        figures.append([(f"{whole_percent(kept)} drafts kept", "muted")])
     if ended := sum(frame.lately.outcomes.values()):
         figures.append([(f"{number(ended / LATENCY_WINDOW_S)} req/s", "muted")])
-    return Trend("Throughput · tok/s", figures, [] if output is None else [Curve(values, "decode")])
+    curves = [] if output is None else [Curve(values, FIGURE_COLOURS["output"])]
+    return Trend("Throughput · tok/s", figures, curves)
 
 
 def ttft(frame: Frame) -> Trend:
     longest = frame.values(lambda column: column.ttft.longest)
-    curves = [Curve(longest, "prefill", DOTTED, joined=False)]
+    curves = [Curve(longest, FIGURE_COLOURS["ttft_tail"], DOTTED, joined=False)]
     return _latency(frame, "ttft", frame.lately.ttft, curves)
 
 
 def itl(frame: Frame) -> Trend:
-    longest = Curve(frame.values(lambda column: column.itl.longest), "stall")
-    median = Curve(frame.values(lambda column: column.itl.percentile(0.5)), "decode")
+    longest = Curve(frame.values(lambda column: column.itl.longest), FIGURE_COLOURS["itl_tail"])
+    median = Curve(
+        frame.values(lambda column: column.itl.percentile(0.5)), FIGURE_COLOURS["itl_median"]
+    )
     return _latency(frame, "itl", frame.lately.itl, [longest, median])
 
 
 def _latency(frame: Frame, name: str, latencies: Histogram, curves: list[Curve]) -> Trend:
-    """The tail's figures take the first curve's colour, and the median the last one's."""
     if frame.state.sampled:
-        title = f"{name.upper()} · /metrics"
-        told = [frame.sampled_bound(f"{name}_{level}_ms") for level in ("p50", "p99")]
-        if all(value is None for value, _ in told):
-            return Trend(title, [NOT_REPORTED], curves, time_label)
-        texts = [("over " if over else "") + milliseconds(value) for value, over in told]
+        told = [frame.sampled(f"{name}_{level}_ms") for level in ("p50", "p99")]
+        title = f"{name.upper()} · {_age(told[0]) or '/metrics'}"
+        if not told[0].known:
+            lacking = frame.state.lacks(f"{name}_p50_ms")
+            return Trend(title, [NOT_REPORTED if lacking else _NONE_LATELY], curves, time_label)
+        texts = ["over " * each.at_least + milliseconds(each.value) for each in told]
     else:
         title = f"{name.upper()} · {rough_time(LATENCY_WINDOW_S)} · n {number(latencies.count)}"
         found = (latencies.percentile(0.5), latencies.percentile(0.99), latencies.longest)
         texts = [milliseconds(value) for value in found]
-    styles = {"p50": curves[-1].style, "p99": curves[0].style, "max": curves[0].style}
+    median, tail = FIGURE_COLOURS[f"{name}_median"], FIGURE_COLOURS[f"{name}_tail"]
+    styles = {"p50": median, "p99": tail, "max": tail}
     figures: list[Line] = [
         [(f"{level} ", "muted"), (text, style)]
         for (level, style), text in zip(styles.items(), texts, strict=False)
     ]
     return Trend(title, figures, curves, time_label)
+
+
+def _age(reading: Reading) -> str:
+    return f"{rough_time(reading.age_s)} old" if reading.age_s else ""
 
 
 def queue(frame: Frame) -> Trend:
@@ -83,30 +93,34 @@ def queue(frame: Frame) -> Trend:
         else f"{number(occupancy.running)} running"
     )
     figures: list[Line] = [
-        [(taken, "decode")],
+        [(taken, FIGURE_COLOURS["running"])],
         [(f"{number(occupancy.waiting)} waiting", "pressure" if occupancy.waiting else "muted")],
     ]
     status = frame.state.status
-    if status and status.oldest_wait_s and frame.cursor is None:
+    if status and status.oldest_wait_s and frame.state.is_live and frame.cursor is None:
         whose = f" (priority {status.oldest_wait_priority})" * bool(status.oldest_wait_priority)
         figures.append([(f"oldest {milliseconds(status.oldest_wait_s * 1000)}{whose}", "pressure")])
     most = max(filter(None, (*running, *waiting)), default=0)
     top = seats if seats and most <= seats else round_up(most)
-    curves = [Curve(running, "decode"), Curve(waiting, "pressure", DOTTED)]
+    curves = [
+        Curve(running, FIGURE_COLOURS["running"]),
+        Curve(waiting, FIGURE_COLOURS["waiting"], DOTTED),
+    ]
     return Trend("Seats and queue", figures, curves, top=top)
 
 
 def kv_use(frame: Frame) -> Trend:
     use = frame.occupancy.kv_use
     retractions = frame.lately.sums.retractions
-    used: Line = [(f"{whole_percent(use)} used", "pressure" if (use or 0) >= 0.9 else "accent")]
+    colour = FIGURE_COLOURS["other"]
+    used: Line = [(f"{whole_percent(use)} used", "pressure" if (use or 0) >= 0.9 else colour)]
     figures: list[Line] = [NOT_REPORTED if use is None and frame.cursor is None else used]
     figures.append([(f"{whole_percent(frame.cache_hit_rate)} hits", "muted")])
     if retractions:
         figures.insert(1, [(f"{retractions} retracted", "failure")])
     values = frame.values(lambda column: column.occupancy.kv_use)
     top = min(round_up(max(filter(None, values), default=1)), 1)
-    return Trend("KV pool", figures, [Curve(values, "accent")], percent_label, max(top, 0.01))
+    return Trend("KV pool", figures, [Curve(values, colour)], percent_label, max(top, 0.01))
 
 
 def prefill_share(frame: Frame) -> Trend:
@@ -126,7 +140,7 @@ def prefill_share(frame: Frame) -> Trend:
         [(f"{whole_percent(wanted)} wanted" if wanted or setting else "no target", "muted")],
     ]
     targets = frame.values(lambda column: column.target_share)
-    curves = [Curve(targets, "muted", DOTTED), Curve(realised, "prefill")]
+    curves = [Curve(targets, "accent", DOTTED), Curve(realised, "prefill")]
     return Trend(title, figures, curves, percent_label, 1.0)
 
 

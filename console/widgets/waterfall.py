@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from engine_bridge.support.display import milliseconds
 from engine_bridge.telemetry.lives import Period, RequestLife, StallStep
+from recipes.reports.document import STATE_COLOURS
 from recipes.reports.render.lines import Line, join_cells
 
 _NAME, _SUMMARY = 10, 22
@@ -17,11 +18,11 @@ def waterfall(
     room = max(width - _NAME - _SUMMARY - 2, 10)
     retracted = request.spans("retracted", now)
     phases = [
-        ("queue", "muted", request.spans("queued", now), ""),
+        ("queue", STATE_COLOURS["queued"], request.spans("queued", now), ""),
         ("prefill", "prefill", request.chunks, "chunk"),
         ("decode", "decode", request.spans("decode", now), ""),
         ("stalled", "stall", [Period(stall.start, stall.end) for stall in stalls], "step"),
-        ("retracted", "failure", retracted, "time"),
+        ("retracted", STATE_COLOURS["retracted"], retracted, "time"),
     ]
     lines: list[Line] = []
     for name, style, spans, noun in phases:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine_bridge.protocol.events import Event
 from engine_bridge.protocol.samples import Sample
@@ -58,6 +59,13 @@ class Boot(Struct, kw_only=True):
         """The first time on the boot's clock that is dated `unix_time` or later."""
         times = ((max(unix_time - origin, start), end) for start, end, origin in self.epochs)
         return next((time for time, end in times if time < end), math.inf)
+
+    def dated(self, since: float, origin: float) -> Self:
+        """The boot, with its times from `since` on counted from the Unix time `origin`."""
+        if abs(self.origin_at(math.inf) - origin) < CLOCK_SLACK_S:
+            return self
+        earlier = [jump for jump in self.clock_jumps if jump[0] < since]
+        return replace(self, clock_jumps=[*earlier, (since, origin)])
 
     @property
     def how_to_get_steps(self) -> str:

@@ -79,6 +79,11 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     def step_class(self) -> StepClass:
         return step_class(self.prefill_tokens, self.decode_reqs)
 
+    @property
+    def largest_prefill(self) -> PrefillSpan | None:
+        """The prompt to blame for a stall. A short one may be ahead of it in the step."""
+        return max(self.prefills, key=lambda span: span.tokens, default=None)
+
 
 # Empty values for the fields of a step that are not known, or not yet.
 STEP_PLACEHOLDERS: dict[str, Any] = {

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from engine_bridge.protocol.control import Lease
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.events import StepClass, StepEvent, step_class
 from engine_bridge.protocol.options import precision_text
 from engine_bridge.protocol.policy import Ceilings, Policy, spell
 
@@ -44,6 +44,10 @@ class StepInProgress(Struct, kw_only=True):
     @classmethod
     def of(cls, step: StepEvent) -> Self:
         return convert(step, cls, from_attributes=True)
+
+    @property
+    def step_class(self) -> StepClass:
+        return step_class(self.prefill_tokens, self.decode_reqs)
 
     def at(self, now: float) -> Self:
         return replace(self, elapsed_ms=max(0.0, now - self.started_at) * 1000)

@@ -46,6 +46,12 @@ class TokenGap(Struct, kw_only=True):
         return self.time - self.gap_ms / 1000
 
     @property
+    def by_size(self) -> list[tuple[PrefillSpan, str]]:
+        """Each prompt with its name, the largest first."""
+        named = zip(self.prompts, self.prompt_names, strict=True)
+        return sorted(named, key=lambda pair: -pair[0].tokens)
+
+    @property
     def filled_by(self) -> str:
         """The cause in plain words."""
         before_step = milliseconds(self.gap_ms - self.step_ms)

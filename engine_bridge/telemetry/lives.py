@@ -27,7 +27,7 @@ class StallStep(NamedTuple):
     end: float
     replica: int
     tokens: int
-    prompts: tuple[str, ...]
+    prompt: str  # the id of the largest
     reason: str
 
     @property
@@ -211,13 +211,13 @@ class RequestLives:
         gap_ms = token_gap_ms(counters.last_step, step)
         counters.tokens += step.decode_tokens / step.decode_reqs if step.accepted_tokens else 1
         counters.last_step = step
-        if not step.prefills:
+        if not (largest := step.largest_prefill):
             return Waits(gap_ms, ())
         start, end = self.origin + step.started_at, self.origin + step.time
         if step.step_class == "stall":
             counters.stalled_ms += step.duration_ms
-            prompts = tuple(span.request_id for span in step.prefills)
-            stall = StallStep(start, end, step.replica, step.prefill_tokens, prompts, step.reason)
+            prompt = largest.request_id
+            stall = StallStep(start, end, step.replica, step.prefill_tokens, prompt, step.reason)
             self._stalls.append(stall)
         counters.last_prompt = step.prefills[0].request_id
         if passed := self.live.get(step.passed_id or ""):

@@ -64,6 +64,11 @@ class Alerter:
         self._last_held.clear()
         self.state.apply(Begin(boot, 0.0))
 
+    def date(self, since: float, origin: float) -> None:
+        """As `Boot.dated`, for the alerts that begin from now on."""
+        assert self.state.boot
+        self.state.boot = self.state.boot.dated(since, origin)
+
     def feed(self, events: Sequence[AnyEvent], missed: int = 0) -> None:
         if missed and events:  # requests that seem open may have ended unseen
             self.state.requests.lose_track(events[0].time)
@@ -168,7 +173,7 @@ class Alerter:
         episode.alert = replace(
             alert,
             boot_id=self.state.boot.boot_id,
-            unix_time=self.state.boot.started_unix + earlier.started_at,
+            unix_time=self.state.boot.unix_time(earlier.started_at),
             started_at=earlier.started_at,
             first_seq=max(earlier.first_seq, 1),
             seen_at=float(second),

@@ -68,9 +68,8 @@ def _longest_gap(state: State, moment: float, seconds: float) -> str:
         why = f"{retractions:,} retractions" if retractions else "a pause between steps"
         return f"{why} made a token gap of {milliseconds(gap_ms)}"
     took = milliseconds(step.duration_ms)
-    if not step.prefills:
+    if not (largest := step.largest_prefill):
         return f"a step of {step.decode_reqs:,} decodes took {took}"
-    largest = max(step.prefills, key=lambda span: span.tokens)
     life = state.requests.find(largest.request_id)
     whose = f"{_who(life)}, a prompt of {life.prompt_tokens:,}," if life else largest.request_id
     return f"{largest.tokens:,} tokens of {whose} held {step.decode_reqs:,} decodes up for {took}"

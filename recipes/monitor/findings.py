@@ -1,27 +1,30 @@
 """What is wrong now, in plain words, each with the policy change that might mend it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from math import ceil
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from engine_bridge.protocol.policy import PACING_OFF, spell_assignments
+from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.policy import spell_assignments
+from engine_bridge.protocol.status import StepInProgress
 from engine_bridge.support.display import milliseconds, number
 from recipes.monitor.buckets import TimeBucket
+from recipes.monitor.remedies import LONG_GAP_RATIO, pacing_off, smaller_chunk, stall_remedy
 from recipes.monitor.state import State
 
 WINDOW_S = 15.0
 _SLICES = 3
 
 STARVED_STALL_SHARE = 0.1  # of the time in which requests were decoding
-STARVED_GAP_RATIO = 4.0  # the longest stall step against the usual token gap
 STARVED_PREFILL_SHARE = 0.15
 THRASHING_RETRACTIONS = 2
 FULL_POOL = 0.85
 GROWING_BY = 3  # waiting requests, over the window
-SMALLEST_CHUNK = 64
-USUAL_GAPS_A_STEP = 3
 BEHIND_LONG_MS = 1000
+NOTICEABLE_GAP_MS = 100
+LONG_STEP_MS = 1000
+
+LONG_STALL = "Long stall"
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Finding:
     evidence: str
     remedy: dict[str, Any] = field(default_factory=dict)
     severity: Literal["pressure", "failure"] = "pressure"
+    time: float | None = None  # of the one step that it is about, if it is about one
 
     @property
     def assignments(self) -> str:
@@ -41,6 +45,8 @@ class _Recent:
     """What each rule looks at: the last WINDOW_S seconds, whole and in slices."""
 
     state: State
+    moment: float
+    replica: int | None
     policy: dict[str, Any]
     whole: TimeBucket
     slices: list[TimeBucket]  # oldest first
@@ -69,10 +75,46 @@ def findings(state: State, moment: float, replica: int | None = None) -> list[Fi
     """The findings over the seconds before `moment`, the gravest first."""
     series, length = state.series(replica), WINDOW_S / _SLICES
     slices = [series.window(moment - length * back, length) for back in reversed(range(_SLICES))]
-    recent = _Recent(
-        state, state.policy_at(moment), TimeBucket.of(slices), slices, state.seats(moment, replica)
-    )
+    policy, seats = state.policy_at(moment), state.seats(moment, replica)
+    recent = _Recent(state, moment, replica, policy, TimeBucket.of(slices), slices, seats)
     return [finding for rule in _RULES for finding in rule(recent)]
+
+
+def stall_at(state: State, step: StepEvent, moment: float, replica: int | None) -> Finding:
+    """One stall step, however short, against the seconds before `moment`."""
+    return _stall(state, step, moment, state.series(replica).window(moment, WINDOW_S))
+
+
+def long_stall(state: State, step: StepEvent, moment: float, replica: int | None) -> Finding | None:
+    if step.duration_ms < NOTICEABLE_GAP_MS:
+        return None
+    around = state.series(replica).window(moment, WINDOW_S)
+    return _stall(state, step, moment, around) if _is_long(step.duration_ms, around) else None
+
+
+def step_load(step: StepEvent | StepInProgress) -> list[str]:
+    prompt = [f"{step.prefill_tokens:,} prompt tok"] if step.prefill_tokens else []
+    return prompt + ([f"{step.decode_reqs} decoding"] if step.decode_reqs else [])
+
+
+def _is_long(gap_ms: float, around: TimeBucket) -> bool:
+    return gap_ms >= max(NOTICEABLE_GAP_MS, LONG_GAP_RATIO * (around.itl.percentile(0.1) or 0))
+
+
+def _among(gap_ms: float, around: TimeBucket) -> str:
+    usual = around.itl.percentile(0.5) or gap_ms
+    return milliseconds(gap_ms) + f" among gaps of {milliseconds(usual)}" * (usual < gap_ms * 0.9)
+
+
+def _stall(state: State, step: StepEvent, moment: float, around: TimeBucket) -> Finding:
+    time = min(state.time_of(step), moment)
+    prompt = state.requests.find(span.request_id) if (span := step.largest_prefill) else None
+    usual_ms = around.itl.percentile(0.1) or 0.0
+    usual_ms *= usual_ms < step.duration_ms * 0.9  # it may be the only gap known
+    policy = state.policy_at(time + step.duration_ms / 2000)
+    remedy = stall_remedy(step, usual_ms, prompt.prompt_tokens if prompt else 0, policy)
+    evidence = f"{_among(step.duration_ms, around)}, for {step.prefill_tokens:,} prompt tok"
+    return Finding(LONG_STALL, evidence, remedy, time=time)
 
 
 def _replicas_down(recent: _Recent) -> Iterator[Finding]:
@@ -87,7 +129,9 @@ def _failures(recent: _Recent) -> Iterator[Finding]:
         f"{outcomes[name]:.0f} {name}" for name in ("failed", "oom", "rejected") if name in outcomes
     ]
     if bad:
-        remedy = _smaller_chunk(recent, recent.policy.get("chunk")) if "oom" in outcomes else {}
+        remedy = (
+            smaller_chunk(recent.policy, recent.policy.get("chunk")) if "oom" in outcomes else {}
+        )
         evidence = f"{', '.join(bad)} in {WINDOW_S:.0f} s"
         yield Finding("Requests are failing", evidence, remedy, "failure")
 
@@ -98,28 +142,48 @@ def _thrashing(recent: _Recent) -> Iterator[Finding]:
         yield Finding("KV pool thrashing", f"{count} retractions in {WINDOW_S:.0f} s", remedy)
 
 
-def _decodes_starved(recent: _Recent) -> Iterator[Finding]:
-    whole, policy = recent.whole, recent.policy
+def _no_progress(recent: _Recent) -> Iterator[Finding]:
+    state = recent.state
+    step, occupancy = state.step_in_progress(recent.replica), state.occupancy(recent.replica)
+    if step and step.elapsed_ms >= LONG_STEP_MS and state.time_of(step) <= recent.moment:
+        evidence = f"{milliseconds(step.elapsed_ms)} so far, with {' + '.join(step_load(step))}"
+        remedy = smaller_chunk(recent.policy, step.prefill_tokens) if step.decode_reqs else {}
+        yield Finding("A step is still running", evidence, remedy)
+    if not (state.is_live and state.status and recent.moment >= state.now):
+        return
+    open_requests = (occupancy.running or 0) + (occupancy.waiting or 0)
+    waited = all(part.occupancy.running or part.occupancy.waiting for part in recent.slices[1:])
+    if open_requests and waited and not (step or any(part.class_ms for part in recent.slices[1:])):
+        evidence = f"none in {WINDOW_S * 2 / _SLICES:.0f} s, with {open_requests} open requests"
+        yield Finding("No step is running", evidence, severity="failure")
+    if held := state.status.held:
+        yield Finding("Requests are held", f"{held} wait at the door until a drain ends")
+
+
+def _stalls(recent: _Recent) -> Iterator[Finding]:
+    whole = recent.whole
     if (worst := whole.longest_stall) is None:
         return
     share = whole.sums.stall_total_ms / (whole.sums.decode_ms or 1)
     usual = whole.itl.percentile(0.1) or worst.duration_ms
-    if share < STARVED_STALL_SHARE or worst.duration_ms < STARVED_GAP_RATIO * usual:
+    starved = share >= STARVED_STALL_SHARE and worst.duration_ms >= LONG_GAP_RATIO * usual
+    if not (starved or _is_long(worst.duration_ms, whole)):
         return
-    # paced helps only a prompt of several chunks, and only while nothing waits behind it.
-    several_chunks = worst.prefill_reqs == 1 and worst.prefill_tokens == policy.get("chunk")
-    spanning = (recent.state.requests.find(span.request_id) for span in worst.prefills)
-    long_prompt = any(r and r.prompt_tokens > worst.prefill_tokens for r in spanning)
-    if several_chunks and long_prompt and not worst.waiting and not _pacing(policy):
-        remedy: dict[str, Any] = {"decode_priority": "paced"}
-    elif "step_ms" in policy and _pacing(policy).keys() <= {"decode_priority"}:
-        # Unlike a smaller chunk, it does not slow a prompt that runs alone.
-        step_ms = max(USUAL_GAPS_A_STEP * usual, worst.duration_ms / STARVED_GAP_RATIO)
-        remedy = {"step_ms": ceil(step_ms)}
-    else:
-        remedy = _smaller_chunk(recent, worst.prefill_tokens)
-    evidence = f"stalled {share:.0%} of the time, up to {milliseconds(worst.duration_ms)}"
-    yield Finding("Decodes starved by prefill", evidence, remedy)
+    found = _stall(recent.state, worst, recent.moment, whole)
+    if starved:
+        evidence = f"stalled {share:.0%} of the time, up to {milliseconds(worst.duration_ms)}"
+        found = replace(found, title="Decodes starved by prefill", evidence=evidence)
+    if recent.state.policy_at((found.time or 0) + worst.duration_ms / 2000) != recent.policy:
+        found = replace(found, evidence=f"{found.evidence}, before the switch", remedy={})
+    yield found
+
+
+def _long_gap(recent: _Recent) -> Iterator[Finding]:
+    whole = recent.whole
+    longest, stall = whole.itl.longest or 0, whole.longest_stall
+    explained = stall is not None and longest <= 2 * stall.duration_ms
+    if not (explained or recent.state.sampled) and _is_long(longest, whole):
+        yield Finding("Long token gap", f"{_among(longest, whole)}, and no prompt explains it")
 
 
 def _short_prompts_wait(recent: _Recent) -> Iterator[Finding]:
@@ -131,7 +195,7 @@ def _short_prompts_wait(recent: _Recent) -> Iterator[Finding]:
 
 
 def _prompts_starved(recent: _Recent) -> Iterator[Finding]:
-    share, pacing = recent.whole.sums.prefill_share, _pacing(recent.policy)
+    share, pacing = recent.whole.sums.prefill_share, pacing_off(recent.policy)
     if pacing and recent.queued and share is not None and share < STARVED_PREFILL_SHARE:
         evidence = f"requests wait while prefill gets {share:.0%} of the time"
         yield Finding("Prompts starved by pacing", evidence, pacing)
@@ -155,25 +219,14 @@ def _queue(recent: _Recent) -> Iterator[Finding]:
         yield Finding("Queue growing", f"{waiting[0]} → {waiting[2]} waiting{served}", remedy)
 
 
-def _pacing(policy: dict[str, Any]) -> dict[str, Any]:
-    """The change that would turn pacing off; empty if it is off."""
-    return {key: off for key, off in PACING_OFF.items() if policy.get(key, off) != off}
-
-
-def _smaller_chunk(recent: _Recent, tokens: int | None) -> dict[str, Any]:
-    chunk = recent.policy.get("chunk")
-    if chunk is None or tokens is None:
-        return {}
-    smaller = max(2 ** (tokens.bit_length() - 1) // 4, SMALLEST_CHUNK)
-    return {"chunk": smaller} if smaller < min(chunk, tokens) else {}
-
-
 _RULES: tuple[Callable[[_Recent], Iterator[Finding]], ...] = (
     _replicas_down,
     _failures,
+    _no_progress,
     _thrashing,
     _queue,
     _short_prompts_wait,
-    _decodes_starved,
+    _stalls,
     _prompts_starved,
+    _long_gap,
 )

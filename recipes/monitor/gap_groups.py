@@ -3,13 +3,18 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from engine_bridge.protocol.events import StepEvent
 from engine_bridge.support.times import BootTime
 from engine_bridge.telemetry.gaps import TokenGap
+from engine_bridge.telemetry.percentiles import percentile
+from recipes.monitor.remedies import Change, stall_remedy
 from recipes.monitor.timeline import Segment, time_on
+from storage.db.records import Range
 from storage.history import History
 from storage.inspect.gaps import longest_gaps
 
 GAPS_READ = 120
+_NEARBY_EVENTS = 1000
 
 
 @dataclass
@@ -20,11 +25,11 @@ class GapGroup:
     worst: TokenGap
     time: float  # when the worst gap ended
     count: int
-    names: dict[str, str]  # the client's own id, where it gave one, for each request named
 
     @property
-    def prompt_names(self) -> list[str]:
-        return [self.names[span.request_id] for span in self.worst.prompts]
+    def middle(self) -> float:
+        """Of the step that ended the worst gap."""
+        return self.time - self.worst.step_ms / 2000
 
 
 def gap_groups(
@@ -34,24 +39,33 @@ def gap_groups(
     gaps = _longest(history, segments, window)
     gaps = [gap for gap in gaps if gap.cause != "decode"] or gaps
     found: dict[Hashable, GapGroup] = {}
-    names: dict[tuple[str, str], str] = {}
-
-    def name_of(boot_id: str, request_id: str) -> str:
-        if (boot_id, request_id) not in names:
-            turns = history.events.of_request(boot_id, request_id)
-            names[boot_id, request_id] = (turns and turns[0].client_id) or request_id
-        return names[boot_id, request_id]
-
     for gap in gaps:
-        prompts = [span.request_id for span in gap.prompts]
+        prompts = [span.request_id for span, _ in gap.by_size]
         by_prompt = gap.cause == "prompt" and prompts
         key = (gap.boot_id, gap.cause, prompts[0] if by_prompt else (gap.seq, *gap.delayed))
         if key in found:
             found[key].count += 1
         else:
-            known = {each: name_of(gap.boot_id, each) for each in (*prompts, *gap.delayed)}
-            found[key] = GapGroup(key, gap, time_on(segments, gap.boot_id, gap.time), 1, known)
+            found[key] = GapGroup(key, gap, time_on(segments, gap.boot_id, gap.time), 1)
     return list(found.values())
+
+
+def gap_remedy(history: History, gap: TokenGap) -> Change:
+    """The change that might have shortened a stored gap, under the policy of its time."""
+    events = history.events
+    policy = events.policy_at(gap.boot_id, gap.seq) or {}
+    if gap.cause == "retraction" and policy.get("admission") == "estimate":
+        return {"admission": "reserve"}
+    if gap.cause != "prompt":
+        return {}
+    nearby = Range(gap.boot_id, max(gap.seq - _NEARBY_EVENTS, 1), gap.seq)
+    steps = [each for each in events.scan(nearby) if isinstance(each, StepEvent)]
+    stall = next(step for step in reversed(steps) if step.prefill_tokens == gap.prefill_tokens)
+    usual = sorted(step.duration_ms for step in steps if step.step_class == "decode")
+    prompt = stall.largest_prefill
+    turns = events.of_request(gap.boot_id, prompt.request_id) if prompt else []
+    usual_ms = percentile(usual, 0.1) if usual else 0.0
+    return stall_remedy(stall, usual_ms, turns[0].prompt_tokens if turns else 0, policy)
 
 
 def _longest(

@@ -8,16 +8,17 @@ from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent, policy_changes
 from engine_bridge.protocol.policy import spell
 from engine_bridge.protocol.samples import Sample
-from engine_bridge.protocol.status import Status
+from engine_bridge.protocol.status import Status, StepInProgress
 from engine_bridge.telemetry.lives import RequestLives
 from recipes.monitor.buckets import Occupancy
 from recipes.monitor.series import COLUMNS_KEPT, TimeSeries
-from recipes.monitor.updates import Begin, Link, Mark, Page, Rewind, Skipped, Tick, Update
+from recipes.monitor.updates import Begin, Fresh, Link, Mark, Page, Rewind, Skipped, Tick, Update
 
 ENDED_KEPT = 2000
 STALL_STEPS_KEPT = 10_000
 MARKS_KEPT = 500
 SAMPLES_KEPT = 3600
+STALE_S = 3.0  # older figures show their age
 _QUIET_S = 3.0
 
 Figure = TypeVar("Figure")
@@ -32,14 +33,17 @@ class ReplicaState:
     group_blocks: list[int] = field(default_factory=list)
     used_blocks: int = 0
     error: str | None = None  # why the replica is down
+    begun: StepInProgress | None = None  # it may have ended since
 
 
 class State:
-    """Only `apply` changes it. Times are Unix seconds when live, and from 0 in a replay."""
+    """Only `apply` changes it. Times lie on its feed's axis, which never jumps."""
 
     def __init__(self) -> None:
         self.link = Link("connecting")
         self.seeks_done = 0  # how many of a replay's seeks are complete
+        self.as_of: float | None = None  # when a live server last had nothing newer; see Fresh
+        self.is_live = False  # `status` is kept up to date
         self._clear()
 
     def _clear(self) -> None:
@@ -48,6 +52,7 @@ class State:
         self.policy: dict[str, Any] = {}
         self.now = 0.0
         self.earliest: float | None = None  # the first event's time
+        self.idle_at: float | None = None  # when it was last known to be idle
         self.steps = 0
         self.total = TimeSeries()
         self.replicas: list[ReplicaState] = []
@@ -73,6 +78,11 @@ class State:
                 self.marks.append(update)
             case Tick():
                 self.now, self.seeks_done = update.now, update.seeks_done or self.seeks_done
+                begun = {step.replica: step for step in update.unfinished}
+                for index, replica in enumerate(self.replicas):
+                    replica.begun = begun.get(index)
+            case Fresh():
+                self.as_of = update.moment
             case Link():
                 self.link = update
             case Rewind():
@@ -82,6 +92,26 @@ class State:
     def sampled(self) -> bool:
         """Whether this is another kind of server, known only by its /metrics."""
         return bool(self.samples)
+
+    def lacks(self, field: str) -> bool:
+        """Whether the server has made tokens, and yet no sample of its /metrics has this field."""
+        samples = [sample for _, sample in self.samples]
+        worked = any(sample.output_tokens_per_s or sample.running for sample in samples)
+        return worked and all(getattr(sample, field) is None for sample in samples)
+
+    def time_of(self, step: StepEvent | StepInProgress) -> float:
+        """When a step of the latest boot began."""
+        return self._origin + step.started_at
+
+    def step_in_progress(self, replica: int | None = None) -> StepInProgress | None:
+        """The one that has run longest so far, of that replica or of all."""
+        running = [
+            step.at(self.now - self._origin)
+            for index, each in enumerate(self.replicas)
+            if (step := each.begun) and replica in (None, index) and not each.error
+            if not (last := self.requests.last_step(index)) or last.started_at < step.started_at
+        ]
+        return max(running, key=lambda step: step.elapsed_ms, default=None)
 
     def series(self, replica: int | None) -> TimeSeries:
         known = replica is not None and replica < len(self.replicas)
@@ -143,10 +173,11 @@ class State:
         since, self.now = self.now, max(self.now, self._origin + status.time)
         # Between two idle reports the engine was idle too, so the charts get no hole.
         quiet = status.idle and self.status and self.status.idle and self.now - since < _QUIET_S
-        self.status, self.policy = status, status.policy
+        self.status, self.policy, self.is_live = status, status.policy, True
+        self.idle_at = self.now if status.idle else self.idle_at
         for index, (replica, told) in enumerate(zip(self.replicas, status.replicas, strict=True)):
             replica.running, replica.waiting = told.running, told.waiting
-            replica.used_blocks = told.kv_used_blocks
+            replica.used_blocks, replica.begun = told.kv_used_blocks, told.step_in_progress
             replica.group_blocks = [group.used_blocks for group in told.kv_groups]
             replica.error = None if told.up else told.error or "it stopped answering"
             for series, occupancy in self._occupancies(index):
@@ -197,6 +228,8 @@ class State:
 
     def _on_request(self, event: RequestEvent) -> None:
         request = self.requests.on_event(event)
+        if request.outcome:
+            self._note_if_idle(event.replica, self._origin + event.time)
         if event.phase == "arrival" or (request.retractions and event.phase == "admission"):
             return
         own = self.replicas[event.replica].series if event.replica < len(self.replicas) else None
@@ -208,6 +241,14 @@ class State:
                 bucket.behind_long_ms += self.requests.behind_long_prompt_ms(request)
             elif event.phase == "first_token" and request.ttft_ms is not None:
                 bucket.ttft.add(request.ttft_ms)
+
+    def _note_if_idle(self, index: int, time: float) -> None:
+        """A step counts the requests that it ends, and no step follows the last one's end."""
+        if all(request.replica != index for request in self.requests.live.values()):
+            for replica in self.replicas[index : index + 1]:
+                replica.running = replica.waiting = replica.used_blocks = 0
+                replica.group_blocks = []
+            self.idle_at = self.idle_at if self.requests.live else time
 
     def _on_policy(self, event: PolicyEvent) -> None:
         self._earlier.append((self._origin + event.time, event.before))

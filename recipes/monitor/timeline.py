@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
 from storage.db.records import Range
 from storage.history import History
@@ -16,10 +17,21 @@ _PAUSE_S = 0.5  # between two ranges, so that the eye can tell them apart
 class Segment:
     """A range of stored events, placed on a `State`'s time axis."""
 
+    run_id: int
     span: Range
     start: float
     end: float
     origin: float  # where its boot's clock starts on the axis
+    boot: Boot
+
+    def unix_at(self, time: float) -> float:
+        return self.boot.unix_time(time - self.origin)
+
+
+def segment_at(segments: Sequence[Segment], time: float) -> Segment:
+    if not segments:
+        raise BadInput("nothing is recorded here yet")
+    return segments[max(bisect_right(segments, time, key=lambda segment: segment.start) - 1, 0)]
 
 
 def time_on(segments: Sequence[Segment], boot_id: str, time: float) -> float:
@@ -41,7 +53,10 @@ class RunTimeline:
             if times := history.events.time_span(span):
                 start = self.length + _PAUSE_S * bool(self.segments)
                 self.length = start + times[1] - times[0]
-                self.segments.append(Segment(span, start, self.length, start - times[0]))
+                origin, boot = start - times[0], history.events.boot(span.boot_id)
+                self.segments.append(
+                    Segment(self.run.run_id, span, start, self.length, origin, boot)
+                )
         if not self.segments:
             raise BadInput(
                 f"run {self.run.run_id} holds no steps or samples to replay; "
@@ -53,6 +68,14 @@ class RunTimeline:
             for span in t.ranges[:1]
             if (times := history.events.time_span(span))
         )
+
+    @property
+    def by_the_clock(self) -> bool:
+        """Whether its moments go by the time of day, or else by the time from its start."""
+        return self.run.kind == "recording"
+
+    def unix_at(self, time: float) -> float:
+        return segment_at(self.segments, time).unix_at(time)
 
     @property
     def events_per_s(self) -> float:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from engine_bridge.protocol.boot import AnyEvent, Boot
 from engine_bridge.protocol.events import RequestEvent
-from engine_bridge.protocol.status import Status
+from engine_bridge.protocol.status import Status, StepInProgress
 
 
 class Link(NamedTuple):
@@ -40,6 +40,13 @@ class Tick(NamedTuple):
 
     now: float
     seeks_done: int | None = None  # set once all the events of a replay's seek have been given
+    unfinished: Sequence[StepInProgress] = ()  # the steps that begin before `now` and end after
+
+
+class Fresh(NamedTuple):
+    """All that a live server had at this moment, of `time.monotonic`, has been given."""
+
+    moment: float
 
 
 class Rewind(NamedTuple):
@@ -54,4 +61,4 @@ class Mark(NamedTuple):
     text: str
 
 
-Update = Link | Begin | Page | Skipped | Status | Tick | Mark | Rewind
+Update = Link | Begin | Page | Skipped | Status | Tick | Fresh | Mark | Rewind

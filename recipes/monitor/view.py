@@ -3,14 +3,27 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
+from engine_bridge.protocol.status import StepInProgress
 from recipes.monitor.buckets import Occupancy, TimeBucket
 from recipes.monitor.series import COLUMNS_KEPT, ZOOMS, TimeSeries, column_of
-from recipes.monitor.state import State
+from recipes.monitor.state import STALE_S, State
 from recipes.monitor.updates import Mark
 
 RATE_WINDOW_S = 5.0
 LATENCY_WINDOW_S = 30.0
+_VISIBLE_MS = 500  # a shorter step would end between two redraws
+
+
+class Reading(NamedTuple):
+    value: float | None
+    at_least: bool = False  # it lies past its histogram's last bucket
+    age_s: float = 0.0  # 0 unless it is stale
+
+    @property
+    def known(self) -> bool:
+        return self.value is not None
 
 
 @dataclass
@@ -103,7 +116,8 @@ class Frame:
     def rates(self) -> tuple[float | None, float | None]:
         """Output and prompt tokens a second, over the whole columns of the last few seconds."""
         if self.state.sampled:
-            return self.sampled("output_tokens_per_s"), self.sampled("prompt_tokens_per_s")
+            output, prompt = map(self.sampled, ("output_tokens_per_s", "prompt_tokens_per_s"))
+            return output.value, prompt.value
         end = self.moment - ZOOMS[1]  # the column at the moment itself is still filling
         sums, measured = self.series.window(end, RATE_WINDOW_S).sums, self.state.measured
         return (
@@ -114,28 +128,37 @@ class Frame:
     @property
     def cache_hit_rate(self) -> float | None:
         if self.state.sampled:
-            return self.sampled("cache_hit_rate")
+            return self.sampled("cache_hit_rate").value
         return self.state.measured("cached_tokens", self.lately.sums.cache_hit_rate)
 
     def place_of(self, time: float) -> int | None:
         x = column_of(time, self.view.zoom) - self.last_column + self.view.width - 1
         return x if 0 <= x < self.view.width else None
 
+    def time_at(self, x: int) -> float:
+        """The middle of the column at that index."""
+        return (self.last_column - self.view.width + 1 + x + 0.5) * self.view.column_s
+
     def values(self, value: Callable[[TimeBucket], float | None]) -> list[float | None]:
         return [None if column is None else value(column) for column in self.columns]
 
-    def sampled(self, name: str) -> float | None:
-        """A field of the latest /metrics sample that has it, unless that is old."""
-        return self.sampled_bound(name)[0]
-
-    def sampled_bound(self, name: str) -> tuple[float | None, bool]:
-        """As `sampled`, with whether the value is only a lower bound."""
+    def sampled(self, name: str) -> Reading:
+        """A field of the latest /metrics sample that has it, unless that is very old."""
         for time, sample in reversed(self.state.samples):
             if time < self.moment - LATENCY_WINDOW_S:
                 break
             if time <= self.moment and (value := getattr(sample, name)) is not None:
-                return value, name in sample.lower_bounds
-        return None, False
+                age_s = self.moment - time
+                return Reading(value, name in sample.lower_bounds, age_s * (age_s > STALE_S))
+        return Reading(None)
+
+    @cached_property
+    def running_step(self) -> StepInProgress | None:
+        """The step in progress, if it has run long enough to see, and by the cursor's time."""
+        step = self.state.step_in_progress(self.view.replica)
+        if step is None or step.elapsed_ms < _VISIBLE_MS or self.state.time_of(step) > self.moment:
+            return None
+        return step
 
     def next_stall(self, direction: int) -> float | None:
         """Where the next stretch of stall steps begins, among the columns in memory."""

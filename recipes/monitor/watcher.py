@@ -146,7 +146,9 @@ class Watcher:
                 self._status = None
             last_seq = self._status.last_seq if self._status else page.last_seq
             events = page.events[: bisect_right(page.events, last_seq, key=_seq)]
-            alerter.feed(events, events[0].seq - alerter.seq - 1 if events else 0)
+            if events:
+                alerter.date(events[0].time, page.boot.started_unix)
+                alerter.feed(events, events[0].seq - alerter.seq - 1)
             if later := page.events[len(events) :]:
                 self._unread = EventPage(page.boot, last_seq, later)
                 break

@@ -41,7 +41,7 @@ def replayable(run: StoredRun) -> StoredRun:
     if len(run.stretches) == 1 and first_seq == last.span.first_seq:
         return run
     times = run.history.events.time_span(Range(boot.boot_id, first_seq, last.span.last_seq))
-    since, until = (boot.started_unix + at for at in ((times or (last.start,))[0], last.end))
+    since, until = map(boot.unix_time, ((times or (last.start,))[0], last.end))
     return StoredRun(run.history, f"{run.run_id}@{since:.6f}..{until:.6f}")
 
 

@@ -47,7 +47,7 @@ class Series:
     name: str
     points: list[tuple[float, float]]
     joined: bool = True
-    colour: str = "accent"  # a meaning in render/palette.py
+    colour: str = "ink"  # a meaning in render/palette.py
     marker: str = ""  # its character in a text plot; by default the next unused one
 
 
@@ -94,6 +94,25 @@ Chart = Plot | IntervalChart | StackedBars
 Block = Phrase | Bullets | Command | Table | Chart
 
 PART_COLOURS = ("decode", "prefill", "stall", "muted")  # of a StackedBars' parts, in order
+# A figure or a request's state has the same colour in the console and in every report.
+FIGURE_COLOURS = {
+    "output": "decode",
+    "prompt": "prefill",
+    "ttft_median": "ink",
+    "ttft_tail": "prefill",
+    "itl_median": "decode",
+    "itl_tail": "stall",
+    "running": "ink",
+    "waiting": "pressure",
+    "other": "ink",
+    **{step_class: step_class for step_class in ("decode", "prefill", "stall")},
+}
+STATE_COLOURS = {
+    "queued": "pressure",
+    "prefill": "prefill",
+    "decode": "decode",
+    **dict.fromkeys(("retracted", "failed", "oom", "rejected"), "failure"),
+}
 
 
 def arm_colour(place: int) -> str:

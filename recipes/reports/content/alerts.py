@@ -21,7 +21,7 @@ _ENDINGS = {
 def alert_words(alert: Alert) -> str:
     if alert.ended_unix is None:
         return f"{time_of_day(alert.unix_time)} ALERT {alert.title}: {_why(alert)}"
-    return f"{time_of_day(alert.ended_unix)} ENDED {alert.title}: it {_length(alert)}"
+    return f"{time_of_day(alert.ended_unix)} ENDED {alert.title}: it {how_long(alert)}"
 
 
 def alert_json(alert: Alert) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def alert_list(alerts: Sequence[Alert], most: int, more: str) -> Iterator[Block]
         yield Phrase(f"{len(alerts) - most:,} earlier ones are left out; {more}", "dim")
     if items := [
         Phrase(
-            f"{date_and_time(alert.unix_time)} {alert.title}: {_length(alert)}. {_why(alert)}",
+            f"{date_and_time(alert.unix_time)} {alert.title}: {how_long(alert)}. {_why(alert)}",
             "bad" if alert.severity == "failure" else "plain",
         )
         for alert in alerts[-most:]
@@ -47,7 +47,7 @@ def alert_list(alerts: Sequence[Alert], most: int, more: str) -> Iterator[Block]
         yield Bullets(items)
 
 
-def _length(alert: Alert) -> str:
+def how_long(alert: Alert) -> str:
     if alert.ended_at is None:
         return "has not ended"
     length = milliseconds(1000 * (alert.ended_at - alert.started_at))

@@ -9,13 +9,13 @@ from recipes.reports.content import figures
 from recipes.reports.document import Block, Column, Phrase, Report, Section, Table
 from recipes.stored import StoredRun
 
-_COUNTED = "Stall time counts once for each decoding request that a step with a prompt held up."
+COUNTED = "Stall time counts once for each decoding request that a step with a prompt held up."
 
 
 def clients_report(run: StoredRun, found: Sequence[Client], limit: int) -> Report:
     shown = found[:limit]
     sections = [
-        Section("Load and stall time", [_load_table(shown, found), Phrase(_COUNTED, "dim")]),
+        Section("Load and stall time", [_load_table(shown, found), Phrase(COUNTED, "dim")]),
         Section("Latency, as the engine saw it", [_latency_table(shown)]),
     ]
     return Report(
@@ -67,14 +67,17 @@ def _conclusion(found: Sequence[Client], limit: int) -> Iterator[Block]:
         return
     if len(found) > limit:
         yield Phrase(f"{len(found) - limit:,} more caused less; --limit shows them.", "dim")
+    yield in_a_sentence(found)
+
+
+def in_a_sentence(found: Sequence[Client]) -> Phrase:
     if [client.user for client in found] == [None]:
-        yield Phrase("No request named a user; clients can send `user` in the request's body.")
-    elif caused := sum(client.stall_caused_ms for client in found):
+        return Phrase("No request named a user; clients can send `user` in the request's body.")
+    if caused := sum(client.stall_caused_ms for client in found):
         culprit, victim = found[0], max(found, key=lambda client: client.stall_suffered_ms)
         share = ratio(culprit.requests, sum(client.requests for client in found))
-        yield Phrase(
+        return Phrase(
             f"{culprit.name} caused {whole_percent(culprit.stall_caused_ms / caused)} of the stall "
             f"time with {whole_percent(share)} of the requests. {victim.name} suffered the most."
         )
-    else:
-        yield Phrase("No prompt held a decode up.", "good")
+    return Phrase("No prompt held a decode up.", "good")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.telemetry.steps import Metrics
 from recipes.analysis.periods import cut
-from recipes.reports.document import Plot, Series
+from recipes.reports.document import FIGURE_COLOURS, Plot, Series
 from recipes.stored import StoredRun
 
 _POINTS = 90
@@ -17,28 +17,28 @@ _MOST_TICKS = 6
 _TICKS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200)
 _DAY_S = 86_400
 
-# For each chart, its unit and its series: a name, a colour and the figure that it plots.
+# For each chart, its unit and its series: a name, its key in FIGURE_COLOURS and what it plots.
 _Charts = dict[str, tuple[str, list[tuple[str, str, str]]]]
 _TOKENS = [
-    ("output", "decode", "output_tokens_per_s"),
-    ("prompt", "prefill", "prompt_tokens_per_s"),
+    ("output", "output", "output_tokens_per_s"),
+    ("prompt", "prompt", "prompt_tokens_per_s"),
 ]
-_QUEUE = [("running", "decode", "running"), ("waiting", "pressure", "waiting")]
+_QUEUE = [("running", "running", "running"), ("waiting", "waiting", "waiting")]
 _OF_STEPS: _Charts = {
     "Time to first token": (
         "ms",
-        [("p50", "accent", "ttft_p50_ms"), ("p99", "prefill", "ttft_p99_ms")],
+        [("p50", "ttft_median", "ttft_p50_ms"), ("p99", "ttft_tail", "ttft_p99_ms")],
     ),
     "Token gaps": (
         "ms",
         [
-            ("p50", "decode", "itl_p50_ms"),
-            ("longest", "stall", "itl_max_ms"),
-            ("p99", "accent", "itl_p99_ms"),
+            ("p50", "itl_median", "itl_p50_ms"),
+            ("longest", "itl_tail", "itl_max_ms"),
+            ("p99", "other", "itl_p99_ms"),
         ],
     ),
     "Load": ("tok/s", _TOKENS),
-    "Arrivals": ("req/s", [("requests", "accent", "requests_per_s")]),
+    "Arrivals": ("req/s", [("requests", "other", "requests_per_s")]),
     "Longest step": (
         "ms",
         [
@@ -48,17 +48,17 @@ _OF_STEPS: _Charts = {
         ],
     ),
     "Queue": ("requests", _QUEUE),
-    "KV pool": ("blocks", [("used", "accent", "kv_used_blocks")]),
+    "KV pool": ("blocks", [("used", "other", "kv_used_blocks")]),
 }
 _OF_SAMPLES: _Charts = {
     "Latency, or a floor to it": (
         "ms",
-        [("TTFT p99", "prefill", "ttft_p99_ms"), ("ITL p99", "decode", "itl_p99_ms")],
+        [("TTFT p99", "ttft_tail", "ttft_p99_ms"), ("ITL p99", "itl_tail", "itl_p99_ms")],
     ),
     "Output": ("tok/s", _TOKENS[:1]),
     "Prefill": ("tok/s", _TOKENS[1:]),
     "Queue": ("requests", _QUEUE),
-    "KV pool": ("%", [("used", "accent", "kv_used_percent")]),
+    "KV pool": ("%", [("used", "other", "kv_used_percent")]),
 }
 _ESSENTIAL = {*list(_OF_STEPS)[:3], *list(_OF_SAMPLES)[:2]}
 
@@ -76,7 +76,7 @@ def timeline_plots(run: StoredRun) -> Iterator[Plot]:
     x_label = "time of day" + "; upright lines are policy switches" * bool(marks)
     for title, (unit, wanted) in (_OF_STEPS if steps else _OF_SAMPLES).items():
         is_time, series = unit == "ms", []
-        for name, colour, figure in wanted:
+        for name, kind, figure in wanted:
             found = {moment: each[figure] for moment, each in figures.items()}
             if not any(found.values()) and (
                 is_time or unit == "req/s" or set(found.values()) == {None}
@@ -85,7 +85,7 @@ def timeline_plots(run: StoredRun) -> Iterator[Plot]:
             idle = 0 if steps and not is_time else None  # no step means an idle engine
             values = ((moment, idle if value is None else value) for moment, value in found.items())
             points = [(moment, float(value)) for moment, value in values if value is not None]
-            series.append(Series(name, points, joined=not is_time, colour=colour))
+            series.append(Series(name, points, joined=not is_time, colour=FIGURE_COLOURS[kind]))
         if series:
             yield Plot(
                 *(title, x_label, unit, series),

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from recipes.reports.document import IntervalChart, Plot
 
+LABEL_WIDTH = 5
+
 _SUFFIXES = ((1e9, "G"), (1e6, "M"), (1e3, "k"))
 _ROUND = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
 # A change beyond this is drawn at the edge, so that one outlier does not flatten the rest.
@@ -77,16 +79,21 @@ def round_up(value: float) -> float:
     return next(step * power for step in _ROUND if step * power >= value * 0.999_999)
 
 
-def tick_label(value: float) -> str:
-    """A number in few characters: 0, 1.5, 80, 2k."""
-    value = float(f"{value:.3g}")
-    unit, suffix = next((pair for pair in _SUFFIXES if abs(value) >= pair[0]), (1, ""))
-    return f"{value / unit:g}{suffix}"
+def tick_label(value: float, unit: str = "") -> str:
+    """A number and its unit, with as many digits as fit a y axis: 0, 1.25, 82ms, 2k."""
+    for digits in (3, 2, 1):
+        rounded = float(f"{value:.{digits}g}")
+        size, suffix = next((pair for pair in _SUFFIXES if abs(rounded) >= pair[0]), (1, ""))
+        if len(label := f"{rounded / size:g}{suffix}{unit}") <= LABEL_WIDTH:
+            return label
+    return label.removeprefix("0")
 
 
 def time_label(ms: float) -> str:
-    return f"{tick_label(ms)}ms" if ms < 1000 else f"{tick_label(ms / 1000)}s"
+    if 0 < ms < 0.995:
+        return tick_label(ms * 1000, "µs")
+    return tick_label(ms, "ms") if ms < 999.5 else tick_label(ms / 1000, "s")
 
 
 def percent_label(fraction: float) -> str:
-    return f"{tick_label(fraction * 100)}%"
+    return tick_label(fraction * 100, "%")

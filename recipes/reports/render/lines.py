@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import itemgetter
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 from engine_bridge.support.display import printable
 
@@ -18,6 +18,15 @@ def plain(line: Line) -> str:
 
 def width_of(line: Line) -> int:
     return cell_len(plain(line))
+
+
+def sized(text: str, width: int, *, keep_end: bool = False, right: bool = False) -> str:
+    """Users' text in exactly `width` cells. With `keep_end`, too long a text loses its start."""
+    text = printable(text[-400:] if keep_end else text[:400])
+    if (room := width - cell_len(text)) >= 0:
+        return " " * room + text if right else text + " " * room
+    way = -1 if keep_end else 1
+    return (set_cell_size(text[::way], width - 1) + "…")[::way]
 
 
 def join_cells(cells: Iterable[tuple[str, str]]) -> list[Part]:
@@ -39,16 +48,17 @@ def fitting(width: int, pieces: Iterable[Line], gap: str = "  ") -> list[Part]:
 
 def wrapped(line: Line, width: int, indent: int = 0) -> list[Line]:
     """`line` broken between words, with its later rows indented."""
-    rows: list[list[Part]] = [[]]
+    rows: list[list[tuple[str, str]]] = [[]]
     used = 0
     for part in line:
         text, style = (part, "") if isinstance(part, str) else part
         for word in filter(None, printable(text).replace(" ", " \0").split("\0")):
-            if used + len(word.rstrip()) > width and used > indent:
-                rows.append([" " * indent])
+            if used + cell_len(word.rstrip()) > width and used > indent:
+                rows.append([(" " * indent, "")])
                 used = indent
-            rows[-1].append((word, style))
-            used += len(word)
+            fits = used + cell_len(word) <= width  # a space past the edge would cut the row short
+            rows[-1].append((word if fits else word.rstrip(), style))
+            used += cell_len(word)
     return list(rows)
 
 

@@ -13,24 +13,23 @@ class Colour(NamedTuple):
     terminal: str  # the nearest of a terminal's own colours, for where the background is unknown
 
 
-_AMBER = Colour("#f2b04c", "#a35f00", "yellow")
 _INK = Colour("#d7dde8", "#1e2530", "default")
 
 COLOURS = {
     "decode": Colour("#56b6f2", "#0b69b0", "blue"),
     "prefill": Colour("#bb9af7", "#7a43c9", "magenta"),
-    "stall": _AMBER,
-    "pressure": _AMBER,  # a queue, a full pool or a warning
+    "stall": Colour("#f7a23b", "#b35400", "dark_orange"),  # decodes that were held up
+    "pressure": Colour("#e8df72", "#756a00", "yellow"),  # a queue, a full pool or a warning
     "failure": Colour("#ff6b74", "#c4242f", "red"),
     "ok": Colour("#7ccf8a", "#1d7a35", "green"),
-    "accent": Colour("#5fd4c4", "#00766c", "cyan"),
+    "accent": Colour("#5fd4c4", "#00766c", "cyan"),  # what the operator can do, or has set
     "arm-a": _INK,
     "arm-b": Colour("#f58fd0", "#b5277f", "bright_magenta"),
-    "arm-c": Colour("#c9d66b", "#6b7400", "bright_green"),
+    "arm-c": Colour("#a9d95b", "#4f7a00", "bright_green"),
     "arm-d": Colour("#4fb8c9", "#0a7f95", "bright_cyan"),
     "arm-e": Colour("#8c9cff", "#3f4fc4", "bright_blue"),
     "arm-f": Colour("#d9a08a", "#8f4a30", "bright_red"),
-    "ink": _INK,
+    "ink": _INK,  # no meaning
     "muted": Colour("#8b95a7", "#5d6675", "dim"),
     "faint": Colour("#3d4656", "#bcc3ce", "dim"),
     "page": Colour("#11151c", "#fbfbfc", "default"),

@@ -6,7 +6,7 @@ from engine_bridge.support.display import milliseconds
 from recipes.reports.content.figures import change
 from recipes.reports.document import PART_COLOURS, Chart, IntervalChart, Plot, StackedBars
 from recipes.reports.render.axes import Axis, change_axis, plot_axes
-from recipes.reports.render.lines import Line, Part, join_cells, wrapped
+from recipes.reports.render.lines import Line, Part, join_cells, sized, wrapped
 from recipes.reports.render.palette import TONE_COLOURS
 from recipes.reports.render.text_plot import GUTTER, MARKERS, SOLID, PlotLine, plot_lines
 
@@ -93,4 +93,4 @@ def _bars(chart: StackedBars, width: int) -> list[Line]:
 
 
 def _label(name: str) -> str:
-    return name[: _LABEL - 1].ljust(_LABEL)
+    return sized(name, _LABEL - 1) + " "

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from recipes.reports.render.axes import round_up, tick_label
+from recipes.reports.render.axes import LABEL_WIDTH, round_up, tick_label
 from recipes.reports.render.lines import Line
 
-GUTTER = 6  # the width of the y axis with its labels
+GUTTER = LABEL_WIDTH + 1  # the width of the y axis with its labels
 
 # Markers tell curves apart without colour. SOLID stands for a line of braille dots.
 MARKERS = SOLID, DOTTED, *_ = ("⠒", "•", "×", "+", "o", "*")
@@ -94,8 +94,9 @@ def plot_lines(
 
 
 def y_axis(label: str | None) -> Line:
-    """One row of the y axis."""
-    return [((label or "").rjust(GUTTER - 1), "muted"), ("┤" if label else "│", "faint")]
+    """One row of the y axis. A label that would shift its row is left out."""
+    label = label if label and len(label) <= LABEL_WIDTH else ""
+    return [(label.rjust(LABEL_WIDTH), "muted"), ("┤" if label else "│", "faint")]
 
 
 def _build(

@@ -1,9 +1,12 @@
 """The console under Textual's pilot, on real engines and a real history file."""
 
 import asyncio
+import json
 import re
 import time
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
@@ -68,9 +71,9 @@ def console(db):
     """Opens it on a URL, on a stored run, or with engine flags on an engine of its own."""
 
     @asynccontextmanager
-    async def opened(url=None, *, run=None, size=(80, 24), read_only=False, **flags):
+    async def opened(url=None, *, run=None, at=None, size=(80, 24), read_only=False, **flags):
         settings = load_settings(db=db, url=url, **flags)
-        feed = open_replay(settings, run) if run else LiveFeed(settings, launch=url is None)
+        feed = open_replay(settings, run, at) if run else LiveFeed(settings, launch=url is None)
         workspace = Workspace(settings, feed, read_only=read_only)
         try:
             async with ConsoleApp(workspace).run_test(size=size, notifications=True) as pilot:
@@ -93,9 +96,19 @@ class Clients:
             next(lines)
             yield
 
-    def complete(self, url, name, prompt=8, tokens=2):
+    @contextmanager
+    def waiting(self, url, prompt):
+        """A request that has been sent, and is given up when the block ends."""
+        body = json.dumps({"prompt": [6] * prompt, "max_tokens": 1})
+        with closing(HTTPConnection(urlsplit(url).netloc)) as connection:
+            connection.request(
+                "POST", "/v1/completions", body, {"Content-Type": "application/json"}
+            )
+            yield
+
+    def complete(self, url, name, prompt=8, tokens=2, **fields):
         cold = [len(name) + prompt % 1000 + ord(name[-1])] * prompt
-        body = {"prompt": cold, "max_tokens": tokens, "ignore_eos": True}
+        body = {"prompt": cold, "max_tokens": tokens, "ignore_eos": True, **fields}
         options = {"json": body, "headers": {"X-Request-Id": name}, "timeout": PATIENCE_S}
         httpx.post(f"{url}/v1/completions", **options).raise_for_status()
 

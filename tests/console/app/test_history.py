@@ -121,7 +121,7 @@ async def test_every_screen_fits_and_shows_hostile_names_as_text(console, runs, 
     async with console(run=4, size=size) as operator:
         await operator.sees("REPLAY")
         await operator.until(lambda: operator.workspace.source.state.steps)
-        for key in "2314567":
+        for key in "231456789":
             await operator.press(key, "j", "question_mark", "escape")
             if size[0] >= 80:
                 await operator.sees(SHOWN + r"[\s\S]*\? help")

@@ -8,6 +8,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from console.cli import main
 from console.widgets.details import details
 from console.widgets.findings import finding_lines
 from engine_bridge.client import EngineClient
@@ -62,8 +63,12 @@ async def test_see_a_stall_find_its_cause_and_be_offered_the_fix(console, stalle
         await operator.press("p", then=r"culprit  length[\s\S]*prefill .* 3 chunks")
         await operator.press("escape", "v", then=r"Stalled by *\n.* culprit at .*12,000 tok in 3")
         await operator.press("escape", "enter", then=r"PAUSED[\s\S]*prompt tok \+ 1 decoding")
-        await operator.sees(r"Decodes starved by prefill[\s\S]*a tests decode_priority=paced")
-        await operator.press("a", then=r"│ decode_priority=paced[\s\S]*Enter starts it on http")
+        await operator.sees(
+            r"This stall: \d+ ms.*\n.*a tests decode_priority=paced.*Decodes starved"
+        )
+        await operator.press("a", then=r"The change: decode_priority=paced[\s\S]*r  Replay")
+        assert re.search(r"Not now: .*--live-switch", operator.text.replace("\n", ""))
+        await operator.press("i", then=r"│ decode_priority=paced[\s\S]*Enter starts it on http")
         await operator.press("escape", "1", "enter", then=r"Longest step at[\s\S]*from\s+culprit")
         assert "KV pool by group" in operator.text
     assert EngineClient(stalled).status().idle  # quitting left it running
@@ -151,7 +156,7 @@ async def test_each_replica_the_total_and_a_dead_one(console, launch_engine, cli
         await operator.press("escape", then=r"✗ Replica \d is down")
 
 
-async def test_another_server_shows_what_it_has_and_names_what_it_lacks(console):
+async def test_another_server_shows_what_it_has_and_names_what_it_lacks(console, db, capsys):
     scrapes = []
 
     class Metrics(BaseHTTPRequestHandler):
@@ -171,7 +176,7 @@ async def test_another_server_shows_what_it_has_and_names_what_it_lacks(console)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Metrics) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        async with console(f"http://127.0.0.1:{server.server_port}") as operator:
+        async with console(url := f"http://127.0.0.1:{server.server_port}") as operator:
             await operator.sees(r"[1-9][\d.]*k? out.*p50 over 30.0 s.*not reported[\s\S]*3 running")
             assert re.search(r"3 running  1 waiting +not reported", operator.text)
             assert "[red]m\\x1b[2J · vllm" in operator.text
@@ -180,6 +185,9 @@ async def test_another_server_shows_what_it_has_and_names_what_it_lacks(console)
             await operator.press("3", then=r"does not report its steps[\s\S]*--vllm PATH")
             await operator.press("4", then="has no policy to show")
             await operator.until(lambda: operator.workspace.recording.stored_seq)
+        with pytest.raises(SystemExit):
+            main(["record", "--duration=0", f"--url={url}", f"--db={db.with_name('other.db')}"])
+        assert "--vllm PATH" in " ".join(capsys.readouterr().err.split())
         server.shutdown()
     async with console(run="last") as operator:
         await operator.sees(r"vllm.*REPLAY[\s\S]*3 running")
@@ -212,7 +220,7 @@ def test_details_show_each_cache_group_and_gpu(stalled):
 
 DOWN, FULL = Finding("Down", "x", severity="failure"), Finding("Full", "y", {"chunk": 64})
 FINDING_LINES = {
-    "under its finding": ([FULL, DOWN], 3, ["▲ Full: y", "  a tests chunk=64 ag", "✗ Down: x"]),
+    "under its finding": ([FULL, DOWN], 3, ["▲ Full: y", "  a tests chunk=64", "✗ Down: x"]),
     "beside its title": ([DOWN, FULL], 2, ["✗ Down: x", "▲ Full: a tests chunk"]),
     "before the rest": ([FULL, DOWN], 2, ["▲ Full: y", "  a tests chunk=64  a"]),
 }

@@ -1,6 +1,6 @@
 import pytest
 
-from console.screens.policy import allowed, choices
+from console.screens.policy_keys import allowed, choices
 from console.session.settings import load_settings
 from engine_bridge.client import EngineClient
 from engine_bridge.protocol.policy import Ceilings, Policy
@@ -54,6 +54,9 @@ async def test_a_busy_engine_refuses_and_a_drain_waits(console, engine, clients)
             await operator.press("4", then="BUSY[\\s\\S]*prefix_caching")
             await operator.press("end", "right", "a", then=r"Switch refused: .*busy \(1 running")
             assert engine.policy().config["prefix_caching"]
+            await operator.press("i", then="Waiting for an idle moment")
+            assert not engine.status().held
+            await operator.press("escape", then="Given up")
             await operator.press("w", then="Draining")
         await operator.sees("Applied")
         assert not engine.policy().config["prefix_caching"]

@@ -32,6 +32,10 @@ QUIET_LOOKS, LOOK_S = 100, 0.03
 MASKS = {
     r"(?<=127\.0\.0\.1:)\d{5}": "#####",
     r" +✗ DISCONNECTED.*": "  ✗ DISCONNECTED #",
+    # The recorder is a process of its own, whose clock runs.
+    r"[\d-]{10} [\d:]{8} to [\d:]{8}(?= under)": "#" * 31,
+    r"(?m)(?<=^[▸ ])\d\d-\d\d [\d:]{8}": "#" * 14,
+    r"(?<=began    )[\d-]{10} [\d:]{8}": "#" * 19,
     r"(?<=trials  about ).* left *": "# left ",
 }
 
@@ -152,6 +156,9 @@ async def test_a_busy_engine(console, engine):
         await tour.shows("requests-no-match", "enter", once="clear filter")
         await tour.shows("stalls", "escape", "3", once="document-")
         await tour.shows("request", "p", once="esc back")
+        await tour.shows("remedy", "escape", "a", once="r replay")
+        await tour.shows("clients", "escape", "8", once="No request named")
+        await tour.shows("findings", "9", once="seen")
         await tour.shows("policy", "4", once="max_num_seqs")
         await tour.shows("policy-edited", *["down"] * 4, "right", once="auto")
         await tour.shows("policy-prompt", "up", "enter", once="enter ok")
@@ -159,7 +166,7 @@ async def test_a_busy_engine(console, engine):
         await tour.shows("lab-prompt", "enter", *"chunk=256", once="Enter starts")
         await tour.operator.press("escape", "1")
         engine.moment = None
-        await tour.shows("disconnected", once=r"(?s)DISCONNECTED.*not recording")
+        await tour.shows("disconnected", once=r"(?s)DISCONNECTED.*no rec")
 
 
 async def test_an_engine_with_no_request_yet(console, engine):

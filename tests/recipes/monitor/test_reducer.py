@@ -6,13 +6,15 @@ import pytest
 
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.samples import Sample
+from engine_bridge.protocol.status import StepInProgress
 from engine_bridge.telemetry.histogram import Histogram
 from recipes.monitor import state as tracking
 from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.findings import findings
 from recipes.monitor.series import COLUMNS_KEPT, ZOOMS, column_of
 from recipes.monitor.state import State
-from recipes.monitor.updates import Begin, Page
+from recipes.monitor.updates import Begin, Page, Tick
 from recipes.monitor.view import Frame, View
 from recipes.reports.render.text_plot import keep_peaks
 from tests.engine_bridge.simulated import SimulatedEngine
@@ -111,7 +113,7 @@ def test_a_request_knows_its_chunks_and_who_stalled_it():
     assert [chunk.tokens for chunk in held.find(prompt).chunks] == [1024, 1024, 452]
     assert held.find(prompt).ttft_ms == pytest.approx(bench.ttft_ms(prompt))
     assert held.find(victim).stalled_ms == pytest.approx(sum(s.duration_ms for s in stalls))
-    assert [s.prompts for s in held.stalls_of(held.find(victim), 0)] == [(prompt,)] * 3
+    assert [s.prompt for s in held.stalls_of(held.find(victim), 0)] == [prompt] * 3
     assert held.find(prompt).stalled_ms == 0
 
 
@@ -225,3 +227,52 @@ def test_a_field_that_the_server_lacks_gives_no_figure(field, figure):
         state.apply(Begin(boot(kv_total_blocks=100, missing=missing), 0))
         state.apply(Page([step(1, prompts={"a": 9})]))
         assert (figure(Frame(state, View())) is None) == bool(missing)
+
+
+def among_gaps_of_21_ms(ms, **fields):
+    events = [step(seq, start=seq * 0.021, ms=21) for seq in range(600)]
+    return [*events, step(600, start=12.6, ms=ms, **fields)]
+
+
+ODD_STEPS = {
+    "a short stall": (60, {"a": 300}, {}),
+    "a long one": (115, {"a": 900}, {"Long stall": {"step_ms": 64}}),
+    "a slow decode": (400, None, {"Long token gap": {}}),
+}
+
+
+@pytest.mark.parametrize(("ms", "prompts", "expected"), ODD_STEPS.values(), ids=ODD_STEPS)
+def test_one_long_wait_is_a_finding(ms, prompts, expected):
+    state = reduced(among_gaps_of_21_ms(ms, prompts=prompts))
+    found = findings(state, state.now)
+    assert {each.title: each.remedy for each in found} == expected
+    assert all(each.evidence.startswith(f"{ms} ms among gaps of 21.") for each in found)
+
+
+def test_no_remedy_is_offered_for_a_stall_under_an_earlier_policy():
+    before, after = Policy().model_dump(), Policy(chunk=64).model_dump()
+    switch = PolicyEvent(time=13.0, before=before, after=after, policy_version=1)
+    (found,) = findings(reduced([*among_gaps_of_21_ms(115, prompts={"a": 900}), switch]), 13.1)
+    assert (found.remedy, found.evidence.endswith("before the switch")) == ({}, True)
+
+
+def test_a_step_is_in_progress_until_its_event_comes():
+    state, long = reduced([step(1)]), step(2, ms=20_000, prompts={"a": 1024})
+    state.apply(Tick(13.01, unfinished=[StepInProgress.of(long)]))
+    (found,) = findings(state, state.now)
+    assert found.evidence == "13.0 s so far, with 1,024 prompt tok + 1 decoding"
+    state.apply(Page([long]))
+    assert state.step_in_progress() is None
+
+
+def test_an_engine_is_idle_once_its_last_request_has_ended():
+    state = reduced([request("arrival", "a", 0), step(1), request("end", "a", 1, outcome="stop")])
+    assert state.occupancy() == (0, 0, 0)
+
+
+@pytest.mark.parametrize(("rate", "lacking"), [(0.0, False), (9.0, True)])
+def test_only_a_server_that_worked_can_lack_a_latency(rate, lacking):
+    state = reduced(
+        [Sample(time=0, output_tokens_total=5), Sample(time=1, output_tokens_per_s=rate)]
+    )
+    assert state.lacks("itl_p50_ms") == lacking

@@ -149,3 +149,8 @@ def test_a_text_plot_shows_its_limits_and_names_its_markers():
     for text in (terminal(report, 100), markdown.render_markdown(report)):
         assert re.search(r"50┤─+[┼─]+\n[\s\S]* 10┤ +A +│[\s\S]* 1┤•", text)
         assert "•\u00a0tried   A\u00a0(now)   x, log scale" in text and "\x1b" not in text
+
+
+def test_no_two_meanings_share_a_colour():
+    meanings = [colour for name, colour in COLOURS.items() if name != "arm-a"]  # it is plain ink
+    assert len({shade for each in meanings for shade in each[:2]}) == 2 * len(meanings)

@@ -1,0 +1,90 @@
+"""Who causes stalls and who suffers them, by the `user` of their requests."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from console.screens.messages import FindRequests
+from console.screens.recorded import RecordedListing, Window
+from console.session.workspace import Source, Workspace
+from console.widgets.canvas import Canvas
+from console.widgets.table import ListColumn, ListTable
+from engine_bridge.support.display import milliseconds, number
+from recipes.analysis.clients import Client
+from recipes.monitor.places import range_in
+from recipes.monitor.timeline import Segment
+from recipes.reports.content.clients import COUNTED, in_a_sentence
+from recipes.reports.render.lines import Part
+from storage.history import History
+
+
+class ClientsScreen(RecordedListing[Client]):
+    HELP = (
+        "Load and latency for each `user` that requests name, read from the history as `stepdeck "
+        "clients` reads them. `caused` is the time for which their prompts held decodes up, and "
+        f"`suffered` that for which their own decodes were held up. {COUNTED}"
+    )
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "open", "Requests", tooltip="This user's latest requests"),
+    ]
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        columns: list[ListColumn[Client]] = [
+            ListColumn("user", 12, lambda c: c.name, lambda c: c.name, grow=28, is_name=True),
+            _counted("requests", "requests"),
+            _counted("prompt", "prompt_tokens"),
+            _counted("output", "output_tokens", spare=2),
+            _timed("caused", "stall_caused_ms", style="prefill"),
+            _timed("suffered", "stall_suffered_ms", style="stall"),
+            _timed("TTFT p50", "ttft_p50_ms", spare=4),
+            _timed("TTFT p99", "ttft_p99_ms"),
+            _timed("TPOT p50", "tpot_p50_ms", spare=6),
+            _timed("TPOT p99", "tpot_p99_ms", spare=1),
+            _timed("E2E p99", "e2e_p99_ms", spare=5),
+            _counted("failed", "failed", spare=3),
+        ]
+        self.table: ListTable[Client] = ListTable(columns, lambda client: (client.user,))
+        self._summary = Canvas("In short", id="about", classes="panel")
+
+    def body(self) -> ComposeResult:
+        yield self.findings
+        yield self.table.add_class("panel")
+        yield self._summary
+
+    def read(
+        self, history: History, source: Source, segments: Sequence[Segment], window: Window
+    ) -> list[Client]:
+        run = range_in(history, segments, window)
+        return run.clients() if run and run.stretches else []
+
+    def draw(self) -> None:
+        self.read_if_due()
+        self.findings.draw(self.workspace)
+        self.table.retitle(self.titled(f"Clients · {self.scope}"))
+        empty = self.why_empty("No request is stored for this window. `w` changes it.")
+        rows = [client for client in self.found or () if self.matches(client.name)]
+        self.table.fill(rows, self.not_reported("requests") if self.source.state.sampled else empty)
+        self._summary.show_wrapped([[in_a_sentence(self.found).text]] if self.found else [])
+
+    def action_open(self) -> None:
+        if client := self.table.current:
+            self.post_message(FindRequests(client.name))
+
+
+def _counted(title: str, field: str, spare: int = 0) -> ListColumn[Client]:
+    value = attrgetter(field)
+    width = max(len(title), 6) + 1
+    return ListColumn(title, width, lambda c: number(value(c)), value, right=True, spare=spare)
+
+
+def _timed(title: str, field: str, spare: int = 0, style: str = "") -> ListColumn[Client]:
+    value = attrgetter(field)
+
+    def cell(client: Client) -> Part:
+        return (milliseconds(value(client)), style)
+
+    return ListColumn(title, 9, cell, value, right=True, spare=spare)

@@ -1,0 +1,157 @@
+"""The three ways to test a change, each with its cost or the reason why it cannot be had."""
+
+import shlex
+from typing import ClassVar
+
+from textual import events, work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from console.screens.base import BACK
+from console.screens.messages import EditPolicy, TryChange
+from console.screens.offering import KEY_SUGGESTIONS, Location, Offering, change_in
+from console.screens.prompt import PromptBar, split_words
+from console.session import ways
+from console.session.ways import Way, ways_to_test
+from console.session.workspace import Workspace
+from console.widgets.canvas import Canvas, hint
+from console.widgets.findings import title_of
+from engine_bridge.protocol.errors import BadInput, StepdeckError
+from engine_bridge.protocol.policy import parse_assignments, spell_assignments
+from recipes.monitor.places import place_at, traffic_around
+from recipes.reports.render.lines import Line, wrapped
+from storage.history import History
+
+_KEYS = {ways.REPLAY: "r", ways.SWITCHBACK: "s", ways.RECIPE: "i"}
+_TITLES = {
+    ways.REPLAY: "Replay that very traffic in a simulator",
+    ways.SWITCHBACK: "Switchback on live traffic",
+    ways.RECIPE: "A recipe on an idle engine",
+}
+_HINT = "KEY=VALUE, such as step_ms=50."
+_READING = "reading the history…"
+
+
+class RemedyScreen(Offering):
+    HELP = (
+        "A remedy is a guess until it is tested. A replay is quick and safe, but only a "
+        "prediction; a switchback measures the real thing. Each is stored as a run, and its report "
+        "opens when it ends. After the change you may type more flags of `stepdeck ab`."
+    )
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *(
+            Binding(key, f"test('{way}')", way.title(), tooltip=_TITLES[way])
+            for way, key in _KEYS.items()
+        ),
+        Binding("e", "edit", "Edit", tooltip="Test another change"),
+        Binding("u", "use", "Use it", tooltip="Put the change into the policy form"),
+        BACK,
+    ]
+
+    def __init__(self, workspace: Workspace, asked: TryChange) -> None:
+        super().__init__(workspace)
+        self.change, self._asked = asked.change, asked
+        self._range = ""  # of the traffic to replay
+        self._traffic = "the recorded traffic"
+        self._no_traffic: str | None = _READING
+        self._text = Canvas("Test a change", id="notes", classes="panel")
+
+    def asked_again(self) -> TryChange:
+        return TryChange(self.change, self._asked.finding, self._asked.place)
+
+    def body(self) -> ComposeResult:
+        yield self._text
+
+    def on_screen_resume(self, event: events.ScreenResume) -> None:
+        """More of the traffic may be stored by now. Textual calls the base's handler too."""
+        self._find_traffic()
+
+    @work(exclusive=True, group="traffic")
+    async def _find_traffic(self) -> None:
+        source = self.source
+
+        def find(history: History) -> tuple[str, str]:
+            place = self._asked.place or place_at(source.feed.segments(history), source.moment)
+            self._asked.place = place
+            run = traffic_around(history, place)
+            return run.pinned, f"the requests of {run.name}"
+
+        try:
+            (self._range, self._traffic), self._no_traffic = await self.with_history(find), None
+        except StepdeckError as error:
+            self._no_traffic = str(error)
+            self.set_timer(1, self._find_traffic)  # the recorder may be behind
+        self.redraw()
+
+    @property
+    def _ways(self) -> dict[str, Way]:
+        found = ways_to_test(self.workspace, self.change, self._traffic, self._no_traffic)
+        return {way.name: way for way in found}
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "test":
+            return not self._ways[str(parameters[0])].refusal
+        if action == "use":
+            return bool(self.change) and self.workspace.can_switch
+        return super().check_action(action, parameters)
+
+    def draw(self) -> None:
+        finding, width = self._asked.finding, self._text.size.width or 78
+        head: list[Line] = [[title_of(finding, ": "), finding.evidence]] if finding else []
+        if self.change:
+            head.append(["The change: ", (spell_assignments(self.change), "key")])
+        else:
+            head.append(
+                hint(f"{'No remedy is known. ' * bool(finding)}`e` takes a change to test.")
+            )
+        lines = [row for line in head for row in wrapped(line, width, 2)]
+        for name, way in self._ways.items():
+            key, style = (" ", "muted") if way.refusal else (_KEYS[name], "bold")
+            lines += [(), [(key, "key"), (f"  {_TITLES[name]}", style)]]
+            lines += wrapped(["   ", (way.cost, "muted" if way.refusal else "")], width, 3)
+            if way.refusal:
+                lines += wrapped(["   ", (f"Not now: {way.refusal}.", "pressure")], width, 3)
+        self._text.show(lines)
+
+    def action_edit(self) -> None:
+        def check(answer: str) -> None:
+            parse_assignments(split_words(answer))
+
+        def take(answer: str | None) -> None:
+            if answer is not None:
+                self.change = parse_assignments(split_words(answer))
+                self.redraw()
+
+        value = spell_assignments(self.change)
+        self.app.push_screen(PromptBar("The change", value, _HINT, check, KEY_SUGGESTIONS), take)
+
+    def action_use(self) -> None:
+        self.post_message(EditPolicy(self.change))
+
+    def action_test(self, name: str) -> None:
+        def arguments(answer: str) -> list[str]:
+            found = ways_to_test(self.workspace, change_in(answer), "", None)
+            if refusal := next(way.refusal for way in found if way.name == name):
+                raise BadInput(refusal)
+            return ["ab", *split_words(answer)]
+
+        value = spell_assignments(self.change)
+        if name == ways.SWITCHBACK and value:
+            value += f" --minutes {ways.SWITCHBACK_MINUTES} --slice {ways.SLICE_S}"
+            if limits := ways.limits_to_keep(self.workspace):
+                value += f" --slo {shlex.quote(limits)}"
+        self.offer(name.title(), value, _HINT, arguments, self._location(name), KEY_SUGGESTIONS)
+
+    def started(self, answer: str) -> None:
+        self.change = change_in(answer)
+
+    def _location(self, way: str) -> Location:
+        if way == ways.REPLAY:
+            return Location("a fitted simulator", ["--replay", self._range], "It sends nothing.")
+        if self.workspace.live is None:
+            return Location("a new engine", [], "It loads the model of your settings.")
+        url = self.workspace.client.url
+        if way == ways.RECIPE:
+            return Location(url, ["--url", url], "Add --recipe NAME for another load.")
+        caution = "It stops if a limit of --slo is broken, as in --slo 'TTFT p99 under 3 s'."
+        return Location(url, ["--live", "--url", url], caution)

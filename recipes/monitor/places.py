@@ -1,0 +1,91 @@
+"""A moment in a stored run: finding one by a time or a request, and the traffic around it."""
+
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.times import BootTime, parse_moment
+from recipes.monitor.timeline import RunTimeline, Segment, segment_at
+from recipes.stored import StoredRun
+from storage.history import History
+from storage.inspect.gaps import request_ids
+
+BEFORE_S, AFTER_S = 60.0, 15.0  # of a moment, for a replay of its traffic
+_SLACK_S = 1.0  # a time is typed in whole seconds
+
+
+class Place(NamedTuple):
+    run_id: int
+    boot_id: str
+    time: float  # on the boot's clock
+    request_id: str | None = None  # the request that arrived then, if it was found by one
+
+
+def place_at(segments: Sequence[Segment], time: float) -> Place:
+    """The stored place of a time on the segments' axis."""
+    segment = segment_at(segments, time)
+    return Place(segment.run_id, segment.span.boot_id, time - segment.origin)
+
+
+def find_place(history: History, segments: Sequence[Segment], text: str) -> Place:
+    """The latest request that goes by that id, or else that time."""
+    for segment in reversed(segments):
+        boot_id = segment.span.boot_id
+        ids = request_ids(history, segment.span, text)
+        if arrivals := [(history.events.of_request(boot_id, each)[0].time, each) for each in ids]:
+            return Place(segment.run_id, boot_id, *max(arrivals))
+    run = StoredRun(history, segment_at(segments, math.inf).run_id)
+    try:
+        moment = parse_moment(text, run.unix_times[1])
+    except BadInput as error:
+        raise BadInput(f"{run.name} has no request of that id, and {error}") from None
+    for segment in reversed(segments):
+        time = moment if isinstance(moment, BootTime) else segment.boot.time_at(moment)
+        first, last = history.events.time_span(segment.span) or (0, -2 * _SLACK_S)
+        if first - _SLACK_S <= time <= last + _SLACK_S:
+            return Place(segment.run_id, segment.span.boot_id, min(max(time, first), last))
+    raise BadInput(f"{run.name} holds nothing at {text}: it runs from {run.when}")
+
+
+def find_in_replay(history: History, timeline: RunTimeline, text: str) -> Place:
+    """As `find_place`. Where the screens count from the run's start, so does `1:30`."""
+    if not timeline.by_the_clock and re.fullmatch(r"\d{1,3}(:\d\d){1,2}", text):
+        seconds = sum(int(part) * 60**power for power, part in enumerate(text.split(":")[::-1]))
+        if seconds <= timeline.length:
+            return place_at(timeline.segments, seconds)
+    return find_place(history, timeline.segments, text)
+
+
+def traffic_around(history: History, place: Place) -> StoredRun:
+    """The range to replay for that moment, all of it under the policy of that moment."""
+    from recipes.replay.recorded import replayable  # slow to import
+
+    unix = history.events.boot(place.boot_id).unix_time(place.time)
+    since, until = unix - BEFORE_S, unix + AFTER_S
+    for switch in StoredRun(history, place.run_id).switches:
+        if switch.unix_time <= unix:
+            since = max(since, switch.unix_time + 1e-4)
+        else:
+            until = min(until, switch.unix_time - 1e-4)
+    run = StoredRun(history, f"{place.run_id}@{since:.6f}..{until:.6f}")
+    if run.record.kind == "recipe" and run.context.simulate:
+        raise BadInput(f"run {run.run_id} is a simulation already; run its recipe with the change")
+    return replayable(run)
+
+
+def range_in(
+    history: History, segments: Sequence[Segment], window: tuple[float, float] | None
+) -> StoredRun | None:
+    """The run at the window's end, within the window. None if nothing is stored there."""
+    if not segments:
+        return None
+    if window is None:
+        return StoredRun(history, segments[-1].run_id)
+    segment = segment_at(segments, window[1])
+    since, until = (segment.unix_at(moment) for moment in window)
+    with suppress(BadInput):
+        return StoredRun(history, f"{segment.run_id}@{since:.6f}..{until:.6f}")
+    return None
