@@ -85,7 +85,7 @@ def traffic_advice(before: Side, after: Side, cell: str, arm: str, question: Que
         return f"on about {math.ceil(blocks / weighing.samples):,} times as much traffic"
 
     if load_warning(before, after):
-        obstacle = "Rerun under like loads, as `stepdeck ab --live` does: the load changed too"
+        obstacle = "Rerun under like loads, or with ab --live: the load changed too"
         question = question._replace(obstacle=obstacle)
     return replace(advise(arm, question._replace(larger=longer), weighing), repeats_needed=None)
 

@@ -77,6 +77,8 @@ def interval(comparison: Comparison) -> str:
         return "-"
     if comparison.low == comparison.high:
         return "exact"
+    if comparison.low < 0 and comparison.high >= 9:
+        return "very wide"
     return f"{change(comparison.low)} to {change(comparison.high)}"
 
 
