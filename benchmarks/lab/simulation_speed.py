@@ -1,17 +1,26 @@
-"""`run --simulate` as a whole command, history included.
+"""`run --simulate` as a whole command, history included, and trials as a search runs them.
 
-Goals: 20,000 steps a second with 16 seats, and the acceptance matrix in under 2 minutes.
+Goals, with 16 seats: 20,000 steps a second stored, and 100,000 in a search on two cores. The
+acceptance matrix in under 2 minutes. Rates are by CPU time too, for a machine that is shared.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.simulator.cost import load_cost
+from recipes.runner.parallel import parallel_map
+from recipes.runner.simulation import Simulation
+from recipes.schema import RateCell
 
 GOAL_STEPS_PER_S = 20_000
+GOAL_SEARCH_STEPS_PER_S = 100_000
 GOAL_ACCEPTANCE_S = 120
 
 # All 16 seats are taken in every step. With short outputs, more time goes into the prompts.
@@ -26,27 +35,56 @@ count = {count}
 COUNT_BY_OUTPUT = {512: 4000, 4096: 1500}
 
 
-def timed_run(recipe: str, folder: Path) -> tuple[dict[str, Any], int, float]:
-    command = [sys.executable, "-m", "console", "run", recipe, "--simulate", "rtx5090-qwen35"]
-    began = time.perf_counter()
+CHUNKS = (1024, 2048, 4096, 8192)  # a search's candidates
+COST = "rtx5090-qwen35"
+
+
+def timed(work: Callable[[], int]) -> tuple[int, float, float]:
+    """The steps that `work` ran, its seconds, and those of CPU time, child processes included."""
+    before = os.times()
+    steps = work()
+    *cpu_s, seconds = (after - then for after, then in zip(os.times(), before, strict=True))
+    return steps, seconds, sum(cpu_s)
+
+
+def stored(recipe: str, folder: Path) -> int:
+    command = [sys.executable, "-m", "console", "run", recipe, "--simulate", COST]
     done = subprocess.run([*command, "--json", "--db", folder / "h.db"], capture_output=True)
-    seconds = time.perf_counter() - began
-    result = json.loads(done.stdout)
-    return result, sum(trial["metrics"]["steps"] for trial in result["trials"]), seconds
+    return sum(trial["metrics"]["steps"] for trial in json.loads(done.stdout)["trials"])
+
+
+def searched(output_tokens: int, count: int) -> int:
+    cell = RateCell(name="a", prompt_tokens=1024, output_tokens=output_tokens, qps=16, count=count)
+    simulation = Simulation(load_cost(COST))
+
+    def steps(chunk: int) -> int:
+        return int(simulation.trial(cell, Policy(chunk=chunk)).metrics["steps"] or 0)
+
+    return sum(parallel_map(steps, CHUNKS))
+
+
+def report(name: str, work: Callable[[], int]) -> tuple[float, float]:
+    steps, seconds, cpu_s = timed(work)
+    print(
+        f"{name}: {steps:,} steps in {seconds:.1f} s and {cpu_s:.1f} s of CPU; "
+        f"{steps / seconds:,.0f} a second, {steps / cpu_s:,.0f} a second of CPU",
+        flush=True,
+    )
+    return steps / seconds, seconds
 
 
 def main() -> bool:
+    met = True
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        recipe, rates = folder / "full.toml", []
+        recipe = (folder := Path(name)) / "full.toml"
         for output, count in COUNT_BY_OUTPUT.items():
             recipe.write_text(FULL_SEATS.format(output_tokens=output, count=count))
-            _, steps, seconds = timed_run(str(recipe), folder)
-            rates.append(steps / seconds)
-            print(f"1024/{output}: {steps:,} steps in {seconds:.1f} s, {rates[-1]:,.0f} a second")
-        result, _, acceptance_s = timed_run("acceptance", folder)
-        print(f"acceptance: {acceptance_s:.1f} s, {result['verdicts']}")
-    return min(rates) >= GOAL_STEPS_PER_S and acceptance_s < GOAL_ACCEPTANCE_S
+            rate, _ = report(f"1024/{output}, stored", partial(stored, str(recipe), folder))
+            met &= rate >= GOAL_STEPS_PER_S
+            rate, _ = report(f"1024/{output}, searched", partial(searched, output, count // 4))
+            met &= rate >= GOAL_SEARCH_STEPS_PER_S
+        _, seconds = report("acceptance", partial(stored, "acceptance", folder))
+    return met and seconds < GOAL_ACCEPTANCE_S
 
 
 if __name__ == "__main__":

@@ -159,8 +159,10 @@ class Allocator:
         pages = (tokens + size - 1) // size
         for group in self._paged:
             table = allocation.tables[group]
-            while len(table) < pages:
+            if (missing := pages - len(table)) == 1:
                 table.append(self.pool.take())
+            elif missing > 0:
+                table += self.pool.take_many(missing)
         return pages * size
 
     def shrink(self, allocation: Allocation, tokens: int) -> None:
@@ -254,8 +256,10 @@ class Allocator:
             self._promise(horizon, 1)
 
     def _move_horizon(self, allocation: Allocation, tokens: int) -> None:
-        self._promise(allocation.horizon, -1)
-        self._promise(tokens, 1)
+        size, promised = self.layout.page_tokens, self._promised
+        before = self._by_group(-(-allocation.horizon // size))
+        for group, blocks in enumerate(self._by_group(-(-tokens // size))):
+            promised[group] += blocks - before[group]
         allocation.horizon = tokens
 
     def _promise(self, tokens: int, times: int) -> None:

@@ -38,6 +38,19 @@ class BlockPool:
         self.references[block] = 1
         return block
 
+    def take_many(self, count: int) -> list[int]:
+        """As that many calls of `take`."""
+        free, references = self._free, self.references
+        blocks: list[int] = []
+        while (missing := count - len(blocks)) > 0:
+            if not free:
+                self._refill(missing)
+            blocks += free[: -missing - 1 : -1]
+            del free[-missing:]
+        for block in blocks:
+            references[block] = 1
+        return blocks
+
     def share(self, group: int, blocks: Iterable[int]) -> None:
         """Take a reference to blocks found in the index."""
         for block in blocks:
@@ -79,8 +92,8 @@ class BlockPool:
         for index in self.index:
             index.clear()
 
-    def _refill(self) -> None:
-        """Free some blocks that were never used, or else the least recently used cached one."""
+    def _refill(self, wanted: int = 1) -> None:
+        """Free some blocks that were never used, or else the least recently used cached ones."""
         touched = len(self.references) - 1
         if touched < self.total:
             fresh = min(_FRESH_BLOCKS, self.total - touched)
@@ -88,10 +101,16 @@ class BlockPool:
             self.references += [0] * fresh
             self._key += [None] * fresh
             return
-        if not self._cached:
+        if len(self._cached) < wanted:
             raise PoolCorrupt(f"a block was taken with all {self.total} held")
-        block, group = self._cached.popitem(last=False)
-        for key in {self._key[block] or b"", *self._earlier_keys.pop(block, ())}:
-            del self.index[group][key]
-        self._key[block] = None
-        self._free.append(block)
+        oldest, keys, earlier_keys = self._cached.popitem, self._key, self._earlier_keys
+        for _ in range(wanted):
+            block, group = oldest(False)
+            if block in earlier_keys:
+                for key in {keys[block] or b"", *earlier_keys.pop(block)}:
+                    del self.index[group][key]
+            else:
+                del self.index[group][keys[block] or b""]
+            keys[block] = None
+            self._free.append(block)
+        self._free.reverse()  # so that the oldest is taken first

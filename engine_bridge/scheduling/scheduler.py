@@ -126,27 +126,34 @@ class Scheduler(Seats):
         due = [request for request in self._decoding if request.computed >= request.paged]
         if not due:
             return ()
-        allocator, running, needed = self.allocator, self.running, 0
-        retracted: tuple[Request, ...] = ()
+        allocator, running, unpromised = self.allocator, self.running, []
         for request in due:
-            if request.computed >= request.limit - 1:  # its last token is in flight
+            position, last, allocation = request.computed, request.limit - 1, running[request]
+            if position >= last:  # its last token is in flight
                 del self._decoding[request]
-            elif request.computed >= running[request].horizon:
-                needed += allocator.shortfall(running[request], request.computed + 1)
+            elif position >= allocation.horizon:
+                unpromised.append(request)
+            else:  # `_grow`, without a call for each page
+                paged = allocator.grow(allocation, position + 1)
+                request.paged = paged if paged < last else last
+        if not unpromised:
+            return ()
+        retracted: tuple[Request, ...] = ()
+        needed = sum([allocator.shortfall(running[each], each.computed + 1) for each in unpromised])
         if needed and needed > allocator.available:
             if self._in_flight:  # no page could be reused before that step ends
                 return None
             retracted = self._retract()
-        for request in due:
-            if request in self._decoding:
+        for request in unpromised:
+            if request.running:
                 self._grow(request, request.computed + 1)
         return retracted
 
     def _plan_decodes(self) -> ScheduledStep:
         positions = []
         for request in self._decoding:
-            positions.append(request.computed)
-            request.computed += 1
+            positions.append(position := request.computed)
+            request.computed = position + 1
         return ScheduledStep(list(map(Span, self._decoding, positions)), sum(positions))
 
     def _retract(self) -> tuple[Request, ...]:

@@ -13,7 +13,7 @@ def token_array(tokens: Iterable[int] | bytes = ()) -> "array[int]":
 
 
 def pack_tokens(tokens: Sequence[int]) -> bytes:
-    return token_array(tokens).tobytes()
+    return (tokens if isinstance(tokens, array) else token_array(tokens)).tobytes()
 
 
 def token_hash(tokens: Sequence[int]) -> str:

@@ -19,7 +19,7 @@ _encode = msgspec.json.Encoder().encode
 
 # sqlite3 looks long for a missing adapter, which would be a sixth of the time to store a step.
 sqlite3.register_adapter(bool, int)
-sqlite3.register_adapter(type(None), lambda _: None)
+sqlite3.register_adapter(type(None), {None: None}.get)
 
 
 class EventTable(Generic[E]):
@@ -39,17 +39,26 @@ class EventTable(Generic[E]):
             if plain in (list, dict)
         }
 
-    def rows(self, boot: int, events: Iterable[E], missing: Collection[str] = ()) -> list[Any]:
-        nested = [self.fields.index(name) + 1 for name in self._decoders]
-        rows = []
-        for event in events:
-            row = [boot, *astuple(event)]
-            for index in nested:
-                row[index] = _encode(row[index]).decode()
-            for name in missing:
-                row[self.fields.index(name) + 1] = None
-            rows.append(row)
-        return rows
+    def insert(
+        self,
+        connection: sqlite3.Connection,
+        boot: int,
+        events: Sequence[E],
+        missing: Collection[str] = (),
+        **more: Iterable[object],
+    ) -> None:
+        """The `missing` fields are stored as NULL. `more` gives other columns' values."""
+        if not events:
+            return
+        columns: dict[str, Iterable[object]] = {"boot": [boot] * len(events), **more}
+        for name, values in zip(self.fields, zip(*map(astuple, events), strict=True), strict=True):
+            # Binding a value takes most of the time, so a column of NULLs is left to its default.
+            if name in missing or (values[0] is None and values.count(None) == len(values)):
+                continue
+            nested = name in self._decoders
+            columns[name] = map(bytes.decode, map(_encode, values)) if nested else values
+        rows = list(zip(*columns.values(), strict=True))
+        insert_many(connection, self.name, tuple(columns), rows)
 
     def events(self, rows: Iterable[tuple[Any, ...]], missing: Collection[str] = ()) -> list[E]:
         flags = self.fields_of_type(bool)
@@ -84,19 +93,18 @@ def insert_events(
 ) -> None:
     """Store events that the file does not hold yet."""
     steps = [event for event in events if type(event) is StepEvent]
-    rows = STEPS.rows(boot, steps, missing)
     previous = {
         replica: step_before(connection, boot, replica, events[0].seq, missing)
         for replica in {step.replica for step in steps}
     }
-    for row, step in zip(rows, steps, strict=True):
-        row.append(token_gap_ms(previous[step.replica], step))
+    gaps = []
+    for step in steps:
+        gaps.append(token_gap_ms(previous[step.replica], step))
         previous[step.replica] = step
-    insert_many(connection, STEPS.name, ("boot", *STEPS.fields, "gap_ms"), rows)
+    STEPS.insert(connection, boot, steps, missing, gap_ms=gaps)
     others = [event for event in events if type(event) is not StepEvent]
     for table in EVENT_TABLES[1:]:
-        own = [event for event in others if type(event) is table.struct]
-        insert_many(connection, table.name, ("boot", *table.fields), table.rows(boot, own))
+        table.insert(connection, boot, [event for event in others if type(event) is table.struct])
 
 
 def step_before(
