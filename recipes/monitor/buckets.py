@@ -7,7 +7,7 @@ from typing import NamedTuple
 from engine_bridge.protocol.events import COMPLETED, StepEvent
 from engine_bridge.telemetry.histogram import Histogram
 from engine_bridge.telemetry.lives import RequestLife
-from engine_bridge.telemetry.steps import StepSums
+from engine_bridge.telemetry.steps import StepSums, mask_bound
 
 
 class Occupancy(NamedTuple):
@@ -32,6 +32,7 @@ class TimeBucket:
     sums: StepSums = field(default_factory=StepSums)
     longest: StepEvent | None = None
     longest_stall: StepEvent | None = None
+    longest_masked: StepEvent | None = None  # of those whose masks took longer than the model
     class_ms: dict[str, float] = field(default_factory=dict)
     reason_ms: dict[str, float] = field(default_factory=dict)  # contended time, by budget reason
     target_share: float | None = None
@@ -56,7 +57,9 @@ class TimeBucket:
         self.class_ms[kind] = self.class_ms.get(kind, 0.0) + ms
         self.sums.measure(step, part)
         self.longest = _longer(self.longest, step)
-        if kind == "stall":
+        if mask_bound(step):
+            self.longest_masked = _longer(self.longest_masked, step)
+        elif kind == "stall":
             self.longest_stall = _longer(self.longest_stall, step)
         if step.contended:
             self.reason_ms[step.reason] = self.reason_ms.get(step.reason, 0.0) + ms
@@ -73,6 +76,7 @@ class TimeBucket:
         self.sums += other.sums
         self.longest = _longer(self.longest, other.longest)
         self.longest_stall = _longer(self.longest_stall, other.longest_stall)
+        self.longest_masked = _longer(self.longest_masked, other.longest_masked)
         _add_counts(self.class_ms, other.class_ms)
         _add_counts(self.outcomes, other.outcomes)
         if other.reason_ms:

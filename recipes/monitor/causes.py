@@ -60,7 +60,8 @@ def _last_error(state: State, moment: float) -> str:
 
 def _longest_gap(state: State, moment: float, seconds: float) -> str:
     window = state.total.window(moment, seconds)
-    step = window.longest_stall or window.longest
+    known = filter(None, (window.longest_stall, window.longest_masked))
+    step = max(known, key=lambda each: each.duration_ms, default=window.longest)
     if step is None:
         return _load(state, moment)
     if (gap_ms := window.itl.longest or 0) > 2 * step.duration_ms:
@@ -68,6 +69,10 @@ def _longest_gap(state: State, moment: float, seconds: float) -> str:
         why = f"{retractions:,} retractions" if retractions else "a pause between steps"
         return f"{why} made a token gap of {milliseconds(gap_ms)}"
     took = milliseconds(step.duration_ms)
+    if step is window.longest_masked:
+        life = state.requests.find(step.slowest_mask_id or "")
+        whose = _who(life) if life else step.slowest_mask_id
+        return f"the grammar of {whose} held {step.decode_reqs:,} decodes up for {took}"
     if not (largest := step.largest_prefill):
         return f"a step of {step.decode_reqs:,} decodes took {took}"
     life = state.requests.find(largest.request_id)

@@ -23,6 +23,7 @@ GROWING_BY = 3  # waiting requests, over the window
 BEHIND_LONG_MS = 1000
 NOTICEABLE_GAP_MS = 100
 LONG_STEP_MS = 1000
+SLOW_MASKS_STEP_MS = 50
 
 LONG_STALL = "Long stall"
 
@@ -178,10 +179,20 @@ def _stalls(recent: _Recent) -> Iterator[Finding]:
     yield found
 
 
+def _slow_masks(recent: _Recent) -> Iterator[Finding]:
+    state, step = recent.state, recent.whole.longest_masked
+    if step and step.duration_ms >= SLOW_MASKS_STEP_MS:
+        life = state.requests.find(step.slowest_mask_id or "")
+        whose = life.name if life else step.slowest_mask_id
+        evidence = f"masks took {milliseconds(step.mask_ms)} of a step, most for {whose}"
+        time = min(state.time_of(step), recent.moment)
+        yield Finding("Slow grammar stalls steps", evidence, time=time)
+
+
 def _long_gap(recent: _Recent) -> Iterator[Finding]:
     whole = recent.whole
-    longest, stall = whole.itl.longest or 0, whole.longest_stall
-    explained = stall is not None and longest <= 2 * stall.duration_ms
+    longest, causes = whole.itl.longest or 0, (whole.longest_stall, whole.longest_masked)
+    explained = any(step and longest <= 2 * step.duration_ms for step in causes)
     if not (explained or recent.state.sampled) and _is_long(longest, whole):
         yield Finding("Long token gap", f"{_among(longest, whole)}, and no prompt explains it")
 
@@ -227,6 +238,7 @@ _RULES: tuple[Callable[[_Recent], Iterator[Finding]], ...] = (
     _queue,
     _short_prompts_wait,
     _stalls,
+    _slow_masks,
     _prompts_starved,
     _long_gap,
 )
