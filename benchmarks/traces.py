@@ -52,7 +52,7 @@ GOAL_ERROR = 0.05
 SLO = Slo(ttft_ms=500, ttft_ms_per_token=0.4, itl_ms=50)
 MET_BY = 0.9
 SEEDS = range(5)
-FIXED_CHUNKS = (544, 560, 512)  # one of 576 takes over 50 ms beside three decodes
+FIXED_CHUNKS = (544, 560, 512)  # one of 576 takes over 50 ms beside two decodes
 CANDIDATE = {"short_first": 3, "step_ms": 49.9}
 LOWEST_QPS, HIGHEST_QPS, HALVINGS = 0.125, 1.0, 6
 GOAL_RATIO = 1.7
