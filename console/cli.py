@@ -39,12 +39,13 @@ COMMANDS = {
     "plan-memory": "What a model needs, and how many requests fit",
     "calibrate": "Fit a cost model to a run's steps",
     "tune": "Search for the best policy, then prove it",
+    "capacity": "The highest rate within your limits, and the replicas needed",
     "doctor": "What this install can do",
 }
 
 _SWITCHES = {key for key, field in Policy.model_fields.items() if field.annotation is bool}
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
-_START_ENGINES = (None, "serve", "run", "ab", "tune")
+_START_ENGINES = (None, "serve", "run", "ab", "tune", "capacity")
 _INTERRUPTED = 130
 
 

@@ -14,6 +14,7 @@ from engine_bridge.support.files import read_json
 from engine_bridge.support.times import parse_range
 from engine_bridge.telemetry.gaps import TokenGap
 from engine_bridge.telemetry.steps import Metrics
+from recipes.results.capacity import CapacityPlan
 from recipes.results.metrics import LATENCIES, METRICS
 from recipes.results.runs import FORMAT_VERSION, RunResult, Trial
 from recipes.results.switchback import Switchback
@@ -135,6 +136,12 @@ class StoredRun:
         """What `tune` found, if this is the A/B run that tested it."""
         found = self.record.context.get("tuning")
         return msgspec.convert(found, Tuning) if found else None
+
+    @cached_property
+    def capacity(self) -> CapacityPlan | None:
+        """What `capacity` found, if this is the run of its fleet."""
+        found = self.record.context.get("capacity")
+        return msgspec.convert(found, CapacityPlan) if found else None
 
     @cached_property
     def recipe(self) -> "Recipe":

@@ -32,8 +32,8 @@ def command(
     workload: Annotated[
         str,
         typer.Argument(
-            metavar="RECIPE|RANGE",
-            help="A recipe, a run's id, `last`, or RUN@FROM..TO.",
+            metavar="TRACE|RECIPE|RANGE",
+            help="A trace file, a recipe, a run's id, `last`, or RUN@FROM..TO.",
             show_default=False,
         ),
     ],

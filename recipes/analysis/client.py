@@ -38,7 +38,7 @@ def output_tokens(call: Call) -> int | None:
     return call.output_tokens if call.counted else None
 
 
-def _gaps_ms(call: Call, window: Window | None = None) -> Samples:
+def gaps_ms(call: Call, window: Window | None = None) -> Samples:
     times = np.asarray(call.chunk_times)
     gaps: Samples = (times[1:] - times[:-1]) * 1000
     if window is None:
@@ -47,7 +47,7 @@ def _gaps_ms(call: Call, window: Window | None = None) -> Samples:
 
 
 def longest_gap_ms(call: Call) -> float | None:
-    return float(_gaps_ms(call).max()) if len(call.chunk_times) > 1 else None
+    return float(gaps_ms(call).max()) if len(call.chunk_times) > 1 else None
 
 
 def _samples(values: Iterable[float | None]) -> Samples:
@@ -69,9 +69,9 @@ def latencies(cell: Cell, calls: Sequence[Call]) -> dict[str, Distribution]:
     streams = [call for call in calls if call.served]
     if isinstance(cell, InjectCell) and cell.window == "injection":
         window = injection_window(calls)
-        gaps = [_gaps_ms(call, window) for call in streams if call.role == "background"]
+        gaps = [gaps_ms(call, window) for call in streams if call.role == "background"]
     else:
-        gaps = [_gaps_ms(call) for call in streams]
+        gaps = [gaps_ms(call) for call in streams]
     found = {
         "ttft": _samples(map(ttft_ms, completed)),
         "tpot": _samples(map(tpot_ms, streams if all(call.counted for call in streams) else ())),
@@ -90,7 +90,7 @@ def client_metrics(cell: Cell, calls: Sequence[Call], found: dict[str, Distribut
     injected = [ttft_ms(call) for call in completed if call.role == "injected"]
     good = None
     if cell.slo and (cell.slo.tpot_ms is None or all(call.counted for call in completed)):
-        good = sum(_meets(call, cell.slo) for call in completed)
+        good = sum(meets_slo(call, cell.slo) for call in completed)
     metrics: Metrics = {
         "requests": len(calls),
         **{ending: endings[ending] for ending in ENDINGS},
@@ -131,7 +131,7 @@ def _total(counts: Iterable[int | None]) -> int | None:
     return total
 
 
-def _meets(call: Call, slo: Slo) -> bool:
+def meets_slo(call: Call, slo: Slo) -> bool:
     ttft_limit = slo.ttft_ms
     if slo.ttft_ms_per_token:
         prompt_tokens = call.prompt_tokens or call.spec.prompt_tokens or 0

@@ -16,6 +16,7 @@ from recipes.analysis.explanations import explain
 from recipes.analysis.intervals import USUAL_TAIL
 from recipes.analysis.published import beside_published
 from recipes.analysis.rounds import tail_of_round
+from recipes.analysis.sweeps import find_sweeps
 from recipes.results.runs import EARLIER, Check, RunResult, Trial, worst
 from recipes.schema.recipe import Recipe
 
@@ -64,6 +65,7 @@ def build_result(
     result.verdict = worst(result.verdicts.values())
     result.notes += _unused(recipe, result)
     result.published = beside_published(recipe, trials)
+    result.sweeps = find_sweeps(recipe)
     return result
 
 

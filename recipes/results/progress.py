@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from recipes.results.capacity import CapacityPlan
 from recipes.results.runs import RunResult
 from recipes.results.tuning import Tuning
 
@@ -16,3 +17,4 @@ class Progress(Struct, kw_only=True):
     remaining_s: float | None
     result: RunResult | None = None  # a run's: so far after a trial, and whole on the last line
     tuning: Tuning | None = None  # on the last line of a tuning
+    capacity: CapacityPlan | None = None  # on the last line of `capacity`

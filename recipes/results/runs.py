@@ -165,6 +165,19 @@ class Explanation(Struct, kw_only=True):
     stalls: list[StallShape] = []
 
 
+class SweepLine(Struct):
+    name: str
+    points: list[tuple[float, str, str]]  # the key's value, the cell and the arm, in rising order
+
+
+class Sweep(Struct):
+    """Trials that differ in one key alone: a load, or `chunk`."""
+
+    key: str
+    name: str  # of its cells; empty if each line has a cell of its own
+    lines: list[SweepLine]
+
+
 class RunResult(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     run_id: int | None
@@ -185,6 +198,7 @@ class RunResult(Struct, kw_only=True):
     comparisons: list[Comparison]
     explanations: list[Explanation]
     published: list[BesideTable] = []
+    sweeps: list[Sweep] = []
 
     @property
     def exit_code(self) -> ExitCode:

@@ -66,6 +66,17 @@ class Capacity(Struct, kw_only=True):
     requests_per_s: float | None
 
 
+class Price(Struct):
+    """Something that the goal does not name, and that a policy makes much worse. It is simulated.
+
+    `requests_per_s` stands for the highest rate, which is 0 where there is none.
+    """
+
+    metric: str
+    current: float
+    value: float
+
+
 class Candidate(Struct, kw_only=True):
     """A policy put forward by the search.
 
@@ -77,12 +88,13 @@ class Candidate(Struct, kw_only=True):
     predicted: Metrics
     predicted_meets_limits: bool
     capacity: list[Capacity] = []
+    prices: list[Price] = []
     measured: Metrics | None = None
     measured_meets_limits: bool | None = None
     comparisons: list[Comparison] = []  # of the goal's metrics, against the current policy
 
 
-# confirmed: an A/B run found the best candidate better. predicted: no A/B run was asked for.
+# confirmed: an A/B run found the best candidate better. predicted: only the simulator says so.
 # unconfirmed: the A/B run could not tell. keep: nothing beats the current policy.
 Finding = Literal["confirmed", "predicted", "unconfirmed", "keep"]
 
@@ -93,6 +105,7 @@ class Tuning(Struct, kw_only=True):
     goal: Goal
     finding: Finding
     best: str | None  # an arm
+    warnings: list[str] = []  # the prices of the advice, to be read before it
     command: str | None  # the `policy set` line; tune itself applies nothing
     simulated: bool  # the measured figures too came from a cost model
     run_id: int | None  # of the A/B run
@@ -100,6 +113,7 @@ class Tuning(Struct, kw_only=True):
     cost: dict[str, float]
     calibration: Calibration | None
     candidates: list[Candidate]  # the first is the current policy
+    searched: int = 0  # policies; `points` lacks those that were ruled out early
     front_metrics: tuple[str, str]
     points: list[Point]
     notes: list[str]

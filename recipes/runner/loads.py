@@ -32,11 +32,21 @@ class Loads:
             self._latest = with_priority(self._make(cell, seed))
         return self._latest
 
+    def read(self, cell: Cell) -> None:
+        """Read the cell's file or run now, and not when its load is first made."""
+        if isinstance(cell, TraceCell):
+            self._trace(cell)
+        elif isinstance(cell, PromptsCell):
+            self._read_prompts(cell)
+
+    def _trace(self, cell: TraceCell) -> Trace:
+        if (source := (cell.path, cell.run, cell.stated)) not in self._traces:
+            self._traces[source] = self._read_trace(cell)
+        return self._traces[source]
+
     def _make(self, cell: Cell, seed: int) -> Load:
         if isinstance(cell, TraceCell):
-            if (source := (cell.path, cell.run, cell.stated)) not in self._traces:
-                self._traces[source] = self._read(cell)
-            trace = self._traces[source].window(cell.since, cell.until, cell.count)
+            trace = self._trace(cell).window(cell.since, cell.until, cell.count)
             return trace_load(cell, trace, seed, self._max_model_len)
         if isinstance(cell, PromptsCell):
             return prompts_load(cell, self._read_prompts(cell), seed)
@@ -51,7 +61,7 @@ class Loads:
             file = self._prompts[key] = read_prompts(Path(cell.path), count, cell.stated)
         return file.first(count)
 
-    def _read(self, cell: TraceCell) -> Trace:
+    def _read_trace(self, cell: TraceCell) -> Trace:
         from recipes.datasets.traces import read_trace
 
         if cell.run is None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import NamedTuple
 
+from recipes.results.capacity import CapacityPlan
 from recipes.results.progress import Progress
 from recipes.results.runs import RunResult
 from recipes.results.tuning import Tuning
@@ -98,7 +99,17 @@ class ProgressReporter:
         self.run_id, self._message = tuning.run_id, "Finished"
         self._send(tuning=tuning)
 
-    def _send(self, result: RunResult | None = None, tuning: Tuning | None = None) -> None:
+    def finish_capacity(self, plan: CapacityPlan, result: RunResult) -> None:
+        self.begin_stage(_WHOLE_JOB)
+        self.run_id, self._message, self._fraction = plan.run_id, "Finished", 1.0
+        self._send(result, capacity=plan)
+
+    def _send(
+        self,
+        result: RunResult | None = None,
+        tuning: Tuning | None = None,
+        capacity: CapacityPlan | None = None,
+    ) -> None:
         self._sent_at = now = time.monotonic()
         if not self._on_progress:
             return
@@ -115,6 +126,7 @@ class ProgressReporter:
             remaining_s=self._remaining_s(now - self._trial_began) if stage.end == 1 else None,
             result=result if stage is _WHOLE_JOB else None,
             tuning=tuning,
+            capacity=capacity,
         )
         self._on_progress(progress)
 

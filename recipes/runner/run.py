@@ -54,8 +54,8 @@ def run_recipe(
     if only and len((recipe := recipe.only(only)).cells) < whole:
         notes.append(f"--cell picked {len(recipe.cells)} of {whole} cells; no other is judged")
     cells = [with_runs_pinned(cell, history) for cell in recipe.cells]
-    cost = None  # a GPU's costs depend on each arm's model, so its testbed works them out
-    if config.simulate and not is_gpu(config.simulate):
+    cost = config.cost  # a GPU's costs depend on each arm's model, so its testbed works them out
+    if config.simulate and not (cost or is_gpu(config.simulate)):
         cost = with_recipes_terms(load_cost(config.simulate), recipe, notes)
     context = RunContext(
         url=config.url,

@@ -1,34 +1,48 @@
 """Simulated trials in memory, for searches that try many policies."""
 
+from collections.abc import Sequence
+
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from recipes.analysis.result import build_result
 from recipes.analysis.trial import measure
 from recipes.results.runs import CURRENT_ARM, RunResult, Trial
+from recipes.results.tuning import Limit
+from recipes.runner.early_stop import WatchedLoad
 from recipes.runner.loads import Loads
 from recipes.runner.run import trial_order
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import Cell, Recipe
-from storage.history import History
 
 
 class Simulation:
-    """Runs trials and stores nothing. `history` is only read, for cells that replay a run."""
+    """Runs trials and stores nothing. Simulations may share `loads`."""
 
     def __init__(
-        self, cost: CostModel, options: EngineOptions | None = None, history: History | None = None
+        self, cost: CostModel, options: EngineOptions | None = None, loads: Loads | None = None
     ) -> None:
         self._testbed = VirtualTestbed(cost, options or EngineOptions(), Policy())
-        self._loads = Loads(self._testbed.identity.max_model_len, history)
+        self._loads = loads or Loads(self._testbed.identity.max_model_len, None)
 
     def trial(
-        self, cell: Cell, policy: Policy, seed: int = 0, arm: str = CURRENT_ARM, repeat: int = 0
+        self,
+        cell: Cell,
+        policy: Policy,
+        seed: int = 0,
+        arm: str = CURRENT_ARM,
+        repeat: int = 0,
+        stop_beyond: Sequence[Limit] | None = None,
     ) -> Trial:
-        """`policy` is used as it is: the cell's own policy table is not merged into it."""
-        noise_key = f"{cell.name} {arm} {repeat}"
+        """`policy` is used as it is: the cell's own policy table is not merged into it.
+
+        Given `stop_beyond`, the trial raises Hopeless once it cannot meet those limits.
+        """
+        load = self._loads.of(cell, seed)
+        if stop_beyond is not None:
+            load = WatchedLoad.of(load, stop_beyond)
         observed = self._testbed.run_trial(
-            self._loads.of(cell, seed), policy, noise_key, lambda _: None
+            load, policy, f"{cell.name} {arm} {repeat}", lambda _: None
         )
         exact = self._testbed.identity.deterministic
         return measure(observed, arm=arm, repeat=repeat, seed=seed, deterministic=exact)

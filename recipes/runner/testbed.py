@@ -8,6 +8,7 @@ from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.simulator.cost import CostModel
 from recipes.analysis.observation import Observation
 from recipes.runner.traits import Traits
 from recipes.workloads.calls import OnFraction
@@ -25,6 +26,7 @@ class RunConfig:
 
     url: str | None = None
     simulate: str | None = None
+    cost: CostModel | None = None  # where `simulate` is only a label, as for a fit
     engine: EngineOptions = field(default_factory=EngineOptions)  # a recipe's [engine] wins
     flags: dict[str, Any] = field(default_factory=dict)  # engine flags that win over both
     policy: Policy = field(default_factory=Policy)  # of the engines that the run starts

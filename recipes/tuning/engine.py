@@ -11,6 +11,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Ceilings, Policy
 from engine_bridge.protocol.status import Status
 from engine_bridge.scheduling.pacing.registry import decode_priorities
+from engine_bridge.simulator.cost import CostModel, load_cost
 from recipes.results.runs import RunResult
 from recipes.runner.progress import ProgressReporter, Stage
 from recipes.runner.run import run_recipe
@@ -75,6 +76,9 @@ class TunedEngine(ExitStack):
         """The cost model's name, if the engine exists only in virtual time."""
         return None if self.url else self.options.simulate
 
+    def simulated_cost(self) -> CostModel | None:
+        return load_cost(self.simulate) if self.simulate else None
+
     @property
     def ceilings(self) -> Ceilings:
         if self.status:
@@ -118,5 +122,5 @@ def _status(config: RunConfig) -> Status:
         except NotStepdeck:
             raise BadInput(
                 f"{client.url} is another kind of server, whose scheduler the simulator does not "
-                "have; tune needs our engine, or a vLLM with the plug-in"
+                "have; this needs our engine, or a vLLM with the plug-in"
             ) from None

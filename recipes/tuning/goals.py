@@ -53,6 +53,29 @@ def goal_metrics(goal: Goal) -> list[str]:
     return list(dict.fromkeys([goal.objective, *(limit.metric for limit in goal.limits)]))
 
 
+def front_metrics(goal: Goal) -> tuple[str, str]:
+    """The front's two axes: the goal's first two limits, or its one limit and its objective.
+
+    At its own highest rate every policy is at a limit, so that rate is set against the stalls.
+    """
+    limited = [limit.metric for limit in goal.limits]
+    if goal.objective == RATE and limited:
+        return "stall_max_ms", RATE
+    spare = ("itl_p99_ms", "output_tokens_per_s")
+    across, up, *_ = dict.fromkeys([*limited, goal.objective, *spare])
+    return across, up
+
+
+def searched_metrics(goal: Goal) -> list[str]:
+    return list(dict.fromkeys([*goal_metrics(goal), *front_metrics(goal), "peak_running"]))
+
+
+def load_limits(goal: Goal) -> Goal:
+    """The limits that more load can break. A floor on throughput fails at low rates instead."""
+    limits = (limit for limit in goal.limits if limit.is_ceiling or "share" in limit.metric)
+    return Goal(goal.objective, tuple(limits))
+
+
 def summed_up(goal: Goal, cells: Sequence[Metrics], metrics: Sequence[str]) -> Metrics:
     """Several cells as one: the worst of each limited metric, and the mean of any other."""
     worst = {limit.metric: max if limit.is_ceiling else min for limit in goal.limits}

@@ -3,7 +3,7 @@
 from recipes.results.runs import RunResult, mean_metric
 from recipes.results.tuning import Candidate, Finding, Goal
 from recipes.schema import Recipe
-from recipes.tuning.goals import goal_metrics, may_compete, merit, summed_up, worst_strain
+from recipes.tuning.goals import RATE, goal_metrics, may_compete, merit, summed_up, worst_strain
 from recipes.tuning.prediction import is_sound
 from recipes.tuning.traffic import Traffic
 
@@ -35,7 +35,8 @@ def _deciding(goal: Goal, current: Candidate, rival: Candidate) -> list[str]:
         return [goal.objective]
     gains = merit(goal.objective, rival.predicted) > merit(goal.objective, current.predicted)
     missed = [limit.metric for limit in goal.limits if limit.strain(current.predicted) > 1]
-    return [goal.objective] if gains or not missed else missed
+    # At one offered rate, a policy that bears more shows it in the limits, not in the rate.
+    return [goal.objective] if (gains and goal.objective != RATE) or not missed else missed
 
 
 def record_measurements(goal: Goal, candidates: list[Candidate], result: RunResult) -> None:

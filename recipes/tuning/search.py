@@ -1,131 +1,89 @@
-"""The search: along one part of the policy at a time, on a grid, in the simulator."""
+"""The search of `tune` and `capacity`: one change at a time, and then two, on a grid."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.telemetry.steps import Metrics
-from recipes.results.tuning import Goal
-from recipes.tuning.goals import may_compete, merit, worst_strain
-from recipes.tuning.space import Space, change_between
+from recipes.tuning.goals import merit
+from recipes.tuning.scoring import Score, Scorer
+from recipes.tuning.space import PARTS, Space
 
-TIE = 0.01  # objectives this close are equal
-_PASSES = 2
-_COST_OF_A_KEY = 0.03  # among equals, each changed key must buy this much more room to the limits
-
-
-@dataclass(frozen=True)
-class Prediction:
-    metrics: Metrics
-    sound: bool  # every trial was valid, and no request was lost
-
-
-@dataclass(frozen=True)
-class Score:
-    """How a policy stands against the goal. More `merit` is better; `strain` is 1 at a limit."""
-
-    policy: Policy
-    metrics: Metrics
-    sound: bool
-    meets_limits: bool
-    meets_when_slow: bool
-    merit: float
-    strain: float
-
-    @property
-    def tier(self) -> tuple[bool, bool, bool]:
-        return self.sound, self.meets_limits, self.meets_when_slow
+_MOST_TURNS = 2  # of each part
+_ALIKE = 0.03
 
 
 class Search:
-    """`predict` gives a policy's figures as calibrated, and then perhaps on a slower machine."""
-
-    def __init__(
-        self,
-        goal: Goal,
-        space: Space,
-        current: Policy,
-        predict: Callable[[Policy], list[Prediction]],
-    ) -> None:
-        self.scores: dict[Policy, Score] = {}
-        self._goal = goal
+    def __init__(self, space: Space, current: Policy, scorer: Scorer) -> None:
+        self.tried = {current}
+        self.scores: dict[Policy, Score] = {}  # of those that were not ruled out at once
         self._space = space
         self._current = current
-        self._predict = predict
+        self._scorer = scorer
 
     def run(self) -> None:
-        """Coordinate descent, twice: `chunk` first, then pacing first, since both cure stalls."""
-        for order in ((0, 1, 2, 3, 4), (2, 3, 0, 1, 4)):
-            best = self.score(self._current)
-            for axis in order * _PASSES:
-                others = self._space.neighbours(best.policy)[axis]
-                tried = [self.score(other) for other in others if not _same_seats(best, other)]
-                best = self._best([best, *tried])
+        best = self._descend(self.score(self._current))
+        if (paired := self._challenge(best, self._space.pairs(best.policy))) is not best:
+            best = self._descend(paired)
+        simpler = self._challenge(best, self._space.simpler(best.policy, self._current))
+        while simpler is not best:
+            best = simpler
+            simpler = self._challenge(best, self._space.simpler(best.policy, self._current))
+
+    def _descend(self, best: Score) -> Score:
+        """Each part in turn takes its best value, until none has moved since its last turn."""
+        settled = 0
+        for part in PARTS * _MOST_TURNS:
+            moved = self._challenge(best, self._space.singles(best.policy, part))
+            best, settled = moved, settled + 1 if moved is best else 1
+            if settled == len(PARTS):
+                break
+        return best
+
+    def _challenge(self, best: Score, policies: Sequence[Policy]) -> Score:
+        left = [policy for policy in policies if not _idle_seats(best, policy)]
+        self.tried.update(left)
+        while left := self._scorer.contenders(left, best):
+            best = max(best, self.score(left.pop(0)), key=lambda score: score.rank)
+        return best
 
     def score(self, policy: Policy) -> Score:
         if policy not in self.scores:
-            goal, cases = self._goal, self._predict(policy)
-            strains = [worst_strain(goal, case.metrics) for case in cases]
-            meets = [case.sound and at <= 1 for case, at in zip(cases, strains, strict=True)]
-            merits = [merit(goal.objective, case.metrics) for case in cases]
-            current = cases[0] if policy == self._current else self.score(self._current)
-            counts = meets[0] or may_compete(goal, cases[0].metrics, current.metrics)
-            self.scores[policy] = Score(
-                policy=policy,
-                metrics=cases[0].metrics,
-                sound=cases[0].sound,
-                meets_limits=meets[0],
-                meets_when_slow=all(meets),
-                merit=sum(merits) / len(merits) if counts else -strains[0],
-                strain=max(strains),
-            )
+            self.scores[policy] = self._scorer.score(policy)
         return self.scores[policy]
 
-    def ranked(self, count: int) -> list[Score]:
-        """The best policies other than the current one, no two of which behave alike."""
-        left = [
-            s
-            for s in self.scores.values()
-            if s.sound and not self._alike(s, self.score(self._current))
-        ]
+    def winners(self, count: int) -> list[Score]:
+        """The best that beat the current policy, no two alike, and if it can, one with no price."""
         chosen: list[Score] = []
-        while left and len(chosen) < count:
-            chosen.append(best := self._best(left))
-            left = [score for score in left if not self._alike(score, best)]
-        return chosen
+        for score in sorted(self.scores.values(), key=lambda score: score.rank, reverse=True):
+            if self._beats_current(score) and not any(_alike(score, other) for other in chosen):
+                chosen.append(score)
+        if count > 1 and all(score.prices for score in chosen[:count]):
+            free = [score for score in chosen[count:] if not score.prices][:1]
+            chosen[count - 1 : count - 1] = free
+        return chosen[:count]
 
-    def beats_current(self, score: Score) -> bool:
+    def passed_over(self) -> Score | None:
+        """The policy that would have won but for a ruinous price."""
+        best = max(self.scores.values(), key=lambda s: (*s.rank[:2], s.competes, s.net))
+        return best if best.ruinous and best not in self.winners(1) else None
+
+    def _beats_current(self, score: Score) -> bool:
         current = self.score(self._current)
-        if score.tier[:2] != current.tier[:2]:
-            return score.tier[:2] > current.tier[:2]
-        if not score.meets_limits and not may_compete(self._goal, score.metrics, current.metrics):
+        if not score.sound or (score.sound, score.meets_limits) < current.rank[:2]:
             return False
-        ours, theirs = (merit(self._goal.objective, s.metrics) for s in (score, current))
-        return ours - theirs > TIE * abs(theirs)
-
-    def _best(self, scores: Sequence[Score]) -> Score:
-        top = max(scores, key=lambda score: (score.tier, score.merit))
-        least = top.merit - TIE * abs(top.merit)
-        equals = [score for score in scores if score.tier == top.tier and score.merit >= least]
-
-        def burden(score: Score) -> float:
-            keys = len(change_between(self._current, score.policy))
-            return (score.strain or 1.0) * (1 + _COST_OF_A_KEY * keys)
-
-        return min(equals, key=burden)
-
-    @staticmethod
-    def _alike(one: Score, other: Score) -> bool:
-        pairs = [(value or 0, other.metrics[name] or 0) for name, value in one.metrics.items()]
-        return all(abs(ours - theirs) <= 3 * TIE * abs(theirs) for ours, theirs in pairs)
+        if (score.sound, score.meets_limits) > current.rank[:2]:
+            return True
+        return score.competes and not score.ruinous and score.net > current.net
 
 
-def _same_seats(score: Score, other: Policy) -> bool:
-    """Whether `other` differs only in seats that no request would take."""
+def _alike(one: Score, other: Score) -> bool:
+    pairs = [(value or 0, other.metrics[name] or 0) for name, value in one.metrics.items()]
+    return all(abs(ours - theirs) <= _ALIKE * abs(theirs) for ours, theirs in pairs)
+
+
+def _idle_seats(score: Score, other: Policy) -> bool:
+    """Whether `other` adds seats, where some stay free already."""
     seats, taken = score.policy.max_num_seqs, score.metrics.get("peak_running")
-    return (
-        taken is not None and other.max_num_seqs != seats and taken < min(seats, other.max_num_seqs)
-    )
+    return taken is not None and taken < seats < other.max_num_seqs
 
 
 def front(scores: Sequence[Score], metrics: tuple[str, str]) -> list[Score]:
@@ -136,11 +94,3 @@ def front(scores: Sequence[Score], metrics: tuple[str, str]) -> list[Score]:
         if not found or merit(up, score.metrics) > merit(up, found[-1].metrics):
             found.append(score)
     return found
-
-
-def front_metrics(goal: Goal) -> tuple[str, str]:
-    """The front's two axes: the goal's first two limits, or its one limit and its objective."""
-    limited = [limit.metric for limit in goal.limits]
-    spare = ("itl_p99_ms", "output_tokens_per_s")
-    across, up, *_ = dict.fromkeys([*limited, goal.objective, *spare])
-    return across, up

@@ -1,8 +1,9 @@
 """The policies worth trying. Each is a change to another policy."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from itertools import combinations, product
+from typing import Any, Literal, get_args
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import policy_changes
@@ -10,62 +11,99 @@ from engine_bridge.protocol.policy import PACING_OFF, Ceilings, Policy
 
 Change = dict[str, Any]
 
+# `chunk` and pacing are one part, as they are rival cures for stalls.
+Part = Literal["seats", "prefill", "switches"]
+PARTS: tuple[Part, ...] = get_args(Part)
+
 _CHUNKS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _SEATS = (2, 4, 8, 16, 32, 64, 128, 256)
 _GAP_PARTS = (0.9, 0.7)
-_SHORT_FIRST = (0, 3)
-_RULES: tuple[Change, ...] = (
-    {"step_ms": "auto"},
-    {"decode_priority": "paced", "stretch": 1.25},
+_SHORT_FIRST = 3
+_PAIRED_RULES: tuple[Change, ...] = (
     {"decode_priority": "paced", "stretch": 2.0},
+    {"prefill_schedule_interval": 4},
+)
+_RULES: tuple[Change, ...] = (
+    *_PAIRED_RULES,
+    {"decode_priority": "paced", "stretch": 1.25},
     {"decode_priority": "auto"},
     {"prefill_compute_share": 0.3},
     {"prefill_compute_share": 0.6},
     {"prefill_compute_share": "auto"},
     {"prefill_schedule_interval": 2},
-    {"prefill_schedule_interval": 4},
     {"prefill_schedule_interval": 8},
 )
 _BUILT_IN = ("off", "auto", "paced")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Space:
     ceilings: Ceilings
-    try_overlap: bool  # true if the cost model has host time for overlap to hide
+    try_overlap: bool = False  # the cost model has host time for overlap to hide
+    try_admission: bool = True  # some request asks for more tokens than it uses
     fixed_keys: Collection[str] = ()
     gap_limit_ms: float | None = None  # of the goal, which gives `step_ms` its numbers
 
-    def neighbours(self, policy: Policy) -> list[list[Policy]]:
-        """For each part of the policy, the policies that differ from it in that part alone."""
-        return [
-            [other for change in changes if (other := self._allowed(policy, change))]
-            for changes in self._axes(policy)
-        ]
-
-    def _axes(self, policy: Policy) -> Iterator[list[Change]]:
+    def singles(self, policy: Policy, part: Part) -> list[Policy]:
+        """The policies that differ from this one in a single change to that part."""
+        if part == "seats":
+            return self._allowed(policy, ({"max_num_seqs": seats} for seats in _SEATS))
+        if part == "switches":
+            return self._allowed(policy, self._switches(policy))
         between = (policy.chunk * 3 // 4, policy.chunk * 3 // 2) if policy.chunk in _CHUNKS else ()
-        yield [{"chunk": chunk} for chunk in (*_CHUNKS, *between)]
-        yield [{"max_num_seqs": seats} for seats in _SEATS]
+        chunks = [{"chunk": chunk} for chunk in (*_CHUNKS, *between)]
         plug_ins = [name for name in self.ceilings.decode_priorities if name not in _BUILT_IN]
+        rules = [PACING_OFF, *self._timed(), *_RULES, *({"decode_priority": n} for n in plug_ins)]
+        return self._allowed(policy, [*chunks, *rules])
+
+    def pairs(self, policy: Policy) -> list[Policy]:
+        """Two changes at once, each a long stride: one may pay only beside the other."""
+        seats, chunk, most = policy.max_num_seqs, policy.chunk, self.ceilings
+        strides: list[list[Change]] = [
+            [{"max_num_seqs": n} for n in (max(1, seats // 2), min(seats * 4, most.max_seats))],
+            [{"chunk": n} for n in (max(1, chunk // 4), min(chunk * 4, most.max_chunk))],
+            [self._timed()[0], *_PAIRED_RULES],
+            *([switch] for switch in self._switches(policy)),
+        ]
+        moves = [[move for move in each if self._allowed(policy, [move])] for each in strides]
+        both = (one | other for two in combinations(moves, 2) for one, other in product(*two))
+        return self._allowed(policy, both)
+
+    def simpler(self, policy: Policy, current: Policy) -> list[Policy]:
+        """The policies that undo one of this one's changes to `current`."""
+        pacing = {key: getattr(current, key) for key in (*PACING_OFF, "stretch")}
+        changed = change_between(current, policy)
+        undone = (pacing if key in PACING_OFF else {key: getattr(current, key)} for key in changed)
+        return self._allowed(policy, undone)
+
+    def _timed(self) -> list[Change]:
         limit = self.gap_limit_ms
         timed = [{"step_ms": f"{part * limit:.2g}"} for part in _GAP_PARTS] if limit else []
-        yield [dict(PACING_OFF), *timed, *_RULES, *({"decode_priority": name} for name in plug_ins)]
-        yield [{"short_first": weight} for weight in _SHORT_FIRST]
-        yield [
-            {"admission": "estimate" if policy.admission == "reserve" else "reserve"},
+        return [*timed, {"step_ms": "auto"}]
+
+    def _switches(self, policy: Policy) -> list[Change]:
+        other = "estimate" if policy.admission == "reserve" else "reserve"
+        return [
+            {"short_first": 0 if policy.short_first else _SHORT_FIRST},
             {"prefix_caching": True},
+            *([{"admission": other}] if self.try_admission else []),
             *([{"overlap": not policy.overlap}] if self.try_overlap else []),
         ]
 
-    def _allowed(self, policy: Policy, change: Change) -> Policy | None:
-        other = policy.merged(change)
-        try:
-            self.ceilings.check(other)
-        except BadInput:
-            return None
-        changed = policy_changes(dict(policy), dict(other))
-        return other if changed and changed.keys().isdisjoint(self.fixed_keys) else None
+    def _allowed(self, policy: Policy, changes: Iterable[Change]) -> list[Policy]:
+        found = []
+        for change in changes:
+            other = policy.merged(change)
+            if policy.decode_priority == "paced" != other.decode_priority:
+                other = other.merged({"stretch": Policy().stretch} | change)
+            try:
+                self.ceilings.check(other)
+            except BadInput:
+                continue
+            changed = policy_changes(dict(policy), dict(other))
+            if changed and changed.keys().isdisjoint(self.fixed_keys):
+                found.append(other)
+        return list(dict.fromkeys(found))
 
 
 def change_between(before: Policy, after: Policy) -> Change:

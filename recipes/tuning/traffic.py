@@ -1,4 +1,4 @@
-"""What is tuned for: a recipe's cells or a stored run's traffic."""
+"""What is tuned for: a recipe's cells, a trace file or a stored run's traffic."""
 
 import re
 from collections.abc import Sequence
@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.files import open_text
 from recipes.datasets.prompts import read_prompts
 from recipes.datasets.rows import Trace
+from recipes.datasets.traces import read_trace
 from recipes.schema import (
     Cell,
     PromptsCell,
@@ -17,17 +19,21 @@ from recipes.schema import (
     TraceCell,
     load_recipe,
 )
+from recipes.schema.loading import recipe_path
 from recipes.stored import StoredRun
 from storage.history import History
 
 MOST_REQUESTS = 2000  # of each cell
+
+_OPENING = 2**16  # the characters in which a recipe under another suffix shows its cells
+_CELLS = re.compile(r"^\s*(\[\[\s*cells\s*]]|cells\s*=)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Traffic:
     recipe: Recipe  # its cells, seed, engine flags and policy
     run: StoredRun | None = None
-    trace: Trace | None = None  # the run's requests
+    trace: Trace | None = None  # the timed requests of a recording or a trace file
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -45,21 +51,35 @@ class Traffic:
 
 
 def load_traffic(source: str, history: History) -> Traffic:
-    """`source` is a run or a range of one, or else a recipe's file or bundled name."""
+    """`source` is a run or a range of one, a trace file, or a recipe's file or bundled name."""
     if re.match(r"(\d+|last)(@|$)", source, re.IGNORECASE) and not Path(source).is_file():
         run = StoredRun(history, source)
         if not run.has_trials:
             return _of_recording(run)
         return replace(_of_recipe(run.recipe), run=run)
+    if _is_trace(path := recipe_path(source)):
+        cell = TraceCell(name=path.name, path=str(path.absolute()), too_long="clip")
+        return _of_trace(path.name, cell, read_trace(path))
     return _of_recipe(load_recipe(source))
 
 
+def _is_trace(path: Path) -> bool:
+    if path.suffix.lower() == ".toml":
+        return False
+    with open_text(path, "replace") as file:
+        return not _CELLS.search(file.read(_OPENING))
+
+
 def _of_recording(run: StoredRun) -> Traffic:
-    trace = run.traffic()
     cell = TraceCell(name="recording", run=run.pinned, too_long="clip")
-    taken = f"of the {len(trace):,} recorded requests, the busiest {MOST_REQUESTS:,} are taken"
+    return replace(_of_trace(f"run {run.run_id}", cell, run.traffic()), run=run)
+
+
+def _of_trace(name: str, cell: TraceCell, trace: Trace) -> Traffic:
+    which = "busiest" if trace.timed else "first"
+    taken = f"of the {len(trace):,} requests, the {which} {MOST_REQUESTS:,} are taken"
     notes = [taken] if len(trace) > MOST_REQUESTS else []
-    traffic = Traffic(Recipe(name=f"run {run.run_id}", cells=[cell]), run, trace, notes)
+    traffic = Traffic(Recipe(name=name, cells=[cell]), None, trace if trace.timed else None, notes)
     return traffic.limited([min(len(trace), MOST_REQUESTS)])
 
 
@@ -75,7 +95,7 @@ def _of_recipe(recipe: Recipe) -> Traffic:
         "negative controls": len(cells) < len(recipe.cells),
     }
     unused = ", ".join(name for name, present in left_out.items() if present)
-    notes = [f"tune takes the recipe's workload, and leaves out its {unused}"] if unused else []
+    notes = [f"the recipe's workload is taken, without its {unused}"] if unused else []
     notes += [
         f"{cell.name} is cut to its first {MOST_REQUESTS:,} requests"
         for cell in cells

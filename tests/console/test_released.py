@@ -40,6 +40,7 @@ FILES = {
         qps = 20
         count = 3
     """,
+    "trace.csv": "time,input,output\n" + "".join(f"{n / 9},900,2\n" for n in range(4)),
     "geometry.json": '{"buckets": [{"layers": 3, "page_bytes": 8, "blocks": 2}]}',
     "tiny/config.json": '{"model_type": "gemma3_text", "max_position_embeddings": 4096}',
     "vllm.log": "INFO 03-01 10:00:00 Iteration(0): 1 context requests, 512 context tokens, "
@@ -73,6 +74,7 @@ REPORTS = {
     "policy show": "policy show --url URL",
     "policy restore": "policy restore --url URL",
     "policy set": "policy set chunk=128 --url URL",
+    "capacity": f"capacity trace.csv {SIMULATE} --slo 'TTFT p99 under 0.2 s'",
 }
 FINDINGS = ("change", "unidentified", "remedy")  # objects whose keys depend on what was measured
 

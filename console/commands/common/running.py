@@ -18,6 +18,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.display import milliseconds, printable
+from recipes.results.capacity import CapacityPlan
 from recipes.results.progress import Progress
 from recipes.results.runs import RunResult
 from recipes.results.tuning import Tuning
@@ -50,7 +51,7 @@ with_run_flags = with_flags(
     only={*EngineOptions.model_fields, *Policy.model_fields, *KEYS},
 )
 
-Job = Callable[[History, ProgressReporter], RunResult | Tuning]
+Job = Callable[[History, ProgressReporter], RunResult | Tuning | CapacityPlan]
 
 
 def run_config(settings: Settings, flags: Mapping[str, Any], url: str | None) -> RunConfig:
@@ -98,11 +99,14 @@ def run_and_report(job: Job, db: Path, *, as_json: bool, progress_json: bool = F
     if as_json:
         print_json(result)
     elif not progress_json:
+        from recipes.reports.content.capacity import capacity_report
         from recipes.reports.content.tuning import tuning_report
         from recipes.reports.render.terminal import render_report, render_result
 
         if isinstance(result, Tuning):
             out.print(render_report(tuning_report(result)))
+        elif isinstance(result, CapacityPlan):
+            out.print(render_report(capacity_report(result)))
         else:
             out.print(render_result(result))
     raise typer.Exit(result.exit_code)

@@ -1,10 +1,12 @@
 """Metrics, verdicts and changes as words and figures."""
 
+from collections.abc import Sequence
+
 from engine_bridge.support.display import byte_size, milliseconds, number, percent
 from recipes.reports.document import Phrase, Tone
 from recipes.results.metrics import METRICS
 from recipes.results.runs import Comparison
-from recipes.results.tuning import Limit
+from recipes.results.tuning import Limit, Price
 
 TONES: dict[str, Tone] = {
     "pass": "good",
@@ -57,6 +59,18 @@ def figure(metric: str, value: float | None) -> str:
 def limit_words(limit: Limit, *, broken: bool = False) -> str:
     word = "under" if limit.is_ceiling != broken else "over"
     return f"{METRICS[limit.metric].label} {word} {figure(limit.metric, limit.value)}"
+
+
+def price_words(prices: Sequence[Price]) -> str:
+    """Such as `longest stall from 80 ms to 159 ms`."""
+
+    def words(price: Price) -> str:
+        name = price.metric
+        label = "the highest rate" if name == "requests_per_s" else METRICS[name].label
+        value = figure(name, price.value) if price.value else "none"
+        return f"{label} from {figure(name, price.current)} to {value}"
+
+    return ", ".join(map(words, prices))
 
 
 def signed_time(value_ms: float | None) -> str:

@@ -10,6 +10,7 @@ from engine_bridge.support.display import listing
 from recipes.reports.content import figures
 from recipes.reports.content.advice import answer, evidence_sections, offer_to_run_on
 from recipes.reports.content.cells import CellView, arms_in_order, cell_sections
+from recipes.reports.content.curves import sweep_sections
 from recipes.reports.content.problems import problems
 from recipes.reports.content.published import published_sections
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
@@ -53,6 +54,7 @@ def result_report(result: RunResult, cells: str | None = None) -> Report:
         Section("Verdicts", [*matrix], supporting=True),
         *_check_sections([check for view in views for check in view.checks]),
         *_listing("Problems", problems(views)),
+        *sweep_sections(result, [view.name for view in views]),
         *(_overview(views, bool(result.comparisons)) if len(views) > 1 else []),
         Section("Why", why, supporting=True),
         *(each for view in views for each in cell_sections(view, opened(view), bool(cells))),

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from engine_bridge.protocol.errors import BadInput
 from recipes.reports.content.advice import arms_by_advice
+from recipes.reports.content.capacity import capacity_report
 from recipes.reports.content.recordings import recording_report
 from recipes.reports.content.results import result_report
 from recipes.reports.content.tuning import tuning_report
@@ -43,12 +44,18 @@ def run_report(
         return recording_report(run)
     report = result_report(result or run.result(), cells)
     report = replace(report, facts=[*filter(None, [run.record.label]), *report.facts])
-    if cells is None and run.tuning:
-        advice = tuning_report(run.tuning)
+    if cells is None and (advice := _advice_behind(run)):
         sections = [*advice.sections, *report.sections]
         facts = [*report.facts, *advice.facts]
         return replace(report, facts=facts, sections=sections, conclusion=advice.conclusion)
     return report
+
+
+def _advice_behind(run: StoredRun) -> Report | None:
+    """The report of the `tune` or `capacity` that made the run."""
+    if run.tuning:
+        return tuning_report(run.tuning)
+    return capacity_report(run.capacity) if run.capacity else None
 
 
 def actionable_report(history: History, source: ReportSource) -> ActionableReport:
@@ -81,6 +88,8 @@ def actionable_report(history: History, source: ReportSource) -> ActionableRepor
 def _tested_change(run: StoredRun, result: RunResult) -> dict[str, Any]:
     """The policy of the most promising arm, if that is all that set it apart from a baseline with
     which it was really compared."""
+    if run.capacity:
+        return run.capacity.change if run.capacity.command else {}
     if run.tuning:
         return run.tuning.advised_change
     compared = [arm for arm in arms_by_advice(result) if result.advice[arm].evidence]

@@ -1,11 +1,13 @@
 """The reports of `calibrate` and `tune`."""
 
 from collections.abc import Iterator
+from statistics import fmean
 
 from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import percent
 from engine_bridge.telemetry.steps import Metrics
 from recipes.reports.content import figures
+from recipes.reports.content.curves import against_limits
 from recipes.reports.content.steps import CLASS_NAMES
 from recipes.reports.document import (
     Block,
@@ -104,6 +106,17 @@ def calibration_warnings(calibration: Calibration) -> list[str]:
     return found + calibration.notes
 
 
+def fit_notes(fit: Calibration | None) -> list[str]:
+    if fit is None:
+        return []
+    error = fit.errors["all"]
+    return [
+        f"the cost model was fitted to run {fit.run_id}; on held-out steps it is off by "
+        f"{percent(error.median)} at the median and {percent(error.p90)} at p90",
+        *calibration_warnings(fit),
+    ]
+
+
 def goal_text(goal: Goal) -> str:
     objective = METRICS[goal.objective]
     wish = f"{'most' if objective.better == 'higher' else 'lowest'} {objective.label}"
@@ -113,19 +126,12 @@ def goal_text(goal: Goal) -> str:
 
 def tuning_report(tuning: Tuning) -> Report:
     lettered = {chr(ord("A") + place): each for place, each in enumerate(tuning.candidates)}
-    notes = list(tuning.notes)
-    if fit := tuning.calibration:
-        error = fit.errors["all"]
-        notes.append(
-            f"the cost model was fitted to run {fit.run_id}; on held-out steps it is off by "
-            f"{percent(error.median)} at the median and {percent(error.p90)} at p90"
-        )
-        notes += calibration_warnings(fit)
+    notes = [*tuning.notes, *fit_notes(tuning.calibration)]
     measured = "A/B run (simulated too)" if tuning.simulated else "measured"
     sections = [
         Section("Notes", [Bullets([*map(Phrase, notes)])] if notes else []),
         Section(
-            f"{len(tuning.points)} policies searched (simulated)",
+            f"{tuning.searched or len(tuning.points)} policies searched (simulated)",
             [_front(tuning, lettered), _names(lettered)],
         ),
         Section(
@@ -145,6 +151,7 @@ def tuning_report(tuning: Tuning) -> Report:
 
 def _front(tuning: Tuning, lettered: dict[str, Candidate]) -> Plot:
     across, up = tuning.front_metrics
+    of_rates = up == "requests_per_s"
 
     def place(metrics: Metrics) -> tuple[float, float]:
         return metrics.get(across) or 0.0, metrics.get(up) or 0.0
@@ -164,10 +171,13 @@ def _front(tuning: Tuning, lettered: dict[str, Candidate]) -> Plot:
     series = [Series("tried", tried, False, "muted"), Series("front", best, True, "accent")]
     for index, (letter, candidate) in enumerate(lettered.items()):
         name = f"{letter} ({'candidate' if index else 'current'})"
-        series.append(Series(name, [place(candidate.predicted)], False, arm_colour(index), letter))
+        # A search of rates has each policy at its own, and not at that of the prediction.
+        own = [p.metrics for p in tuning.points if p.change == candidate.change and of_rates]
+        at = place(own[0] if own else candidate.predicted)
+        series.append(Series(name, [at], False, arm_colour(index), letter))
     return Plot(
         "Trade-off front",
-        axis(across) + ("; the lines are the limits" if tuning.goal.limits else ""),
+        axis(across) + ("; the lines are the limits" if lines(across) or lines(up) else ""),
         axis(up),
         series,
         log_x=True,
@@ -179,12 +189,16 @@ def _front(tuning: Tuning, lettered: dict[str, Candidate]) -> Plot:
 
 
 def _names(lettered: dict[str, Candidate]) -> Bullets:
-    return Bullets(
-        [
-            Phrase(f"{letter}: {spell_assignments(each.change) or 'the current policy'}")
-            for letter, each in lettered.items()
-        ]
-    )
+    priced = any(each.prices for each in lettered.values())
+
+    def words(candidate: Candidate) -> str:
+        if not candidate.change:
+            return "the current policy"
+        price = figures.price_words(candidate.prices)
+        remark = f", which takes {price}" if price else ", with no such price" * priced
+        return spell_assignments(candidate.change) + remark
+
+    return Bullets([Phrase(f"{letter}: {words(each)}") for letter, each in lettered.items()])
 
 
 def _standings(tuning: Tuning, lettered: dict[str, Candidate]) -> Iterator[Block]:
@@ -194,9 +208,9 @@ def _standings(tuning: Tuning, lettered: dict[str, Candidate]) -> Iterator[Block
     for letter, candidate in lettered.items():
         for index, metric in enumerate(metrics):
             row: list[str | Phrase] = ["" if index else letter, METRICS[metric].label]
-            row.append(_against_limit(tuning.goal, metric, candidate.predicted))
+            row.append(against_limits(tuning.goal.limits, metric, candidate.predicted))
             if proved:
-                row.append(_against_limit(tuning.goal, metric, candidate.measured or {}))
+                row.append(against_limits(tuning.goal.limits, metric, candidate.measured or {}))
                 row += _against_current(candidate, metric)
             rows.append(row)
     columns = [Column("", numeric=False), Column("metric", numeric=False), Column("predicted")]
@@ -211,12 +225,6 @@ def _standings(tuning: Tuning, lettered: dict[str, Candidate]) -> Iterator[Block
     yield Table([columns[i] for i in used], [[row[i] for i in used] for row in rows])
     if any(isinstance(cell, Phrase) and cell.text.startswith("✗") for row in rows for cell in row):
         yield Phrase("✗ is beyond its limit.", "dim")
-
-
-def _against_limit(goal: Goal, metric: str, metrics: Metrics) -> str | Phrase:
-    text = figures.figure(metric, metrics.get(metric))
-    missed = any(each.metric == metric and each.strain(metrics) > 1 for each in goal.limits)
-    return Phrase(f"✗ {text}", "bad") if missed and text != "-" else text
 
 
 def _against_current(candidate: Candidate, metric: str) -> list[str | Phrase]:
@@ -246,29 +254,54 @@ def _capacities(lettered: dict[str, Candidate]) -> Iterator[Block]:
         yield Table([Column("cell", numeric=False), *map(Column, lettered)], rows)
 
 
-def _conclusion(tuning: Tuning) -> Iterator[Block]:
+def _answer(tuning: Tuning, best: Candidate) -> Phrase:
     run = f"{'simulated ' if tuning.simulated else ''}A/B run {tuning.run_id}"
-    best = next(
-        (each for each in tuning.candidates if each.arm == tuning.best), tuning.candidates[0]
-    )
-    name = spell_assignments(best.change)
+    name, gain = spell_assignments(best.change), _gain(tuning, best)
     match tuning.finding:
         case "confirmed":
-            yield Phrase(f"{name} beats the current policy, as {run} confirms.", "good")
+            verb = "shows" if tuning.simulated else "confirms"
+            return Phrase(f"{name} beats the current policy, as {run} {verb}{gain}.", "good")
         case "predicted":
-            yield Phrase(f"The simulator favours {name}; no A/B run has tested it.", "warn")
+            untested = "No engine has tested it"
+            untested += f": run {tuning.run_id} is the same simulation" * bool(tuning.run_id)
+            return Phrase(f"The simulator favours {name}{gain}. {untested}.", "warn")
         case "unconfirmed":
-            yield Phrase(
+            return Phrase(
                 f"Nothing is shown to beat the current policy: {run} could not confirm {name}. "
                 "More --repeats or --minutes may settle it.",
                 "warn",
             )
-        case "keep":
-            where = run if tuning.run_id else "the simulator"
-            yield Phrase(f"Nothing beats the current policy in {where}; keep it.", "good")
+    where = run if tuning.run_id else "the simulator"
+    return Phrase(f"Nothing clearly beats the current policy in {where}; keep it.", "good")
+
+
+def _gain(tuning: Tuning, best: Candidate) -> str:
+    """The objective beside the current policy's, and any limit that only the best meets."""
+    pair, objective = (best, tuning.candidates[0]), tuning.goal.objective
+    ours, theirs = (each.measured or each.predicted for each in pair)
+    if objective == "requests_per_s" and tuning.goal.limits and best.capacity:
+        new, old = (fmean(c.requests_per_s or 0 for c in each.capacity) for each in pair)
+        before = figures.figure(objective, old) if old else "none"
+        return f": a simulated highest rate of {figures.figure(objective, new)} for {before}"
+    met = [e.metric for e in tuning.goal.limits if e.strain(ours) <= 1 < e.strain(theirs)]
+    return ": " + ", ".join(
+        f"{METRICS[m].label} {' for '.join(figures.figure(m, e.get(m)) for e in (ours, theirs))}"
+        for m in dict.fromkeys([objective, *met])
+    )
+
+
+def _conclusion(tuning: Tuning) -> Iterator[Block]:
+    best = next(
+        (each for each in tuning.candidates if each.arm == tuning.best), tuning.candidates[0]
+    )
+    answer = _answer(tuning, best)
+    if tuning.warnings and tuning.best:
+        answer = Phrase(" ".join([*tuning.warnings, answer.text]), "warn")
+    yield answer
     if tuning.finding == "keep" and not tuning.run_id and len(tuning.candidates) > 1:
         roomier = spell_assignments(tuning.candidates[1].change)
-        yield Phrase(f"Should the load grow, the simulator finds that {roomier} bears more.")
+        more = f"Should the load grow, the simulator finds that {roomier} bears more."
+        yield Phrase(" ".join([*tuning.warnings, more]))
     meets = best.predicted_meets_limits if best.measured is None else best.measured_meets_limits
     if not meets:
         yield Phrase("It does not meet every limit: ease a limit, or lower the load.", "warn")

@@ -3,57 +3,29 @@ import re
 
 import pytest
 
-from console.cli import main
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.protocol.policy import Policy, parse_assignments
+from engine_bridge.protocol.policy import Ceilings, Policy, parse_assignments
 from engine_bridge.simulator.cost import CostModel, load_cost
 from recipes.analysis.goals import parse_goal
+from recipes.reports.content.tuning import tuning_report
 from recipes.results.runs import Comparison
-from recipes.results.tuning import Candidate
+from recipes.results.tuning import Candidate, Price
 from recipes.runner.progress import Cancelled, ProgressReporter
 from recipes.runner.simulation import Simulation
 from recipes.runner.testbed import RunConfig
 from recipes.tuning.proof import judge
+from recipes.tuning.scoring import Score, burden
+from recipes.tuning.search import Search
+from recipes.tuning.space import Space
 from recipes.tuning.traffic import Traffic, load_traffic
 from recipes.tuning.tuner import TuneOptions, tune
 from storage.capture.recorder import Recorder
-from storage.history import History
 from tests.recipes.shortcuts import COST, closed, inject, rate, recipe, run
 
 GOAL = "most goodput with TTFT p99 under 400 ms and ITL max under 30 ms"
-MIXED = """
-[[cells]]
-kind = "closed"
-prompt_tokens = { p50 = 40, p70 = 60, p80 = 900 }
-output_tokens = { p10 = 4, p90 = 12 }
-concurrency = 3
-count = 10
-"""
 SIMULATED = RunConfig(simulate=COST, engine=EngineOptions(simulate=COST))
-
-
-@pytest.fixture
-def history(tmp_path):
-    with History(tmp_path / "history.db") as history:
-        yield history
-
-
-@pytest.fixture
-def stepdeck(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("STEPDECK_DB", "history.db")
-    (tmp_path / "mixed.toml").write_text(MIXED)
-
-    def command(*words, code=0):
-        with pytest.raises(SystemExit) as end:
-            main(words)
-        out, err = capsys.readouterr()
-        assert end.value.code == code, err
-        return out if code == 0 else err
-
-    return command
 
 
 def tuned(history, cell, goal, **options):
@@ -62,14 +34,14 @@ def tuned(history, cell, goal, **options):
     )
 
 
-def test_tune_finds_proves_and_keeps_a_better_policy(stepdeck):
+def test_tune_finds_a_better_policy_and_does_not_call_its_repeat_a_confirmation(stepdeck):
     lines = stepdeck("tune", "mixed.toml", "--simulate", COST, "--goal", GOAL, "--progress-json")
     progress = [json.loads(line) for line in lines.splitlines()]
     tuning = progress[-1]["tuning"]
     current, best, *_ = tuning["candidates"]
     assert [p["fraction"] for p in progress] == sorted(p["fraction"] for p in progress)
     assert (tuning["finding"], tuning["best"], tuning["simulated"]) == (
-        "confirmed",
+        "predicted",
         best["arm"],
         True,
     )
@@ -84,6 +56,7 @@ def test_tune_finds_proves_and_keeps_a_better_policy(stepdeck):
     assert front == set(points) - beaten
 
     shown = stepdeck("show", "last")
+    assert "confirm" not in shown and "is the same simulation" in " ".join(shown.split())
     assert "Trade-off front" in shown and tuning["command"] in shown
     assert re.search(r"predicted +A/B run", shown) and max(map(len, shown.splitlines())) <= 80
 
@@ -97,7 +70,7 @@ def test_a_limit_is_met_even_at_a_price_in_the_objective(history):
     cell = inject(2, 1024, background_prompt_tokens=8, after_tokens=2)
     tuning = tuned(history, cell, "lowest TTFT p50 with ITL max under 31 ms", candidates=1)
     current, best = tuning.candidates
-    assert tuning.finding == "confirmed" and best.measured["itl_max_ms"] < 31
+    assert tuning.finding == "predicted" and best.measured["itl_max_ms"] < 31
     # Four steps of 256 tokens are the fewest that keep each under the limit.
     assert best.measured["ttft_p50_ms"] == pytest.approx(4 * (10.7 + 0.54 + 3.5) + 62.8, rel=0.01)
     assert best.measured["ttft_p50_ms"] > current.measured["ttft_p50_ms"]
@@ -120,6 +93,49 @@ def test_the_highest_rate_is_where_the_goal_stops_holding(history):
         return Simulation(load_cost(COST)).trial(longer, Policy()).metrics["ttft_p99_ms"]
 
     assert ttft(found) <= 150 < ttft(found * 1.1)
+
+
+def test_a_percentile_is_not_bought_with_a_ruinous_stall_and_any_price_comes_first(history):
+    # With a chunk of 8,192, two steps in 300 are stalls, and so lie beyond the percentile.
+    more = {"background_prompt_tokens": 8, "after_tokens": 2, "window": "all"}
+    cell = inject(1, 8192, background_output_tokens=300, background_finish=True, **more)
+    tuning = tuned(history, cell, "lowest ITL p99", prove=False)
+    assert tuning.advised_change["chunk"] < 1024
+    assert "ttft_p99_ms" in [price.metric for price in tuning.candidates[1].prices]
+    answer = tuning_report(tuning).conclusion[0].text
+    assert re.match(r"chunk=\d+ has a price: it takes .*TTFT p99 from .* favours", answer)
+    assert re.search(r"chunk=\d+ .*passed over: it takes longest stall from", tuning.notes[-1])
+
+
+def test_a_loss_of_capacity_is_a_price(history):
+    cell = rate(5, 6, prompt=256, output=30)
+    tuning = tuned(history, cell, "lowest longest stall", prove=False, candidates=1)
+    before, after = (each.capacity[0].requests_per_s for each in tuning.candidates)
+    assert Price("requests_per_s", before, after) in tuning.candidates[1].prices
+    assert "the highest rate from" in tuning.warnings[0]
+
+
+def test_a_trivial_gain_is_not_worth_a_change(history):
+    # One step fewer saves 14 ms of 1.2 s.
+    assert tuned(history, closed(2048, 100, 1), "most throughput").finding == "keep"
+    assert tuned(history, closed(2048, 2, 1), "most throughput").advised_change == {"chunk": 2048}
+
+
+def test_changes_that_only_pay_together_are_found():
+    class Scorer:
+        def contenders(self, policies, best):
+            return list(policies)
+
+        def score(self, policy):
+            together = policy.max_num_seqs > 16 and policy.step_ms is not None
+            meets = dict.fromkeys(("sound", "meets_limits", "meets_when_slow", "competes"), True)
+            cost = burden(Policy(), policy)
+            rest = {"strain": 0, "burden": cost, "prices": [], "ruinous": False}
+            return Score(policy, {"gain": together}, merit=together, **meets, **rest)
+
+    ceilings = Ceilings(max_chunk=8192, max_seats=256, decode_priorities=("off", "auto", "paced"))
+    (search := Search(Space(ceilings=ceilings), Policy(), Scorer())).run()
+    assert [each.policy for each in search.winners(2)] == [Policy(max_num_seqs=32, step_ms="auto")]
 
 
 def rival(arm, meets, goodput, outcome):

@@ -1,0 +1,69 @@
+"""`stepdeck capacity`"""
+
+from typing import Annotated, Any
+
+import typer
+
+from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
+from console.commands.common.running import (
+    ProgressJsonFlag,
+    run_and_report,
+    run_config,
+    with_run_flags,
+)
+from console.session.settings import load_settings
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.policy import Policy
+from recipes.analysis.goals import EXAMPLE_LIMITS, parse_limits
+from recipes.capacity.planner import CapacityOptions, plan_capacity
+from recipes.tuning.traffic import load_traffic
+
+
+@with_run_flags
+def command(
+    flags: dict[str, Any],
+    workload: Annotated[
+        str,
+        typer.Argument(
+            metavar="TRACE|RECIPE|RANGE",
+            help="A trace file, a recipe, a run's id, `last`, or RUN@FROM..TO.",
+            show_default=False,
+        ),
+    ],
+    slo: Annotated[
+        str | None,
+        typer.Option(help=f'Such as "{EXAMPLE_LIMITS}".', show_default="the cell's slo, or that"),
+    ] = None,
+    qps: Annotated[
+        float | None,
+        typer.Option(help="The rate to count replicas for.", show_default="the workload's own"),
+    ] = None,
+    cell: Annotated[
+        str | None, typer.Option(help="Which cell of a recipe.", show_default="the busiest")
+    ] = None,
+    url: UrlFlag = None,
+    db: DbFlag = None,
+    as_json: JsonFlag = False,
+    progress_json: ProgressJsonFlag = False,
+) -> None:
+    """Find the highest rate that meets the limits, its policy, and the replicas needed."""
+    if "replicas" in flags:
+        raise BadInput("capacity counts the replicas itself, so --replicas does not apply")
+    if qps is not None and not 1e-3 <= qps <= 1e6:
+        raise BadInput(f"--qps must be from 0.001 to a million, not {qps:g}")
+    settings = load_settings(**flags, db=db, url=url)
+    config = run_config(settings, flags, url)
+    options = CapacityOptions(
+        limits=None if slo is None else parse_limits(slo),
+        cell=cell,
+        offered_qps=qps,
+        policy={key: value for key, value in flags.items() if key in Policy.model_fields},
+    )
+    run_and_report(
+        lambda history, progress: plan_capacity(
+            load_traffic(workload, history), history, config, options, progress
+        ),
+        settings.db,
+        as_json=as_json,
+        progress_json=progress_json,
+    )

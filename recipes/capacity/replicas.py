@@ -1,0 +1,94 @@
+"""The fewest replicas that serve the offered traffic, found by simulating them."""
+
+import math
+
+from engine_bridge.protocol.policy import Policy
+from recipes.results.capacity import Fleet
+from recipes.schema import Cell, RateCell
+from recipes.tuning.goals import load_limits, worst_strain
+from recipes.tuning.prediction import STEADY_REQUESTS, Job
+from recipes.tuning.rates import Rates, rate_at
+from recipes.tuning.scoring import burden
+from recipes.tuning.space import PARTS
+from recipes.tuning.study import Study
+from recipes.tuning.traffic import MOST_REQUESTS
+
+MOST_REPLICAS = 4096  # that an engine can have
+_MANY_REPLICAS = 64  # if one replica bears no rate and these do not fit, no more are tried
+
+
+class FleetSizer:
+    def __init__(self, study: Study, rates: Rates, offered_qps: float) -> None:
+        self.fleets: dict[int, Fleet] = {}
+        self._study = study
+        self._rates = rates
+        self._offered_qps = offered_qps
+        self.cell: Cell = rates.at_rate(offered_qps)
+
+    def fewest(self, policy: Policy, max_qps: float | None) -> int | None:
+        """Replicas share bursts, so fewer than `offered / max_qps` may do; or it may take more."""
+        if max_qps is None:
+            fits = self._fits(policy, _MANY_REPLICAS)
+            return self._bisect(policy, 1, _MANY_REPLICAS) if fits else None
+        guess = math.ceil(self._offered_qps / max_qps)
+        if guess > MOST_REPLICAS:
+            self._study.notes.append(
+                f"the rate alone would need {guess:,} replicas, and at most {MOST_REPLICAS:,} "
+                "can be simulated"
+            )
+            return None
+        if isinstance(self.cell, RateCell):
+            count = max(self.cell.count, min(STEADY_REQUESTS * guess, MOST_REQUESTS))
+            self.cell = self.cell.model_copy(update={"count": count})
+        too_few, enough, stride = guess - 1, guess, 1
+        while not self._fits(policy, enough):
+            if enough >= min(self._requests(), MOST_REPLICAS):  # more would stand idle
+                return None
+            too_few, enough, stride = enough, min(enough + stride, MOST_REPLICAS), 2 * stride
+        if enough == guess > 2:
+            if self._requests() >= STEADY_REQUESTS * (guess - 1):
+                too_few = 1
+            else:
+                self._study.notes.append(
+                    f"{self._requests():,} requests are too few to show whether fewer than "
+                    f"{guess:,} replicas would do, as each would get only some of them"
+                )
+        elif enough == guess == 2:
+            self._fits(policy, 1)  # for the report
+        return self._bisect(policy, too_few, enough)
+
+    def policy_for_many(self) -> Policy:
+        """For traffic whose bursts are too much for one replica at any rate: the simplest change
+        under which many replicas meet the limits, or else the current policy."""
+        study = self._study
+        policies = [p for part in PARTS for p in study.space.singles(study.current, part)]
+        policies = sorted([study.current, *policies], key=lambda p: burden(study.current, p))
+        limits = load_limits(study.goal).limits
+        predictor = study.predictor.with_replicas(_MANY_REPLICAS)
+        for group in (policies[:1], policies[1:]):
+            found = predictor.predict([Job(self.cell, policy, limits) for policy in group])
+            for policy, prediction in zip(group, found, strict=True):
+                if self._rates.holds(prediction):
+                    return policy
+        return study.current
+
+    def _bisect(self, policy: Policy, too_few: int, enough: int) -> int:
+        while enough - too_few > 1:
+            middle = (too_few + enough) // 2
+            too_few, enough = (too_few, middle) if self._fits(policy, middle) else (middle, enough)
+        return enough
+
+    def _fits(self, policy: Policy, replicas: int) -> bool:
+        self._study.begin(f"Simulating a fleet of {replicas:,}")
+        [found] = self._study.predictor.with_replicas(replicas).predict([Job(self.cell, policy)])
+        most_qps = replicas * rate_at(self._rates.ceiling(policy))
+        fleet = self.fleets[replicas] = Fleet(
+            replicas=replicas,
+            metrics=found.metrics,
+            meets_limits=found.sound and worst_strain(self._study.goal, found.metrics) <= 1,
+            keeps_up=not found.saturated and self._offered_qps <= most_qps,
+        )
+        return fleet.fits
+
+    def _requests(self) -> int:
+        return int(next(iter(self.fleets.values())).metrics["requests"] or 0)

@@ -1,0 +1,141 @@
+"""The report of `capacity`."""
+
+from collections.abc import Iterator
+
+from engine_bridge.protocol.policy import spell_assignments
+from engine_bridge.telemetry.steps import Metrics
+from recipes.reports.content import figures
+from recipes.reports.content.curves import Curves, Spot, against_limits
+from recipes.reports.content.tuning import fit_notes
+from recipes.reports.document import Block, Bullets, Column, Command, Phrase, Report, Section, Table
+from recipes.results.capacity import CapacityPlan, CurvePoint, Fleet
+from recipes.results.metrics import FAILURES, METRICS
+
+_ATTAINMENT = "goodput_share"
+
+
+def capacity_report(plan: CapacityPlan) -> Report:
+    curves, notes = _curves(plan), [*plan.notes, *fit_notes(plan.calibration)]
+    if plan.run_id:
+        notes.append(f"`stepdeck export {plan.run_id} -o capacity.html` writes this as a page")
+    sections = [
+        Section("One replica against load", [*curves.plots(len(curves.metrics)), *_table(curves)]),
+        Section(f"The offered {_rate(plan.offered_qps)}", [_fleets(plan)] if plan.fleets else []),
+        Section("Notes", [Bullets([*map(Phrase, notes)])] if notes else []),
+    ]
+    limits = " and ".join(map(figures.limit_words, plan.limits))
+    return Report(
+        title=f"Capacity for {plan.workload}",
+        facts=[f"Limits: {limits}", f"{plan.searched} policies searched"],
+        simulated=True,
+        sections=[section for section in sections if section.blocks],
+        conclusion=list(_conclusion(plan)),
+    )
+
+
+def _rate(qps: float | None) -> str:
+    return figures.figure("requests_per_s", qps)
+
+
+def _metrics(plan: CapacityPlan) -> list[str]:
+    return list(dict.fromkeys([*(limit.metric for limit in plan.limits), _ATTAINMENT]))
+
+
+def _curves(plan: CapacityPlan) -> Curves:
+    def spots(curve: list[CurvePoint], highest: float | None) -> list[Spot]:
+        names = {plan.offered_qps: "offered", highest: "highest"}
+        return [Spot(p.qps, p.metrics, _remark(p, names.get(p.qps, ""))) for p in curve]
+
+    lines = {"best" if plan.change else "current": spots(plan.curve, plan.max_qps)}
+    if plan.current_curve:
+        lines["current"] = spots(plan.current_curve, plan.current_max_qps)
+    return Curves(
+        x_label="req/s",
+        lines=lines,
+        metrics=_metrics(plan),
+        limits=plan.limits,
+        marks={plan.max_qps: _rate(plan.max_qps)} if plan.max_qps else {},
+    )
+
+
+def _table(curves: Curves) -> Iterator[Block]:
+    yield curves.table()
+    yield Phrase(
+        '✗ is beyond its limit. "Within limits" is the share of requests that each meet them, '
+        "and an engine that is behind has a queue that grows.",
+        "dim",
+    )
+
+
+def _remark(found: CurvePoint | Fleet, name: str) -> Phrase | None:
+    lost = _lost(found.metrics)
+    trouble = f"{lost:,} lost" if lost else "" if found.keeps_up else "behind"
+    text = ", ".join(filter(None, [name, trouble]))
+    return Phrase(text, "warn" if trouble else "plain") if text else None
+
+
+def _lost(metrics: Metrics) -> int:
+    return int(sum(metrics.get(ending) or 0 for ending in FAILURES))
+
+
+def _fleets(plan: CapacityPlan) -> Table:
+    metrics = [m for m in _metrics(plan) if plan.fleets[0].metrics.get(m) is not None]
+    rows: list[list[str | Phrase]] = [
+        [
+            figures.count(fleet.replicas),
+            *(against_limits(plan.limits, metric, fleet.metrics) for metric in metrics),
+            _remark(fleet, "fits" if fleet.fits else "does not fit") or "",
+        ]
+        for fleet in plan.fleets
+    ]
+    titles = ["replicas", *(METRICS[metric].label for metric in metrics)]
+    return Table([*map(Column, titles), Column("", numeric=False)], rows)
+
+
+def _answer(plan: CapacityPlan) -> Phrase:
+    offered = f"The offered {_rate(plan.offered_qps)}" if plan.offered_qps else "The traffic"
+    if plan.replicas == 1:
+        return Phrase(f"{offered} fits on one replica. {_highest(plan)}", "good")
+    if plan.replicas:
+        needs = f"does not fit on one replica: it needs {plan.replicas:,}"
+        return Phrase(f"{offered} {needs}. {_highest(plan)}", "warn")
+    if plan.max_qps and not plan.offered_qps:
+        return Phrase(f"{_highest(plan)} To count replicas, give the traffic's rate as --qps.")
+    return Phrase(f"{offered} does not fit. {_highest(plan)} {_obstacle(plan)}".strip(), "bad")
+
+
+def _conclusion(plan: CapacityPlan) -> Iterator[Block]:
+    yield _answer(plan)
+    yield from (Phrase(warning, "warn") for warning in plan.warnings)
+    if plan.command:
+        yield Phrase("Nothing was changed. To apply the policy:")
+        yield Command(plan.command)
+
+
+def _highest(plan: CapacityPlan) -> str:
+    if not plan.max_qps:
+        return "One replica meets the limits at no rate, under any policy tried."
+    bears = f"One replica bears {_rate(plan.max_qps)}"
+    if not plan.change:
+        return f"{bears} under the current policy, and no other is clearly better."
+    before = _rate(plan.current_max_qps) if plan.current_max_qps else "no rate at all"
+    return f"{bears} with {spell_assignments(plan.change)}, and {before} under the current policy."
+
+
+def _obstacle(plan: CapacityPlan) -> str:
+    """What is still wrong in the easiest case that was simulated."""
+    if plan.fleets:
+        metrics, where = plan.fleets[-1].metrics, f"on {plan.fleets[-1].replicas:,} replicas"
+    elif plan.max_qps:
+        return ""
+    else:
+        metrics, where = plan.curve[0].metrics, f"at {_rate(plan.curve[0].qps)}"
+    broken = [
+        f"{METRICS[limit.metric].label} is {figures.figure(limit.metric, metrics[limit.metric])}"
+        for limit in plan.limits
+        if limit.strain(metrics) > 1
+    ]
+    if lost := _lost(metrics):
+        broken.append(f"{figures.counted(lost, 'request')} cannot be served")
+    found = " and ".join(broken) or "the queue grows"
+    return f"Even {where}, {found}: ease a limit, or take a faster or larger engine."

@@ -1,0 +1,97 @@
+"""Stops a trial once it is certain to break a limit, however its other requests go."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from recipes.analysis import client
+from recipes.results.metrics import LATENCIES, PERCENTILES
+from recipes.results.tuning import Limit
+from recipes.workloads.calls import Action, Call, Workload
+from recipes.workloads.load import Load
+
+_ROUNDING = 1e-6  # of a trial's percentiles, in ms
+_OF_A_CALL: dict[str, Callable[[Call], float | None]] = {
+    "ttft": client.ttft_ms,
+    "tpot": client.tpot_ms,
+    "e2e": client.e2e_ms,
+}
+
+
+class Hopeless(Exception):
+    """The trial has lost a request, or can no longer meet a limit."""
+
+
+@dataclass
+class _Allowance:
+    misses: Callable[[Call], int]  # how many of a completed request's samples break the limit
+    left: int
+
+
+@dataclass(frozen=True)
+class WatchedLoad(Load):
+    """A load whose trial raises Hopeless."""
+
+    limits: Sequence[Limit] = ()
+
+    @classmethod
+    def of(cls, load: Load, limits: Sequence[Limit]) -> "WatchedLoad":
+        return cls(
+            load.cell, load.seed, load.conversations, load.clients, load.background, limits=limits
+        )
+
+    def workload(self) -> Workload:
+        return _Watched(super().workload(), list(self._allowances()))
+
+    def _allowances(self) -> Iterator[_Allowance]:
+        if self.background:  # whose latencies count only within a window
+            return
+        tokens = sum(spec.output_tokens or spec.max_tokens for spec in self._specs())
+        for limit in self.limits:
+            latency, _, level = limit.metric.removesuffix("_ms").partition("_")
+            if latency in LATENCIES:
+                # There may turn out to be fewer samples, of which fewer still may miss.
+                samples = tokens if latency == "itl" else self.requests
+                left = samples - 1 - int(PERCENTILES[level] * (samples - 1))
+                yield _Allowance(_counter(latency, limit.value + _ROUNDING), left)
+            elif limit.metric == "goodput_share":
+                left = int((1 - limit.value) * self.requests + _ROUNDING)
+                yield _Allowance(self._misses_slo, left)
+
+    def _misses_slo(self, call: Call) -> int:
+        return bool(self.cell.slo and not client.meets_slo(call, self.cell.slo))
+
+
+def _counter(latency: str, limit_ms: float) -> Callable[[Call], int]:
+    if latency == "itl":
+        return lambda call: int(np.count_nonzero(client.gaps_ms(call) > limit_ms))
+    return lambda call: (_OF_A_CALL[latency](call) or 0) > limit_ms
+
+
+class _Watched:
+    def __init__(self, workload: Workload, allowances: list[_Allowance]) -> None:
+        self._workload = workload
+        self._allowances = allowances
+
+    @property
+    def calls(self) -> list[Call]:
+        return self._workload.calls
+
+    def start(self) -> list[Action]:
+        return self._workload.start()
+
+    def reached(self, call: Call, now: float) -> list[Action]:
+        return self._workload.reached(call, now)
+
+    def ended(self, call: Call, now: float) -> list[Action]:
+        if not call.served:
+            raise Hopeless
+        for allowance in self._allowances:
+            allowance.left -= allowance.misses(call)
+            if allowance.left < 0:
+                raise Hopeless
+        return self._workload.ended(call, now)
+
+    def progress(self) -> float:
+        return self._workload.progress()
