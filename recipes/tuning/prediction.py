@@ -1,8 +1,11 @@
 """What the simulator expects of a workload under a policy."""
 
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
@@ -18,6 +21,7 @@ from recipes.runner.simulation import Simulation
 from recipes.schema import Cell, ClosedCell, PromptsCell, RateCell, TraceCell
 
 STEADY_REQUESTS = 150  # fewer would end before a slowly growing queue shows
+_WORTH_A_WORKER_S = 0.04
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Predictor:
     loads: Loads
     seed: int
     while_waiting: Callable[[], object]  # may raise, to cancel
+    recent_s: deque[float] = field(default_factory=lambda: deque([0.0], 8))  # of trials' CPU time
 
     def with_replicas(self, replicas: int) -> "Predictor":
         return replace(self, options=self.options.merged({"replicas": replicas}))
@@ -52,7 +57,14 @@ class Predictor:
         """Simulates the jobs on all cores, and stores nothing."""
         for job in jobs:  # a worker cannot read the history, and should not read a file again
             self.loads.read(job.cell)
-        return list(parallel_map(self._predict, jobs, self.while_waiting))
+        found: list[Prediction] = []
+        while left := jobs[len(found) :]:
+            # A worker takes longer to start than a small trial to run.
+            batch = left if fmean(self.recent_s) > _WORTH_A_WORKER_S else left[:1]
+            for prediction, seconds in parallel_map(self._timed, batch, self.while_waiting):
+                found.append(prediction)
+                self.recent_s.append(seconds)
+        return found
 
     def on_cells(
         self, cells: Sequence[Cell], policies: Iterable[Policy], slowdown: float = 0.0
@@ -60,6 +72,10 @@ class Predictor:
         """For each policy, a prediction of each cell."""
         found = self.predict([Job(cell, p, None, slowdown) for p in policies for cell in cells])
         return [found[start : start + len(cells)] for start in range(0, len(found), len(cells))]
+
+    def _timed(self, job: Job) -> tuple[Prediction, float]:
+        began = time.process_time()
+        return self._predict(job), time.process_time() - began
 
     def _predict(self, job: Job) -> Prediction:
         with suppress(Hopeless):

@@ -12,7 +12,6 @@ from recipes.tuning.goals import RATE, goal_metrics
 
 _MUCH_LONGER, _MUCH_SLOWER, _RUINOUS = 1.25, 1.1, 3.0
 STALL = "stall_max_ms"
-_GAPS = ("stall", "itl", "tpot")
 # Each with the metric that would mostly say the same, if there is one.
 _WATCHED = {
     STALL: None,
@@ -23,6 +22,12 @@ _WATCHED = {
     "ttft_max_ms": "ttft_p99_ms",
     "e2e_p99_ms": None,
     "output_tokens_per_s": None,
+}
+# A change may well lengthen the usual token gap to cure the longest, so only that one counts here.
+_RUINABLE: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys((STALL, "itl_max_ms"), ("stall", "itl", "tpot")),
+    **dict.fromkeys(("ttft_p99_ms", "ttft_max_ms"), ("ttft", "e2e")),
+    "output_tokens_per_s": (),
 }
 
 
@@ -54,10 +59,9 @@ def capacity_prices(before: Sequence[Capacity], after: Sequence[Capacity]) -> li
 
 def is_ruinous(goal: Goal, price: Price) -> bool:
     """Whether no gain is worth it. A limit on a like latency shows how much the user will bear."""
-    family = price.metric.partition("_")[0]
-    if family == "e2e":  # it is made of the others
+    if price.metric not in _RUINABLE:
         return False
-    alike = _GAPS if family in _GAPS else (family,)
+    alike = _RUINABLE[price.metric]
     borne = [e.value for e in goal.limits if e.is_ceiling and e.metric.startswith(alike)]
     reference = max([price.current, *borne])
     return _times_worse(Price(price.metric, reference, price.value)) > _RUINOUS

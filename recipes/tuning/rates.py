@@ -80,6 +80,8 @@ class Rates:
 
     def highest(self, policy: Policy) -> float | None:
         """The rate to report. It is a rung inside the edge, which is ragged."""
+        if not self._goal.limits:
+            return rate_at(self.ceiling(policy)) if self.at_once(policy).sound else None
         if not (edge := self.edge(policy)):
             return None
         for rung in range(edge[0] - 1, edge[0] - 4, -1):

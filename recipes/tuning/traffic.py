@@ -106,7 +106,9 @@ def _of_recipe(recipe: Recipe) -> Traffic:
     distinct = {cell.model_dump_json(exclude={"name"}): cell for cell in reversed(plain)}
     kept = [cell for cell in plain if cell in distinct.values()]
     return Traffic(
-        Recipe.parse(dict(recipe) | {"cells": kept, "arms": {}, "criteria": [], "cost": {}}),
+        Recipe.parse(
+            dict(recipe) | {"cells": kept, "arms": {}, "criteria": [], "cost": {}, "published": []}
+        ),
         notes=notes,
     )
 
