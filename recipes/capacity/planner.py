@@ -5,6 +5,7 @@ from typing import Any
 
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.policy import Policy, spell_assignments
+from engine_bridge.telemetry.steps import Metrics
 from recipes.capacity.replicas import FleetSizer
 from recipes.results.capacity import CapacityPlan, CurvePoint
 from recipes.results.runs import CURRENT_ARM, RunResult, name_matches
@@ -25,7 +26,7 @@ from storage.history import History
 
 _SEARCH, _CURVE, _STORING = Stage(0.0, 0.8), Stage(0.8, 0.95), Stage(0.95, 0.99, "Storing")
 _CURVE_LOADS = (0.25, 0.5, 0.75, 0.9, 1.0, 1.1, 1.25)  # of the highest rate
-_FARTHEST_OFFER = 2.0  # an offered rate beyond this many times the highest is left off the curve
+_FARTHEST = 2.0  # a curve ends at this many times its policy's highest rate
 _FEWEST_WAVES = 3  # of requests through the seats, for a trial to be long enough
 
 
@@ -99,11 +100,13 @@ def _plan(study: Study, traffic: Traffic, offered: float | None) -> tuple[Capaci
         replicas = sizer.fewest(policy, max_qps)
     top = max_qps or rate_at(rates.ceiling(policy))
     loads = {float(f"{top * share:.3g}") for share in _CURVE_LOADS} | {highest[current] or top}
-    loads |= {offered} if offered and offered <= _FARTHEST_OFFER * top else set()
-    curves = _curves(study, rates, sorted(loads), [*dict.fromkeys([policy, current])])
-    at_top = [[point.metrics for point in curve if point.qps == top] for curve in curves]
-    found, change = prices(study.goal, at_top[-1], at_top[0]), change_between(current, policy)
-    _note_doubts(study, curves[0], top, max_qps)
+    loads |= {offered} if offered and offered <= _FARTHEST * top else set()
+    near = {qps for qps in loads if qps <= _FARTHEST * (highest[current] or 0)}
+    drawn = {current: near | {min(loads), top} | ({offered or top} & loads)} | {policy: loads}
+    curves = _curves(study, rates, drawn)
+    before, after = ([p.metrics for p in curves[e] if p.qps == top] for e in (current, policy))
+    found, change = prices(study.goal, before, after), change_between(current, policy)
+    _note_doubts(study, after[0], max_qps)
     plan = CapacityPlan(
         workload=traffic.recipe.name,
         limits=study.goal.limits,
@@ -115,9 +118,9 @@ def _plan(study: Study, traffic: Traffic, offered: float | None) -> tuple[Capaci
         command=study.command(policy) if max_qps or replicas else None,
         prices=found,
         warnings=price_warnings(change, found),
-        curve=curves[0],
+        curve=curves[policy],
         current_max_qps=highest[current],
-        current_curve=curves[1] if change else [],
+        current_curve=curves[current] if change else [],
         fleets=sorted(sizer.fleets.values(), key=lambda f: f.replicas) if sizer else [],
         searched=len(search.tried),
         cost=study.cost.model_dump(exclude_unset=True),
@@ -128,27 +131,24 @@ def _plan(study: Study, traffic: Traffic, offered: float | None) -> tuple[Capaci
 
 
 def _curves(
-    study: Study, rates: Rates, loads: list[float], policies: list[Policy]
-) -> list[list[CurvePoint]]:
+    study: Study, rates: Rates, loads: dict[Policy, set[float]]
+) -> dict[Policy, list[CurvePoint]]:
     study.begin("Drawing the curve")
-    jobs = [Job(rates.at_rate(qps), policy) for policy in policies for qps in loads]
-    found = iter(study.predictor.predict(jobs))
-    return [
-        [
-            CurvePoint(
-                qps=qps,
-                metrics=each.metrics,
-                meets_limits=each.sound and worst_strain(study.goal, each.metrics) <= 1,
-                keeps_up=not each.saturated and qps <= rate_at(rates.ceiling(policy)),
-            )
-            for qps, each in zip(loads, found, strict=False)
-        ]
-        for policy in policies
-    ]
+    spots = [(policy, qps) for policy, own in loads.items() for qps in sorted(own)]
+    found = study.predictor.predict([Job(rates.at_rate(qps), policy) for policy, qps in spots])
+    curves: dict[Policy, list[CurvePoint]] = {policy: [] for policy in loads}
+    for (policy, qps), each in zip(spots, found, strict=True):
+        point = CurvePoint(
+            qps=qps,
+            metrics=each.metrics,
+            meets_limits=each.sound and worst_strain(study.goal, each.metrics) <= 1,
+            keeps_up=not each.saturated and qps <= rate_at(rates.ceiling(policy)),
+        )
+        curves[policy].append(point)
+    return curves
 
 
-def _note_doubts(study: Study, curve: list[CurvePoint], top: float, max_qps: float | None) -> None:
-    metrics = next(point.metrics for point in curve if point.qps == top)
+def _note_doubts(study: Study, metrics: Metrics, max_qps: float | None) -> None:
     requests, running = int(metrics["requests"] or 0), int(metrics["peak_running"] or 0)
     if max_qps and requests < max(STEADY_REQUESTS, _FEWEST_WAVES * running):
         study.notes.append(
