@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks.lab.growth import Cost, cells, chats, file_turns, turns
+from benchmarks.lab.growth import Cost, cells, chats, file_turns, tuned, turns
 from benchmarks.loopback import simulated
 from engine_bridge.protocol.policy import Policy
 
@@ -40,6 +40,7 @@ CASES: dict[str, tuple[Callable[[int], Cost], int]] = {
     "file_turns": (file_turns, 2000),
     "turns": (turns, 10),
     "cells": (cells, 50),
+    "tune": (tuned, 100),
 }
 
 if __name__ == "__main__":

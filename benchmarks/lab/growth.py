@@ -5,8 +5,11 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+
+import tomlkit
 
 Cost = tuple[float, float]  # seconds of CPU, and MiB of peak memory, that the work added
 
@@ -33,6 +36,15 @@ def cells(count: int) -> Cost:
     return _added(_CELL | {"count": 50, "timeout_s": list(range(100, 100 + count))})
 
 
+def tuned(count: int) -> Cost:
+    """`tune --no-prove` on that many requests of mixed lengths, at 3 a second."""
+    lengths = {
+        "prompt_tokens": {"p50": 900, "p99": 4000},
+        "output_tokens": {"p50": 120, "p99": 600},
+    }
+    return _added({"kind": "rate", "qps": 3, "count": count} | lengths, ("tune", "--no-prove"))
+
+
 def _played(count: int, length: int, turns: int) -> Cost:
     with tempfile.NamedTemporaryFile("w") as file:
         for chat in range(count):
@@ -44,8 +56,8 @@ def _played(count: int, length: int, turns: int) -> Cost:
         return _added({"kind": "prompts", "path": file.name, "turns": turns, "concurrency": 16})
 
 
-def _added(cell: dict[str, object]) -> Cost:
-    (seconds, mib), (least_seconds, least_mib) = _run(cell), _one_request()
+def _added(cell: dict[str, object], words: Sequence[str] = ("run",)) -> Cost:
+    (seconds, mib), (least_seconds, least_mib) = _run(cell, words), _one_request()
     return seconds - least_seconds, mib - least_mib
 
 
@@ -54,12 +66,11 @@ def _one_request() -> Cost:
     return min(_run(_CELL | {"count": 1}) for _ in range(3))
 
 
-def _run(cell: dict[str, object]) -> Cost:
+def _run(cell: dict[str, object], words: Sequence[str] = ("run",)) -> Cost:
     with tempfile.TemporaryDirectory() as folder:
-        keys = "".join(f"{key} = {json.dumps(value)}\n" for key, value in cell.items())
-        (recipe := Path(folder, "recipe.toml")).write_text(f"[[cells]]\n{keys}")
+        (recipe := Path(folder, "recipe.toml")).write_text(tomlkit.dumps({"cells": [cell]}))
         flags = ["--simulate", "rtx5090-qwen35", "--db", f"{folder}/history.db"]
-        command = [sys.executable, "-m", "console", "run", str(recipe), *flags]
+        command = [sys.executable, "-m", "console", *words, str(recipe), *flags]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT) as run:
             _, status, used = os.wait4(run.pid, 0)
     assert status == 0, command
