@@ -55,7 +55,8 @@ def plan_capacity(
     traffic = traffic.with_cells([_busiest(study, traffic.cells)])
     plan, cell = _plan(study, traffic, options.offered_qps)
     result = _store(study, traffic, cell, plan, history)
-    plan.run_id = result.run_id
+    fit = study.calibration or result  # a fit knows the real engine that it stands for
+    plan.run_id, plan.model, plan.device = result.run_id, fit.model, fit.device
     history.runs.update_context(result.run_id or 0, capacity=plan)
     progress.finish_capacity(plan, result)
     return plan
@@ -123,7 +124,7 @@ def _plan(study: Study, traffic: Traffic, offered: float | None) -> tuple[Capaci
         current_curve=curves[current] if change else [],
         fleets=sorted(sizer.fleets.values(), key=lambda f: f.replicas) if sizer else [],
         searched=len(search.tried),
-        cost=study.cost.model_dump(exclude_unset=True),
+        cost=study.cost.model_dump(mode="json", exclude_unset=True),
         calibration=study.calibration,
         notes=study.notes,
     )
@@ -173,7 +174,7 @@ def _store(
     options = study.predictor.with_replicas(plan.replicas or 1).options
     config = RunConfig(simulate=name, engine=options, policy=study.engine.found)
     progress.begin_stage(_STORING)
-    cost = study.cost.model_copy(update={"noise": 0})
+    cost = None if study.cost.estimate else study.cost.model_copy(update={"noise": 0})
     result = run_recipe(recipe, history, replace(config, cost=cost), progress)
     progress.stop_if_cancelled()
     return result

@@ -37,6 +37,8 @@ class CapacityPlan(Struct, kw_only=True):
     workload: str
     limits: tuple[Limit, ...]
     simulated: bool = True
+    model: str | None = None
+    device: str | None = None
     run_id: int | None = None  # the offered traffic on `replicas`, as a stored run
     max_qps: float | None  # of one replica under `policy`; None if no rate meets the limits
     offered_qps: float | None  # None where the workload has no rate of its own
@@ -51,7 +53,7 @@ class CapacityPlan(Struct, kw_only=True):
     current_curve: list[CurvePoint]  # empty where `policy` is the current one
     fleets: list[Fleet]  # those simulated to the end, the smallest first
     searched: int  # policies
-    cost: dict[str, float]
+    cost: dict[str, Any]
     calibration: Calibration | None
     notes: list[str]
 

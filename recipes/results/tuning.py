@@ -110,7 +110,7 @@ class Tuning(Struct, kw_only=True):
     simulated: bool  # the measured figures too came from a cost model
     run_id: int | None  # of the A/B run
     policy: dict[str, Any]  # the current one
-    cost: dict[str, float]
+    cost: dict[str, Any]
     calibration: Calibration | None
     candidates: list[Candidate]  # the first is the current policy
     searched: int = 0  # policies; `points` lacks those that were ruled out early

@@ -11,7 +11,8 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Ceilings, Policy
 from engine_bridge.protocol.status import Status
 from engine_bridge.scheduling.pacing.registry import decode_priorities
-from engine_bridge.simulator.cost import CostModel, load_cost
+from engine_bridge.simulator.cost import CostModel
+from engine_bridge.simulator.estimate import simulated_cost
 from recipes.results.runs import RunResult
 from recipes.runner.progress import ProgressReporter, Stage
 from recipes.runner.run import run_recipe
@@ -77,7 +78,7 @@ class TunedEngine(ExitStack):
         return None if self.url else self.options.simulate
 
     def simulated_cost(self) -> CostModel | None:
-        return load_cost(self.simulate) if self.simulate else None
+        return simulated_cost(self.options, self.found) if self.simulate else None
 
     @property
     def ceilings(self) -> Ceilings:

@@ -64,8 +64,15 @@ class Study:
                 for each in load.conversations
                 for spec in each.turns
             )
+        ceilings = engine.ceilings
+        if estimate := self.cost.estimate:
+            self.notes[:0] = estimate.notices
+            sizes = ("max_chunk", "max_seats")
+            ceilings = ceilings.model_copy(
+                update={key: min(getattr(ceilings, key), getattr(estimate, key)) for key in sizes}
+            )
         self.space = Space(
-            ceilings=engine.ceilings,
+            ceilings=ceilings,
             try_overlap=self._hides_host_time(),
             try_admission=overasks or self.current.admission == "estimate",
             fixed_keys=engine.fixed_keys,

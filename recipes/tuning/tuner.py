@@ -121,7 +121,7 @@ class _Tuner:
             simulated=bool(self._engine.simulate or (status and status.simulated) or not result),
             run_id=result.run_id if result else None,
             policy=self._current.model_dump(),
-            cost=study.cost.model_dump(exclude_unset=True),
+            cost=study.cost.model_dump(mode="json", exclude_unset=True),
             calibration=study.calibration,
             candidates=candidates,
             searched=len(search.tried),

@@ -76,7 +76,12 @@ REPORTS = {
     "policy set": "policy set chunk=128 --url URL",
     "capacity": f"capacity trace.csv {SIMULATE} --slo 'TTFT p99 under 0.2 s'",
 }
-FINDINGS = ("change", "unidentified", "remedy")  # objects whose keys depend on what was measured
+FINDINGS = (
+    "change",
+    "unidentified",
+    "remedy",
+    "prices",
+)  # objects whose keys depend on what was measured
 
 
 def flags():

@@ -16,6 +16,7 @@ _ATTAINMENT = "goodput_share"
 
 def capacity_report(plan: CapacityPlan) -> Report:
     curves, notes = _curves(plan), [*plan.notes, *fit_notes(plan.calibration)]
+    notes.append(f"{plan.searched} policies were searched")
     if plan.run_id:
         notes.append(f"`stepdeck export {plan.run_id} -o capacity.html` writes this as a page")
     sections = [
@@ -26,7 +27,7 @@ def capacity_report(plan: CapacityPlan) -> Report:
     limits = " and ".join(map(figures.limit_words, plan.limits))
     return Report(
         title=f"Capacity for {plan.workload}",
-        facts=[f"Limits: {limits}", f"{plan.searched} policies searched"],
+        facts=[*figures.machine(plan.model, plan.device), f"Limits: {limits}"],
         simulated=True,
         sections=[section for section in sections if section.blocks],
         conclusion=list(_conclusion(plan)),

@@ -46,7 +46,7 @@ def run_report(
     report = replace(report, facts=[*filter(None, [run.record.label]), *report.facts])
     if cells is None and (advice := _advice_behind(run)):
         sections = [*advice.sections, *report.sections]
-        facts = [*report.facts, *advice.facts]
+        facts = list(dict.fromkeys([*report.facts, *advice.facts]))
         return replace(report, facts=facts, sections=sections, conclusion=advice.conclusion)
     return report
 
