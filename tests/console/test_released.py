@@ -40,7 +40,7 @@ FILES = {
         qps = 20
         count = 3
     """,
-    "trace.csv": "time,input,output\n" + "".join(f"{n / 9},900,2\n" for n in range(4)),
+    "trace.csv": "timestamp_s,input_tokens,output_tokens\n0,900,2\n0.1,900,2\n0.3,900,2",
     "geometry.json": '{"buckets": [{"layers": 3, "page_bytes": 8, "blocks": 2}]}',
     "tiny/config.json": '{"model_type": "gemma3_text", "max_position_embeddings": 4096}',
     "vllm.log": "INFO 03-01 10:00:00 Iteration(0): 1 context requests, 512 context tokens, "
