@@ -9,6 +9,7 @@ from engine_bridge.native.text.markup import TAGGED_LIST, CallFormat, Markup
 from engine_bridge.native.text.tokenizer import Message
 
 _EXAMPLE = {"name": "function_name", "arguments": {"parameter_name": "value"}}
+_AFTER_RESULT = "Now answer in plain text, unless you need another function."
 
 
 def fitted(
@@ -26,13 +27,13 @@ def fitted(
 
 def _instructions(tools: Sequence[Mapping[str, Any]]) -> str:
     functions = [{k: v for k, v in tool["function"].items() if k != "strict"} for tool in tools]
+    # The format comes last, and no other tag is named: a small model copies the last that it saw.
     return (
         "You have these functions to call:\n"
         f"<tools>{json.dumps(functions, ensure_ascii=False)}</tools>\n\n"
-        "To call one or more of them, reply in this format and add nothing else:\n"
-        f"{TAGGED_LIST.write([_EXAMPLE])}\n"
-        "Their results come back in <tool_response> tags. "
-        "When you have the results, or need no function, answer in plain text."
+        "There are no others. If none of them fits the request, answer it in plain text. "
+        "To call one or more, reply in exactly this format and add nothing else:\n"
+        f"{TAGGED_LIST.write([_EXAMPLE])}"
     )
 
 
@@ -55,10 +56,10 @@ def _as_plain_turns(messages: Sequence[Message], calls: CallFormat) -> list[Mess
             texts = [*filter(None, texts), calls.write(call["function"] for call in made)]
             message = {key: value for key, value in message.items() if key != "tool_calls"}
         elif role == "tool":
-            texts = [f"<tool_response>{message['content']}</tool_response>"]
+            texts = [f"The function returned: {message['content']}", _AFTER_RESULT]
             message = {"role": "user"}
         if after_result and message["role"] == "user":
-            turns[-1][1].extend(texts)
+            turns[-1][1][-1:] = texts  # in place of _AFTER_RESULT
         else:
             turns.append((message, texts))
         after_result = role == "tool"

@@ -84,6 +84,7 @@ async def test_no_part_of_a_round_is_dropped_and_the_calls_in_it_read_back(model
     prompt = model.chats.render(Chat(messages=messages, tools=TOOLS))
     assert all(text in prompt for text in (json.dumps(CITY), "weather_map", "Sunny", "Thanks"))
     assert ("functions to call" in prompt) == (model.family == "gemma3")
+    assert "Now answer" not in prompt  # the user's own words follow the result
     await model.ask()
     turn = prompt.partition("assistant: ")[2].partition("\nuser")[0].partition("\ntool")[0]
     assert model.read(model.tokenizer.encode(turn)) == ("", [("weather", {"city": "Paris"})])
