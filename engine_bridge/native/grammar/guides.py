@@ -48,6 +48,8 @@ class GuideMaker:
         matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()  # the first is the slowest, and shows if nothing can match
+        if matcher.get_error().startswith("NoExtension"):
+            raise GrammarFailed("the grammar cannot be used: nothing matches it")
         if matcher.is_error():
             raise GrammarFailed(f"the grammar cannot be used: {brief(matcher.get_error())}")
         return matcher
@@ -67,19 +69,19 @@ class MatcherGuide:
 
     def masks(self, tokens: list[int], drafts: Sequence[int]) -> list[Mask]:
         matcher, fresh = self._matcher, tokens[self._consumed :]
-        self._consumed = len(tokens)
-        masks = [self._mask(matcher, fresh, len(tokens))]
+        self._consumed, deadline = len(tokens), thread_time() + MASK_LIMIT_S
+        masks = [self._mask(matcher, fresh, len(tokens), deadline)]
         for position, draft in enumerate(drafts, len(tokens) + 1):
             if draft in self.end_tokens or not masks[-1][draft >> 3] >> (draft & 7) & 1:
                 break
             if matcher is self._matcher:  # some grammars cannot be rolled back
                 matcher = matcher.deep_copy()
-            masks.append(self._mask(matcher, [draft], position))
+            masks.append(self._mask(matcher, [draft], position, deadline))
         return masks
 
-    def _mask(self, matcher: LLMatcher, fresh: list[int], position: int) -> Mask:
+    def _mask(self, matcher: LLMatcher, fresh: list[int], position: int, deadline: float) -> Mask:
         """Stopping is put off as the request asks, unless the grammar allows nothing else."""
-        mask = _advance(matcher, fresh)[: self._mask_bytes]
+        mask = _advance(matcher, fresh, deadline)[: self._mask_bytes]
         if position < self._may_stop_at:
             return _without(mask, self._stop_tokens)
         if self._ignore_eos or not matcher.is_accepting():  # an end token may also spell text
@@ -87,14 +89,13 @@ class MatcherGuide:
         return mask
 
 
-def _advance(matcher: LLMatcher, tokens: list[int]) -> Mask:
-    began = thread_time()
+def _advance(matcher: LLMatcher, tokens: list[int], deadline: float) -> Mask:
     mask = matcher.compute_bitmask() if matcher.consume_tokens(tokens) else b""
     if matcher.is_error():
         raise GrammarFailed(f"the grammar cannot be followed: {brief(matcher.get_error())}")
-    if thread_time() - began > MASK_LIMIT_S:
+    if thread_time() > deadline:
         raise GrammarFailed(
-            f"the grammar took over {MASK_LIMIT_S:g} s for one token; make it less ambiguous"
+            f"the grammar took over {MASK_LIMIT_S:g} s in one step; make it less ambiguous"
         )
     return mask
 

@@ -11,6 +11,7 @@ from engine_bridge.protocol.status import StepInProgress
 from engine_bridge.telemetry.histogram import Histogram
 from recipes.monitor import state as tracking
 from recipes.monitor.buckets import TimeBucket
+from recipes.monitor.causes import cause_of_finding
 from recipes.monitor.findings import findings
 from recipes.monitor.series import COLUMNS_KEPT, ZOOMS, column_of
 from recipes.monitor.state import State
@@ -247,6 +248,14 @@ def test_one_long_wait_is_a_finding(ms, prompts, expected):
     found = findings(state, state.now)
     assert {each.title: each.remedy for each in found} == expected
     assert all(each.evidence.startswith(f"{ms} ms among gaps of 21.") for each in found)
+
+
+def test_a_slow_grammar_is_blamed_and_not_the_prompt_beside_it():
+    masks = {"execute_ms": 25, "mask_ms": 175, "slowest_mask_id": "form"}
+    state = reduced(among_gaps_of_21_ms(200, prompts={"a": 9}, **masks))
+    (found,) = findings(state, state.now)
+    assert found.evidence == "masks took 175 ms of a step, most for form"
+    assert cause_of_finding(found, state, state.now).startswith("the grammar of form held 1 ")
 
 
 def test_no_remedy_is_offered_for_a_stall_under_an_earlier_policy():

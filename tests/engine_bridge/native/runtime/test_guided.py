@@ -144,6 +144,11 @@ def test_a_grammar_that_fails_ends_its_own_request_alone(rig, monkeypatch):
     assert "make it less ambiguous" in served.errors[1]
 
 
+def test_a_schema_that_only_refers_to_itself_is_refused(rig):
+    with pytest.raises(GrammarFailed, match="nothing matches it"):
+        rig.guides.start(rig.request(0, Constraint.json_schema({"$ref": "#"}))).result()
+
+
 def test_a_tokenizer_that_llguidance_cannot_read_refuses_only_grammars(rig):
     guides = GuideMaker(Tokenizer(models.WordLevel({"a": 0}, "a")), 1, {0})
     with pytest.raises(GrammarFailed, match="cannot read this model's tokenizer"):
