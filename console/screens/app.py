@@ -14,7 +14,15 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
 from console.screens.base import ConsoleScreen, in_thread, say, saying_errors
-from console.screens.messages import EditPolicy, FindRequests, GoTo, Replay, TryChange, WhatIf
+from console.screens.messages import (
+    EditPolicy,
+    FindRequests,
+    GoTo,
+    Replay,
+    RunOn,
+    TryChange,
+    WhatIf,
+)
 from console.screens.tabs import TabbedApp
 from console.session.experiment import Experiment
 from console.session.replay import ReplayFeed
@@ -176,6 +184,10 @@ class ConsoleApp(TabbedApp):
     def on_what_if(self, message: WhatIf) -> None:
         self.action_tab("lab", to_top=True)
         cast("LabScreen", self._front).offer_tuning(message.run_id)
+
+    def on_run_on(self, message: RunOn) -> None:
+        self.action_tab("lab", to_top=True)
+        cast("LabScreen", self._front).offer_to_run_on(message.run)
 
     def on_edit_policy(self, message: EditPolicy) -> None:
         self.workspace.end_replay()

@@ -1,7 +1,7 @@
 """Pick an experiment: a quick A/B, a recipe, or a "what if" on recorded traffic."""
 
 import shlex
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from textual import work
 from textual.app import ComposeResult
@@ -28,6 +28,9 @@ from engine_bridge.protocol.policy import (
 from recipes.reports.content.figures import counted
 from recipes.reports.render.lines import Line
 from recipes.schema import Recipe, bundled_recipes, load_recipe
+
+if TYPE_CHECKING:
+    from recipes.reports.content.runs import Unsettled
 
 SIMULATOR = "rtx5090-qwen35"
 
@@ -149,6 +152,16 @@ class LabScreen(Offering):
 
         hint = "KEY=VALUE, such as chunk=256. --recipe NAME after it chooses the load."
         self.offer("A/B", "", hint, arguments, location, KEY_SUGGESTIONS)
+
+    def offer_to_run_on(self, run: "Unsettled") -> None:
+        def arguments(answer: str) -> list[str]:
+            return ["run", *split_words(answer)]
+
+        caution = f"It runs on to {run.repeats:,} repeats, and further while it is unsettled."
+        if run.url:
+            caution += " It needs the engine to itself."
+        location = Location(run.url or "the run's own testbed", [], caution)
+        self.offer("Run on", f"--resume {run.run_id} --until-settled", "", arguments, location)
 
     def offer_tuning(self, run_id: int) -> None:
         from recipes.analysis.goals import DEFAULT_GOAL, parse_goal

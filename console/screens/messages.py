@@ -8,6 +8,7 @@ from textual.message import Message
 if TYPE_CHECKING:
     from recipes.monitor.findings import Finding
     from recipes.monitor.places import Place
+    from recipes.reports.content.runs import Unsettled
 
 
 @dataclass
@@ -31,6 +32,13 @@ class WhatIf(Message):
     """Offer to tune the policy for a stored run's traffic."""
 
     run_id: int
+
+
+@dataclass
+class RunOn(Message):
+    """Offer to add repeats to a run until it is settled."""
+
+    run: "Unsettled"
 
 
 @dataclass

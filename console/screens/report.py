@@ -1,4 +1,4 @@
-"""A run's report: verdicts, intervals, distributions and the explanation."""
+"""A run's report: its answer, verdicts, intervals, distributions and the explanation."""
 
 import sys
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
@@ -9,7 +9,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from console.screens.base import BACK, ConsoleScreen, in_thread
-from console.screens.messages import EditPolicy, Replay, TryChange
+from console.screens.messages import EditPolicy, Replay, RunOn, TryChange
 from console.session.workspace import Workspace
 from console.widgets.canvas import to_strip
 from console.widgets.report_pages import PageLayout, ReportPages, lay_out
@@ -31,11 +31,13 @@ class OneRequest(NamedTuple):
 
 class ReportScreen(ConsoleScreen):
     HELP = (
-        "A change counts as better or worse only when its 95% interval clears zero. With many "
-        "cells, those that did not pass are opened; o opens the rest."
+        "The answer rests on a few deciding metrics. One counts as better or worse only when its "
+        "interval, widened for their number, clears zero. Where noise leaves the answer open, r "
+        "adds repeats until it is settled. o opens every cell and metric."
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         BACK,
+        Binding("r", "run_on", "Run on", tooltip="Add repeats until the answer is settled"),
         Binding("u", "use", "Use it", tooltip="Put the tested change into the policy form"),
         Binding("a", "test", "Test", tooltip="Test the change in another way"),
         Binding("p", "replay", "Replay"),
@@ -88,10 +90,14 @@ class ReportScreen(ConsoleScreen):
         )
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        if action not in ("use", "test", "replay", "open_all"):
+        if action not in ("run_on", "use", "test", "replay", "open_all"):
             return True
         if (loaded := self._loaded) is None:
             return False
+        if action == "run_on":
+            return bool(
+                loaded.unsettled and not (loaded.unsettled.url and self.workspace.read_only)
+            )
         if action == "use":
             return bool(loaded.change) and self.workspace.can_switch
         if action == "test":
@@ -119,6 +125,10 @@ class ReportScreen(ConsoleScreen):
     def action_replay(self) -> None:
         if self._loaded and self._loaded.run_id is not None:
             self.post_message(Replay(self._loaded.run_id))
+
+    def action_run_on(self) -> None:
+        if self._loaded and self._loaded.unsettled:
+            self.post_message(RunOn(self._loaded.unsettled))
 
     def action_test(self) -> None:
         if self._loaded:

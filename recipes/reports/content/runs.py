@@ -25,13 +25,21 @@ class AroundSwitch(NamedTuple):
 ReportSource = int | tuple[int | str, int | str] | AroundSwitch | Tuning
 
 
+class Unsettled(NamedTuple):
+    """A run that could run on."""
+
+    run_id: int
+    repeats: int  # at the end of its next round
+    url: str | None  # of a running engine that it would use
+
+
 class ActionableReport(NamedTuple):
     """A report, with the run that its reader could replay and the change that they could apply."""
 
     report: Report
     run_id: int | None
     change: dict[str, Any]  # empty unless there is one clear candidate
-    unsettled_run: int | None = None  # one that could run on
+    unsettled: Unsettled | None = None
 
 
 def run_report(
@@ -76,13 +84,12 @@ def actionable_report(history: History, source: ReportSource) -> ActionableRepor
     run = StoredRun(history, source)
     result = run.result() if run.has_trials else None
     change = _tested_change(run, result) if result else {}
-    replayable, unsettled = bool(run.stretches), bool(result and result.run_on_repeats)
-    return ActionableReport(
-        run_report(run, result=result),
-        source if replayable else None,
-        change,
-        source if unsettled else None,
-    )
+    unsettled = None
+    if result and result.run_on_repeats:
+        urls = [run.context.url, *(arm.url for arm in run.recipe.arms.values())]
+        unsettled = Unsettled(source, result.run_on_repeats, next(filter(None, urls), None))
+    replayable = source if run.stretches else None
+    return ActionableReport(run_report(run, result=result), replayable, change, unsettled)
 
 
 def _tested_change(run: StoredRun, result: RunResult) -> dict[str, Any]:

@@ -1,11 +1,16 @@
 """Experiments started from the console."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from engine_bridge.client import EngineClient
+from engine_bridge.simulator.cost import load_cost
+from recipes.runner.run import run_recipe
+from recipes.runner.testbed import RunConfig
 from storage.history import History
+from tests.recipes.shortcuts import COST, closed, recipe
 
 RECIPE = """
 repeats = {repeats}
@@ -64,6 +69,20 @@ async def test_a_recipe_ends_in_its_verdict_charts_and_the_policy_form(console, 
         await operator.press("n", then=r"SQL.*\n Deciding metrics")
         await operator.press("u", then=r"chunk  512 → 128")
     assert engine.policy().config["chunk"] == 512
+
+
+async def test_an_unsettled_run_runs_on_from_its_report(console, engine, db, tmp_path):
+    (cost := tmp_path / "noisy.json").write_text(
+        json.dumps(load_cost(COST).model_dump() | {"noise": 0.01})
+    )
+    chosen = recipe(closed(prompt=256), arms={"a": {"chunk": 32}, "b": {}}, repeats=1)
+    with History(db) as history:
+        run_recipe(chosen, history, RunConfig(simulate=str(cost)))
+    async with console(engine.url) as operator:
+        await operator.press("6", then="recipe")
+        await operator.press("end", "enter", then=r"Rerun with about 4 repeats[\s\S]*r run on")
+        await operator.press("r", then="runs on to 8 repeats")
+        await operator.press("enter", then="Apply arm b")
 
 
 async def test_progress_partial_results_and_a_safe_cancel(console, engine, db):

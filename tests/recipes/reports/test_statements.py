@@ -56,7 +56,7 @@ def test_a_finished_run_runs_on_with_its_trials_until_it_is_settled(tmp_path):
     assert (first.advice["b"].action, first.run_on_repeats) == ("rerun", 8)
     assert "stepdeck run --resume 1 --until-settled" in terminal(result_report(first))
     with History(tmp_path / "history.db") as history:
-        assert actionable_report(history, 1).unsettled_run == 1
+        assert actionable_report(history, 1).unsettled == (1, 8, None)
         assert len(resume_run(1, history, RunConfig()).trials) == 8
         settled = resume_run(1, history, RunConfig(until_settled=True))
         assert StoredRun(history, 1).result().advice == settled.advice
