@@ -40,8 +40,8 @@ class ReportScreen(ConsoleScreen):
         Binding("r", "run_on", "Run on", tooltip="Add repeats until the answer is settled"),
         Binding("u", "use", "Use it", tooltip="Put the tested change into the policy form"),
         Binding("a", "test", "Test", tooltip="Test the change in another way"),
-        Binding("p", "replay", "Replay"),
         Binding("o", "open_all", "All sections"),
+        Binding("p", "replay", "Replay"),
     ]
 
     def __init__(

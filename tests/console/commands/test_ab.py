@@ -71,12 +71,12 @@ def test_a_switchback_is_a_run_of_slices_that_can_be_shown_and_replayed(engine, 
 
 def test_a_switchback_runs_on_while_it_is_unsettled(engine, stepdeck):
     found = engine.status().policy
-    flags = "--minutes 0.007 --slice 0.2 --until-settled --decide-by stall_max_ms"
+    flags = "--minutes 0.01 --slice 0.3 --until-settled --decide-by itl_p99_ms"
     result = stepdeck(f"ab chunk=32 --live {flags} --json")
-    [evidence] = (advice := result["advice"]["chunk=32"])["evidence"]
-    assert (advice["action"], evidence["metric"]) == ("apply", "stall_max_ms")
+    assert [each["metric"] for each in result["advice"]["chunk=32"]["evidence"]] == ["itl_p99_ms"]
+    # One pair was planned. The round that settles it depends on the machine's noise.
     assert len(result["trials"]) // 2 in (8, 12, 20, 32, 48) and engine.status().policy == found
-    assert "Apply chunk=32: longest stall fell" in stepdeck("show last")
+    assert stepdeck("compare last last -f markdown").startswith("## run 1 again against run 1")
 
 
 def test_a_broken_limit_ends_it_on_the_original_policy(engine, stepdeck):

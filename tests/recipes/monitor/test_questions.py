@@ -14,6 +14,7 @@ from engine_bridge.simulator.cost import load_cost
 from engine_bridge.simulator.executor import SimulatedExecutor
 from engine_bridge.step.request import NewRequest
 from engine_bridge.support.clocks import VirtualClock
+from recipes.analysis.before_after import Side
 from recipes.analysis.periods import cut
 from recipes.compared import Compared
 from recipes.reports.content.comparison import comparison_report
@@ -124,6 +125,8 @@ def test_a_smaller_chunk_shows_as_a_better_itl_tail_under_the_same_load(history)
     assert {"ttft_p50_ms", "tpot_p99_ms", "e2e_p90_ms"} <= found.keys()
     assert found["itl_max_ms"].low is None and not compared.result.notes
     assert "with the new policy, ITL p99 fell" in terminal(comparison_report(compared))
+    shares = [Side(compared.after.periods, n).metrics["stalled_share"] for n in (1, 2)]
+    assert shares[1] == shares[0] / 2 > 0  # replicas stall side by side
     with pytest.raises(BadInput, match="no switch '2'; give 1, or `last`"):
         Compared.at_switch(StoredRun(history, 1), "2")
 
@@ -147,6 +150,7 @@ def test_requests_open_or_held_at_a_switch_are_on_neither_side_and_load_is_compa
         result = Compared.at_switch(StoredRun(history, 1), "1").result
     assert [round(trial.metrics["ttft_max_ms"]) for trial in result.trials] == [100, 100]
     assert result.notes == ["the load differed: requests a second 1.12 → 2.08 (+85.4%)"]
+    assert result.advice["after"].text.startswith("Rerun under like loads")
 
 
 def test_every_form_of_a_report_plots_against_the_time_of_day(history):
