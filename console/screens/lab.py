@@ -45,6 +45,7 @@ _QUICK = Entry("quick A/B", "The current policy against a change that you type."
 _WHAT_IF = Entry("what if", "Search for a better policy for the traffic recorded here.")
 _FILE = Entry("recipe file", "A recipe of your own, by its path.")
 _BUSY = Entry("your traffic", "Test a change on a busy engine: by a replay, or by a switchback.")
+_CAPACITY = Entry("capacity", "The highest rate within your limits, and the replicas needed.")
 
 
 class LabScreen(Offering):
@@ -60,7 +61,7 @@ class LabScreen(Offering):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
-        self._entries = [_QUICK, _WHAT_IF, _FILE, _BUSY]
+        self._entries = [_QUICK, _WHAT_IF, _FILE, _BUSY, _CAPACITY]
         self._turn = 0  # how often the location was changed
         columns: list[ListColumn[Entry]] = [
             ListColumn("experiment", 18, lambda e: (e.name, "" if e.recipe else "accent")),
@@ -120,6 +121,8 @@ class LabScreen(Offering):
             self._offer_change()
         elif entry is _BUSY:
             self.post_message(TryChange({}))
+        elif entry is _CAPACITY:
+            self._offer_capacity(str(recording.run_id or "") if recording else "")
         elif entry is not _WHAT_IF:
             self._offer_recipe(entry.name if entry.recipe else "")
         elif replay := self.source.replay:
@@ -138,6 +141,17 @@ class LabScreen(Offering):
 
         value, hint = shlex.quote(name) if name else "", "A file's path, or a bundled name."
         self.offer("Recipe", value, hint, arguments, self._location)
+
+    def _offer_capacity(self, workload: str) -> None:
+        from recipes.analysis.goals import EXAMPLE_LIMITS
+
+        def arguments(answer: str) -> list[str]:
+            if not (words := split_words(answer)) or words[0].startswith("-"):
+                raise BadInput("begin with a trace file, a recipe, or a run's id")
+            return ["capacity", *words]
+
+        value = f'{workload or "last"} --slo "{EXAMPLE_LIMITS}"'
+        self.offer("Capacity", value, "A trace file, a recipe or a run.", arguments, self._location)
 
     def _offer_change(self) -> None:
         live, location = self.workspace.live, self._location

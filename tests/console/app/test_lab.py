@@ -144,3 +144,13 @@ async def test_what_if_on_the_traffic_just_recorded(console, engine, clients):
         assert experiment.tuning, experiment.job.complaint
         await operator.sees(r"lowest ITL max[\s\S]*policy set")
         await operator.press("u", then=r"Before you apply[\s\S]* → ")
+
+
+async def test_capacity_opens_its_curves(console, engine, tmp_path):
+    rows = "timestamp_s,input_tokens,output_tokens\n0,900,2\n0.1,900,2\n0.3,900,2"
+    (trace := tmp_path / "trace.csv").write_text(rows)
+    async with console(engine.url) as operator:
+        await operator.sees("● LIVE")
+        await operator.press("5", "s", *["down"] * 4, "enter", then="TTFT p99 under 2 s")
+        await operator.answer(str(trace))
+        await operator.press("enter", then=r"fits on one replica[\s\S]*TTFT p99 against req/s")
