@@ -25,7 +25,7 @@ from recipes.tuning.traffic import Traffic
 from storage.history import History
 
 _SEARCH, _CURVE, _STORING = Stage(0.0, 0.8), Stage(0.8, 0.95), Stage(0.95, 0.99, "Storing")
-_CURVE_LOADS = (0.25, 0.5, 0.75, 0.9, 1.0, 1.1, 1.25)  # of the highest rate
+_CURVE_LOADS = (0.25, 0.5, 0.75, 1.0, 1.1, 1.25)  # of the highest rate
 _FARTHEST = 2.0  # a curve ends at this many times its policy's highest rate
 _FEWEST_WAVES = 3  # of requests through the seats, for a trial to be long enough
 

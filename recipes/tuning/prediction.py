@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from statistics import fmean
 
 from engine_bridge.protocol.options import EngineOptions
@@ -19,6 +20,7 @@ from recipes.runner.loads import Loads
 from recipes.runner.parallel import parallel_map
 from recipes.runner.simulation import Simulation
 from recipes.schema import Cell, ClosedCell, PromptsCell, RateCell, TraceCell
+from recipes.workloads.prompts import Filler
 
 STEADY_REQUESTS = 150  # fewer would end before a slowly growing queue shows
 _WORTH_A_WORKER_S = 0.04
@@ -41,6 +43,9 @@ class Prediction:
     saturated: bool = False
 
 
+_STOPPED = Prediction({}, sound=False)
+
+
 @dataclass(frozen=True)
 class Predictor:
     cost: CostModel
@@ -49,6 +54,7 @@ class Predictor:
     seed: int
     while_waiting: Callable[[], object]  # may raise, to cancel
     recent_s: deque[float] = field(default_factory=lambda: deque([0.0], 8))  # of trials' CPU time
+    ended: dict[tuple[object, ...], Prediction] = field(default_factory=dict)  # trials not stopped
 
     def with_replicas(self, replicas: int) -> "Predictor":
         return replace(self, options=self.options.merged({"replicas": replicas}))
@@ -57,14 +63,22 @@ class Predictor:
         """Simulates the jobs on all cores, and stores nothing."""
         for job in jobs:  # a worker cannot read the history, and should not read a file again
             self.loads.read(job.cell)
-        found: list[Prediction] = []
-        while left := jobs[len(found) :]:
+        keys = [
+            (j.cell.model_dump_json(), j.policy, j.slowdown, self.options.replicas) for j in jobs
+        ]
+        left = deque(
+            (key, job) for key, job in zip(keys, jobs, strict=True) if key not in self.ended
+        )
+        while left:
             # A worker takes longer to start than a small trial to run.
-            batch = left if fmean(self.recent_s) > _WORTH_A_WORKER_S else left[:1]
+            count = len(left) if fmean(self.recent_s) > _WORTH_A_WORKER_S else 1
+            batch = [job for _, job in islice(left, count)]
             for prediction, seconds in parallel_map(self._timed, batch, self.while_waiting):
-                found.append(prediction)
+                key, _ = left.popleft()
                 self.recent_s.append(seconds)
-        return found
+                if prediction.metrics:
+                    self.ended[key] = prediction
+        return [self.ended.get(key, _STOPPED) for key in keys]
 
     def on_cells(
         self, cells: Sequence[Cell], policies: Iterable[Policy], slowdown: float = 0.0
@@ -79,11 +93,23 @@ class Predictor:
 
     def _predict(self, job: Job) -> Prediction:
         with suppress(Hopeless):
-            simulation = self._simulation(job.slowdown)
-            trial = simulation.trial(job.cell, job.policy, self.seed, stop_beyond=job.stop_beyond)
+            simulation, policy = self._simulation(job.slowdown), self._quickest(job)
+            trial = simulation.trial(job.cell, policy, self.seed, stop_beyond=job.stop_beyond)
             saturated = any(problem.startswith("saturation") for problem in trial.problems)
             return Prediction(trial.metrics, is_sound(trial), saturated)
-        return Prediction({}, sound=False)
+        return _STOPPED
+
+    def _quickest(self, job: Job) -> Policy:
+        """Without the prefix cache where it can change nothing: it is a third of a trial's work."""
+        cell, policy = job.cell, job.policy
+        # A retracted request may find its own pages, and a hybrid model ends chunks for the cache.
+        if policy.admission != "reserve" or self.cost.estimate or self.options.scheduler_cls:
+            return policy
+        openings = (each.turns[0] for each in self.loads.of(cell, self.seed).conversations)
+        unrelated = all([*map(type, spec.pieces)] == [Filler] for spec in openings)
+        if unrelated and cell.turns == 1 and not cell.shared_prefix_tokens:
+            return policy.model_copy(update={"prefix_caching": False})
+        return policy
 
     def _simulation(self, slowdown: float) -> Simulation:
         times = {name: value * (1 + slowdown) for name, value in self.cost if name.endswith("_ms")}

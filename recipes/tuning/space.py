@@ -60,7 +60,7 @@ class Space:
         """Two changes at once, each a long stride: one may pay only beside the other."""
         seats, chunk, most = policy.max_num_seqs, policy.chunk, self.ceilings
         strides: list[list[Change]] = [
-            [{"max_num_seqs": n} for n in (max(1, seats // 2), min(seats * 4, most.max_seats))],
+            [{"max_num_seqs": min(seats * 4, most.max_seats)}],
             [{"chunk": n} for n in (max(1, chunk // 4), min(chunk * 4, most.max_chunk))],
             [self._timed()[0], *_PAIRED_RULES],
             *([switch] for switch in self._switches(policy)),

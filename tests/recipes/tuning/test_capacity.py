@@ -7,8 +7,11 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, parse_assignments
 from engine_bridge.simulator.cost import load_cost
 from recipes.analysis.goals import parse_limits
+from recipes.results.metrics import WALL_CLOCK_METRICS
 from recipes.runner.early_stop import Hopeless
+from recipes.runner.loads import Loads
 from recipes.runner.simulation import Simulation
+from recipes.tuning.prediction import Job, Predictor
 from tests.recipes.shortcuts import COST, rate, recipe
 
 SLO = "TTFT p99 under 150 ms and TPOT p99 under 30 ms"
@@ -53,6 +56,23 @@ def test_the_rate_and_the_replicas_hold_and_tune_finds_the_same(stepdeck, trace)
     current, best, *_ = tuning["candidates"]
     assert best["capacity"][0]["requests_per_s"] == plan["max_qps"]
     assert best["measured_meets_limits"] and not current["measured_meets_limits"]
+
+
+SHARING = {
+    "unrelated prompts": {},
+    "a shared prefix": {"shared_prefix_tokens": 200},
+    "turns": {"turns": 2},
+}
+
+
+@pytest.mark.parametrize("keys", SHARING.values(), ids=SHARING)
+def test_a_search_sees_what_a_plain_trial_does(keys):
+    [cell] = recipe(rate(30, 12, 200, 20, **keys)).cells
+    cost = load_cost(COST).model_copy(update={"kv_tokens": 1024})
+    predictor = Predictor(cost, EngineOptions(), Loads(None, None), 0, lambda: None)
+    [found] = predictor.predict([Job(cell, Policy())])
+    ignored = dict.fromkeys(WALL_CLOCK_METRICS)
+    assert found.metrics | ignored == Simulation(cost).trial(cell, Policy()).metrics | ignored
 
 
 def test_traffic_that_cannot_fit_is_told_so(stepdeck, trace):
