@@ -103,16 +103,18 @@ async def test_sql_runs_examples_and_cannot_write(console, runs):
 async def test_replay_seeks_changes_speed_and_jumps_between_stalls(console, runs):
     async with console(run=3) as operator:
         await operator.sees(r"REPLAY 3[\s\S]*▶ 1×.* / 1:3\d[\s\S]*[\dk] steps")
-        replay = operator.workspace.source.replay
+        replay, clock = operator.workspace.source.replay, operator.workspace.source.clock
+        # A recording goes by the time of day, whose seconds are not in step with the run's.
+        first, second = (f"({clock(at)}|{clock(at + 1)})" for at in (19, 79))
         await operator.press("space", then="‖ 1×")
         replay.seek(5)
         await operator.press("]", then="0:14 / ")
-        await operator.press("n", then=r"0:19 .* stall  1,024 prompt tok \+ 1 decoding")
-        await operator.press("n", then=r"1:19 .* stall  1,024 prompt tok")
+        await operator.press("n", then=rf"{first} .* stall  1,024 prompt tok \+ 1 decoding")
+        await operator.press("n", then=rf"{second} .* stall  1,024 prompt tok")
         await operator.press("n", then="No later stall")
         await operator.press("2", then=r"▸r0 +decode +16 +[78],\d\d\d")
-        await operator.press("3", then=r"▸.* 5 +1:19 +prompt +r2.*\n.* 3 +0:19 +prompt +r1")
-        await operator.press("1", "N", then=r"0:19 .* stall")
+        await operator.press("3", then=rf"▸.* 5 +{second} +prompt +r2.*\n.* 3 +{first} +prompt +r1")
+        await operator.press("1", "N", then=rf"{first} .* stall")
         await operator.press(*">" * 6, "space", then=r"‖ 64×.* (1:3\d) / \1")
 
 
