@@ -14,7 +14,7 @@ from engine_bridge.step.plan import Plan, Span
 from engine_bridge.step.request import Request, Sampling
 from tests.engine_bridge.native.runtime.driver import random_tokens
 from tests.engine_bridge.native.runtime.serving import serve, start
-from tests.engine_bridge.native.runtime.tiny import CONFIGS, save_checkpoint
+from tests.engine_bridge.native.runtime.tiny import CONFIGS, save_checkpoint, save_tokenizer
 
 PROMPT = random_tokens(30)
 
@@ -147,6 +147,7 @@ def test_the_text_half_of_a_multimodal_model(model_type, tmp_path):
     config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
     model = AutoModelForImageTextToText.from_config(config).eval()
     model.save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
     (output,) = serve(start(tmp_path), [PROMPT], 8).outputs
     with torch.inference_mode():
         logits = model(torch.tensor([PROMPT + output[:-1]])).logits

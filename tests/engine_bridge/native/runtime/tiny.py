@@ -93,9 +93,13 @@ def save_checkpoint(folder, config, seed=0):
         name if name == HEAD else f"model.{name}": source(name) for name in tensor_sizes(shape)
     }
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    save_tokenizer(folder)
+    return folder
+
+
+def save_tokenizer(folder):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
