@@ -83,7 +83,7 @@ class Peer:
     def __init__(self, threads: int, files: list[Path]) -> None:
         self.threads = threads
         options = llama.llama_model_default_params()
-        options.use_mmap = False  # or weights that it repacks would be in memory twice
+        options.load_mode = llama.LLAMA_LOAD_MODE_NONE  # mapped, repacked weights would count twice
         self.models = {
             file.stem: llama.llama_model_load_from_file(bytes(file), options) for file in files
         }

@@ -32,13 +32,14 @@ from engine_bridge.step.request import Request, Sampling
 from engine_bridge.support.display import byte_size
 
 MOST_DIVERGENCE = 1.5  # times the peer's
+SHORT_PROMPT = 64
 
 
 @dataclass(frozen=True)
 class Reading:
     logprobs: NDArray[np.float32]  # [tokens, vocabulary]
     weights_bytes: int
-    peak_bytes: int  # of the process, through the load and one prompt of the whole text
+    peak_bytes: int  # of the process, through the load and a short prompt
 
     def divergence(self, exact: "Reading") -> float:
         """Kullback-Leibler, in nats a token."""
@@ -65,9 +66,9 @@ def read_ours(options: EngineOptions, tokens: list[int]) -> Reading:
     backend = backend_class(BackendConfig.of(shape, info), file_source(folder, shape))
     tables = info.layout.block_tables(len(tokens), count(1))
     request = Request.seated(0, tokens, len(tokens), Sampling(), tables)
-    batch = Batch.of(Plan([Span(request, 0, len(tokens), True)]), info.layout)
-    backend.forward(batch)
+    backend.forward(Batch.of(Plan([Span(request, 0, SHORT_PROMPT, True)]), info.layout))
     peak = peak_bytes(os.getpid())
+    batch = Batch.of(Plan([Span(request, 0, len(tokens), True)]), info.layout)
     logits = backend.forward(replace(batch, sample_rows=batch.positions))
     return Reading(logits.log_softmax(1).numpy(), plan.weights_bytes, peak)
 
@@ -86,7 +87,7 @@ def main() -> int:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             ours = pool.submit(read_ours, options, tokens).result()
         with start_peer(arguments.peer, model, race.peer_weights[:1], threads) as peer:
-            peer.next_token(tokens)
+            peer.next_token(tokens[:SHORT_PROMPT])
             peak = peak_bytes(peer.pid)
             logprobs = peer.all_logits(tokens).log_softmax(1).numpy()
             theirs = Reading(logprobs, peer.files[0].stat().st_size, peak)
