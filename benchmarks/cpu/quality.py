@@ -36,16 +36,16 @@ SHORT_PROMPT = 64
 
 
 @dataclass(frozen=True)
-class Reading:
+class Quality:
     logprobs: NDArray[np.float32]  # [tokens, vocabulary]
     weights_bytes: int
     peak_bytes: int  # of the process, through the load and a short prompt
 
-    def divergence(self, exact: "Reading") -> float:
+    def divergence(self, exact: "Quality") -> float:
         """Kullback-Leibler, in nats a token."""
         return float((np.exp(exact.logprobs) * (exact.logprobs - self.logprobs)).sum(1).mean())
 
-    def cells(self, exact: "Reading", tokens: list[int]) -> list[str]:
+    def cells(self, exact: "Quality", tokens: list[int]) -> list[str]:
         surprise = -self.logprobs[np.arange(len(tokens) - 1), tokens[1:]].mean()
         sizes = map(byte_size, (self.weights_bytes, self.peak_bytes))
         return [f"{self.divergence(exact):.4f}", f"{np.exp(surprise):.2f}", *sizes]
@@ -56,7 +56,7 @@ def peak_bytes(pid: int) -> int:
     return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", status)[0])
 
 
-def read_ours(options: EngineOptions, tokens: list[int]) -> Reading:
+def read_ours(options: EngineOptions, tokens: list[int]) -> Quality:
     folder = locate(options.model, weights=True)
     shape = read_shape(folder)
     torch.set_num_threads(options.threads or 1)
@@ -70,7 +70,7 @@ def read_ours(options: EngineOptions, tokens: list[int]) -> Reading:
     peak = peak_bytes(os.getpid())
     batch = Batch.of(Plan([Span(request, 0, len(tokens), True)]), info.layout)
     logits = backend.forward(replace(batch, sample_rows=batch.positions))
-    return Reading(logits.log_softmax(1).numpy(), plan.weights_bytes, peak)
+    return Quality(logits.log_softmax(1).numpy(), plan.weights_bytes, peak)
 
 
 def main() -> int:
@@ -90,7 +90,7 @@ def main() -> int:
             peer.next_token(tokens[:SHORT_PROMPT])
             peak = peak_bytes(peer.pid)
             logprobs = peer.all_logits(tokens).log_softmax(1).numpy()
-            theirs = Reading(logprobs, peer.files[0].stat().st_size, peak)
+            theirs = Quality(logprobs, peer.files[0].stat().st_size, peak)
         exact = exact or (ours, theirs)
         if quantize:
             ratios.append(ours.divergence(exact[0]) / theirs.divergence(exact[1]))
