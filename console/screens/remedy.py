@@ -1,5 +1,6 @@
 """The three ways to test a change, each with its cost or the reason why it cannot be had."""
 
+import asyncio
 import shlex
 from typing import ClassVar
 
@@ -76,12 +77,15 @@ class RemedyScreen(Offering):
             run = traffic_around(history, place)
             return run.pinned, f"the requests of {run.name}"
 
-        try:
-            (self._range, self._traffic), self._no_traffic = await self.with_history(find), None
-        except StepdeckError as error:
-            self._no_traffic = str(error)
-            self.set_timer(1, self._find_traffic)  # the recorder may be behind
-        self.redraw()
+        while True:
+            try:
+                (self._range, self._traffic), self._no_traffic = await self.with_history(find), None
+            except StepdeckError as error:
+                self._no_traffic = str(error)
+            self.redraw()
+            if not (self._no_traffic and self.is_current):
+                return
+            await asyncio.sleep(1)  # the recorder may be behind
 
     @property
     def _ways(self) -> dict[str, Way]:

@@ -55,11 +55,14 @@ async def test_stall_replay_switchback_apply_compare_and_undo(
             assert "this one is serving others" in " ".join(operator.text.split())
             await operator.press("e")
             await operator.answer("step_ms=80")
-            await operator.press("enter", "r", "enter", then="ab step_ms=80 --replay")
+            await operator.press("enter", then=r"The change: step_ms=80[\s\S]*r replay")
+            await operator.press("r", then="a fitted simulator")
+            await operator.press("enter", then="ab step_ms=80 --replay")
             assert longest_stall(operator).change < -0.5
             assert engine.policy().policy_version == 0
 
-            await operator.press("a", "s", then="--slo 'TTFT max under 100000 ms'")
+            await operator.press("a", then=r"r replay  s switchback")
+            await operator.press("s", then="--slo 'TTFT max under 100000 ms'")
             asked = operator.app.screen.query_one("Input").value
             await operator.answer(asked.replace("--slice 10", "--slice 1.5"))
             await operator.press("enter", then=r"Estimates so far[\s\S]*longest stall .* -\d\d")
@@ -76,7 +79,10 @@ async def test_stall_replay_switchback_apply_compare_and_undo(
             await operator.press("v", then=r"step_ms +off  [\s\S]*Applied")
             assert engine.policy().config == original
 
-            await operator.press("1", "@", *"doc-0", "enter", then=r"Request doc-0[\s\S]*batch")
+            await operator.press("1", then="Step time")
+            await operator.press("@")
+            await operator.answer("doc-0")
+            await operator.press("enter", then=r"Request doc-0[\s\S]*batch")
 
             # After a sleep, new moments get the new time of day and old ones keep theirs.
             source, real = operator.workspace.source, time.time
