@@ -32,7 +32,6 @@ from engine_bridge.telemetry.percentiles import percentile
 from tests.engine_bridge.native.schemas import SCHEMAS
 
 REPLIES, STREAMS, MAX_TOKENS = 200, 16, 96
-RACED = 6 * len(SCHEMAS)
 LEAST_RATIO = 0.85
 LARGEST_ERROR = 0.25
 TOPICS = ["a person", "a city", "a ship", "a meal", "a garden"]
@@ -112,11 +111,11 @@ class Bench:
                 max_tokens=len(first.tokens[request.request_id]),
                 sampling=replace(request.sampling, grammar=None, stop_tokens=frozenset()),
             )
-            for request in self.requests[:RACED]
+            for request in self.requests
         ]
         self.engines[0].take_events()
         self.engines[0].reset_prefix_cache()
-        guided = Streams(self.engines[0], self.guides, self.requests[:RACED])
+        guided = Streams(self.engines[0], self.guides, self.requests)
         race(guided, plain := Streams(self.engines[1], self.guides, plain_requests))
         rates = [sum(map(len, arm.tokens.values())) / arm.seconds for arm in (guided, plain)]
         events = guided.engine.take_events()
