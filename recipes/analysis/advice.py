@@ -85,7 +85,7 @@ class _Answer:
             return self._criteria_open(unjudged)
         if action == "apply":
             return action, f"Apply {question.change}: {self._gains}. {self._risk()}.", None
-        doubt = f"; {self._unsure(weighing.doubts[0])}" if weighing.doubts else ""
+        doubt = f". Still open: {self._unsure(weighing.doubts[0])}" if weighing.doubts else ""
         trade = f"A trade-off: with {question.change}, {self._gains}."
         return action, f"{trade} The price: {self._losses}{doubt}.", None
 
@@ -145,7 +145,9 @@ class _Answer:
         return f"{self._keep} shows no gain in {labels}.{bound}"
 
     def _risk(self) -> str:
-        """The largest loss that the intervals leave open, where it is more than is tolerated."""
+        """A sure loss that a criterion allows, or else the largest that is still open."""
+        if allowed := self._moves(self._weighing.allowed_losses()):
+            return f"The price is within the criteria's margin: {allowed}"
         unsure = [e for e in self._weighing.having("inconclusive") if not e.decider.extreme]
         worst = min(unsure, key=lambda each: each.gains[0], default=None)
         if worst is None or worst.gains[0] > -TOLERATED:

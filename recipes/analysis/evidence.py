@@ -83,6 +83,14 @@ class Weighing:
         found = (each for each in self.evidence if each.outcome == outcome)
         return sorted(found, key=lambda each: -round(abs(each.gain), 3))
 
+    def allowed_losses(self) -> list[Evidence]:
+        """Those that are surely worse, but by less than a criterion's margin."""
+        return [
+            each
+            for each in sorted(self.evidence, key=lambda each: each.gain)
+            if each.gains[1] < 0 and each.decider.counts_from <= -each.gain < each.decider.margin
+        ]
+
     @cached_property
     def doubts(self) -> list[Evidence]:
         """Those that could still overturn what the rest show."""

@@ -204,8 +204,8 @@ JOIN boot_records USING (boot);
 -- An alert whose recorder was killed has no end of its own, and is taken to end when last seen.
 CREATE VIEW alerts AS
 SELECT run_id, alert_id, kind, title, severity, evidence, cause, remedy, metric, threshold, worst,
-    strftime('%Y-%m-%dT%H:%M:%fZ', UNIX_TIME(a, started_at), 'unixepoch') AS started,
-    strftime('%Y-%m-%dT%H:%M:%fZ', UNIX_TIME(a, ended), 'unixepoch') AS ended,
+    strftime('%Y-%m-%dT%H:%M:%fZ', round(UNIX_TIME(a, started_at), 3), 'unixepoch') AS started,
+    strftime('%Y-%m-%dT%H:%M:%fZ', round(UNIX_TIME(a, ended), 3), 'unixepoch') AS ended,
     coalesce(ended_by, iif(ended IS NULL, NULL, 'stop')) AS ended_by,
     UNIX_TIME(a, started_at) AS unix_time, boot_id, started_at, seen_at, ended AS ended_at,
     first_seq, last_seq

@@ -28,8 +28,7 @@ def alert_json(alert: Alert) -> dict[str, Any]:
     """With `started` and `ended` as the `alerts` view has them."""
     times = {"started": alert.unix_time, "ended": alert.ended_unix}
     return msgspec.structs.asdict(alert) | {
-        name: None if unix is None else f"{datetime.fromtimestamp(unix, UTC):%FT%T.%f}"[:-3] + "Z"
-        for name, unix in times.items()
+        name: None if unix is None else _as_in_views(unix) for name, unix in times.items()
     }
 
 
@@ -57,3 +56,7 @@ def how_long(alert: Alert) -> str:
 def _why(alert: Alert) -> str:
     remedy = f" Try {spell_assignments(alert.remedy)}." if alert.remedy else ""
     return f"{alert.evidence[:1].upper()}{alert.evidence[1:]}. Cause: {alert.cause}.{remedy}"
+
+
+def _as_in_views(unix: float) -> str:
+    return f"{datetime.fromtimestamp(round(unix, 3), UTC):%FT%T.%f}"[:-3] + "Z"

@@ -105,6 +105,7 @@ def test_advice_never_goes_against_a_criterion():
         return advice_on({TTFT: 50} | changed, criteria=[rule])
 
     assert under({SPEED: 95}, 0.1).action == "apply"
+    assert "within the criteria's margin: throughput fell 5.0%" in under({SPEED: 95}, 0.1).text
     assert re.match(r"Keep .* fails a criterion \(throughput.* fell 50", under({SPEED: 95}, 0).text)
     unproven = under({SPEED: [97, 103]}, 0.01)
     assert (unproven.action, unproven.repeats_needed > 4) == ("rerun", True)
