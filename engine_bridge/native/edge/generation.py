@@ -6,11 +6,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from msgspec import Struct
+
 from engine_bridge.control.errors import ApiError
 from engine_bridge.native.edge.grammars import read_format, reply_grammar
 from engine_bridge.native.edge.logprobs import LogprobWriter
 from engine_bridge.native.edge.prompts import Prompts, TooLong
-from engine_bridge.native.edge.readers import Reading
+from engine_bridge.native.edge.readers import ReaderOptions
 from engine_bridge.native.edge.schemas import Chat, Completion, Generation, invalid
 from engine_bridge.native.edge.tools import Toolset, read_toolset
 from engine_bridge.native.replicas.fleet import Fleet, QueueFull
@@ -25,8 +27,7 @@ SIMULATED_CHAT_TOKENS = 256  # a simulated model never stops by itself
 MAX_PROMPT_LOGPROBS = 2**21  # in one reply; each takes the edge about 170 bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Arrival:
+class Arrival(Struct, frozen=True):
     reply_id: str
     client_id: str | None
     time: float
@@ -49,7 +50,7 @@ class Generator:
 
     async def start(
         self, arrival: Arrival, params: Completion | Chat, format_param: str = "response_format"
-    ) -> tuple[list[RequestStream], Reading]:
+    ) -> tuple[list[RequestStream], ReaderOptions]:
         """Admits a request for each choice. The caller must see that they are released."""
         _check_combinations(params)
         chat = isinstance(params, Chat)
@@ -152,10 +153,10 @@ class Generator:
 
     def _reading(
         self, params: Completion | Chat, expected: Expected | None, tools: Toolset | None
-    ) -> Reading:
+    ) -> ReaderOptions:
         tokenizer, count = self._prompts.tokenizer, params.top_count
         as_ids = params.return_tokens_as_token_ids
-        return Reading(
+        return ReaderOptions(
             tokenizer=tokenizer,
             token_ids=params.return_token_ids,
             logprobs=None if count is None else LogprobWriter(tokenizer, count, as_ids),

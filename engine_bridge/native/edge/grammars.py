@@ -35,6 +35,8 @@ class Format:
 
 def read_format(params: Generation, name: str) -> Format | None:
     """`name` is what the route calls response_format."""
+    if params.response_format is None and params.structured_outputs is None:
+        return None
     found = []
     for param, given, read in (
         (name, params.response_format, _of_response_format),

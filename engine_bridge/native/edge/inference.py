@@ -20,9 +20,9 @@ from engine_bridge.native.edge.responses_input import as_chat
 from engine_bridge.native.edge.responses_output import ResponseReply, settings_of
 from engine_bridge.native.edge.schemas import (
     Chat,
+    CommonParams,
     Completion,
     Detokenize,
-    Drawing,
     Generation,
     Responses,
     Tokenize,
@@ -129,7 +129,7 @@ class Inference:
             message = f"this engine serves {served!r}, not {name!r:.80}; model may be left out"
             raise ApiError(404, message, param="model", code="model_not_found")
 
-    def _arrival(self, request: Request, params: Drawing, id_prefix: str) -> Arrival:
+    def _arrival(self, request: Request, params: CommonParams, id_prefix: str) -> Arrival:
         now = self._service.clock()
         self._check_model(params.model)
         client_id = read_client_id(request.headers)

@@ -3,9 +3,8 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from msgspec import UNSET, Raw
+from msgspec import UNSET, Raw, Struct
 
 from engine_bridge.control.errors import ApiError
 from engine_bridge.native.edge.chunks import ChatMessage, Choice, FunctionCall, ToolCall
@@ -20,8 +19,7 @@ from engine_bridge.native.text.tokenizer import Tokenizer
 SLICE_TOKENS = 256
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
+class ReaderOptions(Struct, frozen=True, kw_only=True):
     """How the choices of one reply are read."""
 
     tokenizer: Tokenizer
@@ -45,7 +43,7 @@ def new_call_id() -> str:
 
 
 class Reader(ABC):
-    def __init__(self, index: int, stream: RequestStream, reading: Reading) -> None:
+    def __init__(self, index: int, stream: RequestStream, reading: ReaderOptions) -> None:
         self.index = index
         self.stream = stream
         self.reading = reading
@@ -82,7 +80,7 @@ class ChoiceReader(Reader):
     """`echo` is the text that goes before the output, or a prompt's tokens."""
 
     def __init__(
-        self, index: int, stream: RequestStream, reading: Reading, echo: str | list[int] = ""
+        self, index: int, stream: RequestStream, reading: ReaderOptions, echo: str | list[int] = ""
     ) -> None:
         super().__init__(index, stream, reading)
         self._given = 0  # tokens in the choices so far

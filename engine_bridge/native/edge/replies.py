@@ -25,7 +25,7 @@ _STREAM_HEADERS = [
 ]
 
 
-class Reply(Protocol[R]):
+class RouteReply(Protocol[R]):
     """How a route words its reply."""
 
     @property
@@ -56,7 +56,7 @@ class GenerationResponse(Response, Generic[R]):
     """The reply to one HTTP request, with a stream for each choice. However the reply ends, it
     releases them all."""
 
-    def __init__(self, reply: Reply[R], release: Callable[[RequestStream], None]) -> None:
+    def __init__(self, reply: RouteReply[R], release: Callable[[RequestStream], None]) -> None:
         self._reply = reply
         self._readers = reply.readers
         self._streams = [reader.stream for reader in reply.readers]

@@ -3,7 +3,14 @@
 from collections.abc import Sequence
 
 from engine_bridge.native.edge.messages import text_of_content
-from engine_bridge.native.edge.schemas import Chat, Drawing, Object, Responses, ToolChoice, invalid
+from engine_bridge.native.edge.schemas import (
+    Chat,
+    CommonParams,
+    Object,
+    Responses,
+    ToolChoice,
+    invalid,
+)
 from engine_bridge.native.edge.unsupported import NOT_STORED, OUTPUT_LOGPROBS, Unsupported
 
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
@@ -13,7 +20,7 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 def as_chat(params: Responses) -> Chat:
     text_format = params.text.format
     return Chat(
-        **{name: getattr(params, name) for name in Drawing.__struct_fields__},
+        **{name: getattr(params, name) for name in CommonParams.__struct_fields__},
         messages=_messages(params),
         max_tokens=params.max_output_tokens,
         response_format=text_format and text_format | {"json_schema": text_format},

@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from engine_bridge.control.errors import ApiError
 from engine_bridge.native.edge.chunks import server_sent
-from engine_bridge.native.edge.readers import Reader, Reading, new_call_id
+from engine_bridge.native.edge.readers import Reader, ReaderOptions, new_call_id
 from engine_bridge.native.edge.schemas import Object, Responses
 from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.native.text.parser import Expected, Part, ReplyParser
@@ -72,7 +72,7 @@ class ResponseReply(Reader):
     """A response has one choice, so this is both the reply and its reader."""
 
     def __init__(
-        self, model: str, settings: dict[str, Raw], stream: RequestStream, reading: Reading
+        self, model: str, settings: dict[str, Raw], stream: RequestStream, reading: ReaderOptions
     ) -> None:
         super().__init__(0, stream, reading)
         self.reply_id = stream.request_id

@@ -46,7 +46,7 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     grammar: str | None = None
 
 
-class Drawing(Struct, kw_only=True):
+class CommonParams(Struct, kw_only=True):
     """What every route that generates takes."""
 
     model: str = ""
@@ -77,7 +77,7 @@ class Drawing(Struct, kw_only=True):
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
 
-class Generation(Drawing, kw_only=True):
+class Generation(CommonParams, kw_only=True):
     max_tokens: CountOrZero | None = None
     max_completion_tokens: CountOrZero | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
@@ -132,7 +132,7 @@ class ReasoningOptions(Struct, forbid_unknown_fields=True):
     generate_summary: str | None = None
 
 
-class Responses(Drawing, kw_only=True):
+class Responses(CommonParams, kw_only=True):
     input: str | list[Object]
     instructions: str | None = None
     max_output_tokens: Count | None = None

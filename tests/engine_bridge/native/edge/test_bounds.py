@@ -8,7 +8,7 @@ import pytest
 
 from engine_bridge.native.edge.choices import ChoicesReply
 from engine_bridge.native.edge.prompts import Prompts, TooLong
-from engine_bridge.native.edge.readers import CompletionReader, Reading
+from engine_bridge.native.edge.readers import CompletionReader, ReaderOptions
 from engine_bridge.native.edge.replies import GenerationResponse
 from engine_bridge.native.edge.schemas import Completion
 from engine_bridge.native.replicas.stream import RequestStream
@@ -95,7 +95,7 @@ async def test_a_backlog_is_sent_in_slices_with_the_choices_in_turn():
         stream.tokens = [Token(7)] * 300
         stream.end(Ending(stream.request_id, "length", 1, 300, 0))
     params = Completion(prompt="", stream=True)
-    reading = Reading(tokenizer=SimulatedTokenizer(256))
+    reading = ReaderOptions(tokenizer=SimulatedTokenizer(256))
     readers = [CompletionReader(index, stream, reading) for index, stream in enumerate(streams)]
     reply = GenerationResponse(ChoicesReply("id", "model", params, readers), id)
 
