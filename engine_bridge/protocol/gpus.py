@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Gpu(NamedTuple):
+class GpuSpec(NamedTuple):
     bytes_per_s: float
     flops: float  # dense, on 16-bit numbers with 32-bit sums
     memory_gib: float
@@ -11,12 +11,12 @@ class Gpu(NamedTuple):
 
 
 GPUS = {
-    "a100": Gpu(2039e9, 312e12, 80),  # SXM
-    "h100": Gpu(3350e9, 989e12, 80, checked=True),  # SXM
-    "h200": Gpu(4800e9, 989e12, 141, checked=True),  # SXM
-    "l40s": Gpu(864e9, 362e12, 45),  # error correction takes a sixteenth of its 48
-    "rtx4090": Gpu(1008e9, 165e12, 24),
-    "rtx5090": Gpu(1792e9, 209e12, 32),
+    "a100": GpuSpec(2039e9, 312e12, 80),  # SXM
+    "h100": GpuSpec(3350e9, 989e12, 80, checked=True),  # SXM
+    "h200": GpuSpec(4800e9, 989e12, 141, checked=True),  # SXM
+    "l40s": GpuSpec(864e9, 362e12, 45),  # error correction takes a sixteenth of its 48
+    "rtx4090": GpuSpec(1008e9, 165e12, 24),
+    "rtx5090": GpuSpec(1792e9, 209e12, 32),
 }
 
 

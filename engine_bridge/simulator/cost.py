@@ -18,7 +18,7 @@ _SHORTEST_STEP_MS = 1e-6  # a clock that has run for a day can still count this
 Term = Annotated[Number, Field(ge=0, le=86_400_000)]  # milliseconds, up to a day
 
 
-class Estimate(Strict):
+class GpuEstimate(Strict):
     """Whom an estimated cost model stands for, and how that engine would divide its memory."""
 
     gpu: str
@@ -72,7 +72,7 @@ class CostModel(Strict):
     """The standard deviation of the logarithm of one factor on all times, drawn for each trial."""
     kv_tokens: Integer = Field(2**22, ge=16)
     max_model_len: Integer = Field(131_072, ge=2)
-    estimate: Estimate | None = None
+    estimate: GpuEstimate | None = None
     """Its pool stands in for `kv_tokens`."""
 
     @model_validator(mode="after")

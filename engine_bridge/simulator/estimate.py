@@ -8,10 +8,10 @@ from engine_bridge.checkpoint.config import read_object, shape_of
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.checkpoint.tensors import EMBEDDING, HEAD, tensor_sizes
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.gpus import GPUS, Gpu, is_gpu
+from engine_bridge.protocol.gpus import GPUS, GpuSpec, is_gpu
 from engine_bridge.protocol.options import GPU_ESTIMATE_OPTIONS, EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.simulator.cost import CostModel, Estimate, load_cost
+from engine_bridge.simulator.cost import CostModel, GpuEstimate, load_cost
 from engine_bridge.sizing.budget import plan_memory
 from engine_bridge.sizing.placement import Placement
 from engine_bridge.step.layout import CacheLayout
@@ -66,7 +66,7 @@ def estimate_cost(shape: ModelShape, gpu: str, options: EngineOptions, policy: P
     free_bytes = int(card.memory_gib * 2**30 * _FREE_SHARE)
     placement = Placement(device=gpu, dtype="bfloat16", kernels="triton", free_bytes=free_bytes)
     plan = plan_memory(shape, placement, options, policy)
-    estimate = Estimate(
+    estimate = GpuEstimate(
         gpu=gpu,
         model=options.model,
         error=KNOWN_ERROR if card.checked and _is_checked_size(shape) else None,
@@ -81,7 +81,7 @@ def estimate_cost(shape: ModelShape, gpu: str, options: EngineOptions, policy: P
 
 
 def step_terms(
-    shape: ModelShape, card: Gpu, layout: CacheLayout, slow: Slowdowns
+    shape: ModelShape, card: GpuSpec, layout: CacheLayout, slow: Slowdowns
 ) -> dict[str, float]:
     """The cost model's keys. Each time is linear in `slow`, so those can be fitted."""
     byte_ms, flop_ms = 1000 * slow.reading / card.bytes_per_s, 1000 / card.flops
