@@ -16,7 +16,7 @@ from recipes.runner.testbed import RunConfig
 from recipes.schema import Cell, Recipe
 from recipes.tuning.engine import TunedEngine
 from recipes.tuning.goals import RATE, goal_of_cells, with_slo, worst_strain
-from recipes.tuning.prediction import STEADY_REQUESTS, Job
+from recipes.tuning.prediction import STEADY_REQUESTS, TrialSpec
 from recipes.tuning.prices import price_warnings, prices
 from recipes.tuning.rates import Rates, rate_at
 from recipes.tuning.space import change_between
@@ -136,7 +136,9 @@ def _curves(
 ) -> dict[Policy, list[CurvePoint]]:
     study.begin("Drawing the curve")
     spots = [(policy, qps) for policy, own in loads.items() for qps in sorted(own)]
-    found = study.predictor.predict([Job(rates.at_rate(qps), policy) for policy, qps in spots])
+    found = study.predictor.predict(
+        [TrialSpec(rates.at_rate(qps), policy) for policy, qps in spots]
+    )
     curves: dict[Policy, list[CurvePoint]] = {policy: [] for policy in loads}
     for (policy, qps), each in zip(spots, found, strict=True):
         point = CurvePoint(

@@ -3,10 +3,10 @@
 import math
 
 from engine_bridge.protocol.policy import Policy
-from recipes.results.capacity import Fleet
+from recipes.results.capacity import FleetCheck
 from recipes.schema import Cell, RateCell
 from recipes.tuning.goals import load_limits, worst_strain
-from recipes.tuning.prediction import STEADY_REQUESTS, Job
+from recipes.tuning.prediction import STEADY_REQUESTS, TrialSpec
 from recipes.tuning.rates import Rates, rate_at
 from recipes.tuning.scoring import burden
 from recipes.tuning.space import PARTS
@@ -19,7 +19,7 @@ _MANY_REPLICAS = 64  # if one replica bears no rate and these do not fit, no mor
 
 class FleetSizer:
     def __init__(self, study: Study, rates: Rates, offered_qps: float) -> None:
-        self.fleets: dict[int, Fleet] = {}
+        self.fleets: dict[int, FleetCheck] = {}
         self._study = study
         self._rates = rates
         self._offered_qps = offered_qps
@@ -66,7 +66,7 @@ class FleetSizer:
         limits = load_limits(study.goal).limits
         predictor = study.predictor.with_replicas(_MANY_REPLICAS)
         for group in (policies[:1], policies[1:]):
-            found = predictor.predict([Job(self.cell, policy, limits) for policy in group])
+            found = predictor.predict([TrialSpec(self.cell, policy, limits) for policy in group])
             for policy, prediction in zip(group, found, strict=True):
                 if self._rates.holds(prediction):
                     return policy
@@ -80,9 +80,11 @@ class FleetSizer:
 
     def _fits(self, policy: Policy, replicas: int) -> bool:
         self._study.begin(f"Simulating a fleet of {replicas:,}")
-        [found] = self._study.predictor.with_replicas(replicas).predict([Job(self.cell, policy)])
+        [found] = self._study.predictor.with_replicas(replicas).predict(
+            [TrialSpec(self.cell, policy)]
+        )
         most_qps = replicas * rate_at(self._rates.ceiling(policy))
-        fleet = self.fleets[replicas] = Fleet(
+        fleet = self.fleets[replicas] = FleetCheck(
             replicas=replicas,
             metrics=found.metrics,
             meets_limits=found.sound and worst_strain(self._study.goal, found.metrics) <= 1,

@@ -19,7 +19,7 @@ class CurvePoint(Struct, kw_only=True):
     keeps_up: bool
 
 
-class Fleet(Struct, kw_only=True):
+class FleetCheck(Struct, kw_only=True):
     """The offered traffic on this many replicas."""
 
     replicas: int
@@ -51,7 +51,7 @@ class CapacityPlan(Struct, kw_only=True):
     curve: list[CurvePoint]
     current_max_qps: float | None
     current_curve: list[CurvePoint]  # empty where `policy` is the current one
-    fleets: list[Fleet]  # those simulated to the end, the smallest first
+    fleets: list[FleetCheck]  # those simulated to the end, the smallest first
     searched: int  # policies
     cost: dict[str, Any]
     calibration: Calibration | None

@@ -27,7 +27,7 @@ _WORTH_A_WORKER_S = 0.04
 
 
 @dataclass(frozen=True)
-class Job:
+class TrialSpec:
     cell: Cell
     policy: Policy
     stop_beyond: tuple[Limit, ...] | None = None  # the limits whose breaking ends the trial
@@ -59,7 +59,7 @@ class Predictor:
     def with_replicas(self, replicas: int) -> "Predictor":
         return replace(self, options=self.options.merged({"replicas": replicas}))
 
-    def predict(self, jobs: Sequence[Job]) -> list[Prediction]:
+    def predict(self, jobs: Sequence[TrialSpec]) -> list[Prediction]:
         """Simulates the jobs on all cores, and stores nothing."""
         for job in jobs:  # a worker cannot read the history, and should not read a file again
             self.loads.read(job.cell)
@@ -84,14 +84,16 @@ class Predictor:
         self, cells: Sequence[Cell], policies: Iterable[Policy], slowdown: float = 0.0
     ) -> list[list[Prediction]]:
         """For each policy, a prediction of each cell."""
-        found = self.predict([Job(cell, p, None, slowdown) for p in policies for cell in cells])
+        found = self.predict(
+            [TrialSpec(cell, p, None, slowdown) for p in policies for cell in cells]
+        )
         return [found[start : start + len(cells)] for start in range(0, len(found), len(cells))]
 
-    def _timed(self, job: Job) -> tuple[Prediction, float]:
+    def _timed(self, job: TrialSpec) -> tuple[Prediction, float]:
         began = time.process_time()
         return self._predict(job), time.process_time() - began
 
-    def _predict(self, job: Job) -> Prediction:
+    def _predict(self, job: TrialSpec) -> Prediction:
         with suppress(Hopeless):
             simulation, policy = self._simulation(job.slowdown), self._quickest(job)
             trial = simulation.trial(job.cell, policy, self.seed, stop_beyond=job.stop_beyond)
@@ -99,7 +101,7 @@ class Predictor:
             return Prediction(trial.metrics, is_sound(trial), saturated)
         return _STOPPED
 
-    def _quickest(self, job: Job) -> Policy:
+    def _quickest(self, job: TrialSpec) -> Policy:
         """Without the prefix cache where it can change nothing: it is a third of a trial's work."""
         cell, policy = job.cell, job.policy
         # A retracted request may find its own pages, and a hybrid model ends chunks for the cache.

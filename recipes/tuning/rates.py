@@ -8,7 +8,7 @@ from engine_bridge.support.arithmetic import ceil_div
 from recipes.results.tuning import Goal
 from recipes.schema import Cell
 from recipes.tuning.goals import load_limits, worst_strain
-from recipes.tuning.prediction import Job, Prediction, Predictor
+from recipes.tuning.prediction import Prediction, Predictor, TrialSpec
 
 RUNG = math.log(1.01)  # each rung is 1% above the last
 # How far below its ceiling a policy is tried, two at a time. The last is a thousandth of it.
@@ -44,7 +44,7 @@ class Rates:
             change = {"concurrency": waiting, "timeout_s": None}
             cell = self.at_rate(_ALL_AT_ONCE).model_copy(update=change)
             [self._at_once[policy]] = self._predictor.predict(
-                [Job(cell, policy, None, self._slowdown)]
+                [TrialSpec(cell, policy, None, self._slowdown)]
             )
         return self._at_once[policy]
 
@@ -57,7 +57,7 @@ class Rates:
         """For each policy and rung, the prediction if it meets the limits that load can break."""
         new = [each for each in dict.fromkeys(tries) if each not in self._tried]
         jobs = [
-            Job(self.at_rate(rate_at(rung)), policy, self._by_load.limits, self._slowdown)
+            TrialSpec(self.at_rate(rate_at(rung)), policy, self._by_load.limits, self._slowdown)
             for policy, rung in new
         ]
         self._tried.update(zip(new, self._predictor.predict(jobs), strict=True))

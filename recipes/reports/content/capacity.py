@@ -8,7 +8,7 @@ from recipes.reports.content import figures
 from recipes.reports.content.curves import Curves, Spot, against_limits
 from recipes.reports.content.tuning import fit_notes
 from recipes.reports.document import Block, Bullets, Column, Command, Phrase, Report, Section, Table
-from recipes.results.capacity import CapacityPlan, CurvePoint, Fleet
+from recipes.results.capacity import CapacityPlan, CurvePoint, FleetCheck
 from recipes.results.metrics import FAILURES, METRICS
 
 _ATTAINMENT = "goodput_share"
@@ -68,7 +68,7 @@ def _table(curves: Curves) -> Iterator[Block]:
     )
 
 
-def _remark(found: CurvePoint | Fleet, name: str) -> Phrase | None:
+def _remark(found: CurvePoint | FleetCheck, name: str) -> Phrase | None:
     lost = _lost(found.metrics)
     trouble = f"{lost:,} lost" if lost else "" if found.keeps_up else "behind"
     text = ", ".join(filter(None, [name, trouble]))

@@ -11,7 +11,7 @@ from recipes.results.metrics import WALL_CLOCK_METRICS
 from recipes.runner.early_stop import Hopeless
 from recipes.runner.loads import Loads
 from recipes.runner.simulation import Simulation
-from recipes.tuning.prediction import Job, Predictor
+from recipes.tuning.prediction import Predictor, TrialSpec
 from tests.recipes.shortcuts import COST, rate, recipe
 
 SLO = "TTFT p99 under 150 ms and TPOT p99 under 30 ms"
@@ -70,7 +70,7 @@ def test_a_search_sees_what_a_plain_trial_does(keys):
     [cell] = recipe(rate(30, 12, 200, 20, **keys)).cells
     cost = load_cost(COST).model_copy(update={"kv_tokens": 1024})
     predictor = Predictor(cost, EngineOptions(), Loads(None, None), 0, lambda: None)
-    [found] = predictor.predict([Job(cell, Policy())])
+    [found] = predictor.predict([TrialSpec(cell, Policy())])
     ignored = dict.fromkeys(WALL_CLOCK_METRICS)
     assert found.metrics | ignored == Simulation(cost).trial(cell, Policy()).metrics | ignored
 
