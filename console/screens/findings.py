@@ -28,7 +28,7 @@ from storage.history import History
 ALERTS_READ = 500
 
 
-class Past(NamedTuple):
+class Listed(NamedTuple):
     run_id: int
     alert: Alert
 
@@ -49,7 +49,7 @@ class Past(NamedTuple):
         )
 
 
-class FindingsScreen(RecordedListing[Past]):
+class FindingsScreen(RecordedListing[Listed]):
     HELP = (
         "Each finding that held for some seconds, and each breach of a limit of --slo, as "
         f"`stepdeck findings` lists them: the latest {ALERTS_READ} of every recording, or in a "
@@ -62,7 +62,7 @@ class FindingsScreen(RecordedListing[Past]):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
-        columns: list[ListColumn[Past]] = [
+        columns: list[ListColumn[Listed]] = [
             ListColumn("began", 14, _began, lambda past: past.alert.unix_time),
             ListColumn("lasted", 7, _lasted, _seconds, right=True),
             ListColumn(
@@ -71,7 +71,7 @@ class FindingsScreen(RecordedListing[Past]):
             ListColumn("evidence", 20, lambda past: (past.alert.evidence, "muted"), grow=44),
             ListColumn("run", 4, lambda p: str(p.run_id), lambda p: p.run_id, True, spare=1),
         ]
-        self.table: ListTable[Past] = ListTable(columns, lambda past: past.key)
+        self.table: ListTable[Listed] = ListTable(columns, lambda past: past.key)
         self._limits = Canvas(id="limits")
         self._detail = Canvas("Why", id="why", classes="panel")
 
@@ -90,15 +90,15 @@ class FindingsScreen(RecordedListing[Past]):
 
     def read(
         self, history: History, source: Source, segments: Sequence[Segment], window: Window
-    ) -> list[Past]:
+    ) -> list[Listed]:
         if source.replay:
             run = StoredRun(history, source.replay.timeline.run.run_id)
-            return [Past(run.run_id, alert) for alert in reversed(past_alerts(run).alerts)]
-        found: dict[object, Past] = {}
+            return [Listed(run.run_id, alert) for alert in reversed(past_alerts(run).alerts)]
+        found: dict[object, Listed] = {}
         for record in history.runs.list():  # the newest first; two may hold the same events
             if record.kind == "recording" and len(found) < ALERTS_READ:
                 for alert in StoredRun(history, record.run_id).alerts():
-                    found.setdefault((past := Past(record.run_id, alert)).key, past)
+                    found.setdefault((past := Listed(record.run_id, alert)).key, past)
         return sorted(found.values(), key=lambda past: -past.alert.unix_time)[:ALERTS_READ]
 
     def draw(self) -> None:
@@ -124,19 +124,19 @@ class FindingsScreen(RecordedListing[Past]):
             self.post_message(TryChange(past.alert.remedy, past.finding, past.place))
 
 
-def _began(past: Past) -> Part:
+def _began(past: Listed) -> Part:
     return (time.strftime("%m-%d %H:%M:%S", time.localtime(past.alert.unix_time)), "muted")
 
 
-def _seconds(past: Past) -> float:
+def _seconds(past: Listed) -> float:
     return (past.alert.ended_at or past.alert.seen_at) - past.alert.started_at
 
 
-def _lasted(past: Past) -> Part:
+def _lasted(past: Listed) -> Part:
     return ("open", "bold") if past.alert.ended_at is None else rough_time(_seconds(past))
 
 
-def _explained(past: Past) -> list[Line]:
+def _explained(past: Listed) -> list[Line]:
     alert, remedy = past.alert, past.finding.assignments
     began = f"{date_and_time(alert.unix_time)} in run {past.run_id}; it {how_long(alert)}"
     return labelled(

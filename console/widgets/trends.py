@@ -6,7 +6,7 @@ from typing import NamedTuple
 from engine_bridge.support.display import milliseconds, number, rough_time, whole_percent
 from engine_bridge.telemetry.histogram import Histogram
 from recipes.monitor.series import column_of
-from recipes.monitor.view import LATENCY_WINDOW_S, Frame, Reading
+from recipes.monitor.view import LATENCY_WINDOW_S, Frame, Scraped
 from recipes.reports.document import FIGURE_COLOURS
 from recipes.reports.render.axes import percent_label, round_up, tick_label, time_label
 from recipes.reports.render.lines import Line
@@ -79,7 +79,7 @@ def _latency(frame: Frame, name: str, latencies: Histogram, curves: list[Curve])
     return Trend(title, figures, curves, time_label)
 
 
-def _age(reading: Reading) -> str:
+def _age(reading: Scraped) -> str:
     return f"{rough_time(reading.age_s)} old" if reading.age_s else ""
 
 

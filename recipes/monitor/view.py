@@ -16,7 +16,7 @@ LATENCY_WINDOW_S = 30.0
 _VISIBLE_MS = 500  # a shorter step would end between two redraws
 
 
-class Reading(NamedTuple):
+class Scraped(NamedTuple):
     value: float | None
     at_least: bool = False  # it lies past its histogram's last bucket
     age_s: float = 0.0  # 0 unless it is stale
@@ -142,15 +142,15 @@ class Frame:
     def values(self, value: Callable[[TimeBucket], float | None]) -> list[float | None]:
         return [None if column is None else value(column) for column in self.columns]
 
-    def sampled(self, name: str) -> Reading:
+    def sampled(self, name: str) -> Scraped:
         """A field of the latest /metrics sample that has it, unless that is very old."""
         for time, sample in reversed(self.state.samples):
             if time < self.moment - LATENCY_WINDOW_S:
                 break
             if time <= self.moment and (value := getattr(sample, name)) is not None:
                 age_s = self.moment - time
-                return Reading(value, name in sample.lower_bounds, age_s * (age_s > STALE_S))
-        return Reading(None)
+                return Scraped(value, name in sample.lower_bounds, age_s * (age_s > STALE_S))
+        return Scraped(None)
 
     @cached_property
     def running_step(self) -> StepInProgress | None:
