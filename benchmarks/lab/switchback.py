@@ -27,7 +27,7 @@ from recipes.results.switchback import Switchback
 from recipes.runner.loads import Loads
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import TraceCell
-from recipes.switchback.turns import Reading
+from recipes.switchback.turns import Glance
 from recipes.switchback.virtual import SimulatedBusyEngine, simulate_switchback
 from recipes.workloads.load import Load
 
@@ -42,16 +42,16 @@ TESTBED = VirtualTestbed(load_cost("rtx5090-qwen35"), EngineOptions(), FOUND)
 class Playback:
     """A stretch of one policy's simulation. Where no arm changes anything, all seeds share it."""
 
-    def __init__(self, whole: Reading, times: list[float], start: float) -> None:
+    def __init__(self, whole: Glance, times: list[float], start: float) -> None:
         self._events, self._times, self._now = whole.events, times, start
 
     def switch(self, policy: Policy) -> None:
         pass
 
-    def read(self, until: float) -> Reading:
+    def read(self, until: float) -> Glance:
         before, self._now = self._now, max(self._now, until)
         first, last = (bisect_right(self._times, moment) for moment in (before, self._now))
-        return Reading(self._now, self._events[first:last], idle=False)
+        return Glance(self._now, self._events[first:last], idle=False)
 
 
 def looped(load: Load, start: float, seconds: float) -> Load:
@@ -66,7 +66,7 @@ def looped(load: Load, start: float, seconds: float) -> Load:
     return replace(load, conversations=conversations)
 
 
-def simulated(load: Load, policy: Policy, seconds: float) -> tuple[Reading, list[float]]:
+def simulated(load: Load, policy: Policy, seconds: float) -> tuple[Glance, list[float]]:
     """All of the events, and when each became known."""
     engine, events, times, now = SimulatedBusyEngine(TESTBED, load, policy), [], [0.0], 0.0
     while now < seconds:
@@ -74,7 +74,7 @@ def simulated(load: Load, policy: Policy, seconds: float) -> tuple[Reading, list
         events += new
         for event in new:
             times.append(max(times[-1], event.time))
-    return Reading(now, events, idle=False), times[1:]
+    return Glance(now, events, idle=False), times[1:]
 
 
 def changes(result: RunResult) -> dict[str, Comparison]:
@@ -94,7 +94,7 @@ def measure(name: str, load: Load, minutes: int, seeds: int, null_seeds: int) ->
     def plan(seed: int, change: dict[str, int]) -> Switchback:
         return Switchback(change=change, pairs=minutes * 30 // SLICE_S, slice_s=SLICE_S, seed=seed)
 
-    def unswitched(run: tuple[Reading, list[float]], seed: int) -> RunResult:
+    def unswitched(run: tuple[Glance, list[float]], seed: int) -> RunResult:
         same = {"chunk": FOUND.chunk}
         return simulate_switchback(plan(seed, same), FOUND, Playback(*run, start_of(seed)))
 

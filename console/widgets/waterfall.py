@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from engine_bridge.support.display import milliseconds
-from engine_bridge.telemetry.lives import Period, RequestLife, StallStep
+from engine_bridge.telemetry.lives import RequestLife, StallStep, TimeSpan
 from recipes.reports.document import STATE_COLOURS
 from recipes.reports.render.lines import Line, join_cells
 
@@ -21,7 +21,7 @@ def waterfall(
         ("queue", STATE_COLOURS["queued"], request.spans("queued", now), ""),
         ("prefill", "prefill", request.chunks, "chunk"),
         ("decode", "decode", request.spans("decode", now), ""),
-        ("stalled", "stall", [Period(stall.start, stall.end) for stall in stalls], "step"),
+        ("stalled", "stall", [TimeSpan(stall.start, stall.end) for stall in stalls], "step"),
         ("retracted", STATE_COLOURS["retracted"], retracted, "time"),
     ]
     lines: list[Line] = []

@@ -6,7 +6,8 @@ from engine_bridge.checkpoint.shape import DeltaShape, ModelShape
 
 Sizes = dict[str, tuple[int, ...]]
 # "vocabulary" is the embedding or the head; with tied embeddings one matrix serves as both.
-Role = Literal["vocabulary", "gate_up", "down", "plain"]
+# "project" makes a mixer's inputs, such as queries, keys and values.
+Role = Literal["vocabulary", "project", "gate_up", "plain"]
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -38,9 +39,9 @@ def role_of(name: str) -> Role:
     """The role of the matrix that a tensor becomes, or becomes part of."""
     if name in (EMBEDDING, HEAD):
         return "vocabulary"
-    if ".mlp." in name:
-        return "down" if "down_proj" in name else "gate_up"
-    return "plain"
+    if name.split(".")[-2] in ("o_proj", "out_proj", "down_proj"):
+        return "plain"
+    return "gate_up" if ".mlp." in name else "project"
 
 
 def _linear(name: str, outputs: int, inputs: int, bias: bool = False) -> Sizes:

@@ -16,7 +16,7 @@ def weight_bits(quantize: Quantization, shape: ModelShape, role: Role) -> int:
     """int4 spends more on the matrices whose errors reach the logits most."""
     if quantize == "int8" or role == "vocabulary":
         return 8
-    return 5 if role == "down" or shape.hidden_size < _NARROWEST_FOR_4_BITS else 4
+    return 5 if role == "project" or shape.hidden_size < _NARROWEST_FOR_4_BITS else 4
 
 
 def quantized_bytes(outputs: int, inputs: int, bits: int) -> int:

@@ -14,7 +14,7 @@ _LONGER = 4  # times
 Phase = Literal["queued", "prefill", "decode", "retracted"]
 
 
-class Period(NamedTuple):
+class TimeSpan(NamedTuple):
     start: float
     end: float
     tokens: int = 0
@@ -68,7 +68,7 @@ class RequestLife:
     cached_tokens: int = 0
     retractions: int = 0
     passed_steps: int = 0  # that served a later arrival while this was the oldest prompt left
-    chunks: list[Period] = field(default_factory=list)
+    chunks: list[TimeSpan] = field(default_factory=list)
     phases: list[tuple[Phase, float]] = field(default_factory=list)  # each with its start
     # While the request is out of the decodes after a retraction: when its last token came, and
     # the step at which it was admitted again.
@@ -124,13 +124,13 @@ class RequestLife:
         """As `queue_ms`, or so far for a request that was never admitted."""
         return self.total_ms(now) if self.admitted is None else self.queue_ms
 
-    def spans(self, phase: Phase, now: float) -> list[Period]:
+    def spans(self, phase: Phase, now: float) -> list[TimeSpan]:
         return [period for name, period in self.periods(now) if name == phase]
 
-    def periods(self, now: float) -> list[tuple[Phase, Period]]:
+    def periods(self, now: float) -> list[tuple[Phase, TimeSpan]]:
         ends = [start for _, start in self.phases[1:]] + [self._until(now)]
         pairs = zip(self.phases, ends, strict=False)
-        return [(name, Period(start, max(end, start))) for (name, start), end in pairs]
+        return [(name, TimeSpan(start, max(end, start))) for (name, start), end in pairs]
 
     def frozen(self) -> "RequestLife":
         """A copy that later events leave alone."""
@@ -226,7 +226,7 @@ class RequestLives:
         for span in step.prefills:
             if not (request := self.live.get(span.request_id)):
                 continue
-            _add_chunk(request.chunks, Period(start, end, span.tokens))
+            _add_chunk(request.chunks, TimeSpan(start, end, span.tokens))
             # No event marks the end of a retracted request's second prefill. A chunk from before
             # its readmission was in flight at the retraction, and its token was dropped.
             if request.paused_at is None or request.readmitted_step is None:
@@ -301,8 +301,8 @@ class RequestLives:
         return request
 
 
-def _add_chunk(chunks: list[Period], chunk: Period) -> None:
+def _add_chunk(chunks: list[TimeSpan], chunk: TimeSpan) -> None:
     if len(chunks) < CHUNKS_KEPT:
         chunks.append(chunk)
     else:
-        chunks[-1] = Period(chunks[-1].start, chunk.end, chunks[-1].tokens + chunk.tokens)
+        chunks[-1] = TimeSpan(chunks[-1].start, chunk.end, chunks[-1].tokens + chunk.tokens)

@@ -30,7 +30,7 @@ from recipes.runner.progress import Cancelled, ProgressReporter
 from recipes.runner.storing import finish_run, stored_trial
 from recipes.stored import RunContext, StoredRun
 from recipes.switchback.limits import LimitWatch
-from recipes.switchback.turns import Reading, Turns
+from recipes.switchback.turns import Glance, Turns
 from storage.db.records import Range, RunState
 from storage.history import History
 
@@ -181,7 +181,7 @@ class _LiveRun:
         )
         self._version = reply.policy_version
 
-    def read(self, until: float) -> Reading:
+    def read(self, until: float) -> Glance:
         time.sleep(max(0.0, min(_READING_S, until - self._status.time)))
         self._status = status = self._client.status()
         if status.boot_id != self._boot.boot_id:
@@ -195,7 +195,7 @@ class _LiveRun:
             events, missed = events + page.events, missed + page.missed
             if page.last_seq >= status.last_seq:
                 break
-        return Reading(status.time, events, status.idle, missed)
+        return Glance(status.time, events, status.idle, missed)
 
     def _await_restore(self) -> None:
         deadline = time.monotonic() + _RESTORE_WAIT_S

@@ -15,7 +15,7 @@ from recipes.switchback.limits import LimitWatch
 _LAG_S = 0.3  # the events of different replicas may be out of order by this much
 
 
-class Reading(NamedTuple):
+class Glance(NamedTuple):
     now: float  # on the engine's clock
     events: Sequence[AnyEvent]  # since the reading before
     idle: bool
@@ -27,7 +27,7 @@ class BusyEngine(Protocol):
 
     def switch(self, policy: Policy) -> None: ...
 
-    def read(self, until: float) -> Reading:
+    def read(self, until: float) -> Glance:
         """Let a little time pass, but not beyond `until`."""
 
 

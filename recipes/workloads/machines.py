@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from recipes.datasets.rows import Message
 from recipes.workloads.calls import Action, Call, Cancel, Role
-from recipes.workloads.prompts import Filler, Reply, RequestSpec, Transcript
+from recipes.workloads.prompts import EarlierOutput, Filler, RequestSpec, Transcript
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ def _after(call: Call, turn: RequestSpec) -> RequestSpec:
     transcript.add(*call.spec.pieces, *call.spec.messages)
     if not turn.messages:
         filler = Filler((call.conversation, call.turn), call.output_tokens)
-        transcript.add(Reply(call.tokens, text, filler))
+        transcript.add(EarlierOutput(call.tokens, text, filler))
     elif all(message.role != "assistant" for message in turn.messages):  # the file has no reply
         transcript.add(Message("assistant", text or " the" * call.output_tokens))
     before = call.spec.prompt_tokens

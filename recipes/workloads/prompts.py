@@ -83,7 +83,7 @@ def _as_tokens(drawn: NDArray[np.integer]) -> "array[int]":
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class EarlierOutput:
     """An earlier turn's output. `filler` stands in for tokens whose ids the server did not give."""
 
     tokens: Sequence[int]
@@ -92,7 +92,7 @@ class Reply:
 
 
 MadeUp = Filler | Blocks
-Piece = MadeUp | Reply | str
+Piece = MadeUp | EarlierOutput | str
 
 
 @dataclass(slots=True, eq=False)
@@ -136,7 +136,7 @@ class RequestSpec:
         for piece in self.pieces:
             if total is None or isinstance(piece, str):
                 return None
-            total += (piece.filler if isinstance(piece, Reply) else piece).length
+            total += (piece.filler if isinstance(piece, EarlierOutput) else piece).length
         return None if self.messages else total
 
 
@@ -178,7 +178,7 @@ class Renderer:
         for part in parts:
             if isinstance(part, MadeUp):
                 tokens += part.draw(self.salt, *self._token_range)
-            elif isinstance(part, Reply):
+            elif isinstance(part, EarlierOutput):
                 tokens.extend(part.tokens or part.filler.draw(self.salt, *self._token_range))
             else:
                 tokens.extend(self._stand_ins(part if isinstance(part, str) else part.content))

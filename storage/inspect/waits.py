@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
 from engine_bridge.protocol.reasons import Reason, meaning
-from engine_bridge.telemetry.lives import Period, Phase, RequestLife, RequestLives
+from engine_bridge.telemetry.lives import Phase, RequestLife, RequestLives, TimeSpan
 from storage.db.records import Range
 from storage.history import History
 
@@ -22,7 +22,7 @@ _SEARCH_EVENTS = 200_000  # before its arrival event, for the steps that ran whi
 _SHORTEST_MS = 0.005
 
 
-class Work(Struct, kw_only=True):
+class TimeSpent(Struct, kw_only=True):
     """What the replica spent some of a phase on. A step's prompts share its time by tokens."""
 
     kind: Literal["own_prompt", "prompt", "decode", "between_steps"]
@@ -44,7 +44,7 @@ class Wait(Struct, kw_only=True):
     phase: Phase
     after_ms: float  # from its arrival, or else its first known event
     ms: float
-    spent_on: list[Work]  # these add up to `ms`; the largest first
+    spent_on: list[TimeSpent]  # these add up to `ms`; the largest first
     held_by: list[Hold]
 
 
@@ -124,7 +124,7 @@ class _Account:
         self._later = later  # the requests that arrived after it
         self._seats: dict[int, int | None] = {}  # by policy version
 
-    def wait(self, phase: Phase, period: Period, steps: Sequence[StepEvent]) -> Wait:
+    def wait(self, phase: Phase, period: TimeSpan, steps: Sequence[StepEvent]) -> Wait:
         prompt_ms: Any = Counter()
         held_ms: Any = Counter()
         tokens: Counter[str] = Counter()
@@ -143,8 +143,8 @@ class _Account:
         whole_ms = 1000 * (period.end - period.start)
         work = [
             *(self._prompt(name, ms, tokens[name]) for name, ms in prompt_ms.items()),
-            Work(kind="decode", ms=decode_ms),
-            Work(kind="between_steps", ms=whole_ms - decode_ms - sum(prompt_ms.values())),
+            TimeSpent(kind="decode", ms=decode_ms),
+            TimeSpent(kind="between_steps", ms=whole_ms - decode_ms - sum(prompt_ms.values())),
         ]
         return Wait(
             phase=phase,
@@ -157,10 +157,10 @@ class _Account:
             ],
         )
 
-    def _prompt(self, request_id: str, ms: float, tokens: int) -> Work:
+    def _prompt(self, request_id: str, ms: float, tokens: int) -> TimeSpent:
         name, user = self._events.known_as(self._boot_id, request_id)
         own = request_id == self._first.request_id
-        return Work(
+        return TimeSpent(
             kind="own_prompt" if own else "prompt", ms=ms, name=name, user=user, tokens=tokens
         )
 

@@ -19,6 +19,8 @@ from contextlib import closing
 
 import pytest
 
+from recipes.analysis import explanations
+from recipes.analysis.intervals import average
 from tests.storage.released import readings
 from tests.time_zone import in_utc
 
@@ -59,6 +61,18 @@ FACTS = {
         (2, 2 * 8250 + 8 * 20)
     ],
 }
+# What the release had wrong, by command. The last test has the right values.
+CORRECTED = {
+    # It summed wall time over replicas.
+    r"(show|compare 3) 7 ": r"/trials/\d/profile/wall_ms|/explanations/0/",
+    r"export 7 ": r"/figures/(16,483|13.3 s|78.7%|3.46 ms|3.51 s|20.8%) ",
+    # Its overview took arithmetic means too.
+    r"export 1 ": r"/figures/(326 tok/s|(25.7|26.5|23.0|1.23) ms) ",
+    # It called fewer running requests worse.
+    r"show 6 ": r"/comparisons/(some/row 58|totals)/outcome",
+    # Its first sentence left out metrics that a criterion or goal named.
+    r"show 6 |compare 1 2 ": r"/explanations/\d/sentences/0 ",
+}
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +103,8 @@ def without_what_came_later(monkeypatch):
         return json.dumps(found)
 
     monkeypatch.setattr(readings, "stepdeck", printed)
+    # Its explanations took arithmetic means, and so disagreed with its tables.
+    monkeypatch.setattr(explanations, "typical", average)
 
 
 def differences(found, released, place=""):
@@ -117,7 +133,12 @@ def same(found, released):
 
 
 def assert_as_released(found, name):
-    changes = list(differences(found, EXPECTED[name]))
+    excused = [place for command, place in CORRECTED.items() if re.match(command, name)]
+    changes = [
+        change
+        for change in differences(found, EXPECTED[name])
+        if not any(re.match(place, change) for place in excused)
+    ]
     assert not changes, "\n".join(changes[:30])
 
 
@@ -135,3 +156,10 @@ def test_a_view_has_the_released_columns_and_values(db, view):
 @pytest.mark.parametrize("command", readings.COMMANDS)
 def test_a_command_gives_the_released_values(db, command):
     assert_as_released(readings.read_command(db, command), command)
+
+
+def test_what_the_release_had_wrong_is_corrected(db):
+    [trial] = json.loads(readings.stepdeck(db, "show 7 --json"))["trials"]
+    assert trial["profile"]["wall_ms"] == pytest.approx(16840.8 / 2, rel=0.01)
+    row = json.loads(readings.stepdeck(db, "show 6 --json"))["comparisons"][58]
+    assert (row["metric"], row["outcome"]) == ("peak_running", "inconclusive")

@@ -110,14 +110,16 @@ class _Reader(Generic[M]):
             mixer_post_norm=after_mixer if post else None,
             mlp_norm=self.norm(f"{at}.pre_feedforward_layernorm") if post else after_mixer,
             gate_up=self.matrix(gate, up, bias=bias, role="gate_up"),
-            down=self.matrix(down, bias=bias, role="down"),
+            down=self.matrix(down, bias=bias),
             mlp_post_norm=self.norm(f"{at}.post_feedforward_layernorm") if post else None,
         )
 
     def attend(self, at: str) -> AttentionWeights[M]:
         shape = self.shape
         return AttentionWeights(
-            project=self.matrix(*(f"{at}.{part}_proj" for part in "qkv"), bias=shape.qkv_bias),
+            project=self.matrix(
+                *(f"{at}.{part}_proj" for part in "qkv"), bias=shape.qkv_bias, role="project"
+            ),
             out=self.matrix(f"{at}.o_proj", bias=shape.out_bias),
             q_norm=self.norm(f"{at}.q_norm") if shape.qk_norm else None,
             k_norm=self.norm(f"{at}.k_norm") if shape.qk_norm else None,
@@ -125,7 +127,9 @@ class _Reader(Generic[M]):
 
     def delta(self, at: str) -> DeltaWeights[M]:
         return DeltaWeights(
-            project=self.matrix(*(f"{at}.in_proj_{part}" for part in ("qkv", "z", "b", "a"))),
+            project=self.matrix(
+                *(f"{at}.in_proj_{part}" for part in ("qkv", "z", "b", "a")), role="project"
+            ),
             out=self.matrix(f"{at}.out_proj"),
             conv=self.vector(f"{at}.conv1d.weight")[:, 0].T.contiguous(),
             decay_rate=-self.vector(f"{at}.A_log").exp(),

@@ -8,7 +8,7 @@ from engine_bridge.support.display import NO_USER, date_and_time, milliseconds, 
 from recipes.reports.content import figures
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
 from storage.inspect.story import RequestStory
-from storage.inspect.waits import Wait, Work
+from storage.inspect.waits import TimeSpent, Wait
 
 _NAMED = 4  # prompts in a phase, or users ahead
 _PHASES_SHOWN = 12
@@ -108,7 +108,7 @@ def _spent(wait: Wait) -> Iterator[tuple[str, float]]:
         yield figures.counted(len(unnamed), "more prompt"), sum(work.ms for work in unnamed)
 
 
-def _words(work: Work) -> str:
+def _words(work: TimeSpent) -> str:
     if work.kind != "prompt":
         return _WORK.get(work.kind, "between steps")
     return f"{work.tokens:,} prompt tokens of {work.name}" + f" ({work.user})" * bool(work.user)

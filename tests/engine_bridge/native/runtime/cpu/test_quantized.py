@@ -92,5 +92,5 @@ def test_the_plan_counts_the_bytes_that_loading_takes(quantize):
     shape = shape_of(CONFIGS["llama"] | wide)
     taken = driver(shape, None, quantize).backend._arena._used
     assert weights_bytes(shape, 2, quantize) == pytest.approx(taken, rel=0.01)
-    share = {"int8": 8.5 / 16, "int4": 4.85 / 16}[quantize]
+    share = {"int8": 8.5 / 16, "int4": 4.88 / 16}[quantize]
     assert taken == pytest.approx(share * weights_bytes(shape, 2), rel=0.02)
