@@ -1,7 +1,6 @@
 """The cases of `benchmarks.growth` that are simulated runs, each in a process of its own."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,13 @@ import tomlkit
 
 Cost = tuple[float, float]  # seconds of CPU, and MiB of peak memory, that the work added
 
+# A child's peak memory starts at its parent's, so a small process has to start it.
+_MEASURING = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT, check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss)
+"""
 _CELL = {"kind": "closed", "prompt_tokens": 32, "output_tokens": 32, "concurrency": 8}
 
 
@@ -71,7 +77,6 @@ def _run(cell: dict[str, object], words: Sequence[str] = ("run",)) -> Cost:
         (recipe := Path(folder, "recipe.toml")).write_text(tomlkit.dumps({"cells": [cell]}))
         flags = ["--simulate", "rtx5090-qwen35", "--db", f"{folder}/history.db"]
         command = [sys.executable, "-m", "console", *words, str(recipe), *flags]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT) as run:
-            _, status, used = os.wait4(run.pid, 0)
-    assert status == 0, command
-    return used.ru_utime + used.ru_stime, used.ru_maxrss / 1024
+        used = subprocess.check_output([sys.executable, "-c", _MEASURING, *command])
+    seconds, kib = map(float, used.split())
+    return seconds, kib / 1024
