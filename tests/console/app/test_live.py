@@ -68,6 +68,7 @@ async def test_see_a_stall_find_its_cause_and_be_offered_the_fix(console, stalle
         )
         await operator.press("a", then=r"The change: decode_priority=paced[\s\S]*r  Replay")
         assert re.search(r"Not now: .*--live-switch", operator.text.replace("\n", ""))
+        await operator.sees("i  A recipe")  # once the engine has been quiet for a while
         await operator.press("i", then=r"│ decode_priority=paced[\s\S]*Enter starts it on http")
         await operator.press("escape", "1", "enter", then=r"Longest step at[\s\S]*from\s+culprit")
         assert "KV pool by group" in operator.text
