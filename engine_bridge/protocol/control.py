@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 
-class PolicyReply(Struct, kw_only=True):
+class PolicyReply(Struct, kw_only=True, omit_defaults=True):
     """A reply of `/policy`. `applied` is false on a read."""
 
     applied: bool

@@ -25,7 +25,6 @@ def test_a_switch_merges_reaches_the_steps_and_is_recorded(engine):
     reply = engine.post("/policy", json={"chunk": 8, "decode_priority": "auto"}).json()
     changed = {"chunk": 8, "decode_priority": "auto", "prefill_schedule_interval": 1}
     version = before.policy_version + 1
-    assert reply.pop("notices") == []
     assert reply == {"applied": True, "config": before.config | changed, "policy_version": version}
     assert engine.get("/policy").json() == reply | {"applied": False}
     event = engine.events(PolicyEvent)[-1]
