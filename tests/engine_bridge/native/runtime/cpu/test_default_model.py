@@ -19,8 +19,7 @@ TEXT = (
     "The ferry leaves the harbour at seven each morning. It carries bread, letters and a few "
     "passengers to the island, and comes back before dark unless the wind has turned to the north."
 )
-# docs/performance.md states the same bound.
-LARGEST_ERROR = 0.25
+LARGEST_ERROR = 0.25  # docs/performance.md states the same bound
 LARGEST_DIVERGENCE = {"int8": 0.006, "int4": 0.1}
 
 
