@@ -7,13 +7,14 @@ import typer
 from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
 from console.commands.common.running import (
     ProgressJsonFlag,
+    WorkloadArgument,
+    policy_flags,
     run_and_report,
     run_config,
     with_run_flags,
 )
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.policy import Policy
 from recipes.analysis.goals import EXAMPLE_LIMITS, parse_limits
 from recipes.capacity.planner import CapacityOptions, plan_capacity
 from recipes.tuning.traffic import load_traffic
@@ -22,14 +23,7 @@ from recipes.tuning.traffic import load_traffic
 @with_run_flags
 def command(
     flags: dict[str, Any],
-    workload: Annotated[
-        str,
-        typer.Argument(
-            metavar="TRACE|RECIPE|RANGE",
-            help="A trace file, a recipe, a run's id, `last`, or RUN@FROM..TO.",
-            show_default=False,
-        ),
-    ],
+    workload: WorkloadArgument,
     slo: Annotated[
         str | None,
         typer.Option(help=f'Such as "{EXAMPLE_LIMITS}".', show_default="the cell's slo, or that"),
@@ -57,7 +51,7 @@ def command(
         limits=None if slo is None else parse_limits(slo),
         cell=cell,
         offered_qps=qps,
-        policy={key: value for key, value in flags.items() if key in Policy.model_fields},
+        policy=policy_flags(flags),
     )
     run_and_report(
         lambda history, progress: plan_capacity(

@@ -7,13 +7,14 @@ import typer
 from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
 from console.commands.common.running import (
     ProgressJsonFlag,
+    WorkloadArgument,
+    policy_flags,
     run_and_report,
     run_config,
     with_run_flags,
 )
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
 from recipes.analysis.goals import DEFAULT_GOAL, parse_goal
 from recipes.schema.recipe import DEFAULT_REPEATS
@@ -29,14 +30,7 @@ from recipes.tuning.tuner import (
 @with_run_flags
 def command(
     flags: dict[str, Any],
-    workload: Annotated[
-        str,
-        typer.Argument(
-            metavar="TRACE|RECIPE|RANGE",
-            help="A trace file, a recipe, a run's id, `last`, or RUN@FROM..TO.",
-            show_default=False,
-        ),
-    ],
+    workload: WorkloadArgument,
     goal: Annotated[
         str | None,
         typer.Option(help=f'Such as "{DEFAULT_GOAL}".', show_default="the cells' slo, or that"),
@@ -73,7 +67,7 @@ def command(
     options = TuneOptions(
         goal=None if goal is None else parse_goal(goal),
         cost=None if cost is None else load_cost(cost),
-        policy={key: value for key, value in flags.items() if key in Policy.model_fields},
+        policy=policy_flags(flags),
         prove=prove,
         candidates=candidates,
         repeats=repeats,

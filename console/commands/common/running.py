@@ -41,6 +41,14 @@ DecideByFlag = Annotated[
     str | None,
     typer.Option(metavar="METRIC,...", help="What the advice rests on.", show_default=False),
 ]
+WorkloadArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="TRACE|RECIPE|RANGE",
+        help="A trace file, a recipe, a run's id, `last`, or RUN@FROM..TO.",
+        show_default=False,
+    ),
+]
 ProgressJsonFlag = Annotated[
     bool, typer.Option("--progress-json", help="Print progress and results as JSON lines.")
 ]
@@ -52,6 +60,10 @@ with_run_flags = with_flags(
 )
 
 Job = Callable[[History, ProgressReporter], RunResult | Tuning | CapacityPlan]
+
+
+def policy_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if key in Policy.model_fields}
 
 
 def run_config(settings: Settings, flags: Mapping[str, Any], url: str | None) -> RunConfig:
