@@ -62,7 +62,7 @@ with_run_flags = with_flags(
 Job = Callable[[History, ProgressReporter], RunResult | Tuning | CapacityPlan]
 
 
-def policy_flags(flags: dict[str, Any]) -> dict[str, Any]:
+def policy_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if key in Policy.model_fields}
 
 
@@ -71,7 +71,7 @@ def run_config(settings: Settings, flags: Mapping[str, Any], url: str | None) ->
     if url and "simulate" in flags:
         raise BadInput("give --url or --simulate, not both")
     url = url or (None if "simulate" in flags else settings.client.url)
-    if url and (keys := [key for key in flags if key in Policy.model_fields]):
+    if url and (keys := list(policy_flags(flags))):
         raise BadInput(
             f"{flag_name(keys[0])} sets the policy of an engine that is started here; for a "
             "running one, use `stepdeck policy set` or the recipe's [policy]"
