@@ -27,6 +27,10 @@ _SETTLE_S = 1.0  # for another switch, or for blocks that a step in flight still
 _CLOCK_TRIES = 3
 
 
+def _has_only_a_step_left(replica: ReplicaStatus) -> bool:
+    return not (replica.idle or replica.running or replica.waiting)
+
+
 class VllmEngine:
     """Everything here runs on the API server's one event loop."""
 
@@ -69,7 +73,11 @@ class VllmEngine:
 
     async def status(self) -> Status:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._refresh(), _FRESH_WAIT_S)
+            async with asyncio.timeout(_FRESH_WAIT_S):
+                await self._refresh()
+                # A step that was planned ahead outlives its requests, and is about to end.
+                while not self._lost and any(map(_has_only_a_step_left, self._replicas)):
+                    await self._refresh()
         if self._lost:
             raise Unavailable(self._lost)
         return self._last_status()

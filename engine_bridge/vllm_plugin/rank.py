@@ -205,10 +205,11 @@ class Rank:
     def _status(self) -> ReplicaStatus:
         requests, (used, total) = self._requests, self._observer.used_blocks()
         running, waiting = self._scheduler.get_request_counts()
+        in_flight = bool(self._observer.in_flight) and not self.broken
         status = ReplicaStatus(
             replica=requests.replica,
             policy_version=self._version,
-            idle=not (running or waiting),
+            idle=not (running or waiting or in_flight),
             running=running,
             waiting=waiting,
             kv_used_blocks=used,

@@ -128,6 +128,22 @@ def orders(core):
     return found | {"mixed": play(core, lambda core: core.switch(short_first=1, step_ms="auto"))}
 
 
+def abandoned_step(core):
+    """Whether the core is idle, and the steps that it reports, while a step outlives its only
+    request and after that step."""
+    core.add("abandoned", [5] * 40, 10)
+    core.step()
+    core.core.abort_requests(["abandoned"])
+    reports = [core.ask(wire.Poll())]
+    while core.core.batch_queue:
+        core.step()
+    reports.append(core.ask(wire.Poll()))
+    return [
+        (each.status.idle, sum(hasattr(event, "decode_reqs") for event in each.events))
+        for each in reports
+    ]
+
+
 def break_the_observer(core):
     core.scheduler.stepdeck._observer.requests.open = None
 
@@ -142,6 +158,9 @@ def main():
             found[f"{mode} {'plugged' if plugged else 'stock'}"] = play(core)
             if plugged and not asynchronous:
                 found["fcfs"] = orders(core)
+            if plugged and asynchronous:
+                core.plans, core.tokens = [], {}
+                found["abandoned step"] = abandoned_step(core)
     found["priority"] = orders(Core(True, scheduling_policy="priority", **flags))
     core = Core(True, **flags)
     core.switch(chunk=32, prefill_schedule_interval=4, short_first=3)

@@ -38,6 +38,10 @@ def test_a_fault_of_ours_restores_stock_scheduling_and_loses_no_request(played):
     assert max(largest[:60]) == 32 < max(largest[70:])
 
 
+def test_a_core_is_not_idle_until_its_last_step_is_reported(played):
+    assert played["abandoned step"] == [[False, 0], [True, 1]]
+
+
 def test_an_untested_version_only_records(played):
     untested = played["untested"]
     assert untested["plans"] == played["async stock"]["plans"] and untested["steps"]
