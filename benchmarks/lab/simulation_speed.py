@@ -35,7 +35,8 @@ count = {count}
 COUNT_BY_OUTPUT = {512: 4000, 4096: 1500}
 
 
-CHUNKS = (1024, 2048, 4096, 8192)  # a search's candidates
+CHUNKS = (1024, 2048, 4096, 8192)  # a run's arms, and a search's candidates
+ARMS = "".join(f"[arms.chunk-{chunk}]\nchunk = {chunk}\n" for chunk in CHUNKS)
 COST = "rtx5090-qwen35"
 
 
@@ -80,6 +81,11 @@ def main() -> bool:
         for output, count in COUNT_BY_OUTPUT.items():
             recipe.write_text(FULL_SEATS.format(output_tokens=output, count=count))
             rate, _ = report(f"1024/{output}, stored", partial(stored, str(recipe), folder))
+            met &= rate >= GOAL_STEPS_PER_S
+            recipe.write_text(ARMS + FULL_SEATS.format(output_tokens=output, count=count // 4))
+            rate, _ = report(
+                f"1024/{output}, four arms stored", partial(stored, str(recipe), folder)
+            )
             met &= rate >= GOAL_STEPS_PER_S
             rate, _ = report(f"1024/{output}, searched", partial(searched, output, count // 4))
             met &= rate >= GOAL_SEARCH_STEPS_PER_S

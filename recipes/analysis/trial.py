@@ -10,15 +10,8 @@ from recipes.results.runs import Trial
 
 
 def measure(
-    observed: Observation,
-    *,
-    arm: str,
-    repeat: int,
-    seed: int,
-    deterministic: bool = False,
-    others: Iterable[Trial] = (),
+    observed: Observation, *, arm: str, repeat: int, seed: int, deterministic: bool = False
 ) -> Trial:
-    """`others` are the run's earlier trials, whose output lengths this one must match."""
     of_steps = step_distributions(observed.steps)
     latencies = client.latencies(observed.cell, observed.calls)
     metrics = client.client_metrics(observed.cell, observed.calls, latencies)
@@ -38,8 +31,15 @@ def measure(
         profile=step_profile(observed.steps),
     )
     found = gates.problems(observed, metrics)
-    peers = (t for t in others if t.valid and (t.cell, t.repeat) == (trial.cell, repeat))
-    found += [problem for peer in peers if (problem := gates.unequal_lengths(trial, peer))][:1]
     trial.problems = [str(problem) for problem in found]
     trial.valid = not any(problem.invalidates for problem in found)
     return trial
+
+
+def check_lengths(trial: Trial, peers: Iterable[Trial]) -> None:
+    """Make the trial invalid unless its outputs are as long as those of the other arms' trials."""
+    for peer in peers:
+        if peer.valid and (problem := gates.unequal_lengths(trial, peer)):
+            trial.problems.append(str(problem))
+            trial.valid = False
+            return

@@ -19,7 +19,7 @@ from recipes.results.metrics import METRICS
 from recipes.results.runs import RunResult
 from recipes.results.tuning import Calibration
 from recipes.runner.progress import Cancelled, ProgressReporter
-from recipes.runner.storing import finish_run, store_trial
+from recipes.runner.storing import TrialRecord, finish_run, store_trial
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import Recipe, TraceCell
 from recipes.stored import RunContext, StoredRun
@@ -91,7 +91,7 @@ def run_replay(
                 if call.conversation in recorded.partial and call.ending == "completed":
                     call.ending = "cancelled"  # so that only its token gaps count
             trial = measure(observed, arm=arm, repeat=0, seed=load.seed, deterministic=True)
-            store_trial(history, run_id, trial, observed)
+            store_trial(history, run_id, TrialRecord.of(trial, observed))
             if arm == recipe.baseline_arm:
                 notes[1:1] = _match(trial.metrics, recorded.metrics)
                 history.runs.update_context(run_id, notes=notes)

@@ -7,8 +7,9 @@ The standard pools would not do: neither can both stop a running job and notice 
 import gc
 import multiprocessing
 import signal
+import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar, cast
@@ -32,13 +33,14 @@ def parallel_map(
     work: Callable[[Job], Result],
     jobs: Sequence[Job],
     while_waiting: Callable[[], object] = lambda: None,
-) -> Iterator[Result]:
+    most_workers: int | None = None,
+) -> Generator[Result, None, None]:
     """Each job's result, in order. A lone job, and any on a lone core, runs in this process.
 
     Only results and errors are pickled. `work` must not use the history, and what it changes may be
     lost. The workers end when the iterator is closed or `while_waiting` raises.
     """
-    count = min(len(jobs), usable_cores())
+    count = min(len(jobs), usable_cores(), most_workers or len(jobs))
     if count < 2 or in_worker():
         for job in jobs:
             while_waiting()
@@ -57,9 +59,9 @@ def parallel_map(
                     busy[worker := idle.pop()] = begun
                     worker.send(begun)
                     begun += 1
+                while_waiting()
                 if turn in done:
                     break
-                while_waiting()
                 for worker in cast(list[Connection], wait(list(busy), _WAIT_S)):
                     done[busy.pop(worker)] = _receive(worker)
                     idle.append(worker)
@@ -98,7 +100,9 @@ def _serve(work: Callable[[int], object], parent: Connection, inherited: list[Co
             except Exception as error:
                 error.add_note(traceback.format_exc())
                 answer = None, error
+            sys.stdout.flush()  # what a plug-in printed, since a worker ends by being killed
             parent.send(answer)
+            del answer
 
 
 def _receive(worker: Connection) -> Any:

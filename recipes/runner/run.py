@@ -1,8 +1,7 @@
-"""Runs a recipe: every trial in turn, each stored as it ends."""
+"""Runs a recipe: each trial is stored as it ends."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 
 import msgspec
@@ -15,16 +14,19 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel, load_cost
 from recipes.analysis.result import differences
-from recipes.analysis.trial import measure
+from recipes.analysis.trial import check_lengths
 from recipes.results.runs import RunResult, Trial
 from recipes.runner.loads import Loads, with_runs_pinned
 from recipes.runner.progress import Cancelled, ProgressReporter
-from recipes.runner.storing import finish_run, store_trial
+from recipes.runner.resuming import check_unchanged
+from recipes.runner.storing import TrialRecord, finish_run, store_trial
 from recipes.runner.testbed import Identity, RunConfig, Testbed
 from recipes.runner.testbeds import Testbeds, with_recipes_terms
-from recipes.runner.traits import Traits, changed_traits, engine_traits
+from recipes.runner.traits import Traits
+from recipes.runner.trials import MOST_REQUESTS_SIDE_BY_SIDE, PlannedTrial, run_trials, trial_order
 from recipes.schema import Cell, PromptsCell, Recipe, TraceCell
 from recipes.stored import RunContext, StoredRun
+from recipes.workloads.calls import OnFraction
 from recipes.workloads.limits import check_run_size
 from recipes.workloads.load import synthetic_requests
 from storage.db.records import RunState
@@ -107,34 +109,6 @@ def resume_run(
     return resumed.execute(None) if resumed.take_over(stored) else stored.result()
 
 
-def trial_order(recipe: Recipe, repeats: int) -> Iterator[tuple[Cell, str, int]]:
-    """A cell's arms run back to back, in reverse every other repeat, so that drift cancels."""
-    for repeat in range(repeats):
-        for cell in recipe.cells:
-            for arm in reversed(recipe.arms) if repeat % 2 else recipe.arms:
-                yield cell, arm, repeat
-
-
-def _traits_of_first_boot(run: StoredRun) -> dict[str, Traits]:
-    """For a run that was stored with no traits, if all of its arms ran on one engine."""
-    status = next((boot.status for boot in run.boots.values() if boot.status), None)
-    if status is None or any(arm.url or arm.engine for arm in run.recipe.arms.values()):
-        return {}
-    return dict.fromkeys(run.recipe.arms, engine_traits(status))
-
-
-@contextmanager
-def _no_full_collections() -> Iterator[None]:
-    """A trial keeps nearly all that it allocates, so a full garbage collection frees little. Such
-    collections slow a simulation by a tenth, and in real time show as a gap in every stream."""
-    usual = gc.get_threshold()
-    gc.set_threshold(*usual[:2], 2**30)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
 class _Run:
     def __init__(
         self,
@@ -155,6 +129,7 @@ class _Run:
         self._trials: dict[tuple[str, str, int], Trial] = {}
         self._resumed: StoredRun | None = None
         self._loads = Loads(None, history)
+        self._largest_load = 0  # in requests
         self._warm: list[Testbed] = []
 
     def take_over(self, run: StoredRun) -> bool:
@@ -226,9 +201,10 @@ class _Run:
                 load = self._loads.of(cell, recipe.seed)
                 self._note([load.reading, *(f"{cell.name}: {note}" for note in load.notes)])
                 digests[cell.name] = load.source.digest() if load.source else ""
-                requests += load.requests
+                own = load.requests
             else:
-                requests += synthetic_requests(cell, recipe.seed)
+                own = synthetic_requests(cell, recipe.seed)
+            requests, self._largest_load = requests + own, max(self._largest_load, own)
             check_run_size(requests * trials, place * trials)
         return digests
 
@@ -236,17 +212,10 @@ class _Run:
         self, run: StoredRun, traits: dict[str, Traits], digests: dict[str, str], model: str | None
     ) -> None:
         """Take the run over if its servers and files are as they were, or else change nothing."""
-        context, again = self._context, "put that back, or start a new run"
-        for arm, then in (context.traits or _traits_of_first_boot(run)).items():
-            if changes := changed_traits(then, traits[arm]):
-                raise BadInput(f"run {run.run_id} began on another engine: {changes}; {again}")
-        if run.record.model != model:
-            raise BadInput(f"run {run.run_id} began on {run.record.model}, not {model}; {again}")
-        for cell in {cell for cell, _, _ in self._trials}:
-            if context.digests.get(cell, digests.get(cell)) != digests.get(cell):
-                raise BadInput(
-                    f"the file of cell {cell!r} has changed since run {run.run_id} began; {again}"
-                )
+        context = self._context
+        check_unchanged(
+            run, traits, model, {cell: digests.get(cell) for cell, _, _ in self._trials}
+        )
         self._history.runs.resume(run.run_id)
         self._run_id = self._progress.run_id = run.run_id
         self._history.runs.update_context(run.run_id, notes=context.notes, digests=digests)
@@ -275,9 +244,9 @@ class _Run:
             context=msgspec.to_builtins(self._context),
         )
 
-    def _trials_left(self) -> list[tuple[Cell, str, int]]:
+    def _trials_left(self) -> list[PlannedTrial]:
         order = trial_order(self._recipe, self._context.repeats)
-        return [(cell, arm, n) for cell, arm, n in order if (cell.name, arm, n) not in self._trials]
+        return [planned for planned in order if planned.key not in self._trials]
 
     def _begin_round(self) -> bool:
         """Raise the repeats to the next round's. False if it is settled, or can go no further."""
@@ -293,34 +262,43 @@ class _Run:
         return True
 
     def _run_trials(self) -> None:
-        left = self._trials_left()
-        self._progress.plan_trials(len(self._trials), [cell.name for cell, _, _ in left])
-        for cell, arm, repeat in left:
-            with _no_full_collections():
-                self._run_trial(cell, arm, repeat)
-            self._progress.end_trial(self._partial_result)
+        left, progress = self._trials_left(), self._progress
+        progress.plan_trials(len(self._trials), [planned.cell.name for planned in left])
+        small = self._largest_load <= MOST_REQUESTS_SIDE_BY_SIDE
+        side_by_side = bool(self._context.simulate) and small
+        records = run_trials(
+            left, self._run_trial, progress.advance_trial, side_by_side=side_by_side
+        )
+        with closing(records):
+            for planned in left:
+                testbed = self._begin_trial(planned)
+                self._store(next(records))
+                self._note(testbed.identity.notes)
+                progress.end_trial(self._partial_result)
 
-    def _run_trial(self, cell: Cell, arm: str, repeat: int) -> None:
-        recipe, repeats = self._recipe, self._context.repeats
-        testbed, load = self._testbed(arm), self._loads.of(cell, recipe.seed)
-        if recipe.warmup and testbed not in self._warm:
+    def _begin_trial(self, planned: PlannedTrial) -> Testbed:
+        (cell, arm, repeat), repeats = planned, self._context.repeats
+        testbed = self._testbed(arm)
+        if self._recipe.warmup and testbed not in self._warm:
+            load = self._loads.of(cell, self._recipe.seed)
             testbed.warm_up(load, lambda _: self._progress.announce("Warming up"))
             self._warm.append(testbed)
         count = f", repeat {repeat + 1} of {repeats}" if repeats > 1 else ""
         self._progress.begin_trial(f"{cell.name}, {arm}{count}")
-        policy, key = self._policy(cell, arm), f"{cell.name} {arm} {repeat}"
-        observed = testbed.run_trial(load, policy, key, self._progress.advance_trial)
-        trial = measure(
-            observed,
-            arm=arm,
-            repeat=repeat,
-            seed=load.seed,
-            deterministic=testbed.identity.deterministic,
-            others=filter(None, (self._trials.get((cell.name, a, repeat)) for a in recipe.arms)),
-        )
-        store_trial(self._history, self._run_id, trial, observed)
-        self._trials[cell.name, arm, repeat] = trial
-        self._note(testbed.identity.notes)
+        return testbed
+
+    def _run_trial(self, planned: PlannedTrial, on_fraction: OnFraction) -> TrialRecord:
+        """It may run in another process, so it leaves the history alone."""
+        cell, arm, _ = planned
+        testbed, load = self._testbeds.of(arm), self._loads.of(cell, self._recipe.seed)
+        return TrialRecord.of(*planned.run(testbed, load, self._policy(cell, arm), on_fraction))
+
+    def _store(self, record: TrialRecord) -> None:
+        trial = record.trial
+        peers = (self._trials.get((trial.cell, arm, trial.repeat)) for arm in self._recipe.arms)
+        check_lengths(trial, filter(None, peers))
+        store_trial(self._history, self._run_id, record)
+        self._trials[trial.cell, trial.arm, trial.repeat] = trial
 
     def _testbed(self, arm: str) -> Testbed:
         testbed = self._testbeds.of(arm)

@@ -6,12 +6,11 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from recipes.analysis.result import build_result
-from recipes.analysis.trial import measure
 from recipes.results.runs import CURRENT_ARM, RunResult, Trial
 from recipes.results.tuning import Limit
 from recipes.runner.early_stop import WatchedLoad
 from recipes.runner.loads import Loads
-from recipes.runner.run import trial_order
+from recipes.runner.trials import PlannedTrial, trial_order
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import Cell, Recipe
 
@@ -41,11 +40,7 @@ class Simulation:
         load = self._loads.of(cell, seed)
         if stop_beyond is not None:
             load = WatchedLoad.of(load, stop_beyond)
-        observed = self._testbed.run_trial(
-            load, policy, f"{cell.name} {arm} {repeat}", lambda _: None
-        )
-        exact = self._testbed.identity.deterministic
-        return measure(observed, arm=arm, repeat=repeat, seed=seed, deterministic=exact)
+        return PlannedTrial(cell, arm, repeat).run(self._testbed, load, policy, lambda _: None)[0]
 
     def run(self, recipe: Recipe, found: Policy | None = None) -> RunResult:
         """Run every trial, on this simulation's engine options and not the recipe's."""

@@ -1,9 +1,12 @@
 """Writes a finished trial to the history, with its events and its requests, and ends a run."""
 
+from dataclasses import dataclass
 from itertools import groupby
+from typing import Any, Self
 
 import msgspec
 
+from engine_bridge.protocol.boot import AnyEvent, Boot
 from recipes.analysis import client
 from recipes.analysis.observation import Observation
 from recipes.results.runs import RunResult, Trial
@@ -14,9 +17,37 @@ from storage.db.records import ClientRequest, Range, RunState, StoredTrial
 from storage.history import History
 
 
-def store_trial(history: History, run_id: int, trial: Trial, observed: Observation) -> None:
-    row = stored_trial(trial, _store_events(history, run_id, observed))
-    history.trials.add(run_id, row, (_request(call, observed.tag) for call in observed.calls))
+@dataclass
+class TrialRecord:
+    """All that is stored of a trial. It may come from another process."""
+
+    trial: Trial
+    requests: list[ClientRequest]
+    events: list[AnyEvent]
+    boot: Boot | None
+    after_seq: int
+    restarted: bool
+
+    @classmethod
+    def of(cls, trial: Trial, observed: Observation) -> Self:
+        requests = [_request(call, observed.tag) for call in observed.calls]
+        return cls(
+            trial, requests, observed.events, observed.boot, observed.after_seq, observed.restarted
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """MessagePack takes events several times as fast as pickle does."""
+        return vars(self) | {"events": msgspec.msgpack.encode(self.events)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            state, events=msgspec.msgpack.decode(state["events"], type=list[AnyEvent])
+        )
+
+
+def store_trial(history: History, run_id: int, record: TrialRecord) -> None:
+    row = stored_trial(record.trial, _store_events(history, run_id, record))
+    history.trials.add(run_id, row, record.requests)
 
 
 def stored_trial(trial: Trial, ranges: list[Range]) -> StoredTrial:
@@ -24,18 +55,18 @@ def stored_trial(trial: Trial, ranges: list[Range]) -> StoredTrial:
     return StoredTrial(**{n: detail.pop(n) for n in TRIAL_COLUMNS}, detail=detail, ranges=ranges)
 
 
-def _store_events(history: History, run_id: int, observed: Observation) -> list[Range]:
+def _store_events(history: History, run_id: int, record: TrialRecord) -> list[Range]:
     """Each unbroken stretch is stored by itself, so what lies between two becomes an event gap."""
-    if (boot := observed.boot) is None:
+    if (boot := record.boot) is None:
         return []
-    last_seq = observed.after_seq
-    for _, pairs in groupby(enumerate(observed.events), lambda pair: pair[1].seq - pair[0]):
+    last_seq = record.after_seq
+    for _, pairs in groupby(enumerate(record.events), lambda pair: pair[1].seq - pair[0]):
         events = [event for _, event in pairs]
         history.events.store(run_id, boot, events, last_seq)
         last_seq = events[-1].seq
-    if observed.restarted and observed.events:
+    if record.restarted and record.events:
         history.events.mark_cut(run_id, boot.boot_id)
-    return [Range(boot.boot_id, observed.after_seq + 1, last_seq)]
+    return [Range(boot.boot_id, record.after_seq + 1, last_seq)]
 
 
 def _request(call: Call, tag: str) -> ClientRequest:

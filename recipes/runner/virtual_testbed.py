@@ -31,7 +31,7 @@ class VirtualTestbed:
         self._checked: set[Policy] = set()
         info = SimulatedExecutor(cost, options, found, VirtualClock()).info
         self.identity = Identity(
-            model=info.model,
+            model=options.served_model_name or info.model,
             device=info.device,
             simulated=True,
             deterministic=not cost.noise,

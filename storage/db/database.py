@@ -3,10 +3,9 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -219,17 +218,31 @@ def insert_many(
     columns: tuple[str, ...],
     rows: Sequence[Sequence[Any]],
 ) -> None:
-    """Store rows whose values are in the order of `columns`, whatever the table's own order.
+    """Store rows whose values are in the order of `columns`, whatever the table's own order."""
+    for part in batches(len(rows)):
+        by_column = zip(*rows[part], strict=True)
+        insert_batch(connection, table, dict(zip(columns, by_column, strict=True)))
 
-    Each statement takes many rows: sqlite3 gives up the GIL once a statement, and beside a busy
-    thread it takes 5 ms to get it back.
-    """
+
+def batches(rows: int) -> Iterator[slice]:
+    """Each statement takes many rows: sqlite3 gives up the GIL once a statement, and beside a busy
+    thread it takes 5 ms to get it back. They come in few sizes, so that few are compiled."""
     done = 0
     for size in _BATCH_ROWS:
-        while len(rows) - done >= size:
-            values = tuple(chain.from_iterable(rows[done : done + size]))
-            connection.execute(_insert_statement(table, columns, size), values)
+        while rows - done >= size:
+            yield slice(done, done + size)
             done += size
+
+
+def insert_batch(
+    connection: sqlite3.Connection, table: str, columns: Mapping[str, Sequence[object]]
+) -> None:
+    """Store one of `batches`, given each column's values."""
+    width, rows = len(columns), max(map(len, columns.values()))
+    values: list[object] = [None] * (width * rows)
+    for place, column in enumerate(columns.values()):
+        values[place::width] = column
+    connection.execute(_insert_statement(table, tuple(columns), rows), values)
 
 
 @cache

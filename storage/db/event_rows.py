@@ -11,15 +11,19 @@ from engine_bridge.protocol.boot import AnyEvent
 from engine_bridge.protocol.events import STEP_PLACEHOLDERS, PolicyEvent, RequestEvent, StepEvent
 from engine_bridge.protocol.samples import Sample
 from engine_bridge.telemetry.steps import token_gap_ms
-from storage.db.database import insert_many
+from storage.db.database import batches, insert_batch
 
 E = TypeVar("E", bound=msgspec.Struct)
 
-_encode = msgspec.json.Encoder().encode
+_encode_lines = msgspec.json.Encoder().encode_lines
 
 # sqlite3 looks long for a missing adapter, which would be a sixth of the time to store a step.
 sqlite3.register_adapter(bool, int)
 sqlite3.register_adapter(type(None), {None: None}.get)
+
+
+def _as_json(values: Sequence[object]) -> list[str]:
+    return _encode_lines(values).decode().split("\n")[:-1]
 
 
 class EventTable(Generic[E]):
@@ -45,20 +49,20 @@ class EventTable(Generic[E]):
         boot: int,
         events: Sequence[E],
         missing: Collection[str] = (),
-        **more: Iterable[object],
+        **more: Sequence[object],
     ) -> None:
         """The `missing` fields are stored as NULL. `more` gives other columns' values."""
-        if not events:
-            return
-        columns: dict[str, Iterable[object]] = {"boot": [boot] * len(events), **more}
-        for name, values in zip(self.fields, zip(*map(astuple, events), strict=True), strict=True):
-            # Binding a value takes most of the time, so a column of NULLs is left to its default.
-            if name in missing or (values[0] is None and values.count(None) == len(values)):
-                continue
-            nested = name in self._decoders
-            columns[name] = map(bytes.decode, map(_encode, values)) if nested else values
-        rows = list(zip(*columns.values(), strict=True))
-        insert_many(connection, self.name, tuple(columns), rows)
+        for part in batches(len(events)):  # a batch's values stay in the CPU's cache
+            batch = events[part]
+            columns = {name: values[part] for name, values in more.items()}
+            columns["boot"] = [boot] * len(batch)
+            by_field = zip(*map(astuple, batch), strict=True)
+            for name, values in zip(self.fields, by_field, strict=True):
+                # Binding takes most of the time, so a column of NULLs is left to its default.
+                if name in missing or (values[0] is None and values.count(None) == len(values)):
+                    continue
+                columns[name] = _as_json(values) if name in self._decoders else values
+            insert_batch(connection, self.name, columns)
 
     def events(self, rows: Iterable[tuple[Any, ...]], missing: Collection[str] = ()) -> list[E]:
         flags = self.fields_of_type(bool)

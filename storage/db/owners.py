@@ -3,6 +3,7 @@
 import fcntl
 import os
 from pathlib import Path
+from weakref import WeakSet
 
 from engine_bridge.protocol.errors import Unavailable
 
@@ -13,6 +14,7 @@ class Owners:
     def __init__(self, database_path: Path) -> None:
         self._database_path = database_path
         self._held: dict[int, int] = {}
+        _ALL.add(self)
 
     def claim(self, run_id: int) -> None:
         """Become an owner. A recording may have several."""
@@ -59,3 +61,15 @@ class Owners:
 
     def _path(self, run_id: int) -> Path:
         return self._database_path.with_name(f"{self._database_path.name}-run{run_id}.lock")
+
+
+_ALL: WeakSet[Owners] = WeakSet()
+
+
+def _own_nothing() -> None:
+    """A forked child shares its parent's locks, and would keep a killed owner's runs alive."""
+    for owners in _ALL:
+        owners.close()
+
+
+os.register_at_fork(after_in_child=_own_nothing)

@@ -1,0 +1,87 @@
+"""The order of a recipe's trials, and running them: in turn, or if simulated, side by side."""
+
+import gc
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from multiprocessing import RawArray
+from typing import NamedTuple
+
+from engine_bridge.protocol.policy import Policy
+from recipes.analysis.observation import Observation
+from recipes.analysis.trial import measure
+from recipes.results.runs import Trial
+from recipes.runner.parallel import in_worker, parallel_map
+from recipes.runner.storing import TrialRecord
+from recipes.runner.testbed import Testbed
+from recipes.schema import Cell, Recipe
+from recipes.workloads.calls import OnFraction
+from recipes.workloads.load import Load
+
+_MOST_WORKERS = 3  # the one process that stores their trials keeps up with no more
+MOST_REQUESTS_SIDE_BY_SIDE = 50_000  # of one trial: several larger ones may not fit in memory
+
+
+class PlannedTrial(NamedTuple):
+    cell: Cell
+    arm: str
+    repeat: int
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return self.cell.name, self.arm, self.repeat
+
+    def run(
+        self, testbed: Testbed, load: Load, policy: Policy, on_fraction: OnFraction
+    ) -> tuple[Trial, Observation]:
+        observed = testbed.run_trial(load, policy, " ".join(map(str, self.key)), on_fraction)
+        exact = testbed.identity.deterministic
+        trial = measure(
+            observed, arm=self.arm, repeat=self.repeat, seed=load.seed, deterministic=exact
+        )
+        return trial, observed
+
+
+def trial_order(recipe: Recipe, repeats: int) -> Iterator[PlannedTrial]:
+    """A cell's arms run back to back, in reverse every other repeat, so that drift cancels."""
+    for repeat in range(repeats):
+        for cell in recipe.cells:
+            for arm in reversed(recipe.arms) if repeat % 2 else recipe.arms:
+                yield PlannedTrial(cell, arm, repeat)
+
+
+def run_trials(
+    planned: Sequence[PlannedTrial],
+    run: Callable[[PlannedTrial, OnFraction], TrialRecord],
+    on_fraction: OnFraction,
+    *,
+    side_by_side: bool,
+) -> Generator[TrialRecord, None, None]:
+    """Each trial's record, in order. `on_fraction` hears of the trial that is next to come."""
+    fractions, done = RawArray("d", len(planned)), 0  # shared with the workers
+
+    def work(place: int) -> TrialRecord:
+        note = partial(fractions.__setitem__, place) if in_worker() else on_fraction
+        with _no_full_collections():
+            return run(planned[place], note)
+
+    def report() -> None:
+        on_fraction(fractions[done])
+
+    workers = _MOST_WORKERS if side_by_side else 1
+    with closing(parallel_map(work, range(len(planned)), report, workers)) as records:
+        while done < len(planned):
+            yield next(records)
+            done += 1
+
+
+@contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """A trial keeps nearly all that it allocates, so a full garbage collection frees little. Such
+    collections slow a simulation by a tenth, and in real time show as a gap in every stream."""
+    usual = gc.get_threshold()
+    gc.set_threshold(*usual[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
