@@ -62,6 +62,7 @@ class Allocator:
             return tuple(g.peak_blocks(pages * size, tokens_in_flight, size) for g in groups)
 
         self._by_group, self._tokens_in_flight = by_group, tokens_in_flight
+        self._in_all_groups = lru_cache(maxsize=16384)(lambda pages: sum(by_group(pages)))
         self.caching = caching
         if not caching:
             self.pool.clear_cache()
@@ -98,13 +99,15 @@ class Allocator:
 
     def blocks_needed(self, tokens: int) -> int:
         """The blocks that a request of that length takes, over all groups."""
-        return sum(self._by_group(-(-tokens // self.layout.page_tokens)))
+        return self._in_all_groups(-(-tokens // self.layout.page_tokens))
 
-    def shortfall(self, allocation: Allocation, tokens: int) -> int:
-        """The blocks beyond its promise that a request needs to reach `tokens`."""
-        if tokens <= allocation.horizon:
-            return 0
-        return self.blocks_needed(tokens) - self.blocks_needed(allocation.horizon)
+    def shortfall(self, lengths: Iterable[tuple[Allocation, int]]) -> int:
+        """The blocks beyond their promises that requests need, each to reach that many tokens."""
+        needed, size, blocks = self._in_all_groups, self.layout.page_tokens, 0
+        for allocation, tokens in lengths:
+            if tokens > (horizon := allocation.horizon):
+                blocks += needed(-(-tokens // size)) - needed(-(-horizon // size))
+        return blocks
 
     def cached_tokens(self, keys: PageKeys, length: int) -> int:
         """The prefix hit that a prompt would get now."""

@@ -45,21 +45,19 @@ class Admission:
 
     def set_aside(self, running: Running) -> int:
         """The blocks that running requests are expected to need beyond their promises."""
-        blocks = 0
+        lengths, ratio = [], self.new_token_ratio
         for request in self.estimated(running):
             expected = self._most_expected(request)
             if not request.given.ignore_eos:
-                expected = round(expected * self.new_token_ratio)
-            blocks += self.allocator.shortfall(running[request], len(request.tokens) + expected)
-        return blocks
+                expected = round(expected * ratio)
+            lengths.append((running[request], len(request.tokens) + expected))
+        return self.allocator.shortfall(lengths)
 
     def next_to_retract(self, running: Running) -> Request | None:
         """The request to preempt when a step's decodes do not fit. Called until it gives None."""
         steps, estimated = self.STEPS_AFTER_RETRACTION, self.estimated(running)
-        needed = sum(
-            self.allocator.shortfall(
-                running[request], min(request.limit, len(request.tokens) - 1 + steps)
-            )
+        needed = self.allocator.shortfall(
+            (running[request], min(request.limit, len(request.tokens) - 1 + steps))
             for request in estimated
         )
         if len(running) > 1 and needed > self.allocator.available:
@@ -94,7 +92,8 @@ class Admission:
 
     def _most_expected(self, request: Request) -> int:
         most = self._open_ended_expected if request.given.open_ended else self.MOST_EXPECTED
-        return min(request.tokens_left, most)
+        left = request.limit - len(request.tokens)
+        return left if left < most else most  # without a call, since each seat is asked in a step
 
 
 class MemoryBudget:

@@ -60,7 +60,7 @@ class Drafter:
             drafts = self._worth_trying(request, after, max(price, _LEAST_CHANCE))
             if (end := after + len(drafts)) > request.paged:
                 # Drafts take only spare blocks, so they never cause a retraction.
-                if allocator.shortfall(running[request], end) <= allocator.available:
+                if allocator.shortfall([(running[request], end)]) <= allocator.available:
                     allocator.grow(running[request], end)
                 else:
                     drafts = drafts[: request.paged - after]

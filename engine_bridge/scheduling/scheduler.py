@@ -139,7 +139,7 @@ class Scheduler(Seats):
         if not unpromised:
             return ()
         retracted: tuple[Request, ...] = ()
-        needed = sum([allocator.shortfall(running[each], each.computed + 1) for each in unpromised])
+        needed = allocator.shortfall([(running[each], each.computed + 1) for each in unpromised])
         if needed and needed > allocator.available:
             if self._in_flight:  # no page could be reused before that step ends
                 return None

@@ -169,13 +169,13 @@ def _non_negative_fit(terms: np.ndarray, targets: np.ndarray) -> list[float]:
 
     scipy's would do, but importing it would add half a second to every engine's start.
     """
-    scale = np.linalg.norm(terms, axis=0)
-    kept = scale > 0
-    weights = np.zeros(len(scale))
-    while kept.any():
-        weights[:] = 0
-        weights[kept] = np.linalg.lstsq(terms[:, kept] / scale[kept], targets, rcond=None)[0]
-        if weights.min() >= 0:
+    scale = np.sqrt((terms * terms).sum(axis=0))
+    kept, costs = scale.nonzero()[0].tolist(), [0.0] * len(scale)
+    while kept:
+        weights = np.linalg.lstsq(terms[:, kept] / scale[kept], targets, rcond=None)[0].tolist()
+        if (least := min(weights)) >= 0:
+            for term, weight in zip(kept, weights, strict=True):
+                costs[term] = weight / float(scale[term])
             break
-        kept[weights.argmin()] = False
-    return [float(w / s) if w > 0 else 0.0 for w, s in zip(weights, scale, strict=True)]
+        del kept[weights.index(least)]
+    return costs
