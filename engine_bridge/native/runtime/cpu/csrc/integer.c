@@ -5,7 +5,7 @@
 #include "workspace.h"
 
 // The rows of a band keep their sums in the L1 cache, and their activations in the L2.
-enum { BAND_ROWS = 64, AHEAD_BYTES = 4096 };
+enum { BAND_ROWS = 64, AHEAD_BYTES = 4096, UPCOMING_BYTES = 128 * 1024 };
 
 // Activations lie in the order in which a band reads them: [band][block][row].
 typedef struct {
@@ -96,9 +96,21 @@ static void multiply_panel(const Product *product, int panel, Band band) {
     for (int r = 0; r < band.rows; r++) finish_row(product, band.first + r, panel, sums[r]);
 }
 
+// The weights with which this thread will start on a matrix.
+static Upcoming own_start(const Worker *worker, const Matrix *matrix, int bands) {
+    int panels = panel_count(matrix);
+    int first = range_start(worker, worker->index, bands * panels) % panels;
+    const char *low = (const char *)strip_at(matrix, first, 0);
+    const char *high = (const char *)strip_at(matrix, first, TILE_VECS / 2);
+    size_t left = (const char *)strip_at(matrix, panels, 0) - low;
+    return (Upcoming){{low, high}, MIN(left, UPCOMING_BYTES)};
+}
+
 void multiply_quantized(Worker *worker, const Product *product, Activations *activations) {
     int rows = product->rows, panels = panel_count(product->matrix);
     FOR_ROWS(worker, row, rows) quantize_row(product, activations, row);
-    FOR_TASKS(worker, task, ceil_div(rows, band_height(rows)) * panels)
+    int bands = ceil_div(rows, band_height(rows));
+    worker->upcoming = own_start(worker, product->next, bands);
+    FOR_TASKS(worker, task, bands * panels)
         multiply_panel(product, task % panels, band_at(product, activations, task / panels));
 }

@@ -5,7 +5,7 @@
 
 #include "placement.h"
 
-enum { SPIN_NS = 100000, NAP_NS = 20000, SPINS_PER_CLOCK_READ = 64 };
+enum { SPIN_NS = 100000, NAP_NS = 20000, SPINS_PER_CLOCK_READ = 64, FETCHED_BYTES = 256 };
 
 typedef struct {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t value;  // neighbouring lines are fetched together
@@ -48,10 +48,22 @@ INLINE void relax(void) {
 #endif
 }
 
+// False if nothing is left to fetch.
+INLINE bool fetch_some(Upcoming *upcoming) {
+    if (upcoming->bytes < FETCHED_BYTES) return false;
+    for (int stretch = 0; stretch < 2; stretch++) {
+        for (int at = 0; at < FETCHED_BYTES; at += CACHE_LINE) prefetch(upcoming->at[stretch] + at);
+        upcoming->at[stretch] += FETCHED_BYTES;
+    }
+    upcoming->bytes -= FETCHED_BYTES;
+    return true;
+}
+
 // A long wait means that a task's thread was preempted. Sleeping frees this core meanwhile.
-static void wait_for(Counter *counter, uint64_t value) {
+static void wait_for(Counter *counter, uint64_t value, Upcoming *upcoming) {
     int64_t since = 0;
     for (int spins = 1; atomic_load(&counter->value) < value; spins++) {
+        if (fetch_some(upcoming)) continue;
         relax();
         if (spins % SPINS_PER_CLOCK_READ) continue;
         if (!since) since = now_ns();
@@ -66,7 +78,7 @@ static int take(Worker *worker) {
     }
     if (worker->finished) atomic_fetch_add(&worker->team->done.value, worker->finished);
     worker->tasks_before += worker->tasks;
-    wait_for(&worker->team->done, worker->tasks_before);
+    wait_for(&worker->team->done, worker->tasks_before, &worker->upcoming);
     return -1;
 }
 

@@ -9,6 +9,12 @@
 
 typedef struct Team Team;
 
+// Two stretches of memory that a thread is soon to read.
+typedef struct {
+    const char *at[2];
+    size_t bytes;  // left of each
+} Upcoming;
+
 typedef struct {
     Team *team;
     int index, threads;
@@ -16,6 +22,7 @@ typedef struct {
     uint64_t tasks_before;  // in all earlier phases
     int tasks, finished;    // in this phase; finished by this thread and not yet reported
     int ranges_emptied;
+    Upcoming upcoming;  // fetched while it waits for the others
 } Worker;
 
 // The OpenMP runtime that torch has loaded: a second pool of threads would fight with its own.
