@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from engine_bridge.native.replicas.replica import Replica
-from engine_bridge.native.replicas.stream import RequestStream
+from engine_bridge.native.replicas.stream import RequestStream, output_size
 from engine_bridge.native.worker.wire import Abort, Ready, ResetCache, StepReport, Wake
 from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
 from engine_bridge.protocol.events import Event, Outcome
@@ -105,7 +105,7 @@ class Fleet:
     def admit(self, streams: Sequence[RequestStream]) -> None:
         """Dispatch all the choices of one HTTP request, or refuse them all."""
         seats = self.policy.max_num_seqs * len(self.live)
-        tokens = sum(len(stream.request.prompt) for stream in streams)
+        tokens = sum(stream.prompt_size for stream in streams)
         refusal: Unavailable | None = None
         if self.closing:
             refusal = Unavailable(self.closing)
@@ -194,7 +194,7 @@ class Fleet:
 
     def reported(self, replica: Replica, report: StepReport) -> None:
         self.record(report.events)
-        self.queued_tokens += len(report.output.tokens)
+        self.queued_tokens += output_size(report.output.tokens)
         for ending in report.output.endings:
             self._forget(ending.request_id)
         if report.output.endings:
@@ -250,7 +250,7 @@ class Fleet:
     def _forget(self, request_id: str) -> None:
         """A request that has ended stops counting if it was released."""
         if stream := self._released.pop(request_id, None):
-            self.queued_tokens -= len(stream.request.prompt) + len(stream.tokens)
+            self.queued_tokens -= stream.prompt_size + output_size(stream.tokens)
 
     def _notify(self) -> None:
         self._changed.set()

@@ -1,6 +1,7 @@
 """A request as the edge knows it: what was sent to a worker, and the tokens that came back."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -8,6 +9,14 @@ from msgspec.structs import replace
 from engine_bridge.protocol.events import Outcome, RequestEvent
 from engine_bridge.step.hashes import token_hash
 from engine_bridge.step.request import Ending, Logprobs, NewRequest, Token
+
+_TOKENS_PER_LOGPROB = 3  # in the edge's memory
+
+
+def output_size(tokens: Sequence[Token]) -> int:
+    """What these count for against `max_queued_tokens`."""
+    logprobs = sum([1 + len(token.logprobs.top) for token in tokens if token.logprobs])
+    return len(tokens) + _TOKENS_PER_LOGPROB * logprobs
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +37,13 @@ class RequestStream:
     @property
     def request_id(self) -> str:
         return self.request.request_id
+
+    @property
+    def prompt_size(self) -> int:
+        """What the prompt counts for against `max_queued_tokens`, with the logprobs to come."""
+        top = self.request.sampling.prompt_logprobs
+        logprobs = 0 if top is None else 1 + top
+        return len(self.request.prompt) * (1 + _TOKENS_PER_LOGPROB * logprobs)
 
     def end(self, ending: Ending) -> None:
         self.ending = ending

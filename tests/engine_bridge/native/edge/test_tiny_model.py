@@ -4,7 +4,14 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
-from tests.engine_bridge.calls import Caller, refusal, stream_events
+from tests.engine_bridge.calls import (
+    Caller,
+    eventually,
+    finish,
+    refusal,
+    step_processes,
+    stream_events,
+)
 from tests.engine_bridge.native.runtime.tiny import CONFIGS, save_checkpoint
 from tests.engine_bridge.native.text.kinds import saved
 
@@ -163,3 +170,21 @@ def test_a_switch_that_shrinks_the_longest_request_says_so(engine, change):
     assert not engine.client.set_policy({"chunk": 32, "overlap": False}).notices
     assert notice not in engine.status().notices
     assert engine.complete([1] * 300).status_code == 200
+
+
+def test_logprobs_count_against_the_queues_bound(launch_engine, folder):
+    local = launch_engine(model=str(folder), max_queued_tokens=100_000, threads=1, device="cpu")
+    engine = Caller(local.url)
+    many = {"prompt": [5] * 100, "n": 16, "max_tokens": 2}
+    [worker] = step_processes(local)
+    worker.suspend()  # so that a request stays open
+    try:
+        connection = engine.send("/v1/completions", many | {"logprobs": 20})
+        engine.until(idle=False)
+        refused = refusal(engine.complete(**many, prompt_logprobs=20), 429)
+    finally:
+        worker.resume()
+    assert "1600 queued tokens and this request's 102400" in refused["message"]
+    assert finish(connection)[0] == 200
+    # Over the bound, it passes only once those logprobs have left the count again.
+    eventually(lambda: engine.complete(**many, prompt_logprobs=20).status_code == 200)
