@@ -5,7 +5,7 @@
 #include "workspace.h"
 
 // The rows of a band keep their sums in the L1 cache, and their activations in the L2.
-enum { BAND_ROWS = 64, AHEAD_BYTES = 4096, UPCOMING_BYTES = 128 * 1024 };
+enum { BAND_ROWS = 64, AHEAD_BYTES = 2048, UPCOMING_BYTES = 128 * 1024 };
 
 // Activations lie in the order in which a band reads them: [band][block][row].
 typedef struct {
@@ -62,7 +62,7 @@ static void quantize_row(const Product *product, Activations *activations, int r
 INLINE void add_block(int bits, const vec_bits *block, const Activations *rows, int count,
                       float *sums) {
     UNROLL for (int at = 0; at < block_vectors(bits) * (int)sizeof(vec); at += CACHE_LINE)
-        prefetch((const char *)block + AHEAD_BYTES + at);
+        prefetch_nearest((const char *)block + AHEAD_BYTES + at);
     vec scales = scales_of(block), offsets = offsets_of(block);
     UNROLL for (int first = 0; first < QUADS; first += HELD_QUADS) {
         vec_bits held[HELD_QUADS];
