@@ -62,7 +62,7 @@ static void quantize_row(const Product *product, Activations *activations, int r
 INLINE void add_block(int bits, const vec_bits *block, const Activations *rows, int count,
                       float *sums) {
     UNROLL for (int at = 0; at < block_vectors(bits) * (int)sizeof(vec); at += CACHE_LINE)
-        prefetch_nearest((const char *)block + AHEAD_BYTES + at);
+        prefetch((const char *)block + AHEAD_BYTES + at);
     vec scales = scales_of(block), offsets = offsets_of(block);
     UNROLL for (int first = 0; first < QUADS; first += HELD_QUADS) {
         vec_bits held[HELD_QUADS];

@@ -16,8 +16,12 @@ enum { ABREAST_ROWS = 2 };
 enum { ABREAST_ROWS = 0 };
 #endif
 
-// Up to this height a tile spends so few instructions on a line that the hardware fetches it best.
-#define FEW_ROWS (sizeof(vec) == CACHE_LINE ? 2 : 0)
+// On Zen 4, a tile this low spends so few instructions on a line that the hardware fetches it best.
+#ifdef VARIANT_AVX512BF16
+enum { FEW_ROWS = 2 };
+#else
+enum { FEW_ROWS = 0 };
+#endif
 
 typedef float Sums[TILE_ROWS][TILE_COLUMNS];
 

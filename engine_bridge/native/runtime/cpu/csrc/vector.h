@@ -180,6 +180,5 @@ INLINE vec sigmoid(vec x) { return 1 / (1 + power_of_two(-larger(splat(-120), x 
 INLINE vec silu(vec x) { return x * sigmoid(x); }
 INLINE vec gelu_tanh(vec x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }
 
-// Into the L2 cache, and into the L1.
-INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
-INLINE void prefetch_nearest(const void *address) { __builtin_prefetch(address, 0, 3); }
+// Into the L1 cache: on Intel's cores, a line that is left in the L2 still holds its reader up.
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 3); }
