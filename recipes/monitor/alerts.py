@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from engine_bridge.protocol.boot import AnyEvent, Boot
 from engine_bridge.protocol.status import Status
-from recipes.monitor.causes import cause_of_breach, cause_of_finding
+from recipes.monitor.causes import cause_of_breach, cause_of_finding, remedy_of_breach
 from recipes.monitor.findings import findings
 from recipes.monitor.limits import Limits
 from recipes.monitor.state import State
@@ -136,6 +136,7 @@ class Alerter:
                 severity="failure",
                 evidence=f"{measured} over {LATENCY_WINDOW_S:.0f} s",
                 cause=cause_of_breach(limit, state, moment),
+                remedy=remedy_of_breach(limit, state, moment),
                 metric=limit.metric,
                 threshold=limit.value,
                 worst=value,

@@ -1,10 +1,11 @@
 """What lay behind a broken limit or a finding, with the requests and users by name."""
 
 from collections import Counter
+from typing import Any
 
 from engine_bridge.support.display import NO_USER, milliseconds
 from engine_bridge.telemetry.lives import RequestLife
-from recipes.monitor.findings import WINDOW_S, Finding
+from recipes.monitor.findings import WINDOW_S, Finding, findings, stall_at
 from recipes.monitor.limits import latency_of
 from recipes.monitor.state import State
 from recipes.monitor.view import LATENCY_WINDOW_S
@@ -27,6 +28,18 @@ def cause_of_breach(limit: Limit, state: State, moment: float) -> str:
     if latency or limit.metric.startswith("stall"):
         return _longest_gap(state, moment, LATENCY_WINDOW_S)
     return _load(state, moment)
+
+
+def remedy_of_breach(limit: Limit, state: State, moment: float) -> dict[str, Any]:
+    """For a limit on token gaps, that of the stall which made the longest. For any other, that of
+    the gravest finding which is not about one step."""
+    if latency_of(limit) not in ("itl", "tpot") and not limit.metric.startswith("stall"):
+        return next((f.remedy for f in findings(state, moment) if f.remedy and f.time is None), {})
+    window = state.total.window(moment, LATENCY_WINDOW_S)
+    stall = window.longest_stall
+    if stall is None or (window.itl.longest or 0) > 2 * stall.duration_ms:
+        return {}
+    return stall_at(state, stall, moment, None).remedy
 
 
 def cause_of_finding(finding: Finding, state: State, moment: float) -> str:

@@ -282,10 +282,10 @@ def _gain(tuning: Tuning, best: Candidate) -> str:
     if objective == "requests_per_s" and tuning.goal.limits and best.capacity:
         new, old = (fmean(c.requests_per_s or 0 for c in each.capacity) for each in pair)
         before = figures.figure(objective, old) if old else "none"
-        return f": a simulated highest rate of {figures.figure(objective, new)} for {before}"
+        return f": a simulated highest rate of {figures.figure(objective, new)} against {before}"
     met = [e.metric for e in tuning.goal.limits if e.strain(ours) <= 1 < e.strain(theirs)]
     return ": " + ", ".join(
-        f"{METRICS[m].label} {' for '.join(figures.figure(m, e.get(m)) for e in (ours, theirs))}"
+        f"{METRICS[m].label} {' against '.join(figures.figure(m, e.get(m)) for e in (ours, theirs))}"
         for m in dict.fromkeys([objective, *met])
     )
 

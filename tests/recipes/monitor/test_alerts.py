@@ -4,6 +4,7 @@ import shlex
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.samples import Sample
 from recipes.monitor.alert_command import AlertCommand
 from recipes.monitor.alerts import Alerter
@@ -58,6 +59,17 @@ def test_a_breach_has_one_start_and_one_end_and_names_its_cause():
     )
     assert (ttft.seconds_met, ttft.samples, ttft.met) == (30, 1, None)
     assert watch(traffic(70, [10]), page=1000).changes == alerter.changes
+
+
+def test_a_breach_offers_the_remedy_of_its_stall_and_a_hang_offers_none():
+    source = boot(policy=Policy().model_dump())
+    stalled = watch(traffic(20, [10]), source=source)
+    assert [alert.remedy for alert in stalled.open if alert.title == BREACH] == [
+        {"decode_priority": "paced"}
+    ]
+    hung = watch([request("arrival", "a", 0, seq=1)], source=source)
+    hung.advance(5)
+    assert [(alert.title, alert.remedy) for alert in hung.open] == [("TTFT p99 over 2.00 s", {})]
 
 
 def test_a_problem_that_keeps_coming_back_does_not_flap():
