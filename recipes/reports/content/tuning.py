@@ -285,7 +285,8 @@ def _gain(tuning: Tuning, best: Candidate) -> str:
         return f": a simulated highest rate of {figures.figure(objective, new)} against {before}"
     met = [e.metric for e in tuning.goal.limits if e.strain(ours) <= 1 < e.strain(theirs)]
     return ": " + ", ".join(
-        f"{METRICS[m].label} {' against '.join(figures.figure(m, e.get(m)) for e in (ours, theirs))}"
+        f"{METRICS[m].label} {figures.figure(m, ours.get(m))} "
+        f"against {figures.figure(m, theirs.get(m))}"
         for m in dict.fromkeys([objective, *met])
     )
 
