@@ -14,6 +14,7 @@ from recipes.datasets.text import TextFile, plain_name, refusal
 
 _ROWS_SEEN = 50
 _SENTENCE_END = re.compile(r"[.?!:。？！][\"')]?\s*$")
+_NUMBER = re.compile(r'"?\d[\d.,]*"?')
 _NAME = re.compile(r"(?:[^\W\d][\w.#()/-]*(?: [\w.#()/-]+){0,5})?")
 
 
@@ -36,7 +37,7 @@ def prompt_header(file: TextFile, stated: Stated) -> Header | None:
     if alone.names[0] in wanted and (insisted or _NAME.fullmatch(alone.cells[0])):
         return alone
     unknown = next((header for header in headers if _is_surely_a_table(lines, header)), None)
-    if unknown is None and not insisted:
+    if unknown is None and not insisted and not _heads_numbers(lines, alone):
         return None
     cells = (unknown or next(iter(headers), alone)).cells
     if column:
@@ -52,6 +53,12 @@ def _is_surely_a_table(lines: Sequence[str], header: Header) -> bool:
     spaced = header.separator != "\t" and header.separator + " " in lines[header.line - 1]
     named = all(_NAME.fullmatch(cell.strip()) for cell in header.cells)
     return named and not spaced and _full_share(lines, header) == 1
+
+
+def _heads_numbers(lines: Sequence[str], header: Header) -> bool:
+    """A name over nothing but numbers is a column of lengths or times."""
+    below = [line.strip() for line in lines[header.line : header.line + _ROWS_SEEN] if line.strip()]
+    return bool(below and _NAME.fullmatch(header.cells[0]) and all(map(_NUMBER.fullmatch, below)))
 
 
 def _full_share(lines: Sequence[str], header: Header) -> float:

@@ -100,6 +100,10 @@ REFUSED = {
     "other keys": ({"id": 1, "Ask": TIDE}, "set prompt_column to one of: id, Ask"),
     "Python's quotes": ("{'prompt': 'a'}", "line 1: not valid JSON"),
     "a trace": ("TIMESTAMP,ContextTokens,GeneratedTokens\n", 'kind "trace"'),
+    "a column of numbers": (
+        "output_tokens\n12\n\n300\n",
+        "prompt_column to one of .?output_tokens",
+    ),
     "a trace in JSON": ({"input_length": 5, "output_length": 1}, 'kind "trace"'),
     "only empty prompts": ([{"prompt": " "}], "has no prompts"),
 }
