@@ -89,6 +89,15 @@ class StoredRun:
                 held = f"it runs from {whole.when}" if whole.stretches else "it has no events"
                 raise BadInput(f"run {self.run_id} holds nothing in the range {run}: {held}")
 
+    @classmethod
+    def recorded(cls, history: History, run: str) -> "StoredRun":
+        """Here `last` is the newest recording, if there is one: a test of it is a later run."""
+        name, at, period = run.partition("@")
+        if name.strip().lower() == "last":
+            for newest in history.runs.list(kind="recording", limit=1):
+                run = f"{newest.run_id}{at}{period}"
+        return cls(history, run)
+
     def enclosed(self, since: float, until: float) -> "StoredRun":
         """The run between two Unix times, without the requests that were open at either."""
         found = StoredRun(self.history, self.run_id)

@@ -50,11 +50,10 @@ def command(
     if as_json:
         refuse_beside_json(cell, everything)
     with History(load_settings(db=db).db, create=False) as history:
-        first = StoredRun(history, before)
         if after is None:
-            compared = Compared.at_switch(first, switch or "")
+            compared = Compared.at_switch(StoredRun.recorded(history, before), switch or "")
         else:
-            compared = Compared(first, StoredRun(history, after))
+            compared = Compared(StoredRun(history, before), StoredRun(history, after))
         if as_json:
             print_json(compared.result)
         else:

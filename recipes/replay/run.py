@@ -40,7 +40,7 @@ def run_replay(
     decide_by: Sequence[str] = (),
 ) -> RunResult:
     """`source` is a recording or a range of one. No engine is needed, and none is called."""
-    run = replayable(asked := StoredRun(history, source))
+    run = replayable(asked := StoredRun.recorded(history, source))
     progress.announce(f"Reading {run.name}")
     recorded = read_recorded(run)
     progress.announce("Fitting a cost model")
@@ -135,12 +135,12 @@ def _match(simulated: Metrics, recorded: Metrics) -> list[str]:
     for metric in _MATCHED:
         if (real := recorded[metric]) and (ours := simulated[metric]) is not None:
             label, miss = METRICS[metric].label, ours / real - 1
-            times = f"{milliseconds(ours)} for {milliseconds(real)}"
+            times = f"{milliseconds(ours)} against {milliseconds(real)}"
             parts.append(f"{label} {times} ({percent(miss, signed=True)})")
             # Where in a step a request arrives is chance, and moves its TTFT by up to that step.
             chance_ms = recorded["itl_p50_ms"] or 0 if metric.startswith("ttft") else 0
             poor += [label] * (abs(ours - real) > max(_POOR_MATCH * real, chance_ms))
-    notes = [f"`current` as simulated, for what was recorded: {', '.join(parts)}"] * bool(parts)
+    notes = [f"`current`, simulated against recorded: {', '.join(parts)}"] * bool(parts)
     if poor:
         notes.append(
             f"Warning: the simulation misses the recorded {', '.join(poor)} by more than "

@@ -50,6 +50,12 @@ def stored(stepdeck):
         record(history, stalled, source=boot(started_unix=time.time() - 600), model=MARKUP)
 
 
+def test_a_switch_is_looked_for_in_the_newest_recording(stepdeck, stored):
+    with History("history.db") as history:
+        record(history, steps(1, 2), "recipe")
+    assert "run 3 has no policy switch" in stepdeck("compare", "last", "--switch", "last", code=2)
+
+
 def test_record_stores_what_the_engine_holds(stepdeck, start_engine, fast_cost):
     url = start_engine(simulate=fast_cost, admin_key="key")
     httpx.post(f"{url}/v1/completions", json={"prompt": [1, 2], "max_tokens": 9}, timeout=120)

@@ -48,11 +48,17 @@ def test_the_baseline_is_what_was_recorded_and_the_change_is_simulated(replay, h
     assert compared(result, "stall_max_ms").value == pytest.approx(30, rel=0.05)
     notes = "\n".join(result.notes)
     assert result.simulated
-    assert "for what was recorded: TTFT p50" in notes
+    assert "simulated against recorded: TTFT p50" in notes
     assert "came from the prefix cache" in notes
     assert "Warning" not in notes
     assert msgspec.to_builtins(StoredRun(history, "last").result()) == msgspec.to_builtins(result)
     assert actionable_report(history, result.run_id).change == {"step_ms": 30}
+
+
+def test_last_is_the_recording_however_often_it_was_replayed(replay, history):  # noqa: F811
+    for source, pinned in [("last", "1"), ("last", "1"), (" LAST@3..7", "1@")]:
+        run = StoredRun(history, replay(source, step_ms=30).run_id)
+        assert run.context.replayed.startswith(pinned)
 
 
 def test_a_long_recording_is_cut_to_its_end_and_says_so(replay, monkeypatch):
