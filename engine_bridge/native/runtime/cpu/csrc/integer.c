@@ -5,7 +5,10 @@
 #include "workspace.h"
 
 // The rows of a band keep their sums in the L1 cache, and their activations in the L2.
-enum { BAND_ROWS = 64, AHEAD_BYTES = 2048, UPCOMING_BYTES = 128 * 1024 };
+enum { BAND_ROWS = 64, UPCOMING_BYTES = 128 * 1024 };
+
+// The best distance is the same in vectors for AVX2 and AVX-512, though not in bytes.
+enum { AHEAD_BYTES = 32 * sizeof(vec) };
 
 // Activations lie in the order in which a band reads them: [band][block][row].
 typedef struct {
