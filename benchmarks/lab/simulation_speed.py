@@ -13,11 +13,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
-from recipes.runner.parallel import parallel_map
-from recipes.runner.simulation import Simulation
+from recipes.runner.loads import Loads
 from recipes.schema import RateCell
+from recipes.tuning.prediction import Predictor
 
 GOAL_STEPS_PER_S = 20_000
 GOAL_SEARCH_STEPS_PER_S = 100_000
@@ -35,8 +36,8 @@ count = {count}
 COUNT_BY_OUTPUT = {512: 4000, 4096: 1500}
 
 
-CHUNKS = (1024, 2048, 4096, 8192)  # a run's arms, and a search's candidates
-ARMS = "".join(f"[arms.chunk-{chunk}]\nchunk = {chunk}\n" for chunk in CHUNKS)
+ARMS = "".join(f"[arms.chunk-{chunk}]\nchunk = {chunk}\n" for chunk in (1024, 2048, 4096, 8192))
+CANDIDATES = range(1024, 51 * 1024, 1024)  # chunks: as many policies as a small search tries
 COST = "rtx5090-qwen35"
 
 
@@ -54,14 +55,13 @@ def stored(recipe: str, folder: Path) -> int:
     return sum(trial["metrics"]["steps"] for trial in json.loads(done.stdout)["trials"])
 
 
-def searched(output_tokens: int, count: int) -> int:
+def searched(output_tokens: int, count: int, admission: str) -> int:
+    """Under `estimate` a search must keep the prefix cache, though these prompts share nothing."""
     cell = RateCell(name="a", prompt_tokens=1024, output_tokens=output_tokens, qps=16, count=count)
-    simulation = Simulation(load_cost(COST))
-
-    def steps(chunk: int) -> int:
-        return int(simulation.trial(cell, Policy(chunk=chunk)).metrics["steps"] or 0)
-
-    return sum(parallel_map(steps, CHUNKS))
+    cost = load_cost(COST)
+    predictor = Predictor(cost, EngineOptions(), Loads(cost.max_model_len, None), 0, lambda: None)
+    policies = [Policy().merged({"chunk": chunk, "admission": admission}) for chunk in CANDIDATES]
+    return sum(int(each.metrics["steps"] or 0) for (each,) in predictor.on_cells([cell], policies))
 
 
 def report(name: str, work: Callable[[], int]) -> tuple[float, float]:
@@ -87,8 +87,10 @@ def main() -> bool:
                 f"1024/{output}, four arms stored", partial(stored, str(recipe), folder)
             )
             met &= rate >= GOAL_STEPS_PER_S
-            rate, _ = report(f"1024/{output}, searched", partial(searched, output, count // 4))
-            met &= rate >= GOAL_SEARCH_STEPS_PER_S
+            for admission in ("reserve", "estimate"):
+                search = partial(searched, output, count // 4, admission)
+                rate, _ = report(f"1024/{output}, searched under {admission}", search)
+                met &= rate >= GOAL_SEARCH_STEPS_PER_S
         _, seconds = report("acceptance", partial(stored, "acceptance", folder))
     return met and seconds < GOAL_ACCEPTANCE_S
 
