@@ -61,4 +61,5 @@ def command(
             if format:
                 data_out().write(as_page(report, format))
             else:
-                print_report(report, everything)
+                has_cells = all(run.has_trials for run in compared.runs)
+                print_report(report, everything, has_cells=has_cells)

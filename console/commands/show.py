@@ -24,4 +24,4 @@ def command(
         if as_json:
             print_json(stored.result())
         else:
-            print_report(run_report(stored, cells=cell), everything)
+            print_report(run_report(stored, cells=cell), everything, has_cells=stored.has_trials)

@@ -20,8 +20,9 @@ def refuse_beside_json(cell: str | None, everything: bool) -> None:
         raise BadInput("--json always prints the whole result, so --cell and --all do not apply")
 
 
-def print_report(report: Report, everything: bool) -> None:
-    out.print(render_report(report, detail=everything, more="For more, add --cell NAME or --all."))
+def print_report(report: Report, everything: bool, *, has_cells: bool = False) -> None:
+    more = f"For more, add {'--cell NAME or ' * has_cells}--all."
+    out.print(render_report(report, detail=everything, more=more))
 
 
 def as_page(report: Report, format: str) -> str:
