@@ -157,5 +157,5 @@ class RemedyScreen(Offering):
         url = self.workspace.client.url
         if way == ways.RECIPE:
             return Location(url, ["--url", url], "Add --recipe NAME for another load.")
-        caution = "It stops if a limit of --slo is broken, as in --slo 'TTFT p99 under 3 s'."
+        caution = "With limits, as in --slo 'TTFT p99 under 3 s', it stops if one is broken."
         return Location(url, ["--live", "--url", url], caution)
