@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from recipes.results.runs import RunResult
 from recipes.stored import StoredRun
 
 SIDE_S = 3600.0  # of a switch, at most, unless a range says how far to look
+_SHORTEST_EARLIER_S = 60.0  # a shorter stretch holds too few long requests from start to end
 ARMS = ("before", "after")
 
 
@@ -28,7 +30,8 @@ class Compared:
     @classmethod
     def at_switch(cls, run: StoredRun, which: str) -> "Compared":
         """`which` is a switch's number in the whole run, or `last`. Each side reaches to the
-        neighbouring switch, and leaves out the requests that were open at a switch."""
+        neighbouring switch, and leaves out the requests that were open at a switch. The side before
+        also has the earlier stretches under its policy: a switchback may have only just ended."""
         if not (switches := run.switches):
             raise BadInput(f"{run.name} has no policy switch")
         numbers = [str(switch.number) for switch in switches]
@@ -39,16 +42,22 @@ class Compared:
         switch, (start, end) = switches[place], run.unix_times
         if not run.part:
             start, end = max(start, switch.unix_time - SIDE_S), min(end, switch.unix_time + SIDE_S)
-        times = [start, *(each.unix_time for each in switches), end]
-        since, until = max(times[place], start), min(times[place + 2], end)
-        sides = [run.enclosed(since, switch.unix_time), run.enclosed(switch.unix_time, until)]
+        times = [start, *(min(max(each.unix_time, start), end) for each in switches), end]
+        windows = list(pairwise(times))
+        earlier = [
+            (since, until)
+            for (since, until), ending in zip(windows, switches[:place], strict=False)
+            if ending.before == switch.before and until - since >= _SHORTEST_EARLIER_S
+        ]
+        before, after = [*earlier, windows[place]], windows[place + 1]
+        sides = [run.enclosed(*before), run.enclosed(after)]
         name = f"switch {switch.number} of run {run.run_id}"
         for arm, side in zip(ARMS, sides, strict=True):
             if not (side.part and side.summary.metrics["steps"]):
                 when = date_and_time(switch.unix_time)
                 raise BadInput(f"the engine ran no step {arm} {name} ({when}) to compare")
         title = f"Before and after {name}: {spell_assignments(switch.change)}"
-        return cls(sides[0], sides[1], title, run.enclosed(since, until))
+        return cls(sides[0], sides[1], title, run.enclosed((before[0][0], after[1])))
 
     @property
     def runs(self) -> tuple[StoredRun, StoredRun]:

@@ -83,8 +83,7 @@ class StoredRun:
         self.pinned = str(self.run_id)  # the same range in words that will not move, as `last` does
         if wanted.since or wanted.until:
             whole = StoredRun(history, self.run_id)
-            since, until = wanted.moments(whole.unix_times[1])
-            self._narrow(since, until)
+            self._narrow(wanted.moments(whole.unix_times[1]))
             if not self.part:
                 held = f"it runs from {whole.when}" if whole.stretches else "it has no events"
                 raise BadInput(f"run {self.run_id} holds nothing in the range {run}: {held}")
@@ -98,16 +97,18 @@ class StoredRun:
                 run = f"{newest.run_id}{at}{period}"
         return cls(history, run)
 
-    def enclosed(self, since: float, until: float) -> "StoredRun":
-        """The run between two Unix times, without the requests that were open at either."""
+    def enclosed(self, *windows: tuple[float, float]) -> "StoredRun":
+        """The run between pairs of Unix times, without the requests that were open at any."""
         found = StoredRun(self.history, self.run_id)
-        found._narrow(since, until)
+        found._narrow(*windows)
         found._enclosed = True
         return found
 
-    def _narrow(self, since: float | None, until: float | None) -> None:
-        self.part = stretches(self.history, self.history.events.ranges(self.run_id), since, until)
-        self.pinned += "@" + "..".join("" if t is None else f"{t:.6f}" for t in (since, until))
+    def _narrow(self, *windows: tuple[float | None, float | None]) -> None:
+        spans = self.history.events.ranges(self.run_id)
+        self.part = [each for ends in windows for each in stretches(self.history, spans, *ends)]
+        outer = windows[0][0], windows[-1][1]
+        self.pinned += "@" + "..".join("" if t is None else f"{t:.6f}" for t in outer)
 
     @property
     def name(self) -> str:

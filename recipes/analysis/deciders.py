@@ -35,8 +35,11 @@ class Decider(NamedTuple):
         return max(self.margin, 5 * TOLERATED if self.extreme else TOLERATED)
 
 
-# Traffic sets its own throughput, and its longest wait grows with the time watched.
-OF_TRAFFIC = (Decider("ttft_p50_ms"), Decider("itl_p99_ms"), Decider("ttft_p99_ms", extreme=True))
+# Traffic sets its own throughput.
+OF_TRAFFIC = (
+    *map(Decider, ("ttft_p50_ms", "itl_p99_ms")),
+    *(Decider(metric, extreme=True) for metric in ("ttft_p99_ms", "itl_max_ms")),
+)
 
 
 def deciders(recipe: Recipe | None, cell: str, arm: str, trials: Sequence[Trial]) -> list[Decider]:

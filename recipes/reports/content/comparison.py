@@ -7,7 +7,7 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import policy_changes
 from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import milliseconds, number, percent, rough_time
-from recipes.analysis.before_after import LOADS, Side
+from recipes.analysis.before_after import LOADS, Side, gap_block_s
 from recipes.compared import ARMS, Compared
 from recipes.reports.content import figures
 from recipes.reports.content.advice import answer, evidence_sections
@@ -69,6 +69,8 @@ def _evidence(result: RunResult) -> Iterator[Section]:
 def _sides(compared: Compared) -> Iterator[Phrase]:
     for arm, run in zip(ARMS, compared.runs, strict=True):
         length = rough_time(run.summary.metrics["duration_s"] or 0)
+        if compared.around and (count := len(run.stretches)) > 1:
+            length += f", in {count} stretches under that policy"
         yield Phrase(f"{arm}: run {run.run_id} from {run.when} ({length})")
     if compared.around:
         yield Phrase("Requests that were open at a switch are on neither side.", "dim")
@@ -87,7 +89,10 @@ def _traffic_sections(compared: Compared) -> Iterator[Section]:
         yield Section("Load", [_load_table(*sides)], supporting=True)
         blocks = " and ".join(dict.fromkeys(str(len(side.blocks)) for side in sides))
         how = f"Intervals are over blocks of time, {blocks} on each side. {_NO_INTERVAL}"
-        table = _latency_table(_latencies(compared.result))
+        latencies = _latencies(compared.result)
+        if any(each.metric == "itl_max_ms" and each.low is not None for each in latencies):
+            how += f" ITL max is instead that of a typical {rough_time(gap_block_s(*sides))}."
+        table = _latency_table(latencies)
         yield Section("Latency, as the engine saw it", [table, Phrase(how, "dim")], supporting=True)
 
 

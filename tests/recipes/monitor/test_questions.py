@@ -123,8 +123,8 @@ def test_a_smaller_chunk_shows_as_a_better_itl_tail_under_the_same_load(history)
     assert found["itl_p99_ms"].outcome == "better"
     assert found["itl_p99_ms"].low < found["itl_p99_ms"].change < found["itl_p99_ms"].high < 0
     assert {"ttft_p50_ms", "tpot_p99_ms", "e2e_p90_ms"} <= found.keys()
-    assert found["itl_max_ms"].low is None and not compared.result.notes
-    assert "with the new policy, ITL p99 fell" in terminal(comparison_report(compared))
+    assert found["itl_max_ms"].outcome == "better" and not compared.result.notes
+    assert "with the new policy, ITL" in terminal(comparison_report(compared))
     shares = [Side(compared.after.periods, n).metrics["stalled_share"] for n in (1, 2)]
     assert shares[1] == shares[0] / 2 > 0  # replicas stall side by side
     with pytest.raises(BadInput, match="no switch '2'; give 1, or `last`"):
@@ -151,6 +151,58 @@ def test_requests_open_or_held_at_a_switch_are_on_neither_side_and_load_is_compa
     assert [round(trial.metrics["ttft_max_ms"]) for trial in result.trials] == [100, 100]
     assert result.notes == ["the load differed: requests a second 1.12 → 2.08 (+85.4%)"]
     assert result.advice["after"].text.startswith("Rerun under like loads")
+
+
+def switched(history, *stretches):
+    """Each stretch is its seconds, its chunk, and what gives the ms of a step from its number."""
+    events, now, chunk, number = [], 0.0, None, 0
+    for seconds, next_chunk, step_ms in stretches:
+        if chunk:
+            change = {"before": {"chunk": chunk}, "after": {"chunk": next_chunk}}
+            events.append(PolicyEvent(time=now + 1e-6, policy_version=number, **change))
+        chunk, end = next_chunk, now + seconds
+        while now < end:
+            events.append(step(number, start=now, ms=step_ms(number), running=1))
+            now, number = now + step_ms(number) / 1000, number + 1
+    record(history, events)
+    return Compared.at_switch(StoredRun(history, 1), "last")
+
+
+def test_the_side_before_reaches_back_past_a_switchback(tmp_path):
+    usual, other = (lambda _: 100), (lambda _: 500)
+    turns = [(10, 64, other), (10, 1024, usual)] * 2
+    with History(tmp_path / "history.db") as history:
+        earlier = [(70, 1024, usual), (70, 512, other), (70, 1024, usual)]
+        compared = switched(history, *earlier, *turns, (40, 64, other))
+        seconds = [each.seconds for each in compared.before.stretches]
+        assert seconds == pytest.approx([70, 70, 10], abs=1)
+        assert compared.sides[0].metrics["itl_p99_ms"] == pytest.approx(100, rel=0.01)
+        assert "in 3 stretches" in terminal(comparison_report(compared))
+
+
+def test_shorter_stalls_that_raise_the_p99_are_a_trade_off_despite_one_pause(tmp_path):
+    def whole(number):
+        return 3000 if number == 500 else 900 if number % 150 == 0 else 40
+
+    def in_pieces(number):
+        return 250 if number % 150 < 4 else 40
+
+    with History(tmp_path / "history.db") as history:
+        advice = switched(history, (200, 1024, whole), (100, 256, in_pieces)).result.advice["after"]
+    assert advice.action == "trade_off"
+    assert advice.text.startswith("A trade-off: with the new policy, ITL max fell 7")
+
+
+def test_a_longer_side_is_not_called_worse_for_its_longer_maximum(tmp_path):
+    def scattered(number):
+        return 200 * random.Random(number).lognormvariate(0, 0.5)
+
+    with History(tmp_path / "history.db") as history:
+        compared = switched(history, (60, 1024, scattered), (2400, 512, scattered))
+        longest = [side.metrics["itl_max_ms"] for side in compared.sides]
+        found = next(each for each in compared.result.comparisons if each.metric == "itl_max_ms")
+    assert longest[1] > 1.3 * longest[0]
+    assert found.outcome == "inconclusive"
 
 
 def test_every_form_of_a_report_plots_against_the_time_of_day(history):
