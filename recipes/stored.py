@@ -9,7 +9,7 @@ import msgspec
 
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.display import date_and_time
+from engine_bridge.support.display import counted, date_and_time
 from engine_bridge.support.files import read_json
 from engine_bridge.support.times import parse_range
 from engine_bridge.telemetry.gaps import TokenGap
@@ -240,7 +240,7 @@ class StoredRun:
         if record.state in ("interrupted", "failed"):
             resume = f"; finish it with `stepdeck run --resume {self.run_id}`"
             result.notes.append(
-                f"{record.state} after {len(trials)} trials ({record.note})"
+                f"{record.state} after {counted(len(trials), 'trial')} ({record.note})"
                 + resume * self.context.resumable
             )
         return result
@@ -268,6 +268,10 @@ class StoredRun:
         if not self.spans:
             return None
         return self.history.events.policy_at(self.spans[-1].boot_id, self.spans[-1].last_seq)
+
+    def current_policy(self) -> dict[str, Any] | None:
+        """The one to test a change against: the last, or that which a recipe put back."""
+        return self.record.policy if self.has_trials else self.last_policy()
 
     def longest_gaps(self, limit: int) -> list[TokenGap]:
         return longest_gaps(self.history, self.spans, limit=limit)

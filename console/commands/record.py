@@ -16,9 +16,9 @@ from engine_bridge.client.engine import EngineClient
 from engine_bridge.client.following import follow
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.support.display import counted
 from engine_bridge.support.times import parse_age
 from recipes.monitor.watcher import Watcher
-from recipes.reports.content.figures import counted
 from storage.history import History
 from storage.inspect.summary import summarize
 

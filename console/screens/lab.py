@@ -25,7 +25,7 @@ from engine_bridge.protocol.policy import (
     spell,
     spell_assignments,
 )
-from recipes.reports.content.figures import counted
+from engine_bridge.support.display import counted
 from recipes.reports.render.lines import Line
 from recipes.schema import Recipe, bundled_recipes, load_recipe
 

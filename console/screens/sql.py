@@ -14,8 +14,7 @@ from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.protocol.errors import StepdeckError
-from engine_bridge.support.display import printable
-from recipes.reports.content.figures import counted
+from engine_bridge.support.display import counted, printable
 from storage.inspect.query import EXAMPLES, VIEWS, run_query
 
 MAX_ROWS = 500

@@ -21,6 +21,10 @@ def listing(parts: Sequence[str], last: str = " and ") -> str:
     return last.join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
 
 
+def counted(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
 def number(value: float | None) -> str:
     """About three digits: 0.42, 41.2, 1.84k, 12.0M."""
     if value is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from engine_bridge.protocol.events import PolicyEvent
-from engine_bridge.support.display import milliseconds, number
+from engine_bridge.support.display import counted, milliseconds, number
 from engine_bridge.telemetry.steps import Metrics
 from recipes.analysis.client import injection_window, scheduled, ttft_ms
 from recipes.analysis.observation import Observation
@@ -66,7 +66,7 @@ def _disturbances(observed: Observation) -> Iterator[Problem]:
     own = {observed.tag + call.name for call in observed.calls}
     foreign = {event.request_id for event in observed.request_events if event.client_id not in own}
     if foreign:
-        cause = f"{len(foreign)} requests from other clients reached the engine"
+        cause = f"{counted(len(foreign), 'request')} from other clients reached the engine"
         yield Problem("foreign traffic", cause, invalidates=True)
     if observed.policy_changed or any(type(event) is PolicyEvent for event in observed.events):
         yield Problem("policy change", "the policy was switched during the trial", invalidates=True)
@@ -85,7 +85,8 @@ def _server_counters(observed: Observation) -> Iterator[Problem]:
         return
     before, after = observed.samples
     if others := (before.running or 0) + (before.waiting or 0):
-        yield Problem("foreign traffic", f"the server had {others} requests when the trial began")
+        cause = f"the server had {counted(others, 'request')} when the trial began"
+        yield Problem("foreign traffic", cause)
     if before.output_tokens_total is not None and after.output_tokens_total is not None:
         written = after.output_tokens_total - before.output_tokens_total
         ours = sum(call.output_tokens for call in observed.calls)

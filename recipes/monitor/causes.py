@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from engine_bridge.support.display import NO_USER, milliseconds
+from engine_bridge.support.display import NO_USER, counted, milliseconds
 from engine_bridge.telemetry.lives import RequestLife
 from recipes.monitor.findings import WINDOW_S, Finding, findings, stall_at
 from recipes.monitor.limits import latency_of
@@ -79,18 +79,19 @@ def _longest_gap(state: State, moment: float, seconds: float) -> str:
         return _load(state, moment)
     if (gap_ms := window.itl.longest or 0) > 2 * step.duration_ms:
         retractions = window.sums.retractions
-        why = f"{retractions:,} retractions" if retractions else "a pause between steps"
+        why = counted(retractions, "retraction") if retractions else "a pause between steps"
         return f"{why} made a token gap of {milliseconds(gap_ms)}"
     took = milliseconds(step.duration_ms)
     if step is window.longest_masked:
         life = state.requests.find(step.slowest_mask_id or "")
         whose = _who(life) if life else step.slowest_mask_id
-        return f"the grammar of {whose} held {step.decode_reqs:,} decodes up for {took}"
+        return f"the grammar of {whose} held {counted(step.decode_reqs, 'decode')} up for {took}"
     if not (largest := step.largest_prefill):
-        return f"a step of {step.decode_reqs:,} decodes took {took}"
+        return f"a step of {counted(step.decode_reqs, 'decode')} took {took}"
     life = state.requests.find(largest.request_id)
     whose = f"{_who(life)}, a prompt of {life.prompt_tokens:,}," if life else largest.request_id
-    return f"{largest.tokens:,} tokens of {whose} held {step.decode_reqs:,} decodes up for {took}"
+    tokens, decodes = counted(largest.tokens, "token"), counted(step.decode_reqs, "decode")
+    return f"{tokens} of {whose} held {decodes} up for {took}"
 
 
 def _slowest(latency: str, state: State, moment: float) -> str:

@@ -11,7 +11,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.status import Status
 from engine_bridge.simulator.cost import CostModel
-from engine_bridge.support.display import milliseconds, percent, whole_percent
+from engine_bridge.support.display import counted, milliseconds, percent, whole_percent
 from engine_bridge.telemetry.steps import Metrics
 from recipes.analysis.trial import measure
 from recipes.replay.recorded import MOST_EVENTS, read_recorded, replayable
@@ -48,7 +48,7 @@ def run_replay(
     status, cost = recorded.status, CostModel.parse(fit.cost)
     cell = TraceCell(name="replay", run=run.pinned, too_long="clip")
     recipe = Recipe.parse({"cells": [cell], "decide_by": list(decide_by)}).against(change)
-    found = Policy.parse(run.first_policy() or {})
+    found = Policy.parse(run.current_policy() or {})
     recipe = recipe.model_copy(update={"name": f"{recipe.name} --replay"})
     load = Load(cell, recipe.seed, recorded.conversations)
     options = EngineOptions(
@@ -59,7 +59,7 @@ def run_replay(
     for policy in policies.values():
         testbed.check(policy, [])
     notes = [
-        f"simulated: the {len(load.conversations):,} requests of run {run.run_id} from "
+        f"simulated: the {counted(len(load.conversations), 'request')} of run {run.run_id} from "
         f"{run.when}, on costs fitted to {fit.steps:,} of its steps. Nothing was sent",
         *_caveats(asked, run, fit, status, found.merged(change)),
         *recorded.notes,
@@ -92,7 +92,7 @@ def run_replay(
                     call.ending = "cancelled"  # so that only its token gaps count
             trial = measure(observed, arm=arm, repeat=0, seed=load.seed, deterministic=True)
             store_trial(history, run_id, TrialRecord.of(trial, observed))
-            if arm == recipe.baseline_arm:
+            if arm == recipe.baseline_arm and not run.switches:
                 notes[1:1] = _match(trial.metrics, recorded.metrics)
                 history.runs.update_context(run_id, notes=notes)
             progress.end_trial(lambda: StoredRun(history, run_id).result())
@@ -122,7 +122,10 @@ def _caveats(
         yield f"Warning: the steps cannot tell {term}: {fit.unidentified[term]}"
     yield from fit.notes
     if run.switches:
-        yield "the policy was switched within the range; `current` is the one at its start"
+        yield (
+            "the policy was switched within the range; `current` is the last one, so its "
+            "simulation cannot be checked against what was recorded"
+        )
     try:
         status.check(changed)
     except BadInput as refusal:

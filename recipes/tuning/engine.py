@@ -53,7 +53,7 @@ class TunedEngine(ExitStack):
             options = EngineOptions.parse(
                 self.status.options if self.status else run.context.engine
             )
-            policy = run.record.policy if run.has_trials else run.last_policy()
+            policy = run.current_policy()
             found = Policy.parse(policy or {}).merged(change)
         if not config.url:
             options = options.merged(traffic.recipe.engine, "[engine]").merged(config.flags)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import get_args
 
+from engine_bridge.support.display import counted
 from recipes.reports.content import figures
 from recipes.reports.content.cells import CellView, interval_chart
 from recipes.reports.document import Block, Bullets, Column, Command, Phrase, Section, Table, Tone
@@ -50,7 +51,7 @@ def answer(result: RunResult) -> Iterator[Block]:
     if others := phrases[1:_ARMS_ANSWERED]:
         yield Bullets(others)
     if rest := len(phrases[_ARMS_ANSWERED:]):
-        yield Phrase(f"The advice on {figures.counted(rest, 'more arm')} is in the detail.", "dim")
+        yield Phrase(f"The advice on {counted(rest, 'more arm')} is in the detail.", "dim")
 
 
 def _phrase(advice: Advice) -> Phrase:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from engine_bridge.protocol.policy import spell_assignments
+from engine_bridge.support.display import counted
 from engine_bridge.telemetry.steps import Metrics
 from recipes.reports.content import figures
 from recipes.reports.content.curves import Curves, Spot, against_limits
@@ -137,6 +138,6 @@ def _obstacle(plan: CapacityPlan) -> str:
         if limit.strain(metrics) > 1
     ]
     if lost := _lost(metrics):
-        broken.append(f"{figures.counted(lost, 'request')} cannot be served")
+        broken.append(f"{counted(lost, 'request')} cannot be served")
     found = " and ".join(broken) or "the queue grows"
     return f"Even {where}, {found}: ease a limit, or take a faster or larger engine."

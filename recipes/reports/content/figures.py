@@ -34,10 +34,6 @@ def count(value: float) -> str:
     return f"{value:,.0f}" if float(value).is_integer() or abs(value) >= 100 else f"{value:.1f}"
 
 
-def counted(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
-
-
 def figure(metric: str, value: float | None) -> str:
     if value is None:
         return "-"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from engine_bridge.protocol.policy import spell_assignments
-from engine_bridge.support.display import date_and_time, milliseconds, percent
+from engine_bridge.support.display import counted, date_and_time, milliseconds, percent
 from engine_bridge.telemetry.percentiles import percentile
 from recipes.reports.content import figures
 from recipes.reports.content.alerts import alert_list
@@ -83,7 +83,7 @@ def _requests(run: StoredRun) -> Iterator[Block]:
     if not (outcomes := run.summary.outcomes):
         return
     endings = ", ".join(f"{count:,} {name}" for name, count in outcomes.items())
-    yield Phrase(f"{figures.counted(sum(outcomes.values()), 'request')} ended: {endings}.")
+    yield Phrase(f"{counted(sum(outcomes.values()), 'request')} ended: {endings}.")
     rows: list[list[str | Phrase]] = []
     for name, label in _LATENCIES.items():
         if len(values := run.whole_period.samples(name)):
@@ -136,7 +136,7 @@ def _caveats(run: Run, summary: Summary) -> Iterator[Block]:
             f"{'Note' if run.state == 'finished' else run.state.capitalize()}: {run.note}", "warn"
         )
     if summary.event_gaps:
-        holes = figures.counted(len(summary.event_gaps), "gap")
+        holes = counted(len(summary.event_gaps), "gap")
         yield Phrase(
             f"The record has {holes}, so its totals are too low; see the gaps view.", "warn"
         )

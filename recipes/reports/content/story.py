@@ -4,8 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 
 from engine_bridge.support.arithmetic import ratio
-from engine_bridge.support.display import NO_USER, date_and_time, milliseconds, whole_percent
-from recipes.reports.content import figures
+from engine_bridge.support.display import (
+    NO_USER,
+    counted,
+    date_and_time,
+    milliseconds,
+    whole_percent,
+)
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
 from storage.inspect.story import RequestStory
 from storage.inspect.waits import TimeSpent, Wait
@@ -90,7 +95,7 @@ def _phases(story: RequestStory) -> Iterator[Block]:
         columns = [Column("phase", False), Column("took"), Column("of which"), Column("", False)]
         yield Table(columns, rows)
     if (left := len(story.phases) - _PHASES_SHOWN) > 0:
-        yield Phrase(f"--json has {figures.counted(left, 'more phase')}.", "dim")
+        yield Phrase(f"--json has {counted(left, 'more phase')}.", "dim")
     holds = [
         Phrase(f"{milliseconds(hold.ms)} {_PHASES[wait.phase]}: {hold.meaning}")
         for wait in story.phases[:_PHASES_SHOWN]
@@ -105,7 +110,7 @@ def _spent(wait: Wait) -> Iterator[tuple[str, float]]:
     unnamed = [work for work in wait.spent_on if work.kind == "prompt"][_NAMED:]
     yield from ((_words(work), work.ms) for work in wait.spent_on if work not in unnamed)
     if unnamed:
-        yield figures.counted(len(unnamed), "more prompt"), sum(work.ms for work in unnamed)
+        yield counted(len(unnamed), "more prompt"), sum(work.ms for work in unnamed)
 
 
 def _words(work: TimeSpent) -> str:

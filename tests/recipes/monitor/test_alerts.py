@@ -50,7 +50,7 @@ def test_a_breach_has_one_start_and_one_end_and_names_its_cause():
     assert times(alerter.changes) == [(11, None), (11, 41)]
     end = alerter.changes[-1]
     assert (end.worst, end.threshold, end.ended_by) == (pytest.approx(400), 300, "recovery")
-    assert end.cause.startswith("1,024 tokens of report (rag), a prompt of 9,000, held 1 decodes")
+    assert end.cause.startswith("1,024 tokens of report (rag), a prompt of 9,000, held 1 decode up")
     itl, ttft = alerter.limits.attainments.values()
     assert (itl.seconds - itl.seconds_met, itl.samples - itl.samples_within, itl.met) == (
         30,

@@ -6,6 +6,7 @@ import pytest
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.events import PolicyEvent
 from recipes.replay import recorded
 from recipes.replay.run import run_replay
 from recipes.reports.content.runs import actionable_report
@@ -59,6 +60,18 @@ def test_last_is_the_recording_however_often_it_was_replayed(replay, history):  
     for source, pinned in [("last", "1"), ("last", "1"), (" LAST@3..7", "1@")]:
         run = StoredRun(history, replay(source, step_ms=30).run_id)
         assert run.context.replayed.startswith(pinned)
+
+
+def test_current_is_the_policy_after_the_last_switch(replay, history, status):  # noqa: F811
+    events = list(history.events.scan(StoredRun(history, 1).spans[0]))
+    before = status.policy
+    after = before | {"chunk": 128}
+    switch = PolicyEvent(time=events[-1].time, before=before, after=after, policy_version=1)
+    source = Boot.of(msgspec.structs.replace(status, boot_id="later"), "http://127.0.0.1:1")
+    record(history, [*events, switch], source=source)
+    result = replay("2", short_first=3)
+    assert trial_of(result, "current").policy["chunk"] == 128
+    assert not any("misses the recorded" in note for note in result.notes)
 
 
 def test_a_long_recording_is_cut_to_its_end_and_says_so(replay, monkeypatch):
