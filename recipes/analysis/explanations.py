@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from engine_bridge.protocol.events import StepClass
-from engine_bridge.support.display import listing, milliseconds, number, percent
+from engine_bridge.support.display import counted, listing, milliseconds, number, percent
 from recipes.analysis.comparisons import NEGLIGIBLE, Pairing
 from recipes.analysis.evidence import Evidence
 from recipes.analysis.intervals import Estimate, average, typical
@@ -120,13 +120,13 @@ def _unequal_work(pairing: Pairing) -> Iterator[str]:
 def _step_counts(pairing: Pairing, before: StepProfile, after: StepProfile, walls: Estimate) -> str:
     def count(name: str, old: float, new: float) -> str:
         if not (more := round(new - old)):
-            return f"the same {round(new):,} {name}" if round(new) else f"no {name}"
-        return f"{abs(more):,} {'more' if more > 0 else 'fewer'} {name}"
+            return f"the same {counted(round(new), name)}" if round(new) else f"no {name}s"
+        return counted(abs(more), f"{'more' if more > 0 else 'fewer'} {name}")
 
     prefills = (side.prefill.steps + side.stall.steps for side in (before, after))
     counts = (
-        f"{count('prefill steps', *prefills)}, and "
-        f"{count('decode-only steps', before.decode.steps, after.decode.steps)}"
+        f"{count('prefill step', *prefills)}, and "
+        f"{count('decode-only step', before.decode.steps, after.decode.steps)}"
     )
     change = after.wall_ms - before.wall_ms
     if abs(change) <= NEGLIGIBLE * before.wall_ms:
@@ -140,13 +140,12 @@ def _step_counts(pairing: Pairing, before: StepProfile, after: StepProfile, wall
 
 def _accounts(found: Explanation, wall_ms: float, replicas: int) -> Iterator[str]:
     rows = [row for row in found.accounting if abs(row.change_ms) > NEGLIGIBLE * wall_ms]
-    rest = (found.wall_change_ms or 0.0) - sum(row.change_ms for row in rows)
     parts = [
         f"{_CLASS_NAMES[row.step_class]} {_signed(row.change_ms)} "
         f"({_product(row.baseline)} became {_product(row.value)})"
         for row in sorted(rows, key=lambda row: -abs(row.change_ms))
     ]
-    if abs(rest) > NEGLIGIBLE * wall_ms:
+    if abs(rest := found.unexplained_ms or 0.0) > NEGLIGIBLE * wall_ms:
         parts.append(f"an unexplained {_signed(rest)}, between steps")
     if parts:
         whose = "The time of an average replica" if replicas > 1 else "The time"

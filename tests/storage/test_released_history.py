@@ -72,6 +72,8 @@ CORRECTED = {
     r"show 6 ": r"/comparisons/(some/row 58|totals)/outcome",
     # Its first sentence left out metrics that a criterion or goal named.
     r"show 6 |compare 1 2 ": r"/explanations/\d/sentences/0 ",
+    # Its prose counted small changes of step time as unexplained, unlike its table.
+    r"compare 1 2 ": r"/explanations/\d/sentences/2 was .* an unexplained ",
 }
 
 

@@ -7,12 +7,13 @@ import msgspec
 import pytest
 
 from engine_bridge.simulator.cost import load_cost
+from recipes.analysis.explanations import _accounts
 from recipes.reports.content.results import result_report
 from recipes.reports.content.runs import actionable_report
 from recipes.reports.document import Plot, StackedBars
 from recipes.reports.render.markdown import render_markdown
 from recipes.reports.render.page import render_html
-from recipes.results.runs import Trial
+from recipes.results.runs import AccountRow, ClassTime, Explanation, Trial
 from recipes.runner.run import resume_run
 from recipes.runner.simulation import Simulation
 from recipes.runner.testbed import RunConfig
@@ -63,6 +64,18 @@ def test_a_finished_run_runs_on_with_its_trials_until_it_is_settled(tmp_path):
     assert (settled.advice["b"].action, settled.run_on_repeats) == ("keep", None)
     assert len(settled.trials) // 2 in (8, 12, 20, 32) and settled.trials[:4] == first.trials[:4]
     assert run(tmp_path, chosen, simulate=cost, until_settled=True).advice == settled.advice
+
+
+def test_the_prose_and_the_table_leave_the_same_time_unexplained():
+    def row(step_class, change_ms):
+        times = {"baseline": ClassTime(1, 100), "value": ClassTime(1, 100 + change_ms)}
+        return AccountRow(step_class=step_class, change_ms=change_ms, **times)
+
+    rows = [row("stall", 600), row("decode", 20)]  # the second is too small for the prose
+    why = Explanation(
+        cell="a", arm="b", sentences=[], accounting=rows, wall_change_ms=270, unexplained_ms=-350
+    )
+    assert "an unexplained -350 ms" in next(_accounts(why, 6000, 1))
 
 
 def test_wall_time_is_not_summed_over_replicas(tmp_path):
