@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from engine_bridge.protocol.events import StepClass
-from engine_bridge.support.display import counted, listing, milliseconds, number, percent
+from engine_bridge.support.display import listing, milliseconds, number, percent
 from recipes.analysis.comparisons import NEGLIGIBLE, Pairing
 from recipes.analysis.evidence import Evidence
 from recipes.analysis.intervals import Estimate, average, typical
@@ -120,13 +120,13 @@ def _unequal_work(pairing: Pairing) -> Iterator[str]:
 def _step_counts(pairing: Pairing, before: StepProfile, after: StepProfile, walls: Estimate) -> str:
     def count(name: str, old: float, new: float) -> str:
         if not (more := round(new - old)):
-            return f"the same {counted(round(new), name)}" if round(new) else f"no {name}s"
-        return counted(abs(more), f"{'more' if more > 0 else 'fewer'} {name}")
+            return f"the same {round(new):,} {name}" if round(new) else f"no {name}"
+        return f"{abs(more):,} {'more' if more > 0 else 'fewer'} {name}"
 
     prefills = (side.prefill.steps + side.stall.steps for side in (before, after))
     counts = (
-        f"{count('prefill step', *prefills)}, and "
-        f"{count('decode-only step', before.decode.steps, after.decode.steps)}"
+        f"{count('prefill steps', *prefills)}, and "
+        f"{count('decode-only steps', before.decode.steps, after.decode.steps)}"
     )
     change = after.wall_ms - before.wall_ms
     if abs(change) <= NEGLIGIBLE * before.wall_ms:
