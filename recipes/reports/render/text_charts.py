@@ -15,8 +15,8 @@ WIDEST_CHART = 100
 _FILLS = "█▓▒░"
 _PLOT_ROWS = 9
 _ESSENTIAL_PLOT_ROWS = 13
-_LABEL = 20  # the width of a row's name
-_FIGURE = 10  # and of the figure at its end
+_LEAST_LABEL = 20  # the width of a row's name
+_FIGURE = 10  # that of the figure at its end
 
 
 def chart_lines(chart: Chart, width: int) -> list[Line]:
@@ -62,7 +62,8 @@ def _x_labels(x: Axis, indent: int, width: int) -> Line:
 
 
 def _intervals(chart: IntervalChart, width: int) -> list[Line]:
-    x, room = change_axis(chart, (0, 1)), max(width - _LABEL - _FIGURE, 1)
+    indent = _label_width([each.label for each in chart.intervals], width)
+    x, room = change_axis(chart, (0, 1)), max(width - indent - _FIGURE, 1)
 
     def place(value: float) -> int:
         return round(x(value) * (room - 1))
@@ -75,22 +76,29 @@ def _intervals(chart: IntervalChart, width: int) -> list[Line]:
             for at in range(place(each.low), place(each.high) + 1):
                 cells[at] = ("┼" if at == place(0) else "─", style)
         cells[place(each.change)] = ("»" if each.change > x.high else "●", style)
-        lines.append([_label(each.label), *join_cells(cells), (f"{change(each.change):>8}", style)])
-    return [*lines, _x_labels(x, _LABEL, room)]
+        figure = f"{change(each.change):>8}", style
+        lines.append([_label(each.label, indent), *join_cells(cells), figure])
+    return [*lines, _x_labels(x, indent, room)]
 
 
 def _bars(chart: StackedBars, width: int) -> list[Line]:
-    longest, room = max(map(sum, chart.bars.values())) or 1.0, width - _LABEL - _FIGURE
+    indent = _label_width(list(chart.bars), width)
+    longest, room = max(map(sum, chart.bars.values())) or 1.0, width - indent - _FIGURE
     looks = list(zip(_FILLS, PART_COLOURS, strict=True))
     lines: list[Line] = []
     for name, times in chart.bars.items():
         parts = zip(looks, times, strict=False)
         filled = [(fill * round(ms / longest * room), style) for (fill, style), ms in parts]
-        lines.append([_label(name), *filled, f" {milliseconds(sum(times))}"])
+        lines.append([_label(name, indent), *filled, f" {milliseconds(sum(times))}"])
     named = zip(looks, chart.parts, strict=False)
     legend = [(f"{fill}\u00a0{name}   ", style) for (fill, style), name in named]
     return [*lines, *wrapped(legend, width)]
 
 
-def _label(name: str) -> str:
-    return sized(name, _LABEL - 1) + " "
+def _label_width(names: list[str], width: int) -> int:
+    """Names may take two fifths of a chart."""
+    return max(_LEAST_LABEL, min(max(map(len, names), default=0) + 1, 2 * width // 5))
+
+
+def _label(name: str, width: int) -> str:
+    return sized(name, width - 1) + " "
