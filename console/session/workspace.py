@@ -4,8 +4,6 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
-import msgspec
-
 from console.session.experiment import Experiment
 from console.session.feed import Feed
 from console.session.jobs import Job
@@ -164,14 +162,7 @@ class Workspace:
             self.earlier_policies.pop()
         else:
             self.earlier_policies.append(before)
-        state = self.sources[0].state
-        if state.status:
-            changed = {
-                "policy": reply.config,
-                "policy_version": reply.policy_version,
-                "lease": None,
-            }
-            state.apply(msgspec.structs.replace(state.status, **changed))
+        self.sources[0].state.switched(reply)
 
     def stop_demo(self) -> None:
         if self.demo and self.demo_running:

@@ -4,7 +4,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from engine_bridge.protocol.boot import Boot
+from engine_bridge.protocol.control import PolicyReply
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent, policy_changes
 from engine_bridge.protocol.policy import spell
 from engine_bridge.protocol.samples import Sample
@@ -50,6 +53,7 @@ class State:
         self.boot: Boot | None = None
         self.status: Status | None = None  # in a replay, as it was when the recording began
         self.policy: dict[str, Any] = {}
+        self._own_switch: PolicyReply | None = None  # the latest of this boot
         self.now = 0.0
         self.earliest: float | None = None  # the first event's time
         self.idle_at: float | None = None  # when it was last known to be idle
@@ -87,6 +91,12 @@ class State:
                 self.link = update
             case Rewind():
                 self._clear()
+
+    def switched(self, reply: PolicyReply) -> None:
+        """Show our own switch without waiting for the next poll."""
+        self._own_switch = reply
+        if self.status:
+            self._on_status(self.status)
 
     @property
     def sampled(self) -> bool:
@@ -154,6 +164,7 @@ class State:
             self._earlier.append((self._latest, self.policy))
         self.boot, self.status, self.policy = boot, boot.status, boot.policy or {}
         self._origin = self.requests.origin = origin
+        self._own_switch = None
         self.samples.clear()
         told = boot.status.replicas if boot.status else []
         pools = [each.kv_total_blocks for each in told] or [boot.kv_total_blocks or 0]
@@ -170,6 +181,10 @@ class State:
             replica.series = replica.series or TimeSeries(COLUMNS_KEPT // 3)
 
     def _on_status(self, status: Status) -> None:
+        # A status that was asked for before our switch may arrive after its reply.
+        if (own := self._own_switch) and status.policy_version < own.policy_version:
+            version = own.policy_version
+            status = replace(status, policy=own.config, policy_version=version, lease=None)
         since, self.now = self.now, max(self.now, self._origin + status.time)
         # Between two idle reports the engine was idle too, so the charts get no hole.
         quiet = status.idle and self.status and self.status.idle and self.now - since < _QUIET_S

@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+from engine_bridge.client.engine import EngineClient
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.samples import Sample
@@ -285,3 +287,15 @@ def test_only_a_server_that_worked_can_lack_a_latency(rate, lacking):
         [Sample(time=0, output_tokens_total=5), Sample(time=1, output_tokens_per_s=rate)]
     )
     assert state.lacks("itl_p50_ms") == lacking
+
+
+def test_a_status_from_before_our_switch_does_not_bring_the_old_policy_back(start_engine):
+    with EngineClient(start_engine()) as client:
+        state, early = State(), client.status()
+        state.apply(Begin(Boot.of(early, client.url), 0))
+        state.switched(client.set_policy({"chunk": 64}))
+        state.apply(early)
+        assert (state.policy["chunk"], state.status.policy_version) == (64, 1)
+        client.set_policy({"chunk": 32})
+        state.apply(client.status())
+        assert state.policy["chunk"] == 32
