@@ -136,6 +136,8 @@ class MeasuredCosts:
     def prompt_cost(self, decodes: int, decode_context: int, draft_tokens: int = 0) -> PromptCost:
         base, decode, context, prefill_base, per_token, per_context, draft = self._recent_fit()
         overhead = base + decode * decodes + context * decode_context + prefill_base
+        if not (per_token or per_context):  # noise has swamped the fit, or it is empty
+            per_token = self.prompt_token_ms
         return PromptCost(overhead + draft * draft_tokens, per_token, per_context)
 
     def overrun(self, least_ms: float) -> float:

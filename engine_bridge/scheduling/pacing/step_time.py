@@ -1,7 +1,6 @@
 """`step_ms`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.pacing.costs import ROUNDING, PromptCost
@@ -16,8 +15,6 @@ class StepTime(PacingRule):
 
     def allowance(self, load: StepLoad) -> Allowance:
         cost = self.costs.prompt_cost(load.decodes, load.decode_context_tokens, load.draft_tokens)
-        if not (cost.per_token or cost.per_context):  # noise has swamped the fit, or it is empty
-            cost = replace(cost, per_token=self.costs.prompt_token_ms)
         if not (cost.per_token or cost.per_context):
             return Allowance(self.policy.chunk, Reason.NOT_TIMED)
         work_ms, reason = self._work_ms(load, cost)

@@ -280,3 +280,11 @@ def test_one_step_timed_far_too_short_does_not_bend_the_fit():
     costs.add(StepWork(1, 65, 2, 128, 4096), 6.6)
     found = costs.prompt_cost(4, 280)
     assert (found.overhead, found.work(0, 1024)) == pytest.approx((10.8, 102.4), rel=0.06)
+
+
+def test_a_prompt_token_has_a_cost_even_where_noise_has_swamped_the_fit():
+    costs = MeasuredCosts()
+    for tokens, duration_ms in [(0, 1.3), (16, 1.3), (64, 1.2), (128, 1.1)] * 4:
+        costs.add(StepWork(1, 0, bool(tokens), tokens), duration_ms)
+    assert costs.fit()[4:6] == [0, 0]
+    assert costs.prompt_cost(1, 0).per_token == costs.prompt_token_ms > 0
