@@ -124,7 +124,8 @@ def test_a_smaller_chunk_shows_as_a_better_itl_tail_under_the_same_load(history)
     assert found["itl_p99_ms"].low < found["itl_p99_ms"].change < found["itl_p99_ms"].high < 0
     assert {"ttft_p50_ms", "tpot_p99_ms", "e2e_p90_ms"} <= found.keys()
     assert found["itl_max_ms"].outcome == "better" and not compared.result.notes
-    assert "with the new policy, ITL" in terminal(comparison_report(compared))
+    assert found["ttft_max_ms"].low is None
+    assert "with the new policy, ITL p99 fell" in terminal(comparison_report(compared))
     shares = [Side(compared.after.periods, n).metrics["stalled_share"] for n in (1, 2)]
     assert shares[1] == shares[0] / 2 > 0  # replicas stall side by side
     with pytest.raises(BadInput, match="no switch '2'; give 1, or `last`"):
