@@ -24,6 +24,7 @@ class Reason(StrEnum):
     PACED = "paced"
     STEP_TIME = "step_time"
     NO_TIME_LEFT = "no_time_left"
+    TRYING_SIZE = "trying_size"
     SEATS_SHORT = "seats_short"
     NOT_TIMED = "not_timed"
 
@@ -48,7 +49,8 @@ MEANINGS: dict[str, str] = {
     Reason.NO_SLACK: "the prompt's deadline left no time for shorter steps",
     Reason.PACED: "the prompt was spread over shorter steps",
     Reason.STEP_TIME: "prompts got the tokens that fit in the step's time",
-    Reason.NO_TIME_LEFT: "the step's time left room for under 16 tokens, which is the least",
+    Reason.NO_TIME_LEFT: "the step's time left prompts too little, so they got their least",
+    Reason.TRYING_SIZE: "no step of this size had been timed, and it might suit better",
     Reason.SEATS_SHORT: "more requests waited than seats were free, so prompts got the whole chunk",
     Reason.NOT_TIMED: "no cost of a prompt token was known yet, so prompts got the whole chunk",
 }

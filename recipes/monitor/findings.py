@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from math import ceil
+from statistics import median_high
 from typing import Any, Literal
 
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import spell_assignments
+from engine_bridge.protocol.reasons import Reason
 from engine_bridge.protocol.status import StepInProgress
 from engine_bridge.support.display import milliseconds, number
 from recipes.monitor.buckets import TimeBucket
@@ -24,6 +27,8 @@ BEHIND_LONG_MS = 1000
 NOTICEABLE_GAP_MS = 100
 LONG_STEP_MS = 1000
 SLOW_MASKS_STEP_MS = 50
+UNMET_SHARE = 0.25  # of the contended time
+UNMET_BY = 1.1
 
 LONG_STALL = "Long stall"
 
@@ -104,7 +109,9 @@ def _is_long(gap_ms: float, around: TimeBucket) -> bool:
 
 def _among(gap_ms: float, around: TimeBucket) -> str:
     usual = around.itl.percentile(0.5) or gap_ms
-    return milliseconds(gap_ms) + f" among gaps of {milliseconds(usual)}" * (usual < gap_ms * 0.9)
+    if usual >= gap_ms * 0.9:
+        return milliseconds(gap_ms)
+    return f"{milliseconds(gap_ms)} among gaps of {milliseconds(usual)}"
 
 
 def _stall(state: State, step: StepEvent, moment: float, around: TimeBucket) -> Finding:
@@ -179,6 +186,25 @@ def _stalls(recent: _Recent) -> Iterator[Finding]:
     yield found
 
 
+def _step_time_unmet(recent: _Recent) -> Iterator[Finding]:
+    state, whole, target = recent.state, recent.whole, recent.policy.get("step_ms")
+    unmet_ms = whole.reason_ms.get(Reason.NO_TIME_LEFT, 0)
+    if not isinstance(target, int | float) or unmet_ms <= UNMET_SHARE * whole.sums.contended_ms:
+        return
+    # Each second's longest, so that neither one pause nor a prompt's short last step decides.
+    series = state.series(recent.replica)
+    seconds = (series.window(recent.moment - back, 1) for back in range(int(WINDOW_S)))
+    times = [
+        step.duration_ms
+        for second in seconds
+        if (step := second.longest_stall) and step.reason == Reason.NO_TIME_LEFT
+        if state.policy_at(state.time_of(step) + step.duration_ms / 2000) == recent.policy
+    ]
+    if times and (shortest := ceil(median_high(times))) > UNMET_BY * target:
+        evidence = f"{shortest:,} ms can be had, not {target:g}: shorter steps would starve prompts"
+        yield Finding("step_ms cannot be met", evidence, {"step_ms": shortest})
+
+
 def _slow_masks(recent: _Recent) -> Iterator[Finding]:
     state, step = recent.state, recent.whole.longest_masked
     if step and step.duration_ms >= SLOW_MASKS_STEP_MS:
@@ -237,6 +263,7 @@ _RULES: tuple[Callable[[_Recent], Iterator[Finding]], ...] = (
     _thrashing,
     _queue,
     _short_prompts_wait,
+    _step_time_unmet,
     _stalls,
     _slow_masks,
     _prompts_starved,

@@ -15,6 +15,7 @@ from recipes.monitor import state as tracking
 from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.causes import cause_of_finding
 from recipes.monitor.findings import findings
+from recipes.monitor.remedies import smaller_chunk, stall_remedy
 from recipes.monitor.series import COLUMNS_KEPT, ZOOMS, column_of
 from recipes.monitor.state import State
 from recipes.monitor.updates import Begin, Page, Tick
@@ -212,6 +213,33 @@ def test_prompts_starved_by_pacing():
         bench.send(16_000)
     bench.run_for(16)
     assert bench.found["Prompts starved by pacing"] == {"prefill_compute_share": None}
+
+
+@pytest.mark.parametrize(("step_ms", "unmet"), [(20, True), (100, False)])
+def test_a_step_time_that_cannot_be_met_names_one_that_can(step_ms, unmet):
+    bench = Watched({"prefill_base_ms": 50}, step_ms=step_ms)
+    bench.start_decodes(4)
+    steps = bench.run(until=bench.send(4000))
+    bench.run_for(1)
+    can_be_had = {"step_ms": pytest.approx(steps[-2].duration_ms, abs=1)}
+    assert bench.found.get("step_ms cannot be met") == (can_be_had if unmet else None)
+    assert bench.found["Decodes starved by prefill"] == ({} if unmet else {"step_ms": 36})
+
+
+@pytest.mark.parametrize(
+    ("policy", "tokens", "remedy"),
+    [
+        ({}, 8000, {"decode_priority": "paced"}),  # vLLM's chunk, cut at the end of a block
+        ({"prefill_compute_share": 0.4}, 1135, {"step_ms": 40}),
+        ({"step_ms": 80}, 1135, {"step_ms": 40}),
+        ({"step_ms": 30}, 1135, {}),
+    ],
+)
+def test_a_stalls_remedy_is_never_a_chunk_that_could_starve_prompts(policy, tokens, remedy):
+    stall = step(1, ms=160, prompts={"a": tokens})
+    stall.waiting = 0
+    assert stall_remedy(stall, 7, 16_000, Policy(chunk=8192, **policy).model_dump()) == remedy
+    assert smaller_chunk({"chunk": 8192}, tokens) == ({"chunk": 2048} if tokens > 2048 else {})
 
 
 @pytest.mark.parametrize(
