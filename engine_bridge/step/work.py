@@ -7,7 +7,7 @@ from msgspec import Struct
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.step.plan import Plan
 
-# A step's time is the sum of each term's cost times the step's amount of that term.
+# The straight terms of a step's time: each is a cost times the step's amount of that term.
 TERMS = (
     "base_ms",
     "decode_ms",
@@ -52,6 +52,22 @@ class StepWork(Struct, gc=False):
         for span in step.prefills:  # an imported log has the totals, and no spans
             work.prefill_context += attended(span.start, span.tokens)
         return work
+
+    @property
+    def tokens(self) -> int:
+        """All that pass through the model. Its matrices and graphs are sized by this."""
+        return self.decodes + self.draft_tokens + self.prefill_tokens
+
+    def with_prompt(self, start: int, count: int) -> "StepWork":
+        """This work, and `count` tokens of one more prompt from position `start`."""
+        return StepWork(
+            self.decodes,
+            self.decode_context,
+            self.prompts + 1,
+            self.prefill_tokens + count,
+            self.prefill_context + attended(start, count),
+            self.draft_tokens,
+        )
 
     def amounts(self) -> tuple[float, ...]:
         """The step's amount of each of TERMS."""
