@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 import msgspec
 
 # The plug-in has been run under every rule on these. On others it only records.
-TESTED_VERSIONS = ("0.32", "0.35")
+TESTED_VERSIONS = ("0.32", "0.35", "0.36")
 
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _REQUEST = "vllm.v1.request:Request"

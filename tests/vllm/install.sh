@@ -2,7 +2,7 @@
 # Puts the makers' vLLM wheel into the environment $1, without its CUDA packages.
 # The stand-in worker follows one release's interface, so the version is pinned.
 set -euo pipefail
-VERSION=0.35.0
+VERSION=0.36.0
 root=$(cd "$(dirname "$0")/../.." && pwd)
 python=$1/bin/python
 

@@ -27,7 +27,7 @@ def engine(_shared):
 
 def test_the_status_says_what_vllm_can_do(engine):
     status = engine.status()
-    assert (status.engine, status.kernels, status.notices) == ("vllm", "vLLM 0.35.0", [])
+    assert (status.engine, status.kernels, status.notices) == ("vllm", "vLLM 0.36.0", [])
     can = status.capabilities
     assert set(can.fixed_keys) == {"overlap", "prefix_caching", "admission"}
     assert (can.stop_after, can.step_time, status.kv_block_bytes) == (False, "host", None)

@@ -58,6 +58,7 @@ def test_steps_add_up_through_preemptions(engine, set_up, change):
 def test_calibrate_fits_vllms_drafts(engine, set_up, tmp_path):
     start = engine.status().last_seq
     engine.complete(max_tokens=90)
+    engine.until(idle=True)  # which also fetches the last steps
     steps = engine.events(StepEvent, start)
     with History(tmp_path / "history.db") as history:
         fit = calibrate(StoredRun(history, record(history, steps)[0]))
