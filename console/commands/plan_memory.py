@@ -14,8 +14,9 @@ from console.commands.common.output import err, note, out, print_json, print_tab
 from console.session.settings import flag_name, load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions, precision_text
-from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.policy import Policy, spell
 from engine_bridge.protocol.validation import Integer, Size, Strict
+from engine_bridge.sizing.defaults import GPU_DEFAULTS
 from engine_bridge.sizing.geometry import GroupingCost, load_geometry
 from engine_bridge.sizing.needs import GroupingPlan, MemoryNeeds, memory_needs
 from engine_bridge.support.display import byte_size, percent, printable
@@ -101,6 +102,7 @@ def _show(capacity: MemoryNeeds) -> None:
         "total": lambda plan: byte_size(plan.total_bytes),
         "largest chunk": lambda plan: f"{plan.max_chunk:,} tokens",
         "most seats": lambda plan: f"{plan.max_seats:,}",
+        **{f"starting {key}": partial(_starting, key) for key in GPU_DEFAULTS},
         "context": lambda plan: f"{plan.max_model_len:,} tokens",
         "blocks": lambda plan: f"{plan.blocks:,} of {byte_size(plan.block_bytes)}",
         "page": lambda plan: f"{plan.block_tokens:,} tokens",
@@ -113,6 +115,10 @@ def _show(capacity: MemoryNeeds) -> None:
     print_table(("", "uniform", "weighted"), rows, right=("uniform", "weighted"))
     for notice in capacity.weighted.notices:
         note(notice, "pressure")
+
+
+def _starting(key: str, plan: GroupingPlan) -> str:
+    return spell(plan.policy[key])
 
 
 def _groups(kind: str, plan: GroupingPlan) -> str:

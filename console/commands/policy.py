@@ -68,8 +68,9 @@ def set_(
     change = parse_assignments(assignments)
     with _client(url, flags) as client:
         reply = _switch(client, change, drain, when_idle, live, as_json)
-    if save:
-        note(f"Saved in {save_policy(Policy.parse(reply.config))}.")
+        if save:
+            path = save_policy(Policy.parse(reply.config), client.status().default_policy, change)
+            note(f"Saved in {path}.")
 
 
 @app.command("restore")

@@ -283,8 +283,10 @@ class PolicyScreen(ConsoleScreen):
     @work
     async def action_save(self) -> None:
         policy = Policy.parse(self._in_force | self._changes)
+        status, named = self.source.state.status, list(self._changes)
+        defaults = status.default_policy if status else None
         with saying_errors(self.app):
-            path = await in_thread(lambda: save_policy(policy))
+            path = await in_thread(lambda: save_policy(policy, defaults, named))
             self._notice = [(f"✓ Saved to {path}: engines start with it from now on.", "ok")]
             self.redraw()
 

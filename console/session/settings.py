@@ -1,7 +1,7 @@
 """Settings: a flag, then STEPDECK_*, then stepdeck.toml, then the default."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import RETIRED, Policy, spell
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.protocol.validation import Number, Strict, plain_keys
+from engine_bridge.sizing.defaults import GPU_DEFAULTS
 from engine_bridge.support.files import read_text, read_toml
 
 if TYPE_CHECKING:
@@ -149,15 +150,22 @@ def load_settings(**flags: Any) -> Settings:
     return Settings(**{key: value for key, value in flags.items() if value is not None})
 
 
-def save_policy(policy: Policy) -> Path:
-    """Write the policy into the settings file, keeping all else in it, comments included."""
+def save_policy(
+    policy: Policy, defaults: Mapping[str, Any] | None = None, named: Collection[str] = ()
+) -> Path:
+    """Write the policy into the settings file, keeping all else in it, comments included.
+
+    A key that only has the device's value in `defaults` is left out, unless it is `named` or in the
+    file already: it would hold the next model or device to this one's sizes.
+    """
     import tomlkit
 
     path = settings_path()
     document = tomlkit.document()
     if path.exists():
-        _File(Settings, path)  # a broken file is reported, not overwritten
+        named = {*named, *_File(Settings, path)()}  # a broken file is reported, not overwritten
         document = tomlkit.parse(read_text(path))
+    unchosen = {key: (defaults or {}).get(key) for key in GPU_DEFAULTS if key not in named}
     for name in [name for name in document if _is_policy_key(name)]:
         del document[name]
     table_name = next((name for name in document if name.lower() == "policy"), "policy")
@@ -165,7 +173,8 @@ def save_policy(policy: Policy) -> Path:
     for name in [name for name in table if name not in Policy.model_fields]:
         del table[name]  # another spelling of a key that is written next
     for key, value in policy:
-        table[key] = spell(value) if value is None else value
+        if (key, value) not in unchosen.items():
+            table[key] = spell(value) if value is None else value
     target = path.resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:

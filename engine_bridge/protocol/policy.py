@@ -33,7 +33,10 @@ RETIRED = {
 
 
 class Policy(Strict):
-    """Everything that can be switched without a restart."""
+    """Everything that can be switched without a restart.
+
+    The defaults are a CPU's. A key that is not set takes the device's when an engine starts.
+    """
 
     chunk: Integer = Field(1024, ge=1)
     """Most prompt tokens in one step."""
@@ -98,6 +101,10 @@ class Policy(Strict):
             raise BadInput(str(error)) from None
         cleared = PACING_OFF if change.keys() & PACING_OFF.keys() else {}
         return Policy.parse(self.model_dump(exclude_unset=True) | cleared | change, source)
+
+    def over(self, defaults: "Policy") -> "Policy":
+        """This policy, with `defaults` for the keys that are not set."""
+        return defaults.merged(self.model_dump(exclude_unset=True))
 
     def changes_from(self, before: "Policy") -> dict[str, tuple[Any, Any]]:
         """Each key that differs, with its value before and here."""

@@ -123,6 +123,7 @@ class Status(Struct, kw_only=True):
     options: dict[str, Any]  # the engine flags that were given
     ceilings: dict[str, Any]  # a dump of Ceilings
     policy: dict[str, Any]
+    default_policy: dict[str, Any] = {}  # what our engine gives the keys that are not set
     policy_version: int
     replicas: list[ReplicaStatus]
     gpus: list[GpuStatus] = []

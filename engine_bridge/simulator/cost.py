@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.gpus import GPUS, is_gpu
+from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.validation import Integer, Number, Strict
 from engine_bridge.step.layout import CacheLayout
 from engine_bridge.step.work import StepWork
@@ -30,6 +31,8 @@ class GpuEstimate(Strict):
     max_chunk: Integer = Field(ge=1)
     max_seats: Integer = Field(ge=1)
     notices: tuple[str, ...]
+    defaults: Policy = Field(default_factory=Policy)
+    """For the policy's keys that are not set."""
 
     @property
     def device(self) -> str:

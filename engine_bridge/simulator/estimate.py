@@ -74,6 +74,7 @@ def estimate_cost(shape: ModelShape, gpu: str, options: EngineOptions, policy: P
         blocks=plan.blocks,
         max_chunk=plan.max_chunk,
         max_seats=plan.max_seats,
+        defaults=plan.defaults,
         notices=(_label(shape, gpu, options.model), *plan.notices),
     )
     terms = step_terms(shape, card, plan.layout, H200_SLOWDOWNS)

@@ -120,6 +120,8 @@ class SimulatedExecutor:
 def _info(cost: CostModel, options: EngineOptions, policy: Policy) -> ExecutorInfo:
     model = f"simulated:{options.simulate}" if options.simulate else "simulated"
     estimate = cost.estimate
+    defaults = estimate.defaults if estimate else Policy()
+    policy = policy.over(defaults) if estimate else policy
     layout = estimate.layout if estimate else _LAYOUT
     blocks = layout.pool_blocks(options.kv_tokens or cost.kv_tokens, policy.max_num_seqs)
     chunk, seats = (estimate.max_chunk, estimate.max_seats) if estimate else _CEILINGS
@@ -138,6 +140,7 @@ def _info(cost: CostModel, options: EngineOptions, policy: Policy) -> ExecutorIn
         layout=layout,
         blocks=estimate.blocks if estimate and not options.kv_tokens else blocks,
         notices=estimate.notices if estimate else (),
+        defaults=defaults,
     )
 
 

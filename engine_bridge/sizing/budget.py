@@ -3,13 +3,16 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.checkpoint.tensors import role_of, tensor_sizes
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions, Quantization
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.sizing.defaults import GPU_DEFAULTS, nearest_defaults
 from engine_bridge.sizing.placement import Placement
 from engine_bridge.sizing.quantization import quantized_bytes, weight_bits
 from engine_bridge.sizing.workspace import WORKSPACE, StepLimits
@@ -41,7 +44,9 @@ class MemoryPlan:
     max_chunk: int
     max_seats: int
     draft_tokens: int
+    longest_request: int  # that the pool holds
     notices: tuple[str, ...]
+    defaults: Policy = field(default_factory=Policy)  # for the policy's keys that are not set
 
     @property
     def pool_bytes(self) -> int:
@@ -86,7 +91,45 @@ def plan_memory(
     shape: ModelShape, placement: Placement, options: EngineOptions, policy: Policy
 ) -> MemoryPlan:
     """Raises BadInput, with the largest value that would do, if an option cannot fit."""
-    return _Budget(shape, placement, options, policy).plan()
+    if placement.device == "cpu":
+        return _Budget(shape, placement, options, policy).plan()
+    wanted = Policy.parse(GPU_DEFAULTS)
+    if policy.model_fields_set & GPU_DEFAULTS.keys():
+        # A run starts its engine with its largest arm, and needs the defaults for the others.
+        with suppress(BadInput):
+            wanted = _plan_on_gpu(shape, placement, options, Policy(), wanted).defaults
+    return _plan_on_gpu(shape, placement, options, policy, wanted)
+
+
+def _plan_on_gpu(
+    shape: ModelShape, placement: Placement, options: EngineOptions, policy: Policy, wanted: Policy
+) -> MemoryPlan:
+    """With defaults as near to `wanted` as cost neither a larger workspace nor any context."""
+
+    @cache
+    def plan(defaults: Policy) -> MemoryPlan:
+        made = _Budget(shape, placement, options, policy.over(defaults)).plan()
+        return replace(made, defaults=defaults)
+
+    def bears(defaults: Policy) -> bool:
+        try:
+            made = plan(defaults)
+        except BadInput:
+            return False
+        # A given pool may fill the card, but the states of default seats must not.
+        most_bytes = max(least.total_bytes, placement.free_bytes * _GPU_MEMORY_SHARE)
+        return made.longest_request >= least.longest_request and made.total_bytes <= most_bytes
+
+    least = plan(_within(Policy(), options.max_chunk, options.max_seats))
+    wanted = _within(wanted, least.max_chunk, least.max_seats)
+    return plan(nearest_defaults(least.defaults, wanted, bears))
+
+
+def _within(policy: Policy, chunk: int | None, seats: int | None) -> Policy:
+    ceilings = {"chunk": chunk, "max_num_seqs": seats}
+    return policy.merged(
+        {key: min(getattr(policy, key), most) for key, most in ceilings.items() if most}
+    )
 
 
 def _largest(fits: Callable[[int], bool], most: int) -> int:
@@ -153,6 +196,7 @@ class _Budget:
             max_chunk=chunk,
             max_seats=seats,
             draft_tokens=self.options.draft_tokens,
+            longest_request=holds,
             notices=tuple(notices),
         )
 

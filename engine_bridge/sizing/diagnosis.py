@@ -13,8 +13,9 @@ from engine_bridge.checkpoint.shape import ModelShape
 from engine_bridge.checkpoint.shards import find_tensors
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.protocol.options import EngineOptions, precision_text
-from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.policy import Policy, spell_assignments
 from engine_bridge.sizing.budget import plan_memory
+from engine_bridge.sizing.defaults import GPU_DEFAULTS
 from engine_bridge.sizing.host import free_memory, usable_cores
 from engine_bridge.sizing.placement import Placement
 from engine_bridge.sizing.probe import ProbeResult, probe
@@ -114,9 +115,10 @@ def _memory(
         plan = plan_memory(shape, placement, options, policy)
     except StepdeckError as error:
         return InstallCheck("memory", "fail", str(error))
+    start = policy.over(plan.defaults).model_dump(include=set(GPU_DEFAULTS))
     detail = (
         f"weights {byte_size(plan.weights_bytes)}, workspace {byte_size(plan.workspace_bytes)}, "
-        f"KV pool {byte_size(plan.pool_bytes)}"
+        f"KV pool {byte_size(plan.pool_bytes)}; starts with {spell_assignments(start)}"
     )
     return InstallCheck(
         "memory", "warn" if plan.notices else "ok", "; ".join([detail, *plan.notices])

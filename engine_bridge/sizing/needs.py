@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 from msgspec import Struct
 
@@ -36,6 +37,7 @@ class GroupingPlan(Struct, kw_only=True):
     max_model_len: int
     max_chunk: int
     max_seats: int
+    policy: dict[str, Any]  # that the engine would start with
     groups: list[int]  # how many each bucket becomes
     cache_groups: list[GroupNeed]
     cost_bytes: int  # of one request
@@ -114,6 +116,7 @@ def _placement(shape: ModelShape, options: EngineOptions, memory_bytes: int | No
 
 
 def _report(plan: MemoryPlan, placement: Placement, policy: Policy, tokens: int) -> GroupingPlan:
+    policy = policy.over(plan.defaults)
     layout, in_flight = plan.layout, tokens_in_flight(policy, plan.draft_tokens)
     needs = [
         GroupNeed(
@@ -137,6 +140,7 @@ def _report(plan: MemoryPlan, placement: Placement, policy: Policy, tokens: int)
         max_model_len=plan.max_model_len,
         max_chunk=plan.max_chunk,
         max_seats=plan.max_seats,
+        policy=policy.model_dump(),
         groups=list(Counter((group.kind, group.window) for group in layout.groups).values()),
         cache_groups=needs,
         cost_bytes=blocks * layout.block_bytes,

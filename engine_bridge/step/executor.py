@@ -1,9 +1,10 @@
 """The interface between the step loop and whatever computes a step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from engine_bridge.protocol.options import Quantization
+from engine_bridge.protocol.policy import Policy
 from engine_bridge.step.guide import Masks
 from engine_bridge.step.layout import CacheLayout
 from engine_bridge.step.plan import Plan, StepResult
@@ -31,6 +32,7 @@ class ExecutorInfo:
     layout: CacheLayout
     blocks: int  # usable blocks, numbered from 1; the pool also holds NULL_BLOCK
     notices: tuple[str, ...] = ()
+    defaults: Policy = field(default_factory=Policy)  # for the policy's keys that are not set
 
 
 class Executor(Protocol):

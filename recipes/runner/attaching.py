@@ -22,7 +22,7 @@ def start(
     progress: ProgressReporter,
     on_switch: OnSwitch,
     stack: ExitStack,
-) -> Testbed:
+) -> EngineTestbed:
     progress.announce("Starting an engine")
     engine = stack.enter_context(LocalEngine(options, policy, progress.loading))
     client = stack.enter_context(EngineClient(engine.url))

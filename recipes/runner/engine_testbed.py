@@ -73,7 +73,7 @@ class EngineTestbed:
         self, client: EngineClient, status: Status, progress: ProgressReporter, on_switch: OnSwitch
     ) -> None:
         self._client = client
-        self._status = status
+        self.status = status
         self._progress = progress
         self._on_switch = on_switch
         self.identity = Identity(
@@ -114,17 +114,17 @@ class EngineTestbed:
             yield
 
     def check(self, policy: Policy, changes: Changes) -> None:
-        self._status.check(policy)
+        self.status.check(policy)
 
     def warm_up(self, load: Load, on_fraction: OnFraction) -> None:
         warmup = load.warmup()
-        dialect = engine_dialect(self._client, self._status, warmup)
+        dialect = engine_dialect(self._client, self.status, warmup)
         run_over_http(dialect, warmup.workload(), warmup.cell.timeout_s, on_fraction)
 
     def run_trial(
         self, load: Load, policy: Policy, noise_key: str, on_fraction: OnFraction
     ) -> Observation:
-        client, wanted = self._client, self._status.spelt(policy)
+        client, wanted = self._client, self.status.spelt(policy)
 
         def switch() -> None:
             self._same_boot()
@@ -152,7 +152,7 @@ class EngineTestbed:
     def _same_boot(self) -> Status:
         """The status, unless another engine has taken the address."""
         status = self._client.status()
-        if status.boot_id != self._status.boot_id:
+        if status.boot_id != self.status.boot_id:
             changes = changed_traits(self.identity.traits, engine_traits(status))
             raise Unavailable(
                 f"the engine at {self._client.url} has restarted{changes and f' ({changes})'}, so "
@@ -172,7 +172,7 @@ class EngineTestbed:
     def _restore(self, policy: dict[str, Any]) -> None:
         try:
             status = self._client.status()
-            if status.boot_id == self._status.boot_id and status.policy != policy:
+            if status.boot_id == self.status.boot_id and status.policy != policy:
                 self._client.set_policy(policy, drain=RESTORE_DRAIN_S)
                 with suppress(StepdeckError):
                     self._after_switch()

@@ -45,8 +45,9 @@ class Simulation:
     def run(self, recipe: Recipe, found: Policy | None = None) -> RunResult:
         """Run every trial, on this simulation's engine options and not the recipe's."""
         repeats = recipe.repeats_for(self._testbed.identity.deterministic)
+        found = found or Policy.parse(self._testbed.identity.policy or {})
         trials = [
-            self.trial(cell, recipe.policy_for(found or Policy(), cell, arm), recipe.seed, arm, n)
+            self.trial(cell, recipe.policy_for(found, cell, arm), recipe.seed, arm, n)
             for cell, arm, n in trial_order(recipe, repeats)
         ]
         return build_result(recipe, trials, run_id=None, simulated=True)

@@ -118,7 +118,8 @@ class Testbeds(ExitStack):
 
         testbed = start(options, policy, self._progress, self._on_switch, self._started)
         if not options.vllm:
-            testbed.identity.policy = self._config.policy.model_dump()
+            defaults = Policy.parse(testbed.status.default_policy)
+            testbed.identity.policy = self._config.policy.over(defaults).model_dump()
         return testbed
 
     def _vllm_start(self, options: EngineOptions, arm: str) -> tuple[EngineOptions, Policy]:
@@ -140,5 +141,6 @@ class Testbeds(ExitStack):
         """The policy to start an engine with, so that its ceilings admit every trial."""
         recipe, found = self._recipe, self._config.policy
         policies = [recipe.policy_for(found, c, arm) for c in recipe.cells for arm in recipe.arms]
-        sizes = ("chunk", "max_num_seqs")
+        named = {key for each in policies for key in each.model_fields_set}
+        sizes = named & {"chunk", "max_num_seqs"}
         return found.merged({key: max(getattr(each, key) for each in policies) for key in sizes})

@@ -36,7 +36,7 @@ class VirtualTestbed:
             simulated=True,
             deterministic=not cost.noise,
             max_model_len=info.max_model_len,
-            policy=found.model_dump(),
+            policy=found.over(info.defaults).model_dump(),
             notes=list(info.notices),
         )
 

@@ -7,12 +7,14 @@ from typing import Any
 from engine_bridge.client.engine import EngineClient, NotStepdeck
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.gpus import is_gpu
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Ceilings, Policy
 from engine_bridge.protocol.status import Status
 from engine_bridge.scheduling.pacing.registry import decode_priorities
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.estimate import simulated_cost
+from engine_bridge.sizing.budget import DEFAULT_MAX_CHUNK, DEFAULT_MAX_SEATS
 from recipes.results.runs import RunResult
 from recipes.runner.progress import ProgressReporter, Stage
 from recipes.runner.run import run_recipe
@@ -20,9 +22,6 @@ from recipes.runner.testbed import RunConfig
 from recipes.schema import Recipe
 from recipes.tuning.traffic import Traffic
 from storage.history import History
-
-# The ceilings assumed for an engine that has not been started.
-_MOST_CHUNK, _MOST_SEATS = 8192, 256
 
 
 class TunedEngine(ExitStack):
@@ -62,8 +61,9 @@ class TunedEngine(ExitStack):
         self.options, self.found = options, found
         if options.vllm and not config.url:  # only vLLM knows its defaults
             self.start()
-            assert self.status
-            self.found = Policy.parse(self.status.policy)
+        elif self.simulate and is_gpu(self.simulate):
+            estimate = simulated_cost(options, found).estimate
+            self.found = found.over(estimate.defaults) if estimate else found
 
     @property
     def fixed_keys(self) -> list[str]:
@@ -85,8 +85,8 @@ class TunedEngine(ExitStack):
         if self.status:
             return Ceilings.parse(self.status.ceilings)
         return Ceilings(
-            max_chunk=self.options.max_chunk or max(self.found.chunk, _MOST_CHUNK),
-            max_seats=self.options.max_seats or max(self.found.max_num_seqs, _MOST_SEATS),
+            max_chunk=self.options.max_chunk or max(self.found.chunk, DEFAULT_MAX_CHUNK),
+            max_seats=self.options.max_seats or max(self.found.max_num_seqs, DEFAULT_MAX_SEATS),
             decode_priorities=decode_priorities(),
         )
 
@@ -105,6 +105,7 @@ class TunedEngine(ExitStack):
                 )
                 self._live = replace(self._live, url=engine.url)
                 self.status = _status(self._live)
+                self.found = Policy.parse(self.status.policy)  # with the device's defaults
         return self._live
 
     def run(self, recipe: Recipe, stage: Stage) -> RunResult:

@@ -47,8 +47,8 @@ class Study:
         self.goal = goal
         self.engine = engine
         self.notes = list(traffic.notes)
-        self.current = engine.found.merged(traffic.recipe.policy)
         self.cost, self.calibration = cost_model(traffic, engine, history, cost, proving)
+        self.current = engine.found.merged(traffic.recipe.policy)  # known once the engine starts
         options = self._simulated_options()
         loads = Loads(options.max_model_len or self.cost.max_model_len, history)
         self.predictor = Predictor(self.cost, options, loads, traffic.recipe.seed, self._announce)

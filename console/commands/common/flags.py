@@ -11,6 +11,7 @@ import typer
 from console.session.settings import flag_name
 from engine_bridge.protocol.policy import spell
 from engine_bridge.protocol.validation import Strict
+from engine_bridge.sizing.defaults import GPU_DEFAULTS
 
 Command = Callable[..., None]
 
@@ -53,6 +54,12 @@ def with_flags(
     return decorate
 
 
+def _default_text(key: str, default: object) -> str | bool:
+    if key in GPU_DEFAULTS:
+        return f"{spell(default)}; on a GPU, {spell(GPU_DEFAULTS[key])}"
+    return False if default in (None, ()) else spell(default)
+
+
 def _parameter(model: type[Strict], key: str) -> inspect.Parameter:
     field, name = model.model_fields[key], flag_name(key)
     is_switch = field.annotation is bool
@@ -60,7 +67,7 @@ def _parameter(model: type[Strict], key: str) -> inspect.Parameter:
         f"{name}/--no-{name[2:]}" if is_switch else name,
         help=field.description,
         metavar=None if is_switch else "VALUE",
-        show_default=False if field.default in (None, ()) else spell(field.default),
+        show_default=_default_text(key, field.default),
         rich_help_panel=model.__name__.removesuffix("Options"),
     )
     annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]

@@ -121,6 +121,7 @@ class Service:
             options=fleet.options.model_dump(mode="json", exclude_unset=True),
             ceilings=fleet.ceilings.model_dump(),
             policy=fleet.policy.model_dump(),
+            default_policy=fleet.defaults.model_dump(),
             policy_version=fleet.policy_version,
             replicas=replicas,
             gpus=list(gpus.values()),

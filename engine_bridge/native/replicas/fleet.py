@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from engine_bridge.native.replicas.replica import Replica
 from engine_bridge.native.replicas.stream import RequestStream, output_size
-from engine_bridge.native.worker.wire import Abort, Ready, ResetCache, StepReport, Wake
+from engine_bridge.native.worker.wire import Abort, Ready, ResetCache, StepReport, Switch, Wake
 from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
 from engine_bridge.protocol.events import Event, Outcome
 from engine_bridge.protocol.launch import Loading
@@ -14,6 +14,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.scheduling.routing import Router
+from engine_bridge.sizing.defaults import shared_defaults
 from engine_bridge.step.hashes import token_hash
 
 log = logging.getLogger(__name__)
@@ -72,10 +73,21 @@ class Fleet:
                 "unshared_timings": self.options.lockstep and not self.options.share_timings,
             }
         )
-        self.ceilings.check(self.policy)
+        await self._settle_policy()
         self._longest_at_start = self.longest_request
         self._router = Router(min(info.blocks * info.layout.page_tokens for info in self.infos))
         return ready[0]
+
+    async def _settle_policy(self) -> None:
+        """Each replica has filled in its own device's defaults, and all must run one policy."""
+        given, self.defaults = self.policy, shared_defaults([info.defaults for info in self.infos])
+        self.policy = given.over(self.defaults)
+        self.ceilings.check(self.policy)
+        for replica, info in zip(self.replicas, self.infos, strict=True):
+            if given.over(info.defaults) != self.policy:
+                result = await replica.call(Switch(self.policy, self.policy_version))
+                if result.error:
+                    raise Unavailable(f"replica {replica.index}: {result.error}")
 
     @property
     def live(self) -> list[Replica]:

@@ -103,6 +103,7 @@ def executor_info(
         layout=plan.layout,
         blocks=plan.blocks,
         notices=placement.notices + plan.notices,
+        defaults=plan.defaults,
     )
 
 

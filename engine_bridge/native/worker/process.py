@@ -71,9 +71,9 @@ def _report_gpu(device: str, channel: Channel) -> None:
 
 
 def _serve(config: WorkerConfig, channel: Channel) -> None:
-    options, policy = config.options, config.policy
     executor, folder = _load(config, channel)
-    info = executor.info
+    options, info = config.options, executor.info
+    policy = config.policy.over(info.defaults)
     tokenizer = load_tokenizer(folder, info.vocab_size)
     compile_guide = _guide_compiler(folder, info) if folder else None
     engine = GuidedEngine(

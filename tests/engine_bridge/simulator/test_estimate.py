@@ -79,7 +79,8 @@ def test_a_model_goes_with_a_gpu_and_with_no_other_cost_model(tmp_path, monkeypa
 
 def test_a_run_takes_each_arms_model_with_its_own_layout(tmp_path, config):
     arms = {name: {"engine": {"model": config(name)}} for name in estimates.HELD_OUT}
-    result = run(tmp_path, recipe(closed(512, 80, 1), arms=arms), simulate="h100")
+    as_measured = recipe(closed(512, 80, 1), arms=arms, policy={"overlap": False})
+    result = run(tmp_path, as_measured, simulate="h100")
     assert result.simulated and result.device == "h100 (estimate, ±20%)"
     assert sum(note.startswith("an estimate for") for note in result.notes) == 2
     for name, measured in zip(arms, (157, 258), strict=True):

@@ -110,7 +110,11 @@ REFUSED = {
     "seats": (24, {"max_seats": 10**6}, r"the most that fit is \d+"),
     "context": (80, {"max_model_len": 131_073}, "beyond this model's context of 131072"),
     "a chunk beyond any machine": (80, {"max_chunk": 10**18}, "largest that fits is"),
-    "a chunk above its ceiling": (80, {"max_chunk": 512}, "chunk 1024 is above --max-chunk 512"),
+    "a chunk above its ceiling": (
+        80,
+        {"max_chunk": 512, "policy": {"chunk": 1024}},
+        "chunk 1024 is above --max-chunk 512",
+    ),
 }
 
 
@@ -130,4 +134,4 @@ def test_a_recurrent_model_gets_pages_about_as_large_as_its_state():
 def test_kv_tokens_adds_a_state_for_each_seat():
     made = plan(80, replace(HYBRID, max_positions=4096), kv_tokens=4096)
     kinds = [group.kind for group in made.layout.groups]
-    assert made.blocks == 8 * kinds.count("full") + 16 * kinds.count("recurrent")
+    assert made.blocks == 8 * kinds.count("full") + 256 * kinds.count("recurrent")
