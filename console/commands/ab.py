@@ -34,6 +34,7 @@ from recipes.runner.progress import ProgressReporter
 from recipes.runner.run import run_recipe
 from recipes.runner.testbed import RunConfig
 from recipes.schema import Recipe, load_recipe
+from recipes.schema.loading import default_load
 from storage.history import History
 
 _WHILE_BUSY = (
@@ -50,7 +51,10 @@ def _option(text: str, default: str | None = None, metavar: str | None = None) -
 def command(
     flags: dict[str, Any],
     change: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", show_default=False)],
-    recipe: Annotated[str | None, _option("Whose cells and criteria to use.", "everyday")] = None,
+    recipe: Annotated[
+        str | None,
+        _option("Whose cells and criteria to use.", "everyday or everyday-gpu, as suits"),
+    ] = None,
     live: Annotated[
         bool, typer.Option("--live", help="Take turns with the current policy on live traffic.")
     ] = False,
@@ -87,7 +91,8 @@ def command(
         _refuse(of_recipe, "does not apply with --replay")
         job = partial(run_replay, replay, changed, decide_by=deciding(decide_by))
     else:
-        chosen = overridden(load_recipe(recipe or "everyday").against(changed), repeats, decide_by)
+        load = load_recipe(recipe) if recipe else default_load("everyday")
+        chosen = overridden(load.against(changed), repeats, decide_by)
         if not url and flags.keys() <= set(KEYS) and engine_answers(settings):
             url = settings.url
             note(f"Using the engine at {url}")

@@ -6,8 +6,8 @@ import typer
 
 from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
 from console.commands.common.running import (
+    WORKLOAD_HELP,
     ProgressJsonFlag,
-    WorkloadArgument,
     policy_flags,
     run_and_report,
     run_config,
@@ -30,7 +30,14 @@ from recipes.tuning.tuner import (
 @with_run_flags
 def command(
     flags: dict[str, Any],
-    workload: WorkloadArgument,
+    workload: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[TRACE|RECIPE|RANGE]",
+            help=WORKLOAD_HELP,
+            show_default="mixed or mixed-gpu, as suits",
+        ),
+    ] = None,
     goal: Annotated[
         str | None,
         typer.Option(help=f'Such as "{DEFAULT_GOAL}".', show_default="the cells' slo, or that"),

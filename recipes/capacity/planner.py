@@ -45,11 +45,12 @@ def plan_capacity(
     options: CapacityOptions,
     progress: ProgressReporter | None = None,
 ) -> CapacityPlan:
-    cells = _eligible(traffic, options.cell)
-    goal = Goal(RATE, options.limits or goal_of_cells(cells).limits)
-    traffic = traffic.with_cells([with_slo(cell, goal) for cell in cells])
+    traffic = traffic.with_cells(_eligible(traffic, options.cell))
     progress = progress or ProgressReporter()
     with TunedEngine(traffic, history, config, options.policy, progress) as engine:
+        traffic = engine.suited(traffic)
+        goal = Goal(RATE, options.limits or goal_of_cells(traffic.cells).limits)
+        traffic = traffic.with_cells([with_slo(cell, goal) for cell in traffic.cells])
         study = Study(traffic, goal, engine, history)
     study.predictor = study.predictor.with_replicas(1)
     traffic = traffic.with_cells([_busiest(study, traffic.cells)])

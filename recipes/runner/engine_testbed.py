@@ -18,8 +18,8 @@ from engine_bridge.protocol.policy import Policy, spell_assignments
 from engine_bridge.protocol.status import Status
 from recipes.analysis.observation import Observation
 from recipes.runner.progress import ProgressReporter
-from recipes.runner.testbed import IDLE_WAIT_S, Changes, Identity, OnSwitch
-from recipes.runner.traits import changed_traits, engine_traits
+from recipes.runner.testbed import IDLE_WAIT_S, Changes, Identity, OnSwitch, Room
+from recipes.runner.traits import changed_traits, engine_traits, replica_pool_tokens
 from recipes.targets.dialect import USUAL_OPTIONS, Dialect, Option
 from recipes.targets.http import run_over_http
 from recipes.workloads.calls import OnFraction
@@ -82,6 +82,13 @@ class EngineTestbed:
             simulated=status.simulated,
             url=client.url,
             max_model_len=status.max_model_len,
+            room=Room(
+                max_chunk=status.ceilings["max_chunk"],
+                max_seats=status.ceilings["max_seats"],
+                pool_tokens=replica_pool_tokens(status),
+                replicas=len(status.replicas),
+                fixed_keys=status.capabilities.fixed_keys,
+            ),
             policy=status.policy,
             versions=status.versions,
             traits=engine_traits(status),

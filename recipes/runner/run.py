@@ -20,6 +20,7 @@ from recipes.runner.loads import Loads, with_runs_pinned
 from recipes.runner.progress import Cancelled, ProgressReporter
 from recipes.runner.resuming import check_unchanged
 from recipes.runner.storing import TrialRecord, finish_run, store_trial
+from recipes.runner.suiting import suited
 from recipes.runner.testbed import Identity, RunConfig, Testbed
 from recipes.runner.testbeds import Testbeds, with_recipes_terms
 from recipes.runner.traits import Traits
@@ -172,6 +173,10 @@ class _Run:
 
     def _prepare(self, baseline: RunResult | None) -> None:
         """Check every policy and read every file, so that a mistake shows before any trial."""
+        if self._recipe.depends_on_engine:
+            first = self._testbed(self._recipe.baseline_arm)
+            self._recipe, notes = suited(self._recipe, first, self._progress)
+            self._note(notes)
         recipe, context = self._recipe, self._context
         identities: list[Identity] = []
         for arm in reversed(recipe.arms):  # so that the first arm's engine is the one left running

@@ -10,6 +10,8 @@ from recipes.results.runs import CURRENT_ARM, RunResult, Trial
 from recipes.results.tuning import Limit
 from recipes.runner.early_stop import WatchedLoad
 from recipes.runner.loads import Loads
+from recipes.runner.progress import ProgressReporter
+from recipes.runner.suiting import suited
 from recipes.runner.trials import PlannedTrial, trial_order
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import Cell, Recipe
@@ -44,6 +46,8 @@ class Simulation:
 
     def run(self, recipe: Recipe, found: Policy | None = None) -> RunResult:
         """Run every trial, on this simulation's engine options and not the recipe's."""
+        if recipe.depends_on_engine:
+            recipe, _ = suited(recipe, self._testbed, ProgressReporter())
         repeats = recipe.repeats_for(self._testbed.identity.deterministic)
         found = found or Policy.parse(self._testbed.identity.policy or {})
         trials = [

@@ -1,6 +1,6 @@
 """A testbed is a place where trials run: a simulator, an engine or another kind of server."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -35,6 +35,17 @@ class RunConfig:
     admin_key: str | None = field(default=None, repr=False)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Room:
+    """What an engine has room for. The sizes are one replica's."""
+
+    max_chunk: int
+    max_seats: int
+    pool_tokens: int
+    replicas: int
+    fixed_keys: Collection[str] = ()
+
+
 @dataclass(kw_only=True)
 class Identity:
     """What a testbed knows of its server."""
@@ -45,6 +56,7 @@ class Identity:
     deterministic: bool = False
     url: str | None = None
     max_model_len: int | None = None
+    room: Room | None = None  # other servers do not say
     policy: dict[str, Any] | None = None  # before the run; other servers have only a part
     versions: dict[str, str] = field(default_factory=dict)
     traits: Traits = field(default_factory=dict)

@@ -51,6 +51,9 @@ class Testbeds(ExitStack):
                 raise BadInput(f"{min(flags)} does not apply: every arm names a running server")
             if config.url:
                 self.notes.append("every arm names its own url, so no other engine was used")
+        if recipe.fit_to_engine:  # so the engine starts as it would serve, but for the arms
+            cells = [cell.model_copy(update={"policy": {}}) for cell in recipe.cells]
+            recipe = recipe.model_copy(update={"policy": {}, "cells": cells})
         self._recipe = recipe
         self._config = config
         self._cost = cost

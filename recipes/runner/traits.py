@@ -1,5 +1,6 @@
 """What makes a server the one that a run began on. Trials from two must never be compared."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from engine_bridge.protocol.options import EngineOptions
@@ -26,6 +27,16 @@ def engine_traits(status: Status) -> Traits:
         "replicas": len(status.replicas),
         _POOL: status.kv_total_blocks * status.kv_block_tokens,
     }
+
+
+def pool_tokens(blocks: int, block_tokens: int, group_kinds: Iterable[str]) -> int:
+    """The tokens of context that a pool holds: each takes room in every full-attention group."""
+    return blocks // max(1, sum(kind == "full" for kind in group_kinds)) * block_tokens
+
+
+def replica_pool_tokens(status: Status) -> int:
+    blocks = status.kv_total_blocks // max(1, len(status.replicas))
+    return pool_tokens(blocks, status.kv_block_tokens, (group.kind for group in status.kv_groups))
 
 
 def changed_traits(then: Traits, now: Traits) -> str:

@@ -13,7 +13,8 @@ from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.executor import SimulatedExecutor
 from engine_bridge.support.clocks import VirtualClock
 from recipes.analysis.observation import Observation
-from recipes.runner.testbed import Changes, Identity
+from recipes.runner.testbed import Changes, Identity, Room
+from recipes.runner.traits import pool_tokens
 from recipes.targets.virtual import VirtualReplica, VirtualTarget
 from recipes.workloads.calls import OnFraction
 from recipes.workloads.load import Load
@@ -30,12 +31,19 @@ class VirtualTestbed:
         self._options = options
         self._checked: set[Policy] = set()
         info = SimulatedExecutor(cost, options, found, VirtualClock()).info
+        kinds = [group.kind for group in info.layout.groups]
         self.identity = Identity(
             model=options.served_model_name or info.model,
             device=info.device,
             simulated=True,
             deterministic=not cost.noise,
             max_model_len=info.max_model_len,
+            room=Room(
+                max_chunk=info.max_chunk,
+                max_seats=info.max_seats,
+                pool_tokens=pool_tokens(info.blocks, info.layout.page_tokens, kinds),
+                replicas=options.replicas,
+            ),
             policy=found.over(info.defaults).model_dump(),
             notes=list(info.notices),
         )

@@ -32,6 +32,7 @@ MAX_CELLS = 1000
 
 _SHORT_KEYS = {"max_num_seqs": "seats", "max_tokens": "max_tokens"}
 
+EngineKind = Literal["cpu", "gpu"]
 ArrivalProcess = Annotated[Literal["poisson", "uniform"], Word]
 
 
@@ -75,6 +76,8 @@ class BaseCell(Strict):
     priority_share: Number = Field(1.0, gt=0, le=1)
     """The share of the conversations that carry `priority`."""
     expect: Annotated[Literal["valid", "invalid"], Word] = "valid"
+    only_on: Annotated[EngineKind, Word] | None = None
+    """Leave the cell out on an engine of the other kind."""
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:

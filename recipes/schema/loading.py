@@ -34,6 +34,17 @@ def load_recipe(name: str | Path) -> Recipe:
     return _read(recipe_path(name))
 
 
+def default_load(name: str) -> Recipe:
+    """A bundled recipe and its `-gpu` twin as one, of which a run keeps what suits its engine."""
+    on_cpu, on_gpu = (_read(BUNDLED / f"{each}.toml") for each in (name, f"{name}-gpu"))
+    cells = [
+        cell.model_copy(update={"only_on": kind})
+        for kind, recipe in (("cpu", on_cpu), ("gpu", on_gpu))
+        for cell in recipe.cells
+    ]
+    return on_cpu.model_copy(update={"description": "", "cells": cells, "fit_to_engine": True})
+
+
 def _read(path: Path) -> Recipe:
     recipe = Recipe.parse(read_toml(path), str(path))
     # Only a file must have all that its tables name: `run --cell` and `ab` take parts of a recipe.

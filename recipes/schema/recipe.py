@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
@@ -13,7 +13,7 @@ from engine_bridge.protocol.validation import Integer, Number, Strict
 from engine_bridge.simulator.cost import CostModel
 from recipes.results.metrics import METRICS
 from recipes.results.runs import CURRENT_ARM, name_matches
-from recipes.schema.cells import BaseCell, Cell, parse_cells
+from recipes.schema.cells import BaseCell, Cell, EngineKind, parse_cells
 from recipes.schema.published import PublishedTable
 from recipes.schema.values import CostTerms, EngineFlags, PolicyChange, Word, table
 
@@ -121,6 +121,8 @@ class Recipe(Strict):
     repeats: Integer | None = Field(None, ge=1, le=10_000)
     seed: Integer = Field(0, ge=0, lt=2**63)
     warmup: bool = True
+    fit_to_engine: bool = False
+    """Cut lengths and sizes that the engine has no room for, where they would be refused."""
     policy: PolicyChange = {}
     engine: EngineFlags = {}
     cost: CostTerms = {}
@@ -152,9 +154,12 @@ class Recipe(Strict):
                 raise ValueError(str(error)) from None
             if len(cells) > MAX_RECIPE_CELLS:
                 raise ValueError(f"there are more than a recipe's limit of {MAX_RECIPE_CELLS:,}")
-        for name, uses in Counter(cell.name for cell in cells).items():
-            if uses > 1:
-                raise ValueError(f"{uses} cells are named {name!r}; give each a name of its own")
+        for kind in get_args(EngineKind):
+            for name, uses in Counter(c.name for c in cells if c.only_on in (None, kind)).items():
+                if uses > 1:
+                    raise ValueError(
+                        f"{uses} cells are named {name!r}; give each a name of its own"
+                    )
         return cells
 
     @model_validator(mode="after")
@@ -181,6 +186,10 @@ class Recipe(Strict):
     def baseline_arm(self) -> str:
         return next(iter(self.arms))
 
+    @property
+    def depends_on_engine(self) -> bool:
+        return self.fit_to_engine or any(cell.only_on for cell in self.cells)
+
     def repeats_for(self, deterministic: bool) -> int:
         """The recipe's repeats. By default, one is enough if nothing varies or is compared."""
         compares = len(self.arms) > 1 or self.criteria
@@ -205,7 +214,10 @@ class Recipe(Strict):
         for pattern in patterns:
             if not any(name_matches(cell.name, [pattern]) for cell in self.cells):
                 raise BadInput(unknown("cell", pattern, [cell.name for cell in self.cells]))
-        cells = [cell for cell in self.cells if name_matches(cell.name, patterns)]
+        return self.with_cells([cell for cell in self.cells if name_matches(cell.name, patterns)])
+
+    def with_cells(self, cells: list[Cell]) -> "Recipe":
+        """These cells in place of its own, with the criteria that judge them."""
         criteria = [
             rule.model_copy(update={"cells": left})
             for rule in self.criteria

@@ -15,6 +15,7 @@ from engine_bridge.support.arithmetic import ceil_div
 from engine_bridge.support.display import percent
 from engine_bridge.telemetry.percentiles import percentile
 from recipes.results.tuning import Calibration
+from recipes.runner.traits import replica_pool_tokens
 from recipes.stored import StoredRun
 from recipes.tuning.fitting import FITTED, StepSamples, fit_acceptance, fit_steps
 from storage.db.records import Range
@@ -150,9 +151,7 @@ def _sizes(run: StoredRun) -> dict[str, int]:
 
 def engine_sizes(status: Status) -> dict[str, int]:
     """One replica's context and pool. The simulator's pool has one cache group."""
-    growing = max(1, sum(group.kind == "full" for group in status.kv_groups))
-    blocks = status.kv_total_blocks // max(1, len(status.replicas)) // growing
     return {
-        "kv_tokens": max(_SIMULATED_PAGE_TOKENS, blocks * status.kv_block_tokens),
+        "kv_tokens": max(_SIMULATED_PAGE_TOKENS, replica_pool_tokens(status)),
         "max_model_len": status.max_model_len,
     }

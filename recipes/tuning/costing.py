@@ -1,16 +1,14 @@
 """Where a tuning's cost model comes from."""
 
 from contextlib import suppress
-from typing import Any
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.status import Status
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.estimate import simulated_cost
 from recipes.results.tuning import Calibration
 from recipes.runner.loads import Loads
 from recipes.runner.progress import Stage
-from recipes.schema import Recipe, load_recipe
+from recipes.schema import load_recipe
 from recipes.schema.loading import BUNDLED
 from recipes.stored import StoredRun
 from recipes.tuning.calibration import calibrate, engine_sizes
@@ -22,7 +20,6 @@ _CALIBRATION = Stage(0.0, 0.2, "Calibrating")
 
 # Without these, a change of chunk or seats cannot be predicted at all.
 VITAL_TERMS = {"decode_ms", "prefill_base_ms", "prefill_token_ms"}
-_CALIBRATION_CONTEXT = 1600  # tokens that the bundled recipe needs
 
 
 def cost_model(
@@ -44,7 +41,7 @@ def cost_model(
         for cell in traffic.cells:  # a mistake in one should not wait for the calibration
             Loads(engine.status.max_model_len, history).of(cell, traffic.recipe.seed)
         if not given and (fit is None or fit.unidentified.keys() & VITAL_TERMS):
-            made = engine.run(_calibration_recipe(engine.status), _CALIBRATION)
+            made = engine.run(load_recipe(BUNDLED / "calibration.toml"), _CALIBRATION)
             fit = calibrate(StoredRun(history, made.run_id or 0))
     values = fit.cost if fit else given.model_dump(exclude_unset=True) if given else {}
     return CostModel.parse(values | (engine_sizes(engine.status) if engine.status else {})), fit
@@ -76,24 +73,3 @@ def _own_fit(traffic: Traffic, engine: TunedEngine) -> Calibration | None:
         with suppress(BadInput):  # it has too few steps
             return calibrate(run)
     return None
-
-
-def _calibration_recipe(status: Status) -> Recipe:
-    """The bundled recipe, scaled to fit an engine with a short context or low ceilings."""
-    scale = min(1.0, min(engine_sizes(status).values()) / _CALIBRATION_CONTEXT)
-    most = {"chunk": status.ceilings["max_chunk"], "max_num_seqs": status.ceilings["max_seats"]}
-
-    def scaled(length: Any) -> Any:
-        if isinstance(length, dict):
-            return {level: scaled(each) for level, each in length.items()}
-        return max(1, int(length * scale))
-
-    recipe = load_recipe(BUNDLED / "calibration.toml").dump()
-    if "overlap" not in status.capabilities.fixed_keys:
-        recipe["policy"]["overlap"] = False
-    for table in (recipe, *recipe["cells"]):
-        table["policy"] |= {k: min(v, most[k]) for k, v in table["policy"].items() if k in most}
-        table |= {
-            k: scaled(v) for k, v in table.items() if k.endswith(("prompt_tokens", "output_tokens"))
-        }
-    return Recipe.parse(recipe)

@@ -18,7 +18,9 @@ from engine_bridge.sizing.budget import DEFAULT_MAX_CHUNK, DEFAULT_MAX_SEATS
 from recipes.results.runs import RunResult
 from recipes.runner.progress import ProgressReporter, Stage
 from recipes.runner.run import run_recipe
+from recipes.runner.suiting import suited
 from recipes.runner.testbed import RunConfig
+from recipes.runner.testbeds import Testbeds
 from recipes.schema import Recipe
 from recipes.tuning.traffic import Traffic
 from storage.history import History
@@ -107,6 +109,18 @@ class TunedEngine(ExitStack):
                 self.status = _status(self._live)
                 self.found = Policy.parse(self.status.policy)  # with the device's defaults
         return self._live
+
+    def suited(self, traffic: Traffic, stand_in: CostModel | None = None) -> Traffic:
+        """The traffic as this engine is to get it. With a `stand_in`, no engine is started."""
+        if not (recipe := traffic.recipe).depends_on_engine:
+            return traffic
+        if stand_in and not (self.url or self._live or self.simulate):
+            config = RunConfig(simulate="its costs", cost=stand_in, policy=self.found)
+        else:
+            config = self.start()
+        with Testbeds(recipe, config, config.cost, self.progress, lambda *_: None) as testbeds:
+            recipe, notes = suited(recipe, testbeds.of(recipe.baseline_arm), self.progress)
+        return replace(traffic, recipe=recipe, notes=[*notes, *traffic.notes])
 
     def run(self, recipe: Recipe, stage: Stage) -> RunResult:
         config = self.start()

@@ -19,7 +19,7 @@ from recipes.schema import (
     TraceCell,
     load_recipe,
 )
-from recipes.schema.loading import recipe_path
+from recipes.schema.loading import default_load, recipe_path
 from recipes.stored import StoredRun
 from storage.history import History
 
@@ -50,8 +50,13 @@ class Traffic:
         return self.with_cells([cell.model_copy(update={"count": n} | since) for cell, n in pairs])
 
 
-def load_traffic(source: str, history: History) -> Traffic:
-    """`source` is a run or a range of one, a trace file, or a recipe's file or bundled name."""
+def load_traffic(source: str | None, history: History) -> Traffic:
+    """`source` is a run or a range of one, a trace file, or a recipe's file or bundled name.
+
+    With none, it is the bundled load that suits the engine.
+    """
+    if source is None:
+        return _of_recipe(default_load("mixed"))
     if re.match(r"(\d+|last)(@|$)", source, re.IGNORECASE) and not Path(source).is_file():
         run = StoredRun(history, source)
         if not run.has_trials:

@@ -63,10 +63,11 @@ def tune(
     progress: ProgressReporter | None = None,
 ) -> Tuning:
     """A cancelled tuning restores the engine's policy and raises Cancelled."""
-    goal = options.goal or goal_of_cells(traffic.cells)
-    traffic = traffic.with_cells([with_slo(cell, goal) for cell in traffic.cells])
     progress = progress or ProgressReporter()
     with TunedEngine(traffic, history, config, options.policy, progress) as engine:
+        traffic = engine.suited(traffic, None if options.prove else options.cost)
+        goal = options.goal or goal_of_cells(traffic.cells)
+        traffic = traffic.with_cells([with_slo(cell, goal) for cell in traffic.cells])
         study = Study(traffic, goal, engine, history, options.cost, options.prove)
         tuning = _Tuner(study, options).run(traffic)
     if tuning.run_id is not None:

@@ -29,6 +29,7 @@ from recipes.schema.recipe import deciding_metrics
 from storage.history import History
 
 KEYS = ("api_key", "admin_key")
+WORKLOAD_HELP = "A trace file, a recipe, a run's id, `last`, or RUN@FROM..TO."
 
 RepeatsFlag = Annotated[
     int | None, typer.Option(help="Trials of each arm on each cell.", show_default=False)
@@ -45,7 +46,7 @@ WorkloadArgument = Annotated[
     str,
     typer.Argument(
         metavar="TRACE|RECIPE|RANGE",
-        help="A trace file, a recipe, a run's id, `last`, or RUN@FROM..TO.",
+        help=WORKLOAD_HELP,
         show_default=False,
     ),
 ]
