@@ -2,13 +2,23 @@
 
 import json
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
 from benchmarks.gpu.models import CONFIGS
 from console.cli import main
 from engine_bridge.client.engine import EngineClient
+from engine_bridge.client.launch import LocalEngine
+from engine_bridge.native.replicas.cluster import join
+from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.launch import Cluster
+from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.simulator.estimate import simulated_cost
+from tests.engine_bridge.calls import Caller, free_port
 from tests.recipes.shortcuts import closed, recipe, run
 
 ON_GPU = Policy(chunk=8192, max_num_seqs=256, overlap=True, admission="estimate").model_dump()
@@ -66,3 +76,18 @@ def test_an_arm_that_names_nothing_has_them_whatever_the_others_name(model, tmp_
     chosen = recipe(closed(count=1), arms=arms, engine=engine, repeats=1)
     result = run(tmp_path, chosen, simulate=None if served else "h100")
     assert {t.arm: t.policy for t in result.trials} == {a: ON_GPU | c for a, c in arms.items()}
+
+
+def test_replicas_on_unlike_cards_all_run_the_smaller_ones(model):
+    first = Cluster(0, 2, 0, 1, "127.0.0.1", 1, free_port(), b"a-secret-for-this-test")
+    large, small = (EngineOptions(simulate=g, model=model, replicas=2) for g in ("h100", "rtx4090"))
+    modest = simulated_cost(small, Policy()).estimate.defaults
+    joining = ThreadPoolExecutor(1).submit(join, replace(first, rank=1), small, Policy())
+    with LocalEngine(large, Policy(), server=ServerOptions(port=0), cluster=first) as running:
+        engine = Caller(running.url)
+        assert engine.status().policy == modest.model_dump() != ON_GPU
+        engine.complete([[1] * 8000, [2] * 8000], max_tokens=1)
+        steps = engine.events(StepEvent)
+        for replica in (0, 1):
+            assert max(s.prefill_tokens for s in steps if s.replica == replica) == modest.chunk
+    joining.result().communicate()
