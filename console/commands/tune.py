@@ -33,7 +33,7 @@ def command(
     workload: Annotated[
         str | None,
         typer.Argument(
-            metavar="[TRACE|RECIPE|RANGE]",
+            metavar="TRACE|RECIPE|RANGE",
             help=WORKLOAD_HELP,
             show_default="mixed or mixed-gpu, as suits",
         ),

@@ -49,7 +49,7 @@ def suited(
 
 def _stated_kind(engine: Identity) -> tuple[EngineKind, str] | None:
     device = engine.device or ""
-    if device == "cpu":
+    if device == "cpu" and engine.traits.get("engine") != "vllm":  # its CPUs may be as fast
         return "cpu", "the engine runs on one"
     on_gpu = device.startswith("cuda") or is_gpu(device.partition(" ")[0])
     if on_gpu and engine.versions.get("kernels") != "reference":

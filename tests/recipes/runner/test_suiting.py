@@ -19,6 +19,7 @@ from recipes.stored import StoredRun
 from recipes.tuning.traffic import load_traffic
 from recipes.tuning.tuner import TuneOptions, tune
 from storage.history import History
+from tests.recipes.mock_server import mock_server
 from tests.recipes.shortcuts import COST, closed, recipe, run
 
 SLOW = {"base_ms": 8, "decode_ms": 1, "prefill_base_ms": 1, "prefill_token_ms": 0.6}
@@ -38,10 +39,11 @@ def on(chosen, cost=None, identity=None, **options):
         ({}, {}, "-gpu", "a GPU, as the engine took a lone prompt at 11,2"),
         (SLOW, {}, "", "a CPU, as the engine took a lone prompt at 1,6"),
         ({}, {"device": "cpu"}, "", "a CPU, as the engine runs on one"),
+        ({}, {"device": "cpu", "traits": {"engine": "vllm"}}, "-gpu", "took a lone prompt"),
         (SLOW, {"device": "cuda"}, "-gpu", "a GPU, as the engine runs on cuda"),
         (SLOW, {"device": "cuda:0", "versions": {"kernels": "reference"}}, "", "a CPU, as"),
     ],
-    ids=["fast costs", "slow costs", "a CPU", "a GPU", "a GPU's slow path"],
+    ids=["fast costs", "slow costs", "a CPU", "a fast vLLM", "a GPU", "a GPU's slow path"],
 )
 def test_the_default_load_goes_by_device_or_else_by_speed(name, cost, identity, twin, reason):
     chosen, [note] = on(default_load(name), cost, identity)
@@ -94,6 +96,19 @@ def test_a_running_engine_is_measured_and_left_as_it_was(tmp_path, start_engine,
     [trial] = result.trials
     [note] = [note for note in result.notes if "lone prompt" in note]
     assert ("for a GPU" in note) == (trial.cell == "large") and trial.policy["chunk"] == 64
+
+
+def test_another_server_that_cannot_be_measured_gets_the_light_load(tmp_path):
+    chosen = recipe(closed(name="small", only_on="cpu"), closed(name="large", only_on="gpu"))
+    with mock_server(lambda _: (503, "down"), status=lambda _: (503, "down")) as server:
+        result = run(tmp_path, chosen, url=server.url)
+    assert result.cells == ["small"] and any("not be measured" in note for note in result.notes)
+
+
+def test_another_server_that_states_no_context_gets_short_prompts(tmp_path):
+    with mock_server() as server:
+        run(tmp_path, recipe(closed(16_000, 1, 1), fit_to_engine=True), url=server.url)
+    assert 4000 < len(server.bodies()[-1]["prompt"]) < 4096
 
 
 def test_a_bare_tune_of_a_gpu_starts_from_its_defaults(tmp_path):
