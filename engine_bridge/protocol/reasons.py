@@ -7,7 +7,14 @@ class Reason(StrEnum):
     NO_PROMPT = "no_prompt"
     NO_SEAT = "no_seat"
     NO_MEMORY = "no_memory"
+    REMOTE_KV = "remote_kv"
+    NO_LORA_SLOT = "no_lora_slot"
+    GRAMMAR_COMPILING = "grammar_compiling"
+    PAUSED = "paused"
+    PREFILL_HELD = "prefill_held"
     NOT_ADMITTED = "not_admitted"
+    SMALLEST_UNIT = "smallest_unit"
+    UNIT_REPAID = "unit_repaid"
     NO_DECODE = "no_decode"
     UNPACED = "unpaced"
     CADENCE_OPEN = "cadence_open"
@@ -33,7 +40,14 @@ MEANINGS: dict[str, str] = {
     Reason.NO_PROMPT: "no prompt was waiting",
     Reason.NO_SEAT: "a prompt waited, but every seat was taken",
     Reason.NO_MEMORY: "a prompt waited, but the KV pool had no room for it",
-    Reason.NOT_ADMITTED: "vLLM left a prompt waiting beside a free seat, most often for memory",
+    Reason.REMOTE_KV: "a prompt waited for its KV cache from a connector",
+    Reason.NO_LORA_SLOT: "a prompt waited, but other adapters took all of vLLM's --max-loras",
+    Reason.GRAMMAR_COMPILING: "a prompt waited for its grammar to compile",
+    Reason.PAUSED: "a prompt waited, but vLLM was paused",
+    Reason.PREFILL_HELD: "vLLM's --enable-prefill-hold kept prompts out of the step",
+    Reason.NOT_ADMITTED: "vLLM left a prompt waiting beside a free seat, and showed no cause",
+    Reason.SMALLEST_UNIT: "the budget was raised to the smallest piece that vLLM would schedule",
+    Reason.UNIT_REPAID: "earlier steps had been raised above their budgets, so this one had none",
     Reason.NO_DECODE: "nothing was decoding, so prompts got the whole chunk",
     Reason.UNPACED: "no pacing rule is on, so prompts got the whole chunk",
     Reason.CADENCE_OPEN: "the step counter was a multiple of the interval",

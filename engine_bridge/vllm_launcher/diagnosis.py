@@ -1,4 +1,4 @@
-"""`stepdeck doctor --vllm`: whether that vLLM has the seams that the plug-in needs."""
+"""`stepdeck doctor --vllm`: whether the plug-in can record that vLLM, and which keys it obeys."""
 
 import subprocess
 from pathlib import Path
@@ -11,7 +11,8 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.sizing.diagnosis import InstallCheck
 from engine_bridge.vllm_launcher.command import environment, executable
-from engine_bridge.vllm_plugin import seams
+from engine_bridge.vllm_plugin import checkup
+from engine_bridge.vllm_plugin.stock import failure_notices
 
 _IMPORT_S = 300
 
@@ -23,16 +24,18 @@ def check_vllm(vllm: str) -> InstallCheck:
         return InstallCheck("vllm", "fail", str(error))
     if found.cannot_record:
         return InstallCheck("vllm", "fail", f"cannot be recorded: {found.cannot_record}")
-    if found.cannot_steer:
-        return InstallCheck("vllm", "warn", f"recording only: {found.cannot_steer}")
-    return InstallCheck("vllm", "ok", f"vLLM {found.version} has every seam, and is tested")
+    if found.why_unproven:
+        return InstallCheck("vllm", "warn", ". ".join(failure_notices(found.why_unproven)))
+    return InstallCheck(
+        "vllm", "ok", f"vLLM {found.version} can be recorded, and obeyed a trial of each policy key"
+    )
 
 
-def _report(vllm: Path) -> seams.SeamReport:
+def _report(vllm: Path) -> checkup.Checkup:
     with TemporaryDirectory(prefix="stepdeck-") as folder:
         try:
             done = subprocess.run(
-                [_interpreter(vllm), "-P", "-m", seams.__name__],
+                [_interpreter(vllm), "-P", "-m", checkup.__name__],
                 env=environment(Path(folder), Policy(), ServerOptions()),
                 capture_output=True,
                 encoding="utf-8",
@@ -44,7 +47,7 @@ def _report(vllm: Path) -> seams.SeamReport:
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2]
         raise BadInput(f"the plug-in (for Python 3.11 or later) fails beside {vllm}: {cause}")
-    return msgspec.json.decode(done.stdout.strip().rpartition("\n")[2], type=seams.SeamReport)
+    return msgspec.json.decode(done.stdout.strip().rpartition("\n")[2], type=checkup.Checkup)
 
 
 def _interpreter(vllm: Path) -> str:

@@ -9,6 +9,9 @@ MIDDLEWARE = "engine_bridge.vllm_plugin.middleware.VllmMiddleware"
 # Names a file that the launcher creates to have new requests refused, since vLLM's own shutdown
 # would also end the routes from which the last events are read.
 CLOSING_VARIABLE = "STEPDECK_VLLM_CLOSING"
+# Set to 1, it keeps vLLM from logging a line for each step under
+# --enable-logging-iteration-details, so that the flag only turns on its device timing.
+QUIET_VARIABLE = "STEPDECK_VLLM_QUIET_STEPS"
 REFUSAL = "stepdeck refuses to start: "  # in vLLM's log, before the cause
 ONE_API_SERVER = (
     "several API servers would each have a boot and a policy of their own; "

@@ -6,58 +6,70 @@ short by `long_prefill_token_threshold`. Both last for one call of `schedule`.
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
-from engine_bridge.vllm_plugin.requests import Tracked, TrackedRequests
+from engine_bridge.vllm_plugin.interface import Request, RequestQueue, Scheduler, tokens_per_decode
+from engine_bridge.vllm_plugin.observer import StepObserver
+from engine_bridge.vllm_plugin.requests import Tracked
 
 _RETRY_STEPS = 8  # vLLM may yet refuse a waiter that is let pass, and that step's tokens are lost
 
 
 class Ordering:
-    def __init__(self, scheduler: Any, requests: TrackedRequests) -> None:
+    """Without `may_reorder`, it only puts decodes before prompts, and vLLM's order stands."""
+
+    def __init__(self, scheduler: Scheduler, observer: StepObserver, *, may_reorder: bool) -> None:
+        self.may_reorder = may_reorder
         self._scheduler = scheduler
-        self._requests = requests
+        self._requests, self._pool = observer.requests, observer.pool
         self._options = options = scheduler.scheduler_config
         self._may_cut = not (
             options.long_prefill_token_threshold
             or getattr(options, "long_prefill_token_threshold_adaptive", False)
         )
-        drafts = scheduler.vllm_config.speculative_config
-        self._decode_tokens = 1 + (drafts.num_speculative_tokens if drafts else 0)
-        self._sitting_out: list[tuple[Any, int]] = []
+        self._decode_tokens = tokens_per_decode(scheduler.vllm_config)
+        self._stock_queue: RequestQueue | None = None  # while ours stands in its place
+        self._sitting_out: list[tuple[Request, int]] = []
         self._passer: Tracked | None = None  # the latest waiter that was let pass
         self._retry_at = 0
 
     def start(self, short_first: float) -> None:
-        """vLLM's priority queue is a heap, in which no request can be moved to the front."""
+        """Give vLLM a plain queue: in its priority heap no request can be moved to the front."""
+        self._requests.queue.rank_by(short_first)
+        if not self.may_reorder:
+            return
         from vllm.v1.core.sched.request_queue import SchedulingPolicy, create_request_queue
 
-        self._stock_queue = self._scheduler.waiting
         tally = getattr(self._scheduler, "queued_workload_tally", None)
         counted = {} if tally is None else {"tally": tally}
-        self._move_to(create_request_queue(SchedulingPolicy.FCFS, **counted))
-        self._requests.queue.rank_by(short_first)
+        plain = create_request_queue(SchedulingPolicy.FCFS, **counted)
+        self._stock_queue = self._scheduler.waiting
+        self._move_to(plain)
 
     def stop(self) -> None:
         self.release()
-        self._move_to(self._stock_queue)
+        if self._stock_queue is not None:
+            self._move_to(self._stock_queue)
 
-    def order(self, seats_left: int) -> list[Tracked]:
+    def order(self, free_slots: int) -> list[Tracked]:
         started = self._requests.prefilling.values()
-        return self._requests.queue.order(started, max(0, seats_left), self._may_try)
+        return self._requests.queue.order(started, max(0, free_slots), self._may_try)
 
     def arrange(self, order: list[Tracked], budget: int) -> int:
         """Have vLLM divide `budget` in that order. Returns the prompt tokens to allow it."""
         started = [each for each in order if each.prefill_end]
         waiters = [each.request for each in order if not each.prefill_end]
         self._put_last(started)
+        if not self.may_reorder:
+            return budget
         passing = order[: len(started)] != started
         if not passing and waiters == list(islice(self._scheduler.waiting, len(waiters))):
             return budget
         shares, rest = {}, budget
         for each in order:
             if rest > 0:
-                shares[each] = min(rest, self._requests.left_to_compute(each))
+                # vLLM pads a waiter's last token with drafts.
+                least = 1 if each.prefill_end else self._decode_tokens
+                shares[each] = min(rest, max(least, self._requests.left_to_compute(each)))
                 rest -= shares[each]
         starting = [each for each in shares if not each.prefill_end]
         self._put_first(starting)
@@ -76,23 +88,25 @@ class Ordering:
             request.next_decode_eligible_step = self._scheduler.current_step + 2
         return budget
 
-    def release(self) -> bool:
-        """vLLM has planned the step. Says whether a started prompt sat it out."""
+    def release(self) -> list[str]:
+        """Undo `arrange`, once vLLM has planned. Returns the requests that were to sit out."""
         if self._may_cut:
             self._options.long_prefill_token_threshold = 0
         sat_out, self._sitting_out = self._sitting_out, []
         for request, eligible_step in sat_out:
             request.next_decode_eligible_step = eligible_step
-        return bool(sat_out)
+        return [request.request_id for request, _ in sat_out]
 
     def _may_try(self, waiter: Tracked) -> bool:
-        """vLLM sets no blocks aside for the rest of a started prompt, so that is counted here."""
+        """Whether a waiter may pass started prompts. vLLM sets no blocks aside for the rest of
+        those, so they are counted here."""
         scheduler, requests = self._scheduler, self._requests
+        if not self.may_reorder:
+            return False
         if waiter is self._passer and scheduler.current_step < self._retry_at:
             return False
         needed = sum(map(requests.left_to_compute, (waiter, *requests.prefilling.values())))
-        free_blocks: int = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
-        return bool(needed <= free_blocks * scheduler.block_size)
+        return needed <= self._pool.free_blocks() * scheduler.block_size
 
     def _put_last(self, started: Sequence[Tracked]) -> None:
         """With the decodes first in `running`, what they leave of the budget goes to prompts."""
@@ -108,7 +122,7 @@ class Ordering:
                 queue.remove_request(request)
                 queue.prepend_request(request)
 
-    def _move_to(self, queue: Any) -> None:
+    def _move_to(self, queue: RequestQueue) -> None:
         requests = list(self._scheduler.waiting)
         self._scheduler.waiting.remove_requests(requests)
         for request in sorted(requests, key=lambda r: (not r.num_preemptions, r.arrival_time)):

@@ -3,9 +3,9 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.protocol.policy import Policy
@@ -14,6 +14,14 @@ from engine_bridge.protocol.status import Fairness, ReplicaStatus, StepInProgres
 from engine_bridge.scheduling.pacing.costs import Backlog, MeasuredCosts
 from engine_bridge.scheduling.pacing.pacer import Pacer
 from engine_bridge.scheduling.pacing.rule import Allowance
+from engine_bridge.vllm_plugin.interface import (
+    CoupledEngineCore,
+    IterationRecord,
+    Scheduler,
+    SchedulerOutput,
+    StepResults,
+)
+from engine_bridge.vllm_plugin.obedience import Disobeyed
 from engine_bridge.vllm_plugin.observer import Decision, StepObserver
 from engine_bridge.vllm_plugin.steering import Steering
 from engine_bridge.vllm_plugin.stock import describe, ranks_are_coupled
@@ -40,7 +48,7 @@ _NO_PROMPT, _NO_SEAT = Allowance(0, Reason.NO_PROMPT), Allowance(0, Reason.NO_SE
 def _contained(
     hook: Callable[Concatenate["Rank", P], T],
 ) -> Callable[Concatenate["Rank", P], T | None]:
-    """After a fault in a hook our picture of the requests cannot be trusted, so all hooks stop."""
+    """Keep a hook's exception from vLLM. All hooks then stop, as our state cannot be trusted."""
 
     @wraps(hook)
     def call(rank: "Rank", /, *arguments: P.args, **options: P.kwargs) -> T | None:
@@ -57,36 +65,44 @@ def _contained(
 
 
 class Rank:
-    def __init__(self, scheduler: Any, config: Any, cannot_steer: str | None) -> None:
+    def __init__(self, scheduler: Scheduler, why_unproven: Mapping[str, str]) -> None:
         self.broken = False
+        self.error: Exception | None = None  # behind the latest fall-back
         self._scheduler = scheduler
-        self._description = describe(scheduler, config, cannot_steer)
+        self._description = describe(scheduler, why_unproven)
+        self._disobeyed: dict[str, str] = {}  # policy keys, with what vLLM did
         self._policy = self._stock = self._description.stock_policy
         self._version = 0
         self._costs = MeasuredCosts()
         on_device = self._description.capabilities.step_time == "device"
         self._timer = StepTimer(self._costs, device_times=on_device)
-        pipelined = config.parallel_config.pipeline_parallel_size > 1
-        self._observer = StepObserver(scheduler, self._timer, pipelined=pipelined)
+        self._observer = StepObserver(scheduler, self._timer)
         self._requests = self._observer.requests
-        self._coupled = ranks_are_coupled(config)
-        self._core: Any = None
+        self._coupled = ranks_are_coupled(scheduler.vllm_config)
+        self._core: CoupledEngineCore | None = None
         self._origin = math.inf  # this machine's monotonic time when the boot's clock read zero
         self._steering: Steering | None = None  # None while the policy is vLLM's own
         self._steered_from = 0  # the first step that it planned
         self._prepared: tuple[Policy, Steering | None] = self._stock, None
         self._fault: str | None = None
-        self._stuck = self._updating = False
+        self._updating = False
         self._collected_at = 0.0
 
     def fall_back(self, what: str, error: Exception) -> None:
-        self._fault = f"Back on vLLM's own scheduling: {what} ({error!r})"
-        log.error("stepdeck: %s", self._fault, exc_info=error)
+        self.error = error
+        if isinstance(error, Disobeyed):
+            self._disobeyed |= dict.fromkeys(error.keys, str(error))
+            self._fault = f"Back on vLLM's own scheduling: {error}"
+            log.error("stepdeck: %s. Fixed from now on: %s", self._fault, ", ".join(error.keys))
+        else:
+            self._fault = f"Back on vLLM's own scheduling: {what} ({error!r})"
+            log.error("stepdeck: %s", self._fault, exc_info=error)
+        self._observer.obstacles.stop_listening()
         self._use(self._stock, None)
 
     @_contained
-    def added(self, request: Any) -> None:
-        self._observer.added(request, self._now(), look_up=self._policy.short_first > 0)
+    def added(self, vllm_id: str) -> None:
+        self._observer.added(vllm_id, self._now())
 
     @_contained
     def finished(self) -> None:
@@ -95,29 +111,33 @@ class Rank:
 
     @_contained
     def before_schedule(self) -> bool:
-        """True if a policy has set this step's budget."""
-        now, requests = self._now(), self._requests
-        seats_left = self._policy.max_num_seqs - len(requests.open) + len(requests.waiting)
+        """Steer the step that vLLM is about to plan. Says whether a policy is in force."""
+        now, requests, obstacles = self._now(), self._requests, self._observer.obstacles
+        free_slots = self._policy.max_num_seqs - requests.slots_taken()
+        if requests.session_turns:  # a session's next turn has its slot already
+            free_slots += sum(requests.open[name].turn > 1 for name in requests.waiting)
         contended, allowance = False, _NO_SEAT if requests.waiting else _NO_PROMPT
-        if self._steering:
-            self._steering.lift_budget()
-        if requests.prefilling or (requests.waiting and seats_left > 0):
-            contended = bool(requests.decoding)
+        obstacles.new_step()
+        if requests.prefilling or (requests.waiting and free_slots > 0):
+            obstacles.listen()
+            contended = requests.any_decode()
             reason = Reason.UNPACED if contended else Reason.NO_DECODE
             allowance = Allowance(self._stock.chunk, reason)
-            if self._steering and not self._stuck:
+            if self._steering:
+                counter = self._observer.steps
+                if self._coupled and self._core:
+                    counter = self._core.step_counter
                 try:
-                    counter = self._core.step_counter if self._coupled else self._observer.steps
-                    contended, allowance = self._steering.set_budget(now, counter, seats_left)
+                    contended, allowance = self._steering.set_budget(now, counter, free_slots)
                 except Exception as error:
                     self.fall_back("the pacing rule failed", error)
         self._decision = Decision(now, contended, allowance, self._version)
         return self._steering is not None
 
     @_contained
-    def after_schedule(self, output: Any, throttled: bool) -> None:
+    def after_schedule(self, output: SchedulerOutput, throttled: bool) -> None:
         observer, requests, decision = self._observer, self._requests, self._decision
-        sat_out = self._steering and self._steering.ordering.release()
+        observer.obstacles.stop_listening()
         if throttled and decision.contended and not self._steering:  # vLLM's own cadence
             ran = output.num_scheduled_tokens.keys() - requests.decoding.keys()
             given_way = Allowance(self._stock.chunk, Reason.QUEUE_NOT_DRAINING)
@@ -125,34 +145,34 @@ class Rank:
                 allowance=given_way if ran else Allowance(0, Reason.CADENCE_CLOSED)
             )
         step = observer.scheduled(output, decision, self._now())
-        # Some prompts cannot be cut, such as one image. If nothing could run, lift the budget.
-        self._stuck = bool(requests.open) and not (
-            step or observer.in_flight or requests.decoding or sat_out
-        )
-        if step and self._steering and (pacer := self._steering.pacer).rule:
-            pacer.planned(contended=step.contended, has_prefill=step.prefill_tokens > 0)
-            if step.prefill_budget or not step.contended:
-                spent = 0 < step.prefill_budget <= step.prefill_tokens
-                seat_free = step.running < self._policy.max_num_seqs
-                pacer.left_unstarted = spent and seat_free and step.waiting > 0
+        if self._steering:
+            try:
+                self._steering.planned(output, step)
+            except Exception as error:
+                self.fall_back("steering failed", error)
 
     @_contained
     def before_update(self) -> None:
         self._updating, self._collected_at = True, self._now()
 
     @_contained
-    def after_update(self, output: Any, model_output: Any, results: Any) -> None:
+    def after_update(
+        self, output: SchedulerOutput, results: StepResults, device_times: Iterable[IterationRecord]
+    ) -> None:
         self._updating = False
-        step = self._observer.updated(output, model_output, results, self._collected_at)
+        step = self._observer.updated(output, results, device_times, self._collected_at)
         if step and self._steering and step.step >= self._steered_from:
             try:
                 self._steering.pacer.observe(step, fit=False)
             except Exception as error:
                 self.fall_back("the pacing rule failed", error)
 
+    def switchable_keys(self) -> list[str]:
+        return [key for key in Policy.model_fields if key not in self._why_fixed()]
+
     def step_in_progress(self) -> StepInProgress | None:
-        """Called from another thread. Of several steps in flight the host cannot tell which one
-        holds it up, so this is the one with the most prompt tokens."""
+        """The step in flight with the most prompt tokens, since the host cannot tell which of
+        several holds it up. It is called from another thread."""
         steps = [each.event for each in self._observer.in_flight.copy()]
         if self.broken or not steps:
             return None
@@ -160,7 +180,7 @@ class Rank:
         step.started_at = max(steps[0].started_at, self._collected_at)
         return step.at(self._now())
 
-    def obey(self, command: RankCommand, core: Any) -> RankReply:
+    def obey(self, command: RankCommand, core: CoupledEngineCore | None) -> RankReply:
         match command:
             case Attach(replica, now):
                 # A message is only ever late, so the earliest origin is the truest.
@@ -170,7 +190,7 @@ class Rank:
             case Poll():
                 if self.broken or not (self._requests.open or self._observer.in_flight):
                     self._timer.flush()
-                return RankReport(self._timer.take(), self._status(), self._fault)
+                return RankReport(self._timer.take(), self._status(), self._fault, self._disobeyed)
             case Prepare(policy):
                 return self._prepare(policy)
             case Commit(version):
@@ -180,18 +200,31 @@ class Rank:
         return None
 
     def _now(self) -> float:
-        return time.monotonic() - (0.0 if self._core is None else self._origin)
+        return time.monotonic() - (0.0 if self._origin == math.inf else self._origin)
+
+    def _why_fixed(self) -> dict[str, str]:
+        return self._description.capabilities.why_fixed | self._disobeyed
 
     def _prepare(self, policy: Policy) -> Refusal | None:
         steering = None
         if policy.model_dump() != self._stock.model_dump():
             if self.broken:
                 return Refusal(str(self._fault))
+            why_fixed = self._why_fixed()
+            for key in policy.changes_from(self._stock).keys() & why_fixed.keys():
+                return Refusal(f"{key} is fixed: {why_fixed[key]}")
             try:
                 pacer = Pacer(policy, self._costs)
             except StepdeckError as error:
                 return Refusal(str(error))
-            steering = Steering(self._scheduler, self._requests, policy, self._stock, pacer)
+            steering = Steering(
+                self._scheduler,
+                self._observer,
+                policy,
+                self._stock,
+                pacer,
+                may_reorder="short_first" not in why_fixed,
+            )
         self._prepared = policy, steering
         return None
 
@@ -199,12 +232,15 @@ class Rank:
         if self._steering:
             self._steering.stop()
         self._policy, self._steering, self._steered_from = policy, steering, self._observer.steps
+        self._observer.looks_up_arrivals = policy.short_first > 0
         if steering:
             steering.start()
 
     def _status(self) -> ReplicaStatus:
-        requests, (used, total) = self._requests, self._observer.used_blocks()
-        running, waiting = self._scheduler.get_request_counts()
+        requests, pool = self._requests, self._observer.pool
+        running, waiting = (
+            self._scheduler.get_request_counts() if self.broken else requests.counts()
+        )
         in_flight = bool(self._observer.in_flight) and not self.broken
         status = ReplicaStatus(
             replica=requests.replica,
@@ -212,8 +248,8 @@ class Rank:
             idle=not (running or waiting or in_flight),
             running=running,
             waiting=waiting,
-            kv_used_blocks=used,
-            kv_total_blocks=total,
+            kv_used_blocks=pool.used_blocks(),
+            kv_total_blocks=pool.total_blocks,
             kv_groups=[],
             fairness=Fairness(),
         )

@@ -1,13 +1,13 @@
 """vLLM's requests from arrival to end, as the scheduler shows them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter, sub
-from typing import Any
+from operator import attrgetter, gt, sub
 
 from engine_bridge.protocol.events import Outcome, RequestEvent, RequestPhase
 from engine_bridge.scheduling.order import RankedQueue
 from engine_bridge.step.hashes import token_hash
+from engine_bridge.vllm_plugin.interface import Request, RequestOutput, Scheduler
 
 computed = attrgetter("num_computed_tokens")
 
@@ -22,9 +22,12 @@ _OUTCOMES: dict[str, Outcome] = {
 
 @dataclass(slots=True, eq=False)
 class Tracked:
-    """What vLLM does not keep about one of its requests."""
+    """What vLLM does not keep about one of its requests, or one turn of a session."""
 
-    request: Any
+    request: Request
+    name: str  # in events
+    prompt_tokens: int
+    max_tokens: int
     arrived_at: float  # at the scheduler; the API server gives the event its own, earlier time
     priority: int
     ticket: int = 0
@@ -35,51 +38,93 @@ class Tracked:
     reported: int = 0  # prompt tokens that step events have counted as cached or computed
     cached_tokens: int = 0
     has_first_token: bool = False
+    turn: int = 1
+    turn_output: list[int] | None = None  # of a session, whose request forgets it at the next turn
     last_token_at: float | None = None  # kept only under pipeline parallelism
 
     @property
+    def output(self) -> Sequence[int]:
+        return self.request.output_token_ids if self.turn_output is None else self.turn_output
+
+    @property
     def tokens_left(self) -> int:
-        return int(self.request.max_tokens - self.request.num_output_tokens)
+        return self.max_tokens - len(self.output)
 
     @property
     def prompt_left(self) -> int:
-        return int(self.prefill_end - self.request.num_computed_tokens)
+        return self.prefill_end - self.request.num_computed_tokens
 
     def report_up_to(self, position: int) -> int:
         """How many prompt tokens before `position` no step event has counted yet."""
-        fresh: int = max(0, min(position, self.request.num_prompt_tokens) - self.reported)
+        fresh = max(0, min(position, self.prompt_tokens) - self.reported)
         self.reported += fresh
         return fresh
 
 
 class TrackedRequests:
-    """Each open request is in `waiting`, `prefilling` or `decoding`, by vLLM's id for it."""
+    """Each open request is in `waiting`, `prefilling` or `decoding`, by vLLM's id for it.
 
-    def __init__(self, scheduler: Any) -> None:
+    Each turn of a streaming-input session is a request. Between turns a session is not open, though
+    it keeps its batch slot and vLLM counts it as waiting.
+    """
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self._cached_tokens = getattr(scheduler.kv_cache_manager, "get_num_cached_tokens", None)
         self.replica = 0
         self.queue = RankedQueue[Tracked]()  # those in `waiting`
         self.open: dict[str, Tracked] = {}  # in order of arrival
         self.waiting: dict[str, tuple[int, int]] = {}  # its prompt tokens, and its tokens left
         self.prefilling: dict[str, Tracked] = {}
-        self.decoding: dict[str, Any] = {}  # vLLM's own, which every step reads
+        self.decoding: dict[str, Request] = {}  # vLLM's own, which every step reads
         self.last_positions: dict[str, int] = {}  # of the same requests, by their max_tokens
         self.waiting_prompt_tokens = self.waiting_tokens_left = 0
+        self.session_turns: dict[str, int] = {}  # how many each session has begun
+        self._idle_sessions: set[str] = set()
+
+    def counts(self) -> tuple[int, int]:
+        """The running and the waiting requests."""
+        running, waiting = self._scheduler.get_request_counts()
+        return running, waiting - len(self._idle_sessions)
+
+    def slots_taken(self) -> int:
+        return len(self.open) - len(self.waiting) + len(self._idle_sessions)
+
+    def any_decode(self) -> bool:
+        """Whether a request has tokens to decode. A pooling request never has."""
+        return any(map(gt, self.last_positions.values(), map(computed, self.decoding.values())))
 
     def left_to_compute(self, tracked: Tracked) -> int:
         """Of its prompt. A waiter's is by the prefix hit that it would get now."""
         if tracked.prefill_end:
             return tracked.prompt_left
-        cached = self._cached_tokens(tracked.request) if self._cached_tokens else 0
-        return max(1, int(tracked.request.num_tokens - cached))
+        cached = tracked.request.num_computed_tokens  # of remote KV, or a session's earlier turns
+        if not cached and self._cached_tokens:
+            cached = self._cached_tokens(tracked.request)
+        return max(1, tracked.request.num_tokens - cached)
 
     def decodes_left(self) -> list[int]:
         """The tokens that each decode has still to be scheduled for."""
         return list(map(sub, self.last_positions.values(), map(computed, self.decoding.values())))
 
-    def arrive(self, request: Any, now: float, step: int, look_up: bool) -> RequestEvent:
-        """With `look_up`, the request is ranked by what the prefix cache lacks of it."""
-        tracked = self.open[request.request_id] = Tracked(request, now, request.priority)
+    def arrive(self, vllm_id: str, now: float, step: int, look_up: bool) -> RequestEvent | None:
+        """The arrival of a new request or turn, if vLLM has one under that id. With `look_up`, it
+        is ranked by what the prefix cache lacks of it."""
+        request = self._scheduler.requests.get(vllm_id)
+        if request is None or request.is_finished() or vllm_id in self.open:
+            return None
+        if request.status.name == "WAITING_FOR_STREAMING_REQ":
+            self._idle_sessions.add(vllm_id)
+            return None
+        tracked = self.open[vllm_id] = Tracked(
+            request, vllm_id, request.num_prompt_tokens, request.max_tokens, now, request.priority
+        )
+        if request.resumable:
+            self._idle_sessions.discard(vllm_id)
+            turn = self.session_turns[vllm_id] = self.session_turns.get(vllm_id, 0) + 1
+            tracked.turn, tracked.turn_output = turn, []
+            if turn > 1:
+                tracked.name = f"{vllm_id}-turn-{turn}"
         tracked.uncached = self.left_to_compute(tracked) if look_up else request.num_tokens
         self._queue(tracked)
         return self.event("arrival", tracked, tracked.arrived_at, step)
@@ -105,31 +150,49 @@ class TrackedRequests:
         self._queue(tracked)
 
     def end(self, finished: Iterable[str], now: float, step: int) -> list[RequestEvent]:
-        """`finished` may name requests that were ended here before."""
+        """The end events of `finished`, which may name requests that were ended here before."""
         events = []
         for name in finished:
-            if (tracked := self.open.get(name)) and (request := tracked.request).is_finished():
-                self._leave(name)
-                del self.open[name]
-                events.append(event := self.event("end", tracked, now, step))
-                event.outcome = _OUTCOMES.get(request.status.name, "failed")
-                event.output_hash = token_hash(list(request.output_token_ids))
-                if request.prompt_token_ids:
-                    event.prompt_hash = token_hash(request.prompt_token_ids)
+            if (tracked := self.open.get(name)) and tracked.request.is_finished():
+                outcome = _OUTCOMES.get(tracked.request.status.name, "failed")
+                events.append(self.close(tracked, outcome, now, step))
+            if name in self.session_turns and name not in self.open:
+                del self.session_turns[name]
+                self._idle_sessions.discard(name)
         return events
 
-    def event(self, phase: RequestPhase, tracked: Tracked, now: float, step: int) -> RequestEvent:
+    def add_to_turns(self, outputs: Iterable[RequestOutput]) -> list[tuple[Tracked, Outcome]]:
+        """Note a step's tokens for sessions. Returns the turns that ended while theirs go on."""
+        ended: list[tuple[Tracked, Outcome]] = []
+        for each in outputs if self.session_turns else ():
+            if (tracked := self.open.get(each.request_id)) and tracked.turn_output is not None:
+                tracked.turn_output += each.new_token_ids
+                if each.finish_reason is not None and not tracked.request.is_finished():
+                    at_limit = each.finish_reason.name == "LENGTH"
+                    ended.append((tracked, "length" if at_limit else "stop"))
+        return ended
+
+    def close(self, tracked: Tracked, outcome: Outcome, now: float, step: int) -> RequestEvent:
         request = tracked.request
+        self._leave(request.request_id)
+        del self.open[request.request_id]
+        event = self.event("end", tracked, now, step)
+        event.outcome, event.output_hash = outcome, token_hash(list(tracked.output))
+        if request.prompt_token_ids:
+            event.prompt_hash = token_hash(request.prompt_token_ids[: tracked.prompt_tokens])
+        return event
+
+    def event(self, phase: RequestPhase, tracked: Tracked, now: float, step: int) -> RequestEvent:
         return RequestEvent(
             time=now,
             phase=phase,
-            request_id=request.request_id,
+            request_id=tracked.name,
             replica=self.replica,
             step=step,
-            prompt_tokens=request.num_prompt_tokens,
-            output_tokens=request.num_output_tokens,
+            prompt_tokens=tracked.prompt_tokens,
+            output_tokens=len(tracked.output),
             cached_tokens=tracked.cached_tokens,
-            max_tokens=request.max_tokens,
+            max_tokens=tracked.max_tokens,
             priority=tracked.priority,
         )
 

@@ -2,13 +2,19 @@
 
 import copy
 import logging
+import os
+from collections.abc import Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vllm.v1.engine.core import EngineCore
 
-from engine_bridge.vllm_plugin import seams
+from engine_bridge.vllm_plugin import QUIET_VARIABLE, seams
+from engine_bridge.vllm_plugin.interface import Request, SchedulerOutput, StepResults, VllmConfig
+from engine_bridge.vllm_plugin.proof import unproven_keys
 from engine_bridge.vllm_plugin.rank import Rank
+from engine_bridge.vllm_plugin.stock import has_device_times
 from engine_bridge.vllm_plugin.watchdog import next_long_step
 from engine_bridge.vllm_plugin.wire import UTILITY, Refusal, Watch, as_text, read_command
 
@@ -21,13 +27,13 @@ else:
 
 
 class _Watched(_Stock):  # type: ignore[misc]
-    """Goes in front of a stock scheduler. No call to the rank raises."""
+    """The mixin in front of a stock scheduler. No call to the rank raises."""
 
-    stepdeck: Rank
+    stepdeck: "Rank | _NoRank"
 
-    def add_request(self, request: Any) -> None:
+    def add_request(self, request: Request) -> None:
         super().add_request(request)
-        self.stepdeck.added(request)
+        self.stepdeck.added(request.request_id)
 
     def finish_requests(self, *arguments: Any, **options: Any) -> Any:
         finished = super().finish_requests(*arguments, **options)
@@ -42,15 +48,18 @@ class _Watched(_Stock):  # type: ignore[misc]
         self.stepdeck.after_schedule(output, throttled=any((*arguments, *options.values())))
         return output
 
-    def update_from_output(self, output: Any, model_output: Any) -> Any:
+    def update_from_output(self, output: SchedulerOutput, model_output: Any) -> StepResults:
         self.stepdeck.before_update()
-        results = super().update_from_output(output, model_output)
-        self.stepdeck.after_update(output, model_output, results)
+        device_times = getattr(model_output, "iteration_records", ())
+        if device_times and _quiet():
+            model_output.iteration_records = []  # the API server would log each
+        results: StepResults = super().update_from_output(output, model_output)
+        self.stepdeck.after_update(output, results, device_times)
         return results
 
 
 class _NoRank:
-    """Stands in where the plug-in cannot work: every hook does nothing."""
+    """A rank whose hooks do nothing, for a vLLM in which the plug-in cannot work."""
 
     def __init__(self, problem: str) -> None:
         log.error("stepdeck records nothing, and vLLM schedules as it would alone: %s", problem)
@@ -69,25 +78,55 @@ class VllmScheduler:
     def __new__(cls, vllm_config: Any, **arguments: Any) -> Any:
         if getattr(vllm_config, "diffusion_config", None):
             raise ValueError("diffusion models have their own scheduler; drop --scheduler-cls")
-        unplugged = copy.copy(vllm_config.scheduler_config)
-        unplugged.scheduler_cls = None
-        stock = unplugged.get_scheduler_cls()
+        if _quiet() and not has_device_times(vllm_config, bool(arguments.get("collect_stats"))):
+            vllm_config.observability_config.enable_logging_iteration_details = False
+        arguments["vllm_config"] = vllm_config
+        stock = _stock_class(vllm_config)
         found = seams.check(seams.RECORDING)
         if found.cannot_record:
-            scheduler = stock(vllm_config=vllm_config, **arguments)
+            scheduler = stock(**arguments)
             scheduler.stepdeck = _NoRank(found.cannot_record)
             return scheduler
-        watched = type(stock.__name__, (_Watched, stock), {})
-        scheduler = watched(vllm_config=vllm_config, **arguments)
+        why_unproven = prove_steering(arguments)
+        scheduler = _watched(stock)(**arguments)
         try:
-            scheduler.stepdeck = Rank(scheduler, vllm_config, found.cannot_steer)
+            scheduler.stepdeck = Rank(scheduler, why_unproven)
         except Exception as error:
             scheduler.stepdeck = _NoRank(f"the plug-in could not start: {error!r}")
+        else:
+            switchable = ", ".join(scheduler.stepdeck.switchable_keys()) or "no policy key"
+            log.info("stepdeck has tried steering, and can switch %s", switchable)
         return scheduler
 
 
+def prove_steering(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """The policy keys that a scheduler with these arguments of vLLM's does not obey, and why."""
+    watched = _watched(_stock_class(arguments["vllm_config"]))
+    return unproven_keys(partial(_scratch_scheduler, watched), arguments)
+
+
+def _scratch_scheduler(watched: Any, **arguments: Any) -> Any:
+    scheduler = watched(**arguments)
+    scheduler.stepdeck = Rank(scheduler, {})
+    return scheduler
+
+
+def _stock_class(config: VllmConfig) -> Any:
+    unplugged: Any = copy.copy(config.scheduler_config)
+    unplugged.scheduler_cls = None
+    return unplugged.get_scheduler_cls()
+
+
+def _watched(stock: type) -> Any:
+    return type(stock.__name__, (_Watched, stock), {})
+
+
+def _quiet() -> bool:
+    return os.environ.get(QUIET_VARIABLE) == "1"
+
+
 def _answer(core: Any, text: str) -> str | Future[str]:
-    """vLLM finds a utility by its name on the engine core, and calls it between two steps."""
+    """The engine core's utility method, which vLLM finds by name and calls between two steps."""
     rank, command = core.scheduler.stepdeck, read_command(text)
     if isinstance(command, Watch):
         return next_long_step(rank.step_in_progress)

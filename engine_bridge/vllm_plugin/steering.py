@@ -5,30 +5,45 @@ first, a budget of their need plus an allowance gives the prompts just that allo
 """
 
 from functools import partial
-from typing import Any
+from itertools import dropwhile
 
+from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.pacing.pacer import Decodes, LazyPrompts, Pacer
 from engine_bridge.scheduling.pacing.rule import Allowance, Prompt
+from engine_bridge.vllm_plugin.interface import Request, Scheduler, SchedulerOutput
+from engine_bridge.vllm_plugin.obedience import BATCH_SLOTS, BUDGET, ORDER, Obedience
+from engine_bridge.vllm_plugin.observer import StepObserver
 from engine_bridge.vllm_plugin.ordering import Ordering
 from engine_bridge.vllm_plugin.requests import Tracked, TrackedRequests
+from engine_bridge.vllm_plugin.units import SmallestUnits
 
 _NEAR_END = 2  # tokens: a request with no more left may have its last one in flight
 
 
 class Steering:
-    """Made for one policy. It changes nothing until `start`, and `stop` undoes all."""
+    """Steers by one policy. It changes nothing until `start`, and `stop` undoes all."""
 
     def __init__(
-        self, scheduler: Any, requests: TrackedRequests, policy: Policy, stock: Policy, pacer: Pacer
+        self,
+        scheduler: Scheduler,
+        observer: StepObserver,
+        policy: Policy,
+        stock: Policy,
+        pacer: Pacer,
+        *,
+        may_reorder: bool,
     ) -> None:
         self.pacer = pacer
-        self.ordering = Ordering(scheduler, requests)
         self._scheduler = scheduler
-        self._requests = requests
+        self._requests, self._obstacles = observer.requests, observer.obstacles
         self._policy = policy
         self._stock = stock
+        self._ordering = Ordering(scheduler, observer, may_reorder=may_reorder)
+        self._units = SmallestUnits(scheduler, observer.requests)
+        self._obedience = Obedience()
+        self._budget: int | None = None  # of prompt tokens, in the step that is being planned
         self._is_done = getattr(scheduler, "_needs_no_more_steps", _last_token_in_flight)
         config = scheduler.vllm_config
         pipelined = config.parallel_config.pipeline_parallel_size > 1
@@ -36,29 +51,74 @@ class Steering:
 
     def start(self) -> None:
         self._scheduler.max_num_active_reqs = self._policy.max_num_seqs
-        self.ordering.start(self._policy.short_first)
+        self._ordering.start(self._policy.short_first)
 
     def stop(self) -> None:
         self._scheduler.max_num_active_reqs = self._stock.max_num_seqs
-        self.lift_budget()
-        self.ordering.stop()
-
-    def lift_budget(self) -> None:
         self._scheduler.max_num_scheduled_tokens = self._stock.chunk
+        self._ordering.stop()
 
-    def set_budget(self, now: float, step_counter: int, seats_left: int) -> tuple[bool, Allowance]:
-        """For a step in which a prompt could run. Says whether the step is contended."""
-        scheduler, requests = self._scheduler, self._requests
+    def set_budget(self, now: float, step_counter: int, free_slots: int) -> tuple[bool, Allowance]:
+        """Steer a step in which a prompt could run. Also says whether the step is contended."""
+        requests = self._requests
         need, decodes = self._decodes()
-        order = self.ordering.order(seats_left)
-        allowance = Allowance(self._policy.chunk, Reason.NO_DECODE)
+        order = self._ordering.order(free_slots)
+        # vLLM skips a blocked waiter, so the budget is sized for the first prompt that can run.
+        order = list(dropwhile(lambda each: self._obstacles.of(each.request), order)) or order
         if decodes.requests:
             prompts = LazyPrompts(order, partial(_as_prompt, requests))
             queued = len(requests.prefilling) + len(requests.waiting)
             allowance = self.pacer.allowance(now, step_counter, decodes, prompts, queued)
-        tokens = self.ordering.arrange(order, min(allowance.tokens, self._stock.chunk - need))
-        scheduler.max_num_scheduled_tokens = min(self._stock.chunk, need + tokens)
+        else:
+            allowance = Allowance(self._policy.chunk, Reason.NO_DECODE)
+            self._units.forgive_debt()
+        room = self._stock.chunk - need
+        allowance = self._units.grant(order[0], allowance, need, room)
+        self._budget = self._ordering.arrange(order, max(0, min(allowance.tokens, room)))
+        self._scheduler.max_num_scheduled_tokens = min(self._stock.chunk, need + self._budget)
         return decodes.requests > 0, allowance
+
+    def planned(self, output: SchedulerOutput, step: StepEvent | None) -> None:
+        """vLLM has planned a step, or with None nothing. Raises Disobeyed if it keeps on breaking
+        the policy."""
+        self._scheduler.max_num_scheduled_tokens = self._stock.chunk
+        budget, self._budget = self._budget, None
+        if sat_out := self._ordering.release():
+            ran = not output.num_scheduled_tokens.keys().isdisjoint(sat_out)
+            self._obedience.judge(ORDER, broken=ran, reached=True)
+        if budget is None:
+            self._units.forgive_debt()
+        else:
+            self._account_for_budget(budget, output, step)
+        if step is None:
+            return
+        slots = self._policy.max_num_seqs
+        admitted = step.prefill_reqs > 0 and bool(output.scheduled_new_reqs)
+        self._obedience.judge(
+            BATCH_SLOTS,
+            broken=admitted and step.running > slots,
+            reached=step.running == slots and step.waiting > 0,
+        )
+        if self.pacer.rule:
+            self.pacer.planned(contended=step.contended, has_prefill=step.prefill_tokens > 0)
+            if step.prefill_budget or not step.contended:
+                spent = 0 < step.prefill_budget <= step.prefill_tokens
+                self.pacer.left_unstarted = spent and step.running < slots and step.waiting > 0
+
+    def _account_for_budget(
+        self, budget: int, output: SchedulerOutput, step: StepEvent | None
+    ) -> None:
+        spent, front = step.prefill_tokens if step else 0, self._units.front
+        assert front is not None
+        held = bool(self._requests.decoding) and self._obstacles.prefill_is_held()
+        blocked = held or output.preempted_req_ids or self._obstacles.of(front.request)
+        # Where vLLM keeps its own order, the budget may rightly have gone to another prompt.
+        ran = front.request.request_id in output.num_scheduled_tokens or (
+            spent > 0 and not self._ordering.may_reorder
+        )
+        self._units.planned(spent, front_ran=ran, front_could_run=not blocked)
+        if not output.preempted_req_ids:  # a preempted decode leaves its tokens to the prompts
+            self._obedience.judge(BUDGET, broken=spent > budget, reached=spent == budget)
 
     def _decodes(self) -> tuple[int, Decodes]:
         """The tokens that vLLM will give the decodes in this step, by its own rules.
@@ -76,7 +136,7 @@ class Steering:
         need, drafts, context, lefts = 0, 0, 0, []
         for request, to_go in zip(requests.decoding.values(), left, strict=True):
             ahead, done = request.num_output_placeholders, request.num_computed_tokens
-            if to_go <= ahead and self._is_done(request):
+            if to_go <= ahead and (not ahead or self._is_done(request)):
                 continue
             context += done
             lefts.append(to_go)
@@ -86,12 +146,12 @@ class Steering:
         return need, Decodes(len(lefts), context, max(0, min(lefts, default=0)), drafts)
 
 
-def _last_token_in_flight(request: Any) -> bool:
+def _last_token_in_flight(request: Request) -> bool:
     ahead, limit = request.num_output_placeholders, request.num_prompt_tokens + request.max_tokens
-    return bool(ahead and request.num_computed_tokens + 2 - ahead >= limit)
+    return ahead > 0 and request.num_computed_tokens + 2 - ahead >= limit
 
 
 def _as_prompt(requests: TrackedRequests, tracked: Tracked) -> Prompt:
-    request, left = tracked.request, requests.left_to_compute(tracked)
+    left = requests.left_to_compute(tracked)
     uncached = tracked.uncached if tracked.prefill_end else left
-    return Prompt(request.request_id, tracked.arrived_at, request.num_tokens, uncached, left)
+    return Prompt(tracked.name, tracked.arrived_at, tracked.request.num_tokens, uncached, left)

@@ -1,11 +1,22 @@
-"""How vLLM was started, in stepdeck's words: its policy, its ceilings and what cannot change."""
+"""How vLLM was started, in stepdeck's terms: its policy, its ceilings and what cannot change."""
 
-from typing import Any
+from collections.abc import Mapping
 
-from engine_bridge.protocol.policy import PACING_OFF, Ceilings, Policy
+from engine_bridge.protocol.policy import Ceilings, Policy
 from engine_bridge.protocol.status import Capabilities
 from engine_bridge.scheduling.pacing.registry import decode_priorities
+from engine_bridge.vllm_plugin.interface import Scheduler, VllmConfig
 from engine_bridge.vllm_plugin.wire import RankDescription
+
+PACING_KEYS = (
+    "prefill_compute_share",
+    "prefill_schedule_interval",
+    "decode_priority",
+    "stretch",
+    "step_ms",
+)
+# The policy keys that the plug-in can switch. Any other key is fixed until it is listed here.
+SUPPORTED_KEYS = ("chunk", "max_num_seqs", "short_first", *PACING_KEYS)
 
 ALWAYS_FIXED = {
     "overlap": "vLLM sets it at start, by --async-scheduling or --no-async-scheduling",
@@ -14,14 +25,34 @@ ALWAYS_FIXED = {
 }
 
 
-def ranks_are_coupled(config: Any) -> bool:
-    """Data-parallel ranks of an expert model step together. vLLM makes each of the others a
-    data-parallel group of one."""
-    return bool(config.parallel_config.data_parallel_size > 1)
+def ranks_are_coupled(config: VllmConfig) -> bool:
+    """Whether data-parallel ranks step together, as those of an expert model do. vLLM makes each
+    independent rank a data-parallel group of one."""
+    return config.parallel_config.data_parallel_size > 1
 
 
-def describe(scheduler: Any, config: Any, cannot_steer: str | None) -> RankDescription:
-    options, fixed = config.scheduler_config, dict(ALWAYS_FIXED)
+def has_device_times(config: VllmConfig, collects_stats: bool) -> bool:
+    """Whether vLLM times each step on the GPU, in records that can be matched to our steps.
+
+    Its timer also numbers the idle steps of coupled ranks, which never reach the scheduler.
+    """
+    timed = getattr(config, "gpu_iteration_timing", False)
+    return bool(timed and collects_stats and not ranks_are_coupled(config))
+
+
+def failure_notices(why_failed: Mapping[str, str]) -> list[str]:
+    """A sentence for each cause for which supported keys cannot be switched."""
+    keys_by_cause: dict[str, list[str]] = {}
+    for key, cause in why_failed.items():
+        keys_by_cause.setdefault(cause, []).append(key)
+    if why_failed.keys() >= set(SUPPORTED_KEYS):
+        return [f"Recording only: {'; '.join(keys_by_cause)}"]
+    return [f"Cannot switch {', '.join(keys)}: {cause}" for cause, keys in keys_by_cause.items()]
+
+
+def describe(scheduler: Scheduler, why_unproven: Mapping[str, str]) -> RankDescription:
+    """`why_unproven` has the keys that failed the proof at start."""
+    config, options = scheduler.vllm_config, scheduler.scheduler_config
     policy = Policy(
         chunk=scheduler.max_num_scheduled_tokens,
         max_num_seqs=getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs),
@@ -30,14 +61,13 @@ def describe(scheduler: Any, config: Any, cannot_steer: str | None) -> RankDescr
         overlap=bool(options.async_scheduling),
         prefix_caching=bool(config.cache_config.enable_prefix_caching),
     )
-    if ranks_are_coupled(config):
-        fixed["prefill_compute_share"] = "these ranks step together, and do not share their timings"
-    if not options.enable_chunked_prefill:
-        fixed |= dict.fromkeys(["chunk", *PACING_OFF], "vLLM runs without chunked prefill")
-    if cannot_steer:
-        fixed = dict.fromkeys(Policy.model_fields, cannot_steer)
-    # vLLM's timer also counts coupled ranks' idle steps, which never reach the scheduler.
-    on_device = getattr(config, "gpu_iteration_timing", False) and not ranks_are_coupled(config)
+    why_fixed = {
+        key: ALWAYS_FIXED.get(key, "the plug-in for vLLM does not support it")
+        for key in Policy.model_fields
+        if key not in SUPPORTED_KEYS
+    }
+    why_fixed |= dict(why_unproven) | _fixed_by_flags(scheduler)
+    on_device = has_device_times(config, getattr(scheduler, "collect_stats", False))
     return RankDescription(
         stock_policy=policy,
         ceilings=Ceilings(
@@ -46,12 +76,27 @@ def describe(scheduler: Any, config: Any, cannot_steer: str | None) -> RankDescr
             decode_priorities=decode_priorities(),
         ),
         capabilities=Capabilities(
-            fixed_keys=list(fixed),
-            why_fixed=fixed,
+            fixed_keys=list(why_fixed),
+            why_fixed=why_fixed,
             stop_after=False,
             step_time="device" if on_device else "host",
             outside_cache=config.kv_transfer_config is not None,
         ),
         block_tokens=scheduler.block_size,
-        notices=[f"Recording only: {cannot_steer}"] if cannot_steer else [],
+        notices=failure_notices(why_unproven),
     )
+
+
+def _fixed_by_flags(scheduler: Scheduler) -> dict[str, str]:
+    config, options, fixed = scheduler.vllm_config, scheduler.scheduler_config, {}
+    if ranks_are_coupled(config):
+        fixed["prefill_compute_share"] = "these ranks step together, and do not share their timings"
+    if getattr(scheduler, "cache_aware_window", 0):
+        fixed["short_first"] = "vLLM orders its queue itself, by --cache-aware-admission-window"
+    if getattr(options, "enable_prefill_hold", False):
+        fixed |= dict.fromkeys(PACING_KEYS, "vLLM paces prompts itself, by --enable-prefill-hold")
+    if not options.enable_chunked_prefill:
+        fixed |= dict.fromkeys(["chunk", *PACING_KEYS], "vLLM runs without chunked prefill")
+    if config.model_config.runner_type == "pooling":
+        fixed |= dict.fromkeys(PACING_KEYS, "a pooling model has no decodes to protect")
+    return fixed

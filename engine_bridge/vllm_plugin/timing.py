@@ -9,11 +9,11 @@ steps, and neither goes into the cost fit. Device times replace the expectation 
 from collections import deque
 from collections.abc import Iterable
 from operator import mul
-from typing import Any
 
 from engine_bridge.protocol.events import Event, StepEvent
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.step.work import StepWork
+from engine_bridge.vllm_plugin.interface import IterationRecord
 
 EVENTS_KEPT = 100_000  # if no API server fetches them, the oldest go
 
@@ -45,7 +45,12 @@ class StepTimer:
         return events
 
     def collected(
-        self, step: StepEvent, now: float, records: Iterable[Any], *, more_in_flight: bool
+        self,
+        step: StepEvent,
+        now: float,
+        records: Iterable[IterationRecord],
+        *,
+        more_in_flight: bool,
     ) -> None:
         """`records` are vLLM's device timings, of this step or of earlier ones."""
         step.started_at, step.time = max(step.started_at, self._last_end), now

@@ -50,6 +50,7 @@ class RankReport(Struct, tag=True):
     events: list[Event]
     status: ReplicaStatus
     fault: str | None  # why the rank has gone back to stock scheduling
+    why_fixed: dict[str, str]  # the keys that vLLM was seen to disobey since the start
 
 
 class LongStep(Struct, tag=True):

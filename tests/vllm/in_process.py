@@ -10,7 +10,6 @@ import time
 
 os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "STAND_IN_MS": "0,0,0"}
 
-import vllm
 from vllm import EngineArgs, SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
@@ -21,13 +20,14 @@ from engine_bridge.vllm_plugin import SCHEDULER, seams, wire
 
 
 class Core:
-    def __init__(self, plugged, **flags):
+    def __init__(self, plugged, adjust=lambda config: None, **flags):
         config = EngineArgs(
             model=DEFAULT_MODEL,
             enforce_eager=True,
             scheduler_cls=SCHEDULER if plugged else None,
             **flags,
         ).create_engine_config()
+        adjust(config)
         self.core = EngineCore(config, Executor.get_class(config), True)
         self.scheduler, self.plans, self.tokens = self.core.scheduler, [], {}
         self.description = self.ask(wire.Attach(0, 0.0)) if plugged else None
@@ -41,18 +41,21 @@ class Core:
         assert self.ask(wire.Prepare(self.description.stock_policy.merged(change))) is None
         self.ask(wire.Commit(1))
 
-    def add(self, name, prompt, max_tokens, priority=0):
+    def add(self, name, prompt, max_tokens, priority=0, **fields):
+        plain = {
+            "mm_features": None,
+            "sampling_params": SamplingParams(max_tokens=max_tokens, ignore_eos=True),
+            "pooling_params": None,
+            "lora_request": None,
+        }
         request = EngineCoreRequest(
             request_id=name,
             prompt_token_ids=prompt,
-            mm_features=None,
-            sampling_params=SamplingParams(max_tokens=max_tokens, ignore_eos=True),
-            pooling_params=None,
             arrival_time=time.time(),
-            lora_request=None,
             cache_salt=None,
             data_parallel_rank=None,
             priority=priority,
+            **plain | fields,
         )
         self.core.add_request(*self.core.preprocess_add_request(request))
 
@@ -87,8 +90,7 @@ def play(core, midway=lambda core: None):
         return outcome | {"refusal": core.description.cause}
     if core.description:
         report = core.ask(wire.Poll())
-        outcome["fault"], outcome["notices"] = report.fault, core.description.notices
-        outcome["fixed_keys"] = core.description.capabilities.fixed_keys
+        outcome["fault"] = report.fault
         outcome["retractions"] = sum(getattr(event, "retracted", 0) for event in report.events)
         outcome["steps"] = sum(hasattr(event, "decode_reqs") for event in report.events)
     return outcome
@@ -165,8 +167,6 @@ def main():
     core = Core(True, **flags)
     core.switch(chunk=32, prefill_schedule_interval=4, short_first=3)
     found["broken"] = play(core, break_the_observer)
-    vllm.__version__ = "9.9.0"
-    found["untested"] = play(Core(True, **flags))
     seams.RECORDING["vllm.v1.request:Request"] += " renamed_since"
     found["seam gone"] = play(Core(True, **flags))
     print("\n" + json.dumps(found))

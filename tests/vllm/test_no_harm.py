@@ -1,25 +1,13 @@
 """Whatever becomes of the plug-in, vLLM schedules and serves as it would alone."""
 
-import json
-import os
-import subprocess
-
 import pytest
 
-from engine_bridge.protocol.policy import Policy
-from tests.vllm.environment import ROOT, STAND_IN, VLLM_ENV
+from tests.vllm.programs import run_in_vllm
 
 
 @pytest.fixture(scope="module")
 def played():
-    done = subprocess.run(
-        [VLLM_ENV / "bin" / "python", "-P", "-m", "tests.vllm.in_process"],
-        env=os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{STAND_IN}"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    return json.loads(done.stdout.strip().rpartition("\n")[2])
+    return run_in_vllm("tests.vllm.in_process")
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
@@ -40,13 +28,6 @@ def test_a_fault_of_ours_restores_stock_scheduling_and_loses_no_request(played):
 
 def test_a_core_is_not_idle_until_its_last_step_is_reported(played):
     assert played["abandoned step"] == [[False, 0], [True, 1]]
-
-
-def test_an_untested_version_only_records(played):
-    untested = played["untested"]
-    assert untested["plans"] == played["async stock"]["plans"] and untested["steps"]
-    assert untested["fixed_keys"] == list(Policy.model_fields)
-    assert "Recording only: vLLM 9.9.0 is untested" in untested["notices"][0]
 
 
 def test_a_version_that_lacks_a_seam_says_which(played):
