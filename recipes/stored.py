@@ -20,10 +20,11 @@ from recipes.results.runs import FORMAT_VERSION, RunResult, Trial
 from recipes.results.switchback import Switchback
 from recipes.results.tuning import Tuning
 from storage.db.records import Alert, Range, StoredTrial
+from storage.db.upgrades import MEASURED_UNBOOKED
 from storage.history import History
 from storage.inspect.alerts import alerts_of
 from storage.inspect.gaps import longest_gaps
-from storage.inspect.requests import request_rows
+from storage.inspect.requests import injected_events, request_rows
 from storage.inspect.steps import sampled_figures, timed_steps
 from storage.inspect.stretches import Part, Stretch, spans_of, stretches
 from storage.inspect.summary import Summary, summarize
@@ -208,10 +209,16 @@ class StoredRun:
         )
 
     def trials(self) -> list[Trial]:
-        return [
-            msgspec.convert(row.detail | {n: getattr(row, n) for n in TRIAL_COLUMNS}, Trial)
-            for row in self.history.trials.of(self.run_id)
-        ]
+        return list(map(self._trial, self.history.trials.of(self.run_id)))
+
+    def _trial(self, row: StoredTrial) -> Trial:
+        trial = msgspec.convert(row.detail | {n: getattr(row, n) for n in TRIAL_COLUMNS}, Trial)
+        if row.detail.get(MEASURED_UNBOOKED):
+            from recipes.analysis.steps import retime
+
+            steps = list(self.history.events.steps(row.ranges))
+            retime(trial, steps, injected_events(self.history, row))
+        return trial
 
     def result_of(self, trials: list[Trial], *, round_ended: bool = False) -> RunResult:
         """The result of a recipe's run that has these trials. Its runner says when they make a

@@ -11,6 +11,7 @@ from storage.db.owners import Owners
 from storage.db.records import Alert
 from storage.db.runs import Runs
 from storage.db.trials import Trials
+from storage.db.upgrades import rework
 
 if TYPE_CHECKING:
     from storage.db.digests import Digests
@@ -29,7 +30,11 @@ class History:
         self.path = Path(path).expanduser().resolve()
         self._owners = Owners(self.path)
         self.database = Database(
-            self.path, create=create, lock_wait_s=lock_wait_s, amid_a_run=self._owners.owns_any
+            self.path,
+            create=create,
+            lock_wait_s=lock_wait_s,
+            amid_a_run=self._owners.owns_any,
+            rework=rework,
         )
         self.runs = Runs(self.database, self._owners)
         self.trials = Trials(self.database)

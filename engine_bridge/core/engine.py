@@ -197,6 +197,8 @@ class Engine:
         )
         if step.prefill_tokens or step.contended:
             _describe_prompts(step, event)
+        if step.prefill_tokens and not self._in_flight:
+            event.launch_ms = 0.0  # in virtual time, nothing else shows that it held up no step
         self._steps += 1
         return step, event
 

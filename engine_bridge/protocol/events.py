@@ -70,6 +70,10 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     passed_id: str | None = None  # the oldest prompt left unfinished while a later one got tokens
     mask_ms: float | None = None  # spent on the masks of structured output, if the step had any
     slowest_mask_id: str | None = None  # the request whose masks took longest
+    # Under async scheduling a prompt step's launch can hold up the step before it.
+    # `telemetry/launches.py` books that time, unless the engine has set `launch_ms`.
+    launch_ms: float | None = None  # this step's work within the token gap of the step before
+    lent_ms: float | None = None  # the part of duration_ms that went to the next step's launch
 
     def __post_init__(self) -> None:
         # An older engine does not send the field. Each decode yields at least one token.
@@ -78,6 +82,11 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     @property
     def step_class(self) -> StepClass:
         return step_class(self.prefill_tokens, self.decode_reqs)
+
+    @property
+    def work_ms(self) -> float:
+        """The time that this step's own work took."""
+        return self.duration_ms + (self.launch_ms or 0) - (self.lent_ms or 0)
 
     @property
     def largest_prefill(self) -> PrefillSpan | None:

@@ -116,7 +116,7 @@ def digest(
     """`steps` has the fields of STEP_ROW and then `decode_reqs`, for every step. `events` needs
     only the steps that carry prompts, and `earlier` likewise, of requests open at the start.
 
-    A stall step holds each of its decodes up for its whole length. Each of them suffers that time,
+    A stall step holds each of its decodes up for all its work. Each of them suffers that time,
     and its prompts cause the sum, in proportion to their tokens.
     """
     lives, arrival_seqs = RequestLives(), dict[str, int]()
@@ -138,7 +138,7 @@ def digest(
         resumptions += [(event.time, ms, 1) for _, ms in lives.on_step(event).resumed]
         for span in event.prefills:
             share = span.tokens / (event.prefill_tokens or 1)
-            caused[span.request_id] += event.duration_ms * event.decode_reqs * share
+            caused[span.request_id] += event.work_ms * event.decode_reqs * share
     users = {user: place for place, user in enumerate({life.user: 0 for life in seen.values()})}
     requests = [
         (

@@ -17,7 +17,8 @@ Cause = Literal["prompt", "retraction", "between_steps", "grammar", "decode"]
 
 
 class TokenGap(Struct, kw_only=True):
-    """A wait for a token. The step's fields are those of the step that ended the wait."""
+    """A wait for a token. `seq`, `step` and `time` are of the step that ended the wait, and the
+    prompts and budget of the step whose work filled it."""
 
     gap_ms: float
     cause: Cause
@@ -40,6 +41,9 @@ class TokenGap(Struct, kw_only=True):
     mask_ms: float | None = None
     slowest_mask_name: str | None = None
     passed_name: str | None = None  # an earlier prompt that these went ahead of
+    # Where the launch of the next step filled the wait: its part of the wait, and that step.
+    launch_ms: float | None = None
+    launched_seq: int | None = None
 
     @property
     def started_at(self) -> float:
@@ -67,7 +71,8 @@ class TokenGap(Struct, kw_only=True):
             return "a decode-only step"
         names = self.prompt_names
         whose = names[0] if len(names) == 1 else f"{len(names)} prompts"
-        return f"{self.prefill_tokens:,} prompt tokens" + (f" of {whose}" if names else "")
+        tokens = f"{self.prefill_tokens:,} prompt tokens" + (f" of {whose}" if names else "")
+        return f"launching {tokens}" if self.launch_ms else tokens
 
 
 class LongestGaps:
@@ -83,6 +88,7 @@ class LongestGaps:
         self._worst: list[tuple[float, int, TokenGap]] = []
         self._order = count(0, -1)  # of equal gaps, the earlier stays
         self._lives = RequestLives()
+        self._latest: dict[int, TokenGap] = {}  # by replica, the last kept gap of its decodes
 
     def feed(self, events: Iterable[object]) -> None:
         for event in events:
@@ -90,6 +96,19 @@ class LongestGaps:
                 self._step(event)
             elif type(event) is RequestEvent and self._request_id in (None, event.request_id):
                 self._lives.on_event(event)
+
+    def followed_by(self, step: StepEvent) -> None:
+        """Take in a booked step only for what it says of the gap before it."""
+        gap = self._latest.pop(step.replica, None)
+        if not (gap and step.launch_ms and gap.step + 1 == step.step):
+            return
+        if gap.cause == "decode" or step.launch_ms > gap.gap_ms / 2:
+            gap.cause, gap.launch_ms, gap.launched_seq = "prompt", step.launch_ms, step.seq
+            gap.prefill_tokens, gap.prompts = step.prefill_tokens, step.prefills
+            gap.prefill_budget, gap.reason = step.prefill_budget, step.reason
+            gap.policy_version = step.policy_version
+            gap.prompt_names = [self._name(span.request_id) for span in step.prefills]
+            gap.passed_name = step.passed_id and self._name(step.passed_id)
 
     def worst(self) -> list[TokenGap]:
         """The kept gaps, longest first."""
@@ -103,7 +122,8 @@ class LongestGaps:
         lives = self._lives
         decoding = lives.decoding(step.replica) if step.running <= step.prefill_reqs else None
         before = lives.last_step(step.replica)
-        gap_ms, resumed = lives.on_step(step)
+        gap_ms, resumed, _ = lives.on_step(step)
+        self.followed_by(step)
         if (
             decoding and not step.decode_reqs
         ):  # only prompts run, so these ended among events that were lost
@@ -149,6 +169,8 @@ class LongestGaps:
             slowest_mask_name=step.slowest_mask_id and self._name(step.slowest_mask_id),
             passed_name=step.passed_id and self._name(step.passed_id),
         )
+        if cause != "retraction":
+            self._latest[step.replica] = gap
         push = heapq.heappush if len(self._worst) < self._limit else heapq.heapreplace
         push(self._worst, (gap_ms, next(self._order), gap))
 

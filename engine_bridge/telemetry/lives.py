@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from engine_bridge.protocol.events import RequestEvent, StepEvent
-from engine_bridge.telemetry.steps import token_gap_ms
+from engine_bridge.telemetry.launches import Launches, as_worked
 
 CHUNKS_KEPT = 256
 _LONGER = 4  # times
@@ -42,7 +42,8 @@ class _Counters:
 
     tokens: float = 0  # of one decode: one a step, and an even share of the accepted drafts
     stalled_ms: float = 0.0
-    last_step: StepEvent | None = None
+    launches: Launches = field(default_factory=Launches)
+    last_stall: StallStep | None = None
     last_prompt: str = ""  # the first of the latest step that had any
 
 
@@ -97,7 +98,8 @@ class RequestLife:
     @property
     def stalled_ms(self) -> float:
         since = self._decoding_from
-        return self._stalled_ms + (self.counters.stalled_ms - since[1] if since else 0.0)
+        # The step of its own prompt may be shortened after it has begun to decode.
+        return self._stalled_ms + (max(self.counters.stalled_ms - since[1], 0.0) if since else 0.0)
 
     @property
     def ttft_ms(self) -> float | None:
@@ -161,6 +163,8 @@ class Waits(NamedTuple):
 
     decodes_ms: float | None  # of each of the step's decodes; None if it had none
     resumed: Sequence[tuple[RequestLife, float]]  # of each retracted request that resumed
+    # The step before, if it has just turned out that some of its time was this one's launch.
+    shortened: StepEvent | None = None
 
 
 class RequestLives:
@@ -181,7 +185,7 @@ class RequestLives:
         return self.live.get(request_id) or next(ended, None)
 
     def last_step(self, replica: int) -> StepEvent | None:
-        return self._counters[replica].last_step
+        return self._counters[replica].launches.last
 
     def decoding(self, replica: int) -> list[RequestLife]:
         """The replica's decoding requests, in the order in which they began to decode."""
@@ -207,18 +211,26 @@ class RequestLives:
         return sum(chunk.end - chunk.start for chunk in waited) * 1000
 
     def on_step(self, step: StepEvent) -> Waits:
+        """Also books the step, and so may change the `lent_ms` of the one before."""
         counters = self._counters[step.replica]
-        gap_ms = token_gap_ms(counters.last_step, step)
+        launches = counters.launches
+        unsettled = step.prefill_tokens and launches.last and launches.last.lent_ms is None
+        held_up = launches.book(step)
+        gap_ms = launches.gap_ms
         counters.tokens += step.decode_tokens / step.decode_reqs if step.accepted_tokens else 1
-        counters.last_step = step
         if not (largest := step.largest_prefill):
             return Waits(gap_ms, ())
-        start, end = self.origin + step.started_at, self.origin + step.time
+        shortened = held_up if unsettled and held_up and held_up.lent_ms else None
+        if shortened and shortened.step_class == "stall":
+            self._shorten_stall(counters, shortened.lent_ms or 0)
+        work = as_worked(step)
+        start, end = self.origin + work.started_at, self.origin + step.time
         if step.step_class == "stall":
-            counters.stalled_ms += step.duration_ms
-            prompt = largest.request_id
-            stall = StallStep(start, end, step.replica, step.prefill_tokens, prompt, step.reason)
+            counters.stalled_ms += work.duration_ms
+            until, prompt = self.origin + work.time, largest.request_id
+            stall = StallStep(start, until, step.replica, step.prefill_tokens, prompt, step.reason)
             self._stalls.append(stall)
+            counters.last_stall = stall
         counters.last_prompt = step.prefills[0].request_id
         if passed := self.live.get(step.passed_id or ""):
             passed.passed_steps += 1
@@ -236,7 +248,14 @@ class RequestLives:
                 resumed.append((request, (end - request.paused_at) * 1000))
                 request.paused_at = None
                 request.enter("decode", end, request.known_tokens + 1)
-        return Waits(gap_ms, resumed)
+        return Waits(gap_ms, resumed, shortened)
+
+    def _shorten_stall(self, counters: _Counters, ms: float) -> None:
+        counters.stalled_ms -= ms
+        for back, stall in enumerate(reversed(self._stalls), 1):
+            if stall is counters.last_stall:
+                self._stalls[-back] = stall._replace(end=stall.end - ms / 1000)
+                break
 
     def on_event(self, event: RequestEvent) -> RequestLife:
         time = self.origin + event.time
@@ -259,7 +278,7 @@ class RequestLives:
             case "retraction":
                 request.retractions, request.readmitted_step = request.retractions + 1, None
                 if event.output_tokens and request.paused_at is None:
-                    last = request.counters.last_step
+                    last = request.counters.launches.last
                     request.paused_at = self.origin + last.time if last else time
                 request.enter("retracted", time, event.output_tokens)
             case "end":
@@ -280,7 +299,7 @@ class RequestLives:
         """Events were missed, so any live request may have ended unseen."""
         self.give_up(list(self.live.values()), time)
         for counters in self._counters.values():
-            counters.last_step = None
+            counters.launches.last = None
 
     def give_up(self, requests: Iterable[RequestLife], time: float) -> None:
         for request in requests:

@@ -7,6 +7,7 @@ from typing import Any
 from engine_bridge.protocol.boot import AnyEvent, Boot
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.protocol.samples import Sample
+from recipes.analysis.steps import injection_window
 from recipes.schema.cells import Cell, InjectCell
 from recipes.workloads.calls import Call
 
@@ -35,18 +36,9 @@ class Observation:
 
     @cached_property
     def injection_steps(self) -> list[StepEvent]:
-        """The steps from the first injection to the last one's first token."""
         injected = {self.tag + call.name for call in self.calls if call.role == "injected"}
         turns = [event for event in self.request_events if event.client_id in injected]
-        if not turns:
-            return []
-        start = min(event.time for event in turns)
-        answers: dict[str, float] = {}
-        for event in turns:
-            if event.phase in ("first_token", "end"):
-                answers.setdefault(event.request_id, event.time)
-        end = max(answers.values(), default=float("inf"))
-        return [step for step in self.all_steps if start <= step.started_at < end]
+        return injection_window(self.all_steps, turns)
 
     @property
     def steps(self) -> list[StepEvent]:

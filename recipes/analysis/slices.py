@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from engine_bridge.protocol.boot import AnyEvent
 from engine_bridge.protocol.events import RequestEvent, StepEvent
@@ -75,6 +76,10 @@ def _in_order(latencies: list[tuple[float, int]]) -> Samples:
     return repeated
 
 
+def _kind(step: StepEvent) -> str:
+    return "stall" if step.prefill_tokens else "decode_step"
+
+
 class Slicer:
     """Feed it a boot's events in order. A step belongs to the slice in which it ends, and a
     request's time to first token to the slice in which it arrived."""
@@ -108,6 +113,8 @@ class Slicer:
 
     def _on_step(self, step: StepEvent) -> None:
         waits = self.lives.on_step(step)
+        if waits.shortened:
+            self._shorten(waits.shortened)
         if not (home := self._at(step.time)):
             return
         if home.measures(step.time):
@@ -115,10 +122,18 @@ class Slicer:
             home.counts["retractions"] += step.retracted
         if waits.decodes_ms is not None:
             self._add(home, step.time, "itl", waits.decodes_ms, step.decode_reqs)
-            kind = "stall" if step.prefill_tokens else "decode_step"
-            self._add(home, step.time, kind, step.duration_ms)
+            self._add(home, step.time, _kind(step), step.work_ms)
         for _, gap_ms in waits.resumed:
             self._add(home, step.time, "itl", gap_ms)
+
+    def _shorten(self, step: StepEvent) -> None:
+        """Take the next step's launch out of the time that was noted for this one."""
+        if step.decode_reqs and (home := self._at(step.time)) and home.measures(step.time):
+            times, noted = home.latencies[_kind(step)], (replace(step, lent_ms=None).work_ms, 1)
+            for place in reversed(range(len(times))):
+                if times[place] == noted:
+                    times[place] = step.work_ms, 1
+                    break
 
     def _on_request(self, event: RequestEvent) -> None:
         life = self.lives.on_event(event)

@@ -4,16 +4,46 @@ from collections import defaultdict
 from collections.abc import Sequence
 from math import fsum
 
-from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.events import RequestEvent, StepEvent
+from engine_bridge.telemetry.launches import as_worked
 from engine_bridge.telemetry.steps import Metrics, StepTotals
 from recipes.analysis.quantiles import distributions, percentiles
 from recipes.results.metrics import STEP_METRICS
-from recipes.results.runs import ClassTime, Distribution, StallShape, StepProfile
+from recipes.results.runs import ClassTime, Distribution, StallShape, StepProfile, Trial
 from storage.inspect.steps import TimedStep
 
 Steps = Sequence[StepEvent] | Sequence[TimedStep]
 
 _KEPT = {"stall": ("p50", "p99", "max"), "decode_step": ("p50", "p99")}
+
+
+def injection_window(steps: Sequence[StepEvent], turns: Sequence[RequestEvent]) -> list[StepEvent]:
+    """The steps from the first injection to the last one's first token. `turns` are the injected
+    requests' events."""
+    if not turns:
+        return []
+    start = min(event.time for event in turns)
+    answers: dict[str, float] = {}
+    for event in turns:
+        if event.phase in ("first_token", "end"):
+            answers.setdefault(event.request_id, event.time)
+    end = max(answers.values(), default=float("inf"))
+    return [step for step in steps if start <= step.started_at < end]
+
+
+def retime(trial: Trial, steps: Sequence[StepEvent], injected: Sequence[RequestEvent]) -> None:
+    """Work out again the step times of a trial that was measured before launches were booked."""
+    counted = trial.metrics.get("steps")
+    if counted not in (None, len(steps)):
+        steps = injection_window(steps, injected)
+    if not steps or counted not in (None, len(steps)):
+        return  # some of its steps were not stored
+    steps = list(map(as_worked, steps))
+    kept = step_distributions(steps)
+    found = step_metrics(StepTotals.of(steps), kept)
+    trial.metrics |= {name: found[name] for name in found if trial.metrics.get(name) is not None}
+    trial.distributions |= kept
+    trial.profile = trial.profile and step_profile(steps)
 
 
 def step_distributions(steps: Steps) -> dict[str, Distribution]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from engine_bridge.telemetry.launches import as_worked, book_all
 from engine_bridge.telemetry.steps import StepTotals
 from recipes.analysis import client, gates
 from recipes.analysis.observation import Observation
@@ -12,10 +13,12 @@ from recipes.results.runs import Trial
 def measure(
     observed: Observation, *, arm: str, repeat: int, seed: int, deterministic: bool = False
 ) -> Trial:
-    of_steps = step_distributions(observed.steps)
+    book_all(observed.all_steps)
+    steps = list(map(as_worked, observed.steps))
+    of_steps = step_distributions(steps)
     latencies = client.latencies(observed.cell, observed.calls)
     metrics = client.client_metrics(observed.cell, observed.calls, latencies)
-    metrics |= step_metrics(StepTotals.of(observed.steps), of_steps)
+    metrics |= step_metrics(StepTotals.of(steps), of_steps)
     trial = Trial(
         cell=observed.cell.name,
         arm=arm,
@@ -28,7 +31,7 @@ def measure(
         policy=observed.policy,
         output_lengths=client.fixed_lengths(observed.calls),
         distributions=latencies | of_steps,
-        profile=step_profile(observed.steps),
+        profile=step_profile(steps),
     )
     found = gates.problems(observed, metrics)
     trial.problems = [str(problem) for problem in found]

@@ -53,17 +53,26 @@ class TimeBucket:
         return whole
 
     def add_step(self, step: StepEvent, part: float) -> None:
-        kind, ms = step.step_class, step.duration_ms * part
-        self.class_ms[kind] = self.class_ms.get(kind, 0.0) + ms
-        self.sums.measure(step, part)
+        self.add_time(step, part)
         self.longest = _longer(self.longest, step)
         if mask_bound(step):
             self.longest_masked = _longer(self.longest_masked, step)
-        elif kind == "stall":
+        elif step.prefill_tokens and step.decode_reqs:
             self.longest_stall = _longer(self.longest_stall, step)
+
+    def add_time(self, step: StepEvent, part: float) -> None:
+        """A negative part takes back what was added."""
+        kind, ms = step.step_class, step.duration_ms * part
+        self.class_ms[kind] = self.class_ms.get(kind, 0.0) + ms
+        self.sums.measure(step, part)
         if step.contended:
             self.reason_ms[step.reason] = self.reason_ms.get(step.reason, 0.0) + ms
             self.target_share = step.target_share
+
+    def swap_longest(self, step: StepEvent, other: StepEvent) -> None:
+        for name in ("longest", "longest_stall", "longest_masked"):
+            if getattr(self, name) is step:
+                setattr(self, name, other)
 
     def add_ending(self, request: RequestLife) -> None:
         outcome = request.state

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.support.times import BootTime
 from engine_bridge.telemetry.gaps import TokenGap
+from engine_bridge.telemetry.launches import as_worked
 from engine_bridge.telemetry.percentiles import percentile
 from recipes.monitor.remedies import Change, stall_remedy
 from recipes.monitor.timeline import Segment, time_on
@@ -58,8 +59,8 @@ def gap_remedy(history: History, gap: TokenGap) -> Change:
         return {"admission": "reserve"}
     if gap.cause != "prompt":
         return {}
-    nearby = Range(gap.boot_id, max(gap.seq - _NEARBY_EVENTS, 1), gap.seq)
-    steps = [each for each in events.scan(nearby) if isinstance(each, StepEvent)]
+    nearby = Range(gap.boot_id, max(gap.seq - _NEARBY_EVENTS, 1), gap.launched_seq or gap.seq)
+    steps = [as_worked(each) for each in events.scan(nearby) if isinstance(each, StepEvent)]
     stall = next(step for step in reversed(steps) if step.prefill_tokens == gap.prefill_tokens)
     usual = sorted(step.duration_ms for step in steps if step.step_class == "decode")
     prompt = stall.largest_prefill

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from engine_bridge.protocol.events import StepEvent
 from recipes.monitor.buckets import TimeBucket
 
 _TICK_S = 0.05
@@ -40,6 +41,20 @@ class TimeSeries:
         for tick in range(first, last + 1, stride):
             inside = min(end, (tick + stride) * _TICK_S) - max(start, tick * _TICK_S)
             yield self._bucket(tick), max(inside, 0.0) / (end - start)
+
+    def retime(self, step: StepEvent, shorter: StepEvent, origin: float) -> None:
+        """Put `shorter` in the place of a step that was added across its time."""
+        start, end = origin + step.started_at, origin + step.time
+        for bucket, part in self.across(start, end):
+            bucket.add_time(step, -part)
+        for zoom, held in enumerate(self._zooms):
+            columns = range(column_of(start, zoom), column_of(end, zoom) + 1)
+            for column in filter(None, map(held.get, columns[-self._kept :])):
+                column.swap_longest(step, shorter)
+        for _, bucket in self._open.values():
+            bucket.swap_longest(step, shorter)
+        for bucket, part in self.across(start, origin + shorter.time):
+            bucket.add_step(shorter, part)
 
     def columns(self, zoom: int, last: int, count: int) -> list[TimeBucket | None]:
         """`count` columns ending with column `last`; None where nothing is known."""

@@ -12,6 +12,7 @@ from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent, 
 from engine_bridge.protocol.policy import spell
 from engine_bridge.protocol.samples import Sample
 from engine_bridge.protocol.status import Status, StepInProgress
+from engine_bridge.telemetry.launches import as_worked
 from engine_bridge.telemetry.lives import RequestLives
 from recipes.monitor.buckets import Occupancy
 from recipes.monitor.series import COLUMNS_KEPT, TimeSeries
@@ -37,6 +38,7 @@ class ReplicaState:
     used_blocks: int = 0
     error: str | None = None  # why the replica is down
     begun: StepInProgress | None = None  # it may have ended since
+    last_work: StepEvent | None = None  # its last step, as the series hold it
 
 
 class State:
@@ -227,19 +229,23 @@ class State:
         replica = self.replicas[step.replica]
         replica.running, replica.waiting = step.running, step.waiting
         replica.used_blocks, replica.group_blocks = step.kv_used_blocks, step.kv_group_blocks
-        gap_ms, resumed = self.requests.on_step(step)
-        start, end = self._origin + step.started_at, self._origin + step.time
+        gap_ms, resumed, shortened = self.requests.on_step(step)
+        work = as_worked(step)
+        start, end = self._origin + work.started_at, self._origin + work.time
         for series, occupancy in self._occupancies(step.replica):
+            if shortened and replica.last_work:
+                series.retime(replica.last_work, as_worked(shortened), self._origin)
             for bucket, part in series.across(start, end):
-                bucket.add_step(step, part)
+                bucket.add_step(work, part)
                 if occupancy != bucket.occupancy:
                     bucket.occupancy = bucket.occupancy.peak_with(occupancy)
-            bucket = series.at(end)
+            bucket = series.at(self._origin + step.time)
             bucket.sums.count(step)
             if gap_ms is not None:
                 bucket.itl.add(gap_ms, step.decode_reqs)
             for _, away_ms in resumed:
                 bucket.itl.add(away_ms)
+        replica.last_work = work
 
     def _on_request(self, event: RequestEvent) -> None:
         request = self.requests.on_event(event)

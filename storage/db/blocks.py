@@ -19,6 +19,7 @@ BLOCK_EVENTS = 2**14
 
 # StepTotals, in SQL.
 STALL = "prefill_tokens > 0 AND decode_reqs > 0"
+WORK_MS = "(duration_ms + launch_ms - ifnull(lent_ms, 0))"  # StepEvent.work_ms
 _SUMS = {
     "steps": "count(*)",
     "decode_only_steps": "sum(prefill_tokens = 0)",
@@ -26,11 +27,11 @@ _SUMS = {
     "copacked_steps": "sum(prefill_reqs > 1)",
     "contended_steps": "sum(contended)",
     "stall_steps": f"sum({STALL})",
-    "stall_total_ms": f"total(duration_ms) FILTER (WHERE {STALL})",
-    "prefill_ms": "sum(duration_ms) FILTER (WHERE prefill_tokens > 0 OR contended)",
-    "decode_ms": "sum(duration_ms) FILTER (WHERE decode_reqs > 0)",
-    "contended_ms": "sum(duration_ms) FILTER (WHERE contended)",
-    "contended_prefill_ms": "sum(duration_ms * (prefill_tokens > 0)) FILTER (WHERE contended)",
+    "stall_total_ms": f"total({WORK_MS}) FILTER (WHERE {STALL})",
+    "prefill_ms": f"sum({WORK_MS}) FILTER (WHERE prefill_tokens > 0 OR contended)",
+    "decode_ms": f"sum({WORK_MS}) FILTER (WHERE decode_reqs > 0)",
+    "contended_ms": f"sum({WORK_MS}) FILTER (WHERE contended)",
+    "contended_prefill_ms": f"sum({WORK_MS} * (prefill_tokens > 0)) FILTER (WHERE contended)",
     "prefill_tokens": "sum(prefill_tokens)",
     "decode_tokens": "sum(decode_tokens)",
     "output_tokens": "sum(output_tokens)",
@@ -40,14 +41,14 @@ _SUMS = {
     "retractions": "sum(retracted)",
 }
 _PEAKS = {
-    "stall_max_ms": f"max(duration_ms) FILTER (WHERE {STALL})",
+    "stall_max_ms": f"max({WORK_MS}) FILTER (WHERE {STALL})",
     "longest_gap_ms": "max(gap_ms)",
     "replicas": "count(DISTINCT replica)",
     **{name: f"max({field})" for name, field in PEAKS.items()},
 }
 _DURATIONS = {
-    "stall": f"json_group_array(duration_ms) FILTER (WHERE {STALL})",
-    "decode_step": "json_group_array(duration_ms) FILTER (WHERE prefill_tokens = 0)",
+    "stall": f"json_group_array({WORK_MS}) FILTER (WHERE {STALL})",
+    "decode_step": f"json_group_array({WORK_MS}) FILTER (WHERE prefill_tokens = 0)",
     "schedule": "json_group_array(schedule_ms) FILTER (WHERE schedule_ms NOT NULL)",
 }
 _WITHIN = "boot = ? AND seq BETWEEN ? AND ?"

@@ -26,17 +26,20 @@ class Database:
         path: Path,
         *,
         create: bool,
+        rework: Callable[[sqlite3.Connection, int], None],
         lock_wait_s: float = LOCK_WAIT_S,
         amid_a_run: Callable[[], bool] = bool,
     ) -> None:
         """Without `create`, a file that does not exist reads as an empty history.
 
         If the file is deleted or moved, whatever is then at `path` takes its place. But that has
-        other runs, so while `amid_a_run` every use raises HistoryMoved.
+        other runs, so while `amid_a_run` every use raises HistoryMoved. `rework` finishes the
+        migration of a file, and gets the version that it had.
         """
         faults.check_sqlite()
         self.path = path
         self._create = create
+        self._rework = rework
         self._lock_wait_s = lock_wait_s
         self._amid_a_run = amid_a_run
         self._idle: list[sqlite3.Connection] = []
@@ -196,7 +199,9 @@ class Database:
             if not version:
                 self._enter_wal_mode(connection)
             with self.write():
+                version = schema.version_of(connection, self.path)  # another may have been quicker
                 schema.migrate(connection, self.path)
+                self._rework(connection, version)
 
     def _enter_wal_mode(self, connection: sqlite3.Connection) -> None:
         """SQLite does not wait for a lock here, and two processes may create the file at once."""

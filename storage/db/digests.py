@@ -13,12 +13,12 @@ from storage.db.event_rows import REQUESTS, STEPS
 from storage.db.events import Events
 from storage.db.records import Range
 
-_STALL_MS = f"iif({blocks.STALL}, duration_ms, {{}})"
+_STALL_MS = f"iif({blocks.STALL}, {blocks.WORK_MS}, {{}})"
 _DERIVED = {
     "output_tokens": "coalesce(output_tokens, decode_tokens)",
     "stall_ms": _STALL_MS.format(0),
-    "longest_decode_ms": "iif(prefill_tokens = 0, duration_ms, NULL)",
-    "longest_prefill_ms": "iif(prefill_tokens > 0 AND decode_reqs = 0, duration_ms, NULL)",
+    "longest_decode_ms": f"iif(prefill_tokens = 0, {blocks.WORK_MS}, NULL)",
+    "longest_prefill_ms": f"iif(prefill_tokens > 0 AND decode_reqs = 0, {blocks.WORK_MS}, NULL)",
     "longest_stall_ms": _STALL_MS.format("NULL"),
 }
 _STEP_COLUMNS = ", ".join(

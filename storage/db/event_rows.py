@@ -10,11 +10,12 @@ from msgspec.structs import astuple
 from engine_bridge.protocol.boot import AnyEvent
 from engine_bridge.protocol.events import STEP_PLACEHOLDERS, PolicyEvent, RequestEvent, StepEvent
 from engine_bridge.protocol.samples import Sample
-from engine_bridge.telemetry.steps import token_gap_ms
+from engine_bridge.telemetry.launches import Launches
 from storage.db.database import batches, insert_batch
 
 E = TypeVar("E", bound=msgspec.Struct)
 
+_DEFAULTS = {"launch_ms": 0.0}  # any other column's is NULL
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 # sqlite3 looks long for a missing adapter, which would be a sixth of the time to store a step.
@@ -58,8 +59,11 @@ class EventTable(Generic[E]):
             columns["boot"] = [boot] * len(batch)
             by_field = zip(*map(astuple, batch), strict=True)
             for name, values in zip(self.fields, by_field, strict=True):
-                # Binding takes most of the time, so a column of NULLs is left to its default.
-                if name in missing or (values[0] is None and values.count(None) == len(values)):
+                # Binding takes most of the time, so a column that is all its default is left out.
+                default = _DEFAULTS.get(name)
+                if name in missing or (
+                    values[0] == default and values.count(default) == len(batch)
+                ):
                     continue
                 columns[name] = _as_json(values) if name in self._decoders else values
             insert_batch(connection, self.name, columns)
@@ -90,34 +94,71 @@ SAMPLES = EventTable("sample_events", Sample)
 EVENT_TABLES: tuple[EventTable[Any], ...] = (STEPS, REQUESTS, POLICIES, SAMPLES)
 
 _REPLICA_SEARCH_EVENTS = 10_000
+_RELEARNED_STEPS = 500  # from which a writer that joins a boot learns its launches
 
 
 def insert_events(
-    connection: sqlite3.Connection, boot: int, events: Sequence[AnyEvent], missing: Collection[str]
-) -> None:
-    """Store events that the file does not hold yet."""
+    connection: sqlite3.Connection,
+    boot: int,
+    events: Sequence[AnyEvent],
+    missing: Collection[str],
+    replicas: dict[int, Launches],
+) -> int:
+    """Store events that the file does not hold yet. Returns the first seq whose row changed.
+
+    `replicas` is what the call for the events just before these left, or else empty.
+    """
     steps = [event for event in events if type(event) is StepEvent]
-    previous = {
-        replica: step_before(connection, boot, replica, events[0].seq, missing)
-        for replica in {step.replica for step in steps}
-    }
-    gaps = []
+    first = events[0].seq
+    for replica in {step.replica for step in steps} - replicas.keys():
+        replicas[replica] = Launches()
+        for step in steps_before(connection, boot, replica, first, missing, _RELEARNED_STEPS):
+            replicas[replica].book(step)
+    gaps, earlier = [], []
     for step in steps:
-        gaps.append(token_gap_ms(previous[step.replica], step))
-        previous[step.replica] = step
+        launches = replicas[step.replica]
+        if (held_up := launches.book(step)) and held_up.seq < first:
+            earlier.append(held_up)
+        gaps.append(launches.gap_ms)
+    store_bookings(connection, boot, earlier)
     STEPS.insert(connection, boot, steps, missing, gap_ms=gaps)
     others = [event for event in events if type(event) is not StepEvent]
     for table in EVENT_TABLES[1:]:
         table.insert(connection, boot, [event for event in others if type(event) is table.struct])
+    return min((step.seq for step in earlier), default=first)
 
 
-def step_before(
-    connection: sqlite3.Connection, boot: int, replica: int, seq: int, missing: Collection[str]
-) -> StepEvent | None:
-    """The replica's last stored step before that event, unless it lies very far back."""
+def store_bookings(connection: sqlite3.Connection, boot: int, steps: Iterable[StepEvent]) -> None:
+    connection.executemany(
+        "UPDATE step_events SET launch_ms = ?, lent_ms = ? WHERE boot = ? AND seq = ?",
+        [(step.launch_ms, step.lent_ms, boot, step.seq) for step in steps],
+    )
+
+
+def steps_before(
+    connection: sqlite3.Connection,
+    boot: int,
+    replica: int,
+    seq: int,
+    missing: Collection[str],
+    count: int = 1,
+) -> list[StepEvent]:
+    """The replica's last stored steps before that event, in order, unless they lie far back."""
     rows = connection.execute(
         f"SELECT {STEPS.columns} FROM step_events WHERE boot = ? AND replica = ?"
-        " AND seq BETWEEN ? AND ? ORDER BY seq DESC LIMIT 1",
-        (boot, replica, seq - _REPLICA_SEARCH_EVENTS, seq - 1),
+        " AND seq BETWEEN ? AND ? ORDER BY seq DESC LIMIT ?",
+        (boot, replica, seq - _REPLICA_SEARCH_EVENTS, seq - 1, count),
+    )
+    return STEPS.events(rows, missing)[::-1]
+
+
+def step_after(
+    connection: sqlite3.Connection, boot: int, replica: int, seq: int, missing: Collection[str]
+) -> StepEvent | None:
+    """The replica's next stored step after that event, unless it lies very far on."""
+    rows = connection.execute(
+        f"SELECT {STEPS.columns} FROM step_events WHERE boot = ? AND replica = ?"
+        " AND seq BETWEEN ? AND ? ORDER BY seq LIMIT 1",
+        (boot, replica, seq + 1, seq + _REPLICA_SEARCH_EVENTS),
     )
     return next(iter(STEPS.events(rows, missing)), None)

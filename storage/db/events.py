@@ -11,6 +11,7 @@ import msgspec
 from engine_bridge.protocol.boot import CLOCK_SLACK_S, AnyEvent, Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import RequestEvent, StepEvent
+from engine_bridge.telemetry.launches import Launches
 from storage.db import blocks, ranges
 from storage.db.database import Database
 from storage.db.event_rows import (
@@ -19,6 +20,7 @@ from storage.db.event_rows import (
     STEPS,
     EventTable,
     insert_events,
+    step_after,
 )
 from storage.db.records import EventGap, Range
 from storage.db.schema import unix_time
@@ -32,6 +34,8 @@ _seq = attrgetter("seq")
 class Events:
     def __init__(self, database: Database) -> None:
         self._database = database
+        # After the latest page stored: its boot and last seq, and each replica's bookings.
+        self._booked: dict[tuple[str, int], dict[int, Launches]] = {}
 
     def store(self, run_id: int, boot: Boot, events: Sequence[AnyEvent], after: int) -> None:
         """Store the events, and extend the run from the seq `after` to the last of them.
@@ -51,11 +55,12 @@ class Events:
             for start, end in ranges.holes(
                 first, last, ranges.stored(connection, key, first, last)
             ):
-                insert_events(
-                    connection, key, events[start - first : end - first + 1], boot.missing
-                )
+                replicas = self._booked.pop((boot.boot_id, start - 1), {})
+                new = events[start - first : end - first + 1]
+                changed_from = insert_events(connection, key, new, boot.missing, replicas)
+                self._booked = {(boot.boot_id, end): replicas}
                 ranges.mark_stored(connection, key, start, end)
-                blocks.sum_up(connection, key, start, end)
+                blocks.sum_up(connection, key, changed_from, end)
             ranges.cover(connection, run_id, key, after + 1, last)
             connection.execute(
                 "UPDATE run_records SET active_unix = ? WHERE run_id = ?", (time.time(), run_id)
@@ -159,6 +164,11 @@ class Events:
         for span in spans:
             yield from (e for e in self.scan(span, kinds=[StepEvent]) if isinstance(e, StepEvent))
 
+    def step_after(self, boot_id: str, replica: int, seq: int) -> StepEvent | None:
+        key, missing = self._key_and_missing(boot_id)
+        with self._database.connection() as connection:
+            return step_after(connection, key, replica, seq, missing)
+
     def last_held(self, boot_id: str, seq: int) -> int:
         """The last event before an event gap, or the end of what is stored, from that one on."""
         with self._database.connection() as connection:
@@ -204,7 +214,8 @@ class Events:
         """The events up to `seq` of the requests then open, which a seek to `seq` would miss."""
         key = self.boot_key(span.boot_id)
         last_steps = self._database.rows(
-            "SELECT max(seq), replica, open FROM (SELECT seq, replica, running + waiting AS open"
+            "SELECT max(seq), replica, step, open"
+            " FROM (SELECT seq, replica, step, running + waiting AS open"
             " FROM step_events WHERE boot = ? AND seq <= ? ORDER BY seq DESC LIMIT ?) GROUP BY 2",
             *(key, seq, _STEPS_OF_ALL_REPLICAS),
         )
@@ -244,15 +255,18 @@ class Events:
             session.flush()
             return row.boot
 
-    def _oldest_open(self, key: int, step_seq: int, replica: int, open_then: int | None) -> int:
-        """The arrival of the replica's oldest open request. Its step says how many to look for."""
+    def _oldest_open(
+        self, key: int, step_seq: int, replica: int, step: int, open_then: int | None
+    ) -> int:
+        """The arrival of the replica's oldest open request. Its step says how many to look for,
+        of those that came before it was planned: under async scheduling more come as it runs."""
         arrivals = self._database.rows(
             "SELECT seq FROM request_events e WHERE boot = ?1 AND seq <= ?2 AND phase = 'arrival'"
-            " AND replica = ?4"
+            " AND replica = ?4 AND step <= ?5"
             " AND NOT EXISTS (SELECT 1 FROM request_events o INDEXED BY request_events_by_request"
             " WHERE o.request_id = e.request_id AND o.boot = ?1 AND o.seq <= ?2"
             " AND o.phase = 'end') ORDER BY seq DESC LIMIT ?3",
-            *(key, step_seq, open_then or 0, replica),
+            *(key, step_seq, open_then or 0, replica, step),
         )
         return min([step_seq, *(row[0] for row in arrivals)])
 

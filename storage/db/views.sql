@@ -87,7 +87,8 @@ SELECT run_id, trial_id,
     duration_ms, schedule_ms, execute_ms, gap_ms,
     CASE WHEN prefill_tokens = 0 THEN 'decode' WHEN decode_reqs > 0 THEN 'stall' ELSE 'prefill' END
         AS step_class,
-    {step_fields}  -- the rest of StepEvent's, in their order
+    {step_fields},  -- the rest of StepEvent's, in their order
+    duration_ms + launch_ms - ifnull(lent_ms, 0) AS work_ms
 FROM (
     SELECT r.run_id, b.boot_id, UNIX_TIME(b, e.time) AS unix_time, e.*,
         (SELECT CASE WHEN t.last_seq >= e.seq THEN t.trial_id END FROM trial_ranges t

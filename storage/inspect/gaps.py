@@ -11,7 +11,7 @@ from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.support.times import BootTime
 from engine_bridge.telemetry.gaps import LongestGaps, TokenGap
 from storage.db import blocks
-from storage.db.event_rows import REQUESTS, STEPS, step_before
+from storage.db.event_rows import REQUESTS, STEPS, steps_before
 from storage.db.records import Range, Run
 from storage.history import History
 
@@ -133,6 +133,7 @@ class _Search:
         finder.feed(_in_order(events))
         finder.forget_before(float("inf"))
         finder.feed([step])
+        self._look_ahead(finder, step.replica, seq)
         return next(gap for gap in finder.worst() if gap.cause != "retraction")
 
     def retractions(self) -> Iterator[TokenGap]:
@@ -159,6 +160,7 @@ class _Search:
             finder.feed(scan(Range(boot_id, turns[0].seq, min(last, self.first - 1))))
             finder.forget_before(float("inf"))
             finder.feed(scan(Range(boot_id, max(turns[0].seq, self.first), last)))
+            self._look_ahead(finder, turns[-1].replica, last)
             yield from finder.worst()
 
     def _on_clock(self, moment: float) -> float:
@@ -183,8 +185,12 @@ class _Search:
 
     def _before(self, replica: int, seq: int) -> list[StepEvent]:
         with self.history.database.connection() as connection:
-            step = step_before(connection, self.key, replica, seq, self.boot.missing)
-        return [step] if step else []
+            return steps_before(connection, self.key, replica, seq, self.boot.missing)
+
+    def _look_ahead(self, finder: LongestGaps, replica: int, seq: int) -> None:
+        """The launch of the step after that event may be what filled the finder's last gap."""
+        if following := self.history.events.step_after(self.boot.boot_id, replica, seq):
+            finder.followed_by(following)
 
     def _steps(self, first: int, last: int, carrying: str | None = None) -> Iterator[StepEvent]:
         """The steps in that range, or with `carrying`, those that hold some of its prompt."""

@@ -21,8 +21,8 @@ _MAX_RESULT_BYTES = 2**30
 _LAST = "run_id = (SELECT max(run_id) FROM runs)"
 EXAMPLES = {
     "Step time by class": (
-        "SELECT step_class, count(*) AS steps, round(avg(duration_ms), 2) AS mean_ms,"
-        f" round(max(duration_ms), 2) AS max_ms FROM steps WHERE {_LAST} GROUP BY 1"
+        "SELECT step_class, count(*) AS steps, round(avg(work_ms), 2) AS mean_ms,"
+        f" round(max(work_ms), 2) AS max_ms FROM steps WHERE {_LAST} GROUP BY 1"
     ),
     "Why prompts got their budget": (
         "SELECT reason, count(*) AS steps, sum(prefill_tokens) AS tokens FROM steps"

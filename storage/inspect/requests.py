@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from engine_bridge.protocol.events import RequestEvent
+from storage.db.records import StoredTrial
 from storage.history import History
 from storage.inspect.stretches import Part, view_of
 
@@ -15,6 +17,14 @@ def request_rows(
         f"SELECT {', '.join(columns)} FROM {view_of(history, 'requests', run_id, part)}"
         " ORDER BY trial_id, unix_time, due_s"
     )
+
+
+def injected_events(history: History, trial: StoredTrial) -> list[RequestEvent]:
+    """The events of the requests that a trial injected, in order."""
+    select = "SELECT client_id FROM client_requests WHERE trial_id = ? AND role = 'injected'"
+    injected = {name for (name,) in history.database.rows(select, trial.trial_id)}
+    events = (e for span in trial.ranges for e in history.events.scan(span, kinds=[RequestEvent]))
+    return [e for e in events if isinstance(e, RequestEvent) and e.client_id in injected]
 
 
 def transit_times_ms(history: History, run_id: int, limit: int, part: Part = None) -> list[float]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from engine_bridge.protocol.events import StepClass
 from engine_bridge.telemetry.steps import Metrics
+from storage.db.blocks import WORK_MS
 from storage.history import History
 from storage.inspect.stretches import Part, view_of
 
@@ -30,10 +31,11 @@ class TimedStep(NamedTuple):
 
 
 def timed_steps(history: History, run_id: int, part: Part = None) -> list[TimedStep]:
-    """The run's steps in order of time."""
+    """The run's steps in order of time, each timed by its own work."""
     rows = history.database.rows(
-        "SELECT replica, unix_time - duration_ms / 1e3, duration_ms, step_class, prefill_tokens,"
-        f" prefill_reqs FROM {view_of(history, 'steps', run_id, part)} ORDER BY 2"
+        f"SELECT replica, unix_time - (duration_ms + launch_ms) / 1e3, {WORK_MS},"
+        " step_class, prefill_tokens, prefill_reqs"
+        f" FROM {view_of(history, 'steps', run_id, part)} ORDER BY 2"
     )
     return list(map(TimedStep._make, rows))
 

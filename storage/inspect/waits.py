@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
 from engine_bridge.protocol.reasons import Reason, meaning
+from engine_bridge.telemetry.launches import as_worked
 from engine_bridge.telemetry.lives import Phase, RequestLife, RequestLives, TimeSpan
 from storage.db.records import Range
 from storage.history import History
@@ -87,7 +90,19 @@ def life_and_waits(
             steps.append(event)
     account = _Account(history, boot_id, turns[0], switched_at, later)
     now = max([turns[-1].time, *(step.time for step in steps[-1:])])
-    return life, [account.wait(phase, period, steps) for phase, period in life.periods(now)]
+    if steps and (following := history.events.step_after(boot_id, life.replica, steps[-1].seq)):
+        steps.append(following)  # whose launch may lie in this life
+    work = list(_end_to_end(steps))
+    return life, [account.wait(phase, period, work) for phase, period in life.periods(now)]
+
+
+def _end_to_end(steps: Sequence[StepEvent]) -> Iterator[StepEvent]:
+    """Each step `as_worked`, and moved back into its pause where the next one's launch began."""
+    for step, following in pairwise([*map(as_worked, steps), None]):
+        assert step
+        if following and (early_s := step.time - following.started_at) > 0:
+            step = replace(step, started_at=step.started_at - early_s, time=step.time - early_s)
+        yield step
 
 
 def _events(

@@ -51,7 +51,7 @@ def test_two_steps_collected_at_once_share_their_time(late_ms, device_times):
     assert costs.prompt_cost(1, 100).per_token == pytest.approx(0.1, rel=0.02)
     gaps = LongestGaps(limit=1)
     gaps.feed(steps[len(WARM_UP) - 1 :])
-    assert gaps.worst()[0].cause == ("between_steps" if late_ms == 900 else "prompt")
+    assert gaps.worst()[0].cause == "prompt"  # a host late with its result was launching it
 
 
 def test_a_host_that_keeps_up_has_its_own_times_kept():

@@ -1,0 +1,52 @@
+"""The part of a migration that SQL cannot do: working out again what is kept about events."""
+
+import sqlite3
+from collections import defaultdict
+
+from engine_bridge.telemetry.launches import Launches
+from storage.db import blocks
+from storage.db.event_rows import STEPS, store_bookings
+
+# In a trial's `detail`: its stored step times hold launches in the wrong steps.
+MEASURED_UNBOOKED = "measured_unbooked"
+
+_PAGE_STEPS = 10_000
+# The simulations and imported logs of those formats had no launches.
+_ASYNC_BOOTS = """
+SELECT boot FROM boot_records b WHERE url NOT NULL AND (
+    json_extract(description, '$.policy.overlap')
+    OR EXISTS (SELECT 1 FROM policy_events WHERE boot = b.boot
+               AND (json_extract("before", '$.overlap') OR json_extract("after", '$.overlap')))
+    OR EXISTS (SELECT 1 FROM trial_ranges JOIN trial_records USING (trial_id)
+               WHERE boot = b.boot AND json_extract(policy, '$.overlap')))
+"""
+
+
+def rework(connection: sqlite3.Connection, version: int) -> None:
+    """Finish the migration from that version, whose SQL has run, in the same transaction."""
+    if version < 3:
+        for (boot,) in connection.execute(_ASYNC_BOOTS).fetchall():
+            _book_launches(connection, boot)
+
+
+def _book_launches(connection: sqlite3.Connection, boot: int) -> None:
+    select = f"SELECT {STEPS.columns} FROM step_events WHERE boot = ? AND seq > ? ORDER BY seq"
+    replicas: defaultdict[int, Launches] = defaultdict(Launches)
+    last = 0
+    while page := STEPS.events(connection.execute(f"{select} LIMIT {_PAGE_STEPS}", (boot, last))):
+        changed = []
+        for step in page:
+            step.launch_ms = None
+            if held_up := replicas[step.replica].book(step):
+                changed += [held_up, step]
+        store_bookings(connection, boot, changed)
+        last = page[-1].seq
+    if last:
+        blocks.sum_up(connection, boot, 0, last)  # which also drops their digests
+    connection.execute(
+        f"UPDATE trial_records SET detail = json_set(detail, '$.{MEASURED_UNBOOKED}', 1)"
+        " WHERE trial_id IN (SELECT trial_id FROM trial_ranges r WHERE boot = ? AND EXISTS ("
+        " SELECT 1 FROM step_events WHERE boot = r.boot AND seq BETWEEN first_seq AND last_seq"
+        " AND (launch_ms OR lent_ms)))",
+        (boot,),
+    )
