@@ -4,8 +4,10 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from engine_bridge.protocol.boot import without_secrets
+from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.protocol.policy import Policy, spell_assignments
+from engine_bridge.protocol.policy import Ceilings, Policy, spell_assignments
+from engine_bridge.scheduling.pacing.registry import decode_priorities
 from engine_bridge.simulator.cost import CostModel
 from recipes.results.tuning import Goal
 from recipes.runner.loads import Loads
@@ -64,7 +66,7 @@ class Study:
                 for each in load.conversations
                 for spec in each.turns
             )
-        ceilings = engine.ceilings
+        ceilings = self._with_installed_rules(engine.ceilings)
         if estimate := self.cost.estimate:
             self.notes[:0] = estimate.notices
             sizes = ("max_chunk", "max_seats")
@@ -78,6 +80,23 @@ class Study:
             fixed_keys=engine.fixed_keys,
             gap_limit_ms=gap_limit_ms(goal),
         )
+
+    def _with_installed_rules(self, ceilings: Ceilings) -> Ceilings:
+        """The search runs a plug-in's rule here, so it cannot try one that only the server has."""
+        installed = decode_priorities()
+        missing = [name for name in ceilings.decode_priorities if name not in installed]
+        if (in_force := self.current.decode_priority) in missing:
+            raise BadInput(
+                f"the engine runs decode_priority {in_force}, whose plug-in is not installed here; "
+                "install it to simulate that engine, or give --decode-priority off"
+            )
+        if missing:
+            self.notes.append(
+                f"the search leaves out decode_priority {', '.join(missing)}, "
+                "which only the server has installed"
+            )
+        usable = tuple(name for name in ceilings.decode_priorities if name in installed)
+        return ceilings.model_copy(update={"decode_priorities": usable})
 
     def _simulated_options(self) -> EngineOptions:
         engine = self.engine
