@@ -52,7 +52,7 @@ def measure(model: str, rounds: int, db: Path) -> dict[tuple[str, str], dict[str
             fit = calibrate(
                 StoredRun(history, run_recipe(calibration, history, config).run_id or 0)
             )
-            print(fit.cost, f"held-out median error {fit.errors['all'].median:.1%}", flush=True)
+            print(fit.cost, f"prompt steps' median error {fit.error.median:.1%}", flush=True)
             predicted = Simulation(CostModel.parse(fit.cost)).run(recipe).trials
             for guess, real in zip(
                 predicted, run_recipe(recipe, history, config).trials, strict=True

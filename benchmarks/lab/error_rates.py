@@ -13,8 +13,11 @@ import sys
 from collections import Counter
 from statistics import fmean
 
+from msgspec.structs import astuple
+
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
+from engine_bridge.step.curve import StepCurve
 from engine_bridge.step.work import StepWork
 from recipes.analysis.result import build_result
 from recipes.analysis.rounds import next_round
@@ -32,9 +35,14 @@ COST = {"base_ms": 0, "decode_ms": 5, "prefill_base_ms": 10, "prefill_token_ms":
 _STEP_NOISE = random.Random(0)
 
 
+class NoisyCurve(StepCurve, frozen=True):
+    def device_ms(self, work: StepWork) -> float:
+        return super().device_ms(work) * _STEP_NOISE.lognormvariate(0, NOISE)
+
+
 class NoisySteps(CostModel):
-    def step_ms(self, work: StepWork) -> float:
-        return super().step_ms(work) * _STEP_NOISE.lognormvariate(0, NOISE)
+    def curve(self) -> StepCurve:
+        return NoisyCurve(*astuple(super().curve()))
 
 
 def rounds(first: Simulation, second: Simulation, seed: int, most_repeats: int) -> list[RunResult]:

@@ -24,6 +24,7 @@ class Seats:
         self._decoding: dict[Request, None] = {}
         self._free_seats = list(range(info.max_seats))
         self._logit_rows = logit_rows(info.max_seats, info.draft_tokens)
+        self._chunk_block = info.chunk_block_tokens
         self._in_flight: deque[ScheduledStep] = deque()
 
     def _admit(
@@ -47,6 +48,8 @@ class Seats:
     ) -> None:
         start, length = request.computed, request.prefill_end
         end = min(length, start + most)
+        if self._chunk_block:
+            end = _aligned_end(start, end, length, self._chunk_block)
         if request.unscored:
             end = min(end, request.hit_length - 1 + self._logit_rows_left(step))
         end = request.computed = self.allocator.chunk_end(self.running[request], start, end, length)
@@ -86,3 +89,11 @@ class Seats:
                 step.to_free += (allocation,)
                 return
         self.allocator.free(allocation)
+
+
+def _aligned_end(start: int, end: int, length: int, block: int) -> int:
+    """Where vLLM ends a hybrid model's chunk, so that a block's recurrent state can be cached."""
+    boundary = (start // block + 1) * block
+    if start % block or end < boundary:
+        return min(end, boundary)
+    return end if end == length else end // block * block

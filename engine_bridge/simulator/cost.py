@@ -1,14 +1,16 @@
 """The simulator's cost model."""
 
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.gpus import GPUS, is_gpu
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.validation import Integer, Number, Strict
+from engine_bridge.step.curve import Points, SeenRange, StepCurve
 from engine_bridge.step.layout import CacheLayout
 from engine_bridge.step.work import StepWork
 from engine_bridge.support.files import read_json
@@ -17,6 +19,16 @@ _BUNDLED = Path(__file__).with_name("costs")
 _SHORTEST_STEP_MS = 1e-6  # a clock that has run for a day can still count this
 
 Term = Annotated[Number, Field(ge=0, le=86_400_000)]  # milliseconds, up to a day
+Count = Annotated[Integer, Field(ge=0)]
+
+
+class Seen(Strict):
+    """The most of each amount in any step that the costs were fitted to."""
+
+    prefill_tokens: Count
+    decodes: Count
+    decode_context: Count
+    prefill_context: Count
 
 
 class GpuEstimate(Strict):
@@ -59,6 +71,12 @@ class CostModel(Strict):
     decode_knee: Integer = Field(0, ge=0)
     decode_knee_ms: Term = 0
     """Each decode beyond the first `decode_knee`: a large batch is bound by arithmetic."""
+    tokens_ms: tuple[tuple[Count, Term], ...] = ()
+    """Points of a curve in all of the step's tokens. After the last, it keeps its slope."""
+    launch_ms: tuple[tuple[Count, Term], ...] = ()
+    """The host's time to launch a step with prompt tokens that has more than that many tokens."""
+    launch_decode_ms: Term = 0
+    """More of it, for each decode."""
     draft_token_ms: Term = 0
     """Each draft, kept or not."""
     draft_acceptance: Number | None = Field(None, ge=0, le=1)
@@ -71,37 +89,58 @@ class CostModel(Strict):
     """More of it, for each token of each decode's context."""
     transit_ms: Term = 0
     """A request's way from its client and back, in virtual time. Real HTTP has its own."""
+    intake_ms: Term = 0
+    """Likewise its way from the API server's door to the scheduler."""
+    intake_token_ms: Term = 0
+    """More of it, for each prompt token."""
     noise: Number = Field(0, ge=0, le=1)
     """The standard deviation of the logarithm of one factor on all times, drawn for each trial."""
     kv_tokens: Integer = Field(2**22, ge=16)
     max_model_len: Integer = Field(131_072, ge=2)
+    chunk_block_tokens: Count = 0
+    """vLLM ends a hybrid model's chunks where a block of this many tokens ends."""
+    seen: Seen | None = None
     estimate: GpuEstimate | None = None
     """Its pool stands in for `kv_tokens`."""
 
+    @field_validator("tokens_ms", "launch_ms")
+    @classmethod
+    def _points_rise(cls, points: Points) -> Points:
+        for (left, low), (right, high) in pairwise(points):
+            if right <= left or high < low:
+                raise ValueError(
+                    f"[{right}, {high:g}] comes after [{left}, {low:g}], but each point needs "
+                    "more tokens than the one before, and no less time"
+                )
+        return points
+
     @model_validator(mode="after")
     def _time_passes(self) -> Self:
-        decode = self.base_ms + self.decode_ms
-        prefill = self.base_ms + self.prefill_base_ms + self.prefill_token_ms
-        if min(decode, prefill) < _SHORTEST_STEP_MS:
+        smallest = StepWork(1, 0), StepWork(0, 0, 1, 1)
+        if min(map(self.curve().step_ms, smallest)) < _SHORTEST_STEP_MS:
             raise ValueError(
                 f"every step must take some time; give base_ms {_SHORTEST_STEP_MS:f} or more"
             )
         return self
 
+    def curve(self) -> StepCurve:
+        keys = {key: getattr(self, key) for key in StepCurve.__struct_fields__}
+        return StepCurve(**keys | {"seen": self.seen and SeenRange(**dict(self.seen))})
+
     def step_ms(self, work: StepWork) -> float:
-        time = self.base_ms + self.decode_ms * work.decodes
-        time += self.decode_context_ms * work.decode_context
-        if work.draft_tokens:
-            time += self.draft_token_ms * work.draft_tokens
-        if work.decodes > self.decode_knee:
-            time += self.decode_knee_ms * (work.decodes - self.decode_knee)
-        if work.prefill_tokens:
-            time += self.prefill_base_ms + self.prefill_token_ms * work.prefill_tokens
-            time += self.prefill_context_ms * work.prefill_context
-        if window := self.window_tokens:  # as if all of the step's contexts were alike
-            time += self.decode_window_ms * min(work.decode_context, window * work.decodes)
-            time += self.prefill_window_ms * min(work.prefill_context, window * work.prefill_tokens)
-        return time
+        """For many steps, ask one `curve`."""
+        return self.curve().step_ms(work)
+
+    def slowed(self, factor: float) -> Self:
+        """With every time that many times as long."""
+
+        def scaled(time: float | Points) -> float | Points:
+            if isinstance(time, tuple):
+                return tuple((tokens, ms * factor) for tokens, ms in time)
+            return time * factor
+
+        times = {name: scaled(value) for name, value in self if name.endswith("_ms")}
+        return self.model_copy(update=times)
 
     def host_ms(self, work: StepWork) -> float:
         return self.gap_ms + self.gap_context_ms * work.decode_context

@@ -12,6 +12,7 @@ from engine_bridge.step.executor import ExecutorInfo
 from engine_bridge.step.guide import Masks
 from engine_bridge.step.hashes import token_array
 from engine_bridge.step.layout import CacheGroup, CacheLayout
+from engine_bridge.step.pipeline import StepPipeline
 from engine_bridge.step.plan import Plan, Span, StepResult, kept_count
 from engine_bridge.step.request import Guesser, Request, Token
 from engine_bridge.step.work import StepWork
@@ -52,11 +53,11 @@ class SimulatedExecutor:
                 "them to its file, or fit them to a run that had drafts with `stepdeck calibrate`"
             )
         self.speed_factor = speed_factor
+        self._pipeline = StepPipeline(cost.curve())
         self.info = _info(cost, options, policy)
         self._cost = cost
         self._has_gaps = bool(cost.gap_ms or cost.gap_context_ms)
         self._clock = clock
-        self._busy_until = 0.0
         self._plans: deque[Plan] = deque()  # in flight
         self._timings: deque[tuple[float, float]] = deque()  # when each ends, and its ms
 
@@ -81,7 +82,7 @@ class SimulatedExecutor:
         for span in plan.spans[plan.decodes :]:
             token = token_at(span.request, span.start + span.count)
             tokens.append(_ONE_TOKEN[token] if span.samples else ())
-        self._clock.wait_until(ends_at)
+        self._clock.wait_until(max(ends_at, self._pipeline.launched_at))
         return StepResult(tokens, time)
 
     def least_s(self, repeats: int) -> float:
@@ -107,14 +108,9 @@ class SimulatedExecutor:
         ]
 
     def _start(self, work: StepWork, now: float) -> None:
-        cost, factor = self._cost, self.speed_factor
-        time, start = factor * cost.step_ms(work), now
         if self._has_gaps:
-            start += factor * cost.host_ms(work) / 1000
-        if start < self._busy_until:
-            start = self._busy_until
-        self._busy_until = start + time / 1000
-        self._timings.append((self._busy_until, time))
+            now += self.speed_factor * self._cost.host_ms(work) / 1000
+        self._timings.append(self._pipeline.launch(work, now, self.speed_factor))
 
 
 def _info(cost: CostModel, options: EngineOptions, policy: Policy) -> ExecutorInfo:
@@ -137,6 +133,7 @@ def _info(cost: CostModel, options: EngineOptions, policy: Policy) -> ExecutorIn
         max_chunk=options.max_chunk or max(policy.chunk, chunk),
         max_seats=options.max_seats or max(policy.max_num_seqs, seats),
         draft_tokens=options.draft_tokens,
+        chunk_block_tokens=cost.chunk_block_tokens,
         layout=layout,
         blocks=estimate.blocks if estimate and not options.kv_tokens else blocks,
         notices=estimate.notices if estimate else (),

@@ -51,6 +51,7 @@ class StepCurve(Struct, frozen=True):
     decode_knee_ms: float = 0.0
     tokens_ms: Points = ()
     launch_ms: Points = ()
+    launch_decode_ms: float = 0.0
     seen: SeenRange | None = None  # None for a curve that was not fitted
 
     def step_ms(self, work: StepWork) -> float:
@@ -79,7 +80,7 @@ class StepCurve(Struct, frozen=True):
         if work.prefill_tokens:
             for above, time in reversed(self.launch_ms):
                 if work.tokens > above:
-                    return time
+                    return time + self.launch_decode_ms * work.decodes
         return 0.0
 
     def tokens_within(self, ms: float, beside: StepWork, start: int, most: int) -> int:

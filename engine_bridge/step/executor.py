@@ -29,6 +29,7 @@ class ExecutorInfo:
     max_chunk: int
     max_seats: int
     draft_tokens: int = 0  # the most that a decode carries
+    chunk_block_tokens: int = 0  # if set, chunks end with blocks of this size, as vLLM's do
     layout: CacheLayout
     blocks: int  # usable blocks, numbered from 1; the pool also holds NULL_BLOCK
     notices: tuple[str, ...] = ()

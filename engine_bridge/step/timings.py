@@ -16,7 +16,7 @@ from engine_bridge.step.work import TERMS, StepWork
 Floats = NDArray[np.float64]
 
 _HEAD_STEPS = 3
-_MIDDLE_STEPS = 4
+_FEWEST_MIDDLE_STEPS, _MOST_MIDDLE_STEPS = 4, 16
 
 
 class TimedGroup(NamedTuple):
@@ -31,13 +31,14 @@ class StepGrouper:
     prompt tokens, or after a pause.
 
     A long series of prompt steps would be one group, and teach little and late. So its middle is
-    cut into pieces, each of which gains at one end about what it loses at the other. The two ends
-    of the series are one group.
+    cut into pieces, at places with steps of like sizes on either side: a piece then gains at one
+    end about what it loses at the other. The two ends of the series are one group.
     """
 
     def __init__(self) -> None:
         self._ends: list[tuple[StepWork, float]] = []
         self._middle: list[tuple[StepWork, float]] = []
+        self._sizes_at_cut = (0, 0)
 
     def add(self, work: StepWork, ms: float, *, follows: bool) -> TimedGroup | None:
         """Returns the group that the step before this one completed, if any. `follows` says that
@@ -45,8 +46,13 @@ class StepGrouper:
         done = None
         if not (follows and work.prefill_tokens):
             done = self.flush()
-        elif len(self._middle) == _MIDDLE_STEPS:
-            done, self._middle = _group(self._middle), []
+        elif len(self._ends) == _HEAD_STEPS:
+            sizes = _size((self._middle or self._ends)[-1][0]), _size(work)
+            alike = sizes == self._sizes_at_cut
+            if len(self._middle) >= (_FEWEST_MIDDLE_STEPS if alike else _MOST_MIDDLE_STEPS):
+                done, self._middle = _group(self._middle), []
+            if not self._middle:
+                self._sizes_at_cut = sizes
         (self._ends if len(self._ends) < _HEAD_STEPS else self._middle).append((work, ms))
         return done
 
@@ -54,6 +60,11 @@ class StepGrouper:
         """The open group, when no step follows."""
         timed, self._ends, self._middle = self._ends + self._middle, [], []
         return _group(timed) if timed else None
+
+
+def _size(work: StepWork) -> int:
+    """Graphs end at a power of two."""
+    return (work.tokens - 1).bit_length()
 
 
 def _group(timed: list[tuple[StepWork, float]]) -> TimedGroup:

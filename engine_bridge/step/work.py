@@ -1,5 +1,6 @@
 """The terms of step time. The pacer's fit, the simulator and `calibrate` all use these."""
 
+from collections.abc import Sequence
 from typing import Self
 
 from msgspec import Struct
@@ -52,6 +53,12 @@ class StepWork(Struct, gc=False):
         for span in step.prefills:  # an imported log has the totals, and no spans
             work.prefill_context += attended(span.start, span.tokens)
         return work
+
+    @classmethod
+    def of_amounts(cls, amounts: Sequence[float]) -> Self:
+        """The inverse of `amounts`, which knows of one prompt at most."""
+        _, decodes, decode_context, prompts, tokens, context, drafts = amounts
+        return cls(int(decodes), decode_context, int(prompts), int(tokens), context, int(drafts))
 
     @property
     def tokens(self) -> int:

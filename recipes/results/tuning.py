@@ -19,17 +19,40 @@ class StepError(Struct, kw_only=True):
     total: float  # of the steps' summed time; above 0 where the model is too slow
 
 
+class LatencyCheck(Struct, kw_only=True):
+    """A stretch of the fitted run, replayed in the simulator under the policy that it had."""
+
+    requests: int
+    recorded: Metrics
+    simulated: Metrics
+
+    @property
+    def errors(self) -> dict[str, float]:
+        """Above 0 where the simulator is too slow."""
+        return {
+            metric: (self.simulated[metric] or 0) / real - 1
+            for metric, real in self.recorded.items()
+            if real
+        }
+
+
 class Calibration(Struct, kw_only=True):
     run_id: int
     simulated: bool
     model: str | None
     device: str | None
-    cost: dict[str, float]  # a cost model
+    cost: dict[str, Any]  # a cost model
     steps: int
     unidentified: dict[str, str]  # each term that the run cannot tell, with the cause
-    errors: dict[str, StepError]  # by step class, and "all"
+    errors: dict[str, StepError]  # by step class, and for "prompt" steps of both classes, and "all"
     notes: list[str] = []
     draft_tokens: int = 0  # the most that a decode of the run carried
+    latencies: LatencyCheck | None = None
+
+    @property
+    def error(self) -> StepError:
+        """That of prompt steps, if any. Decode steps are many and easy, and would hide it."""
+        return self.errors.get("prompt") or self.errors["all"]
 
 
 class Limit(Struct, frozen=True):

@@ -15,7 +15,7 @@ from engine_bridge.support.clocks import VirtualClock
 from recipes.analysis.observation import Observation
 from recipes.runner.testbed import Changes, Identity, Room
 from recipes.runner.traits import pool_tokens
-from recipes.targets.virtual import VirtualReplica, VirtualTarget
+from recipes.targets.virtual import Delays, VirtualReplica, VirtualTarget
 from recipes.workloads.calls import OnFraction
 from recipes.workloads.load import Load
 
@@ -62,8 +62,8 @@ class VirtualTestbed:
         factor = random.Random(f"{load.seed} {noise_key}").lognormvariate(0, self._cost.noise)
         replicas = self.replicas(policy, factor)
         workload = load.workload()
-        transit_s = self._cost.transit_ms / 1000
-        events = VirtualTarget(replicas, workload, load.cell.timeout_s, transit_s).run(on_fraction)
+        target = VirtualTarget(replicas, workload, load.cell.timeout_s, Delays.of(self._cost))
+        events = target.run(on_fraction)
         for seq, event in enumerate(events, 1):
             event.seq = seq
         boot = Boot(

@@ -7,12 +7,13 @@ from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any, NamedTuple, Self, cast
 
 from engine_bridge.core.repeating import RepeatingEngine
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import Event
 from engine_bridge.scheduling.routing import Router
+from engine_bridge.simulator.cost import CostModel
 from engine_bridge.step.request import NewRequest, StepOutput
 from engine_bridge.support.clocks import VirtualClock
 from recipes.results.metrics import CallEnding
@@ -28,6 +29,24 @@ _APART_S = 1e-9
 _TOKEN_BYTES = 8  # in the prompt as it was given, and in its request
 
 _ENDINGS: dict[str, CallEnding] = {"stop": "completed", "length": "completed", "oom": "oom"}
+
+
+class Delays(NamedTuple):
+    """What a request waits for outside the engine core."""
+
+    transit_s: float = 0.0  # between its client and the API server, there and back
+    intake_s: float = 0.0  # from the API server's door to the scheduler
+    intake_token_s: float = 0.0
+
+    @classmethod
+    def of(cls, cost: CostModel) -> Self:
+        return cls(cost.transit_ms / 1000, cost.intake_ms / 1000, cost.intake_token_ms / 1000)
+
+    def intake_of(self, call: Call) -> float:
+        return self.intake_s + self.intake_token_s * (call.spec.prompt_tokens or 0)
+
+
+_NO_DELAYS = Delays()
 
 
 @dataclass(slots=True, eq=False)
@@ -48,12 +67,12 @@ class VirtualTarget:
         replicas: Sequence[VirtualReplica],
         workload: Workload,
         timeout_s: float | None,
-        transit_s: float = 0.0,
+        delays: Delays = _NO_DELAYS,
     ) -> None:
         self._replicas = replicas
         self._workload = workload
         self._timeout_s = timeout_s
-        self._transit_s = transit_s
+        self._delays = delays
         info = replicas[0].engine.executor.info
         self._renderer = Renderer(info.vocab_size)
         self._router = Router(info.blocks * info.layout.page_tokens)
@@ -92,17 +111,18 @@ class VirtualTarget:
                 self._at(self._now, _CLIENTS, self._give_up, (action.call, "cancelled", None))
             else:
                 # Over a wire no two arrive together: the first of a burst starts a step alone.
-                delay = self._transit_s and self._transit_s + place * _APART_S
+                delay = self._delays.transit_s + self._delays.intake_of(action)
+                delay = delay and delay + place * _APART_S
                 self._at(action.send_at + delay, _CLIENTS, self._send, action)
 
     def _send(self, call: Call) -> None:
         prompt = self._renderer.tokens(call.spec)
         replica = self._route(prompt)
         self._interrupt(replica)
-        arrived_at = self._origin + self._now
         if not replica.stepping:
-            replica.clock.wait_until(arrived_at)
-        spec, name, call.sent = call.spec, call.name, self._now - self._transit_s
+            replica.clock.wait_until(self._origin + self._now)
+        at_the_door = self._now - self._delays.intake_of(call)
+        spec, name, call.sent = call.spec, call.name, at_the_door - self._delays.transit_s
         stop_after = spec.output_tokens or spec.likely_tokens
         request = NewRequest(
             name,
@@ -111,7 +131,7 @@ class VirtualTarget:
             ignore_eos=spec.output_tokens == spec.max_tokens,
             client_id=name,
             priority=spec.priority,
-            arrived_at=arrived_at,
+            arrived_at=self._origin + at_the_door,
             stop_after=stop_after if stop_after and stop_after < spec.max_tokens else None,
         )
         call.prompt_tokens = len(prompt)

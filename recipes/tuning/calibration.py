@@ -1,23 +1,31 @@
 """A cost model from a run's stored steps."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from msgspec.structs import asdict
 
+from engine_bridge.protocol.boot import AnyEvent
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.status import Status
 from engine_bridge.simulator.cost import CostModel
-from engine_bridge.step.work import StepWork
+from engine_bridge.step.curve import Points, StepCurve
+from engine_bridge.step.timings import StepGrouper, TimedGroup, Timings
+from engine_bridge.step.work import TERMS, StepWork
 from engine_bridge.support.arithmetic import ceil_div
 from engine_bridge.support.display import percent
 from engine_bridge.telemetry.percentiles import percentile
 from recipes.results.tuning import Calibration
 from recipes.runner.traits import replica_pool_tokens
 from recipes.stored import StoredRun
-from recipes.tuning.fitting import FITTED, StepSamples, fit_acceptance, fit_steps
+from recipes.tuning.fitting import fit_acceptance, fit_steps
+from recipes.tuning.intake import Intake, fit_intake, intakes
 from storage.db.records import Range
 from storage.history import History
 from storage.inspect.requests import transit_times_ms
@@ -26,64 +34,94 @@ FEWEST_STEPS = 10
 MOST_EVENTS = 120_000  # a longer run is sampled evenly
 _PAGE_EVENTS = 500
 _TRANSIT_REQUESTS = 2000
+_FEWEST_CUTS = 3
 _POOR_FIT = 0.15
 _NEGLIGIBLE_MS = 1e-6
 _SIMULATED_PAGE_TOKENS = 16
 
 
-def calibrate(run: StoredRun) -> Calibration:
-    samples, host_ms, drafted = _measurements(run.history, run.spans)
-    if len(samples) < FEWEST_STEPS:
+@dataclass
+class Measurements:
+    """What a run's steps tell."""
+
+    groups: list[TimedGroup] = field(default_factory=list)
+    host_ms: list[float] = field(default_factory=list)  # between steps that ran back to back
+    drafted: list[StepEvent] = field(default_factory=list)
+    intakes: list[Intake] = field(default_factory=list)
+    early_ends: list[int] = field(default_factory=list)  # of chunks that had room for more
+
+
+def calibrate(run: StoredRun, *, device_times: bool = False) -> Calibration:
+    """Under async scheduling the fit is to the host's clock, which is what clients wait for, unless
+    `device_times` is set."""
+    measured = _measurements(run.history, run.spans, device_times)
+    timings = Timings.of(measured.groups)
+    if (steps := len(timings.amounts)) < FEWEST_STEPS:
         raise BadInput(
-            f"{run.name} has {len(samples)} timed steps, and a fit needs at least "
+            f"{run.name} has {steps} timed steps, and a fit needs at least "
             f"{FEWEST_STEPS}; make a run that has them with `stepdeck run calibration`"
         )
-    fit = fit_steps(samples)
-    terms, unidentified = fit.terms | {"gap_ms": _usual_host_ms(host_ms)}, dict(fit.unidentified)
-    if not host_ms:
+    fit = fit_steps(timings)
+    cost, unidentified = _curve_keys(fit.curve, timings), dict(fit.unidentified)
+    if not measured.host_ms:
         unidentified["gap_ms"] = "no two steps ran back to back with overlap off"
     if (transit_ms := _transit_ms(run)) is None:
         unidentified["transit_ms"] = "the run has no client's timings"
-    terms["transit_ms"] = max(0.0, transit_ms or 0.0)
-    largest = dict(zip(FITTED, samples.amounts.max(axis=0), strict=True))
-    cost = {
-        name: float(f"{value:.5g}") if value * largest.get(name, 1) > _NEGLIGIBLE_MS else 0.0
-        for name, value in terms.items()
-    }
-    if not cost["base_ms"] and not (cost["decode_ms"] and cost["prefill_token_ms"]):
-        cost["base_ms"] = _NEGLIGIBLE_MS  # the simulator needs every step to take some time
-    if drafted:
-        decodes = samples.amounts[:, FITTED.index("decode_ms")].sum()
+    cost["gap_ms"] = _rounded(_usual_host_ms(measured.host_ms))
+    cost["transit_ms"] = _rounded(transit_ms or 0.0)
+    cost |= {key: _rounded(ms) for key, ms in fit_intake(measured.intakes).items() if _rounded(ms)}
+    if block := _chunk_block(run, measured.early_ends):
+        cost["chunk_block_tokens"] = block
+    if drafted := measured.drafted:
+        decodes = timings.amount("decode_ms").sum()
         cost["draft_acceptance"] = round(fit_acceptance(drafted), 4)
         cost["draft_share"] = round(sum(step.draft_reqs for step in drafted) / decodes, 4)
     else:
         del cost["draft_token_ms"]
-    knee = {"decode_knee": fit.decode_knee}
-    notes = []
-    if len({(boot.model, boot.device) for boot in run.boots.values()}) > 1:
-        notes.append("the run used more than one model or device, and the fit is a blend of them")
-    if (miss := fit.errors["all"].median) > _POOR_FIT:
-        notes.append(
-            f"half of the steps are off by more than {percent(miss)}: other work may have shared "
-            "the machine, so calibrate again while it is quiet"
-        )
-    model = CostModel.parse(cost | knee | _sizes(run))
-    return Calibration(
+    calibration = Calibration(
         run_id=run.run_id,
         simulated=run.record.simulated,
         model=run.record.model,
         device=run.record.device,
-        cost=model.model_dump(exclude_unset=True),
-        steps=len(samples),
+        cost=CostModel.parse(cost | _sizes(run)).model_dump(mode="json", exclude_unset=True),
+        steps=steps,
         unidentified=unidentified,
         errors=fit.errors,
-        notes=notes,
         draft_tokens=max((ceil_div(s.draft_tokens, s.draft_reqs) for s in drafted), default=0),
     )
+    if len({(boot.model, boot.device) for boot in run.boots.values()}) > 1:
+        calibration.notes.append(
+            "the run used more than one model or device, and the fit is a blend of them"
+        )
+    if (miss := calibration.error.median) > _POOR_FIT:
+        calibration.notes.append(
+            f"half of the prompt steps are off by more than {percent(miss)}: other work may have "
+            "shared the machine, so calibrate again while it is quiet"
+        )
+    return calibration
 
 
-def _pages(history: History, spans: list[Range]) -> Iterator[tuple[str, list[StepEvent]]]:
-    """Stretches of consecutive steps, each with its boot's id."""
+def _curve_keys(curve: StepCurve, timings: Timings) -> dict[str, Any]:
+    """The curve as a cost file has it, without the digits that are only the fit's rounding."""
+    largest = dict(zip(TERMS, timings.amounts.max(axis=0).tolist(), strict=True))
+    keys: dict[str, Any] = {term: _rounded(getattr(curve, term), largest[term]) for term in TERMS}
+    keys["base_ms"] = keys["base_ms"] or _NEGLIGIBLE_MS  # every step must take some time
+    keys["decode_knee"], keys["decode_knee_ms"] = curve.decode_knee, _rounded(curve.decode_knee_ms)
+    shapes: dict[str, Points] = {"tokens_ms": curve.tokens_ms, "launch_ms": curve.launch_ms}
+    for name, points in shapes.items():
+        if points:
+            keys[name] = [(tokens, _rounded(ms)) for tokens, ms in points]
+    if curve.launch_ms:
+        keys["launch_decode_ms"] = _rounded(curve.launch_decode_ms)
+    return keys | {"seen": curve.seen and asdict(curve.seen)}
+
+
+def _rounded(ms: float, times_paid: float = 1) -> float:
+    return float(f"{ms:.5g}") if ms * times_paid > _NEGLIGIBLE_MS else 0.0
+
+
+def _pages(history: History, spans: list[Range]) -> Iterator[tuple[str, list[AnyEvent]]]:
+    """Stretches of consecutive events, each with its boot's id."""
     starts = [
         (span, first)
         for span in spans
@@ -91,39 +129,71 @@ def _pages(history: History, spans: list[Range]) -> Iterator[tuple[str, list[Ste
     ]
     for span, first in starts[:: max(1, math.ceil(len(starts) * _PAGE_EVENTS / MOST_EVENTS))]:
         page = Range(span.boot_id, first, min(span.last_seq, first + _PAGE_EVENTS - 1))
-        yield span.boot_id, list(history.events.steps([page]))
+        yield span.boot_id, list(history.events.scan(page))
 
 
-def _measurements(
-    history: History, spans: list[Range]
-) -> tuple[StepSamples, list[float], list[StepEvent]]:
-    """Each step's work and time, the host's time between steps that ran back to back, and the steps
-    that had drafts."""
+def _measurements(history: History, spans: list[Range], device_times: bool) -> Measurements:
+    found = Measurements()
     policies: dict[tuple[str, int], dict[str, Any] | None] = {}
-    amounts, times_ms, host_ms, drafted = [], [], [], []
-    for boot_id, steps in _pages(history, spans):
-        previous: dict[int, StepEvent] = {}
-        for step in steps:
-            before, previous[step.replica] = previous.get(step.replica), step
-            time_ms = step.execute_ms or step.duration_ms  # an imported log has only the second
-            # Without execute_ms, the step's duration is only an estimate.
-            if (
-                step.execute_ms is None
-                or time_ms <= 0
-                or not (step.decode_reqs or step.prefill_tokens)
-            ):
-                continue
-            amounts.append(StepWork.of_event(step))
-            times_ms.append(time_ms)
+    for boot_id, events in _pages(history, spans):
+        found.intakes += intakes(events)
+        alike = defaultdict(list)
+        for step in events:
+            if isinstance(step, StepEvent):
+                alike[step.replica, step.policy_version].append(step)
+        for (_, version), own in alike.items():
+            if (boot_id, version) not in policies:
+                policies[boot_id, version] = history.events.policy_at(boot_id, own[0].seq)
+            if policy := policies[boot_id, version]:
+                _measure(found, own, overlap=policy["overlap"], device_times=device_times)
+            else:  # an imported log, whose clock has only whole seconds
+                _measure(found, own, overlap=True, device_times=True)
+            found.early_ends += _early_ends(own)
+    return found
+
+
+def _measure(
+    found: Measurements, steps: list[StepEvent], *, overlap: bool, device_times: bool
+) -> None:
+    """Adds what one replica's steps under one policy tell."""
+    grouper, groups = StepGrouper(), []
+    for before, step in zip([None, *steps], steps, strict=False):
+        time_ms = step.execute_ms or step.duration_ms  # an imported log has only the second
+        since_ms = (step.time - before.time) * 1000 if before and _follows(before, step) else None
+        if overlap and not device_times:
+            time_ms = step.duration_ms if since_ms is None else since_ms
+        elif not overlap and since_ms is not None:
+            found.host_ms.append(since_ms - time_ms)
+        if time_ms > 0 and (step.decode_reqs or step.prefill_tokens):
+            follows = overlap and since_ms is not None
+            groups.append(grouper.add(StepWork.of_event(step), time_ms, follows=follows))
             if step.draft_reqs:
-                drafted.append(step)
-            if (key := (boot_id, step.policy_version)) not in policies:
-                policies[key] = history.events.policy_at(boot_id, step.seq)
-            hidden = (policies[key] or {}).get("overlap", True)
-            # A step with decodes had work waiting when the one before it ended.
-            if before and before.step + 1 == step.step and step.decode_reqs and not hidden:
-                host_ms.append((step.time - before.time) * 1000 - time_ms)
-    return StepSamples.of(amounts, times_ms), host_ms, drafted
+                found.drafted.append(step)
+    found.groups += filter(None, [*groups, grouper.flush()])
+
+
+def _follows(before: StepEvent, step: StepEvent) -> bool:
+    """Whether the step had work waiting when the one before it ended."""
+    if before.step + 1 != step.step:
+        return False
+    return bool(step.decode_reqs) or step.started_at <= before.time
+
+
+def _early_ends(steps: list[StepEvent]) -> Iterator[int]:
+    for step, following in pairwise(steps):
+        if step.prefill_tokens + step.decode_reqs < step.prefill_budget:
+            unfinished = {span.request_id for span in following.prefills}
+            yield from (s.start + s.tokens for s in step.prefills if s.request_id in unfinished)
+
+
+def _chunk_block(run: StoredRun, early_ends: list[int]) -> int:
+    """The size of vLLM's blocks, if it cut chunks short to end with them."""
+    boot = run.boots[run.spans[-1].boot_id]
+    if boot.server != "vllm" or not boot.status or len(early_ends) < _FEWEST_CUTS:
+        return 0
+    block = boot.status.kv_block_tokens
+    aligned = sum(end % block == 0 for end in early_ends)
+    return block if aligned > len(early_ends) / 2 else 0
 
 
 def _transit_ms(run: StoredRun) -> float | None:

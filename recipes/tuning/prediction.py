@@ -114,8 +114,7 @@ class Predictor:
         return policy
 
     def _simulation(self, slowdown: float) -> Simulation:
-        times = {name: value * (1 + slowdown) for name, value in self.cost if name.endswith("_ms")}
-        cost = self.cost.model_copy(update={"noise": 0} | times)
+        cost = self.cost.slowed(1 + slowdown).model_copy(update={"noise": 0})
         return Simulation(cost, self.options, self.loads)
 
     def offered_qps(self, cell: Cell) -> float | None:

@@ -135,7 +135,7 @@ class _Tuner:
         if self._engine.simulate:
             return 0.0
         (least, most), fit = _SLOWDOWN, self._study.calibration
-        return min(max(fit.errors["all"].p90 if fit else 0.0, least), most)
+        return min(max(fit.error.p90 if fit else 0.0, least), most)
 
     def _capacities(self, traffic: Traffic, policy: Policy) -> list[Capacity]:
         return [

@@ -37,6 +37,7 @@ _TERMS = {
     "gap_ms": "the host's time between steps",
     "transit_ms": "a request's way from its client and back",
 }
+_CLASSES = {**CLASS_NAMES, "prompt": "all with prompt tokens"}
 
 
 def calibration_report(calibration: Calibration) -> Report:
@@ -53,7 +54,7 @@ def calibration_report(calibration: Calibration) -> Report:
     ]
     errors: list[list[str | Phrase]] = [
         [
-            CLASS_NAMES.get(name, name),
+            _CLASSES.get(name, name),
             figures.count(error.steps),
             percent(error.median),
             percent(error.p90),

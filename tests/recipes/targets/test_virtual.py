@@ -10,7 +10,7 @@ from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
-from recipes.runner.virtual_testbed import VirtualTestbed
+from recipes.runner.virtual_testbed import Delays, VirtualTestbed
 from recipes.schema import Recipe
 from recipes.targets.virtual import VirtualTarget
 from recipes.workloads.load import synthetic_load
@@ -53,7 +53,7 @@ def outcome(seed, scheduler_cls):
     options = EngineOptions(**options, scheduler_cls=scheduler_cls)
     replicas = VirtualTestbed(cost, options, policy).replicas(policy)
     workload = synthetic_load(cell, seed).workload()
-    target = VirtualTarget(replicas, workload, cell.timeout_s, cost.transit_ms / 1000)
+    target = VirtualTarget(replicas, workload, cell.timeout_s, Delays.of(cost))
     turns = []
     while not turns or not all(call.ending for call in workload.calls):
         events = target.run(lambda _: None, until=(len(turns) + 1) * turn_s)

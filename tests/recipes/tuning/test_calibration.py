@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.step.timings import TimedGroup, Timings
+from engine_bridge.step.work import StepWork
 from recipes.reports.content.tuning import calibration_report
 from recipes.schema import load_recipe
 from recipes.stored import StoredRun
 from recipes.tuning.calibration import calibrate
-from recipes.tuning.fitting import FITTED, StepSamples, fit_steps
+from recipes.tuning.fitting import fit_steps
 from storage.history import History
 from tests.recipes.shortcuts import COST, closed, recipe, run, simulate
 
@@ -38,6 +40,7 @@ def calibrated(folder, chosen, cost=None):
 
 def test_the_bundled_recipe_recovers_every_term(tmp_path):
     fit = calibrated(tmp_path, load_recipe("calibration"), EVERY_TERM)
+    assert fit.cost.pop("seen")["decodes"] >= 24
     assert fit.cost == pytest.approx(EVERY_TERM, rel=0.01)
     assert not fit.unidentified and fit.errors["all"].p90 < 0.001
 
@@ -83,18 +86,18 @@ def test_too_few_steps_are_refused(tmp_path):
 
 def noisy_steps(slow_share):
     chance = np.random.default_rng(0)
-    amounts = np.zeros((3000, len(FITTED)))
     decodes = chance.integers(1, 17, 3000)
     tokens = chance.integers(8, 1024, 3000) * (chance.random(3000) < 0.1)
-    amounts[:, :4] = np.column_stack([np.ones(3000), tokens, decodes, tokens > 0])
-    times = amounts[:, :4] @ [10, 0.5, 0.3, 4] * chance.normal(1, 0.05, 3000)
-    return StepSamples(amounts, times * np.where(chance.random(3000) < slow_share, 10, 1))
+    times = (10 + 0.5 * tokens + 0.3 * decodes + 4 * (tokens > 0)) * chance.normal(1, 0.05, 3000)
+    times *= np.where(chance.random(3000) < slow_share, 10, 1)
+    steps = [StepWork(int(n), 0, 1, int(size)) for n, size in zip(decodes, tokens, strict=True)]
+    return Timings.of([TimedGroup((work,), ms) for work, ms in zip(steps, times, strict=True)])
 
 
 def test_pauses_do_not_bend_the_fit_and_do_show_in_its_error():
     calm, paused = fit_steps(noisy_steps(0)), fit_steps(noisy_steps(0.03))
     for term, value in {"base_ms": 10, "prefill_token_ms": 0.5, "decode_ms": 0.3}.items():
-        assert paused.terms[term] == pytest.approx(value, rel=0.08)
+        assert getattr(paused.curve, term) == pytest.approx(value, rel=0.08)
     assert calm.errors["all"].median == pytest.approx(0.05 * 0.6745, rel=0.1)
     assert abs(calm.errors["all"].total) < 0.01 and paused.errors["all"].total < -0.1
 
