@@ -162,7 +162,7 @@ def _measure(
         since_ms = (step.time - before.time) * 1000 if before and _follows(before, step) else None
         if overlap and not device_times:
             time_ms = step.duration_ms if since_ms is None else since_ms
-        elif not overlap and since_ms is not None:
+        elif not overlap and since_ms is not None and step.decode_reqs:
             found.host_ms.append(since_ms - time_ms)
         if time_ms > 0 and (step.decode_reqs or step.prefill_tokens):
             follows = overlap and since_ms is not None

@@ -21,7 +21,7 @@ _IN_TURN = (*_FIRST, *(term for term in TERMS if term not in _FIRST))
 _NO_STEPS = {True: "no step had prompt tokens", False: "no step had decodes"}
 
 _GROUPS_PER_SHAPE = 4  # more of one shape add little: their errors go together
-_KEPT_PER_SHAPE = 16
+_KEPT_PER_SHAPE = 128
 _LEAST_SPREAD = 1e-7
 _COLLINEAR = 1e-7
 _MOST_DOUBT = 0.1  # a term's standard error, as a share of the time of the steps that it is in
