@@ -20,8 +20,8 @@ _FIRST = ("base_ms", "prefill_token_ms", "decode_ms", "prefill_base_ms")
 _IN_TURN = (*_FIRST, *(term for term in TERMS if term not in _FIRST))
 _NO_STEPS = {True: "no step had prompt tokens", False: "no step had decodes"}
 
-_GROUPS_PER_SHAPE = 4  # more of one shape add little: their errors go together
-_KEPT_PER_SHAPE = 128
+_GROUPS_PER_SHAPE = 4  # more of one shape add less and less: their errors go together
+_KEPT_PER_SHAPE = 64
 _LEAST_SPREAD = 1e-7
 _COLLINEAR = 1e-7
 _MOST_DOUBT = 0.1  # a term's standard error, as a share of the time of the steps that it is in
@@ -61,7 +61,7 @@ def _balanced(timings: Timings) -> Timings:
     place = np.empty_like(order)  # among the groups of its shape
     place[order] = np.arange(len(order)) - (counts.cumsum() - counts)[shape[order]]
     kept = place % np.ceil(counts / _KEPT_PER_SHAPE)[shape] == 0
-    weights = np.minimum(1.0, _GROUPS_PER_SHAPE / np.bincount(shape[kept])[shape])
+    weights = np.sqrt(np.minimum(1.0, _GROUPS_PER_SHAPE / np.bincount(shape[kept])[shape]))
     return timings._replace(weights=weights).only(kept)
 
 
