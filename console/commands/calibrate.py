@@ -6,7 +6,7 @@ from console.session.settings import load_settings
 from recipes.reports.content.tuning import calibration_report
 from recipes.reports.render.terminal import render_report
 from recipes.stored import StoredRun
-from recipes.tuning.calibration import calibrate
+from recipes.tuning.checking import calibrate_and_check
 from storage.history import History
 
 
@@ -17,7 +17,7 @@ def command(
 ) -> None:
     """Fit the simulator's cost model to a run's steps. --json prints it as --simulate takes it."""
     with History(load_settings(db=db).db, create=False) as history:
-        calibration = calibrate(stored := StoredRun(history, run))
+        calibration = calibrate_and_check(stored := StoredRun(history, run))
     (err if as_json else out).print(render_report(calibration_report(calibration)))
     if as_json:
         print_json(calibration.cost)

@@ -44,6 +44,7 @@ def problems(observed: Observation, metrics: Metrics) -> list[Problem]:
         *_lateness(observed, metrics),
         *_uncounted(observed),
         *_lengths(metrics),
+        *([Problem("extrapolation", observed.extrapolation)] if observed.extrapolation else []),
     ]
 
 

@@ -24,6 +24,7 @@ class Observation:
     dropped_events: int = 0
     restarted: bool = False
     policy_changed: bool = False
+    extrapolation: str | None = None  # of a simulation that went beyond its costs' range
     samples: tuple[Sample, Sample] | None = None  # another server's /metrics, before and after
 
     @cached_property

@@ -149,6 +149,12 @@ def _curves(
             keeps_up=not each.saturated and qps <= rate_at(rates.ceiling(policy)),
         )
         curves[policy].append(point)
+    for policy in loads:
+        within = [
+            e for e, spot in zip(found, spots, strict=True) if spot[0] == policy and not e.saturated
+        ]
+        name = "the current policy" if policy == study.current else "the advised policy"
+        study.note_extrapolation(name, reversed(within))
     return curves
 
 

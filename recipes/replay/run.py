@@ -14,7 +14,6 @@ from engine_bridge.simulator.cost import CostModel
 from engine_bridge.support.display import counted, milliseconds, percent, whole_percent
 from engine_bridge.telemetry.steps import Metrics
 from recipes.analysis.trial import measure
-from recipes.replay.recorded import MOST_EVENTS, read_recorded, replayable
 from recipes.results.metrics import METRICS
 from recipes.results.runs import RunResult
 from recipes.results.tuning import Calibration
@@ -25,6 +24,7 @@ from recipes.schema import Recipe, TraceCell
 from recipes.stored import RunContext, StoredRun
 from recipes.tuning.calibration import calibrate
 from recipes.tuning.costing import VITAL_TERMS
+from recipes.tuning.recorded import MOST_EVENTS, read_recorded, replayable
 from recipes.workloads.load import Load
 from storage.history import History
 
@@ -87,9 +87,7 @@ def run_replay(
         for arm, policy in policies.items():
             progress.begin_trial(f"Simulating {arm}")
             observed = testbed.run_trial(load, policy, arm, progress.advance_trial)
-            for call in observed.calls:
-                if call.conversation in recorded.partial and call.ending == "completed":
-                    call.ending = "cancelled"  # so that only its token gaps count
+            recorded.leave_out_partial(observed.calls)
             trial = measure(observed, arm=arm, repeat=0, seed=load.seed, deterministic=True)
             store_trial(history, run_id, TrialRecord.of(trial, observed))
             if arm == recipe.baseline_arm and not run.switches:

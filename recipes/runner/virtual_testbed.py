@@ -11,6 +11,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.executor import SimulatedExecutor
+from engine_bridge.simulator.extrapolation import extrapolation
 from engine_bridge.support.clocks import VirtualClock
 from recipes.analysis.observation import Observation
 from recipes.runner.testbed import Changes, Identity, Room
@@ -75,9 +76,11 @@ class VirtualTestbed:
             kv_total_blocks=sum(replica.engine.executor.info.blocks for replica in replicas),
             policy=policy.model_dump(),
         )
-        return Observation(
+        observed = Observation(
             cell=load.cell, calls=workload.calls, policy=boot.policy, events=[*events], boot=boot
         )
+        observed.extrapolation = extrapolation(self._cost.seen, observed.all_steps)
+        return observed
 
     def replicas(self, policy: Policy, factor: float = 1.0) -> list[VirtualReplica]:
         return [self._replica(n, policy, factor) for n in range(self._options.replicas)]

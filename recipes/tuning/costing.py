@@ -11,7 +11,8 @@ from recipes.runner.progress import Stage
 from recipes.schema import load_recipe
 from recipes.schema.loading import BUNDLED
 from recipes.stored import StoredRun
-from recipes.tuning.calibration import calibrate, engine_sizes
+from recipes.tuning.calibration import engine_sizes
+from recipes.tuning.checking import calibrate_and_check
 from recipes.tuning.engine import TunedEngine
 from recipes.tuning.traffic import Traffic
 from storage.history import History
@@ -42,7 +43,7 @@ def cost_model(
             Loads(engine.status.max_model_len, history).of(cell, traffic.recipe.seed)
         if not given and (fit is None or fit.unidentified.keys() & VITAL_TERMS):
             made = engine.run(load_recipe(BUNDLED / "calibration.toml"), _CALIBRATION)
-            fit = calibrate(StoredRun(history, made.run_id or 0))
+            fit = calibrate_and_check(StoredRun(history, made.run_id or 0))
     values = fit.cost if fit else given.model_dump(exclude_unset=True) if given else {}
     return CostModel.parse(values | (engine_sizes(engine.status) if engine.status else {})), fit
 
@@ -61,7 +62,7 @@ def _stored_run_cost(
             ) from None
         if given or run.context.cost:
             return given or CostModel.parse(run.context.cost), None
-        fit = calibrate(run)
+        fit = calibrate_and_check(run)
         return CostModel.parse(fit.cost), fit
     return given or named, None
 
@@ -71,5 +72,5 @@ def _own_fit(traffic: Traffic, engine: TunedEngine) -> Calibration | None:
     if run and status and (run.record.model, run.record.device) == (status.model, status.device):
         engine.progress.announce(f"Fitting a cost model to {run.name}")
         with suppress(BadInput):  # it has too few steps
-            return calibrate(run)
+            return calibrate_and_check(run)
     return None

@@ -41,6 +41,7 @@ class Prediction:
     metrics: Metrics
     sound: bool  # the trial was valid, and lost no request
     saturated: bool = False
+    extrapolation: str | None = None  # where it goes beyond the range of the cost model
 
 
 _STOPPED = Prediction({}, sound=False)
@@ -97,8 +98,9 @@ class Predictor:
         with suppress(Hopeless):
             simulation, policy = self._simulation(job.slowdown), self._quickest(job)
             trial = simulation.trial(job.cell, policy, self.seed, stop_beyond=job.stop_beyond)
-            saturated = any(problem.startswith("saturation") for problem in trial.problems)
-            return Prediction(trial.metrics, is_sound(trial), saturated)
+            causes = dict(problem.partition(": ")[::2] for problem in trial.problems)
+            saturated, beyond = "saturation" in causes, causes.get("extrapolation")
+            return Prediction(trial.metrics, is_sound(trial), saturated, beyond)
         return _STOPPED
 
     def _quickest(self, job: TrialSpec) -> Policy:

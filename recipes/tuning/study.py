@@ -1,7 +1,7 @@
 """What `tune` and `capacity` both start from: a simulator of the engine, and the search in it."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from engine_bridge.protocol.boot import without_secrets
 from engine_bridge.protocol.errors import BadInput
@@ -97,6 +97,11 @@ class Study:
             )
         usable = tuple(name for name in ceilings.decode_priorities if name in installed)
         return ceilings.model_copy(update={"decode_priorities": usable})
+
+    def note_extrapolation(self, subject: str, predictions: Iterable[Prediction]) -> None:
+        """Of the first of them that goes beyond what the costs were fitted to."""
+        if beyond := next(filter(None, (each.extrapolation for each in predictions)), None):
+            self.notes.append(f"the figures for {subject} rest on extrapolation: {beyond}")
 
     def _simulated_options(self) -> EngineOptions:
         engine = self.engine

@@ -196,6 +196,7 @@ class _Tuner:
                 prices=prices(goal, before, after) + capacity_prices(capacities[0], capacity),
             )
             found.append(candidate)
+            self._study.note_extrapolation(candidate.arm, cells)
         return found
 
     def _prove(self, traffic: Traffic, candidates: list[Candidate]) -> RunResult:

@@ -68,6 +68,8 @@ CORRECTED = {
     r"export 7 ": r"/figures/(16,483|13.3 s|78.7%|3.46 ms|3.51 s|20.8%) ",
     # Its overview took arithmetic means too.
     r"export 1 ": r"/figures/(326 tok/s|(25.7|26.5|23.0|1.23) ms) ",
+    # Its fit of these steps was further from the costs that had made them.
+    r"calibrate [14] ": r"/(base|decode|prefill_\w+)_ms ",
     # It called fewer running requests worse.
     r"show 6 ": r"/comparisons/(some/row 58|totals)/outcome",
     # Its first sentence left out metrics that a criterion or goal named.
@@ -163,5 +165,9 @@ def test_a_command_gives_the_released_values(db, command):
 def test_what_the_release_had_wrong_is_corrected(db):
     [trial] = json.loads(readings.stepdeck(db, "show 7 --json"))["trials"]
     assert trial["profile"]["wall_ms"] == pytest.approx(16840.8 / 2, rel=0.01)
+    for run, made in ((1, (8, 0.27, 0.0613)), (4, (20.1, 0.5, 0.05))):
+        cost = json.loads(readings.stepdeck(db, f"calibrate {run} --json"))
+        fitted = cost["base_ms"], cost["decode_ms"], cost["prefill_token_ms"]
+        assert fitted == pytest.approx(made, rel=0.03)
     row = json.loads(readings.stepdeck(db, "show 6 --json"))["comparisons"][58]
     assert (row["metric"], row["outcome"]) == ("peak_running", "inconclusive")

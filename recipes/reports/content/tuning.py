@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from engine_bridge.protocol.policy import spell_assignments
-from engine_bridge.support.display import percent
+from engine_bridge.simulator.cost import CostModel
+from engine_bridge.step.work import StepWork
+from engine_bridge.support.display import counted, milliseconds, percent, whole_percent
 from engine_bridge.telemetry.steps import Metrics
 from recipes.reports.content import figures
 from recipes.reports.content.curves import against_limits
@@ -23,7 +25,7 @@ from recipes.reports.document import (
     arm_colour,
 )
 from recipes.results.metrics import METRICS
-from recipes.results.tuning import Calibration, Candidate, Goal, Tuning
+from recipes.results.tuning import Calibration, Candidate, Goal, LatencyCheck, Tuning
 
 _TERMS = {
     "base_ms": "every step",
@@ -34,10 +36,16 @@ _TERMS = {
     "prefill_base_ms": "a step with prompt tokens",
     "prefill_token_ms": "each prompt token",
     "prefill_context_ms": "each prompt token, for each before it",
+    "launch_decode_ms": "each decode, in a launch",
     "gap_ms": "the host's time between steps",
     "transit_ms": "a request's way from its client and back",
+    "intake_ms": "its way from the API server to the scheduler",
+    "intake_token_ms": "each prompt token on that way",
 }
 _CLASSES = {**CLASS_NAMES, "prompt": "all with prompt tokens"}
+_POOR_MATCH = 0.25
+_SHOWN_DECODES, _SHOWN_CONTEXT = 8, 1024
+_SHOWN_PROMPT_TOKENS = (0, 16, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 
 def calibration_report(calibration: Calibration) -> Report:
@@ -50,7 +58,7 @@ def calibration_report(calibration: Calibration) -> Report:
             meaning.format_map(calibration.cost),
         ]
         for name, meaning in _TERMS.items()
-        if name in calibration.cost and (name != "decode_knee_ms" or calibration.cost[name])
+        if name in calibration.cost and not _goes_without_saying(name, calibration)
     ]
     errors: list[list[str | Phrase]] = [
         [
@@ -77,11 +85,67 @@ def calibration_report(calibration: Calibration) -> Report:
         facts=figures.machine(calibration.model, calibration.device),
         simulated=calibration.simulated,
         sections=[
+            Section("Step times", list(_step_times(CostModel.parse(calibration.cost)))),
             Section("Terms", [Table(term_columns, terms), *_drafts(calibration)]),
             Section("Error on steps held out of the fit", [Table(error_columns, errors)]),
+            Section("Error in predicted latencies", list(_latencies(calibration.latencies))),
         ],
         conclusion=[Bullets(warnings)] if warnings else [],
     )
+
+
+def _goes_without_saying(term: str, calibration: Calibration) -> bool:
+    """A term of 0 that only some engines have, or whose cost is in the curve."""
+    if calibration.cost[term] or term in calibration.unidentified:
+        return False
+    in_curve = ("decode_ms", "prefill_token_ms") if calibration.cost.get("tokens_ms") else ()
+    return term in ("decode_knee_ms", "launch_decode_ms", *in_curve)
+
+
+def _step_times(cost: CostModel) -> Iterator[Block]:
+    curve = cost.curve()
+    assert curve.seen
+    decodes = min(_SHOWN_DECODES, curve.seen.decodes)
+    context = min(_SHOWN_CONTEXT, curve.seen.decode_context // max(1, curve.seen.decodes))
+    rows: list[list[str | Phrase]] = []
+    for tokens in _SHOWN_PROMPT_TOKENS:
+        work = StepWork(decodes, decodes * context).with_prompt(0, tokens)
+        remark: str | Phrase = ""
+        if tokens > curve.seen.prefill_tokens:
+            remark = Phrase("extrapolated", "warn")
+        elif curve.floor_ms(work) > curve.device_ms(work):
+            remark = "the host's time to launch it"
+        if work.tokens:
+            rows.append([figures.count(tokens), milliseconds(curve.step_ms(work)), remark])
+    yield Phrase(f"Beside {counted(decodes, 'decode')} with {context:,} tokens of context each:")
+    yield Table([Column("prompt tokens"), Column("step"), Column("", numeric=False)], rows)
+    yield Phrase(
+        f"The run's steps had up to {counted(curve.seen.prefill_tokens, 'prompt token')} and "
+        f"{counted(curve.seen.decodes, 'decode')}. A simulation that goes beyond them says so."
+    )
+    if cost.chunk_block_tokens:
+        yield Phrase(f"Chunks end with blocks of {cost.chunk_block_tokens:,} tokens.")
+
+
+def _latencies(check: LatencyCheck | None) -> Iterator[Block]:
+    if check is None:
+        yield Phrase("Not known: that takes an engine's run with more requests under one policy.")
+        return
+    yield Phrase(
+        f"{counted(check.requests, 'request')} of the run, simulated under the policy that they "
+        "had. Other traffic and other policies may be further off."
+    )
+    rows: list[list[str | Phrase]] = [
+        [
+            METRICS[metric].label,
+            figures.figure(metric, check.recorded[metric]),
+            figures.figure(metric, check.simulated[metric]),
+            figures.change(error),
+        ]
+        for metric, error in check.errors.items()
+    ]
+    columns = [Column("metric", numeric=False), *map(Column, ("recorded", "simulated", "error"))]
+    yield Table(columns, rows)
 
 
 def _drafts(calibration: Calibration) -> list[Phrase]:
@@ -104,18 +168,29 @@ def calibration_warnings(calibration: Calibration) -> list[str]:
     ]
     if found:
         found.append("`stepdeck run calibration` makes a run that identifies every term")
+    errors = calibration.latencies.errors if calibration.latencies else {}
+    if poor := [METRICS[name].label for name, error in errors.items() if abs(error) > _POOR_MATCH]:
+        found.append(
+            f"the simulator misses the run's own {', '.join(poor)} by more than "
+            f"{whole_percent(_POOR_MATCH)}, so take what it predicts as a direction"
+        )
     return found + calibration.notes
 
 
 def fit_notes(fit: Calibration | None) -> list[str]:
     if fit is None:
         return []
-    error = fit.errors["all"]
-    return [
-        f"the cost model was fitted to run {fit.run_id}; on held-out steps it is off by "
-        f"{percent(error.median)} at the median and {percent(error.p90)} at p90",
-        *calibration_warnings(fit),
-    ]
+    steps = "prompt steps" if "prompt" in fit.errors else "steps"
+    note = (
+        f"the cost model was fitted to run {fit.run_id}; on held-out {steps} it is off by "
+        f"{percent(fit.error.median)} at the median and {percent(fit.error.p90)} at p90"
+    )
+    if fit.latencies:
+        misses = [
+            f"{METRICS[m].label} {figures.change(e)}" for m, e in fit.latencies.errors.items()
+        ]
+        note += f". Replayed, that run's latencies come out at {', '.join(misses)}"
+    return [note, *calibration_warnings(fit)]
 
 
 def goal_text(goal: Goal) -> str:

@@ -7,11 +7,11 @@ from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import PolicyEvent
-from recipes.replay import recorded
 from recipes.replay.run import run_replay
 from recipes.reports.content.runs import actionable_report
 from recipes.runner.progress import ProgressReporter
 from recipes.stored import StoredRun
+from recipes.tuning import recorded
 from tests.engine_bridge.simulated import SimulatedEngine
 from tests.recipes.shortcuts import compared, trial_of
 from tests.storage.conftest import history  # noqa: F401

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from engine_bridge.protocol.errors import BadInput
@@ -11,6 +12,7 @@ from engine_bridge.telemetry.lives import RequestLife
 from engine_bridge.telemetry.steps import Metrics
 from recipes.analysis.slices import Slice, Slicer
 from recipes.stored import StoredRun
+from recipes.workloads.calls import Call
 from recipes.workloads.draws import Stream
 from recipes.workloads.machines import Conversation
 from recipes.workloads.prompts import Filler, RequestSpec
@@ -28,6 +30,12 @@ class Recorded:
     metrics: Metrics
     notes: list[str]
 
+    def leave_out_partial(self, calls: Iterable[Call]) -> None:
+        """Of the simulated calls that stand for partial requests, only the token gaps count."""
+        for call in calls:
+            if call.conversation in self.partial and call.ending == "completed":
+                call.ending = "cancelled"
+
 
 def replayable(run: StoredRun) -> StoredRun:
     """The run or range, or its end if it is too long or has several boots."""
@@ -40,8 +48,13 @@ def replayable(run: StoredRun) -> StoredRun:
     first_seq = max(last.span.first_seq, last.span.last_seq - MOST_EVENTS)
     if len(run.stretches) == 1 and first_seq == last.span.first_seq:
         return run
-    times = run.history.events.time_span(Range(boot.boot_id, first_seq, last.span.last_seq))
-    since, until = map(boot.unix_time, ((times or (last.start,))[0], last.end))
+    return run_within(run, Range(boot.boot_id, first_seq, last.span.last_seq))
+
+
+def run_within(run: StoredRun, span: Range) -> StoredRun:
+    if not (times := run.history.events.time_span(span)):
+        raise BadInput(f"{run.name} has no requests to replay: its last events were never stored")
+    since, until = map(run.boots[span.boot_id].unix_time, times)
     return StoredRun(run.history, f"{run.run_id}@{since:.6f}..{until:.6f}")
 
 
