@@ -48,7 +48,7 @@ class Engine:
         # Called with a step's unfinished event just before the engine waits for that step.
         self.on_wait: Callable[[StepEvent], None] | None = None
         self._new_scheduler = scheduler_class(scheduler_cls)
-        self._costs = profile(executor)
+        self._costs = profile(executor, policy.chunk)
         self.scheduler = self._new_scheduler(executor.info, policy, self._costs)
         self.ceilings = Ceilings(
             max_chunk=executor.info.max_chunk,

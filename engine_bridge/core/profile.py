@@ -1,8 +1,10 @@
 """The start-up profile: a few timed steps of different shapes, which also warm the executor up."""
 
-from itertools import count
+from collections.abc import Iterator
+from itertools import count, cycle, islice
 
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
+from engine_bridge.scheduling.pacing.prompt_cost import ARITHMETIC_BOUND_MS
 from engine_bridge.step.executor import Executor, ExecutorInfo
 from engine_bridge.step.plan import Plan, Span, decode_span
 from engine_bridge.step.request import Request, Sampling
@@ -12,25 +14,65 @@ _DECODES = 4
 _SHORT = 16
 _LONG = 128
 _DEEP = 1024
+_MOST_GROWTH, _MARGIN = 4, 1.25
 _TOO_SLOW_TO_REPEAT_MS = 3000
 
 
-def profile(executor: Executor) -> MeasuredCosts:
+def profile(executor: Executor, chunk: int) -> MeasuredCosts:
     """Call only before the first request: the profile writes over the KV pool."""
     plans = _plans(executor.info)
     times = [_time(executor, plan) for plan in plans]
     if sum(times) < _TOO_SLOW_TO_REPEAT_MS:  # the first pass was cold
         times = [min(cold, _time(executor, plan)) for cold, plan in zip(times, plans, strict=True)]
+    timed = list(zip(plans, times, strict=True))
+    if plans:
+        timed += _larger_steps(executor, chunk, fastest_ms=min(times), long_ms=times[-2])
     costs = MeasuredCosts()
-    for plan, time in zip(plans, times, strict=True):
+    for plan, time in timed:
         costs.add(StepWork.of_plan(plan), time, profile=True)
     return costs
+
+
+def _larger_steps(
+    executor: Executor, chunk: int, fastest_ms: float, long_ms: float
+) -> Iterator[tuple[Plan, float]]:
+    """On a GPU a step of _LONG tokens is on a flat part of the curve, and tells nothing of a whole
+    chunk. So larger ones are timed, until one is a whole chunk or is bound by arithmetic."""
+    info = executor.info
+    length = _longest_prompt(info, 2 * chunk)
+    most, size, step_ms = min(info.max_chunk, chunk, length), _LONG, long_ms
+    prompt = _seated(info, 0, length, count(1))
+
+    def timed(start: int) -> tuple[Plan, float]:
+        plan = Plan([Span(prompt, start, size, samples=False)])
+        return plan, min(_time(executor, plan), _time(executor, plan))
+
+    while size < most and (work_ms := step_ms - fastest_ms) < ARITHMETIC_BOUND_MS:
+        growth = min(_MOST_GROWTH, _MARGIN * ARITHMETIC_BOUND_MS / max(work_ms, 1))
+        size = min(most, round(size * growth))
+        plan, step_ms = timed(0)
+        yield plan, step_ms
+    if size > _DEEP:  # a launch may have hidden what context cost in the small steps
+        yield timed(min(size, length - size))
 
 
 def _time(executor: Executor, plan: Plan) -> float:
     executor.forward(plan)
     executor.sample()
     return executor.collect().execute_ms
+
+
+def _longest_prompt(info: ExecutorInfo, most: int) -> int:
+    length = min(most, info.max_model_len)
+    while length and info.layout.peak_blocks(length, length) > info.blocks:
+        length //= 2
+    return length
+
+
+def _seated(info: ExecutorInfo, seat: int, tokens: int, blocks: Iterator[int]) -> Request:
+    prompt = list(islice(cycle(range(info.vocab_size)), tokens))
+    tables = info.layout.block_tables(tokens, blocks)
+    return Request.seated(seat, prompt, tokens, Sampling(), tables)
 
 
 def _plans(info: ExecutorInfo) -> list[Plan]:
@@ -41,12 +83,9 @@ def _plans(info: ExecutorInfo) -> list[Plan]:
         return layout.peak_blocks(tokens, tokens)
 
     def seated(seat: int, tokens: int) -> Request:
-        prompt = [i % info.vocab_size for i in range(tokens)]
-        return Request.seated(seat, prompt, tokens, Sampling(), layout.block_tables(tokens, blocks))
+        return _seated(info, seat, tokens, blocks)
 
-    length = min(_DEEP + _LONG, info.max_model_len)
-    while length and need(length) > info.blocks:
-        length //= 2
+    length = _longest_prompt(info, _DEEP + _LONG)
     if length < 2:
         return []
     plans = []

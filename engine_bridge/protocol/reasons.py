@@ -28,6 +28,7 @@ class Reason(StrEnum):
     OTHERS_WAITING = "others_waiting"
     DECODE_ENDS_FIRST = "decode_ends_first"
     NO_SLACK = "no_slack"
+    NO_GAIN = "no_gain"
     PACED = "paced"
     STEP_TIME = "step_time"
     NO_TIME_LEFT = "no_time_left"
@@ -61,6 +62,7 @@ MEANINGS: dict[str, str] = {
     Reason.OTHERS_WAITING: "another request waited behind the front prompt",
     Reason.DECODE_ENDS_FIRST: "a decode would have ended before the paced prompt did",
     Reason.NO_SLACK: "the prompt's deadline left no time for shorter steps",
+    Reason.NO_GAIN: "a step with fewer prompt tokens would have taken about as long",
     Reason.PACED: "the prompt was spread over shorter steps",
     Reason.STEP_TIME: "prompts got the tokens that fit in the step's time",
     Reason.NO_TIME_LEFT: "the step's time left prompts too little, so they got their least",

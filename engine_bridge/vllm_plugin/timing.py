@@ -8,10 +8,10 @@ steps, and neither goes into the cost fit. Device times replace the expectation 
 
 from collections import deque
 from collections.abc import Iterable
-from operator import mul
 
 from engine_bridge.protocol.events import Event, StepEvent
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
+from engine_bridge.step.curve import StepCurve
 from engine_bridge.step.work import StepWork
 from engine_bridge.vllm_plugin.interface import IterationRecord
 
@@ -32,7 +32,7 @@ class StepTimer:
         self._held: deque[Event] = deque()
         self._unsettled: deque[StepEvent] = deque()  # the steps among them
         self._last_end = 0.0
-        self._terms: list[float] = []
+        self._curve = StepCurve()
         self._fitted_sizes: set[int] = set()
         self._observed = self._refit_at = 0
 
@@ -104,6 +104,6 @@ class StepTimer:
         if self._device_times and step.execute_ms is not None:
             return step.execute_ms
         if self._observed >= self._refit_at:
-            self._terms = self._costs.fit()
+            self._curve = self._costs.fit()
             self._refit_at = self._observed + min(_REFIT_STEPS, self._observed)
-        return float(sum(map(mul, self._terms, StepWork.of_event(step).amounts())))
+        return self._curve.step_ms(StepWork.of_event(step))

@@ -2,43 +2,34 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import sqrt
-from operator import mul
+from math import inf, isclose
 from typing import NamedTuple
 
-import numpy as np
-
 from engine_bridge.protocol.events import StepEvent
-from engine_bridge.step.work import TERMS, StepWork, attended
+from engine_bridge.scheduling.pacing.prompt_cost import PromptCost
+from engine_bridge.step.curve import StepCurve
+from engine_bridge.step.curve_fit import fit_curve
+from engine_bridge.step.timings import StepGrouper, TimedGroup, Timings
+from engine_bridge.step.work import StepWork
 
-ROUNDING = 1e-6  # keeps a fit's last digit from tipping a whole number over
-
-_KEPT_STEPS = 16
+_KEPT_GROUPS = 8  # of each size
+_LATEST_GROUPS = 16
 _REFIT_STEPS = 16
-_FEW_STEPS = 4
+_FEW_GROUPS = 4
 _ONE_PAUSE_AMONG = 10
-_PROFILE = -1  # the start-up profile's steps count as a size of their own, and so are kept
+_FAR_BELOW = 0.75
+_STEADY, _SLOWED = 0.1, 1.2
 _AVERAGE_WEIGHT = 0.2
 _DRAFT_WEIGHT = 0.05
-_FAR_TOO_SHORT, _USUAL_ERROR, _REWEIGHTINGS = 1.25, 0.02, 8
+_NOTHING_TO_LEARN = 1e-4  # a relative error
+
+# Steps are kept by their size, which is negated if they only decode.
+_PROFILE = 0  # the start-up profile's decodes count as a size of their own, and so are kept
 
 
-@dataclass(frozen=True)
-class PromptCost:
-    """The cost of prefill beside the present decodes, in milliseconds."""
-
-    overhead: float  # of a mixed step, without its prompt tokens
-    per_token: float
-    per_context: float  # what a prompt token adds for each token before it
-
-    def work(self, start: int, count: float) -> float:
-        return self.per_token * count + self.per_context * attended(start, count)
-
-    def tokens_within(self, start: int, work: float) -> float:
-        """The inverse of `work`."""
-        first = self.per_token + self.per_context * start
-        return 2 * work / (first + sqrt(first**2 + 2 * self.per_context * work))
+def size_of(tokens: int) -> int:
+    """Tokens are of one size up to and with a power of two, since CUDA graphs end at those."""
+    return 1 + (tokens - 1).bit_length()
 
 
 class Backlog(NamedTuple):
@@ -54,77 +45,90 @@ class MeasuredCosts:
         self.prompt_token_ms = 0.0  # a moving average of whole steps over their prompt tokens
         self.drafts_per_decode = 0.0  # moving averages
         self.tokens_per_decode = 1.0
-        # Steps of one size cannot tell overhead from cost per token, and would soon crowd the
-        # others out. So each power of two of prompt tokens keeps its own latest steps.
-        self._by_size: defaultdict[int, deque[tuple[StepWork, float]]] = defaultdict(
-            lambda: deque(maxlen=_KEPT_STEPS)
+        self.timed_sizes: set[int] = set()  # of steps with prompt tokens
+        self.largest_timed = 0
+        # Steps of one size cannot tell the curve, and would soon crowd the others out. So each
+        # size keeps its own latest steps.
+        self._by_size: defaultdict[int, deque[TimedGroup]] = defaultdict(
+            lambda: deque(maxlen=_KEPT_GROUPS)
         )
-        self._rows: dict[int, np.ndarray] = {}  # of the sizes that have had no step since a fit
-        self._latest_prefills: deque[tuple[tuple[float, ...], float]] = deque(maxlen=_KEPT_STEPS)
-        self._terms: list[float] = []
+        self._by_size[_PROFILE] = deque()
+        self._arrays: dict[int, Timings] = {}  # of the sizes that have had no step since a fit
+        self._changed_sizes: set[int] = set()  # since `curve` last looked
+        self._latest_prefills: deque[TimedGroup] = deque(maxlen=_LATEST_GROUPS)
+        self._overruns: deque[tuple[float, float]] = deque(maxlen=_LATEST_GROUPS)
+        self._grouper = StepGrouper()
+        self._last_host_end = -inf
+        self._curve = StepCurve()
         self._steps_to_refit = 0
 
-    def observe(self, step: StepEvent) -> None:
-        self.add(StepWork.of_event(step), step.duration_ms)
-        if (step.draft_tokens or self.drafts_per_decode) and (decodes := step.decode_reqs):
-            drafts, tokens = step.draft_tokens / decodes, step.decode_tokens / decodes
-            self.drafts_per_decode += _DRAFT_WEIGHT * (drafts - self.drafts_per_decode)
-            self.tokens_per_decode += _DRAFT_WEIGHT * (tokens - self.tokens_per_decode)
+    def observe(self, step: StepEvent, *, overlapped: bool = False) -> None:
+        """Under overlap the host's time may include the next step's launch, so the executor's own
+        measure counts."""
+        self._add(TimedGroup((StepWork.of_event(step),), _own_ms(step, overlapped)))
+        if step.draft_tokens or self.drafts_per_decode:
+            self._count_drafts(step)
 
-    def observe_decodes(self, steps: Sequence[StepEvent]) -> None:
-        """As `observe` on each of these steps, which have no prompt tokens and no drafts."""
-        kept = self._by_size[0]
-        among_first = len(kept) < _FEW_STEPS
-        kept.extend(
-            [
-                (StepWork(step.decode_reqs, step.decode_context_tokens), step.duration_ms)
-                for step in steps[-_KEPT_STEPS:]
-            ]
-        )
-        self.decode_step_ms = steps[-1].duration_ms
-        self._rows.pop(0, None)
-        self._steps_to_refit -= _REFIT_STEPS if among_first else len(steps)
+    def observe_host_timed(self, step: StepEvent) -> None:
+        """For each step in turn, of an engine that may overlap them and has no device times."""
+        follows, self._last_host_end = step.started_at <= self._last_host_end, step.time
+        if group := self._grouper.add(StepWork.of_event(step), step.duration_ms, follows=follows):
+            self._add(group)
+        self._count_drafts(step)
 
-    def add(self, work: StepWork, duration_ms: float, *, profile: bool = False) -> None:
-        if not (tokens := work.prefill_tokens):
-            self.decode_step_ms = duration_ms
-        elif tokens == work.prompts:
-            return  # a cached prompt's one token is computed as a decode is
-        else:
-            self.prefill_step_ms = duration_ms
-            weight = 1 if profile or not self.prompt_token_ms else _AVERAGE_WEIGHT
-            self.prompt_token_ms += weight * (duration_ms / tokens - self.prompt_token_ms)
-            self._latest_prefills.append((work.amounts(), duration_ms))
-        size = _PROFILE if profile else tokens.bit_length()
-        (kept := self._by_size[size]).append((work, duration_ms))
-        self._rows.pop(size, None)
-        # The first steps of a size teach the most.
-        self._steps_to_refit -= 1 if len(kept) > _FEW_STEPS else _REFIT_STEPS
+    def observe_decodes(self, steps: Sequence[StepEvent], *, overlapped: bool) -> None:
+        """As `observe` on each of these like steps, which have no prompt tokens and no drafts."""
+        groups = [
+            TimedGroup(
+                (StepWork(step.decode_reqs, step.decode_context_tokens),), _own_ms(step, overlapped)
+            )
+            for step in steps[-_KEPT_GROUPS:]
+        ]
+        self.decode_step_ms = groups[-1].ms
+        self._keep(-size_of(steps[0].decode_reqs), groups, len(steps))
 
-    def fit(self) -> list[float]:
-        """The cost of each of TERMS, from the kept steps. It takes a fraction of a millisecond."""
-        if not self._by_size:
-            return [0.0] * len(TERMS)
-        for size in self._by_size.keys() - self._rows.keys():
+    def add(self, work: StepWork, ms: float, *, profile: bool = False) -> None:
+        self._add(TimedGroup((work,), ms), profile)
+
+    def fit(self) -> StepCurve:
+        """The curve of the kept steps. It takes a fraction of a millisecond."""
+        for size in self._by_size.keys() - self._arrays.keys():
             kept = self._by_size[size]
             # Each size has an equal say, once it has a few steps.
-            say = max(len(kept), _FEW_STEPS) ** -0.5
-            self._rows[size] = np.array([(*work.amounts(), ms, say) for work, ms in kept], float)
-        samples = np.concatenate([self._rows[size] for size in self._by_size])
-        amounts, times, weights = samples[:, :-2], np.maximum(samples[:, -2], 1e-9), samples[:, -1]
-        # Errors count relative to the step.
-        costs = _non_negative_fit(amounts / times[:, None] * weights[:, None], weights)
-        # One step that was timed far too short would pull least squares to itself. Then the fit
-        # is reweighted toward least absolute errors, which follows the majority.
-        outlier = (amounts @ costs > _FAR_TOO_SHORT * times).any()
-        for _ in range(_REWEIGHTINGS if outlier else 0):
-            scale = np.maximum(predicted := amounts @ costs, times)
-            errors = np.maximum(np.abs(predicted - times) / scale, _USUAL_ERROR)
-            rows = weights / scale / np.sqrt(errors)
-            costs = _non_negative_fit(amounts * rows[:, None], times * rows)
-            if (np.abs(amounts @ costs - predicted) < _USUAL_ERROR * scale).all():
-                break
-        return costs
+            self._arrays[size] = Timings.of(kept, 1 / max(len(kept), _FEW_GROUPS))
+        return fit_curve(_possible(Timings.joined(self._arrays[size] for size in self._by_size)))
+
+    @property
+    def curve(self) -> StepCurve:
+        """A recent fit."""
+        if self._steps_to_refit <= 0:
+            if not all(self._foresaw(self._by_size[size][-1]) for size in self._changed_sizes):
+                self._curve = self.fit()
+                self._overruns.extend(map(self._overrun_of, self._latest_prefills))
+            self._changed_sizes.clear()
+            self._steps_to_refit = _REFIT_STEPS
+        return self._curve
+
+    def prompt_cost(self, decodes: int, decode_context: int, draft_tokens: int = 0) -> PromptCost:
+        work = StepWork(decodes, decode_context, 0, 0, 0.0, draft_tokens)
+        return PromptCost(self.curve, work, self.largest_timed)
+
+    def overrun(self, least_ms: float) -> float:
+        """How many times their fitted time the slowest of the latest steps with prompt tokens took.
+
+        Steps under `least_ms` scatter more, and do not count. Nor does one pause among many steps.
+        """
+        ratios = sorted([ratio for ms, ratio in self._overruns if ms >= least_ms])
+        return ratios[-1 - len(ratios) // _ONE_PAUSE_AMONG] if ratios else 1.0
+
+    def draft_price(self, decodes: int, decode_context: int) -> float:
+        """The tokens that these decodes usually yield in the time that one more draft takes."""
+        curve, drafts = self.curve, round(decodes * self.drafts_per_decode)
+        step_ms = curve.step_ms(StepWork(decodes, decode_context, draft_tokens=drafts))
+        one_more_each = StepWork(decodes, decode_context, draft_tokens=drafts + decodes)
+        if not step_ms:
+            return 0.0
+        return (curve.step_ms(one_more_each) / step_ms - 1) * self.tokens_per_decode
 
     def drain_s(self, running_left: list[int], waiting: Backlog, seats: int) -> float:
         """The time until idle at the latest steps' speed, if every request runs to max_tokens."""
@@ -133,51 +137,83 @@ class MeasuredCosts:
         steps = max(max(running_left, default=0), steps) / self.tokens_per_decode
         return (steps * self.decode_step_ms + waiting.prompt_tokens * self.prompt_token_ms) / 1000
 
-    def prompt_cost(self, decodes: int, decode_context: int, draft_tokens: int = 0) -> PromptCost:
-        base, decode, context, prefill_base, per_token, per_context, draft = self._recent_fit()
-        overhead = base + decode * decodes + context * decode_context + prefill_base
-        if not (per_token or per_context):  # noise has swamped the fit, or it is empty
-            per_token = self.prompt_token_ms
-        return PromptCost(overhead + draft * draft_tokens, per_token, per_context)
+    def _add(self, group: TimedGroup, profile: bool = False) -> None:
+        last = group.steps[-1]  # a group's steps after its first all have prompt tokens
+        if not last.prefill_tokens:
+            self.decode_step_ms = group.ms
+            size = _PROFILE if profile else -size_of(last.tokens)
+        else:
+            prefills = [work for work in group.steps if work.prefill_tokens]
+            tokens = sum([work.prefill_tokens for work in prefills])
+            if tokens == sum([work.prompts for work in prefills]):
+                return  # a cached prompt's one token is computed as a decode is
+            ms = max(0.0, group.ms - (len(group.steps) - len(prefills)) * self.decode_step_ms)
+            self.prefill_step_ms = ms / len(prefills)
+            weight = 1 if profile or not self.prompt_token_ms else _AVERAGE_WEIGHT
+            self.prompt_token_ms += weight * (ms / tokens - self.prompt_token_ms)
+            self._latest_prefills.append(group)
+            self._overruns.append(self._overrun_of(group))
+            self.timed_sizes.update([size_of(work.tokens) for work in prefills])
+            # By half powers of two, so that paced steps do not crowd out whole chunks.
+            size = size_of(max([work.tokens for work in prefills]) ** 2)
+            if (largest := max([work.prefill_tokens for work in prefills])) > self.largest_timed:
+                self.largest_timed, self._steps_to_refit = largest, 0
+            if self._has_just_slowed() and len(self._by_size[size]) > _FEW_GROUPS:
+                self._slow_kept_steps(size + 2)
+        self._keep(size, (group,), len(group.steps))
 
-    def overrun(self, least_ms: float) -> float:
-        """How many times their fitted time the slowest of the latest steps with prompt tokens took.
+    def _keep(self, size: int, groups: Sequence[TimedGroup], steps: int) -> None:
+        kept = self._by_size[size]
+        # The first steps of a size teach the most.
+        self._steps_to_refit -= _REFIT_STEPS if len(kept) < _FEW_GROUPS else steps
+        kept.extend(groups)
+        self._arrays.pop(size, None)
+        self._changed_sizes.add(size)
 
-        Steps under `least_ms` scatter more, and do not count. Nor does one pause among many steps.
-        """
-        terms = self._recent_fit()
-        ratios = sorted(
-            ms / fitted
-            for amounts, ms in self._latest_prefills
-            if ms >= least_ms and (fitted := sum(map(mul, amounts, terms)))
-        )
-        return ratios[-1 - len(ratios) // _ONE_PAUSE_AMONG] if ratios else 1.0
+    def _has_just_slowed(self) -> bool:
+        """Whether the two latest groups ran far over a curve that those before them followed."""
+        overruns = self._overruns
+        if len(overruns) < _FEW_GROUPS + 2 or min(overruns[-1][1], overruns[-2][1]) < _SLOWED:
+            return False
+        return all(abs(overruns[-3 - back][1] - 1) < _STEADY for back in range(_FEW_GROUPS))
 
-    def draft_price(self, decodes: int, decode_context: int) -> float:
-        """The tokens that these decodes usually yield in the time that one more draft takes."""
-        base, decode, context, *_, draft = self._recent_fit()
-        each_ms = decode + draft * self.drafts_per_decode
-        step_ms = base + each_ms * decodes + context * decode_context
-        return draft * decodes * self.tokens_per_decode / step_ms if step_ms else 0.0
+    def _slow_kept_steps(self, largest_size: int) -> None:
+        """Left at their old times, they would make the curve seem flat where it is not."""
+        factor = min(self._overruns[-1][1], self._overruns[-2][1])
+        already_slow = self._latest_prefills[-2]
+        for size, kept in self._by_size.items():
+            if size <= largest_size:
+                for place, group in enumerate(list(kept)):
+                    if group is not already_slow:
+                        kept[place] = TimedGroup(group.steps, factor * group.ms)
+        self._arrays.clear()
+        self._steps_to_refit = 0
 
-    def _recent_fit(self) -> list[float]:
-        if self._steps_to_refit <= 0:
-            self._terms, self._steps_to_refit = self.fit(), _REFIT_STEPS
-        return self._terms
+    def _count_drafts(self, step: StepEvent) -> None:
+        if decodes := step.decode_reqs:
+            drafts, tokens = step.draft_tokens / decodes, step.decode_tokens / decodes
+            self.drafts_per_decode += _DRAFT_WEIGHT * (drafts - self.drafts_per_decode)
+            self.tokens_per_decode += _DRAFT_WEIGHT * (tokens - self.tokens_per_decode)
+
+    def _overrun_of(self, group: TimedGroup) -> tuple[float, float]:
+        """The group's mean step time, and that over the fitted one."""
+        fitted_ms = sum(map(self._curve.step_ms, group.steps))
+        return group.ms / len(group.steps), group.ms / fitted_ms if fitted_ms else 1.0
+
+    def _foresaw(self, group: TimedGroup) -> bool:
+        """Whether the curve has nothing to learn from the group, as is usual in a simulation."""
+        fitted_ms = sum(map(self._curve.step_ms, group.steps))
+        return isclose(fitted_ms, group.ms, rel_tol=_NOTHING_TO_LEARN)
 
 
-def _non_negative_fit(terms: np.ndarray, targets: np.ndarray) -> list[float]:
-    """Least squares, without the terms that would come out negative.
+def _possible(timings: Timings) -> Timings:
+    """Without prompt steps timed far below every decode step. They would pull the fit down."""
+    has_prompt = timings.by_group(timings.amount("prefill_token_ms")) > 0
+    if has_prompt.all():
+        return timings
+    too_short = timings.times_ms < _FAR_BELOW * timings.times_ms[~has_prompt].min()
+    return timings.only(~too_short) if too_short.any() else timings
 
-    scipy's would do, but importing it would add half a second to every engine's start.
-    """
-    scale = np.sqrt((terms * terms).sum(axis=0))
-    kept, costs = scale.nonzero()[0].tolist(), [0.0] * len(scale)
-    while kept:
-        weights = np.linalg.lstsq(terms[:, kept] / scale[kept], targets, rcond=None)[0].tolist()
-        if (least := min(weights)) >= 0:
-            for term, weight in zip(kept, weights, strict=True):
-                costs[term] = weight / float(scale[term])
-            break
-        del kept[weights.index(least)]
-    return costs
+
+def _own_ms(step: StepEvent, overlapped: bool) -> float:
+    return step.execute_ms if overlapped and step.execute_ms else step.duration_ms

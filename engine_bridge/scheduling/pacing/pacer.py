@@ -59,6 +59,7 @@ class Pacer:
         # and memory got no token of it.
         self.left_unstarted = False
         self.unpaced = Allowance(policy.chunk, Reason.UNPACED)
+        self._overlap = policy.overlap
         self._in_flight = 0
         self._newest_had_prefill: bool | None = None  # None if that step was not contended
 
@@ -101,7 +102,7 @@ class Pacer:
         Without `fit`, the caller gives `costs` the step later, once its time can be trusted.
         """
         if step and fit:
-            self.costs.observe(step)
+            self.costs.observe(step, overlapped=self._overlap)
         if self.rule:
             self._in_flight -= 1
             if step:
@@ -111,10 +112,10 @@ class Pacer:
         """These steps of plain decodes have ended, and as many like them were planned."""
         if self.rule and type(self.rule).observe is not PacingRule.observe:
             for step in steps:
-                self.costs.observe(step)
+                self.costs.observe(step, overlapped=self._overlap)
                 self.rule.observe(step)
         else:
-            self.costs.observe_decodes(steps)
+            self.costs.observe_decodes(steps, overlapped=self._overlap)
 
     def fairness(self, backlog_tokens: int) -> Fairness:
         fairness = self.rule.fairness() if isinstance(self.rule, ComputeShare) else Fairness()

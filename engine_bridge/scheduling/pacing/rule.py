@@ -26,6 +26,11 @@ class Prompt:
     uncached: int  # tokens that the prefix cache lacked at admission
     left: int  # tokens still to compute
 
+    @property
+    def start(self) -> int:
+        """The position of the next token to compute."""
+        return self.length - self.left
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StepLoad:

@@ -1,51 +1,114 @@
 """`step_ms`."""
 
 from collections.abc import Sequence
+from math import ceil
 
+from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
-from engine_bridge.scheduling.pacing.costs import ROUNDING, PromptCost
+from engine_bridge.scheduling.pacing.costs import MeasuredCosts, size_of
+from engine_bridge.scheduling.pacing.prompt_cost import PromptCost
 from engine_bridge.scheduling.pacing.rule import Allowance, PacingRule, Prompt, StepLoad
 
 
 class StepTime(PacingRule):
-    """Give prompts the time that the decodes leave of `step_ms`, by the measured costs."""
+    """Give prompts the tokens that fit in `step_ms`, unless that would starve them."""
 
-    FEWEST_TOKENS = 16  # so that a prompt ends even where the decodes alone take too long
+    MOST_SLOWDOWN = 5  # against the token rate of whole chunks beside the same decodes
+    FEWEST_TOKENS = 16
     USUAL_OVERRUN, MOST_OVERRUN = 1.05, 2.0
+    TRIAL_MARGIN = 1.25  # so that noise does not call for a second trial
+
+    def __init__(self, policy: Policy, costs: MeasuredCosts) -> None:
+        super().__init__(policy, costs)
+        self._tried_sizes: set[int] = set()  # a step's time is known only some steps later
 
     def allowance(self, load: StepLoad) -> Allowance:
+        chunk = self.policy.chunk
         cost = self.costs.prompt_cost(load.decodes, load.decode_context_tokens, load.draft_tokens)
-        if not (cost.per_token or cost.per_context):
-            return Allowance(self.policy.chunk, Reason.NOT_TIMED)
-        work_ms, reason = self._work_ms(load, cost)
-        tokens = self._tokens_within(work_ms, load.prompts, cost)
-        if tokens < (fewest := min(self.FEWEST_TOKENS, load.front.left)):
-            return Allowance(fewest, Reason.NO_TIME_LEFT)
-        return Allowance(tokens, reason)
+        if not cost.largest_timed:
+            return Allowance(chunk, Reason.NOT_TIMED)
+        aim_ms, reason = self._aim_ms(load, cost)
+        tokens, all_fit = self._tokens_within(aim_ms, load.prompts, cost)
+        if all_fit or tokens >= chunk:
+            return Allowance(tokens, reason)
+        start = load.front.start
+        least_rate = chunk / cost.ms_at_depth(start, chunk) / self.MOST_SLOWDOWN
+        fewest = min(self.FEWEST_TOKENS, load.front.left)
+        if tokens < max(fewest, least_rate * cost.step_ms(start, tokens)):
+            least = self._fewest_at_rate(least_rate, fewest, start, cost)
+            if least > tokens:
+                reason = Reason.NO_TIME_LEFT
+            tokens = least
+        if reason == Reason.NO_TIME_LEFT or self.policy.step_ms == "auto":
+            tokens = cost.far_end(start, tokens, chunk)
+        trial = self._larger_trial(tokens, load.front, cost)
+        if not trial and reason == Reason.NO_TIME_LEFT:
+            trial = self._smaller_trial(tokens, least_rate, load.front, cost)
+        return Allowance(trial, Reason.TRYING_SIZE) if trial else Allowance(tokens, reason)
 
-    def _work_ms(self, load: StepLoad, cost: PromptCost) -> tuple[float, Reason]:
+    def _aim_ms(self, load: StepLoad, cost: PromptCost) -> tuple[float, Reason]:
         step_ms = self.policy.step_ms
         assert isinstance(step_ms, int | float)
         # The fit follows the usual step. Where steps scatter or have slowed, aim by the slow ones.
         overrun = min(self.costs.overrun(least_ms=step_ms / 2), self.MOST_OVERRUN)
-        return step_ms / max(1, overrun / self.USUAL_OVERRUN) - cost.overhead, Reason.STEP_TIME
+        return step_ms / max(1, overrun / self.USUAL_OVERRUN), Reason.STEP_TIME
 
-    def _tokens_within(self, work_ms: float, prompts: Sequence[Prompt], cost: PromptCost) -> int:
-        """Each prompt's tokens are priced at its own position."""
-        tokens = 0
+    def _tokens_within(
+        self, step_ms: float, prompts: Sequence[Prompt], cost: PromptCost
+    ) -> tuple[int, bool]:
+        """And whether those are all that wait. Each prompt is priced at its own position."""
+        work, curve = cost.decodes, cost.curve
         for prompt in prompts:
-            if work_ms <= 0 or tokens >= self.policy.chunk:
+            most = min(prompt.left, self.policy.chunk - work.prefill_tokens)
+            wider = work.with_prompt(prompt.start, most)
+            if most < prompt.left or curve.step_ms(wider) > step_ms:
+                fitting = curve.tokens_within(step_ms, work, prompt.start, most)
+                if fitting < prompt.left:
+                    return work.prefill_tokens + fitting, False
+            work = wider
+        return work.prefill_tokens, True
+
+    def _fewest_at_rate(self, rate: float, tokens: int, start: int, cost: PromptCost) -> int:
+        """The smallest step of `tokens` or more that computes `rate` tokens a millisecond."""
+        chunk = self.policy.chunk
+        while tokens < chunk and (needed := ceil(rate * cost.step_ms(start, tokens))) > tokens:
+            tokens = needed
+        return min(tokens, chunk)
+
+    def _larger_trial(self, tokens: int, front: Prompt, cost: PromptCost) -> int:
+        """A size to time, or 0. A whole chunk may take no longer than the largest step timed so
+        far, and steps of `tokens` would then be too slow. The trial is large enough to tell."""
+        chunk, start, largest = self.policy.chunk, front.start, cost.largest_timed
+        if tokens > 2 * largest or cost.knows(min(chunk, front.left) / 2):
+            return 0
+        harmless_ms = chunk / tokens * cost.step_ms(start, tokens) / self.MOST_SLOWDOWN
+        if cost.step_ms(start, largest) >= harmless_ms:
+            return 0
+        trial = max(2 * largest, cost.most_in(self.TRIAL_MARGIN * harmless_ms, start, chunk))
+        return self._untried(min(trial, front.left), cost)
+
+    def _smaller_trial(self, tokens: int, rate: float, front: Prompt, cost: PromptCost) -> int:
+        """A size to time, or 0. Below a jump in the curve, a far shorter step may keep the rate."""
+        beside = cost.decodes.tokens
+        fewest = max(self.FEWEST_TOKENS, rate * cost.decodes_ms)
+        for size in reversed(range(1, size_of(beside + min(tokens, front.left)))):
+            if (trial := 2 ** (size - 1) - beside) < fewest:
                 break
-            start = prompt.length - prompt.left
-            if (fitting := int(cost.tokens_within(start, work_ms) + ROUNDING)) < prompt.left:
-                return tokens + fitting
-            tokens += prompt.left
-            work_ms -= cost.work(start, prompt.left)
+            if self._untried(trial, cost):
+                return trial
+        return 0
+
+    def _untried(self, tokens: int, cost: PromptCost) -> int:
+        """`tokens` the first time that their size is asked for, and then 0."""
+        size = size_of(cost.decodes.tokens + tokens)
+        if size in self._tried_sizes or size in self.costs.timed_sizes:
+            return 0
+        self._tried_sizes.add(size)
         return tokens
 
 
 class AutoStepTime(StepTime):
-    """`auto`: the work of half a chunk, except where shorter steps would not pay."""
+    """`auto`: the time of half a chunk, except where shorter steps would not pay."""
 
     MOST_DECODES = 16  # beside more than these, a short prompt is cut like any other
 
@@ -54,11 +117,11 @@ class AutoStepTime(StepTime):
             return Allowance(self.policy.chunk, Reason.SEATS_SHORT)
         return super().allowance(load)
 
-    def _work_ms(self, load: StepLoad, cost: PromptCost) -> tuple[float, Reason]:
+    def _aim_ms(self, load: StepLoad, cost: PromptCost) -> tuple[float, Reason]:
         chunk, front = self.policy.chunk, load.front
-        work_ms = cost.work(0, chunk / 2)
+        step_ms = cost.step_ms(0, max(1, chunk // 2))
         if front.uncached <= chunk and load.decodes <= self.MOST_DECODES:
-            whole_ms = cost.work(front.length - front.left, front.left)
-            if whole_ms > work_ms:
+            whole_ms = cost.step_ms(front.start, front.left)
+            if whole_ms > step_ms:
                 return whole_ms, Reason.SHORT_PROMPT
-        return work_ms, Reason.STEP_TIME
+        return step_ms, Reason.STEP_TIME

@@ -7,21 +7,24 @@ import pytest
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import MEANINGS, Reason
 from engine_bridge.scheduling.pacing import Allowance, Prompt, StepLoad
-from engine_bridge.scheduling.pacing.costs import MeasuredCosts, PromptCost
+from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.scheduling.pacing.registry import pacing_rule
-from engine_bridge.step.work import StepWork, attended
+from engine_bridge.step.curve import StepCurve
+from engine_bridge.step.work import TERMS, StepWork, attended
 from tests.engine_bridge.simulated import SimulatedEngine
+
+LINE = StepCurve(base_ms=20, prefill_token_ms=0.0625)
 
 
 class KnownCosts(MeasuredCosts):
-    def __init__(self, error=1.0):
+    def __init__(self, curve=LINE):
         super().__init__()
-        self.error = error
+        self._known = curve
+        self.timed_sizes, self.largest_timed = set(range(20)), 8192
 
-    tokens_per_decode = 1
-
-    def prompt_cost(self, decodes, decode_context, draft_tokens):
-        return PromptCost(20 * self.error, 0.0625 / self.error, 0)
+    @property
+    def curve(self):
+        return self._known
 
 
 def load(length=4096, left=None, age=0.0, behind=(), **keys):
@@ -46,6 +49,7 @@ PACED = {"decode_priority": "paced"}
 TIMED = {"step_ms": 50}
 AUTO_TIMED = {"step_ms": "auto"}
 
+# A fifth of a whole chunk's rate is 2.44 tokens a millisecond, which takes 58 tokens.
 # Paced: 4 steps of 20 ms and 256 ms of tokens, stretched to 420 ms, leave room for 8 steps.
 CASES = {
     "on the beat": (CADENCE, load(step_counter=16), 1024, Reason.CADENCE_OPEN),
@@ -65,8 +69,14 @@ CASES = {
     "more stretch": (PACED | {"stretch": 2}, load(), 205, Reason.PACED),
     "30 ms of tokens": (TIMED, load(), 480, Reason.STEP_TIME),
     "the rest goes to the next": (TIMED, load(left=100, behind=[80, 900]), 480, "step_time"),
-    "decodes take too long": ({"step_ms": 15}, load(), 16, Reason.NO_TIME_LEFT),
-    "and the prompt is ending": ({"step_ms": 15}, load(left=5, behind=[9]), 5, "no_time_left"),
+    "decodes take too long": ({"step_ms": 15}, load(), 58, Reason.NO_TIME_LEFT),
+    "or nearly": ({"step_ms": 23}, load(), 58, Reason.NO_TIME_LEFT),
+    "prompts that fit are not starved": (
+        {"step_ms": 23},
+        load(left=5, behind=[9]),
+        14,
+        "step_time",
+    ),
     "half a chunk": (AUTO_TIMED, load(behind=[9]), 512, Reason.STEP_TIME),
     "a waiter has no seat": (AUTO_TIMED, load(others_waiting=1), 1024, Reason.SEATS_SHORT),
     "one chunk is not cut": (AUTO_TIMED, load(900, behind=[900]), 900, Reason.SHORT_PROMPT),
@@ -84,10 +94,14 @@ def test_every_reason_has_a_meaning():
     assert set(MEANINGS) == set(Reason)
 
 
-def test_paced_chooses_once_for_each_prompt():
+@pytest.mark.parametrize(
+    ("late_ms", "tokens", "reason"),
+    [(-40, 512, "paced"), (15, 512, "paced"), (30, 598, "paced"), (5000, 1024, "no_slack")],
+)
+def test_paced_keeps_its_pace_unless_that_would_break_its_stretch(late_ms, tokens, reason):
     rule = pacing_rule(Policy(**PACED), KnownCosts())
     rule.allowance(load())
-    assert rule.allowance(load(left=1024, age=5)) == Allowance(512, Reason.PACED)
+    assert rule.allowance(load(left=3584, age=(52 + late_ms) / 1000)) == Allowance(tokens, reason)
 
 
 def inject(sim, prompt):
@@ -103,7 +117,9 @@ def test_paced_measures_its_costs_and_ignores_a_switch():
     sim.engine.switch(Policy(**PACED), 1)
     cost = sim.engine.scheduler.costs.prompt_cost(8, 1000)
     assert cost.overhead == pytest.approx(10.7 + 8 * 0.27 + 0.1 + 3.5, rel=1e-3)
-    assert (cost.per_token, cost.per_context) == pytest.approx((0.0613, 1e-5), rel=1e-3)
+    assert cost.per_token == pytest.approx(0.0613, rel=1e-3)
+    assert cost.work(900, 200) == pytest.approx(200 * (0.0613 + 1000 * 1e-5), rel=1e-3)
+    assert cost.tokens_within(900, cost.work(900, 200)) == 200
 
 
 def test_paced_steps_are_equal_in_time_where_tokens_grow_dearer():
@@ -121,7 +137,8 @@ def test_paced_steps_are_equal_in_time_where_tokens_grow_dearer():
 
 def test_the_profile_alone_tells_a_decodes_cost_from_its_contexts():
     costs = SimulatedEngine(cost={"decode_context_ms": 1e-4}).engine.scheduler.costs
-    assert costs.fit() == pytest.approx([10.7, 0.27, 1e-4, 3.5, 0.0613, 0, 0], abs=1e-9)
+    found = [getattr(costs.fit(), term) for term in TERMS]
+    assert found == pytest.approx([10.7, 0.27, 1e-4, 3.5, 0.0613, 0, 0], abs=1e-7)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -286,5 +303,5 @@ def test_a_prompt_token_has_a_cost_even_where_noise_has_swamped_the_fit():
     costs = MeasuredCosts()
     for tokens, duration_ms in [(0, 1.3), (16, 1.3), (64, 1.2), (128, 1.1)] * 4:
         costs.add(StepWork(1, 0, bool(tokens), tokens), duration_ms)
-    assert costs.fit()[4:6] == [0, 0]
-    assert costs.prompt_cost(1, 0).per_token == costs.prompt_token_ms > 0
+    cost = costs.prompt_cost(1, 0)
+    assert cost.work(0, 1024) > 1

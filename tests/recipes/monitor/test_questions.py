@@ -35,8 +35,9 @@ def served(seconds, switch_to, long_prompt=6000, longest_reply=120, seed=0, **op
     policy = Policy(max_num_seqs=6, admission="estimate")
     cost = load_cost("rtx5090-qwen35")
     engine = Engine(SimulatedExecutor(cost, EngineOptions(**options), policy, clock), policy, clock)
+    ready = clock()  # after the start-up profile
     for n in range(2 * seconds):
-        due = n / 2 + draw.random() / 2
+        due = ready + n / 2 + draw.random() / 2
         while clock() < due and not engine.idle:
             engine.step()
         clock.wait_until(due)

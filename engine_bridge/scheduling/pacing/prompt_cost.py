@@ -1,0 +1,76 @@
+"""The step-cost curve as a pacing rule reads it: prompt tokens beside one step's decodes."""
+
+from dataclasses import dataclass
+
+from engine_bridge.step.curve import StepCurve
+from engine_bridge.step.work import StepWork
+
+# No launch or reading of weights takes this long. So prompt work that does is bound by arithmetic,
+# and tells what larger steps cost.
+ARITHMETIC_BOUND_MS = 250
+
+_MOST_TOKENS = 2**20
+_FLAT_RISE = 1.1  # a fitted flat part is flat only to its noise
+_FLAT_PRICE = 0.5  # of a token's mean cost in a whole chunk
+
+
+@dataclass(frozen=True, slots=True)
+class PromptCost:
+    """Times are milliseconds. Plug-ins read `overhead`, `per_token`, `work` and `tokens_within`."""
+
+    curve: StepCurve
+    decodes: StepWork
+    largest_timed: int  # the most prompt tokens that a step has had
+
+    @property
+    def overhead(self) -> float:
+        """Of a step with prompt tokens, without those tokens."""
+        return max(0.0, 2 * self.ms_at_depth(0, 1) - self.ms_at_depth(0, 2))
+
+    @property
+    def per_token(self) -> float:
+        """The mean over the largest step timed, at a prompt's start."""
+        tokens = max(2, self.largest_timed)
+        return (self.ms_at_depth(0, tokens) - self.overhead) / tokens
+
+    def work(self, start: int, count: int) -> float:
+        """What `count` tokens from position `start` add to the overhead."""
+        return self.step_ms(start, count) - self.overhead if count else 0.0
+
+    def tokens_within(self, start: int, ms: float) -> int:
+        """The inverse of `work`."""
+        return self.most_in(self.overhead + ms, start, _MOST_TOKENS)
+
+    @property
+    def decodes_ms(self) -> float:
+        """A step without prompt tokens."""
+        return self.curve.step_ms(self.decodes)
+
+    def knows(self, count: float) -> bool:
+        """Whether the steps timed so far tell what one of `count` prompt tokens takes."""
+        if count <= (largest := self.largest_timed):
+            return True
+        return self.ms_at_depth(0, largest) - self.decodes_ms >= ARITHMETIC_BOUND_MS
+
+    def step_ms(self, start: int, count: int) -> float:
+        return self.curve.step_ms(self.decodes.with_prompt(start, count))
+
+    def ms_at_depth(self, depth: float, count: int) -> float:
+        """A step whose prompt tokens have a mean context of `depth`. Sizes compare fairly so."""
+        work = self.decodes.with_prompt(0, count)
+        work.prefill_context = depth * count
+        return self.curve.step_ms(work)
+
+    def most_in(self, step_ms: float, start: int, most: int) -> int:
+        """The most tokens from position `start` in a step of that time."""
+        return self.curve.tokens_within(step_ms, self.decodes, start, most)
+
+    def far_end(self, start: int, count: int, chunk: int) -> int:
+        """`count`, or where time is flat in tokens there, the far end of the flat part."""
+        if not (self.curve.tokens_ms or self.curve.launch_ms):
+            return count
+        step_ms = self.step_ms(start, count)
+        wider = self.most_in(_FLAT_RISE * step_ms, start, chunk)
+        mean_ms = (self.ms_at_depth(start, chunk) - self.decodes_ms) / chunk
+        is_flat = self.step_ms(start, wider) - step_ms < _FLAT_PRICE * mean_ms * (wider - count)
+        return wider if wider > count and is_flat else count
