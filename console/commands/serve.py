@@ -42,7 +42,8 @@ RecordFlag = Annotated[bool, typer.Option("--record", help="Keep every step in t
 )
 def command(flags: dict[str, Any], record: RecordFlag = False, db: DbFlag = None) -> None:
     """Run the engine alone. A stop signal lets open requests finish; a second one does not."""
-    if not record and (given := ["db"] * bool(db) + [key for key in WATCH_KEYS if key in flags]):
+    given = ["db"] if db else [key for key in WATCH_KEYS if key in flags]
+    if given and not record:
         raise BadInput(f"{flag_name(given[0])} applies only with --record")
     settings = load_settings(**flags, db=db)
     watching = settings.watching if record else None

@@ -1,8 +1,11 @@
 """How stepdeck reaches a server: its address, the connection, and what comes back."""
 
+import json
+import os
 import re
 import ssl
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
@@ -16,6 +19,8 @@ from engine_bridge.protocol.server import is_loopback
 
 MAX_REPLY_BYTES = 64 * 2**20
 
+# A variable, so that recorders and jobs in child processes inherit it: certificate paths by URL.
+_OWN_SERVERS = "_STEPDECK_OWN_SERVERS"
 _MESSAGE_CHARACTERS = 300
 _PASTED_ROUTE = re.compile(r"(/v1)?((/chat)?/completions)?$")
 _VERSION = re.compile(r"/v\d\w*(/|$)")
@@ -28,6 +33,10 @@ class NoAnswer(Unavailable):
 
 class NoConnection(NoAnswer):
     """Nothing listens at the address."""
+
+
+class TlsFailure(NoAnswer):
+    """The server's certificate is not trusted, or the TLS handshake failed."""
 
 
 def base_url(url: str) -> str:
@@ -48,7 +57,8 @@ def base_url(url: str) -> str:
     if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
         raise BadInput(f"{url!r} is not an engine's URL; expected one like http://127.0.0.1:8470")
     root, _, query = str(parsed.copy_with(fragment=None)).partition("?")
-    return _PASTED_ROUTE.sub("", root.rstrip("/"), count=1) + f"?{query}" * bool(query)
+    root = _PASTED_ROUTE.sub("", root.rstrip("/"), count=1)
+    return f"{root}?{query}" if query else root
 
 
 def route_url(url: str, route: str) -> str:
@@ -65,12 +75,35 @@ def api_prefixes(url: str) -> tuple[str, str]:
     return ("", "/v1") if whole else ("/v1", "")
 
 
+def trust_own_server(url: str, certificate: str | None) -> None:
+    """Have this process and its children know a server that they started by its certificate file.
+
+    They reach it by a local address, which its certificate seldom names. None ends the trust.
+    """
+    servers = _own_servers() | {url: certificate}
+    os.environ[_OWN_SERVERS] = json.dumps({key: path for key, path in servers.items() if path})
+
+
+def _own_servers() -> dict[str, str | None]:
+    return dict(json.loads(os.environ.get(_OWN_SERVERS, "{}")))
+
+
 def tls_context(url: str) -> ssl.SSLContext | None:
-    """For an https address. It trusts SSL_CERT_FILE or SSL_CERT_DIR where one is set."""
+    """The TLS settings for an https address, which trust SSL_CERT_FILE or SSL_CERT_DIR if set."""
+    if not url.startswith("https"):
+        return None
+    pinned = _own_servers().get("/".join(url.split("/")[:3]))
     try:
-        return httpx.create_ssl_context() if url.startswith("https") else None
+        if not pinned:
+            return httpx.create_ssl_context()
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # its authority need not be known
+        context.load_verify_locations(pinned)
     except OSError as error:
-        raise BadInput(f"cannot load the certificates in SSL_CERT_FILE: {error}") from None
+        source = pinned or "SSL_CERT_FILE"
+        raise BadInput(f"cannot load the certificates in {source}: {error}") from None
+    return context
 
 
 @dataclass(frozen=True)
@@ -97,7 +130,9 @@ class HttpClient:
         self.url = url
         self.keys = keys
         self._timeout_s = timeout_s
-        verify = tls_context(self.url) or False  # loading certificates takes longer than most calls
+        self._has_answered = False
+        self._tls = tls_context(self.url)
+        verify = self._tls or False  # loading certificates takes longer than most calls
         try:
             self._http = httpx.Client(verify=verify, proxy=_proxy(self.url), trust_env=False)
         except (ImportError, ValueError, httpx.InvalidURL):
@@ -135,6 +170,7 @@ class HttpClient:
                         raise NoAnswer(f"{url} sent more than the limit of {limit}")
         except httpx.HTTPError as error:
             raise self._no_answer(error, route) from None
+        self._has_answered = True
         redacted = self.keys.removed_from(bytes(content), is_data=got.is_success)
         return Reply(got.status_code, redacted)
 
@@ -142,14 +178,22 @@ class HttpClient:
         cause = self.keys.removed_from(str(error).encode(errors="replace")).decode()
         if "CERTIFICATE_VERIFY_FAILED" in cause:
             fix = "name its authority's certificate in SSL_CERT_FILE"
-            return NoAnswer(f"the certificate of {self.url} is not trusted ({cause}); {fix}")
-        if "[SSL" in cause:
-            return NoAnswer(f"{self.url} does not speak TLS ({cause}); is its address http://?")
+            if self._tls and (pinned := _own_servers().get(self.url)):
+                fix = f"see that {pinned} is valid"
+                with suppress(OSError):  # it may have been renewed, so the next call may work
+                    self._tls.load_verify_locations(pinned)
+            elif "mismatch" in cause:
+                fix = "reach the server by a name that its certificate holds"
+            return TlsFailure(f"the certificate of {self.url} is not trusted ({cause}); {fix}")
+        if "[SSL" in cause and "EOF" not in cause:
+            return TlsFailure(f"{self.url} does not speak TLS ({cause}); is its address http://?")
         if isinstance(error, httpx.ConnectError):
             through = " through its proxy" if _proxy(self.url) else ""
             return NoConnection(f"no engine answers at {self.url}{through} ({cause})")
         if isinstance(error, httpx.TimeoutException):
             return NoAnswer(f"the engine at {self.url} did not answer {route} in time")
+        if not (self._tls or self._has_answered):  # a TLS server hangs up on plain HTTP
+            return NoAnswer(f"lost the engine at {self.url} ({cause}); is its address https://?")
         return NoAnswer(f"lost the engine at {self.url}: {cause}")
 
 

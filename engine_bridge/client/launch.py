@@ -8,6 +8,7 @@ from typing import Self
 
 import msgspec
 
+from engine_bridge.client.http import trust_own_server
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.launch import (
     Cluster,
@@ -57,6 +58,7 @@ class LocalEngine:
         self._log = log
         self.draining = False
         self._ended = False
+        self._certificate: str | None = None
         self._notices: SimpleQueue[Notice] = SimpleQueue()
 
     @property
@@ -76,7 +78,9 @@ class LocalEngine:
         except BaseException:
             self.stop()
             raise
-        self.url = notice.url
+        self.url, self._certificate = notice.url, notice.certificate
+        if self._certificate:
+            trust_own_server(self.url, self._certificate)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -103,6 +107,8 @@ class LocalEngine:
     def stop(self) -> None:
         """End the engine now, failing any open request."""
         self._child.stop(STOP_SECONDS)
+        if self._certificate:
+            trust_own_server(self.url, None)
 
     def _hear(self, line: bytes) -> None:
         self._tell(_NOTICES.decode(line))

@@ -1,4 +1,4 @@
-"""The config with which an edge process starts, and the notices that it sends its parent."""
+"""The config with which a server process starts, and the notices that it sends its parent."""
 
 from collections.abc import Callable
 
@@ -41,6 +41,7 @@ class Loading(msgspec.Struct, tag=True):
 
 class Serving(msgspec.Struct, tag=True):
     url: str
+    certificate: str | None = None  # for an https URL, the path of the server's certificate
 
 
 class Ended(msgspec.Struct, tag=True):

@@ -1,5 +1,6 @@
-"""Runs one vLLM for LocalEngine, as the edge process runs our engine: load, serve, drain, end."""
+"""The process that runs one vLLM for LocalEngine: load, serve, drain, end."""
 
+import math
 import os
 import re
 import signal
@@ -13,16 +14,29 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from engine_bridge.client.engine import EngineClient
+from engine_bridge.client.engine import EngineClient, NotStepdeck
+from engine_bridge.client.http import NoAnswer, TlsFailure, trust_own_server
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
 from engine_bridge.protocol.launch import EdgeConfig, Ended, Loading, Notice, Serving
 from engine_bridge.support.children import LINGER_SECONDS, notifier, read_config, when_parent_leaves
 from engine_bridge.support.sockets import bind, local_url
-from engine_bridge.vllm_launcher.command import command, environment
-from engine_bridge.vllm_plugin import CLOSING_VARIABLE, REFUSAL
+from engine_bridge.vllm_launcher.command import (
+    DEVICE_TIMING,
+    check_setup,
+    command,
+    environment,
+    should_add_device_timing,
+)
+from engine_bridge.vllm_launcher.flags import read_flags
+from engine_bridge.vllm_plugin import CLOSING_VARIABLE, QUIET_VARIABLE, REFUSAL
 
 _POLL_S = 0.2
 _EXIT_S = 8.0  # less than LocalEngine waits for this process
+_REMIND_S = 30.0  # between two notices that a stage of the start is still going on
+_ANSWER_S = 60.0  # for /status to answer, once vLLM's API server is up
+_API_SERVER_UP = "Application startup complete"
+# The console and the recorder ask several times a second.
+_OUR_POLLS = re.compile(r'"(GET \S*/(status|telemetry)|POST \S*/lease)\b')
 # Words of vLLM's log, and the stage that they begin.
 _STAGES = {
     "non-default args": "vLLM is reading the model's configuration",
@@ -40,6 +54,10 @@ _ERROR = re.compile(r"\b(?:[\w.]*(?:Error|Exception)|error): .*|Value error, .*"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
+class _NoDeviceTiming(BadInput):
+    """This vLLM does not know the flag for device timing."""
+
+
 class _Vllm:
     """vLLM's processes, and what their log says."""
 
@@ -48,8 +66,12 @@ class _Vllm:
     ) -> None:
         self.serving = False
         self._notify = notify
+        self._stage = "Starting vLLM"
+        self._stage_began = self._reminded = time.monotonic()
+        self._api_server_up_at = math.inf
         self._errors: deque[str] = deque(maxlen=2)  # the last distinct ones
         self._refusal: str | None = None
+        notify(Loading(self._stage, None))
         try:
             self._process = subprocess.Popen(
                 words,
@@ -73,8 +95,34 @@ class _Vllm:
             self._reader.join(1)
             points_above = self._errors and "root cause" in self._errors[-1]
             causes = list(self._errors)[-2 if points_above else -1 :]
-            kind = Unavailable if self.serving else BadInput
+            kind: type[StepdeckError] = Unavailable if self.serving else BadInput
+            if any("unrecognized arguments" in each and DEVICE_TIMING in each for each in causes):
+                kind = _NoDeviceTiming
             raise kind(self._refusal or "\n".join([f"vLLM ended with code {code}", *causes]))
+
+    def answers(self, client: EngineClient) -> bool:
+        """Whether the plug-in serves yet. Raises BadInput once it is clear that it never will."""
+        try:
+            client.status()
+        except (NotStepdeck, TlsFailure) as error:
+            raise BadInput(f"vLLM has started, but stepdeck cannot use it: {error}") from None
+        except Unavailable as error:
+            if "cannot record" in str(error):
+                raise BadInput(str(error)) from None
+            self._keep_waiting(error)
+            return False
+        return True
+
+    def _keep_waiting(self, error: Unavailable) -> None:
+        """Loading may take any time, so only the wait for a server that is up has a limit."""
+        now = time.monotonic()
+        if not isinstance(error, NoAnswer):
+            self._api_server_up_at = min(self._api_server_up_at, now)
+        if now - self._api_server_up_at > _ANSWER_S:
+            raise BadInput(f"vLLM has started, but its /status failed for {_ANSWER_S:g} s: {error}")
+        if now - self._reminded > _REMIND_S:
+            self._reminded = now
+            self._notify(Loading(f"{self._stage} ({now - self._stage_began:.0f} s so far)", None))
 
     def stop(self) -> None:
         self._process.terminate()
@@ -87,65 +135,73 @@ class _Vllm:
         assert self._process.stdout
         for raw in self._process.stdout:
             line = _COLOUR.sub("", raw).rstrip()
-            if any(route in line for route in ('"GET /status', '"GET /telemetry', '"POST /lease')):
-                continue  # the console and the recorder ask several times a second
+            if _OUR_POLLS.search(line):
+                continue
             with suppress(OSError):
                 print(line, file=sys.stderr, flush=True)
             if REFUSAL in line:
                 self._refusal = line.partition(REFUSAL)[2]
+            elif _API_SERVER_UP in line:
+                self._api_server_up_at = time.monotonic()
             elif (error := _ERROR.search(line)) and "WARNING" not in line:
                 if error[0] not in self._errors:
                     self._errors.append(error[0])
             elif not self.serving and (
                 stage := next((s for k, s in _STAGES.items() if k in line), None)
             ):
-                percent = _PERCENT.search(line)
+                if stage != self._stage:
+                    self._stage, self._stage_began = stage, time.monotonic()
+                self._reminded, percent = time.monotonic(), _PERCENT.search(line)
                 self._notify(Loading(stage, int(percent[1]) / 100 if percent else None))
 
 
 def _serve(config: EdgeConfig, notify: Callable[[Notice], None], folder: Path) -> None:
-    server = config.server
+    server, flags = config.server, read_flags(config.options.vllm_args)
+    check_setup(config, flags)
     with bind(server.host, server.port, server.client_timeout, "--host or --port") as probe:
         host, port = probe.getsockname()[:2]
-    words = command(config.options, config.policy, server, port)
+    url = local_url(host, port)
+    if certificate := flags.get("--ssl-certfile"):
+        url, certificate = url.replace("http", "https", 1), str(Path(certificate).absolute())
+        trust_own_server(url, certificate)
     variables = environment(folder, config.policy, server)
     variables[CLOSING_VARIABLE] = str(closing := folder / "closing")
     draining, ending, orphaned = threading.Event(), threading.Event(), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: draining.set())
     signal.signal(signal.SIGINT, lambda *_: ending.set())
     when_parent_leaves(lambda: (orphaned.set(), ending.set()))  # type: ignore[func-returns-value]
-    key = variables.get("VLLM_API_KEY")
-    client = EngineClient(local_url(host, port), key, timeout=5)
 
-    def wait_until(condition: Callable[[], object]) -> None:
+    def wait_until(vllm: _Vllm, condition: Callable[[], object]) -> None:
         while not (condition() or ending.wait(_POLL_S)):
             vllm.check_alive()
 
-    notify(Loading("Starting vLLM", None))
-    vllm = _Vllm(words, variables, notify)
-    try:
-        wait_until(lambda: draining.is_set() or _answers(client))
-        if not (draining.is_set() or ending.is_set()):
-            vllm.serving = True
-            notify(Serving(client.url))
-            wait_until(draining.is_set)
-            closing.touch()
-            deadline = time.monotonic() + server.shutdown_timeout
-            wait_until(lambda: time.monotonic() > deadline or client.status().idle)
-        notify(Ended())
-        orphaned.wait(LINGER_SECONDS * vllm.serving)
-    finally:
-        vllm.stop()
+    def run(*, device_timing: bool) -> None:
+        client = EngineClient(url, variables.get("VLLM_API_KEY"), timeout=5)
+        words = command(config, flags, port, device_timing=device_timing)
+        quiet = {QUIET_VARIABLE: "1"} if device_timing else {}
+        vllm = _Vllm(words, variables | quiet, notify)
+        try:
+            wait_until(vllm, lambda: draining.is_set() or vllm.answers(client))
+            if not (draining.is_set() or ending.is_set()):
+                vllm.serving = True
+                notify(Serving(client.url, certificate))
+                wait_until(vllm, draining.is_set)
+                closing.touch()
+                deadline = time.monotonic() + server.shutdown_timeout
+                wait_until(vllm, lambda: time.monotonic() > deadline or client.status().idle)
+            notify(Ended())
+            if vllm.serving:
+                orphaned.wait(LINGER_SECONDS)
+        finally:
+            client.close()  # vLLM would wait for an open TLS connection
+            vllm.stop()
 
-
-def _answers(client: EngineClient) -> bool:
-    try:
-        client.status()
-    except Unavailable as error:
-        if "cannot record" in str(error):
-            raise BadInput(str(error)) from None
-        return False
-    return True
+    # Asking vLLM for its flags would import it once more at every start. Trying costs nothing.
+    if should_add_device_timing(flags):
+        with suppress(_NoDeviceTiming):
+            run(device_timing=True)
+            return
+    run(device_timing=False)
 
 
 def main() -> None:

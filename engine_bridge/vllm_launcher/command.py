@@ -2,17 +2,18 @@
 
 import importlib.util
 import os
-import re
 import shutil
+import ssl
 from importlib.metadata import entry_points
 from pathlib import Path
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.launch import EdgeConfig
 from engine_bridge.protocol.policy import Policy, spell
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.scheduling.pacing.registry import ENTRY_POINT_GROUP
-from engine_bridge.vllm_plugin import MIDDLEWARE, ONE_API_SERVER, SCHEDULER
+from engine_bridge.vllm_launcher.flags import Flags
+from engine_bridge.vllm_plugin import ELASTIC_RANKS, MIDDLEWARE, ONE_API_SERVER, SCHEDULER
 from engine_bridge.vllm_plugin.stock import ALWAYS_FIXED
 
 _FLAG_OF = {
@@ -25,8 +26,25 @@ _FLAG_OF = {
     "replicas": "--data-parallel-size",
 }
 _SWITCH_OF = {"overlap": "async-scheduling", "prefix_caching": "enable-prefix-caching"}
-# stepdeck must know these, so it takes them as its own flags.
-_OURS = ("--model", "--host", "--port", "--api-key")
+DEVICE_TIMING = "--enable-logging-iteration-details"
+_BY_HAND = "start vLLM itself with the plug-in, as docs/vllm.md shows for Docker"
+_NO_MIDDLEWARE = "takes no middleware, so it cannot serve stepdeck's routes"
+_WHY_REFUSED = {
+    "--scheduler-cls": (
+        "vLLM takes one scheduler class, which is the plug-in, so no other can be given, "
+        "such as Dynamo's"
+    ),
+    "--uds": f"its clients speak only TCP; use --host and --port, or {_BY_HAND}",
+    "--headless": f"such a node has no API server to record or switch; on it, {_BY_HAND}",
+    "--data-parallel-multi-port-external-lb": (
+        f"it starts an API server for each rank; {_BY_HAND}, and record each port"
+    ),
+    "--enable-elastic-ep": ELASTIC_RANKS,
+    "--grpc": f"vLLM's gRPC server {_NO_MIDDLEWARE}",
+    "--grpc-port": f"it needs vLLM's Rust API server, which {_NO_MIDDLEWARE}",
+    "--omni": "vLLM-Omni has schedulers of its own",
+}
+_RUST_VARIABLE = "VLLM_USE_RUST_FRONTEND"
 _OUR_EDGE_ONLY = (
     *("max_queue", "max_queued_tokens", "max_body_bytes"),
     *("client_timeout", "step_timeout", "link_port"),
@@ -34,7 +52,7 @@ _OUR_EDGE_ONLY = (
 
 
 def executable(vllm: str) -> Path:
-    """`vllm` is a path, a name on PATH, or the folder of an environment."""
+    """The program that --vllm names: a path, a name on PATH, or the folder of an environment."""
     path = Path(vllm).expanduser()
     named = path / "bin" / "vllm" if path.is_dir() else path.absolute() if "/" in vllm else vllm
     if not (found := shutil.which(named)):
@@ -42,22 +60,50 @@ def executable(vllm: str) -> Path:
     return Path(found).absolute()
 
 
-def command(options: EngineOptions, policy: Policy, server: ServerOptions, port: int) -> list[str]:
-    """The user's own flags come last, so that they win."""
-    given = {word.partition("=")[0].replace("_", "-") for word in options.vllm_args}
-    if clash := given.intersection(_OURS):
-        raise BadInput(f"give {min(clash)} to stepdeck, before `--`, and it is passed on to vLLM")
-    if "--scheduler-cls" in given:
-        raise BadInput("the plug-in is vLLM's --scheduler-cls, so no other can be given")
-    if ours := server.model_fields_set.intersection(_OUR_EDGE_ONLY):
-        raise BadInput(f"{min(ours)} does not apply with vllm; give vLLM's own flag after --")
+def check_setup(config: EdgeConfig, flags: Flags) -> None:
+    """Raise BadInput for a setting that cannot apply, or a vLLM that stepdeck could not reach."""
+    policy, server = config.policy, config.server
+    ours = {"--model": config.options.model, "--host": server.host, "--port": str(server.port)}
+    for name in (*ours, "--api-key"):
+        if flags.get(name) not in (None, ours.get(name)):
+            raise BadInput(
+                f"give {name} to stepdeck, before `--` and in no --config, "
+                "and it is passed on to vLLM"
+            )
+    for name in filter(flags.__contains__, _WHY_REFUSED):
+        raise BadInput(f"stepdeck cannot start vLLM with {name}: {_WHY_REFUSED[name]}")
+    if os.environ.get(_RUST_VARIABLE, "").strip().lower() not in ("", "0", "auto"):
+        raise BadInput(f"unset {_RUST_VARIABLE}: vLLM's Rust API server {_NO_MIDDLEWARE}")
+    if flags.get("--api-server-count", "1") != "1":
+        raise BadInput(ONE_API_SERVER)
+    if "--ssl-keyfile" in flags and "--ssl-certfile" not in flags:
+        raise BadInput("--ssl-keyfile needs --ssl-certfile too")
+    if flags.get("--ssl-cert-reqs") == str(ssl.CERT_REQUIRED.value):
+        raise BadInput(
+            "--ssl-cert-reqs 2 demands a client certificate, and stepdeck's clients have none; "
+            "guard the server with --api-key, or demand certificates in a proxy"
+        )
+    if unused := server.model_fields_set.intersection(_OUR_EDGE_ONLY):
+        raise BadInput(f"{min(unused)} does not apply with vllm; give vLLM's own flag after --")
     if "admission" in policy.model_fields_set and policy.admission != "estimate":
         raise BadInput(f"admission is fixed at estimate: {ALWAYS_FIXED['admission']}")
-    if re.search(r"(--api[-_]server[-_]count|-asc)[ =](?!1\b)", " ".join(options.vllm_args)):
-        raise BadInput(ONE_API_SERVER)
+
+
+def should_add_device_timing(flags: Flags) -> bool:
+    """Whether the user has neither chosen, nor turned off the statistics that carry the times."""
+    deciding = {DEVICE_TIMING, DEVICE_TIMING.replace("--", "--no-"), "--disable-log-stats"}
+    return deciding.isdisjoint(flags)
+
+
+def command(config: EdgeConfig, flags: Flags, port: int, *, device_timing: bool) -> list[str]:
+    """The `vllm serve` command. The user's own flags come last, so that they win."""
+    options, policy = config.options, config.policy
     words = [str(executable(options.vllm or "")), "serve", options.model]
-    words += ["--host", server.host, "--port", str(port)]
-    words += ["--scheduler-cls", SCHEDULER, "--middleware", MIDDLEWARE]
+    words += ["--host", config.server.host, "--port", str(port), "--scheduler-cls", SCHEDULER]
+    if flags.get("--middleware") != MIDDLEWARE:  # vLLM would run it twice
+        words += ["--middleware", MIDDLEWARE]
+    if device_timing:
+        words.append(DEVICE_TIMING)
     words += ["--api-server-count", "1"]  # data parallelism would start one for each rank
     for key in options.model_fields_set.intersection(_FLAG_OF):
         words += [_FLAG_OF[key], str(options.model_dump(mode="json")[key])]
@@ -67,7 +113,7 @@ def command(options: EngineOptions, policy: Policy, server: ServerOptions, port:
 
 
 def environment(folder: Path, policy: Policy, server: ServerOptions) -> dict[str, str]:
-    """Ours, with the settings that the middleware reads, and `folder` filled and on the path."""
+    """vLLM's variables: ours, the plug-in's settings, and `folder`, filled, on the Python path."""
     _link_packages(folder)
     variables = {
         name: value for name, value in os.environ.items() if not name.startswith("STEPDECK_")
@@ -83,11 +129,13 @@ def environment(folder: Path, policy: Policy, server: ServerOptions) -> dict[str
         settings["admin_key"] = server.admin_key.get_secret_value()
     if server.api_key:
         variables["VLLM_API_KEY"] = server.api_key.get_secret_value()
+    if variables.get(_RUST_VARIABLE):  # `auto` may choose the Rust API server
+        variables[_RUST_VARIABLE] = "0"
     return variables | {f"STEPDECK_{key.upper()}": value for key, value in settings.items()}
 
 
 def _link_packages(folder: Path) -> None:
-    """engine_bridge and the installed pacing rules, and none of our other packages, which could
+    """Link engine_bridge and the installed pacing rules into `folder`. Our other packages could
     shadow vLLM's own versions."""
     rules = entry_points(group=ENTRY_POINT_GROUP)
     for name in {"engine_bridge", *(rule.module.partition(".")[0] for rule in rules)}:

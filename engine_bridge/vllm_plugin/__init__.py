@@ -17,3 +17,6 @@ ONE_API_SERVER = (
     "several API servers would each have a boot and a policy of their own; "
     "start vLLM with --api-server-count 1"
 )
+ELASTIC_RANKS = (
+    "with --enable-elastic-ep ranks come and go, and a switch or a recording would miss some"
+)

@@ -1,7 +1,7 @@
 """Requests on their way from vLLM's API server to its engine cores.
 
-Only here is it known which HTTP request an engine request belongs to, and whether an abort is a
-stop string. Here too a drain holds new requests.
+Only the API server knows which HTTP request an engine request belongs to, and whether an abort was
+a stop string. It is also where a drain holds new requests.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from engine_bridge.control.ring import Ring
 from engine_bridge.protocol.events import Event, RequestEvent, StepEvent
 
 _NAMES_KEPT = 200_000  # a request that an engine core turns away has no end event
-# Of a completion's first prompt, which has the reply's id with this after it.
+# vLLM names a completion's first prompt by the reply's id and `-0`.
 _FIRST_PROMPT = re.compile(r"(?<=^cmpl-)(.*)-0$")
 
 _RANDOM_ID = re.compile(r"[a-z_-]+[0-9a-f]{16,32}(-\d+)?")
@@ -44,6 +44,8 @@ class _Known:
 
 
 class Front:
+    """Wraps the API server's calls that send requests to engine cores and read their outputs."""
+
     def __init__(self, engine_client: Any, clock: Callable[[], float], ring: Ring) -> None:
         self.held = 0
         self.sent = 0  # so that a report can be known to be older than a request
@@ -88,7 +90,7 @@ class Front:
         finally:
             self.held -= 1
         self.sent += 1
-        self._known[request.request_id] = known
+        self._known.setdefault(request.request_id, known)  # a streaming input repeats its id
         if len(self._known) > _NAMES_KEPT:
             del self._known[next(iter(self._known))]
         await self._send(request)

@@ -9,9 +9,10 @@ from typing import Any
 
 import msgspec
 from starlette.datastructures import Headers
+from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from engine_bridge.control.access import Guard
+from engine_bridge.control.access import Guard, Level
 from engine_bridge.control.app import make_app
 from engine_bridge.control.bodies import MAX_CLIENT_ID, read_client_id
 from engine_bridge.control.errors import ApiError
@@ -28,6 +29,7 @@ from engine_bridge.vllm_plugin.front import HttpCall, current_call
 log = logging.getLogger("vllm.stepdeck")
 
 _SERVER_SETTINGS = ("api_key", "admin_key", "allow_open", "allow_hosts", "live_switch")
+_RESET = "/reset_prefix_cache"  # vLLM has this route too, under VLLM_SERVER_DEV_MODE=1
 
 
 class VllmMiddleware:
@@ -35,20 +37,31 @@ class VllmMiddleware:
         self._vllm = app
         self._engine: VllmEngine | None = None
         self._control: ASGIApp | None = None
-        self._paths: Collection[str] = ()
+        self._paths: set[str] = set()
+        self._guard: Guard | None = None
         self._closing_file = os.environ.get(CLOSING_VARIABLE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self._vllm(scope, receive, self._starting(scope["app"].state, send))
+            await self._vllm(scope, receive, self._starting(scope["app"], send))
         elif scope["type"] != "http":
             await self._vllm(scope, receive, send)
-        elif self._control and scope["path"] in self._paths:
+        elif self._control and _route_path(scope) in self._paths:
             await self._control(scope, receive, send)
+        elif self._guard and _route_path(scope) == _RESET:
+            await self._guarded_reset(self._guard, scope)(scope, receive, send)
         elif self._engine and scope["method"] == "POST":
             await self._pass_on(self._engine, scope, receive, send)
         else:
             await self._vllm(scope, receive, send)
+
+    def _guarded_reset(self, guard: Guard, scope: Scope) -> ASGIApp:
+        """vLLM's own route, with its parameters and its reply, behind the key that guards ours."""
+        try:
+            guard.check(Headers(scope=scope), Level.ADMIN)
+        except ApiError as refusal:
+            return refusal.response()
+        return self._vllm
 
     async def _pass_on(
         self, engine: VllmEngine, scope: Scope, receive: Receive, send: Send
@@ -68,21 +81,22 @@ class VllmMiddleware:
         finally:
             current_call.reset(token)
 
-    def _starting(self, state: Any, send: Send) -> Send:
+    def _starting(self, app: Any, send: Send) -> Send:
         """Starts the plug-in once vLLM is ready, before the port serves anyone."""
 
         async def intercept(message: Message) -> None:
             if message["type"] == "lifespan.startup.complete":
                 try:
-                    await self._start(state)
+                    await self._start(app)
                 except BadInput as error:
                     message = {"type": "lifespan.startup.failed", "message": f"{REFUSAL}{error}"}
             await send(message)
 
         return intercept
 
-    async def _start(self, state: Any) -> None:
+    async def _start(self, app: Any) -> None:
         """Raises BadInput for what the operator must mend. After any other fault vLLM serves."""
+        state = app.state
         if getattr(state.vllm_config.parallel_config, "_api_process_count", 1) > 1:
             raise BadInput(ONE_API_SERVER)
         host = "localhost" if state.args.uds else state.args.host or "0.0.0.0"
@@ -92,6 +106,9 @@ class VllmMiddleware:
         engine = VllmEngine(state.engine_client, state.vllm_config, found.version)
         endpoints = Control(engine, engine.ring, server).endpoints()
         self._paths = {path for _, path, _, _ in endpoints}
+        reset = {"type": "http", "method": "POST", "path": _RESET, "headers": []}
+        if any(route.matches(reset)[0] is Match.FULL for route in app.routes):
+            self._paths.remove(_RESET)
         problem = found.cannot_record
         try:
             if not problem:
@@ -102,12 +119,19 @@ class VllmMiddleware:
             log.error("stepdeck records nothing, and vLLM serves as it would alone: %s", problem)
             self._control = ApiError(503, f"stepdeck cannot record this vLLM: {problem}").response()
             return
-        self._engine, self._control = engine, make_app(endpoints, guard)
+        self._engine, self._guard, self._control = engine, guard, make_app(endpoints, guard)
         change = _variables(Policy.model_fields)
         if engine.policy.merged(change, "STEPDECK_*").changes_from(engine.policy):
             await engine.switch(lambda policy: policy.merged(change), 0.0, None)
         for notice in (await engine.status()).notices:
             log.warning("stepdeck: %s", notice)
+
+
+def _route_path(scope: Scope) -> str:
+    """The path less `--root-path`, which a proxy may or may not have taken off."""
+    path: str = scope["path"]
+    root = scope.get("root_path") or ""
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
 
 
 class _Body(msgspec.Struct):

@@ -1,5 +1,8 @@
-"""Tells of a long step while it runs. An engine core takes commands only between two steps, so a
-thread answers one that was left with it beforehand."""
+"""Reports a long step while it runs.
+
+An engine core takes commands only between two steps, so the API server sends one beforehand, and a
+thread answers it.
+"""
 
 import threading
 import time
@@ -14,7 +17,7 @@ _LOOK_S = 0.1
 
 
 def next_long_step(step_in_progress: Callable[[], StepInProgress | None]) -> Future[str]:
-    """vLLM sends a utility's reply when its future is done."""
+    """A future of the next long step. vLLM sends a utility's reply when its future is done."""
     reply: Future[str] = Future()
 
     def watch() -> None:
