@@ -69,7 +69,9 @@ def set_(
     with _client(url, flags) as client:
         reply = _switch(client, change, drain, when_idle, live, as_json)
         if save:
-            path = save_policy(Policy.parse(reply.config), client.status().default_policy, change)
+            path = save_policy(
+                Policy.reported(reply.config), client.status().default_policy, change
+            )
             note(f"Saved in {path}.")
 
 

@@ -161,7 +161,9 @@ class LabScreen(Offering):
             if live is None or live.status is None:
                 return ["ab", *words]
             changed_policy(live, change)
-            own = [f"{flag_name(key)}={spell(value)}" for key, value in Policy.parse(live.policy)]
+            own = [
+                f"{flag_name(key)}={spell(value)}" for key, value in Policy.reported(live.policy)
+            ]
             return ["ab", *words, *(own if location.simulated else [])]
 
         hint = "KEY=VALUE, such as chunk=256. --recipe NAME after it chooses the load."

@@ -80,7 +80,7 @@ class PolicyScreen(ConsoleScreen):
     @property
     def _ceilings(self) -> Ceilings | None:
         status = self.source.state.status
-        return Ceilings.parse(status.ceilings) if status and status.ceilings else None
+        return Ceilings.reported(status.ceilings) if status and status.ceilings else None
 
     @property
     def _fixed(self) -> dict[str, str]:
@@ -117,7 +117,7 @@ class PolicyScreen(ConsoleScreen):
     def _ways(self) -> list[Way]:
         if not (self._changes and self._editable):
             return []
-        return ways_to_switch(self.source.state, Policy.parse(self._in_force | self._changes))
+        return ways_to_switch(self.source.state, Policy.reported(self._in_force | self._changes))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "compare":
@@ -190,7 +190,7 @@ class PolicyScreen(ConsoleScreen):
 
     def _with(self, change: Mapping[str, Any]) -> Policy:
         """The form with one more edit. Turning a pacing key off leaves the others alone."""
-        form = Policy.parse(self._in_force).merged(self._changes)
+        form = Policy.reported(self._in_force).merged(self._changes)
         edited = form.merged(change)
         if all(getattr(edited, key) == getattr(form, key) for key in change):
             return form
@@ -207,7 +207,7 @@ class PolicyScreen(ConsoleScreen):
 
     def edit(self, change: Mapping[str, Any]) -> None:
         try:
-            changes = self._with(change).changes_from(Policy.parse(self._in_force))
+            changes = self._with(change).changes_from(Policy.reported(self._in_force))
         except BadInput as error:
             self._notice = [(f"✗ {error}", "failure")]
         else:
@@ -282,7 +282,7 @@ class PolicyScreen(ConsoleScreen):
 
     @work
     async def action_save(self) -> None:
-        policy = Policy.parse(self._in_force | self._changes)
+        policy = Policy.reported(self._in_force | self._changes)
         status, named = self.source.state.status, list(self._changes)
         defaults = status.default_policy if status else None
         with saying_errors(self.app):

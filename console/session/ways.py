@@ -104,7 +104,7 @@ def limits_to_keep(workspace: "Workspace") -> str:
 
 def changed_policy(state: State, change: Mapping[str, Any]) -> Policy:
     """Raises BadInput unless the change is one that this engine could take."""
-    current = Policy.parse(state.policy)
+    current = Policy.reported(state.policy)
     changed = current.merged(change)
     if change and not changed.changes_from(current):
         raise BadInput("that is the policy in force")
@@ -149,7 +149,7 @@ def _recipe_refusal(workspace: "Workspace", change: Mapping[str, Any]) -> str | 
 
 def _live_refusal(state: State, wanted: Policy) -> str | None:
     allowed = bool(state.status and state.status.capabilities.live_switch)
-    return live_refusal(Policy.parse(state.policy), wanted, allowed=allowed)
+    return live_refusal(Policy.reported(state.policy), wanted, allowed=allowed)
 
 
 def _last_idle(state: State) -> str:

@@ -1,23 +1,31 @@
 """A synchronous client for everything but generation."""
 
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from http.client import responses
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import msgspec
 
 from engine_bridge.client.http import HttpClient, NoConnection, Reply, base_url, route_url
 from engine_bridge.client.keys import Keys
+from engine_bridge.client.versions import read_page, upgrade_advice
 from engine_bridge.protocol.control import Lease, PolicyReply
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.events import TelemetryPage
+from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.status import Status
 
 T = TypeVar("T")
 
 _LIVE_WAIT_S = 30.0  # for the step in progress, beyond the usual timeout
+_RESET_TRIES, _RESET_PAUSE_S = 10, 0.1
+
+
+class _Reset(msgspec.Struct):
+    success: bool
 
 
 class _Tokens(msgspec.Struct):
@@ -29,7 +37,7 @@ class _Text(msgspec.Struct):
 
 
 class EngineClient:
-    """Safe to share between threads. Raises Unavailable, Busy (409) or BadInput."""
+    """One engine's control routes, for any thread. Raises Unavailable, Busy (409) or BadInput."""
 
     def __init__(
         self,
@@ -75,7 +83,12 @@ class EngineClient:
         query: dict[str, object] = {"drain": drain, "when_idle": when_idle, "live": live or None}
         query |= {"if_version": if_version, "holder": holder}
         wait = _LIVE_WAIT_S if live else drain or when_idle or 0
-        return self._call(PolicyReply, "POST", "/policy", query, dict(change), wait=wait)
+        try:
+            return self._call(PolicyReply, "POST", "/policy", query, dict(change), wait=wait)
+        except BadInput:
+            with suppress(Unavailable):  # an older engine takes a new key for a misspelt one
+                self.status().require_keys(key for key in change if key in Policy.model_fields)
+            raise
 
     def telemetry(
         self, after: int = 0, boot_id: str | None = None, limit: int = 5000, wait: float = 0.0
@@ -85,7 +98,12 @@ class EngineClient:
         return self._call(TelemetryPage, "GET", "/telemetry", query, wait=wait)
 
     def reset_prefix_cache(self) -> None:
-        self._call(object, "POST", "/reset_prefix_cache")
+        """vLLM's own route says that it failed while a step in flight still holds blocks."""
+        for _ in range(_RESET_TRIES):
+            if self._call(_Reset, "POST", "/reset_prefix_cache").success:
+                return
+            time.sleep(_RESET_PAUSE_S)
+        raise Busy("vLLM resets its prefix cache only while no request holds a block")
 
     def tokenize(self, prompt: str | Sequence[Mapping[str, Any]]) -> list[int]:
         """The tokens that a completion of this text, or a chat of these messages, would read."""
@@ -141,8 +159,15 @@ class EngineClient:
         if response.status != 200:
             raise self._refusal(response, path)
         try:
+            if reply is TelemetryPage:
+                return cast(T, read_page(response.body))
             return msgspec.json.decode(response.body, type=reply)
         except msgspec.DecodeError as error:
+            status = response if reply is Status else self._http.request("GET", "/status")
+            if advice := upgrade_advice(status.body):
+                raise OtherVersion(
+                    f"cannot read {path} of {self.url} ({error}); {advice}"
+                ) from None
             raise NotStepdeck(
                 f"{self.url} does not answer {path} as a stepdeck engine does: {error}"
             ) from None
@@ -161,6 +186,10 @@ class EngineClient:
         if code == 409:
             return Busy(message)
         return BadInput(message) if 400 <= code < 500 and code != 429 else Unavailable(message)
+
+
+class OtherVersion(Unavailable):
+    """The engine's stepdeck is too old or too new for this one to read."""
 
 
 class NotStepdeck(Unavailable):

@@ -42,7 +42,7 @@ class Follower(Protocol):
 
 
 def follow(client: EngineClient, backlog: int | None = None) -> Follower:
-    """Raises at once if the address or the key is wrong."""
+    """A follower that suits the server. Raises at once if the address or the key is wrong."""
     if urlsplit(client.url).path.endswith("/metrics"):
         return MetricsFollower(client)
     try:
@@ -95,7 +95,7 @@ class RingFollower:
 
 
 class MetricsFollower:
-    """Each poll is one scrape."""
+    """Follows a server with no telemetry ring: each poll is one scrape of /metrics."""
 
     interval_s = 1.0
 

@@ -16,7 +16,7 @@ _COMMONPLACE = re.compile(r".{1,7}|[a-z_]{,31}|[\d.]{,31}")
 
 @dataclass(frozen=True)
 class Keys:
-    """Either key stands in for the other where only one is given."""
+    """The API and admin keys. Either stands in for the other where only one is given."""
 
     api: str | None = field(default=None, repr=False)
     admin: str | None = field(default=None, repr=False)

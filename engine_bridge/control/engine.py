@@ -12,7 +12,7 @@ PolicyChange = Callable[[Policy], Policy]
 
 
 class ControlledEngine(Protocol):
-    """A call that raises BadInput, Busy or Unavailable has changed nothing."""
+    """An engine behind the routes. A call that raises a StepdeckError has changed nothing."""
 
     @property
     def policy(self) -> Policy: ...

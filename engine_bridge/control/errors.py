@@ -62,7 +62,9 @@ class ApiError(Exception):
                 return cls(409, str(error))
             case Unavailable():
                 return cls(503, str(error))
-        return cls(500, f"the edge failed with {type(error).__name__}; its log has the details")
+        return cls(
+            500, f"the API server failed with {type(error).__name__}; its log has the details"
+        )
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"

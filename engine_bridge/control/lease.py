@@ -60,7 +60,7 @@ class Leases:
             self._lease = None
 
     def switched(self, change: PolicyChange, policy: Policy) -> None:
-        """After a switch that was not the holder's. No restore may undo it."""
+        """Note a switch that was not the holder's, so that no restore undoes it."""
         if self._lease and self._lease.restores:
             with suppress(BadInput):
                 policy = change(Policy.parse(self._lease.restore))

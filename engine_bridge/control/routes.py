@@ -30,6 +30,7 @@ from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.protocol.validation import plain_keys
 
 SHARE = "prefill_compute_share"
+_VLLM_RESET_OPTIONS = ("reset_running_requests", "reset_external")
 
 
 class TelemetryQuery(Struct):
@@ -116,6 +117,10 @@ class Control:
     async def reset_prefix_cache(self, request: Request) -> Response:
         if "content-type" in request.headers:
             check_content_type(request)
+        for name in _VLLM_RESET_OPTIONS:
+            if request.query_params.get(name, "false").lower() not in ("false", "0"):
+                message = f"only vLLM's own route, under VLLM_SERVER_DEV_MODE=1, takes {name}"
+                raise ApiError(422, message, param=name, code="unknown_parameter")
         await self._engine.reset_prefix_cache()
         return json_response({"success": True})
 

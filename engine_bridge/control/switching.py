@@ -32,7 +32,7 @@ class Switches:
         self._engine = engine
         self._live_switch = live_switch
         self._leases = Leases(time.monotonic)
-        self._holders_turn = asyncio.Lock()  # so that a holder's last switch ends before a restore
+        self._holder_lock = asyncio.Lock()  # so that a holder's last switch ends before a restore
         self._restoring: asyncio.Task[None] | None = None
 
     @property
@@ -43,7 +43,7 @@ class Switches:
         ways = [way for way in ("drain", "when_idle", "live") if getattr(query, way)]
         if len(ways) > 1:
             raise BadInput(f"{' and '.join(ways)} are different ways to switch; give one of them")
-        async with self._holders_turn if query.holder else nullcontext():
+        async with self._holder_lock if query.holder else nullcontext():
             if query.holder:
                 self._leases.check_holder(query.holder)
             if query.live:
@@ -100,11 +100,11 @@ class Switches:
 
     async def _restore_if_due(self) -> None:
         """A restore that is refused stays due."""
-        async with self._holders_turn:
+        async with self._holder_lock:
             if not ((lease := self.lease) and lease.restores and lease.expired):
                 return
             with suppress(StepdeckError):
                 if lease.restore != self._engine.policy.model_dump():
-                    # Read when its turn comes, as a switch that goes first may amend it.
+                    # Read the lease only then: a switch that is queued first may amend it.
                     await self._live(lambda _: Policy.parse((self.lease or lease).restore), None)
                 self._leases.restored(lease.holder)

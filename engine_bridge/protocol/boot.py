@@ -7,11 +7,11 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engine_bridge.protocol.events import Event
+from engine_bridge.protocol.events import Event, UnknownEvent
 from engine_bridge.protocol.samples import Sample
 from engine_bridge.protocol.status import Status
 
-AnyEvent = Event | Sample
+AnyEvent = Event | Sample | UnknownEvent
 CLOCK_SLACK_S = 2.0  # a wall clock that moves less against a boot's has not jumped
 
 

@@ -7,7 +7,8 @@ from msgspec import Struct
 from msgspec.structs import fields
 
 RequestPhase = Literal["arrival", "admission", "first_token", "retraction", "end"]
-Outcome = Literal["stop", "length", "cancelled", "rejected", "failed", "oom"]
+# No engine sends "unknown": a client puts it in place of an outcome of a newer engine.
+Outcome = Literal["stop", "length", "cancelled", "rejected", "failed", "oom", "unknown"]
 COMPLETED: tuple[Outcome, ...] = ("stop", "length")
 StepClass = Literal["decode", "prefill", "stall"]
 
@@ -35,7 +36,7 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     time: float  # when the step ended
     step: int  # the replica's count of steps before this one
     replica: int = 0
-    started_at: float  # under overlap, not before the previous step ended
+    started_at: float  # under async scheduling, not before the previous step ended
     duration_ms: float
     schedule_ms: float  # wall clock, even when simulated
     # The executor's own measure: device time on a GPU. None where it could not be told apart from
@@ -47,7 +48,7 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     prefill_tokens: int
     output_tokens: int
     cached_tokens: int
-    recomputed_tokens: int  # the part of prefill_tokens owed to retractions
+    recomputed_tokens: int  # the part of prefill_tokens owed to preemptions
     waiting: int
     running: int
     kv_used_blocks: int
@@ -60,7 +61,7 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     prefills: list[PrefillSpan]
     target_share: float | None = None  # what a compute-share rule aimed at
     memory_bytes: int | None = None  # the executor's peak during the step
-    decode_tokens: int = 0  # what the decodes yielded, with any token dropped under overlap
+    decode_tokens: int = 0  # what the decodes yielded, with any that async scheduling dropped
     draft_reqs: int = 0  # the decodes that carried drafts
     draft_tokens: int = 0
     accepted_tokens: int = 0  # the drafts that were kept, which decode_tokens includes
@@ -74,10 +75,6 @@ class StepEvent(Struct, kw_only=True, tag_field="type", tag="step", gc=False):
     # `telemetry/launches.py` books that time, unless the engine has set `launch_ms`.
     launch_ms: float | None = None  # this step's work within the token gap of the step before
     lent_ms: float | None = None  # the part of duration_ms that went to the next step's launch
-
-    def __post_init__(self) -> None:
-        # An older engine does not send the field. Each decode yields at least one token.
-        self.decode_tokens = self.decode_tokens or self.decode_reqs
 
     @property
     def step_class(self) -> StepClass:
@@ -103,7 +100,7 @@ STEP_PLACEHOLDERS: dict[str, Any] = {
 
 
 class RequestEvent(Struct, kw_only=True, tag_field="type", tag="request", gc=False):
-    """A request's new phase. Between `first_token` (or the last chunk after a retraction) and
+    """A request's new phase. Between `first_token` (or the last chunk after a preemption) and
     `end` or `retraction`, the request gets a token, and its accepted drafts, in every step of its
     replica."""
 
@@ -152,10 +149,17 @@ def policy_changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, A
 Event = StepEvent | RequestEvent | PolicyEvent
 
 
+class UnknownEvent(Struct, kw_only=True, tag_field="type", tag="unknown"):
+    """Stands for a newer engine's type of event or request phase, so that no seq seems lost."""
+
+    seq: int
+    time: float
+
+
 class TelemetryPage(Struct):
     """A reply of `GET /telemetry`."""
 
     boot_id: str
-    events: list[Event]
+    events: list[Event | UnknownEvent]
     next: int  # the `after` of the next poll
     dropped: int  # events after the one asked for that had left the ring

@@ -202,7 +202,7 @@ class Ceilings(Strict):
     def check(self, policy: Policy, engine: str = "stepdeck") -> None:
         """Raise BadInput unless the engine can run `policy`."""
         for key, largest in (("chunk", self.max_chunk), ("max_num_seqs", self.max_seats)):
-            flag = _CEILING_FLAGS[engine][key]
+            flag = _CEILING_FLAGS.get(engine, _CEILING_FLAGS["stepdeck"])[key]
             if (asked := getattr(policy, key)) > largest:
                 raise BadInput(
                     f"{key} {asked} is beyond this engine's ceiling: the largest that fits is "

@@ -1,6 +1,7 @@
 """The reply of `GET /status`."""
 
-from typing import Any, Literal, Self
+from collections.abc import Iterable
+from typing import Any, Self
 
 from msgspec import Struct, convert, field
 from msgspec.structs import replace
@@ -55,6 +56,7 @@ class StepInProgress(Struct, kw_only=True):
 
 class ReplicaStatus(Struct, kw_only=True):
     replica: int
+    data_parallel_rank: int | None = None  # in vLLM, whose API server may have only some ranks
     up: bool = True
     error: str | None = None
     policy_version: int = 0  # ahead of the engine's while a switch rolls through the replicas
@@ -83,16 +85,19 @@ class GpuStatus(Struct, kw_only=True):
 class Capabilities(Struct, kw_only=True):
     """What an engine can do. The defaults are those of our own."""
 
-    fixed_keys: list[str] = []  # policy keys that no switch may change
-    why_fixed: dict[str, str] = {}  # for each of them, the cause and the remedy
+    fixed_keys: list[str] = []  # the keys of `why_fixed`, filled in from it
+    why_fixed: dict[str, str] = {}  # for each policy key that no switch may change, the cause
     stop_after: bool = True  # a request may carry it
     live_switch: bool = False
-    step_time: Literal["device", "host"] = "host"  # the clock behind `execute_ms`
+    step_time: str = "host"  # or "device": the clock behind `execute_ms`
     outside_cache: bool = False  # it keeps prompts where /reset_prefix_cache does not reach
+
+    def __post_init__(self) -> None:
+        self.fixed_keys = list(self.why_fixed)
 
 
 class Status(Struct, kw_only=True):
-    """Counts are totals over the replicas."""
+    """An engine's state. Counts are totals over the replicas."""
 
     boot_id: str
     version: str
@@ -108,7 +113,7 @@ class Status(Struct, kw_only=True):
     idle: bool
     running: int
     waiting: int
-    held: int = 0  # new requests that wait at the edge until a drain is over
+    held: int = 0  # new requests that wait in the API server until a drain is over
     oldest_wait_s: float | None = None
     oldest_wait_priority: int | None = None
     drain_estimate_s: float | None = None
@@ -128,7 +133,7 @@ class Status(Struct, kw_only=True):
     replicas: list[ReplicaStatus]
     gpus: list[GpuStatus] = []
     lease: Lease | None = None
-    engine: Literal["stepdeck", "vllm"] = "stepdeck"
+    engine: str = "stepdeck"  # or "vllm"
     capabilities: Capabilities = field(default_factory=Capabilities)
 
     @property
@@ -137,24 +142,32 @@ class Status(Struct, kw_only=True):
         if self.simulated:
             return self.device
         precision = precision_text(self.dtype, self.options.get("quantize"))
-        return f"{self.device}, {precision}, {self.kernels}" + " kernels" * (self.engine != "vllm")
-
-    def spelt(self, policy: Policy) -> dict[str, Any]:
-        """`policy` in the keys that this engine knows: an older one refuses the others."""
-        return policy.model_dump(include=set(self.policy))
+        kernels = self.kernels if self.engine == "vllm" else f"{self.kernels} kernels"
+        return f"{self.device}, {precision}, {kernels}"
 
     @property
     def versions(self) -> dict[str, str]:
         """What a run keeps of the engine's software."""
         return {"engine": self.version, "kernels": self.kernels, "dtype": self.dtype}
 
+    def require_keys(self, keys: Iterable[str]) -> None:
+        """Raise BadInput if the engine is too old to have one of these policy keys."""
+        if missing := [key for key in keys if key not in self.policy]:
+            raise BadInput(
+                f"the engine's stepdeck ({self.version}) has no {', '.join(missing)}; "
+                "upgrade the engine"
+            )
+
     def check(self, policy: Policy) -> None:
         """Raise BadInput unless this engine could switch to `policy`."""
-        for key in policy.changes_from(Policy()).keys() - self.policy.keys():
-            raise BadInput(f"this engine is stepdeck {self.version}, which has no {key}")
-        for key in self.capabilities.fixed_keys:
-            if getattr(policy, key) != (fixed := self.policy[key]):
-                raise BadInput(
-                    f"{key} is fixed at {spell(fixed)}: {self.capabilities.why_fixed[key]}"
-                )
-        Ceilings.parse(self.ceilings).check(policy, self.engine)
+        self.require_keys(policy.changes_from(Policy()))
+        # A whole policy that is made here would overwrite such a value.
+        for key in Policy.unreadable(self.policy):
+            raise BadInput(
+                f"the engine's stepdeck ({self.version}) has {key}={spell(self.policy[key])}, "
+                "which this one does not know; upgrade this stepdeck"
+            )
+        for key, why in self.capabilities.why_fixed.items():
+            if key in Policy.model_fields and getattr(policy, key) != (fixed := self.policy[key]):
+                raise BadInput(f"{key} is fixed at {spell(fixed)}: {why}")
+        Ceilings.reported(self.ceilings).check(policy, self.engine)

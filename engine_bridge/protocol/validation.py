@@ -94,6 +94,22 @@ class Strict(BaseModel):
         except ValidationError as error:
             raise BadInput(f"{source}: {describe(error)}" if source else describe(error)) from None
 
+    @classmethod
+    def reported(cls, values: Mapping[str, Any]) -> Self:
+        """What an engine reported, less the keys and values that only a newer stepdeck knows."""
+        known = cls.model_fields.keys() - set(cls.unreadable(values))
+        return cls.parse({key: value for key, value in values.items() if key in known})
+
+    @classmethod
+    def unreadable(cls, values: Mapping[str, Any]) -> list[str]:
+        """The known keys whose values this stepdeck would refuse."""
+        try:
+            cls.model_validate({key: values[key] for key in values if key in cls.model_fields})
+        except ValidationError as error:
+            refused = {place for problem in error.errors() for place in problem["loc"][:1]}
+            return [key for key in values if key in refused]
+        return []
+
 
 def to_wire(model: Strict) -> dict[str, Any]:
     """msgspec's `enc_hook` between our own processes: the keys that were given, secrets too."""

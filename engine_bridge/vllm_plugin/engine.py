@@ -7,6 +7,8 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from engine_bridge.control.engine import NotIdle, PolicyChange, check_version
 from engine_bridge.control.ring import Ring
 from engine_bridge.control.totals import largest, longest_step, oldest_wait_priority
@@ -16,7 +18,7 @@ from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.status import ReplicaStatus, Status, StepInProgress
 from engine_bridge.support.version import VERSION
-from engine_bridge.vllm_plugin import SCHEDULER, wire
+from engine_bridge.vllm_plugin import ELASTIC_RANKS, SCHEDULER, wire
 from engine_bridge.vllm_plugin.front import Front
 
 _POLL_S = 0.1
@@ -25,14 +27,19 @@ _FRESH_WAIT_S = 0.25  # a core answers only between steps; /status gives older f
 _ANSWER_WAIT_S = 30.0
 _SETTLE_S = 1.0  # for another switch, or for blocks that a step in flight still holds
 _CLOCK_TRIES = 3
+_COUPLED_ELSEWHERE = (
+    "under external or hybrid load balancing a switch would reach only this API server's ranks, "
+    "and an expert model's ranks step together; let one API server balance them all"
+)
 
 
 def _has_only_a_step_left(replica: ReplicaStatus) -> bool:
+    """Under async scheduling a step outlives its requests, and is then about to end."""
     return not (replica.idle or replica.running or replica.waiting)
 
 
 class VllmEngine:
-    """Everything here runs on the API server's one event loop."""
+    """A ControlledEngine over vLLM's engine cores. It runs on the API server's one event loop."""
 
     def __init__(self, engine_client: Any, config: Any, vllm_version: str) -> None:
         self.ring = Ring(uuid.uuid4().hex)
@@ -42,30 +49,34 @@ class VllmEngine:
         self._config = config
         self._vllm_version = vllm_version
         self._version = 0
+        self._why_fixed: dict[str, str] = {}  # a key that one rank cannot change, none may
+        self._notices: list[str] = []
         self._fault: str | None = None
         self._lost: str | None = None  # why the cores cannot be reached
         self._replicas: list[ReplicaStatus] = []
         self._long_steps: dict[int, StepInProgress] = {}  # by replica
         self._sent_at_report = 0
         self._polling: asyncio.Task[None] | None = None
-        self._turn = asyncio.Lock()
+        self._switching = asyncio.Lock()
 
     def clock(self) -> float:
         return time.monotonic() - self._origin
 
     async def start(self) -> None:
-        """Raises Unavailable if the cores do not run the plug-in."""
+        """Raises Unavailable unless every engine core runs the plug-in."""
+        if getattr(self._config.parallel_config, "enable_elastic_ep", False):
+            raise Unavailable(ELASTIC_RANKS)
         self._cores = list(self._client.engine_core.core_engines)
-        try:
-            for replica, core in list(enumerate(self._cores)) * _CLOCK_TRIES:
-                reply = await self._call(core, wire.Attach(replica, self.clock()))
-        except Unavailable:
-            if self._config.scheduler_config.scheduler_cls != SCHEDULER:
-                raise Unavailable(f"start it with --scheduler-cls {SCHEDULER} too") from None
-            raise
-        if not isinstance(reply, wire.RankDescription):
-            raise Unavailable(reply.cause if isinstance(reply, wire.Refusal) else repr(reply))
-        self._description, self.policy = reply, reply.stock_policy
+        self._ranks = list(self._client.engine_core.engine_ranks_managed)
+        for replica in range(len(self._cores)):
+            self._description = found = await self._attach(replica)
+            self._why_fixed |= found.capabilities.why_fixed
+            self._notices += [each for each in found.notices if each not in self._notices]
+        self.policy = self._description.stock_policy
+        self._notices += (partial_reach := self._notices_of_other_ranks())
+        if partial_reach and self._config.model_config.is_moe:
+            self._why_fixed = dict.fromkeys(Policy.model_fields, _COUPLED_ELSEWHERE)
+            self._notices.append(f"Recording only: {_COUPLED_ELSEWHERE}")
         self._front = Front(self._client, self.clock, self.ring)
         await self._poll()
         loops = [self._keep_polling(), *map(self._keep_watching, self._cores)]
@@ -75,7 +86,6 @@ class VllmEngine:
         with suppress(TimeoutError):
             async with asyncio.timeout(_FRESH_WAIT_S):
                 await self._refresh()
-                # A step that was planned ahead outlives its requests, and is about to end.
                 while not self._lost and any(map(_has_only_a_step_left, self._replicas)):
                     await self._refresh()
         if self._lost:
@@ -88,7 +98,7 @@ class VllmEngine:
         self._last_status().check(change(self.policy))
         deadline = self.clock() + drain
         try:
-            await asyncio.wait_for(self._turn.acquire(), max(drain, _SETTLE_S))
+            await asyncio.wait_for(self._switching.acquire(), max(drain, _SETTLE_S))
         except TimeoutError:
             raise Busy("another switch is in progress") from None
         try:
@@ -104,8 +114,13 @@ class VllmEngine:
             self._fault = None
         finally:
             self._front.admitting.set()
-            self._turn.release()
-        return PolicyReply(applied=True, config=policy.model_dump(), policy_version=self._version)
+            self._switching.release()
+        return PolicyReply(
+            applied=True,
+            config=policy.model_dump(),
+            policy_version=self._version,
+            notices=self._notices_of_other_ranks(),
+        )
 
     async def until_idle(self) -> None:
         while not (await self.status()).idle:
@@ -118,9 +133,39 @@ class VllmEngine:
                 raise Busy("vLLM resets its prefix cache only while no request holds a block")
             await asyncio.sleep(_POLL_S)
 
+    async def _attach(self, replica: int) -> wire.RankDescription:
+        rank, core = self._ranks[replica], self._cores[replica]
+        try:
+            async with asyncio.timeout(_ANSWER_WAIT_S):
+                for _ in range(_CLOCK_TRIES):
+                    reply = await self._call(core, wire.Attach(replica, self.clock()))
+        except TimeoutError:
+            raise Unavailable(f"the engine core of rank {rank} does not answer") from None
+        except Unavailable as error:
+            fix = f"start it with --scheduler-cls {SCHEDULER}"
+            if (given := self._config.scheduler_config.scheduler_cls) == SCHEDULER:
+                cause = f"rank {rank} does not answer the plug-in ({error})"
+                raise Unavailable(f"{cause}; if it is on a --headless node, {fix}") from None
+            if given:
+                fix += f" in place of {given}: vLLM takes only one, so not Dynamo's as well"
+            raise Unavailable(fix) from None
+        if not isinstance(reply, wire.RankDescription):
+            raise Unavailable(reply.cause if isinstance(reply, wire.Refusal) else repr(reply))
+        return reply
+
+    def _notices_of_other_ranks(self) -> list[str]:
+        """Under external or hybrid load balancing, other API servers have the other ranks."""
+        if len(self._ranks) == (size := self._config.parallel_config.data_parallel_size):
+            return []
+        ranks = ", ".join(map(str, self._ranks))
+        return [
+            f"This API server records and switches only data-parallel rank {ranks} of {size}; "
+            "the others have API servers of their own"
+        ]
+
     async def _drain(self, drain: float, deadline: float) -> None:
-        """New requests are held, so cores that are idle stay so. With no time to drain, they are
-        held only once the cores have seemed idle."""
+        """Hold new requests until the engine cores are idle, or raise NotIdle. With no time to
+        drain, requests are held only if the cores seem idle already."""
         if drain or (status := await self.status()).idle:
             self._front.admitting.clear()
             while not (status := await self.status()).idle and self.clock() < deadline:
@@ -156,8 +201,8 @@ class VllmEngine:
             await self._refresh()
             # One core has gone back to stock scheduling by itself, so the others follow.
             stock = self._description.stock_policy
-            if self._fault and self.policy is not stock and not self._turn.locked():
-                async with self._turn:
+            if self._fault and self.policy is not stock and not self._switching.locked():
+                async with self._switching:
                     with suppress(Unavailable):
                         await self._put_in_force(stock)
 
@@ -185,6 +230,7 @@ class VllmEngine:
         for report in reports:
             self._front.name(report.events)
             self._fault = report.fault or self._fault
+            self._why_fixed = report.why_fixed | self._why_fixed
         each = [report.events for report in reports]
         self.ring.extend(list(heapq.merge(*each, key=lambda event: event.time)))
         self._replicas, self._sent_at_report = [report.status for report in reports], sent
@@ -212,8 +258,9 @@ class VllmEngine:
 
     def _last_status(self) -> Status:
         replicas, found, model = self._replicas, self._description, self._config.model_config
-        on_their_way = self._front.sent - self._sent_at_report
-        for each in replicas:
+        unreported = self._front.sent - self._sent_at_report  # on their way to an engine core
+        for each, rank in zip(replicas, self._ranks, strict=True):
+            each.data_parallel_rank = rank
             step = self._long_steps.get(each.replica)
             each.step_in_progress = step.at(self.clock()) if step else None
         return Status(
@@ -228,10 +275,10 @@ class VllmEngine:
             dtype=str(model.dtype).removeprefix("torch."),
             kernels=f"vLLM {self._vllm_version}",
             simulated=False,
-            notices=[*found.notices, *filter(None, (self._fault, self.closing))],
-            idle=not on_their_way and all(each.idle for each in replicas),
+            notices=[*self._notices, *filter(None, (self._fault, self.closing))],
+            idle=not unreported and all(each.idle for each in replicas),
             running=sum(each.running for each in replicas),
-            waiting=sum(each.waiting for each in replicas) + on_their_way,
+            waiting=sum(each.waiting for each in replicas) + unreported,
             held=self._front.held,
             oldest_wait_s=largest(each.oldest_wait_s for each in replicas),
             oldest_wait_priority=oldest_wait_priority(replicas),
@@ -246,7 +293,7 @@ class VllmEngine:
             vocab_size=model.get_vocab_size(),
             options={"model": model.model, "max_model_len": model.max_model_len},
             ceilings=found.ceilings.model_dump(),
-            capabilities=found.capabilities,
+            capabilities=replace(found.capabilities, why_fixed=self._why_fixed),
             policy=self.policy.model_dump(),
             policy_version=self._version,
             replicas=replicas,

@@ -76,7 +76,6 @@ def describe(scheduler: Scheduler, why_unproven: Mapping[str, str]) -> RankDescr
             decode_priorities=decode_priorities(),
         ),
         capabilities=Capabilities(
-            fixed_keys=list(why_fixed),
             why_fixed=why_fixed,
             stop_after=False,
             step_time="device" if on_device else "host",

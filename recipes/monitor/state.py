@@ -217,7 +217,7 @@ class State:
                 self._on_request(event)
             elif isinstance(event, PolicyEvent):
                 self._on_policy(event)
-            else:
+            elif isinstance(event, Sample):
                 self._on_sample(event)
         self._latest = self._origin + page.events[-1].time
         self.now = max(self.now, self._latest)

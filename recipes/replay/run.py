@@ -48,7 +48,7 @@ def run_replay(
     status, cost = recorded.status, CostModel.parse(fit.cost)
     cell = TraceCell(name="replay", run=run.pinned, too_long="clip")
     recipe = Recipe.parse({"cells": [cell], "decide_by": list(decide_by)}).against(change)
-    found = Policy.parse(run.current_policy() or {})
+    found = Policy.reported(run.current_policy() or {})
     recipe = recipe.model_copy(update={"name": f"{recipe.name} --replay"})
     load = Load(cell, recipe.seed, recorded.conversations)
     options = EngineOptions(

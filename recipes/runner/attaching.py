@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from engine_bridge.client.engine import EngineClient
+from engine_bridge.client.engine import EngineClient, OtherVersion
 from engine_bridge.client.http import NoAnswer
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.errors import BadInput, StepdeckError
@@ -51,7 +51,7 @@ def attach(
         return foreign
     if flags.keys() & {"vllm", "vllm_args"}:
         raise BadInput(f"vLLM's flags apply to one that is started here, not to {client.url}")
-    running, wanted = EngineOptions.parse(status.options), EngineOptions.parse(flags)
+    running, wanted = EngineOptions.reported(status.options), EngineOptions.parse(flags)
     for key in flags:
         if getattr(running, key) != getattr(wanted, key):
             raise BadInput(
@@ -68,7 +68,7 @@ def _status(client: EngineClient) -> Status | None:
     """None if the server is of another kind."""
     try:
         return client.status()
-    except NoAnswer:
+    except (NoAnswer, OtherVersion):
         raise
     except StepdeckError:  # servers refuse a route that they lack with any status at all
         return None

@@ -131,7 +131,7 @@ class EngineTestbed:
     def run_trial(
         self, load: Load, policy: Policy, noise_key: str, on_fraction: OnFraction
     ) -> Observation:
-        client, wanted = self._client, self.status.spelt(policy)
+        client, wanted = self._client, policy.model_dump()
 
         def switch() -> None:
             self._same_boot()
@@ -146,7 +146,7 @@ class EngineTestbed:
             calls=workload.calls,
             tag=dialect.tag,
             policy=status.policy,
-            policy_changed=status.policy != wanted,
+            policy_changed=status.policy != self.status.policy | wanted,
             boot=Boot.of(status, client.url),
             after_seq=status.last_seq,
         )

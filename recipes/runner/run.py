@@ -104,7 +104,7 @@ def resume_run(
         simulate=context.simulate,
         engine=EngineOptions.parse(context.engine),
         flags=context.flags,
-        policy=Policy.parse(stored.record.policy or {}),
+        policy=Policy.reported(stored.record.policy or {}),
     )
     resumed = _Run(stored.recipe, history, config, context, progress or ProgressReporter())
     return resumed.execute(None) if resumed.take_over(stored) else stored.result()
@@ -313,7 +313,7 @@ class _Run:
         return testbed
 
     def _policy(self, cell: Cell, arm: str) -> Policy:
-        return self._recipe.policy_for(Policy.parse(self._context.found[arm] or {}), cell, arm)
+        return self._recipe.policy_for(Policy.reported(self._context.found[arm] or {}), cell, arm)
 
     def _store_switch(self, boot: Boot, event: PolicyEvent) -> None:
         if self._run_id:

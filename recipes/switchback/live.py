@@ -79,7 +79,7 @@ def run_switchback(
 ) -> RunResult:
     """A cancelled one has the status "interrupted". The engine itself restores the policy."""
     status = client.status()
-    _check(plan, status, Policy.parse(status.policy))
+    _check(plan, status, Policy.reported(status.policy))
     holder = f"switchback {os.getpid()}-{secrets.token_hex(3)}"
     with ExitStack() as held:
         lease = when_free(
@@ -88,7 +88,7 @@ def run_switchback(
             progress,
             "another runner to leave the engine",
         )
-        found = Policy.parse(lease.restore)
+        found = Policy.reported(lease.restore)
         _check(plan, status, found)
         if lease.inherited_from:  # it died, and left its own policy
             client.set_policy(lease.restore, live=True, holder=holder)

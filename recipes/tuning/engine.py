@@ -47,18 +47,19 @@ class TunedEngine(ExitStack):
         options, found = config.engine, config.policy
         if config.url:
             self._live, self.status = config, _status(config)
-            options = EngineOptions.parse(self.status.options)
-            found = Policy.parse(self.status.policy)
+            self.status.require_keys(Policy.model_fields)
+            options = EngineOptions.reported(self.status.options)
+            found = Policy.reported(self.status.policy)
         elif (run := traffic.run) and run.spans:
             self.status = run.boots[run.spans[-1].boot_id].status
-            options = EngineOptions.parse(
+            options = EngineOptions.reported(
                 self.status.options if self.status else run.context.engine
             )
             policy = run.current_policy()
-            found = Policy.parse(policy or {}).merged(change)
+            found = Policy.reported(policy or {}).merged(change)
         if not config.url:
             options = options.merged(traffic.recipe.engine, "[engine]").merged(config.flags)
-            if self.status and options != EngineOptions.parse(self.status.options):
+            if self.status and options != EngineOptions.reported(self.status.options):
                 self.status = None
         self.options, self.found = options, found
         if options.vllm and not config.url:  # only vLLM knows its defaults
@@ -69,10 +70,7 @@ class TunedEngine(ExitStack):
 
     @property
     def fixed_keys(self) -> list[str]:
-        if not self.status:
-            return []
-        too_new = Policy.model_fields.keys() - self.status.policy.keys() if self.url else ()
-        return [*self.status.capabilities.fixed_keys, *too_new]
+        return self.status.capabilities.fixed_keys if self.status else []
 
     @property
     def simulate(self) -> str | None:
@@ -85,7 +83,7 @@ class TunedEngine(ExitStack):
     @property
     def ceilings(self) -> Ceilings:
         if self.status:
-            return Ceilings.parse(self.status.ceilings)
+            return Ceilings.reported(self.status.ceilings)
         return Ceilings(
             max_chunk=self.options.max_chunk or max(self.found.chunk, DEFAULT_MAX_CHUNK),
             max_seats=self.options.max_seats or max(self.found.max_num_seqs, DEFAULT_MAX_SEATS),
@@ -107,7 +105,7 @@ class TunedEngine(ExitStack):
                 )
                 self._live = replace(self._live, url=engine.url)
                 self.status = _status(self._live)
-                self.found = Policy.parse(self.status.policy)  # with the device's defaults
+                self.found = Policy.reported(self.status.policy)  # with the device's defaults
         return self._live
 
     def suited(self, traffic: Traffic, stand_in: CostModel | None = None) -> Traffic:

@@ -183,6 +183,7 @@ class _Timeline:
                 started_at=started_at,
                 duration_ms=one.elapsed_ms,
                 decode_reqs=one.decode_reqs,
+                decode_tokens=one.decode_reqs,
                 prefill_reqs=one.prefill_reqs,
                 prefill_tokens=one.prefill_tokens,
                 **_PLACEHOLDERS,

@@ -24,6 +24,7 @@ def step(seq=0, *, start=None, ms=10.0, decodes=1, prompts=None, **fields):
         "schedule_ms": 0.05,
         "execute_ms": ms,
         "decode_reqs": decodes,
+        "decode_tokens": fields.get("decode_reqs", decodes),
         "decode_context_tokens": 100 * decodes,
         "prefill_reqs": len(prefills),
         "prefill_tokens": sum(span.tokens for span in prefills),
