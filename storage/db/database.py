@@ -240,20 +240,25 @@ def batches(rows: int) -> Iterator[slice]:
 
 
 def insert_batch(
-    connection: sqlite3.Connection, table: str, columns: Mapping[str, Sequence[object]]
+    connection: sqlite3.Connection,
+    table: str,
+    columns: Mapping[str, Sequence[object]],
+    zeros: tuple[str, ...] = (),
 ) -> None:
-    """Store one of `batches`, given each column's values."""
+    """Store one of `batches`, given each column's values. `zeros` are further columns, all 0."""
     width, rows = len(columns), max(map(len, columns.values()))
     values: list[object] = [None] * (width * rows)
     for place, column in enumerate(columns.values()):
         values[place::width] = column
-    connection.execute(_insert_statement(table, tuple(columns), rows), values)
+    connection.execute(_insert_statement(table, tuple(columns), zeros, rows), values)
 
 
 @cache
-def _insert_statement(table: str, columns: tuple[str, ...], rows: int) -> str:
-    names = ", ".join(f'"{column}"' for column in columns)
-    marks = f"({', '.join('?' * len(columns))})"
+def _insert_statement(
+    table: str, columns: tuple[str, ...], zeros: tuple[str, ...], rows: int
+) -> str:
+    names = ", ".join(f'"{column}"' for column in columns + zeros)
+    marks = f"({', '.join(['?'] * len(columns) + ['0'] * len(zeros))})"
     return f"INSERT INTO {table} ({names}) VALUES {', '.join([marks] * rows)}"
 
 

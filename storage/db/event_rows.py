@@ -15,7 +15,8 @@ from storage.db.database import batches, insert_batch
 
 E = TypeVar("E", bound=msgspec.Struct)
 
-_DEFAULTS = {"launch_ms": 0.0}  # any other column's is NULL
+# Few enough that their combinations make few statements.
+_OFTEN_ZERO = {"launch_ms", "draft_reqs", "draft_tokens", "accepted_tokens", "recomputed_tokens"}
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 # sqlite3 looks long for a missing adapter, which would be a sixth of the time to store a step.
@@ -57,16 +58,17 @@ class EventTable(Generic[E]):
             batch = events[part]
             columns = {name: values[part] for name, values in more.items()}
             columns["boot"] = [boot] * len(batch)
+            zeros = []
             by_field = zip(*map(astuple, batch), strict=True)
             for name, values in zip(self.fields, by_field, strict=True):
-                # Binding takes most of the time, so a column that is all its default is left out.
-                default = _DEFAULTS.get(name)
-                if name in missing or (
-                    values[0] == default and values.count(default) == len(batch)
-                ):
+                # Binding takes most of the time, so a column of NULLs is left to its default.
+                if name in missing or (values[0] is None and values.count(None) == len(values)):
                     continue
-                columns[name] = _as_json(values) if name in self._decoders else values
-            insert_batch(connection, self.name, columns)
+                if name in _OFTEN_ZERO and values.count(0) == len(values):
+                    zeros.append(name)
+                else:
+                    columns[name] = _as_json(values) if name in self._decoders else values
+            insert_batch(connection, self.name, columns, tuple(zeros))
 
     def events(self, rows: Iterable[tuple[Any, ...]], missing: Collection[str] = ()) -> list[E]:
         flags = self.fields_of_type(bool)
