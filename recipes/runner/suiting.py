@@ -14,7 +14,7 @@ from recipes.workloads.load import synthetic_load
 
 # Between a 135M model on a few cores and a 32B model on an A100.
 _GPU_PROMPT_TOKENS_PER_S = 3000
-_MEASURED_TOKENS = 512
+_MEASURED_TOKENS = 1024  # enough that the floor of a prompt step, or a network, does not decide
 _UNSTATED_CONTEXT = 4096
 _POOL_SHARE = 0.9  # whole pages and recurrent states take the rest
 _LENGTHS = (

@@ -1,6 +1,7 @@
 """Loads that suit the engine: the default ones of `ab` and `tune`, and `calibration`."""
 
 import json
+from itertools import product
 
 import pytest
 
@@ -8,7 +9,8 @@ from benchmarks.gpu.models import CONFIGS
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.simulator.cost import load_cost
+from engine_bridge.simulator.cost import CostModel, load_cost
+from engine_bridge.step.work import StepWork
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.suiting import suited
 from recipes.runner.testbed import Room, RunConfig
@@ -16,6 +18,7 @@ from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import load_recipe
 from recipes.schema.loading import default_load
 from recipes.stored import StoredRun
+from recipes.tuning.calibration import calibrate
 from recipes.tuning.traffic import load_traffic
 from recipes.tuning.tuner import TuneOptions, tune
 from storage.history import History
@@ -36,7 +39,7 @@ def on(chosen, cost=None, identity=None, **options):
 @pytest.mark.parametrize(
     ("cost", "identity", "twin", "reason"),
     [
-        ({}, {}, "-gpu", "a GPU, as the engine took a lone prompt at 11,2"),
+        ({}, {}, "-gpu", "a GPU, as the engine took a lone prompt at 13,3"),
         (SLOW, {}, "", "a CPU, as the engine took a lone prompt at 1,6"),
         ({}, {"device": "cpu"}, "", "a CPU, as the engine runs on one"),
         ({}, {"device": "cpu", "traits": {"engine": "vllm"}}, "-gpu", "took a lone prompt"),
@@ -75,6 +78,18 @@ def test_calibration_keeps_within_what_a_vllm_can_switch():
     large = [cell.policy["chunk"] for cell in chosen.cells if "large-steps" in cell.name]
     assert large == [1016, 2040, 2048]
     assert max(cell.policy.get("max_num_seqs", 0) for cell in chosen.cells) == 128
+
+
+@pytest.mark.parametrize("name", ["h100-dense", "h100-experts", "h100-hybrid"])
+def test_calibration_recovers_a_gpus_prompt_steps(tmp_path, name):
+    result = run(tmp_path, load_recipe("calibration"), simulate=name)
+    assert all(trial.valid for trial in result.trials)
+    with History(tmp_path / "history.db") as history:
+        fitted = CostModel.parse(calibrate(StoredRun(history, "last")).cost).curve()
+    true, sizes = load_cost(name).curve(), (16, 100, 200, 300, 450, 600, 1000, 2000, 4096, 8192)
+    for decodes, start, tokens in product((0, 8, 64, 256), (0, 16_000), sizes):
+        step = StepWork(decodes, 1000 * decodes).with_prompt(start, tokens)
+        assert fitted.step_ms(step) == pytest.approx(true.step_ms(step), rel=0.03), step
 
 
 def test_calibration_adds_nothing_for_a_cpu():
