@@ -10,12 +10,13 @@ from engine_bridge.scheduling.pacing.prompt_cost import PromptCost
 from engine_bridge.step.curve import StepCurve
 from engine_bridge.step.curve_fit import fit_curve
 from engine_bridge.step.timings import StepGrouper, TimedGroup, Timings
-from engine_bridge.step.work import StepWork
+from engine_bridge.step.work import TERMS, StepWork
 
 _KEPT_GROUPS = 8  # of each size
 _LATEST_GROUPS = 16
 _REFIT_STEPS = 16
 _FEW_GROUPS = 4
+_SIZES_FOR_A_FLOOR = 3
 _ONE_PAUSE_AMONG = 10
 _FAR_BELOW = 0.75
 _STEADY, _SLOWED = 0.1, 1.2
@@ -25,6 +26,8 @@ _NOTHING_TO_LEARN = 1e-4  # a relative error
 
 # Steps are kept by their size, which is negated if they only decode.
 _PROFILE = 0  # the start-up profile's decodes count as a size of their own, and so are kept
+
+_Timed = tuple[StepWork, float]
 
 
 def size_of(tokens: int) -> int:
@@ -58,6 +61,7 @@ class MeasuredCosts:
         self._latest_prefills: deque[TimedGroup] = deque(maxlen=_LATEST_GROUPS)
         self._overruns: deque[tuple[float, float]] = deque(maxlen=_LATEST_GROUPS)
         self._grouper = StepGrouper()
+        self._host_timed: deque[_Timed] = deque(maxlen=3)
         self._last_host_end = -inf
         self._curve = StepCurve()
         self._steps_to_refit = 0
@@ -72,8 +76,14 @@ class MeasuredCosts:
     def observe_host_timed(self, step: StepEvent) -> None:
         """For each step in turn, of an engine that may overlap them and has no device times."""
         follows, self._last_host_end = step.started_at <= self._last_host_end, step.time
-        if group := self._grouper.add(StepWork.of_event(step), step.duration_ms, follows=follows):
+        work = StepWork.of_event(step)
+        if group := self._grouper.add(work, step.duration_ms, follows=follows):
             self._add(group)
+        if not follows:
+            self._host_timed.clear()
+        self._host_timed.append((work, step.duration_ms))
+        if len(self._host_timed) == 3 and work.prefill_tokens:
+            self._learn_early(*self._host_timed)
         self._count_drafts(step)
 
     def observe_decodes(self, steps: Sequence[StepEvent], *, overlapped: bool) -> None:
@@ -96,7 +106,10 @@ class MeasuredCosts:
             kept = self._by_size[size]
             # Each size has an equal say, once it has a few steps.
             self._arrays[size] = Timings.of(kept, 1 / max(len(kept), _FEW_GROUPS))
-        return fit_curve(_possible(Timings.joined(self._arrays[size] for size in self._by_size)))
+        timings = _possible(Timings.joined(self._arrays[size] for size in self._by_size))
+        # A floor that is only guessed would keep rules from the small steps that could disprove it.
+        tells_floor = sum(size > 0 for size in self._by_size) >= _SIZES_FOR_A_FLOOR
+        return fit_curve(timings, TERMS if tells_floor else set(TERMS) - {"prefill_base_ms"})
 
     @property
     def curve(self) -> StepCurve:
@@ -154,13 +167,22 @@ class MeasuredCosts:
             self._latest_prefills.append(group)
             self._overruns.append(self._overrun_of(group))
             self.timed_sizes.update([size_of(work.tokens) for work in prefills])
-            # By half powers of two, so that paced steps do not crowd out whole chunks.
-            size = size_of(max([work.tokens for work in prefills]) ** 2)
+            size = max(map(_kept_as, prefills))
             if (largest := max([work.prefill_tokens for work in prefills])) > self.largest_timed:
                 self.largest_timed, self._steps_to_refit = largest, 0
             if self._has_just_slowed() and len(self._by_size[size]) > _FEW_GROUPS:
                 self._slow_kept_steps(size + 2)
         self._keep(size, (group,), len(group.steps))
+
+    def _learn_early(self, before: _Timed, middle: _Timed, after: _Timed) -> None:
+        """A group comes many steps late, so a new size is also learnt from single steps."""
+        (work, ms), sizes = middle, {size_of(each.tokens) for each, _ in (before, middle, after)}
+        if not work.prefill_tokens or len(self._by_size.get(_kept_as(work), ())) >= _FEW_GROUPS:
+            return
+        if len(sizes) == 1 and before[0].prefill_tokens:  # it gained the launch that it lost
+            self.add(work, ms)
+        elif work.prefill_tokens >= 2 * max(self.largest_timed, after[0].prefill_tokens):
+            self.add(work, max(before[1], ms))  # its launch, or its time on the device
 
     def _keep(self, size: int, groups: Sequence[TimedGroup], steps: int) -> None:
         kept = self._by_size[size]
@@ -204,6 +226,11 @@ class MeasuredCosts:
         """Whether the curve has nothing to learn from the group, as is usual in a simulation."""
         fitted_ms = sum(map(self._curve.step_ms, group.steps))
         return isclose(fitted_ms, group.ms, rel_tol=_NOTHING_TO_LEARN)
+
+
+def _kept_as(work: StepWork) -> int:
+    """Prompt steps go by half powers of two, so that paced ones do not crowd out whole chunks."""
+    return size_of(work.tokens**2)
 
 
 def _possible(timings: Timings) -> Timings:

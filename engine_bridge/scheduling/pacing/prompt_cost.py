@@ -12,6 +12,7 @@ ARITHMETIC_BOUND_MS = 250
 _MOST_TOKENS = 2**20
 _FLAT_RISE = 1.1  # a fitted flat part is flat only to its noise
 _FLAT_PRICE = 0.5  # of a token's mean cost in a whole chunk
+_MOSTLY_FLOOR = 0.4  # of a step
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,10 +68,16 @@ class PromptCost:
 
     def far_end(self, start: int, count: int, chunk: int) -> int:
         """`count`, or where time is flat in tokens there, the far end of the flat part."""
-        if not (self.curve.tokens_ms or self.curve.launch_ms):
-            return count
         step_ms = self.step_ms(start, count)
-        wider = self.most_in(_FLAT_RISE * step_ms, start, chunk)
         mean_ms = (self.ms_at_depth(start, chunk) - self.decodes_ms) / chunk
-        is_flat = self.step_ms(start, wider) - step_ms < _FLAT_PRICE * mean_ms * (wider - count)
-        return wider if wider > count and is_flat else count
+
+        def is_flat_to(wider: int) -> bool:
+            token_ms = (self.step_ms(start, wider) - step_ms) / (wider - count)
+            # A launch also hides what context costs, which the fit adds on top of it.
+            floor_ms = step_ms - token_ms * count - self.decodes_ms
+            return token_ms < _FLAT_PRICE * mean_ms or floor_ms > _MOSTLY_FLOOR * step_ms
+
+        if not is_flat_to(count + 1 + count // 8):
+            return count
+        wider = self.most_in(_FLAT_RISE * step_ms, start, chunk)
+        return wider if wider > count and is_flat_to(wider) else count

@@ -1,5 +1,6 @@
 """`step_ms`."""
 
+from collections import Counter
 from collections.abc import Sequence
 from math import ceil
 
@@ -17,10 +18,15 @@ class StepTime(PacingRule):
     FEWEST_TOKENS = 16
     USUAL_OVERRUN, MOST_OVERRUN = 1.05, 2.0
     TRIAL_MARGIN = 1.25  # so that noise does not call for a second trial
+    TRIAL_STEPS = 3  # the host's clock times a step rightly only between two like it
 
     def __init__(self, policy: Policy, costs: MeasuredCosts) -> None:
         super().__init__(policy, costs)
-        self._tried_sizes: set[int] = set()  # a step's time is known only some steps later
+        self._trials: Counter[int] = (
+            Counter()
+        )  # by size; a step's time is known only some steps later
+        self._last_load: tuple[int, float, Prompt] | None = None
+        self._owed = 0.0
 
     def allowance(self, load: StepLoad) -> Allowance:
         chunk = self.policy.chunk
@@ -34,8 +40,9 @@ class StepTime(PacingRule):
         start = load.front.start
         least_rate = chunk / cost.ms_at_depth(start, chunk) / self.MOST_SLOWDOWN
         fewest = min(self.FEWEST_TOKENS, load.front.left)
-        if tokens < max(fewest, least_rate * cost.step_ms(start, tokens)):
-            least = self._fewest_at_rate(least_rate, fewest, start, cost)
+        owed = self._tokens_owed(load, least_rate)
+        if tokens < max(fewest, least_rate * cost.step_ms(start, tokens) + owed):
+            least = self._fewest_at_rate(least_rate, owed, fewest, start, cost)
             if least > tokens:
                 reason = Reason.NO_TIME_LEFT
             tokens = least
@@ -43,7 +50,7 @@ class StepTime(PacingRule):
             tokens = cost.far_end(start, tokens, chunk)
         trial = self._larger_trial(tokens, load.front, cost)
         if not trial and reason == Reason.NO_TIME_LEFT:
-            trial = self._smaller_trial(tokens, least_rate, load.front, cost)
+            trial = self._nearby_trial(tokens, least_rate, load.front, cost)
         return Allowance(trial, Reason.TRYING_SIZE) if trial else Allowance(tokens, reason)
 
     def _aim_ms(self, load: StepLoad, cost: PromptCost) -> tuple[float, Reason]:
@@ -68,10 +75,29 @@ class StepTime(PacingRule):
             work = wider
         return work.prefill_tokens, True
 
-    def _fewest_at_rate(self, rate: float, tokens: int, start: int, cost: PromptCost) -> int:
-        """The smallest step of `tokens` or more that computes `rate` tokens a millisecond."""
+    def _tokens_owed(self, load: StepLoad, rate: float) -> float:
+        """How far the front prompt is behind `rate`, by the clock. The curve may be wrong, and an
+        engine may cut a budget down to whole blocks."""
+        before, self._last_load = self._last_load, (load.step_counter, load.now, load.front)
+        owed, self._owed = self._owed, 0.0
+        if before:
+            step, then, front = before
+            if (step + 1, front.request_id) == (load.step_counter, load.front.request_id):
+                due = rate * (load.now - then) * 1000
+                # One pause must not call for a step as long.
+                most = rate * self.costs.prefill_step_ms
+                self._owed = max(0.0, min(owed + due - (front.left - load.front.left), most))
+        return self._owed
+
+    def _fewest_at_rate(
+        self, rate: float, owed: float, tokens: int, start: int, cost: PromptCost
+    ) -> int:
+        """The smallest step of `tokens` or more that computes `rate` tokens a millisecond, and
+        what is owed."""
         chunk = self.policy.chunk
-        while tokens < chunk and (needed := ceil(rate * cost.step_ms(start, tokens))) > tokens:
+        while tokens < chunk:
+            if (needed := ceil(rate * cost.step_ms(start, tokens) + owed)) <= tokens:
+                break
             tokens = needed
         return min(tokens, chunk)
 
@@ -85,26 +111,31 @@ class StepTime(PacingRule):
         if cost.step_ms(start, largest) >= harmless_ms:
             return 0
         trial = max(2 * largest, cost.most_in(self.TRIAL_MARGIN * harmless_ms, start, chunk))
-        return self._untried(min(trial, front.left), cost)
+        trial = min(trial, front.left)
+        return trial if self._may_try(trial, cost, times=1) else 0
 
-    def _smaller_trial(self, tokens: int, rate: float, front: Prompt, cost: PromptCost) -> int:
-        """A size to time, or 0. Below a jump in the curve, a far shorter step may keep the rate."""
+    def _nearby_trial(self, tokens: int, rate: float, front: Prompt, cost: PromptCost) -> int:
+        """A size to time, or 0. Twice the tokens may take no longer. And below a jump in the
+        curve, a far shorter step may keep the rate."""
         beside = cost.decodes.tokens
+        fits = 2 * tokens <= min(front.left, self.policy.chunk)
+        if fits and self._may_try(2 * tokens, cost, self.TRIAL_STEPS):
+            return 2 * tokens
         fewest = max(self.FEWEST_TOKENS, rate * cost.decodes_ms)
         for size in reversed(range(1, size_of(beside + min(tokens, front.left)))):
             if (trial := 2 ** (size - 1) - beside) < fewest:
                 break
-            if self._untried(trial, cost):
+            if self._may_try(trial, cost, self.TRIAL_STEPS):
                 return trial
         return 0
 
-    def _untried(self, tokens: int, cost: PromptCost) -> int:
-        """`tokens` the first time that their size is asked for, and then 0."""
+    def _may_try(self, tokens: int, cost: PromptCost, times: int) -> bool:
+        """Whether to ask for a step of that size now. It counts as asked for."""
         size = size_of(cost.decodes.tokens + tokens)
-        if size in self._tried_sizes or size in self.costs.timed_sizes:
-            return 0
-        self._tried_sizes.add(size)
-        return tokens
+        if self._trials[size] >= times or size in self.costs.timed_sizes:
+            return False
+        self._trials[size] += 1
+        return True
 
 
 class AutoStepTime(StepTime):
