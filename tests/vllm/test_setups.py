@@ -18,6 +18,7 @@ from engine_bridge.client.http import NoAnswer, TlsFailure, tls_context
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import Policy
+from tests.console.app.conftest import console, db  # noqa: F401
 from tests.engine_bridge.calls import Caller, eventually, free_port
 from tests.engine_bridge.client.test_versions import RECIPE, exit_code
 from tests.vllm.environment import ROOT, VLLM_ENV
@@ -67,8 +68,10 @@ def http(served, monkeypatch):
 
 def test_serve_records_over_tls_and_logs_no_line_for_a_step(served, http):
     http.post("/llm/v1/completions", json={"prompt": [1, 2], "max_tokens": 3}).raise_for_status()
-    with closing(sqlite3.connect(served.folder / "history.db")) as db:
-        eventually(lambda: db.execute("SELECT 1 FROM requests WHERE output_tokens = 3").fetchall())
+    with closing(sqlite3.connect(served.folder / "history.db")) as history:
+        eventually(
+            lambda: history.execute("SELECT 1 FROM requests WHERE output_tokens = 3").fetchall()
+        )
     log = "".join(served.log)
     assert "'enable_logging_iteration_details': True" in log and "Iteration(" not in log
 
@@ -77,9 +80,16 @@ def test_a_recipe_runs_over_tls_and_under_the_root_path(served, http, tmp_path):
     (recipe := tmp_path / "r.toml").write_text(RECIPE)
     flags = "--url", f"{served.url}/llm", "--admin-key", KEY, "--db", tmp_path / "history.db"
     assert exit_code("run", recipe, *flags) == 0
-    with closing(sqlite3.connect(tmp_path / "history.db")) as db:
-        assert db.execute("SELECT min(completed) FROM trials").fetchone() == (2,)
-        assert db.execute("SELECT 1 FROM steps").fetchone()
+    with closing(sqlite3.connect(tmp_path / "history.db")) as history:
+        assert history.execute("SELECT min(completed) FROM trials").fetchone() == (2,)
+        assert history.execute("SELECT 1 FROM steps").fetchone()
+
+
+async def test_the_console_attaches_and_switches_over_tls(served, http, console):  # noqa: F811
+    async with console(served.url, admin_key=KEY) as operator:
+        await operator.press("4", then="vllm · cpu")
+        await operator.press("home", "enter", "ctrl+u", *"256", "enter", "a", then="Applied")
+    assert http.get("/llm/status").json()["policy"]["chunk"] == 256
 
 
 def test_a_wrong_scheme_or_name_says_what_to_change(served, http):

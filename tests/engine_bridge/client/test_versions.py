@@ -18,6 +18,7 @@ from recipes.monitor.state import State
 from recipes.monitor.updates import Begin, Page
 from storage.capture.recorder import Recorder
 from storage.history import History
+from tests.console.app.conftest import console, db  # noqa: F401
 from tests.engine_bridge.calls import Caller
 
 RECIPE = """
@@ -95,10 +96,10 @@ def test_a_newer_engine_is_recorded_and_watched_with_no_gap(engine, rewritten, t
     with History(path) as history, Recorder(history, client) as recorder:
         recorder.flush()
     steps = sum(hasattr(event, "decode_reqs") for event in engine.events())
-    with closing(sqlite3.connect(path)) as db:
-        assert db.execute("SELECT count(*) FROM steps").fetchone() == (steps - 1,)
-        assert db.execute("SELECT * FROM gaps").fetchall() == []
-        assert db.execute("SELECT DISTINCT outcome FROM requests").fetchall() == [("unknown",)]
+    with closing(sqlite3.connect(path)) as file:
+        assert file.execute("SELECT count(*) FROM steps").fetchone() == (steps - 1,)
+        assert file.execute("SELECT * FROM gaps").fetchall() == []
+        assert file.execute("SELECT DISTINCT outcome FROM requests").fetchall() == [("unknown",)]
     for command in ("show", "clients", "stalls"):
         assert exit_code(command, 1, "--db", path) == 0
     page, state = follow(client).poll(5000), State()
@@ -111,8 +112,18 @@ def test_a_recipe_runs_on_an_engine_with_keys_that_we_do_not_know(rewritten, tmp
     (recipe := tmp_path / "r.toml").write_text(RECIPE)
     url, path = rewritten(with_new_keys).url, tmp_path / "history.db"
     assert exit_code("run", recipe, "--url", url, "--db", path) == 0
-    with closing(sqlite3.connect(path)) as db:
-        assert db.execute("SELECT DISTINCT problems FROM trials").fetchall() == [("[]",)]
+    with closing(sqlite3.connect(path)) as file:
+        assert file.execute("SELECT DISTINCT problems FROM trials").fetchall() == [("[]",)]
+
+
+async def test_the_console_shows_and_switches_a_newer_engine(engine, rewritten, console):  # noqa: F811
+    async with console(rewritten(with_new_keys).url) as operator:
+        await operator.press("4", then="chunk +1,?024")
+        await operator.press("home", "enter", "ctrl+u", *"256", "enter", "a", then="Applied")
+    assert engine.status().policy["chunk"] == 256
+    async with console(rewritten(with_new_values).url) as operator:
+        await operator.press("2", then="unknown")
+        await operator.press("4", then="admission +new")
 
 
 def test_a_policy_value_that_we_do_not_know_is_not_overwritten(rewritten):
