@@ -38,5 +38,5 @@ class Obedience:
             self._strikes[lever] += 1
             if self._strikes[lever] >= _MOST_STRIKES:
                 raise Disobeyed(lever)
-        elif reached and self._strikes[lever]:
+        elif reached and self._strikes and self._strikes[lever]:
             self._strikes[lever] -= 1

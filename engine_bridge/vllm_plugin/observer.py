@@ -113,7 +113,7 @@ class StepObserver:
             served, started = map(requests.open.__getitem__, prompts), requests.prefilling.values()
             passed = requests.queue.scheduled(event.prefill_tokens, served, started)
             event.passed_id = passed.name if passed else None
-        elif event.reason not in (Reason.NO_PROMPT, Reason.NO_SEAT):
+        elif event.contended or event.prefill_budget:
             self._explain_no_prompt_tokens(event)
         self.in_flight.append(_InFlight(output, event, list(filter(None, ended))))
         self.steps, self._preempted = self.steps + 1, 0
@@ -141,7 +141,7 @@ class StepObserver:
             event.decode_tokens += event.accepted_tokens
         if self._pipelined:
             event.decode_wait_ms = self._longest_wait_ms(step, outputs, now)
-        self._timer.collected(event, now, device_times, more_in_flight=bool(self.in_flight))
+        self._timer.collected(event, now, device_times)
         turns_ended = self.requests.add_to_turns(outputs)
         for tracked in step.prompts_ended:
             if len(tracked.output) and not tracked.has_first_token:

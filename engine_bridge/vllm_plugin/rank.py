@@ -119,18 +119,10 @@ class Rank:
         contended, allowance = False, _NO_SEAT if requests.waiting else _NO_PROMPT
         obstacles.new_step()
         if requests.prefilling or (requests.waiting and free_slots > 0):
-            obstacles.listen()
-            contended = requests.any_decode()
-            reason = Reason.UNPACED if contended else Reason.NO_DECODE
-            allowance = Allowance(self._stock.chunk, reason)
-            if self._steering:
-                counter = self._observer.steps
-                if self._coupled and self._core:
-                    counter = self._core.step_counter
-                try:
-                    contended, allowance = self._steering.set_budget(now, counter, free_slots)
-                except Exception as error:
-                    self.fall_back("the pacing rule failed", error)
+            contended, allowance = self._steered(now, free_slots) or self._unsteered()
+            # Listening costs time, and a started prompt that gets its tokens needs no explaining.
+            if not requests.prefilling or (self._steering and self._steering.front_is_in_doubt()):
+                obstacles.listen()
         self._decision = Decision(now, contended, allowance, self._version)
         return self._steering is not None
 
@@ -161,9 +153,11 @@ class Rank:
     ) -> None:
         self._updating = False
         step = self._observer.updated(output, results, device_times, self._collected_at)
-        if step and self._steering and step.step >= self._steered_from:
+        pacer = self._steering.pacer if self._steering else None
+        if step and pacer and pacer.rule and step.step >= self._steered_from:
+            in_flight = next((each.event for each in self._observer.in_flight), None)
             try:
-                self._steering.pacer.observe(step, fit=False)
+                pacer.observe(self._timer.by_own_work(step, in_flight), fit=False)
             except Exception as error:
                 self.fall_back("the pacing rule failed", error)
 
@@ -201,6 +195,21 @@ class Rank:
 
     def _now(self) -> float:
         return time.monotonic() - (0.0 if self._origin == math.inf else self._origin)
+
+    def _steered(self, now: float, free_slots: int) -> tuple[bool, Allowance] | None:
+        if not self._steering:
+            return None
+        counter = self._core.step_counter if self._coupled and self._core else self._observer.steps
+        try:
+            return self._steering.set_budget(now, counter, free_slots)
+        except Exception as error:
+            self.fall_back("the pacing rule failed", error)
+            return None
+
+    def _unsteered(self) -> tuple[bool, Allowance]:
+        contended = self._requests.any_decode()
+        reason = Reason.UNPACED if contended else Reason.NO_DECODE
+        return contended, Allowance(self._stock.chunk, reason)
 
     def _why_fixed(self) -> dict[str, str]:
         return self._description.capabilities.why_fixed | self._disobeyed

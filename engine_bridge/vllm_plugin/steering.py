@@ -64,7 +64,8 @@ class Steering:
         need, decodes = self._decodes()
         order = self._ordering.order(free_slots)
         # vLLM skips a blocked waiter, so the budget is sized for the first prompt that can run.
-        order = list(dropwhile(lambda each: self._obstacles.of(each.request), order)) or order
+        if not order[0].prefill_end:
+            order = list(dropwhile(lambda each: self._obstacles.of(each.request), order)) or order
         if decodes.requests:
             prompts = LazyPrompts(order, partial(_as_prompt, requests))
             queued = len(requests.prefilling) + len(requests.waiting)
@@ -77,6 +78,11 @@ class Steering:
         self._budget = self._ordering.arrange(order, max(0, min(allowance.tokens, room)))
         self._scheduler.max_num_scheduled_tokens = min(self._stock.chunk, need + self._budget)
         return decodes.requests > 0, allowance
+
+    def front_is_in_doubt(self) -> bool:
+        """Whether the first prompt has yet to be admitted, or got no token of its last budget."""
+        front = self._units.front
+        return front is None or not front.prefill_end or self._units.misses > 0
 
     def planned(self, output: SchedulerOutput, step: StepEvent | None) -> None:
         """vLLM has planned a step, or with None nothing. Raises Disobeyed if it keeps on breaking
@@ -93,12 +99,10 @@ class Steering:
         if step is None:
             return
         slots = self._policy.max_num_seqs
-        admitted = step.prefill_reqs > 0 and bool(output.scheduled_new_reqs)
-        self._obedience.judge(
-            BATCH_SLOTS,
-            broken=admitted and step.running > slots,
-            reached=step.running == slots and step.waiting > 0,
-        )
+        if step.running >= slots:
+            admitted = bool(output.scheduled_new_reqs)
+            broken, reached = admitted and step.running > slots, step.waiting > 0
+            self._obedience.judge(BATCH_SLOTS, broken=broken, reached=reached)
         if self.pacer.rule:
             self.pacer.planned(contended=step.contended, has_prefill=step.prefill_tokens > 0)
             if step.prefill_budget or not step.contended:
@@ -110,15 +114,18 @@ class Steering:
     ) -> None:
         spent, front = step.prefill_tokens if step else 0, self._units.front
         assert front is not None
-        held = bool(self._requests.decoding) and self._obstacles.prefill_is_held()
-        blocked = held or output.preempted_req_ids or self._obstacles.of(front.request)
         # Where vLLM keeps its own order, the budget may rightly have gone to another prompt.
         ran = front.request.request_id in output.num_scheduled_tokens or (
             spent > 0 and not self._ordering.may_reorder
         )
-        self._units.planned(spent, front_ran=ran, front_could_run=not blocked)
+        missed = budget > 0 and not ran and not self._was_blocked(front, output)
+        self._units.planned(spent, front_missed=missed)
         if not output.preempted_req_ids:  # a preempted decode leaves its tokens to the prompts
             self._obedience.judge(BUDGET, broken=spent > budget, reached=spent == budget)
+
+    def _was_blocked(self, prompt: Tracked, output: SchedulerOutput) -> bool:
+        held = bool(self._requests.decoding) and self._obstacles.prefill_is_held()
+        return bool(held or output.preempted_req_ids or self._obstacles.of(prompt.request))
 
     def _decodes(self) -> tuple[int, Decodes]:
         """The tokens that vLLM will give the decodes in this step, by its own rules.

@@ -31,35 +31,36 @@ class SmallestUnits:
         self._debt = 0  # prompt tokens that were spent beyond their allowances
         self.front: Tracked | None = None  # the prompt that the latest allowance was for
         self._asked = self._granted = 0
-        self._misses = 0
+        self.misses = 0
         self._guess = _FIRST_GUESS
 
     def grant(self, front: Tracked, asked: Allowance, decode_tokens: int, most: int) -> Allowance:
         """The allowance that `front` can spend, beside decodes that take `decode_tokens`.
         `most` is what vLLM's own budget leaves for prompts."""
         if front is not self.front:
-            self.front, self._misses, self._guess = front, 0, _FIRST_GUESS
+            self.front, self.misses, self._guess = front, 0, _FIRST_GUESS
         self._asked, granted = max(0, min(asked.tokens, most)), asked
         if 0 < self._asked <= self._debt:
             granted = Allowance(0, Reason.UNIT_REPAID, asked.target_share)
         elif self._asked:
             unit = self._known_unit(front, decode_tokens + self._asked)
-            if self._misses >= _MOST_MISSES:  # so vLLM has a unit that is not known here
+            if self.misses >= _MOST_MISSES:  # so vLLM has a unit that is not known here
                 unit = self._guess = max(self._guess, 2 * self._asked, 2 * unit)
             if min(unit, most) > self._asked:
                 granted = Allowance(min(unit, most), Reason.SMALLEST_UNIT, asked.target_share)
         self._granted = max(0, min(granted.tokens, most))
         return granted
 
-    def planned(self, prompt_tokens: int, *, front_ran: bool, front_could_run: bool) -> None:
-        """vLLM has planned the step of the latest `grant`."""
+    def planned(self, prompt_tokens: int, *, front_missed: bool) -> None:
+        """vLLM has planned the step of the latest `grant`. With `front_missed`, it gave no token to
+        a prompt that had a budget and no obstacle."""
         self._debt = max(0, self._debt + min(prompt_tokens, self._granted) - self._asked)
-        if front_ran or not front_could_run:
-            self._misses = 0
-        elif self._granted:
-            if self._misses >= _MOST_MISSES and self._guess <= self._granted:
+        if front_missed:
+            if self.misses >= _MOST_MISSES and self._guess <= self._granted:
                 self._guess *= 2
-            self._misses += 1
+            self.misses += 1
+        elif self._granted:
+            self.misses = 0
 
     def forgive_debt(self) -> None:
         """No prompt competes with a decode now, so holding a later one back would help nobody."""

@@ -1,64 +1,88 @@
-"""Step times from a host that collects results late. These need no vLLM."""
+"""Step times from a host that launches each step before it collects the last. No vLLM is needed."""
 
 from types import SimpleNamespace
 
 import pytest
 
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
-from engine_bridge.telemetry.gaps import LongestGaps
+from engine_bridge.step.work import StepWork
 from engine_bridge.vllm_plugin.timing import StepTimer
 from tests.storage.made import request, step
 
-WARM_UP = [0, 64, 0, 512, 0, 1000, 0, 0, 0, 0]
+# As on an H100 with an 8B model, where 1,135 prompt tokens made the step before them take 34 ms.
+LAUNCH_MS, LARGEST_GRAPH = 33, 512
+MIXED = [0, 0, 0, 1135, 0, 0, 100, 0, 0, 2000, 0, 0, 4000, 4000, 0, 0, 400, 0] * 4
 
 
 def device_ms(prompt_tokens):
-    return 10 + 0.1 * prompt_tokens
+    return 10 + 0.027 * prompt_tokens
 
 
-def play(prompt_tokens, late_ms, device_times=False):
-    """Steps with two in flight. The host collects step n `late_ms[n]` after it has ended."""
+def play(prompt_tokens, *, device_times=False, records=True, late_ms=None):
+    """The steps' events, the steps as a pacing rule gets them, and the costs that were learnt.
+
+    The host comes `late_ms[n]` too late for the result of step n.
+    """
     timer = StepTimer(costs := MeasuredCosts(), device_times=device_times)
-    ended = collected = 0.0
-    planned = [0.0, 0.0]
-    for number, tokens in enumerate(prompt_tokens):
-        ended = max(ended, planned[number]) + device_ms(tokens) / 1000
-        collected = max(collected + 1e-4, ended + late_ms.get(number, 0) / 1000)
-        planned.append(collected)
-        event = step(
-            number, start=planned[number], prompts=tokens and {"p": tokens}, execute_ms=None
-        )
+    steps = [
+        step(number, start=0.0, prompts=tokens and {"p": tokens}, execute_ms=None)
+        for number, tokens in enumerate(prompt_tokens)
+    ]
+    host, ends, for_the_rule = 0.0, device_ms(prompt_tokens[0]), []
+    for number, (event, following) in enumerate(zip(steps, [*steps[1:], None], strict=True)):
+        ended = ends
+        if following:
+            following.started_at, tokens = host / 1000, following.prefill_tokens
+            ends = max(ends, host) + device_ms(tokens)
+            host += LAUNCH_MS if tokens > LARGEST_GRAPH else 0.1
+        host = max(host, ended) + (late_ms or {}).get(number, 0)
         earlier = SimpleNamespace(
             iteration_index=number - 1, elapsed_ms=device_ms(prompt_tokens[number - 1])
         )
-        timer.collected(event, collected, [earlier], more_in_flight=True)
-        timer.add(request("arrival", f"after {number}", collected))
+        timer.collected(event, host / 1000, [earlier] if records else [])
+        for_the_rule.append(timer.by_own_work(event, following))
+        timer.add(request("arrival", f"after {number}", host / 1000))
     timer.flush()
     events = timer.take()
-    assert [getattr(event, "phase", "step") for event in events] == ["step", "arrival"] * len(
-        prompt_tokens
-    )
-    return events[::2], costs
+    assert [getattr(event, "phase", "step") for event in events] == ["step", "arrival"] * len(steps)
+    return events[::2], for_the_rule, costs
+
+
+def assert_costs_are_the_devices(costs, steps):
+    for event in steps:
+        fitted_ms = costs.fit().step_ms(StepWork.of_event(event))
+        assert fitted_ms == pytest.approx(device_ms(event.prefill_tokens), rel=0.05)
+
+
+def test_events_keep_the_times_at_which_tokens_came():
+    steps, _, _ = play(MIXED)
+    before, prompt = steps[-16:-14]
+    assert (before.prefill_tokens, prompt.prefill_tokens) == (0, 1135)
+    assert before.duration_ms == before.execute_ms == pytest.approx(LAUNCH_MS)
+    assert before.duration_ms + prompt.duration_ms == pytest.approx(10 + device_ms(1135))
+
+
+@pytest.mark.parametrize(
+    "clock", [{}, {"device_times": True}, {"device_times": True, "records": False}], ids=str
+)
+def test_costs_are_right_though_a_launch_is_booked_a_step_early(clock):
+    steps, _, costs = play(MIXED, **clock)
+    assert_costs_are_the_devices(costs, steps[:18])
+
+
+@pytest.mark.parametrize("late_step", [54, 56, 57])
+def test_a_host_that_is_late_once_does_not_bend_the_costs(late_step):
+    steps, _, costs = play(MIXED + MIXED[:18], late_ms={late_step: 900})
+    assert_costs_are_the_devices(costs, steps[:18])
 
 
 @pytest.mark.parametrize("device_times", [False, True])
-@pytest.mark.parametrize("late_ms", [70, 110, 900])
-def test_two_steps_collected_at_once_share_their_time(late_ms, device_times):
-    steps, costs = play([*WARM_UP, 0, 1000, 0, 0], {len(WARM_UP): late_ms}, device_times)
-    first, second = steps[len(WARM_UP) :][:2]
-    assert (first.duration_ms, second.duration_ms) == pytest.approx((10, 110), rel=0.02)
-    assert (first.execute_ms, second.execute_ms) == ((10, 110) if device_times else (None, None))
-    assert costs.prompt_cost(1, 100).per_token == pytest.approx(0.1, rel=0.02)
-    gaps = LongestGaps(limit=1)
-    gaps.feed(steps[len(WARM_UP) - 1 :])
-    assert gaps.worst()[0].cause == "prompt"  # a host late with its result was launching it
-
-
-def test_a_host_that_keeps_up_has_its_own_times_kept():
-    steps, _ = play(WARM_UP, {})
-    assert [each.execute_ms for each in steps] == pytest.approx(list(map(device_ms, WARM_UP)))
+def test_a_rule_is_told_that_the_launch_was_the_prompts_time(device_times):
+    _, steps, _ = play([0, 0, 0, 1135] + [0, 1135] * 10, device_times=device_times)
+    told = [each.duration_ms for each in steps[-6:]]
+    assert told == pytest.approx([10, device_ms(1135)] * 3, rel=0.05)
 
 
 def test_a_device_time_that_never_comes_is_null():
-    steps, _ = play(WARM_UP, {}, device_times=True)
-    assert [each.execute_ms for each in steps] == [*map(device_ms, WARM_UP[:-1]), None]
+    steps, _, _ = play(MIXED, device_times=True)
+    assert [each.execute_ms for each in steps] == [*map(device_ms, MIXED[:-1]), None]
