@@ -5,7 +5,7 @@ import pytest
 from engine_bridge.client.engine import EngineClient, NotStepdeck
 from engine_bridge.client.http import base_url
 from engine_bridge.protocol.errors import BadInput, Unavailable
-from tests.engine_bridge.calls import free_port
+from tests.engine_bridge.calls import Caller, free_port, refusal
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,13 @@ def test_no_engine_and_a_mute_one_are_unavailable():
         client = EngineClient(f"127.0.0.1:{mute.getsockname()[1]}", timeout=0.05)
         with pytest.raises(Unavailable, match="did not answer /status in time"):
             client.status()
+
+
+def test_a_reset_refuses_the_parameters_that_only_vllms_own_route_takes(start_engine):
+    engine = Caller(start_engine())
+    error = refusal(engine.post("/reset_prefix_cache?reset_external=true"), 422)
+    assert error["param"] == "reset_external"
+    assert engine.post("/reset_prefix_cache?reset_external=false").json() == {"success": True}
 
 
 def test_a_users_modules_do_not_shadow_ours(start_engine, tmp_path, monkeypatch):
