@@ -7,6 +7,7 @@ import random
 from concurrent.futures import Future
 from contextlib import nullcontext
 from itertools import count
+from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
 from tests.vllm.in_process import Core  # isort: skip  (it sets variables that vLLM reads)
@@ -29,7 +30,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 from vllm.v1.metrics.stats import SchedulerIterationDetails
 
 from engine_bridge.protocol.events import StepEvent
-from engine_bridge.vllm_plugin import QUIET_VARIABLE, wire
+from engine_bridge.vllm_plugin import QUIET_VARIABLE, rank, wire
 from engine_bridge.vllm_plugin.units import SmallestUnits
 
 FLAGS = {"max_model_len": 8192, "max_num_batched_tokens": 2048, "max_num_seqs": 128}
@@ -150,6 +151,13 @@ def under_each_policy(core, decodes, request, starving):
     return found
 
 
+def ticking_clock():
+    """Each look at it takes a millisecond, so rules that go by time do the same on any machine."""
+    ticks = count()
+    return patch.object(rank, "time", SimpleNamespace(monotonic=lambda: next(ticks) / 1000))
+
+
+@ticking_clock()
 def smallest_units():
     found = {}
     blocks = hybrid(64)
