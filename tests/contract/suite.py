@@ -336,10 +336,10 @@ def test_a_reader_of_another_boot_starts_again(engine):
 def test_resetting_the_prefix_cache_makes_prompts_cold(engine):
     def cached():
         start = engine.status().last_seq
-        engine.complete([9] * 65)
+        engine.complete([9] * 641)  # whole blocks of 16 tokens, or of a hybrid model's 320
         return eventually(lambda: engine.endings(start))[0].cached_tokens
 
-    assert (cached(), cached()) == (0, 64)
+    assert (cached(), cached()) == (0, 640)
     engine.client.reset_prefix_cache()
     assert cached() == 0
 
@@ -425,7 +425,8 @@ def test_each_rule_paces_a_long_prompt_beside_a_decode(engine, change, reasons):
     assert sum(step.prefill_tokens for step in steps) == 1024
     assert all(step.prefill_tokens <= step.prefill_budget <= 128 for step in steps)
     if "prefill_schedule_interval" in change:
-        assert 7 * 8 < len(steps) <= 8 * 8
+        chunks = sum(step.prefill_tokens > 0 for step in steps)  # more where blocks cut them
+        assert chunks >= 8 and (chunks - 1) * 8 < len(steps) <= chunks * 8
 
 
 @pytest.mark.parametrize(("short_first", "priority"), [(3, 0), (0, -1)])

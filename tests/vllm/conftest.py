@@ -18,11 +18,14 @@ def stand_in():
 
 
 @contextmanager
-def running_vllm(flags="", pool_tokens=2**18, **settings):
-    """`settings` are engine flags, policy keys and server options."""
+def running_vllm(flags="", pool_tokens=2**18, cost=None, slowed=1, **settings):
+    """`cost` names a cost model. `settings` are engine flags, policy keys and server options."""
     with launcher() as launch:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("STAND_IN_MS", "2,0.02,0.01")
+            if cost:
+                patch.setenv("STAND_IN_COST", cost)
+                patch.setenv("STAND_IN_SLOWED", str(slowed))
             patch.setenv("STAND_IN_POOL_TOKENS", str(pool_tokens))
             patch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
             engine = launch(vllm=str(VLLM_ENV), vllm_args=f"--enforce-eager {flags}", **settings)

@@ -11,9 +11,8 @@ from tests.contract.traffic import assert_a_slow_step_shows_while_it_runs, steps
 
 @pytest.fixture(scope="module")
 def _shared(start_vllm):
-    with start_vllm(
-        max_chunk=4096, max_seats=1024, max_model_len=131_072, stretch=2, live_switch=True
-    ) as engine:
+    settings = {"max_chunk": 4096, "max_seats": 1024, "max_model_len": 131_072, "live_switch": True}
+    with start_vllm(cost="h100-dense", slowed=0.3, stretch=2, **settings) as engine:
         yield engine, engine.status().policy
 
 

@@ -1,5 +1,6 @@
 """A platform with no kernels, on which vLLM's real API server, engine core and scheduler run."""
 
+from stand_in_costs import stand_in_cost
 from vllm.platforms.cpu import CpuPlatform
 
 
@@ -21,3 +22,5 @@ class StandInPlatform(CpuPlatform):
     def check_and_update_config(cls, config):
         """The CPU platform would turn asynchronous scheduling off."""
         config.parallel_config.worker_cls = "stand_in_worker.StandInWorker"
+        if block_tokens := stand_in_cost().chunk_block_tokens:
+            config.cache_config.block_size = block_tokens
