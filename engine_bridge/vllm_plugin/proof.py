@@ -111,7 +111,7 @@ def _try_order(start: Start) -> str | None:
     return _difference(plans, [{"long": 256}, {"long": 226, "short": 30}, {"medium": 200}])
 
 
-_TRIALS: dict[tuple[str, ...], Callable[[Start], str | None]] = {
+TRIALS: dict[tuple[str, ...], Callable[[Start], str | None]] = {
     ("chunk",): _try_chunk,
     ("max_num_seqs",): _try_batch_slots,
     ("short_first",): _try_order,
@@ -129,7 +129,7 @@ def unproven_keys(make: MakeScheduler, arguments: Mapping[str, Any]) -> dict[str
 
     failed: dict[str, str] = {}
     log.disabled = True  # a scratch scheduler's fall-back is not the server's
-    for keys, trial in _TRIALS.items():
+    for keys, trial in TRIALS.items():
         try:
             problem = trial(start)
         except Exception as error:
