@@ -47,7 +47,7 @@ class StepGrouper:
         if not (follows and work.prefill_tokens):
             done = self.flush()
         elif len(self._ends) == _HEAD_STEPS:
-            sizes = _size((self._middle or self._ends)[-1][0]), _size(work)
+            sizes = size_of((self._middle or self._ends)[-1][0].tokens), size_of(work.tokens)
             alike = sizes == self._sizes_at_cut
             if len(self._middle) >= (_FEWEST_MIDDLE_STEPS if alike else _MOST_MIDDLE_STEPS):
                 done, self._middle = _group(self._middle), []
@@ -62,9 +62,9 @@ class StepGrouper:
         return _group(timed) if timed else None
 
 
-def _size(work: StepWork) -> int:
-    """Graphs end at a power of two."""
-    return (work.tokens - 1).bit_length()
+def size_of(tokens: int) -> int:
+    """Steps are of one size up to and with a power of two, since graphs end at those."""
+    return 1 + (tokens - 1).bit_length()
 
 
 def _group(timed: list[tuple[StepWork, float]]) -> TimedGroup:

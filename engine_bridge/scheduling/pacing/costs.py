@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.scheduling.pacing.prompt_cost import PromptCost
+from engine_bridge.scheduling.pacing.single_steps import SingleSteps
 from engine_bridge.step.curve import StepCurve
 from engine_bridge.step.curve_fit import fit_curve
-from engine_bridge.step.timings import StepGrouper, TimedGroup, Timings
+from engine_bridge.step.timings import StepGrouper, TimedGroup, Timings, size_of
 from engine_bridge.step.work import TERMS, StepWork
 
 _KEPT_GROUPS = 8  # of each size
 _LATEST_GROUPS = 16
 _REFIT_STEPS = 16
 _FEW_GROUPS = 4
-_SIZES_FOR_A_FLOOR = 3
+_MOSTLY_FLOOR_TOKENS = 256
 _ONE_PAUSE_AMONG = 10
 _FAR_BELOW = 0.75
 _STEADY, _SLOWED = 0.1, 1.2
@@ -26,13 +27,6 @@ _NOTHING_TO_LEARN = 1e-4  # a relative error
 
 # Steps are kept by their size, which is negated if they only decode.
 _PROFILE = 0  # the start-up profile's decodes count as a size of their own, and so are kept
-
-_Timed = tuple[StepWork, float]
-
-
-def size_of(tokens: int) -> int:
-    """Tokens are of one size up to and with a power of two, since CUDA graphs end at those."""
-    return 1 + (tokens - 1).bit_length()
 
 
 class Backlog(NamedTuple):
@@ -61,7 +55,7 @@ class MeasuredCosts:
         self._latest_prefills: deque[TimedGroup] = deque(maxlen=_LATEST_GROUPS)
         self._overruns: deque[tuple[float, float]] = deque(maxlen=_LATEST_GROUPS)
         self._grouper = StepGrouper()
-        self._host_timed: deque[_Timed] = deque(maxlen=3)
+        self._singles = SingleSteps()
         self._last_host_end = -inf
         self._curve = StepCurve()
         self._steps_to_refit = 0
@@ -79,11 +73,10 @@ class MeasuredCosts:
         work = StepWork.of_event(step)
         if group := self._grouper.add(work, step.duration_ms, follows=follows):
             self._add(group)
-        if not follows:
-            self._host_timed.clear()
-        self._host_timed.append((work, step.duration_ms))
-        if len(self._host_timed) == 3 and work.prefill_tokens:
-            self._learn_early(*self._host_timed)
+        # A group comes late and mixes sizes, so a new size is also learnt from single steps.
+        single = self._singles.add(work, step.duration_ms, follows, self.largest_timed)
+        if single and len(self._by_size.get(_kept_as(single.steps[0]), ())) < _FEW_GROUPS:
+            self._add(single)
         self._count_drafts(step)
 
     def observe_decodes(self, steps: Sequence[StepEvent], *, overlapped: bool) -> None:
@@ -108,7 +101,8 @@ class MeasuredCosts:
             self._arrays[size] = Timings.of(kept, 1 / max(len(kept), _FEW_GROUPS))
         timings = _possible(Timings.joined(self._arrays[size] for size in self._by_size))
         # A floor that is only guessed would keep rules from the small steps that could disprove it.
-        tells_floor = sum(size > 0 for size in self._by_size) >= _SIZES_FOR_A_FLOOR
+        tokens = timings.amount("prefill_token_ms")
+        tells_floor = ((tokens > 0) & (tokens <= _MOSTLY_FLOOR_TOKENS)).any()
         return fit_curve(timings, TERMS if tells_floor else set(TERMS) - {"prefill_base_ms"})
 
     @property
@@ -173,16 +167,6 @@ class MeasuredCosts:
             if self._has_just_slowed() and len(self._by_size[size]) > _FEW_GROUPS:
                 self._slow_kept_steps(size + 2)
         self._keep(size, (group,), len(group.steps))
-
-    def _learn_early(self, before: _Timed, middle: _Timed, after: _Timed) -> None:
-        """A group comes many steps late, so a new size is also learnt from single steps."""
-        (work, ms), sizes = middle, {size_of(each.tokens) for each, _ in (before, middle, after)}
-        if not work.prefill_tokens or len(self._by_size.get(_kept_as(work), ())) >= _FEW_GROUPS:
-            return
-        if len(sizes) == 1 and before[0].prefill_tokens:  # it gained the launch that it lost
-            self.add(work, ms)
-        elif work.prefill_tokens >= 2 * max(self.largest_timed, after[0].prefill_tokens):
-            self.add(work, max(before[1], ms))  # its launch, or its time on the device
 
     def _keep(self, size: int, groups: Sequence[TimedGroup], steps: int) -> None:
         kept = self._by_size[size]

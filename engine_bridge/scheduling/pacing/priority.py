@@ -1,8 +1,8 @@
 """The built-in values of `decode_priority`."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
 
+from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.pacing.prompt_cost import PromptCost
 from engine_bridge.scheduling.pacing.rule import Allowance, PacingRule, Prompt, StepLoad
@@ -22,11 +22,75 @@ class FinishWindow(PacingRule):
         return Allowance(min(self.policy.chunk, load.front.left), Reason.FRONT_PROMPT)
 
 
-@dataclass
 class _Pace:
-    prompt: tuple[str, int]  # a retracted request comes back longer, as a new prompt
-    steps_left: int
-    last_tokens: int = 0  # of the latest step at this pace
+    """One prompt's way to its deadline, in steps of equal time. Times are milliseconds.
+
+    It keeps its first costs and its number of steps: choosing anew at each step would pile every
+    error into the last chunk. It takes fewer steps only when the clock shows that it must.
+    """
+
+    TOLERANCE = 0.05  # beyond `stretch`
+    FEW_STEPS = 2  # these count as on time, so that the first step's noise is not taken for a rule
+
+    def __init__(self, load: StepLoad, cost: PromptCost, policy: Policy) -> None:
+        front = load.front
+        self.prompt = front.request_id, front.length  # a retracted request comes back longer
+        self._cost, self._chunk = cost, policy.chunk
+        self._began = 1000 * load.now
+        normal_ms = self._whole_chunks_ms(front)
+        deadline = 1000 * front.arrived_at + policy.stretch * normal_ms
+        self._last_moment = deadline + self.TOLERANCE * normal_ms
+        self._steps_done, self._expected_ms = 0, 0.0
+        self._front = front
+        self.steps_left = self._most_steps(front, front.left, deadline - self._began, 0.0)
+
+    def advance(self, load: StepLoad) -> None:
+        """A step has been planned since the last call."""
+        front, cost, now = load.front, self._cost, 1000 * load.now
+        step_ms = cost.step_ms(self._front.start, self._front.left - front.left)
+        self._front = front
+        self._steps_done += 1
+        self._expected_ms += step_ms
+        late_ms = max(0.0, now - self._began - self._expected_ms)
+        extra_ms = late_ms / (self._steps_done + self.FEW_STEPS)
+        left_ms = self._last_moment - now
+        if load.in_flight_prefill:  # whole chunks too would have waited for a step of decodes
+            left_ms -= step_ms - cost.decodes_ms
+        most = max(1, min(self.steps_left - 1, front.left))
+        self.steps_left = self._most_steps(front, most, left_ms, extra_ms)
+
+    def next_size(self) -> int:
+        front, steps, cost = self._front, self.steps_left, self._cost
+        if steps == 1:
+            return front.left
+        step_ms = self._spread_ms(front, steps) / steps
+        size = cost.most_in(step_ms - _ROUNDING_MS, front.start, self._chunk) + 1
+        # Where time is flat, it says nothing of the tokens, and no later step can take more.
+        size = max(size, ceil_div(front.left, steps))
+        return cost.far_end(front.start, size, self._chunk)
+
+    def _most_steps(self, front: Prompt, most: int, left_ms: float, extra_ms: float) -> int:
+        """That end the prompt in time, if each takes `extra_ms` more than its cost."""
+
+        def too_slow(steps: int) -> bool:
+            return self._spread_ms(front, steps) + steps * extra_ms > left_ms + _ROUNDING_MS
+
+        if not too_slow(most):
+            return most
+        return max(1, bisect_left(range(1, most), True, key=too_slow))
+
+    def _spread_ms(self, front: Prompt, steps: int) -> float:
+        """The time of what is left of the prompt, in that many steps."""
+        depth = front.start + front.left / 2
+        size, larger = divmod(front.left, steps)
+        larger_ms = larger * self._cost.ms_at_depth(depth, size + 1)
+        return larger_ms + (steps - larger) * self._cost.ms_at_depth(depth, size)
+
+    def _whole_chunks_ms(self, front: Prompt) -> float:
+        chunk, first = self._chunk, front.length - front.uncached
+        whole, rest = divmod(front.uncached, chunk)
+        whole_ms = whole * self._cost.ms_at_depth(first + whole * chunk / 2, chunk)
+        return whole_ms + (self._cost.step_ms(front.length - rest, rest) if rest else 0)
 
 
 class Paced(PacingRule):
@@ -37,74 +101,28 @@ class Paced(PacingRule):
     """
 
     NEARLY = 0.75  # of a chunk: a timed step this large tells what whole chunks take
-    TOLERANCE = 0.05  # beyond `stretch`, before the pace gives way
 
     _pace: _Pace | None = None
 
     def allowance(self, load: StepLoad) -> Allowance:
         chunk, front = self.policy.chunk, load.front
+        pace, self._pace = self._pace, None  # a step that is not paced ends the pace
         if front.uncached <= chunk:
             return Allowance(chunk, Reason.SHORT_PROMPT)
         if load.others_waiting:
-            self._pace = None
             return Allowance(chunk, Reason.OTHERS_WAITING)
-        cost = self.costs.prompt_cost(load.decodes, load.decode_context_tokens, load.draft_tokens)
-        if not cost.knows(self.NEARLY * chunk):  # the deadline is a multiple of that time
-            return Allowance(chunk, Reason.TRYING_SIZE)
-        pace = self._pace = self._keep_or_choose(load, cost)
-        steps = pace.steps_left
-        size = self._size(front, steps, cost)
-        pace.steps_left, pace.last_tokens = max(1, steps - 1), min(size, front.left)
-        if size >= chunk:
-            has_slack = steps > ceil_div(front.left, chunk)
-            return Allowance(chunk, Reason.NO_GAIN if has_slack else Reason.NO_SLACK)
-        if load.fewest_tokens_left / self.costs.tokens_per_decode < steps:
-            self._pace = None
-            return Allowance(chunk, Reason.DECODE_ENDS_FIRST)
-        return Allowance(size, Reason.PACED)
-
-    def _keep_or_choose(self, load: StepLoad, cost: PromptCost) -> _Pace:
-        """One pace for each prompt, since a new one at each step would pile every error into the
-        last chunk. It gives way only where the clock shows that it would break the promise."""
-        front, pace = load.front, self._pace
-        normal_ms = self._whole_chunks_ms(front, cost)
-        left_ms = self.policy.stretch * normal_ms - (load.now - front.arrived_at) * 1000
-        most_steps = front.left
         if pace and pace.prompt == (front.request_id, front.length):
-            left_ms += self.TOLERANCE * normal_ms
-            if load.in_flight_prefill:  # whole chunks too would have waited for a step of decodes
-                left_ms -= cost.ms_at_depth(front.start, pace.last_tokens) - cost.decodes_ms
-            most_steps = min(pace.steps_left, front.left)
-            if _spread_ms(front, most_steps, cost) <= left_ms:
-                return _Pace(pace.prompt, most_steps)
-        steps = bisect_left(
-            range(1, most_steps + 1),
-            True,
-            key=lambda steps: _spread_ms(front, steps, cost) > left_ms + _ROUNDING_MS,
-        )
-        return _Pace((front.request_id, front.length), max(1, steps))
-
-    def _whole_chunks_ms(self, front: Prompt, cost: PromptCost) -> float:
-        chunk, first = self.policy.chunk, front.length - front.uncached
-        whole, rest = divmod(front.uncached, chunk)
-        whole_ms = whole * cost.ms_at_depth(first + whole * chunk / 2, chunk)
-        return whole_ms + (cost.step_ms(front.length - rest, rest) if rest else 0)
-
-    def _size(self, front: Prompt, steps: int, cost: PromptCost) -> int:
-        """The tokens of the next of `steps` steps of equal time."""
-        chunk, start = self.policy.chunk, front.start
-        if steps == 1:
-            return front.left
-        step_ms = _spread_ms(front, steps, cost) / steps
-        size = cost.most_in(step_ms - _ROUNDING_MS, start, chunk) + 1
-        # Where time is flat, it says nothing of the tokens, and no later step can take more.
-        size = max(size, ceil_div(front.left, steps))
-        return cost.far_end(start, size, chunk)
-
-
-def _spread_ms(front: Prompt, steps: int, cost: PromptCost) -> float:
-    """The time of what is left of the prompt, in that many steps."""
-    depth = front.start + front.left / 2
-    size, larger = divmod(front.left, steps)
-    larger_ms = larger * cost.ms_at_depth(depth, size + 1)
-    return larger_ms + (steps - larger) * cost.ms_at_depth(depth, size)
+            pace.advance(load)
+        else:
+            decodes = load.decodes, load.decode_context_tokens, load.draft_tokens
+            cost = self.costs.prompt_cost(*decodes)
+            if not cost.knows(self.NEARLY * chunk):  # the deadline is a multiple of that time
+                return Allowance(chunk, Reason.TRYING_SIZE)
+            pace = _Pace(load, cost, self.policy)
+        if (size := pace.next_size()) >= chunk:
+            has_slack = pace.steps_left > ceil_div(front.left, chunk)
+            return Allowance(chunk, Reason.NO_GAIN if has_slack else Reason.NO_SLACK)
+        if load.fewest_tokens_left / self.costs.tokens_per_decode < pace.steps_left:
+            return Allowance(chunk, Reason.DECODE_ENDS_FIRST)
+        self._pace = pace
+        return Allowance(size, Reason.PACED)

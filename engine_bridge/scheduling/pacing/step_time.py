@@ -6,9 +6,10 @@ from math import ceil
 
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
-from engine_bridge.scheduling.pacing.costs import MeasuredCosts, size_of
+from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.scheduling.pacing.prompt_cost import PromptCost
 from engine_bridge.scheduling.pacing.rule import Allowance, PacingRule, Prompt, StepLoad
+from engine_bridge.step.timings import size_of
 
 
 class StepTime(PacingRule):

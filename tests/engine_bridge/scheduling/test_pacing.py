@@ -3,6 +3,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import MEANINGS, Reason
@@ -90,13 +91,33 @@ def test_allowance(policy, given, tokens, reason):
     assert (allowance.tokens, allowance.reason) == (tokens, reason)
 
 
+# Launches take 60 ms beyond a graph of 256 tokens, which hides the arithmetic of 640.
+FLOOR = StepCurve(base_ms=20, prefill_token_ms=0.0625, launch_ms=((256, 60),))
+
+
+@pytest.mark.parametrize(
+    ("policy", "curve", "tokens", "reason"),
+    [
+        ({"step_ms": 50}, FLOOR, 248, "step_time"),
+        ({"step_ms": 60}, FLOOR, 640, "step_time"),
+        ({"step_ms": 20}, FLOOR, 58, "no_time_left"),
+        ({"step_ms": 20}, replace(FLOOR, launch_ms=((0, 60),)), 736, "no_time_left"),
+        (AUTO_TIMED, replace(FLOOR, launch_ms=((0, 90),)), 1024, "step_time"),
+        (PACED | {"stretch": 4}, replace(FLOOR, launch_ms=((0, 90),)), 1024, "no_gain"),
+    ],
+)
+def test_a_step_ends_at_the_far_end_of_a_flat_part(policy, curve, tokens, reason):
+    allowance = pacing_rule(Policy(**policy), KnownCosts(curve)).allowance(load())
+    assert (allowance.tokens, allowance.reason) == (tokens, reason)
+
+
 def test_every_reason_has_a_meaning():
     assert set(MEANINGS) == set(Reason)
 
 
 @pytest.mark.parametrize(
     ("late_ms", "tokens", "reason"),
-    [(-40, 512, "paced"), (15, 512, "paced"), (30, 598, "paced"), (5000, 1024, "no_slack")],
+    [(-40, 512, "paced"), (4, 512, "paced"), (15, 717, "paced"), (5000, 1024, "no_slack")],
 )
 def test_paced_keeps_its_pace_unless_that_would_break_its_stretch(late_ms, tokens, reason):
     rule = pacing_rule(Policy(**PACED), KnownCosts())
