@@ -94,9 +94,9 @@ def fit() -> Slowdowns:
         return np.array([figure.timing(tried) / figure.ms for figure in figures])
 
     unknowns = (
-        ("reading", "decode_arithmetic", "layer_ms"),
+        ("reading", "hidden_arithmetic", "layer_ms"),
         ("host_ms", "host_block_ms"),
-        ("prompt_arithmetic", "prompt_attention"),
+        ("arithmetic", "prompt_attention"),
     )
     found = zero
     for figures, names in zip(h200_figures(), unknowns, strict=True):

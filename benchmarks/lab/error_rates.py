@@ -11,6 +11,7 @@ the time within 12 repeats. Each step has 3% noise, and so has TTFT, which is on
 import random
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from statistics import fmean
 
 from msgspec.structs import astuple
@@ -38,6 +39,9 @@ _STEP_NOISE = random.Random(0)
 class NoisyCurve(StepCurve, frozen=True):
     def device_ms(self, work: StepWork) -> float:
         return super().device_ms(work) * _STEP_NOISE.lognormvariate(0, NOISE)
+
+    def decoding_ms(self, work: StepWork) -> Iterator[float]:
+        return (self.device_ms(work) for _ in super().decoding_ms(work))
 
 
 class NoisySteps(CostModel):

@@ -14,6 +14,7 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel, GpuEstimate, load_cost
 from engine_bridge.sizing.budget import plan_memory
 from engine_bridge.sizing.placement import Placement
+from engine_bridge.step.curve import Points
 from engine_bridge.step.layout import CacheLayout
 
 KNOWN_ERROR = 0.2
@@ -27,9 +28,9 @@ class Slowdowns(NamedTuple):
     times that no such speed explains."""
 
     reading: float
-    decode_arithmetic: float  # the part of it that reading does not hide
+    hidden_arithmetic: float  # in a step that is bound by reading: the part of it that shows
     layer_ms: float
-    prompt_arithmetic: float
+    arithmetic: float
     prompt_attention: float
     host_ms: float
     host_block_ms: float  # for each entry of the decodes' block tables
@@ -38,10 +39,10 @@ class Slowdowns(NamedTuple):
 # `python -m benchmarks.estimates` fits these to the H200's figures.
 H200_SLOWDOWNS = Slowdowns(
     reading=1.14,
-    decode_arithmetic=0.891,
+    hidden_arithmetic=0.891,
     layer_ms=0.0262,
-    prompt_arithmetic=1.3,
-    prompt_attention=3.94,
+    arithmetic=1.53,
+    prompt_attention=3.17,
     host_ms=0.172,
     host_block_ms=8.84e-05,
 )
@@ -83,25 +84,30 @@ def estimate_cost(shape: ModelShape, gpu: str, options: EngineOptions, policy: P
 
 def step_terms(
     shape: ModelShape, card: GpuSpec, layout: CacheLayout, slow: Slowdowns
-) -> dict[str, float]:
+) -> dict[str, float | Points]:
     """The cost model's keys. Each time is linear in `slow`, so those can be fitted."""
     byte_ms, flop_ms = 1000 * slow.reading / card.bytes_per_s, 1000 / card.flops
     body, head = _parameters(shape), shape.vocab_size * shape.hidden_size
     kinds = [layer.kind for layer in shape.layers]
     # A recurrent state is read and written, in float32.
     state_bytes = 8 * shape.delta.state_floats * kinds.count("recurrent") if shape.delta else 0
-    token_ms = 2 * (body + head) * flop_ms * slow.decode_arithmetic
+    head_ms = 2 * head * flop_ms * slow.hidden_arithmetic  # only decodes and drafts pass it
+    # Reading the weights hides some of the arithmetic, up to the step in which both take as long.
+    ridge = round(card.flops / card.bytes_per_s * _ITEMSIZE / 2)
+    ridge_ms = 2 * body * flop_ms * ridge
+    hidden_ms, bound_ms = ridge_ms * slow.hidden_arithmetic, ridge_ms * slow.arithmetic
     # For one layer and one token of context.
     read_ms = 2 * shape.kv_width * _ITEMSIZE * byte_ms
     attend_ms = 4 * shape.query_width * flop_ms * slow.prompt_attention
     tables = sum(group.kind != "recurrent" for group in layout.groups)
     return {
         "base_ms": (body + head) * _ITEMSIZE * byte_ms + len(kinds) * slow.layer_ms,
-        "decode_ms": token_ms + state_bytes * byte_ms,
-        "draft_token_ms": token_ms,
+        "tokens_ms": ((0, 0.0), (ridge, hidden_ms), (2 * ridge, hidden_ms + bound_ms)),
+        "decode_ms": head_ms + state_bytes * byte_ms,
+        "draft_token_ms": head_ms,
         "decode_context_ms": read_ms * kinds.count("full"),
         "prefill_base_ms": 0.0,
-        "prefill_token_ms": 2 * body * flop_ms * slow.prompt_arithmetic,
+        "prefill_token_ms": 0.0,
         "prefill_context_ms": attend_ms * kinds.count("full"),
         "window_tokens": max(layer.window for layer in shape.layers),
         "decode_window_ms": read_ms * kinds.count("window"),

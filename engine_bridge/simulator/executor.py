@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
@@ -65,7 +66,10 @@ class SimulatedExecutor:
         return ChanceGuesser(self._cost, request)
 
     def forward(self, plan: Plan) -> None:
-        self._start(StepWork.of_plan(plan), self._clock())
+        work, now = StepWork.of_plan(plan), self._clock()
+        if self._has_gaps:
+            now += self.speed_factor * self._cost.host_ms(work) / 1000
+        self._timings.append(self._pipeline.launch(work, now, self.speed_factor))
         self._plans.append(plan)
 
     def sample(self, masks: Masks | None = None) -> None:
@@ -91,12 +95,14 @@ class SimulatedExecutor:
 
     def repeat(self, most: int, in_time: Callable[[float], bool]) -> list[tuple[float, float]]:
         work, timings, done = StepWork.of_plan(self._plans[-1]), self._timings, []
-        for _ in range(min(most, _MOST_REPEATS)):
-            if not in_time(ended := timings[0][0]):
+        factor, replay = self.speed_factor, self._pipeline.replay
+        for time_ms in islice(self._pipeline.curve.decoding_ms(work), min(most, _MOST_REPEATS)):
+            if not in_time(now := timings[0][0]):
                 break
             done.append(timings.popleft())
-            work.decode_context += work.decodes
-            self._start(work, ended)
+            if self._has_gaps:
+                now += factor * self._cost.host_ms(work) / 1000
+            timings.append(replay(factor * time_ms, now))
         if done:
             self._clock.wait_until(done[-1][0])
         return done
@@ -106,11 +112,6 @@ class SimulatedExecutor:
             _IDS[(first := (span.request.tokens[0] + span.start) % VOCAB_SIZE) : first + steps]
             for span in plan.spans
         ]
-
-    def _start(self, work: StepWork, now: float) -> None:
-        if self._has_gaps:
-            now += self.speed_factor * self._cost.host_ms(work) / 1000
-        self._timings.append(self._pipeline.launch(work, now, self.speed_factor))
 
 
 def _info(cost: CostModel, options: EngineOptions, policy: Policy) -> ExecutorInfo:

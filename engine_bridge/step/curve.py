@@ -6,6 +6,7 @@ host's time to launch the step is a floor under it, which jumps where CUDA graph
 """
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from math import inf
 
 from msgspec import Struct
@@ -60,7 +61,6 @@ class StepCurve(Struct, frozen=True):
 
     def device_ms(self, work: StepWork) -> float:
         time = self.base_ms + self.decode_ms * work.decodes
-        time += self.decode_context_ms * work.decode_context
         if work.draft_tokens:
             time += self.draft_token_ms * work.draft_tokens
         if work.decodes > self.decode_knee:
@@ -73,7 +73,18 @@ class StepCurve(Struct, frozen=True):
             time += self.prefill_window_ms * min(work.prefill_context, window * work.prefill_tokens)
         if self.tokens_ms:
             time += interpolate(self.tokens_ms, work.tokens)
-        return time
+        return time + self.decode_context_ms * work.decode_context
+
+    def decoding_ms(self, work: StepWork) -> Iterator[float]:
+        """Exactly `device_ms` of each step that follows one of these decodes alone, but sooner. It
+        advances `work`."""
+        rest_ms = self.device_ms(StepWork(work.decodes, 0))
+        while True:
+            work.decode_context += work.decodes
+            if self.window_tokens:
+                yield self.device_ms(work)
+            else:
+                yield rest_ms + self.decode_context_ms * work.decode_context
 
     def floor_ms(self, work: StepWork) -> float:
         """The host's time to launch the step. A step without prompt tokens replays a graph."""

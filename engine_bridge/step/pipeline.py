@@ -33,3 +33,9 @@ class StepPipeline:
             time_ms = max(time_ms, (earliest_end - start) * 1000)
         self._busy_until = start + time_ms / 1000
         return self._busy_until, time_ms
+
+    def replay(self, time_ms: float, now: float) -> tuple[float, float]:
+        """As `launch`, for a step that takes that long and follows others with no launch time."""
+        start = now if now > self._busy_until else self._busy_until
+        self._busy_until = start + time_ms / 1000
+        return self._busy_until, time_ms

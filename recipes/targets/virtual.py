@@ -43,6 +43,8 @@ class Delays(NamedTuple):
         return cls(cost.transit_ms / 1000, cost.intake_ms / 1000, cost.intake_token_ms / 1000)
 
     def intake_of(self, call: Call) -> float:
+        if not self.intake_token_s:
+            return self.intake_s
         return self.intake_s + self.intake_token_s * (call.spec.prompt_tokens or 0)
 
 

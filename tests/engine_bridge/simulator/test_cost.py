@@ -34,9 +34,12 @@ def test_a_file_may_be_saved_in_any_usual_way(tmp_path, data):
         (TEXT.replace("decode_ms", "base_ms"), "'base_ms' is given twice"),
         (TEXT.replace("0.27", "NaN"), "decode_ms: must be a finite number"),
         (json.dumps(dict.fromkeys(COST, 0)), "every step must take some time"),
+        (json.dumps(COST | {"tokens_ms": [[8, 1], [4, 2]]}), r"tokens_ms: .4, 2. comes after"),
+        (json.dumps(COST | {"launch_ms": [[0, 9], [4, 2]]}), "launch_ms: .* no less time"),
+        (json.dumps(COST | {"launch_ms": [[0, -1]]}), "launch_ms"),
         ("[" * 100_000, "nested too deeply"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, text, message):
     (path := tmp_path / "cost.json").write_text(text)
@@ -67,3 +70,9 @@ def test_the_simulator_charges_the_terms_that_the_fits_measure():
     for work in (StepWork(4, 900), StepWork(4, 900, 2, 28, 2232.0, 9)):
         expected = sum(costs[term] * n for term, n in zip(TERMS, work.amounts(), strict=True))
         assert CostModel(**costs).step_ms(work) == expected
+
+
+def test_slowing_a_cost_model_scales_its_curve_and_its_floors():
+    cost = load_cost("h100-hybrid")
+    for work in (StepWork(8, 900), StepWork(8, 900, 1, 16), StepWork(8, 900, 1, 6000)):
+        assert cost.slowed(1.5).step_ms(work) == pytest.approx(1.5 * cost.step_ms(work))

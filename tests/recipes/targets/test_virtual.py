@@ -10,9 +10,9 @@ from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
-from recipes.runner.virtual_testbed import Delays, VirtualTestbed
+from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import Recipe
-from recipes.targets.virtual import VirtualTarget
+from recipes.targets.virtual import Delays, VirtualTarget
 from recipes.workloads.load import synthetic_load
 
 ONE_BY_ONE = "engine_bridge.scheduling.scheduler:Scheduler"
@@ -45,6 +45,9 @@ def random_case(seed):
     )
     cell |= pick([{}, {}, {"timeout_s": 0.75}])
     cell = Recipe.parse({"name": "any", "cells": [cell]}).cells[0]
+    if seed % 3 == 0:
+        cost |= {"tokens_ms": [[2, 0], [8, 3], [64, 4]], "launch_ms": [[0, 15], [32, 40]]}
+        cost |= {"intake_ms": 2, "intake_token_ms": 0.01, "chunk_block_tokens": 48}
     return CostModel(**cost), options, Policy(**policy | pick(PACINGS)), cell, pick([0.13, 1000])
 
 

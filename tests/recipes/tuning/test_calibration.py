@@ -1,18 +1,24 @@
 import json
+import lzma
 
 import numpy as np
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.simulator.cost import CostModel, load_cost
 from engine_bridge.step.timings import TimedGroup, Timings
 from engine_bridge.step.work import StepWork
-from recipes.reports.content.tuning import calibration_report
+from recipes.reports.content.tuning import calibration_report, fit_notes
 from recipes.schema import load_recipe
 from recipes.stored import StoredRun
 from recipes.tuning.calibration import calibrate
+from recipes.tuning.checking import calibrate_and_check
 from recipes.tuning.fitting import fit_steps
 from storage.history import History
 from tests.recipes.shortcuts import COST, closed, recipe, run, simulate
+from tests.storage.made import boot, record
+from tests.storage.test_launches import H100, recorded
 
 EVERY_TERM = {
     "base_ms": 8.5,
@@ -109,3 +115,47 @@ def test_with_transit_the_first_of_a_burst_takes_a_step_alone():
     assert at_once["ttft_max_ms"] == pytest.approx(14.2 + 2 * 6.13)
     assert delayed["ttft_max_ms"] == pytest.approx(2 + alone + beside_a_decode)
     assert delayed["send_delay_max_ms"] < 1e-3
+
+
+def test_a_gpus_floors_and_intake_come_back_from_a_simulation_of_it(tmp_path):
+    real = load_cost("h100-hybrid")
+    prompts = {"min": 16, "p30": 200, "p70": 1500, "max": 8000}
+    cell = {"kind": "rate", "qps": 2, "count": 150, "prompt_tokens": prompts, "output_tokens": 60}
+    chosen = recipe(cell, policy={"overlap": True, "chunk": 8192})
+    fitted = CostModel.parse(calibrated(tmp_path, chosen, real.model_dump()).cost)
+    assert dict(fitted.launch_ms) == pytest.approx(dict(real.launch_ms), rel=0.03)
+    assert fitted.intake_ms == pytest.approx(real.intake_ms, rel=0.05)
+    assert fitted.transit_ms == pytest.approx(real.transit_ms)
+
+
+def step_times(history, name, **how):
+    source = boot(name, policy=Policy(overlap=True).model_dump())
+    run_id, _ = record(history, recorded(name), source=source)
+    cost = CostModel.parse(calibrate(StoredRun(history, run_id), **how).cost)
+    return [cost.step_ms(StepWork(16, 16_000).with_prompt(0, n)) for n in (0, 200, 1100, 4096)]
+
+
+def test_a_real_hybrids_floors_are_found_in_its_host_times(history):
+    # Medians of the whole recording, from steps of one size in a row; 4,096 is by another fit.
+    assert step_times(history, "hybrid") == pytest.approx([7.3, 39, 63, 110], rel=0.15)
+
+
+def test_real_host_times_give_the_costs_that_device_times_do(history):
+    host = step_times(history, "dense-device-timed")
+    with History(history.path.with_name("other.db")) as other:
+        device = step_times(other, "dense-device-timed", device_times=True)
+    assert host == pytest.approx(device, rel=0.1) and host != device
+
+
+def test_a_report_states_the_error_of_prompt_steps_and_of_latencies(history):
+    with lzma.open(H100 / "dense-inject.v2.db.xz") as packed:
+        (path := history.path.with_name("inject.db")).write_bytes(packed.read())
+    with History(path) as inject:
+        status = StoredRun(inject, 1).boots.popitem()[1].status
+    source = boot(policy=status.policy, status=status)
+    run_id, _ = record(history, recorded("hybrid"), source=source)
+    fit = calibrate_and_check(StoredRun(history, run_id))
+    assert fit.error == fit.errors["prompt"] and fit.error.median > 3 * fit.errors["all"].median
+    assert fit.latencies.requests > 30 and max(map(abs, fit.latencies.errors.values())) < 0.25
+    assert "on held-out prompt steps" in fit_notes(fit)[0] and "TTFT p99" in fit_notes(fit)[0]
+    assert "extrapolated" in str(calibration_report(fit))
