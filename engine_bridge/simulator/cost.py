@@ -89,6 +89,8 @@ class CostModel(Strict):
     """More of it, for each token of each decode's context."""
     transit_ms: Term = 0
     """A request's way from its client and back, in virtual time. Real HTTP has its own."""
+    transit_stream_ms: Term = 0
+    """More of it, for each other open request: the API server sends a step's tokens in turn."""
     intake_ms: Term = 0
     """Likewise its way from the API server's door to the scheduler."""
     intake_token_ms: Term = 0

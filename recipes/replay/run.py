@@ -24,7 +24,7 @@ from recipes.schema import Recipe, TraceCell
 from recipes.stored import RunContext, StoredRun
 from recipes.tuning.calibration import calibrate
 from recipes.tuning.costing import VITAL_TERMS
-from recipes.tuning.recorded import MOST_EVENTS, read_recorded, replayable
+from recipes.tuning.recorded import AS_THE_ENGINE_SEES, MOST_EVENTS, read_recorded, replayable
 from recipes.workloads.load import Load
 from storage.history import History
 
@@ -45,7 +45,7 @@ def run_replay(
     recorded = read_recorded(run)
     progress.announce("Fitting a cost model")
     fit = _fit(run)
-    status, cost = recorded.status, CostModel.parse(fit.cost)
+    status, cost = recorded.status, CostModel.parse(fit.cost | AS_THE_ENGINE_SEES)
     cell = TraceCell(name="replay", run=run.pinned, too_long="clip")
     recipe = Recipe.parse({"cells": [cell], "decide_by": list(decide_by)}).against(change)
     found = Policy.reported(run.current_policy() or {})

@@ -9,6 +9,8 @@ from itertools import count
 from operator import attrgetter
 from typing import Any, NamedTuple, Self, cast
 
+import numpy as np
+
 from engine_bridge.core.repeating import RepeatingEngine
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import Event
@@ -35,12 +37,14 @@ class Delays(NamedTuple):
     """What a request waits for outside the engine core."""
 
     transit_s: float = 0.0  # between its client and the API server, there and back
+    transit_stream_s: float = 0.0
     intake_s: float = 0.0  # from the API server's door to the scheduler
     intake_token_s: float = 0.0
 
     @classmethod
     def of(cls, cost: CostModel) -> Self:
-        return cls(cost.transit_ms / 1000, cost.intake_ms / 1000, cost.intake_token_ms / 1000)
+        times = cost.transit_ms, cost.transit_stream_ms, cost.intake_ms, cost.intake_token_ms
+        return cls(*(ms / 1000 for ms in times))
 
     def intake_of(self, call: Call) -> float:
         if not self.intake_token_s:
@@ -86,6 +90,7 @@ class VirtualTarget:
         self._open: dict[str, Call] = {}
         self._open_prompts = OpenPrompts()
         self._homes: dict[Call, tuple[VirtualReplica, MutableSequence[int]]] = {}  # and its tokens
+        self._late_s: dict[Call, float] = {}  # by how much its client sees each token later
         self._awaiting_milestone: list[Call] = []
         self._act(workload.start())
 
@@ -139,6 +144,8 @@ class VirtualTarget:
         call.prompt_tokens = len(prompt)
         self._open_prompts.add(len(prompt) * _TOKEN_BYTES)
         self._open[name], self._homes[call] = call, (replica, [])
+        if late_s := self._delays.transit_stream_s * replica.open_requests:
+            self._late_s[call] = late_s
         replica.open_requests += 1
         try:
             replica.engine.add(request)
@@ -234,5 +241,7 @@ class VirtualTarget:
         replica.open_requests -= 1
         call.output_tokens = len(call.chunk_times)
         call.tokens = tokens[prompt : prompt + call.output_tokens]
-        call.end(self._now, ending, error)
-        self._act(self._workload.ended(call, self._now))
+        if late_s := self._late_s.pop(call, 0.0):
+            np.asarray(call.chunk_times)[:] += late_s
+        call.end(self._now + late_s, ending, error)
+        self._act(self._workload.ended(call, self._now + late_s))

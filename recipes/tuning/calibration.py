@@ -32,6 +32,9 @@ from storage.inspect.requests import transit_times_ms
 
 FEWEST_STEPS = 10
 MOST_EVENTS = 120_000  # a longer run is sampled evenly
+# vLLM's API server sends a step's tokens one stream after another, which a recording cannot see.
+# An outside client of 0.26 and of 0.35 saw first tokens this much later for each stream.
+VLLM_STREAM_MS = 0.08
 _PAGE_EVENTS = 500
 _TRANSIT_REQUESTS = 2000
 _FEWEST_CUTS = 3
@@ -67,6 +70,8 @@ def calibrate(run: StoredRun, *, device_times: bool = False) -> Calibration:
         unidentified["gap_ms"] = "no two steps ran back to back with overlap off"
     if (transit_ms := _transit_ms(run)) is None:
         unidentified["transit_ms"] = "the run has no client's timings"
+        if run.boots[run.spans[-1].boot_id].server == "vllm":
+            cost["transit_stream_ms"] = VLLM_STREAM_MS
     cost["gap_ms"] = _rounded(_usual_host_ms(measured.host_ms))
     cost["transit_ms"] = _rounded(transit_ms or 0.0)
     cost |= {key: _rounded(ms) for key, ms in fit_intake(measured.intakes).items() if _rounded(ms)}

@@ -14,7 +14,7 @@ from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import TraceCell
 from recipes.stored import StoredRun
 from recipes.tuning.calibration import calibrate
-from recipes.tuning.recorded import read_recorded, run_within
+from recipes.tuning.recorded import AS_THE_ENGINE_SEES, read_recorded, run_within
 from recipes.workloads.load import Load
 from storage.db.records import Range
 
@@ -41,7 +41,7 @@ def _check(run: StoredRun, fit: Calibration) -> LatencyCheck | None:
     recorded = read_recorded(part)
     if (requests := len(recorded.conversations) - len(recorded.partial)) < _FEWEST_REQUESTS:
         return None
-    cost = CostModel.parse(fit.cost | {"transit_ms": 0})  # the engine timed these latencies
+    cost = CostModel.parse(fit.cost | AS_THE_ENGINE_SEES)
     options = EngineOptions(
         simulate=f"run {run.run_id}", replicas=run.replicas, draft_tokens=fit.draft_tokens
     )

@@ -19,6 +19,8 @@ from recipes.workloads.prompts import Filler, RequestSpec
 from storage.db.records import Range
 
 MOST_EVENTS = 100_000  # so that a replay takes seconds
+# Recorded latencies are the engine's own, without the way to the client.
+AS_THE_ENGINE_SEES = {"transit_ms": 0, "transit_stream_ms": 0}
 _AFTER_DECODES_S = 1e-6  # a prompt that was under way at the start must find them running
 
 

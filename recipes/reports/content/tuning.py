@@ -39,6 +39,7 @@ _TERMS = {
     "launch_decode_ms": "each decode, in a launch",
     "gap_ms": "the host's time between steps",
     "transit_ms": "a request's way from its client and back",
+    "transit_stream_ms": "each other stream, as is usual for vLLM (not fitted)",
     "intake_ms": "its way from the API server to the scheduler",
     "intake_token_ms": "each prompt token on that way",
 }

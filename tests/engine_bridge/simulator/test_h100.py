@@ -68,7 +68,7 @@ def test_a_hybrids_chunks_end_with_its_blocks():
 
 def test_a_trial_beyond_the_fitted_steps_says_so_and_stays_valid():
     simulation = Simulation(load_cost("h100-experts"))
-    trial = simulation.trial(injection(30_000, background=64), Policy(**VLLM | {"chunk": 16_384}))
+    trial = simulation.trial(injection(20_000, background=64), Policy(**VLLM | {"chunk": 16_384}))
     [problem] = trial.problems
     assert problem.startswith("extrapolation: ") and trial.valid
-    assert "16,384 prompt tokens (fitted up to 8,184) or 64 decodes (fitted up to 46)" in problem
+    assert "16,384 prompt tokens (fitted up to 8,184) or 64 decodes (fitted up to 47)" in problem

@@ -48,6 +48,7 @@ def random_case(seed):
     if seed % 3 == 0:
         cost |= {"tokens_ms": [[2, 0], [8, 3], [64, 4]], "launch_ms": [[0, 15], [32, 40]]}
         cost |= {"intake_ms": 2, "intake_token_ms": 0.01, "chunk_block_tokens": 48}
+        cost |= {"transit_stream_ms": 0.3}
     return CostModel(**cost), options, Policy(**policy | pick(PACINGS)), cell, pick([0.13, 1000])
 
 

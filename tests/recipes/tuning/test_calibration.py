@@ -160,3 +160,12 @@ def test_a_report_states_the_error_of_prompt_steps_and_of_latencies(history):
     assert fit.latencies.requests > 30 and max(map(abs, fit.latencies.errors.values())) < 0.25
     assert "on held-out prompt steps" in fit_notes(fit)[0] and "TTFT p99" in fit_notes(fit)[0]
     assert "extrapolated" in str(calibration_report(fit))
+
+
+def test_each_other_stream_makes_a_requests_tokens_later_and_no_further_apart():
+    cell = closed(prompt=100, output=20, concurrency=3, count=3)
+    usual, later = (
+        simulate(cell, cost={"transit_stream_ms": ms}).trials[0].metrics for ms in (0, 2)
+    )
+    for metric, added_ms in (("ttft_max_ms", 4), ("e2e_max_ms", 4), ("itl_max_ms", 0)):
+        assert later[metric] == pytest.approx(usual[metric] + added_ms)
