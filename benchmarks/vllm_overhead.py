@@ -48,7 +48,7 @@ def measure(decodes: int, change: dict[str, Any]) -> tuple[float, float]:
     if change:
         core.switch(**change)
         for number in range(4):
-            core.add(f"p{number}", [number + 1000] * 8000, 1)
+            core.add(f"p{number}", [number + 2000] * 8000, 1)
     spent: Counter[str] = Counter()
     for hook in HOOKS:
         rank = core.scheduler.stepdeck
