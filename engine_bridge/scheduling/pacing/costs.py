@@ -16,6 +16,7 @@ from engine_bridge.step.work import TERMS, StepWork
 _KEPT_GROUPS = 8  # of each size
 _LATEST_GROUPS = 16
 _REFIT_STEPS = 16
+_DECODE_STEP = 0.25  # as much as it counts toward a refit
 _FEW_GROUPS = 4
 _MOSTLY_FLOOR_TOKENS = 256
 _ONE_PAUSE_AMONG = 10
@@ -43,7 +44,8 @@ class MeasuredCosts:
         self.drafts_per_decode = 0.0  # moving averages
         self.tokens_per_decode = 1.0
         self.timed_sizes: set[int] = set()  # of steps with prompt tokens
-        self.largest_timed = 0
+        self.largest_timed = 0  # the most prompt tokens that a step has had
+        self.deepest_timed = 0.0  # and the most context, summed over them
         # Steps of one size cannot tell the curve, and would soon crowd the others out. So each
         # size keeps its own latest steps.
         self._by_size: defaultdict[int, deque[TimedGroup]] = defaultdict(
@@ -58,7 +60,7 @@ class MeasuredCosts:
         self._singles = SingleSteps()
         self._last_host_end = -inf
         self._curve = StepCurve()
-        self._steps_to_refit = 0
+        self._steps_to_refit = 0.0
 
     def observe(self, step: StepEvent, *, overlapped: bool = False) -> None:
         """Under overlap the host's time may include the next step's launch, so the executor's own
@@ -75,9 +77,10 @@ class MeasuredCosts:
             self._add(group)
         # A group comes late and mixes sizes, so a new size is also learnt from single steps.
         single = self._singles.add(work, step.duration_ms, follows, self.largest_timed)
-        if single and len(self._by_size.get(_kept_as(single.steps[0]), ())) < _FEW_GROUPS:
+        if single and len(self._by_size.get(_kept_as(single.steps[0].tokens), ())) < _FEW_GROUPS:
             self._add(single)
-        self._count_drafts(step)
+        if step.draft_tokens or self.drafts_per_decode:
+            self._count_drafts(step)
 
     def observe_decodes(self, steps: Sequence[StepEvent], *, overlapped: bool) -> None:
         """As `observe` on each of these like steps, which have no prompt tokens and no drafts."""
@@ -88,7 +91,7 @@ class MeasuredCosts:
             for step in steps[-_KEPT_GROUPS:]
         ]
         self.decode_step_ms = groups[-1].ms
-        self._keep(-size_of(steps[0].decode_reqs), groups, len(steps))
+        self._keep(-size_of(steps[0].decode_reqs), groups, len(steps) * _DECODE_STEP)
 
     def add(self, work: StepWork, ms: float, *, profile: bool = False) -> None:
         self._add(TimedGroup((work,), ms), profile)
@@ -146,29 +149,37 @@ class MeasuredCosts:
 
     def _add(self, group: TimedGroup, profile: bool = False) -> None:
         last = group.steps[-1]  # a group's steps after its first all have prompt tokens
-        if not last.prefill_tokens:
-            self.decode_step_ms = group.ms
-            size = _PROFILE if profile else -size_of(last.tokens)
+        if last.prefill_tokens:
+            self._add_prefills(group, profile)
         else:
-            prefills = [work for work in group.steps if work.prefill_tokens]
-            tokens = sum([work.prefill_tokens for work in prefills])
-            if tokens == sum([work.prompts for work in prefills]):
-                return  # a cached prompt's one token is computed as a decode is
-            ms = max(0.0, group.ms - (len(group.steps) - len(prefills)) * self.decode_step_ms)
-            self.prefill_step_ms = ms / len(prefills)
-            weight = 1 if profile or not self.prompt_token_ms else _AVERAGE_WEIGHT
-            self.prompt_token_ms += weight * (ms / tokens - self.prompt_token_ms)
-            self._latest_prefills.append(group)
-            self._overruns.append(self._overrun_of(group))
-            self.timed_sizes.update([size_of(work.tokens) for work in prefills])
-            size = max(map(_kept_as, prefills))
-            if (largest := max([work.prefill_tokens for work in prefills])) > self.largest_timed:
-                self.largest_timed, self._steps_to_refit = largest, 0
-            if self._has_just_slowed() and len(self._by_size[size]) > _FEW_GROUPS:
-                self._slow_kept_steps(size + 2)
-        self._keep(size, (group,), len(group.steps))
+            self.decode_step_ms = group.ms
+            self._keep(_PROFILE if profile else -size_of(last.tokens), (group,), _DECODE_STEP)
 
-    def _keep(self, size: int, groups: Sequence[TimedGroup], steps: int) -> None:
+    def _add_prefills(self, group: TimedGroup, profile: bool) -> None:
+        steps = tokens = size = 0
+        for work in group.steps:
+            # A cached prompt's one token is computed as a decode is.
+            if work.prefill_tokens > work.prompts:
+                steps, tokens, total = steps + 1, tokens + work.prefill_tokens, work.tokens
+                size = max(size, _kept_as(total))
+                self.timed_sizes.add(size_of(total))
+                if work.prefill_context > self.deepest_timed:
+                    self.deepest_timed = work.prefill_context
+                if work.prefill_tokens > self.largest_timed:
+                    self.largest_timed, self._steps_to_refit = work.prefill_tokens, 0
+        if not steps:
+            return
+        ms = max(0.0, group.ms - (len(group.steps) - steps) * self.decode_step_ms)
+        self.prefill_step_ms = ms / steps
+        weight = 1 if profile or not self.prompt_token_ms else _AVERAGE_WEIGHT
+        self.prompt_token_ms += weight * (ms / tokens - self.prompt_token_ms)
+        self._latest_prefills.append(group)
+        self._overruns.append(overrun := self._overrun_of(group))
+        if overrun[1] > _SLOWED and self._has_just_slowed(size):
+            self._slow_kept_steps(size + 2)
+        self._keep(size, (group,), steps)
+
+    def _keep(self, size: int, groups: Sequence[TimedGroup], steps: float) -> None:
         kept = self._by_size[size]
         # The first steps of a size teach the most.
         self._steps_to_refit -= _REFIT_STEPS if len(kept) < _FEW_GROUPS else steps
@@ -176,10 +187,10 @@ class MeasuredCosts:
         self._arrays.pop(size, None)
         self._changed_sizes.add(size)
 
-    def _has_just_slowed(self) -> bool:
+    def _has_just_slowed(self, size: int) -> bool:
         """Whether the two latest groups ran far over a curve that those before them followed."""
         overruns = self._overruns
-        if len(overruns) < _FEW_GROUPS + 2 or min(overruns[-1][1], overruns[-2][1]) < _SLOWED:
+        if len(self._by_size.get(size, ())) <= _FEW_GROUPS + 1 or overruns[-2][1] <= _SLOWED:
             return False
         return all(abs(overruns[-3 - back][1] - 1) < _STEADY for back in range(_FEW_GROUPS))
 
@@ -212,9 +223,9 @@ class MeasuredCosts:
         return isclose(fitted_ms, group.ms, rel_tol=_NOTHING_TO_LEARN)
 
 
-def _kept_as(work: StepWork) -> int:
+def _kept_as(tokens: int) -> int:
     """Prompt steps go by half powers of two, so that paced ones do not crowd out whole chunks."""
-    return size_of(work.tokens**2)
+    return size_of(tokens * tokens)
 
 
 def _possible(timings: Timings) -> Timings:

@@ -7,9 +7,10 @@ from math import ceil
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
-from engine_bridge.scheduling.pacing.prompt_cost import PromptCost
+from engine_bridge.scheduling.pacing.prompt_cost import ARITHMETIC_BOUND_MS, PromptCost
 from engine_bridge.scheduling.pacing.rule import Allowance, PacingRule, Prompt, StepLoad
 from engine_bridge.step.timings import size_of
+from engine_bridge.step.work import attended
 
 
 class StepTime(PacingRule):
@@ -18,14 +19,13 @@ class StepTime(PacingRule):
     MOST_SLOWDOWN = 5  # against the token rate of whole chunks beside the same decodes
     FEWEST_TOKENS = 16
     USUAL_OVERRUN, MOST_OVERRUN = 1.05, 2.0
-    TRIAL_MARGIN = 1.25  # so that noise does not call for a second trial
+    NOISE, TRIAL_MARGIN = 1.1, 1.25  # so that noise calls for no trial, nor for a second
     TRIAL_STEPS = 3  # the host's clock times a step rightly only between two like it
 
     def __init__(self, policy: Policy, costs: MeasuredCosts) -> None:
         super().__init__(policy, costs)
-        self._trials: Counter[int] = (
-            Counter()
-        )  # by size; a step's time is known only some steps later
+        self._trials: Counter[int] = Counter()  # by size, since their times come only later
+        self._extent_at_trial = 0, 0  # what had been timed before the last larger trial
         self._last_load: tuple[int, float, Prompt] | None = None
         self._owed = 0.0
 
@@ -103,37 +103,43 @@ class StepTime(PacingRule):
         return min(tokens, chunk)
 
     def _larger_trial(self, tokens: int, front: Prompt, cost: PromptCost) -> int:
-        """A size to time, or 0. A whole chunk may take no longer than the largest step timed so
-        far, and steps of `tokens` would then be too slow. The trial is large enough to tell."""
-        chunk, start, largest = self.policy.chunk, front.start, cost.largest_timed
-        if tokens > 2 * largest or cost.knows(min(chunk, front.left) / 2):
-            return 0
+        """A size to time, or 0. A whole chunk may take no longer than the most work timed so far,
+        and steps of `tokens` would then be too slow. The trial is large enough to tell."""
+        chunk, start = self.policy.chunk, front.start
+        largest, deepest = self.costs.largest_timed, self.costs.deepest_timed
+        count = min(largest, chunk)
+        timed_ms = cost.ms_at_depth(min(start, deepest / count), count)
         harmless_ms = chunk / tokens * cost.step_ms(start, tokens) / self.MOST_SLOWDOWN
-        if cost.step_ms(start, largest) >= harmless_ms:
+        enough_ms = min(harmless_ms, cost.decodes_ms + ARITHMETIC_BOUND_MS)
+        if self.NOISE * timed_ms >= enough_ms:
             return 0
-        trial = max(2 * largest, cost.most_in(self.TRIAL_MARGIN * harmless_ms, start, chunk))
-        trial = min(trial, front.left)
-        return trial if self._may_try(trial, cost, times=1) else 0
+        trial = min(cost.most_in(self.TRIAL_MARGIN * enough_ms, start, chunk), front.left)
+        extent = size_of(largest), size_of(int(deepest))
+        is_new = trial > self.NOISE * largest or attended(start, trial) > 2 * deepest
+        if trial <= tokens or not is_new or extent == self._extent_at_trial:
+            return 0
+        self._extent_at_trial = extent
+        return trial
 
     def _nearby_trial(self, tokens: int, rate: float, front: Prompt, cost: PromptCost) -> int:
         """A size to time, or 0. Twice the tokens may take no longer. And below a jump in the
         curve, a far shorter step may keep the rate."""
         beside = cost.decodes.tokens
         fits = 2 * tokens <= min(front.left, self.policy.chunk)
-        if fits and self._may_try(2 * tokens, cost, self.TRIAL_STEPS):
+        if fits and self._may_try(2 * tokens, cost):
             return 2 * tokens
         fewest = max(self.FEWEST_TOKENS, rate * cost.decodes_ms)
         for size in reversed(range(1, size_of(beside + min(tokens, front.left)))):
             if (trial := 2 ** (size - 1) - beside) < fewest:
                 break
-            if self._may_try(trial, cost, self.TRIAL_STEPS):
+            if self._may_try(trial, cost):
                 return trial
         return 0
 
-    def _may_try(self, tokens: int, cost: PromptCost, times: int) -> bool:
+    def _may_try(self, tokens: int, cost: PromptCost) -> bool:
         """Whether to ask for a step of that size now. It counts as asked for."""
         size = size_of(cost.decodes.tokens + tokens)
-        if self._trials[size] >= times or size in self.costs.timed_sizes:
+        if self._trials[size] >= self.TRIAL_STEPS or size in self.costs.timed_sizes:
             return False
         self._trials[size] += 1
         return True

@@ -60,9 +60,9 @@ LEARNING = {"profile": lambda: None, "device times": MeasuredCosts, "host times"
 @pytest.mark.parametrize("model", MODELS)
 def test_step_ms_slows_no_prompt_much_over_five_times(model, learning, step_ms):
     sim = engine(model, LEARNING[learning](), step_ms=step_ms)
-    (first_ms, _), (second_ms, gap_ms) = inject(sim), inject(sim)
-    assert max(first_ms, second_ms) < 5.5 * stock(model)[0]
-    assert gap_ms < 0.75 * stock(model)[1]
+    ttfts_ms, gaps_ms = zip(*(inject(sim) for _ in range(4)), strict=True)
+    assert max(ttfts_ms) < 5.5 * stock(model)[0]
+    assert gaps_ms[-1] < 0.75 * stock(model)[1]  # by then its trials are over
 
 
 @pytest.mark.parametrize("learning", LEARNING)
@@ -82,9 +82,10 @@ def test_a_rule_that_has_seen_only_small_steps_tries_a_large_one():
     sim = engine("h100-hybrid", step_ms=45)
     sim.engine.scheduler.costs = costs
     sim.engine.scheduler.configure(sim.engine.policy)
-    steps = sim.run(until=sim.send(16_000))
+    steps = sim.run(until=(name := sim.send(16_000)))
     first = next(each for each in steps if each.prefill_tokens)
-    assert first.reason == "trying_size" and first.prefill_tokens > 1000
+    assert first.reason == "trying_size" and first.prefill_tokens > 256
+    assert sim.ttft_ms(name) < 5.5 * stock("h100-hybrid")[0]
 
 
 # Prompt tokens and the host's ms, of the expert model's steps beside 8 decodes on an H100.
