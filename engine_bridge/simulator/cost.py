@@ -127,7 +127,8 @@ class CostModel(Strict):
 
     def curve(self) -> StepCurve:
         keys = {key: getattr(self, key) for key in StepCurve.__struct_fields__}
-        return StepCurve(**keys | {"seen": self.seen and SeenRange(**dict(self.seen))})
+        keys["seen"] = SeenRange(**dict(self.seen)) if self.seen else None
+        return StepCurve(**keys)
 
     def step_ms(self, work: StepWork) -> float:
         """For many steps, ask one `curve`."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from engine_bridge.step.curve import Points, SeenRange, StepCurve, interpolate
 from engine_bridge.step.least_squares import non_negative_fit
@@ -233,18 +234,20 @@ def _hidden_ms(device_ms: Floats, launch_ms: Floats, timings: Timings) -> Floats
 def _bends(tokens: Floats) -> Floats:
     """The largest of these steps up to each power of two, and a step of one token."""
     sizes = np.sort(np.append(tokens, 1))
-    powers = 2 ** np.arange(int(sizes[-1]).bit_length() + 1)
-    return np.unique(sizes[sizes.searchsorted(powers, "right") - 1])
+    return np.unique(sizes[_last_of_each_size(sizes)])
 
 
 def _knots(tokens: Floats) -> Floats:
     """The largest step seen up to each power of two, and the smallest after each graph size."""
     sizes = np.sort(tokens)
+    after_graphs = sizes.searchsorted(_GRAPH_SIZES, "right").clip(0, len(sizes) - 1)
+    return np.unique(sizes[np.concatenate([[0], _last_of_each_size(sizes), after_graphs])])
+
+
+def _last_of_each_size(sizes: Floats) -> NDArray[np.intp]:
+    """The places, among sorted steps, of the largest up to each power of two."""
     powers = 2 ** np.arange(int(sizes[-1]).bit_length() + 1)
-    below = sizes.searchsorted(powers, "right") - 1
-    above = sizes.searchsorted(_GRAPH_SIZES, "right")
-    places = np.concatenate([[0], below, above]).clip(0, len(sizes) - 1)
-    return np.array(sorted(set(sizes[places].tolist())))
+    return (sizes.searchsorted(powers, "right") - 1).clip(0)
 
 
 def _bent_curve(costs: Floats, knots: Floats) -> StepCurve:

@@ -30,4 +30,4 @@ def non_negative_fit(columns: Floats, targets: Floats) -> Floats:
         tries = _BLOCK_TRIES if len(wrong) < fewest else tries - 1
         fewest = min(fewest, len(wrong))
         free[wrong if tries >= 0 else wrong[-1]] ^= True  # one at a time cannot go in circles
-    return np.maximum(found, 0) / lengths  # type: ignore[no-any-return]
+    return np.maximum(found, 0) / lengths

@@ -101,7 +101,7 @@ class Timings(NamedTuple):
     @property
     def firsts(self) -> NDArray[np.intp]:
         """The place of each group's first step."""
-        return self.sizes.cumsum() - self.sizes
+        return np.cumsum(self.sizes) - self.sizes
 
     def amount(self, term: str) -> Floats:
         return self.amounts[:, TERMS.index(term)]

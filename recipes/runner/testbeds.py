@@ -20,7 +20,7 @@ _LEAST_VLLM_BUDGET = 2048  # of its defaults for --max-num-batched-tokens, which
 def with_recipes_terms(cost: CostModel, recipe: Recipe, notes: list[str]) -> CostModel:
     """Adds to `notes` where each term of the recipe's [cost] came from."""
     terms = recipe.terms_for(cost)
-    cost = cost.model_copy(update=terms)
+    cost = CostModel.parse(cost.model_dump(exclude_unset=True) | terms)
     notes += [
         f"{key} is {getattr(cost, key)}, by the {'recipe' if key in terms else 'cost model'}"
         for key in recipe.cost
