@@ -2,7 +2,9 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from itertools import pairwise
 from math import inf, isclose
+from statistics import median_low
 from typing import NamedTuple
 
 from engine_bridge.protocol.events import StepEvent
@@ -130,6 +132,13 @@ class MeasuredCosts:
         """
         ratios = sorted([ratio for ms, ratio in self._overruns if ms >= least_ms])
         return ratios[-1 - len(ratios) // _ONE_PAUSE_AMONG] if ratios else 1.0
+
+    @property
+    def scatter(self) -> float:
+        """By what share a prompt step usually differs from the one before, beyond what the curve
+        explains. An error that they have in common does not count."""
+        changes = [abs(b - a) / (a + b) for (_, a), (_, b) in pairwise(self._overruns) if a + b]
+        return 2 * median_low(changes) if len(changes) > _FEW_GROUPS else 0.0
 
     def draft_price(self, decodes: int, decode_context: int) -> float:
         """The tokens that these decodes usually yield in the time that one more draft takes."""

@@ -29,9 +29,6 @@ class _Pace:
     error into the last chunk. It takes fewer steps only when the clock shows that it must.
     """
 
-    TOLERANCE = 0.05  # beyond `stretch`
-    FEW_STEPS = 2  # these count as on time, so that the first step's noise is not taken for a rule
-
     def __init__(self, load: StepLoad, cost: PromptCost, policy: Policy) -> None:
         front = load.front
         self.prompt = front.request_id, front.length  # a retracted request comes back longer
@@ -39,25 +36,24 @@ class _Pace:
         self._began = 1000 * load.now
         normal_ms = self._whole_chunks_ms(front)
         deadline = 1000 * front.arrived_at + policy.stretch * normal_ms
-        self._last_moment = deadline + self.TOLERANCE * normal_ms
+        self._deadline, self._normal_ms = deadline, normal_ms
         self._steps_done, self._expected_ms = 0, 0.0
         self._front = front
         self.steps_left = self._most_steps(front, front.left, deadline - self._began, 0.0)
 
-    def advance(self, load: StepLoad) -> None:
-        """A step has been planned since the last call."""
+    def advance(self, load: StepLoad, tolerance: float) -> None:
+        """A step has been planned since the last call. `tolerance` is added to `stretch`."""
         front, cost, now = load.front, self._cost, 1000 * load.now
         step_ms = cost.step_ms(self._front.start, self._front.left - front.left)
         self._front = front
         self._steps_done += 1
         self._expected_ms += step_ms
         late_ms = max(0.0, now - self._began - self._expected_ms)
-        extra_ms = late_ms / (self._steps_done + self.FEW_STEPS)
-        left_ms = self._last_moment - now
+        left_ms = self._deadline + tolerance * self._normal_ms - now
         if load.in_flight_prefill:  # whole chunks too would have waited for a step of decodes
             left_ms -= step_ms - cost.decodes_ms
         most = max(1, min(self.steps_left - 1, front.left))
-        self.steps_left = self._most_steps(front, most, left_ms, extra_ms)
+        self.steps_left = self._most_steps(front, most, left_ms, late_ms)
 
     def next_size(self) -> int:
         front, steps, cost = self._front, self.steps_left, self._cost
@@ -69,11 +65,13 @@ class _Pace:
         size = max(size, ceil_div(front.left, steps))
         return cost.far_end(front.start, size, self._chunk)
 
-    def _most_steps(self, front: Prompt, most: int, left_ms: float, extra_ms: float) -> int:
-        """That end the prompt in time, if each takes `extra_ms` more than its cost."""
+    def _most_steps(self, front: Prompt, most: int, left_ms: float, late_ms: float) -> int:
+        """That end the prompt in time. The steps so far ran `late_ms` over their costs, and as
+        many again are taken to do likewise: to look further would make a rule of one slow step."""
 
         def too_slow(steps: int) -> bool:
-            return self._spread_ms(front, steps) + steps * extra_ms > left_ms + _ROUNDING_MS
+            later_ms = late_ms * steps / max(steps, self._steps_done)
+            return self._spread_ms(front, steps) + later_ms > left_ms + _ROUNDING_MS
 
         if not too_slow(most):
             return most
@@ -101,6 +99,7 @@ class Paced(PacingRule):
     """
 
     NEARLY = 0.75  # of a chunk: a timed step this large tells what whole chunks take
+    TOLERANCE = 0.05
 
     _pace: _Pace | None = None
 
@@ -112,7 +111,8 @@ class Paced(PacingRule):
         if load.others_waiting:
             return Allowance(chunk, Reason.OTHERS_WAITING)
         if pace and pace.prompt == (front.request_id, front.length):
-            pace.advance(load)
+            # Where steps scatter, the deadline is known no better, and lateness proves less.
+            pace.advance(load, max(self.TOLERANCE, self.costs.scatter))
         else:
             decodes = load.decodes, load.decode_context_tokens, load.draft_tokens
             cost = self.costs.prompt_cost(*decodes)

@@ -130,7 +130,7 @@ class StepTime(PacingRule):
             return 2 * tokens
         fewest = max(self.FEWEST_TOKENS, rate * cost.decodes_ms)
         for size in reversed(range(1, size_of(beside + min(tokens, front.left)))):
-            if (trial := 2 ** (size - 1) - beside) < fewest:
+            if (trial := (1 << (size - 1)) - beside) < fewest:
                 break
             if self._may_try(trial, cost):
                 return trial

@@ -117,7 +117,7 @@ def test_every_reason_has_a_meaning():
 
 @pytest.mark.parametrize(
     ("late_ms", "tokens", "reason"),
-    [(-40, 512, "paced"), (4, 512, "paced"), (15, 717, "paced"), (5000, 1024, "no_slack")],
+    [(-40, 512, "paced"), (4, 512, "paced"), (15, 598, "paced"), (5000, 1024, "no_slack")],
 )
 def test_paced_keeps_its_pace_unless_that_would_break_its_stretch(late_ms, tokens, reason):
     rule = pacing_rule(Policy(**PACED), KnownCosts())
