@@ -19,7 +19,8 @@ from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.options import DEFAULT_MODEL, EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.step.request import NewRequest, Sampling
-from engine_bridge.telemetry.steps import StepTotals
+from engine_bridge.telemetry.metrics import metrics_of
+from engine_bridge.telemetry.window import Window
 
 MAX_TOKENS = 160
 TURN_TOKENS = 16
@@ -121,7 +122,8 @@ def main() -> int:
         for first in range(0, len(requests), streams):
             race(arms, requests[first : first + streams])
         steps = [event for event in on.engine.take_events() if isinstance(event, StepEvent)]
-        metrics, tokens = StepTotals.of(steps).metrics(), len(off.tokens) - len(questions)
+        (window := Window()).add_steps(steps)
+        metrics, tokens = metrics_of(window), len(off.tokens) - len(questions)
         ratio, same = off.decode_s / on.decode_s, on.outputs == off.outputs
         met &= same and ratio >= goal
         print(

@@ -1,5 +1,6 @@
 """Two stored runs or ranges side by side, or one run before and after a switch."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -9,10 +10,13 @@ from msgspec.structs import replace
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import date_and_time
+from engine_bridge.telemetry.metrics import METRICS
+from engine_bridge.telemetry.window import LOSSES
 from recipes.analysis.advice import Question
-from recipes.analysis.before_after import Side, latency_comparisons, load_warning, traffic_advice
-from recipes.analysis.result import compare_results, differences
-from recipes.results.runs import RunResult
+from recipes.analysis.before_after import Side, TrafficPairing
+from recipes.analysis.deciders import COMPLETION, deciders
+from recipes.analysis.result import compare_results, differences, judge, names_as_arms
+from recipes.results.runs import RunResult, Trial
 from recipes.stored import StoredRun
 
 SIDE_S = 3600.0  # of a switch, at most, unless a range says how far to look
@@ -30,8 +34,8 @@ class Compared:
     @classmethod
     def at_switch(cls, run: StoredRun, which: str) -> "Compared":
         """`which` is a switch's number in the whole run, or `last`. Each side reaches to the
-        neighbouring switch, and leaves out the requests that were open at a switch. The side before
-        also has the earlier stretches under its policy: a switchback may have only just ended."""
+        neighbouring switch, and follows a request no further than its own end. The side before
+        also has the earlier times under its policy: a switchback may have only just ended."""
         if not (switches := run.switches):
             raise BadInput(f"{run.name} has no policy switch")
         numbers = [str(switch.number) for switch in switches]
@@ -53,7 +57,7 @@ class Compared:
         sides = [run.enclosed(*before), run.enclosed(after)]
         name = f"switch {switch.number} of run {run.run_id}"
         for arm, side in zip(ARMS, sides, strict=True):
-            if not (side.part and side.summary.metrics["steps"]):
+            if not (side.part and side.has_steps):
                 when = date_and_time(switch.unix_time)
                 raise BadInput(f"the engine ran no step {arm} {name} ({when}) to compare")
         title = f"Before and after {name}: {spell_assignments(switch.change)}"
@@ -68,57 +72,59 @@ class Compared:
         return any(run.part for run in self.runs)
 
     @cached_property
-    def sides(self) -> tuple[Side, Side] | None:
+    def traffic(self) -> TrafficPairing | None:
         """None where trials are compared, or a side has no steps."""
         by_trials = not self.is_of_ranges and any(run.has_trials for run in self.runs)
-        if by_trials or not all(run.summary.metrics["steps"] for run in self.runs):
+        if by_trials or not all(run.has_steps for run in self.runs):
             return None
-        return Side(self.before.periods, self.before.replicas), Side(
-            self.after.periods, self.after.replicas
+        old, new = self._trials
+        before, after = (Side(run.windows) for run in self.runs)
+        # The sides differ in length, so their counts of lost requests would not compare.
+        named = [d for d in deciders(None, new.cell, new.arm, [old, new]) if d.metric not in LOSSES]
+        if before.whole.requests or after.whole.requests:  # the traffic sets its own throughput
+            named = [d for d in named if METRICS[d.metric].family or d.metric == COMPLETION]
+        return TrafficPairing(
+            *(new.cell, new.arm, old.arm, [old], [new], named),
+            same_work=not self.is_of_ranges,
+            before=before,
+            after=after,
         )
-
-    @cached_property
-    def load_warning(self) -> str | None:
-        return self.sides and load_warning(*self.sides)
 
     @cached_property
     def result(self) -> RunResult:
-        result = self._of_ranges() if self.is_of_ranges else self._of_whole_runs()
-        if self.sides:
-            last = result.trials[-1]
-            found = list(latency_comparisons(*self.sides, last.cell, last.arm))
-            replaced = {each.metric for each in found}
-            result.comparisons = [c for c in result.comparisons if c.metric not in replaced] + found
-            result.notes += filter(None, [self.load_warning])
-            if any(side.metrics["requests"] for side in self.sides) or not result.advice:
-                advice = traffic_advice(*self.sides, last.cell, last.arm, self._question())
-                result.advice = {last.arm: advice}
+        if pairing := self.traffic:
+            result = judge(self._trials, [pairing], {pairing.arm: self._question(pairing)})
+            result.notes += [*filter(None, [pairing.load_warning]), *pairing.loss_warnings()]
+        elif self.is_of_ranges:
+            result = RunResult(trials=self._trials)
+        else:
+            recipe = self.after.recipe if self.after.has_trials else None
+            return compare_results(self.before.result(), self.after.result(), recipe)
+        result.name = self.title or f"{self.after.name} against {self.before.name}"
+        result.simulated = any(run.record.simulated for run in self.runs)
+        result.baseline_arm = self._trials[0].arm
+        result.notes[:0] = differences(self.before.record, self.after.record)
         return result
 
-    def _question(self) -> Question:
-        if self.around:
-            return Question("the new policy", "the old policy")
-        return Question("the setup after", "the setup before")
-
-    def _of_whole_runs(self) -> RunResult:
-        recipe = self.after.recipe if self.after.has_trials else None
-        return compare_results(self.before.result(), self.after.result(), recipe)
-
-    def _of_ranges(self) -> RunResult:
-        """Counts of steps say nothing where the traffic is not the same, so none is compared."""
-        trials = [
-            replace(run.as_one_trial(profiled=False), cell="recording", arm=arm)
-            for arm, run in zip(ARMS, self.runs, strict=True)
+    @cached_property
+    def _trials(self) -> list[Trial]:
+        of_ranges = self.is_of_ranges
+        arms = ARMS if of_ranges else names_as_arms(self.before.run_id, self.after.run_id)
+        cell = "recording" if of_ranges else self.after.record.kind
+        return [
+            replace(run.as_one_trial(profiled=not of_ranges), cell=cell, arm=arm)
+            for arm, run in zip(arms, self.runs, strict=True)
         ]
-        return RunResult(
-            run_id=None,
-            name=self.title or f"{self.after.name} against {self.before.name}",
-            simulated=any(run.record.simulated for run in self.runs),
-            baseline_arm=ARMS[0],
-            verdict=None,
-            verdicts={},
-            notes=differences(self.before.record, self.after.record),
-            trials=trials,
-            comparisons=[],
-            explanations=[],
-        )
+
+    def _question(self, pairing: TrafficPairing) -> Question:
+        def longer(samples: int, so_far: int) -> str:
+            return f"on about {math.ceil(samples / so_far):,} times as much traffic"
+
+        obstacle = ""
+        if self.before.record.simulated != self.after.record.simulated:
+            obstacle = "Rerun one: only one of the two is simulated"
+        elif pairing.load_warning:
+            obstacle = "Rerun under like loads, or with ab --live: the load changed too"
+        sides = ("the new policy", "the old policy")
+        sides = sides if self.around else ("the setup after", "the setup before")
+        return Question(*sides, longer, obstacle, repeatable=False)

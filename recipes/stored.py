@@ -1,6 +1,7 @@
 """Loads a run or a range from the history: its result, tuning, context, traffic and events."""
 
 import time
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,28 +14,27 @@ from engine_bridge.support.display import counted, date_and_time
 from engine_bridge.support.files import read_json
 from engine_bridge.support.times import parse_range
 from engine_bridge.telemetry.gaps import TokenGap
-from engine_bridge.telemetry.steps import Metrics
+from engine_bridge.telemetry.window import Metrics
 from recipes.results.capacity import CapacityPlan
-from recipes.results.metrics import LATENCIES, METRICS
-from recipes.results.runs import FORMAT_VERSION, RunResult, Trial
+from recipes.results.notes import Note, from_plain
+from recipes.results.runs import FORMAT_VERSION, RunResult, Trial, trial_of
 from recipes.results.switchback import Switchback
 from recipes.results.tuning import Tuning
-from storage.db.records import Alert, Range, StoredTrial
-from storage.db.upgrades import MEASURED_UNBOOKED
+from storage.db.records import Alert, Range, RunKind, StoredTrial
+from storage.db.upgrades import MEASURED_UNBOOKED, count_replicas
 from storage.history import History
 from storage.inspect.alerts import alerts_of
 from storage.inspect.gaps import longest_gaps
 from storage.inspect.requests import injected_events, request_rows
 from storage.inspect.steps import sampled_figures, timed_steps
-from storage.inspect.stretches import Part, Stretch, spans_of, stretches
-from storage.inspect.summary import Summary, summarize
+from storage.inspect.stretches import Part, Stretch, stretches
 from storage.inspect.switches import PolicySwitch, policy_switches
+from storage.inspect.windows import StoredWindows
 
 # Recipes, verdicts and traces take a tenth of a second to import, and `show` of a recording needs
 # none of them. So each method imports its own.
 if TYPE_CHECKING:
     from recipes.analysis.clients import Client
-    from recipes.analysis.periods import Period
     from recipes.datasets.rows import Trace
     from recipes.schema import Recipe
 
@@ -43,6 +43,7 @@ MAX_RESULT_BYTES = 2**30
 # The fields of a Trial that have columns of their own. The rest are stored as its `detail`.
 TRIAL_COLUMNS = [name for name in Trial.__struct_fields__ if name in StoredTrial.__struct_fields__]
 
+RESUMABLE_KINDS: tuple[RunKind, ...] = ("recipe", "tune", "capacity")
 _MOST_STEPS_READ = 60_000
 
 
@@ -60,14 +61,11 @@ class RunContext(msgspec.Struct, kw_only=True):
     traits: dict[str, dict[str, Any]] = {}  # of each arm's server
     digests: dict[str, str] = {}  # of what each cell read from a file
     earlier: list[Trial] = []  # the trials of --baseline
-    notes: list[str] = []
+    notes: list[Note] = []
+    also_measure: list[str] = []  # metrics beyond the reported ones
     watched: bool = False  # a recording whose alerts were kept from its first event
     switchback: Switchback | None = None  # of `ab --live`
     replayed: str | None = None  # the range of `ab --replay`
-
-    @property
-    def resumable(self) -> bool:
-        return not (self.switchback or self.replayed)
 
 
 class StoredRun:
@@ -114,7 +112,7 @@ class StoredRun:
     @property
     def name(self) -> str:
         """Such as `run 3`, or for a range `run 3 from 2026-01-31 14:00:00 to 14:30:00`."""
-        return f"run {self.run_id}" + (f" from {self.when}" if self.part else "")
+        return f"run {self.run_id} from {self.when}" if self.part else f"run {self.run_id}"
 
     @property
     def when(self) -> str:
@@ -124,23 +122,21 @@ class StoredRun:
     @property
     def unix_times(self) -> tuple[float, float]:
         """Its first and last moments."""
-        times = [
-            each.origin + moment for each in self.stretches for moment in (each.start, each.end)
-        ]
+        times = [moment for each in self.stretches for moment in each.unix_times]
         return min(times, default=self.record.started_unix), max(times, default=time.time())
 
     @property
     def has_trials(self) -> bool:
-        return self.record.kind == "recipe" and self.part is None
+        return self.record.kind not in ("recording", "import") and self.part is None
 
     @property
     def can_run_on(self) -> bool:
-        """More repeats would have no partners in a --baseline, and would outdate a tuning."""
-        return self.context.resumable and not (self.context.earlier or self.tuning)
+        """More repeats would have no partners in a --baseline."""
+        return self.record.kind == "recipe" and not self.context.earlier
 
     @cached_property
     def context(self) -> RunContext:
-        return msgspec.convert(self.record.context, RunContext)
+        return from_plain(self.record.context, RunContext)
 
     @cached_property
     def tuning(self) -> Tuning | None:
@@ -164,27 +160,25 @@ class StoredRun:
         return Recipe.parse(self.record.recipe, f"run {self.run_id}")
 
     @cached_property
+    def windows(self) -> StoredWindows:
+        return StoredWindows(self.history, self.run_id, self.part, enclosed=self._enclosed)
+
+    @property
     def spans(self) -> list[Range]:
         """The events that belong to the run or range."""
-        return spans_of(self.history, self.run_id, self.part)
+        return self.windows.spans
 
-    @cached_property
+    @property
     def stretches(self) -> list[Stretch]:
-        """The spans that hold events, with their times."""
-        return list(self.part or stretches(self.history, self.spans))
+        return self.windows.stretches
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self.windows.of_steps.sums.steps)
 
     @cached_property
     def boots(self) -> dict[str, Boot]:
         return {span.boot_id: self.history.events.boot(span.boot_id) for span in self.spans}
-
-    @property
-    def replicas(self) -> int:
-        statuses = (boot.status for boot in self.boots.values() if boot.status)
-        return max((len(status.replicas) or 1 for status in statuses), default=1)
-
-    @cached_property
-    def summary(self) -> Summary:
-        return summarize(self.history, self.run_id, self.part)
 
     @cached_property
     def switches(self) -> list[PolicySwitch]:
@@ -193,28 +187,24 @@ class StoredRun:
     def result(self) -> RunResult:
         if self.has_trials:
             return self.result_of(self.trials())
+        return self._described(RunResult(trials=[self.as_one_trial()]))
+
+    def _described(self, result: RunResult) -> RunResult:
         record = self.record
-        return RunResult(
-            run_id=self.run_id,
-            name=record.name,
-            status=record.state,
-            simulated=record.simulated,
-            model=record.model,
-            device=record.device,
-            verdict=None,
-            verdicts={},
-            trials=[self.as_one_trial()],
-            comparisons=[],
-            explanations=[],
-        )
+        result.run_id, result.name = self.run_id, result.name or record.name
+        result.kind, result.status, result.simulated = record.kind, record.state, record.simulated
+        result.model, result.device = record.model, record.device
+        if self.has_trials:
+            result.tuning, result.capacity = map(record.context.get, ("tuning", "capacity"))
+        return result
 
     def trials(self) -> list[Trial]:
         return list(map(self._trial, self.history.trials.of(self.run_id)))
 
     def _trial(self, row: StoredTrial) -> Trial:
-        trial = msgspec.convert(row.detail | {n: getattr(row, n) for n in TRIAL_COLUMNS}, Trial)
+        trial = from_plain(row.detail | {n: getattr(row, n) for n in TRIAL_COLUMNS}, Trial)
         if row.detail.get(MEASURED_UNBOOKED):
-            from recipes.analysis.steps import retime
+            from recipes.analysis.trial import retime
 
             steps = list(self.history.events.steps(row.ranges))
             retime(trial, steps, injected_events(self.history, row))
@@ -229,28 +219,32 @@ class StoredRun:
 
         record, context = self.record, self.context
         complete, planned = round_ended or record.state == "finished", context.planned_repeats
-        facts: dict[str, Any] = {"run_id": self.run_id, "simulated": record.simulated}
-        facts |= {"complete": complete, "ran_on": planned is not None}
         if plan := context.switchback:
-            result = switchback_result(plan, trials, **facts)
+            result = switchback_result(plan, trials, complete=complete, ran_on=planned is not None)
         else:
-            result = build_result(self.recipe, trials, earlier=context.earlier, **facts)
+            result = build_result(
+                self.recipe,
+                trials,
+                earlier=context.earlier,
+                complete=complete,
+                ran_on=planned is not None,
+            )
         if complete and self.can_run_on:
             result.run_on_repeats = next_round(result, planned or context.repeats, context.repeats)
-        if planned is not None:
-            result.notes.append(
-                f"it ran on from {planned:,} repeats to {context.repeats:,}, so its advice and "
-                "criteria go by wider intervals"
+        result.notes = [*context.notes, *result.notes, *map(Note, self._notes_on_its_life(trials))]
+        return self._described(result)
+
+    def _notes_on_its_life(self, trials: list[Trial]) -> Iterator[str]:
+        record, context = self.record, self.context
+        if context.planned_repeats is not None:
+            yield (
+                f"it ran on from {context.planned_repeats:,} repeats to {context.repeats:,}, so "
+                "its advice and criteria go by wider intervals"
             )
-        result.status, result.model, result.device = record.state, record.model, record.device
-        result.notes[:0] = self.context.notes
         if record.state in ("interrupted", "failed"):
-            resume = f"; finish it with `stepdeck run --resume {self.run_id}`"
-            result.notes.append(
-                f"{record.state} after {counted(len(trials), 'trial')} ({record.note})"
-                + resume * self.context.resumable
-            )
-        return result
+            ended = f"{record.state} after {counted(len(trials), 'trial')} ({record.note})"
+            resume = f"{ended}; finish it with `stepdeck run --resume {self.run_id}`"
+            yield resume if record.kind in RESUMABLE_KINDS else ended
 
     def traffic(self) -> "Trace":
         """The requests that arrived, with the lengths that they reached and their own limits."""
@@ -258,7 +252,8 @@ class StoredRun:
         from recipes.datasets.trials import COLUMNS
 
         # A switchback's trials are slices of one traffic, and must not be laid end to end.
-        columns = ["NULL" if c == "trial_id" and self.context.switchback else c for c in COLUMNS]
+        sliced = self.record.kind == "switchback"
+        columns = ["NULL" if c == "trial_id" and sliced else c for c in COLUMNS]
         if not (rows := request_rows(self.history, self.run_id, columns, self.part)):
             raise BadInput(
                 f"{self.name} has no requests to replay; a recording has them only if "
@@ -283,33 +278,10 @@ class StoredRun:
     def longest_gaps(self, limit: int) -> list[TokenGap]:
         return longest_gaps(self.history, self.spans, limit=limit)
 
-    @cached_property
-    def periods(self) -> "list[Period]":
-        """Its load and latency: one period for each stretch."""
-        from recipes.analysis.periods import COMPACT_FROM_S, Period
-        from storage.inspect.digests import digest_of
-
-        compact = sum(each.seconds for each in self.stretches) >= COMPACT_FROM_S
-        return [
-            Period(
-                digest_of(
-                    self.history, self.run_id, each, compact=compact, enclosed=self._enclosed
-                ),
-                *(each.seconds, each.start, each.origin),
-            )
-            for each in self.stretches
-        ]
-
-    @cached_property
-    def whole_period(self) -> "Period":
-        from recipes.analysis.periods import Period
-
-        return Period.joined(self.periods)
-
     def clients(self) -> "list[Client]":
         from recipes.analysis.clients import clients
 
-        return clients(self.whole_period.digest)
+        return clients(self.windows.digest)
 
     def alerts(self) -> list[Alert]:
         """Those that recorders kept, in the order in which they began."""
@@ -320,29 +292,22 @@ class StoredRun:
 
     def as_one_trial(self, *, profiled: bool = True) -> Trial:
         """As the engine saw it. A long run is summed from totals, and so has no profile."""
-        from recipes.analysis.steps import step_distributions, step_profile
+        from recipes.analysis.steps import step_profile
 
-        metrics = self.summary.metrics
-        if metrics["steps"]:
-            metrics = metrics | self.whole_period.percentiles(*LATENCIES)
-            if (load := self.whole_period.load)["requests"]:
-                metrics |= {name: load[name] for name in ("requests", "requests_per_s")}
-        profiled = profiled and (metrics["steps"] or 0) <= _MOST_STEPS_READ
-        steps = timed_steps(self.history, self.run_id, self.part) if profiled else []
-        return Trial(
-            cell=self.record.kind,
-            arm="recorded",
-            repeat=0,
-            metrics={name: metrics.get(name) for name in METRICS},
-            distributions=step_distributions(steps),
-            profile=step_profile(steps),
-        )
+        window = self.windows.whole
+        trial = trial_of(window, self.record.kind, "recorded", 0)
+        if profiled and window.sums.steps <= _MOST_STEPS_READ:
+            trial.profile = step_profile(timed_steps(self.history, self.run_id, self.part))
+        return trial
 
 
 def read_result(path: Path) -> RunResult:
     """Load a file that `run --json` or `show --json` wrote."""
     try:
-        result = msgspec.convert(read_json(path, MAX_RESULT_BYTES), RunResult)
+        from_plain(plain := read_json(path, MAX_RESULT_BYTES), RunResult)
+        for trial in plain["trials"]:
+            count_replicas(trial)
+        result = from_plain(plain, RunResult)
     except msgspec.ValidationError as error:
         raise BadInput(f"{path} is not a result of `stepdeck run --json`: {error}") from None
     if result.format_version > FORMAT_VERSION:

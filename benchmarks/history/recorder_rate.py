@@ -16,7 +16,7 @@ from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.policy import Policy
 from storage.capture.recorder import Recorder
 from storage.history import History
-from storage.inspect.summary import count_steps
+from storage.inspect.windows import count_steps
 
 _REPEATS = 5
 _STEPS = 90_000  # they fit in the engine's ring
@@ -44,7 +44,7 @@ def from_simulation(history: History) -> float:
     writer.add(events)
     writer.flush()
     seconds = time.perf_counter() - began
-    return count_steps(history, run_id) / seconds
+    return count_steps(history, history.events.ranges(run_id)) / seconds
 
 
 def main() -> None:

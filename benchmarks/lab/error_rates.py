@@ -59,7 +59,7 @@ def rounds(first: Simulation, second: Simulation, seed: int, most_repeats: int) 
             for arm, simulation in zip(RECIPE.arms, (first, second), strict=True):
                 trials.append(simulation.trial(RECIPE.cells[0], Policy(), seed, arm, repeat))
                 trials[-1].deterministic = False
-        results.append(build_result(RECIPE, trials, run_id=0, simulated=True, ran_on=bool(results)))
+        results.append(build_result(RECIPE, trials, simulated=True, ran_on=bool(results)))
         repeats = next_round(results[-1], PLANNED, repeats)
     return results
 

@@ -28,8 +28,8 @@ from recipes.runner.loads import Loads
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import TraceCell
 from recipes.switchback.turns import Glance
-from recipes.switchback.virtual import SimulatedBusyEngine, simulate_switchback
 from recipes.workloads.load import Load
+from tests.recipes.switchback.virtual import SimulatedBusyEngine, simulate_switchback
 
 TRAFFIC = {"azure_2023_conv": (0.75, 10), "azure_2023_code": (0.25, 30)}  # speed and minutes
 METRICS = ("itl_p99_ms", "ttft_p50_ms")

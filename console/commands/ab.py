@@ -29,6 +29,7 @@ from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
 from engine_bridge.protocol.policy import parse_assignments
 from recipes.analysis.goals import parse_limits
+from recipes.results.notes import Gate
 from recipes.results.runs import RunResult
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.run import run_recipe
@@ -143,8 +144,7 @@ def _recipe(recipe: Recipe, config: RunConfig) -> Job:
             result = run_recipe(recipe, history, config, progress)
         except Busy as refusal:
             raise Busy(f"{refusal}\n{_WHILE_BUSY}" if _serves_others(config) else refusal) from None
-        problems = (problem for trial in result.trials for problem in trial.problems)
-        if not told and any(problem.startswith("foreign traffic") for problem in problems):
+        if not told and any(trial.has(Gate.FOREIGN_TRAFFIC) for trial in result.trials):
             note(_WHILE_BUSY, "pressure")
         return result
 

@@ -1,5 +1,6 @@
 """`stepdeck attach`: the console on a running engine."""
 
+from contextlib import closing, suppress
 from typing import Annotated, Any
 
 import typer
@@ -8,8 +9,10 @@ from console.commands.common.flags import DbFlag, with_flags
 from console.commands.common.opening import has_terminal, open_console
 from console.session.live import LiveFeed
 from console.session.settings import WATCH_KEYS, ClientOptions, load_settings
-from engine_bridge.protocol.errors import BadInput
+from engine_bridge.client.following import follow
+from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.server import ServerOptions
+from recipes.monitor.limits import check_watchable, watched_limits
 
 
 @with_flags(
@@ -31,9 +34,10 @@ def command(
     """
     settings = load_settings(url=url, db=db, **flags)
     feed = LiveFeed(settings)
+    if limits := watched_limits(settings.watching.slo):
+        with suppress(Unavailable), closing(follow(feed.client)) as follower:  # it may be starting
+            check_watchable(limits, follower.boot)
     if not has_terminal():
-        from engine_bridge.client.following import follow
-
         follow(feed.client)  # an engine that does not answer is the greater news
         raise BadInput("the console needs a terminal; `stepdeck record` records without one")
     open_console(settings, feed, read_only=read_only)

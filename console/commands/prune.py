@@ -1,6 +1,6 @@
 """`stepdeck prune`"""
 
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 
@@ -11,6 +11,7 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.display import byte_size
 from engine_bridge.support.times import parse_age
 from storage.capture.prune import delete_runs, old_beginnings, old_runs, trim_recordings
+from storage.db.records import RunKind
 from storage.history import History
 
 
@@ -42,7 +43,7 @@ def command(
         if age_s is None:
             doomed, beginnings = sorted({history.runs.get(run).run_id for run in runs or ()}), {}
         else:
-            kinds = ["recording", "recipe", "import"] if include_recipes else ["recording"]
+            kinds = get_args(RunKind) if include_recipes else ("recording",)
             doomed = sorted(run.run_id for run in old_runs(history, age_s, kinds))
             beginnings = old_beginnings(history, age_s)
         if not dry_run:

@@ -18,9 +18,10 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.display import counted
 from engine_bridge.support.times import parse_age
+from recipes.monitor.limits import check_watchable, watched_limits
 from recipes.monitor.watcher import Watcher
 from storage.history import History
-from storage.inspect.summary import summarize
+from storage.inspect.windows import StoredWindows
 
 _WATCH_S = 0.1
 
@@ -55,6 +56,7 @@ def command(
 
     with EngineClient(settings.url, settings.api_key, settings.admin_key) as client:
         follower = follow(client)
+        check_watchable(watched_limits(watching.slo), follower.boot)
         if advice := follower.boot.how_to_get_steps:
             note(f"This server gives only /metrics. {advice}")
         with History(settings.db) as history:
@@ -77,13 +79,14 @@ def _seconds(duration: str) -> float:
 def _report(history: History, watcher: Watcher, json: bool) -> None:
     runs = []
     for run_id in watcher.recorder.run_ids:
-        summary = summarize(history, run_id)
+        windows = StoredWindows(history, run_id)
+        samples = windows.count_samples()
         runs.append(
             {
                 "run_id": run_id,
-                "steps": summary.metrics["steps"],
-                "samples": summary.metrics.get("samples"),
-                "gaps": len(summary.event_gaps),
+                "steps": None if samples else windows.of_steps.sums.steps,
+                "samples": samples or None,
+                "gaps": len(windows.event_gaps),
             }
         )
     if json:

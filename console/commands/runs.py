@@ -12,7 +12,7 @@ from engine_bridge.support.display import milliseconds, number
 from recipes.reports.content.listing import model_name, outcome, started, took_ms
 from storage.db.records import Run, RunKind
 from storage.history import History
-from storage.inspect.summary import count_steps
+from storage.inspect.windows import count_steps
 
 _ROWS_SHOWN = 20
 _HEADERS = ("run", "started", "name", "kind", "model", "took", "steps", "result")
@@ -27,7 +27,9 @@ app = typer.Typer(add_completion=False, context_settings={"help_option_names": [
 @app.callback(invoke_without_command=True)
 def list_runs(
     context: typer.Context,
-    kind: Annotated[str | None, typer.Option(help="Only recipe, recording or import.")] = None,
+    kind: Annotated[
+        str | None, typer.Option(help=f"Only this kind: {', '.join(get_args(RunKind))}.")
+    ] = None,
     search: Annotated[str | None, typer.Option(help="Text in the name, label or model.")] = None,
     limit: Annotated[
         int | None, typer.Option(min=1, max=10**9, help=f"By default {_ROWS_SHOWN}; all in JSON.")
@@ -72,7 +74,7 @@ def label(
 
 
 def _facts(history: History, run: Run) -> dict[str, Any]:
-    steps = count_steps(history, run.run_id) or None
+    steps = count_steps(history, history.events.ranges(run.run_id)) or None
     return {name: getattr(run, name) for name in _LISTED} | {"steps": steps}
 
 

@@ -12,8 +12,8 @@ from console.screens.base import in_thread
 from console.screens.messages import TryChange
 from console.screens.offering import KEY_SUGGESTIONS, Location, Offering, change_in
 from console.screens.prompt import split_words
+from console.session.methods import changed_policy
 from console.session.settings import flag_name
-from console.session.ways import changed_policy
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas
 from console.widgets.table import ListColumn, ListTable
@@ -191,7 +191,7 @@ class LabScreen(Offering):
             engine = ["--url", self.workspace.client.url] if self.workspace.live else []
             caution = "It predicts, and proves nothing."
             location = Location("a simulator fitted to that run", [*engine, "--no-prove"], caution)
-        self.offer(f"What if, for run {run_id}: the goal", DEFAULT_GOAL, "", arguments, location)
+        self.offer(f"What if, for run {run_id}", DEFAULT_GOAL, "The goal.", arguments, location)
 
 
 def _outline(recipe: Recipe | None) -> list[Line]:

@@ -11,6 +11,7 @@ from console.screens.prompt import PromptBar, split_words
 from console.session.experiment import Experiment
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import Policy, parse_assignments
+from storage.db.records import RunKind
 
 KEY_SUGGESTIONS = [f"{key}=" for key in Policy.model_fields]
 
@@ -22,6 +23,7 @@ class Location(NamedTuple):
     arguments: list[str]
     caution: str
     simulated: bool = False
+    kind: RunKind = "recipe"
 
 
 def change_in(answer: str) -> dict[str, Any]:
@@ -70,8 +72,10 @@ class Offering(ConsoleScreen):
 
         def start(answer: str | None) -> None:
             if answer is not None:
-                name = f"{title.partition(':')[0]}: {answer}"
-                workspace.start_experiment(Experiment(name, command, workspace.settings))
+                name = f"{title}: {answer}"
+                workspace.start_experiment(
+                    Experiment(name, command, workspace.settings, location.kind)
+                )
                 self.started(answer)
                 self.action_follow()
 

@@ -13,9 +13,9 @@ from console.screens.before_after import BeforeAfterScreen
 from console.screens.messages import TryChange
 from console.screens.policy_keys import allowed, choices, meaning
 from console.screens.prompt import PromptBar
-from console.session import ways
+from console.session import methods
+from console.session.methods import Method, switch_methods
 from console.session.settings import save_policy
-from console.session.ways import Way, ways_to_switch
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, hint
 from console.widgets.table import ListColumn, ListTable
@@ -26,10 +26,10 @@ from recipes.reports.render.lines import Line, Part
 _CHANGING = ("edit", "cycle", "apply", "undo", "save", "test", "discard")
 
 
-_WAY_KEYS = {ways.NOW: "a", ways.LIVE: "v", ways.WHEN_IDLE: "i", ways.DRAIN: "w"}
+_METHOD_KEYS = {methods.NOW: "a", methods.LIVE: "v", methods.WHEN_IDLE: "i", methods.DRAIN: "w"}
 _DOING = {
-    ways.WHEN_IDLE: "Waiting for an idle moment; nobody is held. Esc gives up.",
-    ways.DRAIN: "Draining: new requests wait at the door…",
+    methods.WHEN_IDLE: "Waiting for an idle moment; nobody is held. Esc gives up.",
+    methods.DRAIN: "Draining: new requests wait at the door…",
 }
 
 
@@ -37,7 +37,8 @@ class PolicyScreen(ConsoleScreen):
     HELP = (
         "Edits change nothing until they are applied, in one of the ways listed under the form. A "
         "live switch needs an engine started with --live-switch, and keys that touch no memory. A "
-        f"drain gives up after {ways.DRAIN_S:.0f} s. Turning one pacing key on turns the rest off."
+        f"drain gives up after {methods.DRAIN_S:.0f} s. Turning one pacing key on turns the rest "
+        "off."
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "edit", "Edit"),
@@ -48,7 +49,10 @@ class PolicyScreen(ConsoleScreen):
         Binding("u", "undo", "Undo", tooltip="Go back to the policy before the last switch"),
         Binding("s", "save", "Save", tooltip="Write the form into the settings file"),
         Binding("escape", "discard", "Discard"),
-        *(Binding(key, f"apply('{way}')", f"Apply: {way}") for way, key in _WAY_KEYS.items()),
+        *(
+            Binding(key, f"apply('{method}')", f"Apply: {method}")
+            for method, key in _METHOD_KEYS.items()
+        ),
     ]
 
     def __init__(self, workspace: Workspace) -> None:
@@ -114,15 +118,15 @@ class PolicyScreen(ConsoleScreen):
         return bool(status and status.policy_version and self.workspace.recording)
 
     @property
-    def _ways(self) -> list[Way]:
+    def _methods(self) -> list[Method]:
         if not (self._changes and self._editable):
             return []
-        return ways_to_switch(self.source.state, Policy.reported(self._in_force | self._changes))
+        return switch_methods(self.source.state, Policy.reported(self._in_force | self._changes))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "compare":
             return self._has_switched
-        if action not in _CHANGING or (action, self._switching) == ("discard", ways.WHEN_IDLE):
+        if action not in _CHANGING or (action, self._switching) == ("discard", methods.WHEN_IDLE):
             return True
         if not self._editable:
             return False
@@ -133,7 +137,9 @@ class PolicyScreen(ConsoleScreen):
         if action == "undo":
             return self._earlier not in (None, self._in_force)
         if action == "apply":
-            return any(way.name == parameters[0] and not way.refusal for way in self._ways)
+            return any(
+                method.name == parameters[0] and not method.refusal for method in self._methods
+            )
         return bool(self._changes) or action in ("edit", "save")
 
     def draw(self) -> None:
@@ -166,7 +172,7 @@ class PolicyScreen(ConsoleScreen):
             undo = "`c` compares before with after; `u` undoes the switch."
             done = self.workspace.earlier_policies
             return [*about, (), *lines, hint(undo if done else "No edits. `enter` edits a key.")]
-        return [*lines, self._edits_line(), *_way_lines(self._ways), (), *about]
+        return [*lines, self._edits_line(), *_method_lines(self._methods), (), *about]
 
     def _edits_line(self) -> Line:
         undoing = self._in_force | self._changes == self._earlier
@@ -249,23 +255,23 @@ class PolicyScreen(ConsoleScreen):
         """On an idle engine every way is free, so there is nothing to choose."""
         self._edits, self._notice = dict(self._earlier or {}), ()
         if (status := self.source.state.status) and status.idle:
-            self.action_apply(ways.NOW)
+            self.action_apply(methods.NOW)
         self.redraw()
 
-    def action_apply(self, way: str) -> None:
-        self._switching, self._notice = way, [(_DOING.get(way, "Switching…"), "bold")]
+    def action_apply(self, method: str) -> None:
+        self._switching, self._notice = method, [(_DOING.get(method, "Switching…"), "bold")]
         self._give_up.clear()
-        self._switch(way)
+        self._switch(method)
         self.redraw()
 
     @work
-    async def _switch(self, way: str) -> None:
+    async def _switch(self, method: str) -> None:
         workspace, status, before = self.workspace, self.source.state.status, self._in_force
         assert status
         wanted, version = before | self._changes, status.policy_version
         try:
             reply = await in_thread(
-                lambda: ways.switch(workspace.client, wanted, way, version, self._give_up)
+                lambda: methods.switch(workspace.client, wanted, method, version, self._give_up)
             )
         except StepdeckError as error:
             style = "pressure" if isinstance(error, Busy) else "failure"
@@ -291,12 +297,12 @@ class PolicyScreen(ConsoleScreen):
             self.redraw()
 
 
-def _way_lines(found: list[Way]) -> list[Line]:
+def _method_lines(found: list[Method]) -> list[Line]:
     offered: list[Line] = [
-        [(_WAY_KEYS[way.name], "key"), (f"  {way.name:<11}", "bold"), way.cost]
-        for way in found
-        if not way.refusal
+        [(_METHOD_KEYS[method.name], "key"), (f"  {method.name:<11}", "bold"), method.cost]
+        for method in found
+        if not method.refusal
     ]
     return offered + [
-        [(f"Not {way.name}: {way.refusal}.", "muted")] for way in found if way.refusal
+        [(f"Not {method.name}: {method.refusal}.", "muted")] for method in found if method.refusal
     ]

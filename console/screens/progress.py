@@ -14,11 +14,11 @@ from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, hint
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.support.display import rough_time
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.reports.content.figures import TONES, change, figure, interval
 from recipes.reports.document import arm_colour
 from recipes.reports.render.lines import Line, Part, progress_bar
 from recipes.reports.render.palette import TONE_COLOURS
-from recipes.results.metrics import METRICS
 from recipes.results.runs import Comparison, Trial, mean_metric
 
 # Each metric's column: its width, and its `spare` rank.
@@ -38,7 +38,8 @@ def _outcome(estimate: Comparison) -> Part:
 
 
 def _is_estimated(estimate: Comparison) -> bool:
-    return estimate.metric.startswith(("ttft", "itl", "stall_max")) and estimate.change is not None
+    shown = METRICS[estimate.metric].family in ("ttft", "itl") or estimate.metric == "stall_max_ms"
+    return shown and estimate.change is not None
 
 
 _ESTIMATE_COLUMNS: list[ListColumn[Comparison]] = [
@@ -84,8 +85,8 @@ class ProgressScreen(ConsoleScreen):
 
     def body(self) -> ComposeResult:
         yield self._status
-        table = self._estimates if self._experiment.is_switchback else self._table
-        yield table.add_class("panel")
+        yield self._estimates.add_class("panel")
+        yield self._table.add_class("panel")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         experiment = self._experiment
@@ -102,6 +103,8 @@ class ProgressScreen(ConsoleScreen):
             return
         self._status.show_wrapped(self._lines(self._status.size.width or 78))
         result = experiment.result
+        self._estimates.display = experiment.is_switchback
+        self._table.display = not experiment.is_switchback
         if experiment.is_switchback:
             found = [each for each in result.comparisons if _is_estimated(each)] if result else []
             self._estimates.fill(found, hint("The first come after a pair of turns with traffic."))
@@ -122,7 +125,7 @@ class ProgressScreen(ConsoleScreen):
             counts += f"  {progress.trials_done}/{progress.trials_total} {noun}"
         if progress and progress.remaining_s is not None and job.running:
             counts += f"  about {rough_time(max(progress.remaining_s, 1))} left"
-        latest: Line = [progress.message.partition("; so far")[0] if progress else "Starting…"]
+        latest: Line = [_doing(experiment)]
         if job.running and job.cancelled:
             latest = [("Cancelling: the engine's policy is being put back…", "pressure")]
         elif job.cancelled:
@@ -151,6 +154,13 @@ class ProgressScreen(ConsoleScreen):
 
     def action_report(self) -> None:
         self.app.open_screen(self._report())
+
+
+def _doing(experiment: Experiment) -> str:
+    if experiment.progress is None:
+        return "Starting…"
+    # A switchback's message also has the estimates, which the table shows.
+    return experiment.progress.topic if experiment.is_switchback else experiment.progress.message
 
 
 def _valid(trials: list[Trial]) -> Part:

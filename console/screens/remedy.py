@@ -12,8 +12,8 @@ from console.screens.base import BACK
 from console.screens.messages import EditPolicy, TryChange
 from console.screens.offering import KEY_SUGGESTIONS, Location, Offering, change_in
 from console.screens.prompt import PromptBar, split_words
-from console.session import ways
-from console.session.ways import Way, ways_to_test
+from console.session import methods
+from console.session.methods import Method, ab_methods
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, hint
 from console.widgets.findings import title_of
@@ -23,11 +23,11 @@ from recipes.monitor.places import place_at, traffic_around
 from recipes.reports.render.lines import Line, wrapped
 from storage.history import History
 
-_KEYS = {ways.REPLAY: "r", ways.SWITCHBACK: "s", ways.RECIPE: "i"}
+_KEYS = {methods.REPLAY: "r", methods.SWITCHBACK: "s", methods.RECIPE: "i"}
 _TITLES = {
-    ways.REPLAY: "Replay that very traffic in a simulator",
-    ways.SWITCHBACK: "Switchback on live traffic",
-    ways.RECIPE: "A recipe on an idle engine",
+    methods.REPLAY: "Replay that very traffic in a simulator",
+    methods.SWITCHBACK: "Switchback on live traffic",
+    methods.RECIPE: "A recipe on an idle engine",
 }
 _HINT = "KEY=VALUE, such as step_ms=50."
 _READING = "reading the history…"
@@ -41,8 +41,8 @@ class RemedyScreen(Offering):
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         *(
-            Binding(key, f"test('{way}')", way.title(), tooltip=_TITLES[way])
-            for way, key in _KEYS.items()
+            Binding(key, f"test('{method}')", method.title(), tooltip=_TITLES[method])
+            for method, key in _KEYS.items()
         ),
         Binding("e", "edit", "Edit", tooltip="Test another change"),
         Binding("u", "use", "Use it", tooltip="Put the change into the policy form"),
@@ -88,13 +88,13 @@ class RemedyScreen(Offering):
             await asyncio.sleep(1)  # the recorder may be behind
 
     @property
-    def _ways(self) -> dict[str, Way]:
-        found = ways_to_test(self.workspace, self.change, self._traffic, self._no_traffic)
-        return {way.name: way for way in found}
+    def _methods(self) -> dict[str, Method]:
+        found = ab_methods(self.workspace, self.change, self._traffic, self._no_traffic)
+        return {method.name: method for method in found}
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "test":
-            return not self._ways[str(parameters[0])].refusal
+            return not self._methods[str(parameters[0])].refusal
         if action == "use":
             return bool(self.change) and self.workspace.can_switch
         return super().check_action(action, parameters)
@@ -109,12 +109,12 @@ class RemedyScreen(Offering):
                 hint(f"{'No remedy is known. ' * bool(finding)}`e` takes a change to test.")
             )
         lines = [row for line in head for row in wrapped(line, width, 2)]
-        for name, way in self._ways.items():
-            key, style = (" ", "muted") if way.refusal else (_KEYS[name], "bold")
+        for name, method in self._methods.items():
+            key, style = (" ", "muted") if method.refusal else (_KEYS[name], "bold")
             lines += [(), [(key, "key"), (f"  {_TITLES[name]}", style)]]
-            lines += wrapped(["   ", (way.cost, "muted" if way.refusal else "")], width, 3)
-            if way.refusal:
-                lines += wrapped(["   ", (f"Not now: {way.refusal}.", "pressure")], width, 3)
+            lines += wrapped(["   ", (method.cost, "muted" if method.refusal else "")], width, 3)
+            if method.refusal:
+                lines += wrapped(["   ", (f"Not now: {method.refusal}.", "pressure")], width, 3)
         self._text.show(lines)
 
     def action_edit(self) -> None:
@@ -134,28 +134,30 @@ class RemedyScreen(Offering):
 
     def action_test(self, name: str) -> None:
         def arguments(answer: str) -> list[str]:
-            found = ways_to_test(self.workspace, change_in(answer), "", None)
-            if refusal := next(way.refusal for way in found if way.name == name):
+            found = ab_methods(self.workspace, change_in(answer), "", None)
+            if refusal := next(method.refusal for method in found if method.name == name):
                 raise BadInput(refusal)
             return ["ab", *split_words(answer)]
 
         value = spell_assignments(self.change)
-        if name == ways.SWITCHBACK and value:
-            value += f" --minutes {ways.SWITCHBACK_MINUTES} --slice {ways.SLICE_S}"
-            if limits := ways.limits_to_keep(self.workspace):
+        if name == methods.SWITCHBACK and value:
+            value += f" --minutes {methods.SWITCHBACK_MINUTES} --slice {methods.SLICE_S}"
+            if limits := methods.limits_to_keep(self.workspace):
                 value += f" --slo {shlex.quote(limits)}"
         self.offer(name.title(), value, _HINT, arguments, self._location(name), KEY_SUGGESTIONS)
 
     def started(self, answer: str) -> None:
         self.change = change_in(answer)
 
-    def _location(self, way: str) -> Location:
-        if way == ways.REPLAY:
-            return Location("a fitted simulator", ["--replay", self._range], "It sends nothing.")
+    def _location(self, method: str) -> Location:
+        if method == methods.REPLAY:
+            return Location(
+                "a fitted simulator", ["--replay", self._range], "It sends nothing.", kind="replay"
+            )
         if self.workspace.live is None:
             return Location("a new engine", [], "It loads the model of your settings.")
         url = self.workspace.client.url
-        if way == ways.RECIPE:
+        if method == methods.RECIPE:
             return Location(url, ["--url", url], "Add --recipe NAME for another load.")
         caution = "With limits, as in --slo 'TTFT p99 under 3 s', it stops if one is broken."
-        return Location(url, ["--live", "--url", url], caution)
+        return Location(url, ["--live", "--url", url], caution, kind="switchback")

@@ -27,7 +27,11 @@ TABS = {
 WATCHING = ("live", "requests", "stalls", "clients", "findings")  # the tabs that follow the cursor
 _ROOMY = 110  # columns
 _FIRST_TO_GO = ("find", "demo")  # the actions whose hints give way to a screen's own
-_PACING_NAMES = dict(zip(PACING_OFF, ("share", "interval", "priority", "step ms"), strict=True))
+_SHORT_NAMES = {
+    "prefill_compute_share": "share",
+    "prefill_schedule_interval": "interval",
+    "decode_priority": "priority",
+}
 _USUAL = {"short_first": 0, "admission": "reserve", "overlap": False, "prefix_caching": True}
 
 
@@ -40,9 +44,9 @@ def policy_words(policy: Mapping[str, Any]) -> list[str]:
     if not policy:
         return []
     pacing = [
-        f"{name} {spell(policy[key])}"
-        for key, name in _PACING_NAMES.items()
-        if policy.get(key, PACING_OFF[key]) != PACING_OFF[key]
+        f"{_SHORT_NAMES.get(key, key.replace('_', ' '))} {spell(policy[key])}"
+        for key, off in PACING_OFF.items()
+        if policy.get(key, off) != off
     ]
     unusual = [
         f"{key.replace('_', ' ')} {spell(policy[key])}"

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from engine_bridge.support.display import milliseconds, number, rough_time, whole_percent
 from engine_bridge.telemetry.histogram import Histogram
+from engine_bridge.telemetry.window import Latency
 from recipes.monitor.series import column_of
 from recipes.monitor.view import LATENCY_WINDOW_S, Frame, Scraped
 from recipes.reports.document import FIGURE_COLOURS
@@ -38,24 +39,32 @@ def throughput(frame: Frame) -> Trend:
         return Trend("Tokens a second", [NOT_REPORTED], [])
     if (kept := frame.lately.sums.acceptance_rate) is not None:
         figures.append([(f"{whole_percent(kept)} drafts kept", "muted")])
-    if ended := sum(frame.lately.outcomes.values()):
-        figures.append([(f"{number(ended / LATENCY_WINDOW_S)} req/s", "muted")])
+    if completed := frame.lately.completed:
+        figures.append([(f"{number(completed / LATENCY_WINDOW_S)} req/s", "muted")])
     curves = [] if output is None else [Curve(values, FIGURE_COLOURS["output"])]
     return Trend("Throughput · tok/s", figures, curves)
 
 
 def ttft(frame: Frame) -> Trend:
-    longest = frame.values(lambda column: column.ttft.longest)
+    longest = _plotted(frame, "ttft", 1.0)
     curves = [Curve(longest, FIGURE_COLOURS["ttft_tail"], DOTTED, joined=False)]
     return _latency(frame, "ttft", frame.lately.ttft, curves)
 
 
 def itl(frame: Frame) -> Trend:
-    longest = Curve(frame.values(lambda column: column.itl.longest), FIGURE_COLOURS["itl_tail"])
-    median = Curve(
-        frame.values(lambda column: column.itl.percentile(0.5)), FIGURE_COLOURS["itl_median"]
-    )
+    longest = Curve(_plotted(frame, "itl", 1.0), FIGURE_COLOURS["itl_tail"])
+    median = Curve(_plotted(frame, "itl", 0.5), FIGURE_COLOURS["itl_median"])
     return _latency(frame, "itl", frame.lately.itl, [longest, median])
+
+
+def _plotted(frame: Frame, latency: Latency, level: float) -> list[float | None]:
+    """Another server has no longest wait, so its p99 stands in for that."""
+    if frame.state.sampled:
+        name = f"{latency}_{'p99' if level == 1 else 'p50'}_ms"
+        return frame.values(lambda column: getattr(column.sample, name, None))
+    if level == 1:
+        return frame.values(lambda column: column.latencies[latency].longest)
+    return frame.values(lambda column: column.percentile(latency, level))
 
 
 def _latency(frame: Frame, name: str, latencies: Histogram, curves: list[Curve]) -> Trend:
@@ -68,7 +77,7 @@ def _latency(frame: Frame, name: str, latencies: Histogram, curves: list[Curve])
         texts = ["over " * each.at_least + milliseconds(each.value) for each in told]
     else:
         title = f"{name.upper()} · {rough_time(LATENCY_WINDOW_S)} · n {number(latencies.count)}"
-        found = (latencies.percentile(0.5), latencies.percentile(0.99), latencies.longest)
+        found = (latencies.percentile(0.5), latencies.percentile(0.99), latencies.percentile(1))
         texts = [milliseconds(value) for value in found]
     median, tail = FIGURE_COLOURS[f"{name}_median"], FIGURE_COLOURS[f"{name}_tail"]
     styles = {"p50": median, "p99": tail, "max": tail}

@@ -126,6 +126,7 @@ class MetricsFollower:
                 server=str(reader.server),
                 url=reader.url,
                 model=reader.model,
+                scraped=reader.figures,
             )
         self.boot = _dated(self.boot, sample.time)
         return EventPage(self.boot, sample.seq - 1, [sample])

@@ -8,11 +8,18 @@ from typing import Any
 
 import httpx
 
-from engine_bridge.client.foreign_metrics import GAUGES, SERVERS, Scrape, parse_scrape, quantile
+from engine_bridge.client.foreign_metrics import (
+    GAUGES,
+    SERVERS,
+    Scrape,
+    added_buckets,
+    parse_scrape,
+)
 from engine_bridge.client.http import HttpClient, base_url, error_message, route_url
 from engine_bridge.client.keys import Keys
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.samples import WINDOW_S, Sample
+from engine_bridge.telemetry.histogram import in_buckets
 
 _TIMEOUT_S = 10.0
 _STEADY_SCRAPES, _MOST_SCRAPES = 4, 16
@@ -48,19 +55,26 @@ class Sampler:
             for name in ("prompt_tokens", "output_tokens", "requests"):
                 if (rise := _rise(name, before, scrape)) is not None:
                     fields[f"{name}_per_s"] = rise / (now - then)
+        # The first sample has the server's whole life, which is no part of the recording.
+        earlier = self._recent[-1][1].histograms if self._recent else scrape.histograms
+        fields["histograms"] = {
+            name: added_buckets(earlier.get(name, {}), buckets)
+            for name, buckets in scrape.histograms.items()
+        }
         fields |= _over_window(self._recent[0][1] if self._recent else None, scrape)
         self._recent.append((now, scrape))
         return Sample(seq=self._seq, time=now - self._began, **fields)
 
 
 class MetricsReader:
-    """`server` and `model` are known after the first `read`."""
+    """`server`, `model` and `figures` are known after the first `read`."""
 
     def __init__(self, url: str, keys: Keys) -> None:
         self.url = re.sub(r"/metrics(?=\?|$)", "", base_url(url))
         self._http = HttpClient(self.url, keys, _TIMEOUT_S)
         self.server: str | None = None
         self.model: str | None = None
+        self.figures: list[str] = []
         self._page = route_url(self.url, "/metrics")
         self._sampler = Sampler()
         self._one_server = _OneServer(self._scrape, self._page)
@@ -71,6 +85,7 @@ class MetricsReader:
         sample = self._sampler.sample(scrape, time.monotonic())
         if sample.seq == 1:
             self.server, self.model = scrape.server, scrape.model or self._served_model()
+            self.figures = scrape.figures
         return sample
 
     def close(self) -> None:
@@ -180,12 +195,12 @@ def _over_window(before: Scrape | None, after: Scrape) -> dict[str, Any]:
         fields["cache_hit_rate"] = after.values.get("cache_hit_rate")
     elif queries:
         fields["cache_hit_rate"] = hits / queries
-    for name, buckets in after.histograms.items():
+    for name in filter(after.histograms.__contains__, ("ttft", "itl")):
         earlier = before.histograms.get(name, {}) if before else {}
-        added = {bound: count - earlier.get(bound, 0) for bound, count in buckets.items()}
-        for percent in (50, 99):
-            if found := quantile(added, percent / 100):
-                field = f"{name}_p{percent}_ms"
-                fields[field] = found[0] * 1000
-                fields["lower_bounds"] += [field] * found[1]
+        added = added_buckets(earlier, after.histograms[name])
+        for percent in (50, 99) if added else ():
+            field = f"{name}_p{percent}_ms"
+            fields[field] = in_buckets(added).percentile(percent / 100)
+            if added[-1][:2] == (fields[field], None):
+                fields["lower_bounds"].append(field)
     return fields

@@ -10,6 +10,8 @@ from statistics import fmean
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample as Series
 
+from engine_bridge.protocol.samples import Bucket
+
 # By server: its prefix, and for each figure the names it has had, the newest first.
 SERVERS: dict[str, tuple[str, dict[str, tuple[str, ...]]]] = {
     "vllm": (
@@ -26,6 +28,9 @@ SERVERS: dict[str, tuple[str, dict[str, tuple[str, ...]]]] = {
             "cache_queries": ("prefix_cache_queries_total", "gpu_prefix_cache_queries_total"),
             "ttft": ("time_to_first_token_seconds_bucket",),
             "itl": ("inter_token_latency_seconds_bucket", "time_per_output_token_seconds_bucket"),
+            "tpot": ("request_time_per_output_token_seconds_bucket",),
+            "e2e": ("e2e_request_latency_seconds_bucket",),
+            "queue": ("request_queue_time_seconds_bucket",),
         },
     ),
     "sglang": (
@@ -43,6 +48,7 @@ SERVERS: dict[str, tuple[str, dict[str, tuple[str, ...]]]] = {
             "cache_hit_rate": ("cache_hit_rate",),
             "ttft": ("time_to_first_token_seconds_bucket",),
             "itl": ("inter_token_latency_seconds_bucket", "time_per_output_token_seconds_bucket"),
+            "e2e": ("e2e_request_latency_seconds_bucket",),
         },
     ),
     "llama.cpp": (
@@ -70,7 +76,7 @@ SERVERS: dict[str, tuple[str, dict[str, tuple[str, ...]]]] = {
 }
 GAUGES = ("running", "waiting", "kv_usage", "cache_hit_rate")
 _FRACTIONS = ("kv_usage", "cache_hit_rate")
-_HISTOGRAMS = ("ttft", "itl")
+_HISTOGRAMS = ("ttft", "itl", "tpot", "e2e", "queue")
 _LARGEST = 2**62
 
 Buckets = dict[float, float]  # observations at or under each bound, in seconds
@@ -84,6 +90,12 @@ class Scrape:
     model: str | None
     values: dict[str, float]
     histograms: dict[str, Buckets]
+
+    @property
+    def figures(self) -> list[str]:
+        """Those that the server gives. Some series appear only with its first request."""
+        given = [*self.values, *self.histograms]
+        return given if self.values.get("output_tokens") else list(SERVERS[self.server][1])
 
 
 def parse_scrape(text: str) -> Scrape | None:
@@ -104,17 +116,16 @@ def parse_scrape(text: str) -> Scrape | None:
     return None
 
 
-def quantile(buckets: Buckets, level: float) -> tuple[float, bool] | None:
-    """Seconds, by interpolation within a bucket, and whether that is only a lower bound."""
-    rank = level * buckets.get(math.inf, 0)
-    lower, under = 0.0, 0.0
-    for bound, count in sorted(buckets.items()):
-        if count >= rank > 0:
-            if bound == math.inf:
-                return lower, True
-            return lower + (bound - lower) * (rank - under) / (count - under), False
-        lower, under = bound, count
-    return None
+def added_buckets(before: Buckets, after: Buckets) -> list[Bucket]:
+    """Those that have gained samples, each with its own count."""
+    found: list[Bucket] = []
+    low, under = 0.0, 0
+    for bound in sorted(after):
+        up_to = round(after[bound] - before.get(bound, 0))
+        if up_to > under:
+            found.append((low * 1000, None if bound == math.inf else bound * 1000, up_to - under))
+        low, under = bound, max(up_to, under)
+    return found
 
 
 def _series_by_name(lines: Iterable[str]) -> dict[str, list[Series]]:

@@ -38,6 +38,8 @@ class Boot(Struct, kw_only=True):
     status: Status | None = None
     # Step fields that this server does not give: NULL in SQL, and a placeholder in a StepEvent.
     missing: list[str] = []
+    # Of a server that is known only by its /metrics: the figures and histograms that it has.
+    scraped: list[str] | None = None
     # Each time at which the wall clock jumped, as after a sleep, with the origin from then on.
     clock_jumps: list[tuple[float, float]] = []
 
@@ -66,6 +68,10 @@ class Boot(Struct, kw_only=True):
             return self
         earlier = [jump for jump in self.clock_jumps if jump[0] < since]
         return replace(self, clock_jumps=[*earlier, (since, origin)])
+
+    @property
+    def is_scraped(self) -> bool:
+        return self.url is not None and self.status is None and self.server != "stepdeck"
 
     @property
     def how_to_get_steps(self) -> str:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 WINDOW_S = 30.0
+Bucket = tuple[float, float | None, int]  # of a histogram: its bounds in ms, and its own count
 
 
 class Sample(Struct, kw_only=True, tag_field="type", tag="sample"):
@@ -27,3 +28,5 @@ class Sample(Struct, kw_only=True, tag_field="type", tag="sample"):
     itl_p99_ms: float | None = None
     # The percentiles that lie past their histogram's last bucket: each is "over" its value.
     lower_bounds: list[str] = []
+    # By latency, the buckets that have gained samples since the sample before.
+    histograms: dict[str, list[Bucket]] = {}

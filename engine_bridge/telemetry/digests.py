@@ -1,4 +1,4 @@
-"""A digest: the few columns of a stretch of events from which load and latency are worked out.
+"""A digest: the few columns of stored events from which their window is worked out.
 
 Its tables are numpy records, so that millions of rows are summed at once. Stored histories hold
 their bytes, so a change to their fields needs a migration that drops the stored digests.
@@ -15,15 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine_bridge.protocol.events import COMPLETED, Outcome, RequestEvent, StepEvent
-from engine_bridge.telemetry.histogram import BIN_MS
+from engine_bridge.telemetry.histogram import BIN_MS, LONG_WAIT_MS, Histogram
 from engine_bridge.telemetry.lives import RequestLife, RequestLives
+from engine_bridge.telemetry.steps import StepSums
+from engine_bridge.telemetry.window import Latency, Window, waits_of
 
 Records = NDArray[Any]
 
-CELL_S = 10.0  # a compact digest has one row of steps for each such cell of the boot's clock
-OUTCOMES = (None, *get_args(Outcome))
+GRAIN_S = 10.0  # a compact digest has one row of steps for each such grain of the boot's clock
+OUTCOMES = (None, *get_args(Outcome), "unfinished")
+WAITS: tuple[Latency, ...] = ("queue", "ttft", "tpot", "e2e", "itl")
 
-STEP_SUMS = ("prefill_tokens", "output_tokens", "stall_ms")
+STEP_SUMS = ("steps", "prefill_tokens", "output_tokens", "stall_total_ms")  # of StepSums
 STEP_PEAKS = (
     *("gap_ms", "longest_decode_ms", "longest_prefill_ms", "longest_stall_ms"),
     *("running", "waiting", "kv_used_blocks"),
@@ -35,14 +38,16 @@ REQUEST_ROW = np.dtype(
     [
         ("time", "<f8"),  # of its arrival, or else of its first known event
         ("arrival_seq", "<i8"),  # 0 if unknown
-        ("arrives", "?"),  # in this stretch. A request has a row in each stretch that it lives in
-        ("outcome", "u1"),  # a place in OUTCOMES, if it ends in this stretch
+        ("arrives", "?"),  # here. A request has a row in each digest of its life
+        ("outcome", "u1"),  # a place in OUTCOMES, if it ends among these events
         ("user", "<u4"),  # a place in the digest's `users`
         *((name, "<u4") for name in ("prompt_tokens", "output_tokens")),
-        *((name, "<f8") for name in ("queue", "ttft", "tpot", "e2e")),  # ms, if it completes here
+        *((name, "<f8") for name in WAITS),  # in ms, if it ends among these events
+        ("unfinished", "u1"),  # a bit for each of WAITS that was cut short
         *((name, "<f4") for name in ("caused_ms", "suffered_ms")),
     ]
 )
+_DONE = [OUTCOMES.index(outcome) for outcome in COMPLETED]
 _BIN_EDGES_MS = np.sqrt(np.multiply(BIN_MS[:-1], BIN_MS[1:]))
 
 
@@ -70,6 +75,45 @@ class Digest:
         )
         return cls(steps, gaps, requests, list(users))
 
+    def endings(self) -> "Digest":
+        """Only how its requests ended, to complete the digest of an earlier time."""
+        ended = self.requests[self.requests["outcome"] > 0]
+        ended["caused_ms"] = ended["suffered_ms"] = 0
+        return Digest(self.steps[:0], self.gaps[:0], ended, self.users)
+
+    def leave_out(self, requests: Records) -> None:
+        """Those that the mask picks keep only their part in stall time."""
+        for name in ("arrives", "outcome", "output_tokens"):
+            self.requests[name][requests] = 0
+        for name in WAITS:
+            self.requests[name][requests] = math.nan
+
+    def window(self, *, with_sums: bool = True) -> Window:
+        """Without `with_sums`, to merge into a window that has every step's sums."""
+        window, steps, rows = Window(), self.steps, self.requests
+        if with_sums:
+            window.sums = StepSums(**{name: float(steps[name].sum()) for name in STEP_SUMS})  # type: ignore[arg-type]
+            window.unknown = frozenset(StepSums.__struct_fields__) - set(STEP_SUMS)
+        peaks = {name: float(np.fmax.reduce(steps[name], initial=math.nan)) for name in STEP_PEAKS}
+        window.peaks = {name: peak for name, peak in peaks.items() if not math.isnan(peak)}
+        counts = np.bincount(rows["outcome"], None, len(OUTCOMES)).tolist()
+        window.outcomes = {name: n for name, n in zip(OUTCOMES, counts, strict=True) if name and n}
+        if len(rows):
+            window.totals = {
+                "arrivals": int(rows["arrives"].sum()),
+                "arrived_tokens": int(rows["prompt_tokens"][rows["arrives"]].sum()),
+                "admitted_tokens": int(rows["prompt_tokens"][is_finished(rows, "queue")].sum()),
+                "completed_tokens": int(
+                    rows["output_tokens"][np.isin(rows["outcome"], _DONE)].sum()
+                ),
+            }
+        for name in WAITS:
+            window.latencies[name] = waits_among(rows, name)
+        by_bin = np.bincount(self.gaps["bin"], self.gaps["count"])
+        gaps = {BIN_MS[place]: int(by_bin[place]) for place in np.flatnonzero(by_bin)}
+        window.latencies["itl"].merge(Histogram.binned(gaps, window.peaks.get("gap_ms")))
+        return window
+
     def cut(self, times: Sequence[float]) -> list["Digest"]:
         """The parts before, between and after these rising times."""
         tables = []
@@ -80,19 +124,19 @@ class Digest:
         return [Digest(*rows, self.users) for rows in zip(*tables, strict=True)]  # type: ignore[call-arg]
 
     def compact(self) -> bytes:
-        """With the steps and gaps of each cell made one, and timed at the cell's middle."""
-        cells, places = np.unique(self.steps["time"] // CELL_S, return_inverse=True)
-        steps = np.empty(len(cells), STEP_ROW)
-        steps["time"] = (cells + 0.5) * CELL_S
+        """With the steps and gaps of each grain made one, and timed at the grain's middle."""
+        grains, places = np.unique(self.steps["time"] // GRAIN_S, return_inverse=True)
+        steps = np.empty(len(grains), STEP_ROW)
+        steps["time"] = (grains + 0.5) * GRAIN_S
         for name in STEP_SUMS:
-            steps[name] = np.bincount(places, self.steps[name], len(cells))
+            steps[name] = np.bincount(places, self.steps[name], len(grains))
         for name in STEP_PEAKS:
             steps[name] = math.nan
             np.fmax.at(steps[name], places, self.steps[name])
-        keys = self.gaps["time"] // CELL_S * len(BIN_MS) + self.gaps["bin"]
+        keys = self.gaps["time"] // GRAIN_S * len(BIN_MS) + self.gaps["bin"]
         keys, places = np.unique(keys, return_inverse=True)
         gaps = np.empty(len(keys), GAP_ROW)
-        gaps["time"], gaps["bin"] = (keys // len(BIN_MS) + 0.5) * CELL_S, keys % len(BIN_MS)
+        gaps["time"], gaps["bin"] = (keys // len(BIN_MS) + 0.5) * GRAIN_S, keys % len(BIN_MS)
         gaps["count"] = np.bincount(places, self.gaps["count"], len(keys))
         tables = [rows.tobytes() for rows in (steps, gaps, self.requests)]
         return msgspec.msgpack.encode((*tables, self.users))
@@ -108,13 +152,29 @@ class Digest:
         )
 
 
+def is_finished(requests: Records, wait: Latency) -> Records:
+    cut_short = requests["unfinished"] & (1 << WAITS.index(wait))
+    found: Records = ~np.isnan(requests[wait]) & (cut_short == 0)
+    return found
+
+
+def waits_among(requests: Records, wait: Latency) -> Histogram:
+    found, finished, values = Histogram(), is_finished(requests, wait), requests[wait]
+    found.extend(values[finished])
+    if len(cut_short := values[~finished & ~np.isnan(values)]):
+        found.of_unfinished().extend(cut_short)
+    return found
+
+
 def digest(
     steps: Sequence[Sequence[float | None]],
     earlier: Iterable[StepEvent | RequestEvent],
     events: Iterable[StepEvent | RequestEvent],
+    until: float | None = None,
 ) -> Digest:
     """`steps` has the fields of STEP_ROW and then `decode_reqs`, for every step. `events` needs
-    only the steps that carry prompts, and `earlier` likewise, of requests open at the start.
+    only the steps that carry prompts or come before a preemption, and `earlier` likewise, of
+    requests open at the start. Those that are still open at `until` end there as unfinished.
 
     A stall step holds each of its decodes up for all its work. Each of them suffers that time,
     and its prompts cause the sum, in proportion to their tokens.
@@ -144,8 +204,9 @@ def digest(
         (
             *(life.first_seen, arrival_seqs.get(name, 0)),
             name in arrival_seqs and name not in stalled_before,
-            *(OUTCOMES.index(life.outcome), users[life.user]),
-            *(life.prompt_tokens, life.known_tokens if life.outcome else 0, *_latencies(life)),
+            OUTCOMES.index(life.outcome or (None if until is None else "unfinished")),
+            users[life.user],
+            *(life.prompt_tokens, life.known_tokens if life.outcome else 0, *_waits(life, until)),
             *(caused[name], life.stalled_ms - stalled_before.get(name, 0)),
         )
         for name, life in seen.items()
@@ -153,10 +214,15 @@ def digest(
     return Digest(*_step_tables(steps, resumptions), np.array(requests, REQUEST_ROW), list(users))
 
 
-def _latencies(life: RequestLife) -> Sequence[float | None]:
-    if life.outcome not in COMPLETED:
-        return (None,) * 4
-    return life.queue_ms, life.ttft_ms, life.tpot_ms(math.inf), life.total_ms(math.inf)
+def _waits(life: RequestLife, until: float | None) -> list[float | None]:
+    """Each of WAITS, and then their `unfinished` bits."""
+    values: list[float | None] = [None] * len(WAITS)
+    bits = 0
+    for latency, ms, finished in waits_of(life, until or 0) if life.outcome or until else ():
+        if finished or life.outcome or ms >= LONG_WAIT_MS:
+            values[place := WAITS.index(latency)] = ms
+            bits |= 0 if finished else 1 << place
+    return [*values, bits]
 
 
 def _step_tables(

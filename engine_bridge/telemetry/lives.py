@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from engine_bridge.protocol.events import RequestEvent, StepEvent
+from engine_bridge.protocol.events import COMPLETED, RequestEvent, StepEvent
 from engine_bridge.telemetry.launches import Launches, as_worked
 
 CHUNKS_KEPT = 256
@@ -120,7 +120,9 @@ class RequestLife:
     def tpot_ms(self, now: float) -> float | None:
         if self.first_token is None or self.output_tokens < 2:
             return None
-        return (self._until(now) - self.first_token) * 1000 / (self.output_tokens - 1)
+        paused = self.paused_at is not None and self.outcome not in COMPLETED
+        last_token = (self.paused_at or 0) if paused else self._until(now)
+        return (last_token - self.first_token) * 1000 / (self.output_tokens - 1)
 
     def queued_ms(self, now: float) -> float | None:
         """As `queue_ms`, or so far for a request that was never admitted."""

@@ -1,28 +1,16 @@
-"""What steps add up to, and the metrics that follow. docs/metrics.md defines them.
+"""What steps add up to.
 
 storage/db/blocks.py makes the same totals in SQL, and a test holds the two together.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from operator import add, attrgetter
-from typing import Self
+from operator import add
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.support.arithmetic import ratio
-from engine_bridge.telemetry.histogram import Histogram
 
-Metrics = dict[str, int | float | None]
-
-# The sums that are metrics as they stand.
-_REPORTED = (
-    *("steps", "decode_only_steps", "prefill_steps", "copacked_steps", "contended_steps"),
-    *("stall_steps", "stall_total_ms", "prefill_tokens", "output_tokens", "cached_tokens"),
-    "retractions",
-)
 # Each peak, with the step field that it is the largest of.
 PEAKS = {
     "peak_running": "running",
@@ -30,7 +18,6 @@ PEAKS = {
     "peak_kv_used_blocks": "kv_used_blocks",
     "peak_memory_bytes": "memory_bytes",
 }
-_PERCENTILES = {"stall": (50, 99), "decode_step": (50, 99), "schedule": (99,)}
 
 
 def token_gap_ms(previous: StepEvent | None, step: StepEvent) -> float | None:
@@ -86,7 +73,7 @@ class StepSums(Struct, gc=False):
             self.decode_only_steps += 1
 
     def measure(self, step: StepEvent, part: float = 1) -> None:
-        """Add the step's time and tokens, or where it is spread over periods, a part of them."""
+        """Add the step's time and tokens, or where it is spread over windows, a part of them."""
         ms = step.duration_ms * part
         self.output_tokens += step.output_tokens * part
         if step.decode_reqs:
@@ -121,60 +108,3 @@ class StepSums(Struct, gc=False):
     @property
     def cache_hit_rate(self) -> float | None:
         return ratio(self.cached_tokens, self.cached_tokens + self.prefill_tokens)
-
-
-@dataclass
-class StepTotals:
-    sums: StepSums
-    peaks: dict[str, int | float]  # those of PEAKS that were measured, and `stall_max_ms`
-    durations: dict[str, Histogram]  # of each of _PERCENTILES
-    replicas: int
-    unknown: frozenset[str] = frozenset()  # sums of fields that the server does not report
-
-    @classmethod
-    def of(cls, steps: Sequence[StepEvent]) -> Self:
-        sums, plain = StepSums(), []
-        by_class: dict[str, list[float]] = {"decode": [], "prefill": [], "stall": []}
-        for step in steps:
-            if step.prefill_tokens or step.contended or step.draft_tokens or not step.decode_reqs:
-                sums.count(step)
-                sums.measure(step)
-                by_class[step.step_class].append(step.duration_ms)
-            else:  # most steps only decode, and those are summed a field at a time
-                plain.append(step)
-                sums.decode_ms += step.duration_ms
-        sums += StepSums(
-            steps=len(plain),
-            decode_only_steps=len(plain),
-            retractions=sum([step.retracted for step in plain]),
-            decode_tokens=sum([step.decode_tokens for step in plain]),
-            output_tokens=sum([step.output_tokens for step in plain]),
-        )
-        by_class["decode"] += [step.duration_ms for step in plain]
-        found = {name: set(map(attrgetter(field), steps)) - {None} for name, field in PEAKS.items()}
-        found["stall_max_ms"] = set(by_class["stall"])
-        durations = {
-            "stall": Histogram.exact(by_class["stall"]),
-            "decode_step": Histogram.exact(by_class["decode"]),
-            "schedule": Histogram.exact([step.schedule_ms for step in steps]),
-        }
-        peaks = {name: max(values) for name, values in found.items() if values}
-        return cls(sums, peaks, durations, len({step.replica for step in steps}))
-
-    def metrics(self) -> Metrics:
-        """The step metrics by name. What was not measured is None."""
-        sums, peaks = self.sums, self.peaks
-        metrics: Metrics = {n: None if n in self.unknown else getattr(sums, n) for n in _REPORTED}
-        metrics |= {name: peaks.get(name) for name in ("stall_max_ms", *PEAKS)}
-        for name, percents in _PERCENTILES.items():
-            for percent in percents:
-                value = self.durations[name].percentile(percent / 100)
-                longest = peaks.get(f"{name}_max_ms")  # a bin's value may lie above it
-                metrics[f"{name}_p{percent}_ms"] = value and min(value, longest or value)
-        metrics["prefill_share"] = sums.prefill_share
-        metrics["acceptance_rate"] = sums.acceptance_rate
-        metrics["tokens_per_decode"] = sums.tokens_per_decode
-        replica_ms = 1000 * (self.replicas or 1)  # replicas run side by side
-        metrics["prefill_tokens_per_s"] = ratio(sums.prefill_tokens, sums.prefill_ms / replica_ms)
-        metrics["decode_tokens_per_s"] = ratio(sums.decode_tokens, sums.decode_ms / replica_ms)
-        return metrics

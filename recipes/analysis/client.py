@@ -1,22 +1,19 @@
-"""Metrics from what the clients saw."""
+"""A trial as its load generator saw it."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine_bridge.step.hashes import token_hash
 from engine_bridge.support.arithmetic import ratio
-from engine_bridge.telemetry.percentiles import percentile
-from engine_bridge.telemetry.steps import Metrics
-from recipes.analysis.quantiles import Samples, distributions, percentiles
-from recipes.results.metrics import ENDINGS, LATENCIES, PERCENTILES
-from recipes.results.runs import Distribution
+from engine_bridge.telemetry.window import Coverage, Latency, Metrics, Wait, Window
 from recipes.schema.cells import Cell, InjectCell, Slo
 from recipes.workloads.calls import Call
 
-Window = tuple[float, float]
+Samples = NDArray[np.float64]
 
 
 def ttft_ms(call: Call) -> float:
@@ -38,12 +35,12 @@ def output_tokens(call: Call) -> int | None:
     return call.output_tokens if call.counted else None
 
 
-def gaps_ms(call: Call, window: Window | None = None) -> Samples:
+def gaps_ms(call: Call, between: tuple[float, float] | None = None) -> Samples:
     times = np.asarray(call.chunk_times)
     gaps: Samples = (times[1:] - times[:-1]) * 1000
-    if window is None:
+    if between is None:
         return gaps
-    return gaps[(times[1:] > window[0]) & (times[:-1] < window[1])]
+    return gaps[(times[1:] > between[0]) & (times[:-1] < between[1])]
 
 
 def longest_gap_ms(call: Call) -> float | None:
@@ -54,7 +51,7 @@ def _samples(values: Iterable[float | None]) -> Samples:
     return np.array([value for value in values if value is not None], float)
 
 
-def injection_window(calls: Sequence[Call]) -> Window | None:
+def injection_times(calls: Sequence[Call]) -> tuple[float, float] | None:
     """From the first injection to the last one's first token, or to its end if it got none."""
     injected = [call for call in calls if call.role == "injected"]
     if not injected:
@@ -63,54 +60,67 @@ def injection_window(calls: Sequence[Call]) -> Window | None:
     return injected[0].due, last.chunk_times[0] if last.chunk_times else last.ended or last.due
 
 
-def latencies(cell: Cell, calls: Sequence[Call]) -> dict[str, Distribution]:
-    """The latency distributions. A cancelled stream counts towards ITL and TPOT only."""
-    completed = [call for call in calls if call.ending == "completed"]
-    streams = [call for call in calls if call.served]
-    if isinstance(cell, InjectCell) and cell.window == "injection":
-        window = injection_window(calls)
-        gaps = [gaps_ms(call, window) for call in streams if call.role == "background"]
-    else:
-        gaps = [gaps_ms(call) for call in streams]
-    found = {
-        "ttft": _samples(map(ttft_ms, completed)),
-        "tpot": _samples(map(tpot_ms, streams if all(call.counted for call in streams) else ())),
-        "itl": np.concatenate([_samples([]), *gaps]),
-        "e2e": _samples(map(e2e_ms, completed)),
-    }
-    return distributions({name: np.sort(samples) for name, samples in found.items()})
-
-
-def client_metrics(cell: Cell, calls: Sequence[Call], found: dict[str, Distribution]) -> Metrics:
-    endings = Counter[object](call.ending for call in calls)
-    completed = [call for call in calls if call.ending == "completed"]
-    served = [c for c in calls if c.served and c.output_tokens]
+def window_of(cell: Cell, calls: Sequence[Call]) -> Window:
+    """A stream that the cell itself cut off is no user's request, and gives only ITL and TPOT."""
     duration = max(call.ended or 0.0 for call in calls)
+    window = Window(covered=(Coverage(0.0, duration),), exact=True)
+    window.outcomes = dict(Counter(str(call.ending) for call in calls))
+    answered = [call for call in calls if call.chunk_times and call.ending != "cancelled"]
+    if isinstance(cell, InjectCell) and cell.window == "injection":
+        between = injection_times(calls)
+        gaps = [gaps_ms(call, between) for call in calls if call.role == "background"]
+    else:
+        gaps = [gaps_ms(call) for call in calls]
+    counted = all(call.counted for call in calls if call.served)
+    finished: dict[Latency, Samples] = {
+        "ttft": _samples(map(ttft_ms, answered)),
+        "injected_ttft": _samples(ttft_ms(call) for call in answered if call.role == "injected"),
+        "tpot": _samples(map(tpot_ms, calls if counted else ())),
+        "itl": np.concatenate([_samples([]), *gaps]),
+        "e2e": _samples(e2e_ms(call) for call in answered if call.ending == "completed"),
+        "send_delay": _samples(None if c.sent is None else (c.sent - c.due) * 1000 for c in calls),
+    }
+    for latency, samples in finished.items():
+        window.latencies[latency].extend(samples)
+    for call in calls:
+        if not call.served:
+            _add_cut_short(window, call)
+    window.reported = _tokens(calls) | _goodput(cell, calls, duration) | _load(cell, calls)
+    return window
+
+
+def _add_cut_short(window: Window, call: Call) -> None:
+    ended = call.ended or call.due
+    waits: list[Latency] = ["e2e"]
+    if call.chunk_times:
+        window.add_wait(Wait("itl", (ended - call.chunk_times[-1]) * 1000, False))
+    else:
+        waits += ["ttft", "injected_ttft"] if call.role == "injected" else ["ttft"]
+    for latency in waits:
+        window.add_wait(Wait(latency, (ended - call.due) * 1000, False))
+
+
+def _tokens(calls: Sequence[Call]) -> Metrics:
+    """A lost request brings no usage, so its tokens are not known."""
+    served = [call for call in calls if call.served and call.output_tokens]
     written = _total(map(output_tokens, served))
-    injected = [ttft_ms(call) for call in completed if call.role == "injected"]
-    good = None
-    if cell.slo and (cell.slo.tpot_ms is None or all(call.counted for call in completed)):
-        good = sum(meets_slo(call, cell.slo) for call in completed)
-    metrics: Metrics = {
-        "requests": len(calls),
-        **{ending: endings[ending] for ending in ENDINGS},
-        "prompt_tokens": _total(prompt_tokens(call) for call in served),
+    streamed = written and written - sum(call.unstreamed_tokens for call in served)
+    return {
+        "prompt_tokens": _total(map(prompt_tokens, served)),
         "output_tokens": written,
         "asked_prompt_tokens": _total(call.spec.prompt_tokens for call in served),
-        "asked_output_tokens": _total(_asked_output(call) for call in served),
-        "duration_s": duration,
-        "output_tokens_per_s": None if written is None else ratio(written, duration),
-        "requests_per_s": ratio(len(completed), duration),
-        "goodput_per_s": None if good is None else ratio(good, duration),
-        "goodput_share": None if good is None else ratio(good, len(calls) - endings["cancelled"]),
+        "asked_output_tokens": _total(map(_asked_output, served)),
+        "tokens_per_chunk": ratio(streamed, sum(len(call.chunk_times) for call in served)),
     }
-    for name in LATENCIES:
-        metrics |= percentiles(name, found, PERCENTILES)
-    metrics["injected_ttft_p50_ms"] = percentile(sorted(injected), 0.5) if injected else None
-    chunks = sum(len(call.chunk_times) for call in served)
-    streamed = written and written - sum(call.unstreamed_tokens for call in served)
-    metrics["tokens_per_chunk"] = None if streamed is None else ratio(streamed, chunks)
-    return metrics | _load_metrics(cell, calls)
+
+
+def _goodput(cell: Cell, calls: Sequence[Call], duration: float) -> Metrics:
+    completed = [call for call in calls if call.ending == "completed"]
+    if not cell.slo or (cell.slo.tpot_ms is not None and not all(c.counted for c in completed)):
+        return {}
+    good = sum(meets_slo(call, cell.slo) for call in completed)
+    asked = sum(call.ending != "cancelled" for call in calls)
+    return {"goodput_per_s": ratio(good, duration), "goodput_share": ratio(good, asked)}
 
 
 def prompt_tokens(call: Call) -> int | None:
@@ -154,18 +164,15 @@ def scheduled(cell: Cell, calls: Sequence[Call]) -> list[Call]:
     return [call for call in calls if call.turn == 0]
 
 
-def _load_metrics(cell: Cell, calls: Sequence[Call]) -> Metrics:
+def _load(cell: Cell, calls: Sequence[Call]) -> Metrics:
     sent = [(call.sent, call) for call in calls if call.sent is not None]
-    delays = sorted((at - call.due) * 1000 for at, call in sent)
     timed = scheduled(cell, calls)
     # An ending sorts before a send at the same moment.
-    turns = sorted([(at, 1) for at, _ in sent] + [(call.ended or at, -1) for at, call in sent])
+    changes = sorted([(at, 1) for at, _ in sent] + [(call.ended or at, -1) for at, call in sent])
     return {
         "asked_qps": _rate(_samples(call.due for call in timed)),
         "achieved_qps": _rate(_samples(call.sent for call in timed)),
-        "send_delay_p50_ms": percentile(delays, 0.5) if sent else None,
-        "send_delay_max_ms": delays[-1] if sent else None,
-        "peak_concurrency": int(np.cumsum([change for _, change in turns]).max(initial=0)),
+        "peak_concurrency": int(np.cumsum([change for _, change in changes]).max(initial=0)),
     }
 
 

@@ -6,10 +6,13 @@ import numpy as np
 from msgspec import Struct
 
 from engine_bridge.support.display import NO_USER
-from engine_bridge.telemetry.digests import OUTCOMES, Digest, Records
+from engine_bridge.telemetry.digests import OUTCOMES, Digest, Records, is_finished, waits_among
 from engine_bridge.telemetry.percentiles import percentile
+from engine_bridge.telemetry.window import LOSSES, Latency
 
-_FAILURES = [OUTCOMES.index(outcome) for outcome in ("rejected", "failed", "oom")]
+_FAILURES = [place for place, outcome in enumerate(OUTCOMES) if outcome in LOSSES]
+_LATENCIES: tuple[Latency, ...] = ("ttft", "tpot", "e2e")
+_LEVELS = (50, 99)
 
 
 class Client(Struct, kw_only=True):
@@ -49,12 +52,10 @@ def clients(digest: Digest) -> list[Client]:
     }
     for name in ("caused_ms", "suffered_ms"):
         columns[f"stall_{name}"] = np.bincount(rows["user"], rows[name], count).round(3).tolist()
-    for latency in ("ttft", "tpot", "e2e"):
-        samples = list(_by_user(rows["user"], rows[latency], count))
-        for level in (50, 99):
-            columns[f"{latency}_p{level}_ms"] = [
-                percentile(own, level / 100) if own else None for own in samples
-            ]
+    for latency in _LATENCIES:
+        samples = list(_percentiles_by_user(rows, latency, count))
+        for place, level in enumerate(_LEVELS):
+            columns[f"{latency}_p{level}_ms"] = [own[place] for own in samples]
     found = (
         Client(user=user, **dict(zip(columns, figures, strict=True)))
         for user, *figures in zip(digest.users, *columns.values(), strict=True)
@@ -67,11 +68,18 @@ def clients(digest: Digest) -> list[Client]:
     return sorted(seen, key=lambda client: (-client.stall_caused_ms, -client.requests, client.name))
 
 
-def _by_user(users: Records, values: Records, count: int) -> Iterator[list[float]]:
-    """Each user's measured values, in rising order."""
-    known = ~np.isnan(values)
-    users, values = users[known], values[known]
-    ordered, start = values[np.lexsort((values, users))].tolist(), 0
-    for end in np.bincount(users, None, count).cumsum().tolist():
-        yield ordered[start:end]
+def _percentiles_by_user(
+    rows: Records, latency: Latency, count: int
+) -> Iterator[list[float | None]]:
+    rows = rows[~np.isnan(rows[latency])]
+    rows = rows[np.lexsort((rows[latency], rows["user"]))]
+    values, start = rows[latency].tolist(), 0
+    with_unfinished = set(rows["user"][~is_finished(rows, latency)].tolist())
+    for user, end in enumerate(np.bincount(rows["user"], None, count).cumsum().tolist()):
+        if user in with_unfinished:
+            waits = waits_among(rows[start:end], latency)
+            yield [waits.percentile(level / 100) for level in _LEVELS]
+        else:  # the same, and far quicker where users are many
+            own = values[start:end]
+            yield [percentile(own, level / 100) if own else None for level in _LEVELS]
         start = end

@@ -1,14 +1,14 @@
 """One arm against its baseline on one cell."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.analysis.deciders import Decider
 from recipes.analysis.evidence import Evidence
 from recipes.analysis.intervals import Estimate, paired_change
-from recipes.results.metrics import METRICS, WALL_CLOCK_METRICS
 from recipes.results.runs import Comparison, Outcome, Trial
 
 NEGLIGIBLE = 0.005  # an interval within this is "same", even if it excludes zero
@@ -25,12 +25,17 @@ class Pairing:
     baseline: list[Trial]
     trials: list[Trial]
     deciders: Sequence[Decider] = ()
+    same_work: bool = True  # if not, the traffic set the work, and no change in time is explained
 
     @cached_property
     def pairs(self) -> list[tuple[Trial, Trial]]:
         """The baseline's trial and the arm's, for each repeat in which both were valid."""
         before = {trial.repeat: trial for trial in self.baseline if trial.valid}
         return [(before[t.repeat], t) for t in self.trials if t.valid and t.repeat in before]
+
+    @property
+    def metrics(self) -> Iterable[str]:
+        return self.trials[0].metrics
 
     def change(self, metric: str) -> tuple[float, float, Estimate] | None:
         """The baseline's value, the arm's and the change. None unless some pair has both."""
@@ -63,7 +68,7 @@ class Pairing:
     def comparisons(self) -> list[Comparison]:
         return [
             comparison(self.cell, self.arm, metric, change, self._outcome(metric, change[2]))
-            for metric in METRICS
+            for metric in self.metrics
             if (change := self.change(metric))
         ]
 
@@ -99,7 +104,7 @@ def comparison(
 
 
 def is_exact(trials: list[Trial], metric: str) -> bool:
-    return metric not in WALL_CLOCK_METRICS and all(trial.deterministic for trial in trials)
+    return not METRICS[metric].is_wall_clock and all(trial.deterministic for trial in trials)
 
 
 def outcome(metric: str, change: Estimate, *, judged: bool = True) -> Outcome:

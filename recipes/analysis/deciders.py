@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from recipes.results.metrics import FAILURES, METRICS
+from engine_bridge.telemetry.metrics import METRICS
+from engine_bridge.telemetry.window import LOSSES
 from recipes.results.runs import Trial
 from recipes.schema import InjectCell, Recipe
 
 COUNTS_FROM = 0.02
 TOLERATED = 0.05
+COMPLETION = "completed_share"
+_COMPLETION_COUNTS_FROM = 0.001
 
 _USUAL = ("output_tokens_per_s", "goodput_per_s", "ttft_p50_ms", "itl_p99_ms")
 # An inject cell's throughput counts a background that is cut off at no fixed length.
@@ -27,6 +30,8 @@ class Decider(NamedTuple):
 
     @property
     def counts_from(self) -> float:
+        if self.metric == COMPLETION:
+            return _COMPLETION_COUNTS_FROM
         return TOLERATED if self.extreme else COUNTS_FROM
 
     @property
@@ -35,16 +40,10 @@ class Decider(NamedTuple):
         return max(self.margin, 5 * TOLERATED if self.extreme else TOLERATED)
 
 
-# Traffic sets its own throughput.
-OF_TRAFFIC = (
-    *map(Decider, ("ttft_p50_ms", "itl_p99_ms")),
-    *(Decider(metric, extreme=True) for metric in ("ttft_p99_ms", "itl_max_ms")),
-)
-
-
 def deciders(recipe: Recipe | None, cell: str, arm: str, trials: Sequence[Trial]) -> list[Decider]:
     """The recipe's own, or else the usual ones and its criteria's. `trials` are both sides', and
-    tell only what was measured: a way of losing requests is added once any trial has it."""
+    tell only what was measured: a way of losing requests is added once any trial has it, and the
+    completion rate once it differs between any two."""
     measured = {name for t in trials for name, value in t.metrics.items() if value is not None}
     rules = [rule for rule in recipe.criteria if rule.covers(cell, arm)] if recipe else []
     if recipe and recipe.decide_by:
@@ -52,7 +51,9 @@ def deciders(recipe: Recipe | None, cell: str, arm: str, trials: Sequence[Trial]
     else:
         found = _usual(recipe, cell, measured)
         found |= _named(rule.metric for rule in rules if METRICS[rule.metric].better)
-    found |= _named(name for name in FAILURES if any(t.metrics.get(name) for t in trials))
+    found |= _named(name for name in LOSSES if any(t.metrics.get(name) for t in trials))
+    if len({trial.metrics.get(COMPLETION) for trial in trials} - {None}) > 1:
+        found |= _named([COMPLETION])
     margins = {rule.metric: rule.allowed_margin for rule in rules if rule.expect == "no_worse"}
     return [each._replace(margin=margins.get(name, 0.0)) for name, each in found.items()]
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.analysis.deciders import Decider
 from recipes.analysis.intervals import MOST_REPEATS, USUAL_TAIL, Estimate
-from recipes.results.metrics import METRICS
 from recipes.results.runs import Action, Outcome
 
 # A rerun that is sized for the noise seen so far would fall short half of the time.
 _NOISE_ALLOWANCE = 1.3
-_SMALL_BESIDE = 0.25  # an unsure change under this part of a sure one does not outweigh it
+_SMALL_SHARE = 0.25  # an unsure change under this part of a sure one does not outweigh it
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Evidence:
             return False
         likely, most = (-self.gain, -self.gains[0]) if sure_gain > 0 else (self.gain, self.gains[1])
         size, tolerated = min(abs(sure_gain), 1), self.decider.tolerated
-        if likely > max(tolerated, _SMALL_BESIDE * size):
+        if likely > max(tolerated, _SMALL_SHARE * size):
             return True
         return not self.decider.extreme and most > max(tolerated, size)
 
@@ -67,14 +67,14 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Weighing:
+class ArmEvidence:
     """All of one arm's evidence. Each list has its largest change first."""
 
     evidence: Sequence[Evidence]
     family: int  # the number of intervals in the whole run, which share the chance of a false call
 
     @classmethod
-    def corrected(cls, evidence: Sequence[Evidence], family: int, tail: float) -> "Weighing":
+    def corrected(cls, evidence: Sequence[Evidence], family: int, tail: float) -> "ArmEvidence":
         """By Bonferroni's rule, which holds however the metrics depend on each other."""
         shared = [replace(e, change=replace(e.change, tail=tail / family)) for e in evidence]
         return cls(shared, family)
@@ -108,7 +108,7 @@ class Weighing:
 
     @property
     def samples(self) -> int:
-        return max(each.change.samples for each in self.evidence)
+        return max((each.change.samples for each in self.evidence), default=1) or 1
 
     @property
     def has_intervals(self) -> bool:
@@ -121,11 +121,11 @@ class Weighing:
             count = math.ceil(count * 1.1)
         return min(count, MOST_REPEATS)
 
-    def _grown_to(self, repeats: int) -> "Weighing":
+    def _grown_to(self, repeats: int) -> "ArmEvidence":
         def grown(change: Estimate) -> Estimate:
             samples = max(2, change.samples * repeats // self.samples)
             deviation = _NOISE_ALLOWANCE * (change.deviation or 0)
             return replace(change, samples=samples, deviation=deviation)
 
         evidence = [replace(each, change=grown(each.change)) for each in self.evidence]
-        return Weighing.corrected(evidence, self.family, USUAL_TAIL)
+        return ArmEvidence.corrected(evidence, self.family, USUAL_TAIL)

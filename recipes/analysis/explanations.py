@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from engine_bridge.protocol.events import StepClass
 from engine_bridge.support.display import listing, milliseconds, number, percent
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.analysis.comparisons import NEGLIGIBLE, Pairing
 from recipes.analysis.evidence import Evidence
 from recipes.analysis.intervals import Estimate, average, typical
-from recipes.results.metrics import METRICS
 from recipes.results.runs import AccountRow, ClassTime, Explanation, StallShape, StepProfile
 
-NO_STEPS = "There are no step records on both sides to say why."
+_NO_STEPS = "There are no step records on both sides to say why."
 
 _CLASS_NAMES: dict[StepClass, str] = {
     "decode": "decode-only steps",
@@ -33,7 +33,8 @@ def explain(pairing: Pairing, evidence: Sequence[Evidence]) -> Explanation | Non
     found.warnings = [*_hash_warning(pairing)]
     profiles = [(a.profile, b.profile) for a, b in pairing.pairs if a.profile and b.profile]
     if not profiles:
-        found.sentences.append(NO_STEPS)
+        if pairing.same_work:
+            found.sentences.append(_NO_STEPS)
         return found
     before, after = (_mean_profile(side) for side in zip(*profiles, strict=True))
     found.accounting = [
@@ -167,7 +168,8 @@ def _from_to(change: tuple[float, float, Estimate]) -> str:
 
 def _share(change: Estimate) -> str:
     low, high = change.interval or (0, 0)
-    return percent(change.value, signed=True) + ", which may be noise" * (low <= 0 <= high)
+    share = percent(change.value, signed=True)
+    return f"{share}, which may be noise" if low <= 0 <= high else share
 
 
 def _memory(pairing: Pairing) -> Iterator[str]:

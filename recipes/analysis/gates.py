@@ -2,16 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from statistics import median
 
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.support.display import counted, milliseconds, number
-from engine_bridge.telemetry.steps import Metrics
-from recipes.analysis.client import injection_window, scheduled, ttft_ms
+from engine_bridge.telemetry.window import Metrics
+from recipes.analysis.client import injection_times, scheduled, ttft_ms
 from recipes.analysis.observation import Observation
-from recipes.results.metrics import BATCHED_CHUNK_TOKENS
-from recipes.results.runs import Trial
+from recipes.results.notes import Gate, Problem
+from recipes.results.runs import BATCHED_CHUNK_TOKENS, Trial
 from recipes.schema.cells import InjectCell
 from recipes.workloads.calls import Call
 
@@ -24,16 +23,6 @@ _COUNTER_SLACK = 1.25  # another server may count this many times our tokens bef
 _TOKENS_IN_FLIGHT = 32  # a few steps with drafts, until a server sees that its client has left
 
 
-@dataclass(frozen=True)
-class Problem:
-    gate: str
-    cause: str
-    invalidates: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.gate}: {self.cause}"
-
-
 def problems(observed: Observation, metrics: Metrics) -> list[Problem]:
     return [
         *_disturbances(observed),
@@ -44,7 +33,11 @@ def problems(observed: Observation, metrics: Metrics) -> list[Problem]:
         *_lateness(observed, metrics),
         *_uncounted(observed),
         *_lengths(metrics),
-        *([Problem("extrapolation", observed.extrapolation)] if observed.extrapolation else []),
+        *(
+            [Problem.of(Gate.EXTRAPOLATION, observed.extrapolation)]
+            if observed.extrapolation
+            else []
+        ),
     ]
 
 
@@ -55,8 +48,8 @@ def unequal_lengths(trial: Trial, other: Trial) -> Problem | None:
     if not differing:
         return None
     first = differing[0]
-    return Problem(
-        "unequal output lengths",
+    return Problem.of(
+        Gate.UNEQUAL_LENGTHS,
         f"{len(differing)} requests differ from arm {other.arm}, such as {first} with "
         f"{ours[first] or 'uncounted'} tokens against {theirs[first] or 'uncounted'}",
         invalidates=True,
@@ -68,16 +61,18 @@ def _disturbances(observed: Observation) -> Iterator[Problem]:
     foreign = {event.request_id for event in observed.request_events if event.client_id not in own}
     if foreign:
         cause = f"{counted(len(foreign), 'request')} from other clients reached the engine"
-        yield Problem("foreign traffic", cause, invalidates=True)
+        yield Problem.of(Gate.FOREIGN_TRAFFIC, cause, invalidates=True)
     if observed.policy_changed or any(type(event) is PolicyEvent for event in observed.events):
-        yield Problem("policy change", "the policy was switched during the trial", invalidates=True)
+        yield Problem.of(
+            Gate.POLICY_CHANGE, "the policy was switched during the trial", invalidates=True
+        )
     if observed.restarted:
-        yield Problem(
-            "restart", "the server stopped or restarted during the trial", invalidates=True
+        yield Problem.of(
+            Gate.RESTART, "the server stopped or restarted during the trial", invalidates=True
         )
     if observed.dropped_events:
         cause = f"{observed.dropped_events} events left the engine's ring before they were read"
-        yield Problem("telemetry gap", cause, invalidates=True)
+        yield Problem.of(Gate.TELEMETRY_GAP, cause, invalidates=True)
 
 
 def _server_counters(observed: Observation) -> Iterator[Problem]:
@@ -87,13 +82,13 @@ def _server_counters(observed: Observation) -> Iterator[Problem]:
     before, after = observed.samples
     if others := (before.running or 0) + (before.waiting or 0):
         cause = f"the server had {counted(others, 'request')} when the trial began"
-        yield Problem("foreign traffic", cause)
+        yield Problem.of(Gate.FOREIGN_TRAFFIC, cause)
     if before.output_tokens_total is not None and after.output_tokens_total is not None:
         written = after.output_tokens_total - before.output_tokens_total
         ours = sum(call.output_tokens for call in observed.calls)
         if written > _COUNTER_SLACK * sum(map(_most_written, observed.calls)):
             cause = f"the server counted {written} output tokens, and {ours} were ours"
-            yield Problem("foreign traffic", cause)
+            yield Problem.of(Gate.FOREIGN_TRAFFIC, cause)
 
 
 def _most_written(call: Call) -> int:
@@ -108,14 +103,14 @@ def _failures(observed: Observation, metrics: Metrics) -> Iterator[Problem]:
     lost = [call for call in observed.calls if not call.served]
     causes = Counter((call.ending, call.error) for call in lost)
     for (ending, error), count in causes.most_common(_ERRORS_SHOWN):
-        yield Problem(str(ending), f"{count} of {len(observed.calls)} requests: {error}")
+        yield Problem.of(str(ending), f"{count} of {len(observed.calls)} requests: {error}")
     if not metrics["completed"]:
-        yield Problem("no result", "no request completed", invalidates=True)
+        yield Problem.of(Gate.NO_RESULT, "no request completed", invalidates=True)
 
 
 def _overlap(observed: Observation) -> Iterator[Problem]:
     """An inject cell's prompts must really land on all of its background decodes."""
-    window = injection_window(observed.calls)
+    window = injection_times(observed.calls)
     if not isinstance(observed.cell, InjectCell) or window is None:
         return
     background = [call for call in observed.calls if call.role == "background"]
@@ -133,19 +128,19 @@ def _overlap(observed: Observation) -> Iterator[Problem]:
             f"{len(background)} background streams hold all {seats} seats, so the injected prompts "
             "starve until one ends; give more seats than streams"
         )
-        yield Problem("starvation", cause, invalidates=True)
+        yield Problem.of(Gate.STARVATION, cause, invalidates=True)
     elif early and not answered and min(early) > window[0]:
         cause = "no injected prompt was answered until a background stream had ended"
-        yield Problem("starvation", cause, invalidates=True)
+        yield Problem.of(Gate.STARVATION, cause, invalidates=True)
     if observed.all_steps and most < max(1, len(background) // replicas):
         cause = f"no stall step had all {len(background)} background decodes; the most was {most}"
-        yield Problem("no true overlap", cause, invalidates=True)
+        yield Problem.of(Gate.NO_TRUE_OVERLAP, cause, invalidates=True)
     elif early:
         cause = (
             f"{len(early)} of {len(background)} background streams ended before the last "
             "injection was answered; raise background_output_tokens"
         )
-        yield Problem("no true overlap", cause, invalidates=True)
+        yield Problem.of(Gate.NO_TRUE_OVERLAP, cause, invalidates=True)
 
 
 def _saturation(observed: Observation, metrics: Metrics) -> Iterator[Problem]:
@@ -158,8 +153,8 @@ def _saturation(observed: Observation, metrics: Metrics) -> Iterator[Problem]:
     early, late = median(map(ttft_ms, first)), median(map(ttft_ms, last))
     apart_ms = (median(c.due for c in last) - median(c.due for c in first)) * 1000
     if late > 2 * early and late - early > _QUEUE_GROWTH * apart_ms:
-        yield Problem(
-            "saturation",
+        yield Problem.of(
+            Gate.SATURATION,
             f"the server is saturated: {number(metrics['asked_qps'])} requests a second were "
             f"offered and {number(metrics['requests_per_s'])} served, and TTFT grew from "
             f"{milliseconds(early)} to {milliseconds(late)}",
@@ -171,8 +166,8 @@ def _lateness(observed: Observation, metrics: Metrics) -> Iterator[Problem]:
     if not late or late[len(late) * 9 // 10] < _LATE_MS:
         return
     usual, ttft = median(late), metrics["ttft_p50_ms"] or float("inf")
-    yield Problem(
-        "load generator",
+    yield Problem.of(
+        Gate.LOAD_GENERATOR,
         f"it fell behind, by {milliseconds(usual)} at the median and {milliseconds(late[-1])} at "
         "worst, which counts as latency",
         invalidates=usual > max(_LATE_MS, _LATE_SHARE_OF_TTFT * ttft),
@@ -181,8 +176,8 @@ def _lateness(observed: Observation, metrics: Metrics) -> Iterator[Problem]:
 
 def _uncounted(observed: Observation) -> Iterator[Problem]:
     if count := sum(call.served and not call.counted for call in observed.calls):
-        yield Problem(
-            "uncounted tokens",
+        yield Problem.of(
+            Gate.UNCOUNTED_TOKENS,
             f"the server did not say how many tokens {count} of {len(observed.calls)} replies had, "
             "so throughput and TPOT are unknown, and ITL is the gap between chunks",
         )
@@ -192,7 +187,9 @@ def _lengths(metrics: Metrics) -> Iterator[Problem]:
     for part in ("prompt", "output"):
         asked, observed = metrics[f"asked_{part}_tokens"], metrics[f"{part}_tokens"]
         if asked is not None and observed is not None and asked != observed:
-            yield Problem("lengths", f"{asked} {part} tokens were asked for, {observed} observed")
+            yield Problem.of(
+                Gate.LENGTHS, f"{asked} {part} tokens were asked for, {observed} observed"
+            )
     if (per_chunk := metrics["tokens_per_chunk"] or 1) > BATCHED_CHUNK_TOKENS:
         cause = f"they carry {per_chunk:.3g} tokens each, so ITL is the gap between chunks"
-        yield Problem("chunks", cause)
+        yield Problem.of(Gate.CHUNKS, cause)

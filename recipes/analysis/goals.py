@@ -4,12 +4,12 @@ import re
 
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.support.times import unit_seconds
-from recipes.results.metrics import LATENCIES, METRICS, WALL_CLOCK_METRICS
-from recipes.results.tuning import Goal, Limit
+from engine_bridge.telemetry.limits import Limit
+from engine_bridge.telemetry.metrics import FAMILIES, GOODPUT, METRICS, USER_LATENCIES
+from recipes.results.tuning import Goal
 
 EXAMPLE_LIMITS = "TTFT p99 under 2 s and ITL p99 under 100 ms"
 DEFAULT_GOAL = f"most goodput with {EXAMPLE_LIMITS}"
-GOODPUT = ("goodput_per_s", "goodput_share")
 
 _HIGHEST = r"most|max|maximum|maximi[sz]e|highest"
 _LOWEST = r"least|min|minimum|minimi[sz]e|lowest|shortest|fewest"
@@ -50,7 +50,7 @@ def _words(text: str) -> frozenset[str]:
 _TUNABLE = {
     name: metric
     for name, metric in METRICS.items()
-    if metric.better and name not in WALL_CLOCK_METRICS and metric.unit != "bytes"
+    if metric.better and not metric.is_wall_clock and metric.unit != "bytes"
 }
 _BY_WORDS = {
     _words(spelling): name for name, metric in _TUNABLE.items() for spelling in (name, metric.label)
@@ -89,8 +89,17 @@ def _metric(text: str) -> str:
     words = _words(text)
     if name := _BY_WORDS.get(words):
         return name
-    if latency := next((name.upper() for name in LATENCIES if name in words), None):
-        raise ValueError(f"{text!r:.40} must be {latency} p50, p90, p99 or max")
+    for family, kind in FAMILIES.items():
+        if (
+            family != "schedule"
+            and _words(kind.label) < words
+            and len(level := words - _words(kind.label)) == 1
+        ):
+            name = f"{family}_{min(level).replace('.', '_')}_ms"
+            if name in METRICS:
+                return name
+    if latency := next((name.upper() for name in USER_LATENCIES if name in words), None):
+        raise ValueError(f"{text!r:.40} must be {latency} max, or a percentile such as p95")
     labels = [metric.label.lower() for metric in _TUNABLE.values()]
     raise ValueError(unknown("metric", text[:40], labels))
 

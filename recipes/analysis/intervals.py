@@ -101,6 +101,27 @@ def paired_change(
     return baseline, value, Estimate(*moments, fraction, lambda change: change * baseline)
 
 
+def unpaired_change(
+    old: float,
+    before: Sequence[float],
+    new: float,
+    after: Sequence[float],
+    *,
+    by_ratio: bool = True,
+) -> tuple[float, float, Estimate]:
+    """The change from one figure to another, whose errors are how far each side's own samples lie
+    from it: on logarithms if it goes `by_ratio`. The side with fewer samples sets the degrees of
+    freedom, which errs towards a wider interval."""
+    scale: Callable[[float], float] = math.log if by_ratio else lambda value: value / old
+    deviation, samples = None, min(len(before), len(after))
+    if samples >= FEWEST_REPEATS:
+        sides = [[scale(v) - scale(at) for v in own] for at, own in ((old, before), (new, after))]
+        variance = sum(math.fsum(r * r for r in own) / (len(own) * (len(own) - 1)) for own in sides)
+        deviation = math.sqrt(variance * samples)
+    report, back = (_from_log, _to_log) if by_ratio else (float, float)
+    return old, new, Estimate(scale(new) - scale(old), deviation, samples, report, back)
+
+
 def _from_log(log_ratio: float) -> float:
     return math.expm1(min(log_ratio, 700))
 

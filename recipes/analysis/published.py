@@ -2,36 +2,44 @@
 
 from collections.abc import Iterator, Sequence
 
-from recipes.results.published import OUTPUT_HASH, Beside, BesideRow, BesideTable, Figure
+from recipes.results.published import (
+    OUTPUT_HASH,
+    Figure,
+    PublishedFigure,
+    PublishedResultRow,
+    PublishedResults,
+)
 from recipes.results.runs import Trial, mean_metric
 from recipes.schema.published import PublishedRow, PublishedTable
 from recipes.schema.recipe import Recipe
 
 
-def beside_published(recipe: Recipe, trials: Sequence[Trial]) -> list[BesideTable]:
+def published_results(recipe: Recipe, trials: Sequence[Trial]) -> list[PublishedResults]:
     """Leaves out rows whose cells did not run, and tables whose arms `ab` or `tune` replaced."""
     ran, tables = {trial.cell for trial in trials}, []
     for table in recipe.published:
         rows = [
-            BesideRow(row.title or row.cell or row.arm or "", [*_row(recipe, table, row, trials)])
+            PublishedResultRow(
+                row.title or row.cell or row.arm or "", [*_row(recipe, table, row, trials)]
+            )
             for row in table.rows
             if any(table.measure(row, column).cell in ran for column in table.columns)
         ]
         if rows and not any(table.missing("arm", recipe.arms)):
-            tables.append(BesideTable(table.title, table.source, rows))
+            tables.append(PublishedResults(table.title, table.source, rows))
     return tables
 
 
 def _row(
     recipe: Recipe, table: PublishedTable, row: PublishedRow, trials: Sequence[Trial]
-) -> Iterator[Beside]:
+) -> Iterator[PublishedFigure]:
     for column in table.columns:
         measure = table.measure(row, column)
         assert measure.cell and measure.metric
         valid = [trial for trial in trials if trial.cell == measure.cell and trial.valid]
         arms = [measure.arm] if measure.arm else recipe.arms
         against = recipe.baseline_arm if measure.change else None
-        yield Beside(
+        yield PublishedFigure(
             column=column,
             cell=measure.cell,
             arm=measure.arm,

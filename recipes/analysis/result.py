@@ -1,4 +1,4 @@
-"""From trials to a run's result."""
+"""The judge: from trials to a result with its advice, for every kind of run and comparison."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,12 +11,13 @@ from recipes.analysis.advice import Question, advise, with_repeats
 from recipes.analysis.comparisons import Pairing
 from recipes.analysis.criteria import absolute_check, relative_check, validity_check
 from recipes.analysis.deciders import deciders
-from recipes.analysis.evidence import Evidence, Weighing
+from recipes.analysis.evidence import ArmEvidence, Evidence
 from recipes.analysis.explanations import explain
 from recipes.analysis.intervals import USUAL_TAIL
-from recipes.analysis.published import beside_published
+from recipes.analysis.published import published_results
 from recipes.analysis.rounds import tail_of_round
 from recipes.analysis.sweeps import find_sweeps
+from recipes.results.notes import Note
 from recipes.results.runs import EARLIER, Check, RunResult, Trial, worst
 from recipes.schema.recipe import Recipe
 
@@ -27,12 +28,12 @@ def build_result(
     recipe: Recipe,
     trials: Sequence[Trial],
     *,
-    run_id: int | None,
-    simulated: bool,
+    simulated: bool = False,
     earlier: Sequence[Trial] = (),
     complete: bool = True,
     ran_on: bool = False,
     more_checks: Sequence[Check] = (),
+    same_work: bool = True,
     reworded: Callable[[Question], Question] = lambda question: question,
 ) -> RunResult:
     """Compare each arm with the first, or given `earlier` trials, with its own past.
@@ -47,15 +48,14 @@ def build_result(
         if earlier or arm != baseline:
             other = _past_of(past, cell, arm) if earlier else found.get((cell, baseline), [])
             named = deciders(recipe, cell, arm, other + own)
-            pairings[cell, arm] = Pairing(cell, arm, baseline, other, own, named)
+            pairings[cell, arm] = Pairing(cell, arm, baseline, other, own, named, same_work)
     checks = [*_checks(recipe, groups, pairings, tail), *more_checks]
     questions = {
         arm: reworded(_question(recipe, arm, bool(earlier), complete))
         for arm in list(recipe.arms)[0 if earlier else 1 :]
     }
-    result = _compared(groups, pairings.values(), questions, checks, tail)
-    result.run_id, result.simulated = run_id, simulated
-    result.name, result.baseline_arm = recipe.name, baseline
+    result = judge(_trials_of(groups), pairings.values(), questions, checks, tail)
+    result.name, result.baseline_arm, result.simulated = recipe.name, baseline, simulated
     if earlier:
         result.earlier = [replace(t, arm=p.arm) for p in pairings.values() for t in p.baseline]
     for arm in recipe.arms:
@@ -63,8 +63,8 @@ def build_result(
             # An unfinished run cannot pass: the trials still to come could fail it.
             result.verdicts[arm] = verdict if complete or verdict != "pass" else "inconclusive"
     result.verdict = worst(result.verdicts.values())
-    result.notes += _unused(recipe, result)
-    result.published = beside_published(recipe, trials)
+    result.notes += map(Note, _unused(recipe, result))
+    result.published = published_results(recipe, trials)
     result.sweeps = find_sweeps(recipe)
     return result
 
@@ -72,13 +72,13 @@ def build_result(
 def _question(recipe: Recipe, arm: str, of_earlier: bool, complete: bool) -> Question:
     question = Question.of_arms(arm, recipe.baseline_arm)
     if of_earlier:
-        change = "this run's setup" + f" (arm {arm})" * (len(recipe.arms) > 1)
+        change = f"this run's setup (arm {arm})" if len(recipe.arms) > 1 else "this run's setup"
         question = _of_two_runs(change, f"{EARLIER}'s setup")
     return question if complete else question._replace(obstacle="Rerun: the run is not finished")
 
 
 def _of_two_runs(change: str, baseline: str) -> Question:
-    return Question(change, baseline, lambda repeats: f"both {with_repeats(repeats)}")
+    return Question(change, baseline, lambda repeats, _: f"both {with_repeats(repeats)}")
 
 
 def _unused(recipe: Recipe, result: RunResult) -> Iterator[str]:
@@ -97,8 +97,7 @@ def compare_results(before: RunResult, after: RunResult, recipe: Recipe | None =
     `recipe` is that of `after`, and names the deciding metrics.
     """
     old, new = _grouped(before.trials), _grouped(after.trials)
-    names = [f"run {before.run_id}", f"run {after.run_id}"]
-    names[1] += " again" * (names[0] == names[1])
+    names = names_as_arms(before.run_id, after.run_id)
     if len(old) == len(new) == 1:
         matches = {cell: (*old.values(), own) for (cell, _), own in new.items()}
     elif len(before.arms) == len(after.arms) == 1:
@@ -119,19 +118,23 @@ def compare_results(before: RunResult, after: RunResult, recipe: Recipe | None =
     question = _of_two_runs(f"the setup of {names[1]}", f"the setup of {names[0]}")
     if before.simulated != after.simulated:
         question = question._replace(obstacle="Rerun one: only one of the two is simulated")
-    result = _compared(groups, pairings, {names[1]: question}, [], USUAL_TAIL)
+    result = judge(_trials_of(groups), pairings, {names[1]: question})
     result.simulated = before.simulated or after.simulated
     result.name, result.baseline_arm = f"{names[1]} against {names[0]}", names[0]
     result.notes += differences(before, after)
     if left_out := len(old) + len(new) - len(groups):
-        result.notes.append(f"{left_out} cells or arms are in only one run and are left out")
+        result.notes.append(Note(f"{left_out} cells or arms are in only one run and are left out"))
     return result
 
 
-def differences(before: object, after: object) -> list[str]:
+def names_as_arms(before: int | None, after: int | None) -> tuple[str, str]:
+    return f"run {before}", f"run {after} again" if after == before else f"run {after}"
+
+
+def differences(before: object, after: object) -> list[Note]:
     """A note for each way in which two runs' machines differ."""
     return [
-        f"{key} differs: {old} before, {new} now"
+        Note(f"{key} differs: {old} before, {new} now")
         for key in ("simulated", "model", "device")
         if (old := getattr(before, key)) != (new := getattr(after, key))
     ]
@@ -150,36 +153,37 @@ def _grouped(trials: Iterable[Trial]) -> _Groups:
     return dict(groups)
 
 
-def _compared(
-    groups: _Groups,
+def _trials_of(groups: _Groups) -> list[Trial]:
+    return [trial for trials in groups.values() for trial in trials]
+
+
+def judge(
+    trials: list[Trial],
     pairings: Iterable[Pairing],
     questions: dict[str, Question],
-    checks: list[Check],
-    tail: float,
+    checks: Sequence[Check] = (),
+    tail: float = USUAL_TAIL,
 ) -> RunResult:
+    """Compare each pairing's two sides, and answer each arm's question."""
     pairings = [pairing for pairing in pairings if not pairing.trials[0].expected_invalid]
     evidence: dict[str, list[Evidence]] = {arm: [] for arm in questions}
     for pairing in pairings:
         evidence[pairing.arm] += pairing.evidence()
     family = sum(map(len, evidence.values()))
-    weighings = {arm: Weighing.corrected(own, family, tail) for arm, own in evidence.items()}
+    by_arm = {arm: ArmEvidence.corrected(own, family, tail) for arm, own in evidence.items()}
     weighed = defaultdict(list)
-    for arm, weighing in weighings.items():
-        for each in weighing.evidence:
+    for arm, own_evidence in by_arm.items():
+        for each in own_evidence.evidence:
             weighed[each.cell, arm].append(each)
     advice = {}
     for arm, question in questions.items():
-        spoilt = [pairing for pairing in pairings if pairing.arm == arm and not pairing.pairs]
+        unpaired = [pairing for pairing in pairings if pairing.arm == arm and not pairing.pairs]
         own = [check for check in checks if check.arm == arm]
-        advice[arm] = advise(arm, question, weighings[arm], own, spoilt)
+        advice[arm] = advise(arm, question, by_arm[arm], own, unpaired)
     return RunResult(
-        run_id=None,
-        simulated=False,
-        verdict=None,
-        verdicts={},
         advice=advice,
-        checks=checks,
-        trials=[trial for trials in groups.values() for trial in trials],
+        checks=list(checks),
+        trials=trials,
         comparisons=[each for pairing in pairings for each in pairing.comparisons()],
         explanations=[found for p in pairings if (found := explain(p, weighed[p.cell, p.arm]))],
     )

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from engine_bridge.support.display import milliseconds
 from engine_bridge.telemetry.percentiles import percentile
 from recipes.analysis.advice import Question
-from recipes.analysis.explanations import NO_STEPS
 from recipes.analysis.intervals import MOST_REPEATS
 from recipes.analysis.result import build_result
+from recipes.results.notes import WarningNote, as_note
 from recipes.results.runs import RunResult, Trial
 from recipes.results.switchback import CELL, SETTLING, Switchback
 from recipes.schema import Recipe, TraceCell
@@ -29,45 +29,42 @@ def switchback_result(
     plan: Switchback,
     trials: Sequence[Trial],
     *,
-    run_id: int | None,
-    simulated: bool,
     complete: bool = True,
     ran_on: bool = False,
 ) -> RunResult:
-    def for_longer(pairs: int) -> str:
+    def for_longer(pairs: int, _: int) -> str:
         minutes = math.ceil(pairs * plan.slice_s / 30)
         size = f"{'over' if pairs >= MOST_REPEATS else 'about'} {pairs:,} repeats"
-        return f"with --minutes {minutes} ({size})" + ", or with --until-settled" * (not ran_on)
+        longer = f"with --minutes {minutes} ({size})"
+        return longer if ran_on else f"{longer}, or with --until-settled"
 
     def reworded(question: Question) -> Question:
         if any(check.verdict == "fail" for check in plan.checks):
             question = question._replace(obstacle="Rerun with limits that the current policy meets")
         return question._replace(larger=for_longer)
 
-    recipe = switchback_recipe(plan, run_id)
+    recipe = switchback_recipe(plan, None)
     result = build_result(
         recipe,
         trials,
-        run_id=run_id,
-        simulated=simulated,
         complete=complete,
         ran_on=ran_on,
         more_checks=plan.checks,
+        same_work=False,
         reworded=reworded,
     )
-    for explanation in result.explanations:  # slices are alike in length, so no time is explained
-        explanation.sentences = [each for each in explanation.sentences if each != NO_STEPS]
-    result.notes[:0] = [
+    notes = [
         f"a switchback on live traffic, in slices of {plan.slice_s:g} s less the first fifth of "
         "each. The traffic sets the throughput, so nothing is claimed of it",
         *_stop(plan),
         *_empty_pairs(result.trials),
         *long_waits(result.trials, plan.slice_s),
     ]
+    result.notes[:0] = map(as_note, notes)
     return result
 
 
-def long_waits(trials: Sequence[Trial], slice_s: float) -> list[str]:
+def long_waits(trials: Sequence[Trial], slice_s: float) -> list[WarningNote]:
     """A warning if waits often outlast the part of a slice that is left out."""
     longest = sorted(
         max(trial.metrics["ttft_max_ms"] or 0, trial.metrics["itl_max_ms"] or 0) for trial in trials
@@ -75,9 +72,11 @@ def long_waits(trials: Sequence[Trial], slice_s: float) -> list[str]:
     if not longest or (wait_ms := percentile(longest, _USUAL_SLICES)) <= SETTLING * slice_s * 1000:
         return []
     return [
-        f"Warning: waits reach {milliseconds(wait_ms)}, which is long against a slice of "
-        f"{slice_s:g} s. A queue carries one arm's debt into the other's slices, and so blurs "
-        f"their difference; use --slice {math.ceil(wait_ms / 1000 / SETTLING)}"
+        WarningNote.of(
+            f"waits reach {milliseconds(wait_ms)}, which is long against a slice of "
+            f"{slice_s:g} s. A queue carries one arm's debt into the other's slices, and so blurs "
+            f"their difference; use --slice {math.ceil(wait_ms / 1000 / SETTLING)}"
+        )
     ]
 
 

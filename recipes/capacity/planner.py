@@ -5,17 +5,18 @@ from typing import Any
 
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.policy import Policy, spell_assignments
-from engine_bridge.telemetry.steps import Metrics
-from recipes.capacity.replicas import FleetSizer
+from engine_bridge.telemetry.limits import Limit
+from engine_bridge.telemetry.window import Metrics
+from recipes.capacity.replicas import ReplicaCounter
 from recipes.results.capacity import CapacityPlan, CurvePoint
 from recipes.results.runs import CURRENT_ARM, RunResult, name_matches
-from recipes.results.tuning import Goal, Limit
+from recipes.results.tuning import Goal
 from recipes.runner.progress import ProgressReporter, Stage
 from recipes.runner.run import run_recipe
 from recipes.runner.testbed import RunConfig
 from recipes.schema import Cell, Recipe
 from recipes.tuning.engine import TunedEngine
-from recipes.tuning.goals import RATE, goal_of_cells, with_slo, worst_strain
+from recipes.tuning.goals import RATE, goal_metrics, goal_of_cells, with_slo, worst_usage
 from recipes.tuning.prediction import STEADY_REQUESTS, TrialSpec
 from recipes.tuning.prices import price_warnings, prices
 from recipes.tuning.rates import Rates, rate_at
@@ -96,7 +97,7 @@ def _plan(study: Study, traffic: Traffic, offered: float | None) -> tuple[Capaci
     highest = {p: rates.highest(p) for p in (current, *(s.policy for s in search.winners(1)))}
     policy = max(highest, key=lambda each: highest[each] or 0)  # the search may have had a part
     max_qps, replicas = highest[policy], None
-    sizer = FleetSizer(study, rates, offered) if offered else None
+    sizer = ReplicaCounter(study, rates, offered) if offered else None
     if sizer:
         policy = policy if max_qps else sizer.policy_for_many()
         replicas = sizer.fewest(policy, max_qps)
@@ -145,7 +146,7 @@ def _curves(
         point = CurvePoint(
             qps=qps,
             metrics=each.metrics,
-            meets_limits=each.sound and worst_strain(study.goal, each.metrics) <= 1,
+            meets_limits=each.sound and worst_usage(study.goal, each.metrics) <= 1,
             keeps_up=not each.saturated and qps <= rate_at(rates.ceiling(policy)),
         )
         curves[policy].append(point)
@@ -184,6 +185,13 @@ def _store(
     config = RunConfig(simulate=name, engine=options, policy=study.engine.found)
     progress.begin_stage(_STORING)
     cost = None if study.cost.estimate else study.cost.model_copy(update={"noise": 0})
-    result = run_recipe(recipe, history, replace(config, cost=cost), progress)
+    result = run_recipe(
+        recipe,
+        history,
+        replace(config, cost=cost),
+        progress,
+        kind="capacity",
+        also_measure=goal_metrics(study.goal),
+    )
     progress.stop_if_cancelled()
     return result

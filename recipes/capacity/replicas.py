@@ -1,14 +1,16 @@
 """The fewest replicas that serve the offered traffic, found by simulating them."""
 
 import math
+from bisect import bisect_left
+from functools import partial
 
 from engine_bridge.protocol.policy import Policy
-from recipes.results.capacity import FleetCheck
+from recipes.results.capacity import ReplicaCheck
 from recipes.schema import Cell, RateCell
-from recipes.tuning.goals import load_limits, worst_strain
+from recipes.tuning.goals import load_limits, worst_usage
 from recipes.tuning.prediction import STEADY_REQUESTS, TrialSpec
 from recipes.tuning.rates import Rates, rate_at
-from recipes.tuning.scoring import burden
+from recipes.tuning.scoring import change_cost
 from recipes.tuning.space import PARTS
 from recipes.tuning.study import Study
 from recipes.tuning.traffic import MOST_REQUESTS
@@ -17,9 +19,9 @@ MOST_REPLICAS = 4096  # that an engine can have
 _MANY_REPLICAS = 64  # if one replica bears no rate and these do not fit, no more are tried
 
 
-class FleetSizer:
+class ReplicaCounter:
     def __init__(self, study: Study, rates: Rates, offered_qps: float) -> None:
-        self.fleets: dict[int, FleetCheck] = {}
+        self.fleets: dict[int, ReplicaCheck] = {}
         self._study = study
         self._rates = rates
         self._offered_qps = offered_qps
@@ -62,7 +64,7 @@ class FleetSizer:
         under which many replicas meet the limits, or else the current policy."""
         study = self._study
         policies = [p for part in PARTS for p in study.space.singles(study.current, part)]
-        policies = sorted([study.current, *policies], key=lambda p: burden(study.current, p))
+        policies = sorted([study.current, *policies], key=lambda p: change_cost(study.current, p))
         limits = load_limits(study.goal).limits
         predictor = study.predictor.with_replicas(_MANY_REPLICAS)
         for group in (policies[:1], policies[1:]):
@@ -73,10 +75,8 @@ class FleetSizer:
         return study.current
 
     def _bisect(self, policy: Policy, too_few: int, enough: int) -> int:
-        while enough - too_few > 1:
-            middle = (too_few + enough) // 2
-            too_few, enough = (too_few, middle) if self._fits(policy, middle) else (middle, enough)
-        return enough
+        between = range(too_few + 1, enough)
+        return too_few + 1 + bisect_left(between, True, key=partial(self._fits, policy))
 
     def _fits(self, policy: Policy, replicas: int) -> bool:
         self._study.begin(f"Simulating a fleet of {replicas:,}")
@@ -84,10 +84,10 @@ class FleetSizer:
             [TrialSpec(self.cell, policy)]
         )
         most_qps = replicas * rate_at(self._rates.ceiling(policy))
-        fleet = self.fleets[replicas] = FleetCheck(
+        fleet = self.fleets[replicas] = ReplicaCheck(
             replicas=replicas,
             metrics=found.metrics,
-            meets_limits=found.sound and worst_strain(self._study.goal, found.metrics) <= 1,
+            meets_limits=found.sound and worst_usage(self._study.goal, found.metrics) <= 1,
             keeps_up=not found.saturated and self._offered_qps <= most_qps,
         )
         return fleet.fits

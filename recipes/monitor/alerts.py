@@ -15,6 +15,8 @@ from msgspec.structs import replace
 
 from engine_bridge.protocol.boot import AnyEvent, Boot
 from engine_bridge.protocol.status import Status
+from engine_bridge.support.display import counted, milliseconds
+from engine_bridge.telemetry.limits import Limit, Standing
 from recipes.monitor.causes import cause_of_breach, cause_of_finding, remedy_of_breach
 from recipes.monitor.findings import findings
 from recipes.monitor.limits import Limits
@@ -22,8 +24,6 @@ from recipes.monitor.state import State
 from recipes.monitor.updates import Begin, Page, Tick
 from recipes.monitor.view import LATENCY_WINDOW_S
 from recipes.reports.content.figures import figure, limit_words
-from recipes.results.metrics import METRICS
-from recipes.results.tuning import Limit
 from storage.db.records import Alert
 
 HOLD_S = 3  # a finding must last this long to be an alert, unless it is a failure
@@ -122,19 +122,19 @@ class Alerter:
 
     def _conditions(self, moment: float) -> Iterator[Alert]:
         state = self.state
-        for limit, value in self.limits.broken(state, moment):
+        for standing in self.limits.broken(state, moment):
+            limit, value = standing.limit, max(standing.value or 0, standing.hung_ms or 0)
             title = limit_words(limit, broken=True)
             known = self._episodes.get(title)
             worst = known.alert.worst if known else None
             if known and worst is not None and (value <= worst) == limit.is_ceiling:
                 yield known.alert
                 continue
-            measured = f"{METRICS[limit.metric].label} {figure(limit.metric, value)}"
             yield Alert(
                 kind="limit",
                 title=title,
                 severity="failure",
-                evidence=f"{measured} over {LATENCY_WINDOW_S:.0f} s",
+                evidence=_evidence(standing),
                 cause=cause_of_breach(limit, state, moment),
                 remedy=remedy_of_breach(limit, state, moment),
                 metric=limit.metric,
@@ -192,3 +192,12 @@ class Alerter:
         alert = self._episodes.pop(episode.alert.title).alert
         if episode.raised:
             self.changes.append(replace(alert, ended_at=alert.seen_at + 1, ended_by=ended_by))
+
+
+def _evidence(standing: Standing) -> str:
+    limit, lately = standing.limit, f"over {LATENCY_WINDOW_S:.0f} s"
+    if standing.hung_ms:
+        return f"open requests have made no progress for {milliseconds(standing.hung_ms)}"
+    if limit.is_met({limit.metric: standing.value}):
+        return f"{counted(standing.lost, 'request')} failed or were refused {lately}, each a miss"
+    return f"{limit.definition.label} {figure(limit.metric, standing.value)} {lately}"

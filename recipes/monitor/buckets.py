@@ -1,13 +1,13 @@
-"""A summary of a stretch of time. Summaries merge, and merging keeps the spikes."""
+"""The console's window, which also keeps what its charts and findings point at."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from engine_bridge.protocol.events import COMPLETED, StepEvent
+from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.samples import Sample
 from engine_bridge.telemetry.histogram import Histogram
-from engine_bridge.telemetry.lives import RequestLife
-from engine_bridge.telemetry.steps import StepSums, mask_bound
+from engine_bridge.telemetry.steps import mask_bound
+from engine_bridge.telemetry.window import Window, add_counts
 
 
 class Occupancy(NamedTuple):
@@ -26,33 +26,28 @@ def _larger(a: float | None, b: float | None) -> float | None:
 
 
 @dataclass(slots=True)
-class TimeBucket:
-    """All that happened in a stretch of time. A step that crosses buckets is shared by them."""
+class TimeBucket(Window):
+    """A step that crosses buckets is shared by them. Merging keeps the spikes."""
 
-    sums: StepSums = field(default_factory=StepSums)
     longest: StepEvent | None = None
     longest_stall: StepEvent | None = None
     longest_masked: StepEvent | None = None  # of those whose masks took longer than the model
     class_ms: dict[str, float] = field(default_factory=dict)
     reason_ms: dict[str, float] = field(default_factory=dict)  # contended time, by budget reason
     target_share: float | None = None
-    outcomes: dict[str, float] = field(default_factory=dict)
     occupancy: Occupancy = field(default_factory=Occupancy)  # each figure's peak
-    ttft: Histogram = field(default_factory=Histogram)
-    itl: Histogram = field(default_factory=Histogram)
-    tpot: Histogram = field(default_factory=Histogram)  # this and e2e, of requests that completed
-    e2e: Histogram = field(default_factory=Histogram)
+    sample: Sample | None = None  # the latest, of another server
     behind_long_ms: float = 0.0  # that short prompts, admitted in this time, waited for long ones
 
-    @classmethod
-    def of(cls, parts: Iterable["TimeBucket | None"]) -> "TimeBucket":
-        whole = cls()
-        for part in parts:
-            if part is not None:
-                whole.merge(part)
-        return whole
+    @property
+    def ttft(self) -> Histogram:
+        return self.latencies["ttft"]
 
-    def add_step(self, step: StepEvent, part: float) -> None:
+    @property
+    def itl(self) -> Histogram:
+        return self.latencies["itl"]
+
+    def add_work(self, step: StepEvent, part: float) -> None:
         self.add_time(step, part)
         self.longest = _longer(self.longest, step)
         if mask_bound(step):
@@ -74,36 +69,19 @@ class TimeBucket:
             if getattr(self, name) is step:
                 setattr(self, name, other)
 
-    def add_ending(self, request: RequestLife) -> None:
-        outcome = request.state
-        self.outcomes[outcome] = self.outcomes.get(outcome, 0) + 1
-        for latencies, ms in ((self.tpot, request.tpot_ms(0)), (self.e2e, request.total_ms(0))):
-            if ms is not None and outcome in COMPLETED:
-                latencies.add(ms)
-
-    def merge(self, other: "TimeBucket") -> None:
-        self.sums += other.sums
+    def merge(self, other: Self) -> None:
+        Window.merge(self, other)
         self.longest = _longer(self.longest, other.longest)
         self.longest_stall = _longer(self.longest_stall, other.longest_stall)
         self.longest_masked = _longer(self.longest_masked, other.longest_masked)
-        _add_counts(self.class_ms, other.class_ms)
-        _add_counts(self.outcomes, other.outcomes)
+        add_counts(self.class_ms, other.class_ms)
         if other.reason_ms:
-            _add_counts(self.reason_ms, other.reason_ms)
+            add_counts(self.reason_ms, other.reason_ms)
             self.target_share = other.target_share
         self.occupancy = self.occupancy.peak_with(other.occupancy)
-        self.ttft.merge(other.ttft)
-        self.itl.merge(other.itl)
-        if other.outcomes:
-            self.tpot.merge(other.tpot)
-            self.e2e.merge(other.e2e)
+        self.sample = other.sample or self.sample
         self.behind_long_ms += other.behind_long_ms
 
 
 def _longer(a: StepEvent | None, b: StepEvent | None) -> StepEvent | None:
     return a if b is None or (a is not None and a.duration_ms >= b.duration_ms) else b
-
-
-def _add_counts(into: dict[str, float], more: dict[str, float]) -> None:
-    for key, value in more.items():
-        into[key] = into.get(key, 0.0) + value

@@ -4,28 +4,29 @@ from collections import Counter
 from typing import Any
 
 from engine_bridge.support.display import NO_USER, counted, milliseconds
+from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.lives import RequestLife
+from engine_bridge.telemetry.metrics import metrics_of
+from engine_bridge.telemetry.window import LOSSES, WAITS_FROM_ARRIVAL
 from recipes.monitor.findings import WINDOW_S, Finding, findings, stall_at
-from recipes.monitor.limits import latency_of
 from recipes.monitor.state import State
 from recipes.monitor.view import LATENCY_WINDOW_S
-from recipes.results.tuning import Limit
 
 _USERS_NAMED = 3
 _SILENT_S = 1.0
 
 
 def cause_of_breach(limit: Limit, state: State, moment: float) -> str:
-    latency = latency_of(limit)
     if state.sampled:
         return _load(state, moment)
     if silence := _silence(state, moment):
         return silence
-    if limit.metric in ("failed", "rejected", "oom"):
+    window = state.total.window(moment, LATENCY_WINDOW_S)
+    if limit.metric in LOSSES or limit.is_broken_by_losses(metrics_of(window)):
         return _last_error(state, moment)
-    if latency in ("ttft", "e2e"):
+    if (latency := limit.definition.family) in WAITS_FROM_ARRIVAL:
         return f"{_slowest(latency, state, moment)}; {_load(state, moment)}"
-    if latency or limit.metric.startswith("stall"):
+    if _is_of_token_gaps(limit):
         return _longest_gap(state, moment, LATENCY_WINDOW_S)
     return _load(state, moment)
 
@@ -33,7 +34,7 @@ def cause_of_breach(limit: Limit, state: State, moment: float) -> str:
 def remedy_of_breach(limit: Limit, state: State, moment: float) -> dict[str, Any]:
     """For a limit on token gaps, that of the stall which made the longest. For any other, that of
     the gravest finding which is not about one step."""
-    if latency_of(limit) not in ("itl", "tpot") and not limit.metric.startswith("stall"):
+    if not _is_of_token_gaps(limit):
         return next((f.remedy for f in findings(state, moment) if f.remedy and f.time is None), {})
     window = state.total.window(moment, LATENCY_WINDOW_S)
     stall = window.longest_stall
@@ -49,9 +50,14 @@ def cause_of_finding(finding: Finding, state: State, moment: float) -> str:
         return silence
     if finding.severity == "failure":
         return _last_error(state, moment)
-    if any(word in finding.title.lower() for word in ("prefill", "stall")):
+    if finding.time is not None:
         return _longest_gap(state, moment, WINDOW_S)
     return _load(state, moment)
+
+
+def _is_of_token_gaps(limit: Limit) -> bool:
+    of_stalls = limit.metric in ("stall_total_ms", "stall_steps")
+    return of_stalls or limit.definition.family in ("itl", "tpot", "stall", "decode_step")
 
 
 def _silence(state: State, moment: float) -> str | None:
@@ -94,9 +100,9 @@ def _longest_gap(state: State, moment: float, seconds: float) -> str:
     return f"{tokens} of {whose} held {decodes} up for {took}"
 
 
-def _slowest(latency: str, state: State, moment: float) -> str:
+def _slowest(latency: str | None, state: State, moment: float) -> str:
     def waited_ms(life: RequestLife) -> float:
-        until = life.first_token if latency == "ttft" else life.ended
+        until = life.ended if latency == "e2e" else life.first_token
         recent = (until or life.ended or moment) > moment - LATENCY_WINDOW_S
         return 1000 * ((until or life.ended or moment) - life.first_seen) * recent
 

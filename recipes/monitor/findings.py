@@ -11,6 +11,7 @@ from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.protocol.status import StepInProgress
 from engine_bridge.support.display import milliseconds, number
+from engine_bridge.telemetry.limits import NO_PROGRESS_MS
 from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.remedies import LONG_GAP_RATIO, pacing_off, smaller_chunk, stall_remedy
 from recipes.monitor.state import State
@@ -157,6 +158,10 @@ def _no_progress(recent: _Recent) -> Iterator[Finding]:
         evidence = f"{milliseconds(step.elapsed_ms)} so far, with {' + '.join(step_load(step))}"
         remedy = smaller_chunk(recent.policy, step.prefill_tokens) if step.decode_reqs else {}
         yield Finding("A step is still running", evidence, remedy)
+    hung_ms = state.window(recent.moment, 1).no_progress_ms if state.sampled else 0
+    if hung_ms >= NO_PROGRESS_MS:
+        evidence = f"no token for {milliseconds(hung_ms)}, with {occupancy.running} running"
+        yield Finding("No progress", evidence, severity="failure")
     if not (state.is_live and state.status and recent.moment >= state.now):
         return
     open_requests = (occupancy.running or 0) + (occupancy.waiting or 0)
@@ -251,8 +256,8 @@ def _queue(recent: _Recent) -> Iterator[Finding]:
         remedy = recent.switched("admission", "reserve", "estimate")
         yield Finding("KV pool full", f"{occupancy.kv_use:.0%} held, {waiting[-1]} waiting", remedy)
     if waiting[0] < waiting[1] < waiting[2] and waiting[2] - waiting[0] >= GROWING_BY:
-        rate = number(sum(recent.whole.outcomes.values()) / WINDOW_S)
-        served = f", {rate} req/s served" if recent.whole.outcomes else ""
+        rate = number(recent.whole.completed / WINDOW_S)
+        served = f", {rate} req/s served" if recent.whole.completed else ""
         yield Finding("Queue growing", f"{waiting[0]} → {waiting[2]} waiting{served}", remedy)
 
 

@@ -1,36 +1,26 @@
-"""How a running engine stands against limits, over the last seconds of a `State`."""
+"""Watches a server's last seconds against limits, and keeps their attainment."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
+from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.events import COMPLETED
 from engine_bridge.support.display import percent
-from engine_bridge.telemetry.histogram import Histogram
+from engine_bridge.telemetry.limits import Limit, Standing
+from engine_bridge.telemetry.metrics import METRICS, Metric
 from recipes.analysis.goals import parse_limits
-from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.state import State
 from recipes.monitor.view import LATENCY_WINDOW_S
 from recipes.reports.content.figures import figure, limit_words
-from recipes.results.metrics import LATENCIES, METRICS, PERCENTILES
-from recipes.results.tuning import Limit
 
-_OVERDUE_MS = 1000.0  # a wait that has not ended counts once it is this long and beyond its limit
-
-_RATES: dict[str, Callable[[TimeBucket], float]] = {
-    "output_tokens_per_s": lambda window: window.sums.output_tokens,
-    "requests_per_s": lambda window: sum(window.outcomes.get(name, 0) for name in COMPLETED),
+# What a limit reads of another server's /metrics, other than a latency's histogram.
+_SCRAPED_COUNTERS = {
+    "output_tokens_per_s": "output_tokens",
+    "requests_per_s": "requests",
+    "retractions": "retractions",
 }
-_OF_STEPS: dict[str, Callable[[TimeBucket], float | None]] = {
-    "stall_max_ms": lambda window: window.longest_stall.duration_ms if window.longest_stall else 0,
-    "stall_total_ms": lambda window: window.sums.stall_total_ms,
-    "stall_steps": lambda window: window.sums.stall_steps,
-    "retractions": lambda window: window.sums.retractions,
-    "failed": lambda window: window.outcomes.get("failed", 0),
-    "rejected": lambda window: window.outcomes.get("rejected", 0),
-    "oom": lambda window: window.outcomes.get("oom", 0),
-}
+_OF_OLDER_SAMPLES = ("ttft_p50_ms", "ttft_p99_ms", "itl_p50_ms", "itl_p99_ms", *_SCRAPED_COUNTERS)
 
 
 class Attainment(Struct, kw_only=True):
@@ -50,32 +40,56 @@ class Attainment(Struct, kw_only=True):
     def words(self) -> str:
         if not self.seconds:
             return f"{self.limit}: nothing measured"
-        told = f"{self.limit}: met {percent(self.seconds_met / self.seconds)} of the time"
+        parts = [f"{self.limit}: met {percent(self.seconds_met / self.seconds)} of the time"]
         if self.samples:
-            unit = "token gaps" if self.metric.startswith("itl") else "requests"
-            told += f"; {percent(self.samples_within / self.samples)} of {unit} were within it"
-        return told + f"; last {figure(self.metric, self.value)}" * (self.value is not None)
+            metric = METRICS[self.metric]
+            unit = "steps" if metric.source == "steps" else "requests"
+            unit = "token gaps" if metric.family == "itl" else unit
+            parts.append(f"{percent(self.samples_within / self.samples)} of {unit} were within it")
+        if self.value is not None:
+            parts.append(f"last {figure(self.metric, self.value)}")
+        return "; ".join(parts)
 
 
 def watched_limits(text: str | None) -> tuple[Limit, ...]:
     """The limits of `--slo`."""
     limits = () if text is None else parse_limits(text)
-    for limit in limits:
-        if not (latency_of(limit) or limit.metric in _RATES | _OF_STEPS):
-            others = ", ".join(METRICS[name].label for name in _RATES | _OF_STEPS)
+    for metric in (limit.definition for limit in limits):
+        if metric.source == "client":
             raise BadInput(
-                f"--slo cannot watch {METRICS[limit.metric].label}; it watches TTFT, TPOT, ITL, "
-                f"E2E, {others}"
+                f"--slo cannot watch {metric.label}, which only a recipe's own client measures"
             )
     return limits
 
 
-def latency_of(limit: Limit) -> str | None:
-    return name if (name := limit.metric.partition("_")[0]) in LATENCIES else None
+def check_watchable(limits: Iterable[Limit], boot: Boot) -> None:
+    """Raises BadInput for a limit that this server gives nothing to check by."""
+    for metric in (limit.definition for limit in limits):
+        if lack := _lack(metric, boot):
+            where = f"{boot.server} at {boot.url}" if boot.url else "this run"
+            advice = boot.how_to_get_steps if boot.url else ""
+            raise BadInput(
+                f"--slo cannot watch {metric.label} on {where}: {lack}. {advice}".strip()
+            )
+
+
+def _lack(metric: Metric, boot: Boot) -> str | None:
+    if boot.is_scraped:
+        if boot.scraped is None:
+            return None if metric.name in _OF_OLDER_SAMPLES else "it was not recorded"
+        if metric.family in boot.scraped and metric.quantile == 1:
+            return "its /metrics has only buckets, which give a percentile but no maximum"
+        needed = metric.family or _SCRAPED_COUNTERS.get(metric.name)
+        return None if needed in boot.scraped else "its /metrics does not have that"
+    if boot.missing:
+        of_steps = metric.source == "steps" or metric.family == "itl"
+        of_steps = of_steps or metric.name == "output_tokens_per_s"
+        return None if of_steps else "its log tells only of steps"
+    return None
 
 
 class Limits:
-    """Judges a state against limits once a second, and keeps their attainment."""
+    """Judges a state against limits once a second."""
 
     def __init__(self, limits: Sequence[Limit]) -> None:
         self.since = 0.0  # earlier moments only fill the window
@@ -83,60 +97,30 @@ class Limits:
             limit: Attainment(limit=limit_words(limit), metric=limit.metric, threshold=limit.value)
             for limit in limits
         }
+        self._misses = dict.fromkeys(limits, 0)
 
-    def broken(self, state: State, moment: float) -> Iterator[tuple[Limit, float]]:
-        """Each limit that the window before `moment` breaks, with its metric's value."""
+    def broken(self, state: State, moment: float) -> Iterator[Standing]:
+        """The standing of each limit that the window before `moment` breaks."""
         if not self.attainments or moment < self.since:
             return
-        window, second = (state.total.window(moment, span) for span in (LATENCY_WINDOW_S, 1))
+        window, second = state.window(moment, LATENCY_WINDOW_S), state.total.window(moment, 1)
         for limit, own in self.attainments.items():
-            own.value = value = measure(limit, state, window, moment)
-            own.met = None if value is None else limit.strain({limit.metric: value}) <= 1
-            own.seconds += value is not None
-            own.seconds_met += bool(own.met)
-            if (latency := latency_of(limit)) and not state.sampled:
-                counts = getattr(second, latency).counts
-                own.samples += sum(counts.values())
-                own.samples_within += sum(n for ms, n in counts.items() if ms <= limit.value)
-            if value is not None and not own.met:
-                yield limit, value
+            now = limit.standing(window)
+            if not (limit.is_ceiling or limit.definition.unit == "share" or _busy(state, moment)):
+                now = Standing(limit, None, None)
+            own.value, own.met = now.value, now.met
+            own.seconds += now.met is not None
+            own.seconds_met += bool(now.met)
+            if limit.definition.family and not state.sampled:
+                latest = limit.standing(second)
+                own.samples += latest.samples
+                self._misses[limit] += latest.misses
+                own.samples_within = max(own.samples - self._misses[limit], 0)
+            if now.met is False:
+                yield now
 
 
-def measure(limit: Limit, state: State, window: TimeBucket, moment: float) -> float | None:
-    """The limit's metric over the window that ends at `moment`."""
-    if (latency := latency_of(limit)) and state.sampled:
-        recent = (each for time, each in reversed(state.samples) if time <= moment)
-        return getattr(next(recent, None), limit.metric, None)
-    if latency:
-        samples = Histogram()
-        samples.merge(getattr(window, latency))
-        for ms in unfinished_ms(latency, state, moment):
-            if ms > max(limit.value, _OVERDUE_MS):
-                samples.add(ms)
-        return samples.percentile(PERCENTILES[limit.metric.split("_")[1]])
-    if limit.metric in _OF_STEPS:
-        measured = not state.sampled and (window.sums.steps or window.outcomes)
-        return _OF_STEPS[limit.metric](window) if measured else None
-    # A rate is low for no fault of the engine's if the window began, or ends, with nothing to do.
+def _busy(state: State, moment: float) -> bool:
+    """A rate is low for no fault of the server's if the window began, or ends, with no work."""
     start = state.total.window(moment - LATENCY_WINDOW_S, 1).occupancy
-    if not all(each.running or each.waiting for each in (start, state.occupancy())):
-        return None
-    if state.sampled and limit.metric == "requests_per_s":
-        return state.samples[-1][1].requests_per_s
-    return _RATES[limit.metric](window) / LATENCY_WINDOW_S
-
-
-def unfinished_ms(latency: str, state: State, moment: float) -> Iterator[float]:
-    """How long open requests have waited so far. A hung engine ends no wait at all."""
-    lives = state.requests
-    for life in lives.live.values():
-        since = None
-        if latency == "e2e" or (latency == "ttft" and life.first_token is None):
-            since = life.arrived
-        elif latency == "itl" and life.state == "decode":
-            step = lives.last_step(life.replica)
-            since = lives.origin + step.time if step else None
-        elif latency == "itl":
-            since = life.paused_at
-        if since is not None:
-            yield 1000 * (moment - since)
+    return all(each.running or each.waiting for each in (start, state.occupancy()))

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from engine_bridge.telemetry.limits import Limit
 from recipes.monitor.alerts import Alerter
-from recipes.monitor.limits import Attainment
+from recipes.monitor.limits import Attainment, check_watchable
 from recipes.monitor.updates import Skipped
 from recipes.monitor.view import LATENCY_WINDOW_S
-from recipes.results.tuning import Limit
 from recipes.stored import StoredRun
 from storage.db.records import Alert, Range
 from storage.inspect.stretches import Stretch
@@ -29,6 +29,8 @@ def past_alerts(
     kept = run.alerts()
     if run.context.watched and not limits:
         return Past(kept, [])
+    for boot in run.boots.values():
+        check_watchable(limits, boot)
     alerter, found, done_s = Alerter(limits), [], 0.0
     whole_s = sum(stretch.seconds for stretch in run.stretches) or 1
     for stretch in run.stretches:
@@ -40,7 +42,8 @@ def past_alerts(
         alerter.changes.clear()
     # Events do not tell of a replica that is down, or of the limits that a recorder was given.
     titles = {alert.title for alert in found}
-    found += [alert for alert in kept if alert.title not in titles and not limits]
+    beyond_events = (alert for alert in kept if alert.severity == "failure")
+    found += [alert for alert in beyond_events if alert.title not in titles and not limits]
     found.sort(key=lambda alert: (alert.unix_time, alert.title))
     return Past(found, list(alerter.limits.attainments.values()))
 

@@ -71,7 +71,7 @@ def traffic_around(history: History, place: Place) -> StoredRun:
         else:
             until = min(until, switch.unix_time - 1e-4)
     run = StoredRun(history, f"{place.run_id}@{since:.6f}..{until:.6f}")
-    if run.record.kind == "recipe" and run.context.simulate:
+    if run.context.simulate:
         raise BadInput(f"run {run.run_id} is a simulation already; run its recipe with the change")
     return replayable(run)
 

@@ -54,7 +54,7 @@ class TimeSeries:
         for _, bucket in self._open.values():
             bucket.swap_longest(step, shorter)
         for bucket, part in self.across(start, origin + shorter.time):
-            bucket.add_step(shorter, part)
+            bucket.add_work(shorter, part)
 
     def columns(self, zoom: int, last: int, count: int) -> list[TimeBucket | None]:
         """`count` columns ending with column `last`; None where nothing is known."""

@@ -14,7 +14,8 @@ from engine_bridge.protocol.samples import Sample
 from engine_bridge.protocol.status import Status, StepInProgress
 from engine_bridge.telemetry.launches import as_worked
 from engine_bridge.telemetry.lives import RequestLives
-from recipes.monitor.buckets import Occupancy
+from engine_bridge.telemetry.window import Coverage
+from recipes.monitor.buckets import Occupancy, TimeBucket
 from recipes.monitor.series import COLUMNS_KEPT, TimeSeries
 from recipes.monitor.updates import Begin, Fresh, Link, Mark, Page, Rewind, Skipped, Tick, Update
 
@@ -24,6 +25,7 @@ MARKS_KEPT = 500
 SAMPLES_KEPT = 3600
 STALE_S = 3.0  # older figures show their age
 _QUIET_S = 3.0
+_NOW_S = 1.0  # a moment this near the present has the same open requests
 
 Figure = TypeVar("Figure")
 
@@ -67,6 +69,7 @@ class State:
         self.samples: deque[tuple[float, Sample]] = deque(maxlen=SAMPLES_KEPT)
         # Each earlier policy, after the time at which it ended.
         self._earlier: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MARKS_KEPT)
+        self._progress_at = 0.0  # when another server was last seen idle, or to have moved on
         self._origin = 0.0  # where the boot's clock starts on our time axis
         self._latest = 0.0  # the last event's time; `now` runs ahead of it while a replay seeks
 
@@ -128,6 +131,22 @@ class State:
     def series(self, replica: int | None) -> TimeSeries:
         known = replica is not None and replica < len(self.replicas)
         return (self.replicas[replica or 0].series if known else None) or self.total
+
+    def window(self, moment: float, seconds: float, replica: int | None = None) -> TimeBucket:
+        """The seconds before `moment`. If that is now, with the requests that are still open."""
+        window = self.series(replica).window(moment, seconds)
+        replicas = len(self.replicas) if replica is None else 1
+        window.covered = (Coverage(moment - seconds, moment, replicas=replicas or 1),)
+        if moment < self.now - _NOW_S:
+            return window
+        live = self.requests.live.values()
+        window.add_open((r for r in live if replica in (None, r.replica)), self.requests, moment)
+        if self.samples:
+            time, sample = self.samples[-1]
+            if open_requests := (sample.running or 0) + (sample.waiting or 0):
+                window.add_outcome("unfinished", open_requests)
+                window.add_peak("no_progress_ms", 1000 * (time - self._progress_at))
+        return window
 
     def reports(self, field: str) -> bool:
         """Whether the server gives this step field. If not, its steps hold a placeholder."""
@@ -229,39 +248,29 @@ class State:
         replica = self.replicas[step.replica]
         replica.running, replica.waiting = step.running, step.waiting
         replica.used_blocks, replica.group_blocks = step.kv_used_blocks, step.kv_group_blocks
-        gap_ms, resumed, shortened = self.requests.on_step(step)
-        work = as_worked(step)
+        waits, work = self.requests.on_step(step), as_worked(step)
         start, end = self._origin + work.started_at, self._origin + work.time
         for series, occupancy in self._occupancies(step.replica):
-            if shortened and replica.last_work:
+            if (shortened := waits.shortened) and replica.last_work:
                 series.retime(replica.last_work, as_worked(shortened), self._origin)
+                series.at(self._origin + shortened.time).shorten_step(shortened)
             for bucket, part in series.across(start, end):
-                bucket.add_step(work, part)
+                bucket.add_work(work, part)
                 if occupancy != bucket.occupancy:
                     bucket.occupancy = bucket.occupancy.peak_with(occupancy)
-            bucket = series.at(self._origin + step.time)
-            bucket.sums.count(step)
-            if gap_ms is not None:
-                bucket.itl.add(gap_ms, step.decode_reqs)
-            for _, away_ms in resumed:
-                bucket.itl.add(away_ms)
+            series.at(self._origin + step.time).add_step(step, waits)
         replica.last_work = work
 
     def _on_request(self, event: RequestEvent) -> None:
         request = self.requests.on_event(event)
         if request.outcome:
             self._note_if_idle(event.replica, self._origin + event.time)
-        if event.phase == "arrival" or (request.retractions and event.phase == "admission"):
-            return
         own = self.replicas[event.replica].series if event.replica < len(self.replicas) else None
         for series in (self.total, own) if own else (self.total,):
             bucket = series.at(self._origin + event.time)
-            if request.outcome:
-                bucket.add_ending(request)
-            elif event.phase == "admission":
+            bucket.add_request(event, request)
+            if event.phase == "admission" and not request.retractions:
                 bucket.behind_long_ms += self.requests.behind_long_prompt_ms(request)
-            elif event.phase == "first_token" and request.ttft_ms is not None:
-                bucket.ttft.add(request.ttft_ms)
 
     def _note_if_idle(self, index: int, time: float) -> None:
         """A step counts the requests that it ends, and no step follows the last one's end."""
@@ -283,24 +292,22 @@ class State:
 
     def _on_sample(self, sample: Sample) -> None:
         end = self._origin + sample.time
-        start, before = self.samples[-1] if self.samples else (end, sample)
+        start, before = self.samples[-1] if self.samples else (end, Sample(time=0))
         self.samples.append((end, sample))
+        if _progress(sample) != _progress(before) or not (before.running or before.waiting):
+            self._progress_at = end
         for bucket, part in self.total.across(start, end):
-            seconds = (end - start) * part
             bucket.occupancy = bucket.occupancy.peak_with(self.occupancy())
-            bucket.sums.output_tokens += (sample.output_tokens_per_s or 0) * seconds
-            bucket.sums.prefill_tokens += (sample.prompt_tokens_per_s or 0) * seconds
-            # With the p50 in it twice, a column's median is the p50 and its longest the p99.
-            for latencies, figures in (
-                (bucket.ttft, (sample.ttft_p50_ms, sample.ttft_p50_ms, sample.ttft_p99_ms)),
-                (bucket.itl, (sample.itl_p50_ms, sample.itl_p50_ms, sample.itl_p99_ms)),
-            ):
-                for ms in filter(None, figures):
-                    latencies.add(ms)
-        retracted = (sample.retractions_total or 0) - (before.retractions_total or 0)
-        self.total.at(end).sums.retractions += max(retracted, 0)
+            bucket.add_rates(sample, (end - start) * part)
+            bucket.sample = sample
+        self.total.at(end).add_sample(sample, before if len(self.samples) > 1 else sample)
 
     def _occupancies(self, index: int) -> list[tuple[TimeSeries, Occupancy]]:
         """Each series that a replica's figures belong in, with the occupancy to note there."""
         total, own = (self.total, self.occupancy()), self.replicas[index].series
         return [total, (own, self.occupancy(index))] if own else [total]
+
+
+def _progress(sample: Sample) -> tuple[object, ...]:
+    """The pool's use moves while a long prompt is computed, and no counter does."""
+    return sample.prompt_tokens_total, sample.output_tokens_total, sample.kv_usage

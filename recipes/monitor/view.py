@@ -103,7 +103,7 @@ class Frame:
 
     @cached_property
     def lately(self) -> TimeBucket:
-        return self.series.window(self.moment, LATENCY_WINDOW_S)
+        return self.state.window(self.moment, LATENCY_WINDOW_S, self.view.replica)
 
     @cached_property
     def occupancy(self) -> Occupancy:

@@ -14,11 +14,11 @@ import msgspec
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.client.following import EventPage, Follower
 from engine_bridge.protocol.boot import without_secrets
-from engine_bridge.protocol.errors import StepdeckError
+from engine_bridge.protocol.errors import BadInput, StepdeckError
 from engine_bridge.protocol.status import Status
 from recipes.monitor.alert_command import AlertCommand
 from recipes.monitor.alerts import Alerter
-from recipes.monitor.limits import Attainment, watched_limits
+from recipes.monitor.limits import Attainment, check_watchable, watched_limits
 from recipes.monitor.options import WatchOptions
 from recipes.reports.content.alerts import alert_json, alert_words
 from storage.capture.recorder import Recorder
@@ -141,6 +141,10 @@ class Watcher:
             self._unread = None
             if not alerter.state.boot or page.boot.boot_id != alerter.state.boot.boot_id:
                 alerter.begin(page.boot)
+                try:
+                    check_watchable(alerter.limits.attainments, page.boot)
+                except BadInput as refusal:  # it was down at the start, or is another server now
+                    self._complain(str(refusal))
                 self._first_seq = page.last_seq - len(page.events) + 1
             if self._status and self._status.boot_id != page.boot.boot_id:
                 self._status = None

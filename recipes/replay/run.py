@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
-
-import msgspec
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
@@ -12,13 +11,15 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.status import Status
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.support.display import counted, milliseconds, percent, whole_percent
-from engine_bridge.telemetry.steps import Metrics
+from engine_bridge.telemetry.metrics import METRICS
+from engine_bridge.telemetry.window import Metrics
 from recipes.analysis.trial import measure
-from recipes.results.metrics import METRICS
+from recipes.results.notes import Note, WarningNote, as_note
 from recipes.results.runs import RunResult
 from recipes.results.tuning import Calibration
-from recipes.runner.progress import Cancelled, ProgressReporter
-from recipes.runner.storing import TrialRecord, finish_run, store_trial
+from recipes.runner.life import ActiveRun
+from recipes.runner.progress import ProgressReporter
+from recipes.runner.storing import TrialRecord
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.schema import Recipe, TraceCell
 from recipes.stored import RunContext, StoredRun
@@ -69,34 +70,27 @@ def run_replay(
         cost=cost.model_dump(),
         engine=options.model_dump(mode="json", exclude_unset=True),
         replayed=run.pinned,
-        notes=notes,
+        notes=list(map(as_note, notes)),
     )
-    run_id = progress.run_id = history.runs.create(
-        "recipe",
-        recipe.name,
-        model=run.record.model,
-        device=testbed.identity.device,
-        simulated=True,
-        seed=recipe.seed,
-        recipe=recipe.dump(),
-        policy=found.model_dump(),
-        context=msgspec.to_builtins(context),
-    )
-    progress.plan_trials(0, [cell.name] * len(policies))
-    try:
+    active = ActiveRun("replay", history, context, progress)
+
+    def simulate_arms() -> None:
+        active.create(recipe, replace(testbed.identity, model=run.record.model))
+        progress.plan_trials(0, [cell.name] * len(policies))
         for arm, policy in policies.items():
             progress.begin_trial(f"Simulating {arm}")
             observed = testbed.run_trial(load, policy, arm, progress.advance_trial)
             recorded.leave_out_partial(observed.calls)
-            trial = measure(observed, arm=arm, repeat=0, seed=load.seed, deterministic=True)
-            store_trial(history, run_id, TrialRecord.of(trial, observed))
+            trial = measure(
+                observed, arm=arm, repeat=0, seed=load.seed, deterministic=True, also=decide_by
+            )
+            active.store(TrialRecord.of(trial, observed))
             if arm == recipe.baseline_arm and not run.switches:
-                notes[1:1] = _match(trial.metrics, recorded.metrics)
-                history.runs.update_context(run_id, notes=notes)
-            progress.end_trial(lambda: StoredRun(history, run_id).result())
-    except Cancelled:
-        return finish_run(history, run_id, "interrupted", "it was cancelled", progress)
-    return finish_run(history, run_id, "finished", None, progress)
+                context.notes[1:1] = _match(trial.metrics, recorded.metrics)
+                active.save_context()
+            progress.end_trial(active.result_so_far)
+
+    return active.carry_out(simulate_arms)
 
 
 def _fit(run: StoredRun) -> Calibration:
@@ -117,7 +111,7 @@ def _caveats(
             "events in a row; name a range for another part"
         )
     for term in sorted(fit.unidentified.keys() & VITAL_TERMS):
-        yield f"Warning: the steps cannot tell {term}: {fit.unidentified[term]}"
+        yield WarningNote.of(f"the steps cannot tell {term}: {fit.unidentified[term]}")
     yield from fit.notes
     if run.switches:
         yield (
@@ -127,25 +121,25 @@ def _caveats(
     try:
         status.check(changed)
     except BadInput as refusal:
-        yield f"Warning: the recorded engine would refuse this change: {refusal}"
+        yield WarningNote.of(f"the recorded engine would refuse this change: {refusal}")
 
 
-def _match(simulated: Metrics, recorded: Metrics) -> list[str]:
+def _match(simulated: Metrics, recorded: Metrics) -> Iterator[Note]:
     """How near the simulation of the current policy comes to what happened."""
     parts, poor = [], []
-    for metric in _MATCHED:
-        if (real := recorded[metric]) and (ours := simulated[metric]) is not None:
-            label, miss = METRICS[metric].label, ours / real - 1
+    for metric in map(METRICS.__getitem__, _MATCHED):
+        if (real := recorded[metric.name]) and (ours := simulated[metric.name]) is not None:
             times = f"{milliseconds(ours)} against {milliseconds(real)}"
-            parts.append(f"{label} {times} ({percent(miss, signed=True)})")
+            parts.append(f"{metric.label} {times} ({percent(ours / real - 1, signed=True)})")
             # Where in a step a request arrives is chance, and moves its TTFT by up to that step.
-            chance_ms = recorded["itl_p50_ms"] or 0 if metric.startswith("ttft") else 0
-            poor += [label] * (abs(ours - real) > max(_POOR_MATCH * real, chance_ms))
-    notes = [f"`current`, simulated against recorded: {', '.join(parts)}"] * bool(parts)
+            chance_ms = recorded["itl_p50_ms"] or 0 if metric.family == "ttft" else 0
+            if abs(ours - real) > max(_POOR_MATCH * real, chance_ms):
+                poor.append(metric.label)
+    if parts:
+        yield Note(f"`current`, simulated against recorded: {', '.join(parts)}")
     if poor:
-        notes.append(
-            f"Warning: the simulation misses the recorded {', '.join(poor)} by more than "
+        yield WarningNote.of(
+            f"the simulation misses the recorded {', '.join(poor)} by more than "
             f"{whole_percent(_POOR_MATCH)}, so take its changes as a direction, and confirm them "
             "with --live"
         )
-    return notes

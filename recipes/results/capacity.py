@@ -5,9 +5,10 @@ from typing import Any
 from msgspec import Struct
 
 from engine_bridge.protocol.errors import ExitCode
-from engine_bridge.telemetry.steps import Metrics
+from engine_bridge.telemetry.limits import Limit
+from engine_bridge.telemetry.window import Metrics
 from recipes.results.runs import FORMAT_VERSION
-from recipes.results.tuning import Calibration, Limit, Price
+from recipes.results.tuning import Calibration, Price
 
 
 class CurvePoint(Struct, kw_only=True):
@@ -19,7 +20,7 @@ class CurvePoint(Struct, kw_only=True):
     keeps_up: bool
 
 
-class FleetCheck(Struct, kw_only=True):
+class ReplicaCheck(Struct, kw_only=True):
     """The offered traffic on this many replicas."""
 
     replicas: int
@@ -51,7 +52,7 @@ class CapacityPlan(Struct, kw_only=True):
     curve: list[CurvePoint]
     current_max_qps: float | None
     current_curve: list[CurvePoint]  # empty where `policy` is the current one
-    fleets: list[FleetCheck]  # those simulated to the end, the smallest first
+    fleets: list[ReplicaCheck]  # those simulated to the end, the smallest first
     searched: int  # policies
     cost: dict[str, Any]
     calibration: Calibration | None

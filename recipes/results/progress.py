@@ -9,6 +9,8 @@ from recipes.results.tuning import Tuning
 
 class Progress(Struct, kw_only=True):
     run_id: int | None  # None until a run is stored
+    kind: str | None = None  # of that run
+    topic: str = ""  # the message, without the figures that change as it goes
     message: str  # such as "Loading the model" or "qps16, auto, repeat 2 of 6"
     trials_done: int
     trials_total: int

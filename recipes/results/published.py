@@ -7,7 +7,7 @@ OUTPUT_HASH = "output_hash"  # may stand where a metric does
 Figure = float | list[float] | str | None  # a list is a range, and text a hash
 
 
-class Beside(Struct, kw_only=True):
+class PublishedFigure(Struct, kw_only=True):
     column: str
     cell: str
     arm: str | None  # None for the range over all arms
@@ -17,12 +17,12 @@ class Beside(Struct, kw_only=True):
     published: Figure
 
 
-class BesideRow(Struct):
+class PublishedResultRow(Struct):
     title: str
-    figures: list[Beside]
+    figures: list[PublishedFigure]
 
 
-class BesideTable(Struct):
+class PublishedResults(Struct):
     title: str
     source: str
-    rows: list[BesideRow]
+    rows: list[PublishedResultRow]

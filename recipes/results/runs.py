@@ -1,8 +1,7 @@
-"""What a run reports. `msgspec.to_builtins(result)` is the JSON of `run --json`."""
+"""What a run reports. `to_plain(result)` is the JSON of `run --json`."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from math import ceil
 from statistics import fmean
 from typing import Any, Literal, get_args
 
@@ -10,10 +9,13 @@ from msgspec import Struct
 
 from engine_bridge.protocol.errors import ExitCode
 from engine_bridge.protocol.events import StepClass
-from engine_bridge.telemetry.steps import Metrics
-from recipes.results.published import BesideTable
+from engine_bridge.telemetry.metrics import USER_LATENCIES, metrics_of
+from engine_bridge.telemetry.window import LOSSES, Latency, Metrics, Window
+from recipes.results.notes import Gate, Note, Problem
+from recipes.results.published import PublishedResults
 
 FORMAT_VERSION = 1
+BATCHED_CHUNK_TOKENS = 1.05  # with more `tokens_per_chunk`, ITL is a gap between chunks
 CURRENT_ARM = "current"
 EARLIER = "the earlier run"  # the `baseline_arm` under --baseline
 
@@ -22,17 +24,19 @@ Outcome = Literal["better", "worse", "same", "inconclusive"]
 Action = Literal["apply", "trade_off", "rerun", "keep"]  # from the most promising
 
 # The levels at which a trial keeps each distribution, denser in the tail.
-QUANTILES = (*(step / 20 for step in range(19)), 0.925, 0.95, 0.975, 0.99, 0.999, 1.0)
+KEPT_LEVELS = (*(step / 20 for step in range(19)), 0.925, 0.95, 0.975, 0.99, 0.999, 1.0)
 
 # The `metric` of a check on whether trials were valid.
 VALIDITY = "validity"
 
+_DISTRIBUTIONS: tuple[Latency, ...] = (*USER_LATENCIES, "stall", "decode_step")
+DIGITS = 6  # of a latency in ms; the rest is the clock's rounding
 _EXIT_CODES = {None: ExitCode.OK, "pass": ExitCode.OK, "fail": ExitCode.FAILED}
 
 
 class Distribution(Struct):
     count: int
-    quantiles_ms: list[float]  # at the levels of QUANTILES
+    quantiles_ms: list[float]  # at the levels of KEPT_LEVELS
 
 
 class ClassTime(Struct):
@@ -64,7 +68,7 @@ class StepProfile(Struct, kw_only=True):
     """Where the time of a range of steps went. The steps are those of all replicas."""
 
     wall_ms: float  # from the first step's start to the last one's end
-    replicas: int = 0  # that ran steps; 0 only as older releases stored it
+    replicas: int = 1  # that ran steps
     decode: ClassTime  # decode-only steps
     prefill: ClassTime  # prompt tokens and no decode
     stall: ClassTime  # both
@@ -85,7 +89,7 @@ class Trial(Struct, kw_only=True):
     arm: str
     repeat: int  # from 0
     valid: bool = True
-    problems: list[str] = []  # each as "gate: cause"; a valid trial may carry flags
+    problems: list[Problem] = []  # a valid trial may carry flags
     output_hash: str | None = None
     metrics: Metrics
     expected_invalid: bool = False  # a negative control
@@ -96,14 +100,18 @@ class Trial(Struct, kw_only=True):
     distributions: dict[str, Distribution] = {}  # of ttft, tpot, itl, e2e, stall, decode_step
     profile: StepProfile | None = None
 
-    def __post_init__(self) -> None:
-        """Older releases summed wall time over the replicas, and did not count those."""
-        if (profile := self.profile) and not profile.replicas:
-            duration_ms = 1000 * (self.metrics.get("duration_s") or 0)
-            profile.replicas = (
-                max(1, ceil(profile.wall_ms / duration_ms - 0.3)) if duration_ms else 1
-            )
-            profile.wall_ms /= profile.replicas
+    def has(self, gate: Gate) -> bool:
+        return any(problem.gate == gate for problem in self.problems)
+
+    def add_problems(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            self.problems.append(problem)
+            self.valid = self.valid and not problem.invalidates
+
+    @property
+    def lost(self) -> float:
+        """Requests that failed or were refused."""
+        return sum(self.metrics.get(outcome) or 0 for outcome in LOSSES)
 
 
 class Comparison(Struct, kw_only=True):
@@ -131,6 +139,7 @@ class Check(Struct, kw_only=True):
     verdict: Verdict
     reason: str  # a sentence with the figures
     repeats_needed: int | None = None  # to settle an inconclusive one
+    summary: str = ""  # the reason without those repeats, where it names them
 
 
 class Advice(Struct, kw_only=True):
@@ -180,25 +189,28 @@ class Sweep(Struct):
 
 class RunResult(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
-    run_id: int | None
+    run_id: int | None = None
     name: str = ""
+    kind: str | None = None  # as in the `runs` view; None for a comparison
     status: str = "finished"  # or running, interrupted, failed
-    simulated: bool
+    simulated: bool = False
     model: str | None = None
     device: str | None = None
     baseline_arm: str | None = None
-    verdict: Verdict | None
-    verdicts: dict[str, Verdict]  # only arms that a criterion or a gate judged
+    verdict: Verdict | None = None
+    verdicts: dict[str, Verdict] = {}  # only arms that a criterion or a gate judged
     advice: dict[str, Advice] = {}  # for each arm that is compared with a baseline
     run_on_repeats: int | None = None  # what `run --resume --until-settled` would next run up to
     checks: list[Check] = []
-    notes: list[str] = []  # about the run as a whole
+    notes: list[Note] = []  # about the run as a whole
     trials: list[Trial]
     earlier: list[Trial] = []  # of --baseline, each under the arm that it is compared with
-    comparisons: list[Comparison]
-    explanations: list[Explanation]
-    published: list[BesideTable] = []
+    comparisons: list[Comparison] = []
+    explanations: list[Explanation] = []
+    published: list[PublishedResults] = []
     sweeps: list[Sweep] = []
+    tuning: dict[str, Any] | None = None  # the answer of the `tune` or `capacity` that made the run
+    capacity: dict[str, Any] | None = None
 
     @property
     def exit_code(self) -> ExitCode:
@@ -221,6 +233,20 @@ class RunResult(Struct, kw_only=True):
     @property
     def arms(self) -> list[str]:
         return list(dict.fromkeys(trial.arm for trial in self.trials))
+
+
+def trial_of(window: Window, cell: str, arm: str, repeat: int, also: Iterable[str] = ()) -> Trial:
+    """With the reported metrics, and those named in `also`."""
+    metrics = metrics_of(window, also)
+    distributions: dict[str, Distribution] = {
+        name: Distribution(
+            samples.count + (0 if samples.count else samples.of_unfinished().count),
+            [round(samples.percentile(level) or 0, DIGITS) for level in KEPT_LEVELS],
+        )
+        for name in _DISTRIBUTIONS
+        if (samples := window.latencies[name]).percentile(1) is not None
+    }
+    return Trial(cell=cell, arm=arm, repeat=repeat, metrics=metrics, distributions=distributions)
 
 
 def mean_metric(trials: Iterable[Trial], metric: str) -> float | None:

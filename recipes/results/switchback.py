@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import Struct
 
 from engine_bridge.protocol.policy import spell_assignments
+from engine_bridge.telemetry.limits import Limit
 from recipes.results.runs import CURRENT_ARM, Check
-from recipes.results.tuning import Limit
 
 CELL = "live"
 SETTLING = 0.2  # of each slice is left out, as it still shows the arm before

@@ -1,12 +1,12 @@
 """What `calibrate` and `tune` report. `Tuning` is the JSON of `tune --json`."""
 
-import math
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from engine_bridge.protocol.errors import ExitCode
-from engine_bridge.telemetry.steps import Metrics
+from engine_bridge.telemetry.limits import Limit
+from engine_bridge.telemetry.window import Metrics
 from recipes.results.runs import FORMAT_VERSION, Comparison
 
 
@@ -53,19 +53,6 @@ class Calibration(Struct, kw_only=True):
     def error(self) -> StepError:
         """That of prompt steps, if any. Decode steps are many and easy, and would hide it."""
         return self.errors.get("prompt") or self.errors["all"]
-
-
-class Limit(Struct, frozen=True):
-    metric: str
-    value: float
-    is_ceiling: bool = True
-
-    def strain(self, metrics: Metrics) -> float:
-        """How much of the limit is used: 1 at it, more beyond. An absent latency uses none."""
-        if (value := metrics.get(self.metric)) is None:
-            return 0.0 if self.is_ceiling else math.inf
-        used, allowed = (value, self.value) if self.is_ceiling else (self.value, value)
-        return used / allowed if allowed else math.inf if used else 0.0
 
 
 class Goal(Struct, frozen=True):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from engine_bridge.telemetry.limits import Limit
+from engine_bridge.telemetry.metrics import USER_LATENCIES
 from recipes.analysis import client
-from recipes.results.metrics import LATENCIES, PERCENTILES
-from recipes.results.tuning import Limit
 from recipes.workloads.calls import Action, Call, Workload
 from recipes.workloads.load import Load
 
@@ -19,7 +19,7 @@ _OF_A_CALL: dict[str, Callable[[Call], float | None]] = {
 }
 
 
-class Hopeless(Exception):
+class LimitOutOfReach(Exception):
     """The trial has lost a request, or can no longer meet a limit."""
 
 
@@ -31,7 +31,7 @@ class _Allowance:
 
 @dataclass(frozen=True)
 class WatchedLoad(Load):
-    """A load whose trial raises Hopeless."""
+    """A load whose trial raises LimitOutOfReach."""
 
     limits: Sequence[Limit] = ()
 
@@ -49,11 +49,10 @@ class WatchedLoad(Load):
             return
         tokens = sum(spec.output_tokens or spec.max_tokens for spec in self._specs())
         for limit in self.limits:
-            latency, _, level = limit.metric.removesuffix("_ms").partition("_")
-            if latency in LATENCIES:
+            if (latency := limit.definition.family) in USER_LATENCIES:
                 # There may turn out to be fewer samples, of which fewer still may miss.
                 samples = tokens if latency == "itl" else self.requests
-                left = samples - 1 - int(PERCENTILES[level] * (samples - 1))
+                left = limit.allowed_misses(samples)
                 yield _Allowance(_counter(latency, limit.value + _ROUNDING), left)
             elif limit.metric == "goodput_share":
                 left = int((1 - limit.value) * self.requests + _ROUNDING)
@@ -86,11 +85,11 @@ class _Watched:
 
     def ended(self, call: Call, now: float) -> list[Action]:
         if not call.served:
-            raise Hopeless
+            raise LimitOutOfReach
         for allowance in self._allowances:
             allowance.left -= allowance.misses(call)
             if allowance.left < 0:
-                raise Hopeless
+                raise LimitOutOfReach
         return self._workload.ended(call, now)
 
     def progress(self) -> float:

@@ -18,7 +18,7 @@ _RESULT_SPACING = 20  # partial results take at most one part in this many of a 
 
 
 class Cancelled(Exception):
-    """The user stopped the work."""
+    """The work was stopped from outside: by the user, unless the message says otherwise."""
 
 
 class Stage(NamedTuple):
@@ -38,6 +38,7 @@ class ProgressReporter:
     def __init__(self, on_progress: OnProgress | None = None) -> None:
         self.cancelled = False  # a signal handler or another thread may set this
         self.run_id: int | None = None
+        self.kind: str | None = None  # of the run
         self._on_progress = on_progress
         self._began = self._trial_began = time.monotonic()
         self._sent_at = self._next_result_at = 0.0
@@ -91,17 +92,18 @@ class ProgressReporter:
             self._next_result_at = now + (time.monotonic() - now) * _RESULT_SPACING
 
     def finish_run(self, result: RunResult) -> None:
-        self._message = result.status.capitalize()
+        self._topic = self._message = result.status.capitalize()
         self._send(result)
 
     def finish_tuning(self, tuning: Tuning) -> None:
         self.begin_stage(Stage(1.0, 1.0))
-        self.run_id, self._message = tuning.run_id, "Finished"
+        self.run_id, self._topic, self._message = tuning.run_id, "Finished", "Finished"
         self._send(tuning=tuning)
 
     def finish_capacity(self, plan: CapacityPlan, result: RunResult) -> None:
         self.begin_stage(_WHOLE_JOB)
-        self.run_id, self._message, self._fraction = plan.run_id, "Finished", 1.0
+        self.run_id, self._fraction = plan.run_id, 1.0
+        self._topic = self._message = "Finished"
         self._send(result, capacity=plan)
 
     def _send(
@@ -116,9 +118,12 @@ class ProgressReporter:
         stage, trials = self._stage, self._trials_done + len(self._cells_left)
         of_stage = (self._trials_done + self._part) / max(trials, 1)
         self._fraction = max(self._fraction, stage.start + (stage.end - stage.start) * of_stage)
+        label = f"{stage.label}: " if stage.label else ""
         progress = Progress(
             run_id=self.run_id,
-            message=f"{stage.label}: {self._message}" if stage.label else self._message,
+            kind=self.kind,
+            topic=label + self._topic,
+            message=label + self._message,
             trials_done=self._trials_done,
             trials_total=trials,
             fraction=self._fraction,

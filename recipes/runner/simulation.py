@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
+from engine_bridge.telemetry.limits import Limit
 from recipes.analysis.result import build_result
 from recipes.results.runs import CURRENT_ARM, RunResult, Trial
-from recipes.results.tuning import Limit
 from recipes.runner.early_stop import WatchedLoad
 from recipes.runner.loads import Loads
 from recipes.runner.progress import ProgressReporter
@@ -21,8 +21,13 @@ class Simulation:
     """Runs trials and stores nothing. Simulations may share `loads`."""
 
     def __init__(
-        self, cost: CostModel, options: EngineOptions | None = None, loads: Loads | None = None
+        self,
+        cost: CostModel,
+        options: EngineOptions | None = None,
+        loads: Loads | None = None,
+        also_measure: Sequence[str] = (),
     ) -> None:
+        self._also_measure = also_measure
         self._testbed = VirtualTestbed(cost, options or EngineOptions(), Policy())
         self._loads = loads or Loads(self._testbed.identity.max_model_len, None)
 
@@ -37,21 +42,23 @@ class Simulation:
     ) -> Trial:
         """`policy` is used as it is: the cell's own policy table is not merged into it.
 
-        Given `stop_beyond`, the trial raises Hopeless once it cannot meet those limits.
+        Given `stop_beyond`, the trial raises LimitOutOfReach once it cannot meet those limits.
         """
         load = self._loads.of(cell, seed)
         if stop_beyond is not None:
             load = WatchedLoad.of(load, stop_beyond)
-        return PlannedTrial(cell, arm, repeat).run(self._testbed, load, policy, lambda _: None)[0]
+        planned = PlannedTrial(cell, arm, repeat)
+        return planned.run(self._testbed, load, policy, lambda _: None, self._also_measure)[0]
 
     def run(self, recipe: Recipe, found: Policy | None = None) -> RunResult:
         """Run every trial, on this simulation's engine options and not the recipe's."""
         if recipe.depends_on_engine:
             recipe, _ = suited(recipe, self._testbed, ProgressReporter())
+        self._also_measure = recipe.named_metrics
         repeats = recipe.repeats_for(self._testbed.identity.deterministic)
         found = found or Policy.parse(self._testbed.identity.policy or {})
         trials = [
             self.trial(cell, recipe.policy_for(found, cell, arm), recipe.seed, arm, n)
             for cell, arm, n in trial_order(recipe, repeats)
         ]
-        return build_result(recipe, trials, run_id=None, simulated=True)
+        return build_result(recipe, trials, simulated=True)

@@ -1,4 +1,4 @@
-"""Writes a finished trial to the history, with its events and its requests, and ends a run."""
+"""A finished trial as the history stores it, with its events and its requests."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -9,11 +9,11 @@ import msgspec
 from engine_bridge.protocol.boot import AnyEvent, Boot
 from recipes.analysis import client
 from recipes.analysis.observation import Observation
-from recipes.results.runs import RunResult, Trial
-from recipes.runner.progress import ProgressReporter
-from recipes.stored import TRIAL_COLUMNS, StoredRun
+from recipes.results.notes import to_plain
+from recipes.results.runs import Trial
+from recipes.stored import TRIAL_COLUMNS
 from recipes.workloads.calls import Call
-from storage.db.records import ClientRequest, Range, RunState, StoredTrial
+from storage.db.records import ClientRequest, Range, StoredTrial
 from storage.history import History
 
 
@@ -45,18 +45,13 @@ class TrialRecord:
         )
 
 
-def store_trial(history: History, run_id: int, record: TrialRecord) -> None:
-    row = stored_trial(record.trial, _store_events(history, run_id, record))
-    history.trials.add(run_id, row, record.requests)
-
-
 def stored_trial(trial: Trial, ranges: list[Range]) -> StoredTrial:
-    detail = msgspec.to_builtins(trial)
+    detail = to_plain(trial)
     return StoredTrial(**{n: detail.pop(n) for n in TRIAL_COLUMNS}, detail=detail, ranges=ranges)
 
 
-def _store_events(history: History, run_id: int, record: TrialRecord) -> list[Range]:
-    """Each unbroken stretch is stored by itself, so what lies between two becomes an event gap."""
+def store_events(history: History, run_id: int, record: TrialRecord) -> list[Range]:
+    """Each unbroken sequence is stored by itself, so what lies between two becomes an event gap."""
     if (boot := record.boot) is None:
         return []
     last_seq = record.after_seq
@@ -87,13 +82,3 @@ def _request(call: Call, tag: str) -> ClientRequest:
         error=call.error,
         output_hash=client.call_hash(call) if answered else None,
     )
-
-
-def finish_run(
-    history: History, run_id: int, state: RunState, cause: str | None, progress: ProgressReporter
-) -> RunResult:
-    history.runs.finish(run_id, state=state, note=cause)
-    result = StoredRun(history, run_id).result()
-    history.runs.set_verdict(run_id, result.verdict)
-    progress.finish_run(result)
-    return result

@@ -32,12 +32,22 @@ class PlannedTrial(NamedTuple):
         return self.cell.name, self.arm, self.repeat
 
     def run(
-        self, testbed: Testbed, load: Load, policy: Policy, on_fraction: OnFraction
+        self,
+        testbed: Testbed,
+        load: Load,
+        policy: Policy,
+        on_fraction: OnFraction,
+        also_measure: Sequence[str] = (),
     ) -> tuple[Trial, Observation]:
         observed = testbed.run_trial(load, policy, " ".join(map(str, self.key)), on_fraction)
         exact = testbed.identity.deterministic
         trial = measure(
-            observed, arm=self.arm, repeat=self.repeat, seed=load.seed, deterministic=exact
+            observed,
+            arm=self.arm,
+            repeat=self.repeat,
+            seed=load.seed,
+            deterministic=exact,
+            also=also_measure,
         )
         return trial, observed
 

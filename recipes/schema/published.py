@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from engine_bridge.protocol.errors import unknown
 from engine_bridge.protocol.validation import Number, Strict
-from recipes.results.metrics import METRICS
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.results.published import OUTPUT_HASH
 from recipes.schema.values import Word
 

@@ -11,7 +11,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, spell_assignments
 from engine_bridge.protocol.validation import Integer, Number, Strict
 from engine_bridge.simulator.cost import CostModel
-from recipes.results.metrics import METRICS
+from engine_bridge.telemetry.metrics import GOODPUT, METRICS
 from recipes.results.runs import CURRENT_ARM, name_matches
 from recipes.schema.cells import BaseCell, Cell, EngineKind, parse_cells
 from recipes.schema.published import PublishedTable
@@ -175,9 +175,9 @@ class Recipe(Strict):
                         raise ValueError(f"criteria[{place}]: {unknown(what, pattern, known)}")
             for cell in self.cells:
                 covered = name_matches(cell.name, criterion.cells) and cell.expect == "valid"
-                if covered and criterion.metric.startswith("goodput") and cell.slo is None:
+                if covered and criterion.metric in GOODPUT and cell.slo is None:
                     raise ValueError(f"criteria[{place}]: cell {cell.name!r} needs an slo")
-        goodput = any(metric.startswith("goodput") for metric in self.decide_by)
+        goodput = any(metric in GOODPUT for metric in self.decide_by)
         if goodput and not any(cell.slo for cell in self.cells):
             raise ValueError("decide_by: goodput needs a cell with an slo")
         return self
@@ -189,6 +189,16 @@ class Recipe(Strict):
     @property
     def depends_on_engine(self) -> bool:
         return self.fit_to_engine or any(cell.only_on for cell in self.cells)
+
+    @property
+    def named_metrics(self) -> list[str]:
+        """A trial measures these too, since they may be any quantile."""
+        tables = self.published
+        shown = [
+            t.measure(row, column).metric for t in tables for row in t.rows for column in t.columns
+        ]
+        named = (*self.decide_by, *(rule.metric for rule in self.criteria), *shown)
+        return [name for name in dict.fromkeys(named) if name and name in METRICS]
 
     def repeats_for(self, deterministic: bool) -> int:
         """The recipe's repeats. By default, one is enough if nothing varies or is compared."""

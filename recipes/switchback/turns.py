@@ -7,15 +7,18 @@ from typing import NamedTuple, Protocol
 from engine_bridge.protocol.boot import AnyEvent
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import Policy
+from recipes.analysis.criteria import limit_check
 from recipes.analysis.slices import Slice, Slicer
+from recipes.results.notes import Gate, Problem
 from recipes.results.runs import Check
-from recipes.results.switchback import SETTLING, Switchback
-from recipes.switchback.limits import LimitWatch
+from recipes.results.switchback import CELL, SETTLING, Switchback
 
 _LAG_S = 0.3  # the events of different replicas may be out of order by this much
+_MISSED = Problem.of(Gate.TELEMETRY_GAP, "events left the engine's ring unread", invalidates=True)
+_UNANSWERED = Problem.of(Gate.UNANSWERED, "requests with no token yet count with their wait")
 
 
-class Glance(NamedTuple):
+class Reading(NamedTuple):
     now: float  # on the engine's clock
     events: Sequence[AnyEvent]  # since the reading before
     idle: bool
@@ -27,7 +30,7 @@ class BusyEngine(Protocol):
 
     def switch(self, policy: Policy) -> None: ...
 
-    def read(self, until: float) -> Glance:
+    def read(self, until: float) -> Reading:
         """Let a little time pass, but not beyond `until`."""
 
 
@@ -41,8 +44,7 @@ class Turns:
         self._policies = dict(zip(plan.arms, (found, found.merged(plan.change)), strict=True))
         self._engine = engine
         self._on_slice = on_slice
-        self._watch = LimitWatch(plan.limits, plan.arms)
-        self._slicer = Slicer(self._watch.count if plan.limits else None)
+        self._slicer = Slicer(by_arm=bool(plan.limits))
         self._now = self._known_until = 0.0
         self._in_force, self._taken = plan.arms[0], 0
 
@@ -87,11 +89,10 @@ class Turns:
     def close(self) -> None:
         """Hand over the slices that are still open, as they stand."""
         self._cut_short()
-        waiting = self._slicer.waiting()
         for each in self._slicer.slices:
-            if arrivals := [at for home, at in waiting if home is each and each.measures(at)]:
-                each.latencies["ttft"] += [((self._now - at) * 1000, 1) for at in arrivals]
-                each.problems.append("unanswered: requests with no token yet count with their wait")
+            if waiting := [r for r in self._slicer.waiting(each) if each.measures(r.first_seen)]:
+                each.window.add_open(waiting, self._slicer.lives, self._now)
+                each.problems.append(_UNANSWERED)
             self._on_slice(each)
         self._slicer.slices = []
 
@@ -100,7 +101,9 @@ class Turns:
         for each in self._slicer.slices[-1:]:
             if self._now < each.end:
                 each.end, each.whole = self._now, False
-                each.problems.append("cut short: the test stopped during this slice")
+                each.problems.append(
+                    Problem.of(Gate.CUT_SHORT, "the test stopped during this slice")
+                )
                 return True
         return False
 
@@ -109,9 +112,8 @@ class Turns:
         if reading.missed:
             self._slicer.lives.lose_track(reading.now)
             for each in self._slicer.slices:
-                if each.valid and each.end > self._known_until:
-                    each.valid = False
-                    each.problems.append("telemetry gap: events left the engine's ring unread")
+                if _MISSED not in each.problems and each.end > self._known_until:
+                    each.problems.append(_MISSED)
         self._slicer.feed(reading.events)
         self._now = reading.now
         # An engine tells of an arrival only with the step that it plans next.
@@ -120,15 +122,20 @@ class Turns:
         return reading.now
 
     def _checks(self) -> list[Check]:
-        waiting = self._slicer.waiting() if self._plan.limits else []
-        return self._watch.checks([(home.arm, (self._now - at) * 1000) for home, at in waiting])
+        """Each arm is held to the limits over all of its time so far."""
+        return [
+            limit_check(CELL, arm, limit.standing(window))
+            for arm in (self._plan.arms if self._plan.limits else ())
+            for window in [self._slicer.window_of(arm, self._now)]
+            for limit in self._plan.limits
+        ]
 
     def _hand_over(self, slices: list[Slice]) -> None:
         """In order, so that a late event can find no earlier slice than its own."""
         for each in slices:
             if each.end + _LAG_S > self._known_until:
                 return
-            if any(home is each for home, _ in self._slicer.waiting()):
+            if self._slicer.waiting(each):
                 return
             self._slicer.slices.remove(each)
             self._on_slice(each)

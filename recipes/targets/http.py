@@ -12,11 +12,10 @@ from weakref import WeakSet
 import uvloop
 
 from engine_bridge.client.http import tls_context
-from recipes.results.metrics import CallEnding
 from recipes.targets.connection import Connection
 from recipes.targets.dialect import Dialect
 from recipes.targets.replies import ReplyReader
-from recipes.workloads.calls import Action, Call, Cancel, OnFraction, Workload
+from recipes.workloads.calls import Action, Call, CallEnding, Cancel, OnFraction, Workload
 from recipes.workloads.limits import OpenPrompts
 
 SILENCE_LIMIT_S = 600.0  # with no timeout_s: how long the server may send nothing to anyone

@@ -7,10 +7,9 @@ from typing import Any
 import msgspec
 
 from engine_bridge.client.http import error_message
-from recipes.results.metrics import CallEnding
 from recipes.targets.counting import TokenCounter
 from recipes.targets.dialect import Dialect
-from recipes.workloads.calls import Call
+from recipes.workloads.calls import Call, CallEnding
 
 MAX_EVENT_BYTES = 16 * 2**20
 

@@ -18,8 +18,7 @@ from engine_bridge.scheduling.routing import Router
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.step.request import NewRequest, StepOutput
 from engine_bridge.support.clocks import VirtualClock
-from recipes.results.metrics import CallEnding
-from recipes.workloads.calls import Action, Call, Cancel, OnFraction, Workload
+from recipes.workloads.calls import Action, Call, CallEnding, Cancel, OnFraction, Workload
 from recipes.workloads.limits import OpenPrompts
 from recipes.workloads.prompts import Renderer
 

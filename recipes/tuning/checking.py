@@ -43,7 +43,9 @@ def _check(run: StoredRun, fit: Calibration) -> LatencyCheck | None:
         return None
     cost = CostModel.parse(fit.cost | AS_THE_ENGINE_SEES)
     options = EngineOptions(
-        simulate=f"run {run.run_id}", replicas=run.replicas, draft_tokens=fit.draft_tokens
+        simulate=f"run {run.run_id}",
+        replicas=round(run.windows.of_steps.replicas),
+        draft_tokens=fit.draft_tokens,
     )
     load = Load(TraceCell(name="check", run=part.pinned), 0, recorded.conversations)
     testbed = VirtualTestbed(cost, options, found := Policy.parse(policy))

@@ -1,5 +1,6 @@
 """The engine that is tuned: what is known of it, and a way to run load on it."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,7 @@ from recipes.runner.testbed import RunConfig
 from recipes.runner.testbeds import Testbeds
 from recipes.schema import Recipe
 from recipes.tuning.traffic import Traffic
+from storage.db.records import RunKind
 from storage.history import History
 
 
@@ -120,10 +122,18 @@ class TunedEngine(ExitStack):
             recipe, notes = suited(recipe, testbeds.of(recipe.baseline_arm), self.progress)
         return replace(traffic, recipe=recipe, notes=[*notes, *traffic.notes])
 
-    def run(self, recipe: Recipe, stage: Stage) -> RunResult:
+    def run(
+        self,
+        recipe: Recipe,
+        stage: Stage,
+        kind: RunKind = "recipe",
+        also_measure: Sequence[str] = (),
+    ) -> RunResult:
         config = self.start()
         self.progress.begin_stage(stage)
-        result = run_recipe(recipe, self._history, config, self.progress)
+        result = run_recipe(
+            recipe, self._history, config, self.progress, kind=kind, also_measure=also_measure
+        )
         self.progress.stop_if_cancelled()
         return result
 

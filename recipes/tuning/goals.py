@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.telemetry.steps import Metrics
-from recipes.analysis.goals import DEFAULT_GOAL, GOODPUT, parse_goal
-from recipes.results.metrics import METRICS
-from recipes.results.tuning import Goal, Limit
+from engine_bridge.telemetry.limits import Limit
+from engine_bridge.telemetry.metrics import GOODPUT, METRICS
+from engine_bridge.telemetry.window import Metrics
+from recipes.analysis.goals import DEFAULT_GOAL, parse_goal
+from recipes.results.tuning import Goal
 from recipes.schema import Cell, Slo
 
 RATE = "requests_per_s"
@@ -30,7 +31,7 @@ def with_slo(cell: Cell, goal: Goal) -> Cell:
     """The cell with the goal's latency limits as its `slo`, by which goodput is counted."""
     limits: dict[str, float] = {}
     for limit in goal.limits:
-        if (key := f"{limit.metric.partition('_')[0]}_ms") in Slo.model_fields:
+        if (key := f"{limit.definition.family}_ms") in Slo.model_fields:
             limits[key] = max(limit.value, limits.get(key, 0))
     replaced = _TTFT_KEYS if "ttft_ms" in limits else None
     own = cell.slo.model_dump(exclude_none=True, exclude=replaced) if cell.slo else {}
@@ -43,9 +44,7 @@ def with_slo(cell: Cell, goal: Goal) -> Cell:
 
 def gap_limit_ms(goal: Goal) -> float | None:
     """The goal's tightest limit on a token gap or a stall step."""
-    gaps = (
-        limit for limit in goal.limits if limit.metric.startswith(("itl_", "stall_p", "stall_m"))
-    )
+    gaps = (limit for limit in goal.limits if limit.definition.family in ("itl", "stall"))
     return min((limit.value for limit in gaps if limit.is_ceiling), default=None)
 
 
@@ -72,7 +71,9 @@ def searched_metrics(goal: Goal) -> list[str]:
 
 def load_limits(goal: Goal) -> Goal:
     """The limits that more load can break. A floor on throughput fails at low rates instead."""
-    limits = (limit for limit in goal.limits if limit.is_ceiling or "share" in limit.metric)
+    limits = (
+        limit for limit in goal.limits if limit.is_ceiling or limit.definition.unit == "share"
+    )
     return Goal(goal.objective, tuple(limits))
 
 
@@ -83,17 +84,17 @@ def summed_up(goal: Goal, cells: Sequence[Metrics], metrics: Sequence[str]) -> M
     return {name: worst.get(name, fmean)(each) if each else None for name, each in found.items()}
 
 
-def worst_strain(goal: Goal, metrics: Metrics) -> float:
-    return max((limit.strain(metrics) for limit in goal.limits), default=0.0)
+def worst_usage(goal: Goal, metrics: Metrics) -> float:
+    return max((limit.usage(metrics) for limit in goal.limits), default=0.0)
 
 
 def may_compete(goal: Goal, metrics: Metrics, current: Metrics) -> bool:
     """Whether a policy that misses a limit can still win on the objective. Goodput counts the
     limits itself, but is no reason to stray further from them than the current policy does."""
-    return goal.objective in GOODPUT and worst_strain(goal, metrics) <= worst_strain(goal, current)
+    return goal.objective in GOODPUT and worst_usage(goal, metrics) <= worst_usage(goal, current)
 
 
-def merit(metric: str, metrics: Metrics) -> float:
+def signed_value(metric: str, metrics: Metrics) -> float:
     """The metric's value, signed so that more is better."""
     value = metrics.get(metric) or 0.0
     return value if METRICS[metric].better == "higher" else -value

@@ -11,11 +11,11 @@ from statistics import fmean
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
-from engine_bridge.telemetry.steps import Metrics
-from recipes.results.metrics import FAILURES
+from engine_bridge.telemetry.limits import Limit
+from engine_bridge.telemetry.window import Metrics
+from recipes.results.notes import Gate
 from recipes.results.runs import Trial
-from recipes.results.tuning import Limit
-from recipes.runner.early_stop import Hopeless
+from recipes.runner.early_stop import LimitOutOfReach
 from recipes.runner.loads import Loads
 from recipes.runner.parallel import parallel_map
 from recipes.runner.simulation import Simulation
@@ -54,6 +54,7 @@ class Predictor:
     loads: Loads
     seed: int
     while_waiting: Callable[[], object]  # may raise, to cancel
+    also_measure: Sequence[str] = ()
     recent_s: deque[float] = field(default_factory=lambda: deque([0.0], 8))  # of trials' CPU time
     ended: dict[tuple[object, ...], Prediction] = field(default_factory=dict)  # trials not stopped
 
@@ -95,12 +96,11 @@ class Predictor:
         return self._predict(job), time.process_time() - began
 
     def _predict(self, job: TrialSpec) -> Prediction:
-        with suppress(Hopeless):
+        with suppress(LimitOutOfReach):
             simulation, policy = self._simulation(job.slowdown), self._quickest(job)
             trial = simulation.trial(job.cell, policy, self.seed, stop_beyond=job.stop_beyond)
-            causes = dict(problem.partition(": ")[::2] for problem in trial.problems)
-            saturated, beyond = "saturation" in causes, causes.get("extrapolation")
-            return Prediction(trial.metrics, is_sound(trial), saturated, beyond)
+            beyond = next((p.cause for p in trial.problems if p.gate == Gate.EXTRAPOLATION), None)
+            return Prediction(trial.metrics, is_sound(trial), trial.has(Gate.SATURATION), beyond)
         return _STOPPED
 
     def _quickest(self, job: TrialSpec) -> Policy:
@@ -117,7 +117,7 @@ class Predictor:
 
     def _simulation(self, slowdown: float) -> Simulation:
         cost = self.cost.slowed(1 + slowdown).model_copy(update={"noise": 0})
-        return Simulation(cost, self.options, self.loads)
+        return Simulation(cost, self.options, self.loads, self.also_measure)
 
     def offered_qps(self, cell: Cell) -> float | None:
         """The rate at which the cell's requests arrive, unless the engine's answers set it."""
@@ -145,4 +145,4 @@ class Predictor:
 
 def is_sound(trial: Trial) -> bool:
     """Whether the trial was valid and lost no request."""
-    return trial.valid and not any(trial.metrics.get(ending) for ending in FAILURES)
+    return trial.valid and not trial.lost

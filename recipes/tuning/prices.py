@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from engine_bridge.protocol.policy import spell_assignments
-from engine_bridge.telemetry.steps import Metrics
+from engine_bridge.telemetry.metrics import METRICS
+from engine_bridge.telemetry.window import Metrics
 from recipes.reports.content.figures import price_words
-from recipes.results.metrics import METRICS
 from recipes.results.tuning import Capacity, Goal, Price
 from recipes.tuning.goals import RATE, goal_metrics
 
-_MUCH_LONGER, _MUCH_SLOWER, _RUINOUS = 1.25, 1.1, 3.0
+_MUCH_LONGER, _MUCH_SLOWER, _UNACCEPTABLE = 1.25, 1.1, 3.0
 STALL = "stall_max_ms"
 # Each with the metric that would mostly say the same, if there is one.
 _WATCHED = {
@@ -24,7 +24,7 @@ _WATCHED = {
     "output_tokens_per_s": None,
 }
 # A change may well lengthen the usual token gap to cure the longest, so only that one counts here.
-_RUINABLE: dict[str, tuple[str, ...]] = {
+_CAN_BE_UNACCEPTABLE: dict[str, tuple[str, ...]] = {
     **dict.fromkeys((STALL, "itl_max_ms"), ("stall", "itl", "tpot")),
     **dict.fromkeys(("ttft_p99_ms", "ttft_max_ms"), ("ttft", "e2e")),
     "output_tokens_per_s": (),
@@ -57,14 +57,14 @@ def capacity_prices(before: Sequence[Capacity], after: Sequence[Capacity]) -> li
     return [p for p in sorted(each, key=_times_worse)[-1:] if _times_worse(p) > _MUCH_SLOWER]
 
 
-def is_ruinous(goal: Goal, price: Price) -> bool:
+def is_unacceptable(goal: Goal, price: Price) -> bool:
     """Whether no gain is worth it. A limit on a like latency shows how much the user will bear."""
-    if price.metric not in _RUINABLE:
+    if price.metric not in _CAN_BE_UNACCEPTABLE:
         return False
-    alike = _RUINABLE[price.metric]
-    borne = [e.value for e in goal.limits if e.is_ceiling and e.metric.startswith(alike)]
-    reference = max([price.current, *borne])
-    return _times_worse(Price(price.metric, reference, price.value)) > _RUINOUS
+    alike = _CAN_BE_UNACCEPTABLE[price.metric]
+    accepted = [e.value for e in goal.limits if e.is_ceiling and e.definition.family in alike]
+    reference = max([price.current, *accepted])
+    return _times_worse(Price(price.metric, reference, price.value)) > _UNACCEPTABLE
 
 
 def price_warnings(change: Mapping[str, Any], found: Sequence[Price]) -> list[str]:

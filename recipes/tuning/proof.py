@@ -1,19 +1,32 @@
 """The A/B run of the candidates against the current policy, and what it shows."""
 
-from recipes.results.runs import RunResult, mean_metric
+from recipes.results.runs import Action, Advice, RunResult, mean_metric
 from recipes.results.tuning import Candidate, Finding, Goal
 from recipes.schema import Recipe
-from recipes.tuning.goals import RATE, goal_metrics, may_compete, merit, summed_up, worst_strain
+from recipes.tuning.goals import (
+    RATE,
+    goal_metrics,
+    may_compete,
+    signed_value,
+    summed_up,
+    worst_usage,
+)
 from recipes.tuning.prediction import is_sound
 from recipes.tuning.traffic import Traffic
 
 _MEASURED_TIE = 0.03
+# Only the metrics that must improve decide, so a loss in any of them is no trade to offer.
+_FINDINGS: dict[Action, Finding] = {
+    "apply": "confirmed",
+    "rerun": "unconfirmed",
+    "trade_off": "keep",
+    "keep": "keep",
+}
 
 
 def proof_recipe(
     traffic: Traffic, goal: Goal, candidates: list[Candidate], repeats: int | None
 ) -> Recipe:
-    rivals = [candidate.arm for candidate in candidates[1:]]
     return Recipe.parse(
         dict(traffic.recipe)
         | {
@@ -21,10 +34,7 @@ def proof_recipe(
             "repeats": repeats,
             "engine": {},
             "arms": {candidate.arm: candidate.change for candidate in candidates},
-            "criteria": [
-                {"arms": rivals, "metric": metric, "expect": "better"}
-                for metric in _deciding(goal, candidates[0], candidates[1])
-            ],
+            "decide_by": _deciding(goal, candidates[0], candidates[1]),
         }
     )
 
@@ -33,8 +43,10 @@ def _deciding(goal: Goal, current: Candidate, rival: Candidate) -> list[str]:
     """The metrics that must improve: the objective, or else the limits that only a rival meets."""
     if current.predicted_meets_limits or not rival.predicted_meets_limits:
         return [goal.objective]
-    gains = merit(goal.objective, rival.predicted) > merit(goal.objective, current.predicted)
-    missed = [limit.metric for limit in goal.limits if limit.strain(current.predicted) > 1]
+    gains = signed_value(goal.objective, rival.predicted) > signed_value(
+        goal.objective, current.predicted
+    )
+    missed = [limit.metric for limit in goal.limits if limit.usage(current.predicted) > 1]
     # At one offered rate, a policy that bears more shows it in the limits, not in the rate.
     return [goal.objective] if (gains and goal.objective != RATE) or not missed else missed
 
@@ -47,7 +59,7 @@ def record_measurements(goal: Goal, candidates: list[Candidate], result: RunResu
         means = [{name: mean_metric(trials, name) for name in metrics} for trials in cells]
         candidate.measured = summed_up(goal, means, metrics)
         candidate.measured_meets_limits = (
-            all(cells) and all(map(is_sound, own)) and worst_strain(goal, candidate.measured) <= 1
+            all(cells) and all(map(is_sound, own)) and worst_usage(goal, candidate.measured) <= 1
         )
         candidate.comparisons = [
             each
@@ -56,31 +68,25 @@ def record_measurements(goal: Goal, candidates: list[Candidate], result: RunResu
         ]
 
 
-def judge(goal: Goal, candidates: list[Candidate]) -> tuple[Finding, Candidate | None]:
-    """The finding and the best candidate, from the A/B run's measurements alone."""
+def best_candidate(
+    goal: Goal, candidates: list[Candidate], result: RunResult
+) -> tuple[Finding, Candidate | None]:
+    """The finding and the best candidate, by the A/B run's own advice."""
     current, *rivals = candidates
-    merits = {rival.arm: merit(goal.objective, rival.measured or {}) for rival in rivals}
-    tied = max(merits.values()) - _MEASURED_TIE * abs(max(merits.values()))
+    objectives = {rival.arm: signed_value(goal.objective, rival.measured or {}) for rival in rivals}
+    tied = max(objectives.values()) - _MEASURED_TIE * abs(max(objectives.values()))
     # Among equals the search's order stays, which favours the simpler change.
-    rivals.sort(key=lambda c: (not c.measured_meets_limits, -min(merits[c.arm], tied)))
-    standings = [_standing(goal, current, rival) for rival in rivals]
+    rivals.sort(key=lambda c: (not c.measured_meets_limits, -min(objectives[c.arm], tied)))
+    standings = [_finding(goal, current, rival, result.advice[rival.arm]) for rival in rivals]
     for finding in ("confirmed", "unconfirmed"):
         if finding in standings:
             return finding, rivals[standings.index(finding)]
     return "keep", None
 
 
-def _standing(goal: Goal, current: Candidate, rival: Candidate) -> Finding:
-    if not rival.comparisons:
-        return "unconfirmed"
+def _finding(goal: Goal, current: Candidate, rival: Candidate, advice: Advice) -> Finding:
     competes = may_compete(goal, rival.measured or {}, current.measured or {})
-    if not rival.measured_meets_limits and (current.measured_meets_limits or not competes):
+    too_far = not rival.measured_meets_limits and (current.measured_meets_limits or not competes)
+    if too_far and rival.comparisons:
         return "keep"
-    deciding = [goal.objective]
-    if rival.measured_meets_limits and not current.measured_meets_limits:
-        deciding += [each.metric for each in goal.limits if each.strain(current.measured or {}) > 1]
-    outcomes = [{c.outcome for c in rival.comparisons if c.metric == name} for name in deciding]
-    if any("better" in found and "worse" not in found for found in outcomes):
-        return "confirmed"
-    unsettled = any("inconclusive" in found and "worse" not in found for found in outcomes)
-    return "unconfirmed" if unsettled else "keep"
+    return _FINDINGS[advice.action]

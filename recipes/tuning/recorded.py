@@ -9,7 +9,7 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.status import Status
 from engine_bridge.telemetry.lives import RequestLife
-from engine_bridge.telemetry.steps import Metrics
+from engine_bridge.telemetry.window import Metrics
 from recipes.analysis.slices import Slice, Slicer
 from recipes.stored import StoredRun
 from recipes.workloads.calls import Call

@@ -7,20 +7,27 @@ from statistics import fmean
 from typing import Protocol
 
 from engine_bridge.protocol.policy import Policy
-from engine_bridge.telemetry.steps import Metrics
+from engine_bridge.telemetry.window import Metrics
 from recipes.results.tuning import Goal, Price
 from recipes.schema import Cell
-from recipes.tuning.goals import RATE, may_compete, merit, searched_metrics, summed_up, worst_strain
+from recipes.tuning.goals import (
+    RATE,
+    may_compete,
+    searched_metrics,
+    signed_value,
+    summed_up,
+    worst_usage,
+)
 from recipes.tuning.prediction import Prediction, Predictor
-from recipes.tuning.prices import STALL, is_ruinous, prices
-from recipes.tuning.rates import DEEPEST_DROP, RUNG, Rates, rate_at
+from recipes.tuning.prices import STALL, is_unacceptable, prices
+from recipes.tuning.rates import DEEPEST_DROP, LEVEL_STEP, Rates, rate_at
 from recipes.tuning.space import change_between
 
 # A change must gain this much of the objective for each key, and as much again if it has a price.
 KEY_GAIN = 0.02
 _DOUBLING_GAIN = 0.002  # and this for each doubling or halving of `chunk` or the seats
 _ROOM_GAIN = 0.01  # what it is worth to be far from every limit
-_FAR_DROP = 170  # the rungs below its ceiling at which a policy that bears little is first passed
+_FAR_DROP = 170  # the levels below its ceiling at which a policy that bears little is first passed
 
 
 @dataclass(frozen=True)
@@ -30,21 +37,27 @@ class Score:
     sound: bool
     meets_limits: bool
     meets_when_slow: bool
-    competes: bool  # if not, `merit` says only how near it comes to the limits
-    merit: float  # a logarithm, so that a difference is a fraction gained
-    strain: float
-    burden: float  # the gain that its change must buy
+    competes: bool  # if not, `objective` says only how near it comes to the limits
+    objective: float  # a logarithm, so that a difference is a fraction gained
+    usage: float
+    change_cost: float  # the gain that its change must buy
     prices: list[Price]
-    ruinous: bool
+    unacceptable: bool
 
     @property
     def net(self) -> float:
-        return self.merit - self.burden - KEY_GAIN * bool(self.prices)
+        return self.objective - self.change_cost - KEY_GAIN * bool(self.prices)
 
     @property
     def rank(self) -> tuple[float, ...]:
-        worth = self.net - _ROOM_GAIN * min(self.strain, 1)
-        tier = self.sound, self.meets_limits, not self.ruinous, self.meets_when_slow, self.competes
+        worth = self.net - _ROOM_GAIN * min(self.usage, 1)
+        tier = (
+            self.sound,
+            self.meets_limits,
+            not self.unacceptable,
+            self.meets_when_slow,
+            self.competes,
+        )
         return *tier, worth
 
 
@@ -55,14 +68,14 @@ class Scorer(Protocol):
     def score(self, policy: Policy) -> Score: ...
 
 
-def burden(current: Policy, policy: Policy) -> float:
+def change_cost(current: Policy, policy: Policy) -> float:
     sizes = (policy.chunk / current.chunk, policy.max_num_seqs / current.max_num_seqs)
     doublings = sum(abs(math.log2(ratio)) for ratio in sizes)
     return KEY_GAIN * len(change_between(current, policy)) + _DOUBLING_GAIN * doublings
 
 
 def _logarithm(value: float) -> float:
-    """Of a merit, which is negative where less is better."""
+    """Of a signed_value, which is negative where less is better."""
     return math.copysign(1, value) * math.log(max(abs(value), 1e-9))
 
 
@@ -95,11 +108,11 @@ class LoadScorer:
         after = [[each.metrics for each in case] for case in cases]
         current, *sums = (summed_up(goal, c, searched_metrics(goal)) for c in (before, *after))
         sound = [all(each.sound for each in case) for case in cases]
-        strains = [worst_strain(goal, each) for each in sums]
-        meets = [whole and strain <= 1 for whole, strain in zip(sound, strains, strict=True)]
+        usages = [worst_usage(goal, each) for each in sums]
+        meets = [whole and usage <= 1 for whole, usage in zip(sound, usages, strict=True)]
         competes = meets[0] or may_compete(goal, sums[0], current)
         found = prices(goal, before, after[0])
-        objective = fmean(merit(goal.objective, each) for each in sums)
+        mean = fmean(signed_value(goal.objective, each) for each in sums)
         return Score(
             policy=policy,
             metrics=sums[0],
@@ -107,11 +120,11 @@ class LoadScorer:
             meets_limits=meets[0],
             meets_when_slow=all(meets),
             competes=competes,
-            merit=_logarithm(objective if competes else -strains[0]),
-            strain=max(strains),
-            burden=burden(self._current, policy),
+            objective=_logarithm(mean if competes else -usages[0]),
+            usage=max(usages),
+            change_cost=change_cost(self._current, policy),
             prices=found,
-            ruinous=any(is_ruinous(goal, price) for price in found),
+            unacceptable=any(is_unacceptable(goal, price) for price in found),
         )
 
     def _simulate(self, policies: Sequence[Policy]) -> None:
@@ -133,13 +146,13 @@ class RateScorer:
         self._current = current
 
     def contenders(self, policies: Sequence[Policy], best: Score) -> list[Policy]:
-        strains: dict[Policy, float] = {}
+        usages: dict[Policy, float] = {}
         for rates in self._rates:
             for policy, found in self._passing(rates, policies, best).items():
-                if not (best.meets_limits and self._ruinous(self._prices(rates, found))):
-                    strains[policy] = min(rates.strain(found), strains.get(policy, 1))
+                if not (best.meets_limits and self._unacceptable(self._prices(rates, found))):
+                    usages[policy] = min(rates.usage(found), usages.get(policy, 1))
         # Of equals, the one with most seats can climb furthest.
-        return sorted(strains, key=lambda policy: (round(strains[policy], 3), -policy.max_num_seqs))
+        return sorted(usages, key=lambda policy: (round(usages[policy], 3), -policy.max_num_seqs))
 
     def _passing(
         self, rates: Rates, policies: Sequence[Policy], best: Score
@@ -149,8 +162,8 @@ class RateScorer:
         def needed(policy: Policy) -> int:
             if edge is None:
                 return ceiling - DEEPEST_DROP
-            more = burden(self._current, policy) - (best.merit - best.net)
-            return edge[0] + math.floor(more / RUNG) + 1
+            more = change_cost(self._current, policy) - (best.objective - best.net)
+            return edge[0] + math.floor(more / LEVEL_STEP) + 1
 
         rounds = [[(policy, needed(policy)) for policy in policies]]
         # A light load takes many steps and fails few policies, so a heavier one goes first.
@@ -178,11 +191,11 @@ class RateScorer:
             meets_limits=all(edges),
             meets_when_slow=all(edges),
             competes=bool(cells),
-            merit=_logarithm(rate),
-            strain=1.0,
-            burden=burden(self._current, policy),
+            objective=_logarithm(rate),
+            usage=1.0,
+            change_cost=change_cost(self._current, policy),
             prices=found,
-            ruinous=self._ruinous(found),
+            unacceptable=self._unacceptable(found),
         )
         return score if cells else replace(score, sound=False)
 
@@ -192,5 +205,5 @@ class RateScorer:
         before = edge[1] if edge else rates.at_once(self._current)
         return prices(self._goal, *([{STALL: e.metrics[STALL]}] for e in (before, found)))
 
-    def _ruinous(self, found: list[Price]) -> bool:
-        return any(is_ruinous(self._goal, price) for price in found)
+    def _unacceptable(self, found: list[Price]) -> bool:
+        return any(is_unacceptable(self._goal, price) for price in found)

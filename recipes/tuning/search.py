@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from engine_bridge.protocol.policy import Policy
-from recipes.tuning.goals import merit
+from recipes.tuning.goals import signed_value
 from recipes.tuning.scoring import Score, Scorer
 from recipes.tuning.space import PARTS, Space
 
@@ -62,9 +62,9 @@ class Search:
         return chosen[:count]
 
     def passed_over(self) -> Score | None:
-        """The policy that would have won but for a ruinous price."""
+        """The policy that would have won but for an unacceptable price."""
         best = max(self.scores.values(), key=lambda s: (*s.rank[:2], s.competes, s.net))
-        return best if best.ruinous and best not in self.winners(1) else None
+        return best if best.unacceptable and best not in self.winners(1) else None
 
     def _beats_current(self, score: Score) -> bool:
         current = self.score(self._current)
@@ -72,7 +72,7 @@ class Search:
             return False
         if (score.sound, score.meets_limits) > current.rank[:2]:
             return True
-        return score.competes and not score.ruinous and score.net > current.net
+        return score.competes and not score.unacceptable and score.net > current.net
 
 
 def _alike(one: Score, other: Score) -> bool:
@@ -90,7 +90,10 @@ def front(scores: Sequence[Score], metrics: tuple[str, str]) -> list[Score]:
     """The Pareto front: the scores that no other matches on both metrics and beats on one."""
     across, up = metrics
     found: list[Score] = []
-    for score in sorted(scores, key=lambda s: (-merit(across, s.metrics), -merit(up, s.metrics))):
-        if not found or merit(up, score.metrics) > merit(up, found[-1].metrics):
+    for score in sorted(
+        scores,
+        key=lambda s: (-signed_value(across, s.metrics), -signed_value(up, s.metrics)),
+    ):
+        if not found or signed_value(up, score.metrics) > signed_value(up, found[-1].metrics):
             found.append(score)
     return found

@@ -14,7 +14,7 @@ from recipes.runner.loads import Loads
 from recipes.schema import Cell, InjectCell, TraceCell
 from recipes.tuning.costing import cost_model
 from recipes.tuning.engine import TunedEngine
-from recipes.tuning.goals import gap_limit_ms
+from recipes.tuning.goals import gap_limit_ms, goal_metrics
 from recipes.tuning.prediction import Prediction, Predictor
 from recipes.tuning.rates import Rates
 from recipes.tuning.scoring import LoadScorer, RateScorer, Scorer
@@ -53,7 +53,9 @@ class Study:
         self.current = engine.found.merged(traffic.recipe.policy)  # known once the engine starts
         options = self._simulated_options()
         loads = Loads(options.max_model_len or self.cost.max_model_len, history)
-        self.predictor = Predictor(self.cost, options, loads, traffic.recipe.seed, self._announce)
+        self.predictor = Predictor(
+            self.cost, options, loads, traffic.recipe.seed, self._announce, goal_metrics(goal)
+        )
         self._topic = "Simulating"
         self._search: Search | None = None  # the one under way
         self._rates: dict[tuple[str, int, float], Rates] = {}

@@ -6,8 +6,8 @@ from typing import Any
 
 from engine_bridge.protocol.policy import Policy, spell_assignments
 from engine_bridge.simulator.cost import CostModel
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.reports.content.figures import figure, price_words
-from recipes.results.metrics import METRICS
 from recipes.results.runs import CURRENT_ARM, RunResult
 from recipes.results.tuning import Candidate, Capacity, Finding, Goal, Point, Tuning
 from recipes.runner.progress import ProgressReporter, Stage
@@ -18,15 +18,16 @@ from recipes.tuning.engine import TunedEngine
 from recipes.tuning.goals import (
     RATE,
     front_metrics,
+    goal_metrics,
     goal_of_cells,
     searched_metrics,
     summed_up,
     with_slo,
-    worst_strain,
+    worst_usage,
 )
 from recipes.tuning.prediction import Prediction
 from recipes.tuning.prices import capacity_prices, price_warnings, prices
-from recipes.tuning.proof import judge, proof_recipe, record_measurements
+from recipes.tuning.proof import best_candidate, proof_recipe, record_measurements
 from recipes.tuning.search import Search, front
 from recipes.tuning.space import change_between
 from recipes.tuning.study import Study, rated, total
@@ -105,7 +106,7 @@ class _Tuner:
         best, result = candidates[1] if winners else None, None
         if proving:
             result = self._prove(traffic, candidates)
-            finding, best = judge(goal, candidates)
+            finding, best = best_candidate(goal, candidates, result)
             if finding == "confirmed" and self._repeats_the_search():
                 finding = "predicted"
         advised = best and finding != "unconfirmed" and self._current.merged(best.change)
@@ -161,8 +162,8 @@ class _Tuner:
         if self._goal.objective == RATE or not is_light or not rated(traffic.cells):
             return []
         heavier = self._study.search_rate(traffic)
-        least = heavier.score(self._current).merit + _ROOMIER
-        return [score.policy for score in heavier.winners(1) if score.merit > least]
+        least = heavier.score(self._current).objective + _ROOMIER
+        return [score.policy for score in heavier.winners(1) if score.objective > least]
 
     def _provable(self, traffic: Traffic, policies: list[Policy]) -> Traffic:
         """As much of the workload as every trial of the A/B run has time for."""
@@ -191,7 +192,7 @@ class _Tuner:
                 arm=spell_assignments(change, ",") or CURRENT_ARM,
                 change=change,
                 predicted=predicted,
-                predicted_meets_limits=sound and worst_strain(goal, predicted) <= 1,
+                predicted_meets_limits=sound and worst_usage(goal, predicted) <= 1,
                 capacity=capacity,
                 prices=prices(goal, before, after) + capacity_prices(capacities[0], capacity),
             )
@@ -204,7 +205,7 @@ class _Tuner:
         exact = simulated and not simulated.noise
         repeats = self._options.repeats or (1 if exact else DEFAULT_REPEATS)
         recipe = proof_recipe(traffic, self._goal, candidates, repeats)
-        result = self._engine.run(recipe, _PROOF)
+        result = self._engine.run(recipe, _PROOF, "tune", goal_metrics(self._goal))
         record_measurements(self._goal, candidates, result)
         return result
 

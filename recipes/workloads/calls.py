@@ -8,9 +8,11 @@ from collections.abc import Callable, MutableSequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from recipes.results.metrics import CallEnding
 from recipes.workloads.prompts import RequestSpec
 
+CallEnding = Literal[
+    "completed", "cancelled", "rejected", "failed", "timeout", "oom", "unsupported", "zero_output"
+]
 Role = Literal["load", "background", "injected"]
 
 

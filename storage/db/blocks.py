@@ -11,13 +11,14 @@ from typing import Any
 import msgspec
 
 from engine_bridge.telemetry.histogram import BIN_MS, Histogram, bin_of
-from engine_bridge.telemetry.steps import PEAKS, StepSums, StepTotals
+from engine_bridge.telemetry.steps import PEAKS, StepSums
+from engine_bridge.telemetry.window import Latency, Window
 from storage.db.database import insert_many, to_json
 from storage.db.ranges import SeqSpan, holes
 
 BLOCK_EVENTS = 2**14
 
-# StepTotals, in SQL.
+# What `Window.add_steps` sums, in SQL.
 STALL = "prefill_tokens > 0 AND decode_reqs > 0"
 WORK_MS = "(duration_ms + launch_ms - ifnull(lent_ms, 0))"  # StepEvent.work_ms
 _SUMS = {
@@ -46,7 +47,7 @@ _PEAKS = {
     "replicas": "count(DISTINCT replica)",
     **{name: f"max({field})" for name, field in PEAKS.items()},
 }
-_DURATIONS = {
+_DURATIONS: dict[Latency, str] = {
     "stall": f"json_group_array({WORK_MS}) FILTER (WHERE {STALL})",
     "decode_step": f"json_group_array({WORK_MS}) FILTER (WHERE prefill_tokens = 0)",
     "schedule": "json_group_array(schedule_ms) FILTER (WHERE schedule_ms NOT NULL)",
@@ -55,7 +56,7 @@ _WITHIN = "boot = ? AND seq BETWEEN ? AND ?"
 
 
 class BlockTotals(msgspec.Struct):
-    """The totals of a stretch of events. A name is absent where no step gave a value.
+    """The totals of some events. A name is absent where no step gave a value.
 
     `durations` counts the steps of each exact length. A stored block has `buckets` in its place:
     the number of the first histogram bin, and the count in each bin from there.
@@ -63,7 +64,6 @@ class BlockTotals(msgspec.Struct):
 
     sums: dict[str, int | float] = {}
     peaks: dict[str, int | float] = {}
-    outcomes: dict[str, int] = {}
     durations: dict[str, dict[float, int]] = {}
     buckets: dict[str, tuple[int, list[int]]] = {}
 
@@ -109,28 +109,26 @@ def totals_of(
         yield _read_totals(connection, boot, *span)
 
 
-def merged(parts: Iterable[BlockTotals]) -> tuple[StepTotals, dict[str, int]]:
-    """The parts' step totals as one, and their requests by outcome."""
+def merged(parts: Iterable[BlockTotals]) -> Window:
     sums: Any = Counter()  # a Counter's `update` adds
-    outcomes: Counter[str] = Counter()
-    peaks: dict[str, int | float] = {}
     durations: dict[str, Counter[float]] = {name: Counter() for name in _DURATIONS}
-    bins = {name: [0] * len(BIN_MS) for name in _DURATIONS}
+    bins: dict[str, list[int]] = {name: [0] * len(BIN_MS) for name in _DURATIONS}
+    window = Window()
     for part in parts:
         sums.update(part.sums)
-        outcomes.update(part.outcomes)
         for name, peak in part.peaks.items():
-            peaks[name] = max(peak, peaks.get(name, peak))
+            window.add_peak(name, peak)
         for name, exact in part.durations.items():
             durations[name].update(exact)
         for name, (first, counts) in part.buckets.items():
             place = slice(first, first + len(counts))
             bins[name][place] = map(add, bins[name][place], counts)
-    for name, counts in bins.items():
-        durations[name].update({ms: n for ms, n in zip(BIN_MS, counts, strict=True) if n})
-    histograms = {name: Histogram(counts) for name, counts in durations.items()}
-    replicas, unknown = int(peaks.pop("replicas", 1)), frozenset(_SUMS.keys() - sums.keys())
-    return StepTotals(StepSums(**sums), peaks, histograms, replicas, unknown), dict(outcomes)
+    for name in _DURATIONS:
+        durations[name].update({ms: n for ms, n in zip(BIN_MS, bins[name], strict=True) if n})
+        longest = window.peaks.get(f"{name}_max_ms")
+        window.latencies[name] = Histogram.binned(durations[name], longest)
+    window.sums, window.unknown = StepSums(**sums), frozenset(_SUMS.keys() - sums.keys())
+    return window
 
 
 def count_steps(connection: sqlite3.Connection, boot: int, first: int, last: int) -> int:
@@ -187,16 +185,10 @@ def _read_totals(connection: sqlite3.Connection, boot: int, first: int, last: in
         f"SELECT {', '.join(expressions.values())} FROM step_events WHERE {_WITHIN}", place
     ).fetchone()
     values = dict(zip(expressions, row, strict=True))
-    outcomes = connection.execute(
-        f"SELECT outcome, count(*) FROM request_events WHERE {_WITHIN} AND outcome NOT NULL"
-        " GROUP BY 1",
-        place,
-    )
     return BlockTotals(
         sums={name: values[name] for name in _SUMS if values[name] is not None},
         peaks={name: values[name] for name in _PEAKS if values[name] is not None},
         durations={name: Counter(msgspec.json.decode(values[name])) for name in _DURATIONS},
-        outcomes=dict(outcomes),
     )
 
 

@@ -1,4 +1,8 @@
-"""Digests of stored events. Each whole block keeps its own, so that a long range is not read."""
+"""Reads and caches the digests of stored events.
+
+Each closed block of events keeps its digest in `step_blocks`, so that a long range is summed
+without reading its rows. Only the events outside whole blocks are read each time.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,14 +13,15 @@ from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.telemetry.digests import STEP_PEAKS, STEP_SUMS, Digest, digest
 from storage.db import blocks
 from storage.db.database import Database
-from storage.db.event_rows import REQUESTS, STEPS
+from storage.db.event_rows import REQUESTS, STEPS, steps_before
 from storage.db.events import Events
 from storage.db.records import Range
 
 _STALL_MS = f"iif({blocks.STALL}, {blocks.WORK_MS}, {{}})"
 _DERIVED = {
     "output_tokens": "coalesce(output_tokens, decode_tokens)",
-    "stall_ms": _STALL_MS.format(0),
+    "steps": "1",
+    "stall_total_ms": _STALL_MS.format(0),
     "longest_decode_ms": f"iif(prefill_tokens = 0, {blocks.WORK_MS}, NULL)",
     "longest_prefill_ms": f"iif(prefill_tokens > 0 AND decode_reqs = 0, {blocks.WORK_MS}, NULL)",
     "longest_stall_ms": _STALL_MS.format("NULL"),
@@ -34,15 +39,19 @@ class Digests:
         self._events = events
 
     def of(self, span: Range, *, compact: bool) -> Iterator[Digest]:
-        """Digests that together cover the span. A compact one times its steps only to the cell."""
+        """Digests that together cover the span. A compact one times its steps only to the grain."""
         with self._database.connection() as connection:
             kept, rest = blocks.split(connection, "digest", *self._events.place(span))
         for block, packed in kept.items():
             if compact:
-                yield Digest.unpacked(packed or self._kept(span.boot_id, block))
+                yield Digest.unpacked(packed or self._cached(span.boot_id, block))
             else:
                 rest.append(blocks.ends(block))
         yield from (self._read(Range(span.boot_id, *ends)) for ends in rest)
+
+    def of_open(self, span: Range, until: float) -> Digest:
+        """The requests that are open at the span's end, with their waits up to that time."""
+        return self._read(Range(span.boot_id, span.last_seq + 1, span.last_seq), until)
 
     def keep(self, span: Range) -> None:
         """Store the digests that the whole blocks among these events lack."""
@@ -52,9 +61,9 @@ class Digests:
             " AND digest IS NULL",
             *(key, first // blocks.BLOCK_EVENTS, last // blocks.BLOCK_EVENTS),
         ):
-            self._kept(span.boot_id, block)
+            self._cached(span.boot_id, block)
 
-    def _kept(self, boot_id: str, block: int) -> bytes:
+    def _cached(self, boot_id: str, block: int) -> bytes:
         """The block's digest, which is stored unless the file cannot be written just now."""
         key = self._events.boot_key(boot_id)
         place = "WHERE boot = ? AND block = ?"
@@ -68,7 +77,7 @@ class Digests:
             )
         return packed
 
-    def _read(self, span: Range) -> Digest:
+    def _read(self, span: Range, until: float | None = None) -> Digest:
         key, first, last = self._events.place(span)
         missing = self._events.boot(span.boot_id).missing
 
@@ -81,9 +90,20 @@ class Digests:
             turns: list[RequestEvent], first: int, last: int
         ) -> list[StepEvent | RequestEvent]:
             rows = select(STEPS.columns, "step_events WHERE prefill_tokens > 0 AND", first, last)
-            return sorted([*turns, *STEPS.events(rows, missing)], key=_seq)
+            steps = {step.seq: step for step in STEPS.events(rows, missing)}
+            with self._database.connection() as connection:
+                # A preempted request's token gap begins with the step before its preemption.
+                for turn in (each for each in turns if each.phase == "retraction"):
+                    for step in steps_before(connection, key, turn.replica, turn.seq, missing):
+                        steps.setdefault(step.seq, step)
+            return sorted([*turns, *steps.values()], key=_seq)
 
         opened = self._events.open_requests(span, first - 1)
+        if until is not None and opened:
+            # A request that began before an event gap may have ended in it.
+            held_from = self._events.first_held(span.boot_id, first - 1)
+            alive = {event.request_id for event in opened if event.seq >= held_from}
+            opened = [event for event in opened if event.request_id in alive]
         # Only its steps tell whether a retracted request has resumed.
         retracted = min((turn.seq for turn in opened if turn.phase == "retraction"), default=first)
         turns = REQUESTS.events(select(REQUESTS.columns, "request_events WHERE", first, last))
@@ -91,4 +111,5 @@ class Digests:
             select(_STEP_COLUMNS, "step_events WHERE", first, last),
             with_prompts(opened, retracted, first - 1),
             with_prompts(turns, first, last),
+            until,
         )

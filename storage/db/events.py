@@ -169,6 +169,12 @@ class Events:
         with self._database.connection() as connection:
             return step_after(connection, key, replica, seq, missing)
 
+    def first_held(self, boot_id: str, seq: int) -> int:
+        """The first event after an event gap, or the first that is stored, up to that one."""
+        with self._database.connection() as connection:
+            held = ranges.stored(connection, self.boot_key(boot_id), seq, seq)
+        return min((first for first, _ in held), default=seq)
+
     def last_held(self, boot_id: str, seq: int) -> int:
         """The last event before an event gap, or the end of what is stored, from that one on."""
         with self._database.connection() as connection:

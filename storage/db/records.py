@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-RunKind = Literal["recipe", "recording", "import"]
+RunKind = Literal["recipe", "switchback", "replay", "tune", "capacity", "recording", "import"]
 RunState = Literal["running", "finished", "interrupted", "failed"]
 
 

@@ -91,7 +91,7 @@ class Runs:
 
     def set_verdict(self, run_id: int, verdict: str | None) -> None:
         with self._editing(run_id) as row:
-            row.verdict, row.result = verdict, {"verdict": verdict}
+            row.verdict = verdict
 
     def update_context(self, run_id: int, **values: object) -> None:
         """Replace these keys of the run's context, and leave the rest."""

@@ -62,7 +62,6 @@ class RunRow(SQLModel, table=True):
     context: dict[str, Any] = Field(sa_type=_Json)
     turn: int = Field(index=True)  # rises when a run is started or resumed: the highest is `last`
     active_unix: float  # the last sign of life
-    result: dict[str, Any] | None = Field(default=None, sa_type=_Json)
 
 
 class TrialRow(SQLModel, table=True):

@@ -1,7 +1,10 @@
 """The part of a migration that SQL cannot do: working out again what is kept about events."""
 
+import json
+import math
 import sqlite3
 from collections import defaultdict
+from typing import Any
 
 from engine_bridge.telemetry.launches import Launches
 from storage.db import blocks
@@ -25,8 +28,37 @@ SELECT boot FROM boot_records b WHERE url NOT NULL AND (
 def rework(connection: sqlite3.Connection, version: int) -> None:
     """Finish the migration from that version, whose SQL has run, in the same transaction."""
     if version < 3:
+        _count_stored_replicas(connection)
         for (boot,) in connection.execute(_ASYNC_BOOTS).fetchall():
             _book_launches(connection, boot)
+
+
+def count_replicas(trial: dict[str, Any]) -> None:
+    """Mend a trial's JSON as format 1 wrote it. Its wall time is the sum over its replicas, each
+    of which ran for about the trial's duration."""
+    if (profile := trial.get("profile")) and not profile.get("replicas"):
+        duration_ms = 1000 * (trial["metrics"].get("duration_s") or 0)
+        replicas = math.ceil(profile["wall_ms"] / duration_ms - 0.3) if duration_ms else 1
+        profile["replicas"] = max(replicas, 1)
+        profile["wall_ms"] /= profile["replicas"]
+
+
+def _count_stored_replicas(connection: sqlite3.Connection) -> None:
+    trials = connection.execute(
+        "SELECT trial_id, detail, metrics FROM trial_records"
+        " WHERE json_extract(detail, '$.profile.replicas') IS NULL"
+    )
+    for trial_id, detail, metrics in trials.fetchall():
+        detail = json.loads(detail)
+        count_replicas(detail | {"metrics": json.loads(metrics)})
+        update = "UPDATE trial_records SET detail = ? WHERE trial_id = ?"
+        connection.execute(update, (json.dumps(detail), trial_id))
+    runs = "SELECT run_id, context FROM run_records WHERE json_array_length(context, '$.earlier')"
+    for run_id, context in connection.execute(runs).fetchall():
+        for trial in (context := json.loads(context))["earlier"]:
+            count_replicas(trial)
+        update = "UPDATE run_records SET context = ? WHERE run_id = ?"
+        connection.execute(update, (json.dumps(context), run_id))
 
 
 def _book_launches(connection: sqlite3.Connection, boot: int) -> None:
@@ -43,6 +75,11 @@ def _book_launches(connection: sqlite3.Connection, boot: int) -> None:
         last = page[-1].seq
     if last:
         blocks.sum_up(connection, boot, 0, last)  # which also drops their digests
+    connection.execute(  # so that `findings` works their causes out again
+        "UPDATE run_records SET context = json_remove(context, '$.watched')"
+        " WHERE run_id IN (SELECT run_id FROM run_ranges WHERE boot = ?)",
+        (boot,),
+    )
     connection.execute(
         f"UPDATE trial_records SET detail = json_set(detail, '$.{MEASURED_UNBOOKED}', 1)"
         " WHERE trial_id IN (SELECT trial_id FROM trial_ranges r WHERE boot = ? AND EXISTS ("

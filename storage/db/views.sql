@@ -10,6 +10,7 @@ SELECT run_id, kind, name, label, state, note, verdict,
     model, device, simulated, url, seed, recipe, policy, versions
 FROM run_records;
 
+-- A trial of format 1 or 2 has its p95 only among its quantiles.
 CREATE VIEW trials AS
 SELECT run_id, trial_id, cell, arm, repeat, valid, problems, output_hash, seed, policy,
     json_extract(metrics, '$.requests') AS requests,
@@ -75,7 +76,17 @@ SELECT run_id, trial_id, cell, arm, repeat, valid, problems, output_hash, seed, 
     json_extract(metrics, '$.peak_concurrency') AS peak_concurrency,
     metrics,
     json_extract(metrics, '$.acceptance_rate') AS acceptance_rate,
-    json_extract(metrics, '$.tokens_per_decode') AS tokens_per_decode
+    json_extract(metrics, '$.tokens_per_decode') AS tokens_per_decode,
+    coalesce(json_extract(metrics, '$.ttft_p95_ms'),
+        json_extract(detail, '$.distributions.ttft.quantiles_ms[20]')) AS ttft_p95_ms,
+    coalesce(json_extract(metrics, '$.tpot_p95_ms'),
+        json_extract(detail, '$.distributions.tpot.quantiles_ms[20]')) AS tpot_p95_ms,
+    coalesce(json_extract(metrics, '$.itl_p95_ms'),
+        json_extract(detail, '$.distributions.itl.quantiles_ms[20]')) AS itl_p95_ms,
+    coalesce(json_extract(metrics, '$.e2e_p95_ms'),
+        json_extract(detail, '$.distributions.e2e.quantiles_ms[20]')) AS e2e_p95_ms,
+    json_extract(metrics, '$.unfinished') AS unfinished,
+    json_extract(metrics, '$.completed_share') AS completed_share
 FROM trial_records;
 
 CREATE VIEW steps AS

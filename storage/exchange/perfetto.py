@@ -7,7 +7,6 @@ from typing import Any, TextIO
 import msgspec
 
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent, policy_changes
-from engine_bridge.protocol.samples import Sample
 from engine_bridge.telemetry.lives import RequestLife, RequestLives
 from storage.db.records import Range, Run, StoredTrial
 from storage.history import History
@@ -17,7 +16,10 @@ Mark = dict[str, Any]
 
 _TRIALS_TRACK = 0  # replica n has track n + 1
 _STEP_COUNTERS = ("running", "waiting", "kv_used_blocks")
-_SAMPLE_COUNTERS = [name for name in Sample.__struct_fields__[2:-1] if "_total" not in name]
+_SAMPLE_COUNTERS = [
+    *("running", "waiting", "kv_usage", "prompt_tokens_per_s", "output_tokens_per_s"),
+    *("requests_per_s", "cache_hit_rate", "ttft_p50_ms", "ttft_p99_ms", "itl_p50_ms", "itl_p99_ms"),
+]
 
 
 def write_trace(history: History, run_id: int, file: TextIO, part: Part = None) -> None:

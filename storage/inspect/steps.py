@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from engine_bridge.protocol.events import StepClass
-from engine_bridge.telemetry.steps import Metrics
+from engine_bridge.telemetry.window import Metrics
 from storage.db.blocks import WORK_MS
 from storage.history import History
 from storage.inspect.stretches import Part, view_of

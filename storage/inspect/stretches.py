@@ -21,6 +21,10 @@ class Stretch(NamedTuple):
     def seconds(self) -> float:
         return self.end - self.start
 
+    @property
+    def unix_times(self) -> tuple[float, float]:
+        return self.origin + self.start, self.origin + self.end
+
 
 Part = Sequence[Stretch] | None  # of a run; None is all of it
 
@@ -29,11 +33,13 @@ def stretches(
     history: History, spans: Sequence[Range], since: float | None = None, until: float | None = None
 ) -> list[Stretch]:
     """What the spans hold from `since` up to `until`, each a Unix time or a BootTime."""
-    found, events = [], history.events
+    found: list[Stretch] = []
+    events = history.events
     for span in spans:
         if not (times := events.time_span(span)):
             continue
-        for epoch in events.boot(span.boot_id).epochs:
+        boot = events.boot(span.boot_id)
+        for epoch in boot.epochs:
             start, end = (
                 default if at is None else at - epoch.origin * (not isinstance(at, BootTime))
                 for at, default in ((since, -math.inf), (until, math.inf))
@@ -44,7 +50,11 @@ def stretches(
             first = events.seek_time(span, start) + 1 if start > times[0] else span.first_seq
             last = events.seek_time(span, end) if end <= times[1] else span.last_seq
             inside = Range(span.boot_id, first, last)
-            found.append(Stretch(inside, max(start, times[0]), min(end, times[1]), epoch.origin))
+            start, end, origin = max(start, times[0]), min(end, times[1]), epoch.origin
+            if found and boot.simulated and not boot.url:
+                # Trials in virtual time outlast their dates, but never ran at the same time.
+                origin = max(origin, found[-1].unix_times[1] - start)
+            found.append(Stretch(inside, start, end, origin))
     return found
 
 

@@ -59,4 +59,4 @@ def compared(result, metric, arm=None, cell=None):
 
 
 def gates(trial):
-    return [problem.partition(":")[0] for problem in trial.problems]
+    return [problem.gate for problem in trial.problems]

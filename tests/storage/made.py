@@ -4,7 +4,10 @@ import time
 
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.events import PrefillSpan, RequestEvent, StepEvent
+from engine_bridge.telemetry.metrics import METRICS, metrics_of
+from engine_bridge.telemetry.window import Coverage, Window
 from storage.inspect.query import run_query
+from storage.inspect.windows import StoredWindows
 
 
 def boot(boot_id="b1", **fields):
@@ -74,3 +77,15 @@ def wait_for(condition, timeout_s=120):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return value
+
+
+def stored_metrics(history, run_id):
+    return metrics_of(StoredWindows(history, run_id).whole)
+
+
+def step_metrics(steps):
+    window = Window(covered=(Coverage(0, 1, replicas=len({each.replica for each in steps})),))
+    window.add_steps(steps)
+    found = metrics_of(window)
+    of_steps = [name for name, metric in METRICS.items() if metric.source == "steps"]
+    return {name: found[name] for name in (*of_steps, "output_tokens", "retractions")}

@@ -16,8 +16,7 @@ from storage.db.database import WAL_CAP_BYTES
 from storage.db.event_rows import EVENT_TABLES, STEPS
 from storage.history import History
 from storage.inspect.query import VIEWS, columns_of
-from storage.inspect.summary import summarize
-from tests.storage.made import boot, record, rows, step, steps
+from tests.storage.made import boot, record, rows, step, steps, stored_metrics
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -50,7 +49,7 @@ def test_step_fields_land_by_name_and_reach_the_view(history):
     assert rows(history, "SELECT gap_ms, decode_reqs, decode_tokens FROM steps") == [(7, 2, 5)]
     assert set(columns_of(history, "steps")) >= set(STEPS.fields)
     assert [event.decode_tokens for event in history.events.steps([span])] == [5]
-    assert summarize(history, run_id).metrics["decode_tokens_per_s"] == pytest.approx(5 / 0.007)
+    assert stored_metrics(history, run_id)["decode_tokens_per_s"] == pytest.approx(5 / 0.007)
 
 
 @pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS) + 1))
@@ -64,7 +63,7 @@ def test_a_file_of_each_version_opens_whole(history, tmp_path, version):
             spans = old.events.ranges(run.run_id)
             assert all(old.events.read(span) for span in spans)
             steps_read = len(list(old.events.steps(spans)))
-            assert (summarize(old, run.run_id).metrics["steps"] or 0) == steps_read
+            assert (stored_metrics(old, run.run_id)["steps"] or 0) == steps_read
             assert StoredRun(old, run.run_id).result().trials
         assert {run.kind for run in old.runs.list()} == {"recipe", "recording", "import"}
 

@@ -8,8 +8,7 @@ import pytest
 from engine_bridge.protocol.errors import BadInput
 from storage.exchange.importing import import_vllm_log
 from storage.inspect.gaps import longest_gaps
-from storage.inspect.summary import summarize
-from tests.storage.made import rows
+from tests.storage.made import rows, stored_metrics
 
 START = datetime(2025, 12, 31, 23, 59, 58)
 CORE = "(EngineCore_DP{engine} pid=7) INFO {stamp} [core.py:349] {body}"
@@ -66,7 +65,7 @@ def test_lines_become_steps(history, load, form, encode):
 def test_what_the_log_does_not_say_is_missing_and_not_zero(history, load):
     run_id = load([line(0, 0, 70.5, prompt=1024)]).run_id
     assert rows(history, "SELECT waiting, output_tokens, reason FROM steps") == [(None,) * 3]
-    metrics = summarize(history, run_id).metrics
+    metrics = stored_metrics(history, run_id)
     assert (metrics["stall_max_ms"], metrics["retractions"]) == (70.5, None)
     (gap,) = longest_gaps(history, history.events.ranges(run_id))
     assert (gap.filled_by, gap.delayed_count) == ("1,024 prompt tokens", 4)

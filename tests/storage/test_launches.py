@@ -19,7 +19,6 @@ from msgspec.structs import replace
 from engine_bridge.protocol.events import Event, StepEvent
 from engine_bridge.telemetry.gaps import LongestGaps
 from engine_bridge.telemetry.launches import as_worked, book_all
-from engine_bridge.telemetry.steps import StepTotals
 from recipes.analysis.slices import Slice, Slicer
 from recipes.monitor.gap_groups import gap_remedy
 from recipes.monitor.state import State
@@ -28,9 +27,8 @@ from recipes.stored import StoredRun
 from storage.history import History
 from storage.inspect.gaps import longest_gaps
 from storage.inspect.story import request_story
-from storage.inspect.summary import summarize
 from tests.engine_bridge.simulated import SimulatedEngine
-from tests.storage.made import boot, record, request, rows, step
+from tests.storage.made import boot, record, request, rows, step, step_metrics, stored_metrics
 
 H100 = Path(__file__).with_name("h100")
 RECORDINGS = ("hybrid", "experts", "dense-device-timed")
@@ -134,8 +132,8 @@ def test_our_engine_without_overlap_says_that_it_launches_nothing_early():
 @pytest.mark.parametrize("name", RECORDINGS)
 def test_the_history_the_console_and_a_switchback_agree(history, small_blocks, name):
     book_all(steps := steps_in(recorded(name)))
-    expected = StepTotals.of(list(map(as_worked, steps))).metrics()
-    assert expected["stall_total_ms"] > 1.1 * StepTotals.of(steps).metrics()["stall_total_ms"]
+    expected = step_metrics(list(map(as_worked, steps)))
+    assert expected["stall_total_ms"] > 1.1 * step_metrics(steps)["stall_total_ms"]
 
     events, run_id = recorded(name), history.runs.create("recording", "test")
     for start in range(0, len(events), 7):  # so pages and blocks end between the two steps
@@ -145,7 +143,7 @@ def test_the_history_the_console_and_a_switchback_agree(history, small_blocks, n
     replayed = list(history.events.scan(stored.spans[0]))
     assert steps_in(replayed) == steps
     for metric in ("stall_total_ms", "stall_max_ms", "decode_tokens_per_s"):
-        assert summarize(history, run_id).metrics[metric] == pytest.approx(expected[metric])
+        assert stored_metrics(history, run_id)[metric] == pytest.approx(expected[metric])
     stall_ms = pytest.approx(expected["stall_total_ms"])
     assert stored.as_one_trial().profile.stall.total_ms == stall_ms
     held_ms = sum(each.work_ms * each.decode_reqs for each in steps if each.prefill_tokens)
@@ -202,7 +200,7 @@ def test_a_released_history_has_its_blame_rebuilt_and_its_times_kept(tmp_path, s
         assert rows(history, "SELECT count(digest) FROM step_blocks") == [(0,)]
         run = StoredRun(history, "last")
         [(stall_ms,)] = rows(history, "SELECT sum(work_ms) FROM steps WHERE step_class = 'stall'")
-        assert run.summary.metrics["stall_total_ms"] == pytest.approx(stall_ms)
+        assert run.windows.whole.sums.stall_total_ms == pytest.approx(stall_ms)
         stock = next(trial for trial in run.trials() if trial.arm == "stock")
         [(measured_ms,)] = rows(history, "SELECT stall_total_ms FROM trials WHERE arm = 'stock'")
         assert stock.metrics["stall_total_ms"] > measured_ms + 15  # two launches of 10 ms

@@ -6,8 +6,7 @@ from engine_bridge.protocol.errors import Busy
 from storage.capture.prune import delete_runs, drop_old_recordings
 from storage.capture.recording import Recording
 from storage.db.records import ClientRequest, Range, StoredTrial
-from storage.inspect.summary import summarize
-from tests.storage.made import boot, record, rows, step, steps
+from tests.storage.made import boot, record, rows, step, steps, stored_metrics
 
 DAY_S = 86_400
 
@@ -23,7 +22,7 @@ def test_deleting_a_run_keeps_the_events_that_another_covers(history, small_bloc
     assert rows(history, "SELECT min(seq), max(seq), count(*) FROM step_events") == [
         (100, 299, 200)
     ]
-    assert summarize(history, recipe).metrics["steps"] == 200
+    assert stored_metrics(history, recipe)["steps"] == 200
     assert history.events.event_gaps(recipe) == []
     assert history.database.size_bytes() < size / 2
     delete_runs(history, [recipe])

@@ -19,8 +19,11 @@ from contextlib import closing
 
 import pytest
 
+from engine_bridge.telemetry.window import LOSSES
 from recipes.analysis import explanations
 from recipes.analysis.intervals import average
+from recipes.stored import StoredRun
+from storage.history import History
 from tests.storage.released import readings
 from tests.time_zone import in_utc
 
@@ -34,7 +37,7 @@ FACTS = {
         ("recording", "finished", "before the fix"),
         ("import", "finished", None),
         ("recording", "finished", None),
-        ("recipe", "finished", None),
+        ("tune", "finished", None),
         ("recording", "interrupted", None),
     ],
     "SELECT cell, count(*), min(retractions) > 0, min(cached_tokens) > 0 FROM trials"
@@ -63,6 +66,13 @@ FACTS = {
 }
 # What the release had wrong, by command. The last test has the right values.
 CORRECTED = {
+    # Its distributions of a run with stored totals were exact, and so disagreed with its metrics.
+    r"(show|compare 3) 7 --": r"/trials/\d/(metrics/stall_p99_ms|distributions/)"
+    r"|/comparisons/totals/(value|change)/0 was (362062.65|498.2987)",
+    # It stored a tuning's run as a recipe's.
+    r"runs": r"/(run 6/0|1)/kind was 'recipe', and is 'tune'",
+    # It left out a recording's cached prompt tokens, and the waits of its cancelled request.
+    r"export 3 ": r"/figures/(3,964|(4.17|6.40|6.90|73.6|192|218|9.17|9.29|9.31|9.32|249) ms) ",
     # It summed wall time over replicas.
     r"(show|compare 3) 7 ": r"/trials/\d/profile/wall_ms|/explanations/0/",
     r"export 7 ": r"/figures/(16,483|13.3 s|78.7%|3.46 ms|3.51 s|20.8%) ",
@@ -99,11 +109,20 @@ def without_what_came_later(monkeypatch):
                 for name, prompt in zip(gap["prompt_names"], gap["prompts"] or [], strict=True):
                     gap["filled_by"] = gap["filled_by"].replace(name, prompt["request_id"])
             return json.dumps(found)
-        later = re.compile("requests|ttft|tpot|itl|e2e").match
+        later = re.compile(
+            "|".join(("requests|ttft|tpot|itl|e2e|completed|cancelled", *LOSSES))
+        ).match
+        if not command.startswith("show 5"):  # another server's counters had them
+            for trial in found["trials"]:
+                trial["metrics"]["prompt_tokens"] = None
         for trial in found["trials"]:
             trial["metrics"] |= dict.fromkeys(filter(later, trial["metrics"]))
-        found["comparisons"] = [each for each in found["comparisons"] if not later(each["metric"])]
-        found["notes"] = [note for note in found["notes"] if "load differed" not in note]
+        found["comparisons"] = [
+            each
+            for each in found["comparisons"]
+            if not later(each["metric"]) and each["metric"] not in ("prompt_tokens", "unfinished")
+        ]
+        found["notes"] = [note for note in found["notes"] if not note.startswith("Warning")]
         return json.dumps(found)
 
     monkeypatch.setattr(readings, "stepdeck", printed)
@@ -171,3 +190,11 @@ def test_what_the_release_had_wrong_is_corrected(db):
         assert fitted == pytest.approx(made, rel=0.03)
     row = json.loads(readings.stepdeck(db, "show 6 --json"))["comparisons"][58]
     assert (row["metric"], row["outcome"]) == ("peak_running", "inconclusive")
+
+
+def test_a_recordings_requests_are_all_counted(db):
+    with History(db) as history:
+        metrics = StoredRun(history, 3).as_one_trial().metrics
+    counted = [metrics[name] for name in ("requests", "completed", "cancelled", "rejected")]
+    assert counted == [5, 3, 1, 1]
+    assert (metrics["prompt_tokens"], metrics["cached_tokens"]) == (3000 + 40 + 2900 + 24, 2000)

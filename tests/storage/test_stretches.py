@@ -25,7 +25,11 @@ def recording(history):
 def test_a_range_has_its_own_steps_switches_and_arrivals(history, recording, text):
     part = StoredRun(history, text)
     metrics = part.result().trials[0].metrics
-    assert (metrics["steps"], metrics["duration_s"], part.summary.outcomes) == (3, 3, {"stop": 3})
+    assert (metrics["steps"], metrics["duration_s"], part.windows.whole.outcomes) == (
+        3,
+        3,
+        {"stop": 3},
+    )
     assert (part.first_policy(), [switch.after for switch in part.switches]) == (
         {"n": 1},
         [{"n": 4}],

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from engine_bridge.protocol.samples import Sample
-from engine_bridge.telemetry.steps import StepTotals
-from storage.inspect.summary import count_steps, summarize
-from tests.storage.made import boot, record, request, rows, step
+from engine_bridge.telemetry.metrics import metrics_of
+from storage.inspect.windows import StoredWindows, count_steps
+from tests.storage.made import boot, record, request, rows, step, step_metrics, stored_metrics
 
 
 def varied(count):
@@ -35,13 +35,13 @@ def test_totals_by_block_agree_with_the_steps(history, small_blocks, first, last
         history.events.store(whole, boot(), events[start : start + 250], after=start)
     history.events.store(part, boot(), events := events[first - 1 : last], after=first - 1)
     assert rows(history, "SELECT count(*) FROM step_blocks") == [(15,)]
-    metrics = summarize(history, part).metrics
+    metrics = stored_metrics(history, part)
     stalls = [event.duration_ms for event in events if event.step_class == "stall"]
     decodes = [event.duration_ms for event in events if event.step_class == "decode"]
-    assert metrics["steps"] == count_steps(history, part) == len(events)
+    assert metrics["steps"] == count_steps(history, history.events.ranges(part)) == len(events)
     assert metrics["output_tokens"] == sum(event.output_tokens for event in events)
     assert (metrics["stall_steps"], metrics["stall_max_ms"]) == (len(stalls), max(stalls))
-    for name, value in StepTotals.of(events).metrics().items():  # the SQL, held to the Python
+    for name, value in step_metrics(events).items():  # the SQL, held to the Python
         binned = re.search(r"_p\d+_ms", name)
         assert metrics[name] == (value and pytest.approx(value, rel=0.0101 if binned else 1e-9)), (
             name
@@ -53,14 +53,15 @@ def test_totals_by_block_agree_with_the_steps(history, small_blocks, first, last
 
 def test_a_short_runs_percentiles_are_exact_and_the_unmeasured_is_none(history):
     events = [*(step(ms=ms) for ms in (1, 2, 4, 8)), request("end", "a", 1, outcome="cancelled")]
-    summary = summarize(history, record(history, events)[0])
-    assert summary.metrics["decode_step_p50_ms"] == 3
-    assert summary.metrics["stall_p50_ms"] is summary.metrics["peak_memory_bytes"] is None
-    assert summary.outcomes == {"cancelled": 1}
+    window = StoredWindows(history, record(history, events)[0]).whole
+    metrics = metrics_of(window)
+    assert metrics["decode_step_p50_ms"] == 3
+    assert metrics["stall_p50_ms"] is metrics["peak_memory_bytes"] is None
+    assert window.outcomes == {"cancelled": 1}
 
 
 def test_another_servers_run_is_summed_from_its_counters(history):
     samples = [Sample(time=t, output_tokens_total=n, running=2) for t, n in ((0, 100), (2, 160))]
-    metrics = summarize(history, record(history, samples)[0]).metrics
+    metrics = stored_metrics(history, record(history, samples)[0])
     assert (metrics["output_tokens_per_s"], metrics["peak_running"]) == (30, 2)
-    assert metrics["steps"] is metrics["peak_kv_usage"] is metrics["prompt_tokens"] is None
+    assert metrics["steps"] is metrics["prompt_tokens"] is None

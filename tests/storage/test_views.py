@@ -1,7 +1,7 @@
 import pytest
 
 from engine_bridge.protocol.events import StepEvent
-from recipes.results.metrics import METRICS
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.stored import StoredRun
 from storage.db.records import ClientRequest, Range, StoredTrial
 from storage.inspect.query import EXAMPLES, columns_of
@@ -66,9 +66,12 @@ def test_a_run_that_overlaps_another_has_its_own_rows(history, recipe_run):
     history.events.store(early, boot(), events[:5], after=0)
     sql = "SELECT outcome, ttft_ms, tpot_ms, e2e_ms FROM requests WHERE request_id = 'a' AND run_id"
     assert rows(history, f"{sql} = {whole}") == [("completed", 500, 250, 1500)]
-    period = StoredRun(history, whole).whole_period
-    found = [list(period.samples(name)) for name in ("queue", "ttft", "tpot", "e2e")]
-    assert found == [[250], [500], [250], [1500]]
+    latencies = StoredRun(history, whole).windows.whole.latencies
+    found = [
+        (latencies[name].count, latencies[name].longest)
+        for name in ("queue", "ttft", "tpot", "e2e")
+    ]
+    assert found == [(1, 250), (1, 500), (1, 250), (1, 1500)]
     assert rows(history, f"{sql} = {early}") == [(None, 500, None, None)]
     assert rows(history, "SELECT run_id, count(*) FROM steps GROUP BY 1") == [
         (1, 3),

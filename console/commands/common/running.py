@@ -19,6 +19,7 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.display import milliseconds, printable
 from recipes.results.capacity import CapacityPlan
+from recipes.results.notes import to_plain
 from recipes.results.progress import Progress
 from recipes.results.runs import RunResult
 from recipes.results.tuning import Tuning
@@ -153,7 +154,7 @@ def _progress_display(as_lines: bool) -> AbstractContextManager[OnProgress]:
 
 
 def _print_line(progress: Progress) -> None:
-    sys.stdout.write(msgspec.json.encode(progress).decode() + "\n")
+    sys.stdout.write(msgspec.json.encode(to_plain(progress)).decode() + "\n")
     sys.stdout.flush()
 
 
@@ -164,9 +165,8 @@ class _Log:
         self._last = ""
 
     def __call__(self, progress: Progress) -> None:
-        topic = progress.message.partition(" (")[0]
-        if topic != self._last:
-            self._last = topic
+        if progress.topic != self._last:
+            self._last = progress.topic
             note(f"{_count(progress)} {progress.message}".strip())
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import get_args
 
 from engine_bridge.support.display import counted
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.reports.content import figures
 from recipes.reports.content.cells import CellView, interval_chart
 from recipes.reports.document import Block, Bullets, Column, Command, Phrase, Section, Table, Tone
-from recipes.results.metrics import METRICS
 from recipes.results.runs import Action, Advice, Comparison, RunResult, cell_family
 
 _TONES: dict[Action, Tone] = {
@@ -46,7 +46,7 @@ def answer(result: RunResult) -> Iterator[Block]:
     phrases = [_phrase(advice) for advice in ranked]
     for place, advice in enumerate(ranked):
         if place and advice.action == "apply" and not result.earlier:  # only one can be applied
-            phrases[place] = Phrase(advice.text.replace("Apply", "Or, for less gain, apply", 1))
+            phrases[place] = Phrase(f"Or, for less gain, {advice.text[0].lower()}{advice.text[1:]}")
     yield from phrases[:1]
     if others := phrases[1:_ARMS_ANSWERED]:
         yield Bullets(others)

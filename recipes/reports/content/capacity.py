@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import counted
-from engine_bridge.telemetry.steps import Metrics
+from engine_bridge.telemetry.metrics import METRICS
+from engine_bridge.telemetry.window import LOSSES, Metrics
 from recipes.reports.content import figures
 from recipes.reports.content.curves import Curves, Spot, against_limits
 from recipes.reports.content.tuning import fit_notes
 from recipes.reports.document import Block, Bullets, Column, Command, Phrase, Report, Section, Table
-from recipes.results.capacity import CapacityPlan, CurvePoint, FleetCheck
-from recipes.results.metrics import FAILURES, METRICS
+from recipes.results.capacity import CapacityPlan, CurvePoint, ReplicaCheck
 
 _ATTAINMENT = "goodput_share"
 
@@ -69,7 +69,7 @@ def _table(curves: Curves) -> Iterator[Block]:
     )
 
 
-def _remark(found: CurvePoint | FleetCheck, name: str) -> Phrase | None:
+def _remark(found: CurvePoint | ReplicaCheck, name: str) -> Phrase | None:
     lost = _lost(found.metrics)
     trouble = f"{lost:,} lost" if lost else "" if found.keeps_up else "behind"
     text = ", ".join(filter(None, [name, trouble]))
@@ -77,7 +77,7 @@ def _remark(found: CurvePoint | FleetCheck, name: str) -> Phrase | None:
 
 
 def _lost(metrics: Metrics) -> int:
-    return int(sum(metrics.get(ending) or 0 for ending in FAILURES))
+    return int(sum(metrics.get(ending) or 0 for ending in LOSSES))
 
 
 def _fleets(plan: CapacityPlan) -> Table:
@@ -135,7 +135,7 @@ def _obstacle(plan: CapacityPlan) -> str:
     broken = [
         f"{METRICS[limit.metric].label} is {figures.figure(limit.metric, metrics[limit.metric])}"
         for limit in plan.limits
-        if limit.strain(metrics) > 1
+        if limit.usage(metrics) > 1
     ]
     if lost := _lost(metrics):
         broken.append(f"{counted(lost, 'request')} cannot be served")

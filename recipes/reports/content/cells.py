@@ -6,6 +6,8 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from engine_bridge.telemetry.metrics import METRICS
+from engine_bridge.telemetry.window import LOSSES
 from recipes.reports.content import figures
 from recipes.reports.content.steps import accounting_table, profile_tables, stall_table, time_bars
 from recipes.reports.document import (
@@ -21,10 +23,10 @@ from recipes.reports.document import (
     Table,
     arm_colour,
 )
-from recipes.results.metrics import BATCHED_CHUNK_TOKENS, ENDINGS, FAILURES, METRICS
 from recipes.results.runs import (
+    BATCHED_CHUNK_TOKENS,
     EARLIER,
-    QUANTILES,
+    KEPT_LEVELS,
     Comparison,
     Outcome,
     RunResult,
@@ -41,7 +43,7 @@ _WITHOUT_CLIENT = (
     *("prefill_tokens_per_s", "decode_tokens_per_s", "decode_step_p50_ms", "decode_step_p99_ms"),
     "peak_running",
 )
-_WHEN_NOT_ZERO = (*FAILURES, "retractions", "cached_tokens", "acceptance_rate", "tokens_per_decode")
+_WHEN_NOT_ZERO = (*LOSSES, "retractions", "cached_tokens", "acceptance_rate", "tokens_per_decode")
 _ASKED = {
     "asked_prompt_tokens": "prompt_tokens",
     "asked_output_tokens": "output_tokens",
@@ -118,13 +120,14 @@ class CellView:
         )
 
     def measured(self) -> list[str]:
-        return [m for m in METRICS if any(t.metrics.get(m) is not None for t in self.trials)]
+        names = dict.fromkeys([*METRICS, *(name for t in self.trials for name in t.metrics)])
+        return [m for m in names if any(t.metrics.get(m) is not None for t in self.trials)]
 
     def main_metrics(self) -> list[str]:
         """The usual metrics, those that a criterion judges, and others that show a problem."""
         wanted = {*_USUAL, *(check.metric for check in self.checks)}
         wanted |= {m for m in _WHEN_NOT_ZERO if any(t.metrics.get(m) for t in self.trials)}
-        if wanted & {*ENDINGS} or len(self.arms) == 1:
+        if wanted & {"completed", "cancelled", *LOSSES} or len(self.arms) == 1:
             wanted |= {"requests", "completed"}
         if all(trial.metrics.get("itl_p50_ms") is None for trial in self.trials):
             wanted |= {*_WITHOUT_CLIENT}
@@ -256,7 +259,7 @@ def _comparison_table(cell: CellView, arm: str, compared: list[Comparison]) -> T
 
 def charts(cell: CellView) -> Iterator[Block]:
     ticks = {
-        float(place): _TICKS[level] for place, level in enumerate(QUANTILES) if level in _TICKS
+        float(place): _TICKS[level] for place, level in enumerate(KEPT_LEVELS) if level in _TICKS
     }
     for name, title in _DISTRIBUTIONS.items():
         series = []

@@ -6,8 +6,10 @@ from dataclasses import replace
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import policy_changes
 from engine_bridge.protocol.policy import spell_assignments
+from engine_bridge.support.arithmetic import ratio
 from engine_bridge.support.display import milliseconds, number, percent, rough_time
-from recipes.analysis.before_after import LOADS, Side, gap_block_s
+from engine_bridge.telemetry.metrics import LOAD, METRICS, USER_LATENCIES
+from engine_bridge.telemetry.window import LOSSES, Window
 from recipes.compared import ARMS, Compared
 from recipes.reports.content import figures
 from recipes.reports.content.advice import answer, evidence_sections
@@ -15,15 +17,9 @@ from recipes.reports.content.cells import CellView
 from recipes.reports.content.results import result_report
 from recipes.reports.content.timeline import timeline_plots
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
-from recipes.results.metrics import LATENCIES, METRICS
+from recipes.results.notes import WarningNote
 from recipes.results.runs import Comparison, RunResult
 
-_LOADS = {
-    "requests": "requests",
-    **LOADS,
-    "prompt_tokens_per_s": "prompt tokens a second",
-    "output_tokens_per_s": "output tokens a second",
-}
 _NO_INTERVAL = "A longest wait grows with the time watched, so it has no interval."
 
 
@@ -39,7 +35,7 @@ def comparison_report(compared: Compared, cells: str | None = None) -> Report:
         Section("Sides", [Bullets([*_sides(compared)])]),
         Section("Timeline", [plot for plot in plots if plot.essential]),
         *_traffic_sections(compared),
-        Section("Every metric", [_every_metric(result)], detail=bool(compared.sides)),
+        Section("Every metric", [_every_metric(result)], detail=bool(compared.traffic)),
     ]
     record = compared.after.record
     return Report(
@@ -54,7 +50,7 @@ def comparison_report(compared: Compared, cells: str | None = None) -> Report:
 def _of_whole_runs(compared: Compared, cells: str | None) -> Report:
     """Two recordings lead with their traffic. Two imported logs have only steps to tell of."""
     report = result_report(compared.result, cells)
-    if not (compared.sides and any(side.metrics["requests"] for side in compared.sides)):
+    if not (compared.traffic and any(run.windows.whole.requests for run in compared.runs)):
         return report
     sides = Section("Sides", [Bullets([*_sides(compared)])])
     sections = [*_evidence(compared.result), sides, *_traffic_sections(compared)]
@@ -68,12 +64,12 @@ def _evidence(result: RunResult) -> Iterator[Section]:
 
 def _sides(compared: Compared) -> Iterator[Phrase]:
     for arm, run in zip(ARMS, compared.runs, strict=True):
-        length = rough_time(run.summary.metrics["duration_s"] or 0)
+        length = rough_time(run.windows.of_steps.seconds)
         if compared.around and (count := len(run.stretches)) > 1:
-            length += f", in {count} stretches under that policy"
+            length += f", in {count} periods under that policy"
         yield Phrase(f"{arm}: run {run.run_id} from {run.when} ({length})")
     if compared.around:
-        yield Phrase("Requests that were open at a switch are on neither side.", "dim")
+        yield Phrase("A request that was open at a switch counts only up to it.", "dim")
         return
     old, new = (run.last_policy() for run in compared.runs)
     if old and new:
@@ -85,26 +81,33 @@ def _sides(compared: Compared) -> Iterator[Phrase]:
 
 
 def _traffic_sections(compared: Compared) -> Iterator[Section]:
-    if sides := compared.sides:
-        yield Section("Load", [_load_table(*sides)], supporting=True)
-        blocks = " and ".join(dict.fromkeys(str(len(side.blocks)) for side in sides))
-        how = f"Intervals are over blocks of time, {blocks} on each side. {_NO_INTERVAL}"
-        latencies = _latencies(compared.result)
+    if pairing := compared.traffic:
+        sides = pairing.before, pairing.after
+        yield Section("Load", [_load_table(*(side.whole for side in sides))], supporting=True)
+        batches = " and ".join(dict.fromkeys(str(len(side.batches)) for side in sides))
+        how = f"Intervals are over batches of time, {batches} on each side. {_NO_INTERVAL}"
+        latencies = [
+            c for c in compared.result.comparisons if METRICS[c.metric].family in USER_LATENCIES
+        ]
         if any(each.metric == "itl_max_ms" and each.low is not None for each in latencies):
-            how += f" ITL max is instead that of a typical {rough_time(gap_block_s(*sides))}."
+            how += f" ITL max is instead that of a typical {rough_time(pairing.gap_batch_s)}."
         table = _latency_table(latencies)
         yield Section("Latency, as the engine saw it", [table, Phrase(how, "dim")], supporting=True)
 
 
-def _latencies(result: RunResult) -> list[Comparison]:
-    return [each for each in result.comparisons if each.metric.partition("_")[0] in LATENCIES]
-
-
-def _load_table(*sides: Side) -> Table:
+def _load_table(*sides: Window) -> Table:
+    counts = [METRICS[name] for name in ("requests", "completed")]
+    others = (METRICS[name] for name in ("cancelled", *LOSSES, "unfinished"))
+    counts += [metric for metric in others if any(map(metric.of, sides))]
     rows: list[list[str | Phrase]] = [
-        [label, *(number(side.metrics[name]) for side in sides)] for name, label in _LOADS.items()
+        [metric.label, *(number(metric.of(side)) for side in sides)]
+        for metric in (*counts, *LOAD.values())
     ]
-    rows.append(["time in stall steps", *(percent(s.metrics["stalled_share"]) for s in sides)])
+    # Replicas stall side by side, so their sum is no share of the time.
+    stalled = (
+        ratio(side.sums.stall_total_ms / 1000, side.seconds * side.replicas) for side in sides
+    )
+    rows.append(["time in stall steps", *map(percent, stalled)])
     return Table([Column("", numeric=False), *map(Column, ARMS)], rows)
 
 
@@ -134,9 +137,8 @@ def _every_metric(result: RunResult) -> Table:
 def _conclusion(compared: Compared) -> Iterator[Block]:
     yield from answer(compared.result)
     for note in compared.result.notes:
-        why = ". That alone can move latency" * (note == compared.load_warning)
-        yield Phrase(f"Warning: {note}{why}.", "warn")
-    if any(run.summary.event_gaps for run in compared.runs):
+        yield Phrase(f"{note if isinstance(note, WarningNote) else WarningNote.of(note)}.", "warn")
+    if any(run.windows.event_gaps for run in compared.runs):
         yield Phrase("Warning: some events were never stored; see the gaps view.", "warn")
-    if not compared.sides:
+    if not compared.traffic:
         yield Phrase("Latency is compared only where both sides have steps.", "warn")

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from engine_bridge.telemetry.steps import Metrics
+from engine_bridge.telemetry.limits import Limit
+from engine_bridge.telemetry.metrics import METRICS
+from engine_bridge.telemetry.window import Metrics
 from recipes.reports.content import figures
 from recipes.reports.document import Block, Column, Phrase, Plot, Section, Series, Table, arm_colour
-from recipes.results.metrics import METRICS
+from recipes.results.notes import Gate
 from recipes.results.runs import RunResult, Sweep, mean_metric
-from recipes.results.tuning import Limit
 
 _LOAD_METRICS = ("ttft_p99_ms", "itl_p99_ms", "output_tokens_per_s", "goodput_share")
 _CHUNK_METRICS = ("prefill_tokens_per_s", "decode_tokens_per_s", "ttft_p99_ms", "stall_max_ms")
@@ -95,7 +96,7 @@ def _points(spots: list[Spot], metric: str, scale: int = 1) -> list[tuple[float,
 def against_limits(limits: Sequence[Limit], metric: str, metrics: Metrics) -> str | Phrase:
     """The figure, marked if it is beyond its limit."""
     text = figures.figure(metric, metrics.get(metric))
-    missed = any(each.metric == metric and each.strain(metrics) > 1 for each in limits)
+    missed = any(each.metric == metric and each.usage(metrics) > 1 for each in limits)
     return Phrase(f"✗ {text}", "bad") if missed and text != "-" else text
 
 
@@ -129,7 +130,7 @@ def _spots(
     for x, cell, arm in points:
         trials = [t for t in result.trials if (t.cell, t.arm) == (cell, arm) and t.valid]
         if trials and cell in cells:
-            saturated = any(p.startswith("saturation") for t in trials for p in t.problems)
+            saturated = any(trial.has(Gate.SATURATION) for trial in trials)
             metrics = {metric: mean_metric(trials, metric) for metric in METRICS}
             spots.append(Spot(x, metrics, Phrase("saturated", "warn") if saturated else None))
     return spots

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from engine_bridge.support.display import byte_size, milliseconds, number, percent
+from engine_bridge.telemetry.limits import Limit
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.reports.document import Phrase, Tone
-from recipes.results.metrics import METRICS
 from recipes.results.runs import Comparison
-from recipes.results.tuning import Limit, Price
+from recipes.results.tuning import Price
 
 TONES: dict[str, Tone] = {
     "pass": "good",

@@ -17,17 +17,17 @@ def _of_cell(view: CellView) -> Iterator[Phrase]:
     """Each arm's first cause for each gate. A cause has its arm's own figures, so arms share a
     line only where theirs read the same."""
     hits: dict[tuple[str, str], list[str]] = defaultdict(list)
-    spoilt = set()
+    invalidating = set()
     for trial in view.trials:
-        for gate, problem in {p.partition(":")[0]: p for p in trial.problems}.items():
+        for gate, problem in {p.gate: p for p in trial.problems}.items():
             hits[gate, trial.arm].append(problem)
             if not trial.valid and not trial.expected_invalid:
-                spoilt.add((gate, trial.arm))
+                invalidating.add((gate, trial.arm))
     repeats = Counter(trial.arm for trial in view.trials)
     lines: dict[tuple[str, bool], list[str]] = defaultdict(list)
     for (gate, arm), causes in hits.items():
         some = f" in {len(causes)} of {repeats[arm]} trials" * (len(causes) < repeats[arm])
-        lines[causes[0], (gate, arm) in spoilt].append(arm + some)
-    for (problem, invalid), arms in lines.items():
-        text = f"{view.name} ({', '.join(arms)}): {problem}"
+        lines[causes[0], (gate, arm) in invalidating].append(arm + some)
+    for (cause, invalid), arms in lines.items():
+        text = f"{view.name} ({', '.join(arms)}): {cause}"
         yield Phrase(f"invalid: {text}", "warn") if invalid else Phrase(text)

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator
 from itertools import groupby
 
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.reports.content import figures
 from recipes.reports.document import Column, Phrase, Section, Table
-from recipes.results.metrics import METRICS
-from recipes.results.published import OUTPUT_HASH, Beside, BesideRow, Figure
+from recipes.results.published import OUTPUT_HASH, Figure, PublishedFigure, PublishedResultRow
 from recipes.results.runs import RunResult
 
 _HASH_DIGITS = 8
@@ -23,7 +23,7 @@ def published_sections(result: RunResult, cells: Collection[str]) -> Iterator[Se
             yield Section(table.title, [_table(rows), note])
 
 
-def _table(rows: list[BesideRow]) -> Table:
+def _table(rows: list[PublishedResultRow]) -> Table:
     # Where the metric goes by the row, no column's title can name it.
     by_row = len({row.figures[0].metric for row in rows}) > 1 or all(
         len({(each.metric, each.change) for each in row.figures}) == 1 for row in rows
@@ -48,12 +48,12 @@ def _label(metric: str) -> str:
     return label if unit in _COUNTS else f"{label}, {unit}"
 
 
-def _both(beside: Beside) -> str:
+def _both(beside: PublishedFigure) -> str:
     ours = _text(beside.ours, beside, exact=False)
     return ours if beside.published is None else f"{ours} ({_text(beside.published, beside)})"
 
 
-def _text(figure: Figure, beside: Beside, *, exact: bool = True) -> str:
+def _text(figure: Figure, beside: PublishedFigure, *, exact: bool = True) -> str:
     """A published figure keeps its digits."""
     if figure is None or isinstance(figure, str):
         return (figure or "-")[:_HASH_DIGITS]

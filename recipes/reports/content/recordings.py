@@ -5,23 +5,23 @@ from itertools import zip_longest
 
 from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import counted, date_and_time, milliseconds, percent
-from engine_bridge.telemetry.percentiles import percentile
+from engine_bridge.telemetry.metrics import METRICS, QUANTILES
+from engine_bridge.telemetry.window import Latency, Window
 from recipes.reports.content import figures
 from recipes.reports.content.alerts import alert_list
 from recipes.reports.content.cells import CellView, charts
 from recipes.reports.content.steps import profile_tables
 from recipes.reports.content.timeline import timeline_plots
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
-from recipes.results.metrics import METRICS, PERCENTILES
 from recipes.stored import StoredRun
 from storage.db.records import Run
-from storage.inspect.summary import Summary
+from storage.inspect.windows import StoredWindows
 
 _ALERTS = 5
 _LONGEST_GAPS = 5
 _POLICY_CHANGES = 10
-_LATENCIES = {
-    "queue": "wait for a seat",
+_LATENCIES: dict[Latency, str] = {
+    "queue": "queue time",
     "ttft": "TTFT",
     "tpot": "TPOT",
     "e2e": "E2E",
@@ -36,12 +36,12 @@ _FIGURES = (
 
 
 def recording_report(run: StoredRun) -> Report:
-    record, summary, result = run.record, run.summary, run.result()
+    record, window, result = run.record, run.windows.whole, run.result()
     sections = [
-        Section("Summary", [_figures(summary)] if summary.metrics["duration_s"] else []),
+        Section("Summary", [_figures(window)] if window.seconds else []),
         Section("Alerts", list(alert_list(run.alerts(), _ALERTS, "see `stepdeck findings`."))),
         Section("Timeline", list(timeline_plots(run))),
-        Section("Requests, as the engine saw them", list(_requests(run))),
+        Section("Requests, as the engine saw them", list(_requests(window))),
         Section("Steps", list(_steps(CellView(result, result.cells[0])))),
         Section("Longest gaps between tokens", list(_longest_gaps(run))),
         Section("Policy", list(_policy(run))),
@@ -55,23 +55,21 @@ def recording_report(run: StoredRun) -> Report:
         facts=[*filter(None, facts)],
         simulated=record.simulated,
         sections=[section for section in sections if section.blocks],
-        conclusion=list(_caveats(record, summary)),
+        conclusion=list(_caveats(record, run.windows)),
     )
 
 
-def _figures(summary: Summary) -> Table:
-    values = summary.metrics | {
-        "prompt_tokens": summary.metrics.get("prompt_tokens", summary.metrics["prefill_tokens"])
-    }
+def _figures(window: Window) -> Table:
     rows: list[list[str | Phrase]] = [
-        [METRICS[name].label, figures.figure(name, values[name])]
+        [METRICS[name].label, figures.figure(name, value)]
         for name in _FIGURES
-        if values.get(name) is not None
+        if (value := METRICS[name].of(window)) is not None
     ]
-    if (waiting := values.get("peak_waiting")) is not None:
+    peaks = window.peaks | window.reported
+    if (waiting := peaks.get("peak_waiting")) is not None:
         rows.append(["peak waiting", figures.count(waiting)])
-    if "peak_kv_usage" in values:
-        usage = values["peak_kv_usage"]
+    if window.scraped:
+        usage = peaks["peak_kv_usage"]
         rows.append(["peak KV use", "not reported" if usage is None else percent(usage)])
     half = (len(rows) + 1) // 2
     pairs = zip_longest(rows[:half], rows[half:], fillvalue=["", ""])
@@ -79,19 +77,22 @@ def _figures(summary: Summary) -> Table:
     return Table(columns * 2, [[*left, *right] for left, right in pairs])
 
 
-def _requests(run: StoredRun) -> Iterator[Block]:
-    if not (outcomes := run.summary.outcomes):
+def _requests(window: Window) -> Iterator[Block]:
+    if not window.requests:
         return
-    endings = ", ".join(f"{count:,} {name}" for name, count in outcomes.items())
-    yield Phrase(f"{counted(sum(outcomes.values()), 'request')} ended: {endings}.")
+    endings = ", ".join(f"{count:,} {name}" for name, count in window.outcomes.items())
+    yield Phrase(f"{counted(round(window.requests), 'request')}: {endings}.")
     rows: list[list[str | Phrase]] = []
     for name, label in _LATENCIES.items():
-        if len(values := run.whole_period.samples(name)):
-            levels = [percentile(values, level) for level in PERCENTILES.values()]
-            rows.append([label, figures.count(len(values)), *map(milliseconds, levels)])
+        samples = window.latencies[name]
+        if any(levels := [samples.percentile(level) for level in QUANTILES.values()]):
+            rows.append([label, figures.count(samples.count), *map(milliseconds, levels)])
     if rows:
-        title = "arrived and completed" if run.part else "completed"
-        yield Table([Column(title, numeric=False), *map(Column, ("count", *PERCENTILES))], rows)
+        yield Table([Column("", numeric=False), *map(Column, ("count", *QUANTILES))], rows)
+    if window.completed < window.requests:
+        yield Phrase(
+            "A wait that was cut short counts wherever it is longer than the figure.", "dim"
+        )
 
 
 def _steps(cell: CellView) -> Iterator[Block]:
@@ -130,17 +131,17 @@ def _policy(run: StoredRun) -> Iterator[Block]:
         yield Phrase(f"Before and after: stepdeck compare {run.run_id} --switch N", "dim")
 
 
-def _caveats(run: Run, summary: Summary) -> Iterator[Block]:
+def _caveats(run: Run, windows: StoredWindows) -> Iterator[Block]:
     if run.note:
         yield Phrase(
             f"{'Note' if run.state == 'finished' else run.state.capitalize()}: {run.note}", "warn"
         )
-    if summary.event_gaps:
-        holes = counted(len(summary.event_gaps), "gap")
+    if windows.event_gaps:
+        holes = counted(len(windows.event_gaps), "gap")
         yield Phrase(
             f"The record has {holes}, so its totals are too low; see the gaps view.", "warn"
         )
-    if summary.metrics.get("samples"):
+    if windows.whole.scraped:
         yield Phrase("This server reports no steps, so the figures come from its /metrics.", "dim")
-    elif not summary.metrics.get("steps"):
+    elif not windows.whole.sums.steps:
         yield Phrase("Nothing was recorded: the engine ran no step in this time.", "warn")

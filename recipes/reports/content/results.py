@@ -7,6 +7,7 @@ from typing import get_args
 
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.support.display import listing
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.reports.content import figures
 from recipes.reports.content.advice import answer, evidence_sections, offer_to_run_on
 from recipes.reports.content.cells import CellView, arms_in_order, cell_sections
@@ -14,7 +15,7 @@ from recipes.reports.content.curves import sweep_sections
 from recipes.reports.content.problems import problems
 from recipes.reports.content.published import published_sections
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
-from recipes.results.metrics import METRICS
+from recipes.results.notes import WarningNote
 from recipes.results.runs import (
     VALIDITY,
     Check,
@@ -31,7 +32,6 @@ _LISTED = 12
 _OPEN_ITEMS = 4  # of a list in Markdown
 _OVERVIEW = ("output_tokens_per_s", "ttft_p50_ms", "itl_p99_ms", "stall_max_ms")
 _OVERVIEW_SPARE = ("prefill_tokens_per_s", "decode_tokens_per_s", "goodput_per_s")
-_WARNING = "Warning"  # a note that begins so stands beside the answer
 _SEVERITY = get_args(Verdict)
 
 
@@ -44,7 +44,7 @@ def result_report(result: RunResult, cells: str | None = None) -> Report:
     def opened(view: CellView) -> list[str]:
         return view.arms if few else [e.arm for e in troubles[:1] if e.cell == view.name]
 
-    notes = [Phrase(note) for note in result.notes if not note.startswith(_WARNING)]
+    notes = [Phrase(note) for note in result.notes if not isinstance(note, WarningNote)]
     matrix = [_verdict_matrix(result, views)] if result.verdicts and len(result.cells) > 1 else []
     why: list[Block] = [Bullets([*map(_why, troubles[1:_EXPLAINED])])] if troubles[1:] else []
     sections = [
@@ -59,10 +59,10 @@ def result_report(result: RunResult, cells: str | None = None) -> Report:
         Section("Why", why, supporting=True),
         *(each for view in views for each in cell_sections(view, opened(view), bool(cells))),
     ]
-    title = result.name if result.run_id is None else f"Run {result.run_id}: {result.name}"
+    number = "" if result.run_id is None else f"Run {result.run_id}"
     state = [] if result.status == "finished" else [result.status]
     return Report(
-        title=title.removesuffix(": ") or "Result",
+        title=": ".join(filter(None, (number, result.name))) or "Result",
         facts=[*figures.machine(result.model, result.device), *state],
         simulated=result.simulated,
         sections=[section for section in sections if section.blocks],
@@ -93,7 +93,7 @@ def _conclusion(result: RunResult) -> Iterator[Block]:
         each = ", ".join(f"{arm}: {verdict}" for arm, verdict in result.verdicts.items())
         label = "Verdict (simulated)" if result.simulated else "Verdict"
         yield Phrase(f"{label}: {result.verdict.upper()} ({each})", figures.TONES[result.verdict])
-    yield from (Phrase(note, "warn") for note in result.notes if note.startswith(_WARNING))
+    yield from (Phrase(note, "warn") for note in result.notes if isinstance(note, WarningNote))
     yield from offer_to_run_on(result)
 
 

@@ -3,10 +3,11 @@
 import math
 import time
 from collections.abc import Iterator
+from statistics import fmean
 
 from engine_bridge.protocol.policy import spell_assignments
-from engine_bridge.telemetry.steps import Metrics
-from recipes.analysis.periods import cut
+from engine_bridge.telemetry.metrics import LOAD, METRICS
+from engine_bridge.telemetry.window import Metrics, joined_times
 from recipes.reports.document import FIGURE_COLOURS, Plot, Series
 from recipes.stored import StoredRun
 
@@ -38,7 +39,7 @@ _OF_STEPS: _Charts = {
         ],
     ),
     "Load": ("tok/s", _TOKENS),
-    "Arrivals": ("req/s", [("requests", "other", "requests_per_s")]),
+    "Arrivals": ("req/s", [("requests", "other", "arrivals_per_s")]),
     "Longest step": (
         "ms",
         [
@@ -64,7 +65,7 @@ _ESSENTIAL = {*list(_OF_STEPS)[:3], *list(_OF_SAMPLES)[:2]}
 
 
 def timeline_plots(run: StoredRun) -> Iterator[Plot]:
-    steps = run.summary.metrics["steps"]
+    steps = run.windows.of_steps.sums.steps
     figures = _stepped_figures(run, int(steps)) if steps else run.sampled_figures(_POINTS)
     if len(figures) < 2:
         return
@@ -77,7 +78,7 @@ def timeline_plots(run: StoredRun) -> Iterator[Plot]:
     for title, (unit, wanted) in (_OF_STEPS if steps else _OF_SAMPLES).items():
         is_time, series = unit == "ms", []
         for name, kind, figure in wanted:
-            found = {moment: each[figure] for moment, each in figures.items()}
+            found = {moment: each.get(figure) for moment, each in figures.items()}
             if not any(found.values()) and (
                 is_time or unit == "req/s" or set(found.values()) == {None}
             ):
@@ -98,9 +99,16 @@ def timeline_plots(run: StoredRun) -> Iterator[Plot]:
 
 
 def _stepped_figures(run: StoredRun, steps: int) -> dict[float, Metrics]:
+    plotted = [name for _, wanted in _OF_STEPS.values() for _, _, name in wanted]
+    metrics = [
+        LOAD.get(name) or METRICS[name] for name in plotted if name in LOAD or name in METRICS
+    ]
     return {
-        period.middle_unix: period.percentiles("ttft", "itl") | period.load | period.peaks()
-        for period in cut(run.periods, min(_POINTS, max(steps // _STEPS_PER_POINT, 1)))
+        fmean(joined_times(window.covered)[0]): {
+            **window.peaks,
+            **{m.name: m.of(window) for m in metrics},
+        }
+        for window in run.windows.cut(min(_POINTS, max(steps // _STEPS_PER_POINT, 1)))
     }
 
 

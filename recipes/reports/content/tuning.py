@@ -7,7 +7,8 @@ from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.step.work import StepWork
 from engine_bridge.support.display import counted, milliseconds, percent, whole_percent
-from engine_bridge.telemetry.steps import Metrics
+from engine_bridge.telemetry.metrics import METRICS
+from engine_bridge.telemetry.window import Metrics
 from recipes.reports.content import figures
 from recipes.reports.content.curves import against_limits
 from recipes.reports.content.steps import CLASS_NAMES
@@ -24,7 +25,6 @@ from recipes.reports.document import (
     Table,
     arm_colour,
 )
-from recipes.results.metrics import METRICS
 from recipes.results.tuning import Calibration, Candidate, Goal, LatencyCheck, Tuning
 
 _TERMS = {
@@ -300,7 +300,12 @@ def _standings(tuning: Tuning, lettered: dict[str, Candidate]) -> Iterator[Block
         ]
     used = [i for i in range(len(columns)) if any(row[i] not in ("", "exact") for row in rows)]
     yield Table([columns[i] for i in used], [[row[i] for i in used] for row in rows])
-    if any(isinstance(cell, Phrase) and cell.text.startswith("✗") for row in rows for cell in row):
+    if any(
+        not limit.is_met(figures_of)
+        for limit in tuning.goal.limits
+        for c in tuning.candidates
+        for figures_of in filter(None, (c.predicted, c.measured))
+    ):
         yield Phrase("✗ is beyond its limit.", "dim")
 
 
@@ -360,7 +365,7 @@ def _gain(tuning: Tuning, best: Candidate) -> str:
         new, old = (fmean(c.requests_per_s or 0 for c in each.capacity) for each in pair)
         before = figures.figure(objective, old) if old else "none"
         return f": a simulated highest rate of {figures.figure(objective, new)} against {before}"
-    met = [e.metric for e in tuning.goal.limits if e.strain(ours) <= 1 < e.strain(theirs)]
+    met = [e.metric for e in tuning.goal.limits if e.usage(ours) <= 1 < e.usage(theirs)]
     return ": " + ", ".join(
         f"{METRICS[m].label} {figures.figure(m, ours.get(m))} "
         f"against {figures.figure(m, theirs.get(m))}"

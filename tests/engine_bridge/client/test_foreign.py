@@ -135,7 +135,7 @@ def test_mangled_scrapes_give_finite_figures_or_none():
                 [*'{}"\\,= -9\n', "e999", "nan", "9" * 400]
             )
         if scrape := parse_scrape("".join(text)):
-            figures = msgspec.structs.astuple(sampler.sample(scrape, moment))[:-1]
+            figures = msgspec.structs.astuple(sampler.sample(scrape, moment))[:-2]
             assert all(0 <= figure < 1e300 for figure in figures if figure is not None)
 
 

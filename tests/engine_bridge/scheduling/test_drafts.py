@@ -7,9 +7,9 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.scheduling.drafts import LONGEST_MATCH, Lookup
 from engine_bridge.step.request import NewRequest, Request, Sampling
 from engine_bridge.telemetry.lives import RequestLives
-from engine_bridge.telemetry.steps import StepTotals
 from tests.engine_bridge.ledger import LAYOUTS, LedgerExecutor, expected_output
 from tests.engine_bridge.simulated import SimulatedEngine
+from tests.storage.made import step_metrics
 
 PROMPT = list(range(1, 31))
 
@@ -169,7 +169,7 @@ def test_telemetry_counts_accepted_tokens():
     for step in steps:
         lives.on_step(step)
     assert lives.live[name].output_tokens == len(sim.outputs[name]) > 8
-    metrics = StepTotals.of(sim.steps).metrics()
+    metrics = step_metrics(sim.steps)
     assert metrics["tokens_per_decode"] == (len(sim.outputs[name]) - 1) / 7
     assert metrics["acceptance_rate"] == (len(sim.outputs[name]) - 8) / (7 * 7)
 

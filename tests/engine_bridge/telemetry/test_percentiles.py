@@ -7,6 +7,12 @@ from engine_bridge.telemetry.histogram import Histogram
 from engine_bridge.telemetry.percentiles import percentile
 
 
+def exact(samples):
+    histogram = Histogram()
+    histogram.extend(np.array(samples))
+    return histogram
+
+
 def binned(samples):
     histogram = Histogram()
     for sample in samples:
@@ -17,7 +23,7 @@ def binned(samples):
 def test_two_samples_have_one_median_on_every_surface():
     samples = [10, 100]
     assert percentile(samples, 0.5) == 55
-    assert binned(samples).percentile(0.5) == Histogram.exact(samples).percentile(0.5) == 55
+    assert binned(samples).percentile(0.5) == exact(samples).percentile(0.5) == 55
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 1000])
@@ -29,5 +35,5 @@ def test_every_form_agrees_with_numpy(count, level):
     merged = binned(samples[::2])
     merged.merge(binned(samples[1::2]))
     assert percentile(sorted(samples), level) == pytest.approx(expected)
-    assert Histogram.exact(samples).percentile(level) == pytest.approx(expected)
+    assert exact(samples).percentile(level) == pytest.approx(expected)
     assert merged.percentile(level) == pytest.approx(expected, rel=0.0101)

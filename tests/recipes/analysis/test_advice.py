@@ -2,14 +2,16 @@ import re
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from scipy import stats
 
 from engine_bridge.protocol.errors import BadInput
 from recipes.analysis.deciders import Decider
-from recipes.analysis.evidence import Evidence, Weighing
+from recipes.analysis.evidence import ArmEvidence, Evidence
 from recipes.analysis.intervals import paired_change
 from recipes.analysis.result import build_result, compare_results
 from recipes.analysis.rounds import later_rounds, tail_of_round
+from recipes.results.notes import Problem
 from recipes.results.runs import Trial
 from tests.recipes.shortcuts import closed, recipe
 
@@ -35,7 +37,7 @@ def trials(arm, changed, repeats=4, **keys):
 
 def result_of(found, arms="ab", how=None, **keys):
     chosen = recipe(closed(), arms={arm: {} for arm in arms}, **keys)
-    return build_result(chosen, found, run_id=1, simulated=False, **how or {})
+    return replace(build_result(chosen, found, **how or {}), run_id=1)
 
 
 def advice_on(changed, repeats=4, **keys):
@@ -115,8 +117,8 @@ def test_an_unfinished_or_invalid_run_advises_no_change():
     found = trials("a", {}) + trials("b", {TTFT: 50})
     assert result_of(found, how={"complete": False}).advice["b"].action == "rerun"
     for gate, action in (("foreign traffic", "rerun"), ("no result", "keep")):
-        spoilt = trials("b", {TTFT: 50}, valid=False, problems=[f"{gate}: cause"])
-        assert result_of(trials("a", {}) + spoilt).advice["b"].action == action
+        invalidating = trials("b", {TTFT: 50}, valid=False, problems=[Problem.of(gate, "cause")])
+        assert result_of(trials("a", {}) + invalidating).advice["b"].action == action
 
 
 def test_two_runs_and_a_baseline_get_advice_too():
@@ -138,7 +140,7 @@ def test_running_on_keeps_the_error_rate_and_finds_a_true_gain():
                 Evidence("", Decider(metric), *paired_change([*old[:n]], [*new[:n]]))
                 for metric, old, new in zip(metrics, before, after, strict=True)
             ]
-            action = Weighing.corrected(evidence, len(metrics), tail_of_round(n > 4)).action
+            action = ArmEvidence.corrected(evidence, len(metrics), tail_of_round(n > 4)).action
             if action != "rerun":
                 break
         return action

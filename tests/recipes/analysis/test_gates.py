@@ -1,8 +1,8 @@
 import pytest
 
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.analysis.observation import Observation
 from recipes.analysis.trial import measure
-from recipes.results.metrics import METRICS
 from recipes.workloads.calls import Call
 from recipes.workloads.prompts import Filler, RequestSpec
 from tests.recipes.shortcuts import closed, gates, inject, rate, recipe, simulate

@@ -25,7 +25,7 @@ def trials(arm, metric, values, **keys):
 
 def judge(found, *criteria, **keys):
     chosen = recipe(closed(), arms=TWO_ARMS, criteria=list(criteria))
-    return build_result(chosen, found, run_id=1, simulated=False, **keys)
+    return build_result(chosen, found, **keys)
 
 
 def against(metric, before, after, **criterion):

@@ -119,7 +119,7 @@ def test_two_recorders_keep_an_alert_once_and_a_replay_finds_the_same(tmp_path):
     ("text", "cause"),
     [
         ("lowest ITL p99", "give only limits"),
-        ("TTFT under 2 s", "must be TTFT p50"),
+        ("TTFT under 2 s", "a percentile such as p95"),
         ("goodput over 2 qps", "cannot watch goodput"),
     ],
 )

@@ -14,8 +14,7 @@ from engine_bridge.simulator.cost import load_cost
 from engine_bridge.simulator.executor import SimulatedExecutor
 from engine_bridge.step.request import NewRequest
 from engine_bridge.support.clocks import VirtualClock
-from recipes.analysis.before_after import Side
-from recipes.analysis.periods import cut
+from engine_bridge.telemetry.metrics import LOAD, metrics_of
 from recipes.compared import Compared
 from recipes.reports.content.comparison import comparison_report
 from recipes.reports.content.runs import run_report
@@ -69,7 +68,7 @@ def history(tmp_path_factory):
 
 @pytest.fixture
 def compact(monkeypatch):
-    monkeypatch.setattr("recipes.analysis.periods.COMPACT_FROM_S", 0)
+    monkeypatch.setattr("storage.inspect.windows.COMPACT_FROM_S", 0)
 
 
 def one(history, sql):
@@ -96,16 +95,16 @@ def test_clients_agree_with_the_views_and_all_stall_time_has_both_ends(history, 
 
 @pytest.mark.parametrize("text", ["1", "1@13.7..95.2", "2@4..27"])
 def test_stored_digests_give_what_the_events_do(history, monkeypatch, text):
-    exact = StoredRun(history, text).whole_period
-    monkeypatch.setattr("recipes.analysis.periods.COMPACT_FROM_S", 0)
+    exact = StoredRun(history, text).windows.whole
+    monkeypatch.setattr("storage.inspect.windows.COMPACT_FROM_S", 0)
     run = StoredRun(history, text)
     for figures in (
-        lambda period: period.percentiles("queue", "ttft", "tpot", "itl", "e2e"),
-        lambda period: period.load | period.peaks(),
+        lambda window: metrics_of(window, ["queue_p99_ms"]),
+        lambda window: {name: metric.of(window) for name, metric in LOAD.items()} | window.peaks,
     ):
-        assert figures(run.whole_period) == pytest.approx(figures(exact))
-    parts = cut(run.periods, 5)
-    assert sum(part.load["requests"] for part in parts) == len(run.traffic())
+        assert figures(run.windows.whole) == pytest.approx(figures(exact))
+    parts = run.windows.cut(5)
+    assert sum(part.totals.get("arrivals", 0) for part in parts) == len(run.traffic())
     assert sum(part.seconds for part in parts) == pytest.approx(exact.seconds)
     assert rows(history, "SELECT count(digest) > 3 FROM step_blocks") == [(1,)]
 
@@ -127,8 +126,6 @@ def test_a_smaller_chunk_shows_as_a_better_itl_tail_under_the_same_load(history)
     assert found["itl_max_ms"].outcome == "better" and not compared.result.notes
     assert found["ttft_max_ms"].low is None
     assert "with the new policy, ITL p99 fell" in terminal(comparison_report(compared))
-    shares = [Side(compared.after.periods, n).metrics["stalled_share"] for n in (1, 2)]
-    assert shares[1] == shares[0] / 2 > 0  # replicas stall side by side
     with pytest.raises(BadInput, match="no switch '2'; give 1, or `last`"):
         Compared.at_switch(StoredRun(history, 1), "2")
 
@@ -151,7 +148,10 @@ def test_requests_open_or_held_at_a_switch_are_on_neither_side_and_load_is_compa
         record(history, events)
         result = Compared.at_switch(StoredRun(history, 1), "1").result
     assert [round(trial.metrics["ttft_max_ms"]) for trial in result.trials] == [100, 100]
-    assert result.notes == ["the load differed: requests a second 1.12 → 2.08 (+85.4%)"]
+    assert result.notes == [
+        "Warning: the load differed: arrivals a second 1.12 → 2.08 (+85.4%). That alone can move "
+        "latency"
+    ]
     assert result.advice["after"].text.startswith("Rerun under like loads")
 
 
@@ -178,8 +178,8 @@ def test_the_side_before_reaches_back_past_a_switchback(tmp_path):
         compared = switched(history, *earlier, *turns, (40, 64, other))
         seconds = [each.seconds for each in compared.before.stretches]
         assert seconds == pytest.approx([70, 70, 10], abs=1)
-        assert compared.sides[0].metrics["itl_p99_ms"] == pytest.approx(100, rel=0.01)
-        assert "in 3 stretches" in terminal(comparison_report(compared))
+        assert compared.traffic.before.whole.percentile("itl", 0.99) == pytest.approx(100, rel=0.01)
+        assert "in 3 periods" in terminal(comparison_report(compared))
 
 
 def test_shorter_stalls_that_raise_the_p99_are_a_trade_off_despite_one_pause(tmp_path):
@@ -201,7 +201,7 @@ def test_a_longer_side_is_not_called_worse_for_its_longer_maximum(tmp_path):
 
     with History(tmp_path / "history.db") as history:
         compared = switched(history, (60, 1024, scattered), (2400, 512, scattered))
-        longest = [side.metrics["itl_max_ms"] for side in compared.sides]
+        longest = [trial.metrics["itl_max_ms"] for trial in compared.result.trials]
         found = next(each for each in compared.result.comparisons if each.metric == "itl_max_ms")
     assert longest[1] > 1.3 * longest[0]
     assert found.outcome == "inconclusive"

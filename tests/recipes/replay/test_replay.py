@@ -9,6 +9,7 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import PolicyEvent
 from recipes.replay.run import run_replay
 from recipes.reports.content.runs import actionable_report
+from recipes.results.notes import to_plain
 from recipes.runner.progress import ProgressReporter
 from recipes.stored import StoredRun
 from recipes.tuning import recorded
@@ -52,7 +53,7 @@ def test_the_baseline_is_what_was_recorded_and_the_change_is_simulated(replay, h
     assert "simulated against recorded: TTFT p50" in notes
     assert "came from the prefix cache" in notes
     assert "Warning" not in notes
-    assert msgspec.to_builtins(StoredRun(history, "last").result()) == msgspec.to_builtins(result)
+    assert to_plain(StoredRun(history, "last").result()) == to_plain(result)
     assert actionable_report(history, result.run_id).change == {"step_ms": 30}
 
 

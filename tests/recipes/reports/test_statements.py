@@ -3,7 +3,6 @@
 import json
 import re
 
-import msgspec
 import pytest
 
 from engine_bridge.simulator.cost import load_cost
@@ -13,12 +12,14 @@ from recipes.reports.content.runs import actionable_report
 from recipes.reports.document import Plot, StackedBars
 from recipes.reports.render.markdown import render_markdown
 from recipes.reports.render.page import render_html
+from recipes.results.notes import from_plain, to_plain
 from recipes.results.runs import AccountRow, ClassTime, Explanation, Trial
 from recipes.runner.run import resume_run
 from recipes.runner.simulation import Simulation
 from recipes.runner.testbed import RunConfig
 from recipes.schema import load_recipe
 from recipes.stored import StoredRun
+from storage.db.upgrades import count_replicas
 from storage.history import History
 from tests.recipes.reports.screen import terminal
 from tests.recipes.shortcuts import COST, closed, compared, inject, rate, recipe, run, simulate
@@ -88,9 +89,10 @@ def test_wall_time_is_not_summed_over_replicas(tmp_path):
     blocks = [block for section in result_report(result).sections for block in section.blocks]
     [bars] = [block.bars for block in blocks if isinstance(block, StackedBars)]
     assert sum(bars["two"]) == pytest.approx(1000 * duration.value)
-    released = msgspec.to_builtins(two := result.trials[1])
+    released = to_plain(two := result.trials[1])
     released["profile"]["wall_ms"] *= released["profile"].pop("replicas")
-    assert msgspec.convert(released, Trial).profile == two.profile
+    count_replicas(released)
+    assert from_plain(released, Trial).profile == two.profile
 
 
 def test_fewer_steps_are_better_only_for_those_who_ask():

@@ -48,7 +48,7 @@ def test_a_recording_shows_its_requests_and_what_filled_its_longest_gap(history,
     events = list(history.events.scan(span))
     history.events.store(recording, history.events.boot(span.boot_id), events, 0)
     text = terminal(run_report(StoredRun(history, recording)))
-    assert "3 requests ended" in text and "At the start: chunk=1024" in text
+    assert "3 requests: " in text and "At the start: chunk=1024" in text
     assert re.search(r"69\.9 ms +2 +900 prompt tokens of injected", text)
     assert {"Longest step ", "Queue ", "KV pool "} <= {*captions(history, recording)}
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from engine_bridge.protocol.errors import BadInput, Unavailable
-from recipes.results.metrics import STEP_METRICS
+from engine_bridge.telemetry.metrics import METRICS
 from tests.recipes.mock_server import DONE, event, mock_server, tokens
 from tests.recipes.shortcuts import closed, gates, inject, rate, recipe, run
 
@@ -16,7 +16,8 @@ def test_client_metrics_are_given_and_step_metrics_are_missing(tmp_path):
     [trial] = result.trials
     assert (trial.valid, trial.metrics["completed"], result.model) == (True, 3, "theirs")
     assert trial.metrics["ttft_p50_ms"] > 0
-    assert {trial.metrics[name] for name in ("tpot_p50_ms", *STEP_METRICS)} == {None}
+    of_steps = [name for name, metric in METRICS.items() if metric.source == "steps"]
+    assert {trial.metrics[name] for name in ("tpot_p50_ms", "retractions", *of_steps)} == {None}
     last = server.bodies()[-1]
     assert (len(last["prompt"]), last["model"], last["ignore_eos"]) == (120, "theirs", True)
 

@@ -4,7 +4,7 @@ import re
 import tomllib
 from pathlib import Path
 
-from recipes.results.metrics import METRICS
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.schema import Arm, Criterion, Recipe, Slo, bundled_recipes
 from recipes.schema.cells import KINDS
 

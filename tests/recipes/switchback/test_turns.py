@@ -6,15 +6,16 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
+from engine_bridge.telemetry.window import Window
+from recipes.analysis.criteria import limit_check
 from recipes.analysis.goals import parse_limits
 from recipes.analysis.slices import Slice, Slicer
 from recipes.results.switchback import Switchback
 from recipes.runner.loads import Loads
 from recipes.runner.virtual_testbed import VirtualTestbed
-from recipes.switchback.limits import LimitWatch
 from recipes.switchback.live import plan_switchback
-from recipes.switchback.virtual import SimulatedBusyEngine, simulate_switchback
 from tests.recipes.shortcuts import COST, compared, gates, rate, recipe, simulate
+from tests.recipes.switchback.virtual import SimulatedBusyEngine, simulate_switchback
 from tests.storage.made import request, step
 
 TRAFFIC = rate(2, 130, prompt=2000, output=150, arrivals="poisson")
@@ -114,10 +115,10 @@ LIMITS = {
 
 @pytest.mark.parametrize(("slo", "fast", "slow", "verdict"), LIMITS.values(), ids=LIMITS)
 def test_when_a_limit_is_broken(slo, fast, slow, verdict):
-    watch = LimitWatch(parse_limits(slo), ["arm"])
-    watch.count("arm", "itl", 20, fast)
-    watch.count("arm", "itl", 80, slow)
-    assert [check.verdict for check in watch.checks([])] == [verdict]
+    [limit], window = parse_limits(slo), Window()
+    for ms in [20] * fast + [80] * slow:
+        window.latencies["itl"].add(ms)
+    assert limit_check("live", "arm", limit.standing(window)).verdict == verdict
 
 
 @pytest.mark.parametrize(

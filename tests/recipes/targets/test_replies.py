@@ -1,4 +1,5 @@
 import json
+from typing import get_args
 
 import pytest
 from hypothesis import given, settings
@@ -6,10 +7,9 @@ from hypothesis import strategies as st
 
 from recipes.analysis.observation import Observation
 from recipes.analysis.trial import measure
-from recipes.results.metrics import ENDINGS
 from recipes.targets.dialect import Dialect
 from recipes.targets.replies import ReplyReader
-from recipes.workloads.calls import Call
+from recipes.workloads.calls import Call, CallEnding
 from recipes.workloads.prompts import Filler, RequestSpec
 from tests.recipes.mock_server import DONE, event
 from tests.recipes.shortcuts import closed, gates, recipe
@@ -78,12 +78,12 @@ def test_asked_and_observed_lengths_are_both_given():
         b'error: {"message": "the GPU fell off"}\n\n',
     ],
 )
-def test_an_error_inside_a_200_is_a_failure_outside_the_latencies(error):
+def test_an_error_inside_a_200_is_a_failure_whose_first_token_still_counts(error):
     failed = read((900, event("a") * 2), (990, error + DONE))
     assert (failed.ending, failed.error) == ("failed", "the GPU fell off")
     metrics = trial(failed, read((5, event("a", "length")))).metrics
-    assert (metrics["failed"], metrics["completed"], metrics["ttft_max_ms"]) == (1, 1, 5)
-    assert metrics["itl_max_ms"] is None
+    assert (metrics["failed"], metrics["completed"], metrics["ttft_max_ms"]) == (1, 1, 900)
+    assert metrics["e2e_max_ms"] == 990  # it was cut short, and would have been longer
 
 
 def test_a_stream_that_just_ends_is_truncated():
@@ -154,4 +154,4 @@ PARTS = [event("a"), DONE, b"data:", b"error:", b"event: error", b"\n", b"\r", b
 )
 def test_any_bytes_end_in_one_known_way(parts, status, content_type):
     metrics = trial(read(*enumerate(parts), status=status, content_type=content_type)).metrics
-    assert sum(metrics[ending] for ending in ENDINGS) == 1
+    assert sum(metrics[ending] for ending in get_args(CallEnding)) == 1

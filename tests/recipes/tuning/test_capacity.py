@@ -7,8 +7,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, parse_assignments
 from engine_bridge.simulator.cost import load_cost
 from recipes.analysis.goals import parse_limits
-from recipes.results.metrics import WALL_CLOCK_METRICS
-from recipes.runner.early_stop import Hopeless
+from recipes.runner.early_stop import LimitOutOfReach
 from recipes.runner.loads import Loads
 from recipes.runner.simulation import Simulation
 from recipes.tuning.prediction import Predictor, TrialSpec
@@ -71,7 +70,7 @@ def test_a_search_sees_what_a_plain_trial_does(keys):
     cost = load_cost(COST).model_copy(update={"kv_tokens": 1024})
     predictor = Predictor(cost, EngineOptions(), Loads(None, None), 0, lambda: None)
     [found] = predictor.predict([TrialSpec(cell, Policy())])
-    ignored = dict.fromkeys(WALL_CLOCK_METRICS)
+    ignored = dict.fromkeys(["schedule_p99_ms"])
     assert found.metrics | ignored == Simulation(cost).trial(cell, Policy()).metrics | ignored
 
 
@@ -100,7 +99,7 @@ def test_a_trial_is_stopped_only_if_it_would_break_its_limit(metric):
         return simulation.trial(cell, Policy(), stop_beyond=parse_limits(f"{metric} <= {limit} ms"))
 
     assert trial(f"{value:.6f}").metrics["completed"] == 21
-    with pytest.raises(Hopeless):
+    with pytest.raises(LimitOutOfReach):
         trial(f"{value * 0.8:.6f}")
 
 

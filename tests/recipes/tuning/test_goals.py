@@ -3,9 +3,10 @@ import random
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.telemetry.limits import Limit
 from recipes.analysis.goals import DEFAULT_GOAL, parse_goal
 from recipes.reports.content.tuning import goal_text
-from recipes.results.tuning import Goal, Limit
+from recipes.results.tuning import Goal
 from recipes.schema import Slo
 from recipes.tuning.goals import goal_of_cells, with_slo
 from tests.recipes.shortcuts import closed, recipe
@@ -27,8 +28,8 @@ REFUSED = {
     " ": "it is empty",
     "most godput": "did you mean 'goodput'",
     "most TTFT p99": "asks for the worst",
-    "most goodput with TTFT under 2 s": "TTFT p50, p90, p99 or max",
-    "most goodput with TTFT p95 under 2 s": "TTFT p50, p90, p99 or max",
+    "most goodput with TTFT under 2 s": "a percentile such as p95",
+    "most goodput with TTFT p100 under 2 s": "a percentile such as p95",
     "most goodput with TTFT p99 under 2": "needs a unit",
     "most goodput with TTFT p99 over 2 s": "limits the good side",
     "most goodput with TTFT p99 under 1,500 ms": "no thousands mark",

@@ -10,13 +10,13 @@ from engine_bridge.protocol.policy import Ceilings, Policy, parse_assignments
 from engine_bridge.simulator.cost import CostModel, load_cost
 from recipes.analysis.goals import parse_goal
 from recipes.reports.content.tuning import tuning_report
-from recipes.results.runs import Comparison
+from recipes.results.runs import Advice, Comparison, RunResult
 from recipes.results.tuning import Candidate, Price
 from recipes.runner.progress import Cancelled, ProgressReporter
 from recipes.runner.simulation import Simulation
 from recipes.runner.testbed import RunConfig
-from recipes.tuning.proof import judge
-from recipes.tuning.scoring import Score, burden
+from recipes.tuning.proof import best_candidate
+from recipes.tuning.scoring import Score, change_cost
 from recipes.tuning.search import Search
 from recipes.tuning.space import Space
 from recipes.tuning.traffic import Traffic, load_traffic
@@ -95,7 +95,7 @@ def test_the_highest_rate_is_where_the_goal_stops_holding(history):
     assert ttft(found) <= 150 < ttft(found * 1.1)
 
 
-def test_a_percentile_is_not_bought_with_a_ruinous_stall_and_any_price_comes_first(history):
+def test_a_percentile_is_not_bought_with_a_unacceptable_stall_and_any_price_comes_first(history):
     # With a chunk of 8,192, two steps in 300 are stalls, and so lie beyond the percentile.
     more = {"background_prompt_tokens": 8, "after_tokens": 2, "window": "all"}
     cell = inject(1, 8192, background_output_tokens=300, background_finish=True, **more)
@@ -129,9 +129,9 @@ def test_changes_that_only_pay_together_are_found():
         def score(self, policy):
             together = policy.max_num_seqs > 16 and policy.step_ms is not None
             meets = dict.fromkeys(("sound", "meets_limits", "meets_when_slow", "competes"), True)
-            cost = burden(Policy(), policy)
-            rest = {"strain": 0, "burden": cost, "prices": [], "ruinous": False}
-            return Score(policy, {"gain": together}, merit=together, **meets, **rest)
+            cost = change_cost(Policy(), policy)
+            rest = {"usage": 0, "change_cost": cost, "prices": [], "unacceptable": False}
+            return Score(policy, {"gain": together}, objective=together, **meets, **rest)
 
     ceilings = Ceilings(max_chunk=8192, max_seats=256, decode_priorities=("off", "auto", "paced"))
     (search := Search(Space(ceilings=ceilings), Policy(), Scorer())).run()
@@ -170,7 +170,10 @@ JUDGED = {
 @pytest.mark.parametrize(("rivals", "finding", "arm"), JUDGED.values(), ids=JUDGED)
 def test_only_the_measurements_decide(rivals, finding, arm):
     candidates = [rival(str(place), *each) for place, each in enumerate(rivals)]
-    found, best = judge(parse_goal(GOAL), [rival("current", True, 1, "same"), *candidates])
+    actions = {"better": "apply", "inconclusive": "rerun", "worse": "keep", "same": "keep"}
+    advice = {c.arm: Advice(action=actions[c.comparisons[0].outcome], text="") for c in candidates}
+    everyone = [rival("current", True, 1, "same"), *candidates]
+    found, best = best_candidate(parse_goal(GOAL), everyone, RunResult(trials=[], advice=advice))
     assert (found, best and best.arm) == (finding, arm)
 
 

@@ -6,7 +6,7 @@ from recipes.analysis.switchback import switchback_result
 from recipes.results.runs import RunResult
 from recipes.results.switchback import CELL, Switchback
 from recipes.runner.virtual_testbed import VirtualTestbed
-from recipes.switchback.turns import BusyEngine, Glance, Turns
+from recipes.switchback.turns import BusyEngine, Reading, Turns
 from recipes.targets.virtual import VirtualTarget
 from recipes.workloads.load import Load
 
@@ -26,10 +26,10 @@ class SimulatedBusyEngine:
         for engine in self._engines:
             engine.switch(policy, engine.policy_version + 1, live=True)
 
-    def read(self, until: float) -> Glance:
+    def read(self, until: float) -> Reading:
         self._now = max(self._now, min(until, self._now + _READING_S))
         events = self._target.run(lambda _: None, until=self._now - self._origin)
-        return Glance(self._now, events, all(engine.idle for engine in self._engines))
+        return Reading(self._now, events, all(engine.idle for engine in self._engines))
 
 
 def simulate_switchback(plan: Switchback, found: Policy, engine: BusyEngine) -> RunResult:
@@ -40,4 +40,4 @@ def simulate_switchback(plan: Switchback, found: Policy, engine: BusyEngine) -> 
     turns.await_first_tokens()
     turns.close()
     trials = [each.trial(CELL, plan.seed) for each in slices]
-    return switchback_result(plan, trials, run_id=None, simulated=True)
+    return switchback_result(plan, trials)

@@ -9,8 +9,8 @@ from engine_bridge.protocol.control import PolicyReply
 from engine_bridge.protocol.errors import BadInput, Busy
 from engine_bridge.protocol.policy import Policy, live_refusal
 from engine_bridge.support.display import milliseconds, rough_time
+from engine_bridge.telemetry.metrics import METRICS
 from recipes.monitor.state import State
-from recipes.results.metrics import METRICS
 
 if TYPE_CHECKING:
     from console.session.workspace import Workspace
@@ -25,13 +25,13 @@ _IDLE_WAIT_S = 1.0  # of one call, so that the operator can give up between two
 _QUIET_S = 5.0  # with no step, before an engine is taken to have no users
 
 
-class Way(NamedTuple):
+class Method(NamedTuple):
     name: str
     cost: str
     refusal: str | None = None
 
 
-def ways_to_switch(state: State, wanted: Policy) -> list[Way]:
+def switch_methods(state: State, wanted: Policy) -> list[Method]:
     status = state.status
     assert status
     if status.idle:
@@ -44,20 +44,24 @@ def ways_to_switch(state: State, wanted: Policy) -> list[Way]:
         when_idle = f"holds nobody, but may never come: {_last_idle(state)}"
     live = "at the next step, holding nobody; open requests go on under it"
     return [
-        Way(NOW, now),
-        Way(LIVE, live, _live_refusal(state, wanted)),
-        Way(WHEN_IDLE, when_idle),
-        Way(DRAIN, drain),
+        Method(NOW, now),
+        Method(LIVE, live, _live_refusal(state, wanted)),
+        Method(WHEN_IDLE, when_idle),
+        Method(DRAIN, drain),
     ]
 
 
 def switch(
-    client: "EngineClient", policy: dict[str, Any], way: str, version: int, give_up: threading.Event
+    client: "EngineClient",
+    policy: dict[str, Any],
+    method: str,
+    version: int,
+    give_up: threading.Event,
 ) -> PolicyReply | None:
     """None if the wait for an idle moment was given up."""
-    if way != WHEN_IDLE:
-        drain_s = DRAIN_S if way == DRAIN else None
-        return client.set_policy(policy, drain_s, version, live=way == LIVE)
+    if method != WHEN_IDLE:
+        drain_s = DRAIN_S if method == DRAIN else None
+        return client.set_policy(policy, drain_s, version, live=method == LIVE)
     while not give_up.is_set():
         asked = time.monotonic()
         try:
@@ -68,9 +72,9 @@ def switch(
     return None
 
 
-def ways_to_test(
+def ab_methods(
     workspace: "Workspace", change: Mapping[str, Any], traffic: str, no_traffic: str | None
-) -> list[Way]:
+) -> list[Method]:
     """`traffic` says what a replay would simulate, or `no_traffic` why it cannot."""
     replay = (
         f"Takes seconds and touches nothing. It simulates {traffic} under the policy of that time "
@@ -87,9 +91,9 @@ def ways_to_test(
     if workspace.live is None:
         recipe += " With no engine attached, it starts one from your settings."
     return [
-        Way(REPLAY, replay, no_traffic),
-        Way(SWITCHBACK, switchback, _switchback_refusal(workspace, change)),
-        Way(RECIPE, recipe, _recipe_refusal(workspace, change)),
+        Method(REPLAY, replay, no_traffic),
+        Method(SWITCHBACK, switchback, _switchback_refusal(workspace, change)),
+        Method(RECIPE, recipe, _recipe_refusal(workspace, change)),
     ]
 
 
@@ -98,7 +102,7 @@ def limits_to_keep(workspace: "Workspace") -> str:
     return " and ".join(
         f"{METRICS[each.metric].label} under {each.threshold:.12g} ms"
         for each in workspace.attainment
-        if each.met and each.metric.startswith(("ttft", "itl"))
+        if each.met and METRICS[each.metric].family in ("ttft", "itl")
     )
 
 

@@ -1,0 +1,159 @@
+"""A stored run of any length, or a part of one, as windows."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from engine_bridge.telemetry.window import Coverage, Window, joined_times
+from storage.db import blocks
+from storage.db.records import EventGap, Range
+from storage.history import History
+from storage.inspect.stretches import Part, Stretch, spans_of, stretches, to_last_end, view_of
+
+if TYPE_CHECKING:
+    from engine_bridge.telemetry.digests import Digest
+
+# A range this long is read from compact digests, and so is cut only between their grains.
+COMPACT_FROM_S = 400.0
+_HAIR_S = 1e-5  # above the rounding of a Unix time
+_COUNTERS = ("prompt_tokens", "output_tokens", "retractions")
+_GAUGES = {"peak_running": "running", "peak_waiting": "waiting", "peak_kv_usage": "kv_usage"}
+
+
+class StoredWindows:
+    """A request's figures belong to the time at which it arrived, and it is followed to its end,
+    or if the part is `enclosed`, only to the part's. A step's belong to the time of its end."""
+
+    def __init__(
+        self, history: History, run_id: int, part: Part = None, *, enclosed: bool = False
+    ) -> None:
+        self._history = history
+        self._run_id = run_id
+        self._part = part
+        self._enclosed = enclosed
+        self.spans = spans_of(history, run_id, part)
+
+    @cached_property
+    def stretches(self) -> list[Stretch]:
+        """The spans that hold events, with their times."""
+        return list(self._part or stretches(self._history, self.spans))
+
+    @cached_property
+    def of_steps(self) -> Window:
+        """Without requests and token gaps, which take longer to read."""
+        history = self._history
+        with history.database.connection() as connection:
+            by_span = [
+                list(blocks.totals_of(connection, *history.events.place(s))) for s in self.spans
+            ]
+        window = blocks.merged(each for totals in by_span for each in totals)
+        replicas = {
+            span.boot_id: int(max((each.peaks.get("replicas", 1) for each in totals), default=1))
+            for span, totals in zip(self.spans, by_span, strict=True)
+        }
+        for each in self.stretches:
+            boot = history.events.boot(each.span.boot_id)
+            server, count = boot.url or boot.server, replicas[boot.boot_id] or 1
+            window.covered += (Coverage(each.start, each.end, server, count, each.origin),)
+        if not window.sums.steps:
+            self._add_samples(window)
+        return window
+
+    @cached_property
+    def whole(self) -> Window:
+        window = Window.of([self.of_steps])
+        if not window.scraped:
+            window.merge(self.digest.window(with_sums=False))
+        return window
+
+    @cached_property
+    def digest(self) -> "Digest":
+        from engine_bridge.telemetry.digests import Digest  # numpy is slow to import
+
+        return Digest.joined(self._digests)
+
+    def cut(self, count: int) -> list[Window]:
+        """In about that many parts of about equal time. Each has all the servers of its time."""
+        from engine_bridge.telemetry.digests import GRAIN_S
+
+        covered, compact = self.of_steps.covered, self._is_compact
+        width_s = max(self.of_steps.seconds / count, GRAIN_S if compact else 1e-3)
+        starts = [
+            start + (end - start) * place / parts
+            for start, end in joined_times(covered)
+            for parts in [max(round((end - start) / width_s), 1)]
+            for place in range(parts)
+        ]
+        windows = [Window() for _ in starts]
+        for digest, own in zip(self._digests, covered, strict=True):
+            inner = [at - own.origin for at in starts]
+            if compact:
+                inner = sorted({round(time / GRAIN_S) * GRAIN_S for time in inner})
+            inner = [time for time in inner if own.start + _HAIR_S < time < own.end - _HAIR_S]
+            ends = pairwise([own.start, *inner, own.end])
+            for piece, (start, end) in zip(digest.cut(inner), ends, strict=True):
+                window = piece.window()
+                window.covered = (own._replace(start=start, end=end),)
+                windows[bisect_right(starts, own.origin + (start + end) / 2) - 1].merge(window)
+        return [window for window in windows if window.covered]
+
+    def count_samples(self) -> int:
+        return int(self._history.database.value(f"SELECT count(*) FROM {self._view('samples')}"))
+
+    @cached_property
+    def event_gaps(self) -> list[EventGap]:
+        select = f"SELECT boot_id, first_seq, last_seq FROM {self._view('gaps')}"
+        return [EventGap(*row) for row in self._history.database.rows(select)]
+
+    @property
+    def _is_compact(self) -> bool:
+        return sum(each.seconds for each in self.stretches) >= COMPACT_FROM_S
+
+    @cached_property
+    def _digests(self) -> "list[Digest]":
+        return list(map(self._digest_of, self.stretches))
+
+    def _digest_of(self, stretch: Stretch) -> "Digest":
+        from engine_bridge.telemetry.digests import Digest
+
+        history, span = self._history, stretch.span
+        last_seq = span.last_seq
+        if not self._enclosed:
+            last_seq = to_last_end(history, self._run_id, span).last_seq
+        tail = Range(span.boot_id, span.last_seq + 1, last_seq)
+        until = (history.events.time_span(tail) or (0, stretch.end))[1]
+        ends = [*history.digests.of(tail, compact=True), history.digests.of_open(tail, until)]
+        whole = Digest.joined(
+            [*history.digests.of(span, compact=self._is_compact), *(e.endings() for e in ends)]
+        )
+        seqs, times = whole.requests["arrival_seq"], whole.requests["time"]
+        # An engine tells late of a request that it held, so there its time is what counts.
+        held_before = times < (stretch.start if self._enclosed else -math.inf)
+        whole.leave_out(
+            (seqs > span.last_seq) | ((seqs > 0) & (seqs < span.first_seq)) | held_before
+        )
+        return whole
+
+    def _add_samples(self, window: Window) -> None:
+        """Another server's counters and peaks. Each boot counts from its own start."""
+        rises = ", ".join(f"max({name}_total) - min({name}_total) AS {name}" for name in _COUNTERS)
+        peaks = ", ".join(f"max({column}) AS {name}" for name, column in _GAUGES.items())
+        totals = [*(f"sum({name})" for name in _COUNTERS), *(f"max({name})" for name in _GAUGES)]
+        boots, *row = self._history.database.rows(
+            f"SELECT count(*), {', '.join(totals)}"
+            f" FROM (SELECT {rises}, {peaks} FROM {self._view('samples')} GROUP BY boot_id)"
+        )[0]
+        if boots:
+            window.scraped, window.unknown = True, frozenset()
+            window.reported = dict(zip((*_COUNTERS, *_GAUGES), row, strict=True))
+
+    def _view(self, name: str) -> str:
+        return view_of(self._history, name, self._run_id, self._part)
+
+
+def count_steps(history: History, spans: Sequence[Range]) -> int:
+    with history.database.connection() as connection:
+        return sum(blocks.count_steps(connection, *history.events.place(span)) for span in spans)
