@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import math
 import tomllib
 import zlib
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from engine_bridge.protocol.errors import BadInput
 MAX_SETTINGS_BYTES = 16 * 2**20
 
 _START_BYTES = 2**20
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
 _NOT_TEXT = {
     b"PK\3\4": "a zip archive or a workbook; save it as CSV or JSON Lines",
     b"PAR1": "a Parquet file; save it as CSV or JSON Lines",
@@ -26,32 +25,26 @@ _NOT_TEXT = {
 
 @contextmanager
 def open_text(path: Path, errors: str = "strict", *, is_log: bool = False) -> Iterator[IO[str]]:
-    """A stream with `\\n` line ends, gzipped or not, in the encoding of the file's start.
+    """Open a text file, gzipped or not, in the encoding of its start. Lines end in `\\n`.
 
     A log may hold any bytes between its lines, so it is never refused as not being text.
     """
-    from charset_normalizer import from_bytes
+    import chardet
 
     try:
         with io.BufferedReader(io.FileIO(path), _START_BYTES) as raw:
             zipped = raw.peek(2).startswith(b"\x1f\x8b")
             data = io.BufferedReader(gzip.GzipFile(fileobj=raw), _START_BYTES) if zipped else raw
-            start = _whole_characters(data.peek(_START_BYTES))
+            start = data.peek(_START_BYTES)
             for mark, kind in _NOT_TEXT.items():
                 if start.startswith(mark):
                     raise BadInput(f"{path} is {kind}")
-            found = from_bytes(
-                start,
-                cp_isolation=[*_ENCODINGS, "latin_1"] if is_log else _ENCODINGS,
-                preemptive_behaviour=False,  # "coding: ..." in a prompt declares nothing
-                # Scoring how odd the text looks refuses or garbles short files such as "5 €".
-                threshold=math.inf,
-                steps=1,
-                chunk_size=1,
-            ).best()
-            if found is None or ("\0" in str(found) and not is_log):
+            found = chardet.detect(start, max_bytes=_START_BYTES, include_encodings=_ENCODINGS)
+            encoding = found["encoding"]
+            if encoding is None and not is_log:
                 raise BadInput(f"{path} is not a text file; save it as UTF-8")
-            encoding = "utf_8_sig" if found.encoding == "utf_8" else found.encoding
+            if encoding in (None, "ascii"):  # the start says nothing, and UTF-8 is the default
+                encoding = "utf-8"
             yield io.TextIOWrapper(data, encoding, errors)
     except UnicodeError:
         raise BadInput(f"{path} changes its encoding part way; save it as UTF-8") from None
@@ -59,14 +52,6 @@ def open_text(path: Path, errors: str = "strict", *, is_log: bool = False) -> It
         raise BadInput(f"{path} is a damaged or cut gzip file") from None
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
-
-
-def _whole_characters(start: bytes) -> bytes:
-    """A long file's start, cut where no encoding is amid a character."""
-    if len(start) < _START_BYTES:
-        return start
-    ends = (end for end in range(_START_BYTES, 0, -4) if start[end - 2 : end].isascii())
-    return start[: next(ends, _START_BYTES)]
 
 
 def read_text(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
@@ -78,7 +63,7 @@ def read_text(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
 
 
 def read_utf8(path: Path) -> str:
-    """For a model's own files, which programs write."""
+    """The text of one of a model's own files. Programs write those, always in UTF-8."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:

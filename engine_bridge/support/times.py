@@ -25,9 +25,12 @@ _FIRST_UNIX_TIME = 1e9  # in 2001; no engine runs for that many seconds
 _CLOCK_SLACK_S = 3600  # a time of day up to this far ahead is still today's
 _NIGHT_S = 12 * 3600  # a range may pass midnight to end this long after its run
 
-_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
-_DAY = re.compile(rf"(today|yesterday|{'|'.join(_WEEKDAYS)})\b ?(?:at )?(.*)", re.IGNORECASE)
-_TWELVE_HOURS = re.compile(r"\b(1[0-2]|0?[1-9])((?::\d\d){0,2}) ?([ap])m\b", re.IGNORECASE)
+# The forms that dateutil is given. Unchecked, it would guess at "01/02/2024" and at "1,5h".
+_DAY_AND_CLOCK = re.compile(
+    r"(?P<day>[a-z]+day|\d{4}-\d\d-\d\d)? ?(?:at )?"
+    r"(?P<clock>(?:\d\d?:\d\d[\d:.,]*(?: ?[ap]m)?|(?:1[0-2]|0?\d) ?[ap]m)(?:Z|[+-][\d:]+)?)?",
+    re.IGNORECASE,
+)
 _ZONE = re.compile(r"(.+) (UTC|utc|[A-Z][A-Za-z]+(?:/[\w+-]+){1,2})")
 
 _Time = float | timedelta | time | datetime
@@ -58,8 +61,9 @@ def parse_moment(text: str, latest: float | None = None) -> float:
                 return now.timestamp() - parsed.total_seconds()
             case time():
                 latest = now.timestamp() if latest is None else latest
-                ahead = _on_day_of(latest, parsed) > latest + _CLOCK_SLACK_S
-                return _on_day_of(latest, parsed, -ahead)
+                if (same_day := _on_day_of(latest, parsed)) <= latest + _CLOCK_SLACK_S:
+                    return same_day
+                return _on_day_of(latest, parsed, days_later=-1)
             case datetime():
                 return parsed.timestamp()
     except (ValueError, OverflowError):  # a year that the platform cannot place
@@ -78,7 +82,7 @@ class RunRange(NamedTuple):
     until: str = ""
 
     def moments(self, latest: float) -> tuple[float | None, float | None]:
-        """Its ends, as `parse_moment` gives them, in a run whose last moment is `latest`."""
+        """The range's ends, as `parse_moment` gives them, in a run whose last moment is `latest`."""
         start, end = (parse_moment(text, latest) if text else None for text in self[1:])
         if start is None or end is None or isinstance(start, BootTime) != isinstance(end, BootTime):
             return start, end
@@ -87,8 +91,10 @@ class RunRange(NamedTuple):
             if end <= start and (next_day := _on_day_of(start, clock, 1)) < latest + _NIGHT_S:
                 end = next_day
         if start >= end:
-            ago = "; a length counts back from now" * isinstance(_parse(self.until), timedelta)
-            raise BadInput(f"{self.since} is not before {self.until}{ago}")
+            message = f"{self.since} is not before {self.until}"
+            if isinstance(_parse(self.until), timedelta):
+                message += "; a length counts back from now"
+            raise BadInput(message)
         return start, end
 
 
@@ -103,13 +109,14 @@ def parse_range(text: str) -> RunRange:
 
 
 def _on_day_of(unix: float, clock: time, days_later: int = 0) -> float:
-    """Days are counted on the calendar, since one on which the clocks change is not 24 hours."""
+    """The Unix time of `clock` on the day of `unix`, or so many calendar days later: a day on
+    which the clocks change does not have 24 hours."""
     day = datetime.fromtimestamp(unix, clock.tzinfo).date() + timedelta(days=days_later)
     return datetime.combine(day, clock).timestamp()
 
 
 def parse_offset(name: str, text: str | float, origin: datetime | None) -> timedelta:
-    """From a trace's first request, which came at `origin`, to the time that `name` gives."""
+    """How long after a trace's first request, which came at `origin`, the key `name` lies."""
     match parsed := _parse(text := str(text)):
         case float():
             return timedelta(seconds=parsed)
@@ -143,32 +150,35 @@ def _parse(text: str) -> _Time | None:
             return timedelta(
                 seconds=sum(float(count) * unit_seconds(unit) for count, unit in parts)
             )
-        return _on_calendar(_TWELVE_HOURS.sub(_in_24_hours, plain))
+        return _on_calendar(plain)
     except (ValueError, OverflowError, KeyError, OSError):  # the last two for an unknown zone
         return None
 
 
 def _on_calendar(text: str) -> time | datetime:
+    """A time of day, or a day with an optional time. Raises ValueError for any other text."""
+    from dateutil import parser
+
     zone = None
     if zoned := _ZONE.fullmatch(text):
         text, zone = zoned[1], UTC if zoned[2].upper() == "UTC" else ZoneInfo(zoned[2])
-    if named := _DAY.fullmatch(text):
-        text = named[2] or "00:00"
-    found: time | datetime
-    if named or re.match(r"\d\d?:", text):
-        found = time.fromisoformat("0" * (text[1:2] == ":") + text)
-    else:
-        found = datetime.fromisoformat(text)
-    found = found.replace(tzinfo=found.tzinfo or zone)
-    if not (named and isinstance(found, time)):
-        return found
-    today, day = datetime.now(found.tzinfo).date(), named[1].lower()
-    back = (today.weekday() - _WEEKDAYS.index(day)) % 7 if day in _WEEKDAYS else day == "yesterday"
-    return datetime.combine(today - timedelta(days=back), found)
-
-
-def _in_24_hours(clock: re.Match[str]) -> str:
-    return f"{int(clock[1]) % 12 + 12 * (clock[3].lower() == 'p'):02}{clock[2] or ':00'}"
+    parts = _DAY_AND_CLOCK.fullmatch(text)
+    if not (parts and (parts["day"] or parts["clock"])):
+        moment = datetime.fromisoformat(text)
+        return moment.replace(tzinfo=moment.tzinfo or zone)
+    clock = parser.parse(parts["clock"] or "00:00").timetz()
+    clock = clock.replace(tzinfo=clock.tzinfo or zone)
+    if not parts["day"]:
+        return clock
+    today = datetime.now(clock.tzinfo)
+    match parts["day"].lower():
+        case "today":
+            day = today
+        case "yesterday":
+            day = today - timedelta(days=1)
+        case weekday_or_date:  # dateutil looks for a weekday from `default` onwards
+            day = parser.parse(weekday_or_date, default=today - timedelta(days=6))
+    return datetime.combine(day, clock)
 
 
 def unit_seconds(unit: str) -> float:

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from engine_bridge.support.times import unit_seconds
 
-# Microseconds: as read with a decimal point and the month first, then with a decimal comma and
-# the day first.
+# A value's two readings, in microseconds: with a decimal point and the month first, and with a
+# decimal comma and the day first. None where that reading is impossible.
 Readings = tuple[int | None, int | None]
 
 _LATEST_US = 2**61
@@ -33,12 +33,10 @@ _MOMENT = re.compile(
     r" ?(?P<half>[AP]M)? ?(?P<zone>Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)?",
     re.IGNORECASE,
 )
-_PLAIN_DAYS = (
-    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d-%b-%Y", "%d-%b-%y"),
-    *("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%a %d %b %Y", "%A %B %d %Y"),
-)
-_MONTH_FIRST = (*_PLAIN_DAYS, "%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y")
-_DAY_FIRST = (*_PLAIN_DAYS, "%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y")
+# A day and a month in figures, in either order, and then the year.
+_NUMERIC_DAY = re.compile(r"(?<!\d)(?P<lead>\d\d?)(?P<mark>\W+)\d\d?\W+\d")
+# dateutil takes what a date leaves out from a default. A whole date is the same under these two.
+_DEFAULT_DAYS = datetime(2000, 1, 1), datetime(2004, 3, 3)
 _DATE, _ZONED_DATE, _COUNT = "a date with no time zone", "a date with a time zone", "a number"
 
 
@@ -55,8 +53,11 @@ def unit_us(unit: str) -> float:
 
 
 class TimeColumn:
-    """Collects a column's times. `unit` is a bare number's: "dates" allows none, and None is
-    seconds. Unless the unit is `stated`, a first number that is a Unix time shows its own."""
+    """Collects a column's times, row by row.
+
+    `unit` is the unit of a bare number: None means seconds, and "dates" allows no numbers. Unless
+    the user `stated` it, a first number of the size of a Unix time sets the unit.
+    """
 
     def __init__(self, name: str, unit: str | None, separator: str, *, stated: bool) -> None:
         self.unit_us = unit_us(unit or "s")
@@ -182,16 +183,38 @@ def _moment(text: str) -> tuple[str, Readings]:
         return _DATE, (None, None)
     first, second = (
         None if day is None else _since_epoch(datetime.combine(day, clock))[1]
-        for day in (_day(parts["day"], _MONTH_FIRST), _day(parts["day"], _DAY_FIRST))
+        for day in _day_readings(parts["day"])
     )
     return _ZONED_DATE if zone else _DATE, (first, second)
 
 
-@lru_cache(maxsize=4096)
-def _day(text: str, spellings: tuple[str, ...]) -> date | None:
-    for spelling in spellings:
-        try:
-            return datetime.strptime(text.replace(",", "").strip(), spelling).date()
-        except ValueError:
-            continue
-    return None
+@lru_cache(maxsize=4096)  # dateutil is slow, and a trace has few different days
+def _day_readings(text: str) -> tuple[date | None, date | None]:
+    """A date as read with the month first, and with the day first. None rules a reading out."""
+    month_first = _whole_date(text, day_first=False)
+    if not (numeric := _NUMERIC_DAY.search(text)):
+        return month_first, month_first
+    day_first, lead = _whole_date(text, day_first=True), int(numeric["lead"])
+    # Where the order asked for is impossible, dateutil takes another without saying so.
+    if month_first and month_first.month != lead:
+        month_first = None
+    if day_first and day_first.day != lead:
+        day_first = None
+    if numeric["mark"].startswith("."):  # those who write 14.03.2024 all put the day first
+        return day_first, day_first
+    return month_first, day_first
+
+
+def _whole_date(text: str, *, day_first: bool) -> date | None:
+    """None unless the text has a year, a month and a day, set apart, and nothing else."""
+    from dateutil import parser
+
+    try:
+        one, other = (
+            parser.parse(text, default=default, dayfirst=day_first, ignoretz=True)
+            for default in _DEFAULT_DAYS
+        )
+    except (ValueError, ArithmeticError):
+        return None
+    is_whole = one == other and one.time() == time.min and not re.search(r"\d{5}", text)
+    return one.date() if is_whole else None

@@ -32,6 +32,12 @@ def test_a_long_files_start_may_end_amid_a_character(tmp_path, lead, encoding):
     assert read_text(path) == text
 
 
+def test_utf8_may_follow_a_long_start_in_ascii(tmp_path):
+    text = "plain text\n" * 100_000 + "café\n"
+    (path := tmp_path / "late").write_bytes(text.encode())
+    assert read_text(path) == text
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

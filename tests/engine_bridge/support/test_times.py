@@ -39,7 +39,11 @@ def test_moments():
 
 
 @pytest.mark.parametrize(
-    "text", ["25:00", "01/02/2024", "2026-13-01", "soon", "nan", "13pm", "9:00 Mars/Base"]
+    "text",
+    [
+        *("25:00", "01/02/2024", "2026-13-01", "soon", "nan", "13pm", "9:00 Mars/Base"),
+        *("", "1,5h", "march", "someday", "9:00 EST", "monday 5"),  # dateutil would guess at most
+    ],
 )
 def test_what_is_no_moment(text):
     with pytest.raises(BadInput, match="is not a time"):
@@ -57,6 +61,9 @@ def test_days_and_zones_as_people_say_them():
         yesterday = date.today() - timedelta(days=1)
         for text in ("yesterday 14:03", "Yesterday at 2:03 pm", f"{yesterday:%A} 14:03"):
             assert parse_moment(text) == parse_moment(f"{yesterday} 14:03")
+        for back in range(7):
+            day = date.today() - timedelta(days=back)
+            assert parse_moment(f"{day:%A} 9am") == parse_moment(f"{day}T09:00")
         assert parse_moment("yesterday") == parse_moment(f"{yesterday} 12am")
         assert parse_moment("2026-07-01 14:00 Europe/Berlin") == parse_moment("2026-07-01 08:00")
         assert parse_moment("2026-01-01 12:00 UTC") == parse_moment("2026-01-01 7am")

@@ -102,6 +102,9 @@ SETTLED = {
     "a later row shows it groups thousands": (["1,250", "1,251.5"], [0, 1.5]),
     "a later row puts the day first": (["12/01/2024 0:00", "13/01/2024 0:00"], [0, 86400]),
     "a later row puts the month first": (["01/12/2024 0:00", "01/13/2024 0:00"], [0, 86400]),
+    "points put the day first": (["01.02.2024 0:00", "02.02.2024 0:00"], [0, 86400]),
+    "a leading year has the month next": (["2024/02/01 0:00", "2024/02/02 0:00"], [0, 86400]),
+    "a month's name": (["Thursday, February 1, 2024 0:00", "02-Feb-24 0:00"], [0, 86400]),
     "noon and midnight": (["1/13/2024 12:00 AM", "1/13/2024 12:00 PM"], [0, 43200]),
 }
 
@@ -113,6 +116,10 @@ def test_other_rows_settle_a_doubt(read, times, offsets):
 
 REFUSED = {
     "day or month": (table("01/02/2024 9:00", "01/03/2024 9:00"), "line 2: .* ambiguous.* day and"),
+    "both orders": (table("13/01/2024 9:00", "01/14/2024 9:00"), "line 3: .* does not agree"),
+    "a date with no year": (table("14 March 9:00"), "line 2: arrived_at must"),
+    "a date with no day": (table("March 2024 9:00"), "line 2: arrived_at must"),
+    "a date run together": (table("240314 9:00"), "line 2: arrived_at must"),
     "decimals or thousands": (table("0", "1,250"), "line 3: .*'1,250' is ambiguous"),
     "both decimal marks": (table("0,5", "0.75"), "line 3: .* does not agree"),
     "a count of 2 or 2000": (table("0").replace(";10;", ";2.000;"), "line 2: .* 2 or 2000"),
