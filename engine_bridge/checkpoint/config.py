@@ -111,7 +111,7 @@ def _shape(family: Family, config: _Values) -> ModelShape:
         raise ValueError(f"the activation {activation!r:.40} is not supported")
     layers = tuple(_layer(family, config, name, head_dim) for name in _layer_types(config))
     ropes = [layer.rope for layer in layers if layer.rope]
-    stretched = [int(rope.trained_length * rope.factor) for rope in ropes if rope.kind == "yarn"]
+    yarn_lengths = [int(rope.trained_length * rope.factor) for rope in ropes if rope.kind == "yarn"]
     return ModelShape(
         family=family.name,
         vocab_size=config.count("vocab_size"),
@@ -121,7 +121,7 @@ def _shape(family: Family, config: _Values) -> ModelShape:
         kv_heads=kv_heads,
         head_dim=head_dim,
         layers=layers,
-        max_positions=max([config.count("max_position_embeddings"), *stretched]),
+        max_positions=max([config.count("max_position_embeddings"), *yarn_lengths]),
         attention_scale=config.number("query_pre_attn_scalar", head_dim) ** -0.5,
         norm_eps=config.number("rms_norm_eps", 1e-6),
         activation=_ACTIVATIONS[activation],
@@ -176,7 +176,8 @@ def _layer(family: Family, config: _Values, layer_type: str, head_dim: int) -> L
 
 
 def _rope_values(config: _Values, layer_type: str) -> _Values:
-    """Version 4 has rope_theta and rope_scaling; 5 has rope_parameters, maybe by layer type."""
+    """A layer type's RoPE settings. transformers 4 has rope_theta and rope_scaling, and 5 has
+    rope_parameters, perhaps by layer type."""
     values, scaling = _Values(config), config.table("rope_scaling")
     if layer_type == "sliding_attention" and "rope_local_base_freq" in config:
         values["rope_theta"], scaling = config["rope_local_base_freq"], _Values()

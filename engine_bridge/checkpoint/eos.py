@@ -8,7 +8,7 @@ from engine_bridge.protocol.errors import BadInput
 
 
 def read_eos_tokens(folder: Path) -> frozenset[int]:
-    """Also refuses a tokenizer that cannot be used, so call this before the weights load."""
+    """The EOS token ids. This also refuses an unusable tokenizer, so call it before loading."""
     tokens = _tokenizer_eos(folder)
     for path in filter(Path.is_file, (folder / "config.json", folder / "generation_config.json")):
         config = read_object(path)

@@ -37,13 +37,13 @@ _TEXT_FILES = (
 
 
 def cached_folder(model: str) -> Path | None:
-    with _explained(model):
+    with _hub_errors(model):
         config = huggingface_hub.try_to_load_from_cache(model, "config.json")
     return Path(config).parent if isinstance(config, str) else None
 
 
 def never_asked_for(model: str, cached: Path) -> list[str]:
-    """The files that shape text, which the cache lacks and the hub may have."""
+    """The tokenizer and generation files that the cache lacks, and that the hub may have."""
     needed = ["tokenizer_config.json", "generation_config.json"]
     if "chat_template" not in read_settings(cached):
         needed.append("chat_template.jinja")
@@ -52,7 +52,7 @@ def never_asked_for(model: str, cached: Path) -> list[str]:
 
 
 def download_config(model: str, revision: str | None = None) -> Path:
-    with _explained(model):
+    with _hub_errors(model):
         # A download would try again for half a minute before it said that there is no network.
         url = huggingface_hub.hf_hub_url(model, "config.json", revision=revision)
         huggingface_hub.get_hf_file_metadata(url)
@@ -60,7 +60,7 @@ def download_config(model: str, revision: str | None = None) -> Path:
 
 
 def download(model: str, weights: bool, progress: OnLoading) -> Path:
-    """Completes the cached commit if there is one, so that its weights are not fetched again."""
+    """Download a model. A cached commit is completed, so its weights are not fetched again."""
     progress(f"Looking up {model}", None)
     cached = cached_folder(model)
     folder = download_config(model, cached.name if cached else None)
@@ -72,7 +72,7 @@ def download(model: str, weights: bool, progress: OnLoading) -> Path:
 
         _fetch(model, name, revision, report)
 
-    with _explained(model):
+    with _hub_errors(model):
         offered = set(huggingface_hub.list_repo_files(model, revision=revision))
         for name in _TEXT_FILES:
             if name in offered:
@@ -96,7 +96,7 @@ def download(model: str, weights: bool, progress: OnLoading) -> Path:
 
 
 def _note_absence(snapshot: Path, name: str) -> None:
-    """The mark that the hub's client leaves after a 404, so that no later start asks again."""
+    """Mark a file as absent, as the hub's client does after a 404, so no later start asks again."""
     marks = snapshot.parents[1] / ".no_exist" / snapshot.name
     marks.mkdir(parents=True, exist_ok=True)
     (marks / name).touch()
@@ -108,7 +108,8 @@ def _fetch(
     size = furthest = 0.0
 
     class Reporter(tqdm):  # type: ignore[misc]
-        """Xet makes one bar for the network and one for the disk, and a retry may start over."""
+        """A progress bar that reports the furthest that any bar has come: Xet makes one for the
+        network and one for the disk, and a retry may start over."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
             nonlocal size
@@ -128,7 +129,7 @@ def _fetch(
 
 
 @contextmanager
-def _explained(model: str) -> Iterator[None]:
+def _hub_errors(model: str) -> Iterator[None]:
     try:
         yield
     except StepdeckError:

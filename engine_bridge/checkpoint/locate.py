@@ -35,7 +35,7 @@ def locate(model: str, weights: bool = True, progress: OnLoading | None = None) 
 
 
 def files_to_fetch(model: str, folder: Path) -> list[str]:
-    """What a start would ask the hub for, although `folder` can be served."""
+    """The files that a start would still ask the hub for, although `folder` can be served."""
     return [] if _named_folder(model) else hub.never_asked_for(model, folder)
 
 

@@ -10,7 +10,7 @@ Activation = Literal["silu", "gelu_tanh"]
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    """Rotary positions: entry i of a head turns with entry i + dim/2; those past `dim` stay."""
+    """Rotary positions: entry i of a head pairs with entry i + dim/2, for the first `dim`."""
 
     dim: int
     theta: float

@@ -64,7 +64,8 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 
 def _has_llamas_spaces(folder: Path, settings: dict[str, Any], tokenizer: Tokenizer) -> bool:
-    """Mistral's models and some byte-level ones name Llama's class too, but go by their file."""
+    """Whether the tokenizer handles spaces as Llama's does. Mistral's models and some byte-level
+    ones name Llama's class too, but follow their own tokenizer.json."""
     if settings.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
         return False
     model_type = str(optional_object(folder / "config.json").get("model_type"))
@@ -73,13 +74,15 @@ def _has_llamas_spaces(folder: Path, settings: dict[str, Any], tokenizer: Tokeni
 
 
 def _space_as_llama(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
-    """Older files put a space after every special token, whatever the settings say."""
+    """Handle spaces as the settings say. Older files put one after every special token."""
     prefixed = settings.get("add_prefix_space") is not False
     scheme = "never" if not prefixed else "always" if settings.get("legacy") else "first"
     tokenizer.normalizer = None
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("▁", scheme, split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * prefixed)
+    if prefixed:
+        steps.append(decoders.Strip(" ", 1))
+    tokenizer.decoder = decoders.Sequence(steps)
 
 
 def _add_tokens(tokenizer: Tokenizer, folder: Path, settings: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""An engine that also serves requests with a grammar."""
+"""An engine that also serves structured output: requests that follow a grammar."""
 
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
@@ -24,16 +24,16 @@ class GuidedEngine(Engine):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._compiling: dict[str, tuple[Request, Future[Guide]]] = {}
-        self._unsampled = False  # the newest step in flight
+        self._unsampled = False  # true while the newest step in flight waits for its masks
 
     @property
     def idle(self) -> bool:
         return not self._compiling and super().idle
 
     def add_guided(
-        self, given: NewRequest, guide: Future[Guide], stop_check: StopCheck | None = None
+        self, new_request: NewRequest, guide: Future[Guide], stop_check: StopCheck | None = None
     ) -> None:
-        self._compiling[given.request_id] = self._arrive(given, stop_check), guide
+        self._compiling[new_request.request_id] = self._arrive(new_request, stop_check), guide
 
     def cancel(self, request_id: str) -> None:
         if request_id in self._compiling:
@@ -81,7 +81,7 @@ class GuidedEngine(Engine):
         return len(self._in_flight) > 1 or self._sample()
 
     def _sample(self) -> bool:
-        """False if the executor lost the step."""
+        """Sample the newest step under its masks. Returns False if the executor failed."""
         step, event = self._in_flight[-1]
         masks = self._masks(step, event)
         self._unsampled = False
@@ -93,13 +93,14 @@ class GuidedEngine(Engine):
         return True
 
     def _masks(self, step: ScheduledStep, event: StepEvent) -> Masks:
+        """The step's grammar masks, timed in `event`. A request ends if its grammar fails."""
         masks, seconds = {}, {}
-        for place, span in enumerate(step.spans):
+        for index, span in enumerate(step.spans):
             request = span.request
             if request.guide and request.running and span.samples:
                 began = perf_counter()
                 try:
-                    masks[place] = request.guide.masks(request.tokens, span.drafts)
+                    masks[index] = request.guide.masks(request.tokens, span.drafts)
                 except GrammarFailed as error:
                     self._end(request, "failed", self.clock(), event.step, str(error))
                 seconds[request.request_id] = perf_counter() - began

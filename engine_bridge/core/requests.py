@@ -7,7 +7,8 @@ from engine_bridge.step.request import Ending, Request, StepOutput
 
 
 class OpenRequests:
-    """Kept apart from the scheduler, so that every request can be ended if a scheduler fails."""
+    """The requests that have not ended. They are kept apart from the scheduler, so that all can
+    still be ended if a scheduler fails."""
 
     def __init__(self, replica: int) -> None:
         self.replica = replica
@@ -41,8 +42,8 @@ class OpenRequests:
         if result.scores:
             self.output.prompt_logprobs = {
                 request.request_id: scores
-                for place, scores in result.scores.items()
-                if (request := plan.spans[place].request).running
+                for index, scores in result.scores.items()
+                if (request := plan.spans[index].request).running
             }
         for span, tokens in zip(plan.spans, result.tokens, strict=True):
             request = span.request

@@ -27,8 +27,8 @@ class Allocation:
     tables: list[list[int]]
     horizon: int  # blocks are promised for this many tokens
     cached_pages: int  # the pages before this one are in the prefix cache
-    first_horizon: int  # as admitted
-    fork: int = 0  # on a recurrent model, the page boundary where the prompt leaves earlier ones
+    first_horizon: int  # the horizon at admission
+    fork: int = 0  # on a recurrent model, the page boundary where the prompt's shared prefix ends
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class Allocator:
         self.configure(tokens_in_flight=1, caching=False)
 
     def configure(self, *, tokens_in_flight: int, caching: bool) -> None:
-        """Call only while no block is promised."""
+        """Size sliding windows and switch prefix caching. Call only while no block is promised."""
         groups, size = self.layout.groups, self.layout.page_tokens
 
         @lru_cache(maxsize=16384)
@@ -70,9 +70,10 @@ class Allocator:
     def widen(
         self, tokens_in_flight: int, held: Iterable[Allocation], lengths: Iterable[int]
     ) -> None:
-        """Promise the windows of `held` the pages for a larger chunk, or raise Busy.
+        """Make room for a larger chunk amid running requests, or raise Busy.
 
-        A request of each of `lengths` must still fit the pool.
+        The sliding windows of `held` are promised more pages, and a request of each of `lengths`
+        must still fit the pool.
         """
         before = self._tokens_in_flight
         if not self.windows or tokens_in_flight <= before:
@@ -102,7 +103,7 @@ class Allocator:
         return self._in_all_groups(-(-tokens // self.layout.page_tokens))
 
     def shortfall(self, lengths: Iterable[tuple[Allocation, int]]) -> int:
-        """The blocks beyond their promises that requests need, each to reach that many tokens."""
+        """The blocks, beyond those promised, that each allocation needs to reach its length."""
         needed, size, blocks = self._in_all_groups, self.layout.page_tokens, 0
         for allocation, tokens in lengths:
             if tokens > (horizon := allocation.horizon):
@@ -179,7 +180,8 @@ class Allocator:
                 del table[pages:]
 
     def chunk_end(self, allocation: Allocation, start: int, end: int, length: int) -> int:
-        """A chunk saves one state. So it ends at the fork, if it would save a later one instead."""
+        """Where a prefill chunk should end. A chunk saves only one recurrent state, so it is cut
+        at the end of the shared prefix if it would otherwise save a later, less useful one."""
         forks = start < allocation.fork < self._last_boundary(end, length)
         return allocation.fork if forks and self.available >= len(self._recurrent) else end
 
@@ -244,7 +246,8 @@ class Allocator:
             raise PoolCorrupt(f"idle with {self.pool.held} blocks held, {self._promised} promised")
 
     def _last_boundary(self, end: int, length: int) -> int:
-        """A hit leaves a prompt's last token to compute, so a state after it would be no use."""
+        """The last page boundary up to `end` that is worth saving. A prefix hit never includes a
+        prompt's last token, so a state after that token would be no use."""
         return min(end, length - 1) // self.layout.page_tokens * self.layout.page_tokens
 
     def _pin(self, group: int, block: int, pins: list[Pin]) -> None:

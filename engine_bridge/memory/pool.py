@@ -21,10 +21,13 @@ class BlockPool:
         self.shares = [0] * groups  # by group, references beyond each block's first
         self._free: list[int] = []
         self._cached: OrderedDict[int, int] = OrderedDict()  # block to group, oldest first
-        # By block, up to the highest handed out so far: the memory of the rest is not resident.
+        # Reference counts, by block. The list ends at the highest block handed out so far, since
+        # the memory of the rest is not resident.
         self.references = [0]
         self._key: list[bytes | None] = [None]
-        self._earlier_keys: dict[int, list[bytes]] = {}  # of a block's page while partly filled
+        self._earlier_keys: dict[
+            int, list[bytes]
+        ] = {}  # by block, its keys from when partly filled
 
     @property
     def held(self) -> int:
@@ -39,7 +42,7 @@ class BlockPool:
         return block
 
     def take_many(self, count: int) -> list[int]:
-        """As that many calls of `take`."""
+        """The blocks that `count` calls of `take` would give, but faster."""
         free, references = self._free, self.references
         blocks: list[int] = []
         while (missing := count - len(blocks)) > 0:

@@ -14,7 +14,7 @@ class PrefixHit:
     """Cached state for the first `tokens` tokens, by group."""
 
     tokens: int
-    shared: list[list[int]]  # the start of the block table
+    shared: list[list[int]]  # the first entries of each group's block table
     to_copy: dict[int, int]  # blocks that the request will write to, so it needs its own
 
 

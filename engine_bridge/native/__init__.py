@@ -1,1 +1,1 @@
-"""stepdeck's own engine as processes: the HTTP edge, the workers and the model runtime."""
+"""stepdeck's own engine as processes: the API server, the engine cores and the runtime."""

@@ -1,11 +1,15 @@
-"""Structured output as a step sees it: the tokens that each draw may give."""
+"""Structured output as a step sees it: bitmasks of the tokens that a grammar allows next."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-# A bit for each token, lowest first, set if the token is allowed. It fills whole 32-bit words.
+# An allowed-token bitmask: bit `id % 8` of byte `id // 8` is set if the grammar allows token `id`.
+# It is padded to whole 32-bit words.
 Mask = bytes
-# By a span's place in its plan, the masks of its first draws. No later draw of it can be kept.
+
+# Allowed-token masks, by span index. A span has one mask for its next token and, under speculative
+# decoding, one more after each draft token that the grammar allows. Positions past the last mask
+# are sampled without one: they follow a draft that must be rejected, or the end of the reply.
 Masks = Mapping[int, Sequence[Mask]]
 
 
@@ -14,11 +18,12 @@ class GrammarFailed(Exception):
 
 
 class Guide(Protocol):
-    """Follows one request's output through its grammar."""
+    """One request's grammar matcher: it follows the output, and says which tokens may come next."""
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        """The tokens that end a reply that matches."""
+        """The EOS tokens, which end the reply once it matches the grammar."""
 
     def masks(self, tokens: list[int], drafts: Sequence[int]) -> list[Mask]:
-        """For the draw after the request's `tokens`, and after each draft until one is barred."""
+        """The masks for one span: for the token after `tokens` (the prompt and the output so far),
+        and for the token after each of `drafts`, up to the first draft that is forbidden or EOS."""

@@ -8,7 +8,7 @@ TOKEN_BYTES = 4
 
 
 def token_array(tokens: Iterable[int] | bytes = ()) -> "array[int]":
-    """Unlike a list, it is copied, hashed and freed without a visit to each token's object."""
+    """Tokens as a packed array, which is faster than a list to copy, hash and free."""
     return array("I", tokens)
 
 
@@ -17,12 +17,15 @@ def pack_tokens(tokens: Sequence[int]) -> bytes:
 
 
 def token_hash(tokens: Sequence[int]) -> str:
-    """What history keeps in place of text."""
+    """A short hash of the tokens, which the history keeps in place of their text."""
     return blake2b(pack_tokens(tokens), digest_size=8).hexdigest()
 
 
 class PageKeys:
-    """The keys of a token list that only grows. A key stands for all tokens up to its end."""
+    """The prefix-cache keys of a token list that only grows: vLLM's block hashes.
+
+    The keys are chained, so each stands for all the tokens up to the end of its page.
+    """
 
     __slots__ = ("_chain", "_keys", "_page_tokens", "_tokens")
 

@@ -24,12 +24,15 @@ class LayerBucket:
 
 @dataclass(frozen=True)
 class Split:
+    """One way to divide the buckets into cache groups, and what it costs."""
+
     groups: tuple[int, ...]  # how many groups each bucket becomes
     block_bytes: int
     cost_bytes: int  # of one longest request
 
 
 def price(buckets: Sequence[LayerBucket], groups: Sequence[int], align: int) -> Split:
+    """The split that makes `groups[i]` cache groups of bucket i. A block fits the largest group."""
     pairs = list(zip(buckets, groups, strict=True))
     largest = max(ceil_div(bucket.layers, count) * bucket.page_bytes for bucket, count in pairs)
     block_bytes = ceil_div(largest, align) * align
@@ -38,6 +41,7 @@ def price(buckets: Sequence[LayerBucket], groups: Sequence[int], align: int) -> 
 
 
 def uniform_split(buckets: Sequence[LayerBucket], align: int = 1) -> Split:
+    """The split in which every group has room for the same number of layers."""
     smallest = min(bucket.layers for bucket in buckets)
     largest = max(bucket.layers for bucket in buckets)
     size = largest if largest < 1.5 * smallest else smallest
@@ -71,7 +75,7 @@ class CacheGroup:
             return 1
         blocks = ceil_div(tokens, page_tokens)
         if self.kind == "window":
-            # The span need not start on a page boundary.
+            # The window need not start on a page boundary.
             return min(blocks, ceil_div(self.window - 1 + chunk, page_tokens) + 1)
         return blocks
 
@@ -91,17 +95,18 @@ class CacheLayout:
         return sum(seats if group.kind == "recurrent" else pages for group in self.groups)
 
     def block_tables(self, tokens: int, blocks: Iterator[int]) -> list[list[int]]:
-        """Tables for a request of `tokens`, made from the next of `blocks` with no allocator."""
+        """Block tables for a request of `tokens`, filled from `blocks` without an allocator."""
         sizes = [group.peak_blocks(tokens, tokens, self.page_tokens) for group in self.groups]
         return [list(islice(blocks, size)) for size in sizes]
 
     def padding_bytes(self, group: CacheGroup) -> int:
-        """What one block of this group leaves unused."""
+        """The bytes that one block of this group leaves unused."""
         return self.block_bytes - len(group.layers) * group.page_bytes
 
 
 def tokens_in_flight(policy: Policy, draft_tokens: int) -> int:
-    """The most tokens of a request in steps that have not ended. A window's pages cover them."""
+    """The most tokens that one request can have in unfinished steps. A sliding-window group needs
+    pages for these as well as for its window."""
     return max(policy.chunk, 1 + draft_tokens) * (2 if policy.overlap else 1)
 
 

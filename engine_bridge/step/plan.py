@@ -16,13 +16,13 @@ _LEAST_LOGIT_ROWS = 64
 
 
 def logit_rows(max_seats: int, draft_tokens: int) -> int:
-    """The most rows of logits in a step. Prompts are scored in those that its draws leave."""
+    """The most rows of logits in a step. Prompt logprobs use those that sampling leaves free."""
     return max(max_seats * (1 + draft_tokens), _LEAST_LOGIT_ROWS)
 
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """Also save the recurrent state as it is after `position` tokens, for the prefix cache."""
+    """An order to save the recurrent state after `position` tokens, for the prefix cache."""
 
     position: int  # start < position <= start + count
     blocks: dict[int, int]  # by the index of each recurrent group
@@ -36,8 +36,8 @@ class Span(Struct, gc=False):
     count: int = 1
     samples: bool = True  # false for a chunk that does not end its prompt
     checkpoint: Checkpoint | None = None
-    drafts: Sequence[int] = ()  # a decode's tokens after its first
-    scored: Sequence[int] = ()  # a chunk's positions whose logits score the prompt's next token
+    drafts: Sequence[int] = ()  # the draft tokens that a decode verifies
+    scored: Sequence[int] = ()  # the positions whose logits give prompt logprobs
 
 
 def decode_span(request: Request, start: int, drafts: Sequence[int]) -> Span:
@@ -45,7 +45,7 @@ def decode_span(request: Request, start: int, drafts: Sequence[int]) -> Span:
 
 
 def kept_count(drawn: Sequence[int], drafts: Sequence[int]) -> int:
-    """How many of a span's draws it yields: those that equal their drafts, and one more."""
+    """How many sampled tokens a decode keeps: the accepted drafts, and the bonus token."""
     kept = 0
     while kept < len(drafts) and drawn[kept] == drafts[kept]:
         kept += 1
@@ -58,7 +58,7 @@ class Plan:
 
     A chunk computes `request.tokens[start : start + count]`. A decode begins with its seat's last
     sampled token, which under overlap only the executor knows, and goes on with its drafts. It
-    draws at each position, and yields the draws up to the first that differs from its draft.
+    samples at each position, and keeps the tokens up to the first that differs from its draft.
     """
 
     spans: list[Span]
@@ -83,4 +83,4 @@ class StepResult(Struct, gc=False):
     tokens: list[Sequence[Token]]  # what each span yielded
     execute_ms: float
     memory_bytes: int | None = None
-    scores: dict[int, list[Logprobs]] | None = None  # by the place of each span that has `scored`
+    scores: dict[int, list[Logprobs]] | None = None  # prompt logprobs, by span index

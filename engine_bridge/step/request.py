@@ -28,10 +28,10 @@ class Sampling:
     stop_tokens: frozenset[int] = frozenset()  # empty under ignore_eos
     min_tokens: int = 0  # stop tokens cannot be drawn among the first min_tokens of output
     min_p: float = 0.0  # against the likeliest token's probability, after temperature
-    presence_penalty: float = 0.0  # this and the next count the output alone
+    presence_penalty: float = 0.0  # this and frequency_penalty count only output tokens
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # each token at most once
-    # Once it is matched in full only a stop token can follow, even under ignore_eos or min_tokens.
+    # Only a stop token can follow a complete match, even under ignore_eos or min_tokens.
     grammar: Grammar | None = None
     # How many of the likeliest tokens to report beside each output token, or each prompt token.
     logprobs: int | None = None
@@ -88,14 +88,14 @@ StopCheck = Callable[[int], bool]
 
 
 class Guess(Struct, gc=False):
-    """The tokens that a request is expected to have from `position` on."""
+    """Proposed draft tokens for speculative decoding, from `position` on."""
 
     position: int
     tokens: Sequence[int]
-    matched: int  # how many of its last tokens the guess rests on
+    matched: int  # the length of the n-gram match that the guess rests on
 
 
-# Guesses that many tokens after a request's known ones, if it can.
+# A request's draft proposer: given a count, it guesses that many next tokens, if it can.
 Guesser = Callable[[int], Guess | None]
 
 
@@ -151,7 +151,7 @@ class Request:
         self.tokens = given.prompt[:]
         self.page_keys = PageKeys(self.tokens, page_tokens)
         self.prompt_tokens = len(self.tokens)
-        # The prompt's last tokens, whose logprobs are wanted and are not yet in any step.
+        # How many prompt logprobs are wanted and not yet scheduled. They are the prompt's last.
         self.unscored = 0 if given.sampling.prompt_logprobs is None else self.prompt_tokens - 1
         self.max_tokens = given.max_tokens
         self.limit = self.prompt_tokens + given.max_tokens  # the most that `tokens` can hold
@@ -163,8 +163,8 @@ class Request:
         self.reported = 0  # prompt tokens that step events have counted as cached or computed
         self.retractions = 0
         self.priority = given.priority
-        self.ticket = self.number = 0  # the queue sets these, to rank it
-        self.guesser: Guesser | None = None  # with drafts on
+        self.ticket = self.number = 0  # the waiting queue sets these, and sorts by them
+        self.guesser: Guesser | None = None  # under speculative decoding
         self.guess: Guess | None = None  # the latest
         self.guide: Guide | None = None  # with a grammar
 
@@ -210,8 +210,8 @@ class Request:
 
     @property
     def hit_length(self) -> int:
-        """The length for a prefix lookup. The cache has no logits, so a hit must leave to compute
-        the last token, and any token before an unscored one."""
+        """The length to look up in the prefix cache. The cache holds no logits, so the last token
+        must be computed, and so must every token whose logits give a wanted prompt logprob."""
         return self.prompt_tokens - self.unscored if self.unscored else len(self.tokens)
 
     def outcome(self) -> Outcome | None:
@@ -237,7 +237,7 @@ class Request:
 
 
 class Logprobs(Struct, frozen=True, array_like=True, gc=False):
-    """How likely the model held a token, before any bias, penalty, grammar or temperature."""
+    """A token's raw logprob: before any bias, penalty, grammar or temperature."""
 
     logprob: float  # finite
     rank: int  # 1 for the likeliest
@@ -267,5 +267,5 @@ class StepOutput(Struct):
     request_ids: list[str] = []
     tokens: list[Token] = []
     endings: list[Ending] = []
-    # By request, the next of its prompt's. All come before its first token or its ending.
+    # The next prompt logprobs, by request id. All come before a request's first token or ending.
     prompt_logprobs: dict[str, list[Logprobs]] | None = None

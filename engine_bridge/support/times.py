@@ -82,7 +82,7 @@ class RunRange(NamedTuple):
     until: str = ""
 
     def moments(self, latest: float) -> tuple[float | None, float | None]:
-        """The range's ends, as `parse_moment` gives them, in a run whose last moment is `latest`."""
+        """The range's ends, as `parse_moment` gives them, in a run that ends at `latest`."""
         start, end = (parse_moment(text, latest) if text else None for text in self[1:])
         if start is None or end is None or isinstance(start, BootTime) != isinstance(end, BootTime):
             return start, end

@@ -36,7 +36,7 @@ class BlockIds:
             self._smaller = line, cause
 
     def block_tokens(self) -> int:
-        """Raises UnknownBlocks if the rows show no one size."""
+        """The tokens that each id stands for. Raises UnknownBlocks if the rows show no one size."""
         if not self._smaller:
             return self._stated or MOONCAKE_BLOCK_TOKENS
         power_of_two = (1 << self._most.bit_length()) // 2

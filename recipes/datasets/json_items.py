@@ -9,9 +9,9 @@ from recipes.datasets import text
 from recipes.datasets.text import TextFile, refusal
 
 # Comments and code fences come along when a file is copied from a page.
-_ASIDE = r"(?://|#|```)[^\n]*+"
-_START = re.compile(rf"""(?:\s|{_ASIDE})*+(?:\{{\s*["'}}]|\[\s*[{{"\]])""")
-_BETWEEN = re.compile(rf"(?:[\s,\ufeff]|{_ASIDE})*+")
+_COMMENT = r"(?://|#|```)[^\n]*+"
+_START = re.compile(rf"""(?:\s|{_COMMENT})*+(?:\{{\s*["'}}]|\[\s*[{{"\]])""")
+_BETWEEN = re.compile(rf"(?:[\s,\ufeff]|{_COMMENT})*+")
 _DECODER = json.JSONDecoder(strict=False)
 
 

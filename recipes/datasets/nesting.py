@@ -9,15 +9,15 @@ from recipes.datasets.text import TextFile, plain_name, refusal
 _WRAPPERS = {"data", "rows", "records", "items", "examples", "questions"}
 _WRAPPERS |= {"prompts", "payloads", "requests"}
 # An object with one of these is itself a row, whatever lists it has.
-_OF_A_ROW = {"prompt", "text", "textinput", "messages", "conversation", "conversations", "body"}
-_OF_A_ROW |= {"timestamp", "arrivedat", "unixtime", "question", "instruction"}
-_DEEPEST = 8
+_ROW_KEYS = {"prompt", "text", "textinput", "messages", "conversation", "conversations", "body"}
+_ROW_KEYS |= {"timestamp", "arrivedat", "unixtime", "question", "instruction"}
+_MAX_DEPTH = 8
 
 
 def json_rows(file: TextFile) -> Iterator[tuple[int, Any]]:
     for number, (line, item) in enumerate(json_items(file)):
         try:
-            for row in _unwrapped(item, number, _DEEPEST):
+            for row in _unwrapped(item, number, _MAX_DEPTH):
                 yield line, row
         except (TypeError, KeyError):
             cause = "in a WEKA trace, t must be a number and hash_ids a list of whole numbers"
@@ -29,7 +29,7 @@ def _unwrapped(item: Any, number: int, depth: int) -> Iterator[Any]:
     if type(item) is dict and depth:
         lists = [key for key, held in item.items() if type(held) is list]
         lists = [key for key in lists if plain_name(key) in _WRAPPERS]
-    if len(lists) != 1 or not _OF_A_ROW.isdisjoint(map(plain_name, item)):
+    if len(lists) != 1 or not _ROW_KEYS.isdisjoint(map(plain_name, item)):
         yield item
         return
     key, rows = plain_name(lists[0]), item[lists[0]]

@@ -63,9 +63,9 @@ class ItemReader:
         if limit == 0:
             raise ValueError("max_tokens must be at least 1")
         name, prompts = self._contents(record, limit, whole=bool(wrapper))
-        self.formats[{"body": "OpenAI batch", "payload": "requests"}.get(wrapper or "", name)] = (
-            None
-        )
+        if wrapper:
+            name = "OpenAI batch" if wrapper == "body" else "requests"
+        self.formats[name] = None
         yield from prompts
 
     def _contents(
@@ -108,7 +108,7 @@ class ItemReader:
         raise ValueError(f"no key is known to hold a prompt; set prompt_column to one of: {found}")
 
     def _turn(self, turn: object, length: int | None) -> Turn:
-        """A turn of MT-bench is its text, and one of AIPerf an object."""
+        """One turn, from MT-bench's plain text or from AIPerf's object."""
         if isinstance(turn, dict):
             record = self._record(turn, "a turn")
             if not (key := self._take(record, TEXT_KEYS)):
@@ -174,7 +174,7 @@ def _conversation(
 def _turns_of(
     messages: list[Message], length: int | None, *, whole: bool
 ) -> tuple[list[Turn], str]:
-    """A turn ends with each run of user messages. Also gives the reply to the last."""
+    """The turns, each ending with the user's messages, and the reply to the last turn."""
     roles = [message.role for message in messages]
     ends = [
         end
@@ -210,7 +210,7 @@ def _messages(items: object, key: str) -> list[Message]:
 
 
 def _texts(value: object, key: str) -> list[str]:
-    """AIPerf's `texts` is a batch: of strings, or of objects with `contents`."""
+    """A value's texts. AIPerf's `texts` has several: strings, or objects with `contents`."""
     if key not in ("texts", "prompts") or not isinstance(value, list):
         return [_text(value, key)]
     groups = (each.get("contents") if isinstance(each, dict) else [each] for each in value)

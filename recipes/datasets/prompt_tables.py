@@ -19,25 +19,25 @@ _NAME = re.compile(r"(?:[^\W\d][\w.#()/-]*(?: [\w.#()/-]+){0,5})?")
 
 
 def prompt_header(file: TextFile, stated: Stated) -> Header | None:
-    """None for lines of text. Refuses a table in which no column is known to hold the prompts."""
+    """A table's header, or None for lines of text. Refuses a table with no known prompt column."""
     column = stated.prompt_column
     wanted = {plain_name(column)} if column else {*TEXT_KEYS, *CONVERSATION_KEYS}
     lines = file.head.split("\n")
     first = next(number for number, line in enumerate(lines, 1) if line.strip())
     headers = list(possible_headers(file))
-    insisted = bool(column or stated.format)
+    table_stated = bool(column or stated.format)
     for header in headers:
         if not wanted.isdisjoint(header.names):
             bare = header.line == first and " " not in lines[first - 1].strip()
-            if insisted or bare or _full_share(lines, header) > 0.5:
+            if table_stated or bare or _full_share(lines, header) > 0.5:
                 return header
         elif not column and find_layout(header.names):
             raise refusal(file.path, header.line, IS_A_TRACE)
     alone = Header(first, ONE_COLUMN, [lines[first - 1].strip().strip('"')])
-    if alone.names[0] in wanted and (insisted or _NAME.fullmatch(alone.cells[0])):
+    if alone.names[0] in wanted and (table_stated or _NAME.fullmatch(alone.cells[0])):
         return alone
     unknown = next((header for header in headers if _is_surely_a_table(lines, header)), None)
-    if unknown is None and not insisted and not _heads_numbers(lines, alone):
+    if unknown is None and not table_stated and not _heads_numbers(lines, alone):
         return None
     cells = (unknown or next(iter(headers), alone)).cells
     if column:
@@ -49,14 +49,14 @@ def prompt_header(file: TextFile, stated: Stated) -> Header | None:
 
 
 def _is_surely_a_table(lines: Sequence[str], header: Header) -> bool:
-    """Prose has a space after each comma, and seldom as many commas in each line."""
+    """Whether these lines cannot be prose, which has spaced commas in varying numbers."""
     spaced = header.separator != "\t" and header.separator + " " in lines[header.line - 1]
     named = all(_NAME.fullmatch(cell.strip()) for cell in header.cells)
     return named and not spaced and _full_share(lines, header) == 1
 
 
 def _heads_numbers(lines: Sequence[str], header: Header) -> bool:
-    """A name over nothing but numbers is a column of lengths or times."""
+    """Whether a name stands over nothing but numbers, as in a column of lengths or times."""
     below = [line.strip() for line in lines[header.line : header.line + _ROWS_SEEN] if line.strip()]
     return bool(below and _NAME.fullmatch(header.cells[0]) and all(map(_NUMBER.fullmatch, below)))
 

@@ -8,7 +8,7 @@ _NAMES_SHOWN = 8
 
 @dataclass(frozen=True)
 class Stated:
-    """None leaves a thing to be told from the file."""
+    """The keys with which a cell describes its file. Those that are None are inferred."""
 
     format: str | None = None
     prompt_column: str | None = None
@@ -21,6 +21,8 @@ UNSTATED = Stated()
 
 @dataclass(frozen=True)
 class Reading:
+    """How a file was read, for a run's notes."""
+
     format: str
     container: str = ""  # such as "a table"; empty where the format says it all
     columns: tuple[str, ...] = ()  # each with its unit, if it has one
@@ -35,5 +37,7 @@ class Reading:
 
 def listed(names: Iterable[str]) -> str:
     shown = [name.strip()[:40] for name in names if name.strip()]
-    more = len(shown) - _NAMES_SHOWN
-    return ", ".join(shown[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)
+    text = ", ".join(shown[:_NAMES_SHOWN])
+    if len(shown) > _NAMES_SHOWN:
+        text += f" and {len(shown) - _NAMES_SHOWN} more"
+    return text

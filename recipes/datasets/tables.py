@@ -35,7 +35,7 @@ class Header:
 
     @property
     def container(self) -> str:
-        return "a table" + f" whose header is line {self.line}" * (self.line > 1)
+        return f"a table whose header is line {self.line}" if self.line > 1 else "a table"
 
 
 def possible_headers(file: TextFile) -> Iterator[Header]:

@@ -30,7 +30,7 @@ def plain_name(name: str) -> str:
 
 
 def sendable(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which no request could carry."""
+    """The text without lone surrogates, which JSON can spell and no request could carry."""
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 

@@ -91,7 +91,8 @@ def _in_text(file: TextFile, stated: Stated) -> TraceTable:
 def _without_totals(
     rows: Iterator[tuple[int, list[str]]], table: TableRows, layout: TraceLayout
 ) -> Iterator[tuple[int, list[str]]]:
-    """`sum` may be a row's own label, so beside a label the figures must show a total."""
+    """The rows less any totals. In a column of labels `sum` may be an ordinary row's label, so
+    there a row counts as a total only if its figures show that."""
     names, separator = table.header.names, table.header.separator
     labelled = names[0] not in map(plain_name, filter(None, layout.columns))
     time_at, prompt_at = (

@@ -152,7 +152,7 @@ class _Collector:
         return sendable(value)
 
     def _add_in_session(self, row: int, cells: Sequence[Any], time: object, name: object) -> None:
-        """A session's later row may have a delay in place of a time."""
+        """Add a row's time. A later row of a session may have a delay in its place."""
         before = None if name in (None, "") else self._sessions.get(str(name))
         self._sessions[str(name)] = row
         if before is None or time not in (None, ""):
@@ -200,7 +200,7 @@ class _Collector:
         return at_us, unit
 
     def _look_like_milliseconds(self, at_us: Integers, block_tokens: int | None) -> bool:
-        """Mooncake and AIPerf write milliseconds, and GuideLLM and vLLM seconds, under one name."""
+        """Whether `timestamp` is in ms, as Mooncake and AIPerf write it. Others write seconds."""
         if self._layout.prompt != MOONCAKE.prompt:
             return False
         if block_tokens == MOONCAKE_BLOCK_TOKENS or self._layout.text or self._follows:

@@ -1,1 +1,1 @@
-"""The edge process: HTTP, text and the telemetry ring, in front of the step processes."""
+"""The API server: HTTP, text and the telemetry ring, in front of the engine cores."""

@@ -37,7 +37,7 @@ class Chats:
         return start if rest.startswith(" ") else start.rstrip()  # as the template trims
 
     def expected(self, params: Chat, prompt: str, tools: Toolset | None) -> Expected | None:
-        """None if the reply can only be content."""
+        """The reasoning and tool calls that the reply may have. None if it can only be content."""
         reasoning, thinking = self._markup.reasoning, False
         if reasoning and params.continue_final_message:
             begun = plain_message(params.messages[-1], "")["content"]

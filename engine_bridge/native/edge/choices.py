@@ -96,7 +96,7 @@ class ChoicesReply:
         return body
 
     def _frame(self, reader: Reader) -> tuple[bytes, bytes]:
-        """A plain token's event before and after its text, which is all that changes in it."""
+        """The bytes before and after the text of a plain token's event. Only the text varies."""
         choice = Choice(index=reader.index, finish_reason=None)
         if self._chat:
             choice.delta = ChatMessage(content="")

@@ -14,8 +14,11 @@ def connection_class(client_timeout: float) -> type[HttpToolsProtocol]:
 
 
 class _Parser:
-    """httptools takes all that follows an offer to upgrade, such as to h2c, for another protocol.
-    So such a request is parsed again without its offer, which keeps its body."""
+    """An HTTP parser that ignores an Upgrade header, such as h2c's.
+
+    httptools takes all that follows such a head for another protocol. So the request is parsed
+    again without the header, which keeps its body.
+    """
 
     def __init__(self, connection: "_Connection") -> None:
         self._connection = connection
@@ -40,7 +43,7 @@ class _Parser:
 
 
 class _Connection(HttpToolsProtocol):
-    """uvicorn would wait for ever for a head, and keep any amount of headers or trailers."""
+    """A connection that bounds the time and size of headers and trailers, as uvicorn does not."""
 
     client_timeout: float
     _head_timer: asyncio.TimerHandle | None = None

@@ -34,8 +34,8 @@ class Arrival(Struct, frozen=True):
 
 
 @dataclass(slots=True)
-class _Prompted:
-    """A prompt too long even to tokenize is empty, and comes with the error that refuses it."""
+class _TokenizedPrompts:
+    """A request's tokenized prompts. One too long to tokenize is empty, with `too_long` set."""
 
     prompts: list[list[int]] = field(default_factory=lambda: [[]])
     too_long: TooLong | None = None
@@ -56,10 +56,10 @@ class Generator:
         chat = isinstance(params, Chat)
         tools = read_toolset(params, self._info.simulated) if isinstance(params, Chat) else None
         content = read_format(params, format_param)
-        prompted = await self._read_prompts(params, tools)
-        markers = self._prompts.chats.markers(prompted.expected)
-        grammar = await reply_grammar(content, tools, prompted.expected, markers)
-        sampling = self._sampling(params, grammar, prompted.prompts)
+        tokenized = await self._read_prompts(params, tools)
+        markers = self._prompts.chats.markers(tokenized.expected)
+        grammar = await reply_grammar(content, tools, tokenized.expected, markers)
+        sampling = self._sampling(params, grammar, tokenized.prompts)
         detokenizing = Detokenizing(
             continues_prompt=not isinstance(params, Chat) or params.continue_final_message,
             skip_special_tokens=params.skip_special_tokens,
@@ -68,7 +68,7 @@ class Generator:
         )
         changed = asyncio.Event()
         streams = []
-        for index, prompt in enumerate(p for p in prompted.prompts for _ in range(params.n)):
+        for index, prompt in enumerate(p for p in tokenized.prompts for _ in range(params.n)):
             seed = _seed(params, index % params.n) if index else sampling.seed
             new = NewRequest(
                 request_id=f"{arrival.reply_id}-{index}" if index else arrival.reply_id,
@@ -86,23 +86,25 @@ class Generator:
                 detokenizing=detokenizing,
             )
             streams.append(RequestStream(new, changed, params.stream))
-        self._admit(streams, prompted.too_long)
-        return streams, self._reading(params, prompted.expected, tools)
+        self._admit(streams, tokenized.too_long)
+        return streams, self._reader_options(params, tokenized.expected, tools)
 
-    async def _read_prompts(self, params: Completion | Chat, tools: Toolset | None) -> _Prompted:
-        prompts, prompted = self._prompts, _Prompted()
+    async def _read_prompts(
+        self, params: Completion | Chat, tools: Toolset | None
+    ) -> _TokenizedPrompts:
+        prompts, tokenized = self._prompts, _TokenizedPrompts()
         try:
             if isinstance(params, Chat):
                 text = await prompts.render_chat(params)
-                prompted.prompts = [await prompts.of_text(text, params.add_special_tokens)]
-                prompted.expected = prompts.chats.expected(params, text, tools)
+                tokenized.prompts = [await prompts.of_text(text, params.add_special_tokens)]
+                tokenized.expected = prompts.chats.expected(params, text, tools)
             else:
-                prompted.prompts = await prompts.of_completion(params, self._fleet.longest_request)
+                tokenized.prompts = await prompts.of_completion(params, self._fleet.longest_request)
         except TooLong as error:
-            return _Prompted(too_long=error)
-        if not all(prompted.prompts):
+            return _TokenizedPrompts(too_long=error)
+        if not all(tokenized.prompts):
             raise invalid("prompt", "must not be empty")
-        return prompted
+        return tokenized
 
     def _max_tokens(self, params: Generation, prompt_tokens: int) -> int:
         if len(given := {params.max_tokens, params.max_completion_tokens} - {None}) > 1:
@@ -123,7 +125,7 @@ class Generator:
     def _sampling(
         self, params: Completion | Chat, grammar: Grammar | None, prompts: Sequence[list[int]]
     ) -> Sampling:
-        """The first choice's."""
+        """The first choice's sampling parameters. The other choices differ only in their seed."""
         stop_tokens = frozenset(self._prompts.checked(params.stop_token_ids, "stop_token_ids"))
         return Sampling(
             temperature=params.temperature,
@@ -151,7 +153,7 @@ class Generator:
         self._prompts.checked(list(biases), "logit_bias")
         return tuple(biases.items())
 
-    def _reading(
+    def _reader_options(
         self, params: Completion | Chat, expected: Expected | None, tools: Toolset | None
     ) -> ReaderOptions:
         tokenizer, count = self._prompts.tokenizer, params.top_count
@@ -206,8 +208,8 @@ def _check_combinations(params: Completion | Chat) -> None:
         raise invalid("top_logprobs", "needs logprobs to be true")
 
 
-def _seed(params: Generation, draw: int) -> int:
-    return random.getrandbits(63) if params.seed is None else (params.seed + draw) % 2**63
+def _seed(params: Generation, choice: int) -> int:
+    return random.getrandbits(63) if params.seed is None else (params.seed + choice) % 2**63
 
 
 def _prompt_top_count(params: Completion | Chat, prompts: Sequence[list[int]]) -> int | None:

@@ -34,7 +34,7 @@ class Format:
 
 
 def read_format(params: Generation, name: str) -> Format | None:
-    """`name` is what the route calls response_format."""
+    """The format that the request asks for, if any. `name` is the route's response_format."""
     if params.response_format is None and params.structured_outputs is None:
         return None
     found = []
@@ -89,7 +89,7 @@ async def reply_grammar(
     expected: Expected | None,
     markers: Mapping[str, int],
 ) -> Grammar | None:
-    """`markers` are those that the model writes as one token."""
+    """The grammar of the whole reply, if it needs one. `markers` are the single-token markers."""
     if not (content or (tools and tools.constrained)):
         return None
     alone = await content.checked() if content else None
@@ -125,7 +125,7 @@ def _embedded(constraint: Constraint, grammar: Grammar) -> str:
 
 
 def _arguments_schema(function: Function) -> Object:
-    """A schema that lists parameters allows no others, or a small model would invent them."""
+    """A function's schema, closed to unlisted parameters, which a small model would invent."""
     schema = {"type": "object"} | function.parameters
     listed, required = schema.get("properties"), schema.get("required", [])
     if not (isinstance(listed, dict) and isinstance(required, list)):
@@ -170,7 +170,7 @@ class _Lark:
         return rest if expected.thinking else f"({self.literal(marks.opening)} {rest})?"
 
     def calls(self, spelling: CallFormat, tools: Toolset) -> str:
-        """All that follows the opening marker."""
+        """The rule for tool calls, from just after their opening marker."""
         choices = []
         for index, function in enumerate(tools.functions):
             schema = lark_json(_arguments_schema(function), lenient=not function.strict)

@@ -30,7 +30,7 @@ class CompletionLogprobs(Struct, gc=False):
 
 @lru_cache(maxsize=2**15)
 def _spelled(tokenizer: Tokenizer, token: int) -> tuple[str, tuple[int, ...]]:
-    """Part of a character is named as OpenAI names it, so that no two tokens look alike."""
+    """A token's text and bytes. Part of a character is named as OpenAI does: `bytes:\\xe4`."""
     data = tokenizer.token_bytes(token)
     try:
         return data.decode(), tuple(data)
@@ -52,7 +52,7 @@ class LogprobWriter:
     def extend(
         self, logprobs: CompletionLogprobs, token: int, found: Logprobs | None, offset: int
     ) -> None:
-        """`found` is None for a prompt's first token."""
+        """Add a token to a completion's logprobs. `found` is None for a prompt's first token."""
         logprobs.tokens.append(self._name(token))
         logprobs.text_offset.append(offset)
         logprobs.token_logprobs.append(found.logprob if found else None)

@@ -66,8 +66,8 @@ def _plain_call(call: object, place: str) -> Object:
 
 
 def _arguments(given: Any) -> Object:
-    """Templates want an object. A model's own broken call may come back with the error that it
-    caused, so that one is wrapped, and not refused."""
+    """A call's arguments as the object that templates want. Broken JSON is wrapped, not refused,
+    since a client may send the model's own broken call back with the error that it caused."""
     if isinstance(given, str):
         try:
             given = msgspec.json.decode(given.strip() or "{}")

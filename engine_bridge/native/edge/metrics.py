@@ -35,12 +35,12 @@ _ITERATION_TOKENS = "vllm:iteration_tokens_total"
 _COUNTERS = {
     "vllm:prompt_tokens": "Prompt tokens, computed or cached.",
     "vllm:generation_tokens": "Output tokens.",
-    "vllm:num_preemptions": "Retractions.",
+    "vllm:num_preemptions": "Requests preempted.",
     "vllm:prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "vllm:prefix_cache_hits": "Prompt tokens found in the prefix cache.",
-    "vllm:spec_decode_num_drafts": "Decodes that carried drafts.",
-    "vllm:spec_decode_num_draft_tokens": "Drafts.",
-    "vllm:spec_decode_num_accepted_tokens": "Drafts that were kept.",
+    "vllm:spec_decode_num_drafts": "Decodes that verified draft tokens.",
+    "vllm:spec_decode_num_draft_tokens": "Draft tokens proposed for speculative decoding.",
+    "vllm:spec_decode_num_accepted_tokens": "Draft tokens that were accepted.",
 }
 _HISTOGRAMS = {
     "vllm:time_to_first_token_seconds": "From arrival to the first token.",
@@ -59,7 +59,7 @@ _HISTOGRAMS = {
     _ITERATION_TOKENS: "Tokens computed in a step.",
 }
 _GAUGES = {
-    "vllm:num_requests_running": "Requests on a seat.",
+    "vllm:num_requests_running": "Requests that hold a batch slot.",
     "vllm:num_requests_waiting": "Requests waiting for a seat.",
     "vllm:kv_cache_usage_perc": "The part of the KV pool that requests hold; 1 is all of it.",
     "stepdeck:replica_up": "0 once the replica is down.",

@@ -22,7 +22,7 @@ _USUAL_MESSAGES = 1_000
 # Characters for each token of the context: more than prose has, and more than any real text.
 _USUAL_TOKEN_CHARACTERS = 8
 _MOST_TOKEN_CHARACTERS = 32
-# Up to here even a hopeless prompt is tokenized, to be refused with its exact length.
+# Up to here even an overlong prompt is tokenized, to be refused with its exact length.
 _ALWAYS_COUNTED_CHARACTERS = 2**18
 _ALWAYS_CHECKED_TOKENS = 2**18
 
@@ -33,7 +33,7 @@ class TooLong(ApiError):
 
 
 def batch_of(params: Completion) -> list[Any]:
-    """`prompt` is text, token ids, or a list of either."""
+    """A completion's prompts as a list. `prompt` is text, token ids, or a list of either."""
     prompt = params.prompt
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         return prompt
@@ -52,7 +52,7 @@ class Prompts:
         self._usual, self._long = (ThreadPoolExecutor(1, "tokenizer") for _ in range(2))
 
     async def of_completion(self, params: Completion, room: int) -> list[list[int]]:
-        """The result ends early, with the first prompt that is longer than `room`."""
+        """A completion's prompts as tokens, up to the first that is longer than `room`."""
         batch = batch_of(params)
         if (choices := len(batch) * params.n) > MAX_CHOICES:
             raise invalid("prompt", f"prompts times n make {choices}; the limit is {MAX_CHOICES}")
@@ -89,14 +89,14 @@ class Prompts:
         return interned(tokens)
 
     async def encode(self, text: str, special: bool, counted: int) -> list[int]:
-        """A text of up to `counted` characters is tokenized whole, however many tokens it has."""
+        """A text's tokens. Up to `counted` characters are tokenized even past the context."""
         if len(text) <= _INLINE_CHARACTERS:
             return self.tokenizer.encode(text, special)
         encode = partial(self._encode_long, text, special, counted)
         return await self._in_thread(encode, long=len(text) > _USUAL_CHARACTERS)
 
     def _encode_long(self, text: str, special: bool, counted: int) -> list[int]:
-        """Tries ever longer starts of the text, so that a hopeless one is refused early."""
+        """Tokenize ever longer starts of the text, so that an overlong one is refused early."""
         size = max(counted, _USUAL_TOKEN_CHARACTERS * self._max_model_len)
         while size < len(text):
             if (count := len(self.tokenizer.encode(text[:size], special))) > self._max_model_len:

@@ -77,7 +77,7 @@ class Reader(ABC):
 
 
 class ChoiceReader(Reader):
-    """`echo` is the text that goes before the output, or a prompt's tokens."""
+    """Reads one choice. `echo` is the text that goes before the output, or a prompt's tokens."""
 
     def __init__(
         self, index: int, stream: RequestStream, reading: ReaderOptions, echo: str | list[int] = ""
@@ -89,7 +89,7 @@ class ChoiceReader(Reader):
         self._begin(echo)
 
     def choice(self) -> Choice:
-        """All that was read since the last call."""
+        """The choice, with all that was read since the last call."""
         choice = Choice(index=self.index, finish_reason=self.finish_reason)
         if self.reading.token_ids:
             choice.token_ids = [token.id for token in self.stream.tokens[self._given : self.read]]
@@ -111,7 +111,7 @@ class CompletionReader(ChoiceReader):
         self._echoing = self._echo(echo) if echo else None
 
     def advance(self) -> None:
-        """An echo's logprobs come first, in slices. The last one goes with the first token."""
+        """Read the next slice of an echo's logprobs, or else a token, with any last slice."""
         if not (self._echoing and next(self._echoing, False)):
             self.add(self.next_text())
 
@@ -182,7 +182,8 @@ class ChatReader(ChoiceReader):
         if part.kind == "content":
             self._texts.append(part.text)
         elif part.kind == "reasoning":
-            self._reasoning += [part.text] * self.reading.include_reasoning
+            if self.reading.include_reasoning:
+                self._reasoning.append(part.text)
         elif part.kind == "call":
             call = ToolCall(
                 id=new_call_id(), type="function", function=FunctionCall(name=part.text)

@@ -94,14 +94,14 @@ class GenerationResponse(Response, Generic[R]):
         while not (self._complete or left.done()):
             await changed.wait()
             changed.clear()
-            # Nearly every turn brings one more token of the only choice.
+            # Nearly every wake-up brings one more token of the only choice.
             if others or stream.ending or not 0 < reader.read == len(stream.tokens) - 1:
                 await self._send(send, self._events())
             elif body := event(reader):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def _send(self, send: Send, parts: Iterable[bytes]) -> None:
-        """Parts are made only as the client takes them, and others are served between slices."""
+        """Send the parts in slices, as fast as the client takes them, serving others between."""
         body = b""
         for part in parts:
             if len(body) >= _SLICE_BYTES:

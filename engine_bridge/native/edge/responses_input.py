@@ -35,7 +35,7 @@ def as_chat(params: Responses) -> Chat:
 
 
 def _nested(tool: object) -> Object:
-    """A chat has a function's keys one level down."""
+    """A Responses tool as a chat's, which has the function's keys one level down."""
     keys = tool if isinstance(tool, dict) else {}
     function = {key: keys[key] for key in _FUNCTION_KEYS if keys.get(key) is not None}
     return {"type": keys.get("type"), "function": function}
@@ -75,8 +75,8 @@ def _messages(params: Responses) -> list[Object]:
 
 
 def _continues(last: Object, turn: Object) -> bool:
-    """A reply's reasoning, text and calls are items of their own, but one turn of a chat. Most
-    templates also take only one system message."""
+    """Whether `turn` belongs to the `last` chat message. A reply's reasoning, text and calls are
+    separate items but one message, and most templates take only one system message."""
     if last["role"] != turn["role"]:
         return False
     if turn["role"] == "assistant":

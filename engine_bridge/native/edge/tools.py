@@ -37,7 +37,7 @@ def read_functions(tools: Sequence[Object]) -> dict[str, Function]:
 
 
 def read_toolset(params: Chat, simulated: bool) -> Toolset | None:
-    """None if the reply can have no calls."""
+    """The tools that the reply may call. None if it can have no calls."""
     functions, choice = read_functions(params.tools), params.tool_choice
     allowed, named = list(functions.values()), False
     match choice:

@@ -93,7 +93,7 @@ class Unsupported(ApiError):
 
 
 def parse(body: Mapping[str, Any], kind: type[S], simulated: bool = False) -> S:
-    """A refusal names every parameter that is at fault, in alphabetical order."""
+    """A body as a route's parameters. A refusal names all that are at fault, alphabetically."""
     dropped = _dropped(kind)
     causes = {
         name: NOT_STORED if name in _STORED else _NOT_BUILT

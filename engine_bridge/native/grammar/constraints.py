@@ -80,7 +80,8 @@ def lark_json(schema: Schema, lenient: bool = False) -> str:
 
 @lru_cache(maxsize=64)
 def grammar_of(constraint: Constraint) -> Grammar:
-    """Takes up to a second, without the GIL. Names of special tokens are checked by the worker."""
+    """A constraint as a validated grammar. This takes up to a second, without the GIL. The engine
+    core checks the names of special tokens."""
     try:
         constraint.text.encode()  # a lone surrogate cannot cross the wire
         grammar = grammar_from(constraint.kind, constraint.text)

@@ -1,4 +1,4 @@
-"""Compiles grammars beside the step loop, and works out each draw's mask with llguidance."""
+"""Compiles grammars beside the step loop, and computes allowed-token masks, with llguidance."""
 
 from collections.abc import Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +21,8 @@ _THREADS = 2  # so that one slow grammar holds up no other
 
 
 class GuideMaker:
-    """Make it before serving: llguidance holds the GIL while it indexes the vocabulary."""
+    """Compiles each request's grammar in a thread. Make this before serving starts, since
+    llguidance holds the GIL while it indexes the vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: Set[int]) -> None:
         self._mask_bytes = 4 * ceil_div(vocab_size, 32)
@@ -56,6 +57,8 @@ class GuideMaker:
 
 
 class MatcherGuide:
+    """A `Guide` that follows its request with an llguidance matcher."""
+
     def __init__(
         self, matcher: LLMatcher, request: NewRequest, end_tokens: frozenset[int], mask_bytes: int
     ) -> None:
@@ -72,7 +75,7 @@ class MatcherGuide:
         self._consumed, deadline = len(tokens), thread_time() + MASK_LIMIT_S
         masks = [self._mask(matcher, fresh, len(tokens), deadline)]
         for position, draft in enumerate(drafts, len(tokens) + 1):
-            if draft in self.end_tokens or not masks[-1][draft >> 3] >> (draft & 7) & 1:
+            if draft in self.end_tokens or not _allows(masks[-1], draft):
                 break
             if matcher is self._matcher:  # some grammars cannot be rolled back
                 matcher = matcher.deep_copy()
@@ -80,7 +83,8 @@ class MatcherGuide:
         return masks
 
     def _mask(self, matcher: LLMatcher, fresh: list[int], position: int, deadline: float) -> Mask:
-        """Stopping is put off as the request asks, unless the grammar allows nothing else."""
+        """The mask after the `fresh` tokens. Under min_tokens or ignore_eos it leaves the stop
+        tokens out, unless the grammar allows nothing else."""
         mask = _advance(matcher, fresh, deadline)[: self._mask_bytes]
         if position < self._may_stop_at:
             return _without(mask, self._stop_tokens)
@@ -100,8 +104,12 @@ def _advance(matcher: LLMatcher, tokens: list[int], deadline: float) -> Mask:
     return mask
 
 
+def _allows(mask: Mask, token: int) -> bool:
+    return bool(mask[token >> 3] >> (token & 7) & 1)
+
+
 def _without(mask: Mask, tokens: Set[int]) -> Mask:
-    """The mask as it is, if no token would be left."""
+    """The mask with these tokens forbidden, or unchanged if that would leave no token."""
     rest = bytearray(mask)
     for token in tokens:
         rest[token >> 3] &= ~(1 << (token & 7))

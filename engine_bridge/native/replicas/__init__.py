@@ -1,1 +1,1 @@
-"""The edge's side of the workers: starting them, dispatching requests and switching policy."""
+"""The API server's side of the engine cores: starting them, dispatch and policy switches."""

@@ -97,15 +97,18 @@ def _shared_settings(options: EngineOptions, policy: Policy) -> dict[str, Any]:
 
 
 class _Handshake:
-    """Each end sends a fresh nonce, and all that follows is sealed by keys made from the secret
-    and both nonces. So the secret never travels, and an old conversation cannot be played back."""
+    """Mutual authentication of a link between two ranks.
+
+    Each end sends a fresh nonce, and all that follows is signed with keys made from the secret and
+    both nonces. So the secret never travels, and an old conversation cannot be played back.
+    """
 
     def __init__(self, link: socket.socket, *, at_edge: bool) -> None:
         self._link = link
         self._at_edge = at_edge
 
     async def start(self, secret: bytes, expected: type) -> bytes:
-        """Exchange nonces. Returns the key that seals the link after Hello and Welcome."""
+        """Exchange nonces. Returns the key that signs messages after Hello and Welcome."""
         loop = asyncio.get_running_loop()
         ours, theirs = secrets.token_bytes(_NONCE_BYTES), b""
         await loop.sock_sendall(self._link, ours)

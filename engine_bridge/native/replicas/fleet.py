@@ -1,4 +1,4 @@
-"""An engine's replicas: the fleet routes every request to one, and sees that it ends once."""
+"""Routes every request to one of an engine's replicas, and sees that it ends exactly once."""
 
 import asyncio
 import logging
@@ -25,8 +25,11 @@ class QueueFull(Unavailable):
 
 
 class Fleet:
-    """The fleet runs on the edge's one event loop, so no request can arrive between two
-    statements that have no `await` between them."""
+    """The engine's replicas and their open requests.
+
+    All of this runs on the edge's one event loop, so no request can arrive between two statements
+    that have no `await` between them.
+    """
 
     def __init__(
         self,
@@ -260,7 +263,7 @@ class Fleet:
         self._forget(stream.request_id)
 
     def _forget(self, request_id: str) -> None:
-        """A request that has ended stops counting if it was released."""
+        """Stop counting an ended request's queued tokens, if its reply is over too."""
         if stream := self._released.pop(request_id, None):
             self.queued_tokens -= stream.prompt_size + output_size(stream.tokens)
 

@@ -99,7 +99,7 @@ class Replica(asyncio.Protocol):
         return result
 
     def send(self, command: Command | SamePrompt) -> None:
-        """Commands of one turn of the event loop travel together."""
+        """Queue a command. Those of one iteration of the event loop are written together."""
         if not self.streams and not self._pending:
             self._silent_since = self._clock()
         if not self._outbox:

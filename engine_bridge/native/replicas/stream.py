@@ -1,4 +1,4 @@
-"""A request as the edge knows it: what was sent to a worker, and the tokens that came back."""
+"""A request as the edge knows it: what went to an engine core, and what came back."""
 
 import asyncio
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _TOKENS_PER_LOGPROB = 3  # in the edge's memory
 
 
 def output_size(tokens: Sequence[Token]) -> int:
-    """What these count for against `max_queued_tokens`."""
+    """What output tokens count for against `max_queued_tokens`."""
     logprobs = sum([1 + len(token.logprobs.top) for token in tokens if token.logprobs])
     return len(tokens) + _TOKENS_PER_LOGPROB * logprobs
 

@@ -20,7 +20,7 @@ ROLL_BACK_SECONDS = 1.0
 class Switcher:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._turn = asyncio.Lock()
+        self._switch_lock = asyncio.Lock()
         self._waiting_for_idle = False
         self._newest_version = 0  # a version that served requests is never used again
         self._announced = fleet.policy, 0  # the policy and version of the last policy event
@@ -36,7 +36,7 @@ class Switcher:
         fleet = self._fleet
         fleet.ceilings.check(change(fleet.policy))
         deadline = fleet.clock() + drain
-        await self._take_turn(drain)
+        await self._acquire_lock(drain)
         before, old_version = fleet.policy, fleet.policy_version
         touched: list[Replica] = []
         try:
@@ -71,7 +71,7 @@ class Switcher:
                     kind = Busy if isinstance(error, NotIdle) else type(error)
                     raise kind(f"{error}; switched replicas go back once idle") from None
             raise
-        self._turn.release()
+        self._switch_lock.release()
         return PolicyReply(
             applied=True,
             config=after.model_dump(),
@@ -82,12 +82,12 @@ class Switcher:
     async def until_idle(self) -> None:
         await self._fleet.until(lambda: not any(replica.busy for replica in self._fleet.live))
 
-    async def _take_turn(self, drain: float) -> None:
+    async def _acquire_lock(self, drain: float) -> None:
         # A switch that is not waiting for requests to end is over in a moment.
-        patience = drain if self._waiting_for_idle else max(drain, ROLL_BACK_SECONDS)
+        timeout = drain if self._waiting_for_idle else max(drain, ROLL_BACK_SECONDS)
         try:
-            async with asyncio.timeout(patience if self._turn.locked() else None):
-                await self._turn.acquire()
+            async with asyncio.timeout(timeout if self._switch_lock.locked() else None):
+                await self._switch_lock.acquire()
         except TimeoutError:
             raise Busy("another switch is in progress") from None
 
@@ -156,7 +156,7 @@ class Switcher:
             if self._announced[1] != back.version:
                 self._announce(back.policy, back.version)
         finally:
-            self._turn.release()
+            self._switch_lock.release()
 
     def _announce(self, after: Policy, version: int) -> None:
         before, self._announced = self._announced[0], (after, version)

@@ -62,7 +62,7 @@ class BackendConfig:
 
 
 class Backend(ABC, Generic[M, S]):
-    """`M` is a matrix in the backend's layout, and `S` a batch as its kernels want it."""
+    """A model runner. `M` is a matrix in its layout, and `S` a batch as its kernels want it."""
 
     kernels: ClassVar[str]  # the backend's name in /status and in sizing/workspace.py
 
@@ -85,7 +85,7 @@ class Backend(ABC, Generic[M, S]):
         self.pages = Pages(config.layout, config.blocks, config.device)
 
     def executor(self, info: ExecutorInfo, thread: ThreadPoolExecutor | None) -> Executor:
-        """Steps run on `thread`, which built this backend, or with None on the caller's thread."""
+        """An executor whose steps run on `thread`, which built this backend, or on the caller's."""
         return HostExecutor(info, self.forward, self.meter, thread)
 
     def forward(self, batch: Batch) -> Tensor:

@@ -20,8 +20,11 @@ _GREEDY = Sampling()
 
 
 class Draw(Struct, frozen=True, gc=False):
-    """One token to sample. A decode has a draw at each of its rows, which takes the drafts up
-    to that row as given. So whatever shapes a draw sees the tokens that it would without drafts."""
+    """One row of logits to sample, with its sampling parameters.
+
+    Under speculative decoding a decode has a draw for each row, which assumes that the drafts up to
+    that row were accepted. So penalties and masks see the same tokens as they would without drafts.
+    """
 
     seat: int
     sampling: Sampling
@@ -30,15 +33,15 @@ class Draw(Struct, frozen=True, gc=False):
     # Only under a penalty: the request's own token list, which only grows. Under
     # overlap it may still lack the token that is fed at the decode's first row.
     seen: list[int] | None
-    depth: int = 0  # how many drafts it takes as given
-    prompt_tokens: int = 0  # of `seen`
+    depth: int = 0  # how many draft tokens it assumes were accepted
+    prompt_tokens: int = 0  # how much of `seen` is the prompt
     logprobs: int | None = None  # how many of the likeliest tokens to report
-    known: int | None = None  # a prompt's token, which is only scored
+    known: int | None = None  # for a prompt logprob: the prompt's token, so nothing is sampled
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Sequences are the decodes and then the prefills. Arrays are contiguous.
+    """A step's model inputs, with the decodes before the prefills. Arrays are contiguous.
 
     A decode has one row, and one for each draft. Those `decode_rows` rows are also the first draws.
     """
@@ -61,7 +64,7 @@ class Batch:
 
     @classmethod
     def of(cls, plan: Plan, layout: CacheLayout) -> "Batch":
-        """The batch shares no table or position that the scheduler changes later."""
+        """A plan as a batch. It copies the tables and positions, which the scheduler changes."""
         spans, decodes = plan.spans, plan.decodes
         contexts = [span.start + span.count for span in spans]
         starts = [0, *accumulate(span.count for span in spans)]
@@ -111,6 +114,7 @@ class Batch:
         self.tokens[self.starts[: self.decodes]] = tokens
 
     def by_draw(self, masks: Masks | None) -> dict[int, Mask]:
+        """The grammar masks by draw index, in place of by span."""
         by_draw: dict[int, Mask] = {}
         for sequence, own in (masks or {}).items():
             first = int(self.starts[sequence])

@@ -9,9 +9,10 @@ from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights,
 
 
 class Decoder(Backend[M, S]):
-    """Activations are [rows, width], in any dtype that the backend's own operations agree on.
+    """A backend whose forward pass is made of the abstract operations below.
 
-    An operation's result may live in a buffer that the next call of that operation reuses.
+    Activations are [rows, width], in any dtype that the backend's own operations agree on. An
+    operation's result may live in a buffer that the next call of that operation reuses.
     """
 
     def run(self, step: S) -> Tensor:

@@ -21,7 +21,7 @@ from engine_bridge.step.request import Guesser, Request
 
 T = TypeVar("T")
 
-# Reading the meter costs a twentieth of a small decode step, and like steps use like memory.
+# Reading the meter costs a twentieth of a small decode step, and similar steps use as much.
 _METER_EVERY = 256
 
 
@@ -33,7 +33,7 @@ class _Logits(NamedTuple):
 
 
 class HostExecutor:
-    """Steps run on `thread`, beside the planning of the next. With no thread, in `collect`."""
+    """An executor that runs steps on `thread` while the next is planned, or else in `collect`."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""How likely the model holds a token, from a row of logits on the host."""
+"""Logprobs from a row of logits, on the host."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,8 @@ LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lack
 
 @np.errstate(invalid="ignore")
 def logprobs_of(logits: NDArray[np.float32], token: int, count: int) -> Logprobs:
-    """With the `count` likeliest tokens. Of equals the lower id goes first, as in a greedy draw."""
+    """A token's logprob and rank, and the top `count` tokens. Ties go to the lower id, as in greedy
+    sampling."""
     peak = logits.max()
     shifted = logits - peak
     log_total = peak + np.log(np.exp(shifted, out=shifted).sum())

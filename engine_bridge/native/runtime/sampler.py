@@ -16,10 +16,10 @@ from engine_bridge.step.request import Logprobs, Sampling
 Floats = NDArray[np.float32]
 
 _MIN_TEMPERATURE = 1e-5
-_SPAN = 256  # tokens summed together in the first pass of a draw
+_TILE = 256  # tokens summed together in the first pass of a draw
 _SHORTLISTS = (1e-2, 1e-3, 1e-5)  # least weights, against the likeliest token's
 # For each byte of a mask, what it adds to the logits of its eight tokens.
-_BARRED = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+_MASK_BIAS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
 def sample_rows(
@@ -33,17 +33,19 @@ def sample_rows(
     tokens: list[int] = []
     logprobs = {}
     numbers = () if all(map(is_greedy, draws)) else uniforms(draws)
-    missed = False
+    rejected = False
     for row, (draw, raw) in enumerate(zip(draws, logits, strict=True)):
-        if missed := draw.depth > 0 and (missed or tokens[-1] != fed[row]):
+        if rejected := draw.depth > 0 and (rejected or tokens[-1] != fed[row]):
             tokens.append(0)
             continue
         if (token := draw.known) is None:
             scores = raw if draw.logprobs is None else raw.copy()
             if draw.seen is not None or not draw.may_stop or draw.sampling.logit_bias:
-                _adjust(scores, draw, fed[row - draw.depth : row + 1])
+                _apply_penalties(scores, draw, fed[row - draw.depth : row + 1])
             if row in masks:
-                scores += _BARRED.take(np.frombuffer(masks[row], np.uint8), 0).ravel()[: len(raw)]
+                scores += _MASK_BIAS.take(np.frombuffer(masks[row], np.uint8), 0).ravel()[
+                    : len(raw)
+                ]
             token = int(scores.argmax())
             if not is_greedy(draw) and np.isfinite(best := scores[token]):
                 token = _draw(scores, best, draw.sampling, numbers[row])
@@ -74,8 +76,9 @@ def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 @np.errstate(over="ignore")
-def _adjust(logits: Floats, draw: Draw, fed: Sequence[int]) -> None:
-    """`fed` is what the span has fed up to this draw: the last tokens before its position."""
+def _apply_penalties(logits: Floats, draw: Draw, fed: Sequence[int]) -> None:
+    """Apply logit_bias, the penalties and min_tokens in place. `fed` holds this step's inputs up to
+    the draw, which `draw.seen` may lack."""
     sampling = draw.sampling
     if sampling.logit_bias:
         tokens, biases = zip(*sampling.logit_bias, strict=True)
@@ -98,16 +101,16 @@ def _adjust(logits: Floats, draw: Draw, fed: Sequence[int]) -> None:
 
 @np.errstate(over="ignore")
 def _draw(logits: Floats, best: float, sampling: Sampling, uniform: float) -> int:
-    """Invert the distribution in order of token id, so that no order among near ties matters."""
+    """Sample by inverting the CDF in order of token id, so the order of near ties cannot matter."""
     logits -= best
     logits *= np.float32(1 / min(sampling.temperature, 1e30))
     weights = np.exp(logits, out=logits)
     if sampling.min_p:
         weights *= weights >= sampling.min_p
-    if least := _least_kept(weights, sampling.top_k, sampling.top_p):
+    if least := _cutoff_weight(weights, sampling.top_k, sampling.top_p):
         weights *= weights >= least
-    span, uniform = _invert(np.add.reduceat(weights, np.arange(0, len(weights), _SPAN)), uniform)
-    return span * _SPAN + _invert(weights[span * _SPAN :][:_SPAN], uniform)[0]
+    tile, uniform = _invert(np.add.reduceat(weights, np.arange(0, len(weights), _TILE)), uniform)
+    return tile * _TILE + _invert(weights[tile * _TILE :][:_TILE], uniform)[0]
 
 
 def _invert(weights: Floats, uniform: float) -> tuple[int, float]:
@@ -118,7 +121,7 @@ def _invert(weights: Floats, uniform: float) -> tuple[int, float]:
     return index, (target - (totals[index - 1] if index else 0)) / weights[index]
 
 
-def _least_kept(weights: Floats, top_k: int, top_p: float) -> float:
+def _cutoff_weight(weights: Floats, top_k: int, top_p: float) -> float:
     """The weight of the last token that top-k, and then top-p, keeps. The likeliest weighs 1."""
     if 0 < top_k < len(weights):
         best = _likeliest(weights, lambda shortlist: len(shortlist) >= top_k)[:top_k]

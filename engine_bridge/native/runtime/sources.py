@@ -19,7 +19,7 @@ TensorSource = Callable[[str], Tensor]
 
 
 def file_source(folder: Path, shape: ModelShape) -> TensorSource:
-    """A tensor may be a view of the mapped file, so copy what is to be kept."""
+    """Weights from safetensors. A tensor may be a view of the mapped file, so copy what is kept."""
     tensors = find_tensors(folder, shape)
 
     def read(name: str) -> Tensor:
@@ -32,7 +32,7 @@ def file_source(folder: Path, shape: ModelShape) -> TensorSource:
 
 
 def as_stored(folder: Path, shape: ModelShape) -> ModelShape:
-    """As in transformers, a stored head that differs from the embedding overrules their tying."""
+    """The shape, untied if the stored head differs from the embedding, as in transformers."""
     if not shape.tied_embeddings:
         return shape
     untied = replace(shape, tied_embeddings=False)

@@ -55,7 +55,7 @@ class LayerWeights(Generic[M]):
 
 
 class Weights(Generic[M]):
-    """`pack(weight, bias, role)` takes each matrix in turn, so that loading needs little memory.
+    """A model's weights. `pack(weight, bias, role)` converts one matrix at a time, to save memory.
 
     `weight` is [outputs, inputs], on the host in the checkpoint's dtype. `bias` is float32 or None.
     """

@@ -13,7 +13,7 @@ _BROKEN = "\ufffd"
 
 @lru_cache(maxsize=4096)
 def _text_of(tokenizer: Tokenizer, *tokens: int) -> str:
-    """A detokenizer's context is nearly always one token, and a few thousand make most text."""
+    """The tokens' text. It is cached, since a detokenizer's context is nearly always one token."""
     return tokenizer.decode(tokens, special_tokens=True)
 
 
@@ -27,7 +27,7 @@ def _last_characters(tokenizer: Tokenizer, newest_first: list[int]) -> list[int]
 
 
 class Detokenizer:
-    """Decodes each token behind the one before, since spacing can depend on that one.
+    """An incremental detokenizer. It decodes a token with the one before, which can affect spaces.
 
     tokenizers' DecodeStream cannot replace this: it cannot flush, it raises when a stray byte token
     follows a whole character, and each token of a run of such bytes costs more than the last.
@@ -70,7 +70,7 @@ class Detokenizer:
         return self._give(self._tokenizer.decode(self._window, True))
 
     def _is_unknown(self, token: int) -> bool:
-        """A model may have more ids than its tokenizer."""
+        """Whether the tokenizer lacks this id: a model's vocabulary may be padded past it."""
         return not _text_of(self._tokenizer, token, token)  # twice: a lone space may be dropped
 
     def _give(self, text: str) -> str:

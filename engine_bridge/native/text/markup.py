@@ -93,7 +93,7 @@ _ROUND: list[Message] = [
 
 
 class Markup:
-    """Each fact is found on first use, by rendering a small chat."""
+    """A model's formats of reasoning and calls, each found on first use by rendering a chat."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

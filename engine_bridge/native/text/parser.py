@@ -35,7 +35,8 @@ class Expected:
 
 
 class ReplyParser:
-    """What looks like a call but never gets as far as a name stays content, so no text is lost."""
+    """A streaming parser of reasoning and tool calls. Text that looks like a call but never gets as
+    far as a name stays content, so none is lost."""
 
     def __init__(self, expected: Expected) -> None:
         self.thinking = expected.thinking
@@ -112,7 +113,7 @@ class ReplyParser:
         return calls is MISTRAL_NAMED and (yield from self._named_call())
 
     def _json_call(self, bare: bool) -> Waiting[bool]:
-        """With no marker, only the name of a given function tells a call from other JSON."""
+        """Parse a call in JSON. If it is `bare`, only a known name tells it from other JSON."""
         cursor, name, held, begun = self._cursor, None, "", False
         while (key := (yield from self._string())) and (yield from cursor.takes(":")):
             if key == "name" and not begun:
@@ -167,7 +168,7 @@ class ReplyParser:
         return True
 
     def _xml_value(self, types: set[str]) -> Waiting[bool]:
-        """A value is written without quotes, so only its schema tells a string from a number."""
+        """Parse a parameter's value. It has no quotes, so only `types` tell text from a number."""
         cursor, pieces = self._cursor, list[str]()
         streamed = types == {"string"}
         first = True
@@ -181,7 +182,8 @@ class ReplyParser:
             else:
                 pieces.append(text)
 
-        self._arguments('"' * streamed)
+        if streamed:
+            self._arguments('"')
         if not (yield from cursor.until(_END_OF_VALUE, emit)):
             self._arguments("".join(pieces))
             return False

@@ -63,5 +63,5 @@ class PretrainedTokenizer:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        """Read on first use, since a model with no chat template can still complete text."""
+        """The chat template, read on first use, since a model with none can still complete text."""
         return ChatTemplate(self._folder)

@@ -30,7 +30,7 @@ class TextStream:
         context = request.prompt if rules.continues_prompt else ()
         self._detokenizer = Detokenizer(tokenizer, context, self._special_tokens)
         self._stop = request.stop
-        self._marks: dict[str, str] = {}  # by the text of a skipped token
+        self._placeholders: dict[str, str] = {}  # by the text of a skipped token
         self._exempt = request.sampling.min_tokens - 1  # tokens to come before a stop string counts
         self._held = ""
         self.stopped = False
@@ -38,8 +38,8 @@ class TextStream:
     def push(self, token: int) -> str:
         if not self._stop:
             return self._detokenizer.push(token)
-        if mark := self._mark(token):
-            text = self._held + self._detokenizer.flush() + mark
+        if placeholder := self._placeholder(token):
+            text = self._held + self._detokenizer.flush() + placeholder
         else:
             text = self._held + self._detokenizer.push(token)
         stops = [stop for stop in self._stop if stop[0] in text]
@@ -48,10 +48,12 @@ class TextStream:
         elif found := self._matches(text, stops):
             self.stopped = True
             end, start = min(found)
-            return self._unmarked(text[: end if self._request.detokenizing.include_stop else start])
+            return self._without_placeholders(
+                text[: end if self._request.detokenizing.include_stop else start]
+            )
         cut = min([possible_start(text, stop) for stop in stops], default=len(text))
         self._held = text[cut:]
-        return self._unmarked(text[:cut])
+        return self._without_placeholders(text[:cut])
 
     def ends_with(self, token: int) -> bool:
         self.push(token)
@@ -62,22 +64,32 @@ class TextStream:
         request = self._request
         silent = token in request.sampling.stop_tokens and not request.detokenizing.include_stop
         # A stop token gives no text, but may still complete a stop string that names it.
-        text = "" if silent and not self._mark(token) else self.push(token)
+        text = "" if silent and not self._placeholder(token) else self.push(token)
         return (
-            text if self.stopped else text + self._unmarked(self._held) + self._detokenizer.flush()
+            text
+            if self.stopped
+            else text + self._without_placeholders(self._held) + self._detokenizer.flush()
         )
 
-    def _mark(self, token: int) -> str | None:
-        """A skipped token has no text to match. So one that a stop string names whole gets a
-        character that no text can hold, in the output and in a copy of the stop strings."""
-        given, name = self._request.stop, self._special_tokens.get(token)
-        if name and name not in self._marks and any(name in stop for stop in given):
-            self._marks[name] = mark = chr(_SURROGATES[len(self._marks) % len(_SURROGATES)])
-            self._stop = (*given, *(stop.replace(name, mark) for stop in self._stop[-len(given) :]))
-        return self._marks.get(name) if name else None
+    def _placeholder(self, token: int) -> str | None:
+        """A placeholder for a skipped special token that a stop string names, or else None.
 
-    def _unmarked(self, text: str) -> str:
-        return text.encode(errors="ignore").decode() if self._marks else text
+        Such a token has no text to match. So a character that no text can hold stands for it, both
+        in the output and in a copy of the stop strings.
+        """
+        given, name = self._request.stop, self._special_tokens.get(token)
+        if name and name not in self._placeholders and any(name in stop for stop in given):
+            self._placeholders[name] = placeholder = chr(
+                _SURROGATES[len(self._placeholders) % len(_SURROGATES)]
+            )
+            self._stop = (
+                *given,
+                *(stop.replace(name, placeholder) for stop in self._stop[-len(given) :]),
+            )
+        return self._placeholders.get(name) if name else None
+
+    def _without_placeholders(self, text: str) -> str:
+        return text.encode(errors="ignore").decode() if self._placeholders else text
 
     def _matches(self, text: str, stops: Sequence[str]) -> list[tuple[int, int]]:
         """The end and start of each stop string that the newest text completes."""

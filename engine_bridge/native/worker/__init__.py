@@ -1,1 +1,1 @@
-"""A worker: the process in which one replica steps, and its wire to the edge."""
+"""An engine core: the process that runs one replica's steps, and its link to the API server."""

@@ -17,7 +17,8 @@ class EdgeGone(Exception):
 
 
 class Channel:
-    """Messages that the edge is too busy to read stay in a buffer, bounded by the open requests."""
+    """The link to the edge. Messages that it is too busy to read stay in a buffer, whose size the
+    open requests bound."""
 
     def __init__(self, link: socket.socket, key: bytes = b"") -> None:
         link.setblocking(False)

@@ -13,7 +13,7 @@ Gather = Callable[[Sequence[int]], list[list[int]]]
 
 
 class Lockstep:
-    """While any replica is busy, the idle ones join each exchange too.
+    """Steps a replica together with the others. While any is busy, idle ones join each exchange.
 
     With each request the edge sends every replica a new wave number. The replicas rest only when
     none is busy and all have the same number, so a replica that wakes never waits alone.

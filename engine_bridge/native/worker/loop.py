@@ -39,7 +39,7 @@ class Stepping(Protocol):
 
     @property
     def resting(self) -> bool:
-        """Nothing will happen until the next command."""
+        """Whether nothing will happen until the next command."""
 
     def wake(self, wave: int) -> None: ...
 
@@ -62,7 +62,7 @@ class Independent:
 
 
 def longest_request(engine: Engine) -> int:
-    """The most tokens that one request can hold, so that the edge can refuse more with a 400."""
+    """The most tokens that one request can hold. The edge refuses more with a 400."""
     info, need = engine.executor.info, engine.scheduler.allocator.blocks_needed
     return bisect_right(range(1, info.max_model_len + 1), info.blocks, key=need)
 
@@ -85,11 +85,11 @@ class StepLoop:
         self._results: list[CommandResult] = []
         self._refusals: list[Ending] = []
         self._longest = longest_request(engine)
-        self._told_work = 0, 0, 0
-        engine.on_wait = self._tell_of
+        self._announced_work = 0, 0, 0
+        engine.on_wait = self._announce_step
 
     def run(self) -> None:
-        """Until the edge leaves, which raises EdgeGone."""
+        """Run commands and steps until the edge leaves, which raises EdgeGone."""
         while True:
             self._commands += self._channel.receive(self._stepping.resting and not self._commands)
             self._run_commands()
@@ -106,10 +106,10 @@ class StepLoop:
             self._channel.send(StepReport(output, events, self._results, status, self._longest))
             self._results, self._refusals = [], []
 
-    def _tell_of(self, step: StepEvent) -> None:
+    def _announce_step(self, step: StepEvent) -> None:
         work = step.decode_reqs, step.prefill_reqs, step.prefill_tokens
-        if work != self._told_work:
-            self._told_work = work
+        if work != self._announced_work:
+            self._announced_work = work
             with suppress(EdgeGone):  # the engine would take it for a scheduler's fault
                 self._channel.send(StepBegun(StepInProgress.of(step)))
 

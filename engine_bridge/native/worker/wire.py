@@ -34,7 +34,7 @@ class WorkerConfig(Struct, kw_only=True):
     local_replicas: int
     origin: float  # this machine's monotonic time when the engine's clock read zero
     fd: int = -1  # its socket to the edge
-    link_key: bytes = b""  # seals that socket, if it leaves the machine
+    link_key: bytes = b""  # signs that socket's messages, if it leaves the machine
     rendezvous: str = ""  # where lockstep replicas meet
     group_key: bytes = b""
 
@@ -44,14 +44,14 @@ class Abort(Struct, tag=True, array_like=True):
 
 
 class Wake(Struct, tag=True, array_like=True):
-    """Sent to every lockstep replica when any of them is sent a request."""
+    """Start stepping. Every lockstep replica gets this when any of them is sent a request."""
 
     wave: int
 
 
 class Switch(Struct, tag=True, array_like=True):
-    """Unless it is live, a switch waits for the requests sent before it to end. A StepReport has
-    its result."""
+    """Switch the policy. Unless it is live, it waits for the requests sent before it to end. A
+    StepReport has the result."""
 
     policy: Policy
     version: int
@@ -95,7 +95,7 @@ class StepReport(Struct, tag=True):
 
 
 class StepBegun(Struct, tag=True):
-    """Sent only for a step that holds other work than the one before, so seldom for decodes."""
+    """A step has started. Sent only if its work differs from the last one's: seldom for decodes."""
 
     step: StepInProgress
 

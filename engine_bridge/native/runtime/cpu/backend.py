@@ -114,7 +114,7 @@ def _checkpoint_table(batch: Batch) -> Ints:
 
 
 def _torch_openmp() -> structs.OpenMP | None:
-    """GNU's, LLVM's and Intel's runtimes all have these entry points."""
+    """The entry points of torch's OpenMP runtime. GNU's, LLVM's and Intel's all have these."""
     libraries = ctypes.CDLL(torch._C.__file__)  # a lookup searches what it links to
     try:
         functions = libraries.GOMP_parallel, libraries.omp_get_thread_num

@@ -23,7 +23,7 @@ def bind(
         layer.group, layer.page_offset = pages.sites[index].group, pages.sites[index].offset
         if kind.rope:
             layer.rope, layer.window = list(ropes).index(kind.rope), kind.window
-    turning = [
+    c_ropes = [
         structs.CRope(address(table), r.dim, r.trained_length, r.amplitude, r.query_growth)
         for r, table in ropes.items()
     ]
@@ -32,11 +32,11 @@ def bind(
         head=weights.head,
         final_norm=address(weights.final_norm),
         layers=(structs.CLayer * len(layers))(*layers),
-        ropes=(structs.CRope * len(turning))(*turning),
+        ropes=(structs.CRope * len(c_ropes))(*c_ropes),
         pool=address(pages.data),
         block_bytes=pages.layout.block_bytes,
         layer_count=len(layers),
-        rope_count=len(turning),
+        rope_count=len(c_ropes),
         page_tokens=pages.layout.page_tokens,
         hidden_size=shape.hidden_size,
         heads=shape.heads,

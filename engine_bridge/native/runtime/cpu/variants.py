@@ -19,7 +19,7 @@ VARIANT_FLAGS: dict[str, tuple[str, ...]] = {
 
 
 def library_stem(variant: str) -> str:
-    """The hyphen keeps tools that import every module from taking a library for one."""
+    """A library's file name. The hyphen keeps tools from taking it for a Python module."""
     return f"kernels-{variant}"
 
 

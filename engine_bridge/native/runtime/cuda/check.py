@@ -107,7 +107,7 @@ def _config(
 def _batches(config: BackendConfig) -> list[Batch]:
     """Two prompts together; the rest of the longer beside a decode; two decodes; one.
 
-    With drafts on, a decode with drafts follows, over positions that were written before.
+    Under speculative decoding, a decode with drafts follows, over positions written before.
     """
     long, short = _requests(config.layout, config.max_model_len, config.shape.vocab_size)
     end = config.max_model_len - 1

@@ -25,7 +25,7 @@ from engine_bridge.native.runtime.weights import AttentionWeights, DeltaWeights,
 
 
 class TritonModel(Decoder[TorchMatrix, DeviceStep[Tensor]]):
-    """Activations have the weights' dtype; the residual stream and the logits are float32."""
+    """The GPU model. Activations have the weights' dtype; the residual and logits are float32."""
 
     kernels = "triton"
 

@@ -57,7 +57,7 @@ class Work(Generic[A]):
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceStep(Generic[A]):
-    """Sequences are the decodes and then the prefills. The first draws are the decodes' rows."""
+    """A step's inputs, with the decodes before the prefills. The first draws are decodes' rows."""
 
     tier: Tier
     counts: A
@@ -72,5 +72,5 @@ class DeviceStep(Generic[A]):
     draws: A
     draw_rows: A  # [sequences]
     draw_seats: A  # [sequences]
-    draw_depths: A | None  # [sequences]; None with drafts off, which compiles them away
+    draw_depths: A | None  # [sequences]; None without speculative decoding
     tables: A  # flat: [groups, counts[SEQUENCES], counts[TABLE_WIDTH]]

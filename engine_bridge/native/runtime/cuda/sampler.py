@@ -1,4 +1,4 @@
-"""The sampler's memory on the device: what it is told before a step, and what it leaves."""
+"""The GPU sampler's buffers: the inputs that it is sent before a step, and its results."""
 
 from collections.abc import Mapping, Sequence
 
@@ -45,10 +45,10 @@ class DeviceSampler:
     def sample(self, logits: Tensor, step: DeviceStep[Tensor]) -> None:
         """Leaves the step's tokens in `drawn`, and in `logprobs` the records that it wants."""
         sampling.sample(self.drawn, logits, self._seats, self._masks, step)
-        logprobs.describe(self.logprobs, self.drawn, logits, step)
+        logprobs.write_logprobs(self.logprobs, self.drawn, logits, step)
 
     def read_logprobs(self, records: Tensor, draws: Sequence[Draw]) -> dict[int, Logprobs]:
-        """By draw, from a copy of `logprobs` on the host."""
+        """Logprobs by draw index, parsed from a host copy of `logprobs`."""
         found = {}
         for row, draw in enumerate(draws):
             if draw.logprobs is not None:
@@ -59,7 +59,7 @@ class DeviceSampler:
         return found
 
     def _first_marks(self, draw: Draw) -> Tensor:
-        """After a retraction, the prompt that ends has output in it."""
+        """The token marks of a request whose prefill ends. After a preemption it has output too."""
         marks = torch.zeros(self._vocab, dtype=torch.int32, pin_memory=self._pinned)
         if draw.seen is not None:
             marks.numpy()[draw.seen[: draw.prompt_tokens]] = sampling.IN_PROMPT.value

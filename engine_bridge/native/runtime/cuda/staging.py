@@ -27,7 +27,7 @@ from engine_bridge.support.arithmetic import ceil_div
 
 IN_FLIGHT = 2
 _ALIGN = 4  # Triton compiles again for a pointer that is not a multiple of 16 bytes
-_HOTTEST = 1e30  # the sampler computes in float32
+_MAX_TEMPERATURE = 1e30  # the sampler computes in float32
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Upload:
 
 
 class Staging:
-    """The host has a buffer for each step in flight. The device needs one: copies keep order."""
+    """A step's input buffers: one on the host for each step in flight, and one on the device."""
 
     def __init__(self, config: BackendConfig) -> None:
         shape, layout, chip = config.shape, config.layout, chip_of(config.device)
@@ -61,7 +61,7 @@ class Staging:
         self._hosts = [
             torch.zeros(size, dtype=torch.int32, pin_memory=pinned) for _ in range(IN_FLIGHT)
         ]
-        self._turns = cycle(range(IN_FLIGHT))
+        self._host_indexes = cycle(range(IN_FLIGHT))
         self._device_steps: dict[Tier, DeviceStep[Tensor]] = {}
         self._host_steps: dict[tuple[int, Tier], DeviceStep[Ints]] = {}
 
@@ -71,15 +71,15 @@ class Staging:
         return self._on_device(tier)
 
     def write(self, batch: Batch, masked: Collection[int] = ()) -> Upload:
-        """`masked` lists the draws that have masks, in the order of those."""
+        """Write a batch to a host buffer. `masked` lists the draws with masks, in mask order."""
         prefills = len(batch.contexts) - batch.decodes
         sequences = max(batch.decode_rows + prefills, len(batch.draws))
         tier = self.tiers.fit(len(batch.tokens), sequences, prefills > 0)
-        turn = next(self._turns)
-        host = self._hosts[turn]
-        if (turn, tier) not in self._host_steps:
-            self._host_steps[turn, tier] = self._carve(host, tier, Tensor.numpy)
-        step = self._host_steps[turn, tier]
+        index = next(self._host_indexes)
+        host = self._hosts[index]
+        if (index, tier) not in self._host_steps:
+            self._host_steps[index, tier] = self._carve(host, tier, Tensor.numpy)
+        step = self._host_steps[index, tier]
         header = len(host) - len(step.tables)
         host.numpy()[:header] = 0
         self._fill(step, batch)
@@ -167,7 +167,7 @@ class Staging:
     def _settings(self, draw: Draw) -> tuple[float, ...]:
         sampling = draw.sampling
         return (
-            0 if is_greedy(draw) else min(sampling.temperature, _HOTTEST),
+            0 if is_greedy(draw) else min(sampling.temperature, _MAX_TEMPERATURE),
             sampling.top_k if sampling.top_k < self._shape.vocab_size else 0,
             sampling.top_p,
             sampling.min_p,

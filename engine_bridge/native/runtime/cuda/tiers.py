@@ -1,4 +1,4 @@
-"""The sizes that steps are padded to. Each has a graph."""
+"""Tiers: the CUDA graph capture sizes, to which steps are padded."""
 
 from engine_bridge.native.runtime.cuda.records import Tier
 from engine_bridge.step.plan import logit_rows
@@ -18,7 +18,7 @@ class Tiers:
         self.largest = self.fit(self._max_tokens, self._logit_rows, prefills=True)
 
     def fit(self, tokens: int, sequences: int, prefills: bool) -> Tier:
-        """Each draft and each scored token counts as one of `sequences`."""
+        """The least tier for a step. Each draft and prompt logprob counts among `sequences`."""
         if not prefills:
             rows = min(_decode_bucket(sequences), self._max_draws)
             return Tier(rows, rows, False)
@@ -32,7 +32,7 @@ class Tiers:
         return Tier(rows, min(seats, rows, self._logit_rows), True)
 
     def all(self) -> list[Tier]:
-        """The largest first, so that the others' graphs fit in its memory."""
+        """Every tier, the largest first, so that the others' graphs fit in its memory."""
         draws = range(1, self._max_draws + 1)
         tiers = {self.fit(count, count, False) for count in draws}
         counts = [*draws[::_MIXED_SEQUENCES], self._logit_rows]

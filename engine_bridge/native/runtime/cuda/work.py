@@ -37,8 +37,8 @@ def plan_attention(
             continue
         firsts = range(first, end, ceil_div(end - first, shares * tiling.keys) * tiling.keys)
         merges += (*tile[:2], slot, slot + len(firsts))
-        for edges in pairwise([*firsts, end]):
-            pieces += (*tile, *edges, slot)
+        for bounds in pairwise([*firsts, end]):
+            pieces += (*tile, *bounds, slot)
             slot += 1
     work.pieces.reshape(-1)[: len(pieces)] = pieces
     work.merges.reshape(-1)[: len(merges)] = merges
@@ -49,8 +49,8 @@ def plan_chunks(chunks: Ints, sequences: Ints, size: int) -> None:
     used = 0
     for record in sequences:
         row, count, _, save_after = record[:4].tolist()
-        edges = [*range(0, save_after, size), *range(save_after, count, size), count]
-        end = used + len(edges) - 1
-        chunks[used:end] = [(row + first, last - first) for first, last in pairwise(edges)]
+        bounds = [*range(0, save_after, size), *range(save_after, count, size), count]
+        end = used + len(bounds) - 1
+        chunks[used:end] = [(row + first, last - first) for first, last in pairwise(bounds)]
         record[4:] = used, end
         used = end

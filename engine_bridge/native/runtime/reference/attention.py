@@ -33,7 +33,7 @@ def paged_attention(
         reach = window or tile.context
         span = torch.arange(min(tile.context, reach + rows - 1), device=pages.device)
         wanted = (positions[:, :1] - reach + 1).clamp(min=0) + span
-        # Past a sequence's end lie dirty bytes, and a masked NaN would still spoil the sum.
+        # Past a sequence's end lie dirty bytes, and a masked NaN would still make the sum NaN.
         held = torch.minimum(wanted, positions[:, -1:])
         gathered = pages[table[tile.sequences].gather(1, held // page_tokens), held % page_tokens]
         keys, values = gathered.permute(2, 0, 3, 1, 4)

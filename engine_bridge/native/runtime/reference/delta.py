@@ -12,7 +12,7 @@ from engine_bridge.native.runtime.batch import Batch
 from engine_bridge.native.runtime.pages import Pages
 from engine_bridge.native.runtime.weights import DeltaWeights
 
-_RUN = 64  # tokens whose updates are solved as one triangular system
+_CHUNK = 64  # tokens whose updates are solved as one triangular system
 _DECODES = 16  # states gathered at a time
 
 
@@ -90,9 +90,9 @@ def _advance(
         (weights.decay_rate * functional.softplus(decay + weights.decay_bias))[..., None],
     )
     outputs = []
-    for first in range(0, tokens, _RUN):
-        run = [part[:, first : first + _RUN].transpose(1, 2) for part in parts]
-        output, memory = _delta_rule(memory, *run)
+    for first in range(0, tokens, _CHUNK):
+        chunk = [part[:, first : first + _CHUNK].transpose(1, 2) for part in parts]
+        output, memory = _delta_rule(memory, *chunk)
         outputs.append(output.transpose(1, 2))
     normed = functional.rms_norm(torch.cat(outputs, 1), weights.norm.shape, weights.norm, norm_eps)
     return normed * functional.silu(gates).view_as(normed), memory, history[:, tokens:]
@@ -114,7 +114,7 @@ def _delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """For each token: S *= decay; S += k (strength (v - k S)); output q S.
 
-    Each write depends on the earlier ones linearly, so a run of them is one triangular system.
+    Each write depends on the earlier ones linearly, so a chunk of them is one triangular system.
     """
     faded = log_decay.cumsum(-2)
     between = (faded - faded.mT).tril().exp().tril()  # the decay from token j to token i

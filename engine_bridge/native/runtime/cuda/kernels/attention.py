@@ -2,7 +2,7 @@
 
 A program takes one key head and a tile of queries: all the heads that share that key head, for as
 many tokens as fit. Where tiles are too few to fill the chip, the host cuts their contexts into
-pieces, and a second kernel merges the partial results.
+pieces (split-KV), and a second kernel merges the partial results.
 """
 
 import math
@@ -50,12 +50,12 @@ class Tiling:
 
     @property
     def slots(self) -> int:
-        """Slot 0 is not used, and rounding up at most doubles the pieces."""
+        """Room for partial results. Slot 0 is unused, and rounding at most doubles the pieces."""
         return 2 * self.pieces + 1
 
 
 def decode_tiling(shape: ModelShape, chip: Chip, draft_tokens: int = 0) -> Tiling:
-    """Drafts fill the rows that would be padding, and so share one read of the context."""
+    """The tiling of decodes. Draft tokens fill its padding rows, and so share one read of keys."""
     group = shape.heads // shape.kv_heads
     return Tiling(
         prefill=False,
@@ -90,7 +90,7 @@ def prefill_tiling(shape: ModelShape, chip: Chip) -> Tiling:
 
 
 @triton.jit
-def _fold(
+def _online_softmax(
     acc, peak, total, q, position, pages, table, block_stride, first, last,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, VALUES_AT: tl.constexpr, DIM: tl.constexpr,
     PAGE: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr,
@@ -154,12 +154,12 @@ def _attend(
     if PREFILL and not WINDOW:
         # Every query of the tile sees the keys before it, so these need no mask.
         clear = first + tl.maximum(tl.minimum(start + 1, last) - first, 0) // KEYS * KEYS
-        acc, peak, total = _fold(
+        acc, peak, total = _online_softmax(
             acc, peak, total, q, position, pages, table, block_stride, first, clear,
             SCALE, WINDOW, KV_HEADS * PAGE * DIM, DIM, PAGE, KEYS, COLUMNS, False,
         )  # fmt: skip
         first = clear
-    acc, peak, total = _fold(
+    acc, peak, total = _online_softmax(
         acc, peak, total, q, position, pages, table, block_stride, first, last,
         SCALE, WINDOW, KV_HEADS * PAGE * DIM, DIM, PAGE, KEYS, COLUMNS, True,
     )  # fmt: skip

@@ -22,7 +22,7 @@ class Chip:
 
     @property
     def roomy(self) -> bool:
-        """Takes the largest tiles. The others get tiles that fit in 99 KiB."""
+        """Whether shared memory fits the largest tiles. Other chips get tiles of up to 99 KiB."""
         return self.shared_bytes >= 200 << 10
 
 

@@ -1,4 +1,4 @@
-"""Sampling with no sort and no visit to the host. It draws what runtime/sampler.py draws."""
+"""Sampling on the GPU, with no sort and no host sync. It gives runtime/sampler.py's tokens."""
 
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ STOPS = tl.constexpr(2)
 DRAWN_ONCE = tl.constexpr(4)
 
 _BOUND = tl.constexpr(1e30)  # stands for infinity, whose midpoints and differences are NaN
-_SPAN = 8192
+_VOCAB_TILE = 8192
 
 
 class SeatRecords(NamedTuple):
@@ -50,15 +50,15 @@ def bounded(x):
 
 
 @triton.jit
-def _survey(
+def _process_logits(
     raw, token_ids, biases, masks, logits, peaks, likeliest, marks, draws, seats, depths, counts,
-    VOCAB: tl.constexpr, SPAN: tl.constexpr, SPANS: tl.constexpr,
+    VOCAB: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    """Apply the bias, penalties, min_tokens and mask to one span of a row. Note its best token."""
+    """Apply the bias, penalties, min_tokens and mask to one tile of a row. Note its best token."""
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(counts + DRAWS):
         return
-    token = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    token = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = token < VOCAB
     x = tl.load(raw + row * VOCAB + token, inside, other=-_BOUND)
     draw = draws + row * DRAW_FIELDS
@@ -68,8 +68,8 @@ def _survey(
     penalty = tl.load(draw + PENALTY).to(tl.float32)
     presence = tl.load(draw + PRESENCE).to(tl.float32)
     frequency = tl.load(draw + FREQUENCY).to(tl.float32)
-    barred = tl.where(tl.load(draw + MAY_STOP) == 0, STOPS, 0)
-    if (penalty != 1) | (barred != 0) | (presence != 0) | (frequency != 0):
+    stop_bit = tl.where(tl.load(draw + MAY_STOP) == 0, STOPS, 0)
+    if (penalty != 1) | (stop_bit != 0) | (presence != 0) | (frequency != 0):
         mark = tl.load(marks + of_seat, inside, other=0)
         times = mark // DRAWN_ONCE
         if depths is not None:
@@ -78,7 +78,7 @@ def _survey(
         seen = (mark & IN_PROMPT != 0) | (times > 0)
         x = tl.where(seen, tl.where(x > 0, x / penalty, x * penalty), x)
         x = tl.where(times > 0, x - (presence + frequency * times), x)
-        x = tl.where(mark & barred != 0, -_BOUND, x)
+        x = tl.where(mark & stop_bit != 0, -_BOUND, x)
     mask = tl.load(draw + MASK).to(tl.int64)
     if mask > 0:
         words = tl.load(masks + (mask - 1) * ((VOCAB + 31) // 32) + token // 32, inside, other=0)
@@ -86,40 +86,41 @@ def _survey(
     x = tl.where(inside, bounded(x), -_BOUND)
     tl.store(logits + row * VOCAB + token, x, inside)
     peak = tl.max(x, 0)
-    tl.store(peaks + row * SPANS + tl.program_id(1), peak)
-    tl.store(likeliest + row * SPANS + tl.program_id(1), tl.min(tl.where(x == peak, token, VOCAB)))
+    tl.store(peaks + row * TILES + tl.program_id(1), peak)
+    tl.store(likeliest + row * TILES + tl.program_id(1), tl.min(tl.where(x == peak, token, VOCAB)))
 
 
 @triton.jit
-def _weights(logits, span, floor, peak, sharpness, VOCAB: tl.constexpr, SPAN: tl.constexpr):
-    token = span * SPAN + tl.arange(0, SPAN)
+def _weights(logits, tile, floor, peak, scale, VOCAB: tl.constexpr, TILE: tl.constexpr):
+    """A tile's unnormalised probabilities, with 0 for the logits below `floor`."""
+    token = tile * TILE + tl.arange(0, TILE)
     x = tl.load(logits + token, token < VOCAB, other=-float("inf"))
-    return tl.where(x >= floor, tl.exp2((x - peak) * sharpness), 0.0)
+    return tl.where(x >= floor, tl.exp2((x - peak) * scale), 0.0)
 
 
 @triton.jit
-def _span_totals(
-    logits, floor, peak, sharpness, VOCAB: tl.constexpr, SPAN: tl.constexpr, SPANS: tl.constexpr
+def _tile_totals(
+    logits, floor, peak, scale, VOCAB: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr
 ):
-    totals = tl.zeros([SPANS], tl.float32)
-    for span in tl.range((VOCAB + SPAN - 1) // SPAN, num_stages=3):
-        total = tl.sum(_weights(logits, span, floor, peak, sharpness, VOCAB, SPAN))
-        totals = tl.where(tl.arange(0, SPANS) == span, total, totals)
+    totals = tl.zeros([TILES], tl.float32)
+    for tile in tl.range((VOCAB + TILE - 1) // TILE, num_stages=3):
+        total = tl.sum(_weights(logits, tile, floor, peak, scale, VOCAB, TILE))
+        totals = tl.where(tl.arange(0, TILES) == tile, total, totals)
     return totals
 
 
 @triton.jit
-def _least_kept(
+def _cutoff_logit(
     logits,
     low,
     peak,
-    sharpness,
+    scale,
     goal,
     COUNTED: tl.constexpr,
     VOCAB: tl.constexpr,
-    SPAN: tl.constexpr,
+    TILE: tl.constexpr,
 ):
-    """The highest logit from `low` up at which the count, or the weight, kept reaches `goal`.
+    """The lowest logit that top-k (COUNTED) or top-p keeps, given k or the weight as `goal`.
 
     A bisection whose bounds snap to logits that occur, so it ends on one exactly.
     """
@@ -127,14 +128,14 @@ def _least_kept(
     while low < high:
         middle = 0.5 * low + 0.5 * high
         middle = tl.where((low < middle) & (middle < high), middle, low)
-        kept = tl.zeros([SPAN], tl.float32)
-        above = tl.zeros([SPAN], tl.float32) + high
-        below = tl.zeros([SPAN], tl.float32) + low
-        for first in tl.range(0, VOCAB, SPAN, num_stages=3):
-            token = first + tl.arange(0, SPAN)
+        kept = tl.zeros([TILE], tl.float32)
+        above = tl.zeros([TILE], tl.float32) + high
+        below = tl.zeros([TILE], tl.float32) + low
+        for first in tl.range(0, VOCAB, TILE, num_stages=3):
+            token = first + tl.arange(0, TILE)
             x = tl.load(logits + token, token < VOCAB, other=-_BOUND)
             over = x > middle
-            kept += tl.where(over, 1.0 if COUNTED else tl.exp2((x - peak) * sharpness), 0.0)
+            kept += tl.where(over, 1.0 if COUNTED else tl.exp2((x - peak) * scale), 0.0)
             above = tl.where(over, tl.minimum(above, x), above)
             below = tl.where(over, below, tl.maximum(below, x))
         if tl.sum(kept) >= goal:
@@ -145,7 +146,7 @@ def _least_kept(
 
 
 @triton.jit
-def _invert(weights, target, SIZE: tl.constexpr):
+def _invert_cdf(weights, target, SIZE: tl.constexpr):
     """Where the running total reaches `target`, never at a weight of 0, and what is left over."""
     index = tl.arange(0, SIZE)
     wide = weights.to(tl.float64)
@@ -155,16 +156,16 @@ def _invert(weights, target, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _note(last_tokens, marks, seat, token, VOCAB: tl.constexpr):
+def _record_token(last_tokens, marks, seat, token, VOCAB: tl.constexpr):
     tl.store(last_tokens + seat, token)
     mark = marks + seat * VOCAB + token
     tl.store(mark, tl.load(mark) + DRAWN_ONCE)
 
 
 @triton.jit
-def _choose(
+def _sample_row(
     drawn, last_tokens, logits, peaks, likeliest, marks, draws, seats, depths, counts,
-    VOCAB: tl.constexpr, SPAN: tl.constexpr, SPANS: tl.constexpr,
+    VOCAB: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(counts + DRAWS):
@@ -175,38 +176,40 @@ def _choose(
     if known >= 0:
         tl.store(drawn + row, known)
         return
-    span = tl.arange(0, SPANS)
-    real = span * SPAN < VOCAB
-    span_peaks = tl.load(peaks + row * SPANS + span, real, other=-float("inf"))
-    peak = tl.max(span_peaks)
-    token = tl.min(tl.load(likeliest + row * SPANS + span, span_peaks == peak, other=VOCAB))
-    heat = tl.load(draw + TEMPERATURE).to(tl.float32)
-    if heat > 0:
-        sharpness = 1.4426950408889634 / heat  # log2(e)
+    tile = tl.arange(0, TILES)
+    real = tile * TILE < VOCAB
+    tile_peaks = tl.load(peaks + row * TILES + tile, real, other=-float("inf"))
+    peak = tl.max(tile_peaks)
+    token = tl.min(tl.load(likeliest + row * TILES + tile, tile_peaks == peak, other=VOCAB))
+    temperature = tl.load(draw + TEMPERATURE).to(tl.float32)
+    if temperature > 0:
+        scale = 1.4426950408889634 / temperature  # log2(e)
         floor = tl.minimum(peak, -0.5 * _BOUND)
         min_p = tl.load(draw + MIN_P).to(tl.float32)
         if min_p > 0:
-            floor = tl.maximum(floor, tl.minimum(peak, peak + heat * tl.log(min_p)))
+            floor = tl.maximum(floor, tl.minimum(peak, peak + temperature * tl.log(min_p)))
         top_k = tl.load(draw + TOP_K).to(tl.float32)
         if top_k > 0:
-            floor = _least_kept(logits, floor, peak, sharpness, top_k, True, VOCAB, SPAN)
+            floor = _cutoff_logit(logits, floor, peak, scale, top_k, True, VOCAB, TILE)
         top_p = tl.load(draw + TOP_P).to(tl.float32)
         if top_p < 1:
-            goal = top_p * tl.sum(_span_totals(logits, floor, peak, sharpness, VOCAB, SPAN, SPANS))
-            floor = _least_kept(logits, floor, peak, sharpness, goal, False, VOCAB, SPAN)
-        totals = _span_totals(logits, floor, peak, sharpness, VOCAB, SPAN, SPANS)
+            goal = top_p * tl.sum(_tile_totals(logits, floor, peak, scale, VOCAB, TILE, TILES))
+            floor = _cutoff_logit(logits, floor, peak, scale, goal, False, VOCAB, TILE)
+        totals = _tile_totals(logits, floor, peak, scale, VOCAB, TILE, TILES)
         target = tl.load(draw + UNIFORM) * tl.sum(totals.to(tl.float64))
-        chosen, target = _invert(totals, target, SPANS)
-        weights = _weights(logits, chosen, floor, peak, sharpness, VOCAB, SPAN)
-        token = chosen * SPAN + _invert(weights, target, SPAN)[0]
+        chosen, target = _invert_cdf(totals, target, TILES)
+        weights = _weights(logits, chosen, floor, peak, scale, VOCAB, TILE)
+        token = chosen * TILE + _invert_cdf(weights, target, TILE)[0]
     tl.store(drawn + row, token)
     if depths is None:
-        _note(last_tokens, marks, tl.load(seats + row).to(tl.int64), token, VOCAB)
+        _record_token(last_tokens, marks, tl.load(seats + row).to(tl.int64), token, VOCAB)
 
 
 @triton.jit
-def _keep(drawn, last_tokens, token_ids, marks, draws, seats, depths, counts, VOCAB: tl.constexpr):
-    """The program of a span's first draw notes each token that the span yields, in turn."""
+def _record_accepted(
+    drawn, last_tokens, token_ids, marks, draws, seats, depths, counts, VOCAB: tl.constexpr
+):
+    """Record a decode's accepted drafts and bonus token. The program of its first row does it."""
     row = tl.program_id(0)
     rows = tl.load(counts + DRAWS)
     scored = tl.load(draws + row * DRAW_FIELDS + KNOWN) >= 0
@@ -216,16 +219,16 @@ def _keep(drawn, last_tokens, token_ids, marks, draws, seats, depths, counts, VO
     kept = row < rows
     while kept:
         token = tl.load(drawn + row)
-        _note(last_tokens, marks, seat, token, VOCAB)
+        _record_token(last_tokens, marks, seat, token, VOCAB)
         row += 1
         is_draft = tl.load(depths + row, row < rows, other=0) > 0
         kept = is_draft & (tl.load(token_ids + row, is_draft, other=0) == token)
 
 
-def span_sizes(vocab: int) -> tuple[int, int, int]:
-    """VOCAB, SPAN and SPANS."""
-    span = min(_SPAN, padded(vocab))
-    return vocab, span, padded(ceil_div(vocab, span))
+def vocab_tiling(vocab: int) -> tuple[int, int, int]:
+    """The kernels' VOCAB, TILE and TILES: a row is read in at most TILES tiles of TILE logits."""
+    tile = min(_VOCAB_TILE, padded(vocab))
+    return vocab, tile, padded(ceil_div(vocab, tile))
 
 
 def sample(
@@ -233,14 +236,16 @@ def sample(
 ) -> None:
     """Put each draw's token in `drawn`, and those that are kept in their seat's records."""
     rows, vocab = raw.shape
-    _, span, spans = sizes = span_sizes(vocab)
+    _, tile, tiles = sizes = vocab_tiling(vocab)
     logits = torch.empty_like(raw)  # logprobs are read from `raw` afterwards
-    peaks = raw.new_empty((rows, spans))
+    peaks = raw.new_empty((rows, tiles))
     likeliest = torch.empty_like(peaks, dtype=torch.int32)
     places = (seats.marks, step.draws, step.draw_seats, step.draw_depths, step.counts)
     shared = (logits, peaks, likeliest, *places, *sizes)
-    grid = (rows, ceil_div(vocab, span))
-    _survey[grid](raw, step.token_ids, seats.biases, masks, *shared, num_warps=8)
-    _choose[(rows,)](drawn, seats.last_tokens, *shared, num_warps=16)
+    grid = (rows, ceil_div(vocab, tile))
+    _process_logits[grid](raw, step.token_ids, seats.biases, masks, *shared, num_warps=8)
+    _sample_row[(rows,)](drawn, seats.last_tokens, *shared, num_warps=16)
     if step.draw_depths is not None:
-        _keep[(rows,)](drawn, seats.last_tokens, step.token_ids, *places, vocab, num_warps=1)
+        _record_accepted[(rows,)](
+            drawn, seats.last_tokens, step.token_ids, *places, vocab, num_warps=1
+        )

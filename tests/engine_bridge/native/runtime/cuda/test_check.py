@@ -24,7 +24,7 @@ FAULTS = {
     "wrong": (model.rows, "gated", lambda gates, values, gate: gates * values, "% off"),
     "NaN": (model, "attend", lambda out, *rest: out.fill_(torch.nan), "nan% off"),
     "no draw": (sampler.sampling, "sample", lambda *args: None, "draw other tokens"),
-    "no logprobs": (sampler.logprobs, "describe", lambda *args: None, "other logprobs"),
+    "no logprobs": (sampler.logprobs, "write_logprobs", lambda *args: None, "other logprobs"),
     "raises": (model.rows, "embed", no_compiler, "RuntimeError: Failed to find C compiler"),
 }
 

@@ -10,8 +10,8 @@ import pytest
 CHIPS = {80: 99, 90: 227, 100: 227, 120: 99}
 KERNELS = {
     "_embed", "_add_norm", "_gated", "_gated_head_norm", "_rotate_and_store", "_attend", "_merge",
-    "_convolve", "_keep_tails", "_decode", "_solve_chunks", "_scan_chunks", "_survey", "_choose",
-    "_keep", "_describe", "_times_vector",
+    "_convolve", "_keep_tails", "_decode", "_solve_chunks", "_scan_chunks", "_process_logits",
+    "_sample_row", "_record_accepted", "_top_logprobs", "_times_vector",
 }  # fmt: skip
 MODEL = "qwen3.5-9b"  # it has every kernel, and the widest heads
 
