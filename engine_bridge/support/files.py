@@ -15,7 +15,7 @@ from engine_bridge.protocol.errors import BadInput
 MAX_SETTINGS_BYTES = 16 * 2**20
 
 _START_BYTES = 2**20
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
 _NOT_TEXT = {
     b"PK\3\4": "a zip archive or a workbook; save it as CSV or JSON Lines",
     b"PAR1": "a Parquet file; save it as CSV or JSON Lines",
@@ -29,8 +29,6 @@ def open_text(path: Path, errors: str = "strict", *, is_log: bool = False) -> It
 
     A log may hold any bytes between its lines, so it is never refused as not being text.
     """
-    import chardet
-
     try:
         with io.BufferedReader(io.FileIO(path), _START_BYTES) as raw:
             zipped = raw.peek(2).startswith(b"\x1f\x8b")
@@ -39,19 +37,25 @@ def open_text(path: Path, errors: str = "strict", *, is_log: bool = False) -> It
             for mark, kind in _NOT_TEXT.items():
                 if start.startswith(mark):
                     raise BadInput(f"{path} is {kind}")
-            found = chardet.detect(start, max_bytes=_START_BYTES, include_encodings=_ENCODINGS)
-            encoding = found["encoding"]
+            encoding = _encoding_of(start)
             if encoding is None and not is_log:
                 raise BadInput(f"{path} is not a text file; save it as UTF-8")
-            if encoding in (None, "ascii"):  # the start says nothing, and UTF-8 is the default
-                encoding = "utf-8"
-            yield io.TextIOWrapper(data, encoding, errors)
+            yield io.TextIOWrapper(data, encoding or "utf-8", errors)
     except UnicodeError:
         raise BadInput(f"{path} changes its encoding part way; save it as UTF-8") from None
     except (gzip.BadGzipFile, zlib.error, EOFError):
         raise BadInput(f"{path} is a damaged or cut gzip file") from None
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def _encoding_of(start: bytes) -> str | None:
+    """The encoding of a file's first bytes, or None if they are not text."""
+    if start.isascii() and b"\0" not in start:
+        return "utf-8"  # ASCII leaves nothing to detect, and chardet takes 60 ms to load
+    import chardet
+
+    return chardet.detect(start, max_bytes=_START_BYTES, include_encodings=_ENCODINGS)["encoding"]
 
 
 def read_text(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
