@@ -14,12 +14,12 @@ from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.options import DEFAULT_MODEL, EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
-from recipes.runner.run import run_recipe
+from recipes.kinds.recipe import run_recipe
+from recipes.kinds.tuning.calibration import calibrate
+from recipes.load.schema import Recipe, load_recipe
 from recipes.runner.simulation import Simulation
 from recipes.runner.testbed import RunConfig
-from recipes.schema import Recipe, load_recipe
 from recipes.stored import StoredRun
-from recipes.tuning.calibration import calibrate
 from storage.history import History
 
 TARGETS = {"output_tokens_per_s": 0.10, "ttft_p50_ms": 0.15, "itl_p50_ms": 0.15}

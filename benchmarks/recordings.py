@@ -21,11 +21,11 @@ from statistics import median
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel, load_cost
 from engine_bridge.step.work import StepWork
+from recipes.kinds.tuning.calibration import calibrate
+from recipes.load.schema import Cell, InjectCell, TraceCell
 from recipes.results.runs import Trial
 from recipes.runner.simulation import Simulation
-from recipes.schema import Cell, InjectCell, TraceCell
 from recipes.stored import StoredRun
-from recipes.tuning.calibration import calibrate
 from storage.history import History
 
 LATENCIES = ("ttft_p50_ms", "ttft_p99_ms", "tpot_p50_ms", "itl_p99_ms", "e2e_p50_ms")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from recipes.datasets.traces import read_trace
+from recipes.load.datasets.traces import read_trace
 
 WEEK_ROWS = 27_000_000
 _BATCH = 100_000

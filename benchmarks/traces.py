@@ -14,8 +14,8 @@ from typing import Any
 
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
+from recipes.load.schema.cells import Slo, TraceCell
 from recipes.runner.simulation import Simulation
-from recipes.schema.cells import Slo, TraceCell
 
 BASE = Policy(max_num_seqs=64, prefix_caching=False)
 ARMS: dict[str, dict[str, Any]] = {

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from console.commands.common.output import out
 from engine_bridge.protocol.options import DEFAULT_MODEL, EngineOptions
-from recipes.analysis.goals import parse_goal
+from recipes.judge.goals import parse_goal
+from recipes.kinds.tuning.traffic import load_traffic
+from recipes.kinds.tuning.tuner import TuneOptions, tune
 from recipes.reports.content.tuning import tuning_report
 from recipes.reports.render.terminal import render_report
 from recipes.runner.testbed import RunConfig
-from recipes.tuning.traffic import load_traffic
-from recipes.tuning.tuner import TuneOptions, tune
 from storage.history import History
 
 MOST_SECONDS = 600

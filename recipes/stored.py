@@ -34,9 +34,9 @@ from storage.inspect.windows import StoredWindows
 # Recipes, verdicts and traces take a tenth of a second to import, and `show` of a recording needs
 # none of them. So each method imports its own.
 if TYPE_CHECKING:
-    from recipes.analysis.clients import Client
-    from recipes.datasets.rows import Trace
-    from recipes.schema import Recipe
+    from recipes.judge.clients import Client
+    from recipes.load.datasets.rows import Trace
+    from recipes.load.schema import Recipe
 
 MAX_RESULT_BYTES = 2**30
 
@@ -152,8 +152,8 @@ class StoredRun:
 
     @cached_property
     def recipe(self) -> "Recipe":
-        from recipes.analysis.switchback import switchback_recipe
-        from recipes.schema import Recipe
+        from recipes.judge.switchback import switchback_recipe
+        from recipes.load.schema import Recipe
 
         if plan := self.context.switchback:
             return switchback_recipe(plan, self.run_id)
@@ -204,7 +204,7 @@ class StoredRun:
     def _trial(self, row: StoredTrial) -> Trial:
         trial = from_plain(row.detail | {n: getattr(row, n) for n in TRIAL_COLUMNS}, Trial)
         if row.detail.get(MEASURED_UNBOOKED):
-            from recipes.analysis.trial import retime
+            from recipes.judge.trial import retime
 
             steps = list(self.history.events.steps(row.ranges))
             retime(trial, steps, injected_events(self.history, row))
@@ -213,9 +213,9 @@ class StoredRun:
     def result_of(self, trials: list[Trial], *, round_ended: bool = False) -> RunResult:
         """The result of a recipe's run that has these trials. Its runner says when they make a
         whole round."""
-        from recipes.analysis.result import build_result
-        from recipes.analysis.rounds import next_round
-        from recipes.analysis.switchback import switchback_result
+        from recipes.judge.result import build_result
+        from recipes.judge.rounds import next_round
+        from recipes.judge.switchback import switchback_result
 
         record, context = self.record, self.context
         complete, planned = round_ended or record.state == "finished", context.planned_repeats
@@ -248,8 +248,8 @@ class StoredRun:
 
     def traffic(self) -> "Trace":
         """The requests that arrived, with the lengths that they reached and their own limits."""
-        from recipes.datasets.traces import stored_requests_trace
-        from recipes.datasets.trials import COLUMNS
+        from recipes.load.datasets.traces import stored_requests_trace
+        from recipes.load.datasets.trials import COLUMNS
 
         # A switchback's trials are slices of one traffic, and must not be laid end to end.
         sliced = self.record.kind == "switchback"
@@ -279,7 +279,7 @@ class StoredRun:
         return longest_gaps(self.history, self.spans, limit=limit)
 
     def clients(self) -> "list[Client]":
-        from recipes.analysis.clients import clients
+        from recipes.judge.clients import clients
 
         return clients(self.windows.digest)
 
@@ -292,7 +292,7 @@ class StoredRun:
 
     def as_one_trial(self, *, profiled: bool = True) -> Trial:
         """As the engine saw it. A long run is summed from totals, and so has no profile."""
-        from recipes.analysis.steps import step_profile
+        from recipes.judge.steps import step_profile
 
         window = self.windows.whole
         trial = trial_of(window, self.record.kind, "recorded", 0)

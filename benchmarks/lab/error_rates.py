@@ -20,11 +20,11 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.step.curve import StepCurve
 from engine_bridge.step.work import StepWork
-from recipes.analysis.result import build_result
-from recipes.analysis.rounds import next_round
+from recipes.judge.result import build_result
+from recipes.judge.rounds import next_round
+from recipes.load.schema import Recipe
 from recipes.results.runs import RunResult, Trial
 from recipes.runner.simulation import Simulation
-from recipes.schema import Recipe
 
 RUNS = 1000
 NOISE = 0.03

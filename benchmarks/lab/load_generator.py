@@ -11,9 +11,9 @@ from typing import Any
 
 from benchmarks.loopback import simulated
 from engine_bridge.protocol.policy import Policy
-from recipes.runner.run import run_recipe
+from recipes.kinds.recipe import run_recipe
+from recipes.load.schema import Recipe
 from recipes.runner.testbed import RunConfig
-from recipes.schema import Recipe
 from storage.history import History
 
 STREAMS = 1000

@@ -14,9 +14,9 @@ from engine_bridge.client.engine import EngineClient
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.options import DEFAULT_MODEL, EngineOptions
 from engine_bridge.protocol.policy import Policy
-from recipes.runner.run import run_recipe
+from recipes.kinds.recipe import run_recipe
+from recipes.load.schema import Recipe
 from recipes.runner.testbed import RunConfig
-from recipes.schema import Recipe
 from storage.history import History
 
 GOAL = 0.05

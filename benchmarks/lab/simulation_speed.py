@@ -16,9 +16,9 @@ from pathlib import Path
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
+from recipes.kinds.tuning.prediction import Predictor
+from recipes.load.schema import RateCell
 from recipes.runner.loads import Loads
-from recipes.schema import RateCell
-from recipes.tuning.prediction import Predictor
 
 GOAL_STEPS_PER_S = 20_000
 GOAL_SEARCH_STEPS_PER_S = 100_000

@@ -21,15 +21,15 @@ from statistics import fmean
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
-from recipes.analysis.comparisons import Pairing
+from recipes.judge.comparisons import Pairing
+from recipes.kinds.switchback.turns import Glance
+from recipes.load.schema import TraceCell
+from recipes.load.workloads.load import Load
 from recipes.results.runs import Comparison, RunResult
 from recipes.results.switchback import Switchback
 from recipes.runner.loads import Loads
 from recipes.runner.virtual_testbed import VirtualTestbed
-from recipes.schema import TraceCell
-from recipes.switchback.turns import Glance
-from recipes.workloads.load import Load
-from tests.recipes.switchback.virtual import SimulatedBusyEngine, simulate_switchback
+from tests.recipes.kinds.switchback.virtual import SimulatedBusyEngine, simulate_switchback
 
 TRAFFIC = {"azure_2023_conv": (0.75, 10), "azure_2023_code": (0.25, 30)}  # speed and minutes
 METRICS = ("itl_p99_ms", "ttft_p50_ms")

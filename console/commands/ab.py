@@ -28,14 +28,14 @@ from console.session.settings import Settings, flag_name, load_settings
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
 from engine_bridge.protocol.policy import parse_assignments
-from recipes.analysis.goals import parse_limits
+from recipes.judge.goals import parse_limits
+from recipes.kinds.recipe import run_recipe
+from recipes.load.schema import Recipe, load_recipe
+from recipes.load.schema.loading import default_load
 from recipes.results.notes import Gate
 from recipes.results.runs import RunResult
 from recipes.runner.progress import ProgressReporter
-from recipes.runner.run import run_recipe
 from recipes.runner.testbed import RunConfig
-from recipes.schema import Recipe, load_recipe
-from recipes.schema.loading import default_load
 from storage.history import History
 
 _WHILE_BUSY = (
@@ -86,7 +86,7 @@ def command(
             settings, changed, minutes, slice, slo, deciding(decide_by), until_settled
         )
     elif replay is not None:
-        from recipes.replay.run import run_replay
+        from recipes.kinds.replay import run_replay
 
         of_recipe |= {"url": url, "until_settled": until_settled or None}
         _refuse(of_recipe, "does not apply with --replay")
@@ -118,7 +118,7 @@ def _switchback(
     decide_by: list[str],
     until_settled: bool,
 ) -> Job:
-    from recipes.switchback.live import plan_switchback, run_switchback
+    from recipes.kinds.switchback.live import plan_switchback, run_switchback
 
     plan = plan_switchback(
         change,

@@ -3,10 +3,10 @@
 from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument
 from console.commands.common.output import err, note, out, print_json
 from console.session.settings import load_settings
+from recipes.kinds.tuning.checking import calibrate_and_check
 from recipes.reports.content.tuning import calibration_report
 from recipes.reports.render.terminal import render_report
 from recipes.stored import StoredRun
-from recipes.tuning.checking import calibrate_and_check
 from storage.history import History
 
 

@@ -15,9 +15,9 @@ from console.commands.common.running import (
 )
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
-from recipes.analysis.goals import EXAMPLE_LIMITS, parse_limits
-from recipes.capacity.planner import CapacityOptions, plan_capacity
-from recipes.tuning.traffic import load_traffic
+from recipes.judge.goals import EXAMPLE_LIMITS, parse_limits
+from recipes.kinds.capacity.planner import CapacityOptions, plan_capacity
+from recipes.kinds.tuning.traffic import load_traffic
 
 
 @with_run_flags

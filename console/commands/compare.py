@@ -15,7 +15,7 @@ from console.commands.common.report_flags import (
 )
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
-from recipes.compared import Compared
+from recipes.kinds.compare import Compared
 from recipes.reports.content.comparison import comparison_report
 from recipes.stored import StoredRun
 from storage.history import History

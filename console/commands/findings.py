@@ -12,8 +12,8 @@ from console.session.settings import load_settings
 from recipes.monitor.limits import watched_limits
 from recipes.monitor.past import Past, past_alerts
 from recipes.reports.content.alerts import alert_json, alert_list
-from recipes.reports.content.figures import machine
 from recipes.reports.document import Block, Phrase, Report, Section
+from recipes.results.figures import machine
 from recipes.stored import StoredRun
 from storage.history import History
 

@@ -44,8 +44,8 @@ def command(flags: dict[str, Any], db: DbFlag = None) -> None:
 def _quickstart(settings: Settings, flags: dict[str, Any]) -> None:
     """On an engine of its own: a script must not switch the policy of one that is serving."""
     from console.commands.common.running import run_and_report, run_config
-    from recipes.runner.run import run_recipe
-    from recipes.schema import load_recipe
+    from recipes.kinds.recipe import run_recipe
+    from recipes.load.schema import load_recipe
 
     if given := flags.keys() & _OF_CONSOLE:
         raise BadInput(

@@ -7,7 +7,7 @@ import typer
 from console.commands.common.flags import JsonFlag
 from console.commands.common.output import data_out, print_json, print_table
 from engine_bridge.support.files import read_text
-from recipes.schema.loading import bundled_recipes, load_recipe, recipe_path
+from recipes.load.schema.loading import bundled_recipes, load_recipe, recipe_path
 
 
 def command(

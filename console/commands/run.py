@@ -20,9 +20,9 @@ from console.commands.common.running import (
 )
 from console.session.settings import flag_name, load_settings
 from engine_bridge.protocol.errors import BadInput
-from recipes.runner.run import resume_run, run_recipe
+from recipes.kinds.recipe import resume_run, run_recipe
+from recipes.load.schema import load_recipe
 from recipes.runner.testbed import RunConfig
-from recipes.schema import load_recipe
 from recipes.stored import read_result
 
 

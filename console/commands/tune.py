@@ -16,15 +16,15 @@ from console.commands.common.running import (
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.simulator.cost import load_cost
-from recipes.analysis.goals import DEFAULT_GOAL, parse_goal
-from recipes.schema.recipe import DEFAULT_REPEATS
-from recipes.tuning.traffic import load_traffic
-from recipes.tuning.tuner import (
+from recipes.judge.goals import DEFAULT_GOAL, parse_goal
+from recipes.kinds.tuning.traffic import load_traffic
+from recipes.kinds.tuning.tuner import (
     DEFAULT_CANDIDATES,
     DEFAULT_MINUTES,
     TuneOptions,
     tune,
 )
+from recipes.load.schema.recipe import DEFAULT_REPEATS
 
 
 @with_run_flags

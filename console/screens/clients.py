@@ -13,7 +13,7 @@ from console.session.workspace import Source, Workspace
 from console.widgets.canvas import Canvas
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.support.display import milliseconds, number
-from recipes.analysis.clients import Client
+from recipes.judge.clients import Client
 from recipes.monitor.places import range_in
 from recipes.monitor.timeline import Segment
 from recipes.reports.content.clients import COUNTED, in_a_sentence

@@ -26,8 +26,8 @@ from engine_bridge.protocol.policy import (
     spell_assignments,
 )
 from engine_bridge.support.display import counted
+from recipes.load.schema import Recipe, bundled_recipes, load_recipe
 from recipes.reports.render.lines import Line
-from recipes.schema import Recipe, bundled_recipes, load_recipe
 
 if TYPE_CHECKING:
     from recipes.reports.content.runs import Unsettled
@@ -143,7 +143,7 @@ class LabScreen(Offering):
         self.offer("Recipe", value, hint, arguments, self._location)
 
     def _offer_capacity(self, workload: str) -> None:
-        from recipes.analysis.goals import EXAMPLE_LIMITS
+        from recipes.judge.goals import EXAMPLE_LIMITS
 
         def arguments(answer: str) -> list[str]:
             if not (words := split_words(answer)) or words[0].startswith("-"):
@@ -180,7 +180,7 @@ class LabScreen(Offering):
         self.offer("Run on", f"--resume {run.run_id} --until-settled", "", arguments, location)
 
     def offer_tuning(self, run_id: int) -> None:
-        from recipes.analysis.goals import DEFAULT_GOAL, parse_goal
+        from recipes.judge.goals import DEFAULT_GOAL, parse_goal
 
         def arguments(answer: str) -> list[str]:
             parse_goal(answer)

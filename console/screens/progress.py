@@ -15,10 +15,10 @@ from console.widgets.canvas import Canvas, hint
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.support.display import rough_time
 from engine_bridge.telemetry.metrics import METRICS
-from recipes.reports.content.figures import TONES, change, figure, interval
-from recipes.reports.document import arm_colour
+from recipes.reports.document import TONES, arm_colour
 from recipes.reports.render.lines import Line, Part, progress_bar
 from recipes.reports.render.palette import TONE_COLOURS
+from recipes.results.figures import change, figure, interval
 from recipes.results.runs import Comparison, Trial, mean_metric
 
 # Each metric's column: its width, and its `spare` rank.

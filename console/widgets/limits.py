@@ -21,7 +21,7 @@ class LimitsLine(Canvas):
 
 def _standing(limit: "Attainment") -> Line:
     from engine_bridge.telemetry.metrics import METRICS
-    from recipes.reports.content.figures import figure
+    from recipes.results.figures import figure
 
     glyph, style = {True: ("✓", "ok"), False: ("✗", "failure"), None: ("-", "muted")}[limit.met]
     value, threshold = (figure(limit.metric, each) for each in (limit.value, limit.threshold))

@@ -23,7 +23,7 @@ from recipes.monitor.limits import Limits
 from recipes.monitor.state import State
 from recipes.monitor.updates import Begin, Page, Tick
 from recipes.monitor.view import LATENCY_WINDOW_S
-from recipes.reports.content.figures import figure, limit_words
+from recipes.results.figures import figure, limit_words
 from storage.db.records import Alert
 
 HOLD_S = 3  # a finding must last this long to be an alert, unless it is a failure

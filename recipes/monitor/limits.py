@@ -9,10 +9,10 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.display import percent
 from engine_bridge.telemetry.limits import Limit, Standing
 from engine_bridge.telemetry.metrics import METRICS, Metric
-from recipes.analysis.goals import parse_limits
+from recipes.judge.goals import parse_limits
 from recipes.monitor.state import State
 from recipes.monitor.view import LATENCY_WINDOW_S
-from recipes.reports.content.figures import figure, limit_words
+from recipes.results.figures import figure, limit_words
 
 # What a limit reads of another server's /metrics, other than a latency's histogram.
 _SCRAPED_COUNTERS = {

@@ -61,7 +61,7 @@ def find_in_replay(history: History, timeline: RunTimeline, text: str) -> Place:
 
 def traffic_around(history: History, place: Place) -> StoredRun:
     """The range to replay for that moment, all of it under the policy of that moment."""
-    from recipes.tuning.recorded import replayable  # slow to import
+    from recipes.kinds.tuning.recorded import replayable  # slow to import
 
     unix = history.events.boot(place.boot_id).unix_time(place.time)
     since, until = unix - BEFORE_S, unix + AFTER_S

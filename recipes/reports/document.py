@@ -138,3 +138,24 @@ class Report:
 
 
 SIMULATED = "Simulated: these figures come from a cost model, not from hardware."
+
+
+TONES: dict[str, Tone] = {
+    "pass": "good",
+    "better": "good",
+    "fail": "bad",
+    "worse": "bad",
+    "invalid": "warn",
+    "inconclusive": "warn",
+    "same": "dim",
+}
+
+
+def judged(word: str) -> Phrase:
+    """A verdict or an outcome in its tone."""
+    return Phrase(word, TONES.get(word, "plain"))
+
+
+def sure_outcome(outcome: str) -> Phrase:
+    """Only `better` and `worse` are worth a word."""
+    return judged(outcome) if outcome in ("better", "worse") else Phrase("", "dim")

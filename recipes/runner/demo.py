@@ -12,10 +12,10 @@ from contextlib import suppress
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import StepdeckError, Unavailable
 from engine_bridge.protocol.status import Status
+from recipes.load.schema import InjectCell
+from recipes.load.targets.http import run_over_http
+from recipes.load.workloads.load import synthetic_load
 from recipes.runner.engine_testbed import engine_dialect
-from recipes.schema import InjectCell
-from recipes.targets.http import run_over_http
-from recipes.workloads.load import synthetic_load
 
 _STREAMS = 6
 _PAUSE_S = 0.2

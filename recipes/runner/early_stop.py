@@ -7,9 +7,9 @@ import numpy as np
 
 from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.metrics import USER_LATENCIES
-from recipes.analysis import client
-from recipes.workloads.calls import Action, Call, Workload
-from recipes.workloads.load import Load
+from recipes.judge import client
+from recipes.load.workloads.calls import Action, Call, Workload
+from recipes.load.workloads.load import Load
 
 _ROUNDING = 1e-6  # of a trial's percentiles, in ms
 _OF_A_CALL: dict[str, Callable[[Call], float | None]] = {

@@ -16,15 +16,15 @@ from engine_bridge.protocol.errors import Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent
 from engine_bridge.protocol.policy import Policy, spell_assignments
 from engine_bridge.protocol.status import Status
-from recipes.analysis.observation import Observation
+from recipes.judge.observation import Observation
+from recipes.load.targets.dialect import USUAL_OPTIONS, Dialect, Option
+from recipes.load.targets.http import run_over_http
+from recipes.load.workloads.calls import OnFraction
+from recipes.load.workloads.load import Load
+from recipes.load.workloads.prompts import Renderer, new_salt
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.testbed import IDLE_WAIT_S, Changes, Identity, OnSwitch, Room
 from recipes.runner.traits import changed_traits, engine_traits, replica_pool_tokens
-from recipes.targets.dialect import USUAL_OPTIONS, Dialect, Option
-from recipes.targets.http import run_over_http
-from recipes.workloads.calls import OnFraction
-from recipes.workloads.load import Load
-from recipes.workloads.prompts import Renderer, new_salt
 
 T = TypeVar("T")
 

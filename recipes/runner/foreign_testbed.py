@@ -21,17 +21,17 @@ from engine_bridge.client.keys import Keys
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.policy import PACING_OFF, Policy, spell
 from engine_bridge.protocol.samples import Sample
-from recipes.analysis.observation import Observation
+from recipes.judge.observation import Observation
+from recipes.load.targets.dialect import Dialect
+from recipes.load.targets.http import run_over_http
+from recipes.load.workloads.calls import OnFraction
+from recipes.load.workloads.load import Load
+from recipes.load.workloads.prompts import Renderer, new_salt
 from recipes.runner.engine_testbed import when_free
 from recipes.runner.probing import IGNORES_EOS, Probe, stopped_short
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.testbed import IDLE_WAIT_S, Changes, Identity, RunConfig
 from recipes.runner.traits import Traits, changed_traits
-from recipes.targets.dialect import Dialect
-from recipes.targets.http import run_over_http
-from recipes.workloads.calls import OnFraction
-from recipes.workloads.load import Load
-from recipes.workloads.prompts import Renderer, new_salt
 
 SHARE = "prefill_compute_share"
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import StepdeckError, Unavailable
 from engine_bridge.protocol.events import PolicyEvent
-from recipes.analysis.rounds import next_round
+from recipes.judge.rounds import next_round
+from recipes.load.schema import Recipe
 from recipes.results.notes import as_note, to_plain
 from recipes.results.runs import RunResult, Trial
 from recipes.runner.progress import Cancelled, ProgressReporter
 from recipes.runner.storing import TrialRecord, store_events, stored_trial
 from recipes.runner.testbed import Identity
-from recipes.schema import Recipe
 from recipes.stored import RESUMABLE_KINDS, RunContext, StoredRun
 from storage.db.records import ClientRequest, Range, RunKind, RunState
 from storage.history import History

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from engine_bridge.protocol.errors import BadInput
-from recipes.datasets.reading import Stated
-from recipes.datasets.rows import PromptFile, Trace
-from recipes.schema import Cell, PromptsCell, TraceCell
-from recipes.schema.values import MAX_REQUESTS
+from recipes.load.datasets.reading import Stated
+from recipes.load.datasets.rows import PromptFile, Trace
+from recipes.load.schema import Cell, PromptsCell, TraceCell
+from recipes.load.schema.values import MAX_REQUESTS
+from recipes.load.workloads.file_loads import prompts_load, trace_load
+from recipes.load.workloads.load import Load, synthetic_load, with_priority
 from recipes.stored import StoredRun
-from recipes.workloads.file_loads import prompts_load, trace_load
-from recipes.workloads.load import Load, synthetic_load, with_priority
 from storage.history import History
 
 
@@ -53,7 +53,7 @@ class Loads:
         return synthetic_load(cell, seed)
 
     def _read_prompts(self, cell: PromptsCell) -> PromptFile:
-        from recipes.datasets.prompts import read_prompts
+        from recipes.load.datasets.prompts import read_prompts
 
         count = cell.count or MAX_REQUESTS + 1  # enough to be refused
         file = self._prompts.get(key := (cell.path, cell.stated))
@@ -62,7 +62,7 @@ class Loads:
         return file.first(count)
 
     def _read_trace(self, cell: TraceCell) -> Trace:
-        from recipes.datasets.traces import read_trace
+        from recipes.load.datasets.traces import read_trace
 
         if cell.run is None:
             return read_trace(Path(cell.path or ""), cell.stated)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from recipes.targets.dialect import COUNTING_OPTIONS, USUAL_OPTIONS, Dialect, Form, LimitField
-from recipes.targets.http import run_over_http
-from recipes.workloads.calls import Call, OnFraction
-from recipes.workloads.draws import Stream
-from recipes.workloads.load import Load
-from recipes.workloads.machines import Arrivals, Conversation
-from recipes.workloads.prompts import Filler, RequestSpec, new_salt
+from recipes.load.targets.dialect import COUNTING_OPTIONS, USUAL_OPTIONS, Dialect, Form, LimitField
+from recipes.load.targets.http import run_over_http
+from recipes.load.workloads.calls import Call, OnFraction
+from recipes.load.workloads.draws import Stream
+from recipes.load.workloads.load import Load
+from recipes.load.workloads.machines import Arrivals, Conversation
+from recipes.load.workloads.prompts import Filler, RequestSpec, new_salt
 
 # Token ids give exact lengths. Later forms give that up.
 _FORMS: tuple[tuple[Form, LimitField], ...] = (

@@ -6,7 +6,8 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.telemetry.limits import Limit
-from recipes.analysis.result import build_result
+from recipes.judge.result import build_result
+from recipes.load.schema import Cell, Recipe
 from recipes.results.runs import CURRENT_ARM, RunResult, Trial
 from recipes.runner.early_stop import WatchedLoad
 from recipes.runner.loads import Loads
@@ -14,7 +15,6 @@ from recipes.runner.progress import ProgressReporter
 from recipes.runner.suiting import suited
 from recipes.runner.trials import PlannedTrial, trial_order
 from recipes.runner.virtual_testbed import VirtualTestbed
-from recipes.schema import Cell, Recipe
 
 
 class Simulation:

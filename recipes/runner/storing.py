@@ -7,12 +7,12 @@ from typing import Any, Self
 import msgspec
 
 from engine_bridge.protocol.boot import AnyEvent, Boot
-from recipes.analysis import client
-from recipes.analysis.observation import Observation
+from recipes.judge import client
+from recipes.judge.observation import Observation
+from recipes.load.workloads.calls import Call
 from recipes.results.notes import to_plain
 from recipes.results.runs import Trial
 from recipes.stored import TRIAL_COLUMNS
-from recipes.workloads.calls import Call
 from storage.db.records import ClientRequest, Range, StoredTrial
 from storage.history import History
 

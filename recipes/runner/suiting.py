@@ -5,12 +5,12 @@ from typing import Any
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.gpus import is_gpu
 from engine_bridge.protocol.policy import Policy
+from recipes.load.schema import Cell, ClosedCell, InjectCell, Recipe
+from recipes.load.schema.cells import EngineKind, SyntheticCell
+from recipes.load.workloads.load import synthetic_load
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.testbed import Identity, Testbed
 from recipes.runner.trials import PlannedTrial
-from recipes.schema import Cell, ClosedCell, InjectCell, Recipe
-from recipes.schema.cells import EngineKind, SyntheticCell
-from recipes.workloads.load import synthetic_load
 
 # Between a 135M model on a few cores and a 32B model on an A100.
 _GPU_PROMPT_TOKENS_PER_S = 3000

@@ -9,10 +9,10 @@ from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
-from recipes.analysis.observation import Observation
+from recipes.judge.observation import Observation
+from recipes.load.workloads.calls import OnFraction
+from recipes.load.workloads.load import Load
 from recipes.runner.traits import Traits
-from recipes.workloads.calls import OnFraction
-from recipes.workloads.load import Load
 
 IDLE_WAIT_S = 30.0
 

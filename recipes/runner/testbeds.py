@@ -9,10 +9,10 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.estimate import simulated_cost
+from recipes.load.schema import Recipe
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.testbed import OnSwitch, RunConfig, Testbed
 from recipes.runner.virtual_testbed import VirtualTestbed
-from recipes.schema import Recipe
 
 _LEAST_VLLM_BUDGET = 2048  # of its defaults for --max-num-batched-tokens, which go by the device
 

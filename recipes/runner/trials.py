@@ -8,15 +8,15 @@ from multiprocessing import RawArray
 from typing import NamedTuple
 
 from engine_bridge.protocol.policy import Policy
-from recipes.analysis.observation import Observation
-from recipes.analysis.trial import measure
+from recipes.judge.observation import Observation
+from recipes.judge.trial import measure
+from recipes.load.schema import Cell, Recipe
+from recipes.load.workloads.calls import OnFraction
+from recipes.load.workloads.load import Load
 from recipes.results.runs import Trial
 from recipes.runner.parallel import in_worker, parallel_map
 from recipes.runner.storing import TrialRecord
 from recipes.runner.testbed import Testbed
-from recipes.schema import Cell, Recipe
-from recipes.workloads.calls import OnFraction
-from recipes.workloads.load import Load
 
 _MOST_WORKERS = 3  # the one process that stores their trials keeps up with no more
 MOST_REQUESTS_SIDE_BY_SIDE = 50_000  # of one trial: several larger ones may not fit in memory

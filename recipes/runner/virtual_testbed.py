@@ -13,12 +13,12 @@ from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.executor import SimulatedExecutor
 from engine_bridge.simulator.extrapolation import extrapolation
 from engine_bridge.support.clocks import VirtualClock
-from recipes.analysis.observation import Observation
+from recipes.judge.observation import Observation
+from recipes.load.targets.virtual import Delays, VirtualReplica, VirtualTarget
+from recipes.load.workloads.calls import OnFraction
+from recipes.load.workloads.load import Load
 from recipes.runner.testbed import Changes, Identity, Room
 from recipes.runner.traits import pool_tokens
-from recipes.targets.virtual import Delays, VirtualReplica, VirtualTarget
-from recipes.workloads.calls import OnFraction
-from recipes.workloads.load import Load
 
 
 class VirtualTestbed:

@@ -1,11 +1,11 @@
 """Short ways to write and run a recipe."""
 
 from engine_bridge.simulator.cost import load_cost
+from recipes.kinds.recipe import run_recipe
+from recipes.load.schema import Recipe
 from recipes.runner.progress import ProgressReporter
-from recipes.runner.run import run_recipe
 from recipes.runner.simulation import Simulation
 from recipes.runner.testbed import RunConfig
-from recipes.schema import Recipe
 from storage.history import History
 
 COST = "rtx5090-qwen35"

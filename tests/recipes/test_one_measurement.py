@@ -16,18 +16,18 @@ from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
 from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.metrics import METRICS, metrics_of
 from engine_bridge.telemetry.window import Coverage, Window
-from recipes.analysis import client
-from recipes.analysis.goals import parse_limits
-from recipes.analysis.slices import Slice, Slicer
-from recipes.compared import Compared
+from recipes.judge import client
+from recipes.judge.goals import parse_limits
+from recipes.judge.slices import Slice, Slicer
+from recipes.kinds.compare import Compared
+from recipes.load.workloads.calls import Call
+from recipes.load.workloads.prompts import RequestSpec
 from recipes.monitor.alerts import Alerter
 from recipes.monitor.limits import check_watchable
 from recipes.monitor.state import State
 from recipes.monitor.updates import Begin, Page
 from recipes.reports.content.comparison import comparison_report
 from recipes.stored import StoredRun
-from recipes.workloads.calls import Call
-from recipes.workloads.prompts import RequestSpec
 from storage.history import History
 from tests.engine_bridge.simulated import SimulatedEngine
 from tests.recipes.reports.screen import terminal

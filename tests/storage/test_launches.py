@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from engine_bridge.protocol.events import Event, StepEvent
 from engine_bridge.telemetry.gaps import LongestGaps
 from engine_bridge.telemetry.launches import as_worked, book_all
-from recipes.analysis.slices import Slice, Slicer
+from recipes.judge.slices import Slice, Slicer
 from recipes.monitor.gap_groups import gap_remedy
 from recipes.monitor.state import State
 from recipes.monitor.updates import Begin, Page

@@ -20,8 +20,8 @@ from contextlib import closing
 import pytest
 
 from engine_bridge.telemetry.window import LOSSES
-from recipes.analysis import explanations
-from recipes.analysis.intervals import average
+from recipes.judge import explanations
+from recipes.judge.intervals import average
 from recipes.stored import StoredRun
 from storage.history import History
 from tests.storage.released import readings

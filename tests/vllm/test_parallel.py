@@ -4,8 +4,8 @@ import httpx
 import pytest
 
 from engine_bridge.protocol.events import StepEvent
+from recipes.kinds.tuning.calibration import calibrate
 from recipes.stored import StoredRun
-from recipes.tuning.calibration import calibrate
 from storage.history import History
 from tests.contract import suite
 from tests.contract.traffic import assert_steps_account_for, mixed_load

@@ -18,6 +18,8 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.display import milliseconds, printable
+from recipes.load.schema import Recipe
+from recipes.load.schema.recipe import deciding_metrics
 from recipes.results.capacity import CapacityPlan
 from recipes.results.notes import to_plain
 from recipes.results.progress import Progress
@@ -25,8 +27,6 @@ from recipes.results.runs import RunResult
 from recipes.results.tuning import Tuning
 from recipes.runner.progress import Cancelled, OnProgress, ProgressReporter
 from recipes.runner.testbed import RunConfig
-from recipes.schema import Recipe
-from recipes.schema.recipe import deciding_metrics
 from storage.history import History
 
 KEYS = ("api_key", "admin_key")

@@ -6,9 +6,20 @@ from typing import get_args
 
 from engine_bridge.support.display import counted
 from engine_bridge.telemetry.metrics import METRICS
-from recipes.reports.content import figures
 from recipes.reports.content.cells import CellView, interval_chart
-from recipes.reports.document import Block, Bullets, Column, Command, Phrase, Section, Table, Tone
+from recipes.reports.document import (
+    TONES,
+    Block,
+    Bullets,
+    Column,
+    Command,
+    Phrase,
+    Section,
+    Table,
+    Tone,
+    sure_outcome,
+)
+from recipes.results import figures
 from recipes.results.runs import Action, Advice, Comparison, RunResult, cell_family
 
 _TONES: dict[Action, Tone] = {
@@ -96,7 +107,7 @@ def _rows(evidence: list[Comparison], cells: dict[str, CellView], baseline: str)
                 *(figures.figure(each.metric, value) for value in (each.baseline, each.value)),
                 figures.change(each.change),
                 *[figures.interval(each)] * spread,
-                figures.sure_outcome(each.outcome),
+                sure_outcome(each.outcome),
             ]
         )
     titles = [baseline, evidence[0].arm, "change", *["interval"] * spread]
@@ -145,4 +156,4 @@ def _moves(evidence: list[Comparison], outcome: str) -> Phrase:
         + f" on {len(found)} of them" * (len(found) < cells)
         for metric, found in reversed(changes.items())
     ]
-    return Phrase(", ".join(moves), figures.TONES[outcome])
+    return Phrase(", ".join(moves), TONES[outcome])

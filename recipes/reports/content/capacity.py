@@ -6,10 +6,10 @@ from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import counted
 from engine_bridge.telemetry.metrics import METRICS
 from engine_bridge.telemetry.window import LOSSES, Metrics
-from recipes.reports.content import figures
 from recipes.reports.content.curves import Curves, Spot, against_limits
 from recipes.reports.content.tuning import fit_notes
 from recipes.reports.document import Block, Bullets, Column, Command, Phrase, Report, Section, Table
+from recipes.results import figures
 from recipes.results.capacity import CapacityPlan, CurvePoint, ReplicaCheck
 
 _ATTAINMENT = "goodput_share"

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from engine_bridge.telemetry.metrics import METRICS
 from engine_bridge.telemetry.window import LOSSES
-from recipes.reports.content import figures
 from recipes.reports.content.steps import accounting_table, profile_tables, stall_table, time_bars
 from recipes.reports.document import (
     Block,
@@ -22,7 +21,9 @@ from recipes.reports.document import (
     Series,
     Table,
     arm_colour,
+    sure_outcome,
 )
+from recipes.results import figures
 from recipes.results.runs import (
     BATCHED_CHUNK_TOKENS,
     EARLIER,
@@ -209,7 +210,7 @@ def interval_chart(
     title: str, changes: dict[str, tuple[Comparison, Outcome]]
 ) -> Iterator[IntervalChart]:
     intervals = [
-        Interval(label, c.change, c.low, c.high, figures.sure_outcome(outcome).tone)
+        Interval(label, c.change, c.low, c.high, sure_outcome(outcome).tone)
         for label, (c, outcome) in changes.items()
         if c.change is not None and METRICS[c.metric].better
     ]
@@ -244,7 +245,7 @@ def _comparison_table(cell: CellView, arm: str, compared: list[Comparison]) -> T
             figures.figure(c.metric, c.value),
             figures.change(c.change),
             *([figures.interval(c)] if spread else []),
-            figures.sure_outcome(cell.outcome(c)),
+            sure_outcome(cell.outcome(c)),
         ]
         for c in compared
     ]

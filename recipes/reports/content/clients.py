@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from engine_bridge.support.arithmetic import ratio
 from engine_bridge.support.display import milliseconds, number, whole_percent
-from recipes.analysis.clients import Client
-from recipes.reports.content import figures
+from recipes.judge.clients import Client
 from recipes.reports.document import Block, Column, Phrase, Report, Section, Table
+from recipes.results import figures
 from recipes.stored import StoredRun
 
 COUNTED = "Stall time counts once for each decoding request that a step with a prompt held up."

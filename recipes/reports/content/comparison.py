@@ -10,13 +10,13 @@ from engine_bridge.support.arithmetic import ratio
 from engine_bridge.support.display import milliseconds, number, percent, rough_time
 from engine_bridge.telemetry.metrics import LOAD, METRICS, USER_LATENCIES
 from engine_bridge.telemetry.window import LOSSES, Window
-from recipes.compared import ARMS, Compared
-from recipes.reports.content import figures
+from recipes.kinds.compare import ARMS, Compared
 from recipes.reports.content.advice import answer, evidence_sections
 from recipes.reports.content.cells import CellView
 from recipes.reports.content.results import result_report
 from recipes.reports.content.timeline import timeline_plots
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
+from recipes.results import figures
 from recipes.results.notes import WarningNote
 from recipes.results.runs import Comparison, RunResult
 

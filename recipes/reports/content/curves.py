@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.metrics import METRICS
 from engine_bridge.telemetry.window import Metrics
-from recipes.reports.content import figures
 from recipes.reports.document import Block, Column, Phrase, Plot, Section, Series, Table, arm_colour
+from recipes.results import figures
 from recipes.results.notes import Gate
 from recipes.results.runs import RunResult, Sweep, mean_metric
 

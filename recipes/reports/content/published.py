@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 from itertools import groupby
 
 from engine_bridge.telemetry.metrics import METRICS
-from recipes.reports.content import figures
 from recipes.reports.document import Column, Phrase, Section, Table
+from recipes.results import figures
 from recipes.results.published import OUTPUT_HASH, Figure, PublishedFigure, PublishedResultRow
 from recipes.results.runs import RunResult
 

@@ -7,12 +7,12 @@ from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import counted, date_and_time, milliseconds, percent
 from engine_bridge.telemetry.metrics import METRICS, QUANTILES
 from engine_bridge.telemetry.window import Latency, Window
-from recipes.reports.content import figures
 from recipes.reports.content.alerts import alert_list
 from recipes.reports.content.cells import CellView, charts
 from recipes.reports.content.steps import profile_tables
 from recipes.reports.content.timeline import timeline_plots
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
+from recipes.results import figures
 from recipes.stored import StoredRun
 from storage.db.records import Run
 from storage.inspect.windows import StoredWindows

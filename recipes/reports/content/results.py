@@ -8,13 +8,23 @@ from typing import get_args
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.support.display import listing
 from engine_bridge.telemetry.metrics import METRICS
-from recipes.reports.content import figures
 from recipes.reports.content.advice import answer, evidence_sections, offer_to_run_on
 from recipes.reports.content.cells import CellView, arms_in_order, cell_sections
 from recipes.reports.content.curves import sweep_sections
 from recipes.reports.content.problems import problems
 from recipes.reports.content.published import published_sections
-from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
+from recipes.reports.document import (
+    TONES,
+    Block,
+    Bullets,
+    Column,
+    Phrase,
+    Report,
+    Section,
+    Table,
+    judged,
+)
+from recipes.results import figures
 from recipes.results.notes import WarningNote
 from recipes.results.runs import (
     VALIDITY,
@@ -92,7 +102,7 @@ def _conclusion(result: RunResult) -> Iterator[Block]:
     if result.verdict:
         each = ", ".join(f"{arm}: {verdict}" for arm, verdict in result.verdicts.items())
         label = "Verdict (simulated)" if result.simulated else "Verdict"
-        yield Phrase(f"{label}: {result.verdict.upper()} ({each})", figures.TONES[result.verdict])
+        yield Phrase(f"{label}: {result.verdict.upper()} ({each})", TONES[result.verdict])
     yield from (Phrase(note, "warn") for note in result.notes if isinstance(note, WarningNote))
     yield from offer_to_run_on(result)
 
@@ -116,9 +126,9 @@ def _standing(cell: CellView, arm: str) -> Phrase:
             return Phrase("invalid, as expected", "dim")
         return Phrase("valid, but must not be", "bad")
     if verdicts := [check.verdict for check in cell.checks if check.arm == arm]:
-        return figures.judged(max(verdicts, key=_SEVERITY.index))
+        return judged(max(verdicts, key=_SEVERITY.index))
     if trials and cell.is_invalid(arm):
-        return figures.judged("invalid")
+        return judged("invalid")
     return Phrase("baseline" if trials and arm == cell.baseline else "-", "dim")
 
 
@@ -153,7 +163,7 @@ def _verdict_matrix(result: RunResult, views: list[CellView]) -> Table:
             standings = {f"{family} ({len(standings)} cells)": first}
         rows += [[name, *row] for name, row in standings.items()]
     if len(result.cells) > 1:
-        rows.append(["all cells", *(figures.judged(result.verdicts[arm]) for arm in arms)])
+        rows.append(["all cells", *(judged(result.verdicts[arm]) for arm in arms)])
     return Table([Column(title, numeric=False) for title in ("cell", *arms)], rows)
 
 
@@ -161,7 +171,7 @@ def _check_sections(checks: list[Check]) -> Iterator[Section]:
     def phrase(check: Check, others: int = 0) -> Phrase:
         text = f"{check.verdict}: {check.arm} on {check.cell}: {check.reason}"
         also = f"; {check.verdict} on {others} more of {cell_family(check.cell)}" if others else ""
-        return Phrase(text + also, figures.TONES[check.verdict])
+        return Phrase(text + also, TONES[check.verdict])
 
     ranked = sorted(checks, key=lambda check: _SEVERITY.index(check.verdict), reverse=True)
     if len(ranked) <= _LISTED:

@@ -68,7 +68,7 @@ def _advice_behind(run: StoredRun) -> Report | None:
 
 def actionable_report(history: History, source: ReportSource) -> ActionableReport:
     if isinstance(source, tuple):
-        from recipes.compared import Compared  # slow to import; see recipes.stored
+        from recipes.kinds.compare import Compared  # slow to import; see recipes.stored
         from recipes.reports.content.comparison import comparison_report
 
         run = StoredRun(history, source[0])

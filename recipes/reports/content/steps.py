@@ -6,8 +6,8 @@ from typing import get_args
 
 from engine_bridge.protocol.events import StepClass
 from engine_bridge.support.display import milliseconds, percent
-from recipes.reports.content.figures import count, signed_time
 from recipes.reports.document import Column, Phrase, StackedBars, Table
+from recipes.results.figures import count, signed_time
 from recipes.results.runs import ClassTime, Explanation, StallShape, StepProfile
 
 CLASS_NAMES: dict[str, str] = {

@@ -9,7 +9,6 @@ from engine_bridge.step.work import StepWork
 from engine_bridge.support.display import counted, milliseconds, percent, whole_percent
 from engine_bridge.telemetry.metrics import METRICS
 from engine_bridge.telemetry.window import Metrics
-from recipes.reports.content import figures
 from recipes.reports.content.curves import against_limits
 from recipes.reports.content.steps import CLASS_NAMES
 from recipes.reports.document import (
@@ -24,7 +23,9 @@ from recipes.reports.document import (
     Series,
     Table,
     arm_colour,
+    judged,
 )
+from recipes.results import figures
 from recipes.results.tuning import Calibration, Candidate, Goal, LatencyCheck, Tuning
 
 _TERMS = {
@@ -315,7 +316,7 @@ def _against_current(candidate: Candidate, metric: str) -> list[str | Phrase]:
         return [
             figures.change(found[0].change),
             figures.interval(found[0]),
-            figures.judged(found[0].outcome),
+            judged(found[0].outcome),
         ]
     outcomes = [comparison.outcome for comparison in found]
     return ["", "", ", ".join(f"{outcomes.count(o)} {o}" for o in dict.fromkeys(outcomes))]

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from engine_bridge.support.display import milliseconds
-from recipes.reports.content.figures import change
 from recipes.reports.document import PART_COLOURS, Chart, IntervalChart, Plot, StackedBars
 from recipes.reports.render.axes import change_axis, plot_axes
 from recipes.reports.render.palette import TONE_COLOURS
+from recipes.results.figures import change
 
 WIDTH = 480
 _ROW = 22

@@ -3,12 +3,12 @@
 from itertools import cycle
 
 from engine_bridge.support.display import milliseconds
-from recipes.reports.content.figures import change
 from recipes.reports.document import PART_COLOURS, Chart, IntervalChart, Plot, StackedBars
 from recipes.reports.render.axes import Axis, change_axis, plot_axes
 from recipes.reports.render.lines import Line, Part, join_cells, sized, wrapped
 from recipes.reports.render.palette import TONE_COLOURS
 from recipes.reports.render.text_plot import GUTTER, MARKERS, SOLID, PlotLine, plot_lines
+from recipes.results.figures import change
 
 WIDEST_CHART = 100
 

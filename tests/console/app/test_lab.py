@@ -7,7 +7,7 @@ import pytest
 
 from engine_bridge.client import EngineClient
 from engine_bridge.simulator.cost import load_cost
-from recipes.runner.run import run_recipe
+from recipes.kinds.recipe import run_recipe
 from recipes.runner.testbed import RunConfig
 from storage.history import History
 from tests.recipes.shortcuts import COST, closed, recipe

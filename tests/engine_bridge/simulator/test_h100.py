@@ -6,10 +6,10 @@ from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
+from recipes.load.schema import InjectCell
+from recipes.load.workloads.load import synthetic_load
 from recipes.runner.simulation import Simulation
 from recipes.runner.virtual_testbed import VirtualTestbed
-from recipes.schema import InjectCell
-from recipes.workloads.load import synthetic_load
 
 VLLM = {"chunk": 8192, "max_num_seqs": 128, "admission": "estimate", "overlap": True}
 

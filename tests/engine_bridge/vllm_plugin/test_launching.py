@@ -16,7 +16,7 @@ from engine_bridge.vllm_launcher import __main__ as launcher
 from engine_bridge.vllm_launcher.command import DEVICE_TIMING
 from engine_bridge.vllm_launcher.flags import read_flags
 from engine_bridge.vllm_plugin import QUIET_VARIABLE
-from recipes.schema import Recipe
+from recipes.load.schema import Recipe
 from tests.engine_bridge.calls import eventually, free_port
 
 # It fails as vLLM does: a worker's error, and then the API server's, which only points at it.

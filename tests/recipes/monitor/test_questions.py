@@ -15,7 +15,7 @@ from engine_bridge.simulator.executor import SimulatedExecutor
 from engine_bridge.step.request import NewRequest
 from engine_bridge.support.clocks import VirtualClock
 from engine_bridge.telemetry.metrics import LOAD, metrics_of
-from recipes.compared import Compared
+from recipes.kinds.compare import Compared
 from recipes.reports.content.comparison import comparison_report
 from recipes.reports.content.runs import run_report
 from recipes.reports.render.markdown import render_markdown

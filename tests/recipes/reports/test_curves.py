@@ -1,9 +1,9 @@
 import pytest
 
-from recipes.analysis.sweeps import find_sweeps
-from recipes.reports.content.figures import figure
+from recipes.judge.sweeps import find_sweeps
 from recipes.reports.content.results import result_report
 from recipes.reports.document import Plot
+from recipes.results.figures import figure
 from tests.recipes.shortcuts import closed, rate, recipe, simulate
 
 CHUNKS = [64, 128, 256]

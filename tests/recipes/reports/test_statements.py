@@ -6,7 +6,9 @@ import re
 import pytest
 
 from engine_bridge.simulator.cost import load_cost
-from recipes.analysis.explanations import _accounts
+from recipes.judge.explanations import _accounts
+from recipes.kinds.recipe import resume_run
+from recipes.load.schema import load_recipe
 from recipes.reports.content.results import result_report
 from recipes.reports.content.runs import actionable_report
 from recipes.reports.document import Plot, StackedBars
@@ -14,10 +16,8 @@ from recipes.reports.render.markdown import render_markdown
 from recipes.reports.render.page import render_html
 from recipes.results.notes import from_plain, to_plain
 from recipes.results.runs import AccountRow, ClassTime, Explanation, Trial
-from recipes.runner.run import resume_run
 from recipes.runner.simulation import Simulation
 from recipes.runner.testbed import RunConfig
-from recipes.schema import load_recipe
 from recipes.stored import StoredRun
 from storage.db.upgrades import count_replicas
 from storage.history import History

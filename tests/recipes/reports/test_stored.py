@@ -4,7 +4,7 @@ import pytest
 
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.samples import Sample
-from recipes.analysis.result import compare_results
+from recipes.judge.result import compare_results
 from recipes.reports.content.results import result_report
 from recipes.reports.content.runs import run_report
 from recipes.reports.render.markdown import render_markdown

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from recipes.analysis import gates
+from recipes.judge import gates
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from recipes.schema import Recipe, load_recipe
+from recipes.load.schema import Recipe, load_recipe
 from recipes.stored import StoredRun
 from storage.history import History
 from tests.recipes.shortcuts import COST, closed, compared, gates, run, simulate, trial_of

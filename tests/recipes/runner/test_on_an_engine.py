@@ -8,9 +8,9 @@ import pytest
 
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
+from recipes.kinds.recipe import resume_run
 from recipes.runner import engine_testbed
 from recipes.runner.demo import demo_cell
-from recipes.runner.run import resume_run
 from recipes.runner.testbed import RunConfig
 from recipes.stored import StoredRun
 from storage.history import History

@@ -8,10 +8,10 @@ import pytest
 
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.options import EngineOptions
+from recipes.kinds.recipe import resume_run, run_recipe
 from recipes.runner import parallel
 from recipes.runner.parallel import parallel_map
 from recipes.runner.progress import Cancelled, ProgressReporter
-from recipes.runner.run import resume_run, run_recipe
 from recipes.runner.testbed import RunConfig
 from storage.history import History
 from tests.recipes.shortcuts import COST, closed, rate, recipe

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from engine_bridge.protocol.errors import BadInput, Unavailable
-from recipes.runner.run import resume_run
+from recipes.kinds.recipe import resume_run
 from recipes.runner.testbed import RunConfig
 from storage.history import History
 from tests.recipes.mock_server import DONE, event, mock_server, tokens

@@ -8,11 +8,11 @@ import pytest
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.simulator.cost import load_cost
+from recipes.kinds.recipe import run_recipe
+from recipes.load.schema import load_recipe
 from recipes.reports.content.results import result_report
 from recipes.reports.render.markdown import render_markdown
-from recipes.runner.run import run_recipe
 from recipes.runner.testbed import RunConfig
-from recipes.schema import load_recipe
 from recipes.stored import StoredRun
 from storage.history import History
 from tests.recipes.shortcuts import COST, closed, simulate

@@ -11,16 +11,16 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel, load_cost
 from engine_bridge.step.work import StepWork
+from recipes.kinds.tuning.calibration import calibrate
+from recipes.kinds.tuning.traffic import load_traffic
+from recipes.kinds.tuning.tuner import TuneOptions, tune
+from recipes.load.schema import load_recipe
+from recipes.load.schema.loading import default_load
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.suiting import suited
 from recipes.runner.testbed import Room, RunConfig
 from recipes.runner.virtual_testbed import VirtualTestbed
-from recipes.schema import load_recipe
-from recipes.schema.loading import default_load
 from recipes.stored import StoredRun
-from recipes.tuning.calibration import calibrate
-from recipes.tuning.traffic import load_traffic
-from recipes.tuning.tuner import TuneOptions, tune
 from storage.history import History
 from tests.recipes.mock_server import mock_server
 from tests.recipes.shortcuts import COST, closed, recipe, run

@@ -1,0 +1,227 @@
+"""The answer for one arm, in a sentence or two: apply, keep, a trade-off, or rerun."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from engine_bridge.support.display import listing, number, percent
+from engine_bridge.telemetry.metrics import METRICS, USER_LATENCIES
+from engine_bridge.telemetry.window import LOSSES
+from recipes.judge.comparisons import Pairing, comparison
+from recipes.judge.deciders import COMPLETION, COUNTS_FROM, TOLERATED
+from recipes.judge.evidence import ArmEvidence, Evidence
+from recipes.judge.intervals import MOST_REPEATS
+from recipes.load.schema.recipe import DEFAULT_REPEATS
+from recipes.results.notes import Gate
+from recipes.results.runs import CURRENT_ARM, VALIDITY, Action, Advice, Check
+
+_MOVES_TOLD = 3
+# The gates that a policy can trip by itself.
+_OWN_FAULTS = {Gate.NO_RESULT: "completed no request", Gate.STARVATION: "starves the prompts"}
+
+
+def with_repeats(repeats: int, so_far: int = 0) -> str:
+    return f"with {'over' if repeats >= MOST_REPEATS else 'about'} {repeats:,} repeats"
+
+
+class Question(NamedTuple):
+    """The two sides, as a sentence names them."""
+
+    change: str
+    baseline: str
+    # Says how to rerun with that many samples, given how many there are so far.
+    larger: Callable[[int, int], str] = with_repeats
+    obstacle: str = ""  # what to do first, where the figures cannot answer whatever they show
+    repeatable: bool = True  # whether its samples are repeats, of which a user can ask for more
+
+    @classmethod
+    def of_arms(cls, arm: str, baseline: str) -> "Question":
+        return cls(_arm_words(arm), _arm_words(baseline))
+
+
+def _arm_words(arm: str) -> str:
+    """A bare name such as `off` would read as part of the sentence."""
+    return "the current policy" if arm == CURRENT_ARM else arm if "=" in arm else f"arm {arm}"
+
+
+def advise(
+    arm: str,
+    question: Question,
+    found: ArmEvidence,
+    checks: Sequence[Check] = (),
+    unpaired: Sequence[Pairing] = (),
+) -> Advice:
+    """No advice goes against the arm's `checks`, or passes over the `unpaired` cells, which have no
+    valid pair."""
+    action, text, repeats = _Answer(question, found, checks).find(unpaired)
+    evidence = [
+        comparison(e.cell, arm, e.metric, (e.baseline, e.value, e.change), e.outcome)
+        for e in found.evidence
+    ]
+    repeats = repeats if question.repeatable else None
+    return Advice(action=action, text=text, repeats_needed=repeats, evidence=evidence)
+
+
+class _Answer:
+    def __init__(self, question: Question, found: ArmEvidence, checks: Sequence[Check]) -> None:
+        self._question, self._found = question, found
+        self._checks = [check for check in checks if check.metric != VALIDITY]
+        self._cells = {each.cell for each in found.evidence} | {each.cell for each in checks}
+        self._gains = self._moves(found.having("better"))
+        self._losses = self._moves(found.having("worse"))
+
+    def find(self, unpaired: Sequence[Pairing]) -> tuple[Action, str, int | None]:
+        question, found = self._question, self._found
+        if failed := self._judged("fail"):
+            despite = f" That is although {self._gains}." if self._gains else ""
+            return "keep", f"{self._keep} fails {self._criteria(failed)}.{despite}", None
+        if dropped := self._fewer_completed():
+            return "keep", dropped, None
+        if question.obstacle:
+            return "rerun", f"{question.obstacle}.{self._so_far}", None
+        if unpaired:
+            return self._no_valid_pair(unpaired[0])
+        if not found.evidence:
+            return "rerun", "Rerun: none of the deciding metrics was measured on both sides.", None
+        if (action := found.action) == "rerun":
+            return self._too_noisy()
+        if action == "keep":
+            return action, self._nothing_gained(), None
+        unjudged = self._judged("inconclusive")
+        if any(check.repeats_needed or action == "apply" for check in unjudged):
+            return self._criteria_open(unjudged)
+        if action == "apply":
+            return action, f"Apply {question.change}: {self._gains}. {self._risk()}.", None
+        doubt = f". Still open: {self._unsure(found.doubts[0])}" if found.doubts else ""
+        trade = f"A trade-off: with {question.change}, {self._gains}."
+        return action, f"{trade} The price: {self._losses}{doubt}.", None
+
+    @property
+    def _keep(self) -> str:
+        return f"Keep {self._question.baseline}: {self._question.change}"
+
+    @property
+    def _sure_moves(self) -> str:
+        return listing([each for each in (self._gains, self._losses) if each], ", but ")
+
+    @property
+    def _so_far(self) -> str:
+        moves = self._sure_moves
+        return f" So far, with {self._question.change}, {moves}." if moves else ""
+
+    def _fewer_completed(self) -> str | None:
+        """No gain pays for that: the requests that are left have the server to themselves."""
+        for each in self._found.having("worse"):
+            if each.metric == COMPLETION and each.gain <= -COUNTS_FROM:
+                shares = f"{percent(each.value)} against {percent(each.baseline)}"
+                others = f" For those that it served, {self._gains}." if self._gains else ""
+                where = self._on([each.cell])
+                return (
+                    f"{self._keep} completes fewer of its requests{where}, {shares}; the rest "
+                    f"failed, were refused or were cancelled.{others}"
+                )
+        return None
+
+    def _judged(self, verdict: str) -> list[Check]:
+        return [check for check in self._checks if check.verdict == verdict]
+
+    def _criteria(self, checks: list[Check]) -> str:
+        first, *rest = checks
+        criterion = f"a criterion{self._on([first.cell])} ({first.summary or first.reason})"
+        return f"{criterion}, and {len(rest)} more" if rest else criterion
+
+    def _criteria_open(self, checks: list[Check]) -> tuple[Action, str, int | None]:
+        repeats = max((check.repeats_needed or 0 for check in checks), default=0) or None
+        larger = f" {self._question.larger(repeats, self._found.samples)}" if repeats else ""
+        text = f"Rerun{larger}: {self._question.change} has yet to pass {self._criteria(checks)}."
+        return "rerun", text + self._so_far, repeats
+
+    def _no_valid_pair(self, pairing: Pairing) -> tuple[Action, str, None]:
+        invalid = [trial for trial in pairing.trials + pairing.baseline if not trial.valid]
+        if all(trial.valid for trial in pairing.baseline):
+            for gate, fault in _OWN_FAULTS.items():
+                if any(trial.has(gate) for trial in invalid):
+                    return "keep", f"{self._keep} {fault} on {pairing.cell}.", None
+        cause = "its trials are invalid" if invalid else "one side has no trial"
+        text = f"Rerun once the problem is mended: {pairing.cell} tells nothing, as {cause}."
+        return "rerun", text + self._so_far, None
+
+    def _too_noisy(self) -> tuple[Action, str, int]:
+        found = self._found
+        if found.has_intervals:
+            repeats = found.repeats_needed()
+            cause = f"with {self._question.change}, {self._unsure(found.doubts[0])}"
+        else:
+            repeats = max(DEFAULT_REPEATS, 2 * found.samples)
+            cause = f"there is too little to tell the effect of {self._question.change} from noise"
+        so_far = f" So far {self._sure_moves}." if self._sure_moves else ""
+        larger = self._question.larger(repeats, found.samples)
+        return "rerun", f"Rerun {larger}: {cause}.{so_far}", repeats
+
+    def _nothing_gained(self) -> str:
+        if self._losses:
+            return f"{self._keep} shows no gain. With it, {self._losses}."
+        main = [each for each in self._found.evidence if not each.decider.extreme]
+        labels = listing([*dict.fromkeys(map(_label, main or self._found.evidence))], " or ")
+        if not self._found.having("inconclusive"):
+            return f"{self._keep} makes no real difference to {labels}."
+        most = max((each.gains[1] for each in main), default=0)
+        bound = f" Any gain is under {percent(most)}." if most > 0 else ""
+        return f"{self._keep} shows no gain in {labels}.{bound}"
+
+    def _risk(self) -> str:
+        """A sure loss that a criterion allows, or else the largest that is still open."""
+        if allowed := self._moves(self._found.allowed_losses()):
+            return f"The price is within the criteria's margin: {allowed}"
+        unsure = [e for e in self._found.having("inconclusive") if not e.decider.extreme]
+        worst = min(unsure, key=lambda each: each.gains[0], default=None)
+        if worst is None or worst.gains[0] > -TOLERATED:
+            return "No deciding metric got worse"
+        return (
+            f"No loss is seen, though {_label(worst)}{self._on([worst.cell])} could be up to "
+            f"{percent(-worst.gains[0])} worse"
+        )
+
+    def _unsure(self, each: Evidence) -> str:
+        low, high = each.change.interval or (-math.inf, math.inf)
+        subject = _label(each) + self._on([each.cell])
+        if high >= 1:
+            return f"{subject} {_moved(each)}, but that cannot yet be told from noise"
+        ends = (percent(end, signed=True) for end in (low, high))
+        return f"{subject} may have changed by anything from {' to '.join(ends)}"
+
+    def _moves(self, evidence: list[Evidence]) -> str:
+        """The largest change of each subject, such as ITL at any of its percentiles."""
+        subjects: dict[str, list[Evidence]] = defaultdict(list)
+        for each in evidence:
+            family = METRICS[each.metric].family
+            family = "ttft" if family == "injected_ttft" else family
+            subjects[family if family in USER_LATENCIES else each.metric].append(each)
+        told: list[tuple[str, str]] = []
+        for first, *rest in list(subjects.values())[:_MOVES_TOLD]:
+            cells = [each.cell for each in (first, *rest) if each.metric == first.metric]
+            told.append((f"{_label(first)} {_moved(first, len(cells) > 1)}", self._on(cells)))
+        more = ", among others" if len(subjects) > len(told) else ""
+        if len({where for _, where in told}) == 1:
+            return listing([move for move, _ in told]) + told[0][1] + more
+        return listing([move + where for move, where in told]) + more
+
+    def _on(self, cells: list[str]) -> str:
+        if len(self._cells) == 1:
+            return ""
+        return f" on {len(cells)} cells" if cells[1:] else f" on {cells[0]}"
+
+
+def _label(each: Evidence) -> str:
+    label = METRICS[each.metric].label
+    return f"the count of {label} requests" if each.metric in LOSSES else label
+
+
+def _moved(each: Evidence, largest_of_several: bool = False) -> str:
+    change = each.change.value
+    if math.isinf(change):
+        return f"rose from 0 to {number(each.value)}"
+    size = f"{number(1 + change)}-fold" if change >= 9 else percent(abs(change))
+    size = f"up to {size}" if largest_of_several else size
+    return f"{'rose' if change > 0 else 'fell'} {size}"

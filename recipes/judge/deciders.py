@@ -1,0 +1,73 @@
+"""The few metrics that an answer rests on. They are named before any trial is seen."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from engine_bridge.telemetry.metrics import METRICS
+from engine_bridge.telemetry.window import LOSSES
+from recipes.load.schema import InjectCell, Recipe
+from recipes.results.runs import Trial
+
+COUNTS_FROM = 0.02
+TOLERATED = 0.05
+COMPLETION = "completed_share"
+_COMPLETION_COUNTS_FROM = 0.001
+
+_USUAL = ("output_tokens_per_s", "goodput_per_s", "ttft_p50_ms", "itl_p99_ms")
+# An inject cell's throughput counts a background that is cut off at no fixed length.
+_OF_INJECTION = ("decode_tokens_per_s", "itl_p99_ms", "injected_ttft_p50_ms")
+_OF_WHOLE_INJECT_CELL = ("duration_s", "itl_p99_ms", "injected_ttft_p50_ms")
+_WITHOUT_CLIENT = ("prefill_tokens_per_s", "decode_tokens_per_s", "stall_p99_ms")
+
+
+class Decider(NamedTuple):
+    """A metric, and the sizes of change in it that matter, as fractions."""
+
+    metric: str
+    margin: float = 0.0  # the loss that a criterion allows
+    # An extreme is too noisy to wait for, but a policy may buy its p99 with it.
+    extreme: bool = False
+
+    @property
+    def counts_from(self) -> float:
+        if self.metric == COMPLETION:
+            return _COMPLETION_COUNTS_FROM
+        return TOLERATED if self.extreme else COUNTS_FROM
+
+    @property
+    def tolerated(self) -> float:
+        """An answer need not wait to rule out a change of this size."""
+        return max(self.margin, 5 * TOLERATED if self.extreme else TOLERATED)
+
+
+def deciders(recipe: Recipe | None, cell: str, arm: str, trials: Sequence[Trial]) -> list[Decider]:
+    """The recipe's own, or else the usual ones and its criteria's. `trials` are both sides', and
+    tell only what was measured: a way of losing requests is added once any trial has it, and the
+    completion rate once it differs between any two."""
+    measured = {name for t in trials for name, value in t.metrics.items() if value is not None}
+    rules = [rule for rule in recipe.criteria if rule.covers(cell, arm)] if recipe else []
+    if recipe and recipe.decide_by:
+        found = _named(recipe.decide_by)
+    else:
+        found = _usual(recipe, cell, measured)
+        found |= _named(rule.metric for rule in rules if METRICS[rule.metric].better)
+    found |= _named(name for name in LOSSES if any(t.metrics.get(name) for t in trials))
+    if len({trial.metrics.get(COMPLETION) for trial in trials} - {None}) > 1:
+        found |= _named([COMPLETION])
+    margins = {rule.metric: rule.allowed_margin for rule in rules if rule.expect == "no_worse"}
+    return [each._replace(margin=margins.get(name, 0.0)) for name, each in found.items()]
+
+
+def _usual(recipe: Recipe | None, cell: str, measured: set[str]) -> dict[str, Decider]:
+    if "injected_ttft_p50_ms" in measured:
+        injecting = [c for c in recipe.cells if isinstance(c, InjectCell)] if recipe else []
+        whole = any(each.name == cell and each.window == "all" for each in injecting)
+        return _named(_OF_WHOLE_INJECT_CELL if whole else _OF_INJECTION, "itl_max_ms")
+    if measured & {"ttft_p50_ms", "itl_p99_ms"}:
+        return _named(_USUAL, "ttft_p99_ms", "itl_max_ms")
+    return _named(_WITHOUT_CLIENT, "stall_max_ms")
+
+
+def _named(metrics: Iterable[str], *extremes: str) -> dict[str, Decider]:
+    found = {metric: Decider(metric) for metric in metrics}
+    return found | {metric: Decider(metric, extreme=True) for metric in extremes}

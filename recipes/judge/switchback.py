@@ -1,0 +1,104 @@
+"""A switchback's result: its slices compared as a recipe's trials are, a pair being a repeat."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from engine_bridge.support.display import milliseconds
+from engine_bridge.telemetry.percentiles import percentile
+from recipes.judge.advice import Question
+from recipes.judge.intervals import MOST_REPEATS
+from recipes.judge.result import build_result
+from recipes.load.schema import Recipe, TraceCell
+from recipes.results.notes import WarningNote, as_note
+from recipes.results.runs import RunResult, Trial
+from recipes.results.switchback import CELL, SETTLING, Switchback
+
+_USUAL_SLICES = 0.9  # a long wait in fewer than the rest is no cause for a warning
+
+
+def switchback_recipe(plan: Switchback, run_id: int | None) -> Recipe:
+    """The switchback's arms, on the traffic that its own run recorded."""
+    recipe = Recipe(cells=[TraceCell(name=CELL, run=str(run_id), too_long="clip")]).against(
+        plan.change
+    )
+    return recipe.model_copy(update={"name": f"{recipe.name} --live", "decide_by": plan.decide_by})
+
+
+def switchback_result(
+    plan: Switchback,
+    trials: Sequence[Trial],
+    *,
+    complete: bool = True,
+    ran_on: bool = False,
+) -> RunResult:
+    def for_longer(pairs: int, _: int) -> str:
+        minutes = math.ceil(pairs * plan.slice_s / 30)
+        size = f"{'over' if pairs >= MOST_REPEATS else 'about'} {pairs:,} repeats"
+        longer = f"with --minutes {minutes} ({size})"
+        return longer if ran_on else f"{longer}, or with --until-settled"
+
+    def reworded(question: Question) -> Question:
+        if any(check.verdict == "fail" for check in plan.checks):
+            question = question._replace(obstacle="Rerun with limits that the current policy meets")
+        return question._replace(larger=for_longer)
+
+    recipe = switchback_recipe(plan, None)
+    result = build_result(
+        recipe,
+        trials,
+        complete=complete,
+        ran_on=ran_on,
+        more_checks=plan.checks,
+        same_work=False,
+        reworded=reworded,
+    )
+    notes = [
+        f"a switchback on live traffic, in slices of {plan.slice_s:g} s less the first fifth of "
+        "each. The traffic sets the throughput, so nothing is claimed of it",
+        *_stop(plan),
+        *_empty_pairs(result.trials),
+        *long_waits(result.trials, plan.slice_s),
+    ]
+    result.notes[:0] = map(as_note, notes)
+    return result
+
+
+def long_waits(trials: Sequence[Trial], slice_s: float) -> list[WarningNote]:
+    """A warning if waits often outlast the part of a slice that is left out."""
+    longest = sorted(
+        max(trial.metrics["ttft_max_ms"] or 0, trial.metrics["itl_max_ms"] or 0) for trial in trials
+    )
+    if not longest or (wait_ms := percentile(longest, _USUAL_SLICES)) <= SETTLING * slice_s * 1000:
+        return []
+    return [
+        WarningNote.of(
+            f"waits reach {milliseconds(wait_ms)}, which is long against a slice of "
+            f"{slice_s:g} s. A queue carries one arm's debt into the other's slices, and so blurs "
+            f"their difference; use --slice {math.ceil(wait_ms / 1000 / SETTLING)}"
+        )
+    ]
+
+
+def _stop(plan: Switchback) -> Iterator[str]:
+    broke = {check.arm for check in plan.checks if check.verdict == "fail"}
+    if plan.arms[1] in broke:
+        yield f"stopped because {plan.arms[1]} broke a limit; the policy is as it was"
+    elif broke:
+        yield (
+            "stopped because the current policy itself broke a limit; to see the test through, "
+            "give limits that it meets"
+        )
+
+
+def _empty_pairs(trials: Sequence[Trial]) -> Iterator[str]:
+    pairs: dict[int, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        pairs[trial.repeat].append(trial)
+    both = [pair for pair in pairs.values() if len(pair) == 2]
+    for name, sample in (("ttft", "new request"), ("itl", "token gap")):
+        if empty := sum(any(name not in trial.distributions for trial in pair) for pair in both):
+            yield (
+                f"{empty} of {len(both)} pairs had a slice with no {sample}, and are left out of "
+                f"{name.upper()}"
+            )

@@ -1,0 +1,145 @@
+"""Runs recorded traffic under its own policy and under a change, and stores both as a run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.status import Status
+from engine_bridge.simulator.cost import CostModel
+from engine_bridge.support.display import counted, milliseconds, percent, whole_percent
+from engine_bridge.telemetry.metrics import METRICS
+from engine_bridge.telemetry.window import Metrics
+from recipes.judge.trial import measure
+from recipes.kinds.tuning.calibration import calibrate
+from recipes.kinds.tuning.costing import VITAL_TERMS
+from recipes.kinds.tuning.recorded import AS_THE_ENGINE_SEES, MOST_EVENTS, read_recorded, replayable
+from recipes.load.schema import Recipe, TraceCell
+from recipes.load.workloads.load import Load
+from recipes.results.notes import Note, WarningNote, as_note
+from recipes.results.runs import RunResult
+from recipes.results.tuning import Calibration
+from recipes.runner.life import ActiveRun
+from recipes.runner.progress import ProgressReporter
+from recipes.runner.storing import TrialRecord
+from recipes.runner.virtual_testbed import VirtualTestbed
+from recipes.stored import RunContext, StoredRun
+from storage.history import History
+
+_MATCHED = ("ttft_p50_ms", "ttft_p99_ms", "itl_p50_ms", "itl_p99_ms", "stall_max_ms")
+_POOR_MATCH = 0.25
+
+
+def run_replay(
+    source: str,
+    change: Mapping[str, Any],
+    history: History,
+    progress: ProgressReporter,
+    decide_by: Sequence[str] = (),
+) -> RunResult:
+    """`source` is a recording or a range of one. No engine is needed, and none is called."""
+    run = replayable(asked := StoredRun.recorded(history, source))
+    progress.announce(f"Reading {run.name}")
+    recorded = read_recorded(run)
+    progress.announce("Fitting a cost model")
+    fit = _fit(run)
+    status, cost = recorded.status, CostModel.parse(fit.cost | AS_THE_ENGINE_SEES)
+    cell = TraceCell(name="replay", run=run.pinned, too_long="clip")
+    recipe = Recipe.parse({"cells": [cell], "decide_by": list(decide_by)}).against(change)
+    found = Policy.reported(run.current_policy() or {})
+    recipe = recipe.model_copy(update={"name": f"{recipe.name} --replay"})
+    load = Load(cell, recipe.seed, recorded.conversations)
+    options = EngineOptions(
+        simulate=f"run {run.run_id}", replicas=len(status.replicas), draft_tokens=fit.draft_tokens
+    )
+    testbed = VirtualTestbed(cost, options, found)
+    policies = {arm: recipe.policy_for(found, cell, arm) for arm in recipe.arms}
+    for policy in policies.values():
+        testbed.check(policy, [])
+    notes = [
+        f"simulated: the {counted(len(load.conversations), 'request')} of run {run.run_id} from "
+        f"{run.when}, on costs fitted to {fit.steps:,} of its steps. Nothing was sent",
+        *_caveats(asked, run, fit, status, found.merged(change)),
+        *recorded.notes,
+    ]
+    context = RunContext(
+        simulate=options.simulate,
+        cost=cost.model_dump(),
+        engine=options.model_dump(mode="json", exclude_unset=True),
+        replayed=run.pinned,
+        notes=list(map(as_note, notes)),
+    )
+    active = ActiveRun("replay", history, context, progress)
+
+    def simulate_arms() -> None:
+        active.create(recipe, replace(testbed.identity, model=run.record.model))
+        progress.plan_trials(0, [cell.name] * len(policies))
+        for arm, policy in policies.items():
+            progress.begin_trial(f"Simulating {arm}")
+            observed = testbed.run_trial(load, policy, arm, progress.advance_trial)
+            recorded.leave_out_partial(observed.calls)
+            trial = measure(
+                observed, arm=arm, repeat=0, seed=load.seed, deterministic=True, also=decide_by
+            )
+            active.store(TrialRecord.of(trial, observed))
+            if arm == recipe.baseline_arm and not run.switches:
+                context.notes[1:1] = _match(trial.metrics, recorded.metrics)
+                active.save_context()
+            progress.end_trial(active.result_so_far)
+
+    return active.carry_out(simulate_arms)
+
+
+def _fit(run: StoredRun) -> Calibration:
+    """To the range's own steps, or to the whole run's where those tell too little."""
+    if run.part:
+        with suppress(BadInput):
+            if not (fit := calibrate(run)).unidentified.keys() & VITAL_TERMS:
+                return fit
+    return calibrate(StoredRun(run.history, run.run_id))
+
+
+def _caveats(
+    asked: StoredRun, run: StoredRun, fit: Calibration, status: Status, changed: Policy
+) -> Iterator[str]:
+    if run is not asked:
+        yield (
+            f"that is only the end of {asked.name}, as a replay takes at most {MOST_EVENTS:,} "
+            "events in a row; name a range for another part"
+        )
+    for term in sorted(fit.unidentified.keys() & VITAL_TERMS):
+        yield WarningNote.of(f"the steps cannot tell {term}: {fit.unidentified[term]}")
+    yield from fit.notes
+    if run.switches:
+        yield (
+            "the policy was switched within the range; `current` is the last one, so its "
+            "simulation cannot be checked against what was recorded"
+        )
+    try:
+        status.check(changed)
+    except BadInput as refusal:
+        yield WarningNote.of(f"the recorded engine would refuse this change: {refusal}")
+
+
+def _match(simulated: Metrics, recorded: Metrics) -> Iterator[Note]:
+    """How near the simulation of the current policy comes to what happened."""
+    parts, poor = [], []
+    for metric in map(METRICS.__getitem__, _MATCHED):
+        if (real := recorded[metric.name]) and (ours := simulated[metric.name]) is not None:
+            times = f"{milliseconds(ours)} against {milliseconds(real)}"
+            parts.append(f"{metric.label} {times} ({percent(ours / real - 1, signed=True)})")
+            # Where in a step a request arrives is chance, and moves its TTFT by up to that step.
+            chance_ms = recorded["itl_p50_ms"] or 0 if metric.family == "ttft" else 0
+            if abs(ours - real) > max(_POOR_MATCH * real, chance_ms):
+                poor.append(metric.label)
+    if parts:
+        yield Note(f"`current`, simulated against recorded: {', '.join(parts)}")
+    if poor:
+        yield WarningNote.of(
+            f"the simulation misses the recorded {', '.join(poor)} by more than "
+            f"{whole_percent(_POOR_MATCH)}, so take its changes as a direction, and confirm them "
+            "with --live"
+        )

@@ -1,0 +1,122 @@
+"""The highest rate that a policy sustains. Rates lie on a grid, so that trials can be reused."""
+
+import math
+from collections.abc import Sequence
+
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.support.arithmetic import ceil_div
+from recipes.kinds.tuning.goals import load_limits, worst_usage
+from recipes.kinds.tuning.prediction import Prediction, Predictor, TrialSpec
+from recipes.load.schema import Cell
+from recipes.results.tuning import Goal
+
+LEVEL_STEP = math.log(1.01)  # each level is 1% above the last
+# How far below its ceiling a policy is tried, two at a time. The last is a thousandth of it.
+_DROPS = ((0, 25), (55, 100), (170, 280), (450, 700))
+DEEPEST_DROP = _DROPS[-1][-1]
+_ALL_AT_ONCE = 1e6
+
+
+def rate_at(level: int) -> float:
+    return float(f"{math.exp(level * LEVEL_STEP):.3g}")
+
+
+class Rates:
+    """A cell's rate is sustained if its requests meet the limits and the engine keeps up with them.
+
+    Rounds have two trials however many cores there are, so that every machine gives one answer.
+    """
+
+    def __init__(self, predictor: Predictor, cell: Cell, goal: Goal, slowdown: float = 0.0) -> None:
+        self.at_rate = predictor.at_rate(cell)
+        self._predictor = predictor
+        self._goal = goal
+        self._by_load = load_limits(goal)
+        self._slowdown = slowdown
+        self._tried: dict[tuple[Policy, int], Prediction] = {}
+        self._at_once: dict[Policy, Prediction] = {}
+        self._edges: dict[Policy, int | None] = {}
+
+    def at_once(self, policy: Policy) -> Prediction:
+        """The requests as fast as the engine will take them."""
+        if policy not in self._at_once:
+            waiting = 2 * policy.max_num_seqs * self._predictor.options.replicas
+            change = {"concurrency": waiting, "timeout_s": None}
+            cell = self.at_rate(_ALL_AT_ONCE).model_copy(update=change)
+            [self._at_once[policy]] = self._predictor.predict(
+                [TrialSpec(cell, policy, None, self._slowdown)]
+            )
+        return self._at_once[policy]
+
+    def ceiling(self, policy: Policy) -> int:
+        """The level of the most that is served. Above it, a short trial could hide a queue."""
+        served = self.at_once(policy).metrics["requests_per_s"] or 1 / _ALL_AT_ONCE
+        return math.floor(math.log(served / self.at_rate(1).turns) / LEVEL_STEP)
+
+    def passed(self, tries: Sequence[tuple[Policy, int]]) -> list[Prediction | None]:
+        """For each policy and level, the prediction if it meets the limits that load can break."""
+        new = [each for each in dict.fromkeys(tries) if each not in self._tried]
+        jobs = [
+            TrialSpec(self.at_rate(rate_at(level)), policy, self._by_load.limits, self._slowdown)
+            for policy, level in new
+        ]
+        self._tried.update(zip(new, self._predictor.predict(jobs), strict=True))
+        return [found if self.holds(found := self._tried[each]) else None for each in tries]
+
+    def holds(self, found: Prediction) -> bool:
+        return found.sound and not found.saturated and self.usage(found) <= 1
+
+    def usage(self, found: Prediction) -> float:
+        return worst_usage(self._by_load, found.metrics)
+
+    def edge(self, policy: Policy) -> tuple[int, Prediction] | None:
+        """The level that is sustained while the next is not, with its prediction."""
+        if policy not in self._edges:
+            self._edges[policy] = self._climb(policy)
+        if (level := self._edges[policy]) is None:
+            return None
+        found = self._tried[policy, level]
+        return (level, found) if worst_usage(self._goal, found.metrics) <= 1 else None
+
+    def highest(self, policy: Policy) -> float | None:
+        """The rate to report. It is a level inside the edge, which is ragged."""
+        if not self._goal.limits:
+            return rate_at(self.ceiling(policy)) if self.at_once(policy).sound else None
+        if not (edge := self.edge(policy)):
+            return None
+        for level in range(edge[0] - 1, edge[0] - 4, -1):
+            [found] = self.passed([(policy, level)])
+            if found and worst_usage(self._goal, found.metrics) <= 1:
+                return rate_at(level)
+        return rate_at(edge[0])
+
+    def _climb(self, policy: Policy) -> int | None:
+        if not self.at_once(policy).sound:
+            return None
+        ceiling = self.ceiling(policy)
+        for drops in _DROPS:
+            if self._bracket(policy, ceiling):
+                break
+            self.passed([(policy, ceiling - drop) for drop in drops])
+        if not (bracket := self._bracket(policy, ceiling)):
+            return None
+        # A policy that is near a limit cannot go much higher.
+        usage = self.usage(self._tried[policy, bracket[0]])
+        stride = max(1, round(-math.log(max(usage, 1e-3)) / LEVEL_STEP / 2))
+        while bracket and (width := bracket[1] - (low := bracket[0])) > 1:
+            step = min(stride, ceil_div(width, 3))
+            self.passed([(policy, low + n * step) for n in (1, 2) if n * step < width])
+            bracket, stride = self._bracket(policy, ceiling), 3 * stride
+        return low
+
+    def _bracket(self, policy: Policy, ceiling: int) -> tuple[int, int] | None:
+        """The highest level known to be sustained, and the lowest above it known not to be."""
+        known = {
+            level: self.holds(found)
+            for (tried, level), found in self._tried.items()
+            if level <= ceiling and tried == policy
+        }
+        if not any(known.values()):
+            return None
+        low = max(level for level, held in known.items() if held)
+        return low, min((level for level in known if level > low), default=ceiling + 1)

@@ -1,0 +1,131 @@
+"""What is tuned for: a recipe's cells, a trace file or a stored run's traffic."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.files import open_text
+from recipes.load.datasets.prompts import read_prompts
+from recipes.load.datasets.rows import Trace
+from recipes.load.datasets.traces import read_trace
+from recipes.load.schema import (
+    Cell,
+    PromptsCell,
+    Recipe,
+    TraceCell,
+    load_recipe,
+)
+from recipes.load.schema.loading import default_load, recipe_path
+from recipes.stored import StoredRun
+from storage.history import History
+
+MOST_REQUESTS = 2000  # of each cell
+
+_OPENING = 2**16  # the characters in which a recipe under another suffix shows its cells
+_CELLS = re.compile(r"^\s*(\[\[\s*cells\s*]]|cells\s*=)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    recipe: Recipe  # its cells, seed, engine flags and policy
+    run: StoredRun | None = None
+    trace: Trace | None = None  # the timed requests of a recording or a trace file
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def cells(self) -> list[Cell]:
+        return self.recipe.cells
+
+    def with_cells(self, cells: Sequence[Cell]) -> "Traffic":
+        return replace(self, recipe=self.recipe.model_copy(update={"cells": list(cells)}))
+
+    def limited(self, counts: Sequence[int]) -> "Traffic":
+        """Each cell cut to that many requests: the first, or a recording's busiest stretch."""
+        since = {} if self.trace is None else {"since": _busiest(self.trace, counts[0])}
+        pairs = zip(self.cells, counts, strict=True)
+        return self.with_cells([cell.model_copy(update={"count": n} | since) for cell, n in pairs])
+
+
+def load_traffic(source: str | None, history: History) -> Traffic:
+    """`source` is a run or a range of one, a trace file, or a recipe's file or bundled name.
+
+    With none, it is the bundled load that suits the engine.
+    """
+    if source is None:
+        return _of_recipe(default_load("mixed"))
+    if re.match(r"(\d+|last)(@|$)", source, re.IGNORECASE) and not Path(source).is_file():
+        run = StoredRun(history, source)
+        if not run.has_trials:
+            return _of_recording(run)
+        return replace(_of_recipe(run.recipe), run=run)
+    if _is_trace(path := recipe_path(source)):
+        cell = TraceCell(name=path.name, path=str(path.absolute()), too_long="clip")
+        return _of_trace(path.name, cell, read_trace(path))
+    return _of_recipe(load_recipe(source))
+
+
+def _is_trace(path: Path) -> bool:
+    if path.suffix.lower() == ".toml":
+        return False
+    with open_text(path, "replace") as file:
+        return not _CELLS.search(file.read(_OPENING))
+
+
+def _of_recording(run: StoredRun) -> Traffic:
+    cell = TraceCell(name="recording", run=run.pinned, too_long="clip")
+    return replace(_of_trace(f"run {run.run_id}", cell, run.traffic()), run=run)
+
+
+def _of_trace(name: str, cell: TraceCell, trace: Trace) -> Traffic:
+    which = "busiest" if trace.timed else "first"
+    taken = f"of the {len(trace):,} requests, the {which} {MOST_REQUESTS:,} are taken"
+    notes = [taken] if len(trace) > MOST_REQUESTS else []
+    traffic = Traffic(Recipe(name=name, cells=[cell]), None, trace if trace.timed else None, notes)
+    return traffic.limited([min(len(trace), MOST_REQUESTS)])
+
+
+def _of_recipe(recipe: Recipe) -> Traffic:
+    cells = [cell for cell in recipe.cells if cell.expect == "valid"]
+    if not cells:
+        raise BadInput(f"{recipe.name} has only negative controls, so there is nothing to tune for")
+    left_out = {
+        "arms": any(arm.policy or arm.engine or arm.url for arm in recipe.arms.values()),
+        "criteria": recipe.criteria,
+        "cost terms": recipe.cost,
+        "cells' own policies": any(cell.policy for cell in cells),
+        "negative controls": len(cells) < len(recipe.cells),
+    }
+    unused = ", ".join(name for name, present in left_out.items() if present)
+    notes = [f"the recipe's workload is taken, without its {unused}"] if unused else []
+    notes += [
+        f"{cell.name} is cut to its first {MOST_REQUESTS:,} requests"
+        for cell in cells
+        if (cell.count or 0) > MOST_REQUESTS
+    ]
+    plain = [cell.model_copy(update={"policy": {}, "count": _capped(cell)}) for cell in cells]
+    # Cells that differed only in their policy are now the same load.
+    distinct = {cell.model_dump_json(exclude={"name"}): cell for cell in reversed(plain)}
+    kept = [cell for cell in plain if cell in distinct.values()]
+    return Traffic(
+        Recipe.parse(
+            dict(recipe) | {"cells": kept, "arms": {}, "criteria": [], "cost": {}, "published": []}
+        ),
+        notes=notes,
+    )
+
+
+def _capped(cell: Cell) -> int:
+    if isinstance(cell, PromptsCell) and cell.count is None:
+        return len(read_prompts(Path(cell.path), MOST_REQUESTS, cell.stated).prompts)
+    return min(cell.count or MOST_REQUESTS, MOST_REQUESTS)
+
+
+def _busiest(trace: Trace, count: int) -> str:
+    """The `since` at which the `count` requests that came closest together begin."""
+    assert trace.at_us is not None
+    spans = trace.at_us[count - 1 :] - trace.at_us[: len(trace) - count + 1]
+    return f"{trace.at_us[int(np.argmin(spans))] / 1e6:.6f}"

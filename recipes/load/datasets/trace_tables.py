@@ -1,0 +1,139 @@
+"""Finds a trace's format, header and rows, in a table or in JSON."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+from engine_bridge.protocol.errors import BadInput
+from recipes.load.datasets import layouts
+from recipes.load.datasets.counts import parse_count
+from recipes.load.datasets.json_items import is_json
+from recipes.load.datasets.layouts import TraceLayout
+from recipes.load.datasets.nesting import json_rows
+from recipes.load.datasets.reading import Stated, listed
+from recipes.load.datasets.tables import TOTALS, Header, Rows, TableRows, possible_headers
+from recipes.load.datasets.text import TextFile, plain_name, refusal
+from recipes.load.datasets.times import unit_us
+
+_KEYS_FROM_ROWS = 100
+
+
+@dataclass
+class TraceTable:
+    layout: TraceLayout
+    header: Header
+    rows: Rows
+    container: str = ""
+    text_rows: TableRows | None = None
+
+
+def trace_table(file: TextFile, stated: Stated) -> TraceTable:
+    in_json = stated.format == "json" or (stated.format != "table" and is_json(file))
+    return _in_json(file, stated) if in_json else _in_text(file, stated)
+
+
+def _choose(
+    file: TextFile, headers: Sequence[Header], stated: Stated
+) -> tuple[TraceLayout, Header]:
+    if any({"runid", "stepclass"} <= set(header.names) for header in headers):
+        raise BadInput(
+            f"{file.path} holds a run's steps; for a trace, export it with --view requests"
+        )
+    with_text = partial(layouts.text_layout, column=stated.prompt_column)
+    finders = layouts.find_layout, with_text, layouts.nearest_layout
+    for find in (with_text,) if stated.prompt_column else finders:
+        for header in headers:
+            if layout := find(header.names):
+                try:
+                    return _checked(layout, header, stated), header
+                except ValueError as error:
+                    raise refusal(file.path, header.line, error) from None
+    widest = max(headers, key=lambda header: len(header.cells), default=None)
+    if stated.prompt_column:
+        raise BadInput(
+            f"{file.path} has no column {stated.prompt_column!r}, only "
+            f"{listed(widest.cells if widest else ['one'])}"
+        )
+    raise BadInput(
+        f"{file.path} is not a trace: it needs one of these sets of columns: "
+        f'{layouts.known_columns()}. A file of prompt text goes in a cell of kind "prompts"'
+    )
+
+
+def _checked(layout: TraceLayout, header: Header, stated: Stated) -> TraceLayout:
+    named = layouts.NAMED.get(stated.format or "")
+    if named and (named.name != layout.name or layout is layouts.MOONCAKE):
+        layout = replace(named, text=named.text and layout.text)
+    if layout.text and plain_name(layout.text) not in header.names:
+        layout = replace(layout, text=None, needs=("prompt",))
+    return layout.for_header(header.cells)
+
+
+def _in_text(file: TextFile, stated: Stated) -> TraceTable:
+    layout, header = _choose(file, list(possible_headers(file)), stated)
+    table = TableRows(file, header)
+    rows = iter(table)
+    for line, cells in rows:
+        if layout.text or any(character.isdigit() for character in "".join(cells)):
+            rows = chain([(line, cells)], rows)
+            break
+        # A row of units, or the rule under a Markdown table's header.
+        row = dict(zip(header.names, cells, strict=False))
+        if unit_us(unit := plain_name(row.get(plain_name(layout.time), ""))):
+            layout = replace(layout, unit=unit)
+    rows = _without_totals(rows, table, layout)
+    return TraceTable(layout, header, rows, header.container, table)
+
+
+def _without_totals(
+    rows: Iterator[tuple[int, list[str]]], table: TableRows, layout: TraceLayout
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows less any totals. In a column of labels `sum` may be an ordinary row's label, so
+    there a row counts as a total only if its figures show that."""
+    names, separator = table.header.names, table.header.separator
+    labelled = names[0] not in map(plain_name, filter(None, layout.columns))
+    time_at, prompt_at = (
+        names.index(name) if (name := plain_name(column)) in names else None
+        for column in (layout.time, layout.prompt)
+    )
+    so_far = 0
+    for line, cells in rows:
+        prompt = None
+        if labelled and prompt_at is not None:
+            with suppress(ValueError):
+                prompt = parse_count(cells[prompt_at], "", separator)
+        if cells[0] in TOTALS:
+            untimed = time_at is not None and not cells[time_at].strip()
+            if not labelled or untimed or (prompt_at is not None and prompt in (None, so_far)):
+                table.passed_over += 1
+                continue
+        so_far += prompt or 0
+        yield line, cells
+
+
+def _in_json(file: TextFile, stated: Stated) -> TraceTable:
+    def records() -> Iterator[tuple[int, dict[str, Any]]]:
+        for line, item in json_rows(file):
+            if not isinstance(item, dict):
+                raise refusal(file.path, line, f"a request must be an object, not {item!r:.40}")
+            yield line, item
+
+    rest = records()
+    if not (first := list(islice(rest, _KEYS_FROM_ROWS))):
+        raise BadInput(f"{file.path} has no requests")
+    keys = {plain_name(key): key for _, record in first for key in record}
+    layout, header = _choose(file, [Header(first[0][0], ",", list(keys.values()))], stated)
+    # A later request may have a key that the first ones lack.
+    late = (layout.max_tokens, layout.block_ids)
+    cells = header.cells + [name for name in late if name and plain_name(name) not in keys]
+    header = replace(header, cells=cells)
+    return TraceTable(layout, header, _aligned(chain(first, rest), header.names), "JSON")
+
+
+def _aligned(records: Iterable[tuple[int, dict[str, Any]]], names: list[str]) -> Rows:
+    for line, record in records:
+        plain = {plain_name(key): value for key, value in record.items()}
+        yield line, [plain.get(name) for name in names]

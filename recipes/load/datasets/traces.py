@@ -1,0 +1,228 @@
+"""Trace files, recognised by their content."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.arithmetic import ceil_div
+from recipes.load.datasets.blocks import MOONCAKE_BLOCK_TOKENS, BlockIds, UnknownBlocks
+from recipes.load.datasets.counts import parse_count
+from recipes.load.datasets.layouts import DELAY, EXPORT, MOONCAKE, SESSION
+from recipes.load.datasets.reading import UNSTATED, Reading, Stated
+from recipes.load.datasets.rows import BYTES_PER_TOKEN, DEFAULT_MAX_TOKENS, Integers, Trace
+from recipes.load.datasets.tables import Header
+from recipes.load.datasets.text import HeldText, open_dataset, plain_name, refusal, sendable
+from recipes.load.datasets.times import AmbiguousTime, TimeColumn, unit_us
+from recipes.load.datasets.trace_tables import TraceTable, trace_table
+from recipes.load.datasets.trials import COLUMNS, TrialSequence
+
+MAX_LINES = 100_000_000
+
+_LONGEST_USUAL_GAP_US = 60e6
+_UNIT_NAMES = {1e6: "seconds", 1e3: "milliseconds", 1: "microseconds", 1e-3: "nanoseconds"}
+
+
+def read_trace(path: Path, stated: Stated = UNSTATED) -> Trace:
+    """Every request of the file, in order of arrival."""
+    # A stray byte in a column that is not read does no harm.
+    with open_dataset(path, errors="replace") as file:
+        table = trace_table(file, stated)
+        if table.layout.name == EXPORT.name:
+            return _collect_requests(str(path), table, stated)
+        return _Collector(str(path), table, stated).collect().in_order()
+
+
+def stored_requests_trace(source: str, rows: Iterable[Sequence[Any]]) -> Trace:
+    """The trace of a stored run, from the COLUMNS of its `requests` view."""
+    table = TraceTable(EXPORT, Header(0, ",", list(COLUMNS)), enumerate(rows, 1))
+    trace = _collect_requests(source, table, UNSTATED)
+    return replace(trace, reading=Reading("a trace of its requests"))
+
+
+def _collect_requests(source: str, table: TraceTable, stated: Stated) -> Trace:
+    """Rows of the `requests` view as a trace, with the run's trials one after another."""
+    trials = TrialSequence(source, table.header)
+    trace = _Collector(source, replace(table, rows=trials.replayable(table.rows)), stated).collect()
+    assert trace.at_us is not None
+    ignored = tuple(name for name in trace.reading.ignored if name not in COLUMNS)
+    return replace(
+        trace,
+        reading=replace(trace.reading, ignored=ignored),
+        at_us=trials.end_to_end(trace.at_us),
+        skipped=trials.skipped,
+        priorities=trials.priorities if any(trials.priorities) else (),
+        origin=trials.origin(trace.at_us),
+    ).in_order()
+
+
+class _Collector:
+    def __init__(self, source: str, table: TraceTable, stated: Stated) -> None:
+        self._source, self._table, self._stated = source, table, stated
+        layout = self._layout = table.layout
+        self._places = {name: index for index, name in enumerate(table.header.names)}
+        unit, separator = stated.time_unit or layout.unit, table.header.separator
+        self._times = TimeColumn(layout.time, unit, separator, stated=bool(stated.time_unit))
+        self._blocks = BlockIds(stated.block_tokens)
+        self._texts = HeldText()
+        self._sessions: dict[str, int] = {}  # the latest row of each
+        self._follows: list[tuple[int, int, float]] = []  # a row, the one before, microseconds
+
+    def collect(self) -> Trace:
+        layout, separator = self._layout, self._table.header.separator
+        time_at, prompt_at, output_at, limit_at, blocks_at, text_at = map(self._at, layout.columns)
+        session_at = self._at(SESSION) if layout.prompt == MOONCAKE.prompt else None
+        lines, prompts, outputs, limits = (array("i") for _ in range(4))
+        texts: list[str | None] = []
+        skipped, output, text = 0, DEFAULT_MAX_TOKENS, None
+        for line, cells in self._table.rows:
+            try:
+                if text_at is not None:
+                    text = self._text(cells[text_at])
+                if text is not None or prompt_at is None:
+                    prompt = ceil_div(len((text or "").strip().encode()), BYTES_PER_TOKEN)
+                else:
+                    prompt = parse_count(cells[prompt_at], layout.prompt, separator)
+                if output_at is not None:
+                    unsaid = text_at is not None and cells[output_at] in (None, "")
+                    given = DEFAULT_MAX_TOKENS if unsaid else cells[output_at]
+                    output = parse_count(given, layout.output, separator)
+                if not (prompt and output):
+                    skipped += 1
+                    continue
+                limit = output
+                if limit_at is not None and cells[limit_at] not in (None, ""):
+                    limit = max(output, parse_count(cells[limit_at], "max_tokens", separator))
+                if time_at is not None and session_at is not None:
+                    self._add_in_session(len(lines), cells, cells[time_at], cells[session_at])
+                elif time_at is not None:
+                    self._times.add(cells[time_at])
+                if blocks_at is not None:
+                    self._blocks.add(cells[blocks_at], prompt, line)
+            except ValueError as error:
+                raise refusal(self._source, line, error) from None
+            if line > MAX_LINES:
+                limit_text = f"the limit of {MAX_LINES:,} lines"
+                raise BadInput(f"{self._source} has more than {limit_text}; split it")
+            lines.append(line)
+            prompts.append(prompt)
+            outputs.append(output)
+            limits.append(limit)
+            if text_at is not None:
+                texts.append(text)
+        try:
+            block_tokens = self._block_tokens()
+            at_us, unit = self._arrivals(block_tokens)
+        except AmbiguousTime as error:
+            raise refusal(self._source, lines[error.index], error) from None
+        except UnknownBlocks as error:
+            raise refusal(self._source, error.line, error) from None
+        table_rows = self._table.text_rows
+        return Trace(
+            source=self._source,
+            reading=self._reading(unit, block_tokens),
+            lines=np.asarray(lines),
+            at_us=at_us,
+            prompt_tokens=np.asarray(prompts),
+            output_tokens=np.asarray(outputs),
+            max_tokens=np.asarray(limits),
+            block_ids=self._blocks.rows if block_tokens else [],
+            block_tokens=block_tokens or MOONCAKE_BLOCK_TOKENS,
+            texts=texts,
+            has_outputs=output_at is not None,
+            rows=len(lines),
+            skipped=skipped,
+            passed_over=table_rows.passed_over if table_rows else 0,
+            origin=self._times.origin,
+        )
+
+    def _at(self, column: str | None) -> int | None:
+        return self._places.get(plain_name(column)) if column else None
+
+    def _text(self, value: object) -> str | None:
+        if value is None or value == "":
+            return None
+        if not isinstance(value, str):
+            raise ValueError(f"{self._layout.text} must be text, not {value!r:.40}")
+        self._texts.add(value)
+        return sendable(value)
+
+    def _add_in_session(self, row: int, cells: Sequence[Any], time: object, name: object) -> None:
+        """Add a row's time. A later row of a session may have a delay in its place."""
+        before = None if name in (None, "") else self._sessions.get(str(name))
+        self._sessions[str(name)] = row
+        if before is None or time not in (None, ""):
+            self._times.add(time)
+            return
+        delay = None if (delay_at := self._at(DELAY)) is None else cells[delay_at]
+        try:
+            delay_us = float(str(delay or 0)) * 1000
+        except ValueError:
+            delay_us = -1.0
+        if not 0 <= delay_us < 1e14:
+            raise ValueError(f"{DELAY} must be a number of milliseconds, not {delay!r:.40}")
+        self._times.repeat()
+        self._follows.append((row, before, delay_us))
+
+    def _block_tokens(self) -> int | None:
+        if any(self._blocks.rows):
+            return self._blocks.block_tokens()
+        if self._stated.block_tokens:
+            raise BadInput(f"{self._source} has no hash_ids, so block_tokens cannot apply")
+        return None
+
+    def _arrivals(self, block_tokens: int | None) -> tuple[Integers | None, str]:
+        """The times in microseconds, and their unit in words."""
+        stated, times = self._stated.time_unit, self._times
+        if self._at(self._layout.time) is None or times.origin:
+            if stated:
+                raise BadInput(f"{self._source} has no times in numbers, so time_unit cannot apply")
+            if not times.origin:
+                return None, ""
+        at_us, unit = times.microseconds(), "dates"
+        if not times.origin:
+            size, why = times.unit_us, ""
+            if times.unit_by_size:
+                why = ", as Unix times"
+            elif not (stated or self._layout.unit):
+                if self._look_like_milliseconds(at_us, block_tokens):
+                    at_us, size = at_us // 1000, unit_us("ms")
+                why = ", by the look of them; time_unit can say otherwise"
+            unit = _UNIT_NAMES.get(size, f"units of {size / 1e6:g} s") + why
+        if self._follows:
+            at_us = at_us.copy()
+            for row, before, delay_us in self._follows:
+                at_us[row] = at_us[before] + round(delay_us)
+        return at_us, unit
+
+    def _look_like_milliseconds(self, at_us: Integers, block_tokens: int | None) -> bool:
+        """Whether `timestamp` is in ms, as Mooncake and AIPerf write it. Others write seconds."""
+        if self._layout.prompt != MOONCAKE.prompt:
+            return False
+        if block_tokens == MOONCAKE_BLOCK_TOKENS or self._layout.text or self._follows:
+            return True
+        sparse = len(at_us) > 1 and np.ptp(at_us) / (len(at_us) - 1) > _LONGEST_USUAL_GAP_US
+        return bool(sparse) or not self._times.has_decimals
+
+    def _reading(self, unit: str, block_tokens: int | None) -> Reading:
+        layout, header = self._layout, self._table.header
+        remarks = {
+            layout.time: f" ({unit})",
+            layout.block_ids: f" ({block_tokens} tokens each)",
+            DELAY: " (milliseconds after its session's last send)",
+        }
+        used = [*filter(None, layout.columns), *((SESSION, DELAY) if self._follows else ())]
+        shown = [name for name in used if name != layout.block_ids or block_tokens]
+        name = layout.name
+        if name == MOONCAKE.name and unit.startswith("seconds"):
+            name = "GuideLLM"
+        return Reading(
+            f"a trace of the {name} format",
+            self._table.container,
+            tuple(name + remarks.get(name, "") for name in shown if self._at(name) is not None),
+            tuple(cell for cell in header.cells if plain_name(cell) not in map(plain_name, used)),
+        )

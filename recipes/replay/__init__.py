@@ -1,1 +1,0 @@
-"""An A/B test on recorded traffic, in a simulator fitted to the recording."""

@@ -1,0 +1,89 @@
+"""Replays of a recording that was made in virtual time, so that the truth is known."""
+
+import msgspec
+import pytest
+
+from engine_bridge.client.engine import EngineClient
+from engine_bridge.protocol.boot import Boot
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.events import PolicyEvent
+from recipes.kinds.replay import run_replay
+from recipes.kinds.tuning import recorded
+from recipes.reports.content.runs import actionable_report
+from recipes.results.notes import to_plain
+from recipes.runner.progress import ProgressReporter
+from recipes.stored import StoredRun
+from tests.engine_bridge.simulated import SimulatedEngine
+from tests.recipes.shortcuts import compared, trial_of
+from tests.storage.conftest import history  # noqa: F401
+from tests.storage.made import record, steps
+
+
+@pytest.fixture(scope="module")
+def status(start_module_engine):
+    with EngineClient(start_module_engine(max_chunk=2048)) as client:
+        return client.status()
+
+
+@pytest.fixture
+def replay(history, status):  # noqa: F811
+    """Three streams that outlast the recording, beside long prompts that come back cached."""
+    served, events = SimulatedEngine(), []
+    take = served.engine.take_events
+    served.engine.take_events = lambda: events.extend(take()) or []
+    served.start_decodes(3)
+    for turn in range(12):
+        served.send([turn // 2 + 100] * (1500 + 300 * (turn // 2)), max_tokens=5 + 9 * turn)
+        served.run(50)
+    record(history, events, source=Boot.of(status, "http://127.0.0.1:1"))
+    return lambda source, **change: run_replay(source, change, history, ProgressReporter())
+
+
+@pytest.mark.parametrize("source", ["1", "1@3..7"])
+def test_the_baseline_is_what_was_recorded_and_the_change_is_simulated(replay, history, source):  # noqa: F811
+    result = replay(source, step_ms=30)
+    truth = recorded.read_recorded(StoredRun(history, source)).metrics
+    for metric in ("ttft_p99_ms", "itl_p50_ms", "itl_p99_ms", "stall_max_ms", "stall_total_ms"):
+        slack_ms = 12 * metric.startswith("ttft")  # an arrival may fall elsewhere in a step
+        expected = pytest.approx(truth[metric], rel=0.02, abs=slack_ms)
+        assert trial_of(result, "current").metrics[metric] == expected
+    assert compared(result, "stall_max_ms").value == pytest.approx(30, rel=0.05)
+    notes = "\n".join(result.notes)
+    assert result.simulated
+    assert "simulated against recorded: TTFT p50" in notes
+    assert "came from the prefix cache" in notes
+    assert "Warning" not in notes
+    assert to_plain(StoredRun(history, "last").result()) == to_plain(result)
+    assert actionable_report(history, result.run_id).change == {"step_ms": 30}
+
+
+def test_last_is_the_recording_however_often_it_was_replayed(replay, history):  # noqa: F811
+    for source, pinned in [("last", "1"), ("last", "1"), (" LAST@3..7", "1@")]:
+        run = StoredRun(history, replay(source, step_ms=30).run_id)
+        assert run.context.replayed.startswith(pinned)
+
+
+def test_current_is_the_policy_after_the_last_switch(replay, history, status):  # noqa: F811
+    events = list(history.events.scan(StoredRun(history, 1).spans[0]))
+    before = status.policy
+    after = before | {"chunk": 128}
+    switch = PolicyEvent(time=events[-1].time, before=before, after=after, policy_version=1)
+    source = Boot.of(msgspec.structs.replace(status, boot_id="later"), "http://127.0.0.1:1")
+    record(history, [*events, switch], source=source)
+    result = replay("2", short_first=3)
+    assert trial_of(result, "current").policy["chunk"] == 128
+    assert not any("misses the recorded" in note for note in result.notes)
+
+
+def test_a_long_recording_is_cut_to_its_end_and_says_so(replay, monkeypatch):
+    monkeypatch.setattr(recorded, "MOST_EVENTS", 200)
+    result = replay("1", chunk=4096)
+    assert 150 < trial_of(result, "current").metrics["steps"] < 210
+    assert "only the end of run 1" in " ".join(result.notes)
+    assert "would refuse this change: chunk 4096 is beyond" in " ".join(result.notes)
+
+
+def test_a_run_with_no_requests_is_refused(replay, history):  # noqa: F811
+    record(history, steps(1, 20))
+    with pytest.raises(BadInput, match="run 2 has no requests to replay"):
+        replay("2", chunk=8)

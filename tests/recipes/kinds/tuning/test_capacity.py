@@ -1,0 +1,118 @@
+import json
+import random
+
+import pytest
+
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy, parse_assignments
+from engine_bridge.simulator.cost import load_cost
+from recipes.judge.goals import parse_limits
+from recipes.kinds.tuning.prediction import Predictor, TrialSpec
+from recipes.runner.early_stop import LimitOutOfReach
+from recipes.runner.loads import Loads
+from recipes.runner.simulation import Simulation
+from tests.recipes.shortcuts import COST, rate, recipe
+
+SLO = "TTFT p99 under 150 ms and TPOT p99 under 30 ms"
+
+
+@pytest.fixture
+def trace(tmp_path):
+    draw, at_s, rows = random.Random(0), 0.0, ["timestamp_s,input_tokens,output_tokens"]
+    for _ in range(40):
+        rows.append(f"{at_s:.4f},{draw.randint(20, 400)},{draw.randint(10, 30)}")
+        at_s += draw.expovariate(40)
+    (tmp_path / "trace.csv").write_text("\n".join(rows))
+    return {"kind": "trace", "path": str(tmp_path / "trace.csv")}
+
+
+def meets(cell, policy, replicas=1):
+    simulation = Simulation(load_cost(COST), EngineOptions(replicas=replicas))
+    metrics = simulation.trial(recipe(cell).cells[0], Policy.parse(policy)).metrics
+    return metrics["ttft_p99_ms"] <= 150 and metrics["tpot_p99_ms"] <= 30
+
+
+def test_the_rate_and_the_replicas_hold_and_tune_finds_the_same(stepdeck, trace):
+    flags = "trace.csv", "--simulate", COST, "--max-num-seqs", "2", "--json"
+    plan = json.loads(stepdeck("capacity", *flags, "--slo", SLO))
+    policy, speed = plan["policy"], plan["max_qps"] / plan["offered_qps"]
+    assert plan["max_qps"] > 2 * plan["current_max_qps"]
+    assert meets(trace | {"speed": speed}, policy)
+    assert not all(point["keeps_up"] and point["meets_limits"] for point in plan["curve"][-2:])
+    assert meets(trace, policy, plan["replicas"]) and not meets(trace, policy, 1)
+    assert parse_assignments(plan["command"].split()[3:]) == plan["change"]
+    rates = [point["qps"] for point in plan["curve"]]
+    assert rates == sorted(rates) and plan["max_qps"] in rates
+
+    shown = " ".join(stepdeck("show", "last").split())
+    assert f"does not fit on one replica: it needs {plan['replicas']}." in shown
+    assert "TTFT p99 against req/s" in shown and "within limits against req/s" in shown
+    assert stepdeck("export", "last", "-f", "html").count("<svg") >= 3
+    replicas = json.loads(stepdeck("query", "SELECT DISTINCT replica FROM steps", "--json"))
+    assert len(replicas) == plan["replicas"]
+
+    tuning = json.loads(stepdeck("tune", *flags, "--goal", f"highest request rate with {SLO}"))
+    current, best, *_ = tuning["candidates"]
+    assert best["capacity"][0]["requests_per_s"] == plan["max_qps"]
+    assert best["measured_meets_limits"] and not current["measured_meets_limits"]
+
+
+SHARING = {
+    "unrelated prompts": {},
+    "a shared prefix": {"shared_prefix_tokens": 200},
+    "turns": {"turns": 2},
+}
+
+
+@pytest.mark.parametrize("keys", SHARING.values(), ids=SHARING)
+def test_a_search_sees_what_a_plain_trial_does(keys):
+    [cell] = recipe(rate(30, 12, 200, 20, **keys)).cells
+    cost = load_cost(COST).model_copy(update={"kv_tokens": 1024})
+    predictor = Predictor(cost, EngineOptions(), Loads(None, None), 0, lambda: None)
+    [found] = predictor.predict([TrialSpec(cell, Policy())])
+    ignored = dict.fromkeys(["schedule_p99_ms"])
+    assert found.metrics | ignored == Simulation(cost).trial(cell, Policy()).metrics | ignored
+
+
+def test_traffic_that_cannot_fit_is_told_so(stepdeck, trace):
+    words = "capacity", "trace.csv", "--simulate", COST, "--slo", "TTFT p99 under 20 ms"
+    shown = " ".join(stepdeck(*words, code=1).split())
+    assert "req/s does not fit. One replica meets the limits at no rate" in shown
+    assert "Even on 64 replicas, TTFT p99 is 3" in shown and "policy set" not in shown
+
+
+def test_a_burst_that_no_rate_eases_still_gets_its_replicas(stepdeck, tmp_path):
+    rows = "".join(f"{n // 4 * 10},1000,1\n" for n in range(8))
+    (tmp_path / "bursts.csv").write_text(f"timestamp_s,input_tokens,output_tokens\n{rows}")
+    words = "capacity", "bursts.csv", "--simulate", COST, "--slo", "TTFT max under 100 ms"
+    plan = json.loads(stepdeck(*words, "--json"))
+    assert (plan["max_qps"], plan["replicas"]) == (None, 4)
+
+
+@pytest.mark.parametrize("metric", ["TTFT p50", "TTFT max", "TPOT p90", "ITL p99", "E2E p99"])
+def test_a_trial_is_stopped_only_if_it_would_break_its_limit(metric):
+    [cell] = recipe(rate(30, 21, {"p10": 50, "p90": 900}, 6, arrivals="poisson")).cells
+    simulation = Simulation(load_cost(COST))
+    value = simulation.trial(cell, Policy()).metrics[f"{metric.lower().replace(' ', '_')}_ms"]
+
+    def trial(limit):
+        return simulation.trial(cell, Policy(), stop_beyond=parse_limits(f"{metric} <= {limit} ms"))
+
+    assert trial(f"{value:.6f}").metrics["completed"] == 21
+    with pytest.raises(LimitOutOfReach):
+        trial(f"{value * 0.8:.6f}")
+
+
+REFUSED = {
+    "counts the replicas itself": ("mixed", "--replicas", "2"),
+    "--qps must be": ("mixed", "--qps", "0"),
+    "give only limits": ("mixed", "--slo", "lowest TTFT p50"),
+    "unknown cell 'nope'": ("mixed", "--cell", "nope"),
+    "has no rate to raise": ("everyday", "--cell", "long-prompt"),
+    "absent.csv": ("absent.csv",),
+}
+
+
+@pytest.mark.parametrize(("cause", "words"), REFUSED.items(), ids=REFUSED)
+def test_refusals(stepdeck, cause, words):
+    assert cause in stepdeck("capacity", *words, "--simulate", COST, code=2)
