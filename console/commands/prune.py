@@ -67,4 +67,4 @@ def command(
 
 
 def _named(run_ids: list[int]) -> str:
-    return f"run{'s' * (len(run_ids) > 1)} {', '.join(map(str, run_ids))}"
+    return f"run{'s' if len(run_ids) > 1 else ''} {', '.join(map(str, run_ids))}"

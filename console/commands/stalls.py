@@ -62,9 +62,9 @@ def command(
         print_json(rows)
     elif rows:
         simulated = any(boot.simulated for boot in boots.values())
-        _print_gaps(f"Longest token gaps {title}{' (simulated)' * simulated}", rows, boots)
+        _print_gaps(f"Longest token gaps {title}{' (simulated)' if simulated else ''}", rows, boots)
     else:
-        note(f"No token gaps {title}{' in that time' * bool(since or until)}: no step decoded.")
+        note(f"No token gaps {title}{' in that time' if since or until else ''}: no step decoded.")
 
 
 def _where(

@@ -61,7 +61,7 @@ class BeforeAfterScreen(ReportScreen):
             report = actionable_report(history, AroundSwitch(*self._switch))
         finally:
             self._due_at = time.monotonic() + max(REFRESH_S, _REST * (time.monotonic() - began))
-        facts = report.report.facts + [as_of] * (not self._source.replay)
+        facts = report.report.facts + ([as_of] if not self._source.replay else [])
         return report._replace(report=replace(report.report, facts=facts), change=self._undo)
 
     def _find_switch(self, history: History) -> tuple[int, str]:
@@ -72,7 +72,7 @@ class BeforeAfterScreen(ReportScreen):
         switches = StoredRun(history, segment.run_id).switches
         earlier = [each for each in switches if each.unix_time <= segment.unix_at(self._moment)]
         if not earlier or policy_changes(earlier[-1].after, self._policy):
-            yet = " yet" * (not self._source.replay)
+            yet = " yet" if not self._source.replay else ""
             raise BadInput(f"run {segment.run_id} holds no switch to this policy{yet}")
         self._undo = policy_changes(earlier[-1].after, earlier[-1].before)
         return segment.run_id, str(earlier[-1].number)

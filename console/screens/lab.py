@@ -108,7 +108,7 @@ class LabScreen(Offering):
         entry = self._table.current or _QUICK
         self._about.retitle(entry.name)
         lines: list[Line] = [[entry.description], *_outline(entry.recipe)]
-        lines += [[(self._location.caution, "pressure")]] * (entry is not _BUSY)
+        lines += [[(self._location.caution, "pressure")]] if entry is not _BUSY else []
         self._about.show_wrapped(lines)
 
     def action_location(self) -> None:

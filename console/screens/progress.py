@@ -131,8 +131,8 @@ class ProgressScreen(ConsoleScreen):
         elif job.cancelled:
             resume = f" `stepdeck run --resume {experiment.run_id}` finishes it."
             if experiment.on_real_traffic:
-                resume = " The policy is as it was." + " Enter opens the report." * bool(
-                    experiment.result
+                resume = " The policy is as it was." + (
+                    " Enter opens the report." if experiment.result else ""
                 )
             latest = [("Cancelled.", "bold"), resume if experiment.run_id else ""]
         elif not job.running:

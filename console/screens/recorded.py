@@ -57,7 +57,7 @@ class RecordedListing(WatchingScreen, Listing, Generic[Row]):
     def titled(self, title: str) -> str:
         age_s = time.monotonic() - self._read_at
         old = self.found is not None and not self.source.replay and age_s > _OLD_S
-        return super().titled(title + f" · {rough_time(age_s)} old" * old)
+        return super().titled(title + (f" · {rough_time(age_s)} old" if old else ""))
 
     def why_empty(self, otherwise: str) -> Line:
         if self._problem:

@@ -106,7 +106,7 @@ class RemedyScreen(Offering):
             head.append(["The change: ", (spell_assignments(self.change), "key")])
         else:
             head.append(
-                hint(f"{'No remedy is known. ' * bool(finding)}`e` takes a change to test.")
+                hint(f"{'No remedy is known. ' if finding else ''}`e` takes a change to test.")
             )
         lines = [row for line in head for row in wrapped(line, width, 2)]
         for name, method in self._methods.items():

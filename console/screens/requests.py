@@ -174,9 +174,9 @@ class RequestScreen(WatchingScreen):
             "before this view" if request.arrived is None else self.source.clock(request.arrived)
         )
         where = f"  arrived {arrived}" + (f" · id {request.id}" if request.client_id else "")
-        where += f" · replica {request.replica}" * (len(self.source.state.replicas) > 1)
-        where += f" · user {request.user}" * bool(request.user)
-        where += f" · priority {request.priority}" * bool(request.priority)
+        where += f" · replica {request.replica}" if len(self.source.state.replicas) > 1 else ""
+        where += f" · user {request.user}" if request.user else ""
+        where += f" · priority {request.priority}" if request.priority else ""
         passed = f"Later prompts passed it in {request.passed_steps:,} of the steps."
         return [
             [(request.name, "bold"), "  ", state_part(request), (where, "muted")],

@@ -128,7 +128,9 @@ class StallsScreen(RecordedListing[GapGroup]):
         ]
         names = gap.delayed_names[:_NAMES_SHOWN]
         rest = gap.delayed_count - len(names)
-        delayed = ", ".join(names + [f"{rest} {'more' if names else 'requests'}"] * (rest > 0))
+        delayed = ", ".join(
+            names + ([f"{rest} {'more' if names else 'requests'}"] if rest > 0 else [])
+        )
         carried = f"{gap.prefill_tokens:,} prompt tokens"
         if gap.launch_ms:
             carried += f" of the next step, whose launch took {milliseconds(gap.launch_ms)} of it"
@@ -174,4 +176,4 @@ class StallsScreen(RecordedListing[GapGroup]):
 
 
 def _in_brief(names: list[str]) -> str:
-    return names[0] + f" +{len(names) - 1}" * (len(names) > 1) if names else "-"
+    return names[0] + (f" +{len(names) - 1}" if len(names) > 1 else "") if names else "-"

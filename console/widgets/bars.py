@@ -81,16 +81,20 @@ class Buttons(Canvas):
 class TopBar(Buttons):
     def draw(self, workspace: Workspace, tab: str) -> None:
         width = self.app.size.width
-        pad = " " * (width >= _ROOMY)
+        pad = " " if width >= _ROOMY else ""
         buttons: list[tuple[str, Line]] = []
         for number, (name, title) in enumerate(TABS.items(), 1):
             styles = ("key selected",) * 2 if name == tab else ("accent", "muted")
             face = zip((f"{pad}{number}", f"{pad}{title}{pad}"), styles, strict=True)
-            buttons.append((str(number), [" " * (not pad), *face]))
+            buttons.append((str(number), [(" " if not pad else ""), *face]))
         tabs = self._row(1, buttons)
         state = workspace.source.state
         moment = workspace.source.moment if tab in WATCHING else state.now
-        status = [("read-only  " * workspace.read_only, "muted"), *_condition(workspace), " "]
+        status = [
+            (("read-only  " if workspace.read_only else ""), "muted"),
+            *_condition(workspace),
+            " ",
+        ]
         identity = _identity(state, state.policy_at(moment), width - width_of(status) - 2)
         doing = [*fitting(width - width_of(tabs) - 2, _activities(workspace)), " "]
         self.show([_spread([" ", *identity], status, width), _spread(tabs, doing, width)])

@@ -46,7 +46,9 @@ def step_pieces(step: StepEvent, state: State) -> list[Line]:
     if step.prefills:
         requests = [(state.requests.find(s.request_id), s.request_id) for s in step.prefills[:3]]
         names = [request.name if request else request_id for request, request_id in requests]
-        pieces.append([("from " + ", ".join(names) + ", …" * (step.prefill_reqs > 3), "prefill")])
+        pieces.append(
+            [("from " + ", ".join(names) + (", …" if step.prefill_reqs > 3 else ""), "prefill")]
+        )
     return [*pieces, [(meaning(step.reason), "muted")]] if step.reason else pieces
 
 
@@ -56,12 +58,12 @@ def running_pieces(step: StepInProgress, state: State) -> list[Line]:
         [(f"{kind}, {milliseconds(step.elapsed_ms)} so far", f"bold {kind}")],
         [" + ".join(step_load(step))],
     ]
-    return pieces + [[(f"replica {step.replica}", "muted")]] * (len(state.replicas) > 1)
+    return pieces + ([[(f"replica {step.replica}", "muted")]] if len(state.replicas) > 1 else [])
 
 
 def details(frame: Frame, width: int, clock: Clock) -> list[Line]:
     # These figures are not kept over time, so they do not follow the cursor.
-    now = " · now" * (frame.cursor is not None)
+    now = " · now" if frame.cursor is not None else ""
     sections = {
         f"Replicas{now}": _replicas(frame),
         f"Why prompts got their budget · {rough_time(LATENCY_WINDOW_S)}": _reasons(frame, width),

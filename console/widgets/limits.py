@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class LimitsLine(Canvas):
     def draw(self, workspace: Workspace) -> None:
         broken_first = sorted(workspace.attainment, key=lambda each: each.met is not False)
-        lead = [(" now", "muted")] * workspace.source.paused
+        lead = [(" now", "muted")] if workspace.source.paused else []
         pieces = [*([lead] if lead else []), *map(_standing, broken_first)]
         self.show([fitting(self.app.size.width, pieces, " ")] if broken_first else [])
 

@@ -74,7 +74,7 @@ def _latency(frame: Frame, name: str, latencies: Histogram, curves: list[Curve])
         if not told[0].known:
             lacking = frame.state.lacks(f"{name}_p50_ms")
             return Trend(title, [NOT_REPORTED if lacking else _NONE_LATELY], curves, time_label)
-        texts = ["over " * each.at_least + milliseconds(each.value) for each in told]
+        texts = [("over " if each.at_least else "") + milliseconds(each.value) for each in told]
     else:
         title = f"{name.upper()} · {rough_time(LATENCY_WINDOW_S)} · n {number(latencies.count)}"
         found = (latencies.percentile(0.5), latencies.percentile(0.99), latencies.percentile(1))
@@ -107,7 +107,7 @@ def queue(frame: Frame) -> Trend:
     ]
     status = frame.state.status
     if status and status.oldest_wait_s and frame.state.is_live and frame.cursor is None:
-        whose = f" (priority {status.oldest_wait_priority})" * bool(status.oldest_wait_priority)
+        whose = f" (priority {status.oldest_wait_priority})" if status.oldest_wait_priority else ""
         figures.append([(f"oldest {milliseconds(status.oldest_wait_s * 1000)}{whose}", "pressure")])
     most = max(filter(None, (*running, *waiting)), default=0)
     top = seats if seats and most <= seats else round_up(most)

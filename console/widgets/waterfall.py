@@ -33,7 +33,7 @@ def waterfall(
             glyph = "▄" if name == "prefill" and index % 2 else "▆"  # tells the chunks apart
             cells[first:last] = [(glyph, style)] * (last - first)
         total = sum(span.end - span.start for span in spans) * 1000
-        count = f"{len(spans)} {noun}{'s' * (len(spans) != 1)}" if noun and spans else ""
+        count = f"{len(spans)} {noun}{'s' if len(spans) != 1 else ''}" if noun and spans else ""
         summary = milliseconds(total if spans else None).rjust(9)
         lines.append(
             [(name.ljust(_NAME), style), *join_cells(cells), f" {summary}  ", (count, "muted")]

@@ -125,8 +125,8 @@ def _load(state: State, moment: float) -> str:
     users = Counter(life.user for life in lives if (life.ended or moment) > moment - WINDOW_S)
     most = [f"{n:,} of {user or NO_USER}" for user, n in users.most_common(_USERS_NAMED)]
     told = f"up to {', '.join(peaks)}" if peaks else "its load is not reported"
-    return told + f"; recent requests: {', '.join(most)}" * any(users)
+    return told + (f"; recent requests: {', '.join(most)}" if any(users) else "")
 
 
 def _who(life: RequestLife) -> str:
-    return life.name + f" ({life.user})" * bool(life.user)
+    return life.name + (f" ({life.user})" if life.user else "")

@@ -90,7 +90,9 @@ def request_story(
         if spans is None and (story := _client_only(history, name, run_id, trial)):
             return story
         where = f"run {run_id} holds no" if run_id else f"no run in {history.path} holds a"
-        within = " in that range" * (spans is not None) + f" in a trial {trial!r}" * bool(trial)
+        within = (" in that range" if spans is not None else "") + (
+            f" in a trial {trial!r}" if trial else ""
+        )
         raise BadInput(f"{where} request {name!r}{within}")
     story = _story(history, found[0])
     story.namesakes = len(found) - 1

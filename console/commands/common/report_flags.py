@@ -21,7 +21,7 @@ def refuse_beside_json(cell: str | None, everything: bool) -> None:
 
 
 def print_report(report: Report, everything: bool, *, has_cells: bool = False) -> None:
-    more = f"For more, add {'--cell NAME or ' * has_cells}--all."
+    more = f"For more, add {'--cell NAME or ' if has_cells else ''}--all."
     out.print(render_report(report, detail=everything, more=more))
 
 

@@ -62,11 +62,11 @@ class Dialect:
             "X-Request-Id": self.tag + call.name,
         } | self.keys.headers()
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        target = address.path + self.route(chat) + f"?{address.query}" * bool(address.query)
+        target = address.path + self.route(chat) + (f"?{address.query}" if address.query else "")
         return f"POST {target} HTTP/1.1\r\n{lines}\r\n".encode() + content
 
     def route(self, chat: bool) -> str:
-        return f"{self.api_prefix}/{'chat/' * chat}completions"
+        return f"{self.api_prefix}/{'chat/' if chat else ''}completions"
 
     @property
     def stops_early(self) -> bool:

@@ -95,8 +95,8 @@ def _name(source: str) -> str:
 
 
 def _left_out(skipped: int, passed_over: int) -> str:
-    parts = [f"{skipped:,} with no prompt or no output"] * bool(skipped)
-    parts += [f"{passed_over:,} of notes or totals"] * bool(passed_over)
+    parts = [f"{skipped:,} with no prompt or no output"] if skipped else []
+    parts += [f"{passed_over:,} of notes or totals"] if passed_over else []
     return f"; left out: {' and '.join(parts) or 'none'}"
 
 

@@ -106,18 +106,21 @@ def _rows(evidence: list[Comparison], cells: dict[str, CellView], baseline: str)
                 _INDENT * several + cells[each.cell].label(each.metric),
                 *(figures.figure(each.metric, value) for value in (each.baseline, each.value)),
                 figures.change(each.change),
-                *[figures.interval(each)] * spread,
+                *([figures.interval(each)] if spread else []),
                 sure_outcome(each.outcome),
             ]
         )
-    titles = [baseline, evidence[0].arm, "change", *["interval"] * spread]
+    titles = [baseline, evidence[0].arm, "change", *(["interval"] if spread else [])]
     blocks: list[Block] = [
         Table([Column("", False), *map(Column, titles), Column("", False)], rows)
     ]
     if spread:
         blocks.append(Phrase(_HOW_SURE, "dim"))
     changes = {
-        f"{each.cell}: " * several + cells[each.cell].label(each.metric): (each, each.outcome)
+        (f"{each.cell}: " if several else "") + cells[each.cell].label(each.metric): (
+            each,
+            each.outcome,
+        )
         for each in evidence
     }
     return [*blocks, *interval_chart(f"Change against {baseline}", changes)]
@@ -153,7 +156,7 @@ def _moves(evidence: list[Comparison], outcome: str) -> Phrase:
     moves = [
         f"{METRICS[metric].label} "
         + " to ".join(dict.fromkeys(map(figures.change, (found[0], found[-1]))))
-        + f" on {len(found)} of them" * (len(found) < cells)
+        + (f" on {len(found)} of them" if len(found) < cells else "")
         for metric, found in reversed(changes.items())
     ]
     return Phrase(", ".join(moves), TONES[outcome])

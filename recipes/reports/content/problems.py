@@ -26,7 +26,7 @@ def _of_cell(view: CellView) -> Iterator[Phrase]:
     repeats = Counter(trial.arm for trial in view.trials)
     lines: dict[tuple[str, bool], list[str]] = defaultdict(list)
     for (gate, arm), causes in hits.items():
-        some = f" in {len(causes)} of {repeats[arm]} trials" * (len(causes) < repeats[arm])
+        some = f" in {len(causes)} of {repeats[arm]} trials" if len(causes) < repeats[arm] else ""
         lines[causes[0], (gate, arm) in invalidating].append(arm + some)
     for (cause, invalid), arms in lines.items():
         text = f"{view.name} ({', '.join(arms)}): {cause}"

@@ -18,7 +18,7 @@ def published_sections(result: RunResult, cells: Collection[str]) -> Iterator[Se
     for table in result.published:
         if rows := [row for row in table.rows if any(each.cell in cells for each in row.figures)]:
             bracketed = any(each.published is not None for row in rows for each in row.figures)
-            key = " The published ones are in brackets." * bracketed
+            key = " The published ones are in brackets." if bracketed else ""
             note = Phrase(f"Our figures are from {machine}.{key} {table.source}", "dim")
             yield Section(table.title, [_table(rows), note])
 

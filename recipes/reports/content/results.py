@@ -114,8 +114,8 @@ def _lone_arm(result: RunResult) -> Phrase:
         for metric in _OVERVIEW
         if (value := view.mean(view.arms[0], metric)) is not None
     ]
-    where = f" on {view.name}" * (len(result.cells) > 1)
-    measured = f" It measured {listing(found)}{where}." * bool(found)
+    where = f" on {view.name}" if len(result.cells) > 1 else ""
+    measured = f" It measured {listing(found)}{where}." if found else ""
     return Phrase(f"This run has one arm, so there is no change to advise on.{measured}")
 
 

@@ -38,7 +38,7 @@ def accounting_table(explanation: Explanation, baseline_arm: str, replicated: bo
     rows.append([f"{BETWEEN} (unexplained)", "", "", signed_time(explanation.unexplained_ms)])
     rows.append(["wall time", "", "", signed_time(explanation.wall_change_ms)])
     titles = (baseline_arm, explanation.arm, "change")
-    what = "steps × mean time" + ", a replica" * replicated
+    what = "steps × mean time" + (", a replica" if replicated else "")
     return Table([Column(what, numeric=False), *map(Column, titles)], rows)
 
 

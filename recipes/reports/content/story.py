@@ -116,7 +116,9 @@ def _spent(wait: Wait) -> Iterator[tuple[str, float]]:
 def _words(work: TimeSpent) -> str:
     if work.kind != "prompt":
         return _WORK.get(work.kind, "between steps")
-    return f"{work.tokens:,} prompt tokens of {work.name}" + f" ({work.user})" * bool(work.user)
+    return f"{work.tokens:,} prompt tokens of {work.name}" + (
+        f" ({work.user})" if work.user else ""
+    )
 
 
 def _gaps(story: RequestStory) -> Iterator[Block]:

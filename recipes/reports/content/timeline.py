@@ -74,7 +74,7 @@ def timeline_plots(run: StoredRun) -> Iterator[Plot]:
         switch.unix_time: f"switch {switch.number}: {spell_assignments(switch.change)}"
         for switch in run.switches[:_POINTS]
     }
-    x_label = "time of day" + "; upright lines are policy switches" * bool(marks)
+    x_label = "time of day" + ("; upright lines are policy switches" if marks else "")
     for title, (unit, wanted) in (_OF_STEPS if steps else _OF_SAMPLES).items():
         is_time, series = unit == "ms", []
         for name, kind, figure in wanted:

@@ -273,7 +273,7 @@ def _names(lettered: dict[str, Candidate]) -> Bullets:
         if not candidate.change:
             return "the current policy"
         price = figures.price_words(candidate.prices)
-        remark = f", which takes {price}" if price else ", with no such price" * priced
+        remark = f", which takes {price}" if price else (", with no such price" if priced else "")
         return spell_assignments(candidate.change) + remark
 
     return Bullets([Phrase(f"{letter}: {words(each)}") for letter, each in lettered.items()])
@@ -346,7 +346,7 @@ def _answer(tuning: Tuning, best: Candidate) -> Phrase:
             return Phrase(f"{name} beats the current policy, as {run} {verb}{gain}.", "good")
         case "predicted":
             untested = "No engine has tested it"
-            untested += f": run {tuning.run_id} is the same simulation" * bool(tuning.run_id)
+            untested += f": run {tuning.run_id} is the same simulation" if tuning.run_id else ""
             return Phrase(f"The simulator favours {name}{gain}. {untested}.", "warn")
         case "unconfirmed":
             return Phrase(

@@ -44,10 +44,10 @@ def _plot(plot: Plot, width: int) -> list[Line]:
     labels = {round((1 - y(tick)) * (height - 1)): name for tick, name in y.labels.items()}
     marks, levels = list(map(x, plot.marks)), list(map(y, plot.levels))
     return [
-        [(plot.title, "bold"), (f" · {plot.y_label}{', log scale' * y.log}", "muted")],
+        [(plot.title, "bold"), (f" · {plot.y_label}{', log scale' if y.log else ''}", "muted")],
         *plot_lines(lines, width, height, labels, marks, levels),
         _x_labels(x, GUTTER, width - GUTTER),
-        *wrapped([*legend, (plot.x_label + ", log scale" * x.log, "muted")], width),
+        *wrapped([*legend, (plot.x_label + (", log scale" if x.log else ""), "muted")], width),
     ]
 
 
