@@ -152,9 +152,9 @@ def _why(explanation: Explanation) -> Phrase:
 def _verdict_matrix(result: RunResult, views: list[CellView]) -> Table:
     baseline = result.baseline_arm
     # A baseline with no figure of its own to meet would only repeat that it is the baseline.
-    judged = {c.arm for c in result.checks if c.metric != VALIDITY or c.verdict != "pass"}
+    with_criteria = {c.arm for c in result.checks if c.metric != VALIDITY or c.verdict != "pass"}
     arms = [arm for arm in arms_in_order(result) if arm in result.verdicts]
-    arms = [arm for arm in arms if arm != baseline or arm in judged] or arms
+    arms = [arm for arm in arms if arm != baseline or arm in with_criteria] or arms
     rows: list[list[str | Phrase]] = []
     for family, members in groupby(views, lambda view: cell_family(view.name)):
         standings = {view.name: [_standing(view, arm) for arm in arms] for view in members}
