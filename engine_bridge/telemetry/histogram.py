@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _BINS_PER_E = 50  # a bin's value is within 1% of each sample in it
 _SHORTEST_MS = 1e-4
 BIN_MS = [_SHORTEST_MS * math.exp(number / _BINS_PER_E) for number in range(1400)]  # to over a day
+_LONGEST_MS = BIN_MS[-1]
 
 LONG_WAIT_MS = 1000.0
 
@@ -29,7 +30,7 @@ def in_buckets(buckets: Iterable[Bucket]) -> "Histogram":
 def bin_of(ms: float) -> int:
     if ms <= _SHORTEST_MS:
         return 0
-    return min(round(math.log(ms / _SHORTEST_MS) * _BINS_PER_E), len(BIN_MS) - 1)
+    return round(math.log(ms / _SHORTEST_MS) * _BINS_PER_E) if ms < _LONGEST_MS else len(BIN_MS) - 1
 
 
 class Histogram:
@@ -132,7 +133,8 @@ class Histogram:
         counts = self.counts
         for value, times in other.counts.items():
             counts[value] = counts.get(value, 0) + times
-        self._arrays += other._arrays
+        if other._arrays:
+            self._arrays += other._arrays
         self.reach(other.shortest, other.longest)
 
     def _longer_than(self, ms: float) -> dict[float, int]:

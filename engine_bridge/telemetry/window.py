@@ -103,7 +103,8 @@ class Window:
             add_counts(self.outcomes, other.outcomes)
             add_counts(self.totals, other.totals)
         for latency, samples in other.latencies.items():
-            self.latencies[latency].merge(samples)
+            if samples.count or samples.counts or samples.unfinished:
+                self.latencies[latency].merge(samples)
         if other.covered or other.scraped or other.unknown:
             self.covered += other.covered
             self.reported |= other.reported
@@ -136,9 +137,12 @@ class Window:
             latencies["itl"].add(waits.decodes_ms, step.decode_reqs, exact=exact)
         for _, preempted_ms in waits.resumed:
             latencies["itl"].add(preempted_ms, exact=exact)
-        if latency := _STEP_DURATIONS.get(step.step_class):
-            latencies[latency].add(step.work_ms, exact=exact)
-        self.add_peak("peak_running", step.running)
+        if step.decode_reqs or not step.prefill_tokens:
+            latencies["stall" if step.prefill_tokens else "decode_step"].add(
+                step.work_ms, exact=exact
+            )
+        if step.running > self.peaks.get("peak_running", -1):
+            self.peaks["peak_running"] = step.running
         if step.memory_bytes is not None:
             self.add_peak("peak_memory_bytes", step.memory_bytes)
 

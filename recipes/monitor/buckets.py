@@ -18,11 +18,15 @@ class Occupancy(NamedTuple):
     kv_use: float | None = None  # 0 to 1
 
     def peak_with(self, other: "Occupancy") -> "Occupancy":
-        return Occupancy(*map(_larger, self, other))  # type: ignore[arg-type]
+        (running, waiting, kv_use), (more, queued, use) = self, other
+        return Occupancy(
+            more if running is None or (more or 0) > running else running,
+            queued if waiting is None or (queued or 0) > waiting else waiting,
+            use if kv_use is None or (use or 0) > kv_use else kv_use,
+        )
 
 
-def _larger(a: float | None, b: float | None) -> float | None:
-    return a if b is None else b if a is None or b > a else a
+_NOT_REPORTED = Occupancy()
 
 
 @dataclass(slots=True)
@@ -35,7 +39,7 @@ class TimeBucket(Window):
     class_ms: dict[str, float] = field(default_factory=dict)
     reason_ms: dict[str, float] = field(default_factory=dict)  # contended time, by budget reason
     target_share: float | None = None
-    occupancy: Occupancy = field(default_factory=Occupancy)  # each figure's peak
+    occupancy: Occupancy = _NOT_REPORTED  # each figure's peak
     sample: Sample | None = None  # the latest, of another server
     behind_long_ms: float = 0.0  # that short prompts, admitted in this time, waited for long ones
 
@@ -49,8 +53,9 @@ class TimeBucket(Window):
 
     def add_work(self, step: StepEvent, part: float) -> None:
         self.add_time(step, part)
-        self.longest = _longer(self.longest, step)
-        if mask_bound(step):
+        if self.longest is None or step.duration_ms > self.longest.duration_ms:
+            self.longest = step
+        if step.mask_ms is not None and mask_bound(step):
             self.longest_masked = _longer(self.longest_masked, step)
         elif step.prefill_tokens and step.decode_reqs:
             self.longest_stall = _longer(self.longest_stall, step)
@@ -72,8 +77,9 @@ class TimeBucket(Window):
     def merge(self, other: Self) -> None:
         Window.merge(self, other)
         self.longest = _longer(self.longest, other.longest)
-        self.longest_stall = _longer(self.longest_stall, other.longest_stall)
-        self.longest_masked = _longer(self.longest_masked, other.longest_masked)
+        if other.longest_stall or other.longest_masked:
+            self.longest_stall = _longer(self.longest_stall, other.longest_stall)
+            self.longest_masked = _longer(self.longest_masked, other.longest_masked)
         add_counts(self.class_ms, other.class_ms)
         if other.reason_ms:
             add_counts(self.reason_ms, other.reason_ms)

@@ -1,7 +1,7 @@
 """Buckets over time at every zoom. Memory is bounded: the coarser a zoom, the longer it reaches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from engine_bridge.protocol.events import StepEvent
 from recipes.monitor.buckets import TimeBucket
@@ -30,17 +30,18 @@ class TimeSeries:
         """The bucket to add that moment's events to. It is valid until the next call."""
         return self._bucket(math.floor(time / _TICK_S))
 
-    def across(self, start: float, end: float) -> Iterator[tuple[TimeBucket, float]]:
+    def across(self, start: float, end: float) -> Iterable[tuple[TimeBucket, float]]:
         """Each bucket that the span touches, with its part of the span."""
         first, last = math.floor(start / _TICK_S), math.floor(end / _TICK_S)
         if first >= last:
-            yield self._bucket(last), 1.0
-            return
+            return ((self._bucket(last), 1.0),)
         # A very long span, such as a suspended machine's, is laid down in longer strides.
-        stride = 1 + (last - first) // self._kept
-        for tick in range(first, last + 1, stride):
-            inside = min(end, (tick + stride) * _TICK_S) - max(start, tick * _TICK_S)
-            yield self._bucket(tick), max(inside, 0.0) / (end - start)
+        stride, seconds = 1 + (last - first) // self._kept, end - start
+        return (
+            (self._bucket(tick), inside / seconds if inside > 0 else 0.0)
+            for tick in range(first, last + 1, stride)
+            for inside in [min(end, (tick + stride) * _TICK_S) - max(start, tick * _TICK_S)]
+        )
 
     def retime(self, step: StepEvent, shorter: StepEvent, origin: float) -> None:
         """Put `shorter` in the place of a step that was added across its time."""
@@ -74,7 +75,10 @@ class TimeSeries:
         return TimeBucket.of(self.columns(zoom, last, max(count, 1)))
 
     def _bucket(self, tick: int, zoom: int = 0) -> TimeBucket:
-        opened, ticks = self._open.get(zoom), _TICKS_PER_COLUMN[zoom]
+        opened = self._open.get(zoom)
+        if opened and opened[0] == tick:
+            return opened[1]
+        ticks = _TICKS_PER_COLUMN[zoom]
         if opened is None or opened[0] // ticks != tick // ticks:
             self._close(zoom)
             opened = self._open[zoom] = (tick, TimeBucket())

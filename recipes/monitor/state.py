@@ -258,7 +258,9 @@ class State:
                 bucket.add_work(work, part)
                 if occupancy != bucket.occupancy:
                     bucket.occupancy = bucket.occupancy.peak_with(occupancy)
-            series.at(self._origin + step.time).add_step(step, waits)
+            if work.time != step.time:
+                bucket = series.at(self._origin + step.time)
+            bucket.add_step(step, waits)
         replica.last_work = work
 
     def _on_request(self, event: RequestEvent) -> None:
@@ -304,8 +306,14 @@ class State:
 
     def _occupancies(self, index: int) -> list[tuple[TimeSeries, Occupancy]]:
         """Each series that a replica's figures belong in, with the occupancy to note there."""
-        total, own = (self.total, self.occupancy()), self.replicas[index].series
-        return [total, (own, self.occupancy(index))] if own else [total]
+        replica = self.replicas[index]
+        if replica.series:
+            return [(self.total, self.occupancy()), (replica.series, self.occupancy(index))]
+        if self.boot and self.boot.missing:
+            return [(self.total, self.occupancy())]
+        # A lone replica is the usual case, and this is asked at every step.
+        kv_use = replica.used_blocks / replica.total_blocks if replica.total_blocks else None
+        return [(self.total, Occupancy(replica.running, replica.waiting, kv_use))]
 
 
 def _progress(sample: Sample) -> tuple[object, ...]:
