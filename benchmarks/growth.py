@@ -25,8 +25,8 @@ def choices(n: int) -> Cost:
     """One streamed request of 20,000 prompt tokens and 3,000 output tokens for each choice."""
     body = {"prompt": list(range(1000, 21_000)), "max_tokens": 3000, "n": n, "stream": True}
     with simulated(0.01, Policy(max_num_seqs=128)) as engine:
-        edge = psutil.Process(engine.pid)
-        before = _cost_so_far(family := [edge, *edge.children()])
+        api_server = psutil.Process(engine.pid)
+        before = _cost_so_far(family := [api_server, *api_server.children()])
         reply = httpx.post(f"{engine.url}/v1/completions", json=body, timeout=600)
         assert reply.text.count('"finish_reason":"length"') == n
         after = _cost_so_far(family)

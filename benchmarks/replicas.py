@@ -17,7 +17,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 
 GOAL = 7.0
-SEATS, ROUNDS, PROMPT_TOKENS, OUTPUT_TOKENS = 16, 2, 1024, 256
+SLOTS, ROUNDS, PROMPT_TOKENS, OUTPUT_TOKENS = 16, 2, 1024, 256
 
 
 async def _tokens_per_s(url: str, clients: int) -> float:
@@ -38,8 +38,8 @@ def main() -> None:
     rates = {}
     for replicas in (1, 8):
         options = EngineOptions(simulate="rtx5090-qwen35", replicas=replicas)
-        with LocalEngine(options, Policy(max_num_seqs=SEATS)) as engine:
-            rates[replicas] = uvloop.run(_tokens_per_s(engine.url, SEATS * replicas))
+        with LocalEngine(options, Policy(max_num_seqs=SLOTS)) as engine:
+            rates[replicas] = uvloop.run(_tokens_per_s(engine.url, SLOTS * replicas))
         print(f"{replicas} simulated: {rates[replicas]:,.0f} output tokens a second")
     print(f"{rates[8] / rates[1]:.2f} times; the goal is {GOAL:g}")
     sys.exit(rates[8] / rates[1] < GOAL)

@@ -21,7 +21,7 @@ from engine_bridge.step.request import NewRequest
 from engine_bridge.step.work import StepWork
 from engine_bridge.support.clocks import VirtualClock
 
-SEATS = 256
+SLOTS = 256
 WAITING = 10_000
 STEPS = 3000
 GOAL_MS = 1.0
@@ -40,11 +40,11 @@ CHANGES: list[dict[str, object]] = [
 
 
 def schedule_times(policy: Policy, cost: str = "rtx5090-qwen35") -> list[float]:
-    """Requests of unlike lengths, so that seats are given up and taken all the while."""
+    """Requests of unlike lengths, so that batch slots are given up and taken all the while."""
     clock, rng = VirtualClock(), np.random.default_rng(0)
     executor = SimulatedExecutor(load_cost(cost), EngineOptions(kv_tokens=2**22), policy, clock)
     engine = Engine(executor, policy, clock)
-    for number in range(SEATS + WAITING + STEPS):
+    for number in range(SLOTS + WAITING + STEPS):
         engine.add(
             NewRequest(
                 str(number), [number] * int(rng.integers(16, 500)), int(rng.integers(200, 2000))
@@ -53,7 +53,7 @@ def schedule_times(policy: Policy, cost: str = "rtx5090-qwen35") -> list[float]:
     for _ in range(STEPS):
         engine.step()
     steps = [event for event in engine.take_events() if isinstance(event, StepEvent)]
-    return [s.schedule_ms for s in steps if s.running >= SEATS - 8 and s.waiting >= WAITING]
+    return [s.schedule_ms for s in steps if s.running >= SLOTS - 8 and s.waiting >= WAITING]
 
 
 def refit_times() -> list[float]:
@@ -76,8 +76,8 @@ def refit_times() -> list[float]:
 def cases() -> Iterator[tuple[str, list[float]]]:
     for change in CHANGES:
         name = " ".join(f"{key}={value}" for key, value in change.items()) or "default"
-        yield name, schedule_times(Policy(max_num_seqs=SEATS).merged(change))
-    gpu = Policy(max_num_seqs=SEATS, chunk=8192, overlap=True, step_ms=20)
+        yield name, schedule_times(Policy(max_num_seqs=SLOTS).merged(change))
+    gpu = Policy(max_num_seqs=SLOTS, chunk=8192, overlap=True, step_ms=20)
     yield "step_ms=20 on h100-experts", schedule_times(gpu, "h100-experts")
     yield "a refit alone", refit_times()
 

@@ -65,9 +65,9 @@ class Result:
 
 
 class _Soak:
-    def __init__(self, client: EngineClient, edge: psutil.Process, result: Result) -> None:
+    def __init__(self, client: EngineClient, api_server: psutil.Process, result: Result) -> None:
         self._client = client
-        self._processes = [edge, *edge.children()]
+        self._processes = [api_server, *api_server.children()]
         self._result = result
         self._after = 0
 

@@ -146,7 +146,7 @@ class StoredRun:
 
     @cached_property
     def capacity(self) -> CapacityPlan | None:
-        """What `capacity` found, if this is the run of its fleet."""
+        """What `capacity` found, if this is the run of its replica set."""
         found = self.record.context.get("capacity")
         return msgspec.convert(found, CapacityPlan) if found else None
 

@@ -24,7 +24,7 @@ TOUR = (
     ("+", r"Step time · [13]\d s"),
     ("2", r"Requests · \d"),
     ("down", r"(?m)TTFT.*\n.? \S.*\n.?▸"),
-    ("enter", r"retracted ┈.*\n.*\n *\n (Stalled by|No prompt)"),
+    ("enter", r"preempted ┈.*\n.*\n *\n (Stalled by|No prompt)"),
     ("backspace", r"Requests · \d"),
     ("g", r"(?m)TTFT.*\n.?▸"),
     ("3", "Longest token gaps"),

@@ -43,14 +43,14 @@ class Ours:
     def _requests(self, prompts: list[list[int]], output: int) -> list[Request]:
         layout, blocks = self._executor.info.layout, count(1)
         return [
-            Request.seated(
-                seat,
+            Request.in_slot(
+                slot,
                 prompt,
                 len(prompt),
                 Sampling(),
                 layout.block_tables(len(prompt) + output, blocks),
             )
-            for seat, prompt in enumerate(prompts)
+            for slot, prompt in enumerate(prompts)
         ]
 
     def _prefill(self, request: Request) -> int:

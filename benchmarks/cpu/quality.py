@@ -65,7 +65,7 @@ def read_ours(options: EngineOptions, tokens: list[int]) -> Quality:
     info = executor_info(options.model, shape, frozenset(), placement, plan)
     backend = backend_class(BackendConfig.of(shape, info), file_source(folder, shape))
     tables = info.layout.block_tables(len(tokens), count(1))
-    request = Request.seated(0, tokens, len(tokens), Sampling(), tables)
+    request = Request.in_slot(0, tokens, len(tokens), Sampling(), tables)
     backend.forward(Batch.of(Plan([Span(request, 0, SHORT_PROMPT, True)]), info.layout))
     peak = peak_bytes(os.getpid())
     batch = Batch.of(Plan([Span(request, 0, len(tokens), True)]), info.layout)

@@ -1,6 +1,6 @@
 """`run --simulate` as a whole command, history included, and trials as a search runs them.
 
-Goals, with 16 seats: 20,000 steps a second stored, and 100,000 in a search on two cores. The
+Goals, with 16 batch slots: 20,000 steps a second stored, and 100,000 in a search on two cores. The
 acceptance matrix in under 2 minutes. Rates are by CPU time too, for a machine that is shared.
 """
 
@@ -24,8 +24,8 @@ GOAL_STEPS_PER_S = 20_000
 GOAL_SEARCH_STEPS_PER_S = 100_000
 GOAL_ACCEPTANCE_S = 120
 
-# All 16 seats are taken in every step. With short outputs, more time goes into the prompts.
-FULL_SEATS = """
+# All 16 batch slots are taken in every step. With short outputs, more time goes into the prompts.
+FULL_SLOTS = """
 [[cells]]
 kind = "rate"
 prompt_tokens = 1024
@@ -79,10 +79,10 @@ def main() -> bool:
     with tempfile.TemporaryDirectory() as name:
         recipe = (folder := Path(name)) / "full.toml"
         for output, count in COUNT_BY_OUTPUT.items():
-            recipe.write_text(FULL_SEATS.format(output_tokens=output, count=count))
+            recipe.write_text(FULL_SLOTS.format(output_tokens=output, count=count))
             rate, _ = report(f"1024/{output}, stored", partial(stored, str(recipe), folder))
             met &= rate >= GOAL_STEPS_PER_S
-            recipe.write_text(ARMS + FULL_SEATS.format(output_tokens=output, count=count // 4))
+            recipe.write_text(ARMS + FULL_SLOTS.format(output_tokens=output, count=count // 4))
             rate, _ = report(
                 f"1024/{output}, four arms stored", partial(stored, str(recipe), folder)
             )

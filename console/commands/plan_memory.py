@@ -101,7 +101,7 @@ def _show(capacity: MemoryNeeds) -> None:
         "KV pool": lambda plan: byte_size(plan.pool_bytes),
         "total": lambda plan: byte_size(plan.total_bytes),
         "largest chunk": lambda plan: f"{plan.max_chunk:,} tokens",
-        "most seats": lambda plan: f"{plan.max_seats:,}",
+        "most slots": lambda plan: f"{plan.max_seats:,}",
         **{f"starting {key}": partial(_starting, key) for key in GPU_DEFAULTS},
         "context": lambda plan: f"{plan.max_model_len:,} tokens",
         "blocks": lambda plan: f"{plan.blocks:,} of {byte_size(plan.block_bytes)}",

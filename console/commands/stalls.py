@@ -44,7 +44,7 @@ def command(
     db: DbFlag = None,
     json: JsonFlag = False,
 ) -> None:
-    """The longest token gaps and what filled each: a prompt, a retraction or time between steps."""
+    """The longest token gaps and what filled each: a prompt, a preemption or time between steps."""
     start, end = (None if text is None else parse_moment(text) for text in (since, until))
     if start is not None and end is not None and type(start) is type(end) and start >= end:
         raise BadInput(f"--since {since} is not before --until {until}")

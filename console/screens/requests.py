@@ -78,7 +78,7 @@ class RequestsScreen(WatchingScreen, Listing):
             timed("TPOT", lambda r: r.tpot_ms(self._now), spare=2),
             timed("stalled", lambda r: r.stalled_ms),
             timed("total", lambda r: r.total_ms(self._now), spare=1),
-            counted("retr.", lambda r: r.retractions, spare=7),
+            counted("preempt.", lambda r: r.retractions, spare=7),
             counted("replica", lambda r: r.replica, spare=8),
         ]
 

@@ -28,7 +28,7 @@ from storage.history import History
 
 _CAUSES = {
     "prompt": ("prompt", "stall"),
-    "retraction": ("retraction", "failure"),
+    "retraction": ("preemption", "failure"),
     "between_steps": ("no step", "pressure"),
     "grammar": ("grammar", "pressure"),
     "decode": ("decode", "muted"),

@@ -53,7 +53,7 @@ def policy_words(policy: Mapping[str, Any]) -> list[str]:
         for key, usual in _USUAL.items()
         if policy.get(key, usual) != usual
     ]
-    sizes = [f"chunk {policy.get('chunk', '-')}", f"{policy.get('max_num_seqs', '-')} seats"]
+    sizes = [f"chunk {policy.get('chunk', '-')}", f"{policy.get('max_num_seqs', '-')} slots"]
     return [*pacing, *sizes, *unusual, *([] if pacing else ["no pacing"])]
 
 

@@ -85,7 +85,7 @@ def _replicas(frame: Frame) -> Iterator[Line]:
     state = frame.state
     if len(state.replicas) < 2:
         return
-    yield [(f"  {'':6}{'tok/s':>7}{'seats':>9}{'wait':>6}{'KV':>6}{'ITL p99':>10}", "muted")]
+    yield [(f"  {'':6}{'tok/s':>7}{'slots':>9}{'wait':>6}{'KV':>6}{'ITL p99':>10}", "muted")]
     for index in (*range(len(state.replicas)), None):
         name = "▸ " if index == frame.view.replica else "  "
         name += ("total" if index is None else str(index)).ljust(6)
@@ -94,8 +94,8 @@ def _replicas(frame: Frame) -> Iterator[Line]:
             continue
         own, occupancy = Frame(state, replace(frame.view, replica=index)), state.occupancy(index)
         rate, gap = own.rates[0], own.lately.itl.percentile(0.99)
-        seats = f"{number(occupancy.running)}/{number(state.seats(frame.moment, index))}"
-        figures = f"{number(rate):>7}{seats:>9}{number(occupancy.waiting):>6}"
+        slots = f"{number(occupancy.running)}/{number(state.slots(frame.moment, index))}"
+        figures = f"{number(rate):>7}{slots:>9}{number(occupancy.waiting):>6}"
         figures += f"{whole_percent(occupancy.kv_use):>6}{milliseconds(gap):>10}"
         yield [(name + figures, "bold" if index is None else "")]
 
@@ -128,9 +128,9 @@ def _groups(frame: Frame, width: int) -> Iterator[Line]:
         room = min(width - len(name) - len(f" {total:,}/{total:,} blocks"), 40)
         yield [name, *progress_bar(blocks / (total or 1), room, FIGURE_COLOURS["other"]), count]
     waste = sum(group.padding_bytes for group in state.status.kv_groups)
-    retractions = number(state.measured("retracted", frame.lately.sums.retractions))
+    preemptions = number(state.measured("retracted", frame.lately.sums.retractions))
     text = f"{rough_time(LATENCY_WINDOW_S)}: {whole_percent(frame.cache_hit_rate)} cache hits, "
-    text += f"{retractions} retracted." + (f" Padding wastes {byte_size(waste)}." if waste else "")
+    text += f"{preemptions} preempted." + (f" Padding wastes {byte_size(waste)}." if waste else "")
     yield from wrapped([(text, "muted")], width)
 
 

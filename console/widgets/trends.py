@@ -93,12 +93,12 @@ def _age(reading: Scraped) -> str:
 
 
 def queue(frame: Frame) -> Trend:
-    occupancy, seats = frame.occupancy, frame.state.seats(frame.moment, frame.view.replica)
+    occupancy, slots = frame.occupancy, frame.state.slots(frame.moment, frame.view.replica)
     running = frame.values(lambda column: column.occupancy.running)
     waiting = frame.values(lambda column: column.occupancy.waiting or None)
     taken = (
-        f"{number(occupancy.running)}/{seats} seats"
-        if seats
+        f"{number(occupancy.running)}/{slots} slots"
+        if slots
         else f"{number(occupancy.running)} running"
     )
     figures: list[Line] = [
@@ -110,23 +110,23 @@ def queue(frame: Frame) -> Trend:
         whose = f" (priority {status.oldest_wait_priority})" if status.oldest_wait_priority else ""
         figures.append([(f"oldest {milliseconds(status.oldest_wait_s * 1000)}{whose}", "pressure")])
     most = max(filter(None, (*running, *waiting)), default=0)
-    top = seats if seats and most <= seats else round_up(most)
+    top = slots if slots and most <= slots else round_up(most)
     curves = [
         Curve(running, FIGURE_COLOURS["running"]),
         Curve(waiting, FIGURE_COLOURS["waiting"], DOTTED),
     ]
-    return Trend("Seats and queue", figures, curves, top=top)
+    return Trend("Slots and queue", figures, curves, top=top)
 
 
 def kv_use(frame: Frame) -> Trend:
     use = frame.occupancy.kv_use
-    retractions = frame.lately.sums.retractions
+    preemptions = frame.lately.sums.retractions
     colour = FIGURE_COLOURS["other"]
     used: Line = [(f"{whole_percent(use)} used", "pressure" if (use or 0) >= 0.9 else colour)]
     figures: list[Line] = [NOT_REPORTED if use is None and frame.cursor is None else used]
     figures.append([(f"{whole_percent(frame.cache_hit_rate)} hits", "muted")])
-    if retractions:
-        figures.insert(1, [(f"{retractions} retracted", "failure")])
+    if preemptions:
+        figures.insert(1, [(f"{preemptions} preempted", "failure")])
     values = frame.values(lambda column: column.occupancy.kv_use)
     top = min(round_up(max(filter(None, values), default=1)), 1)
     return Trend("KV pool", figures, [Curve(values, colour)], percent_label, max(top, 0.01))

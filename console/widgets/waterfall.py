@@ -16,13 +16,13 @@ def waterfall(
     start = request.first_seen
     length = max((now if request.ended is None else request.ended) - start, 1e-6)
     room = max(width - _NAME - _SUMMARY - 2, 10)
-    retracted = request.spans("retracted", now)
+    preempted = request.spans("retracted", now)
     phases = [
         ("queue", STATE_COLOURS["queued"], request.spans("queued", now), ""),
         ("prefill", "prefill", request.chunks, "chunk"),
         ("decode", "decode", request.spans("decode", now), ""),
         ("stalled", "stall", [TimeSpan(stall.start, stall.end) for stall in stalls], "step"),
-        ("retracted", STATE_COLOURS["retracted"], retracted, "time"),
+        ("preempted", STATE_COLOURS["retracted"], preempted, "time"),
     ]
     lines: list[Line] = []
     for name, style, spans, noun in phases:

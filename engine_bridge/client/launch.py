@@ -11,8 +11,8 @@ import msgspec
 from engine_bridge.client.http import trust_own_server
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.launch import (
+    ApiServerConfig,
     Cluster,
-    EdgeConfig,
     Ended,
     Loading,
     Notice,
@@ -53,7 +53,7 @@ class LocalEngine:
             raise BadInput(f"{options.vllm_args[0]} is a flag for vLLM; name one with --vllm PATH")
         if options.vllm and cluster:
             raise BadInput("vLLM starts its own ranks, so --vllm does not run under torchrun")
-        self._config = EdgeConfig(options, policy, server, cluster)
+        self._config = ApiServerConfig(options, policy, server, cluster)
         self._progress = progress
         self._log = log
         self.draining = False
@@ -66,7 +66,9 @@ class LocalEngine:
         return self._child.pid
 
     def __enter__(self) -> Self:
-        module = f"engine_bridge.{'vllm_launcher' if self._config.options.vllm else 'native.edge'}"
+        module = (
+            f"engine_bridge.{'vllm_launcher' if self._config.options.vllm else 'native.api_server'}"
+        )
         self._child = Child(module, self._config, self._hear, self._log, self._exited)
         try:
             while isinstance(notice := self._notices.get(), Loading):

@@ -84,7 +84,7 @@ class Engine:
 
     def _arrive(self, given: NewRequest, stop_check: StopCheck | None) -> Request:
         arrived_at = self.clock()
-        if given.arrived_at is not None:  # this machine's clock may lag the edge's
+        if given.arrived_at is not None:  # this machine's clock may lag the API server's
             arrived_at = min(given.arrived_at, arrived_at)
         request = Request(given, arrived_at, self.executor.info.layout.page_tokens, stop_check)
         self._requests.record("arrival", request, arrived_at, self._steps)
@@ -112,7 +112,7 @@ class Engine:
                 self._recover(error)
 
     def step(self) -> StepOutput:
-        """Run one step to its end. Under overlap the next is started first."""
+        """Run one step to its end. Under async scheduling the next is started first."""
         try:
             self._fill()
             if self._in_flight:
@@ -159,7 +159,7 @@ class Engine:
         return None
 
     def _fill(self) -> None:
-        """Start steps until one is in flight, or two under overlap."""
+        """Start steps until one is in flight, or two under async scheduling."""
         while len(self._in_flight) <= self.policy.overlap:
             if not ((scheduled := self._schedule()) and self._execute(*scheduled)):
                 break
@@ -173,7 +173,7 @@ class Engine:
             if self._requests.by_id and not self._in_flight:
                 raise RuntimeError("it planned no step although requests wait")
             return None
-        for request in step.retracted:
+        for request in step.preempted:
             self._requests.record("retraction", request, now, self._steps)
         for request in step.admitted:
             self._requests.record("admission", request, now, self._steps)
@@ -190,7 +190,7 @@ class Engine:
             running=len(scheduler.running),
             kv_used_blocks=sum(blocks),
             kv_group_blocks=blocks,
-            retracted=len(step.retracted),
+            retracted=len(step.preempted),
             reason=str(step.reason),
             policy_version=self.policy_version,
             prefills=[],
@@ -224,7 +224,7 @@ class Engine:
             self._fail(step, event, error)
             return
         now, requests = self.clock(), self._requests
-        if event.started_at < self._last_end:  # under overlap
+        if event.started_at < self._last_end:  # under async scheduling
             event.started_at = self._last_end
         event.time = self._last_end = now
         event.duration_ms = (now - event.started_at) * 1000

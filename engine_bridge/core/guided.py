@@ -17,8 +17,8 @@ _COMPILE_WAIT_S = 0.005  # with nothing else to run; a new command waits this lo
 class GuidedEngine(Engine):
     """A request joins the queue once another thread has compiled its grammar.
 
-    A mask needs the token before it. So under overlap a step with masks starts its forward pass as
-    usual, and is sampled only once the step before has been committed.
+    A mask needs the token before it. So under async scheduling a step with masks starts its forward
+    pass as usual, and is sampled only once the step before has been committed.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -41,7 +41,7 @@ def _larger_steps(
     info = executor.info
     length = _longest_prompt(info, 2 * chunk)
     most, size, step_ms = min(info.max_chunk, chunk, length), _LONG, long_ms
-    prompt = _seated(info, 0, length, count(1))
+    prompt = _in_slot(info, 0, length, count(1))
 
     def timed(start: int) -> tuple[Plan, float]:
         plan = Plan([Span(prompt, start, size, samples=False)])
@@ -69,10 +69,10 @@ def _longest_prompt(info: ExecutorInfo, most: int) -> int:
     return length
 
 
-def _seated(info: ExecutorInfo, seat: int, tokens: int, blocks: Iterator[int]) -> Request:
+def _in_slot(info: ExecutorInfo, slot: int, tokens: int, blocks: Iterator[int]) -> Request:
     prompt = list(islice(cycle(range(info.vocab_size)), tokens))
     tables = info.layout.block_tables(tokens, blocks)
-    return Request.seated(seat, prompt, tokens, Sampling(), tables)
+    return Request.in_slot(slot, prompt, tokens, Sampling(), tables)
 
 
 def _plans(info: ExecutorInfo) -> list[Plan]:
@@ -82,8 +82,8 @@ def _plans(info: ExecutorInfo) -> list[Plan]:
     def need(tokens: int) -> int:
         return layout.peak_blocks(tokens, tokens)
 
-    def seated(seat: int, tokens: int) -> Request:
-        return _seated(info, seat, tokens, blocks)
+    def in_slot(slot: int, tokens: int) -> Request:
+        return _in_slot(info, slot, tokens, blocks)
 
     length = _longest_prompt(info, _DEEP + _LONG)
     if length < 2:
@@ -93,7 +93,7 @@ def _plans(info: ExecutorInfo) -> list[Plan]:
     for tokens in (2, length):
         blocks = count(1)
         most = min(_DECODES, info.max_seats, info.max_chunk, info.blocks // need(tokens))
-        requests = [seated(seat, tokens) for seat in range(most)]
+        requests = [in_slot(slot, tokens) for slot in range(most)]
         plans.append(Plan([Span(one, tokens - 2) for one in requests]))  # draws their first tokens
         for size in sorted({1, most}) if tokens == 2 else [most]:
             plans.append(Plan([Span(one, tokens - 1) for one in requests[:size]], size))
@@ -101,13 +101,13 @@ def _plans(info: ExecutorInfo) -> list[Plan]:
     if drafts := min(info.draft_tokens, length - 2):
         blocks = count(1)
         most = min(_DECODES, info.max_seats, info.max_chunk, info.blocks // need(drafts + 2))
-        requests = [seated(seat, drafts + 2) for seat in range(most)]
+        requests = [in_slot(slot, drafts + 2) for slot in range(most)]
         plans.append(Plan([Span(one, 0) for one in requests]))
         spans = [decode_span(one, 1, one.tokens[2:]) for one in requests]
         plans += [Plan(spans[:size], size) for size in sorted({1, most})]
 
     blocks = count(1)
-    prompt = seated(0, length)
+    prompt = in_slot(0, length)
     small, large = (min(size, info.max_chunk, length) for size in (_SHORT, _LONG))
     for start, size in ((0, small), (0, large), (length - large, large)):
         plans.append(Plan([Span(prompt, start, size, samples=False)]))

@@ -27,7 +27,7 @@ class Cluster(msgspec.Struct, frozen=True):
     key: bytes
 
 
-class EdgeConfig(msgspec.Struct):
+class ApiServerConfig(msgspec.Struct):
     options: EngineOptions
     policy: Policy
     server: ServerOptions

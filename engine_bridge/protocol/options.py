@@ -79,7 +79,7 @@ class EngineOptions(Strict):
     max_chunk: Integer | None = Field(None, ge=1)
     """The largest chunk that a switch may ask for."""
     max_seats: Integer | None = Field(None, ge=1, le=MAX_SEATS)
-    """The most seats that a switch may ask for."""
+    """The most batch slots that a switch may ask for."""
     draft_tokens: Integer = Field(0, ge=0, le=MOST_DRAFT_TOKENS)
     """Most tokens that a decode guesses ahead, by lookup in its own text. Output is the same."""
     replicas: Integer = Field(1, ge=1, le=4096)

@@ -41,7 +41,7 @@ class Policy(Strict):
     chunk: Integer = Field(1024, ge=1)
     """Most prompt tokens in one step."""
     max_num_seqs: Integer = Field(16, ge=1, le=MAX_SEATS)
-    """Seats: how many requests run at once."""
+    """Batch slots: how many requests run at once."""
     prefill_compute_share: float | Literal["auto"] | None = None
     """Prefill's share of contended step time: between 0 and 1, auto or off."""
     prefill_schedule_interval: Integer = Field(1, ge=1)
@@ -55,7 +55,7 @@ class Policy(Strict):
     short_first: int | float = 0
     """Let shorter prompts pass: 0 is the order of arrival, and 3 suits most traffic."""
     admission: Literal["reserve", "estimate"] = "reserve"
-    """Hold each request's whole max_tokens, or estimate it and retract when wrong."""
+    """Hold each request's whole max_tokens, or estimate it and preempt when wrong."""
     overlap: bool = False
     """Plan the next step while this one runs."""
     prefix_caching: bool = True

@@ -39,14 +39,14 @@ class Reason(StrEnum):
 
 MEANINGS: dict[str, str] = {
     Reason.NO_PROMPT: "no prompt was waiting",
-    Reason.NO_SEAT: "a prompt waited, but every seat was taken",
+    Reason.NO_SEAT: "a prompt waited, but every batch slot was taken",
     Reason.NO_MEMORY: "a prompt waited, but the KV pool had no room for it",
     Reason.REMOTE_KV: "a prompt waited for its KV cache from a connector",
     Reason.NO_LORA_SLOT: "a prompt waited, but other adapters took all of vLLM's --max-loras",
     Reason.GRAMMAR_COMPILING: "a prompt waited for its grammar to compile",
     Reason.PAUSED: "a prompt waited, but vLLM was paused",
     Reason.PREFILL_HELD: "vLLM's --enable-prefill-hold kept prompts out of the step",
-    Reason.NOT_ADMITTED: "vLLM left a prompt waiting beside a free seat, and showed no cause",
+    Reason.NOT_ADMITTED: "vLLM left a prompt waiting beside a free slot, and showed no cause",
     Reason.SMALLEST_UNIT: "the budget was raised to the smallest piece that vLLM would schedule",
     Reason.UNIT_REPAID: "earlier steps had been raised above their budgets, so this one had none",
     Reason.NO_DECODE: "nothing was decoding, so prompts got the whole chunk",
@@ -67,7 +67,7 @@ MEANINGS: dict[str, str] = {
     Reason.STEP_TIME: "prompts got the tokens that fit in the step's time",
     Reason.NO_TIME_LEFT: "the step's time left prompts too little, so they got their least",
     Reason.TRYING_SIZE: "no step of this size had been timed, and it might suit better",
-    Reason.SEATS_SHORT: "more requests waited than seats were free, so prompts got the whole chunk",
+    Reason.SEATS_SHORT: "more requests waited than slots were free, so prompts got the whole chunk",
     Reason.NOT_TIMED: "no cost of a prompt token was known yet, so prompts got the whole chunk",
 }
 

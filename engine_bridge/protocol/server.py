@@ -38,7 +38,7 @@ class ServerOptions(Strict):
     live_switch: bool = False
     """Allow switches between two steps of a busy engine, of the keys that touch no memory."""
     max_queue: Integer = Field(4096, ge=0)
-    """Requests beyond the seats and this many more get 429."""
+    """Requests beyond the batch slots and this many more get 429."""
     max_queued_tokens: Integer = Field(2**25, ge=1)
     """Requests get 429 once the open ones and their unsent replies hold this many tokens."""
     max_body_bytes: Size = Field(ByteSize(16 * 2**20), ge=1024)

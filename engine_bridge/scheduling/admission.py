@@ -1,4 +1,4 @@
-"""How much memory a request needs before it starts, and who is retracted when memory runs out."""
+"""How much memory a request needs before it starts, and who is preempted when memory runs out."""
 
 from collections.abc import Collection, Mapping
 
@@ -10,13 +10,13 @@ Running = Mapping[Request, Allocation]
 
 class Admission:
     """A request is either promised all of its max_tokens, or only the tokens that it has, with
-    an estimate of the rest. The second kind is retracted when the estimates were too low."""
+    an estimate of the rest. The second kind is preempted when the estimates were too low."""
 
     FIRST_RATIO = 0.7
     LAST_RATIO = 0.098
     DECAY_STEPS = 600
     MOST_EXPECTED = 4096
-    STEPS_AFTER_RETRACTION = 20
+    STEPS_AFTER_PREEMPTION = 20
     # An open-ended request's max_tokens says nothing of its length, and may be the whole pool.
     OPEN_ENDED_EXPECTED = 1024
     OPEN_ENDED_POOL_PARTS = 8
@@ -28,7 +28,7 @@ class Admission:
         layout = allocator.layout
         pool_tokens = allocator.pool.total // len(layout.groups) * layout.page_tokens
         self._open_ended_expected = max(
-            self.STEPS_AFTER_RETRACTION,
+            self.STEPS_AFTER_PREEMPTION,
             min(self.OPEN_ENDED_EXPECTED, pool_tokens // self.OPEN_ENDED_POOL_PARTS),
         )
 
@@ -53,9 +53,9 @@ class Admission:
             lengths.append((running[request], len(request.tokens) + expected))
         return self.allocator.shortfall(lengths)
 
-    def next_to_retract(self, running: Running) -> Request | None:
+    def next_to_preempt(self, running: Running) -> Request | None:
         """The request to preempt when a step's decodes do not fit. Called until it gives None."""
-        steps, estimated = self.STEPS_AFTER_RETRACTION, self.estimated(running)
+        steps, estimated = self.STEPS_AFTER_PREEMPTION, self.estimated(running)
         needed = self.allocator.shortfall(
             (running[request], min(request.limit, len(request.tokens) - 1 + steps))
             for request in estimated
@@ -93,7 +93,7 @@ class Admission:
     def _most_expected(self, request: Request) -> int:
         most = self._open_ended_expected if request.given.open_ended else self.MOST_EXPECTED
         left = request.limit - len(request.tokens)
-        return left if left < most else most  # without a call, since each seat is asked in a step
+        return left if left < most else most  # without a call, since each slot is asked in a step
 
 
 class MemoryBudget:

@@ -59,7 +59,7 @@ class Drafter:
             request, after = span.request, span.start + 1
             drafts = self._worth_trying(request, after, max(price, _LEAST_CHANCE))
             if (end := after + len(drafts)) > request.paged:
-                # Drafts take only spare blocks, so they never cause a retraction.
+                # Drafts take only spare blocks, so they never cause a preemption.
                 if allocator.shortfall([(running[request], end)]) <= allocator.available:
                     allocator.grow(running[request], end)
                 else:
@@ -81,7 +81,8 @@ class Drafter:
         """Drafts from `position` on, as far as each one's chance is above `price`."""
         if request.guess:
             self._score(request.guess, request.tokens)
-        in_flight = position - len(request.tokens)  # under overlap, that token is guessed too
+        # Under async scheduling, that token is guessed too.
+        in_flight = position - len(request.tokens)
         count = min(self.most, request.limit - 1 - position)
         assert request.guesser
         guess = request.guess = request.guesser(in_flight + count) if count else None

@@ -13,7 +13,7 @@ class Ranked(Protocol):
 
     priority: int
     arrived_at: float
-    retractions: int
+    preemptions: int
     uncached: int  # of a waiter's prompt, as far as was known at its arrival
     ticket: int
     number: int
@@ -53,7 +53,7 @@ class RankedQueue(Generic[R]):
 
     def add(self, request: R, *, front: bool = False) -> None:
         turn = next(self._turns)
-        if not (front and request.retractions):
+        if not (front and request.preemptions):
             request.ticket, request.number = self._scheduled_tokens, turn
         place = (_FRONT, 0, 0, -turn, request) if front else self._place(request)
         insort(self._sorted, place)
@@ -77,12 +77,12 @@ class RankedQueue(Generic[R]):
                     self._places[request] = self._place(request)
             self._sorted = sorted(self._places.values())
 
-    def order(self, started: Collection[R], seats: int, can_start: Callable[[R], bool]) -> list[R]:
-        """The started prompts and the waiters for which a seat is free, as they would run.
+    def order(self, started: Collection[R], slots: int, can_start: Callable[[R], bool]) -> list[R]:
+        """The started prompts and the waiters for which a batch slot is free, as they would run.
 
         If the best waiter cannot start, no other passes it, and the started prompts go first.
         """
-        waiters = list(map(_request, self._sorted[:seats]))
+        waiters = list(map(_request, self._sorted[:slots]))
         if not started:
             return waiters
 
@@ -119,7 +119,7 @@ class RankedQueue(Generic[R]):
     def _rank(self, request: R, started: bool) -> tuple[int, float, int]:
         if not self._short_first:  # within a priority, prompts keep the order in which they start
             return request.priority, 0, 0
-        if request.retractions:
+        if request.preemptions:
             return request.priority, -1, request.number
         left = request.prompt_left if started else request.uncached
         return request.priority, request.ticket + self._short_first * left, request.number

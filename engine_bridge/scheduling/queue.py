@@ -1,4 +1,4 @@
-"""The requests that wait for a seat."""
+"""The requests that wait for a batch slot."""
 
 from engine_bridge.scheduling.order import RankedQueue
 from engine_bridge.step.request import Request

@@ -21,7 +21,7 @@ class RepeatingScheduler(Scheduler):
             return 0
         newest = self._in_flight[-1]
         for step in self._in_flight:
-            if step.prefill_tokens or step.retracted or step.to_free:
+            if step.prefill_tokens or step.preempted or step.to_free:
                 return 0
             if step.decodes != newest.decodes:
                 return 0

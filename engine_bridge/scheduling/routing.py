@@ -27,19 +27,19 @@ class Router:
         self._turns = count(1)
         self._last: tuple[Sequence[int], list[int]] = (), []
 
-    def choose(self, loads: Mapping[int, int], prompt: Sequence[int], seats: int) -> int:
+    def choose(self, loads: Mapping[int, int], prompt: Sequence[int], slots: int) -> int:
         """`loads` gives the open requests of each replica that may take the prompt."""
         if prompt is not self._last[0]:  # the choices of one request share their prompt
             self._last = prompt, _block_keys(prompt)
         keys = self._last[1]
         least = min(loads.values())
         # The extra load that a wholly cached prompt is worth.
-        worth = max(1.5, seats / 4)
+        worth = max(1.5, slots / 4)
 
         def cost(replica: int) -> tuple[bool, float, int]:
             cached = sum(1 for _ in takewhile(self._sent[replica].__contains__, keys))
             load = loads[replica]
-            queues_needlessly = load >= seats > least
+            queues_needlessly = load >= slots > least
             gain = worth * cached / len(keys) if keys else 0.0
             return queues_needlessly, load - gain, self._last_turn.get(replica, 0)
 

@@ -1,8 +1,11 @@
 """The scheduler: every eligible decode, then prompts within the step's budget."""
 
+from collections import deque
 from functools import partial
+from heapq import heappop, heappush
 from itertools import chain, islice
 
+from engine_bridge.memory.allocator import Allocation, AllocationPlan, Allocator
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
@@ -11,18 +14,18 @@ from engine_bridge.scheduling.drafts import Drafter
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.scheduling.pacing.pacer import Decodes, LazyPrompts, Pacer
 from engine_bridge.scheduling.pacing.rule import Allowance, Prompt
-from engine_bridge.scheduling.seats import Seats
+from engine_bridge.scheduling.queue import WaitingQueue
 from engine_bridge.scheduling.step import ScheduledStep
 from engine_bridge.step.executor import ExecutorInfo
 from engine_bridge.step.layout import tokens_in_flight
-from engine_bridge.step.plan import Span
+from engine_bridge.step.plan import Span, logit_rows
 from engine_bridge.step.request import Request
 
 # Most steps have one of these, and an enum's members are slow to look up.
 _NO_PROMPT, _NO_SEAT = Reason.NO_PROMPT.value, Reason.NO_SEAT.value
 
 
-class Scheduler(Seats):
+class Scheduler:
     """Plans steps, and knows no torch, HTTP or clock. Subclass it for `--scheduler-cls`."""
 
     # Cadence reads this before it advances, once for each step. A subclass that keeps no such
@@ -30,7 +33,16 @@ class Scheduler(Seats):
     step_counter: int | None = 0
 
     def __init__(self, info: ExecutorInfo, policy: Policy, costs: MeasuredCosts) -> None:
-        super().__init__(info)
+        self.allocator = Allocator(info.layout, info.blocks)
+        self.waiting = WaitingQueue()
+        self.running: dict[Request, Allocation] = {}
+        # Each running request is in one of these ordered sets, unless its last token is in flight.
+        self.prefilling: dict[Request, None] = {}
+        self._decoding: dict[Request, None] = {}
+        self._free_slots = list(range(info.max_seats))
+        self._logit_rows = logit_rows(info.max_seats, info.draft_tokens)
+        self._chunk_block = info.chunk_block_tokens
+        self._in_flight: deque[ScheduledStep] = deque()
         self.costs = costs
         self.drafter = Drafter(info.draft_tokens, costs, self.allocator)
         self.configure(policy)
@@ -58,7 +70,7 @@ class Scheduler(Seats):
     def remove(self, request: Request, *, keep_pages: bool = True) -> None:
         """A request has ended. Its pages go to the prefix cache unless they may be corrupt."""
         if request.running:
-            self._unseat(request, keep_pages)
+            self._release_slot(request, keep_pages)
         else:
             self.waiting.remove(request)
         self._audit_if_idle()
@@ -67,12 +79,12 @@ class Scheduler(Seats):
         """Plan a step. None means that nothing can run until the step in flight has ended."""
         if self._in_flight and self._in_flight[-1].draft_tokens:
             return None  # where its decodes go on depends on the drafts that it keeps
-        retracted = self._page_decodes()
-        if retracted is None:
+        preempted = self._page_decodes()
+        if preempted is None:
             return None
         step = self._plan_decodes()
-        if retracted:
-            step.retracted = retracted
+        if preempted:
+            step.preempted = preempted
         if self.drafter.most and step.decodes:
             self.drafter.add_drafts(step, self.running)
         self._add_prompts(step, now)
@@ -121,7 +133,7 @@ class Scheduler(Seats):
             self.allocator.audit_idle()
 
     def _page_decodes(self) -> tuple[Request, ...] | None:
-        """Give each decode a page for its token. Returns the requests that were retracted to make
+        """Give each decode a page for its token. Returns the requests that were preempted to make
         room, or None if that must wait for the step in flight."""
         due = [request for request in self._decoding if request.computed >= request.paged]
         if not due:
@@ -138,16 +150,16 @@ class Scheduler(Seats):
                 request.paged = paged if paged < last else last
         if not unpromised:
             return ()
-        retracted: tuple[Request, ...] = ()
+        preempted: tuple[Request, ...] = ()
         needed = allocator.shortfall([(running[each], each.computed + 1) for each in unpromised])
         if needed and needed > allocator.available:
             if self._in_flight:  # no page could be reused before that step ends
                 return None
-            retracted = self._retract()
+            preempted = self._preempt()
         for request in unpromised:
             if request.running:
                 self._grow(request, request.computed + 1)
-        return retracted
+        return preempted
 
     def _plan_decodes(self) -> ScheduledStep:
         positions = []
@@ -156,24 +168,24 @@ class Scheduler(Seats):
             request.computed = position + 1
         return ScheduledStep(list(map(Span, self._decoding, positions)), sum(positions))
 
-    def _retract(self) -> tuple[Request, ...]:
-        retracted = []
-        while request := self.admission.next_to_retract(self.running):
-            self._unseat(request, keep_pages=True)
-            request.retractions += 1
-            retracted.append(request)
-        for request in sorted(retracted, key=lambda each: each.arrived_at, reverse=True):
+    def _preempt(self) -> tuple[Request, ...]:
+        preempted = []
+        while request := self.admission.next_to_preempt(self.running):
+            self._release_slot(request, keep_pages=True)
+            request.preemptions += 1
+            preempted.append(request)
+        for request in sorted(preempted, key=lambda each: each.arrived_at, reverse=True):
             self.waiting.add(request, front=True)
-        return tuple(retracted)
+        return tuple(preempted)
 
     def _add_prompts(self, step: ScheduledStep, now: float) -> None:
         """Order the prompts, get the step's allowance, and divide that among them."""
-        if not self.prefilling and not (self._seats_left() and self.waiting):
+        if not self.prefilling and not (self._slots_left() and self.waiting):
             step.reason = _NO_SEAT if self.waiting else _NO_PROMPT
             self.pacer.left_unstarted = False
             return
         memory = MemoryBudget(self.admission, self.running)
-        order = self.waiting.order(self.prefilling, self._seats_left(), memory.fits)
+        order = self.waiting.order(self.prefilling, self._slots_left(), memory.fits)
         if not (order[0].running or memory.fits(order[0])):
             step.reason = Reason.NO_MEMORY
             self.pacer.left_unstarted = False
@@ -186,7 +198,7 @@ class Scheduler(Seats):
         if self.pacer.rule:
             self._admit_wholly_cached(step, memory)
             if step.budget:
-                unstarted = islice(self.waiting, min(1, self._seats_left()))
+                unstarted = islice(self.waiting, min(1, self._slots_left()))
                 self.pacer.left_unstarted = any(map(memory.fits, unstarted))
         if step.prefill_tokens:
             served = (span.request for span in step.prefills)
@@ -227,20 +239,83 @@ class Scheduler(Seats):
         """A wholly cached prompt computes one token, as a decode does, so pacing does not hold it
         back. It may pass other waiters, but only if enough memory is left for them too."""
         passed_blocks = 0
-        for request in list(islice(self.waiting, self._seats_left())):
+        for request in list(islice(self.waiting, self._slots_left())):
             if step.prefill_tokens >= self.policy.chunk or not self.allocator.caching:
                 return
             if self._logit_rows_left(step) <= 0:
                 return
-            plan = None if request.retractions else memory.plan_beside(request, passed_blocks)
+            plan = None if request.preemptions else memory.plan_beside(request, passed_blocks)
             if plan and 0 < plan.hit.tokens == len(request.tokens) - 1:
                 self._admit(step, request, plan, memory)
                 self._prefill(step, request, 1, memory)
             else:
                 passed_blocks += memory.blocks_for(request)
 
-    def _seats_left(self) -> int:
-        return max(0, self.policy.max_num_seqs - len(self.running))  # fewer seats evict nobody
+    def _slots_left(self) -> int:
+        return max(0, self.policy.max_num_seqs - len(self.running))  # fewer slots evict nobody
+
+    def _admit(
+        self, step: ScheduledStep, request: Request, plan: AllocationPlan, memory: MemoryBudget
+    ) -> None:
+        self.waiting.remove(request)
+        memory.admitted(request)
+        allocation = self.allocator.allocate(request.page_keys, plan, step.copies, step.pins)
+        self.running[request], self.prefilling[request] = allocation, None
+        request.running, request.slot = True, heappop(self._free_slots)
+        request.tables, request.computed = allocation.tables, plan.hit.tokens
+        request.prefill_end = len(request.tokens)
+        request.uncached = request.prefill_end - request.computed
+        saved = request.report_up_to(request.computed)
+        request.cached_tokens += saved
+        step.cached_tokens += saved
+        step.admitted += (request,)
+
+    def _prefill(
+        self, step: ScheduledStep, request: Request, most: int, memory: MemoryBudget
+    ) -> None:
+        start, length = request.computed, request.prefill_end
+        end = min(length, start + most)
+        if self._chunk_block:
+            end = _aligned_end(start, end, length, self._chunk_block)
+        if request.unscored:
+            end = min(end, request.hit_length - 1 + self._logit_rows_left(step))
+        end = request.computed = self.allocator.chunk_end(self.running[request], start, end, length)
+        self._grow(request, end)
+        checkpoint = self.allocator.checkpoint(start, end, length, step.pins)
+        memory.forget_plans()
+        step.spans.append(Span(request, start, end - start, end == length, checkpoint))
+        if request.unscored:
+            scored = range(request.hit_length - 1, min(end, request.prompt_tokens - 1))
+            step.spans[-1].scored = scored
+            step.scored_tokens += len(scored)
+            request.unscored -= len(scored)
+        step.prefill_tokens += end - start
+        step.recomputed_tokens += end - start - request.report_up_to(end)
+        if end == length:
+            del self.prefilling[request]
+            self._decoding[request] = None
+
+    def _logit_rows_left(self, step: ScheduledStep) -> int:
+        """Only scored prompts can use them all up while a batch slot is free."""
+        return self._logit_rows - len(step.spans) - step.draft_tokens - step.scored_tokens
+
+    def _grow(self, request: Request, tokens: int) -> None:
+        paged = self.allocator.grow(self.running[request], tokens)
+        request.paged = paged if paged < request.limit else request.limit - 1
+
+    def _release_slot(self, request: Request, keep_pages: bool) -> None:
+        allocation = self.running.pop(request)
+        if keep_pages and len(request.tokens) > request.prefill_end:
+            self.allocator.cache_blocks(allocation, len(request.tokens) - 1)
+        request.running = False
+        self.prefilling.pop(request, None)
+        self._decoding.pop(request, None)
+        heappush(self._free_slots, request.slot)
+        for step in reversed(self._in_flight):
+            if request in [span.request for span in step.spans]:
+                step.to_free += (allocation,)
+                return
+        self.allocator.free(allocation)
 
 
 def _as_prompt(memory: MemoryBudget, request: Request) -> Prompt:
@@ -251,3 +326,11 @@ def _as_prompt(memory: MemoryBudget, request: Request) -> Prompt:
         done = plan.hit.tokens if (plan := memory.plan_for(request)) else 0
         uncached = length - done
     return Prompt(request.request_id, request.arrived_at, length, uncached, length - done)
+
+
+def _aligned_end(start: int, end: int, length: int, block: int) -> int:
+    """Where vLLM ends a hybrid model's chunk, so that a block's recurrent state can be cached."""
+    boundary = (start // block + 1) * block
+    if start % block or end < boundary:
+        return min(end, boundary)
+    return end if end == length else end // block * block

@@ -20,7 +20,7 @@ class ScheduledStep(Plan):
     recomputed_tokens: int = 0
     passed: Request | None = None
     admitted: tuple[Request, ...] = ()
-    retracted: tuple[Request, ...] = ()
+    preempted: tuple[Request, ...] = ()
     to_free: tuple[Allocation, ...] = ()  # of requests that ended while this step was in flight
 
     def __init__(self, decodes: list[Span], decode_context_tokens: int) -> None:

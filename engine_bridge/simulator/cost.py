@@ -84,7 +84,7 @@ class CostModel(Strict):
     draft_share: Number = Field(1, ge=0, le=1)
     """The share of decodes for which drafts are found."""
     gap_ms: Term = 0
-    """The host's time before each step, which overlap hides."""
+    """The host's time before each step, which async scheduling hides."""
     gap_context_ms: Term = 0
     """More of it, for each token of each decode's context."""
     transit_ms: Term = 0

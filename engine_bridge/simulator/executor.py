@@ -20,7 +20,7 @@ from engine_bridge.step.work import StepWork
 from engine_bridge.support.clocks import Clock
 
 _LAYOUT = CacheLayout(page_tokens=16, block_bytes=0, groups=(CacheGroup("full", (0,), 0),))
-_CEILINGS = 131_072, 4096  # of the chunk and the seats
+_CEILINGS = 131_072, 4096  # of the chunk and the batch slots
 # Made once, because a simulation yields tokens by the million.
 _ONE_TOKEN = [(Token(token),) for token in range(VOCAB_SIZE)]
 _MOST_REPEATS = 4096
@@ -121,7 +121,7 @@ def _info(cost: CostModel, options: EngineOptions, policy: Policy) -> ExecutorIn
     policy = policy.over(defaults) if estimate else policy
     layout = estimate.layout if estimate else _LAYOUT
     blocks = layout.pool_blocks(options.kv_tokens or cost.kv_tokens, policy.max_num_seqs)
-    chunk, seats = (estimate.max_chunk, estimate.max_seats) if estimate else _CEILINGS
+    chunk, slots = (estimate.max_chunk, estimate.max_seats) if estimate else _CEILINGS
     return ExecutorInfo(
         model=estimate.model if estimate else model,
         device=estimate.device if estimate else "simulated",
@@ -132,7 +132,7 @@ def _info(cost: CostModel, options: EngineOptions, policy: Policy) -> ExecutorIn
         eos_tokens=frozenset(),
         max_model_len=options.max_model_len or cost.max_model_len,
         max_chunk=options.max_chunk or max(policy.chunk, chunk),
-        max_seats=options.max_seats or max(policy.max_num_seqs, seats),
+        max_seats=options.max_seats or max(policy.max_num_seqs, slots),
         draft_tokens=options.draft_tokens,
         chunk_block_tokens=cost.chunk_block_tokens,
         layout=layout,

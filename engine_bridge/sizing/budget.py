@@ -116,7 +116,7 @@ def _plan_on_gpu(
             made = plan(defaults)
         except BadInput:
             return False
-        # A given pool may fill the card, but the states of default seats must not.
+        # A given pool may fill the card, but the states of default batch slots must not.
         most_bytes = max(least.total_bytes, placement.free_bytes * _GPU_MEMORY_SHARE)
         return made.longest_request >= least.longest_request and made.total_bytes <= most_bytes
 
@@ -125,8 +125,8 @@ def _plan_on_gpu(
     return plan(nearest_defaults(least.defaults, wanted, bears))
 
 
-def _within(policy: Policy, chunk: int | None, seats: int | None) -> Policy:
-    ceilings = {"chunk": chunk, "max_num_seqs": seats}
+def _within(policy: Policy, chunk: int | None, slots: int | None) -> Policy:
+    ceilings = {"chunk": chunk, "max_num_seqs": slots}
     return policy.merged(
         {key: min(getattr(policy, key), most) for key, most in ceilings.items() if most}
     )
@@ -152,7 +152,7 @@ class _Budget:
         self.room = int(placement.free_bytes * share) - self.weights
         # What must fit; the default ceilings take more where there is room.
         self.chunk = options.max_chunk or policy.chunk
-        self.seats = options.max_seats or policy.max_num_seqs
+        self.slots = options.max_seats or policy.max_num_seqs
 
     def plan(self) -> MemoryPlan:
         longest, wanted = self.shape.max_positions, self.options.max_model_len
@@ -165,7 +165,7 @@ class _Budget:
             )
         for key, value, flag, ceiling in (
             ("chunk", self.policy.chunk, "--max-chunk", self.chunk),
-            ("max_num_seqs", self.policy.max_num_seqs, "--max-seats", self.seats),
+            ("max_num_seqs", self.policy.max_num_seqs, "--max-seats", self.slots),
         ):
             if value > ceiling:
                 raise BadInput(
@@ -173,8 +173,8 @@ class _Budget:
                 )
         self.check_step_fits()
         context = wanted or _largest(self.holds_request, longest) or longest
-        chunk, seats = self.ceilings(context)
-        layout, blocks = self.layout(context), self.blocks(chunk, seats, context)
+        chunk, slots = self.ceilings(context)
+        layout, blocks = self.layout(context), self.blocks(chunk, slots, context)
         if blocks < (least := layout.peak_blocks(1, 1)):
             raise BadInput(
                 f"a KV pool of {blocks} blocks holds no request; this model needs a "
@@ -189,23 +189,23 @@ class _Budget:
             )
         return MemoryPlan(
             weights_bytes=self.weights,
-            workspace_bytes=self.workspace(chunk, seats, context),
+            workspace_bytes=self.workspace(chunk, slots, context),
             layout=layout,
             blocks=blocks,
             max_model_len=context,
             max_chunk=chunk,
-            max_seats=seats,
+            max_seats=slots,
             draft_tokens=self.options.draft_tokens,
             longest_request=holds,
             notices=tuple(notices),
         )
 
-    def workspace(self, chunk: int, seats: int, context: int) -> int:
+    def workspace(self, chunk: int, slots: int, context: int) -> int:
         limits = StepLimits(
             shape=self.shape,
             itemsize=self.itemsize,
             chunk=chunk,
-            seats=seats,
+            slots=slots,
             context=context,
             draft_tokens=self.options.draft_tokens,
             quantized=self.placement.quantize is not None,
@@ -224,67 +224,67 @@ class _Budget:
             return (self.options.kv_cache_memory_bytes or 0) // layout.block_bytes
         return layout.pool_blocks(tokens, self.policy.max_num_seqs)
 
-    def spare_blocks(self, chunk: int, seats: int, context: int) -> int:
-        spare = self.room - self.workspace(chunk, seats, context)
+    def spare_blocks(self, chunk: int, slots: int, context: int) -> int:
+        spare = self.room - self.workspace(chunk, slots, context)
         return spare // self.layout(context).block_bytes - 1  # less the null block
 
-    def blocks(self, chunk: int, seats: int, context: int) -> int:
+    def blocks(self, chunk: int, slots: int, context: int) -> int:
         layout = self.layout(context)
         if self.pool_is_given:
             return self.given_blocks(layout)
-        spare, one = self.spare_blocks(chunk, seats, context), self.request_blocks(layout, context)
-        wanted = max(seats, DEFAULT_MAX_SEATS) * one
+        spare, one = self.spare_blocks(chunk, slots, context), self.request_blocks(layout, context)
+        wanted = max(slots, DEFAULT_MAX_SEATS) * one
         if self.on_cpu:
             share = min(int(spare * _CPU_POOL_SHARE), CPU_POOL_BYTES // layout.block_bytes)
             wanted = min(wanted, max(share, one))
         return min(spare, wanted)
 
-    def step_fits(self, chunk: int, seats: int, context: int) -> bool:
+    def step_fits(self, chunk: int, slots: int, context: int) -> bool:
         """Whether a step fits beside the given pool, or else beside one that holds its chunk."""
         layout = self.layout(context)
         least = layout.peak_blocks(min(chunk, context), chunk)
         needed = self.given_blocks(layout) if self.pool_is_given else least
-        return self.spare_blocks(chunk, seats, context) >= needed
+        return self.spare_blocks(chunk, slots, context) >= needed
 
     def holds_request(self, context: int) -> bool:
-        if not self.step_fits(self.chunk, self.seats, context):
+        if not self.step_fits(self.chunk, self.slots, context):
             return False
         blocks = self.blocks(*self.ceilings(context), context)
         return blocks >= self.request_blocks(self.layout(context), context)
 
     def ceilings(self, context: int) -> tuple[int, int]:
         chunk = self.options.max_chunk or max(self.chunk, DEFAULT_MAX_CHUNK)
-        seats = self.options.max_seats or max(self.seats, DEFAULT_MAX_SEATS)
-        while (chunk, seats) != (self.chunk, self.seats):
-            modest = self.workspace(chunk, seats, context) <= self.room * _WORKSPACE_SHARE
-            if modest and self.step_fits(chunk, seats, context):
+        slots = self.options.max_seats or max(self.slots, DEFAULT_MAX_SEATS)
+        while (chunk, slots) != (self.chunk, self.slots):
+            modest = self.workspace(chunk, slots, context) <= self.room * _WORKSPACE_SHARE
+            if modest and self.step_fits(chunk, slots, context):
                 break
-            chunk, seats = max(chunk // 2, self.chunk), max(seats // 2, self.seats)
-        return chunk, seats
+            chunk, slots = max(chunk // 2, self.chunk), max(slots // 2, self.slots)
+        return chunk, slots
 
     def check_step_fits(self) -> None:
-        def fits(chunk: int, seats: int) -> bool:
+        def fits(chunk: int, slots: int) -> bool:
             context = self.options.max_model_len or min(max(chunk, 2), self.shape.max_positions)
-            return self.step_fits(chunk, seats, context)
+            return self.step_fits(chunk, slots, context)
 
-        if fits(self.chunk, self.seats):
+        if fits(self.chunk, self.slots):
             return
         free = f"the {byte_size(self.placement.free_bytes)} free on {self.placement.device}"
         beside = f"{free}, beside {byte_size(self.weights)} of weights and the KV pool"
-        if chunk := _largest(lambda chunk: fits(chunk, self.seats), self.chunk):
+        if chunk := _largest(lambda chunk: fits(chunk, self.slots), self.chunk):
             raise BadInput(
                 f"a chunk of {self.chunk} tokens does not fit in {beside}: the largest that fits "
                 f"is {chunk}"
             )
-        spare = self.room - self.workspace(self.chunk, self.seats, self.chunk)
+        spare = self.room - self.workspace(self.chunk, self.slots, self.chunk)
         if self.pool_is_given and spare > 0:
             raise BadInput(
                 f"the KV pool does not fit in {free}, beside the weights and the workspace: the "
                 f"largest that fits is about {byte_size(spare)}"
             )
-        if seats := _largest(lambda seats: fits(self.chunk, seats), self.seats):
+        if slots := _largest(lambda slots: fits(self.chunk, slots), self.slots):
             raise BadInput(
-                f"{self.seats} seats do not fit in {beside}: the most that fit is {seats}"
+                f"{self.slots} slots do not fit in {beside}: the most that fit is {slots}"
             )
         remedy = "--dtype bfloat16 or " if self.itemsize == 4 else ""
         if self.placement.kernels == "cpu" and (quantize := self.placement.quantize) != "int4":

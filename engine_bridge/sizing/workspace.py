@@ -25,18 +25,18 @@ class StepLimits:
     shape: ModelShape
     itemsize: int  # of the engine's dtype
     chunk: int
-    seats: int
+    slots: int
     context: int
     draft_tokens: int = 0
     quantized: bool = False
 
     @property
     def draws(self) -> int:
-        return self.seats * (1 + self.draft_tokens)
+        return self.slots * (1 + self.draft_tokens)
 
     @property
     def logit_rows(self) -> int:
-        return logit_rows(self.seats, self.draft_tokens)
+        return logit_rows(self.slots, self.draft_tokens)
 
     @property
     def rows(self) -> int:
@@ -87,8 +87,8 @@ def triton_bytes(limits: StepLimits) -> int:
     if delta:
         widths += delta.projection_width + delta.conv_width + 7 * delta.value_width
     activations = limits.rows * widths * limits.itemsize * 5 // 4
-    # For each token: two float32 logits and a bit of mask a row, and a mark and a bias a seat.
-    sampling = (65 * limits.logit_rows + 64 * limits.seats) * shape.vocab_size // 8
+    # For each token: two float32 logits and a bit of mask a row, and a mark and a bias a slot.
+    sampling = (65 * limits.logit_rows + 64 * limits.slots) * shape.vocab_size // 8
     ropes = {layer.rope for layer in shape.layers if layer.rope}
     cos_sin = 4 * limits.context * sum(rope.dim for rope in ropes)
     graphs = len(shape.layers) * _GRAPH_LAYER_BYTES * graph_factor(limits.draft_tokens)

@@ -46,7 +46,7 @@ class Executor(Protocol):
     def info(self) -> ExecutorInfo: ...
 
     def guesser(self, request: Request) -> Guesser:
-        """Where a request's drafts come from. Called only with drafts on."""
+        """Where a request's drafts come from. Called only with speculative decoding on."""
 
     def forward(self, plan: Plan) -> None:
         """Start a step's forward pass. Requests change afterwards, so copy what is needed."""

@@ -89,10 +89,10 @@ class CacheLayout:
     def peak_blocks(self, tokens: int, chunk: int) -> int:
         return sum(group.peak_blocks(tokens, chunk, self.page_tokens) for group in self.groups)
 
-    def pool_blocks(self, tokens: int, seats: int) -> int:
-        """A pool with pages for that many tokens, and a recurrent state for each seat."""
+    def pool_blocks(self, tokens: int, slots: int) -> int:
+        """A pool with pages for that many tokens, and a recurrent state for each batch slot."""
         pages = ceil_div(tokens, self.page_tokens)
-        return sum(seats if group.kind == "recurrent" else pages for group in self.groups)
+        return sum(slots if group.kind == "recurrent" else pages for group in self.groups)
 
     def block_tables(self, tokens: int, blocks: Iterator[int]) -> list[list[int]]:
         """Block tables for a request of `tokens`, filled from `blocks` without an allocator."""

@@ -56,9 +56,10 @@ def kept_count(drawn: Sequence[int], drafts: Sequence[int]) -> int:
 class Plan:
     """One step. The first `decodes` spans are decodes, and the rest are prompt chunks.
 
-    A chunk computes `request.tokens[start : start + count]`. A decode begins with its seat's last
-    sampled token, which under overlap only the executor knows, and goes on with its drafts. It
-    samples at each position, and keeps the tokens up to the first that differs from its draft.
+    A chunk computes `request.tokens[start : start + count]`. A decode begins with its batch slot's
+    last sampled token, which under async scheduling only the executor knows, and goes on with its
+    drafts. It samples at each position, and keeps the tokens up to the first that differs from its
+    draft.
     """
 
     spans: list[Span]

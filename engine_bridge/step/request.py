@@ -120,14 +120,14 @@ class Request:
         "number",
         "page_keys",
         "paged",
+        "preemptions",
         "prefill_end",
         "priority",
         "prompt_tokens",
         "reported",
         "request_id",
-        "retractions",
         "running",
-        "seat",
+        "slot",
         "stop_check",
         "tables",
         "ticket",
@@ -147,7 +147,8 @@ class Request:
         self.request_id = given.request_id
         self.arrived_at = arrived_at
         self.stop_check = stop_check
-        # The prompt, then the output so far. Under overlap the newest token is still missing.
+        # The prompt, then the output so far. Under async scheduling the newest token is still
+        # missing.
         self.tokens = given.prompt[:]
         self.page_keys = PageKeys(self.tokens, page_tokens)
         self.prompt_tokens = len(self.tokens)
@@ -161,7 +162,7 @@ class Request:
             self.earliest_end += min(given.max_tokens, given.stop_after or given.max_tokens)
         self.cached_tokens = 0
         self.reported = 0  # prompt tokens that step events have counted as cached or computed
-        self.retractions = 0
+        self.preemptions = 0
         self.priority = given.priority
         self.ticket = self.number = 0  # the waiting queue sets these, and sorts by them
         self.guesser: Guesser | None = None  # under speculative decoding
@@ -171,20 +172,20 @@ class Request:
         # The rest is set at each admission. Tokens in flight for a request that has stopped
         # running are dropped.
         self.running = False
-        self.seat = 0  # below max_seats; the executor keeps each seat's last sampled token
+        self.slot = 0  # below max_seats; the executor keeps each batch slot's last sampled token
         # A block table for each cache group. In an attention group, entry i holds positions from
         # i * page_tokens. In a recurrent group, the one entry holds the state, which the executor
         # treats as zero when a prefill starts at position 0. Blocks arrive dirty.
         self.tables: list[list[int]] = []
         self.computed = 0  # vLLM's num_computed_tokens: it counts tokens in flight, but no drafts
-        self.prefill_end = 0  # the prompt, with any output that a retraction made part of it
+        self.prefill_end = 0  # the prompt, with any output that a preemption made part of it
         self.uncached = self.prompt_tokens  # how much of `prefill_end` the prefix cache lacked
         self.paged = 0  # a decode at this position needs a new page, or is past max_tokens
 
     @classmethod
-    def seated(
+    def in_slot(
         cls,
-        seat: int,
+        slot: int,
         tokens: list[int],
         prompt_tokens: int,
         sampling: Sampling,
@@ -193,7 +194,7 @@ class Request:
         """A request for plans that are made without a scheduler, as in the start-up profile."""
         request = cls(NewRequest("", tokens[:prompt_tokens], 1, sampling), 0.0, 1)
         request.tokens += tokens[prompt_tokens:]
-        request.running, request.seat, request.tables = True, seat, tables
+        request.running, request.slot, request.tables = True, slot, tables
         return request
 
     @property

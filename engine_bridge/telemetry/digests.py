@@ -228,7 +228,7 @@ def _waits(life: RequestLife, until: float | None) -> list[float | None]:
 def _step_tables(
     steps: Sequence[Sequence[float | None]], resumptions: list[tuple[float, float, int]]
 ) -> tuple[Records, Records]:
-    """`resumptions` are the gaps of retracted requests: when each ended, its length, and 1."""
+    """`resumptions` are the gaps of preempted requests: when each ended, its length, and 1."""
     columns = np.array(steps, float).reshape(-1, len(STEP_SUMS) + len(STEP_PEAKS) + 2)
     table = np.ascontiguousarray(columns[:, :-1]).view(STEP_ROW).reshape(-1)
     waits = np.column_stack([table["time"], table["gap_ms"], columns[:, -1]])

@@ -71,7 +71,7 @@ class RequestLife:
     passed_steps: int = 0  # that served a later arrival while this was the oldest prompt left
     chunks: list[TimeSpan] = field(default_factory=list)
     phases: list[tuple[Phase, float]] = field(default_factory=list)  # each with its start
-    # While the request is out of the decodes after a retraction: when its last token came, and
+    # While the request is out of the decodes after a preemption: when its last token came, and
     # the step at which it was admitted again.
     paused_at: float | None = None
     readmitted_step: int | None = None
@@ -164,7 +164,7 @@ class Waits(NamedTuple):
     """The token gaps that one step ended, in ms."""
 
     decodes_ms: float | None  # of each of the step's decodes; None if it had none
-    resumed: Sequence[tuple[RequestLife, float]]  # of each retracted request that resumed
+    resumed: Sequence[tuple[RequestLife, float]]  # of each preempted request that resumed
     # The step before, if it has just turned out that some of its time was this one's launch.
     shortened: StepEvent | None = None
 
@@ -241,8 +241,8 @@ class RequestLives:
             if not (request := self.live.get(span.request_id)):
                 continue
             _add_chunk(request.chunks, TimeSpan(start, end, span.tokens))
-            # No event marks the end of a retracted request's second prefill. A chunk from before
-            # its readmission was in flight at the retraction, and its token was dropped.
+            # No event marks the end of a preempted request's second prefill. A chunk from before
+            # its readmission was in flight at the preemption, and its token was dropped.
             if request.paused_at is None or request.readmitted_step is None:
                 continue
             length = request.prompt_tokens + request.known_tokens
@@ -272,7 +272,7 @@ class RequestLives:
                 request.admitted = time if request.admitted is None else request.admitted
                 request.readmitted_step = event.step
                 if event.output_tokens and request.paused_at is None:
-                    request.paused_at = request.first_token  # in flight at its retraction
+                    request.paused_at = request.first_token  # in flight at its preemption
                 request.enter("prefill", time, event.output_tokens)
             case "first_token":
                 request.first_token = time

@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 from engine_bridge.client.engine import EngineClient, NotStepdeck
 from engine_bridge.client.http import NoAnswer, TlsFailure, trust_own_server
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
-from engine_bridge.protocol.launch import EdgeConfig, Ended, Loading, Notice, Serving
+from engine_bridge.protocol.launch import ApiServerConfig, Ended, Loading, Notice, Serving
 from engine_bridge.support.children import LINGER_SECONDS, notifier, read_config, when_parent_leaves
 from engine_bridge.support.sockets import bind, local_url
 from engine_bridge.vllm_launcher.command import (
@@ -155,7 +155,7 @@ class _Vllm:
                 self._notify(Loading(stage, int(percent[1]) / 100 if percent else None))
 
 
-def _serve(config: EdgeConfig, notify: Callable[[Notice], None], folder: Path) -> None:
+def _serve(config: ApiServerConfig, notify: Callable[[Notice], None], folder: Path) -> None:
     server, flags = config.server, read_flags(config.options.vllm_args)
     check_setup(config, flags)
     with bind(server.host, server.port, server.client_timeout, "--host or --port") as probe:
@@ -208,7 +208,7 @@ def main() -> None:
     notify = notifier()
     try:
         with TemporaryDirectory(prefix="stepdeck-") as folder:
-            _serve(read_config(EdgeConfig), notify, Path(folder))
+            _serve(read_config(ApiServerConfig), notify, Path(folder))
     except StepdeckError as error:
         notify(Ended(str(error), bad_input=isinstance(error, BadInput)))
 

@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.launch import EdgeConfig
+from engine_bridge.protocol.launch import ApiServerConfig
 from engine_bridge.protocol.policy import Policy, spell
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.scheduling.pacing.registry import ENTRY_POINT_GROUP
@@ -45,7 +45,7 @@ _WHY_REFUSED = {
     "--omni": "vLLM-Omni has schedulers of its own",
 }
 _RUST_VARIABLE = "VLLM_USE_RUST_FRONTEND"
-_OUR_EDGE_ONLY = (
+_OUR_API_SERVER_ONLY = (
     *("max_queue", "max_queued_tokens", "max_body_bytes"),
     *("client_timeout", "step_timeout", "link_port"),
 )
@@ -60,7 +60,7 @@ def executable(vllm: str) -> Path:
     return Path(found).absolute()
 
 
-def check_setup(config: EdgeConfig, flags: Flags) -> None:
+def check_setup(config: ApiServerConfig, flags: Flags) -> None:
     """Raise BadInput for a setting that cannot apply, or a vLLM that stepdeck could not reach."""
     policy, server = config.policy, config.server
     ours = {"--model": config.options.model, "--host": server.host, "--port": str(server.port)}
@@ -83,7 +83,7 @@ def check_setup(config: EdgeConfig, flags: Flags) -> None:
             "--ssl-cert-reqs 2 demands a client certificate, and stepdeck's clients have none; "
             "guard the server with --api-key, or demand certificates in a proxy"
         )
-    if unused := server.model_fields_set.intersection(_OUR_EDGE_ONLY):
+    if unused := server.model_fields_set.intersection(_OUR_API_SERVER_ONLY):
         raise BadInput(f"{min(unused)} does not apply with vllm; give vLLM's own flag after --")
     if "admission" in policy.model_fields_set and policy.admission != "estimate":
         raise BadInput(f"admission is fixed at estimate: {ALWAYS_FIXED['admission']}")
@@ -95,7 +95,7 @@ def should_add_device_timing(flags: Flags) -> bool:
     return deciding.isdisjoint(flags)
 
 
-def command(config: EdgeConfig, flags: Flags, port: int, *, device_timing: bool) -> list[str]:
+def command(config: ApiServerConfig, flags: Flags, port: int, *, device_timing: bool) -> list[str]:
     """The `vllm serve` command. The user's own flags come last, so that they win."""
     options, policy = config.options, config.policy
     words = [str(executable(options.vllm or "")), "serve", options.model]

@@ -32,7 +32,7 @@ class Tracked:
     priority: int
     ticket: int = 0
     number: int = 0
-    retractions: int = 0
+    preemptions: int = 0
     prefill_end: int = 0  # the prompt, with any output from before a preemption; 0 while waiting
     uncached: int = 0  # how much of that the prefix cache lacked
     reported: int = 0  # prompt tokens that step events have counted as cached or computed
@@ -146,7 +146,7 @@ class TrackedRequests:
     def preempt(self, tracked: Tracked) -> None:
         self._leave(tracked.request.request_id)
         tracked.prefill_end, tracked.last_token_at = 0, None
-        tracked.retractions += 1
+        tracked.preemptions += 1
         self._queue(tracked)
 
     def end(self, finished: Iterable[str], now: float, step: int) -> list[RequestEvent]:
@@ -199,7 +199,7 @@ class TrackedRequests:
     def _queue(self, tracked: Tracked) -> None:
         sizes = tracked.request.num_tokens, tracked.tokens_left
         self.waiting[tracked.request.request_id] = sizes
-        self.queue.add(tracked, front=tracked.retractions > 0)
+        self.queue.add(tracked, front=tracked.preemptions > 0)
         self.waiting_prompt_tokens += sizes[0]
         self.waiting_tokens_left += sizes[1]
 

@@ -121,12 +121,12 @@ def _overlap(observed: Observation) -> Iterator[Problem]:
         for call in (observed.calls if early else ())
     )
     replicas = 1 + max((step.replica for step in observed.all_steps), default=0)
-    seats = (observed.policy or {}).get("max_num_seqs", float("inf")) * replicas
+    slots = (observed.policy or {}).get("max_num_seqs", float("inf")) * replicas
     most = max((s.decode_reqs for s in observed.injection_steps if s.prefill_tokens), default=0)
-    if seats <= len(background):
+    if slots <= len(background):
         cause = (
-            f"{len(background)} background streams hold all {seats} seats, so the injected prompts "
-            "starve until one ends; give more seats than streams"
+            f"{len(background)} background streams hold all {slots} slots, so the injected prompts "
+            "starve until one ends; give more slots than streams"
         )
         yield Problem.of(Gate.STARVATION, cause, invalidates=True)
     elif early and not answered and min(early) > window[0]:

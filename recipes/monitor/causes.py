@@ -84,8 +84,8 @@ def _longest_gap(state: State, moment: float, seconds: float) -> str:
     if step is None:
         return _load(state, moment)
     if (gap_ms := window.itl.longest or 0) > 2 * step.duration_ms:
-        retractions = window.sums.retractions
-        why = counted(retractions, "retraction") if retractions else "a pause between steps"
+        preemptions = window.sums.retractions
+        why = counted(preemptions, "preemption") if preemptions else "a pause between steps"
         return f"{why} made a token gap of {milliseconds(gap_ms)}"
     took = milliseconds(step.duration_ms)
     if step is window.longest_masked:

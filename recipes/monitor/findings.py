@@ -21,7 +21,7 @@ _SLICES = 3
 
 STARVED_STALL_SHARE = 0.1  # of the time in which requests were decoding
 STARVED_PREFILL_SHARE = 0.15
-THRASHING_RETRACTIONS = 2
+THRASHING_PREEMPTIONS = 2
 FULL_POOL = 0.85
 GROWING_BY = 3  # waiting requests, over the window
 BEHIND_LONG_MS = 1000
@@ -57,15 +57,15 @@ class _Recent:
     policy: dict[str, Any]
     whole: TimeBucket
     slices: list[TimeBucket]  # oldest first
-    seats: int | None
+    slots: int | None
 
     @property
     def queued(self) -> bool:
         return all(part.occupancy.waiting for part in self.slices[1:])
 
     @property
-    def seats_full(self) -> bool:
-        return bool(self.seats) and (self.slices[-1].occupancy.running or 0) >= (self.seats or 0)
+    def slots_full(self) -> bool:
+        return bool(self.slots) and (self.slices[-1].occupancy.running or 0) >= (self.slots or 0)
 
     def doubled(self, key: str, ceiling: str) -> dict[str, Any]:
         policy, status = self.policy, self.state.status
@@ -82,8 +82,8 @@ def findings(state: State, moment: float, replica: int | None = None) -> list[Fi
     """The findings over the seconds before `moment`, the gravest first."""
     series, length = state.series(replica), WINDOW_S / _SLICES
     slices = [series.window(moment - length * back, length) for back in reversed(range(_SLICES))]
-    policy, seats = state.policy_at(moment), state.seats(moment, replica)
-    recent = _Recent(state, moment, replica, policy, TimeBucket.of(slices), slices, seats)
+    policy, slots = state.policy_at(moment), state.slots(moment, replica)
+    recent = _Recent(state, moment, replica, policy, TimeBucket.of(slices), slices, slots)
     return [finding for rule in _RULES for finding in rule(recent)]
 
 
@@ -146,9 +146,9 @@ def _failures(recent: _Recent) -> Iterator[Finding]:
 
 
 def _thrashing(recent: _Recent) -> Iterator[Finding]:
-    if (count := recent.whole.sums.retractions) >= THRASHING_RETRACTIONS:
+    if (count := recent.whole.sums.retractions) >= THRASHING_PREEMPTIONS:
         remedy = recent.switched("admission", "estimate", "reserve")
-        yield Finding("KV pool thrashing", f"{count} retractions in {WINDOW_S:.0f} s", remedy)
+        yield Finding("KV pool thrashing", f"{count} preemptions in {WINDOW_S:.0f} s", remedy)
 
 
 def _no_progress(recent: _Recent) -> Iterator[Finding]:
@@ -230,8 +230,8 @@ def _long_gap(recent: _Recent) -> Iterator[Finding]:
 
 def _short_prompts_wait(recent: _Recent) -> Iterator[Finding]:
     policy, waited_ms = recent.policy, recent.whole.behind_long_ms
-    if waited_ms >= BEHIND_LONG_MS and not policy.get("short_first") and not recent.seats_full:
-        evidence = f"for {milliseconds(waited_ms)} in all, with a seat free"
+    if waited_ms >= BEHIND_LONG_MS and not policy.get("short_first") and not recent.slots_full:
+        evidence = f"for {milliseconds(waited_ms)} in all, with a batch slot free"
         remedy = {"short_first": 3} if "short_first" in policy else {}
         yield Finding("Short prompts wait behind a long one", evidence, remedy)
 
@@ -249,9 +249,9 @@ def _queue(recent: _Recent) -> Iterator[Finding]:
     occupancy = recent.slices[-1].occupancy
     waiting = [part.occupancy.waiting or 0 for part in recent.slices]
     remedy = recent.doubled("chunk", "max_chunk")
-    if recent.seats_full:
+    if recent.slots_full:
         remedy = recent.doubled("max_num_seqs", "max_seats")
-        yield Finding("Seats full", f"all {recent.seats} taken, {waiting[-1]} waiting", remedy)
+        yield Finding("Seats full", f"all {recent.slots} taken, {waiting[-1]} waiting", remedy)
     elif (occupancy.kv_use or 0) >= FULL_POOL:
         remedy = recent.switched("admission", "reserve", "estimate")
         yield Finding("KV pool full", f"{occupancy.kv_use:.0%} held, {waiting[-1]} waiting", remedy)

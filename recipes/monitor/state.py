@@ -174,10 +174,10 @@ class State:
     def policy_at(self, moment: float) -> dict[str, Any]:
         return next((policy for until, policy in self._earlier if moment < until), self.policy)
 
-    def seats(self, moment: float, replica: int | None = None) -> int | None:
-        seats: int | None = self.policy_at(moment).get("max_num_seqs")
+    def slots(self, moment: float, replica: int | None = None) -> int | None:
+        slots: int | None = self.policy_at(moment).get("max_num_seqs")
         up = sum(each.error is None for each in self.replicas) if replica is None else 1
-        return None if seats is None else seats * up
+        return None if slots is None else slots * up
 
     def _on_begin(self, boot: Boot, origin: float) -> None:
         self.requests.lose_track(self._latest)

@@ -100,10 +100,10 @@ def _fitted(cell: Cell, recipe: Recipe, engine: Identity) -> Cell:
     cell, room = cell.model_copy(update={"policy": _allowed(cell.policy, engine)}), engine.room
     if not isinstance(cell, SyntheticCell):
         return cell
-    if isinstance(cell, InjectCell) and room:  # the injected prompt needs a seat too
+    if isinstance(cell, InjectCell) and room:  # the injected prompt needs a batch slot too
         found = Policy.parse(engine.policy or {})
-        seats = [recipe.policy_for(found, cell, arm).max_num_seqs for arm in recipe.arms]
-        streams = min(cell.background, min(room.max_seats, *seats) - 1)
+        slots = [recipe.policy_for(found, cell, arm).max_num_seqs for arm in recipe.arms]
+        streams = min(cell.background, min(room.max_seats, *slots) - 1)
         cell = cell.model_copy(update={"background": max(1, streams)})
     values, scale = dict(cell), _length_scale(cell, engine)
     values |= {key: _scaled(values[key], scale) for key in _LENGTHS if values.get(key)}

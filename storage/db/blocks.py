@@ -71,7 +71,7 @@ class BlockTotals(msgspec.Struct):
 def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> None:
     """Renew the totals of the closed blocks that these newly stored events fall in."""
     newest = "SELECT max(last_seq) FROM stored_ranges WHERE boot = ?"
-    retractions = f"SELECT count(*) FROM request_events WHERE {_WITHIN} AND phase = 'retraction'"
+    preemptions = f"SELECT count(*) FROM request_events WHERE {_WITHIN} AND phase = 'retraction'"
     closed = (connection.execute(newest, (boot,)).fetchone()[0] + 1) // BLOCK_EVENTS
     for block in range(first // BLOCK_EVENTS, min(last // BLOCK_EVENTS + 1, closed)):
         totals = _read_totals(connection, boot, *ends(block))
@@ -84,7 +84,7 @@ def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> 
             "block": block,
             "steps": totals.sums["steps"],
             "longest_gap_ms": totals.peaks.get("longest_gap_ms", 0.0),
-            "retractions": connection.execute(retractions, (boot, *ends(block))).fetchone()[0],
+            "retractions": connection.execute(preemptions, (boot, *ends(block))).fetchone()[0],
             "totals": to_json(totals),
         }
         forget(connection, boot, *ends(block))
@@ -157,12 +157,12 @@ def longest_gaps(
     return heapq.nlargest(limit, rows, key=lambda row: row[0])
 
 
-def with_retractions(
+def with_preemptions(
     connection: sqlite3.Connection, boot: int, first: int, last: int
 ) -> list[SeqSpan]:
-    """Spans outside which no request was retracted."""
+    """Spans outside which no request was preempted."""
     kept, rest = split(connection, "retractions", boot, first, last)
-    return rest + [ends(block) for block, retractions in kept.items() if retractions]
+    return rest + [ends(block) for block, preemptions in kept.items() if preemptions]
 
 
 def split(

@@ -104,12 +104,12 @@ class Digests:
             held_from = self._events.first_held(span.boot_id, first - 1)
             alive = {event.request_id for event in opened if event.seq >= held_from}
             opened = [event for event in opened if event.request_id in alive]
-        # Only its steps tell whether a retracted request has resumed.
-        retracted = min((turn.seq for turn in opened if turn.phase == "retraction"), default=first)
+        # Only its steps tell whether a preempted request has resumed.
+        preempted = min((turn.seq for turn in opened if turn.phase == "retraction"), default=first)
         turns = REQUESTS.events(select(REQUESTS.columns, "request_events WHERE", first, last))
         return digest(
             select(_STEP_COLUMNS, "step_events WHERE", first, last),
-            with_prompts(opened, retracted, first - 1),
+            with_prompts(opened, preempted, first - 1),
             with_prompts(turns, first, last),
             until,
         )

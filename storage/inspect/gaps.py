@@ -43,7 +43,7 @@ def longest_gaps(
         for gap_ms, seq in search.longest_steps(limit)
     ]
     found = [explain() for _, explain in heapq.nlargest(limit, candidates, key=lambda c: c[0])]
-    found += [gap for search in searches for gap in search.retractions()]
+    found += [gap for search in searches for gap in search.preemptions()]
     return _named(history, heapq.nlargest(limit, found, key=_length))
 
 
@@ -127,8 +127,8 @@ class _Search:
         step = next(self._steps(seq, seq))
         turns = self.history.events.open_requests(self.span, seq)
         events: list[StepEvent | RequestEvent] = [*turns, *self._before(step.replica, seq)]
-        for retraction in (turn for turn in turns if turn.phase == "retraction"):
-            events += self._steps(retraction.seq, seq - 1, carrying=retraction.request_id)
+        for preemption in (turn for turn in turns if turn.phase == "retraction"):
+            events += self._steps(preemption.seq, seq - 1, carrying=preemption.request_id)
         finder = LongestGaps(len(step.prefills) + 1, boot_id=self.boot.boot_id)
         finder.feed(_in_order(events))
         finder.forget_before(float("inf"))
@@ -136,9 +136,9 @@ class _Search:
         self._look_ahead(finder, step.replica, seq)
         return next(gap for gap in finder.worst() if gap.cause != "retraction")
 
-    def retractions(self) -> Iterator[TokenGap]:
+    def preemptions(self) -> Iterator[TokenGap]:
         with self.history.database.connection() as connection:
-            spans = blocks.with_retractions(connection, self.key, self.span.first_seq, self.last)
+            spans = blocks.with_preemptions(connection, self.key, self.span.first_seq, self.last)
         names = {
             row[0]: None
             for span in spans
@@ -149,7 +149,7 @@ class _Search:
             )
         }
         for name in names:
-            yield from self._retractions_of(name)
+            yield from self._preemptions_of(name)
 
     def of_request(self, name: str, limit: int) -> Iterator[TokenGap]:
         for request_id in request_ids(self.history, self.span, name):
@@ -166,7 +166,7 @@ class _Search:
     def _on_clock(self, moment: float) -> float:
         return moment if isinstance(moment, BootTime) else self.boot.time_at(moment)
 
-    def _retractions_of(self, request_id: str) -> Iterator[TokenGap]:
+    def _preemptions_of(self, request_id: str) -> Iterator[TokenGap]:
         turns = self.history.events.of_request(self.boot.boot_id, request_id)
         events: list[StepEvent | RequestEvent] = [*turns]
         for turn, following in pairwise([*turns, None]):

@@ -137,7 +137,7 @@ class _Account:
         self._first = first
         self._switched_at = switched_at
         self._later = later  # the requests that arrived after it
-        self._seats: dict[int, int | None] = {}  # by policy version
+        self._slots: dict[int, int | None] = {}  # by policy version
 
     def wait(self, phase: Phase, period: TimeSpan, steps: Sequence[StepEvent]) -> Wait:
         prompt_ms: Any = Counter()
@@ -185,10 +185,10 @@ class _Account:
             return "switch" if drained else "step_under_way"
         if step.passed_id and any(span.request_id in self._later for span in step.prefills):
             return "passed"
-        if step.policy_version not in self._seats:
+        if step.policy_version not in self._slots:
             policy = self._events.policy_at(self._boot_id, step.seq) or {}
-            self._seats[step.policy_version] = policy.get("max_num_seqs")
-        seats = self._seats[step.policy_version]
-        if phase != "prefill" and seats and step.decode_reqs + step.prefill_reqs >= seats:
+            self._slots[step.policy_version] = policy.get("max_num_seqs")
+        slots = self._slots[step.policy_version]
+        if phase != "prefill" and slots and step.decode_reqs + step.prefill_reqs >= slots:
             return Reason.NO_SEAT.value
         return "prompts_ahead" if step.prefills else step.reason

@@ -125,7 +125,7 @@ def test_prefill_fairness_replaces_its_one_setting(engine):
 
 
 def held_request(engine):
-    """A request that a drain, which may not have begun yet, holds at the edge."""
+    """A request that a drain, which may not have begun yet, holds at the API server."""
 
     def attempt():
         start = engine.status().last_seq
@@ -222,7 +222,7 @@ def test_when_idle_holds_nobody_and_switches_at_the_first_idle_moment(engine):
     assert engine.client.policy().config["chunk"] == 3
 
 
-def test_a_live_switch_reaches_the_next_steps_and_fewer_seats_evict_nobody(engine):
+def test_a_live_switch_reaches_the_next_steps_and_fewer_slots_evict_nobody(engine):
     assert engine.status().capabilities.live_switch
     with engine.open(), engine.open():
         start = engine.until(running=2).last_seq
@@ -263,7 +263,7 @@ def test_live_switches_under_load_lose_no_token(engine):
             engine.client.set_policy(next(changes), live=True)
     events = engine.events(after=start)
     assert len({event.policy_version for event in events if isinstance(event, StepEvent)}) > 4
-    assert_steps_account_for(load.result(), events, chunk=48, seats=6)
+    assert_steps_account_for(load.result(), events, chunk=48, slots=6)
 
 
 def test_a_lease_that_restores_does_so_when_it_runs_out_and_keeps_what_others_set(engine):
@@ -367,7 +367,7 @@ def test_steps_add_up_to_the_usage_and_keep_their_budget(engine):
     engine.client.set_policy({"chunk": 48, "max_num_seqs": 6})
     start = engine.status().last_seq
     usage = mixed_load(engine)
-    assert_steps_account_for(usage, engine.events(after=start), chunk=48, seats=6)
+    assert_steps_account_for(usage, engine.events(after=start), chunk=48, slots=6)
 
 
 def test_a_request_goes_by_the_replys_id_and_by_the_clients_own(engine):

@@ -32,14 +32,14 @@ def mixed_load(engine, requests=24, longest_prompt=400, longest_output=40):
     return total
 
 
-def assert_steps_account_for(usage, events, chunk, seats, pipelined=False):
+def assert_steps_account_for(usage, events, chunk, slots, pipelined=False):
     steps = [event for event in events if isinstance(event, StepEvent)]
     prompt = sum(s.prefill_tokens + s.cached_tokens - s.recomputed_tokens for s in steps)
     assert prompt == usage["prompt_tokens"]
     assert sum(step.output_tokens for step in steps) == usage["completion_tokens"]
     for step in steps:
         assert step.prefill_tokens <= min(chunk, step.prefill_budget), step
-        assert step.running <= seats
+        assert step.running <= slots
         assert step.decode_tokens == step.decode_reqs + step.accepted_tokens
         assert step.accepted_tokens <= step.draft_tokens
         assert bool(step.draft_tokens) <= step.draft_reqs <= step.draft_tokens

@@ -35,7 +35,7 @@ def is_gone(process):
         return True
 
 
-def step_processes(engine):
+def engine_cores(engine):
     """In the order of their replicas."""
     return sorted(psutil.Process(engine.pid).children(), key=lambda p: (p.create_time(), p.pid))
 

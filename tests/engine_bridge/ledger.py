@@ -91,7 +91,7 @@ class LedgerExecutor:
             tables = deepcopy(request.tables)
             rows.append((request, tables, span.start, tokens, span.samples, span.checkpoint))
         self.expect(rows, "an empty step")
-        self.expect(len({row[0].seat for row in rows}) == len(rows), "a seat used twice")
+        self.expect(len({row[0].slot for row in rows}) == len(rows), "a batch slot used twice")
         others = [row for earlier, *_ in self.queue for row in earlier] + rows
         read = [(row[0], self.touched(*row[1:4], reading=True)) for row in others]
         for row in rows:
@@ -121,7 +121,7 @@ class LedgerExecutor:
             state = None if request in self.lost else self.read(tables, start)
             decodes, drawn, missed = tokens[0] is None, [], False
             for at, token in enumerate(tokens, start):
-                state = chain(state, self.last.get(request.seat) if token is None else token)
+                state = chain(state, self.last.get(request.slot) if token is None else token)
                 missed = missed or bool(drawn and token != drawn[-1])
                 if not missed and (decodes or (samples and at + 1 == start + len(tokens))):
                     drawn.append(state % VOCAB)
@@ -131,7 +131,7 @@ class LedgerExecutor:
                 if checkpoint and checkpoint.position == at + 1:
                     self.pool |= {block: {"state": state} for block in checkpoint.blocks.values()}
             if drawn:
-                self.last[request.seat] = drawn[-1]
+                self.last[request.slot] = drawn[-1]
             sampled.append(list(map(Token, drawn)))
         return StepResult(sampled, time, scores=scores)
 

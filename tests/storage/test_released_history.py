@@ -4,7 +4,7 @@ With the Python of that release (commit 48a2275), released/write_history.py made
 released/readings.py noted in expected.jsonl what each view and command gave. Never write either
 with later code. New keys, new last columns and more charts are allowed.
 
-    1, 2  one recipe on two cost models, with retractions and prefix hits
+    1, 2  one recipe on two cost models, with preemptions and prefix hits
     3     a live engine: client ids, a policy switch, a label, 20 events missed
     4     an imported vLLM log
     5     another server's /metrics

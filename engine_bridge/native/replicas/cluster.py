@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from engine_bridge.native.worker.wire import BrokenLink, Codec, WorkerConfig
+from engine_bridge.native.engine_core.wire import BrokenLink, Codec, EngineCoreConfig
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.launch import Cluster
 from engine_bridge.protocol.options import EngineOptions
@@ -75,8 +75,8 @@ def from_environment(options: EngineOptions, server: ServerOptions) -> Cluster |
 
 def config_for(
     cluster: Cluster, options: EngineOptions, policy: Policy, origin: float
-) -> WorkerConfig:
-    return WorkerConfig(
+) -> EngineCoreConfig:
+    return EngineCoreConfig(
         options=options,
         policy=policy,
         replica=cluster.rank,
@@ -103,9 +103,9 @@ class _Handshake:
     both nonces. So the secret never travels, and an old conversation cannot be played back.
     """
 
-    def __init__(self, link: socket.socket, *, at_edge: bool) -> None:
+    def __init__(self, link: socket.socket, *, at_api_server: bool) -> None:
         self._link = link
-        self._at_edge = at_edge
+        self._at_api_server = at_api_server
 
     async def start(self, secret: bytes, expected: type) -> bytes:
         """Exchange nonces. Returns the key that signs messages after Hello and Welcome."""
@@ -114,9 +114,9 @@ class _Handshake:
         await loop.sock_sendall(self._link, ours)
         while len(theirs) < _NONCE_BYTES:
             theirs += await self._read(_NONCE_BYTES - len(theirs))
-        nonces = ours + theirs if self._at_edge else theirs + ours
+        nonces = ours + theirs if self._at_api_server else theirs + ours
         greeting_key = _derive(secret, b"greeting" + nonces)
-        self._codec = Codec[Any](expected, greeting_key, at_edge=self._at_edge)
+        self._codec = Codec[Any](expected, greeting_key, at_api_server=self._at_api_server)
         return _derive(secret, b"link" + nonces)
 
     async def send(self, message: msgspec.Struct) -> None:
@@ -153,7 +153,7 @@ async def gather_ranks(
         return None
 
     async def greet(link: socket.socket, peer: str) -> None:
-        handshake = _Handshake(link, at_edge=True)
+        handshake = _Handshake(link, at_api_server=True)
         try:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 key = await handshake.start(cluster.key, Hello)
@@ -198,7 +198,7 @@ async def gather_ranks(
 
 
 def join(cluster: Cluster, options: EngineOptions, policy: Policy) -> subprocess.Popen[bytes]:
-    """At any other rank: start a step process that is linked to rank 0."""
+    """At any other rank: start an engine core that is linked to rank 0."""
     with _connect(cluster) as link:
         drop_when_silent(link, SILENCE_SECONDS)
         link.setblocking(False)
@@ -206,7 +206,7 @@ def join(cluster: Cluster, options: EngineOptions, policy: Policy) -> subprocess
         key, origin = asyncio.run(_introduce(link, cluster.key, hello))
         config = config_for(cluster, options, policy, origin)
         config.fd, config.link_key = link.fileno(), key
-        return spawn("engine_bridge.native.worker.process", config, fds=[link.fileno()])
+        return spawn("engine_bridge.native.engine_core.process", config, fds=[link.fileno()])
 
 
 def _connect(cluster: Cluster) -> socket.socket:
@@ -223,7 +223,7 @@ def _connect(cluster: Cluster) -> socket.socket:
 
 async def _introduce(link: socket.socket, secret: bytes, hello: Hello) -> tuple[bytes, float]:
     """The link's key, and our monotonic time when the engine's clock read zero."""
-    handshake = _Handshake(link, at_edge=False)
+    handshake = _Handshake(link, at_api_server=False)
     try:
         async with asyncio.timeout(_HANDSHAKE_SECONDS):
             key = await handshake.start(secret, Welcome)

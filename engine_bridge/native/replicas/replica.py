@@ -1,4 +1,4 @@
-"""The edge's end of the wire to one step process."""
+"""The API server's end of the wire to one engine core."""
 
 import asyncio
 from collections import deque
@@ -7,12 +7,12 @@ from typing import Protocol, cast
 
 from msgspec.structs import replace
 
-from engine_bridge.native.replicas.stream import RequestStream
-from engine_bridge.native.worker.wire import (
+from engine_bridge.native.engine_core.wire import (
     BrokenLink,
     Codec,
     Command,
     CommandResult,
+    EngineCoreMessage,
     GpuReading,
     Ready,
     ResetCache,
@@ -20,8 +20,8 @@ from engine_bridge.native.worker.wire import (
     StepBegun,
     StepReport,
     Switch,
-    WorkerMessage,
 )
+from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.protocol.launch import Ended, Loading
@@ -53,7 +53,7 @@ class Replica(asyncio.Protocol):
         self.gpu: GpuStatus | None = None
         self._listener = listener
         self._clock = clock
-        self._codec = Codec[WorkerMessage](WorkerMessage, key, at_edge=True)
+        self._codec = Codec[EngineCoreMessage](EngineCoreMessage, key, at_api_server=True)
         self._outbox: list[bytes] = []
         self._last_prompt: list[int] = []
         self._pending: deque[asyncio.Future[CommandResult]] = deque()
@@ -107,7 +107,7 @@ class Replica(asyncio.Protocol):
         self._outbox.append(self._codec.encode(command))
 
     def take_down(self, reason: str, kind: type[StepdeckError] = Unavailable) -> None:
-        """Close the link. The step process ends when it finds that."""
+        """Close the link. The engine core ends when it finds that."""
         if not self.up:
             return
         self.error = reason
@@ -128,7 +128,7 @@ class Replica(asyncio.Protocol):
         if self.ready.done():
             self.take_down(f"its link broke: {error}" if error else "its process died")
         else:
-            self.take_down("the step process died while loading; is there enough memory?")
+            self.take_down("the engine core died while loading; is there enough memory?")
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -138,7 +138,7 @@ class Replica(asyncio.Protocol):
         except BrokenLink as error:
             self.take_down(str(error))
 
-    def _on_message(self, message: WorkerMessage) -> None:
+    def _on_message(self, message: EngineCoreMessage) -> None:
         match message:
             case StepReport():
                 self._deliver(message)

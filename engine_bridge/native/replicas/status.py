@@ -1,4 +1,4 @@
-"""The replicas' state as the edge sees it, which includes requests still on the wire."""
+"""The replicas' state as the API server sees it, which includes requests still on the wire."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ def drain_estimate(replicas: Sequence[Replica]) -> float | None:
     return largest(replica.status.drain_estimate_s for replica in replicas if replica.up)
 
 
-def status_at_edge(replica: Replica) -> ReplicaStatus:
+def status_at_api_server(replica: Replica) -> ReplicaStatus:
     last = replica.status
     if not replica.up:
         return ReplicaStatus(

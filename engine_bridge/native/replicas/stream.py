@@ -1,4 +1,4 @@
-"""A request as the edge knows it: what went to an engine core, and what came back."""
+"""A request as the API server knows it: what went to an engine core, and what came back."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from engine_bridge.protocol.events import Outcome, RequestEvent
 from engine_bridge.step.hashes import token_hash
 from engine_bridge.step.request import Ending, Logprobs, NewRequest, Token
 
-_TOKENS_PER_LOGPROB = 3  # in the edge's memory
+_TOKENS_PER_LOGPROB = 3  # in the API server's memory
 
 
 def output_size(tokens: Sequence[Token]) -> int:
@@ -29,7 +29,7 @@ class RequestStream:
     # by the first token, or by an ending that is "stop" or "length".
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     ending: Ending | None = None
-    replica: int | None = None  # None while a drain holds the request at the edge
+    replica: int | None = None  # None while a drain holds the request at the API server
     announced: bool = False  # a replica has sent the arrival event
     cancelled: bool = False  # its reply is over, whether sent or not
     lost: bool = False  # the request failed with its replica, so a retry may succeed
@@ -49,7 +49,7 @@ class RequestStream:
         self.ending = ending
         self.changed.set()
 
-    def end_at_edge(
+    def end_at_api_server(
         self, outcome: Outcome, error: str | None, now: float, step: int, prompt_hash: str
     ) -> list[RequestEvent]:
         """End a request that no replica will end. Returns the events that one would have made."""

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable, Sequence
 
 from engine_bridge.control.engine import NotIdle, PolicyChange, check_version
-from engine_bridge.native.replicas.fleet import Fleet
+from engine_bridge.native.engine_core.wire import Switch
 from engine_bridge.native.replicas.replica import Replica
+from engine_bridge.native.replicas.replica_set import ReplicaSet
 from engine_bridge.native.replicas.status import drain_estimate
-from engine_bridge.native.worker.wire import Switch
 from engine_bridge.protocol.control import PolicyReply
 from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
 from engine_bridge.protocol.events import PolicyEvent
@@ -18,12 +18,12 @@ ROLL_BACK_SECONDS = 1.0
 
 
 class Switcher:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, replica_set: ReplicaSet) -> None:
+        self._replica_set = replica_set
         self._switch_lock = asyncio.Lock()
         self._waiting_for_idle = False
         self._newest_version = 0  # a version that served requests is never used again
-        self._announced = fleet.policy, 0  # the policy and version of the last policy event
+        self._announced = replica_set.policy, 0  # the policy and version of the last policy event
         self._rolling_back: asyncio.Task[None] | None = None
 
     async def switch(
@@ -33,18 +33,18 @@ class Switcher:
 
         If this is cancelled, a drain ends at once and is rolled back.
         """
-        fleet = self._fleet
-        fleet.ceilings.check(change(fleet.policy))
-        deadline = fleet.clock() + drain
+        replica_set = self._replica_set
+        replica_set.ceilings.check(change(replica_set.policy))
+        deadline = replica_set.clock() + drain
         await self._acquire_lock(drain)
-        before, old_version = fleet.policy, fleet.policy_version
+        before, old_version = replica_set.policy, replica_set.policy_version
         touched: list[Replica] = []
         try:
-            if fleet.closing:
-                raise Unavailable(fleet.closing)
+            if replica_set.closing:
+                raise Unavailable(replica_set.closing)
             check_version(old_version, if_version)
             after = change(before)
-            fleet.ceilings.check(after)
+            replica_set.ceilings.check(after)
             version = self._newest_version + 1
             groups = self._groups(rolling=drain > 0)
             for group in groups:
@@ -58,8 +58,8 @@ class Switcher:
                     self._newest_version = version
                     self._announce(after, version)
                 if group is groups[-1]:
-                    fleet.policy, fleet.policy_version = after, version
-                fleet.reopen(group)
+                    replica_set.policy, replica_set.policy_version = after, version
+                replica_set.reopen(group)
         except (Exception, asyncio.CancelledError) as error:
             undone = asyncio.create_task(
                 self._roll_back(touched, Switch(before, old_version, live))
@@ -76,11 +76,13 @@ class Switcher:
             applied=True,
             config=after.model_dump(),
             policy_version=version,
-            notices=fleet.policy_notices(),
+            notices=replica_set.policy_notices(),
         )
 
     async def until_idle(self) -> None:
-        await self._fleet.until(lambda: not any(replica.busy for replica in self._fleet.live))
+        await self._replica_set.until(
+            lambda: not any(replica.busy for replica in self._replica_set.live)
+        )
 
     async def _acquire_lock(self, drain: float) -> None:
         # A switch that is not waiting for requests to end is over in a moment.
@@ -93,8 +95,8 @@ class Switcher:
 
     def _groups(self, rolling: bool) -> list[list[Replica]]:
         """The replicas that switch together, in order."""
-        live = self._fleet.live
-        if rolling and not self._fleet.options.lockstep and any(each.busy for each in live):
+        live = self._replica_set.live
+        if rolling and not self._replica_set.options.lockstep and any(each.busy for each in live):
             # The busiest first: if time runs out on it, nothing has to be rolled back.
             live.sort(key=lambda replica: -(drain_estimate([replica]) or 0.0))
             return [[replica] for replica in live]
@@ -108,7 +110,7 @@ class Switcher:
         def idle() -> bool:
             return not any(replica.busy for replica in group)
 
-        if idle() or (drain and await self._until(idle, deadline - self._fleet.clock())):
+        if idle() or (drain and await self._until(idle, deadline - self._replica_set.clock())):
             return
         running = sum(replica.status.running for replica in group)
         waiting = sum(len(replica.streams) for replica in group) - running
@@ -117,26 +119,26 @@ class Switcher:
     async def _until(self, idle: Callable[[], object], timeout: float | None = None) -> bool:
         self._waiting_for_idle = True
         try:
-            return await self._fleet.until(idle, timeout)
+            return await self._replica_set.until(idle, timeout)
         finally:
             self._waiting_for_idle = False
 
     async def _apply(self, group: Sequence[Replica], switch: Switch) -> None:
         results = [replica.call(switch) for replica in group]
-        await asyncio.wait(results, timeout=self._fleet.server.step_timeout)
+        await asyncio.wait(results, timeout=self._replica_set.server.step_timeout)
         for replica, pending in zip(group, results, strict=True):
             if not pending.done():
                 raise Busy(f"replica {replica.index} did not answer, so the switch was undone")
             result = pending.result()
             if result.error:
-                where = f"replica {replica.index}: " if len(self._fleet.replicas) > 1 else ""
+                where = f"replica {replica.index}: " if len(self._replica_set.replicas) > 1 else ""
                 raise (Busy if result.busy else BadInput)(where + result.error)
         for replica in group:
             replica.policy_version = switch.version
 
     async def _roll_back(self, touched: list[Replica], back: Switch) -> None:
         """Keep new requests off the refused policy, and undo it on each replica in turn."""
-        fleet = self._fleet
+        replica_set = self._replica_set
 
         def ready() -> list[Replica]:
             return [replica for replica in touched if back.live or not replica.busy]
@@ -144,7 +146,9 @@ class Switcher:
         try:
             for replica in touched:
                 replica.closed = True
-            fleet.reopen([replica for replica in fleet.replicas if replica not in touched])
+            replica_set.reopen(
+                [replica for replica in replica_set.replicas if replica not in touched]
+            )
             while touched:
                 await self._until(ready)
                 for replica in (undone := ready()):
@@ -152,7 +156,7 @@ class Switcher:
                     replica.call(back)
                     replica.policy_version = back.version
                     touched.remove(replica)
-                fleet.reopen(undone)
+                replica_set.reopen(undone)
             if self._announced[1] != back.version:
                 self._announce(back.policy, back.version)
         finally:
@@ -161,9 +165,9 @@ class Switcher:
     def _announce(self, after: Policy, version: int) -> None:
         before, self._announced = self._announced[0], (after, version)
         event = PolicyEvent(
-            time=self._fleet.clock(),
+            time=self._replica_set.clock(),
             before=before.model_dump(),
             after=after.model_dump(),
             policy_version=version,
         )
-        self._fleet.record([event])
+        self._replica_set.record([event])

@@ -26,12 +26,12 @@ class Draw(Struct, frozen=True, gc=False):
     that row were accepted. So penalties and masks see the same tokens as they would without drafts.
     """
 
-    seat: int
+    slot: int
     sampling: Sampling
     position: int  # of the new token
     may_stop: bool  # min_tokens is met, or is left to a grammar's masks
     # Only under a penalty: the request's own token list, which only grows. Under
-    # overlap it may still lack the token that is fed at the decode's first row.
+    # async scheduling it may still lack the token that is fed at the decode's first row.
     seen: list[int] | None
     depth: int = 0  # how many draft tokens it assumes were accepted
     prompt_tokens: int = 0  # how much of `seen` is the prompt
@@ -48,7 +48,7 @@ class Batch:
 
     decodes: int
     decode_rows: int
-    tokens: Ints  # [rows]; the executor feeds each decode its seat's last token
+    tokens: Ints  # [rows]; the executor feeds each decode its batch slot's last token
     positions: Ints  # [rows]
     starts: Ints  # [sequences + 1]; sequence s has rows starts[s] to starts[s + 1]
     contexts: Ints  # [sequences]; each one's length once this step's rows are in
@@ -57,7 +57,7 @@ class Batch:
     tables: Ints
     sample_rows: Ints  # [draws], ascending
     draws: list[Draw]
-    seats: list[int]  # by sequence
+    slots: list[int]  # by sequence
     drafts: dict[int, Sequence[int]]  # by sequence
     checkpoints: dict[int, Checkpoint]  # by sequence
     copies: list[tuple[int, int]]
@@ -103,7 +103,7 @@ class Batch:
             tables=_tables(spans, contexts, layout),
             sample_rows=np.array(sample_rows, np.int32),
             draws=draws,
-            seats=[span.request.seat for span in spans],
+            slots=[span.request.slot for span in spans],
             drafts=drafts,
             checkpoints=checkpoints,
             copies=list(plan.copies),
@@ -159,12 +159,12 @@ def _draw(request: Request, position: int, depth: int) -> Draw:
     )
     seen = request.tokens if penalised else None
     may_stop = position - prompt >= sampling.min_tokens or request.guide is not None
-    return Draw(request.seat, sampling, position, may_stop, seen, depth, prompt, sampling.logprobs)
+    return Draw(request.slot, sampling, position, may_stop, seen, depth, prompt, sampling.logprobs)
 
 
 def _scoring(request: Request, position: int) -> Draw:
     count, token = request.given.sampling.prompt_logprobs, request.tokens[position]
-    return Draw(request.seat, _GREEDY, position, True, None, logprobs=count, known=token)
+    return Draw(request.slot, _GREEDY, position, True, None, logprobs=count, known=token)
 
 
 def _tables(spans: list[Span], contexts: list[int], layout: CacheLayout) -> Ints:

@@ -1,4 +1,4 @@
-"""Runs a backend's steps in order, samples on the host, and keeps each seat's last token."""
+"""Runs a backend's steps in order, samples on the host, and keeps each batch slot's last token."""
 
 import time
 from collections import deque
@@ -81,7 +81,7 @@ class HostExecutor:
             self._meter.start()
         started = time.perf_counter()
         last = self._last_tokens
-        batch.feed([last[seat] for seat in batch.seats[: batch.decodes]])
+        batch.feed([last[slot] for slot in batch.slots[: batch.decodes]])
         with torch.inference_mode():
             logits = self._forward(batch)
         if logits.is_cuda:
@@ -94,9 +94,9 @@ class HostExecutor:
         fed = batch.tokens[batch.sample_rows].tolist()
         drawn, logprobs = sample_rows(logits.cpu().numpy(), batch.draws, fed, batch.by_draw(masks))
         yielded = batch.by_sequence(drawn, logprobs)
-        for seat, tokens in zip(batch.seats, yielded, strict=True):
+        for slot, tokens in zip(batch.slots, yielded, strict=True):
             if tokens:
-                self._last_tokens[seat] = tokens[-1].id
+                self._last_tokens[slot] = tokens[-1].id
         execute_ms = (forward_s + time.perf_counter() - started) * 1000
         if metered:
             self._memory_bytes = self._meter.peak(batch)

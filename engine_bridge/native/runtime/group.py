@@ -13,7 +13,7 @@ import torch.distributed as dist
 from engine_bridge.protocol.errors import Unavailable
 from engine_bridge.protocol.server import is_loopback
 
-# Long enough for the slowest replica to download its model. The edge sees faults far sooner.
+# Long enough for the slowest replica to download its model. The API server sees faults far sooner.
 _TIMEOUT = timedelta(hours=2)
 
 
@@ -35,7 +35,8 @@ class Group:
                 os.environ.setdefault(variable, _loopback_interface())
         on_gpu = device.startswith("cuda")
         self._device = torch.device(device if on_gpu else "cpu")
-        # On the model's stream, an exchange would wait for the step that overlap has in flight.
+        # On the model's stream, an exchange would wait for the step that async scheduling has in
+        # flight.
         self._stream = torch.Stream(self._device) if on_gpu else None
         self._size = size
         try:

@@ -19,7 +19,7 @@ def skipped_tokens(tokenizer: Tokenizer, rules: Detokenizing) -> Mapping[int, st
 class TextStream:
     """Text up to the first stop string, holding back what could be the start of one.
 
-    The step process runs one to end the request on the very token, and the edge another to cut
+    The engine core runs one to end the request on the very token, and the API server another to cut
     the text.
     """
 

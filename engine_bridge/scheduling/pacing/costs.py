@@ -33,7 +33,7 @@ _PROFILE = 0  # the start-up profile's decodes count as a size of their own, and
 
 
 class Backlog(NamedTuple):
-    requests: int  # that wait for a seat
+    requests: int  # that wait for a batch slot
     tokens_left: int  # of their output
     prompt_tokens: int  # still to compute, also of started prompts
 
@@ -65,8 +65,8 @@ class MeasuredCosts:
         self._steps_to_refit = 0.0
 
     def observe(self, step: StepEvent, *, overlapped: bool = False) -> None:
-        """Under overlap the host's time may include the next step's launch, so the executor's own
-        measure counts."""
+        """Under async scheduling the host's time may include the next step's launch, so the
+        executor's own measure counts."""
         self._add(TimedGroup((StepWork.of_event(step),), _own_ms(step, overlapped)))
         if step.draft_tokens or self.drafts_per_decode:
             self._count_drafts(step)
@@ -149,9 +149,9 @@ class MeasuredCosts:
             return 0.0
         return (curve.step_ms(one_more_each) / step_ms - 1) * self.tokens_per_decode
 
-    def drain_s(self, running_left: list[int], waiting: Backlog, seats: int) -> float:
+    def drain_s(self, running_left: list[int], waiting: Backlog, slots: int) -> float:
         """The time until idle at the latest steps' speed, if every request runs to max_tokens."""
-        at_once = min(seats, len(running_left) + waiting.requests) or 1
+        at_once = min(slots, len(running_left) + waiting.requests) or 1
         steps = (sum(running_left) + waiting.tokens_left) / at_once
         steps = max(max(running_left, default=0), steps) / self.tokens_per_decode
         return (steps * self.decode_step_ms + waiting.prompt_tokens * self.prompt_token_ms) / 1000

@@ -55,7 +55,7 @@ class Pacer:
     def __init__(self, policy: Policy, costs: MeasuredCosts) -> None:
         self.rule = pacing_rule(policy, costs)
         self.costs = costs
-        # The scheduler sets this after each step that allowed prefill: a request that had a seat
+        # The scheduler sets this after each step that allowed prefill: a request that had a slot
         # and memory got no token of it.
         self.left_unstarted = False
         self.unpaced = Allowance(policy.chunk, Reason.UNPACED)
@@ -71,7 +71,7 @@ class Pacer:
         prompts: Sequence[Prompt],
         queued: int,
     ) -> Allowance:
-        """`prompts` could run, in that order. `queued` also counts those that have no seat."""
+        """`prompts` could run, in that order. `queued` also counts those that have no slot."""
         if self.rule is None:
             return self.unpaced
         load = StepLoad(

@@ -31,7 +31,7 @@ class _Pace:
 
     def __init__(self, load: StepLoad, cost: PromptCost, policy: Policy) -> None:
         front = load.front
-        self.prompt = front.request_id, front.length  # a retracted request comes back longer
+        self.prompt = front.request_id, front.length  # a preempted request comes back longer
         self._cost, self._chunk = cost, policy.chunk
         self._began = 1000 * load.now
         normal_ms = self._whole_chunks_ms(front)

@@ -43,10 +43,11 @@ class StepLoad:
     fewest_tokens_left: int  # of any decode, by its max_tokens
     draft_tokens: int = 0  # that the decodes carry
     front: Prompt
-    prompts: Sequence[Prompt] = ()  # all that have a seat or could get one, `front` first
+    prompts: Sequence[Prompt] = ()  # all that have a batch slot or could get one, `front` first
     others_waiting: int  # prompts behind `front`, started or not
     left_unstarted: bool  # the last step with a budget left a request that could run unstarted
-    in_flight_prefill: bool | None  # under overlap: does the running contended step have a prompt?
+    # Under async scheduling: does the running contended step have a prompt?
+    in_flight_prefill: bool | None
 
 
 class PacingRule(ABC):

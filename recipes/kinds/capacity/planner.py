@@ -1,4 +1,5 @@
-"""Finds the best policy, draws its curve, counts the replicas, and stores that fleet as a run."""
+"""Finds the best policy, draws its curve, counts the replicas, and stores that replica set as a
+run."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,7 +29,7 @@ from storage.history import History
 _SEARCH, _CURVE, _STORING = Stage(0.0, 0.8), Stage(0.8, 0.95), Stage(0.95, 0.99, "Storing")
 _CURVE_LOADS = (0.25, 0.5, 0.75, 1.0, 1.1, 1.25)  # of the highest rate
 _FARTHEST = 2.0  # a curve ends at this many times its policy's highest rate
-_FEWEST_WAVES = 3  # of requests through the seats, for a trial to be long enough
+_FEWEST_WAVES = 3  # of requests through the batch slots, for a trial to be long enough
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,18 +79,18 @@ class ReplicaCounter:
         return too_few + 1 + bisect_left(between, True, key=partial(self._fits, policy))
 
     def _fits(self, policy: Policy, replicas: int) -> bool:
-        self._study.begin(f"Simulating a fleet of {replicas:,}")
+        self._study.begin(f"Simulating a replica set of {replicas:,}")
         [found] = self._study.predictor.with_replicas(replicas).predict(
             [TrialSpec(self.cell, policy)]
         )
         most_qps = replicas * rate_at(self._rates.ceiling(policy))
-        fleet = self.fleets[replicas] = ReplicaCheck(
+        replica_set = self.fleets[replicas] = ReplicaCheck(
             replicas=replicas,
             metrics=found.metrics,
             meets_limits=found.sound and worst_usage(self._study.goal, found.metrics) <= 1,
             keeps_up=not found.saturated and self._offered_qps <= most_qps,
         )
-        return fleet.fits
+        return replica_set.fits
 
     def _requests(self) -> int:
         return int(next(iter(self.fleets.values())).metrics["requests"] or 0)

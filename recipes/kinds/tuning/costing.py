@@ -19,7 +19,7 @@ from storage.history import History
 
 _CALIBRATION = Stage(0.0, 0.2, "Calibrating")
 
-# Without these, a change of chunk or seats cannot be predicted at all.
+# Without these, a change of chunk or batch slots cannot be predicted at all.
 VITAL_TERMS = {"decode_ms", "prefill_base_ms", "prefill_token_ms"}
 
 

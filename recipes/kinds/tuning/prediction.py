@@ -106,7 +106,7 @@ class Predictor:
     def _quickest(self, job: TrialSpec) -> Policy:
         """Without the prefix cache where it can change nothing: it is a third of a trial's work."""
         cell, policy = job.cell, job.policy
-        # A retracted request may find its own pages, and a hybrid model ends chunks for the cache.
+        # A preempted request may find its own pages, and a hybrid model ends chunks for the cache.
         if policy.admission != "reserve" or self.cost.estimate or self.options.scheduler_cls:
             return policy
         openings = (each.turns[0] for each in self.loads.of(cell, self.seed).conversations)

@@ -25,7 +25,7 @@ from recipes.results.tuning import Goal, Price
 
 # A change must gain this much of the objective for each key, and as much again if it has a price.
 KEY_GAIN = 0.02
-_DOUBLING_GAIN = 0.002  # and this for each doubling or halving of `chunk` or the seats
+_DOUBLING_GAIN = 0.002  # and this for each doubling or halving of `chunk` or the batch slots
 _ROOM_GAIN = 0.01  # what it is worth to be far from every limit
 _FAR_DROP = 170  # the levels below its ceiling at which a policy that bears little is first passed
 
@@ -151,7 +151,7 @@ class RateScorer:
             for policy, found in self._passing(rates, policies, best).items():
                 if not (best.meets_limits and self._unacceptable(self._prices(rates, found))):
                     usages[policy] = min(rates.usage(found), usages.get(policy, 1))
-        # Of equals, the one with most seats can climb furthest.
+        # Of equals, the one with most batch slots can climb furthest.
         return sorted(usages, key=lambda policy: (round(usages[policy], 3), -policy.max_num_seqs))
 
     def _passing(

@@ -39,7 +39,7 @@ class Search:
         return best
 
     def _challenge(self, best: Score, policies: Sequence[Policy]) -> Score:
-        left = [policy for policy in policies if not _idle_seats(best, policy)]
+        left = [policy for policy in policies if not _idle_slots(best, policy)]
         self.tried.update(left)
         while left := self._scorer.contenders(left, best):
             best = max(best, self.score(left.pop(0)), key=lambda score: score.rank)
@@ -80,10 +80,10 @@ def _alike(one: Score, other: Score) -> bool:
     return all(abs(ours - theirs) <= _ALIKE * abs(theirs) for ours, theirs in pairs)
 
 
-def _idle_seats(score: Score, other: Policy) -> bool:
-    """Whether `other` adds seats, where some stay free already."""
-    seats, taken = score.policy.max_num_seqs, score.metrics.get("peak_running")
-    return taken is not None and taken < seats < other.max_num_seqs
+def _idle_slots(score: Score, other: Policy) -> bool:
+    """Whether `other` adds batch slots, where some stay free already."""
+    slots, taken = score.policy.max_num_seqs, score.metrics.get("peak_running")
+    return taken is not None and taken < slots < other.max_num_seqs
 
 
 def front(scores: Sequence[Score], metrics: tuple[str, str]) -> list[Score]:

@@ -12,11 +12,11 @@ from engine_bridge.protocol.policy import PACING_OFF, Ceilings, Policy
 Change = dict[str, Any]
 
 # `chunk` and pacing are one part, as they are rival cures for stalls.
-Part = Literal["seats", "prefill", "switches"]
+Part = Literal["slots", "prefill", "switches"]
 PARTS: tuple[Part, ...] = get_args(Part)
 
 _CHUNKS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
-_SEATS = (2, 4, 8, 16, 32, 64, 128, 256)
+_SLOTS = (2, 4, 8, 16, 32, 64, 128, 256)
 _GAP_PARTS = (0.9, 0.7)
 _SHORT_FIRST = 3
 _PAIRED_RULES: tuple[Change, ...] = (
@@ -39,15 +39,15 @@ _BUILT_IN = ("off", "auto", "paced")
 @dataclass(frozen=True, kw_only=True)
 class Space:
     ceilings: Ceilings
-    try_overlap: bool = False  # the cost model has host time for overlap to hide
+    try_overlap: bool = False  # the cost model has host time for async scheduling to hide
     try_admission: bool = True  # some request asks for more tokens than it uses
     fixed_keys: Collection[str] = ()
     gap_limit_ms: float | None = None  # of the goal, which gives `step_ms` its numbers
 
     def singles(self, policy: Policy, part: Part) -> list[Policy]:
         """The policies that differ from this one in a single change to that part."""
-        if part == "seats":
-            return self._allowed(policy, ({"max_num_seqs": seats} for seats in _SEATS))
+        if part == "slots":
+            return self._allowed(policy, ({"max_num_seqs": slots} for slots in _SLOTS))
         if part == "switches":
             return self._allowed(policy, self._switches(policy))
         between = (policy.chunk * 3 // 4, policy.chunk * 3 // 2) if policy.chunk in _CHUNKS else ()
@@ -58,9 +58,9 @@ class Space:
 
     def pairs(self, policy: Policy) -> list[Policy]:
         """Two changes at once, each a long stride: one may pay only beside the other."""
-        seats, chunk, most = policy.max_num_seqs, policy.chunk, self.ceilings
+        slots, chunk, most = policy.max_num_seqs, policy.chunk, self.ceilings
         strides: list[list[Change]] = [
-            [{"max_num_seqs": min(seats * 4, most.max_seats)}],
+            [{"max_num_seqs": min(slots * 4, most.max_seats)}],
             [{"chunk": n} for n in (max(1, chunk // 4), min(chunk * 4, most.max_chunk))],
             [self._timed()[0], *_PAIRED_RULES],
             *([switch] for switch in self._switches(policy)),

@@ -29,7 +29,7 @@ _SHRINKS = 4
 _LOAD_EFFORT, _RATE_EFFORT = 20_000, 100_000
 _EFFORT = {"steps": 1, "output_tokens": 0.1, "prompt_tokens": 0.01}  # by what each costs
 _USUAL_POLICIES = 90  # for the progress bar
-_OVERLAP_WORTH = 0.03  # overlap is tried if host time is this share of a decode step
+_OVERLAP_WORTH = 0.03  # async scheduling is tried if host time is this share of a decode step
 _ESTIMATED_TOKENS = 4096  # `admission = "estimate"` holds no more for any request
 
 # Simulates some traffic. Gives each cell's prediction, and how many times too large it is.

@@ -84,11 +84,11 @@ def _fleets(plan: CapacityPlan) -> Table:
     metrics = [m for m in _metrics(plan) if plan.fleets[0].metrics.get(m) is not None]
     rows: list[list[str | Phrase]] = [
         [
-            figures.count(fleet.replicas),
-            *(against_limits(plan.limits, metric, fleet.metrics) for metric in metrics),
-            _remark(fleet, "fits" if fleet.fits else "does not fit") or "",
+            figures.count(replica_set.replicas),
+            *(against_limits(plan.limits, metric, replica_set.metrics) for metric in metrics),
+            _remark(replica_set, "fits" if replica_set.fits else "does not fit") or "",
         ]
-        for fleet in plan.fleets
+        for replica_set in plan.fleets
     ]
     titles = ["replicas", *(METRICS[metric].label for metric in metrics)]
     return Table([*map(Column, titles), Column("", numeric=False)], rows)

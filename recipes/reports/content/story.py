@@ -21,7 +21,7 @@ _PHASES = {
     "queued": "in the queue",
     "prefill": "in prefill",
     "decode": "decoding",
-    "retracted": "retracted",
+    "retracted": "preempted",
 }
 _WORK = {"own_prompt": "its own prompt", "decode": "decode-only steps"}
 
@@ -57,7 +57,7 @@ def _summary(story: RequestStory) -> Iterator[Block]:
         "prompt tokens": story.prompt_tokens,
         "of them cached": story.cached_tokens or None,
         "output tokens": story.output_tokens,
-        "retractions": story.retractions or None,
+        "preemptions": story.retractions or None,
     }
     told = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count is not None)
     error = f" ({story.error})" if story.error else ""

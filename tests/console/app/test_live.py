@@ -42,7 +42,7 @@ async def test_first_minute_on_an_engine_of_its_own(console, db):
         url = (await operator.sees(r"curl (http://127.0.0.1:\d+)/v1/completions"))[1]
         await operator.sees(r"IDLE  ● LIVE[\s\S]*rec 1[\s\S]*d starts demo traffic")
         await operator.press("d", then=r"BUSY[\s\S]*demo[\s\S]*[1-9][\d.k]* steps")
-        await operator.sees(r"[1-9]/16 seats")
+        await operator.sees(r"[1-9]/16 slots")
         await operator.press("d", then="IDLE")
         steps = operator.workspace.source.state.steps
     with pytest.raises(Unavailable):
@@ -54,7 +54,7 @@ async def test_first_minute_on_an_engine_of_its_own(console, db):
 
 async def test_see_a_stall_find_its_cause_and_be_offered_the_fix(console, stalled):
     async with console(stalled) as operator:
-        await operator.sees(r"chunk 4096 · 16 seats")
+        await operator.sees(r"chunk 4096 · 16 slots")
         await operator.press("minus", "minus", then=r"\d min in view[\s\S]*│ *.*S")
         await operator.press("3", then=r"prompt +culprit, tokens \d")
         assert re.search(
@@ -146,8 +146,8 @@ async def test_each_replica_the_total_and_a_dead_one(console, launch_engine, cli
     engine = launch_engine(replicas=2)
     async with console(engine.url) as operator:
         with clients.decoding(engine.url, "one"), clients.decoding(engine.url, "two"):
-            await operator.sees(r"2/2 up[\s\S]*all 2 replicas[\s\S]*2/32 seats")
-            await operator.press("r", "r", then=r"replica 1 ·[\s\S]*1/16 seats")
+            await operator.sees(r"2/2 up[\s\S]*all 2 replicas[\s\S]*2/32 slots")
+            await operator.press("r", "r", then=r"replica 1 ·[\s\S]*1/16 slots")
             await operator.press("2", then="on replica 1 · 1 live")
             await operator.press(
                 "1", "r", "enter", then=r"  0 .* 1/16 .*\n.* 1 .* 1/16 .*\n.*total.* 2/32"

@@ -43,7 +43,7 @@ async def test_edit_check_apply_undo_and_save(console, engine, clients):
         await operator.press("s", then="Saved to")
         assert load_settings().policy == Policy(chunk=256, decode_priority="paced")
         await operator.press("1", then="◆")
-        await operator.press("4", "u", then=r"chunk 1024 · 16 seats · no pacing")
+        await operator.press("4", "u", then=r"chunk 1024 · 16 slots · no pacing")
         assert engine.policy().config == Policy().model_dump()
         await operator.loses("u undo")
 

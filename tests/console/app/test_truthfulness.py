@@ -26,7 +26,7 @@ async def test_a_busy_host_a_long_step_and_a_frozen_engine(
     (cost := tmp_path / "slow.json").write_text(json.dumps(SLOW_PROMPTS))
     engine = launch_engine(simulate=cost)
     async with console(engine.url) as operator:
-        await operator.sees("0/16 seats")
+        await operator.sees("0/16 slots")
         with clients.decoding(engine.url, "chat"):
             # Each turn of the event loop now outlasts every pace that the screen keeps.
             with monkeypatch.context() as paces:
@@ -35,7 +35,7 @@ async def test_a_busy_host_a_long_step_and_a_frozen_engine(
                 paces.setattr(live, "CHARTS_EVERY_S", 0.0)
                 paces.setattr(live, "OVERDUE_S", 0.1)
                 hog = asyncio.create_task(hog_the_loop())
-                await operator.sees(r"[1-9][\d.]* out[\s\S]*1/16 seats")
+                await operator.sees(r"[1-9][\d.]* out[\s\S]*1/16 slots")
                 hog.cancel()
 
             with clients.waiting(engine.url, prompt=1024):
@@ -43,13 +43,13 @@ async def test_a_busy_host_a_long_step_and_a_frozen_engine(
                     r"still running: [\d.]+ s so far, with 1,024 prompt tok \+ 1 dec"
                 )
                 await operator.sees(r"▒▒[\s\S]*running  stall, [\d.]+ s so far")
-                (edge := psutil.Process(engine.pid)).suspend()
+                (api_server := psutil.Process(engine.pid)).suspend()
                 try:
                     await operator.sees(r"STALE \d[\s\S]*These figures are [\d.]+ s old")
                 finally:
-                    edge.resume()
+                    api_server.resume()
                 await operator.sees("● LIVE")
-                for process in (*edge.children(), edge):
+                for process in (*api_server.children(), api_server):
                     process.kill()  # rather than wait for the step
 
 

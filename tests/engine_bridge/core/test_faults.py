@@ -64,7 +64,7 @@ class Counterless(Scheduler):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_scheduler_that_raises_loses_only_the_seated(overlap):
+def test_a_scheduler_that_raises_loses_only_the_running(overlap):
     sim = SimulatedEngine(
         scheduler_cls=f"{__name__}:BreaksOnLongPrompts", max_num_seqs=2, overlap=overlap
     )

@@ -3,10 +3,10 @@
 import pytest
 
 from engine_bridge.core.engine import Engine
-from engine_bridge.native.edge.service import Service
+from engine_bridge.native.api_server.service import Service
+from engine_bridge.native.engine_core.loop import longest_request
+from engine_bridge.native.engine_core.wire import Codec
 from engine_bridge.native.replicas import starting
-from engine_bridge.native.worker.loop import longest_request
-from engine_bridge.native.worker.wire import Codec
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
@@ -55,7 +55,7 @@ def test_an_extreme_number_that_passes_also_runs(model, key):
             executor = SimulatedExecutor(given[CostModel], given[EngineOptions], policy, clock)
         except BadInput:
             continue
-        engine, wire = Engine(executor, policy, clock), Codec(int, at_edge=False)
+        engine, wire = Engine(executor, policy, clock), Codec(int, at_api_server=False)
         engine.add(NewRequest("first", [1], 4))
         engine.step()
         engine.add(NewRequest("second", [2] * 9, 2))
@@ -70,5 +70,5 @@ async def test_more_replicas_than_memory_holds_are_refused_before_any_starts(mon
     monkeypatch.setattr(starting, "free_memory", lambda: 2**26)
     service = Service(EngineOptions(replicas=3), Policy(), ServerOptions(), print)
     with pytest.raises(BadInput, match="replicas: this machine has the memory for 2 at most"):
-        async with starting.running(service.fleet, 0.0, None):
+        async with starting.running(service.replica_set, 0.0, None):
             pass

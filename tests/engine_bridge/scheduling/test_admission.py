@@ -38,7 +38,7 @@ def test_a_newcomer_is_not_discounted():
     assert [step.running for step in sim.run(2)] == [1, 2]
 
 
-def test_the_least_advanced_is_retracted_and_comes_back_first():
+def test_the_least_advanced_is_preempted_and_comes_back_first():
     sim = SimulatedEngine(cost={"kv_tokens": 1600}, admission="estimate", prefix_caching=False)
     old = sim.send(16, 900)
     sim.run(1)
@@ -47,17 +47,17 @@ def test_the_least_advanced_is_retracted_and_comes_back_first():
     late = sim.send(16, 900)
     while not sim.run(1)[0].retracted:
         pass
-    retraction = sim.event(young, "retraction")
+    preemption = sim.event(young, "retraction")
     generated = len(sim.outputs[old]) - 1
     assert ratio(sim) == pytest.approx((generated + 20) / 900 - 0.602 / 600)
     sim.run()
     admitted = [event.request_id for event in sim.request_events if event.phase == "admission"]
     assert admitted[:4] == [old, young, young, late]
-    assert sum(step.recomputed_tokens for step in sim.steps) >= 16 + retraction.output_tokens
+    assert sum(step.recomputed_tokens for step in sim.steps) >= 16 + preemption.output_tokens
     assert {len(tokens) for tokens in sim.outputs.values()} == {900}
 
 
-def test_the_least_urgent_is_retracted_first():
+def test_the_least_urgent_is_preempted_first():
     sim = SimulatedEngine(cost={"kv_tokens": 1600}, admission="estimate")
     old = sim.send(16, 900, priority=1)
     sim.run(5)
@@ -79,7 +79,7 @@ def test_chats_with_no_max_tokens_share_a_pool_of_one_context(admission, context
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_under_reserve_only_a_chat_with_no_max_tokens_is_retracted(overlap):
+def test_under_reserve_only_a_chat_with_no_max_tokens_is_preempted(overlap):
     sim = SimulatedEngine(
         executor=lambda clock: LedgerExecutor(LAYOUTS["full"], 20, clock), overlap=overlap
     )
@@ -88,8 +88,8 @@ def test_under_reserve_only_a_chat_with_no_max_tokens_is_retracted(overlap):
     sim.run(3)
     limited = sim.send([9] * 14, 150)
     sim.run()
-    retracted = {event.request_id for event in sim.request_events if event.phase == "retraction"}
-    assert retracted == set(chats)
+    preempted = {event.request_id for event in sim.request_events if event.phase == "retraction"}
+    assert preempted == set(chats)
     assert next(iter(sim.endings)) == limited
     assert [sim.outputs[name] for name in chats] == [expected_output([n] * 14, 306) for n in (0, 1)]
     assert sim.executor.faults == []
@@ -123,7 +123,7 @@ def test_compute_share_with_a_full_pool_never_stops(share, admission, overlap):
     ],
     ids=str,
 )
-def test_forced_retractions_change_no_token(layout, overlap, prefix_caching, pacing):
+def test_forced_preemptions_change_no_token(layout, overlap, prefix_caching, pacing):
     blocks = 2 * LAYOUTS[layout].peak_blocks(14 + 160, chunk=12 * (1 + overlap)) - 2
     sim = SimulatedEngine(
         executor=lambda clock: LedgerExecutor(LAYOUTS[layout], blocks, clock),

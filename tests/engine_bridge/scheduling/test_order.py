@@ -53,7 +53,7 @@ def test_the_best_waiter_is_not_passed_for_lack_of_room_and_started_prompts_go_o
     ]
 
 
-def test_a_retracted_request_stays_ahead_of_shorter_and_more_urgent_ones():
+def test_a_preempted_request_stays_ahead_of_shorter_and_more_urgent_ones():
     sim = SimulatedEngine(cost={"kv_tokens": 1600}, admission="estimate", short_first=3)
     sim.send(16, 900)
     sim.run(1)
@@ -92,7 +92,7 @@ def test_a_less_urgent_priority_can_starve_and_its_wait_is_shown(started):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_bound_on_waiting(seed):
-    """Under overload, with prefix hits, retractions and cancellations."""
+    """Under overload, with prefix hits, preemptions and cancellations."""
     draw, weight = random.Random(seed), 3
     sim = SimulatedEngine(
         cost={"kv_tokens": 1024},

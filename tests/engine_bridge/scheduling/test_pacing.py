@@ -79,7 +79,7 @@ CASES = {
         "step_time",
     ),
     "half a chunk": (AUTO_TIMED, load(behind=[9]), 512, Reason.STEP_TIME),
-    "a waiter has no seat": (AUTO_TIMED, load(others_waiting=1), 1024, Reason.SEATS_SHORT),
+    "a waiter has no batch slot": (AUTO_TIMED, load(others_waiting=1), 1024, Reason.SEATS_SHORT),
     "one chunk is not cut": (AUTO_TIMED, load(900, behind=[900]), 900, Reason.SHORT_PROMPT),
     "unless many decode": (AUTO_TIMED, load(900, decodes=17), 512, Reason.STEP_TIME),
 }

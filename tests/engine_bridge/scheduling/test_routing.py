@@ -4,14 +4,14 @@ from engine_bridge.scheduling.routing import Router
 
 KNOWN = list(range(320))
 
-# Replica 1 has seen KNOWN, and there are 16 seats.
+# Replica 1 has seen KNOWN, and there are 16 batch slots.
 CASES = {
     "a new prompt goes to the least loaded": ({0: 3, 1: 2, 2: 1}, [9] * 320, 2),
     "a known prompt is worth some load": ({0: 0, 1: 3, 2: 0}, KNOWN, 1),
     "but not much": ({0: 0, 1: 5, 2: 1}, KNOWN, 0),
     "a short shared start is worth less": ({0: 0, 1: 1, 2: 1}, KNOWN[:32] + [9] * 288, 0),
     "the same blocks after another start are new": ({0: 0, 1: 1}, [9] * 32 + KNOWN[32:], 0),
-    "nothing is worth queueing beside a free seat": ({0: 15, 1: 16}, KNOWN, 0),
+    "nothing is worth queueing beside a free slot": ({0: 15, 1: 16}, KNOWN, 0),
     "a closed replica gets nothing": ({2: 9}, KNOWN, 2),
 }
 

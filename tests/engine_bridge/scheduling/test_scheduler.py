@@ -23,7 +23,7 @@ def test_prompts_in_progress_go_first_and_share_a_step_with_newcomers():
     ("keys", "reason"),
     [({"max_num_seqs": 1}, "no_seat"), ({"cost": {"kv_tokens": 128}}, "no_memory")],
 )
-def test_a_waiter_without_a_seat_or_memory_makes_no_contention(keys, reason):
+def test_a_waiter_without_a_slot_or_memory_makes_no_contention(keys, reason):
     sim = SimulatedEngine(**keys)
     sim.send(10, 60), sim.send(10, 60)
     steps = sim.run()
@@ -48,7 +48,7 @@ def test_a_request_that_can_never_fit_is_refused_at_once_and_the_next_runs():
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_cancelled_request_gives_up_its_seat_and_pages(overlap):
+def test_a_cancelled_request_gives_up_its_slot_and_pages(overlap):
     sim = SimulatedEngine(max_num_seqs=1, overlap=overlap)
     first, second = sim.send(100, 1000), sim.send(16, 16)
     sim.run(5)

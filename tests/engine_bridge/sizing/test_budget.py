@@ -131,7 +131,7 @@ def test_a_recurrent_model_gets_pages_about_as_large_as_its_state():
     assert layout.page_tokens == 512
 
 
-def test_kv_tokens_adds_a_state_for_each_seat():
+def test_kv_tokens_adds_a_state_for_each_slot():
     made = plan(80, replace(HYBRID, max_positions=4096), kv_tokens=4096)
     kinds = [group.kind for group in made.layout.groups]
     assert made.blocks == 8 * kinds.count("full") + 256 * kinds.count("recurrent")

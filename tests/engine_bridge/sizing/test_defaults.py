@@ -47,7 +47,7 @@ def test_the_defaults_keep_under_the_ceilings():
     assert 1024 <= small.chunk < 8192 and 16 <= small.max_num_seqs < 256 and small.overlap
 
 
-def test_pages_for_chunks_in_flight_and_states_for_seats_give_way_first():
+def test_pages_for_chunks_in_flight_and_states_for_slots_give_way_first():
     assert started(80, WINDOWED, kv_tokens=10_000) == ON_GPU.merged({"chunk": 2048})
     assert 16 < started(30, HYBRID, kv_tokens=65_536).max_num_seqs < 256
 

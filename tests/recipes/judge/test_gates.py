@@ -10,8 +10,8 @@ from tests.recipes.shortcuts import closed, gates, inject, rate, recipe, simulat
 CELLS = {
     "a light load": (rate(2, 16, 1024, 32), True, []),
     "a load beyond the engine": (rate(50, 64, 1024, 32), True, ["saturation"]),
-    "a seat to spare": (inject(4, 2048, policy={"max_num_seqs": 5}), True, []),
-    "no seat to spare": (
+    "a batch slot to spare": (inject(4, 2048, policy={"max_num_seqs": 5}), True, []),
+    "no batch slot to spare": (
         inject(4, 2048, background_output_tokens=32, policy={"max_num_seqs": 4}),
         False,
         ["starvation", "no true overlap"],

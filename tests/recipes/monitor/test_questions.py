@@ -55,7 +55,7 @@ def served(seconds, switch_to, long_prompt=6000, longest_reply=120, seed=0, **op
 
 @pytest.fixture(scope="module")
 def history(tmp_path_factory):
-    """Run 1 has stored blocks and a switch. Run 2 has a pool so small that it retracts."""
+    """Run 1 has stored blocks and a switch. Run 2 has a pool so small that it preempts."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("storage.db.blocks.BLOCK_EVENTS", 512)
         with History(tmp_path_factory.mktemp("questions") / "history.db") as history:

@@ -94,12 +94,12 @@ def test_percentiles_are_right_to_one_percent():
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_live_token_counts_match_the_clients_through_retractions(overlap):
+def test_live_token_counts_match_the_clients_through_preemptions(overlap):
     bench = Watched({"kv_tokens": 1024}, admission="estimate", overlap=overlap, chunk=64)
     names = [bench.send(40, 400) for _ in range(8)]
     while bench.run(7):
         for name, live in bench.state.requests.live.items():
-            # Under overlap a retraction is decided while a step is still in flight.
+            # Under async scheduling a preemption is decided while a step is still in flight.
             assert abs(live.output_tokens - len(bench.outputs.get(name, []))) <= overlap
     ended = [bench.state.requests.find(name) for name in names]
     assert [each.output_tokens for each in ended] == [400] * 8
@@ -182,7 +182,7 @@ def test_short_prompts_wait_behind_a_long_one(keys, behind, found):
     assert bench.state.requests.find(long).passed_steps == len(keys)
 
 
-def test_full_seats_and_a_growing_queue():
+def test_full_slots_and_a_growing_queue():
     bench = Watched(max_num_seqs=2)
     for _ in range(16):
         bench.send(16, 4000)

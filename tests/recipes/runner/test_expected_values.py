@@ -157,7 +157,7 @@ def test_estimate_gives_about_twice_the_throughput_of_reserve(admission):
     assert admission.verdict == "pass"
 
 
-def test_retractions_lose_no_request_and_change_no_token(folder, admission):
+def test_preemptions_lose_no_request_and_change_no_token(folder, admission):
     chosen = load_recipe("admission")
     arms = {name: arm for name, arm in chosen.arms.items() if name != "reserve"}
     chosen = Recipe.parse(dict(chosen) | {"cells": chosen.cells[:1], "arms": arms})

@@ -70,7 +70,7 @@ def _sampling_fault(
     fed = batch.tokens[batch.sample_rows].tolist()
     expected, logprobs = sample_rows(logits.cpu().numpy(), batch.draws, fed, masks)
     yielded = batch.by_sequence(expected)
-    last = {seat: own[-1].id for seat, own in zip(batch.seats, yielded, strict=True) if own}
+    last = {slot: own[-1].id for slot, own in zip(batch.slots, yielded, strict=True) if own}
     drawn = batch.by_sequence(sampler.drawn[: len(expected)].tolist())
     if drawn != yielded or sampler.last_tokens[list(last)].tolist() != list(last.values()):
         return "they draw other tokens from the same logits"
@@ -131,12 +131,12 @@ def _batches(config: BackendConfig) -> list[Batch]:
 def _requests(layout: CacheLayout, length: int, vocabulary: int) -> list[Request]:
     blocks = count(1)
     return [
-        Request.seated(
-            seat=seat,
-            tokens=Random(seat).choices(range(vocabulary), k=length),
+        Request.in_slot(
+            slot=slot,
+            tokens=Random(slot).choices(range(vocabulary), k=length),
             prompt_tokens=0,
             sampling=sampling,
             tables=layout.block_tables(length, blocks),
         )
-        for seat, sampling in enumerate(_SAMPLINGS)
+        for slot, sampling in enumerate(_SAMPLINGS)
     ]

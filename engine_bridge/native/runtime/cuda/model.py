@@ -50,7 +50,7 @@ class TritonModel(Decoder[TorchMatrix, DeviceStep[Tensor]]):
         """Upload a batch whose decodes' tokens are filled in, and wait. Only checks use this."""
         fed = torch.tensor(batch.tokens[batch.starts[: batch.decodes]])
         last_tokens = self.sampler.last_tokens
-        last_tokens[batch.seats[: batch.decodes]] = fed.to(last_tokens)
+        last_tokens[batch.slots[: batch.decodes]] = fed.to(last_tokens)
         upload = self.staging.write(batch, masked)
         upload.target.copy_(upload.source)
         return upload.step

@@ -71,6 +71,6 @@ class DeviceStep(Generic[A]):
     prefill_work: dict[int, Work[A]]
     draws: A
     draw_rows: A  # [sequences]
-    draw_seats: A  # [sequences]
+    draw_slots: A  # [sequences]
     draw_depths: A | None  # [sequences]; None without speculative decoding
     tables: A  # flat: [groups, counts[SEQUENCES], counts[TABLE_WIDTH]]

@@ -18,24 +18,24 @@ from engine_bridge.support.arithmetic import ceil_div
 
 class DeviceSampler:
     def __init__(self, config: BackendConfig) -> None:
-        seats, rows, vocab = config.max_seats, config.logit_rows, config.shape.vocab_size
+        slots, rows, vocab = config.max_seats, config.logit_rows, config.shape.vocab_size
         self._vocab, self._pinned = vocab, config.device.type == "cuda"
         self.drawn = torch.zeros(rows, dtype=torch.int32, device=config.device)
         zeros = self.drawn.new_zeros
         self.logprobs = zeros((rows, LOGPROB_FIELDS.value), dtype=torch.float32)
-        self.last_tokens = zeros(seats)
-        self._seats = sampling.SeatRecords(
-            self.last_tokens, zeros((seats, vocab)), zeros((seats, vocab), dtype=torch.float32)
+        self.last_tokens = zeros(slots)
+        self._slots = sampling.SlotRecords(
+            self.last_tokens, zeros((slots, vocab)), zeros((slots, vocab), dtype=torch.float32)
         )
         self._masks = zeros((rows, ceil_div(vocab, 32)))
 
     def send(self, batch: Batch, masks: Mapping[int, Mask]) -> None:
-        """Queue the step's masks, and a seat's records for each prompt that ends here."""
+        """Queue the step's masks, and a batch slot's records for each prompt that ends here."""
         for draw in batch.draws[batch.decode_rows :]:
             if draw.seen is not None or not draw.may_stop:
-                self._seats.marks[draw.seat].copy_(self._first_marks(draw), non_blocking=True)
+                self._slots.marks[draw.slot].copy_(self._first_marks(draw), non_blocking=True)
             if draw.sampling.logit_bias:
-                self._seats.biases[draw.seat].copy_(self._biases(draw), non_blocking=True)
+                self._slots.biases[draw.slot].copy_(self._biases(draw), non_blocking=True)
         if masks:
             target = self._masks[: len(masks)]
             words = torch.empty(target.shape, dtype=torch.int32, pin_memory=self._pinned)
@@ -44,7 +44,7 @@ class DeviceSampler:
 
     def sample(self, logits: Tensor, step: DeviceStep[Tensor]) -> None:
         """Leaves the step's tokens in `drawn`, and in `logprobs` the records that it wants."""
-        sampling.sample(self.drawn, logits, self._seats, self._masks, step)
+        sampling.sample(self.drawn, logits, self._slots, self._masks, step)
         logprobs.write_logprobs(self.logprobs, self.drawn, logits, step)
 
     def read_logprobs(self, records: Tensor, draws: Sequence[Draw]) -> dict[int, Logprobs]:

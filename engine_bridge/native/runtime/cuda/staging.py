@@ -127,7 +127,7 @@ class Staging:
             prefill_work=work(tiles, self.prefill_tiling) if tier.prefills else {},
             draws=take(sequences, records.DRAW_FIELDS.value, dtype=torch.float64),
             draw_rows=take(sequences),
-            draw_seats=take(sequences),
+            draw_slots=take(sequences),
             draw_depths=take(sequences) if self._drafts else None,
             tables=convert(buffer[used:]),
         )
@@ -155,7 +155,7 @@ class Staging:
             plan_attention(work, spans[decodes:], window, self.prefill_tiling)
         if draws:
             step.draw_rows[:draws] = batch.sample_rows
-            step.draw_seats[:draws] = [draw.seat for draw in batch.draws]
+            step.draw_slots[:draws] = [draw.slot for draw in batch.draws]
             step.draws[:draws, : records.MASK.value] = [
                 self._settings(draw) for draw in batch.draws
             ]

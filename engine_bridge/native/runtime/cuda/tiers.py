@@ -26,10 +26,10 @@ class Tiers:
         chunk = tokens - _TOKEN_STEP
         step = max(_TOKEN_STEP, (1 << (chunk - 1).bit_length()) // (_FINE_TOKENS // _TOKEN_STEP))
         rows = min(ceil_div(chunk, step) * step + _TOKEN_STEP, self._max_tokens)
-        seats = _MIXED_SEQUENCES if chunk <= _FINE_TOKENS else self._long_chunk_sequences
-        while seats < sequences:
-            seats *= 4
-        return Tier(rows, min(seats, rows, self._logit_rows), True)
+        slots = _MIXED_SEQUENCES if chunk <= _FINE_TOKENS else self._long_chunk_sequences
+        while slots < sequences:
+            slots *= 4
+        return Tier(rows, min(slots, rows, self._logit_rows), True)
 
     def all(self) -> list[Tier]:
         """Every tier, the largest first, so that the others' graphs fit in its memory."""

@@ -5,10 +5,10 @@ from engine_bridge.protocol.events import PolicyEvent, StepEvent
 from tests.engine_bridge import faulty
 from tests.engine_bridge.calls import (
     Caller,
+    engine_cores,
     eventually,
     finish,
     refusal,
-    step_processes,
     stream_events,
 )
 
@@ -135,7 +135,7 @@ def test_a_replica_that_dies_fails_its_own_requests_and_the_switch(launch_engine
     local = launch_engine(simulate=fast_cost, replicas=2)
     engine = Caller(local.url)
     switch, stream, second = start_rolling(engine)
-    processes = step_processes(local)
+    processes = engine_cores(local)
     assert not any("torch" in part.path for part in processes[0].memory_maps())
     with engine.open("survivor"):
         engine.until(running=2)

@@ -8,16 +8,17 @@ from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.events import StepEvent
 from tests.engine_bridge.calls import (
     Caller,
+    engine_cores,
     finish,
     refusal,
-    step_processes,
     stream_events,
 )
 
 
 @pytest.fixture(scope="module")
 def pair(start_module_engine, fast_cost):
-    """Some steps have drafts, so that under overlap one replica plans ahead while another waits."""
+    """Some steps have drafts, so that under async scheduling one replica plans ahead while another
+    waits."""
     lockstep = {"replicas": 2, "lockstep": True, "share_timings": True}
     return Caller(
         start_module_engine(simulate=fast_cost, live_switch=True, draft_tokens=2, **lockstep)
@@ -103,7 +104,7 @@ def test_a_share_needs_shared_timings_and_a_death_stops_all(launch_engine, fast_
     assert "--live-switch" in refusal(engine.post("/lease", json=claim), 409)["message"]
     streams = engine.open(), engine.open()
     engine.until(running=2)
-    step_processes(local)[1].kill()
+    engine_cores(local)[1].kill()
     for stream in streams:
         assert "is down" in stream_events(finish(stream)[1])[-1]["error"]["message"]
     with pytest.raises(Unavailable, match=r"lockstep has stopped because replica \d is down"):

@@ -20,9 +20,9 @@ class Driver:
         self.free = list(range(1, backend.config.blocks + 1))
         random.Random(0).shuffle(self.free)
 
-    def request(self, seat, tokens, prompt_tokens):
+    def request(self, slot, tokens, prompt_tokens):
         tables = self.layout.block_tables(len(tokens), iter(self.free.pop, None))
-        return Request.seated(seat, list(tokens), prompt_tokens, Sampling(), tables)
+        return Request.in_slot(slot, list(tokens), prompt_tokens, Sampling(), tables)
 
     @torch.inference_mode()
     def step(self, plan):
@@ -42,7 +42,7 @@ class Driver:
 
         The last `decodes` tokens of each are decoded, beside the prompts that are still to come.
         """
-        requests = [self.request(seat, s, len(s) - decodes) for seat, s in enumerate(sequences)]
+        requests = [self.request(slot, s, len(s) - decodes) for slot, s in enumerate(sequences)]
         done = dict.fromkeys(requests, 0)
         found = {request: [] for request in requests}
         while running := [request for request in requests if done[request] < len(request.tokens)]:

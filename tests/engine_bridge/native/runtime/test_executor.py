@@ -37,7 +37,7 @@ def test_two_steps_are_in_flight_while_the_caller_goes_on(folder, monkeypatch, c
         return embed(*given)
 
     monkeypatch.setattr(ReferenceBackend, "embed", held)
-    request = Request.seated(3, list(PROMPT), len(PROMPT), Sampling(), [[5, 6]])
+    request = Request.in_slot(3, list(PROMPT), len(PROMPT), Sampling(), [[5, 6]])
     engine.executor.forward(Plan([Span(request, 0, len(PROMPT), samples=True)]))
     engine.executor.sample()
     engine.executor.forward(Plan([Span(request, len(PROMPT))], decodes=1))

@@ -22,7 +22,7 @@ PROMPTS = [
 OUTPUT = 24
 POLICIES = {
     "one chunk": {},
-    "one seat": {"max_num_seqs": 1},
+    "one slot": {"max_num_seqs": 1},
     "small chunks, no cache": {"chunk": 5, "prefix_caching": False},
     "cadence": {"chunk": 16, "prefill_schedule_interval": 3},
     "share": {"chunk": 24, "prefill_compute_share": 0.3},
@@ -119,7 +119,7 @@ def test_a_recurrent_model_reuses_what_prompts_share_from_the_third_on(tmp_path)
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlap"])
 @pytest.mark.parametrize("caching", [False, True], ids=["recomputed", "cached"])
-def test_retractions_change_nothing(model, engine, overlap, caching):
+def test_preemptions_change_nothing(model, engine, overlap, caching):
     switch(engine, chunk=16, overlap=overlap, prefix_caching=caching, admission="estimate")
     # Room for two whole requests, and an admission that expects no output at all.
     blocks = 2 * engine.scheduler.allocator.blocks_needed(66)
@@ -145,7 +145,7 @@ def test_logprobs_are_transformers_across_chunks_and_hits(model, engine):
 def test_a_seed_gives_one_output_under_any_schedule(engine):
     sampling = Sampling(temperature=0.9, top_p=0.9, repetition_penalty=1.3, seed=11)
     outputs = []
-    for name in ("one seat", "overlap"):
+    for name in ("one slot", "overlap"):
         switch(engine, **POLICIES[name])
         outputs.append(serve(engine, PROMPTS[:3], 12, sampling=sampling).outputs)
     assert outputs[0] == outputs[1] != serve(engine, PROMPTS[:3], 12).outputs
@@ -161,7 +161,7 @@ def test_repetition_penalty_equals_transformers(model, engine):
 
 
 @pytest.mark.real_model
-def test_the_real_model_under_every_policy_and_retractions():
+def test_the_real_model_under_every_policy_and_preemptions():
     model = Model(locate(DEFAULT_MODEL))
     engine = start(DEFAULT_MODEL, {"chunk": 16}, kv_tokens=48, max_model_len=48)
     prompts = [[1, *range(500 + 40 * row, 512 + 40 * row)] for row in range(3)]

@@ -60,11 +60,11 @@ def test_200_seeded_replies_validate_unless_they_are_cut(rig):
     for schema, text, outcome in zip(schemas, rig.texts(served), served.outcomes, strict=True):
         if outcome == "stop":
             jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
-    # Under overlap, a last step may hold only requests that have just ended.
+    # Under async scheduling, a last step may hold only requests that have just ended.
     assert sum(bool(step.mask_ms) for step in served.steps) > 0.9 * len(served.steps)
 
 
-def test_overlap_retractions_and_drafts_change_nothing(rig, monkeypatch):
+def test_overlap_preemptions_and_drafts_change_nothing(rig, monkeypatch):
     if rig.engine.executor.info.kernels != "cpu":
         pytest.skip("only the CPU kernels give the same logits in any batch")
     constraints = [*map(Constraint.json_schema, SCHEMAS), *[Constraint.regex("[a-f]{110}")] * 12]

@@ -18,7 +18,7 @@ def test_the_plan_covers_the_cpu_kernels_with_little_to_spare(family, quantize):
     if cause := CpuBackend.why_unsupported(shape, torch.device("cpu"), torch.bfloat16):
         pytest.skip(cause)
     limits = StepLimits(
-        shape=shape, itemsize=2, chunk=4096, seats=16, context=1024, quantized=bool(quantize)
+        shape=shape, itemsize=2, chunk=4096, slots=16, context=1024, quantized=bool(quantize)
     )
 
     def portable(config, source):

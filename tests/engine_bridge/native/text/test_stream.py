@@ -34,7 +34,7 @@ def streamed(stream, tokens):
 
 
 def stopped(stream, tokens):
-    """The text of each token that is used, as the edge reads them."""
+    """The text of each token that is used, as the API server reads them."""
     pieces = []
     for number, token in enumerate(tokens, 1):
         pieces.append(stream.push(token) if number < len(tokens) else stream.finish(token))

@@ -16,7 +16,7 @@ Gate = Literal["silu", "gelu_tanh", "sigmoid"]
 
 @triton.jit(do_not_specialize=["rows"])
 def _embed(
-    out, table, token_ids, last_tokens, seats, depths, counts, rows,
+    out, table, token_ids, last_tokens, slots, depths, counts, rows,
     SCALE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -25,19 +25,19 @@ def _embed(
     decodes = row < tl.load(counts + DECODES)
     if depths is not None:
         decodes &= tl.load(depths + row, decodes, other=0) == 0
-    fed = tl.load(last_tokens + tl.load(seats + row, decodes, other=0))
+    fed = tl.load(last_tokens + tl.load(slots + row, decodes, other=0))
     token = tl.where(decodes, fed, tl.load(token_ids + row, row < rows, other=0)).to(tl.int64)
     x = tl.load(table + token * WIDTH + column, inside).to(tl.float32)
     tl.store(out + row * WIDTH + column, x * SCALE, inside)
 
 
 def embed(table: Tensor, scale: float, step: DeviceStep[Tensor], last_tokens: Tensor) -> Tensor:
-    """Start the float32 residual stream. A decode begins with its seat's last token."""
+    """Start the float32 residual stream. A decode begins with its batch slot's last token."""
     rows, width = step.tier.tokens, table.shape[1]
     out = table.new_empty((rows, width), dtype=torch.float32)
     tile = row_tile(width)
     _embed[(ceil_div(rows, tile[0]),)](
-        out, table, step.token_ids, last_tokens, step.draw_seats, step.draw_depths, step.counts,
+        out, table, step.token_ids, last_tokens, step.draw_slots, step.draw_depths, step.counts,
         rows, scale, width, *tile, num_warps=8,
     )  # fmt: skip
     return out

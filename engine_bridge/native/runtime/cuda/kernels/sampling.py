@@ -27,7 +27,7 @@ from engine_bridge.native.runtime.cuda.records import (
 )
 from engine_bridge.support.arithmetic import ceil_div
 
-# A seat's mark for a token: two bits, and above them how often the output has that token.
+# A batch slot's mark for a token: two bits, and above them how often the output has that token.
 IN_PROMPT = tl.constexpr(1)
 STOPS = tl.constexpr(2)
 DRAWN_ONCE = tl.constexpr(4)
@@ -36,12 +36,12 @@ _BOUND = tl.constexpr(1e30)  # stands for infinity, whose midpoints and differen
 _VOCAB_TILE = 8192
 
 
-class SeatRecords(NamedTuple):
-    """What the sampler remembers of each seat's request."""
+class SlotRecords(NamedTuple):
+    """What the sampler remembers of each batch slot's request."""
 
-    last_tokens: Tensor  # [seats]
-    marks: Tensor  # [seats, vocab]
-    biases: Tensor  # [seats, vocab]
+    last_tokens: Tensor  # [slots]
+    marks: Tensor  # [slots, vocab]
+    biases: Tensor  # [slots, vocab]
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def bounded(x):
 
 @triton.jit
 def _process_logits(
-    raw, token_ids, biases, masks, logits, peaks, likeliest, marks, draws, seats, depths, counts,
+    raw, token_ids, biases, masks, logits, peaks, likeliest, marks, draws, slots, depths, counts,
     VOCAB: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
     """Apply the bias, penalties, min_tokens and mask to one tile of a row. Note its best token."""
@@ -62,15 +62,15 @@ def _process_logits(
     inside = token < VOCAB
     x = tl.load(raw + row * VOCAB + token, inside, other=-_BOUND)
     draw = draws + row * DRAW_FIELDS
-    of_seat = tl.load(seats + row).to(tl.int64) * VOCAB + token
+    of_slot = tl.load(slots + row).to(tl.int64) * VOCAB + token
     if tl.load(draw + BIASED) != 0:
-        x += tl.load(biases + of_seat, inside, other=0.0)
+        x += tl.load(biases + of_slot, inside, other=0.0)
     penalty = tl.load(draw + PENALTY).to(tl.float32)
     presence = tl.load(draw + PRESENCE).to(tl.float32)
     frequency = tl.load(draw + FREQUENCY).to(tl.float32)
     stop_bit = tl.where(tl.load(draw + MAY_STOP) == 0, STOPS, 0)
     if (penalty != 1) | (stop_bit != 0) | (presence != 0) | (frequency != 0):
-        mark = tl.load(marks + of_seat, inside, other=0)
+        mark = tl.load(marks + of_slot, inside, other=0)
         times = mark // DRAWN_ONCE
         if depths is not None:
             for back in range(tl.load(depths + row)):
@@ -156,15 +156,15 @@ def _invert_cdf(weights, target, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _record_token(last_tokens, marks, seat, token, VOCAB: tl.constexpr):
-    tl.store(last_tokens + seat, token)
-    mark = marks + seat * VOCAB + token
+def _record_token(last_tokens, marks, slot, token, VOCAB: tl.constexpr):
+    tl.store(last_tokens + slot, token)
+    mark = marks + slot * VOCAB + token
     tl.store(mark, tl.load(mark) + DRAWN_ONCE)
 
 
 @triton.jit
 def _sample_row(
-    drawn, last_tokens, logits, peaks, likeliest, marks, draws, seats, depths, counts,
+    drawn, last_tokens, logits, peaks, likeliest, marks, draws, slots, depths, counts,
     VOCAB: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -202,12 +202,12 @@ def _sample_row(
         token = chosen * TILE + _invert_cdf(weights, target, TILE)[0]
     tl.store(drawn + row, token)
     if depths is None:
-        _record_token(last_tokens, marks, tl.load(seats + row).to(tl.int64), token, VOCAB)
+        _record_token(last_tokens, marks, tl.load(slots + row).to(tl.int64), token, VOCAB)
 
 
 @triton.jit
 def _record_accepted(
-    drawn, last_tokens, token_ids, marks, draws, seats, depths, counts, VOCAB: tl.constexpr
+    drawn, last_tokens, token_ids, marks, draws, slots, depths, counts, VOCAB: tl.constexpr
 ):
     """Record a decode's accepted drafts and bonus token. The program of its first row does it."""
     row = tl.program_id(0)
@@ -215,11 +215,11 @@ def _record_accepted(
     scored = tl.load(draws + row * DRAW_FIELDS + KNOWN) >= 0
     if (row >= rows) | (tl.load(depths + row) > 0) | scored:
         return
-    seat = tl.load(seats + row).to(tl.int64)
+    slot = tl.load(slots + row).to(tl.int64)
     kept = row < rows
     while kept:
         token = tl.load(drawn + row)
-        _record_token(last_tokens, marks, seat, token, VOCAB)
+        _record_token(last_tokens, marks, slot, token, VOCAB)
         row += 1
         is_draft = tl.load(depths + row, row < rows, other=0) > 0
         kept = is_draft & (tl.load(token_ids + row, is_draft, other=0) == token)
@@ -232,20 +232,20 @@ def vocab_tiling(vocab: int) -> tuple[int, int, int]:
 
 
 def sample(
-    drawn: Tensor, raw: Tensor, seats: SeatRecords, masks: Tensor, step: DeviceStep[Tensor]
+    drawn: Tensor, raw: Tensor, slots: SlotRecords, masks: Tensor, step: DeviceStep[Tensor]
 ) -> None:
-    """Put each draw's token in `drawn`, and those that are kept in their seat's records."""
+    """Put each draw's token in `drawn`, and those that are kept in their batch slot's records."""
     rows, vocab = raw.shape
     _, tile, tiles = sizes = vocab_tiling(vocab)
     logits = torch.empty_like(raw)  # logprobs are read from `raw` afterwards
     peaks = raw.new_empty((rows, tiles))
     likeliest = torch.empty_like(peaks, dtype=torch.int32)
-    places = (seats.marks, step.draws, step.draw_seats, step.draw_depths, step.counts)
+    places = (slots.marks, step.draws, step.draw_slots, step.draw_depths, step.counts)
     shared = (logits, peaks, likeliest, *places, *sizes)
     grid = (rows, ceil_div(vocab, tile))
-    _process_logits[grid](raw, step.token_ids, seats.biases, masks, *shared, num_warps=8)
-    _sample_row[(rows,)](drawn, seats.last_tokens, *shared, num_warps=16)
+    _process_logits[grid](raw, step.token_ids, slots.biases, masks, *shared, num_warps=8)
+    _sample_row[(rows,)](drawn, slots.last_tokens, *shared, num_warps=16)
     if step.draw_depths is not None:
         _record_accepted[(rows,)](
-            drawn, seats.last_tokens, step.token_ids, *places, vocab, num_warps=1
+            drawn, slots.last_tokens, step.token_ids, *places, vocab, num_warps=1
         )

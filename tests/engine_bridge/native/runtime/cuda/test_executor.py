@@ -22,7 +22,7 @@ pytestmark = NEEDS_GPU
 
 OUTPUT = 24
 SHARED = random_tokens(200, seed=99)
-# Those that wait for a seat find the shared prefix in the cache.
+# Those that wait for a batch slot find the shared prefix in the cache.
 PROMPTS = [random_tokens(n, n) for n in (1, 17, 900, 800, 700, 600)]
 PROMPTS += [SHARED + random_tokens(n, n) for n in range(1, 40, 3)]
 
@@ -121,7 +121,7 @@ def test_serving_compiles_nothing_and_never_waits_in_torch(executors, monkeypatc
 
 def test_submit_returns_while_the_device_is_busy_and_times_only_its_own_step(executors):
     executor = executors("llama")
-    request = Request.seated(0, [1, 2, 3], 3, Sampling(), [[1]])
+    request = Request.in_slot(0, [1, 2, 3], 3, Sampling(), [[1]])
     began, busy = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     began.record()
     torch.cuda._sleep(4 * 10**9)

@@ -55,7 +55,8 @@ def ending(requests):
 @pytest.mark.parametrize("sampling", CASES.values(), ids=CASES)
 def test_draws_what_the_reference_draws(model, sampling):
     requests = [
-        Request.seated(1 - n, [9000], 1, replace(sampling, seed=2**62 + n), [[1]]) for n in range(2)
+        Request.in_slot(1 - n, [9000], 1, replace(sampling, seed=2**62 + n), [[1]])
+        for n in range(2)
     ]
     plan = ending(requests)
     # Only the greedy cases carry anything from one draw to the next.
@@ -75,7 +76,7 @@ def test_drafts_are_drawn_as_if_given_and_only_the_kept_ones_are_remembered():
     shape = replace(TINY["llama"], vocab_size=VOCABULARY)
     model = make_backend(shape, TritonModel, DTYPE, DEVICE, max_seats=2, draft_tokens=3)
     sampling = Sampling(repetition_penalty=100.0, stop_tokens=frozenset({10}), min_tokens=3)
-    requests = [Request.seated(1 - n, [0], 1, sampling, [[1]]) for n in range(2)]
+    requests = [Request.in_slot(1 - n, [0], 1, sampling, [[1]]) for n in range(2)]
     logits = torch.zeros(8, VOCABULARY)
     logits[:, 10:20] = torch.arange(20.0, 10.0, -1)
 
@@ -95,9 +96,9 @@ def test_masks_scored_tokens_and_counted_drafts_are_as_on_the_host():
     shape = replace(TINY["llama"], vocab_size=VOCABULARY)
     model = make_backend(shape, TritonModel, DTYPE, DEVICE, max_seats=2, draft_tokens=3)
     counting = Sampling(frequency_penalty=1.0, logprobs=5)
-    retracted = Request.seated(0, [1, 9000, 9000], 1, counting, [[1]])
+    preempted = Request.in_slot(0, [1, 9000, 9000], 1, counting, [[1]])
     scoring = Sampling(temperature=1.0, prompt_logprobs=0, logprobs=20)
-    scored = Request.seated(1, [5, 6, 17_000, 7], 4, scoring, [[2]])
+    scored = Request.in_slot(1, [5, 6, 17_000, 7], 4, scoring, [[2]])
     logits = torch.randn(8, VOCABULARY, generator=torch.Generator().manual_seed(0))
     logits[:, [*FAVOURITES, 4]] = torch.tensor([6.0, 9.5, 6.0, 6.0])  # ties in and across spans
     mask = Random(0).randbytes(4 * 532)
@@ -116,29 +117,29 @@ def test_masks_scored_tokens_and_counted_drafts_are_as_on_the_host():
             assert np.allclose(*pairs, rtol=0, atol=1e-4)
         return found
 
-    first = Plan([Span(retracted, 0, 3), Span(scored, 0, 2, False, scored=range(2))])
+    first = Plan([Span(preempted, 0, 3), Span(scored, 0, 2, False, scored=range(2))])
     assert step(first, 3, {}) == [9000, 6, 17_000]
     assert model.sampler.last_tokens.tolist() == [9000, 0]
-    spans = [decode_span(retracted, 3, [9000, 3]), Span(scored, 2, 2, scored=range(2, 3))]
+    spans = [decode_span(preempted, 3, [9000, 3]), Span(scored, 2, 2, scored=range(2, 3))]
     *kept, known, masked = step(Plan(spans, 1), 5, {1: [mask]})
     assert (kept, known) == ([9000, 3, 4], 7)
     assert mask[masked // 8] >> masked % 8 & 1
     assert model.sampler.last_tokens.tolist() == [4, masked]
 
 
-def test_a_seat_forgets_its_last_request(model):
+def test_a_slot_forgets_its_last_request(model):
     logits = torch.zeros(1, VOCABULARY)
     logits[0, FAVOURITES] = torch.tensor([3.0, 2.0, 1.0])
     penalised = Sampling(repetition_penalty=10.0)
-    assert draw(model, ending([Request.seated(0, [3], 1, penalised, [[1]])]), logits)[0] == [9000]
-    assert draw(model, ending([Request.seated(0, [5], 1, penalised, [[1]])]), logits)[0] == [3]
+    assert draw(model, ending([Request.in_slot(0, [3], 1, penalised, [[1]])]), logits)[0] == [9000]
+    assert draw(model, ending([Request.in_slot(0, [5], 1, penalised, [[1]])]), logits)[0] == [3]
 
 
 @pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf, 0.0])
 def test_any_logits_give_a_token_of_the_vocabulary(model, fill):
     samplings = [Sampling(), Sampling(temperature=1e300, top_k=3, top_p=0.5)]
     requests = [
-        Request.seated(seat, [1], 1, sampling, [[1]]) for seat, sampling in enumerate(samplings)
+        Request.in_slot(slot, [1], 1, sampling, [[1]]) for slot, sampling in enumerate(samplings)
     ]
     found, _ = draw(model, ending(requests), torch.full((2, VOCABULARY), fill))
     assert all(0 <= token < VOCABULARY for token in found)

@@ -45,11 +45,11 @@ def test_pieces_cover_each_context_once_and_fit_their_buffers(tiling_of, window)
     assert cut > 50
 
 
-@pytest.mark.parametrize(("chunk", "seats"), [(1, 1), (100, 7), (512, 300), (8192, 256)])
-def test_every_step_has_a_graph_that_holds_it(chunk, seats):
-    tiers = Tiers(chunk, seats)
+@pytest.mark.parametrize(("chunk", "slots"), [(1, 1), (100, 7), (512, 300), (8192, 256)])
+def test_every_step_has_a_graph_that_holds_it(chunk, slots):
+    tiers = Tiers(chunk, slots)
     captured = set(tiers.all())
-    for sequences in range(1, seats + 1):
+    for sequences in range(1, slots + 1):
         steps = [(tokens, True) for tokens in range(sequences, chunk + sequences, 31)]
         for tokens, prefills in [(sequences, False), *steps]:
             tier = tiers.fit(tokens, sequences, prefills)
