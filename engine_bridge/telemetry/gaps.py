@@ -60,7 +60,7 @@ class TokenGap(Struct, kw_only=True):
         """The cause in plain words."""
         before_step = milliseconds(self.gap_ms - self.step_ms)
         if self.cause == "retraction":
-            return f"a retraction: {before_step} out of its seat or recomputing"
+            return f"a preemption: {before_step} waiting or recomputing"
         if self.cause == "between_steps":
             return f"{before_step} between steps"
         if self.cause == "grammar":

@@ -36,7 +36,7 @@ def one_of_each():
 def test_each_cause_is_told_apart():
     found = longest(one_of_each(), limit=4)
     assert [(round(s.gap_ms), s.cause, s.delayed, s.filled_by) for s in found] == [
-        (610, "retraction", ["a"], "a retraction: 600 ms out of its seat or recomputing"),
+        (610, "retraction", ["a"], "a preemption: 600 ms waiting or recomputing"),
         (300, "between_steps", ["a"], "290 ms between steps"),
         (80, "prompt", ["a"], "1,024 prompt tokens of big"),
         (11, "decode", ["a"], "a decode-only step"),
