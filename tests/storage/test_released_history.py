@@ -106,6 +106,9 @@ def without_what_came_later(monkeypatch):
         found = json.loads(text)
         if command.startswith("stalls"):
             for gap in found:
+                gap["filled_by"] = re.sub(
+                    "a preemption(.*) waiting", r"a retraction\1 out of its seat", gap["filled_by"]
+                )
                 for name, prompt in zip(gap["prompt_names"], gap["prompts"] or [], strict=True):
                     gap["filled_by"] = gap["filled_by"].replace(name, prompt["request_id"])
             return json.dumps(found)
