@@ -26,7 +26,7 @@ from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.display import printable
 
 if TYPE_CHECKING:
-    from recipes.monitor.options import WatchOptions
+    from recipes.monitor.limits import WatchOptions
     from storage.history import History
 
 # Recorders in other processes get this long to read the last events.

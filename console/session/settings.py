@@ -25,7 +25,7 @@ from engine_bridge.sizing.defaults import GPU_DEFAULTS
 from engine_bridge.support.files import read_text, read_toml
 
 if TYPE_CHECKING:
-    from recipes.monitor.options import WatchOptions
+    from recipes.monitor.limits import WatchOptions
 
 PREFIX = "STEPDECK_"
 FILE_NAME = "stepdeck.toml"
@@ -122,7 +122,7 @@ class Settings(BaseSettings):
 
     @property
     def watching(self) -> "WatchOptions":
-        from recipes.monitor.options import WatchOptions  # only commands that record need it
+        from recipes.monitor.limits import WatchOptions  # only commands that record need it
 
         return WatchOptions(self.client.slo, self.client.on_alert, self.client.retention_days)
 

@@ -34,7 +34,7 @@ class AlertCommand:
             self._complain(f"--on-alert is {_WAITING} alerts behind, so it misses this one")
 
     def close(self) -> None:
-        """Give what is waiting a few seconds."""
+        """Wait a few seconds for the queued alerts, then kill the command."""
         with suppress(Full):
             self._queue.put_nowait(None)
         self._thread.join(_LAST_WAIT_S)

@@ -1,7 +1,7 @@
-"""Turns broken limits and findings into alerts, each with one start and one end.
+"""Turns SLO breaches and findings into alerts, each with one start and one end.
 
-It looks once at each whole second of the boot's own clock, so the same events give the same alerts,
-whoever reads them and however late.
+Conditions are evaluated at each whole second of the engine's clock, so the same events give the
+same alerts, live or from the history.
 """
 
 import math
@@ -42,7 +42,11 @@ class _Episode:
 
 
 class Alerter:
-    """`changes` gains a copy of each alert as it begins and as it ends; its reader empties it."""
+    """Raises and ends alerts from a stream of events.
+
+    Each alert is appended to `changes` when it begins and when it ends. The caller empties that
+    list.
+    """
 
     def __init__(self, limits: Sequence[Limit] = ()) -> None:
         self.limits = Limits(limits)
@@ -51,7 +55,7 @@ class Alerter:
         self.seq = 0
         self._episodes: dict[str, _Episode] = {}
         self._last_held: dict[str, float] = {}  # when each title's alert last held
-        self._next_look: int | None = None
+        self._next_check: int | None = None
         self._last_event_at = -math.inf
 
     @property
@@ -60,12 +64,12 @@ class Alerter:
 
     def begin(self, boot: Boot) -> None:
         self.close("restart")
-        self.state, self.seq, self._next_look = State(), 0, None
+        self.state, self.seq, self._next_check = State(), 0, None
         self._last_held.clear()
         self.state.apply(Begin(boot, 0.0))
 
     def date(self, since: float, origin: float) -> None:
-        """As `Boot.dated`, for the alerts that begin from now on."""
+        """Apply a wall-clock correction (see `Boot.dated`) to the alerts that begin from now on."""
         assert self.state.boot
         self.state.boot = self.state.boot.dated(since, origin)
 
@@ -75,18 +79,18 @@ class Alerter:
         start = 0
         while start < len(events):
             self.advance(events[start].time)
-            end = bisect_left(events, self._next_look or 0, start + 1, key=_time)
+            end = bisect_left(events, self._next_check or 0, start + 1, key=_time)
             self.state.apply(Page(events[start:end]))
             self.seq, self._last_event_at, start = events[end - 1].seq, self.state.now, end
 
     def take_status(self, status: Status) -> None:
-        """Call it once the events up to the status have been fed."""
+        """Apply a status. Feed the events that precede it first."""
         self.advance(status.time)
         self.state.apply(status)
 
     def advance(self, moment: float) -> None:
-        """No event before that moment is still to come."""
-        look = math.floor(moment) + 1 if self._next_look is None else self._next_look
+        """Evaluate each whole second up to `moment`. All earlier events must have been fed."""
+        look = math.floor(moment) + 1 if self._next_check is None else self._next_check
         while look <= moment:
             state = self.state
             recent = look - self._last_event_at <= LATENCY_WINDOW_S + 1
@@ -97,25 +101,26 @@ class Alerter:
                 or any(r.error for r in state.replicas)
             ):
                 state.apply(Tick(max(state.now, look - _JUST_BEFORE_S)))
-                self._look(look, list(self._conditions(look - _JUST_BEFORE_S)))
+                self._update_episodes(look, list(self._conditions(look - _JUST_BEFORE_S)))
                 look += 1
             else:
                 look = math.floor(moment) + 1
-        self._next_look = look
+        self._next_check = look
 
     def unanswered(self, moment: float, why: str) -> None:
-        """Nothing else is known while the server is silent, so the other alerts stay open."""
+        """Raise the alert for a silent server. Other alerts stay open, their state being
+        unknown."""
         evidence = "it has stopped sending events"
         alert = Alert(
             kind="finding", title=NOT_ANSWERING, severity="failure", evidence=evidence, cause=why
         )
-        self._holds(math.floor(moment), alert)
+        self._record_condition(math.floor(moment), alert)
 
     def close(self, ended_by: Literal["restart", "stop"]) -> None:
-        """Look at the last part of a second too, and end every alert."""
-        if self._next_look is not None and self._last_event_at >= self._next_look - 1:
-            self.advance(self._next_look)
-        latest = (self._next_look or 0) - 1
+        """Evaluate the last partial second, and end every open alert."""
+        if self._next_check is not None and self._last_event_at >= self._next_check - 1:
+            self.advance(self._next_check)
+        latest = (self._next_check or 0) - 1
         for episode in list(self._episodes.values()):
             self._end(episode, ended_by if episode.alert.seen_at >= latest else "recovery")
         self._last_event_at = -math.inf
@@ -154,14 +159,15 @@ class Alerter:
                 remedy=finding.remedy,
             )
 
-    def _look(self, second: int, conditions: list[Alert]) -> None:
+    def _update_episodes(self, second: int, conditions: list[Alert]) -> None:
         for alert in conditions:
-            self._holds(second, alert)
+            self._record_condition(second, alert)
         for episode in list(self._episodes.values()):
-            if second - episode.alert.seen_at > episode.quiet_s * episode.raised:
+            if second - episode.alert.seen_at > (episode.quiet_s if episode.raised else 0):
                 self._end(episode, "recovery")
 
-    def _holds(self, second: int, alert: Alert) -> None:
+    def _record_condition(self, second: int, alert: Alert) -> None:
+        """Record that the alert's condition is true at `second`, and raise it once it is due."""
         assert self.state.boot
         if not (episode := self._episodes.get(alert.title)):
             begun = replace(alert, started_at=float(second), seen_at=second, first_seq=self.seq)

@@ -1,4 +1,4 @@
-"""The console's window, which also keeps what its charts and findings point at."""
+"""Time buckets: the metrics of one chart column, with the longest steps that fell in it."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -31,17 +31,20 @@ _NOT_REPORTED = Occupancy()
 
 @dataclass(slots=True)
 class TimeBucket(Window):
-    """A step that crosses buckets is shared by them. Merging keeps the spikes."""
+    """The metrics of one time interval.
+
+    A step that spans several buckets is split between them. Merging keeps the peaks.
+    """
 
     longest: StepEvent | None = None
     longest_stall: StepEvent | None = None
-    longest_masked: StepEvent | None = None  # of those whose masks took longer than the model
+    longest_masked: StepEvent | None = None  # of the steps dominated by grammar masks
     class_ms: dict[str, float] = field(default_factory=dict)
     reason_ms: dict[str, float] = field(default_factory=dict)  # contended time, by budget reason
     target_share: float | None = None
     occupancy: Occupancy = _NOT_REPORTED  # each figure's peak
-    sample: Sample | None = None  # the latest, of another server
-    behind_long_ms: float = 0.0  # that short prompts, admitted in this time, waited for long ones
+    sample: Sample | None = None  # the latest /metrics sample, of a scraped server
+    behind_long_ms: float = 0.0  # how long short prompts admitted here waited behind long ones
 
     @property
     def ttft(self) -> Histogram:
@@ -61,7 +64,7 @@ class TimeBucket(Window):
             self.longest_stall = _longer(self.longest_stall, step)
 
     def add_time(self, step: StepEvent, part: float) -> None:
-        """A negative part takes back what was added."""
+        """Add the fraction `part` of the step's time. A negative fraction undoes an addition."""
         kind, ms = step.step_class, step.duration_ms * part
         self.class_ms[kind] = self.class_ms.get(kind, 0.0) + ms
         self.sums.measure(step, part)

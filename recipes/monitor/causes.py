@@ -1,4 +1,4 @@
-"""What lay behind a broken limit or a finding, with the requests and users by name."""
+"""Explains an SLO breach or a finding in words, naming the requests and users involved."""
 
 from collections import Counter
 from typing import Any
@@ -32,8 +32,11 @@ def cause_of_breach(limit: Limit, state: State, moment: float) -> str:
 
 
 def remedy_of_breach(limit: Limit, state: State, moment: float) -> dict[str, Any]:
-    """For a limit on token gaps, that of the stall which made the longest. For any other, that of
-    the gravest finding which is not about one step."""
+    """The policy change to suggest for a breached limit.
+
+    For a limit on token gaps, it is the remedy for the longest stall. Otherwise it is the remedy of
+    the most severe finding that is not about a single step.
+    """
     if not _is_of_token_gaps(limit):
         return next((f.remedy for f in findings(state, moment) if f.remedy and f.time is None), {})
     window = state.total.window(moment, LATENCY_WINDOW_S)

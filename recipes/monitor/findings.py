@@ -1,4 +1,4 @@
-"""What is wrong now, in plain words, each with the policy change that might mend it."""
+"""Rules that diagnose current problems, each with a policy change that might fix it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -88,7 +88,7 @@ def findings(state: State, moment: float, replica: int | None = None) -> list[Fi
 
 
 def stall_at(state: State, step: StepEvent, moment: float, replica: int | None) -> Finding:
-    """One stall step, however short, against the seconds before `moment`."""
+    """The finding for one stall step, however short, compared with the recent token gaps."""
     return _stall(state, step, moment, state.series(replica).window(moment, WINDOW_S))
 
 
@@ -108,7 +108,7 @@ def _is_long(gap_ms: float, around: TimeBucket) -> bool:
     return gap_ms >= max(NOTICEABLE_GAP_MS, LONG_GAP_RATIO * (around.itl.percentile(0.1) or 0))
 
 
-def _among(gap_ms: float, around: TimeBucket) -> str:
+def _gap_words(gap_ms: float, around: TimeBucket) -> str:
     usual = around.itl.percentile(0.5) or gap_ms
     if usual >= gap_ms * 0.9:
         return milliseconds(gap_ms)
@@ -119,10 +119,11 @@ def _stall(state: State, step: StepEvent, moment: float, around: TimeBucket) -> 
     time = min(state.time_of(step), moment)
     prompt = state.requests.find(span.request_id) if (span := step.largest_prefill) else None
     usual_ms = around.itl.percentile(0.1) or 0.0
-    usual_ms *= usual_ms < step.duration_ms * 0.9  # it may be the only gap known
+    if usual_ms >= step.duration_ms * 0.9:  # the stall may be the only gap known
+        usual_ms = 0.0
     policy = state.policy_at(time + step.duration_ms / 2000)
     remedy = stall_remedy(step, usual_ms, prompt.prompt_tokens if prompt else 0, policy)
-    evidence = f"{_among(step.duration_ms, around)}, for {step.prefill_tokens:,} prompt tok"
+    evidence = f"{_gap_words(step.duration_ms, around)}, for {step.prefill_tokens:,} prompt tok"
     return Finding(LONG_STALL, evidence, remedy, time=time)
 
 
@@ -225,7 +226,7 @@ def _long_gap(recent: _Recent) -> Iterator[Finding]:
     longest, causes = whole.itl.longest or 0, (whole.longest_stall, whole.longest_masked)
     explained = any(step and longest <= 2 * step.duration_ms for step in causes)
     if not (explained or recent.state.sampled) and _is_long(longest, whole):
-        yield Finding("Long token gap", f"{_among(longest, whole)}, and no prompt explains it")
+        yield Finding("Long token gap", f"{_gap_words(longest, whole)}, and no prompt explains it")
 
 
 def _short_prompts_wait(recent: _Recent) -> Iterator[Finding]:

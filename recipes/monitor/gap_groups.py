@@ -29,14 +29,14 @@ class GapGroup:
 
     @property
     def middle(self) -> float:
-        """Of the step that ended the worst gap."""
+        """The midpoint in time of the step that ended the worst gap."""
         return self.time - self.worst.step_ms / 2000
 
 
 def gap_groups(
     history: History, segments: Sequence[Segment], window: tuple[float, float] | None
 ) -> list[GapGroup]:
-    """Groups by their longest gap. Plain decode steps are left out, unless there is no other."""
+    """Gap groups, the longest gap first. Plain decode gaps count only if there are no others."""
     gaps = _longest(history, segments, window)
     gaps = [gap for gap in gaps if gap.cause != "decode"] or gaps
     found: dict[Hashable, GapGroup] = {}

@@ -1,4 +1,4 @@
-"""Watches a server's last seconds against limits, and keeps their attainment."""
+"""Checks a server's recent metrics against SLO limits, and tracks SLO attainment."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -24,7 +24,7 @@ _OF_OLDER_SAMPLES = ("ttft_p50_ms", "ttft_p99_ms", "itl_p50_ms", "itl_p99_ms", *
 
 
 class Attainment(Struct, kw_only=True):
-    """How a limit stands now, and has stood since it was first watched."""
+    """One limit's current value, and its SLO attainment since watching began."""
 
     limit: str  # in words
     metric: str
@@ -63,9 +63,9 @@ def watched_limits(text: str | None) -> tuple[Limit, ...]:
 
 
 def check_watchable(limits: Iterable[Limit], boot: Boot) -> None:
-    """Raises BadInput for a limit that this server gives nothing to check by."""
+    """Raise BadInput for a limit whose metric this server does not report."""
     for metric in (limit.definition for limit in limits):
-        if lack := _lack(metric, boot):
+        if lack := _why_unavailable(metric, boot):
             where = f"{boot.server} at {boot.url}" if boot.url else "this run"
             advice = boot.how_to_get_steps if boot.url else ""
             raise BadInput(
@@ -73,7 +73,7 @@ def check_watchable(limits: Iterable[Limit], boot: Boot) -> None:
             )
 
 
-def _lack(metric: Metric, boot: Boot) -> str | None:
+def _why_unavailable(metric: Metric, boot: Boot) -> str | None:
     if boot.is_scraped:
         if boot.scraped is None:
             return None if metric.name in _OF_OLDER_SAMPLES else "it was not recorded"
@@ -121,6 +121,19 @@ class Limits:
 
 
 def _busy(state: State, moment: float) -> bool:
-    """A rate is low for no fault of the server's if the window began, or ends, with no work."""
+    """Whether the server had work at both ends of the window. If not, a low rate is no breach."""
     start = state.total.window(moment - LATENCY_WINDOW_S, 1).occupancy
     return all(each.running or each.waiting for each in (start, state.occupancy()))
+
+
+class WatchOptions(Struct, frozen=True):
+    """The recorder's options for SLOs, alerts and retention."""
+
+    slo: str | None = None
+    on_alert: str | None = None
+    retention_days: float | None = None
+
+    def __post_init__(self) -> None:
+        watched_limits(self.slo)
+        if self.on_alert is not None and not self.on_alert.strip():
+            raise BadInput("--on-alert is empty; give a shell command")

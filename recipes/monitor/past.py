@@ -1,4 +1,4 @@
-"""The alerts of a stored run or range: as its recorder kept them, or else from its events."""
+"""The alerts of a stored run or range: those recorded, or else recomputed from its events."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
@@ -24,8 +24,11 @@ class Past(NamedTuple):
 def past_alerts(
     run: StoredRun, limits: Sequence[Limit] = (), progress: Callable[[float], object] = float
 ) -> Past:
-    """Unless a recorder watched the whole run and no `limits` are given, every event is read, and
-    `progress` is told what fraction has been."""
+    """The run's alerts, and its attainment of `limits`.
+
+    Stored alerts are used if a recorder watched the whole run and no `limits` are given. Otherwise
+    every event is read, and `progress` is called with the fraction done.
+    """
     kept = run.alerts()
     if run.context.watched and not limits:
         return Past(kept, [])
@@ -34,7 +37,7 @@ def past_alerts(
     alerter, found, done_s = Alerter(limits), [], 0.0
     whole_s = sum(stretch.seconds for stretch in run.stretches) or 1
     for stretch in run.stretches:
-        for moment in _replay(run, stretch, alerter):
+        for moment in _feed_events(run, stretch, alerter):
             progress((done_s + moment - stretch.start) / whole_s)
         done_s += stretch.seconds
         alerter.close("stop")
@@ -48,8 +51,8 @@ def past_alerts(
     return Past(found, list(alerter.limits.attainments.values()))
 
 
-def _replay(run: StoredRun, stretch: Stretch, alerter: Alerter) -> Iterator[float]:
-    """Feed the stretch, after the window before it. Gives the time that each page reaches."""
+def _feed_events(run: StoredRun, stretch: Stretch, alerter: Alerter) -> Iterator[float]:
+    """Feed the range's events, after one window of warm-up. Yields the time after each page."""
     events, span = run.history.events, stretch.span
     after = span.first_seq - 1
     if run.part:

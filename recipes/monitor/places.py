@@ -31,7 +31,7 @@ def place_at(segments: Sequence[Segment], time: float) -> Place:
 
 
 def find_place(history: History, segments: Sequence[Segment], text: str) -> Place:
-    """The latest request that goes by that id, or else that time."""
+    """The place that `text` names: the latest request with that id, or else a time."""
     for segment in reversed(segments):
         boot_id = segment.span.boot_id
         ids = request_ids(history, segment.span, text)
@@ -51,7 +51,7 @@ def find_place(history: History, segments: Sequence[Segment], text: str) -> Plac
 
 
 def find_in_replay(history: History, timeline: RunTimeline, text: str) -> Place:
-    """As `find_place`. Where the screens count from the run's start, so does `1:30`."""
+    """Like `find_place`, but `1:30` is an offset if the run's timeline shows elapsed time."""
     if not timeline.by_the_clock and re.fullmatch(r"\d{1,3}(:\d\d){1,2}", text):
         seconds = sum(int(part) * 60**power for power, part in enumerate(text.split(":")[::-1]))
         if seconds <= timeline.length:
@@ -60,7 +60,7 @@ def find_in_replay(history: History, timeline: RunTimeline, text: str) -> Place:
 
 
 def traffic_around(history: History, place: Place) -> StoredRun:
-    """The range to replay for that moment, all of it under the policy of that moment."""
+    """The range around `place` to replay, cut at the nearest policy switches."""
     from recipes.kinds.tuning.recorded import replayable  # slow to import
 
     unix = history.events.boot(place.boot_id).unix_time(place.time)
@@ -79,7 +79,7 @@ def traffic_around(history: History, place: Place) -> StoredRun:
 def range_in(
     history: History, segments: Sequence[Segment], window: tuple[float, float] | None
 ) -> StoredRun | None:
-    """The run at the window's end, within the window. None if nothing is stored there."""
+    """The run at the window's end, cut to the window. None if nothing is stored there."""
     if not segments:
         return None
     if window is None:

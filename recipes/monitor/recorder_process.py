@@ -1,4 +1,4 @@
-"""A watching recorder in a process of its own, which takes none of its parent's time."""
+"""Runs a `Watcher` in a child process, so that recording does not slow its parent."""
 
 import os
 import signal
@@ -12,8 +12,7 @@ import msgspec
 
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.support.children import Child, read_config, when_parent_leaves
-from recipes.monitor.limits import Attainment
-from recipes.monitor.options import WatchOptions
+from recipes.monitor.limits import Attainment, WatchOptions
 from storage.db.records import RecorderState
 
 _REPORT_EVERY_S = 0.2
@@ -35,7 +34,10 @@ class _Report(msgspec.Struct):
 
 
 class RecorderProcess:
-    """`state` mirrors the child's, which catches up and ends its run even if this process dies."""
+    """The parent's handle on the recorder process, whose state it mirrors.
+
+    If the parent dies, the child still catches up and ends its run.
+    """
 
     def __init__(
         self,

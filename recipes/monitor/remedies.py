@@ -20,10 +20,13 @@ Change = dict[str, Any]
 def stall_remedy(
     step: StepEvent, usual_ms: float, prompt_tokens: int, policy: Mapping[str, Any]
 ) -> Change:
-    """`prompt_tokens` is the whole length of the step's first prompt, or 0 if that is unknown.
+    """The policy change that might shorten this stall step; empty if none is known.
 
-    Where a step has a floor, a smaller chunk slows prompts many times over and may shorten no
-    stall. `paced` and `step_ms` measure that, and bound what they cost a prompt.
+    `usual_ms` is the usual token gap. `prompt_tokens` is the whole length of the step's largest
+    prompt, or 0 if unknown.
+
+    Where steps have a high fixed cost, a smaller chunk slows prefill badly and may shorten no
+    stall. So `paced` and `step_ms` come first: they measure that cost and bound the slowdown.
     """
     if step.reason in _SIZED_FOR_THE_PROMPT:
         return {}
@@ -53,6 +56,10 @@ def smaller_chunk(policy: Mapping[str, Any], tokens: int | None) -> Change:
 
 
 def _fills_a_chunk(step: StepEvent, prompt_tokens: int, policy: Mapping[str, Any]) -> bool:
-    """vLLM counts decodes against the chunk, and may cut a prompt at the end of a block."""
+    """Whether the step prefills one full chunk of a longer prompt.
+
+    Over half a chunk counts, since vLLM charges decodes to the token budget and may cut a prompt at
+    a KV block boundary.
+    """
     chunk = policy.get("chunk", inf)
     return step.prefill_reqs == 1 and prompt_tokens > chunk and step.prefill_tokens > chunk / 2

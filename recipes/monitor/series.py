@@ -1,4 +1,4 @@
-"""Buckets over time at every zoom. Memory is bounded: the coarser a zoom, the longer it reaches."""
+"""Time series of buckets at several zooms, in bounded memory. Coarser zooms reach further back."""
 
 import math
 from collections.abc import Iterable
@@ -44,7 +44,7 @@ class TimeSeries:
         )
 
     def retime(self, step: StepEvent, shorter: StepEvent, origin: float) -> None:
-        """Put `shorter` in the place of a step that was added across its time."""
+        """Replace a step that was already added with `shorter`, its corrected timing."""
         start, end = origin + step.started_at, origin + step.time
         for bucket, part in self.across(start, end):
             bucket.add_time(step, -part)

@@ -39,12 +39,15 @@ class ReplicaState:
     group_blocks: list[int] = field(default_factory=list)
     used_blocks: int = 0
     error: str | None = None  # why the replica is down
-    begun: StepInProgress | None = None  # it may have ended since
+    begun: StepInProgress | None = None  # the last step seen in progress; it may have ended
     last_work: StepEvent | None = None  # its last step, as the series hold it
 
 
 class State:
-    """Only `apply` changes it. Times lie on its feed's axis, which never jumps."""
+    """The monitor's model of a server, built from updates by `apply`.
+
+    Times are on the feed's axis, which is continuous across server restarts.
+    """
 
     def __init__(self) -> None:
         self.link = Link("connecting")
@@ -57,7 +60,7 @@ class State:
         self.boot: Boot | None = None
         self.status: Status | None = None  # in a replay, as it was when the recording began
         self.policy: dict[str, Any] = {}
-        self._own_switch: PolicyReply | None = None  # the latest of this boot
+        self._own_switch: PolicyReply | None = None  # our latest policy switch in this boot
         self.now = 0.0
         self.earliest: float | None = None  # the first event's time
         self.idle_at: float | None = None  # when it was last known to be idle
@@ -119,7 +122,7 @@ class State:
         return self._origin + step.started_at
 
     def step_in_progress(self, replica: int | None = None) -> StepInProgress | None:
-        """The one that has run longest so far, of that replica or of all."""
+        """The longest-running unfinished step, of that replica or of all."""
         running = [
             step.at(self.now - self._origin)
             for index, each in enumerate(self.replicas)
@@ -133,7 +136,7 @@ class State:
         return (self.replicas[replica or 0].series if known else None) or self.total
 
     def window(self, moment: float, seconds: float, replica: int | None = None) -> TimeBucket:
-        """The seconds before `moment`. If that is now, with the requests that are still open."""
+        """The metrics of the `seconds` before `moment`, with the open requests if that is now."""
         window = self.series(replica).window(moment, seconds)
         replicas = len(self.replicas) if replica is None else 1
         window.covered = (Coverage(moment - seconds, moment, replicas=replicas or 1),)
@@ -275,7 +278,7 @@ class State:
                 bucket.behind_long_ms += self.requests.behind_long_prompt_ms(request)
 
     def _note_if_idle(self, index: int, time: float) -> None:
-        """A step counts the requests that it ends, and no step follows the last one's end."""
+        """Zero a replica's occupancy when its last request ends, since no later step reports it."""
         if all(request.replica != index for request in self.requests.live.values()):
             for replica in self.replicas[index : index + 1]:
                 replica.running = replica.waiting = replica.used_blocks = 0
@@ -317,5 +320,5 @@ class State:
 
 
 def _progress(sample: Sample) -> tuple[object, ...]:
-    """The pool's use moves while a long prompt is computed, and no counter does."""
+    """The fields that show progress. During a long prefill only the KV usage moves."""
     return sample.prompt_tokens_total, sample.output_tokens_total, sample.kv_usage

@@ -51,7 +51,7 @@ class RunTimeline:
         self.length = 0.0
         for span in history.events.ranges(self.run.run_id):
             if times := history.events.time_span(span):
-                start = self.length + _PAUSE_S * bool(self.segments)
+                start = self.length + (_PAUSE_S if self.segments else 0.0)
                 self.length = start + times[1] - times[0]
                 origin, boot = start - times[0], history.events.boot(span.boot_id)
                 self.segments.append(
@@ -71,7 +71,7 @@ class RunTimeline:
 
     @property
     def by_the_clock(self) -> bool:
-        """Whether its moments go by the time of day, or else by the time from its start."""
+        """Whether times are shown as the time of day, and not as time since the run's start."""
         return self.run.kind == "recording"
 
     def unix_at(self, time: float) -> float:
@@ -88,7 +88,7 @@ class RunTimeline:
         return max(bisect_right(self.segments, time, key=lambda segment: segment.start) - 1, 0)
 
     def next_stall(self, history: History, time: float, direction: int) -> float | None:
-        """Where the next stretch of stall steps begins: after `time`, or before it for -1."""
+        """When the next series of stall steps begins after `time`, or before it for -1."""
         index, backward = self.index_at(time), direction < 0
         for segment in self.segments[index::-1] if backward else self.segments[index:]:
             after = history.events.seek_time(segment.span, time + direction * 1e-3 - segment.origin)

@@ -1,4 +1,4 @@
-"""What a feed tells the reducer."""
+"""The messages that a live or replayed feed passes to `State.apply`."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -17,7 +17,7 @@ class Link(NamedTuple):
 
 
 class Begin(NamedTuple):
-    """The engine whose events follow. `origin` is where its clock's zero lies on our time axis."""
+    """Announces the engine boot whose events follow. `origin` is its time zero on our axis."""
 
     boot: Boot
     origin: float
@@ -44,7 +44,7 @@ class Tick(NamedTuple):
 
 
 class Fresh(NamedTuple):
-    """All that a live server had at this moment, of `time.monotonic`, has been given."""
+    """The feed had delivered all of a live server's events at this `time.monotonic` moment."""
 
     moment: float
 

@@ -1,4 +1,4 @@
-"""A window on a `State`: which stretch of time is looked at, and the figures there."""
+"""The visible time range of a `State` (`View`), and the figures in that range (`Frame`)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -149,7 +149,9 @@ class Frame:
                 break
             if time <= self.moment and (value := getattr(sample, name)) is not None:
                 age_s = self.moment - time
-                return Scraped(value, name in sample.lower_bounds, age_s * (age_s > STALE_S))
+                return Scraped(
+                    value, name in sample.lower_bounds, age_s if age_s > STALE_S else 0.0
+                )
         return Scraped(None)
 
     @cached_property
@@ -161,7 +163,7 @@ class Frame:
         return step
 
     def next_stall(self, direction: int) -> float | None:
-        """Where the next stretch of stall steps begins, among the columns in memory."""
+        """When the next series of stall steps begins, among the columns in memory."""
         state, zoom = self.state, self.view.zoom
         last, here = column_of(state.now, zoom), column_of(self.moment, zoom)
         columns = enumerate(self.series.columns(zoom, last, COLUMNS_KEPT), last - COLUMNS_KEPT + 1)

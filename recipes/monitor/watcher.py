@@ -1,4 +1,4 @@
-"""A recorder that also watches: it keeps alerts, tells of them and runs a command for them."""
+"""A recorder with alerting: it stores alerts, announces them and runs `--on-alert`."""
 
 import threading
 import time
@@ -18,8 +18,7 @@ from engine_bridge.protocol.errors import BadInput, StepdeckError
 from engine_bridge.protocol.status import Status
 from recipes.monitor.alert_command import AlertCommand
 from recipes.monitor.alerts import Alerter
-from recipes.monitor.limits import Attainment, check_watchable, watched_limits
-from recipes.monitor.options import WatchOptions
+from recipes.monitor.limits import Attainment, WatchOptions, check_watchable, watched_limits
 from recipes.reports.content.alerts import alert_json, alert_words
 from storage.capture.recorder import Recorder
 from storage.db.records import Alert, Range
@@ -27,7 +26,7 @@ from storage.history import History
 
 ROUND_S = 1.0
 SILENCE_S = 10.0  # with no reply from the server, before that is an alert
-_KEEP_EVERY_S = 10.0  # how stale an open alert's row may be
+_SAVE_EVERY_S = 10.0  # how stale an open alert's row may be
 _PAGES_KEPT = 200  # if watching falls behind recording, it skips the older ones
 _seq = attrgetter("seq")
 
@@ -35,9 +34,9 @@ Tell = Callable[[str, Literal["failure", "pressure", "ok"]], object]
 
 
 class Watcher:
-    """Watching has a thread of its own, so nothing in it holds up `recorder`.
+    """Runs a `Recorder`, and evaluates alerts in another thread so as never to delay it.
 
-    Alerts that had ended before it started are kept, but nobody is told of them.
+    Alerts that ended before the watcher started are stored but not announced.
     """
 
     def __init__(
@@ -50,29 +49,31 @@ class Watcher:
         follower: Follower | None = None,
         label: str | None = None,
     ) -> None:
-        self.problem: str | None = None  # the latest with the command, or with watching itself
+        self.problem: str | None = None  # the latest error of --on-alert or of alerting
         self.raised = 0  # alerts so far
         self.recorder = Recorder(
             history,
             client,
             follower=follower,
-            listener=self._hear,
+            listener=self._on_page,
             retention_days=options.retention_days,
             label=label,
         )
         self._history, self._client, self._options, self._tell = history, client, options, tell
         self._alerter = Alerter(watched_limits(options.slo))
-        self._command = AlertCommand(options.on_alert, self._complain) if options.on_alert else None
-        self._heard: deque[EventPage] = deque(maxlen=_PAGES_KEPT)
-        self._heard_at = time.monotonic()
-        self._unread: EventPage | None = None  # what lay beyond the last status
+        self._command = (
+            AlertCommand(options.on_alert, self._report_problem) if options.on_alert else None
+        )
+        self._pages: deque[EventPage] = deque(maxlen=_PAGES_KEPT)
+        self._last_page_at = time.monotonic()
+        self._unread: EventPage | None = None  # events later than the last status
         self._status: Status | None = None  # fetched, but its events are not all in
         self._caught_up = False
-        self._first_seq: int | None = None  # of this boot's, until its run is marked as watched
-        self._unkept: dict[tuple[str, str, float], Alert] = {}
-        self._kept_at = 0.0
+        self._first_seq: int | None = None  # the boot's first event seen, until marked as watched
+        self._unsaved: dict[tuple[str, str, float], Alert] = {}
+        self._saved_at = 0.0
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._guarded, name="watcher", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="watcher", daemon=True)
 
     def __enter__(self) -> Self:
         self.recorder.start()
@@ -92,17 +93,17 @@ class Watcher:
     def attainment(self) -> list[Attainment]:
         return [msgspec.structs.replace(a) for a in self._alerter.limits.attainments.values()]
 
-    def _hear(self, page: EventPage) -> None:
-        self._heard_at = time.monotonic()
+    def _on_page(self, page: EventPage) -> None:
+        self._last_page_at = time.monotonic()
         boot = self._alerter.state.boot
         if page.events or not boot or page.boot.boot_id != boot.boot_id:
-            self._heard.append(page)
+            self._pages.append(page)
 
-    def _complain(self, problem: str) -> None:
+    def _report_problem(self, problem: str) -> None:
         self.problem = problem
         self._tell(problem, "pressure")
 
-    def _guarded(self) -> None:
+    def _watch(self) -> None:
         try:
             while not self._stopping.wait(ROUND_S):
                 self._round()
@@ -110,41 +111,43 @@ class Watcher:
             self._read()
             self._catch_up()
             self._alerter.close("stop")
-            self._pass_on()
-            if self._unkept:
-                self._complain(f"{len(self._unkept)} alerts could not be written to the history")
+            self._publish_changes()
+            if self._unsaved:
+                self._report_problem(
+                    f"{len(self._unsaved)} alerts could not be written to the history"
+                )
         except Exception as error:
-            self._complain(f"alerts have stopped, though recording goes on: {error!r}")
+            self._report_problem(f"alerts have stopped, though recording goes on: {error!r}")
 
     def _round(self) -> None:
         alerter = self._alerter
         if self._read():
             self._catch_up()
-        boot, silent_s = alerter.state.boot, time.monotonic() - self._heard_at
+        boot, silent_s = alerter.state.boot, time.monotonic() - self._last_page_at
         if boot and silent_s > SILENCE_S:
             self._status = None
             self._catch_up()
             why = self.recorder.state.problem or "no reply has come"
             alerter.unanswered(alerter.state.now + silent_s, why)
-        self._pass_on()
+        self._publish_changes()
         if boot and boot.status and not self._status and silent_s < SILENCE_S / 3:
             with suppress(StepdeckError):  # a lasting silence is an alert
                 self._status = self._client.status()
 
     def _read(self) -> bool:
-        """Feed what was heard, up to the status if there is one. True if that reached the present.
+        """Feed the received events to the alerter, up to the pending status. True if caught up.
 
-        A status tells that time has passed without events, and which replicas are down.
+        A status shows that time has passed without events, and which replicas are down.
         """
         alerter = self._alerter
-        while page := self._unread or (self._heard.popleft() if self._heard else None):
+        while page := self._unread or (self._pages.popleft() if self._pages else None):
             self._unread = None
             if not alerter.state.boot or page.boot.boot_id != alerter.state.boot.boot_id:
                 alerter.begin(page.boot)
                 try:
                     check_watchable(alerter.limits.attainments, page.boot)
                 except BadInput as refusal:  # it was down at the start, or is another server now
-                    self._complain(str(refusal))
+                    self._report_problem(str(refusal))
                 self._first_seq = page.last_seq - len(page.events) + 1
             if self._status and self._status.boot_id != page.boot.boot_id:
                 self._status = None
@@ -166,28 +169,30 @@ class Watcher:
 
     def _catch_up(self) -> None:
         if not self._caught_up:
-            self._pass_on()
+            self._publish_changes()
             self._caught_up = True
             for alert in self._alerter.open:
                 self._announce(alert)
 
-    def _pass_on(self) -> None:
+    def _publish_changes(self) -> None:
         changes, self._alerter.changes = self._alerter.changes, []
         self.raised += sum(alert.ended_at is None for alert in changes)
         for alert in changes if self._caught_up else []:
             self._announce(alert)
-        if time.monotonic() - self._kept_at > _KEEP_EVERY_S:
-            self._kept_at = time.monotonic()
+        if time.monotonic() - self._saved_at > _SAVE_EVERY_S:
+            self._saved_at = time.monotonic()
             changes += self._alerter.open
-        self._unkept |= {(alert.boot_id, alert.title, alert.started_at): alert for alert in changes}
+        self._unsaved |= {
+            (alert.boot_id, alert.title, alert.started_at): alert for alert in changes
+        }
         with suppress(StepdeckError):  # the recorder reports the file's faults
-            for key, alert in list(self._unkept.items()):
+            for key, alert in list(self._unsaved.items()):
                 if self._history.keep_alert(alert):
-                    del self._unkept[key]
+                    del self._unsaved[key]
             self._mark_watched()
 
     def _mark_watched(self) -> None:
-        """Note in a run that its alerts are complete, so that nobody need work them out again."""
+        """Mark the run's stored alerts as complete, so that readers need not recompute them."""
         state, boot = self.recorder.state, self._alerter.state.boot
         if not (self._first_seq and state.run_id and boot and state.boot_id == boot.boot_id):
             return

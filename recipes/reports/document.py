@@ -8,7 +8,7 @@ Tone = Literal["plain", "good", "bad", "warn", "dim"]
 
 @dataclass(frozen=True)
 class Phrase:
-    """A paragraph, or a table's cell. The words must say all that the tone does."""
+    """A paragraph or a table cell. The text must be clear without the tone's colour."""
 
     text: str
     tone: Tone = "plain"
@@ -156,6 +156,6 @@ def judged(word: str) -> Phrase:
     return Phrase(word, TONES.get(word, "plain"))
 
 
-def sure_outcome(outcome: str) -> Phrase:
-    """Only `better` and `worse` are worth a word."""
+def significant_outcome(outcome: str) -> Phrase:
+    """The outcome as a phrase if it is `better` or `worse`, and otherwise an empty one."""
     return judged(outcome) if outcome in ("better", "worse") else Phrase("", "dim")

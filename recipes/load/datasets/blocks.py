@@ -1,4 +1,4 @@
-"""A trace's `hash_ids`, and how many tokens each stands for."""
+"""A trace's `hash_ids` (prefix block hashes), and the block size in tokens that they imply."""
 
 import json
 
@@ -8,13 +8,13 @@ MOONCAKE_BLOCK_TOKENS = 512
 
 
 class BlockIds:
-    """Collects each row's ids. The size is the stated one, or else what the counts of ids show."""
+    """Collects each row's hash ids, and infers the block size unless the user stated it."""
 
     def __init__(self, stated: int | None) -> None:
         self.rows: list[tuple[int, ...]] = []
         self._stated = stated
-        self._least, self._most = 1, 2**62  # the sizes at which each row's ids cover its prompt
-        self._smaller: tuple[int, str] | None = None  # the first row that rules out Mooncake's
+        self._least, self._most = 1, 2**62  # the range of block sizes that fit every row
+        self._smaller: tuple[int, str] | None = None  # the first row that rules out size 512
 
     def add(self, value: object, prompt_tokens: int, line: int) -> None:
         """Take the next row's ids, or raise ValueError with the cause."""

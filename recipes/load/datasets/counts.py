@@ -1,4 +1,4 @@
-"""Token counts as people write them."""
+"""Parses token counts as people and spreadsheets write them, such as `1,024` or `512.0`."""
 
 import re
 import unicodedata

@@ -78,7 +78,7 @@ class _Cursor:
         return error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
 
     def _read_more(self) -> bool:
-        """Double what is held, so that a long item is parsed only a few times over."""
+        """Double the buffer, so that a long item is parsed only a few times. False at the end."""
         held = len(self._text) - self.at
         if held > text.MAX_RECORD_CHARS:
             raise text.too_long(self._path, self.line)

@@ -43,7 +43,7 @@ def _unwrapped(item: Any, number: int, depth: int) -> Iterator[Any]:
 
 
 def _within(row: dict[str, Any], group: dict[str, Any], first: Any, number: int) -> dict[str, Any]:
-    """A request of a WEKA conversation or of its subagent, in the terms of the whole file."""
+    """A nested WEKA request, with its time and hash ids made global to the file."""
     if "t" in group and first["t"] < group["t"]:  # the subagent's times count from its own start
         row = row | {"t": row["t"] + group["t"]}
     if group.get("hash_id_scope") == "local":

@@ -1,4 +1,4 @@
-"""One item of a prompt file, in any of the tools' layouts, as the prompts that it holds."""
+"""Parses one item of a prompt file (ShareGPT, OpenAI batch, Alpaca and others) into prompts."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -150,7 +150,7 @@ def _record(item: object, what: str) -> dict[str, Any]:
 
 
 def _unquoted(value: Any) -> Any:
-    """A list that a table's cell holds as JSON."""
+    """The value, decoded if it is a JSON list stored as text in a table."""
     if isinstance(value, str) and value.startswith("["):
         with suppress(ValueError, RecursionError):
             return json.loads(value)

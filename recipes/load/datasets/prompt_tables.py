@@ -29,7 +29,7 @@ def prompt_header(file: TextFile, stated: Stated) -> Header | None:
     for header in headers:
         if not wanted.isdisjoint(header.names):
             bare = header.line == first and " " not in lines[first - 1].strip()
-            if table_stated or bare or _full_share(lines, header) > 0.5:
+            if table_stated or bare or _full_row_share(lines, header) > 0.5:
                 return header
         elif not column and find_layout(header.names):
             raise refusal(file.path, header.line, IS_A_TRACE)
@@ -37,7 +37,7 @@ def prompt_header(file: TextFile, stated: Stated) -> Header | None:
     if alone.names[0] in wanted and (table_stated or _NAME.fullmatch(alone.cells[0])):
         return alone
     unknown = next((header for header in headers if _is_surely_a_table(lines, header)), None)
-    if unknown is None and not table_stated and not _heads_numbers(lines, alone):
+    if unknown is None and not table_stated and not _is_numeric_column(lines, alone):
         return None
     cells = (unknown or next(iter(headers), alone)).cells
     if column:
@@ -52,17 +52,17 @@ def _is_surely_a_table(lines: Sequence[str], header: Header) -> bool:
     """Whether these lines cannot be prose, which has spaced commas in varying numbers."""
     spaced = header.separator != "\t" and header.separator + " " in lines[header.line - 1]
     named = all(_NAME.fullmatch(cell.strip()) for cell in header.cells)
-    return named and not spaced and _full_share(lines, header) == 1
+    return named and not spaced and _full_row_share(lines, header) == 1
 
 
-def _heads_numbers(lines: Sequence[str], header: Header) -> bool:
-    """Whether a name stands over nothing but numbers, as in a column of lengths or times."""
+def _is_numeric_column(lines: Sequence[str], header: Header) -> bool:
+    """Whether the first line is a column name with only numbers below it."""
     below = [line.strip() for line in lines[header.line : header.line + _ROWS_SEEN] if line.strip()]
     return bool(below and _NAME.fullmatch(header.cells[0]) and all(map(_NUMBER.fullmatch, below)))
 
 
-def _full_share(lines: Sequence[str], header: Header) -> float:
-    """The share of the next rows that have a cell for each name; 0 under a sentence."""
+def _full_row_share(lines: Sequence[str], header: Header) -> float:
+    """The fraction of the next rows that are as wide as the header; 0 if it reads as prose."""
     if _SENTENCE_END.search(header.cells[-1]) and header.separator + " " in lines[header.line - 1]:
         return 0.0
     below = (line + "\n" for line in lines[header.line :])

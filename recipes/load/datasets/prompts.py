@@ -9,21 +9,23 @@ from recipes.load.datasets.json_items import is_json
 from recipes.load.datasets.nesting import json_rows
 from recipes.load.datasets.prompt_items import ItemReader
 from recipes.load.datasets.prompt_tables import prompt_header
-from recipes.load.datasets.reading import UNSTATED, Reading, Stated
+from recipes.load.datasets.reading import NO_FORMAT_OPTIONS, Reading, Stated
 from recipes.load.datasets.rows import PromptFile, PromptRow
 from recipes.load.datasets.tables import TOTALS, TableRows
-from recipes.load.datasets.text import HeldText, TextFile, open_dataset, refusal
+from recipes.load.datasets.text import TextBudget, TextFile, open_dataset, refusal
 
 _LINES = "plain text, a prompt on each line"
 
 Items = Iterator[tuple[int, Any]]
 
 
-def read_prompts(path: Path, count: int | None = None, stated: Stated = UNSTATED) -> PromptFile:
+def read_prompts(
+    path: Path, count: int | None = None, stated: Stated = NO_FORMAT_OPTIONS
+) -> PromptFile:
     """The file's prompts in order; with `count`, no more of it is read than that many need."""
     prompts: list[PromptRow] = []
     skipped_at: list[int] = []
-    held = HeldText()
+    held = TextBudget()
     with open_dataset(path) as file:
         container, items, table = _items(file, stated)
         reader = ItemReader(stated.prompt_column, table.header.separator if table else ",")

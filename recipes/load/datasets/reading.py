@@ -1,4 +1,4 @@
-"""What a cell states about its file, and what the file was then taken for."""
+"""The format options that a recipe gives for a file, and a summary of how it was parsed."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ _NAMES_SHOWN = 8
 
 @dataclass(frozen=True)
 class Stated:
-    """The keys with which a cell describes its file. Those that are None are inferred."""
+    """A recipe cell's format options for its file. Those that are None are inferred."""
 
     format: str | None = None
     prompt_column: str | None = None
@@ -16,7 +16,7 @@ class Stated:
     block_tokens: int | None = None
 
 
-UNSTATED = Stated()
+NO_FORMAT_OPTIONS = Stated()
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What the readers give, whatever the file looked like."""
+"""The parsed forms of a trace and of a prompt file, common to all file formats."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -45,7 +45,7 @@ class Trace:
     max_tokens: Integers
     block_ids: list[tuple[int, ...]]  # empty where the format has none
     block_tokens: int
-    texts: list[str | None]  # likewise
+    texts: list[str | None]  # empty where the format has no prompt text
     has_outputs: bool  # if not, every output is DEFAULT_MAX_TOKENS
     rows: int  # the requests of the whole file, whatever the window
     passed_over: int = 0  # notes and totals

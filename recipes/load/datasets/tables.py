@@ -1,4 +1,4 @@
-"""Tables as spreadsheets and people save them: any separator, with titles, notes and totals."""
+"""Reads CSV-like tables: finds the separator and the header, and skips titles and notes."""
 
 import csv
 from collections.abc import Iterator, Sequence

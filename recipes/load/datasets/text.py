@@ -1,4 +1,4 @@
-"""Large text files, read as a stream however they were saved."""
+"""Streams large dataset files as text, within size limits."""
 
 import io
 import re
@@ -34,8 +34,8 @@ def sendable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-class HeldText:
-    """Counts the text that is kept of a file, and raises ValueError past the limit."""
+class TextBudget:
+    """Counts the prompt text held in memory, and raises ValueError past the limit."""
 
     def __init__(self) -> None:
         self._characters = 0

@@ -64,13 +64,13 @@ class TimeColumn:
         self.unit_by_size = False
         self.has_decimals = False
         self._name = name
-        self._unit_is_open = not stated
+        self._may_infer_unit = not stated
         self._decimal_point = separator == ","
         self._kind: str | None = None
         self._values = array("q")
         self._other_indexes = array("q")
         self._other_values = array("q")
-        self._first_doubt = ""
+        self._first_ambiguous = ""
         self._possible = [True, True]
 
     def add(self, value: object) -> None:
@@ -88,7 +88,7 @@ class TimeColumn:
                     f"mark or on the order of day and month"
                 )
         elif first != second and self._possible[1]:
-            self._first_doubt = self._first_doubt or str(value)
+            self._first_ambiguous = self._first_ambiguous or str(value)
             self._other_indexes.append(len(self._values))
             self._other_values.append(second)
         self._values.append((second or 0) if first is None else first)
@@ -112,7 +112,9 @@ class TimeColumn:
             doubt, fix = ("day and month", "write dates as 2024-01-31")
             if self._kind is _COUNT:
                 doubt, fix = ("decimals and thousands", "write 1234.5, with commas between cells")
-            cause = f"{self._name} {self._first_doubt!r} is ambiguous: no row tells {doubt} apart"
+            cause = (
+                f"{self._name} {self._first_ambiguous!r} is ambiguous: no row tells {doubt} apart"
+            )
             raise AmbiguousTime(self._other_indexes[0], f"{cause}; {fix}")
         return others
 
@@ -152,8 +154,8 @@ class TimeColumn:
             number = float(text)
         except ValueError:
             return None
-        if self._unit_is_open:
-            self._unit_is_open = False
+        if self._may_infer_unit:
+            self._may_infer_unit = False
             for size in (1e6, 1e3, 1.0, 1e-3):
                 if _UNIX_SECONDS[0] < number * size / 1e6 < _UNIX_SECONDS[1]:
                     self.unit_us, self.unit_by_size = size, True

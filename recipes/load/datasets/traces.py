@@ -13,10 +13,10 @@ from engine_bridge.support.arithmetic import ceil_div
 from recipes.load.datasets.blocks import MOONCAKE_BLOCK_TOKENS, BlockIds, UnknownBlocks
 from recipes.load.datasets.counts import parse_count
 from recipes.load.datasets.layouts import DELAY, EXPORT, MOONCAKE, SESSION
-from recipes.load.datasets.reading import UNSTATED, Reading, Stated
+from recipes.load.datasets.reading import NO_FORMAT_OPTIONS, Reading, Stated
 from recipes.load.datasets.rows import BYTES_PER_TOKEN, DEFAULT_MAX_TOKENS, Integers, Trace
 from recipes.load.datasets.tables import Header
-from recipes.load.datasets.text import HeldText, open_dataset, plain_name, refusal, sendable
+from recipes.load.datasets.text import TextBudget, open_dataset, plain_name, refusal, sendable
 from recipes.load.datasets.times import AmbiguousTime, TimeColumn, unit_us
 from recipes.load.datasets.trace_tables import TraceTable, trace_table
 from recipes.load.datasets.trials import COLUMNS, TrialSequence
@@ -27,7 +27,7 @@ _LONGEST_USUAL_GAP_US = 60e6
 _UNIT_NAMES = {1e6: "seconds", 1e3: "milliseconds", 1: "microseconds", 1e-3: "nanoseconds"}
 
 
-def read_trace(path: Path, stated: Stated = UNSTATED) -> Trace:
+def read_trace(path: Path, stated: Stated = NO_FORMAT_OPTIONS) -> Trace:
     """Every request of the file, in order of arrival."""
     # A stray byte in a column that is not read does no harm.
     with open_dataset(path, errors="replace") as file:
@@ -40,7 +40,7 @@ def read_trace(path: Path, stated: Stated = UNSTATED) -> Trace:
 def stored_requests_trace(source: str, rows: Iterable[Sequence[Any]]) -> Trace:
     """The trace of a stored run, from the COLUMNS of its `requests` view."""
     table = TraceTable(EXPORT, Header(0, ",", list(COLUMNS)), enumerate(rows, 1))
-    trace = _collect_requests(source, table, UNSTATED)
+    trace = _collect_requests(source, table, NO_FORMAT_OPTIONS)
     return replace(trace, reading=Reading("a trace of its requests"))
 
 
@@ -68,7 +68,7 @@ class _Collector:
         unit, separator = stated.time_unit or layout.unit, table.header.separator
         self._times = TimeColumn(layout.time, unit, separator, stated=bool(stated.time_unit))
         self._blocks = BlockIds(stated.block_tokens)
-        self._texts = HeldText()
+        self._texts = TextBudget()
         self._sessions: dict[str, int] = {}  # the latest row of each
         self._follows: list[tuple[int, int, float]] = []  # a row, the one before, microseconds
 

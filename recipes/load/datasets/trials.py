@@ -88,7 +88,7 @@ class TrialSequence:
         return shifted
 
     def origin(self, at_us: Integers) -> datetime | None:
-        """Where a recording's times count from, in local time, as its operator would name them."""
+        """The origin of a recording's times, in the local time zone; None if they are not dates."""
         if len(self._numbers) != 1 or not _FIRST_DATE_US < at_us.min() < _LAST_DATE_US:
             return None
         zone = datetime.fromtimestamp(int(at_us.min()) / 1e6, UTC).astimezone().tzinfo

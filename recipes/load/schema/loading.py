@@ -35,7 +35,7 @@ def load_recipe(name: str | Path) -> Recipe:
 
 
 def default_load(name: str) -> Recipe:
-    """A bundled recipe and its `-gpu` twin as one, of which a run keeps what suits its engine."""
+    """A bundled recipe merged with its `-gpu` variant. A run keeps the cells for its engine."""
     on_cpu, on_gpu = (_read(BUNDLED / f"{each}.toml") for each in (name, f"{name}-gpu"))
     cells = [
         cell.model_copy(update={"only_on": kind})

@@ -24,7 +24,7 @@ Patterns = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, s
 
 
 def deciding_metrics(names: Iterable[str]) -> list[str]:
-    """Checked, and each once."""
+    """The metric names, validated and deduplicated."""
     metrics = list(dict.fromkeys(name.strip().lower() for name in names))
     for metric in metrics:
         if metric not in METRICS:
@@ -192,7 +192,7 @@ class Recipe(Strict):
 
     @property
     def named_metrics(self) -> list[str]:
-        """A trial measures these too, since they may be any quantile."""
+        """The metrics that the recipe names. Trials add them, since they may be any quantile."""
         tables = self.published
         shown = [
             t.measure(row, column).metric for t in tables for row in t.rows for column in t.columns
@@ -215,7 +215,7 @@ class Recipe(Strict):
         return found
 
     def terms_for(self, cost: CostModel) -> dict[str, Any]:
-        """Those of the recipe's terms that this cost model leaves out."""
+        """The recipe's cost terms that this cost model does not set."""
         stated = cost.model_dump(exclude_unset=True, exclude_none=True)
         return {key: value for key, value in self.cost.items() if key not in stated}
 
@@ -227,7 +227,7 @@ class Recipe(Strict):
         return self.with_cells([cell for cell in self.cells if name_matches(cell.name, patterns)])
 
     def with_cells(self, cells: list[Cell]) -> "Recipe":
-        """These cells in place of its own, with the criteria that judge them."""
+        """A copy of the recipe with these cells, and only the criteria that match them."""
         criteria = [
             rule.model_copy(update={"cells": left})
             for rule in self.criteria

@@ -1,7 +1,8 @@
-"""Counts and times a reply's tokens, which are neither its chunks nor its text.
+"""Counts and times the tokens of a streamed reply.
 
-A chunk may carry several tokens, and a token may have no text. Token ids or a running usage settle
-each chunk as it comes. Otherwise the total does, once the reply has ended.
+A chunk may carry several tokens, and a token may have no text. With token ids or continuous usage
+stats, each chunk is counted as it arrives. Otherwise the chunks are reconciled with the final
+usage.
 """
 
 from array import array
@@ -10,7 +11,11 @@ from recipes.load.workloads.calls import Call
 
 
 class TokenCounter:
-    """`limit` is the one that the server was told, and `enough` the client's own."""
+    """Counts one reply's tokens into its `Call`.
+
+    `limit` is the max_tokens sent to the server. `enough` is the count at which the client
+    disconnects, if it does. `token_a_chunk` says that the server sends one token per chunk.
+    """
 
     def __init__(self, call: Call, limit: int, enough: int | None, token_a_chunk: bool) -> None:
         self.total: int | None = None  # by the server's latest usage
@@ -29,7 +34,7 @@ class TokenCounter:
     def add(
         self, now: float, text: str, ids: list[int] | None, so_far: int | None, finish: str | None
     ) -> None:
-        """Take a chunk. `so_far` is the usage that came with it."""
+        """Count one chunk. `so_far` is its usage's completion_tokens, if it has any."""
         call = self._call
         if self.has_enough:  # more may come in the same packet
             return
@@ -52,7 +57,7 @@ class TokenCounter:
         call.finish_reason = call.finish_reason or finish
 
     def close(self, now: float) -> None:
-        """No more will come: square the chunks with the total, where that is known."""
+        """End the reply, and reconcile the chunks with the total token count, if that is known."""
         call = self._call
         call.counted_as_it_came = call.counted and len(call.chunk_times) > 0
         if self._enough and self.has_enough:
@@ -78,7 +83,10 @@ class TokenCounter:
             call.output_tokens, call.counted = total, True
 
     def _blanks_by_likelihood(self) -> list[float]:
-        """A blank chunk amid text is likelier a token than one before it, which may be a ping."""
+        """The times of the empty chunks, the likeliest to be a token first.
+
+        One that comes before any text may be only a keep-alive.
+        """
         call, times = self._call, self._call.chunk_times
         later = [at for at in self._blank if not times or at >= times[0]]
         earlier = self._blank[: len(self._blank) - len(later)][::-1]

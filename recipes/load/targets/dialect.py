@@ -1,4 +1,4 @@
-"""The form of request that one server accepts."""
+"""Builds HTTP requests with the endpoint and optional fields that a given server accepts."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal

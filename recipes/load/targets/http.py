@@ -47,7 +47,7 @@ class _HttpTarget:
         self.dialect = dialect
         self.workload = workload
         self.loop = loop
-        self.heard_at = 0.0
+        self.last_data_at = 0.0
         self.open_prompts = OpenPrompts()
         self._timeout_s = timeout_s
         self._address = urlsplit(dialect.url)
@@ -57,7 +57,7 @@ class _HttpTarget:
         self._idle: list[Connection] = []
         self._connections: WeakSet[Connection] = WeakSet()
         self._connecting: set[asyncio.Task[None]] = set()
-        self._unended = 0
+        self._outstanding = 0
         self._over = loop.create_future()
         self._origin = perf_counter()
 
@@ -74,7 +74,7 @@ class _HttpTarget:
         try:
             while not (await asyncio.wait([self._over], timeout=_REPORT_INTERVAL_S))[0]:
                 on_fraction(self.workload.progress())
-                self._end_silence()
+                self._time_out_if_silent()
             self._over.result()
         finally:
             self._over.cancel()
@@ -84,16 +84,16 @@ class _HttpTarget:
     def act(self, actions: list[Action]) -> None:
         for action in actions:
             if isinstance(action, Cancel):
-                self.loop.call_later(_CANCEL_GRACE_S, self._give_up, action.call, "cancelled", None)
+                self.loop.call_later(_CANCEL_GRACE_S, self._abort, action.call, "cancelled", None)
             else:
-                self._unended += 1
+                self._outstanding += 1
                 self.loop.call_soon(self._send, action)
 
     def ended(self, call: Call, now: float) -> None:
         del self._open[call]
-        self._unended -= 1
+        self._outstanding -= 1
         self.act(self.workload.ended(call, now))
-        if not self._unended and not self._over.done():
+        if not self._outstanding and not self._over.done():
             self._over.set_result(None)
 
     def connect(self, exchange: "_Exchange") -> None:
@@ -120,11 +120,11 @@ class _HttpTarget:
         self.open_prompts.add(len(request))
         call.sent = self.now()
         if not self._open:
-            self.heard_at = call.sent
+            self.last_data_at = call.sent
         exchange = self._open[call] = _Exchange(self, call, request)
         if self._timeout_s:
             cause = f"no end within {self._timeout_s:g} s"
-            self.loop.call_later(self._timeout_s, self._give_up, call, "timeout", cause)
+            self.loop.call_later(self._timeout_s, self._abort, call, "timeout", cause)
         while self._idle:
             if not (connection := self._idle.pop()).closed:
                 exchange.begin(connection, reused=True)
@@ -143,14 +143,14 @@ class _HttpTarget:
         self._connections.add(connection)
         exchange.begin(connection, reused=False)
 
-    def _give_up(self, call: Call, ending: CallEnding, error: str | None) -> None:
+    def _abort(self, call: Call, ending: CallEnding, error: str | None) -> None:
         if exchange := self._open.get(call):
             exchange.hang_up(ending, error)
 
-    def _end_silence(self) -> None:
-        if not self._timeout_s and self.now() - self.heard_at > SILENCE_LIMIT_S:
+    def _time_out_if_silent(self) -> None:
+        if not self._timeout_s and self.now() - self.last_data_at > SILENCE_LIMIT_S:
             for call in list(self._open):
-                self._give_up(call, "timeout", f"the server was silent for {SILENCE_LIMIT_S:g} s")
+                self._abort(call, "timeout", f"the server was silent for {SILENCE_LIMIT_S:g} s")
 
     def _crash(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if not self._over.done():
@@ -158,7 +158,7 @@ class _HttpTarget:
 
 
 class _Exchange:
-    """One call on the wire."""
+    """One HTTP request in flight, and its reply."""
 
     def __init__(self, target: _HttpTarget, call: Call, request: bytes) -> None:
         self._target = target
@@ -185,7 +185,7 @@ class _Exchange:
         call, reader, target = self._call, self._reader, self._target
         if call.ending or reader is None:
             return
-        target.heard_at = now = target.now()
+        target.last_data_at = now = target.now()
         reader.feed(data, now)
         if self._milestone and call.output_tokens >= self._milestone:
             self._milestone = 0

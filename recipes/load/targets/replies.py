@@ -1,4 +1,4 @@
-"""Reads an OpenAI-style reply into a call, with no I/O."""
+"""Parses an OpenAI-style reply, streamed or not, into a `Call`. Does no I/O."""
 
 import re
 from codecs import BOM_UTF8
@@ -60,7 +60,7 @@ End = tuple[CallEnding, str | None]
 
 
 class ReplyReader:
-    """Reads one reply to a request in that dialect."""
+    """Parses the body of one reply incrementally, as server-sent events or as plain JSON."""
 
     def __init__(self, call: Call, dialect: Dialect, status: int, content_type: str) -> None:
         self.end: End | None = None  # once it is known
@@ -71,15 +71,15 @@ class ReplyReader:
         self._keys = dialect.keys
         self._status = status
         self._streamed = status == 200
-        self._maybe_whole = "json" in content_type  # a server may ignore `stream`
+        self._maybe_unstreamed = "json" in content_type  # a server may ignore `stream`
         self._unread = b""
         self._data = b""
         self._event_name = b""
-        self._reasoned_aloud = False
+        self._reasoning_streamed = False
 
     def feed(self, data: bytes, now: float) -> None:
-        if self._maybe_whole and data.strip():
-            self._maybe_whole = False
+        if self._maybe_unstreamed and data.strip():
+            self._maybe_unstreamed = False
             self._streamed &= not data.lstrip().startswith(b"{")
         self._unread += data
         if len(self._unread) + len(self._data) > MAX_EVENT_BYTES:
@@ -94,7 +94,7 @@ class ReplyReader:
     def close(self, fault: str | None, now: float) -> End:
         """The body is over. `fault` says how it was cut, if it was."""
         if self._status != 200:
-            self._refuse(self._unread, self._status)
+            self._fail_with_error(self._unread, self._status)
         elif self._streamed:
             self._read_line(self._unread.rstrip(), now)
         else:
@@ -120,18 +120,18 @@ class ReplyReader:
         elif not line:
             # A server may send events of its own, such as `ping`, with any data.
             if self._event_name == b"error" and self._data:
-                self._refuse(self._data)
+                self._fail_with_error(self._data)
             elif self._data.strip() and self._event_name in (b"", b"message"):
                 self._settle("failed", "a chunk is not JSON in OpenAI's form")
             self._data = self._event_name = b""
         elif name == b"event":
             self._event_name = value.strip()
         elif name == b"error":
-            self._refuse(value)
+            self._fail_with_error(value)
 
     def _read_event(self, data: bytes, now: float) -> bool:
         if self._event_name == b"error":
-            self._refuse(data)
+            self._fail_with_error(data)
             return True
         try:
             chunk = _decode_chunk(data)
@@ -140,7 +140,7 @@ class ReplyReader:
                 self._settle("completed")
             return self.end is not None
         if chunk.error or chunk.object == "error":
-            self._refuse(data)
+            self._fail_with_error(data)
             return True
         if chunk.choices:
             so_far = chunk.usage.completion_tokens if chunk.usage else None
@@ -155,14 +155,14 @@ class ReplyReader:
         counter.total = max(0, usage.completion_tokens or 0) or counter.total
         if usage.prompt_tokens_details:
             call.cached_tokens = usage.prompt_tokens_details.cached_tokens
-        if usage.completion_tokens_details and not (self._reasoned_aloud or call.tokens):
+        if usage.completion_tokens_details and not (self._reasoning_streamed or call.tokens):
             counter.reasoning_tokens = usage.completion_tokens_details.reasoning_tokens or 0
 
     def _read_choice(self, choice: _Choice, so_far: int | None, now: float) -> None:
         text, finish, opens = choice.text, choice.finish_reason, False
         if delta := choice.delta or choice.message:
             thought = delta.reasoning or delta.reasoning_content
-            self._reasoned_aloud |= bool(thought)
+            self._reasoning_streamed |= bool(thought)
             said = delta.content or thought or delta.refusal or delta.tool_calls
             text = said if said is None or isinstance(said, str) else _text_of(said)
             opens = bool(delta.role) and not self._call.chunk_times
@@ -171,7 +171,7 @@ class ReplyReader:
         if finish in ("abort", "error"):
             self._settle("failed", f"the server ended it with {finish!r}")
 
-    def _refuse(self, body: bytes, status: int | None = None) -> None:
+    def _fail_with_error(self, body: bytes, status: int | None = None) -> None:
         message = error_message(self._keys.removed_from(body))
         ending: CallEnding = "failed"
         if _OUT_OF_MEMORY.search(body.decode(errors="replace")):
@@ -184,5 +184,5 @@ class ReplyReader:
 
 
 def _text_of(parts: list[Any]) -> str:
-    """Content that comes in parts. One with no text, such as a tool call, counts as a space."""
+    """The text of multi-part content. A part with no text, such as a tool call, is a space."""
     return "".join(str(part.get("text") or " ") if type(part) is dict else " " for part in parts)

@@ -1,4 +1,4 @@
-"""Runs a workload on engines whose clocks jump from one event to the next."""
+"""Runs a workload on simulated engines, in virtual time."""
 
 import heapq
 import math
@@ -23,10 +23,10 @@ from recipes.load.workloads.limits import OpenPrompts
 from recipes.load.workloads.prompts import Renderer
 
 # At one moment, a step's tokens arrive, then clients act on them, then the next step is planned.
-# The rank of a step's tokens is its replica's number.
+# These are the tie-breaks in the event queue. That of a step's tokens is its replica's index.
 _CLIENTS, _PLAN = 2**30, 2**30 + 1
-_TURNS_PER_REPORT = 1024
-_APART_S = 1e-9
+_EVENTS_PER_REPORT = 1024
+_BURST_SPACING_S = 1e-9
 _TOKEN_BYTES = 8  # in the prompt as it was given, and in its request
 
 _ENDINGS: dict[str, CallEnding] = {"stop": "completed", "length": "completed", "oom": "oom"}
@@ -37,7 +37,7 @@ class Delays(NamedTuple):
 
     transit_s: float = 0.0  # between its client and the API server, there and back
     transit_stream_s: float = 0.0
-    intake_s: float = 0.0  # from the API server's door to the scheduler
+    intake_s: float = 0.0  # from arrival at the API server to the scheduler
     intake_token_s: float = 0.0
 
     @classmethod
@@ -60,8 +60,8 @@ class VirtualReplica:
     clock: VirtualClock
     stepping: bool = False
     open_requests: int = 0
-    repeats: int = 0  # that its engine offered for the step that it has started
-    wakes_at: float | None = None  # while it leaves that step unfinished
+    repeats: int = 0  # how many times the started step could repeat unchanged
+    wakes_at: float | None = None  # when to finish that step, if it is deferred
 
 
 class VirtualTarget:
@@ -88,37 +88,41 @@ class VirtualTarget:
         self._order = count()
         self._open: dict[str, Call] = {}
         self._open_prompts = OpenPrompts()
-        self._homes: dict[Call, tuple[VirtualReplica, MutableSequence[int]]] = {}  # and its tokens
-        self._late_s: dict[Call, float] = {}  # by how much its client sees each token later
+        # Each open call's replica, and its token ids there.
+        self._placements: dict[Call, tuple[VirtualReplica, MutableSequence[int]]] = {}
+        self._late_s: dict[Call, float] = {}  # each call's streaming delay
         self._awaiting_milestone: list[Call] = []
         self._act(workload.start())
 
     def run(self, on_fraction: OnFraction, until: float = math.inf) -> list[Event]:
-        """Fills in the workload's calls, and returns the engines' events. It can go on later."""
-        agenda, turns = self._agenda, 0
+        """Simulate up to `until`, fill in the workload's calls, and return the engines' events.
+
+        Call it again to continue.
+        """
+        agenda, handled = self._agenda, 0
         self._until = until
         while agenda and agenda[0][0] <= until:
             self._now, _, _, handler, argument = heapq.heappop(agenda)
             handler(argument)
-            turns += 1
-            if not turns % _TURNS_PER_REPORT:
+            handled += 1
+            if not handled % _EVENTS_PER_REPORT:
                 on_fraction(self._workload.progress())
         each = [replica.engine.take_events() for replica in self._replicas]
         return each[0] if len(each) == 1 else list(heapq.merge(*each, key=attrgetter("time")))
 
     def _at(
-        self, moment: float, rank: int, handler: Callable[[Any], None], argument: object
+        self, moment: float, tie_break: int, handler: Callable[[Any], None], argument: object
     ) -> None:
-        heapq.heappush(self._agenda, (moment, rank, next(self._order), handler, argument))
+        heapq.heappush(self._agenda, (moment, tie_break, next(self._order), handler, argument))
 
     def _act(self, actions: list[Action]) -> None:
         for place, action in enumerate(actions):
             if isinstance(action, Cancel):
-                self._at(self._now, _CLIENTS, self._give_up, (action.call, "cancelled", None))
+                self._at(self._now, _CLIENTS, self._abort, (action.call, "cancelled", None))
             else:
                 # Over a wire no two arrive together: the first of a burst starts a step alone.
                 delay = self._delays.transit_s + self._delays.intake_of(action)
-                delay = delay and delay + place * _APART_S
+                delay = delay and delay + place * _BURST_SPACING_S
                 self._at(action.send_at + delay, _CLIENTS, self._send, action)
 
     def _send(self, call: Call) -> None:
@@ -127,8 +131,8 @@ class VirtualTarget:
         self._interrupt(replica)
         if not replica.stepping:
             replica.clock.wait_until(self._origin + self._now)
-        at_the_door = self._now - self._delays.intake_of(call)
-        spec, name, call.sent = call.spec, call.name, at_the_door - self._delays.transit_s
+        at_api_server = self._now - self._delays.intake_of(call)
+        spec, name, call.sent = call.spec, call.name, at_api_server - self._delays.transit_s
         stop_after = spec.output_tokens or spec.likely_tokens
         request = NewRequest(
             name,
@@ -137,12 +141,12 @@ class VirtualTarget:
             ignore_eos=spec.output_tokens == spec.max_tokens,
             client_id=name,
             priority=spec.priority,
-            arrived_at=self._origin + at_the_door,
+            arrived_at=self._origin + at_api_server,
             stop_after=stop_after if stop_after and stop_after < spec.max_tokens else None,
         )
         call.prompt_tokens = len(prompt)
         self._open_prompts.add(len(prompt) * _TOKEN_BYTES)
-        self._open[name], self._homes[call] = call, (replica, [])
+        self._open[name], self._placements[call] = call, (replica, [])
         if late_s := self._delays.transit_stream_s * replica.open_requests:
             self._late_s[call] = late_s
         replica.open_requests += 1
@@ -151,12 +155,12 @@ class VirtualTarget:
         except BadInput as refusal:
             self._end(call, "unsupported", str(refusal))
             return
-        self._homes[call] = replica, replica.engine.tokens_of(name)
+        self._placements[call] = replica, replica.engine.tokens_of(name)
         if call.milestone:
             self._awaiting_milestone.append(call)
         if self._timeout_s:
             expiry = call, "timeout", f"no end within {self._timeout_s:g} s"
-            self._at(self._now + self._timeout_s, _CLIENTS, self._give_up, expiry)
+            self._at(self._now + self._timeout_s, _CLIENTS, self._abort, expiry)
         if not replica.stepping:
             replica.stepping = True
             self._at(self._now, _PLAN, self._step, replica)
@@ -168,16 +172,16 @@ class VirtualTarget:
         loads = {number: replica.open_requests for number, replica in enumerate(replicas)}
         return replicas[self._router.choose(loads, prompt, replicas[0].engine.policy.max_num_seqs)]
 
-    def _give_up(self, order: tuple[Call, CallEnding, str | None]) -> None:
+    def _abort(self, order: tuple[Call, CallEnding, str | None]) -> None:
         call = order[0]
         if call.ending is None:
-            replica, _ = self._homes[call]
+            replica, _ = self._placements[call]
             self._interrupt(replica)
             replica.engine.cancel(call.name)
             self._end(*order)
 
     def _step(self, replica: VirtualReplica) -> None:
-        """Start a step. If it repeats, how often depends on what the clients do meanwhile."""
+        """Start a step. Its identical repeats are run in bulk, up to the next client event."""
         engine = replica.engine
         if engine.idle:
             replica.stepping = False
@@ -186,18 +190,18 @@ class VirtualTarget:
         replica.repeats = 0 if self._awaiting_milestone else repeats
         if replica.repeats:
             wakes_at = min(self._now + engine.executor.least_s(repeats), self._until)
-            if self._next_turn() < wakes_at:
+            if self._next_event_at() < wakes_at:
                 replica.wakes_at = wakes_at
                 self._at(wakes_at, _PLAN, self._wake, replica)
                 return
-        self._finish(replica, self._next_turn())
+        self._finish(replica, self._next_event_at())
 
-    def _next_turn(self) -> float:
+    def _next_event_at(self) -> float:
         return min(self._agenda[0][0], self._until) if self._agenda else self._until
 
     def _wake(self, replica: VirtualReplica) -> None:
         if replica.wakes_at == self._now:
-            self._finish(replica, self._next_turn())
+            self._finish(replica, self._next_event_at())
 
     def _interrupt(self, replica: VirtualReplica) -> None:
         """Bring the replica's engine up to now, before a client deals with it."""
@@ -205,7 +209,7 @@ class VirtualTarget:
             self._finish(replica, self._now)
 
     def _finish(self, replica: VirtualReplica, before: float) -> None:
-        """Take the repeats that end before that moment, and then one step to its end."""
+        """Run the step's repeats that end before `before`, and then one more step to its end."""
         replica.wakes_at, origin = None, self._origin
         if replica.repeats:
             served, ends = replica.engine.repeat(replica.repeats, lambda at: at - origin < before)
@@ -235,7 +239,7 @@ class VirtualTarget:
 
     def _end(self, call: Call, ending: CallEnding, error: str | None) -> None:
         del self._open[call.name]
-        prompt, (replica, tokens) = call.prompt_tokens or 0, self._homes.pop(call)
+        prompt, (replica, tokens) = call.prompt_tokens or 0, self._placements.pop(call)
         self._open_prompts.remove(prompt * _TOKEN_BYTES)
         replica.open_requests -= 1
         call.output_tokens = len(call.chunk_times)

@@ -38,7 +38,7 @@ class Call:
     counted: bool = True  # if not, the server gave no count, and output_tokens are only chunks
     counted_as_it_came: bool = False  # each chunk said how many tokens it carried
     unstreamed_tokens: int = 0  # reasoning that came before the first chunk
-    last_token: float | None = None  # where that may be later than the last chunk
+    last_token: float | None = None  # its time, if that may be after the last chunk
     finish_reason: str | None = None
     hung_up: bool = False  # the client left once it had output_tokens
     ended: float | None = None

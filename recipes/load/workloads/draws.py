@@ -8,7 +8,7 @@ from recipes.load.schema.values import percentile_level
 
 
 class Stream(IntEnum):
-    """Each use of a seed has its own random numbers, so that one key never shifts another's."""
+    """A random stream for each use of the seed, so that one setting never shifts another."""
 
     PROMPT = 1
     PROMPT_LENGTH = 2

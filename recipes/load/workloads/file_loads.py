@@ -19,7 +19,7 @@ from recipes.load.schema.values import MAX_REQUESTS, MAX_TOKENS
 from recipes.load.workloads.draws import Stream
 from recipes.load.workloads.load import Load, at_rate, with_prefix
 from recipes.load.workloads.machines import Conversation
-from recipes.load.workloads.prompts import Blocks, Filler, MadeUp, Piece, RequestSpec
+from recipes.load.workloads.prompts import Blocks, Filler, Piece, RequestSpec, SyntheticPiece
 
 
 def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | None) -> Load:
@@ -142,7 +142,7 @@ def _opening(row: TraceRow, place: int, block: int, shared: int, seed: int) -> t
         whole = ceil_div(len(row.text.strip().encode()), BYTES_PER_TOKEN) <= row.prompt_tokens
         kept = row.text.encode()[: None if whole else row.prompt_tokens * BYTES_PER_TOKEN]
         return *_text_prefix(shared, seed), kept.decode(errors="ignore")
-    pieces: list[MadeUp] = []
+    pieces: list[SyntheticPiece] = []
     if in_blocks := min(row.prompt_tokens, len(row.block_ids) * block):
         pieces.append(Blocks(seed, row.block_ids, block, in_blocks))
     if in_blocks < row.prompt_tokens:

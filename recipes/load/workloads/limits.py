@@ -1,4 +1,4 @@
-"""Bounds on what a recipe may expand to, each in the unit that costs memory."""
+"""Limits on a recipe's size, which bound the memory of a run."""
 
 from engine_bridge.protocol.errors import BadInput
 

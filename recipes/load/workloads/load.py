@@ -1,4 +1,4 @@
-"""From a cell to the requests that every one of its trials sends."""
+"""Builds a cell's load: the requests that each of its trials sends."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ from recipes.load.workloads.calls import Workload
 from recipes.load.workloads.draws import Stream, arrival_times, chosen, lengths
 from recipes.load.workloads.limits import check_output_tokens
 from recipes.load.workloads.machines import Arrivals, Conversation, Injection
-from recipes.load.workloads.prompts import Filler, MadeUp, RequestSpec
+from recipes.load.workloads.prompts import Filler, RequestSpec, SyntheticPiece
 
 _WARMUP_PROMPT_TOKENS, _WARMUP_OUTPUT_TOKENS = 16, 4
 _WARMUP_TIMEOUT_S = 120.0
@@ -26,8 +26,8 @@ class Load:
     clients: int | None = None
     background: list[RequestSpec] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    reading: str = ""  # what the cell's file was taken for
-    source: Trace | PromptFile | None = None  # the part of it that is used
+    reading: str = ""  # a sentence on how the cell's file was parsed
+    source: Trace | PromptFile | None = None  # the part of the file that is used
 
     def __post_init__(self) -> None:
         check_output_tokens(self.cell.name, sum(spec.output_tokens or 0 for spec in self._specs()))
@@ -38,7 +38,7 @@ class Load:
 
     @cached_property
     def longest_output(self) -> int:
-        """Of the requests whose length is fixed; 0 if all stop by themselves."""
+        """The longest fixed output length; 0 if every request stops naturally."""
         return max(spec.output_tokens or 0 for spec in (*self.background, *self._specs()))
 
     @cached_property
@@ -47,6 +47,7 @@ class Load:
 
     @property
     def opens_with(self) -> int:
+        """How many requests are sent at once at the start."""
         return len(self.background) or min(self.clients or 1, len(self.conversations))
 
     @property
@@ -54,7 +55,7 @@ class Load:
         return min(self.cell.timeout_s or _WARMUP_TIMEOUT_S, _WARMUP_TIMEOUT_S)
 
     def _specs(self) -> Iterator[RequestSpec]:
-        """Less the background, which is mostly cancelled long before its end."""
+        """Every request but the background streams, which are mostly cancelled early."""
         return (spec for conversation in self.conversations for spec in conversation.turns)
 
     def workload(self) -> Workload:
@@ -89,7 +90,7 @@ class Load:
 
 
 def synthetic_requests(cell: ClosedCell | RateCell | InjectCell, seed: int) -> int:
-    """How many requests the cell makes. It is checked as its load would be, which is not made."""
+    """The cell's request count, checked against the limits without building its load."""
     outputs = lengths(cell.output_tokens, cell.count * cell.turns, seed, Stream.OUTPUT_LENGTH)
     check_output_tokens(cell.name, sum(outputs))
     return len(outputs) + (cell.background if isinstance(cell, InjectCell) else 0)
@@ -150,10 +151,12 @@ def _background(cell: InjectCell, seed: int) -> list[RequestSpec]:
     ]
 
 
-def with_prefix(pieces: Sequence[MadeUp], shared: int, seed: int) -> tuple[MadeUp, ...]:
+def with_prefix(
+    pieces: Sequence[SyntheticPiece], shared: int, seed: int
+) -> tuple[SyntheticPiece, ...]:
     """The prompt with its first `shared` tokens replaced by the cell's common prefix."""
     left = shared = min(shared, sum(piece.length for piece in pieces))
-    kept: list[MadeUp] = [Filler((seed, Stream.SHARED_PREFIX), shared)] if shared else []
+    kept: list[SyntheticPiece] = [Filler((seed, Stream.SHARED_PREFIX), shared)] if shared else []
     for piece in pieces:
         if piece.length > left:
             kept.append(piece.without_first(left) if left else piece)

@@ -1,4 +1,4 @@
-"""The two state machines that drive every kind of cell."""
+"""The workload state machines: `Injection` for inject cells, and `Arrivals` for all others."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -45,18 +45,18 @@ class _Conversations:
         return call.turn + 1 < len(self._conversations[call.conversation].turns)
 
     def _next_turn(self, call: Call, now: float) -> list[Call]:
-        """A conversation stops at a turn that did not complete."""
+        """The call that follows `call` in its conversation; none if `call` did not complete."""
         self._ended += 1
         if call.ending != "completed" or not self._has_next_turn(call):
             if call.spec.earlier:
                 call.spec.earlier.forget()
             return []
-        spec = _after(call, self._conversations[call.conversation].turns[call.turn + 1])
+        spec = _with_history(call, self._conversations[call.conversation].turns[call.turn + 1])
         self.calls.append(Call(call.conversation, call.turn + 1, spec, self._role, now, now))
         return self.calls[-1:]
 
 
-def _after(call: Call, turn: RequestSpec) -> RequestSpec:
+def _with_history(call: Call, turn: RequestSpec) -> RequestSpec:
     """The turn, with the conversation up to the call's reply in front."""
     transcript, text = call.spec.earlier or Transcript(), "".join(call.text)
     transcript.add(*call.spec.pieces, *call.spec.messages)

@@ -33,7 +33,7 @@ class Filler:
     length: int
 
     def draw(self, salt: int, low: int, high: int) -> "array[int]":
-        draw = _remembered_draw if self.length <= _LONGEST_REMEMBERED else _random_draw
+        draw = _cached_draw if self.length <= _LONGEST_CACHED else _random_draw
         return _as_tokens(draw((salt, *self.key), low, high, self.length))
 
     def without_first(self, count: int) -> Self:
@@ -74,8 +74,8 @@ def _random_draw(seed: tuple[int, ...], low: int, high: int, length: int) -> NDA
 
 
 # Each trial of a search sends the same prompts, and seeding a generator takes as long as a step.
-_LONGEST_REMEMBERED = 8192
-_remembered_draw = lru_cache(maxsize=4096)(_random_draw)  # 64 MiB at most
+_LONGEST_CACHED = 8192
+_cached_draw = lru_cache(maxsize=4096)(_random_draw)  # 64 MiB at most
 
 
 def _as_tokens(drawn: NDArray[np.integer]) -> "array[int]":
@@ -91,8 +91,8 @@ class EarlierOutput:
     filler: Filler
 
 
-MadeUp = Filler | Blocks
-Piece = MadeUp | EarlierOutput | str
+SyntheticPiece = Filler | Blocks
+Piece = SyntheticPiece | EarlierOutput | str
 
 
 @dataclass(slots=True, eq=False)
@@ -142,7 +142,7 @@ class RequestSpec:
 
 @dataclass(frozen=True, slots=True)
 class Renderer:
-    """Turns specs into prompts. A salt makes every prompt new to a cache that cannot be reset."""
+    """Turns request specs into prompts. `salt` defeats a prefix cache that cannot be reset."""
 
     vocab_size: int = _LAST_TOKEN
     salt: int = 0
@@ -176,24 +176,26 @@ class Renderer:
     def _tokens_of(self, parts: Iterable[Piece | Message]) -> "array[int]":
         tokens = token_array()
         for part in parts:
-            if isinstance(part, MadeUp):
+            if isinstance(part, SyntheticPiece):
                 tokens += part.draw(self.salt, *self._token_range)
             elif isinstance(part, EarlierOutput):
                 tokens.extend(part.tokens or part.filler.draw(self.salt, *self._token_range))
             else:
-                tokens.extend(self._stand_ins(part if isinstance(part, str) else part.content))
+                tokens.extend(
+                    self._placeholder_tokens(part if isinstance(part, str) else part.content)
+                )
         return tokens
 
     def _text_of(self, parts: Iterable[Piece | Message]) -> str:
         texts: list[str] = []
         for part in parts:
-            if isinstance(part, MadeUp):
+            if isinstance(part, SyntheticPiece):
                 texts += (f" {_WORDS[word]}" for word in part.draw(self.salt, 0, len(_WORDS)))
             elif not isinstance(part, Message):
                 texts.append(part if isinstance(part, str) else part.text)
         return "".join(texts)
 
-    def _stand_ins(self, text: str) -> list[int]:
+    def _placeholder_tokens(self, text: str) -> list[int]:
         data, (low, high) = text.encode(errors="replace"), self._token_range
         return [
             low + zlib.crc32(data[start : start + BYTES_PER_TOKEN]) % (high - low)

@@ -1,4 +1,4 @@
-"""A report's answer, and the figures that it rests on."""
+"""The recommendation at the top of a report, and the tables of evidence for it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from recipes.reports.document import (
     Section,
     Table,
     Tone,
-    sure_outcome,
+    significant_outcome,
 )
 from recipes.results import figures
 from recipes.results.runs import Action, Advice, Comparison, RunResult, cell_family
@@ -38,13 +38,13 @@ _HOW_SURE = "The intervals are widened so that all hold at once, at least 95% of
 def arms_by_advice(result: RunResult) -> list[str]:
     """The most promising arm first. Against an earlier run, the one that lost most."""
 
-    def rank(arm: str) -> tuple[float, float]:
+    def sort_key(arm: str) -> tuple[float, float]:
         advice = result.advice[arm]
         if result.earlier:
             return result.verdicts.get(arm) != "fail", _net_gain(advice)
         return get_args(Action).index(advice.action), -_net_gain(advice)
 
-    return sorted(result.advice, key=rank)
+    return sorted(result.advice, key=sort_key)
 
 
 def _net_gain(advice: Advice) -> float:
@@ -79,7 +79,7 @@ def offer_to_run_on(result: RunResult) -> Iterator[Block]:
 
 
 def evidence_sections(result: RunResult, views: list[CellView]) -> Iterator[Section]:
-    """For each arm: a row for each deciding metric, or with many cells, their sure changes."""
+    """Each arm's table of deciding metrics. With many cells, only the significant changes."""
     cells = {view.name: view for view in views}
     for place, arm in enumerate(arms_by_advice(result)):
         advice, unanswered = result.advice[arm], place >= _ARMS_ANSWERED
@@ -103,11 +103,11 @@ def _rows(evidence: list[Comparison], cells: dict[str, CellView], baseline: str)
             rows.append([Phrase(each.cell, "dim"), *[""] * (4 + spread)])
         rows.append(
             [
-                _INDENT * several + cells[each.cell].label(each.metric),
+                (_INDENT if several else "") + cells[each.cell].label(each.metric),
                 *(figures.figure(each.metric, value) for value in (each.baseline, each.value)),
                 figures.change(each.change),
                 *([figures.interval(each)] if spread else []),
-                sure_outcome(each.outcome),
+                significant_outcome(each.outcome),
             ]
         )
     titles = [baseline, evidence[0].arm, "change", *(["interval"] if spread else [])]
@@ -127,7 +127,7 @@ def _rows(evidence: list[Comparison], cells: dict[str, CellView], baseline: str)
 
 
 def _by_family(evidence: list[Comparison]) -> Iterator[Block]:
-    """The sure changes, with the cells that one table of a recipe made on one row."""
+    """A table of significant changes, one row for the cells of each `[[cells]]` table."""
     families: dict[str, list[Comparison]] = defaultdict(list)
     for each in evidence:
         families[cell_family(each.cell)].append(each)

@@ -25,7 +25,7 @@ def alert_words(alert: Alert) -> str:
 
 
 def alert_json(alert: Alert) -> dict[str, Any]:
-    """With `started` and `ended` as the `alerts` view has them."""
+    """The alert as JSON values, with `started` and `ended` formatted as in the `alerts` view."""
     times = {"started": alert.unix_time, "ended": alert.ended_unix}
     return msgspec.structs.asdict(alert) | {
         name: None if unix is None else _as_in_views(unix) for name, unix in times.items()
@@ -33,7 +33,7 @@ def alert_json(alert: Alert) -> dict[str, Any]:
 
 
 def alert_list(alerts: Sequence[Alert], most: int, more: str) -> Iterator[Block]:
-    """The latest `most`. `more` says where the others are."""
+    """A list of the latest `most` alerts. `more` tells the reader where to find the rest."""
     if len(alerts) > most:
         yield Phrase(f"{len(alerts) - most:,} earlier ones are left out; {more}", "dim")
     if items := [

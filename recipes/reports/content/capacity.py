@@ -6,7 +6,7 @@ from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import counted
 from engine_bridge.telemetry.metrics import METRICS
 from engine_bridge.telemetry.window import LOSSES, Metrics
-from recipes.reports.content.curves import Curves, Spot, against_limits
+from recipes.reports.content.curves import Curves, PlotPoint, against_limits
 from recipes.reports.content.tuning import fit_notes
 from recipes.reports.document import Block, Bullets, Column, Command, Phrase, Report, Section, Table
 from recipes.results import figures
@@ -44,9 +44,9 @@ def _metrics(plan: CapacityPlan) -> list[str]:
 
 
 def _curves(plan: CapacityPlan) -> Curves:
-    def spots(curve: list[CurvePoint], highest: float | None) -> list[Spot]:
+    def spots(curve: list[CurvePoint], highest: float | None) -> list[PlotPoint]:
         names = {plan.offered_qps: "offered", highest: "highest"}
-        return [Spot(p.qps, p.metrics, _remark(p, names.get(p.qps, ""))) for p in curve]
+        return [PlotPoint(p.qps, p.metrics, _remark(p, names.get(p.qps, ""))) for p in curve]
 
     lines = {"best" if plan.change else "current": spots(plan.curve, plan.max_qps)}
     if plan.current_curve:

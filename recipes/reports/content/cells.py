@@ -1,4 +1,4 @@
-"""One cell of a result: its figures, each arm against the baseline, and why they differ."""
+"""Report sections for one recipe cell: its metrics, each arm against the baseline, and why."""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from recipes.reports.document import (
     Series,
     Table,
     arm_colour,
-    sure_outcome,
+    significant_outcome,
 )
 from recipes.results import figures
 from recipes.results.runs import (
@@ -94,7 +94,7 @@ class CellView:
         return not any(trial.valid for trial in self.counted_trials(arm))
 
     def mean(self, arm: str, metric: str) -> float | None:
-        """The figure that its comparison has, so that one report never gives two."""
+        """The arm's mean of the metric, from its comparison if any, so that all tables agree."""
         if found := self.comparisons.get((arm, metric)):
             return found.value
         if arm in self.baselines:
@@ -105,14 +105,17 @@ class CellView:
         return mean_metric(self.counted_trials(arm), metric)
 
     def outcome(self, found: Comparison) -> Outcome:
-        """Among dozens of metrics some would be called changed by chance, so a report judges only
-        the deciding ones, and those that have no noise."""
+        """The outcome to show for a comparison.
+
+        Among dozens of metrics some would differ by chance, so only deciding metrics and noise-free
+        ones get an outcome.
+        """
         if deciding := self.deciding.get((found.arm, found.metric)):
             return deciding.outcome
         return found.outcome if found.low == found.high else "inconclusive"
 
-    def has_news(self, arm: str) -> bool:
-        """Whether the arm surely differs, has a warning, or fails a criterion."""
+    def is_noteworthy(self, arm: str) -> bool:
+        """Whether the arm differs significantly, has a warning, or fails a criterion."""
         outcomes = {each.outcome for (of, _), each in self.deciding.items() if of == arm}
         explanation = self.explanations.get(arm)
         failed = any(check.arm == arm and check.verdict == "fail" for check in self.checks)
@@ -151,7 +154,7 @@ class CellView:
 
 
 def _earlier_sides(result: RunResult) -> dict[str, str]:
-    """The name that each arm's past under --baseline has, as an arm beside it."""
+    """The display name of each arm's earlier results under --baseline, by arm."""
     arms = result.arms if result.earlier else []
     return {arm: f"{arm} in {EARLIER}" if arms[1:] else EARLIER for arm in arms}
 
@@ -161,14 +164,15 @@ def arms_in_order(result: RunResult) -> list[str]:
 
 
 def cell_sections(cell: CellView, opened: list[str], in_full: bool) -> Iterator[Section]:
-    """It says why the `opened` arms differ. The rest is detail, unless it is wanted `in_full`."""
+    """The cell's sections. Unless `in_full`, most are folded, but not the reasons why the `opened`
+    arms differ."""
     main = cell.main_metrics()
     compared = [arm for arm in cell.arms if any(of == arm for of, _ in cell.comparisons)]
     for arm in compared:
         title = f"{cell.name}: {arm} against {cell.baseline}"
         yield Section(title, list(_comparison_blocks(cell, arm, main)), not in_full)
         why = list(_explanation_blocks(cell, arm))
-        shown = in_full or (arm in opened and cell.has_news(arm))
+        shown = in_full or (arm in opened and cell.is_noteworthy(arm))
         yield Section(f"{cell.name}: what {arm} changed", why, not shown, supporting=not in_full)
     blocks: list[Block] = []
     if main and (not compared or {*cell.arms} - {*compared, *cell.baselines}):
@@ -210,7 +214,7 @@ def interval_chart(
     title: str, changes: dict[str, tuple[Comparison, Outcome]]
 ) -> Iterator[IntervalChart]:
     intervals = [
-        Interval(label, c.change, c.low, c.high, sure_outcome(outcome).tone)
+        Interval(label, c.change, c.low, c.high, significant_outcome(outcome).tone)
         for label, (c, outcome) in changes.items()
         if c.change is not None and METRICS[c.metric].better
     ]
@@ -245,7 +249,7 @@ def _comparison_table(cell: CellView, arm: str, compared: list[Comparison]) -> T
             figures.figure(c.metric, c.value),
             figures.change(c.change),
             *([figures.interval(c)] if spread else []),
-            sure_outcome(cell.outcome(c)),
+            significant_outcome(cell.outcome(c)),
         ]
         for c in compared
     ]

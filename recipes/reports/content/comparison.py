@@ -48,7 +48,7 @@ def comparison_report(compared: Compared, cells: str | None = None) -> Report:
 
 
 def _of_whole_runs(compared: Compared, cells: str | None) -> Report:
-    """Two recordings lead with their traffic. Two imported logs have only steps to tell of."""
+    """The report of two whole runs. It leads with their traffic, if they have requests."""
     report = result_report(compared.result, cells)
     if not (compared.traffic and any(run.windows.whole.requests for run in compared.runs)):
         return report

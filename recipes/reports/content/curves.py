@@ -1,4 +1,4 @@
-"""Figures against a load or a chunk: the plots and the table of any sweep, and of `capacity`."""
+"""Plots and tables of metrics against load or chunk size, for sweeps and for `capacity`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,12 +15,12 @@ _LOAD_METRICS = ("ttft_p99_ms", "itl_p99_ms", "output_tokens_per_s", "goodput_sh
 _CHUNK_METRICS = ("prefill_tokens_per_s", "decode_tokens_per_s", "ttft_p99_ms", "stall_max_ms")
 _SPARE_METRICS = ("output_tokens_per_s", "ttft_p50_ms", "tpot_p99_ms", "itl_p99_ms", "stall_max_ms")
 _KEY_LABELS = {"qps": "req/s", "concurrency": "clients"}
-_PLOTS = 2  # of a sweep's, in text. The table holds the same, and pages draw them all
+_PLOTS = 2  # plots of a sweep that text reports draw; HTML draws them all
 _PLOT_ROWS = 9
 
 
 @dataclass(frozen=True)
-class Spot:
+class PlotPoint:
     x: float
     metrics: Metrics
     remark: Phrase | None = None
@@ -29,7 +29,7 @@ class Spot:
 @dataclass(frozen=True, kw_only=True)
 class Curves:
     x_label: str
-    lines: dict[str, list[Spot]]
+    lines: dict[str, list[PlotPoint]]
     metrics: Sequence[str]  # each is plotted
     limits: Sequence[Limit] = ()
     marks: dict[float, str] = field(default_factory=dict)
@@ -89,7 +89,7 @@ class Curves:
         return [m for m in metrics if any(_points(spots, m) for spots in self.lines.values())]
 
 
-def _points(spots: list[Spot], metric: str, scale: int = 1) -> list[tuple[float, float]]:
+def _points(spots: list[PlotPoint], metric: str, scale: int = 1) -> list[tuple[float, float]]:
     return [(s.x, value * scale) for s in spots if (value := s.metrics.get(metric)) is not None]
 
 
@@ -113,7 +113,7 @@ def sweep_sections(result: RunResult, cells: Sequence[str]) -> Iterator[Section]
             yield Section(title, _blocks(sweep, lines))
 
 
-def _blocks(sweep: Sweep, lines: dict[str, list[Spot]]) -> list[Block]:
+def _blocks(sweep: Sweep, lines: dict[str, list[PlotPoint]]) -> list[Block]:
     curves = Curves(
         x_label=_KEY_LABELS.get(sweep.key, sweep.key),
         lines=lines,
@@ -125,12 +125,12 @@ def _blocks(sweep: Sweep, lines: dict[str, list[Spot]]) -> list[Block]:
 
 def _spots(
     result: RunResult, points: list[tuple[float, str, str]], cells: Sequence[str]
-) -> list[Spot]:
+) -> list[PlotPoint]:
     spots = []
     for x, cell, arm in points:
         trials = [t for t in result.trials if (t.cell, t.arm) == (cell, arm) and t.valid]
         if trials and cell in cells:
             saturated = any(trial.has(Gate.SATURATION) for trial in trials)
             metrics = {metric: mean_metric(trials, metric) for metric in METRICS}
-            spots.append(Spot(x, metrics, Phrase("saturated", "warn") if saturated else None))
+            spots.append(PlotPoint(x, metrics, Phrase("saturated", "warn") if saturated else None))
     return spots

@@ -31,13 +31,14 @@ def _table(rows: list[PublishedResultRow]) -> Table:
     lines: list[list[str | Phrase]] = [
         [
             "" if place else title,
-            *[_label(row.figures[0].metric)] * by_row,
+            *([_label(row.figures[0].metric)] if by_row else []),
             *map(_both, row.figures),
         ]
         for title, group in groupby(rows, lambda row: row.title)
         for place, row in enumerate(group)
     ]
-    names = [Column(title, numeric=False) for title in ("", *["metric"] * by_row)]
+    titles = ["", "metric"] if by_row else [""]
+    names = [Column(title, numeric=False) for title in titles]
     return Table([*names, *(Column(each.column) for each in rows[0].figures)], lines)
 
 
@@ -54,7 +55,7 @@ def _both(beside: PublishedFigure) -> str:
 
 
 def _text(figure: Figure, beside: PublishedFigure, *, exact: bool = True) -> str:
-    """A published figure keeps its digits."""
+    """A figure as text. With `exact`, as for published figures, it is not rounded."""
     if figure is None or isinstance(figure, str):
         return (figure or "-")[:_HASH_DIGITS]
     if isinstance(figure, list):

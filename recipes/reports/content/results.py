@@ -1,6 +1,6 @@
 """The report of a run's result: the answer first, then what it rests on, then each cell."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 from typing import get_args
@@ -11,7 +11,6 @@ from engine_bridge.telemetry.metrics import METRICS
 from recipes.reports.content.advice import answer, evidence_sections, offer_to_run_on
 from recipes.reports.content.cells import CellView, arms_in_order, cell_sections
 from recipes.reports.content.curves import sweep_sections
-from recipes.reports.content.problems import problems
 from recipes.reports.content.published import published_sections
 from recipes.reports.document import (
     TONES,
@@ -46,24 +45,24 @@ _SEVERITY = get_args(Verdict)
 
 
 def result_report(result: RunResult, cells: str | None = None) -> Report:
-    """`cells` is a name or a pattern: only those cells are reported, each in full."""
+    """The report of a result. With `cells`, a name or glob, only those cells, each in full."""
     views = [CellView(result, name) for name in _chosen(result, cells)]
     few = bool(cells) or len(views) <= _OPEN_CELLS
-    troubles = [] if few else _troubles(views)
+    failures = [] if few else _failure_explanations(views)
 
     def opened(view: CellView) -> list[str]:
-        return view.arms if few else [e.arm for e in troubles[:1] if e.cell == view.name]
+        return view.arms if few else [e.arm for e in failures[:1] if e.cell == view.name]
 
     notes = [Phrase(note) for note in result.notes if not isinstance(note, WarningNote)]
     matrix = [_verdict_matrix(result, views)] if result.verdicts and len(result.cells) > 1 else []
-    why: list[Block] = [Bullets([*map(_why, troubles[1:_EXPLAINED])])] if troubles[1:] else []
+    why: list[Block] = [Bullets([*map(_why, failures[1:_EXPLAINED])])] if failures[1:] else []
     sections = [
         *published_sections(result, [view.name for view in views]),
         *evidence_sections(result, views),
         Section("Notes", [Bullets(notes)] if notes else []),
         Section("Verdicts", [*matrix], supporting=True),
         *_check_sections([check for view in views for check in view.checks]),
-        *_listing("Problems", problems(views)),
+        *_listing("Problems", _problems(views)),
         *sweep_sections(result, [view.name for view in views]),
         *(_overview(views, bool(result.comparisons)) if len(views) > 1 else []),
         Section("Why", why, supporting=True),
@@ -119,7 +118,7 @@ def _lone_arm(result: RunResult) -> Phrase:
     return Phrase(f"This run has one arm, so there is no change to advise on.{measured}")
 
 
-def _standing(cell: CellView, arm: str) -> Phrase:
+def _arm_verdict(cell: CellView, arm: str) -> Phrase:
     trials = [trial for trial in cell.trials if trial.arm == arm]
     if trials and trials[0].expected_invalid:
         if cell.is_invalid(arm):
@@ -132,13 +131,13 @@ def _standing(cell: CellView, arm: str) -> Phrase:
     return Phrase("baseline" if trials and arm == cell.baseline else "-", "dim")
 
 
-def _troubles(views: list[CellView]) -> list[Explanation]:
+def _failure_explanations(views: list[CellView]) -> list[Explanation]:
     """The explanations of arms that did not pass a cell, the largest change in time first."""
     found = [
         explanation
         for view in views
         for arm, explanation in view.explanations.items()
-        if _standing(view, arm).tone in ("bad", "warn")
+        if _arm_verdict(view, arm).tone in ("bad", "warn")
     ]
     return sorted(found, key=lambda each: -abs(each.wall_change_ms or 0))
 
@@ -157,7 +156,7 @@ def _verdict_matrix(result: RunResult, views: list[CellView]) -> Table:
     arms = [arm for arm in arms if arm != baseline or arm in with_criteria] or arms
     rows: list[list[str | Phrase]] = []
     for family, members in groupby(views, lambda view: cell_family(view.name)):
-        standings = {view.name: [_standing(view, arm) for arm in arms] for view in members}
+        standings = {view.name: [_arm_verdict(view, arm) for arm in arms] for view in members}
         first, *others = standings.values()
         if len(others) > 2 and all(other == first for other in others):
             standings = {f"{family} ({len(standings)} cells)": first}
@@ -202,7 +201,7 @@ def _overview(views: list[CellView], compared: bool) -> Iterator[Section]:
     columns = [Column(METRICS[m].label, spare=m in _OVERVIEW_SPARE) for m in metrics]
     for arm in views[0].all_arms:
         rows: list[list[str | Phrase]] = [
-            [view.name, *(_overview_cell(view, arm, metric) for metric in metrics)]
+            [view.name, *(_overview_value(view, arm, metric) for metric in metrics)]
             for view in views
             if arm in view.arms
         ]
@@ -210,7 +209,33 @@ def _overview(views: list[CellView], compared: bool) -> Iterator[Section]:
         yield Section(f"Overview: {arm}", [table] if rows else [], detail=compared)
 
 
-def _overview_cell(view: CellView, arm: str, metric: str) -> str | Phrase:
+def _overview_value(view: CellView, arm: str, metric: str) -> str | Phrase:
     if view.is_invalid(arm):
         return Phrase("invalid", "dim")
     return figures.figure(metric, view.mean(arm, metric))
+
+
+def _problems(views: list[CellView]) -> list[Phrase]:
+    """A line for each problem that the validity gates found, the invalidating ones first."""
+    found = [phrase for view in views for phrase in _cell_problems(view)]
+    return sorted(found, key=lambda phrase: phrase.tone != "warn")
+
+
+def _cell_problems(view: CellView) -> Iterator[Phrase]:
+    """Each arm's first cause for each gate. A cause has its arm's own figures, so arms share a
+    line only where theirs read the same."""
+    hits: dict[tuple[str, str], list[str]] = defaultdict(list)
+    invalidating = set()
+    for trial in view.trials:
+        for gate, problem in {p.gate: p for p in trial.problems}.items():
+            hits[gate, trial.arm].append(problem)
+            if not trial.valid and not trial.expected_invalid:
+                invalidating.add((gate, trial.arm))
+    repeats = Counter(trial.arm for trial in view.trials)
+    lines: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    for (gate, arm), causes in hits.items():
+        some = f" in {len(causes)} of {repeats[arm]} trials" if len(causes) < repeats[arm] else ""
+        lines[causes[0], (gate, arm) in invalidating].append(arm + some)
+    for (cause, invalid), arms in lines.items():
+        text = f"{view.name} ({', '.join(arms)}): {cause}"
+        yield Phrase(f"invalid: {text}", "warn") if invalid else Phrase(text)

@@ -26,7 +26,7 @@ ReportSource = int | tuple[int | str, int | str] | AroundSwitch | Tuning
 
 
 class Unsettled(NamedTuple):
-    """A run that could run on."""
+    """An inconclusive run that more repeats could settle."""
 
     run_id: int
     repeats: int  # at the end of its next round
@@ -45,7 +45,7 @@ class ActionableReport(NamedTuple):
 def run_report(
     run: StoredRun, *, cells: str | None = None, result: RunResult | None = None
 ) -> Report:
-    """`result` is the run's, where the caller has it already."""
+    """The report of a stored run. Pass its `result` if that is already computed."""
     if not run.has_trials:
         if cells is not None:
             raise BadInput(f"{run.name} is not a recipe's whole run, so it has no cells")
@@ -93,8 +93,8 @@ def actionable_report(history: History, source: ReportSource) -> ActionableRepor
 
 
 def _tested_change(run: StoredRun, result: RunResult) -> dict[str, Any]:
-    """The policy of the most promising arm, if that is all that set it apart from a baseline with
-    which it was really compared."""
+    """The best arm's policy change, if it was compared with a baseline that differs in nothing
+    else."""
     if run.capacity:
         return run.capacity.change if run.capacity.command else {}
     if run.tuning:

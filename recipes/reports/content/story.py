@@ -31,7 +31,7 @@ def story_report(story: RequestStory) -> Report:
         Section("Summary", list(_summary(story))),
         Section("Where its time went", list(_phases(story))),
         Section("Longest gaps between its tokens", list(_gaps(story))),
-        Section("Others with this id", list(_namesakes(story))),
+        Section("Others with this id", list(_same_id_requests(story))),
     ]
     facts = [
         f"run {story.run_id}",
@@ -79,7 +79,7 @@ def _ahead(story: RequestStory) -> Iterator[str]:
         counts = Counter({each.user or NO_USER: getattr(each, state) for each in story.ahead})
         named = [f"{count:,} of {user}" for user, count in counts.most_common(_NAMED) if count]
         whose = f" ({', '.join(named)})" if any(each.user for each in story.ahead) else ""
-        yield f"{counts.total():,} {state}" + whose * bool(named)
+        yield f"{counts.total():,} {state}" + (whose if named else "")
 
 
 def _phases(story: RequestStory) -> Iterator[Block]:
@@ -129,7 +129,7 @@ def _gaps(story: RequestStory) -> Iterator[Block]:
         yield Table([Column("gap"), Column("filled by", numeric=False)], rows)
 
 
-def _namesakes(story: RequestStory) -> Iterator[Block]:
+def _same_id_requests(story: RequestStory) -> Iterator[Block]:
     if story.namesakes:
         yield Phrase(
             f"This is the latest of {story.namesakes + 1:,}. Name another by the engine's id, "

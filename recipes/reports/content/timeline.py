@@ -1,4 +1,4 @@
-"""A recording against the time of day, as charts of a fixed number of points that keep spikes."""
+"""Charts of a recording against the time of day, downsampled so as to keep spikes."""
 
 import math
 import time
@@ -121,4 +121,5 @@ def _clock_ticks(start: float, end: float) -> dict[float, str]:
     style = "%H:%M:%S" if step < 60 else "%H:%M" if end - start < _DAY_S else "%m-%d %H:%M"
     moments = (index * step - offset for index in range(first, last + 1))
     labels = {moment: time.strftime(style, time.localtime(moment)) for moment in moments}
-    return {start: time.strftime(style, time.localtime(start)) * (not labels), end: ""} | labels
+    start_label = "" if labels else time.strftime(style, time.localtime(start))
+    return {start: start_label, end: ""} | labels

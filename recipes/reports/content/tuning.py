@@ -60,7 +60,7 @@ def calibration_report(calibration: Calibration) -> Report:
             meaning.format_map(calibration.cost),
         ]
         for name, meaning in _TERMS.items()
-        if name in calibration.cost and not _goes_without_saying(name, calibration)
+        if name in calibration.cost and not _is_omitted(name, calibration)
     ]
     errors: list[list[str | Phrase]] = [
         [
@@ -96,8 +96,8 @@ def calibration_report(calibration: Calibration) -> Report:
     )
 
 
-def _goes_without_saying(term: str, calibration: Calibration) -> bool:
-    """A term of 0 that only some engines have, or whose cost is in the curve."""
+def _is_omitted(term: str, calibration: Calibration) -> bool:
+    """Whether to omit a term: it is 0, and is optional or already part of the cost curve."""
     if calibration.cost[term] or term in calibration.unidentified:
         return False
     in_curve = ("decode_ms", "prefill_token_ms") if calibration.cost.get("tokens_ms") else ()
@@ -359,7 +359,7 @@ def _answer(tuning: Tuning, best: Candidate) -> Phrase:
 
 
 def _gain(tuning: Tuning, best: Candidate) -> str:
-    """The objective beside the current policy's, and any limit that only the best meets."""
+    """The objective, and any limit that only `best` meets, against the current policy."""
     pair, objective = (best, tuning.candidates[0]), tuning.goal.objective
     ours, theirs = (each.measured or each.predicted for each in pair)
     if objective == "requests_per_s" and tuning.goal.limits and best.capacity:

@@ -16,7 +16,7 @@ Extent = tuple[float, float]  # the places of an axis's low and high ends
 
 
 class Axis:
-    """A scale between round numbers that holds `values`. Calling it gives a value's place."""
+    """An axis with round ends that covers `values`. Call it to map a value to a position."""
 
     def __init__(self, values: Iterable[float], extent: Extent, log: bool = False) -> None:
         found = list(values)

@@ -21,12 +21,12 @@ def width_of(line: Line) -> int:
 
 
 def sized(text: str, width: int, *, keep_end: bool = False, right: bool = False) -> str:
-    """Users' text in exactly `width` cells. With `keep_end`, too long a text loses its start."""
+    """Untrusted text, padded or cut to `width` columns. `keep_end` cuts its start instead."""
     text = printable(text[-400:] if keep_end else text[:400])
     if (room := width - cell_len(text)) >= 0:
         return " " * room + text if right else text + " " * room
-    way = -1 if keep_end else 1
-    return (set_cell_size(text[::way], width - 1) + "…")[::way]
+    direction = -1 if keep_end else 1
+    return (set_cell_size(text[::direction], width - 1) + "…")[::direction]
 
 
 def join_cells(cells: Iterable[tuple[str, str]]) -> list[Part]:

@@ -36,12 +36,12 @@ def render_report(report: Report, *, detail: bool = False, more: str = "") -> Re
             parts += ["", Text(printable(section.title), "bold underline"), *blocks[1:]]
     if more and not detail and any(section.detail for section in report.sections):
         parts += ["", phrase_text(Phrase(more, "dim"))]
-    return _Recapped(Group(*parts), report.conclusion[:1] if parts[head:] else [])
+    return _ReportWithRecap(Group(*parts), report.conclusion[:1] if parts[head:] else [])
 
 
 @dataclass
-class _Recapped:
-    """Says the answer again at the end where it has scrolled off the screen."""
+class _ReportWithRecap:
+    """A report that repeats its conclusion at the end if the top has scrolled off the screen."""
 
     report: RenderableType
     answer: list[Block]
@@ -60,7 +60,7 @@ def render_blocks(blocks: list[Block]) -> Iterator[RenderableType]:
             case Phrase():
                 yield from ("", phrase_text(block))
             case Command():
-                yield from ("", _Unbroken(Text(printable(block.text), "bold")))
+                yield from ("", _PastableCommand(Text(printable(block.text), "bold")))
             case Bullets():
                 grid = RichTable.grid(padding=(0, 1))
                 grid.add_column(no_wrap=True)
@@ -75,7 +75,7 @@ def render_blocks(blocks: list[Block]) -> Iterator[RenderableType]:
 
 
 @dataclass
-class _Unbroken:
+class _PastableCommand:
     """A command, continued with a backslash where it is too long, so that it can be pasted."""
 
     text: Text

@@ -16,7 +16,7 @@ _FILLS = "█▓▒░"
 _PLOT_ROWS = 9
 _ESSENTIAL_PLOT_ROWS = 13
 _LEAST_LABEL = 20  # the width of a row's name
-_FIGURE = 10  # that of the figure at its end
+_FIGURE = 10  # the width of the figure at a row's end
 
 
 def chart_lines(chart: Chart, width: int) -> list[Line]:

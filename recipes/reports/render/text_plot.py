@@ -35,7 +35,7 @@ class Curve(NamedTuple):
 
 
 def keep_peaks(values: Sequence[float | None], count: int) -> list[float | None]:
-    """At most `count` values, each the largest of those that it stands for."""
+    """Downsample to at most `count` values, keeping the maximum of each group."""
     if len(values) <= count:
         return list(values)
     edges = pairwise(len(values) * index // count for index in range(count + 1))
@@ -58,8 +58,8 @@ def plot_curves(
     for curve in curves:
         values = keep_peaks(curve.values, (width - GUTTER) * (2 if curve.marker == SOLID else 1))
         across = max(len(values) - 1, 1)
-        for _, stretch in groupby(enumerate(values), lambda p: not curve.joined or p[1] is None):  # noqa: B023
-            if points := [(x / across, min(y / top, 1)) for x, y in stretch if y is not None]:
+        for _, segment in groupby(enumerate(values), lambda p: not curve.joined or p[1] is None):  # noqa: B023
+            if points := [(x / across, min(y / top, 1)) for x, y in segment if y is not None]:
                 lines.append(PlotLine(points, curve.style, curve.marker, curve.joined))
     labels = {height - 1: "0", 0: label(top)} if known else {}
     if known and height >= 5:
