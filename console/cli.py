@@ -50,7 +50,7 @@ _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    _survive_any_locale()
+    _set_output_encoding()
     try:
         try:
             _dispatch(list(sys.argv[1:] if arguments is None else arguments))
@@ -73,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _drop_unwritten_output() -> None:
-    """Python would complain again when it flushes at exit."""
+    """Point stdout at /dev/null, or Python would report the error again as it flushes at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -91,7 +91,7 @@ def application(name: str | None) -> typer.Typer:
     return app
 
 
-def _survive_any_locale() -> None:
+def _set_output_encoding() -> None:
     """Files and pipes get UTF-8, which loses nothing. A terminal gets what it can show."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
@@ -128,7 +128,7 @@ def _with_vllm_args(arguments: list[str]) -> list[str]:
 
 
 def _usual_spelling(arguments: list[str]) -> list[str]:
-    """Flags may be written as policy keys are: `--max_num_seqs 8`, `--overlap off`."""
+    """Normalize flags that are written like policy keys: `--max_num_seqs 8`, `--overlap off`."""
     usual = []
     while arguments and arguments[0] != "--":
         word = arguments.pop(0)

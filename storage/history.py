@@ -1,4 +1,4 @@
-"""The way into a history file."""
+"""History: the entry point to a history file's runs, trials and events."""
 
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from storage.db.owners import Owners
 from storage.db.records import Alert
 from storage.db.runs import Runs
 from storage.db.trials import Trials
-from storage.db.upgrades import rework
+from storage.db.upgrades import finish_migration
 
 if TYPE_CHECKING:
     from storage.db.digests import Digests
@@ -33,8 +33,8 @@ class History:
             self.path,
             create=create,
             lock_wait_s=lock_wait_s,
-            amid_a_run=self._owners.owns_any,
-            rework=rework,
+            is_writing_run=self._owners.owns_any,
+            finish_migration=finish_migration,
         )
         self.runs = Runs(self.database, self._owners)
         self.trials = Trials(self.database)

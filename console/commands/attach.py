@@ -38,6 +38,6 @@ def command(
         with suppress(Unavailable), closing(follow(feed.client)) as follower:  # it may be starting
             check_watchable(limits, follower.boot)
     if not has_terminal():
-        follow(feed.client)  # an engine that does not answer is the greater news
+        follow(feed.client)  # an engine that does not answer is reported first
         raise BadInput("the console needs a terminal; `stepdeck record` records without one")
     open_console(settings, feed, read_only=read_only)

@@ -42,7 +42,7 @@ def command(flags: dict[str, Any], db: DbFlag = None) -> None:
 
 
 def _quickstart(settings: Settings, flags: dict[str, Any]) -> None:
-    """On an engine of its own: a script must not switch the policy of one that is serving."""
+    """Run quickstart on a new engine: a script must not switch the policy of a serving one."""
     from console.commands.common.running import run_and_report, run_config
     from recipes.kinds.recipe import run_recipe
     from recipes.load.schema import load_recipe

@@ -58,7 +58,7 @@ def command(
         given = load_geometry(geometry)
         print_json(costs := given.costs())
         if not json:
-            _sum_up(costs, dict(given.published.items()))
+            _print_summary(costs, dict(given.published.items()))
         return
     asked = PlanOptions.parse({key: flags.pop(key, None) for key in PlanOptions.model_fields})
     settings = load_settings(**flags)
@@ -71,8 +71,8 @@ def command(
         _show(capacity)
 
 
-def _sum_up(costs: dict[str, GroupingCost], published: dict[str, GroupingCost]) -> None:
-    """On stderr, since scripts read a geometry's JSON from stdout even without --json."""
+def _print_summary(costs: dict[str, GroupingCost], published: dict[str, GroupingCost]) -> None:
+    """Print the costs on stderr, since a geometry's JSON goes to stdout even without --json."""
 
     def cost(of: GroupingCost | None) -> str:
         return f"{of.cost_bytes:,} bytes, groups {of.groups}" if of else "-"

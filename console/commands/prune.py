@@ -10,7 +10,7 @@ from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.display import byte_size
 from engine_bridge.support.times import parse_age
-from storage.capture.prune import delete_runs, old_beginnings, old_runs, trim_recordings
+from storage.capture.prune import delete_runs, old_runs, retention_cutoffs, trim_recordings
 from storage.db.records import RunKind
 from storage.history import History
 
@@ -41,28 +41,28 @@ def command(
     with History(settings.db, create=False) as history:
         before = history.size_bytes()
         if age_s is None:
-            doomed, beginnings = sorted({history.runs.get(run).run_id for run in runs or ()}), {}
+            to_delete, first_seqs = sorted({history.runs.get(run).run_id for run in runs or ()}), {}
         else:
             kinds = get_args(RunKind) if include_recipes else ("recording",)
-            doomed = sorted(run.run_id for run in old_runs(history, age_s, kinds))
-            beginnings = old_beginnings(history, age_s)
+            to_delete = sorted(run.run_id for run in old_runs(history, age_s, kinds))
+            first_seqs = retention_cutoffs(history, age_s)
         if not dry_run:
-            trim_recordings(history, beginnings)
-            delete_runs(history, doomed)
+            trim_recordings(history, first_seqs)
+            delete_runs(history, to_delete)
         freed = max(0, before - history.size_bytes())
-    trimmed = sorted(beginnings.keys() - doomed)
+    trimmed = sorted(first_seqs.keys() - to_delete)
     if json:
         print_json(
-            {"deleted": doomed, "trimmed": trimmed, "freed_bytes": freed, "dry_run": dry_run}
+            {"deleted": to_delete, "trimmed": trimmed, "freed_bytes": freed, "dry_run": dry_run}
         )
         return
-    if doomed:
-        out.print(f"{'Would delete' if dry_run else 'Deleted'} {_named(doomed)}.")
+    if to_delete:
+        out.print(f"{'Would delete' if dry_run else 'Deleted'} {_named(to_delete)}.")
     if trimmed:
         out.print(f"{'Would drop' if dry_run else 'Dropped'} the old part of {_named(trimmed)}.")
     if freed:
         out.print(f"Freed {byte_size(freed)}.")
-    if not doomed and not trimmed:
+    if not to_delete and not trimmed:
         out.print("Nothing to prune.")
 
 

@@ -1,4 +1,4 @@
-"""What every screen has: the bars around its body, a way to speak, and a way to do slow work."""
+"""Base of every screen: the bars around its body, notifications, and background work."""
 
 import asyncio
 import threading
@@ -40,8 +40,11 @@ def saying_errors(app: App[None]) -> Iterator[None]:
 
 
 async def in_thread(call: Callable[[], Result]) -> Result:
-    """A worker's blocking call. Python joins the threads of `@work(thread=True)` as it exits,
-    so with those, quitting would wait for a drain of up to two minutes."""
+    """Await a blocking call in a daemon thread.
+
+    Python joins the threads of `@work(thread=True)` as it exits, so with those, quitting would wait
+    for a drain of up to two minutes.
+    """
     future: Future[Result] = Future()
     future.set_running_or_notify_cancel()
 

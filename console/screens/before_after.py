@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from recipes.reports.content.runs import ActionableReport
 
 REFRESH_S = 3.0
-_REST = 10  # times as long as the last reading took
+_PAUSE_FACTOR = 10  # wait this many times as long as the last read took
 
 
 class BeforeAfterScreen(ReportScreen):
@@ -32,7 +32,7 @@ class BeforeAfterScreen(ReportScreen):
     ]
 
     def __init__(self, workspace: Workspace) -> None:
-        """Of the switch that set the policy on show."""
+        """Compare around the switch that set the policy now shown."""
         super().__init__(workspace, 0)
         self._source = source = workspace.source
         self._moment = source.moment if source.replay else source.state.now + 60
@@ -60,7 +60,9 @@ class BeforeAfterScreen(ReportScreen):
             self._switch = self._switch or self._find_switch(history)
             report = actionable_report(history, AroundSwitch(*self._switch))
         finally:
-            self._due_at = time.monotonic() + max(REFRESH_S, _REST * (time.monotonic() - began))
+            self._due_at = time.monotonic() + max(
+                REFRESH_S, _PAUSE_FACTOR * (time.monotonic() - began)
+            )
         facts = report.report.facts + ([as_of] if not self._source.replay else [])
         return report._replace(report=replace(report.report, facts=facts), change=self._undo)
 

@@ -37,15 +37,15 @@ class ClientsScreen(RecordedListing[Client]):
             ListColumn("user", 12, lambda c: c.name, lambda c: c.name, grow=28, is_name=True),
             _counted("requests", "requests"),
             _counted("prompt", "prompt_tokens"),
-            _counted("output", "output_tokens", spare=2),
+            _counted("output", "output_tokens", drop_order=2),
             _timed("caused", "stall_caused_ms", style="prefill"),
             _timed("suffered", "stall_suffered_ms", style="stall"),
-            _timed("TTFT p50", "ttft_p50_ms", spare=4),
+            _timed("TTFT p50", "ttft_p50_ms", drop_order=4),
             _timed("TTFT p99", "ttft_p99_ms"),
-            _timed("TPOT p50", "tpot_p50_ms", spare=6),
-            _timed("TPOT p99", "tpot_p99_ms", spare=1),
-            _timed("E2E p99", "e2e_p99_ms", spare=5),
-            _counted("failed", "failed", spare=3),
+            _timed("TPOT p50", "tpot_p50_ms", drop_order=6),
+            _timed("TPOT p99", "tpot_p99_ms", drop_order=1),
+            _timed("E2E p99", "e2e_p99_ms", drop_order=5),
+            _counted("failed", "failed", drop_order=3),
         ]
         self.table: ListTable[Client] = ListTable(columns, lambda client: (client.user,))
         self._summary = Canvas("In short", id="about", classes="panel")
@@ -75,16 +75,18 @@ class ClientsScreen(RecordedListing[Client]):
             self.post_message(FindRequests(client.name))
 
 
-def _counted(title: str, field: str, spare: int = 0) -> ListColumn[Client]:
+def _counted(title: str, field: str, drop_order: int = 0) -> ListColumn[Client]:
     value = attrgetter(field)
     width = max(len(title), 6) + 1
-    return ListColumn(title, width, lambda c: number(value(c)), value, right=True, spare=spare)
+    return ListColumn(
+        title, width, lambda c: number(value(c)), value, right=True, drop_order=drop_order
+    )
 
 
-def _timed(title: str, field: str, spare: int = 0, style: str = "") -> ListColumn[Client]:
+def _timed(title: str, field: str, drop_order: int = 0, style: str = "") -> ListColumn[Client]:
     value = attrgetter(field)
 
     def cell(client: Client) -> Part:
         return (milliseconds(value(client)), style)
 
-    return ListColumn(title, 9, cell, value, right=True, spare=spare)
+    return ListColumn(title, 9, cell, value, right=True, drop_order=drop_order)

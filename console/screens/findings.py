@@ -28,7 +28,7 @@ from storage.history import History
 ALERTS_READ = 500
 
 
-class Listed(NamedTuple):
+class PastAlert(NamedTuple):
     run_id: int
     alert: Alert
 
@@ -43,13 +43,13 @@ class Listed(NamedTuple):
     @property
     def finding(self) -> Finding:
         alert = self.alert
-        grave = alert.severity == "failure"
+        is_failure = alert.severity == "failure"
         return Finding(
-            alert.title, alert.evidence, alert.remedy, "failure" if grave else "pressure"
+            alert.title, alert.evidence, alert.remedy, "failure" if is_failure else "pressure"
         )
 
 
-class FindingsScreen(RecordedListing[Listed]):
+class FindingsScreen(RecordedListing[PastAlert]):
     HELP = (
         "Each finding that held for some seconds, and each breach of a limit of --slo, as "
         f"`stepdeck findings` lists them: the latest {ALERTS_READ} of every recording, or in a "
@@ -62,16 +62,16 @@ class FindingsScreen(RecordedListing[Listed]):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
-        columns: list[ListColumn[Listed]] = [
+        columns: list[ListColumn[PastAlert]] = [
             ListColumn("began", 14, _began, lambda past: past.alert.unix_time),
             ListColumn("lasted", 7, _lasted, _seconds, right=True),
             ListColumn(
                 "finding", 29, lambda p: title_of(p.finding), lambda p: p.alert.title, grow=9
             ),
             ListColumn("evidence", 20, lambda past: (past.alert.evidence, "muted"), grow=44),
-            ListColumn("run", 4, lambda p: str(p.run_id), lambda p: p.run_id, True, spare=1),
+            ListColumn("run", 4, lambda p: str(p.run_id), lambda p: p.run_id, True, drop_order=1),
         ]
-        self.table: ListTable[Listed] = ListTable(columns, lambda past: past.key)
+        self.table: ListTable[PastAlert] = ListTable(columns, lambda past: past.key)
         self._limits = Canvas(id="limits")
         self._detail = Canvas("Why", id="why", classes="panel")
 
@@ -90,15 +90,15 @@ class FindingsScreen(RecordedListing[Listed]):
 
     def read(
         self, history: History, source: Source, segments: Sequence[Segment], window: Window
-    ) -> list[Listed]:
+    ) -> list[PastAlert]:
         if source.replay:
             run = StoredRun(history, source.replay.timeline.run.run_id)
-            return [Listed(run.run_id, alert) for alert in reversed(past_alerts(run).alerts)]
-        found: dict[object, Listed] = {}
+            return [PastAlert(run.run_id, alert) for alert in reversed(past_alerts(run).alerts)]
+        found: dict[object, PastAlert] = {}
         for record in history.runs.list():  # the newest first; two may hold the same events
             if record.kind == "recording" and len(found) < ALERTS_READ:
                 for alert in StoredRun(history, record.run_id).alerts():
-                    found.setdefault((past := Listed(record.run_id, alert)).key, past)
+                    found.setdefault((past := PastAlert(record.run_id, alert)).key, past)
         return sorted(found.values(), key=lambda past: -past.alert.unix_time)[:ALERTS_READ]
 
     def draw(self) -> None:
@@ -124,19 +124,19 @@ class FindingsScreen(RecordedListing[Listed]):
             self.post_message(TryChange(past.alert.remedy, past.finding, past.place))
 
 
-def _began(past: Listed) -> Part:
+def _began(past: PastAlert) -> Part:
     return (time.strftime("%m-%d %H:%M:%S", time.localtime(past.alert.unix_time)), "muted")
 
 
-def _seconds(past: Listed) -> float:
+def _seconds(past: PastAlert) -> float:
     return (past.alert.ended_at or past.alert.seen_at) - past.alert.started_at
 
 
-def _lasted(past: Listed) -> Part:
+def _lasted(past: PastAlert) -> Part:
     return ("open", "bold") if past.alert.ended_at is None else rough_time(_seconds(past))
 
 
-def _explained(past: Listed) -> list[Line]:
+def _explained(past: PastAlert) -> list[Line]:
     alert, remedy = past.alert, past.finding.assignments
     began = f"{date_and_time(alert.unix_time)} in run {past.run_id}; it {how_long(alert)}"
     return labelled(

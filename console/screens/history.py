@@ -70,9 +70,11 @@ class HistoryScreen(Listing):
             ListColumn(
                 "label", 10, lambda run: (run.label or "", "accent"), lambda r: r.label, grow=20
             ),
-            ListColumn("kind", 10, lambda run: run.kind, lambda run: run.kind, spare=2),
+            ListColumn("kind", 10, lambda run: run.kind, lambda run: run.kind, drop_order=2),
             ListColumn("model", 10, model_name, model_name, grow=16),
-            ListColumn("took", 7, lambda run: milliseconds(took_ms(run)), took_ms, True, spare=1),
+            ListColumn(
+                "took", 7, lambda run: milliseconds(took_ms(run)), took_ms, True, drop_order=1
+            ),
             ListColumn("result", 12, _result, outcome),
         ]
         self.table: ListTable[Run] = ListTable(columns, lambda run: run.run_id)

@@ -62,7 +62,7 @@ class LabScreen(Offering):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self._entries = [_QUICK, _WHAT_IF, _FILE, _BUSY, _CAPACITY]
-        self._turn = 0  # how often the location was changed
+        self._location_index = 0  # how often the location was changed
         columns: list[ListColumn[Entry]] = [
             ListColumn("experiment", 18, lambda e: (e.name, "" if e.recipe else "accent")),
             ListColumn("asks", 30, lambda e: (e.description, "muted"), grow=90),
@@ -100,7 +100,7 @@ class LabScreen(Offering):
             locations.insert(
                 0, Location("a new engine", [], "It loads the model of your settings.")
             )
-        return locations[self._turn % len(locations)]
+        return locations[self._location_index % len(locations)]
 
     def draw(self) -> None:
         self._table.fill(self._entries)
@@ -112,7 +112,7 @@ class LabScreen(Offering):
         self._about.show_wrapped(lines)
 
     def action_location(self) -> None:
-        self._turn += 1
+        self._location_index += 1
         self.redraw()
 
     def action_choose(self) -> None:

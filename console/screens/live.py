@@ -134,7 +134,7 @@ class LiveScreen(WatchingScreen):
                 self._side.show(details(frame, self._side.size.width, source.clock))
 
     def _draw_overdue_charts(self, frame: Frame) -> None:
-        """On a busy host, each pass over the charts may be cancelled by the next unbegun."""
+        """Draw starved charts now: on a busy host, `_draw_charts` may be cancelled every time."""
         now = time.monotonic()
         for chart in self._charts if frame.state.boot else ():
             chart.due_since = min(chart.due_since, now)
@@ -143,7 +143,7 @@ class LiveScreen(WatchingScreen):
 
     @work(exclusive=True, group="charts", description="charts")
     async def _draw_charts(self, frame: Frame) -> None:
-        """One at a time and the stalest first, so that keys get through and no chart starves."""
+        """Draw the charts one at a time, the stalest first, so that key presses get through."""
         for chart in list(self._stalest_first):
             await asyncio.sleep(_BETWEEN_CHARTS_S)
             if frame.state.boot is None or not self.is_current:

@@ -1,4 +1,4 @@
-"""What the screens that start experiments share: asking first, and following the progress."""
+"""Base of the screens that start experiments: confirm the command, then show its progress."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from textual import work
 from textual.app import ComposeResult
@@ -11,7 +11,6 @@ from textual.binding import Binding, BindingType
 from console.screens.base import ConsoleScreen, in_thread, saying_errors
 from console.screens.before_after import BeforeAfterScreen
 from console.screens.messages import TryChange
-from console.screens.policy_keys import allowed, choices, meaning
 from console.screens.prompt import PromptBar
 from console.session import methods
 from console.session.methods import Method, switch_methods
@@ -31,6 +30,37 @@ _DOING = {
     methods.WHEN_IDLE: "Waiting for an idle moment; nobody is held. Esc gives up.",
     methods.DRAIN: "Draining: new requests wait at the door…",
 }
+
+
+_NUMBER_OR_WORD = {
+    "prefill_compute_share": "0 < x < 1, auto, off",
+    "step_ms": "ms, auto, off",
+    "short_first": "0 or more",
+}
+
+
+def choices(key: str, ceilings: Ceilings | None) -> list[str]:
+    """The values that a key can take; empty for a number."""
+    annotation = Policy.model_fields[key].annotation
+    if key == "decode_priority":
+        return list(ceilings.decode_priorities) if ceilings else []
+    if annotation is bool:
+        return ["off", "on"]
+    return list(get_args(annotation)) if get_origin(annotation) is Literal else []
+
+
+def allowed(key: str, ceilings: Ceilings | None) -> str:
+    if values := choices(key, ceilings):
+        return ", ".join(values)
+    bounds = [rule.ge for rule in Policy.model_fields[key].metadata if hasattr(rule, "ge")]
+    if not bounds:
+        return _NUMBER_OR_WORD.get(key, "")
+    tops = {"chunk": ceilings.max_chunk, "max_num_seqs": ceilings.max_seats} if ceilings else {}
+    return f"{bounds[0]} to {tops[key]:,}" if key in tops else f"{bounds[0]} or more"
+
+
+def meaning(key: str) -> str:
+    return Policy.model_fields[key].description or ""
 
 
 class PolicyScreen(ConsoleScreen):
@@ -59,14 +89,14 @@ class PolicyScreen(ConsoleScreen):
         super().__init__(workspace)
         self._edits: dict[str, Any] = {}
         self._notice: Line = ()  # how the last edit, switch or save went
-        self._switching: str | None = None  # the way
+        self._switching: str | None = None  # the method of the switch in progress
         self._give_up = threading.Event()
         columns: list[ListColumn[str]] = [
             ListColumn("key", 25, lambda key: self._dimmed(key, key)),
             ListColumn("in force", 9, self._value, right=True),
             ListColumn("", 11, self._edited),
             ListColumn("allowed", 24, self._allowed, grow=12),
-            ListColumn("meaning", 78, lambda key: (meaning(key), "muted"), spare=1),
+            ListColumn("meaning", 78, lambda key: (meaning(key), "muted"), drop_order=1),
         ]
         self._table = ListTable(columns, lambda key: key, "Policy", id="form")
         self._notes = Canvas("Before you apply", id="notes", classes="panel")
@@ -252,7 +282,7 @@ class PolicyScreen(ConsoleScreen):
         self.app.open_screen(BeforeAfterScreen(self.workspace))
 
     def action_undo(self) -> None:
-        """On an idle engine every way is free, so there is nothing to choose."""
+        """Put the earlier policy in the form, and apply it at once if the engine is idle."""
         self._edits, self._notice = dict(self._earlier or {}), ()
         if (status := self.source.state.status) and status.idle:
             self.action_apply(methods.NOW)

@@ -21,7 +21,7 @@ from recipes.reports.render.palette import TONE_COLOURS
 from recipes.results.figures import change, figure, interval
 from recipes.results.runs import Comparison, Trial, mean_metric
 
-# Each metric's column: its width, and its `spare` rank.
+# Each metric's column: its width, and its `drop_order`.
 _FIGURES = {
     "output_tokens_per_s": (11, 0),
     "ttft_p50_ms": (8, 0),
@@ -75,9 +75,13 @@ class ProgressScreen(ConsoleScreen):
             ListColumn("valid", 5, _valid, right=True),
             *(
                 ListColumn(
-                    METRICS[name].label, width, partial(_mean, name), right=True, spare=spare
+                    METRICS[name].label,
+                    width,
+                    partial(_mean, name),
+                    right=True,
+                    drop_order=drop_order,
                 )
-                for name, (width, spare) in _FIGURES.items()
+                for name, (width, drop_order) in _FIGURES.items()
             ),
         ]
         self._table = ListTable(columns, lambda trials: (trials[0].cell, trials[0].arm), "So far")

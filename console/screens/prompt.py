@@ -19,7 +19,7 @@ from recipes.reports.render.lines import Line, wrapped
 
 
 def split_words(answer: str) -> list[str]:
-    """As a shell would, so that a path with a space in it can be quoted."""
+    """Split an answer as a shell would, so that a path with a space in it can be quoted."""
     try:
         return shlex.split(answer)
     except ValueError as error:
@@ -27,7 +27,7 @@ def split_words(answer: str) -> list[str]:
 
 
 class PromptBar(ModalScreen[str | None]):
-    """`check` raises BadInput for an answer that cannot be given, or says what it would do."""
+    """A one-line prompt. `check` raises BadInput for a bad answer, or says what it would do."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Cancel")]
 

@@ -28,7 +28,7 @@ Window = tuple[float, float] | None  # on the source's time axis; None is all of
 
 
 class RecordedListing(WatchingScreen, Listing, Generic[Row]):
-    """A subclass gives `read`, and calls `read_if_due` as it draws."""
+    """A table of stored rows. A subclass gives `read`, and calls `read_if_due` to draw."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("w", "scope", "Window", tooltip="Lately, the whole run, or what is in view"),
@@ -37,22 +37,22 @@ class RecordedListing(WatchingScreen, Listing, Generic[Row]):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self.found: list[Row] | None = None
-        self._turn = 0  # how often the scope was changed
+        self._scope_index = 0  # how often the scope was changed
         self._problem = ""
-        self._question: object = None
+        self._query_key: object = None
         self._read_at = 0.0
         self._reading = False
 
     def read(
         self, history: History, source: Source, segments: Sequence[Segment], window: Window
     ) -> list[Row]:
-        """It is called in a thread."""
+        """Read the rows for that window. Called in a worker thread."""
         raise NotImplementedError
 
     @property
     def scope(self) -> str:
         scopes = SCOPES[1:] if self.source.replay else SCOPES
-        return scopes[self._turn % len(scopes)]
+        return scopes[self._scope_index % len(scopes)]
 
     def titled(self, title: str) -> str:
         age_s = time.monotonic() - self._read_at
@@ -69,20 +69,20 @@ class RecordedListing(WatchingScreen, Listing, Generic[Row]):
     def read_if_due(self) -> None:
         source, scope = self.source, self.scope
         now, view = source.state.now, source.view
-        question = (source.feed, scope, scope == _IN_VIEW and (view.zoom, view.cursor))
-        if question != self._question:
+        query_key = (source.feed, scope, scope == _IN_VIEW and (view.zoom, view.cursor))
+        if query_key != self._query_key:
             self.found, self._problem = None, ""
         settled = source.paused or (source.replay and scope == WHOLE)
         due = not settled and time.monotonic() - self._read_at > (REFRESH_S if self.found else 1.0)
-        if self._reading or (question == self._question and not due):
+        if self._reading or (query_key == self._query_key and not due):
             return
         end = (view.last_column(now) + 1) * view.column_s
         windows = {_LATELY: (now - RECENT_S, now + _AHEAD_S), _IN_VIEW: (end - view.span_s, end)}
         self._reading = True
-        self._read(question, source, windows.get(scope))
+        self._read(query_key, source, windows.get(scope))
 
     @work
-    async def _read(self, question: object, source: Source, window: Window) -> None:
+    async def _read(self, query_key: object, source: Source, window: Window) -> None:
         def read(history: History) -> list[Row]:
             return self.read(history, source, source.feed.segments(history), window)
 
@@ -90,9 +90,9 @@ class RecordedListing(WatchingScreen, Listing, Generic[Row]):
             self.found, self._problem = await self.with_history(read), ""
         except StepdeckError as error:
             self.found, self._problem = [], str(error)
-        self._question, self._read_at, self._reading = question, time.monotonic(), False
+        self._query_key, self._read_at, self._reading = query_key, time.monotonic(), False
         self.redraw()
 
     def action_scope(self) -> None:
-        self._turn += 1
+        self._scope_index += 1
         self.redraw()

@@ -39,7 +39,7 @@ class RequestsScreen(WatchingScreen, Listing):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         # While paused: the cursor, the rows as they were then, and that time.
-        self._held: tuple[object, list[RequestLife], float] | None = None
+        self._paused_rows: tuple[object, list[RequestLife], float] | None = None
         self._now = 0.0
         self.table: ListTable[RequestLife] = ListTable(self._columns(), lambda request: request.id)
         self._preview = Canvas("Waterfall", id="preview", classes="panel")
@@ -50,14 +50,18 @@ class RequestsScreen(WatchingScreen, Listing):
 
     def _columns(self) -> list[ListColumn[RequestLife]]:
         def timed(
-            title: str, of: Callable[[RequestLife], float | None], spare: int = 0
+            title: str, of: Callable[[RequestLife], float | None], drop_order: int = 0
         ) -> ListColumn[RequestLife]:
-            return ListColumn(title, 8, lambda r: milliseconds(of(r)), of, right=True, spare=spare)
+            return ListColumn(
+                title, 8, lambda r: milliseconds(of(r)), of, right=True, drop_order=drop_order
+            )
 
         def counted(
-            title: str, of: Callable[[RequestLife], int], spare: int = 0
+            title: str, of: Callable[[RequestLife], int], drop_order: int = 0
         ) -> ListColumn[RequestLife]:
-            return ListColumn(title, 7, lambda r: f"{of(r):,}", of, right=True, spare=spare)
+            return ListColumn(
+                title, 7, lambda r: f"{of(r):,}", of, right=True, drop_order=drop_order
+            )
 
         def arrival(request: RequestLife) -> Part:
             return ("-" if request.arrived is None else self.source.clock(request.arrived), "muted")
@@ -65,21 +69,26 @@ class RequestsScreen(WatchingScreen, Listing):
         return [
             ListColumn("request", 12, lambda r: r.name, lambda r: r.name, grow=24, is_name=True),
             ListColumn(
-                "user", 8, lambda r: (r.user or "-", "muted"), lambda r: r.user, grow=12, spare=4
+                "user",
+                8,
+                lambda r: (r.user or "-", "muted"),
+                lambda r: r.user,
+                grow=12,
+                drop_order=4,
             ),
             ListColumn("state", 9, state_part, lambda r: r.state),
-            ListColumn("arrived", 8, arrival, lambda r: r.arrived, right=True, spare=3),
+            ListColumn("arrived", 8, arrival, lambda r: r.arrived, right=True, drop_order=3),
             counted("prompt", lambda r: r.prompt_tokens),
-            counted("cached", lambda r: r.cached_tokens, spare=5),
+            counted("cached", lambda r: r.cached_tokens, drop_order=5),
             counted("output", lambda r: r.output_tokens),
-            counted("limit", lambda r: r.max_tokens, spare=6),
-            timed("queued", lambda r: r.queued_ms(self._now), spare=4),
+            counted("limit", lambda r: r.max_tokens, drop_order=6),
+            timed("queued", lambda r: r.queued_ms(self._now), drop_order=4),
             timed("TTFT", lambda r: r.ttft_ms),
-            timed("TPOT", lambda r: r.tpot_ms(self._now), spare=2),
+            timed("TPOT", lambda r: r.tpot_ms(self._now), drop_order=2),
             timed("stalled", lambda r: r.stalled_ms),
-            timed("total", lambda r: r.total_ms(self._now), spare=1),
-            counted("preempt.", lambda r: r.retractions, spare=7),
-            counted("replica", lambda r: r.replica, spare=8),
+            timed("total", lambda r: r.total_ms(self._now), drop_order=1),
+            counted("preempt.", lambda r: r.retractions, drop_order=7),
+            counted("replica", lambda r: r.replica, drop_order=8),
         ]
 
     def draw(self) -> None:
@@ -119,12 +128,16 @@ class RequestsScreen(WatchingScreen, Listing):
         source = self.source
         requests = source.state.requests
         if source.replay or not source.paused:
-            self._held, self._now = None, source.state.now
+            self._paused_rows, self._now = None, source.state.now
             return [*requests.live.values(), *reversed(requests.ended)]
-        if self._held is None or self._held[0] != source.view.cursor:
+        if self._paused_rows is None or self._paused_rows[0] != source.view.cursor:
             rows = [request.frozen() for request in requests.live.values()]
-            self._held = (source.view.cursor, [*rows, *reversed(requests.ended)], source.state.now)
-        _, rows, self._now = self._held
+            self._paused_rows = (
+                source.view.cursor,
+                [*rows, *reversed(requests.ended)],
+                source.state.now,
+            )
+        _, rows, self._now = self._paused_rows
         return rows
 
     def action_open(self) -> None:
@@ -156,7 +169,7 @@ class RequestScreen(WatchingScreen):
                 (),
                 *waterfall(request, stalls, state.now, width),
                 (),
-                *self._culprits(stalls, width),
+                *self._stalling_prompts(stalls, width),
             ]
         )
 
@@ -186,7 +199,7 @@ class RequestScreen(WatchingScreen):
             *([[(request.error, "failure")]] if request.error else []),
         ]
 
-    def _culprits(self, stalls: list[StallStep], width: int) -> Iterator[Line]:
+    def _stalling_prompts(self, stalls: list[StallStep], width: int) -> Iterator[Line]:
         """The prompts that stalled the request, the costliest first."""
         by_prompt: dict[str, list[StallStep]] = defaultdict(list)
         for stall in stalls:

@@ -69,20 +69,20 @@ class StallsScreen(RecordedListing[GapGroup]):
             ),
             self._count("tokens", "prefill_tokens"),
             self._count("delayed", "delayed_count"),
-            self._count("budget", "prefill_budget", spare=1),
+            self._count("budget", "prefill_budget", drop_order=1),
             ListColumn("reason", 14, lambda g: g.worst.reason.replace("_", " ") or "-", grow=4),
-            self._count("replica", "replica", spare=2),
+            self._count("replica", "replica", drop_order=2),
         ]
         self.table: ListTable[GapGroup] = ListTable(columns, lambda group: group.key)
 
-    def _count(self, title: str, field: str, spare: int = 0) -> ListColumn[GapGroup]:
+    def _count(self, title: str, field: str, drop_order: int = 0) -> ListColumn[GapGroup]:
         def value(group: GapGroup) -> int | None:
             return self.source.state.measured(field, int(getattr(group.worst, field)))
 
         def cell(group: GapGroup) -> str:
             return "-" if (count := value(group)) is None else f"{count:,}"
 
-        return ListColumn(title, 7, cell, value, right=True, spare=spare)
+        return ListColumn(title, 7, cell, value, right=True, drop_order=drop_order)
 
     def body(self) -> ComposeResult:
         yield self.findings

@@ -5,8 +5,11 @@ from textual.screen import ModalScreen, Screen
 
 
 class TabbedApp(App[None]):
-    """Textual's modes do the same, but `switch_mode` holds the display back for 50 ms, which is
-    all that a key may take. Here the screens are installed, and swapped by `switch_screen`."""
+    """An app with a stack of screens for each tab, swapped by `switch_screen`.
+
+    Textual's modes do the same, but `switch_mode` delays the display by 50 ms, which is the whole
+    latency budget of a key press.
+    """
 
     def __init__(self, *, ansi_color: bool | None) -> None:
         super().__init__(ansi_color=ansi_color)

@@ -1,4 +1,4 @@
-"""What the screens that follow time share: pause, step, speed, going to a time, and testing."""
+"""Base of the screens that follow the time cursor: pause, seek, speed, go to, test a remedy."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -76,7 +76,7 @@ class WatchingScreen(ConsoleScreen):
     async def offer_test(
         self, finding: Finding, moment: float, remedy: Callable[[History], Change] | None = None
     ) -> None:
-        """`remedy` finds in the history what the finding does not bring along."""
+        """Open the screen that tests the finding's remedy. `remedy` reads one from the history."""
         segments = self.source.feed.segments
 
         def read(history: History) -> TryChange:
@@ -87,7 +87,7 @@ class WatchingScreen(ConsoleScreen):
 
         try:
             self.post_message(await self.with_history(read))
-        except StepdeckError:  # with no recording, the ways that need none are still open
+        except StepdeckError:  # with no recording, the other test methods still work
             self.post_message(TryChange(finding.remedy, finding))
 
     @work

@@ -36,7 +36,7 @@ def engine_answers(settings: Settings, timeout_s: float = 30.0) -> bool:
 
 
 class LiveFeed(Feed):
-    """With `launch`, it starts the engine that it watches, and stops it at the end."""
+    """Polls a running server. With `launch`, it also starts and stops the engine."""
 
     def __init__(self, settings: Settings, *, launch: bool = False) -> None:
         super().__init__()
@@ -116,7 +116,7 @@ class LiveFeed(Feed):
                 self.recorder = self._children.enter_context(recorder)
 
     def _poll(self) -> float:
-        """Returns how long to wait before the next poll."""
+        """Post the new events and status. Returns the seconds to wait before the next poll."""
         follower = self._follower = self._follower or follow(self.client, BACKLOG_EVENTS)
         asked = time.monotonic()
         status = self.client.status() if follower.boot.status else None
@@ -131,10 +131,10 @@ class LiveFeed(Feed):
                 break
         if status and status.boot_id == self._boot_id:
             if timely:
-                self._date(status.time, answered - status.time)
+                self._track_wall_clock(status.time, answered - status.time)
             self._post(status)
         elif not status and page.events:
-            self._date(page.events[-1].time, page.boot.started_unix)
+            self._track_wall_clock(page.events[-1].time, page.boot.started_unix)
         self._post(Fresh(asked))
         return max(POLL_S, follower.interval_s)
 
@@ -159,8 +159,8 @@ class LiveFeed(Feed):
         self._reached = now
         self._post(Begin(boot, origin))
 
-    def _date(self, now: float, origin: float) -> None:
-        """A sleep stops the engine's clock but not the wall's, and the wall's can be set."""
+    def _track_wall_clock(self, now: float, origin: float) -> None:
+        """Note wall clock jumps: a suspend stops only the engine's clock, and ours can be set."""
         self._dated[-1] = self._dated[-1].dated(self._reached, origin)
         self._reached = now
 

@@ -1,4 +1,4 @@
-"""The ways to switch a policy and to test a change: what each costs, or why it cannot be had."""
+"""Methods of switching a policy and of A/B testing, each with its cost or why it is refused."""
 
 import threading
 import time
@@ -58,7 +58,7 @@ def switch(
     version: int,
     give_up: threading.Event,
 ) -> PolicyReply | None:
-    """None if the wait for an idle moment was given up."""
+    """Switch the policy by that method. None if the wait for an idle moment was given up."""
     if method != WHEN_IDLE:
         drain_s = DRAIN_S if method == DRAIN else None
         return client.set_policy(policy, drain_s, version, live=method == LIVE)
@@ -75,7 +75,7 @@ def switch(
 def ab_methods(
     workspace: "Workspace", change: Mapping[str, Any], traffic: str, no_traffic: str | None
 ) -> list[Method]:
-    """`traffic` says what a replay would simulate, or `no_traffic` why it cannot."""
+    """The A/B methods. `traffic` describes what a replay would use; `no_traffic`, why it cannot."""
     replay = (
         f"Takes seconds and touches nothing. It simulates {traffic} under the policy of that time "
         "and under the change, so its figures are predictions."
@@ -98,7 +98,7 @@ def ab_methods(
 
 
 def limits_to_keep(workspace: "Workspace") -> str:
-    """The console's limits on latencies that hold now. A broken one would stop a test at once."""
+    """The latency SLOs that are met now, as --slo text. A broken one would stop a test at once."""
     return " and ".join(
         f"{METRICS[each.metric].label} under {each.threshold:.12g} ms"
         for each in workspace.attainment
@@ -107,7 +107,7 @@ def limits_to_keep(workspace: "Workspace") -> str:
 
 
 def changed_policy(state: State, change: Mapping[str, Any]) -> Policy:
-    """Raises BadInput unless the change is one that this engine could take."""
+    """The current policy with the change applied. BadInput if this engine cannot take it."""
     current = Policy.reported(state.policy)
     changed = current.merged(change)
     if change and not changed.changes_from(current):

@@ -27,7 +27,7 @@ _FRAME_S = 0.1
 
 
 class ReplayFeed(Feed):
-    """The screens move `position`, the play head. The feed's thread reads up to it."""
+    """Feeds a stored run. The screens move `position`, and the feed's thread reads up to it."""
 
     def __init__(self, history: History, timeline: RunTimeline) -> None:
         """The feed closes `history` when it stops."""

@@ -1,4 +1,4 @@
-"""All that the screens share: what is being watched, and the work that runs beside it."""
+"""State that all screens share: the live or replayed source, and the background jobs."""
 
 import time
 from dataclasses import dataclass, field
@@ -109,7 +109,7 @@ class Workspace:
 
     @property
     def source(self) -> Source:
-        """The one that the screens show."""
+        """The source that the screens show."""
         return self.sources[-1]
 
     @property
@@ -133,7 +133,7 @@ class Workspace:
 
     @property
     def attainment(self) -> "list[Attainment]":
-        """How the live engine stands against each limit, if that is on show and known."""
+        """The live engine's SLO attainment; empty in a replay, or while its figures are stale."""
         recorder = self._feed and self._feed.recorder
         known = self.live is self.source.state and not self.source.stale
         return recorder.attainment if recorder and known and not recorder.state.problem else []
@@ -157,7 +157,7 @@ class Workspace:
         self.experiment = experiment
 
     def switched(self, before: dict[str, Any], reply: PolicyReply) -> None:
-        """Keep the way back from our own switch, and show it without waiting for the next poll."""
+        """Record our own policy switch for undo, and show it without waiting for the next poll."""
         if self.earlier_policies[-1:] == [reply.config]:
             self.earlier_policies.pop()
         else:

@@ -25,7 +25,7 @@ TABS = {
     "findings": "Findings",
 }
 WATCHING = ("live", "requests", "stalls", "clients", "findings")  # the tabs that follow the cursor
-_ROOMY = 110  # columns
+_WIDE_SCREEN = 110  # columns
 _FIRST_TO_GO = ("find", "demo")  # the actions whose hints give way to a screen's own
 _SHORT_NAMES = {
     "prefill_compute_share": "share",
@@ -58,7 +58,7 @@ def policy_words(policy: Mapping[str, Any]) -> list[str]:
 
 
 class Buttons(Canvas):
-    """Lines in which some stretches act as a key press when clicked."""
+    """A canvas with clickable labels, each of which acts as a key press."""
 
     _targets: Sequence[tuple[int, int, int, str]] = ()  # row, first column, end column, key
 
@@ -81,7 +81,7 @@ class Buttons(Canvas):
 class TopBar(Buttons):
     def draw(self, workspace: Workspace, tab: str) -> None:
         width = self.app.size.width
-        pad = " " if width >= _ROOMY else ""
+        pad = " " if width >= _WIDE_SCREEN else ""
         buttons: list[tuple[str, Line]] = []
         for number, (name, title) in enumerate(TABS.items(), 1):
             styles = ("key selected",) * 2 if name == tab else ("accent", "muted")
@@ -115,10 +115,11 @@ class SeekBar(Canvas):
         left = f" {'▶' if replay.playing else '‖'} {replay.speed:g}× ".ljust(9)
         right = f" {elapsed(replay.position)} / {elapsed(replay.timeline.length)} "
         timeline = replay.timeline
-        caption, kept = timeline.trial_at(moment), min(width // 2, 60) * bool(timeline.trials)
+        caption = timeline.trial_at(moment)
+        caption_width = min(width // 2, 60) if timeline.trials else 0
         if timeline.by_the_clock:
             right += f" {date_and_time(timeline.unix_at(moment))} "
-        room = width - len(left) - len(right) - kept
+        room = width - len(left) - len(right) - caption_width
         self._track = (len(left), room)
         progress = progress_bar(replay.position / (replay.timeline.length or 1), room, "accent")
         self.show([[(left, "key"), *progress, right, (caption, "muted")]])
@@ -160,7 +161,7 @@ def _identity(state: State, policy: Mapping[str, Any], width: int) -> Line:
     device = boot.device
     if boot.simulated:
         model = model.removeprefix("simulated:")
-    if width < _ROOMY:
+    if width < _WIDE_SCREEN:
         model = model.rstrip("/").rpartition("/")[2]
     longest = max(width // 3, 24)
     model = model if len(model) <= longest else model[: longest - 1] + "…"

@@ -26,7 +26,7 @@ def labelled(facts: Mapping[str, Line]) -> list[Line]:
 
 
 def to_strip(line: Line, width: int, base: Style, console: Console) -> Strip:
-    """Every line reaches the terminal through here, which is what keeps users' text plain."""
+    """Render a line. All text reaches the terminal here, so users' text is escaped here."""
     segments = []
     for part in line:
         text, names = (part, "") if isinstance(part, str) else part
@@ -42,7 +42,7 @@ def to_strip(line: Line, width: int, base: Style, console: Console) -> Strip:
 
 
 class Canvas(Widget):
-    """A Static repaints all of itself on each update. This repaints the lines that changed."""
+    """A text widget that repaints only the lines that changed; Textual's Static repaints all."""
 
     ALLOW_SELECT = False
 

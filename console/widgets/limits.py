@@ -1,4 +1,4 @@
-"""How the engine stands against the limits of --slo, in one line."""
+"""The SLO status line: each limit of --slo, its current value and its attainment."""
 
 from typing import TYPE_CHECKING
 
@@ -15,11 +15,11 @@ class LimitsLine(Canvas):
     def draw(self, workspace: Workspace) -> None:
         broken_first = sorted(workspace.attainment, key=lambda each: each.met is not False)
         lead = [(" now", "muted")] if workspace.source.paused else []
-        pieces = [*([lead] if lead else []), *map(_standing, broken_first)]
+        pieces = [*([lead] if lead else []), *map(_limit_status, broken_first)]
         self.show([fitting(self.app.size.width, pieces, " ")] if broken_first else [])
 
 
-def _standing(limit: "Attainment") -> Line:
+def _limit_status(limit: "Attainment") -> Line:
     from engine_bridge.telemetry.metrics import METRICS
     from recipes.results.figures import figure
 

@@ -76,10 +76,10 @@ def _blocks(blocks: list[Block], width: int, console: Console) -> Iterator[Strip
             yield from _text(Group(*render_blocks(list(alike))), width, console)
             continue
         charts = [block for block in alike if isinstance(block, Chart)]
-        abreast = min(max(width // _CHART_WIDTH, 1), len(charts))
-        each = min(width // abreast, WIDEST_CHART)
-        for start in range(0, len(charts), abreast):
-            drawn = [chart_lines(chart, each - 3) for chart in charts[start : start + abreast]]
+        per_row = min(max(width // _CHART_WIDTH, 1), len(charts))
+        each = min(width // per_row, WIDEST_CHART)
+        for start in range(0, len(charts), per_row):
+            drawn = [chart_lines(chart, each - 3) for chart in charts[start : start + per_row]]
             for line in ((), *side_by_side(drawn, each)):
                 yield to_strip(line, width, Style(), console)
 

@@ -22,12 +22,12 @@ class ListColumn(Generic[Row]):
     order: Callable[[Row], Any] | None = None  # what to sort by; a row with None goes last
     right: bool = False
     grow: int = 0  # how much wider the column may get
-    spare: int = 0  # when room is short, the highest is dropped first; 0 never is
+    drop_order: int = 0  # when room is short, the highest is dropped first; 0 never is
     is_name: bool = False  # too long a name loses its start, since ids differ at the end
 
 
 class ListTable(Canvas, Generic[Row], can_focus=True):
-    """Textual's DataTable measures every cell: it takes 200 times as long to refill 2,000 rows."""
+    """A sortable table. Textual's DataTable takes 200 times as long to refill 2,000 rows."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)", "Row up", show=False),
@@ -122,8 +122,8 @@ class ListTable(Canvas, Generic[Row], can_focus=True):
     def _layout(self) -> list[tuple[ListColumn[Row], int]]:
         shown = list(self.columns)
         while (room := self.size.width - 1 - sum(column.width + 1 for column in shown)) < 0:
-            least_useful = max(shown, key=lambda column: column.spare)
-            if not least_useful.spare:
+            least_useful = max(shown, key=lambda column: column.drop_order)
+            if not least_useful.drop_order:
                 break
             shown.remove(least_useful)
         self._gap = 2 if room >= len(shown) + 8 else 1

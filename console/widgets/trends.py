@@ -58,7 +58,7 @@ def itl(frame: Frame) -> Trend:
 
 
 def _plotted(frame: Frame, latency: Latency, level: float) -> list[float | None]:
-    """Another server has no longest wait, so its p99 stands in for that."""
+    """A latency percentile for each column. /metrics has no maximum, so p99 stands in for it."""
     if frame.state.sampled:
         name = f"{latency}_{'p99' if level == 1 else 'p50'}_ms"
         return frame.values(lambda column: getattr(column.sample, name, None))

@@ -1,4 +1,4 @@
-"""What stands in the timeline's place until there is a step to show."""
+"""The placeholder shown instead of the timeline until the first step."""
 
 from console.session.workspace import Workspace
 from console.widgets.canvas import hint

@@ -31,14 +31,14 @@ def delete_runs(history: History, run_ids: Collection[int]) -> None:
 
 def drop_old_recordings(history: History, age_s: float) -> None:
     """Retention: what unlabelled recordings hold beyond that age goes, even while they run."""
-    trim_recordings(history, old_beginnings(history, age_s))
+    trim_recordings(history, retention_cutoffs(history, age_s))
     delete_runs(history, [run.run_id for run in old_runs(history, age_s, ["recording"])])
 
 
-def old_beginnings(history: History, age_s: float) -> dict[int, int]:
-    """For each unlabelled recording that reaches back beyond that age, the first event to keep."""
+def retention_cutoffs(history: History, age_s: float) -> dict[int, int]:
+    """The first seq to keep, by run id, for unlabelled recordings with events older than that."""
     cutoff = time.time() - age_s
-    beginnings = {}
+    first_seqs = {}
     for run_id, *ends in history.database.rows(
         "SELECT run_id, boot_id, first_seq, last_seq FROM run_records"
         " JOIN run_ranges USING (run_id) JOIN boot_records USING (boot)"
@@ -47,16 +47,16 @@ def old_beginnings(history: History, age_s: float) -> dict[int, int]:
         span = Range(*ends)
         moment = history.events.boot(span.boot_id).time_at(cutoff)
         if (times := history.events.time_span(span)) and times[0] < moment:
-            beginnings[run_id] = history.events.seek_time(span, moment) + 1
-    return beginnings
+            first_seqs[run_id] = history.events.seek_time(span, moment) + 1
+    return first_seqs
 
 
-def trim_recordings(history: History, beginnings: Mapping[int, int]) -> None:
+def trim_recordings(history: History, first_seqs: Mapping[int, int]) -> None:
     """Make each run start at that seq. `delete_runs` then frees what they no longer cover."""
     with history.database.write() as connection:
         connection.executemany(
             "UPDATE run_ranges SET first_seq = max(first_seq, ?2) WHERE run_id = ?1",
-            beginnings.items(),
+            first_seqs.items(),
         )
 
 

@@ -22,7 +22,7 @@ PAGE_EVENTS = 10_000
 _LONG_POLL_S = 0.25  # also the longest that stopping waits
 BACKLOG_EVENTS = 200_000  # kept in memory while the file cannot be written
 _RETRY_S = 0.5
-_LOOK_EVERY_S = 1.0  # whether the file is still there, while there is nothing to write
+_CHECK_FILE_EVERY_S = 1.0  # whether the file is still there, while there is nothing to write
 _RETENTION_EVERY_S = 60.0
 _LAST_PAGES = 50  # bounds the catching up, should the engine make events as fast as we fetch
 _ENGINE_LEFT = "the engine went away"
@@ -58,7 +58,7 @@ class Recorder:
         self._backlog: deque[EventPage] = deque()
         self._backlog_events = 0
         self._problems: dict[str, str | None] = {"engine": None, "file": None}
-        self._hurry = threading.Event()
+        self._wake_poller = threading.Event()
         self._stopping = self._polling_ended = False
         self._failure: Exception | None = None
         self._threads = [
@@ -86,7 +86,7 @@ class Recorder:
         """Wait until the file holds the engine's events up to `seq`, by default all so far."""
         status = self._client.status()
         wanted = status.last_seq if seq is None else seq
-        self._hurry.set()
+        self._wake_poller.set()
         with self._changed:
             if not self._changed.wait_for(
                 lambda: self.state.boot_id == status.boot_id and self.state.stored_seq >= wanted,
@@ -97,7 +97,7 @@ class Recorder:
     def stop(self) -> None:
         """Catch up and end the run. Raises Unavailable if events could not be written."""
         self._stopping = True
-        self._hurry.set()
+        self._wake_poller.set()
         for thread in self._threads:
             thread.join()
         if self._follower:
@@ -117,8 +117,10 @@ class Recorder:
         try:
             while not self._stopping:
                 if not self._fetch(wait=True):
-                    self._hurry.wait(self._follower.interval_s if self._follower else _RETRY_S)
-                    self._hurry.clear()
+                    self._wake_poller.wait(
+                        self._follower.interval_s if self._follower else _RETRY_S
+                    )
+                    self._wake_poller.clear()
             for _ in range(_LAST_PAGES):
                 if not self._fetch(wait=False):
                     break
@@ -154,7 +156,9 @@ class Recorder:
         next_retention = 0.0
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._backlog or self._polling_ended, _LOOK_EVERY_S)
+                self._changed.wait_for(
+                    lambda: self._backlog or self._polling_ended, _CHECK_FILE_EVERY_S
+                )
                 page, is_last = self._backlog[0] if self._backlog else None, self._polling_ended
             try:
                 self._history.database.follow_path()

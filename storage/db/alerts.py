@@ -1,4 +1,4 @@
-"""Alerts as recorders keep them. Several recorders of one boot keep each alert once."""
+"""Stores alerts, merging the duplicates that several recorders of one boot raise."""
 
 from storage.db.database import Database, insert_many, to_json
 from storage.db.records import Alert
@@ -20,9 +20,9 @@ def keep_alert(database: Database, alert: Alert) -> bool:
         rows = database.rows(
             f"SELECT alert_id, {', '.join(_COLUMNS)} FROM alert_records WHERE {same}", *place
         )
-        accounts = [own, *(dict(zip(_COLUMNS, row[1:], strict=True)) for row in rows)]
-        merged = max(accounts, key=lambda each: each["seen_at"]) | {
-            name: min(each[name] for each in accounts) for name in ("started_at", "first_seq")
+        versions = [own, *(dict(zip(_COLUMNS, row[1:], strict=True)) for row in rows)]
+        merged = max(versions, key=lambda each: each["seen_at"]) | {
+            name: min(each[name] for each in versions) for name in ("started_at", "first_seq")
         }
         connection.execute(f"DELETE FROM alert_records WHERE {same}", place)
         alert_id = min((row[0] for row in rows), default=None)

@@ -1,4 +1,8 @@
-"""Step totals kept by blocks of events, so that a long run is summed without reading its steps."""
+"""Cached step totals, so that a long run is summed without reading its steps.
+
+A block here is BLOCK_EVENTS consecutive events of one boot, not a KV cache block. It is closed
+once its last event, or a later one, is stored. Each closed block has a row in `step_blocks`.
+"""
 
 import heapq
 import math
@@ -68,13 +72,13 @@ class BlockTotals(msgspec.Struct):
     buckets: dict[str, tuple[int, list[int]]] = {}
 
 
-def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> None:
+def refresh_totals(connection: sqlite3.Connection, boot: int, first: int, last: int) -> None:
     """Renew the totals of the closed blocks that these newly stored events fall in."""
     newest = "SELECT max(last_seq) FROM stored_ranges WHERE boot = ?"
     preemptions = f"SELECT count(*) FROM request_events WHERE {_WITHIN} AND phase = 'retraction'"
     closed = (connection.execute(newest, (boot,)).fetchone()[0] + 1) // BLOCK_EVENTS
     for block in range(first // BLOCK_EVENTS, min(last // BLOCK_EVENTS + 1, closed)):
-        totals = _read_totals(connection, boot, *ends(block))
+        totals = _read_totals(connection, boot, *seq_range(block))
         totals.buckets = {
             name: _bucketed(found) for name, found in totals.durations.items() if found
         }
@@ -84,10 +88,10 @@ def sum_up(connection: sqlite3.Connection, boot: int, first: int, last: int) -> 
             "block": block,
             "steps": totals.sums["steps"],
             "longest_gap_ms": totals.peaks.get("longest_gap_ms", 0.0),
-            "retractions": connection.execute(preemptions, (boot, *ends(block))).fetchone()[0],
+            "retractions": connection.execute(preemptions, (boot, *seq_range(block))).fetchone()[0],
             "totals": to_json(totals),
         }
-        forget(connection, boot, *ends(block))
+        forget(connection, boot, *seq_range(block))
         insert_many(connection, "step_blocks", tuple(row), [tuple(row.values())])
 
 
@@ -102,14 +106,15 @@ def totals_of(
     connection: sqlite3.Connection, boot: int, first: int, last: int
 ) -> Iterator[BlockTotals]:
     """Totals that together cover first..last."""
-    kept, rest = split(connection, "totals", boot, first, last)
+    cached, uncached = split(connection, "totals", boot, first, last)
     decode = msgspec.json.Decoder(BlockTotals).decode
-    yield from map(decode, kept.values())
-    for span in rest:
+    yield from map(decode, cached.values())
+    for span in uncached:
         yield _read_totals(connection, boot, *span)
 
 
 def merged(parts: Iterable[BlockTotals]) -> Window:
+    """Add up block totals into one Window."""
     sums: Any = Counter()  # a Counter's `update` adds
     durations: dict[str, Counter[float]] = {name: Counter() for name in _DURATIONS}
     bins: dict[str, list[int]] = {name: [0] * len(BIN_MS) for name in _DURATIONS}
@@ -132,10 +137,10 @@ def merged(parts: Iterable[BlockTotals]) -> Window:
 
 
 def count_steps(connection: sqlite3.Connection, boot: int, first: int, last: int) -> int:
-    kept, rest = split(connection, "steps", boot, first, last)
+    cached, uncached = split(connection, "steps", boot, first, last)
     count = f"SELECT count(*) FROM step_events WHERE {_WITHIN}"
-    counted = [connection.execute(count, (boot, *span)).fetchone()[0] for span in rest]
-    return int(sum(kept.values()) + sum(counted))
+    counted = [connection.execute(count, (boot, *span)).fetchone()[0] for span in uncached]
+    return int(sum(cached.values()) + sum(counted))
 
 
 def longest_gaps(
@@ -143,15 +148,15 @@ def longest_gaps(
 ) -> list[tuple[float, int]]:
     """(gap_ms, seq) of the steps whose decodes waited longest. They lie in the `limit` blocks
     with the longest gaps, or outside every block."""
-    kept, rest = split(connection, "longest_gap_ms", boot, first, last)
-    likely = [ends(block) for block in heapq.nlargest(limit, kept, key=kept.__getitem__)]
+    cached, uncached = split(connection, "longest_gap_ms", boot, first, last)
+    likely = [seq_range(block) for block in heapq.nlargest(limit, cached, key=cached.__getitem__)]
     select = (
         f"SELECT gap_ms, seq FROM step_events WHERE {_WITHIN} AND gap_ms NOT NULL"
         " ORDER BY gap_ms DESC, seq LIMIT ?"
     )
     rows = [
         row
-        for span in sorted(rest + likely)
+        for span in sorted(uncached + likely)
         for row in connection.execute(select, (boot, *span, limit))
     ]
     return heapq.nlargest(limit, rows, key=lambda row: row[0])
@@ -160,22 +165,22 @@ def longest_gaps(
 def with_preemptions(
     connection: sqlite3.Connection, boot: int, first: int, last: int
 ) -> list[SeqSpan]:
-    """Spans outside which no request was preempted."""
-    kept, rest = split(connection, "retractions", boot, first, last)
-    return rest + [ends(block) for block, preemptions in kept.items() if preemptions]
+    """The parts of first..last that may hold a preemption."""
+    cached, uncached = split(connection, "retractions", boot, first, last)
+    return uncached + [seq_range(block) for block, preemptions in cached.items() if preemptions]
 
 
 def split(
     connection: sqlite3.Connection, column: str, boot: int, first: int, last: int
 ) -> tuple[dict[int, Any], list[SeqSpan]]:
-    """That column of the blocks wholly inside first..last, and the spans that they leave."""
+    """Split first..last into whole cached blocks, as {block: its `column`}, and the other spans."""
     lowest = 0 if first <= 1 else math.ceil(first / BLOCK_EVENTS)
     rows = connection.execute(
         f"SELECT block, {column} FROM step_blocks WHERE boot = ? AND block BETWEEN ? AND ?"
         " ORDER BY block",
         (boot, lowest, (last + 1) // BLOCK_EVENTS - 1),
     ).fetchall()
-    return dict(rows), list(holes(first, last, [ends(row[0]) for row in rows]))
+    return dict(rows), list(holes(first, last, [seq_range(row[0]) for row in rows]))
 
 
 def _read_totals(connection: sqlite3.Connection, boot: int, first: int, last: int) -> BlockTotals:
@@ -199,5 +204,5 @@ def _bucketed(durations: dict[float, int]) -> tuple[int, list[int]]:
     return min(counts), [counts[bucket] for bucket in range(min(counts), max(counts) + 1)]
 
 
-def ends(block: int) -> SeqSpan:
+def seq_range(block: int) -> SeqSpan:
     return block * BLOCK_EVENTS, (block + 1) * BLOCK_EVENTS - 1

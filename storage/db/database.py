@@ -26,22 +26,22 @@ class Database:
         path: Path,
         *,
         create: bool,
-        rework: Callable[[sqlite3.Connection, int], None],
+        finish_migration: Callable[[sqlite3.Connection, int], None],
         lock_wait_s: float = LOCK_WAIT_S,
-        amid_a_run: Callable[[], bool] = bool,
+        is_writing_run: Callable[[], bool] = bool,
     ) -> None:
         """Without `create`, a file that does not exist reads as an empty history.
 
         If the file is deleted or moved, whatever is then at `path` takes its place. But that has
-        other runs, so while `amid_a_run` every use raises HistoryMoved. `rework` finishes the
-        migration of a file, and gets the version that it had.
+        other runs, so while `is_writing_run()` every use raises HistoryMoved. `finish_migration`
+        runs after a migration's SQL, and gets the version that the file had.
         """
         faults.check_sqlite()
         self.path = path
         self._create = create
-        self._rework = rework
+        self._finish_migration = finish_migration
         self._lock_wait_s = lock_wait_s
-        self._amid_a_run = amid_a_run
+        self._is_writing_run = is_writing_run
         self._idle: list[sqlite3.Connection] = []
         self._thread = threading.local()
         self._reopening = threading.RLock()
@@ -143,8 +143,8 @@ class Database:
         with self._reopening:
             if not self._inodes or _inode(self.path) == self._inodes[self.path]:
                 return
-            self._let_go()
-            if self._amid_a_run():
+            self._release_old_file()
+            if self._is_writing_run():
                 raise faults.HistoryMoved(f"{self.path} was deleted or moved while it was written")
             gone = self._inodes
             try:
@@ -178,8 +178,8 @@ class Database:
             self._prepare()
         self._inodes = {path: _inode(path) for path in (self.path, wal, shared)}
 
-    def _let_go(self) -> None:
-        """Make the old file whole, wherever it is, and leave nothing of it for the next to find."""
+    def _release_old_file(self) -> None:
+        """Checkpoint the moved file, and remove its -wal and -shm so a new file starts clean."""
         old, self._idle = self._idle, []
         with suppress(sqlite3.Error):
             for connection in old[:1]:
@@ -201,7 +201,7 @@ class Database:
             with self.write():
                 version = schema.version_of(connection, self.path)  # another may have been quicker
                 schema.migrate(connection, self.path)
-                self._rework(connection, version)
+                self._finish_migration(connection, version)
 
     def _enter_wal_mode(self, connection: sqlite3.Connection) -> None:
         """SQLite does not wait for a lock here, and two processes may create the file at once."""
@@ -230,8 +230,11 @@ def insert_many(
 
 
 def batches(rows: int) -> Iterator[slice]:
-    """Each statement takes many rows: sqlite3 gives up the GIL once a statement, and beside a busy
-    thread it takes 5 ms to get it back. They come in few sizes, so that few are compiled."""
+    """Slices that split rows into multi-row INSERTs.
+
+    sqlite3 releases the GIL once a statement, and beside a busy thread takes 5 ms to get it back.
+    The slices come in few sizes, so that few statements are compiled.
+    """
     done = 0
     for size in _BATCH_ROWS:
         while rows - done >= size:

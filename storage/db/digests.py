@@ -1,7 +1,9 @@
-"""Reads and caches the digests of stored events.
+"""Builds digests from stored events, and caches them.
 
-Each closed block of events keeps its digest in `step_blocks`, so that a long range is summed
-without reading its rows. Only the events outside whole blocks are read each time.
+A digest (`telemetry/digests.py`) is a set of numpy tables, of steps, token gaps and requests, from
+which latency percentiles and totals are computed. Building one reads every event in its range. So
+each closed block of events (see `blocks.py`) caches a compact digest in `step_blocks.digest`, and
+a long range reads only the events that lie outside whole blocks.
 """
 
 from collections.abc import Iterator
@@ -17,20 +19,20 @@ from storage.db.event_rows import REQUESTS, STEPS, steps_before
 from storage.db.events import Events
 from storage.db.records import Range
 
-_STALL_MS = f"iif({blocks.STALL}, {blocks.WORK_MS}, {{}})"
-_DERIVED = {
+# SQL for the digest's step fields that are not plain columns of `step_events`.
+_COMPUTED_FIELDS = {
     "output_tokens": "coalesce(output_tokens, decode_tokens)",
     "steps": "1",
-    "stall_total_ms": _STALL_MS.format(0),
+    "stall_total_ms": f"iif({blocks.STALL}, {blocks.WORK_MS}, 0)",
     "longest_decode_ms": f"iif(prefill_tokens = 0, {blocks.WORK_MS}, NULL)",
     "longest_prefill_ms": f"iif(prefill_tokens > 0 AND decode_reqs = 0, {blocks.WORK_MS}, NULL)",
-    "longest_stall_ms": _STALL_MS.format("NULL"),
+    "longest_stall_ms": f"iif({blocks.STALL}, {blocks.WORK_MS}, NULL)",
 }
 _STEP_COLUMNS = ", ".join(
-    _DERIVED.get(name, name) for name in ("time", *STEP_SUMS, *STEP_PEAKS, "decode_reqs")
+    _COMPUTED_FIELDS.get(name, name) for name in ("time", *STEP_SUMS, *STEP_PEAKS, "decode_reqs")
 )
-_KEEP_WAIT_S = 0.05
-_seq = attrgetter("seq")
+_IN_RANGE = "boot = ? AND seq BETWEEN ? AND ?"
+_CACHE_LOCK_WAIT_S = 0.05
 
 
 class Digests:
@@ -38,78 +40,98 @@ class Digests:
         self._database = database
         self._events = events
 
-    def of(self, span: Range, *, compact: bool) -> Iterator[Digest]:
-        """Digests that together cover the span. A compact one times its steps only to the grain."""
-        with self._database.connection() as connection:
-            kept, rest = blocks.split(connection, "digest", *self._events.place(span))
-        for block, packed in kept.items():
-            if compact:
-                yield Digest.unpacked(packed or self._cached(span.boot_id, block))
-            else:
-                rest.append(blocks.ends(block))
-        yield from (self._read(Range(span.boot_id, *ends)) for ends in rest)
+    def covering(self, span: Range, *, compact: bool) -> Iterator[Digest]:
+        """Digests that together cover the span, in no particular order.
 
-    def of_open(self, span: Range, until: float) -> Digest:
-        """The requests that are open at the span's end, with their waits up to that time."""
-        return self._read(Range(span.boot_id, span.last_seq + 1, span.last_seq), until)
+        With `compact`, whole blocks come from the cache, where steps are merged into buckets of
+        GRAIN_S seconds. Without it, every step is read and keeps its exact time.
+        """
+        with self._database.connection() as connection:
+            cached, to_read = blocks.split(connection, "digest", *self._events.place(span))
+        for block, packed in cached.items():
+            if compact:
+                yield Digest.unpacked(packed or self._build_and_cache(span.boot_id, block))
+            else:
+                to_read.append(blocks.seq_range(block))
+        for first, last in to_read:
+            yield self._build(Range(span.boot_id, first, last))
+
+    def of_open_requests(self, span: Range, until: float) -> Digest:
+        """A digest of the requests unfinished at the span's end, with their waits up to `until`."""
+        empty_range = Range(span.boot_id, span.last_seq + 1, span.last_seq)
+        return self._build(empty_range, until)
 
     def keep(self, span: Range) -> None:
-        """Store the digests that the whole blocks among these events lack."""
-        key, first, last = self._events.place(span)
+        """Cache a digest for each closed block that overlaps the span and has none yet."""
+        boot_key, first, last = self._events.place(span)
         for (block,) in self._database.rows(
             "SELECT block FROM step_blocks WHERE boot = ? AND block BETWEEN ? AND ?"
             " AND digest IS NULL",
-            *(key, first // blocks.BLOCK_EVENTS, last // blocks.BLOCK_EVENTS),
+            *(boot_key, first // blocks.BLOCK_EVENTS, last // blocks.BLOCK_EVENTS),
         ):
-            self._cached(span.boot_id, block)
+            self._build_and_cache(span.boot_id, block)
 
-    def _cached(self, boot_id: str, block: int) -> bytes:
-        """The block's digest, which is stored unless the file cannot be written just now."""
-        key = self._events.boot_key(boot_id)
-        place = "WHERE boot = ? AND block = ?"
-        totals = self._database.value(f"SELECT totals FROM step_blocks {place}", key, block)
-        packed = self._read(Range(boot_id, *blocks.ends(block))).compact()
-        with suppress(StepdeckError), self._database.write(_KEEP_WAIT_S) as connection:
-            # Other totals mean that a recorder has meanwhile filled an event gap in the block.
+    def _build_and_cache(self, boot_id: str, block: int) -> bytes:
+        """Build the block's compact digest, and cache it unless the file is locked or read-only."""
+        boot_key = self._events.boot_key(boot_id)
+        totals = self._database.value(
+            "SELECT totals FROM step_blocks WHERE boot = ? AND block = ?", boot_key, block
+        )
+        packed = self._build(Range(boot_id, *blocks.seq_range(block))).compact()
+        with suppress(StepdeckError), self._database.write(_CACHE_LOCK_WAIT_S) as connection:
+            # If the totals have changed, a recorder added events meanwhile and our digest is stale.
             connection.execute(
-                f"UPDATE step_blocks SET digest = ? {place} AND totals = ?",
-                (packed, key, block, totals),
+                "UPDATE step_blocks SET digest = ? WHERE boot = ? AND block = ? AND totals = ?",
+                (packed, boot_key, block, totals),
             )
         return packed
 
-    def _read(self, span: Range, until: float | None = None) -> Digest:
-        key, first, last = self._events.place(span)
-        missing = self._events.boot(span.boot_id).missing
+    def _build(self, span: Range, until: float | None = None) -> Digest:
+        """Digest the span's events. Requests still open at `until` are counted as unfinished."""
+        boot_key, first, last = self._events.place(span)
 
-        def select(columns: str, source: str, first: int, last: int) -> list[tuple[float, ...]]:
-            return self._database.rows(
-                f"SELECT {columns} FROM {source} boot = ? AND seq BETWEEN ? AND ?", key, first, last
-            )
+        # Requests that are in flight as the span begins need their earlier events too.
+        earlier = self._events.open_requests(span, first - 1)
+        if until is not None and earlier:
+            # Drop those last seen before an event gap: they may have ended in it.
+            gap_free_from = self._events.first_held(span.boot_id, first - 1)
+            alive = {event.request_id for event in earlier if event.seq >= gap_free_from}
+            earlier = [event for event in earlier if event.request_id in alive]
+        # Only the steps since its preemption tell whether such a request has resumed.
+        first_preemption = min((e.seq for e in earlier if e.phase == "retraction"), default=first)
 
-        def with_prompts(
-            turns: list[RequestEvent], first: int, last: int
-        ) -> list[StepEvent | RequestEvent]:
-            rows = select(STEPS.columns, "step_events WHERE prefill_tokens > 0 AND", first, last)
-            steps = {step.seq: step for step in STEPS.events(rows, missing)}
-            with self._database.connection() as connection:
-                # A preempted request's token gap begins with the step before its preemption.
-                for turn in (each for each in turns if each.phase == "retraction"):
-                    for step in steps_before(connection, key, turn.replica, turn.seq, missing):
-                        steps.setdefault(step.seq, step)
-            return sorted([*turns, *steps.values()], key=_seq)
-
-        opened = self._events.open_requests(span, first - 1)
-        if until is not None and opened:
-            # A request that began before an event gap may have ended in it.
-            held_from = self._events.first_held(span.boot_id, first - 1)
-            alive = {event.request_id for event in opened if event.seq >= held_from}
-            opened = [event for event in opened if event.request_id in alive]
-        # Only its steps tell whether a preempted request has resumed.
-        preempted = min((turn.seq for turn in opened if turn.phase == "retraction"), default=first)
-        turns = REQUESTS.events(select(REQUESTS.columns, "request_events WHERE", first, last))
+        request_rows = self._database.rows(
+            f"SELECT {REQUESTS.columns} FROM request_events WHERE {_IN_RANGE}",
+            *(boot_key, first, last),
+        )
+        step_rows = self._database.rows(
+            f"SELECT {_STEP_COLUMNS} FROM step_events WHERE {_IN_RANGE}", boot_key, first, last
+        )
         return digest(
-            select(_STEP_COLUMNS, "step_events WHERE", first, last),
-            with_prompts(opened, preempted, first - 1),
-            with_prompts(turns, first, last),
+            step_rows,
+            self._with_prefill_steps(earlier, Range(span.boot_id, first_preemption, first - 1)),
+            self._with_prefill_steps(REQUESTS.events(request_rows), span),
             until,
         )
+
+    def _with_prefill_steps(
+        self, request_events: list[RequestEvent], span: Range
+    ) -> list[StepEvent | RequestEvent]:
+        """The request events merged, by seq, with the steps needed to follow those requests.
+
+        These are the span's steps that prefill, and the step before each preemption, at which the
+        preempted request's token gap begins.
+        """
+        boot_key, first, last = self._events.place(span)
+        missing = self._events.boot(span.boot_id).missing
+        rows = self._database.rows(
+            f"SELECT {STEPS.columns} FROM step_events WHERE prefill_tokens > 0 AND {_IN_RANGE}",
+            *(boot_key, first, last),
+        )
+        steps = {step.seq: step for step in STEPS.events(rows, missing)}
+        preemptions = [event for event in request_events if event.phase == "retraction"]
+        with self._database.connection() as connection:
+            for event in preemptions:
+                for step in steps_before(connection, boot_key, event.replica, event.seq, missing):
+                    steps.setdefault(step.seq, step)
+        return sorted([*request_events, *steps.values()], key=attrgetter("seq"))

@@ -15,7 +15,7 @@ from storage.db.database import batches, insert_batch
 
 E = TypeVar("E", bound=msgspec.Struct)
 
-# Few enough that their combinations make few statements.
+# Inserted as a literal 0 when a whole batch is 0. Each combination is one more statement.
 _OFTEN_ZERO = {"launch_ms", "draft_reqs", "draft_tokens", "accepted_tokens", "recomputed_tokens"}
 _encode_lines = msgspec.json.Encoder().encode_lines
 
@@ -96,7 +96,7 @@ SAMPLES = EventTable("sample_events", Sample)
 EVENT_TABLES: tuple[EventTable[Any], ...] = (STEPS, REQUESTS, POLICIES, SAMPLES)
 
 _REPLICA_SEARCH_EVENTS = 10_000
-_RELEARNED_STEPS = 500  # from which a writer that joins a boot learns its launches
+_RELEARNED_STEPS = 500  # reread to rebuild launch state when a writer joins mid-boot
 
 
 def insert_events(

@@ -34,7 +34,7 @@ _seq = attrgetter("seq")
 class Events:
     def __init__(self, database: Database) -> None:
         self._database = database
-        # After the latest page stored: its boot and last seq, and each replica's bookings.
+        # After the latest page stored: its boot and last seq, and each replica's launch state.
         self._booked: dict[tuple[str, int], dict[int, Launches]] = {}
 
     def store(self, run_id: int, boot: Boot, events: Sequence[AnyEvent], after: int) -> None:
@@ -60,7 +60,7 @@ class Events:
                 changed_from = insert_events(connection, key, new, boot.missing, replicas)
                 self._booked = {(boot.boot_id, end): replicas}
                 ranges.mark_stored(connection, key, start, end)
-                blocks.sum_up(connection, key, changed_from, end)
+                blocks.refresh_totals(connection, key, changed_from, end)
             ranges.cover(connection, run_id, key, after + 1, last)
             connection.execute(
                 "UPDATE run_records SET active_unix = ? WHERE run_id = ?", (time.time(), run_id)
@@ -106,7 +106,7 @@ class Events:
         return boot
 
     def date(self, boot_id: str, since: float, origin: float) -> None:
-        """From `since` on, the boot's times count from the Unix time `origin`."""
+        """Record a clock jump: from `since` on, the boot's time 0 is the Unix time `origin`."""
         with self._database.write() as connection:
             connection.execute(
                 "INSERT INTO clock_jumps SELECT boot, ?2, ?3 FROM boot_records b WHERE boot_id = ?1"
@@ -122,7 +122,7 @@ class Events:
         return int(key)
 
     def place(self, span: Range) -> tuple[int, int, int]:
-        """The range as SQL takes it: its boot's key, and its ends."""
+        """The range as SQL parameters: (boot key, first seq, last seq)."""
         return self.boot_key(span.boot_id), span.first_seq, span.last_seq
 
     def read(
@@ -170,13 +170,13 @@ class Events:
             return step_after(connection, key, replica, seq, missing)
 
     def first_held(self, boot_id: str, seq: int) -> int:
-        """The first event after an event gap, or the first that is stored, up to that one."""
+        """The first seq of the gap-free stored range that holds `seq`."""
         with self._database.connection() as connection:
             held = ranges.stored(connection, self.boot_key(boot_id), seq, seq)
         return min((first for first, _ in held), default=seq)
 
     def last_held(self, boot_id: str, seq: int) -> int:
-        """The last event before an event gap, or the end of what is stored, from that one on."""
+        """The last seq of the gap-free stored range that holds `seq`."""
         with self._database.connection() as connection:
             return ranges.stored(connection, self.boot_key(boot_id), seq, seq)[-1][1]
 
@@ -196,7 +196,7 @@ class Events:
         return (min(times), max(times)) if times else None
 
     def seek_time(self, span: Range, moment: float) -> int:
-        """The `after` from which reading starts at that time on the boot's clock."""
+        """The `after` seq to give `read`, so that it starts at that time on the boot's clock."""
         return min(self._seek(span, table, moment) for table in EVENT_TABLES)
 
     def of_request(self, boot_id: str, request_id: str) -> list[RequestEvent]:
@@ -217,7 +217,7 @@ class Events:
         return rows[0] if rows else (request_id, None)
 
     def open_requests(self, span: Range, seq: int) -> list[RequestEvent]:
-        """The events up to `seq` of the requests then open, which a seek to `seq` would miss."""
+        """The earlier events of the requests that are unfinished at `seq`."""
         key = self.boot_key(span.boot_id)
         last_steps = self._database.rows(
             "SELECT max(seq), replica, step, open"

@@ -1,4 +1,4 @@
-"""Why a history file cannot be used, and the way out, in words for a person."""
+"""Turns SQLite errors into messages that name the cause and the fix."""
 
 import shutil
 import sqlite3

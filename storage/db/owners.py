@@ -1,4 +1,4 @@
-"""Who is running a run. An owner holds a file lock, which the system frees however it dies."""
+"""Which runs have a live process. An owner holds a file lock, which the OS frees on any exit."""
 
 import fcntl
 import os
@@ -66,10 +66,10 @@ class Owners:
 _ALL: WeakSet[Owners] = WeakSet()
 
 
-def _own_nothing() -> None:
+def _drop_inherited_locks() -> None:
     """A forked child shares its parent's locks, and would keep a killed owner's runs alive."""
     for owners in _ALL:
         owners.close()
 
 
-os.register_at_fork(after_in_child=_own_nothing)
+os.register_at_fork(after_in_child=_drop_inherited_locks)

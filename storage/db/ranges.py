@@ -1,4 +1,4 @@
-"""Ranges of event numbers, both ends included: those that a run covers, and those that are held."""
+"""Inclusive ranges of event seqs: those a run covers (`run_ranges`), and those the file holds."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ def holes(first: int, last: int, spans: Iterable[SeqSpan]) -> Iterator[SeqSpan]:
 
 
 def stored(connection: sqlite3.Connection, boot: int, first: int, last: int) -> list[SeqSpan]:
-    """The held ranges that touch first..last."""
+    """The stored ranges that overlap or adjoin first..last."""
     return connection.execute(
         f"SELECT first_seq, last_seq FROM stored_ranges WHERE {_TOUCHING} ORDER BY first_seq",
         {"boot": boot, "first": first, "last": last},

@@ -1,4 +1,4 @@
-"""Runs: their life, from created to finished or interrupted, and what reproduces them."""
+"""Run records: create, resume, finish, list and delete."""
 
 import platform
 import time

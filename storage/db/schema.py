@@ -1,4 +1,4 @@
-"""The schema's version and the way to it. Files in `migrations/` are added, never edited."""
+"""Schema versions and migration. Files in `migrations/` are added, never edited."""
 
 import re
 import sqlite3

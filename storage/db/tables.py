@@ -82,7 +82,7 @@ class TrialRow(SQLModel, table=True):
     detail: dict[str, Any] = Field(sa_type=_Json)
 
 
-class _Lent:
+class _BorrowedConnection:
     """The connection of this thread's transaction, which only `Database.write` may end."""
 
     current = threading.local()
@@ -99,14 +99,14 @@ class _Lent:
         """SQLAlchemy's own functions are not used, and adding one expires cached statements."""
 
 
-_ENGINE = create_engine("sqlite://", creator=_Lent, poolclass=NullPool)
+_ENGINE = create_engine("sqlite://", creator=_BorrowedConnection, poolclass=NullPool)
 
 
 @contextmanager
 def session_in(database: Database, lock_wait_s: float | None = None) -> Iterator[Session]:
     """A session inside a write transaction, so that raw SQL can be part of the same one."""
     with database.write(lock_wait_s) as connection, Session(_ENGINE) as session:
-        _Lent.current.connection = connection
+        _BorrowedConnection.current.connection = connection
         try:
             yield session
             session.flush()

@@ -1,4 +1,4 @@
-"""The part of a migration that SQL cannot do: working out again what is kept about events."""
+"""The part of a migration that SQL cannot do: recomputing values derived from stored events."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from engine_bridge.telemetry.launches import Launches
 from storage.db import blocks
 from storage.db.event_rows import STEPS, store_bookings
 
-# In a trial's `detail`: its stored step times hold launches in the wrong steps.
+# In a trial's `detail`: its step times count each launch in the wrong step.
 MEASURED_UNBOOKED = "measured_unbooked"
 
 _PAGE_STEPS = 10_000
@@ -25,7 +25,7 @@ SELECT boot FROM boot_records b WHERE url NOT NULL AND (
 """
 
 
-def rework(connection: sqlite3.Connection, version: int) -> None:
+def finish_migration(connection: sqlite3.Connection, version: int) -> None:
     """Finish the migration from that version, whose SQL has run, in the same transaction."""
     if version < 3:
         _count_stored_replicas(connection)
@@ -62,6 +62,7 @@ def _count_stored_replicas(connection: sqlite3.Connection) -> None:
 
 
 def _book_launches(connection: sqlite3.Connection, boot: int) -> None:
+    """Recompute `launch_ms` and `lent_ms` for a boot that ran with async scheduling."""
     select = f"SELECT {STEPS.columns} FROM step_events WHERE boot = ? AND seq > ? ORDER BY seq"
     replicas: defaultdict[int, Launches] = defaultdict(Launches)
     last = 0
@@ -74,7 +75,7 @@ def _book_launches(connection: sqlite3.Connection, boot: int) -> None:
         store_bookings(connection, boot, changed)
         last = page[-1].seq
     if last:
-        blocks.sum_up(connection, boot, 0, last)  # which also drops their digests
+        blocks.refresh_totals(connection, boot, 0, last)  # which also drops their digests
     connection.execute(  # so that `findings` works their causes out again
         "UPDATE run_records SET context = json_remove(context, '$.watched')"
         " WHERE run_id IN (SELECT run_id FROM run_ranges WHERE boot = ?)",

@@ -102,9 +102,10 @@ def _without_repeats(iterations: Iterable[Iteration]) -> Iterator[Iteration]:
 
 
 def _backdated(iterations: Iterable[Iteration]) -> Iterator[Iteration]:
-    """vLLM prints the last iterations before an idle time only when it steps again.
+    """Correct the timestamps of the iterations that vLLM logged late.
 
-    They are those after a silence that an iteration with no decodes closely follows.
+    vLLM prints the last iterations before an idle period only when it steps again. They show as
+    iterations that follow a silence and are closely followed by one with no decodes.
     """
     before: dict[int, float] = {}  # when each engine last logged
     held: dict[int, list[Iteration]] = defaultdict(list)

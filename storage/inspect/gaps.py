@@ -48,7 +48,7 @@ def longest_gaps(
 
 
 def _named(history: History, gaps: list[TokenGap]) -> list[TokenGap]:
-    """A search that follows one request has not seen those whose prompts held it up."""
+    """Fill in `prompt_names`: a search for one request has not seen the other requests' events."""
     for gap in gaps:
         known = (history.events.known_as(gap.boot_id, span.request_id) for span in gap.prompts)
         gap.prompt_names = [name for name, _ in known]
@@ -125,9 +125,9 @@ class _Search:
     def explain(self, seq: int) -> TokenGap:
         """The gap of that step's decodes."""
         step = next(self._steps(seq, seq))
-        turns = self.history.events.open_requests(self.span, seq)
-        events: list[StepEvent | RequestEvent] = [*turns, *self._before(step.replica, seq)]
-        for preemption in (turn for turn in turns if turn.phase == "retraction"):
+        request_events = self.history.events.open_requests(self.span, seq)
+        events: list[StepEvent | RequestEvent] = [*request_events, *self._before(step.replica, seq)]
+        for preemption in (event for event in request_events if event.phase == "retraction"):
             events += self._steps(preemption.seq, seq - 1, carrying=preemption.request_id)
         finder = LongestGaps(len(step.prefills) + 1, boot_id=self.boot.boot_id)
         finder.feed(_in_order(events))
@@ -153,29 +153,33 @@ class _Search:
 
     def of_request(self, name: str, limit: int) -> Iterator[TokenGap]:
         for request_id in request_ids(self.history, self.span, name):
-            turns = self.history.events.of_request(self.boot.boot_id, request_id)
-            last = min(self.last, turns[-1].seq) if turns[-1].phase == "end" else self.last
+            request_events = self.history.events.of_request(self.boot.boot_id, request_id)
+            last = (
+                min(self.last, request_events[-1].seq)
+                if request_events[-1].phase == "end"
+                else self.last
+            )
             finder = LongestGaps(limit, request_id, self.boot.boot_id)
             scan, boot_id = self.history.events.scan, self.boot.boot_id
-            finder.feed(scan(Range(boot_id, turns[0].seq, min(last, self.first - 1))))
+            finder.feed(scan(Range(boot_id, request_events[0].seq, min(last, self.first - 1))))
             finder.forget_before(float("inf"))
-            finder.feed(scan(Range(boot_id, max(turns[0].seq, self.first), last)))
-            self._look_ahead(finder, turns[-1].replica, last)
+            finder.feed(scan(Range(boot_id, max(request_events[0].seq, self.first), last)))
+            self._look_ahead(finder, request_events[-1].replica, last)
             yield from finder.worst()
 
     def _on_clock(self, moment: float) -> float:
         return moment if isinstance(moment, BootTime) else self.boot.time_at(moment)
 
     def _preemptions_of(self, request_id: str) -> Iterator[TokenGap]:
-        turns = self.history.events.of_request(self.boot.boot_id, request_id)
-        events: list[StepEvent | RequestEvent] = [*turns]
-        for turn, following in pairwise([*turns, None]):
-            assert turn
-            if turn.phase == "retraction":
-                events += self._before(turn.replica, turn.seq)
-            elif turn.phase == "admission" and turn.output_tokens:
+        request_events = self.history.events.of_request(self.boot.boot_id, request_id)
+        events: list[StepEvent | RequestEvent] = [*request_events]
+        for event, following in pairwise([*request_events, None]):
+            assert event
+            if event.phase == "retraction":
+                events += self._before(event.replica, event.seq)
+            elif event.phase == "admission" and event.output_tokens:
                 events += self._steps(
-                    turn.seq, following.seq if following else self.last, request_id
+                    event.seq, following.seq if following else self.last, request_id
                 )
         finder = LongestGaps(2 * len(events), request_id, self.boot.boot_id)
         finder.feed(_in_order(events))

@@ -111,7 +111,9 @@ def run_query(
                 ) from None
             if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_CORRUPT")):
                 raise
-            raise BadInput(_complaint(history, str(error) or "it needs too much memory")) from None
+            raise BadInput(
+                _explain_error(history, str(error) or "it needs too much memory")
+            ) from None
         finally:
             timer.cancel()
             timer.join()
@@ -164,7 +166,7 @@ def _fetch(cursor: sqlite3.Cursor, max_rows: int) -> QueryResult:
     return QueryResult(columns, rows, truncated=False)
 
 
-def _complaint(history: History, message: str) -> str:
+def _explain_error(history: History, message: str) -> str:
     refusals = ("not authorized", "authorization denied", "readonly", "cannot modify", "attached")
     if any(words in message for words in refusals):
         return "a query can only read: it cannot write, attach files or change settings"

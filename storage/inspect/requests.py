@@ -28,7 +28,7 @@ def injected_events(history: History, trial: StoredTrial) -> list[RequestEvent]:
 
 
 def transit_times_ms(history: History, run_id: int, limit: int, part: Part = None) -> list[float]:
-    """What clients waited for a first token beyond the engine's own time to it."""
+    """Each request's client-side TTFT minus its engine-side TTFT."""
     rows = history.database.rows(
         "SELECT ttft_ms - send_delay_ms - 1000 * (first_token_at - arrived_at) AS transit"
         f" FROM {view_of(history, 'requests', run_id, part)} WHERE transit NOT NULL LIMIT ?",

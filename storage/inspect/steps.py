@@ -41,7 +41,7 @@ def timed_steps(history: History, run_id: int, part: Part = None) -> list[TimedS
 
 
 def sampled_figures(history: History, run_id: int, most: int, part: Part) -> dict[float, Metrics]:
-    """Another server's figures in at most that many equal periods, by the middle of each."""
+    """Scraped /metrics figures in at most `most` equal periods, by each period's mean time."""
     samples = view_of(history, "samples", run_id, part)
     start, end = history.database.rows(f"SELECT min(unix_time), max(unix_time) FROM {samples}")[0]
     if end == start:

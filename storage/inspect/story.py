@@ -1,4 +1,4 @@
-"""One request's story, found by either of its ids in any run."""
+"""One request's timeline for `stepdeck request`, found by its engine or client id in any run."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ _CLIENT_COLUMNS = ", ".join(f"c.{name}" for name in ClientRequest.__struct_field
 
 
 class Namesake(msgspec.Struct):
+    """An earlier request with the same id."""
+
     run_id: int
     request_id: str
     unix_time: float
@@ -109,7 +111,7 @@ def trial_name(history: History, boot_id: str, seq: int) -> str | None:
 
 
 def _search(history: History, name: str, run_id: int | None) -> list[_Found]:
-    """The latest first, each under the newest run that holds it."""
+    """The stored requests with that id, the latest first, each under its newest run."""
     select = (
         "SELECT boot, request_id, seq, time FROM request_events"
         " INDEXED BY request_events_by_{0} WHERE {0}_id = ?1"
@@ -132,12 +134,14 @@ def _overlap(found: _Found, span: Range) -> bool:
 
 
 def _story(history: History, found: _Found) -> RequestStory:
-    turns = history.events.of_request(found.boot_id, found.request_id)
-    life, phases = life_and_waits(history, found.boot_id, turns)
+    request_events = history.events.of_request(found.boot_id, found.request_id)
+    life, phases = life_and_waits(history, found.boot_id, request_events)
     last_seq = (
-        turns[-1].seq if life.outcome else history.events.last_held(found.boot_id, turns[-1].seq)
+        request_events[-1].seq
+        if life.outcome
+        else history.events.last_held(found.boot_id, request_events[-1].seq)
     )
-    span = Range(found.boot_id, turns[0].seq, last_seq)
+    span = Range(found.boot_id, request_events[0].seq, last_seq)
     sent = history.database.rows(
         f"SELECT {_CLIENT_COLUMNS} FROM trial_ranges JOIN boot_records USING (boot)"
         " JOIN client_requests c USING (trial_id) WHERE run_id = ? AND boot_id = ?"
@@ -167,7 +171,7 @@ def _story(history: History, found: _Found) -> RequestStory:
         tpot_ms=life.tpot_ms(math.inf) if life.outcome else None,
         e2e_ms=life.total_ms(math.inf) if life.outcome else None,
         stalled_ms=life.stalled_ms,
-        ahead=[] if life.arrived is None else ahead_of(history, found.boot_id, turns[0]),
+        ahead=[] if life.arrived is None else ahead_of(history, found.boot_id, request_events[0]),
         phases=phases,
         longest_gaps=longest_gaps(history, [span], request_id=life.id, limit=_GAPS),
         client=_sent(sent[0]) if sent else None,

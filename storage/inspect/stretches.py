@@ -1,4 +1,4 @@
-"""A part of a run: the stretches of its events between two times, and the views over them."""
+"""Selects a part of a run by time, and builds SQL views limited to that part."""
 
 import math
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ Part = Sequence[Stretch] | None  # of a run; None is all of it
 def stretches(
     history: History, spans: Sequence[Range], since: float | None = None, until: float | None = None
 ) -> list[Stretch]:
-    """What the spans hold from `since` up to `until`, each a Unix time or a BootTime."""
+    """The spans cut to the time from `since` to `until`, each a Unix time or a BootTime."""
     found: list[Stretch] = []
     events = history.events
     for span in spans:
@@ -105,9 +105,9 @@ def to_last_end(history: History, run_id: int, span: Range) -> Range:
     """The span, lengthened within its run until every request that is open at its end has ended."""
     events = history.events
     ends = [
-        events.of_request(span.boot_id, turn.request_id)[-1].seq
-        for turn in events.open_requests(span, span.last_seq)
-        if turn.phase == "arrival"
+        events.of_request(span.boot_id, event.request_id)[-1].seq
+        for event in events.open_requests(span, span.last_seq)
+        if event.phase == "arrival"
     ]
     bound = min(
         whole.last_seq

@@ -30,13 +30,13 @@ class TimeSpent(Struct, kw_only=True):
 
     kind: Literal["own_prompt", "prompt", "decode", "between_steps"]
     ms: float
-    name: str | None = None  # this and the rest are a prompt's
+    name: str | None = None  # name, user and tokens are set only for a prompt
     user: str | None = None
     tokens: int = 0
 
 
 class Hold(Struct):
-    """Why steps gave the request's prompt no tokens."""
+    """Time in which steps scheduled none of the request's prompt, and the reason."""
 
     reason: str
     meaning: str
@@ -44,6 +44,8 @@ class Hold(Struct):
 
 
 class Wait(Struct, kw_only=True):
+    """One phase of a request, and what the engine did during it."""
+
     phase: Phase
     after_ms: float  # from its arrival, or else its first known event
     ms: float
@@ -60,10 +62,10 @@ class Ahead(Struct):
 
 
 def ahead_of(history: History, boot_id: str, arrival: RequestEvent) -> list[Ahead]:
-    """The user with the most comes first."""
+    """Each user's requests on the replica at this arrival, the user with the most first."""
     lives, found = RequestLives(), dict[str | None, Ahead]()
-    for turn in history.events.open_requests(Range(boot_id, 1, arrival.seq), arrival.seq - 1):
-        lives.on_event(turn)
+    for event in history.events.open_requests(Range(boot_id, 1, arrival.seq), arrival.seq - 1):
+        lives.on_event(event)
     for life in lives.live.values():
         if life.replica == arrival.replica:
             own = found.setdefault(life.user, Ahead(life.user))
@@ -73,23 +75,26 @@ def ahead_of(history: History, boot_id: str, arrival: RequestEvent) -> list[Ahea
 
 
 def life_and_waits(
-    history: History, boot_id: str, turns: Sequence[RequestEvent]
+    history: History, boot_id: str, request_events: Sequence[RequestEvent]
 ) -> tuple[RequestLife, list[Wait]]:
-    """`turns` are all the request's events. An open request is followed to the next event gap."""
+    """A request's life and phases, from all its events.
+
+    An unfinished request is followed to the next event gap.
+    """
     lives, steps = RequestLives(), []
     switched_at, later = None, set()
-    for event in _events(history, boot_id, turns):
-        if isinstance(event, RequestEvent) and event.request_id != turns[0].request_id:
+    for event in _events(history, boot_id, request_events):
+        if isinstance(event, RequestEvent) and event.request_id != request_events[0].request_id:
             later.add(event.request_id)
         elif isinstance(event, RequestEvent):
             life = lives.on_event(event)
         elif isinstance(event, PolicyEvent):
-            switched_at = event.time if event.seq < turns[0].seq else switched_at
+            switched_at = event.time if event.seq < request_events[0].seq else switched_at
         else:
             lives.on_step(event)
             steps.append(event)
-    account = _Account(history, boot_id, turns[0], switched_at, later)
-    now = max([turns[-1].time, *(step.time for step in steps[-1:])])
+    account = _WaitBreakdown(history, boot_id, request_events[0], switched_at, later)
+    now = max([request_events[-1].time, *(step.time for step in steps[-1:])])
     if steps and (following := history.events.step_after(boot_id, life.replica, steps[-1].seq)):
         steps.append(following)  # whose launch may lie in this life
     work = list(_end_to_end(steps))
@@ -106,10 +111,10 @@ def _end_to_end(steps: Sequence[StepEvent]) -> Iterator[StepEvent]:
 
 
 def _events(
-    history: History, boot_id: str, turns: Sequence[RequestEvent]
+    history: History, boot_id: str, request_events: Sequence[RequestEvent]
 ) -> Iterator[StepEvent | RequestEvent | PolicyEvent]:
     """The request's events, with its replica's steps and any switch or arrival during its life."""
-    first, last = turns[0], turns[-1]
+    first, last = request_events[0], request_events[-1]
     before = Range(boot_id, max(first.seq - _SEARCH_EVENTS, 1), first.seq)
     after = min(history.events.seek_time(before, first.time), first.seq - 1)
     end = last.seq if last.phase == "end" else history.events.last_held(boot_id, last.seq)
@@ -123,7 +128,9 @@ def _events(
                 yield event
 
 
-class _Account:
+class _WaitBreakdown:
+    """Attributes each phase of one request to the steps that ran during it."""
+
     def __init__(
         self,
         history: History,
@@ -148,7 +155,8 @@ class _Account:
             ms = 1000 * (min(step.time, period.end) - max(step.started_at, period.start))
             if ms < _SHORTEST_MS:
                 continue
-            decode_ms += ms * (not step.prefills)
+            if not step.prefills:
+                decode_ms += ms
             for span in step.prefills:
                 prompt_ms[span.request_id] += ms * span.tokens / (step.prefill_tokens or 1)
                 tokens[span.request_id] += span.tokens

@@ -1,4 +1,4 @@
-"""A stored run of any length, or a part of one, as windows."""
+"""Aggregate statistics (Windows) of a stored run, or of a part of one."""
 
 import math
 from bisect import bisect_right
@@ -16,16 +16,19 @@ from storage.inspect.stretches import Part, Stretch, spans_of, stretches, to_las
 if TYPE_CHECKING:
     from engine_bridge.telemetry.digests import Digest
 
-# A range this long is read from compact digests, and so is cut only between their grains.
+# A range this long is read from compact digests, and so is cut only at multiples of GRAIN_S.
 COMPACT_FROM_S = 400.0
-_HAIR_S = 1e-5  # above the rounding of a Unix time
+_EPSILON_S = 1e-5  # above the rounding of a Unix time
 _COUNTERS = ("prompt_tokens", "output_tokens", "retractions")
 _GAUGES = {"peak_running": "running", "peak_waiting": "waiting", "peak_kv_usage": "kv_usage"}
 
 
 class StoredWindows:
-    """A request's figures belong to the time at which it arrived, and it is followed to its end,
-    or if the part is `enclosed`, only to the part's. A step's belong to the time of its end."""
+    """Reads the Windows of a run or a part.
+
+    A request counts at its arrival time and is followed to its end, or with `enclosed` only to the
+    part's end. A step counts at its end time.
+    """
 
     def __init__(
         self, history: History, run_id: int, part: Part = None, *, enclosed: bool = False
@@ -43,7 +46,7 @@ class StoredWindows:
 
     @cached_property
     def of_steps(self) -> Window:
-        """Without requests and token gaps, which take longer to read."""
+        """The window of step totals only: requests and token gaps take longer to read."""
         history = self._history
         with history.database.connection() as connection:
             by_span = [
@@ -76,7 +79,7 @@ class StoredWindows:
         return Digest.joined(self._digests)
 
     def cut(self, count: int) -> list[Window]:
-        """In about that many parts of about equal time. Each has all the servers of its time."""
+        """Split into about `count` windows of equal time, each with all the servers of its time."""
         from engine_bridge.telemetry.digests import GRAIN_S
 
         covered, compact = self.of_steps.covered, self._is_compact
@@ -92,7 +95,7 @@ class StoredWindows:
             inner = [at - own.origin for at in starts]
             if compact:
                 inner = sorted({round(time / GRAIN_S) * GRAIN_S for time in inner})
-            inner = [time for time in inner if own.start + _HAIR_S < time < own.end - _HAIR_S]
+            inner = [time for time in inner if own.start + _EPSILON_S < time < own.end - _EPSILON_S]
             ends = pairwise([own.start, *inner, own.end])
             for piece, (start, end) in zip(digest.cut(inner), ends, strict=True):
                 window = piece.window()
@@ -125,12 +128,18 @@ class StoredWindows:
             last_seq = to_last_end(history, self._run_id, span).last_seq
         tail = Range(span.boot_id, span.last_seq + 1, last_seq)
         until = (history.events.time_span(tail) or (0, stretch.end))[1]
-        ends = [*history.digests.of(tail, compact=True), history.digests.of_open(tail, until)]
+        ends = [
+            *history.digests.covering(tail, compact=True),
+            history.digests.of_open_requests(tail, until),
+        ]
         whole = Digest.joined(
-            [*history.digests.of(span, compact=self._is_compact), *(e.endings() for e in ends)]
+            [
+                *history.digests.covering(span, compact=self._is_compact),
+                *(e.endings() for e in ends),
+            ]
         )
         seqs, times = whole.requests["arrival_seq"], whole.requests["time"]
-        # An engine tells late of a request that it held, so there its time is what counts.
+        # A request held during a drain has a late arrival event, so its time decides.
         held_before = times < (stretch.start if self._enclosed else -math.inf)
         whole.leave_out(
             (seqs > span.last_seq) | ((seqs > 0) & (seqs < span.first_seq)) | held_before
@@ -138,7 +147,7 @@ class StoredWindows:
         return whole
 
     def _add_samples(self, window: Window) -> None:
-        """Another server's counters and peaks. Each boot counts from its own start."""
+        """Add counters and peaks scraped from /metrics. Counters restart with each boot."""
         rises = ", ".join(f"max({name}_total) - min({name}_total) AS {name}" for name in _COUNTERS)
         peaks = ", ".join(f"max({column}) AS {name}" for name, column in _GAUGES.items())
         totals = [*(f"sum({name})" for name in _COUNTERS), *(f"max({name})" for name in _GAUGES)]

@@ -21,7 +21,7 @@ def has_terminal() -> bool:
 
 
 def _end_with_terminal(workspace: Workspace) -> None:
-    """Textual can block for ever on a terminal that has closed, and then obeys no signal."""
+    """Exit once the terminal closes: Textual can then block for ever, and obeys no signal."""
     while has_terminal():
         time.sleep(1)
     workspace.close()

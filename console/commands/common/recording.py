@@ -16,7 +16,7 @@ _ATTAINMENT_EVERY_S = 600.0
 
 @contextmanager
 def narrated(watcher: Watcher, began: str | None = None) -> Iterator[None]:
-    """Run the watcher, and tell of its problems and attainment. `began` opens a run's line."""
+    """Run the watcher, printing its problems and SLO attainment. `began` announces each run."""
     done = threading.Event()
 
     def narrate() -> None:

@@ -1,4 +1,4 @@
-"""The options that `show` and `compare` share."""
+"""Flags and printing that the report commands share."""
 
 from typing import Annotated
 
@@ -26,7 +26,7 @@ def print_report(report: Report, everything: bool, *, has_cells: bool = False) -
 
 
 def as_page(report: Report, format: str) -> str:
-    """In `markdown` or `html`."""
+    """The report as a `markdown` or `html` document."""
     from recipes.reports.render.markdown import render_markdown
     from recipes.reports.render.page import render_html
 

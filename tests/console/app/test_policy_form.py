@@ -1,6 +1,6 @@
 import pytest
 
-from console.screens.policy_keys import allowed, choices
+from console.screens.policy import allowed, choices
 from console.session.settings import load_settings
 from engine_bridge.client import EngineClient
 from engine_bridge.protocol.policy import Ceilings, Policy
