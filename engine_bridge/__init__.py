@@ -1,1 +1,1 @@
-"""The engine and its wire."""
+"""The inference engine, the vLLM plug-in, and the protocol and client that reach both."""

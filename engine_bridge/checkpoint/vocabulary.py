@@ -51,9 +51,9 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = settings.get("split_special_tokens") is True
-    if _has_llamas_spaces(folder, settings, tokenizer):
+    if _uses_llama_spacing(folder, settings, tokenizer):
         settings = _LLAMA_DEFAULTS | settings
-        _space_as_llama(tokenizer, settings)
+        _apply_llama_spacing(tokenizer, settings)
     try:
         _add_tokens(tokenizer, folder, settings)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -63,7 +63,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def _has_llamas_spaces(folder: Path, settings: dict[str, Any], tokenizer: Tokenizer) -> bool:
+def _uses_llama_spacing(folder: Path, settings: dict[str, Any], tokenizer: Tokenizer) -> bool:
     """Whether the tokenizer handles spaces as Llama's does. Mistral's models and some byte-level
     ones name Llama's class too, but follow their own tokenizer.json."""
     if settings.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
@@ -73,7 +73,7 @@ def _has_llamas_spaces(folder: Path, settings: dict[str, Any], tokenizer: Tokeni
     return not is_mistral and "ByteLevel" not in repr(tokenizer.decoder)
 
 
-def _space_as_llama(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+def _apply_llama_spacing(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
     """Handle spaces as the settings say. Older files put one after every special token."""
     prefixed = settings.get("add_prefix_space") is not False
     scheme = "never" if not prefixed else "always" if settings.get("legacy") else "first"

@@ -98,7 +98,7 @@ class EngineClient:
         return self._call(TelemetryPage, "GET", "/telemetry", query, wait=wait)
 
     def reset_prefix_cache(self) -> None:
-        """vLLM's own route says that it failed while a step in flight still holds blocks."""
+        """Empty the prefix cache. Retries, as vLLM fails while a step in flight holds blocks."""
         for _ in range(_RESET_TRIES):
             if self._call(_Reset, "POST", "/reset_prefix_cache").success:
                 return

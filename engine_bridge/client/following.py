@@ -80,10 +80,10 @@ class RingFollower:
         return page
 
     def close(self) -> None:
-        """The client is the caller's."""
+        """Does nothing: the caller owns the client."""
 
     def _check_clock(self) -> None:
-        """Events that seem old may be so, or else a clock has jumped or was never ours."""
+        """Correct the boot's start time if the server's wall clock differs from ours."""
         asked, status, answered = time.time(), self._client.status(), time.time()
         timely = abs(answered - asked) < CLOCK_SLACK_S / 2
         if timely and status.boot_id == self.boot.boot_id:
@@ -137,5 +137,5 @@ def _is_now(boot: Boot, moment: float) -> bool:
 
 
 def _dated(boot: Boot, now: float) -> Boot:
-    """The boot, begun so that the present moment on its clock is the present on our wall clock."""
+    """The boot with `started_unix` shifted, so that `now` on its clock is our present time."""
     return boot if _is_now(boot, now) else replace(boot, started_unix=time.time() - now)

@@ -23,7 +23,7 @@ from engine_bridge.telemetry.histogram import in_buckets
 
 _TIMEOUT_S = 10.0
 _STEADY_SCRAPES, _MOST_SCRAPES = 4, 16
-_LEAP = 10  # times the highest rate so far
+_LEAP = 10  # a counter rising this many times faster than ever may be another server's
 _HOW_TO_ENABLE = "start llama-server with --metrics, or SGLang with --enable-metrics"
 
 
@@ -36,7 +36,7 @@ class Sampler:
         self._seq = 0
 
     def sample(self, scrape: Scrape, now: float) -> Sample:
-        """A counter that fell means a restart: `seq` and `time` then begin again."""
+        """The next sample. A counter that fell means a restart, so `seq` and `time` start over."""
         if self._recent and _restarted(self._recent[-1][1], scrape):
             self._recent.clear()
         if not self._recent:
@@ -67,7 +67,7 @@ class Sampler:
 
 
 class MetricsReader:
-    """`server`, `model` and `figures` are known after the first `read`."""
+    """Reads a server's /metrics. The first `read` sets `server`, `model` and `figures`."""
 
     def __init__(self, url: str, keys: Keys) -> None:
         self.url = re.sub(r"/metrics(?=\?|$)", "", base_url(url))
@@ -77,7 +77,7 @@ class MetricsReader:
         self.figures: list[str] = []
         self._page = route_url(self.url, "/metrics")
         self._sampler = Sampler()
-        self._one_server = _OneServer(self._scrape, self._page)
+        self._one_server = _SingleServerCheck(self._scrape, self._page)
 
     def read(self) -> Sample:
         """Sample the server now. A sample with `seq` 1 begins a new boot."""
@@ -119,7 +119,7 @@ class SeveralServers(Unavailable):
     """A balancer hands each scrape to another server, so no two can be subtracted."""
 
 
-class _OneServer:
+class _SingleServerCheck:
     """Scrapes, and tells a restart from servers that answer in turn.
 
     Either makes a counter fall, but only the second makes it fall again, from no lower and to no

@@ -84,7 +84,7 @@ Buckets = dict[float, float]  # observations at or under each bound, in seconds
 
 @dataclass(frozen=True)
 class Scrape:
-    """A figure that the server did not give, or gave as NaN, is absent."""
+    """One parsed /metrics page. A figure that is missing or NaN there is absent here."""
 
     server: str
     model: str | None
@@ -93,7 +93,7 @@ class Scrape:
 
     @property
     def figures(self) -> list[str]:
-        """Those that the server gives. Some series appear only with its first request."""
+        """The names of the figures that the server gives. Some appear only after a request."""
         given = [*self.values, *self.histograms]
         return given if self.values.get("output_tokens") else list(SERVERS[self.server][1])
 
@@ -117,7 +117,7 @@ def parse_scrape(text: str) -> Scrape | None:
 
 
 def added_buckets(before: Buckets, after: Buckets) -> list[Bucket]:
-    """Those that have gained samples, each with its own count."""
+    """The buckets that gained samples between two scrapes, with non-cumulative counts."""
     found: list[Bucket] = []
     low, under = 0.0, 0
     for bound in sorted(after):

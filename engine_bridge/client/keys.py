@@ -8,7 +8,7 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.server import is_usable_key
 
 _MASK = b"[key]"
-_TELLING_CHARACTERS = 12  # a server may quote only this much of a key, or cut it anywhere after
+_IDENTIFYING_PREFIX = 12  # a server may quote only this much of a key, or cut it anywhere after
 _SHORTEST_UNMISTAKABLE = 8
 # Such a key may well be a word or a number of a reply that does not quote it.
 _COMMONPLACE = re.compile(r".{1,7}|[a-z_]{,31}|[\d.]{,31}")
@@ -58,5 +58,5 @@ def _as_quoted(key: str) -> str:
     ]
     if len(key) < _SHORTEST_UNMISTAKABLE:
         return rf"(?:(?<![A-Za-z0-9])|(?<=%20)){''.join(parts)}(?![A-Za-z0-9])"
-    rest = "".join(f"{part}?" for part in parts[_TELLING_CHARACTERS:])
-    return "".join(parts[:_TELLING_CHARACTERS]) + rest
+    rest = "".join(f"{part}?" for part in parts[_IDENTIFYING_PREFIX:])
+    return "".join(parts[:_IDENTIFYING_PREFIX]) + rest

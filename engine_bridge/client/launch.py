@@ -69,7 +69,7 @@ class LocalEngine:
         module = (
             f"engine_bridge.{'vllm_launcher' if self._config.options.vllm else 'native.api_server'}"
         )
-        self._child = Child(module, self._config, self._hear, self._log, self._exited)
+        self._child = Child(module, self._config, self._on_line, self._log, self._exited)
         try:
             while isinstance(notice := self._notices.get(), Loading):
                 if self._progress:
@@ -112,7 +112,7 @@ class LocalEngine:
         if self._certificate:
             trust_own_server(self.url, None)
 
-    def _hear(self, line: bytes) -> None:
+    def _on_line(self, line: bytes) -> None:
         self._tell(_NOTICES.decode(line))
 
     def _tell(self, notice: Notice) -> None:

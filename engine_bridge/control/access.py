@@ -34,6 +34,8 @@ def _is_address(host: str) -> bool:
 
 
 class Guard:
+    """Checks a request's Host, Origin and bearer key against the level that its route needs."""
+
     def __init__(self, server: ServerOptions, more_api_keys: Iterable[str] = ()) -> None:
         api, admin = (
             [key.get_secret_value().encode()] if key else []

@@ -16,7 +16,7 @@ RING_EVENTS = BLOCK_EVENTS * BLOCKS
 _GATHER_SECONDS = 0.025
 
 
-class _Block:
+class _Segment:
     """Events as JSON, each behind a comma."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Ring:
         self.boot_id = boot_id
         self.last_seq = 0
         self._block_events = block_events
-        self._blocks = deque([_Block()], maxlen=blocks + 1)
+        self._blocks = deque([_Segment()], maxlen=blocks + 1)
         self._grew = asyncio.Event()
         self._closed = False
 
@@ -47,7 +47,7 @@ class Ring:
             block.text += b"," + msgspec.json.encode(event)
             block.starts.append(len(block.text))
             if self.last_seq % self._block_events == 0:
-                self._blocks.append(_Block())
+                self._blocks.append(_Segment())
         if events:
             self._grew.set()
 

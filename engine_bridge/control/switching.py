@@ -1,4 +1,4 @@
-"""The ways to switch any engine, and the lease's part in them."""
+"""Policy switches of any engine (drain, when idle, live), and the restore when a lease ends."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ from engine_bridge.protocol.policy import Policy, check_live
 Natural = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]
 
-_LOOK_S = 0.2  # for the end of a lease that restores
+_POLL_S = 0.2  # for the end of a lease that restores
 
 
 class SwitchQuery(Struct):
@@ -95,11 +95,11 @@ class Switches:
 
     async def _restore_at_the_end(self) -> None:
         while (lease := self.lease) and lease.restores:
-            await asyncio.sleep(_LOOK_S)
+            await asyncio.sleep(_POLL_S)
             await self._restore_if_due()
 
     async def _restore_if_due(self) -> None:
-        """A restore that is refused stays due."""
+        """Restore the policy of an expired lease. A refused restore is tried again later."""
         async with self._holder_lock:
             if not ((lease := self.lease) and lease.restores and lease.expired):
                 return

@@ -1,4 +1,4 @@
-"""The replicas' figures as one engine's."""
+"""Adds the replicas' status figures up to one engine's."""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean

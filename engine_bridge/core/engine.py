@@ -28,7 +28,7 @@ _BLANK_EVENT = StepEvent(**STEP_PLACEHOLDERS)
 
 
 class Engine:
-    """Runs on one thread, and profiles its executor. `clock` gives seconds since boot."""
+    """The step loop of one replica, on one thread. `clock` gives seconds since boot."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class Engine:
             self._recover(error, request)
 
     def cancel(self, request_id: str) -> None:
-        """Does nothing for a request that has ended."""
+        """Cancel a request, unless it has ended."""
         if request := self._requests.by_id.get(request_id):
             try:
                 self._end(request, "cancelled", self.clock(), self._steps)
@@ -122,7 +122,7 @@ class Engine:
         return self._requests.take_output()
 
     def switch(self, policy: Policy, version: int, *, live: bool = False) -> None:
-        """A live switch takes effect with the next step that is planned."""
+        """Put a policy in force. A live switch takes effect with the next step that is planned."""
         self.ceilings.check(policy)
         if live:
             check_live(self.policy, policy, allowed=True)

@@ -19,7 +19,7 @@ _TOO_SLOW_TO_REPEAT_MS = 3000
 
 
 def profile(executor: Executor, chunk: int) -> MeasuredCosts:
-    """Call only before the first request: the profile writes over the KV pool."""
+    """Time a few steps. Call only before the first request, as this overwrites the KV pool."""
     plans = _plans(executor.info)
     times = [_time(executor, plan) for plan in plans]
     if sum(times) < _TOO_SLOW_TO_REPEAT_MS:  # the first pass was cold
@@ -36,8 +36,8 @@ def profile(executor: Executor, chunk: int) -> MeasuredCosts:
 def _larger_steps(
     executor: Executor, chunk: int, fastest_ms: float, long_ms: float
 ) -> Iterator[tuple[Plan, float]]:
-    """On a GPU a step of _LONG tokens is on a flat part of the curve, and tells nothing of a whole
-    chunk. So larger ones are timed, until one is a whole chunk or is bound by arithmetic."""
+    """Time ever larger prefills, until one is a whole chunk or is compute-bound. On a GPU a step of
+    _LONG tokens is on the flat part of the curve, and tells nothing of a whole chunk."""
     info = executor.info
     length = _longest_prompt(info, 2 * chunk)
     most, size, step_ms = min(info.max_chunk, chunk, length), _LONG, long_ms

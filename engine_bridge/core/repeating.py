@@ -1,4 +1,4 @@
-"""An engine for virtual time, which takes like decode steps together."""
+"""An engine for virtual time, which fast-forwards through a series of identical decode steps."""
 
 from collections import deque
 from collections.abc import Callable, MutableSequence, Sequence
@@ -66,7 +66,8 @@ class RepeatingEngine(Engine):
         return 0
 
     def repeat(self, most: int, in_time: InTime) -> tuple[list[str], list[float]]:
-        """Returns the requests that got a token in each repeat, and when each repeat ended."""
+        """Repeat the step up to `most` times. Returns the ids of the requests that it served, and
+        when each repeat ended."""
         if not (timings := self.executor.repeat(most, in_time)):
             return [], []
         scheduler, times, in_flight = self.scheduler, len(timings), self._in_flight

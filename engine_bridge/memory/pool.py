@@ -25,9 +25,8 @@ class BlockPool:
         # the memory of the rest is not resident.
         self.references = [0]
         self._key: list[bytes | None] = [None]
-        self._earlier_keys: dict[
-            int, list[bytes]
-        ] = {}  # by block, its keys from when partly filled
+        # The keys that a block had while it was partly filled, by block.
+        self._earlier_keys: dict[int, list[bytes]] = {}
 
     @property
     def held(self) -> int:

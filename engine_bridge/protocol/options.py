@@ -34,7 +34,7 @@ _OUR_ENGINE_ONLY = (
     *("device", "kernels", "quantize", "threads", "kv_tokens", "cache_groups"),
     *("lockstep", "share_timings", "scheduler_cls", "draft_tokens"),
 )
-_RIVALS = (
+_MUTUALLY_EXCLUSIVE = (
     (("vllm",), _OUR_ENGINE_ONLY),
     (("kv_tokens",), ("kv_cache_memory_bytes",)),
 )
@@ -112,7 +112,7 @@ class EngineOptions(Strict):
                     hint = f"; to estimate it, simulate one of {', '.join(GPUS)}"
                     raise ValueError(
                         f"{name} does not apply with simulate, which loads no model"
-                        + hint * (name in GPU_ESTIMATE_OPTIONS)
+                        + (hint if name in GPU_ESTIMATE_OPTIONS else "")
                     )
         if self.vllm and "draft_tokens" in self.model_fields_set:
             config = json.dumps({"method": "ngram", "num_speculative_tokens": self.draft_tokens})
@@ -128,7 +128,7 @@ class EngineOptions(Strict):
         """These options under a more specific `change`, less those that it rules out."""
         kept = self.model_dump(exclude_unset=True)
         simulate = change.get("simulate") or self.simulate
-        for one, other in ((("simulate",), _not_simulated(simulate)), *_RIVALS):
+        for one, other in ((("simulate",), _not_simulated(simulate)), *_MUTUALLY_EXCLUSIVE):
             for named, displaced in ((one, other), (other, one)):
                 if any(change.get(key) for key in named):
                     kept = {key: value for key, value in kept.items() if key not in displaced}

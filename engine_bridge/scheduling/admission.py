@@ -9,8 +9,9 @@ Running = Mapping[Request, Allocation]
 
 
 class Admission:
-    """A request is either promised all of its max_tokens, or only the tokens that it has, with
-    an estimate of the rest. The second kind is preempted when the estimates were too low."""
+    """Admission control. A request is promised blocks either for all of its max_tokens, or only for
+    the tokens that it has, with an estimate of the rest. The second kind is preempted when the
+    estimates were too low."""
 
     FIRST_RATIO = 0.7
     LAST_RATIO = 0.098
@@ -76,7 +77,7 @@ class Admission:
         return running if self._estimates_all else [r for r in running if r.given.open_ended]
 
     def decoded(self, steps: int = 1) -> None:
-        """That many steps with decodes were planned."""
+        """Decay `new_token_ratio` for that many decode steps."""
         if (ratio := self.new_token_ratio) != self.LAST_RATIO:
             decay = (self.FIRST_RATIO - self.LAST_RATIO) / self.DECAY_STEPS
             for _ in range(steps):  # a product would round otherwise
@@ -84,7 +85,7 @@ class Admission:
             self.new_token_ratio = max(self.LAST_RATIO, ratio)
 
     def reset(self) -> None:
-        """The engine is idle."""
+        """Restore `new_token_ratio`, once the engine is idle."""
         self.new_token_ratio = self.FIRST_RATIO
 
     def _estimates(self, request: Request) -> bool:
@@ -93,7 +94,7 @@ class Admission:
     def _most_expected(self, request: Request) -> int:
         most = self._open_ended_expected if request.given.open_ended else self.MOST_EXPECTED
         left = request.limit - len(request.tokens)
-        return left if left < most else most  # without a call, since each slot is asked in a step
+        return left if left < most else most  # faster than min(), and this runs for each request
 
 
 class MemoryBudget:

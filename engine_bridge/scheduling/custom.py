@@ -1,4 +1,4 @@
-"""`--scheduler-cls`."""
+"""Loads and checks the scheduler class that `--scheduler-cls` names."""
 
 import pkgutil
 

@@ -11,14 +11,14 @@ from engine_bridge.step.request import Guess, Request
 LONGEST_MATCH = 8
 
 # The chance that a guessed token is right, by the length of the match before it, until measured.
-_FIRST_CHANCES = (0.0, 0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9)
+_PRIOR_ACCEPTANCE = (0.0, 0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9)
 _FIRST_WEIGHT, _REMEMBERED = 8, 128  # in guessed tokens
 _LEAST_CHANCE = 0.005  # for a draft that seems to cost nothing
 
 
 class Lookup:
-    """Guesses that a request goes on as it did after the latest earlier occurrence of its last
-    tokens, taking as many of those as occur, up to LONGEST_MATCH."""
+    """The n-gram proposer. It finds the latest earlier occurrence of a request's last tokens (up to
+    LONGEST_MATCH of them), and proposes the tokens that followed there."""
 
     def __init__(self, request: Request) -> None:
         self._tokens = request.tokens
@@ -48,16 +48,16 @@ class Drafter:
         self.most = most
         self._costs = costs
         self._allocator = allocator
-        self._chances = list(_FIRST_CHANCES)
-        self._weights = [_FIRST_WEIGHT] * len(_FIRST_CHANCES)
+        self._acceptance_by_match = list(_PRIOR_ACCEPTANCE)
+        self._weights = [_FIRST_WEIGHT] * len(_PRIOR_ACCEPTANCE)
 
     def add_drafts(self, step: ScheduledStep, running: Mapping[Request, Allocation]) -> None:
-        """Call when the step has its decodes, each with a page, and no prompt yet."""
+        """Add drafts to the step's decodes. Call once those have their pages, before prefills."""
         allocator = self._allocator
         price = self._costs.draft_price(step.decodes, step.decode_context_tokens)
         for span in step.spans:
             request, after = span.request, span.start + 1
-            drafts = self._worth_trying(request, after, max(price, _LEAST_CHANCE))
+            drafts = self._drafts_worth_verifying(request, after, max(price, _LEAST_CHANCE))
             if (end := after + len(drafts)) > request.paged:
                 # Drafts take only spare blocks, so they never cause a preemption.
                 if allocator.shortfall([(running[request], end)]) <= allocator.available:
@@ -77,7 +77,9 @@ class Drafter:
                 span.count = request.computed - span.start
                 self._allocator.shrink(allocation, request.computed)
 
-    def _worth_trying(self, request: Request, position: int, price: float) -> Sequence[int]:
+    def _drafts_worth_verifying(
+        self, request: Request, position: int, price: float
+    ) -> Sequence[int]:
         """Drafts from `position` on, as far as each one's chance is above `price`."""
         if request.guess:
             self._score(request.guess, request.tokens)
@@ -90,17 +92,20 @@ class Drafter:
             return ()
         chance, worthy = 1.0, 0
         for matched in range(guess.matched, guess.matched + len(guess.tokens)):
-            chance *= self._chances[min(matched, LONGEST_MATCH)]
+            chance *= self._acceptance_by_match[min(matched, LONGEST_MATCH)]
             if chance <= price:
                 break
             worthy += 1
         return guess.tokens[in_flight:worthy]
 
     def _score(self, guess: Guess, tokens: list[int]) -> None:
+        """Update the acceptance rates, by comparing a guess with the tokens that followed."""
         matched = guess.matched
         for guessed, drawn in zip(guess.tokens, tokens[guess.position :], strict=False):
             weight = self._weights[matched] = min(self._weights[matched] + 1, _REMEMBERED)
-            self._chances[matched] += ((guessed == drawn) - self._chances[matched]) / weight
+            self._acceptance_by_match[matched] += (
+                (guessed == drawn) - self._acceptance_by_match[matched]
+            ) / weight
             if guessed != drawn:
                 return
             matched = min(matched + 1, LONGEST_MATCH)

@@ -1,4 +1,4 @@
-"""The order of prompts, waiting and started alike, for our scheduler and vLLM's."""
+"""The waiting queue and the order of prompts, for our scheduler and vLLM's."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -6,6 +6,8 @@ from heapq import heapify, heappop, heappush, merge
 from itertools import count
 from operator import attrgetter, itemgetter
 from typing import Generic, Protocol, TypeVar
+
+from engine_bridge.step.request import Request
 
 
 class Ranked(Protocol):
@@ -25,7 +27,7 @@ class Ranked(Protocol):
 
 R = TypeVar("R", bound=Ranked)
 
-_FRONT, _BY_RANK = 0, 1
+_FRONT, _SORTED = 0, 1
 _request, _number = itemgetter(-1), attrgetter("number")
 
 
@@ -39,10 +41,10 @@ class RankedQueue(Generic[R]):
     def __init__(self) -> None:
         self._short_first: float = 0
         self._scheduled_tokens = 0
-        self._places: dict[R, tuple[int, int, float, int, R]] = {}
+        self._entries: dict[R, tuple[int, int, float, int, R]] = {}
         self._sorted: list[tuple[int, int, float, int, R]] = []
         self._by_arrival: list[tuple[float, int, R]] = []  # a heap, with stale entries
-        self._turns = count()
+        self._sequence = count()
         self._passed: R | None = None
 
     def __len__(self) -> int:
@@ -52,30 +54,30 @@ class RankedQueue(Generic[R]):
         return map(_request, self._sorted)
 
     def add(self, request: R, *, front: bool = False) -> None:
-        turn = next(self._turns)
+        sequence = next(self._sequence)
         if not (front and request.preemptions):
-            request.ticket, request.number = self._scheduled_tokens, turn
-        place = (_FRONT, 0, 0, -turn, request) if front else self._place(request)
-        insort(self._sorted, place)
-        self._places[request] = place
-        heappush(self._by_arrival, (request.arrived_at, turn, request))
+            request.ticket, request.number = self._scheduled_tokens, sequence
+        entry = (_FRONT, 0, 0, -sequence, request) if front else self._entry(request)
+        insort(self._sorted, entry)
+        self._entries[request] = entry
+        heappush(self._by_arrival, (request.arrived_at, sequence, request))
 
     def remove(self, request: R) -> None:
-        del self._sorted[bisect_left(self._sorted, self._places.pop(request)[:-1])]
+        del self._sorted[bisect_left(self._sorted, self._entries.pop(request)[:-1])]
         heap = self._by_arrival
-        while heap and heap[0][2] not in self._places:
+        while heap and heap[0][2] not in self._entries:
             heappop(heap)
-        if len(heap) > 2 * len(self._places):  # a starved request on top keeps stale entries in
-            heap[:] = [(each.arrived_at, next(self._turns), each) for each in self._places]
+        if len(heap) > 2 * len(self._entries):  # a starved request on top keeps stale entries in
+            heap[:] = [(each.arrived_at, next(self._sequence), each) for each in self._entries]
             heapify(heap)
 
     def rank_by(self, short_first: float) -> None:
         if short_first != self._short_first:
             self._short_first = short_first
-            for request, place in self._places.items():
-                if place[0] == _BY_RANK:
-                    self._places[request] = self._place(request)
-            self._sorted = sorted(self._places.values())
+            for request, entry in self._entries.items():
+                if entry[0] == _SORTED:
+                    self._entries[request] = self._entry(request)
+            self._sorted = sorted(self._entries.values())
 
     def order(self, started: Collection[R], slots: int, can_start: Callable[[R], bool]) -> list[R]:
         """The started prompts and the waiters for which a batch slot is free, as they would run.
@@ -87,7 +89,7 @@ class RankedQueue(Generic[R]):
             return waiters
 
         def rank(request: R) -> tuple[int, float, int]:
-            return self._rank(request, request in started)
+            return self._sort_key(request, request in started)
 
         ranked = sorted(started, key=rank) if len(started) > 1 else list(started)
         if waiters and rank(waiters[0]) < rank(ranked[-1]) and can_start(waiters[0]):
@@ -112,14 +114,32 @@ class RankedQueue(Generic[R]):
             return self._passed
         return self._by_arrival[0][2] if self._by_arrival else None
 
-    def _place(self, waiter: R) -> tuple[int, int, float, int, R]:
-        priority, score, _ = self._rank(waiter, started=False)
-        return _BY_RANK, priority, score, waiter.number, waiter
+    def _entry(self, waiter: R) -> tuple[int, int, float, int, R]:
+        priority, score, _ = self._sort_key(waiter, started=False)
+        return _SORTED, priority, score, waiter.number, waiter
 
-    def _rank(self, request: R, started: bool) -> tuple[int, float, int]:
+    def _sort_key(self, request: R, started: bool) -> tuple[int, float, int]:
+        """A request's sort key. The lowest goes first."""
         if not self._short_first:  # within a priority, prompts keep the order in which they start
             return request.priority, 0, 0
         if request.preemptions:
             return request.priority, -1, request.number
         left = request.prompt_left if started else request.uncached
         return request.priority, request.ticket + self._short_first * left, request.number
+
+
+class WaitingQueue(RankedQueue[Request]):
+    """The waiting queue, with running totals of its work so that /status need not scan it."""
+
+    prompt_tokens = 0
+    tokens_left = 0
+
+    def add(self, request: Request, *, front: bool = False) -> None:
+        super().add(request, front=front)
+        self.prompt_tokens += len(request.tokens)
+        self.tokens_left += request.tokens_left
+
+    def remove(self, request: Request) -> None:
+        super().remove(request)
+        self.prompt_tokens -= len(request.tokens)
+        self.tokens_left -= request.tokens_left

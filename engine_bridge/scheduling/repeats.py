@@ -1,4 +1,4 @@
-"""Like decode steps taken together, which leaves the scheduler as planning each of them would."""
+"""Fast-forwards the scheduler through identical decode steps, as if each had been planned."""
 
 from itertools import accumulate
 
@@ -39,7 +39,7 @@ class RepeatingScheduler(Scheduler):
         return max(0, left)
 
     def repeat(self, times: int) -> list[list[int]]:
-        """Returns the blocks in use by group, as they were once each new step was planned."""
+        """Advance by that many steps. Returns, for each, the blocks in use by cache group."""
         used = self._blocks_in_use(times)
         for step in self._in_flight:
             step.decode_context_tokens += times * step.decodes
@@ -55,7 +55,8 @@ class RepeatingScheduler(Scheduler):
         return used
 
     def _blocks_in_use(self, steps: int) -> list[list[int]]:
-        """Only a request that was admitted by estimate takes blocks beyond its promise."""
+        """The blocks in use by cache group, after each of the next steps. Only a request that was
+        admitted by estimate takes blocks beyond its promise."""
         used, layout = self.allocator.used_by_group(), self.allocator.layout
         if not (estimated := self.admission.estimated(self.running)):
             return [used] * steps

@@ -18,17 +18,17 @@ def _block_keys(prompt: Sequence[int]) -> list[int]:
 
 
 class Router:
-    """Remembers what it sent to each replica, up to about what a replica's pool can hold."""
+    """Prefix-aware routing. It remembers the prompts sent to each replica, up to a pool's worth."""
 
     def __init__(self, pool_tokens: int) -> None:
         self._capacity = min(pool_tokens // BLOCK_TOKENS, MAX_REMEMBERED_BLOCKS)
         self._sent: defaultdict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
-        self._last_turn: dict[int, int] = {}
-        self._turns = count(1)
+        self._last_chosen: dict[int, int] = {}
+        self._choices = count(1)
         self._last: tuple[Sequence[int], list[int]] = (), []
 
     def choose(self, loads: Mapping[int, int], prompt: Sequence[int], slots: int) -> int:
-        """`loads` gives the open requests of each replica that may take the prompt."""
+        """The replica for a prompt. `loads` gives the open requests of each candidate."""
         if prompt is not self._last[0]:  # the choices of one request share their prompt
             self._last = prompt, _block_keys(prompt)
         keys = self._last[1]
@@ -41,10 +41,10 @@ class Router:
             load = loads[replica]
             queues_needlessly = load >= slots > least
             gain = worth * cached / len(keys) if keys else 0.0
-            return queues_needlessly, load - gain, self._last_turn.get(replica, 0)
+            return queues_needlessly, load - gain, self._last_chosen.get(replica, 0)
 
         chosen = min(loads, key=cost)
-        self._last_turn[chosen] = next(self._turns)
+        self._last_chosen[chosen] = next(self._choices)
         sent = self._sent[chosen]
         for key in reversed(keys):  # so that a prompt is forgotten from its end
             sent[key] = None

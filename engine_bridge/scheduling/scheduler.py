@@ -11,10 +11,10 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.admission import Admission, MemoryBudget
 from engine_bridge.scheduling.drafts import Drafter
+from engine_bridge.scheduling.order import WaitingQueue
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.scheduling.pacing.pacer import Decodes, LazyPrompts, Pacer
 from engine_bridge.scheduling.pacing.rule import Allowance, Prompt
-from engine_bridge.scheduling.queue import WaitingQueue
 from engine_bridge.scheduling.step import ScheduledStep
 from engine_bridge.step.executor import ExecutorInfo
 from engine_bridge.step.layout import tokens_in_flight
@@ -48,7 +48,8 @@ class Scheduler:
         self.configure(policy)
 
     def configure(self, policy: Policy) -> None:
-        """Amid requests, only live keys may differ. If this raises, nothing has changed."""
+        """Apply a policy. With requests open, only live keys may differ. If this raises, nothing
+        has changed."""
         pacer, in_flight = Pacer(policy, self.costs), tokens_in_flight(policy, self.drafter.most)
         if self.running or self.waiting or self._in_flight:
             held = chain(self.running.values(), *(step.to_free for step in self._in_flight))
@@ -221,7 +222,8 @@ class Scheduler:
         )
 
     def _divide(self, step: ScheduledStep, order: list[Request], memory: MemoryBudget) -> None:
-        """Give each prompt in turn what is left. No waiter passes one that lacks memory."""
+        """Share the step's budget among the prompts, in order. No waiter passes one that lacks
+        memory."""
         admitting = True
         for request in order:
             if step.prefill_tokens >= step.budget or self._logit_rows_left(step) <= 0:
@@ -257,6 +259,7 @@ class Scheduler:
     def _admit(
         self, step: ScheduledStep, request: Request, plan: AllocationPlan, memory: MemoryBudget
     ) -> None:
+        """Move a request from waiting to running: give it a batch slot and its prefix hit."""
         self.waiting.remove(request)
         memory.admitted(request)
         allocation = self.allocator.allocate(request.page_keys, plan, step.copies, step.pins)
@@ -273,6 +276,7 @@ class Scheduler:
     def _prefill(
         self, step: ScheduledStep, request: Request, most: int, memory: MemoryBudget
     ) -> None:
+        """Add a chunk of up to `most` of the request's tokens to the step."""
         start, length = request.computed, request.prefill_end
         end = min(length, start + most)
         if self._chunk_block:
@@ -296,7 +300,7 @@ class Scheduler:
             self._decoding[request] = None
 
     def _logit_rows_left(self, step: ScheduledStep) -> int:
-        """Only scored prompts can use them all up while a batch slot is free."""
+        """The step's unused rows of logits. Only prompt logprobs can use them all up."""
         return self._logit_rows - len(step.spans) - step.draft_tokens - step.scored_tokens
 
     def _grow(self, request: Request, tokens: int) -> None:
@@ -304,6 +308,8 @@ class Scheduler:
         request.paged = paged if paged < request.limit else request.limit - 1
 
     def _release_slot(self, request: Request, keep_pages: bool) -> None:
+        """Take a request out of the batch. Its blocks are freed once no step in flight uses
+        them."""
         allocation = self.running.pop(request)
         if keep_pages and len(request.tokens) > request.prefill_end:
             self.allocator.cache_blocks(allocation, len(request.tokens) - 1)

@@ -32,7 +32,7 @@ class Seen(Strict):
 
 
 class GpuEstimate(Strict):
-    """Whom an estimated cost model stands for, and how that engine would divide its memory."""
+    """The GPU and model of an estimated cost model, and how an engine would divide that memory."""
 
     gpu: str
     model: str
@@ -131,11 +131,11 @@ class CostModel(Strict):
         return StepCurve(**keys)
 
     def step_ms(self, work: StepWork) -> float:
-        """For many steps, ask one `curve`."""
+        """One step's time. For many steps, call `curve` once and ask that."""
         return self.curve().step_ms(work)
 
     def slowed(self, factor: float) -> Self:
-        """With every time that many times as long."""
+        """A copy with every time multiplied by `factor`."""
 
         def scaled(time: float | Points) -> float | Points:
             if isinstance(time, tuple):

@@ -62,7 +62,7 @@ def simulated_cost(options: EngineOptions, policy: Policy) -> CostModel:
 
 
 def estimate_cost(shape: ModelShape, gpu: str, options: EngineOptions, policy: Policy) -> CostModel:
-    """The pool is the one that our engine would have. Raises BadInput if the model does not fit."""
+    """A cost model with our engine's KV pool on that GPU. Raises BadInput if it does not fit."""
     card = GPUS[gpu]
     free_bytes = int(card.memory_gib * 2**30 * _FREE_SHARE)
     placement = Placement(device=gpu, dtype="bfloat16", kernels="triton", free_bytes=free_bytes)
@@ -118,7 +118,7 @@ def step_terms(
 
 
 def _parameters(shape: ModelShape) -> int:
-    """Those of the layers, which every token passes."""
+    """The parameter count of the layers, without the embedding and the head."""
     sizes = tensor_sizes(shape)
     return sum(math.prod(size) for name, size in sizes.items() if name not in (EMBEDDING, HEAD))
 

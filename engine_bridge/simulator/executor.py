@@ -3,28 +3,53 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
+from random import Random
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.scheduling.drafts import LONGEST_MATCH
 from engine_bridge.simulator.cost import CostModel
-from engine_bridge.simulator.guesses import VOCAB_SIZE, ChanceGuesser, token_at
 from engine_bridge.step.executor import ExecutorInfo
 from engine_bridge.step.guide import Masks
 from engine_bridge.step.hashes import token_array
 from engine_bridge.step.layout import CacheGroup, CacheLayout
 from engine_bridge.step.pipeline import StepPipeline
 from engine_bridge.step.plan import Plan, Span, StepResult, kept_count
-from engine_bridge.step.request import Guesser, Request, Token
+from engine_bridge.step.request import Guess, Guesser, Request, Token
 from engine_bridge.step.work import StepWork
 from engine_bridge.support.clocks import Clock
 
+VOCAB_SIZE = 32_000
 _LAYOUT = CacheLayout(page_tokens=16, block_bytes=0, groups=(CacheGroup("full", (0,), 0),))
 _CEILINGS = 131_072, 4096  # of the chunk and the batch slots
 # Made once, because a simulation yields tokens by the million.
 _ONE_TOKEN = [(Token(token),) for token in range(VOCAB_SIZE)]
 _MOST_REPEATS = 4096
 _IDS = token_array([*range(VOCAB_SIZE), *range(_MOST_REPEATS)])
+
+
+def token_at(request: Request, position: int) -> int:
+    return (request.tokens[0] + position - 1) % VOCAB_SIZE
+
+
+class ChanceGuesser:
+    """Proposes draft tokens that are right as often as the cost model says."""
+
+    def __init__(self, cost: CostModel, request: Request) -> None:
+        self._share, self._acceptance = cost.draft_share, cost.draft_acceptance or 0.0
+        self._request = request
+        self._draw = Random(hash(tuple(request.tokens))).random
+
+    def __call__(self, count: int) -> Guess | None:
+        request, draw, first = self._request, self._draw, len(self._request.tokens)
+        if draw() >= self._share:
+            return None
+        tokens = [
+            token_at(request, position + (draw() >= self._acceptance))
+            for position in range(first, first + count)
+        ]
+        return Guess(first, tokens, LONGEST_MATCH)
 
 
 class SimulatedExecutor:
@@ -90,7 +115,8 @@ class SimulatedExecutor:
         return StepResult(tokens, time)
 
     def least_s(self, repeats: int) -> float:
-        """Contexts only grow, so no step is shorter than the oldest in flight."""
+        """A lower bound on the time of that many repeats: as contexts grow, steps only get
+        longer."""
         return repeats * self._timings[0][1] / 1000
 
     def repeat(self, most: int, in_time: Callable[[float], bool]) -> list[tuple[float, float]]:

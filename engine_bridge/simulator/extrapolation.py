@@ -24,7 +24,7 @@ _AMOUNTS = {
 
 
 def extrapolation(seen: Seen | None, steps: Sequence[StepEvent]) -> str | None:
-    """In words, or None if little does."""
+    """A warning about steps beyond the fitted range, or None if they take little of the time."""
     if seen is None:
         return None
     reach = {name: most * _AMOUNTS[name][0] for name, most in seen}

@@ -59,7 +59,7 @@ class MemoryPlan:
 
 
 def weights_bytes(shape: ModelShape, itemsize: int, quantize: Quantization | None = None) -> int:
-    """Matrices are held quantised or in the engine's dtype, and the rest in float32."""
+    """The weights' memory. Matrices are quantised or in the engine's dtype, the rest float32."""
 
     def held(name: str, size: tuple[int, ...]) -> int:
         if quantize and len(size) == 2:
@@ -90,7 +90,7 @@ def cache_layout(
 def plan_memory(
     shape: ModelShape, placement: Placement, options: EngineOptions, policy: Policy
 ) -> MemoryPlan:
-    """Raises BadInput, with the largest value that would do, if an option cannot fit."""
+    """Divide the memory. Raises BadInput, with the largest value that fits, if one does not."""
     if placement.device == "cpu":
         return _Budget(shape, placement, options, policy).plan()
     wanted = Policy.parse(GPU_DEFAULTS)
@@ -104,14 +104,14 @@ def plan_memory(
 def _plan_on_gpu(
     shape: ModelShape, placement: Placement, options: EngineOptions, policy: Policy, wanted: Policy
 ) -> MemoryPlan:
-    """With defaults as near to `wanted` as cost neither a larger workspace nor any context."""
+    """A plan whose defaults are as near to `wanted` as costs no extra workspace and no context."""
 
     @cache
     def plan(defaults: Policy) -> MemoryPlan:
         made = _Budget(shape, placement, options, policy.over(defaults)).plan()
         return replace(made, defaults=defaults)
 
-    def bears(defaults: Policy) -> bool:
+    def fits(defaults: Policy) -> bool:
         try:
             made = plan(defaults)
         except BadInput:
@@ -122,7 +122,7 @@ def _plan_on_gpu(
 
     least = plan(_within(Policy(), options.max_chunk, options.max_seats))
     wanted = _within(wanted, least.max_chunk, least.max_seats)
-    return plan(nearest_defaults(least.defaults, wanted, bears))
+    return plan(nearest_defaults(least.defaults, wanted, fits))
 
 
 def _within(policy: Policy, chunk: int | None, slots: int | None) -> Policy:

@@ -14,13 +14,13 @@ GPU_DEFAULTS: dict[str, Any] = {
 }
 
 
-def nearest_defaults(base: Policy, wanted: Policy, bears: Callable[[Policy], bool]) -> Policy:
-    """`base`, moved as far towards `wanted` as the engine `bears`. Sizes give way by halves."""
-    if bears(wanted):
+def nearest_defaults(base: Policy, wanted: Policy, fits: Callable[[Policy], bool]) -> Policy:
+    """`base`, moved as far towards `wanted` as `fits` allows. Sizes shrink by halves."""
+    if fits(wanted):
         return wanted
     for key in GPU_DEFAULTS:
         steps = _towards(getattr(wanted, key), getattr(base, key))
-        base = next(filter(bears, [base.merged({key: value}) for value in steps]), base)
+        base = next(filter(fits, [base.merged({key: value}) for value in steps]), base)
     return base
 
 

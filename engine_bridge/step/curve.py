@@ -36,7 +36,7 @@ class SeenRange(Struct, frozen=True):
 
 
 class StepCurve(Struct, frozen=True):
-    """Its fields are the keys of a cost file, which `CostModel` describes."""
+    """The step-time model. Its fields are the keys of a cost file, which `CostModel` describes."""
 
     base_ms: float = 0.0
     decode_ms: float = 0.0
@@ -76,8 +76,8 @@ class StepCurve(Struct, frozen=True):
         return time + self.decode_context_ms * work.decode_context
 
     def decoding_ms(self, work: StepWork) -> Iterator[float]:
-        """Exactly `device_ms` of each step that follows one of these decodes alone, but sooner. It
-        advances `work`."""
+        """`device_ms` of each next step of a decode-only batch, computed faster. Advances
+        `work`."""
         rest_ms = self.device_ms(StepWork(work.decodes, 0))
         while True:
             work.decode_context += work.decodes

@@ -105,7 +105,7 @@ class _Fit:
         return _Shape(StepCurve(*solved.costs.tolist()), solved.error)
 
     def knees(self) -> Iterator[_Shape]:
-        """On a CPU, decoding turns from memory-bound to compute-bound at some batch size."""
+        """Curves with a knee: on a CPU, decoding turns compute-bound at some batch size."""
         decodes = self._straight[:, TERMS.index("decode_ms")]
         sizes = np.unique(decodes[decodes > 0])
         for knee in _KNEES:
@@ -118,7 +118,7 @@ class _Fit:
     def bent(self) -> _Shape:
         knots = _knots(self.tokens)
         solved = self._solve(self._bent_columns(knots))
-        return _Shape(_bent_curve(solved.costs, knots), self._fair_error(solved.error, knots))
+        return _Shape(_bent_curve(solved.costs, knots), self._adjusted_error(solved.error, knots))
 
     def floors(self) -> Iterator[_Shape]:
         """A step too large for a graph has a floor. Where a graph covers only pieces of a step with
@@ -172,7 +172,7 @@ class _Fit:
             if launch_ms[step] < (_LEAST_JUMP if size else _LEAST_PROMPT_JUMP) * bare_ms:
                 return None
         assert predicted is not None
-        return _Shape(curve, self._fair_error(self._error(predicted), knots))
+        return _Shape(curve, self._adjusted_error(self._error(predicted), knots))
 
     def _bent_columns(self, knots: Floats) -> Floats:
         """Beside the straight terms: the share that each step has climbed of each rise from one
@@ -210,16 +210,16 @@ class _Fit:
         misses = np.abs(predicted - times) / np.maximum(predicted, times)
         return float(misses @ weights / weights.sum())
 
-    def _fair_error(self, error: float, knots: Floats) -> float:
-        """Each rise can explain one group away, which is no gain."""
+    def _adjusted_error(self, error: float, knots: Floats) -> float:
+        """The error, corrected for degrees of freedom: each segment can explain one group away."""
         groups = len(self._timings.times_ms)
         unexplained = groups - len(knots) + 1
         return error * groups / unexplained if unexplained > 0 else np.inf
 
 
 def _hidden_ms(device_ms: Floats, launch_ms: Floats, timings: Timings) -> Floats:
-    """How much less than its launch each step takes, if that bounds it: the step before it still
-    ran for a part of the launch. This is `StepPipeline`, for all steps at once."""
+    """For each step, the part of its launch that overlapped the step before it. This is
+    `StepPipeline`, for all steps at once."""
     tail_ms, firsts = LAUNCH_TAIL * launch_ms, timings.firsts
     beside_ms = np.zeros(len(device_ms))
     for _ in range(_STEPS_FOLLOWED):

@@ -63,7 +63,7 @@ class StepGrouper:
 
 
 def size_of(tokens: int) -> int:
-    """Steps are of one size up to and with a power of two, since graphs end at those."""
+    """A step's size class. Each class ends at a power of two, as CUDA graph sizes do."""
     return 1 + (tokens - 1).bit_length()
 
 

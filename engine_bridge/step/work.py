@@ -62,7 +62,7 @@ class StepWork(Struct, gc=False):
 
     @property
     def tokens(self) -> int:
-        """All that pass through the model. Its matrices and graphs are sized by this."""
+        """All of the step's tokens. Its matrices and CUDA graphs are sized by this."""
         return self.decodes + self.draft_tokens + self.prefill_tokens
 
     def with_prompt(self, start: int, count: int) -> "StepWork":

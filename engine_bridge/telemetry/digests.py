@@ -82,14 +82,14 @@ class Digest:
         return Digest(self.steps[:0], self.gaps[:0], ended, self.users)
 
     def leave_out(self, requests: Records) -> None:
-        """Those that the mask picks keep only their part in stall time."""
+        """Drop the masked requests from every figure but the stall time."""
         for name in ("arrives", "outcome", "output_tokens"):
             self.requests[name][requests] = 0
         for name in WAITS:
             self.requests[name][requests] = math.nan
 
     def window(self, *, with_sums: bool = True) -> Window:
-        """Without `with_sums`, to merge into a window that has every step's sums."""
+        """The digest as a Window. Omit the sums to merge it into a window that has them already."""
         window, steps, rows = Window(), self.steps, self.requests
         if with_sums:
             window.sums = StepSums(**{name: float(steps[name].sum()) for name in STEP_SUMS})  # type: ignore[arg-type]
@@ -124,7 +124,7 @@ class Digest:
         return [Digest(*rows, self.users) for rows in zip(*tables, strict=True)]  # type: ignore[call-arg]
 
     def compact(self) -> bytes:
-        """With the steps and gaps of each grain made one, and timed at the grain's middle."""
+        """Serialise, with the steps and gaps of each GRAIN_S merged and timed at its middle."""
         grains, places = np.unique(self.steps["time"] // GRAIN_S, return_inverse=True)
         steps = np.empty(len(grains), STEP_ROW)
         steps["time"] = (grains + 0.5) * GRAIN_S

@@ -133,7 +133,7 @@ class LongestGaps:
             delayed = [each.id for each in lives.decoding(step.replica) if each.id not in back]
             if delayed or self._request_id is None:
                 self._keep(
-                    _with_filler(step, before), gap_ms, _cause(step, before, gap_ms), delayed
+                    _with_stalling_work(step, before), gap_ms, _cause(step, before, gap_ms), delayed
                 )
         for request, away_ms in resumed:
             if self._counts(away_ms):
@@ -175,7 +175,7 @@ class LongestGaps:
         push(self._worst, (gap_ms, next(self._order), gap))
 
 
-def _with_filler(step: StepEvent, before: StepEvent | None) -> StepEvent:
+def _with_stalling_work(step: StepEvent, before: StepEvent | None) -> StepEvent:
     """In a pipeline the wait also spans the step before, whose prompts may be what filled it."""
     if step.decode_wait_ms is None or not before or before.prefill_tokens <= step.prefill_tokens:
         return step
@@ -188,4 +188,4 @@ def _cause(step: StepEvent, before: StepEvent | None, gap_ms: float) -> Cause:
         return "between_steps"
     if mask_bound(step):
         return "grammar"
-    return "prompt" if _with_filler(step, before).prefill_tokens else "decode"
+    return "prompt" if _with_stalling_work(step, before).prefill_tokens else "decode"

@@ -82,7 +82,7 @@ class Histogram:
             self.count += times
 
     def of_unfinished(self) -> "Histogram":
-        """The one to add unfinished waits to."""
+        """The histogram of unfinished waits, created on first use."""
         self.unfinished = self.unfinished or Histogram()
         return self.unfinished
 
@@ -109,14 +109,14 @@ class Histogram:
         return found
 
     def count_against(self, limit_ms: float) -> tuple[int, int]:
-        """All samples, finished or not, and those of them that are known to be longer."""
+        """The count of all samples, finished or not, and of those known to exceed the limit."""
         parts = [self, self.unfinished] if self.unfinished else [self]
         longer = sum(sum(part._longer_than(limit_ms).values()) for part in parts)
         longer += sum(n for (low, _), n in (self._buckets or {}).items() if low >= limit_ms)
         return sum(part.count for part in parts), longer
 
     def reach(self, shortest: float, longest: float) -> None:
-        """Take in the extremes of samples that were added."""
+        """Widen `shortest` and `longest` to cover samples that were added."""
         self._ranks = None
         if self.shortest is None or shortest < self.shortest:
             self.shortest = shortest

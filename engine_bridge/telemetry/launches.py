@@ -36,7 +36,7 @@ class Launches:
         self._launched: deque[StepEvent] = deque(maxlen=_LAUNCHES_KEPT)
 
     def book(self, step: StepEvent) -> StepEvent | None:
-        """Returns the step before, if this one's launch held it up."""
+        """Set the step's `launch_ms`. Returns the step before, if this one's launch held it up."""
         earlier, before, gap_ms = self._before_last, self.last, self.gap_ms
         self._before_last, self.last, self.gap_ms = before, step, token_gap_ms(before, step)
         if not self._device_timed:
@@ -85,7 +85,7 @@ class Launches:
         return 1 / _ALIKE <= gap_ms / median_low(self._launch_gaps_ms) <= _ALIKE
 
     def _device_ms(self, step: StepEvent) -> float:
-        """A prompt step's likely time, by the largest, in which the launch counts for least."""
+        """A prefill step's likely device time, scaled from the largest one seen."""
         largest = max(self._launched, key=_tokens)
         return largest.work_ms * _tokens(step) / _tokens(largest)
 

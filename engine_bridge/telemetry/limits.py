@@ -23,7 +23,7 @@ class Limit(Struct, frozen=True):
 
     @property
     def allowed_share(self) -> float:
-        """Of a latency's samples, which may miss the limit: 0.01 for a p99."""
+        """The share of samples that may miss the limit: 0.01 for a p99."""
         return round(1 - (self.definition.quantile or 1), 6)
 
     def allowed_misses(self, samples: int) -> int:
@@ -80,7 +80,7 @@ class Standing(NamedTuple):
 
     @property
     def is_surely_broken(self) -> bool:
-        """By more than a slow sample or two among few."""
+        """Whether the limit is missed by more than a slow sample or two among few."""
         share = self.limit.allowed_share
         allowed = max(share * max(self.samples, _FEWEST_SAMPLES), 1) if share else 0
         return self.met is False and bool(self.hung_ms or self.misses > allowed)

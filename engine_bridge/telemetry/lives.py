@@ -9,7 +9,7 @@ from engine_bridge.protocol.events import COMPLETED, RequestEvent, StepEvent
 from engine_bridge.telemetry.launches import Launches, as_worked
 
 CHUNKS_KEPT = 256
-_LONGER = 4  # times
+_LONGER = 4  # a prompt this many times as long as another counts as far longer
 
 Phase = Literal["queued", "prefill", "decode", "retracted"]
 

@@ -125,12 +125,12 @@ class Window:
         (samples if wait.finished else samples.of_unfinished()).add(wait.ms, exact=self.exact)
 
     def add_open_wait(self, latency: Latency, ms: float) -> None:
-        """Events come late, so a shorter wait may well have ended."""
+        """Add a wait that still goes on, if it is long. Events lag, so a short one may be over."""
         if ms >= LONG_WAIT_MS:
             self.add_wait(Wait(latency, ms, False))
 
     def add_step(self, step: StepEvent, waits: Waits) -> None:
-        """All but its time and tokens, which `sums.measure` may spread over several windows."""
+        """Add a step, but for its time and tokens: `sums.measure` may spread those over windows."""
         latencies, exact = self.latencies, self.exact
         self.sums.count(step)
         if waits.decodes_ms is not None:
@@ -153,7 +153,7 @@ class Window:
             self.latencies[latency].add(step.work_ms, exact=self.exact)
 
     def add_steps(self, steps: Sequence[StepEvent]) -> None:
-        """In bulk and without their token gaps, for a trial, whose client has timed those."""
+        """Add steps in bulk, without token gaps. For a trial, whose client has timed those."""
         import numpy as np  # slow to import, and the console needs none of it
 
         sums, plain = StepSums(), []
@@ -236,13 +236,13 @@ class Window:
 
     @property
     def seconds(self) -> float:
-        """Time in which several servers were watched counts once."""
+        """The time covered. Time in which several servers were watched counts once."""
         since = self.covered[0].origin if self.covered else 0  # Unix times have too few digits
         return sum(end - start for start, end in joined_times(self.covered, since))
 
     @property
     def replicas(self) -> float:
-        """How many ran side by side, on average."""
+        """The mean number of replicas that ran side by side."""
         total = sum(each.replicas * (each.end - each.start) for each in self.covered)
         return round(total / self.seconds, 9) if total else 1
 
@@ -268,14 +268,14 @@ class Window:
         return self.peaks.get("no_progress_ms", 0.0)
 
     def completed_share(self) -> float | None:
-        """Of the requests whose outcome is known."""
+        """The share that completed, of the requests whose outcome is known."""
         return ratio(self.completed, self.completed + self.lost + self.outcomes.get("cancelled", 0))
 
     def percentile(self, latency: Latency, level: float) -> float | None:
         return self.latencies[latency].percentile(level) if latency in self.latencies else None
 
     def prompt_tokens(self) -> float | None:
-        """Cached ones included. Where no request is known, those of the steps."""
+        """Prompt tokens, cached ones included. They come from steps if no request is known."""
         if "admitted_tokens" in self.totals:
             return self.totals["admitted_tokens"]
         computed = self._sum("prefill_tokens")
@@ -288,7 +288,7 @@ class Window:
         return self._sum("retractions")
 
     def _sum(self, name: str) -> float | None:
-        """One that both steps and another server's counters give."""
+        """A total that both steps and another server's counters give, or None if unknown."""
         known = (self.sums.steps or self.scraped) and name not in self.unknown
         return getattr(self.sums, name) if known else None
 

@@ -37,7 +37,7 @@ current_call: ContextVar[HttpCall | None] = ContextVar("stepdeck_call", default=
 
 
 @dataclass(slots=True)
-class _Known:
+class _KnownRequest:
     name: str
     call: HttpCall
     hit_stop_string: bool = False
@@ -53,7 +53,7 @@ class Front:
         self.admitting.set()
         self._clock = clock
         self._ring = ring
-        self._known: dict[str, _Known] = {}  # by vLLM's own id
+        self._known: dict[str, _KnownRequest] = {}  # by vLLM's own id
         core, outputs = engine_client.engine_core, engine_client.output_processor
         self._send, core.add_request_async = core.add_request_async, self._add_request
         self._process, outputs.process_outputs = outputs.process_outputs, self._process_outputs
@@ -79,7 +79,7 @@ class Front:
 
     async def _add_request(self, request: Any) -> None:
         call = current_call.get() or HttpCall(None, self._clock())
-        known = _Known(_name(request, call), call)
+        known = _KnownRequest(_name(request, call), call)
         self.held += 1
         try:
             while not self.admitting.is_set():
@@ -95,7 +95,7 @@ class Front:
             del self._known[next(iter(self._known))]
         await self._send(request)
 
-    def _record_giving_up(self, request: Any, known: _Known) -> None:
+    def _record_giving_up(self, request: Any, known: _KnownRequest) -> None:
         """The client left while a drain held its request, so no engine core will tell of it."""
         arrival = RequestEvent(
             time=known.call.arrived_at,

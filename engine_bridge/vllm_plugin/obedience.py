@@ -21,22 +21,22 @@ BATCH_SLOTS = Lever(("max_num_seqs",), "more requests ran than max_num_seqs allo
 ORDER = Lever(("short_first",), "prompts ran out of the order that was set")
 
 
-class Disobeyed(Exception):
+class PolicyViolation(Exception):
     def __init__(self, lever: Lever) -> None:
         super().__init__(f"vLLM does not obey the policy: {lever.failure}")
         self.keys = lever.keys
 
 
-class Obedience:
+class ComplianceMonitor:
     def __init__(self) -> None:
         self._strikes: Counter[Lever] = Counter()
 
     def judge(self, lever: Lever, *, broken: bool, reached: bool) -> None:
-        """Count a step that broke a limit against one that stopped at it. A step that stayed
-        under the limit shows nothing. Raises Disobeyed when the former prevail."""
+        """Add a strike for a step that broke a limit, and remove one for a step that stopped at it.
+        A step under the limit shows nothing. Raises PolicyViolation at _MOST_STRIKES."""
         if broken:
             self._strikes[lever] += 1
             if self._strikes[lever] >= _MOST_STRIKES:
-                raise Disobeyed(lever)
+                raise PolicyViolation(lever)
         elif reached and self._strikes and self._strikes[lever]:
             self._strikes[lever] -= 1

@@ -19,7 +19,7 @@ from engine_bridge.vllm_plugin.interface import (
 )
 from engine_bridge.vllm_plugin.obstacles import Obstacles
 from engine_bridge.vllm_plugin.pool import KvPool
-from engine_bridge.vllm_plugin.requests import Tracked, TrackedRequests, computed
+from engine_bridge.vllm_plugin.requests import TrackedRequest, TrackedRequests, computed
 from engine_bridge.vllm_plugin.timing import StepTimer
 
 _new_tokens = attrgetter("new_token_ids")
@@ -38,7 +38,7 @@ class Decision(NamedTuple):
 class _InFlight:
     output: SchedulerOutput
     event: StepEvent
-    prompts_ended: list[Tracked]
+    prompts_ended: list[TrackedRequest]
 
 
 class StepObserver:
@@ -163,7 +163,9 @@ class StepObserver:
                 event.reason = str(obstacle or Reason.NOT_ADMITTED)
                 event.contended, event.prefill_budget = False, 0
 
-    def _add_chunk(self, event: StepEvent, tracked: Tracked, count: int) -> Tracked | None:
+    def _add_chunk(
+        self, event: StepEvent, tracked: TrackedRequest, count: int
+    ) -> TrackedRequest | None:
         """Add a prompt's chunk to the step. Returns the request if that ends its prompt."""
         request = tracked.request
         start = request.num_computed_tokens - count

@@ -9,13 +9,13 @@ from itertools import islice
 
 from engine_bridge.vllm_plugin.interface import Request, RequestQueue, Scheduler, tokens_per_decode
 from engine_bridge.vllm_plugin.observer import StepObserver
-from engine_bridge.vllm_plugin.requests import Tracked
+from engine_bridge.vllm_plugin.requests import TrackedRequest
 
 _RETRY_STEPS = 8  # vLLM may yet refuse a waiter that is let pass, and that step's tokens are lost
 
 
 class Ordering:
-    """Without `may_reorder`, it only puts decodes before prompts, and vLLM's order stands."""
+    """Reorders vLLM's requests for a step. Without `may_reorder`, it only puts decodes first."""
 
     def __init__(self, scheduler: Scheduler, observer: StepObserver, *, may_reorder: bool) -> None:
         self.may_reorder = may_reorder
@@ -29,7 +29,7 @@ class Ordering:
         self._decode_tokens = tokens_per_decode(scheduler.vllm_config)
         self._stock_queue: RequestQueue | None = None  # while ours stands in its place
         self._sitting_out: list[tuple[Request, int]] = []
-        self._passer: Tracked | None = None  # the latest waiter that was let pass
+        self._passer: TrackedRequest | None = None  # the latest waiter that was let pass
         self._retry_at = 0
 
     def start(self, short_first: float) -> None:
@@ -50,11 +50,11 @@ class Ordering:
         if self._stock_queue is not None:
             self._move_to(self._stock_queue)
 
-    def order(self, free_slots: int) -> list[Tracked]:
+    def order(self, free_slots: int) -> list[TrackedRequest]:
         started = self._requests.prefilling.values()
         return self._requests.queue.order(started, max(0, free_slots), self._may_try)
 
-    def arrange(self, order: list[Tracked], budget: int) -> int:
+    def arrange(self, order: list[TrackedRequest], budget: int) -> int:
         """Have vLLM divide `budget` in that order. Returns the prompt tokens to allow it."""
         started = [each for each in order if each.prefill_end]
         waiters = [each.request for each in order if not each.prefill_end]
@@ -97,7 +97,7 @@ class Ordering:
             request.next_decode_eligible_step = eligible_step
         return [request.request_id for request, _ in sat_out]
 
-    def _may_try(self, waiter: Tracked) -> bool:
+    def _may_try(self, waiter: TrackedRequest) -> bool:
         """Whether a waiter may pass started prompts. vLLM sets no blocks aside for the rest of
         those, so they are counted here."""
         scheduler, requests = self._scheduler, self._requests
@@ -108,14 +108,14 @@ class Ordering:
         needed = sum(map(requests.left_to_compute, (waiter, *requests.prefilling.values())))
         return needed <= self._pool.free_blocks() * scheduler.block_size
 
-    def _put_last(self, started: Sequence[Tracked]) -> None:
+    def _put_last(self, started: Sequence[TrackedRequest]) -> None:
         """With the decodes first in `running`, what they leave of the budget goes to prompts."""
         running, requests = self._scheduler.running, [each.request for each in started]
         if running[len(running) - len(requests) :] != requests:
             places = {request: place for place, request in enumerate(requests)}
             running.sort(key=lambda request: places.get(request, -1))
 
-    def _put_first(self, waiters: Sequence[Tracked]) -> None:
+    def _put_first(self, waiters: Sequence[TrackedRequest]) -> None:
         queue = self._scheduler.waiting
         for request in (each.request for each in reversed(waiters)):
             if request in queue:  # vLLM has further queues, for those that wait for remote KV

@@ -60,7 +60,7 @@ class _Trial:
                 [_TOKEN] if each.num_computed_tokens >= each.num_tokens else [] for each in requests
             ],
         }
-        self._scheduler.update_from_output(output, _made_of(ModelRunnerOutput, results))
+        self._scheduler.update_from_output(output, _build_dataclass(ModelRunnerOutput, results))
         if fault := self._scheduler.stepdeck.error:
             raise fault
         return plan
@@ -143,11 +143,12 @@ def unproven_keys(make: MakeScheduler, arguments: Mapping[str, Any]) -> dict[str
 def _difference(plans: list[Plan], expected: list[Plan]) -> str | None:
     for plan, right in zip(plans, expected, strict=True):
         if plan != right:
-            return f"a step's tokens were {_spelt(plan)}, and should have been {_spelt(right)}"
+            got, wanted = _format_plan(plan), _format_plan(right)
+            return f"a step's tokens were {got}, and should have been {wanted}"
     return None
 
 
-def _spelt(plan: Plan) -> str:
+def _format_plan(plan: Plan) -> str:
     return " + ".join(f"{tokens} ({name})" for name, tokens in plan.items()) or "none"
 
 
@@ -194,7 +195,7 @@ def _scratch_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {
         **arguments,
         "vllm_config": config,
-        "kv_cache_config": _made_of(KVCacheConfig, no_cache),
+        "kv_cache_config": _build_dataclass(KVCacheConfig, no_cache),
         "block_size": _BLOCK_TOKENS,
         "hash_block_size": _BLOCK_TOKENS,
     }
@@ -207,7 +208,7 @@ def _changed(config: Any, **values: object) -> Any:
     return changed
 
 
-def _made_of(kind: Any, values: Mapping[str, object]) -> Any:
+def _build_dataclass(kind: Any, values: Mapping[str, object]) -> Any:
     """One of vLLM's dataclasses, from those of `values` that this release's has fields for."""
     names = {field.name for field in dataclasses.fields(kind)}
     return kind(**{name: value for name, value in values.items() if name in names})

@@ -21,7 +21,7 @@ from engine_bridge.vllm_plugin.interface import (
     SchedulerOutput,
     StepResults,
 )
-from engine_bridge.vllm_plugin.obedience import Disobeyed
+from engine_bridge.vllm_plugin.obedience import PolicyViolation
 from engine_bridge.vllm_plugin.observer import Decision, StepObserver
 from engine_bridge.vllm_plugin.steering import Steering
 from engine_bridge.vllm_plugin.stock import describe, ranks_are_coupled
@@ -45,7 +45,7 @@ T = TypeVar("T")
 _NO_PROMPT, _NO_SEAT = Allowance(0, Reason.NO_PROMPT), Allowance(0, Reason.NO_SEAT)
 
 
-def _contained(
+def _never_raises(
     hook: Callable[Concatenate["Rank", P], T],
 ) -> Callable[Concatenate["Rank", P], T | None]:
     """Keep a hook's exception from vLLM. All hooks then stop, as our state cannot be trusted."""
@@ -65,12 +65,15 @@ def _contained(
 
 
 class Rank:
+    """The plug-in's state in one engine core (a data-parallel rank). vLLM's scheduler calls its
+    hooks, and the API server sends it commands."""
+
     def __init__(self, scheduler: Scheduler, why_unproven: Mapping[str, str]) -> None:
         self.broken = False
         self.error: Exception | None = None  # behind the latest fall-back
         self._scheduler = scheduler
         self._description = describe(scheduler, why_unproven)
-        self._disobeyed: dict[str, str] = {}  # policy keys, with what vLLM did
+        self._violated: dict[str, str] = {}  # policy keys, with what vLLM did
         self._policy = self._stock = self._description.stock_policy
         self._version = 0
         self._costs = MeasuredCosts()
@@ -90,8 +93,8 @@ class Rank:
 
     def fall_back(self, what: str, error: Exception) -> None:
         self.error = error
-        if isinstance(error, Disobeyed):
-            self._disobeyed |= dict.fromkeys(error.keys, str(error))
+        if isinstance(error, PolicyViolation):
+            self._violated |= dict.fromkeys(error.keys, str(error))
             self._fault = f"Back on vLLM's own scheduling: {error}"
             log.error("stepdeck: %s. Fixed from now on: %s", self._fault, ", ".join(error.keys))
         else:
@@ -100,16 +103,16 @@ class Rank:
         self._observer.obstacles.stop_listening()
         self._use(self._stock, None)
 
-    @_contained
+    @_never_raises
     def added(self, vllm_id: str) -> None:
         self._observer.added(vllm_id, self._now())
 
-    @_contained
+    @_never_raises
     def finished(self) -> None:
         if not self._updating:  # those end after their step
             self._observer.finished(self._now(), self._observer.steps)
 
-    @_contained
+    @_never_raises
     def before_schedule(self) -> bool:
         """Steer the step that vLLM is about to plan. Says whether a policy is in force."""
         now, requests, obstacles = self._now(), self._requests, self._observer.obstacles
@@ -121,12 +124,14 @@ class Rank:
         if requests.prefilling or (requests.waiting and free_slots > 0):
             contended, allowance = self._steered(now, free_slots) or self._unsteered()
             # Listening costs time, and a started prompt that gets its tokens needs no explaining.
-            if not requests.prefilling or (self._steering and self._steering.front_is_in_doubt()):
+            if not requests.prefilling or (
+                self._steering and self._steering.front_may_be_blocked()
+            ):
                 obstacles.listen()
         self._decision = Decision(now, contended, allowance, self._version)
         return self._steering is not None
 
-    @_contained
+    @_never_raises
     def after_schedule(self, output: SchedulerOutput, throttled: bool) -> None:
         observer, requests, decision = self._observer, self._requests, self._decision
         observer.obstacles.stop_listening()
@@ -143,11 +148,11 @@ class Rank:
             except Exception as error:
                 self.fall_back("steering failed", error)
 
-    @_contained
+    @_never_raises
     def before_update(self) -> None:
         self._updating, self._collected_at = True, self._now()
 
-    @_contained
+    @_never_raises
     def after_update(
         self, output: SchedulerOutput, results: StepResults, device_times: Iterable[IterationRecord]
     ) -> None:
@@ -157,7 +162,7 @@ class Rank:
         if step and pacer and pacer.rule and step.step >= self._steered_from:
             in_flight = next((each.event for each in self._observer.in_flight), None)
             try:
-                pacer.observe(self._timer.by_own_work(step, in_flight), fit=False)
+                pacer.observe(self._timer.with_own_time(step, in_flight), fit=False)
             except Exception as error:
                 self.fall_back("the pacing rule failed", error)
 
@@ -184,7 +189,7 @@ class Rank:
             case Poll():
                 if self.broken or not (self._requests.open or self._observer.in_flight):
                     self._timer.flush()
-                return RankReport(self._timer.take(), self._status(), self._fault, self._disobeyed)
+                return RankReport(self._timer.take(), self._status(), self._fault, self._violated)
             case Prepare(policy):
                 return self._prepare(policy)
             case Commit(version):
@@ -212,7 +217,7 @@ class Rank:
         return contended, Allowance(self._stock.chunk, reason)
 
     def _why_fixed(self) -> dict[str, str]:
-        return self._description.capabilities.why_fixed | self._disobeyed
+        return self._description.capabilities.why_fixed | self._violated
 
     def _prepare(self, policy: Policy) -> Refusal | None:
         steering = None

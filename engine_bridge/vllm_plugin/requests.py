@@ -21,7 +21,7 @@ _OUTCOMES: dict[str, Outcome] = {
 
 
 @dataclass(slots=True, eq=False)
-class Tracked:
+class TrackedRequest:
     """What vLLM does not keep about one of its requests, or one turn of a session."""
 
     request: Request
@@ -72,10 +72,10 @@ class TrackedRequests:
         self._scheduler = scheduler
         self._cached_tokens = getattr(scheduler.kv_cache_manager, "get_num_cached_tokens", None)
         self.replica = 0
-        self.queue = RankedQueue[Tracked]()  # those in `waiting`
-        self.open: dict[str, Tracked] = {}  # in order of arrival
+        self.queue = RankedQueue[TrackedRequest]()  # those in `waiting`
+        self.open: dict[str, TrackedRequest] = {}  # in order of arrival
         self.waiting: dict[str, tuple[int, int]] = {}  # its prompt tokens, and its tokens left
-        self.prefilling: dict[str, Tracked] = {}
+        self.prefilling: dict[str, TrackedRequest] = {}
         self.decoding: dict[str, Request] = {}  # vLLM's own, which every step reads
         self.last_positions: dict[str, int] = {}  # of the same requests, by their max_tokens
         self.waiting_prompt_tokens = self.waiting_tokens_left = 0
@@ -94,8 +94,9 @@ class TrackedRequests:
         """Whether a request has tokens to decode. A pooling request never has."""
         return any(map(gt, self.last_positions.values(), map(computed, self.decoding.values())))
 
-    def left_to_compute(self, tracked: Tracked) -> int:
-        """Of its prompt. A waiter's is by the prefix hit that it would get now."""
+    def left_to_compute(self, tracked: TrackedRequest) -> int:
+        """The prompt tokens still to compute. For a waiter, after the prefix hit it would get
+        now."""
         if tracked.prefill_end:
             return tracked.prompt_left
         cached = tracked.request.num_computed_tokens  # of remote KV, or a session's earlier turns
@@ -116,7 +117,7 @@ class TrackedRequests:
         if request.status.name == "WAITING_FOR_STREAMING_REQ":
             self._idle_sessions.add(vllm_id)
             return None
-        tracked = self.open[vllm_id] = Tracked(
+        tracked = self.open[vllm_id] = TrackedRequest(
             request, vllm_id, request.num_prompt_tokens, request.max_tokens, now, request.priority
         )
         if request.resumable:
@@ -129,8 +130,9 @@ class TrackedRequests:
         self._queue(tracked)
         return self.event("arrival", tracked, tracked.arrived_at, step)
 
-    def admit(self, tracked: Tracked, cached: int) -> int:
-        """Returns the cached prompt tokens that no step has counted yet."""
+    def admit(self, tracked: TrackedRequest, cached: int) -> int:
+        """Move a request to `prefilling`. Returns the cached tokens that no step has counted
+        yet."""
         self._leave(name := tracked.request.request_id)
         self.prefilling[name] = tracked
         tracked.prefill_end = tracked.request.num_tokens
@@ -138,12 +140,12 @@ class TrackedRequests:
         tracked.cached_tokens += (saved := tracked.report_up_to(cached))
         return saved
 
-    def start_decoding(self, tracked: Tracked) -> None:
+    def start_decoding(self, tracked: TrackedRequest) -> None:
         del self.prefilling[name := tracked.request.request_id]
         self.decoding[name] = request = tracked.request
         self.last_positions[name] = request.num_prompt_tokens + request.max_tokens - 1
 
-    def preempt(self, tracked: Tracked) -> None:
+    def preempt(self, tracked: TrackedRequest) -> None:
         self._leave(tracked.request.request_id)
         tracked.prefill_end, tracked.last_token_at = 0, None
         tracked.preemptions += 1
@@ -161,9 +163,11 @@ class TrackedRequests:
                 self._idle_sessions.discard(name)
         return events
 
-    def add_to_turns(self, outputs: Iterable[RequestOutput]) -> list[tuple[Tracked, Outcome]]:
+    def add_to_turns(
+        self, outputs: Iterable[RequestOutput]
+    ) -> list[tuple[TrackedRequest, Outcome]]:
         """Note a step's tokens for sessions. Returns the turns that ended while theirs go on."""
-        ended: list[tuple[Tracked, Outcome]] = []
+        ended: list[tuple[TrackedRequest, Outcome]] = []
         for each in outputs if self.session_turns else ():
             if (tracked := self.open.get(each.request_id)) and tracked.turn_output is not None:
                 tracked.turn_output += each.new_token_ids
@@ -172,7 +176,9 @@ class TrackedRequests:
                     ended.append((tracked, "length" if at_limit else "stop"))
         return ended
 
-    def close(self, tracked: Tracked, outcome: Outcome, now: float, step: int) -> RequestEvent:
+    def close(
+        self, tracked: TrackedRequest, outcome: Outcome, now: float, step: int
+    ) -> RequestEvent:
         request = tracked.request
         self._leave(request.request_id)
         del self.open[request.request_id]
@@ -182,7 +188,9 @@ class TrackedRequests:
             event.prompt_hash = token_hash(request.prompt_token_ids[: tracked.prompt_tokens])
         return event
 
-    def event(self, phase: RequestPhase, tracked: Tracked, now: float, step: int) -> RequestEvent:
+    def event(
+        self, phase: RequestPhase, tracked: TrackedRequest, now: float, step: int
+    ) -> RequestEvent:
         return RequestEvent(
             time=now,
             phase=phase,
@@ -196,7 +204,7 @@ class TrackedRequests:
             priority=tracked.priority,
         )
 
-    def _queue(self, tracked: Tracked) -> None:
+    def _queue(self, tracked: TrackedRequest) -> None:
         sizes = tracked.request.num_tokens, tracked.tokens_left
         self.waiting[tracked.request.request_id] = sizes
         self.queue.add(tracked, front=tracked.preemptions > 0)

@@ -27,9 +27,9 @@ else:
 
 
 class _Watched(_Stock):  # type: ignore[misc]
-    """The mixin in front of a stock scheduler. No call to the rank raises."""
+    """The mixin that calls the plug-in's hooks around a stock scheduler. No hook raises."""
 
-    stepdeck: "Rank | _NoRank"
+    stepdeck: "Rank | _DisabledRank"
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
@@ -58,7 +58,7 @@ class _Watched(_Stock):  # type: ignore[misc]
         return results
 
 
-class _NoRank:
+class _DisabledRank:
     """A rank whose hooks do nothing, for a vLLM in which the plug-in cannot work."""
 
     def __init__(self, problem: str) -> None:
@@ -85,14 +85,14 @@ class VllmScheduler:
         found = seams.check(seams.RECORDING)
         if found.cannot_record:
             scheduler = stock(**arguments)
-            scheduler.stepdeck = _NoRank(found.cannot_record)
+            scheduler.stepdeck = _DisabledRank(found.cannot_record)
             return scheduler
         why_unproven = prove_steering(arguments)
         scheduler = _watched(stock)(**arguments)
         try:
             scheduler.stepdeck = Rank(scheduler, why_unproven)
         except Exception as error:
-            scheduler.stepdeck = _NoRank(f"the plug-in could not start: {error!r}")
+            scheduler.stepdeck = _DisabledRank(f"the plug-in could not start: {error!r}")
         else:
             switchable = ", ".join(scheduler.stepdeck.switchable_keys()) or "no policy key"
             log.info("stepdeck has tried steering, and can switch %s", switchable)

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-Seams = Mapping[str, str]  # for each class, the names that it must have
+RequiredNames = Mapping[str, str]  # for each class, the names that it must have
 
-RECORDING: Seams = {
+RECORDING: RequiredNames = {
     "vllm.v1.core.sched.scheduler:Scheduler": "schedule update_from_output add_request"
     " finish_requests get_request_counts requests running finished_req_ids kv_cache_manager"
     " kv_cache_config block_size max_num_scheduled_tokens max_num_running_reqs connector"
@@ -27,7 +27,7 @@ RECORDING: Seams = {
     "vllm.v1.core.block_pool:BlockPool": "num_gpu_blocks get_num_free_blocks",
     "vllm.v1.engine:EngineCoreOutput": "request_id new_token_ids finish_reason",
 }
-FRONT_END: Seams = {
+FRONT_END: RequiredNames = {
     "vllm.v1.engine.async_llm:AsyncLLM": "engine_core output_processor reset_prefix_cache",
     "vllm.v1.engine.core_client:AsyncMPClient": "core_engines _call_utility_async"
     " add_request_async engine_ranks_managed",
@@ -37,20 +37,22 @@ FRONT_END: Seams = {
 }
 
 
-class SeamReport(msgspec.Struct):
+class CompatibilityReport(msgspec.Struct):
     version: str
     cannot_record: str | None
 
 
-def check(*needed: Seams) -> SeamReport:
+def check(*needed: RequiredNames) -> CompatibilityReport:
     """Whether the installed vLLM has all these seams."""
     from vllm import __version__ as version
 
     missing = [name for seams in needed for name in _missing(seams)]
-    return SeamReport(version, f"vLLM {version} has no {', '.join(missing)}" if missing else None)
+    return CompatibilityReport(
+        version, f"vLLM {version} has no {', '.join(missing)}" if missing else None
+    )
 
 
-def _missing(seams: Seams) -> Iterator[str]:
+def _missing(seams: RequiredNames) -> Iterator[str]:
     for place, names in seams.items():
         module, _, class_name = place.partition(":")
         try:

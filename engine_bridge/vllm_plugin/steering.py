@@ -13,10 +13,10 @@ from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.pacing.pacer import Decodes, LazyPrompts, Pacer
 from engine_bridge.scheduling.pacing.rule import Allowance, Prompt
 from engine_bridge.vllm_plugin.interface import Request, Scheduler, SchedulerOutput
-from engine_bridge.vllm_plugin.obedience import BATCH_SLOTS, BUDGET, ORDER, Obedience
+from engine_bridge.vllm_plugin.obedience import BATCH_SLOTS, BUDGET, ORDER, ComplianceMonitor
 from engine_bridge.vllm_plugin.observer import StepObserver
 from engine_bridge.vllm_plugin.ordering import Ordering
-from engine_bridge.vllm_plugin.requests import Tracked, TrackedRequests
+from engine_bridge.vllm_plugin.requests import TrackedRequest, TrackedRequests
 from engine_bridge.vllm_plugin.units import SmallestUnits
 
 _NEAR_END = 2  # tokens: a request with no more left may have its last one in flight
@@ -42,7 +42,7 @@ class Steering:
         self._stock = stock
         self._ordering = Ordering(scheduler, observer, may_reorder=may_reorder)
         self._units = SmallestUnits(scheduler, observer.requests)
-        self._obedience = Obedience()
+        self._compliance = ComplianceMonitor()
         self._budget: int | None = None  # of prompt tokens, in the step that is being planned
         self._is_done = getattr(scheduler, "_needs_no_more_steps", _last_token_in_flight)
         config = scheduler.vllm_config
@@ -79,19 +79,19 @@ class Steering:
         self._scheduler.max_num_scheduled_tokens = min(self._stock.chunk, need + self._budget)
         return decodes.requests > 0, allowance
 
-    def front_is_in_doubt(self) -> bool:
+    def front_may_be_blocked(self) -> bool:
         """Whether the first prompt has yet to be admitted, or got no token of its last budget."""
         front = self._units.front
         return front is None or not front.prefill_end or self._units.misses > 0
 
     def planned(self, output: SchedulerOutput, step: StepEvent | None) -> None:
-        """vLLM has planned a step, or with None nothing. Raises Disobeyed if it keeps on breaking
-        the policy."""
+        """Check the step that vLLM planned, if any. Raises PolicyViolation if vLLM keeps on
+        breaking the policy."""
         self._scheduler.max_num_scheduled_tokens = self._stock.chunk
         budget, self._budget = self._budget, None
         if sat_out := self._ordering.release():
             ran = not output.num_scheduled_tokens.keys().isdisjoint(sat_out)
-            self._obedience.judge(ORDER, broken=ran, reached=True)
+            self._compliance.judge(ORDER, broken=ran, reached=True)
         if budget is None:
             self._units.forgive_debt()
         else:
@@ -102,7 +102,7 @@ class Steering:
         if step.running >= slots:
             admitted = bool(output.scheduled_new_reqs)
             broken, reached = admitted and step.running > slots, step.waiting > 0
-            self._obedience.judge(BATCH_SLOTS, broken=broken, reached=reached)
+            self._compliance.judge(BATCH_SLOTS, broken=broken, reached=reached)
         if self.pacer.rule:
             self.pacer.planned(contended=step.contended, has_prefill=step.prefill_tokens > 0)
             if step.prefill_budget or not step.contended:
@@ -121,9 +121,9 @@ class Steering:
         missed = budget > 0 and not ran and not self._was_blocked(front, output)
         self._units.planned(spent, front_missed=missed)
         if not output.preempted_req_ids:  # a preempted decode leaves its tokens to the prompts
-            self._obedience.judge(BUDGET, broken=spent > budget, reached=spent == budget)
+            self._compliance.judge(BUDGET, broken=spent > budget, reached=spent == budget)
 
-    def _was_blocked(self, prompt: Tracked, output: SchedulerOutput) -> bool:
+    def _was_blocked(self, prompt: TrackedRequest, output: SchedulerOutput) -> bool:
         held = bool(self._requests.decoding) and self._obstacles.prefill_is_held()
         return bool(held or output.preempted_req_ids or self._obstacles.of(prompt.request))
 
@@ -158,7 +158,7 @@ def _last_token_in_flight(request: Request) -> bool:
     return ahead > 0 and request.num_computed_tokens + 2 - ahead >= limit
 
 
-def _as_prompt(requests: TrackedRequests, tracked: Tracked) -> Prompt:
+def _as_prompt(requests: TrackedRequests, tracked: TrackedRequest) -> Prompt:
     left = requests.left_to_compute(tracked)
     uncached = tracked.uncached if tracked.prefill_end else left
     return Prompt(tracked.name, tracked.arrived_at, tracked.request.num_tokens, uncached, left)

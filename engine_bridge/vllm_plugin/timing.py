@@ -23,8 +23,8 @@ _DEVICE_LAG_STEPS = 5  # a device time comes with a later step's result, or else
 
 
 class StepTimer:
-    """All of a rank's events pass through it, so that their order holds while a step waits for its
-    device time."""
+    """Times an engine core's steps. All events pass through it, so that their order holds while a
+    step waits for its device time."""
 
     def __init__(self, costs: MeasuredCosts, *, device_times: bool) -> None:
         self._costs = costs
@@ -66,7 +66,7 @@ class StepTimer:
         """The engine is idle, so no later step will bring a device time."""
         self._release(keep=0)
 
-    def by_own_work(self, step: StepEvent, in_flight: StepEvent | None) -> StepEvent:
+    def with_own_time(self, step: StepEvent, in_flight: StepEvent | None) -> StepEvent:
         """A step that was just collected, for a pacing rule, which cannot wait for device times.
 
         What a decode-only step took beyond its cost goes to the prompt step that is in flight.
@@ -81,7 +81,7 @@ class StepTimer:
         return replace(step, duration_ms=own_ms, execute_ms=own_ms)
 
     def _usual_ms(self, step: StepEvent) -> float:
-        """A fit costs more than planning a step, so it is renewed ever more seldom."""
+        """The step's fitted time. A fit costs more than planning a step, so refits get rarer."""
         if step.step >= self._refit_at:
             self._curve = self._costs.curve
             self._refit_at = step.step + min(_REFIT_STEPS, step.step // 2)

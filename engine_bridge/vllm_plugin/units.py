@@ -7,7 +7,7 @@ repaid by later steps without prompt tokens, which keeps the mean rate that the 
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.pacing.rule import Allowance
 from engine_bridge.vllm_plugin.interface import Request, Scheduler, tokens_per_decode
-from engine_bridge.vllm_plugin.requests import Tracked, TrackedRequests
+from engine_bridge.vllm_plugin.requests import TrackedRequest, TrackedRequests
 
 _MOST_MISSES = 2  # steps in a row in which a prompt may get none of its allowance
 _FIRST_GUESS = 64  # tokens, for a unit that is not known here
@@ -29,12 +29,14 @@ class SmallestUnits:
             self._whole_images or self._state_block or max(self._alignment, self._lookahead) > 1
         )
         self._debt = 0  # prompt tokens that were spent beyond their allowances
-        self.front: Tracked | None = None  # the prompt that the latest allowance was for
+        self.front: TrackedRequest | None = None  # the prompt that the latest allowance was for
         self._asked = self._granted = 0
         self.misses = 0
         self._guess = _FIRST_GUESS
 
-    def grant(self, front: Tracked, asked: Allowance, decode_tokens: int, most: int) -> Allowance:
+    def grant(
+        self, front: TrackedRequest, asked: Allowance, decode_tokens: int, most: int
+    ) -> Allowance:
         """The allowance that `front` can spend, beside decodes that take `decode_tokens`.
         `most` is what vLLM's own budget leaves for prompts."""
         if front is not self.front:
@@ -66,7 +68,7 @@ class SmallestUnits:
         """No prompt competes with a decode now, so holding a later one back would help nobody."""
         self._debt = 0
 
-    def _known_unit(self, prompt: Tracked, step_tokens: int) -> int:
+    def _known_unit(self, prompt: TrackedRequest, step_tokens: int) -> int:
         # A waiter may turn out to be cached but for one token, which vLLM pads with drafts.
         least = 1 if prompt.prefill_end else self._decode_tokens
         if self._cuts_anywhere:

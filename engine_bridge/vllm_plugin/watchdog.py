@@ -13,7 +13,7 @@ from engine_bridge.protocol.status import StepInProgress
 from engine_bridge.vllm_plugin.wire import LongStep, as_text
 
 LONG_STEP_MS = 200
-_LOOK_S = 0.1
+_POLL_S = 0.1
 
 
 def next_long_step(step_in_progress: Callable[[], StepInProgress | None]) -> Future[str]:
@@ -23,7 +23,7 @@ def next_long_step(step_in_progress: Callable[[], StepInProgress | None]) -> Fut
     def watch() -> None:
         step = None
         while not (step and step.elapsed_ms >= LONG_STEP_MS):
-            time.sleep(_LOOK_S)
+            time.sleep(_POLL_S)
             step = step_in_progress()
         reply.set_result(as_text(LongStep(step)))
 

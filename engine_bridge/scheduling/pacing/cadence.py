@@ -1,4 +1,4 @@
-"""`prefill_schedule_interval`."""
+"""The pacing rule behind `prefill_schedule_interval`."""
 
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.pacing.rule import Allowance, PacingRule, StepLoad

@@ -15,10 +15,10 @@ from engine_bridge.step.curve_fit import fit_curve
 from engine_bridge.step.timings import StepGrouper, TimedGroup, Timings, size_of
 from engine_bridge.step.work import TERMS, StepWork
 
-_KEPT_GROUPS = 8  # of each size
+_KEPT_GROUPS = 8  # timed groups kept for each step size
 _LATEST_GROUPS = 16
 _REFIT_STEPS = 16
-_DECODE_STEP = 0.25  # as much as it counts toward a refit
+_DECODE_STEP = 0.25  # a decode-only step counts as this much of a step toward a refit
 _FEW_GROUPS = 4
 _MOSTLY_FLOOR_TOKENS = 256
 _ONE_PAUSE_AMONG = 10
@@ -39,6 +39,8 @@ class Backlog(NamedTuple):
 
 
 class MeasuredCosts:
+    """Keeps recent step timings by step size, and fits a StepCurve to them."""
+
     def __init__(self) -> None:
         self.decode_step_ms = 0.0  # the latest step of each kind
         self.prefill_step_ms = 0.0
@@ -65,21 +67,25 @@ class MeasuredCosts:
         self._steps_to_refit = 0.0
 
     def observe(self, step: StepEvent, *, overlapped: bool = False) -> None:
-        """Under async scheduling the host's time may include the next step's launch, so the
-        executor's own measure counts."""
+        """Record a step's time. Under async scheduling the host's time may include the next step's
+        launch, so the executor's own measure counts."""
         self._add(TimedGroup((StepWork.of_event(step),), _own_ms(step, overlapped)))
         if step.draft_tokens or self.drafts_per_decode:
             self._count_drafts(step)
 
     def observe_host_timed(self, step: StepEvent) -> None:
-        """For each step in turn, of an engine that may overlap them and has no device times."""
+        """Record a step of an engine that has no device times. Call for every step, in order."""
         follows, self._last_host_end = step.started_at <= self._last_host_end, step.time
         work = StepWork.of_event(step)
         if group := self._grouper.add(work, step.duration_ms, follows=follows):
             self._add(group)
         # A group comes late and mixes sizes, so a new size is also learnt from single steps.
         single = self._singles.add(work, step.duration_ms, follows, self.largest_timed)
-        if single and len(self._by_size.get(_kept_as(single.steps[0].tokens), ())) < _FEW_GROUPS:
+        if (
+            single
+            and len(self._by_size.get(_prefill_size_class(single.steps[0].tokens), ()))
+            < _FEW_GROUPS
+        ):
             self._add(single)
         if step.draft_tokens or self.drafts_per_decode:
             self._count_drafts(step)
@@ -104,7 +110,7 @@ class MeasuredCosts:
             kept = self._by_size[size]
             # Each size has an equal say, once it has a few steps.
             self._arrays[size] = Timings.of(kept, 1 / max(len(kept), _FEW_GROUPS))
-        timings = _possible(Timings.joined(self._arrays[size] for size in self._by_size))
+        timings = _without_outliers(Timings.joined(self._arrays[size] for size in self._by_size))
         # A floor that is only guessed would keep rules from the small steps that could disprove it.
         tokens = timings.amount("prefill_token_ms")
         tells_floor = ((tokens > 0) & (tokens <= _MOSTLY_FLOOR_TOKENS)).any()
@@ -112,9 +118,9 @@ class MeasuredCosts:
 
     @property
     def curve(self) -> StepCurve:
-        """A recent fit."""
+        """The fitted curve, which is refitted every few steps."""
         if self._steps_to_refit <= 0:
-            if not all(self._foresaw(self._by_size[size][-1]) for size in self._changed_sizes):
+            if not all(self._is_predicted(self._by_size[size][-1]) for size in self._changed_sizes):
                 self._curve = self.fit()
                 self._overruns.extend(map(self._overrun_of, self._latest_prefills))
             self._changed_sizes.clear()
@@ -170,7 +176,7 @@ class MeasuredCosts:
             # A cached prompt's one token is computed as a decode is.
             if work.prefill_tokens > work.prompts:
                 steps, tokens, total = steps + 1, tokens + work.prefill_tokens, work.tokens
-                size = max(size, _kept_as(total))
+                size = max(size, _prefill_size_class(total))
                 self.timed_sizes.add(size_of(total))
                 if work.prefill_context > self.deepest_timed:
                     self.deepest_timed = work.prefill_context
@@ -204,7 +210,8 @@ class MeasuredCosts:
         return all(abs(overruns[-3 - back][1] - 1) < _STEADY for back in range(_FEW_GROUPS))
 
     def _slow_kept_steps(self, largest_size: int) -> None:
-        """Left at their old times, they would make the curve seem flat where it is not."""
+        """Scale the kept timings up after a slowdown. At their old times they would make the curve
+        seem flat where it is not."""
         factor = min(self._overruns[-1][1], self._overruns[-2][1])
         already_slow = self._latest_prefills[-2]
         for size, kept in self._by_size.items():
@@ -226,19 +233,20 @@ class MeasuredCosts:
         fitted_ms = sum(map(self._curve.step_ms, group.steps))
         return group.ms / len(group.steps), group.ms / fitted_ms if fitted_ms else 1.0
 
-    def _foresaw(self, group: TimedGroup) -> bool:
-        """Whether the curve has nothing to learn from the group, as is usual in a simulation."""
+    def _is_predicted(self, group: TimedGroup) -> bool:
+        """Whether the curve predicts the group's time exactly, as is usual in a simulation."""
         fitted_ms = sum(map(self._curve.step_ms, group.steps))
         return isclose(fitted_ms, group.ms, rel_tol=_NOTHING_TO_LEARN)
 
 
-def _kept_as(tokens: int) -> int:
-    """Prompt steps go by half powers of two, so that paced ones do not crowd out whole chunks."""
+def _prefill_size_class(tokens: int) -> int:
+    """The size class of a prefill step. Classes go by half powers of two, so that paced steps do
+    not crowd out whole chunks."""
     return size_of(tokens * tokens)
 
 
-def _possible(timings: Timings) -> Timings:
-    """Without prompt steps timed far below every decode step. They would pull the fit down."""
+def _without_outliers(timings: Timings) -> Timings:
+    """The timings, less prefill steps timed far below every decode step: those are errors."""
     has_prompt = timings.by_group(timings.amount("prefill_token_ms")) > 0
     if has_prompt.all():
         return timings

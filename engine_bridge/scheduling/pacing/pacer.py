@@ -71,7 +71,8 @@ class Pacer:
         prompts: Sequence[Prompt],
         queued: int,
     ) -> Allowance:
-        """`prompts` could run, in that order. `queued` also counts those that have no slot."""
+        """The prefill budget of a contended step. `prompts` could run, in that order. `queued` also
+        counts the prompts that have no batch slot."""
         if self.rule is None:
             return self.unpaced
         load = StepLoad(
@@ -92,7 +93,7 @@ class Pacer:
         return Allowance(tokens, str(wanted.reason), wanted.target_share)
 
     def planned(self, *, contended: bool, has_prefill: bool) -> None:
-        """A step is now in flight."""
+        """Note that a step is now in flight."""
         self._in_flight += 1
         self._newest_had_prefill = has_prefill if contended else None
 
@@ -109,7 +110,7 @@ class Pacer:
                 self.rule.observe(step)
 
     def observe_repeats(self, steps: Sequence[StepEvent]) -> None:
-        """These steps of plain decodes have ended, and as many like them were planned."""
+        """As `observe` and `planned`, for a series of identical decode-only steps."""
         if self.rule and type(self.rule).observe is not PacingRule.observe:
             for step in steps:
                 self.costs.observe(step, overlapped=self._overlap)

@@ -63,11 +63,12 @@ class _Pace:
         size = cost.most_in(step_ms - _ROUNDING_MS, front.start, self._chunk) + 1
         # Where time is flat, it says nothing of the tokens, and no later step can take more.
         size = max(size, ceil_div(front.left, steps))
-        return cost.far_end(front.start, size, self._chunk)
+        return cost.widen_while_flat(front.start, size, self._chunk)
 
     def _most_steps(self, front: Prompt, most: int, left_ms: float, late_ms: float) -> int:
-        """That end the prompt in time. The steps so far ran `late_ms` over their costs, and as
-        many again are taken to do likewise: to look further would make a rule of one slow step."""
+        """The most steps, up to `most`, that finish the prompt in time. The steps so far ran
+        `late_ms` over their costs. Only as many again are assumed to, so that one slow step does
+        not decide the rest."""
 
         def too_slow(steps: int) -> bool:
             later_ms = late_ms * steps / max(steps, self._steps_done)

@@ -17,7 +17,8 @@ _MOSTLY_FLOOR = 0.4  # of a step
 
 @dataclass(frozen=True, slots=True)
 class PromptCost:
-    """Times are milliseconds. Plug-ins read `overhead`, `per_token`, `work` and `tokens_within`."""
+    """What prefill tokens cost beside a step's decodes, in milliseconds. Plug-ins read `overhead`,
+    `per_token`, `work` and `tokens_within`."""
 
     curve: StepCurve
     decodes: StepWork
@@ -25,12 +26,12 @@ class PromptCost:
 
     @property
     def overhead(self) -> float:
-        """Of a step with prompt tokens, without those tokens."""
+        """The fixed time of a step with prompt tokens, without the cost of those tokens."""
         return max(0.0, 2 * self.ms_at_depth(0, 1) - self.ms_at_depth(0, 2))
 
     @property
     def per_token(self) -> float:
-        """The mean over the largest step timed, at a prompt's start."""
+        """The mean cost of a token at a prompt's start, over the largest step timed."""
         tokens = max(2, self.largest_timed)
         return (self.ms_at_depth(0, tokens) - self.overhead) / tokens
 
@@ -44,7 +45,7 @@ class PromptCost:
 
     @property
     def decodes_ms(self) -> float:
-        """A step without prompt tokens."""
+        """The time of the step without prompt tokens."""
         return self.curve.step_ms(self.decodes)
 
     def knows(self, count: float) -> bool:
@@ -57,7 +58,7 @@ class PromptCost:
         return self.curve.step_ms(self.decodes.with_prompt(start, count))
 
     def ms_at_depth(self, depth: float, count: int) -> float:
-        """A step whose prompt tokens have a mean context of `depth`. Sizes compare fairly so."""
+        """The time of a step with `count` prompt tokens whose mean context is `depth`."""
         work = self.decodes.with_prompt(0, count)
         work.prefill_context = depth * count
         return self.curve.step_ms(work)
@@ -66,8 +67,8 @@ class PromptCost:
         """The most tokens from position `start` in a step of that time."""
         return self.curve.tokens_within(step_ms, self.decodes, start, most)
 
-    def far_end(self, start: int, count: int, chunk: int) -> int:
-        """`count`, or where time is flat in tokens there, the far end of the flat part."""
+    def widen_while_flat(self, start: int, count: int, chunk: int) -> int:
+        """`count`, raised to the end of the curve's flat part if it lies on one."""
         step_ms = self.step_ms(start, count)
         mean_ms = (self.ms_at_depth(start, chunk) - self.decodes_ms) / chunk
 

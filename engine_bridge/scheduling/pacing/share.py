@@ -1,4 +1,4 @@
-"""`prefill_compute_share`."""
+"""The pacing rules behind `prefill_compute_share`: a fixed share, and `auto`."""
 
 from math import log, tanh
 
@@ -11,7 +11,8 @@ from engine_bridge.scheduling.pacing.rule import Allowance, PacingRule, StepLoad
 
 
 class ComputeShare(PacingRule):
-    """Prefill and decode each count their step time over their share. The lower count goes next."""
+    """Weighted fair queueing of step time between prefill and decode. Each side is charged its step
+    time divided by its share, and the side that was charged less goes next."""
 
     def __init__(self, policy: Policy, costs: MeasuredCosts) -> None:
         super().__init__(policy, costs)
@@ -52,7 +53,7 @@ class ComputeShare(PacingRule):
         )
 
     def _adapt(self, now: float) -> None:
-        """A fixed share stays as it is."""
+        """A hook for AutoShare to move the share. A fixed share does nothing."""
 
     def _charge(self, prefill: bool, duration_ms: float) -> float:
         return duration_ms / self.share if prefill else -duration_ms / (1 - self.share)

@@ -1,4 +1,4 @@
-"""The prompt steps whose own time the host's clock tells, although launches are booked early."""
+"""Picks out the prefill steps that the host's clock times correctly under async scheduling."""
 
 from collections import deque
 from math import inf
@@ -10,8 +10,8 @@ _CLEAR_OF_LAUNCH = 1.5
 
 
 class SingleSteps:
-    """The host's time for a step is the longer of two: what was left of it on the device, and the
-    next step's launch."""
+    """Finds steps whose host time is their own. The host's time for a step is the longer of what
+    was left of it on the device, and the next step's launch."""
 
     def __init__(self) -> None:
         self._latest: deque[tuple[StepWork, float]] = deque(maxlen=2)

@@ -1,4 +1,4 @@
-"""`step_ms`."""
+"""The pacing rules behind `step_ms`: size prefill chunks so that a step takes a target time."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ class StepTime(PacingRule):
                 reason = Reason.NO_TIME_LEFT
             tokens = least
         if reason == Reason.NO_TIME_LEFT or self.policy.step_ms == "auto":
-            tokens = cost.far_end(start, tokens, chunk)
+            tokens = cost.widen_while_flat(start, tokens, chunk)
         trial = self._larger_trial(tokens, load.front, cost)
         if not trial and reason == Reason.NO_TIME_LEFT:
             trial = self._nearby_trial(tokens, least_rate, load.front, cost)
@@ -64,7 +64,8 @@ class StepTime(PacingRule):
     def _tokens_within(
         self, step_ms: float, prompts: Sequence[Prompt], cost: PromptCost
     ) -> tuple[int, bool]:
-        """And whether those are all that wait. Each prompt is priced at its own position."""
+        """The prompt tokens that fit in `step_ms`, and whether they are all that wait. Each prompt
+        is priced at its own position."""
         work, curve = cost.decodes, cost.curve
         for prompt in prompts:
             most = min(prompt.left, self.policy.chunk - work.prefill_tokens)
@@ -103,8 +104,8 @@ class StepTime(PacingRule):
         return min(tokens, chunk)
 
     def _larger_trial(self, tokens: int, front: Prompt, cost: PromptCost) -> int:
-        """A size to time, or 0. A whole chunk may take no longer than the most work timed so far,
-        and steps of `tokens` would then be too slow. The trial is large enough to tell."""
+        """A larger chunk size to try, or 0. If a whole chunk takes no longer than the largest step
+        timed so far, steps of `tokens` waste throughput. The trial is large enough to tell."""
         chunk, start = self.policy.chunk, front.start
         largest, deepest = self.costs.largest_timed, self.costs.deepest_timed
         count = min(largest, chunk)
@@ -122,8 +123,8 @@ class StepTime(PacingRule):
         return trial
 
     def _nearby_trial(self, tokens: int, rate: float, front: Prompt, cost: PromptCost) -> int:
-        """A size to time, or 0. Twice the tokens may take no longer. And below a jump in the
-        curve, a far shorter step may keep the rate."""
+        """An untimed chunk size near `tokens` to try, or 0. Twice the tokens may take no longer,
+        and below a jump in the curve a far shorter step may keep the rate."""
         beside = cost.decodes.tokens
         fits = 2 * tokens <= min(front.left, self.policy.chunk)
         if fits and self._may_try(2 * tokens, cost):

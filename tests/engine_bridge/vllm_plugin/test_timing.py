@@ -40,7 +40,7 @@ def play(prompt_tokens, *, device_times=False, records=True, late_ms=None):
             iteration_index=number - 1, elapsed_ms=device_ms(prompt_tokens[number - 1])
         )
         timer.collected(event, host / 1000, [earlier] if records else [])
-        for_the_rule.append(timer.by_own_work(event, following))
+        for_the_rule.append(timer.with_own_time(event, following))
         timer.add(request("arrival", f"after {number}", host / 1000))
     timer.flush()
     events = timer.take()
