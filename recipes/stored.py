@@ -51,7 +51,7 @@ class RunContext(msgspec.Struct, kw_only=True):
     """What a run keeps in order to be resumed and reported."""
 
     repeats: int = 1
-    planned_repeats: int | None = None  # set once the run has run on beyond them
+    planned_repeats: int | None = None  # set once --until-settled has added repeats
     url: str | None = None
     simulate: str | None = None
     cost: dict[str, Any] | None = None  # the cost model that `simulate` named at the time
@@ -89,7 +89,7 @@ class StoredRun:
 
     @classmethod
     def recorded(cls, history: History, run: str) -> "StoredRun":
-        """Here `last` is the newest recording, if there is one: a test of it is a later run."""
+        """Open a run, where `last` means the newest recording if any, not a later test of it."""
         name, at, period = run.partition("@")
         if name.strip().lower() == "last":
             for newest in history.runs.list(kind="recording", limit=1):
@@ -121,7 +121,7 @@ class StoredRun:
 
     @property
     def unix_times(self) -> tuple[float, float]:
-        """Its first and last moments."""
+        """The Unix times of the first and last events."""
         times = [moment for each in self.stretches for moment in each.unix_times]
         return min(times, default=self.record.started_unix), max(times, default=time.time())
 
@@ -131,7 +131,8 @@ class StoredRun:
 
     @property
     def can_run_on(self) -> bool:
-        """More repeats would have no partners in a --baseline."""
+        """Whether `--until-settled` can add repeats. Under --baseline they would have no
+        partners."""
         return self.record.kind == "recipe" and not self.context.earlier
 
     @cached_property
@@ -211,8 +212,8 @@ class StoredRun:
         return trial
 
     def result_of(self, trials: list[Trial], *, round_ended: bool = False) -> RunResult:
-        """The result of a recipe's run that has these trials. Its runner says when they make a
-        whole round."""
+        """The result of a recipe's run that has these trials. `round_ended` marks them as complete
+        although the run is not finished."""
         from recipes.judge.result import build_result
         from recipes.judge.rounds import next_round
         from recipes.judge.switchback import switchback_result
@@ -231,10 +232,10 @@ class StoredRun:
             )
         if complete and self.can_run_on:
             result.run_on_repeats = next_round(result, planned or context.repeats, context.repeats)
-        result.notes = [*context.notes, *result.notes, *map(Note, self._notes_on_its_life(trials))]
+        result.notes = [*context.notes, *result.notes, *map(Note, self._lifecycle_notes(trials))]
         return self._described(result)
 
-    def _notes_on_its_life(self, trials: list[Trial]) -> Iterator[str]:
+    def _lifecycle_notes(self, trials: list[Trial]) -> Iterator[str]:
         record, context = self.record, self.context
         if context.planned_repeats is not None:
             yield (
@@ -272,7 +273,7 @@ class StoredRun:
         return self.history.events.policy_at(self.spans[-1].boot_id, self.spans[-1].last_seq)
 
     def current_policy(self) -> dict[str, Any] | None:
-        """The one to test a change against: the last, or that which a recipe put back."""
+        """The policy to test a change against: the last one, or the one that a recipe restored."""
         return self.record.policy if self.has_trials else self.last_policy()
 
     def longest_gaps(self, limit: int) -> list[TokenGap]:
@@ -284,14 +285,14 @@ class StoredRun:
         return clients(self.windows.digest)
 
     def alerts(self) -> list[Alert]:
-        """Those that recorders kept, in the order in which they began."""
+        """The stored alerts, in the order in which they began."""
         return alerts_of(self.history, self.run_id, self.part)
 
     def sampled_figures(self, most: int) -> dict[float, Metrics]:
         return sampled_figures(self.history, self.run_id, most, self.part)
 
     def as_one_trial(self, *, profiled: bool = True) -> Trial:
-        """As the engine saw it. A long run is summed from totals, and so has no profile."""
+        """The whole run as one trial, from the engine's events. A long run has no step profile."""
         from recipes.judge.steps import step_profile
 
         window = self.windows.whole

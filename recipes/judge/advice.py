@@ -16,9 +16,9 @@ from recipes.load.schema.recipe import DEFAULT_REPEATS
 from recipes.results.notes import Gate
 from recipes.results.runs import CURRENT_ARM, VALIDITY, Action, Advice, Check
 
-_MOVES_TOLD = 3
+_MOST_CHANGES_NAMED = 3
 # The gates that a policy can trip by itself.
-_OWN_FAULTS = {Gate.NO_RESULT: "completed no request", Gate.STARVATION: "starves the prompts"}
+_POLICY_FAULTS = {Gate.NO_RESULT: "completed no request", Gate.STARVATION: "starves the prompts"}
 
 
 def with_repeats(repeats: int, so_far: int = 0) -> str:
@@ -26,7 +26,7 @@ def with_repeats(repeats: int, so_far: int = 0) -> str:
 
 
 class Question(NamedTuple):
-    """The two sides, as a sentence names them."""
+    """The wording of one arm's advice: what to call each side, and how to ask for more data."""
 
     change: str
     baseline: str
@@ -41,7 +41,7 @@ class Question(NamedTuple):
 
 
 def _arm_words(arm: str) -> str:
-    """A bare name such as `off` would read as part of the sentence."""
+    """The arm's name in a sentence, where a bare name such as `off` would be confusing."""
     return "the current policy" if arm == CURRENT_ARM else arm if "=" in arm else f"arm {arm}"
 
 
@@ -52,8 +52,8 @@ def advise(
     checks: Sequence[Check] = (),
     unpaired: Sequence[Pairing] = (),
 ) -> Advice:
-    """No advice goes against the arm's `checks`, or passes over the `unpaired` cells, which have no
-    valid pair."""
+    """Advice for one arm. It never contradicts the arm's `checks`, and never ignores the `unpaired`
+    cells, which have no valid pair of trials."""
     action, text, repeats = _Answer(question, found, checks).find(unpaired)
     evidence = [
         comparison(e.cell, arm, e.metric, (e.baseline, e.value, e.change), e.outcome)
@@ -73,7 +73,7 @@ class _Answer:
 
     def find(self, unpaired: Sequence[Pairing]) -> tuple[Action, str, int | None]:
         question, found = self._question, self._found
-        if failed := self._judged("fail"):
+        if failed := self._checks_with("fail"):
             despite = f" That is although {self._gains}." if self._gains else ""
             return "keep", f"{self._keep} fails {self._criteria(failed)}.{despite}", None
         if dropped := self._fewer_completed():
@@ -88,7 +88,7 @@ class _Answer:
             return self._too_noisy()
         if action == "keep":
             return action, self._nothing_gained(), None
-        unjudged = self._judged("inconclusive")
+        unjudged = self._checks_with("inconclusive")
         if any(check.repeats_needed or action == "apply" for check in unjudged):
             return self._criteria_open(unjudged)
         if action == "apply":
@@ -102,16 +102,17 @@ class _Answer:
         return f"Keep {self._question.baseline}: {self._question.change}"
 
     @property
-    def _sure_moves(self) -> str:
+    def _significant_changes(self) -> str:
         return listing([each for each in (self._gains, self._losses) if each], ", but ")
 
     @property
     def _so_far(self) -> str:
-        moves = self._sure_moves
+        moves = self._significant_changes
         return f" So far, with {self._question.change}, {moves}." if moves else ""
 
     def _fewer_completed(self) -> str | None:
-        """No gain pays for that: the requests that are left have the server to themselves."""
+        """Advice against an arm that completes fewer requests. Its latency gains do not count,
+        since the remaining requests had a less busy server."""
         for each in self._found.having("worse"):
             if each.metric == COMPLETION and each.gain <= -COUNTS_FROM:
                 shares = f"{percent(each.value)} against {percent(each.baseline)}"
@@ -123,7 +124,7 @@ class _Answer:
                 )
         return None
 
-    def _judged(self, verdict: str) -> list[Check]:
+    def _checks_with(self, verdict: str) -> list[Check]:
         return [check for check in self._checks if check.verdict == verdict]
 
     def _criteria(self, checks: list[Check]) -> str:
@@ -140,7 +141,7 @@ class _Answer:
     def _no_valid_pair(self, pairing: Pairing) -> tuple[Action, str, None]:
         invalid = [trial for trial in pairing.trials + pairing.baseline if not trial.valid]
         if all(trial.valid for trial in pairing.baseline):
-            for gate, fault in _OWN_FAULTS.items():
+            for gate, fault in _POLICY_FAULTS.items():
                 if any(trial.has(gate) for trial in invalid):
                     return "keep", f"{self._keep} {fault} on {pairing.cell}.", None
         cause = "its trials are invalid" if invalid else "one side has no trial"
@@ -155,7 +156,7 @@ class _Answer:
         else:
             repeats = max(DEFAULT_REPEATS, 2 * found.samples)
             cause = f"there is too little to tell the effect of {self._question.change} from noise"
-        so_far = f" So far {self._sure_moves}." if self._sure_moves else ""
+        so_far = f" So far {self._significant_changes}." if self._significant_changes else ""
         larger = self._question.larger(repeats, found.samples)
         return "rerun", f"Rerun {larger}: {cause}.{so_far}", repeats
 
@@ -171,7 +172,8 @@ class _Answer:
         return f"{self._keep} shows no gain in {labels}.{bound}"
 
     def _risk(self) -> str:
-        """A sure loss that a criterion allows, or else the largest that is still open."""
+        """A sentence on the risk of applying: a significant loss within a criterion's margin, or
+        else the largest loss that is not ruled out."""
         if allowed := self._moves(self._found.allowed_losses()):
             return f"The price is within the criteria's margin: {allowed}"
         unsure = [e for e in self._found.having("inconclusive") if not e.decider.extreme]
@@ -199,7 +201,7 @@ class _Answer:
             family = "ttft" if family == "injected_ttft" else family
             subjects[family if family in USER_LATENCIES else each.metric].append(each)
         told: list[tuple[str, str]] = []
-        for first, *rest in list(subjects.values())[:_MOVES_TOLD]:
+        for first, *rest in list(subjects.values())[:_MOST_CHANGES_NAMED]:
             cells = [each.cell for each in (first, *rest) if each.metric == first.metric]
             told.append((f"{_label(first)} {_moved(first, len(cells) > 1)}", self._on(cells)))
         more = ", among others" if len(subjects) > len(told) else ""

@@ -1,9 +1,9 @@
-"""One time of live traffic against another, with batches of time as the unit.
+"""Compares two periods of live traffic by the method of batch means.
 
-Neighbouring requests share a queue and steps, so they are not independent samples; long batches
-nearly are. A figure is that of its whole side, and its error comes from how far the batches' own
-figures lie from it. A maximum grows with the time watched, and so has no interval. But advice needs
-one for ITL max, so that is taken over batches of one length on both sides.
+Neighbouring requests share a queue and steps, so they are not independent samples; long batches of
+time nearly are. Each metric is computed over its whole period, and its error comes from the spread
+of the batches. A maximum grows with the period's length and so has no interval. Advice needs one
+for ITL max, which is therefore taken over equally long batches on both sides.
 """
 
 import math
@@ -38,20 +38,20 @@ class Side:
 
     @cached_property
     def batches(self) -> list[Window]:
-        """Each is at least as long as the median request."""
+        """The period cut into batches, each at least as long as the median request."""
         shortest_s = max(_SHORTEST_BATCH_S, (self.whole.percentile("e2e", 0.5) or 0) / 1000)
         return self._windows.cut(min(max(int(self.whole.seconds / shortest_s), 1), _MOST_BATCHES))
 
     def longest_gaps(self, batch_s: float) -> list[float]:
-        """That of each batch of about this length."""
+        """The longest token gap in each batch of about `batch_s` seconds."""
         parts = self._windows.cut(max(round(self.whole.seconds / batch_s), 1))
         return [ms for p in parts if p.seconds > batch_s / 2 and (ms := p.percentile("itl", 1))]
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrafficPairing(Pairing):
-    """Its one pair of trials has each side's figures. Under unlike traffic only latencies and the
-    completion rate compare, so any other metric does only where they did the `same_work`."""
+    """Two periods of traffic, each summed up as one trial. Latencies and the completion rate are
+    always compared; other metrics only if both sides did the `same_work`."""
 
     before: Side
     after: Side
@@ -91,9 +91,9 @@ class TrafficPairing(Pairing):
         old, new = (window.completed_share() or 0 for window in sides.values())
         if any(window.lost for window in sides.values()) or abs(new - old) >= _NOTABLE_SHARE:
             for name, window in sides.items():
-                if ways := _ways_not_completed(window):
+                if incomplete := _incomplete_counts(window):
                     requests = counted(round(window.requests), "request")
-                    yield WarningNote.of(f"{name}, not all {requests} completed: {ways}")
+                    yield WarningNote.of(f"{name}, not all {requests} completed: {incomplete}")
 
     def _by_batches(self, metric: Metric) -> Change | None:
         sides = self.before, self.after
@@ -113,6 +113,6 @@ def _values(metric: Metric, batches: Iterable[Window]) -> list[float]:
     return [v for v in values if v is not None and (v or metric.name == COMPLETION)]
 
 
-def _ways_not_completed(window: Window) -> str:
+def _incomplete_counts(window: Window) -> str:
     counts = {name: window.outcomes.get(name) for name in (*LOSSES, "cancelled")}
     return listing([f"{count:,.0f} {name}" for name, count in counts.items() if count])

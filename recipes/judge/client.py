@@ -1,4 +1,4 @@
-"""A trial as its load generator saw it."""
+"""A trial's client-side latencies, token counts and goodput, from the load generator's calls."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -61,7 +61,8 @@ def injection_times(calls: Sequence[Call]) -> tuple[float, float] | None:
 
 
 def window_of(cell: Cell, calls: Sequence[Call]) -> Window:
-    """A stream that the cell itself cut off is no user's request, and gives only ITL and TPOT."""
+    """The client-side samples of a trial. A stream that the load generator itself cancelled counts
+    only towards ITL and TPOT."""
     duration = max(call.ended or 0.0 for call in calls)
     window = Window(covered=(Coverage(0.0, duration),), exact=True)
     window.outcomes = dict(Counter(str(call.ending) for call in calls))
@@ -101,7 +102,7 @@ def _add_cut_short(window: Window, call: Call) -> None:
 
 
 def _tokens(calls: Sequence[Call]) -> Metrics:
-    """A lost request brings no usage, so its tokens are not known."""
+    """Token totals of the served requests. A lost request reports no usage, so it is left out."""
     served = [call for call in calls if call.served and call.output_tokens]
     written = _total(map(output_tokens, served))
     streamed = written and written - sum(call.unstreamed_tokens for call in served)

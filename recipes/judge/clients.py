@@ -16,7 +16,7 @@ _LEVELS = (50, 99)
 
 
 class Client(Struct, kw_only=True):
-    """Stall time counts once for each decoding request that a stall step held up."""
+    """One user's totals. Stall time counts once for each decoding request that a stall held up."""
 
     user: str | None
     requests: int
@@ -38,7 +38,7 @@ class Client(Struct, kw_only=True):
 
 
 def clients(digest: Digest) -> list[Client]:
-    """Those who caused the most stall time come first."""
+    """Totals for each user, ordered by the stall time that they caused, largest first."""
     rows, count = digest.requests, len(digest.users)
     counts = {
         "requests": rows["arrives"],

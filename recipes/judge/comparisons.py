@@ -54,9 +54,10 @@ class Pairing:
 
     @cached_property
     def misleading(self) -> str | None:
-        """A metric that moved only as the arms did unequal work, which shows where throughput and
-        duration rose or fell together. Streams that are cut off write more in a slower trial, so
-        their throughput misleads; where replies end by themselves, the duration does."""
+        """The metric, if any, that changed only because the arms did unequal work. The sign is that
+        throughput and duration moved the same way. Cancelled background streams write more in a
+        slower trial, which inflates throughput; replies that end by themselves distort the
+        duration."""
         speed, duration = self.change("output_tokens_per_s"), self.change("duration_s")
         if not (speed and duration) or speed[2].value * duration[2].value <= 0:
             return None

@@ -19,7 +19,7 @@ _ROUNDING = 1e-9
 class _Judgement(NamedTuple):
     verdict: Verdict
     reason: str
-    repeats: int | None = None  # that would settle it
+    repeats: int | None = None  # the repeats that would settle the verdict
     needs: str = ""  # those repeats in words
 
 
@@ -40,7 +40,7 @@ def absolute_check(criterion: Criterion, trials: list[Trial], tail: float) -> Ch
 
 
 def limit_check(cell: str, arm: str, standing: Standing) -> Check:
-    """Of a limit on live traffic, which has samples in place of repeats."""
+    """The check of an SLO limit on live traffic, judged by samples since it has no repeats."""
     limit, samples, misses = standing.limit, standing.samples, standing.misses
     verdict: Verdict = "pass" if standing.met else "inconclusive"
     found = "it was not measured"

@@ -1,4 +1,4 @@
-"""The few metrics that an answer rests on. They are named before any trial is seen."""
+"""The deciding metrics: the few that advice rests on, chosen before any result is seen."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -8,8 +8,8 @@ from engine_bridge.telemetry.window import LOSSES
 from recipes.load.schema import InjectCell, Recipe
 from recipes.results.runs import Trial
 
-COUNTS_FROM = 0.02
-TOLERATED = 0.05
+COUNTS_FROM = 0.02  # the smallest change that counts as a gain or a loss
+TOLERATED = 0.05  # a possible change below this size is no reason for a rerun
 COMPLETION = "completed_share"
 _COMPLETION_COUNTS_FROM = 0.001
 
@@ -25,7 +25,7 @@ class Decider(NamedTuple):
 
     metric: str
     margin: float = 0.0  # the loss that a criterion allows
-    # An extreme is too noisy to wait for, but a policy may buy its p99 with it.
+    # A maximum or far tail: too noisy to wait for, but watched, as a policy may trade it for p99.
     extreme: bool = False
 
     @property
@@ -36,14 +36,17 @@ class Decider(NamedTuple):
 
     @property
     def tolerated(self) -> float:
-        """An answer need not wait to rule out a change of this size."""
+        """The size of change that advice may leave unresolved without asking for a rerun."""
         return max(self.margin, 5 * TOLERATED if self.extreme else TOLERATED)
 
 
 def deciders(recipe: Recipe | None, cell: str, arm: str, trials: Sequence[Trial]) -> list[Decider]:
-    """The recipe's own, or else the usual ones and its criteria's. `trials` are both sides', and
-    tell only what was measured: a way of losing requests is added once any trial has it, and the
-    completion rate once it differs between any two."""
+    """The deciding metrics for one arm and cell: the recipe's `decide_by`, or else the defaults
+    plus the metrics of its criteria.
+
+    `trials` come from both sides and show only what was measured. A count of lost requests is added
+    if any trial has some, and the completion rate if it differs between trials.
+    """
     measured = {name for t in trials for name, value in t.metrics.items() if value is not None}
     rules = [rule for rule in recipe.criteria if rule.covers(cell, arm)] if recipe else []
     if recipe and recipe.decide_by:

@@ -1,4 +1,4 @@
-"""What the deciding metrics show, once their intervals are widened for their number."""
+"""The changes in the deciding metrics, with intervals corrected for multiple comparisons."""
 
 import math
 from collections.abc import Sequence
@@ -51,8 +51,8 @@ class Evidence:
         return "same" if -loss_counts <= least and most <= gain_counts else "inconclusive"
 
     def could_outweigh(self, sure_gain: float) -> bool:
-        """Whether it may yet prove a loss that matters beside a sure gain. Beside a sure loss,
-        which is below zero, or no change at all: whether it may yet prove such a gain."""
+        """Whether this inconclusive change could cancel out `sure_gain`. If that is positive, this
+        must be a possible loss of like size; if it is zero or negative, a possible gain."""
         if self.outcome != "inconclusive":
             return False
         likely, most = (-self.gain, -self.gains[0]) if sure_gain > 0 else (self.gain, self.gains[1])
@@ -75,7 +75,8 @@ class ArmEvidence:
 
     @classmethod
     def corrected(cls, evidence: Sequence[Evidence], family: int, tail: float) -> "ArmEvidence":
-        """By Bonferroni's rule, which holds however the metrics depend on each other."""
+        """Widen the intervals by Bonferroni's correction, which holds for correlated metrics
+        too."""
         shared = [replace(e, change=replace(e.change, tail=tail / family)) for e in evidence]
         return cls(shared, family)
 
@@ -84,7 +85,7 @@ class ArmEvidence:
         return sorted(found, key=lambda each: -round(abs(each.gain), 3))
 
     def allowed_losses(self) -> list[Evidence]:
-        """Those that are surely worse, but by less than a criterion's margin."""
+        """The metrics that are significantly worse, but by less than a criterion's margin."""
         return [
             each
             for each in sorted(self.evidence, key=lambda each: each.gain)
@@ -93,7 +94,7 @@ class ArmEvidence:
 
     @cached_property
     def doubts(self) -> list[Evidence]:
-        """Those that could still overturn what the rest show."""
+        """The inconclusive metrics that could still overturn the significant ones."""
         sure = next((each.gain for each in self.having("better") + self.having("worse")), 0.0)
         return [each for each in self.having("inconclusive") if each.could_outweigh(sure)]
 
@@ -115,7 +116,7 @@ class ArmEvidence:
         return any(each.change.deviation is not None for each in self.evidence)
 
     def repeats_needed(self) -> int:
-        """How many a new run needs for an answer, if its changes and its noise are like these."""
+        """The repeats that a new run needs for an answer, given similar changes and noise."""
         count = self.samples + 1
         while count < MOST_REPEATS and self._grown_to(count).action == "rerun":
             count = math.ceil(count * 1.1)

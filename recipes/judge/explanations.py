@@ -63,7 +63,8 @@ def _account(name: StepClass, old: ClassTime, new: ClassTime) -> AccountRow:
 
 
 def _mean_profile(profiles: Sequence[StepProfile]) -> StepProfile:
-    """Its times are the same kind of mean as a comparison's, so that prose and tables agree."""
+    """The mean of several trials' profiles. It is geometric, as in comparisons, so that the
+    sentences and the tables agree."""
 
     def mean_time(times: list[ClassTime]) -> ClassTime:
         return ClassTime(typical([t.steps for t in times]), typical([t.total_ms for t in times]))

@@ -1,4 +1,4 @@
-"""Gates: what makes a trial invalid, and what its reader should know."""
+"""Validity checks ("gates") on a trial: each problem invalidates it or warns its reader."""
 
 from collections import Counter
 from collections.abc import Iterator

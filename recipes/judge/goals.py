@@ -1,4 +1,4 @@
-"""Goals and limits, read from plain words."""
+"""Parses tuning goals and SLO limits written in plain English."""
 
 import re
 
@@ -78,7 +78,7 @@ def parse_goal(text: str) -> Goal:
 
 
 def parse_limits(text: str) -> tuple[Limit, ...]:
-    """Read the limits of a goal that has nothing else to aim for, as `--slo` gives them."""
+    """Parse the text of `--slo`, which has limits and no objective."""
     goal = parse_goal(text)
     if not goal.limits or goal.objective not in GOODPUT:
         raise BadInput(f'give only limits, such as "{EXAMPLE_LIMITS}", not {text!r:.80}')

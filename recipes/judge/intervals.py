@@ -109,9 +109,9 @@ def unpaired_change(
     *,
     by_ratio: bool = True,
 ) -> tuple[float, float, Estimate]:
-    """The change from one figure to another, whose errors are how far each side's own samples lie
-    from it: on logarithms if it goes `by_ratio`. The side with fewer samples sets the degrees of
-    freedom, which errs towards a wider interval."""
+    """The change from `old` to `new`, with an interval from the spread of each side's samples
+    around its own figure (on a log scale if `by_ratio`). The side with fewer samples sets the
+    degrees of freedom, which errs towards a wider interval."""
     scale: Callable[[float], float] = math.log if by_ratio else lambda value: value / old
     deviation, samples = None, min(len(before), len(after))
     if samples >= FEWEST_REPEATS:

@@ -38,8 +38,8 @@ class Observation:
     @cached_property
     def injection_steps(self) -> list[StepEvent]:
         injected = {self.tag + call.name for call in self.calls if call.role == "injected"}
-        turns = [event for event in self.request_events if event.client_id in injected]
-        return injection_window(self.all_steps, turns)
+        events_of_injected = [event for event in self.request_events if event.client_id in injected]
+        return injection_window(self.all_steps, events_of_injected)
 
     @property
     def steps(self) -> list[StepEvent]:

@@ -36,9 +36,9 @@ def build_result(
     same_work: bool = True,
     reworded: Callable[[Question], Question] = lambda question: question,
 ) -> RunResult:
-    """Compare each arm with the first, or given `earlier` trials, with its own past.
+    """Compare each arm with the first arm, or with the `earlier` trials if those are given.
 
-    A run that `ran_on` beyond its planned repeats is judged by wider intervals.
+    `ran_on` says that the run was extended beyond its planned repeats, which widens the intervals.
     """
     found, past, tail = _grouped(trials), _grouped(earlier), tail_of_round(ran_on)
     keys = [(cell.name, arm) for cell in recipe.cells for arm in recipe.arms]
@@ -46,7 +46,7 @@ def build_result(
     baseline, pairings = EARLIER if earlier else recipe.baseline_arm, {}
     for (cell, arm), own in groups.items():
         if earlier or arm != baseline:
-            other = _past_of(past, cell, arm) if earlier else found.get((cell, baseline), [])
+            other = _earlier_trials(past, cell, arm) if earlier else found.get((cell, baseline), [])
             named = deciders(recipe, cell, arm, other + own)
             pairings[cell, arm] = Pairing(cell, arm, baseline, other, own, named, same_work)
     checks = [*_checks(recipe, groups, pairings, tail), *more_checks]
@@ -86,8 +86,8 @@ def _unused(recipe: Recipe, result: RunResult) -> Iterator[str]:
         yield "criteria that compare were not judged: add an arm, or --baseline"
     if result.earlier and not recipe.criteria:
         yield "the recipe has no criteria, so no change can fail it"
-    weighed = {each.metric for advice in result.advice.values() for each in advice.evidence}
-    if result.comparisons and (unused := [m for m in recipe.decide_by if m not in weighed]):
+    deciding = {each.metric for advice in result.advice.values() for each in advice.evidence}
+    if result.comparisons and (unused := [m for m in recipe.decide_by if m not in deciding]):
         yield f"decide_by names {listing(unused)}, which this run could not compare"
 
 
@@ -101,7 +101,7 @@ def compare_results(before: RunResult, after: RunResult, recipe: Recipe | None =
     if len(old) == len(new) == 1:
         matches = {cell: (*old.values(), own) for (cell, _), own in new.items()}
     elif len(before.arms) == len(after.arms) == 1:
-        matches = {cell: (_past_of(old, cell, arm), own) for (cell, arm), own in new.items()}
+        matches = {cell: (_earlier_trials(old, cell, arm), own) for (cell, arm), own in new.items()}
     else:
         matches = {", ".join(key): (old.get(key, []), own) for key, own in new.items()}
     groups: _Groups = {}
@@ -140,7 +140,7 @@ def differences(before: object, after: object) -> list[Note]:
     ]
 
 
-def _past_of(past: _Groups, cell: str, arm: str) -> list[Trial]:
+def _earlier_trials(past: _Groups, cell: str, arm: str) -> list[Trial]:
     """The earlier trials of this arm, or else of the cell's first arm."""
     first = (trials for (name, _), trials in past.items() if name == cell)
     return past.get((cell, arm)) or next(first, [])
@@ -171,10 +171,10 @@ def judge(
         evidence[pairing.arm] += pairing.evidence()
     family = sum(map(len, evidence.values()))
     by_arm = {arm: ArmEvidence.corrected(own, family, tail) for arm, own in evidence.items()}
-    weighed = defaultdict(list)
+    deciding = defaultdict(list)
     for arm, own_evidence in by_arm.items():
         for each in own_evidence.evidence:
-            weighed[each.cell, arm].append(each)
+            deciding[each.cell, arm].append(each)
     advice = {}
     for arm, question in questions.items():
         unpaired = [pairing for pairing in pairings if pairing.arm == arm and not pairing.pairs]
@@ -185,7 +185,7 @@ def judge(
         checks=list(checks),
         trials=trials,
         comparisons=[each for pairing in pairings for each in pairing.comparisons()],
-        explanations=[found for p in pairings if (found := explain(p, weighed[p.cell, p.arm]))],
+        explanations=[found for p in pairings if (found := explain(p, deciding[p.cell, p.arm]))],
     )
 
 

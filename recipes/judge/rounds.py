@@ -1,7 +1,7 @@
-"""Running on until an answer is settled, in rounds whose sizes are fixed beforehand.
+"""Sequential testing for `--until-settled`: extra rounds of repeats, of sizes fixed in advance.
 
-Each look at the trials is a chance to call noise a change. So the planned repeats get half of a 5%
-chance, which is one tail of a 95% interval, and the later rounds share the other half.
+Each look at the trials is a chance of a false positive. Of the 5% allowed, the planned repeats get
+half (one tail of a 95% interval), and the later rounds share the other half.
 """
 
 from recipes.judge.intervals import USUAL_TAIL
@@ -18,13 +18,13 @@ def tail_of_round(ran_on: bool) -> float:
 
 
 def later_rounds(planned: int) -> list[int]:
-    """The repeats that a run has at the end of each."""
+    """The total number of repeats at the end of each extra round."""
     return [times * max(planned, DEFAULT_REPEATS) for times in _GROWTH]
 
 
 def next_round(result: RunResult, planned: int, repeats: int) -> int | None:
-    """The repeats to run on to. None if more would settle nothing, or no round is left
-    within a run's limits."""
+    """The total repeats after the next round. None if more repeats would settle nothing, or if the
+    round would exceed the limits on a run's size."""
     if not result.is_unsettled:
         return None
     requests = sum(trial.metrics.get("requests") or 0 for trial in result.trials)

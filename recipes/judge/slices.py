@@ -1,4 +1,4 @@
-"""A boot's events, measured in slices of time on its clock."""
+"""Splits an engine's events into slices of time, and measures each slice as a trial."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,8 +18,8 @@ from recipes.results.runs import Trial, trial_of
 
 
 def is_measured(metric: Metric) -> bool:
-    """Whether a slice tells of it. The traffic sets the amounts and rates of work, and one
-    request's TPOT and end-to-end latency may span several slices."""
+    """Whether a slice can measure this metric. Amounts and rates of work depend on the traffic, and
+    one request's TPOT and end-to-end latency may span several slices, so those are out."""
     if metric.family:
         return metric.source != "client" and metric.family not in ("tpot", "e2e", "schedule")
     return metric.source != "client" and metric.unit in ("", "ms", "share")
@@ -57,15 +57,15 @@ class Slice:
 
 
 class Slicer:
-    """Feed it a boot's events in order. A request's wait for its first token belongs to the slice
-    in which it arrived, and all else to the slice in which it happened.
+    """Assigns events, fed in order, to slices. A request's TTFT belongs to the slice in which it
+    arrived, and everything else to the slice in which it happened.
 
     With `by_arm`, each arm also has one window of all its time, the unmeasured parts included.
     """
 
     def __init__(self, *, by_arm: bool = False, ended_kept: int = 0) -> None:
         self.lives = RequestLives(ended_kept)
-        self.slices: list[Slice] = []  # those still open, by their start
+        self.slices: list[Slice] = []  # the open slices, in order of their start
         self._arms: defaultdict[str, Window] | None = defaultdict(Window) if by_arm else None
 
     def feed(self, events: Iterable[AnyEvent]) -> None:
@@ -78,20 +78,21 @@ class Slicer:
                 for window in self._windows_at(life.first_seen if awaited else event.time):
                     window.add_request(event, life)
 
-    def waiting(self, home: Slice) -> list[RequestLife]:
+    def waiting(self, owner: Slice) -> list[RequestLife]:
         """The requests that arrived in a slice and have no token yet."""
         live = self.lives.live.values()
-        return [r for r in live if r.first_token is None and self._at(r.first_seen) is home]
+        return [r for r in live if r.first_token is None and self._at(r.first_seen) is owner]
 
     def window_of(self, arm: str, now: float) -> Window:
-        """All of an arm's time so far. The requests that have tokens are the arm's in force."""
+        """The samples of all of an arm's time so far. Requests that are still decoding count
+        towards the arm in force now."""
         assert self._arms is not None
         window = Window.of([self._arms[arm]])
         open_requests = (
             life
             for life in self.lives.live.values()
-            if (home := self._at(life.first_seen if life.first_token is None else now))
-            if home.arm == arm
+            if (owner := self._at(life.first_seen if life.first_token is None else now))
+            if owner.arm == arm
         )
         window.add_open(open_requests, self.lives, now)
         return window
@@ -103,10 +104,10 @@ class Slicer:
         return None
 
     def _windows_at(self, moment: float) -> list[Window]:
-        if not (home := self._at(moment)):
+        if not (owner := self._at(moment)):
             return []
-        windows = [home.window] if home.measures(moment) else []
-        return windows if self._arms is None else [*windows, self._arms[home.arm]]
+        windows = [owner.window] if owner.measures(moment) else []
+        return windows if self._arms is None else [*windows, self._arms[owner.arm]]
 
     def _on_step(self, step: StepEvent) -> None:
         waits = self.lives.on_step(step)
@@ -118,5 +119,5 @@ class Slicer:
         for window in self._windows_at(step.time):
             window.add_step(step, waits)
             window.sums.measure(as_worked(step))
-        if (home := self._at(step.time)) and home.measures(step.time):
-            home.seqs = (home.seqs[0] if home.seqs else step.seq), step.seq
+        if (owner := self._at(step.time)) and owner.measures(step.time):
+            owner.seqs = (owner.seqs[0] if owner.seqs else step.seq), step.seq

@@ -1,4 +1,4 @@
-"""Where the time of some steps went."""
+"""Step profiles: the time of a range of steps, by step class and by the shape of stalls."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,14 +11,16 @@ from storage.inspect.steps import TimedStep
 Steps = Sequence[StepEvent] | Sequence[TimedStep]
 
 
-def injection_window(steps: Sequence[StepEvent], turns: Sequence[RequestEvent]) -> list[StepEvent]:
-    """The steps from the first injection to the last one's first token. `turns` are the injected
+def injection_window(
+    steps: Sequence[StepEvent], injected: Sequence[RequestEvent]
+) -> list[StepEvent]:
+    """The steps from the first injection to the last one's first token. `injected` are the injected
     requests' events."""
-    if not turns:
+    if not injected:
         return []
-    start = min(event.time for event in turns)
+    start = min(event.time for event in injected)
     answers: dict[str, float] = {}
-    for event in turns:
+    for event in injected:
         if event.phase in ("first_token", "end"):
             answers.setdefault(event.request_id, event.time)
     end = max(answers.values(), default=float("inf"))

@@ -21,7 +21,7 @@ def find_sweeps(recipe: Recipe) -> list[Sweep]:
         lines = list(_lines(recipe, key))
         cells = [_shared([cell for _, cell, _ in points]) for points in lines]
         arms = [_shared([arm for _, _, arm in points]) for points in lines]
-        # Different workloads bear different loads, so they share a plot only against the chunk.
+        # Different workloads have unlike rates, so they share a plot only against the chunk.
         groups: dict[str, list[int]] = defaultdict(list)
         for place, cell in enumerate(cells):
             groups[cell if key != "chunk" or len(set(cells)) == 1 else ""].append(place)
@@ -58,7 +58,7 @@ def _shape(cell: Cell, key: str) -> str:
 
 
 def _shared(names: list[str]) -> str:
-    """What the names have in common: `load/seats=8` of `load/qps=1,seats=8` and its like."""
+    """The common part of some names: `load/seats=8` for `load/qps=1,seats=8` and its siblings."""
     if len(set(names)) == 1:
         return names[0]
     families, _, labels = zip(*(name.partition("/") for name in names), strict=True)

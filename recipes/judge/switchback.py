@@ -14,7 +14,7 @@ from recipes.results.notes import WarningNote, as_note
 from recipes.results.runs import RunResult, Trial
 from recipes.results.switchback import CELL, SETTLING, Switchback
 
-_USUAL_SLICES = 0.9  # a long wait in fewer than the rest is no cause for a warning
+_USUAL_SLICES = 0.9  # the percentile of the slices' longest waits that the warning goes by
 
 
 def switchback_recipe(plan: Switchback, run_id: int | None) -> Recipe:

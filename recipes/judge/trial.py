@@ -52,7 +52,7 @@ def measure(
 
 
 def retime(trial: Trial, steps: Sequence[StepEvent], injected: Sequence[RequestEvent]) -> None:
-    """Work out again the step times of a trial that was measured before launches were booked."""
+    """Recompute the step times of an old stored trial that predates the accounting of launches."""
     counted = trial.metrics.get("steps")
     if counted not in (None, len(steps)):
         steps = injection_window(steps, injected)

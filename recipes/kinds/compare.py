@@ -19,8 +19,8 @@ from recipes.judge.result import compare_results, differences, judge, names_as_a
 from recipes.results.runs import RunResult, Trial
 from recipes.stored import StoredRun
 
-SIDE_S = 3600.0  # of a switch, at most, unless a range says how far to look
-_SHORTEST_EARLIER_S = 60.0  # a shorter stretch holds too few long requests from start to end
+SIDE_S = 3600.0  # the longest period on each side of a switch, unless a range is given
+_SHORTEST_EARLIER_S = 60.0  # a shorter period holds too few long requests from start to end
 ARMS = ("before", "after")
 
 
@@ -33,9 +33,12 @@ class Compared:
 
     @classmethod
     def at_switch(cls, run: StoredRun, which: str) -> "Compared":
-        """`which` is a switch's number in the whole run, or `last`. Each side reaches to the
-        neighbouring switch, and follows a request no further than its own end. The side before
-        also has the earlier times under its policy: a switchback may have only just ended."""
+        """The periods before and after a policy switch. `which` is the switch's number or `last`.
+
+        Each side reaches to the neighbouring switch, and cuts requests off at its own end. The side
+        before also includes earlier periods under the same policy, because a switchback that has
+        just ended leaves only a short one.
+        """
         if not (switches := run.switches):
             raise BadInput(f"{run.name} has no policy switch")
         numbers = [str(switch.number) for switch in switches]
@@ -73,7 +76,8 @@ class Compared:
 
     @cached_property
     def traffic(self) -> TrafficPairing | None:
-        """None where trials are compared, or a side has no steps."""
+        """The comparison of two periods of traffic. None if trials are compared, or a side has no
+        steps."""
         by_trials = not self.is_of_ranges and any(run.has_trials for run in self.runs)
         if by_trials or not all(run.has_steps for run in self.runs):
             return None

@@ -18,7 +18,7 @@ from recipes.load.workloads.limits import check_run_size
 from recipes.load.workloads.load import synthetic_requests
 from recipes.results.notes import Note
 from recipes.results.runs import RunResult
-from recipes.runner.life import ActiveRun
+from recipes.runner.lifecycle import ActiveRun
 from recipes.runner.loads import Loads, with_runs_pinned
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.storing import TrialRecord
@@ -26,13 +26,13 @@ from recipes.runner.suiting import suited
 from recipes.runner.testbed import Identity, RunConfig, Testbed
 from recipes.runner.testbeds import Testbeds, with_recipes_terms
 from recipes.runner.traits import Traits, changed_traits, engine_traits
-from recipes.runner.trials import MOST_REQUESTS_SIDE_BY_SIDE, PlannedTrial, run_trials, trial_order
+from recipes.runner.trials import MOST_REQUESTS_IN_PARALLEL, PlannedTrial, run_trials, trial_order
 from recipes.stored import RESUMABLE_KINDS, RunContext, StoredRun
 from storage.db.records import RunKind
 from storage.history import History
 
-_AGAIN = "put that back, or start a new run"
-_NO_PARTNERS = (
+_RESUME_HINT = "put that back, or start a new run"
+_BASELINE_IS_FIXED = (
     "--until-settled does not apply with --baseline, whose repeats are fixed; run both with more"
 )
 
@@ -47,11 +47,11 @@ def run_recipe(
     kind: RunKind = "recipe",
     also_measure: Sequence[str] = (),
 ) -> RunResult:
-    """With a `baseline`, each arm is compared with that result and not with the first arm. With
-    `only`, the cells that those globs pick are run. `tune` and `capacity` give their own `kind`.
-    """
+    """Run a recipe and store it. With a `baseline`, each arm is compared with that result and not
+    with the first arm. `only` has globs that pick cells. `tune` and `capacity` give their
+    `kind`."""
     if baseline and config.until_settled:
-        raise BadInput(_NO_PARTNERS)
+        raise BadInput(_BASELINE_IS_FIXED)
     whole, notes = len(recipe.cells), []
     if only and len((recipe := recipe.only(only)).cells) < whole:
         notes.append(f"--cell picked {len(recipe.cells)} of {whole} cells; no other is judged")
@@ -91,7 +91,7 @@ def resume_run(
         raise BadInput(f"run {stored.run_id} cannot be resumed; run `{stored.record.name}` again")
     if config.until_settled and not stored.can_run_on:
         fixed = f"a run of `{kind}` cannot run on; run `{kind}` again, with more --repeats or load"
-        raise BadInput(_NO_PARTNERS if context.earlier else fixed)
+        raise BadInput(_BASELINE_IS_FIXED if context.earlier else fixed)
     if config.url and not context.url:
         raise BadInput(f"run {stored.run_id} did not use --url, so it cannot be resumed with one")
     context.url = config.url or context.url
@@ -170,7 +170,8 @@ class _RecipeWork:
             self._create(identities, baseline)
 
     def _check_loads(self) -> dict[str, str]:
-        """Gives a digest of what each cell reads. No load is kept: all at once might not fit."""
+        """Check each cell's load, and return a digest of each input file. The loads are not kept,
+        since together they might not fit in memory."""
         recipe, digests, requests = self._recipe, {}, 0
         trials = len(recipe.arms) * self._context.repeats
         for place, cell in enumerate(recipe.cells, 1):
@@ -214,11 +215,9 @@ class _RecipeWork:
     def _run_trials(self) -> None:
         left, progress = self._trials_left(), self._progress
         progress.plan_trials(len(self._run.trials), [planned.cell.name for planned in left])
-        small = self._largest_load <= MOST_REQUESTS_SIDE_BY_SIDE
-        side_by_side = bool(self._context.simulate) and small
-        records = run_trials(
-            left, self._run_trial, progress.advance_trial, side_by_side=side_by_side
-        )
+        small = self._largest_load <= MOST_REQUESTS_IN_PARALLEL
+        in_parallel = bool(self._context.simulate) and small
+        records = run_trials(left, self._run_trial, progress.advance_trial, in_parallel=in_parallel)
         with closing(records):
             for planned in left:
                 testbed = self._begin_trial(planned)
@@ -238,7 +237,7 @@ class _RecipeWork:
         return testbed
 
     def _run_trial(self, planned: PlannedTrial, on_fraction: OnFraction) -> TrialRecord:
-        """It may run in another process, so it leaves the history alone."""
+        """Run one trial. This may be a worker process, so it must not touch the history."""
         cell, arm, _ = planned
         testbed, load = self._testbeds.of(arm), self._loads.of(cell, self._recipe.seed)
         policy, also = self._policy(cell, arm), self._context.also_measure
@@ -264,21 +263,22 @@ class _RecipeWork:
 def _check_unchanged(
     run: StoredRun, traits: dict[str, Traits], model: str | None, digests: dict[str, str | None]
 ) -> None:
-    """`traits` are each arm's now, and `digests` those of each cell that has a trial to keep."""
+    """Raise BadInput if a server or an input file has changed since the run began. `traits` are by
+    arm, and `digests` by cell, for cells with trials to keep."""
     for arm, then in (run.context.traits or _traits_of_first_boot(run)).items():
         if changes := changed_traits(then, traits[arm]):
-            raise BadInput(f"run {run.run_id} began on another engine: {changes}; {_AGAIN}")
+            raise BadInput(f"run {run.run_id} began on another engine: {changes}; {_RESUME_HINT}")
     if run.record.model != model:
-        raise BadInput(f"run {run.run_id} began on {run.record.model}, not {model}; {_AGAIN}")
+        raise BadInput(f"run {run.run_id} began on {run.record.model}, not {model}; {_RESUME_HINT}")
     for cell, digest in digests.items():
         if run.context.digests.get(cell, digest) != digest:
             raise BadInput(
-                f"the file of cell {cell!r} has changed since run {run.run_id} began; {_AGAIN}"
+                f"the file of cell {cell!r} has changed since run {run.run_id} began; {_RESUME_HINT}"
             )
 
 
 def _traits_of_first_boot(run: StoredRun) -> dict[str, Traits]:
-    """For a run that was stored with no traits, if all of its arms ran on one engine."""
+    """Each arm's traits for a run stored without any, provided that all arms ran on one engine."""
     status = next((boot.status for boot in run.boots.values() if boot.status), None)
     if status is None or any(arm.url or arm.engine for arm in run.recipe.arms.values()):
         return {}

@@ -22,7 +22,7 @@ from recipes.load.workloads.load import Load
 from recipes.results.notes import Note, WarningNote, as_note
 from recipes.results.runs import RunResult
 from recipes.results.tuning import Calibration
-from recipes.runner.life import ActiveRun
+from recipes.runner.lifecycle import ActiveRun
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.storing import TrialRecord
 from recipes.runner.virtual_testbed import VirtualTestbed
@@ -40,7 +40,8 @@ def run_replay(
     progress: ProgressReporter,
     decide_by: Sequence[str] = (),
 ) -> RunResult:
-    """`source` is a recording or a range of one. No engine is needed, and none is called."""
+    """Simulate `source`, a recording or a range of one, with and without `change`. No engine is
+    called."""
     run = replayable(asked := StoredRun.recorded(history, source))
     progress.announce(f"Reading {run.name}")
     recorded = read_recorded(run)
@@ -94,7 +95,7 @@ def run_replay(
 
 
 def _fit(run: StoredRun) -> Calibration:
-    """To the range's own steps, or to the whole run's where those tell too little."""
+    """A cost model fitted to the range's steps, or to the whole run's if those are too few."""
     if run.part:
         with suppress(BadInput):
             if not (fit := calibrate(run)).unidentified.keys() & VITAL_TERMS:

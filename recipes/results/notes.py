@@ -1,4 +1,4 @@
-"""A trial's problems and a run's notes. Code goes by their types, and JSON and views have text."""
+"""A trial's problems and a run's notes: typed strings, so code tests the type and JSON has text."""
 
 from enum import StrEnum
 from typing import Any, TypeVar
@@ -31,7 +31,8 @@ class Gate(StrEnum):
 
 
 class Problem(str):
-    """Its text is `gate: cause`. The gate of lost requests is their outcome, such as `timeout`."""
+    """A failed validity check, as `gate: cause`. For lost requests the gate is their outcome, such
+    as `timeout`."""
 
     gate: str
     cause: str

@@ -75,7 +75,8 @@ class StepProfile(Struct, kw_only=True):
     stalls: list[StallShape]
 
     def of_one_replica(self, step_class: StepClass) -> ClassTime:
-        """The mean over the replicas, so that the classes add up to the wall time."""
+        """A step class's time as the mean over replicas, so that the classes add up to the wall
+        time."""
         time: ClassTime = getattr(self, step_class)
         if self.replicas <= 1:
             return time
@@ -236,7 +237,7 @@ class RunResult(Struct, kw_only=True):
 
 
 def trial_of(window: Window, cell: str, arm: str, repeat: int, also: Iterable[str] = ()) -> Trial:
-    """With the reported metrics, and those named in `also`."""
+    """A trial made from a window's samples, with the reported metrics and those named in `also`."""
     metrics = metrics_of(window, also)
     distributions: dict[str, Distribution] = {
         name: Distribution(

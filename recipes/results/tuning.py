@@ -20,7 +20,7 @@ class StepError(Struct, kw_only=True):
 
 
 class LatencyCheck(Struct, kw_only=True):
-    """A stretch of the fitted run, replayed in the simulator under the policy that it had."""
+    """Part of the fitted run, replayed in the simulator under the policy that it had."""
 
     requests: int
     recorded: Metrics
@@ -28,7 +28,7 @@ class LatencyCheck(Struct, kw_only=True):
 
     @property
     def errors(self) -> dict[str, float]:
-        """Above 0 where the simulator is too slow."""
+        """The relative error of each metric; above 0 where the simulator is too slow."""
         return {
             metric: (self.simulated[metric] or 0) / real - 1
             for metric, real in self.recorded.items()
@@ -51,7 +51,7 @@ class Calibration(Struct, kw_only=True):
 
     @property
     def error(self) -> StepError:
-        """That of prompt steps, if any. Decode steps are many and easy, and would hide it."""
+        """The error on prompt steps, if any. Decode steps are many and easy, and would hide it."""
         return self.errors.get("prompt") or self.errors["all"]
 
 
@@ -77,7 +77,7 @@ class Capacity(Struct, kw_only=True):
 
 
 class Price(Struct):
-    """Something that the goal does not name, and that a policy makes much worse. It is simulated.
+    """A large simulated regression in a metric that the goal does not name.
 
     `requests_per_s` stands for the highest rate, which is 0 where there is none.
     """

@@ -40,7 +40,8 @@ def attach(
     stack: ExitStack,
     opened: dict[object, Testbed],
 ) -> Testbed:
-    """The engine must already run with `flags`. `opened` keeps one testbed for each engine."""
+    """A testbed for the running server at `url`, which must already have `flags`. `opened` keeps
+    one testbed for each engine."""
     client = stack.enter_context(EngineClient(url, config.api_key, config.admin_key))
     status = _status(client)
     if status is None:
@@ -65,7 +66,7 @@ def attach(
 
 
 def _status(client: EngineClient) -> Status | None:
-    """None if the server is of another kind."""
+    """The engine's status, or None if the server is not a stepdeck engine."""
     try:
         return client.status()
     except (NoAnswer, OtherVersion):

@@ -157,7 +157,7 @@ class EngineTestbed:
         return observed
 
     def _same_boot(self) -> Status:
-        """The status, unless another engine has taken the address."""
+        """The engine's status. Raises Unavailable if the engine has restarted."""
         status = self._client.status()
         if status.boot_id != self.status.boot_id:
             changes = changed_traits(self.identity.traits, engine_traits(status))
@@ -168,7 +168,8 @@ class EngineTestbed:
         return status
 
     def _after_switch(self) -> Status:
-        """The status. The switch's event lies outside every trial, so it goes to `on_switch`."""
+        """The engine's status after a switch, whose event goes to `on_switch`: it is in no
+        trial."""
         status = self._same_boot()
         page = self._client.telemetry(max(0, status.last_seq - _SWITCH_LOOKBACK), status.boot_id)
         for event in page.events:

@@ -83,7 +83,7 @@ class ForeignTestbed:
             try:
                 yield
             finally:
-                if self._switched and self.identity.policy and not self._replacement():
+                if self._switched and self.identity.policy and not self._server_change():
                     self._restore(self.identity.policy[SHARE])
 
     def check(self, policy: Policy, changes: Changes) -> None:
@@ -97,7 +97,7 @@ class ForeignTestbed:
                 )
 
     def warm_up(self, load: Load, on_fraction: OnFraction) -> None:
-        """The warm-up finds what the server takes, and whether its cache can be emptied."""
+        """Probe which request options the server accepts, and whether its cache can be emptied."""
         probe = Probe(load, on_fraction)
         dialect = self._probe(probe)
         if probe.served and self._reset():
@@ -107,7 +107,7 @@ class ForeignTestbed:
     def run_trial(
         self, load: Load, policy: Policy, noise_key: str, on_fraction: OnFraction
     ) -> Observation:
-        if replacement := self._replacement():
+        if replacement := self._server_change():
             raise Unavailable(f"the server at {self._url} {replacement}, so the run stops")
         if self._probed and load.chats not in self._probed:
             self._probe(Probe(load, lambda _: on_fraction(0.0)))
@@ -130,7 +130,7 @@ class ForeignTestbed:
         )
         observed.policy_changed = in_force is not None and (self._policy() or in_force) != in_force
         observed.samples = (before, after) if before and (after := self._sample()) else None
-        observed.restarted = bool(self._replacement())
+        observed.restarted = bool(self._server_change())
         if any(dialect.limit(call) < call.spec.max_tokens for call in workload.calls):
             self._note("does not count tokens as it streams, so max_tokens is the output's length")
         if "ignore_eos" in dialect.options and any(map(stopped_short, workload.calls)):
@@ -143,8 +143,8 @@ class ForeignTestbed:
             self._note(finding)
         return dialect
 
-    def _replacement(self) -> str:
-        """How the server is no longer the one that was found; empty while it is."""
+    def _server_change(self) -> str:
+        """How the server has changed since the run began, in words; empty if it has not."""
         self._sample()
         with suppress(BadInput):
             listed = self._listing(self._api_prefix)
@@ -185,7 +185,7 @@ class ForeignTestbed:
             return Reply(HTTPStatus.SERVICE_UNAVAILABLE, b"")
 
     def _first_listing(self, prefixes: tuple[str, str]) -> tuple[str, dict[str, Any]]:
-        """Where OpenAI's routes lie, as far as a list of models shows, and the model's entry."""
+        """The first API prefix under which the server lists the model, and the model's entry."""
         if listed := self._listing(prefixes[0]):
             return prefixes[0], listed
         with suppress(BadInput):

@@ -1,4 +1,4 @@
-"""Finds out by asking what another server takes, and what it then really does."""
+"""Probes an OpenAI-compatible server for the request options that it accepts and honours."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -29,7 +29,7 @@ IGNORES_EOS = "accepts ignore_eos but ignores it, so outputs may stop early"
 
 @dataclass
 class Probe:
-    """`findings` are sentences about the server, less their subject."""
+    """Sends test requests. `findings` are notes on the server, to be prefixed with its URL."""
 
     load: Load
     on_fraction: OnFraction
@@ -134,12 +134,13 @@ class Probe:
         return dialect
 
     def _short(self, dialect: Dialect) -> Call:
-        """The call that fared best."""
+        """Send a round of short requests, and return the one that fared best."""
         calls = self._round(dialect, _SHORT_TOKENS)
         return min(calls, key=lambda call: (call.ending != "completed", _refused(call)))
 
     def _round(self, dialect: Dialect, length: int, text: str = "") -> list[Call]:
-        """As many requests at once as the load opens with, since a busy server merges chunks."""
+        """Send as many requests at once as the load opens with, since a busy server merges
+        chunks."""
         prompts = (Filler((Stream.WARMUP, n), _SHORT_TOKENS) for n in range(self.load.opens_with))
         specs = [RequestSpec((text or prompt,), length, length) for prompt in prompts]
         return self._send(dialect, *specs, clients=None)

@@ -22,7 +22,7 @@ class Cancelled(Exception):
 
 
 class Stage(NamedTuple):
-    """One part of a longer job, and its stretch of the progress bar."""
+    """One part of a longer job, and its share of the progress bar."""
 
     start: float
     end: float
@@ -33,7 +33,7 @@ _WHOLE_JOB = Stage(0.0, 1.0)
 
 
 class ProgressReporter:
-    """A run is either the whole job or, after `begin_stage`, one stage of a tuning."""
+    """Sends `Progress` updates. A run is the whole job or, after `begin_stage`, one stage of it."""
 
     def __init__(self, on_progress: OnProgress | None = None) -> None:
         self.cancelled = False  # a signal handler or another thread may set this
@@ -53,7 +53,7 @@ class ProgressReporter:
     def plan_trials(self, done: int, cells_left: list[str]) -> None:
         """`cells_left` names the cell of each trial to come."""
         self._trials_done, self._cells_left = done, cells_left
-        if done:  # a run that runs on has more to do than it seemed
+        if done:  # an extended run has more to do than it seemed
             self._fraction = 0.0
         self._trial_seconds: dict[str, list[float]] = defaultdict(list)
 
@@ -136,7 +136,8 @@ class ProgressReporter:
         self._on_progress(progress)
 
     def _remaining_s(self, running_s: float) -> float | None:
-        """A cell is expected to take what it took before, and a new one what the others took."""
+        """The estimated time left. A cell takes what it took before, and a new cell the others'
+        mean."""
         means = {cell: fmean(seconds) for cell, seconds in self._trial_seconds.items()}
         if not means and self._part < 0.1:
             return None

@@ -40,7 +40,7 @@ class Simulation:
         repeat: int = 0,
         stop_beyond: Sequence[Limit] | None = None,
     ) -> Trial:
-        """`policy` is used as it is: the cell's own policy table is not merged into it.
+        """Simulate one trial under `policy`; the cell's own policy table is not merged into it.
 
         Given `stop_beyond`, the trial raises LimitOutOfReach once it cannot meet those limits.
         """

@@ -51,7 +51,7 @@ def stored_trial(trial: Trial, ranges: list[Range]) -> StoredTrial:
 
 
 def store_events(history: History, run_id: int, record: TrialRecord) -> list[Range]:
-    """Each unbroken sequence is stored by itself, so what lies between two becomes an event gap."""
+    """Store a trial's events. Each unbroken sequence goes separately, so that gaps are recorded."""
     if (boot := record.boot) is None:
         return []
     last_seq = record.after_seq

@@ -1,4 +1,4 @@
-"""Suits a recipe to the engine that runs it: picks the cells for its kind, and makes them fit."""
+"""Adapts a recipe to its engine: picks the CPU or GPU cells, and scales them to its limits."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ _LENGTHS = (
 def suited(
     recipe: Recipe, testbed: Testbed, progress: ProgressReporter
 ) -> tuple[Recipe, list[str]]:
-    """The recipe as it is to run, which depends on no engine any more, and notes that say why."""
+    """The recipe adapted to the testbed's engine, and notes on what was changed and why."""
     engine, notes, cells = testbed.identity, [], recipe.cells
     if any(cell.only_on for cell in cells):
         kind, reason = _stated_kind(engine) or _measured_kind(testbed, progress)
@@ -58,7 +58,8 @@ def _stated_kind(engine: Identity) -> tuple[EngineKind, str] | None:
 
 
 def _measured_kind(testbed: Testbed, progress: ProgressReporter) -> tuple[EngineKind, str]:
-    """For a cost model, another kind of server, or a device whose speed its name does not tell."""
+    """Whether the engine counts as a CPU or a GPU, by its prefill speed, and the reason. This is
+    for a cost model, another kind of server, or a device whose name does not tell."""
 
     def announce(_: float = 0) -> None:
         progress.announce("Measuring the engine's speed")
@@ -114,7 +115,8 @@ def _fitted(cell: Cell, recipe: Recipe, engine: Identity) -> Cell:
 
 
 def _length_scale(cell: SyntheticCell, engine: Identity) -> float:
-    """At most 1. Each request must fit the context, and all that must run at once the pool."""
+    """The factor, at most 1, by which lengths must shrink so that each request fits the context and
+    all concurrent requests fit the KV cache."""
     output = max(_most(cell.output_tokens), cell.max_tokens or 0)
     longest = at_once = cell.turns * (_most(cell.prompt_tokens) + output)
     if isinstance(cell, InjectCell):

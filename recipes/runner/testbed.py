@@ -37,7 +37,7 @@ class RunConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Room:
-    """What an engine has room for. The sizes are one replica's."""
+    """An engine's size limits, for one replica."""
 
     max_chunk: int
     max_seats: int

@@ -18,7 +18,7 @@ _LEAST_VLLM_BUDGET = 2048  # of its defaults for --max-num-batched-tokens, which
 
 
 def with_recipes_terms(cost: CostModel, recipe: Recipe, notes: list[str]) -> CostModel:
-    """Adds to `notes` where each term of the recipe's [cost] came from."""
+    """The cost model with the recipe's [cost] terms. Adds to `notes` where each term came from."""
     terms = recipe.terms_for(cost)
     cost = CostModel.parse(cost.model_dump(exclude_unset=True) | terms)
     notes += [
@@ -126,7 +126,8 @@ class Testbeds(ExitStack):
         return testbed
 
     def _vllm_start(self, options: EngineOptions, arm: str) -> tuple[EngineOptions, Policy]:
-        """vLLM keeps its own defaults, but for what all trials ask alike and it fixes at start."""
+        """The options and policy to start vLLM with. It keeps its own defaults, except for settings
+        that are fixed at start and that all trials ask for."""
         recipe, given = self._recipe, self._config.policy
         own = [recipe.policy_for(given, cell, arm) for cell in recipe.cells]
         for key in ("overlap", "prefix_caching"):

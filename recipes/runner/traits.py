@@ -1,4 +1,4 @@
-"""What makes a server the one that a run began on. Trials from two must never be compared."""
+"""A server's fingerprint (model, device, flags), so that a run never mixes trials of two."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,12 +11,12 @@ Traits = dict[str, Any]
 
 _POOL = "KV pool tokens"
 _POOL_SLACK = 0.05  # a default pool goes by the memory that was free at the start
-_NO_BEARING = {"vllm", "max_chunk", "max_seats"}  # where the program lies, and what may be asked
+_IGNORED_FLAGS = {"vllm", "max_chunk", "max_seats"}  # where the program lies, and what may be asked
 
 
 def engine_traits(status: Status) -> Traits:
     flags = EngineOptions().model_dump(mode="json") | status.options
-    return {name: value for name, value in flags.items() if name not in _NO_BEARING} | {
+    return {name: value for name, value in flags.items() if name not in _IGNORED_FLAGS} | {
         "engine": status.engine,
         "version": status.version,
         "model": status.model,

@@ -1,4 +1,4 @@
-"""The order of a recipe's trials, and running them: in turn, or if simulated, side by side."""
+"""Orders a recipe's trials and runs them: one at a time, or in parallel if simulated."""
 
 import gc
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -19,7 +19,7 @@ from recipes.runner.storing import TrialRecord
 from recipes.runner.testbed import Testbed
 
 _MOST_WORKERS = 3  # the one process that stores their trials keeps up with no more
-MOST_REQUESTS_SIDE_BY_SIDE = 50_000  # of one trial: several larger ones may not fit in memory
+MOST_REQUESTS_IN_PARALLEL = 50_000  # of one trial: several larger ones may not fit in memory
 
 
 class PlannedTrial(NamedTuple):
@@ -65,7 +65,7 @@ def run_trials(
     run: Callable[[PlannedTrial, OnFraction], TrialRecord],
     on_fraction: OnFraction,
     *,
-    side_by_side: bool,
+    in_parallel: bool,
 ) -> Generator[TrialRecord, None, None]:
     """Each trial's record, in order. `on_fraction` hears of the trial that is next to come."""
     fractions, done = RawArray("d", len(planned)), 0  # shared with the workers
@@ -78,7 +78,7 @@ def run_trials(
     def report() -> None:
         on_fraction(fractions[done])
 
-    workers = _MOST_WORKERS if side_by_side else 1
+    workers = _MOST_WORKERS if in_parallel else 1
     with closing(parallel_map(work, range(len(planned)), report, workers)) as records:
         while done < len(planned):
             yield next(records)
@@ -87,8 +87,8 @@ def run_trials(
 
 @contextmanager
 def _no_full_collections() -> Iterator[None]:
-    """A trial keeps nearly all that it allocates, so a full garbage collection frees little. Such
-    collections slow a simulation by a tenth, and in real time show as a gap in every stream."""
+    """Suspend full garbage collections. A trial keeps nearly all that it allocates, so they free
+    little, yet slow a simulation by a tenth and in real time show as a gap in every stream."""
     usual = gc.get_threshold()
     gc.set_threshold(*usual[:2], 2**30)
     try:

@@ -1,1 +1,1 @@
-"""`capacity`: the highest rate that a replica bears, and the replicas that traffic needs."""
+"""`capacity`: the highest rate that a replica sustains, and the replicas that traffic needs."""

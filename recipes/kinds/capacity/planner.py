@@ -1,5 +1,5 @@
-"""Finds the best policy, draws its curve, counts the replicas, and stores that replica set as a
-run."""
+"""Capacity planning: finds the best policy, its latency at each rate and the replicas needed, and
+stores a simulation of that replica set as a run."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -87,7 +87,7 @@ def _busiest(study: Study, cells: list[Cell]) -> Cell:
 
 
 def _plan(study: Study, traffic: Traffic, offered: float | None) -> tuple[CapacityPlan, Cell]:
-    """Also gives the cell at the rate that is worth a look: the offered one, or the highest."""
+    """The plan, and the cell to store: at the offered rate, or else at the highest."""
     [cell], current = traffic.cells, study.current
     offered = offered or study.predictor.offered_qps(cell)
     study.engine.progress.begin_stage(_SEARCH)

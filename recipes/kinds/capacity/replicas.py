@@ -15,8 +15,8 @@ from recipes.kinds.tuning.traffic import MOST_REQUESTS
 from recipes.load.schema import Cell, RateCell
 from recipes.results.capacity import ReplicaCheck
 
-MOST_REPLICAS = 4096  # that an engine can have
-_MANY_REPLICAS = 64  # if one replica bears no rate and these do not fit, no more are tried
+MOST_REPLICAS = 4096  # the most that an engine can have
+_MANY_REPLICAS = 64  # if one replica sustains no rate, at most this many are tried
 
 
 class ReplicaCounter:
@@ -28,7 +28,8 @@ class ReplicaCounter:
         self.cell: Cell = rates.at_rate(offered_qps)
 
     def fewest(self, policy: Policy, max_qps: float | None) -> int | None:
-        """Replicas share bursts, so fewer than `offered / max_qps` may do; or it may take more."""
+        """The fewest replicas that meet the limits. The search starts at `offered / max_qps`, and
+        goes both ways: replicas share bursts, so fewer may do."""
         if max_qps is None:
             fits = self._fits(policy, _MANY_REPLICAS)
             return self._bisect(policy, 1, _MANY_REPLICAS) if fits else None

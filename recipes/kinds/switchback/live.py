@@ -26,7 +26,7 @@ from recipes.results import figures
 from recipes.results.runs import RunResult
 from recipes.results.switchback import CELL, Switchback
 from recipes.runner.engine_testbed import LEASE_WAIT_S, when_free
-from recipes.runner.life import ActiveRun
+from recipes.runner.lifecycle import ActiveRun
 from recipes.runner.progress import Cancelled, ProgressReporter
 from recipes.runner.testbed import Identity
 from recipes.stored import RunContext
@@ -81,7 +81,8 @@ def plan_switchback(
 def run_switchback(
     plan: Switchback, history: History, client: EngineClient, progress: ProgressReporter
 ) -> RunResult:
-    """A cancelled one has the status "interrupted". The engine itself restores the policy."""
+    """Run a switchback test. If cancelled, it ends as "interrupted". In every case the engine
+    itself restores the policy, when the lease ends."""
     status = client.status()
     _check(plan, status, Policy.reported(status.policy))
     holder = f"switchback {os.getpid()}-{secrets.token_hex(3)}"
@@ -107,7 +108,7 @@ def _check(plan: Switchback, status: Status, found: Policy) -> None:
 
 
 class _LiveWork:
-    """Is the `BusyEngine` of its own turns, and stores every event that it reads."""
+    """Drives `Turns` on a real engine: it implements `BusyEngine`, and stores every event read."""
 
     def __init__(
         self, plan: Switchback, found: Policy, run: ActiveRun, client: EngineClient, holder: str
@@ -198,8 +199,8 @@ class _LiveWork:
         self._version = None
         self._turns.await_first_tokens()
 
-    def _announce(self, turn: Slice, slices_passed: float) -> None:
-        topic = f"pair {turn.repeat + 1} of {self._plan.pairs}, {turn.arm}"
+    def _announce(self, active: Slice, slices_passed: float) -> None:
+        topic = f"pair {active.repeat + 1} of {self._plan.pairs}, {active.arm}"
         self._run.progress.announce(topic, slices_passed - len(self._run.trials), self._estimates)
 
     def _store(self, closed: Slice) -> None:

@@ -35,7 +35,8 @@ class BusyEngine(Protocol):
 
 
 class Turns:
-    """`on_slice` gets each slice once its requests have their first tokens."""
+    """Alternates the two policies, and passes each slice to `on_slice` once all of the slice's
+    requests have their first tokens."""
 
     def __init__(
         self, plan: Switchback, found: Policy, engine: BusyEngine, on_slice: Callable[[Slice], None]
@@ -81,7 +82,8 @@ class Turns:
             self._in_force = arm
 
     def await_first_tokens(self) -> None:
-        """Read on after the turns: for up to a slice's time, or just once if they were stopped."""
+        """Wait for outstanding first tokens: up to one slice's time, or one reading if the test was
+        stopped early."""
         deadline = self._now + (0 if self._cut_short() else self._plan.slice_s)
         while self._read(deadline) < deadline and self._slicer.slices:
             self._hand_over(list(self._slicer.slices))
@@ -131,7 +133,8 @@ class Turns:
         ]
 
     def _hand_over(self, slices: list[Slice]) -> None:
-        """In order, so that a late event can find no earlier slice than its own."""
+        """Pass the complete slices to `on_slice`, in order, so that a late event is never assigned
+        to an earlier slice than its own."""
         for each in slices:
             if each.end + _LAG_S > self._known_until:
                 return

@@ -45,7 +45,7 @@ _SIMULATED_PAGE_TOKENS = 16
 
 @dataclass
 class Measurements:
-    """What a run's steps tell."""
+    """The timings taken from a run's steps, which the cost model is fitted to."""
 
     groups: list[TimedGroup] = field(default_factory=list)
     host_ms: list[float] = field(default_factory=list)  # between steps that ran back to back
@@ -55,8 +55,8 @@ class Measurements:
 
 
 def calibrate(run: StoredRun, *, device_times: bool = False) -> Calibration:
-    """Under async scheduling the fit is to the host's clock, which is what clients wait for, unless
-    `device_times` is set."""
+    """Fit a cost model to a run. Under async scheduling it fits the host's clock, which is what
+    clients wait for, unless `device_times` is set."""
     measured = _measurements(run.history, run.spans, device_times)
     timings = Timings.of(measured.groups)
     if (steps := len(timings.amounts)) < FEWEST_STEPS:
@@ -126,7 +126,7 @@ def _rounded(ms: float, times_paid: float = 1) -> float:
 
 
 def _pages(history: History, spans: list[Range]) -> Iterator[tuple[str, list[AnyEvent]]]:
-    """Stretches of consecutive events, each with its boot's id."""
+    """Pages of consecutive events, each with its boot's id. A long run is sampled evenly."""
     starts = [
         (span, first)
         for span in spans
@@ -160,7 +160,7 @@ def _measurements(history: History, spans: list[Range], device_times: bool) -> M
 def _measure(
     found: Measurements, steps: list[StepEvent], *, overlap: bool, device_times: bool
 ) -> None:
-    """Adds what one replica's steps under one policy tell."""
+    """Add the timings of one replica's steps under one policy to `found`."""
     grouper, groups = StepGrouper(), []
     for before, step in zip([None, *steps], steps, strict=False):
         time_ms = step.execute_ms or step.duration_ms  # an imported log has only the second

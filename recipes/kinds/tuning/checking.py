@@ -1,4 +1,4 @@
-"""A fit's error where it matters: in the latencies that the simulator predicts with it."""
+"""Checks a fitted cost model by comparing simulated latencies with the recorded ones."""
 
 from contextlib import suppress
 from itertools import pairwise
@@ -24,7 +24,8 @@ _FEWEST_REQUESTS = 20
 
 
 def calibrate_and_check(run: StoredRun) -> Calibration:
-    """There is no check of a run with too few requests in a row under one policy, or with none."""
+    """Fit a cost model and check its latencies. The check is skipped if the run has too few
+    consecutive requests under one policy."""
     fit = calibrate(run)
     with suppress(BadInput):
         fit.latencies = _check(run, fit)

@@ -51,7 +51,8 @@ def cost_model(
 def _stored_run_cost(
     run: StoredRun, engine: TunedEngine, given: CostModel | None, proving: bool
 ) -> tuple[CostModel, Calibration | None]:
-    """The file that a stored run simulated may have moved since. Only an A/B run needs it."""
+    """The cost model of a stored simulated run. Its file may have moved since, which matters only
+    if an A/B run is to follow."""
     try:
         named = simulated_cost(engine.options, engine.found)
     except BadInput as error:

@@ -29,7 +29,8 @@ from storage.history import History
 
 
 class TunedEngine(ExitStack):
-    """The engine at `config.url`, or else a new one: a stored run's as it was, under any flags."""
+    """The engine at `config.url`, or else one started here. For a stored run's traffic, that one
+    has the run's options, overridden by any flags given."""
 
     def __init__(
         self,
@@ -111,7 +112,8 @@ class TunedEngine(ExitStack):
         return self._live
 
     def suited(self, traffic: Traffic, stand_in: CostModel | None = None) -> Traffic:
-        """The traffic as this engine is to get it. With a `stand_in`, no engine is started."""
+        """The traffic adapted to this engine's kind and limits. A `stand_in` cost model saves
+        starting the engine."""
         if not (recipe := traffic.recipe).depends_on_engine:
             return traffic
         if stand_in and not (self.url or self._live or self.simulate):

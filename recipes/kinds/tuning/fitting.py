@@ -1,4 +1,4 @@
-"""The step-cost curve of a whole run: which terms its steps can tell, and how far off it is."""
+"""Fits the step-cost curve to a run, finds which terms are identifiable, and cross-validates it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,14 +17,16 @@ from recipes.results.tuning import StepError
 
 # Where the steps cannot tell two terms apart, the earlier one takes the cost of both.
 _FIRST = ("base_ms", "prefill_token_ms", "decode_ms", "prefill_base_ms")
-_IN_TURN = (*_FIRST, *(term for term in TERMS if term not in _FIRST))
+_TERM_ORDER = (*_FIRST, *(term for term in TERMS if term not in _FIRST))
 _NO_STEPS = {True: "no step had prompt tokens", False: "no step had decodes"}
 
 _GROUPS_PER_SHAPE = 4  # more of one shape add less and less: their errors go together
 _KEPT_PER_SHAPE = 64
 _LEAST_SPREAD = 1e-7
 _COLLINEAR = 1e-7
-_MOST_DOUBT = 0.1  # a term's standard error, as a share of the time of the steps that it is in
+_MOST_STANDARD_ERROR = (
+    0.1  # a term's standard error, as a share of the time of the steps that it is in
+)
 _FOLDS = 3
 _FOLD_GROUPS = 8  # neighbours are near copies, so they are held out together
 
@@ -43,8 +45,9 @@ def fit_steps(timings: Timings) -> Fit:
 
 
 def fit_acceptance(steps: Sequence[StepEvent]) -> float:
-    """The chance for each draft, until the first miss, at which these steps would keep as many as
-    they did. A step's drafts are taken to lie evenly on the decodes that had any."""
+    """The acceptance rate of speculative decoding: the chance for each draft token, up to the first
+    rejection, that explains the accepted counts. A step's drafts are assumed to be spread evenly
+    over the requests that had any."""
     counts = [(step.draft_reqs, step.draft_tokens, step.accepted_tokens) for step in steps]
     requests, drafts, accepted = np.array(counts, float).T
     depths = np.arange(np.ceil((drafts / requests).max()))
@@ -53,7 +56,8 @@ def fit_acceptance(steps: Sequence[StepEvent]) -> float:
 
 
 def _balanced(timings: Timings) -> Timings:
-    """Thinned and weighted, so that many similar decode steps do not drown a few prefills."""
+    """The timings thinned and weighted, so that many like decode steps do not drown a few
+    prefills."""
     sizes = np.rint(2 * np.log2(1 + timings.by_group(timings.amounts))).astype(np.int64)
     shapes = sizes @ 128 ** np.arange(len(TERMS))
     _, shape, counts = np.unique(shapes, return_inverse=True, return_counts=True)
@@ -72,8 +76,8 @@ def _identifiable(timings: Timings) -> tuple[list[str], dict[str, str]]:
     design = {term: _unit(amount * rows) for term, amount in amounts.items()}
     misses = np.abs(timings.times_ms / predicted_ms(fit_curve(timings), timings).clip(1e-9) - 1)
     spread = max(1.4826 * float(np.median(misses)), _LEAST_SPREAD)
-    kept, causes = [_IN_TURN[0]], {}
-    for term in _IN_TURN[1:]:
+    kept, causes = [_TERM_ORDER[0]], {}
+    for term in _TERM_ORDER[1:]:
         present = amounts[term] > 0
         if not present.any():
             if term == "draft_token_ms":
@@ -87,7 +91,7 @@ def _identifiable(timings: Timings) -> tuple[list[str], dict[str, str]]:
         own = float(np.linalg.norm(design[term] - known @ mix))
         doubt = spread / (max(own, _COLLINEAR) * np.sqrt(timings.weights[present].sum()))
         # Noise alone is no reason to leave a term out: another must be able to stand in for it.
-        if own > 0.5 or (own > _COLLINEAR and doubt < _MOST_DOUBT):
+        if own > 0.5 or (own > _COLLINEAR and doubt < _MOST_STANDARD_ERROR):
             kept.append(term)
         else:
             partner = kept[int(np.abs(mix).argmax())]

@@ -1,4 +1,4 @@
-"""How figures stand against a goal."""
+"""Tuning goals: the default goal, its metrics, and how near a result comes to its limits."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -53,9 +53,9 @@ def goal_metrics(goal: Goal) -> list[str]:
 
 
 def front_metrics(goal: Goal) -> tuple[str, str]:
-    """The front's two axes: the goal's first two limits, or its one limit and its objective.
+    """The Pareto front's two axes: the goal's first two limits, or its one limit and its objective.
 
-    At its own highest rate every policy is at a limit, so that rate is set against the stalls.
+    A goal of the highest rate puts every policy at a limit, so the rate is plotted against stalls.
     """
     limited = [limit.metric for limit in goal.limits]
     if goal.objective == RATE and limited:

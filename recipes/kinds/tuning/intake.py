@@ -1,7 +1,7 @@
-"""How long requests take from the API server's door to the scheduler.
+"""Estimates the delay from a request's arrival at the API server to its reaching the scheduler.
 
-No event marks that moment. But a request that was admitted at the first chance got there after the
-step before was planned, and before its own was.
+No event marks the second moment. But a request that was admitted at the first chance reached the
+scheduler after the previous step was planned and before its own was, which bounds the delay.
 """
 
 from collections.abc import Iterator, Sequence
@@ -58,5 +58,5 @@ def fit_intake(seen: Sequence[Intake]) -> dict[str, float]:
 
 
 def _usual_ms(seen: Sequence[Intake]) -> float:
-    """The least time that is nearest to all of their ranges: the median of the ranges' ends."""
+    """The typical delay: the median of all the lower and upper bounds."""
     return max(0.0, median_low(end for each in seen for end in (each.least_ms, each.most_ms)))

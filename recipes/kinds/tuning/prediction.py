@@ -97,14 +97,15 @@ class Predictor:
 
     def _predict(self, job: TrialSpec) -> Prediction:
         with suppress(LimitOutOfReach):
-            simulation, policy = self._simulation(job.slowdown), self._quickest(job)
+            simulation, policy = self._simulation(job.slowdown), self._without_unused_cache(job)
             trial = simulation.trial(job.cell, policy, self.seed, stop_beyond=job.stop_beyond)
             beyond = next((p.cause for p in trial.problems if p.gate == Gate.EXTRAPOLATION), None)
             return Prediction(trial.metrics, is_sound(trial), trial.has(Gate.SATURATION), beyond)
         return _STOPPED
 
-    def _quickest(self, job: TrialSpec) -> Policy:
-        """Without the prefix cache where it can change nothing: it is a third of a trial's work."""
+    def _without_unused_cache(self, job: TrialSpec) -> Policy:
+        """The job's policy, with prefix caching off if it cannot change the result. That saves a
+        third of the simulation's work."""
         cell, policy = job.cell, job.policy
         # A preempted request may find its own pages, and a hybrid model ends chunks for the cache.
         if policy.admission != "reserve" or self.cost.estimate or self.options.scheduler_cls:
@@ -129,7 +130,7 @@ class Predictor:
         return (len(times) - 1) / times[-1] if times[-1] else None
 
     def at_rate(self, cell: Cell) -> Callable[[float], Cell]:
-        """Gives the cell's requests, arriving at any rate. A trace keeps its bursts."""
+        """A function from a rate to this cell with that arrival rate. A trace keeps its bursts."""
         if isinstance(cell, ClosedCell | RateCell):
             kept = {key: value for key, value in cell if key not in ("kind", "concurrency")}
             count = max(cell.count, STEADY_REQUESTS)

@@ -1,4 +1,4 @@
-"""What a policy makes much worse, of the things that the goal does not name."""
+"""A policy's "prices": large regressions in metrics that the goal does not name."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from recipes.results.tuning import Capacity, Goal, Price
 
 _MUCH_LONGER, _MUCH_SLOWER, _UNACCEPTABLE = 1.25, 1.1, 3.0
 STALL = "stall_max_ms"
-# Each with the metric that would mostly say the same, if there is one.
+# The metrics checked for regressions. Each maps to another that, if reported, makes it redundant.
 _WATCHED = {
     STALL: None,
     "itl_max_ms": STALL,
@@ -32,7 +32,8 @@ _CAN_BE_UNACCEPTABLE: dict[str, tuple[str, ...]] = {
 
 
 def prices(goal: Goal, before: Sequence[Metrics], after: Sequence[Metrics]) -> list[Price]:
-    """`before` and `after` have each cell's figures. A price is that of the worst cell."""
+    """The regressions from `before` to `after`, which hold each cell's metrics. Each is taken from
+    the worst cell."""
     stated, found = goal_metrics(goal), dict[str, Price]()
     for metric, twin in _WATCHED.items():
         if metric in stated or twin in found:
@@ -58,7 +59,8 @@ def capacity_prices(before: Sequence[Capacity], after: Sequence[Capacity]) -> li
 
 
 def is_unacceptable(goal: Goal, price: Price) -> bool:
-    """Whether no gain is worth it. A limit on a like latency shows how much the user will bear."""
+    """Whether a regression is too large for any gain to justify. If the goal limits a similar
+    latency, it is measured against that limit too."""
     if price.metric not in _CAN_BE_UNACCEPTABLE:
         return False
     alike = _CAN_BE_UNACCEPTABLE[price.metric]

@@ -47,7 +47,7 @@ def _deciding(goal: Goal, current: Candidate, rival: Candidate) -> list[str]:
         goal.objective, current.predicted
     )
     missed = [limit.metric for limit in goal.limits if limit.usage(current.predicted) > 1]
-    # At one offered rate, a policy that bears more shows it in the limits, not in the rate.
+    # At one offered rate, a policy with more capacity shows it in the limits, not in the rate.
     return [goal.objective] if (gains and goal.objective != RATE) or not missed else missed
 
 

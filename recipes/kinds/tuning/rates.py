@@ -22,9 +22,10 @@ def rate_at(level: int) -> float:
 
 
 class Rates:
-    """A cell's rate is sustained if its requests meet the limits and the engine keeps up with them.
+    """Finds the highest rate of one cell at which the engine keeps up and meets the limits.
 
-    Rounds have two trials however many cores there are, so that every machine gives one answer.
+    Rates are integer levels on a logarithmic grid. Each round of the search tries two levels,
+    however many cores there are, so that every machine gives the same answer.
     """
 
     def __init__(self, predictor: Predictor, cell: Cell, goal: Goal, slowdown: float = 0.0) -> None:
@@ -38,7 +39,8 @@ class Rates:
         self._edges: dict[Policy, int | None] = {}
 
     def at_once(self, policy: Policy) -> Prediction:
-        """The requests as fast as the engine will take them."""
+        """The prediction under saturating load: requests are sent as fast as the engine takes
+        them."""
         if policy not in self._at_once:
             waiting = 2 * policy.max_num_seqs * self._predictor.options.replicas
             change = {"concurrency": waiting, "timeout_s": None}
@@ -49,7 +51,8 @@ class Rates:
         return self._at_once[policy]
 
     def ceiling(self, policy: Policy) -> int:
-        """The level of the most that is served. Above it, a short trial could hide a queue."""
+        """The level of the saturated throughput. Above it, a short trial could hide a growing
+        queue."""
         served = self.at_once(policy).metrics["requests_per_s"] or 1 / _ALL_AT_ONCE
         return math.floor(math.log(served / self.at_rate(1).turns) / LEVEL_STEP)
 
@@ -70,7 +73,7 @@ class Rates:
         return worst_usage(self._by_load, found.metrics)
 
     def edge(self, policy: Policy) -> tuple[int, Prediction] | None:
-        """The level that is sustained while the next is not, with its prediction."""
+        """The sustained level whose next level up is not sustained, with its prediction."""
         if policy not in self._edges:
             self._edges[policy] = self._climb(policy)
         if (level := self._edges[policy]) is None:
@@ -79,7 +82,7 @@ class Rates:
         return (level, found) if worst_usage(self._goal, found.metrics) <= 1 else None
 
     def highest(self, policy: Policy) -> float | None:
-        """The rate to report. It is a level inside the edge, which is ragged."""
+        """The rate to report: slightly below the edge, where passes and failures are mixed."""
         if not self._goal.limits:
             return rate_at(self.ceiling(policy)) if self.at_once(policy).sound else None
         if not (edge := self.edge(policy)):

@@ -1,4 +1,4 @@
-"""What a stretch of a recording gave its engine to do, and the latencies that came of it."""
+"""Reads part of a recording as requests to replay, with the latencies that they really had."""
 
 import math
 from collections import Counter
@@ -19,7 +19,7 @@ from recipes.stored import StoredRun
 from storage.db.records import Range
 
 MOST_EVENTS = 100_000  # so that a replay takes seconds
-# Recorded latencies are the engine's own, without the way to the client.
+# Recorded latencies are the engine's own, without the transit to the client.
 AS_THE_ENGINE_SEES = {"transit_ms": 0, "transit_stream_ms": 0}
 _AFTER_DECODES_S = 1e-6  # a prompt that was under way at the start must find them running
 
@@ -28,7 +28,7 @@ _AFTER_DECODES_S = 1e-6  # a prompt that was under way at the start must find th
 class Recorded:
     status: Status  # of the engine, when the recording began
     conversations: list[Conversation]  # in order of arrival
-    partial: set[int]  # the places of those whose wait for a first token is not wholly within it
+    partial: set[int]  # indices of requests whose TTFT is not wholly within the range
     metrics: Metrics
     notes: list[str]
 
@@ -61,7 +61,7 @@ def run_within(run: StoredRun, span: Range) -> StoredRun:
 
 
 def read_recorded(run: StoredRun) -> Recorded:
-    """Each request is replayed with just the work that it caused within the stretch."""
+    """The range's requests, each cut down to the work that it caused within the range."""
     (span, start, *_), events = run.stretches[-1], run.history.events
     status = run.boots[span.boot_id].status
     assert status
@@ -105,12 +105,12 @@ def read_recorded(run: StoredRun) -> Recorded:
 
 
 def _spec(life: RequestLife, place: int, computed: int, had_tokens: int) -> RequestSpec | None:
-    """None for a request that left without any work."""
+    """The request to replay, or None if it left without causing any work."""
     output = life.output_tokens - had_tokens
     if life.outcome and not (computed or output):
         return None
     prompt = life.prompt_tokens - life.cached_tokens
-    if computed or had_tokens:  # less, if it began before the stretch or was given up half way
+    if computed or had_tokens:  # less, if it began before the range or was given up half way
         prompt = min(prompt, computed)
     output = max(1, output)
     filler = Filler((0, Stream.PROMPT, place), max(1, prompt))

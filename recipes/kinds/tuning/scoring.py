@@ -1,4 +1,4 @@
-"""How a policy stands against a goal: on the load as it is, or at the most that it bears."""
+"""Scores a policy against a goal: at the given load, or at the highest rate that it sustains."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ from recipes.results.tuning import Goal, Price
 KEY_GAIN = 0.02
 _DOUBLING_GAIN = 0.002  # and this for each doubling or halving of `chunk` or the batch slots
 _ROOM_GAIN = 0.01  # what it is worth to be far from every limit
-_FAR_DROP = 170  # the levels below its ceiling at which a policy that bears little is first passed
+_FAR_DROP = 170  # levels below the ceiling: the first rate tried when the best is far lower
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Score:
 
 class Scorer(Protocol):
     def contenders(self, policies: Sequence[Policy], best: Score) -> list[Policy]:
-        """Those that may beat `best`, the likeliest first."""
+        """The policies that may beat `best`, the likeliest first."""
 
     def score(self, policy: Policy) -> Score: ...
 
@@ -75,7 +75,7 @@ def change_cost(current: Policy, policy: Policy) -> float:
 
 
 def _logarithm(value: float) -> float:
-    """Of a signed_value, which is negative where less is better."""
+    """The logarithm of a `signed_value`, which is negative where less is better."""
     return math.copysign(1, value) * math.log(max(abs(value), 1e-9))
 
 
@@ -200,7 +200,8 @@ class RateScorer:
         return score if cells else replace(score, sound=False)
 
     def _prices(self, rates: Rates, found: Prediction) -> list[Price]:
-        """Of the longest stall alone: the other tails differ because the rates do."""
+        """The regression in the longest stall. Other tails are not compared, since the rates
+        differ."""
         edge = rates.edge(self._current)
         before = edge[1] if edge else rates.at_once(self._current)
         return prices(self._goal, *([{STALL: e.metrics[STALL]}] for e in (before, found)))

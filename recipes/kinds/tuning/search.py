@@ -7,7 +7,7 @@ from recipes.kinds.tuning.goals import signed_value
 from recipes.kinds.tuning.scoring import Score, Scorer
 from recipes.kinds.tuning.space import PARTS, Space
 
-_MOST_TURNS = 2  # of each part
+_MOST_PASSES = 2  # of coordinate descent over the parts of a policy
 _ALIKE = 0.03
 
 
@@ -21,24 +21,24 @@ class Search:
 
     def run(self) -> None:
         best = self._descend(self.score(self._current))
-        if (paired := self._challenge(best, self._space.pairs(best.policy))) is not best:
+        if (paired := self._best_of(best, self._space.pairs(best.policy))) is not best:
             best = self._descend(paired)
-        simpler = self._challenge(best, self._space.simpler(best.policy, self._current))
+        simpler = self._best_of(best, self._space.simpler(best.policy, self._current))
         while simpler is not best:
             best = simpler
-            simpler = self._challenge(best, self._space.simpler(best.policy, self._current))
+            simpler = self._best_of(best, self._space.simpler(best.policy, self._current))
 
     def _descend(self, best: Score) -> Score:
-        """Each part in turn takes its best value, until none has moved since its last turn."""
+        """Coordinate descent: optimize each part of the policy in turn, until none improves."""
         settled = 0
-        for part in PARTS * _MOST_TURNS:
-            moved = self._challenge(best, self._space.singles(best.policy, part))
+        for part in PARTS * _MOST_PASSES:
+            moved = self._best_of(best, self._space.singles(best.policy, part))
             best, settled = moved, settled + 1 if moved is best else 1
             if settled == len(PARTS):
                 break
         return best
 
-    def _challenge(self, best: Score, policies: Sequence[Policy]) -> Score:
+    def _best_of(self, best: Score, policies: Sequence[Policy]) -> Score:
         left = [policy for policy in policies if not _idle_slots(best, policy)]
         self.tried.update(left)
         while left := self._scorer.contenders(left, best):
@@ -51,7 +51,8 @@ class Search:
         return self.scores[policy]
 
     def winners(self, count: int) -> list[Score]:
-        """The best that beat the current policy, no two alike, and if it can, one with no price."""
+        """The `count` best scores that beat the current policy, no two alike. If possible, one of
+        them has no regressions."""
         chosen: list[Score] = []
         for score in sorted(self.scores.values(), key=lambda score: score.rank, reverse=True):
             if self._beats_current(score) and not any(_alike(score, other) for other in chosen):

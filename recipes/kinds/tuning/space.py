@@ -1,4 +1,4 @@
-"""The policies worth trying. Each is a change to another policy."""
+"""The search space of `tune` and `capacity`: the neighbours of a policy that are worth trying."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -57,7 +57,8 @@ class Space:
         return self._allowed(policy, [*chunks, *rules])
 
     def pairs(self, policy: Policy) -> list[Policy]:
-        """Two changes at once, each a long stride: one may pay only beside the other."""
+        """The policies that make two large changes at once, since one may pay only with the
+        other."""
         slots, chunk, most = policy.max_num_seqs, policy.chunk, self.ceilings
         strides: list[list[Change]] = [
             [{"max_num_seqs": min(slots * 4, most.max_seats)}],

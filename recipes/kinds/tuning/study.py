@@ -84,7 +84,8 @@ class Study:
         )
 
     def _with_installed_rules(self, ceilings: Ceilings) -> Ceilings:
-        """The search runs a plug-in's rule here, so it cannot try one that only the server has."""
+        """The ceilings without the pacing plug-ins that only the server has, which cannot be
+        simulated."""
         installed = decode_priorities()
         missing = [name for name in ceilings.decode_priorities if name not in installed]
         if (in_force := self.current.decode_priority) in missing:
@@ -101,7 +102,7 @@ class Study:
         return ceilings.model_copy(update={"decode_priorities": usable})
 
     def note_extrapolation(self, subject: str, predictions: Iterable[Prediction]) -> None:
-        """Of the first of them that goes beyond what the costs were fitted to."""
+        """Add a note on the first prediction that lies outside the cost model's fitted range."""
         if beyond := next(filter(None, (each.extrapolation for each in predictions)), None):
             self.notes.append(f"the figures for {subject} rest on extrapolation: {beyond}")
 
@@ -146,12 +147,12 @@ class Study:
         return self._rates[key]
 
     def search_load(self, traffic: Traffic, slowdown: float) -> Search:
-        """For the best policy on the traffic as it is."""
+        """Search for the best policy on the traffic as it is."""
         scorer = LoadScorer(self.goal, traffic.cells, self.current, self.predictor, slowdown)
         return self._run(scorer, "Searching")
 
     def search_rate(self, traffic: Traffic, slowdown: float = 0.0) -> Search:
-        """For the policy that bears most of the traffic."""
+        """Search for the policy that sustains the highest rate of this traffic."""
         rates = [self.rates(cell, slowdown) for cell in rated(traffic.cells)]
         return self._run(RateScorer(self.goal, rates, self.current), "Searching for more capacity")
 

@@ -40,7 +40,7 @@ DEFAULT_CANDIDATES = 2
 # The stages after the calibration. The A/B run takes most of the time.
 _SEARCH, _CAPACITY, _PROOF = Stage(0.2, 0.32), Stage(0.32, 0.4), Stage(0.4, 1.0, "A/B run")
 
-_ROOMIER = math.log(1.05)  # the least gain in capacity that is worth a mention
+_LEAST_CAPACITY_GAIN = math.log(1.05)  # the least gain in capacity that is worth a mention
 _SLOWDOWN = (0.1, 0.4)  # bounds on how much slower than its cost model a real engine may run
 _LONE_LOAD = 0.8  # of a candidate's highest rate, where the current policy has none
 
@@ -63,7 +63,8 @@ def tune(
     options: TuneOptions,
     progress: ProgressReporter | None = None,
 ) -> Tuning:
-    """A cancelled tuning restores the engine's policy and raises Cancelled."""
+    """Find the best policy for the traffic. If cancelled, it restores the engine's policy and
+    raises Cancelled."""
     progress = progress or ProgressReporter()
     with TunedEngine(traffic, history, config, options.policy, progress) as engine:
         traffic = engine.suited(traffic, None if options.prove else options.cost)
@@ -93,14 +94,16 @@ class _Tuner:
         search = (study.search_rate if of_rates else study.search_load)(traffic, self._slowdown())
         winners = [score.policy for score in search.winners(self._options.candidates)]
         self._engine.progress.begin_stage(_CAPACITY)
-        policies = [self._current, *(winners or self._roomier(traffic, search))]
+        policies = [self._current, *(winners or self._higher_capacity(traffic, search))]
         study.begin("Finding the highest rates")
         capacities = [self._capacities(traffic, policy) for policy in policies]
         if of_rates:
-            traffic = self._between(traffic, capacities[0], capacities[: 1 + bool(winners)][-1])
+            traffic = self._at_separating_rate(
+                traffic, capacities[0], capacities[: 1 + bool(winners)][-1]
+            )
         proving = bool(winners) and self._options.prove
         if proving:
-            traffic = self._provable(traffic, policies)
+            traffic = self._cut_to_time_budget(traffic, policies)
         candidates = self._candidates(traffic, policies, capacities)
         finding: Finding = "predicted" if winners else "keep"
         best, result = candidates[1] if winners else None, None
@@ -144,8 +147,10 @@ class _Tuner:
             for cell in rated(traffic.cells)
         ]
 
-    def _between(self, traffic: Traffic, current: list[Capacity], best: list[Capacity]) -> Traffic:
-        """The traffic at a rate that the best policy bears with room, and the current one not."""
+    def _at_separating_rate(
+        self, traffic: Traffic, current: list[Capacity], best: list[Capacity]
+    ) -> Traffic:
+        """The traffic at a rate between the current policy's highest and the best policy's."""
         moved: dict[str, Cell] = {}
         for cell, low, high in zip(rated(traffic.cells), current, best, strict=True):
             if most := high.requests_per_s:
@@ -156,16 +161,17 @@ class _Tuner:
                 )
         return traffic.with_cells([moved.get(cell.name, cell) for cell in traffic.cells])
 
-    def _roomier(self, traffic: Traffic, search: Search) -> list[Policy]:
-        """For a load too light to tell policies apart: a policy that would bear more, if any."""
+    def _higher_capacity(self, traffic: Traffic, search: Search) -> list[Policy]:
+        """A policy that sustains a higher rate, if any, for a load too light to tell policies
+        apart."""
         is_light = self._goal.limits and search.score(self._current).meets_limits
         if self._goal.objective == RATE or not is_light or not rated(traffic.cells):
             return []
         heavier = self._study.search_rate(traffic)
-        least = heavier.score(self._current).objective + _ROOMIER
+        least = heavier.score(self._current).objective + _LEAST_CAPACITY_GAIN
         return [score.policy for score in heavier.winners(1) if score.objective > least]
 
-    def _provable(self, traffic: Traffic, policies: list[Policy]) -> Traffic:
+    def _cut_to_time_budget(self, traffic: Traffic, policies: list[Policy]) -> Traffic:
         """As much of the workload as every trial of the A/B run has time for."""
         if self._engine.simulate:
             return traffic

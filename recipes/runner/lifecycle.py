@@ -1,5 +1,5 @@
-"""The life of every run that has trials: it is created, stores its trials, may add rounds, and
-ends as finished, interrupted or failed. A kind of run supplies only the work."""
+"""The lifecycle of a run with trials: it is created, stores its trials, may add rounds, and ends as
+finished, interrupted or failed. Each kind of run supplies only the work."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -32,8 +32,8 @@ class ActiveRun:
         self.trials: dict[tuple[str, str, int], Trial] = {}  # by cell, arm and repeat
 
     def carry_out(self, work: Callable[[], object]) -> RunResult:
-        """A cancelled run ends as interrupted, or raises Cancelled if it was not yet stored. Any
-        other error is stored as the run's cause, and raised."""
+        """Call `work` and record how the run ended. A cancelled run ends as interrupted, or raises
+        Cancelled if it was not yet stored. Any other error is stored as the cause, and raised."""
         try:
             work()
         except BaseException as error:
@@ -75,20 +75,20 @@ class ActiveRun:
             self.history.runs.update_context(self.run_id, **to_plain(self.context))
 
     def note(self, notes: Iterable[str]) -> None:
-        """Each is kept once."""
+        """Add notes to the run, without duplicates."""
         known = self.context.notes
         if new := [as_note(note) for note in dict.fromkeys(notes) if note not in known]:
             known += new
             self.save_context()
 
     def store(self, record: TrialRecord) -> None:
-        """A trial with its events and its client's requests."""
+        """Store a trial with its events and its client's requests."""
         self.add(record.trial, store_events(self.history, self.run_id, record), record.requests)
 
     def add(
         self, trial: Trial, ranges: list[Range], requests: Sequence[ClientRequest] = ()
     ) -> None:
-        """A trial whose events are stored already."""
+        """Store a trial whose events are stored already."""
         self.history.trials.add(self.run_id, stored_trial(trial, ranges), requests)
         self.trials[trial.cell, trial.arm, trial.repeat] = trial
 
