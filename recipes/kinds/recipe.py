@@ -31,7 +31,7 @@ from recipes.stored import RESUMABLE_KINDS, RunContext, StoredRun
 from storage.db.records import RunKind
 from storage.history import History
 
-_RESUME_HINT = "put that back, or start a new run"
+_REMEDY = "put that back, or start a new run"
 _BASELINE_IS_FIXED = (
     "--until-settled does not apply with --baseline, whose repeats are fixed; run both with more"
 )
@@ -267,13 +267,13 @@ def _check_unchanged(
     arm, and `digests` by cell, for cells with trials to keep."""
     for arm, then in (run.context.traits or _traits_of_first_boot(run)).items():
         if changes := changed_traits(then, traits[arm]):
-            raise BadInput(f"run {run.run_id} began on another engine: {changes}; {_RESUME_HINT}")
+            raise BadInput(f"run {run.run_id} began on another engine: {changes}; {_REMEDY}")
     if run.record.model != model:
-        raise BadInput(f"run {run.run_id} began on {run.record.model}, not {model}; {_RESUME_HINT}")
+        raise BadInput(f"run {run.run_id} began on {run.record.model}, not {model}; {_REMEDY}")
     for cell, digest in digests.items():
         if run.context.digests.get(cell, digest) != digest:
             raise BadInput(
-                f"the file of cell {cell!r} has changed since run {run.run_id} began; {_RESUME_HINT}"
+                f"the file of cell {cell!r} has changed since run {run.run_id} began; {_REMEDY}"
             )
 
 
