@@ -27,8 +27,10 @@ from engine_bridge.support.children import LINGER_SECONDS, notifier, read_config
 from engine_bridge.support.sockets import bind, local_url
 
 
-class _Stopping:
-    """SIGTERM starts a drain, and may come twice: from the parent and from a service manager."""
+class _Shutdown:
+    """Shutdown signal handlers. SIGTERM starts a drain, and may come twice: from the parent and
+    from a service manager.
+    """
 
     def __init__(self, replica_set: ReplicaSet, main: asyncio.Task[None]) -> None:
         self.serving = False
@@ -65,17 +67,17 @@ async def _run(config: ApiServerConfig, notify: Callable[[Notice], None]) -> Non
         asyncio.current_task(),
     )
     assert task
-    stopping = _Stopping(replica_set, task)
-    when_parent_leaves(lambda: loop.call_soon_threadsafe(stopping.parent_left))
-    loop.add_signal_handler(signal.SIGTERM, stopping.drain)
-    loop.add_signal_handler(signal.SIGINT, stopping.now)
+    shutdown = _Shutdown(replica_set, task)
+    when_parent_leaves(lambda: loop.call_soon_threadsafe(shutdown.parent_left))
+    loop.add_signal_handler(signal.SIGTERM, shutdown.drain)
+    loop.add_signal_handler(signal.SIGINT, shutdown.now)
     async with running(replica_set, service.clock.origin, config.cluster) as ready:
         tokenizer = load_tokenizer(ready.folder, ready.info.vocab_size)
         parts = Inference(service, tokenizer), Control(service, service.ring, server), service
         app = make_app([each for part in parts for each in part.endpoints()], Guard(server))
         async with serving(app, listener, server):
             gc.freeze()
-            stopping.serving = True
+            shutdown.serving = True
             host, port = listener.getsockname()[:2]
             notify(Serving(local_url(host, port)))
             await replica_set.until(lambda: replica_set.closing)
@@ -84,7 +86,7 @@ async def _run(config: ApiServerConfig, notify: Callable[[Notice], None]) -> Non
             service.ring.close()
             notify(Ended(replica_set.failure))
             with suppress(TimeoutError):
-                await asyncio.wait_for(stopping.orphaned.wait(), LINGER_SECONDS)
+                await asyncio.wait_for(shutdown.orphaned.wait(), LINGER_SECONDS)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""A chat as the text of a prompt, and what that prompt leads us to expect of the reply."""
+"""Renders a chat to prompt text, and works out which reasoning and tool calls to parse for."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from engine_bridge.native.api_server.unsupported import Unsupported
 from engine_bridge.native.text.markup import Markup
 from engine_bridge.native.text.parser import Expected
 from engine_bridge.native.text.tokenizer import Tokenizer
-from engine_bridge.native.text.tool_turns import fitted
+from engine_bridge.native.text.tool_turns import fit_to_template
 
 # Follows a message that is to be continued, to find its end in what the template makes of it.
 _END = "STEPDECK_END_OF_MESSAGE"
@@ -27,7 +27,7 @@ class Chats:
             if messages[-1].get("tool_calls"):
                 raise invalid("continue_final_message", "cannot continue a message with calls")
             messages[-1]["content"] += f"{_END} "
-        chat = fitted(messages, params.tools, self._markup)
+        chat = fit_to_template(messages, params.tools, self._markup)
         text = self._tokenizer.render_chat(chat, self._variables(params))
         if not params.continue_final_message:
             return text
@@ -55,7 +55,7 @@ class Chats:
         )
 
     def markers(self, expected: Expected | None) -> dict[str, int]:
-        """The expected markers that are single tokens."""
+        """Token ids of the expected reasoning and tool call markers that are single tokens."""
         markup = self._markup
         reasoning = markup.reasoning_tokens if expected and expected.reasoning else {}
         return reasoning | markup.call_tokens if expected and expected.calls else reasoning

@@ -33,6 +33,8 @@ def usage_of(readers: Sequence[Reader]) -> Usage:
 
 
 class ChoicesReply:
+    """The `RouteReply` of /v1/completions and /v1/chat/completions."""
+
     def __init__(
         self, reply_id: str, model: str, params: Generation, readers: Sequence[ChoiceReader]
     ) -> None:

@@ -75,6 +75,7 @@ class Chunk(Struct, gc=False):
 
 
 def server_sent(value: object) -> bytes:
+    """Encode a value as one server-sent event."""
     data = _encode(value)
     if not data.isascii():  # some clients also split lines at U+0085 and U+2028
         data = json.dumps(json.loads(data), separators=(",", ":")).encode()

@@ -1,4 +1,4 @@
-"""One HTTP connection: uvicorn's, with limits on a request's head, and staying on HTTP/1.1."""
+"""uvicorn's HTTP connection, with limits on request headers and no protocol upgrades."""
 
 import asyncio
 from typing import Any

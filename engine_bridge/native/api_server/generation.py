@@ -1,4 +1,4 @@
-"""A completion's or a chat's parameters, as requests to the engine."""
+"""Turns the parameters of a completion or a chat into engine requests."""
 
 import asyncio
 import random
@@ -28,6 +28,8 @@ MAX_PROMPT_LOGPROBS = 2**21  # in one reply; each takes the API server about 170
 
 
 class Arrival(Struct, frozen=True):
+    """An HTTP request's ids and arrival time."""
+
     reply_id: str
     client_id: str | None
     time: float
@@ -43,6 +45,8 @@ class _TokenizedPrompts:
 
 
 class Generator:
+    """Validates and tokenizes an HTTP request, and submits it to the replica set."""
+
     def __init__(self, replica_set: ReplicaSet, prompts: Prompts) -> None:
         self._replica_set = replica_set
         self._info = replica_set.infos[0]

@@ -1,4 +1,4 @@
-"""One grammar for all that a reply is held to: its format, its calls, and reasoning before them."""
+"""Builds one grammar for a whole reply: its reasoning, response format and tool calls."""
 
 import json
 import re
@@ -16,12 +16,19 @@ from engine_bridge.native.text.parser import Expected
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.step.request import Grammar
 
-_OPENING_KEYWORDS = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
+_EXTRA_PROPERTY_KEYWORDS = (
+    "additionalProperties",
+    "patternProperties",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "$ref",
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """What the content must match, with the parameter that asked for it."""
+    """A constraint on the reply's content, and the request parameter that asked for it."""
 
     param: str
     constraint: Constraint
@@ -130,12 +137,14 @@ def _arguments_schema(function: Function) -> Object:
     listed, required = schema.get("properties"), schema.get("required", [])
     if not (isinstance(listed, dict) and isinstance(required, list)):
         return schema
-    closed = schema.keys().isdisjoint(_OPENING_KEYWORDS) and set(map(str, required)) <= set(listed)
+    closed = schema.keys().isdisjoint(_EXTRA_PROPERTY_KEYWORDS) and set(map(str, required)) <= set(
+        listed
+    )
     return schema | {"additionalProperties": False} if closed else schema
 
 
 class _Lark:
-    """A grammar in llguidance's Lark. The methods add rules, and give what refers to them."""
+    """A builder of llguidance Lark grammars. Methods add rules, and return a reference to them."""
 
     def __init__(self, markers: Mapping[str, int]) -> None:
         self._markers = markers
@@ -159,7 +168,7 @@ class _Lark:
         )
 
     def text_through(self, name: str, marker: str) -> str:
-        """Any text up to the first such marker, and the marker."""
+        """A rule that matches any text up to and including the first `marker`."""
         lazy = "" if marker in self._markers else "[lazy]"
         return self.rule(name + lazy, f"TEXT {self.literal(marker)}")
 

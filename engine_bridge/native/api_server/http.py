@@ -13,7 +13,7 @@ from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.sockets import cannot_listen
 
 _BACKLOG = 4096
-_GOODBYE_SECONDS = 2
+_SHUTDOWN_SECONDS = 2
 # Longer than clients keep an idle connection, so that none sends on one as we close it.
 _KEEP_ALIVE_SECONDS = 120
 
@@ -51,4 +51,4 @@ async def serving(
         yield
     finally:
         server.should_exit = True
-        await asyncio.wait([task], timeout=_GOODBYE_SECONDS)
+        await asyncio.wait([task], timeout=_SHUTDOWN_SECONDS)

@@ -20,6 +20,8 @@ _ALWAYS_TAKEN_BYTES = 2**16  # as much as any connection may buffer anyway
 
 
 class Intake:
+    """Reads and parses request bodies, and answers 429 when too many bytes are pending."""
+
     def __init__(self, server: ServerOptions, simulated: bool) -> None:
         self._simulated = simulated
         self._server = server
@@ -28,7 +30,9 @@ class Intake:
 
     @asynccontextmanager
     async def reading(self, request: Request, kind: type[S]) -> AsyncIterator[S]:
-        """The request's parameters, which count until the block ends. Keep none beyond it."""
+        """Yield the parsed body. Its bytes count against the limit until the `with` block ends, so
+        keep no reference to it afterwards.
+        """
         ours = values = 0
 
         def take(size: int) -> None:

@@ -39,6 +39,8 @@ def _spelled(tokenizer: Tokenizer, token: int) -> tuple[str, tuple[int, ...]]:
 
 
 class LogprobWriter:
+    """Formats one request's logprobs as JSON."""
+
     def __init__(self, tokenizer: Tokenizer, top_count: int, as_ids: bool) -> None:
         self._tokenizer = tokenizer
         self._top_count = top_count

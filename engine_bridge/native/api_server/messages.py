@@ -1,4 +1,4 @@
-"""A chat's messages, checked and put in the form that templates read."""
+"""Validates chat messages, and normalises them for chat templates."""
 
 import json
 from typing import Any
@@ -28,6 +28,7 @@ def text_of_content(content: object, place: str) -> str:
 
 
 def plain_message(message: Message, place: str) -> Object:
+    """A validated message with string content. `place` is its path in the body, for errors."""
     role, content = message.get("role"), message.get("content")
     if role not in _ROLES:
         raise invalid(f"{place}.role", f"must be one of {', '.join(_ROLES)}")

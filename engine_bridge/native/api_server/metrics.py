@@ -1,4 +1,6 @@
-"""`/metrics`: vLLM's names for what vLLM has, and `stepdeck:` for the rest. All from the events."""
+"""`/metrics`, computed from telemetry events. vLLM's metrics keep their names, and the rest start
+with `stepdeck:`.
+"""
 
 from bisect import bisect_left
 from collections import Counter
@@ -90,7 +92,7 @@ def _gauge_values(replica: ReplicaStatus) -> tuple[float | None, ...]:
     )
 
 
-class _Buckets:
+class _Histogram:
     """A Prometheus histogram that takes a step's many equal samples in one call."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
@@ -116,17 +118,17 @@ class _Group:
     longest: int = 0
 
 
-class _Tally:
-    """One replica's totals."""
+class _ReplicaMetrics:
+    """One replica's counters and histograms."""
 
     def __init__(self, groups: dict[str, _Group]) -> None:
         self.counts: Counter[str] = Counter()
         self.finished = Counter(dict.fromkeys(_FINISHED.values(), 0))
         self.compute_s = dict.fromkeys(get_args(StepClass), 0.0)
         self.histograms = {
-            name: _Buckets(_SECONDS if name.endswith("seconds") else _TOKENS)
+            name: _Histogram(_SECONDS if name.endswith("seconds") else _TOKENS)
             for name in _HISTOGRAMS
-        } | {_ITERATION_TOKENS: _Buckets(_STEP_TOKENS)}
+        } | {_ITERATION_TOKENS: _Histogram(_STEP_TOKENS)}
         self._groups = groups
         self._lives = RequestLives()
 
@@ -199,10 +201,10 @@ class _Scrape(Collector):
 class PrometheusMetrics:
     def __init__(self, replicas: int) -> None:
         self._groups: dict[str, _Group] = {}  # by the ids of open requests that have siblings
-        self._tallies = [_Tally(self._groups) for _ in range(replicas)]
+        self._tallies = [_ReplicaMetrics(self._groups) for _ in range(replicas)]
 
     def group(self, request_ids: Sequence[str], size: int) -> None:
-        """Each `size` of these open requests are the choices for one prompt."""
+        """Register sequence groups: each `size` consecutive requests are one prompt's choices."""
         for start in range(0, len(request_ids), size):
             self._groups |= dict.fromkeys(request_ids[start : start + size], _Group(size))
 
@@ -245,7 +247,7 @@ class PrometheusMetrics:
 
 
 def _untyped(histogram: Metric) -> Iterator[Metric]:
-    """The same names and series, for a histogram whose name Prometheus allows only a counter."""
+    """A histogram's series as untyped metrics, since Prometheus reserves `_total` for counters."""
     for suffix in ("", "_bucket", "_count", "_sum"):
         family = Metric(histogram.name + suffix, histogram.documentation, "unknown")
         family.samples = [sample for sample in histogram.samples if sample.name == family.name]

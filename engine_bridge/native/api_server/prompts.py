@@ -1,4 +1,4 @@
-"""Prompts and chats as tokens, checked against the model."""
+"""Tokenizes prompts and chats, and checks them against the model's vocabulary and context."""
 
 import asyncio
 from collections.abc import Callable
@@ -96,7 +96,7 @@ class Prompts:
         return await self._in_thread(encode, long=len(text) > _USUAL_CHARACTERS)
 
     def _encode_long(self, text: str, special: bool, counted: int) -> list[int]:
-        """Tokenize ever longer starts of the text, so that an overlong one is refused early."""
+        """Tokenize ever longer prefixes of the text, so that an overlong one is refused early."""
         size = max(counted, _USUAL_TOKEN_CHARACTERS * self._max_model_len)
         while size < len(text):
             if (count := len(self.tokenizer.encode(text[:size], special))) > self._max_model_len:
@@ -116,6 +116,7 @@ class Prompts:
         return self.tokenizer.decode(self.checked(tokens, "tokens"), special_tokens=True)
 
     def checked(self, tokens: object, param: str) -> list[int]:
+        """Return `tokens` if it is a list of valid token ids, or else raise a 400."""
         if not isinstance(tokens, list) or set(map(type, tokens)) - {int}:
             raise invalid(param, "must be text, a list of token ids, or a list of either")
         for token in (min(tokens, default=0), max(tokens, default=0)):

@@ -1,4 +1,4 @@
-"""A request's tokens, read one at a time into a choice of a completion or a chat."""
+"""Readers turn a request's output tokens, one at a time, into a completion or chat choice."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ SLICE_TOKENS = 256
 
 
 class ReaderOptions(Struct, frozen=True, kw_only=True):
-    """How the choices of one reply are read."""
+    """Output options that all the choices of one reply share."""
 
     tokenizer: Tokenizer
     token_ids: bool = False
@@ -43,6 +43,8 @@ def new_call_id() -> str:
 
 
 class Reader(ABC):
+    """Detokenizes one request's output. `read` counts the tokens consumed so far."""
+
     def __init__(self, index: int, stream: RequestStream, reading: ReaderOptions) -> None:
         self.index = index
         self.stream = stream
@@ -51,7 +53,7 @@ class Reader(ABC):
         self.finish_reason: str | None = None
         self._text = TextStream(reading.tokenizer, stream.request)
 
-    def behind(self) -> bool:
+    def has_unread(self) -> bool:
         """Whether `advance` has something to read: a token, or the end of a reply that has none."""
         stream = self.stream
         if self.read < len(stream.tokens):
@@ -73,7 +75,7 @@ class Reader(ABC):
 
     @abstractmethod
     def add(self, text: str) -> None:
-        """Takes in the token that `next_text` has just read."""
+        """Add the token that `next_text` has just read to the reply."""
 
 
 class ChoiceReader(Reader):
@@ -148,7 +150,9 @@ class CompletionReader(ChoiceReader):
 
 
 def _end_in(text: str, start: int, piece: str, special: bool) -> int:
-    """Where a prompt's token ends in its text. The tokenizer may have added it, or a space."""
+    """The offset in `text` at which a prompt token ends. The tokenizer may have inserted the token,
+    or its leading space, so that it is not in `text`.
+    """
     for spelling in (piece, piece.removeprefix(" ")):
         if text.startswith(spelling, start):
             return start + len(spelling)

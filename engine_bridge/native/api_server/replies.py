@@ -1,4 +1,4 @@
-"""Sends a reply while its tokens come, as server-sent events, or whole at its end."""
+"""Sends a reply: streamed as server-sent events, or as one body when it is complete."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,7 +26,7 @@ _STREAM_HEADERS = [
 
 
 class RouteReply(Protocol[R]):
-    """How a route words its reply."""
+    """A route's reply format: its stream events, or its whole body."""
 
     @property
     def reply_id(self) -> str: ...
@@ -37,7 +37,7 @@ class RouteReply(Protocol[R]):
     def opening(self) -> bytes: ...
 
     def event(self, reader: R) -> bytes:
-        """Advances a reader that is behind, and gives what a stream sends for that."""
+        """Advance a reader that has unread tokens, and return the events to stream."""
 
     def closing(self, failure: ApiError | None) -> bytes: ...
 
@@ -140,9 +140,9 @@ class GenerationResponse(Response, Generic[R]):
         self._complete = True
 
     def _events(self) -> Iterator[bytes]:
-        """The events that are ready, with the choices taking turns."""
-        while behind := [reader for reader in self._readers if reader.behind()]:
-            yield from map(self._reply.event, behind)
+        """The events that are ready, round-robin over the choices."""
+        while unread := [reader for reader in self._readers if reader.has_unread()]:
+            yield from map(self._reply.event, unread)
         ended = [stream for stream in self._streams if stream.ending]
         failure = self._first_failure() if ended else None
         if failure or len(ended) == len(self._streams):

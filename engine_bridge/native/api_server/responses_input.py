@@ -1,4 +1,4 @@
-"""A request to /v1/responses, as the chat that it stands for."""
+"""Converts a /v1/responses request to the equivalent chat request."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def as_chat(params: Responses) -> Chat:
         response_format=text_format and text_format | {"json_schema": text_format},
         reasoning_effort=params.reasoning.effort,
         chat_template_kwargs=params.chat_template_kwargs,
-        tools=[_nested(tool) for tool in params.tools],
+        tools=[_as_chat_tool(tool) for tool in params.tools],
         tool_choice=_tool_choice(params.tool_choice),
         parallel_tool_calls=params.parallel_tool_calls,
         logprobs=OUTPUT_LOGPROBS in params.include or params.top_logprobs > 0,
@@ -34,8 +34,8 @@ def as_chat(params: Responses) -> Chat:
     )
 
 
-def _nested(tool: object) -> Object:
-    """A Responses tool as a chat's, which has the function's keys one level down."""
+def _as_chat_tool(tool: object) -> Object:
+    """A Responses tool in the chat format, which nests the function's keys one level down."""
     keys = tool if isinstance(tool, dict) else {}
     function = {key: keys[key] for key in _FUNCTION_KEYS if keys.get(key) is not None}
     return {"type": keys.get("type"), "function": function}
@@ -44,10 +44,10 @@ def _nested(tool: object) -> Object:
 def _tool_choice(choice: ToolChoice) -> ToolChoice:
     match choice:
         case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
-            allowed = {"mode": mode, "tools": [_nested(tool) for tool in tools]}
+            allowed = {"mode": mode, "tools": [_as_chat_tool(tool) for tool in tools]}
             return {"type": "allowed_tools", "allowed_tools": allowed}
         case dict():
-            return _nested(choice)
+            return _as_chat_tool(choice)
     return choice
 
 
@@ -58,34 +58,34 @@ def _messages(params: Responses) -> list[Object]:
     )
     if not items:
         raise invalid("input", "must not be empty")
-    turns: list[Object] = []
+    merged: list[Object] = []
     if params.instructions:
-        turns.append({"role": "system", "content": [params.instructions]})
+        merged.append({"role": "system", "content": [params.instructions]})
     for index, item in enumerate(items):
-        turn = _turn(item, f"input[{index}]")
-        if turns and _continues(turns[-1], turn):
-            for key in turn.keys() - {"role"}:
-                turns[-1].setdefault(key, []).extend(turn[key])
+        message = _as_message(item, f"input[{index}]")
+        if merged and _continues(merged[-1], message):
+            for key in message.keys() - {"role"}:
+                merged[-1].setdefault(key, []).extend(message[key])
         else:
-            turns.append(turn)
-    for turn in turns:
-        if "reasoning" in turn:
-            turn["reasoning"] = "\n".join(turn["reasoning"])
-    return turns
+            merged.append(message)
+    for message in merged:
+        if "reasoning" in message:
+            message["reasoning"] = "\n".join(message["reasoning"])
+    return merged
 
 
-def _continues(last: Object, turn: Object) -> bool:
-    """Whether `turn` belongs to the `last` chat message. A reply's reasoning, text and calls are
+def _continues(last: Object, message: Object) -> bool:
+    """Whether `message` belongs to the `last` chat message. A reply's reasoning, text and calls are
     separate items but one message, and most templates take only one system message."""
-    if last["role"] != turn["role"]:
+    if last["role"] != message["role"]:
         return False
-    if turn["role"] == "assistant":
-        return "content" not in turn or "content" not in last
-    return bool(turn["role"] == "system")
+    if message["role"] == "assistant":
+        return "content" not in message or "content" not in last
+    return bool(message["role"] == "system")
 
 
-def _turn(item: Object, place: str) -> Object:
-    """An item as a message. Its content and reasoning are lists, so that turns can be joined."""
+def _as_message(item: Object, place: str) -> Object:
+    """An input item as a chat message. Content and reasoning are lists, so that messages merge."""
     match item.get("type") or ("item_reference" if item.keys() == {"id"} else "message"):
         case "message":
             if not (role := _ROLES.get(str(item.get("role")))):

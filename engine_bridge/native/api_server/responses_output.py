@@ -23,7 +23,7 @@ _ITEMS = {
 
 
 def settings_of(params: Responses) -> dict[str, Raw]:
-    """What a response repeats of its request. It is kept encoded, which takes the least memory."""
+    """The request settings that a response echoes, kept as JSON to save memory."""
     settings = {
         "instructions": params.instructions,
         "max_output_tokens": params.max_output_tokens,

@@ -1,4 +1,4 @@
-"""The bodies of the inference routes."""
+"""Request body schemas of the inference routes."""
 
 from typing import Annotated, Any, Literal
 
@@ -47,7 +47,7 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
 
 
 class CommonParams(Struct, kw_only=True):
-    """What every route that generates takes."""
+    """The parameters that completions, chats and responses share."""
 
     model: str = ""
     min_tokens: CountOrZero = 0
@@ -97,7 +97,7 @@ class Completion(Generation, kw_only=True):
 
     @property
     def top_count(self) -> int | None:
-        """How many of the likeliest tokens go beside each token. None is no logprobs at all."""
+        """How many top logprobs to report for each token. None turns logprobs off."""
         return None if isinstance(self.logprobs, bool) else self.logprobs
 
 
@@ -127,7 +127,7 @@ class TextOptions(Struct, forbid_unknown_fields=True):
 
 class ReasoningOptions(Struct, forbid_unknown_fields=True):
     effort: Effort | None = None
-    # A summary is never owed, and the reasoning itself comes in full.
+    # Accepted, but no summary is made: it is optional, and the reasoning comes in full.
     summary: str | None = None
     generate_summary: str | None = None
 
@@ -142,7 +142,7 @@ class Responses(CommonParams, kw_only=True):
     tools: Tools = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    include: list[str] = []  # but for logprobs, these are about items that no reply here has
+    include: list[str] = []  # only logprobs matter; the rest name items that no reply here has
     top_logprobs: TopCount = 0
     metadata: Annotated[dict[Label, Label], Meta(max_length=16)] = {}  # the reply repeats it
 

@@ -1,4 +1,4 @@
-"""One boot of our engine: its replicas, as the control routes, /health and /metrics see them."""
+"""The running engine as the control routes, /health and /metrics see it."""
 
 import time
 import uuid
@@ -14,8 +14,8 @@ from engine_bridge.control.errors import json_response
 from engine_bridge.control.ring import Ring
 from engine_bridge.control.totals import largest, longest_step, oldest_wait_priority, total_groups
 from engine_bridge.native.api_server.metrics import PrometheusMetrics
+from engine_bridge.native.replicas.replica import drain_estimate, status_at_api_server
 from engine_bridge.native.replicas.replica_set import ReplicaSet
-from engine_bridge.native.replicas.status import drain_estimate, status_at_api_server
 from engine_bridge.native.replicas.switching import Switcher
 from engine_bridge.protocol.errors import Unavailable
 from engine_bridge.protocol.events import Event
@@ -72,7 +72,7 @@ class Service:
         )
 
     def faults(self) -> list[str]:
-        """What is wrong with each replica that is down or hangs."""
+        """A message for each replica that is down or hangs."""
         replica_set = self.replica_set
         return [
             f"replica {each.index}'s step has taken {each.silent_s:.0f} s so far"

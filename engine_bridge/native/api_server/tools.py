@@ -61,7 +61,7 @@ def read_toolset(params: Chat, simulated: bool) -> Toolset | None:
         required=choice == "required",
         named=named,
         parallel=params.parallel_tool_calls and not named,
-        constrained=choice == "required" or (exact and not simulated),  # which never calls
+        constrained=choice == "required" or (exact and not simulated),  # a simulator never calls
     )
 
 

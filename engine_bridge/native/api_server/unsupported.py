@@ -1,4 +1,4 @@
-"""A parameter that would change the reply is honoured or refused, never ignored."""
+"""Refuses unsupported request parameters: one that would change the reply is never ignored."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -14,7 +14,7 @@ S = TypeVar("S", bound=Struct)
 OUTPUT_LOGPROBS = "message.output_text.logprobs"  # how /v1/responses is asked to `include` them
 
 # Parameters that cannot change the reply of a route that has no field for them.
-_INERT = {
+_NO_EFFECT = {
     "add_generation_prompt",
     "user",
     "max_tool_calls",  # counts only the tools that OpenAI itself runs
@@ -81,7 +81,7 @@ _OPTIONAL: dict[str, tuple[object, ...]] = {
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-_NOT_BUILT = "not supported by this engine"
+_NOT_SUPPORTED = "not supported by this engine"
 _NOT_SIMULATED = "not supported by a simulated engine, which has no model"
 NOT_STORED = "not supported by this engine, which stores no replies, conversations or prompts"
 _MOST_NAMED = 32
@@ -93,14 +93,14 @@ class Unsupported(ApiError):
 
 
 def parse(body: Mapping[str, Any], kind: type[S], simulated: bool = False) -> S:
-    """A body as a route's parameters. A refusal names all that are at fault, alphabetically."""
+    """Parse a body into a route's schema. The error lists every bad parameter, alphabetically."""
     dropped = _dropped(kind)
     causes = {
-        name: NOT_STORED if name in _STORED else _NOT_BUILT
+        name: NOT_STORED if name in _STORED else _NOT_SUPPORTED
         for name in dropped.intersection(body, _OPTIONAL)
         if _is_on(name, body[name])
     }
-    causes |= dict.fromkeys(_unbuilt_values(body, kind), _NOT_BUILT)
+    causes |= dict.fromkeys(_unsupported_values(body, kind), _NOT_SUPPORTED)
     if simulated:
         causes = dict.fromkeys(_needing_a_model(body), _NOT_SIMULATED) | causes
     given = {name: value for name, value in body.items() if name not in dropped}
@@ -113,7 +113,7 @@ def parse(body: Mapping[str, Any], kind: type[S], simulated: bool = False) -> S:
 
 @cache
 def _dropped(kind: type[Struct]) -> frozenset[str]:
-    return frozenset(_INERT.union(_OPTIONAL).difference(kind.__struct_fields__))
+    return frozenset(_NO_EFFECT.union(_OPTIONAL).difference(kind.__struct_fields__))
 
 
 def _is_on(name: str, value: object) -> bool:
@@ -126,8 +126,8 @@ def _member(value: object, key: str) -> Any:
     return value.get(key) if isinstance(value, dict) else None
 
 
-def _unbuilt_values(body: Mapping[str, Any], kind: type[Struct]) -> list[str]:
-    """The parameters that a route has, but only for some of their values."""
+def _unsupported_values(body: Mapping[str, Any], kind: type[Struct]) -> list[str]:
+    """The names of the supported parameters that were given an unsupported value."""
     refused = {
         "best_of": body.get("best_of") not in (None, 1, body.get("n")),
         "text.verbosity": _is_on("verbosity", _member(body.get("text"), "verbosity")),

@@ -1,4 +1,4 @@
-"""An engine core's end of the wire. Only `receive(wait=True)` blocks."""
+"""An engine core's socket to the API server. Only `receive(wait=True)` blocks."""
 
 import selectors
 import socket

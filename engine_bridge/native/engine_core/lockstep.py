@@ -1,4 +1,4 @@
-"""Replicas that step together: each step ends in one exchange among them all."""
+"""Data-parallel replicas in lockstep: each step ends in one all-gather among them."""
 
 import hmac
 from collections.abc import Callable, Sequence

@@ -35,7 +35,7 @@ CompileGuide = Callable[[NewRequest], Future[Guide]]
 
 
 class Stepping(Protocol):
-    """When a replica steps: by itself, or together with the others."""
+    """Decides when a replica steps: independently, or in lockstep with the others."""
 
     @property
     def resting(self) -> bool:
@@ -47,6 +47,8 @@ class Stepping(Protocol):
 
 
 class Independent:
+    """The `Stepping` of a replica that never waits for the others."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
@@ -115,8 +117,8 @@ class StepLoop:
 
     def _run_commands(self) -> None:
         while self._commands:
-            # The API server sends a switch once only cancelled work is left, which takes a step or
-            # two.
+            # A switch that is not live arrives when only cancelled requests are left.
+            # Wait the step or two that they take to end.
             first = self._commands[0]
             if isinstance(first, Switch) and not (first.live or self._engine.idle):
                 return
@@ -150,7 +152,7 @@ class StepLoop:
                 self._engine.reset_prefix_cache()
         except StepdeckError as error:
             return CommandResult(str(error), busy=isinstance(error, Busy))
-        except Exception as error:  # a custom scheduler's
+        except Exception as error:  # raised by a custom scheduler
             log.exception("the scheduler failed")
             return CommandResult(f"the scheduler failed: {error!r}")
         return CommandResult()

@@ -72,6 +72,8 @@ class SamePrompt(Struct, tag=True, array_like=True):
 
 
 class Ready(Struct, tag=True):
+    """The engine core has loaded its model, and can take requests."""
+
     info: ExecutorInfo
     ceilings: Ceilings
     folder: str | None  # where the tokenizer lies
@@ -108,14 +110,14 @@ EngineCoreMessage = Loading | Ended | Ready | StepBegun | StepReport | GpuReadin
 
 
 class BrokenLink(Exception):
-    """The other end sent what no peer of ours would."""
+    """The peer sent a malformed, oversized or unauthenticated message."""
 
 
 class Codec(Generic[T]):
-    """One end of a stream of frames.
+    """Encodes and decodes length-prefixed messages at one end of a socket.
 
-    With a key, each frame carries an HMAC of its direction, number and content, so that none can
-    be forged, altered, repeated or sent back.
+    With a key, each frame carries an HMAC of its direction, number and content, so that none can be
+    forged, altered, repeated or sent back.
     """
 
     def __init__(self, incoming: Any, key: bytes = b"", *, at_api_server: bool) -> None:

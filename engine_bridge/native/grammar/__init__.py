@@ -1,1 +1,1 @@
-"""Structured output: what a reply must match, and the tokens that keep it so."""
+"""Structured output: constraints on a reply, and the token masks that enforce them."""

@@ -1,4 +1,4 @@
-"""What a client asks a reply to match, checked and turned into a grammar for llguidance."""
+"""Validates a client's structured output constraint, and converts it to an llguidance grammar."""
 
 import asyncio
 import json
@@ -89,11 +89,11 @@ def grammar_of(constraint: Constraint) -> Grammar:
     except (ValueError, RecursionError) as error:
         failed, messages = True, [str(error)]
     if failed:
-        raise BadInput(f"the {constraint._name} cannot be used: {brief(messages[0])}")
+        raise BadInput(f"the {constraint._name} cannot be used: {one_line_error(messages[0])}")
     return Grammar(grammar)
 
 
-def brief(error: str) -> str:
+def one_line_error(error: str) -> str:
     """One of llguidance's errors, which may quote a whole grammar, as one line."""
     return " ".join(error.partition("<backtrace>")[0][:_ERROR_CHARACTERS].split())
 

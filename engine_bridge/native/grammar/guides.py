@@ -8,12 +8,12 @@ from time import thread_time
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
-from engine_bridge.native.grammar.constraints import LIMITS, brief
+from engine_bridge.native.grammar.constraints import LIMITS, one_line_error
 from engine_bridge.step.guide import GrammarFailed, Guide, Mask
 from engine_bridge.step.request import Grammar, NewRequest
 from engine_bridge.support.arithmetic import ceil_div
 
-# Every request in a step waits for a mask, and an ambiguous grammar's grow slower with each token.
+# Every request in a step waits for a mask, and an ambiguous grammar slows down with each token.
 MASK_LIMIT_S = 0.25
 
 _KEPT_GRAMMARS = 16
@@ -40,7 +40,7 @@ class GuideMaker:
 
     def _make(self, request: NewRequest) -> Guide:
         if isinstance(vocabulary := self._vocabulary, ValueError):
-            cause = brief(str(vocabulary))
+            cause = one_line_error(str(vocabulary))
             raise GrammarFailed(f"structured output cannot read this model's tokenizer: {cause}")
         matcher = self._compiled(vocabulary, request.sampling.grammar).deep_copy()
         return MatcherGuide(matcher, request, frozenset(vocabulary.eos_tokens), self._mask_bytes)
@@ -52,12 +52,14 @@ class GuideMaker:
         if matcher.get_error().startswith("NoExtension"):
             raise GrammarFailed("the grammar cannot be used: nothing matches it")
         if matcher.is_error():
-            raise GrammarFailed(f"the grammar cannot be used: {brief(matcher.get_error())}")
+            raise GrammarFailed(
+                f"the grammar cannot be used: {one_line_error(matcher.get_error())}"
+            )
         return matcher
 
 
 class MatcherGuide:
-    """A `Guide` that follows its request with an llguidance matcher."""
+    """One request's grammar state, kept in an llguidance matcher. It implements `Guide`."""
 
     def __init__(
         self, matcher: LLMatcher, request: NewRequest, end_tokens: frozenset[int], mask_bytes: int
@@ -66,11 +68,12 @@ class MatcherGuide:
         self._matcher = matcher
         self._mask_bytes = mask_bytes
         self._ignore_eos = request.ignore_eos
-        self._consumed = len(request.prompt)  # of the request's tokens
+        self._consumed = len(request.prompt)  # request tokens that the matcher is past
         self._stop_tokens = end_tokens | request.sampling.stop_tokens
         self._may_stop_at = len(request.prompt) + request.sampling.min_tokens
 
     def masks(self, tokens: list[int], drafts: Sequence[int]) -> list[Mask]:
+        """Allowed-token masks: for the next token, and after each draft the grammar accepts."""
         matcher, fresh = self._matcher, tokens[self._consumed :]
         self._consumed, deadline = len(tokens), thread_time() + MASK_LIMIT_S
         masks = [self._mask(matcher, fresh, len(tokens), deadline)]
@@ -96,7 +99,9 @@ class MatcherGuide:
 def _advance(matcher: LLMatcher, tokens: list[int], deadline: float) -> Mask:
     mask = matcher.compute_bitmask() if matcher.consume_tokens(tokens) else b""
     if matcher.is_error():
-        raise GrammarFailed(f"the grammar cannot be followed: {brief(matcher.get_error())}")
+        raise GrammarFailed(
+            f"the grammar cannot be followed: {one_line_error(matcher.get_error())}"
+        )
     if thread_time() > deadline:
         raise GrammarFailed(
             f"the grammar took over {MASK_LIMIT_S:g} s in one step; make it less ambiguous"

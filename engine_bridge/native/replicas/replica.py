@@ -1,12 +1,13 @@
-"""The API server's end of the wire to one engine core."""
+"""The API server's connection to one engine core, and that replica's state as it sees it."""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, cast
 
 from msgspec.structs import replace
 
+from engine_bridge.control.totals import largest
 from engine_bridge.native.engine_core.wire import (
     BrokenLink,
     Codec,
@@ -25,7 +26,7 @@ from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.protocol.launch import Ended, Loading
-from engine_bridge.protocol.status import GpuStatus, ReplicaStatus, StepInProgress
+from engine_bridge.protocol.status import Fairness, GpuStatus, ReplicaStatus, StepInProgress
 
 
 class ReplicaListener(Protocol):
@@ -46,7 +47,7 @@ class Replica(asyncio.Protocol):
         self.index = index
         self.ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
         self.streams: dict[str, RequestStream] = {}
-        self.closed = False  # to new requests, for a switch
+        self.closed = False  # takes no new requests, during a policy switch
         self.error: str | None = None  # why the replica is down
         self.policy_version = 0
         self.step = 0
@@ -183,3 +184,35 @@ class Replica(asyncio.Protocol):
         if self.up:
             self._transport.write(b"".join(self._outbox))
         self._outbox.clear()
+
+
+def drain_estimate(replicas: Sequence[Replica]) -> float | None:
+    return largest(replica.status.drain_estimate_s for replica in replicas if replica.up)
+
+
+def status_at_api_server(replica: Replica) -> ReplicaStatus:
+    """A replica's last reported status, updated with the requests still on their way to it."""
+    last = replica.status
+    if not replica.up:
+        return ReplicaStatus(
+            replica=replica.index,
+            up=False,
+            error=replica.error,
+            policy_version=replica.policy_version,
+            idle=True,
+            running=0,
+            waiting=0,
+            kv_used_blocks=0,
+            kv_total_blocks=0,
+            kv_groups=[replace(group, used_blocks=0, padding_bytes=0) for group in last.kv_groups],
+            fairness=Fairness(),
+        )
+    waited = last.oldest_wait_s
+    return replace(
+        last,
+        policy_version=replica.policy_version,
+        idle=last.idle and not replica.streams,
+        waiting=max(0, len(replica.streams) - last.running),
+        oldest_wait_s=None if waited is None else waited + replica.silent_s,
+        step_in_progress=replica.step_in_progress,
+    )

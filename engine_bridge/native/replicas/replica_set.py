@@ -1,4 +1,4 @@
-"""Routes every request to one of an engine's replicas, and sees that it ends exactly once."""
+"""Routes every request to one of an engine's replicas, and ensures that it ends exactly once."""
 
 import asyncio
 import logging
@@ -51,7 +51,7 @@ class ReplicaSet:
         self.closing: str | None = None  # why new requests are refused
         self.failure: str | None = None  # why the engine can never serve again
         self.progress = progress
-        self.queued_tokens = 0  # of prompts and outputs, until both request and reply are over
+        self.queued_tokens = 0  # prompt and output tokens, until request and reply both end
         self._released: dict[str, RequestStream] = {}
         self._last_hashed: tuple[list[int], str] = [], token_hash([])
         self._changed = asyncio.Event()
@@ -82,7 +82,7 @@ class ReplicaSet:
         return ready[0]
 
     async def _settle_policy(self) -> None:
-        """Each replica has filled in its own device's defaults, and all must run one policy."""
+        """Put all replicas on one policy, since each has filled in its own device's defaults."""
         given, self.defaults = self.policy, shared_defaults([info.defaults for info in self.infos])
         self.policy = given.over(self.defaults)
         self.ceilings.check(self.policy)
@@ -160,6 +160,7 @@ class ReplicaSet:
         self._notify()
 
     def reopen(self, replicas: Sequence[Replica]) -> None:
+        """Let replicas take requests again after a switch, and dispatch the held requests."""
         for replica in replicas:
             replica.closed = False
         held, self.held = self.held, {}

@@ -1,4 +1,4 @@
-"""Start a replica set's engine cores, and see them end."""
+"""Starts a replica set's engine core processes, and kills them on exit."""
 
 import asyncio
 import secrets
@@ -18,7 +18,7 @@ from engine_bridge.protocol.launch import Cluster, Loading
 from engine_bridge.sizing.host import free_memory
 from engine_bridge.support.children import spawn
 
-_LEAST_PROCESS_BYTES = 32 * 2**20  # of an engine core with no model
+_LEAST_PROCESS_BYTES = 32 * 2**20  # the memory of an engine core with no model
 
 
 @asynccontextmanager

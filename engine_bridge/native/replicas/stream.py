@@ -1,4 +1,4 @@
-"""A request as the API server knows it: what went to an engine core, and what came back."""
+"""A request's state in the API server: what was sent to an engine core, and its output so far."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,11 +10,11 @@ from engine_bridge.protocol.events import Outcome, RequestEvent
 from engine_bridge.step.hashes import token_hash
 from engine_bridge.step.request import Ending, Logprobs, NewRequest, Token
 
-_TOKENS_PER_LOGPROB = 3  # in the API server's memory
+_TOKENS_PER_LOGPROB = 3  # a logprob takes as much API server memory as this many tokens
 
 
 def output_size(tokens: Sequence[Token]) -> int:
-    """What output tokens count for against `max_queued_tokens`."""
+    """The size of output tokens, with their logprobs, as `max_queued_tokens` counts it."""
     logprobs = sum([1 + len(token.logprobs.top) for token in tokens if token.logprobs])
     return len(tokens) + _TOKENS_PER_LOGPROB * logprobs
 
@@ -40,7 +40,7 @@ class RequestStream:
 
     @property
     def prompt_size(self) -> int:
-        """What the prompt counts for against `max_queued_tokens`, with the logprobs to come."""
+        """The size of the prompt, with its logprobs, as `max_queued_tokens` counts it."""
         top = self.request.sampling.prompt_logprobs
         logprobs = 0 if top is None else 1 + top
         return len(self.request.prompt) * (1 + _TOKENS_PER_LOGPROB * logprobs)

@@ -1,13 +1,12 @@
-"""Policy switches: when idle or live, and on every replica or none."""
+"""Switches the policy, live or after a drain. Either every replica switches or none does."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 
 from engine_bridge.control.engine import NotIdle, PolicyChange, check_version
 from engine_bridge.native.engine_core.wire import Switch
-from engine_bridge.native.replicas.replica import Replica
+from engine_bridge.native.replicas.replica import Replica, drain_estimate
 from engine_bridge.native.replicas.replica_set import ReplicaSet
-from engine_bridge.native.replicas.status import drain_estimate
 from engine_bridge.protocol.control import PolicyReply
 from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
 from engine_bridge.protocol.events import PolicyEvent
@@ -29,7 +28,7 @@ class Switcher:
     async def switch(
         self, change: PolicyChange, drain: float, if_version: int | None, *, live: bool = False
     ) -> PolicyReply:
-        """Put `change(policy in force)` in force, or raise with nothing changed.
+        """Apply `change` to the current policy, or raise with nothing changed.
 
         If this is cancelled, a drain ends at once and is rolled back.
         """

@@ -62,7 +62,7 @@ class BackendConfig:
 
 
 class Backend(ABC, Generic[M, S]):
-    """A model runner. `M` is a matrix in its layout, and `S` a batch as its kernels want it."""
+    """A model runner. `M` is its type of weight matrix, and `S` its type of prepared batch."""
 
     kernels: ClassVar[str]  # the backend's name in /status and in sizing/workspace.py
 
@@ -70,7 +70,7 @@ class Backend(ABC, Generic[M, S]):
     def why_unsupported(
         cls, shape: ModelShape, device: torch.device, dtype: torch.dtype, draft_tokens: int = 0
     ) -> str | None:
-        """Why this backend cannot run here, and the remedy, if it cannot."""
+        """The reason that this backend cannot run here, with a remedy, or None if it can."""
         return None
 
     def __init__(self, config: BackendConfig, source: TensorSource) -> None:

@@ -1,4 +1,4 @@
-"""A plan as flat host arrays, sized by the step's own token count."""
+"""The scheduler's plan for a step, as flat and unpadded host arrays for the model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -86,7 +86,7 @@ class Batch:
             tokens[rows] = span.request.tokens[span.start : end]
             positions[rows] = np.arange(span.start, end)
             for position in span.scored:
-                draws.append(_scoring(span.request, position + 1))
+                draws.append(_prompt_logprob_draw(span.request, position + 1))
                 sample_rows.append(rows.start + position - span.start)
             if span.samples:
                 draws.append(_draw(span.request, end, 0))
@@ -114,7 +114,7 @@ class Batch:
         self.tokens[self.starts[: self.decodes]] = tokens
 
     def by_draw(self, masks: Masks | None) -> dict[int, Mask]:
-        """The grammar masks by draw index, in place of by span."""
+        """Re-key the grammar masks from span index to draw index."""
         by_draw: dict[int, Mask] = {}
         for sequence, own in (masks or {}).items():
             first = int(self.starts[sequence])
@@ -143,7 +143,7 @@ class Batch:
         return yielded
 
     def scores(self, logprobs: Mapping[int, Logprobs]) -> dict[int, list[Logprobs]]:
-        """The logprobs of prompts' tokens by sequence, given those of the draws in order."""
+        """Prompt logprobs by sequence index, given the logprobs by draw index, in order."""
         scores: dict[int, list[Logprobs]] = {}
         for index, own in logprobs.items():
             if self.draws[index].known is not None:
@@ -162,7 +162,8 @@ def _draw(request: Request, position: int, depth: int) -> Draw:
     return Draw(request.slot, sampling, position, may_stop, seen, depth, prompt, sampling.logprobs)
 
 
-def _scoring(request: Request, position: int) -> Draw:
+def _prompt_logprob_draw(request: Request, position: int) -> Draw:
+    """A draw that samples nothing, and reports the logprob of the prompt token at `position`."""
     count, token = request.given.sampling.prompt_logprobs, request.tokens[position]
     return Draw(request.slot, _GREEDY, position, True, None, logprobs=count, known=token)
 

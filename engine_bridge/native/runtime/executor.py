@@ -49,7 +49,7 @@ class HostExecutor:
         self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._last_tokens = [0] * info.max_seats
         self._memory_bytes = 0
-        self._metered_rows = 0  # of the last metered step; 0 if that had a prompt
+        self._metered_rows = 0  # rows in the last metered step; 0 if it had a prefill
         self._unmetered_steps = 0
 
     def guesser(self, request: Request) -> Guesser:

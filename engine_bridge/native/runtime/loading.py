@@ -1,4 +1,4 @@
-"""From engine flags to a running executor."""
+"""Loads a model and builds its executor, from the engine's options."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

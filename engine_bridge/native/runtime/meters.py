@@ -1,4 +1,4 @@
-"""How much memory steps take, and how it shows when there is none left."""
+"""Measures the peak memory of steps, and recognises out-of-memory errors."""
 
 import ctypes
 import os
@@ -33,7 +33,7 @@ class Meter(Protocol):
     def start(self) -> None: ...
 
     def peak(self, batch: Batch) -> int:
-        """Weights, workspace and the whole pool, at their most since `start`."""
+        """Peak bytes since `start`: weights, workspace and the whole KV pool."""
 
 
 class CudaMeter:

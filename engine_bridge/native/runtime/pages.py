@@ -1,4 +1,4 @@
-"""The pool's bytes. What lies inside a page is the backend's choice."""
+"""The KV pool's memory. Each backend chooses its own layout within a page."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from engine_bridge.step.layout import CacheLayout
 
 @dataclass(frozen=True)
 class PageSite:
-    """Where one layer's page is found: through which block table, and how far into a block."""
+    """The location of one layer's page: its cache group, and its offset within a block."""
 
     group: int
     offset: int  # in bytes
@@ -29,7 +29,7 @@ class Pages:
         }
 
     def view(self, layer: int, dtype: torch.dtype, *size: int, skip: int = 0) -> Tensor:
-        """[block, *size] over this layer's page in every block, from its element `skip` on."""
+        """A [blocks, *size] view of this layer's page in every block, from element `skip` on."""
         start = self.sites[layer].offset // dtype.itemsize + skip
         return self.data.view(dtype)[:, start : start + math.prod(size)].view(-1, *size)
 

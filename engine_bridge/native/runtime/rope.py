@@ -22,7 +22,7 @@ def frequencies(rope: Rope) -> Tensor:
 
 
 def query_scales(rope: Rope, positions: Tensor) -> Tensor:
-    """What a rope with `query_growth` multiplies the query at each position by."""
+    """The query scale at each position, for a rope with `query_growth`."""
     return 1 + rope.query_growth * (positions // rope.trained_length).float().log1p()
 
 

@@ -17,7 +17,7 @@ Floats = NDArray[np.float32]
 
 _MIN_TEMPERATURE = 1e-5
 _TILE = 256  # tokens summed together in the first pass of a draw
-_SHORTLISTS = (1e-2, 1e-3, 1e-5)  # least weights, against the likeliest token's
+_SHORTLISTS = (1e-2, 1e-3, 1e-5)  # probability thresholds, relative to the likeliest token
 # For each byte of a mask, what it adds to the logits of its eight tokens.
 _MASK_BIAS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
@@ -25,10 +25,10 @@ _MASK_BIAS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).a
 def sample_rows(
     logits: Floats, draws: Sequence[Draw], fed: Sequence[int], masks: Mapping[int, Mask]
 ) -> tuple[list[int], dict[int, Logprobs]]:
-    """Each row's token, and the logprobs of the rows that ask. Overwrites the other rows.
+    """Each row's sampled token, and any requested logprobs by row. Overwrites `logits`.
 
-    `fed` holds the token that went in at each row. The token of a row that follows a rejected
-    draft means nothing.
+    `fed` holds the input token of each row. The token of a row that follows a rejected draft means
+    nothing.
     """
     tokens: list[int] = []
     logprobs = {}
@@ -114,7 +114,7 @@ def _draw(logits: Floats, best: float, sampling: Sampling, uniform: float) -> in
 
 
 def _invert(weights: Floats, uniform: float) -> tuple[int, float]:
-    """The entry that holds this fraction of the total, and how far into that entry it lies."""
+    """Invert the CDF: the index that `uniform` falls in, and the fraction of the way through it."""
     totals = weights.cumsum(dtype=np.float64)
     target = min(uniform * totals[-1], np.nextafter(totals[-1], 0))
     index = int(totals.searchsorted(target, side="right"))
@@ -137,6 +137,8 @@ def _cutoff_weight(weights: Floats, top_k: int, top_p: float) -> float:
 
 
 def _likeliest(weights: Floats, enough: Callable[[Floats], bool]) -> Floats:
-    """Enough of the largest weights, in falling order. Sorting them all is the last resort."""
+    """The largest weights in descending order, as many as satisfy `enough`. A full sort is the last
+    resort.
+    """
     shortlists = (np.compress(weights >= least, weights) for least in _SHORTLISTS)
     return np.sort(next(filter(enough, shortlists), weights))[::-1]

@@ -1,4 +1,4 @@
-"""Where weights come from: safetensors files, or a seed."""
+"""Weight sources: safetensors files, or seeded random tensors."""
 
 from collections.abc import Callable
 from dataclasses import replace

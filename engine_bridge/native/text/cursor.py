@@ -1,4 +1,4 @@
-"""Reading text that is still arriving. A method that needs more of it yields until it comes."""
+"""A cursor for parsing streamed text. Its methods are generators that yield to wait for more."""
 
 import re
 from collections.abc import Callable, Generator, Sequence
@@ -23,15 +23,16 @@ class Cursor:
         self._kept: list[str] | None = None
 
     def keep(self) -> None:
-        """Remember all that is taken from here on, in case it proves to be plain text."""
+        """Start recording the consumed text, in case it proves to be content and not a call."""
         self._kept = []
 
     def kept(self) -> str:
+        """Stop recording, and return the text consumed since `keep`."""
         text, self._kept = "".join(self._kept or ()), None
         return text
 
-    def next_is(self, *marks: str) -> Waiting[str]:
-        """The one of `marks` that comes next, after any white space, or "". Takes nothing."""
+    def peek(self, *marks: str) -> Waiting[str]:
+        """Peek: the one of `marks` that comes next, after any white space, or "" if none does."""
         while True:
             text = self.text[:_MOST_SPACE].lstrip(SPACE) + self.text[_MOST_SPACE:]
             if found := next(filter(text.startswith, marks), ""):
@@ -40,9 +41,9 @@ class Cursor:
                 return ""
             yield
 
-    def takes(self, *marks: str) -> Waiting[str]:
-        """As `next_is`, but takes the mark that it finds."""
-        if found := (yield from self.next_is(*marks)):
+    def accept(self, *marks: str) -> Waiting[str]:
+        """As `peek`, but consumes the mark that it finds."""
+        if found := (yield from self.peek(*marks)):
             self._take(self.text.index(found) + len(found))
         return found
 
@@ -54,9 +55,9 @@ class Cursor:
             yield
 
     def until(self, marks: Sequence[str], emit: Emit, trim: str = "") -> Waiting[str]:
-        """Emits text up to the first of `marks`, and gives that mark, or "" at the end.
+        """Emit text up to the first of `marks`, and return that mark, or "" at the end.
 
-        The mark is not taken, nor are the characters of `trim` that stand before it.
+        The mark is not consumed, nor are the characters of `trim` just before it.
         """
         while True:
             text = self.text

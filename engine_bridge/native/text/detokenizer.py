@@ -1,4 +1,4 @@
-"""Tokens as text, one at a time, in whole characters."""
+"""Incremental detokenization, which never emits part of a character."""
 
 from collections.abc import Container, Sequence
 from functools import lru_cache
@@ -6,7 +6,7 @@ from itertools import islice
 
 from engine_bridge.native.text.tokenizer import Tokenizer
 
-# A character has at most four bytes, so after this many tokens a broken one is not going to mend.
+# A character has at most four bytes, so after this many tokens an incomplete one is just invalid.
 _MAX_PENDING = 8
 _BROKEN = "\ufffd"
 
@@ -18,7 +18,9 @@ def _text_of(tokenizer: Tokenizer, *tokens: int) -> str:
 
 
 def _last_characters(tokenizer: Tokenizer, newest_first: list[int]) -> list[int]:
-    """The fewest last tokens that give text and start on a whole character, or else the last."""
+    """The shortest token suffix that has text and starts on a whole character, or else the last
+    token.
+    """
     for count in range(len(newest_first)):
         text = _text_of(tokenizer, *(tail := newest_first[count::-1]))
         if text and not text.startswith(_BROKEN):

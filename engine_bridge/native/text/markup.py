@@ -1,4 +1,4 @@
-"""How a model marks reasoning and tool calls in its text, found out from its chat template."""
+"""Detects a model's reasoning and tool call formats from its chat template."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,9 +17,9 @@ class ReasoningFormat(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
-    """Calls are written as: opening, before, NAME, naming, ARGUMENTS, (between, NAME, ...), after.
+    """A tool call syntax: opening, before, NAME, naming, ARGUMENTS, (between, NAME, ...), after.
 
-    That is how a forced call is spelled. The parser also takes the looser ways of a free reply.
+    A forced call follows it exactly. The parser also accepts looser forms in a free reply.
     """
 
     opening: str  # empty if a reply that calls is bare JSON
@@ -67,8 +67,8 @@ MISTRAL_NAMED = CallFormat(
 )
 MISTRAL_ID = "[CALL_ID]"  # some write this and an id between the name and its arguments
 
-# The first of these that a template writes gives its format.
-_SIGNS = {
+# The call format, by the first of these strings that appears in the rendered test chat.
+_FORMAT_BY_MARKER = {
     "[ARGS]": MISTRAL_NAMED,
     "[TOOL_CALLS]": MISTRAL_LIST,
     "<tool_call>": TAGGED,
@@ -81,7 +81,7 @@ _QUESTION = {"role": "user", "content": "?"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
 _TOOL = {"name": "listed_tool", "description": "A tool", "parameters": _PARAMETERS}
 _CALL = {"name": "probe", "arguments": {"key": "ARGUMENT"}}
-_ROUND: list[Message] = [
+_TOOL_CHAT: list[Message] = [
     _QUESTION,
     {
         "role": "assistant",
@@ -107,8 +107,8 @@ class Markup:
     def calls(self) -> CallFormat:
         if not self.lists_tools:
             return TAGGED_LIST
-        text = self._rendered(_ROUND) + self._rendered([_QUESTION])
-        return next((found for sign, found in _SIGNS.items() if sign in text), TAGGED)
+        text = self._rendered(_TOOL_CHAT) + self._rendered([_QUESTION])
+        return next((found for sign, found in _FORMAT_BY_MARKER.items() if sign in text), TAGGED)
 
     @cached_property
     def lists_tools(self) -> bool:
@@ -118,7 +118,7 @@ class Markup:
     @cached_property
     def shows_calls(self) -> bool:
         """Whether the template shows the model its earlier calls and their results."""
-        text = self._rendered(_ROUND)
+        text = self._rendered(_TOOL_CHAT)
         return self.lists_tools and "ARGUMENT" in text and "RESULT" in text
 
     @cached_property
@@ -127,7 +127,7 @@ class Markup:
 
     @cached_property
     def reasoning_tokens(self) -> dict[str, int]:
-        """The markers of reasoning that are single tokens."""
+        """Token ids of the reasoning markers that are single tokens."""
         return self._tokens(self.reasoning or ())
 
     @cached_property

@@ -1,4 +1,4 @@
-"""A call's arguments where a model writes them as plain text, typed by the function's schema."""
+"""Converts tool call arguments written as plain text to JSON, typed by the function's schema."""
 
 import json
 from collections.abc import Mapping

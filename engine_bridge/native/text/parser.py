@@ -1,4 +1,4 @@
-"""A chat's reply, split into reasoning, content and tool calls while it is written."""
+"""Splits a chat's reply into reasoning, content and tool calls as it streams."""
 
 import json
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _END_OF_VALUE = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</functio
 
 
 class Part(NamedTuple):
-    """More text of one kind. A `call` starts a call, and its text is the function's name."""
+    """A parsed piece of a reply. A `call` starts a tool call, and its text is the function name."""
 
     kind: Kind
     text: str
@@ -25,7 +25,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Expected:
-    """What a reply may hold besides content."""
+    """The reasoning and tool calls that the parser should look for in a reply."""
 
     reasoning: ReasoningFormat | None = None
     thinking: bool = False  # the prompt has opened the reasoning already
@@ -77,11 +77,11 @@ class ReplyParser:
 
     def _reasoning(self, marks: ReasoningFormat) -> Waiting[None]:
         cursor = self._cursor
-        if (yield from cursor.takes(marks.opening)) or self.thinking:
+        if (yield from cursor.accept(marks.opening)) or self.thinking:
             self.thinking = True
             yield from cursor.skip("\n")
             yield from cursor.until([marks.closing], partial(self._emit, "reasoning"), "\n")
-            yield from cursor.takes(marks.closing)
+            yield from cursor.accept(marks.closing)
             self.thinking = False
             yield from cursor.skip("\n")
 
@@ -89,39 +89,39 @@ class ReplyParser:
         """One call, or a list of them, with the markers around it."""
         cursor = self._cursor
         cursor.keep()
-        listed = (yield from cursor.takes(calls.opening)) and (yield from cursor.takes("["))
-        if not (listed and (yield from cursor.next_is("]"))):
+        listed = (yield from cursor.accept(calls.opening)) and (yield from cursor.accept("["))
+        if not (listed and (yield from cursor.peek("]"))):
             while (yield from self._call(calls)):
                 cursor.keep()
-                if not (yield from cursor.takes(",", ";")):
+                if not (yield from cursor.accept(",", ";")):
                     break
             else:
                 self._content(cursor.kept())
                 return
         cursor.kept()
         if listed:
-            yield from cursor.takes("]")
+            yield from cursor.accept("]")
         if calls.closing:
-            yield from cursor.takes(calls.closing)
+            yield from cursor.accept(calls.closing)
         yield from cursor.skip(SPACE)
 
     def _call(self, calls: CallFormat) -> Waiting[bool]:
-        if (yield from self._cursor.takes("{")):
+        if (yield from self._cursor.accept("{")):
             return (yield from self._json_call(bare=not calls.opening))
-        if (yield from self._cursor.takes("<function=")):
+        if (yield from self._cursor.accept("<function=")):
             return (yield from self._xml_call())
         return calls is MISTRAL_NAMED and (yield from self._named_call())
 
     def _json_call(self, bare: bool) -> Waiting[bool]:
         """Parse a call in JSON. If it is `bare`, only a known name tells it from other JSON."""
         cursor, name, held, begun = self._cursor, None, "", False
-        while (key := (yield from self._string())) and (yield from cursor.takes(":")):
+        while (key := (yield from self._string())) and (yield from cursor.accept(":")):
             if key == "name" and not begun:
                 name = yield from self._string()
                 if not name or (bare and name not in self._expected.functions):
                     return False
             elif key in _ARGUMENTS_KEYS and not begun:
-                if begun := bool(name and (yield from cursor.next_is("{"))):
+                if begun := bool(name and (yield from cursor.peek("{"))):
                     self._begin(str(name))
                     yield from cursor.json_value(self._arguments)
                 else:  # they stand before the name, or are JSON inside a string
@@ -130,9 +130,9 @@ class ReplyParser:
                 return False
             else:
                 yield from self._raw_value()
-            if not (yield from cursor.takes(",")):
+            if not (yield from cursor.accept(",")):
                 break
-        if (yield from cursor.takes("}")) and name and not begun:
+        if (yield from cursor.accept("}")) and name and not begun:
             self._begin(name)
             self._arguments("{}" if held.strip() in ("", "null") else held)
             return True
@@ -142,7 +142,7 @@ class ReplyParser:
         cursor, naming = self._cursor, MISTRAL_NAMED.naming
         name = (yield from self._text_until(naming, MISTRAL_ID)).strip()
         yield from self._text_until(naming)
-        if not (name and (yield from cursor.takes(naming))):
+        if not (name and (yield from cursor.accept(naming))):
             return False
         self._begin(name)
         yield from cursor.json_value(self._arguments)
@@ -151,19 +151,19 @@ class ReplyParser:
     def _xml_call(self) -> Waiting[bool]:
         cursor = self._cursor
         name = (yield from self._text_until(">", "\n")).strip()
-        if not (name and (yield from cursor.takes(">"))):
+        if not (name and (yield from cursor.accept(">"))):
             return False
         self._begin(name)
         self._arguments("{")
         schema, separator = self._expected.functions.get(name, {}), ""
-        while (yield from cursor.takes("<parameter=")):
+        while (yield from cursor.accept("<parameter=")):
             key = yield from self._text_until(">")
-            yield from cursor.takes(">")
+            yield from cursor.accept(">")
             self._arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
             if not (yield from self._xml_value(parameter_types(schema, key))):
                 return True  # cut short, which must show in the arguments
             separator = ", "
-        if (yield from cursor.takes("</function>")) or not cursor.ended:
+        if (yield from cursor.accept("</function>")) or not cursor.ended:
             self._arguments("}")
         return True
 
@@ -187,7 +187,7 @@ class ReplyParser:
         if not (yield from cursor.until(_END_OF_VALUE, emit)):
             self._arguments("".join(pieces))
             return False
-        yield from cursor.takes("</parameter>")
+        yield from cursor.accept("</parameter>")
         self._arguments('"' if streamed else value_as_json("".join(pieces), types))
         return True
 
@@ -203,7 +203,7 @@ class ReplyParser:
 
     def _string(self) -> Waiting[str]:
         """The JSON string that comes next, or "" if none does."""
-        if not (yield from self._cursor.next_is('"')):
+        if not (yield from self._cursor.peek('"')):
             return ""
         try:
             return str(json.loads((yield from self._raw_value()), strict=False)).encode().decode()

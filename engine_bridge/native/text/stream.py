@@ -1,4 +1,4 @@
-"""A request's output as text, token by token, up to its first stop string."""
+"""Detokenizes a request's output token by token, up to its first stop string."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -98,7 +98,7 @@ class TextStream:
 
 
 def possible_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` that could grow into `stop` begins."""
+    """The start of the longest suffix of `text` that is a prefix of `stop`, or else len(text)."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

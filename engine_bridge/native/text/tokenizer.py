@@ -1,4 +1,4 @@
-"""What the engine needs of a tokenizer."""
+"""The tokenizer interface."""
 
 from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ class Tokenizer(Hashable, Protocol):
 
     @property
     def added_tokens(self) -> Mapping[str, int]:
-        """By its text, each token that is never split, special or not."""
+        """Ids of the added tokens, special or not, by their text. These are never split."""
 
     @property
     def chat_source(self) -> str:
@@ -29,7 +29,7 @@ class Tokenizer(Hashable, Protocol):
     def decode(self, tokens: Sequence[int], special_tokens: bool = False) -> str: ...
 
     def token_bytes(self, token: int) -> bytes:
-        """What the token adds in the middle of a text, which may be part of a character."""
+        """The token's bytes in the middle of a text. They may be part of a character."""
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """A conversation as text that already has its special tokens."""

@@ -1,4 +1,4 @@
-"""A chat with tools, fitted to a template. What the template would drop is written into turns."""
+"""Tool support for chat templates that lack it: tools, calls and results become message text."""
 
 import hashlib
 import json
@@ -12,9 +12,10 @@ _EXAMPLE = {"name": "function_name", "arguments": {"parameter_name": "value"}}
 _AFTER_RESULT = "Now answer in plain text, unless you need another function."
 
 
-def fitted(
+def fit_to_template(
     messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], markup: Markup
 ) -> Sequence[Message]:
+    """Rewrite `messages` so that the template shows the model its tools, calls and results."""
     if any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
         if not markup.shows_calls:
             messages = _as_plain_turns(messages, markup.calls)
@@ -47,7 +48,9 @@ def _with_instructions(messages: Sequence[Message], text: str, as_system: bool) 
 
 
 def _as_plain_turns(messages: Sequence[Message], calls: CallFormat) -> list[Message]:
-    """Results and the user's next words are one turn, since some templates want alternation."""
+    """Write tool calls and results as message text. A result and the next user message merge, since
+    some templates require alternating roles.
+    """
     turns: list[tuple[Message, list[str]]] = []
     after_result = False
     for message in messages:

@@ -1,4 +1,4 @@
-"""Describes a model to the C library. The description points into memory that it does not own."""
+"""Builds the C library's model struct. It points into tensors that the caller must keep alive."""
 
 from dataclasses import asdict
 
@@ -17,7 +17,7 @@ def address(tensor: Tensor | None) -> int | None:
 def bind(
     shape: ModelShape, weights: Weights[structs.CMatrix], pages: Pages, ropes: dict[Rope, Tensor]
 ) -> structs.CModel:
-    """`ropes` holds the frequencies of each rope that a layer uses."""
+    """The model as a C struct. `ropes` holds the frequencies of each rope that a layer uses."""
     layers = [_layer(layer) for layer in weights.layers]
     for index, (layer, kind) in enumerate(zip(layers, shape.layers, strict=True)):
         layer.group, layer.page_offset = pages.sites[index].group, pages.sites[index].offset

@@ -25,7 +25,7 @@ def _reserve(size: int) -> Tensor:
 
 
 class Arena:
-    """Lays small matrices end to end, so that they too fill huge pages."""
+    """A bump allocator that packs small matrices together, so that they too fill huge pages."""
 
     def __init__(self) -> None:
         self._slabs = [_reserve(0)]
@@ -43,7 +43,7 @@ class Arena:
 
 
 class GrowingBuffer:
-    """Room for some number of rows, in powers of two up to a ceiling. It never shrinks."""
+    """A buffer whose row capacity grows in powers of two, up to a ceiling. It never shrinks."""
 
     def __init__(self, bytes_for: Callable[[int], int], ceiling: int) -> None:
         self._bytes_for = bytes_for

@@ -1,4 +1,4 @@
-"""The structures of csrc/model.h and csrc/team.h, field for field."""
+"""ctypes mirrors of the structs in csrc/model.h and csrc/team.h, field for field."""
 
 from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
 from typing import Any

@@ -23,7 +23,7 @@ from engine_bridge.step.plan import Plan, Span, decode_span
 from engine_bridge.step.request import Request, Sampling
 from engine_bridge.support.arithmetic import ceil_div
 
-# Of the norm of a row of logits.
+# The largest error allowed in a row of logits, relative to its norm.
 TOLERANCE = 0.05
 
 _LENGTH = 1200  # enough that both kinds of attention cut the context into pieces
@@ -39,7 +39,10 @@ _SAMPLINGS = (
 def disagreement(
     shape: ModelShape, device: torch.device, dtype: torch.dtype, draft_tokens: int
 ) -> str | None:
-    """Runs one layer of each kind, at its real width, on random weights and a pool full of NaN."""
+    """Describe how the kernels differ from the reference, or return None if they agree.
+
+    It runs one layer of each kind, at its real width, on random weights and a pool full of NaN.
+    """
     shape = replace(
         shape,
         layers=tuple(dict.fromkeys(shape.layers)),
@@ -83,6 +86,7 @@ def _sampling_fault(
 
 
 def worst_error(found: Tensor, expected: Tensor) -> float:
+    """The largest relative L2 error of any row."""
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
@@ -105,7 +109,7 @@ def _config(
 
 
 def _batches(config: BackendConfig) -> list[Batch]:
-    """Two prompts together; the rest of the longer beside a decode; two decodes; one.
+    """The test batches: two prefills, a prefill with a decode, two decodes, and one decode.
 
     Under speculative decoding, a decode with drafts follows, over positions written before.
     """

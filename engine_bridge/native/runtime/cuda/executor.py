@@ -28,7 +28,7 @@ _SHORT_TOKENS = 512
 
 @dataclass
 class _StepSlot:
-    """Where the device puts one step's tokens and times. Each step in flight has a slot."""
+    """The output buffers and timing events of one step in flight."""
 
     tokens: Tensor
     logprobs: Tensor
@@ -101,6 +101,7 @@ class CudaExecutor:
 
 
 def _capture(model: TritonModel) -> dict[Tier, torch.cuda.CUDAGraph]:
+    """Capture one CUDA graph for each tier. All share one memory pool."""
     tiers = model.staging.tiers
     graphs = {tier: torch.cuda.CUDAGraph() for tier in tiers.all()}
     steps = {tier: model.staging.empty_step(tier) for tier in graphs}

@@ -1,4 +1,4 @@
-"""The forward pass's operations, as Triton kernels and cuBLAS products that never wait."""
+"""The forward pass's operations, as Triton kernels and cuBLAS products with no host sync."""
 
 from collections.abc import Collection
 

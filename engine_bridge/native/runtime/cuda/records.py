@@ -1,4 +1,8 @@
-"""A step as the kernels read it: records of int32 in device memory. Unused ones are all zero."""
+"""The layout of a step's inputs in device memory, as the kernels read them.
+
+A record is a row of int32 unless stated, and the constants below are its field offsets. Unused
+records are all zero. A draw is one row of logits to sample (see runtime/batch.py).
+"""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -40,7 +44,7 @@ LOGPROB_FIELDS = tl.constexpr(TOP.value + 2 * MAX_LOGPROBS)
 
 @dataclass(frozen=True, order=True)
 class Tier:
-    """A size that steps are padded to. Steps of one tier make the very same launches."""
+    """A CUDA graph capture size. Steps are padded to a tier, and then make the same launches."""
 
     tokens: int
     sequences: int  # room for sequences, and for draws: a draft or scored token adds one
@@ -49,7 +53,7 @@ class Tier:
 
 @dataclass(frozen=True)
 class Work(Generic[A]):
-    """One launch of attention."""
+    """The work list of one attention launch: its KV splits, and the merges of their results."""
 
     pieces: A
     merges: A
@@ -63,7 +67,7 @@ class DeviceStep(Generic[A]):
     counts: A
     token_ids: A  # [tokens]; a decode's first is on the device already
     positions: A  # [tokens]
-    owners: A  # [tokens], the sequence of each
+    owners: A  # [tokens], each token's sequence index
     sequences: A
     chunks: A  # of the prefills, for the delta rule
     checkpoints: A  # [sequences, groups], the block that takes a checkpoint

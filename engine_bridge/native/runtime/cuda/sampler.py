@@ -30,7 +30,7 @@ class DeviceSampler:
         self._masks = zeros((rows, ceil_div(vocab, 32)))
 
     def send(self, batch: Batch, masks: Mapping[int, Mask]) -> None:
-        """Queue the step's masks, and a batch slot's records for each prompt that ends here."""
+        """Upload the step's grammar masks, and the sampler state of each prefill that ends here."""
         for draw in batch.draws[batch.decode_rows :]:
             if draw.seen is not None or not draw.may_stop:
                 self._slots.marks[draw.slot].copy_(self._first_marks(draw), non_blocking=True)
@@ -43,7 +43,7 @@ class DeviceSampler:
             target.copy_(words, non_blocking=True)
 
     def sample(self, logits: Tensor, step: DeviceStep[Tensor]) -> None:
-        """Leaves the step's tokens in `drawn`, and in `logprobs` the records that it wants."""
+        """Write the sampled tokens to `drawn`, and any requested logprobs to `logprobs`."""
         sampling.sample(self.drawn, logits, self._slots, self._masks, step)
         logprobs.write_logprobs(self.logprobs, self.drawn, logits, step)
 

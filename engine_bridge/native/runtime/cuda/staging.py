@@ -32,6 +32,8 @@ _MAX_TEMPERATURE = 1e30  # the sampler computes in float32
 
 @dataclass(frozen=True)
 class Upload:
+    """A host-to-device copy that is ready to launch, and the step that it fills in."""
+
     step: DeviceStep[Tensor]
     source: Tensor
     target: Tensor
@@ -94,6 +96,7 @@ class Staging:
         return self._device_steps[tier]
 
     def _carve(self, buffer: Tensor, tier: Tier, convert: Callable[[Tensor], A]) -> DeviceStep[A]:
+        """Lay a tier's input arrays out as views of one flat buffer."""
         used = 0
 
         def take(*size: int, dtype: torch.dtype = torch.int32) -> A:
@@ -165,6 +168,7 @@ class Staging:
             step.draws[:draws, records.UNIFORM.value] = uniforms(batch.draws)
 
     def _settings(self, draw: Draw) -> tuple[float, ...]:
+        """A draw's sampling parameters, in the field order of records.py."""
         sampling = draw.sampling
         return (
             0 if is_greedy(draw) else min(sampling.temperature, _MAX_TEMPERATURE),

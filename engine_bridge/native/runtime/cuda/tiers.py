@@ -18,7 +18,7 @@ class Tiers:
         self.largest = self.fit(self._max_tokens, self._logit_rows, prefills=True)
 
     def fit(self, tokens: int, sequences: int, prefills: bool) -> Tier:
-        """The least tier for a step. Each draft and prompt logprob counts among `sequences`."""
+        """The smallest tier that fits. Each draft and prompt logprob counts among `sequences`."""
         if not prefills:
             rows = min(_decode_bucket(sequences), self._max_draws)
             return Tier(rows, rows, False)
@@ -42,7 +42,7 @@ class Tiers:
 
 
 def _decode_bucket(sequences: int) -> int:
-    """1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128 and on by 32."""
+    """Round a decode batch size up to 1, 2, 4, 8, 16, 24, 32, 48, 64, or a multiple of 32."""
     if sequences <= 8:
         return 1 << max(sequences - 1, 0).bit_length()
     step = 8 if sequences <= 32 else 16 if sequences <= 64 else 32

@@ -1,4 +1,4 @@
-"""Cuts a step's sequences into the pieces that single programs take. Layouts are in records.py."""
+"""Splits a step into work items, one for each Triton program. Their layouts are in records.py."""
 
 from itertools import pairwise
 
@@ -14,6 +14,7 @@ SequenceRows = tuple[int, int, int, int]
 def plan_attention(
     work: Work[Ints], spans: list[SequenceRows], window: int, tiling: Tiling
 ) -> None:
+    """Fill `work` with query tiles, and split the keys of any tile that has too many (split-KV)."""
     size = tiling.tokens
     tiles = spans
     if any(count > size for _, count, _, _ in spans):
@@ -26,16 +27,18 @@ def plan_attention(
     keys = [
         (max(start - window + 1, 0) if window else 0, start + count) for _, count, start, _ in tiles
     ]
-    fair = max(tiling.least_keys, ceil_div(sum(end - first for first, end in keys), tiling.pieces))
+    keys_per_split = max(
+        tiling.least_keys, ceil_div(sum(end - first for first, end in keys), tiling.pieces)
+    )
     pieces: list[int] = []
     merges: list[int] = []
     slot = 1
     for tile, (first, end) in zip(tiles, keys, strict=True):
-        shares = round((end - first) / fair)
-        if shares < 2:
+        splits = round((end - first) / keys_per_split)
+        if splits < 2:
             pieces += (*tile, first, end, 0)
             continue
-        firsts = range(first, end, ceil_div(end - first, shares * tiling.keys) * tiling.keys)
+        firsts = range(first, end, ceil_div(end - first, splits * tiling.keys) * tiling.keys)
         merges += (*tile[:2], slot, slot + len(firsts))
         for bounds in pairwise([*firsts, end]):
             pieces += (*tile, *bounds, slot)

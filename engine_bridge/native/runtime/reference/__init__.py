@@ -1,1 +1,1 @@
-"""The plain torch path: any device, any dtype, and the yardstick for the tuned kernels."""
+"""The plain torch backend, for any device and dtype. The tuned kernels are checked against it."""

@@ -1,4 +1,7 @@
-"""Gated-delta layers in float32. A state page is the memory, then the convolution's tail."""
+"""Gated-delta layers in float32.
+
+A state page holds the recurrent state (`memory`), then the convolution's last inputs (`tail`).
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -45,7 +48,9 @@ def gated_delta(
 
 
 def _passes(batch: Batch, group: int) -> Iterator[tuple[slice, list[int], bool, list[list[int]]]]:
-    """Rows to advance together: their states, whether those start at zero, and where they go."""
+    """Yield the groups of rows to advance together. Each comes with its state blocks, whether those
+    start at zero, and the blocks to save the new states to.
+    """
     states, starts = batch.tables[group, :, 0].tolist(), batch.starts.tolist()
     for first in range(0, batch.decodes, _DECODES):
         rows = slice(first, min(first + _DECODES, batch.decodes))

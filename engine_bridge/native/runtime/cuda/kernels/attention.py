@@ -37,20 +37,22 @@ _LOWEST = tl.constexpr(-1e30)
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling:
+    """Tile sizes and launch parameters of the attention kernels, for decodes or for prefills."""
+
     prefill: bool
-    tokens: int  # in a tile of queries
+    tokens: int  # tokens in a query tile
     rows: int  # at least tokens times the heads in a group
-    keys: int  # read at a time
+    keys: int  # keys read at a time
     warps: int
-    stages: int  # looking a page up takes one too, so 5 keeps two reads ahead
-    pieces: int  # that fill the chip, each taken by a program for every key head
-    least_keys: int  # in a piece that is worth a merge
+    stages: int  # pipeline stages; a page lookup takes one too, so 5 prefetches two reads
+    pieces: int  # KV splits that fill the GPU; each takes one program per KV head
+    least_keys: int  # the fewest keys in a KV split that is worth a merge
     merge_rows: int
     merge_slots: int
 
     @property
     def slots(self) -> int:
-        """Room for partial results. Slot 0 is unused, and rounding at most doubles the pieces."""
+        """How many partial results fit. Slot 0 is unused; rounding at most doubles the pieces."""
         return 2 * self.pieces + 1
 
 
@@ -91,7 +93,7 @@ def prefill_tiling(shape: ModelShape, chip: Chip) -> Tiling:
 
 @triton.jit
 def _online_softmax(
-    acc, peak, total, q, position, pages, table, block_stride, first, last,
+    acc, row_max, total, q, position, pages, table, block_stride, first, last,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, VALUES_AT: tl.constexpr, DIM: tl.constexpr,
     PAGE: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
@@ -110,14 +112,14 @@ def _online_softmax(
             if WINDOW:
                 visible &= key[None, :] > position[:, None] - WINDOW
             scores = tl.where(visible, scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - higher[:, None])
-        shrink = tl.exp2(peak - higher)
-        total = total * shrink + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        total = total * rescale + tl.sum(weights, 1)
         values = tl.load(at + VALUES_AT, inside, other=0.0)
-        acc = tl.dot(weights.to(values.dtype), values, acc * shrink[:, None])
-        peak = higher
-    return acc, peak, total
+        acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None])
+        row_max = new_max
+    return acc, row_max, total
 
 
 @triton.jit(do_not_specialize=["group"])
@@ -127,6 +129,9 @@ def _attend(
     DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     COLUMNS: tl.constexpr, PREFILL: tl.constexpr,
 ):  # fmt: skip
+    """Attention of one query tile over one KV split, for one KV head. An unsplit tile writes to
+    `out`, and a split one writes a partial result for `_merge`.
+    """
     head = tl.program_id(0)
     piece = pieces + tl.program_id(1) * PIECE_FIELDS
     count = tl.load(piece + COUNT)
@@ -149,18 +154,18 @@ def _attend(
     position = start + row // GROUP
 
     acc = tl.zeros([ROWS, COLUMNS], tl.float32)
-    peak = tl.full([ROWS], _LOWEST, tl.float32)
+    row_max = tl.full([ROWS], _LOWEST, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     if PREFILL and not WINDOW:
         # Every query of the tile sees the keys before it, so these need no mask.
-        clear = first + tl.maximum(tl.minimum(start + 1, last) - first, 0) // KEYS * KEYS
-        acc, peak, total = _online_softmax(
-            acc, peak, total, q, position, pages, table, block_stride, first, clear,
+        unmasked_end = first + tl.maximum(tl.minimum(start + 1, last) - first, 0) // KEYS * KEYS
+        acc, row_max, total = _online_softmax(
+            acc, row_max, total, q, position, pages, table, block_stride, first, unmasked_end,
             SCALE, WINDOW, KV_HEADS * PAGE * DIM, DIM, PAGE, KEYS, COLUMNS, False,
         )  # fmt: skip
-        first = clear
-    acc, peak, total = _online_softmax(
-        acc, peak, total, q, position, pages, table, block_stride, first, last,
+        first = unmasked_end
+    acc, row_max, total = _online_softmax(
+        acc, row_max, total, q, position, pages, table, block_stride, first, last,
         SCALE, WINDOW, KV_HEADS * PAGE * DIM, DIM, PAGE, KEYS, COLUMNS, True,
     )  # fmt: skip
 
@@ -169,9 +174,9 @@ def _attend(
     if slot == 0:
         tl.store(out + at, acc.to(out.dtype.element_ty), inside)
     else:
-        kept = (slot * KV_HEADS + head) * ROWS + row
-        tl.store(partials + kept[:, None] * DIM + column, acc, inside)
-        tl.store(log_totals + kept, peak + tl.log2(total), real)
+        partial_row = (slot * KV_HEADS + head) * ROWS + row
+        tl.store(partials + partial_row[:, None] * DIM + column, acc, inside)
+        tl.store(log_totals + partial_row, row_max + tl.log2(total), real)
 
 
 @triton.jit
@@ -180,6 +185,7 @@ def _merge(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TILE_ROWS: tl.constexpr,
     ROWS: tl.constexpr, SLOTS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    """Combine a query tile's split-KV partial results, weighted by their log-sum-exp."""
     head = tl.program_id(0)
     merge = merges + tl.program_id(1) * MERGE_FIELDS
     rows = tl.load(merge + COUNT) * GROUP
@@ -189,21 +195,23 @@ def _merge(
     column = tl.arange(0, COLUMNS)
     end = tl.load(merge + END_SLOT)
     acc = tl.zeros([ROWS, COLUMNS], tl.float32)
-    peak = tl.full([ROWS], _LOWEST, tl.float32)
+    row_max = tl.full([ROWS], _LOWEST, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     for first in range(tl.load(merge + FIRST_SLOT), end, SLOTS):
         slot = first + tl.arange(0, SLOTS)[:, None]
         real = (slot < end) & (row < rows)[None, :]
-        kept = (slot * KV_HEADS + head) * TILE_ROWS + row[None, :]
-        logs = tl.load(log_totals + kept, real, other=_LOWEST)
+        partial_row = (slot * KV_HEADS + head) * TILE_ROWS + row[None, :]
+        logs = tl.load(log_totals + partial_row, real, other=_LOWEST)
         inside = real[:, :, None] & (column < DIM)[None, None, :]
-        parts = tl.load(partials + kept[:, :, None] * DIM + column[None, None, :], inside, other=0)
-        higher = tl.maximum(peak, tl.max(logs, 0))
-        weights = tl.exp2(logs - higher[None, :])
-        shrink = tl.exp2(peak - higher)
-        total = total * shrink + tl.sum(weights, 0)
-        acc = acc * shrink[:, None] + tl.sum(parts * weights[:, :, None], 0)
-        peak = higher
+        parts = tl.load(
+            partials + partial_row[:, :, None] * DIM + column[None, None, :], inside, other=0
+        )
+        new_max = tl.maximum(row_max, tl.max(logs, 0))
+        weights = tl.exp2(logs - new_max[None, :])
+        rescale = tl.exp2(row_max - new_max)
+        total = total * rescale + tl.sum(weights, 0)
+        acc = acc * rescale[:, None] + tl.sum(parts * weights[:, :, None], 0)
+        row_max = new_max
     token = tl.load(merge + ROW).to(tl.int64) + row // GROUP
     at = ((token * KV_HEADS + head) * GROUP + row % GROUP)[:, None] * DIM + column[None, :]
     merged = (acc / total[:, None]).to(out.dtype.element_ty)
@@ -220,7 +228,7 @@ def attend(
     step: DeviceStep[Tensor],
     shape: ModelShape,
 ) -> None:
-    """Fill the rows of `out` that `work` names."""
+    """Paged attention for the query rows listed in `work`, written to `out`."""
     kv_heads, group, dim = shape.kv_heads, shape.heads // shape.kv_heads, shape.head_dim
     partials = out.new_empty((tiling.slots, kv_heads, tiling.rows, dim), dtype=torch.float32)
     log_totals = partials.new_empty(partials.shape[:3])

@@ -1,4 +1,4 @@
-"""What several kernels need."""
+"""GPU properties, tile sizes and block table lookup, shared by the kernels."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +17,8 @@ SEQUENCE_PROGRAMS = 32
 
 @dataclass(frozen=True)
 class Chip:
+    """The GPU properties that set tile sizes: its SM count and shared memory."""
+
     processors: int
     shared_bytes: int  # for one program
 
@@ -39,14 +41,14 @@ def chip_of(device: torch.device) -> Chip:
 
 @dataclass(frozen=True)
 class LayerPages:
-    """One layer's page in every block, and the cache group whose tables lead to it."""
+    """One layer's view of the KV pool, and the cache group whose block tables index it."""
 
     data: Tensor  # [blocks, ...]
     group: int
 
 
 def padded(size: int) -> int:
-    """The least tile side that covers `size` and that tl.dot takes."""
+    """Round a tile dimension up to a power of two, and to at least the 16 that tl.dot needs."""
     return max(16, 1 << (size - 1).bit_length())
 
 
@@ -58,5 +60,6 @@ def row_tile(width: int, elements: int = 2048) -> tuple[int, int]:
 
 @triton.jit
 def table_of(tables, counts, group, sequence):
+    """A pointer to a sequence's block table in one cache group."""
     rows = group * tl.load(counts + SEQUENCES) + sequence
     return tables + rows * tl.load(counts + TABLE_WIDTH)

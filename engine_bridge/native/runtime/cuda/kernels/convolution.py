@@ -1,4 +1,7 @@
-"""The causal convolution before the delta rule, with its earlier inputs kept in the state page."""
+"""The causal convolution before the delta rule.
+
+A sequence's tail is its last TAPS - 1 inputs (the conv state), kept in its state page.
+"""
 
 import triton
 import triton.language as tl
@@ -28,7 +31,7 @@ def _input(
     inputs, tail, stride, row, start, index, column, inside,
     TAPS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """A sequence's input at `index` in this step. One before the step comes from its tail."""
+    """Load a sequence's input at `index` in this step. A negative index reads from its tail."""
     fresh = tl.load(inputs + (row + index) * stride + column, inside & (index >= 0), other=0.0)
     kept = inside & (index < 0) & (start + index >= 0)
     return fresh.to(tl.float32) + tl.load(tail + (index + TAPS - 1) * WIDTH + column, kept, other=0)
@@ -62,6 +65,7 @@ def _keep_tails(
     GROUPS: tl.constexpr, TAPS: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    """Update each sequence's tail, and save a copy of it at any checkpoint."""
     tap = tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (tap < TAPS - 1) & (column < WIDTH)

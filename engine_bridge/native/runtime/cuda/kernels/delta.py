@@ -34,7 +34,7 @@ from engine_bridge.support.arithmetic import ceil_div
 
 _LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(1 << _LEVELS.value)
-_PART = 32  # of a head's values, whose rows of the state one program holds
+_PART = 32  # value dimensions of a head (rows of its state) that one program holds
 # For sm_90, ptxas 12.8 assembles narrower products of _solve_chunks with wrong descriptors.
 _LEAST_DIM = 64
 
@@ -52,6 +52,7 @@ def _gates(gates, decay_rate, decay_bias, head, real, HEADS: tl.constexpr):
 
 @triton.jit
 def _unit_rows(at, inside):
+    """Load rows, and L2-normalise each."""
     x = tl.load(at, inside, other=0.0).to(tl.float32)
     return x * tl.rsqrt(tl.sum(x * x, 1) + 1e-6)[:, None]
 
@@ -63,6 +64,7 @@ def _decode(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
+    """Advance each decode's state by one token, and write its output."""
     head = tl.program_id(1)
     key = tl.arange(0, KEYS)[None, :]
     value = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
@@ -93,7 +95,11 @@ def _solve_chunks(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
-    """With N = updates - erases S^T, a chunk gives reads S^T + inner N and adds N^T writes to S."""
+    """Precompute the terms of one prefill chunk that do not depend on the incoming state S.
+
+    With N = updates - erases S^T, the chunk's output is reads S^T + inner N, and it adds N^T writes
+    to S.
+    """
     head = tl.program_id(0)
     chunk = tl.program_id(1)
     count = tl.load(chunks + chunk * CHUNK_FIELDS + COUNT)
@@ -150,6 +156,7 @@ def _scan_chunks(
     GROUPS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr,
     KEYS: tl.constexpr, ALL_VALUES: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
+    """Carry each prefill's state through its chunks in order, using `_solve_chunks`' terms."""
     head = tl.program_id(1)
     dtype = reads.dtype.element_ty
     index = tl.arange(0, CHUNK)
@@ -194,10 +201,10 @@ def delta_rule(
     shape: DeltaShape,
     chip: Chip,
 ) -> Tensor:
-    """[tokens, heads, value_dim]. States are [blocks, heads, value_dim, key_dim].
+    """Run the gated delta rule, update `states`, and return [tokens, heads, value_dim].
 
-    `mixed` has queries, keys and values; `gates` write strengths and decays; `decay` is the rate
-    and the bias.
+    States are [blocks, heads, value_dim, key_dim]. `mixed` has queries, keys and values; `gates`
+    has write strengths and decays; `decay` is the rate and the bias.
     """
     tokens, heads = mixed.shape[0], shape.value_heads
     keys, values = (padded(max(dim, _LEAST_DIM)) for dim in (shape.key_dim, shape.value_dim))

@@ -1,7 +1,7 @@
-"""Logprobs on the GPU, with no sort. The results are those of runtime/logprobs.py.
+"""Logprobs on the GPU: log-softmax and top-k with no sort. It matches runtime/logprobs.py.
 
-One program takes one row of raw logits, and reads the vocabulary in tiles. It writes the sampled
-token's logprob and rank, and then the top tokens with their logprobs.
+One program takes one row of raw logits, and reads the vocabulary in tiles. Its output row is
+[sampled token's logprob, its rank, top token 1, its logprob, top token 2, its logprob, ...].
 """
 
 import triton
@@ -31,9 +31,15 @@ def _load_tile(logits, tile, VOCAB: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _top_logprobs(
-    out, drawn, logits, draws, counts,
+    out, sampled_tokens, logits, draws, counts,
     VOCAB: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
+    """Write one row's logprobs record.
+
+    `sampled_tokens` holds each row's sampled token. `draws` holds each row's sampling parameters,
+    of which LOGPROBS is how many top tokens to report. `counts[DRAWS]` is the number of rows that
+    are not padding.
+    """
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(counts + DRAWS):
         return
@@ -42,7 +48,7 @@ def _top_logprobs(
         return
     logits += row * VOCAB
     out += row * LOGPROB_FIELDS
-    sampled_logit = bounded(tl.load(logits + tl.load(drawn + row)))
+    sampled_logit = bounded(tl.load(logits + tl.load(sampled_tokens + row)))
     # First pass: each tile's maximum, and how many logits exceed the sampled token's.
     tiles = tl.arange(0, TILES)
     tile_maxima = tl.full([TILES], -float("inf"), tl.float32)
@@ -52,36 +58,37 @@ def _top_logprobs(
         tile_maxima = tl.where(tiles == tile, tl.max(x, 0), tile_maxima)
         num_higher += tl.where(x > sampled_logit, 1.0, 0.0)
     # Second pass: the softmax's denominator.
-    peak = tl.max(tile_maxima, 0)
-    weights = tl.zeros([TILE], tl.float32)
+    max_logit = tl.max(tile_maxima, 0)
+    exp_sums = tl.zeros([TILE], tl.float32)
     for tile in range((VOCAB + TILE - 1) // TILE):
-        weights += tl.exp(_load_tile(logits, tile, VOCAB, TILE) - peak)
-    logsumexp = peak + tl.log(tl.sum(weights, 0))
+        exp_sums += tl.exp(_load_tile(logits, tile, VOCAB, TILE) - max_logit)
+    logsumexp = max_logit + tl.log(tl.sum(exp_sums, 0))
     tl.store(out + LOGPROB, sampled_logit - logsumexp)
     tl.store(out + RANK, 1 + tl.sum(num_higher, 0))
 
     # Top-k by selection. Each round reads only the tile with the highest maximum, reports its best
     # token (of ties, the lowest id), and lowers that tile's maximum to its best unreported logit.
-    last_logit, last_token = peak, tl.full([], -1, tl.int32)
+    last_logit, last_token = max_logit, tl.full([], -1, tl.int32)
     for index in range(num_top):
-        best = tl.max(tile_maxima, 0)
-        best_tile = tl.min(tl.where(tile_maxima == best, tiles, TILES), 0)
-        values, token = (
-            _load_tile(logits, best_tile, VOCAB, TILE),
-            best_tile * TILE + tl.arange(0, TILE),
-        )
-        tied = (values == best) & (token > tl.where(best < last_logit, -1, last_token))
-        last_logit, last_token = best, tl.min(tl.where(tied, token, VOCAB), 0)
+        best_logit = tl.max(tile_maxima, 0)
+        best_tile = tl.min(tl.where(tile_maxima == best_logit, tiles, TILES), 0)
+        values = _load_tile(logits, best_tile, VOCAB, TILE)
+        token = best_tile * TILE + tl.arange(0, TILE)
+        # The unreported tokens with the best logit. Equal logits are reported in order of id.
+        tied = (values == best_logit) & (token > tl.where(best_logit < last_logit, -1, last_token))
+        last_logit, last_token = best_logit, tl.min(tl.where(tied, token, VOCAB), 0)
         tl.store(out + TOP + 2 * index, last_token.to(tl.float32))
-        tl.store(out + TOP + 2 * index + 1, best - logsumexp)
-        unreported = (values < best) | (tied & (token > last_token))
+        tl.store(out + TOP + 2 * index + 1, best_logit - logsumexp)
+        unreported = (values < best_logit) | (tied & (token > last_token))
         next_best = tl.max(tl.where(unreported, values, -float("inf")), 0)
         tile_maxima = tl.where(tiles == best_tile, next_best, tile_maxima)
 
 
-def write_logprobs(out: Tensor, drawn: Tensor, logits: Tensor, step: DeviceStep[Tensor]) -> None:
+def write_logprobs(
+    out: Tensor, sampled_tokens: Tensor, logits: Tensor, step: DeviceStep[Tensor]
+) -> None:
     """Write a logprobs record (see records.py) to each row of `out` whose request wants one."""
     rows, vocab = logits.shape
     _top_logprobs[(rows,)](
-        out, drawn, logits, step.draws, step.counts, *vocab_tiling(vocab), num_warps=16
+        out, sampled_tokens, logits, step.draws, step.counts, *vocab_tiling(vocab), num_warps=16
     )

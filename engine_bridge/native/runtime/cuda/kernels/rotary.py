@@ -1,4 +1,4 @@
-"""One pass from the projection to attention's inputs: head norms, rotation and the KV write."""
+"""A fused kernel for QK norm, rotary embedding and the KV cache write."""
 
 import torch
 import triton
@@ -34,12 +34,12 @@ def _rotate_and_store(
     is_value = head >= HEADS + KV_HEADS
     column = tl.arange(0, COLUMNS)[None, :]
     inside = real & (column < DIM)
-    turned = inside & (column < 2 * HALF) & ~is_value
+    rotated = inside & (column < 2 * HALF) & ~is_value
     partner = (column + HALF) % (2 * HALF)
 
     source = qkv + token * qkv_stride + head * DIM
     x = tl.load(source + column, inside, other=0.0).to(tl.float32)
-    y = tl.load(source + partner, turned, other=0.0).to(tl.float32)
+    y = tl.load(source + partner, rotated, other=0.0).to(tl.float32)
     if q_norm is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1) / DIM + EPS)[:, None]
         x_gain = tl.where(
@@ -49,9 +49,9 @@ def _rotate_and_store(
         y *= scale * tl.where(is_query, tl.load(q_norm + partner), tl.load(k_norm + partner))
 
     position = tl.load(positions + token, real, other=0)
-    turn = cos_sin + position * (2 * HALF) + column % HALF
-    sine = tl.load(turn + HALF, turned, other=0.0)
-    x = x * tl.load(turn, turned, other=1.0) + y * tl.where(column < HALF, -sine, sine)
+    cos_at = cos_sin + position * (2 * HALF) + column % HALF
+    sine = tl.load(cos_at + HALF, rotated, other=0.0)
+    x = x * tl.load(cos_at, rotated, other=1.0) + y * tl.where(column < HALF, -sine, sine)
     x = x.to(queries.dtype.element_ty)
 
     tl.store(queries + (token * HEADS + head) * DIM + column, x, inside & is_query)

@@ -64,6 +64,7 @@ def _add_norm(
 def add_norm(
     residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
 ) -> Tensor:
+    """Fused add and RMSNorm: add `update` to `residual` in place, and return the sum's norm."""
     rows, width = residual.shape
     out = residual.new_empty((rows, width), dtype=dtype)
     tile = row_tile(width)
@@ -75,6 +76,7 @@ def add_norm(
 
 @triton.jit
 def apply_gate(x, value, GATE: tl.constexpr):
+    """activation(x) * value."""
     if GATE != "sigmoid":
         value *= x
     if GATE == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)

@@ -27,7 +27,7 @@ from engine_bridge.native.runtime.cuda.records import (
 )
 from engine_bridge.support.arithmetic import ceil_div
 
-# A batch slot's mark for a token: two bits, and above them how often the output has that token.
+# SlotRecords.marks, per token: two flag bits, and above them the token's count in the output.
 IN_PROMPT = tl.constexpr(1)
 STOPS = tl.constexpr(2)
 DRAWN_ONCE = tl.constexpr(4)
@@ -37,7 +37,7 @@ _VOCAB_TILE = 8192
 
 
 class SlotRecords(NamedTuple):
-    """What the sampler remembers of each batch slot's request."""
+    """The sampler's state for the request in each batch slot."""
 
     last_tokens: Tensor  # [slots]
     marks: Tensor  # [slots, vocab]
@@ -46,12 +46,13 @@ class SlotRecords(NamedTuple):
 
 @triton.jit
 def bounded(x):
+    """Clamp logits to a finite range."""
     return tl.where(x > -_BOUND, tl.minimum(x, _BOUND), -_BOUND)  # also clears NaN
 
 
 @triton.jit
 def _process_logits(
-    raw, token_ids, biases, masks, logits, peaks, likeliest, marks, draws, slots, depths, counts,
+    raw, token_ids, biases, masks, logits, peaks, argmaxes, marks, draws, slots, depths, counts,
     VOCAB: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
     """Apply the bias, penalties, min_tokens and mask to one tile of a row. Note its best token."""
@@ -87,7 +88,7 @@ def _process_logits(
     tl.store(logits + row * VOCAB + token, x, inside)
     peak = tl.max(x, 0)
     tl.store(peaks + row * TILES + tl.program_id(1), peak)
-    tl.store(likeliest + row * TILES + tl.program_id(1), tl.min(tl.where(x == peak, token, VOCAB)))
+    tl.store(argmaxes + row * TILES + tl.program_id(1), tl.min(tl.where(x == peak, token, VOCAB)))
 
 
 @triton.jit
@@ -102,6 +103,7 @@ def _weights(logits, tile, floor, peak, scale, VOCAB: tl.constexpr, TILE: tl.con
 def _tile_totals(
     logits, floor, peak, scale, VOCAB: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr
 ):
+    """The sum of the unnormalised probabilities in each tile of a row."""
     totals = tl.zeros([TILES], tl.float32)
     for tile in tl.range((VOCAB + TILE - 1) // TILE, num_stages=3):
         total = tl.sum(_weights(logits, tile, floor, peak, scale, VOCAB, TILE))
@@ -147,7 +149,9 @@ def _cutoff_logit(
 
 @triton.jit
 def _invert_cdf(weights, target, SIZE: tl.constexpr):
-    """Where the running total reaches `target`, never at a weight of 0, and what is left over."""
+    """The first index of nonzero weight whose cumulative sum reaches `target`, and the part of
+    `target` that falls within it.
+    """
     index = tl.arange(0, SIZE)
     wide = weights.to(tl.float64)
     last = tl.max(tl.where(weights > 0, index, 0))
@@ -164,9 +168,10 @@ def _record_token(last_tokens, marks, slot, token, VOCAB: tl.constexpr):
 
 @triton.jit
 def _sample_row(
-    drawn, last_tokens, logits, peaks, likeliest, marks, draws, slots, depths, counts,
+    drawn, last_tokens, logits, peaks, argmaxes, marks, draws, slots, depths, counts,
     VOCAB: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
+    """Pick one row's token: the argmax, or a draw after min-p, top-k and top-p."""
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(counts + DRAWS):
         return
@@ -180,7 +185,7 @@ def _sample_row(
     real = tile * TILE < VOCAB
     tile_peaks = tl.load(peaks + row * TILES + tile, real, other=-float("inf"))
     peak = tl.max(tile_peaks)
-    token = tl.min(tl.load(likeliest + row * TILES + tile, tile_peaks == peak, other=VOCAB))
+    token = tl.min(tl.load(argmaxes + row * TILES + tile, tile_peaks == peak, other=VOCAB))
     temperature = tl.load(draw + TEMPERATURE).to(tl.float32)
     if temperature > 0:
         scale = 1.4426950408889634 / temperature  # log2(e)
@@ -234,14 +239,14 @@ def vocab_tiling(vocab: int) -> tuple[int, int, int]:
 def sample(
     drawn: Tensor, raw: Tensor, slots: SlotRecords, masks: Tensor, step: DeviceStep[Tensor]
 ) -> None:
-    """Put each draw's token in `drawn`, and those that are kept in their batch slot's records."""
+    """Sample each row's token into `drawn`, and record the accepted tokens in `slots`."""
     rows, vocab = raw.shape
     _, tile, tiles = sizes = vocab_tiling(vocab)
     logits = torch.empty_like(raw)  # logprobs are read from `raw` afterwards
     peaks = raw.new_empty((rows, tiles))
-    likeliest = torch.empty_like(peaks, dtype=torch.int32)
+    argmaxes = torch.empty_like(peaks, dtype=torch.int32)
     places = (slots.marks, step.draws, step.draw_slots, step.draw_depths, step.counts)
-    shared = (logits, peaks, likeliest, *places, *sizes)
+    shared = (logits, peaks, argmaxes, *places, *sizes)
     grid = (rows, ceil_div(vocab, tile))
     _process_logits[grid](raw, step.token_ids, slots.biases, masks, *shared, num_warps=8)
     _sample_row[(rows,)](drawn, slots.last_tokens, *shared, num_warps=16)

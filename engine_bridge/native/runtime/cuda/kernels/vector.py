@@ -1,4 +1,4 @@
-"""A matrix times one vector, which is nearly all of a lone decode's time.
+"""A matrix-vector product (GEMV), which is nearly all of a decode's time at batch size 1.
 
 cuBLAS takes a second launch to add up its partial sums, and cannot apply the gate.
 """
@@ -12,7 +12,7 @@ from engine_bridge.native.runtime.cuda.kernels.common import row_tile
 from engine_bridge.native.runtime.cuda.kernels.rows import Gate, apply_gate
 from engine_bridge.support.arithmetic import ceil_div
 
-_ELEMENTS = 4096  # of a tile; of 18 shapes tried on an H100, one long row was the fastest
+_ELEMENTS = 4096  # in a tile; of 18 shapes tried on an H100, one long row was the fastest
 
 
 @triton.jit
@@ -48,7 +48,9 @@ def _times_vector(
 def times_vector(
     x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, gate: Gate | None = None
 ) -> Tensor:
-    """`x` is [1, width]. With a gate, the first half of the outputs gates the second."""
+    """x @ weight.T + bias, for `x` of [1, width]. With a gate, the first half of the outputs gates
+    the second.
+    """
     outputs, width = weight.shape[0] // (2 if gate else 1), weight.shape[1]
     out = x.new_empty((1, outputs), dtype=dtype)
     rows, columns = row_tile(min(width, _ELEMENTS), _ELEMENTS)
