@@ -157,7 +157,7 @@ class KeyHints(Buttons):
 def _identity(state: State, policy: Mapping[str, Any], width: int) -> Line:
     if (boot := state.boot) is None:
         return [("stepdeck", "key")]
-    model = printable(boot.model or boot.server)
+    model = printable(boot.model or boot.engine)
     device = boot.device
     if boot.simulated:
         model = model.removeprefix("simulated:")
@@ -165,7 +165,7 @@ def _identity(state: State, policy: Mapping[str, Any], width: int) -> Line:
         model = model.rstrip("/").rpartition("/")[2]
     longest = max(width // 3, 24)
     model = model if len(model) <= longest else model[: longest - 1] + "…"
-    facts = [None if boot.server == "stepdeck" else boot.server, device or boot.url]
+    facts = [None if boot.engine == "stepdeck" else boot.engine, device or boot.url]
     if len(state.replicas) > 1:
         facts.append(f"{sum(r.error is None for r in state.replicas)}/{len(state.replicas)} up")
     pieces: list[Line] = [[("stepdeck", "key")]] if width >= 90 else []

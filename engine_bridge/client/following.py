@@ -123,7 +123,7 @@ class MetricsFollower:
             self.boot = Boot(
                 boot_id=uuid4().hex,
                 started_unix=time.time(),
-                server=str(reader.server),
+                engine=str(reader.server),
                 url=reader.url,
                 model=reader.model,
                 scraped=reader.figures,

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from engine_bridge.protocol.events import Event, UnknownEvent
@@ -28,7 +28,9 @@ class Boot(Struct, kw_only=True):
 
     boot_id: str
     started_unix: float
-    server: str = "stepdeck"  # or "vllm", "sglang", "llama.cpp", "tgi"
+    # Or "vllm", "sglang", "llama.cpp", "tgi". Histories hold it under the key "server".
+    engine: str = field(default="stepdeck", name="server")
+    pod: str | None = None  # the name under which Kubernetes listed the server
     url: str | None = None  # None where nothing listened: a simulation or an imported log
     model: str | None = None
     device: str | None = None
@@ -42,6 +44,11 @@ class Boot(Struct, kw_only=True):
     scraped: list[str] | None = None
     # Each time at which the wall clock jumped, as after a sleep, with the origin from then on.
     clock_jumps: list[tuple[float, float]] = []
+
+    @property
+    def server(self) -> str:
+        """The server's name, which outlasts its restarts."""
+        return self.pod or (host_and_port(self.url) if self.url else self.engine)
 
     @property
     def epochs(self) -> list[Epoch]:
@@ -71,12 +78,12 @@ class Boot(Struct, kw_only=True):
 
     @property
     def is_scraped(self) -> bool:
-        return self.url is not None and self.status is None and self.server != "stepdeck"
+        return self.url is not None and self.status is None and self.engine != "stepdeck"
 
     @property
     def how_to_get_steps(self) -> str:
         """Advice for a server that gives only /metrics; empty where there is none to give."""
-        if self.server != "vllm" or self.status:
+        if self.engine != "vllm" or self.status:
             return ""
         return "For its steps, start vLLM with the plug-in: `stepdeck serve --vllm PATH`."
 
@@ -85,7 +92,7 @@ class Boot(Struct, kw_only=True):
         return cls(
             boot_id=status.boot_id,
             started_unix=status.started_unix,
-            server=status.engine,
+            engine=status.engine,
             url=without_secrets(url),
             model=status.model,
             device=status.device,
@@ -100,3 +107,10 @@ def without_secrets(url: str) -> str:
     """The address less its user name, password and query."""
     parts = urlsplit(url)
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl()
+
+
+def host_and_port(url: str) -> str:
+    parts = urlsplit(without_secrets(url))
+    if parts.port:
+        return parts.netloc
+    return f"{parts.netloc}:{443 if parts.scheme == 'https' else 80}"

@@ -66,7 +66,7 @@ def check_watchable(limits: Iterable[Limit], boot: Boot) -> None:
     """Raise BadInput for a limit whose metric this server does not report."""
     for metric in (limit.definition for limit in limits):
         if lack := _why_unavailable(metric, boot):
-            where = f"{boot.server} at {boot.url}" if boot.url else "this run"
+            where = f"{boot.engine} at {boot.url}" if boot.url else "this run"
             advice = boot.how_to_get_steps if boot.url else ""
             raise BadInput(
                 f"--slo cannot watch {metric.label} on {where}: {lack}. {advice}".strip()

@@ -53,7 +53,7 @@ class Recording:
         boot = self.boot
         run_id = self._history.runs.create(
             "recording",
-            "live" if boot.status else boot.server,
+            "live" if boot.status else boot.engine,
             model=boot.model,
             device=boot.device,
             simulated=boot.simulated,

@@ -4,13 +4,16 @@ import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import groupby
 from pathlib import Path
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import StepEvent
 
 APPLICATION_ID = int.from_bytes(b"stpd")
-MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
+_SCRIPTS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
+# For each version, the scripts whose names start with its number.
+MIGRATIONS = [list(same) for _, same in groupby(_SCRIPTS, key=lambda path: path.name[:4])]
 _VIEWS = Path(__file__).with_name("views.sql")
 
 
@@ -39,7 +42,8 @@ def migrate(connection: sqlite3.Connection, path: Path) -> None:
         _back_up(path, path.with_name(f"{path.name}.v{version}.backup"))
     for view in _view_names():
         connection.execute(f"DROP VIEW IF EXISTS {view}")
-    for script in (*(path.read_text(encoding="utf-8") for path in MIGRATIONS[version:]), _views()):
+    scripts = [path.read_text(encoding="utf-8") for each in MIGRATIONS[version:] for path in each]
+    for script in (*scripts, _views()):
         for statement in _statements(script):
             connection.execute(statement)
     connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")

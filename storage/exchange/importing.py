@@ -47,7 +47,7 @@ def import_vllm_log(history: History, path: Path, label: str | None = None) -> I
             boot = Boot(
                 boot_id=uuid4().hex,
                 started_unix=start.logged_unix or history.runs.get(result.run_id).started_unix,
-                server="vllm",
+                engine="vllm",
                 model=log.model,
                 missing=list(_PLACEHOLDERS),
             )

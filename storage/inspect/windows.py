@@ -59,8 +59,8 @@ class StoredWindows:
         }
         for each in self.stretches:
             boot = history.events.boot(each.span.boot_id)
-            server, count = boot.url or boot.server, replicas[boot.boot_id] or 1
-            window.covered += (Coverage(each.start, each.end, server, count, each.origin),)
+            count = replicas[boot.boot_id] or 1
+            window.covered += (Coverage(each.start, each.end, boot.server, count, each.origin),)
         if not window.sums.steps:
             self._add_samples(window)
         return window

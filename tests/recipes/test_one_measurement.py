@@ -255,7 +255,7 @@ def vllm_samples(seconds, hangs_at=math.inf):
 
 def scraped(seconds, **how):
     samples, scrapes = zip(*vllm_samples(seconds, **how), strict=True)
-    return list(samples), boot(server="vllm", scraped=scrapes[0].figures)
+    return list(samples), boot(engine="vllm", scraped=scrapes[0].figures)
 
 
 @pytest.mark.parametrize("latency", ["TTFT", "TPOT", "ITL", "E2E"])

@@ -52,8 +52,8 @@ def test_step_fields_land_by_name_and_reach_the_view(history):
     assert stored_metrics(history, run_id)["decode_tokens_per_s"] == pytest.approx(5 / 0.007)
 
 
-@pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS) + 1))
-def test_a_file_of_each_version_opens_whole(history, tmp_path, version):
+@pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS)))
+def test_a_file_of_each_earlier_version_opens_whole(history, tmp_path, version):
     path = shutil.copy(FIXTURES / f"v{version}.db", tmp_path)
     with History(path) as old:
         assert layout(path) == layout(history.path)
@@ -70,7 +70,7 @@ def test_a_file_of_each_version_opens_whole(history, tmp_path, version):
 
 def next_release(monkeypatch, tmp_path, sql):
     (script := tmp_path / "next.sql").write_text(sql)
-    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, script])
+    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, [script]])
 
 
 def test_a_migration_backs_up_first(history, tmp_path, monkeypatch):

@@ -70,7 +70,7 @@ def calibrate(run: StoredRun, *, device_times: bool = False) -> Calibration:
         unidentified["gap_ms"] = "no two steps ran back to back with overlap off"
     if (transit_ms := _transit_ms(run)) is None:
         unidentified["transit_ms"] = "the run has no client's timings"
-        if run.boots[run.spans[-1].boot_id].server == "vllm":
+        if run.boots[run.spans[-1].boot_id].engine == "vllm":
             cost["transit_stream_ms"] = VLLM_STREAM_MS
     cost["gap_ms"] = _rounded(_usual_host_ms(measured.host_ms))
     cost["transit_ms"] = _rounded(transit_ms or 0.0)
@@ -194,7 +194,7 @@ def _early_ends(steps: list[StepEvent]) -> Iterator[int]:
 def _chunk_block(run: StoredRun, early_ends: list[int]) -> int:
     """The size of vLLM's blocks, if it cut chunks short to end with them."""
     boot = run.boots[run.spans[-1].boot_id]
-    if boot.server != "vllm" or not boot.status or len(early_ends) < _FEWEST_CUTS:
+    if boot.engine != "vllm" or not boot.status or len(early_ends) < _FEWEST_CUTS:
         return 0
     block = boot.status.kv_block_tokens
     aligned = sum(end % block == 0 for end in early_ends)

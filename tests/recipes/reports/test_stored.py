@@ -70,7 +70,7 @@ def test_an_imported_log_is_reported_and_compared(history, tmp_path):
 
 def test_another_server_s_recording_has_only_what_it_reported(history):
     recording = history.runs.create("recording", "other")
-    writer = history.events.writer(recording, Boot(boot_id="b", started_unix=0, server="llama.cpp"))
+    writer = history.events.writer(recording, Boot(boot_id="b", started_unix=0, engine="llama.cpp"))
     writer.add(Sample(time=n, running=n, output_tokens_total=30 * n) for n in range(5))
     writer.flush()
     text = terminal(run_report(StoredRun(history, recording)))
