@@ -21,14 +21,14 @@ from recipes.results.runs import FORMAT_VERSION, RunResult, Trial, trial_of
 from recipes.results.switchback import Switchback
 from recipes.results.tuning import Tuning
 from storage.db.records import Alert, Range, RunKind, StoredTrial
-from storage.db.upgrades import MEASURED_UNBOOKED, count_replicas
+from storage.db.upgrades import LAUNCHES_MISATTRIBUTED, count_replicas
 from storage.history import History
 from storage.inspect.alerts import alerts_of
 from storage.inspect.gaps import longest_gaps
 from storage.inspect.requests import injected_events, request_rows
 from storage.inspect.steps import sampled_figures, timed_steps
-from storage.inspect.stretches import Part, Stretch, stretches
 from storage.inspect.switches import PolicySwitch, policy_switches
+from storage.inspect.timed_ranges import Part, TimedRange, timed_ranges
 from storage.inspect.windows import StoredWindows
 
 # Recipes, verdicts and traces take a tenth of a second to import, and `show` of a recording needs
@@ -84,7 +84,7 @@ class StoredRun:
             whole = StoredRun(history, self.run_id)
             self._narrow(wanted.moments(whole.unix_times[1]))
             if not self.part:
-                held = f"it runs from {whole.when}" if whole.stretches else "it has no events"
+                held = f"it runs from {whole.when}" if whole.timed_ranges else "it has no events"
                 raise BadInput(f"run {self.run_id} holds nothing in the range {run}: {held}")
 
     @classmethod
@@ -105,7 +105,7 @@ class StoredRun:
 
     def _narrow(self, *windows: tuple[float | None, float | None]) -> None:
         spans = self.history.events.ranges(self.run_id)
-        self.part = [each for ends in windows for each in stretches(self.history, spans, *ends)]
+        self.part = [each for ends in windows for each in timed_ranges(self.history, spans, *ends)]
         outer = windows[0][0], windows[-1][1]
         self.pinned += "@" + "..".join("" if t is None else f"{t:.6f}" for t in outer)
 
@@ -122,7 +122,7 @@ class StoredRun:
     @property
     def unix_times(self) -> tuple[float, float]:
         """The Unix times of the first and last events."""
-        times = [moment for each in self.stretches for moment in each.unix_times]
+        times = [moment for each in self.timed_ranges for moment in each.unix_times]
         return min(times, default=self.record.started_unix), max(times, default=time.time())
 
     @property
@@ -130,7 +130,7 @@ class StoredRun:
         return self.record.kind not in ("recording", "import") and self.part is None
 
     @property
-    def can_run_on(self) -> bool:
+    def can_add_repeats(self) -> bool:
         """Whether `--until-settled` can add repeats. Under --baseline they would have no
         partners."""
         return self.record.kind == "recipe" and not self.context.earlier
@@ -170,8 +170,8 @@ class StoredRun:
         return self.windows.spans
 
     @property
-    def stretches(self) -> list[Stretch]:
-        return self.windows.stretches
+    def timed_ranges(self) -> list[TimedRange]:
+        return self.windows.timed_ranges
 
     @property
     def has_steps(self) -> bool:
@@ -204,7 +204,7 @@ class StoredRun:
 
     def _trial(self, row: StoredTrial) -> Trial:
         trial = from_plain(row.detail | {n: getattr(row, n) for n in TRIAL_COLUMNS}, Trial)
-        if row.detail.get(MEASURED_UNBOOKED):
+        if row.detail.get(LAUNCHES_MISATTRIBUTED):
             from recipes.judge.trial import retime
 
             steps = list(self.history.events.steps(row.ranges))
@@ -230,7 +230,7 @@ class StoredRun:
                 complete=complete,
                 ran_on=planned is not None,
             )
-        if complete and self.can_run_on:
+        if complete and self.can_add_repeats:
             result.run_on_repeats = next_round(result, planned or context.repeats, context.repeats)
         result.notes = [*context.notes, *result.notes, *map(Note, self._lifecycle_notes(trials))]
         return self._described(result)

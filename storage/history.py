@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from storage.db.alerts import keep_alert
+from storage.db.alerts import store_alert
 from storage.db.database import LOCK_WAIT_S, Database
 from storage.db.events import Events
 from storage.db.owners import Owners
@@ -46,9 +46,9 @@ class History:
 
         return Digests(self.database, self.events)
 
-    def keep_alert(self, alert: Alert) -> bool:
+    def store_alert(self, alert: Alert) -> bool:
         """False if the alert's boot is not stored yet."""
-        return keep_alert(self.database, alert)
+        return store_alert(self.database, alert)
 
     def size_bytes(self) -> int:
         return self.database.size_bytes()

@@ -10,7 +10,7 @@ from console.commands.common.output import err, print_json
 from console.commands.common.report_flags import print_report
 from console.session.settings import load_settings
 from recipes.monitor.limits import watched_limits
-from recipes.monitor.past import Past, past_alerts
+from recipes.monitor.past import PastAlerts, past_alerts
 from recipes.reports.content.alerts import alert_json, alert_list
 from recipes.reports.document import Block, Phrase, Report, Section
 from recipes.results.figures import machine
@@ -48,9 +48,9 @@ def command(
             print_report(_report(stored, past, limit or _SHOWN), everything=True)
 
 
-def _report(run: StoredRun, past: Past, most: int) -> Report:
+def _report(run: StoredRun, past: PastAlerts, most: int) -> Report:
     conclusion: list[Block] = [Phrase(each.words) for each in past.attainment]
-    if not run.stretches:
+    if not run.timed_ranges:
         conclusion.append(Phrase("It holds no events to judge.", "warn"))
     elif not past.alerts:
         conclusion.append(Phrase("No finding lasted, and no watched limit was broken.", "good"))

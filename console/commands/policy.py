@@ -22,7 +22,7 @@ DrainFlag = Annotated[
     typer.Option(
         min=0,
         metavar="SECONDS",
-        help="Hold new requests at the door for up to this long, until the engine is idle.",
+        help="Hold new requests back for up to this long, until the engine is idle.",
     ),
 ]
 WhenIdleFlag = Annotated[

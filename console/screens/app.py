@@ -187,7 +187,7 @@ class ConsoleApp(TabbedApp):
 
     def on_run_on(self, message: RunOn) -> None:
         self.action_tab("lab", to_top=True)
-        cast("LabScreen", self._front).offer_to_run_on(message.run)
+        cast("LabScreen", self._front).offer_more_repeats(message.run)
 
     def on_edit_policy(self, message: EditPolicy) -> None:
         self.workspace.end_replay()

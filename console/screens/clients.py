@@ -16,7 +16,7 @@ from engine_bridge.support.display import milliseconds, number
 from recipes.judge.clients import Client
 from recipes.monitor.places import range_in
 from recipes.monitor.timeline import Segment
-from recipes.reports.content.clients import COUNTED, in_a_sentence
+from recipes.reports.content.clients import COUNTED, clients_summary
 from recipes.reports.render.lines import Part
 from storage.history import History
 
@@ -59,7 +59,7 @@ class ClientsScreen(RecordedListing[Client]):
         self, history: History, source: Source, segments: Sequence[Segment], window: Window
     ) -> list[Client]:
         run = range_in(history, segments, window)
-        return run.clients() if run and run.stretches else []
+        return run.clients() if run and run.timed_ranges else []
 
     def draw(self) -> None:
         self.read_if_due()
@@ -68,7 +68,7 @@ class ClientsScreen(RecordedListing[Client]):
         empty = self.why_empty("No request is stored for this window. `w` changes it.")
         rows = [client for client in self.found or () if self.matches(client.name)]
         self.table.fill(rows, self.not_reported("requests") if self.source.state.sampled else empty)
-        self._summary.show_wrapped([[in_a_sentence(self.found).text]] if self.found else [])
+        self._summary.show_wrapped([[clients_summary(self.found).text]] if self.found else [])
 
     def action_open(self) -> None:
         if client := self.table.current:

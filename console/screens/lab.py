@@ -169,7 +169,7 @@ class LabScreen(Offering):
         hint = "KEY=VALUE, such as chunk=256. --recipe NAME after it chooses the load."
         self.offer("A/B", "", hint, arguments, location, KEY_SUGGESTIONS)
 
-    def offer_to_run_on(self, run: "Unsettled") -> None:
+    def offer_more_repeats(self, run: "Unsettled") -> None:
         def arguments(answer: str) -> list[str]:
             return ["run", *split_words(answer)]
 

@@ -28,7 +28,7 @@ _CHANGING = ("edit", "cycle", "apply", "undo", "save", "test", "discard")
 _METHOD_KEYS = {methods.NOW: "a", methods.LIVE: "v", methods.WHEN_IDLE: "i", methods.DRAIN: "w"}
 _DOING = {
     methods.WHEN_IDLE: "Waiting for an idle moment; nobody is held. Esc gives up.",
-    methods.DRAIN: "Draining: new requests wait at the door…",
+    methods.DRAIN: "Draining: new requests are held…",
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from engine_bridge.protocol.gpus import GPUS, is_gpu
-from engine_bridge.protocol.validation import MAX_SEATS, Integer, Size, Strict
+from engine_bridge.protocol.validation import MAX_BATCH_SLOTS, Integer, Size, Strict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8470
@@ -78,7 +78,7 @@ class EngineOptions(Strict):
     """How a hybrid model's layers share the pool's blocks."""
     max_chunk: Integer | None = Field(None, ge=1)
     """The largest chunk that a switch may ask for."""
-    max_seats: Integer | None = Field(None, ge=1, le=MAX_SEATS)
+    max_seats: Integer | None = Field(None, ge=1, le=MAX_BATCH_SLOTS)
     """The most batch slots that a switch may ask for."""
     draft_tokens: Integer = Field(0, ge=0, le=MOST_DRAFT_TOKENS)
     """Most tokens that a decode guesses ahead, by lookup in its own text. Output is the same."""

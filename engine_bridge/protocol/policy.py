@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from engine_bridge.protocol.errors import BadInput, Busy, unknown
-from engine_bridge.protocol.validation import MAX_SEATS, Integer, Number, Strict, plain_keys
+from engine_bridge.protocol.validation import MAX_BATCH_SLOTS, Integer, Number, Strict, plain_keys
 
 # Each pacing key with the value that turns it off.
 PACING_OFF: dict[str, object] = {
@@ -40,7 +40,7 @@ class Policy(Strict):
 
     chunk: Integer = Field(1024, ge=1)
     """Most prompt tokens in one step."""
-    max_num_seqs: Integer = Field(16, ge=1, le=MAX_SEATS)
+    max_num_seqs: Integer = Field(16, ge=1, le=MAX_BATCH_SLOTS)
     """Batch slots: how many requests run at once."""
     prefill_compute_share: float | Literal["auto"] | None = None
     """Prefill's share of contended step time: between 0 and 1, auto or off."""

@@ -18,7 +18,7 @@ from engine_bridge.protocol.errors import BadInput, unknown
 
 # No number reaches this, so each fits our wire and SQLite, and no product of a few overflows.
 _TOO_LARGE = 2**63
-MAX_SEATS = 2**20
+MAX_BATCH_SLOTS = 2**20
 MAX_SECONDS = 10**9
 
 

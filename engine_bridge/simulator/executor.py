@@ -16,7 +16,7 @@ from engine_bridge.step.hashes import token_array
 from engine_bridge.step.layout import CacheGroup, CacheLayout
 from engine_bridge.step.pipeline import StepPipeline
 from engine_bridge.step.plan import Plan, Span, StepResult, kept_count
-from engine_bridge.step.request import Guess, Guesser, Request, Token
+from engine_bridge.step.request import DraftProposer, Guess, Request, Token
 from engine_bridge.step.work import StepWork
 from engine_bridge.support.clocks import Clock
 
@@ -87,7 +87,7 @@ class SimulatedExecutor:
         self._plans: deque[Plan] = deque()  # in flight
         self._timings: deque[tuple[float, float]] = deque()  # when each ends, and its ms
 
-    def guesser(self, request: Request) -> Guesser:
+    def guesser(self, request: Request) -> DraftProposer:
         return ChanceGuesser(self._cost, request)
 
     def forward(self, plan: Plan) -> None:

@@ -8,7 +8,7 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.step.guide import Masks
 from engine_bridge.step.layout import CacheLayout
 from engine_bridge.step.plan import Plan, StepResult
-from engine_bridge.step.request import Guesser, Request
+from engine_bridge.step.request import DraftProposer, Request
 
 
 class StepOutOfMemory(Exception):
@@ -45,7 +45,7 @@ class Executor(Protocol):
     @property
     def info(self) -> ExecutorInfo: ...
 
-    def guesser(self, request: Request) -> Guesser:
+    def guesser(self, request: Request) -> DraftProposer:
         """Where a request's drafts come from. Called only with speculative decoding on."""
 
     def forward(self, plan: Plan) -> None:

@@ -96,7 +96,7 @@ class Guess(Struct, gc=False):
 
 
 # A request's draft proposer: given a count, it guesses that many next tokens, if it can.
-Guesser = Callable[[int], Guess | None]
+DraftProposer = Callable[[int], Guess | None]
 
 
 class Request:
@@ -165,7 +165,7 @@ class Request:
         self.preemptions = 0
         self.priority = given.priority
         self.ticket = self.number = 0  # the waiting queue sets these, and sorts by them
-        self.guesser: Guesser | None = None  # under speculative decoding
+        self.guesser: DraftProposer | None = None  # under speculative decoding
         self.guess: Guess | None = None  # the latest
         self.guide: Guide | None = None  # with a grammar
 

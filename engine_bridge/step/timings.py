@@ -47,7 +47,7 @@ class StepGrouper:
         if not (follows and work.prefill_tokens):
             done = self.flush()
         elif len(self._ends) == _HEAD_STEPS:
-            sizes = size_of((self._middle or self._ends)[-1][0].tokens), size_of(work.tokens)
+            sizes = size_class((self._middle or self._ends)[-1][0].tokens), size_class(work.tokens)
             alike = sizes == self._sizes_at_cut
             if len(self._middle) >= (_FEWEST_MIDDLE_STEPS if alike else _MOST_MIDDLE_STEPS):
                 done, self._middle = _group(self._middle), []
@@ -62,7 +62,7 @@ class StepGrouper:
         return _group(timed) if timed else None
 
 
-def size_of(tokens: int) -> int:
+def size_class(tokens: int) -> int:
     """A step's size class. Each class ends at a power of two, as CUDA graph sizes do."""
     return 1 + (tokens - 1).bit_length()
 

@@ -49,21 +49,21 @@ class Limit(Struct, frozen=True):
         lost = sum(metrics.get(name) or 0 for name in LOSSES)
         return lost > self.allowed_share * (metrics.get("requests") or 0)
 
-    def standing(self, window: Window) -> "Standing":
+    def standing(self, window: Window) -> "LimitStatus":
         value, family = self.definition.of(window), self.definition.family
         if family is None:
             met = None if value is None else self.is_met({self.metric: value})
-            return Standing(self, value, met)
+            return LimitStatus(self, value, met)
         counts: Metrics = {"requests": window.requests, **window.outcomes, self.metric: value}
         lost = round(window.lost) if family in WAITS_FROM_ARRIVAL else 0
         hung_ms = window.no_progress_ms if window.no_progress_ms >= NO_PROGRESS_MS else None
         met = None if value is None and not lost else self.is_met(counts)
         samples, longer = window.latencies[family].count_against(self.value)
         longer = max(longer, met is False and not lost)  # its bin may lie just under the limit
-        return Standing(self, value, False if hung_ms else met, samples, longer, lost, hung_ms)
+        return LimitStatus(self, value, False if hung_ms else met, samples, longer, lost, hung_ms)
 
 
-class Standing(NamedTuple):
+class LimitStatus(NamedTuple):
     """How a window stands against a limit. The counts are those of a latency."""
 
     limit: Limit

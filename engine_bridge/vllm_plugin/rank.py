@@ -46,12 +46,12 @@ _NO_PROMPT, _NO_SEAT = Allowance(0, Reason.NO_PROMPT), Allowance(0, Reason.NO_SE
 
 
 def _never_raises(
-    hook: Callable[Concatenate["Rank", P], T],
-) -> Callable[Concatenate["Rank", P], T | None]:
+    hook: Callable[Concatenate["EngineCorePlugin", P], T],
+) -> Callable[Concatenate["EngineCorePlugin", P], T | None]:
     """Keep a hook's exception from vLLM. All hooks then stop, as our state cannot be trusted."""
 
     @wraps(hook)
-    def call(rank: "Rank", /, *arguments: P.args, **options: P.kwargs) -> T | None:
+    def call(rank: "EngineCorePlugin", /, *arguments: P.args, **options: P.kwargs) -> T | None:
         if rank.broken:
             return None
         try:
@@ -64,7 +64,7 @@ def _never_raises(
     return call
 
 
-class Rank:
+class EngineCorePlugin:
     """The plug-in's state in one engine core (a data-parallel rank). vLLM's scheduler calls its
     hooks, and the API server sends it commands."""
 

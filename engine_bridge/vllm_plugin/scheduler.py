@@ -13,7 +13,7 @@ from vllm.v1.engine.core import EngineCore
 from engine_bridge.vllm_plugin import QUIET_VARIABLE, seams
 from engine_bridge.vllm_plugin.interface import Request, SchedulerOutput, StepResults, VllmConfig
 from engine_bridge.vllm_plugin.proof import unproven_keys
-from engine_bridge.vllm_plugin.rank import Rank
+from engine_bridge.vllm_plugin.rank import EngineCorePlugin
 from engine_bridge.vllm_plugin.stock import has_device_times
 from engine_bridge.vllm_plugin.watchdog import next_long_step
 from engine_bridge.vllm_plugin.wire import UTILITY, Refusal, Watch, as_text, read_command
@@ -29,7 +29,7 @@ else:
 class _Watched(_Stock):  # type: ignore[misc]
     """The mixin that calls the plug-in's hooks around a stock scheduler. No hook raises."""
 
-    stepdeck: "Rank | _DisabledRank"
+    stepdeck: "EngineCorePlugin | _DisabledRank"
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
@@ -90,7 +90,7 @@ class VllmScheduler:
         why_unproven = prove_steering(arguments)
         scheduler = _watched(stock)(**arguments)
         try:
-            scheduler.stepdeck = Rank(scheduler, why_unproven)
+            scheduler.stepdeck = EngineCorePlugin(scheduler, why_unproven)
         except Exception as error:
             scheduler.stepdeck = _DisabledRank(f"the plug-in could not start: {error!r}")
         else:
@@ -107,7 +107,7 @@ def prove_steering(arguments: Mapping[str, Any]) -> dict[str, str]:
 
 def _scratch_scheduler(watched: Any, **arguments: Any) -> Any:
     scheduler = watched(**arguments)
-    scheduler.stepdeck = Rank(scheduler, {})
+    scheduler.stepdeck = EngineCorePlugin(scheduler, {})
     return scheduler
 
 

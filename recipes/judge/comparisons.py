@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from engine_bridge.telemetry.metrics import METRICS
-from recipes.judge.deciders import Decider
+from recipes.judge.deciders import DecidingMetric
 from recipes.judge.evidence import Evidence
 from recipes.judge.intervals import Estimate, paired_change
 from recipes.results.runs import Comparison, Outcome, Trial
@@ -24,7 +24,7 @@ class Pairing:
     baseline_name: str
     baseline: list[Trial]
     trials: list[Trial]
-    deciders: Sequence[Decider] = ()
+    deciders: Sequence[DecidingMetric] = ()
     same_work: bool = True  # if not, the traffic set the work, and no change in time is explained
 
     @cached_property

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from engine_bridge.support.display import milliseconds, number, percent
-from engine_bridge.telemetry.limits import Limit, Standing
+from engine_bridge.telemetry.limits import Limit, LimitStatus
 from engine_bridge.telemetry.metrics import METRICS
 from recipes.judge.comparisons import Pairing, is_exact
 from recipes.judge.intervals import MOST_REPEATS, Estimate, level
@@ -39,7 +39,7 @@ def absolute_check(criterion: Criterion, trials: list[Trial], tail: float) -> Ch
     return _check(trials[0], criterion.metric, expect, _against_bounds(criterion, trials, tail))
 
 
-def limit_check(cell: str, arm: str, standing: Standing) -> Check:
+def limit_check(cell: str, arm: str, standing: LimitStatus) -> Check:
     """The check of an SLO limit on live traffic, judged by samples since it has no repeats."""
     limit, samples, misses = standing.limit, standing.samples, standing.misses
     verdict: Verdict = "pass" if standing.met else "inconclusive"

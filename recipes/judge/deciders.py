@@ -20,7 +20,7 @@ _OF_WHOLE_INJECT_CELL = ("duration_s", "itl_p99_ms", "injected_ttft_p50_ms")
 _WITHOUT_CLIENT = ("prefill_tokens_per_s", "decode_tokens_per_s", "stall_p99_ms")
 
 
-class Decider(NamedTuple):
+class DecidingMetric(NamedTuple):
     """A metric, and the sizes of change in it that matter, as fractions."""
 
     metric: str
@@ -40,7 +40,9 @@ class Decider(NamedTuple):
         return max(self.margin, 5 * TOLERATED if self.extreme else TOLERATED)
 
 
-def deciders(recipe: Recipe | None, cell: str, arm: str, trials: Sequence[Trial]) -> list[Decider]:
+def deciders(
+    recipe: Recipe | None, cell: str, arm: str, trials: Sequence[Trial]
+) -> list[DecidingMetric]:
     """The deciding metrics for one arm and cell: the recipe's `decide_by`, or else the defaults
     plus the metrics of its criteria.
 
@@ -61,7 +63,7 @@ def deciders(recipe: Recipe | None, cell: str, arm: str, trials: Sequence[Trial]
     return [each._replace(margin=margins.get(name, 0.0)) for name, each in found.items()]
 
 
-def _usual(recipe: Recipe | None, cell: str, measured: set[str]) -> dict[str, Decider]:
+def _usual(recipe: Recipe | None, cell: str, measured: set[str]) -> dict[str, DecidingMetric]:
     if "injected_ttft_p50_ms" in measured:
         injecting = [c for c in recipe.cells if isinstance(c, InjectCell)] if recipe else []
         whole = any(each.name == cell and each.window == "all" for each in injecting)
@@ -71,6 +73,6 @@ def _usual(recipe: Recipe | None, cell: str, measured: set[str]) -> dict[str, De
     return _named(_WITHOUT_CLIENT, "stall_max_ms")
 
 
-def _named(metrics: Iterable[str], *extremes: str) -> dict[str, Decider]:
-    found = {metric: Decider(metric) for metric in metrics}
-    return found | {metric: Decider(metric, extreme=True) for metric in extremes}
+def _named(metrics: Iterable[str], *extremes: str) -> dict[str, DecidingMetric]:
+    found = {metric: DecidingMetric(metric) for metric in metrics}
+    return found | {metric: DecidingMetric(metric, extreme=True) for metric in extremes}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from engine_bridge.telemetry.metrics import METRICS
-from recipes.judge.deciders import Decider
+from recipes.judge.deciders import DecidingMetric
 from recipes.judge.intervals import MOST_REPEATS, USUAL_TAIL, Estimate
 from recipes.results.runs import Action, Outcome
 
@@ -20,7 +20,7 @@ class Evidence:
     """One deciding metric on one cell."""
 
     cell: str
-    decider: Decider
+    decider: DecidingMetric
     baseline: float
     value: float
     change: Estimate

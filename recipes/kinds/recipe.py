@@ -22,8 +22,8 @@ from recipes.runner.lifecycle import ActiveRun
 from recipes.runner.loads import Loads, with_runs_pinned
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.storing import TrialRecord
-from recipes.runner.suiting import suited
-from recipes.runner.testbed import Identity, RunConfig, Testbed
+from recipes.runner.suiting import adapted
+from recipes.runner.testbed import RunConfig, ServerInfo, Testbed
 from recipes.runner.testbeds import Testbeds, with_recipes_terms
 from recipes.runner.traits import Traits, changed_traits, engine_traits
 from recipes.runner.trials import MOST_REQUESTS_IN_PARALLEL, PlannedTrial, run_trials, trial_order
@@ -89,7 +89,7 @@ def resume_run(
         raise BadInput(f"run {stored.run_id} is a {kind}; only a recipe's can be resumed")
     if kind not in RESUMABLE_KINDS:
         raise BadInput(f"run {stored.run_id} cannot be resumed; run `{stored.record.name}` again")
-    if config.until_settled and not stored.can_run_on:
+    if config.until_settled and not stored.can_add_repeats:
         fixed = f"a run of `{kind}` cannot run on; run `{kind}` again, with more --repeats or load"
         raise BadInput(_BASELINE_IS_FIXED if context.earlier else fixed)
     if config.url and not context.url:
@@ -148,10 +148,10 @@ class _RecipeWork:
         """Check every policy and read every file, so that a mistake shows before any trial."""
         if self._recipe.depends_on_engine:
             first = self._testbed(self._recipe.baseline_arm)
-            self._recipe, notes = suited(self._recipe, first, self._progress)
+            self._recipe, notes = adapted(self._recipe, first, self._progress)
             self._run.note(notes)
         recipe, context = self._recipe, self._context
-        identities: list[Identity] = []
+        identities: list[ServerInfo] = []
         for arm in reversed(recipe.arms):  # so that the first arm's engine is the one left running
             testbed = self._testbed(arm)
             for cell in recipe.cells:
@@ -196,7 +196,7 @@ class _RecipeWork:
         self._context.digests = digests
         self._run.resume(run.run_id)
 
-    def _create(self, identities: list[Identity], baseline: RunResult | None) -> None:
+    def _create(self, identities: list[ServerInfo], baseline: RunResult | None) -> None:
         recipe, first = self._recipe, identities[0]
         simulated = any(identity.simulated for identity in identities)
         if baseline:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from engine_bridge.protocol.boot import AnyEvent, Boot
 from engine_bridge.protocol.status import Status
 from engine_bridge.support.display import counted, milliseconds
-from engine_bridge.telemetry.limits import Limit, Standing
+from engine_bridge.telemetry.limits import Limit, LimitStatus
 from recipes.monitor.causes import cause_of_breach, cause_of_finding, remedy_of_breach
 from recipes.monitor.findings import findings
 from recipes.monitor.limits import Limits
@@ -200,7 +200,7 @@ class Alerter:
             self.changes.append(replace(alert, ended_at=alert.seen_at + 1, ended_by=ended_by))
 
 
-def _evidence(standing: Standing) -> str:
+def _evidence(standing: LimitStatus) -> str:
     limit, lately = standing.limit, f"over {LATENCY_WINDOW_S:.0f} s"
     if standing.hung_ms:
         return f"open requests have made no progress for {milliseconds(standing.hung_ms)}"

@@ -171,7 +171,7 @@ def _no_progress(recent: _Recent) -> Iterator[Finding]:
         evidence = f"none in {WINDOW_S * 2 / _SLICES:.0f} s, with {open_requests} open requests"
         yield Finding("No step is running", evidence, severity="failure")
     if held := state.status.held:
-        yield Finding("Requests are held", f"{held} wait at the door until a drain ends")
+        yield Finding("Requests are held", f"{held} are held until a drain ends")
 
 
 def _stalls(recent: _Recent) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.display import percent
-from engine_bridge.telemetry.limits import Limit, Standing
+from engine_bridge.telemetry.limits import Limit, LimitStatus
 from engine_bridge.telemetry.metrics import METRICS, Metric
 from recipes.judge.goals import parse_limits
 from recipes.monitor.state import State
@@ -99,7 +99,7 @@ class Limits:
         }
         self._misses = dict.fromkeys(limits, 0)
 
-    def broken(self, state: State, moment: float) -> Iterator[Standing]:
+    def broken(self, state: State, moment: float) -> Iterator[LimitStatus]:
         """The standing of each limit that the window before `moment` breaks."""
         if not self.attainments or moment < self.since:
             return
@@ -107,7 +107,7 @@ class Limits:
         for limit, own in self.attainments.items():
             now = limit.standing(window)
             if not (limit.is_ceiling or limit.definition.unit == "share" or _busy(state, moment)):
-                now = Standing(limit, None, None)
+                now = LimitStatus(limit, None, None)
             own.value, own.met = now.value, now.met
             own.seconds += now.met is not None
             own.seconds_met += bool(now.met)

@@ -13,17 +13,17 @@ from recipes.monitor.updates import Skipped
 from recipes.monitor.view import LATENCY_WINDOW_S
 from recipes.stored import StoredRun
 from storage.db.records import Alert, Range
-from storage.inspect.stretches import Stretch
+from storage.inspect.timed_ranges import TimedRange
 
 
-class Past(NamedTuple):
+class PastAlerts(NamedTuple):
     alerts: list[Alert]
     attainment: list[Attainment]  # of the limits that were asked about
 
 
 def past_alerts(
     run: StoredRun, limits: Sequence[Limit] = (), progress: Callable[[float], object] = float
-) -> Past:
+) -> PastAlerts:
     """The run's alerts, and its attainment of `limits`.
 
     Stored alerts are used if a recorder watched the whole run and no `limits` are given. Otherwise
@@ -31,12 +31,12 @@ def past_alerts(
     """
     kept = run.alerts()
     if run.context.watched and not limits:
-        return Past(kept, [])
+        return PastAlerts(kept, [])
     for boot in run.boots.values():
         check_watchable(limits, boot)
     alerter, found, done_s = Alerter(limits), [], 0.0
-    whole_s = sum(stretch.seconds for stretch in run.stretches) or 1
-    for stretch in run.stretches:
+    whole_s = sum(stretch.seconds for stretch in run.timed_ranges) or 1
+    for stretch in run.timed_ranges:
         for moment in _feed_events(run, stretch, alerter):
             progress((done_s + moment - stretch.start) / whole_s)
         done_s += stretch.seconds
@@ -48,10 +48,10 @@ def past_alerts(
     beyond_events = (alert for alert in kept if alert.severity == "failure")
     found += [alert for alert in beyond_events if alert.title not in titles and not limits]
     found.sort(key=lambda alert: (alert.unix_time, alert.title))
-    return Past(found, list(alerter.limits.attainments.values()))
+    return PastAlerts(found, list(alerter.limits.attainments.values()))
 
 
-def _feed_events(run: StoredRun, stretch: Stretch, alerter: Alerter) -> Iterator[float]:
+def _feed_events(run: StoredRun, stretch: TimedRange, alerter: Alerter) -> Iterator[float]:
     """Feed the range's events, after one window of warm-up. Yields the time after each page."""
     events, span = run.history.events, stretch.span
     after = span.first_seq - 1

@@ -187,7 +187,7 @@ class Watcher:
         }
         with suppress(StepdeckError):  # the recorder reports the file's faults
             for key, alert in list(self._unsaved.items()):
-                if self._history.keep_alert(alert):
+                if self._history.store_alert(alert):
                     del self._unsaved[key]
             self._mark_watched()
 

@@ -17,13 +17,13 @@ from engine_bridge.protocol.events import PolicyEvent, RequestEvent
 from engine_bridge.protocol.policy import Policy, spell_assignments
 from engine_bridge.protocol.status import Status
 from recipes.judge.observation import Observation
-from recipes.load.targets.dialect import USUAL_OPTIONS, Dialect, Option
+from recipes.load.targets.dialect import USUAL_OPTIONS, Option, RequestFormat
 from recipes.load.targets.http import run_over_http
 from recipes.load.workloads.calls import OnFraction
 from recipes.load.workloads.load import Load
 from recipes.load.workloads.prompts import Renderer, new_salt
 from recipes.runner.progress import ProgressReporter
-from recipes.runner.testbed import IDLE_WAIT_S, Changes, Identity, OnSwitch, Room
+from recipes.runner.testbed import IDLE_WAIT_S, Changes, EngineLimits, OnSwitch, ServerInfo
 from recipes.runner.traits import changed_traits, engine_traits, replica_pool_tokens
 
 T = TypeVar("T")
@@ -38,9 +38,9 @@ _LAST_EVENTS_WAIT_S = 60.0
 _SWITCH_LOOKBACK = 1000
 
 
-def engine_dialect(client: EngineClient, status: Status, load: Load) -> Dialect:
+def engine_dialect(client: EngineClient, status: Status, load: Load) -> RequestFormat:
     options: frozenset[Option] = USUAL_OPTIONS | {"return_token_ids"}
-    return Dialect(
+    return RequestFormat(
         url=client.url,
         keys=client.keys,
         options=options | {"stop_after"} if status.capabilities.stop_after else options,
@@ -76,13 +76,13 @@ class EngineTestbed:
         self.status = status
         self._progress = progress
         self._on_switch = on_switch
-        self.identity = Identity(
+        self.identity = ServerInfo(
             model=status.model,
             device=status.device,
             simulated=status.simulated,
             url=client.url,
             max_model_len=status.max_model_len,
-            room=Room(
+            room=EngineLimits(
                 max_chunk=status.ceilings["max_chunk"],
                 max_seats=status.ceilings["max_seats"],
                 pool_tokens=replica_pool_tokens(status),

@@ -22,7 +22,7 @@ from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavail
 from engine_bridge.protocol.policy import PACING_OFF, Policy, spell
 from engine_bridge.protocol.samples import Sample
 from recipes.judge.observation import Observation
-from recipes.load.targets.dialect import Dialect
+from recipes.load.targets.dialect import RequestFormat
 from recipes.load.targets.http import run_over_http
 from recipes.load.workloads.calls import OnFraction
 from recipes.load.workloads.load import Load
@@ -30,7 +30,7 @@ from recipes.load.workloads.prompts import Renderer, new_salt
 from recipes.runner.engine_testbed import when_free
 from recipes.runner.probing import IGNORES_EOS, Probe, stopped_short
 from recipes.runner.progress import ProgressReporter
-from recipes.runner.testbed import IDLE_WAIT_S, Changes, Identity, RunConfig
+from recipes.runner.testbed import IDLE_WAIT_S, Changes, RunConfig, ServerInfo
 from recipes.runner.traits import Traits, changed_traits
 
 SHARE = "prefill_compute_share"
@@ -53,21 +53,21 @@ class ForeignTestbed:
         self._api_prefix, listed = self._first_listing(api_prefixes(url))
         traits = self._traits(listed)
         self._model = traits["model"]  # a list of several may come in any order
-        self._plain = Dialect(
+        self._plain = RequestFormat(
             url=self._url,
             api_prefix=self._api_prefix,
             keys=keys,
             model=traits["model"],
             renderer=Renderer(traits["vocabulary"]) if traits["vocabulary"] else Renderer(),
         )
-        self._probed: dict[bool, Dialect] = {}  # by whether a load is all chats
+        self._probed: dict[bool, RequestFormat] = {}  # by whether a load is all chats
         self._reset_route = _CACHE_RESETS.get(traits["server"], "/reset_prefix_cache")
         self._resets = False  # until a reset is seen to leave the cache cold
         self._switched = self._replaced = False
         self._metrics = MetricsReader(self._url, keys)
         self._has_metrics = True
         self._latest: Sample | None = None
-        self.identity = Identity(
+        self.identity = ServerInfo(
             model=traits["model"],
             url=self._url,
             max_model_len=traits["max_model_len"],
@@ -137,7 +137,7 @@ class ForeignTestbed:
             self._note(IGNORES_EOS)
         return observed
 
-    def _probe(self, probe: Probe) -> Dialect:
+    def _probe(self, probe: Probe) -> RequestFormat:
         dialect = self._probed[probe.load.chats] = probe.dialect(self._plain)
         for finding in probe.findings:
             self._note(finding)

@@ -12,7 +12,7 @@ from recipes.results.notes import as_note, to_plain
 from recipes.results.runs import RunResult, Trial
 from recipes.runner.progress import Cancelled, ProgressReporter
 from recipes.runner.storing import TrialRecord, store_events, stored_trial
-from recipes.runner.testbed import Identity
+from recipes.runner.testbed import ServerInfo
 from recipes.stored import RESUMABLE_KINDS, RunContext, StoredRun
 from storage.db.records import ClientRequest, Range, RunKind, RunState
 from storage.history import History
@@ -50,7 +50,7 @@ class ActiveRun:
             raise
         return self._finish("finished", None)
 
-    def create(self, recipe: Recipe, server: Identity) -> None:
+    def create(self, recipe: Recipe, server: ServerInfo) -> None:
         self.run_id = self.progress.run_id = self.history.runs.create(
             self.kind,
             recipe.name,

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from engine_bridge.protocol.errors import BadInput
-from recipes.load.datasets.reading import Stated
+from recipes.load.datasets.reading import FormatOptions
 from recipes.load.datasets.rows import PromptFile, Trace
 from recipes.load.schema import Cell, PromptsCell, TraceCell
 from recipes.load.schema.values import MAX_REQUESTS
@@ -22,8 +22,8 @@ class Loads:
     def __init__(self, max_model_len: int | None, history: History | None) -> None:
         self._max_model_len = max_model_len
         self._history = history
-        self._traces: dict[tuple[str | None, str | None, Stated], Trace] = {}
-        self._prompts: dict[tuple[str, Stated], PromptFile] = {}
+        self._traces: dict[tuple[str | None, str | None, FormatOptions], Trace] = {}
+        self._prompts: dict[tuple[str, FormatOptions], PromptFile] = {}
         self._latest: Load | None = None
 
     def of(self, cell: Cell, seed: int) -> Load:

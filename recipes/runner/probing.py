@@ -3,7 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from recipes.load.targets.dialect import COUNTING_OPTIONS, USUAL_OPTIONS, Dialect, Form, LimitField
+from recipes.load.targets.dialect import (
+    COUNTING_OPTIONS,
+    USUAL_OPTIONS,
+    Form,
+    LimitField,
+    RequestFormat,
+)
 from recipes.load.targets.http import run_over_http
 from recipes.load.workloads.calls import Call, OnFraction
 from recipes.load.workloads.draws import Stream
@@ -36,9 +42,9 @@ class Probe:
     findings: list[str] = field(default_factory=list)
     served: bool = False  # the server answered some form of request
 
-    def dialect(self, start: Dialect) -> Dialect:
+    def dialect(self, start: RequestFormat) -> RequestFormat:
         """The most exact form of request that the server takes."""
-        refusals: list[tuple[Dialect, str]] = []
+        refusals: list[tuple[RequestFormat, str]] = []
         unlimited = None
         for candidate in self._candidates(start):
             dialect, call = self._with_options(candidate, refusals)
@@ -52,7 +58,7 @@ class Probe:
         return self._examined(unlimited) if unlimited else self._best_refused(refusals)
 
     def reset_empties_cache(
-        self, dialect: Dialect, reset: Callable[[], bool], max_model_len: int | None
+        self, dialect: RequestFormat, reset: Callable[[], bool], max_model_len: int | None
     ) -> bool:
         """Whether prompts that the server has had are cold after a reset, by its own usage.
 
@@ -73,15 +79,15 @@ class Probe:
             for call in self._send(dialect, *specs)
         )
 
-    def _candidates(self, start: Dialect) -> Iterator[Dialect]:
+    def _candidates(self, start: RequestFormat) -> Iterator[RequestFormat]:
         for prefix in (start.api_prefix, "" if start.api_prefix else "/v1"):
             for form, limit_field in _FORMS:
                 if form == "chat" or not self.load.chats:
                     yield replace(start, api_prefix=prefix, form=form, limit_field=limit_field)
 
     def _with_options(
-        self, dialect: Dialect, refusals: list[tuple[Dialect, str]]
-    ) -> tuple[Dialect | None, Call]:
+        self, dialect: RequestFormat, refusals: list[tuple[RequestFormat, str]]
+    ) -> tuple[RequestFormat | None, Call]:
         """The dialect with as many of the usual options as are taken; None if it is refused."""
         for tried in (dialect, replace(dialect, options=frozenset())):
             if not _refused(call := self._short(tried)):
@@ -94,11 +100,11 @@ class Probe:
                 tried = more
         return tried, call
 
-    def _examined(self, dialect: Dialect) -> Dialect:
+    def _examined(self, dialect: RequestFormat) -> RequestFormat:
         self.served = True
         for option in COUNTING_OPTIONS:
             more = replace(dialect, options=dialect.options | {option})
-            if (call := self._short(more)).ending == "completed" and call.counted_as_it_came:
+            if (call := self._short(more)).ending == "completed" and call.counted_per_chunk:
                 dialect = more
                 break
         if dialect.form != "tokens" and not self.load.chats:
@@ -114,9 +120,9 @@ class Probe:
         elif self.load.longest_output and any(map(stopped_short, calls)):
             self.findings.append(IGNORES_EOS)
         one_each = all(c.counted and 1 < len(c.chunk_times) == c.output_tokens for c in calls)
-        return replace(dialect, token_a_chunk=bool(calls) and one_each)
+        return replace(dialect, one_token_per_chunk=bool(calls) and one_each)
 
-    def _best_refused(self, refusals: list[tuple[Dialect, str]]) -> Dialect:
+    def _best_refused(self, refusals: list[tuple[RequestFormat, str]]) -> RequestFormat:
         """The dialect whose refusal is the server's real complaint, for the trials to quote."""
 
         def telling(refusal: str) -> tuple[bool, bool]:
@@ -133,19 +139,21 @@ class Probe:
         self.findings.append(f"refused every form of request, at {route} with: {best}")
         return dialect
 
-    def _short(self, dialect: Dialect) -> Call:
+    def _short(self, dialect: RequestFormat) -> Call:
         """Send a round of short requests, and return the one that fared best."""
         calls = self._round(dialect, _SHORT_TOKENS)
         return min(calls, key=lambda call: (call.ending != "completed", _refused(call)))
 
-    def _round(self, dialect: Dialect, length: int, text: str = "") -> list[Call]:
+    def _round(self, dialect: RequestFormat, length: int, text: str = "") -> list[Call]:
         """Send as many requests at once as the load opens with, since a busy server merges
         chunks."""
         prompts = (Filler((Stream.WARMUP, n), _SHORT_TOKENS) for n in range(self.load.opens_with))
         specs = [RequestSpec((text or prompt,), length, length) for prompt in prompts]
         return self._send(dialect, *specs, clients=None)
 
-    def _send(self, dialect: Dialect, *specs: RequestSpec, clients: int | None = 1) -> list[Call]:
+    def _send(
+        self, dialect: RequestFormat, *specs: RequestSpec, clients: int | None = 1
+    ) -> list[Call]:
         workload = Arrivals([Conversation((spec,)) for spec in specs], clients)
         run_over_http(dialect, workload, self.load.warmup_timeout_s, self.on_fraction)
         return workload.calls

@@ -12,7 +12,7 @@ from recipes.results.runs import CURRENT_ARM, RunResult, Trial
 from recipes.runner.early_stop import WatchedLoad
 from recipes.runner.loads import Loads
 from recipes.runner.progress import ProgressReporter
-from recipes.runner.suiting import suited
+from recipes.runner.suiting import adapted
 from recipes.runner.trials import PlannedTrial, trial_order
 from recipes.runner.virtual_testbed import VirtualTestbed
 
@@ -53,7 +53,7 @@ class Simulation:
     def run(self, recipe: Recipe, found: Policy | None = None) -> RunResult:
         """Run every trial, on this simulation's engine options and not the recipe's."""
         if recipe.depends_on_engine:
-            recipe, _ = suited(recipe, self._testbed, ProgressReporter())
+            recipe, _ = adapted(recipe, self._testbed, ProgressReporter())
         self._also_measure = recipe.named_metrics
         repeats = recipe.repeats_for(self._testbed.identity.deterministic)
         found = found or Policy.parse(self._testbed.identity.policy or {})

@@ -9,7 +9,7 @@ from recipes.load.schema import Cell, ClosedCell, InjectCell, Recipe
 from recipes.load.schema.cells import EngineKind, SyntheticCell
 from recipes.load.workloads.load import synthetic_load
 from recipes.runner.progress import ProgressReporter
-from recipes.runner.testbed import Identity, Testbed
+from recipes.runner.testbed import ServerInfo, Testbed
 from recipes.runner.trials import PlannedTrial
 
 # Between a 135M model on a few cores and a 32B model on an A100.
@@ -23,7 +23,7 @@ _LENGTHS = (
 )
 
 
-def suited(
+def adapted(
     recipe: Recipe, testbed: Testbed, progress: ProgressReporter
 ) -> tuple[Recipe, list[str]]:
     """The recipe adapted to the testbed's engine, and notes on what was changed and why."""
@@ -47,7 +47,7 @@ def suited(
     return recipe.with_cells(cells).model_copy(update=own), notes
 
 
-def _stated_kind(engine: Identity) -> tuple[EngineKind, str] | None:
+def _stated_kind(engine: ServerInfo) -> tuple[EngineKind, str] | None:
     device = engine.device or ""
     if device == "cpu" and engine.traits.get("engine") != "vllm":  # its CPUs may be as fast
         return "cpu", "the engine runs on one"
@@ -81,11 +81,11 @@ def _measured_kind(testbed: Testbed, progress: ProgressReporter) -> tuple[Engine
     return "gpu" if speed >= _GPU_PROMPT_TOKENS_PER_S else "cpu", reason
 
 
-def _context(engine: Identity) -> int:
+def _context(engine: ServerInfo) -> int:
     return engine.max_model_len or _UNSTATED_CONTEXT
 
 
-def _allowed(change: dict[str, Any], engine: Identity) -> dict[str, Any]:
+def _allowed(change: dict[str, Any], engine: ServerInfo) -> dict[str, Any]:
     """The change within the engine's ceilings, and without the keys that it cannot switch."""
     if (room := engine.room) is None:
         return change
@@ -97,7 +97,7 @@ def _allowed(change: dict[str, Any], engine: Identity) -> dict[str, Any]:
     }
 
 
-def _fitted(cell: Cell, recipe: Recipe, engine: Identity) -> Cell:
+def _fitted(cell: Cell, recipe: Recipe, engine: ServerInfo) -> Cell:
     cell, room = cell.model_copy(update={"policy": _allowed(cell.policy, engine)}), engine.room
     if not isinstance(cell, SyntheticCell):
         return cell
@@ -114,7 +114,7 @@ def _fitted(cell: Cell, recipe: Recipe, engine: Identity) -> Cell:
     return cell.model_copy(update=values)
 
 
-def _length_scale(cell: SyntheticCell, engine: Identity) -> float:
+def _length_scale(cell: SyntheticCell, engine: ServerInfo) -> float:
     """The factor, at most 1, by which lengths must shrink so that each request fits the context and
     all concurrent requests fit the KV cache."""
     output = max(_most(cell.output_tokens), cell.max_tokens or 0)

@@ -36,7 +36,7 @@ class RunConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Room:
+class EngineLimits:
     """An engine's size limits, for one replica."""
 
     max_chunk: int
@@ -47,7 +47,7 @@ class Room:
 
 
 @dataclass(kw_only=True)
-class Identity:
+class ServerInfo:
     """What a testbed knows of its server."""
 
     model: str | None
@@ -56,7 +56,7 @@ class Identity:
     deterministic: bool = False
     url: str | None = None
     max_model_len: int | None = None
-    room: Room | None = None  # other servers do not say
+    room: EngineLimits | None = None  # other servers do not say
     policy: dict[str, Any] | None = None  # before the run; other servers have only a part
     versions: dict[str, str] = field(default_factory=dict)
     traits: Traits = field(default_factory=dict)
@@ -64,7 +64,7 @@ class Identity:
 
 
 class Testbed(Protocol):
-    identity: Identity
+    identity: ServerInfo
 
     def check(self, policy: Policy, changes: Changes) -> None:
         """Raise BadInput unless a trial could run under `policy`, which `changes` made."""

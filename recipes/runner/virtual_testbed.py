@@ -17,7 +17,7 @@ from recipes.judge.observation import Observation
 from recipes.load.targets.virtual import Delays, VirtualReplica, VirtualTarget
 from recipes.load.workloads.calls import OnFraction
 from recipes.load.workloads.load import Load
-from recipes.runner.testbed import Changes, Identity, Room
+from recipes.runner.testbed import Changes, EngineLimits, ServerInfo
 from recipes.runner.traits import pool_tokens
 
 
@@ -33,13 +33,13 @@ class VirtualTestbed:
         self._checked: set[Policy] = set()
         info = SimulatedExecutor(cost, options, found, VirtualClock()).info
         kinds = [group.kind for group in info.layout.groups]
-        self.identity = Identity(
+        self.identity = ServerInfo(
             model=options.served_model_name or info.model,
             device=info.device,
             simulated=True,
             deterministic=not cost.noise,
             max_model_len=info.max_model_len,
-            room=Room(
+            room=EngineLimits(
                 max_chunk=info.max_chunk,
                 max_seats=info.max_seats,
                 pool_tokens=pool_tokens(info.blocks, info.layout.page_tokens, kinds),

@@ -8,7 +8,7 @@ _LOCK_WAIT_S = 0.2
 _SAME_S = 2.0  # two recorders' alerts of one title are the same if no more than this lies between
 
 
-def keep_alert(database: Database, alert: Alert) -> bool:
+def store_alert(database: Database, alert: Alert) -> bool:
     """Store the alert, or bring its row up to date. False if its boot is not stored yet."""
     with database.write(_LOCK_WAIT_S) as connection:
         boot = database.value("SELECT boot FROM boot_records WHERE boot_id = ?", alert.boot_id)

@@ -11,7 +11,7 @@ from storage.db import blocks
 from storage.db.event_rows import STEPS, store_bookings
 
 # In a trial's `detail`: its step times count each launch in the wrong step.
-MEASURED_UNBOOKED = "measured_unbooked"
+LAUNCHES_MISATTRIBUTED = "measured_unbooked"
 
 _PAGE_STEPS = 10_000
 # The simulations and imported logs of those formats had no launches.
@@ -82,7 +82,7 @@ def _book_launches(connection: sqlite3.Connection, boot: int) -> None:
         (boot,),
     )
     connection.execute(
-        f"UPDATE trial_records SET detail = json_set(detail, '$.{MEASURED_UNBOOKED}', 1)"
+        f"UPDATE trial_records SET detail = json_set(detail, '$.{LAUNCHES_MISATTRIBUTED}', 1)"
         " WHERE trial_id IN (SELECT trial_id FROM trial_ranges r WHERE boot = ? AND EXISTS ("
         " SELECT 1 FROM step_events WHERE boot = r.boot AND seq BETWEEN first_seq AND last_seq"
         " AND (launch_ms OR lent_ms)))",

@@ -14,7 +14,7 @@ from storage.db.event_rows import EVENT_TABLES, STEPS
 from storage.exchange.perfetto import write_trace
 from storage.history import History
 from storage.inspect.query import VIEWS
-from storage.inspect.stretches import Part, view_of
+from storage.inspect.timed_ranges import Part, view_of
 
 FORMATS = ("csv", "jsonl", "perfetto")
 

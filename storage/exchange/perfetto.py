@@ -10,7 +10,7 @@ from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent, 
 from engine_bridge.telemetry.lives import RequestLife, RequestLives
 from storage.db.records import Range, Run, StoredTrial
 from storage.history import History
-from storage.inspect.stretches import Part, spans_of
+from storage.inspect.timed_ranges import Part, spans_of
 
 Mark = dict[str, Any]
 

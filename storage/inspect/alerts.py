@@ -5,7 +5,7 @@ import msgspec
 from storage.db.database import with_json
 from storage.db.records import Alert
 from storage.history import History
-from storage.inspect.stretches import Part, view_of
+from storage.inspect.timed_ranges import Part, view_of
 
 _COLUMNS = Alert.__struct_fields__
 

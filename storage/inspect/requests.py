@@ -6,7 +6,7 @@ from typing import Any
 from engine_bridge.protocol.events import RequestEvent
 from storage.db.records import StoredTrial
 from storage.history import History
-from storage.inspect.stretches import Part, view_of
+from storage.inspect.timed_ranges import Part, view_of
 
 
 def request_rows(

@@ -6,7 +6,7 @@ from engine_bridge.protocol.events import StepClass
 from engine_bridge.telemetry.window import Metrics
 from storage.db.blocks import WORK_MS
 from storage.history import History
-from storage.inspect.stretches import Part, view_of
+from storage.inspect.timed_ranges import Part, view_of
 
 _OF_SAMPLES = {
     "output_tokens_per_s": "avg(output_tokens_per_s)",

@@ -11,7 +11,14 @@ from engine_bridge.telemetry.window import Coverage, Window, joined_times
 from storage.db import blocks
 from storage.db.records import EventGap, Range
 from storage.history import History
-from storage.inspect.stretches import Part, Stretch, spans_of, stretches, to_last_end, view_of
+from storage.inspect.timed_ranges import (
+    Part,
+    TimedRange,
+    spans_of,
+    timed_ranges,
+    to_last_end,
+    view_of,
+)
 
 if TYPE_CHECKING:
     from engine_bridge.telemetry.digests import Digest
@@ -40,9 +47,9 @@ class StoredWindows:
         self.spans = spans_of(history, run_id, part)
 
     @cached_property
-    def stretches(self) -> list[Stretch]:
+    def timed_ranges(self) -> list[TimedRange]:
         """The spans that hold events, with their times."""
-        return list(self._part or stretches(self._history, self.spans))
+        return list(self._part or timed_ranges(self._history, self.spans))
 
     @cached_property
     def of_steps(self) -> Window:
@@ -57,7 +64,7 @@ class StoredWindows:
             span.boot_id: int(max((each.peaks.get("replicas", 1) for each in totals), default=1))
             for span, totals in zip(self.spans, by_span, strict=True)
         }
-        for each in self.stretches:
+        for each in self.timed_ranges:
             boot = history.events.boot(each.span.boot_id)
             count = replicas[boot.boot_id] or 1
             window.covered += (Coverage(each.start, each.end, boot.server, count, each.origin),)
@@ -113,13 +120,13 @@ class StoredWindows:
 
     @property
     def _is_compact(self) -> bool:
-        return sum(each.seconds for each in self.stretches) >= COMPACT_FROM_S
+        return sum(each.seconds for each in self.timed_ranges) >= COMPACT_FROM_S
 
     @cached_property
     def _digests(self) -> "list[Digest]":
-        return list(map(self._digest_of, self.stretches))
+        return list(map(self._digest_of, self.timed_ranges))
 
-    def _digest_of(self, stretch: Stretch) -> "Digest":
+    def _digest_of(self, stretch: TimedRange) -> "Digest":
         from engine_bridge.telemetry.digests import Digest
 
         history, span = self._history, stretch.span

@@ -12,7 +12,7 @@ from recipes.monitor.recorder_process import RecorderProcess
 from storage.capture.prune import drop_old_recordings
 from storage.capture.recorder import Recorder
 from storage.history import History
-from storage.inspect.stretches import stretches
+from storage.inspect.timed_ranges import timed_ranges
 from tests.engine_bridge.client.metrics_server import metrics_server
 from tests.storage.made import rows, wait_for
 
@@ -173,7 +173,7 @@ def test_events_after_a_clock_jump_are_dated_now_and_kept(history, client, monke
     dated = dict(rows(history, "SELECT output_tokens, unix_time FROM requests"))
     assert (dated[31], dated[32]) == pytest.approx((real(), time.time()), abs=300)
     spans = history.events.ranges(1)
-    (lately,) = stretches(history, spans, time.time() - 300, time.time() + 300)
+    (lately,) = timed_ranges(history, spans, time.time() - 300, time.time() + 300)
     assert sum(step.output_tokens for step in history.events.steps([lately.span])) == 32
     assert history.events.boot(spans[0].boot_id).unix_time(lately.end) == pytest.approx(
         rows(history, "SELECT unix_time FROM steps ORDER BY seq DESC")[0][0], abs=1

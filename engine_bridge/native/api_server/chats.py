@@ -7,7 +7,7 @@ from engine_bridge.native.api_server.schemas import Chat, Tokenize, invalid
 from engine_bridge.native.api_server.tools import Toolset
 from engine_bridge.native.api_server.unsupported import Unsupported
 from engine_bridge.native.text.markup import Markup
-from engine_bridge.native.text.parser import Expected
+from engine_bridge.native.text.parser import ReplyFormat
 from engine_bridge.native.text.tokenizer import Tokenizer
 from engine_bridge.native.text.tool_turns import fit_to_template
 
@@ -36,7 +36,7 @@ class Chats:
             raise invalid("continue_final_message", "the template leaves the final message out")
         return start if rest.startswith(" ") else start.rstrip()  # as the template trims
 
-    def expected(self, params: Chat, prompt: str, tools: Toolset | None) -> Expected | None:
+    def expected(self, params: Chat, prompt: str, tools: Toolset | None) -> ReplyFormat | None:
         """The reasoning and tool calls that the reply may have. None if it can only be content."""
         reasoning, thinking = self._markup.reasoning, False
         if reasoning and params.continue_final_message:
@@ -47,14 +47,14 @@ class Chats:
             thinking = prompt.rstrip().endswith(reasoning.opening)
             reasoning = None if prompt.rstrip().endswith(reasoning.closing) else reasoning
         if not tools:
-            return Expected(reasoning, thinking) if reasoning else None
+            return ReplyFormat(reasoning, thinking) if reasoning else None
         calls = self._markup.calls
         functions = {function.name: function.parameters for function in tools.functions}
-        return Expected(
+        return ReplyFormat(
             reasoning, thinking, calls, functions, tools.parallel and calls.between != ""
         )
 
-    def markers(self, expected: Expected | None) -> dict[str, int]:
+    def markers(self, expected: ReplyFormat | None) -> dict[str, int]:
         """Token ids of the expected reasoning and tool call markers that are single tokens."""
         markup = self._markup
         reasoning = markup.reasoning_tokens if expected and expected.reasoning else {}

@@ -17,7 +17,7 @@ from engine_bridge.native.api_server.schemas import Chat, Completion, Generation
 from engine_bridge.native.api_server.tools import Toolset, read_toolset
 from engine_bridge.native.replicas.replica_set import QueueFull, ReplicaSet
 from engine_bridge.native.replicas.stream import RequestStream
-from engine_bridge.native.text.parser import Expected
+from engine_bridge.native.text.parser import ReplyFormat
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import recorded_user
 from engine_bridge.step.request import Detokenizing, Grammar, NewRequest, Sampling
@@ -41,7 +41,7 @@ class _TokenizedPrompts:
 
     prompts: list[list[int]] = field(default_factory=lambda: [[]])
     too_long: TooLong | None = None
-    expected: Expected | None = None
+    expected: ReplyFormat | None = None
 
 
 class Generator:
@@ -160,7 +160,7 @@ class Generator:
         return tuple(biases.items())
 
     def _reader_options(
-        self, params: Completion | Chat, expected: Expected | None, tools: Toolset | None
+        self, params: Completion | Chat, expected: ReplyFormat | None, tools: Toolset | None
     ) -> ReaderOptions:
         tokenizer, count = self._prompts.tokenizer, params.top_count
         as_ids = params.return_tokens_as_token_ids

@@ -12,7 +12,7 @@ from engine_bridge.native.api_server.tools import Function, Toolset
 from engine_bridge.native.api_server.unsupported import Unsupported
 from engine_bridge.native.grammar.constraints import Constraint, lark_json
 from engine_bridge.native.text.markup import CallFormat
-from engine_bridge.native.text.parser import Expected
+from engine_bridge.native.text.parser import ReplyFormat
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.step.request import Grammar
 
@@ -93,7 +93,7 @@ def _of_structured_outputs(given: StructuredOutputs) -> Constraint:
 async def reply_grammar(
     content: Format | None,
     tools: Toolset | None,
-    expected: Expected | None,
+    expected: ReplyFormat | None,
     markers: Mapping[str, int],
 ) -> Grammar | None:
     """The grammar of the whole reply, if it needs one. `markers` are the single-token markers."""
@@ -172,7 +172,7 @@ class _Lark:
         lazy = "" if marker in self._markers else "[lazy]"
         return self.rule(name + lazy, f"TEXT {self.literal(marker)}")
 
-    def reasoning(self, expected: Expected) -> str:
+    def reasoning(self, expected: ReplyFormat) -> str:
         if not (marks := expected.reasoning):
             return ""
         rest = self.text_through("reasoning", marks.closing) + r" /\n{1,2}/?"

@@ -11,7 +11,7 @@ from engine_bridge.native.api_server.chunks import ChatMessage, Choice, Function
 from engine_bridge.native.api_server.logprobs import ChatLogprobs, CompletionLogprobs, LogprobWriter
 from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.native.text.detokenizer import Detokenizer
-from engine_bridge.native.text.parser import Expected, Part, ReplyParser
+from engine_bridge.native.text.parser import Part, ReplyFormat, ReplyParser
 from engine_bridge.native.text.stream import TextStream
 from engine_bridge.native.text.tokenizer import Tokenizer
 
@@ -25,7 +25,7 @@ class ReaderOptions(Struct, frozen=True, kw_only=True):
     tokenizer: Tokenizer
     token_ids: bool = False
     logprobs: LogprobWriter | None = None
-    expected: Expected | None = None  # None if a chat's reply is all content
+    expected: ReplyFormat | None = None  # None if a chat's reply is all content
     include_reasoning: bool = True
     named_call: bool = False
 

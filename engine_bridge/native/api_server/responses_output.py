@@ -12,7 +12,7 @@ from engine_bridge.native.api_server.chunks import server_sent
 from engine_bridge.native.api_server.readers import Reader, ReaderOptions, new_call_id
 from engine_bridge.native.api_server.schemas import Object, Responses
 from engine_bridge.native.replicas.stream import RequestStream
-from engine_bridge.native.text.parser import Expected, Part, ReplyParser
+from engine_bridge.native.text.parser import Part, ReplyFormat, ReplyParser
 
 # For each kind of item: the start of its id, and the stem of the names of its text's events.
 _ITEMS = {
@@ -83,7 +83,7 @@ class ResponseReply(Reader):
             "model": model,
             **settings,
         }
-        self._parser = ReplyParser(reading.expected or Expected())
+        self._parser = ReplyParser(reading.expected or ReplyFormat())
         self._items: list[_Item] = []
         self._logprobs: list[Raw] = []  # of the tokens whose text has not come yet
         self._reasoning_tokens = 0

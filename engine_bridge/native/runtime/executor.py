@@ -17,7 +17,7 @@ from engine_bridge.scheduling.drafts import Lookup
 from engine_bridge.step.executor import ExecutorInfo, StepOutOfMemory
 from engine_bridge.step.guide import Masks
 from engine_bridge.step.plan import Plan, StepResult
-from engine_bridge.step.request import Guesser, Request
+from engine_bridge.step.request import DraftProposer, Request
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class HostExecutor:
         self._metered_rows = 0  # rows in the last metered step; 0 if it had a prefill
         self._unmetered_steps = 0
 
-    def guesser(self, request: Request) -> Guesser:
+    def guesser(self, request: Request) -> DraftProposer:
         return Lookup(request)
 
     def forward(self, plan: Plan) -> None:

@@ -24,7 +24,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Expected:
+class ReplyFormat:
     """The reasoning and tool calls that the parser should look for in a reply."""
 
     reasoning: ReasoningFormat | None = None
@@ -38,7 +38,7 @@ class ReplyParser:
     """A streaming parser of reasoning and tool calls. Text that looks like a call but never gets as
     far as a name stays content, so none is lost."""
 
-    def __init__(self, expected: Expected) -> None:
+    def __init__(self, expected: ReplyFormat) -> None:
         self.thinking = expected.thinking
         self._expected = expected
         self._cursor = Cursor()

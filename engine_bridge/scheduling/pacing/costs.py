@@ -12,7 +12,7 @@ from engine_bridge.scheduling.pacing.prompt_cost import PromptCost
 from engine_bridge.scheduling.pacing.single_steps import SingleSteps
 from engine_bridge.step.curve import StepCurve
 from engine_bridge.step.curve_fit import fit_curve
-from engine_bridge.step.timings import StepGrouper, TimedGroup, Timings, size_of
+from engine_bridge.step.timings import StepGrouper, TimedGroup, Timings, size_class
 from engine_bridge.step.work import TERMS, StepWork
 
 _KEPT_GROUPS = 8  # timed groups kept for each step size
@@ -99,7 +99,7 @@ class MeasuredCosts:
             for step in steps[-_KEPT_GROUPS:]
         ]
         self.decode_step_ms = groups[-1].ms
-        self._keep(-size_of(steps[0].decode_reqs), groups, len(steps) * _DECODE_STEP)
+        self._keep(-size_class(steps[0].decode_reqs), groups, len(steps) * _DECODE_STEP)
 
     def add(self, work: StepWork, ms: float, *, profile: bool = False) -> None:
         self._add(TimedGroup((work,), ms), profile)
@@ -168,7 +168,7 @@ class MeasuredCosts:
             self._add_prefills(group, profile)
         else:
             self.decode_step_ms = group.ms
-            self._keep(_PROFILE if profile else -size_of(last.tokens), (group,), _DECODE_STEP)
+            self._keep(_PROFILE if profile else -size_class(last.tokens), (group,), _DECODE_STEP)
 
     def _add_prefills(self, group: TimedGroup, profile: bool) -> None:
         steps = tokens = size = 0
@@ -177,7 +177,7 @@ class MeasuredCosts:
             if work.prefill_tokens > work.prompts:
                 steps, tokens, total = steps + 1, tokens + work.prefill_tokens, work.tokens
                 size = max(size, _prefill_size_class(total))
-                self.timed_sizes.add(size_of(total))
+                self.timed_sizes.add(size_class(total))
                 if work.prefill_context > self.deepest_timed:
                     self.deepest_timed = work.prefill_context
                 if work.prefill_tokens > self.largest_timed:
@@ -242,7 +242,7 @@ class MeasuredCosts:
 def _prefill_size_class(tokens: int) -> int:
     """The size class of a prefill step. Classes go by half powers of two, so that paced steps do
     not crowd out whole chunks."""
-    return size_of(tokens * tokens)
+    return size_class(tokens * tokens)
 
 
 def _without_outliers(timings: Timings) -> Timings:

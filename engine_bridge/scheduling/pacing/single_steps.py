@@ -3,7 +3,7 @@
 from collections import deque
 from math import inf
 
-from engine_bridge.step.timings import TimedGroup, size_of
+from engine_bridge.step.timings import TimedGroup, size_class
 from engine_bridge.step.work import StepWork
 
 _CLEAR_OF_LAUNCH = 1.5
@@ -31,7 +31,7 @@ class SingleSteps:
             return None
         (before, before_ms), (work, ms) = earlier
         if before.prefill_tokens:
-            alike = size_of(before.tokens) == size_of(work.tokens) == size_of(after.tokens)
+            alike = size_class(before.tokens) == size_class(work.tokens) == size_class(after.tokens)
             if alike and after.prefill_tokens:  # it gained the launch that it lost
                 return TimedGroup((work,), ms)
             if min(before_ms, ms) > _CLEAR_OF_LAUNCH * self._launch_ms:  # launches were hidden

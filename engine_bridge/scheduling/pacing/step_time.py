@@ -9,7 +9,7 @@ from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
 from engine_bridge.scheduling.pacing.prompt_cost import ARITHMETIC_BOUND_MS, PromptCost
 from engine_bridge.scheduling.pacing.rule import Allowance, PacingRule, Prompt, StepLoad
-from engine_bridge.step.timings import size_of
+from engine_bridge.step.timings import size_class
 from engine_bridge.step.work import attended
 
 
@@ -115,7 +115,7 @@ class StepTime(PacingRule):
         if self.NOISE * timed_ms >= enough_ms:
             return 0
         trial = min(cost.most_in(self.TRIAL_MARGIN * enough_ms, start, chunk), front.left)
-        extent = size_of(largest), size_of(int(deepest))
+        extent = size_class(largest), size_class(int(deepest))
         is_new = trial > self.NOISE * largest or attended(start, trial) > 2 * deepest
         if trial <= tokens or not is_new or extent == self._extent_at_trial:
             return 0
@@ -130,7 +130,7 @@ class StepTime(PacingRule):
         if fits and self._may_try(2 * tokens, cost):
             return 2 * tokens
         fewest = max(self.FEWEST_TOKENS, rate * cost.decodes_ms)
-        for size in reversed(range(1, size_of(beside + min(tokens, front.left)))):
+        for size in reversed(range(1, size_class(beside + min(tokens, front.left)))):
             if (trial := (1 << (size - 1)) - beside) < fewest:
                 break
             if self._may_try(trial, cost):
@@ -139,7 +139,7 @@ class StepTime(PacingRule):
 
     def _may_try(self, tokens: int, cost: PromptCost) -> bool:
         """Whether to ask for a step of that size now. It counts as asked for."""
-        size = size_of(cost.decodes.tokens + tokens)
+        size = size_class(cost.decodes.tokens + tokens)
         if self._trials[size] >= self.TRIAL_STEPS or size in self.costs.timed_sizes:
             return False
         self._trials[size] += 1

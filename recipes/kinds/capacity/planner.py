@@ -50,7 +50,7 @@ def plan_capacity(
     traffic = traffic.with_cells(_eligible(traffic, options.cell))
     progress = progress or ProgressReporter()
     with TunedEngine(traffic, history, config, options.policy, progress) as engine:
-        traffic = engine.suited(traffic)
+        traffic = engine.adapted(traffic)
         goal = Goal(RATE, options.limits or goal_of_cells(traffic.cells).limits)
         traffic = traffic.with_cells([with_slo(cell, goal) for cell in traffic.cells])
         study = Study(traffic, goal, engine, history)

@@ -21,14 +21,14 @@ from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.metrics import METRICS
 from recipes.judge.slices import Slice, is_measured
 from recipes.judge.switchback import long_waits, switchback_recipe
-from recipes.kinds.switchback.turns import Reading, Turns
+from recipes.kinds.switchback.turns import PolicyAlternator, Reading
 from recipes.results import figures
 from recipes.results.runs import RunResult
 from recipes.results.switchback import CELL, Switchback
 from recipes.runner.engine_testbed import LEASE_WAIT_S, when_free
 from recipes.runner.lifecycle import ActiveRun
 from recipes.runner.progress import Cancelled, ProgressReporter
-from recipes.runner.testbed import Identity
+from recipes.runner.testbed import ServerInfo
 from recipes.stored import RunContext
 from storage.db.records import Range
 from storage.history import History
@@ -108,7 +108,7 @@ def _check(plan: Switchback, status: Status, found: Policy) -> None:
 
 
 class _LiveWork:
-    """Drives `Turns` on a real engine: it implements `BusyEngine`, and stores every event read."""
+    """The `BusyEngine` of a `PolicyAlternator` on a real engine. It stores each event read."""
 
     def __init__(
         self, plan: Switchback, found: Policy, run: ActiveRun, client: EngineClient, holder: str
@@ -122,11 +122,11 @@ class _LiveWork:
         self._boot = self._follower.boot
         self._version: int | None = status.policy_version  # None once the turns are over
         self._estimates = ""
-        self._turns = Turns(plan, found, self, self._store)
+        self._turns = PolicyAlternator(plan, found, self, self._store)
         run.note(status.notices)
         if not found.merged(plan.change).changes_from(found):
             run.note(["the change is in force already, so any difference is noise"])
-        server = Identity(
+        server = ServerInfo(
             model=status.model,
             device=status.device,
             simulated=status.simulated,

@@ -34,7 +34,7 @@ class BusyEngine(Protocol):
         """Let a little time pass, but not beyond `until`."""
 
 
-class Turns:
+class PolicyAlternator:
     """Alternates the two policies, and passes each slice to `on_slice` once all of the slice's
     requests have their first tokens."""
 

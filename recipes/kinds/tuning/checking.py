@@ -37,7 +37,7 @@ def _check(run: StoredRun, fit: Calibration) -> LatencyCheck | None:
     policy = run.history.events.policy_at(span.boot_id, span.last_seq)
     if not (policy and run.boots[span.boot_id].status):
         return None
-    if not (part := run_within(run, span)).stretches:
+    if not (part := run_within(run, span)).timed_ranges:
         return None
     recorded = read_recorded(part)
     if (requests := len(recorded.conversations) - len(recorded.partial)) < _FEWEST_REQUESTS:

@@ -21,7 +21,7 @@ from recipes.kinds.tuning.traffic import Traffic
 from recipes.load.schema import Recipe
 from recipes.results.runs import RunResult
 from recipes.runner.progress import ProgressReporter, Stage
-from recipes.runner.suiting import suited
+from recipes.runner.suiting import adapted
 from recipes.runner.testbed import RunConfig
 from recipes.runner.testbeds import Testbeds
 from storage.db.records import RunKind
@@ -111,7 +111,7 @@ class TunedEngine(ExitStack):
                 self.found = Policy.reported(self.status.policy)  # with the device's defaults
         return self._live
 
-    def suited(self, traffic: Traffic, stand_in: CostModel | None = None) -> Traffic:
+    def adapted(self, traffic: Traffic, stand_in: CostModel | None = None) -> Traffic:
         """The traffic adapted to this engine's kind and limits. A `stand_in` cost model saves
         starting the engine."""
         if not (recipe := traffic.recipe).depends_on_engine:
@@ -121,7 +121,7 @@ class TunedEngine(ExitStack):
         else:
             config = self.start()
         with Testbeds(recipe, config, config.cost, self.progress, lambda *_: None) as testbeds:
-            recipe, notes = suited(recipe, testbeds.of(recipe.baseline_arm), self.progress)
+            recipe, notes = adapted(recipe, testbeds.of(recipe.baseline_arm), self.progress)
         return replace(traffic, recipe=recipe, notes=[*notes, *traffic.notes])
 
     def run(

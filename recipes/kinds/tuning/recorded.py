@@ -41,14 +41,14 @@ class Recorded:
 
 def replayable(run: StoredRun) -> StoredRun:
     """The run or range, or its end if it is too long or has several boots."""
-    if not run.stretches or not (boot := run.boots[run.stretches[-1].span.boot_id]).status:
+    if not run.timed_ranges or not (boot := run.boots[run.timed_ranges[-1].span.boot_id]).status:
         raise BadInput(
             f"{run.name} has no requests to replay; a recording has them only if traffic reached "
             "our engine, or a vLLM with the plug-in, while it was made"
         )
-    last = run.stretches[-1]
+    last = run.timed_ranges[-1]
     first_seq = max(last.span.first_seq, last.span.last_seq - MOST_EVENTS)
-    if len(run.stretches) == 1 and first_seq == last.span.first_seq:
+    if len(run.timed_ranges) == 1 and first_seq == last.span.first_seq:
         return run
     return run_within(run, Range(boot.boot_id, first_seq, last.span.last_seq))
 
@@ -62,7 +62,7 @@ def run_within(run: StoredRun, span: Range) -> StoredRun:
 
 def read_recorded(run: StoredRun) -> Recorded:
     """The range's requests, each cut down to the work that it caused within the range."""
-    (span, start, *_), events = run.stretches[-1], run.history.events
+    (span, start, *_), events = run.timed_ranges[-1], run.history.events
     status = run.boots[span.boot_id].status
     assert status
     slicer = Slicer(ended_kept=2 * MOST_EVENTS)

@@ -67,7 +67,7 @@ def tune(
     raises Cancelled."""
     progress = progress or ProgressReporter()
     with TunedEngine(traffic, history, config, options.policy, progress) as engine:
-        traffic = engine.suited(traffic, None if options.prove else options.cost)
+        traffic = engine.adapted(traffic, None if options.prove else options.cost)
         goal = options.goal or goal_of_cells(traffic.cells)
         traffic = traffic.with_cells([with_slo(cell, goal) for cell in traffic.cells])
         study = Study(traffic, goal, engine, history, options.cost, options.prove)

@@ -8,7 +8,7 @@ from itertools import islice
 from engine_bridge.protocol.errors import BadInput
 from recipes.load.datasets.layouts import find_layout
 from recipes.load.datasets.prompt_items import CONVERSATION_KEYS, IS_A_TRACE, TEXT_KEYS
-from recipes.load.datasets.reading import Stated, listed
+from recipes.load.datasets.reading import FormatOptions, listed
 from recipes.load.datasets.tables import ONE_COLUMN, Header, possible_headers
 from recipes.load.datasets.text import TextFile, plain_name, refusal
 
@@ -18,7 +18,7 @@ _NUMBER = re.compile(r'"?\d[\d.,]*"?')
 _NAME = re.compile(r"(?:[^\W\d][\w.#()/-]*(?: [\w.#()/-]+){0,5})?")
 
 
-def prompt_header(file: TextFile, stated: Stated) -> Header | None:
+def prompt_header(file: TextFile, stated: FormatOptions) -> Header | None:
     """A table's header, or None for lines of text. Refuses a table with no known prompt column."""
     column = stated.prompt_column
     wanted = {plain_name(column)} if column else {*TEXT_KEYS, *CONVERSATION_KEYS}

@@ -9,7 +9,7 @@ from recipes.load.datasets.json_items import is_json
 from recipes.load.datasets.nesting import json_rows
 from recipes.load.datasets.prompt_items import ItemReader
 from recipes.load.datasets.prompt_tables import prompt_header
-from recipes.load.datasets.reading import NO_FORMAT_OPTIONS, Reading, Stated
+from recipes.load.datasets.reading import NO_FORMAT_OPTIONS, FormatOptions, Reading
 from recipes.load.datasets.rows import PromptFile, PromptRow
 from recipes.load.datasets.tables import TOTALS, TableRows
 from recipes.load.datasets.text import TextBudget, TextFile, open_dataset, refusal
@@ -20,7 +20,7 @@ Items = Iterator[tuple[int, Any]]
 
 
 def read_prompts(
-    path: Path, count: int | None = None, stated: Stated = NO_FORMAT_OPTIONS
+    path: Path, count: int | None = None, stated: FormatOptions = NO_FORMAT_OPTIONS
 ) -> PromptFile:
     """The file's prompts in order; with `count`, no more of it is read than that many need."""
     prompts: list[PromptRow] = []
@@ -62,7 +62,7 @@ def read_prompts(
     ).first(count)
 
 
-def _items(file: TextFile, stated: Stated) -> tuple[str, Items, TableRows | None]:
+def _items(file: TextFile, stated: FormatOptions) -> tuple[str, Items, TableRows | None]:
     if stated.format == "json" or (not stated.format and is_json(file)):
         return "JSON", json_rows(file), None
     if stated.format != "text":

@@ -7,7 +7,7 @@ _NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
-class Stated:
+class FormatOptions:
     """A recipe cell's format options for its file. Those that are None are inferred."""
 
     format: str | None = None
@@ -16,7 +16,7 @@ class Stated:
     block_tokens: int | None = None
 
 
-NO_FORMAT_OPTIONS = Stated()
+NO_FORMAT_OPTIONS = FormatOptions()
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from recipes.load.datasets.counts import parse_count
 from recipes.load.datasets.json_items import is_json
 from recipes.load.datasets.layouts import TraceLayout
 from recipes.load.datasets.nesting import json_rows
-from recipes.load.datasets.reading import Stated, listed
+from recipes.load.datasets.reading import FormatOptions, listed
 from recipes.load.datasets.tables import TOTALS, Header, Rows, TableRows, possible_headers
 from recipes.load.datasets.text import TextFile, plain_name, refusal
 from recipes.load.datasets.times import unit_us
@@ -30,13 +30,13 @@ class TraceTable:
     text_rows: TableRows | None = None
 
 
-def trace_table(file: TextFile, stated: Stated) -> TraceTable:
+def trace_table(file: TextFile, stated: FormatOptions) -> TraceTable:
     in_json = stated.format == "json" or (stated.format != "table" and is_json(file))
     return _in_json(file, stated) if in_json else _in_text(file, stated)
 
 
 def _choose(
-    file: TextFile, headers: Sequence[Header], stated: Stated
+    file: TextFile, headers: Sequence[Header], stated: FormatOptions
 ) -> tuple[TraceLayout, Header]:
     if any({"runid", "stepclass"} <= set(header.names) for header in headers):
         raise BadInput(
@@ -63,7 +63,7 @@ def _choose(
     )
 
 
-def _checked(layout: TraceLayout, header: Header, stated: Stated) -> TraceLayout:
+def _checked(layout: TraceLayout, header: Header, stated: FormatOptions) -> TraceLayout:
     named = layouts.NAMED.get(stated.format or "")
     if named and (named.name != layout.name or layout is layouts.MOONCAKE):
         layout = replace(named, text=named.text and layout.text)
@@ -72,7 +72,7 @@ def _checked(layout: TraceLayout, header: Header, stated: Stated) -> TraceLayout
     return layout.for_header(header.cells)
 
 
-def _in_text(file: TextFile, stated: Stated) -> TraceTable:
+def _in_text(file: TextFile, stated: FormatOptions) -> TraceTable:
     layout, header = _choose(file, list(possible_headers(file)), stated)
     table = TableRows(file, header)
     rows = iter(table)
@@ -114,7 +114,7 @@ def _without_totals(
         yield line, cells
 
 
-def _in_json(file: TextFile, stated: Stated) -> TraceTable:
+def _in_json(file: TextFile, stated: FormatOptions) -> TraceTable:
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
         for line, item in json_rows(file):
             if not isinstance(item, dict):

@@ -13,7 +13,7 @@ from engine_bridge.support.arithmetic import ceil_div
 from recipes.load.datasets.blocks import MOONCAKE_BLOCK_TOKENS, BlockIds, UnknownBlocks
 from recipes.load.datasets.counts import parse_count
 from recipes.load.datasets.layouts import DELAY, EXPORT, MOONCAKE, SESSION
-from recipes.load.datasets.reading import NO_FORMAT_OPTIONS, Reading, Stated
+from recipes.load.datasets.reading import NO_FORMAT_OPTIONS, FormatOptions, Reading
 from recipes.load.datasets.rows import BYTES_PER_TOKEN, DEFAULT_MAX_TOKENS, Integers, Trace
 from recipes.load.datasets.tables import Header
 from recipes.load.datasets.text import TextBudget, open_dataset, plain_name, refusal, sendable
@@ -27,7 +27,7 @@ _LONGEST_USUAL_GAP_US = 60e6
 _UNIT_NAMES = {1e6: "seconds", 1e3: "milliseconds", 1: "microseconds", 1e-3: "nanoseconds"}
 
 
-def read_trace(path: Path, stated: Stated = NO_FORMAT_OPTIONS) -> Trace:
+def read_trace(path: Path, stated: FormatOptions = NO_FORMAT_OPTIONS) -> Trace:
     """Every request of the file, in order of arrival."""
     # A stray byte in a column that is not read does no harm.
     with open_dataset(path, errors="replace") as file:
@@ -44,7 +44,7 @@ def stored_requests_trace(source: str, rows: Iterable[Sequence[Any]]) -> Trace:
     return replace(trace, reading=Reading("a trace of its requests"))
 
 
-def _collect_requests(source: str, table: TraceTable, stated: Stated) -> Trace:
+def _collect_requests(source: str, table: TraceTable, stated: FormatOptions) -> Trace:
     """Rows of the `requests` view as a trace, with the run's trials one after another."""
     trials = TrialSequence(source, table.header)
     trace = _Collector(source, replace(table, rows=trials.replayable(table.rows)), stated).collect()
@@ -61,7 +61,7 @@ def _collect_requests(source: str, table: TraceTable, stated: Stated) -> Trace:
 
 
 class _Collector:
-    def __init__(self, source: str, table: TraceTable, stated: Stated) -> None:
+    def __init__(self, source: str, table: TraceTable, stated: FormatOptions) -> None:
         self._source, self._table, self._stated = source, table, stated
         layout = self._layout = table.layout
         self._places = {name: index for index, name in enumerate(table.header.names)}

@@ -12,7 +12,7 @@ from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.policy import Policy, spell
 from engine_bridge.protocol.validation import Integer, Number, Strict
 from recipes.load.datasets.layouts import NAMED
-from recipes.load.datasets.reading import Stated
+from recipes.load.datasets.reading import FormatOptions
 from recipes.load.schema.values import (
     MAX_REQUESTS,
     MAX_TOKENS,
@@ -178,13 +178,13 @@ class TraceCell(FileCell):
     """What each of `hash_ids` stands for."""
 
     @property
-    def stated(self) -> Stated:
-        return Stated(self.format, self.prompt_column, self.time_unit, self.block_tokens)
+    def stated(self) -> FormatOptions:
+        return FormatOptions(self.format, self.prompt_column, self.time_unit, self.block_tokens)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         self._check_format((*NAMED, "table", "json"))
-        if self.run is not None and self.stated != Stated():
+        if self.run is not None and self.stated != FormatOptions():
             raise ValueError("format, prompt_column, time_unit and block_tokens need a path")
         if (self.path is None) == (self.run is None):
             raise ValueError("give either path or run")
@@ -204,8 +204,8 @@ class PromptsCell(FileCell):
     count: Count | None = None
 
     @property
-    def stated(self) -> Stated:
-        return Stated(_CONTAINERS.get(self.format or "", self.format), self.prompt_column)
+    def stated(self) -> FormatOptions:
+        return FormatOptions(_CONTAINERS.get(self.format or "", self.format), self.prompt_column)
 
     @model_validator(mode="after")
     def _known_format(self) -> Self:

@@ -14,16 +14,18 @@ class TokenCounter:
     """Counts one reply's tokens into its `Call`.
 
     `limit` is the max_tokens sent to the server. `enough` is the count at which the client
-    disconnects, if it does. `token_a_chunk` says that the server sends one token per chunk.
+    disconnects, if it does. `one_token_per_chunk` says that the server sends one token per chunk.
     """
 
-    def __init__(self, call: Call, limit: int, enough: int | None, token_a_chunk: bool) -> None:
+    def __init__(
+        self, call: Call, limit: int, enough: int | None, one_token_per_chunk: bool
+    ) -> None:
         self.total: int | None = None  # by the server's latest usage
         self.reasoning_tokens = 0  # those of the total that were never streamed
         self._call = call
         self._limit = limit
         self._enough = enough
-        self._token_a_chunk = token_a_chunk
+        self._token_a_chunk = one_token_per_chunk
         self._blank: list[float] = []  # when chunks came that may be tokens with no text
         self._blank_finish: float | None = None
 
@@ -59,7 +61,7 @@ class TokenCounter:
     def close(self, now: float) -> None:
         """End the reply, and reconcile the chunks with the total token count, if that is known."""
         call = self._call
-        call.counted_as_it_came = call.counted and len(call.chunk_times) > 0
+        call.counted_per_chunk = call.counted and len(call.chunk_times) > 0
         if self._enough and self.has_enough:
             call.output_tokens, call.hung_up = self._enough, True
             del call.tokens[self._enough :]
@@ -96,7 +98,7 @@ class TokenCounter:
 
     def _known_total(self) -> int | None:
         call = self._call
-        if self.total or call.counted_as_it_came:
+        if self.total or call.counted_per_chunk:
             return self.total
         most = call.output_tokens + len(self._blank) + (self._blank_finish is not None)
         if call.finish_reason == "length" and call.output_tokens <= self._limit <= most:

@@ -27,7 +27,7 @@ COUNTING_OPTIONS: tuple[Option, ...] = ("return_token_ids", "continuous_usage_st
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dialect:
+class RequestFormat:
     url: str
     api_prefix: str = "/v1"
     keys: Keys = field(default_factory=Keys)
@@ -35,7 +35,9 @@ class Dialect:
     form: Form = "tokens"  # of made-up prompts; real text always goes as it is
     limit_field: LimitField = "max_tokens"
     options: frozenset[Option] = USUAL_OPTIONS  # the fields that not every server takes
-    token_a_chunk: bool = False  # the server was seen to send each token in a chunk of its own
+    one_token_per_chunk: bool = (
+        False  # the server was seen to send each token in a chunk of its own
+    )
     renderer: Renderer = field(default_factory=Renderer)
     tag: str = ""  # goes before each request's name, as its id
     temperature: float = 0.0

@@ -13,7 +13,7 @@ import uvloop
 
 from engine_bridge.client.http import tls_context
 from recipes.load.targets.connection import Connection
-from recipes.load.targets.dialect import Dialect
+from recipes.load.targets.dialect import RequestFormat
 from recipes.load.targets.replies import ReplyReader
 from recipes.load.workloads.calls import Action, Call, CallEnding, Cancel, OnFraction, Workload
 from recipes.load.workloads.limits import OpenPrompts
@@ -26,7 +26,7 @@ _CANCEL_GRACE_S = 0.02  # the step that ends a window has tokens on other socket
 
 
 def run_over_http(
-    dialect: Dialect, workload: Workload, timeout_s: float | None, on_fraction: OnFraction
+    dialect: RequestFormat, workload: Workload, timeout_s: float | None, on_fraction: OnFraction
 ) -> None:
     """Send the workload's requests, and fill in its calls as the replies come."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -39,7 +39,7 @@ def run_over_http(
 class _HttpTarget:
     def __init__(
         self,
-        dialect: Dialect,
+        dialect: RequestFormat,
         workload: Workload,
         timeout_s: float | None,
         loop: asyncio.AbstractEventLoop,

@@ -8,7 +8,7 @@ import msgspec
 
 from engine_bridge.client.http import error_message
 from recipes.load.targets.counting import TokenCounter
-from recipes.load.targets.dialect import Dialect
+from recipes.load.targets.dialect import RequestFormat
 from recipes.load.workloads.calls import Call, CallEnding
 
 MAX_EVENT_BYTES = 16 * 2**20
@@ -62,10 +62,10 @@ End = tuple[CallEnding, str | None]
 class ReplyReader:
     """Parses the body of one reply incrementally, as server-sent events or as plain JSON."""
 
-    def __init__(self, call: Call, dialect: Dialect, status: int, content_type: str) -> None:
+    def __init__(self, call: Call, dialect: RequestFormat, status: int, content_type: str) -> None:
         self.end: End | None = None  # once it is known
         self.counter = TokenCounter(
-            call, dialect.limit(call), dialect.hangs_up_at(call), dialect.token_a_chunk
+            call, dialect.limit(call), dialect.hangs_up_at(call), dialect.one_token_per_chunk
         )
         self._call = call
         self._keys = dialect.keys

@@ -36,7 +36,7 @@ class Call:
     cached_tokens: int | None = None  # those of them that the server says it found in a cache
     output_tokens: int = 0
     counted: bool = True  # if not, the server gave no count, and output_tokens are only chunks
-    counted_as_it_came: bool = False  # each chunk said how many tokens it carried
+    counted_per_chunk: bool = False  # each chunk said how many tokens it carried
     unstreamed_tokens: int = 0  # reasoning that came before the first chunk
     last_token: float | None = None  # its time, if that may be after the last chunk
     finish_reason: str | None = None

@@ -69,7 +69,7 @@ def _phrase(advice: Advice) -> Phrase:
     return Phrase(advice.text, _TONES[advice.action])
 
 
-def offer_to_run_on(result: RunResult) -> Iterator[Block]:
+def offer_more_repeats(result: RunResult) -> Iterator[Block]:
     if result.run_on_repeats:
         yield Phrase(
             f"This keeps the trials so far and runs on until it is settled, first to "

@@ -117,11 +117,13 @@ def _conclusion(plan: CapacityPlan) -> Iterator[Block]:
 def _highest(plan: CapacityPlan) -> str:
     if not plan.max_qps:
         return "One replica meets the limits at no rate, under any policy tried."
-    bears = f"One replica bears {_rate(plan.max_qps)}"
+    sustains = f"One replica sustains {_rate(plan.max_qps)}"
     if not plan.change:
-        return f"{bears} under the current policy, and no other is clearly better."
+        return f"{sustains} under the current policy, and no other is clearly better."
     before = _rate(plan.current_max_qps) if plan.current_max_qps else "no rate at all"
-    return f"{bears} with {spell_assignments(plan.change)}, and {before} under the current policy."
+    return (
+        f"{sustains} with {spell_assignments(plan.change)}, and {before} under the current policy."
+    )
 
 
 def _obstacle(plan: CapacityPlan) -> str:

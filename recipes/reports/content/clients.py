@@ -67,10 +67,10 @@ def _conclusion(found: Sequence[Client], limit: int) -> Iterator[Block]:
         return
     if len(found) > limit:
         yield Phrase(f"{len(found) - limit:,} more caused less; --limit shows them.", "dim")
-    yield in_a_sentence(found)
+    yield clients_summary(found)
 
 
-def in_a_sentence(found: Sequence[Client]) -> Phrase:
+def clients_summary(found: Sequence[Client]) -> Phrase:
     if [client.user for client in found] == [None]:
         return Phrase("No request named a user; clients can send `user` in the request's body.")
     if caused := sum(client.stall_caused_ms for client in found):

@@ -65,7 +65,7 @@ def _evidence(result: RunResult) -> Iterator[Section]:
 def _sides(compared: Compared) -> Iterator[Phrase]:
     for arm, run in zip(ARMS, compared.runs, strict=True):
         length = rough_time(run.windows.of_steps.seconds)
-        if compared.around and (count := len(run.stretches)) > 1:
+        if compared.around and (count := len(run.timed_ranges)) > 1:
             length += f", in {count} periods under that policy"
         yield Phrase(f"{arm}: run {run.run_id} from {run.when} ({length})")
     if compared.around:

@@ -8,7 +8,7 @@ from typing import get_args
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.support.display import listing
 from engine_bridge.telemetry.metrics import METRICS
-from recipes.reports.content.advice import answer, evidence_sections, offer_to_run_on
+from recipes.reports.content.advice import answer, evidence_sections, offer_more_repeats
 from recipes.reports.content.cells import CellView, arms_in_order, cell_sections
 from recipes.reports.content.curves import sweep_sections
 from recipes.reports.content.published import published_sections
@@ -103,7 +103,7 @@ def _conclusion(result: RunResult) -> Iterator[Block]:
         label = "Verdict (simulated)" if result.simulated else "Verdict"
         yield Phrase(f"{label}: {result.verdict.upper()} ({each})", TONES[result.verdict])
     yield from (Phrase(note, "warn") for note in result.notes if isinstance(note, WarningNote))
-    yield from offer_to_run_on(result)
+    yield from offer_more_repeats(result)
 
 
 def _lone_arm(result: RunResult) -> Phrase:

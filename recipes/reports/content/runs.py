@@ -88,7 +88,7 @@ def actionable_report(history: History, source: ReportSource) -> ActionableRepor
     if result and result.run_on_repeats:
         urls = [run.context.url, *(arm.url for arm in run.recipe.arms.values())]
         unsettled = Unsettled(source, result.run_on_repeats, next(filter(None, urls), None))
-    replayable = source if run.stretches else None
+    replayable = source if run.timed_ranges else None
     return ActionableReport(run_report(run, result=result), replayable, change, unsettled)
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from scipy import stats
 
 from engine_bridge.protocol.errors import BadInput
-from recipes.judge.deciders import Decider
+from recipes.judge.deciders import DecidingMetric
 from recipes.judge.evidence import ArmEvidence, Evidence
 from recipes.judge.intervals import paired_change
 from recipes.judge.result import build_result, compare_results
@@ -137,7 +137,7 @@ def test_running_on_keeps_the_error_rate_and_finds_a_true_gain():
         after[0] *= factor
         for n in [4, *(n for n in later_rounds(4) if n <= most_repeats)]:
             evidence = [
-                Evidence("", Decider(metric), *paired_change([*old[:n]], [*new[:n]]))
+                Evidence("", DecidingMetric(metric), *paired_change([*old[:n]], [*new[:n]]))
                 for metric, old, new in zip(metrics, before, after, strict=True)
             ]
             action = ArmEvidence.corrected(evidence, len(metrics), tail_of_round(n > 4)).action

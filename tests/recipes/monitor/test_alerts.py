@@ -100,11 +100,11 @@ def test_another_server_is_judged_by_what_it_reports():
 def test_two_recorders_keep_an_alert_once_and_a_replay_finds_the_same(tmp_path):
     events = traffic(100, [10, 30])
     with History(tmp_path / "history.db") as history:
-        assert not history.keep_alert(watch(events).changes[0])
+        assert not history.store_alert(watch(events).changes[0])
         record(history, events, source=boot())
         for seen in (events[100:], events[:80], events):  # one came late, and one left early
             (alerter := watch(seen)).close("stop")
-            assert all(map(history.keep_alert, alerter.changes))
+            assert all(map(history.store_alert, alerter.changes))
         sql = "SELECT title, started, ended, ended_by, round(worst) FROM alerts"
         assert rows(history, sql) == [
             (BREACH, "2001-09-09T01:46:51.000Z", "2001-09-09T01:47:41.000Z", "recovery", 400)

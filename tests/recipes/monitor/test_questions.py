@@ -155,10 +155,10 @@ def test_requests_open_or_held_at_a_switch_are_on_neither_side_and_load_is_compa
     assert result.advice["after"].text.startswith("Rerun under like loads")
 
 
-def switched(history, *stretches):
+def switched(history, *timed_ranges):
     """Each stretch is its seconds, its chunk, and what gives the ms of a step from its number."""
     events, now, chunk, number = [], 0.0, None, 0
-    for seconds, next_chunk, step_ms in stretches:
+    for seconds, next_chunk, step_ms in timed_ranges:
         if chunk:
             change = {"before": {"chunk": chunk}, "after": {"chunk": next_chunk}}
             events.append(PolicyEvent(time=now + 1e-6, policy_version=number, **change))
@@ -176,7 +176,7 @@ def test_the_side_before_reaches_back_past_a_switchback(tmp_path):
     with History(tmp_path / "history.db") as history:
         earlier = [(70, 1024, usual), (70, 512, other), (70, 1024, usual)]
         compared = switched(history, *earlier, *turns, (40, 64, other))
-        seconds = [each.seconds for each in compared.before.stretches]
+        seconds = [each.seconds for each in compared.before.timed_ranges]
         assert seconds == pytest.approx([70, 70, 10], abs=1)
         assert compared.traffic.before.whole.percentile("itl", 0.99) == pytest.approx(100, rel=0.01)
         assert "in 3 periods" in terminal(comparison_report(compared))

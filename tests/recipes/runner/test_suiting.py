@@ -17,8 +17,8 @@ from recipes.kinds.tuning.tuner import TuneOptions, tune
 from recipes.load.schema import load_recipe
 from recipes.load.schema.loading import default_load
 from recipes.runner.progress import ProgressReporter
-from recipes.runner.suiting import suited
-from recipes.runner.testbed import Room, RunConfig
+from recipes.runner.suiting import adapted
+from recipes.runner.testbed import EngineLimits, RunConfig
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.stored import StoredRun
 from storage.history import History
@@ -32,7 +32,7 @@ def on(chosen, cost=None, identity=None, **options):
     costs = load_cost(COST).model_copy(update=cost or {})
     testbed = VirtualTestbed(costs, EngineOptions(**options), Policy())
     vars(testbed.identity).update(identity or {})
-    return suited(chosen, testbed, ProgressReporter())
+    return adapted(chosen, testbed, ProgressReporter())
 
 
 @pytest.mark.parametrize("name", ["everyday", "mixed"])
@@ -70,7 +70,7 @@ def test_each_replica_gets_a_cards_load():
 
 
 def test_calibration_keeps_within_what_a_vllm_can_switch():
-    room = Room(
+    room = EngineLimits(
         max_chunk=2048, max_seats=128, pool_tokens=10**6, replicas=1, fixed_keys=["overlap"]
     )
     chosen, _ = on(load_recipe("calibration"), identity={"room": room})

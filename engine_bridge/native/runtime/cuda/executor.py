@@ -13,14 +13,14 @@ from torch import Tensor
 
 from engine_bridge.native.runtime.batch import Batch
 from engine_bridge.native.runtime.cuda.model import TritonModel
-from engine_bridge.native.runtime.cuda.records import Tier
+from engine_bridge.native.runtime.cuda.records import CaptureSize
 from engine_bridge.native.runtime.cuda.staging import IN_FLIGHT
 from engine_bridge.native.runtime.meters import is_out_of_memory
 from engine_bridge.scheduling.drafts import Lookup
 from engine_bridge.step.executor import ExecutorInfo, StepOutOfMemory
 from engine_bridge.step.guide import Masks
 from engine_bridge.step.plan import Plan, StepResult
-from engine_bridge.step.request import Guesser, Request
+from engine_bridge.step.request import DraftProposer, Request
 
 # A graph's first launch also uploads it, which would show in a step shorter than this.
 _SHORT_TOKENS = 512
@@ -50,7 +50,7 @@ class CudaExecutor:
         # The graphs hold all that any step needs, so this is every step's peak.
         self._memory_bytes = torch.cuda.memory_reserved(self._device)
 
-    def guesser(self, request: Request) -> Guesser:
+    def guesser(self, request: Request) -> DraftProposer:
         return Lookup(request)
 
     def forward(self, plan: Plan) -> None:
@@ -100,7 +100,7 @@ class CudaExecutor:
         return _StepSlot(tokens, logprobs, started, ended)
 
 
-def _capture(model: TritonModel) -> dict[Tier, torch.cuda.CUDAGraph]:
+def _capture(model: TritonModel) -> dict[CaptureSize, torch.cuda.CUDAGraph]:
     """Capture one CUDA graph for each tier. All share one memory pool."""
     tiers = model.staging.tiers
     graphs = {tier: torch.cuda.CUDAGraph() for tier in tiers.all()}

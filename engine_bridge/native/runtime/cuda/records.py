@@ -43,7 +43,7 @@ LOGPROB_FIELDS = tl.constexpr(TOP.value + 2 * MAX_LOGPROBS)
 
 
 @dataclass(frozen=True, order=True)
-class Tier:
+class CaptureSize:
     """A CUDA graph capture size. Steps are padded to a tier, and then make the same launches."""
 
     tokens: int
@@ -63,7 +63,7 @@ class Work(Generic[A]):
 class DeviceStep(Generic[A]):
     """A step's inputs, with the decodes before the prefills. The first draws are decodes' rows."""
 
-    tier: Tier
+    tier: CaptureSize
     counts: A
     token_ids: A  # [tokens]; a decode's first is on the device already
     positions: A  # [tokens]

@@ -19,7 +19,7 @@ from engine_bridge.native.runtime.cuda.kernels.attention import (
 )
 from engine_bridge.native.runtime.cuda.kernels.common import chip_of
 from engine_bridge.native.runtime.cuda.kernels.delta import CHUNK
-from engine_bridge.native.runtime.cuda.records import A, DeviceStep, Tier, Work
+from engine_bridge.native.runtime.cuda.records import A, CaptureSize, DeviceStep, Work
 from engine_bridge.native.runtime.cuda.tiers import Tiers
 from engine_bridge.native.runtime.cuda.work import plan_attention, plan_chunks
 from engine_bridge.native.runtime.sampler import is_greedy, uniforms
@@ -64,10 +64,10 @@ class Staging:
             torch.zeros(size, dtype=torch.int32, pin_memory=pinned) for _ in range(IN_FLIGHT)
         ]
         self._host_indexes = cycle(range(IN_FLIGHT))
-        self._device_steps: dict[Tier, DeviceStep[Tensor]] = {}
-        self._host_steps: dict[tuple[int, Tier], DeviceStep[Ints]] = {}
+        self._device_steps: dict[CaptureSize, DeviceStep[Tensor]] = {}
+        self._host_steps: dict[tuple[int, CaptureSize], DeviceStep[Ints]] = {}
 
-    def empty_step(self, tier: Tier) -> DeviceStep[Tensor]:
+    def empty_step(self, tier: CaptureSize) -> DeviceStep[Tensor]:
         """A step of nothing but padding, for warming up and capturing."""
         self._device.zero_()
         return self._on_device(tier)
@@ -90,12 +90,14 @@ class Staging:
         used = header + batch.tables.size
         return Upload(self._on_device(tier), host[:used], self._device[:used])
 
-    def _on_device(self, tier: Tier) -> DeviceStep[Tensor]:
+    def _on_device(self, tier: CaptureSize) -> DeviceStep[Tensor]:
         if tier not in self._device_steps:
             self._device_steps[tier] = self._carve(self._device, tier, _same)
         return self._device_steps[tier]
 
-    def _carve(self, buffer: Tensor, tier: Tier, convert: Callable[[Tensor], A]) -> DeviceStep[A]:
+    def _carve(
+        self, buffer: Tensor, tier: CaptureSize, convert: Callable[[Tensor], A]
+    ) -> DeviceStep[A]:
         """Lay a tier's input arrays out as views of one flat buffer."""
         used = 0
 

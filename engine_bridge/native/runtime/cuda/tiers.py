@@ -1,6 +1,6 @@
 """Tiers: the CUDA graph capture sizes, to which steps are padded."""
 
-from engine_bridge.native.runtime.cuda.records import Tier
+from engine_bridge.native.runtime.cuda.records import CaptureSize
 from engine_bridge.step.plan import logit_rows
 from engine_bridge.support.arithmetic import ceil_div
 
@@ -17,11 +17,11 @@ class Tiers:
         self._max_tokens = max_chunk + self._max_draws
         self.largest = self.fit(self._max_tokens, self._logit_rows, prefills=True)
 
-    def fit(self, tokens: int, sequences: int, prefills: bool) -> Tier:
+    def fit(self, tokens: int, sequences: int, prefills: bool) -> CaptureSize:
         """The smallest tier that fits. Each draft and prompt logprob counts among `sequences`."""
         if not prefills:
             rows = min(_decode_bucket(sequences), self._max_draws)
-            return Tier(rows, rows, False)
+            return CaptureSize(rows, rows, False)
         # Tiers lie one step past the round numbers, so that a whole chunk has room for decodes.
         chunk = tokens - _TOKEN_STEP
         step = max(_TOKEN_STEP, (1 << (chunk - 1).bit_length()) // (_FINE_TOKENS // _TOKEN_STEP))
@@ -29,9 +29,9 @@ class Tiers:
         slots = _MIXED_SEQUENCES if chunk <= _FINE_TOKENS else self._long_chunk_sequences
         while slots < sequences:
             slots *= 4
-        return Tier(rows, min(slots, rows, self._logit_rows), True)
+        return CaptureSize(rows, min(slots, rows, self._logit_rows), True)
 
-    def all(self) -> list[Tier]:
+    def all(self) -> list[CaptureSize]:
         """Every tier, the largest first, so that the others' graphs fit in its memory."""
         draws = range(1, self._max_draws + 1)
         tiers = {self.fit(count, count, False) for count in draws}

@@ -10,7 +10,7 @@ from engine_bridge.native.text.markup import (
     TAGGED_LIST,
     ReasoningFormat,
 )
-from engine_bridge.native.text.parser import Expected, ReplyParser
+from engine_bridge.native.text.parser import ReplyFormat, ReplyParser
 
 THINK = ReasoningFormat("<think>", "</think>")
 FUNCTIONS = {
@@ -32,7 +32,7 @@ def parsed(text, **expected):
     """Reasoning, content and calls, which must not depend on how the text is cut into tokens."""
     results = []
     for size in (1, 3, len(text)):
-        parser = ReplyParser(Expected(functions=FUNCTIONS, **expected))
+        parser = ReplyParser(ReplyFormat(functions=FUNCTIONS, **expected))
         texts, calls = {"reasoning": "", "content": ""}, []
         for start in range(0, len(text), size):
             for part in parser.push(text[start : start + size], start + size >= len(text)):
@@ -129,6 +129,6 @@ def test_reasoning_comes_first_or_not_at_all(text, thinking, expected):
     "start", ['{"name": "f", "arguments": {"s": "', "<function=f><parameter=s>"]
 )
 def test_arguments_come_as_they_are_written(start):
-    parser = ReplyParser(Expected(calls=TAGGED, functions=FUNCTIONS))
+    parser = ReplyParser(ReplyFormat(calls=TAGGED, functions=FUNCTIONS))
     assert parser.push(f"<tool_call>{start}")[0] == ("call", "f")
     assert parser.push("Os") == [("arguments", "Os")]

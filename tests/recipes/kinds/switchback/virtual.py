@@ -3,7 +3,7 @@
 from engine_bridge.protocol.policy import Policy
 from recipes.judge.slices import Slice
 from recipes.judge.switchback import switchback_result
-from recipes.kinds.switchback.turns import BusyEngine, Reading, Turns
+from recipes.kinds.switchback.turns import BusyEngine, PolicyAlternator, Reading
 from recipes.load.targets.virtual import VirtualTarget
 from recipes.load.workloads.load import Load
 from recipes.results.runs import RunResult
@@ -34,7 +34,7 @@ class SimulatedBusyEngine:
 
 def simulate_switchback(plan: Switchback, found: Policy, engine: BusyEngine) -> RunResult:
     slices: list[Slice] = []
-    turns = Turns(plan, found, engine, slices.append)
+    turns = PolicyAlternator(plan, found, engine, slices.append)
     plan.checks = turns.take()
     engine.switch(found)
     turns.await_first_tokens()

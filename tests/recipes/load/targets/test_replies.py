@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from recipes.judge.observation import Observation
 from recipes.judge.trial import measure
-from recipes.load.targets.dialect import Dialect
+from recipes.load.targets.dialect import RequestFormat
 from recipes.load.targets.replies import ReplyReader
 from recipes.load.workloads.calls import Call, CallEnding
 from recipes.load.workloads.prompts import Filler, RequestSpec
@@ -22,7 +22,7 @@ def read(
     call = Call(
         0, 0, RequestSpec((Filler((0,), 120),), limit or output, output), "load", 0.0, 0.0, sent=0.0
     )
-    reader = ReplyReader(call, Dialect(url="", **dialect), status, content_type)
+    reader = ReplyReader(call, RequestFormat(url="", **dialect), status, content_type)
     for at_ms, chunk in timed_chunks:
         reader.feed(chunk, at_ms / 1000)
     ending = reader.close(None, at_ms / 1000)

@@ -9,7 +9,7 @@ from storage.db.records import Range
 from storage.history import History
 
 
-class Stretch(NamedTuple):
+class TimedRange(NamedTuple):
     """The events of one boot between two times on its clock. It may begin or end idle."""
 
     span: Range
@@ -26,14 +26,14 @@ class Stretch(NamedTuple):
         return self.origin + self.start, self.origin + self.end
 
 
-Part = Sequence[Stretch] | None  # of a run; None is all of it
+Part = Sequence[TimedRange] | None  # of a run; None is all of it
 
 
-def stretches(
+def timed_ranges(
     history: History, spans: Sequence[Range], since: float | None = None, until: float | None = None
-) -> list[Stretch]:
+) -> list[TimedRange]:
     """The spans cut to the time from `since` to `until`, each a Unix time or a BootTime."""
-    found: list[Stretch] = []
+    found: list[TimedRange] = []
     events = history.events
     for span in spans:
         if not (times := events.time_span(span)):
@@ -54,7 +54,7 @@ def stretches(
             if found and boot.simulated and not boot.url:
                 # Trials in virtual time outlast their dates, but never ran at the same time.
                 origin = max(origin, found[-1].unix_times[1] - start)
-            found.append(Stretch(inside, start, end, origin))
+            found.append(TimedRange(inside, start, end, origin))
     return found
 
 

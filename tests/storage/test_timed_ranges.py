@@ -4,7 +4,7 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import PolicyEvent
 from recipes.stored import StoredRun
 from storage.inspect.query import VIEWS
-from storage.inspect.stretches import view_of
+from storage.inspect.timed_ranges import view_of
 from tests.storage.made import record, request, rows, step
 
 
