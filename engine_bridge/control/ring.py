@@ -9,6 +9,7 @@ from contextlib import suppress
 import msgspec
 
 from engine_bridge.protocol.events import Event
+from engine_bridge.support.hash_key import HashKey
 
 BLOCK_EVENTS, BLOCKS = 1024, 128
 RING_EVENTS = BLOCK_EVENTS * BLOCKS
@@ -31,9 +32,14 @@ class Ring:
     """
 
     def __init__(
-        self, boot_id: str, block_events: int = BLOCK_EVENTS, blocks: int = BLOCKS
+        self,
+        boot_id: str,
+        hash_key: HashKey,
+        block_events: int = BLOCK_EVENTS,
+        blocks: int = BLOCKS,
     ) -> None:
         self.boot_id = boot_id
+        self.hash_key = hash_key
         self.last_seq = 0
         self._block_events = block_events
         self._blocks = deque([_Segment()], maxlen=blocks + 1)
@@ -41,6 +47,7 @@ class Ring:
         self._closed = False
 
     def extend(self, events: Sequence[Event]) -> None:
+        self.hash_key.key_events(events)
         for event in events:
             event.seq = self.last_seq = self.last_seq + 1
             block = self._blocks[-1]

@@ -87,6 +87,7 @@ class Control:
 
     async def status(self, request: Request) -> Response:
         status = await self._engine.status()
+        status.hash_key_fingerprint = self._ring.hash_key.fingerprint
         status.lease = self._switches.lease
         status.capabilities.live_switch = self._server.live_switch
         return json_response(status)

@@ -9,6 +9,8 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import DEFAULT_PORT
 from engine_bridge.protocol.validation import MAX_SECONDS, Integer, Number, Size, Strict
 
+_SHORTEST_HASH_KEY = 16
+
 
 def is_loopback(host: str) -> bool:
     try:
@@ -31,6 +33,8 @@ class ServerOptions(Strict):
     """Guards inference."""
     admin_key: SecretStr | None = None
     """Guards policy, cache reset and telemetry."""
+    hash_key: SecretStr | None = None
+    """Keys the hashes of traffic. Give servers the same one to compare their hashes."""
     allow_open: bool = False
     """Bind beyond loopback without keys."""
     allow_hosts: str = ""
@@ -54,12 +58,19 @@ class ServerOptions(Strict):
     link_port: Integer | None = Field(None, ge=1, le=65535)
     """Under torchrun, where replicas join rank 0; by default the port after torchrun's."""
 
-    @field_validator("api_key", "admin_key", "cluster_key", mode="before")
+    @field_validator("api_key", "admin_key", "hash_key", "cluster_key", mode="before")
     @classmethod
     def _usable(cls, key: object) -> object:
         # Before pydantic's own check, whose complaint would quote the key.
         if not (key is None or isinstance(key, SecretStr) or is_usable_key(key)):
             raise ValueError("must be text of printable ASCII, not empty and with no spaces")
+        return key
+
+    @field_validator("hash_key")
+    @classmethod
+    def _beyond_guessing(cls, key: SecretStr | None) -> SecretStr | None:
+        if key and len(key) < _SHORTEST_HASH_KEY:
+            raise ValueError(f"must have {_SHORTEST_HASH_KEY} characters or more")
         return key
 
     def check_exposure(self) -> None:

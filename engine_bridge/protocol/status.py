@@ -133,6 +133,7 @@ class Status(Struct, kw_only=True):
     replicas: list[ReplicaStatus]
     gpus: list[GpuStatus] = []
     lease: Lease | None = None
+    hash_key_fingerprint: str | None = None  # equal on servers whose hashes can be compared
     engine: str = "stepdeck"  # or "vllm"
     capabilities: Capabilities = field(default_factory=Capabilities)
 

@@ -17,7 +17,7 @@ def pack_tokens(tokens: Sequence[int]) -> bytes:
 
 
 def token_hash(tokens: Sequence[int]) -> str:
-    """A short hash of the tokens, which the history keeps in place of their text."""
+    """A plain hash of the tokens. Only a `HashKey` makes it fit to be served or stored."""
     return blake2b(pack_tokens(tokens), digest_size=8).hexdigest()
 
 

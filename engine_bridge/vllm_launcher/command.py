@@ -125,8 +125,9 @@ def environment(folder: Path, policy: Policy, server: ServerOptions) -> dict[str
     settings |= {
         key: str(getattr(server, key)) for key in ("allow_open", "allow_hosts", "live_switch")
     }
-    if server.admin_key:
-        settings["admin_key"] = server.admin_key.get_secret_value()
+    for name, key in (("admin_key", server.admin_key), ("hash_key", server.hash_key)):
+        if key:
+            settings[name] = key.get_secret_value()
     if server.api_key:
         variables["VLLM_API_KEY"] = server.api_key.get_secret_value()
     if variables.get(_RUST_VARIABLE):  # `auto` may choose the Rust API server

@@ -17,6 +17,7 @@ from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.status import ReplicaStatus, Status, StepInProgress
+from engine_bridge.support.hash_key import HashKey
 from engine_bridge.support.version import VERSION
 from engine_bridge.vllm_plugin import ELASTIC_RANKS, SCHEDULER, wire
 from engine_bridge.vllm_plugin.front import Front
@@ -41,8 +42,10 @@ def _has_only_a_step_left(replica: ReplicaStatus) -> bool:
 class VllmEngine:
     """A ControlledEngine over vLLM's engine cores. It runs on the API server's one event loop."""
 
-    def __init__(self, engine_client: Any, config: Any, vllm_version: str) -> None:
-        self.ring = Ring(uuid.uuid4().hex)
+    def __init__(
+        self, engine_client: Any, config: Any, vllm_version: str, hash_key: HashKey
+    ) -> None:
+        self.ring = Ring(uuid.uuid4().hex, hash_key)
         self.closing: str | None = None
         self._origin, self._started_unix = time.monotonic(), time.time()
         self._client = engine_client

@@ -22,13 +22,14 @@ from engine_bridge.protocol.events import recorded_user
 from engine_bridge.protocol.launch import SHUTTING_DOWN
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.support.hash_key import HashKey
 from engine_bridge.vllm_plugin import CLOSING_VARIABLE, ONE_API_SERVER, REFUSAL, seams
 from engine_bridge.vllm_plugin.engine import VllmEngine
 from engine_bridge.vllm_plugin.front import HttpCall, current_call
 
 log = logging.getLogger("vllm.stepdeck")
 
-_SERVER_SETTINGS = ("api_key", "admin_key", "allow_open", "allow_hosts", "live_switch")
+_SERVER_SETTINGS = ("api_key", "admin_key", "hash_key", "allow_open", "allow_hosts", "live_switch")
 _RESET = "/reset_prefix_cache"  # vLLM has this route too, under VLLM_SERVER_DEV_MODE=1
 
 
@@ -103,7 +104,9 @@ class VllmMiddleware:
         server = ServerOptions.parse(_variables(_SERVER_SETTINGS) | {"host": host}, "STEPDECK_*")
         guard = Guard(server, filter(None, state.args.api_key or [os.environ.get("VLLM_API_KEY")]))
         found = seams.check(seams.FRONT_END)
-        engine = VllmEngine(state.engine_client, state.vllm_config, found.version)
+        engine = VllmEngine(
+            state.engine_client, state.vllm_config, found.version, HashKey(server.hash_key)
+        )
         endpoints = Control(engine, engine.ring, server).endpoints()
         self._paths = {path for _, path, _, _ in endpoints}
         reset = {"type": "http", "method": "POST", "path": _RESET, "headers": []}

@@ -25,6 +25,7 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.protocol.status import Capabilities, Status
 from engine_bridge.support.clocks import RealClock
+from engine_bridge.support.hash_key import HashKey
 from engine_bridge.support.version import VERSION
 
 
@@ -38,7 +39,7 @@ class Service:
     ) -> None:
         self.clock, self.started_unix = RealClock(), time.time()
         self.server = server
-        self.ring = Ring(uuid.uuid4().hex)
+        self.ring = Ring(uuid.uuid4().hex, HashKey(server.hash_key))
         self.metrics = PrometheusMetrics(options.replicas)
         self.replica_set = ReplicaSet(options, policy, server, self.clock, self._record, progress)
         switcher = Switcher(self.replica_set)

@@ -7,6 +7,7 @@ import pytest
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.policy import Ceilings, Policy
 from engine_bridge.protocol.status import Capabilities, Fairness, ReplicaStatus
+from engine_bridge.support.hash_key import HashKey
 from engine_bridge.vllm_plugin import SCHEDULER, wire
 from engine_bridge.vllm_plugin.engine import VllmEngine
 
@@ -56,7 +57,7 @@ async def started(cores, size=2, experts=False, elastic=False):
         device_config=Object(device_type="cpu"),
         model_config=Object(is_moe=experts, max_model_len=8, get_vocab_size=int, **model),
     )
-    await (engine := VllmEngine(client, config, "0")).start()
+    await (engine := VllmEngine(client, config, "0", HashKey())).start()
     return engine
 
 

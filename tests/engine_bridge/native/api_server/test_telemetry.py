@@ -6,6 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from engine_bridge.control.ring import RING_EVENTS, Ring
 from engine_bridge.protocol.events import PolicyEvent, StepEvent, TelemetryPage
+from engine_bridge.support.hash_key import HashKey
 from tests.contract.traffic import assert_a_slow_step_shows_while_it_runs
 from tests.engine_bridge.calls import Caller, eventually
 
@@ -31,7 +32,7 @@ def made(count):
     ],
 )
 async def test_a_ring_tells_what_it_has_dropped(after, limit, seqs, following, dropped):
-    ring = Ring("boot", block_events=3, blocks=1)
+    ring = Ring("boot", HashKey(), block_events=3, blocks=1)
     ring.extend(made(10))
     page = await read(ring, after, limit, wait=0)
     assert ([e.seq for e in page.events], page.next, page.dropped) == (seqs, following, dropped)
@@ -39,7 +40,7 @@ async def test_a_ring_tells_what_it_has_dropped(after, limit, seqs, following, d
 
 
 async def test_every_waiting_reader_wakes():
-    ring = Ring("boot")
+    ring = Ring("boot", HashKey())
     readers = [asyncio.create_task(read(ring, 0, 9, wait=600)) for _ in range(3)]
     await asyncio.sleep(0)
     ring.extend(made(2))
