@@ -8,6 +8,7 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 
 import typer
 
@@ -113,7 +114,25 @@ def _dispatch(arguments: list[str]) -> None:
     if name is None and {"--help", "-h"} & set(arguments):
         listing = "".join(f"  {command:<13}{job}\n" for command, job in COMMANDS.items())
         print(f"Commands, each with its own --help:\n{listing}\nWith no command:")
-    application(name)(_usual_spelling(arguments), prog_name=f"stepdeck {name or ''}".strip())
+    app, arguments = application(name), _usual_spelling(arguments)
+    _refuse_several_urls(app, arguments)
+    app(arguments, prog_name=f"stepdeck {name or ''}".strip())
+
+
+def _refuse_several_urls(app: typer.Typer, arguments: list[str]) -> None:
+    """A command that works on one server would take the last, and say nothing."""
+    urls = [
+        word.partition("=")[2] or following
+        for word, following in pairwise([*arguments, ""])
+        if word.partition("=")[0] == "--url"
+    ]
+    if len(urls) > 1:
+        from engine_bridge.protocol.boot import without_secrets
+
+        options = typer.main.get_command(app).params
+        if any("--url" in option.opts and not option.multiple for option in options):
+            named = ", ".join(map(without_secrets, urls))
+            raise BadInput(f"this command works on one server, not on {named}; give one --url")
 
 
 def _with_vllm_args(arguments: list[str]) -> list[str]:

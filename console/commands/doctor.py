@@ -69,7 +69,7 @@ def _engine(settings: Settings) -> InstallCheck:
         with EngineClient(settings.url, settings.api_key, settings.admin_key, timeout=5) as client:
             status = client.status()
     except StepdeckError as error:
-        if settings.client.url:
+        if settings.names_servers:
             return InstallCheck("engine", "fail", str(error))
         return InstallCheck("engine", "ok", f"none at {settings.url}; `stepdeck serve` starts one")
     detail = f"{client.url} serves {status.model} with {status.kernels} kernels"

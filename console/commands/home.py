@@ -32,7 +32,7 @@ def command(flags: dict[str, Any], db: DbFlag = None) -> None:
     if not has_terminal():
         _quickstart(settings, flags)
         return
-    attach = settings.client.url is not None or engine_answers(settings, _PROBE_S)
+    attach = settings.names_servers or engine_answers(settings, _PROBE_S)
     if attach and (given := [key for key in flags if key not in ("port", *_KEYS, *WATCH_KEYS)]):
         raise BadInput(
             f"{flag_name(given[0])} is for an engine that is started here, but there is one at "

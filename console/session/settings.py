@@ -1,12 +1,13 @@
 """Settings: a flag, then STEPDECK_*, then stepdeck.toml, then the default."""
 
 import os
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import platformdirs
-from pydantic import Field
+from pydantic import Field, field_validator
 from pydantic_settings import (
     BaseSettings,
     EnvSettingsSource,
@@ -25,17 +26,28 @@ from engine_bridge.sizing.defaults import GPU_DEFAULTS
 from engine_bridge.support.files import read_text, read_toml
 
 if TYPE_CHECKING:
+    from engine_bridge.client.fleet import Fleet
+    from engine_bridge.client.keys import Keys
     from recipes.monitor.limits import WatchOptions
 
 PREFIX = "STEPDECK_"
 FILE_NAME = "stepdeck.toml"
+_PORT_NAME = re.compile(r"(?=.*[a-z])[a-z0-9][-a-z0-9]{0,14}")
 
 
 class ClientOptions(Strict):
     db: Path | None = None
     """The history file."""
-    url: str | None = None
-    """The engine to talk to."""
+    url: tuple[str, ...] = ()
+    """A server's address; give it once for each server."""
+    dns: tuple[str, ...] = ()
+    """HOST:PORT: every address of this name is a server."""
+    pods: str | None = None
+    """A Kubernetes label selector, such as app=llama: every pod that matches is a server."""
+    namespace: str | None = None
+    """The pods' namespace; by default the kubeconfig's or the service account's."""
+    pod_port: int | str | None = None
+    """The pods' port, by number or name; by default 8470, 8000 or `http` if declared, else 8000."""
     retention_days: Number | None = Field(None, gt=0)
     """Drop what live recordings hold beyond this age."""
     slo: str | None = None
@@ -43,8 +55,36 @@ class ClientOptions(Strict):
     on_alert: str | None = None
     """A shell command, which gets each alert and its end as JSON on standard input."""
 
+    @field_validator("url", "dns", mode="before")
+    @classmethod
+    def _addresses(cls, value: object) -> object:
+        """One text may hold several, between commas. A comma in a URL's query divides nothing."""
+        if not isinstance(value, str):
+            return value
+        between = r",(?=\s*https?://)" if "?" in value else ","
+        return [part.strip() for part in re.split(between, value) if part.strip()]
+
+    @field_validator("pods", mode="before")
+    @classmethod
+    def _one_selector(cls, value: object) -> object:
+        if isinstance(value, list) and len(value) != 1:
+            raise ValueError("give one selector; 'app in (a,b)' matches either of two labels")
+        return value[0] if isinstance(value, list) else value
+
+    @field_validator("pod_port", mode="before")
+    @classmethod
+    def _port(cls, value: object) -> object:
+        if str(value).isdecimal() and 0 < int(str(value)) < 2**16:
+            return int(str(value))
+        if value is None or (isinstance(value, str) and _PORT_NAME.fullmatch(value)):
+            return value
+        raise ValueError(f"must be from 1 to 65535, or a container port's name, not {value!r:.40}")
+
 
 WATCH_KEYS = ("slo", "on_alert")
+FINDING_KEYS = ("url", "dns", "pods")  # the ways to find servers, of which one is in force
+_POD_KEYS = ("namespace", "pod_port")
+FLEET_KEYS = (*FINDING_KEYS, *_POD_KEYS)
 
 _SECTIONS: dict[str, type[Strict]] = {
     "engine": EngineOptions,
@@ -116,9 +156,45 @@ class Settings(BaseSettings):
         return (self.client.db or default).expanduser()
 
     @property
+    def names_servers(self) -> bool:
+        return any(getattr(self.client, key) for key in FINDING_KEYS)
+
+    @property
+    def is_fleet(self) -> bool:
+        """Whether there may be several servers, however many there are just now."""
+        return bool(self.client.dns or self.client.pods or len(set(self.client.url)) > 1)
+
+    @property
     def url(self) -> str:
-        """The engine that was named, or else the local one."""
-        return self.client.url or f"http://127.0.0.1:{self.server.port}"
+        """For a command that works on one server: the one that was named, or else the local one."""
+        client = self.client
+        if self.is_fleet:
+            named = (
+                f"the pods {client.pods}" if client.pods else ", ".join(client.dns or client.url)
+            )
+            raise BadInput(
+                f"this command works on one server, and the settings name a fleet ({named}); "
+                "choose one with a single --url"
+            )
+        return client.url[0] if client.url else f"http://127.0.0.1:{self.server.port}"
+
+    def fleet(self) -> "Fleet":
+        """The servers that were named, or else the local one. The caller closes it."""
+        client = self.client
+        if client.pods is not None:
+            from engine_bridge.client.pods import PodFleet  # its library is slow to import
+
+            return PodFleet(client.pods, client.namespace, client.pod_port)
+        from engine_bridge.client.dns import DnsFleet
+        from engine_bridge.client.fleet import UrlFleet
+
+        return DnsFleet(client.dns) if client.dns else UrlFleet(client.url or [self.url])
+
+    @property
+    def keys(self) -> "Keys":
+        from engine_bridge.client.keys import Keys
+
+        return Keys(self.api_key, self.admin_key)
 
     @property
     def watching(self) -> "WatchOptions":
@@ -147,7 +223,12 @@ def settings_path() -> Path:
 
 def load_settings(**flags: Any) -> Settings:
     """The settings in force. A flag that is None was not given."""
-    return Settings(**{key: value for key, value in flags.items() if value is not None})
+    given = {key: value for key, value in flags.items() if value is not None}
+    settings = Settings(**given)
+    for key in _POD_KEYS:
+        if key in given and settings.client.pods is None:
+            raise BadInput(f"{flag_name(key)} goes with --pods")
+    return settings
 
 
 def save_policy(
@@ -200,8 +281,21 @@ def _merged(layers: Mapping[str | None, PydanticBaseSettingsSource]) -> dict[str
         engine = engine.merged(part["engine"], source)
         policy = policy.merged(part["policy"], source)
         server = ServerOptions.parse(server.model_dump(exclude_unset=True) | part["server"], source)
-        client = ClientOptions.parse(client.model_dump(exclude_unset=True) | part["client"], source)
+        client = _merged_client(client, part["client"], source)
     return {"engine": engine, "policy": policy, "server": server, "client": client}
+
+
+def _merged_client(
+    weaker: ClientOptions, given: dict[str, Any], source: str | None
+) -> ClientOptions:
+    """A way to find servers displaces the weaker layers' ways."""
+    ways = [key for key in FINDING_KEYS if key in given]
+    if len(ways) > 1:
+        named = " and ".join(ways if source else map(flag_name, ways))
+        cause = f"{named} are different ways to find servers; give one of them"
+        raise BadInput(f"{source}: {cause}" if source else cause)
+    kept = weaker.model_dump(exclude_unset=True, exclude=set(FINDING_KEYS) if ways else None)
+    return ClientOptions.parse(kept | given, source)
 
 
 def _by_section(values: Mapping[str, Any], source: str | None) -> dict[str, dict[str, Any]]:

@@ -45,10 +45,13 @@ class EngineClient:
         api_key: str | None = None,
         admin_key: str | None = None,
         timeout: float = 30.0,
+        *,
+        hostname: str | None = None,
     ) -> None:
         self.keys = Keys(api_key, admin_key)
         self.url = base_url(url)
-        self._http = HttpClient(self.url, self.keys, timeout)
+        self.hostname = hostname
+        self._http = HttpClient(self.url, self.keys, timeout, hostname)
 
     def __enter__(self) -> Self:
         return self

@@ -102,7 +102,7 @@ class MetricsFollower:
     def __init__(self, client: EngineClient) -> None:
         from engine_bridge.client.foreign import MetricsReader  # its parser is slow to import
 
-        self._reader = MetricsReader(client.url, client.keys)
+        self._reader = MetricsReader(client.url, client.keys, client.hostname)
         try:
             self._unread: EventPage | None = self._scrape()
         except BaseException:

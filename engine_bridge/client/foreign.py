@@ -69,9 +69,9 @@ class Sampler:
 class MetricsReader:
     """Reads a server's /metrics. The first `read` sets `server`, `model` and `figures`."""
 
-    def __init__(self, url: str, keys: Keys) -> None:
+    def __init__(self, url: str, keys: Keys, hostname: str | None = None) -> None:
         self.url = re.sub(r"/metrics(?=\?|$)", "", base_url(url))
-        self._http = HttpClient(self.url, keys, _TIMEOUT_S)
+        self._http = HttpClient(self.url, keys, _TIMEOUT_S, hostname)
         self.server: str | None = None
         self.model: str | None = None
         self.figures: list[str] = []

@@ -124,17 +124,22 @@ class Reply:
 
 
 class HttpClient:
-    """Makes every call to a base URL but the load itself. Safe to share between threads."""
+    """Makes every call to a base URL but the load itself. Safe to share between threads.
 
-    def __init__(self, url: str, keys: Keys, timeout_s: float) -> None:
+    `hostname` is the DNS name behind an address in `url`, which the certificate must hold.
+    """
+
+    def __init__(self, url: str, keys: Keys, timeout_s: float, hostname: str | None = None) -> None:
+        self._extensions = {"sni_hostname": hostname} if hostname else {}
         self.url = url
         self.keys = keys
         self._timeout_s = timeout_s
         self._has_answered = False
         self._tls = tls_context(self.url)
         verify = self._tls or False  # loading certificates takes longer than most calls
+        self._proxy = None if hostname and proxy_bypass(hostname) else _proxy(self.url)
         try:
-            self._http = httpx.Client(verify=verify, proxy=_proxy(self.url), trust_env=False)
+            self._http = httpx.Client(verify=verify, proxy=self._proxy, trust_env=False)
         except (ImportError, ValueError, httpx.InvalidURL):
             raise BadInput(
                 f"the proxy that ALL_PROXY, HTTP_PROXY or HTTPS_PROXY names for {self.url} cannot "
@@ -162,7 +167,14 @@ class HttpClient:
         headers, content = self.keys.headers(admin=admin), bytearray()
         timeout = self._timeout_s + min(max(0.0, wait_s), 86_400)
         try:
-            with self._http.stream(method, url, json=body, headers=headers, timeout=timeout) as got:
+            with self._http.stream(
+                method,
+                url,
+                json=body,
+                headers=headers,
+                timeout=timeout,
+                extensions=self._extensions,
+            ) as got:
                 for chunk in got.iter_bytes():
                     content += chunk
                     if len(content) > MAX_REPLY_BYTES:
@@ -188,7 +200,7 @@ class HttpClient:
         if "[SSL" in cause and "EOF" not in cause:
             return TlsFailure(f"{self.url} does not speak TLS ({cause}); is its address http://?")
         if isinstance(error, httpx.ConnectError):
-            through = " through its proxy" if _proxy(self.url) else ""
+            through = " through its proxy" if self._proxy else ""
             return NoConnection(f"no engine answers at {self.url}{through} ({cause})")
         if isinstance(error, httpx.TimeoutException):
             return NoAnswer(f"the engine at {self.url} did not answer {route} in time")

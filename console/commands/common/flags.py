@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from console.session.settings import flag_name
+from console.session.settings import FINDING_KEYS, FLEET_KEYS, flag_name
 from engine_bridge.protocol.policy import spell
 from engine_bridge.protocol.validation import Strict
 from engine_bridge.sizing.defaults import GPU_DEFAULTS
@@ -16,6 +16,7 @@ from engine_bridge.sizing.defaults import GPU_DEFAULTS
 Command = Callable[..., None]
 
 RANGE_HELP = "A run's id or `last`, or a part of it: RUN@FROM..TO, such as last@14:00..14:30."
+_METAVARS = {"url": "URL", "dns": "HOST:PORT", "pods": "SELECTOR", "pod_port": "PORT"}
 
 RangeArgument = Annotated[str, typer.Argument(metavar="RANGE", help=RANGE_HELP)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
@@ -66,11 +67,15 @@ def _parameter(model: type[Strict], key: str) -> inspect.Parameter:
     option = typer.Option(
         f"{name}/--no-{name[2:]}" if is_switch else name,
         help=field.description,
-        metavar=None if is_switch else "VALUE",
+        metavar=None if is_switch else _METAVARS.get(key, "VALUE"),
         show_default=_default_text(key, field.default),
-        rich_help_panel=model.__name__.removesuffix("Options"),
+        rich_help_panel="Servers" if key in FLEET_KEYS else model.__name__.removesuffix("Options"),
     )
-    annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
+    annotation: object = Annotated[str | None, option]
+    if is_switch:
+        annotation = Annotated[bool | None, option]
+    elif key in FINDING_KEYS:
+        annotation = Annotated[list[str] | None, option]
     return inspect.Parameter(
         key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )

@@ -72,7 +72,7 @@ def run_config(settings: Settings, flags: Mapping[str, Any], url: str | None) ->
     """`flags` and `url` are what the command line gave, which wins over the other settings."""
     if url and "simulate" in flags:
         raise BadInput("give --url or --simulate, not both")
-    url = url or (None if "simulate" in flags else settings.client.url)
+    url = url or (settings.url if settings.names_servers and "simulate" not in flags else None)
     if url and (keys := list(policy_flags(flags))):
         raise BadInput(
             f"{flag_name(keys[0])} sets the policy of an engine that is started here; for a "
