@@ -52,6 +52,9 @@ class Detokenizing:
     skip_special_tokens: bool = True
     include_stop: bool = False  # the text of the stop string or stop token
     kept_tokens: frozenset[int] = frozenset()  # special, but markers that a chat's parser needs
+    # The markers around reasoning, to which stop strings do not apply. The first is empty if the
+    # prompt has opened it.
+    reasoning: tuple[str, str] | None = None
 
 
 class NewRequest(Struct, tag=True, array_like=True):

@@ -4,13 +4,12 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from engine_bridge.native.text.stream import possible_start
+from engine_bridge.native.text.stream import SPACE, possible_start
 
 T = TypeVar("T")
 Waiting = Generator[None, None, T]
 Emit = Callable[[str], object]
 
-SPACE = " \t\r\n"
 _MOST_SPACE = 64  # characters of white space that are held back for a mark that may follow
 _IN_STRING = re.compile(r'["\\]')
 _OUTSIDE_STRING = re.compile(r'[{}\[\]"<]')

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from engine_bridge.native.text.cursor import SPACE, Cursor, Waiting
+from engine_bridge.native.text.cursor import Cursor, Waiting
 from engine_bridge.native.text.markup import MISTRAL_ID, MISTRAL_NAMED, CallFormat, ReasoningFormat
 from engine_bridge.native.text.parameters import parameter_types, value_as_json
+from engine_bridge.native.text.stream import SPACE
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
@@ -32,6 +33,13 @@ class ReplyFormat:
     calls: CallFormat | None = None
     functions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # their parameters
     parallel: bool = True  # or else calls after the first are dropped
+
+    @property
+    def reasoning_markers(self) -> tuple[str, str] | None:
+        """The markers that are still to come around the reasoning, as `Detokenizing` takes them."""
+        if not (marks := self.reasoning):
+            return None
+        return "" if self.thinking else marks.opening, marks.closing
 
 
 class ReplyParser:

@@ -7,6 +7,7 @@ from engine_bridge.native.text.detokenizer import Detokenizer
 from engine_bridge.native.text.tokenizer import Tokenizer
 from engine_bridge.step.request import Detokenizing, NewRequest
 
+SPACE = " \t\r\n"
 _SURROGATES = range(0xD800, 0xE000)
 
 
@@ -16,8 +17,39 @@ def skipped_tokens(tokenizer: Tokenizer, rules: Detokenizing) -> Mapping[int, st
     return {token: text for token, text in special.items() if token not in rules.kept_tokens}
 
 
+class _ReasoningSpan:
+    """Follows the reasoning that a reply may open with, to find where its answer starts."""
+
+    def __init__(self, opening: str, closing: str) -> None:
+        self._opening, self._closing = opening, closing  # each is emptied once it has come
+        self.held = ""  # may be the start of the marker that is awaited
+        self.over = False
+
+    def split(self, text: str) -> tuple[str, str]:
+        """The newest text as what goes before the answer, and what belongs to it."""
+        text, self.held, start = self.held + text, "", 0
+        if self._opening:
+            begun = text.lstrip(SPACE)
+            if self._opening.startswith(begun):
+                self.held = text
+                return "", ""
+            if not begun.startswith(self._opening):
+                self.over = True
+                return "", text
+            self._opening = ""
+        if self._closing:
+            if (start := text.find(self._closing)) < 0:
+                cut = possible_start(text, self._closing)
+                self.held = text[cut:]
+                return text[:cut], ""
+            start, self._closing = start + len(self._closing), ""
+        answer = text[start:].lstrip("\n")
+        self.over = answer != ""
+        return text[: len(text) - len(answer)], answer
+
+
 class TextStream:
-    """Text up to the first stop string, holding back what could be the start of one.
+    """Text up to the answer's first stop string, holding back what could be the start of one.
 
     The engine core runs one to end the request on the very token, and the API server another to cut
     the text.
@@ -33,15 +65,28 @@ class TextStream:
         self._placeholders: dict[str, str] = {}  # by the text of a skipped token
         self._exempt = request.sampling.min_tokens - 1  # tokens to come before a stop string counts
         self._held = ""
+        self._reasoning = _ReasoningSpan(*rules.reasoning) if rules.reasoning else None
         self.stopped = False
 
     def push(self, token: int) -> str:
         if not self._stop:
             return self._detokenizer.push(token)
         if placeholder := self._placeholder(token):
-            text = self._held + self._detokenizer.flush() + placeholder
+            text = self._detokenizer.flush() + placeholder
         else:
-            text = self._held + self._detokenizer.push(token)
+            text = self._detokenizer.push(token)
+        if not self._reasoning:
+            return self._before_stop(text)
+        reasoning, answer = self._reasoning.split(text)
+        if self._reasoning.over:
+            self._reasoning = None
+        if not answer:
+            self._exempt -= 1
+            return self._without_placeholders(reasoning)
+        return self._without_placeholders(reasoning) + self._before_stop(answer)
+
+    def _before_stop(self, newest: str) -> str:
+        text = self._held + newest
         stops = [stop for stop in self._stop if stop[0] in text]
         if self._exempt > 0:
             self._exempt -= 1
@@ -65,11 +110,10 @@ class TextStream:
         silent = token in request.sampling.stop_tokens and not request.detokenizing.include_stop
         # A stop token gives no text, but may still complete a stop string that names it.
         text = "" if silent and not self._placeholder(token) else self.push(token)
-        return (
-            text
-            if self.stopped
-            else text + self._without_placeholders(self._held) + self._detokenizer.flush()
-        )
+        if self.stopped:
+            return text
+        held = self._reasoning.held if self._reasoning else self._held
+        return text + self._without_placeholders(held) + self._detokenizer.flush()
 
     def _placeholder(self, token: int) -> str | None:
         """A placeholder for a skipped special token that a stop string names, or else None.

@@ -128,3 +128,18 @@ def test_simulated_text_comes_back_as_it_went_in(simulated, text):
     tokens = simulated.encode(text + " zzz")
     assert simulated.decode(tokens) == text + " zzz"
     assert max(tokens) < 32_000
+
+
+@pytest.mark.parametrize(
+    ("opening", "text", "stop", "expected"),
+    [
+        ("<think>", "\n<think>a END</think>\n\nb END c", "END", "\n<think>a END</think>\n\nb "),
+        ("", "a\nb</think>\n\nc\nd", "\n", "a\nb</think>\n\nc"),
+        ("<think>", "<think>a</think>b<c", "<", "<think>a</think>b"),
+        ("<think>", "<thing> a", "th", "<"),
+        ("<think>", "<think>a END</thi", "END", "<think>a END</thi"),
+    ],
+)
+def test_stop_strings_apply_to_the_answer_alone(tokenizer, opening, text, stop, expected):
+    stream = text_stream(tokenizer, [stop], reasoning=(opening, "</think>"))
+    assert "".join(streamed(stream, tokenizer.encode(text, False))) == expected
