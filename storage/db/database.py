@@ -1,5 +1,6 @@
 """One SQLite file in WAL mode, for any number of threads and processes."""
 
+import random
 import sqlite3
 import threading
 import time
@@ -12,11 +13,13 @@ from typing import Any
 import msgspec
 
 from engine_bridge.protocol.errors import BadInput, StepdeckError
-from storage.db import faults, schema
+from storage.db import faults, migrating, privacy, schema
 from storage.db.faults import UNWRITABLE, primary_code
+from storage.db.owners import any_alive
 
 WAL_CAP_BYTES = 16 * 2**20
 LOCK_WAIT_S = 10.0
+_ALONE_WAIT_S = 3.0  # for other commands to close a file that needs a migration
 _BATCH_ROWS = (512, 64, 8, 1)
 
 
@@ -26,7 +29,7 @@ class Database:
         path: Path,
         *,
         create: bool,
-        finish_migration: Callable[[sqlite3.Connection, int], None],
+        finish_migration: migrating.FinishMigration,
         lock_wait_s: float = LOCK_WAIT_S,
         is_writing_run: Callable[[], bool] = bool,
     ) -> None:
@@ -163,7 +166,7 @@ class Database:
         try:
             self._exists = self._create or self.path.exists()
             if self._create:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
+                privacy.create_private(self.path)
             self._prepare()
         except OSError as error:
             raise BadInput(f"cannot use {self.path} as history: {error.strerror}") from None
@@ -192,16 +195,26 @@ class Database:
         _close_all(old)
 
     def _prepare(self) -> None:
+        deadline = time.monotonic() + min(self._lock_wait_s, _ALONE_WAIT_S)
+        while (version := self._version_once_made()) < len(schema.MIGRATIONS):
+            if self._unwritable:
+                raise self._unwritable
+            _close_all(self._idle)
+            if any_alive(self.path) or time.monotonic() > deadline:
+                raise migrating.in_use(self.path, version)
+            with self.explained():
+                if not migrating.migrate_alone(self.path, self._finish_migration):
+                    time.sleep(random.uniform(0.01, 0.1))  # another command may be trying too
+
+    def _version_once_made(self) -> int:
+        """The file's schema version. An empty file gets its tables first."""
         with self.connection() as connection:
-            version = schema.version_of(connection, self.path)
-            if version == len(schema.MIGRATIONS):
-                return
-            if not version:
+            if not schema.version_of(connection, self.path):
                 self._enter_wal_mode(connection)
-            with self.write():
-                version = schema.version_of(connection, self.path)  # another may have been quicker
-                schema.migrate(connection, self.path)
-                self._finish_migration(connection, version)
+                with self.write():
+                    if not schema.version_of(connection, self.path):  # else another was quicker
+                        schema.migrate(connection, self.path)
+            return schema.version_of(connection, self.path)
 
     def _enter_wal_mode(self, connection: sqlite3.Connection) -> None:
         """SQLite does not wait for a lock here, and two processes may create the file at once."""

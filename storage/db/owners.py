@@ -2,10 +2,12 @@
 
 import fcntl
 import os
+from glob import escape
 from pathlib import Path
 from weakref import WeakSet
 
 from engine_bridge.protocol.errors import Unavailable
+from storage.db.privacy import mode_of
 
 
 class Owners:
@@ -22,7 +24,7 @@ class Owners:
             return
         path = self._path(run_id)
         try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
+            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, mode_of(self._database_path))
         except OSError as error:
             raise Unavailable(f"cannot write {path}: {error.strerror}") from None
         fcntl.flock(descriptor, fcntl.LOCK_SH)
@@ -38,14 +40,7 @@ class Owners:
         return True
 
     def alive(self, run_id: int) -> bool:
-        try:
-            with self._path(run_id).open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except FileNotFoundError:
-            return False
-        except OSError:
-            return True
-        return False
+        return _is_locked(self._path(run_id))
 
     def owns_any(self) -> bool:
         return bool(self._held)
@@ -61,6 +56,24 @@ class Owners:
 
     def _path(self, run_id: int) -> Path:
         return self._database_path.with_name(f"{self._database_path.name}-run{run_id}.lock")
+
+
+def any_alive(database_path: Path) -> bool:
+    """Whether some run in that file has a live owner. Every release names its locks alike."""
+    return any(
+        map(_is_locked, database_path.parent.glob(f"{escape(database_path.name)}-run*.lock"))
+    )
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True
+    return False
 
 
 _ALL: WeakSet[Owners] = WeakSet()

@@ -3,7 +3,6 @@
 import re
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 
@@ -38,8 +37,6 @@ def migrate(connection: sqlite3.Connection, path: Path) -> None:
     version = version_of(connection, path)
     if version == len(MIGRATIONS):
         return  # another process was quicker
-    if version:
-        _back_up(path, path.with_name(f"{path.name}.v{version}.backup"))
     for view in _view_names():
         connection.execute(f"DROP VIEW IF EXISTS {view}")
     scripts = [path.read_text(encoding="utf-8") for each in MIGRATIONS[version:] for path in each]
@@ -48,16 +45,6 @@ def migrate(connection: sqlite3.Connection, path: Path) -> None:
             connection.execute(statement)
     connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
-
-
-def _back_up(path: Path, backup: Path) -> None:
-    draft = backup.with_suffix(".part")
-    try:
-        with closing(sqlite3.connect(path)) as source, closing(sqlite3.connect(draft)) as target:
-            source.backup(target)
-        draft.replace(backup)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def unix_time(boot: str, time: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from engine_bridge.telemetry.launches import Launches
 from storage.db import blocks
 from storage.db.event_rows import STEPS, store_bookings
+from storage.db.migrating import OnStage
 
 # In a trial's `detail`: its step times count each launch in the wrong step.
 LAUNCHES_MISATTRIBUTED = "measured_unbooked"
@@ -25,12 +26,15 @@ SELECT boot FROM boot_records b WHERE url NOT NULL AND (
 """
 
 
-def finish_migration(connection: sqlite3.Connection, version: int) -> None:
+def finish_migration(connection: sqlite3.Connection, version: int, on_stage: OnStage) -> None:
     """Finish the migration from that version, whose SQL has run, in the same transaction."""
     if version < 3:
         _count_stored_replicas(connection)
+        on_stage("summing its mended steps")
+        for late in connection.execute("SELECT * FROM late_steps").fetchall():
+            blocks.refresh_totals(connection, *late)
         for (boot,) in connection.execute(_ASYNC_BOOTS).fetchall():
-            _book_launches(connection, boot)
+            _book_launches(connection, boot, on_stage)
 
 
 def count_replicas(trial: dict[str, Any]) -> None:
@@ -61,11 +65,12 @@ def _count_stored_replicas(connection: sqlite3.Connection) -> None:
         connection.execute(update, (json.dumps(context), run_id))
 
 
-def _book_launches(connection: sqlite3.Connection, boot: int) -> None:
+def _book_launches(connection: sqlite3.Connection, boot: int, on_stage: OnStage) -> None:
     """Recompute `launch_ms` and `lent_ms` for a boot that ran with async scheduling."""
     select = f"SELECT {STEPS.columns} FROM step_events WHERE boot = ? AND seq > ? ORDER BY seq"
     replicas: defaultdict[int, Launches] = defaultdict(Launches)
-    last = 0
+    newest = "SELECT max(seq) FROM step_events WHERE boot = ?"
+    last, (end,) = 0, connection.execute(newest, (boot,)).fetchone()
     while page := STEPS.events(connection.execute(f"{select} LIMIT {_PAGE_STEPS}", (boot, last))):
         changed = []
         for step in page:
@@ -74,6 +79,7 @@ def _book_launches(connection: sqlite3.Connection, boot: int) -> None:
                 changed += [held_up, step]
         store_bookings(connection, boot, changed)
         last = page[-1].seq
+        on_stage(f"booking the launches of boot {boot}, {last / end:.0%}")
     if last:
         blocks.refresh_totals(connection, boot, 0, last)  # which also drops their digests
     connection.execute(  # so that `findings` works their causes out again

@@ -76,6 +76,7 @@ def next_release(monkeypatch, tmp_path, sql):
 def test_a_migration_backs_up_first(history, tmp_path, monkeypatch):
     record(history, steps(1, 3))
     version, before = len(schema.MIGRATIONS), layout(history.path)
+    history.close()
     next_release(monkeypatch, tmp_path, "ALTER TABLE run_records ADD COLUMN mood TEXT;\n")
     with History(history.path) as upgraded:
         assert rows(upgraded, "SELECT count(*), max(mood) FROM steps, run_records") == [(3, None)]
@@ -88,6 +89,7 @@ def test_a_migration_backs_up_first(history, tmp_path, monkeypatch):
 def test_a_migration_that_fails_changes_nothing(history, tmp_path, monkeypatch):
     record(history, steps(1, 3))
     next_release(monkeypatch, tmp_path, "DELETE FROM step_events;\nSELECT nothing_here;\n")
+    history.close()
     with pytest.raises(sqlite3.Error):
         History(history.path)
     assert rows(history, "SELECT count(*) FROM steps") == [(3,)]

@@ -7,13 +7,16 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 
 from console.commands.common.output import note
 from console.session.feed import Feed
 from console.session.live import LiveFeed
 from console.session.settings import Settings
 from console.session.workspace import Workspace
+from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.support.imports import uncollected_imports
+from storage.history import History
 
 
 def has_terminal() -> bool:
@@ -29,6 +32,9 @@ def _end_with_terminal(workspace: Workspace) -> None:
 
 
 def open_console(settings: Settings, feed: Feed, *, read_only: bool = False) -> None:
+    # A migration shows its progress here. Any fault is the recorder's to report, on the screen.
+    with suppress(StepdeckError):
+        History(settings.db, create=False).close()
     # Textual reads this as it is imported. At its default a key waits up to 17 ms for a frame.
     os.environ.setdefault("TEXTUAL_FPS", "240")
     sys.setswitchinterval(0.001)  # nor should a key wait long for a reading thread
