@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -60,7 +61,7 @@ def command(flags: dict[str, Any], record: RecordFlag = False, db: DbFlag = None
         with _progress_display() as progress:
             engine = LocalEngine(options, settings.policy, progress, settings.server, note, cluster)
             stack.enter_context(engine)
-        on_signal = partial(_drain, engine)
+        on_signal = partial(_drain, engine, count(1))
         stack.callback(time.sleep, LAST_POLL_SECONDS)
         client = stack.enter_context(EngineClient(engine.url, settings.api_key, settings.admin_key))
         if history and watching:
@@ -74,9 +75,12 @@ def _interrupt(number: int) -> None:
     raise KeyboardInterrupt
 
 
-def _drain(engine: LocalEngine, number: int) -> None:
-    # A closing terminal and its shell each send a hang-up, so that one never counts as a second.
-    if not (engine.draining and number == signal.SIGHUP):
+def _drain(engine: LocalEngine, stops: Iterator[int], number: int) -> None:
+    # A hang-up is never counted. A terminal and its shell each send one, systemd may send one
+    # with SIGTERM, and pending signals are handled in the order of their numbers, not of arrival.
+    if number != signal.SIGHUP and next(stops) > 1:
+        engine.cut_short()
+    else:
         engine.drain()
 
 

@@ -3,7 +3,8 @@
 import signal
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Self
 
 import msgspec
@@ -26,6 +27,7 @@ from engine_bridge.support.children import Child
 
 STOP_SECONDS = 15
 _OVERDUE_SECONDS = 3  # after a drain's time is up, before the engine is taken to hang
+_SIGNAL_POLL_S = 0.2
 _NOTICES = msgspec.json.Decoder(Notice)
 
 
@@ -56,7 +58,6 @@ class LocalEngine:
         self._config = ApiServerConfig(options, policy, server, cluster)
         self._progress = progress
         self._log = log
-        self.draining = False
         self._ended = False
         self._certificate: str | None = None
         self._notices: SimpleQueue[Notice] = SimpleQueue()
@@ -71,7 +72,7 @@ class LocalEngine:
         )
         self._child = Child(module, self._config, self._on_line, self._log, self._exited)
         try:
-            while isinstance(notice := self._notices.get(), Loading):
+            while isinstance(notice := self._next_notice(), Loading):
                 if self._progress:
                     self._progress(notice.text, notice.fraction)
             if not isinstance(notice, Serving):
@@ -89,11 +90,16 @@ class LocalEngine:
         self.stop()
 
     def drain(self) -> None:
-        """Refuse new requests and finish the open ones; a second call cuts those short."""
-        self._child.signal(signal.SIGINT if self.draining else signal.SIGTERM)
-        allowed = 0 if self.draining else self._config.server.shutdown_timeout
-        self.draining = True
-        watchdog = threading.Timer(allowed + _OVERDUE_SECONDS, self._kill_if_hung)
+        """Refuse new requests and finish the open ones. Calling it again changes nothing."""
+        self._end_by(signal.SIGTERM, self._config.server.shutdown_timeout)
+
+    def cut_short(self) -> None:
+        """Fail the open requests now. The last events can still be read."""
+        self._end_by(signal.SIGINT, 0)
+
+    def _end_by(self, number: int, allowed_s: float) -> None:
+        self._child.signal(number)
+        watchdog = threading.Timer(allowed_s + _OVERDUE_SECONDS, self._kill_if_hung)
         watchdog.daemon = True
         watchdog.start()
 
@@ -102,7 +108,7 @@ class LocalEngine:
 
         Its last events can still be read for some seconds, or until `stop`.
         """
-        notice = self._notices.get()
+        notice = self._next_notice()
         if isinstance(notice, Ended) and notice.error:
             raise Unavailable(notice.error)
 
@@ -111,6 +117,12 @@ class LocalEngine:
         self._child.stop(STOP_SECONDS)
         if self._certificate:
             trust_own_server(self.url, None)
+
+    def _next_notice(self) -> Notice:
+        # Python runs signal handlers in the main thread, which a signal to another does not wake.
+        while True:
+            with suppress(Empty):
+                return self._notices.get(timeout=_SIGNAL_POLL_S)
 
     def _on_line(self, line: bytes) -> None:
         self._tell(_NOTICES.decode(line))

@@ -48,6 +48,26 @@ def test_a_signal_drains_and_the_recording_holds_every_token(tmp_path, fast_cost
         assert history.execute("select state from runs").fetchall() == [("finished",)]
 
 
+def test_a_hang_up_that_is_pending_beside_sigterm_is_no_second_signal(tmp_path, fast_cost):
+    with serve(tmp_path, "--simulate", fast_cost) as (process, engine):
+        stream = engine.open(max_tokens=500)
+        engine.until(running=1)
+        for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGHUP, signal.SIGCONT):
+            process.send_signal(number)
+        assert len(stream_events(finish(stream)[1])) == 500
+        assert process.wait(DEADLINE_S) == 0
+
+
+def test_a_second_signal_fails_the_open_requests(tmp_path, fast_cost):
+    with serve(tmp_path, "--simulate", fast_cost) as (process, engine), engine.open():
+        engine.until(running=1)
+        process.terminate()
+        eventually(lambda: engine.get("/health").status_code == 503)
+        assert engine.status().running == 1
+        process.terminate()
+        assert process.wait(15) == 0  # a drain would take 30 s
+
+
 def test_killing_it_leaves_no_process_behind(tmp_path, fast_cost):
     with serve(tmp_path, "--simulate", fast_cost) as (process, engine), engine.open():
         engine.until(running=1)

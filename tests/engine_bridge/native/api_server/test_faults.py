@@ -54,8 +54,9 @@ def test_requests_that_outlast_the_drain_fail_on_record(launch_engine, timeout, 
     engine = Caller(local.url)
     stream = engine.open()
     engine.until(running=1)
-    for _ in range(signals):
-        local.drain()
+    local.drain()
+    if signals > 1:
+        local.cut_short()
     *tokens, last = stream_events(finish(stream)[1])
     assert last["error"]["message"] == "the engine is shutting down"
     assert [(end.outcome, end.output_tokens) for end in engine.endings()] == [
@@ -75,7 +76,7 @@ def test_a_stopped_api_server_is_woken_to_drain_and_killed_if_it_hangs(launch_en
         eventually(lambda: engine.get("/health").status_code == 503)
         api_server.suspend()
         monkeypatch.setattr(local._child, "signal", lambda number: None)
-        local.drain()
+        local.cut_short()
         with pytest.raises(Unavailable, match="did not end when its drain was over"):
             local.wait()
     eventually(lambda: all(map(is_gone, family)))
