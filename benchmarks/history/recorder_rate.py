@@ -12,6 +12,7 @@ from statistics import median
 from benchmarks.history.long_run import busy_stretch
 from benchmarks.loopback import Connection, simulated
 from engine_bridge.client.engine import EngineClient
+from engine_bridge.client.fleet import UrlFleet
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.policy import Policy
 from storage.capture.recorder import Recorder
@@ -31,10 +32,10 @@ async def _fill_ring(url: str) -> None:
 
 def over_http(client: EngineClient, history: History) -> float:
     began = time.perf_counter()
-    with Recorder(history, client) as recorder:
+    with Recorder(history, UrlFleet([client.url]), client.keys) as recorder:
         recorder.flush()
         seconds = time.perf_counter() - began
-    return count_steps(history, recorder.run_ids[0]) / seconds
+    return count_steps(history, recorder.state.run_id) / seconds
 
 
 def from_simulation(history: History) -> float:

@@ -13,6 +13,7 @@ from console.commands.common.recording import narrated
 from console.commands.common.signals import on_stop_signals
 from console.session.settings import WATCH_KEYS, ClientOptions, load_settings
 from engine_bridge.client.engine import EngineClient
+from engine_bridge.client.fleet import UrlFleet
 from engine_bridge.client.following import follow
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.server import ServerOptions
@@ -60,7 +61,9 @@ def command(
         if advice := follower.boot.how_to_get_steps:
             note(f"This server gives only /metrics. {advice}")
         with History(settings.db) as history:
-            watcher = Watcher(history, client, watching, note, follower=follower, label=label)
+            watcher = Watcher(
+                history, UrlFleet([client.url]), client.keys, watching, note, label=label
+            )
             began = f"Recording {client.url} into {history.path}"
             with on_stop_signals(stop), narrated(watcher, began):
                 deadline = time.monotonic() + seconds
@@ -78,7 +81,7 @@ def _seconds(duration: str) -> float:
 
 def _report(history: History, watcher: Watcher, json: bool) -> None:
     runs = []
-    for run_id in watcher.recorder.run_ids:
+    if run_id := watcher.recorder.state.run_id:
         windows = StoredWindows(history, run_id)
         samples = windows.count_samples()
         runs.append(

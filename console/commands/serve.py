@@ -94,9 +94,10 @@ def _recording(
     history: "History", client: EngineClient, options: "WatchOptions"
 ) -> AbstractContextManager[None]:
     from console.commands.common.recording import narrated
+    from engine_bridge.client.fleet import UrlFleet
     from recipes.monitor.watcher import Watcher
 
-    return narrated(Watcher(history, client, options, note))
+    return narrated(Watcher(history, UrlFleet([client.url]), client.keys, options, note))
 
 
 def _follow(cluster: Cluster, options: EngineOptions, policy: Policy) -> None:

@@ -179,6 +179,7 @@ class Alerter:
             episode.quiet_s = min(max(episode.quiet_s, 2 * lull_s), LONGEST_QUIET_S)
         episode.alert = replace(
             alert,
+            server=self.state.boot.server,
             boot_id=self.state.boot.boot_id,
             unix_time=self.state.boot.unix_time(earlier.started_at),
             started_at=earlier.started_at,

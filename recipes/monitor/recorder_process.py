@@ -78,18 +78,17 @@ class RecorderProcess:
 
 
 def _record(config: RecorderConfig) -> None:
-    from engine_bridge.client.engine import EngineClient
+    from engine_bridge.client.fleet import UrlFleet
+    from engine_bridge.client.keys import Keys
     from recipes.monitor.watcher import Watcher
     from storage.history import History
 
     done = threading.Event()
     when_parent_leaves(done.set)
     signal.signal(signal.SIGTERM, lambda *_: done.set())
-    with (
-        History(config.db) as history,
-        EngineClient(config.url, config.api_key, config.admin_key) as client,
-    ):
-        watcher = Watcher(history, client, config.options, tell=lambda *_: None)
+    keys = Keys(config.api_key, config.admin_key)
+    with History(config.db) as history, UrlFleet([config.url]) as fleet:
+        watcher = Watcher(history, fleet, keys, config.options, tell=lambda *_: None)
 
         def report() -> _Report:
             return _Report(watcher.recorder.state, watcher.attainment, watcher.problem)

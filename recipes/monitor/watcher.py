@@ -2,76 +2,72 @@
 
 import threading
 import time
-from bisect import bisect_right
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from operator import attrgetter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Literal, Self
 
 import msgspec
 
-from engine_bridge.client.engine import EngineClient
-from engine_bridge.client.following import EventPage, Follower
-from engine_bridge.protocol.boot import without_secrets
-from engine_bridge.protocol.errors import BadInput, StepdeckError
-from engine_bridge.protocol.status import Status
+from engine_bridge.client.fleet import Fleet
+from engine_bridge.client.keys import Keys
+from engine_bridge.protocol.errors import StepdeckError
 from recipes.monitor.alert_command import AlertCommand
-from recipes.monitor.alerts import Alerter
-from recipes.monitor.limits import Attainment, WatchOptions, check_watchable, watched_limits
+from recipes.monitor.limits import Attainment, Limits, WatchOptions, watched_limits
+from recipes.monitor.server_watch import ServerWatch
 from recipes.reports.content.alerts import alert_json, alert_words
+from storage.capture.feeds import ServerPage
 from storage.capture.recorder import Recorder
+from storage.capture.recording import Recording
 from storage.db.records import Alert, Range
 from storage.history import History
 
 ROUND_S = 1.0
-SILENCE_S = 10.0  # with no reply from the server, before that is an alert
 _SAVE_EVERY_S = 10.0  # how stale an open alert's row may be
-_PAGES_KEPT = 200  # if watching falls behind recording, it skips the older ones
-_seq = attrgetter("seq")
 
 Tell = Callable[[str, Literal["failure", "pressure", "ok"]], object]
 
 
 class Watcher:
-    """Runs a `Recorder`, and evaluates alerts in another thread so as never to delay it.
+    """Runs a `Recorder`, and evaluates each server's alerts in another thread, so as never to
+    delay it.
 
-    Alerts that ended before the watcher started are stored but not announced.
+    Alerts that ended before the watcher started are stored but not announced. Each of `listeners`
+    gets every page in its feed's thread, so it must be quick.
     """
 
     def __init__(
         self,
         history: History,
-        client: EngineClient,
+        fleet: Fleet,
+        keys: Keys,
         options: WatchOptions,
         tell: Tell,
         *,
-        follower: Follower | None = None,
         label: str | None = None,
+        listeners: Sequence[Callable[[ServerPage], object]] = (),
     ) -> None:
         self.problem: str | None = None  # the latest error of --on-alert or of alerting
         self.raised = 0  # alerts so far
         self.recorder = Recorder(
             history,
-            client,
-            follower=follower,
+            fleet,
+            keys,
             listener=self._on_page,
             retention_days=options.retention_days,
             label=label,
         )
-        self._history, self._client, self._options, self._tell = history, client, options, tell
-        self._alerter = Alerter(watched_limits(options.slo))
+        self._history, self._tell, self._listeners = history, tell, listeners
+        self._limits = watched_limits(options.slo)
         self._command = (
             AlertCommand(options.on_alert, self._report_problem) if options.on_alert else None
         )
-        self._pages: deque[EventPage] = deque(maxlen=_PAGES_KEPT)
-        self._last_page_at = time.monotonic()
-        self._unread: EventPage | None = None  # events later than the last status
-        self._status: Status | None = None  # fetched, but its events are not all in
-        self._caught_up = False
-        self._first_seq: int | None = None  # the boot's first event seen, until marked as watched
+        self._watches: dict[str, ServerWatch] = {}
+        self._reading = threading.RLock()  # held while a watch changes
+        self._of_departed = list(Limits(self._limits).attainments.values())
         self._unsaved: dict[tuple[str, str, float], Alert] = {}
         self._saved_at = 0.0
+        self._unchecked: dict[str, int] = {}  # the first seq watched, by boot id
+        self._marked: Recording | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watcher", daemon=True)
 
@@ -89,15 +85,36 @@ class Watcher:
             if self._command:
                 self._command.close()
 
+    @contextmanager
+    def servers(self) -> Iterator[Mapping[str, ServerWatch]]:
+        """The present servers that have answered, by name. They hold still within the block."""
+        with self._reading:
+            yield dict(sorted(self._watches.copy().items()))
+
+    @property
+    def attainment_by_server(self) -> dict[str, list[Attainment]]:
+        with self.servers() as servers:
+            return {name: watch.attainment for name, watch in servers.items()}
+
     @property
     def attainment(self) -> list[Attainment]:
-        return [msgspec.structs.replace(a) for a in self._alerter.limits.attainments.values()]
+        """Of each limit, over the whole fleet and those servers that have left it."""
+        with self._reading:
+            return self._pooled([self._of_departed, *self.attainment_by_server.values()])
 
-    def _on_page(self, page: EventPage) -> None:
-        self._last_page_at = time.monotonic()
-        boot = self._alerter.state.boot
-        if page.events or not boot or page.boot.boot_id != boot.boot_id:
-            self._pages.append(page)
+    def _pooled(self, servers: Sequence[list[Attainment]]) -> list[Attainment]:
+        return [
+            _pool(parts, is_ceiling=limit.is_ceiling)
+            for limit, *parts in zip(self._limits, *servers, strict=True)
+        ]
+
+    def _on_page(self, page: ServerPage) -> None:
+        if (watch := self._watches.get(page.server)) is None:
+            watch = ServerWatch(page.server, self._limits, self._report_problem)
+            self._watches[page.server] = watch
+        watch.receive(page)
+        for listener in self._listeners:
+            listener(page)
 
     def _report_problem(self, problem: str) -> None:
         self.problem = problem
@@ -107,11 +124,7 @@ class Watcher:
         try:
             while not self._stopping.wait(ROUND_S):
                 self._round()
-            self._status = None
-            self._read()
-            self._catch_up()
-            self._alerter.close("stop")
-            self._publish_changes()
+            self._round(is_last=True)
             if self._unsaved:
                 self._report_problem(
                     f"{len(self._unsaved)} alerts could not be written to the history"
@@ -119,96 +132,87 @@ class Watcher:
         except Exception as error:
             self._report_problem(f"alerts have stopped, though recording goes on: {error!r}")
 
-    def _round(self) -> None:
-        alerter = self._alerter
-        if self._read():
-            self._catch_up()
-        boot, silent_s = alerter.state.boot, time.monotonic() - self._last_page_at
-        if boot and silent_s > SILENCE_S:
-            self._status = None
-            self._catch_up()
-            why = self.recorder.state.problem or "no reply has come"
-            alerter.unanswered(alerter.state.now + silent_s, why)
-        self._publish_changes()
-        if boot and boot.status and not self._status and silent_s < SILENCE_S / 3:
-            with suppress(StepdeckError):  # a lasting silence is an alert
-                self._status = self._client.status()
-
-    def _read(self) -> bool:
-        """Feed the received events to the alerter, up to the pending status. True if caught up.
-
-        A status shows that time has passed without events, and which replicas are down.
-        """
-        alerter = self._alerter
-        while page := self._unread or (self._pages.popleft() if self._pages else None):
-            self._unread = None
-            if not alerter.state.boot or page.boot.boot_id != alerter.state.boot.boot_id:
-                alerter.begin(page.boot)
-                try:
-                    check_watchable(alerter.limits.attainments, page.boot)
-                except BadInput as refusal:  # it was down at the start, or is another server now
-                    self._report_problem(str(refusal))
-                self._first_seq = page.last_seq - len(page.events) + 1
-            if self._status and self._status.boot_id != page.boot.boot_id:
-                self._status = None
-            last_seq = self._status.last_seq if self._status else page.last_seq
-            events = page.events[: bisect_right(page.events, last_seq, key=_seq)]
-            if events:
-                alerter.date(events[0].time, page.boot.started_unix)
-                alerter.feed(events, events[0].seq - alerter.seq - 1)
-            if later := page.events[len(events) :]:
-                self._unread = EventPage(page.boot, last_seq, later)
-                break
-        if self._status and (self._unread or alerter.seq >= self._status.last_seq):
-            if alerter.state.boot and self._status.boot_id == alerter.state.boot.boot_id:
-                alerter.take_status(self._status)
-            self._status = None
-            self._read()
-            return True
-        return alerter.state.sampled
-
-    def _catch_up(self) -> None:
-        if not self._caught_up:
-            self._publish_changes()
-            self._caught_up = True
-            for alert in self._alerter.open:
-                self._announce(alert)
-
-    def _publish_changes(self) -> None:
-        changes, self._alerter.changes = self._alerter.changes, []
-        self.raised += sum(alert.ended_at is None for alert in changes)
-        for alert in changes if self._caught_up else []:
-            self._announce(alert)
-        if time.monotonic() - self._saved_at > _SAVE_EVERY_S:
+    def _round(self, *, is_last: bool = False) -> None:
+        watches = self._watches.copy()
+        links = self.recorder.state.servers
+        if refresh := time.monotonic() - self._saved_at > _SAVE_EVERY_S:
             self._saved_at = time.monotonic()
-            changes += self._alerter.open
-        self._unsaved |= {
-            (alert.boot_id, alert.title, alert.started_at): alert for alert in changes
-        }
+        for name, watch in watches.items():
+            with self._reading:
+                watch.link = links.get(name, watch.link)
+                self._read(watch, is_last)
+                if watch.link.condition == "left":
+                    self._retire(watch)
+            if refresh:
+                self._save_later(watch.alerter.open)
         with suppress(StepdeckError):  # the recorder reports the file's faults
             for key, alert in list(self._unsaved.items()):
                 if self._history.store_alert(alert):
                     del self._unsaved[key]
             self._mark_watched()
 
-    def _mark_watched(self) -> None:
-        """Mark the run's stored alerts as complete, so that readers need not recompute them."""
-        state, boot = self.recorder.state, self._alerter.state.boot
-        if not (self._first_seq and state.run_id and boot and state.boot_id == boot.boot_id):
-            return
-        events = self._history.events
-        earlier = Range(boot.boot_id, events.ranges(state.run_id)[0].first_seq, self._first_seq - 1)
-        if not events.read(earlier, limit=1):
-            self._history.runs.update_context(state.run_id, watched=True)
-        self._first_seq = None
+    def _read(self, watch: ServerWatch, is_last: bool) -> None:
+        was_caught_up = watch.caught_up
+        watch.read()
+        self._unchecked |= watch.first_seqs
+        watch.first_seqs.clear()
+        self._publish(watch, announce=was_caught_up)
+        is_over = is_last or watch.link.condition == "left"
+        if not was_caught_up and (watch.caught_up or is_over):
+            for alert in watch.alerter.open:
+                self._announce(alert, watch.link.url)
+        if is_over:
+            watch.alerter.close("stop")
+            self._publish(watch, announce=True)
 
-    def _announce(self, alert: Alert) -> None:
+    def _retire(self, watch: ServerWatch) -> None:
+        past = [msgspec.structs.replace(each, value=None, met=None) for each in watch.attainment]
+        self._of_departed = self._pooled([self._of_departed, past])
+        del self._watches[watch.name]
+
+    def _publish(self, watch: ServerWatch, *, announce: bool) -> None:
+        changes, watch.alerter.changes = watch.alerter.changes, []
+        self.raised += sum(alert.ended_at is None for alert in changes)
+        for alert in changes if announce else []:
+            self._announce(alert, watch.link.url)
+        self._save_later(changes)
+
+    def _save_later(self, alerts: Sequence[Alert]) -> None:
+        self._unsaved |= {(each.boot_id, each.title, each.started_at): each for each in alerts}
+
+    def _mark_watched(self) -> None:
+        """Mark whether the run's stored alerts are complete, so readers need not recompute them."""
+        recording, events = self.recorder.recording, self._history.events
+        if not (recording and self._unchecked):
+            return
+        missed = False
+        for span in events.ranges(recording.run_id):
+            if first_seq := self._unchecked.pop(span.boot_id, None):
+                earlier = Range(span.boot_id, span.first_seq, first_seq - 1)
+                missed |= bool(events.read(earlier, limit=1))
+        if recording.is_new and (missed or recording is not self._marked):
+            self._history.runs.update_context(recording.run_id, watched=not missed)
+            self._marked = recording
+
+    def _announce(self, alert: Alert, url: str | None) -> None:
         ended = alert.ended_at is not None
         tone: Literal["failure", "pressure"] = (
             "failure" if alert.severity == "failure" else "pressure"
         )
         self._tell(alert_words(alert), "ok" if alert.ended_by == "recovery" else tone)
         if self._command:
-            place = {"run_id": self.recorder.state.run_id, "url": without_secrets(self._client.url)}
+            place = {"run_id": self.recorder.state.run_id, "url": url}
             message = {"event": "end" if ended else "start", **alert_json(alert), **place}
             self._command.send(msgspec.json.encode(message))
+
+
+def _pool(parts: Sequence[Attainment], *, is_ceiling: bool) -> Attainment:
+    """One limit over several servers: their seconds and samples add up, and the worst value."""
+    values = [part.value for part in parts if part.value is not None]
+    counts = ("seconds", "seconds_met", "samples", "samples_within")
+    return msgspec.structs.replace(
+        parts[0],
+        value=(max if is_ceiling else min)(values, default=None),
+        met=min((part.met for part in parts if part.met is not None), default=None),
+        **{name: sum(getattr(part, name) for part in parts) for name in counts},
+    )

@@ -1,70 +1,71 @@
-"""Follow an engine into the history. One thread polls and one writes, so neither waits."""
+"""Follow a fleet into the history. Its feeds poll and one thread writes, so neither waits."""
 
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
-from msgspec.structs import replace
-
-from engine_bridge.client.engine import EngineClient
-from engine_bridge.client.following import EventPage, Follower, follow
+from engine_bridge.client.fleet import Fleet, UrlFleet
+from engine_bridge.client.keys import Keys
 from engine_bridge.protocol.errors import StepdeckError, Unavailable
+from storage.capture.feeds import Feeds, ServerPage
 from storage.capture.prune import drop_old_recordings
 from storage.capture.recording import Recording
 from storage.db.faults import HistoryMoved
-from storage.db.records import RecorderState
+from storage.db.records import Range, RecorderState, ServerState
 from storage.history import History
 
-PAGE_EVENTS = 10_000
-_LONG_POLL_S = 0.25  # also the longest that stopping waits
 BACKLOG_EVENTS = 200_000  # kept in memory while the file cannot be written
+_BATCH_EVENTS = 20_000  # in one transaction
 _RETRY_S = 0.5
 _CHECK_FILE_EVERY_S = 1.0  # whether the file is still there, while there is nothing to write
+_FIRST_ANSWERS_S = 2.0  # the run to join is chosen by the servers that have answered by then
+_STORE_SERVERS_EVERY_S = 10.0
 _RETENTION_EVERY_S = 60.0
-_LAST_PAGES = 50  # bounds the catching up, should the engine make events as fast as we fetch
-_ENGINE_LEFT = "the engine went away"
 
 
 class Recorder:
-    """Records a server, and reconnects until it is stopped.
+    """Records a fleet's servers as one run, and reconnects until it is stopped.
 
-    `listener` gets each page, in a thread, before it is stored. To learn at once of a wrong address
-    or key, make the `follower` first.
+    `listener` gets each page before it is stored, in the thread of that server's feed. With a
+    listener, about one page a second carries the server's status.
     """
 
     def __init__(
         self,
         history: History,
-        client: EngineClient,
+        fleet: Fleet,
+        keys: Keys | None = None,
         *,
-        follower: Follower | None = None,
-        listener: Callable[[EventPage], object] | None = None,
+        listener: Callable[[ServerPage], object] | None = None,
         retention_days: float | None = None,
         label: str | None = None,
     ) -> None:
-        self.state = RecorderState()
-        self.run_ids: list[int] = []
+        self.recording: Recording | None = None  # None until a server has answered
+        self.feeds = Feeds(
+            fleet, keys or Keys(), self._take, self._cut_later, with_status=listener is not None
+        )
         self._history = history
-        self._client = client
         self._listener = listener
         self._retention_days = retention_days
-        self._label = label
-        self._follower = follower
-        self._recording: Recording | None = None
+        self._alone = isinstance(fleet, UrlFleet) and len(fleet.servers()) == 1
+        self._begin = partial(
+            Recording, history, label=label, fleet=fleet.description, alone=self._alone
+        )
         self._changed = threading.Condition()
-        self._backlog: deque[EventPage] = deque()
+        self._backlog: deque[ServerPage] = deque()
         self._backlog_events = 0
-        self._problems: dict[str, str | None] = {"engine": None, "file": None}
-        self._wake_poller = threading.Event()
-        self._stopping = self._polling_ended = False
+        self._to_cut: set[str] = set()
+        self._stored: dict[str, tuple[str, int]] = {}  # each server's boot id and last seq
+        self._servers_stored: tuple[dict[str, ServerState], float] = {}, 0.0
+        self._file_problem: str | None = None
+        self._warning: str | None = None
+        self._polling_ended = False
         self._failure: Exception | None = None
-        self._threads = [
-            threading.Thread(target=self._guarded, args=[job], name=job.__name__, daemon=True)
-            for job in (self._poll_until_stopped, self._write_until_stopped)
-        ]
+        self._thread = threading.Thread(target=self._write_guarded, name="writer", daemon=True)
 
     def __enter__(self) -> Self:
         self.start()
@@ -78,139 +79,147 @@ class Recorder:
         """False after an error that trying again cannot mend, which `stop` raises."""
         return self._failure is None
 
-    def start(self) -> None:
-        for thread in self._threads:
-            thread.start()
+    @property
+    def state(self) -> RecorderState:
+        servers, recording = self.feeds.states, self.recording
+        problem = self._file_problem or self.feeds.problem
+        if self._alone:
+            problem = problem or next((server.problem for server in servers.values()), None)
+        return RecorderState(recording and recording.run_id, problem, self._warning, servers)
 
-    def flush(self, seq: int | None = None, timeout_s: float = 60.0) -> None:
-        """Wait until the file holds the engine's events up to `seq`, by default all so far."""
-        status = self._client.status()
-        wanted = status.last_seq if seq is None else seq
-        self._wake_poller.set()
+    def start(self) -> None:
+        self.feeds.start()
+        self._thread.start()
+
+    def flush(self, timeout_s: float = 60.0) -> None:
+        """Wait until the file holds all events so far. Every server must have a telemetry ring."""
+        wanted = {feed.server.name: feed.client.status() for feed in self.feeds.wake()}
+        self.feeds.wake()
+
+        def holds_all() -> bool:
+            held = dict(self._stored.values())
+            return all(held.get(each.boot_id, -1) >= each.last_seq for each in wanted.values())
+
         with self._changed:
-            if not self._changed.wait_for(
-                lambda: self.state.boot_id == status.boot_id and self.state.stored_seq >= wanted,
-                timeout_s,
-            ):
+            if not self._changed.wait_for(holds_all, timeout_s):
                 raise Unavailable(self.state.problem or "the recorder has fallen behind")
 
     def stop(self) -> None:
         """Catch up and end the run. Raises Unavailable if events could not be written."""
-        self._stopping = True
-        self._wake_poller.set()
-        for thread in self._threads:
-            thread.join()
-        if self._follower:
-            self._follower.close()
+        self.feeds.stop()
+        with self._changed:
+            self._polling_ended = True
+            self._changed.notify_all()
+        self._thread.join()
         if self._failure:
             raise self._failure
 
-    def _guarded(self, job: Callable[[], None]) -> None:
-        try:
-            job()
-        except Exception as error:
-            self._failure = error
-            self._stopping = True
-            self._report("file", f"the recorder stopped: {error}")
-
-    def _poll_until_stopped(self) -> None:
-        try:
-            while not self._stopping:
-                if not self._fetch(wait=True):
-                    self._wake_poller.wait(
-                        self._follower.interval_s if self._follower else _RETRY_S
-                    )
-                    self._wake_poller.clear()
-            for _ in range(_LAST_PAGES):
-                if not self._fetch(wait=False):
-                    break
-        finally:
-            with self._changed:
-                self._polling_ended = True
-                self._changed.notify_all()
-
-    def _fetch(self, *, wait: bool) -> bool:
-        """Fetch one page for the writing thread. True if more is ready."""
-        try:
-            self._follower = self._follower or follow(self._client)
-            page = self._follower.poll(PAGE_EVENTS, _LONG_POLL_S if wait else 0)
-        except StepdeckError as error:
-            self._report("engine", str(error))
-            return False
-        self._report("engine", None)
+    def _take(self, page: ServerPage) -> None:
         if self._listener:
             self._listener(page)
         with self._changed:
-            if page.events or page.boot.boot_id != self._newest_boot_id():
+            stored_boot_id, _ = self._stored.get(page.server, (None, 0))
+            if page.events or (page.boot.boot_id != stored_boot_id and not self._holds(page)):
                 self._backlog.append(page)
                 self._backlog_events += len(page.events)
                 while self._backlog_events > BACKLOG_EVENTS:
                     self._backlog_events -= len(self._backlog.popleft().events)
                 self._changed.notify_all()
-        return len(page.events) == PAGE_EVENTS
 
-    def _newest_boot_id(self) -> str | None:
-        return self._backlog[-1].boot.boot_id if self._backlog else self.state.boot_id
+    def _holds(self, page: ServerPage) -> bool:
+        return any(each.boot.boot_id == page.boot.boot_id for each in self._backlog)
+
+    def _cut_later(self, boot_id: str) -> None:
+        with self._changed:
+            self._to_cut.add(boot_id)
+
+    def _write_guarded(self) -> None:
+        try:
+            self._write_until_stopped()
+        except Exception as error:
+            self._failure = error
+            self._file_problem = f"the recorder stopped: {error}"
+            self.feeds.stopping.set()
 
     def _write_until_stopped(self) -> None:
-        next_retention = 0.0
+        deadline, next_retention = time.monotonic() + _FIRST_ANSWERS_S, 0.0
+        while not (self.feeds.all_tried or self._polling_ended or time.monotonic() > deadline):
+            time.sleep(0.01)
         while True:
-            with self._changed:
-                self._changed.wait_for(
-                    lambda: self._backlog or self._polling_ended, _CHECK_FILE_EVERY_S
-                )
-                page, is_last = self._backlog[0] if self._backlog else None, self._polling_ended
+            pages, is_last = self._next_batch()
             try:
                 self._history.database.follow_path()
-                if page:
-                    self._write(page)
-                self._report("file", None)
+                self._write(pages, is_last)
+                self._file_problem = None
             except HistoryMoved as error:
                 self._start_anew(f"{error}; a new file there goes on from {time.strftime('%X')}")
             except StepdeckError as error:
                 if is_last:
                     raise
-                self._report("file", str(error))
+                self._file_problem = str(error)
                 time.sleep(_RETRY_S)
-            if page is None and is_last:
+            if is_last and not pages:
                 break
             if self._retention_days and time.monotonic() > next_retention:
                 next_retention = time.monotonic() + _RETENTION_EVERY_S
                 with suppress(StepdeckError):  # storing reports the file's faults
                     drop_old_recordings(self._history, self._retention_days * 86_400)
-        if self._recording:
-            self._recording.finish(_ENGINE_LEFT if self._problems["engine"] else None)
+            if not (self._polling_ended or self._backlog_events > _BATCH_EVENTS):
+                time.sleep(self.feeds.rest_s / 4)  # a large fleet's pages share a transaction
+        if self.recording:
+            conditions = {server.condition for server in self.feeds.states.values()}
+            all_lost = "failing" in conditions and "recording" not in conditions
+            who = "the engine" if self._alone else "every server"
+            self.recording.finish(f"{who} went away" if all_lost else None)
 
-    def _write(self, page: EventPage) -> None:
-        if self._recording and self._recording.boot.boot_id != page.boot.boot_id:
-            self._recording.finish(_ENGINE_LEFT)
-            self._recording = None
-        if self._recording is None:
-            self._recording = Recording(self._history, page.boot, self._label)
-            self.run_ids.append(self._recording.run_id)
-        self._recording.store(page.events, page.boot.started_unix)
+    def _next_batch(self) -> tuple[list[ServerPage], bool]:
+        """The oldest pages, which stay in the backlog until written, and whether polling ended."""
         with self._changed:
-            if self._backlog and self._backlog[0] is page:
-                self._backlog_events -= len(self._backlog.popleft().events)
-            self.state = replace(
-                self.state,
-                run_id=self._recording.run_id,
-                boot_id=page.boot.boot_id,
-                stored_seq=page.last_seq,
+            self._changed.wait_for(
+                lambda: self._backlog or self._polling_ended, _CHECK_FILE_EVERY_S
             )
+            pages, events = [], 0
+            for page in self._backlog:
+                pages.append(page)
+                if (events := events + len(page.events)) >= _BATCH_EVENTS:
+                    break
+            return pages, self._polling_ended
+
+    def _write(self, pages: list[ServerPage], is_last: bool) -> None:
+        if self.recording is None:
+            if not pages:
+                return
+            with self._changed:
+                boots = [page.boot for page in (*pages, *self._backlog)]
+            self.recording = self._begin(boots)
+        if pages:
+            with self._history.database.write():
+                for page in pages:
+                    self.recording.store(page.boot, page.events)
+            for page in pages:
+                if page.events and not page.boot.is_scraped:
+                    span = Range(page.boot.boot_id, page.events[0].seq, page.last_seq)
+                    self._history.digests.keep(span)
+        with self._changed:
+            for page in pages:
+                if self._backlog and self._backlog[0] is page:
+                    self._backlog_events -= len(self._backlog.popleft().events)
+                self._stored[page.server] = page.boot.boot_id, page.last_seq
+            ended = self._to_cut - {page.boot.boot_id for page in self._backlog}
             self._changed.notify_all()
+        for boot_id in ended:
+            self.recording.cut(boot_id)
+            with self._changed:
+                self._to_cut.discard(boot_id)
+        servers, (before, at) = self.feeds.states, self._servers_stored
+        if is_last or servers != before or time.monotonic() - at > _STORE_SERVERS_EVERY_S:
+            self.recording.store_servers(servers)
+            self._servers_stored = servers, time.monotonic()
+            with self._changed:
+                self._stored = {name: at for name, at in self._stored.items() if name in servers}
 
     def _start_anew(self, warning: str) -> None:
         self._history.abandon_runs()
-        self._recording = None
-        self.run_ids.clear()
+        self.recording, self._servers_stored, self._warning = None, ({}, 0.0), warning
         with self._changed:
-            # With no boot on record, the next page is written even if it is empty.
-            self.state = replace(self.state, run_id=None, boot_id=None, warning=warning)
-
-    def _report(self, source: str, problem: str | None) -> None:
-        with self._changed:
-            self._problems[source] = problem
-            self.state = replace(
-                self.state, problem=self._problems["file"] or self._problems["engine"]
-            )
+            self._stored.clear()  # so that each server's next page is written, even if it is empty

@@ -3,7 +3,8 @@
 from storage.db.database import Database, insert_many, to_json
 from storage.db.records import Alert
 
-_COLUMNS = tuple(name for name in Alert.__struct_fields__ if name not in ("boot_id", "unix_time"))
+_FROM_BOOT = ("server", "boot_id", "unix_time")
+_COLUMNS = tuple(name for name in Alert.__struct_fields__ if name not in _FROM_BOOT)
 _LOCK_WAIT_S = 0.2
 _SAME_S = 2.0  # two recorders' alerts of one title are the same if no more than this lies between
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from engine_bridge.protocol.boot import CLOCK_SLACK_S, AnyEvent, Boot
-from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.telemetry.launches import Launches
 from storage.db import blocks, ranges
@@ -27,6 +27,7 @@ from storage.db.schema import unix_time
 
 PAGE_EVENTS = 2000
 _WRITER_EVENTS = 20_000
+_BOOTS_REMEMBERED = 256
 _STEPS_OF_ALL_REPLICAS = 1000  # each busy replica has a step among this many
 _seq = attrgetter("seq")
 
@@ -34,8 +35,8 @@ _seq = attrgetter("seq")
 class Events:
     def __init__(self, database: Database) -> None:
         self._database = database
-        # After the latest page stored: its boot and last seq, and each replica's launch state.
-        self._booked: dict[tuple[str, int], dict[int, Launches]] = {}
+        # By boot id, after its latest page stored: the last seq, and each replica's launch state.
+        self._booked: dict[str, tuple[int, dict[int, Launches]]] = {}
 
     def store(self, run_id: int, boot: Boot, events: Sequence[AnyEvent], after: int) -> None:
         """Store the events, and extend the run from the seq `after` to the last of them.
@@ -55,10 +56,13 @@ class Events:
             for start, end in ranges.holes(
                 first, last, ranges.stored(connection, key, first, last)
             ):
-                replicas = self._booked.pop((boot.boot_id, start - 1), {})
+                booked_to, replicas = self._booked.pop(boot.boot_id, (0, {}))
+                replicas = replicas if booked_to == start - 1 else {}
                 new = events[start - first : end - first + 1]
                 changed_from = insert_events(connection, key, new, boot.missing, replicas)
-                self._booked = {(boot.boot_id, end): replicas}
+                self._booked[boot.boot_id] = end, replicas
+                if len(self._booked) > _BOOTS_REMEMBERED:
+                    del self._booked[next(iter(self._booked))]
                 ranges.mark_stored(connection, key, start, end)
                 blocks.refresh_totals(connection, key, changed_from, end)
             ranges.cover(connection, run_id, key, after + 1, last)
@@ -75,18 +79,33 @@ class Events:
         with self._database.write() as connection:
             connection.execute(
                 "UPDATE run_ranges SET cut = 1 WHERE range_id ="
-                " (SELECT max(range_id) FROM run_ranges WHERE run_id = ? AND boot = ?)",
-                (run_id, self.boot_key(boot_id)),
+                " (SELECT max(range_id) FROM run_ranges JOIN boot_records USING (boot)"
+                " WHERE run_id = ? AND boot_id = ?)",
+                (run_id, boot_id),
             )
 
-    def ranges(self, run_id: int) -> list[Range]:
-        """A run's events, in the order it met them. Each boot has a clock of its own."""
+    def ranges(self, run_id: int, server: str | None = None) -> list[Range]:
+        """A run's events, or one server's, in the order it met them. Each boot has its own clock.
+
+        Raises BadInput if the run holds nothing of that server.
+        """
         rows = self._database.rows(
             "SELECT boot_id, first_seq, last_seq FROM run_ranges JOIN boot_records USING (boot)"
-            " WHERE run_id = ? ORDER BY range_id",
+            " WHERE run_id = ? AND server = coalesce(?, server) ORDER BY range_id",
+            *(run_id, server),
+        )
+        if server is not None and not rows:
+            raise BadInput(f"run {run_id}: {unknown('server', server, self.servers(run_id))}")
+        return [Range(*row) for row in rows]
+
+    def servers(self, run_id: int) -> list[str]:
+        """The names of the servers whose events the run covers, in order."""
+        rows = self._database.rows(
+            "SELECT DISTINCT server FROM run_ranges JOIN boot_records USING (boot)"
+            " WHERE run_id = ? ORDER BY 1",
             run_id,
         )
-        return [Range(*row) for row in rows]
+        return [name for (name,) in rows]
 
     def event_gaps(self, run_id: int) -> list[EventGap]:
         rows = self._database.rows(
@@ -255,7 +274,7 @@ class Events:
     def _add_boot(self, boot: Boot) -> int:
         from storage.db.tables import BootRow, session_in
 
-        known = {name: getattr(boot, name) for name in ("boot_id", "started_unix", "url")}
+        known = {name: getattr(boot, name) for name in ("boot_id", "started_unix", "url", "server")}
         with session_in(self._database) as session:
             session.add(row := BootRow(description=msgspec.to_builtins(boot), **known))
             session.flush()

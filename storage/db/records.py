@@ -6,6 +6,8 @@ from msgspec import Struct
 
 RunKind = Literal["recipe", "switchback", "replay", "tune", "capacity", "recording", "import"]
 RunState = Literal["running", "finished", "interrupted", "failed"]
+# A duplicate is a second name of a server that is recorded. One that has left is no longer listed.
+ServerCondition = Literal["connecting", "recording", "failing", "duplicate", "left"]
 
 
 class Range(Struct, frozen=True):
@@ -92,6 +94,7 @@ class Alert(Struct, kw_only=True):
     metric: str | None = None  # these three are a limit's
     threshold: float | None = None
     worst: float | None = None
+    server: str | None = None
     boot_id: str = ""
     unix_time: float = 0.0  # when it began
     first_seq: int = 0
@@ -106,9 +109,18 @@ class Alert(Struct, kw_only=True):
         return None if self.ended_at is None else self.unix_time + self.ended_at - self.started_at
 
 
-class RecorderState(Struct, frozen=True):
-    run_id: int | None = None  # None until the engine has answered
+class ServerState(Struct, frozen=True):
+    """How the recording of one server goes."""
+
+    url: str
+    condition: ServerCondition = "connecting"
+    problem: str | None = None
     boot_id: str | None = None
-    stored_seq: int = 0
-    problem: str | None = None  # what keeps it from recording just now
+
+
+class RecorderState(Struct, frozen=True):
+    run_id: int | None = None  # None until a server has answered
+    # What is wrong with the file, with the list of servers, or with a server that was named alone.
+    problem: str | None = None
     warning: str | None = None  # the latest fault that it got over
+    servers: dict[str, ServerState] = {}

@@ -36,6 +36,7 @@ class BootRow(SQLModel, table=True):
     started_unix: float
     url: str | None
     description: dict[str, Any] = Field(sa_type=_Json)  # the whole Boot
+    server: str = Field(sa_column_kwargs={"server_default": ""})
 
 
 class RunRow(SQLModel, table=True):

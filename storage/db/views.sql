@@ -99,9 +99,9 @@ SELECT run_id, trial_id,
     CASE WHEN prefill_tokens = 0 THEN 'decode' WHEN decode_reqs > 0 THEN 'stall' ELSE 'prefill' END
         AS step_class,
     {step_fields},  -- the rest of StepEvent's, in their order
-    duration_ms + launch_ms - ifnull(lent_ms, 0) AS work_ms
+    duration_ms + launch_ms - ifnull(lent_ms, 0) AS work_ms, server
 FROM (
-    SELECT r.run_id, b.boot_id, UNIX_TIME(b, e.time) AS unix_time, e.*,
+    SELECT r.run_id, b.boot_id, b.server, UNIX_TIME(b, e.time) AS unix_time, e.*,
         (SELECT CASE WHEN t.last_seq >= e.seq THEN t.trial_id END FROM trial_ranges t
          WHERE t.run_id = r.run_id AND t.boot = e.boot AND t.first_seq <= e.seq
          ORDER BY t.first_seq DESC LIMIT 1) AS trial_id
@@ -130,9 +130,9 @@ SELECT e.run_id, e.trial_id, t.cell, t.arm, t.repeat, e.boot_id, e.request_id, e
     coalesce(e.prompt_hash, c.prompt_hash) AS prompt_hash,
     coalesce(e.output_hash, c.output_hash) AS output_hash,
     e.user, e.priority, e.open_ended,
-    coalesce(e.client_id, e.request_id) AS name
+    coalesce(e.client_id, e.request_id) AS name, e.server
 FROM (
-    SELECT r.run_id, b.boot_id, b.started_unix, e.*,
+    SELECT r.run_id, b.boot_id, b.server, b.started_unix, e.*,
         iif(e.phase = 'end', e.time, NULL) AS ended_at,
         (SELECT min(time) FROM request_events o INDEXED BY request_events_by_request
          WHERE o.request_id = e.request_id AND o.boot = e.boot AND phase = 'arrival') AS arrived_at,
@@ -163,7 +163,9 @@ SELECT t.run_id, t.trial_id, t.cell, t.arm, t.repeat, NULL, NULL, c.client_id, c
     c.outcome, NULL, c.error, c.prompt_tokens, c.output_tokens, NULL, c.max_tokens, NULL,
     NULL, NULL, NULL, NULL, NULL, c.due_s, c.send_delay_ms, NULL,
     c.ttft_ms, c.tpot_ms, c.itl_max_ms, c.e2e_ms, c.prompt_hash, c.output_hash,
-    NULL, NULL, NULL, c.client_id
+    NULL, NULL, NULL, c.client_id,
+    (SELECT server FROM trial_ranges r JOIN boot_records USING (boot) WHERE r.trial_id = t.trial_id
+     GROUP BY r.trial_id HAVING count(DISTINCT server) = 1)
 FROM trial_records t
 CROSS JOIN client_requests c ON c.trial_id = t.trial_id
 WHERE NOT EXISTS (
@@ -173,7 +175,7 @@ WHERE NOT EXISTS (
 
 CREATE VIEW policy_changes AS
 SELECT r.run_id, b.boot_id, e.seq, e.time, UNIX_TIME(b, e.time) AS unix_time, e.policy_version,
-    e."before", e."after"
+    e."before", e."after", b.server
 FROM run_ranges r
 CROSS JOIN boot_records b ON b.boot = r.boot
 CROSS JOIN policy_events e ON e.boot = r.boot AND e.seq BETWEEN r.first_seq AND r.last_seq;
@@ -182,7 +184,7 @@ CREATE VIEW samples AS
 SELECT r.run_id, b.boot_id, e.seq, e.time, UNIX_TIME(b, e.time) AS unix_time,
     running, waiting, kv_usage, prompt_tokens_total, output_tokens_total, retractions_total,
     prompt_tokens_per_s, output_tokens_per_s, requests_per_s, cache_hit_rate,
-    ttft_p50_ms, ttft_p99_ms, itl_p50_ms, itl_p99_ms, lower_bounds
+    ttft_p50_ms, ttft_p99_ms, itl_p50_ms, itl_p99_ms, lower_bounds, b.server
 FROM run_ranges r
 CROSS JOIN boot_records b ON b.boot = r.boot
 CROSS JOIN sample_events e ON e.boot = r.boot AND e.seq BETWEEN r.first_seq AND r.last_seq;
@@ -190,7 +192,7 @@ CROSS JOIN sample_events e ON e.boot = r.boot AND e.seq BETWEEN r.first_seq AND 
 -- Gaps are worked out from what is stored, so they cannot disagree with it. One may begin where a
 -- run's range does, or just after a stored range; a range that was cut ends in one of unknown size.
 CREATE VIEW gaps AS
-SELECT run_id, boot_id, first_seq, last_seq, last_seq - first_seq + 1 AS events, cause
+SELECT run_id, boot_id, first_seq, last_seq, last_seq - first_seq + 1 AS events, cause, server
 FROM (
     SELECT run_id, boot, start AS first_seq, 'dropped' AS cause,
         min(last_seq, coalesce((SELECT min(first_seq) - 1 FROM stored_ranges s
@@ -220,9 +222,9 @@ SELECT run_id, alert_id, kind, title, severity, evidence, cause, remedy, metric,
     strftime('%Y-%m-%dT%H:%M:%fZ', round(UNIX_TIME(a, ended), 3), 'unixepoch') AS ended,
     coalesce(ended_by, iif(ended IS NULL, NULL, 'stop')) AS ended_by,
     UNIX_TIME(a, started_at) AS unix_time, boot_id, started_at, seen_at, ended AS ended_at,
-    first_seq, last_seq
+    first_seq, last_seq, server
 FROM (
-    SELECT DISTINCT r.run_id, b.boot_id, b.started_unix, a.*,
+    SELECT DISTINCT r.run_id, b.boot_id, b.server, b.started_unix, a.*,
         coalesce(a.ended_at, iif(EXISTS (
             SELECT 1 FROM run_records live WHERE live.state = 'running' AND live.kind = 'recording'
             AND live.run_id IN (SELECT run_id FROM run_ranges WHERE boot = a.boot)
@@ -232,3 +234,33 @@ FROM (
     CROSS JOIN alert_records a ON a.boot = r.boot AND a.first_seq <= r.last_seq
         AND a.last_seq >= r.first_seq
 ) a;
+
+-- A server is described by its latest boot. One that never answered has only the recorder's word.
+CREATE VIEW servers AS
+SELECT n.run_id, n.server, coalesce(s.url, b.url) AS url,
+    json_extract(b.description, '$.server') AS engine,
+    json_extract(b.description, '$.status.version') AS version,
+    json_extract(b.description, '$.model') AS model,
+    json_extract(b.description, '$.device') AS device,
+    json_array_length(b.description, '$.status.replicas') AS replicas,
+    coalesce((SELECT "after" FROM policy_events e WHERE e.boot = b.boot AND e.seq <= n.last_seq
+              ORDER BY seq DESC LIMIT 1),
+             (SELECT "before" FROM policy_events e WHERE e.boot = b.boot ORDER BY seq LIMIT 1),
+             json_extract(b.description, '$.policy')) AS policy,
+    s.state, s.problem, n.boots, b.boot_id,
+    strftime('%Y-%m-%dT%H:%M:%fZ', b.started_unix, 'unixepoch') AS booted,
+    strftime('%Y-%m-%dT%H:%M:%fZ', s.first_seen_unix, 'unixepoch') AS first_seen,
+    strftime('%Y-%m-%dT%H:%M:%fZ', s.last_seen_unix, 'unixepoch') AS last_seen
+FROM (
+    -- SQLite takes `last_seq` from the row that has the greatest `boot`.
+    SELECT run_id, server, count(boot) AS boots, max(boot) AS boot, last_seq
+    FROM (
+        SELECT run_id, server, boot, max(last_seq) AS last_seq
+        FROM run_ranges JOIN boot_records USING (boot) GROUP BY run_id, boot
+        UNION ALL
+        SELECT run_id, server, NULL, NULL FROM server_records
+    )
+    GROUP BY run_id, server
+) n
+LEFT JOIN boot_records b ON b.boot = n.boot
+LEFT JOIN server_records s ON s.run_id = n.run_id AND s.server = n.server;

@@ -45,10 +45,10 @@ def test_retention_drops_only_what_unlabelled_recordings_hold(history):
     with history.database.write() as connection:
         connection.execute("UPDATE run_records SET ended_unix = ?", (long_ago["started_unix"],))
     daily = [step(day + 1, start=(day + 0.5) * DAY_S) for day in range(10)]
-    live = Recording(history, boot("live", **long_ago))
-    live.store(daily)
+    live = Recording(history, [live_boot := boot("live", **long_ago)])
+    live.store(live_boot, daily)
     drop_old_recordings(history, 3 * DAY_S)
-    live.store(daily)  # a recorder that starts again meets them in the engine's ring
+    live.store(live_boot, daily)  # a recorder that starts again meets them in the engine's ring
     counts = "SELECT run_id, min(seq), count(*) FROM steps GROUP BY 1"
     assert rows(history, counts) == [(2, 1, 3), (3, 1, 3), (4, 8, 3)]
     assert rows(history, "SELECT count(*), (SELECT count(*) FROM gaps) FROM step_events") == [

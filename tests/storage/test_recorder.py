@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from engine_bridge.client.engine import EngineClient
+from engine_bridge.client.fleet import UrlFleet
 from engine_bridge.protocol.errors import Unavailable
 from recipes.monitor.recorder_process import RecorderProcess
 from storage.capture.prune import drop_old_recordings
@@ -46,7 +47,10 @@ def test_stored_tokens_add_up_to_the_clients_usage_across_a_restart(
     engine = launch_engine(simulate=fast_cost, chunk=64)
     url, heard = engine.url, []
     usages = [complete(url)]  # before the recorder, but still in the ring
-    with EngineClient(url) as client, Recorder(history, client, listener=heard.append) as recorder:
+    with (
+        EngineClient(url) as client,
+        Recorder(history, UrlFleet([client.url]), client.keys, listener=heard.append) as recorder,
+    ):
         with ThreadPoolExecutor(6) as pool:
             usages += pool.map(lambda n: complete(url, [7] * (50 * n), 9 * n), range(1, 7))
         client.set_policy({"chunk": 32}, drain=60)
@@ -66,11 +70,9 @@ def test_stored_tokens_add_up_to_the_clients_usage_across_a_restart(
         wait_for(lambda: recorder.state.problem)
         launch_engine(simulate=fast_cost, port=httpx.URL(url).port)
         complete(url, max_tokens=5)
-    assert rows(history, "SELECT run_id, state FROM runs ORDER BY 1") == [
-        (1, "interrupted"),
-        (2, "finished"),
-    ]
-    assert rows(history, f"{TOTALS} WHERE run_id = 2") == [(3, 5)]
+    assert rows(history, "SELECT run_id, state FROM runs ORDER BY 1") == [(1, "finished")]
+    assert rows(history, f"{TOTALS} WHERE boot_id = (SELECT boot_id FROM servers)") == [(3, 5)]
+    assert rows(history, "SELECT server, boots FROM servers") == [(url.removeprefix("http://"), 2)]
     assert rows(history, "SELECT run_id, first_seq, last_seq FROM gaps") == [
         (1, last_seq + 1, None)
     ]
@@ -78,12 +80,12 @@ def test_stored_tokens_add_up_to_the_clients_usage_across_a_restart(
 
 def test_two_recorders_share_one_run_and_store_no_duplicates(history, client):
     with RecorderProcess(history.path, client.url, admin_key="hidden-key") as other:
-        with Recorder(history, client):
+        with Recorder(history, UrlFleet([client.url]), client.keys):
             wait_for(lambda: other.state.run_id)
             complete(client.url, SECRET_TEXT, 200)
         assert history.runs.get("last").state == "running"
         complete(client.url)
-    assert (other.state.problem, other.state.stored_seq) == (None, client.status().last_seq)
+    assert other.state.problem is None
     assert rows(history, "SELECT state FROM runs") == [("finished",)]
     assert rows(history, "SELECT count(*) - count(DISTINCT seq) FROM steps") == [(0,)]
     assert events_held(history) == client.status().last_seq
@@ -97,7 +99,7 @@ def test_a_locked_file_holds_up_neither_the_engine_nor_the_listener(history, cli
     heard = []
     with (
         History(history.path, lock_wait_s=0.05) as own,
-        Recorder(own, client, listener=heard.append) as recorder,
+        Recorder(own, UrlFleet([client.url]), client.keys, listener=heard.append) as recorder,
     ):
         with history.database.write():
             complete(client.url)
@@ -110,7 +112,7 @@ def test_a_locked_file_holds_up_neither_the_engine_nor_the_listener(history, cli
 
 def test_what_outgrows_the_backlog_becomes_a_gap(history, client, monkeypatch):
     heard = []
-    with Recorder(history, client, listener=heard.append) as recorder:
+    with Recorder(history, UrlFleet([client.url]), client.keys, listener=heard.append) as recorder:
         recorder.flush()
         with history.database.write():
             monkeypatch.setattr("storage.capture.recorder.BACKLOG_EVENTS", 10)
@@ -123,7 +125,7 @@ def test_what_outgrows_the_backlog_becomes_a_gap(history, client, monkeypatch):
 
 def test_stopping_says_so_if_events_could_not_be_written(history, client):
     with History(history.path, lock_wait_s=0.05) as own, history.database.write():
-        (recorder := Recorder(own, client)).start()
+        (recorder := Recorder(own, UrlFleet([client.url]), client.keys)).start()
         with pytest.raises(Unavailable, match="is locked"):
             recorder.stop()
 
@@ -133,24 +135,29 @@ def test_a_recorder_process_reports_what_stops_it(tmp_path, client):
         assert "it is a folder" in wait_for(lambda: recorder.state.problem)
 
 
-def test_another_server_is_recorded_as_samples_with_a_run_for_each_life(history, monkeypatch):
+def test_another_server_is_recorded_as_samples_with_a_boot_for_each_life(history, monkeypatch):
     monkeypatch.setattr("engine_bridge.client.following.MetricsFollower.interval_s", 0.01)
     scrape = 'vllm:generation_tokens_total{{model_name="m"}} {}\nvllm:num_requests_running 3'
     pages = {"/metrics": scrape.format(100)}
-    with metrics_server(pages) as url, EngineClient(url) as client, Recorder(history, client):
+    with (
+        metrics_server(pages) as url,
+        EngineClient(url) as client,
+        Recorder(history, UrlFleet([client.url]), client.keys),
+    ):
         for total in (100, 160, 5):
             pages["/metrics"] = scrape.format(total)
             sql = f"SELECT 1 FROM samples WHERE output_tokens_total = {total}"
             wait_for(lambda sql=sql: rows(history, sql))
-    assert rows(history, "SELECT name, model FROM runs") == [("vllm", "m")] * 2
+    assert rows(history, "SELECT name, model FROM runs") == [("vllm", "m")]
     sql = (
-        "SELECT max(output_tokens_total), max(running), max(kv_usage) FROM samples GROUP BY run_id"
+        "SELECT max(output_tokens_total), max(running), max(kv_usage) FROM samples"
+        " GROUP BY boot_id ORDER BY 1 DESC"
     )
     assert rows(history, sql) == [(160, 3, None), (5, 3, None)]
 
 
 def test_a_deleted_history_is_begun_anew_with_a_warning(history, client):
-    with Recorder(history, client) as recorder:
+    with Recorder(history, UrlFleet([client.url]), client.keys) as recorder:
         complete(client.url)
         recorder.flush()
         history.path.unlink()
@@ -165,7 +172,7 @@ def test_a_deleted_history_is_begun_anew_with_a_warning(history, client):
 @pytest.mark.parametrize("days", [2, -2])
 def test_events_after_a_clock_jump_are_dated_now_and_kept(history, client, monkeypatch, days):
     real = time.time
-    with Recorder(history, client) as recorder:
+    with Recorder(history, UrlFleet([client.url]), client.keys) as recorder:
         complete(client.url, max_tokens=31)
         recorder.flush()
         monkeypatch.setattr(time, "time", lambda: real() + days * 86_400)

@@ -19,9 +19,10 @@ _ENDINGS = {
 
 
 def alert_words(alert: Alert) -> str:
+    where = f" on {alert.server}" if alert.server else ""
     if alert.ended_unix is None:
-        return f"{time_of_day(alert.unix_time)} ALERT {alert.title}: {_why(alert)}"
-    return f"{time_of_day(alert.ended_unix)} ENDED {alert.title}: it {how_long(alert)}"
+        return f"{time_of_day(alert.unix_time)} ALERT {alert.title}{where}: {_why(alert)}"
+    return f"{time_of_day(alert.ended_unix)} ENDED {alert.title}{where}: it {how_long(alert)}"
 
 
 def alert_json(alert: Alert) -> dict[str, Any]:

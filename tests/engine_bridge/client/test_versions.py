@@ -10,6 +10,7 @@ import pytest
 
 from console.cli import main
 from engine_bridge.client.engine import EngineClient, OtherVersion
+from engine_bridge.client.fleet import UrlFleet
 from engine_bridge.client.following import follow
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import Policy
@@ -93,7 +94,10 @@ def without(key, **changed):
 
 def test_a_newer_engine_is_recorded_and_watched_with_no_gap(engine, rewritten, tmp_path):
     client, path = rewritten(with_new_values), tmp_path / "history.db"
-    with History(path) as history, Recorder(history, client) as recorder:
+    with (
+        History(path) as history,
+        Recorder(history, UrlFleet([client.url]), client.keys) as recorder,
+    ):
         recorder.flush()
     steps = sum(hasattr(event, "decode_reqs") for event in engine.events())
     with closing(sqlite3.connect(path)) as file:

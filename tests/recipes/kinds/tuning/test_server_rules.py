@@ -5,6 +5,7 @@ import json
 import pytest
 
 from engine_bridge.client.engine import EngineClient
+from engine_bridge.client.fleet import UrlFleet
 from storage.capture.recorder import Recorder
 from tests.engine_bridge.calls import Caller
 from tests.vllm.environment import STAND_IN
@@ -20,7 +21,7 @@ def record(history, tmp_path, start_engine, monkeypatch):
         url = start_engine(simulate=tmp_path / "cost.json")
 
     def record(**policy):
-        with EngineClient(url) as client, Recorder(history, client):
+        with EngineClient(url) as client, Recorder(history, UrlFleet([client.url]), client.keys):
             client.set_policy(policy)
             for length in range(20, 220, 20):
                 Caller(url).complete([length] * length)

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from engine_bridge.client.engine import EngineClient
+from engine_bridge.client.fleet import UrlFleet
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Ceilings, Policy, parse_assignments
@@ -185,7 +186,7 @@ def test_a_recording_is_tuned_on_its_engine_which_is_left_as_it_was(
     url = start_engine(simulate=tmp_path / "cost.json", max_chunk=1024)
     cell = rate(50, 8, prompt={"p50": 16, "p80": 32, "p90": 700}, output={"p10": 20, "p90": 60})
     with EngineClient(url) as client:
-        with Recorder(history, client):
+        with Recorder(history, UrlFleet([client.url]), client.keys):
             (tmp_path / "elsewhere").mkdir()
             run(tmp_path / "elsewhere", recipe(cell, repeats=1, warmup=False), url=url)
         traffic, before = load_traffic("last", history), client.policy().config
@@ -214,7 +215,7 @@ def test_a_simulated_run_is_tuned_after_its_cost_file_has_moved(stepdeck, histor
     with (
         LocalEngine(EngineOptions(simulate="cost.json"), Policy()) as engine,
         EngineClient(engine.url) as client,
-        Recorder(history, client),
+        Recorder(history, UrlFleet([client.url]), client.keys),
     ):
         cell = closed({"p50": 16, "p90": 200}, 4, 8, concurrency=3)
         run(tmp_path / "elsewhere", recipe(cell, warmup=False), url=engine.url)

@@ -1,0 +1,90 @@
+"""One server's part in a `Watcher`: its pages and statuses go to its own `Alerter`."""
+
+import time
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from engine_bridge.protocol.boot import AnyEvent
+from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.status import Status
+from engine_bridge.telemetry.limits import Limit
+from recipes.monitor.alerts import Alerter
+from recipes.monitor.limits import Attainment, check_watchable
+from storage.capture.feeds import ServerPage
+from storage.db.records import ServerState
+
+SILENCE_S = 10.0  # with no reply from the server, before that is an alert
+_PAGES_KEPT = 200  # if watching falls behind recording, it skips the older ones
+_seq = attrgetter("seq")
+
+
+class ServerWatch:
+    """`alerter.state` is the server's live state, and `alerter.open` its open alerts."""
+
+    def __init__(
+        self, name: str, limits: Sequence[Limit], complain: Callable[[str], object]
+    ) -> None:
+        self.name = name
+        self.alerter = Alerter(limits)
+        self.link = ServerState(url="")  # how recording it goes
+        self.caught_up = False  # with the events that the server held when watching began
+        self.first_seqs: dict[str, int] = {}  # the first seen of each boot; the watcher empties it
+        self._complain = complain
+        self._pages: deque[ServerPage] = deque(maxlen=_PAGES_KEPT)
+        self._last_page_at = time.monotonic()
+        self._status: Status | None = None  # fetched, but its events are not all in
+
+    @property
+    def attainment(self) -> list[Attainment]:
+        return [replace(each) for each in self.alerter.limits.attainments.values()]
+
+    def receive(self, page: ServerPage) -> None:
+        """The one method that is called from the feed's thread."""
+        self._last_page_at = time.monotonic()
+        self._pages.append(page)
+
+    def read(self) -> None:
+        """Feed the received pages to the alerter, and notice if none has come for long."""
+        for _ in range(len(self._pages)):
+            self._read_page(self._pages.popleft())
+        silent_s = time.monotonic() - self._last_page_at
+        is_expected = self.link.condition in ("recording", "failing")
+        if self.alerter.state.boot and is_expected and silent_s > SILENCE_S:
+            self._status, self.caught_up = None, True
+            why = self.link.problem or "no reply has come"
+            self.alerter.unanswered(self.alerter.state.now + silent_s, why)
+
+    def _read_page(self, page: ServerPage) -> None:
+        """A status goes in after the events that it counts. It shows that time has passed without
+        events, and which replicas are down."""
+        alerter = self.alerter
+        if not alerter.state.boot or page.boot.boot_id != alerter.state.boot.boot_id:
+            self._begin(page)
+        self._status = status = self._status or page.status
+        earlier = bisect_right(page.events, status.last_seq, key=_seq) if status else 0
+        self._feed(page, page.events[:earlier])
+        if status and page.last_seq >= status.last_seq:
+            alerter.take_status(status)
+            self._status, self.caught_up = None, True
+        self._feed(page, page.events[earlier:])
+        self.caught_up |= alerter.state.sampled
+
+    def _begin(self, page: ServerPage) -> None:
+        self._status = None
+        self.alerter.begin(page.boot)
+        self.first_seqs[page.boot.boot_id] = page.last_seq - len(page.events) + 1
+        try:
+            check_watchable(self.alerter.limits.attainments, page.boot)
+        except BadInput as refusal:
+            self._complain(str(refusal))
+
+    def _feed(self, page: ServerPage, events: Sequence[AnyEvent]) -> None:
+        alerter = self.alerter
+        # A feed that starts afresh sends the ring again.
+        if events := events[bisect_right(events, alerter.seq, key=_seq) :]:
+            alerter.date(events[0].time, page.boot.started_unix)
+            alerter.feed(events, events[0].seq - alerter.seq - 1)
