@@ -7,8 +7,10 @@ import keyword
 import os
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import typer
 
@@ -48,6 +50,11 @@ _SWITCHES = {key for key, field in Policy.model_fields.items() if field.annotati
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _START_ENGINES = (None, "serve", "run", "ab", "tune", "capacity")
 _INTERRUPTED = 130
+# Empty, these mean "none", which sets a saved value aside.
+_MAY_BE_EMPTY = (
+    *("--label", "--search", "--slo", "--on-alert"),
+    *("--allow-hosts", "--simulate", "--vllm-args"),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -88,7 +95,6 @@ def application(name: str | None) -> typer.Typer:
     if app is None:
         app = typer.Typer(add_completion=False)
         app.command(context_settings={"help_option_names": ["--help", "-h"]})(module.command)
-    app.pretty_exceptions_enable = False
     return app
 
 
@@ -114,25 +120,40 @@ def _dispatch(arguments: list[str]) -> None:
     if name is None and {"--help", "-h"} & set(arguments):
         listing = "".join(f"  {command:<13}{job}\n" for command, job in COMMANDS.items())
         print(f"Commands, each with its own --help:\n{listing}\nWith no command:")
-    app, arguments = application(name), _usual_spelling(arguments)
-    _refuse_several_urls(app, arguments)
-    app(arguments, prog_name=f"stepdeck {name or ''}".strip())
+    command, arguments = typer.main.get_command(application(name)), _usual_spelling(arguments)
+    _refuse_dropped_values(command, arguments)
+    command(arguments, prog_name=f"stepdeck {name or ''}".strip())
 
 
-def _refuse_several_urls(app: typer.Typer, arguments: list[str]) -> None:
-    """A command that works on one server would take the last, and say nothing."""
+def _refuse_dropped_values(command: Any, arguments: list[str]) -> None:
+    """Refuse an option that is given twice, of which the parser would keep the last, or that is
+    empty, as from an unset shell variable, which a command would take for not given."""
+    context = command.context_class(command, resilient_parsing=True)
+    values, rest, given = command.make_parser(context).parse_args(list(arguments))
+    for option, times in Counter(given).items():
+        flag, value = max(option.opts, key=len), values.get(option.name)
+        if not flag.startswith("-"):
+            continue
+        if times > 1 and option.secondary_opts:
+            raise BadInput(f"give {flag} or {option.secondary_opts[0]}, and only once")
+        if times > 1 and not (option.multiple or option.is_flag):
+            why = _one_server(arguments) if flag == "--url" else "it takes one value"
+            raise BadInput(f"{flag} is given {times} times, but {why}")
+        if "" in (value if option.multiple else [value]) and flag not in _MAY_BE_EMPTY:
+            raise BadInput(f"{flag} is empty; give it a value, or leave it out")
+    if rest and (subcommand := getattr(command, "commands", {}).get(rest[0])):
+        _refuse_dropped_values(subcommand, rest[1:])
+
+
+def _one_server(arguments: list[str]) -> str:
+    from engine_bridge.protocol.boot import without_secrets
+
     urls = [
-        word.partition("=")[2] or following
+        without_secrets(word.partition("=")[2] or following)
         for word, following in pairwise([*arguments, ""])
         if word.partition("=")[0] == "--url"
     ]
-    if len(urls) > 1:
-        from engine_bridge.protocol.boot import without_secrets
-
-        options = typer.main.get_command(app).params
-        if any("--url" in option.opts and not option.multiple for option in options):
-            named = ", ".join(map(without_secrets, urls))
-            raise BadInput(f"this command works on one server, not on {named}; give one --url")
+    return f"this command works on one server, not on {', '.join(urls)}; give one --url"
 
 
 def _with_vllm_args(arguments: list[str]) -> list[str]:

@@ -8,9 +8,9 @@ import typer
 
 from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag, with_flags
 from console.commands.common.output import print_json, print_table
-from console.session.settings import Settings, load_settings, settings_path
+from console.session.settings import Settings, flag_name, load_settings, settings_path
 from engine_bridge.client.engine import EngineClient
-from engine_bridge.protocol.errors import ExitCode, StepdeckError
+from engine_bridge.protocol.errors import BadInput, ExitCode, StepdeckError
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.sizing.diagnosis import Diagnosis, InstallCheck, diagnose
 from engine_bridge.support.display import byte_size
@@ -29,6 +29,8 @@ def command(
     """What this install can do, and what to mend. Exits with 1 if a check fails."""
     settings = load_settings(**flags, url=url, db=db)
     if vllm := settings.engine.vllm:
+        if given := flags.keys() - {"vllm"}:
+            raise BadInput(f"{flag_name(min(given))} does not apply: vLLM is checked with no model")
         diagnosis = Diagnosis([check_vllm(vllm)])
     else:
         diagnosis = diagnose(settings.engine, settings.policy)

@@ -32,6 +32,11 @@ def command(flags: dict[str, Any], db: DbFlag = None) -> None:
     if not has_terminal():
         _quickstart(settings, flags)
         return
+    if settings.names_servers and "port" in flags:
+        raise BadInput(
+            "--port is for the local engine, but the settings name another; "
+            "`stepdeck attach URL` opens the one that you choose"
+        )
     attach = settings.names_servers or engine_answers(settings, _PROBE_S)
     if attach and (given := [key for key in flags if key not in ("port", *_KEYS, *WATCH_KEYS)]):
         raise BadInput(
@@ -52,7 +57,8 @@ def _quickstart(settings: Settings, flags: dict[str, Any]) -> None:
             f"{flag_name(min(given))} is for the console; with no terminal, quickstart runs on an "
             "engine of its own"
         )
-    recipe, config = load_recipe("quickstart"), run_config(settings, flags, None)
+    local = settings.model_copy(update={"client": ClientOptions()})
+    recipe, config = load_recipe("quickstart"), run_config(local, flags, None)
     run_and_report(
         lambda history, progress: run_recipe(recipe, history, config, progress),
         settings.db,

@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 
-from console.cli import main
+from console.cli import COMMANDS, _refuse_dropped_values, application, main
 from console.session.settings import load_settings
 from engine_bridge.client.engine import EngineClient
+from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import RETIRED
 
 
@@ -36,6 +38,14 @@ def stepdeck(capsys, tmp_path, monkeypatch):
             "prefill_compute_share and prefill_schedule_interval cannot be on together",
         ),
         ("serve --simulate rtx5090-qwen35 --dtype float32", "dtype does not apply with simulate"),
+        ("policy set chunk=1 chunk=2", "chunk is given twice"),
+        ("ab max-num-seqs=1 max_num_seqs=2", "max_num_seqs is given twice"),
+        ("serve --max_num_seqs 1 --max-num-seqs=2", "--max-num-seqs is given 2 times"),
+        ("serve --overlap on --overlap off", "give --overlap or --no-overlap"),
+        ("export 1 -fcsv --format jsonl", "--format is given 2 times"),
+        ("prune --older-than=", "--older-than is empty"),
+        ("policy show --url=", "--url is empty"),
+        ("doctor --vllm vllm --model m", "--model does not apply"),
         ("policy set chunks=1", "did you mean 'chunk'"),
         *((f"serve --{key.replace('_', '-')} 1", f"{key} is retired") for key in RETIRED),
     ],
@@ -44,6 +54,20 @@ def test_a_mistake_gets_one_line_and_exit_code_2(stepdeck, arguments, message):
     code, out, err = stepdeck(*arguments.split())
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+@pytest.mark.parametrize("name", [None, *COMMANDS])
+def test_no_option_of_any_command_drops_a_value(name):
+    top = typer.main.get_command(application(name))
+    tried = 0
+    for words, command in [([], top), *(([n], c) for n, c in getattr(top, "commands", {}).items())]:
+        for option in command.params:
+            if (flag := option.opts[0]).startswith("-") and not (option.is_flag or option.multiple):
+                with pytest.raises(BadInput, match="is given 2 times"):
+                    _refuse_dropped_values(top, [*words, flag, "1", flag, "2"])
+                _refuse_dropped_values(top, [*words, flag, flag])  # the second is its value
+                tried += 1
+    assert tried or name == "recipes"
 
 
 def test_policy_is_shown_switched_and_saved(stepdeck, start_engine):

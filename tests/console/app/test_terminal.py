@@ -63,7 +63,8 @@ def test_flags_that_cannot_take_effect_are_refused(db, start_engine, tmp_path):
             assert b"Traceback" not in terminal.output
 
 
-def test_with_no_terminal_it_prints_the_quickstart(db):
+def test_with_no_terminal_it_prints_the_quickstart(db, monkeypatch):
+    monkeypatch.setenv("STEPDECK_URL", "http://127.0.0.1:1")  # a saved engine is left alone
     command = [sys.executable, "-P", "-m", "console", *SIMULATED, "--db", str(db)]
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr
