@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 from typing import Annotated
 
 from msgspec import Meta
@@ -21,6 +22,7 @@ class Leases:
         self._clock = clock
         self._lease: Lease | None = None
         self._expires_at = 0.0
+        self._numbers = count(1)
 
     def current(self, policy: Policy) -> Lease | None:
         """The live lease, or an expired one whose policy is still to be restored."""
@@ -41,6 +43,7 @@ class Leases:
                 restore=other.restore if other else policy.model_dump(),
                 inherited_from=other.holder if other else None,
                 restores=restores,
+                number=next(self._numbers),
             )
         self._expires_at = self._clock() + ttl_s
         return self._lease

@@ -25,3 +25,4 @@ class Lease(Struct, kw_only=True):
     restore: dict[str, Any]  # the policy from before the holder's switches
     inherited_from: str | None = None  # the dead holder whose `restore` this lease took over
     restores: bool = False  # the engine itself puts `restore` back, live, when the lease ends
+    number: int = 0  # new for each claim, so a holder can tell a renewal from a claim after a lapse

@@ -31,6 +31,8 @@ T = TypeVar("T")
 LEASE_WAIT_S = 8.0  # long enough for a dead runner's lease to run out
 RESTORE_DRAIN_S = 60.0
 
+LEASE_RAN_OUT = "this runner's lease ran out, as it was stopped or cut off from the engine"
+
 _RETRY_S = 0.05
 _POLL_S = 1.0
 _PAGE_EVENTS = 2000  # decoding a page holds up the load generator
@@ -76,6 +78,7 @@ class EngineTestbed:
         self.status = status
         self._progress = progress
         self._on_switch = on_switch
+        self._holder = f"runner {os.getpid()}-{secrets.token_hex(3)}"
         self.identity = ServerInfo(
             model=status.model,
             device=status.device,
@@ -102,11 +105,10 @@ class EngineTestbed:
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """Holds the engine's lease against other runners, and restores its policy at the end."""
-        holder = f"runner {os.getpid()}-{secrets.token_hex(3)}"
         with ExitStack() as stack:
 
             def claim() -> Lease:
-                return stack.enter_context(self._client.lease(holder))
+                return stack.enter_context(self._client.lease(self._holder))
 
             lease = when_free(
                 claim, LEASE_WAIT_S, self._progress, "another runner to leave the engine"
@@ -134,7 +136,8 @@ class EngineTestbed:
         client, wanted = self._client, policy.model_dump()
 
         def switch() -> None:
-            self._same_boot()
+            if other := self._other_runner(self._same_boot()):
+                raise Unavailable(f"{LEASE_RAN_OUT}, and {other} has taken it; --resume goes on")
             client.set_policy(wanted)
 
         when_free(switch, IDLE_WAIT_S, self._progress, "an idle engine")
@@ -167,6 +170,13 @@ class EngineTestbed:
             )
         return status
 
+    def _other_runner(self, status: Status) -> str | None:
+        """Who has taken over the lease, and with it the policy to restore."""
+        lease = status.lease
+        return (
+            lease.holder if lease and not lease.expired and lease.holder != self._holder else None
+        )
+
     def _after_switch(self) -> Status:
         """The engine's status after a switch, whose event goes to `on_switch`: it is in no
         trial."""
@@ -180,7 +190,8 @@ class EngineTestbed:
     def _restore(self, policy: dict[str, Any]) -> None:
         try:
             status = self._client.status()
-            if status.boot_id == self.status.boot_id and status.policy != policy:
+            is_ours = status.boot_id == self.status.boot_id and not self._other_runner(status)
+            if is_ours and status.policy != policy:
                 self._client.set_policy(policy, drain=RESTORE_DRAIN_S)
                 with suppress(StepdeckError):
                     self._after_switch()

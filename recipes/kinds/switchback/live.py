@@ -14,6 +14,7 @@ import scipy.special  # noqa: F401  # now, or the first interval would hold up t
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.client.following import RingFollower
 from engine_bridge.protocol.boot import AnyEvent, without_secrets
+from engine_bridge.protocol.control import Lease
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.policy import Policy, check_live
 from engine_bridge.protocol.status import Status
@@ -25,7 +26,7 @@ from recipes.kinds.switchback.turns import PolicyAlternator, Reading
 from recipes.results import figures
 from recipes.results.runs import RunResult
 from recipes.results.switchback import CELL, Switchback
-from recipes.runner.engine_testbed import LEASE_WAIT_S, when_free
+from recipes.runner.engine_testbed import LEASE_RAN_OUT, LEASE_WAIT_S, when_free
 from recipes.runner.lifecycle import ActiveRun
 from recipes.runner.progress import Cancelled, ProgressReporter
 from recipes.runner.testbed import ServerInfo
@@ -99,7 +100,7 @@ def run_switchback(
         _check(plan, status, found)
         if lease.inherited_from:  # it died, and left its own policy
             client.set_policy(lease.restore, live=True, holder=holder)
-        return run.carry_out(partial(_LiveWork(plan, found, run, client, holder).do, held))
+        return run.carry_out(partial(_LiveWork(plan, found, run, client, lease).do, held))
 
 
 def _check(plan: Switchback, status: Status, found: Policy) -> None:
@@ -111,12 +112,12 @@ class _LiveWork:
     """The `BusyEngine` of a `PolicyAlternator` on a real engine. It stores each event read."""
 
     def __init__(
-        self, plan: Switchback, found: Policy, run: ActiveRun, client: EngineClient, holder: str
+        self, plan: Switchback, found: Policy, run: ActiveRun, client: EngineClient, lease: Lease
     ) -> None:
         self._plan = plan
         self._run = run
         self._client = client
-        self._holder = holder
+        self._holder, self._lease_number = lease.holder, lease.number
         self._status = status = client.status()
         self._follower = RingFollower(client, status, backlog=0)
         self._boot = self._follower.boot
@@ -166,18 +167,31 @@ class _LiveWork:
         return added
 
     def switch(self, policy: Policy) -> None:
-        reply = self._client.set_policy(
-            policy.model_dump(), if_version=self._version, live=True, holder=self._holder
-        )
+        try:
+            reply = self._client.set_policy(
+                policy.model_dump(), if_version=self._version, live=True, holder=self._holder
+            )
+        except Busy:
+            self._check_in_charge(self._client.status())
+            raise
         self._version = reply.policy_version
+
+    def _check_in_charge(self, status: Status) -> None:
+        """Raise Busy if the turns are no longer ours to take. The lease comes first, since the
+        engine's restore at its end is a switch too."""
+        lease, ours = status.lease, (self._holder, self._lease_number)
+        if not lease or lease.expired or (lease.holder, lease.number) != ours:
+            raise Busy(LEASE_RAN_OUT)
+        if self._version != status.policy_version:
+            raise Busy("the policy was switched from elsewhere")
 
     def read(self, until: float) -> Reading:
         time.sleep(max(0.0, min(_READING_S, until - self._status.time)))
         self._status = status = self._client.status()
         if status.boot_id != self._boot.boot_id:
             raise Unavailable(f"the engine at {self._client.url} has restarted")
-        if self._version not in (None, status.policy_version):
-            raise Busy("the policy was switched from elsewhere")
+        if self._version is not None:
+            self._check_in_charge(status)
         events: list[AnyEvent] = []
         missed = 0
         while (page := self._follower.poll(_PAGE_EVENTS)).events:
