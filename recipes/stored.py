@@ -72,10 +72,14 @@ class StoredRun:
     """A run of any kind, by its id or `last`, or a range of it, as `RUN@FROM..TO`. Reports and
     tuning read a run only through this. A range of a recipe's run reads as a recording does."""
 
-    def __init__(self, history: History, run: int | str) -> None:
+    def __init__(self, history: History, run: int | str, *, observed: bool = False) -> None:
+        """With `observed`, and in any range, `last` is as `Runs.observed` reads it."""
         wanted = parse_range(str(run))
         self.history = history
-        self.record = history.runs.get(wanted.run)
+        observed = observed or bool(wanted.since or wanted.until)
+        self.record = history.runs.get(
+            history.runs.observed(wanted.run) if observed else wanted.run
+        )
         self.run_id = self.record.run_id
         self.part: Part = None
         self._enclosed = False

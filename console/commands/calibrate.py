@@ -17,7 +17,7 @@ def command(
 ) -> None:
     """Fit the simulator's cost model to a run's steps. --json prints it as --simulate takes it."""
     with History(load_settings(db=db).db, create=False) as history:
-        calibration = calibrate_and_check(stored := StoredRun(history, run))
+        calibration = calibrate_and_check(stored := StoredRun(history, run, observed=True))
     (err if as_json else out).print(render_report(calibration_report(calibration)))
     if as_json:
         print_json(calibration.cost)

@@ -26,7 +26,7 @@ def command(
 ) -> None:
     """Load, latency, and the stall time caused and suffered, for each `user` of the requests."""
     with History(load_settings(db=db).db, create=False) as history:
-        found = (stored := StoredRun(history, run)).clients()
+        found = (stored := StoredRun(history, run, observed=True)).clients()
         if as_json:
             print_json(found[:limit])
         else:

@@ -38,7 +38,7 @@ def command(
     """What was wrong, and when: the console's findings, and each breach of a limit."""
     limits = watched_limits(slo)
     with History(load_settings(db=db).db, create=False) as history:
-        stored = StoredRun(history, run)
+        stored = StoredRun(history, run, observed=True)
         with Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
             task = bar.add_task("Reading its events", total=1)
             past = past_alerts(stored, limits, lambda done: bar.update(task, completed=done))

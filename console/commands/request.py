@@ -29,7 +29,7 @@ def command(
 ) -> None:
     """One request's whole wait, queue included, and what it waited behind."""
     with History(load_settings(db=db).db, create=False) as history:
-        stored = None if run is None else StoredRun(history, run)
+        stored = None if run is None else StoredRun(history, run, observed=True)
         spans = stored.spans if stored and stored.part else None
         story = request_story(history, name, stored.run_id if stored else None, spans, trial)
     if as_json:

@@ -73,7 +73,7 @@ def _where(
     if run is None and request is None and by_wall_clock:
         return "in the recordings", live_ranges(history)
     found = run_with_request(history, request) if request and not run else None
-    stored = StoredRun(history, found.run_id if found else run or "last")
+    stored = StoredRun(history, found.run_id if found else run or "last", observed=True)
     spans = stored.spans
     if request is None:
         return f"in {stored.name}", spans

@@ -85,7 +85,7 @@ def open_replay(settings: Settings, run: int | str, at: str | None = None) -> Re
     """`at` is a time or a request's id."""
     history = History(settings.db, create=False)
     try:
-        feed = ReplayFeed(history, RunTimeline(history, run))
+        feed = ReplayFeed(history, RunTimeline(history, history.runs.observed(run)))
         if at is not None:
             from recipes.monitor.places import find_in_replay  # slow to import
 

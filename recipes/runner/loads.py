@@ -74,5 +74,5 @@ class Loads:
 def with_runs_pinned(cell: Cell, history: History) -> Cell:
     """The cell with its run and times made absolute, before the new run becomes the last."""
     if isinstance(cell, TraceCell) and cell.run is not None:
-        return cell.model_copy(update={"run": StoredRun(history, cell.run).pinned})
+        return cell.model_copy(update={"run": StoredRun(history, cell.run, observed=True).pinned})
     return cell

@@ -21,6 +21,10 @@ _COLUMNS = Run.__struct_fields__
 _JSON_COLUMNS = ("recipe", "policy", "versions", "context")
 _SELECT = f"SELECT {', '.join(_COLUMNS)} FROM run_records"
 _NEXT_TURN = "SELECT coalesce(max(turn), 0) + 1 FROM run_records"
+_REPLAYS_A_RUN = (
+    "(kind = 'replay' OR kind IN ('tune', 'capacity')"
+    " AND json_extract(recipe, '$.cells[0].run') NOT NULL)"
+)
 _NOTICE_WAIT_S = 0.5
 _OWNER_DIED = "its process ended without finishing it"
 
@@ -131,6 +135,20 @@ class Runs:
                 "make one with `stepdeck run quickstart` or `stepdeck record`"
             )
         raise self._no_such(word)
+
+    def observed(self, run: int | str) -> int | str:
+        """`run` for a command that studies traffic. There `last` passes over a test that replayed
+        a stored run, and means the newest recording, or else the newest other run."""
+        if str(run).strip().lower() != "last":
+            return run
+        last = f"SELECT {_REPLAYS_A_RUN} FROM run_records ORDER BY turn DESC LIMIT 1"
+        if self._database.value(last):
+            newest = self._database.value(
+                f"SELECT run_id FROM run_records WHERE NOT {_REPLAYS_A_RUN}"
+                " ORDER BY kind = 'recording' DESC, turn DESC LIMIT 1"
+            )
+            return int(newest) if newest else run
+        return run
 
     def list(
         self,

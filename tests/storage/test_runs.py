@@ -99,3 +99,23 @@ def test_a_trial_comes_back_whole_and_a_second_try_replaces_it(history):
     assert history.database.rows("SELECT client_id, ttft_ms FROM requests") == [("x", 12.5)]
     assert [history.events.policy_at("b1", seq) for seq in (2, 3)] == [None, {"chunk": 8}]
     assert [history.trials.at("b1", seq) for seq in (3, 4)] == [None, ("c", "a", 0)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "cell", "observed"),
+    [
+        ("replay", {}, 1),
+        ("capacity", {"run": "1"}, 1),
+        ("tune", {"run": "1"}, 1),
+        ("capacity", {"path": "trace.csv"}, 3),
+        ("recipe", {"run": "1"}, 3),
+        ("switchback", {}, 3),
+    ],
+)
+def test_last_passes_over_a_test_that_replayed_a_run(history, kind, cell, observed):
+    runs = history.runs
+    runs.create("recording", "traffic")
+    runs.create("recipe", "between")
+    runs.create(kind, "test", recipe={"cells": [cell]})
+    assert runs.get(runs.observed("last")).run_id == observed
+    assert (runs.get("last").run_id, runs.observed(3)) == (3, 3)

@@ -58,7 +58,7 @@ def load_traffic(source: str | None, history: History) -> Traffic:
     if source is None:
         return _of_recipe(default_load("mixed"))
     if re.match(r"(\d+|last)(@|$)", source, re.IGNORECASE) and not Path(source).is_file():
-        run = StoredRun(history, source)
+        run = StoredRun(history, source, observed=True)
         if not run.has_trials:
             return _of_recording(run)
         return replace(_of_recipe(run.recipe), run=run)

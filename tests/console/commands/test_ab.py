@@ -1,12 +1,15 @@
 """`ab` and `policy set` on an engine that is never idle."""
 
 import json
+import os
+import signal
 import threading
 import time
 
 import pytest
 
 from console.cli import main
+from recipes.kinds.tuning.traffic import load_traffic
 from recipes.runner import engine_testbed
 from storage.history import History
 from tests.console.test_run_commands import spawn  # noqa: F401
@@ -106,6 +109,29 @@ def test_the_engine_restores_the_policy_of_a_runner_that_is_killed(engine, spawn
     runner.communicate()
     eventually(lambda: time.sleep(0.25) or engine.status().lease is None)  # it lasts up to 6 s
     assert engine.status().policy == found
+
+
+def test_a_runner_that_was_stopped_is_told_that_its_lease_ran_out(engine, spawn):  # noqa: F811
+    found = engine.status().policy
+    runner = spawn("ab", "chunk=100", "--live", "--slice", "60", "--url", engine.url)
+    engine.until(policy=found | {"chunk": 100})
+    runner.send_signal(signal.SIGSTOP)
+    eventually(lambda: time.sleep(0.25) or engine.status().lease is None)
+    runner.send_signal(signal.SIGCONT)
+    told = " ".join("".join(map(str, runner.communicate())).split())
+    assert ("lease ran out" in told, "elsewhere" in told, runner.returncode) == (True, False, 3)
+    assert (engine.status().policy, engine.status().lease) == (found, None)
+
+
+def test_last_is_the_recording_after_a_simulated_test_of_it(stepdeck):
+    stepdeck("record --duration 0.5")
+    stepdeck("ab short_first=3 --replay last")
+    for command in ("stalls", "findings", "clients", "calibrate"):
+        assert stepdeck(f"{command} last") == stepdeck(f"{command} 1")
+    assert stepdeck("show last --json")["run_id"] == 2
+    assert stepdeck("show last@1h.. --json")["run_id"] == 1
+    with History(os.environ["STEPDECK_DB"]) as history:
+        assert load_traffic("last", history).run.run_id == 1
 
 
 def test_each_way_to_switch_a_busy_engine(engine, stepdeck):
