@@ -49,6 +49,8 @@ def command(flags: dict[str, Any], record: RecordFlag = False, db: DbFlag = None
     settings = load_settings(**flags, db=db)
     watching = settings.watching if record else None
     cluster = from_environment(settings.engine, settings.server)
+    if "cluster_key" in flags and not cluster:
+        raise BadInput("--cluster-key applies only under torchrun, with several processes")
     options = settings.engine.merged({"replicas": cluster.size}) if cluster else settings.engine
     with ExitStack() as stack:
         on_signal: Callable[[int], None] = _interrupt

@@ -140,7 +140,11 @@ def _whole(value: object) -> object:
 
 
 def read_query(request: Request, kind: type[S]) -> S:
-    return convert(request.query_params, kind, 422, from_text=True)
+    query = request.query_params
+    for name in query:
+        if len(query.getlist(name)) > 1:
+            raise ApiError(422, f"{name!r:.40} is given twice in the query", param=name[:80])
+    return convert(query, kind, 422, from_text=True)
 
 
 async def disconnection(request: Request) -> None:

@@ -50,19 +50,24 @@ def attach(
         foreign = ForeignTestbed(url, flags.get("model"), config, progress)
         stack.enter_context(foreign.borrowed())
         return foreign
-    if flags.keys() & {"vllm", "vllm_args"}:
-        raise BadInput(f"vLLM's flags apply to one that is started here, not to {client.url}")
-    running, wanted = EngineOptions.reported(status.options), EngineOptions.parse(flags)
-    for key in flags:
-        if getattr(running, key) != getattr(wanted, key):
-            raise BadInput(
-                f"{key} = {flags[key]} is fixed when an engine starts, and the one at {client.url} "
-                "differs; restart it so, or leave out --url to have one started"
-            )
+    check_started_with(flags, status, client.url)
     if status.boot_id not in opened:
         opened[status.boot_id] = testbed = EngineTestbed(client, status, progress, on_switch)
         stack.enter_context(testbed.borrowed())
     return opened[status.boot_id]
+
+
+def check_started_with(flags: dict[str, Any], status: Status, url: str) -> None:
+    """Raise BadInput unless the running engine already has these engine flags."""
+    if flags.keys() & {"vllm", "vllm_args"}:
+        raise BadInput(f"vLLM's flags apply to one that is started here, not to {url}")
+    running, wanted = EngineOptions.reported(status.options), EngineOptions.parse(flags)
+    for key in flags:
+        if getattr(running, key) != getattr(wanted, key):
+            raise BadInput(
+                f"{key} = {flags[key]} is fixed when an engine starts, and the one at {url} "
+                "differs; restart it so, or leave out --url to have one started"
+            )
 
 
 def _status(client: EngineClient) -> Status | None:

@@ -266,6 +266,11 @@ def test_live_switches_under_load_lose_no_token(engine):
     assert_steps_account_for(load.result(), events, chunk=48, slots=6)
 
 
+def test_a_query_parameter_that_is_given_twice_is_refused(engine):
+    reply = engine.get("/telemetry?after=1&after=0")
+    assert (reply.status_code, "'after' is given twice" in reply.text) == (422, True)
+
+
 def test_a_lease_that_restores_does_so_when_it_runs_out_and_keeps_what_others_set(engine):
     found, claim = engine.client.policy().config, {"holder": "dead", "restores": True}
     with engine.open():

@@ -95,6 +95,16 @@ def test_steps_that_format_1_wrote_into_format_2_are_mended(tmp_path):
             )
 
 
+def test_the_totals_of_mended_steps_are_summed_afresh(tmp_path, small_blocks):
+    path = old_file(tmp_path, 2)
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("UPDATE step_events SET decode_tokens = NULL")
+        connection.execute("DELETE FROM step_blocks")
+    with History(path) as history:
+        totals = "SELECT sum(json_extract(totals, '$.sums.decode_tokens')) FROM step_blocks"
+        assert rows(history, totals)[0][0] > 0
+
+
 def test_a_long_migration_tells_its_stage(tmp_path, monkeypatch, caplog):
     def finish(connection, version, on_stage):
         on_stage("half way")

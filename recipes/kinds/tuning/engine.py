@@ -7,6 +7,7 @@ from typing import Any
 
 from engine_bridge.client.engine import EngineClient, NotStepdeck
 from engine_bridge.client.launch import LocalEngine
+from engine_bridge.protocol.boot import without_secrets
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.gpus import is_gpu
 from engine_bridge.protocol.options import EngineOptions
@@ -49,7 +50,10 @@ class TunedEngine(ExitStack):
         self._live: RunConfig | None = None
         options, found = config.engine, config.policy
         if config.url:
+            from recipes.runner.attaching import check_started_with  # a simulation needs none of it
+
             self._live, self.status = config, _status(config)
+            check_started_with(config.flags, self.status, without_secrets(config.url))
             self.status.require_keys(Policy.model_fields)
             options = EngineOptions.reported(self.status.options)
             found = Policy.reported(self.status.policy)

@@ -134,6 +134,11 @@ def test_last_is_the_recording_after_a_simulated_test_of_it(stepdeck):
         assert load_traffic("last", history).run.run_id == 1
 
 
+@pytest.mark.parametrize("command", ["tune mixed --no-prove", "capacity mixed"])
+def test_an_engine_flag_that_the_running_engine_lacks_is_refused(stepdeck, command):
+    assert "is fixed when an engine starts" in stepdeck(f"{command} --kv-tokens 999", code=2)
+
+
 def test_each_way_to_switch_a_busy_engine(engine, stepdeck):
     assert "the engine is busy" in stepdeck("policy set chunk=64", code=4)
     assert "no idle moment in 0.1 s" in stepdeck("policy set chunk=64 --when-idle 0.1", code=4)

@@ -86,7 +86,11 @@ def test_a_dead_engine_ends_it_with_the_cause(tmp_path, fast_cost):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [("--db h.db", "only with --record"), ("--host 0.0.0.0", "--allow-open")],
+    [
+        ("--db h.db", "only with --record"),
+        ("--cluster-key k", "only under torchrun"),
+        ("--host 0.0.0.0", "--allow-open"),
+    ],
 )
 def test_flags_that_cannot_work_are_refused(capsys, flags, cause):
     with pytest.raises(SystemExit, match="2"):

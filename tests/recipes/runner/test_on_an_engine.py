@@ -173,6 +173,24 @@ def test_an_error_restores_the_policy(tmp_path, client):
         run(tmp_path, recipe(closed(), arms=CHUNKS), fail, url=client.url)
 
 
+def test_a_runner_whose_lease_was_taken_over_stops_and_leaves_the_policy(tmp_path, client):
+    found, taken = client.policy().config, []
+
+    def take_over(progress):
+        if progress.trials_done and not taken:
+            # The engine's state once a stopped runner's lease has run out and another has come.
+            params = {"holder": client.status().lease.holder}
+            httpx.delete(f"{client.url}/lease", params=params)
+            taken.append(httpx.post(f"{client.url}/lease", json={"holder": "next", "ttl_s": 60}))
+            client.set_policy({"chunk": 99})
+
+    with pytest.raises(Unavailable, match=r"lease ran out.* next has taken it"):
+        run(tmp_path, recipe(closed(), arms=CHUNKS, repeats=2), take_over, url=client.url)
+    assert client.policy().config["chunk"] == 99
+    client.set_policy(found)
+    httpx.delete(f"{client.url}/lease", params={"holder": "next"})
+
+
 def test_a_second_runner_is_kept_out(tmp_path, client, monkeypatch):
     monkeypatch.setattr(engine_testbed, "LEASE_WAIT_S", 0.1)
     refusals = []
