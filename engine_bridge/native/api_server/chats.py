@@ -8,6 +8,7 @@ from engine_bridge.native.api_server.tools import Toolset
 from engine_bridge.native.api_server.unsupported import Unsupported
 from engine_bridge.native.text.markup import Markup
 from engine_bridge.native.text.parser import ReplyFormat
+from engine_bridge.native.text.system_turns import place_system_messages
 from engine_bridge.native.text.tokenizer import Tokenizer
 from engine_bridge.native.text.tool_turns import fit_to_template
 
@@ -23,6 +24,7 @@ class Chats:
     def render(self, params: Chat | Tokenize) -> str:
         given = params.messages or ()
         messages = [plain_message(each, f"messages[{i}]") for i, each in enumerate(given)]
+        messages = place_system_messages(messages, self._markup)
         if params.continue_final_message:
             if messages[-1].get("tool_calls"):
                 raise invalid("continue_final_message", "cannot continue a message with calls")
@@ -35,6 +37,11 @@ class Chats:
         if not found:
             raise invalid("continue_final_message", "the template leaves the final message out")
         return start if rest.startswith(" ") else start.rstrip()  # as the template trims
+
+    def check_shows_past_reasoning(self) -> None:
+        if self._markup.reasoning and not self._markup.shows_past_reasoning:
+            cause = "cannot be all_turns: this model's template drops earlier turns' reasoning"
+            raise Unsupported("reasoning.context", cause)
 
     def expected(self, params: Chat, prompt: str, tools: Toolset | None) -> ReplyFormat | None:
         """The reasoning and tool calls that the reply may have. None if it can only be content."""
@@ -50,9 +57,8 @@ class Chats:
             return ReplyFormat(reasoning, thinking) if reasoning else None
         calls = self._markup.calls
         functions = {function.name: function.parameters for function in tools.functions}
-        return ReplyFormat(
-            reasoning, thinking, calls, functions, tools.parallel and calls.between != ""
-        )
+        parallel = tools.parallel and calls.between != ""
+        return ReplyFormat(reasoning, thinking, calls, functions, parallel, tools.constrained)
 
     def markers(self, expected: ReplyFormat | None) -> dict[str, int]:
         """Token ids of the expected reasoning and tool call markers that are single tokens."""

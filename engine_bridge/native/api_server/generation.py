@@ -69,6 +69,7 @@ class Generator:
             skip_special_tokens=params.skip_special_tokens,
             include_stop=params.include_stop_str_in_output,
             kept_tokens=frozenset(markers.values()),
+            reasoning=tokenized.expected.reasoning_markers if tokenized.expected else None,
         )
         changed = asyncio.Event()
         streams = []

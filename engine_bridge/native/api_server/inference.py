@@ -84,6 +84,8 @@ class Inference:
     async def responses(self, request: Request) -> Response:
         async with self._intake.reading(request, Responses) as params:
             arrival, settings = self._arrival(request, params, "resp_"), settings_of(params)
+            if params.reasoning.context == "all_turns":
+                self._prompts.chats.check_shows_past_reasoning()
             [stream], reading = await self._generator.start(arrival, as_chat(params), "text.format")
             reply = ResponseReply(self._service.model, settings, stream, reading)
             return GenerationResponse(reply, self._replica_set.release)

@@ -15,6 +15,7 @@ _TEXT_KEYS = {
     "input_text": "text",
     "output_text": "text",
     "reasoning_text": "text",
+    "summary_text": "text",
     "refusal": "refusal",
 }
 
@@ -33,13 +34,14 @@ def plain_message(message: Message, place: str) -> Object:
     if role not in _ROLES:
         raise invalid(f"{place}.role", f"must be one of {', '.join(_ROLES)}")
     if content is None and role in ("assistant", "function"):
-        content = ""
+        content = message.get("refusal") or ""
     plain = {key: value for key, value in message.items() if value is not None}
-    plain["role"] = "system" if role == "developer" else role
+    plain["role"] = "tool" if role == "function" else role
     plain["content"] = text_of_content(content, f"{place}.content")
     if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
         plain["reasoning"] = plain["reasoning_content"] = reasoning  # templates read either
-    if calls := plain.pop("tool_calls", None):
+    old_call = plain.pop("function_call", None)  # the form from before `tool_calls`
+    if calls := plain.pop("tool_calls", None) or (old_call and [{"function": old_call}]):
         if not (isinstance(calls, list) and role == "assistant"):
             raise invalid(f"{place}.tool_calls", "must be a list, in a message of the assistant")
         plain["tool_calls"] = [

@@ -40,6 +40,10 @@ def batch_of(params: Completion) -> list[Any]:
     return [prompt]
 
 
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, list) else 0
+
+
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, max_model_len: int) -> None:
         self.tokenizer = tokenizer
@@ -76,7 +80,11 @@ class Prompts:
             raise invalid("messages", "must not be empty")
         if len(messages) > self._max_model_len:
             raise self._too_long(f"the chat has {len(messages)} messages")
-        if (size := len(messages) + len(params.tools)) <= _INLINE_MESSAGES:
+        calls = sum(_length(message.get("tool_calls")) for message in messages)
+        if calls > self._max_model_len:
+            raise self._too_long(f"the chat has {calls} tool calls")
+        parts = sum(_length(message.get("content")) for message in messages)
+        if (size := max(len(messages), parts) + calls + len(params.tools)) <= _INLINE_MESSAGES:
             return self.chats.render(params)
         render = partial(self.chats.render, params)
         return await self._in_thread(render, long=size > _USUAL_MESSAGES)

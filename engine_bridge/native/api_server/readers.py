@@ -177,10 +177,13 @@ class ChatReader(ChoiceReader):
         if not self._parser:
             self._texts.append(text)
             return
-        for part in self._parser.push(text, last=self.finish_reason is not None):
+        end = self.finish_reason
+        for part in self._parser.push(text, end is not None, end == "length"):
             self._add_part(part)
-        if self.finish_reason == "stop" and self._calls_begun and not self.reading.named_call:
-            self.finish_reason = "tool_calls"
+        if end == "stop" and self._calls_begun and not self.reading.named_call:
+            # "tool_calls" tells an agent to run them, so a call that broke off must not get it.
+            whole = self._parser.unfinished.isdisjoint(range(self._calls_begun))
+            self.finish_reason = "tool_calls" if whole else "stop"
 
     def _add_part(self, part: Part) -> None:
         if part.kind == "content":

@@ -1,20 +1,22 @@
 """Converts a /v1/responses request to the equivalent chat request."""
 
-from collections.abc import Sequence
-
 from engine_bridge.native.api_server.messages import text_of_content
+from engine_bridge.native.api_server.responses_tools import (
+    chat_tool_choice,
+    chat_tools,
+    flat_name,
+    input_items,
+)
 from engine_bridge.native.api_server.schemas import (
     Chat,
     CommonParams,
     Object,
     Responses,
-    ToolChoice,
     invalid,
 )
 from engine_bridge.native.api_server.unsupported import NOT_STORED, OUTPUT_LOGPROBS, Unsupported
 
-_FUNCTION_KEYS = ("name", "description", "parameters", "strict")
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = ("system", "developer", "user", "assistant")
 
 
 def as_chat(params: Responses) -> Chat:
@@ -26,50 +28,32 @@ def as_chat(params: Responses) -> Chat:
         response_format=text_format and text_format | {"json_schema": text_format},
         reasoning_effort=params.reasoning.effort,
         chat_template_kwargs=params.chat_template_kwargs,
-        tools=[_as_chat_tool(tool) for tool in params.tools],
-        tool_choice=_tool_choice(params.tool_choice),
+        tools=chat_tools(params),
+        tool_choice=chat_tool_choice(params.tool_choice),
         parallel_tool_calls=params.parallel_tool_calls,
         logprobs=OUTPUT_LOGPROBS in params.include or params.top_logprobs > 0,
         top_logprobs=params.top_logprobs,
     )
 
 
-def _as_chat_tool(tool: object) -> Object:
-    """A Responses tool in the chat format, which nests the function's keys one level down."""
-    keys = tool if isinstance(tool, dict) else {}
-    function = {key: keys[key] for key in _FUNCTION_KEYS if keys.get(key) is not None}
-    return {"type": keys.get("type"), "function": function}
-
-
-def _tool_choice(choice: ToolChoice) -> ToolChoice:
-    match choice:
-        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
-            allowed = {"mode": mode, "tools": [_as_chat_tool(tool) for tool in tools]}
-            return {"type": "allowed_tools", "allowed_tools": allowed}
-        case dict():
-            return _as_chat_tool(choice)
-    return choice
-
-
 def _messages(params: Responses) -> list[Object]:
-    given = params.input
-    items: Sequence[Object] = (
-        [{"role": "user", "content": given}] if isinstance(given, str) else given
-    )
-    if not items:
-        raise invalid("input", "must not be empty")
     merged: list[Object] = []
     if params.instructions:
         merged.append({"role": "system", "content": [params.instructions]})
-    for index, item in enumerate(items):
+    for index, item in enumerate(input_items(params)):
+        if item.get("type") == "additional_tools":
+            continue
         message = _as_message(item, f"input[{index}]")
         if merged and _continues(merged[-1], message):
             for key in message.keys() - {"role"}:
                 merged[-1].setdefault(key, []).extend(message[key])
         else:
             merged.append(message)
-    for message in merged:
-        if "reasoning" in message:
+    turn = max((i for i, message in enumerate(merged) if message["role"] == "user"), default=0)
+    for index, message in enumerate(merged):
+        if index < turn and params.reasoning.context == "current_turn":
+            message.pop("reasoning", None)
+        elif "reasoning" in message:
             message["reasoning"] = "\n".join(message["reasoning"])
     return merged
 
@@ -88,23 +72,25 @@ def _as_message(item: Object, place: str) -> Object:
     """An input item as a chat message. Content and reasoning are lists, so that messages merge."""
     match item.get("type") or ("item_reference" if item.keys() == {"id"} else "message"):
         case "message":
-            if not (role := _ROLES.get(str(item.get("role")))):
+            if (role := item.get("role")) not in _ROLES:
                 raise invalid(f"{place}.role", f"must be one of {', '.join(_ROLES)}")
             return {"role": role, "content": [_text(item, "content", place)]}
         case "reasoning":
-            texts = [_text(item, "content", place)] if item.get("content") else []
+            key = "content" if item.get("content") else "summary"  # some clients keep only that
+            texts = [_text(item, key, place)] if item.get(key) else []
             return {"role": "assistant", "reasoning": texts}
         case "function_call":
             if not isinstance(item.get("name"), str):
                 raise invalid(f"{place}.name", "must be a string")
-            function = {"name": item["name"], "arguments": item.get("arguments")}
+            function = {"name": flat_name(item), "arguments": item.get("arguments")}
             call = {"id": item.get("call_id"), "function": function}
             return {"role": "assistant", "tool_calls": [call]}
         case "function_call_output":
             output = _text(item, "output", place)
             return {"role": "tool", "tool_call_id": item.get("call_id"), "content": output}
         case "item_reference":
-            raise Unsupported(place, f"is an item_reference, which is {NOT_STORED}")
+            remedy = "set store: false in the client, so that it sends whole items"
+            raise Unsupported(place, f"is an item_reference, which is {NOT_STORED}; {remedy}")
         case kind:
             raise Unsupported(place, f"is of type {kind!r:.40}, which is not supported")
 

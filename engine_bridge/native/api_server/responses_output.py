@@ -3,6 +3,7 @@
 import secrets
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -10,6 +11,7 @@ from msgspec import Raw
 from engine_bridge.control.errors import ApiError
 from engine_bridge.native.api_server.chunks import server_sent
 from engine_bridge.native.api_server.readers import Reader, ReaderOptions, new_call_id
+from engine_bridge.native.api_server.responses_tools import namespaced_names
 from engine_bridge.native.api_server.schemas import Object, Responses
 from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.native.text.parser import Part, ReplyFormat, ReplyParser
@@ -20,10 +22,17 @@ _ITEMS = {
     "reasoning": ("rs", "reasoning_text"),
     "arguments": ("fc", "function_call_arguments"),
 }
+_TOOL_DEFAULTS: dict[str, Object] = {"function": {"parameters": None, "strict": False}}
 
 
-def settings_of(params: Responses) -> dict[str, Raw]:
-    """The request settings that a response echoes, kept as JSON to save memory."""
+class Settings(NamedTuple):
+    """What a response needs of its request."""
+
+    echoed: dict[str, Raw]  # kept as JSON to save memory
+    namespaced: dict[str, Object]  # a call's name and namespace, by the name that the model sees
+
+
+def settings_of(params: Responses) -> Settings:
     settings = {
         "instructions": params.instructions,
         "max_output_tokens": params.max_output_tokens,
@@ -33,7 +42,7 @@ def settings_of(params: Responses) -> dict[str, Raw]:
         "temperature": params.temperature,
         "text": {"format": params.text.format or {"type": "text"}},
         "tool_choice": params.tool_choice,
-        "tools": [{"parameters": None, "strict": False} | tool for tool in params.tools],
+        "tools": [_TOOL_DEFAULTS.get(str(tool.get("type")), {}) | tool for tool in params.tools],
         "top_logprobs": params.top_logprobs,
         "top_p": params.top_p,
         "background": False,
@@ -41,7 +50,8 @@ def settings_of(params: Responses) -> dict[str, Raw]:
         "store": False,
         "truncation": "disabled",
     }
-    return {name: Raw(msgspec.json.encode(value)) for name, value in settings.items()}
+    echoed = {name: Raw(msgspec.json.encode(value)) for name, value in settings.items()}
+    return Settings(echoed, namespaced_names(params))
 
 
 @dataclass(slots=True)
@@ -72,7 +82,7 @@ class ResponseReply(Reader):
     """A response has one choice, so this is both the reply and its reader."""
 
     def __init__(
-        self, model: str, settings: dict[str, Raw], stream: RequestStream, reading: ReaderOptions
+        self, model: str, settings: Settings, stream: RequestStream, reading: ReaderOptions
     ) -> None:
         super().__init__(0, stream, reading)
         self.reply_id = stream.request_id
@@ -81,8 +91,10 @@ class ResponseReply(Reader):
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
-            **settings,
+            **settings.echoed,
         }
+        self._namespaced = settings.namespaced
+        self._calls = 0
         self._parser = ReplyParser(reading.expected or ReplyFormat())
         self._items: list[_Item] = []
         self._logprobs: list[Raw] = []  # of the tokens whose text has not come yet
@@ -119,7 +131,8 @@ class ResponseReply(Reader):
         token, was_thinking = self.stream.tokens[self.read - 1], self._parser.thinking
         if token.logprobs and self.reading.logprobs:
             self._logprobs.append(self.reading.logprobs.chat(token.id, token.logprobs))
-        for part in self._parser.push(text, last=self.finish_reason is not None):
+        end = self.finish_reason
+        for part in self._parser.push(text, end is not None, end == "length"):
             self._add_part(part)
         if was_thinking or self._parser.thinking:
             self._reasoning_tokens += 1
@@ -136,7 +149,9 @@ class ResponseReply(Reader):
     def _add_part(self, part: Part) -> None:
         logprobs, self._logprobs = self._logprobs, []
         if part.kind == "call":
-            self._open("arguments", {"call_id": new_call_id(), "name": part.text})
+            named = self._namespaced.get(part.text, {"name": part.text})
+            self._open("arguments", {"call_id": new_call_id(), **named})
+            self._calls += 1
             return
         if not self._items or self._items[-1].kind != part.kind:
             self._open(part.kind, {})
@@ -159,7 +174,8 @@ class ResponseReply(Reader):
     def _close(self, status: str) -> None:
         if not self._items or (item := self._items[-1]).status != "in_progress":
             return
-        item.status = status
+        broke_off = item.call and self._calls - 1 in self._parser.unfinished
+        item.status = "incomplete" if broke_off else status
         done, text = f"{_ITEMS[item.kind][1]}.done", "".join(item.texts)
         if item.call:
             self._emit_about(item, done, name=item.call["name"], arguments=text)

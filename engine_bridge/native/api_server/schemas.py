@@ -130,6 +130,8 @@ class ReasoningOptions(Struct, forbid_unknown_fields=True):
     # Accepted, but no summary is made: it is optional, and the reasoning comes in full.
     summary: str | None = None
     generate_summary: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    mode: Literal["standard"] | None = None
 
 
 class Responses(CommonParams, kw_only=True):

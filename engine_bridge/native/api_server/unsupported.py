@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from engine_bridge.control.bodies import convert
 from engine_bridge.control.errors import ApiError
+from engine_bridge.native.api_server.schemas import invalid
 
 S = TypeVar("S", bound=Struct)
 
@@ -15,7 +16,10 @@ OUTPUT_LOGPROBS = "message.output_text.logprobs"  # how /v1/responses is asked t
 
 # Parameters that cannot change the reply of a route that has no field for them.
 _NO_EFFECT = {
+    "access_programs",
     "add_generation_prompt",
+    "client_metadata",
+    "storage_routing",
     "user",
     "max_tool_calls",  # counts only the tools that OpenAI itself runs
     "metadata",
@@ -108,7 +112,10 @@ def parse(body: Mapping[str, Any], kind: type[S], simulated: bool = False) -> S:
     if causes or len(unknown) > 1:
         first_unknown = sorted(unknown)[:_MOST_NAMED]
         raise _refusal(causes | {name[:80]: "unknown" for name in first_unknown})
-    return convert(given, kind)
+    params = convert(given, kind)
+    if given.get("stream_options") and not given.get("stream"):
+        raise invalid("stream_options", "needs stream to be true")
+    return params
 
 
 @cache

@@ -43,12 +43,12 @@ class Cursor:
     def accept(self, *marks: str) -> Waiting[str]:
         """As `peek`, but consumes the mark that it finds."""
         if found := (yield from self.peek(*marks)):
-            self._take(self.text.index(found) + len(found))
+            self.take(self.text.index(found) + len(found))
         return found
 
     def skip(self, characters: str) -> Waiting[None]:
         while True:
-            self._take(len(self.text) - len(self.text.lstrip(characters)))
+            self.take(len(self.text) - len(self.text.lstrip(characters)))
             if self.text or self.ended:
                 return
             yield
@@ -62,21 +62,21 @@ class Cursor:
             text = self.text
             starts = [(start, mark) for mark in marks if (start := text.find(mark)) >= 0]
             if self.ended and not starts:
-                emit(self._take(len(text)))
+                emit(self.take(len(text)))
                 return ""
             unsure = ((possible_start(text, mark), "") for mark in marks)
             end, found = min(starts or unsure, default=(len(text), ""))
-            emit(self._take(max(len(text[:end].rstrip(trim)), end - _MOST_SPACE)))
+            emit(self.take(max(len(text[:end].rstrip(trim)), end - _MOST_SPACE)))
             if found:
                 return found
             yield
 
-    def json_value(self, emit: Emit) -> Waiting[None]:
-        """Emits one JSON value as it is written. A broken one ends at a tag, or with the text."""
+    def json_value(self, emit: Emit) -> Waiting[bool]:
+        """Emit one JSON value as it is written, and return whether it was whole. A broken one ends
+        at a tag, or with the text."""
         yield from self.skip(SPACE)
         if not self.text.startswith(("{", "[", '"')):
-            yield from self.until((",", "}", "<"), emit)
-            return
+            return bool((yield from self.until((",", "}", "<"), emit)))
         depth, in_string, at = 0, False, 0
         while True:
             while found := (_IN_STRING if in_string else _OUTSIDE_STRING).search(self.text, at):
@@ -85,15 +85,21 @@ class Cursor:
                 in_string ^= sign == '"'
                 depth += (sign in "{[") - (sign in "}]")
                 if sign == "<" or not (depth or in_string):
-                    emit(self._take(at - (sign == "<")))
-                    return
+                    emit(self.take(at - (sign == "<")))
+                    return sign != "<"
             at = max(0, at - len(self.text))  # 1 if the text ends on a backslash
-            emit(self._take(len(self.text)))
+            emit(self.take(len(self.text)))
             if self.ended:
-                return
+                return False
             yield
 
-    def _take(self, count: int) -> str:
+    def rest(self) -> Waiting[str]:
+        """Wait for the end, and return all the text that is left. It is not consumed."""
+        while not self.ended:
+            yield
+        return self.text
+
+    def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
         if self._kept is not None:
             self._kept.append(taken)

@@ -77,6 +77,7 @@ _FORMAT_BY_MARKER = {
 _REASONING = (ReasoningFormat("<think>", "</think>"), ReasoningFormat("[THINK]", "[/THINK]"))
 _CALL_MARKERS = ("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", MISTRAL_ID)
 
+_SYSTEM = {"role": "system", "content": "RULES"}
 _QUESTION = {"role": "user", "content": "?"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
 _TOOL = {"name": "listed_tool", "description": "A tool", "parameters": _PARAMETERS}
@@ -123,7 +124,27 @@ class Markup:
 
     @cached_property
     def shows_system(self) -> bool:
-        return "RULES" in self._rendered([{"role": "system", "content": "RULES"}, _QUESTION])
+        return "RULES" in self._rendered([_SYSTEM, _QUESTION], with_tools=False)
+
+    @cached_property
+    def shows_later_system(self) -> bool:
+        """Whether the template shows system messages that are not the chat's first message."""
+        chat = [
+            _SYSTEM,
+            _SYSTEM,
+            _QUESTION,
+            {"role": "assistant", "content": "!"},
+            _SYSTEM,
+            _QUESTION,
+        ]
+        return self._rendered(chat, with_tools=False).count("RULES") >= chat.count(_SYSTEM)
+
+    @cached_property
+    def shows_past_reasoning(self) -> bool:
+        """Whether the template shows the reasoning of turns before the user's last message."""
+        thought = dict.fromkeys(("reasoning", "reasoning_content"), "THOUGHT")
+        chat = [_QUESTION, {"role": "assistant", "content": "!", **thought}, _QUESTION]
+        return "THOUGHT" in self._rendered(chat, with_tools=False)
 
     @cached_property
     def reasoning_tokens(self) -> dict[str, int]:
@@ -138,8 +159,8 @@ class Markup:
         added = self._tokenizer.added_tokens
         return {marker: added[marker] for marker in markers if marker in added}
 
-    def _rendered(self, messages: Sequence[Message]) -> str:
-        tools = [{"type": "function", "function": _TOOL}]
+    def _rendered(self, messages: Sequence[Message], with_tools: bool = True) -> str:
+        tools = [{"type": "function", "function": _TOOL}] if with_tools else None
         try:
             return self._tokenizer.render_chat(messages, {"tools": tools})
         except BadInput:

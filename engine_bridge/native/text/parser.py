@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from engine_bridge.native.text import xml_values
 from engine_bridge.native.text.cursor import Cursor, Waiting
 from engine_bridge.native.text.markup import MISTRAL_ID, MISTRAL_NAMED, CallFormat, ReasoningFormat
 from engine_bridge.native.text.parameters import parameter_types, value_as_json
@@ -14,7 +15,7 @@ from engine_bridge.native.text.stream import SPACE
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
 _ARGUMENTS_KEYS = ("arguments", "parameters")
-_END_OF_VALUE = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>")
+_LABEL_KEYS = ("type", "id")
 
 
 class Part(NamedTuple):
@@ -33,6 +34,7 @@ class ReplyFormat:
     calls: CallFormat | None = None
     functions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # their parameters
     parallel: bool = True  # or else calls after the first are dropped
+    held: bool = False  # a grammar binds the calls, but only those after the reasoning
 
     @property
     def reasoning_markers(self) -> tuple[str, str] | None:
@@ -48,7 +50,9 @@ class ReplyParser:
 
     def __init__(self, expected: ReplyFormat) -> None:
         self.thinking = expected.thinking
+        self.unfinished: set[int] = set()  # the calls, from 0, whose arguments have not ended
         self._expected = expected
+        self._truncated = False
         self._cursor = Cursor()
         self._parts: list[Part] = []
         self._calls_begun = 0
@@ -56,9 +60,10 @@ class ReplyParser:
         self._arguments = partial(self._emit, "arguments")
         self._parsing = self._reply()
 
-    def push(self, text: str, last: bool = False) -> list[Part]:
+    def push(self, text: str, last: bool = False, truncated: bool = False) -> list[Part]:
+        """The parts that `text` adds. A `truncated` reply was ended by a limit on its tokens."""
         self._cursor.text += text
-        self._cursor.ended = last
+        self._cursor.ended, self._truncated = last, truncated
         next(self._parsing, None)
         parts, self._parts = self._parts, []
         return parts
@@ -69,8 +74,17 @@ class ReplyParser:
             self._parts.append(Part(kind, text))
 
     def _begin(self, name: str) -> None:
+        self.unfinished.add(self._calls_begun)
         self._calls_begun += 1
         self._emit("call", name)
+
+    def _finish(self) -> None:
+        self.unfinished.discard(self._calls_begun - 1)
+
+    def _json_arguments(self, name: str) -> Waiting[None]:
+        self._begin(name)
+        if (yield from self._cursor.json_value(self._arguments)):
+            self._finish()
 
     def _reply(self) -> Waiting[None]:
         cursor, calls = self._cursor, self._expected.calls
@@ -88,10 +102,39 @@ class ReplyParser:
         if (yield from cursor.accept(marks.opening)) or self.thinking:
             self.thinking = True
             yield from cursor.skip("\n")
-            yield from cursor.until([marks.closing], partial(self._emit, "reasoning"), "\n")
+            emit, calls = partial(self._emit, "reasoning"), self._expected.calls
+            if calls and calls.opening and not self._expected.held:
+                found = yield from cursor.until([marks.closing, calls.opening], emit, "\n")
+                if found == calls.opening:
+                    yield from self._calls_in_reasoning(marks.closing, calls)
+            yield from cursor.until([marks.closing], emit, "\n")
             yield from cursor.accept(marks.closing)
             self.thinking = False
             yield from cursor.skip("\n")
+
+    def _calls_in_reasoning(self, closing: str, calls: CallFormat) -> Waiting[None]:
+        """Take the rest of the reply as calls, if the model makes them without leaving its
+        reasoning. If an answer follows after all, they were drafts, and nothing is consumed."""
+        cursor, trial = self._cursor, ReplyParser(replace(self._expected, reasoning=None))
+        parts, outside, fed = list[Part](), "", 0
+        while True:
+            parts += (fresh := trial.push(cursor.text[fed:], cursor.ended))
+            fed = len(cursor.text)
+            outside += "".join(part.text for part in fresh if part.kind != "arguments")
+            if outside.partition(closing)[2].strip():
+                return
+            if cursor.ended:
+                break
+            yield
+        names = {part.text for part in parts if part.kind == "call"}
+        whole = calls.closing in cursor.text and not (trial.unfinished or self._truncated)
+        # An XML draft that breaks off takes the real call after it for a part of its value.
+        swallowed = xml_values.breaks_off(cursor.text, closing)
+        if names and names <= self._expected.functions.keys() and whole and not swallowed:
+            thought = "".join(part.text for part in parts if part.kind == "content")
+            self._emit("reasoning", thought.partition(closing)[0].rstrip())
+            self._parts += [part for part in parts if part.kind != "content"]
+            cursor.take(fed)
 
     def _calls(self, calls: CallFormat) -> Waiting[None]:
         """One call, or a list of them, with the markers around it."""
@@ -101,7 +144,9 @@ class ReplyParser:
         if not (listed and (yield from cursor.peek("]"))):
             while (yield from self._call(calls)):
                 cursor.keep()
-                if not (yield from cursor.accept(",", ";")):
+                if not (yield from cursor.accept(",", ";")) and not (
+                    yield from cursor.peek("<function=")
+                ):
                     break
             else:
                 self._content(cursor.kept())
@@ -123,6 +168,7 @@ class ReplyParser:
     def _json_call(self, bare: bool) -> Waiting[bool]:
         """Parse a call in JSON. If it is `bare`, only a known name tells it from other JSON."""
         cursor, name, held, begun = self._cursor, None, "", False
+        stray = False  # a key that may hold the arguments under another name
         while (key := (yield from self._string())) and (yield from cursor.accept(":")):
             if key == "name" and not begun:
                 name = yield from self._string()
@@ -130,19 +176,20 @@ class ReplyParser:
                     return False
             elif key in _ARGUMENTS_KEYS and not begun:
                 if begun := bool(name and (yield from cursor.peek("{"))):
-                    self._begin(str(name))
-                    yield from cursor.json_value(self._arguments)
+                    yield from self._json_arguments(str(name))
                 else:  # they stand before the name, or are JSON inside a string
-                    held = (yield from self._string()) or (yield from self._raw_value())
+                    held = yield from self._raw_value()
             elif bare and not name and key != "type":
                 return False
             else:
+                stray |= key not in _LABEL_KEYS
                 yield from self._raw_value()
             if not (yield from cursor.accept(",")):
                 break
-        if (yield from cursor.accept("}")) and name and not begun:
+        if (yield from cursor.accept("}")) and name and not begun and (held or not stray):
             self._begin(name)
-            self._arguments("{}" if held.strip() in ("", "null") else held)
+            self._arguments("{}" if held.strip() in ("", '""', "null") else _unquoted(held) or held)
+            self._finish()
             return True
         return begun
 
@@ -152,8 +199,9 @@ class ReplyParser:
         yield from self._text_until(naming)
         if not (name and (yield from cursor.accept(naming))):
             return False
-        self._begin(name)
-        yield from cursor.json_value(self._arguments)
+        if not (yield from cursor.peek("{")):
+            return False  # clients take empty arguments for {}
+        yield from self._json_arguments(name)
         return True
 
     def _xml_call(self) -> Waiting[bool]:
@@ -163,40 +211,51 @@ class ReplyParser:
             return False
         self._begin(name)
         self._arguments("{")
-        schema, separator = self._expected.functions.get(name, {}), ""
-        while (yield from cursor.accept("<parameter=")):
+        schema, seen = self._expected.functions.get(name, {}), set[str]()
+        while (yield from cursor.accept(xml_values.OPENING)):
             key = yield from self._text_until(">")
             yield from cursor.accept(">")
-            self._arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
-            if not (yield from self._xml_value(parameter_types(schema, key))):
+            self._arguments(f"{', ' if seen else ''}{json.dumps(key, ensure_ascii=False)}: ")
+            seen.add(key)
+            if not (yield from self._xml_value(schema, key, seen)):
                 return True  # cut short, which must show in the arguments
-            separator = ", "
-        if (yield from cursor.accept("</function>")) or not cursor.ended:
+        if (yield from cursor.accept("</function>")) or (yield from cursor.peek("</tool_call>")):
             self._arguments("}")
+            self._finish()
         return True
 
-    def _xml_value(self, types: set[str]) -> Waiting[bool]:
-        """Parse a parameter's value. It has no quotes, so only `types` tell text from a number."""
-        cursor, pieces = self._cursor, list[str]()
+    def _xml_value(self, schema: Mapping[str, Any], key: str, seen: set[str]) -> Waiting[bool]:
+        """Parse a parameter's value. It has no quotes, so only the schema tells text from a number.
+
+        Text streams up to its first tag. If that may be a part of it, the reply's end decides.
+        """
+        cursor, pieces, types = self._cursor, list[str](), parameter_types(schema, key)
         streamed = types == {"string"}
-        first = True
 
         def emit(text: str) -> None:
-            nonlocal first
-            if text and first:
-                text, first = text.removeprefix("\n"), False
+            if not text:
+                return
             if streamed:
-                self._arguments(json.dumps(text, ensure_ascii=False)[1:-1])
-            else:
-                pieces.append(text)
+                self._arguments(_escaped(text if pieces else text.removeprefix("\n")))
+            pieces.append(text)
 
         if streamed:
             self._arguments('"')
-        if not (yield from cursor.until(_END_OF_VALUE, emit)):
-            self._arguments("".join(pieces))
+        yield from cursor.until(xml_values.TAGS, emit, "\n")
+        certain = yield from cursor.peek(*xml_values.certain_ends(schema, seen))
+        if certain and cursor.text.startswith("\n"):
+            length: int | None = cursor.text.index(certain) - 1
+        else:
+            given = "".join(pieces)
+            length = xml_values.value_length(given + (yield from cursor.rest()), schema, seen)
+            length = None if length is None else length - len(given)
+        emit(cursor.take(len(cursor.text) if length is None else length))
+        value = "".join(pieces).removeprefix("\n")
+        if length is None:
+            self._arguments("" if streamed else f'"{_escaped(value)}')
             return False
-        yield from cursor.accept("</parameter>")
-        self._arguments('"' if streamed else value_as_json("".join(pieces), types))
+        yield from cursor.accept(xml_values.CLOSING)
+        self._arguments('"' if streamed else value_as_json(value, types))
         return True
 
     def _text_until(self, *marks: str) -> Waiting[str]:
@@ -213,7 +272,18 @@ class ReplyParser:
         """The JSON string that comes next, or "" if none does."""
         if not (yield from self._cursor.peek('"')):
             return ""
-        try:
-            return str(json.loads((yield from self._raw_value()), strict=False)).encode().decode()
-        except ValueError:  # cut short, or with half a surrogate pair
-            return ""
+        return _unquoted((yield from self._raw_value()))
+
+
+def _unquoted(written: str) -> str:
+    """The text of a JSON string, or "" if `written` is none."""
+    try:
+        return (
+            str(json.loads(written, strict=False)).encode().decode() if written[:1] == '"' else ""
+        )
+    except ValueError:  # cut short, or with half a surrogate pair
+        return ""
+
+
+def _escaped(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]

@@ -137,3 +137,16 @@ async def test_a_format_binds_the_content_but_not_reasoning_or_calls(model, kind
 def test_a_tokens_bytes_add_up_to_the_text(model):
     tokens = model.tokenizer.encode("é a 世\n")
     assert b"".join(map(model.tokenizer.token_bytes, tokens)).decode() == "é a 世\n"
+
+
+def test_every_system_and_developer_message_reaches_the_model(model):
+    def prompt(*roles):
+        messages = [{"role": role, "content": f"<{i}>"} for i, role in enumerate(roles)]
+        return model.chats.render(Chat(messages=messages))
+
+    assert "<0>\n\n<1>" in prompt("system", "developer", "user")
+    assert "<0>\n\n<3>" in prompt("system", "user", "assistant", "developer", "user")
+    later = prompt("system", "user", "assistant", "system", "user")
+    assert all(f"<{i}>" in later for i in range(5))
+    stays = model.family in ("qwen3", "llama", "mistral")
+    assert (later.index("<3>") > later.index("<2>")) == stays

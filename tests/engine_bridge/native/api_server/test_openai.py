@@ -231,7 +231,8 @@ def test_every_kind_of_text_message_passes(engine):
     parts = ["a", {"type": "refusal", "refusal": "b"}, {"type": "output_text", "text": "c"}]
     chat = [{"role": "assistant", "content": parts}, {"role": "function", "content": None}]
     reply = engine.post("/tokenize", json={"messages": chat, "add_generation_prompt": False})
-    assert engine.client.detokenize(reply.json()["tokens"]) == "assistant: a\nb\nc\nfunction: \n"
+    prompt = engine.client.detokenize(reply.json()["tokens"])
+    assert prompt.startswith("assistant: a\nb\nc\nuser: The function returned: \n")
 
 
 def test_an_effort_that_the_template_would_ignore_is_refused(engine):

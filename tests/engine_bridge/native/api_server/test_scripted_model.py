@@ -11,6 +11,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 from safetensors.torch import load_file, save_file
 
+from engine_bridge.native.api_server.responses_input import as_chat
+from engine_bridge.native.api_server.schemas import Responses
 from tests.engine_bridge.calls import Caller, refusal
 from tests.engine_bridge.native.runtime.tiny import CONFIGS, save_checkpoint
 from tests.engine_bridge.native.text.families import family_tokenizer
@@ -92,6 +94,54 @@ def test_reasoning_content_and_calls_each_have_their_field(official):
     assert chat(official, tools=TOOLS, max_tokens=9) == [("Hm.", "Looking.", cut, "length")]
 
 
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning(official):
+    assert chat(official, stop=".") == [("Hm.", "Looking", [], "stop")]
+    assert chat(official, stop="\n", reasoning_effort="low")[0][:2] == (
+        "Hm.",
+        "Looking.<tool_call>",
+    )
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_offered_as_whole(official):
+    cut = [("weather", '{"city": "O')]
+    assert chat(official, tools=TOOLS, stop="sl") == [("Hm.", "Looking.", cut, "stop")]
+    body = {"model": "", "input": "Hi", "tools": [{"type": "function", **WEATHER}]}
+    call = official.responses.create(**body, extra_body={"stop": "sl"}).output[-1]
+    assert (call.arguments, call.status) == (cut[0][1], "incomplete")
+
+
+def test_a_namespaces_call_comes_with_its_namespace_and_is_taken_back(engine, official):
+    city = {"properties": {"city": {"const": "Rome"}}, "required": ["city"]}
+    member = {"type": "function", "name": "weather", "parameters": city}
+    tools = [{"type": "namespace", "name": "sky", "description": "Forecasts", "tools": [member]}]
+    body = {
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "client_metadata": {"window": "1"},
+        "reasoning": {"context": "auto", "summary": "auto"},
+        "include": ["reasoning.encrypted_content"],
+        "store": False,
+    }
+    added = {"type": "additional_tools", "role": "developer", "tools": tools}
+    for given in ({"input": HI, "tools": tools}, {"input": [added, *HI]}):
+        reply = engine.post("/v1/responses", json=body | given).json()
+        call = Response.model_validate(reply).output[-1]
+        assert (call.namespace, call.name, call.status) == ("sky", "weather", "completed")
+    chat = as_chat(Responses(input=[*HI, call.to_dict()], tools=tools))
+    assert chat.messages[-1]["tool_calls"][0]["function"]["name"] == "sky__weather"
+    assert chat.tools[0]["function"]["name"] == "sky__weather"
+
+
+def test_reasoning_context_says_whose_reasoning_the_model_sees(official):
+    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "abc"}]}
+    items = [*HI, thought, {"role": "assistant", "content": "Yes"}, *HI]
+    auto, current, every = (
+        official.responses.create(model="", input=items, reasoning={"context": context}).usage
+        for context in ("auto", "current_turn", "all_turns")
+    )
+    assert auto.input_tokens == every.input_tokens > current.input_tokens
+
+
 def test_with_no_call_allowed_none_is_read(official):
     said = [("Hm.", "".join(SCRIPT[4:-1]), [], "stop")]
     assert chat(official) == chat(official, tools=TOOLS, tool_choice="none") == said
@@ -154,8 +204,8 @@ def test_a_response_has_an_item_for_each_part_and_takes_them_back(engine, offici
         {"role": "assistant", "reasoning": "Hm.", "content": "Looking.", "tool_calls": made},
         *[{"role": "tool", "content": "Sunny"}] * 2,
     ]
-    as_chat = engine.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()
-    assert usage.input_tokens == as_chat["count"]
+    tokenized = engine.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()
+    assert usage.input_tokens == tokenized["count"]
 
 
 def test_a_responses_events_follow_the_spec_to_an_incomplete_end(engine):
@@ -196,6 +246,7 @@ REFUSED_CHATS = [
         function(name="f", description="x" * 800) | {"prompt_logprobs": 20, "n": 128},
         "prompt_logprobs",
     ),
+    ({"stream_options": {"include_usage": True}}, "stream_options"),
     ({"max_tokens": 0, "echo": True}, "max_tokens"),
     ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
 ]
@@ -208,6 +259,9 @@ REFUSED_RESPONSES = [
     ({"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.format"),
     ({"text": {"verbosity": "low"}}, "text.verbosity"),
     ({"truncation": "auto"}, "truncation"),
+    ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
+    ({"tools": [{"type": "namespace", "name": "a", "tools": [7]}]}, "tools[0].tools[0]"),
+    ({"input": [{"type": "function_call", "name": "f"}] * 60_000}, "input"),
 ]
 
 
@@ -219,4 +273,6 @@ def test_bad_requests_are_refused_by_name(engine):
         for change, param in cases:
             error = refusal(engine.post(path, json=base | change), 400)
             assert error["param"] == param and param in error["message"], json.dumps(change)
+    reference = {"input": [{"type": "item_reference", "id": "rs_1"}]}
+    assert "store: false" in refusal(engine.post("/v1/responses", json=reference), 400)["message"]
     assert "stores no replies" in refusal(engine.get("/v1/responses/resp_1"), 404)["message"]

@@ -25,6 +25,9 @@ _NINE = "{% if c.id | length != 9 %}{{ raise_exception('bad id') }}{% endif %}"
 _THINKS = "assistant:{% if enable_thinking %}<think>{% endif %}"
 _QWEN = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 _MISTRAL = ["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"]
+_SYSTEM_FIRST = (
+    "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('late') }}{% endfor %}"
+)
 # As Gemma's, it wants the roles to alternate. It also drops tools and a system message.
 _NO_TOOLS = (
     "{% for m in messages if m.role != 'system' %}"
@@ -34,10 +37,18 @@ _NO_TOOLS = (
 # The template, the ordinary added tokens and the special ones.
 FAMILIES = {
     "qwen3": (_template(f"<tool_call>\n{_JSON}\n</tool_call>", ending=_THINKS), _QWEN, []),
-    "qwen3_5": (_template(f"<tool_call>\n{_XML}\n</tool_call>", ending=_THINKS), _QWEN, []),
+    "qwen3_5": (
+        _SYSTEM_FIRST + _template(f"<tool_call>\n{_XML}\n</tool_call>", ending=_THINKS),
+        _QWEN,
+        [],
+    ),
     "llama": (_template(_JSON.replace('"arguments"', '"parameters"')), [], []),
     "mistral": (_template(_NINE + _JSON, "[TOOL_CALLS][", ", ", "]"), [], ["[TOOL_CALLS]"]),
-    "ministral3": (_template("[TOOL_CALLS]{{ name }}[ARGS]{{ arguments | tojson }}"), [], _MISTRAL),
+    "ministral3": (
+        _SYSTEM_FIRST + _template("[TOOL_CALLS]{{ name }}[ARGS]{{ arguments | tojson }}"),
+        [],
+        _MISTRAL,
+    ),
     "gemma3": (_NO_TOOLS, [], []),
 }
 

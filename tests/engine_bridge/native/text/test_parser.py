@@ -85,6 +85,25 @@ CALLS = {
             ("f", '{"s": "", "zip": null}'),
         ],
     ),
+    "XML on one line": (
+        TAGGED,
+        "<tool_call><function=f><parameter=s>a</parameter>b</parameter><parameter=n>1</parameter>"
+        "</function></tool_call>ok",
+        "ok",
+        [("f", '{"s": "a</parameter>b", "n": 1}')],
+    ),
+    "XML with no closing tags": (
+        TAGGED,
+        xml(s="a", n=1).replace("</parameter>\n", ""),
+        "",
+        [("f", '{"s": "a", "n": 1}')],
+    ),
+    "XML cut after a value": (
+        TAGGED,
+        xml(s="a").partition("\n</f")[0],
+        "",
+        [("f", '{"s": "a\\n</parameter>')],
+    ),
     "XML cut short": (TAGGED, xml(s="abc")[:42], "", [("f", '{"s": "abc')]),
 }
 
@@ -105,6 +124,8 @@ def test_free_calls(spelling, text, content, calls):
         (LLAMA, ' {"age": 3, "name": "g"}'),
         (LLAMA, "[]"),
         (MISTRAL_NAMED, "[TOOL_CALLS] nothing"),
+        (MISTRAL_NAMED, "[TOOL_CALLS]f[ARGS]"),
+        (TAGGED, '<tool_call>{"name": "f", "args": {"s": "a"}}</tool_call>'),
     ],
 )
 def test_what_is_no_call_stays_content_to_the_letter(spelling, text):
@@ -132,3 +153,35 @@ def test_arguments_come_as_they_are_written(start):
     parser = ReplyParser(ReplyFormat(calls=TAGGED, functions=FUNCTIONS))
     assert parser.push(f"<tool_call>{start}")[0] == ("call", "f")
     assert parser.push("Os") == [("arguments", "Os")]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        'end = "</parameter>"; more',
+        "<parameter=a>1</parameter>\n<parameter=b>2</parameter>\n</function>",
+        "a\n</parameter>\nb",
+        "a\n</parameter>\n</function>\n</tool_call>\nb",
+        f"Write:\n{xml(n=1, on=True)}\n{xml(s='a')}\nand wait.",
+        xml(s="a"),
+    ],
+)
+def test_a_value_may_quote_the_format(value):
+    for given in ({"s": value, "n": 2}, {"n": 2, "s": value}):
+        _, content, calls = parsed(f"{xml(**given)}\n{xml(n=3)}", calls=TAGGED)
+        assert (content, [json.loads(each) for _, each in calls]) == ("", [given, {"n": 3}])
+
+
+@pytest.mark.parametrize("after", ["", "\n</think>\n\n"])
+@pytest.mark.parametrize("call", [xml(n=1), TAGGED.write([{"name": "f", "arguments": {"n": 1}}])])
+def test_a_call_counts_in_reasoning_that_no_answer_follows(call, after):
+    expected = {"reasoning": THINK, "thinking": True, "calls": TAGGED}
+    assert parsed(f"Hm.\n{call}{after}", **expected) == ("Hm.", "", [("f", '{"n": 1}')])
+    assert parsed(f"{call}</think>No.", **expected) == (call, "No.", [])
+    assert parsed(f"{call}{after}", **expected, held=True) == (call, "", [])
+
+
+def test_a_draft_that_breaks_off_does_not_swallow_the_real_call():
+    draft = "<tool_call>\n<function=f>\n<parameter=s>\nno"
+    found = parsed(f"<think>{draft}</think>{xml(s='a')}", reasoning=THINK, calls=TAGGED)
+    assert found == (draft, "", [("f", '{"s": "a"}')])

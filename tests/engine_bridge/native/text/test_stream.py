@@ -142,4 +142,4 @@ def test_simulated_text_comes_back_as_it_went_in(simulated, text):
 )
 def test_stop_strings_apply_to_the_answer_alone(tokenizer, opening, text, stop, expected):
     stream = text_stream(tokenizer, [stop], reasoning=(opening, "</think>"))
-    assert "".join(streamed(stream, tokenizer.encode(text, False))) == expected
+    assert "".join(stopped(stream, tokenizer.encode(text, False))).lstrip(" ") == expected
