@@ -118,7 +118,7 @@ class ReplyParser:
         cursor, trial = self._cursor, ReplyParser(replace(self._expected, reasoning=None))
         parts, outside, fed = list[Part](), "", 0
         while True:
-            parts += (fresh := trial.push(cursor.text[fed:], cursor.ended))
+            parts += (fresh := trial.push(cursor.text[fed:], cursor.ended, self._truncated))
             fed = len(cursor.text)
             outside += "".join(part.text for part in fresh if part.kind != "arguments")
             if outside.partition(closing)[2].strip():
@@ -247,7 +247,8 @@ class ReplyParser:
             length: int | None = cursor.text.index(certain) - 1
         else:
             given = "".join(pieces)
-            length = xml_values.value_length(given + (yield from cursor.rest()), schema, seen)
+            reply = given + (yield from cursor.rest())
+            length = xml_values.value_length(reply, schema, seen, self._truncated)
             length = None if length is None else length - len(given)
         emit(cursor.take(len(cursor.text) if length is None else length))
         value = "".join(pieces).removeprefix("\n")

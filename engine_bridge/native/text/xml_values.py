@@ -14,11 +14,14 @@ _POSSIBLE_END = re.compile(
     r"|(?P<ending></function>\s*(?:</tool_call>|(?=<function=|<tool_call>|\Z))"
     r"|(?(closed)</tool_call>|(?!))))"
 )
-_CALL_START = re.compile(r"<function=[^<>\n]*>\s*<parameter=")
-_CALL_END = re.compile(r"</parameter>\s*</function>")
-_NEXT_CALL = re.compile(r"(?:<tool_call>|</function>)\s*<function=[^<>\n]*>\s*<")
+_CALL_START = re.compile(r"<tool_call>\s*<function=[^<>\n]*>\s*<parameter=")
+_CALL_END = re.compile(r"</parameter>\s*</function>\s*</tool_call>")
+_NEXT_CALL = re.compile(
+    r"(?:<tool_call>\s*|</function>\n)<function=[^<>\n]*>\s*(?:<parameter=|</function>)"
+)
 _NO_PROSE = re.compile(r"\s*(?:\Z|</think>|(?:<tool_call>\s*)?<function=)")
 _VALUE_END = re.compile(r"</parameter>\s*<(?:parameter=|/function>)")
+_BETWEEN_VALUES = f"\n{CLOSING}\n"  # as the template writes it
 _MOST_QUOTED = 256  # possible ends in one value; each costs a scan of the reply
 
 
@@ -28,7 +31,9 @@ def certain_ends(schema: Mapping[str, Any], seen: Set[str]) -> list[str]:
     return [*keys, f"{CLOSING}\n</function>\n</tool_call>\n<tool_call>"]
 
 
-def value_length(reply: str, schema: Mapping[str, Any], seen: Set[str]) -> int | None:
+def value_length(
+    reply: str, schema: Mapping[str, Any], seen: Set[str], truncated: bool
+) -> int | None:
     """The length of the value that starts `reply`, or None if it never ends.
 
     `reply` runs to the reply's end, and `seen` holds the call's keys so far. A value ends at the
@@ -40,7 +45,7 @@ def value_length(reply: str, schema: Mapping[str, Any], seen: Set[str]) -> int |
         # The template puts a value on lines of its own. A model may keep to one line instead.
         regular = bool(found["closed"] and (found["own_line"] or not reply.startswith("\n")))
         if found["ending"]:
-            if _ends_call(reply, found, regular):
+            if _ends_call(reply, found, regular, truncated):
                 return found.start()
         elif found["key"] not in seen and _starts_parameter(reply, found, regular, schema):
             return found.start()
@@ -67,10 +72,16 @@ def _open_calls(text: str) -> int:
     return len(_CALL_START.findall(text)) - len(_CALL_END.findall(text))
 
 
-def _ends_call(reply: str, found: re.Match[str], regular: bool) -> bool:
-    after = reply[found.end("ending") :]
-    if not regular and (not _NO_PROSE.match(after) or _open_calls(after) < 0):
+def _ends_call(reply: str, found: re.Match[str], regular: bool, truncated: bool) -> bool:
+    ending, after = found["ending"], reply[found.end("ending") :]
+    closed = ending.endswith("</tool_call>")
+    if truncated and not closed:
         return False
+    if not (regular and ending.startswith("</function>")):
+        # An end that is spelled loosely counts only where the model plainly meant to stop.
+        plain = closed and _NO_PROSE.match(after) and not truncated
+        if not plain or _open_calls(after) < 0:
+            return False
     return not _VALUE_END.search(_rest_of_call(reply, found))
 
 
@@ -79,8 +90,9 @@ def _starts_parameter(
 ) -> bool:
     key, value = found["key"], reply[: found.start()]
     if key not in _declared(schema):
-        return regular and value.count(OPENING) <= value.count(CLOSING)
-    if regular:
+        laid_out = found[0] == _BETWEEN_VALUES or (regular and not reply.startswith("\n"))
+        return laid_out and value.count(OPENING) <= value.count(CLOSING)
+    if found[0] == _BETWEEN_VALUES:
         return True
     if f"\n{CLOSING}\n{OPENING}{key}>" in _rest_of_call(reply, found):
         return False

@@ -21,12 +21,12 @@ PIECES = [
     *("\n", "\n", " ", "word", "世", '"', "\\", "{", "}", "]", ",", "<", ">", '{"name": "write"}'),
 ]
 # XML has no escapes: a value that holds its own end and the next one's start has two readings.
-TWO_READINGS = ("\n</parameter>\n<parameter=", "\n</parameter><parameter=")
+TWO_READINGS = "\n</parameter>\n<parameter="
 
 
 def random_value(draw):
     value = "".join(draw.choices(PIECES, k=draw.randrange(7)))
-    return random_value(draw) if any(each in f"\n{value}" for each in TWO_READINGS) else value
+    return random_value(draw) if TWO_READINGS in f"\n{value}" else value
 
 
 def written(name, calls):
