@@ -115,17 +115,46 @@ def _on_day_of(unix: float, clock: time, days_later: int = 0) -> float:
     return datetime.combine(day, clock).timestamp()
 
 
-def parse_offset(name: str, text: str | float, origin: datetime | None) -> timedelta:
-    """How long after a trace's first request, which came at `origin`, the key `name` lies."""
-    match parsed := _parse(text := str(text)):
+def parse_window(
+    since: str | float | None, until: str | float | None, origin: datetime | None, span: timedelta
+) -> tuple[timedelta | None, timedelta | None]:
+    """A window's ends, as times after the first request of a trace, which came at `origin`.
+
+    Times of day lie on that request's day, or else on the day beside it that the trace covers.
+    """
+
+    def window(days_later: int) -> tuple[timedelta | None, timedelta | None]:
+        start = None if since is None else _offset("since", str(since), origin, days_later)
+        if until is None:
+            return start, None
+        after = start or timedelta()
+        days = (after.days + later for later in range(-1, 3))
+        ends = [_offset("until", str(until), origin, day) for day in days]
+        return start, next((end for end in ends if end > after), ends[-1])
+
+    def is_covered(start: timedelta | None, end: timedelta | None) -> bool:
+        start = start or timedelta()
+        reaches = start.total_seconds() > -_NIGHT_S if end is None else end > timedelta()
+        return reaches and start <= span
+
+    windows = [window(days_later) for days_later in (0, 1, -1)]
+    covered = (ends for ends in windows[: 2 if until is None else 3] if is_covered(*ends))
+    return next(covered, windows[0])
+
+
+def _offset(name: str, text: str, origin: datetime | None, days_later: int) -> timedelta:
+    match parsed := _parse(text):
         case float():
             return timedelta(seconds=parsed)
         case timedelta():
             return parsed
         case time() | datetime() if origin:
             origin = origin if origin.tzinfo else origin.replace(tzinfo=UTC)
-            moment = datetime.combine(origin.date(), parsed) if isinstance(parsed, time) else parsed
-            return (moment if moment.tzinfo else moment.replace(tzinfo=origin.tzinfo)) - origin
+            zone = parsed.tzinfo or origin.tzinfo
+            if isinstance(parsed, time):
+                day = origin.astimezone(zone).date() + timedelta(days=days_later)
+                parsed = datetime.combine(day, parsed)
+            return parsed.replace(tzinfo=zone) - origin
     if origin is None:
         raise BadInput(
             f'{name} must be a time after the first request, such as 90 or "15m", not '

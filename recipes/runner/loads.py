@@ -8,7 +8,7 @@ from recipes.load.datasets.rows import PromptFile, Trace
 from recipes.load.schema import Cell, PromptsCell, TraceCell
 from recipes.load.schema.values import MAX_REQUESTS
 from recipes.load.workloads.file_loads import prompts_load, trace_load
-from recipes.load.workloads.load import Load, synthetic_load, with_priority
+from recipes.load.workloads.load import Load, synthetic_load, with_clients
 from recipes.stored import StoredRun
 from storage.history import History
 
@@ -29,7 +29,7 @@ class Loads:
     def of(self, cell: Cell, seed: int) -> Load:
         if self._latest is None or (self._latest.cell, self._latest.seed) != (cell, seed):
             self._latest = None  # so that two are never held at once
-            self._latest = with_priority(self._make(cell, seed))
+            self._latest = with_clients(self._make(cell, seed))
         return self._latest
 
     def read(self, cell: Cell) -> None:

@@ -19,7 +19,7 @@ _UNSTATED_CONTEXT = 4096
 _POOL_SHARE = 0.9  # whole pages and recurrent states take the rest
 _LENGTHS = (
     *("prompt_tokens", "output_tokens", "max_tokens", "shared_prefix_tokens"),
-    *("background_prompt_tokens", "background_output_tokens"),
+    *("background_prompt_tokens", "background_output_tokens", "system_tokens"),
 )
 
 
@@ -118,7 +118,7 @@ def _length_scale(cell: SyntheticCell, engine: ServerInfo) -> float:
     """The factor, at most 1, by which lengths must shrink so that each request fits the context and
     all concurrent requests fit the KV cache."""
     output = max(_most(cell.output_tokens), cell.max_tokens or 0)
-    longest = at_once = cell.turns * (_most(cell.prompt_tokens) + output)
+    longest = at_once = cell.system_tokens + cell.turns * (_most(cell.prompt_tokens) + output)
     if isinstance(cell, InjectCell):
         stream = _most(cell.background_prompt_tokens) + _most(cell.background_output_tokens)
         longest, at_once = max(longest, stream), at_once + cell.background * stream

@@ -201,6 +201,8 @@ def _by_engine(iterations: Iterable[Iteration]) -> dict[int, list[Iteration]]:
 def _notes(log: VllmLog, timelines: list[_Timeline]) -> Iterator[str]:
     if damaged := log.damaged_lines:
         yield f"Skipped {len(damaged):,} damaged iteration lines, the first at line {damaged[0]}."
+    if not log.has_clock:
+        yield "The log has no times of day, so no pause between two steps can show."
     if log.untimed:
         yield f"Skipped {log.untimed:,} iterations that have no elapsed time."
     timed_s = sum(timeline.timed_s for timeline in timelines)

@@ -1,15 +1,19 @@
 """vLLM's iteration log (`--enable-logging-iteration-details`), read line by line."""
 
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.files import open_text
 
 _MAX_LINE_CHARS = 2**16
+_DECODER = json.JSONDecoder(strict=False)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ITERATION = re.compile(
     r"Iteration\((\d{1,15})\): (\d{1,9}) context requests, (\d{1,9}) context tokens, "
@@ -18,6 +22,13 @@ _ITERATION = re.compile(
 )
 _ENGINE = re.compile(r"(?:Engine |EngineCore_(?:DP)?)(\d{1,4})\b")
 _STAMP = re.compile(r"(\d\d)-(\d\d) (\d\d):(\d\d):(\d\d)")
+_DATED = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?: ?(Z|UTC|[+-]\d\d:?\d\d)\b)?")
+_UNIX = re.compile(r"(\d{10})(?:\d{3}){0,3}(?:\.\d*)?")  # in any unit from seconds to nanoseconds
+# The keys of Python's JSON formatters, and of the programs that collect a container's output.
+_MESSAGE_KEYS = ("message", "msg", "log", "textpayload", "text", "line", "event", "body")
+_TIME_KEY = re.compile(
+    r"[@_]*(?:asc|date|event|log|realtime)?_?(?:time(?:_?stamp)?|ts|date|created)"
+)
 _MODEL = re.compile(r"with config: model='([^']{1,300})'")
 
 
@@ -44,13 +55,17 @@ class VllmLog:
         self._moment: datetime | None = None
         self._unix = 0.0
 
+    @property
+    def has_clock(self) -> bool:
+        return bool(self._unix)
+
     def __iter__(self) -> Iterator[Iteration]:
         for number, line in enumerate(self._lines(), 1):
             if "Iteration(" not in line:
                 if self.model is None and (named := _MODEL.search(line)):
                     self.model = named[1]
                 continue
-            line = " ".join(_COLOUR.sub("", line).split())
+            line = " ".join(_COLOUR.sub("", self._as_text(line, number)).split())
             # Two engines that write at once can share a line.
             start = 0
             for match in _ITERATION.finditer(line):
@@ -72,8 +87,39 @@ class VllmLog:
             if not start:
                 self.damaged_lines.append(number)
 
+    def _as_text(self, line: str, number: int) -> str:
+        """A JSON record as a line of text: its times and its process, and then its message."""
+        lead, brace, rest = line.partition("{")
+        record = None
+        if "Iteration(" in rest:
+            with suppress(ValueError, RecursionError):
+                record, _ = _DECODER.raw_decode(brace + rest)
+        if not record:
+            return line
+        fields = {key.lower(): value for key, value in record.items()}
+        holders = (fields.get(key) for key in (*_MESSAGE_KEYS, *fields))
+        message = next((held for held in holders if "Iteration(" in str(held)), "")
+        times = [
+            _dated(value) for key, value in fields.items() if _TIME_KEY.fullmatch(key) and value
+        ]
+        names = [str(value) for key, value in fields.items() if "process" in key]
+        inner = self._as_text(message if type(message) is str else json.dumps(message), number)
+        text = " ".join([lead, *times, *names, inner])
+        if times and not (_DATED.search(text) or _STAMP.search(text)):
+            cause = f"its time {times[0]!r:.40} is neither ISO 8601 nor a Unix time"
+            raise BadInput(f"{self.path}, line {number}: {cause}")
+        return text
+
     def _clock(self, prefix: str, number: int) -> float:
-        """The line's Unix time. vLLM logs no year, so the file's last change gives it."""
+        """The line's Unix time, by the fullest of its clocks. vLLM's own has no year, so the
+        file's last change gives that."""
+        if dated := max(_DATED.finditer(prefix), key=lambda found: bool(found[1]), default=None):
+            try:
+                moment = datetime.fromisoformat(dated[0].replace(" UTC", "Z").replace("UTC", "Z"))
+                self._unix = max(self._unix, moment.replace(microsecond=0).timestamp())
+            except (ValueError, OverflowError):
+                raise BadInput(f"{self.path}, line {number}: {dated[0]} is no date") from None
+            return self._unix
         stamps = _STAMP.findall(prefix)
         if stamps and stamps[-1] != self._stamp:
             self._stamp = stamps[-1]
@@ -91,6 +137,12 @@ class VllmLog:
                 yield line
                 while line and not line.endswith("\n"):
                     line = text.readline(_MAX_LINE_CHARS)
+
+
+def _dated(time: Any) -> str:
+    """A record's time as text, with a Unix time as a date."""
+    unix = _UNIX.fullmatch(str(time))
+    return datetime.fromtimestamp(int(unix[1]), UTC).isoformat() if unix else str(time)
 
 
 def _latest_before(latest: datetime, month: int, day: int, *clock: int) -> datetime | None:

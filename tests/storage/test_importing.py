@@ -1,12 +1,14 @@
 import gzip
+import json
 import os
 import random
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
 from storage.exchange.importing import import_vllm_log
+from storage.exchange.vllm_log import VllmLog
 from storage.inspect.gaps import longest_gaps
 from tests.storage.made import rows, stored_metrics
 
@@ -149,3 +151,51 @@ def test_mangled_logs_are_read_or_refused_but_never_crash(load):
         except BadInput:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+def _json(**fields):
+    return json.dumps(fields)
+
+
+_NOON = datetime(2026, 5, 1, 12, tzinfo=UTC).timestamp()
+CLOCKS = {
+    "after the message": lambda text, s: _json(
+        message=text, asctime=f"2026-05-01 21:00:{s:02},250+0900"
+    ),
+    "Unix milliseconds": lambda text, s: _json(msg=text, ts=int(_NOON + s) * 1000),
+    "Docker's": lambda text, s: _json(
+        log=f"INFO 05-01 05:00:{s:02} {text}\n", time=f"2026-05-01T12:00:{s:02}.123456789Z"
+    ),
+    "JSON in Docker's": lambda text, s: _json(
+        log=_json(message=text), time=f"2026-05-01T12:00:{s:02}Z"
+    ),
+    "kubectl's": lambda text, s: f"2026-05-01T14:00:{s:02}.5+02:00 INFO 05-01 12:00:{s:02} {text}",
+}
+_STEP = (
+    "Iteration({}): 0 context requests, 0 context tokens, 3 generation requests, "
+    "3 generation tokens, iteration elapsed time: 250.00 ms"
+)
+
+
+@pytest.mark.parametrize("line", CLOCKS.values(), ids=CLOCKS)
+def test_a_log_keeps_its_own_times_and_zone(tmp_path, line):
+    path = tmp_path / "log"
+    path.write_text("\n".join(line(_STEP.format(n), s) for n, s in enumerate((0, 20))))
+    assert [each.logged_unix for each in VllmLog(path)] == [_NOON, _NOON + 20]
+
+
+def test_vllms_json_names_the_engine_after_the_message_and_an_odd_clock_is_refused(tmp_path):
+    path = tmp_path / "log"
+    path.write_text(
+        _json(
+            asctime="2026-05-01 12:00:00,123",
+            message=_STEP.format(0),
+            vllm_process_name="EngineCore_DP1",
+        )
+    )
+    assert [(each.engine, each.logged_unix) for each in VllmLog(path)] == [
+        (1, datetime(2026, 5, 1, 12).timestamp())
+    ]
+    path.write_text(_json(message=_STEP.format(0), time="noon"))
+    with pytest.raises(BadInput, match="line 1: its time 'noon'"):
+        list(VllmLog(path))

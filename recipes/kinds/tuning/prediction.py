@@ -110,9 +110,11 @@ class Predictor:
         # A preempted request may find its own pages, and a hybrid model ends chunks for the cache.
         if policy.admission != "reserve" or self.cost.estimate or self.options.scheduler_cls:
             return policy
-        openings = (each.turns[0] for each in self.loads.of(cell, self.seed).conversations)
-        unrelated = all([*map(type, spec.pieces)] == [Filler] for spec in openings)
-        if unrelated and cell.turns == 1 and not cell.shared_prefix_tokens:
+        unrelated = all(
+            len(each.turns) == 1 and [*map(type, each.turns[0].pieces)] == [Filler]
+            for each in self.loads.of(cell, self.seed).conversations
+        )
+        if unrelated and not cell.shared_prefix_tokens:
             return policy.model_copy(update={"prefix_caching": False})
         return policy
 

@@ -54,7 +54,8 @@ class Rates:
         """The level of the saturated throughput. Above it, a short trial could hide a growing
         queue."""
         served = self.at_once(policy).metrics["requests_per_s"] or 1 / _ALL_AT_ONCE
-        return math.floor(math.log(served / self.at_rate(1).turns) / LEVEL_STEP)
+        load = self._predictor.loads.of(self.at_rate(1), self._predictor.seed)
+        return math.floor(math.log(served * len(load.conversations) / load.requests) / LEVEL_STEP)
 
     def passed(self, tries: Sequence[tuple[Policy, int]]) -> list[Prediction | None]:
         """For each policy and level, the prediction if it meets the limits that load can break."""

@@ -24,9 +24,14 @@ TEXT_KEYS = (
 _SYSTEM_KEYS = ("systemprompt", "system", "prefix")
 _LIMIT_KEYS = ("maxtokens", "maxcompletiontokens", "maxoutputtokens")
 _LENGTH_KEYS = ("outputtokens", "outputtokenscount", "completiontokenscount", "outputlength")
+_TOOL_KEYS = ("tools", "functions")
+_CALL_KEYS = ("toolcalls", "functioncall")
+# The types of parts in Anthropic's API, and of items in the Responses API, that hold no plain text.
+_CALL_TYPES = ("tool_use", "function_call", "custom_tool_call")
+_RESULT_TYPES = ("tool_result", "function_call_output", "custom_tool_call_output")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human", "tool", "function", "observation"), "user"),
+    **dict.fromkeys(("user", "human", "tool", "function", "observation", "ipython"), "user"),
     **dict.fromkeys(
         ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "functioncall"), "assistant"
     ),
@@ -74,13 +79,20 @@ class ItemReader:
         key, length = self._prompt_key(record), self._count(record, _LENGTH_KEYS)
         value = _unquoted(record[key]) if key in CONVERSATION_KEYS else record[key]
         system = self._take(record, _SYSTEM_KEYS)
-        opening = (Message("system", _text(record[system], system)),) if system else ()
+        told = [_text(record[system], system)] if system else []
+        if (tools := self._take(record, _TOOL_KEYS)) and record[tools] not in ([], "[]"):
+            told.append(_as_text(record[tools]))
+        opening = (Message("system", "\n\n".join(told)),) if told else ()
         if key == "turns" and not _has_speakers(value):
             turns = [self._turn(turn, length) for turn in value]
         elif key in ("prompt0", "prompt1") and not self._column:
             turns = list(self._numbered_turns(record, int(key[-1]), length))
         elif _has_speakers(value) or (key in CONVERSATION_KEYS and not isinstance(value, str)):
-            turns, reply = _turns_of(_messages(value, key), length, whole=whole)
+            messages = _messages(value, key)
+            # An agent's chat that awaits a reply is one request, with the calls made so far.
+            awaits = bool(messages) and messages[-1].role == "user"
+            whole = whole or (awaits and (bool(tools) or any(map(_is_of_a_tool, value))))
+            turns, reply = _turns_of(messages, length, whole=whole)
             name = "chat messages" if key in ("messages", "prompt") else "ShareGPT"
             return name, [_conversation(opening, turns, limit, reply)]
         else:
@@ -167,7 +179,11 @@ def _conversation(
 ) -> PromptRow:
     if not (turns and turns[0].messages[-1].content.strip()):
         return PromptRow()
-    first = Turn(opening + turns[0].messages, turns[0].output_tokens)
+    messages = turns[0].messages
+    if opening and messages[0].role == "system":  # many templates take only one
+        opening = (Message("system", f"{messages[0].content}\n\n{opening[0].content}"),)
+        messages = messages[1:]
+    first = Turn(opening + messages, turns[0].output_tokens)
     return PromptRow(turns=(first, *turns[1:]), max_tokens=limit, last_reply=reply)
 
 
@@ -194,19 +210,60 @@ def _messages(items: object, key: str) -> list[Message]:
     asked = False
     for number, item in enumerate(items, 1):
         record = _record(item, f"message {number}")
+        if record.get("type") == "reasoning":  # which the Responses API keeps sealed
+            continue
+        if record.get("type") in (*_CALL_TYPES, *_RESULT_TYPES):
+            record = {
+                "role": "assistant" if record["type"] in _CALL_TYPES else "tool",
+                "content": [item],
+            }
         if (speaker := record.get("from", record.get("role"))) is None:
             raise ValueError(f"message {number} has neither `from` nor `role`")
         if not (role := _ROLES.get(plain_name(str(speaker)))):
             raise ValueError(f"message {number}: {unknown('role', f'{speaker!s:.40}', _ROLES)}")
         content = record.get("value", record.get("content"))
-        if content is None and role != "user":
-            continue  # a tool call
-        text = _text(content, f"message {number}")
+        calls = [_as_text(record[name]) for name in _CALL_KEYS if record.get(name)]
+        if content is None and role != "user" and not calls:
+            continue
+        said = [] if calls and not content else [_text(content, f"message {number}")]
+        text = "\n".join(said + calls)
         asked = asked or (role == "user" and bool(text.strip()))
         # ShareGPT's long conversations are cut in pieces, and many a piece begins with a reply.
-        if asked or role == "system":
+        if messages and role == messages[-1].role and _is_of_a_tool(item):
+            # Parallel calls and their results: some templates insist that the roles alternate.
+            messages[-1] = Message(role, f"{messages[-1].content}\n{text}")
+        elif asked or role == "system":
             messages.append(Message(role, text))
     return messages
+
+
+def _is_of_a_tool(message: dict[str, Any]) -> bool:
+    """Whether a message has a call of a tool, or its result."""
+    record = _record(message, "a message")
+    content = record.get("content")
+    parts = [message, *(content if isinstance(content, list) else ())]
+    return (
+        record.get("role") in ("tool", "function")
+        or any(record.get(key) for key in _CALL_KEYS)
+        or any(
+            part.get("type") in (*_CALL_TYPES, *_RESULT_TYPES)
+            for part in parts
+            if isinstance(part, dict)
+        )
+    )
+
+
+def _as_text(value: object) -> str:
+    """Tools or calls as text, which every server and chat template passes on whole."""
+    return sendable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def _part_text(part: dict[str, Any], what: str) -> object:
+    if part.get("type") in _CALL_TYPES:
+        return _as_text(part)
+    if part.get("type") in _RESULT_TYPES:
+        return _text(part.get("content", part.get("output")) or "", what)
+    return part.get("text", part.get("thinking"))
 
 
 def _texts(value: object, key: str) -> list[str]:
@@ -223,7 +280,7 @@ def _as_list(value: object) -> list[Any]:
 
 def _text(content: object, what: str) -> str:
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        parts = [part.get("text") for part in content]
+        parts = [_part_text(part, what) for part in content]
         if not all(isinstance(part, str) for part in parts):
             raise ValueError(f"{what} has a part that is not text, such as an image")
         content = "\n".join(parts)

@@ -14,6 +14,7 @@ class FormatOptions:
     prompt_column: str | None = None
     time_unit: str | None = None
     block_tokens: int | None = None
+    columns: tuple[tuple[str, str], ...] = ()  # a field of a layout, and its column or "" for none
 
 
 NO_FORMAT_OPTIONS = FormatOptions()

@@ -10,11 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.times import parse_offset
+from engine_bridge.support.arithmetic import ceil_div
+from engine_bridge.support.times import parse_window
 from recipes.load.datasets.reading import Reading
 
 BYTES_PER_TOKEN = 4  # where no tokenizer is at hand
 DEFAULT_MAX_TOKENS = 256  # where neither the cell nor the file gives a length
+
+_MICROSECOND = timedelta(microseconds=1)
+UNKNOWN = -1  # in a column of whole numbers, where a row has no value
 
 Integers = NDArray[np.integer]
 
@@ -28,8 +32,14 @@ class TraceRow:
     max_tokens: int  # above output_tokens where the request ended before its limit
     # One id for each `Trace.block_tokens` tokens of the prompt. Equal ids mean equal tokens.
     block_ids: tuple[int, ...] = ()
-    text: str | None = None  # where the file has the prompt itself; its length is then an estimate
+    text: "Text | None" = None  # where the file has the prompt itself; its length is then a guess
     priority: int = 0
+    user: str | None = None
+    # The prompt's first tokens, which repeat the session's last turn and its reply, or else some
+    # earlier prompt. `block_ids` and `text` stand for what follows a session's repeated tokens.
+    cached_tokens: int = 0
+    session: int | None = None
+    pause_s: float = 0.0  # after the reply to the session's last turn
 
 
 @dataclass(frozen=True)
@@ -45,19 +55,26 @@ class Trace:
     max_tokens: Integers
     block_ids: list[tuple[int, ...]]  # empty where the format has none
     block_tokens: int
-    texts: list[str | None]  # empty where the format has no prompt text
+    texts: "list[Text | None]"  # empty where the format has no prompt text
     has_outputs: bool  # if not, every output is DEFAULT_MAX_TOKENS
     rows: int  # the requests of the whole file, whatever the window
     passed_over: int = 0  # notes and totals
     skipped: int = 0  # requests with no prompt or no output, which cannot be sent again
     origin: datetime | None = None  # when at_us is 0, where the times are dates
     priorities: Sequence[int] = ()  # of a recording that had any
+    users: Sequence[str | None] = ()
+    cached_tokens: Integers | None = None
+    sessions: Integers | None = None  # None unless some session has a second turn
+    pauses_us: Integers | None = None
+    paced_by_replies: bool = False  # a later turn waits for its pause alone, and not for its time
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def __iter__(self) -> Iterator[TraceRow]:
         for index in range(len(self)):
+            session = UNKNOWN if self.sessions is None else int(self.sessions[index])
+            cached = UNKNOWN if self.cached_tokens is None else int(self.cached_tokens[index])
             yield TraceRow(
                 line=int(self.lines[index]),
                 at_s=None if self.at_us is None else int(self.at_us[index]) / 1e6,
@@ -67,6 +84,10 @@ class Trace:
                 block_ids=self.block_ids[index] if self.block_ids else (),
                 text=self.texts[index] if self.texts else None,
                 priority=self.priorities[index] if self.priorities else 0,
+                user=self.users[index] if self.users else None,
+                cached_tokens=max(0, cached),
+                session=None if session == UNKNOWN else session,
+                pause_s=0.0 if self.pauses_us is None else int(self.pauses_us[index]) / 1e6,
             )
 
     @property
@@ -75,11 +96,11 @@ class Trace:
 
     def digest(self) -> str:
         columns = self.at_us, self.prompt_tokens, self.output_tokens, self.max_tokens
-        numbers = (column.tobytes() for column in columns if column is not None)
-        return _digest((*numbers, *self.block_ids, *self.texts, *self.priorities))
-
-    def _offset_us(self, name: str, bound: str | float) -> int:
-        return parse_offset(name, bound, self.origin) // timedelta(microseconds=1)
+        more = self.cached_tokens, self.sessions, self.pauses_us
+        numbers = (column.tobytes() for column in (*columns, *more) if column is not None)
+        return _digest(
+            (*numbers, *self.block_ids, *self.texts, *self.priorities, *filter(None, self.users))
+        )
 
     def window(
         self,
@@ -95,17 +116,19 @@ class Trace:
         if since is not None or until is not None:
             if self.at_us is None:
                 raise BadInput(f"{self.source} has no times, so since and until cannot apply")
-            if since is not None:
-                start = int(np.searchsorted(self.at_us, self._offset_us("since", since)))
-            if until is not None:
-                stop = int(np.searchsorted(self.at_us, self._offset_us("until", until)))
+            span = int(self.at_us[-1]) * _MICROSECOND
+            first, last = parse_window(since, until, self.origin, span)
+            if first is not None:
+                start = int(np.searchsorted(self.at_us, first // _MICROSECOND))
+            if last is not None:
+                stop = int(np.searchsorted(self.at_us, last // _MICROSECOND))
             if start >= stop:
                 begins = f" from {self.origin.isoformat(' ', 'seconds')}" if self.origin else ""
                 raise BadInput(
                     f"{self.source} has no request between since and until; it covers "
                     f"{self.at_us[-1] / 1e6:g} s{begins}"
                 )
-        return self._pick(np.arange(start, stop if count is None else min(stop, start + count)))
+        return self.picked(np.arange(start, stop if count is None else min(stop, start + count)))
 
     def in_order(self) -> Self:
         """The trace sorted by arrival, with ties in the file's order, and timed from 0."""
@@ -116,7 +139,7 @@ class Trace:
             return self
         if (self.at_us[1:] >= self.at_us[:-1]).all():
             return self._from_zero()
-        return self._pick(np.argsort(self.at_us, kind="stable"))
+        return self.picked(np.argsort(self.at_us, kind="stable"))
 
     def _from_zero(self) -> Self:
         if self.at_us is None:
@@ -125,7 +148,8 @@ class Trace:
         origin = self.origin and self.origin + timedelta(microseconds=first)
         return replace(self, at_us=self.at_us - first, origin=origin)
 
-    def _pick(self, rows: Integers) -> Self:
+    def picked(self, rows: Integers) -> Self:
+        """These rows in this order, timed from the first of them."""
         return replace(
             self,
             lines=self.lines[rows],
@@ -136,6 +160,10 @@ class Trace:
             block_ids=[self.block_ids[row] for row in rows] if self.block_ids else [],
             texts=[self.texts[row] for row in rows] if self.texts else [],
             priorities=[self.priorities[row] for row in rows] if self.priorities else (),
+            users=[self.users[row] for row in rows] if self.users else (),
+            cached_tokens=None if self.cached_tokens is None else self.cached_tokens[rows],
+            sessions=None if self.sessions is None else self.sessions[rows],
+            pauses_us=None if self.pauses_us is None else self.pauses_us[rows],
         )._from_zero()
 
 
@@ -143,6 +171,14 @@ class Trace:
 class Message:
     role: str  # system, user or assistant
     content: str
+
+
+Text = str | tuple[Message, ...]  # a prompt to continue, or a whole chat
+
+
+def estimated_tokens(text: Text) -> int:
+    whole = text if isinstance(text, str) else "".join(message.content for message in text)
+    return ceil_div(len(whole.strip().encode()), BYTES_PER_TOKEN)
 
 
 @dataclass(frozen=True, slots=True)

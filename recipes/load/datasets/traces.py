@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.arithmetic import ceil_div
 from recipes.load.datasets.blocks import MOONCAKE_BLOCK_TOKENS, BlockIds, UnknownBlocks
 from recipes.load.datasets.counts import parse_count
-from recipes.load.datasets.layouts import DELAY, EXPORT, MOONCAKE, SESSION
+from recipes.load.datasets.layouts import CHAT_COLUMNS, EXPORT, MOONCAKE
+from recipes.load.datasets.prompt_items import ItemReader
 from recipes.load.datasets.reading import NO_FORMAT_OPTIONS, FormatOptions, Reading
-from recipes.load.datasets.rows import BYTES_PER_TOKEN, DEFAULT_MAX_TOKENS, Integers, Trace
+from recipes.load.datasets.rows import DEFAULT_MAX_TOKENS, Integers, Text, Trace, estimated_tokens
+from recipes.load.datasets.sessions import Sessions
 from recipes.load.datasets.tables import Header
 from recipes.load.datasets.text import TextBudget, open_dataset, plain_name, refusal, sendable
 from recipes.load.datasets.times import AmbiguousTime, TimeColumn, unit_us
-from recipes.load.datasets.trace_tables import TraceTable, trace_table
+from recipes.load.datasets.trace_tables import LateKey, TraceTable, trace_table
 from recipes.load.datasets.trials import COLUMNS, TrialSequence
 
 MAX_LINES = 100_000_000
@@ -29,12 +30,17 @@ _UNIT_NAMES = {1e6: "seconds", 1e3: "milliseconds", 1: "microseconds", 1e-3: "na
 
 def read_trace(path: Path, stated: FormatOptions = NO_FORMAT_OPTIONS) -> Trace:
     """Every request of the file, in order of arrival."""
-    # A stray byte in a column that is not read does no harm.
-    with open_dataset(path, errors="replace") as file:
-        table = trace_table(file, stated)
-        if table.layout.name == EXPORT.name:
-            return _collect_requests(str(path), table, stated)
-        return _Collector(str(path), table, stated).collect().in_order()
+    late_keys: list[str] = []
+    while True:
+        # A stray byte in a column that is not read does no harm.
+        with open_dataset(path, errors="replace") as file:
+            table = trace_table(file, stated, late_keys)
+            try:
+                if table.layout.name == EXPORT.name:
+                    return _collect_requests(str(path), table, stated)
+                return _Collector(str(path), table, stated).collect().in_order()
+            except LateKey as late:
+                late_keys.append(late.key)
 
 
 def stored_requests_trace(source: str, rows: Iterable[Sequence[Any]]) -> Trace:
@@ -69,36 +75,42 @@ class _Collector:
         self._times = TimeColumn(layout.time, unit, separator, stated=bool(stated.time_unit))
         self._blocks = BlockIds(stated.block_tokens)
         self._texts = TextBudget()
-        self._sessions: dict[str, int] = {}  # the latest row of each
-        self._follows: list[tuple[int, int, float]] = []  # a row, the one before, microseconds
+        self._sessions = Sessions(layout, self._at, separator)
+        self._chats = ItemReader(None) if layout.text in CHAT_COLUMNS else None
 
     def collect(self) -> Trace:
         layout, separator = self._layout, self._table.header.separator
         time_at, prompt_at, output_at, limit_at, blocks_at, text_at = map(self._at, layout.columns)
-        session_at = self._at(SESSION) if layout.prompt == MOONCAKE.prompt else None
+        sessions = self._sessions or None
         lines, prompts, outputs, limits = (array("i") for _ in range(4))
-        texts: list[str | None] = []
-        skipped, output, text = 0, DEFAULT_MAX_TOKENS, None
+        texts: list[Text | None] = []
+        skipped, output, text, asked = 0, DEFAULT_MAX_TOKENS, None, None
         for line, cells in self._table.rows:
             try:
                 if text_at is not None:
-                    text = self._text(cells[text_at])
+                    text, asked = (
+                        self._chat(cells) if self._chats else (self._text(cells[text_at]), None)
+                    )
                 if text is not None or prompt_at is None:
-                    prompt = ceil_div(len((text or "").strip().encode()), BYTES_PER_TOKEN)
+                    prompt = estimated_tokens(text or "")
                 else:
                     prompt = parse_count(cells[prompt_at], layout.prompt, separator)
                 if output_at is not None:
                     unsaid = text_at is not None and cells[output_at] in (None, "")
-                    given = DEFAULT_MAX_TOKENS if unsaid else cells[output_at]
+                    given = (asked or DEFAULT_MAX_TOKENS) if unsaid else cells[output_at]
                     output = parse_count(given, layout.output, separator)
+                elif self._chats:
+                    output = asked or DEFAULT_MAX_TOKENS
+                if sessions is not None:
+                    prompt += sessions.uncounted_tokens(cells)
                 if not (prompt and output):
                     skipped += 1
                     continue
                 limit = output
                 if limit_at is not None and cells[limit_at] not in (None, ""):
                     limit = max(output, parse_count(cells[limit_at], "max_tokens", separator))
-                if time_at is not None and session_at is not None:
-                    self._add_in_session(len(lines), cells, cells[time_at], cells[session_at])
+                if sessions is not None:
+                    self._add_in_session(len(lines), cells, time_at)
                 elif time_at is not None:
                     self._times.add(cells[time_at])
                 if blocks_at is not None:
@@ -122,9 +134,9 @@ class _Collector:
         except UnknownBlocks as error:
             raise refusal(self._source, error.line, error) from None
         table_rows = self._table.text_rows
-        return Trace(
+        trace = Trace(
             source=self._source,
-            reading=self._reading(unit, block_tokens),
+            reading=Reading(""),
             lines=np.asarray(lines),
             at_us=at_us,
             prompt_tokens=np.asarray(prompts),
@@ -133,12 +145,16 @@ class _Collector:
             block_ids=self._blocks.rows if block_tokens else [],
             block_tokens=block_tokens or MOONCAKE_BLOCK_TOKENS,
             texts=texts,
-            has_outputs=output_at is not None,
+            has_outputs=output_at is not None
+            or bool(self._chats and set(outputs) != {DEFAULT_MAX_TOKENS}),
             rows=len(lines),
             skipped=skipped,
             passed_over=table_rows.passed_over if table_rows else 0,
             origin=self._times.origin,
         )
+        if sessions is not None:
+            trace = sessions.joined(trace)
+        return replace(trace, reading=self._reading(unit, block_tokens))
 
     def _at(self, column: str | None) -> int | None:
         return self._places.get(plain_name(column)) if column else None
@@ -151,22 +167,29 @@ class _Collector:
         self._texts.add(value)
         return sendable(value)
 
-    def _add_in_session(self, row: int, cells: Sequence[Any], time: object, name: object) -> None:
-        """Add a row's time. A later row of a session may have a delay in its place."""
-        before = None if name in (None, "") else self._sessions.get(str(name))
-        self._sessions[str(name)] = row
-        if before is None or time not in (None, ""):
-            self._times.add(time)
+    def _chat(self, cells: Sequence[Any]) -> tuple[Text | None, int | None]:
+        """A row's whole request, and the output that it asks for."""
+        assert self._chats is not None
+        row = dict(zip(self._table.header.names, cells, strict=False))
+        if (request := row[str(self._layout.text)]) in (None, ""):
+            return None, None
+        prompt = next(
+            self._chats.prompts({"body": row if self._layout.text == "messages" else request})
+        )
+        self._texts.add(*prompt.texts)
+        return prompt.turns[0].messages if prompt.turns else prompt.text, prompt.max_tokens
+
+    def _add_in_session(self, row: int, cells: Sequence[Any], time_at: int | None) -> None:
+        """Add a row and its time, which a session's later turn need not have."""
+        time = None if time_at is None else cells[time_at]
+        timed = time not in (None, "")
+        follows = self._sessions.add(row, cells, timed=timed)
+        if time_at is None:
             return
-        delay = None if (delay_at := self._at(DELAY)) is None else cells[delay_at]
-        try:
-            delay_us = float(str(delay or 0)) * 1000
-        except ValueError:
-            delay_us = -1.0
-        if not 0 <= delay_us < 1e14:
-            raise ValueError(f"{DELAY} must be a number of milliseconds, not {delay!r:.40}")
-        self._times.repeat()
-        self._follows.append((row, before, delay_us))
+        if not timed and (follows or (row and self._layout.reply)):
+            self._times.repeat()
+        else:
+            self._times.add(time)
 
     def _block_tokens(self) -> int | None:
         if any(self._blocks.rows):
@@ -193,17 +216,13 @@ class _Collector:
                     at_us, size = at_us // 1000, unit_us("ms")
                 why = ", by the look of them; time_unit can say otherwise"
             unit = _UNIT_NAMES.get(size, f"units of {size / 1e6:g} s") + why
-        if self._follows:
-            at_us = at_us.copy()
-            for row, before, delay_us in self._follows:
-                at_us[row] = at_us[before] + round(delay_us)
         return at_us, unit
 
     def _look_like_milliseconds(self, at_us: Integers, block_tokens: int | None) -> bool:
         """Whether `timestamp` is in ms, as Mooncake and AIPerf write it. Others write seconds."""
         if self._layout.prompt != MOONCAKE.prompt:
             return False
-        if block_tokens == MOONCAKE_BLOCK_TOKENS or self._layout.text or self._follows:
+        if block_tokens == MOONCAKE_BLOCK_TOKENS or self._layout.text or self._layout.pause:
             return True
         sparse = len(at_us) > 1 and np.ptp(at_us) / (len(at_us) - 1) > _LONGEST_USUAL_GAP_US
         return bool(sparse) or not self._times.has_decimals
@@ -213,10 +232,18 @@ class _Collector:
         remarks = {
             layout.time: f" ({unit})",
             layout.block_ids: f" ({block_tokens} tokens each)",
-            DELAY: " (milliseconds after its session's last send)",
+            layout.prompt: " (new tokens only)" if self._sessions.prompts_were_new_tokens else "",
+            layout.cached: " (cached)",
+            layout.user: " (tenant)",
+            layout.pause: " (pause after the last reply)",
+            layout.pause_after: " (pause after the reply)",
         }
-        used = [*filter(None, layout.columns), *((SESSION, DELAY) if self._follows else ())]
-        shown = [name for name in used if name != layout.block_ids or block_tokens]
+        used = layout.all_columns + (["tools"] if self._chats else [])
+        shown = [
+            name
+            for name in used
+            if name != layout.reply and (name != layout.block_ids or block_tokens)
+        ]
         name = layout.name
         if name == MOONCAKE.name and unit.startswith("seconds"):
             name = "GuideLLM"

@@ -11,7 +11,7 @@ from recipes.load.datasets.rows import Integers
 from recipes.load.datasets.tables import Header, Rows
 from recipes.load.datasets.text import plain_name, refusal
 
-COLUMNS = (*filter(None, EXPORT.columns), "trial_id", "due_s", "e2e_ms", "priority", "open_ended")
+COLUMNS = (*EXPORT.all_columns, "trial_id", "due_s", "e2e_ms", "priority", "open_ended")
 _FIRST_DATE_US, _LAST_DATE_US = 10**15, 10**17
 
 

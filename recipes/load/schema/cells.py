@@ -62,6 +62,17 @@ class Slo(Strict):
     e2e_ms: Positive | None = None
 
 
+class Columns(Strict):
+    """A trace's own names for its columns. An empty name says that it has no such column."""
+
+    time: Text | None = None
+    prompt: Text | None = Field(None, min_length=1)
+    output: Text | None = Field(None, min_length=1)
+    cached: Text | None = None
+    session: Text | None = None
+    user: Text | None = None
+
+
 class BaseCell(Strict):
     name: Text = Field(min_length=1)
     policy: PolicyChange = {}
@@ -72,6 +83,10 @@ class BaseCell(Strict):
     slo: Slo | None = None
     shared_prefix_tokens: Integer = Field(0, ge=0, le=MAX_TOKENS)
     turns: Integer = Field(1, ge=1, le=1000)
+    think_s: Number = Field(0.0, ge=0, le=86_400)
+    """The pause between a reply and the next turn."""
+    tenants: Count | None = None
+    """The conversations go to so many tenants in turn."""
     priority: Integer = 0
     priority_share: Number = Field(1.0, gt=0, le=1)
     """The share of the conversations that carry `priority`."""
@@ -83,6 +98,8 @@ class BaseCell(Strict):
     def _bounded(self) -> Self:
         if (getattr(self, "count", None) or 1) * self.turns > MAX_REQUESTS:
             raise ValueError(f"count times turns is above the limit of {MAX_REQUESTS:,} requests")
+        if self.think_s and self.turns == 1:
+            raise ValueError("think_s is the pause between turns, so it needs turns above 1")
         if self.priority_share != 1 and not self.priority:
             raise ValueError("priority_share needs a priority other than 0")
         return self
@@ -101,6 +118,8 @@ class SyntheticCell(BaseCell):
     prompt_tokens: Length
     output_tokens: Length
     count: Count
+    system_tokens: Integer = Field(0, ge=0, le=MAX_TOKENS)
+    """A system prompt that all conversations share, before the first turn's `prompt_tokens`."""
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:
@@ -176,16 +195,22 @@ class TraceCell(FileCell):
     time_unit: TimeUnit | None = None
     block_tokens: Tokens | None = None
     """What each of `hash_ids` stands for."""
+    columns: Columns | None = None
 
     @property
     def stated(self) -> FormatOptions:
-        return FormatOptions(self.format, self.prompt_column, self.time_unit, self.block_tokens)
+        columns = tuple(self.columns.model_dump(exclude_none=True).items()) if self.columns else ()
+        return FormatOptions(
+            self.format, self.prompt_column, self.time_unit, self.block_tokens, columns
+        )
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         self._check_format((*NAMED, "table", "json"))
         if self.run is not None and self.stated != FormatOptions():
-            raise ValueError("format, prompt_column, time_unit and block_tokens need a path")
+            raise ValueError(
+                "format, columns, prompt_column, time_unit and block_tokens need a path"
+            )
         if (self.path is None) == (self.run is None):
             raise ValueError("give either path or run")
         if self.qps and self.speed != 1:

@@ -88,6 +88,8 @@ class RequestFormat:
     def _optional(self, call: Call) -> dict[str, Any]:
         options, wanted = self.options, call.spec.output_tokens
         fields: dict[str, Any] = {"priority": call.spec.priority} if call.spec.priority else {}
+        if call.spec.user:
+            fields["user"] = call.spec.user
         if "stream_options" in options:
             fields["stream_options"] = {"include_usage": True}
             if "continuous_usage_stats" in options:

@@ -140,6 +140,7 @@ class VirtualTarget:
             spec.max_tokens,
             ignore_eos=spec.output_tokens == spec.max_tokens,
             client_id=name,
+            user=spec.user,
             priority=spec.priority,
             arrived_at=self._origin + at_api_server,
             stop_after=stop_after if stop_after and stop_after < spec.max_tokens else None,

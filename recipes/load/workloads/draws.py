@@ -20,6 +20,7 @@ class Stream(IntEnum):
     BACKGROUND_OUTPUT_LENGTH = 9
     WARMUP = 10
     PRIORITY = 11
+    SYSTEM_PROMPT = 12
 
 
 def lengths(length: int | dict[str, int], count: int, seed: int, stream: Stream) -> list[int]:

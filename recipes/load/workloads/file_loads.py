@@ -5,7 +5,7 @@ from pathlib import Path
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.arithmetic import ceil_div
-from engine_bridge.support.display import number
+from engine_bridge.support.display import counted, number
 from recipes.load.datasets.rows import (
     BYTES_PER_TOKEN,
     DEFAULT_MAX_TOKENS,
@@ -16,10 +16,10 @@ from recipes.load.datasets.rows import (
 )
 from recipes.load.schema.cells import PromptsCell, TraceCell
 from recipes.load.schema.values import MAX_REQUESTS, MAX_TOKENS
-from recipes.load.workloads.draws import Stream
-from recipes.load.workloads.load import Load, at_rate, with_prefix
+from recipes.load.workloads.load import Load, at_rate
 from recipes.load.workloads.machines import Conversation
-from recipes.load.workloads.prompts import Blocks, Filler, Piece, RequestSpec, SyntheticPiece
+from recipes.load.workloads.prompts import Piece, RequestSpec
+from recipes.load.workloads.trace_turns import text_prefix, trace_conversations
 
 
 def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | None) -> Load:
@@ -27,6 +27,10 @@ def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | No
     _check_requests(len(trace) * cell.turns, trace.source, cell, "count, or since and until")
     if trace.texts and cell.scale != 1:
         raise BadInput(f"{trace.source} has real text, so scale cannot apply")
+    if trace.sessions is not None and cell.turns > 1:
+        raise BadInput(f"{trace.source} has sessions of its own, so turns cannot apply")
+    if cell.tenants and any(trace.users):
+        raise BadInput(f"{trace.source} names its own tenants, so tenants cannot apply")
     rows, notes = list(trace), []
     if not trace.has_outputs:
         length = cell.max_tokens or DEFAULT_MAX_TOKENS
@@ -35,25 +39,14 @@ def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | No
     rows = [_scaled(row, cell) for row in rows]
     room = min(max_model_len or MAX_TOKENS, MAX_TOKENS)
     rows = _within_context(rows, cell, trace.source, room // cell.turns, notes)
-    block, origin = max(1, round(trace.block_tokens * cell.scale)), rows[0].at_s or 0.0
-    conversations = []
-    # Seeded by place and not by line, so that a title or a blank row changes no prompt.
-    for place, row in enumerate(rows):
-        opening = _opening(row, place, block, cell.shared_prefix_tokens, seed)
-        later = (
-            (Filler((seed, Stream.PROMPT, place, turn), row.prompt_tokens),)
-            for turn in range(1, cell.turns)
-        )
-        turns = tuple(
-            RequestSpec(p, row.max_tokens, row.output_tokens, priority=row.priority)
-            for p in (opening, *later)
-        )
-        at_s = None if row.at_s is None else (row.at_s - origin) / cell.speed
-        conversations.append(Conversation(turns, at_s))
+    origin = rows[0].at_s or 0.0
+    conversations = trace_conversations(rows, trace, cell, seed)
     if not (trace.timed or cell.qps or cell.concurrency):
         notes.append("the trace has no times, so all are sent at once; set qps or concurrency")
     used = f"{len(rows):,} of {trace.rows + trace.skipped:,} rows used"
-    if span_s := (rows[-1].at_s or 0.0) - origin:
+    if trace.sessions is not None:
+        used += f", in {counted(len(conversations), 'session')}"
+    elif span_s := (rows[-1].at_s or 0.0) - origin:
         used += f", which came at {number((len(rows) - 1) / span_s)} a second"
     used += _left_out(trace.skipped, trace.passed_over)
     reading = trace.reading.sentence(_name(trace.source), used)
@@ -71,7 +64,7 @@ def prompts_load(cell: PromptsCell, file: PromptFile, seed: int) -> Load:
         notes.append(f"the file has {len(prompts)} prompts, so some are sent again")
     if (longest := max(len(prompt.turns) for prompt in prompts)) > cell.turns:
         notes.append(f"its conversations have up to {longest:,} turns, and turns is {cell.turns}")
-    prefix = _text_prefix(cell.shared_prefix_tokens, seed)
+    prefix = text_prefix(cell.shared_prefix_tokens, seed)
     distinct = [_text_conversation(prompt, cell, prefix) for prompt in prompts]
     conversations = [distinct[place % len(distinct)] for place in range(count)]
     clients = cell.concurrency or (None if cell.qps else 1)
@@ -106,7 +99,14 @@ def _scaled(row: TraceRow, cell: TraceCell) -> TraceRow:
         for length in (row.prompt_tokens, row.output_tokens, row.max_tokens)
     )
     limit = cell.max_tokens or limit
-    return replace(row, prompt_tokens=prompt, output_tokens=min(output, limit), max_tokens=limit)
+    cached = round(row.cached_tokens * cell.scale)
+    return replace(
+        row,
+        prompt_tokens=prompt,
+        output_tokens=min(output, limit),
+        max_tokens=limit,
+        cached_tokens=cached,
+    )
 
 
 def _within_context(
@@ -118,7 +118,11 @@ def _within_context(
     def clipped(row: TraceRow) -> TraceRow:
         limit = max(1, min(row.max_tokens, max(room - row.prompt_tokens, room // 2)))
         prompt, output = min(row.prompt_tokens, max(1, room - limit)), min(row.output_tokens, limit)
-        return replace(row, prompt_tokens=prompt, output_tokens=output, max_tokens=limit)
+        # A clipped turn still has as many new tokens to compute.
+        cached = 0 if row.text else max(0, row.cached_tokens - (row.prompt_tokens - prompt))
+        return replace(
+            row, prompt_tokens=prompt, output_tokens=output, max_tokens=limit, cached_tokens=cached
+        )
 
     long = [row for row in rows if size(row) > room]
     if not long:
@@ -135,23 +139,6 @@ def _within_context(
         return [row for row in rows if size(row) <= room]
     notes.append(f"{finding} and were clipped")
     return [clipped(row) if size(row) > room else row for row in rows]
-
-
-def _opening(row: TraceRow, place: int, block: int, shared: int, seed: int) -> tuple[Piece, ...]:
-    if row.text is not None:  # which is cut only where the row was clipped
-        whole = ceil_div(len(row.text.strip().encode()), BYTES_PER_TOKEN) <= row.prompt_tokens
-        kept = row.text.encode()[: None if whole else row.prompt_tokens * BYTES_PER_TOKEN]
-        return *_text_prefix(shared, seed), kept.decode(errors="ignore")
-    pieces: list[SyntheticPiece] = []
-    if in_blocks := min(row.prompt_tokens, len(row.block_ids) * block):
-        pieces.append(Blocks(seed, row.block_ids, block, in_blocks))
-    if in_blocks < row.prompt_tokens:
-        pieces.append(Filler((seed, Stream.PROMPT, place), row.prompt_tokens - in_blocks))
-    return with_prefix(pieces, shared, seed)
-
-
-def _text_prefix(shared: int, seed: int) -> tuple[Piece, ...]:
-    return (Filler((seed, Stream.SHARED_PREFIX), shared), "\n") if shared else ()
 
 
 def _text_conversation(

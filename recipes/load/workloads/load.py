@@ -105,7 +105,10 @@ def synthetic_load(cell: ClosedCell | RateCell | InjectCell, seed: int) -> Load:
         pieces = [Filler((seed, Stream.PROMPT, place), prompt)]
         limit = cell.max_tokens or output
         shared = 0 if place % cell.turns else cell.shared_prefix_tokens
-        specs.append(RequestSpec(with_prefix(pieces, shared, seed), limit, min(output, limit)))
+        own = with_prefix(pieces, shared, seed)
+        if cell.system_tokens and not place % cell.turns:
+            own = (Filler((seed, Stream.SYSTEM_PROMPT), cell.system_tokens), *own)
+        specs.append(RequestSpec(own, limit, min(output, limit)))
     conversations = [
         Conversation(tuple(specs[start : start + cell.turns]))
         for start in range(0, total, cell.turns)
@@ -126,17 +129,24 @@ def at_rate(
     return [replace(each, at_s=at_s) for each, at_s in zip(conversations, times, strict=True)]
 
 
-def with_priority(load: Load) -> Load:
-    """The load with its cell's priority on that share of its conversations."""
+def with_clients(load: Load) -> Load:
+    """The load with its cell's priority, tenants and pauses on its conversations."""
     cell, conversations = load.cell, load.conversations
-    if not cell.priority:
+    if not (cell.priority or cell.tenants or cell.think_s):
         return load
     marked = chosen(cell.priority_share, len(conversations), load.seed, Stream.PRIORITY)
+
+    def changed(spec: RequestSpec, place: int) -> RequestSpec:
+        return replace(
+            spec,
+            priority=cell.priority if cell.priority and marked[place] else spec.priority,
+            user=f"tenant-{place % cell.tenants + 1}" if cell.tenants else spec.user,
+            pause_s=cell.think_s or spec.pause_s,
+        )
+
     conversations = [
-        replace(each, turns=tuple(replace(spec, priority=cell.priority) for spec in each.turns))
-        if mark
-        else each
-        for each, mark in zip(conversations, marked, strict=True)
+        replace(each, turns=tuple(changed(spec, place) for spec in each.turns))
+        for place, each in enumerate(conversations)
     ]
     return replace(load, conversations=conversations)
 

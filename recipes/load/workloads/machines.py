@@ -10,7 +10,7 @@ from recipes.load.workloads.prompts import EarlierOutput, Filler, RequestSpec, T
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """Requests that one client sends, each when the one before has been answered.
+    """Requests that one client sends, each after the reply to the one before and a pause.
 
     A turn has only what it adds. It is sent after all earlier turns and their replies.
     """
@@ -25,6 +25,7 @@ class _Conversations:
         self._conversations = conversations
         self._role = role
         self._begun = 0
+        self._began_at: list[float] = []
         self._ended = 0
         self._total = sum(len(conversation.turns) for conversation in conversations)
 
@@ -38,6 +39,7 @@ class _Conversations:
         due = now if conversation.at_s is None else conversation.at_s
         call = Call(self._begun, 0, conversation.turns[0], self._role, due, max(due, now))
         self._begun += 1
+        self._began_at.append(due)
         self.calls.append(call)
         return [call]
 
@@ -52,12 +54,17 @@ class _Conversations:
                 call.spec.earlier.forget()
             return []
         spec = _with_history(call, self._conversations[call.conversation].turns[call.turn + 1])
-        self.calls.append(Call(call.conversation, call.turn + 1, spec, self._role, now, now))
+        due = max(now + spec.pause_s, self._began_at[call.conversation] + spec.not_before_s)
+        self.calls.append(Call(call.conversation, call.turn + 1, spec, self._role, due, due))
         return self.calls[-1:]
 
 
 def _with_history(call: Call, turn: RequestSpec) -> RequestSpec:
     """The turn, with the conversation up to the call's reply in front."""
+    if turn.kept_tokens == 0:
+        if call.spec.earlier:
+            call.spec.earlier.forget()
+        return turn
     transcript, text = call.spec.earlier or Transcript(), "".join(call.text)
     transcript.add(*call.spec.pieces, *call.spec.messages)
     if not turn.messages:
@@ -67,6 +74,8 @@ def _with_history(call: Call, turn: RequestSpec) -> RequestSpec:
         transcript.add(Message("assistant", text or " the" * call.output_tokens))
     before = call.spec.prompt_tokens
     length = None if before is None else before + call.output_tokens
+    if length and turn.kept_tokens:
+        length = min(length, turn.kept_tokens)
     return replace(turn, earlier=transcript, earlier_tokens=length)
 
 

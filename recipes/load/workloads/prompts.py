@@ -128,6 +128,11 @@ class RequestSpec:
     earlier: Transcript | None = None  # goes before the pieces, until this turn has ended
     earlier_tokens: int | None = 0  # its length; None for real text
     priority: int = 0
+    user: str | None = None  # the tenant
+    # The rest are for a conversation's later turns.
+    kept_tokens: int | None = None  # of the turns and replies so far; None keeps them all
+    pause_s: float = 0.0  # after the last reply
+    not_before_s: float = 0.0  # after the conversation began
 
     @property
     def prompt_tokens(self) -> int | None:
@@ -158,12 +163,16 @@ class Renderer:
         if not (earlier := spec.earlier):
             return own
         earlier.tokens += self._tokens_of(earlier.take_unrendered())
+        if spec.kept_tokens:
+            del earlier.tokens[spec.kept_tokens :]
         return earlier.tokens + own
 
     def text(self, spec: RequestSpec) -> str:
         salt = f"[{self.salt:x}] " if self.salt and spec.prompt_tokens is None else ""
         if earlier := spec.earlier:
             earlier.text += self._text_of(earlier.take_unrendered())
+            if kept := spec.kept_tokens:  # a word stands for a token, and a space begins it
+                earlier.text = " ".join(earlier.text.split(" ")[: kept + 1])
         return salt + (earlier.text if earlier else "") + self._text_of(spec.pieces)
 
     def messages(self, spec: RequestSpec) -> list[dict[str, str]]:

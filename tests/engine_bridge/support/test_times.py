@@ -4,7 +4,7 @@ from datetime import date, datetime, timedelta
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.times import BootTime, parse_age, parse_moment, parse_offset, parse_range
+from engine_bridge.support.times import BootTime, parse_age, parse_moment, parse_range, parse_window
 from tests.time_zone import in_zone
 
 
@@ -52,7 +52,7 @@ def test_what_is_no_moment(text):
 
 @pytest.mark.parametrize(("text", "seconds"), [("1h30m", 5400), ("500ms", 0.5), ("2 min", 120)])
 def test_a_trace_and_a_history_take_the_same_lengths(text, seconds):
-    assert parse_offset("since", text, None).total_seconds() == seconds
+    assert parse_window(text, None, None, timedelta())[0].total_seconds() == seconds
     assert time.time() - parse_moment(text) == pytest.approx(seconds, abs=30)
 
 

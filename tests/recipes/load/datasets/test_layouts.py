@@ -123,11 +123,6 @@ TIMES = {
     "a row of units": ("arrived_at,prompt_tokens,output_tokens\nmin,,\n0,4,2\n1,4,2", {}, [0, 60]),
     "a unit in the name": ("timestamp_ms,input_tokens,output_tokens\n0,4,2\n5,4,2", {}, [0, 0.005]),
     "no times": ("input_length,output_length\n4,2\n4,2", {"concurrency": 1}, [None, None]),
-    "a session's delay": (
-        rows(1000, session_id="a") + rows(None, session_id="a", delay=250),
-        {},
-        [0, 0.25],
-    ),
     "text": ([{"text_input": "Why?", "timestamp": 0}, *rows(500)], {}, [0, 0.5]),
     "text alone": ([{"text_input": "Why is snow white?"}], {}, [None]),
     "WEKA": ([WEKA, WEKA], {}, [0, 0, 6, 6]),
