@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from engine_bridge.protocol.errors import Unavailable
-from storage.db import migrating, schema
+from storage.db import blocks, migrating, schema
 from storage.db.privacy import mode_of
 from storage.history import History
 from tests.storage.made import rows
@@ -95,7 +95,8 @@ def test_steps_that_format_1_wrote_into_format_2_are_mended(tmp_path):
             )
 
 
-def test_the_totals_of_mended_steps_are_summed_afresh(tmp_path, small_blocks):
+def test_the_totals_of_mended_steps_are_summed_afresh(tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_EVENTS", 4)
     path = old_file(tmp_path, 2)
     with closing(sqlite3.connect(path)) as connection, connection:
         connection.execute("UPDATE step_events SET decode_tokens = NULL")
