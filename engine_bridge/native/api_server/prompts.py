@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+import msgspec
+
 from engine_bridge.control.errors import ApiError
 from engine_bridge.native.api_server.chats import Chats
 from engine_bridge.native.api_server.schemas import MAX_CHOICES, Chat, Completion, Tokenize, invalid
@@ -17,6 +19,8 @@ T = TypeVar("T")
 # Longer prompts are tokenized in a thread, so that other clients' streams go on meanwhile.
 _INLINE_CHARACTERS = 2_000
 _INLINE_MESSAGES = 16
+_INLINE_CHAT_BYTES = 2**14
+_USUAL_CHAT_BYTES = 2**19
 _USUAL_CHARACTERS = 2**16
 _USUAL_MESSAGES = 1_000
 # Characters for each token of the context: more than prose has, and more than any real text.
@@ -42,6 +46,16 @@ def batch_of(params: Completion) -> list[Any]:
 
 def _length(value: object) -> int:
     return len(value) if isinstance(value, list) else 0
+
+
+def _json_bytes(params: Chat | Tokenize) -> int:
+    """The size of all that a template is given. One message can hold any number of parts."""
+    try:
+        return len(
+            msgspec.json.encode([params.messages, params.tools, params.chat_template_kwargs])
+        )
+    except RecursionError:
+        raise invalid("messages", "they, or the tools, are nested too deeply") from None
 
 
 class Prompts:
@@ -83,11 +97,11 @@ class Prompts:
         calls = sum(_length(message.get("tool_calls")) for message in messages)
         if calls > self._max_model_len:
             raise self._too_long(f"the chat has {calls} tool calls")
-        parts = sum(_length(message.get("content")) for message in messages)
-        if (size := max(len(messages), parts) + calls + len(params.tools)) <= _INLINE_MESSAGES:
+        count, size = len(messages) + len(params.tools), _json_bytes(params)
+        if count <= _INLINE_MESSAGES and size <= _INLINE_CHAT_BYTES:
             return self.chats.render(params)
         render = partial(self.chats.render, params)
-        return await self._in_thread(render, long=size > _USUAL_MESSAGES)
+        return await self._in_thread(render, count > _USUAL_MESSAGES or size > _USUAL_CHAT_BYTES)
 
     async def of_text(self, text: str, special: bool = True) -> list[int]:
         tokens = await self.encode(text, special, _ALWAYS_COUNTED_CHARACTERS)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from engine_bridge.native.text import xml_values
-from engine_bridge.native.text.cursor import Cursor, Waiting
+from engine_bridge.native.text.cursor import Cursor, Emit, Waiting
 from engine_bridge.native.text.markup import MISTRAL_ID, MISTRAL_NAMED, CallFormat, ReasoningFormat
 from engine_bridge.native.text.parameters import parameter_types, value_as_json
 from engine_bridge.native.text.stream import SPACE
@@ -104,13 +104,25 @@ class ReplyParser:
             yield from cursor.skip("\n")
             emit, calls = partial(self._emit, "reasoning"), self._expected.calls
             if calls and calls.opening and not self._expected.held:
-                found = yield from cursor.until([marks.closing, calls.opening], emit, "\n")
-                if found == calls.opening:
+                if (yield from self._until_call(marks.closing, calls, emit)):
                     yield from self._calls_in_reasoning(marks.closing, calls)
             yield from cursor.until([marks.closing], emit, "\n")
             yield from cursor.accept(marks.closing)
             self.thinking = False
             yield from cursor.skip("\n")
+
+    def _until_call(self, closing: str, calls: CallFormat, emit: Emit) -> Waiting[bool]:
+        """Emit reasoning up to its end or a call. A mere mention of the marker streams on."""
+        cursor, named = self._cursor, self._expected.functions if calls is MISTRAL_NAMED else ()
+        starts = ("{", "[", "<", *(name[0] for name in named))
+        while (yield from cursor.until([closing, calls.opening], emit, "\n")) == calls.opening:
+            end = cursor.text.index(calls.opening) + len(calls.opening)
+            while not (cursor.ended or cursor.text[end:].strip(SPACE)):
+                yield
+            if cursor.text[end:].lstrip(SPACE).startswith(starts):
+                return True
+            emit(cursor.take(end))
+        return False
 
     def _calls_in_reasoning(self, closing: str, calls: CallFormat) -> Waiting[None]:
         """Take the rest of the reply as calls, if the model makes them without leaving its

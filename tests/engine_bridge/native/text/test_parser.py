@@ -185,3 +185,10 @@ def test_a_draft_that_breaks_off_does_not_swallow_the_real_call():
     draft = "<tool_call>\n<function=f>\n<parameter=s>\nno"
     found = parsed(f"<think>{draft}</think>{xml(s='a')}", reasoning=THINK, calls=TAGGED)
     assert found == (draft, "", [("f", '{"s": "a"}')])
+
+
+def test_reasoning_streams_on_past_a_mention_of_the_marker():
+    parser = ReplyParser(ReplyFormat(THINK, True, TAGGED, FUNCTIONS))
+    assert (
+        "".join(part.text for part in parser.push("Use <tool_call> tags")) == "Use <tool_call> tags"
+    )
