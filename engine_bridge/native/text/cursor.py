@@ -58,8 +58,15 @@ class Cursor:
 
         The mark is not consumed, nor are the characters of `trim` just before it.
         """
+        initials = {mark[0] for mark in marks}
         while True:
             text = self.text
+            if (
+                not self.ended and initials.isdisjoint(text) and text[-1:] not in trim
+            ):  # most tokens
+                emit(self.take(len(text)))
+                yield
+                continue
             starts = [(start, mark) for mark in marks if (start := text.find(mark)) >= 0]
             if self.ended and not starts:
                 emit(self.take(len(text)))

@@ -103,9 +103,9 @@ class ReplyParser:
             self.thinking = True
             yield from cursor.skip("\n")
             emit, calls = partial(self._emit, "reasoning"), self._expected.calls
-            if calls and calls.opening and not self._expected.held:
-                if (yield from self._until_call(marks.closing, calls, emit)):
-                    yield from self._calls_in_reasoning(marks.closing, calls)
+            free = calls and calls.opening and not self._expected.held
+            if calls and free and (yield from self._until_call(marks.closing, calls, emit)):
+                yield from self._calls_in_reasoning(marks.closing, calls)
             yield from cursor.until([marks.closing], emit, "\n")
             yield from cursor.accept(marks.closing)
             self.thinking = False
