@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,7 +20,17 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 MAX_NESTING = 32
 MAX_CONTAINERS = 2**18  # arrays and objects, each of which takes 20 times its text in memory
+MAX_STRINGS = 2**19
 MAX_CLIENT_ID = 200
+# A larger body is parsed in a thread, one at a time, so that other clients' streams go on.
+_INLINE_BYTES = 2**17
+_large_bodies = ThreadPoolExecutor(1, "bodies")
+# The parser gives up the GIL only while it calls Python.
+_YIELDING_BYTES = 2**20
+_YIELDING: dict[str, Any] = {
+    "parse_int": lambda text: int(text),
+    "parse_float": lambda text: float(text),
+}
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -53,13 +64,26 @@ async def read_object(
     body = await _read(request, server, on_chunk)
     if not body and "upgrade" in request.headers:  # our own server would have kept it
         raise ApiError(invalid, "no body came; vLLM drops it if a request offers an Upgrade")
+    if len(body) <= _INLINE_BYTES:
+        return _parse_object(body, invalid)
+    return await asyncio.wrap_future(_large_bodies.submit(_parse_object, body, invalid))
+
+
+def _parse_object(body: bytearray, invalid: int) -> dict[str, Any]:
     too_deep = f"the body is nested deeper than the limit of {MAX_NESTING} levels"
     try:
         text = body.decode("utf-8-sig")
         brackets = _brackets(text)
-        if brackets > MAX_CONTAINERS and _brackets(_STRING.sub("", text)) > MAX_CONTAINERS:
-            raise ApiError(invalid, f"{too_deep}, or has over {MAX_CONTAINERS} arrays and objects")
-        value = json.loads(text, object_pairs_hook=unique_keys)
+        if brackets > MAX_CONTAINERS or text.count('"') > 2 * MAX_STRINGS:
+            # A callback for each string lets other threads run.
+            bare, strings = _STRING.subn(lambda _: "", text, MAX_STRINGS + 1)
+            if strings > MAX_STRINGS:
+                raise ApiError(invalid, f"the body has over {MAX_STRINGS} keys and strings")
+            if _brackets(bare) > MAX_CONTAINERS:
+                cause = f"{too_deep}, or has over {MAX_CONTAINERS} arrays and objects"
+                raise ApiError(invalid, cause)
+        hooks = _YIELDING if len(body) > _YIELDING_BYTES else {}
+        value = json.loads(text, object_pairs_hook=unique_keys, **hooks)
         if brackets > MAX_NESTING and _too_deep(value):
             raise ApiError(invalid, too_deep)
         if _SURROGATE_ESCAPE.search(text):

@@ -13,8 +13,16 @@ Mask = bytes
 Masks = Mapping[int, Sequence[Mask]]
 
 
+# The longest that a step waits for all of its masks together.
+MASK_WAIT_S = 0.1
+
+
+def allows(mask: Mask, token: int) -> bool:
+    return bool(mask[token >> 3] >> (token & 7) & 1)
+
+
 class GrammarFailed(Exception):
-    """A request's grammar cannot be compiled or followed. Other requests are not affected."""
+    """A request's grammar cannot be compiled or followed. The message may quote the grammar."""
 
 
 class Guide(Protocol):
@@ -24,6 +32,15 @@ class Guide(Protocol):
     def end_tokens(self) -> frozenset[int]:
         """The EOS tokens, which end the reply once it matches the grammar."""
 
-    def masks(self, tokens: list[int], drafts: Sequence[int]) -> list[Mask]:
-        """The masks for one span: for the token after `tokens` (the prompt and the output so far),
-        and for the token after each of `drafts`, up to the first draft that is forbidden or EOS."""
+    def ask(self, tokens: list[int], drafts: Sequence[int]) -> None:
+        """Ask for one span's masks: for the token after `tokens` (the prompt and the output so
+        far), and after each of `drafts`, up to the first draft that is forbidden or EOS."""
+
+    def wait(self, deadline: float) -> bool:
+        """Whether the masks, or their failure, came by that time on `perf_counter`."""
+
+    def masks(self) -> list[Mask]:
+        """The masks that came. Raises GrammarFailed."""
+
+    def close(self) -> None:
+        """The request has ended."""

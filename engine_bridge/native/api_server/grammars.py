@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -10,20 +10,12 @@ import msgspec
 from engine_bridge.native.api_server.schemas import Generation, Object, StructuredOutputs, invalid
 from engine_bridge.native.api_server.tools import Function, Toolset
 from engine_bridge.native.api_server.unsupported import Unsupported
-from engine_bridge.native.grammar.constraints import Constraint, lark_json
+from engine_bridge.native.grammar.constraints import BadConstraint, Constraint, translated
+from engine_bridge.native.grammar.jobs import Translation
 from engine_bridge.native.text.markup import CallFormat
 from engine_bridge.native.text.parser import ReplyFormat
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.step.request import Grammar
-
-_EXTRA_PROPERTY_KEYWORDS = (
-    "additionalProperties",
-    "patternProperties",
-    "allOf",
-    "anyOf",
-    "oneOf",
-    "$ref",
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +25,10 @@ class Format:
     param: str
     constraint: Constraint
 
-    async def checked(self) -> Grammar:
+    async def translated(self) -> Translation:
         try:
-            return await self.constraint.checked()
-        except BadInput as error:
+            return (await translated(self.constraint))[0]
+        except BadConstraint as error:
             raise invalid(self.param, str(error)) from None
 
 
@@ -63,9 +55,15 @@ def _of_response_format(given: Object) -> Constraint | None:
     match given:
         case {"type": "text"}:
             return None
+        case {"type": "json_object", "schema": dict(schema)} if schema:  # as llama.cpp takes
+            return Constraint.json_schema(schema)
+        case {"type": "json_object"} if given.get("schema") not in (None, {}):
+            raise BadInput('its "schema" must be an object')
         case {"type": "json_object"}:
             return Constraint.json_object()
         case {"type": "json_schema", "json_schema": {"schema": dict(schema) | bool(schema)}}:
+            return Constraint.json_schema(schema)
+        case {"type": "json_schema", "schema": dict(schema)}:
             return Constraint.json_schema(schema)
         case {"type": "json_schema"}:
             raise BadInput('a json_schema needs an object as its "schema"')
@@ -99,48 +97,48 @@ async def reply_grammar(
     """The grammar of the whole reply, if it needs one. `markers` are the single-token markers."""
     if not (content or (tools and tools.constrained)):
         return None
-    alone = await content.checked() if content else None
+    alone = await content.translated() if content else None
     if not (expected and (tools or expected.reasoning)):
-        return alone
+        return Grammar(alone.grammar) if alone else None
     lark = _Lark(markers)
     answers = []
     if tools and expected.calls:
         if content and not (tools.required or expected.calls.opening):
             cause = "cannot be told from this model's calls, which are bare JSON"
             raise Unsupported(content.param, f'{cause}; set tool_choice to "none" or "required"')
-        calls = lark.calls(expected.calls, tools)
+        calls = lark.calls(expected.calls, tools, await _argument_rules(tools.functions))
         if tools.required or content:
             answers.append(f"{lark.literal(expected.calls.opening)} {calls}")
         else:
             answers.append(lark.text_or_calls(expected.calls, calls))
-    if content and alone and not (tools and tools.required):
-        answers.append(lark.rule("content", _embedded(content.constraint, alone)))
+    if alone and not (tools and tools.required):
+        answers.append(lark.rule("content", alone.rule))
     lark.rule("start", f"{lark.reasoning(expected)} ({' | '.join(answers)})")
     param = content.param if content and not tools else "tools"
-    return await Format(param, Constraint.lark(lark.text())).checked()
+    return Grammar((await Format(param, Constraint.lark(lark.text())).translated()).grammar)
 
 
-def _embedded(constraint: Constraint, grammar: Grammar) -> str:
-    if constraint.kind == "json_schema":
-        return f"%json {constraint.text}"
-    lark = (
-        json.loads(grammar)["grammars"][0]["lark_grammar"]
-        if constraint.kind == "regex"
-        else grammar
-    )
-    return f"%lark {{\n{lark}\n}}"
+async def _argument_rules(functions: Sequence[Function]) -> list[str]:
+    """For each function, the right-hand side of the rule for its arguments."""
+    schemas = [
+        Constraint.json_schema(_arguments_schema(each), lenient=not each.strict)
+        for each in functions
+    ]
+    try:
+        return [each.rule for each in await translated(*schemas)]
+    except BadConstraint as error:
+        place = "" if error.index is None else f"in function {functions[error.index].name!r}, "
+        raise invalid("tools", f"{place}{error}") from None
 
 
 def _arguments_schema(function: Function) -> Object:
-    """A function's schema, closed to unlisted parameters, which a small model would invent."""
+    """Arguments are an object, and an empty one if the function lists no parameters."""
     schema = {"type": "object"} | function.parameters
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if not (isinstance(listed, dict) and isinstance(required, list)):
-        return schema
-    closed = schema.keys().isdisjoint(_EXTRA_PROPERTY_KEYWORDS) and set(map(str, required)) <= set(
-        listed
-    )
-    return schema | {"additionalProperties": False} if closed else schema
+    if schema.get("properties") == {} and not schema.get("required"):
+        others = {"patternProperties", "propertyNames", "allOf", "anyOf", "oneOf", "$ref"}
+        if others.isdisjoint(schema):
+            return {"additionalProperties": False} | schema
+    return schema
 
 
 class _Lark:
@@ -178,12 +176,11 @@ class _Lark:
         rest = self.text_through("reasoning", marks.closing) + r" /\n{1,2}/?"
         return rest if expected.thinking else f"({self.literal(marks.opening)} {rest})?"
 
-    def calls(self, spelling: CallFormat, tools: Toolset) -> str:
+    def calls(self, spelling: CallFormat, tools: Toolset, schemas: Sequence[str]) -> str:
         """The rule for tool calls, from just after their opening marker."""
         choices = []
         for index, function in enumerate(tools.functions):
-            schema = lark_json(_arguments_schema(function), lenient=not function.strict)
-            arguments = self.rule(f"arguments_{index}", schema)
+            arguments = self.rule(f"arguments_{index}", schemas[index])
             choices.append(f"{self.literal(function.name + spelling.naming)} {arguments}")
         call = self.rule("call", " | ".join(choices))
         several = tools.parallel and spelling.between

@@ -1,5 +1,6 @@
 """Bounds the memory of the bodies that are still arriving, or waiting for the tokenizer."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -16,6 +17,7 @@ S = TypeVar("S", bound=Struct)
 
 _BYTES_PER_QUEUED_TOKEN = 8  # more than a token takes in a body, as text or as an id
 _PARSED_VALUE_BYTES = 40
+_INLINE_VALUES = 2**16
 _ALWAYS_TAKEN_BYTES = 2**16  # as much as any connection may buffer anyway
 
 
@@ -53,8 +55,11 @@ class Intake:
 
         try:
             body = await read_object(request, self._server, on_chunk=on_chunk)
-            params = parse(body, kind, self._simulated)
             take(values * _PARSED_VALUE_BYTES)
+            if values > _INLINE_VALUES:
+                params = await asyncio.to_thread(parse, body, kind, self._simulated)
+            else:
+                params = parse(body, kind, self._simulated)
             yield params
         finally:
             self._bytes -= ours

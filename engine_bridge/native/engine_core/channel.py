@@ -6,7 +6,7 @@ import threading
 
 from msgspec import Struct
 
-from engine_bridge.native.engine_core.wire import Codec, Command, SamePrompt
+from engine_bridge.native.engine_core.wire import Codec, Command, SameButSeed, Sent
 from engine_bridge.step.request import NewRequest, interned
 
 _READ_BYTES = 2**16
@@ -23,8 +23,8 @@ class Channel:
     def __init__(self, link: socket.socket, key: bytes = b"") -> None:
         link.setblocking(False)
         self._link = link
-        self._codec = Codec[Command | SamePrompt](Command | SamePrompt, key, at_api_server=False)
-        self._last_prompt: list[int] = []
+        self._codec = Codec[Sent](Sent, key, at_api_server=False)
+        self._last_request = NewRequest("", [], 0)
         self._unsent = bytearray()
         self._sending = threading.RLock()  # download progress and GPU readings come from threads
         self._selector = selectors.DefaultSelector()
@@ -57,16 +57,15 @@ class Channel:
                 raise ApiServerGone from None
             if not data:
                 raise ApiServerGone
-            commands += map(self._with_prompt, self._codec.decode(data))
+            commands += map(self._whole, self._codec.decode(data))
             if len(data) < _READ_BYTES:
                 return commands
 
-    def _with_prompt(self, command: Command | SamePrompt) -> Command:
-        if isinstance(command, SamePrompt):
-            command.request.prompt = self._last_prompt
-            return command.request
+    def _whole(self, command: Sent) -> Command:
+        if isinstance(command, SameButSeed):
+            return command.of(self._last_request)
         if isinstance(command, NewRequest):
-            command.prompt = self._last_prompt = interned(command.prompt)
+            command.prompt, self._last_request = interned(command.prompt), command
         return command
 
     def _flush(self) -> None:

@@ -1,5 +1,6 @@
 """The messages between the API server and an engine core: typed MessagePack, never pickle."""
 
+import dataclasses
 import hmac
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
@@ -65,10 +66,27 @@ class ResetCache(Struct, tag=True, array_like=True):
 Command = NewRequest | Abort | Wake | Switch | ResetCache
 
 
-class SamePrompt(Struct, tag=True, array_like=True):
-    """A request that leaves out its prompt, which is that of the request sent before it."""
+class SameButSeed(Struct, tag=True, array_like=True):
+    """A further choice: the request sent before it, with another id and seed. So a prompt, a
+    grammar, stop strings and biases cross the wire once, and are held once."""
 
-    request: NewRequest
+    request_id: str
+    seed: int
+
+    def of(self, last: NewRequest) -> NewRequest:
+        sampling = dataclasses.replace(last.sampling, seed=self.seed)
+        return msgspec.structs.replace(last, request_id=self.request_id, sampling=sampling)
+
+
+Sent = Command | SameButSeed
+
+
+def shortened(request: NewRequest, last: NewRequest | None) -> Sent:
+    """The request, less what the engine core knows from the one sent before it."""
+    if last is None or request.prompt is not last.prompt:
+        return request
+    choice = SameButSeed(request.request_id, request.sampling.seed)
+    return choice if choice.of(last) == request else request
 
 
 class Ready(Struct, tag=True):

@@ -1,39 +1,41 @@
-"""Validates a client's structured output constraint, and converts it to an llguidance grammar."""
+"""A client's structured output constraints, and their check in a grammar worker."""
 
 import asyncio
 import json
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future
 from functools import lru_cache
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from llguidance import LLMatcher, LLParserLimits, grammar_from
-
-from engine_bridge.protocol.errors import BadInput
+from engine_bridge.native.grammar.jobs import (
+    Check,
+    Checked,
+    ForkServerConfig,
+    Refused,
+    Source,
+    Translation,
+)
+from engine_bridge.native.grammar.workers import Done, Workers
+from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.step.request import Grammar
 
 Schema = Mapping[str, Any] | bool
 
-MAX_CHARACTERS = 2**18
-LIMITS = LLParserLimits(verbose_errors=False)
+MAX_CHARACTERS = 2**20
 
-# A space, or a new line with its indentation. Given more, a small model writes nothing else.
-_WHITESPACE = r"(\x20|\x0A[\x20\x09]{0,20})"
-_ERROR_CHARACTERS = 500
 _NAMES = {"json_schema": "JSON schema", "choice": "list of choices", "lark": "grammar"}
-# Threads of their own, so that slow schemas hold up no tokenizing.
-_checkers = ThreadPoolExecutor(2, "schemas")
+_checkers = Workers(ForkServerConfig())
 
 
-@dataclass(frozen=True, slots=True)
-class Constraint:
-    kind: Literal["json_schema", "regex", "choice", "grammar", "lark"]
-    text: str
-
+class Constraint(Source, frozen=True):
     @classmethod
-    def json_schema(cls, schema: Schema) -> Self:
-        return cls("json_schema", _schema_text(schema))
+    def json_schema(cls, schema: Schema, lenient: bool = False) -> Self:
+        if schema is False:
+            raise BadInput("the JSON schema is false, which nothing matches")
+        text = json.dumps(
+            {} if schema is True else schema, ensure_ascii=False, separators=(",", ":")
+        )
+        return cls("json_schema", text, lenient)
 
     @classmethod
     def json_object(cls) -> Self:
@@ -56,52 +58,49 @@ class Constraint:
 
     @classmethod
     def lark(cls, text: str) -> Self:
-        """llguidance's Lark. `<[7]>` is the token with that id, and `lark_json` embeds a schema."""
+        """llguidance's Lark, in which `<[7]>` is the token with that id."""
         return cls("lark", text)
 
-    async def checked(self) -> Grammar:
-        """The grammar for `Sampling`. Raises BadInput for a bad or oversized constraint."""
-        if (size := len(self.text)) > MAX_CHARACTERS:
-            raise BadInput(
-                f"the {self._name} has {size} characters, more than the limit of {MAX_CHARACTERS}"
-            )
-        return await asyncio.get_running_loop().run_in_executor(_checkers, grammar_of, self)
 
-    @property
-    def _name(self) -> str:
-        return _NAMES.get(self.kind, self.kind)
+class BadConstraint(BadInput):
+    """Its message may quote the constraint, so it is for that client alone."""
+
+    def __init__(self, constraint: Constraint, cause: str, index: int | None = None) -> None:
+        name = _NAMES.get(constraint.kind, constraint.kind)
+        super().__init__(f"the {name} cannot be used: {cause}")
+        self.index = index  # among those checked together, if one of them is to blame
 
 
-def lark_json(schema: Schema, lenient: bool = False) -> str:
-    """The right-hand side of a Lark rule that matches JSON of this schema. `lenient` passes over
-    the keywords that llguidance cannot enforce."""
-    return f"%json {_schema_text(schema, lenient)}"
+async def translated(*constraints: Constraint) -> list[Translation]:
+    """The constraints as validated grammars. The engine core checks what takes the vocabulary."""
+    if not (check := _check(constraints)).done():
+        await asyncio.wait([asyncio.wrap_future(check)])  # others may share it: never cancel it
+    return _translations(constraints, check)
 
 
-@lru_cache(maxsize=64)
 def grammar_of(constraint: Constraint) -> Grammar:
-    """A constraint as a validated grammar. This takes up to a second, without the GIL. The engine
-    core checks the names of special tokens."""
-    try:
-        constraint.text.encode()  # a lone surrogate cannot cross the wire
-        grammar = grammar_from(constraint.kind, constraint.text)
-        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
-    except (ValueError, RecursionError) as error:
-        failed, messages = True, [str(error)]
-    if failed:
-        raise BadInput(f"the {constraint._name} cannot be used: {one_line_error(messages[0])}")
-    return Grammar(grammar)
+    """One constraint's grammar, for a caller that can block."""
+    return Grammar(_translations([constraint], _check((constraint,)))[0].grammar)
 
 
-def one_line_error(error: str) -> str:
-    """One of llguidance's errors, which may quote a whole grammar, as one line."""
-    return " ".join(error.partition("<backtrace>")[0][:_ERROR_CHARACTERS].split())
+@lru_cache(maxsize=32)
+def _check(constraints: tuple[Constraint, ...]) -> Future[Done]:
+    if (size := sum(len(each.text) for each in constraints)) > MAX_CHARACTERS:
+        cause = f"{size} characters are more than the limit of {MAX_CHARACTERS}"
+        raise BadConstraint(constraints[0], cause)
+    for index, each in enumerate(constraints):
+        try:
+            each.text.encode()
+        except UnicodeError as error:  # a lone surrogate cannot cross the wire
+            raise BadConstraint(each, error.args[-1], index) from None
+    return _checkers.submit(Check(constraints), size)
 
 
-def _schema_text(schema: Schema, lenient: bool = False) -> str:
-    if isinstance(schema, bool):
-        if not schema:
-            raise BadInput("the JSON schema is false, which nothing matches")
-        schema = {}
-    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE, "lenient": lenient}}
-    return json.dumps({**schema, **options}, ensure_ascii=False, separators=(",", ":"))
+def _translations(constraints: Sequence[Constraint], check: Future[Done]) -> list[Translation]:
+    if error := check.exception():
+        _check.cache_clear()
+        raise Unavailable(f"no grammar worker started: {error}")
+    if isinstance(result := check.result().result, Refused):
+        raise BadConstraint(constraints[result.source or 0], result.cause, result.source)
+    assert isinstance(result, Checked)
+    return result.translations

@@ -11,22 +11,23 @@ from engine_bridge.control.totals import largest
 from engine_bridge.native.engine_core.wire import (
     BrokenLink,
     Codec,
-    Command,
     CommandResult,
     EngineCoreMessage,
     GpuReading,
     Ready,
     ResetCache,
-    SamePrompt,
+    Sent,
     StepBegun,
     StepReport,
     Switch,
+    shortened,
 )
 from engine_bridge.native.replicas.stream import RequestStream
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.protocol.launch import Ended, Loading
 from engine_bridge.protocol.status import Fairness, GpuStatus, ReplicaStatus, StepInProgress
+from engine_bridge.step.request import NewRequest
 
 
 class ReplicaListener(Protocol):
@@ -56,7 +57,7 @@ class Replica(asyncio.Protocol):
         self._clock = clock
         self._codec = Codec[EngineCoreMessage](EngineCoreMessage, key, at_api_server=True)
         self._outbox: list[bytes] = []
-        self._last_prompt: list[int] = []
+        self._last_request: NewRequest | None = None
         self._pending: deque[asyncio.Future[CommandResult]] = deque()
         self._silent_since = clock()
         self._last_begun: StepInProgress | None = None
@@ -83,9 +84,8 @@ class Replica(asyncio.Protocol):
 
     def submit(self, stream: RequestStream) -> None:
         request = stream.request
-        repeated = request.prompt is self._last_prompt
-        self.send(SamePrompt(replace(request, prompt=[])) if repeated else request)
-        self._last_prompt = request.prompt
+        self.send(shortened(request, self._last_request))
+        self._last_request = request
         self.streams[stream.request_id] = stream
         stream.replica = self.index
 
@@ -99,7 +99,7 @@ class Replica(asyncio.Protocol):
             result.set_result(CommandResult(self.error, busy=True))
         return result
 
-    def send(self, command: Command | SamePrompt) -> None:
+    def send(self, command: Sent) -> None:
         """Queue a command. Those of one iteration of the event loop are written together."""
         if not self.streams and not self._pending:
             self._silent_since = self._clock()

@@ -11,6 +11,7 @@ from engine_bridge.step.hashes import token_hash
 from engine_bridge.step.request import Ending, Logprobs, NewRequest, Token
 
 _TOKENS_PER_LOGPROB = 3  # a logprob takes as much API server memory as this many tokens
+_GRAMMAR_CHARACTERS_PER_TOKEN = 4
 
 
 def output_size(tokens: Sequence[Token]) -> int:
@@ -40,10 +41,11 @@ class RequestStream:
 
     @property
     def prompt_size(self) -> int:
-        """The size of the prompt, with its logprobs, as `max_queued_tokens` counts it."""
+        """The size of the prompt, its logprobs and the grammar, for `max_queued_tokens`."""
         top = self.request.sampling.prompt_logprobs
         logprobs = 0 if top is None else 1 + top
-        return len(self.request.prompt) * (1 + _TOKENS_PER_LOGPROB * logprobs)
+        grammar = len(self.request.sampling.grammar or "") // _GRAMMAR_CHARACTERS_PER_TOKEN
+        return len(self.request.prompt) * (1 + _TOKENS_PER_LOGPROB * logprobs) + grammar
 
     def end(self, ending: Ending) -> None:
         self.ending = ending

@@ -2,16 +2,19 @@
 
 import json
 import re
+import signal
 from concurrent.futures import Future
 from dataclasses import replace
 
 import jsonschema
+import psutil
 import pytest
 from tokenizers import Tokenizer, models
 
 from engine_bridge.checkpoint.vocabulary import read_tokenizer
-from engine_bridge.native.grammar.constraints import Constraint, grammar_of, lark_json
+from engine_bridge.native.grammar.constraints import Constraint, grammar_of, translated
 from engine_bridge.native.grammar.guides import GuideMaker
+from engine_bridge.native.grammar.workers import Workers
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.step.guide import GrammarFailed
 from engine_bridge.step.request import NewRequest, Sampling
@@ -86,7 +89,7 @@ KINDS = {
     "GBNF": (Constraint.grammar('root ::= "(" root ")" | "x"'), r"\(*x\)*"),
     "Lark": (Constraint.grammar('start: "go " /[NS]/'), "go [NS]"),
     "JSON inside text": (
-        Constraint.lark(f'start: "<call>" body "</call>"\nbody: {lark_json({"enum": [1, 2]})}'),
+        Constraint.lark('start: "<call>" body "</call>"\nbody: %json {"enum": [1, 2]}'),
         "<call>[12]</call>",
     ),
 }
@@ -132,17 +135,66 @@ def test_others_run_while_a_grammar_compiles_and_it_can_be_cancelled(rig):
     assert phases == ["arrival", "end"]
 
 
-def test_a_grammar_that_fails_ends_its_own_request_alone(rig, monkeypatch):
-    monkeypatch.setattr("engine_bridge.native.grammar.guides.MASK_LIMIT_S", 0.01)
+def test_a_grammar_that_fails_ends_its_own_request_alone(rig):
     unknown = Constraint.grammar("start: <[9999]>")
-    ambiguous = Constraint.grammar('start: a\na: a a a | a a | "x"')
+    ambiguous = Constraint.grammar('start: a\na: a a a a | a a a | a a | "x"')
     constraints = [unknown, ambiguous, Constraint.regex("x{3}")]
     requests = [rig.request(n, each, max_tokens=900) for n, each in enumerate(constraints)]
     requests[1].ignore_eos = True
     served = rig.serve(requests, overlap=True)
-    assert served.outcomes == ["rejected", "failed", "stop"]
+    assert served.outcomes == ["rejected", "rejected", "stop"]
     assert "the grammar cannot be used" in served.errors[0]
     assert "make it less ambiguous" in served.errors[1]
+
+
+def test_late_masks_change_no_reply(rig, monkeypatch):
+    if rig.engine.executor.info.kernels != "cpu":
+        pytest.skip("only the CPU kernels give the same logits in any batch")
+    constraints = [*map(Constraint.json_schema, SCHEMAS[:6] * 2), None]
+    requests = [rig.request(n, each, max_tokens=30) for n, each in enumerate(constraints)]
+    expected = rig.serve(requests)
+    monkeypatch.setattr(rig.engine.executor, "guesser", mostly_right(expected.outputs))
+    monkeypatch.setattr("engine_bridge.core.guided.MASK_WAIT_S", 0.0)
+    for overlap in (False, True):
+        served = rig.serve(requests, overlap=overlap)
+        assert (served.outputs, served.outcomes) == (expected.outputs, expected.outcomes)
+        assert served.total("retracted") > 0
+
+
+def started(rig, name, pattern):
+    """Start a request with a new grammar. Returns the worker's process, once that has answered."""
+    before = set(psutil.Process().children(recursive=True))
+    request = rig.request(name, Constraint.regex(pattern), max_tokens=60)
+    guide = rig.guides.start(request)
+    guide.result()
+    rig.engine.add_guided(request, guide)
+    return max(set(psutil.Process().children(recursive=True)) - before, key=lambda each: each.pid)
+
+
+@pytest.mark.parametrize("fault", [signal.SIGSEGV, signal.SIGSTOP])
+def test_a_worker_that_crashes_or_hangs_costs_only_its_request(rig, fault):
+    switch(rig.engine)
+    worker = started(rig, 0, f"[a-z]{{{20 + fault}}}")
+    started(rig, 1, f"[0-9]{{{fault}}}")
+    worker.send_signal(fault)
+    endings = {}
+    while "1" not in endings:
+        endings |= {each.request_id: each for each in rig.engine.step().endings}
+    assert endings["1"].outcome == "stop"
+    if fault == signal.SIGSTOP:
+        assert "0" not in endings
+        worker.resume()
+    while not rig.engine.idle:
+        endings |= {each.request_id: each for each in rig.engine.step().endings}
+    assert endings["0"].outcome == ("stop" if fault == signal.SIGSTOP else "rejected")
+
+
+def test_all_choices_share_one_compilation(rig, monkeypatch):
+    jobs, submit = [], Workers.submit
+    requests = [rig.request(n, Constraint.regex("once")) for n in range(20)]
+    monkeypatch.setattr(Workers, "submit", lambda *given: jobs.append(1) or submit(*given))
+    assert rig.texts(rig.serve(requests)) == ["once"] * 20
+    assert len(jobs) == 1
 
 
 def test_a_schema_that_only_refers_to_itself_is_refused(rig):
@@ -165,7 +217,7 @@ BAD = {
     "a keyword": (lambda: Constraint.json_schema({"uniqueItems": True}), "uniqueItems"),
     "false": (lambda: Constraint.json_schema(False), "nothing matches"),
     "too deep": (lambda: Constraint.json_schema(nested(200)), "recursion limit"),
-    "too long": (lambda: Constraint.regex("a" * 300_000), "more than the limit of 262144"),
+    "too long": (lambda: Constraint.regex("a" * 1_100_000), "more than the limit of 1048576"),
     "a regex": (lambda: Constraint.regex("(a"), "regex cannot be used.*unclosed group"),
     "a surrogate": (lambda: Constraint.choice(["\ud800"]), "surrogates not allowed"),
     "no choice": (lambda: Constraint.choice([]), "empty"),
@@ -176,4 +228,4 @@ BAD = {
 @pytest.mark.parametrize(("make", "cause"), BAD.values(), ids=BAD)
 async def test_a_bad_constraint_is_refused_with_its_cause(make, cause):
     with pytest.raises(BadInput, match=cause):
-        await make().checked()
+        await translated(make())
