@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from console.commands.common.consent import ask_before_loading
 from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
 from console.commands.common.output import note
 from console.commands.common.running import (
@@ -73,7 +74,7 @@ def command(
     as_json: JsonFlag = False,
     progress_json: ProgressJsonFlag = False,
 ) -> None:
-    """Test a change against the current policy, on the local engine if one is running."""
+    """Test a change against the current policy, on a running local engine if you agree."""
     of_live = {"minutes": minutes, "slice": slice, "slo": slo}
     of_recipe = {"recipe": recipe, "repeats": repeats}
     of_recipe |= {key: value for key, value in flags.items() if key not in KEYS}
@@ -94,7 +95,9 @@ def command(
     else:
         load = load_recipe(recipe) if recipe else default_load("everyday")
         chosen = overridden(load.against(changed), repeats, decide_by)
-        if not url and flags.keys() <= set(KEYS) and engine_answers(settings):
+        is_bare = not (url or settings.names_servers) and flags.keys() <= set(KEYS)
+        if is_bare and engine_answers(settings):
+            ask_before_loading(settings.url, named_in_settings=False)
             url = settings.url
             note(f"Using the engine at {url}")
         job = _recipe(

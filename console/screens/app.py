@@ -154,9 +154,22 @@ class ConsoleApp(TabbedApp):
             workspace.stop_demo()
         elif workspace.experimenting and not cast(Experiment, workspace.experiment).on_real_traffic:
             say(self, "Demo traffic would spoil the experiment that is running.")
+        elif workspace.may_have_users:
+            self._ask_about_demo()
         else:
             workspace.start_demo()
         self._front.redraw()
+
+    def _ask_about_demo(self) -> None:
+        from console.screens.prompt import PromptBar
+
+        def take(answer: str | None) -> None:
+            if (answer or "").strip().lower() in ("y", "yes"):
+                self.workspace.start_demo()
+                self._front.redraw()
+
+        hint = "This server has had requests. Demo traffic slows its users and evicts their cache."
+        self.push_screen(PromptBar("Send demo traffic? y/N", "", hint), take)
 
     def action_help(self) -> None:
         from console.screens.help import HelpScreen

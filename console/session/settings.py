@@ -17,6 +17,7 @@ from pydantic_settings import (
     TomlConfigSettingsSource,
 )
 
+from console.session.trust import CHOSEN_FILE_VARIABLE, check_found_file
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import RETIRED, Policy, spell
@@ -24,6 +25,7 @@ from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.protocol.validation import Number, Strict, plain_keys
 from engine_bridge.sizing.defaults import GPU_DEFAULTS
 from engine_bridge.support.files import read_text, read_toml
+from engine_bridge.support.private import replace_privately
 
 if TYPE_CHECKING:
     from engine_bridge.client.fleet import Fleet
@@ -99,7 +101,11 @@ class _Environment(EnvSettingsSource):
     """Every STEPDECK_* variable. The stock source would pass over a misspelt one in silence."""
 
     def __call__(self) -> dict[str, Any]:
-        ours = (name for name in self.env_vars if name.startswith(PREFIX))
+        ours = (
+            name
+            for name in self.env_vars
+            if name.startswith(PREFIX) and name != CHOSEN_FILE_VARIABLE
+        )
         return {name.removeprefix(PREFIX).lower(): self.env_vars[name] for name in ours}
 
 
@@ -143,12 +149,18 @@ class Settings(BaseSettings):
         # The stock merge overwrites key by key, so a pacing flag could not displace the file's.
         if (path := settings_path()).is_dir():
             raise BadInput(f"cannot read {path}: Is a directory")
+        if os.environ.get(CHOSEN_FILE_VARIABLE) and not path.exists():
+            raise BadInput(f"{CHOSEN_FILE_VARIABLE} names {path}, which does not exist")
+        file = _File(cls, path)
         layers = {
-            str(path): _File(cls, path),
+            str(path): file,
             f"{PREFIX}* in the environment": _Environment(cls),
             None: init_settings,
         }
-        return (InitSettingsSource(cls, _merged(layers)),)
+        sections = _merged(layers)
+        if not (os.environ.get(CHOSEN_FILE_VARIABLE) or path.absolute() == _users_file()):
+            check_found_file(path, file(), sections["engine"], sections["server"])
+        return (InitSettingsSource(cls, sections),)
 
     @property
     def db(self) -> Path:
@@ -216,9 +228,15 @@ def flag_name(key: str) -> str:
 
 
 def settings_path() -> Path:
-    """The working folder's settings file if there is one, or else the user's."""
+    """The settings file that the user chose, or else the working folder's, or else the user's."""
+    if chosen := os.environ.get(CHOSEN_FILE_VARIABLE):
+        return Path(chosen).expanduser()
     local = Path(FILE_NAME)
-    return local if local.exists() else platformdirs.user_config_path("stepdeck") / FILE_NAME
+    return local if local.exists() else _users_file()
+
+
+def _users_file() -> Path:
+    return platformdirs.user_config_path("stepdeck") / FILE_NAME
 
 
 def load_settings(**flags: Any) -> Settings:
@@ -257,12 +275,10 @@ def save_policy(
         if (key, value) not in unchosen.items():
             table[key] = spell(value) if value is None else value
     target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch(mode=target.stat().st_mode if target.exists() else 0o600)  # it may hold keys
-        draft.write_text(tomlkit.dumps(document), encoding="utf-8")
-        draft.replace(target)
+        with replace_privately(target) as file:
+            file.write(tomlkit.dumps(document))
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from None
     return path
@@ -272,7 +288,7 @@ def _is_policy_key(name: str) -> bool:
     return plain_keys({name: None}).keys() <= Policy.model_fields.keys()
 
 
-def _merged(layers: Mapping[str | None, PydanticBaseSettingsSource]) -> dict[str, Strict]:
+def _merged(layers: Mapping[str | None, PydanticBaseSettingsSource]) -> dict[str, Any]:
     """Each section, merged by its own rule. The layers come by name, the weakest first."""
     engine, policy = EngineOptions(), Policy()
     server, client = ServerOptions(), ClientOptions()

@@ -147,6 +147,12 @@ class Workspace:
         return self.demo is not None and self.demo.running and not self.demo.cancelled
 
     @property
+    def may_have_users(self) -> bool:
+        """False only for a server that has never had a request."""
+        status = self.live.status if self.live else None
+        return not (status and status.idle and not status.last_seq)
+
+    @property
     def experimenting(self) -> bool:
         return self.experiment is not None and self.experiment.job.running
 

@@ -48,7 +48,7 @@ class EngineClient:
         *,
         hostname: str | None = None,
     ) -> None:
-        self.keys = Keys(api_key, admin_key)
+        self.keys = Keys(api_key, admin_key, base_url(url))
         self.url = base_url(url)
         self.hostname = hostname
         self._http = HttpClient(self.url, self.keys, timeout, hostname)

@@ -7,9 +7,11 @@ from typing import Any, get_args
 import msgspec
 
 from engine_bridge.protocol.events import Outcome, RequestPhase, TelemetryPage
+from engine_bridge.support.hash_key import HashKey
 from engine_bridge.support.version import VERSION
 
 _EVENT_TYPES = ("step", "request", "policy")
+_PLAIN_HASH = re.compile(rb'_hash": ?"[0-9a-f]')
 
 
 class _Identity(msgspec.Struct):
@@ -21,6 +23,13 @@ class _Identity(msgspec.Struct):
 
 def read_page(body: bytes) -> TelemetryPage:
     """A reply of /telemetry. Raises msgspec.DecodeError if a known field is missing or mistyped."""
+    page = _decoded_page(body)
+    if _PLAIN_HASH.search(body):  # an older engine's, which must not be stored as it is
+        HashKey().key_events(page.events)
+    return page
+
+
+def _decoded_page(body: bytes) -> TelemetryPage:
     if b'"decode_reqs":' in body and b'"decode_tokens":' not in body:
         raise msgspec.ValidationError("its steps have no `decode_tokens`")
     with suppress(msgspec.ValidationError):

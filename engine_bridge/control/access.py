@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 
 from engine_bridge.control.errors import ApiError
 from engine_bridge.protocol.server import ServerOptions, is_loopback
+from engine_bridge.support.admin_keys import make_admin_key
 
 
 class Level(Enum):
@@ -36,41 +37,32 @@ def _is_address(host: str) -> bool:
 class Guard:
     """Checks a request's Host, Origin and bearer key against the level that its route needs."""
 
-    def __init__(self, server: ServerOptions, more_api_keys: Iterable[str] = ()) -> None:
+    def __init__(self, server: ServerOptions, port: int, more_api_keys: Iterable[str] = ()) -> None:
+        """With an API key alone, it makes an admin key for the server on `port`."""
         api, admin = (
-            [key.get_secret_value().encode()] if key else []
-            for key in (server.api_key, server.admin_key)
+            [key.get_secret_value()] if key else [] for key in (server.api_key, server.admin_key)
         )
-        api += [key.encode() for key in more_api_keys]
-        # With no admin key, the API key guards the admin routes too.
-        self._keys = {
-            Level.OPEN: [],
-            Level.INFERENCE: api and api + admin,
-            Level.ADMIN: admin or api,
-        }
-        self._admin_level = Level.ADMIN if admin else Level.INFERENCE
+        api += more_api_keys
+        if api and not admin:
+            admin = [make_admin_key(server.host, port)]
+        self._keys = {Level.OPEN: [], Level.INFERENCE: api and api + admin, Level.ADMIN: admin}
         named = {_host_name(name.strip()) for name in server.allow_hosts.split(",") if name.strip()}
         self._names = named | {"localhost"}
         self._any_name = not named and not is_loopback(server.host)
-        self._exposed = not (is_loopback(server.host) or server.allow_open or api or admin)
 
     def check(self, headers: Headers, level: Level) -> None:
         self._check_browser(headers)
-        if level is Level.ADMIN and self._exposed:  # our own engine would not have started
-            raise ApiError(
-                403,
-                "this server can be reached from other machines and has no key; start it with "
-                "STEPDECK_ADMIN_KEY, or with STEPDECK_ALLOW_OPEN=1 to let anyone control it",
-            )
+        self.check_key(headers, level)
+
+    def check_key(self, headers: Headers, level: Level) -> None:
         if not (keys := self._keys[level]):
             return
         scheme, _, given = headers.get("authorization", "").partition(" ")
         token = given.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if not any(hmac.compare_digest(token, key) for key in keys):
-            needed = self._admin_level if level is Level.ADMIN else level
+        if not any(hmac.compare_digest(token, key.encode()) for key in keys):
             raise ApiError(
                 401,
-                f"this route needs the engine's {needed.value} as `Authorization: Bearer KEY`",
+                f"this route needs the engine's {level.value} as `Authorization: Bearer KEY`",
                 headers={"WWW-Authenticate": "Bearer"},
             )
 

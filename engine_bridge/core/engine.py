@@ -246,20 +246,29 @@ class Engine:
             self._end(request, outcome, now, event.step)
 
     def _end(
-        self, request: Request, outcome: Outcome, now: float, step: int, error: str | None = None
+        self,
+        request: Request,
+        outcome: Outcome,
+        now: float,
+        step: int,
+        error: str | None = None,
+        fault: Exception | None = None,
     ) -> None:
-        self._requests.end(request, outcome, now, step, error)
+        self._requests.end(request, outcome, now, step, error, fault)
         self.scheduler.remove(request, keep_pages=error is None)
 
     def _fail(self, step: ScheduledStep, event: StepEvent, error: Exception) -> None:
         """The executor lost a step. Its requests fail, and the others go on."""
         out_of_memory = isinstance(error, StepOutOfMemory | MemoryError)
         log.error("step %d failed", event.step, exc_info=error)
-        cause = f"out of memory: {error}" if out_of_memory else f"the step failed: {error!r}"
+        # A complaint about memory holds only sizes.
+        cause, fault = (
+            (f"out of memory: {error}", None) if out_of_memory else ("the step failed", error)
+        )
         outcome: Outcome = "oom" if out_of_memory else "failed"
         for span in step.spans:
             if span.request.running:
-                self._end(span.request, outcome, self.clock(), event.step, cause)
+                self._end(span.request, outcome, self.clock(), event.step, cause, fault)
         self.scheduler.commit(step, None)
 
     def _recover(self, error: Exception, culprit: Request | None = None) -> None:
@@ -271,16 +280,16 @@ class Engine:
                 self.executor.collect()
         requests = list(self._requests.by_id.values())
         lost = [request for request in requests if request.running or request is culprit]
-        cause = f"the scheduler failed: {error!r}"
+        cause = "the scheduler failed"
         # With no request running, the first waiter fails, or the same error would come for ever.
         for request in lost or requests[:1]:
-            self._requests.end(request, "failed", self.clock(), self._steps, cause)
+            self._requests.end(request, "failed", self.clock(), self._steps, cause, error)
         self.scheduler = self._new_scheduler(self.executor.info, self.policy, self._costs)
         for request in list(self._requests.by_id.values()):
             try:
                 self.scheduler.add(request)
             except Exception:
-                self._requests.end(request, "failed", self.clock(), self._steps, cause)
+                self._requests.end(request, "failed", self.clock(), self._steps, cause, error)
 
 
 def _describe_prompts(step: ScheduledStep, event: StepEvent) -> None:

@@ -62,11 +62,21 @@ class OpenRequests:
         return len(kept) - before, ended
 
     def end(
-        self, request: Request, outcome: Outcome, time: float, step: int, error: str | None = None
+        self,
+        request: Request,
+        outcome: Outcome,
+        time: float,
+        step: int,
+        error: str | None = None,
+        fault: Exception | None = None,
     ) -> None:
+        """`error` is stored, so it must be our own words. Of the `fault` behind it, whose message
+        may quote a request, the event gets only the type."""
         del self.by_id[request.request_id]
         event = self.record("end", request, time, step)
         event.outcome, event.error = outcome, error
+        if fault:
+            event.error, error = f"{error}: {type(fault).__name__}", f"{error}: {fault!r}"
         event.prompt_hash = token_hash(request.tokens[: request.prompt_tokens])
         event.output_hash = token_hash(request.tokens[request.prompt_tokens :])
         self.output.endings.append(

@@ -1,6 +1,7 @@
 """How an engine's HTTP server is set up."""
 
 import re
+from collections.abc import Collection
 from ipaddress import ip_address
 
 from pydantic import ByteSize, Field, SecretStr, field_validator
@@ -32,7 +33,7 @@ class ServerOptions(Strict):
     api_key: SecretStr | None = None
     """Guards inference."""
     admin_key: SecretStr | None = None
-    """Guards policy, cache reset and telemetry."""
+    """Guards policy, cache reset and telemetry. With only an API key, one is made."""
     hash_key: SecretStr | None = None
     """Keys the hashes of traffic. Give servers the same one to compare their hashes."""
     allow_open: bool = False
@@ -73,10 +74,12 @@ class ServerOptions(Strict):
             raise ValueError(f"must have {_SHORTEST_HASH_KEY} characters or more")
         return key
 
-    def check_exposure(self) -> None:
+    def check_exposure(self, more_api_keys: Collection[str] = ()) -> None:
         """Not a validator: the host and the key may come from different layers of settings."""
-        if not (is_loopback(self.host) or self.api_key or self.allow_open):
+        if not (is_loopback(self.host) or self.api_key or more_api_keys or self.allow_open):
             raise BadInput(
-                f"host {self.host} can be reached from other machines; set --api-key (and "
-                f"--admin-key), or pass --allow-open to serve anyone"
+                f"host {self.host} can be reached from other machines; set --api-key "
+                "(STEPDECK_API_KEY), or serve anyone with --allow-open (STEPDECK_ALLOW_OPEN=1)"
             )
+        if self.admin_key and self.admin_key in (self.api_key, *map(SecretStr, more_api_keys)):
+            raise BadInput("the admin key is the API key, which every client has; give another")

@@ -1,18 +1,21 @@
-"""`--middleware`: stepdeck's control routes on vLLM's port. All other calls pass through."""
+"""`--middleware`: stepdeck's control routes on vLLM's port, and our keys on vLLM's routes."""
 
 import logging
 import os
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from engine_bridge.control.access import Guard, Level
+from engine_bridge.control.access import Guard
 from engine_bridge.control.app import make_app
 from engine_bridge.control.bodies import MAX_CLIENT_ID, read_client_id
 from engine_bridge.control.errors import ApiError
@@ -24,6 +27,7 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.hash_key import HashKey
 from engine_bridge.vllm_plugin import CLOSING_VARIABLE, ONE_API_SERVER, REFUSAL, seams
+from engine_bridge.vllm_plugin.access import GuardedVllm, route_path
 from engine_bridge.vllm_plugin.engine import VllmEngine
 from engine_bridge.vllm_plugin.front import HttpCall, current_call
 
@@ -39,34 +43,22 @@ class VllmMiddleware:
         self._engine: VllmEngine | None = None
         self._control: ASGIApp | None = None
         self._paths: set[str] = set()
-        self._guard: Guard | None = None
+        self._guarded: ASGIApp = ApiError(503, "vLLM has not started yet").response()
         self._closing_file = os.environ.get(CLOSING_VARIABLE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._vllm(scope, receive, self._starting(scope["app"], send))
-        elif scope["type"] != "http":
-            await self._vllm(scope, receive, send)
-        elif self._control and _route_path(scope) in self._paths:
+        elif scope["type"] == "http" and self._control and route_path(scope) in self._paths:
             await self._control(scope, receive, send)
-        elif self._guard and _route_path(scope) == _RESET:
-            await self._guarded_reset(self._guard, scope)(scope, receive, send)
-        elif self._engine and scope["method"] == "POST":
-            await self._pass_on(self._engine, scope, receive, send)
         else:
+            await self._guarded(scope, receive, send)
+
+    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+        engine = self._engine
+        if not engine or scope.get("method") != "POST" or route_path(scope) == _RESET:
             await self._vllm(scope, receive, send)
-
-    def _guarded_reset(self, guard: Guard, scope: Scope) -> ASGIApp:
-        """vLLM's own route, with its parameters and its reply, behind the key that guards ours."""
-        try:
-            guard.check(Headers(scope=scope), Level.ADMIN)
-        except ApiError as refusal:
-            return refusal.response()
-        return self._vllm
-
-    async def _pass_on(
-        self, engine: VllmEngine, scope: Scope, receive: Receive, send: Send
-    ) -> None:
+            return
         if self._closing_file and Path(self._closing_file).exists():
             engine.closing = SHUTTING_DOWN
             await ApiError(503, SHUTTING_DOWN).response()(scope, receive, send)
@@ -102,7 +94,10 @@ class VllmMiddleware:
             raise BadInput(ONE_API_SERVER)
         host = "localhost" if state.args.uds else state.args.host or "0.0.0.0"
         server = ServerOptions.parse(_variables(_SERVER_SETTINGS) | {"host": host}, "STEPDECK_*")
-        guard = Guard(server, filter(None, state.args.api_key or [os.environ.get("VLLM_API_KEY")]))
+        vllm_keys = list(filter(None, state.args.api_key or [os.environ.get("VLLM_API_KEY")]))
+        server.check_exposure(vllm_keys)
+        guard = Guard(server, 0 if state.args.uds else state.args.port, vllm_keys)
+        self._guarded = GuardedVllm(self._pass_on, guard, next(iter(vllm_keys), None))
         found = seams.check(seams.FRONT_END)
         engine = VllmEngine(
             state.engine_client, state.vllm_config, found.version, HashKey(server.hash_key)
@@ -120,9 +115,10 @@ class VllmMiddleware:
             problem = str(error) if isinstance(error, StepdeckError) else repr(error)
         if problem:
             log.error("stepdeck records nothing, and vLLM serves as it would alone: %s", problem)
-            self._control = ApiError(503, f"stepdeck cannot record this vLLM: {problem}").response()
+            refuse = partial(_cannot_record, problem)
+            self._control = make_app([(*each[:3], refuse) for each in endpoints], guard)
             return
-        self._engine, self._guard, self._control = engine, guard, make_app(endpoints, guard)
+        self._engine, self._control = engine, make_app(endpoints, guard)
         change = _variables(Policy.model_fields)
         if engine.policy.merged(change, "STEPDECK_*").changes_from(engine.policy):
             await engine.switch(lambda policy: policy.merged(change), 0.0, None)
@@ -130,11 +126,8 @@ class VllmMiddleware:
             log.warning("stepdeck: %s", notice)
 
 
-def _route_path(scope: Scope) -> str:
-    """The path less `--root-path`, which a proxy may or may not have taken off."""
-    path: str = scope["path"]
-    root = scope.get("root_path") or ""
-    return path.removeprefix(root) if path.startswith(f"{root}/") else path
+async def _cannot_record(problem: str, request: Request) -> Response:
+    raise ApiError(503, f"stepdeck cannot record this vLLM: {problem}")
 
 
 class _Body(msgspec.Struct):

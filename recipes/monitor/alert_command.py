@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Full, Queue
 
+from engine_bridge.client.keys import environment_without_keys
+
 TIME_LIMIT_S = 30.0
 _WAITING = 100
 _LAST_WAIT_S = 5.0
@@ -58,6 +60,7 @@ class AlertCommand:
             self._running = process = subprocess.Popen(
                 self._command,
                 shell=True,
+                env=environment_without_keys(),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=errors,

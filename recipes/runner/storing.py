@@ -7,6 +7,7 @@ from typing import Any, Self
 import msgspec
 
 from engine_bridge.protocol.boot import AnyEvent, Boot
+from engine_bridge.support.hash_key import HashKey
 from recipes.judge import client
 from recipes.judge.observation import Observation
 from recipes.load.workloads.calls import Call
@@ -30,7 +31,9 @@ class TrialRecord:
 
     @classmethod
     def of(cls, trial: Trial, observed: Observation) -> Self:
-        requests = [_request(call, observed.tag) for call in observed.calls]
+        key = HashKey()
+        key.key_events(observed.events)  # a simulated engine has no API server to do it
+        requests = [_request(call, observed.tag, key) for call in observed.calls]
         return cls(
             trial, requests, observed.events, observed.boot, observed.after_seq, observed.restarted
         )
@@ -64,7 +67,7 @@ def store_events(history: History, run_id: int, record: TrialRecord) -> list[Ran
     return [Range(boot.boot_id, record.after_seq + 1, last_seq)]
 
 
-def _request(call: Call, tag: str) -> ClientRequest:
+def _request(call: Call, tag: str, key: HashKey) -> ClientRequest:
     answered = bool(call.chunk_times)
     return ClientRequest(
         client_id=tag + call.name,
@@ -80,5 +83,5 @@ def _request(call: Call, tag: str) -> ClientRequest:
         max_tokens=call.spec.max_tokens,
         outcome=str(call.ending),
         error=call.error,
-        output_hash=client.call_hash(call) if answered else None,
+        output_hash=key.keyed(client.call_hash(call)) if answered else None,
     )

@@ -1,7 +1,6 @@
 """A run as CSV, JSON Lines or a Perfetto trace, streamed so that its size does not matter."""
 
 import csv
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -10,6 +9,8 @@ from typing import Any, TextIO
 import msgspec
 
 from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.support.hash_key import is_keyed
+from engine_bridge.support.private import replace_privately
 from storage.db.event_rows import EVENT_TABLES, STEPS
 from storage.exchange.perfetto import write_trace
 from storage.history import History
@@ -49,7 +50,8 @@ def export(
     with database.explained(), closing(database.connect(read_only=True)) as connection:
         rows = connection.execute(f"SELECT * FROM {view_of(history, view, run_id, part)}")
         write = write_csv if format == "csv" else _write_json_lines
-        write(file, [column[0] for column in rows.description], rows)
+        columns = [column[0] for column in rows.description]
+        write(file, columns, _without_plain_hashes(columns, rows) if view == "requests" else rows)
 
 
 def default_view(history: History, run_id: int) -> str:
@@ -69,21 +71,30 @@ def write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[Any]
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """Write `path` whole or not at all: a failure leaves what was there."""
-    target = path.expanduser().resolve()
-    in_place = path.exists() and not path.is_file()  # a pipe or a device
-    draft = path if in_place else target.with_name(f".{target.name}.{os.getpid()}")
+    path = path.expanduser()
     try:
-        if not in_place and _is_database(target):
+        if path.exists() and not path.is_file():  # a pipe or a device
+            with path.open("w", encoding="utf-8", newline="") as file:
+                yield file
+            return
+        if _is_database(target := path.resolve()):
             raise BadInput(f"{path} is a database; choose another file to write")
-        with draft.open("w", encoding="utf-8", newline="") as file:
+        with replace_privately(target) as file:
             yield file
-        if not in_place:
-            draft.replace(target)
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if not in_place and draft.exists():
-            draft.unlink()
+
+
+def _without_plain_hashes(
+    columns: Sequence[str], rows: Iterable[Sequence[Any]]
+) -> Iterator[Sequence[Any]]:
+    """Earlier releases stored requests' hashes with no key, so they confirm a guessed text."""
+    places = [columns.index(name) for name in ("prompt_hash", "output_hash")]
+    for row in map(list, rows):
+        for place in places:
+            if row[place] and not is_keyed(row[place]):
+                row[place] = None
+        yield row
 
 
 def _is_database(path: Path) -> bool:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NoReturn
 import msgspec
 import typer
 
+from console.commands.common.consent import ask_before_loading
 from console.commands.common.flags import with_flags
 from console.commands.common.output import err, note, out, print_json
 from console.commands.common.signals import on_stop_signals
@@ -72,12 +73,15 @@ def run_config(settings: Settings, flags: Mapping[str, Any], url: str | None) ->
     """`flags` and `url` are what the command line gave, which wins over the other settings."""
     if url and "simulate" in flags:
         raise BadInput("give --url or --simulate, not both")
+    on_command_line = bool(url)
     url = url or (settings.url if settings.names_servers and "simulate" not in flags else None)
     if url and (keys := list(policy_flags(flags))):
         raise BadInput(
             f"{flag_name(keys[0])} sets the policy of an engine that is started here; for a "
             "running one, use `stepdeck policy set` or the recipe's [policy]"
         )
+    if url and not on_command_line:
+        ask_before_loading(url, named_in_settings=True)
     return RunConfig(
         url=url,
         simulate=None if url else settings.engine.simulate,

@@ -74,7 +74,8 @@ async def _run(config: ApiServerConfig, notify: Callable[[Notice], None]) -> Non
     async with running(replica_set, service.clock.origin, config.cluster) as ready:
         tokenizer = load_tokenizer(ready.folder, ready.info.vocab_size)
         parts = Inference(service, tokenizer), Control(service, service.ring, server), service
-        app = make_app([each for part in parts for each in part.endpoints()], Guard(server))
+        guard = Guard(server, listener.getsockname()[1])
+        app = make_app([each for part in parts for each in part.endpoints()], guard)
         async with serving(app, listener, server):
             gc.freeze()
             shutdown.serving = True

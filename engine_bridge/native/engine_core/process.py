@@ -92,7 +92,13 @@ def _serve(config: EngineCoreConfig, channel: Channel) -> None:
     # A full collection would otherwise walk all of torch in the middle of some step.
     gc.collect()
     gc.freeze()
-    StepLoop(engine, stepping, channel, tokenizer, compile_guide).run()
+    try:
+        StepLoop(engine, stepping, channel, tokenizer, compile_guide).run()
+    except (ApiServerGone, StepdeckError, BrokenLink):
+        raise
+    except Exception as error:  # its message may quote a request, and the cause goes into events
+        sys.excepthook(type(error), error, error.__traceback__)
+        raise StepdeckError(f"{type(error).__name__}; the engine's log has more") from None
 
 
 def main() -> int:

@@ -19,13 +19,14 @@ def bundled_recipes() -> list[Recipe]:
 
 
 def recipe_path(name: str | Path) -> Path:
-    """The file that a path or a bundled name stands for. A file of that name wins."""
+    """The file that a path or a bundled name stands for.
+
+    A bundled name wins: a file that only happens to have it could start any program.
+    """
     path, bundled = Path(name).expanduser(), _bundled_paths()
-    if path.is_file():
-        return path
-    if found := bundled.get(str(name).lower().replace("_", "-")):
+    if isinstance(name, str) and (found := bundled.get(name.lower().replace("_", "-"))):
         return found
-    if path.suffix or len(path.parts) > 1:
+    if path.is_file() or path.suffix or len(path.parts) > 1:
         return path
     raise BadInput(f"no such file, and {unknown('bundled recipe', str(name), bundled)}")
 

@@ -14,6 +14,7 @@ import uvloop
 from engine_bridge.client.http import tls_context
 from recipes.load.targets.connection import Connection
 from recipes.load.targets.dialect import RequestFormat
+from recipes.load.targets.quotes import without_request_text
 from recipes.load.targets.replies import ReplyReader
 from recipes.load.workloads.calls import Action, Call, CallEnding, Cancel, OnFraction, Workload
 from recipes.load.workloads.limits import OpenPrompts
@@ -214,6 +215,8 @@ class _Exchange:
     def end(self, ending: CallEnding, error: str | None) -> None:
         if self._call.ending is None:
             self._target.open_prompts.remove(len(self._request))
+            if error and self._reader and self._call.spec.prompt_tokens is None:  # real text
+                error = without_request_text(error, self._request)
             self._request = b""
             now = self._target.now()
             if self._reader:

@@ -36,6 +36,8 @@ def test_a_failed_step_fails_its_requests_and_no_others(overlap, call, error, ou
     sim.run()
     assert sim.endings[lost].outcome == outcome
     assert "no room" in sim.endings[lost].error
+    (recorded,) = filter(None, (event.error for event in sim.request_events))
+    assert recorded in ("out of memory: no room", "the step failed: ValueError")
     assert sim.outputs == {spared: expected_output(prompt, 5)}
     assert sim.endings[spared].cached_tokens == 32  # what the failed steps wrote is not offered
     assert (executor.faults, sim.engine.status().kv_used_blocks) == ([], 0)

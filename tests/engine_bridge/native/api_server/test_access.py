@@ -7,10 +7,12 @@ import pytest
 from starlette.datastructures import Headers
 
 from engine_bridge.client import EngineClient
+from engine_bridge.client.keys import Keys
 from engine_bridge.control.access import Guard, Level
 from engine_bridge.control.errors import ApiError
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.support.private import secrets_folder
 from tests.engine_bridge.calls import Caller, finish, refusal
 
 API, ADMIN = "key-for-inference", "key-for-operators"
@@ -47,9 +49,28 @@ def test_each_key_opens_its_routes_and_shows_nowhere(launch_engine, capsys):
     assert "key-for-" not in "".join(seen) + capsys.readouterr().out
 
 
+def test_with_only_an_api_key_the_operator_alone_gets_an_admin_key(launch_engine):
+    local = launch_engine(api_key=API)
+    engine, port = Caller(local.url, api_key=API), local.url.rpartition(":")[2]
+    assert {engine.http.request(*r.split(), json={}).status_code for r in ADMIN_ROUTES} == {401}
+    assert EngineClient(f"localhost:{port}", API).set_policy({"chunk": 64}).applied
+    admin = engine.client.keys.headers(admin=True)
+    assert "twice" in engine.get("/telemetry?after=1&after=2", headers=admin).text
+    assert (secrets_folder() / f"admin-key-127.0.0.1-{port}").stat().st_mode & 0o777 == 0o600
+    clients = {"Authorization": f"Bearer {API}"}
+    assert Keys(API, url=f"http://llm.example:{port}").headers(admin=True) == clients
+    local.stop()
+    assert engine.client.keys.headers(admin=True) == clients
+
+
+def test_the_two_keys_must_differ():
+    with pytest.raises(BadInput, match="the admin key is the API key"):
+        ServerOptions(api_key=API, admin_key=API).check_exposure()
+
+
 def passes(options, level, **headers):
     try:
-        Guard(ServerOptions(**options)).check(Headers(headers), level)
+        Guard(ServerOptions(**options), 0).check(Headers(headers), level)
     except ApiError:
         return False
     return True
@@ -57,7 +78,8 @@ def passes(options, level, **headers):
 
 def test_one_key_alone_leaves_no_admin_route_open():
     assert not passes({"api_key": API}, Level.ADMIN)
-    assert passes({"api_key": API}, Level.ADMIN, authorization=f"bearer {API}")
+    assert not passes({"api_key": API}, Level.ADMIN, authorization=f"bearer {API}")
+    assert passes({"api_key": API}, Level.INFERENCE, authorization=f"bearer {API}")
     assert not passes({"admin_key": ADMIN}, Level.ADMIN)
     assert passes({"admin_key": ADMIN}, Level.INFERENCE)
 
