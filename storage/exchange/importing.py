@@ -56,11 +56,12 @@ def import_vllm_log(history: History, path: Path, label: str | None = None) -> I
             writer.add(timelines[-1].steps(chain([start], of_boot)))
             result.steps += writer.flush().last_seq
             result.boots += 1
+        _check_coverage(path, timelines)
     except BaseException:
         history.runs.finish(result.run_id, state="failed")
         delete_runs(history, [result.run_id])
         raise
-    result.notes = list(_notes(log, timelines))
+    result.notes = list(_notes(log))
     history.runs.finish(result.run_id, note=" ".join(result.notes) or None)
     return result
 
@@ -198,18 +199,21 @@ def _by_engine(iterations: Iterable[Iteration]) -> dict[int, list[Iteration]]:
     return groups
 
 
-def _notes(log: VllmLog, timelines: list[_Timeline]) -> Iterator[str]:
+def _notes(log: VllmLog) -> Iterator[str]:
     if damaged := log.damaged_lines:
         yield f"Skipped {len(damaged):,} damaged iteration lines, the first at line {damaged[0]}."
     if not log.has_clock:
         yield "The log has no times of day, so no pause between two steps can show."
     if log.untimed:
         yield f"Skipped {log.untimed:,} iterations that have no elapsed time."
+
+
+def _check_coverage(path: Path, timelines: list[_Timeline]) -> None:
     timed_s = sum(timeline.timed_s for timeline in timelines)
     shared_s = sum(timeline.shared_s for timeline in timelines)
     if shared_s > timed_s:
-        yield (
-            f"The logged times cover only {timed_s / (timed_s + shared_s):.0%} of the time spent "
-            "decoding, as happens under asynchronous scheduling; for true step times start vLLM "
-            "with --no-async-scheduling."
+        raise BadInput(
+            f"the step times in {path} cover only {timed_s / (timed_s + shared_s):.0%} of the time "
+            "spent decoding, as happens under asynchronous scheduling; start vLLM with "
+            "--no-async-scheduling, or record it with `stepdeck serve --vllm PATH --record`"
         )

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.files import open_text
+from engine_bridge.support.files import open_text, read_json
 
 _MAX_LINE_CHARS = 2**16
+_MAX_ARRAY_BYTES = 2**28
 _DECODER = json.JSONDecoder(strict=False)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ITERATION = re.compile(
@@ -132,6 +133,13 @@ class VllmLog:
         return self._unix
 
     def _lines(self) -> Iterator[str]:
+        with open_text(self.path, "replace", is_log=True) as text:
+            start = text.read(256)
+        if re.match(r'\s*\[\s*\{\s*"', start):  # as clouds export their logs
+            yield from map(json.dumps, read_json(self.path, _MAX_ARRAY_BYTES))
+            return
+        if re.match(r'\s*\{\n\s*"', start):
+            raise BadInput(f"{self.path} has records of several lines; join them with `jq -c .`")
         with open_text(self.path, "replace", is_log=True) as text:
             while line := text.readline(_MAX_LINE_CHARS):
                 yield line

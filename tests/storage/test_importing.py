@@ -105,9 +105,10 @@ def test_iterations_printed_after_an_idle_time_belong_before_it(history, load, l
     assert all(gap.gap_ms < 2000 for gap in gaps)
 
 
-def test_times_that_miss_most_of_each_step_are_flagged(load):
-    imported = load([line(index, index * 0.02, ms=0.02) for index in range(300)])
-    assert "--no-async-scheduling" in imported.notes[0]
+def test_times_that_miss_most_of_each_step_are_refused(history, load):
+    with pytest.raises(BadInput, match="--no-async-scheduling"):
+        load([line(index, index * 0.02, ms=0.02) for index in range(300)])
+    assert rows(history, "SELECT count(*) FROM steps") == [(0,)]
 
 
 def test_a_count_that_starts_again_is_a_new_boot(history, load):
@@ -199,3 +200,9 @@ def test_vllms_json_names_the_engine_after_the_message_and_an_odd_clock_is_refus
     path.write_text(_json(message=_STEP.format(0), time="noon"))
     with pytest.raises(BadInput, match="line 1: its time 'noon'"):
         list(VllmLog(path))
+
+
+def test_a_log_exported_as_an_array_keeps_its_times(tmp_path):
+    records = [{"textPayload": _STEP.format(n), "timestamp": _NOON + 20 * n} for n in range(2)]
+    (tmp_path / "log").write_text(json.dumps(records, indent=1))
+    assert [each.logged_unix for each in VllmLog(tmp_path / "log")] == [_NOON, _NOON + 20]

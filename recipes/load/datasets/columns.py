@@ -54,6 +54,9 @@ _OF_A_CLOCK = re.compile(
     r"time|date|stamp|epoch|clock|offset|arriv|begin|start|^when|^sec|^[mun]s$"
 )
 _OF_A_DURATION = re.compile(r"latency|duration|elapsed|response|token|total|process|queue|timeout")
+_OF_A_PAUSE = re.compile(
+    r"^(?!.*(?:queue|token)).*(?:wait|think|pause|delay|idle|gap|sleep|tool(?:.*(?:time|latency|duration)|ms$))"
+)
 _MOMENT = re.compile(r".{6,24}\d:\d\d.{0,24}|1\d{9}(?:\d{3}){0,3}(?:\.\d*)?")
 
 Samples = Mapping[str, Sequence[object]]  # the first values of each column, less the empty ones
@@ -105,6 +108,17 @@ def check_clock(time: str | None, values: Sequence[object], unused: Samples) -> 
         )
 
 
+def check_pauses(unused: Samples) -> None:
+    """Raise ValueError if an unused column may hold the pauses between a session's turns."""
+    for name, held in unused.items():
+        if _OF_A_PAUSE.search(plain_name(name)) and any(_numbers(held)):
+            raise ValueError(
+                f"the column {name!r:.60} seems to hold pauses; give columns = "
+                f'{{pause = "{name:.60}"}} if each comes before its turn, pause_after if it '
+                'follows the reply, or pause = "" to leave it out'
+            )
+
+
 def check_tokens(prompt: str, counted: Samples, unused: Samples) -> None:
     """Raise ValueError if an unused column may hold tokens that the `counted` ones leave out."""
     sums = [sum(_numbers(held)) for held in counted.values()]
@@ -129,4 +143,8 @@ def _are_moments(values: Sequence[object]) -> bool:
 def _numbers(values: Sequence[object]) -> list[float]:
     """The values that are numbers, with a comma taken for a mark of thousands or of decimals."""
     texts = (re.sub(r"[, '’](?=\d{3}\b)", "", str(value)).replace(",", ".") for value in values)
-    return [float(text) for text in texts if re.fullmatch(r"\s*\d{1,20}(?:\.\d*)?\s*", text)]
+    return [
+        float(text)
+        for text in texts
+        if re.fullmatch(r"\s*\d{1,20}(?:\.\d*)?(?:[eE]\+?\d\d?)?\s*", text)
+    ]

@@ -101,8 +101,11 @@ class TraceLayout:
                 found["max_tokens"] = limit
         found |= stated
         if found.get("session"):
-            found |= {field: column_for(field, free) for field in ("turn", "pause", "pause_after")}
-            if (pause := found["pause"]) and plain_name(pause) != "delay" and not unit_in(pause):
+            found = {f: column_for(f, free) for f in ("turn", "pause", "pause_after")} | found
+        for pause in filter(None, map(found.get, ("pause", "pause_after"))):
+            if not found.get("session"):
+                raise ValueError(f'{pause} needs sessions; give columns = {{session = "NAME"}}')
+            if plain_name(pause) != "delay" and not unit_in(pause):
                 raise ValueError(f"{pause} has no unit; rename it {pause}_s or {pause}_ms")
         if time := found.get("time"):
             own = self.unit if self.name == "TraceLab" or plain_name(time) == "arrivedat" else None

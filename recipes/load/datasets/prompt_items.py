@@ -24,6 +24,7 @@ TEXT_KEYS = (
 _SYSTEM_KEYS = ("systemprompt", "system", "prefix")
 _LIMIT_KEYS = ("maxtokens", "maxcompletiontokens", "maxoutputtokens")
 _LENGTH_KEYS = ("outputtokens", "outputtokenscount", "completiontokenscount", "outputlength")
+_LONGEST_DELAY_MS = 1e11
 _TOOL_KEYS = ("tools", "functions")
 _CALL_KEYS = ("toolcalls", "functioncall")
 # The types of parts in Anthropic's API, and of items in the Responses API, that hold no plain text.
@@ -121,13 +122,17 @@ class ItemReader:
 
     def _turn(self, turn: object, length: int | None) -> Turn:
         """One turn, from MT-bench's plain text or from AIPerf's object."""
+        delay_ms = 0
         if isinstance(turn, dict):
             record = self._record(turn, "a turn")
             if not (key := self._take(record, TEXT_KEYS)):
                 raise ValueError("a turn has no text")
             turn = "\n".join(_texts(record[key], key))
             length = self._count(record, _LENGTH_KEYS) or length
-        return Turn((Message("user", _text(turn, "a turn")),), length)
+            delay_ms = record["delay"] if self._take(record, ["delay"]) else 0
+            if type(delay_ms) not in (int, float) or not 0 <= delay_ms < _LONGEST_DELAY_MS:
+                raise ValueError(f"delay must be a number of milliseconds, not {delay_ms!r:.40}")
+        return Turn((Message("user", _text(turn, "a turn")),), length, delay_ms / 1000)
 
     def _numbered_turns(
         self, record: dict[str, Any], first: int, length: int | None

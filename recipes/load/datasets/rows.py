@@ -1,7 +1,7 @@
 """The parsed forms of a trace and of a prompt file, common to all file formats."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from hashlib import blake2b
 from typing import Self
@@ -187,6 +187,7 @@ class Turn:
 
     messages: tuple[Message, ...]
     output_tokens: int | None = None
+    pause_s: float = field(default=0.0, repr=False)  # after the last reply; no part of a digest
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,9 +4,10 @@ Tools disagree on whether a row counts its whole prompt or only what is new. Her
 hold the whole, so that a window may begin in the middle of a session.
 """
 
+import re
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -16,11 +17,11 @@ import numpy as np
 from recipes.load.datasets.columns import unit_in
 from recipes.load.datasets.counts import parse_count
 from recipes.load.datasets.layouts import TraceLayout
-from recipes.load.datasets.rows import UNKNOWN, Trace
-from recipes.load.datasets.times import unit_us
+from recipes.load.datasets.rows import UNKNOWN, Integers, Trace
+from recipes.load.datasets.times import TimeColumn
 
 _EMPTY = (None, "")
-_LONGEST_PAUSE_US = 1e14
+_DURATION = re.compile(r"[\d.,][\d.,\s'’]{0,24}(?:[eE][+-]?\d\d?)?")
 
 
 class Sessions:
@@ -35,12 +36,11 @@ class Sessions:
             for field in layout.SESSION_FIELDS
             if (at := place(getattr(layout, field))) is not None
         }
-        self._pause_unit_us = {
-            field: unit_us(unit_in(getattr(layout, field)) or "ms")
+        self._durations = {
+            field: TimeColumn(column, unit_in(column) or "ms", separator, stated=True)
             for field in ("pause", "pause_after", "reply")
-            if field in self._places
+            if field in self._places and (column := getattr(layout, field))
         }
-        self._durations_us = {field: array("q") for field in self._pause_unit_us}
         self._rows: dict[str, list[int]] = defaultdict(list)  # of each session
         self._cached, self._turns = array("q"), array("q")
         self._users: list[str | None] = []
@@ -69,8 +69,11 @@ class Sessions:
             return False
         turn = self._text(cells, "turn")
         self._turns.append(int(turn) if turn.isdecimal() and len(turn) < 10 else 0)
-        for field, durations in self._durations_us.items():
-            durations.append(self._duration_us(cells, field))
+        for field, durations in self._durations.items():
+            if not _DURATION.fullmatch(length := self._text(cells, field) or "0"):
+                column = getattr(self._layout, field)
+                raise ValueError(f"{column} must be a plain length of time, not {length!r:.40}")
+            durations.add(length)
         if self._text(cells, "context_mode").startswith("message_array"):
             self._self_contained.add(row)
         if not (session := self._text(cells, "session")):
@@ -93,11 +96,12 @@ class Sessions:
         sessions, pauses_us = np.full(len(trace), UNKNOWN), np.zeros(len(trace), np.int64)
         at_us = None if trace.at_us is None else trace.at_us.copy()
         order = np.arange(len(trace))
+        durations_us = {field: each.microseconds() for field, each in self._durations.items()}
         for number, in_file in enumerate(self._rows.values()):
             rows = self._in_turn(in_file, trace)
             sessions[rows], order[in_file] = number, rows
             for before, row in pairwise(rows):
-                pauses_us[row] = self._pause_us(before, row, trace)
+                pauses_us[row] = _pause_us(durations_us, before, row, trace)
                 if at_us is not None and not self._layout.reply:
                     earliest = at_us[before] + pauses_us[row]
                     at_us[row] = earliest if row in self._untimed else max(earliest, at_us[row])
@@ -124,13 +128,6 @@ class Sessions:
             return sorted(rows, key=self._turns.__getitem__)
         return sorted(rows, key=lambda row: (times[row], self._turns[row]))
 
-    def _pause_us(self, before: int, row: int, trace: Trace) -> int:
-        durations = self._durations_us
-        if "reply" in durations and trace.at_us is not None:
-            return max(0, int(trace.at_us[row] - trace.at_us[before]) - durations["reply"][before])
-        places = ("pause", row), ("pause_after", before)
-        return sum(durations[field][at] for field, at in places if field in durations)
-
     def _stands_alone(self, before: int, row: int, trace: Trace) -> bool:
         """Whether the row spells out its whole prompt, and so needs nothing of the turn before."""
         ids, texts = trace.block_ids, trace.texts
@@ -149,16 +146,9 @@ class Sessions:
             return UNKNOWN
         return parse_count(value, getattr(self._layout, field), self._separator)
 
-    def _duration_us(self, cells: Sequence[Any], field: str) -> int:
-        text, unit = self._text(cells, field) or "0", self._pause_unit_us[field]
-        column = getattr(self._layout, field)
-        try:
-            if unit < 1e6 and text[-4:-3] in tuple(", '’") and text[0] != "0":  # such as 1,500 ms
-                length = float(parse_count(text, column, self._separator))
-            else:
-                length = float(text.replace(",", "."))
-        except ValueError:
-            length = -1.0
-        if not 0 <= length * unit < _LONGEST_PAUSE_US:
-            raise ValueError(f"{column} must be a plain length of time, not {text!r:.40}")
-        return round(length * unit)
+
+def _pause_us(durations: Mapping[str, Integers], before: int, row: int, trace: Trace) -> int:
+    if "reply" in durations and trace.at_us is not None:
+        return max(0, int(trace.at_us[row] - trace.at_us[before] - durations["reply"][before]))
+    places = ("pause", row), ("pause_after", before)
+    return sum(int(durations[field][at]) for field, at in places if field in durations)

@@ -67,6 +67,8 @@ def _check_unused(table: TraceTable, rows: list[Sequence[Any]], stated: dict[str
     if "time" not in stated:
         times = values.get(plain_name(layout.time))
         columns.check_clock(None if times is None else layout.time, times or (), unused)
+    if layout.session and layout.pause is None and layout.pause_after is None:
+        columns.check_pauses(unused)
     if "prompt" not in stated and not layout.text:
         counts = layout.prompt, layout.output, layout.cached, layout.cache_writes
         counted = {name: values.get(plain_name(name), ()) for name in counts if name}

@@ -153,7 +153,10 @@ class _Collector:
             origin=self._times.origin,
         )
         if sessions is not None:
-            trace = sessions.joined(trace)
+            try:
+                trace = sessions.joined(trace)
+            except AmbiguousTime as error:
+                raise refusal(self._source, lines[error.index], error) from None
         return replace(trace, reading=self._reading(unit, block_tokens))
 
     def _at(self, column: str | None) -> int | None:
@@ -220,11 +223,16 @@ class _Collector:
 
     def _look_like_milliseconds(self, at_us: Integers, block_tokens: int | None) -> bool:
         """Whether `timestamp` is in ms, as Mooncake and AIPerf write it. Others write seconds."""
+        sparse = len(at_us) > 1 and np.ptp(at_us) / (len(at_us) - 1) > _LONGEST_USUAL_GAP_US
         if self._layout.prompt != MOONCAKE.prompt:
+            if sparse:
+                raise BadInput(
+                    f"{self._source}: {self._layout.time} has no unit, and as seconds it gives "
+                    'under one request a minute; set time_unit, such as "ms" or "s"'
+                )
             return False
         if block_tokens == MOONCAKE_BLOCK_TOKENS or self._layout.text or self._layout.pause:
             return True
-        sparse = len(at_us) > 1 and np.ptp(at_us) / (len(at_us) - 1) > _LONGEST_USUAL_GAP_US
         return bool(sparse) or not self._times.has_decimals
 
     def _reading(self, unit: str, block_tokens: int | None) -> Reading:

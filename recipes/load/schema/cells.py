@@ -71,6 +71,8 @@ class Columns(Strict):
     cached: Text | None = None
     session: Text | None = None
     user: Text | None = None
+    pause: Text | None = None
+    pause_after: Text | None = None
 
 
 class BaseCell(Strict):

@@ -160,5 +160,9 @@ def _text_conversation(
             reply = following.content if following.role == "assistant" else ""
         likely = ceil_div(len(reply.encode()), BYTES_PER_TOKEN) or None
         pieces = prefix if place == 1 else ()
-        specs.append(RequestSpec(pieces, *lengths(turn.output_tokens), turn.messages, likely))
+        specs.append(
+            RequestSpec(
+                pieces, *lengths(turn.output_tokens), turn.messages, likely, pause_s=turn.pause_s
+            )
+        )
     return Conversation(tuple(specs))

@@ -90,6 +90,12 @@ SESSIONS = {
         WHOLE,
     ),
     "TraceLab's table": (TRACELAB, {}, WHOLE),
+    "as a spreadsheet saves it": (TRACELAB.replace("1500", '"1,500.0"'), {}, WHOLE),
+    "named pauses": (
+        TRACELAB.replace("tool_wait_after", "idle"),
+        {"columns": {"pause_after": "idle_ms"}},
+        WHOLE,
+    ),
     "TraceLab's rounds": (ROUNDS, {}, WHOLE),
     "our own pauses": (
         "conversation_id,prompt_tokens,output_tokens,think_s\n1,2000,100,\n1,2200,100,1.5\n1,2400,9,.25",
@@ -147,6 +153,11 @@ def test_a_server_that_takes_only_text_gets_the_same_sharing(cell):
     sent = served(cell(TRACELAB.replace("2300,100", "700,50")), "text")
     words = [(at, {"prompt": body["prompt"].split()}) for at, body in sent]
     assert turns(words) == [*WHOLE[:2], (3.75, 750, pytest.approx(700, abs=2))]
+
+
+def test_a_prompt_file_keeps_its_turns_delays(cell):
+    chat = {"turns": [{"text": "a"}, {"text": "b", "delay": 1500}]}
+    assert [at for at, _ in served(cell([chat], "prompts", turns=2))] == [0, 2.5]
 
 
 def test_a_clipped_turn_keeps_its_new_tokens(cell):
@@ -258,6 +269,8 @@ def test_a_key_that_only_late_rows_have_is_used(cell):
 
 REFUSED = {
     "an unknown clock": (log("wann", "2026-05-01 10:00:00"), {}, 'columns = {time = "wann"}'),
+    "times with no unit": (log("start", 0, 500, 1200), {}, "set time_unit"),
+    "unknown pauses": (log("ts", 0, session=1, idle_ms=5), {}, '{pause = "idle_ms"}'),
     "only an end": (log("end_time", 3, 4), {}, 'columns = {time = "end_time"}'),
     "durations alone": (log("time", 0.9, 0.2), {}, "'time' may hold durations"),
     "durations beside dates": (log("time", 1, 2, logged=1.75e9), {}, 'time = "logged"'),
