@@ -211,7 +211,7 @@ def _turns_of(
 def _messages(items: object, key: str) -> list[Message]:
     if not isinstance(items, list):
         raise ValueError(f"{key} must be a list, not {items!r:.40}")
-    messages = []
+    messages: list[Message] = []
     asked = False
     for number, item in enumerate(items, 1):
         record = _record(item, f"message {number}")
@@ -263,7 +263,7 @@ def _as_text(value: object) -> str:
     return sendable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
-def _part_text(part: dict[str, Any], what: str) -> object:
+def _part_text(part: dict[str, Any], what: str) -> Any:
     if part.get("type") in _CALL_TYPES:
         return _as_text(part)
     if part.get("type") in _RESULT_TYPES:

@@ -36,7 +36,7 @@ class Sessions:
             for field in layout.SESSION_FIELDS
             if (at := place(getattr(layout, field))) is not None
         }
-        self._durations = {
+        self._durations: dict[str, TimeColumn] = {
             field: TimeColumn(column, unit_in(column) or "ms", separator, stated=True)
             for field in ("pause", "pause_after", "reply")
             if field in self._places and (column := getattr(layout, field))
