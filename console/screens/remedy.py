@@ -35,7 +35,8 @@ _READING = "reading the history…"
 
 class RemedyScreen(Offering):
     HELP = (
-        "A remedy is a guess until it is tested. A replay is quick and safe, but only a "
+        "A remedy is checked against step costs and your limits, but not yet on your traffic. "
+        "A replay is quick and safe, but only a "
         "prediction; a switchback measures the real thing. Each is stored as a run, and its report "
         "opens when it ends. After the change you may type more flags of `stepdeck ab`."
     )
@@ -102,12 +103,14 @@ class RemedyScreen(Offering):
     def draw(self) -> None:
         finding, width = self._asked.finding, self._text.size.width or 78
         head: list[Line] = [[title_of(finding, ": "), finding.evidence]] if finding else []
+        note = finding.note if finding and self.change == finding.remedy else ""
         if self.change:
             head.append(["The change: ", (spell_assignments(self.change), "key")])
         else:
-            head.append(
-                hint(f"{'No remedy is known. ' if finding else ''}`e` takes a change to test.")
-            )
+            unknown = "No remedy is known. " if finding and not note else ""
+            head.append(hint(f"{unknown}`e` takes a change to test."))
+        if note:
+            head.insert(2 if self.change else 1, [f"{note}."])
         lines = [row for line in head for row in wrapped(line, width, 2)]
         for name, method in self._methods.items():
             key, style = (" ", "muted") if method.refusal else (_KEYS[name], "bold")

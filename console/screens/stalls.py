@@ -150,7 +150,7 @@ class StallsScreen(RecordedListing[GapGroup]):
 
     def action_test_remedy(self) -> None:
         if group := self.table.current:
-            remedy = partial(gap_remedy, gap=group.worst)
+            remedy = partial(gap_remedy, gap=group.worst, limits=self.workspace.limits)
             self.offer_test(self._as_finding(group), group.middle, remedy)
         else:
             super().action_test_remedy()

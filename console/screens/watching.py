@@ -13,7 +13,7 @@ from console.session.workspace import Workspace
 from console.widgets.findings import FindingsLine
 from engine_bridge.protocol.errors import StepdeckError
 from recipes.monitor.findings import Finding
-from recipes.monitor.remedies import Change
+from recipes.monitor.remedies import Remedy
 from storage.history import History
 
 
@@ -74,7 +74,7 @@ class WatchingScreen(ConsoleScreen):
 
     @work
     async def offer_test(
-        self, finding: Finding, moment: float, remedy: Callable[[History], Change] | None = None
+        self, finding: Finding, moment: float, remedy: Callable[[History], Remedy] | None = None
     ) -> None:
         """Open the screen that tests the finding's remedy. `remedy` reads one from the history."""
         segments = self.source.feed.segments
@@ -82,8 +82,8 @@ class WatchingScreen(ConsoleScreen):
         def read(history: History) -> TryChange:
             from recipes.monitor.places import place_at  # slow to import
 
-            change = remedy(history) if remedy else finding.remedy
-            return TryChange(change, finding, place_at(segments(history), moment))
+            found = finding.with_remedy(remedy(history)) if remedy else finding
+            return TryChange(found.remedy, found, place_at(segments(history), moment))
 
         try:
             self.post_message(await self.with_history(read))

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from console.session.experiment import Experiment
@@ -21,6 +22,7 @@ from storage.history import History
 if TYPE_CHECKING:  # a replay opens sooner without the HTTP client
     from console.session.live import LiveFeed
     from engine_bridge.client import EngineClient
+    from engine_bridge.telemetry.limits import Limit
     from recipes.monitor.limits import Attainment
 
 
@@ -130,6 +132,15 @@ class Workspace:
     @property
     def recording(self) -> RecorderState | None:
         return self._feed.recorder.state if self._feed and self._feed.recorder else None
+
+    @cached_property
+    def limits(self) -> "tuple[Limit, ...]":
+        """The limits of --slo."""
+        if self.settings.watching.slo is None:
+            return ()
+        from recipes.monitor.limits import watched_limits  # slow to import
+
+        return watched_limits(self.settings.watching.slo)
 
     @property
     def attainment(self) -> "list[Attainment]":

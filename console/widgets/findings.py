@@ -1,13 +1,17 @@
 """The findings line: what is wrong and the remedy to test, or else how things stand."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from console.session.workspace import Source, Workspace
 from console.widgets.canvas import Canvas, hint
 from engine_bridge.support.display import milliseconds, rough_time
+from engine_bridge.telemetry.limits import Limit
+from recipes.monitor.causes import remedy_of_breach
 from recipes.monitor.findings import LONG_STALL, WINDOW_S, Finding, findings, long_stall, stall_at
 from recipes.monitor.view import Frame
 from recipes.reports.render.lines import Line, Part, fitting, wrapped
+from recipes.results.figures import limit_words
 
 
 class FindingsLine(Canvas):
@@ -25,9 +29,9 @@ class FindingsLine(Canvas):
             return wrapped(_staleness(source), width, 2)[:height]
         if state.boot is None:
             return []
-        frame = Frame(state, source.view)
-        selected = selected or _under_cursor(frame)
-        found = findings(state, source.moment, source.view.replica)
+        frame, limits = Frame(state, source.view), workspace.limits
+        selected = selected or _under_cursor(frame, limits)
+        found = findings(state, source.moment, source.view.replica, limits)
         if selected:
             found = [selected, *(each for each in found if each.title != LONG_STALL)]
         if (recording := workspace.recording) and recording.problem and not source.replay:
@@ -37,13 +41,13 @@ class FindingsLine(Canvas):
         if (problem := workspace.alert_problem) and not source.replay:
             found.append(Finding("Alerts", problem))
         if not found and not source.paused:
-            broken = (each.limit for each in workspace.attainment if each.met is False)
-            found = [Finding("Limit broken", limit, severity="failure") for limit in broken]
-        if not (found := found or _elsewhere_in_view(frame, source)):
+            found = list(_breaches(workspace))
+        if not (found := found or _elsewhere_in_view(frame, source, limits)):
             demo = workspace.demo_running and not source.replay
             more = "Demo traffic is on; `d` stops it." if demo else state.boot.how_to_get_steps
             return [_no_finding(workspace, width), hint(more and f"  {more}")]
-        self.offered = selected or next((finding for finding in found if finding.remedy), None)
+        advised = [each for each in found if each.remedy] + [each for each in found if each.note]
+        self.offered = selected or next(iter(advised), None)
         return finding_lines(found, self.offered, height)
 
 
@@ -54,6 +58,8 @@ def finding_lines(found: list[Finding], offered: Finding | None, height: int) ->
     lines: list[Line] = [[title_of(finding, ": "), finding.evidence] for finding in shown]
     if offered:
         offer = [*hint("`a` tests "), (offered.assignments or "a remedy", "accent")]
+        if offered.note and not offered.remedy:
+            offer = [*hint("No remedy will do; `a` says what can be had")]
         if offered in shown:
             lines.insert(shown.index(offered) + 1, ["  ", *offer])
         else:
@@ -76,15 +82,24 @@ def _staleness(source: Source) -> Line:
     return [(f"▲ {old}: ", "bold pressure"), "the server or this host is slow to answer."]
 
 
-def _under_cursor(frame: Frame) -> Finding | None:
+def _breaches(workspace: Workspace) -> Iterator[Finding]:
+    source, limits = workspace.source, workspace.limits
+    broken = {each.limit for each in workspace.attainment if each.met is False}
+    for limit in limits:
+        if (words := limit_words(limit)) in broken:
+            remedy = remedy_of_breach(limit, source.state, source.moment, limits)
+            yield Finding("Limit broken", words, severity="failure").with_remedy(remedy)
+
+
+def _under_cursor(frame: Frame, limits: Collection[Limit]) -> Finding | None:
     column = None if frame.cursor is None else frame.columns[frame.cursor]
     if not (column and column.longest_stall):
         return None
-    found = stall_at(frame.state, column.longest_stall, frame.moment, frame.view.replica)
+    found = stall_at(frame.state, column.longest_stall, frame.moment, frame.view.replica, limits)
     return replace(found, title="This stall")
 
 
-def _elsewhere_in_view(frame: Frame, source: Source) -> list[Finding]:
+def _elsewhere_in_view(frame: Frame, source: Source, limits: Collection[Limit]) -> list[Finding]:
     """A long stall that the timeline shows, though it lies outside the findings' window."""
     stalls = (
         (column.longest_stall.duration_ms, x, column.longest_stall)
@@ -94,7 +109,7 @@ def _elsewhere_in_view(frame: Frame, source: Source) -> list[Finding]:
     if not (worst := max(stalls, default=None)):
         return []
     moment = frame.time_at(worst[1])
-    found = long_stall(frame.state, worst[2], moment, frame.view.replica)
+    found = long_stall(frame.state, worst[2], moment, frame.view.replica, limits)
     return [replace(found, title=f"Stall at {source.clock(moment)}")] if found else []
 
 

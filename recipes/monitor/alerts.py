@@ -20,6 +20,7 @@ from engine_bridge.telemetry.limits import Limit, LimitStatus
 from recipes.monitor.causes import cause_of_breach, cause_of_finding, remedy_of_breach
 from recipes.monitor.findings import findings
 from recipes.monitor.limits import Limits
+from recipes.monitor.remedies import Remedy
 from recipes.monitor.state import State
 from recipes.monitor.updates import Begin, Page, Tick
 from recipes.monitor.view import LATENCY_WINDOW_S
@@ -55,6 +56,7 @@ class Alerter:
         self.seq = 0
         self._episodes: dict[str, _Episode] = {}
         self._last_held: dict[str, float] = {}  # when each title's alert last held
+        self._advice: dict[str, tuple[str, Remedy]] = {}  # each title's own cause, and its remedy
         self._next_check: int | None = None
         self._last_event_at = -math.inf
 
@@ -132,32 +134,45 @@ class Alerter:
             title = limit_words(limit, broken=True)
             known = self._episodes.get(title)
             worst = known.alert.worst if known else None
+            remedy = remedy_of_breach(limit, state, moment, self.limits.attainments)
             if known and worst is not None and (value <= worst) == limit.is_ceiling:
-                yield known.alert
+                yield self._advised(known.alert, remedy)
                 continue
-            yield Alert(
+            alert = Alert(
                 kind="limit",
                 title=title,
                 severity="failure",
                 evidence=_evidence(standing),
                 cause=cause_of_breach(limit, state, moment),
-                remedy=remedy_of_breach(limit, state, moment),
                 metric=limit.metric,
                 threshold=limit.value,
                 worst=value,
             )
-        for finding in findings(state, moment):
+            yield self._advised(alert, remedy, has_new_cause=True)
+        for finding in findings(state, moment, None, self.limits.attainments):
+            remedy = Remedy(finding.remedy, finding.note)
             if (known := self._episodes.get(finding.title)) and known.raised:
-                yield known.alert
+                yield self._advised(known.alert, remedy)
                 continue
-            yield Alert(
+            alert = Alert(
                 kind="finding",
                 title=finding.title,
                 severity=finding.severity,
                 evidence=finding.evidence,
                 cause=cause_of_finding(finding, state, moment),
-                remedy=finding.remedy,
             )
+            yield self._advised(alert, remedy, has_new_cause=True)
+
+    def _advised(self, alert: Alert, remedy: Remedy, *, has_new_cause: bool = False) -> Alert:
+        """The alert with the remedy that the console shows now, as costs become better known. A
+        moment that has nothing to say, such as one after a switch, leaves the last remedy."""
+        cause, last = alert.cause, remedy
+        if alert.title in self._episodes:
+            cause, last = self._advice[alert.title]
+        cause, remedy = alert.cause if has_new_cause else cause, remedy if any(remedy) else last
+        self._advice[alert.title] = cause, remedy
+        told = f"{cause}. {remedy.note}" if remedy.note else cause
+        return replace(alert, cause=told, remedy=remedy.change)
 
     def _update_episodes(self, second: int, conditions: list[Alert]) -> None:
         for alert in conditions:

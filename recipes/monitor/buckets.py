@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.samples import Sample
 from engine_bridge.telemetry.histogram import Histogram
+from engine_bridge.telemetry.lives import RequestLife
 from engine_bridge.telemetry.steps import mask_bound
 from engine_bridge.telemetry.window import Window, add_counts
 
@@ -45,6 +46,7 @@ class TimeBucket(Window):
     occupancy: Occupancy = _NOT_REPORTED  # each figure's peak
     sample: Sample | None = None  # the latest /metrics sample, of a scraped server
     behind_long_ms: float = 0.0  # how long short prompts admitted here waited behind long ones
+    long_prompt: RequestLife | None = None  # the longest of those
 
     @property
     def ttft(self) -> Histogram:
@@ -72,6 +74,12 @@ class TimeBucket(Window):
             self.reason_ms[step.reason] = self.reason_ms.get(step.reason, 0.0) + ms
             self.target_share = step.target_share
 
+    def add_wait_behind(self, prompt: RequestLife | None, ms: float) -> None:
+        if prompt and ms:
+            self.behind_long_ms += ms
+            if not self.long_prompt or prompt.prompt_tokens > self.long_prompt.prompt_tokens:
+                self.long_prompt = prompt
+
     def swap_longest(self, step: StepEvent, other: StepEvent) -> None:
         for name in ("longest", "longest_stall", "longest_masked"):
             if getattr(self, name) is step:
@@ -89,7 +97,7 @@ class TimeBucket(Window):
             self.target_share = other.target_share
         self.occupancy = self.occupancy.peak_with(other.occupancy)
         self.sample = other.sample or self.sample
-        self.behind_long_ms += other.behind_long_ms
+        self.add_wait_behind(other.long_prompt, other.behind_long_ms)
 
 
 def _longer(a: StepEvent | None, b: StepEvent | None) -> StepEvent | None:

@@ -1,19 +1,29 @@
 """Explains an SLO breach or a finding in words, naming the requests and users involved."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Collection
 
 from engine_bridge.support.display import NO_USER, counted, milliseconds
 from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.lives import RequestLife
 from engine_bridge.telemetry.metrics import metrics_of
 from engine_bridge.telemetry.window import LOSSES, WAITS_FROM_ARRIVAL
-from recipes.monitor.findings import WINDOW_S, Finding, findings, stall_at
+from recipes.monitor.findings import (
+    BEHIND_LONG_PROMPT,
+    WINDOW_S,
+    Finding,
+    adviser_at,
+    findings,
+    is_before_switch,
+    stall_at,
+)
+from recipes.monitor.remedies import Remedy, gap_limit, pacing_off
 from recipes.monitor.state import State
 from recipes.monitor.view import LATENCY_WINDOW_S
 
 _USERS_NAMED = 3
 _SILENT_S = 1.0
+_FAR_SHORTER = 4  # `short_first` speeds up a prompt this many times shorter than the one ahead
 
 
 def cause_of_breach(limit: Limit, state: State, moment: float) -> str:
@@ -25,25 +35,50 @@ def cause_of_breach(limit: Limit, state: State, moment: float) -> str:
     if limit.metric in LOSSES or limit.is_broken_by_losses(metrics_of(window)):
         return _last_error(state, moment)
     if (latency := limit.definition.family) in WAITS_FROM_ARRIVAL:
-        return f"{_slowest(latency, state, moment)}; {_load(state, moment)}"
+        behind = _long_prompt(state, moment, LATENCY_WINDOW_S) or _load(state, moment)
+        return f"{_slowest(latency, state, moment)}; {behind}"
     if _is_of_token_gaps(limit):
         return _longest_gap(state, moment, LATENCY_WINDOW_S)
     return _load(state, moment)
 
 
-def remedy_of_breach(limit: Limit, state: State, moment: float) -> dict[str, Any]:
-    """The policy change to suggest for a breached limit.
+def remedy_of_breach(
+    limit: Limit, state: State, moment: float, limits: Collection[Limit]
+) -> Remedy:
+    """The remedy for a breach of `limit`, which must also suit the user's other `limits`."""
+    if gap_limit([limit]):
+        return _remedy_for_gaps(state, moment, limits)
+    if _is_of_token_gaps(limit):  # shorter steps would make more stalls, and no quicker decodes
+        return Remedy({})
+    found = [f for f in findings(state, moment, None, limits) if f.time is None]
+    remedies = [Remedy(each.remedy, each.note) for each in found]
+    shorts_gain = False
+    if limit.metric == "retractions":
+        remedies = [each for each in remedies if each.change == {"admission": "reserve"}]
+    elif limit.definition.family == "ttft" and (adviser := adviser_at(state, moment, None, limits)):
+        if why := adviser.beyond_reach(limit):
+            return Remedy({}, why)
+        shorts_gain = _FAR_SHORTER * adviser.prompt_at(limit) <= adviser.prompts[-1]
+        if adviser.pacing_breaks(limit) and (change := pacing_off(adviser.policy)):
+            remedies.append(adviser.checked(change))
+    remedies = [each for each in remedies if shorts_gain or "short_first" not in each.change]
+    return max(remedies, key=lambda each: (bool(each.change), bool(each.note)), default=Remedy({}))
 
-    For a limit on token gaps, it is the remedy for the longest stall. Otherwise it is the remedy of
-    the most severe finding that is not about a single step.
-    """
-    if not _is_of_token_gaps(limit):
-        return next((f.remedy for f in findings(state, moment) if f.remedy and f.time is None), {})
+
+def _remedy_for_gaps(state: State, moment: float, limits: Collection[Limit]) -> Remedy:
     window = state.total.window(moment, LATENCY_WINDOW_S)
-    stall = window.longest_stall
-    if stall is None or (window.itl.longest or 0) > 2 * stall.duration_ms:
-        return {}
-    return stall_at(state, stall, moment, None).remedy
+    stall, limit = window.longest_stall, gap_limit(limits)
+    assert limit
+    usual_ms = window.percentile("decode_step", 0.5) or 0
+    if usual_ms > limit.value:
+        took = f"a step with no prompt takes {milliseconds(usual_ms)}"
+        return Remedy({}, f"No pacing can meet the limit: at this load, {took}")
+    if stall is None or is_before_switch(state, stall, moment):
+        return Remedy({})
+    if limit.definition.quantile == 1 and (window.itl.longest or 0) > 2 * stall.duration_ms:
+        return Remedy({})  # no prompt made that gap
+    found = stall_at(state, stall, moment, None, limits)
+    return Remedy(found.remedy, found.note)
 
 
 def cause_of_finding(finding: Finding, state: State, moment: float) -> str:
@@ -55,7 +90,14 @@ def cause_of_finding(finding: Finding, state: State, moment: float) -> str:
         return _last_error(state, moment)
     if finding.time is not None:
         return _longest_gap(state, moment, WINDOW_S)
+    if finding.title == BEHIND_LONG_PROMPT:
+        return _long_prompt(state, moment, WINDOW_S) or _load(state, moment)
     return _load(state, moment)
+
+
+def _long_prompt(state: State, moment: float, seconds: float) -> str | None:
+    life = state.total.window(moment, seconds).long_prompt
+    return life and f"{_who(life)}, a prompt of {life.prompt_tokens:,} tokens, held shorter ones up"
 
 
 def _is_of_token_gaps(limit: Limit) -> bool:
@@ -125,10 +167,19 @@ def _load(state: State, moment: float) -> str:
     peaks = [f"{count:,} {what}" for what, count in counts.items() if count is not None]
     peaks += [] if kv_use is None else [f"{kv_use:.0%} of the KV pool"]
     lives = (*state.requests.ended, *state.requests.live.values())
-    users = Counter(life.user for life in lives if (life.ended or moment) > moment - WINDOW_S)
-    most = [f"{n:,} of {user or NO_USER}" for user, n in users.most_common(_USERS_NAMED)]
+    requests: Counter[str | None] = Counter()
+    tokens: Counter[str | None] = Counter()
+    for life in lives:
+        if (life.ended or moment) > moment - WINDOW_S:
+            requests[life.user] += 1
+            tokens[life.user] += life.prompt_tokens - life.cached_tokens
+    # By tokens, since the user who sends the most requests is often the one who suffers.
+    most = [
+        f"{requests[user]:,} of {user or NO_USER} ({counted(count, 'prompt token')})"
+        for user, count in tokens.most_common(_USERS_NAMED)
+    ]
     told = f"up to {', '.join(peaks)}" if peaks else "its load is not reported"
-    return told + (f"; recent requests: {', '.join(most)}" if any(users) else "")
+    return told + (f"; recent requests: {', '.join(most)}" if any(requests) else "")
 
 
 def _who(life: RequestLife) -> str:

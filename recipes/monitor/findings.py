@@ -1,8 +1,8 @@
 """Rules that diagnose current problems, each with a policy change that might fix it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from math import ceil
+from math import ceil, inf
 from statistics import median_high
 from typing import Any, Literal
 
@@ -10,16 +10,30 @@ from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.protocol.status import StepInProgress
+from engine_bridge.step.work import StepWork
 from engine_bridge.support.display import milliseconds, number
-from engine_bridge.telemetry.limits import NO_PROGRESS_MS
+from engine_bridge.telemetry.limits import NO_PROGRESS_MS, Limit
 from recipes.monitor.buckets import TimeBucket
-from recipes.monitor.remedies import LONG_GAP_RATIO, pacing_off, smaller_chunk, stall_remedy
+from recipes.monitor.remedies import (
+    Adviser,
+    Change,
+    Remedy,
+    gap_limit,
+    pacing_off,
+    smaller_chunk,
+    step_ms_of,
+)
 from recipes.monitor.state import State
+from recipes.monitor.view import LATENCY_WINDOW_S
 
 WINDOW_S = 15.0
 _SLICES = 3
+_ENOUGH_STALLS = 20  # to call one of them unusual
 
 STARVED_STALL_SHARE = 0.1  # of the time in which requests were decoding
+STARVED_GAP_MS = 50  # unless a limit says what is too long
+LONG_GAP_RATIO = 4.0  # a long wait for a token, against the usual one
+AS_ASKED = 1.5  # a step within this many times `step_ms` is what the operator chose
 STARVED_PREFILL_SHARE = 0.15
 THRASHING_PREEMPTIONS = 2
 FULL_POOL = 0.85
@@ -32,6 +46,7 @@ UNMET_SHARE = 0.25  # of the contended time
 UNMET_BY = 1.1
 
 LONG_STALL = "Long stall"
+BEHIND_LONG_PROMPT = "Short prompts wait behind a long one"
 
 
 @dataclass(frozen=True)
@@ -41,10 +56,14 @@ class Finding:
     remedy: dict[str, Any] = field(default_factory=dict)
     severity: Literal["pressure", "failure"] = "pressure"
     time: float | None = None  # of the one step that it is about, if it is about one
+    note: str = ""  # the remedy's price, or why there is none
 
     @property
     def assignments(self) -> str:
         return spell_assignments(self.remedy)
+
+    def with_remedy(self, remedy: Remedy) -> "Finding":
+        return replace(self, remedy=remedy.change, note=remedy.note)
 
 
 @dataclass(frozen=True)
@@ -58,6 +77,7 @@ class _Recent:
     whole: TimeBucket
     slices: list[TimeBucket]  # oldest first
     slots: int | None
+    limits: Collection[Limit]
 
     @property
     def queued(self) -> bool:
@@ -66,6 +86,14 @@ class _Recent:
     @property
     def slots_full(self) -> bool:
         return bool(self.slots) and (self.slices[-1].occupancy.running or 0) >= (self.slots or 0)
+
+    def adviser(self) -> Adviser | None:
+        return adviser_at(self.state, self.moment, self.replica, self.limits)
+
+    def checked(self, change: Change) -> Remedy:
+        """A change that lengthens steps, if the costs and the limits allow it."""
+        adviser = self.adviser() if change else None
+        return adviser.checked(change) if adviser else Remedy(change)
 
     def doubled(self, key: str, ceiling: str) -> dict[str, Any]:
         policy, status = self.policy, self.state.status
@@ -78,30 +106,113 @@ class _Recent:
         return {key: after} if self.policy.get(key) == before else {}
 
 
-def findings(state: State, moment: float, replica: int | None = None) -> list[Finding]:
-    """The findings over the seconds before `moment`, the gravest first."""
+def findings(
+    state: State, moment: float, replica: int | None = None, limits: Collection[Limit] = ()
+) -> list[Finding]:
+    """The findings over the seconds before `moment`, the gravest first. `limits` are the user's."""
     series, length = state.series(replica), WINDOW_S / _SLICES
     slices = [series.window(moment - length * back, length) for back in reversed(range(_SLICES))]
     policy, slots = state.policy_at(moment), state.slots(moment, replica)
-    recent = _Recent(state, moment, replica, policy, TimeBucket.of(slices), slices, slots)
+    recent = _Recent(state, moment, replica, policy, TimeBucket.of(slices), slices, slots, limits)
     return [finding for rule in _RULES for finding in rule(recent)]
 
 
-def stall_at(state: State, step: StepEvent, moment: float, replica: int | None) -> Finding:
+def adviser_at(
+    state: State,
+    moment: float,
+    replica: int | None,
+    limits: Collection[Limit],
+    stall: StepEvent | None = None,
+) -> Adviser | None:
+    """The adviser for the traffic before `moment`, under the policy of `stall` if one is given.
+    None until a prompt step has been timed."""
+    window = state.series(replica).window(moment, LATENCY_WINDOW_S)
+    step = stall or window.longest_stall or window.longest
+    if not (step and step.replica < len(state.replicas)):
+        return None
+    if (curve := state.replicas[step.replica].costs.curve) is None:
+        return None
+    since = moment - LATENCY_WINDOW_S
+    # Only what has been computed counts, since the costs of a longer prompt would be a guess.
+    prompts = [
+        max(1, life.prompt_tokens - life.cached_tokens)
+        if life.first_token is not None
+        else sum(chunk.tokens for chunk in life.chunks)
+        for life in (*state.requests.ended, *state.requests.live.values())
+        if life.first_token is not None or life.chunks
+        if life.first_seen <= moment and (life.first_token or life.ended or moment) > since
+    ]
+    seconds = min(LATENCY_WINDOW_S, max(moment - (state.earliest or 0), WINDOW_S))
+    replicas = len(state.replicas) if replica is None else 1
+    usual_ms = window.itl.percentile(0.1) or 0.0
+    decodes = max(step.decode_reqs, (window.occupancy.running or 0) // replicas - step.prefill_reqs)
+    more = decodes / step.decode_reqs if step.decode_reqs else 0.0  # at the busiest, than in `step`
+    return Adviser(
+        curve,
+        _policy_of(state, stall, moment) if stall else state.policy_at(moment),
+        limits,
+        StepWork(
+            decodes, more * step.decode_context_tokens, draft_tokens=round(more * step.draft_tokens)
+        ),
+        sorted(prompts) or [max(1, step.prefill_tokens)],
+        max((span.start for span in step.prefills), default=0),
+        window.sums.prefill_tokens / seconds / replicas,
+        usual_ms if usual_ms < step.duration_ms * 0.9 else 0.0,  # it may be the only gap known
+        (window.sums.stall_steps >= _ENOUGH_STALLS and window.percentile("stall", 0.9)) or inf,
+        {
+            limit: ms
+            for limit in limits
+            if limit.definition.family == "ttft" and (ms := limit.definition.of(window))
+        },
+    )
+
+
+def stall_at(
+    state: State,
+    step: StepEvent,
+    moment: float,
+    replica: int | None,
+    limits: Collection[Limit] = (),
+) -> Finding:
     """The finding for one stall step, however short, compared with the recent token gaps."""
-    return _stall(state, step, moment, state.series(replica).window(moment, WINDOW_S))
+    around = state.series(replica).window(moment, WINDOW_S)
+    evidence = f"{_gap_words(step.duration_ms, around)}, for {step.prefill_tokens:,} prompt tokens"
+    found = Finding(LONG_STALL, evidence, time=min(state.time_of(step), moment))
+    adviser = adviser_at(state, moment, replica, limits, step)
+    return found.with_remedy(adviser.for_stall(step)) if adviser else found
 
 
-def long_stall(state: State, step: StepEvent, moment: float, replica: int | None) -> Finding | None:
-    if step.duration_ms < NOTICEABLE_GAP_MS:
+def long_stall(
+    state: State, step: StepEvent, moment: float, replica: int | None, limits: Collection[Limit]
+) -> Finding | None:
+    if step.duration_ms < NOTICEABLE_GAP_MS or _is_accepted(state, step, moment, limits):
         return None
     around = state.series(replica).window(moment, WINDOW_S)
-    return _stall(state, step, moment, around) if _is_long(step.duration_ms, around) else None
+    is_long = _is_long(step.duration_ms, around)
+    return stall_at(state, step, moment, replica, limits) if is_long else None
+
+
+def is_before_switch(state: State, step: StepEvent, moment: float) -> bool:
+    return _policy_of(state, step, moment) != state.policy_at(moment)
 
 
 def step_load(step: StepEvent | StepInProgress) -> list[str]:
-    prompt = [f"{step.prefill_tokens:,} prompt tok"] if step.prefill_tokens else []
+    prompt = [f"{step.prefill_tokens:,} prompt tokens"] if step.prefill_tokens else []
     return prompt + ([f"{step.decode_reqs} decoding"] if step.decode_reqs else [])
+
+
+def _policy_of(state: State, step: StepEvent, moment: float) -> dict[str, Any]:
+    return state.policy_at(min(state.time_of(step) + step.duration_ms / 2000, moment))
+
+
+def _is_accepted(state: State, step: StepEvent, moment: float, limits: Collection[Limit]) -> bool:
+    """Whether the stall is within the user's limit, or about the step time that they set."""
+    limit, asked_ms = gap_limit(limits), step_ms_of(_policy_of(state, step, moment))
+    if limit and step.duration_ms <= limit.value:
+        return True
+    if not asked_ms or (limit and asked_ms > limit.value):
+        return False
+    return step.duration_ms <= AS_ASKED * asked_ms
 
 
 def _is_long(gap_ms: float, around: TimeBucket) -> bool:
@@ -113,18 +224,6 @@ def _gap_words(gap_ms: float, around: TimeBucket) -> str:
     if usual >= gap_ms * 0.9:
         return milliseconds(gap_ms)
     return f"{milliseconds(gap_ms)} among gaps of {milliseconds(usual)}"
-
-
-def _stall(state: State, step: StepEvent, moment: float, around: TimeBucket) -> Finding:
-    time = min(state.time_of(step), moment)
-    prompt = state.requests.find(span.request_id) if (span := step.largest_prefill) else None
-    usual_ms = around.itl.percentile(0.1) or 0.0
-    if usual_ms >= step.duration_ms * 0.9:  # the stall may be the only gap known
-        usual_ms = 0.0
-    policy = state.policy_at(time + step.duration_ms / 2000)
-    remedy = stall_remedy(step, usual_ms, prompt.prompt_tokens if prompt else 0, policy)
-    evidence = f"{_gap_words(step.duration_ms, around)}, for {step.prefill_tokens:,} prompt tok"
-    return Finding(LONG_STALL, evidence, remedy, time=time)
 
 
 def _replicas_down(recent: _Recent) -> Iterator[Finding]:
@@ -157,8 +256,13 @@ def _no_progress(recent: _Recent) -> Iterator[Finding]:
     step, occupancy = state.step_in_progress(recent.replica), state.occupancy(recent.replica)
     if step and step.elapsed_ms >= LONG_STEP_MS and state.time_of(step) <= recent.moment:
         evidence = f"{milliseconds(step.elapsed_ms)} so far, with {' + '.join(step_load(step))}"
-        remedy = smaller_chunk(recent.policy, step.prefill_tokens) if step.decode_reqs else {}
-        yield Finding("A step is still running", evidence, remedy)
+        remedy = Remedy(
+            smaller_chunk(recent.policy, step.prefill_tokens) if step.decode_reqs else {}
+        )
+        if remedy.change and gap_limit(recent.limits):
+            adviser = recent.adviser()
+            remedy = adviser.for_stall(None) if adviser else Remedy({})
+        yield Finding("A step is still running", evidence).with_remedy(remedy)
     hung_ms = state.window(recent.moment, 1).no_progress_ms if state.sampled else 0
     if hung_ms >= NO_PROGRESS_MS:
         evidence = f"no token for {milliseconds(hung_ms)}, with {occupancy.running} running"
@@ -175,20 +279,21 @@ def _no_progress(recent: _Recent) -> Iterator[Finding]:
 
 
 def _stalls(recent: _Recent) -> Iterator[Finding]:
-    whole = recent.whole
-    if (worst := whole.longest_stall) is None:
+    state, whole, moment, limits = recent.state, recent.whole, recent.moment, recent.limits
+    if (worst := whole.longest_stall) is None or _is_accepted(state, worst, moment, limits):
         return
     share = whole.sums.stall_total_ms / (whole.sums.decode_ms or 1)
     usual = whole.itl.percentile(0.1) or worst.duration_ms
-    starved = share >= STARVED_STALL_SHARE and worst.duration_ms >= LONG_GAP_RATIO * usual
+    too_long_ms = max(LONG_GAP_RATIO * usual, 0 if gap_limit(limits) else STARVED_GAP_MS)
+    starved = share >= STARVED_STALL_SHARE and worst.duration_ms >= too_long_ms
     if not (starved or _is_long(worst.duration_ms, whole)):
         return
-    found = _stall(recent.state, worst, recent.moment, whole)
+    found = stall_at(state, worst, moment, recent.replica, limits)
     if starved:
         evidence = f"stalled {share:.0%} of the time, up to {milliseconds(worst.duration_ms)}"
         found = replace(found, title="Decodes starved by prefill", evidence=evidence)
-    if recent.state.policy_at((found.time or 0) + worst.duration_ms / 2000) != recent.policy:
-        found = replace(found, evidence=f"{found.evidence}, before the switch", remedy={})
+    if is_before_switch(state, worst, moment):
+        found = replace(found, evidence=f"{found.evidence}, before the switch", remedy={}, note="")
     yield found
 
 
@@ -208,7 +313,9 @@ def _step_time_unmet(recent: _Recent) -> Iterator[Finding]:
     ]
     if times and (shortest := ceil(median_high(times))) > UNMET_BY * target:
         evidence = f"{shortest:,} ms can be had, not {target:g}: shorter steps would starve prompts"
-        yield Finding("step_ms cannot be met", evidence, {"step_ms": shortest})
+        limit = gap_limit(recent.limits)
+        remedy = {} if limit and shortest >= limit.value else {"step_ms": shortest}
+        yield Finding("step_ms cannot be met", evidence, remedy)
 
 
 def _slow_masks(recent: _Recent) -> Iterator[Finding]:
@@ -234,14 +341,14 @@ def _short_prompts_wait(recent: _Recent) -> Iterator[Finding]:
     if waited_ms >= BEHIND_LONG_MS and not policy.get("short_first") and not recent.slots_full:
         evidence = f"for {milliseconds(waited_ms)} in all, with a batch slot free"
         remedy = {"short_first": 3} if "short_first" in policy else {}
-        yield Finding("Short prompts wait behind a long one", evidence, remedy)
+        yield Finding(BEHIND_LONG_PROMPT, evidence, remedy)
 
 
 def _prompts_starved(recent: _Recent) -> Iterator[Finding]:
     share, pacing = recent.whole.sums.prefill_share, pacing_off(recent.policy)
     if pacing and recent.queued and share is not None and share < STARVED_PREFILL_SHARE:
         evidence = f"requests wait while prefill gets {share:.0%} of the time"
-        yield Finding("Prompts starved by pacing", evidence, pacing)
+        yield Finding("Prompts starved by pacing", evidence).with_remedy(recent.checked(pacing))
 
 
 def _queue(recent: _Recent) -> Iterator[Finding]:
@@ -249,17 +356,20 @@ def _queue(recent: _Recent) -> Iterator[Finding]:
         return
     occupancy = recent.slices[-1].occupancy
     waiting = [part.occupancy.waiting or 0 for part in recent.slices]
-    remedy = recent.doubled("chunk", "max_chunk")
+    remedy = None
     if recent.slots_full:
-        remedy = recent.doubled("max_num_seqs", "max_seats")
-        yield Finding("Seats full", f"all {recent.slots} taken, {waiting[-1]} waiting", remedy)
+        remedy = recent.checked(recent.doubled("max_num_seqs", "max_seats"))
+        evidence = f"all {recent.slots} taken, {waiting[-1]} waiting"
+        yield Finding("Seats full", evidence).with_remedy(remedy)
     elif (occupancy.kv_use or 0) >= FULL_POOL:
-        remedy = recent.switched("admission", "reserve", "estimate")
-        yield Finding("KV pool full", f"{occupancy.kv_use:.0%} held, {waiting[-1]} waiting", remedy)
+        remedy = Remedy(recent.switched("admission", "reserve", "estimate"))
+        evidence = f"{occupancy.kv_use:.0%} held, {waiting[-1]} waiting"
+        yield Finding("KV pool full", evidence).with_remedy(remedy)
     if waiting[0] < waiting[1] < waiting[2] and waiting[2] - waiting[0] >= GROWING_BY:
         rate = number(recent.whole.completed / WINDOW_S)
         served = f", {rate} req/s served" if recent.whole.completed else ""
-        yield Finding("Queue growing", f"{waiting[0]} → {waiting[2]} waiting{served}", remedy)
+        found = Finding("Queue growing", f"{waiting[0]} → {waiting[2]} waiting{served}")
+        yield found.with_remedy(remedy or recent.checked(recent.doubled("chunk", "max_chunk")))
 
 
 _RULES: tuple[Callable[[_Recent], Iterator[Finding]], ...] = (

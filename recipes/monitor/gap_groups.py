@@ -1,21 +1,26 @@
 """The history's longest token gaps, placed on a `State`'s time axis and grouped by prompt."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.support.times import BootTime
 from engine_bridge.telemetry.gaps import TokenGap
 from engine_bridge.telemetry.launches import as_worked
-from engine_bridge.telemetry.percentiles import percentile
-from recipes.monitor.remedies import Change, stall_remedy
+from engine_bridge.telemetry.limits import Limit
+from recipes.monitor.findings import stall_at
+from recipes.monitor.remedies import Remedy
+from recipes.monitor.state import State
 from recipes.monitor.timeline import Segment, time_on
+from recipes.monitor.updates import Begin, Page, Skipped
+from recipes.monitor.view import LATENCY_WINDOW_S
 from storage.db.records import Range
 from storage.history import History
 from storage.inspect.gaps import longest_gaps
 
 GAPS_READ = 120
-_NEARBY_EVENTS = 1000
 
 
 @dataclass
@@ -51,22 +56,25 @@ def gap_groups(
     return list(found.values())
 
 
-def gap_remedy(history: History, gap: TokenGap) -> Change:
-    """The change that might have shortened a stored gap, under the policy of its time."""
+def gap_remedy(history: History, gap: TokenGap, limits: Collection[Limit] = ()) -> Remedy:
+    """The remedy for a stored gap, as the live console would have offered it at the time."""
     events = history.events
     policy = events.policy_at(gap.boot_id, gap.seq) or {}
     if gap.cause == "retraction" and policy.get("admission") == "estimate":
-        return {"admission": "reserve"}
+        return Remedy({"admission": "reserve"})
     if gap.cause != "prompt":
-        return {}
-    nearby = Range(gap.boot_id, max(gap.seq - _NEARBY_EVENTS, 1), gap.launched_seq or gap.seq)
-    steps = [as_worked(each) for each in events.scan(nearby) if isinstance(each, StepEvent)]
-    stall = next(step for step in reversed(steps) if step.prefill_tokens == gap.prefill_tokens)
-    usual = sorted(step.duration_ms for step in steps if step.step_class == "decode")
-    prompt = stall.largest_prefill
-    turns = events.of_request(gap.boot_id, prompt.request_id) if prompt else []
-    usual_ms = percentile(usual, 0.1) if usual else 0.0
-    return stall_remedy(stall, usual_ms, turns[0].prompt_tokens if turns else 0, policy)
+        return Remedy({})
+    so_far = Range(gap.boot_id, 1, gap.launched_seq or gap.seq)
+    after = events.seek_time(so_far, gap.time - LATENCY_WINDOW_S)
+    recent = list(events.scan(Range(gap.boot_id, after + 1, so_far.last_seq)))
+    state = State()
+    state.apply(Begin(replace(events.boot(gap.boot_id), policy=policy), 0.0))
+    state.apply(Skipped(events.open_requests(so_far, after), {}))
+    state.apply(Page(recent))
+    steps = (each for each in reversed(recent) if isinstance(each, StepEvent))
+    stall = next(step for step in steps if step.prefill_tokens == gap.prefill_tokens)
+    found = stall_at(state, as_worked(stall), state.now, None, limits)
+    return Remedy(found.remedy, found.note)
 
 
 def _longest(

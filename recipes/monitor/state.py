@@ -16,6 +16,7 @@ from engine_bridge.telemetry.launches import as_worked
 from engine_bridge.telemetry.lives import RequestLives
 from engine_bridge.telemetry.window import Coverage
 from recipes.monitor.buckets import Occupancy, TimeBucket
+from recipes.monitor.costs import WatchedCosts
 from recipes.monitor.series import COLUMNS_KEPT, TimeSeries
 from recipes.monitor.updates import Begin, Fresh, Link, Mark, Page, Rewind, Skipped, Tick, Update
 
@@ -41,6 +42,7 @@ class ReplicaState:
     error: str | None = None  # why the replica is down
     begun: StepInProgress | None = None  # the last step seen in progress; it may have ended
     last_work: StepEvent | None = None  # its last step, as the series hold it
+    costs: WatchedCosts = field(default_factory=WatchedCosts)
 
 
 class State:
@@ -265,6 +267,7 @@ class State:
                 bucket = series.at(self._origin + step.time)
             bucket.add_step(step, waits)
         replica.last_work = work
+        replica.costs.add(step)
 
     def _on_request(self, event: RequestEvent) -> None:
         request = self.requests.on_event(event)
@@ -275,7 +278,8 @@ class State:
             bucket = series.at(self._origin + event.time)
             bucket.add_request(event, request)
             if event.phase == "admission" and not request.retractions:
-                bucket.behind_long_ms += self.requests.behind_long_prompt_ms(request)
+                ahead = self.requests.live.get(request.counters.last_prompt)
+                bucket.add_wait_behind(ahead, self.requests.behind_long_prompt_ms(request))
 
     def _note_if_idle(self, index: int, time: float) -> None:
         """Zero a replica's occupancy when its last request ends, since no later step reports it."""

@@ -183,7 +183,7 @@ def test_a_request_that_ends_behind_a_launch_names_that_prompt(history):
     spent = [(each.kind, each.name, round(each.ms)) for each in story.phases[-1].spent_on]
     assert spent == [("prompt", "p3", 190), ("decode", None, 30)]
     assert story.longest_gaps[0].filled_by == "launching 4,000 prompt tokens of p3"
-    assert gap_remedy(history, story.longest_gaps[0])
+    assert gap_remedy(history, story.longest_gaps[0]).change
 
 
 def test_a_released_history_has_its_blame_rebuilt_and_its_times_kept(tmp_path, small_blocks):

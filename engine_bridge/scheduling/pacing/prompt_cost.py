@@ -1,6 +1,7 @@
 """The step-cost curve as a pacing rule reads it: prompt tokens beside one step's decodes."""
 
 from dataclasses import dataclass
+from math import ceil
 
 from engine_bridge.step.curve import StepCurve
 from engine_bridge.step.work import StepWork
@@ -8,6 +9,9 @@ from engine_bridge.step.work import StepWork
 # No launch or reading of weights takes this long. So prompt work that does is bound by arithmetic,
 # and tells what larger steps cost.
 ARITHMETIC_BOUND_MS = 250
+# `step_ms` never slows a prompt more than this, against whole chunks beside the same decodes.
+MOST_SLOWDOWN = 5
+FEWEST_TOKENS = 16
 
 _MOST_TOKENS = 2**20
 _FLAT_RISE = 1.1  # a fitted flat part is flat only to its noise
@@ -66,6 +70,21 @@ class PromptCost:
     def most_in(self, step_ms: float, start: int, most: int) -> int:
         """The most tokens from position `start` in a step of that time."""
         return self.curve.tokens_within(step_ms, self.decodes, start, most)
+
+    def whole_chunk_rate(self, depth: int, chunk: int) -> float:
+        """The tokens a millisecond of whole chunks."""
+        return chunk / self.ms_at_depth(depth, chunk)
+
+    def fewest_at_rate(
+        self, rate: float, owed: float, start: int, chunk: int, tokens: int = FEWEST_TOKENS
+    ) -> int:
+        """The smallest step of `tokens` or more that computes `rate` tokens a millisecond, and
+        what is owed."""
+        while tokens < chunk:
+            if (needed := ceil(rate * self.step_ms(start, tokens) + owed)) <= tokens:
+                break
+            tokens = needed
+        return min(tokens, chunk)
 
     def widen_while_flat(self, start: int, count: int, chunk: int) -> int:
         """`count`, raised to the end of the curve's flat part if it lies on one."""

@@ -2,12 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from math import ceil
 
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.scheduling.pacing.costs import MeasuredCosts
-from engine_bridge.scheduling.pacing.prompt_cost import ARITHMETIC_BOUND_MS, PromptCost
+from engine_bridge.scheduling.pacing.prompt_cost import (
+    ARITHMETIC_BOUND_MS,
+    FEWEST_TOKENS,
+    MOST_SLOWDOWN,
+    PromptCost,
+)
 from engine_bridge.scheduling.pacing.rule import Allowance, PacingRule, Prompt, StepLoad
 from engine_bridge.step.timings import size_class
 from engine_bridge.step.work import attended
@@ -16,8 +20,6 @@ from engine_bridge.step.work import attended
 class StepTime(PacingRule):
     """Give prompts the tokens that fit in `step_ms`, unless that would starve them."""
 
-    MOST_SLOWDOWN = 5  # against the token rate of whole chunks beside the same decodes
-    FEWEST_TOKENS = 16
     USUAL_OVERRUN, MOST_OVERRUN = 1.05, 2.0
     NOISE, TRIAL_MARGIN = 1.1, 1.25  # so that noise calls for no trial, nor for a second
     TRIAL_STEPS = 3  # the host's clock times a step rightly only between two like it
@@ -39,11 +41,11 @@ class StepTime(PacingRule):
         if all_fit or tokens >= chunk:
             return Allowance(tokens, reason)
         start = load.front.start
-        least_rate = chunk / cost.ms_at_depth(start, chunk) / self.MOST_SLOWDOWN
-        fewest = min(self.FEWEST_TOKENS, load.front.left)
+        least_rate = cost.whole_chunk_rate(start, chunk) / MOST_SLOWDOWN
+        fewest = min(FEWEST_TOKENS, load.front.left)
         owed = self._tokens_owed(load, least_rate)
         if tokens < max(fewest, least_rate * cost.step_ms(start, tokens) + owed):
-            least = self._fewest_at_rate(least_rate, owed, fewest, start, cost)
+            least = cost.fewest_at_rate(least_rate, owed, start, chunk, fewest)
             if least > tokens:
                 reason = Reason.NO_TIME_LEFT
             tokens = least
@@ -91,18 +93,6 @@ class StepTime(PacingRule):
                 self._owed = max(0.0, min(owed + due - (front.left - load.front.left), most))
         return self._owed
 
-    def _fewest_at_rate(
-        self, rate: float, owed: float, tokens: int, start: int, cost: PromptCost
-    ) -> int:
-        """The smallest step of `tokens` or more that computes `rate` tokens a millisecond, and
-        what is owed."""
-        chunk = self.policy.chunk
-        while tokens < chunk:
-            if (needed := ceil(rate * cost.step_ms(start, tokens) + owed)) <= tokens:
-                break
-            tokens = needed
-        return min(tokens, chunk)
-
     def _larger_trial(self, tokens: int, front: Prompt, cost: PromptCost) -> int:
         """A larger chunk size to try, or 0. If a whole chunk takes no longer than the largest step
         timed so far, steps of `tokens` waste throughput. The trial is large enough to tell."""
@@ -110,7 +100,7 @@ class StepTime(PacingRule):
         largest, deepest = self.costs.largest_timed, self.costs.deepest_timed
         count = min(largest, chunk)
         timed_ms = cost.ms_at_depth(min(start, deepest / count), count)
-        harmless_ms = chunk / tokens * cost.step_ms(start, tokens) / self.MOST_SLOWDOWN
+        harmless_ms = chunk / tokens * cost.step_ms(start, tokens) / MOST_SLOWDOWN
         enough_ms = min(harmless_ms, cost.decodes_ms + ARITHMETIC_BOUND_MS)
         if self.NOISE * timed_ms >= enough_ms:
             return 0
@@ -129,7 +119,7 @@ class StepTime(PacingRule):
         fits = 2 * tokens <= min(front.left, self.policy.chunk)
         if fits and self._may_try(2 * tokens, cost):
             return 2 * tokens
-        fewest = max(self.FEWEST_TOKENS, rate * cost.decodes_ms)
+        fewest = max(FEWEST_TOKENS, rate * cost.decodes_ms)
         for size in reversed(range(1, size_class(beside + min(tokens, front.left)))):
             if (trial := (1 << (size - 1)) - beside) < fewest:
                 break

@@ -62,7 +62,7 @@ async def test_see_a_stall_find_its_cause_and_be_offered_the_fix(console, stalle
         )
         await operator.press("p", then=r"culprit  length[\s\S]*prefill .* 3 chunks")
         await operator.press("escape", "v", then=r"Stalled by *\n.* culprit at .*12,000 tok in 3")
-        await operator.press("escape", "enter", then=r"PAUSED[\s\S]*prompt tok \+ 1 decoding")
+        await operator.press("escape", "enter", then=r"PAUSED[\s\S]*prompt tokens \+ 1 decoding")
         await operator.sees(
             r"This stall: \d+ ms.*\n.*a tests decode_priority=paced.*Decodes starved"
         )

@@ -40,7 +40,7 @@ async def test_a_busy_host_a_long_step_and_a_frozen_engine(
 
             with clients.waiting(engine.url, prompt=1024):
                 await operator.sees(
-                    r"still running: [\d.]+ s so far, with 1,024 prompt tok \+ 1 dec"
+                    r"still running: [\d.]+ s so far, with 1,024 prompt tokens \+ 1 dec"
                 )
                 await operator.sees(r"▒▒[\s\S]*running  stall, [\d.]+ s so far")
                 (api_server := psutil.Process(engine.pid)).suspend()

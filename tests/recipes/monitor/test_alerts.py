@@ -64,9 +64,7 @@ def test_a_breach_has_one_start_and_one_end_and_names_its_cause():
 def test_a_breach_offers_the_remedy_of_its_stall_and_a_hang_offers_none():
     source = boot(policy=Policy().model_dump())
     stalled = watch(traffic(20, [10]), source=source)
-    assert [alert.remedy for alert in stalled.open if alert.title == BREACH] == [
-        {"decode_priority": "paced"}
-    ]
+    assert [alert.remedy for alert in stalled.open if alert.title == BREACH] == [{"step_ms": 246}]
     hung = watch([request("arrival", "a", 0, seq=1)], source=source)
     hung.advance(5)
     assert [(alert.title, alert.remedy) for alert in hung.open] == [("TTFT p99 over 2.00 s", {})]

@@ -15,7 +15,6 @@ from recipes.monitor import state as tracking
 from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.causes import cause_of_finding
 from recipes.monitor.findings import findings
-from recipes.monitor.remedies import smaller_chunk, stall_remedy
 from recipes.monitor.series import COLUMNS_KEPT, ZOOMS, column_of
 from recipes.monitor.state import State
 from recipes.monitor.updates import Begin, Page, Tick
@@ -155,7 +154,7 @@ def test_steady_decodes_give_no_finding():
 
 
 @pytest.mark.parametrize(
-    ("prompt", "remedy"), [(8192, {"decode_priority": "paced"}), (1000, {"step_ms": 36})]
+    ("prompt", "remedy"), [(8192, {"decode_priority": "paced"}), (1000, {"step_ms": 40})]
 )
 def test_long_prompts_starve_decodes(prompt, remedy):
     bench = Watched()
@@ -179,6 +178,9 @@ def test_short_prompts_wait_behind_a_long_one(keys, behind, found):
     assert bench.found == (
         {"Short prompts wait behind a long one": {"short_first": 3}} if found else {}
     )
+    for finding in findings(bench.state, bench.state.now):
+        cause = cause_of_finding(finding, bench.state, bench.state.now)
+        assert cause == f"{long}, a prompt of 20,000 tokens, held shorter ones up"
     assert bench.state.requests.find(long).passed_steps == len(keys)
 
 
@@ -223,23 +225,7 @@ def test_a_step_time_that_cannot_be_met_names_one_that_can(step_ms, unmet):
     bench.run_for(1)
     can_be_had = {"step_ms": pytest.approx(steps[-2].duration_ms, abs=1)}
     assert bench.found.get("step_ms cannot be met") == (can_be_had if unmet else None)
-    assert bench.found["Decodes starved by prefill"] == ({} if unmet else {"step_ms": 36})
-
-
-@pytest.mark.parametrize(
-    ("policy", "tokens", "remedy"),
-    [
-        ({}, 8000, {"decode_priority": "paced"}),  # vLLM's chunk, cut at the end of a block
-        ({"prefill_compute_share": 0.4}, 1135, {"step_ms": 40}),
-        ({"step_ms": 80}, 1135, {"step_ms": 40}),
-        ({"step_ms": 30}, 1135, {}),
-    ],
-)
-def test_a_stalls_remedy_is_never_a_chunk_that_could_starve_prompts(policy, tokens, remedy):
-    stall = step(1, ms=160, prompts={"a": tokens})
-    stall.waiting = 0
-    assert stall_remedy(stall, 7, 16_000, Policy(chunk=8192, **policy).model_dump()) == remedy
-    assert smaller_chunk({"chunk": 8192}, tokens) == ({"chunk": 2048} if tokens > 2048 else {})
+    assert bench.found.get("Decodes starved by prefill") == ({} if unmet else None)
 
 
 @pytest.mark.parametrize(
@@ -267,7 +253,7 @@ def among_gaps_of_21_ms(ms, **fields):
 
 ODD_STEPS = {
     "a short stall": (60, {"a": 300}, {}),
-    "a long one": (115, {"a": 900}, {"Long stall": {"step_ms": 64}}),
+    "a long one": (115, {"a": 900}, {"Long stall": {"step_ms": 70}}),
     "a slow decode": (400, None, {"Long token gap": {}}),
 }
 
@@ -299,7 +285,7 @@ def test_a_step_is_in_progress_until_its_event_comes():
     state, long = reduced([step(1)]), step(2, ms=20_000, prompts={"a": 1024})
     state.apply(Tick(13.01, unfinished=[StepInProgress.of(long)]))
     (found,) = findings(state, state.now)
-    assert found.evidence == "13.0 s so far, with 1,024 prompt tok + 1 decoding"
+    assert found.evidence == "13.0 s so far, with 1,024 prompt tokens + 1 decoding"
     state.apply(Page([long]))
     assert state.step_in_progress() is None
 
