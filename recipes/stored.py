@@ -66,6 +66,7 @@ class RunContext(msgspec.Struct, kw_only=True):
     watched: bool = False  # a recording whose alerts were kept from its first event
     switchback: Switchback | None = None  # of `ab --live`
     replayed: str | None = None  # the range of `ab --replay`
+    replay_miss: str = ""  # how its baseline differs from the recording, if too much for advice
 
 
 class StoredRun:
@@ -233,6 +234,7 @@ class StoredRun:
                 earlier=context.earlier,
                 complete=complete,
                 ran_on=planned is not None,
+                reworded=lambda question: question._replace(unanswerable=context.replay_miss),
             )
         if complete and self.can_add_repeats:
             result.run_on_repeats = next_round(result, planned or context.repeats, context.repeats)

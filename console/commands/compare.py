@@ -22,7 +22,9 @@ from storage.history import History
 
 
 def command(
-    before: Annotated[str, typer.Argument(metavar="RANGE", help=f"The baseline. {RANGE_HELP}")],
+    before: Annotated[
+        str, typer.Argument(metavar="RANGE", help=f"The baseline. {RANGE_HELP}")
+    ] = "last",
     after: Annotated[
         str | None, typer.Argument(metavar="[RANGE]", help="Likewise.", show_default=False)
     ] = None,

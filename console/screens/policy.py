@@ -311,7 +311,7 @@ class PolicyScreen(ConsoleScreen):
             if reply:
                 workspace.switched(before, reply)
                 self._edits = {}
-                self._notice = [(f"✓ Applied as version {reply.policy_version}.", "ok")]
+                self._notice = [("✓ Applied.", "ok")]
                 self._notice += [(f" But {notice}.", "pressure") for notice in reply.notices]
         self._switching = None
         self.redraw()

@@ -144,9 +144,10 @@ def prefill_share(frame: Frame) -> Trend:
         realised.append(sum(prefill[start:end]) / sum(contended[start:end]) if own else None)
     setting = frame.state.policy_at(frame.moment).get("prefill_compute_share")
     wanted = frame.lately.target_share or (setting if isinstance(setting, float) else None)
+    share = frame.lately.sums.prefill_share
     figures: list[Line] = [
-        [(f"{whole_percent(frame.lately.sums.prefill_share)} got", "prefill")],
-        [(f"{whole_percent(wanted)} wanted" if wanted or setting else "no target", "muted")],
+        [("-" if share is None else f"{whole_percent(share)} of time", "prefill")],
+        [(f"(aim {whole_percent(wanted)})" if wanted else "", "muted")],
     ]
     targets = frame.values(lambda column: column.target_share)
     curves = [Curve(targets, "accent", DOTTED), Curve(realised, "prefill")]

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from engine_bridge.support.display import listing, number, percent
+from engine_bridge.support.display import listing, percent
+from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.metrics import METRICS, USER_LATENCIES
 from engine_bridge.telemetry.window import LOSSES
 from recipes.judge.comparisons import Pairing, comparison
@@ -13,6 +14,7 @@ from recipes.judge.deciders import COMPLETION, COUNTS_FROM, TOLERATED
 from recipes.judge.evidence import ArmEvidence, Evidence
 from recipes.judge.intervals import MOST_REPEATS
 from recipes.load.schema.recipe import DEFAULT_REPEATS
+from recipes.results.figures import change_range, figure, from_to, limit_words
 from recipes.results.notes import Gate
 from recipes.results.runs import CURRENT_ARM, VALIDITY, Action, Advice, Check
 
@@ -34,6 +36,8 @@ class Question(NamedTuple):
     larger: Callable[[int, int], str] = with_repeats
     obstacle: str = ""  # what to do first, where the figures cannot answer whatever they show
     repeatable: bool = True  # whether its samples are repeats, of which a user can ask for more
+    limits: Callable[[str], Sequence[Limit]] = lambda _: ()  # the user's, on a cell
+    unanswerable: str = ""  # why the figures must not be used at all
 
     @classmethod
     def of_arms(cls, arm: str, baseline: str) -> "Question":
@@ -54,7 +58,11 @@ def advise(
 ) -> Advice:
     """Advice for one arm. It never contradicts the arm's `checks`, and never ignores the `unpaired`
     cells, which have no valid pair of trials."""
-    action, text, repeats = _Answer(question, found, checks).find(unpaired)
+    if question.unanswerable:
+        return Advice(action="rerun", text=f"No advice: {question.unanswerable}.")
+    answer = _Answer(question, found, checks)
+    action, text, repeats = answer.find(unpaired)
+    text += answer.limits_met
     evidence = [
         comparison(e.cell, arm, e.metric, (e.baseline, e.value, e.change), e.outcome)
         for e in found.evidence
@@ -98,6 +106,33 @@ class _Answer:
         return action, f"{trade} The price: {self._losses}{doubt}.", None
 
     @property
+    def limits_met(self) -> str:
+        """A sentence on the user's limits, if the arm passed all that it was held to."""
+        limits = dict.fromkeys(
+            limit_words(limit) for c in self._checks for limit in self._limits(c.cell, c.metric)
+        )
+        if not limits or any(check.verdict != "pass" for check in self._checks):
+            return ""
+        named = listing([*limits]) if len(limits) <= _MOST_CHANGES_NAMED else "every limit"
+        return f" It meets {named}."
+
+    def _limits(self, cell: str, metric: str) -> list[Limit]:
+        return [limit for limit in self._question.limits(cell) if limit.metric == metric]
+
+    def _figures(self, each: Evidence) -> str:
+        """Such as `(507 → 61.0 ms, limit 100 ms)`."""
+        bounds = [
+            figure(each.metric, limit.value) for limit in self._limits(each.cell, each.metric)
+        ]
+        limit = f", limit {' to '.join(bounds)}" if bounds else ""
+        return f"({from_to(each.metric, each.baseline, each.value)}{limit})"
+
+    def _after_settled(self, rerun: str) -> str:
+        """What is settled, if anything, and then the sentence that asks for a rerun."""
+        moves = self._significant_changes
+        return f"Settled: with {self._question.change}, {moves}. {rerun}" if moves else rerun
+
+    @property
     def _keep(self) -> str:
         return f"Keep {self._question.baseline}: {self._question.change}"
 
@@ -136,7 +171,7 @@ class _Answer:
         repeats = max((check.repeats_needed or 0 for check in checks), default=0) or None
         larger = f" {self._question.larger(repeats, self._found.samples)}" if repeats else ""
         text = f"Rerun{larger}: {self._question.change} has yet to pass {self._criteria(checks)}."
-        return "rerun", text + self._so_far, repeats
+        return "rerun", self._after_settled(text), repeats
 
     def _no_valid_pair(self, pairing: Pairing) -> tuple[Action, str, None]:
         invalid = [trial for trial in pairing.trials + pairing.baseline if not trial.valid]
@@ -156,9 +191,11 @@ class _Answer:
         else:
             repeats = max(DEFAULT_REPEATS, 2 * found.samples)
             cause = f"there is too little to tell the effect of {self._question.change} from noise"
-        so_far = f" So far {self._significant_changes}." if self._significant_changes else ""
         larger = self._question.larger(repeats, found.samples)
-        return "rerun", f"Rerun {larger}: {cause}.{so_far}", repeats
+        rerun = f"Rerun {larger}: {cause}."
+        if found.doubts and self._significant_changes:
+            rerun = f"Still open: {self._unsure(found.doubts[0])}. To settle that, rerun {larger}."
+        return "rerun", self._after_settled(rerun), repeats
 
     def _nothing_gained(self) -> str:
         if self._losses:
@@ -180,6 +217,8 @@ class _Answer:
         worst = min(unsure, key=lambda each: each.gains[0], default=None)
         if worst is None or worst.gains[0] > -TOLERATED:
             return "No deciding metric got worse"
+        if worst.gains[0] <= -1:
+            return f"No loss is seen, though {self._unsure(worst)}"
         return (
             f"No loss is seen, though {_label(worst)}{self._on([worst.cell])} could be up to "
             f"{percent(-worst.gains[0])} worse"
@@ -188,22 +227,25 @@ class _Answer:
     def _unsure(self, each: Evidence) -> str:
         low, high = each.change.interval or (-math.inf, math.inf)
         subject = _label(each) + self._on([each.cell])
+        figures = self._figures(each)
         if high >= 1:
-            return f"{subject} {_moved(each)}, but that cannot yet be told from noise"
-        ends = (percent(end, signed=True) for end in (low, high))
-        return f"{subject} may have changed by anything from {' to '.join(ends)}"
+            return f"{subject} {each.moved()} {figures}, but that cannot yet be told from noise"
+        return f"{subject} {figures} may have changed by anything from {change_range(low, high)}"
 
     def _moves(self, evidence: list[Evidence]) -> str:
-        """The largest change of each subject, such as ITL at any of its percentiles."""
+        """The largest change of each subject, such as ITL at any of its percentiles. A metric that
+        the user set a limit on is a subject of its own."""
         subjects: dict[str, list[Evidence]] = defaultdict(list)
         for each in evidence:
             family = METRICS[each.metric].family
             family = "ttft" if family == "injected_ttft" else family
-            subjects[family if family in USER_LATENCIES else each.metric].append(each)
+            is_own = family not in USER_LATENCIES or self._limits(each.cell, each.metric)
+            subjects[each.metric if is_own or not family else family].append(each)
         told: list[tuple[str, str]] = []
         for first, *rest in list(subjects.values())[:_MOST_CHANGES_NAMED]:
             cells = [each.cell for each in (first, *rest) if each.metric == first.metric]
-            told.append((f"{_label(first)} {_moved(first, len(cells) > 1)}", self._on(cells)))
+            move = f"{_label(first)} {first.moved(len(cells) > 1)} {self._figures(first)}"
+            told.append((move, self._on(cells)))
         more = ", among others" if len(subjects) > len(told) else ""
         if len({where for _, where in told}) == 1:
             return listing([move for move, _ in told]) + told[0][1] + more
@@ -218,12 +260,3 @@ class _Answer:
 def _label(each: Evidence) -> str:
     label = METRICS[each.metric].label
     return f"the count of {label} requests" if each.metric in LOSSES else label
-
-
-def _moved(each: Evidence, largest_of_several: bool = False) -> str:
-    change = each.change.value
-    if math.isinf(change):
-        return f"rose from 0 to {number(each.value)}"
-    size = f"{number(1 + change)}-fold" if change >= 9 else percent(abs(change))
-    size = f"up to {size}" if largest_of_several else size
-    return f"{'rose' if change > 0 else 'fell'} {size}"

@@ -41,10 +41,10 @@ class DecidingMetric(NamedTuple):
 
 
 def deciders(
-    recipe: Recipe | None, cell: str, arm: str, trials: Sequence[Trial]
+    recipe: Recipe | None, cell: str, arm: str, trials: Sequence[Trial], limited: Iterable[str] = ()
 ) -> list[DecidingMetric]:
     """The deciding metrics for one arm and cell: the recipe's `decide_by`, or else the defaults
-    plus the metrics of its criteria.
+    plus the metrics of its criteria and the `limited` ones.
 
     `trials` come from both sides and show only what was measured. A count of lost requests is added
     if any trial has some, and the completion rate if it differs between trials.
@@ -55,6 +55,7 @@ def deciders(
         found = _named(recipe.decide_by)
     else:
         found = _usual(recipe, cell, measured)
+        found |= _named(name for name in limited if name in measured and name not in found)
         found |= _named(rule.metric for rule in rules if METRICS[rule.metric].better)
     found |= _named(name for name in LOSSES if any(t.metrics.get(name) for t in trials))
     if len({trial.metrics.get(COMPLETION) for trial in trials} - {None}) > 1:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from engine_bridge.support.display import number, percent
 from engine_bridge.telemetry.metrics import METRICS
 from recipes.judge.deciders import DecidingMetric
 from recipes.judge.intervals import MOST_REPEATS, USUAL_TAIL, Estimate
@@ -24,6 +25,7 @@ class Evidence:
     baseline: float
     value: float
     change: Estimate
+    within_limit: bool = False  # the arm passed a limit that the user set on this metric
 
     @property
     def metric(self) -> str:
@@ -52,14 +54,24 @@ class Evidence:
 
     def could_outweigh(self, sure_gain: float) -> bool:
         """Whether this inconclusive change could cancel out `sure_gain`. If that is positive, this
-        must be a possible loss of like size; if it is zero or negative, a possible gain."""
-        if self.outcome != "inconclusive":
+        must be a possible loss of like size; if it is zero or negative, a possible gain. A loss
+        that stays within the user's limit cancels nothing."""
+        if self.outcome != "inconclusive" or (self.within_limit and sure_gain > 0):
             return False
         likely, most = (-self.gain, -self.gains[0]) if sure_gain > 0 else (self.gain, self.gains[1])
         size, tolerated = min(abs(sure_gain), 1), self.decider.tolerated
         if likely > max(tolerated, _SMALL_SHARE * size):
             return True
         return not self.decider.extreme and most > max(tolerated, size)
+
+    def moved(self, largest_of_several: bool = False) -> str:
+        """Such as `fell 88.0%`."""
+        change = self.change.value
+        if math.isinf(change):
+            return "rose"
+        size = f"{number(1 + change)}-fold" if change >= 9 else percent(abs(change))
+        size = f"up to {size}" if largest_of_several else size
+        return f"{'rose' if change > 0 else 'fell'} {size}"
 
     @property
     def _sign(self) -> int:

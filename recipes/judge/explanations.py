@@ -9,6 +9,7 @@ from engine_bridge.telemetry.metrics import METRICS
 from recipes.judge.comparisons import NEGLIGIBLE, Pairing
 from recipes.judge.evidence import Evidence
 from recipes.judge.intervals import Estimate, average, typical
+from recipes.results.figures import steps_by_mean
 from recipes.results.runs import AccountRow, ClassTime, Explanation, StallShape, StepProfile
 
 _NO_STEPS = "There are no step records on both sides to say why."
@@ -97,10 +98,9 @@ def _mean_profile(profiles: Sequence[StepProfile]) -> StepProfile:
 
 def _headlines(pairing: Pairing, evidence: Sequence[Evidence]) -> Iterator[str]:
     moves = [
-        f"{METRICS[each.metric].label} {'rose' if change > 0 else 'fell'} {percent(abs(change))}"
+        f"{METRICS[each.metric].label} {each.moved()}"
         for each in evidence
         if each.outcome in ("better", "worse") and each.baseline and not each.decider.extreme
-        for change in [each.change.value]
     ]
     if moves:
         yield f"Against {pairing.baseline_name}, {listing(moves)}."
@@ -144,7 +144,7 @@ def _accounts(found: Explanation, wall_ms: float, replicas: int) -> Iterator[str
     rows = [row for row in found.accounting if abs(row.change_ms) > NEGLIGIBLE * wall_ms]
     parts = [
         f"{_CLASS_NAMES[row.step_class]} {_signed(row.change_ms)} "
-        f"({_product(row.baseline)} became {_product(row.value)})"
+        f"({steps_by_mean(row.baseline)} became {steps_by_mean(row.value)})"
         for row in sorted(rows, key=lambda row: -abs(row.change_ms))
     ]
     if abs(rest := found.unexplained_ms or 0.0) > NEGLIGIBLE * wall_ms:
@@ -225,10 +225,6 @@ def _hash_warning(pairing: Pairing) -> Iterator[str]:
         yield f"The outputs differ from {pairing.baseline_name}'s, and each arm repeats its own."
     else:
         yield "The output hashes differ, which proves nothing until two runs of one arm agree."
-
-
-def _product(time: ClassTime) -> str:
-    return f"{round(time.steps):,} × {milliseconds(time.mean_ms)}" if time.steps else "none"
 
 
 def _signed(change_ms: float) -> str:

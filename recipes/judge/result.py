@@ -1,5 +1,6 @@
 """The judge: from trials to a result with its advice, for every kind of run and comparison."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.display import listing
+from engine_bridge.telemetry.limits import Limit
 from recipes.judge.advice import Question, advise, with_repeats
 from recipes.judge.comparisons import Pairing
 from recipes.judge.criteria import absolute_check, relative_check, validity_check
@@ -41,13 +43,14 @@ def build_result(
     `ran_on` says that the run was extended beyond its planned repeats, which widens the intervals.
     """
     found, past, tail = _grouped(trials), _grouped(earlier), tail_of_round(ran_on)
+    limited = [check.metric for check in more_checks]
     keys = [(cell.name, arm) for cell in recipe.cells for arm in recipe.arms]
     groups = {key: found[key] for key in keys if key in found}
     baseline, pairings = EARLIER if earlier else recipe.baseline_arm, {}
     for (cell, arm), own in groups.items():
         if earlier or arm != baseline:
             other = _earlier_trials(past, cell, arm) if earlier else found.get((cell, baseline), [])
-            named = deciders(recipe, cell, arm, other + own)
+            named = deciders(recipe, cell, arm, other + own, limited)
             pairings[cell, arm] = Pairing(cell, arm, baseline, other, own, named, same_work)
     checks = [*_checks(recipe, groups, pairings, tail), *more_checks]
     questions = {
@@ -74,7 +77,18 @@ def _question(recipe: Recipe, arm: str, of_earlier: bool, complete: bool) -> Que
     if of_earlier:
         change = f"this run's setup (arm {arm})" if len(recipe.arms) > 1 else "this run's setup"
         question = _of_two_runs(change, f"{EARLIER}'s setup")
+    question = question._replace(limits=lambda cell: _limits_of(recipe, cell, arm))
     return question if complete else question._replace(obstacle="Rerun: the run is not finished")
+
+
+def _limits_of(recipe: Recipe, cell: str, arm: str) -> list[Limit]:
+    return [
+        Limit(rule.metric, bound, is_ceiling)
+        for rule in recipe.criteria
+        if rule.covers(cell, arm)
+        for bound, is_ceiling in ((rule.min, False), (rule.max, True))
+        if bound is not None
+    ]
 
 
 def _of_two_runs(change: str, baseline: str) -> Question:
@@ -168,7 +182,13 @@ def judge(
     pairings = [pairing for pairing in pairings if not pairing.trials[0].expected_invalid]
     evidence: dict[str, list[Evidence]] = {arm: [] for arm in questions}
     for pairing in pairings:
-        evidence[pairing.arm] += pairing.evidence()
+        met = {limit.metric for limit in questions[pairing.arm].limits(pairing.cell)}
+        met &= {c.metric for c in checks if (c.cell, c.arm) == (pairing.cell, pairing.arm)}
+        met -= {c.metric for c in checks if c.arm == pairing.arm and c.verdict != "pass"}
+        evidence[pairing.arm] += [
+            dataclasses.replace(each, within_limit=each.metric in met)
+            for each in pairing.evidence()
+        ]
     family = sum(map(len, evidence.values()))
     by_arm = {arm: ArmEvidence.corrected(own, family, tail) for arm, own in evidence.items()}
     deciding = defaultdict(list)

@@ -38,21 +38,30 @@ def switchback_result(
         longer = f"with --minutes {minutes} ({size})"
         return longer if ran_on else f"{longer}, or with --until-settled"
 
-    def reworded(question: Question) -> Question:
-        if any(check.verdict == "fail" for check in plan.checks):
-            question = question._replace(obstacle="Rerun with limits that the current policy meets")
-        return question._replace(larger=for_longer)
+    def judged(obstacle: str) -> RunResult:
+        def reworded(question: Question) -> Question:
+            return question._replace(
+                obstacle=obstacle or question.obstacle,
+                larger=for_longer,
+                limits=lambda _: plan.limits,
+            )
 
-    recipe = switchback_recipe(plan, None)
-    result = build_result(
-        recipe,
-        trials,
-        complete=complete,
-        ran_on=ran_on,
-        more_checks=plan.checks,
-        same_work=False,
-        reworded=reworded,
-    )
+        return build_result(
+            switchback_recipe(plan, None),
+            trials,
+            complete=complete,
+            ran_on=ran_on,
+            more_checks=plan.checks,
+            same_work=False,
+            reworded=reworded,
+        )
+
+    broken = any(check.verdict == "fail" for check in plan.checks)
+    result = judged("Rerun with limits that the current policy meets" if broken else "")
+    # Blurring cannot make a difference up, but it can hide a price or a gain.
+    is_one_sided = any(advice.action in ("apply", "keep") for advice in result.advice.values())
+    if is_one_sided and not broken and (slice_s := _slice_needed_s(result.trials, plan.slice_s)):
+        result = judged(f"Rerun with --slice {slice_s}: shorter slices may hide a difference")
     notes = [
         f"a switchback on live traffic, in slices of {plan.slice_s:g} s less the first fifth of "
         "each. The traffic sets the throughput, so nothing is claimed of it",
@@ -66,18 +75,28 @@ def switchback_result(
 
 def long_waits(trials: Sequence[Trial], slice_s: float) -> list[WarningNote]:
     """A warning if waits often outlast the part of a slice that is left out."""
-    longest = sorted(
-        max(trial.metrics["ttft_max_ms"] or 0, trial.metrics["itl_max_ms"] or 0) for trial in trials
-    )
-    if not longest or (wait_ms := percentile(longest, _USUAL_SLICES)) <= SETTLING * slice_s * 1000:
+    if not (needed_s := _slice_needed_s(trials, slice_s)):
         return []
     return [
         WarningNote.of(
-            f"waits reach {milliseconds(wait_ms)}, which is long against a slice of "
-            f"{slice_s:g} s. A queue carries one arm's debt into the other's slices, and so blurs "
-            f"their difference; use --slice {math.ceil(wait_ms / 1000 / SETTLING)}"
+            f"waits reach {milliseconds(_usual_longest_ms(trials))}, which is long against a slice "
+            f"of {slice_s:g} s. A queue carries one arm's debt into the other's slices, and so "
+            f"blurs their difference; use --slice {needed_s}"
         )
     ]
+
+
+def _slice_needed_s(trials: Sequence[Trial], slice_s: float) -> int | None:
+    """The length of slice that these waits call for, if it is more than `slice_s`."""
+    needed_s = _usual_longest_ms(trials) / 1000 / SETTLING
+    return math.ceil(needed_s) if needed_s > slice_s else None
+
+
+def _usual_longest_ms(trials: Sequence[Trial]) -> float:
+    longest = sorted(
+        max(trial.metrics["ttft_max_ms"] or 0, trial.metrics["itl_max_ms"] or 0) for trial in trials
+    )
+    return percentile(longest, _USUAL_SLICES) if longest else 0.0
 
 
 def _stop(plan: Switchback) -> Iterator[str]:

@@ -20,7 +20,6 @@ from recipes.results.runs import RunResult, Trial
 from recipes.stored import StoredRun
 
 SIDE_S = 3600.0  # the longest period on each side of a switch, unless a range is given
-_SHORTEST_EARLIER_S = 60.0  # a shorter period holds too few long requests from start to end
 ARMS = ("before", "after")
 
 
@@ -35,9 +34,9 @@ class Compared:
     def at_switch(cls, run: StoredRun, which: str) -> "Compared":
         """The periods before and after a policy switch. `which` is the switch's number or `last`.
 
-        Each side reaches to the neighbouring switch, and cuts requests off at its own end. The side
-        before also includes earlier periods under the same policy, because a switchback that has
-        just ended leaves only a short one.
+        The side before is all the earlier time under the old policy, and the side after all the
+        later time under the new one, since a switchback leaves only short periods of each. Each
+        period cuts requests off at its own end.
         """
         if not (switches := run.switches):
             raise BadInput(f"{run.name} has no policy switch")
@@ -50,21 +49,24 @@ class Compared:
         if not run.part:
             start, end = max(start, switch.unix_time - SIDE_S), min(end, switch.unix_time + SIDE_S)
         times = [start, *(min(max(each.unix_time, start), end) for each in switches), end]
-        windows = list(pairwise(times))
-        earlier = [
-            (since, until)
-            for (since, until), ending in zip(windows, switches[:place], strict=False)
-            if ending.before == switch.before and until - since >= _SHORTEST_EARLIER_S
-        ]
-        before, after = [*earlier, windows[place]], windows[place + 1]
-        sides = [run.enclosed(*before), run.enclosed(after)]
+        policies = [*(each.before for each in switches), switches[-1].after]
+        periods = list(zip(pairwise(times), policies, strict=True))
+        before, after = (
+            [(since, until) for (since, until), its in side if its == policy and since < until]
+            or [(switch.unix_time, switch.unix_time)]
+            for side, policy in (
+                (periods[: place + 1], switch.before),
+                (periods[place + 1 :], switch.after),
+            )
+        )
+        sides = [run.enclosed(*before), run.enclosed(*after)]
         name = f"switch {switch.number} of run {run.run_id}"
         for arm, side in zip(ARMS, sides, strict=True):
             if not (side.part and side.has_steps):
                 when = date_and_time(switch.unix_time)
                 raise BadInput(f"the engine ran no step {arm} {name} ({when}) to compare")
         title = f"Before and after {name}: {spell_assignments(switch.change)}"
-        return cls(sides[0], sides[1], title, run.enclosed((before[0][0], after[1])))
+        return cls(sides[0], sides[1], title, run.enclosed((before[0][0], after[-1][1])))
 
     @property
     def runs(self) -> tuple[StoredRun, StoredRun]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from engine_bridge.support.display import byte_size, milliseconds, number, percent
 from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.metrics import METRICS
-from recipes.results.runs import Comparison
+from recipes.results.runs import ClassTime, Comparison, StallShape
 from recipes.results.tuning import Price
 
 
@@ -69,7 +69,31 @@ def interval(comparison: Comparison) -> str:
         return "exact"
     if comparison.low < 0 and comparison.high >= 9:
         return "very wide"
-    return f"{change(comparison.low)} to {change(comparison.high)}"
+    return change_range(comparison.low, comparison.high)
+
+
+def change_range(first: float | None, last: float | None) -> str:
+    """Two changes in one unit: percentages, or multiples if either is too large for that."""
+    ends = [change(first), change(last)]
+    if first is not None and last is not None and max(first, last) >= 9:
+        ends = [f"{number(1 + end)}×" for end in (first, last)]
+    return " to ".join(dict.fromkeys(ends))
+
+
+def from_to(metric: str, before: float, after: float) -> str:
+    """Such as `507 → 61.0 ms`."""
+    old, new = figure(metric, before), figure(metric, after)
+    unit = new.partition(" ")[2]
+    return f"{old.removesuffix(f' {unit}')} → {new}"
+
+
+def steps_by_mean(time: ClassTime | StallShape | None) -> str:
+    """Such as `12 × 28.9 ms`. A mean over trials or replicas may be under one step."""
+    if time is None or not time.steps:
+        return "none"
+    if time.steps < 1:
+        return f"{milliseconds(time.mean_ms)}, now and then"
+    return f"{round(time.steps):,} × {milliseconds(time.mean_ms)}"
 
 
 def machine(model: str | None, device: str | None) -> list[str]:

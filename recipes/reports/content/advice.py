@@ -155,7 +155,7 @@ def _moves(evidence: list[Comparison], outcome: str) -> Phrase:
     cells = len({each.cell for each in evidence})
     moves = [
         f"{METRICS[metric].label} "
-        + " to ".join(dict.fromkeys(map(figures.change, (found[0], found[-1]))))
+        + figures.change_range(found[0], found[-1])
         + (f" on {len(found)} of them" if len(found) < cells else "")
         for metric, found in reversed(changes.items())
     ]

@@ -78,6 +78,7 @@ class CellView:
             for each in advice.evidence
             if each.cell == name
         }
+        self.comparisons |= self.deciding  # so that a figure has one interval in all tables
         own = arms_in_order(result)
         self.all_arms = [side for arm in own for side in (sides.get(arm), arm) if side]
         self.baseline = result.baseline_arm or own[0]
@@ -207,7 +208,7 @@ def _comparison_blocks(cell: CellView, arm: str, metrics: list[str]) -> Iterator
     compared = [c for metric in metrics if (c := cell.comparisons.get((arm, metric)))]
     yield _comparison_table(cell, arm, compared)
     changes = {cell.label(c.metric): (c, cell.outcome(c)) for c in compared}
-    yield from interval_chart(f"Change against {cell.baseline}, with its 95% interval", changes)
+    yield from interval_chart(f"Change against {cell.baseline}, with its interval", changes)
 
 
 def interval_chart(
@@ -256,7 +257,7 @@ def _comparison_table(cell: CellView, arm: str, compared: list[Comparison]) -> T
     columns = [
         Column(f"over {pairs} repeats" if pairs > 1 else "metric", numeric=False),
         *map(Column, (cell.baseline, arm, "change")),
-        *([Column("95% interval")] if spread else []),
+        *([Column("interval")] if spread else []),
         Column("", numeric=False),
     ]
     return Table(columns, rows)

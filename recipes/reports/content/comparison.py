@@ -20,7 +20,7 @@ from recipes.results import figures
 from recipes.results.notes import WarningNote
 from recipes.results.runs import Comparison, RunResult
 
-_NO_INTERVAL = "A longest wait grows with the time watched, so it has no interval."
+_NO_INTERVAL = "A whole period's longest wait grows with its length, so it has no interval."
 
 
 def comparison_report(compared: Compared, cells: str | None = None) -> Report:
@@ -85,12 +85,14 @@ def _traffic_sections(compared: Compared) -> Iterator[Section]:
         sides = pairing.before, pairing.after
         yield Section("Load", [_load_table(*(side.whole for side in sides))], supporting=True)
         batches = " and ".join(dict.fromkeys(str(len(side.batches)) for side in sides))
-        how = f"Intervals are over batches of time, {batches} on each side. {_NO_INTERVAL}"
+        how = f"Intervals are 95% or wider, over batches of time: {batches} on each side."
+        view = CellView(compared.result, pairing.cell)
         latencies = [
-            c for c in compared.result.comparisons if METRICS[c.metric].family in USER_LATENCIES
+            c for c in view.comparisons.values() if METRICS[c.metric].family in USER_LATENCIES
         ]
         if any(each.metric == "itl_max_ms" and each.low is not None for each in latencies):
-            how += f" ITL max is instead that of a typical {rough_time(pairing.gap_batch_s)}."
+            how += f" ITL max is that of a typical {rough_time(pairing.gap_batch_s)}."
+        how += f" {_NO_INTERVAL}"
         table = _latency_table(latencies)
         yield Section("Latency, as the engine saw it", [table, Phrase(how, "dim")], supporting=True)
 
@@ -121,7 +123,7 @@ def _latency_table(comparisons: list[Comparison]) -> Table:
         ]
         for each in comparisons
     ]
-    titles = (*ARMS, "change", "95% interval")
+    titles = (*ARMS, "change", "interval")
     return Table([Column("metric", False), *map(Column, titles)], rows)
 
 

@@ -101,7 +101,10 @@ def _conclusion(result: RunResult) -> Iterator[Block]:
     if result.verdict:
         each = ", ".join(f"{arm}: {verdict}" for arm, verdict in result.verdicts.items())
         label = "Verdict (simulated)" if result.simulated else "Verdict"
-        yield Phrase(f"{label}: {result.verdict.upper()} ({each})", TONES[result.verdict])
+        verdict = f"{label}: {result.verdict.upper()} ({each})"
+        if result.verdict == "pass" and any(a.action != "apply" for a in result.advice.values()):
+            verdict += ". That says only that the criteria are met, not which arm is better."
+        yield Phrase(verdict, TONES[result.verdict])
     yield from (Phrase(note, "warn") for note in result.notes if isinstance(note, WarningNote))
     yield from offer_more_repeats(result)
 

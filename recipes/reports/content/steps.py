@@ -7,8 +7,8 @@ from typing import get_args
 from engine_bridge.protocol.events import StepClass
 from engine_bridge.support.display import milliseconds, percent
 from recipes.reports.document import Column, Phrase, StackedBars, Table
-from recipes.results.figures import count, signed_time
-from recipes.results.runs import ClassTime, Explanation, StallShape, StepProfile
+from recipes.results.figures import signed_time, steps_by_mean
+from recipes.results.runs import Explanation, StallShape, StepProfile
 
 CLASS_NAMES: dict[str, str] = {
     "decode": "decode only",
@@ -18,18 +18,12 @@ CLASS_NAMES: dict[str, str] = {
 BETWEEN = "between steps"
 
 
-def _steps_by_mean(time: ClassTime | StallShape | None) -> str:
-    if time is None or not time.steps:
-        return "none"
-    return f"{count(time.steps)} × {milliseconds(time.mean_ms)}"
-
-
 def accounting_table(explanation: Explanation, baseline_arm: str, replicated: bool) -> Table:
     rows: list[list[str | Phrase]] = [
         [
             CLASS_NAMES[row.step_class],
-            _steps_by_mean(row.baseline),
-            _steps_by_mean(row.value),
+            steps_by_mean(row.baseline),
+            steps_by_mean(row.value),
             signed_time(row.change_ms),
         ]
         for row in explanation.accounting
@@ -55,7 +49,7 @@ def stall_table(
     rows: list[list[str | Phrase]] = []
     for tokens, prompts in sorted({key for arm in arms for key in arm}):
         sizes = f"{tokens // 2 + 1:,}-{tokens:,}" if tokens > 2 else str(tokens)
-        steps = [_steps_by_mean(arm.get((tokens, prompts))) for arm in arms]
+        steps = [steps_by_mean(arm.get((tokens, prompts))) for arm in arms]
         rows.append([f"{sizes} tokens", str(prompts), *steps])
     every = list(shapes_by_arm.values())
     longest_ms = longest_ms or [max((s.max_ms for s in shapes), default=None) for shapes in every]
@@ -76,7 +70,7 @@ def _times_ms(profile: StepProfile) -> list[float]:
 def profile_tables(profile: StepProfile) -> Iterator[Table]:
     """The time by step class, then the stall steps by shape."""
     names = [*CLASS_NAMES.values(), f"idle or {BETWEEN}"]
-    steps = [*(_steps_by_mean(profile.of_one_replica(name)) for name in get_args(StepClass)), ""]
+    steps = [*(steps_by_mean(profile.of_one_replica(name)) for name in get_args(StepClass)), ""]
     times = _times_ms(profile)
     rows: list[list[str | Phrase]] = [
         [name, made, milliseconds(time), percent(time / sum(times) if sum(times) else None)]

@@ -11,8 +11,10 @@ from recipes.judge.evidence import ArmEvidence, Evidence
 from recipes.judge.intervals import paired_change
 from recipes.judge.result import build_result, compare_results
 from recipes.judge.rounds import later_rounds, tail_of_round
+from recipes.reports.content.cells import CellView
+from recipes.results import figures
 from recipes.results.notes import Problem
-from recipes.results.runs import Trial
+from recipes.results.runs import ClassTime, Trial
 from tests.recipes.shortcuts import closed, recipe
 
 SPEED, TTFT, ITL, LONGEST = "output_tokens_per_s", "ttft_p50_ms", "itl_p99_ms", "itl_max_ms"
@@ -45,15 +47,19 @@ def advice_on(changed, repeats=4, **keys):
 
 
 CASES = {
-    "a gain": ({TTFT: 80}, "apply", "Apply arm b: TTFT p50 fell 20.0%. No deciding metric got"),
+    "a gain": (
+        {TTFT: 80},
+        "apply",
+        "Apply arm b: TTFT p50 fell 20.0% (100 → 80.0 ms). No deciding",
+    ),
     "a loss": ({SPEED: 90}, "keep", "Keep arm a: arm b shows no gain. With it, throughput fell"),
-    "both": ({ITL: 60, TTFT: 120}, "trade_off", "fell 40.0%. The price: TTFT p50 rose 20.0%."),
+    "both": ({ITL: 60, TTFT: 120}, "trade_off", "The price: TTFT p50 rose 20.0% (100 → 120 ms)"),
     "a trivial gain": ({SPEED: 101}, "keep", "makes no real difference"),
     "a gain that nobody named": ({"e2e_p90_ms": 50}, "keep", "makes no real difference"),
     "a p99 bought with the longest wait": ({ITL: 50, LONGEST: 960}, "trade_off", "max rose 860.0%"),
-    "speed bought with refusals": ({TTFT: 50, "rejected": 3}, "trade_off", "from 0 to 3"),
-    "a gain that may be noise": ({TTFT: [80, 100]}, "rerun", "TTFT p50 may have changed"),
-    "a price that may be noise": ({ITL: 60, TTFT: [110, 150]}, "rerun", "So far ITL p99 fell"),
+    "speed bought with refusals": ({TTFT: 50, "rejected": 3}, "trade_off", "rose (0 → 3)"),
+    "a gain that may be noise": ({TTFT: [80, 100]}, "rerun", "89.4 ms) may have changed"),
+    "a price that may be noise": ({ITL: 60, TTFT: [110, 150]}, "rerun", "Settled: with arm b, ITL"),
     "noise that hides no large gain": ({TTFT: [99, 101]}, "keep", "Any gain is under 3.1%"),
     "noise that is small beside a gain": ({ITL: 50, TTFT: [96, 104]}, "apply", "could be up to"),
     "a noisy extreme is not waited for": ({TTFT: 80, LONGEST: [60, 160]}, "apply", "fell 20.0%"),
@@ -111,6 +117,25 @@ def test_advice_never_goes_against_a_criterion():
     assert re.match(r"Keep .* fails a criterion \(throughput.* fell 50", under({SPEED: 95}, 0).text)
     unproven = under({SPEED: [97, 103]}, 0.01)
     assert (unproven.action, unproven.repeats_needed > 4) == ("rerun", True)
+
+
+def test_a_settled_win_leads_with_its_figures_and_the_limit():
+    changed = {LONGEST: 12, ITL: [70, 150]}
+    unlimited = advice_on(changed)
+    assert unlimited.action == "rerun"
+    assert unlimited.text.startswith("Settled: with arm b, ITL max fell 88.0% (100 → 12.0 ms).")
+    limits = [{"metric": LONGEST, "max": 50, "arms": ["b"]}, {"metric": ITL, "max": 300}]
+    limited = advice_on(changed, criteria=limits)
+    assert limited.text.startswith("Apply arm b: ITL max fell 88.0% (100 → 12.0 ms, limit 50.0 ms)")
+    assert limited.text.endswith("It meets ITL max under 50.0 ms and ITL p99 under 300 ms.")
+
+
+def test_a_figure_has_one_interval_in_one_unit():
+    result = result_of(trials("a", {}) + trials("b", {TTFT: [80, 84, 90, 95]}))
+    shown = CellView(result, "closed").comparisons
+    assert all(shown["b", each.metric] == each for each in result.advice["b"].evidence)
+    assert figures.change_range(2.188, 33) == "3.19× to 34×"
+    assert figures.steps_by_mean(ClassTime(0.2, 5.78)) == "28.9 ms, now and then"
 
 
 def test_an_unfinished_or_invalid_run_advises_no_change():

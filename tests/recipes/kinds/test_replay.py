@@ -6,7 +6,7 @@ import pytest
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.events import PolicyEvent
+from engine_bridge.protocol.events import PolicyEvent, StepEvent
 from recipes.kinds.replay import run_replay
 from recipes.kinds.tuning import recorded
 from recipes.reports.content.runs import actionable_report
@@ -72,7 +72,43 @@ def test_current_is_the_policy_after_the_last_switch(replay, history, status):  
     record(history, [*events, switch], source=source)
     result = replay("2", short_first=3)
     assert trial_of(result, "current").policy["chunk"] == 128
-    assert not any("misses the recorded" in note for note in result.notes)
+    assert "under the policy of that time, simulated against recorded" in " ".join(result.notes)
+    assert result.advice["short_first=3"].evidence
+
+
+@pytest.mark.parametrize("switched", [False, True])
+def test_a_replay_that_misses_the_recording_gives_no_advice(replay, history, status, switched):  # noqa: F811
+    events = list(history.events.scan(StoredRun(history, 1).spans[0]))
+    paused = [e for e in events if isinstance(e, StepEvent) and e.step_class == "stall"][4]
+    for event in events[events.index(paused) + 1 :]:
+        event.time += 4
+        if isinstance(event, StepEvent):
+            event.started_at += 4
+    paused.time, paused.duration_ms = paused.time + 4, paused.duration_ms + 4000
+    if switched:
+        before, after = status.policy, status.policy | {"short_first": 1}
+        events += [PolicyEvent(time=events[-1].time, before=before, after=after, policy_version=1)]
+    source = Boot.of(msgspec.structs.replace(status, boot_id="later"), "http://127.0.0.1:1")
+    record(history, events, source=source)
+    run_id = replay("2", step_ms=30).run_id
+    advice = StoredRun(history, run_id).result().advice["step_ms=30"]
+    assert (advice.action, advice.evidence) == ("rerun", [])
+    assert advice.text.startswith("No advice: the simulation does not reproduce the recording.")
+    assert "for a recorded 4." in advice.text
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"prefix_caching": False}, "cannot test prefix_caching"),
+        ({"chunk": 64, "prefix_caching": False}, "cannot test prefix_caching"),
+        ({"short_first": 0}, "short_first=0 was already in force"),
+    ],
+)
+def test_a_change_that_a_replay_cannot_answer_is_refused(replay, history, change, why):  # noqa: F811
+    with pytest.raises(BadInput, match=why):
+        replay("1", **change)
+    assert len(history.runs.list()) == 1
 
 
 def test_a_long_recording_is_cut_to_its_end_and_says_so(replay, monkeypatch):

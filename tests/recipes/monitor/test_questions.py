@@ -177,9 +177,9 @@ def test_the_side_before_reaches_back_past_a_switchback(tmp_path):
         earlier = [(70, 1024, usual), (70, 512, other), (70, 1024, usual)]
         compared = switched(history, *earlier, *turns, (40, 64, other))
         seconds = [each.seconds for each in compared.before.timed_ranges]
-        assert seconds == pytest.approx([70, 70, 10], abs=1)
+        assert seconds == pytest.approx([70, 70, 10, 10], abs=1)
         assert compared.traffic.before.whole.percentile("itl", 0.99) == pytest.approx(100, rel=0.01)
-        assert "in 3 periods" in terminal(comparison_report(compared))
+        assert "in 4 periods" in terminal(comparison_report(compared))
 
 
 def test_shorter_stalls_that_raise_the_p99_are_a_trade_off_despite_one_pause(tmp_path):

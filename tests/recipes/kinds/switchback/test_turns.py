@@ -41,6 +41,19 @@ def test_it_finds_what_two_whole_runs_show_and_claims_no_throughput():
     assert (result.verdict, result.exit_code) == (None, 0)
 
 
+def test_slices_that_are_short_against_the_waits_give_no_one_sided_advice():
+    result = switchback({"max_num_seqs": 17}, rate(2, 60, prompt=4000, output=20), slice_s=1)
+    assert result.advice["max_num_seqs=17"].text.startswith("Rerun with --slice ")
+
+
+def test_the_users_limits_decide_and_stand_beside_the_figures():
+    result = switchback({"step_ms": 40}, slo="ITL p95 under 500 ms and ITL max under 2 s")
+    advice = result.advice["step_ms=40"]
+    assert "itl_p95_ms" in [each.metric for each in advice.evidence]
+    assert "ms, limit 2.00 s)" in advice.text
+    assert advice.text.endswith("It meets ITL p95 under 500 ms and ITL max under 2.00 s.")
+
+
 def test_an_arm_against_itself_is_not_called_different_on_two_replicas():
     result = switchback({"chunk": FOUND.chunk}, replicas=2)
     for metric in ("itl_p99_ms", "ttft_p50_ms"):
