@@ -15,7 +15,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from console.commands.common.flags import DbFlag, with_flags
 from console.commands.common.output import err, note
 from console.commands.common.signals import on_stop_signals
-from console.session.settings import WATCH_KEYS, ClientOptions, flag_name, load_settings
+from console.session.settings import KEEP_KEYS, WATCH_KEYS, ClientOptions, flag_name, load_settings
 from engine_bridge.client import EngineClient
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.native.replicas.cluster import from_environment, join
@@ -34,16 +34,17 @@ if TYPE_CHECKING:
 LAST_POLL_SECONDS = 1.0
 
 _MODELS = (EngineOptions, Policy, ServerOptions)
+_OF_RECORDING = (*WATCH_KEYS, *KEEP_KEYS)
 
 RecordFlag = Annotated[bool, typer.Option("--record", help="Keep every step in the history.")]
 
 
 @with_flags(
-    *_MODELS, ClientOptions, only={*WATCH_KEYS, *(k for m in _MODELS for k in m.model_fields)}
+    *_MODELS, ClientOptions, only={*_OF_RECORDING, *(k for m in _MODELS for k in m.model_fields)}
 )
 def command(flags: dict[str, Any], record: RecordFlag = False, db: DbFlag = None) -> None:
     """Run the engine alone. A stop signal lets open requests finish; a second one does not."""
-    given = ["db"] if db else [key for key in WATCH_KEYS if key in flags]
+    given = ["db"] if db else [key for key in _OF_RECORDING if key in flags]
     if given and not record:
         raise BadInput(f"{flag_name(given[0])} applies only with --record")
     settings = load_settings(**flags, db=db)

@@ -26,6 +26,7 @@ from engine_bridge.protocol.validation import Number, Strict, plain_keys
 from engine_bridge.sizing.defaults import GPU_DEFAULTS
 from engine_bridge.support.files import read_text, read_toml
 from engine_bridge.support.private import replace_privately
+from engine_bridge.support.times import parse_age
 
 if TYPE_CHECKING:
     from engine_bridge.client.fleet import Fleet
@@ -52,10 +53,22 @@ class ClientOptions(Strict):
     """The pods' port, by number or name; by default 8470, 8000 or `http` if declared, else 8000."""
     retention_days: Number | None = Field(None, gt=0)
     """Drop what live recordings hold beyond this age."""
+    keep_steps: str | None = None
+    """Thin steps older than this, such as 6h. Requests, long gaps, totals and alerts stay."""
     slo: str | None = None
     """Limits to watch while recording, such as "TTFT p99 under 2 s and ITL p99 under 100 ms"."""
     on_alert: str | None = None
     """A shell command, which gets each alert and its end as JSON on standard input."""
+
+    @field_validator("keep_steps")
+    @classmethod
+    def _an_age(cls, value: str | None) -> str | None:
+        try:
+            if value is None or parse_age(value) > 0:
+                return value
+        except BadInput:
+            pass
+        raise ValueError("give a length of time with its unit, such as 6h or 2d")
 
     @field_validator("url", "dns", mode="before")
     @classmethod
@@ -84,6 +97,7 @@ class ClientOptions(Strict):
 
 
 WATCH_KEYS = ("slo", "on_alert")
+KEEP_KEYS = ("retention_days", "keep_steps")
 FINDING_KEYS = ("url", "dns", "pods")  # the ways to find servers, of which one is in force
 _POD_KEYS = ("namespace", "pod_port")
 FLEET_KEYS = (*FINDING_KEYS, *_POD_KEYS)
@@ -212,7 +226,9 @@ class Settings(BaseSettings):
     def watching(self) -> "WatchOptions":
         from recipes.monitor.limits import WatchOptions  # only commands that record need it
 
-        return WatchOptions(self.client.slo, self.client.on_alert, self.client.retention_days)
+        client = self.client
+        steps_s = parse_age(client.keep_steps) if client.keep_steps else None
+        return WatchOptions(client.slo, client.on_alert, client.retention_days, steps_s)
 
     @property
     def api_key(self) -> str | None:

@@ -66,7 +66,10 @@ def gap_remedy(history: History, gap: TokenGap, limits: Collection[Limit] = ()) 
         return Remedy({})
     so_far = Range(gap.boot_id, 1, gap.launched_seq or gap.seq)
     after = events.seek_time(so_far, gap.time - LATENCY_WINDOW_S)
-    recent = list(events.scan(Range(gap.boot_id, after + 1, so_far.last_seq)))
+    window = Range(gap.boot_id, after + 1, so_far.last_seq)
+    if events.thinned_until(window) is not None:
+        return Remedy({})  # a remedy is sized by the ordinary steps, which are gone
+    recent = list(events.scan(window))
     state = State()
     state.apply(Begin(replace(events.boot(gap.boot_id), policy=policy), 0.0))
     state.apply(Skipped(events.open_requests(so_far, after), {}))

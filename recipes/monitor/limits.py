@@ -132,6 +132,7 @@ class WatchOptions(Struct, frozen=True):
     slo: str | None = None
     on_alert: str | None = None
     retention_days: float | None = None
+    keep_steps_s: float | None = None
 
     def __post_init__(self) -> None:
         watched_limits(self.slo)

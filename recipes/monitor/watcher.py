@@ -1,5 +1,6 @@
 """A recorder with alerting: it stores alerts, announces them and runs `--on-alert`."""
 
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,10 +13,12 @@ from engine_bridge.client.fleet import Fleet
 from engine_bridge.client.keys import Keys
 from engine_bridge.protocol.errors import StepdeckError
 from recipes.monitor.alert_command import AlertCommand
+from recipes.monitor.disk import DiskForecast
 from recipes.monitor.limits import Attainment, Limits, WatchOptions, watched_limits
 from recipes.monitor.server_watch import ServerWatch
 from recipes.reports.content.alerts import alert_json, alert_words
 from storage.capture.feeds import ServerPage
+from storage.capture.housekeeping import Keeping
 from storage.capture.recorder import Recorder
 from storage.capture.recording import Recording
 from storage.db.records import Alert, Range
@@ -48,12 +51,13 @@ class Watcher:
     ) -> None:
         self.problem: str | None = None  # the latest error of --on-alert or of alerting
         self.raised = 0  # alerts so far
+        self.disk = DiskForecast(None if label else options.retention_days)
         self.recorder = Recorder(
             history,
             fleet,
             keys,
             listener=self._on_page,
-            retention_days=options.retention_days,
+            keeping=Keeping(options.retention_days, options.keep_steps_s),
             label=label,
         )
         self._history, self._tell, self._listeners = history, tell, listeners
@@ -66,6 +70,8 @@ class Watcher:
         self._of_departed = list(Limits(self._limits).attainments.values())
         self._unsaved: dict[tuple[str, str, float], Alert] = {}
         self._saved_at = 0.0
+        self.disk_alert: Alert | None = None
+        self._disk_alert_origin = 0.0  # the monotonic time at which its boot's clock read zero
         self._unchecked: dict[str, int] = {}  # the first seq watched, by boot id
         self._marked: Recording | None = None
         self._stopping = threading.Event()
@@ -145,11 +151,40 @@ class Watcher:
                     self._retire(watch)
             if refresh:
                 self._save_later(watch.alerter.open)
+        if refresh or is_last:
+            with suppress(StepdeckError, OSError):
+                self._watch_disk(is_last)
         with suppress(StepdeckError):  # the recorder reports the file's faults
             for key, alert in list(self._unsaved.items()):
                 if self._history.store_alert(alert):
                     del self._unsaved[key]
             self._mark_watched()
+
+    def _watch_disk(self, is_last: bool) -> None:
+        """Alerts are stored with a boot, so the disk's goes with that of the busiest server."""
+        now, history, ongoing = time.monotonic(), self._history, self.disk_alert
+        self.disk.observe(now, history.size_bytes(), shutil.disk_usage(history.path).free)
+        alerters = [watch.alerter for watch in self._watches.copy().values()]
+        host = max(alerters, key=lambda alerter: alerter.seq, default=None)
+        if ongoing:
+            alert = self.disk.alert(now - self._disk_alert_origin, ongoing)
+        elif (
+            host and (boot := host.state.boot) and (alert := self.disk.alert(host.state.now, None))
+        ):
+            self._disk_alert_origin = now - alert.started_at
+            alert.boot_id, alert.unix_time = boot.boot_id, boot.unix_time(alert.started_at)
+            alert.first_seq = alert.last_seq = max(host.seq, 1)
+            self.raised += 1
+            self._announce(alert, None)
+        else:
+            return
+        assert alert
+        if is_last and alert.ended_at is None:
+            alert = msgspec.structs.replace(alert, ended_at=alert.seen_at, ended_by="stop")
+        if alert.ended_at is not None:
+            self._announce(alert, None)
+        self.disk_alert = alert if alert.ended_at is None else None
+        self._save_later([alert])
 
     def _read(self, watch: ServerWatch, is_last: bool) -> None:
         was_caught_up = watch.caught_up
@@ -189,7 +224,7 @@ class Watcher:
         for span in events.ranges(recording.run_id):
             if first_seq := self._unchecked.pop(span.boot_id, None):
                 earlier = Range(span.boot_id, span.first_seq, first_seq - 1)
-                missed |= bool(events.read(earlier, limit=1))
+                missed |= bool(events.time_span(earlier))
         if recording.is_new and (missed or recording is not self._marked):
             self._history.runs.update_context(recording.run_id, watched=not missed)
             self._marked = recording

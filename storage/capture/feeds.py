@@ -32,8 +32,12 @@ _FORGET_AFTER_S = 60.0  # a server that has left is reported for this long
 class ServerPage(EventPage):
     """A page, whose boot is dated by our clock. `status`, if any, was fetched just before it."""
 
-    server: str
+    source: Server
     status: Status | None = None
+
+    @property
+    def server(self) -> str:
+        return self.source.name
 
 
 class Feeds:
@@ -237,7 +241,7 @@ class Feed:
             self._boot, self._undated = self._dated(page.boot), page.boot
         if status and status.boot_id != page.boot.boot_id:
             status = None
-        return ServerPage(self._boot, page.after, page.events, self.server.name, status)
+        return ServerPage(self._boot, page.after, page.events, self.server, status)
 
     def _dated(self, boot: Boot) -> Boot:
         """The boot on our clock. The server's own wall clock only decides within a round trip."""

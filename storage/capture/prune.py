@@ -11,6 +11,7 @@ from storage.history import History
 # Each transaction is short, so a recorder on the same file gets its turn and the WAL stays small.
 _EVENTS_AT_ONCE = 50_000
 _PAGES_AT_ONCE = 2_000
+_PAUSE_S = 0.02
 
 
 def old_runs(history: History, age_s: float, kinds: Collection[str]) -> list[Run]:
@@ -32,13 +33,14 @@ def delete_runs(history: History, run_ids: Collection[int]) -> None:
 def drop_old_recordings(history: History, age_s: float) -> None:
     """Retention: what unlabelled recordings hold beyond that age goes, even while they run."""
     trim_recordings(history, retention_cutoffs(history, age_s))
+    _forget_old_servers(history, age_s)
     delete_runs(history, [run.run_id for run in old_runs(history, age_s, ["recording"])])
 
 
-def retention_cutoffs(history: History, age_s: float) -> dict[int, int]:
-    """The first seq to keep, by run id, for unlabelled recordings with events older than that."""
+def retention_cutoffs(history: History, age_s: float) -> dict[int, dict[str, int]]:
+    """The first seq to keep, by run and boot id, where unlabelled recordings hold older events."""
     cutoff = time.time() - age_s
-    first_seqs = {}
+    first_seqs: dict[int, dict[str, int]] = {}
     for run_id, *ends in history.database.rows(
         "SELECT run_id, boot_id, first_seq, last_seq FROM run_records"
         " JOIN run_ranges USING (run_id) JOIN boot_records USING (boot)"
@@ -47,16 +49,51 @@ def retention_cutoffs(history: History, age_s: float) -> dict[int, int]:
         span = Range(*ends)
         moment = history.events.boot(span.boot_id).time_at(cutoff)
         if (times := history.events.time_span(span)) and times[0] < moment:
-            first_seqs[run_id] = history.events.seek_time(span, moment) + 1
+            seq = history.events.seek_time(span, moment) + 1
+            # The totals of thinned steps cannot be divided, so their grain stays whole.
+            grain_from = history.database.value(
+                "SELECT min(first_seq) FROM thinned_steps WHERE boot = ?1"
+                " AND seq BETWEEN ?2 - ?3 AND ?2 + ?3 AND first_seq < ?2 AND last_seq >= ?2",
+                *(history.events.boot_key(span.boot_id), seq, blocks.BLOCK_EVENTS),
+            )
+            first_seqs.setdefault(run_id, {})[span.boot_id] = grain_from or seq
     return first_seqs
 
 
-def trim_recordings(history: History, first_seqs: Mapping[int, int]) -> None:
-    """Make each run start at that seq. `delete_runs` then frees what they no longer cover."""
+def trim_recordings(history: History, first_seqs: Mapping[int, Mapping[str, int]]) -> None:
+    """Make each run start at those seqs. `delete_runs` then frees what they no longer cover."""
     with history.database.write() as connection:
         connection.executemany(
-            "UPDATE run_ranges SET first_seq = max(first_seq, ?2) WHERE run_id = ?1",
-            first_seqs.items(),
+            "UPDATE run_ranges SET first_seq = max(first_seq, ?3) WHERE run_id = ?1"
+            " AND boot = (SELECT boot FROM boot_records WHERE boot_id = ?2)",
+            [(run_id, *cut) for run_id, cuts in first_seqs.items() for cut in cuts.items()],
+        )
+
+
+def _forget_old_servers(history: History, age_s: float) -> None:
+    """Pods come and go, so a long recording must also let go of the boots that it has emptied.
+
+    A server's present boot stays, or its dropped events would come back as a gap.
+    """
+    unlabelled = (
+        "run_id IN (SELECT run_id FROM run_records WHERE kind = 'recording' AND label IS NULL)"
+    )
+    cutoff = time.time() - age_s
+    with history.database.write() as connection:
+        connection.execute(
+            f"DELETE FROM run_ranges AS r WHERE {unlabelled} AND first_seq > last_seq AND EXISTS ("
+            " SELECT 1 FROM boot_records own WHERE own.boot = r.boot AND (EXISTS ("
+            "  SELECT 1 FROM run_ranges JOIN boot_records later USING (boot)"
+            "  WHERE run_id = r.run_id AND boot > r.boot AND later.server = own.server"
+            "  AND later.started_unix < ?1"
+            " ) OR EXISTS (SELECT 1 FROM server_records WHERE run_id = r.run_id"
+            "  AND server = own.server AND state = 'left' AND last_seen_unix < ?1)))",
+            (cutoff,),
+        )
+        connection.execute(
+            f"DELETE FROM server_records WHERE {unlabelled} AND state = 'left'"
+            " AND last_seen_unix < ?",
+            (cutoff,),
         )
 
 
@@ -67,18 +104,25 @@ def _delete_uncovered_events(history: History) -> None:
             with database.write() as connection:
                 for first, last in _uncovered(history, boot)[:1]:
                     span = first, min(last, first + _EVENTS_AT_ONCE - 1)
-                    for table in EVENT_TABLES:
+                    for table in (*(each.name for each in EVENT_TABLES), "thinned_steps"):
                         connection.execute(
-                            f"DELETE FROM {table.name} WHERE boot = ? AND seq BETWEEN ? AND ?",
+                            f"DELETE FROM {table} WHERE boot = ? AND seq BETWEEN ? AND ?",
                             (boot, *span),
                         )
                     ranges.mark_deleted(connection, boot, *span)
                     blocks.forget(connection, boot, *span)
+            time.sleep(_PAUSE_S)
     with database.write() as connection:
         connection.execute(
             "DELETE FROM boot_records WHERE boot NOT IN"
             " (SELECT boot FROM run_ranges UNION SELECT boot FROM stored_ranges)"
         )
+    free_pages(history)
+
+
+def free_pages(history: History) -> None:
+    """Give the file's unused pages back to the disk."""
+    database = history.database
     with database.connection() as connection:
         for _ in range(0, database.value("PRAGMA freelist_count"), _PAGES_AT_ONCE):
             connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")

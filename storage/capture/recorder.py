@@ -4,7 +4,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Self
 
@@ -12,7 +11,7 @@ from engine_bridge.client.fleet import Fleet, UrlFleet
 from engine_bridge.client.keys import Keys
 from engine_bridge.protocol.errors import StepdeckError, Unavailable
 from storage.capture.feeds import Feeds, ServerPage
-from storage.capture.prune import drop_old_recordings
+from storage.capture.housekeeping import Housekeeper, Keeping
 from storage.capture.recording import Recording
 from storage.db.faults import HistoryMoved
 from storage.db.records import Range, RecorderState, ServerState
@@ -24,7 +23,6 @@ _RETRY_S = 0.5
 _CHECK_FILE_EVERY_S = 1.0  # whether the file is still there, while there is nothing to write
 _FIRST_ANSWERS_S = 2.0  # the run to join is chosen by the servers that have answered by then
 _STORE_SERVERS_EVERY_S = 10.0
-_RETENTION_EVERY_S = 60.0
 
 
 class Recorder:
@@ -41,7 +39,7 @@ class Recorder:
         keys: Keys | None = None,
         *,
         listener: Callable[[ServerPage], object] | None = None,
-        retention_days: float | None = None,
+        keeping: Keeping | None = None,
         label: str | None = None,
     ) -> None:
         self.recording: Recording | None = None  # None until a server has answered
@@ -50,10 +48,10 @@ class Recorder:
         )
         self._history = history
         self._listener = listener
-        self._retention_days = retention_days
-        self._alone = isinstance(fleet, UrlFleet) and len(fleet.servers()) == 1
+        self._housekeeper = Housekeeper(history, keeping or Keeping())
+        self.alone = isinstance(fleet, UrlFleet) and len(fleet.servers()) == 1
         self._begin = partial(
-            Recording, history, label=label, fleet=fleet.description, alone=self._alone
+            Recording, history, label=label, fleet=fleet.description, alone=self.alone
         )
         self._changed = threading.Condition()
         self._backlog: deque[ServerPage] = deque()
@@ -83,13 +81,15 @@ class Recorder:
     def state(self) -> RecorderState:
         servers, recording = self.feeds.states, self.recording
         problem = self._file_problem or self.feeds.problem
-        if self._alone:
+        if self.alone:
             problem = problem or next((server.problem for server in servers.values()), None)
-        return RecorderState(recording and recording.run_id, problem, self._warning, servers)
+        warning = self._housekeeper.problem or self._warning
+        return RecorderState(recording.run_id if recording else None, problem, warning, servers)
 
     def start(self) -> None:
         self.feeds.start()
         self._thread.start()
+        self._housekeeper.start()
 
     def flush(self, timeout_s: float = 60.0) -> None:
         """Wait until the file holds all events so far. Every server must have a telemetry ring."""
@@ -111,6 +111,7 @@ class Recorder:
             self._polling_ended = True
             self._changed.notify_all()
         self._thread.join()
+        self._housekeeper.stop()
         if self._failure:
             raise self._failure
 
@@ -142,7 +143,7 @@ class Recorder:
             self.feeds.stopping.set()
 
     def _write_until_stopped(self) -> None:
-        deadline, next_retention = time.monotonic() + _FIRST_ANSWERS_S, 0.0
+        deadline = time.monotonic() + _FIRST_ANSWERS_S
         while not (self.feeds.all_tried or self._polling_ended or time.monotonic() > deadline):
             time.sleep(0.01)
         while True:
@@ -160,16 +161,12 @@ class Recorder:
                 time.sleep(_RETRY_S)
             if is_last and not pages:
                 break
-            if self._retention_days and time.monotonic() > next_retention:
-                next_retention = time.monotonic() + _RETENTION_EVERY_S
-                with suppress(StepdeckError):  # storing reports the file's faults
-                    drop_old_recordings(self._history, self._retention_days * 86_400)
             if not (self._polling_ended or self._backlog_events > _BATCH_EVENTS):
                 time.sleep(self.feeds.rest_s / 4)  # a large fleet's pages share a transaction
         if self.recording:
             conditions = {server.condition for server in self.feeds.states.values()}
             all_lost = "failing" in conditions and "recording" not in conditions
-            who = "the engine" if self._alone else "every server"
+            who = "the engine" if self.alone else "every server"
             self.recording.finish(f"{who} went away" if all_lost else None)
 
     def _next_batch(self) -> tuple[list[ServerPage], bool]:

@@ -8,7 +8,7 @@ import heapq
 import math
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import add
 from typing import Any
 
@@ -78,11 +78,7 @@ def refresh_totals(connection: sqlite3.Connection, boot: int, first: int, last: 
     preemptions = f"SELECT count(*) FROM request_events WHERE {_WITHIN} AND phase = 'retraction'"
     closed = (connection.execute(newest, (boot,)).fetchone()[0] + 1) // BLOCK_EVENTS
     for block in range(first // BLOCK_EVENTS, min(last // BLOCK_EVENTS + 1, closed)):
-        totals = _read_totals(connection, boot, *seq_range(block))
-        totals.buckets = {
-            name: _bucketed(found) for name, found in totals.durations.items() if found
-        }
-        totals.durations = {}
+        totals = packed(_totals_within(connection, boot, *seq_range(block)))
         row = {
             "boot": boot,
             "block": block,
@@ -110,7 +106,28 @@ def totals_of(
     decode = msgspec.json.Decoder(BlockTotals).decode
     yield from map(decode, cached.values())
     for span in uncached:
-        yield _read_totals(connection, boot, *span)
+        yield from _totals_within(connection, boot, *span)
+
+
+def packed(parts: Iterable[BlockTotals]) -> BlockTotals:
+    """The parts added up, in the form that is stored."""
+    whole, bins = BlockTotals(), {name: Counter[int]() for name in _DURATIONS}
+    for part in parts:
+        for name, amount in part.sums.items():
+            whole.sums[name] = whole.sums.get(name, 0) + amount
+        for name, peak in part.peaks.items():
+            whole.peaks[name] = max(whole.peaks.get(name, peak), peak)
+        for name in _DURATIONS:
+            for duration, count in part.durations.get(name, {}).items():
+                bins[name][bin_of(duration)] += count
+            first, counts = part.buckets.get(name, (0, []))
+            bins[name].update(dict(enumerate(counts, first)))
+    whole.buckets = {
+        name: (min(found), [found[bucket] for bucket in range(min(found), max(found) + 1)])
+        for name, found in bins.items()
+        if found
+    }
+    return whole
 
 
 def merged(parts: Iterable[BlockTotals]) -> Window:
@@ -138,8 +155,15 @@ def merged(parts: Iterable[BlockTotals]) -> Window:
 
 def count_steps(connection: sqlite3.Connection, boot: int, first: int, last: int) -> int:
     cached, uncached = split(connection, "steps", boot, first, last)
-    count = f"SELECT count(*) FROM step_events WHERE {_WITHIN}"
-    counted = [connection.execute(count, (boot, *span)).fetchone()[0] for span in uncached]
+    counts = (
+        f"SELECT count(*) FROM step_events WHERE {_WITHIN}",
+        f"SELECT total(json_extract(totals, '$.sums.steps')) FROM thinned_steps WHERE {_WITHIN}",
+    )
+    counted = [
+        connection.execute(count, (boot, *span)).fetchone()[0]
+        for span in uncached
+        for count in counts
+    ]
     return int(sum(cached.values()) + sum(counted))
 
 
@@ -183,11 +207,19 @@ def split(
     return dict(rows), list(holes(first, last, [seq_range(row[0]) for row in rows]))
 
 
-def _read_totals(connection: sqlite3.Connection, boot: int, first: int, last: int) -> BlockTotals:
+def _totals_within(connection: sqlite3.Connection, *place: int) -> list[BlockTotals]:
+    """Of the steps that are held, and of those that were thinned."""
+    thinned = connection.execute(f"SELECT totals FROM thinned_steps WHERE {_WITHIN}", place)
+    gone = [msgspec.json.decode(totals, type=BlockTotals) for (totals,) in thinned]
+    return [read_totals(connection, _WITHIN, place), *gone]
+
+
+def read_totals(
+    connection: sqlite3.Connection, where: str, parameters: Sequence[object]
+) -> BlockTotals:
     expressions = _SUMS | _PEAKS | _DURATIONS
-    place = boot, first, last
     row = connection.execute(
-        f"SELECT {', '.join(expressions.values())} FROM step_events WHERE {_WITHIN}", place
+        f"SELECT {', '.join(expressions.values())} FROM step_events WHERE {where}", parameters
     ).fetchone()
     values = dict(zip(expressions, row, strict=True))
     return BlockTotals(
@@ -195,13 +227,6 @@ def _read_totals(connection: sqlite3.Connection, boot: int, first: int, last: in
         peaks={name: values[name] for name in _PEAKS if values[name] is not None},
         durations={name: Counter(msgspec.json.decode(values[name])) for name in _DURATIONS},
     )
-
-
-def _bucketed(durations: dict[float, int]) -> tuple[int, list[int]]:
-    counts: Counter[int] = Counter()
-    for duration, count in durations.items():
-        counts[bin_of(duration)] += count
-    return min(counts), [counts[bucket] for bucket in range(min(counts), max(counts) + 1)]
 
 
 def seq_range(block: int) -> SeqSpan:

@@ -6,9 +6,10 @@ each closed block of events (see `blocks.py`) caches a compact digest in `step_b
 a long range reads only the events that lie outside whole blocks.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
+from typing import Any
 
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.protocol.events import RequestEvent, StepEvent
@@ -104,15 +105,26 @@ class Digests:
             f"SELECT {REQUESTS.columns} FROM request_events WHERE {_IN_RANGE}",
             *(boot_key, first, last),
         )
-        step_rows = self._database.rows(
-            f"SELECT {_STEP_COLUMNS} FROM step_events WHERE {_IN_RANGE}", boot_key, first, last
+        thinned = self._database.rows(
+            f"SELECT digest FROM thinned_steps WHERE {_IN_RANGE}", boot_key, first, last
         )
-        return digest(
-            step_rows,
+        held = digest(
+            self._step_rows(_IN_RANGE, (boot_key, first, last)),
             self._with_prefill_steps(earlier, Range(span.boot_id, first_preemption, first - 1)),
             self._with_prefill_steps(REQUESTS.events(request_rows), span),
             until,
         )
+        if not thinned:
+            return held
+        return Digest.joined([held, *(Digest.unpacked(packed) for (packed,) in thinned)])
+
+    def of_steps(self, where: str, parameters: Sequence[object]) -> Digest:
+        """A digest of some decode-only steps, with no requests."""
+        return digest(self._step_rows(where, parameters), [], [])
+
+    def _step_rows(self, where: str, parameters: Sequence[object]) -> list[Any]:
+        select = f"SELECT {_STEP_COLUMNS} FROM step_events WHERE {where}"
+        return self._database.rows(select, *parameters)
 
     def _with_prefill_steps(
         self, request_events: list[RequestEvent], span: Range

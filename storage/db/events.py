@@ -11,6 +11,7 @@ import msgspec
 from engine_bridge.protocol.boot import CLOCK_SLACK_S, AnyEvent, Boot
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.events import RequestEvent, StepEvent
+from engine_bridge.support.display import date_and_time
 from engine_bridge.telemetry.launches import Launches
 from storage.db import blocks, ranges
 from storage.db.database import Database
@@ -30,6 +31,10 @@ _WRITER_EVENTS = 20_000
 _BOOTS_REMEMBERED = 256
 _STEPS_OF_ALL_REPLICAS = 1000  # each busy replica has a step among this many
 _seq = attrgetter("seq")
+
+
+class StepsThinned(BadInput):
+    """What was asked needs each step of a time in which `--keep-steps` has deleted some."""
 
 
 class Events:
@@ -150,8 +155,13 @@ class Events:
         after: int = 0,
         limit: int = PAGE_EVENTS,
         kinds: Collection[type[AnyEvent]] | None = None,
+        *,
+        thinned_ok: bool = False,
     ) -> list[AnyEvent]:
-        """The range's next events after that seq, in order. Empty only at the range's end."""
+        """The range's next events after that seq, in order. Empty only at the range's end.
+
+        Raises StepsThinned rather than leave steps out, unless that is `thinned_ok`.
+        """
         key, missing = self._key_and_missing(span.boot_id)
         tables = [table for table in EVENT_TABLES if kinds is None or table.struct in kinds]
         first, last = max(span.first_seq, after + 1), span.last_seq
@@ -169,13 +179,38 @@ class Events:
                 events += table.events(rows, missing if table is STEPS else ())
                 if len(rows) == limit:
                     last = rows[-1][0]
+        if STEPS in tables and not thinned_ok:
+            self.require_all_steps(Range(span.boot_id, first, last))
         return sorted(events, key=_seq)[:limit]
 
+    def thinned_until(self, span: Range) -> float | None:
+        """The start of the range's last grain from which steps were deleted, if there is one."""
+        start: float | None = self._database.value(
+            "SELECT time FROM thinned_steps WHERE boot = ?1 AND seq BETWEEN ?2 - ?4 AND ?3 + ?4"
+            " AND last_seq >= ?2 AND first_seq <= ?3 AND ?2 <= ?3 ORDER BY seq DESC LIMIT 1",
+            *(*self.place(span), blocks.BLOCK_EVENTS),
+        )
+        return start
+
+    def require_all_steps(self, span: Range) -> None:
+        if self.thinned_until(span) is not None:
+            boot = self.boot(span.boot_id)
+            until = self.thinned_until(Range(span.boot_id, span.first_seq, 2**62)) or 0.0
+            raise StepsThinned(
+                f"this needs every step, and --keep-steps has thinned those of {boot.server} until "
+                f"about {date_and_time(boot.unix_time(until))}; give a later range"
+            )
+
     def scan(
-        self, span: Range, after: int = 0, kinds: Collection[type[AnyEvent]] | None = None
+        self,
+        span: Range,
+        after: int = 0,
+        kinds: Collection[type[AnyEvent]] | None = None,
+        *,
+        thinned_ok: bool = False,
     ) -> Iterator[AnyEvent]:
         """All that `read` would give, a page at a time. No transaction is held between pages."""
-        while page := self.read(span, after, kinds=kinds):
+        while page := self.read(span, after, kinds=kinds, thinned_ok=thinned_ok):
             yield from page
             after = page[-1].seq
 

@@ -222,7 +222,7 @@ SELECT run_id, alert_id, kind, title, severity, evidence, cause, remedy, metric,
     strftime('%Y-%m-%dT%H:%M:%fZ', round(UNIX_TIME(a, ended), 3), 'unixepoch') AS ended,
     coalesce(ended_by, iif(ended IS NULL, NULL, 'stop')) AS ended_by,
     UNIX_TIME(a, started_at) AS unix_time, boot_id, started_at, seen_at, ended AS ended_at,
-    first_seq, last_seq, server
+    first_seq, last_seq, iif(kind = 'recorder', NULL, server) AS server
 FROM (
     SELECT DISTINCT r.run_id, b.boot_id, b.server, b.started_unix, a.*,
         coalesce(a.ended_at, iif(EXISTS (
@@ -264,3 +264,14 @@ FROM (
 ) n
 LEFT JOIN boot_records b ON b.boot = n.boot
 LEFT JOIN server_records s ON s.run_id = n.run_id AND s.server = n.server;
+
+CREATE VIEW thinned AS
+SELECT r.run_id, b.boot_id, e.first_seq, e.last_seq, e.time, UNIX_TIME(b, e.time) AS unix_time,
+    json_extract(totals, '$.sums.steps') AS steps,
+    json_extract(totals, '$.sums.output_tokens') AS output_tokens,
+    json_extract(totals, '$.sums.decode_tokens') AS decode_tokens,
+    json_extract(totals, '$.sums.decode_ms') AS work_ms,
+    e.longest_gap_ms, b.server
+FROM run_ranges r
+CROSS JOIN boot_records b ON b.boot = r.boot
+CROSS JOIN thinned_steps e ON e.boot = r.boot AND e.seq BETWEEN r.first_seq AND r.last_seq;

@@ -8,13 +8,16 @@ from operator import attrgetter
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import RequestEvent, StepEvent
+from engine_bridge.support.display import milliseconds
 from engine_bridge.support.times import BootTime
 from engine_bridge.telemetry.gaps import LongestGaps, TokenGap
 from storage.db import blocks
 from storage.db.event_rows import REQUESTS, STEPS, steps_before
+from storage.db.events import StepsThinned
 from storage.db.records import Range, Run
 from storage.history import History
 
+_ROUNDING_MS = 1e-6
 _PAUSE_MS = 100  # between steps: `next_hold_up` stops at a longer one
 _HOLDS_UP = f"(gap_ms NOT NULL AND (prefill_tokens > 0 OR gap_ms - duration_ms > {_PAUSE_MS}))"
 _length, _seq = attrgetter("gap_ms"), attrgetter("seq")
@@ -44,6 +47,14 @@ def longest_gaps(
     ]
     found = [explain() for _, explain in heapq.nlargest(limit, candidates, key=lambda c: c[0])]
     found += [gap for search in searches for gap in search.preemptions()]
+    # The list ends where a gap that `--keep-steps` deleted might belong in it.
+    thinned_ms = max((search.longest_thinned_ms() for search in searches), default=0.0)
+    found = [gap for gap in found if gap.gap_ms >= thinned_ms - _ROUNDING_MS]
+    if thinned_ms and not found:
+        raise StepsThinned(
+            "--keep-steps has thinned the steps of that time; none of its token gaps was longer "
+            f"than {milliseconds(thinned_ms)}"
+        )
     return _named(history, heapq.nlargest(limit, found, key=_length))
 
 
@@ -121,6 +132,14 @@ class _Search:
     def longest_steps(self, limit: int) -> list[tuple[float, int]]:
         with self.history.database.connection() as connection:
             return blocks.longest_gaps(connection, self.key, self.first, self.last, limit)
+
+    def longest_thinned_ms(self) -> float:
+        longest: float | None = self.history.database.value(
+            "SELECT max(longest_gap_ms) FROM thinned_steps WHERE boot = ?1"
+            " AND seq BETWEEN ?2 - ?4 AND ?3 + ?4 AND last_seq >= ?2 AND first_seq <= ?3",
+            *(self.key, self.first, self.last, blocks.BLOCK_EVENTS),
+        )
+        return longest or 0.0
 
     def explain(self, seq: int) -> TokenGap:
         """The gap of that step's decodes."""

@@ -58,6 +58,7 @@ class RequestStory(msgspec.Struct, kw_only=True):
     longest_gaps: list[TokenGap] = []
     client: ClientRequest | None = None  # in a trial, as its sender saw it
     events_missing: bool = False
+    steps_thinned: bool = False  # so its phases tell only of prompts, and it has no token gaps
     namesakes: int = 0  # earlier requests that go by the same id
     latest_namesakes: list[Namesake] = []
 
@@ -142,6 +143,10 @@ def _story(history: History, found: _Found) -> RequestStory:
         else history.events.last_held(found.boot_id, request_events[-1].seq)
     )
     span = Range(found.boot_id, request_events[0].seq, last_seq)
+    if thinned := history.events.thinned_until(span) is not None:
+        for phase in phases:
+            phase.spent_on = [work for work in phase.spent_on if work.kind.endswith("prompt")]
+            phase.held_by = []
     sent = history.database.rows(
         f"SELECT {_CLIENT_COLUMNS} FROM trial_ranges JOIN boot_records USING (boot)"
         " JOIN client_requests c USING (trial_id) WHERE run_id = ? AND boot_id = ?"
@@ -173,7 +178,10 @@ def _story(history: History, found: _Found) -> RequestStory:
         stalled_ms=life.stalled_ms,
         ahead=[] if life.arrived is None else ahead_of(history, found.boot_id, request_events[0]),
         phases=phases,
-        longest_gaps=longest_gaps(history, [span], request_id=life.id, limit=_GAPS),
+        longest_gaps=[]
+        if thinned
+        else longest_gaps(history, [span], request_id=life.id, limit=_GAPS),
+        steps_thinned=thinned,
         client=_sent(sent[0]) if sent else None,
         events_missing=life.arrived is None
         or history.events.last_held(found.boot_id, span.first_seq) < span.last_seq,

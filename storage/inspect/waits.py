@@ -118,7 +118,7 @@ def _events(
     before = Range(boot_id, max(first.seq - _SEARCH_EVENTS, 1), first.seq)
     after = min(history.events.seek_time(before, first.time), first.seq - 1)
     end = last.seq if last.phase == "end" else history.events.last_held(boot_id, last.seq)
-    for event in history.events.scan(Range(boot_id, after + 1, end)):
+    for event in history.events.scan(Range(boot_id, after + 1, end), thinned_ok=True):
         match event:
             case RequestEvent(request_id=first.request_id) | PolicyEvent():
                 yield event

@@ -120,7 +120,11 @@ class StoredWindows:
 
     @property
     def _is_compact(self) -> bool:
-        return sum(each.seconds for each in self.timed_ranges) >= COMPACT_FROM_S
+        return sum(each.seconds for each in self.timed_ranges) >= COMPACT_FROM_S or self.is_thinned
+
+    @cached_property
+    def is_thinned(self) -> bool:
+        return any(self._history.events.thinned_until(span) is not None for span in self.spans)
 
     @cached_property
     def _digests(self) -> "list[Digest]":

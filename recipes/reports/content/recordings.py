@@ -141,6 +141,12 @@ def _caveats(run: Run, windows: StoredWindows) -> Iterator[Block]:
         yield Phrase(
             f"The record has {holes}, so its totals are too low; see the gaps view.", "warn"
         )
+    if windows.is_thinned:
+        yield Phrase(
+            "--keep-steps has thinned some of this time. These figures count every step, but the "
+            "steps view lacks those that the thinned view sums.",
+            "dim",
+        )
     if windows.whole.scraped:
         yield Phrase("This server reports no steps, so the figures come from its /metrics.", "dim")
     elif not windows.whole.sums.steps:

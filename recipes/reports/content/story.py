@@ -147,6 +147,11 @@ def _same_id_requests(story: RequestStory) -> Iterator[Block]:
 def _conclusion(story: RequestStory) -> Iterator[Block]:
     if story.events_missing:
         yield Phrase("Some events of its life were never stored, so this is not all of it.", "warn")
+    if story.steps_thinned:
+        yield Phrase(
+            "--keep-steps has thinned the steps of that time, so only prompts are accounted for.",
+            "warn",
+        )
     if not story.request_id:
         yield Phrase("The server left no event of it, so only its client's view is known.", "warn")
     behind: dict[str | None, float] = {}
