@@ -51,7 +51,7 @@ class Alerter:
 
     def __init__(self, limits: Sequence[Limit] = ()) -> None:
         self.limits = Limits(limits)
-        self.state = State()
+        self.state = State(brief=True)
         self.changes: list[Alert] = []
         self.seq = 0
         self._episodes: dict[str, _Episode] = {}
@@ -66,7 +66,7 @@ class Alerter:
 
     def begin(self, boot: Boot) -> None:
         self.close("restart")
-        self.state, self.seq, self._next_check = State(), 0, None
+        self.state, self.seq, self._next_check = State(brief=True), 0, None
         self._last_held.clear()
         self.state.apply(Begin(boot, 0.0))
 

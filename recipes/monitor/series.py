@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Self
 
 from engine_bridge.protocol.events import StepEvent
 from recipes.monitor.buckets import TimeBucket
@@ -19,12 +20,16 @@ def column_of(time: float, zoom: int) -> int:
 class TimeSeries:
     """At each zoom, the latest buckets. One bucket is one column of a chart."""
 
-    def __init__(self, columns_kept: int = COLUMNS_KEPT) -> None:
+    def __init__(self, columns_kept: int = COLUMNS_KEPT, zooms: int = len(ZOOMS)) -> None:
         self._kept = columns_kept
-        self._zooms: list[dict[int, TimeBucket]] = [{} for _ in ZOOMS]
+        self._zooms: list[dict[int, TimeBucket]] = [{} for _ in range(zooms)]
         # By zoom, the bucket that is filling, after a tick in it. Events go into the finest, and
         # each is merged into the next coarser as it closes, so a tick costs about one merge.
         self._open: dict[int, tuple[int, TimeBucket]] = {}
+
+    @classmethod
+    def of_last_minute(cls) -> Self:
+        return cls(columns_kept=64, zooms=ZOOMS.index(1.0) + 1)
 
     def at(self, time: float) -> TimeBucket:
         """The bucket to add that moment's events to. It is valid until the next call."""
@@ -70,7 +75,7 @@ class TimeSeries:
             count = round(seconds / ZOOMS[zoom])
             last = column_of(end, zoom)
             reaches = len(held) < self._kept or min(held) <= last - count
-            if count <= 60 and (reaches or zoom == len(ZOOMS) - 1):
+            if count <= 60 and (reaches or zoom == len(self._zooms) - 1):
                 break
         return TimeBucket.of(self.columns(zoom, last, max(count, 1)))
 
@@ -88,7 +93,7 @@ class TimeSeries:
         if zoom not in self._open:
             return
         tick, bucket = self._open.pop(zoom)
-        if zoom + 1 < len(ZOOMS):
+        if zoom + 1 < len(self._zooms):
             self._bucket(tick, zoom + 1).merge(bucket)
         held = self._zooms[zoom]
         column = held.setdefault(tick // _TICKS_PER_COLUMN[zoom], bucket)
@@ -99,5 +104,5 @@ class TimeSeries:
                 del held[old]
 
     def _close_all(self) -> None:
-        for zoom in range(len(ZOOMS)):
+        for zoom in range(len(self._zooms)):
             self._close(zoom)

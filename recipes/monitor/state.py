@@ -48,10 +48,12 @@ class ReplicaState:
 class State:
     """The monitor's model of a server, built from updates by `apply`.
 
-    Times are on the feed's axis, which is continuous across server restarts.
+    Times are on the feed's axis, which is continuous across server restarts. With `brief` its
+    series reach back only a minute, and so take a few hundred kilobytes and not tens of megabytes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, brief: bool = False) -> None:
+        self._brief = brief
         self.link = Link("connecting")
         self.seeks_done = 0  # how many of a replay's seeks are complete
         self.as_of: float | None = None  # when a live server last had nothing newer; see Fresh
@@ -67,9 +69,9 @@ class State:
         self.earliest: float | None = None  # the first event's time
         self.idle_at: float | None = None  # when it was last known to be idle
         self.steps = 0
-        self.total = TimeSeries()
+        self.total = self._new_series(COLUMNS_KEPT)
         self.replicas: list[ReplicaState] = []
-        self.requests = RequestLives(ENDED_KEPT, STALL_STEPS_KEPT)
+        self.requests = RequestLives(ENDED_KEPT, 0 if self._brief else STALL_STEPS_KEPT)
         self.marks: deque[Mark] = deque(maxlen=MARKS_KEPT)
         self.samples: deque[tuple[float, Sample]] = deque(maxlen=SAMPLES_KEPT)
         # Each earlier policy, after the time at which it ended.
@@ -204,7 +206,10 @@ class State:
         """Add replicas up to that count. An imported log shows each only by its first step."""
         self.replicas += [ReplicaState(None, 0) for _ in range(len(self.replicas), replicas)]
         for replica in self.replicas:
-            replica.series = replica.series or TimeSeries(COLUMNS_KEPT // 3)
+            replica.series = replica.series or self._new_series(COLUMNS_KEPT // 3)
+
+    def _new_series(self, columns: int) -> TimeSeries:
+        return TimeSeries.of_last_minute() if self._brief else TimeSeries(columns)
 
     def _on_status(self, status: Status) -> None:
         # A status that was asked for before our switch may arrive after its reply.

@@ -48,15 +48,10 @@ def retention_cutoffs(history: History, age_s: float) -> dict[int, dict[str, int
     ):
         span = Range(*ends)
         moment = history.events.boot(span.boot_id).time_at(cutoff)
+        moment, _ = history.events.thinned_grain(span, moment)
         if (times := history.events.time_span(span)) and times[0] < moment:
-            seq = history.events.seek_time(span, moment) + 1
-            # The totals of thinned steps cannot be divided, so their grain stays whole.
-            grain_from = history.database.value(
-                "SELECT min(first_seq) FROM thinned_steps WHERE boot = ?1"
-                " AND seq BETWEEN ?2 - ?3 AND ?2 + ?3 AND first_seq < ?2 AND last_seq >= ?2",
-                *(history.events.boot_key(span.boot_id), seq, blocks.BLOCK_EVENTS),
-            )
-            first_seqs.setdefault(run_id, {})[span.boot_id] = grain_from or seq
+            first_seq = history.events.seek_time(span, moment) + 1
+            first_seqs.setdefault(run_id, {})[span.boot_id] = first_seq
     return first_seqs
 
 

@@ -192,6 +192,21 @@ class Events:
         )
         return start
 
+    def thinned_grain(self, span: Range, moment: float) -> tuple[float, float]:
+        """The ends of the thinned grain that this time lies within, or else the time twice.
+
+        Thinned steps are known only by the grain, so a range must not be cut between them.
+        """
+        if self.thinned_until(span) is None:
+            return moment, moment
+        from engine_bridge.telemetry.digests import GRAIN_S  # numpy is slow to import
+
+        start = self._database.value(
+            "SELECT time FROM thinned_steps WHERE boot = ? AND time BETWEEN ? AND ? LIMIT 1",
+            *(self.boot_key(span.boot_id), moment - GRAIN_S + 1e-3, moment - 1e-3),
+        )
+        return (moment, moment) if start is None else (start, start + GRAIN_S)
+
     def require_all_steps(self, span: Range) -> None:
         if self.thinned_until(span) is not None:
             boot = self.boot(span.boot_id)

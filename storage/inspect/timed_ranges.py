@@ -1,7 +1,7 @@
 """Selects a part of a run by time, and builds SQL views limited to that part."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from engine_bridge.support.times import BootTime
@@ -44,8 +44,7 @@ def timed_ranges(
                 default if at is None else at - epoch.origin * (not isinstance(at, BootTime))
                 for at, default in ((since, -math.inf), (until, math.inf))
             )
-            start = _on_grain(history, span, start, math.floor) if start > times[0] else start
-            end = _on_grain(history, span, end, math.ceil) if end <= times[1] else end
+            start, end = events.thinned_grain(span, start)[0], events.thinned_grain(span, end)[1]
             start, end = max(start, epoch.start), min(end, epoch.end)
             if start > times[1] or end <= max(start, times[0]):
                 continue
@@ -58,21 +57,6 @@ def timed_ranges(
                 origin = max(origin, found[-1].unix_times[1] - start)
             found.append(TimedRange(inside, start, end, origin))
     return found
-
-
-def _on_grain(
-    history: History, span: Range, moment: float, rounded: Callable[[float], int]
-) -> float:
-    """Thinned steps are known only by the grain, so a range takes in all of such a grain."""
-    if history.events.thinned_until(span) is None:
-        return moment
-    from engine_bridge.telemetry.digests import GRAIN_S  # numpy is slow to import
-
-    is_thinned = history.database.value(
-        "SELECT 1 FROM thinned_steps WHERE boot = ? AND time BETWEEN ? AND ? LIMIT 1",
-        *(history.events.boot_key(span.boot_id), moment - GRAIN_S + 1e-3, moment - 1e-3),
-    )
-    return rounded(moment / GRAIN_S) * GRAIN_S if is_thinned else moment
 
 
 def spans_of(history: History, run_id: int, part: Part) -> list[Range]:

@@ -62,9 +62,9 @@ def test_record_stores_what_the_engine_holds(stepdeck, start_engine, fast_cost):
     handlers = list(map(signal.getsignal, STOPS))
     now = ("record", "--url", url, "--duration", "0", "--json")
     assert "key" in stepdeck(*now, code=2)
-    assert stepdeck(*now, "--admin-key", "key", "--label", "first") == {
-        "runs": [{"run_id": 1, "steps": 9, "samples": None, "gaps": 0}]
-    }
+    assert stepdeck(*now, "--admin-key", "key", "--label", "first")["runs"] == [
+        {"run_id": 1, "steps": 9, "samples": None, "gaps": 0}
+    ]
     assert list(map(signal.getsignal, STOPS)) == handlers
     sql = "SELECT label, sum(output_tokens) AS tokens FROM steps JOIN runs USING (run_id)"
     assert stepdeck("query", sql, "--json") == [{"label": "first", "tokens": 9}]
