@@ -14,7 +14,10 @@ from storage.history import History
 
 TIME_LIMIT_S = 60.0
 MAX_ROWS = 1_000_000
-VIEWS = ("runs", "trials", "steps", "requests", "policy_changes", "gaps", "samples", "alerts")
+VIEWS = (
+    *("runs", "trials", "steps", "requests", "policy_changes", "gaps", "samples", "alerts"),
+    *("servers", "thinned"),
+)
 _MAX_VALUE_BYTES = 64 * 2**20
 _MAX_RESULT_BYTES = 2**30
 
