@@ -96,8 +96,9 @@ def cause_of_finding(finding: Finding, state: State, moment: float) -> str:
 
 
 def _long_prompt(state: State, moment: float, seconds: float) -> str | None:
-    life = state.total.window(moment, seconds).long_prompt
-    return life and f"{_who(life)}, a prompt of {life.prompt_tokens:,} tokens, held shorter ones up"
+    if not (life := state.total.window(moment, seconds).long_prompt):
+        return None
+    return f"{_who(life)}, a prompt of {life.prompt_tokens:,} tokens, held shorter ones up"
 
 
 def _is_of_token_gaps(limit: Limit) -> bool:

@@ -10,7 +10,9 @@ from engine_bridge.telemetry.window import Window
 from recipes.judge.criteria import limit_check
 from recipes.judge.goals import parse_limits
 from recipes.judge.slices import Slice, Slicer
+from recipes.judge.switchback import switchback_result
 from recipes.kinds.switchback.live import plan_switchback
+from recipes.results.runs import Trial
 from recipes.results.switchback import Switchback
 from recipes.runner.loads import Loads
 from recipes.runner.virtual_testbed import VirtualTestbed
@@ -42,8 +44,18 @@ def test_it_finds_what_two_whole_runs_show_and_claims_no_throughput():
 
 
 def test_slices_that_are_short_against_the_waits_give_no_one_sided_advice():
-    result = switchback({"max_num_seqs": 17}, rate(2, 60, prompt=4000, output=20), slice_s=1)
-    assert result.advice["max_num_seqs=17"].text.startswith("Rerun with --slice ")
+    def advice(wait_ms):
+        usual = {"ttft_p50_ms": 100, "ttft_max_ms": wait_ms, "itl_max_ms": 100}
+        plan = Switchback(change={"step_ms": 40}, pairs=4, slice_s=5)
+        slices = [
+            Trial(cell="live", arm=arm, repeat=pair, metrics=usual | {"itl_p99_ms": itl_ms})
+            for pair in range(4)
+            for arm, itl_ms in zip(plan.arms, (90, 40), strict=True)
+        ]
+        return switchback_result(plan, slices).advice["step_ms=40"].text
+
+    assert advice(900).startswith("Apply step_ms=40")
+    assert advice(3000).startswith("Rerun with --slice 15")
 
 
 def test_the_users_limits_decide_and_stand_beside_the_figures():
