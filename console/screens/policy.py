@@ -319,10 +319,12 @@ class PolicyScreen(ConsoleScreen):
     @work
     async def action_save(self) -> None:
         policy = Policy.reported(self._in_force | self._changes)
-        status, named = self.source.state.status, list(self._changes)
+        status, changes = self.source.state.status, self._changes
         defaults = status.default_policy if status else None
         with saying_errors(self.app):
-            path = await in_thread(lambda: save_policy(policy, defaults, named))
+            if status and status.lease:  # a runner's keys are not to be kept
+                policy = Policy.reported(status.lasting_policy).merged(changes)
+            path = await in_thread(lambda: save_policy(policy, defaults, changes))
             self._notice = [(f"✓ Saved to {path}: engines start with it from now on.", "ok")]
             self.redraw()
 

@@ -214,7 +214,7 @@ class Settings(BaseSettings):
         from engine_bridge.client.dns import DnsFleet
         from engine_bridge.client.fleet import UrlFleet
 
-        return DnsFleet(client.dns) if client.dns else UrlFleet(client.url or [self.url])
+        return DnsFleet(client.dns, self.keys) if client.dns else UrlFleet(client.url or [self.url])
 
     @property
     def keys(self) -> "Keys":
@@ -273,23 +273,37 @@ def save_policy(
     A key that only has the device's value in `defaults` is left out, unless it is `named` or in the
     file already: it would hold the next model or device to this one's sizes.
     """
+    named = {*named, *_saved_policy()}
+    unchosen = {key: (defaults or {}).get(key) for key in GPU_DEFAULTS if key not in named}
+    return _write_policy({k: value for k, value in policy if (k, value) not in unchosen.items()})
+
+
+def save_change(change: Mapping[str, Any]) -> Path:
+    """Merge `change` into the settings file's policy, and add no other key to it."""
+    saved = _saved_policy()
+    policy = Policy().merged(saved, str(settings_path())).merged(change)
+    return _write_policy({key: value for key, value in policy if key in saved or key in change})
+
+
+def _saved_policy() -> dict[str, Any]:
+    """The settings file's policy keys. A broken file is reported here, and so not overwritten."""
+    values = _File(Settings, settings_path())()
+    return {key: value for key, value in values.items() if key in Policy.model_fields}
+
+
+def _write_policy(values: Mapping[str, Any]) -> Path:
     import tomlkit
 
     path = settings_path()
-    document = tomlkit.document()
-    if path.exists():
-        named = {*named, *_File(Settings, path)()}  # a broken file is reported, not overwritten
-        document = tomlkit.parse(read_text(path))
-    unchosen = {key: (defaults or {}).get(key) for key in GPU_DEFAULTS if key not in named}
+    document = tomlkit.parse(read_text(path)) if path.exists() else tomlkit.document()
     for name in [name for name in document if _is_policy_key(name)]:
         del document[name]
     table_name = next((name for name in document if name.lower() == "policy"), "policy")
     table = document.setdefault(table_name, tomlkit.table())
     for name in [name for name in table if name not in Policy.model_fields]:
         del table[name]  # another spelling of a key that is written next
-    for key, value in policy:
-        if (key, value) not in unchosen.items():
-            table[key] = spell(value) if value is None else value
+    for key, value in values.items():
+        table[key] = spell(value) if value is None else value
     target = path.resolve()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

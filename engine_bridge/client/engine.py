@@ -62,8 +62,8 @@ class EngineClient:
     def close(self) -> None:
         self._http.close()
 
-    def status(self) -> Status:
-        return self._call(Status, "GET", "/status", admin=False)
+    def status(self, *, reconnect: bool = False) -> Status:
+        return self._call(Status, "GET", "/status", admin=False, reconnect=reconnect)
 
     def policy(self) -> PolicyReply:
         return self._call(PolicyReply, "GET", "/policy")
@@ -154,9 +154,12 @@ class EngineClient:
         *,
         admin: bool = True,
         wait: float = 0.0,
+        reconnect: bool = False,
     ) -> T:
         try:
-            response = self._http.request(method, path, query, body, admin=admin, wait_s=wait)
+            response = self._http.request(
+                method, path, query, body, admin=admin, wait_s=wait, reconnect=reconnect
+            )
         except NoConnection as error:
             raise NoConnection(f"{error}; start one with `stepdeck serve`") from None
         if response.status != 200:

@@ -1,6 +1,7 @@
 """Follow a server's events across restarts: an engine's telemetry ring, or else its /metrics."""
 
 import time
+from collections import deque
 from typing import Protocol
 from urllib.parse import urlsplit
 from uuid import uuid4
@@ -8,10 +9,12 @@ from uuid import uuid4
 from msgspec import Struct
 from msgspec.structs import replace
 
+from engine_bridge.client.balancers import SeveralServers, sole_status
 from engine_bridge.client.engine import EngineClient, NotStepdeck
 from engine_bridge.protocol.boot import CLOCK_SLACK_S, AnyEvent, Boot
-from engine_bridge.protocol.errors import Unavailable
 from engine_bridge.protocol.status import Status
+
+_REMEMBERED_BOOTS = 256
 
 
 class EventPage(Struct):
@@ -46,7 +49,7 @@ def follow(client: EngineClient, backlog: int | None = None) -> Follower:
     if urlsplit(client.url).path.endswith("/metrics"):
         return MetricsFollower(client)
     try:
-        follower = RingFollower(client, client.status(), backlog)
+        follower = RingFollower(client, sole_status(client), backlog)
     except NotStepdeck:
         return MetricsFollower(client)
     client.telemetry(limit=1)  # /status needs no admin key
@@ -63,16 +66,21 @@ class RingFollower:
     def __init__(self, client: EngineClient, status: Status, backlog: int | None = None) -> None:
         self._client = client
         self._backlog = backlog
+        self._ended_boots: deque[str] = deque(maxlen=_REMEMBERED_BOOTS)
+        self._is_in_doubt = False  # another boot has answered, and it may be no restart
         self._begin(status)
 
     def poll(self, limit: int, wait_s: float = 0.0) -> EventPage:
         client = self._client
+        if self._is_in_doubt:
+            self._find_boot()
         reply = client.telemetry(self._after, self.boot.boot_id, limit, wait_s)
         if reply.boot_id != self.boot.boot_id:
-            self._begin(client.status())
+            self._find_boot()
             reply = client.telemetry(self._after, self.boot.boot_id, limit)
             if reply.boot_id != self.boot.boot_id:
-                raise Unavailable(f"the engine at {client.url} keeps restarting")
+                self._is_in_doubt = True
+                raise SeveralServers.at(client.url)
         if reply.events and not _is_now(self.boot, reply.events[-1].time):
             self._check_clock()
         page = EventPage(self.boot, self._after, list(reply.events))
@@ -81,6 +89,17 @@ class RingFollower:
 
     def close(self) -> None:
         """Does nothing: the caller owns the client."""
+
+    def _find_boot(self) -> None:
+        """Begin the boot that answers now, unless it shows the address to be a balancer's."""
+        self._is_in_doubt = True
+        status = sole_status(self._client)
+        if status.boot_id in self._ended_boots:
+            raise SeveralServers.at(self._client.url)
+        self._is_in_doubt = False
+        if status.boot_id != self.boot.boot_id:
+            self._ended_boots.append(self.boot.boot_id)
+            self._begin(status)
 
     def _check_clock(self) -> None:
         """Correct the boot's start time if the server's wall clock differs from ours."""

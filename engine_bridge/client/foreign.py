@@ -8,6 +8,7 @@ from typing import Any
 
 import httpx
 
+from engine_bridge.client.balancers import SeveralServers
 from engine_bridge.client.foreign_metrics import (
     GAUGES,
     SERVERS,
@@ -92,10 +93,10 @@ class MetricsReader:
         self._http.close()
 
     def _scrape(self) -> Scrape:
-        reply = self._http.request("GET", "/metrics")
+        reply = self._http.request("GET", "/metrics", reconnect=True)
         # Some servers mount the route, and answer only under its closing slash.
         if 300 <= reply.status < 400:
-            reply = self._http.request("GET", "/metrics/")
+            reply = self._http.request("GET", "/metrics/", reconnect=True)
         if reply.status in (401, 403):
             raise BadInput(f"{self._page} needs a valid key; give it with --api-key")
         if not reply.ok:
@@ -113,10 +114,6 @@ class MetricsReader:
             return str(self._http.request("GET", "/v1/models").fields()["data"][0]["id"])
         except (Unavailable, LookupError, TypeError):
             return None
-
-
-class SeveralServers(Unavailable):
-    """A balancer hands each scrape to another server, so no two can be subtracted."""
 
 
 class _SingleServerCheck:
@@ -164,10 +161,7 @@ class _SingleServerCheck:
         )
         self._falls.append((now, before, after))
         if again:
-            raise SeveralServers(
-                f"several servers answer {self._page} in turn, so its counters mean nothing; give "
-                "the address of one of them"
-            )
+            raise SeveralServers.at(self._page)
         return True
 
 

@@ -159,12 +159,18 @@ class HttpClient:
         *,
         admin: bool = False,
         wait_s: float = 0.0,
+        reconnect: bool = False,
     ) -> Reply:
-        """Raises NoAnswer. `wait_s` is how long the server is asked to hold the call."""
+        """Raises NoAnswer. `wait_s` is how long the server is asked to hold the call.
+
+        `reconnect` closes the connection after it, so that a balancer chooses anew for the next.
+        """
         url = httpx.URL(route_url(self.url, route))
         if given := {key: value for key, value in (query or {}).items() if value is not None}:
             url = url.copy_merge_params(given)
         headers, content = self.keys.headers(admin=admin), bytearray()
+        if reconnect:
+            headers["Connection"] = "close"
         timeout = self._timeout_s + min(max(0.0, wait_s), 86_400)
         try:
             with self._http.stream(

@@ -9,17 +9,17 @@ from typing import Any
 import httpx2
 import yaml
 from lightkube import ApiError, Client, ConfigError, KubeConfig
-from lightkube.config.kubeconfig import DEFAULT_KUBECONFIG, SingleConfig
+from lightkube.config.kubeconfig import DEFAULT_KUBECONFIG, SERVICE_ACCOUNT, SingleConfig
 from lightkube.models.core_v1 import Container, PodStatus
 from lightkube.resources.core_v1 import Pod
 
 from engine_bridge.client.fleet import Fleet, Readiness, Server, in_order
 from engine_bridge.client.http import error_message
 from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
-from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.protocol.options import DEFAULT_PORT
 
 _VLLM_PORT = 8000
-_USUAL_PORTS = (ServerOptions.model_fields["port"].default, _VLLM_PORT)
+_USUAL_PORTS = (DEFAULT_PORT, _VLLM_PORT)
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _PAGE_PODS = 500
 # What lightkube lets through from a kubeconfig, or a credential plug-in, that is not as it expects.
@@ -143,7 +143,7 @@ def _config() -> SingleConfig:
     if not files:
         if named or "KUBERNETES_SERVICE_HOST" not in os.environ:
             raise ConfigError(f"there is no {named or DEFAULT_KUBECONFIG}; name one in KUBECONFIG")
-        files = [KubeConfig.from_service_account()]
+        files = [KubeConfig.from_service_account(SERVICE_ACCOUNT)]
     current = next((file.current_context for file in files if file.current_context), None)
     home = next((file for file in files if current in file.contexts), files[0])
     if (config := home.get(current)) is None:

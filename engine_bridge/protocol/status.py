@@ -147,6 +147,11 @@ class Status(Struct, kw_only=True):
         return f"{self.device}, {precision}, {kernels}"
 
     @property
+    def lasting_policy(self) -> dict[str, Any]:
+        """The policy, less what a runner has switched for the time of its run."""
+        return self.lease.restore if self.lease else self.policy
+
+    @property
     def versions(self) -> dict[str, str]:
         """What a run keeps of the engine's software."""
         return {"engine": self.version, "kernels": self.kernels, "dtype": self.dtype}

@@ -8,7 +8,8 @@ from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
-from engine_bridge.client.foreign import MetricsReader, SeveralServers
+from engine_bridge.client.balancers import SeveralServers
+from engine_bridge.client.foreign import MetricsReader
 from engine_bridge.client.http import (
     HttpClient,
     NoAnswer,

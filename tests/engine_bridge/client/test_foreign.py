@@ -5,7 +5,8 @@ import random
 import msgspec
 import pytest
 
-from engine_bridge.client.foreign import MetricsReader, Sampler, SeveralServers
+from engine_bridge.client.balancers import SeveralServers
+from engine_bridge.client.foreign import MetricsReader, Sampler
 from engine_bridge.client.foreign_metrics import parse_scrape
 from engine_bridge.client.keys import Keys
 from engine_bridge.protocol.errors import BadInput, Unavailable
