@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
+CLUSTER_ENV ?= .cluster
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find engine_bridge -name '*.[ch]')
@@ -8,7 +9,7 @@ SOURCES := pyproject.toml setup.py constraints.txt $(shell find engine_bridge -n
 # The tests start hundreds of processes, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-vllm lint clean
+.PHONY: run test test-vllm test-cluster lint clean
 
 run: $(VENV)/installed
 	@$(BIN)/stepdeck $(ARGS)
@@ -18,6 +19,18 @@ test: $(VENV)/installed-dev
 
 test-vllm: $(VENV)/installed-dev $(VLLM_VENV)/installed
 	VLLM_VENV=$(abspath $(VLLM_VENV)) $(BIN)/pytest --numprocesses=2 --dist=loadfile tests/vllm $(ARGS)
+
+# Needs a real Kubernetes API server and Prometheus, in $(CLUSTER_ENV)/bin or on PATH.
+test-cluster: export PATH := $(abspath $(CLUSTER_ENV))/bin:$(PATH)
+test-cluster: $(VENV)/installed-dev
+	@for program in kube-apiserver kubectl etcd prometheus; do \
+		command -v $$program >/dev/null && continue; \
+		echo "There is no $$program. Get all four from conda-forge, with micromamba or conda:"; \
+		echo "  micromamba create -p $(abspath $(CLUSTER_ENV)) -c conda-forge" \
+			"kubernetes-server kubernetes-client etcd prometheus"; \
+		exit 1; \
+	done >&2
+	$(BIN)/pytest tests/cluster $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""A load balancer that gives each new connection to the next server, as a Kubernetes service does."""
+"""A load balancer that gives each connection to the next server, as a Kubernetes service does."""
 
 import itertools
 import select

@@ -1,0 +1,12 @@
+# A recorder for the servers of one namespace. Set the selector in recorder.yaml and the image
+# below, then:
+#   kubectl -n NAMESPACE create secret generic stepdeck-keys --from-file=admin-key=FILE
+#   kubectl -n NAMESPACE apply -k deploy/kubernetes
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - rights.yaml
+  - recorder.yaml
+images:
+  - name: stepdeck
+    newName: registry.example.com/stepdeck
