@@ -84,7 +84,10 @@ class ClientOptions(Strict):
     def _one_selector(cls, value: object) -> object:
         if isinstance(value, list) and len(value) != 1:
             raise ValueError("give one selector; 'app in (a,b)' matches either of two labels")
-        return value[0] if isinstance(value, list) else value
+        selector = value[0] if isinstance(value, list) else value
+        if isinstance(selector, str) and not selector.strip():
+            raise ValueError("needs a label selector, such as app=llama")
+        return selector
 
     @field_validator("pod_port", mode="before")
     @classmethod

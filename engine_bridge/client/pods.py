@@ -36,8 +36,6 @@ class PodFleet(Fleet):
     def __init__(
         self, selector: str, namespace: str | None = None, port: int | str | None = None
     ) -> None:
-        if not selector.strip():
-            raise BadInput("--pods needs a label selector, such as app=llama")
         if namespace is not None and not _NAMESPACE.fullmatch(namespace):
             raise BadInput(f"--namespace needs the name of one namespace, not {namespace!r}")
         self._selector = selector.strip()
