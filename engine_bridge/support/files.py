@@ -3,7 +3,9 @@
 import gzip
 import io
 import json
+import re
 import tomllib
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -93,7 +95,8 @@ def parse_json(text: str, path: Path) -> Any:
     try:
         return json.loads(text, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
-        raise BadInput(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        odd = _odd_character(text, error.lineno, error.colno)
+        raise BadInput(f"{path}, line {error.lineno}: not valid JSON: {error.msg}{odd}") from None
     except ValueError as error:
         raise BadInput(f"{path}: {error}") from None
     except RecursionError:
@@ -101,9 +104,22 @@ def parse_json(text: str, path: Path) -> Any:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except ValueError as error:
-        raise BadInput(f"{path}: not valid TOML: {error}") from None
+        place = re.search(r"at line (\d+), column (\d+)", str(error))
+        odd = _odd_character(text, int(place[1]), int(place[2])) if place else ""
+        raise BadInput(f"{path}: not valid TOML: {error}{odd}") from None
     except RecursionError:
         raise BadInput(f"{path}: nested too deeply") from None
+
+
+def _odd_character(text: str, line: int, column: int) -> str:
+    """Names the character at a syntax error unless it is ASCII: pasted ones only look like it."""
+    found = "".join(text.split("\n")[line - 1 : line])[column - 1 : column]
+    if found.isascii():
+        return ""
+    return (
+        f"; the character there is U+{ord(found):04X} {unicodedata.name(found, '')}, so retype it"
+    )

@@ -51,3 +51,17 @@ def test_what_cannot_be_read_is_refused_with_its_cause(tmp_path, data, cause):
     (path := tmp_path / "bad").write_bytes(data)
     with pytest.raises(BadInput, match=cause):
         read_text(path)
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "name"),
+    [
+        (read_toml, "a = 1\nchunk =\u00a0512", "NO-BREAK SPACE"),
+        (read_toml, "name = \u201cx\u201d", "LEFT DOUBLE QUOTATION MARK"),
+        (read_json, '{"a":\u00a01}', "NO-BREAK SPACE"),
+    ],
+)
+def test_a_character_that_only_looks_like_ascii_is_named(tmp_path, read, text, name):
+    (path := tmp_path / "pasted").write_text(text, encoding="utf-8")
+    with pytest.raises(BadInput, match=name):
+        read(path)
