@@ -45,7 +45,7 @@ def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | No
         notes.append("the trace has no times, so all are sent at once; set qps or concurrency")
     used = f"{len(rows):,} of {trace.rows + trace.skipped:,} rows used"
     if trace.sessions is not None:
-        used += f", in {counted(len(conversations), 'session')}"
+        used += f", in {counted(len(conversations), 'session')}, which is what a rate counts"
     elif span_s := (rows[-1].at_s or 0.0) - origin:
         used += f", which came at {number((len(rows) - 1) / span_s)} a second"
     used += _left_out(trace.skipped, trace.passed_over)
