@@ -45,9 +45,9 @@ _REPEATS = 5
 _USERS = 50
 
 
-def busy_stretch(requests: int = 400) -> list[Event]:
+def busy_stretch(requests: int = 400, slots: int = 8) -> list[Event]:
     """A simulated engine's events under mixed load, from idle to idle."""
-    clock, policy, draw = VirtualClock(), Policy(max_num_seqs=8), random.Random(0)
+    clock, policy, draw = VirtualClock(), Policy(max_num_seqs=slots), random.Random(0)
     executor = SimulatedExecutor(load_cost("rtx5090-qwen35"), EngineOptions(), policy, clock)
     engine = Engine(executor, policy, clock)
     for number in range(requests):
@@ -67,12 +67,12 @@ def make_recording(history: History, steps: int) -> None:
     run_id = history.runs.create("recording", "long", simulated=True)
     writer = history.events.writer(run_id, Boot(boot_id="long", started_unix=1.7e9, simulated=True))
     for lap in range(-(-steps // count)):
-        writer.add(_later(event, lap, lap * length_s, lap * count, draw) for event in stretch)
+        writer.add(later(event, lap, lap * length_s, lap * count, draw) for event in stretch)
     history.digests.keep(writer.flush())  # as a recorder does
     history.runs.finish(run_id)
 
 
-def _later(event: Event, lap: int, seconds: float, steps: int, draw: random.Random) -> Event:
+def later(event: Event, lap: int, seconds: float, steps: int, draw: random.Random) -> Event:
     if isinstance(event, RequestEvent):
         name = f"{lap}-{event.request_id}"
         return replace(
