@@ -1,7 +1,7 @@
 """Loads a run or a range from the history: its result, tuning, context, traffic and events."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.display import counted, date_and_time
 from engine_bridge.support.files import read_json
-from engine_bridge.support.times import parse_range
+from engine_bridge.support.times import on_server, parse_range
 from engine_bridge.telemetry.gaps import TokenGap
 from engine_bridge.telemetry.window import Metrics
 from recipes.results.capacity import CapacityPlan
@@ -28,7 +28,7 @@ from storage.inspect.gaps import longest_gaps
 from storage.inspect.requests import injected_events, request_rows
 from storage.inspect.steps import sampled_figures, timed_steps
 from storage.inspect.switches import PolicySwitch, policy_switches
-from storage.inspect.timed_ranges import Part, TimedRange, timed_ranges
+from storage.inspect.timed_ranges import Part, TimedRange, refuse_boot_times, timed_ranges
 from storage.inspect.windows import StoredWindows
 
 # Recipes, verdicts and traces take a tenth of a second to import, and `show` of a recording needs
@@ -44,6 +44,7 @@ MAX_RESULT_BYTES = 2**30
 TRIAL_COLUMNS = [name for name in Trial.__struct_fields__ if name in StoredTrial.__struct_fields__]
 
 RESUMABLE_KINDS: tuple[RunKind, ...] = ("recipe", "tune", "capacity")
+_LIVE_KINDS: tuple[RunKind, ...] = ("recording", "switchback")
 _MOST_STEPS_READ = 60_000
 
 
@@ -70,54 +71,118 @@ class RunContext(msgspec.Struct, kw_only=True):
 
 
 class StoredRun:
-    """A run of any kind, by its id or `last`, or a range of it, as `RUN@FROM..TO`. Reports and
-    tuning read a run only through this. A range of a recipe's run reads as a recording does."""
+    """A run of any kind, by its id or `last`, or a part of it, as `RUN[/SERVER][@FROM..TO]`.
+    Reports and tuning read a run only through this. A part of a recipe's run reads as a recording
+    does."""
 
     def __init__(self, history: History, run: int | str, *, observed: bool = False) -> None:
-        """With `observed`, and in any range, `last` is as `Runs.observed` reads it."""
+        """With `observed`, and in any part, `last` is as `Runs.observed` reads it."""
         wanted = parse_range(str(run))
         self.history = history
-        observed = observed or bool(wanted.since or wanted.until)
+        self.is_period = bool(wanted.since or wanted.until)
+        observed = observed or self.is_period or bool(wanted.server)
         self.record = history.runs.get(
             history.runs.observed(wanted.run) if observed else wanted.run
         )
         self.run_id = self.record.run_id
+        self.server: str | None = None  # set only where the run has others too
         self.part: Part = None
         self._enclosed = False
-        self.pinned = str(self.run_id)  # the same range in words that will not move, as `last` does
-        if wanted.since or wanted.until:
-            whole = StoredRun(history, self.run_id)
+        self.pinned = str(self.run_id)  # the same part in words that will not move, as `last` does
+        if wanted.server:
+            self._narrow_to_server(wanted.server)
+        if self.is_period:
+            whole = self.at_any_time()
             self._narrow(wanted.moments(whole.unix_times[1]))
             if not self.part:
                 held = f"it runs from {whole.when}" if whole.timed_ranges else "it has no events"
-                raise BadInput(f"run {self.run_id} holds nothing in the range {run}: {held}")
+                raise BadInput(f"{whole.name} holds nothing in the range {run}: {held}")
 
     @classmethod
     def recorded(cls, history: History, run: str) -> "StoredRun":
         """Open a run, where `last` means the newest recording if any, not a later test of it."""
-        name, at, period = run.partition("@")
-        if name.strip().lower() == "last":
+        if (wanted := parse_range(run)).run.strip().lower() == "last":
             for newest in history.runs.list(kind="recording", limit=1):
-                run = f"{newest.run_id}{at}{period}"
+                run = str(wanted._replace(run=str(newest.run_id)))
         return cls(history, run)
+
+    def at_any_time(self) -> "StoredRun":
+        """The same servers, for all of the run's time."""
+        return StoredRun(self.history, on_server(str(self.run_id), self.server))
 
     def enclosed(self, *windows: tuple[float, float]) -> "StoredRun":
         """The run between pairs of Unix times, without the requests that were open at any."""
-        found = StoredRun(self.history, self.run_id)
+        found = self.at_any_time()
         found._narrow(*windows)
         found._enclosed = True
         return found
 
+    def enclosed_in(self, part: Sequence[TimedRange]) -> "StoredRun":
+        """Like `enclosed`, where each server has times of its own. `pinned` cannot say those."""
+        found = self.at_any_time()
+        found.part, found.is_period, found._enclosed = part, True, True
+        return found
+
+    @cached_property
+    def by_server(self) -> "dict[str, StoredRun]":
+        """The share of each server that has events here, in order of name."""
+        parts: dict[str, list[TimedRange]] = {}
+        for each in self.timed_ranges:
+            parts.setdefault(self.boots[each.span.boot_id].server, []).append(each)
+        if not self.is_fleet:
+            return dict.fromkeys(list(parts)[-1:], self)
+        found = {}
+        for name in sorted(parts):
+            own = found[name] = StoredRun(self.history, self.run_id)
+            own.server, own.part, own.pinned = name, parts[name], on_server(self.pinned, name)
+            own.is_period, own._enclosed = self.is_period, self._enclosed
+            own.windows = self.windows.within(parts[name])
+        return found
+
+    @cached_property
+    def servers(self) -> list[str]:
+        """The names of its servers, in order."""
+        return sorted({boot.server for boot in self.boots.values()})
+
+    @property
+    def is_fleet(self) -> bool:
+        """Whether it holds servers that ran side by side. A recipe's engines take turns."""
+        return self.record.kind in _LIVE_KINDS and len(self.servers) > 1
+
+    @property
+    def names_servers(self) -> bool:
+        """Whether a report must say which server it means, as the whole run has several."""
+        return self.record.kind in _LIVE_KINDS and len(self.history.events.servers(self.run_id)) > 1
+
+    def require_one_server(self, purpose: str) -> None:
+        if self.is_fleet:
+            raise BadInput(
+                f"{self.name} holds {len(self.servers):,} servers, and {purpose} takes one: add "
+                f"--server NAME, such as {self.servers[0]}"
+            )
+
+    def _narrow_to_server(self, server: str) -> None:
+        spans = self.history.events.ranges(self.run_id, server)
+        if len(self.history.events.servers(self.run_id)) > 1:
+            self.server, self.part = server, timed_ranges(self.history, spans)
+            self.pinned = on_server(self.pinned, server)
+            if not self.part:
+                raise BadInput(f"{server} was idle for all of run {self.run_id}: it has no events")
+
     def _narrow(self, *windows: tuple[float | None, float | None]) -> None:
-        spans = self.history.events.ranges(self.run_id)
+        spans = self.history.events.ranges(self.run_id, self.server)
+        if self.server is None and self.names_servers:
+            refuse_boot_times(moment for ends in windows for moment in ends)
         self.part = [each for ends in windows for each in timed_ranges(self.history, spans, *ends)]
+        self.is_period = True
         outer = windows[0][0], windows[-1][1]
         self.pinned += "@" + "..".join("" if t is None else f"{t:.6f}" for t in outer)
 
     @property
     def name(self) -> str:
-        """Such as `run 3`, or for a range `run 3 from 2026-01-31 14:00:00 to 14:30:00`."""
-        return f"run {self.run_id} from {self.when}" if self.part else f"run {self.run_id}"
+        """Such as `run 3`, or `run 3 on pod-1 from 2026-01-31 14:00:00 to 14:30:00`."""
+        where = f" on {self.server}" if self.server else ""
+        return f"run {self.run_id}{where}" + (f" from {self.when}" if self.is_period else "")
 
     @property
     def when(self) -> str:
@@ -298,12 +363,13 @@ class StoredRun:
         return sampled_figures(self.history, self.run_id, most, self.part)
 
     def as_one_trial(self, *, profiled: bool = True) -> Trial:
-        """The whole run as one trial, from the engine's events. A long run has no step profile."""
+        """The whole run as one trial, from the engine's events. A step profile is only of one
+        server's short run."""
         from recipes.judge.steps import step_profile
 
         window = self.windows.whole
         trial = trial_of(window, self.record.kind, "recorded", 0)
-        if profiled and window.sums.steps <= _MOST_STEPS_READ:
+        if profiled and not self.is_fleet and window.sums.steps <= _MOST_STEPS_READ:
             trial.profile = step_profile(timed_steps(self.history, self.run_id, self.part))
         return trial
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from console.commands.common.consent import ask_before_loading
-from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
+from console.commands.common.flags import DbFlag, JsonFlag, ServerFlag, UrlFlag
 from console.commands.common.output import note
 from console.commands.common.running import (
     KEYS,
@@ -29,6 +29,7 @@ from console.session.settings import Settings, flag_name, load_settings
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
 from engine_bridge.protocol.policy import parse_assignments
+from engine_bridge.support.times import on_server
 from recipes.judge.goals import parse_limits
 from recipes.kinds.recipe import run_recipe
 from recipes.load.schema import Recipe, load_recipe
@@ -70,6 +71,7 @@ def command(
     repeats: RepeatsFlag = None,
     until_settled: UntilSettledFlag = False,
     decide_by: DecideByFlag = None,
+    server: ServerFlag = None,
     db: DbFlag = None,
     as_json: JsonFlag = False,
     progress_json: ProgressJsonFlag = False,
@@ -80,6 +82,8 @@ def command(
     of_recipe |= {key: value for key, value in flags.items() if key not in KEYS}
     if not live:
         _refuse(of_live, "applies only with --live")
+    if replay is None:
+        _refuse({"server": server}, "applies only with --replay")
     settings, changed = load_settings(**flags, db=db, url=url), parse_assignments(change)
     if live:
         _refuse(of_recipe | {"replay": replay}, "does not apply with --live")
@@ -91,7 +95,7 @@ def command(
 
         of_recipe |= {"url": url, "until_settled": until_settled or None}
         _refuse(of_recipe, "does not apply with --replay")
-        job = partial(run_replay, replay, changed, decide_by=deciding(decide_by))
+        job = partial(run_replay, on_server(replay, server), changed, decide_by=deciding(decide_by))
     else:
         load = load_recipe(recipe) if recipe else default_load("everyday")
         chosen = overridden(load.against(changed), repeats, decide_by)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
+from console.commands.common.flags import DbFlag, JsonFlag, ServerFlag, UrlFlag
 from console.commands.common.running import (
     ProgressJsonFlag,
     WorkloadArgument,
@@ -36,6 +36,7 @@ def command(
         str | None, typer.Option(help="Which cell of a recipe.", show_default="the busiest")
     ] = None,
     url: UrlFlag = None,
+    server: ServerFlag = None,
     db: DbFlag = None,
     as_json: JsonFlag = False,
     progress_json: ProgressJsonFlag = False,
@@ -55,7 +56,7 @@ def command(
     )
     run_and_report(
         lambda history, progress: plan_capacity(
-            load_traffic(workload, history), history, config, options, progress
+            load_traffic(workload, history, server), history, config, options, progress
         ),
         settings.db,
         as_json=as_json,

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from console.commands.common.flags import RANGE_HELP, DbFlag, JsonFlag
+from console.commands.common.flags import RANGE_HELP, DbFlag, JsonFlag, ServerFlag
 from console.commands.common.output import data_out, print_json
 from console.commands.common.report_flags import (
     AllFlag,
@@ -15,6 +15,7 @@ from console.commands.common.report_flags import (
 )
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.times import on_server
 from recipes.kinds.compare import Compared
 from recipes.reports.content.comparison import comparison_report
 from recipes.stored import StoredRun
@@ -38,6 +39,7 @@ def command(
         Literal["markdown", "html"] | None,
         typer.Option("--format", "-f", help="Print the report in this form.", show_default=False),
     ] = None,
+    server: ServerFlag = None,
     db: DbFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -51,6 +53,7 @@ def command(
         raise BadInput("--format holds the whole report, so --json and --all do not apply")
     if as_json:
         refuse_beside_json(cell, everything)
+    before, after = on_server(before, server), after and on_server(after, server)
     with History(load_settings(db=db).db, create=False) as history:
         if after is None:
             compared = Compared.at_switch(StoredRun.recorded(history, before), switch or "")

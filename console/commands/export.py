@@ -6,11 +6,12 @@ from typing import Annotated, TextIO
 
 import typer
 
-from console.commands.common.flags import DbFlag, RangeArgument
+from console.commands.common.flags import DbFlag, RangeArgument, ServerFlag
 from console.commands.common.output import data_out, note
 from console.commands.common.report_flags import as_page
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.support.times import on_server
 from recipes.stored import StoredRun
 from storage.exchange.export import FORMATS, export, replacing
 from storage.history import History
@@ -34,6 +35,7 @@ def command(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A file, in place of standard output.")
     ] = None,
+    server: ServerFlag = None,
     db: DbFlag = None,
 ) -> None:
     """Write a run as data, as a trace for ui.perfetto.dev, or as a report."""
@@ -41,7 +43,7 @@ def command(
     if view and chosen in _REPORTS:
         raise BadInput("a report holds the whole run; --view is for csv and jsonl")
     with History(load_settings(db=db).db, create=False) as history:
-        found = StoredRun(history, run)
+        found = StoredRun(history, on_server(run, server))
         with nullcontext(data_out()) if output is None else replacing(output) as file:
             if chosen in _REPORTS:
                 _write_report(found, chosen, file)

@@ -5,10 +5,11 @@ from typing import Annotated
 import typer
 from rich.progress import Progress
 
-from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument
+from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument, ServerFlag
 from console.commands.common.output import err, print_json
 from console.commands.common.report_flags import print_report
 from console.session.settings import load_settings
+from engine_bridge.support.times import on_server
 from recipes.monitor.limits import watched_limits
 from recipes.monitor.past import PastAlerts, past_alerts
 from recipes.reports.content.alerts import alert_json, alert_list
@@ -32,13 +33,14 @@ def command(
             min=1, help="How many of the latest.", show_default=f"{_SHOWN}, or all in JSON"
         ),
     ] = None,
+    server: ServerFlag = None,
     db: DbFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """What was wrong, and when: the console's findings, and each breach of a limit."""
     limits = watched_limits(slo)
     with History(load_settings(db=db).db, create=False) as history:
-        stored = StoredRun(history, run, observed=True)
+        stored = StoredRun(history, on_server(run, server), observed=True)
         with Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
             task = bar.add_task("Reading its events", total=1)
             past = past_alerts(stored, limits, lambda done: bar.update(task, completed=done))

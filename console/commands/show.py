@@ -1,9 +1,10 @@
 """`stepdeck show`"""
 
-from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument
+from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument, ServerFlag
 from console.commands.common.output import print_json
 from console.commands.common.report_flags import AllFlag, CellFlag, print_report, refuse_beside_json
 from console.session.settings import load_settings
+from engine_bridge.support.times import on_server
 from recipes.reports.content.runs import run_report
 from recipes.stored import StoredRun
 from storage.history import History
@@ -13,6 +14,7 @@ def command(
     run: RangeArgument = "last",
     cell: CellFlag = None,
     everything: AllFlag = False,
+    server: ServerFlag = None,
     db: DbFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -20,7 +22,7 @@ def command(
     if as_json:
         refuse_beside_json(cell, everything)
     with History(load_settings(db=db).db, create=False) as history:
-        stored = StoredRun(history, run)
+        stored = StoredRun(history, on_server(run, server))
         if as_json:
             print_json(stored.result())
         else:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
+from console.commands.common.flags import DbFlag, JsonFlag, ServerFlag, UrlFlag
 from console.commands.common.running import (
     WORKLOAD_HELP,
     ProgressJsonFlag,
@@ -58,6 +58,7 @@ def command(
         typer.Option(help="About the longest A/B run.", show_default=f"{DEFAULT_MINUTES:g}"),
     ] = None,
     url: UrlFlag = None,
+    server: ServerFlag = None,
     db: DbFlag = None,
     as_json: JsonFlag = False,
     progress_json: ProgressJsonFlag = False,
@@ -82,7 +83,7 @@ def command(
     )
     run_and_report(
         lambda history, progress: tune(
-            load_traffic(workload, history), history, config, options, progress
+            load_traffic(workload, history, server), history, config, options, progress
         ),
         settings.db,
         as_json=as_json,

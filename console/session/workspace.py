@@ -11,7 +11,9 @@ from console.session.jobs import Job
 from console.session.replay import ReplayFeed
 from console.session.settings import Settings
 from engine_bridge.protocol.control import PolicyReply
+from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.display import elapsed, time_of_day
+from engine_bridge.support.times import parse_range
 from recipes.monitor.series import column_of
 from recipes.monitor.state import STALE_S, State
 from recipes.monitor.timeline import RunTimeline
@@ -87,7 +89,10 @@ def open_replay(settings: Settings, run: int | str, at: str | None = None) -> Re
     """`at` is a time or a request's id."""
     history = History(settings.db, create=False)
     try:
-        feed = ReplayFeed(history, RunTimeline(history, history.runs.observed(run)))
+        if (wanted := parse_range(str(run))).since or wanted.until:
+            raise BadInput("a replay takes a whole run; --at opens it at a time")
+        timeline = RunTimeline(history, history.runs.observed(wanted.run), wanted.server or None)
+        feed = ReplayFeed(history, timeline)
         if at is not None:
             from recipes.monitor.places import find_in_replay  # slow to import
 

@@ -75,15 +75,21 @@ def parse_moment(text: str, latest: float | None = None) -> float:
 
 
 class RunRange(NamedTuple):
-    """`RUN` or `RUN@FROM..TO` as it was typed. An end that was left out is empty."""
+    """`RUN[/SERVER][@FROM..TO]` as it was typed. What was left out is empty."""
 
     run: str
     since: str = ""
     until: str = ""
+    server: str = ""
+
+    def __str__(self) -> str:
+        server = f"/{self.server}" if self.server else ""
+        period = f"@{self.since}..{self.until}" if self.since or self.until else ""
+        return f"{self.run}{server}{period}"
 
     def moments(self, latest: float) -> tuple[float | None, float | None]:
         """The range's ends, as `parse_moment` gives them, in a run that ends at `latest`."""
-        start, end = (parse_moment(text, latest) if text else None for text in self[1:])
+        start, end = (parse_moment(t, latest) if t else None for t in (self.since, self.until))
         if start is None or end is None or isinstance(start, BootTime) != isinstance(end, BootTime):
             return start, end
         if isinstance(clock := _parse(self.until), time):  # it follows on from the start
@@ -105,7 +111,21 @@ def parse_range(text: str) -> RunRange:
         raise BadInput(
             f"{text!r} is not a range; write RUN@FROM..TO, such as last@14:00..14:30 or 3@10m.."
         )
-    return RunRange(run, since.strip(), until.strip())
+    run, slash, server = run.partition("/")
+    if slash and not (run.strip() and server.strip()):
+        raise BadInput(f"{text!r} is not a run's server; write RUN/SERVER, such as last/pod-1")
+    return RunRange(run, since.strip(), until.strip(), server.strip())
+
+
+def on_server(text: str, server: str | None) -> str:
+    """The range `text`, narrowed to the server that `--server` names, if it names one."""
+    if server is None:
+        return text
+    if (wanted := parse_range(text)).server not in ("", server):
+        raise BadInput(f"{text} and --server {server} name different servers")
+    if not server.strip() or "@" in server:
+        raise BadInput(f"{server!r} is not a server's name; `stepdeck servers` lists them")
+    return str(wanted._replace(server=server))
 
 
 def _on_day_of(unix: float, clock: time, days_later: int = 0) -> float:

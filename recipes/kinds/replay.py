@@ -149,11 +149,11 @@ def _busiest_unswitched(run: StoredRun) -> StoredRun:
 
 def _fit(run: StoredRun) -> Calibration:
     """A cost model fitted to the range's steps, or to the whole run's if those are too few."""
-    if run.part:
+    if run.is_period:
         with suppress(BadInput):
             if not (fit := calibrate(run)).unidentified.keys() & VITAL_TERMS:
                 return fit
-    return calibrate(StoredRun(run.history, run.run_id))
+    return calibrate(run.at_any_time())
 
 
 def _caveats(

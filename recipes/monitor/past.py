@@ -55,7 +55,7 @@ def _feed_events(run: StoredRun, stretch: TimedRange, alerter: Alerter) -> Itera
     """Feed the range's events, after one window of warm-up. Yields the time after each page."""
     events, span = run.history.events, stretch.span
     after = span.first_seq - 1
-    if run.part:
+    if run.is_period:
         after = events.seek_time(Range(span.boot_id, 1, after), stretch.start - LATENCY_WINDOW_S)
     policy = events.policy_at(span.boot_id, after)
     alerter.begin(replace(run.boots[span.boot_id], policy=policy))

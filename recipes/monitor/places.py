@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.times import BootTime, parse_moment
+from engine_bridge.support.times import BootTime, on_server, parse_moment
 from recipes.monitor.timeline import RunTimeline, Segment, segment_at
 from recipes.stored import StoredRun
 from storage.history import History
@@ -63,14 +63,15 @@ def traffic_around(history: History, place: Place) -> StoredRun:
     """The range around `place` to replay, cut at the nearest policy switches."""
     from recipes.kinds.tuning.recorded import replayable  # slow to import
 
-    unix = history.events.boot(place.boot_id).unix_time(place.time)
+    boot = history.events.boot(place.boot_id)
+    unix, on_its_server = boot.unix_time(place.time), on_server(str(place.run_id), boot.server)
     since, until = unix - BEFORE_S, unix + AFTER_S
-    for switch in StoredRun(history, place.run_id).switches:
+    for switch in StoredRun(history, on_its_server).switches:
         if switch.unix_time <= unix:
             since = max(since, switch.unix_time + 1e-4)
         else:
             until = min(until, switch.unix_time - 1e-4)
-    run = StoredRun(history, f"{place.run_id}@{since:.6f}..{until:.6f}")
+    run = StoredRun(history, f"{on_its_server}@{since:.6f}..{until:.6f}")
     if run.context.simulate:
         raise BadInput(f"run {run.run_id} is a simulation already; run its recipe with the change")
     return replayable(run)

@@ -45,11 +45,11 @@ def time_on(segments: Sequence[Segment], boot_id: str, time: float) -> float:
 
 
 class RunTimeline:
-    def __init__(self, history: History, run: int | str) -> None:
+    def __init__(self, history: History, run: int | str, server: str | None = None) -> None:
         self.run = history.runs.get(run)
         self.segments: list[Segment] = []
         self.length = 0.0
-        for span in history.events.ranges(self.run.run_id):
+        for span in history.events.ranges(self.run.run_id, server):
             if times := history.events.time_span(span):
                 start = self.length + (_PAUSE_S if self.segments else 0.0)
                 self.length = start + times[1] - times[0]

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import pairwise
 from operator import attrgetter
 
-from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.support.display import milliseconds
 from engine_bridge.support.times import BootTime
@@ -82,21 +82,27 @@ def next_hold_up(
     return None if found is None else search.explain(found)
 
 
-def run_with_request(history: History, name: str) -> Run:
+def run_with_request(history: History, name: str, server: str | None = None) -> Run:
     """The newest run that holds a request of that id, the engine's or a client's."""
+    events = history.events
     for run in history.runs.list():
-        if any(request_ids(history, span, name) for span in history.events.ranges(run.run_id)):
-            return run
-    raise BadInput(f"no run in {history.path} holds a request {name!r}")
+        if server is None or server in events.servers(run.run_id):
+            spans = events.ranges(run.run_id, server)
+            if any(request_ids(history, span, name) for span in spans):
+                return run
+    where = f" on {server}" if server else ""
+    raise BadInput(f"no run in {history.path} holds a request {name!r}{where}")
 
 
-def live_ranges(history: History) -> list[Range]:
+def live_ranges(history: History, server: str | None = None) -> list[Range]:
     """Every stored event of an engine that really served, once, whichever runs cover it."""
     rows = history.database.rows(
-        "SELECT boot_id, first_seq, last_seq FROM stored_ranges JOIN boot_records USING (boot)"
-        " WHERE url NOT NULL"
+        "SELECT server, boot_id, first_seq, last_seq FROM stored_ranges"
+        " JOIN boot_records USING (boot) WHERE url NOT NULL"
     )
-    return [Range(*row) for row in rows]
+    if server is not None and server not in (known := sorted({row[0] for row in rows})):
+        raise BadInput(unknown("server", server, known))
+    return [Range(*span) for name, *span in rows if server in (None, name)]
 
 
 def request_ids(history: History, span: Range, name: str) -> list[str]:

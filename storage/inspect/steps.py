@@ -8,14 +8,15 @@ from storage.db.blocks import WORK_MS
 from storage.history import History
 from storage.inspect.timed_ranges import Part, view_of
 
+# Each figure of one server in a period, and how the servers' figures combine.
 _OF_SAMPLES = {
-    "output_tokens_per_s": "avg(output_tokens_per_s)",
-    "prompt_tokens_per_s": "avg(prompt_tokens_per_s)",
-    "kv_used_percent": "100 * max(kv_usage)",
-    "ttft_p99_ms": "max(ttft_p99_ms)",
-    "itl_p99_ms": "max(itl_p99_ms)",
-    "running": "max(running)",
-    "waiting": "max(waiting)",
+    "output_tokens_per_s": ("avg(output_tokens_per_s)", "sum"),
+    "prompt_tokens_per_s": ("avg(prompt_tokens_per_s)", "sum"),
+    "kv_used_percent": ("100 * max(kv_usage)", "max"),
+    "ttft_p99_ms": ("max(ttft_p99_ms)", "max"),
+    "itl_p99_ms": ("max(itl_p99_ms)", "max"),
+    "running": ("max(running)", "max"),
+    "waiting": ("max(waiting)", "max"),
 }
 
 
@@ -46,9 +47,12 @@ def sampled_figures(history: History, run_id: int, most: int, part: Part) -> dic
     start, end = history.database.rows(f"SELECT min(unix_time), max(unix_time) FROM {samples}")[0]
     if end == start:
         return {}
+    own = ", ".join(f"{figure} AS {name}" for name, (figure, _) in _OF_SAMPLES.items())
+    combined = ", ".join(f"{how}({name})" for name, (_, how) in _OF_SAMPLES.items())
     rows = history.database.rows(
-        f"SELECT avg(unix_time), {', '.join(_OF_SAMPLES.values())} FROM {samples}"
-        " GROUP BY CAST((unix_time - ?) / ? AS INTEGER) ORDER BY 1",
+        f"SELECT avg(moment), {combined} FROM (SELECT avg(unix_time) AS moment, {own},"
+        f" CAST((unix_time - ?) / ? AS INTEGER) AS period FROM {samples} GROUP BY period, server)"
+        " GROUP BY period ORDER BY 1",
         *(start, (end - start) / (most - 1)),
     )
     return {moment: dict(zip(_OF_SAMPLES, figures, strict=True)) for moment, *figures in rows}

@@ -26,6 +26,7 @@ class Namesake(msgspec.Struct):
     request_id: str
     unix_time: float
     trial: str | None
+    server: str
 
 
 class RequestStory(msgspec.Struct, kw_only=True):
@@ -39,6 +40,7 @@ class RequestStory(msgspec.Struct, kw_only=True):
     run_id: int
     trial: str | None
     simulated: bool
+    server: str | None = None
     boot_id: str | None = None
     replica: int | None = None
     unix_time: float | None = None  # of its arrival, or else of its first known event
@@ -70,6 +72,7 @@ class _Found(NamedTuple):
     boot_id: str
     first_seq: int
     last_seq: int
+    server: str
 
 
 def request_story(
@@ -78,6 +81,7 @@ def request_story(
     run_id: int | None = None,
     spans: Sequence[Range] | None = None,
     trial: str | None = None,
+    server: str | None = None,
 ) -> RequestStory:
     """The latest request with that id, the engine's or a client's, in those spans of that run.
 
@@ -88,19 +92,24 @@ def request_story(
         for each in _search(history, name, run_id)
         if spans is None or any(_overlap(each, span) for span in spans)
         if trial is None or trial == trial_name(history, each.boot_id, each.first_seq)
+        if server in (None, each.server)
     ]
     if not found:
-        if spans is None and (story := _client_only(history, name, run_id, trial)):
+        if (
+            spans is None
+            and server is None
+            and (story := _client_only(history, name, run_id, trial))
+        ):
             return story
         where = f"run {run_id} holds no" if run_id else f"no run in {history.path} holds a"
         within = (" in that range" if spans is not None else "") + (
             f" in a trial {trial!r}" if trial else ""
         )
-        raise BadInput(f"{where} request {name!r}{within}")
+        raise BadInput(f"{where} request {name!r}{within}{f' on {server}' if server else ''}")
     story = _story(history, found[0])
     story.namesakes = len(found) - 1
     story.latest_namesakes = [
-        Namesake(*each[:3], trial_name(history, each.boot_id, each.first_seq))
+        Namesake(*each[:3], trial_name(history, each.boot_id, each.first_seq), each.server)
         for each in found[1 : _NAMESAKES + 1]
     ]
     return story
@@ -119,14 +128,16 @@ def _search(history: History, name: str, run_id: int | None) -> list[_Found]:
     )
     rows = history.database.rows(
         f"SELECT max(run_id), request_id, min({unix_time('b', 'time')}), boot_id,"
-        " min(seq), max(seq)"
+        " min(seq), max(seq), server, url"
         f" FROM ({select.format('request')} UNION {select.format('client')}) e"
         " JOIN boot_records b USING (boot) JOIN run_ranges r ON r.boot = e.boot"
         " AND seq BETWEEN first_seq AND last_seq AND run_id = coalesce(?2, run_id)"
         " GROUP BY e.boot, request_id ORDER BY e.boot DESC, 5 DESC",
         *(name, run_id),
     )
-    return list(map(_Found._make, rows))
+    if all(url for *_, url in rows):  # boots may overlap, and only virtual time outruns its dates
+        rows.sort(key=lambda row: -row[2])
+    return [_Found(*row[:-1]) for row in rows]
 
 
 def _overlap(found: _Found, span: Range) -> bool:
@@ -162,6 +173,7 @@ def _story(history: History, found: _Found) -> RequestStory:
         run_id=found.run_id,
         trial=trial_name(history, found.boot_id, found.first_seq),
         simulated=history.events.boot(found.boot_id).simulated,
+        server=found.server,
         boot_id=found.boot_id,
         replica=life.replica,
         unix_time=found.unix_time,

@@ -1,9 +1,10 @@
 """Selects a part of a run by time, and builds SQL views limited to that part."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.times import BootTime
 from storage.db.records import Range
 from storage.history import History
@@ -59,6 +60,15 @@ def timed_ranges(
     return found
 
 
+def refuse_boot_times(moments: Iterable[float | None]) -> None:
+    """For a range of several servers, which share only the time of day."""
+    if any(isinstance(moment, BootTime) for moment in moments):
+        raise BadInput(
+            "each server of a fleet counts seconds from its own start; give a time of day, or "
+            "--server NAME"
+        )
+
+
 def spans_of(history: History, run_id: int, part: Part) -> list[Range]:
     return history.events.ranges(run_id) if part is None else [each.span for each in part]
 
@@ -78,6 +88,11 @@ def view_of(history: History, view: str, run_id: int, part: Part = None) -> str:
             f"(WITH {places} SELECT * FROM {rows} AND trial_id IN (SELECT trial_id FROM places p"
             " JOIN trial_ranges t ON t.boot = p.boot AND t.first_seq <= p.last_seq"
             " AND t.last_seq >= p.first_seq))"
+        )
+    if view == "servers":
+        return (
+            f"(WITH {places} SELECT * FROM {rows} AND server IN"
+            " (SELECT server FROM places JOIN boot_records USING (boot)))"
         )
     if view == "requests":
         spans = [to_last_end(history, run_id, span) for span in spans]

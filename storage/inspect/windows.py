@@ -34,7 +34,8 @@ class StoredWindows:
     """Reads the Windows of a run or a part.
 
     A request counts at its arrival time and is followed to its end, or with `enclosed` only to the
-    part's end. A step counts at its end time.
+    part's end. A step counts at its end time. Where some servers give steps, those that give only
+    /metrics are left out, since their figures are of another kind.
     """
 
     def __init__(
@@ -45,11 +46,24 @@ class StoredWindows:
         self._part = part
         self._enclosed = enclosed
         self.spans = spans_of(history, run_id, part)
+        self._read: dict[TimedRange, Digest] = {}
+
+    def within(self, part: Sequence[TimedRange]) -> "StoredWindows":
+        """The windows of some of `timed_ranges`. Neither reads again what the other has read."""
+        found = StoredWindows(self._history, self._run_id, part, enclosed=self._enclosed)
+        found._read, found._is_compact = self._read, self._is_compact
+        return found
 
     @cached_property
     def timed_ranges(self) -> list[TimedRange]:
         """The spans that hold events, with their times."""
-        return list(self._part or timed_ranges(self._history, self.spans))
+        return list(timed_ranges(self._history, self.spans) if self._part is None else self._part)
+
+    @cached_property
+    def _counted(self) -> list[TimedRange]:
+        boot = self._history.events.boot
+        with_steps = [each for each in self.timed_ranges if not boot(each.span.boot_id).is_scraped]
+        return with_steps or self.timed_ranges
 
     @cached_property
     def of_steps(self) -> Window:
@@ -64,7 +78,7 @@ class StoredWindows:
             span.boot_id: int(max((each.peaks.get("replicas", 1) for each in totals), default=1))
             for span, totals in zip(self.spans, by_span, strict=True)
         }
-        for each in self.timed_ranges:
+        for each in self._counted:
             boot = history.events.boot(each.span.boot_id)
             count = replicas[boot.boot_id] or 1
             window.covered += (Coverage(each.start, each.end, boot.server, count, each.origin),)
@@ -118,9 +132,9 @@ class StoredWindows:
         select = f"SELECT boot_id, first_seq, last_seq FROM {self._view('gaps')}"
         return [EventGap(*row) for row in self._history.database.rows(select)]
 
-    @property
+    @cached_property
     def _is_compact(self) -> bool:
-        return sum(each.seconds for each in self.timed_ranges) >= COMPACT_FROM_S or self.is_thinned
+        return sum(each.seconds for each in self._counted) >= COMPACT_FROM_S or self.is_thinned
 
     @cached_property
     def is_thinned(self) -> bool:
@@ -128,7 +142,10 @@ class StoredWindows:
 
     @cached_property
     def _digests(self) -> "list[Digest]":
-        return list(map(self._digest_of, self.timed_ranges))
+        for stretch in self._counted:
+            if stretch not in self._read:
+                self._read[stretch] = self._digest_of(stretch)
+        return [self._read[stretch] for stretch in self._counted]
 
     def _digest_of(self, stretch: TimedRange) -> "Digest":
         from engine_bridge.telemetry.digests import Digest

@@ -20,6 +20,12 @@ _METAVARS = {"url": "URL", "dns": "HOST:PORT", "pods": "SELECTOR", "pod_port": "
 
 RangeArgument = Annotated[str, typer.Argument(metavar="RANGE", help=RANGE_HELP)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+ServerFlag = Annotated[
+    str | None,
+    typer.Option(
+        "--server", metavar="NAME", help="Only this server of a fleet.", show_default=False
+    ),
+]
 DbFlag = Annotated[Path | None, typer.Option("--db", help="The history file.", show_default=False)]
 UrlFlag = Annotated[
     str | None, typer.Option("--url", help="The engine's address.", show_default=False)

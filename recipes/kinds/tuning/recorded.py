@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.protocol.status import Status
+from engine_bridge.support.times import on_server
 from engine_bridge.telemetry.lives import RequestLife
 from engine_bridge.telemetry.window import Metrics
 from recipes.judge.slices import Slice, Slicer
@@ -41,6 +42,7 @@ class Recorded:
 
 def replayable(run: StoredRun) -> StoredRun:
     """The run or range, or its end if it is too long or has several boots."""
+    run.require_one_server("a replay")
     if not run.timed_ranges or not (boot := run.boots[run.timed_ranges[-1].span.boot_id]).status:
         raise BadInput(
             f"{run.name} has no requests to replay; a recording has them only if traffic reached "
@@ -57,7 +59,7 @@ def run_within(run: StoredRun, span: Range) -> StoredRun:
     if not (times := run.history.events.time_span(span)):
         raise BadInput(f"{run.name} has no requests to replay: its last events were never stored")
     since, until = map(run.boots[span.boot_id].unix_time, times)
-    return StoredRun(run.history, f"{run.run_id}@{since:.6f}..{until:.6f}")
+    return StoredRun(run.history, on_server(f"{run.run_id}@{since:.6f}..{until:.6f}", run.server))
 
 
 def read_recorded(run: StoredRun) -> Recorded:

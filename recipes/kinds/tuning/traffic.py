@@ -9,6 +9,7 @@ import numpy as np
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.files import open_text
+from engine_bridge.support.times import on_server
 from recipes.load.datasets.prompts import read_prompts
 from recipes.load.datasets.rows import Trace
 from recipes.load.datasets.traces import read_trace
@@ -26,6 +27,7 @@ from storage.history import History
 MOST_REQUESTS = 2000  # of each cell
 
 _OPENING = 2**16  # the characters in which a recipe under another suffix shows its cells
+_RUN = re.compile(r"(\d+|last)([@/]|$)", re.IGNORECASE)
 _CELLS = re.compile(r"^\s*(\[\[\s*cells\s*]]|cells\s*=)", re.MULTILINE)
 
 
@@ -50,18 +52,20 @@ class Traffic:
         return self.with_cells([cell.model_copy(update={"count": n} | since) for cell, n in pairs])
 
 
-def load_traffic(source: str | None, history: History) -> Traffic:
+def load_traffic(source: str | None, history: History, server: str | None = None) -> Traffic:
     """`source` is a run or a range of one, a trace file, or a recipe's file or bundled name.
 
     With none, it is the bundled load that suits the engine.
     """
-    if source is None:
-        return _of_recipe(default_load("mixed"))
-    if re.match(r"(\d+|last)(@|$)", source, re.IGNORECASE) and not Path(source).is_file():
-        run = StoredRun(history, source, observed=True)
+    if source and _RUN.match(source) and not Path(source).is_file():
+        run = StoredRun(history, on_server(source, server), observed=True)
         if not run.has_trials:
             return _of_recording(run)
         return replace(_of_recipe(run.recipe), run=run)
+    if server is not None:
+        raise BadInput("--server applies only to a recording, not to a trace or a recipe")
+    if source is None:
+        return _of_recipe(default_load("mixed"))
     if _is_trace(path := recipe_path(source)):
         cell = TraceCell(name=path.name, path=str(path.absolute()), too_long="clip")
         return _of_trace(path.name, cell, read_trace(path))

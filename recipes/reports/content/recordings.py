@@ -48,10 +48,11 @@ def recording_report(run: StoredRun) -> Report:
     ]
     state = None if record.state == "finished" else record.state
     machine = figures.machine(record.model, record.device)
-    when = run.when if run.part else date_and_time(record.started_unix)
+    when = run.when if run.is_period else date_and_time(record.started_unix)
     facts = [record.label, *machine, when, state]
+    what = "Part of run" if run.is_period else "Run"
     return Report(
-        title=f"{'Part of run' if run.part else 'Run'} {run.run_id}: {record.name}",
+        title=f"{what} {run.run_id}: {run.server or record.name}",
         facts=[*filter(None, facts)],
         simulated=record.simulated,
         sections=[section for section in sections if section.blocks],

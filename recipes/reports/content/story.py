@@ -26,15 +26,16 @@ _PHASES = {
 _WORK = {"own_prompt": "its own prompt", "decode": "decode-only steps"}
 
 
-def story_report(story: RequestStory) -> Report:
+def story_report(story: RequestStory, *, names_servers: bool = False) -> Report:
     sections = [
         Section("Summary", list(_summary(story))),
         Section("Where its time went", list(_phases(story))),
         Section("Longest gaps between its tokens", list(_gaps(story))),
-        Section("Others with this id", list(_same_id_requests(story))),
+        Section("Others with this id", list(_same_id_requests(story, names_servers))),
     ]
     facts = [
         f"run {story.run_id}",
+        names_servers and f"on {story.server}",
         story.trial,
         story.user and f"user {story.user}",
         story.priority and f"priority {story.priority}",
@@ -129,18 +130,22 @@ def _gaps(story: RequestStory) -> Iterator[Block]:
         yield Table([Column("gap"), Column("filled by", numeric=False)], rows)
 
 
-def _same_id_requests(story: RequestStory) -> Iterator[Block]:
+def _same_id_requests(story: RequestStory, names_servers: bool) -> Iterator[Block]:
     if story.namesakes:
+        narrowing = "--server" if names_servers else "--trial"
         yield Phrase(
             f"This is the latest of {story.namesakes + 1:,}. Name another by the engine's id, "
-            "or with --run RANGE and --trial."
+            f"or with --run RANGE and {narrowing}."
         )
     rows: list[list[str | Phrase]] = [
-        [str(each.run_id), date_and_time(each.unix_time), each.request_id, each.trial or ""]
+        [
+            *(str(each.run_id), date_and_time(each.unix_time), each.request_id),
+            each.server if names_servers else each.trial or "",
+        ]
         for each in story.latest_namesakes
     ]
     if rows:
-        titles = ("arrived", "the engine's id", "trial")
+        titles = ("arrived", "the engine's id", "server" if names_servers else "trial")
         yield Table([Column("run"), *(Column(title, numeric=False) for title in titles)], rows)
 
 
