@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from pydantic import SecretStr
 
+from benchmarks.console.terminal import Terminal
 from console.cli import main
 from console.session.settings import load_settings
 from engine_bridge.client.versions import read_page
@@ -189,6 +190,16 @@ def test_a_bare_ab_sends_nothing_without_consent(start_engine, monkeypatch, caps
     assert stepdeck("ab chunk=64") == 2
     assert f"give --url {engine.url}" in " ".join(capsys.readouterr().err.split())
     assert engine.status().last_seq == 0
+
+
+def test_on_a_terminal_it_asks(start_engine):
+    engine = Caller(start_engine())
+    for answer, then in (("\r", "nothing was sent"), ("y\r", "Using the engine")):
+        assert engine.status().last_seq == 0
+        with Terminal("ab", "chunk=64", STEPDECK_PORT=engine.url.rpartition(":")[2]) as terminal:
+            terminal.wait_for(r"y/N")
+            terminal.press(answer)
+            terminal.wait_for(then)
 
 
 async def test_demo_traffic_asks_first_on_a_server_with_users(start_engine, console):  # noqa: F811

@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.support.files import read_text
+from engine_bridge.support.files import read_json, read_text, read_toml
 
 SAVED_AS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 
