@@ -23,7 +23,7 @@ from tests.engine_bridge.native.costly import AMBIGUOUS, CRASHING, rules, wide
 
 LONGEST_GAP_S, LONGEST_REPLY_S = 1.0, 5.0
 GROWTH_BYTES = 2**30  # the cap on the API server and the engine core, over what they start with
-CASE_SECONDS = 40
+CASE_SECONDS = 60
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 Case = tuple[str, dict[str, Any], int]  # a route, a body, and how many are sent at once
 
@@ -39,12 +39,22 @@ def guided(constraint: dict[str, Any], count: int = 1, **body: Any) -> Case:
 def cases() -> dict[str, Case]:
     call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
     message = {"role": "user", "content": "a"}
+    long_keys = {"json": {"properties": {f"{number:x<90}": {} for number in range(2000)}}}
+    heavy = {
+        "prompt": "a",
+        "n": 128,
+        "max_tokens": 2,
+        "stop": [f"{number:x<1024}" for number in range(64)],
+        "logit_bias": dict.fromkeys(map(str, range(1024)), 1),
+    }
     made = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 100_000}
     return {f"a chain of {name}": guided(each) for name, each in CRASHING.items()} | {
         "a regex that doubles 40 times": guided(rules(40, "T{0}: T{1} T{1}")),
         "an ambiguous grammar, n 15": guided(AMBIGUOUS, n=15, max_tokens=300, ignore_eos=True),
         "9,000 properties, n 128": guided(wide(9000), n=128),
-        "30 with 190 kB of schema, n 128": guided(wide(17_000), 30, n=128, max_tokens=1),
+        "30 with 190 kB of schema, n 128": guided(long_keys, 30, n=128, max_tokens=1),
+        "the most stop strings and biases, n 128": (COMPLETIONS, heavy, 4),
+        "a schema of 5 million numbers": guided({"json": {"enum": [1] * 5_000_000}}),
         "60,000 function calls": ("/v1/responses", {"input": [call] * 60_000}, 1),
         "100,000 messages": (CHAT, {"messages": [message] * 100_000}, 1),
         "100,000 calls in a message": (CHAT, {"messages": [message, made]}, 1),

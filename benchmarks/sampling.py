@@ -85,9 +85,7 @@ class Bench:
         ]
         self.folder, info = locate(model, weights=False), self.engines[0].executor.info
         self.tokenizer = load_tokenizer(str(self.folder), info.vocab_size)
-        began = time.process_time()
         self.guides = GuideMaker(read_tokenizer(self.folder), info.vocab_size, info.eos_tokens)
-        print(f"indexing the vocabulary: {time.process_time() - began:.2f} s of CPU")
         self.schemas = [SCHEMAS[number % len(SCHEMAS)] for number in range(REPLIES)]
         self.requests = []
         for number, schema in enumerate(self.schemas):

@@ -10,7 +10,12 @@ import msgspec
 from engine_bridge.native.api_server.schemas import Generation, Object, StructuredOutputs, invalid
 from engine_bridge.native.api_server.tools import Function, Toolset
 from engine_bridge.native.api_server.unsupported import Unsupported
-from engine_bridge.native.grammar.constraints import BadConstraint, Constraint, translated
+from engine_bridge.native.grammar.constraints import (
+    MAX_CHARACTERS,
+    BadConstraint,
+    Constraint,
+    translated,
+)
 from engine_bridge.native.grammar.jobs import Translation
 from engine_bridge.native.text.markup import CallFormat
 from engine_bridge.native.text.parser import ReplyFormat
@@ -81,6 +86,8 @@ def _of_structured_outputs(given: StructuredOutputs) -> Constraint:
     if given.grammar is not None:
         return Constraint.grammar(given.grammar)
     if isinstance(given.json, str):
+        if len(given.json) > MAX_CHARACTERS:
+            raise BadInput(f"json is longer than the limit of {MAX_CHARACTERS} characters")
         try:
             return Constraint.json_schema(msgspec.json.decode(given.json, type=Object))
         except (msgspec.DecodeError, RecursionError) as error:

@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from functools import lru_cache
 from typing import Any, Self
 
+import msgspec
+
 from engine_bridge.native.grammar.jobs import (
     Check,
     Checked,
@@ -32,9 +34,7 @@ class Constraint(Source, frozen=True):
     def json_schema(cls, schema: Schema, lenient: bool = False) -> Self:
         if schema is False:
             raise BadInput("the JSON schema is false, which nothing matches")
-        text = json.dumps(
-            {} if schema is True else schema, ensure_ascii=False, separators=(",", ":")
-        )
+        text = msgspec.json.encode({} if schema is True else schema).decode()
         return cls("json_schema", text, lenient)
 
     @classmethod

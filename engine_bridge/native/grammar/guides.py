@@ -70,7 +70,11 @@ class _Worker:
 
     def close(self) -> None:
         self.compiling.cancel()
-        self.compiling.add_done_callback(lambda _: self.link and self.link.close())
+        self.compiling.add_done_callback(self._hang_up)
+
+    def _hang_up(self, _: object) -> None:
+        if link := self.link:
+            link.close()
 
 
 class GuideMaker:
@@ -99,7 +103,7 @@ class GuideMaker:
         self._workers[grammar] = worker
         worker.guides.add(number := next(self._numbers))
         guide: Future[Guide] = Future()
-        guide.add_done_callback(lambda _: guide.cancelled() and self.release(worker, number))
+        guide.add_done_callback(partial(self._release_if_cancelled, worker, number))
         worker.compiling.add_done_callback(partial(self._hand_out, request, worker, number, guide))
         return guide
 
@@ -130,6 +134,10 @@ class GuideMaker:
         if not worker.guides:
             self._stop_waiting(worker)
             self._evict()
+
+    def _release_if_cancelled(self, worker: _Worker, number: int, guide: Future[Guide]) -> None:
+        if guide.cancelled():
+            self.release(worker, number)
 
     def _hand_out(
         self,

@@ -15,6 +15,9 @@ _BRANCHES = ("allOf", "anyOf", "oneOf")
 _OTHER_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", *_BRANCHES)
 _ANNOTATIONS = ("description", "title", "examples", "default", "$comment")
 _MORE_KEYS = ("additionalProperties", "patternProperties", "propertyNames", "minProperties")
+_CONDITIONS = ("then", "else", "dependentSchemas", "dependencies")
+_IN_PLACE = ("$ref", *_BRANCHES, *_CONDITIONS)  # these apply other schemas to the same value
+_MAY_ADD_KEYS = (*_MORE_KEYS, *_CONDITIONS, "unevaluatedProperties", "enum", "const")
 _SHAPES = ("properties", "required", "items", "prefixItems", *_MORE_KEYS)
 # The values with which these keywords rule nothing out.
 _NO_EFFECT: dict[str, tuple[object, ...]] = {
@@ -22,7 +25,6 @@ _NO_EFFECT: dict[str, tuple[object, ...]] = {
     "dependentRequired": ({},),
     "dependentSchemas": ({},),
     "dependencies": ({},),
-    "unevaluatedProperties": (True, {}),
     "unevaluatedItems": (True, {}),
     "propertyNames": (True,),
 }
@@ -37,6 +39,10 @@ _NEGATIONS = {
     r"(?!\.)": r"^([^.]|$)",
     r"(?!.*\.\.)": r"^\.?([^.]+\.?)*$",
 }
+_ZOD_DURATION = (
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?"
+    r"(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+)
 _PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 _LARGEST_BOUND = 2**53 - 1
 
@@ -53,6 +59,8 @@ def restate(root: Node, enforceable: Callable[[Node], bool] | None = None) -> No
         if node.get("not") in ({}, True):  # zod's never
             del node["not"]
             _also(node, False)
+        if "unevaluatedProperties" in node and node.keys().isdisjoint(_IN_PLACE):
+            node.setdefault("additionalProperties", node.pop("unevaluatedProperties"))
         _restate_names(node, root)
         _restate_format(node)
         _restate_look_aheads(node)
@@ -86,7 +94,9 @@ def _listed_keys(node: Node, root: Node) -> list[str]:
     required: list[object] = []
     for part in _reached([node], lambda each: _branches(each, root)):
         listed, needed = part.get("properties", {}), part.get("required", [])
-        if part.keys() & _MORE_KEYS or not (isinstance(listed, dict) and isinstance(needed, list)):
+        if part.keys() & _MAY_ADD_KEYS:
+            return []
+        if not (isinstance(listed, dict) and isinstance(needed, list)):
             return []
         keys += listed
         required += needed
@@ -187,6 +197,8 @@ def _restate_names(node: Node, root: Node) -> None:
 
 def _restate_format(node: Node) -> None:
     """JSON Schema takes an unknown format for an annotation."""
+    if (node.get("format"), node.get("pattern")) == ("duration", _ZOD_DURATION):
+        del node["pattern"]  # every duration matches it
     if isinstance(name := node.get("format"), str) and name not in _FORMATS:
         del node["format"]
         if re.fullmatch("uuid[1-8]", name):

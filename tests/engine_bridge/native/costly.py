@@ -6,11 +6,11 @@ def chained(count, link):
     return {"json": {"$defs": defs | {f"d{count}": {"type": "null"}}, "$ref": "#/$defs/d0"}}
 
 
-def wide(count):
+def wide(count: int) -> dict[str, object]:
     return {"json": {"type": "object", "properties": {f"p{n}": {} for n in range(count)}}}
 
 
-def rules(count, link):
+def rules(count: int, link: str) -> dict[str, str]:
     chain = "".join(link.format(n, n + 1) + "\n" for n in range(count))
     return {"grammar": f'start: {link[0]}0\n{chain}{link[0]}{count}: "a"'}
 

@@ -16,6 +16,10 @@ from engine_bridge.native.grammar.constraints import BadConstraint, Constraint, 
 BYTES = LLTokenizer("byte")
 TEXT, COUNT = {"type": "string"}, {"type": "integer"}
 A, B = ({"type": "object", "properties": {key: COUNT}, "required": [key]} for key in "ab")
+DURATION = (
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?"
+    r"(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+)
 ID = "123e4567-e89b-42d3-a456-426614174000"
 
 
@@ -41,6 +45,7 @@ CASES = {
     "two fields": ({"properties": {"a": COUNT, "b": COUNT}}, {"a": 1, "b": 2}, {"a": 1, "c": 2}),
     "nested": ({"items": {"$ref": "#/$defs/a"}, "$defs": {"a": A}}, [{"a": 1}], [{"a": 1, "c": 2}]),
     "open": (A | {"additionalProperties": True}, {"a": 1, "c": 2}, {"c": 2}),
+    "unevaluated": (A | {"unevaluatedProperties": TEXT}, {"a": 1, "c": ""}, {"a": 1, "c": 2}),
     "an unlisted key": (A | {"required": ["c"]}, {"c": 2}, {"a": 1}),
     "allOf": (
         {"allOf": [{"$ref": "#/$defs/a"}, B], "$defs": {"a": A}},
@@ -70,6 +75,7 @@ CASES = {
     "a decimal": (of(decimal.Decimal), "-1.5", []),
     "a look-ahead": (TEXT | {"pattern": r"^(?=.*\d)(?=.*[A-Z]).{3,}$"}, "a1B", "a1b", "1B"),
     "zod's email": (TEXT | {"pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+$"}, "a.b", ".a", "a..b"),
+    "zod's duration": (TEXT | {"format": "duration", "pattern": DURATION}, "PT1H", "P", "P1W1D"),
     "never": ({"anyOf": [{"not": {}}, TEXT]}, "", 1),
     "an int64": (COUNT | {"minimum": -(2**63), "maximum": 2**63 - 1}, -5, 2**63),
     "a float32": ({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, -1.5, 1e39),
