@@ -18,7 +18,7 @@ from engine_bridge.protocol.status import Status
 from engine_bridge.support.display import counted, milliseconds
 from engine_bridge.telemetry.limits import Limit, LimitStatus
 from recipes.monitor.causes import cause_of_breach, cause_of_finding, remedy_of_breach
-from recipes.monitor.findings import findings
+from recipes.monitor.findings import Finding, findings
 from recipes.monitor.limits import Limits
 from recipes.monitor.remedies import Remedy
 from recipes.monitor.state import State
@@ -54,6 +54,7 @@ class Alerter:
         self.state = State(brief=True)
         self.changes: list[Alert] = []
         self.seq = 0
+        self.fleet_findings: Sequence[Finding] = ()  # what comparing it with other servers shows
         self._episodes: dict[str, _Episode] = {}
         self._last_held: dict[str, float] = {}  # when each title's alert last held
         self._advice: dict[str, tuple[str, Remedy]] = {}  # each title's own cause, and its remedy
@@ -68,6 +69,7 @@ class Alerter:
         self.close("restart")
         self.state, self.seq, self._next_check = State(brief=True), 0, None
         self._last_held.clear()
+        self.fleet_findings = ()
         self.state.apply(Begin(boot, 0.0))
 
     def date(self, since: float, origin: float) -> None:
@@ -99,6 +101,7 @@ class Alerter:
             if (
                 recent
                 or self._episodes
+                or self.fleet_findings
                 or state.requests.live
                 or any(r.error for r in state.replicas)
             ):
@@ -149,7 +152,8 @@ class Alerter:
                 worst=value,
             )
             yield self._advised(alert, remedy, has_new_cause=True)
-        for finding in findings(state, moment, None, self.limits.attainments):
+        own = findings(state, moment, None, self.limits.attainments)
+        for finding in (*own, *self.fleet_findings):
             remedy = Remedy(finding.remedy, finding.note)
             if (known := self._episodes.get(finding.title)) and known.raised:
                 yield self._advised(known.alert, remedy)

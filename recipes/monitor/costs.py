@@ -1,6 +1,7 @@
 """What a watched engine's steps cost, fitted from its events only when a remedy needs it."""
 
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from math import inf
 
 from engine_bridge.protocol.events import StepEvent
@@ -44,17 +45,21 @@ class WatchedCosts:
             or len(self._by_size) > self._fitted_sizes
             or self._now >= self._fitted_at + _REFIT_S
         ):
-            self._curve = self._fit()
+            self._curve = fit_steps(self.steps)
             self._fitted_steps, self._fitted_sizes = self._prompt_steps, len(self._by_size)
             self._fitted_at = self._now
         return self._curve
 
-    def _fit(self) -> StepCurve:
-        from engine_bridge.step.curve_fit import fit_curve  # numpy is slow to import
-        from engine_bridge.step.timings import TimedGroup, Timings
+    @property
+    def steps(self) -> list[StepEvent]:
+        return [step for kept in self._by_size.values() for step in kept]
 
-        steps = [step for kept in self._by_size.values() for step in kept]
-        timings = Timings.of([TimedGroup((StepWork.of_event(s),), s.work_ms) for s in steps])
-        if any(0 < step.prefill_tokens <= _SMALL_STEP_TOKENS for step in steps):
-            return fit_curve(timings, thorough=True)
-        return fit_curve(timings, set(TERMS) - {"prefill_base_ms"})
+
+def fit_steps(steps: Sequence[StepEvent], *, thorough: bool = True) -> StepCurve:
+    from engine_bridge.step.curve_fit import fit_curve  # numpy is slow to import
+    from engine_bridge.step.timings import TimedGroup, Timings
+
+    timings = Timings.of([TimedGroup((StepWork.of_event(s),), s.work_ms) for s in steps])
+    if any(0 < step.prefill_tokens <= _SMALL_STEP_TOKENS for step in steps):
+        return fit_curve(timings, thorough=thorough)
+    return fit_curve(timings, set(TERMS) - {"prefill_base_ms"})

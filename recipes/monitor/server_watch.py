@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from engine_bridge.client.fleet import Server
 from engine_bridge.protocol.boot import AnyEvent
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.status import Status
@@ -31,6 +32,7 @@ class ServerWatch:
         self.name = name
         self.alerter = Alerter(limits)
         self.link = ServerState(url="")  # how recording it goes
+        self.source: Server | None = None  # how to reach it
         self.caught_up = False  # with the events that the server held when watching began
         self.first_seqs: dict[str, int] = {}  # the first seen of each boot; the watcher empties it
         self._complain = complain
@@ -42,16 +44,25 @@ class ServerWatch:
     def attainment(self) -> list[Attainment]:
         return [replace(each) for each in self.alerter.limits.attainments.values()]
 
+    @property
+    def silent_s(self) -> float:
+        return time.monotonic() - self._last_page_at
+
+    @property
+    def is_answering(self) -> bool:
+        is_recorded = self.link.condition == "recording" and self.silent_s <= SILENCE_S
+        return is_recorded and self.alerter.state.boot is not None
+
     def receive(self, page: ServerPage) -> None:
         """The one method that is called from the feed's thread."""
-        self._last_page_at = time.monotonic()
+        self._last_page_at, self.source = time.monotonic(), page.source
         self._pages.append(page)
 
     def read(self) -> None:
         """Feed the received pages to the alerter, and notice if none has come for long."""
         for _ in range(len(self._pages)):
             self._read_page(self._pages.popleft())
-        silent_s = time.monotonic() - self._last_page_at
+        silent_s = self.silent_s
         is_expected = self.link.condition in ("recording", "failing")
         if self.alerter.state.boot and is_expected and silent_s > SILENCE_S:
             self._status, self.caught_up = None, True

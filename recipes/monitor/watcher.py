@@ -14,6 +14,7 @@ from engine_bridge.client.keys import Keys
 from engine_bridge.protocol.errors import StepdeckError
 from recipes.monitor.alert_command import AlertCommand
 from recipes.monitor.disk import DiskForecast
+from recipes.monitor.fleet import LastingFindings, ServerReading
 from recipes.monitor.limits import Attainment, Limits, WatchOptions, watched_limits
 from recipes.monitor.server_watch import ServerWatch
 from recipes.reports.content.alerts import alert_json, alert_words
@@ -25,6 +26,7 @@ from storage.db.records import Alert, Range
 from storage.history import History
 
 ROUND_S = 1.0
+COMPARE_EVERY_S = 5.0
 _SAVE_EVERY_S = 10.0  # how stale an open alert's row may be
 
 Tell = Callable[[str, Literal["failure", "pressure", "ok"]], object]
@@ -69,7 +71,8 @@ class Watcher:
         self._reading = threading.RLock()  # held while a watch changes
         self._of_departed = list(Limits(self._limits).attainments.values())
         self._unsaved: dict[tuple[str, str, float], Alert] = {}
-        self._saved_at = 0.0
+        self._saved_at = self._compared_at = 0.0
+        self._fleet_findings = LastingFindings()
         self.disk_alert: Alert | None = None
         self._disk_alert_origin = 0.0  # the monotonic time at which its boot's clock read zero
         self._unchecked: dict[str, int] = {}  # the first seq watched, by boot id
@@ -151,6 +154,8 @@ class Watcher:
                     self._retire(watch)
             if refresh:
                 self._save_later(watch.alerter.open)
+        if time.monotonic() - self._compared_at > COMPARE_EVERY_S:
+            self._compare_servers()
         if refresh or is_last:
             with suppress(StepdeckError, OSError):
                 self._watch_disk(is_last)
@@ -159,6 +164,15 @@ class Watcher:
                 if self._history.store_alert(alert):
                     del self._unsaved[key]
             self._mark_watched()
+
+    def _compare_servers(self) -> None:
+        self._compared_at = time.monotonic()
+        with self.servers() as watches:
+            current = [w for w in watches.values() if w.caught_up and w.is_answering]
+            readings = [ServerReading.of(watch.alerter.state) for watch in current]
+        found = self._fleet_findings.look(readings)
+        for name, watch in watches.items():
+            watch.alerter.fleet_findings = found.get(name, ())
 
     def _watch_disk(self, is_last: bool) -> None:
         """Alerts are stored with a boot, so the disk's goes with that of the busiest server."""
