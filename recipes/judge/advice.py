@@ -191,11 +191,20 @@ class _Answer:
         else:
             repeats = max(DEFAULT_REPEATS, 2 * found.samples)
             cause = f"there is too little to tell the effect of {self._question.change} from noise"
+            cause += self._largest_changes
         larger = self._question.larger(repeats, found.samples)
         rerun = f"Rerun {larger}: {cause}."
         if found.doubts and self._significant_changes:
             rerun = f"Still open: {self._unsure(found.doubts[0])}. To settle that, rerun {larger}."
         return "rerun", self._after_settled(rerun), repeats
+
+    @property
+    def _largest_changes(self) -> str:
+        """The largest gain and loss of a single trial, which has no interval to judge them by."""
+        ranked = sorted(self._found.evidence, key=lambda each: each.gain)
+        ends = [e for e in ranked[-1:] if e.gain > TOLERATED]
+        ends += [e for e in ranked[:1] if e.gain < -TOLERATED]
+        return f". So far {self._moves(ends)}" if ends else ""
 
     def _nothing_gained(self) -> str:
         if self._losses:

@@ -31,6 +31,7 @@ HOLD_S = 3  # a finding must last this long to be an alert, unless it is a failu
 QUIET_S = 15.0  # an alert ends once it has not held for this long
 LONGEST_QUIET_S = 600.0  # one that keeps coming back must stay away for up to this long
 NOT_ANSWERING = "The server does not answer"
+_ADVISE_EVERY_S = 3  # how often the remedy for a lasting breach is worked out again
 _JUST_BEFORE_S = 1e-3  # so that a window ends with a second's last column, not the next one's first
 _time = attrgetter("time")
 
@@ -137,8 +138,12 @@ class Alerter:
             title = limit_words(limit, broken=True)
             known = self._episodes.get(title)
             worst = known.alert.worst if known else None
+            no_worse = known and worst is not None and (value <= worst) == limit.is_ceiling
+            if known and no_worse and round(moment) % _ADVISE_EVERY_S:
+                yield known.alert
+                continue
             remedy = remedy_of_breach(limit, state, moment, self.limits.attainments)
-            if known and worst is not None and (value <= worst) == limit.is_ceiling:
+            if known and no_worse:
                 yield self._advised(known.alert, remedy)
                 continue
             alert = Alert(

@@ -47,6 +47,8 @@ def remedy_of_breach(
 ) -> Remedy:
     """The remedy for a breach of `limit`, which must also suit the user's other `limits`."""
     if gap_limit([limit]):
+        if limit.definition.family == "tpot":  # a looser limit on gaps must not stand in for it
+            limits = [each for each in limits if each.value <= limit.value or not gap_limit([each])]
         return _remedy_for_gaps(state, moment, limits)
     if _is_of_token_gaps(limit):  # shorter steps would make more stalls, and no quicker decodes
         return Remedy({})

@@ -206,13 +206,16 @@ def _policy_of(state: State, step: StepEvent, moment: float) -> dict[str, Any]:
 
 
 def _is_accepted(state: State, step: StepEvent, moment: float, limits: Collection[Limit]) -> bool:
-    """Whether the stall is within the user's limit, or about the step time that they set."""
+    """Whether the stall is within the user's limit, or about the step time that they set. If that
+    step time meets their limit, a rare longer stall is accepted too."""
     limit, asked_ms = gap_limit(limits), step_ms_of(_policy_of(state, step, moment))
     if limit and step.duration_ms <= limit.value:
         return True
     if not asked_ms or (limit and asked_ms > limit.value):
         return False
-    return step.duration_ms <= AS_ASKED * asked_ms
+    if step.duration_ms <= AS_ASKED * asked_ms:
+        return True
+    return bool(limit and limit.standing(state.total.window(moment, WINDOW_S)).met)
 
 
 def _is_long(gap_ms: float, around: TimeBucket) -> bool:

@@ -42,13 +42,16 @@ class Remedy(NamedTuple):
 
 
 def gap_limit(limits: Collection[Limit]) -> Limit | None:
-    """The tightest of the limits that shorter steps can meet."""
+    """The tightest of the limits that shorter steps can meet. TPOT comes last: it is a mean, and
+    may well be met with longer gaps."""
     of_gaps = [
         limit
         for limit in limits
         if limit.is_ceiling and limit.definition.family in ("itl", "tpot", "stall")
     ]
-    return min(of_gaps, key=_aim_ms, default=None)
+    return min(
+        of_gaps, key=lambda each: (each.definition.family == "tpot", _aim_ms(each)), default=None
+    )
 
 
 def step_ms_of(policy: Mapping[str, Any]) -> float | None:
@@ -110,8 +113,8 @@ class Adviser:
             if longest_ms > max(limit.value, self._longest_step_ms(self.policy, 1)):
                 return Remedy(
                     {},
-                    f"{spell_assignments(change)} would make steps of about "
-                    f"{milliseconds(longest_ms)}, against {limit_words(limit)}",
+                    f"With {spell_assignments(change)}, steps would take about "
+                    f"{milliseconds(longest_ms)}, too long for {limit_words(limit)}",
                 )
         return Remedy(change)
 
@@ -168,6 +171,8 @@ class Adviser:
     def _what_can_be_had(self, limit: Limit, least_ms: float) -> str:
         decodes, decodes_ms = counted(self.decodes.decodes, "decode"), self._cost.decodes_ms
         cannot = f"No policy keeps token gaps under {milliseconds(limit.value)} at this load"
+        if limit.definition.family == "tpot":
+            cannot = f"Pacing can promise a TPOT only by keeping every gap under it. {cannot}"
         had = f"about {ceil(least_ms):,} ms can be had, with step_ms={ceil(least_ms)}"
         if decodes_ms >= limit.value:
             return f"{cannot}: a step of {decodes} alone takes {milliseconds(decodes_ms)}; {had}"

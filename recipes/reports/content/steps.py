@@ -50,7 +50,7 @@ def stall_table(
     for tokens, prompts in sorted({key for arm in arms for key in arm}):
         sizes = f"{tokens // 2 + 1:,}-{tokens:,}" if tokens > 2 else str(tokens)
         steps = [steps_by_mean(arm.get((tokens, prompts))) for arm in arms]
-        rows.append([f"{sizes} tokens", str(prompts), *steps])
+        rows.append(["1 token" if sizes == "1" else f"{sizes} tokens", str(prompts), *steps])
     every = list(shapes_by_arm.values())
     longest_ms = longest_ms or [max((s.max_ms for s in shapes), default=None) for shapes in every]
     rows += [

@@ -91,7 +91,9 @@ def test_the_repeats_that_it_asks_for_settle_it():
     assert f"about {advice.repeats_needed} repeats" in advice.text
     assert advice_on(changed, advice.repeats_needed).action == "apply"
     assert advice_on(changed, advice.repeats_needed // 2).action == "rerun"
-    assert advice_on({TTFT: 10}, 1).repeats_needed == 4
+    once = advice_on({TTFT: 10}, 1)
+    assert once.repeats_needed == 4
+    assert once.text.endswith("So far TTFT p50 fell 90.0% (100 → 10.0 ms).")
 
 
 def test_a_recipe_names_the_deciding_metrics():

@@ -135,3 +135,10 @@ def test_a_pause_in_one_step_is_not_blamed_on_the_policy():
     alert = breach(alerter, "itl_max_ms")
     assert alert.remedy == {}
     assert "No policy would have helped: such a step usually takes 20" in alert.cause
+
+
+def test_a_tight_limit_on_tpot_does_not_take_the_remedy_from_one_on_gaps():
+    alerter = watched("hybrid", "ITL max under 120 ms and TPOT p99 under 8 ms")
+    assert breach(alerter, "itl_max_ms").remedy == {"step_ms": 80}
+    state, limits = alerter.state, list(alerter.limits.attainments)
+    assert remedy_of_breach(limits[1], state, state.now, limits).change == {}
