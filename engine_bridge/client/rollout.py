@@ -113,7 +113,9 @@ def roll_out(
             return Rollout(list(results.values()), errors[0])
         answering = [server for server in found if isinstance(server, Answering)]
         due = [s for s in answering if results[s.name].outcome is SwitchOutcome.NOT_TRIED]
-        error = None if answering else Unavailable(f"none of the {fleet.description} is serving")
+        error: StepdeckError | None = None
+        if not answering:
+            error = Unavailable(f"none of the {fleet.description} is serving")
         try:
             for server in due:
                 if give_up and give_up.is_set():

@@ -102,3 +102,17 @@ def test_a_rollout_over_pods(cluster, namespace, start_engine, stepdeck):  # noq
     assert roll() == (4, {"a": "switched", "b": "switched", "loading": "starting"})
     cluster.kubectl(namespace, "delete", "pod", "loading", "--wait=false")
     assert roll() == (0, {"a": "unchanged", "b": "unchanged", "loading": "leaving"})
+
+
+def test_a_recording_names_each_server_by_its_pod(cluster, namespace, start_engine, stepdeck):  # noqa: F811
+    port, key = free_port(), "the-fleets-admin-key"
+    for name, address in (("a", "127.0.0.2"), ("b", "127.0.0.3")):
+        start_engine(host=address, port=port, admin_key=key)
+        cluster.add_pod(namespace, name, address, ports={"http": port})
+    cluster.add_pod(namespace, "unplaced")
+    record = f"record --pods app=llama --namespace {namespace} --admin-key {key} --duration 0"
+    code, _, err = stepdeck(*record.split(), "--db", "history.db")
+    assert code == 0, err
+    query = "SELECT server FROM servers ORDER BY server"
+    _, out, _ = stepdeck("query", query, "--db", "history.db", "--json")
+    assert json.loads(out) == [{"server": "a"}, {"server": "b"}]

@@ -1,7 +1,5 @@
 """One policy over our engine and vLLM."""
 
-import json
-
 from console.session.settings import load_settings
 from engine_bridge.client import EngineClient
 from tests.console.test_cli import stepdeck  # noqa: F401
@@ -27,10 +25,11 @@ def test_vllm_starts_with_our_engines_variables_and_joins_a_rollout(
         theirs = EngineClient(vllm.url, admin_key=KEY)
         assert theirs.policy().config == ours.policy().config
         both = ["--url", url, "--url", vllm.url]
-        code, out, _ = stepdeck("policy", "set", "admission=reserve", "--json", *both)
-        assert (code, {one["outcome"] for one in json.loads(out)}) == (2, {"refused", "not tried"})
+        code, out, _ = stepdeck("policy", "set", "admission=reserve", *both)
+        assert (code, "admission is fixed" in out) == (2, True)
+        assert ours.policy().policy_version == 0
         assert stepdeck("policy", "set", "decode_priority=paced", *both)[0] == 0
         ours.set_policy({"admission": "reserve"})
-        variables = json.loads(stepdeck("policy", "show", "--env", "--json", *both)[1])
-    assert variables["STEPDECK_DECODE_PRIORITY"] == "paced"
-    assert "STEPDECK_ADMISSION" not in variables
+        out = stepdeck("policy", "show", "--env", *both)[1]  # among lines of vLLM's log
+    assert "STEPDECK_DECODE_PRIORITY=paced" in out
+    assert "STEPDECK_ADMISSION" not in out

@@ -42,7 +42,7 @@ def urls(clients):
         ("doctor --url a:1 --url b:2", "works on one server, not on a:1, b:2"),
         ("policy show --url a:1 --pods app=a", "--url and --pods are different ways"),
         ("policy show --namespace prod", "--namespace goes with --pods"),
-        ("policy set chunk=9 --pods=", "needs a label selector"),
+        ("policy set chunk=9 --pods=", "--pods is empty"),
         ("policy show --pods a --pods b", "give one selector"),
         ("policy show --pods a --pod-port 70000", "from 1 to 65535"),
         ("policy show --pods a --namespace ../b", "the name of one namespace"),
