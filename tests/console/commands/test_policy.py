@@ -87,9 +87,10 @@ def test_a_dead_server_fails_the_command_and_nothing_is_saved(stepdeck, urls, tm
     assert (tmp_path / "stepdeck.toml").read_text() == ""
 
 
-def test_no_switch_goes_through_a_balancer(stepdeck, clients):
+@pytest.mark.parametrize("command", ["policy set chunk=9", "record --duration 0"])
+def test_nothing_goes_through_a_balancer(stepdeck, clients, command):
     with balancer([client.url for client in clients]) as url:
-        code, _, err = stepdeck("policy", "set", "chunk=9", "--url", url)
+        code, _, err = stepdeck(*command.split(), "--url", url)
     assert (code, "--pods" in err) == (4, True)
     assert 9 not in [client.policy().config["chunk"] for client in clients]
 
