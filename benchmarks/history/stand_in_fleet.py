@@ -83,10 +83,10 @@ def endless(lap: list[Event], seed: int) -> Iterator[Event]:
 
 
 class _StandIn:
-    def __init__(self, number: int, lap: list[Event], status: Status, speed: float) -> None:
+    def __init__(self, number: int, lap: list[Event], status: Status, head_start_s: float) -> None:
         self._status = replace(status, boot_id=f"boot-{number}", idle=False)
         self._ring = Ring(self._status.boot_id, HashKey(SecretStr("benchmark")))
-        self._events, self._speed = endless(lap, number), speed
+        self._events, self._head_start_s = endless(lap, number), head_start_s
         self._next = next(self._events)
         self._began: float | None = None  # at its first call
 
@@ -99,8 +99,8 @@ class _StandIn:
         writer.close()
 
     async def _reply(self, target: str) -> bytes:
-        self._began = self._began or time.time()
-        now, due = (time.time() - self._began) * self._speed, []
+        self._began = self._began or time.time() - self._head_start_s
+        now, due = time.time() - self._began, []
         while self._next.time <= now:
             due.append(self._next)
             self._next = next(self._events)
@@ -113,11 +113,11 @@ class _StandIn:
         return await self._ring.read(int(query["after"]), int(query["limit"]), 0)
 
 
-def _serve(servers: int, status: Status, speed: float, parent: Connection) -> None:
+def _serve(servers: int, status: Status, head_start_s: float, parent: Connection) -> None:
     async def serve() -> None:
         lap = busy_lap()
         listening = [
-            await asyncio.start_server(_StandIn(n, lap, status, speed).serve, "127.0.0.1")
+            await asyncio.start_server(_StandIn(n, lap, status, head_start_s).serve, "127.0.0.1")
             for n in range(servers)
         ]
         parent.send([f"http://127.0.0.1:{each.sockets[0].getsockname()[1]}" for each in listening])
@@ -127,13 +127,13 @@ def _serve(servers: int, status: Status, speed: float, parent: Connection) -> No
 
 
 @contextmanager
-def stand_in_fleet(servers: int, speed: float = 1.0) -> Iterator[list[str]]:
-    """The servers' URLs. Their clocks run at `speed` times real time."""
+def stand_in_fleet(servers: int, head_start_s: float = 0.0) -> Iterator[list[str]]:
+    """The servers' URLs. Each has run for `head_start_s` when it is first called."""
     with simulated(1.0, Policy(max_num_seqs=64)) as engine, EngineClient(engine.url) as client:
         status = client.status()
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(servers, status, speed, theirs))
+    process = context.Process(target=_serve, args=(servers, status, head_start_s, theirs))
     process.start()
     theirs.close()
     try:

@@ -1,5 +1,6 @@
 """One server's part in a `Watcher`: its pages and statuses go to its own `Alerter`."""
 
+import threading
 import time
 from bisect import bisect_right
 from collections import deque
@@ -15,11 +16,13 @@ from engine_bridge.protocol.status import Status
 from engine_bridge.telemetry.limits import Limit
 from recipes.monitor.alerts import Alerter
 from recipes.monitor.limits import Attainment, check_watchable
-from storage.capture.feeds import ServerPage
+from storage.capture.feeds import SMALLEST_PAGE_EVENTS, ServerPage
 from storage.db.records import ServerState
 
 SILENCE_S = 10.0  # with no reply from the server, before that is an alert
-_PAGES_KEPT = 200  # if watching falls behind recording, it skips the older ones
+_PAGES_KEPT = 100  # if watching falls behind recording, it skips the older ones
+# A feed that fetches a long backlog waits a little for the watcher, once it is this far ahead.
+_PAGES_AHEAD, _CATCH_UP_S = 4, 5.0
 _seq = attrgetter("seq")
 
 
@@ -38,6 +41,7 @@ class ServerWatch:
         self._complain = complain
         self._pages: deque[ServerPage] = deque(maxlen=_PAGES_KEPT)
         self._last_page_at = time.monotonic()
+        self._was_read = threading.Event()
         self._status: Status | None = None  # fetched, but its events are not all in
 
     @property
@@ -57,11 +61,16 @@ class ServerWatch:
         """The one method that is called from the feed's thread."""
         self._last_page_at, self.source = time.monotonic(), page.source
         self._pages.append(page)
+        if len(page.events) >= SMALLEST_PAGE_EVENTS and len(self._pages) > _PAGES_AHEAD:
+            self._was_read.clear()
+            self._was_read.wait(_CATCH_UP_S)
+            self._last_page_at = time.monotonic()
 
     def read(self) -> None:
         """Feed the received pages to the alerter, and notice if none has come for long."""
         for _ in range(len(self._pages)):
             self._read_page(self._pages.popleft())
+        self._was_read.set()
         silent_s = self.silent_s
         is_expected = self.link.condition in ("recording", "failing")
         if self.alerter.state.boot and is_expected and silent_s > SILENCE_S:

@@ -1,5 +1,6 @@
 """Polls a fleet's servers, each in a thread of its own, so that none can hold up another."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from engine_bridge.protocol.status import Status
 from storage.db.records import ServerCondition, ServerState
 
 PAGE_EVENTS = 10_000
+SMALLEST_PAGE_EVENTS = 1000
+_EVENTS_IN_FLIGHT = 40_000  # over the whole fleet, which makes a large one's pages smaller
 LIST_EVERY_S = 3.0
 LINGER_S = 120.0  # a server that is no longer listed is followed this long, while it drains
 TIMEOUT_S = 10.0
@@ -23,7 +26,7 @@ _RETRY_S = 0.5
 _STATUS_EVERY_S = 1.0
 _POLLS_PER_S = 48.0  # over the whole fleet. A large one is asked less often, for larger pages
 _LONGEST_REST_S = 2.0
-_LAST_PAGES = 50  # bounds the catching up, should the engine make events as fast as we fetch
+_LAST_EVENTS = 500_000  # bounds the catching up, should the engine make events as fast as we fetch
 _STOP_PATIENCE_S = 5.0  # for a server that has gone silent
 _DUPLICATE_REST_S = 3.0
 _FORGET_AFTER_S = 60.0  # a server that has left is reported for this long
@@ -78,6 +81,11 @@ class Feeds:
     def rest_s(self) -> float:
         """The least time between two polls of one server."""
         return min((len(self.by_name) - 1) / _POLLS_PER_S, _LONGEST_REST_S)
+
+    @property
+    def page_events(self) -> int:
+        share = _EVENTS_IN_FLIGHT // max(len(self.by_name), 1)
+        return min(max(share, SMALLEST_PAGE_EVENTS), PAGE_EVENTS)
 
     def start(self) -> None:
         self._thread.start()
@@ -149,14 +157,15 @@ class Feed:
         self.state = ServerState(url=without_secrets(server.url))
         self.boot_id: str | None = None
         self.unlisted_at: float | None = None
-        self.left_at = float("inf")
+        self.left_at = math.inf
         self.woken = threading.Event()
         self.client = server.client(feeds.keys, TIMEOUT_S)
         self._feeds = feeds
         self._follower: Follower | None = None
         self._undated: Boot | None = None  # the follower's, from which `_boot` was made
         self._boot: Boot | None = None
-        self._answered_at = self._status_at = -float("inf")
+        self._asked_at = math.inf  # while it waits for the server
+        self._status_at = -math.inf
         self._was_quiet = self._abandoned = False
         self._twin: Feed | None = None  # reaches the same server under another name
         self._thread = threading.Thread(target=self._run, name=server.name, daemon=True)
@@ -167,12 +176,11 @@ class Feed:
     def join(self, since: float) -> None:
         """Wait for the last pages, but only while the server answers."""
         while self._thread.is_alive():
-            left_s = max(since, self._answered_at) + _STOP_PATIENCE_S - time.monotonic()
-            if left_s <= 0:
+            if time.monotonic() > max(since, self._asked_at) + _STOP_PATIENCE_S:
                 if self.state.condition != "left":
                     self._fail(Unavailable(f"{self.state.url} did not answer in time"))
                 break
-            self._thread.join(left_s)
+            self._thread.join(0.1)
         if self.state.condition == "failing":
             self.abandon()
 
@@ -187,7 +195,7 @@ class Feed:
                 if not self._fetch(wait=True):
                     self.woken.wait(self._rest_s)
                     self.woken.clear()
-            for _ in range(_LAST_PAGES):
+            for _ in range(_LAST_EVENTS // self._feeds.page_events):
                 if self._is_over or not self._fetch(wait=False):
                     break
         finally:
@@ -207,12 +215,14 @@ class Feed:
 
     def _fetch(self, *, wait: bool) -> bool:
         """Fetch and deliver one page. True if more is ready."""
+        limit, self._asked_at = self._feeds.page_events, time.monotonic()
         try:
-            page = self._poll(wait)
+            page = self._poll(limit, wait)
         except Exception as error:  # whatever one server sends, the others are still recorded
             self._fail(error)
             return False
-        self._answered_at = time.monotonic()
+        finally:
+            self._asked_at = math.inf
         if self._abandoned:
             return False
         # The address of a server that has left may soon be another's.
@@ -226,15 +236,15 @@ class Feed:
         self._become("recording")
         if self.unlisted_at and time.monotonic() > self.unlisted_at + LINGER_S:
             self._leave()
-        return len(page.events) == PAGE_EVENTS
+        return len(page.events) == limit
 
-    def _poll(self, wait: bool) -> ServerPage:
+    def _poll(self, limit: int, wait: bool) -> ServerPage:
         follower = self._follower = self._follower or follow(self.client)
         status = None
         is_due = time.monotonic() - self._status_at >= _STATUS_EVERY_S
         if self._feeds.with_status and follower.boot.status and is_due:
             self._status_at, status = time.monotonic(), self.client.status()
-        page = follower.poll(PAGE_EVENTS, _LONG_POLL_S if wait and not status else 0)
+        page = follower.poll(limit, _LONG_POLL_S if wait and not status else 0)
         if page.events and page.last_seq - page.events[0].seq + 1 != len(page.events):
             raise Unavailable(f"{self.state.url} sent events that are not numbered in order")
         if self._boot is None or page.boot is not self._undated:

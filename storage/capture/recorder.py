@@ -18,6 +18,7 @@ from storage.db.records import Range, RecorderState, ServerState
 from storage.history import History
 
 BACKLOG_EVENTS = 200_000  # kept in memory while the file cannot be written
+_AHEAD_EVENTS = 50_000  # how far the feeds may run ahead of a writer that is merely slow
 _BATCH_EVENTS = 20_000  # in one transaction
 _RETRY_S = 0.5
 _CHECK_FILE_EVERY_S = 1.0  # whether the file is still there, while there is nothing to write
@@ -119,6 +120,10 @@ class Recorder:
         if self._listener:
             self._listener(page)
         with self._changed:
+            # Until the writer has room, the server's ring is the better place for its events.
+            self._changed.wait_for(
+                lambda: self._backlog_events < _AHEAD_EVENTS or self._file_problem
+            )
             stored_boot_id, _ = self._stored.get(page.server, (None, 0))
             if page.events or (page.boot.boot_id != stored_boot_id and not self._holds(page)):
                 self._backlog.append(page)
@@ -139,7 +144,7 @@ class Recorder:
             self._write_until_stopped()
         except Exception as error:
             self._failure = error
-            self._file_problem = f"the recorder stopped: {error}"
+            self._report(f"the recorder stopped: {error}")
             self.feeds.stopping.set()
 
     def _write_until_stopped(self) -> None:
@@ -157,7 +162,7 @@ class Recorder:
             except StepdeckError as error:
                 if is_last:
                     raise
-                self._file_problem = str(error)
+                self._report(str(error))
                 time.sleep(_RETRY_S)
             if is_last and not pages:
                 break
@@ -214,6 +219,11 @@ class Recorder:
             self._servers_stored = servers, time.monotonic()
             with self._changed:
                 self._stored = {name: at for name, at in self._stored.items() if name in servers}
+
+    def _report(self, problem: str) -> None:
+        with self._changed:
+            self._file_problem = problem
+            self._changed.notify_all()
 
     def _start_anew(self, warning: str) -> None:
         self._history.abandon_runs()

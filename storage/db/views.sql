@@ -231,8 +231,8 @@ FROM (
         ), NULL, a.seen_at)) AS ended
     FROM run_ranges r
     CROSS JOIN boot_records b ON b.boot = r.boot
-    CROSS JOIN alert_records a ON a.boot = r.boot AND a.first_seq <= r.last_seq
-        AND a.last_seq >= r.first_seq
+    CROSS JOIN alert_records a ON a.boot = r.boot AND a.last_seq >= r.first_seq
+        AND a.first_seq <= max(r.last_seq, 1)  -- a server may fail before its first event
 ) a;
 
 -- A server is described by its latest boot. One that never answered has only the recorder's word.

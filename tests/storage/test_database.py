@@ -196,3 +196,17 @@ def test_reading_loads_no_heavy_library():
     modules = "console.commands.runs, console.commands.stalls, console.commands.query"
     script = f"import sys, {modules}; print({{'sqlalchemy', 'httpx', 'numpy'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["http://a:8000", "https://a/v2?x=1:2", "http://[::1]", "http://[::1]:9/m", "http://a?b", None],
+)
+def test_an_old_boot_gets_the_name_that_a_new_one_would(url):
+    connection = sqlite3.connect(":memory:")
+    connection.execute("CREATE TABLE boot_records AS SELECT ? AS url, '{}' AS description", (url,))
+    (script,) = (path for path in schema.MIGRATIONS[2] if path.name == "0003_servers.sql")
+    connection.executescript(script.read_text())
+    assert connection.execute("SELECT server FROM boot_records").fetchone() == (
+        boot(url=url).server,
+    )

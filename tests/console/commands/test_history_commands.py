@@ -56,6 +56,25 @@ def test_a_switch_is_looked_for_in_the_newest_recording(stepdeck, stored):
     assert "run 3 has no policy switch" in stepdeck("compare", "last", "--switch", "last", code=2)
 
 
+def test_record_of_a_fleet_with_no_step_yet_says_what_became_of_each_server(
+    stepdeck, start_engine, fast_cost
+):
+    url = start_engine(simulate=fast_cost)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        dead = f"127.0.0.1:{unused.getsockname()[1]}"
+        now = ("record", "--duration", "0", "--url", dead)
+        assert "no engine answers" in stepdeck(*now, code=4)
+        assert "finds no policy" in stepdeck(*now, "--enforce", code=2)
+        assert "only with --enforce" in stepdeck(*now, "--live", code=2)
+        assert "such as 6h" in stepdeck(*now, "--keep-steps", "soon", code=2)
+        Path("stepdeck.toml").write_text("[policy]\nchunk = 96")
+        said = " ".join(stepdeck(*now, "--url", url, "--enforce").split())
+    assert "holds 0 steps of 1 server" in said and f"{dead} was not being recorded" in said
+    assert httpx.get(f"{url}/status").json()["policy"]["chunk"] == 96
+    assert "holds 0 steps." in stepdeck("record", "--duration", "0", "--url", url)
+
+
 def test_record_stores_what_the_engine_holds(stepdeck, start_engine, fast_cost):
     url = start_engine(simulate=fast_cost, admin_key="key")
     httpx.post(f"{url}/v1/completions", json={"prompt": [1, 2], "max_tokens": 9}, timeout=120)
