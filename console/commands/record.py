@@ -114,6 +114,8 @@ def command(
             with on_stop_signals(stop), narrated(watcher, began):
                 deadline = time.monotonic() + seconds
                 while not caught and watcher.recorder.alive and time.monotonic() < deadline:
+                    if refusal := watcher.recorder.feeds.refusal:
+                        raise refusal
                     time.sleep(_WATCH_S)
             if enforcer:
                 enforcer.close()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from engine_bridge.client.balancers import SeveralServers
 from engine_bridge.client.fleet import Fleet, Server
 from engine_bridge.client.following import EventPage, Follower, follow
 from engine_bridge.client.keys import Keys
@@ -29,6 +30,7 @@ _LONGEST_REST_S = 2.0
 _LAST_EVENTS = 500_000  # bounds the catching up, should the engine make events as fast as we fetch
 _STOP_PATIENCE_S = 5.0  # for a server that has gone silent
 _DUPLICATE_REST_S = 3.0
+_BALANCER_REST_S = 60.0
 _FORGET_AFTER_S = 60.0  # a server that has left is reported for this long
 
 
@@ -78,6 +80,12 @@ class Feeds:
         return self._listed.is_set() and "connecting" not in conditions
 
     @property
+    def refusal(self) -> SeveralServers | None:
+        """Set if every address is a load balancer's, so that there is nothing to record."""
+        found = [feed.balancer for feed in self.by_name.values()]
+        return found[0] if found and all(found) else None
+
+    @property
     def rest_s(self) -> float:
         """The least time between two polls of one server."""
         return min((len(self.by_name) - 1) / _POLLS_PER_S, _LONGEST_REST_S)
@@ -101,8 +109,8 @@ class Feeds:
     def stop(self) -> None:
         """Fetch what the servers still hold."""
         self.stopping.set()
-        since = time.monotonic()
-        for feed in self.wake():
+        feeds, since = self.wake(), time.monotonic()
+        for feed in feeds:
             feed.join(since)
 
     def claim(self, feed: "Feed", boot_id: str) -> "Feed":
@@ -158,6 +166,7 @@ class Feed:
         self.boot_id: str | None = None
         self.unlisted_at: float | None = None
         self.left_at = math.inf
+        self.balancer: SeveralServers | None = None  # set while the address seems to be one
         self.woken = threading.Event()
         self.client = server.client(feeds.keys, TIMEOUT_S)
         self._feeds = feeds
@@ -196,7 +205,7 @@ class Feed:
                     self.woken.wait(self._rest_s)
                     self.woken.clear()
             for _ in range(_LAST_EVENTS // self._feeds.page_events):
-                if self._is_over or not self._fetch(wait=False):
+                if self._is_over or self.balancer or not self._fetch(wait=False):
                     break
         finally:
             if self._follower:
@@ -209,6 +218,8 @@ class Feed:
 
     @property
     def _rest_s(self) -> float:
+        if self.balancer:
+            return _BALANCER_REST_S
         if self._twin:
             return _DUPLICATE_REST_S
         return max(self._follower.interval_s if self._follower else _RETRY_S, self._feeds.rest_s)
@@ -223,6 +234,7 @@ class Feed:
             return False
         finally:
             self._asked_at = math.inf
+        self.balancer = None
         if self._abandoned:
             return False
         # The address of a server that has left may soon be another's.
@@ -280,6 +292,7 @@ class Feed:
         if self.unlisted_at:
             self._leave()
             return
+        self.balancer = error if isinstance(error, SeveralServers) else None
         self._become("failing", _words(error))
         if self._follower and not isinstance(error, StepdeckError):
             self._follower.close()

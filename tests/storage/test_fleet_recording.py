@@ -19,6 +19,7 @@ from storage.capture.recorder import Recorder
 from storage.capture.recording import Recording
 from storage.db.records import ServerState
 from storage.history import History
+from tests.engine_bridge.client.balancer import balancer
 from tests.engine_bridge.client.metrics_server import metrics_server
 from tests.storage.made import boot, rows, step, wait_for
 
@@ -101,6 +102,17 @@ def test_each_event_is_stored_once_with_two_recorders_and_two_names(history, url
         pass
     assert rows(history, "SELECT run_id, sum(output_tokens) FROM steps GROUP BY 1") == [(1, 12)]
     assert rows(history, "SELECT count(DISTINCT boot_id) FROM samples") == [(1,)]
+
+
+def test_a_balancer_is_refused_and_the_rest_are_recorded(history, urls):
+    with balancer(urls) as url:
+        with Recorder(history, UrlFleet([url])) as recorder:
+            assert "--pods SELECTOR" in str(wait_for(lambda: recorder.feeds.refusal))
+        with Recorder(history, UrlFleet([url, urls[0]])) as recorder:
+            wait_for(lambda: recorder.feeds.all_tried)
+            assert recorder.feeds.refusal is None
+    assert rows(history, TOKENS) == [(host_and_port(urls[0]), 5)]
+    assert "load balancer" in rows(history, "SELECT problem FROM servers WHERE NOT boots")[0][0]
 
 
 def test_servers_whose_clocks_are_minutes_off_are_dated_by_ours(history, urls, monkeypatch):

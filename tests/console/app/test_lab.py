@@ -132,7 +132,7 @@ async def test_what_if_on_the_traffic_just_recorded(console, engine, clients):
         for size in (200, 900, 1500, 400):
             clients.complete(engine.url, f"p{size}", prompt=size, tokens=8)
     async with console(engine.url) as operator:
-        await operator.until(lambda: (state := operator.workspace.recording) and state.stored_seq)
+        await operator.until(lambda: (state := operator.workspace.recording) and state.run_id)
         await operator.press("5", "s", "6", then=r"▸ +1 .*live")
         await operator.press("w", then="most goodput with TTFT p99")
         await operator.answer("most luck")

@@ -185,7 +185,7 @@ async def test_another_server_shows_what_it_has_and_names_what_it_lacks(console,
             await operator.press("2", then="does not report its requests")
             await operator.press("3", then=r"does not report its steps[\s\S]*--vllm PATH")
             await operator.press("4", then="has no policy to show")
-            await operator.until(lambda: operator.workspace.recording.stored_seq)
+            await operator.until(lambda: operator.workspace.recording.run_id)
         with pytest.raises(SystemExit):
             main(["record", "--duration=0", f"--url={url}", f"--db={db.with_name('other.db')}"])
         assert "--vllm PATH" in " ".join(capsys.readouterr().err.split())
