@@ -30,7 +30,7 @@ def past_alerts(
     every event is read, and `progress` is called with the fraction done.
     """
     kept = run.alerts()
-    if run.context.watched and not limits:
+    if not limits and (run.context.watched or run.windows.is_thinned):
         return PastAlerts(kept, [])
     for boot in run.boots.values():
         check_watchable(limits, boot)

@@ -121,8 +121,8 @@ def test_servers_whose_clocks_are_minutes_off_are_dated_by_ours(history, urls, m
         host_and_port(url): httpx.get(f"{url}/status").json()["started_unix"] for url in urls
     }
 
-    def skewed(client):
-        status = true_status(client)
+    def skewed(client, **how):
+        status = true_status(client, **how)
         return msgspec.structs.replace(status, started_unix=status.started_unix + skews[client.url])
 
     monkeypatch.setattr(EngineClient, "status", skewed)
