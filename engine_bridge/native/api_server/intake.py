@@ -17,6 +17,7 @@ S = TypeVar("S", bound=Struct)
 
 _BYTES_PER_QUEUED_TOKEN = 8  # more than a token takes in a body, as text or as an id
 _PARSED_VALUE_BYTES = 40
+_MOST_PARAMETERS = 2**14
 _INLINE_VALUES = 2**16
 _ALWAYS_TAKEN_BYTES = 2**16  # as much as any connection may buffer anyway
 
@@ -55,6 +56,8 @@ class Intake:
 
         try:
             body = await read_object(request, self._server, on_chunk=on_chunk)
+            if len(body) > _MOST_PARAMETERS:
+                raise ApiError(400, f"the body has {len(body)} parameters; no route has so many")
             take(values * _PARSED_VALUE_BYTES)
             if values > _INLINE_VALUES:
                 params = await asyncio.to_thread(parse, body, kind, self._simulated)

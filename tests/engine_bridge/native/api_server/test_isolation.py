@@ -79,3 +79,8 @@ def test_a_look_ahead_refuses_only_a_strict_tool_and_names_it(engine):
 
 def test_a_body_of_too_many_strings_is_refused_before_it_is_parsed(engine):
     assert "keys and strings" in refusal(complete(engine, stop=[""] * 600_000), 400)["message"]
+
+
+def test_a_flood_of_unknown_parameters_is_refused_by_its_count(engine):
+    reply = complete(engine, **dict.fromkeys(map(str, range(20_000)), 1))
+    assert "20002 parameters" in refusal(reply, 400)["message"]

@@ -137,7 +137,7 @@ def test_others_run_while_a_grammar_compiles_and_it_can_be_cancelled(rig):
 
 def test_a_grammar_that_fails_ends_its_own_request_alone(rig):
     unknown = Constraint.grammar("start: <[9999]>")
-    ambiguous = Constraint.grammar('start: a\na: a a a a | a a a | a a | "x"')
+    ambiguous = Constraint.grammar("start: a\na: a a a | a a | /[a-z ]/")
     constraints = [unknown, ambiguous, Constraint.regex("x{3}")]
     requests = [rig.request(n, each, max_tokens=900) for n, each in enumerate(constraints)]
     requests[1].ignore_eos = True
