@@ -42,6 +42,7 @@ class ServerWatch:
         self._pages: deque[ServerPage] = deque(maxlen=_PAGES_KEPT)
         self._last_page_at = time.monotonic()
         self._was_read = threading.Event()
+        self._unreadable_boot_id: str | None = None
         self._status: Status | None = None  # fetched, but its events are not all in
 
     @property
@@ -69,7 +70,13 @@ class ServerWatch:
     def read(self) -> None:
         """Feed the received pages to the alerter, and notice if none has come for long."""
         for _ in range(len(self._pages)):
-            self._read_page(self._pages.popleft())
+            page = self._pages.popleft()
+            try:
+                if page.boot.boot_id != self._unreadable_boot_id:
+                    self._read_page(page)
+            except Exception as error:  # whatever one server sends, the others are still watched
+                self._unreadable_boot_id = page.boot.boot_id
+                self._complain(f"{self.name} gets no alerts until it restarts: {error!r}")
         self._was_read.set()
         silent_s = self.silent_s
         is_expected = self.link.condition in ("recording", "failing")

@@ -1,5 +1,6 @@
 """Follow a fleet into the history. Its feeds poll and one thread writes, so neither waits."""
 
+import sqlite3
 import threading
 import time
 from collections import deque
@@ -195,10 +196,9 @@ class Recorder:
                 boots = [page.boot for page in (*pages, *self._backlog)]
             self.recording = self._begin(boots)
         if pages:
-            with self._history.database.write():
-                for page in pages:
-                    self.recording.store(page.boot, page.events)
-            for page in pages:
+            with self._history.database.write() as connection:
+                stored = [page for page in pages if self._store(connection, self.recording, page)]
+            for page in stored:
                 if page.events and not page.boot.is_scraped:
                     span = Range(page.boot.boot_id, page.events[0].seq, page.last_seq)
                     self._history.digests.keep(span)
@@ -219,6 +219,20 @@ class Recorder:
             self._servers_stored = servers, time.monotonic()
             with self._changed:
                 self._stored = {name: at for name, at in self._stored.items() if name in servers}
+
+    def _store(
+        self, connection: sqlite3.Connection, recording: Recording, page: ServerPage
+    ) -> bool:
+        """A page with values that the file cannot hold becomes a gap, and the others go in."""
+        connection.execute("SAVEPOINT page")
+        try:
+            recording.store(page.boot, page.events)
+        except (ArithmeticError, ValueError, sqlite3.IntegrityError) as error:
+            connection.execute("ROLLBACK TO page")
+            self._warning = f"some events of {page.server} could not be stored: {error}"
+            return False
+        connection.execute("RELEASE page")
+        return True
 
     def _report(self, problem: str) -> None:
         with self._changed:

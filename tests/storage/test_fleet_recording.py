@@ -169,6 +169,24 @@ def test_a_server_that_dies_is_an_alert_and_one_that_is_scaled_down_is_not(
     assert rows(history, "SELECT server FROM gaps WHERE server != 'leaving'") == [("dying",)]
 
 
+def test_nonsense_from_one_server_stops_neither_recording_nor_alerts(history, urls, monkeypatch):
+    true_telemetry, told = EngineClient.telemetry, []
+
+    def garbled(client, *query, **more):
+        page = true_telemetry(client, *query, **more)
+        for event in page.events if client.url == urls[0] else ():
+            event.step, event.replica = 2**70, -9
+        return page
+
+    monkeypatch.setattr(EngineClient, "telemetry", garbled)
+    options, (bad, good) = WatchOptions("E2E max under 0.01 ms"), map(host_and_port, urls)
+    with Watcher(history, UrlFleet(urls), Keys(), options, lambda *a: told.append(a[0])) as watcher:
+        wait_for(lambda: watcher.recorder.state.warning and watcher.problem)
+    assert bad in watcher.recorder.state.warning and f"{bad} gets no alerts" in watcher.problem
+    assert rows(history, TOKENS) == [(good, 7)]
+    assert rows(history, "SELECT server FROM alerts WHERE kind = 'limit'") == [(good,)]
+
+
 def test_a_slow_writer_leaves_events_in_the_ring_rather_than_drop_them(history, urls, monkeypatch):
     for name, value in [("recorder.BACKLOG_EVENTS", 4), ("recorder._AHEAD_EVENTS", 2)]:
         monkeypatch.setattr(f"storage.capture.{name}", value)
