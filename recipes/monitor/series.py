@@ -1,7 +1,7 @@
 """Time series of buckets at several zooms, in bounded memory. Coarser zooms reach further back."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from engine_bridge.protocol.events import StepEvent
@@ -20,24 +20,31 @@ def column_of(time: float, zoom: int) -> int:
 class TimeSeries:
     """At each zoom, the latest buckets. One bucket is one column of a chart."""
 
-    def __init__(self, columns_kept: int = COLUMNS_KEPT, zooms: int = len(ZOOMS)) -> None:
+    def __init__(
+        self,
+        columns_kept: int = COLUMNS_KEPT,
+        tick_s: float = _TICK_S,
+        ticks_per_column: Sequence[int] = _TICKS_PER_COLUMN,
+    ) -> None:
+        self._tick_s, self._ticks_per_column = tick_s, ticks_per_column
         self._kept = columns_kept
-        self._zooms: list[dict[int, TimeBucket]] = [{} for _ in range(zooms)]
+        self._zooms: list[dict[int, TimeBucket]] = [{} for _ in ticks_per_column]
         # By zoom, the bucket that is filling, after a tick in it. Events go into the finest, and
         # each is merged into the next coarser as it closes, so a tick costs about one merge.
         self._open: dict[int, tuple[int, TimeBucket]] = {}
 
     @classmethod
     def of_last_minute(cls) -> Self:
-        return cls(columns_kept=64, zooms=ZOOMS.index(1.0) + 1)
+        """Whole seconds only, for what looks at windows and draws no chart."""
+        return cls(64, 1.0, (1,))
 
     def at(self, time: float) -> TimeBucket:
         """The bucket to add that moment's events to. It is valid until the next call."""
-        return self._bucket(math.floor(time / _TICK_S))
+        return self._bucket(math.floor(time / self._tick_s))
 
     def across(self, start: float, end: float) -> Iterable[tuple[TimeBucket, float]]:
         """Each bucket that the span touches, with its part of the span."""
-        first, last = math.floor(start / _TICK_S), math.floor(end / _TICK_S)
+        first, last = math.floor(start / self._tick_s), math.floor(end / self._tick_s)
         if first >= last:
             return ((self._bucket(last), 1.0),)
         # A very long span, such as a suspended machine's, is laid down in longer strides.
@@ -45,7 +52,9 @@ class TimeSeries:
         return (
             (self._bucket(tick), inside / seconds if inside > 0 else 0.0)
             for tick in range(first, last + 1, stride)
-            for inside in [min(end, (tick + stride) * _TICK_S) - max(start, tick * _TICK_S)]
+            for inside in [
+                min(end, (tick + stride) * self._tick_s) - max(start, tick * self._tick_s)
+            ]
         )
 
     def retime(self, step: StepEvent, shorter: StepEvent, origin: float) -> None:
@@ -54,7 +63,7 @@ class TimeSeries:
         for bucket, part in self.across(start, end):
             bucket.add_time(step, -part)
         for zoom, held in enumerate(self._zooms):
-            columns = range(column_of(start, zoom), column_of(end, zoom) + 1)
+            columns = range(self._column_of(start, zoom), self._column_of(end, zoom) + 1)
             for column in filter(None, map(held.get, columns[-self._kept :])):
                 column.swap_longest(step, shorter)
         for _, bucket in self._open.values():
@@ -72,18 +81,21 @@ class TimeSeries:
         """All that happened in the seconds before `end`, from the finest zoom that holds them."""
         self._close_all()
         for zoom, held in enumerate(self._zooms):
-            count = round(seconds / ZOOMS[zoom])
-            last = column_of(end, zoom)
+            count = round(seconds / (self._tick_s * self._ticks_per_column[zoom]))
+            last = self._column_of(end, zoom)
             reaches = len(held) < self._kept or min(held) <= last - count
             if count <= 60 and (reaches or zoom == len(self._zooms) - 1):
                 break
         return TimeBucket.of(self.columns(zoom, last, max(count, 1)))
 
+    def _column_of(self, time: float, zoom: int) -> int:
+        return math.floor(time / self._tick_s) // self._ticks_per_column[zoom]
+
     def _bucket(self, tick: int, zoom: int = 0) -> TimeBucket:
         opened = self._open.get(zoom)
         if opened and opened[0] == tick:
             return opened[1]
-        ticks = _TICKS_PER_COLUMN[zoom]
+        ticks = self._ticks_per_column[zoom]
         if opened is None or opened[0] // ticks != tick // ticks:
             self._close(zoom)
             opened = self._open[zoom] = (tick, TimeBucket())
@@ -96,7 +108,7 @@ class TimeSeries:
         if zoom + 1 < len(self._zooms):
             self._bucket(tick, zoom + 1).merge(bucket)
         held = self._zooms[zoom]
-        column = held.setdefault(tick // _TICKS_PER_COLUMN[zoom], bucket)
+        column = held.setdefault(tick // self._ticks_per_column[zoom], bucket)
         if column is not bucket:
             column.merge(bucket)
         if len(held) > self._kept * 1.1:
