@@ -68,6 +68,8 @@ class Recording:
                         return
                     self._own_scraped.add(boot.boot_id)
                     first = events[0].seq
+                else:
+                    self._cut_boot_before(boot)
                 history.events.store(self.run_id, boot, [], after=first - 1)
             # What retention has dropped may still be in the engine's ring, and must stay dropped.
             if kept := events[max(first - events[0].seq, 0) :] if events else []:
@@ -94,6 +96,16 @@ class Recording:
     def finish(self, interrupted_by: str | None = None) -> None:
         state: RunState = "interrupted" if interrupted_by else "finished"
         self._history.runs.finish(self.run_id, state=state, note=interrupted_by)
+
+    def _cut_boot_before(self, boot: Boot) -> None:
+        """Nobody saw how it ended, even if the server restarted while no recorder ran."""
+        for (boot_id,) in self._history.database.rows(
+            "SELECT boot_id FROM run_ranges JOIN boot_records USING (boot)"
+            " JOIN server_records USING (run_id, server)"
+            " WHERE run_id = ? AND server = ? AND state != 'left' ORDER BY boot DESC LIMIT 1",
+            *(self.run_id, boot.server),
+        ):
+            self.cut(boot_id)
 
     def _is_scraped_by_another(self, boot: Boot) -> bool:
         """Scrapes have no ids that two recorders could share, so one recorder stores a server's."""

@@ -184,7 +184,8 @@ class Runs:
                 connection.execute(
                     "UPDATE run_ranges SET cut = 1 WHERE range_id IN (SELECT max(range_id)"
                     " FROM run_ranges JOIN boot_records USING (boot)"
-                    " WHERE run_id = ? AND url NOT NULL GROUP BY boot)",
+                    " WHERE run_id = ?1 AND url NOT NULL AND server NOT IN (SELECT server"
+                    " FROM server_records WHERE run_id = ?1 AND state = 'left') GROUP BY boot)",
                     (run_id,),
                 )
 

@@ -216,3 +216,15 @@ def test_retention_trims_each_server_by_its_own_clock_and_forgets_old_pods(histo
     assert rows(history, held) == [("old", 8, 3), ("young", 3, 3)]
     assert rows(history, "SELECT server FROM servers ORDER BY 1") == [("old",), ("young",)]
     assert rows(history, "SELECT * FROM gaps") == []
+
+
+def test_a_boot_whose_end_nobody_saw_ends_in_a_gap_unless_its_server_had_left(history):
+    recording = Recording(history, [boot()], fleet="x", alone=False)
+    for pod, condition in [("restarted", "recording"), ("gone", "left")]:
+        recording.store(boot(pod, pod=pod), [step(1)])
+        recording.store_servers({pod: ServerState("http://127.0.0.1:1", condition)})
+    recording.store(boot("again", pod="restarted"), [step(1)])
+    assert rows(history, "SELECT boot_id FROM gaps") == [("restarted",)]
+    history.abandon_runs()  # as if the recorder were killed
+    assert history.runs.get(1).state == "interrupted"
+    assert rows(history, "SELECT boot_id FROM gaps ORDER BY 1") == [("again",), ("restarted",)]

@@ -30,6 +30,7 @@ def rig(tmp_path):
 
 
 def assert_nothing_is_lost(rig):
+    present_boot_id = rig.status().boot_id
     with rig.reading() as rows:
         assert rows("PRAGMA integrity_check") == [("ok",)]
         assert rows("PRAGMA foreign_key_check") == []
@@ -43,11 +44,13 @@ def assert_nothing_is_lost(rig):
         assert parts
         for run_id, trial_id, boot_id, kind, state in parts:
             select = "SELECT seq, step, duration_ms FROM steps WHERE run_id = ? AND trial_id IS ?"
-            stored = {seq: (step, ms) for seq, step, ms in rows(select, run_id, trial_id)}
-            gaps = rows("SELECT first_seq, last_seq FROM gaps WHERE run_id = ?", run_id)
+            held = rows(f"{select} AND boot_id = ?", run_id, trial_id, boot_id)
+            stored = {seq: (step, ms) for seq, step, ms in held}
+            select = "SELECT first_seq, last_seq FROM gaps WHERE run_id = ? AND boot_id = ?"
+            gaps = rows(select, run_id, boot_id)
             # A recording answers for its boot from the start, and once it is cut, to the end.
             first = 1 if kind == "recording" else min(stored)
-            whole = (kind, state) == ("recording", "interrupted")
+            whole = kind == "recording" and (state == "interrupted" or boot_id != present_boot_id)
             for seq, step in rig.witnessed(boot_id).items():
                 if seq >= first and (whole or seq <= max(stored)):
                     in_a_gap = any(low <= seq <= (high or seq) for low, high in gaps)
@@ -63,8 +66,9 @@ def recording_of(rig, boot_id):
     return run_id
 
 
-def gaps_of(rig, run_id):
-    return rig.rows("SELECT cause, last_seq FROM gaps WHERE run_id = ?", run_id)
+def gaps_of(rig, boot_id):
+    select = "SELECT cause, last_seq FROM gaps WHERE run_id = ? AND boot_id = ?"
+    return rig.rows(select, recording_of(rig, boot_id), boot_id)
 
 
 def test_a_killed_recorder_leaves_a_gap_that_the_next_one_fills(rig):
@@ -75,22 +79,23 @@ def test_a_killed_recorder_leaves_a_gap_that_the_next_one_fills(rig):
     killed_at = rig.status().last_seq
     wait_until(lambda: max(rig.witnessed(boot_id)) > killed_at, "a step goes unrecorded")
     assert rig.states()[run_id] == "interrupted"
-    assert gaps_of(rig, run_id) == [("interrupted", None)]
+    assert gaps_of(rig, boot_id) == [("interrupted", None)]
     assert_nothing_is_lost(rig)
 
     rig.start_recorder()
     assert recording_of(rig, boot_id) == run_id
     assert rig.states()[run_id] == "running"
-    assert gaps_of(rig, run_id) == []
+    assert gaps_of(rig, boot_id) == []
     assert_nothing_is_lost(rig)
 
 
-def test_a_killed_engine_ends_its_recording_in_a_gap_and_the_next_boot_gets_another(rig):
-    before = recording_of(rig, rig.status().boot_id)
+def test_a_killed_engine_ends_its_boot_in_a_gap_and_the_run_goes_on(rig):
+    before = rig.status().boot_id
 
     rig.kill_and_restart_engine()
-    after, states = recording_of(rig, rig.status().boot_id), rig.states()
-    assert (states[before], states[after]) == ("interrupted", "running")
+    after = rig.status().boot_id
+    assert (run_id := recording_of(rig, before)) == recording_of(rig, after)
+    assert rig.states()[run_id] == "running"
     assert (gaps_of(rig, before), gaps_of(rig, after)) == ([("interrupted", None)], [])
     assert_nothing_is_lost(rig)
 
