@@ -28,6 +28,7 @@ COMMANDS = {
     "recipes": "List the bundled recipes",
     "ab": "Test a change against the current policy",
     "runs": "List the stored runs",
+    "servers": "Load, latency and policy of each server of a recording",
     "show": "Report on a run, or a range of one",
     "compare": "Compare two runs or ranges, or before and after a switch",
     "replay": "Replay a run in the console",

@@ -26,6 +26,7 @@ from storage.history import History
 from storage.inspect.alerts import alerts_of
 from storage.inspect.gaps import longest_gaps
 from storage.inspect.requests import injected_events, request_rows
+from storage.inspect.servers import is_of_fleet
 from storage.inspect.steps import sampled_figures, timed_steps
 from storage.inspect.switches import PolicySwitch, policy_switches
 from storage.inspect.timed_ranges import Part, TimedRange, refuse_boot_times, timed_ranges
@@ -44,7 +45,6 @@ MAX_RESULT_BYTES = 2**30
 TRIAL_COLUMNS = [name for name in Trial.__struct_fields__ if name in StoredTrial.__struct_fields__]
 
 RESUMABLE_KINDS: tuple[RunKind, ...] = ("recipe", "tune", "capacity")
-_LIVE_KINDS: tuple[RunKind, ...] = ("recording", "switchback")
 _MOST_STEPS_READ = 60_000
 
 
@@ -65,6 +65,7 @@ class RunContext(msgspec.Struct, kw_only=True):
     notes: list[Note] = []
     also_measure: list[str] = []  # metrics beyond the reported ones
     watched: bool = False  # a recording whose alerts were kept from its first event
+    slo: str | None = None  # the limits that its recorder watched
     switchback: Switchback | None = None  # of `ab --live`
     replayed: str | None = None  # the range of `ab --replay`
     replay_miss: str = ""  # how its baseline differs from the recording, if too much for advice
@@ -129,8 +130,8 @@ class StoredRun:
         parts: dict[str, list[TimedRange]] = {}
         for each in self.timed_ranges:
             parts.setdefault(self.boots[each.span.boot_id].server, []).append(each)
-        if not self.is_fleet:
-            return dict.fromkeys(list(parts)[-1:], self)
+        if len(self.servers) == 1:
+            return dict.fromkeys(parts, self)
         found = {}
         for name in sorted(parts):
             own = found[name] = StoredRun(self.history, self.run_id)
@@ -146,13 +147,13 @@ class StoredRun:
 
     @property
     def is_fleet(self) -> bool:
-        """Whether it holds servers that ran side by side. A recipe's engines take turns."""
-        return self.record.kind in _LIVE_KINDS and len(self.servers) > 1
+        """Whether it holds servers that ran side by side."""
+        return self.names_servers and len(self.servers) > 1
 
-    @property
+    @cached_property
     def names_servers(self) -> bool:
         """Whether a report must say which server it means, as the whole run has several."""
-        return self.record.kind in _LIVE_KINDS and len(self.history.events.servers(self.run_id)) > 1
+        return is_of_fleet(self.history, self.record)
 
     def require_one_server(self, purpose: str) -> None:
         if self.is_fleet:
@@ -253,7 +254,7 @@ class StoredRun:
 
     @cached_property
     def switches(self) -> list[PolicySwitch]:
-        return policy_switches(self.history, self.run_id, self.spans)
+        return policy_switches(self.history, self.run_id, self.spans, of_fleet=self.names_servers)
 
     def result(self) -> RunResult:
         if self.has_trials:
@@ -351,9 +352,12 @@ class StoredRun:
         return longest_gaps(self.history, self.spans, limit=limit)
 
     def clients(self) -> "list[Client]":
-        from recipes.judge.clients import clients
+        from recipes.judge.clients import add_servers, clients
 
-        return clients(self.windows.digest)
+        found = clients(self.windows.digest)
+        if self.is_fleet:
+            add_servers(found, ((name, own.windows.digest) for name, own in self.by_server.items()))
+        return found
 
     def alerts(self) -> list[Alert]:
         """The stored alerts, in the order in which they began."""

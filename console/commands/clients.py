@@ -6,6 +6,7 @@ import typer
 
 from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument, ServerFlag
 from console.commands.common.output import print_json
+from console.commands.common.progress import working
 from console.commands.common.report_flags import print_report
 from console.session.settings import load_settings
 from engine_bridge.support.times import on_server
@@ -27,9 +28,11 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Load, latency, and the stall time caused and suffered, for each `user` of the requests."""
-    with History(load_settings(db=db).db, create=False) as history:
-        found = (stored := StoredRun(history, on_server(run, server), observed=True)).clients()
-        if as_json:
-            print_json(found[:limit])
-        else:
-            print_report(clients_report(stored, found, limit or _SHOWN), everything=True)
+    with History(load_settings(db=db).db, create=False) as history, working():
+        stored = StoredRun(history, on_server(run, server), observed=True)
+        found = stored.clients()
+        report = clients_report(stored, found, limit or _SHOWN)
+    if as_json:
+        print_json(found[:limit])
+    else:
+        print_report(report, everything=True)

@@ -13,6 +13,7 @@ from engine_bridge.support.times import on_server
 from recipes.monitor.limits import watched_limits
 from recipes.monitor.past import PastAlerts, past_alerts
 from recipes.reports.content.alerts import alert_json, alert_list
+from recipes.reports.content.coverage import some_names
 from recipes.reports.document import Block, Phrase, Report, Section
 from recipes.results.figures import machine
 from recipes.stored import StoredRun
@@ -56,10 +57,13 @@ def _report(run: StoredRun, past: PastAlerts, most: int) -> Report:
         conclusion.append(Phrase("It holds no events to judge.", "warn"))
     elif not past.alerts:
         conclusion.append(Phrase("No finding lasted, and no watched limit was broken.", "good"))
+    if past.unjudged:
+        names = some_names(past.unjudged)
+        conclusion.append(Phrase(f"Left out, for lack of what these limits need: {names}.", "warn"))
     return Report(
         title=f"Findings of {run.name}",
         facts=machine(run.record.model, run.record.device),
         simulated=run.record.simulated,
-        sections=[Section("Alerts", list(alert_list(past.alerts, most, "raise --limit.")))],
+        sections=[Section("Alerts", list(alert_list(run, past.alerts, most, "raise --limit.")))],
         conclusion=conclusion,
     )

@@ -2,10 +2,12 @@
 
 from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument, ServerFlag
 from console.commands.common.output import print_json
+from console.commands.common.progress import working
 from console.commands.common.report_flags import AllFlag, CellFlag, print_report, refuse_beside_json
 from console.session.settings import load_settings
 from engine_bridge.support.times import on_server
 from recipes.reports.content.runs import run_report
+from recipes.reports.document import Report
 from recipes.stored import StoredRun
 from storage.history import History
 
@@ -22,8 +24,10 @@ def command(
     if as_json:
         refuse_beside_json(cell, everything)
     with History(load_settings(db=db).db, create=False) as history:
-        stored = StoredRun(history, on_server(run, server))
-        if as_json:
-            print_json(stored.result())
+        with working():
+            stored = StoredRun(history, on_server(run, server))
+            found = stored.result() if as_json else run_report(stored, cells=cell)
+        if isinstance(found, Report):
+            print_report(found, everything, has_cells=stored.has_trials)
         else:
-            print_report(run_report(stored, cells=cell), everything, has_cells=stored.has_trials)
+            print_json(found)

@@ -81,6 +81,12 @@ class Digest:
         ended["caused_ms"] = ended["suffered_ms"] = 0
         return Digest(self.steps[:0], self.gaps[:0], ended, self.users)
 
+    def of_user(self, user: str | None) -> "Digest":
+        """Only that user's requests."""
+        place = self.users.index(user) if user in self.users else len(self.users)
+        own = self.requests[self.requests["user"] == place]
+        return Digest(self.steps[:0], self.gaps[:0], own, self.users)
+
     def leave_out(self, requests: Records) -> None:
         """Drop the masked requests from every figure but the stall time."""
         for name in ("arrives", "outcome", "output_tokens"):

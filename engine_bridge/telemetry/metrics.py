@@ -6,7 +6,7 @@ switchbacks, limits and the console, wherever its source is at hand.
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from engine_bridge.support.arithmetic import ratio
@@ -218,6 +218,23 @@ LOAD = {
     name: Metric(name, label, "", None, "requests", read)
     for name, (label, read) in _LOAD_READERS.items()
 }
+
+
+def _for_each_server(metric: Metric) -> Metric:
+    def read(window: Window) -> float | None:
+        return ratio(metric.read(window), window.mean_servers)
+
+    return replace(metric, label=f"{metric.label} per server", read=read)
+
+
+def load_metrics(*windows: Window) -> dict[str, Metric]:
+    """LOAD, to compare these windows by. The rates of a fleet are for each server, since servers
+    come, go and switch at different times, and its own load is what moves a server's latency."""
+    if all(window.most_servers == 1 for window in windows):
+        return LOAD
+    return {n: _for_each_server(m) if n.endswith("_per_s") else m for n, m in LOAD.items()}
+
+
 GOODPUT = ("goodput_per_s", "goodput_share")
 
 

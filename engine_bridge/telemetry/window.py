@@ -251,6 +251,19 @@ class Window:
         return {each.server for each in self.covered}
 
     @property
+    def mean_servers(self) -> float:
+        """The mean number of servers that were watched side by side."""
+        total = sum(each.end - each.start for each in self.covered)
+        return round(total / self.seconds, 9) if total else 1
+
+    @property
+    def most_servers(self) -> int:
+        """The most servers that were watched at once."""
+        times = [(c.origin + c.start, c.origin + c.end, c.server) for c in self.covered]
+        at_once = ({name for start, end, name in times if start <= at < end} for at, *_ in times)
+        return max(map(len, at_once), default=0) or 1
+
+    @property
     def requests(self) -> float:
         return sum(self.outcomes.values())
 

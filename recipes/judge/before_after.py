@@ -13,7 +13,7 @@ from functools import cached_property
 
 from engine_bridge.support.display import counted, listing, number, percent
 from engine_bridge.telemetry.digests import GRAIN_S
-from engine_bridge.telemetry.metrics import LOAD, METRICS, USER_LATENCIES, Metric
+from engine_bridge.telemetry.metrics import METRICS, USER_LATENCIES, Metric, load_metrics
 from engine_bridge.telemetry.window import LOSSES, Window
 from recipes.judge.comparisons import Pairing
 from recipes.judge.deciders import COMPLETION
@@ -72,8 +72,8 @@ class TrafficPairing(Pairing):
 
     @cached_property
     def load_warning(self) -> WarningNote | None:
-        found = []
-        for metric in map(LOAD.__getitem__, _COMPARED_LOADS):
+        found, loads = [], load_metrics(self.before.whole, self.after.whole)
+        for metric in map(loads.__getitem__, _COMPARED_LOADS):
             old, new = metric.of(self.before.whole), metric.of(self.after.whole)
             moved = f"{metric.label} {number(old)} → {number(new)}"
             if old and new and (change := self._by_batches(metric)):

@@ -1,6 +1,7 @@
 """Load, latency and stall time for each `user`, for the command and the console alike."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from msgspec import Struct
@@ -31,6 +32,8 @@ class Client(Struct, kw_only=True):
     tpot_p99_ms: float | None
     e2e_p50_ms: float | None
     e2e_p99_ms: float | None
+    # Over a fleet: the stall time that it caused on each server that it used, the most first.
+    stall_caused_ms_by_server: dict[str, float] = {}
 
     @property
     def name(self) -> str:
@@ -68,16 +71,30 @@ def clients(digest: Digest) -> list[Client]:
     return sorted(seen, key=lambda client: (-client.stall_caused_ms, -client.requests, client.name))
 
 
+def add_servers(found: Iterable[Client], digests: Iterable[tuple[str, Digest]]) -> None:
+    """Fill in `stall_caused_ms_by_server`, from each server's name and digest."""
+    by_user: defaultdict[str | None, dict[str, float]] = defaultdict(dict)
+    for server, digest in digests:
+        rows, count = digest.requests, len(digest.users)
+        caused = np.bincount(rows["user"], rows["caused_ms"], count).round(3).tolist()
+        for user, ms in zip(digest.users, caused, strict=True):
+            by_user[user][server] = ms
+    for client in found:
+        ranked = sorted(by_user[client.user].items(), key=lambda each: -each[1])
+        client.stall_caused_ms_by_server = dict(ranked)
+
+
 def _percentiles_by_user(
     rows: Records, latency: Latency, count: int
 ) -> Iterator[list[float | None]]:
-    rows = rows[~np.isnan(rows[latency])]
-    rows = rows[np.lexsort((rows[latency], rows["user"]))]
-    values, start = rows[latency].tolist(), 0
-    with_unfinished = set(rows["user"][~is_finished(rows, latency)].tolist())
-    for user, end in enumerate(np.bincount(rows["user"], None, count).cumsum().tolist()):
+    places = np.flatnonzero(~np.isnan(rows[latency]))  # whole rows are slow to copy
+    places = places[np.argsort(rows[latency][places])]
+    places = places[np.argsort(rows["user"][places], kind="stable")]
+    values, users, start = rows[latency][places].tolist(), rows["user"][places], 0
+    with_unfinished = set(users[~is_finished(rows, latency)[places]].tolist())
+    for user, end in enumerate(np.bincount(users, None, count).cumsum().tolist()):
         if user in with_unfinished:
-            waits = waits_among(rows[start:end], latency)
+            waits = waits_among(rows[places[start:end]], latency)
             yield [waits.percentile(level / 100) for level in _LEVELS]
         else:  # the same, and far quicker where users are many
             own = values[start:end]

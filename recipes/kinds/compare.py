@@ -1,9 +1,10 @@
 """Two stored runs or ranges side by side, or one run before and after a switch."""
 
+import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -16,8 +17,11 @@ from recipes.judge.advice import Question
 from recipes.judge.before_after import Side, TrafficPairing
 from recipes.judge.deciders import COMPLETION, deciders
 from recipes.judge.result import compare_results, differences, judge, names_as_arms
+from recipes.kinds.rollout import sides_of
 from recipes.results.runs import RunResult, Trial
 from recipes.stored import StoredRun
+from storage.inspect.switches import PolicySwitch, change_of, rollouts
+from storage.inspect.windows import StoredWindows
 
 SIDE_S = 3600.0  # the longest period on each side of a switch, unless a range is given
 ARMS = ("before", "after")
@@ -29,6 +33,8 @@ class Compared:
     after: StoredRun
     title: str = ""
     around: StoredRun | None = None  # for a switch, the range that holds both sides
+    rollout: Sequence[PolicySwitch] = ()  # that switch, on each server that made it
+    unswitched: Sequence[str] = ()  # the servers that it never reached, which are left out
 
     @classmethod
     def at_switch(cls, run: StoredRun, which: str) -> "Compared":
@@ -36,37 +42,31 @@ class Compared:
 
         The side before is all the earlier time under the old policy, and the side after all the
         later time under the new one, since a switchback leaves only short periods of each. Each
-        period cuts requests off at its own end.
+        period cuts requests off at its own end. Over a fleet each server has periods of its own.
         """
-        if not (switches := run.switches):
+        if not (by_number := rollouts(run.switches)):
             raise BadInput(f"{run.name} has no policy switch")
-        numbers = [str(switch.number) for switch in switches]
+        numbers = list(map(str, by_number))
         if (word := which.strip().lower()) not in (*numbers, "last"):
             held = " to ".join(dict.fromkeys([numbers[0], numbers[-1]]))
             raise BadInput(f"{run.name} has no switch {which!r:.40}; give {held}, or `last`")
-        place = len(switches) - 1 if word == "last" else numbers.index(word)
-        switch, (start, end) = switches[place], run.unix_times
-        if not run.part:
-            start, end = max(start, switch.unix_time - SIDE_S), min(end, switch.unix_time + SIDE_S)
-        times = [start, *(min(max(each.unix_time, start), end) for each in switches), end]
-        policies = [*(each.before for each in switches), switches[-1].after]
-        periods = list(zip(pairwise(times), policies, strict=True))
-        before, after = (
-            [(since, until) for (since, until), its in side if its == policy and since < until]
-            or [(switch.unix_time, switch.unix_time)]
-            for side, policy in (
-                (periods[: place + 1], switch.before),
-                (periods[place + 1 :], switch.after),
-            )
-        )
-        sides = [run.enclosed(*before), run.enclosed(*after)]
-        name = f"switch {switch.number} of run {run.run_id}"
-        for arm, side in zip(ARMS, sides, strict=True):
+        rollout = by_number[int(numbers[-1] if word == "last" else word)]
+        start, end = run.unix_times
+        if not run.is_period:
+            start = max(start, rollout[0].unix_time - SIDE_S)
+            end = min(end, rollout[-1].unix_time + SIDE_S)
+        parts = sides_of(run, rollout, start, end)
+        before, after = run.enclosed_in(parts.before), run.enclosed_in(parts.after)
+        where = f" on {run.server}" if run.server else ""
+        name = f"switch {rollout[0].number} of run {run.run_id}{where}"
+        for arm, side in zip(ARMS, (before, after), strict=True):
             if not (side.part and side.has_steps):
-                when = date_and_time(switch.unix_time)
+                when = date_and_time(rollout[0].unix_time)
                 raise BadInput(f"the engine ran no step {arm} {name} ({when}) to compare")
-        title = f"Before and after {name}: {spell_assignments(switch.change)}"
-        return cls(sides[0], sides[1], title, run.enclosed((before[0][0], after[-1][1])))
+        title = f"Before and after {name}: {spell_assignments(change_of(rollout))}"
+        times = [*before.unix_times, *after.unix_times]
+        around = run.enclosed((min(times), max(times)))
+        return cls(before, after, title, around, rollout, parts.unswitched)
 
     @property
     def runs(self) -> tuple[StoredRun, StoredRun]:
@@ -118,9 +118,27 @@ class Compared:
         arms = ARMS if of_ranges else names_as_arms(self.before.run_id, self.after.run_id)
         cell = "recording" if of_ranges else self.after.record.kind
         return [
-            replace(run.as_one_trial(profiled=not of_ranges), cell=cell, arm=arm)
+            replace(_as_trial(run, profiled=not of_ranges), cell=cell, arm=arm)
             for arm, run in zip(arms, self.runs, strict=True)
         ]
+
+    def _of_part(self, before: StoredWindows, after: StoredWindows) -> TrafficPairing:
+        assert self.traffic
+        return dataclasses.replace(
+            self.traffic, before=Side(before), after=Side(after), same_work=False, _changes={}
+        )
+
+    def by_server(self) -> dict[str, TrafficPairing]:
+        """The comparison of each server that has steps on both sides."""
+        old, new = (run.by_server for run in self.runs)
+        return {
+            name: self._of_part(old[name].windows, new[name].windows)
+            for name in old
+            if name in new and old[name].has_steps and new[name].has_steps
+        }
+
+    def of_tenant(self, user: str | None) -> TrafficPairing:
+        return self._of_part(*(run.windows.of_user(user) for run in self.runs))
 
     def _question(self, pairing: TrafficPairing) -> Question:
         def longer(samples: int, so_far: int) -> str:
@@ -134,3 +152,14 @@ class Compared:
         sides = ("the new policy", "the old policy")
         sides = sides if self.around else ("the setup after", "the setup before")
         return Question(*sides, longer, obstacle, repeatable=False)
+
+
+def _as_trial(run: StoredRun, *, profiled: bool) -> Trial:
+    """A side of a rollout has only some servers for some of its time, which is no fall in rate."""
+    trial = run.as_one_trial(profiled=profiled)
+    if run.is_fleet:
+        window = run.windows.whole
+        for name in ("output_tokens_per_s", "requests_per_s"):
+            if rate := trial.metrics.get(name):
+                trial.metrics[name] = rate * window.most_servers / window.mean_servers
+    return trial

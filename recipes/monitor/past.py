@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from engine_bridge.protocol.errors import BadInput
 from engine_bridge.telemetry.limits import Limit
 from recipes.monitor.alerts import Alerter
 from recipes.monitor.limits import Attainment, check_watchable
@@ -19,6 +20,7 @@ from storage.inspect.timed_ranges import TimedRange
 class PastAlerts(NamedTuple):
     alerts: list[Alert]
     attainment: list[Attainment]  # of the limits that were asked about
+    unjudged: Sequence[str] = ()  # the servers that do not report what those limits need
 
 
 def past_alerts(
@@ -32,11 +34,11 @@ def past_alerts(
     kept = run.alerts()
     if not limits and (run.context.watched or run.windows.is_thinned):
         return PastAlerts(kept, [])
-    for boot in run.boots.values():
-        check_watchable(limits, boot)
+    unjudged = _unjudged(run, limits)
+    stretches = [s for s in run.timed_ranges if run.boots[s.span.boot_id].server not in unjudged]
     alerter, found, done_s = Alerter(limits), [], 0.0
-    whole_s = sum(stretch.seconds for stretch in run.timed_ranges) or 1
-    for stretch in run.timed_ranges:
+    whole_s = sum(stretch.seconds for stretch in stretches) or 1
+    for stretch in stretches:
         for moment in _feed_events(run, stretch, alerter):
             progress((done_s + moment - stretch.start) / whole_s)
         done_s += stretch.seconds
@@ -44,11 +46,27 @@ def past_alerts(
         found += [alert for alert in alerter.changes if (alert.ended_at or 0) > stretch.start]
         alerter.changes.clear()
     # Events do not tell of a replica that is down, or of the limits that a recorder was given.
-    titles = {alert.title for alert in found}
-    beyond_events = (alert for alert in kept if alert.severity == "failure")
-    found += [alert for alert in beyond_events if alert.title not in titles and not limits]
+    seen = {(alert.server, alert.title) for alert in found}
+    beyond_events = (alert for alert in kept if alert.severity == "failure" and not limits)
+    found += [alert for alert in beyond_events if (alert.server, alert.title) not in seen]
     found.sort(key=lambda alert: (alert.unix_time, alert.title))
-    return PastAlerts(found, list(alerter.limits.attainments.values()))
+    attainment = list(alerter.limits.attainments.values())
+    if run.is_fleet:  # the last value would be that of whichever server was read last
+        attainment = [replace(each, value=None, met=None) for each in attainment]
+    return PastAlerts(found, attainment, sorted(unjudged))
+
+
+def _unjudged(run: StoredRun, limits: Sequence[Limit]) -> set[str]:
+    """The servers that do not report what a limit needs. Raises BadInput if that is all of them."""
+    refusals = {}
+    for boot in run.boots.values():
+        try:
+            check_watchable(limits, boot)
+        except BadInput as refusal:
+            refusals[boot.server] = refusal
+    if refusals and not (run.is_fleet and len(refusals) < len(run.servers)):
+        raise next(iter(refusals.values()))
+    return set(refusals)
 
 
 def _feed_events(run: StoredRun, stretch: TimedRange, alerter: Alerter) -> Iterator[float]:

@@ -63,7 +63,7 @@ class Watcher:
             label=label,
         )
         self._history, self._tell, self._listeners = history, tell, listeners
-        self._limits = watched_limits(options.slo)
+        self._slo, self._limits = options.slo, watched_limits(options.slo)
         self._command = (
             AlertCommand(options.on_alert, self._report_problem) if options.on_alert else None
         )
@@ -230,10 +230,13 @@ class Watcher:
         self._unsaved |= {(each.boot_id, each.title, each.started_at): each for each in alerts}
 
     def _mark_watched(self) -> None:
-        """Mark whether the run's stored alerts are complete, so readers need not recompute them."""
+        """Mark whether the run's stored alerts are complete, so readers need not recompute them,
+        and by which limits it is watched."""
         recording, events = self.recorder.recording, self._history.events
         if not (recording and self._unchecked):
             return
+        if self._slo:
+            self._history.runs.update_context(recording.run_id, slo=self._slo)
         missed = False
         for span in events.ranges(recording.run_id):
             if first_seq := self._unchecked.pop(span.boot_id, None):

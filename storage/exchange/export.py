@@ -1,4 +1,4 @@
-"""A run as CSV, JSON Lines or a Perfetto trace, streamed so that its size does not matter."""
+"""A run as CSV, JSON Lines, Parquet or a Perfetto trace, streamed in bounded memory."""
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +10,7 @@ import msgspec
 
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.support.hash_key import is_keyed
+from engine_bridge.support.parquet import require_pyarrow
 from engine_bridge.support.private import replace_privately
 from storage.db.event_rows import EVENT_TABLES, STEPS
 from storage.exchange.perfetto import write_trace
@@ -17,7 +18,7 @@ from storage.history import History
 from storage.inspect.query import VIEWS
 from storage.inspect.timed_ranges import Part, view_of
 
-FORMATS = ("csv", "jsonl", "perfetto")
+FORMATS = ("csv", "jsonl", "parquet", "perfetto")
 
 _JSON_COLUMNS = {
     *("recipe", "policy", "versions", "problems", "metrics", "remedy"),
@@ -40,23 +41,25 @@ def export(
         raise BadInput(unknown("format", format, FORMATS))
     if format == "perfetto":
         if view:
-            raise BadInput("a Perfetto trace holds the whole run; --view is for csv and jsonl")
+            raise BadInput(
+                "a Perfetto trace holds the whole run; --view is for csv, jsonl and parquet"
+            )
         write_trace(history, run_id, file, part)
         return
-    view = view or default_view(history, run_id)
+    view = view or default_view(history, run_id, part)
     if view not in VIEWS:
         raise BadInput(unknown("view", view, VIEWS))
     database = history.database
     with database.explained(), closing(database.connect(read_only=True)) as connection:
         rows = connection.execute(f"SELECT * FROM {view_of(history, view, run_id, part)}")
-        write = write_csv if format == "csv" else _write_json_lines
+        write = {"csv": write_csv, "jsonl": _write_json_lines, "parquet": _write_parquet}[format]
         columns = [column[0] for column in rows.description]
         write(file, columns, _without_plain_hashes(columns, rows) if view == "requests" else rows)
 
 
-def default_view(history: History, run_id: int) -> str:
+def default_view(history: History, run_id: int, part: Part = None) -> str:
     for view in ("steps", "samples", "trials"):
-        if history.database.value(f"SELECT 1 FROM {view} WHERE run_id = ? LIMIT 1", run_id):
+        if history.database.value(f"SELECT 1 FROM {view_of(history, view, run_id, part)} LIMIT 1"):
             return view
     return "steps"
 
@@ -109,6 +112,13 @@ def _is_database(path: Path) -> bool:
 def _as_text(value: str) -> str:
     risky = value.startswith(("\t", "\r", "\n")) or value.lstrip().startswith(_FORMULA_MARKS)
     return f"'{value}" if risky else value
+
+
+def _write_parquet(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    require_pyarrow()
+    from storage.exchange.parquet import write_parquet
+
+    write_parquet(file.buffer, columns, rows, _TRUTH_COLUMNS)
 
 
 def _write_json_lines(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -8,9 +8,10 @@ import msgspec
 
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent, policy_changes
 from engine_bridge.telemetry.lives import RequestLife, RequestLives
-from storage.db.records import Range, Run, StoredTrial
+from storage.db.records import Range, StoredTrial
 from storage.history import History
-from storage.inspect.timed_ranges import Part, spans_of
+from storage.inspect.servers import is_of_fleet
+from storage.inspect.timed_ranges import Part, spans_of, timed_ranges
 
 Mark = dict[str, Any]
 
@@ -23,15 +24,24 @@ _SAMPLE_COUNTERS = [
 
 
 def write_trace(history: History, run_id: int, file: TextIO, part: Part = None) -> None:
-    """Each of the run's ranges is a process, and they follow one another on the time axis."""
+    """Each of the run's ranges is a process. A fleet's lie side by side on the common clock, and
+    any other run's follow one another."""
     run, trials = history.runs.get(run_id), history.trials.of(run_id)
     file.write('{"displayTimeUnit":"ms","traceEvents":[')
     separator, elapsed = "\n", 0.0
-    for process, span in enumerate(spans_of(history, run_id, part), 1):
-        if (ends := _ends(history, span)) is None:
-            continue
+    if of_fleet := is_of_fleet(history, run):
+        part = part or timed_ranges(history, history.events.ranges(run_id))
+    spans = {
+        span: ends for span in spans_of(history, run_id, part) if (ends := _ends(history, span))
+    }
+    starts = {e.span: e.origin + spans[e.span][0] for e in part or () if e.span in spans}
+    for process, (span, ends) in enumerate(spans.items(), 1):
+        name = run.name
+        if of_fleet:
+            name = history.events.boot(span.boot_id).server
+            elapsed = starts[span] - min(starts.values())
         marks = chain(
-            _trial_marks(history, run, span, trials), _event_marks(history, span, ends[1])
+            _trial_marks(history, name, span, trials), _event_marks(history, span, ends[1])
         )
         for mark in marks:
             mark["pid"] = process
@@ -54,7 +64,7 @@ def _ends(history: History, span: Range) -> tuple[float, float] | None:
 
 
 def _trial_marks(
-    history: History, run: Run, span: Range, trials: list[StoredTrial]
+    history: History, source: str, span: Range, trials: list[StoredTrial]
 ) -> Iterator[Mark]:
     inside = [
         (f"{trial.cell} {trial.arm} #{trial.repeat}", part)
@@ -62,7 +72,7 @@ def _trial_marks(
         for part in trial.ranges
         if part.boot_id == span.boot_id and span.first_seq <= part.first_seq <= span.last_seq
     ]
-    name = inside[0][0] if len(inside) == 1 else f"{run.name} (boot {span.boot_id[:8]})"
+    name = inside[0][0] if len(inside) == 1 else f"{source} (boot {span.boot_id[:8]})"
     simulated = " (simulated)" if history.events.boot(span.boot_id).simulated else ""
     yield {"ph": "M", "name": "process_name", "args": {"name": name + simulated}}
     yield {"ph": "M", "name": "thread_name", "args": {"name": "trials"}}

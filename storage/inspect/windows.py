@@ -54,6 +54,13 @@ class StoredWindows:
         found._read, found._is_compact = self._read, self._is_compact
         return found
 
+    def of_user(self, user: str | None) -> "StoredWindows":
+        """The windows of one tenant's requests. Steps and token gaps belong to no one tenant."""
+        found = StoredWindows(self._history, self._run_id, self.timed_ranges)
+        found.of_steps, found._is_compact = Window(covered=self.of_steps.covered), self._is_compact
+        found._digests = [each.of_user(user) for each in self._digests]
+        return found
+
     @cached_property
     def timed_ranges(self) -> list[TimedRange]:
         """The spans that hold events, with their times."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.files import open_text
+from engine_bridge.support.parquet import is_parquet
 from engine_bridge.support.times import on_server
 from recipes.load.datasets.prompts import read_prompts
 from recipes.load.datasets.rows import Trace
@@ -75,6 +76,8 @@ def load_traffic(source: str | None, history: History, server: str | None = None
 def _is_trace(path: Path) -> bool:
     if path.suffix.lower() == ".toml":
         return False
+    if is_parquet(path):
+        return True
     with open_text(path, "replace") as file:
         return not _CELLS.search(file.read(_OPENING))
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.parquet import is_parquet
 from recipes.load.datasets.json_items import is_json
 from recipes.load.datasets.nesting import json_rows
 from recipes.load.datasets.prompt_items import ItemReader
@@ -64,7 +65,7 @@ def read_prompts(
 
 def _items(file: TextFile, stated: FormatOptions) -> tuple[str, Items, TableRows | None]:
     if stated.format == "json" or (not stated.format and is_json(file)):
-        return "JSON", json_rows(file), None
+        return "Parquet" if is_parquet(file.path) else "JSON", json_rows(file), None
     if stated.format != "text":
         _refuse_json_under_a_title(file)
         if header := prompt_header(file, stated):

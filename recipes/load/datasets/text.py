@@ -12,6 +12,7 @@ from typing import IO
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.files import open_text
+from engine_bridge.support.parquet import is_parquet, open_as_json_lines
 
 MAX_FILE_BYTES = 8 * 2**30  # a week of Azure's chat trace is about 1 GiB
 MAX_RECORD_CHARS = 64 * 2**20
@@ -88,7 +89,7 @@ def _too_large(path: Path) -> BadInput:
 
 @contextmanager
 def open_dataset(path: Path, errors: str = "strict") -> Iterator[TextFile]:
-    with open_text(path, errors) as stream:
+    with open_as_json_lines(path) if is_parquet(path) else open_text(path, errors) as stream:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise _too_large(path)
         yield TextFile(path, stream)

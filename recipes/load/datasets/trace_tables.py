@@ -9,6 +9,7 @@ from itertools import chain, islice
 from typing import Any
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.parquet import is_parquet
 from recipes.load.datasets import columns, layouts, tracelab
 from recipes.load.datasets.counts import parse_count
 from recipes.load.datasets.json_items import is_json
@@ -186,7 +187,8 @@ def _in_json(file: TextFile, stated: FormatOptions, late_keys: Sequence[str]) ->
     late = (layout.max_tokens, layout.block_ids)
     cells = header.cells + [name for name in late if name and plain_name(name) not in keys]
     header = replace(header, cells=cells)
-    return TraceTable(layout, header, _aligned(chain(first, rest), header.names, named), "JSON")
+    container = "Parquet" if is_parquet(file.path) else "JSON"
+    return TraceTable(layout, header, _aligned(chain(first, rest), header.names, named), container)
 
 
 def _aligned(

@@ -9,6 +9,7 @@ import msgspec
 from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import date_and_time, milliseconds, time_of_day
 from recipes.reports.document import Block, Bullets, Phrase
+from recipes.stored import StoredRun
 from storage.db.records import Alert
 
 _ENDINGS = {
@@ -19,7 +20,7 @@ _ENDINGS = {
 
 
 def alert_words(alert: Alert) -> str:
-    where = f" on {alert.server}" if alert.server else ""
+    where = _where(alert)
     if alert.ended_unix is None:
         return f"{time_of_day(alert.unix_time)} ALERT {alert.title}{where}: {_why(alert)}"
     return f"{time_of_day(alert.ended_unix)} ENDED {alert.title}{where}: it {how_long(alert)}"
@@ -33,13 +34,14 @@ def alert_json(alert: Alert) -> dict[str, Any]:
     }
 
 
-def alert_list(alerts: Sequence[Alert], most: int, more: str) -> Iterator[Block]:
+def alert_list(run: StoredRun, alerts: Sequence[Alert], most: int, more: str) -> Iterator[Block]:
     """A list of the latest `most` alerts. `more` tells the reader where to find the rest."""
     if len(alerts) > most:
         yield Phrase(f"{len(alerts) - most:,} earlier ones are left out; {more}", "dim")
     if items := [
         Phrase(
-            f"{date_and_time(alert.unix_time)} {alert.title}: {how_long(alert)}. {_why(alert)}",
+            f"{date_and_time(alert.unix_time)} {alert.title}"
+            f"{_where(alert) if run.is_fleet else ''}: {how_long(alert)}. {_why(alert)}",
             "bad" if alert.severity == "failure" else "plain",
         )
         for alert in alerts[-most:]
@@ -52,6 +54,10 @@ def how_long(alert: Alert) -> str:
         return "has not ended"
     length = milliseconds(1000 * (alert.ended_at - alert.started_at))
     return f"lasted {length}{_ENDINGS[alert.ended_by or 'recovery']}"
+
+
+def _where(alert: Alert) -> str:
+    return f" on {alert.server}" if alert.server else ""
 
 
 def _why(alert: Alert) -> str:

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from engine_bridge.support.arithmetic import ratio
 from engine_bridge.support.display import milliseconds, number, whole_percent
 from recipes.judge.clients import Client
+from recipes.reports.content.coverage import left_out
 from recipes.reports.document import Block, Column, Phrase, Report, Section, Table
 from recipes.results import figures
 from recipes.stored import StoredRun
 
+_SERVERS_NAMED = 3
 COUNTED = "Stall time counts once for each decoding request that a step with a prompt held up."
 
 
@@ -18,12 +20,14 @@ def clients_report(run: StoredRun, found: Sequence[Client], limit: int) -> Repor
         Section("Load and stall time", [_load_table(shown, found), Phrase(COUNTED, "dim")]),
         Section("Latency, as the engine saw it", [_latency_table(shown)]),
     ]
+    if run.is_fleet:
+        sections.append(Section("Where each caused its stall time", [_servers_table(shown)]))
     return Report(
         title=f"Clients of {run.name}",
         facts=figures.machine(run.record.model, run.record.device),
         simulated=run.record.simulated,
         sections=sections if found else [],
-        conclusion=list(_conclusion(found, limit)),
+        conclusion=[*_conclusion(found, limit), *left_out(run)],
     )
 
 
@@ -42,6 +46,19 @@ def _load_table(shown: Sequence[Client], everyone: Sequence[Client]) -> Table:
     ]
     titles = ("requests", "prompt tok", "output tok", "caused", "suffered")
     return Table([Column("user", numeric=False), *map(Column, titles)], rows)
+
+
+def _servers_table(shown: Sequence[Client]) -> Table:
+    rows: list[list[str | Phrase]] = []
+    for client in shown:
+        by_server = client.stall_caused_ms_by_server
+        most = [
+            f"{server} {whole_percent(ms / client.stall_caused_ms)}"
+            for server, ms in list(by_server.items())[:_SERVERS_NAMED]
+            if ms and client.stall_caused_ms
+        ]
+        rows.append([client.name, figures.count(len(by_server)), ", ".join(most) or "-"])
+    return Table([Column("user", False), Column("servers used"), Column("most on", False)], rows)
 
 
 def _with_share(ms: float, total_ms: float) -> str:

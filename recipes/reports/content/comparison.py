@@ -1,34 +1,63 @@
 """The report of two runs or ranges compared."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import policy_changes
 from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.arithmetic import ratio
-from engine_bridge.support.display import milliseconds, number, percent, rough_time
-from engine_bridge.telemetry.metrics import LOAD, METRICS, USER_LATENCIES
+from engine_bridge.support.display import counted, milliseconds, number, percent, rough_time
+from engine_bridge.telemetry.limits import Limit
+from engine_bridge.telemetry.metrics import METRICS, USER_LATENCIES, load_metrics
 from engine_bridge.telemetry.window import LOSSES, Window
 from recipes.kinds.compare import ARMS, Compared
 from recipes.reports.content.advice import answer, evidence_sections
 from recipes.reports.content.cells import CellView
+from recipes.reports.content.coverage import left_out, some_names, when_and_where
+from recipes.reports.content.outcomes import Outcomes
 from recipes.reports.content.results import result_report
 from recipes.reports.content.timeline import timeline_plots
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
 from recipes.results import figures
 from recipes.results.notes import WarningNote
 from recipes.results.runs import Comparison, RunResult
+from recipes.stored import StoredRun
 
+_FOR_ANYONE = ("Timeline", "Sides")
 _NO_INTERVAL = "A whole period's longest wait grows with its length, so it has no interval."
 
 
-def comparison_report(compared: Compared, cells: str | None = None) -> Report:
-    result = compared.result
-    if not compared.is_of_ranges:
-        return _of_whole_runs(compared, cells)
-    if cells is not None:
+def comparison_report(
+    compared: Compared,
+    cells: str | None = None,
+    limits: Sequence[Limit] = (),
+    *,
+    for_anyone: bool = False,
+) -> Report:
+    """`for_anyone` leads with what users waited, and folds what only an engineer reads."""
+    if compared.is_of_ranges and cells is not None:
         raise BadInput("a range has no cells")
+    report = _of_ranges(compared) if compared.is_of_ranges else _of_whole_runs(compared, cells)
+    if not compared.traffic:
+        return report
+    outcomes = Outcomes(compared, compared.traffic, limits)
+    added = [outcomes.attainment(), outcomes.tenants(), outcomes.servers()]
+    sections = [*report.sections, *added]
+    if for_anyone:
+        kept = [each for each in report.sections if each.title in _FOR_ANYONE]
+        folded = [replace(each, detail=True) for each in report.sections if each not in kept]
+        sections = [outcomes.waits(), *added, *kept, *folded]
+    return replace(
+        report,
+        sections=[section for section in sections if section.blocks],
+        conclusion=[*report.conclusion, *outcomes.conclusion()],
+    )
+
+
+def _of_ranges(compared: Compared) -> Report:
+    result = compared.result
     plots = list(timeline_plots(compared.around)) if compared.around else []
     sections = [
         *_evidence(result),
@@ -64,20 +93,40 @@ def _evidence(result: RunResult) -> Iterator[Section]:
 
 def _sides(compared: Compared) -> Iterator[Phrase]:
     for arm, run in zip(ARMS, compared.runs, strict=True):
-        length = rough_time(run.windows.of_steps.seconds)
-        if compared.around and (count := len(run.timed_ranges)) > 1:
+        window = run.windows.of_steps
+        length = rough_time(window.seconds)
+        if run.is_fleet:
+            each_s = window.seconds * window.mean_servers / max(len(window.servers), 1)
+            length = (
+                f"{counted(len(window.servers), 'server')}, {rough_time(each_s)} each on average"
+            )
+        elif compared.around and (count := len(run.timed_ranges)) > 1:
             length += f", in {count} periods under that policy"
-        yield Phrase(f"{arm}: run {run.run_id} from {run.when} ({length})")
+        where = f" on {run.servers[0]}" if run.names_servers and len(run.servers) == 1 else ""
+        yield Phrase(f"{arm}: run {run.run_id}{where} from {run.when} ({length})")
     if compared.around:
+        if compared.around.is_fleet:
+            when = when_and_where(compared.around, compared.rollout)
+            yield Phrase(f"switched: {when}. Each server counts under the policy that it then had.")
         yield Phrase("A request that was open at a switch counts only up to it.", "dim")
         return
-    old, new = (run.last_policy() for run in compared.runs)
-    if old and new:
-        change = spell_assignments(policy_changes(old, new))
+    olds, news = (_last_policies(run) for run in compared.runs)
+    if len(olds) > 1 or len(news) > 1:
+        yield Phrase("the servers had different policies; see `stepdeck servers`", "warn")
+    elif olds and news:
+        change = spell_assignments(policy_changes(olds[0], news[0]))
         yield Phrase(f"the policy after has {change}" if change else "the policy is the same")
     for arm, run in zip(ARMS, compared.runs, strict=True):
         if run.switches:
             yield Phrase(f"the policy was also switched within the range {arm}", "warn")
+
+
+def _last_policies(run: StoredRun) -> list[dict[str, Any]]:
+    found: list[dict[str, Any]] = []
+    for own in run.by_server.values() if run.is_fleet else [run]:
+        if (policy := own.last_policy()) and policy not in found:
+            found.append(policy)
+    return found
 
 
 def _traffic_sections(compared: Compared) -> Iterator[Section]:
@@ -103,7 +152,7 @@ def _load_table(*sides: Window) -> Table:
     counts += [metric for metric in others if any(map(metric.of, sides))]
     rows: list[list[str | Phrase]] = [
         [metric.label, *(number(metric.of(side)) for side in sides)]
-        for metric in (*counts, *LOAD.values())
+        for metric in (*counts, *load_metrics(*sides).values())
     ]
     # Replicas stall side by side, so their sum is no share of the time.
     stalled = (
@@ -142,5 +191,9 @@ def _conclusion(compared: Compared) -> Iterator[Block]:
         yield Phrase(f"{note if isinstance(note, WarningNote) else WarningNote.of(note)}.", "warn")
     if any(run.windows.event_gaps for run in compared.runs):
         yield Phrase("Warning: some events were never stored; see the gaps view.", "warn")
+    yield from left_out(*compared.runs)
+    if compared.unswitched:
+        names = some_names(compared.unswitched)
+        yield Phrase(f"Left out, as the switch never reached them: {names}.", "warn")
     if not compared.traffic:
         yield Phrase("Latency is compared only where both sides have steps.", "warn")

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from engine_bridge.protocol.boot import Boot
-from engine_bridge.support.display import listing
+from engine_bridge.support.display import date_and_time, listing
 from recipes.reports.document import Phrase
 from recipes.stored import StoredRun
+from storage.inspect.switches import PolicySwitch
 
 _NAMED = 4
 
@@ -33,3 +34,12 @@ def without_steps(servers: Sequence[str]) -> str:
 def left_out(*runs: StoredRun) -> Iterator[Phrase]:
     if servers := scraped_servers(boot for run in runs for boot in run.boots.values()):
         yield Phrase(without_steps(servers), "warn")
+
+
+def when_and_where(run: StoredRun, rollout: Sequence[PolicySwitch]) -> str:
+    """Such as `2026-01-31 14:00:00 to 14:00:20, on a and b`."""
+    start, end = (date_and_time(switch.unix_time) for switch in (rollout[0], rollout[-1]))
+    when = start if start == end else f"{start} to {end.removeprefix(start.split()[0]).strip()}"
+    if not run.is_fleet:
+        return when
+    return f"{when}, on {some_names(sorted({switch.server for switch in rollout}))}"

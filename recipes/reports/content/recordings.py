@@ -3,18 +3,24 @@
 from collections.abc import Iterator
 from itertools import zip_longest
 
+from engine_bridge.protocol.events import policy_changes
 from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.support.display import counted, date_and_time, milliseconds, percent
+from engine_bridge.support.times import on_server
 from engine_bridge.telemetry.metrics import METRICS, QUANTILES
 from engine_bridge.telemetry.window import Latency, Window
+from recipes.kinds.servers import server_summaries
 from recipes.reports.content.alerts import alert_list
 from recipes.reports.content.cells import CellView, charts
+from recipes.reports.content.coverage import left_out, some_names, when_and_where
+from recipes.reports.content.servers import load_and_latency, troubles
 from recipes.reports.content.steps import profile_tables
 from recipes.reports.content.timeline import timeline_plots
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
 from recipes.results import figures
 from recipes.stored import StoredRun
 from storage.db.records import Run
+from storage.inspect.switches import change_of, rollouts
 from storage.inspect.windows import StoredWindows
 
 _ALERTS = 5
@@ -37,9 +43,11 @@ _FIGURES = (
 
 def recording_report(run: StoredRun) -> Report:
     record, window, result = run.record, run.windows.whole, run.result()
+    servers = server_summaries(run) if run.is_fleet else []
     sections = [
         Section("Summary", [_figures(window)] if window.seconds else []),
-        Section("Alerts", list(alert_list(run.alerts(), _ALERTS, "see `stepdeck findings`."))),
+        Section("Servers", list(load_and_latency(servers)) if servers else []),
+        Section("Alerts", list(alert_list(run, run.alerts(), _ALERTS, "see `stepdeck findings`."))),
         Section("Timeline", list(timeline_plots(run))),
         Section("Requests, as the engine saw them", list(_requests(window))),
         Section("Steps", list(_steps(CellView(result, result.cells[0])))),
@@ -49,14 +57,14 @@ def recording_report(run: StoredRun) -> Report:
     state = None if record.state == "finished" else record.state
     machine = figures.machine(record.model, record.device)
     when = run.when if run.is_period else date_and_time(record.started_unix)
-    facts = [record.label, *machine, when, state]
+    facts = [record.label, servers and counted(len(servers), "server"), *machine, when, state]
     what = "Part of run" if run.is_period else "Run"
     return Report(
         title=f"{what} {run.run_id}: {run.server or record.name}",
-        facts=[*filter(None, facts)],
+        facts=[str(fact) for fact in facts if fact],
         simulated=record.simulated,
         sections=[section for section in sections if section.blocks],
-        conclusion=list(_caveats(record, run.windows)),
+        conclusion=[*_caveats(record, run.windows), *left_out(run), *troubles(servers)],
     )
 
 
@@ -106,6 +114,7 @@ def _longest_gaps(run: StoredRun) -> Iterator[Block]:
     rows: list[list[str | Phrase]] = [
         [
             date_and_time(run.boots[gap.boot_id].unix_time(gap.time)),
+            *([run.boots[gap.boot_id].server] if run.is_fleet else []),
             milliseconds(gap.gap_ms),
             figures.count(gap.delayed_count),
             gap.filled_by,
@@ -113,23 +122,39 @@ def _longest_gaps(run: StoredRun) -> Iterator[Block]:
         for gap in run.longest_gaps(_LONGEST_GAPS)
     ]
     if rows:
-        columns = [Column("ended"), Column("gap"), Column("delayed"), Column("filled by", False)]
-        yield Table(columns, rows)
+        where = [Column("ended"), *([Column("server", numeric=False)] if run.is_fleet else [])]
+        yield Table([*where, Column("gap"), Column("delayed"), Column("filled by", False)], rows)
 
 
 def _policy(run: StoredRun) -> Iterator[Block]:
-    if first := run.first_policy():
-        yield Phrase(f"At the start: {spell_assignments(first)}")
+    yield from _first_policies(run)
+    by_number = rollouts(run.switches)
     shown = [
-        f"switch {switch.number}, {date_and_time(switch.unix_time)}: "
-        + spell_assignments(switch.change)
-        for switch in run.switches[-_POLICY_CHANGES:]
+        f"switch {number}, {when_and_where(run, rollout)}: {spell_assignments(change_of(rollout))}"
+        for number, rollout in list(by_number.items())[-_POLICY_CHANGES:]
     ]
-    if left := len(run.switches) - len(shown):
+    if left := len(by_number) - len(shown):
         shown.insert(0, f"{left:,} earlier switches are in the policy_changes view")
     if shown:
         yield Bullets([*map(Phrase, shown)])
-        yield Phrase(f"Before and after: stepdeck compare {run.run_id} --switch N", "dim")
+        source = on_server(str(run.run_id), run.server)
+        yield Phrase(f"Before and after: stepdeck compare {source} --switch N", "dim")
+
+
+def _first_policies(run: StoredRun) -> Iterator[Block]:
+    """The commonest policy in full, and how each other differs from it."""
+    runs = run.by_server if run.is_fleet else {"": run}
+    firsts = {name: policy for name, own in runs.items() if (policy := own.first_policy())}
+    if not (policies := list(firsts.values())):
+        return
+    usual = max(policies, key=policies.count)
+    yield Phrase(f"At the start: {spell_assignments(usual)}")
+    others: dict[str, list[str]] = {}
+    for name, policy in firsts.items():
+        if change := spell_assignments(policy_changes(usual, policy)):
+            others.setdefault(change, []).append(name)
+    for change, names in others.items():
+        yield Phrase(f"But {some_names(names)} had {change}", "warn")
 
 
 def _caveats(run: Run, windows: StoredWindows) -> Iterator[Block]:
@@ -149,6 +174,10 @@ def _caveats(run: Run, windows: StoredWindows) -> Iterator[Block]:
             "dim",
         )
     if windows.whole.scraped:
-        yield Phrase("This server reports no steps, so the figures come from its /metrics.", "dim")
+        several = len(windows.whole.servers) > 1
+        subject, whose = (
+            ("These servers report", "their") if several else ("This server reports", "its")
+        )
+        yield Phrase(f"{subject} no steps, so the figures come from {whose} /metrics.", "dim")
     elif not windows.whole.sums.steps:
         yield Phrase("Nothing was recorded: the engine ran no step in this time.", "warn")

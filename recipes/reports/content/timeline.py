@@ -10,6 +10,7 @@ from engine_bridge.telemetry.metrics import LOAD, METRICS
 from engine_bridge.telemetry.window import Metrics, joined_times
 from recipes.reports.document import FIGURE_COLOURS, Plot, Series
 from recipes.stored import StoredRun
+from storage.inspect.switches import change_of, rollouts
 
 _POINTS = 90
 _STEPS_PER_POINT = 8
@@ -61,6 +62,7 @@ _OF_SAMPLES: _Charts = {
     "Queue": ("requests", _QUEUE),
     "KV pool": ("%", [("used", "other", "kv_used_percent")]),
 }
+_OF_ONE_SERVER = ("Queue", "KV pool", "Latency, or a floor to it")  # peaks, which do not add up
 _ESSENTIAL = {*list(_OF_STEPS)[:3], *list(_OF_SAMPLES)[:2]}
 
 
@@ -71,8 +73,9 @@ def timeline_plots(run: StoredRun) -> Iterator[Plot]:
         return
     ticks = _clock_ticks(*run.unix_times)
     marks = {
-        switch.unix_time: f"switch {switch.number}: {spell_assignments(switch.change)}"
-        for switch in run.switches[:_POINTS]
+        switch.unix_time: f"switch {number}: {spell_assignments(change_of(rollout))}"
+        for number, rollout in list(rollouts(run.switches).items())[:_POINTS]
+        for switch in (rollout[0], rollout[-1])
     }
     x_label = "time of day" + ("; upright lines are policy switches" if marks else "")
     for title, (unit, wanted) in (_OF_STEPS if steps else _OF_SAMPLES).items():
@@ -88,8 +91,9 @@ def timeline_plots(run: StoredRun) -> Iterator[Plot]:
             points = [(moment, float(value)) for moment, value in values if value is not None]
             series.append(Series(name, points, joined=not is_time, colour=FIGURE_COLOURS[kind]))
         if series:
+            of_worst = run.is_fleet and title in _OF_ONE_SERVER
             yield Plot(
-                *(title, x_label, unit, series),
+                *(f"{title}, on the worst server" if of_worst else title, x_label, unit, series),
                 log_y=is_time,
                 x_ticks=ticks,
                 marks=marks,

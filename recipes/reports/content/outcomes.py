@@ -1,0 +1,207 @@
+"""What a change did for those who send requests: in all, against the limits, by tenant and by
+server. It is worded for a reader who does not know the engine."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from engine_bridge.support.arithmetic import ratio
+from engine_bridge.support.display import NO_USER, counted, milliseconds, percent
+from engine_bridge.telemetry.limits import Limit, LimitStatus
+from engine_bridge.telemetry.metrics import METRICS
+from engine_bridge.telemetry.window import WAITS_FROM_ARRIVAL, Window
+from recipes.judge.before_after import TrafficPairing
+from recipes.judge.intervals import USUAL_TAIL
+from recipes.kinds.compare import ARMS, Compared
+from recipes.reports.content.coverage import some_names
+from recipes.reports.document import Block, Column, Phrase, Section, Table, Tone
+from recipes.results import figures
+
+_TENANTS = 20
+_NOTABLE = 0.05  # a smaller change is not called better or worse, however sure
+_WAITS = {
+    "ttft_p50_ms": "Wait for the first token, typical",
+    "ttft_p99_ms": "Wait for the first token, slowest 1%",
+    "itl_p50_ms": "Pause between tokens, typical",
+    "itl_p99_ms": "Pause between tokens, slowest 1%",
+    "e2e_p50_ms": "Whole reply, typical",
+    "e2e_p99_ms": "Whole reply, slowest 1%",
+}
+_OF_TENANTS = {"ttft_p99_ms": "first token", "tpot_p99_ms": "per token"}
+_OF_SERVERS = {"ttft_p99_ms": "first token", "itl_p99_ms": "token pause"}
+_BEFORE_AFTER = "Each figure is before → after, and each time is that of the slowest 1%."
+_MARKED = "A change is marked only where it is over 5% and beyond chance."
+
+
+class Outcomes:
+    def __init__(self, compared: Compared, whole: TrafficPairing, limits: Sequence[Limit]) -> None:
+        self._compared, self._whole, self._limits = compared, whole, limits
+        self._sides = whole.before.whole, whole.after.whole
+
+    def waits(self) -> Section:
+        rows: list[list[str | Phrase]] = []
+        for name, label in _WAITS.items():
+            old, new = (METRICS[name].of(side) for side in self._sides)
+            if old is not None and new is not None:
+                word, tone = _direction(self._whole, name, len(_WAITS))
+                times = *map(milliseconds, (old, new)), figures.signed_time(new - old)
+                rows.append([label, *times, Phrase(word or "no clear change", tone)])
+        if any(side.requests for side in self._sides):
+            counts = (figures.count(side.requests) for side in self._sides)
+            failed = (percent(ratio(side.lost, side.requests)) for side in self._sides)
+            rows += [["Requests", *counts, "", ""], ["Failed or refused", *failed, "", ""]]
+        columns = [Column("", False), *map(Column, (*ARMS, "change")), Column("", False)]
+        how = f"Times are the servers' own, without the network. {_MARKED}"
+        return Section("What users waited", [Table(columns, rows), Phrase(how, "dim")])
+
+    def attainment(self) -> Section:
+        rows: list[list[str | Phrase]] = [
+            [figures.limit_words(limit), *(c for s in self._sides for c in _standing(limit, s))]
+            for limit in self._limits
+        ]
+        titles = (*(title for arm in ARMS for title in (arm, "within it")),)
+        table = Table([Column("limit", numeric=False), *map(Column, titles)], rows)
+        how = "A limit on a p99 is met if 99% are within it. A failed request is not within it."
+        return Section("Limits", [table, Phrase(how, "dim")] if rows else [])
+
+    def tenants(self) -> Section:
+        blocks: list[Block] = []
+        if self._tenants:
+            blocks = [*self._breakdown("tenant", self._tenants, _OF_TENANTS, self._tenant_limits)]
+            if left := len(self._requests) - len(self._tenants):
+                blocks.append(Phrase(f"Left out: {counted(left, 'smaller tenant')}.", "dim"))
+            if len(self._tenant_limits) < len(self._limits):
+                words = "Limits on token gaps, steps and totals are not known by tenant."
+                blocks.append(Phrase(words, "dim"))
+        return Section("By tenant", blocks)
+
+    def servers(self) -> Section:
+        if not any(run.is_fleet for run in self._compared.runs):
+            return Section("By server", [])
+        found = self._compared.by_server()
+        latencies = [limit for limit in self._limits if limit.definition.family]
+        blocks = self._breakdown("server", found, _OF_SERVERS, latencies)
+        return Section("By server", list(blocks) if found else [])
+
+    def conclusion(self) -> Iterator[Phrase]:
+        for limit in self._limits:
+            yield _limit_phrase(limit, *(limit.standing(side) for side in self._sides))
+        tests = len(self._tenants) * len(_OF_TENANTS)
+        worse = [
+            name
+            for name, own in self._tenants.items()
+            if any(_direction(own, metric, tests)[0] == "worse" for metric in _OF_TENANTS)
+        ]
+        if worse:
+            yield Phrase(f"Tenants that wait longer now: {some_names(worse)}.", "warn")
+        beyond = [
+            name
+            for name, own in self._tenants.items()
+            if any(each.standing(own.after.whole).is_surely_broken for each in self._tenant_limits)
+        ]
+        if beyond:
+            yield Phrase(f"Tenants that miss a limit now: {some_names(beyond)}.", "warn")
+
+    @cached_property
+    def _requests(self) -> Counter[str | None]:
+        found = Counter[str | None]()
+        for run in self._compared.runs:
+            found.update({client.user: client.requests for client in run.clients()})
+        return +found
+
+    @cached_property
+    def _tenants(self) -> dict[str, TrafficPairing]:
+        """Those with the most requests. Empty if no request named one."""
+        users = [user for user, _ in self._requests.most_common(_TENANTS)]
+        if users == [None]:
+            return {}
+        return {NO_USER if u is None else u: self._compared.of_tenant(u) for u in users}
+
+    @property
+    def _tenant_limits(self) -> list[Limit]:
+        return [e for e in self._limits if e.definition.family in (*WAITS_FROM_ARRIVAL, "tpot")]
+
+    def _breakdown(
+        self,
+        noun: str,
+        parts: Mapping[str, TrafficPairing],
+        metrics: Mapping[str, str],
+        limits: Sequence[Limit],
+    ) -> Iterator[Block]:
+        tests = len(parts) * len(metrics)
+        rows: list[list[str | Phrase]] = []
+        within: list[list[str | Phrase]] = []
+        for name, own in parts.items():
+            sides = own.before.whole, own.after.whole
+            counts = " → ".join(figures.count(side.requests) for side in sides)
+            rows.append([name, counts, *(_moved(own, metric, tests) for metric in metrics)])
+            within.append([name, *(_shares_within(limit, *sides) for limit in limits)])
+        first = Column(noun, numeric=False)
+        yield Table([first, Column("requests", spare=True), *map(Column, metrics.values())], rows)
+        if limits:
+            titles = (f"within {_bound(limit)}" for limit in limits)
+            yield Table([first, *map(Column, titles)], within)
+        yield Phrase(f"{_BEFORE_AFTER} {_MARKED}", "dim")
+
+
+def _direction(pairing: TrafficPairing, metric: str, tests: int) -> tuple[str, Tone]:
+    """`better`, `worse` or nothing. Chance marks any of the `tests` at most 1 time in 20."""
+    if change := pairing.change(metric):
+        estimate = replace(change[2], tail=USUAL_TAIL / tests)
+        if estimate.interval and abs(estimate.value) > _NOTABLE:
+            if estimate.interval[1] < 0:
+                return "better", "good"
+            if estimate.interval[0] > 0:
+                return "worse", "bad"
+    return "", "plain"
+
+
+def _moved(pairing: TrafficPairing, metric: str, tests: int) -> Phrase:
+    old, new = (METRICS[metric].of(side.whole) for side in (pairing.before, pairing.after))
+    word, tone = _direction(pairing, metric, tests)
+    return Phrase(f"{milliseconds(old)} → {milliseconds(new)}{word and f', {word}'}", tone)
+
+
+def _bound(limit: Limit) -> str:
+    name = limit.definition.label.rpartition(" ")[0]
+    return f"{name} {figures.figure(limit.metric, limit.value)}"
+
+
+def _share_within(status: LimitStatus) -> str:
+    """Never rounded up to a share that would have met the limit."""
+    if not (total := max(status.samples, status.misses)):
+        return "-"
+    return f"{(total - status.misses) * 1000 // total / 10:g}%"
+
+
+def _standing(limit: Limit, window: Window) -> list[str | Phrase]:
+    status = limit.standing(window)
+    if status.met is None:
+        return ["not measured", "-"]
+    word = "met" if status.met else "missed"
+    value = figures.figure(limit.metric, status.value)
+    return [Phrase(f"{value}, {word}", "good" if status.met else "bad"), _share_within(status)]
+
+
+def _shares_within(limit: Limit, *sides: Window) -> Phrase:
+    old, new = (limit.standing(side) for side in sides)
+    text = f"{_share_within(old)} → {_share_within(new)}"
+    return Phrase(f"{text}, missed", "bad") if new.met is False else Phrase(text)
+
+
+def _limit_phrase(limit: Limit, old: LimitStatus, new: LimitStatus) -> Phrase:
+    words = figures.limit_words(limit)
+    if old.met is None or new.met is None:
+        return Phrase(f"{words}: not measured on both sides.", "dim")
+    verdict = {
+        (True, True): "met before and after",
+        (False, True): "missed before, and met now",
+        (True, False): "met before, and missed now",
+        (False, False): "missed before and after",
+    }[old.met, new.met]
+    if old.samples and new.samples:
+        unit = "steps" if limit.definition.source == "steps" else "requests"
+        unit = "tokens" if limit.definition.family == "itl" else unit
+        verdict += f" ({_share_within(old)} → {_share_within(new)} of {unit} within it)"
+    return Phrase(f"{words}: {verdict}.", "good" if new.met else "bad")
