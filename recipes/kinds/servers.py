@@ -48,7 +48,7 @@ class ServerSummary(Struct, kw_only=True):
     tpot_p50_ms: float | None = None
     e2e_p99_ms: float | None = None
     stall_total_ms: float | None = None
-    stall_share: float | None = None  # of a replica's time
+    stall_share: float | None = None  # of the time in steps with decodes
     cache_hit_rate: float | None = None
     retractions: float | None = None
 
@@ -103,7 +103,6 @@ def _summary(stored: StoredServer, own: StoredRun, seconds: float) -> ServerSumm
     elif "cached_tokens" not in window.unknown:
         hit_rate = window.sums.cache_hit_rate
     figures: dict[str, Any] = {name: METRICS[name].of(window) for name in _METRICS}
-    stalled_s = ratio(figures["stall_total_ms"], 1000 * window.replicas)
     requests = window.requests if window.requests or not boot.missing else None
     return ServerSummary(
         server=stored.server,
@@ -126,7 +125,7 @@ def _summary(stored: StoredServer, own: StoredRun, seconds: float) -> ServerSumm
         output_tokens_per_s=ratio(METRICS["output_tokens"].of(window), seconds),
         peak_running=peaks.get("peak_running"),
         peak_waiting=peaks.get("peak_waiting"),
-        stall_share=ratio(stalled_s, seconds),
+        stall_share=ratio(figures["stall_total_ms"], window.sums.decode_ms),
         cache_hit_rate=hit_rate,
         **figures,
     )

@@ -50,7 +50,7 @@ def load_and_latency(servers: Sequence[ServerSummary]) -> Iterator[Block]:
     ]
     yield Table(columns, rows)
     yield Phrase(
-        "stalled: time in steps where a prompt held up decodes. hits: cached prompt tokens.", "dim"
+        "stalled: decoding time spent beside a prompt. hits: prompt tokens cached.", "dim"
     )
     if scraped := [each.server for each in servers if each.source == "metrics"]:
         how = "no steps, and latencies only as fine as its buckets"
