@@ -44,7 +44,8 @@ def sides_of(run: StoredRun, rollout: Sequence[PolicySwitch], start: float, end:
     unswitched = [
         name
         for name, own_run in run.by_server.items()
-        if run.is_fleet and name not in reached and own_run.unix_times[1] > _settled(rollout, after)
+        if run.is_fleet and name not in reached and own_run.has_steps
+        if own_run.unix_times[1] > _settled(rollout, after)
     ]
     before = [each for each in before if whole.boots[each.span.boot_id].server not in unswitched]
     return Sides(before, after, unswitched)

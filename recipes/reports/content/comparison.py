@@ -45,14 +45,16 @@ def comparison_report(
     outcomes = Outcomes(compared, compared.traffic, limits)
     added = [outcomes.attainment(), outcomes.tenants(), outcomes.servers()]
     sections = [*report.sections, *added]
+    conclusion = [*report.conclusion, *outcomes.conclusion()]
     if for_anyone:
+        conclusion = [*outcomes.in_short(), *outcomes.conclusion(), *report.conclusion]
         kept = [each for each in report.sections if each.title in _FOR_ANYONE]
         folded = [replace(each, detail=True) for each in report.sections if each not in kept]
         sections = [outcomes.waits(), *added, *kept, *folded]
     return replace(
         report,
         sections=[section for section in sections if section.blocks],
-        conclusion=[*report.conclusion, *outcomes.conclusion()],
+        conclusion=conclusion,
     )
 
 
@@ -191,7 +193,7 @@ def _conclusion(compared: Compared) -> Iterator[Block]:
         yield Phrase(f"{note if isinstance(note, WarningNote) else WarningNote.of(note)}.", "warn")
     if any(run.windows.event_gaps for run in compared.runs):
         yield Phrase("Warning: some events were never stored; see the gaps view.", "warn")
-    yield from left_out(*compared.runs)
+    yield from left_out(*([compared.around] if compared.around else compared.runs))
     if compared.unswitched:
         names = some_names(compared.unswitched)
         yield Phrase(f"Left out, as the switch never reached them: {names}.", "warn")

@@ -15,22 +15,27 @@ from recipes.judge.before_after import TrafficPairing
 from recipes.judge.intervals import USUAL_TAIL
 from recipes.kinds.compare import ARMS, Compared
 from recipes.reports.content.coverage import some_names
-from recipes.reports.document import Block, Column, Phrase, Section, Table, Tone
+from recipes.reports.document import TONES, Block, Column, Phrase, Section, Table, Tone
 from recipes.results import figures
 
 _TENANTS = 20
 _NOTABLE = 0.05  # a smaller change is not called better or worse, however sure
 _WAITS = {
-    "ttft_p50_ms": "Wait for the first token, typical",
-    "ttft_p99_ms": "Wait for the first token, slowest 1%",
-    "itl_p50_ms": "Pause between tokens, typical",
-    "itl_p99_ms": "Pause between tokens, slowest 1%",
-    "e2e_p50_ms": "Whole reply, typical",
-    "e2e_p99_ms": "Whole reply, slowest 1%",
+    "ttft_p50_ms": "the typical wait for the first token",
+    "ttft_p99_ms": "the slowest 1% of waits for the first token",
+    "itl_p50_ms": "the typical pause between tokens",
+    "itl_p99_ms": "the slowest 1% of pauses between tokens",
+    "itl_max_ms": "the longest pauses between tokens",
+    "e2e_p50_ms": "the typical time for a whole reply",
+    "e2e_p99_ms": "the slowest 1% of whole replies",
 }
-_OF_TENANTS = {"ttft_p99_ms": "first token", "tpot_p99_ms": "per token"}
-_OF_SERVERS = {"ttft_p99_ms": "first token", "itl_p99_ms": "token pause"}
+_OF_TENANTS = {"ttft_p99_ms": "first token", "tpot_p99_ms": "mean pause"}
+_OF_SERVERS = {"ttft_p99_ms": "first token", "itl_p99_ms": "pause"}
 _BEFORE_AFTER = "Each figure is before → after, and each time is that of the slowest 1%."
+_GLOSSARY = (
+    "Elsewhere on this page, TTFT is the wait for the first token, ITL a pause between tokens, "
+    "TPOT a reply's mean pause, E2E the whole reply, and p99 the time that 99% stay within."
+)
 _MARKED = "A change is marked only where it is over 5% and beyond chance."
 
 
@@ -39,20 +44,32 @@ class Outcomes:
         self._compared, self._whole, self._limits = compared, whole, limits
         self._sides = whole.before.whole, whole.after.whole
 
+    def in_short(self) -> Iterator[Phrase]:
+        """The waits that surely changed."""
+        found: dict[str, list[str]] = {"better": [], "worse": []}
+        for name, (old, new) in self._waits.items():
+            if word := _direction(self._whole, name, len(_WAITS))[0]:
+                found[word].append(f"{_WAITS[name]}, {figures.from_to(name, old, new)}")
+        for word, changes in found.items():
+            if changes:
+                yield Phrase(f"{word.capitalize()}: {'; '.join(changes)}.", TONES[word])
+        if not any(found.values()):
+            yield Phrase("Over all requests, no wait changed by more than chance could explain.")
+
     def waits(self) -> Section:
         rows: list[list[str | Phrase]] = []
-        for name, label in _WAITS.items():
-            old, new = (METRICS[name].of(side) for side in self._sides)
-            if old is not None and new is not None:
-                word, tone = _direction(self._whole, name, len(_WAITS))
-                times = *map(milliseconds, (old, new)), figures.signed_time(new - old)
-                rows.append([label, *times, Phrase(word or "no clear change", tone)])
+        for name, (old, new) in self._waits.items():
+            word, tone = _direction(self._whole, name, len(_WAITS))
+            word = word or ("may be chance" if abs(new / old - 1) > _NOTABLE else "about the same")
+            times = *map(milliseconds, (old, new)), figures.signed_time(new - old)
+            label = _WAITS[name].removeprefix("the ").capitalize()
+            rows.append([label, *times, Phrase(word, tone)])
         if any(side.requests for side in self._sides):
             counts = (figures.count(side.requests) for side in self._sides)
             failed = (percent(ratio(side.lost, side.requests)) for side in self._sides)
             rows += [["Requests", *counts, "", ""], ["Failed or refused", *failed, "", ""]]
         columns = [Column("", False), *map(Column, (*ARMS, "change")), Column("", False)]
-        how = f"Times are the servers' own, without the network. {_MARKED}"
+        how = f"Times are the servers' own, without the network. {_MARKED} {_GLOSSARY}"
         return Section("What users waited", [Table(columns, rows), Phrase(how, "dim")])
 
     def attainment(self) -> Section:
@@ -102,6 +119,11 @@ class Outcomes:
         ]
         if beyond:
             yield Phrase(f"Tenants that miss a limit now: {some_names(beyond)}.", "warn")
+
+    @cached_property
+    def _waits(self) -> dict[str, tuple[float, float]]:
+        changes = {name: self._whole.change(name) for name in _WAITS}
+        return {name: change[:2] for name, change in changes.items() if change}
 
     @cached_property
     def _requests(self) -> Counter[str | None]:

@@ -49,9 +49,7 @@ def load_and_latency(servers: Sequence[ServerSummary]) -> Iterator[Block]:
         for each in servers
     ]
     yield Table(columns, rows)
-    yield Phrase(
-        "stalled: decoding time spent beside a prompt. hits: prompt tokens cached.", "dim"
-    )
+    yield Phrase("stalled: decoding time spent beside a prompt. hits: prompt tokens cached.", "dim")
     if scraped := [each.server for each in servers if each.source == "metrics"]:
         how = "no steps, and latencies only as fine as its buckets"
         yield Phrase(f"From /metrics, which has {how}: {some_names(scraped)}.", "dim")

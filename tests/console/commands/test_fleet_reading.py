@@ -12,7 +12,7 @@ import pytest
 from console.cli import main
 from engine_bridge.core.engine import Engine
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.events import PolicyEvent
+from engine_bridge.protocol.events import PolicyEvent, StepEvent
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.samples import Sample
@@ -38,12 +38,13 @@ def serve(seconds, switch_at=None, policy=OLD, seed=0):
     clock, draw = VirtualClock(), random.Random(seed)
     executor = SimulatedExecutor(load_cost("rtx5090-qwen35"), EngineOptions(), OLD, clock)
     engine, events = Engine(executor, policy, clock), []
-    clock.now = 0  # starting the engine took time
+    ready = clock()  # an engine takes time to start
     for number in range(5 * seconds):
-        while clock() < number / 5 and not engine.idle:
+        while clock() < ready + number / 5 and not engine.idle:
             engine.step()
-        clock.wait_until(number / 5)
+        clock.wait_until(ready + number / 5)
         if switch_at is not None and number == 5 * switch_at:
+            clock.wait_until(clock() + 1e-3)
             engine.switch(NEW, 1, live=True)
             old, new = (each.model_dump(mode="json") for each in (OLD, NEW))
             events += engine.take_events()
@@ -53,7 +54,12 @@ def serve(seconds, switch_at=None, policy=OLD, seed=0):
         engine.add(NewRequest(f"r{number}", prompt, 24, client_id=f"call-{number}", user=user))
     while not engine.idle:
         engine.step()
-    return events + engine.take_events()
+    events += engine.take_events()
+    for event in events:
+        event.time -= ready
+        if isinstance(event, StepEvent):
+            event.started_at -= ready
+    return events
 
 
 def scrapes():
@@ -123,7 +129,7 @@ def test_each_server_has_a_row_of_what_it_reported(stepdeck):
     assert rows["a"]["requests_per_s"] == pytest.approx(5, rel=0.01)
     assert [rows[name]["policy"]["chunk"] for name in ("c", "late", "idle")] == [256, 4096, 4096]
     assert [rows[name]["boots"] for name in ("a", "c", "dead")] == [1, 2, 0]
-    assert rows["a"]["itl_p99_ms"] < rows["late"]["itl_p99_ms"]
+    assert rows["a"]["ttft_p99_ms"] > 1.5 * rows["late"]["ttft_p99_ms"]  # a small chunk's price
     plain = rows["plain"]
     assert (plain["requests_per_s"], plain["ttft_p50_ms"], plain["cache_hit_rate"]) == (2, 150, 0.5)
     assert plain["stall_total_ms"] is plain["failed"] is None
@@ -161,8 +167,8 @@ def test_gaps_tenants_and_findings_name_their_server(stepdeck):
     assert batch["stall_caused_ms_by_server"]["b"] == own["stall_caused_ms"]
     judged = ("findings", late, "--slo", "ITL max under 60 ms")
     breaches = [each for each in stepdeck(*judged, "--json") if each["kind"] == "limit"]
-    assert {alert["server"] for alert in breaches if alert["unix_time"] > START + 101} <= {"late"}
-    assert "late" in {alert["server"] for alert in breaches}
+    # The limit's window still holds the last long stalls of `b` and `c`, but none of `a`.
+    assert {alert["server"] for alert in breaches} == {"b", "c", "late"}
     assert "these limits need: plain" in stepdeck(*judged)
 
 
@@ -206,7 +212,7 @@ def test_over_a_rollout_each_servers_time_counts_under_the_policy_that_it_had(pa
             assert {each.policy_version for each in history.events.steps(side.spans)} == {version}
             found = {name: own.windows.whole.seconds for name, own in side.by_server.items()}
             assert found == pytest.approx(seconds, abs=1)
-        assert "late" in compared.unswitched
+        assert compared.unswitched == ["late"]
         assert compared.traffic.load_warning is None  # though few servers are on a side at times
         for trial in compared.result.trials:
             assert trial.metrics["requests_per_s"] == pytest.approx(15, rel=0.05)
@@ -233,8 +239,10 @@ def test_the_page_of_a_rollout_gives_attainment_for_the_fleet_and_each_tenant(st
     unfolded = page.partition("<details>")[0]
     for told in ("What users waited", "missed before, and met now", "By tenant", "By server"):
         assert told in unfolded
-    assert "miss a limit now: batch" in unfolded
-    assert "(90% → 90% of requests within it)" in unfolded  # every tenth request is a batch
+    assert "Tenants that wait longer now: chat" in unfolded
+    assert '<td class="failure number">0% → 0%, missed' in unfolded  # no batch is that quick
+    assert "never reached them: late." in unfolded
+    assert "leave out plain" in unfolded
     assert stat.S_IMODE((tmp_path / "page.html").stat().st_mode) == 0o600
 
 
