@@ -1,5 +1,6 @@
 """`stepdeck ab`: the current policy against a change, with no file to write."""
 
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from console.commands.common.consent import ask_before_loading
-from console.commands.common.flags import DbFlag, JsonFlag, ServerFlag, UrlFlag
+from console.commands.common.flags import DbFlag, JsonFlag, ServerFlag, with_flags
 from console.commands.common.output import note
 from console.commands.common.running import (
     KEYS,
@@ -22,13 +23,15 @@ from console.commands.common.running import (
     overridden,
     run_and_report,
     run_config,
-    with_run_flags,
 )
 from console.session.live import engine_answers
-from console.session.settings import Settings, flag_name, load_settings
+from console.session.settings import FLEET_KEYS, ClientOptions, Settings, flag_name, load_settings
 from engine_bridge.client.engine import EngineClient
+from engine_bridge.protocol.boot import without_secrets
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
-from engine_bridge.protocol.policy import parse_assignments
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy, parse_assignments, spell_assignments
+from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.times import on_server
 from recipes.judge.goals import parse_limits
 from recipes.kinds.recipe import run_recipe
@@ -36,6 +39,7 @@ from recipes.load.schema import Recipe, load_recipe
 from recipes.load.schema.loading import default_load
 from recipes.results.notes import Gate
 from recipes.results.runs import RunResult
+from recipes.results.switchback import Switchback
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.testbed import RunConfig
 from storage.history import History
@@ -50,7 +54,13 @@ def _option(text: str, default: str | None = None, metavar: str | None = None) -
     return typer.Option(help=text, show_default=default or False, metavar=metavar)
 
 
-@with_run_flags
+@with_flags(
+    ClientOptions,
+    EngineOptions,
+    Policy,
+    ServerOptions,
+    only={*FLEET_KEYS, *EngineOptions.model_fields, *Policy.model_fields, *KEYS},
+)
 def command(
     flags: dict[str, Any],
     change: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", show_default=False)],
@@ -64,10 +74,15 @@ def command(
     minutes: Annotated[float | None, _option("With --live: how long to test.", "10")] = None,
     slice: Annotated[float | None, _option("With --live: each turn.", "10", "SECONDS")] = None,
     slo: Annotated[str | None, _option("With --live: stop if an arm breaks these limits.")] = None,
+    canary: Annotated[
+        int | None, _option("With --live: at most N servers have the change at once.", "half", "N")
+    ] = None,
+    together: Annotated[
+        bool, typer.Option("--together", help="With --live: switch all servers at the same time.")
+    ] = False,
     replay: Annotated[
         str | None, _option("Simulate this recorded traffic; send nothing.", metavar="RANGE")
     ] = None,
-    url: UrlFlag = None,
     repeats: RepeatsFlag = None,
     until_settled: UntilSettledFlag = False,
     decide_by: DecideByFlag = None,
@@ -77,19 +92,34 @@ def command(
     progress_json: ProgressJsonFlag = False,
 ) -> None:
     """Test a change against the current policy, on a running local engine if you agree."""
-    of_live = {"minutes": minutes, "slice": slice, "slo": slo}
+    naming = {key: flags.pop(key) for key in FLEET_KEYS if key in flags}
+    urls = list(dict.fromkeys(naming.get("url", ())))
+    url = urls[0] if urls else None
+    of_live: dict[str, object] = {"minutes": minutes, "slice": slice, "slo": slo, "canary": canary}
+    of_live |= {"together": together or None} | naming | {"url": None}
     of_recipe = {"recipe": recipe, "repeats": repeats}
     of_recipe |= {key: value for key, value in flags.items() if key not in KEYS}
     if not live:
         _refuse(of_live, "applies only with --live")
+        _refuse({"url": urls[1:] or None}, "may be given several times only with --live")
     if replay is None:
         _refuse({"server": server}, "applies only with --replay")
-    settings, changed = load_settings(**flags, db=db, url=url), parse_assignments(change)
+    settings, changed = load_settings(**flags, **naming, db=db), parse_assignments(change)
     if live:
+        from recipes.kinds.switchback.live import plan_switchback
+
         _refuse(of_recipe | {"replay": replay}, "does not apply with --live")
-        job = _switchback(
-            settings, changed, minutes, slice, slo, deciding(decide_by), until_settled
+        plan = plan_switchback(
+            changed,
+            10 if minutes is None else minutes,
+            10 if slice is None else slice,
+            () if slo is None else parse_limits(slo),
+            deciding(decide_by),
+            canary=canary,
+            together=together,
         )
+        plan.until_settled, plan.rollout = until_settled, _rollout_command(settings, changed)
+        job = _switchback(settings, plan)
     elif replay is not None:
         from recipes.kinds.replay import run_replay
 
@@ -116,31 +146,28 @@ def _refuse(options: Mapping[str, object], why: str) -> None:
             raise BadInput(f"{flag_name(key)} {why}")
 
 
-def _switchback(
-    settings: Settings,
-    change: dict[str, Any],
-    minutes: float | None,
-    slice_s: float | None,
-    slo: str | None,
-    decide_by: list[str],
-    until_settled: bool,
-) -> Job:
-    from recipes.kinds.switchback.live import plan_switchback, run_switchback
-
-    plan = plan_switchback(
-        change,
-        10 if minutes is None else minutes,
-        10 if slice_s is None else slice_s,
-        () if slo is None else parse_limits(slo),
-        decide_by,
-    )
-    plan.until_settled = until_settled
+def _switchback(settings: Settings, plan: Switchback) -> Job:
+    from recipes.kinds.switchback.live import run_switchback
 
     def job(history: History, progress: ProgressReporter) -> RunResult:
-        with EngineClient(settings.url, settings.api_key, settings.admin_key) as client:
-            return run_switchback(plan, history, client, progress)
+        with settings.fleet() as fleet:
+            return run_switchback(plan, history, fleet, settings.keys, progress)
 
     return job
+
+
+def _rollout_command(settings: Settings, change: Mapping[str, Any]) -> str:
+    """It names the servers in full, so that it means the same ones from any shell or folder."""
+    words = [spell_assignments({key: value}) for key, value in change.items()] + ["--live"]
+    named = {key: getattr(settings.client, key) for key in FLEET_KEYS}
+    urls = settings.client.url if settings.is_fleet else (settings.url,)
+    named["url"] = tuple(map(without_secrets, urls))
+    if settings.client.pods is None:
+        named["namespace"] = named["pod_port"] = None
+    for key, given in named.items():
+        for value in given if isinstance(given, tuple) else filter(None, [given]):
+            words += [flag_name(key), str(value)]
+    return shlex.join(["stepdeck", "policy", "set", *words])
 
 
 def _recipe(recipe: Recipe, config: RunConfig) -> Job:

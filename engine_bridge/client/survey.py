@@ -28,6 +28,7 @@ class Answering:
     name: str
     client: EngineClient
     status: Status
+    pod: str | None = None
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ def survey(fleet: Fleet, keys: Keys) -> Iterator[list[Answering | Unusable]]:
     with ExitStack() as stack:
         clients = {s.name: stack.enter_context(s.client(keys, _TIMEOUT_S)) for s in servers}
         names = sorted({*clients, *unready})
-        yield at_once(lambda name: _ask(name, clients.get(name), unready.get(name)), names)
+        pods = {server.name: server.pod for server in servers}
+        yield at_once(lambda n: _ask(n, pods.get(n), clients.get(n), unready.get(n)), names)
 
 
 def at_once(call: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -64,7 +66,7 @@ def at_once(call: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 
 def _ask(
-    name: str, client: EngineClient | None, readiness: Readiness | None
+    name: str, pod: str | None, client: EngineClient | None, readiness: Readiness | None
 ) -> Answering | Unusable:
     if readiness is Readiness.TERMINATING:
         return Unusable(name, Leaving("the pod is terminating"))
@@ -83,4 +85,4 @@ def _ask(
         return Unusable(name, NoConnection(f"nothing answers at {client.url}"))
     except StepdeckError as error:
         return Unusable(name, error)
-    return Answering(name, client, status)
+    return Answering(name, client, status, pod)

@@ -45,6 +45,9 @@ class Leases:
                 restores=restores,
                 number=next(self._numbers),
             )
+        elif self._lease.restores and self._clock() >= self._expires_at:
+            # A renewal that was held up must not keep a change that its runner counts as gone.
+            raise Busy(f"the lease of {holder} has ended")
         self._expires_at = self._clock() + ttl_s
         return self._lease
 

@@ -1,6 +1,7 @@
 """One arm against its baseline on one cell."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ from functools import cached_property
 from engine_bridge.telemetry.metrics import METRICS
 from recipes.judge.deciders import DecidingMetric
 from recipes.judge.evidence import Evidence
-from recipes.judge.intervals import Estimate, paired_change
+from recipes.judge.intervals import Estimate, paired_change, typical
 from recipes.results.runs import Comparison, Outcome, Trial
 
 NEGLIGIBLE = 0.005  # an interval within this is "same", even if it excludes zero
@@ -38,12 +39,18 @@ class Pairing:
         return self.trials[0].metrics
 
     def change(self, metric: str) -> tuple[float, float, Estimate] | None:
-        """The baseline's value, the arm's and the change. None unless some pair has both."""
-        values = [(old.metrics.get(metric), new.metrics.get(metric)) for old, new in self.pairs]
-        both = [(old, new) for old, new in values if old is not None and new is not None]
-        if not both:
+        """The baseline's value, the arm's and the change. None unless some pair has both.
+
+        Servers share their bursts of traffic, so the pairs of one period are one sample.
+        """
+        periods: dict[int, list[tuple[float, float]]] = defaultdict(list)
+        for old, new in self.pairs:
+            before, after = old.metrics.get(metric), new.metrics.get(metric)
+            if before is not None and after is not None:
+                periods[old.repeat if old.period is None else old.period].append((before, after))
+        if not periods:
             return None
-        return self.change_in(both, metric)
+        return self.change_in(list(map(_typical_pair, periods.values())), metric)
 
     def change_in(
         self, values: list[tuple[float, float]], metric: str
@@ -83,6 +90,12 @@ class Pairing:
     def _outcome(self, metric: str, change: Estimate) -> Outcome:
         unasked = METRICS[metric].on_request and all(d.metric != metric for d in self.deciders)
         return outcome(metric, change, judged=not unasked and metric != self.misleading)
+
+
+def _typical_pair(pairs: list[tuple[float, float]]) -> tuple[float, float]:
+    before, after = zip(*pairs, strict=True)
+    positive = min(*before, *after) > 0
+    return typical(before, geometric=positive), typical(after, geometric=positive)
 
 
 def comparison(

@@ -35,6 +35,8 @@ class Slice:
     since: float
     end: float
     policy: dict[str, Any] | None = None
+    server: str | None = None
+    period: int | None = None
     problems: list[Problem] = field(default_factory=list)
     whole: bool = True
     seqs: tuple[int, int] | None = None  # of its first and last measured steps
@@ -47,6 +49,8 @@ class Slice:
         self.window.covered = (Coverage(self.since, self.end),)
         trial = trial_of(self.window, cell, self.arm, self.repeat, also)
         trial.seed, trial.policy = seed, self.policy
+        trial.server, trial.period = self.server, self.period
+        trial.arrivals = round(self.window.totals.get("arrivals", 0)) if self.whole else None
         trial.add_problems(self.problems)
         for metric in map(METRICS.__getitem__, trial.metrics):
             # The totals of a slice that was cut short would compare with no other's.

@@ -4,17 +4,20 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from engine_bridge.support.display import milliseconds
+from engine_bridge.support.display import milliseconds, percent
 from engine_bridge.telemetry.percentiles import percentile
 from recipes.judge.advice import Question
+from recipes.judge.comparisons import Pairing, comparison, outcome
 from recipes.judge.intervals import MOST_REPEATS
+from recipes.judge.load_shift import load_shift, sure_shift, unshifted
 from recipes.judge.result import build_result
 from recipes.load.schema import Recipe, TraceCell
 from recipes.results.notes import WarningNote, as_note
-from recipes.results.runs import RunResult, Trial
+from recipes.results.runs import RunResult, ServerResult, Trial
 from recipes.results.switchback import CELL, SETTLING, Switchback
 
 _USUAL_SLICES = 0.9  # the percentile of the slices' longest waits that the warning goes by
+_EVEN = "Rerun with --together, on all the servers that share this traffic"
 
 
 def switchback_recipe(plan: Switchback, run_id: int | None) -> Recipe:
@@ -38,17 +41,18 @@ def switchback_result(
         longer = f"with --minutes {minutes} ({size})"
         return longer if ran_on else f"{longer}, or with --until-settled"
 
-    def judged(obstacle: str) -> RunResult:
+    def judged(obstacle: str = "", no_advice: str = "", of: Sequence[Trial] = trials) -> RunResult:
         def reworded(question: Question) -> Question:
             return question._replace(
                 obstacle=obstacle or question.obstacle,
+                unanswerable=no_advice,
                 larger=for_longer,
                 limits=lambda _: plan.limits,
             )
 
         return build_result(
             switchback_recipe(plan, None),
-            trials,
+            of,
             complete=complete,
             ran_on=ran_on,
             more_checks=plan.checks,
@@ -62,15 +66,97 @@ def switchback_result(
     is_one_sided = any(advice.action in ("apply", "keep") for advice in result.advice.values())
     if is_one_sided and not broken and (slice_s := _slice_needed_s(result.trials, plan.slice_s)):
         result = judged(f"Rerun with --slice {slice_s}: shorter slices may hide a difference")
+    # Where all servers have the same arm, a change in load is one that a rollout would bring too.
+    shift = None if plan.together else sure_shift(_pairing(plan, trials))
+    if shift and not broken and _could_explain(result, judged(of=unshifted(trials, plan, shift))):
+        result = judged(no_advice=f"{_moved(plan, shift)}, which could explain the result. {_EVEN}")
+    elif shift:
+        result.notes.append(WarningNote.of(f"{_moved(plan, shift)}. {_side(shift)}"))
+    result.servers = list(_server_results(plan, result))
+    if any(advice.action in ("apply", "trade_off") for advice in result.advice.values()):
+        result.rollout = plan.rollout
     notes = [
         f"a switchback on live traffic, in slices of {plan.slice_s:g} s less the first fifth of "
         "each. The traffic sets the throughput, so nothing is claimed of it",
+        *_fleet_notes(plan, result.servers if complete else []),
         *_stop(plan),
         *_empty_pairs(result.trials),
         *long_waits(result.trials, plan.slice_s),
     ]
     result.notes[:0] = map(as_note, notes)
     return result
+
+
+def _pairing(plan: Switchback, trials: Sequence[Trial]) -> Pairing:
+    current, changed = ([t for t in trials if t.arm == arm] for arm in plan.arms)
+    return Pairing(CELL, plan.arms[1], plan.arms[0], current, changed)
+
+
+def _could_explain(result: RunResult, without_shift: RunResult) -> bool:
+    """Whether the advice, or any change that is called sure, may be owed to the moved load."""
+    for arm, advice in result.advice.items():
+        other = without_shift.advice[arm]
+        if advice.action not in ("rerun", other.action):
+            return True
+        for seen, evened in zip(advice.evidence, other.evidence, strict=True):
+            if seen.outcome in ("better", "worse") and evened.outcome != seen.outcome:
+                return True
+    return False
+
+
+def _moved(plan: Switchback, shift: float) -> str:
+    amount = f"{percent(abs(shift))} {'fewer' if shift < 0 else 'more'} requests"
+    return (
+        f"the balancer, or clients that wait for their replies, moved load between the arms: "
+        f"a server got {amount} with {plan.arms[1]}"
+    )
+
+
+def _side(shift: float) -> str:
+    return f"So the change looks {'better' if shift < 0 else 'worse'} than it would at equal load"
+
+
+def _server_results(plan: Switchback, result: RunResult) -> Iterator[ServerResult]:
+    deciding = [each.metric for advice in result.advice.values() for each in advice.evidence]
+    slices = defaultdict(list)
+    for trial in result.trials:
+        slices[trial.server].append(trial)
+    for name, own in plan.servers.items():
+        pairing = _pairing(plan, slices[name])
+        shift = load_shift(pairing)
+        yield ServerResult(
+            server=name,
+            pairs=len(pairing.pairs),
+            left_out=max(0, own.pairs - len(pairing.pairs)),
+            left=own.left,
+            load_change=shift.value if shift and math.isfinite(shift.value) else None,
+            comparisons=[
+                comparison(CELL, pairing.arm, metric, change, outcome(metric, change[2]))
+                for metric in deciding
+                if (change := pairing.change(metric))
+            ],
+        )
+
+
+def _fleet_notes(plan: Switchback, servers: Sequence[ServerResult]) -> Iterator[str]:
+    if len(plan.servers) <= 1:
+        return
+    exposed = "all" if plan.together else f"at most {plan.most_exposed}"
+    yield (
+        f"{exposed} of the {len(plan.servers)} servers had the change at once. Each is compared "
+        "with itself, and the pairs that they took at one time count as one repeat"
+    )
+    if left_out := sum(each.left_out for each in servers):
+        begun = left_out + sum(each.pairs for each in servers)
+        yield f"{left_out:,} of the servers' {begun:,} pairs lack a slice, and are left out"
+    for name, own in plan.servers.items():
+        if own.left_with_change:
+            yield WarningNote.of(
+                f"{name} had the change when it dropped out, so check that the change was not the "
+                f"cause ({own.left})"
+            )
+        elif own.left:
+            yield f"{name} dropped out {own.left}"
 
 
 def long_waits(trials: Sequence[Trial], slice_s: float) -> list[WarningNote]:

@@ -100,6 +100,9 @@ class Trial(Struct, kw_only=True):
     output_lengths: dict[str, int | None] = {}  # of the requests that completed a fixed length
     distributions: dict[str, Distribution] = {}  # of ttft, tpot, itl, e2e, stall, decode_step
     profile: StepProfile | None = None
+    server: str | None = None  # these three are of a switchback's slice
+    period: int | None = None  # the pairs that servers took at one time have the same
+    arrivals: int | None = None
 
     def has(self, gate: Gate) -> bool:
         return any(problem.gate == gate for problem in self.problems)
@@ -188,6 +191,17 @@ class Sweep(Struct):
     lines: list[SweepLine]
 
 
+class ServerResult(Struct, kw_only=True):
+    """One server's part in a switchback."""
+
+    server: str
+    pairs: int  # that were compared
+    left_out: int  # the pairs that it began, and of which a slice is missing or invalid
+    left: str = ""  # when and why it dropped out
+    load_change: float | None = None  # of its arrivals under the change, as a fraction
+    comparisons: list[Comparison] = []  # of the deciding metrics
+
+
 class RunResult(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     run_id: int | None = None
@@ -210,6 +224,8 @@ class RunResult(Struct, kw_only=True):
     explanations: list[Explanation] = []
     published: list[PublishedResults] = []
     sweeps: list[Sweep] = []
+    servers: list[ServerResult] = []  # of a switchback
+    rollout: str | None = None  # the command that applies a switchback's change, if it has a gain
     tuning: dict[str, Any] | None = None  # the answer of the `tune` or `capacity` that made the run
     capacity: dict[str, Any] | None = None
 

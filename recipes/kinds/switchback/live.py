@@ -1,32 +1,34 @@
-"""A switchback on a running engine, stored as a run whose trials are its slices."""
+"""A switchback on running servers, stored as a run whose trials are its slices."""
 
 import math
 import os
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
 import scipy.special  # noqa: F401  # now, or the first interval would hold up the watch on limits
 
-from engine_bridge.client.engine import EngineClient
-from engine_bridge.client.following import RingFollower
-from engine_bridge.protocol.boot import AnyEvent, without_secrets
-from engine_bridge.protocol.control import Lease
+from engine_bridge.client.fleet import Fleet
+from engine_bridge.client.following import EventPage
+from engine_bridge.client.keys import Keys
+from engine_bridge.client.survey import Answering, survey
+from engine_bridge.protocol.boot import without_secrets
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError, Unavailable
-from engine_bridge.protocol.policy import Policy, check_live
-from engine_bridge.protocol.status import Status
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.support.display import listing
 from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.metrics import METRICS
 from recipes.judge.slices import Slice, is_measured
 from recipes.judge.switchback import long_waits, switchback_recipe
-from recipes.kinds.switchback.turns import PolicyAlternator, Reading
+from recipes.kinds.switchback.checking import check_change, servers_to_test
+from recipes.kinds.switchback.server import LEASE_S, LeasedServer
+from recipes.kinds.switchback.turns import PolicyAlternator
 from recipes.results import figures
 from recipes.results.runs import RunResult
 from recipes.results.switchback import CELL, Switchback
-from recipes.runner.engine_testbed import LEASE_RAN_OUT, LEASE_WAIT_S, when_free
+from recipes.runner.engine_testbed import LEASE_WAIT_S, when_free
 from recipes.runner.lifecycle import ActiveRun
 from recipes.runner.progress import Cancelled, ProgressReporter
 from recipes.runner.testbed import ServerInfo
@@ -37,7 +39,7 @@ from storage.history import History
 MOST_MINUTES, SHORTEST_SLICE_S, MOST_PAIRS = 1440, 0.1, 5000
 
 _READING_S = 0.25
-_PAGE_EVENTS = 5000
+_LOOK_S = 0.05  # between looks at what the servers' threads have read
 _RESTORE_WAIT_S = 30.0
 _RUNNING_ESTIMATES = ("itl_p99_ms", "itl_max_ms", "ttft_p50_ms")
 
@@ -48,7 +50,14 @@ def plan_switchback(
     slice_s: float,
     limits: Sequence[Limit] = (),
     decide_by: Sequence[str] = (),
+    *,
+    canary: int | None = None,
+    together: bool = False,
 ) -> Switchback:
+    if canary is not None and canary < 1:
+        raise BadInput(f"--canary must be at least 1 server, not {canary}")
+    if canary and together:
+        raise BadInput("--together gives every server the change at once, which --canary forbids")
     if not 0 < minutes <= MOST_MINUTES:
         raise BadInput(f"--minutes must be above 0 and at most {MOST_MINUTES}, not {minutes:g}")
     if not slice_s >= SHORTEST_SLICE_S:
@@ -76,84 +85,111 @@ def plan_switchback(
         slice_s=slice_s,
         limits=tuple(limits),
         decide_by=list(decide_by),
+        canary=canary,
+        together=together,
     )
 
 
 def run_switchback(
-    plan: Switchback, history: History, client: EngineClient, progress: ProgressReporter
+    plan: Switchback, history: History, fleet: Fleet, keys: Keys, progress: ProgressReporter
 ) -> RunResult:
-    """Run a switchback test. If cancelled, it ends as "interrupted". In every case the engine
-    itself restores the policy, when the lease ends."""
-    status = client.status()
-    _check(plan, status, Policy.reported(status.policy))
+    """Run a switchback test. If cancelled, it ends as "interrupted". In every case each server
+    itself restores its policy, when its lease ends."""
     holder = f"switchback {os.getpid()}-{secrets.token_hex(3)}"
-    context = RunContext(repeats=plan.pairs, url=without_secrets(client.url), switchback=plan)
-    run = ActiveRun("switchback", history, context, progress)
-    with ExitStack() as held:
-        lease = when_free(
-            lambda: held.enter_context(client.lease(holder, restores=True)),
-            LEASE_WAIT_S,
-            progress,
-            "another runner to leave the engine",
+    with survey(fleet, keys) as found, ExitStack() as held:
+        servers, notes = servers_to_test(plan, found)
+        leased = {each.name: _lease(plan, each, holder, held, progress) for each in servers}
+        url = without_secrets(servers[0].client.url) if len(servers) == 1 else None
+        context = RunContext(repeats=plan.pairs, url=url, switchback=plan)
+        run = ActiveRun("switchback", history, context, progress)
+        work = _LiveWork(plan, run, leased)
+        policies = [server.found for server in leased.values()]
+        run.note([*(n for each in servers for n in each.status.notices), *notes])
+        run.note(_baseline_notes(policies))
+        run.create(switchback_recipe(plan, None), _identity(servers, policies, url))
+        return run.carry_out(work.do)
+
+
+def _lease(
+    plan: Switchback, server: Answering, holder: str, held: ExitStack, progress: ProgressReporter
+) -> LeasedServer:
+    own, client = held.enter_context(ExitStack()), server.client
+    lease = when_free(
+        lambda: own.enter_context(client.lease(holder, LEASE_S, restores=True)),
+        LEASE_WAIT_S,
+        progress,
+        f"another runner to leave {server.name}",
+    )
+    check_change(plan, server.status, Policy.reported(lease.restore))
+    if lease.inherited_from:  # it died, and left its own policy
+        client.set_policy(lease.restore, live=True, holder=holder)
+    interval_s = min(_READING_S, max(_LOOK_S, plan.slice_s / 10))
+    return LeasedServer(server, lease, own, interval_s)
+
+
+def _baseline_notes(policies: Sequence[Policy]) -> Iterator[str]:
+    if keys := {key: None for policy in policies for key in policy.changes_from(policies[0])}:
+        yield (
+            f"the servers' policies differ in {listing([*keys])}. Each server's baseline is its "
+            "own policy, and the change goes on top of that"
         )
-        found = Policy.reported(lease.restore)
-        _check(plan, status, found)
-        if lease.inherited_from:  # it died, and left its own policy
-            client.set_policy(lease.restore, live=True, holder=holder)
-        return run.carry_out(partial(_LiveWork(plan, found, run, client, lease).do, held))
 
 
-def _check(plan: Switchback, status: Status, found: Policy) -> None:
-    status.check(changed := found.merged(plan.change))
-    check_live(found, changed, allowed=status.capabilities.live_switch)
+def _identity(servers: list[Answering], policies: list[Policy], url: str | None) -> ServerInfo:
+    statuses = [server.status for server in servers]
+    is_one_policy = not any(policy.changes_from(policies[0]) for policy in policies)
+    return ServerInfo(
+        model=", ".join(dict.fromkeys(status.model for status in statuses)),
+        device=", ".join(dict.fromkeys(filter(None, (s.device for s in statuses)))) or None,
+        simulated=any(status.simulated for status in statuses),
+        url=url,
+        policy=policies[0].model_dump() if is_one_policy else None,
+        versions=statuses[0].versions,
+    )
+
+
+def _wait(seconds: float) -> float:
+    time.sleep(min(seconds, _LOOK_S))
+    return time.monotonic()
 
 
 class _LiveWork:
-    """The `BusyEngine` of a `PolicyAlternator` on a real engine. It stores each event read."""
+    """Runs a `PolicyAlternator` on real servers, and stores each event and slice."""
 
-    def __init__(
-        self, plan: Switchback, found: Policy, run: ActiveRun, client: EngineClient, lease: Lease
-    ) -> None:
+    def __init__(self, plan: Switchback, run: ActiveRun, servers: dict[str, LeasedServer]) -> None:
         self._plan = plan
         self._run = run
-        self._client = client
-        self._holder, self._lease_number = lease.holder, lease.number
-        self._status = status = client.status()
-        self._follower = RingFollower(client, status, backlog=0)
-        self._boot = self._follower.boot
-        self._version: int | None = status.policy_version  # None once the turns are over
+        self._servers = servers
         self._estimates = ""
-        self._turns = PolicyAlternator(plan, found, self, self._store)
-        run.note(status.notices)
-        if not found.merged(plan.change).changes_from(found):
-            run.note(["the change is in force already, so any difference is noise"])
-        server = ServerInfo(
-            model=status.model,
-            device=status.device,
-            simulated=status.simulated,
-            url=client.url,
-            policy=found.model_dump(),
-            versions=status.versions,
-        )
-        run.create(switchback_recipe(plan, None), server)
+        self._turns_reported = 0
+        self._restore_by: float | None = None
+        self._turns = PolicyAlternator(plan, servers, _wait, self._store)
 
-    def do(self, lease: ExitStack) -> None:
+    def do(self) -> None:
         try:
-            with lease:
+            for server in self._servers.values():
+                server.start(self._store_events)
+            self._take_turns()
+            while self._plan.until_settled and self._add_round():
                 self._take_turns()
-                while self._plan.until_settled and self._add_round():
-                    self._take_turns()
-            self._await_restore()
+            self._restore()
+            self._turns.await_first_tokens()
         except (Cancelled, Busy) as stop:
             with suppress(StepdeckError):
-                self._await_restore()
+                self._restore()
+                self._turns.await_first_tokens()
             raise Cancelled(str(stop)) from None
         finally:
+            with suppress(StepdeckError):
+                self._restore()
+            for server in self._servers.values():
+                server.close()
             self._turns.close()
+            self._report_turns()
             self._run.save_context()
 
     def _take_turns(self) -> None:
-        done = len(self._run.trials)
+        done = self._turns_reported
         self._run.progress.plan_trials(done, [CELL] * (2 * self._plan.pairs - done))
         self._plan.checks = self._turns.take(self._announce)
 
@@ -162,65 +198,50 @@ class _LiveWork:
         if any(check.verdict == "fail" for check in plan.checks):
             return False
         self._turns.end_round()
+        self._report_turns()
+        self._run.save_context()
         added = self._run.add_round(min(MOST_PAIRS, MOST_MINUTES * 30 / plan.slice_s))
         plan.pairs = self._run.context.repeats
         return added
 
-    def switch(self, policy: Policy) -> None:
-        try:
-            reply = self._client.set_policy(
-                policy.model_dump(), if_version=self._version, live=True, holder=self._holder
-            )
-        except Busy:
-            self._check_in_charge(self._client.status())
-            raise
-        self._version = reply.policy_version
-
-    def _check_in_charge(self, status: Status) -> None:
-        """Raise Busy if the turns are no longer ours to take. The lease comes first, since the
-        engine's restore at its end is a switch too."""
-        lease, ours = status.lease, (self._holder, self._lease_number)
-        if not lease or lease.expired or (lease.holder, lease.number) != ours:
-            raise Busy(LEASE_RAN_OUT)
-        if self._version != status.policy_version:
-            raise Busy("the policy was switched from elsewhere")
-
-    def read(self, until: float) -> Reading:
-        time.sleep(max(0.0, min(_READING_S, until - self._status.time)))
-        self._status = status = self._client.status()
-        if status.boot_id != self._boot.boot_id:
-            raise Unavailable(f"the engine at {self._client.url} has restarted")
-        if self._version is not None:
-            self._check_in_charge(status)
-        events: list[AnyEvent] = []
-        missed = 0
-        while (page := self._follower.poll(_PAGE_EVENTS)).events:
-            self._run.history.events.store(self._run.run_id, page.boot, page.events, page.after)
-            events, missed = events + page.events, missed + page.missed
-            if page.last_seq >= status.last_seq:
-                break
-        return Reading(status.time, events, status.idle, missed)
-
-    def _await_restore(self) -> None:
-        deadline = time.monotonic() + _RESTORE_WAIT_S
-        while (lease := self._client.status().lease) and lease.holder == self._holder:
-            if time.monotonic() > deadline:
+    def _restore(self) -> None:
+        """End every lease, and wait for the servers that still answer to put their policy back."""
+        for server in self._servers.values():
+            server.release()
+        self._restore_by = self._restore_by or time.monotonic() + _RESTORE_WAIT_S
+        while waiting := [name for name, server in self._servers.items() if server.is_returning]:
+            if time.monotonic() > self._restore_by:
                 raise Unavailable(
-                    "the engine has not yet put its policy back, and goes on trying; "
+                    f"the policy is not yet back on {listing(waiting)}, which goes on trying; "
                     "`stepdeck policy show` tells how it stands"
                 )
-            time.sleep(_READING_S)
-        self._version = None
-        self._turns.await_first_tokens()
+            time.sleep(_LOOK_S)
 
-    def _announce(self, active: Slice, slices_passed: float) -> None:
-        topic = f"pair {active.repeat + 1} of {self._plan.pairs}, {active.arm}"
-        self._run.progress.announce(topic, slices_passed - len(self._run.trials), self._estimates)
+    def _announce(self, pair: int, arm: str, turns_passed: float) -> None:
+        plan = self._plan
+        self._report_turns()
+        if len(plan.servers) > 1:
+            present = sum(not each.left for each in plan.servers.values())
+            lost = f" of {len(plan.servers)}" if present < len(plan.servers) else ""
+            arm = f"{arm} on" if plan.together else "taking turns on"
+            arm += f" {present}{lost} servers"
+        topic = f"pair {pair + 1} of {plan.pairs}, {arm}"
+        self._run.progress.announce(topic, turns_passed - self._turns_reported, self._estimates)
+
+    def _report_turns(self) -> None:
+        """Progress counts turns, each of which is a slice on every server."""
+        while self._turns_reported < self._turns.turns_stored:
+            self._turns_reported += 1
+            self._run.save_context()
+            self._run.progress.end_trial(self._result_so_far)
+
+    def _store_events(self, page: EventPage) -> None:
+        self._run.history.events.store(self._run.run_id, page.boot, page.events, page.after)
 
     def _store(self, closed: Slice) -> None:
-        ranges = [Range(self._boot.boot_id, *closed.seqs)] if closed.seqs else []
+        boot_id = self._servers[str(closed.server)].boot.boot_id
+        ranges = [Range(boot_id, *closed.seqs)] if closed.seqs else []
         self._run.add(closed.trial(CELL, self._plan.seed, self._plan.decide_by), ranges)
-        self._run.progress.end_trial(self._result_so_far)
 
     def _result_so_far(self) -> RunResult:
         result = self._run.result_so_far()

@@ -9,6 +9,7 @@ from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.support.display import listing
 from engine_bridge.telemetry.metrics import METRICS
 from recipes.reports.content.advice import answer, evidence_sections, offer_more_repeats
+from recipes.reports.content.canary import rollout_sections, server_sections
 from recipes.reports.content.cells import CellView, arms_in_order, cell_sections
 from recipes.reports.content.curves import sweep_sections
 from recipes.reports.content.published import published_sections
@@ -59,6 +60,7 @@ def result_report(result: RunResult, cells: str | None = None) -> Report:
     sections = [
         *published_sections(result, [view.name for view in views]),
         *evidence_sections(result, views),
+        *server_sections(result),
         Section("Notes", [Bullets(notes)] if notes else []),
         Section("Verdicts", [*matrix], supporting=True),
         *_check_sections([check for view in views for check in view.checks]),
@@ -67,6 +69,7 @@ def result_report(result: RunResult, cells: str | None = None) -> Report:
         *(_overview(views, bool(result.comparisons)) if len(views) > 1 else []),
         Section("Why", why, supporting=True),
         *(each for view in views for each in cell_sections(view, opened(view), bool(cells))),
+        *rollout_sections(result),
     ]
     number = "" if result.run_id is None else f"Run {result.run_id}"
     state = [] if result.status == "finished" else [result.status]

@@ -74,7 +74,7 @@ def test_a_switchback_is_a_run_of_slices_that_can_be_shown_and_replayed(engine, 
 
 def test_a_switchback_runs_on_while_it_is_unsettled(engine, stepdeck):
     found = engine.status().policy
-    flags = "--minutes 0.01 --slice 0.3 --until-settled --decide-by itl_p99_ms"
+    flags = "--minutes 0.01 --slice 0.3 --until-settled --decide-by itl_p99_ms --together"
     result = stepdeck(f"ab chunk=32 --live {flags} --json")
     assert [each["metric"] for each in result["advice"]["chunk=32"]["evidence"]] == ["itl_p99_ms"]
     # One pair was planned. The round that settles it depends on the machine's noise.
@@ -156,6 +156,11 @@ def test_a_recipe_that_finds_the_engine_busy_names_the_other_ways(stepdeck, monk
     ("words", "code", "cause"),
     [
         ("chunk=8 --slice 5", 2, "--slice applies only with --live"),
+        ("chunk=8 --canary 1", 2, "--canary applies only with --live"),
+        ("chunk=8 --pods app=a", 2, "--pods applies only with --live"),
+        ("chunk=8 --url a:1 --url b:2", 2, "--url may be given several times only with --live"),
+        ("chunk=8 --live --canary 0", 2, "--canary must be at least 1"),
+        ("chunk=8 --live --canary 1 --together", 2, "which --canary forbids"),
         ("chunk=8 --live --repeats 3", 2, "--repeats does not apply with --live"),
         ("chunk=8 --live --replay 1", 2, "--replay does not apply with --live"),
         ("chunk=8 --replay 1 --simulate a100", 2, "--simulate does not apply with --replay"),

@@ -16,7 +16,7 @@ from recipes.results.runs import Trial
 from recipes.results.switchback import Switchback
 from recipes.runner.loads import Loads
 from recipes.runner.virtual_testbed import VirtualTestbed
-from tests.recipes.kinds.switchback.virtual import SimulatedBusyEngine, simulate_switchback
+from tests.recipes.kinds.switchback.virtual import SimulatedFleet, simulate_switchback
 from tests.recipes.shortcuts import COST, compared, gates, rate, recipe, simulate
 from tests.storage.made import request, step
 
@@ -26,11 +26,13 @@ FOUND = Policy(prefix_caching=False)
 
 def switchback(change, cell=TRAFFIC, pairs=6, slice_s=5, slo=None, replicas=1):
     testbed = VirtualTestbed(load_cost(COST), EngineOptions(replicas=replicas), FOUND)
-    serving = SimulatedBusyEngine(testbed, Loads(None, None).of(recipe(cell).cells[0], 0), FOUND)
+    serving = SimulatedFleet(
+        [testbed.replicas(FOUND)], Loads(None, None).of(recipe(cell).cells[0], 0)
+    )
     plan = Switchback(
         change=change, pairs=pairs, slice_s=slice_s, limits=parse_limits(slo) if slo else ()
     )
-    return simulate_switchback(plan, FOUND, serving)
+    return simulate_switchback(plan, serving)
 
 
 def test_it_finds_what_two_whole_runs_show_and_claims_no_throughput():
