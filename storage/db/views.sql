@@ -86,7 +86,8 @@ SELECT run_id, trial_id, cell, arm, repeat, valid, problems, output_hash, seed, 
     coalesce(json_extract(metrics, '$.e2e_p95_ms'),
         json_extract(detail, '$.distributions.e2e.quantiles_ms[20]')) AS e2e_p95_ms,
     json_extract(metrics, '$.unfinished') AS unfinished,
-    json_extract(metrics, '$.completed_share') AS completed_share
+    json_extract(metrics, '$.completed_share') AS completed_share,
+    json_extract(detail, '$.server') AS server
 FROM trial_records;
 
 CREATE VIEW steps AS

@@ -53,7 +53,9 @@ def test_one_run_compares_each_server_with_itself_one_at_a_time(engines, stepdec
         assert {t["policy"]["max_num_seqs"] for t in slices} == {own["max_num_seqs"]}
     assert "policies differ in max_num_seqs" in " ".join(result["notes"])
     with History(load_settings().db) as history:
-        assert rows(history, "SELECT DISTINCT server FROM trials ORDER BY 1") == [(n,) for n in names]
+        assert rows(history, "SELECT DISTINCT server FROM trials ORDER BY 1") == [
+            (n,) for n in names
+        ]
         rollout = history.runs.get(1).context["switchback"]["rollout"]
     assert stepdeck(*shlex.split(rollout)[1:])[0] == 0
     assert [policy["chunk"] for policy in policies(engines)] == [100, 100]
