@@ -8,8 +8,9 @@ from contextlib import suppress
 
 import msgspec
 
-from engine_bridge.protocol.events import Event
+from engine_bridge.protocol.events import Event, RequestEvent
 from engine_bridge.support.hash_key import HashKey
+from engine_bridge.telemetry.prefix_index import PrefixIndex
 
 BLOCK_EVENTS, BLOCKS = 1024, 128
 RING_EVENTS = BLOCK_EVENTS * BLOCKS
@@ -41,6 +42,7 @@ class Ring:
         self.boot_id = boot_id
         self.hash_key = hash_key
         self.last_seq = 0
+        self._prefixes = PrefixIndex(hash_key)
         self._block_events = block_events
         self._blocks = deque([_Segment()], maxlen=blocks + 1)
         self._grew = asyncio.Event()
@@ -49,6 +51,8 @@ class Ring:
     def extend(self, events: Sequence[Event]) -> None:
         self.hash_key.key_events(events)
         for event in events:
+            if isinstance(event, RequestEvent):
+                self._prefixes.add(event)
             event.seq = self.last_seq = self.last_seq + 1
             block = self._blocks[-1]
             block.text += b"," + msgspec.json.encode(event)

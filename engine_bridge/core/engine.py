@@ -11,7 +11,14 @@ from msgspec.structs import replace
 from engine_bridge.core.profile import profile
 from engine_bridge.core.requests import OpenRequests
 from engine_bridge.protocol.errors import BadInput, Busy
-from engine_bridge.protocol.events import STEP_PLACEHOLDERS, Event, Outcome, PrefillSpan, StepEvent
+from engine_bridge.protocol.events import (
+    STEP_PLACEHOLDERS,
+    Event,
+    Outcome,
+    PrefillSpan,
+    RequestEvent,
+    StepEvent,
+)
 from engine_bridge.protocol.policy import Ceilings, Policy, check_live
 from engine_bridge.protocol.status import ReplicaStatus
 from engine_bridge.scheduling.custom import has_step_counter, scheduler_class
@@ -134,6 +141,10 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.allocator.pool.clear_cache()
+
+    def record_prefixes(self, index: Callable[[RequestEvent], None] | None = None) -> None:
+        """Put hashes of prefixes in request events. Without `index`, a ring must take them."""
+        self._requests.records_prefixes, self._requests.index_prefix = True, index
 
     def take_events(self) -> list[Event]:
         return self._requests.take_events()

@@ -1,9 +1,12 @@
 """An engine's requests from arrival to ending: their tokens, and their events."""
 
+from collections.abc import Callable
+
 from engine_bridge.protocol.events import Event, Outcome, RequestEvent, RequestPhase
 from engine_bridge.step.hashes import token_hash
 from engine_bridge.step.plan import Plan, StepResult
 from engine_bridge.step.request import Ending, Request, StepOutput
+from engine_bridge.telemetry.prefix_hashes import PrefixHasher
 
 
 class OpenRequests:
@@ -15,6 +18,9 @@ class OpenRequests:
         self.by_id: dict[str, Request] = {}
         self.events: list[Event] = []
         self.output = StepOutput()
+        self.records_prefixes = False
+        self.index_prefix: Callable[[RequestEvent], None] | None = None
+        self._hashers: dict[str, PrefixHasher] = {}
 
     def record(self, phase: RequestPhase, request: Request, time: float, step: int) -> RequestEvent:
         event = RequestEvent(
@@ -32,8 +38,19 @@ class OpenRequests:
             cached_tokens=request.cached_tokens,
             max_tokens=request.max_tokens,
         )
+        if self.records_prefixes:
+            self._hash_prefix(event, request)
         self.events.append(event)
         return event
+
+    def _hash_prefix(self, event: RequestEvent, request: Request) -> None:
+        if event.phase == "admission" and request.request_id not in self._hashers:
+            hasher = self._hashers[request.request_id] = PrefixHasher()
+            event.prefix = hasher.prompt(request.tokens, request.prompt_tokens)
+        elif event.phase == "end" and (known := self._hashers.pop(request.request_id, None)):
+            event.prefix = known.reply(request.tokens, request.prompt_tokens, request.generated)
+        if self.index_prefix:
+            self.index_prefix(event)
 
     def deliver(self, plan: Plan, result: StepResult) -> tuple[int, list[tuple[Request, Outcome]]]:
         """Hand out a step's tokens. Returns how many were kept, and the requests that they end."""

@@ -36,6 +36,8 @@ class Boot(Struct, kw_only=True):
     device: str | None = None
     simulated: bool = False
     kv_total_blocks: int | None = None
+    kv_block_tokens: int | None = None  # this and `replicas` only where there is no status
+    replicas: int | None = None
     policy: dict[str, Any] | None = None  # this and the status as they were when first seen
     status: Status | None = None
     # Step fields that this server does not give: NULL in SQL, and a placeholder in a StepEvent.

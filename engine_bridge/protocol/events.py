@@ -122,6 +122,11 @@ class RequestEvent(Struct, kw_only=True, tag_field="type", tag="request", gc=Fal
     user: str | None = None  # this and the rest on every phase
     priority: int = 0
     open_ended: bool = False  # a chat with no max_tokens
+    # From admission on: its longest prefix that the server had computed before, cached or not.
+    reusable_tokens: int | None = None
+    # At the first admission and the end: see `telemetry/prefix_records.py`. Until `PrefixIndex`
+    # has seen the event, this holds plain hashes that must be neither served nor stored.
+    prefix: bytes | None = None
 
 
 MAX_USER_CHARACTERS = 200

@@ -14,11 +14,13 @@ class Placeholder(Protocol):
 
 
 class MultimodalInput(Protocol):
+    identifier: str
     mm_position: Placeholder
 
 
 class LoraRequest(Protocol):
     lora_int_id: int
+    lora_name: str
 
 
 class StructuredOutput(Protocol):
@@ -34,6 +36,9 @@ class Request(Protocol):
     resumable: bool  # a streaming-input session
     prompt_token_ids: Sequence[int] | None
     output_token_ids: Sequence[int]
+    _all_token_ids: Sequence[int]  # in newer releases an array, which hashes without a copy
+    prompt_embeds: object | None
+    cache_salt: str | None
     num_prompt_tokens: int
     num_output_tokens: int
     num_tokens: int

@@ -171,7 +171,7 @@ class StepObserver:
         start = request.num_computed_tokens - count
         if not tracked.prefill_end:
             event.cached_tokens += self.requests.admit(tracked, start)
-            self._timer.add(self.requests.event("admission", tracked, event.started_at, event.step))
+            self._timer.add(self.requests.admission(tracked, event.started_at, event.step))
         count = min(count, tracked.prefill_end - start)  # vLLM may pad a last token with drafts
         event.prefills.append(PrefillSpan(tracked.name, start, count))
         event.prefill_tokens += count

@@ -1,12 +1,13 @@
 """vLLM's requests from arrival to end, as the scheduler shows them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, gt, sub
 
 from engine_bridge.protocol.events import Outcome, RequestEvent, RequestPhase
 from engine_bridge.scheduling.order import RankedQueue
 from engine_bridge.step.hashes import token_hash
+from engine_bridge.telemetry.prefix_hashes import PrefixHasher
 from engine_bridge.vllm_plugin.interface import Request, RequestOutput, Scheduler
 
 computed = attrgetter("num_computed_tokens")
@@ -41,6 +42,7 @@ class TrackedRequest:
     turn: int = 1
     turn_output: list[int] | None = None  # of a session, whose request forgets it at the next turn
     last_token_at: float | None = None  # kept only under pipeline parallelism
+    hasher: PrefixHasher | None = None  # from its first admission on
 
     @property
     def output(self) -> Sequence[int]:
@@ -140,6 +142,14 @@ class TrackedRequests:
         tracked.cached_tokens += (saved := tracked.report_up_to(cached))
         return saved
 
+    def admission(self, tracked: TrackedRequest, now: float, step: int) -> RequestEvent:
+        event, request = self.event("admission", tracked, now, step), tracked.request
+        if tracked.hasher is None:
+            tracked.hasher = PrefixHasher()
+            tokens, extras = request._all_token_ids, _beside_tokens(request)
+            event.prefix = tracked.hasher.prompt(tokens, tracked.prompt_tokens, extras)
+        return event
+
     def start_decoding(self, tracked: TrackedRequest) -> None:
         del self.prefilling[name := tracked.request.request_id]
         self.decoding[name] = request = tracked.request
@@ -186,6 +196,9 @@ class TrackedRequests:
         event.outcome, event.output_hash = outcome, token_hash(list(tracked.output))
         if request.prompt_token_ids:
             event.prompt_hash = token_hash(request.prompt_token_ids[: tracked.prompt_tokens])
+        if tracked.hasher:
+            sizes = event.prompt_tokens, event.output_tokens
+            event.prefix = tracked.hasher.reply(request._all_token_ids, *sizes)
         return event
 
     def event(
@@ -219,3 +232,15 @@ class TrackedRequests:
         self.prefilling.pop(name, None)
         self.decoding.pop(name, None)
         self.last_positions.pop(name, None)
+
+
+def _beside_tokens(request: Request) -> Iterator[tuple[int, str]]:
+    """What else vLLM's prefix cache tells requests apart by, and from which position."""
+    if request.cache_salt:
+        yield 0, f"salt {request.cache_salt}"
+    if request.lora_request:
+        yield 0, f"lora {request.lora_request.lora_name}"
+    if request.prompt_embeds is not None:  # too large to hash here, so taken to be new
+        yield 0, f"embeddings {request.request_id}"
+    for item in request.mm_features:
+        yield item.mm_position.offset, f"media {item.identifier}"

@@ -13,6 +13,8 @@ from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.executor import SimulatedExecutor
 from engine_bridge.simulator.extrapolation import extrapolation
 from engine_bridge.support.clocks import VirtualClock
+from engine_bridge.support.hash_key import HashKey
+from engine_bridge.telemetry.prefix_index import PrefixIndex
 from recipes.judge.observation import Observation
 from recipes.load.targets.virtual import Delays, VirtualReplica, VirtualTarget
 from recipes.load.workloads.calls import OnFraction
@@ -62,6 +64,9 @@ class VirtualTestbed:
     ) -> Observation:
         factor = random.Random(f"{load.seed} {noise_key}").lognormvariate(0, self._cost.noise)
         replicas = self.replicas(policy, factor)
+        prefixes = PrefixIndex(HashKey())
+        for replica in replicas:
+            replica.engine.record_prefixes(prefixes.add)
         workload = load.workload()
         target = VirtualTarget(replicas, workload, load.cell.timeout_s, Delays.of(self._cost))
         events = target.run(on_fraction)
@@ -74,6 +79,8 @@ class VirtualTestbed:
             device=self.identity.device,
             simulated=True,
             kv_total_blocks=sum(replica.engine.executor.info.blocks for replica in replicas),
+            kv_block_tokens=replicas[0].engine.executor.info.layout.page_tokens,
+            replicas=len(replicas),
             policy=policy.model_dump(),
         )
         observed = Observation(

@@ -131,7 +131,7 @@ SELECT e.run_id, e.trial_id, t.cell, t.arm, t.repeat, e.boot_id, e.request_id, e
     coalesce(e.prompt_hash, c.prompt_hash) AS prompt_hash,
     coalesce(e.output_hash, c.output_hash) AS output_hash,
     e.user, e.priority, e.open_ended,
-    coalesce(e.client_id, e.request_id) AS name, e.server
+    coalesce(e.client_id, e.request_id) AS name, e.reusable_tokens, e.server
 FROM (
     SELECT r.run_id, b.boot_id, b.server, b.started_unix, e.*,
         iif(e.phase = 'end', e.time, NULL) AS ended_at,
@@ -164,7 +164,7 @@ SELECT t.run_id, t.trial_id, t.cell, t.arm, t.repeat, NULL, NULL, c.client_id, c
     c.outcome, NULL, c.error, c.prompt_tokens, c.output_tokens, NULL, c.max_tokens, NULL,
     NULL, NULL, NULL, NULL, NULL, c.due_s, c.send_delay_ms, NULL,
     c.ttft_ms, c.tpot_ms, c.itl_max_ms, c.e2e_ms, c.prompt_hash, c.output_hash,
-    NULL, NULL, NULL, c.client_id,
+    NULL, NULL, NULL, c.client_id, NULL,
     (SELECT server FROM trial_ranges r JOIN boot_records USING (boot) WHERE r.trial_id = t.trial_id
      GROUP BY r.trial_id HAVING count(DISTINCT server) = 1)
 FROM trial_records t

@@ -79,6 +79,7 @@ def _serve(config: EngineCoreConfig, channel: Channel) -> None:
     engine = GuidedEngine(
         executor, policy, RealClock(config.origin), config.replica, options.scheduler_cls
     )
+    engine.record_prefixes()
     stepping: Stepping = Independent(engine)
     if options.lockstep:
         from engine_bridge.native.runtime.group import Group
