@@ -1,7 +1,6 @@
 """Prefix records, from an engine's hashes to the tree that is read from the history."""
 
 import random
-from os.path import commonprefix
 
 import msgspec
 import pytest
@@ -45,6 +44,11 @@ def text(draw, count):
     return draw.choices(range(150_000), k=count)
 
 
+def common(first, second):
+    differ = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differ, min(len(first), len(second)))
+
+
 def traffic(count):
     """Prompts that continue, cut short or repeat earlier ones, and what each shares."""
     draw, computed = random.Random(0), [[]]
@@ -53,7 +57,7 @@ def traffic(count):
         kept = draw.choice([len(earlier), len(earlier), draw.randint(0, len(earlier))])
         prompt = earlier[:kept] + text(draw, draw.choice([0, 3, 200, 1500])) or [5]
         reply = text(draw, draw.randint(1, 90))
-        yield prompt, reply, max(len(commonprefix([prompt, c])) for c in computed) // 16 * 16
+        yield prompt, reply, max(common(prompt, c) for c in computed) // 16 * 16
         computed.append(prompt + reply[:-1])
 
 
