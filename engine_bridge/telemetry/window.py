@@ -263,6 +263,10 @@ class Window:
         at_once = ({name for start, end, name in times if start <= at < end} for at, *_ in times)
         return max(map(len, at_once), default=0) or 1
 
+    def as_if_all_at_once(self, per_s: float | None) -> float | None:
+        """A rate over `seconds`, corrected for servers whose times begin and end apart."""
+        return per_s and per_s * self.most_servers / self.mean_servers
+
     @property
     def requests(self) -> float:
         return sum(self.outcomes.values())

@@ -158,8 +158,6 @@ def _as_trial(run: StoredRun, *, profiled: bool) -> Trial:
     """A side of a rollout has only some servers for some of its time, which is no fall in rate."""
     trial = run.as_one_trial(profiled=profiled)
     if run.is_fleet:
-        window = run.windows.whole
         for name in ("output_tokens_per_s", "requests_per_s"):
-            if rate := trial.metrics.get(name):
-                trial.metrics[name] = rate * window.most_servers / window.mean_servers
+            trial.metrics[name] = run.windows.whole.as_if_all_at_once(trial.metrics[name])
     return trial

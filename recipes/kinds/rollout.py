@@ -59,7 +59,7 @@ def _settled(rollout: Sequence[PolicySwitch], after: Sequence[TimedRange]) -> fl
 def _periods(run: StoredRun, span: Range) -> Iterator[tuple[float, float, dict[str, Any] | None]]:
     """The Unix times between a boot's switches, each with its policy."""
     switches = [switch for switch in run.switches if switch.boot_id == span.boot_id]
-    policies = [*(switch.before for switch in switches)]
+    policies: list[dict[str, Any] | None] = [switch.before for switch in switches]
     policies.append(
         switches[-1].after
         if switches

@@ -16,7 +16,14 @@ from storage.db.event_rows import EVENT_TABLES
 from storage.db.records import Alert, ClientRequest, EventGap, Run, StoredTrial
 
 _GROUP_ROWS = 2**14
-_STRUCTS = (*(t.struct for t in EVENT_TABLES), Alert, ClientRequest, EventGap, Run, StoredTrial)
+_STRUCTS: tuple[Any, ...] = (
+    *(t.struct for t in EVENT_TABLES),
+    Alert,
+    ClientRequest,
+    EventGap,
+    Run,
+    StoredTrial,
+)
 _FIELD_TYPES = {
     each.name: {each.type, *get_args(each.type)} for struct in _STRUCTS for each in fields(struct)
 }

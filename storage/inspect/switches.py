@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
+from msgspec.json import decode
 
 from engine_bridge.protocol.events import policy_changes
 from storage.db.records import Range
@@ -33,7 +33,7 @@ def policy_switches(
         run_id,
     )
     switches = [
-        PolicySwitch(number, unix_time, *map(msgspec.json.decode, (old, new)), server, boot_id)
+        PolicySwitch(number, unix_time, decode(old), decode(new), server, boot_id)
         for number, (server, boot_id, _, unix_time, old, new) in enumerate(rows, 1)
     ]
     if of_fleet:

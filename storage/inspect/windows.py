@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # A range this long is read from compact digests, and so is cut only at multiples of GRAIN_S.
 COMPACT_FROM_S = 400.0
+_BUSY = 4 * blocks.BLOCK_EVENTS
 _EPSILON_S = 1e-5  # above the rounding of a Unix time
 _COUNTERS = ("prompt_tokens", "output_tokens", "retractions")
 _GAUGES = {"peak_running": "running", "peak_waiting": "waiting", "peak_kv_usage": "kv_usage"}
@@ -46,7 +47,7 @@ class StoredWindows:
         self._part = part
         self._enclosed = enclosed
         self.spans = spans_of(history, run_id, part)
-        self._read: dict[TimedRange, Digest] = {}
+        self._read: dict[tuple[TimedRange, bool], Digest] = {}
 
     def within(self, part: Sequence[TimedRange]) -> "StoredWindows":
         """The windows of some of `timed_ranges`. Neither reads again what the other has read."""
@@ -58,7 +59,7 @@ class StoredWindows:
         """The windows of one tenant's requests. Steps and token gaps belong to no one tenant."""
         found = StoredWindows(self._history, self._run_id, self.timed_ranges)
         found.of_steps, found._is_compact = Window(covered=self.of_steps.covered), self._is_compact
-        found._digests = [each.of_user(user) for each in self._digests]
+        found._digests = found._uncut = [each.of_user(user) for each in self._digests]
         return found
 
     @cached_property
@@ -104,18 +105,19 @@ class StoredWindows:
     def digest(self) -> "Digest":
         from engine_bridge.telemetry.digests import Digest  # numpy is slow to import
 
-        return Digest.joined(self._digests)
+        return Digest.joined(self._uncut)
 
     def cut(self, count: int) -> list[Window]:
         """Split into about `count` windows of equal time, each with all the servers of its time."""
         from engine_bridge.telemetry.digests import GRAIN_S
 
         covered, compact = self.of_steps.covered, self._is_compact
-        width_s = max(self.of_steps.seconds / count, GRAIN_S if compact else 1e-3)
+        least_s = GRAIN_S if compact else 1e-3  # so that no server misses a window
+        width_s = max(self.of_steps.seconds / count, least_s)
         starts = [
             start + (end - start) * place / parts
             for start, end in joined_times(covered)
-            for parts in [max(round((end - start) / width_s), 1)]
+            for parts in [max(min(round((end - start) / width_s), int((end - start) / least_s)), 1)]
             for place in range(parts)
         ]
         windows = [Window() for _ in starts]
@@ -149,12 +151,22 @@ class StoredWindows:
 
     @cached_property
     def _digests(self) -> "list[Digest]":
-        for stretch in self._counted:
-            if stretch not in self._read:
-                self._read[stretch] = self._digest_of(stretch)
-        return [self._read[stretch] for stretch in self._counted]
+        return [self._kept(stretch, self._is_compact) for stretch in self._counted]
 
-    def _digest_of(self, stretch: TimedRange) -> "Digest":
+    @cached_property
+    def _uncut(self) -> "list[Digest]":
+        """Totals need no step's exact time, so a short but busy range is read compactly too."""
+        return [
+            self._kept(each, self._is_compact or each.span.last_seq - each.span.first_seq > _BUSY)
+            for each in self._counted
+        ]
+
+    def _kept(self, stretch: TimedRange, compact: bool) -> "Digest":
+        if (stretch, compact) not in self._read:
+            self._read[stretch, compact] = self._digest_of(stretch, compact)
+        return self._read[stretch, compact]
+
+    def _digest_of(self, stretch: TimedRange, compact: bool) -> "Digest":
         from engine_bridge.telemetry.digests import Digest
 
         history, span = self._history, stretch.span
@@ -169,7 +181,7 @@ class StoredWindows:
         ]
         whole = Digest.joined(
             [
-                *history.digests.covering(span, compact=self._is_compact),
+                *history.digests.covering(span, compact=compact),
                 *(e.endings() for e in ends),
             ]
         )

@@ -45,7 +45,7 @@ def _check(run: StoredRun, fit: Calibration) -> LatencyCheck | None:
     cost = CostModel.parse(fit.cost | AS_THE_ENGINE_SEES)
     options = EngineOptions(
         simulate=f"run {run.run_id}",
-        replicas=round(run.windows.of_steps.replicas),
+        replicas=round((part if run.is_fleet else run).windows.of_steps.replicas),
         draft_tokens=fit.draft_tokens,
     )
     load = Load(TraceCell(name="check", run=part.pinned), 0, recorded.conversations)

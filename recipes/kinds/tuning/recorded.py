@@ -58,8 +58,9 @@ def replayable(run: StoredRun) -> StoredRun:
 def run_within(run: StoredRun, span: Range) -> StoredRun:
     if not (times := run.history.events.time_span(span)):
         raise BadInput(f"{run.name} has no requests to replay: its last events were never stored")
-    since, until = map(run.boots[span.boot_id].unix_time, times)
-    return StoredRun(run.history, on_server(f"{run.run_id}@{since:.6f}..{until:.6f}", run.server))
+    since, until = map((boot := run.boots[span.boot_id]).unix_time, times)
+    server = boot.server if run.names_servers else None
+    return StoredRun(run.history, on_server(f"{run.run_id}@{since:.6f}..{until:.6f}", server))
 
 
 def read_recorded(run: StoredRun) -> Recorded:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from engine_bridge.protocol.policy import spell_assignments
-from engine_bridge.telemetry.metrics import LOAD, METRICS
-from engine_bridge.telemetry.window import Metrics, joined_times
+from engine_bridge.telemetry.metrics import LOAD, METRICS, Metric
+from engine_bridge.telemetry.window import Metrics, Window, joined_times
 from recipes.reports.document import FIGURE_COLOURS, Plot, Series
 from recipes.stored import StoredRun
 from storage.inspect.switches import change_of, rollouts
@@ -110,10 +110,16 @@ def _stepped_figures(run: StoredRun, steps: int) -> dict[float, Metrics]:
     return {
         fmean(joined_times(window.covered)[0]): {
             **window.peaks,
-            **{m.name: m.of(window) for m in metrics},
+            **{m.name: _plotted(m, window) for m in metrics},
         }
         for window in run.windows.cut(min(_POINTS, max(steps // _STEPS_PER_POINT, 1)))
     }
+
+
+def _plotted(metric: Metric, window: Window) -> float | None:
+    """A long range is cut on each server's own clock, so their pieces of a window are offset."""
+    value = metric.of(window)
+    return window.as_if_all_at_once(value) if metric.name in LOAD else value
 
 
 def _clock_ticks(start: float, end: float) -> dict[float, str]:

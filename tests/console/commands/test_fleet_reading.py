@@ -22,6 +22,7 @@ from engine_bridge.step.request import NewRequest
 from engine_bridge.support.clocks import VirtualClock
 from recipes.kinds.compare import Compared
 from recipes.load.datasets.traces import read_trace
+from recipes.reports.content.timeline import timeline_plots
 from recipes.stored import StoredRun
 from storage.capture.recording import Recording
 from storage.db.records import ServerState
@@ -230,6 +231,18 @@ def test_a_change_that_is_taken_back_and_made_again_is_a_new_rollout(tmp_path):
             writer.add(events)
             writer.flush()
         assert [each.number for each in StoredRun(history, run_id).switches] == [1, 2, 3, 3]
+
+
+def test_a_timelines_load_is_the_fleets_although_its_servers_clocks_are_offset(tmp_path):
+    with History(tmp_path / "history.db") as history:
+        run_id = history.runs.create("recording", "fleet")
+        for offset in (0, 3, 7):
+            source = boot(f"b{offset}", pod=f"p{offset}", started_unix=START + offset)
+            writer = history.events.writer(run_id, source)
+            writer.add(step(n, start=n / 2, ms=400) for n in range(1200))
+            writer.flush()
+        load = next(p for p in timeline_plots(StoredRun(history, run_id)) if p.title == "Load")
+    assert {round(rate, 6) for _, rate in load.series[0].points[2:-2]} == {6}
 
 
 def test_the_page_of_a_rollout_gives_attainment_for_the_fleet_and_each_tenant(stepdeck, tmp_path):
