@@ -60,7 +60,7 @@ class Outcomes:
         rows: list[list[str | Phrase]] = []
         for name, (old, new) in self._waits.items():
             word, tone = _direction(self._whole, name, len(_WAITS))
-            word = word or ("may be chance" if abs(new / old - 1) > _NOTABLE else "about the same")
+            word = word or ("not certain" if abs(new / old - 1) > _NOTABLE else "about the same")
             times = *map(milliseconds, (old, new)), figures.signed_time(new - old)
             label = _WAITS[name].removeprefix("the ").capitalize()
             rows.append([label, *times, Phrase(word, tone)])
