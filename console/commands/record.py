@@ -211,7 +211,7 @@ def _report(history: History, watcher: Watcher, enforcer: Enforcer | None, json:
     )
     out.print(f"See it with `stepdeck show {run_id}`.")
     for name, server in state.servers.items():
-        if server.problem:
+        if server.condition == "failing":
             note(f"At the end, {name} was not being recorded: {server.problem}", "pressure")
         elif outcomes.get(name) in ("waiting", "refused") and server.condition != "left":
             note(f"{name} never got the policy", "pressure")
