@@ -58,7 +58,9 @@ def test_a_file_of_each_earlier_version_opens_whole(history, tmp_path, version):
     with History(path) as old:
         assert layout(path) == layout(history.path)
         assert [columns_of(old, view) for view in VIEWS] == [columns_of(history, v) for v in VIEWS]
-        assert all(rows(old, f"SELECT * FROM {view}") for view in VIEWS if view != "alerts")
+        of_then = set(VIEWS) - {"alerts", "thinned"}
+        assert all(rows(old, f"SELECT * FROM {view}") for view in of_then)
+        assert rows(old, "SELECT 1 FROM steps WHERE ifnull(server, '') = ''") == []
         for run in old.runs.list():
             spans = old.events.ranges(run.run_id)
             assert all(old.events.read(span) for span in spans)
