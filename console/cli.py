@@ -35,6 +35,7 @@ COMMANDS = {
     "stalls": "The longest token gaps, and what filled each",
     "request": "One request's whole wait, and what it waited behind",
     "clients": "Who causes stalls, and who suffers them",
+    "cache": "Why the prefix cache missed, and what another pool would hit",
     "findings": "What was wrong, and when",
     "query": "Read the history with SQL",
     "export": "Write a run as data or as a report",

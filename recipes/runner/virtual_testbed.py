@@ -72,6 +72,7 @@ class VirtualTestbed:
         events = target.run(on_fraction)
         for seq, event in enumerate(events, 1):
             event.seq = seq
+        layout = replicas[0].engine.executor.info.layout
         boot = Boot(
             boot_id=uuid.uuid4().hex,
             started_unix=time.time(),
@@ -79,7 +80,8 @@ class VirtualTestbed:
             device=self.identity.device,
             simulated=True,
             kv_total_blocks=sum(replica.engine.executor.info.blocks for replica in replicas),
-            kv_block_tokens=replicas[0].engine.executor.info.layout.page_tokens,
+            kv_block_tokens=layout.page_tokens,
+            kv_group_kinds=[group.kind for group in layout.groups],
             replicas=len(replicas),
             policy=policy.model_dump(),
         )

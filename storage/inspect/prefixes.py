@@ -30,6 +30,7 @@ class AdmittedRequest(Struct, gc=False):
     cached_tokens: int
     reusable_tokens: int | None  # None, as is `record`, from a server that records no prefixes
     record: bytes | None
+    seq: int  # of its admission
     admitted_at: float
     first_token_at: float = math.inf
     ended_at: float = math.inf
@@ -55,9 +56,9 @@ def admitted_requests(history: History, spans: Sequence[Range]) -> list[Admitted
     for span in spans:
         boot = boots[span.boot_id]
         boot_id, origin, jumps = boot.boot_id, boot.started_unix, bool(boot.clock_jumps)
-        for phase, time, name, output, record, *rest in history.database.rows(
-            "SELECT phase, time, request_id, output_tokens, prefix, replica, user, prompt_tokens,"
-            " cached_tokens, reusable_tokens FROM request_events"
+        for phase, seq, time, name, output, record, *rest in history.database.rows(
+            "SELECT phase, seq, time, request_id, output_tokens, prefix, replica, user,"
+            " prompt_tokens, cached_tokens, reusable_tokens FROM request_events"
             " WHERE boot = ? AND seq BETWEEN ? AND ? AND phase != 'arrival' ORDER BY seq",
             *history.events.place(span),
         ):
@@ -72,7 +73,7 @@ def admitted_requests(history: History, spans: Sequence[Range]) -> list[Admitted
             elif phase == "admission" and not output and (record or rest[-1] is None):
                 replica, user, prompt, cached, reusable = rest
                 found[boot_id, name] = AdmittedRequest(
-                    boot_id, name, replica, user, prompt, cached, reusable, record, time
+                    boot_id, name, replica, user, prompt, cached, reusable, record, seq, time
                 )
     return sorted(found.values(), key=attrgetter("admitted_at"))
 

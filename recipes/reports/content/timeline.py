@@ -71,7 +71,7 @@ def timeline_plots(run: StoredRun) -> Iterator[Plot]:
     figures = _stepped_figures(run, int(steps)) if steps else run.sampled_figures(_POINTS)
     if len(figures) < 2:
         return
-    ticks = _clock_ticks(*run.unix_times)
+    ticks = clock_ticks(*run.unix_times)
     marks = {
         switch.unix_time: f"switch {number}: {spell_assignments(change_of(rollout))}"
         for number, rollout in list(rollouts(run.switches).items())[:_POINTS]
@@ -122,7 +122,7 @@ def _plotted(metric: Metric, window: Window) -> float | None:
     return window.as_if_all_at_once(value) if metric.name in LOAD else value
 
 
-def _clock_ticks(start: float, end: float) -> dict[float, str]:
+def clock_ticks(start: float, end: float) -> dict[float, str]:
     """Round local times, and the two ends, which have no label."""
     rough = (end - start) / _MOST_TICKS
     step = next((each for each in _TICKS_S if each >= rough), math.ceil(rough / _DAY_S) * _DAY_S)
