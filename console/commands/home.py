@@ -4,7 +4,7 @@ from typing import Any
 
 from console.commands.common.flags import DbFlag, with_flags
 from console.commands.common.opening import has_terminal, open_console
-from console.session.live import LiveFeed, engine_answers
+from console.session.live import LiveFeed, attach_feed, engine_answers
 from console.session.settings import WATCH_KEYS, ClientOptions, Settings, flag_name, load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
@@ -43,7 +43,7 @@ def command(flags: dict[str, Any], db: DbFlag = None) -> None:
             f"{flag_name(given[0])} is for an engine that is started here, but there is one at "
             f"{settings.url}; leave the flag out to attach to it, or give another --port"
         )
-    open_console(settings, LiveFeed(settings, launch=not attach))
+    open_console(settings, attach_feed(settings) if attach else LiveFeed(settings, launch=True))
 
 
 def _quickstart(settings: Settings, flags: dict[str, Any]) -> None:

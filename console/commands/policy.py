@@ -9,6 +9,7 @@ from console.commands.common import fleet_policy
 from console.commands.common.flags import JsonFlag, with_flags
 from console.commands.common.output import note, print_json, print_table
 from console.commands.common.signals import on_stop_signals
+from console.session.rollout import conclusion
 from console.session.settings import (
     FLEET_KEYS,
     ClientOptions,
@@ -167,7 +168,7 @@ def _set_fleet(
     with settings.fleet() as fleet, on_stop_signals(interrupt):
         rollout = roll_out(fleet, settings.keys, change, method, on_switch=announce)
     fleet_policy.print_switches(rollout.servers, as_json)
-    note(fleet_policy.conclusion(rollout), "" if rollout.is_done else "failure")
+    note(conclusion(rollout), "" if rollout.is_done else "failure")
     if save:
         note("Nothing was saved." if rollout.error else f"Saved in {save_change(change)}.")
     if not rollout.is_done:

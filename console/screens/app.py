@@ -16,6 +16,7 @@ from textual.screen import Screen
 from console.screens.base import ConsoleScreen, in_thread, say, saying_errors
 from console.screens.messages import (
     EditPolicy,
+    EnterServer,
     FindRequests,
     GoTo,
     Replay,
@@ -25,16 +26,17 @@ from console.screens.messages import (
 )
 from console.screens.tabs import TabbedApp
 from console.session.experiment import Experiment
-from console.session.replay import ReplayFeed
 from console.session.workspace import Workspace, open_replay
 from console.widgets import theme
-from console.widgets.bars import TABS, WATCHING
+from console.widgets.bars import FLEET_TABS, OF_ONE_SERVER, TABS, WATCHING
 from recipes.monitor.timeline import time_on
 
 if TYPE_CHECKING:
     from console.screens.lab import LabScreen
     from console.screens.listing import Listing
     from console.screens.policy import PolicyScreen
+    from console.screens.rollout import RolloutScreen
+    from console.screens.servers import ServersScreen
     from recipes.monitor.places import Place
 
 TICK_S = 0.1
@@ -50,6 +52,7 @@ class ConsoleApp(TabbedApp):
     COMMAND_PALETTE_BINDING = "colon,ctrl+p"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "leave_replay", "End replay"),
+        Binding("escape", "leave_server", "Servers", tooltip="Back to the table of servers"),
         Binding("d", "demo", "Demo"),
         Binding("question_mark", "help", "Help"),
         Binding("q", "quit", "Quit"),
@@ -76,10 +79,23 @@ class ConsoleApp(TabbedApp):
         screen: ConsoleScreen = getattr(module, f"{name.title()}Screen")(self.workspace)
         return screen
 
+    def _tab_for(self, name: str) -> str:
+        """The tab that has this one's place on a fleet, or on a server, as the case is."""
+        for of_server, (of_fleet, _) in FLEET_TABS.items():
+            if name in (of_server, of_fleet):
+                return of_fleet if self.workspace.source.fleet else of_server
+        return name
+
+    def action_tab(self, name: str, to_top: bool = False) -> None:
+        if self.workspace.source.fleet and name in OF_ONE_SERVER:
+            cast("ServersScreen", self.stack_of("servers")[0]).open_on(name)
+        else:
+            super().action_tab(self._tab_for(name), to_top)
+
     async def on_mount(self) -> None:
         self.theme_changed_signal.subscribe(self, self._restyle, immediate=True)
         self.workspace.source.feed.start()
-        self.tab = "live"
+        self.tab = self._tab_for("live")
         await self.push_screen(self.stack_of(self.tab)[0])
         self._follow_feeds()
         if place := self.workspace.opening_at:
@@ -88,9 +104,10 @@ class ConsoleApp(TabbedApp):
     async def warm_up(self) -> None:
         """Build the other tabs out of sight, once the first is up and before their keys come."""
         await asyncio.sleep(_WARM_UP_AFTER_S)
-        for name in ("help", *TABS):
+        tabs = [*TABS, *(["rollout"] if self.workspace.source.fleet else [])]
+        for name in ("help", *tabs):
             await asyncio.to_thread(importlib.import_module, f"console.screens.{name}")
-            if name in TABS:
+            if name in tabs:
                 self.call_later(self._visit_unseen, name)
                 await asyncio.sleep(TICK_S)
 
@@ -141,7 +158,9 @@ class ConsoleApp(TabbedApp):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         workspace = self.workspace
         if action == "leave_replay":
-            return len(workspace.sources) > 1
+            return len(workspace.sources) > 1 and not workspace.source.from_table
+        if action == "leave_server":
+            return workspace.source.from_table
         if action == "demo":
             watching = self.tab in (*WATCHING, "policy")
             engine = workspace.live is workspace.source.state and not workspace.source.state.sampled
@@ -184,6 +203,22 @@ class ConsoleApp(TabbedApp):
         self.workspace.end_replay()
         self.action_tab(self._before_replay)
 
+    def action_leave_server(self) -> None:
+        self.workspace.leave()
+        self.action_tab("live", to_top=True)
+        self.close_opened(*WATCHING, "policy")  # they are about that server
+
+    @work(exclusive=True, group="enter")
+    async def on_enter_server(self, message: EnterServer) -> None:
+        if (fleet := self.workspace.source.fleet) is None:
+            return
+        with saying_errors(self):
+            feed = await in_thread(partial(fleet.of_server, message.name))
+            if self.workspace.source.fleet is fleet:
+                self.workspace.enter(feed, message.name)
+                self.action_tab(message.tab, to_top=True)
+                self._front.redraw()
+
     def on_try_change(self, message: TryChange) -> None:
         """A report's change goes back to the screen that offered its test, with its finding."""
         from console.screens.remedy import RemedyScreen
@@ -205,7 +240,7 @@ class ConsoleApp(TabbedApp):
     def on_edit_policy(self, message: EditPolicy) -> None:
         self.workspace.end_replay()
         self.action_tab("policy", to_top=True)
-        cast("PolicyScreen", self._front).propose(message.change)
+        cast("PolicyScreen | RolloutScreen", self._front).propose(message.change)
 
     def on_find_requests(self, message: FindRequests) -> None:
         self.action_tab("requests", to_top=True)
@@ -224,8 +259,11 @@ class ConsoleApp(TabbedApp):
         with saying_errors(self):
             segments = await self._front.with_history(source.feed.segments)
             own = any(segment.span.boot_id == place.boot_id for segment in segments)
-            if not (own and source.holds(time_on(segments, place.boot_id, place.time))):
-                segments = (await self._open_replay(place.run_id)).timeline.segments
+            if source.fleet or not (
+                own and source.holds(time_on(segments, place.boot_id, place.time))
+            ):
+                await self._open_replay(await self._front.with_history(place.run_on_its_server))
+                segments = await self._front.with_history(self.workspace.source.feed.segments)
             self.workspace.source.go_to(time_on(segments, place.boot_id, place.time))
             self.action_tab("live", to_top=True)
             self._front.redraw()
@@ -238,16 +276,17 @@ class ConsoleApp(TabbedApp):
         assert place.request_id
         self.open_screen(ReportScreen(self.workspace, OneRequest(place.request_id, place.boot_id)))
 
-    async def _open_replay(self, run_id: int) -> ReplayFeed:
-        feed = await in_thread(lambda: open_replay(self.workspace.settings, run_id))
+    async def _open_replay(self, run: int | str) -> None:
+        feed = await in_thread(lambda: open_replay(self.workspace.settings, run))
         self.workspace.start_replay(feed)
         self._before_replay = self.tab
-        return feed
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
         """The palette holds each screen, and each key that works here."""
         press = self.simulate_key
-        for number, title in enumerate(TABS.values(), 1):
+        for number, (name, title) in enumerate(TABS.items(), 1):
+            if self.workspace.source.fleet and name in FLEET_TABS:
+                title = FLEET_TABS[name][1]
             yield SystemCommand(f"Go to {title}", f"key {number}", partial(press, str(number)))
         bindings = {each.binding.action: each.binding for each in screen.active_bindings.values()}
         for binding in bindings.values():

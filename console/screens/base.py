@@ -94,7 +94,7 @@ class ConsoleScreen(Screen[None]):
         self._redraw_due = False
         if self._hints.is_mounted and self._hints.is_attached:
             self._top.draw(self.workspace, self.app.tab)
-            timed = self.app.tab in (*WATCHING, "policy")
+            timed = self.app.tab in (*WATCHING, "policy", "servers")
             self.set_class(timed and self.source.stale, "-stale")
             self._seek.draw(self.source.replay if timed else None, self.source.moment)
             self.draw()

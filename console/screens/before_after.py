@@ -39,7 +39,7 @@ class BeforeAfterScreen(ReportScreen):
         self._policy = (
             source.state.policy_at(source.moment) if source.replay else source.state.policy
         )
-        self._switch: tuple[int, str] | None = None  # its run and its number
+        self._switch: tuple[str, str] | None = None  # its run and its number
         self._undo: dict[str, object] = {}
         self._due_at = float("inf")
 
@@ -66,15 +66,18 @@ class BeforeAfterScreen(ReportScreen):
         facts = report.report.facts + ([as_of] if not self._source.replay else [])
         return report._replace(report=replace(report.report, facts=facts), change=self._undo)
 
-    def _find_switch(self, history: History) -> tuple[int, str]:
+    def _find_switch(self, history: History) -> tuple[str, str]:
+        from recipes.monitor.places import run_of
         from recipes.monitor.timeline import segment_at
         from recipes.stored import StoredRun
 
-        segment = segment_at(self._source.feed.segments(history), self._moment)
-        switches = StoredRun(history, segment.run_id).switches
+        segments = self._source.feed.segments(history)
+        segment = segment_at(segments, self._moment)
+        run = run_of(history, segments, segment.run_id)
+        switches = StoredRun(history, run).switches
         earlier = [each for each in switches if each.unix_time <= segment.unix_at(self._moment)]
         if not earlier or policy_changes(earlier[-1].after, self._policy):
             yet = " yet" if not self._source.replay else ""
             raise BadInput(f"run {segment.run_id} holds no switch to this policy{yet}")
         self._undo = policy_changes(earlier[-1].after, earlier[-1].before)
-        return segment.run_id, str(earlier[-1].number)
+        return run, str(earlier[-1].number)

@@ -55,6 +55,11 @@ class ClientsScreen(RecordedListing[Client]):
         yield self.table.add_class("panel")
         yield self._summary
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "open" and self.source.fleet:  # only a server has a list of requests
+            return False
+        return super().check_action(action, parameters)
+
     def read(
         self, history: History, source: Source, segments: Sequence[Segment], window: Window
     ) -> list[Client]:
@@ -63,8 +68,10 @@ class ClientsScreen(RecordedListing[Client]):
 
     def draw(self) -> None:
         self.read_if_due()
+        self.findings.display = self.source.fleet is None
         self.findings.draw(self.workspace)
-        self.table.retitle(self.titled(f"Clients · {self.scope}"))
+        whose = " of every server" if self.source.fleet else ""
+        self.table.retitle(self.titled(f"Clients{whose} · {self.scope}"))
         empty = self.why_empty("No request is stored for this window. `w` changes it.")
         rows = [client for client in self.found or () if self.matches(client.name)]
         self.table.fill(rows, self.not_reported("requests") if self.source.state.sampled else empty)

@@ -15,6 +15,7 @@ from console.widgets.canvas import Canvas, labelled
 from console.widgets.findings import title_of
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.support.display import date_and_time, rough_time
+from engine_bridge.support.times import on_server
 from recipes.monitor.findings import Finding
 from recipes.monitor.past import past_alerts
 from recipes.monitor.places import Place
@@ -92,13 +93,16 @@ class FindingsScreen(RecordedListing[PastAlert]):
         self, history: History, source: Source, segments: Sequence[Segment], window: Window
     ) -> list[PastAlert]:
         if source.replay:
-            run = StoredRun(history, source.replay.timeline.run.run_id)
+            run = StoredRun(
+                history, on_server(str(source.replay.timeline.run.run_id), source.server)
+            )
             return [PastAlert(run.run_id, alert) for alert in reversed(past_alerts(run).alerts)]
         found: dict[object, PastAlert] = {}
         for record in history.runs.list():  # the newest first; two may hold the same events
             if record.kind == "recording" and len(found) < ALERTS_READ:
                 for alert in StoredRun(history, record.run_id).alerts():
-                    found.setdefault((past := PastAlert(record.run_id, alert)).key, past)
+                    if source.server is None or alert.server in (None, source.server):
+                        found.setdefault((past := PastAlert(record.run_id, alert)).key, past)
         return sorted(found.values(), key=lambda past: -past.alert.unix_time)[:ALERTS_READ]
 
     def draw(self) -> None:

@@ -22,7 +22,7 @@ class TryChange(Message):
 
 @dataclass
 class EditPolicy(Message):
-    """Put this change into the policy form."""
+    """Put this change into the policy form, or on a fleet's table into the rollout screen."""
 
     change: dict[str, Any]
 
@@ -39,6 +39,14 @@ class RunOn(Message):
     """Offer to add repeats to a run until it is settled."""
 
     run: "Unsettled"
+
+
+@dataclass
+class EnterServer(Message):
+    """Open one of the fleet's servers, on that tab."""
+
+    name: str
+    tab: str
 
 
 @dataclass

@@ -25,7 +25,7 @@ from recipes.reports.render.lines import Line, Part
 _CHANGING = ("edit", "cycle", "apply", "undo", "save", "test", "discard")
 
 
-_METHOD_KEYS = {methods.NOW: "a", methods.LIVE: "v", methods.WHEN_IDLE: "i", methods.DRAIN: "w"}
+METHOD_KEYS = {methods.NOW: "a", methods.LIVE: "v", methods.WHEN_IDLE: "i", methods.DRAIN: "w"}
 _DOING = {
     methods.WHEN_IDLE: "Waiting for an idle moment; nobody is held. Esc gives up.",
     methods.DRAIN: "Draining: new requests are held…",
@@ -81,7 +81,7 @@ class PolicyScreen(ConsoleScreen):
         Binding("escape", "discard", "Discard"),
         *(
             Binding(key, f"apply('{method}')", f"Apply: {method}")
-            for method, key in _METHOD_KEYS.items()
+            for method, key in METHOD_KEYS.items()
         ),
     ]
 
@@ -91,6 +91,7 @@ class PolicyScreen(ConsoleScreen):
         self._notice: Line = ()  # how the last edit, switch or save went
         self._switching: str | None = None  # the method of the switch in progress
         self._give_up = threading.Event()
+        self._edited_for = workspace.attached
         columns: list[ListColumn[str]] = [
             ListColumn("key", 25, lambda key: self._dimmed(key, key)),
             ListColumn("in force", 9, self._value, right=True),
@@ -173,6 +174,8 @@ class PolicyScreen(ConsoleScreen):
         return bool(self._changes) or action in ("edit", "save")
 
     def draw(self) -> None:
+        if self._edited_for is not self.workspace.attached:  # another of the fleet's servers
+            self._edited_for, self._edits, self._notice = self.workspace.attached, {}, ()
         state = self.source.state
         empty = "This server has no policy to show." if state.boot else "Waiting for the engine."
         self._table.fill(list(self._in_force), [(empty, "muted")])
@@ -236,7 +239,7 @@ class PolicyScreen(ConsoleScreen):
 
     def propose(self, change: Mapping[str, Any]) -> None:
         """Show this change, and no earlier edit."""
-        self._edits = {}
+        self._edited_for, self._edits = self.workspace.attached, {}
         self.edit(change)
         if not (self._changes or self._notice):
             self._notice = [("That is the policy in force.", "muted")]
@@ -299,21 +302,22 @@ class PolicyScreen(ConsoleScreen):
         workspace, status, before = self.workspace, self.source.state.status, self._in_force
         assert status
         wanted, version = before | self._changes, status.policy_version
+        client, source = workspace.client, workspace.attached
         try:
             reply = await in_thread(
-                lambda: methods.switch(workspace.client, wanted, method, version, self._give_up)
+                lambda: methods.switch(client, wanted, method, version, self._give_up)
             )
         except StepdeckError as error:
             style = "pressure" if isinstance(error, Busy) else "failure"
             self._notice = [(f"✗ Switch refused: {error}", style)]
         else:
             self._notice = [("Given up; nothing was switched.", "muted")]
-            if reply:
+            if reply and source is workspace.attached:
                 workspace.switched(before, reply)
                 self._edits = {}
                 self._notice = [("✓ Applied.", "ok")]
                 self._notice += [(f" But {notice}.", "pressure") for notice in reply.notices]
-        self._switching = None
+        self._switching, self._edited_for = None, source
         self.redraw()
 
     @work
@@ -331,7 +335,7 @@ class PolicyScreen(ConsoleScreen):
 
 def _method_lines(found: list[Method]) -> list[Line]:
     offered: list[Line] = [
-        [(_METHOD_KEYS[method.name], "key"), (f"  {method.name:<11}", "bold"), method.cost]
+        [(METHOD_KEYS[method.name], "key"), (f"  {method.name:<11}", "bold"), method.cost]
         for method in found
         if not method.refusal
     ]

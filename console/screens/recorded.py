@@ -51,12 +51,14 @@ class RecordedListing(WatchingScreen, Listing, Generic[Row]):
 
     @property
     def scope(self) -> str:
-        scopes = SCOPES[1:] if self.source.replay else SCOPES
+        scopes: Sequence[str] = SCOPES[1:] if self.source.replay else SCOPES
+        if self.source.fleet:  # which has no timeline
+            scopes = (WHOLE,) if self.source.is_stored else (_LATELY, WHOLE)
         return scopes[self._scope_index % len(scopes)]
 
     def titled(self, title: str) -> str:
         age_s = time.monotonic() - self._read_at
-        old = self.found is not None and not self.source.replay and age_s > _OLD_S
+        old = self.found is not None and not self.source.is_stored and age_s > _OLD_S
         return super().titled(title + (f" · {rough_time(age_s)} old" if old else ""))
 
     def why_empty(self, otherwise: str) -> Line:
@@ -72,7 +74,7 @@ class RecordedListing(WatchingScreen, Listing, Generic[Row]):
         query_key = (source.feed, scope, scope == _IN_VIEW and (view.zoom, view.cursor))
         if query_key != self._query_key:
             self.found, self._problem = None, ""
-        settled = source.paused or (source.replay and scope == WHOLE)
+        settled = source.paused or (source.is_stored and scope == WHOLE)
         due = not settled and time.monotonic() - self._read_at > (REFRESH_S if self.found else 1.0)
         if self._reading or (query_key == self._query_key and not due):
             return

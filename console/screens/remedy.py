@@ -97,7 +97,7 @@ class RemedyScreen(Offering):
         if action == "test":
             return not self._methods[str(parameters[0])].refusal
         if action == "use":
-            return bool(self.change) and self.workspace.can_switch
+            return bool(self.change) and (self.workspace.can_switch or self.workspace.can_roll_out)
         return super().check_action(action, parameters)
 
     def draw(self) -> None:

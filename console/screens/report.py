@@ -99,7 +99,9 @@ class ReportScreen(ConsoleScreen):
                 loaded.unsettled and not (loaded.unsettled.url and self.workspace.read_only)
             )
         if action == "use":
-            return bool(loaded.change) and self.workspace.can_switch
+            return bool(loaded.change) and (
+                self.workspace.can_switch or self.workspace.can_roll_out
+            )
         if action == "test":
             return bool(loaded.change)
         if action == "replay":

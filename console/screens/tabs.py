@@ -43,6 +43,13 @@ class TabbedApp(App[None]):
     def action_close_screen(self) -> None:
         self._show(self.stacks[self.tab][-1:])
 
+    def close_opened(self, *tabs: str) -> None:
+        """Close the screens that were opened in those tabs, none of which is in front."""
+        for stack in (self.stacks[name] for name in tabs if name in self.stacks):
+            while len(stack) > 1:
+                self.uninstall_screen(screen := stack.pop())
+                screen.remove()
+
     def _show(self, closed: list[Screen[None]]) -> None:
         stack = self.stacks[self.tab]
         stack[:] = [screen for screen in stack if screen not in closed]

@@ -33,6 +33,8 @@ class WatchingScreen(ConsoleScreen):
         self.findings = FindingsLine(id="findings")  # a subclass that shows it yields it
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "pause":
+            return self.source.fleet is None
         if action == "test_remedy":
             return self.findings.offered is not None
         if action == "find":

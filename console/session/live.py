@@ -3,26 +3,29 @@
 import math
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
-from console.session.feed import PAGE_EVENTS, Feed
+from console.session.feed import PAGE_EVENTS, Feed, FleetFeed
 from console.session.settings import Settings
 from engine_bridge.client.engine import EngineClient, NotStepdeck
+from engine_bridge.client.fleet import Server
 from engine_bridge.client.following import Follower, follow
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.boot import CLOCK_SLACK_S, Boot
-from engine_bridge.protocol.errors import StepdeckError, Unavailable
+from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
 from recipes.monitor.recorder_process import RecorderProcess
 from recipes.monitor.timeline import Segment
-from recipes.monitor.updates import Begin, Fresh, Link, Mark, Page
+from recipes.monitor.updates import Begin, Fresh, Link, Mark, Page, Tick
 from storage.history import History
 
 POLL_S = 0.5
 RETRY_S = 1.0
 BACKLOG_EVENTS = 20_000  # how much of the engine's past to fetch on attaching
 _TIMEOUT_S = 5.0
+_TABLE_POLL_S = 0.1
+_TABLE_GOOD_FOR_S = 3.0  # a large fleet's comes every few seconds
 
 
 def engine_answers(settings: Settings, timeout_s: float = 30.0) -> bool:
@@ -36,12 +39,24 @@ def engine_answers(settings: Settings, timeout_s: float = 30.0) -> bool:
 
 
 class LiveFeed(Feed):
-    """Polls a running server. With `launch`, it also starts and stops the engine."""
+    """Polls a running server. With `launch`, it also starts and stops the engine.
 
-    def __init__(self, settings: Settings, *, launch: bool = False) -> None:
+    It records the server, unless that is one of a `fleet`, which is recorded whole.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        launch: bool = False,
+        fleet: "LiveFleetFeed | None" = None,
+        server: Server | None = None,
+    ) -> None:
         super().__init__()
-        self.client = self._client_for(settings.url, settings)
-        self.recorder: RecorderProcess | None = None
+        self.server = server or Server(settings.url)
+        self.client = self.server.client(settings.keys, _TIMEOUT_S)
+        self.recorder = fleet.recorder if fleet else None
+        self._fleet = fleet
         self._origins: dict[str, float] = {}  # where each boot's clock starts on the time axis
         self._dated: list[Boot] = []  # each boot so far, dated by our own wall clock
         self._reached = 0.0  # the latest time that the engine has told, on its own clock
@@ -91,6 +106,8 @@ class LiveFeed(Feed):
             if self.recorder and (run_id := self.recorder.state.run_id):
                 self._recorded_runs.add(run_id)
             self._stopping.wait(pause)
+        if self._fleet:
+            self._drop_follower()
 
     def _start_engine(self) -> None:
         def progress(text: str, fraction: float | None) -> None:
@@ -105,7 +122,7 @@ class LiveFeed(Feed):
             self._children.callback(engine.stop)
             if self._stopping.is_set():
                 self._children.close()
-        self.client = self._client_for(engine.url, settings)
+        self.client = Server(engine.url).client(settings.keys, _TIMEOUT_S)
 
     def _start_recorder(self) -> None:
         settings = self._settings
@@ -142,6 +159,15 @@ class LiveFeed(Feed):
         self._post(Link("lost" if self._boot_id else "connecting", str(error)))
         # Another kind of server may answer next. A ring's follower keeps its place otherwise.
         if self._follower and (isinstance(error, NotStepdeck) or not self._follower.boot.status):
+            self._drop_follower()
+        # A pod can come back under its name at another address.
+        if self._fleet and (moved := self._fleet.find(self.server.name)) and moved != self.server:
+            self._drop_follower()
+            self.client.close()
+            self.server, self.client = moved, moved.client(self._settings.keys, _TIMEOUT_S)
+
+    def _drop_follower(self) -> None:
+        if self._follower:
             self._follower.close()
             self._follower = None
 
@@ -164,6 +190,54 @@ class LiveFeed(Feed):
         self._dated[-1] = self._dated[-1].dated(self._reached, origin)
         self._reached = now
 
-    @staticmethod
-    def _client_for(url: str, settings: Settings) -> EngineClient:
-        return EngineClient(url, settings.api_key, settings.admin_key, _TIMEOUT_S)
+
+class LiveFleetFeed(FleetFeed):
+    """The recorder's process follows every server, and this passes its table on."""
+
+    is_live = True
+
+    def __init__(self, settings: Settings, description: str) -> None:
+        super().__init__(description)
+        keys = settings.api_key, settings.admin_key
+        self.recorder = RecorderProcess(settings.db, settings.address, *keys, settings.watching)
+        self._settings = settings
+        self._children = ExitStack()
+
+    def start(self) -> None:
+        self._children.enter_context(self.recorder)
+        super().start()
+
+    def stop(self) -> None:
+        super().stop()
+        self._children.close()
+
+    def find(self, name: str) -> Server | None:
+        for row in self.table.rows if self.table else ():
+            if row.name == name and row.url:
+                return Server(row.url, row.pod, row.hostname)
+        return None
+
+    def of_server(self, name: str) -> LiveFeed:
+        if (server := self.find(name)) is None:
+            raise BadInput(f"{name} has left the fleet")
+        return LiveFeed(self._settings, fleet=self, server=server)
+
+    def _run(self) -> None:
+        recorder = self.recorder
+        while not self._stopping.wait(_TABLE_POLL_S):
+            self.run_id, self.problem = recorder.state.run_id, recorder.state.problem
+            if recorder.table is not self.table:
+                self.table = recorder.table
+                self._post(Link("up"))
+                self._post(Tick(time.time()))
+                self._post(Fresh(recorder.table_at + _TABLE_GOOD_FOR_S))
+
+
+def attach_feed(settings: Settings) -> LiveFeed | LiveFleetFeed:
+    """The feed of the settings' servers. Raises BadInput for a fleet that can never be listed."""
+    if not settings.is_fleet:
+        return LiveFeed(settings)
+    with settings.fleet() as fleet:
+        with suppress(Unavailable):  # the table says so, and the recorder asks again
+            fleet.servers()
+        return LiveFleetFeed(settings, fleet.description)

@@ -29,6 +29,7 @@ from engine_bridge.support.private import replace_privately
 from engine_bridge.support.times import parse_age
 
 if TYPE_CHECKING:
+    from engine_bridge.client.finding import FleetAddress
     from engine_bridge.client.fleet import Fleet
     from engine_bridge.client.keys import Keys
     from recipes.monitor.limits import WatchOptions
@@ -207,17 +208,18 @@ class Settings(BaseSettings):
             )
         return client.url[0] if client.url else f"http://127.0.0.1:{self.server.port}"
 
+    @property
+    def address(self) -> "FleetAddress":
+        """Of the servers that were named, or else of the local one."""
+        from engine_bridge.client.finding import FleetAddress
+
+        if self.client.pods is None and not self.names_servers:
+            return FleetAddress(url=(self.url,))
+        return FleetAddress(**{key: getattr(self.client, key) for key in FLEET_KEYS})
+
     def fleet(self) -> "Fleet":
-        """The servers that were named, or else the local one. The caller closes it."""
-        client = self.client
-        if client.pods is not None:
-            from engine_bridge.client.pods import PodFleet  # its library is slow to import
-
-            return PodFleet(client.pods, client.namespace, client.pod_port)
-        from engine_bridge.client.dns import DnsFleet
-        from engine_bridge.client.fleet import UrlFleet
-
-        return DnsFleet(client.dns, self.keys) if client.dns else UrlFleet(client.url or [self.url])
+        """The caller closes it."""
+        return self.address.open(self.keys)
 
     @property
     def keys(self) -> "Keys":

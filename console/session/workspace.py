@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from console.session.experiment import Experiment
-from console.session.feed import Feed
+from console.session.feed import Feed, FleetFeed
 from console.session.jobs import Job
 from console.session.replay import ReplayFeed
 from console.session.settings import Settings
@@ -16,25 +16,37 @@ from engine_bridge.support.display import elapsed, time_of_day
 from engine_bridge.support.times import parse_range
 from recipes.monitor.series import column_of
 from recipes.monitor.state import STALE_S, State
-from recipes.monitor.timeline import RunTimeline
+from recipes.monitor.timeline import RunTimeline, is_of_fleet
 from recipes.monitor.view import View
 from storage.db.records import RecorderState
 from storage.history import History
 
 if TYPE_CHECKING:  # a replay opens sooner without the HTTP client
-    from console.session.live import LiveFeed
+    from console.session.live import LiveFeed, LiveFleetFeed
+    from console.session.rollout import RolloutJob
     from engine_bridge.client import EngineClient
     from engine_bridge.telemetry.limits import Limit
     from recipes.monitor.limits import Attainment
+    from recipes.monitor.recorder_process import RecorderProcess
 
 
 @dataclass
 class Source:
-    """A live server or a replay: its feed, the state that the feed drives, and the view of it."""
+    """A server or a fleet, live or stored: its feed, the state that it drives, and the view."""
 
     feed: Feed
     state: State = field(default_factory=State)
     view: View = field(default_factory=View)
+    server: str | None = None  # its name, if it is one of a fleet
+    from_table: bool = False  # it was opened from the fleet's table, to which Esc returns
+
+    @property
+    def fleet(self) -> FleetFeed | None:
+        return self.feed if isinstance(self.feed, FleetFeed) else None
+
+    @property
+    def is_stored(self) -> bool:
+        return not self.fleet.is_live if self.fleet else self.replay is not None
 
     @property
     def replay(self) -> ReplayFeed | None:
@@ -85,13 +97,25 @@ class Source:
         return self.replay is not None and self.state.seeks_done < self.replay.seeks
 
 
-def open_replay(settings: Settings, run: int | str, at: str | None = None) -> ReplayFeed:
-    """`at` is a time or a request's id."""
+def open_replay(
+    settings: Settings, run: int | str, at: str | None = None
+) -> ReplayFeed | FleetFeed:
+    """`at` is a time or a request's id. A fleet's run opens on its table of servers."""
     history = History(settings.db, create=False)
     try:
         if (wanted := parse_range(str(run))).since or wanted.until:
             raise BadInput("a replay takes a whole run; --at opens it at a time")
-        timeline = RunTimeline(history, history.runs.observed(wanted.run), wanted.server or None)
+        record, server = history.runs.get(history.runs.observed(wanted.run)), wanted.server or None
+        if server is None and is_of_fleet(history, record):
+            if at is None:
+                from console.session.stored_fleet import StoredFleetFeed  # slow to import
+
+                history.close()
+                return StoredFleetFeed(settings, record.run_id)
+            from recipes.monitor.places import server_of_request
+
+            server = server_of_request(history, record.run_id, at)
+        timeline = RunTimeline(history, record.run_id, server)
         feed = ReplayFeed(history, timeline)
         if at is not None:
             from recipes.monitor.places import find_in_replay  # slow to import
@@ -103,16 +127,31 @@ def open_replay(settings: Settings, run: int | str, at: str | None = None) -> Re
         raise
 
 
+def _source_of(feed: Feed, server: str | None = None) -> Source:
+    name = feed.timeline.server if isinstance(feed, ReplayFeed) else server
+    return Source(feed, server=name, from_table=server is not None)
+
+
 class Workspace:
     def __init__(self, settings: Settings, feed: Feed, *, read_only: bool = False) -> None:
         self.settings = settings
         self.read_only = read_only
-        self.sources = [Source(feed)]  # a replay opened from History is added last
+        self.sources = [_source_of(feed)]  # then a fleet's server, or a replay, as each is opened
+        self.rollout: RolloutJob | None = None
         self.experiment: Experiment | None = None
         self.demo: Job | None = None
         self.opening_at = feed.opening_at if isinstance(feed, ReplayFeed) else None
         self.earlier_policies: list[dict[str, Any]] = []  # for undo
-        self._feed = None if isinstance(feed, ReplayFeed) else cast("LiveFeed", feed)
+
+    @property
+    def attached(self) -> Source | None:
+        """The live server that is followed in full. None on a fleet's table."""
+        return next((s for s in self.sources if not (s.fleet or s.replay)), None)
+
+    @property
+    def _recorder(self) -> "RecorderProcess | None":
+        first = self.sources[0]
+        return None if first.is_stored else cast("LiveFeed | LiveFleetFeed", first.feed).recorder
 
     @property
     def source(self) -> Source:
@@ -122,8 +161,12 @@ class Workspace:
     @property
     def live(self) -> State | None:
         """The server's state, if it answers now."""
-        state = self.sources[0].state
-        return state if self._feed and state.link.state == "up" else None
+        attached = self.attached
+        return attached.state if attached and attached.state.link.state == "up" else None
+
+    @property
+    def can_roll_out(self) -> bool:
+        return bool(self.source.fleet) and not (self.source.is_stored or self.read_only)
 
     @property
     def can_switch(self) -> bool:
@@ -131,12 +174,12 @@ class Workspace:
 
     @property
     def client(self) -> "EngineClient":
-        assert self._feed, "a replay has no engine"
-        return self._feed.client
+        assert self.attached, "a replay or a fleet has no one engine"
+        return cast("LiveFeed", self.attached.feed).client
 
     @property
     def recording(self) -> RecorderState | None:
-        return self._feed.recorder.state if self._feed and self._feed.recorder else None
+        return self._recorder.state if self._recorder else None
 
     @cached_property
     def limits(self) -> "tuple[Limit, ...]":
@@ -149,14 +192,18 @@ class Workspace:
 
     @property
     def attainment(self) -> "list[Attainment]":
-        """The live engine's SLO attainment; empty in a replay, or while its figures are stale."""
-        recorder = self._feed and self._feed.recorder
-        known = self.live is self.source.state and not self.source.stale
-        return recorder.attainment if recorder and known and not recorder.state.problem else []
+        """The SLO attainment of what is shown; empty in a replay, or while figures are stale."""
+        recorder, source = self._recorder, self.source
+        if not recorder or recorder.state.problem or source.is_stored or source.stale:
+            return []
+        if source.server:
+            rows = recorder.table.rows if recorder.table else []
+            return next((row.attainment for row in rows if row.name == source.server), [])
+        return recorder.attainment if source.state.link.state == "up" else []
 
     @property
     def alert_problem(self) -> str | None:
-        return self._feed.recorder.alert_problem if self._feed and self._feed.recorder else None
+        return self._recorder.alert_problem if self._recorder else None
 
     @property
     def demo_running(self) -> bool:
@@ -175,7 +222,8 @@ class Workspace:
     def start_experiment(self, experiment: Experiment) -> None:
         if not experiment.on_real_traffic:
             self.stop_demo()
-        self.sources[0].view.follow()
+        if self.attached:
+            self.attached.view.follow()
         self.experiment = experiment
 
     def switched(self, before: dict[str, Any], reply: PolicyReply) -> None:
@@ -184,7 +232,8 @@ class Workspace:
             self.earlier_policies.pop()
         else:
             self.earlier_policies.append(before)
-        self.sources[0].state.switched(reply)
+        if self.attached:
+            self.attached.state.switched(reply)
 
     def stop_demo(self) -> None:
         if self.demo and self.demo_running:
@@ -193,18 +242,28 @@ class Workspace:
     def start_demo(self) -> None:
         self.demo = Job("recipes.runner.demo", [self.client.url], self.settings)
 
-    def start_replay(self, feed: ReplayFeed) -> None:
+    def start_replay(self, feed: ReplayFeed | FleetFeed) -> None:
         self.end_replay()
-        self.sources.append(Source(feed))
-        feed.start()
+        self.enter(feed)
 
     def end_replay(self) -> None:
-        if len(self.sources) > 1:
-            self.sources.pop().feed.stop()
+        while len(self.sources) > 1 and self.source.is_stored:
+            self.leave()
+
+    def enter(self, feed: Feed, server: str | None = None) -> None:
+        self.sources.append(_source_of(feed, server))
+        feed.start()
+
+    def leave(self) -> None:
+        """Go back to the source before. What belongs to a live server ends with it."""
+        if self.source is self.attached:
+            self.stop_demo()
+            self.earlier_policies.clear()
+        self.sources.pop().feed.stop()
 
     def close(self) -> None:
         """Jobs stop first, so that a run can put its policy back and the recorder sees it all."""
-        for job in (self.experiment and self.experiment.job, self.demo):
+        for job in (self.experiment and self.experiment.job, self.demo, self.rollout):
             if job:
                 job.stop()
         for source in self.sources:

@@ -5,11 +5,12 @@ from typing import Any
 
 from textual import events
 
+from console.session.feed import FleetFeed
 from console.session.replay import ReplayFeed
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas
 from engine_bridge.protocol.policy import PACING_OFF, spell
-from engine_bridge.support.display import date_and_time, elapsed, printable, rough_time
+from engine_bridge.support.display import counted, date_and_time, elapsed, printable, rough_time
 from recipes.monitor.state import State
 from recipes.reports.render.lines import Line, Part, fitting, progress_bar, width_of
 
@@ -24,6 +25,9 @@ TABS = {
     "clients": "Clients",
     "findings": "Findings",
 }
+# On a fleet, the screen that takes the place of a server's, and its title.
+FLEET_TABS = {"live": ("servers", "Servers"), "policy": ("rollout", "Rollout")}
+OF_ONE_SERVER = ("requests", "stalls", "findings")  # the tabs that a fleet does not have
 WATCHING = ("live", "requests", "stalls", "clients", "findings")  # the tabs that follow the cursor
 _WIDE_SCREEN = 110  # columns
 _FIRST_TO_GO = ("find", "demo")  # the actions whose hints give way to a screen's own
@@ -84,6 +88,10 @@ class TopBar(Buttons):
         pad = " " if width >= _WIDE_SCREEN else ""
         buttons: list[tuple[str, Line]] = []
         for number, (name, title) in enumerate(TABS.items(), 1):
+            if workspace.source.fleet:
+                if name in OF_ONE_SERVER:
+                    continue
+                name, title = FLEET_TABS.get(name, (name, title))
             styles = ("key selected",) * 2 if name == tab else ("accent", "muted")
             face = zip((f"{pad}{number}", f"{pad}{title}{pad}"), styles, strict=True)
             buttons.append((str(number), [(" " if not pad else ""), *face]))
@@ -95,7 +103,13 @@ class TopBar(Buttons):
             *_condition(workspace),
             " ",
         ]
-        identity = _identity(state, state.policy_at(moment), width - width_of(status) - 2)
+        room, source = width - width_of(status) - 2, workspace.source
+        if source.fleet:
+            identity = _fleet_identity(source.fleet, room)
+        else:
+            server: Line = [(source.server, "key"), " · "] if source.server else []
+            room -= width_of(server)
+            identity = [*server, *_identity(state, state.policy_at(moment), room)]
         doing = [*fitting(width - width_of(tabs) - 2, _activities(workspace)), " "]
         self.show([_spread([" ", *identity], status, width), _spread(tabs, doing, width)])
 
@@ -148,10 +162,22 @@ class KeyHints(Buttons):
                 face: Line = [" ", (key, "key"), (f" {does} ", "muted")]
                 faces.setdefault(binding.action, (binding.key, face))
         last = [faces.pop(action) for action in ("help", "quit") if action in faces]
-        shown = [faces[action] for action in sorted(faces, key=_FIRST_TO_GO.__contains__)]
+        back = [faces.pop("leave_server")] if "leave_server" in faces else []
+        shown = back + [faces[action] for action in sorted(faces, key=_FIRST_TO_GO.__contains__)]
         while shown and sum(width_of(face) for _, face in shown + last) > self.app.size.width:
             (last if len(last) > 1 else shown).pop()
         self.show([self._row(0, shown + last)])
+
+
+def _fleet_identity(fleet: FleetFeed, width: int) -> Line:
+    rows = fleet.table.rows if fleet.table else []
+    models = sorted({row.model.removeprefix("simulated:") for row in rows if row.model})
+    facts = [*models[:1], *{row.device for row in rows if row.device == "simulated"}]
+    if len(models) > 1:
+        facts[0] = counted(len(models), "model")
+    pieces: list[Line] = [[("stepdeck", "key")], [(counted(len(rows), "server"), "bold")]]
+    pieces += [[(fact, "muted")] for fact in (*facts, fleet.description)]
+    return fitting(width, pieces if fleet.table else pieces[:1], " · ")
 
 
 def _identity(state: State, policy: Mapping[str, Any], width: int) -> Line:
@@ -185,6 +211,8 @@ def _condition(workspace: Workspace) -> Line:
         return [(f"✗ DISCONNECTED {rough_time(source.age_s)}", "bold failure")]
     if source.stale:
         return [(f"○ STALE {rough_time(source.age_s)}", "bold pressure")]
+    if source.fleet:
+        return [("STORED", "key") if source.is_stored else ("● LIVE", "bold ok")]
     occupancy = state.occupancy()
     work = ("-" if occupancy.running is None else "IDLE", "muted")
     if occupancy.running or occupancy.waiting or state.step_in_progress():
@@ -198,6 +226,8 @@ def _activities(workspace: Workspace) -> list[Line]:
     doing: list[Line] = []
     if (experiment := workspace.experiment) and experiment.job.running:
         doing.append([(f"lab {experiment.fraction:.0%}", "accent")])
+    if workspace.rollout and workspace.rollout.running:
+        doing.append([("rollout", "accent")])
     if workspace.demo_running:
         doing.append([("demo", "accent")])
     if recording := workspace.recording:

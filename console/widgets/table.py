@@ -53,6 +53,7 @@ class ListTable(Canvas, Generic[Row], can_focus=True):
         self.columns, self.rows = columns, list[Row]()
         self.sorted_by: ListColumn[Row] | None = None
         self.descending = True
+        self.total: Row | None = None  # shown under the rows, in its figures' columns only
         self._key = key
         self._given: Sequence[Row] = ()
         self._empty: Line = ()
@@ -132,7 +133,7 @@ class ListTable(Canvas, Generic[Row], can_focus=True):
         return [(column, column.width + int(column.grow * part)) for column in shown]
 
     def _draw(self) -> None:
-        layout, height = self._layout(), max(self.size.height - 1, 1)
+        layout, height = self._layout(), max(self.size.height - 1 - (self.total is not None), 1)
         self._cursor = max(min(self._cursor, len(self.rows) - 1), 0)
         self._top = max(min(self._top, self._cursor, len(self.rows) - height), 0)
         self._top = max(self._top, self._cursor - height + 1)
@@ -145,6 +146,10 @@ class ListTable(Canvas, Generic[Row], can_focus=True):
                 lines.append([(text, f"{style} selected") for text, style in marked])
             else:
                 lines.append([" ", *cells])
+        if self.total is not None:
+            totals = [c.cell(self.total) if c.right or c.is_name else "" for c, _ in layout]
+            cells = [self._cell(t, w, c) for t, (c, w) in zip(totals, layout, strict=True)]
+            lines.append([" ", *((text, "bold") for text, _ in cells)])
         if not self.rows:
             lines += [(), *wrapped([" ", *self._empty], self.size.width - 1, 1)]
         self.show(lines + [()] * (height + 1 - len(lines)))

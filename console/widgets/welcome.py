@@ -14,6 +14,8 @@ def welcome(workspace: Workspace, width: int, height: int) -> list[Line]:
 
 
 def _lines(workspace: Workspace, width: int) -> list[Line]:
+    if workspace.attached is None:
+        return []
     link, url = workspace.source.state.link, workspace.client.url
     if link.state == "loading":
         lines: list[Line] = [[(link.detail, "bold")]]

@@ -93,9 +93,9 @@ def fleet_findings(servers: Sequence[ServerReading]) -> dict[str, list[Finding]]
     """The findings of each server that has any, by its name."""
     rules: list[tuple[Callable[[list[ServerReading]], Found], Callable[[Boot], Hashable]]] = [
         (_slow, _hardware_and_software),
-        (_skewed, lambda boot: (boot.model, boot.device)),
+        (_skewed, lambda boot: (_model(boot), boot.device)),
         (_policies, _hardware_and_software),
-        (_pacing_policies, lambda boot: boot.model),
+        (_pacing_policies, _model),
     ]
     found: defaultdict[str, dict[str, Finding]] = defaultdict(dict)
     for rule, likeness in rules:
@@ -108,13 +108,18 @@ def fleet_findings(servers: Sequence[ServerReading]) -> dict[str, list[Finding]]
     return {name: list(by_title.values()) for name, by_title in found.items()}
 
 
+def _model(boot: Boot) -> str | None:
+    """A simulator with no model is named after its costs, which are only how fast it is."""
+    return None if boot.simulated and (boot.model or "").startswith("simulated") else boot.model
+
+
 def _hardware_and_software(boot: Boot) -> Hashable:
     """Servers that agree in this should take the same time for the same step."""
     if (status := boot.status) is None:
-        return boot.engine, boot.model, boot.device
+        return boot.engine, _model(boot), boot.device
     options = [status.options.get(key) for key in ("quantize", "tensor_parallel_size")]
     cards = sorted({gpu.name for gpu in status.gpus})
-    return boot.engine, boot.model, boot.device, status.dtype, *options, *cards
+    return boot.engine, _model(boot), boot.device, status.dtype, *options, *cards
 
 
 # A slow server

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.times import BootTime, on_server, parse_moment
-from recipes.monitor.timeline import RunTimeline, Segment, segment_at
+from recipes.monitor.timeline import RunTimeline, Segment, is_of_fleet, segment_at
 from recipes.stored import StoredRun
 from storage.history import History
 from storage.inspect.gaps import request_ids
@@ -22,6 +22,12 @@ class Place(NamedTuple):
     boot_id: str
     time: float  # on the boot's clock
     request_id: str | None = None  # the request that arrived then, if it was found by one
+
+    def run_on_its_server(self, history: History) -> str:
+        """Its run as a range's text, narrowed to its server if the run is a fleet's."""
+        is_narrowed = is_of_fleet(history, history.runs.get(self.run_id))
+        server = history.events.boot(self.boot_id).server if is_narrowed else None
+        return on_server(str(self.run_id), server)
 
 
 def place_at(segments: Sequence[Segment], time: float) -> Place:
@@ -48,6 +54,24 @@ def find_place(history: History, segments: Sequence[Segment], text: str) -> Plac
         if first - _SLACK_S <= time <= last + _SLACK_S:
             return Place(segment.run_id, segment.span.boot_id, min(max(time, first), last))
     raise BadInput(f"{run.name} holds nothing at {text}: it runs from {run.when}")
+
+
+def server_of_request(history: History, run_id: int, text: str) -> str:
+    """Which of a fleet's servers had that request. A time cannot say which server is meant."""
+    for span in reversed(history.events.ranges(run_id)):
+        if request_ids(history, span, text):
+            return history.events.boot(span.boot_id).server
+    raise BadInput(
+        f"run {run_id} has no request {text}; to open a fleet's run at a time, add --server NAME, "
+        f"such as {history.events.servers(run_id)[0]}"
+    )
+
+
+def run_of(history: History, segments: Sequence[Segment], run_id: int) -> str:
+    """The run as a range's text, narrowed to the segments' server if they are of one of a fleet."""
+    servers = {segment.boot.server for segment in segments}
+    is_narrowed = len(servers) == 1 and is_of_fleet(history, history.runs.get(run_id))
+    return on_server(str(run_id), servers.pop() if is_narrowed else None)
 
 
 def find_in_replay(history: History, timeline: RunTimeline, text: str) -> Place:
@@ -84,9 +108,10 @@ def range_in(
     if not segments:
         return None
     if window is None:
-        return StoredRun(history, segments[-1].run_id)
+        return StoredRun(history, run_of(history, segments, segments[-1].run_id))
     segment = segment_at(segments, window[1])
     since, until = (segment.unix_at(moment) for moment in window)
+    run = run_of(history, segments, segment.run_id)
     with suppress(BadInput):
-        return StoredRun(history, f"{segment.run_id}@{since:.6f}..{until:.6f}")
+        return StoredRun(history, f"{run}@{since:.6f}..{until:.6f}")
     return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
-from storage.db.records import Range
+from storage.db.records import Range, Run
 from storage.history import History
 from storage.inspect.gaps import next_hold_up
 
@@ -44,9 +44,15 @@ def time_on(segments: Sequence[Segment], boot_id: str, time: float) -> float:
     return min(own, key=distance).origin + time
 
 
+def is_of_fleet(history: History, run: Run) -> bool:
+    """Whether the run has servers that ran side by side. A recipe's engines take turns."""
+    return run.kind in ("recording", "switchback") and len(history.events.servers(run.run_id)) > 1
+
+
 class RunTimeline:
     def __init__(self, history: History, run: int | str, server: str | None = None) -> None:
         self.run = history.runs.get(run)
+        self.server = server if server and is_of_fleet(history, self.run) else None
         self.segments: list[Segment] = []
         self.length = 0.0
         for span in history.events.ranges(self.run.run_id, server):
@@ -62,10 +68,11 @@ class RunTimeline:
                 f"run {self.run.run_id} holds no steps or samples to replay; "
                 f"`stepdeck show {self.run.run_id}` has what it measured"
             )
+        boot_ids = {segment.span.boot_id for segment in self.segments}
         self.trials = sorted(  # when each began, and its name
             (time_on(self.segments, span.boot_id, times[0]), f"{t.cell} · {t.arm} · {t.repeat + 1}")
             for t in history.trials.of(self.run.run_id)
-            for span in t.ranges[:1]
+            for span in [each for each in t.ranges if each.boot_id in boot_ids][:1]
             if (times := history.events.time_span(span))
         )
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from console.commands.common.output import note, out, print_json, print_table
+from console.session.rollout import detail_of
 from console.session.settings import PREFIX
-from engine_bridge.client.rollout import Rollout, ServerSwitch, SwitchOutcome
+from engine_bridge.client.rollout import ServerSwitch
 from engine_bridge.client.survey import Answering, Unusable
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.policy import Policy, spell, spell_assignments
@@ -69,28 +70,10 @@ def print_switches(switches: Sequence[ServerSwitch], as_json: bool) -> None:
     if as_json:
         print_json(switches)
         return
-    rows = [(one.server, one.outcome, one.policy_version, _detail(one)) for one in switches]
+    rows = [(one.server, one.outcome, one.policy_version, detail_of(one)) for one in switches]
     print_table(("server", "outcome", "version", ""), rows, right=("version",))
     for notice, count in Counter(each for one in switches for each in one.notices).items():
         note(f"On {counted(count, 'server')}: {notice}", "pressure")
-
-
-def conclusion(rollout: Rollout) -> str:
-    """Where the rollout has left the fleet."""
-
-    def named(*outcomes: SwitchOutcome) -> list[str]:
-        return [one.server for one in rollout.servers if one.outcome in outcomes]
-
-    if refused := named(SwitchOutcome.REFUSED):
-        return f"No server was switched: {len(refused)} of {len(rollout.servers)} failed the check."
-    if astray := named(SwitchOutcome.NOT_ROLLED_BACK, SwitchOutcome.UNKNOWN):
-        return f"The rollout stopped, and may have left another policy on {', '.join(astray)}."
-    if rollout.error:
-        return f"Every server has the policy that it had before: {rollout.error}"
-    done = counted(len(named(SwitchOutcome.SWITCHED, SwitchOutcome.UNCHANGED)), "server")
-    if starting := named(SwitchOutcome.STARTING):
-        return f"In force on {done}, but not on {', '.join(starting)}; repeat it once they serve."
-    return f"In force on {done}."
 
 
 def _differing(policies: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -118,9 +101,3 @@ def _as_json(server: Answering | Unusable) -> dict[str, Any]:
         "policy_version": status and status.policy_version,
         "error": str(server.error) if isinstance(server, Unusable) else None,
     }
-
-
-def _detail(switch: ServerSwitch) -> str:
-    if switch.outcome is SwitchOutcome.SWITCHED and switch.undoing:
-        return f"was {spell_assignments(switch.undoing)}"
-    return switch.detail

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from console.commands.common.output import note
 from console.session.feed import Feed
-from console.session.live import LiveFeed
+from console.session.live import LiveFeed, LiveFleetFeed
 from console.session.settings import Settings
 from console.session.workspace import Workspace
 from engine_bridge.protocol.errors import StepdeckError
@@ -58,6 +58,8 @@ def open_console(settings: Settings, feed: Feed, *, read_only: bool = False) -> 
         asyncio.run(run())
         if workspace.experimenting:
             note("Cancelling the experiment, and putting the engine's policy back")
+        if workspace.rollout and workspace.rollout.running:
+            note("Stopping the rollout, and rolling it back")
     finally:
         workspace.close()
     for source in workspace.sources:
@@ -65,7 +67,7 @@ def open_console(settings: Settings, feed: Feed, *, read_only: bool = False) -> 
             raise source.feed.failure
     if app.return_code:
         sys.exit(app.return_code)
-    if isinstance(feed, LiveFeed) and (recorder := feed.recorder):
+    if isinstance(feed, LiveFeed | LiveFleetFeed) and (recorder := feed.recorder):
         for each in recorder.attainment:
             note(each.words)
         if recorder.alert_problem:

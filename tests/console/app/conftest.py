@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from console.screens.app import ConsoleApp
-from console.session.live import LiveFeed
+from console.session.live import LiveFeed, attach_feed
 from console.session.settings import load_settings
 from console.session.workspace import Workspace, open_replay
 
@@ -68,12 +68,15 @@ def db(tmp_path, monkeypatch):
 
 @pytest.fixture
 def console(db):
-    """Opens it on a URL, on a stored run, or with engine flags on an engine of its own."""
+    """Opens it on URLs, on a stored run, or with engine flags on an engine of its own."""
 
     @asynccontextmanager
     async def opened(url=None, *, run=None, at=None, size=(80, 24), read_only=False, **flags):
         settings = load_settings(db=db, url=url, **flags)
-        feed = open_replay(settings, run, at) if run else LiveFeed(settings, launch=url is None)
+        if run:
+            feed = open_replay(settings, run, at)
+        else:
+            feed = attach_feed(settings) if url else LiveFeed(settings, launch=True)
         workspace = Workspace(settings, feed, read_only=read_only)
         try:
             async with ConsoleApp(workspace).run_test(size=size, notifications=True) as pilot:

@@ -13,6 +13,7 @@ import os
 import re
 import threading
 import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl
@@ -66,6 +67,7 @@ class RecordedEngine(BaseHTTPRequestHandler):
     def do_GET(self):
         path, _, query = self.path.partition("?")
         code, reply = 200, RECORDED.get(self.server.moment)
+        reply = reply and reply | self.server.differences
         if reply is None:
             code, reply = 503, {"error": {"message": "the engine is stopping"}}
         elif path == "/telemetry":
@@ -74,6 +76,8 @@ class RecordedEngine(BaseHTTPRequestHandler):
             events = RECORDED["events"][after : reply["last_seq"]][: int(asked["limit"])]
             reply = {"boot_id": reply["boot_id"], "events": events, "dropped": 0}
             reply["next"] = after + len(events)
+        elif path == "/policy":
+            reply = {"config": reply["policy"], "applied": False, **reply}
         elif path != "/status":
             code = 404
         self.send_response(code)
@@ -84,13 +88,20 @@ class RecordedEngine(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def engine():
+@contextmanager
+def recorded_engine(moment=None, **differences):
     with ThreadingHTTPServer(("127.0.0.1", 0), RecordedEngine) as server:
-        server.moment, server.url = None, f"http://127.0.0.1:{server.server_port}"
+        server.moment, server.url = moment, f"http://127.0.0.1:{server.server_port}"
+        server.differences = differences
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def engine():
+    with recorded_engine() as server:
+        yield server
 
 
 @pytest.fixture(autouse=True)
@@ -167,6 +178,18 @@ async def test_a_busy_engine(console, engine):
         await tour.operator.press("escape", "1")
         engine.moment = None
         await tour.shows("disconnected", once=r"(?s)DISCONNECTED.*no rec")
+
+
+async def test_a_fleet(console):
+    with recorded_engine("busy") as one, recorded_engine("busy", boot_id="twin") as other:
+        async with Tour(console([one.url, other.url])) as tour:
+            await tour.shows("servers", once=r"(?s)rec 1.*2 up")
+            await tour.shows("servers-entered", "enter", once="esc servers")
+            await tour.shows("rollout", "escape", "r", once="c  canary")
+            await tour.shows("rollout-refused", "a", once="No server was switched")
+            await tour.shows("canary-prompt", "c", once="Enter starts")
+        async with Tour(console(run="last")) as tour:
+            await tour.shows("servers-stored", once="2 up")
 
 
 async def test_an_engine_with_no_request_yet(console, engine):

@@ -1,0 +1,190 @@
+"""One change for the whole fleet: canary it, roll it out, and see what happened on each server."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from console.screens.offering import KEY_SUGGESTIONS, Location, Offering, change_in
+from console.screens.policy import METHOD_KEYS
+from console.screens.prompt import PromptBar, split_words
+from console.screens.servers import policy_cell, server_column
+from console.session import methods
+from console.session.rollout import RolloutJob, conclusion, detail_of
+from console.session.workspace import Workspace
+from console.widgets.canvas import Canvas, hint
+from console.widgets.table import ListColumn, ListTable
+from engine_bridge.client.rollout import ServerSwitch, SwitchMethod, SwitchOutcome
+from engine_bridge.protocol.policy import parse_assignments, spell_assignments
+from recipes.monitor.server_rows import ServerRow
+from recipes.reports.render.lines import Line, Part
+
+_HINT = "KEY=VALUE, such as step_ms=50."
+WHEN_IDLE_S = 30.0  # for each server
+_SWITCH_METHODS = {
+    methods.NOW: SwitchMethod(),
+    methods.LIVE: SwitchMethod(live=True),
+    methods.WHEN_IDLE: SwitchMethod(when_idle=WHEN_IDLE_S),
+    methods.DRAIN: SwitchMethod(drain=methods.DRAIN_S),
+}
+
+_COSTS = {
+    methods.NOW: "only if every server is idle",
+    methods.LIVE: "at each server's next step, holding nobody; needs --live-switch",
+    methods.WHEN_IDLE: f"holds nobody, and waits up to {WHEN_IDLE_S:.0f} s for each server",
+    methods.DRAIN: "holds new requests, on one server at a time",
+}
+_GOOD = (SwitchOutcome.SWITCHED, SwitchOutcome.UNCHANGED)
+_BAD = (
+    SwitchOutcome.REFUSED,
+    SwitchOutcome.FAILED,
+    SwitchOutcome.NOT_ROLLED_BACK,
+    SwitchOutcome.UNKNOWN,
+)
+
+
+class RolloutScreen(Offering):
+    HELP = (
+        "Every server is checked before any is switched. They are then switched one after another, "
+        "and if one fails, or you stop it or quit, those before it are rolled back. A canary tests "
+        "the change on live traffic, on a few servers at a time; u on its report brings it here."
+    )
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("e,enter", "edit", "Edit", tooltip="Type the change"),
+        Binding("c", "canary", "Canary", tooltip="Test the change on a few servers at a time"),
+        *(
+            Binding(key, f"apply('{method}')", method.capitalize(), tooltip=f"Roll out: {method}")
+            for method, key in METHOD_KEYS.items()
+        ),
+        Binding("x", "stop", "Stop", tooltip="Stop the rollout, and roll it back"),
+        Binding("escape", "app.tab('live')", "Back"),
+    ]
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        self.change: dict[str, Any] = {}
+        self._switches: dict[str, ServerSwitch] = {}
+        columns: list[ListColumn[ServerRow]] = [
+            server_column(),
+            ListColumn("policy", 20, policy_cell, grow=40),
+            ListColumn("last rollout", 15, self._outcome),
+            ListColumn("", 20, lambda row: (self._detail(row), "muted"), grow=90),
+        ]
+        self._table = ListTable(columns, lambda row: row.name, "Servers")
+        self._text = Canvas("Roll out a change", id="progress", classes="panel")
+
+    def body(self) -> ComposeResult:
+        yield self._text
+        yield self._table.add_class("panel")
+
+    @property
+    def _is_rolling(self) -> bool:
+        return self.workspace.rollout is not None and self.workspace.rollout.running
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "stop":
+            return self._is_rolling
+        if action in ("edit", "canary", "apply"):
+            is_free = self.workspace.can_roll_out and not self._is_rolling
+            return is_free and (action == "edit" or bool(self.change))
+        return super().check_action(action, parameters)
+
+    def propose(self, change: Mapping[str, Any]) -> None:
+        """With no change, ask for one."""
+        self.change = dict(change) or self.change
+        self.redraw()
+        if not self.change:
+            self.action_edit()
+
+    def draw(self) -> None:
+        fleet, job = self.source.fleet, self.workspace.rollout
+        result = job.result if job else None
+        self._switches = {each.server: each for each in result.servers} if result else {}
+        rows = {row.name: row for row in fleet.table.rows} if fleet and fleet.table else {}
+        unlisted = [ServerRow(name=name) for name in self._switches if name not in rows]
+        self._table.fill([*rows.values(), *unlisted], hint("No server is listed just now."))
+        self._text.show_wrapped([*self._offer(), *(self._progress(job) if job else ())], 3)
+
+    def _offer(self) -> list[Line]:
+        if not self.workspace.can_roll_out:
+            why = "this console is read-only" if self.workspace.read_only else "it is a stored run"
+            return [[(f"No switch here: {why}.", "muted")]]
+        if not self.change:
+            return [hint("`e` takes a change, to canary or to roll out.")]
+        ways = [("c", "canary", "tests it on live traffic, on a few servers at a time")]
+        ways += [(key, method, _COSTS[method]) for method, key in METHOD_KEYS.items()]
+        lines: list[Line] = [
+            [(k, "key"), (f"  {name:<11}", "bold"), cost] for k, name, cost in ways
+        ]
+        return [
+            ["The change: ", (spell_assignments(self.change), "key")],
+            *lines,
+        ]
+
+    def _progress(self, job: RolloutJob) -> list[Line]:
+        change = (f"{spell_assignments(job.change)}: ", "bold")
+        if job.running:
+            doing = f"switching {job.turns[-1]}…" if job.turns else "checking every server…"
+            return [(), [change, "stopping, to roll back…" if job.give_up.is_set() else doing]]
+        if job.result is None:
+            return [(), [change, (f"✗ No server was switched: {job.problem}", "failure")]]
+        mark, style = ("✓", "ok") if job.result.is_done else ("✗", "failure")
+        lines: list[Line] = [(), [change, (f"{mark} {conclusion(job.result)}", style)]]
+        chosen = self._switches.get(self._table.current.name) if self._table.current else None
+        troubled = [each for each in (chosen, *job.result.servers) if each and each.outcome in _BAD]
+        lines += [[f"{each.server}: {each.detail}"] for each in troubled[:1]]
+        notices = {notice for each in job.result.servers for notice in each.notices}
+        return lines + [[(f"But {notice}.", "pressure")] for notice in sorted(notices)]
+
+    def _outcome(self, row: ServerRow) -> Part:
+        if (switch := self._switches.get(row.name)) is None:
+            return ""
+        style = "ok" if switch.outcome in _GOOD else "failure" if switch.outcome in _BAD else ""
+        return (switch.outcome, style)
+
+    def _detail(self, row: ServerRow) -> str:
+        return detail_of(self._switches[row.name]) if row.name in self._switches else ""
+
+    def action_edit(self) -> None:
+        def check(answer: str) -> None:
+            parse_assignments(split_words(answer))
+
+        def take(answer: str | None) -> None:
+            if answer is not None:
+                self.change = parse_assignments(split_words(answer))
+                self.redraw()
+
+        value = spell_assignments(self.change)
+        self.app.push_screen(PromptBar("The change", value, _HINT, check, KEY_SUGGESTIONS), take)
+
+    def action_apply(self, method: str) -> None:
+        self.workspace.rollout = RolloutJob(
+            self.workspace.settings, self.change, _SWITCH_METHODS[method]
+        )
+        self.redraw()
+
+    def action_stop(self) -> None:
+        if self.workspace.rollout:
+            self.workspace.rollout.give_up.set()
+            self.redraw()
+
+    def action_canary(self) -> None:
+        def arguments(answer: str) -> list[str]:
+            change_in(answer)
+            return ["ab", *split_words(answer)]
+
+        value = (
+            f"{spell_assignments(self.change)} --canary 1 "
+            f"--minutes {methods.SWITCHBACK_MINUTES} --slice {methods.SLICE_S}"
+        )
+        if limits := methods.limits_to_keep(self.workspace):
+            value += f" --slo {shlex.quote(limits)}"
+        caution = "At most --canary servers carry the change at once. A broken --slo ends it."
+        flags = ["--live", *self.workspace.settings.address.flags]
+        location = Location("the fleet", flags, caution, kind="switchback")
+        self.offer("Canary", value, _HINT, arguments, location, KEY_SUGGESTIONS)
+
+    def started(self, answer: str) -> None:
+        self.change = change_in(answer)
