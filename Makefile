@@ -9,7 +9,7 @@ SOURCES := pyproject.toml setup.py constraints.txt $(shell find engine_bridge -n
 # The tests start hundreds of processes, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-vllm test-cluster lint clean
+.PHONY: run test test-vllm test-cluster test-image lint clean
 
 run: $(VENV)/installed
 	@$(BIN)/stepdeck $(ARGS)
@@ -31,6 +31,10 @@ test-cluster: $(VENV)/installed-dev
 		exit 1; \
 	done >&2
 	$(BIN)/pytest tests/cluster $(ARGS)
+
+# Runs the Dockerfile's install steps in a fresh environment, and then every command there.
+test-image: $(VENV)/installed-dev
+	$(BIN)/pytest tests/image $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

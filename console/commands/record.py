@@ -5,7 +5,7 @@ import queue
 import signal
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Annotated, Any
 
 import msgspec
@@ -32,6 +32,7 @@ from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.display import counted, listing
 from engine_bridge.support.times import parse_age
 from recipes.monitor.enforcer import Enforcer
+from recipes.monitor.exporter import exporting
 from recipes.monitor.limits import check_watchable, watched_limits
 from recipes.monitor.watcher import Watcher
 from storage.capture.feeds import TIMEOUT_S, ServerPage
@@ -40,6 +41,7 @@ from storage.inspect.windows import StoredWindows, count_steps
 
 _WATCH_S = 0.1
 _URLS_SHOWN = 3
+_LOOPBACK = "127.0.0.1"
 
 
 @with_flags(
@@ -72,6 +74,18 @@ def command(
     live: Annotated[
         bool, typer.Option("--live", help="With --enforce: switch a busy server at its next step.")
     ] = False,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, metavar="PORT", help="Serve series for Prometheus here."),
+    ] = None,
+    metrics_host: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST",
+            show_default=_LOOPBACK,
+            help="With --metrics-port: where to listen. The series name tenants, and need no key.",
+        ),
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
     """Record servers, each from the oldest event that it holds, or else by its /metrics.
@@ -84,6 +98,8 @@ def command(
     if label and (given := [key for key in KEEP_KEYS if key in flags]):
         flag = given[0].replace("_", "-")
         raise BadInput(f"a labelled run is kept whole, so give only one of --label and --{flag}")
+    if metrics_host is not None and not (metrics_port and metrics_host.strip()):
+        raise BadInput("--metrics-host takes an address, and applies only with --metrics-port")
     enforcer = _enforcer(enforce, keys, drain, live)
     caught: list[int] = []
     advised: set[str] = set()
@@ -105,11 +121,16 @@ def command(
             boot = _first_answer(servers, keys)
             if len(servers) == 1:
                 check_watchable(watched_limits(watching.slo), boot)
-        with History(settings.db) as history:
+        with History(settings.db) as history, ExitStack() as stack:
             listeners = [advise, *([enforcer.on_page] if enforcer else [])]
             watcher = Watcher(
                 history, fleet, keys, watching, note, label=label, listeners=listeners
             )
+            if metrics_port:
+                url = stack.enter_context(
+                    exporting(watcher, metrics_host or _LOOPBACK, metrics_port)
+                )
+                note(f"Serving series for Prometheus at {url}")
             began = f"Recording {_named(fleet, servers)} into {history.path}"
             with on_stop_signals(stop), narrated(watcher, began):
                 deadline = time.monotonic() + seconds

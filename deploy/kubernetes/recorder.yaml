@@ -34,7 +34,12 @@ spec:
           command: [stepdeck, record]
           args:
             - --pods=app=llama # your servers' labels
+            - --slo=TTFT p99 under 2 s and ITL p99 under 100 ms
+            # Nothing is deleted unless you ask:
+            # - --keep-steps=6h
+            # - --retention-days=30
             - --metrics-port=9464
+            - --metrics-host=0.0.0.0 # the series name tenants; see network.yaml
           env:
             - name: STEPDECK_DB
               value: /data/history.db

@@ -23,6 +23,7 @@ from engine_bridge.protocol.launch import (
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
+from engine_bridge.sizing.probe import require_torch
 from engine_bridge.support.children import Child
 
 STOP_SECONDS = 15
@@ -55,6 +56,8 @@ class LocalEngine:
             raise BadInput(f"{options.vllm_args[0]} is a flag for vLLM; name one with --vllm PATH")
         if options.vllm and cluster:
             raise BadInput("vLLM starts its own ranks, so --vllm does not run under torchrun")
+        if not (options.vllm or options.simulate):
+            require_torch("use a running server, vLLM (--vllm PATH) or the simulator (--simulate)")
         self._config = ApiServerConfig(options, policy, server, cluster)
         self._progress = progress
         self._log = log

@@ -18,7 +18,7 @@ from engine_bridge.sizing.budget import plan_memory
 from engine_bridge.sizing.defaults import GPU_DEFAULTS
 from engine_bridge.sizing.host import free_memory, usable_cores
 from engine_bridge.sizing.placement import Placement
-from engine_bridge.sizing.probe import ProbeResult, probe
+from engine_bridge.sizing.probe import NoTorch, ProbeResult, probe
 from engine_bridge.support.display import byte_size
 from engine_bridge.support.version import VERSION
 
@@ -58,6 +58,11 @@ def diagnose(options: EngineOptions, policy: Policy) -> Diagnosis:
     ]
     try:
         probed = probe(shape or shape_of(_STAND_IN), options)
+    except NoTorch:
+        detail = (
+            "not installed, so all works but stepdeck's own engine; `pip install torch` adds it"
+        )
+        return Diagnosis([*checks, InstallCheck("torch", "warn", detail)])
     except StepdeckError as error:
         return Diagnosis([*checks, InstallCheck("torch", "fail", str(error)), model])
     checks += [InstallCheck("torch", "ok", probed.torch), _gpus(probed), _kernels(probed), model]

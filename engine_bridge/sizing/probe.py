@@ -1,5 +1,7 @@
 """Finds what the engine would run on, in a child process so that this one imports no torch."""
 
+from importlib.util import find_spec
+
 import msgspec
 
 from engine_bridge.checkpoint.shape import ModelShape
@@ -28,7 +30,20 @@ class ProbeResult(msgspec.Struct):
     instructions: str | None = None  # the variant of the CPU kernels
 
 
+class NoTorch(Unavailable):
+    """This is an install without our engine, such as the Dockerfile's."""
+
+
+def require_torch(otherwise: str) -> None:
+    if find_spec("torch") is None:
+        raise NoTorch(
+            "stepdeck's own engine needs torch, which is not installed. Run `pip install torch`, "
+            f"or {otherwise}"
+        )
+
+
 def probe(shape: ModelShape, options: EngineOptions) -> ProbeResult:
+    require_torch("plan for another machine with --device and --memory")
     lines: list[bytes] = []
     child = Child("engine_bridge.native.runtime.probe", ProbeRequest(shape, options), lines.append)
     if child.wait():

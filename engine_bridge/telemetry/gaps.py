@@ -183,8 +183,13 @@ def _with_stalling_work(step: StepEvent, before: StepEvent | None) -> StepEvent:
     return replace(step, **{name: getattr(before, name) for name in work})
 
 
+def is_between_steps(step: StepEvent, gap_ms: float) -> bool:
+    """Whether most of the token gap that this step ended went by before it began."""
+    return step.decode_wait_ms is None and gap_ms > 2 * step.duration_ms
+
+
 def _cause(step: StepEvent, before: StepEvent | None, gap_ms: float) -> Cause:
-    if step.decode_wait_ms is None and gap_ms > 2 * step.duration_ms:
+    if is_between_steps(step, gap_ms):
         return "between_steps"
     if mask_bound(step):
         return "grammar"

@@ -21,6 +21,7 @@ class DiskForecast:
 
     def __init__(self, retention_days: float | None = None) -> None:
         self.bytes_per_day: float | None = None  # None until it has been watched for a minute
+        self.size_bytes: int | None = None  # None until it is first observed
         self.free_bytes = 0
         self._retention_s = retention_days * DAY_S if retention_days else math.inf
         self._sizes: deque[tuple[float, int]] = deque()
@@ -30,6 +31,7 @@ class DiskForecast:
     def observe(self, moment: float, size_bytes: int, free_bytes: int) -> None:
         self._began = moment if self._began is None else self._began
         self._watched_s, self.free_bytes = moment - self._began, free_bytes
+        self.size_bytes = size_bytes
         if self._watched_s < _SETTLING_S:
             return
         # What pruning frees at one go says nothing of the growth to come.

@@ -21,6 +21,7 @@ _SCRAPED_COUNTERS = {
     "retractions": "retractions",
 }
 _OF_OLDER_SAMPLES = ("ttft_p50_ms", "ttft_p99_ms", "itl_p50_ms", "itl_p99_ms", *_SCRAPED_COUNTERS)
+COUNTS = ("seconds", "seconds_met", "samples", "samples_within")  # of an Attainment
 
 
 class Attainment(Struct, kw_only=True):

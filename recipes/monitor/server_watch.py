@@ -15,7 +15,8 @@ from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.status import Status
 from engine_bridge.telemetry.limits import Limit
 from recipes.monitor.alerts import Alerter
-from recipes.monitor.limits import Attainment, check_watchable
+from recipes.monitor.limits import COUNTS, Attainment, check_watchable
+from recipes.monitor.totals import ServerTotals
 from storage.capture.feeds import SMALLEST_PAGE_EVENTS, ServerPage
 from storage.db.records import ServerState
 
@@ -38,6 +39,10 @@ class ServerWatch:
         self.source: Server | None = None  # how to reach it
         self.caught_up = False  # with the events that the server held when watching began
         self.first_seqs: dict[str, int] = {}  # the first seen of each boot; the watcher empties it
+        self.totals: ServerTotals | None = None  # if set, it counts what follows catching up
+        self.restarts = self.events_missed = 0
+        self._received = "", 0  # the latest boot's id, and its last seq
+        self._of_backlog: list[Attainment] | None = None
         self._complain = complain
         self._pages: deque[ServerPage] = deque(maxlen=_PAGES_KEPT)
         self._last_page_at = time.monotonic()
@@ -48,6 +53,14 @@ class ServerWatch:
     @property
     def attainment(self) -> list[Attainment]:
         return [replace(each) for each in self.alerter.limits.attainments.values()]
+
+    @property
+    def attainment_since_caught_up(self) -> list[Attainment]:
+        """Without the backlog, which an earlier recorder may have reported already."""
+        return [
+            replace(now, **{name: getattr(now, name) - getattr(then, name) for name in COUNTS})
+            for now, then in zip(self.attainment, self._of_backlog or self.attainment, strict=True)
+        ]
 
     @property
     def silent_s(self) -> float:
@@ -61,6 +74,7 @@ class ServerWatch:
     def receive(self, page: ServerPage) -> None:
         """The one method that is called from the feed's thread."""
         self._last_page_at, self.source = time.monotonic(), page.source
+        self._count_losses(page)
         self._pages.append(page)
         if len(page.events) >= SMALLEST_PAGE_EVENTS and len(self._pages) > _PAGES_AHEAD:
             self._was_read.clear()
@@ -85,6 +99,14 @@ class ServerWatch:
             why = self.link.problem or "no reply has come"
             self.alerter.unanswered(self.alerter.state.now + silent_s, why)
 
+    def _count_losses(self, page: ServerPage) -> None:
+        boot_id, seq = self._received
+        if page.boot.boot_id != boot_id:
+            self.restarts += bool(boot_id)
+            seq = 0 if boot_id else page.last_seq  # what went before watching began is no loss
+        self.events_missed += max(page.last_seq - len(page.events) - seq, 0)
+        self._received = page.boot.boot_id, max(seq, page.last_seq)
+
     def _read_page(self, page: ServerPage) -> None:
         """A status goes in after the events that it counts. It shows that time has passed without
         events, and which replicas are down."""
@@ -99,10 +121,14 @@ class ServerWatch:
             self._status, self.caught_up = None, True
         self._feed(page, page.events[earlier:])
         self.caught_up |= alerter.state.sampled
+        if self.caught_up and self._of_backlog is None:
+            self._of_backlog = self.attainment
 
     def _begin(self, page: ServerPage) -> None:
         self._status = None
         self.alerter.begin(page.boot)
+        if self.totals:
+            self.totals.lose_track()
         self.first_seqs[page.boot.boot_id] = page.last_seq - len(page.events) + 1
         try:
             check_watchable(self.alerter.limits.attainments, page.boot)
@@ -114,4 +140,7 @@ class ServerWatch:
         # A feed that starts afresh sends the ring again.
         if events := events[bisect_right(events, alerter.seq, key=_seq) :]:
             alerter.date(events[0].time, page.boot.started_unix)
-            alerter.feed(events, events[0].seq - alerter.seq - 1)
+            if (missed := events[0].seq - alerter.seq - 1) and self.totals:
+                self.totals.lose_track()
+            alerter.state.totals = self.totals if self.caught_up else None
+            alerter.feed(events, missed)

@@ -18,6 +18,7 @@ from engine_bridge.telemetry.window import Coverage
 from recipes.monitor.buckets import Occupancy, TimeBucket
 from recipes.monitor.costs import WatchedCosts
 from recipes.monitor.series import COLUMNS_KEPT, TimeSeries
+from recipes.monitor.totals import Capacity, ServerTotals
 from recipes.monitor.updates import Begin, Fresh, Link, Mark, Page, Rewind, Skipped, Tick, Update
 
 ENDED_KEPT = 2000
@@ -58,6 +59,7 @@ class State:
         self.seeks_done = 0  # how many of a replay's seeks are complete
         self.as_of: float | None = None  # when a live server last had nothing newer; see Fresh
         self.is_live = False  # `status` is kept up to date
+        self.totals: ServerTotals | None = None  # if set, events are counted there too
         self._clear()
 
     def _clear(self) -> None:
@@ -273,9 +275,19 @@ class State:
             bucket.add_step(step, waits)
         replica.last_work = work
         replica.costs.add(step)
+        if totals := self.totals:
+            totals.add_step(step, waits, self.requests)
+            if totals.has_queue(step.replica):
+                totals.add_queue_time(step, self._capacity(step.replica))
+
+    def _capacity(self, index: int) -> Capacity:
+        blocks = self.replicas[index].total_blocks if index < len(self.replicas) else 0
+        return Capacity(self.policy.get("max_num_seqs"), blocks)
 
     def _on_request(self, event: RequestEvent) -> None:
         request = self.requests.on_event(event)
+        if self.totals:
+            self.totals.add_request(event, request, self._capacity(event.replica))
         if request.outcome:
             self._note_if_idle(event.replica, self._origin + event.time)
         own = self.replicas[event.replica].series if event.replica < len(self.replicas) else None

@@ -15,8 +15,10 @@ from engine_bridge.protocol.errors import StepdeckError
 from recipes.monitor.alert_command import AlertCommand
 from recipes.monitor.disk import DiskForecast
 from recipes.monitor.fleet import LastingFindings, ServerReading
-from recipes.monitor.limits import Attainment, Limits, WatchOptions, watched_limits
+from recipes.monitor.limits import COUNTS, Attainment, Limits, WatchOptions, watched_limits
 from recipes.monitor.server_watch import ServerWatch
+from recipes.monitor.tenant_labels import REVIEW_EVERY_S
+from recipes.monitor.totals import ServerTotals, Tenants
 from recipes.reports.content.alerts import alert_json, alert_words
 from storage.capture.feeds import ServerPage
 from storage.capture.housekeeping import Keeping
@@ -77,6 +79,8 @@ class Watcher:
         self._disk_alert_origin = 0.0  # the monotonic time at which its boot's clock read zero
         self._unchecked: dict[str, int] = {}  # the first seq watched, by boot id
         self._marked: Recording | None = None
+        self._tenants: Tenants | None = None
+        self._reviewed_at = time.monotonic()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watcher", daemon=True)
 
@@ -93,6 +97,15 @@ class Watcher:
             self._thread.join()
             if self._command:
                 self._command.close()
+
+    def keep_totals(self) -> Tenants:
+        """Before the start: have each server's watch keep `totals`."""
+        self._tenants = Tenants(self._limits)
+        return self._tenants
+
+    @property
+    def is_watching(self) -> bool:
+        return self._thread.is_alive()
 
     @contextmanager
     def servers(self) -> Iterator[Mapping[str, ServerWatch]]:
@@ -120,6 +133,7 @@ class Watcher:
     def _on_page(self, page: ServerPage) -> None:
         if (watch := self._watches.get(page.server)) is None:
             watch = ServerWatch(page.server, self._limits, self._report_problem)
+            watch.totals = ServerTotals(self._tenants) if self._tenants else None
             self._watches[page.server] = watch
         watch.receive(page)
         for listener in self._listeners:
@@ -156,6 +170,10 @@ class Watcher:
                 self._save_later(watch.alerter.open)
         if time.monotonic() - self._compared_at > COMPARE_EVERY_S:
             self._compare_servers()
+        if self._tenants and time.monotonic() - self._reviewed_at > REVIEW_EVERY_S:
+            self._reviewed_at = time.monotonic()
+            with self.servers() as present:
+                self._tenants.review(watch.totals for watch in present.values() if watch.totals)
         if refresh or is_last:
             with suppress(StepdeckError, OSError):
                 self._watch_disk(is_last)
@@ -261,10 +279,9 @@ class Watcher:
 def _pool(parts: Sequence[Attainment], *, is_ceiling: bool) -> Attainment:
     """One limit over several servers: their seconds and samples add up, and the worst value."""
     values = [part.value for part in parts if part.value is not None]
-    counts = ("seconds", "seconds_met", "samples", "samples_within")
     return msgspec.structs.replace(
         parts[0],
         value=(max if is_ceiling else min)(values, default=None),
         met=min((part.met for part in parts if part.met is not None), default=None),
-        **{name: sum(getattr(part, name) for part in parts) for name in counts},
+        **{name: sum(getattr(part, name) for part in parts) for name in COUNTS},
     )

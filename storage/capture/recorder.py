@@ -80,9 +80,14 @@ class Recorder:
         return self._failure is None
 
     @property
+    def own_problem(self) -> str | None:
+        """What is wrong with the file, or with the list of servers."""
+        return self._file_problem or self.feeds.problem
+
+    @property
     def state(self) -> RecorderState:
         servers, recording = self.feeds.states, self.recording
-        problem = self._file_problem or self.feeds.problem
+        problem = self.own_problem
         if self.alone:
             problem = problem or next((server.problem for server in servers.values()), None)
         warning = self._housekeeper.problem or self._warning
