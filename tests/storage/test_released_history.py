@@ -80,6 +80,8 @@ CORRECTED = {
     r"export 7 ": r"/figures/(16,483|13.3 s|78.7%|3.46 ms|3.51 s|20.8%) ",
     # Its overview took arithmetic means too.
     r"export 1 ": r"/figures/(326 tok/s|(25.7|26.5|23.0|1.23) ms) ",
+    # It gave some changes a second interval, and a manifold rise in percent.
+    r"export [16] -": r"/figures/(-13.4|\+18.3|-15.4|\+15.3|95|1244.0)% ",
     # Its fit of these steps was further from the costs that had made them.
     r"calibrate [14] ": r"/(base|decode|prefill_\w+)_ms ",
     # It called fewer running requests worse.
