@@ -29,6 +29,7 @@ class ClientsScreen(RecordedListing[Client]):
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "Requests", tooltip="This user's latest requests"),
+        Binding("c", "cache", "Cache", tooltip="Prefix-cache hits, and why it missed"),
     ]
 
     def __init__(self, workspace: Workspace) -> None:

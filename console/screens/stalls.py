@@ -134,7 +134,7 @@ class StallsScreen(RecordedListing[GapGroup]):
         carried = f"{gap.prefill_tokens:,} prompt tokens"
         if gap.launch_ms:
             carried += f" of the next step, whose launch took {milliseconds(gap.launch_ms)} of it"
-        filled = carried if gap.cause == "prompt" else gap.filled_by
+        filled = carried + gap.recomputation if gap.cause == "prompt" else gap.filled_by
         budget: list[Part] = [f"{gap.prefill_budget:,} tok: ", (meaning(gap.reason), "accent")]
         step = f"{gap.step:,} of replica {gap.replica}, {milliseconds(gap.step_ms)}"
         version = f", policy version {gap.policy_version}"

@@ -26,6 +26,7 @@ class WatchingScreen(ConsoleScreen):
         Binding(">", "speed(1)", "", show=False),
         Binding("a", "test_remedy", "Test", show=False, tooltip="Test a remedy, in three ways"),
         Binding("@", "find", "Go to", tooltip="Go to a time or a request"),
+        Binding("c", "cache", "Cache", show=False, tooltip="Prefix-cache hits, and why it missed"),
     ]
 
     def __init__(self, workspace: Workspace) -> None:
@@ -42,6 +43,11 @@ class WatchingScreen(ConsoleScreen):
         if action in ("speed", "seek"):
             return self.source.replay is not None
         return super().check_action(action, parameters)
+
+    def action_cache(self) -> None:
+        from console.screens.cache import CacheScreen  # which is one of these screens
+
+        self.app.open_screen(CacheScreen(self.workspace))
 
     def action_pause(self) -> None:
         source = self.source

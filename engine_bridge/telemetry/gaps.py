@@ -1,7 +1,7 @@
 """The longest token gaps and what filled each, from events alone, whether live or stored."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Literal
 
@@ -14,6 +14,7 @@ from engine_bridge.telemetry.lives import RequestLives
 from engine_bridge.telemetry.steps import mask_bound
 
 Cause = Literal["prompt", "retraction", "between_steps", "grammar", "decode"]
+_NOTABLE_SHARE = 0.1
 
 
 class TokenGap(Struct, kw_only=True):
@@ -44,6 +45,7 @@ class TokenGap(Struct, kw_only=True):
     # Where the launch of the next step filled the wait: its part of the wait, and that step.
     launch_ms: float | None = None
     launched_seq: int | None = None
+    reusable_tokens: int = 0  # the part of `prefill_tokens` that the server had computed before
 
     @property
     def started_at(self) -> float:
@@ -72,7 +74,22 @@ class TokenGap(Struct, kw_only=True):
         names = self.prompt_names
         whose = names[0] if len(names) == 1 else f"{len(names)} prompts"
         tokens = f"{self.prefill_tokens:,} prompt tokens" + (f" of {whose}" if names else "")
+        tokens += self.recomputation
         return f"launching {tokens}" if self.launch_ms else tokens
+
+    @property
+    def recomputation(self) -> str:
+        """Words to follow a count of its prompt tokens, if a cache miss explains many of them."""
+        if self.reusable_tokens <= _NOTABLE_SHARE * self.prefill_tokens:
+            return ""
+        return f", {self.reusable_tokens:,} of them a recomputed prefix"
+
+    def count_reusable(self, reusable_tokens: Callable[[str], int | None]) -> None:
+        """Set `reusable_tokens` from that of each request, by id."""
+        self.reusable_tokens = sum(
+            min(span.tokens, max(0, (reusable_tokens(span.request_id) or 0) - span.start))
+            for span in self.prompts
+        )
 
 
 class LongestGaps:
@@ -109,6 +126,7 @@ class LongestGaps:
             gap.policy_version = step.policy_version
             gap.prompt_names = [self._name(span.request_id) for span in step.prefills]
             gap.passed_name = step.passed_id and self._name(step.passed_id)
+            gap.count_reusable(self._reusable)
 
     def worst(self) -> list[TokenGap]:
         """The kept gaps, longest first."""
@@ -143,6 +161,10 @@ class LongestGaps:
         life = self._lives.live.get(request_id)
         return life.name if life else request_id
 
+    def _reusable(self, request_id: str) -> int | None:
+        life = self._lives.live.get(request_id)
+        return life.reusable_tokens if life else None
+
     def _counts(self, gap_ms: float) -> bool:
         return len(self._worst) < self._limit or gap_ms > self._worst[0][0]
 
@@ -169,6 +191,7 @@ class LongestGaps:
             slowest_mask_name=step.slowest_mask_id and self._name(step.slowest_mask_id),
             passed_name=step.passed_id and self._name(step.passed_id),
         )
+        gap.count_reusable(self._reusable)
         if cause != "retraction":
             self._latest[step.replica] = gap
         push = heapq.heappush if len(self._worst) < self._limit else heapq.heapreplace

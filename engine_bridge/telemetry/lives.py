@@ -67,6 +67,7 @@ class RequestLife:
     outcome: str | None = None  # "unknown" if the end event was lost
     error: str | None = None
     cached_tokens: int = 0
+    reusable_tokens: int | None = None
     retractions: int = 0
     passed_steps: int = 0  # that served a later arrival while this was the oldest prompt left
     chunks: list[TimeSpan] = field(default_factory=list)
@@ -264,6 +265,7 @@ class RequestLives:
         request = self.live.get(event.request_id) or self._begin(event, time)
         request.replica, request.counters = event.replica, self._counters[event.replica]
         request.cached_tokens = max(request.cached_tokens, event.cached_tokens)
+        request.reusable_tokens = event.reusable_tokens
         match event.phase:
             case "arrival":
                 request.arrived = time

@@ -95,7 +95,8 @@ class CacheModel:
                 self._stacks[request.boot_id, request.replica],
                 self._pools[request.boot_id],
             )
-            beside = request.output_tokens // 2 + pool.state_tokens  # on average, as it decodes
+            # On average as it decodes: half of its reply, and a block that is not full.
+            beside = request.output_tokens // 2 + pool.block_tokens + pool.state_tokens
             if what == _ADMISSION:
                 found.append(self._admit(index, stack, pool, caching[index]))
                 self._runs[index] = stack.hold(index, _whole(request.prompt_tokens, BLOCK_TOKENS))

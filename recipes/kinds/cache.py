@@ -28,6 +28,7 @@ from storage.inspect.prefixes import (
     hash_key_groups,
     shared_prefixes,
 )
+from storage.inspect.timed_ranges import timed_ranges
 
 POOL_FACTORS = [2 ** (step / 2) for step in range(-8, 5)]
 LOOK_BACK_S = 900  # read before a range, to know what the cache held when it began
@@ -82,8 +83,8 @@ def _with_context(run: StoredRun) -> list[Range]:
     if run.part is None or run.record.kind not in ("recording", "switchback"):
         return run.spans
     start, end = run.unix_times
-    around = StoredRun(run.history, f"{run.run_id}@{start - LOOK_BACK_S:.6f}..{end + 1:.6f}")
-    return around.spans
+    spans = run.history.events.ranges(run.run_id)
+    return [each.span for each in timed_ranges(run.history, spans, start - LOOK_BACK_S, end + 1)]
 
 
 def _pool(boot: Boot) -> Pool | None:

@@ -1,6 +1,7 @@
 """Time buckets: the metrics of one chart column, with the longest steps that fell in it."""
 
 from dataclasses import dataclass, field
+from operator import add
 from typing import NamedTuple, Self
 
 from engine_bridge.protocol.events import StepEvent
@@ -32,6 +33,22 @@ class Occupancy(NamedTuple):
 _NOT_REPORTED = Occupancy()
 
 
+class Admissions(NamedTuple):
+    """Sums over the requests that were admitted for the first time."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    recomputed_tokens: int = 0  # that the server had computed before, and the cache lacked
+    hit_shares: float = 0.0  # each request's own hit rate
+
+    def plus(self, other: "Admissions") -> "Admissions":
+        return Admissions._make(map(add, self, other))
+
+
+_NO_ADMISSIONS = Admissions()
+
+
 @dataclass(slots=True)
 class TimeBucket(Window):
     """The metrics of one time interval.
@@ -49,6 +66,7 @@ class TimeBucket(Window):
     sample: Sample | None = None  # the latest /metrics sample, of a scraped server
     behind_long_ms: float = 0.0  # how long short prompts admitted here waited behind long ones
     long_prompt: RequestLife | None = None  # the longest of those
+    admissions: Admissions = _NO_ADMISSIONS
 
     @property
     def ttft(self) -> Histogram:
@@ -76,6 +94,12 @@ class TimeBucket(Window):
             self.reason_ms[step.reason] = self.reason_ms.get(step.reason, 0.0) + ms
             self.target_share = step.target_share
 
+    def add_admission(self, request: RequestLife) -> None:
+        prompt, cached = request.prompt_tokens, request.cached_tokens
+        again = max(0, (request.reusable_tokens or 0) - cached)
+        one = Admissions(1, prompt, cached, again, cached / max(1, prompt))
+        self.admissions = self.admissions.plus(one)
+
     def add_wait_behind(self, prompt: RequestLife | None, ms: float) -> None:
         if prompt and ms:
             self.behind_long_ms += ms
@@ -99,6 +123,8 @@ class TimeBucket(Window):
             self.target_share = other.target_share
         self.occupancy = self.occupancy.peak_with(other.occupancy)
         self.sample = other.sample or self.sample
+        if other.admissions.requests:
+            self.admissions = self.admissions.plus(other.admissions)
         self.add_wait_behind(other.long_prompt, other.behind_long_ms)
 
 

@@ -15,6 +15,7 @@ from recipes.monitor.findings import (
     adviser_at,
     findings,
     is_before_switch,
+    is_recomputing,
     stall_at,
 )
 from recipes.monitor.remedies import Remedy, gap_limit, pacing_off
@@ -145,7 +146,8 @@ def _longest_gap(state: State, moment: float, seconds: float) -> str:
     life = state.requests.find(largest.request_id)
     whose = f"{_who(life)}, a prompt of {life.prompt_tokens:,}," if life else largest.request_id
     tokens, decodes = counted(largest.tokens, "token"), counted(step.decode_reqs, "decode")
-    return f"{tokens} of {whose} held {decodes} up for {took}"
+    why = ", recomputing a prefix" if is_recomputing(state, step) else ""
+    return f"{tokens} of {whose} held {decodes} up for {took}{why}"
 
 
 def _slowest(latency: str | None, state: State, moment: float) -> str:

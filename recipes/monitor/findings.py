@@ -43,6 +43,9 @@ LONG_STEP_MS = 1000
 SLOW_MASKS_STEP_MS = 50
 UNMET_SHARE = 0.25  # of the contended time
 UNMET_BY = 1.1
+HITS_FALL_BY = 0.2
+HITS_BEFORE_S = 45.0  # a recorder's windows reach back a minute
+_ENOUGH_ADMISSIONS = 10
 
 LONG_STALL = "Long stall"
 BEHIND_LONG_PROMPT = "Short prompts wait behind a long one"
@@ -176,6 +179,8 @@ def stall_at(
     """The finding for one stall step, however short, compared with the recent token gaps."""
     around = state.series(replica).window(moment, WINDOW_S)
     evidence = f"{_gap_words(step.duration_ms, around)}, for {step.prefill_tokens:,} prompt tokens"
+    if is_recomputing(state, step):
+        evidence += " of a recomputed prefix"
     found = Finding(LONG_STALL, evidence, time=min(state.time_of(step), moment))
     adviser = adviser_at(state, moment, replica, limits, step)
     return found.with_remedy(adviser.for_stall(step)) if adviser else found
@@ -189,6 +194,13 @@ def long_stall(
     around = state.series(replica).window(moment, WINDOW_S)
     is_long = _is_long(step.duration_ms, around)
     return stall_at(state, step, moment, replica, limits) if is_long else None
+
+
+def is_recomputing(state: State, step: StepEvent) -> bool:
+    """Whether most of the step's largest prompt is a prefix that the server had computed before."""
+    span = step.largest_prefill
+    life = state.requests.find(span.request_id) if span else None
+    return bool(span and life and 2 * ((life.reusable_tokens or 0) - span.start) >= span.tokens)
 
 
 def is_before_switch(state: State, step: StepEvent, moment: float) -> bool:
@@ -251,6 +263,22 @@ def _thrashing(recent: _Recent) -> Iterator[Finding]:
     if (count := recent.whole.sums.retractions) >= THRASHING_PREEMPTIONS:
         remedy = recent.switched("admission", "estimate", "reserve")
         yield Finding("KV pool thrashing", f"{count} preemptions in {WINDOW_S:.0f} s", remedy)
+
+
+def _hit_rate_falling(recent: _Recent) -> Iterator[Finding]:
+    earlier = recent.state.series(recent.replica).window(recent.moment - WINDOW_S, HITS_BEFORE_S)
+    now, before = recent.whole.admissions, earlier.admissions
+    if min(now.requests, before.requests) < _ENOUGH_ADMISSIONS:
+        return
+    rate, was = (each.cached_tokens / max(1, each.prompt_tokens) for each in (now, before))
+    # By requests too, or one long new prompt would be a fall.
+    by_requests = before.hit_shares / before.requests - now.hit_shares / now.requests
+    if min(was - rate, by_requests) >= HITS_FALL_BY:
+        evidence = f"{was:.0%} → {rate:.0%}"
+        if now.recomputed_tokens:
+            evidence += f", {now.recomputed_tokens / now.prompt_tokens:.0%} recomputed"
+        remedy = {"prefix_caching": True} if recent.policy.get("prefix_caching") is False else {}
+        yield Finding("Hit rate falling", evidence, remedy, note="`stepdeck cache` says why")
 
 
 def _no_progress(recent: _Recent) -> Iterator[Finding]:
@@ -385,5 +413,6 @@ _RULES: tuple[Callable[[_Recent], Iterator[Finding]], ...] = (
     _stalls,
     _slow_masks,
     _prompts_starved,
+    _hit_rate_falling,
     _long_gap,
 )

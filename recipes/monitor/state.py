@@ -295,6 +295,7 @@ class State:
             bucket = series.at(self._origin + event.time)
             bucket.add_request(event, request)
             if event.phase == "admission" and not request.retractions:
+                bucket.add_admission(request)
                 ahead = self.requests.live.get(request.counters.last_prompt)
                 bucket.add_wait_behind(ahead, self.requests.behind_long_prompt_ms(request))
 

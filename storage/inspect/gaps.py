@@ -59,11 +59,17 @@ def longest_gaps(
 
 
 def _named(history: History, gaps: list[TokenGap]) -> list[TokenGap]:
-    """Fill in `prompt_names`: a search for one request has not seen the other requests' events."""
+    """Describe the prompts: a search for one request has not seen the other requests' events."""
     for gap in gaps:
         known = (history.events.known_as(gap.boot_id, span.request_id) for span in gap.prompts)
         gap.prompt_names = [name for name, _ in known]
+        gap.count_reusable(partial(_reusable_tokens, history, gap.boot_id))
     return gaps
+
+
+def _reusable_tokens(history: History, boot_id: str, request_id: str) -> int:
+    events = history.events.of_request(boot_id, request_id)
+    return max((event.reusable_tokens or 0 for event in events), default=0)
 
 
 def next_hold_up(

@@ -48,6 +48,7 @@ class RequestStory(msgspec.Struct, kw_only=True):
     error: str | None = None
     prompt_tokens: int | None
     cached_tokens: int | None = None
+    reusable_tokens: int | None = None
     output_tokens: int | None
     retractions: int | None = None
     queue_ms: float | None = None
@@ -181,6 +182,7 @@ def _story(history: History, found: _Found) -> RequestStory:
         error=life.error,
         prompt_tokens=life.prompt_tokens,
         cached_tokens=life.cached_tokens,
+        reusable_tokens=life.reusable_tokens,
         output_tokens=life.output_tokens,
         retractions=life.retractions,
         queue_ms=life.queue_ms,

@@ -47,12 +47,12 @@ class Core:
             "sampling_params": SamplingParams(max_tokens=max_tokens, ignore_eos=True),
             "pooling_params": None,
             "lora_request": None,
+            "cache_salt": None,
         }
         request = EngineCoreRequest(
             request_id=name,
             prompt_token_ids=prompt,
             arrival_time=time.time(),
-            cache_salt=None,
             data_parallel_rank=None,
             priority=priority,
             **plain | fields,

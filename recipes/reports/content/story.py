@@ -54,9 +54,11 @@ def story_report(story: RequestStory, *, names_servers: bool = False) -> Report:
 
 def _summary(story: RequestStory) -> Iterator[Block]:
     ending = f"Ended: {story.outcome}" if story.outcome else "No end is recorded"
+    recomputed = (story.reusable_tokens or 0) - (story.cached_tokens or 0)
     counts = {
         "prompt tokens": story.prompt_tokens,
         "of them cached": story.cached_tokens or None,
+        "of them a recomputed prefix": recomputed if recomputed > 0 else None,
         "output tokens": story.output_tokens,
         "preemptions": story.retractions or None,
     }
