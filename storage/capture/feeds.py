@@ -88,7 +88,7 @@ class Feeds:
     @property
     def rest_s(self) -> float:
         """The least time between two polls of one server."""
-        return min((len(self.by_name) - 1) / _POLLS_PER_S, _LONGEST_REST_S)
+        return min(max(len(self.by_name) - 1, 0) / _POLLS_PER_S, _LONGEST_REST_S)
 
     @property
     def page_events(self) -> int:

@@ -119,7 +119,7 @@ def fired(site, rule, label="server"):
 
 def test_a_breach_fires_for_its_server_and_the_other_rules_are_quiet(site):
     assert fired(site, "SloBroken") == fired(site, "Failure") == {site.slow}
-    wait_for(lambda: "Long stall" in fired(site, "LastingFinding", "finding"))
+    wait_for(lambda: site.slow in fired(site, "LastingFinding"))
     for rule in ("ServerDown", "ServerRestarted", "RecorderDown", "EventsMissed"):
         assert not site.prometheus.firing(f"Stepdeck{rule}"), rule
 

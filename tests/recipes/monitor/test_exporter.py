@@ -106,8 +106,16 @@ def test_counters_skip_the_backlog_and_outlive_a_restart(launch_engine, fast_cos
         assert refused.status_code == 403
 
 
+def test_a_recorder_with_no_servers_lives_on_and_is_unhealthy(tmp_path):
+    with History(tmp_path / "history.db") as history:
+        watcher = Watcher(history, UrlFleet([]), Keys(), WatchOptions(), lambda *_: None)
+        with exporting(watcher, "127.0.0.1", 0) as address, watcher:
+            eventually(lambda: Scraper(address).total("disk_free_bytes"))
+            assert watcher.recorder.alive and not Scraper(address).total("recorder_healthy")
+
+
 def test_only_events_lost_while_watching_are_missed():
-    watch, source = ServerWatch("a", (), print), Server("a", "http://127.0.0.1:1")
+    watch, source = ServerWatch("a", (), print), Server("http://127.0.0.1:1")
     for boot_id, first, last in [("x", 50, 60), ("x", 71, 80), ("x", 55, 85), ("y", 4, 9)]:
         watch.receive(ServerPage(boot(boot_id), 0, steps(first, last), source))
     assert (watch.events_missed, watch.restarts) == (10 + 3, 1)
