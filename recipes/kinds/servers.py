@@ -18,6 +18,15 @@ _METRICS = (
 )
 
 
+class ServerFinding(Struct):
+    """How a server stands out from the others."""
+
+    title: str
+    evidence: str
+    remedy: dict[str, Any]
+    note: str
+
+
 class ServerSummary(Struct, kw_only=True):
     """One server in some time. What it did not report is None."""
 
@@ -51,6 +60,7 @@ class ServerSummary(Struct, kw_only=True):
     stall_share: float | None = None  # of the time in steps with decodes
     cache_hit_rate: float | None = None
     retractions: float | None = None
+    findings: list[ServerFinding] = []  # set by a caller, since they take a sample of steps
 
 
 def server_summaries(run: StoredRun) -> list[ServerSummary]:

@@ -58,6 +58,12 @@ def load_and_latency(servers: Sequence[ServerSummary]) -> Iterator[Block]:
 def troubles(servers: Sequence[ServerSummary]) -> Iterator[Phrase]:
     """What the table's figures do not show."""
     for each in servers:
+        for finding in each.findings:
+            remedy = f"Try {spell_assignments(finding.remedy)}" if finding.remedy else ""
+            sentences = [f"{finding.title}: {finding.evidence}", remedy, finding.note]
+            text = " ".join(f"{s[0].upper()}{s[1:].rstrip('.')}." for s in sentences if s)
+            yield Phrase(f"{each.server}. {text}", "bad")
+    for each in servers:
         told = [
             "never answered" if not each.boots else None,
             "was idle" if each.boots and not each.source else None,

@@ -134,7 +134,10 @@ def test_each_server_has_a_row_of_what_it_reported(stepdeck):
     plain = rows["plain"]
     assert (plain["requests_per_s"], plain["ttft_p50_ms"], plain["cache_hit_rate"]) == (2, 150, 0.5)
     assert plain["stall_total_ms"] is plain["failed"] is None
+    assert [finding["title"] for finding in rows["late"]["findings"]] == ["Policy differs"]
+    assert not rows["a"]["findings"]
     text = stepdeck("servers")
+    assert "late. Policy differs: " in text
     for told in ("c restarted 1 time", "dead never answered", "a, b, c: stepdeck, chunk=256"):
         assert told in text
     early = stepdeck("servers", f"1@..{START + 30}", "--json")
