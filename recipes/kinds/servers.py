@@ -109,7 +109,7 @@ def _summary(stored: StoredServer, own: StoredRun, seconds: float) -> ServerSumm
     boot, window = own.boots[own.spans[-1].boot_id], own.windows.whole
     peaks, hit_rate = window.peaks | window.reported, None
     if window.scraped:
-        window, hit_rate = _with_samples(window, own)
+        window, hit_rate = with_samples(window, own)
     elif "cached_tokens" not in window.unknown:
         hit_rate = window.sums.cache_hit_rate
     figures: dict[str, Any] = {name: METRICS[name].of(window) for name in _METRICS}
@@ -141,7 +141,7 @@ def _summary(stored: StoredServer, own: StoredRun, seconds: float) -> ServerSumm
     )
 
 
-def _with_samples(totals: Window, own: StoredRun) -> tuple[Window, float | None]:
+def with_samples(totals: Window, own: StoredRun) -> tuple[Window, float | None]:
     """The window with the latencies and requests of its samples, and their hit rate."""
     window, rates, weights = Window.of([totals]), [], []
     for span in own.spans:

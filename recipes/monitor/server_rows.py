@@ -155,7 +155,11 @@ def stored_findings(
 
 def _stored_reading(run: "StoredRun", seconds: float, policy: dict[str, Any]) -> ServerReading:
     """`run` holds one server. Its steps are sampled at even distances through its longest boot."""
+    from recipes.kinds.servers import with_samples
+
     events, window = run.history.events, run.windows.whole
+    if window.scraped:
+        window, _ = with_samples(window, run)
     span = max(run.spans, key=lambda span: span.last_seq - span.first_seq)
     stride = max((span.last_seq - span.first_seq) // _PAGES_SAMPLED, _PAGE_STEPS)
     sample: dict[int, StepEvent] = {}

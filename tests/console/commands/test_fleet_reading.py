@@ -136,6 +136,7 @@ def test_each_server_has_a_row_of_what_it_reported(stepdeck):
     assert plain["stall_total_ms"] is plain["failed"] is None
     assert [finding["title"] for finding in rows["late"]["findings"]] == ["Policy differs"]
     assert not rows["a"]["findings"]
+    assert plain["findings"][0]["evidence"].startswith("10.0 tok/s in 2.00 req/s")
     text = stepdeck("servers")
     assert "late. Policy differs: " in text
     for told in ("c restarted 1 time", "dead never answered", "a, b, c: stepdeck, chunk=256"):
