@@ -13,7 +13,6 @@ different at most 7% of the time.
 import math
 import random
 import sys
-from bisect import bisect_right
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -22,14 +21,19 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
 from recipes.judge.comparisons import Pairing
-from recipes.kinds.switchback.turns import Glance
 from recipes.load.schema import TraceCell
 from recipes.load.workloads.load import Load
 from recipes.results.runs import Comparison, RunResult
 from recipes.results.switchback import Switchback
 from recipes.runner.loads import Loads
 from recipes.runner.virtual_testbed import VirtualTestbed
-from tests.recipes.kinds.switchback.virtual import SimulatedBusyEngine, simulate_switchback
+from tests.recipes.kinds.switchback.virtual import (
+    Playback,
+    SimulatedFleet,
+    Tape,
+    simulate_switchback,
+    taped,
+)
 
 TRAFFIC = {"azure_2023_conv": (0.75, 10), "azure_2023_code": (0.25, 30)}  # speed and minutes
 METRICS = ("itl_p99_ms", "ttft_p50_ms")
@@ -37,21 +41,6 @@ FOUND = Policy(max_num_seqs=64, prefix_caching=False)
 CHANGE = {"step_ms": 50}
 SLICE_S = 10
 TESTBED = VirtualTestbed(load_cost("rtx5090-qwen35"), EngineOptions(), FOUND)
-
-
-class Playback:
-    """A stretch of one policy's simulation. Where no arm changes anything, all seeds share it."""
-
-    def __init__(self, whole: Glance, times: list[float], start: float) -> None:
-        self._events, self._times, self._now = whole.events, times, start
-
-    def switch(self, policy: Policy) -> None:
-        pass
-
-    def read(self, until: float) -> Glance:
-        before, self._now = self._now, max(self._now, until)
-        first, last = (bisect_right(self._times, moment) for moment in (before, self._now))
-        return Glance(self._now, self._events[first:last], idle=False)
 
 
 def looped(load: Load, start: float, seconds: float) -> Load:
@@ -66,15 +55,8 @@ def looped(load: Load, start: float, seconds: float) -> Load:
     return replace(load, conversations=conversations)
 
 
-def simulated(load: Load, policy: Policy, seconds: float) -> tuple[Glance, list[float]]:
-    """All of the events, and when each became known."""
-    engine, events, times, now = SimulatedBusyEngine(TESTBED, load, policy), [], [0.0], 0.0
-    while now < seconds:
-        now, new, *_ = engine.read(seconds)
-        events += new
-        for event in new:
-            times.append(max(times[-1], event.time))
-    return Glance(now, events, idle=False), times[1:]
+def server(load: Load, policy: Policy) -> SimulatedFleet:
+    return SimulatedFleet([TESTBED.replicas(policy)], load)
 
 
 def changes(result: RunResult) -> dict[str, Comparison]:
@@ -85,7 +67,7 @@ def measure(name: str, load: Load, minutes: int, seeds: int, null_seeds: int) ->
     period, seconds = load.conversations[-1].at_s or 0.0, 60 * minutes + 2 * SLICE_S
     whole = looped(load, 0, period + seconds)
     before, after = (
-        simulated(whole, policy, period + seconds) for policy in (FOUND, FOUND.merged(CHANGE))
+        taped(server(whole, policy), period + seconds) for policy in (FOUND, FOUND.merged(CHANGE))
     )
 
     def start_of(seed: int) -> float:
@@ -94,19 +76,19 @@ def measure(name: str, load: Load, minutes: int, seeds: int, null_seeds: int) ->
     def plan(seed: int, change: dict[str, int]) -> Switchback:
         return Switchback(change=change, pairs=minutes * 30 // SLICE_S, slice_s=SLICE_S, seed=seed)
 
-    def unswitched(run: tuple[Glance, list[float]], seed: int) -> RunResult:
+    def unswitched(run: dict[str, Tape], seed: int) -> RunResult:
         same = {"chunk": FOUND.chunk}
-        return simulate_switchback(plan(seed, same), FOUND, Playback(*run, start_of(seed)))
+        return simulate_switchback(plan(seed, same), Playback(run, start_of(seed)))
 
     truths, estimates = [], []
     for seed in range(seeds):
         old, new = (unswitched(run, seed).trials for run in (before, after))
         for trials in (old, new):
             for place, trial in enumerate(trials):
-                trial.repeat = place
+                trial.repeat = trial.period = place
         truths.append({c.metric: c.change for c in Pairing("", "", "", old, new).comparisons()})
-        engine = SimulatedBusyEngine(TESTBED, looped(load, start_of(seed), seconds), FOUND)
-        estimates.append(changes(simulate_switchback(plan(seed, CHANGE), FOUND, engine)))
+        engine = server(looped(load, start_of(seed), seconds), FOUND)
+        estimates.append(changes(simulate_switchback(plan(seed, CHANGE), engine)))
     nulls = [changes(unswitched(before, seed)) for seed in range(null_seeds)]
     met = True
     for metric in METRICS:

@@ -67,7 +67,7 @@ def switchback_result(
     if is_one_sided and not broken and (slice_s := _slice_needed_s(result.trials, plan.slice_s)):
         result = judged(f"Rerun with --slice {slice_s}: shorter slices may hide a difference")
     # Where all servers have the same arm, a change in load is one that a rollout would bring too.
-    shift = None if plan.together else sure_shift(_pairing(plan, trials))
+    shift = None if plan.together else sure_shift(pairing_of(plan, trials))
     if shift and not broken and _could_explain(result, judged(of=unshifted(trials, plan, shift))):
         result = judged(no_advice=f"{_moved(plan, shift)}, which could explain the result. {_EVEN}")
     elif shift:
@@ -87,7 +87,7 @@ def switchback_result(
     return result
 
 
-def _pairing(plan: Switchback, trials: Sequence[Trial]) -> Pairing:
+def pairing_of(plan: Switchback, trials: Sequence[Trial]) -> Pairing:
     current, changed = ([t for t in trials if t.arm == arm] for arm in plan.arms)
     return Pairing(CELL, plan.arms[1], plan.arms[0], current, changed)
 
@@ -122,7 +122,7 @@ def _server_results(plan: Switchback, result: RunResult) -> Iterator[ServerResul
     for trial in result.trials:
         slices[trial.server].append(trial)
     for name, own in plan.servers.items():
-        pairing = _pairing(plan, slices[name])
+        pairing = pairing_of(plan, slices[name])
         shift = load_shift(pairing)
         yield ServerResult(
             server=name,
@@ -152,8 +152,8 @@ def _fleet_notes(plan: Switchback, servers: Sequence[ServerResult]) -> Iterator[
     for name, own in plan.servers.items():
         if own.left_with_change:
             yield WarningNote.of(
-                f"{name} had the change when it dropped out, so check that the change was not the "
-                f"cause ({own.left})"
+                f"{name} dropped out {own.left}. It may have had the change, so check that this "
+                "was not the cause"
             )
         elif own.left:
             yield f"{name} dropped out {own.left}"

@@ -29,7 +29,10 @@ class BusyServer(Protocol):
     """A server under traffic that is not ours. No method waits for it."""
 
     found: Policy  # its own policy, which is its baseline
-    has_returned: bool  # it is out of the test, and surely has its own policy again
+
+    @property
+    def has_returned(self) -> bool:
+        """Whether it is out of the test, and surely has its own policy again."""
 
     def switch(self, policy: Policy) -> None:
         """Ask for a switch. A later reading tells when it has been made."""
@@ -62,8 +65,11 @@ class Lane:
 
     @property
     def may_carry_change(self) -> bool:
-        is_switching = self._switches_made < self._switches_asked
-        return (self._wants_change or is_switching) and not self.server.has_returned
+        return self._has_change_or_is_switching and not self.server.has_returned
+
+    @property
+    def _has_change_or_is_switching(self) -> bool:
+        return self._wants_change or self._switches_made < self._switches_asked
 
     @property
     def awaits_change(self) -> bool:
@@ -133,7 +139,7 @@ class Lane:
     def drop_out(self, why: str) -> None:
         """Give up the open slices, whose last events will never be known."""
         own = self._plan.servers[self.name]
-        own.left, own.left_with_change = why, self._wants_change
+        own.left, own.left_with_change = why, self._has_change_or_is_switching
         self._slicer.slices, self._due = [], None
 
     def cut_short(self) -> bool:

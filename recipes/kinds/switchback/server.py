@@ -1,5 +1,6 @@
 """A running server in a switchback. It has a thread of its own, so that it holds up no other."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from queue import Empty, SimpleQueue
 from msgspec.structs import replace
 
 from engine_bridge.client.following import EventPage, RingFollower
+from engine_bridge.client.http import NoConnection
 from engine_bridge.client.survey import Answering
 from engine_bridge.protocol.control import Lease
 from engine_bridge.protocol.errors import Busy, StepdeckError, Unavailable
@@ -28,7 +30,6 @@ class LeasedServer:
 
     def __init__(self, server: Answering, lease: Lease, held: ExitStack, interval_s: float) -> None:
         self.found = Policy.reported(lease.restore)
-        self.has_returned = False
         self.error: Exception | None = None
         self._store: Callable[[EventPage], object] = lambda page: None
         self._client, self._lease, self._held = server.client, lease, held
@@ -38,9 +39,14 @@ class LeasedServer:
         self._follower.boot = self.boot = replace(self._follower.boot, pod=server.pod)
         self._version: int | None = status.policy_version  # None once the turns are over
         self._switches = 0
+        self._returned_at = math.inf
         self._asked: SimpleQueue[Policy | None] = SimpleQueue()  # None gives up the lease
         self._news: SimpleQueue[tuple[Status, int, list[EventPage]]] = SimpleQueue()
         self._is_released, self._is_closed = threading.Event(), threading.Event()
+
+    @property
+    def has_returned(self) -> bool:
+        return time.monotonic() >= self._returned_at
 
     @property
     def is_returning(self) -> bool:
@@ -82,6 +88,7 @@ class LeasedServer:
         # The runner may have closed the client of a server that hung.
         with suppress(Exception), self._held:
             self._noting_error(self._take_turns)
+            self._count_on_expiry()  # now, as giving up the lease may hang too
         self._version = None
         self._noting_error(self._await_return)
         self._noting_error(self._read_on)
@@ -89,6 +96,8 @@ class LeasedServer:
     def _noting_error(self, work: Callable[[], None]) -> None:
         try:
             work()
+        except NoConnection:
+            self.error = self.error or Unavailable(f"{self.boot.server} stopped answering")
         except Exception as error:  # `read` raises it in the runner's thread
             self.error = self.error or error
 
@@ -105,18 +114,23 @@ class LeasedServer:
             self._fetch()
             self._is_closed.wait(self._interval_s)
 
+    def _count_on_expiry(self) -> None:
+        """A server that is out of reach returns by itself, once its lease has run out."""
+        self._returned_at = time.monotonic() + LEASE_S + _RESTORE_S
+
     def _await_return(self) -> None:
-        """A server that is out of reach has returned by itself once its lease has run out."""
-        surely_at = time.monotonic() + LEASE_S + _RESTORE_S
         while not self._is_closed.is_set():
             try:
                 lease = self._client.status().lease
-                self.has_returned = not lease or lease.holder != self._lease.holder
             except StepdeckError as error:
                 self.error = self.error or error
-                self.has_returned = time.monotonic() > surely_at
-            if self.has_returned:
-                return
+                if self.has_returned:
+                    return
+            else:
+                if not lease or lease.holder != self._lease.holder:
+                    self._returned_at = -math.inf
+                    return
+                self._count_on_expiry()
             self._is_closed.wait(self._interval_s)
 
     def _set_policy(self, policy: Policy) -> None:
