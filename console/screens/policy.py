@@ -36,6 +36,7 @@ _NUMBER_OR_WORD = {
     "prefill_compute_share": "0 < x < 1, auto, off",
     "step_ms": "ms, auto, off",
     "short_first": "0 or more",
+    "tenant_weights": "NAME:WEIGHT,…, off",
 }
 
 

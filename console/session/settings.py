@@ -134,9 +134,10 @@ class _File(TomlConfigSettingsSource):
         values: dict[str, Any] = {}
         try:
             for name, entry in plain_keys(read_toml(file_path)).items():
-                if isinstance(entry, dict) and name not in _SECTIONS:
+                is_table = isinstance(entry, dict) and name not in _SECTION_OF
+                if is_table and name not in _SECTIONS:
                     raise ValueError(unknown("table", name, _SECTIONS))
-                table = plain_keys(entry) if isinstance(entry, dict) else {name: entry}
+                table = plain_keys(entry) if is_table else {name: entry}
                 if twice := table.keys() & values.keys():
                     raise ValueError(f"{min(twice)} is given twice")
                 values |= table
@@ -308,7 +309,11 @@ def _write_policy(values: Mapping[str, Any]) -> Path:
     for name in [name for name in table if name not in Policy.model_fields]:
         del table[name]  # another spelling of a key that is written next
     for key, value in values.items():
-        table[key] = spell(value) if value is None else value
+        if isinstance(value, dict):
+            table[key] = inline = tomlkit.inline_table()
+            inline.update(value)
+        else:
+            table[key] = spell(value) if value is None else value
     target = path.resolve()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -36,7 +36,13 @@ _SHORT_NAMES = {
     "prefill_schedule_interval": "interval",
     "decode_priority": "priority",
 }
-_USUAL = {"short_first": 0, "admission": "reserve", "overlap": False, "prefix_caching": True}
+_USUAL = {
+    "short_first": 0,
+    "fair_share": False,
+    "admission": "reserve",
+    "overlap": False,
+    "prefix_caching": True,
+}
 
 
 def _spread(left: Line, right: Line, width: int) -> Line:

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from engine_bridge.protocol.errors import BadInput, Busy, unknown
+from engine_bridge.protocol.tenants import read_weights, spell_weights
 from engine_bridge.protocol.validation import MAX_BATCH_SLOTS, Integer, Number, Strict, plain_keys
 
 # Each pacing key with the value that turns it off.
@@ -16,9 +17,15 @@ PACING_OFF: dict[str, object] = {
     "decode_priority": "off",
     "step_ms": None,
 }
-_OFF = PACING_OFF | {"short_first": 0, "overlap": False, "prefix_caching": False}
+_OFF = PACING_OFF | {
+    "short_first": 0,
+    "fair_share": False,
+    "overlap": False,
+    "prefix_caching": False,
+}
+SHARE_KEYS = ("fair_share", "tenant_weights")
 # The keys that may change between two steps of a busy engine.
-LIVE_KEYS = ("chunk", "max_num_seqs", "short_first", "stretch", *PACING_OFF)
+LIVE_KEYS = ("chunk", "max_num_seqs", "short_first", "stretch", *SHARE_KEYS, *PACING_OFF)
 
 _LARGEST = 10**9
 
@@ -54,12 +61,19 @@ class Policy(Strict):
     """Beside decodes, size prompt chunks so that a step takes this many ms; or auto, or off."""
     short_first: int | float = 0
     """Let shorter prompts pass: 0 is the order of arrival, and 3 suits most traffic."""
+    fair_share: bool = False
+    """Give batch slots and prompt tokens first to the tenant that has been served least."""
+    tenant_weights: dict[str, int | float] = {}  # noqa: RUF012 (pydantic copies it)
+    """Under fair_share, tenants' shares, such as gold:3,free:0.5; any other tenant has 1."""
     admission: Literal["reserve", "estimate"] = "reserve"
     """Hold each request's whole max_tokens, or estimate it and preempt when wrong."""
     overlap: bool = False
     """Plan the next step while this one runs."""
     prefix_caching: bool = True
     """Reuse the pages of prompt prefixes seen before."""
+
+    def __hash__(self) -> int:
+        return hash(tuple(tuple(v) if isinstance(v, dict) else v for v in vars(self).values()))
 
     @classmethod
     def refusal(cls, key: str) -> str:
@@ -70,6 +84,8 @@ class Policy(Strict):
     @field_validator("*", mode="before")
     @classmethod
     def _spelling(cls, value: object, info: ValidationInfo) -> object:
+        if info.field_name == "tenant_weights":
+            return read_weights(value)
         if isinstance(value, str):
             value = value.strip().lower()
         if info.field_name in _OFF and value in (None, "off", "null", "none"):
@@ -159,7 +175,7 @@ def spell(value: object) -> str:
     """A policy value as `policy set` takes it."""
     if value is None or isinstance(value, bool):
         return "on" if value else "off"
-    return str(value)
+    return spell_weights(value) if isinstance(value, Mapping) else str(value)
 
 
 def spell_assignments(change: Mapping[str, Any], separator: str = " ") -> str:

@@ -11,6 +11,7 @@ from engine_bridge.protocol.options import DEFAULT_PORT
 from engine_bridge.protocol.validation import MAX_SECONDS, Integer, Number, Size, Strict
 
 _SHORTEST_HASH_KEY = 16
+_SECRET_HEADERS = ("authorization", "proxy-authorization", "cookie", "x-api-key", "api-key")
 
 
 def is_loopback(host: str) -> bool:
@@ -42,6 +43,8 @@ class ServerOptions(Strict):
     """Host names, with commas, by which a proxy reaches a loopback engine."""
     live_switch: bool = False
     """Allow switches between two steps of a busy engine, of the keys that touch no memory."""
+    tenant_header: str | None = None
+    """The header in which a gateway names each request's tenant. The body's `user` then cannot."""
     max_queue: Integer = Field(4096, ge=0)
     """Requests beyond the batch slots and this many more get 429."""
     max_queued_tokens: Integer = Field(2**25, ge=1)
@@ -73,6 +76,15 @@ class ServerOptions(Strict):
         if key and len(key) < _SHORTEST_HASH_KEY:
             raise ValueError(f"must have {_SHORTEST_HASH_KEY} characters or more")
         return key
+
+    @field_validator("tenant_header")
+    @classmethod
+    def _a_header(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch("[-_.0-9A-Za-z]+", name):
+            raise ValueError(f"must be a header's name, such as X-Tenant, not {name!r:.40}")
+        if name and name.lower() in _SECRET_HEADERS:
+            raise ValueError(f"{name} holds secrets, and tenants' names are recorded")
+        return name
 
     def check_exposure(self, more_api_keys: Collection[str] = ()) -> None:
         """Not a validator: the host and the key may come from different layers of settings."""

@@ -7,10 +7,12 @@ from itertools import count
 from operator import attrgetter, itemgetter
 from typing import Generic, Protocol, TypeVar
 
+from engine_bridge.protocol.policy import Policy
+from engine_bridge.scheduling.shares import Entry, FairShares, Shared
 from engine_bridge.step.request import Request
 
 
-class Ranked(Protocol):
+class Ranked(Shared, Protocol):
     """What the order reads of a request. It sets `ticket` and `number` itself."""
 
     priority: int
@@ -35,14 +37,17 @@ class RankedQueue(Generic[R]):
     """The waiting requests, best first. Only a change of `short_first` scans them.
 
     A rank is `(priority, ticket + short_first * uncached tokens left)`, where the ticket is the
-    count of prompt tokens that had been scheduled when the request arrived.
+    count of prompt tokens that had been scheduled when the request arrived. Under `fair_share`,
+    `first` and `order` put its tenant's counter between the two.
     """
 
     def __init__(self) -> None:
+        self.shares: FairShares[R] | None = None  # the scheduler tells it what runs
+        self._chunk = 0
         self._short_first: float = 0
         self._scheduled_tokens = 0
-        self._entries: dict[R, tuple[int, int, float, int, R]] = {}
-        self._sorted: list[tuple[int, int, float, int, R]] = []
+        self._entries: dict[R, Entry[R]] = {}
+        self._sorted: list[Entry[R]] = []
         self._by_arrival: list[tuple[float, int, R]] = []  # a heap, with stale entries
         self._sequence = count()
         self._passed: R | None = None
@@ -61,9 +66,14 @@ class RankedQueue(Generic[R]):
         insort(self._sorted, entry)
         self._entries[request] = entry
         heappush(self._by_arrival, (request.arrived_at, sequence, request))
+        if self.shares:
+            self.shares.queued(entry)
 
     def remove(self, request: R) -> None:
-        del self._sorted[bisect_left(self._sorted, self._entries.pop(request)[:-1])]
+        entry = self._entries.pop(request)
+        del self._sorted[bisect_left(self._sorted, entry[:-1])]
+        if self.shares:
+            self.shares.dequeued(entry)
         heap = self._by_arrival
         while heap and heap[0][2] not in self._entries:
             heappop(heap)
@@ -78,18 +88,45 @@ class RankedQueue(Generic[R]):
                 if entry[0] == _SORTED:
                     self._entries[request] = self._entry(request)
             self._sorted = sorted(self._entries.values())
+            if self.shares:
+                self.shares.reranked(self._sorted)
+
+    def share_by(self, policy: Policy, running: Collection[R]) -> None:
+        """Turn fair shares on or off. While they stay on in a busy engine, so do the counters."""
+        self._chunk = policy.chunk
+        if not policy.fair_share:
+            self.shares = None
+            return
+        if not (self.shares and (running or self._sorted)):
+            self.shares = FairShares(running)
+            self.shares.reranked(self._sorted)
+        self.shares.weigh(policy.tenant_weights)
+
+    def first(self, count: int) -> list[R]:
+        """That many waiters, in the order in which they would start."""
+        ranked = list(map(_request, self._sorted[:count]))
+        if not (self.shares and self.shares.tenants_waiting > 1):
+            return ranked
+        turns = self.shares.turns(count, 2 * self._chunk)
+        # The rest are beyond this step's budget, and only their number matters.
+        return turns if len(turns) == len(ranked) else [*dict.fromkeys(turns + ranked)][:count]
 
     def order(self, started: Collection[R], slots: int, can_start: Callable[[R], bool]) -> list[R]:
         """The started prompts and the waiters for which a batch slot is free, as they would run.
 
         If the best waiter cannot start, no other passes it, and the started prompts go first.
         """
-        waiters = list(map(_request, self._sorted[:slots]))
+        if shares := self.shares:
+            shares.charge_output()
+        waiters = self.first(slots)
         if not started:
             return waiters
 
-        def rank(request: R) -> tuple[int, float, int]:
-            return self._sort_key(request, request in started)
+        def rank(request: R) -> tuple[float, ...]:
+            key = self._sort_key(request, request in started)
+            if not shares:
+                return key
+            return key[0], *shares.standing(request), *key[1:]
 
         ranked = sorted(started, key=rank) if len(started) > 1 else list(started)
         if waiters and rank(waiters[0]) < rank(ranked[-1]) and can_start(waiters[0]):
@@ -114,7 +151,7 @@ class RankedQueue(Generic[R]):
             return self._passed
         return self._by_arrival[0][2] if self._by_arrival else None
 
-    def _entry(self, waiter: R) -> tuple[int, int, float, int, R]:
+    def _entry(self, waiter: R) -> Entry[R]:
         priority, score, _ = self._sort_key(waiter, started=False)
         return _SORTED, priority, score, waiter.number, waiter
 

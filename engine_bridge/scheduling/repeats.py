@@ -31,6 +31,10 @@ class RepeatingScheduler(Scheduler):
             estimated or newest.reason != Reason.NO_MEMORY
         ):
             return 0
+        # Decodes move their tenants' counters, and the waiter whose turn comes may fit.
+        shares = self.waiting.shares
+        if newest.reason == Reason.NO_MEMORY and shares and shares.tenants_waiting > 1:
+            return 0
         left = min([request.earliest_end - request.computed for request in self._decoding]) - 1
         if estimated:
             layout = self.allocator.layout

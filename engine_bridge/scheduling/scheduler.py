@@ -3,7 +3,7 @@
 from collections import deque
 from functools import partial
 from heapq import heappop, heappush
-from itertools import chain, islice
+from itertools import chain
 
 from engine_bridge.memory.allocator import Allocation, AllocationPlan, Allocator
 from engine_bridge.protocol.events import StepEvent
@@ -61,10 +61,11 @@ class Scheduler:
         for step in self._in_flight:
             pacer.planned(contended=step.contended, has_prefill=step.prefill_tokens > 0)
         self.waiting.rank_by(policy.short_first)
+        self.waiting.share_by(policy, self.running)
         self.pacer, self.policy = pacer, policy
 
     def add(self, request: Request) -> None:
-        if self.policy.short_first:  # otherwise no rank needs the prompt hashed this early
+        if self.policy.short_first or self.policy.fair_share:  # else no rank needs it hashed yet
             request.uncached -= self.allocator.cached_tokens(request.page_keys, request.hit_length)
         self.waiting.add(request)
 
@@ -74,6 +75,8 @@ class Scheduler:
             self._release_slot(request, keep_pages)
         else:
             self.waiting.remove(request)
+            if shares := self.waiting.shares:
+                shares.stopped(request)
         self._audit_if_idle()
 
     def schedule(self, now: float) -> ScheduledStep | None:
@@ -199,7 +202,7 @@ class Scheduler:
         if self.pacer.rule:
             self._admit_wholly_cached(step, memory)
             if step.budget:
-                unstarted = islice(self.waiting, min(1, self._slots_left()))
+                unstarted = self.waiting.first(min(1, self._slots_left()))
                 self.pacer.left_unstarted = any(map(memory.fits, unstarted))
         if step.prefill_tokens:
             served = (span.request for span in step.prefills)
@@ -241,7 +244,7 @@ class Scheduler:
         """A wholly cached prompt computes one token, as a decode does, so pacing does not hold it
         back. It may pass other waiters, but only if enough memory is left for them too."""
         passed_blocks = 0
-        for request in list(islice(self.waiting, self._slots_left())):
+        for request in self.waiting.first(self._slots_left()):
             if step.prefill_tokens >= self.policy.chunk or not self.allocator.caching:
                 return
             if self._logit_rows_left(step) <= 0:
@@ -261,6 +264,8 @@ class Scheduler:
     ) -> None:
         """Move a request from waiting to running: give it a batch slot and its prefix hit."""
         self.waiting.remove(request)
+        if shares := self.waiting.shares:
+            shares.started(request)
         memory.admitted(request)
         allocation = self.allocator.allocate(request.page_keys, plan, step.copies, step.pins)
         self.running[request], self.prefilling[request] = allocation, None
@@ -294,6 +299,8 @@ class Scheduler:
             step.scored_tokens += len(scored)
             request.unscored -= len(scored)
         step.prefill_tokens += end - start
+        if shares := self.waiting.shares:
+            shares.charge_prompt(request, end - start)
         step.recomputed_tokens += end - start - request.report_up_to(end)
         if end == length:
             del self.prefilling[request]
@@ -314,6 +321,8 @@ class Scheduler:
         if keep_pages and len(request.tokens) > request.prefill_end:
             self.allocator.cache_blocks(allocation, len(request.tokens) - 1)
         request.running = False
+        if shares := self.waiting.shares:
+            shares.stopped(request)
         self.prefilling.pop(request, None)
         self._decoding.pop(request, None)
         heappush(self._free_slots, request.slot)

@@ -137,6 +137,7 @@ class Request:
         "tokens",
         "uncached",
         "unscored",
+        "user",
     )
 
     def __init__(
@@ -166,7 +167,7 @@ class Request:
         self.cached_tokens = 0
         self.reported = 0  # prompt tokens that step events have counted as cached or computed
         self.preemptions = 0
-        self.priority = given.priority
+        self.user, self.priority = given.user, given.priority
         self.ticket = self.number = 0  # the waiting queue sets these, and sorts by them
         self.guesser: DraftProposer | None = None  # under speculative decoding
         self.guess: Guess | None = None  # the latest

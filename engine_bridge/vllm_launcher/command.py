@@ -125,6 +125,8 @@ def environment(folder: Path, policy: Policy, server: ServerOptions) -> dict[str
     settings |= {
         key: str(getattr(server, key)) for key in ("allow_open", "allow_hosts", "live_switch")
     }
+    if server.tenant_header:
+        settings["tenant_header"] = server.tenant_header
     for name, key in (("admin_key", server.admin_key), ("hash_key", server.hash_key)):
         if key:
             settings[name] = key.get_secret_value()

@@ -20,3 +20,5 @@ ONE_API_SERVER = (
 ELASTIC_RANKS = (
     "with --enable-elastic-ep ranks come and go, and a switch or a recording would miss some"
 )
+# A request's tenant reaches its engine core under this name among its trace headers.
+TENANT_FIELD = "stepdeck-tenant"

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from engine_bridge.control.bodies import MAX_CLIENT_ID
 from engine_bridge.control.ring import Ring
 from engine_bridge.protocol.events import Event, RequestEvent, StepEvent
+from engine_bridge.vllm_plugin import TENANT_FIELD
 
 _NAMES_KEPT = 200_000  # a request that an engine core turns away has no end event
 # vLLM names a completion's first prompt by the reply's id and `-0`.
@@ -30,6 +31,7 @@ class HttpCall:
     client_id: str | None
     arrived_at: float
     user: str | None = None
+    may_be_urgent: bool = True
     names: set[str] = field(default_factory=set)  # given to its engine requests so far
 
 
@@ -80,6 +82,10 @@ class Front:
     async def _add_request(self, request: Any) -> None:
         call = current_call.get() or HttpCall(None, self._clock())
         known = _KnownRequest(_name(request, call), call)
+        if call.user:
+            request.trace_headers = {**(request.trace_headers or {}), TENANT_FIELD: call.user}
+        if not call.may_be_urgent:  # the middleware refuses what it can see, but not in a form
+            request.priority = max(0, request.priority)
         self.held += 1
         try:
             while not self.admitting.is_set():

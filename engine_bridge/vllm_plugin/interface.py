@@ -32,6 +32,7 @@ class Request(Protocol):
     status: Enum
     priority: int
     arrival_time: float
+    trace_headers: Mapping[str, str] | None
     max_tokens: int
     resumable: bool  # a streaming-input session
     prompt_token_ids: Sequence[int] | None

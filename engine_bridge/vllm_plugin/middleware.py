@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
@@ -20,6 +21,7 @@ from engine_bridge.control.app import make_app
 from engine_bridge.control.bodies import MAX_CLIENT_ID, read_client_id
 from engine_bridge.control.errors import ApiError
 from engine_bridge.control.routes import Control
+from engine_bridge.control.tenants import check_priority, read_tenant
 from engine_bridge.protocol.errors import BadInput, StepdeckError
 from engine_bridge.protocol.events import recorded_user
 from engine_bridge.protocol.launch import SHUTTING_DOWN
@@ -33,7 +35,10 @@ from engine_bridge.vllm_plugin.front import HttpCall, current_call
 
 log = logging.getLogger("vllm.stepdeck")
 
-_SERVER_SETTINGS = ("api_key", "admin_key", "hash_key", "allow_open", "allow_hosts", "live_switch")
+_SERVER_SETTINGS = (
+    *("api_key", "admin_key", "hash_key"),
+    *("allow_open", "allow_hosts", "live_switch", "tenant_header"),
+)
 _RESET = "/reset_prefix_cache"  # vLLM has this route too, under VLLM_SERVER_DEV_MODE=1
 
 
@@ -44,6 +49,7 @@ class VllmMiddleware:
         self._control: ASGIApp | None = None
         self._paths: set[str] = set()
         self._guarded: ASGIApp = ApiError(503, "vLLM has not started yet").response()
+        self._tenant_header: str | None = None
         self._closing_file = os.environ.get(CLOSING_VARIABLE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,7 +72,14 @@ class VllmMiddleware:
         headers = Headers(scope=scope)
         client_id = read_client_id(headers)
         call = HttpCall(client_id and client_id[:MAX_CLIENT_ID], engine.clock())
-        if not headers.get("content-type", "").startswith("multipart/"):
+        if self._tenant_header:
+            try:
+                call.user, call.may_be_urgent = read_tenant(headers, self._tenant_header), False
+                receive = await _checking_priority(receive, headers)
+            except BadInput as error:
+                await ApiError(400, str(error)).response()(scope, receive, send)
+                return
+        elif not _is_form(headers):
             receive = _noting_user(receive, call)
         token = current_call.set(call)
         try:
@@ -96,6 +109,7 @@ class VllmMiddleware:
         server = ServerOptions.parse(_variables(_SERVER_SETTINGS) | {"host": host}, "STEPDECK_*")
         vllm_keys = list(filter(None, state.args.api_key or [os.environ.get("VLLM_API_KEY")]))
         server.check_exposure(vllm_keys)
+        self._tenant_header = server.tenant_header
         guard = Guard(server, 0 if state.args.uds else state.args.port, vllm_keys)
         self._guarded = GuardedVllm(self._pass_on, guard, next(iter(vllm_keys), None))
         found = seams.check(seams.FRONT_END)
@@ -132,6 +146,34 @@ async def _cannot_record(problem: str, request: Request) -> Response:
 
 class _Body(msgspec.Struct):
     user: Any = None
+    priority: Any = None
+
+
+def _is_form(headers: Headers) -> bool:
+    return headers.get("content-type", "").startswith("multipart/")
+
+
+async def _checking_priority(receive: Receive, headers: Headers) -> Receive:
+    """Reads the body ahead of vLLM, so that a refusal comes before any reply has begun."""
+    priorities: list[Any] = headers.getlist("x-vllm-priority")
+    messages: deque[Message] = deque()
+    if not _is_form(headers):
+        while not messages or messages[-1].get("more_body"):
+            messages.append(await receive())
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):  # vLLM answers
+            body = b"".join(message.get("body", b"") for message in messages)
+            priorities.append(msgspec.json.decode(body, type=_Body).priority)
+    for priority in priorities:
+        try:
+            number = float(priority)
+        except (TypeError, ValueError, OverflowError):
+            continue
+        check_priority(number)
+
+    async def again() -> Message:
+        return messages.popleft() if messages else await receive()
+
+    return again
 
 
 def _noting_user(receive: Receive, call: HttpCall) -> Receive:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from engine_bridge.vllm_plugin.stock import PACING_KEYS
+from engine_bridge.vllm_plugin.stock import ORDER_KEYS, PACING_KEYS
 
 # A single step may pass a limit for good cause, as when a decode's tokens go unused.
 _MOST_STRIKES = 8
@@ -18,7 +18,7 @@ class Lever(NamedTuple):
 
 BUDGET = Lever(("chunk", *PACING_KEYS), "steps carried more prompt tokens than their budget")
 BATCH_SLOTS = Lever(("max_num_seqs",), "more requests ran than max_num_seqs allows")
-ORDER = Lever(("short_first",), "prompts ran out of the order that was set")
+ORDER = Lever(ORDER_KEYS, "prompts ran out of the order that was set")
 
 
 class PolicyViolation(Exception):

@@ -157,8 +157,8 @@ class StepObserver:
         """Give the reason for a step in which a prompt had a batch slot and got no token."""
         if event.contended and self.obstacles.prefill_is_held():
             event.reason, event.prefill_budget = str(Reason.PREFILL_HELD), 0
-        elif not self.requests.prefilling and (first := next(iter(self.requests.queue), None)):
-            obstacle = self.obstacles.of(first.request)
+        elif not self.requests.prefilling and (first := self.requests.queue.first(1)):
+            obstacle = self.obstacles.of(first[0].request)
             if event.prefill_budget or (obstacle and len(self.requests.waiting) == 1):
                 event.reason = str(obstacle or Reason.NOT_ADMITTED)
                 event.contended, event.prefill_budget = False, 0
@@ -175,6 +175,8 @@ class StepObserver:
         count = min(count, tracked.prefill_end - start)  # vLLM may pad a last token with drafts
         event.prefills.append(PrefillSpan(tracked.name, start, count))
         event.prefill_tokens += count
+        if shares := self.requests.queue.shares:
+            shares.charge_prompt(tracked, count)
         event.recomputed_tokens += count - tracked.report_up_to(start + count)
         if start + count < tracked.prefill_end:
             return None

@@ -5,6 +5,7 @@ short by `long_prefill_token_threshold`. Both last for one call of `schedule`.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 
 from engine_bridge.vllm_plugin.interface import Request, RequestQueue, Scheduler, tokens_per_decode
@@ -118,7 +119,7 @@ class Ordering:
     def _put_first(self, waiters: Sequence[TrackedRequest]) -> None:
         queue = self._scheduler.waiting
         for request in (each.request for each in reversed(waiters)):
-            if request in queue:  # vLLM has further queues, for those that wait for remote KV
+            with suppress(ValueError):  # vLLM has further queues, for those that wait for remote KV
                 queue.remove_request(request)
                 queue.prepend_request(request)
 

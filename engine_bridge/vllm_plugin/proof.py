@@ -10,7 +10,8 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from engine_bridge.vllm_plugin import wire
+from engine_bridge.protocol.policy import SHARE_KEYS
+from engine_bridge.vllm_plugin import TENANT_FIELD, wire
 from engine_bridge.vllm_plugin.stock import PACING_KEYS
 
 log = logging.getLogger("vllm.stepdeck")
@@ -32,7 +33,7 @@ class _Trial:
             raise RuntimeError(refusal.cause)
         self._ask(wire.Commit(1))
 
-    def add(self, name: str, prompt_tokens: int, max_tokens: int = 1) -> None:
+    def add(self, name: str, prompt_tokens: int, max_tokens: int = 1, user: str = "") -> None:
         from vllm import SamplingParams
         from vllm.v1.request import Request
 
@@ -41,6 +42,7 @@ class _Trial:
             prompt_token_ids=[_TOKEN] * prompt_tokens,
             sampling_params=SamplingParams(max_tokens=max_tokens, ignore_eos=True),
             pooling_params=None,
+            trace_headers={TENANT_FIELD: user} if user else None,
         )
         self._scheduler.add_request(request)
 
@@ -111,10 +113,21 @@ def _try_order(start: Start) -> str | None:
     return _difference(plans, [{"long": 256}, {"long": 226, "short": 30}, {"medium": 200}])
 
 
+def _try_shares(start: Start) -> str | None:
+    """Tenants take turns by their weights. This rests on the order, so it needs that trial too."""
+    trial = start(fair_share=True, tenant_weights={"b": 4})
+    for user in "ab":
+        for number in "123":
+            trial.add(user + number, 256, user=user)
+    expected = [{name: 256} for name in ("a1", "b1", "b2", "b3", "a2", "a3")]
+    return _difference(trial.steps(6), expected) or _try_order(start)
+
+
 TRIALS: dict[tuple[str, ...], Callable[[Start], str | None]] = {
     ("chunk",): _try_chunk,
     ("max_num_seqs",): _try_batch_slots,
     ("short_first",): _try_order,
+    SHARE_KEYS: _try_shares,
     PACING_KEYS: _try_pacing,
 }
 

@@ -246,7 +246,8 @@ class EngineCorePlugin:
         if self._steering:
             self._steering.stop()
         self._policy, self._steering, self._steered_from = policy, steering, self._observer.steps
-        self._observer.looks_up_arrivals = policy.short_first > 0
+        self._observer.looks_up_arrivals = policy.short_first > 0 or policy.fair_share
+        self._requests.queue.share_by(policy, self._requests.running() if policy.fair_share else ())
         if steering:
             steering.start()
 

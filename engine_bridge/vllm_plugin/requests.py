@@ -8,6 +8,7 @@ from engine_bridge.protocol.events import Outcome, RequestEvent, RequestPhase
 from engine_bridge.scheduling.order import RankedQueue
 from engine_bridge.step.hashes import token_hash
 from engine_bridge.telemetry.prefix_hashes import PrefixHasher
+from engine_bridge.vllm_plugin import TENANT_FIELD
 from engine_bridge.vllm_plugin.interface import Request, RequestOutput, Scheduler
 
 computed = attrgetter("num_computed_tokens")
@@ -31,6 +32,7 @@ class TrackedRequest:
     max_tokens: int
     arrived_at: float  # at the scheduler; the API server gives the event its own, earlier time
     priority: int
+    user: str | None = None
     ticket: int = 0
     number: int = 0
     preemptions: int = 0
@@ -47,6 +49,10 @@ class TrackedRequest:
     @property
     def output(self) -> Sequence[int]:
         return self.request.output_token_ids if self.turn_output is None else self.turn_output
+
+    @property
+    def generated(self) -> int:
+        return len(self.output)
 
     @property
     def tokens_left(self) -> int:
@@ -83,11 +89,15 @@ class TrackedRequests:
         self.waiting_prompt_tokens = self.waiting_tokens_left = 0
         self.session_turns: dict[str, int] = {}  # how many each session has begun
         self._idle_sessions: set[str] = set()
+        self._session_users: dict[str, str | None] = {}
 
     def counts(self) -> tuple[int, int]:
         """The running and the waiting requests."""
         running, waiting = self._scheduler.get_request_counts()
         return running, waiting - len(self._idle_sessions)
+
+    def running(self) -> list[TrackedRequest]:
+        return [self.open[name] for name in (*self.prefilling, *self.decoding)]
 
     def slots_taken(self) -> int:
         return len(self.open) - len(self.waiting) + len(self._idle_sessions)
@@ -122,7 +132,9 @@ class TrackedRequests:
         tracked = self.open[vllm_id] = TrackedRequest(
             request, vllm_id, request.num_prompt_tokens, request.max_tokens, now, request.priority
         )
+        tracked.user = _take_tenant(request) or self._session_users.get(vllm_id)
         if request.resumable:
+            self._session_users[vllm_id] = tracked.user
             self._idle_sessions.discard(vllm_id)
             turn = self.session_turns[vllm_id] = self.session_turns.get(vllm_id, 0) + 1
             tracked.turn, tracked.turn_output = turn, []
@@ -137,6 +149,8 @@ class TrackedRequests:
         yet."""
         self._leave(name := tracked.request.request_id)
         self.prefilling[name] = tracked
+        if self.queue.shares:
+            self.queue.shares.started(tracked)
         tracked.prefill_end = tracked.request.num_tokens
         tracked.uncached = tracked.prefill_end - cached
         tracked.cached_tokens += (saved := tracked.report_up_to(cached))
@@ -156,7 +170,7 @@ class TrackedRequests:
         self.last_positions[name] = request.num_prompt_tokens + request.max_tokens - 1
 
     def preempt(self, tracked: TrackedRequest) -> None:
-        self._leave(tracked.request.request_id)
+        self._stop(tracked)
         tracked.prefill_end, tracked.last_token_at = 0, None
         tracked.preemptions += 1
         self._queue(tracked)
@@ -169,7 +183,7 @@ class TrackedRequests:
                 outcome = _OUTCOMES.get(tracked.request.status.name, "failed")
                 events.append(self.close(tracked, outcome, now, step))
             if name in self.session_turns and name not in self.open:
-                del self.session_turns[name]
+                del self.session_turns[name], self._session_users[name]
                 self._idle_sessions.discard(name)
         return events
 
@@ -190,7 +204,7 @@ class TrackedRequests:
         self, tracked: TrackedRequest, outcome: Outcome, now: float, step: int
     ) -> RequestEvent:
         request = tracked.request
-        self._leave(request.request_id)
+        self._stop(tracked)
         del self.open[request.request_id]
         event = self.event("end", tracked, now, step)
         event.outcome, event.output_hash = outcome, token_hash(list(tracked.output))
@@ -224,6 +238,11 @@ class TrackedRequests:
         self.waiting_prompt_tokens += sizes[0]
         self.waiting_tokens_left += sizes[1]
 
+    def _stop(self, tracked: TrackedRequest) -> None:
+        self._leave(tracked.request.request_id)
+        if self.queue.shares:
+            self.queue.shares.stopped(tracked)
+
     def _leave(self, name: str) -> None:
         if sizes := self.waiting.pop(name, None):
             self.queue.remove(self.open[name])
@@ -244,3 +263,13 @@ def _beside_tokens(request: Request) -> Iterator[tuple[int, str]]:
         yield 0, f"embeddings {request.request_id}"
     for item in request.mm_features:
         yield item.mm_position.offset, f"media {item.identifier}"
+
+
+def _take_tenant(request: Request) -> str | None:
+    """Removes it from the trace headers, which vLLM would send back with every token."""
+    if not request.trace_headers:
+        return None
+    others = dict(request.trace_headers)
+    tenant = others.pop(TENANT_FIELD, None)
+    request.trace_headers = others or None
+    return tenant

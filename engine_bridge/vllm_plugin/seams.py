@@ -19,7 +19,8 @@ RECORDING: RequiredNames = {
     " finished_recving_kv_req_ids pause_state",
     "vllm.v1.request:Request": "num_computed_tokens num_prompt_tokens num_tokens num_output_tokens"
     " max_tokens prompt_token_ids output_token_ids status is_finished priority resumable"
-    " lora_request structured_output_request _all_token_ids cache_salt prompt_embeds mm_features",
+    " lora_request structured_output_request trace_headers"
+    " _all_token_ids cache_salt prompt_embeds mm_features",
     "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens total_num_scheduled_tokens"
     " preempted_req_ids scheduled_spec_decode_tokens",
     "vllm.v1.engine.core:EngineCoreProc": "_invoke_utility_method",  # which awaits a future
@@ -33,7 +34,8 @@ FRONT_END: RequiredNames = {
     " add_request_async engine_ranks_managed",
     "vllm.v1.engine.output_processor:OutputProcessor": "process_outputs",
     "vllm.v1.engine.output_processor:OutputProcessorOutput": "reqs_to_abort",
-    "vllm.v1.engine:EngineCoreRequest": "request_id external_req_id prompt_token_ids",
+    "vllm.v1.engine:EngineCoreRequest": "request_id external_req_id prompt_token_ids"
+    " priority trace_headers",
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from engine_bridge.protocol.policy import Ceilings, Policy
+from engine_bridge.protocol.policy import SHARE_KEYS, Ceilings, Policy
 from engine_bridge.protocol.status import Capabilities
 from engine_bridge.scheduling.pacing.registry import decode_priorities
 from engine_bridge.vllm_plugin.interface import Scheduler, VllmConfig
@@ -15,8 +15,9 @@ PACING_KEYS = (
     "stretch",
     "step_ms",
 )
+ORDER_KEYS = ("short_first", *SHARE_KEYS)
 # The policy keys that the plug-in can switch. Any other key is fixed until it is listed here.
-SUPPORTED_KEYS = ("chunk", "max_num_seqs", "short_first", *PACING_KEYS)
+SUPPORTED_KEYS = ("chunk", "max_num_seqs", *ORDER_KEYS, *PACING_KEYS)
 
 ALWAYS_FIXED = {
     "overlap": "vLLM sets it at start, by --async-scheduling or --no-async-scheduling",
@@ -91,7 +92,8 @@ def _fixed_by_flags(scheduler: Scheduler) -> dict[str, str]:
     if ranks_are_coupled(config):
         fixed["prefill_compute_share"] = "these ranks step together, and do not share their timings"
     if getattr(scheduler, "cache_aware_window", 0):
-        fixed["short_first"] = "vLLM orders its queue itself, by --cache-aware-admission-window"
+        cause = "vLLM orders its queue itself, by --cache-aware-admission-window"
+        fixed |= dict.fromkeys(ORDER_KEYS, cause)
     if getattr(options, "enable_prefill_hold", False):
         fixed |= dict.fromkeys(PACING_KEYS, "vLLM paces prompts itself, by --enable-prefill-hold")
     if not options.enable_chunked_prefill:

@@ -64,7 +64,7 @@ def with_flags(
 def _default_text(key: str, default: object) -> str | bool:
     if key in GPU_DEFAULTS:
         return f"{spell(default)}; on a GPU, {spell(GPU_DEFAULTS[key])}"
-    return False if default in (None, ()) else spell(default)
+    return False if default in (None, (), {}) else spell(default)
 
 
 def _parameter(model: type[Strict], key: str) -> inspect.Parameter:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from msgspec import Struct
 
 from engine_bridge.control.errors import ApiError
+from engine_bridge.control.tenants import check_priority
 from engine_bridge.native.api_server.grammars import read_format, reply_grammar
 from engine_bridge.native.api_server.logprobs import LogprobWriter
 from engine_bridge.native.api_server.prompts import Prompts, TooLong
@@ -33,6 +34,8 @@ class Arrival(Struct, frozen=True):
     reply_id: str
     client_id: str | None
     time: float
+    by_gateway: bool = False  # `tenant` is from the gateway's header, and the body names none
+    tenant: str | None = None
 
 
 @dataclass(slots=True)
@@ -57,6 +60,8 @@ class Generator:
     ) -> tuple[list[RequestStream], ReaderOptions]:
         """Admits a request for each choice. The caller must see that they are released."""
         _check_combinations(params)
+        if arrival.by_gateway:
+            check_priority(params.priority)
         chat = isinstance(params, Chat)
         tools = read_toolset(params, self._info.simulated) if isinstance(params, Chat) else None
         content = read_format(params, format_param)
@@ -82,7 +87,7 @@ class Generator:
                 sampling=replace(sampling, seed=seed) if index else sampling,
                 ignore_eos=params.ignore_eos,
                 client_id=arrival.client_id,
-                user=recorded_user(params.user),
+                user=arrival.tenant if arrival.by_gateway else recorded_user(params.user),
                 priority=params.priority,
                 open_ended=chat and not (params.max_tokens or params.max_completion_tokens),
                 arrived_at=arrival.time,

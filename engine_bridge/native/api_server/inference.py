@@ -9,6 +9,7 @@ from engine_bridge.control.access import Level
 from engine_bridge.control.app import Endpoint
 from engine_bridge.control.bodies import MAX_CLIENT_ID, read_client_id
 from engine_bridge.control.errors import ApiError, json_response
+from engine_bridge.control.tenants import read_tenant
 from engine_bridge.native.api_server.choices import ChoicesReply
 from engine_bridge.native.api_server.generation import Arrival, Generator
 from engine_bridge.native.api_server.intake import Intake
@@ -140,6 +141,8 @@ class Inference:
         if client_id and len(client_id) > MAX_CLIENT_ID:
             raise BadInput(f"X-Request-Id is longer than the limit of {MAX_CLIENT_ID} characters")
         request.scope["request_id"] = reply_id = id_prefix + secrets.token_hex(8)
+        if header := self._service.server.tenant_header:
+            return Arrival(reply_id, client_id, now, True, read_tenant(request.headers, header))
         return Arrival(reply_id, client_id, now)
 
     def _respond(

@@ -40,6 +40,8 @@ policies = st.builds(
     max_num_seqs=st.sampled_from([8, 4, 2, 1]),
     admission=st.sampled_from(["estimate", "reserve"]),
     short_first=st.sampled_from([3, 0, 0.5]),
+    fair_share=st.booleans(),
+    tenant_weights=st.sampled_from([{}, {"a": 3}]),
     overlap=st.booleans(),
     prefix_caching=st.sampled_from([True, True, False]),
 )
@@ -72,6 +74,7 @@ class Serving(RuleBasedStateMachine):
         stop_after=st.one_of(st.none(), st.integers(1, 60)),
         copies=st.integers(1, 4),
         priority=st.sampled_from([0, 0, 1, -1]),
+        user=st.sampled_from([None, "a", "b"]),
         open_ended=st.booleans(),
         sampling=st.sampled_from([Sampling(), Sampling(), Sampling(prompt_logprobs=0)]),
     )

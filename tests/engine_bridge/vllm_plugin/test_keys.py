@@ -17,5 +17,5 @@ def test_a_key_that_is_not_listed_is_fixed(monkeypatch):
     scheduler.scheduler_config = Mock(prefill_schedule_interval=1, enable_prefill_hold=False)
     scheduler.vllm_config.parallel_config.data_parallel_size = 1
     can = stock.describe(scheduler, {}).capabilities
-    assert set(can.fixed_keys) == {"short_first", *stock.ALWAYS_FIXED}
+    assert set(can.fixed_keys) == {*stock.ORDER_KEYS, *stock.ALWAYS_FIXED}
     assert can.why_fixed["short_first"] == "the plug-in for vLLM does not support it"

@@ -44,6 +44,9 @@ def random_case(seed):
         ]
     )
     cell |= pick([{}, {}, {"timeout_s": 0.75}])
+    if seed % 2:
+        policy |= {"fair_share": True, "tenant_weights": {"tenant-2": 3}}
+        cell |= {"tenants": 3}
     cell = Recipe.parse({"name": "any", "cells": [cell]}).cells[0]
     if seed % 3 == 0:
         cost |= {"tokens_ms": [[2, 0], [8, 3], [64, 4]], "launch_ms": [[0, 15], [32, 40]]}
