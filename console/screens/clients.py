@@ -1,4 +1,4 @@
-"""Who causes stalls and who suffers them, by the `user` of their requests."""
+"""Who causes stalls and queues and who suffers them, by the `user` of their requests."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -16,7 +16,7 @@ from engine_bridge.support.display import milliseconds, number
 from recipes.judge.clients import Client
 from recipes.monitor.places import range_in
 from recipes.monitor.timeline import Segment
-from recipes.reports.content.clients import COUNTED, clients_summary
+from recipes.reports.content.clients import BLAMED, COUNTED, clients_summary
 from recipes.reports.render.lines import Part
 from storage.history import History
 
@@ -25,7 +25,8 @@ class ClientsScreen(RecordedListing[Client]):
     HELP = (
         "Load and latency for each `user` that requests name, read from the history as `stepdeck "
         "clients` reads them. `caused` is the time for which their prompts held decodes up, and "
-        f"`suffered` that for which their own decodes were held up. {COUNTED}"
+        f"`suffered` that for which their own decodes were held up. {COUNTED} `q caused` and "
+        f"`q waited` are the same for time in the queue. {BLAMED}"
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "Requests", tooltip="This user's latest requests"),
@@ -37,14 +38,16 @@ class ClientsScreen(RecordedListing[Client]):
         columns: list[ListColumn[Client]] = [
             ListColumn("user", 12, lambda c: c.name, lambda c: c.name, grow=28, is_name=True),
             _counted("requests", "requests"),
-            _counted("prompt", "prompt_tokens"),
+            _counted("prompt", "prompt_tokens", drop_order=1),
             _counted("output", "output_tokens", drop_order=2),
             _timed("caused", "stall_caused_ms", style="prefill"),
             _timed("suffered", "stall_suffered_ms", style="stall"),
+            _timed("q caused", "queue_caused_ms", style="prefill"),
+            _timed("q waited", "queue_suffered_ms", style="stall"),
             _timed("TTFT p50", "ttft_p50_ms", drop_order=4),
             _timed("TTFT p99", "ttft_p99_ms"),
             _timed("TPOT p50", "tpot_p50_ms", drop_order=6),
-            _timed("TPOT p99", "tpot_p99_ms", drop_order=1),
+            _timed("TPOT p99", "tpot_p99_ms", drop_order=2),
             _timed("E2E p99", "e2e_p99_ms", drop_order=5),
             _counted("failed", "failed", drop_order=3),
         ]

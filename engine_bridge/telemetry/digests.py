@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from engine_bridge.protocol.events import COMPLETED, Outcome, RequestEvent, StepEvent
 from engine_bridge.telemetry.histogram import BIN_MS, LONG_WAIT_MS, Histogram
 from engine_bridge.telemetry.lives import RequestLife, RequestLives
+from engine_bridge.telemetry.queueing import QueuedMs
 from engine_bridge.telemetry.steps import StepSums
 from engine_bridge.telemetry.window import Latency, Window, waits_of
 
@@ -34,6 +35,8 @@ STEP_PEAKS = (
 # In each table, what was not measured is NaN.
 STEP_ROW = np.dtype([(name, "<f8") for name in ("time", *STEP_SUMS, *STEP_PEAKS)])
 GAP_ROW = np.dtype([("time", "<f8"), ("bin", "<u2"), ("count", "<u4")])
+# The stall time and the queue time that a request caused and suffered among a digest's events.
+_BLAME = ("caused_ms", "suffered_ms", "queue_caused_ms", "queue_suffered_ms")
 REQUEST_ROW = np.dtype(
     [
         ("time", "<f8"),  # of its arrival, or else of its first known event
@@ -41,10 +44,10 @@ REQUEST_ROW = np.dtype(
         ("arrives", "?"),  # here. A request has a row in each digest of its life
         ("outcome", "u1"),  # a place in OUTCOMES, if it ends among these events
         ("user", "<u4"),  # a place in the digest's `users`
-        *((name, "<u4") for name in ("prompt_tokens", "output_tokens")),
+        *((name, "<u4") for name in ("prompt_tokens", "cached_tokens", "output_tokens")),
         *((name, "<f8") for name in WAITS),  # in ms, if it ends among these events
         ("unfinished", "u1"),  # a bit for each of WAITS that was cut short
-        *((name, "<f4") for name in ("caused_ms", "suffered_ms")),
+        *((name, "<f4") for name in _BLAME),
     ]
 )
 _DONE = [OUTCOMES.index(outcome) for outcome in COMPLETED]
@@ -78,7 +81,8 @@ class Digest:
     def endings(self) -> "Digest":
         """Only how its requests ended, to complete the digest of an earlier time."""
         ended = self.requests[self.requests["outcome"] > 0]
-        ended["caused_ms"] = ended["suffered_ms"] = 0
+        for name in _BLAME:
+            ended[name] = 0
         return Digest(self.steps[:0], self.gaps[:0], ended, self.users)
 
     def of_user(self, user: str | None) -> "Digest":
@@ -88,7 +92,7 @@ class Digest:
         return Digest(self.steps[:0], self.gaps[:0], own, self.users)
 
     def leave_out(self, requests: Records) -> None:
-        """Drop the masked requests from every figure but the stall time."""
+        """Drop the masked requests from every figure but the stall and queue time."""
         for name in ("arrives", "outcome", "output_tokens"):
             self.requests[name][requests] = 0
         for name in WAITS:
@@ -177,6 +181,7 @@ def digest(
     earlier: Iterable[StepEvent | RequestEvent],
     events: Iterable[StepEvent | RequestEvent],
     until: float | None = None,
+    queued: QueuedMs | None = None,
 ) -> Digest:
     """`steps` has the fields of STEP_ROW and then `decode_reqs`, for every step. `events` needs
     only the steps that carry prompts or come before a preemption, and `earlier` likewise, of
@@ -205,6 +210,7 @@ def digest(
         for span in event.prefills:
             share = span.tokens / (event.prefill_tokens or 1)
             caused[span.request_id] += event.work_ms * event.decode_reqs * share
+    queued = queued or QueuedMs()
     users = {user: place for place, user in enumerate({life.user: 0 for life in seen.values()})}
     requests = [
         (
@@ -212,8 +218,10 @@ def digest(
             name in arrival_seqs and name not in stalled_before,
             OUTCOMES.index(life.outcome or (None if until is None else "unfinished")),
             users[life.user],
-            *(life.prompt_tokens, life.known_tokens if life.outcome else 0, *_waits(life, until)),
+            *(life.prompt_tokens, life.cached_tokens, life.known_tokens if life.outcome else 0),
+            *_waits(life, until),
             *(caused[name], life.stalled_ms - stalled_before.get(name, 0)),
+            *(queued.caused.get(name, 0), queued.suffered.get(name, 0)),
         )
         for name, life in seen.items()
     ]

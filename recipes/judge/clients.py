@@ -1,4 +1,4 @@
-"""Load, latency and stall time for each `user`, for the command and the console alike."""
+"""Load, latency, stall and queue time for each `user`, for the command and the console alike."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from msgspec import Struct
 
+from engine_bridge.support.arithmetic import ratio
 from engine_bridge.support.display import NO_USER
 from engine_bridge.telemetry.digests import OUTCOMES, Digest, Records, is_finished, waits_among
 from engine_bridge.telemetry.percentiles import percentile
@@ -26,6 +27,9 @@ class Client(Struct, kw_only=True):
     output_tokens: int
     stall_caused_ms: float
     stall_suffered_ms: float
+    queue_caused_ms: float
+    queue_suffered_ms: float
+    cache_hit_rate: float | None
     ttft_p50_ms: float | None
     ttft_p99_ms: float | None
     tpot_p50_ms: float | None
@@ -36,12 +40,16 @@ class Client(Struct, kw_only=True):
     stall_caused_ms_by_server: dict[str, float] = {}
 
     @property
+    def caused_ms(self) -> float:
+        return self.stall_caused_ms + self.queue_caused_ms
+
+    @property
     def name(self) -> str:
         return NO_USER if self.user is None else self.user
 
 
 def clients(digest: Digest) -> list[Client]:
-    """Totals for each user, ordered by the stall time that they caused, largest first."""
+    """Totals for each user, ordered by the stall and queue time that they caused, largest first."""
     rows, count = digest.requests, len(digest.users)
     counts = {
         "requests": rows["arrives"],
@@ -55,6 +63,14 @@ def clients(digest: Digest) -> list[Client]:
     }
     for name in ("caused_ms", "suffered_ms"):
         columns[f"stall_{name}"] = np.bincount(rows["user"], rows[name], count).round(3).tolist()
+    for name in ("queue_caused_ms", "queue_suffered_ms"):
+        columns[name] = np.bincount(rows["user"], rows[name], count).round(3).tolist()
+    admitted = is_finished(rows, "queue")
+    cached, looked_up = (
+        np.bincount(rows["user"], rows[name] * admitted, count).tolist()
+        for name in ("cached_tokens", "prompt_tokens")
+    )
+    columns["cache_hit_rate"] = list(map(ratio, cached, looked_up))
     for latency in _LATENCIES:
         samples = list(_percentiles_by_user(rows, latency, count))
         for place, level in enumerate(_LEVELS):
@@ -66,9 +82,13 @@ def clients(digest: Digest) -> list[Client]:
     seen = (
         c
         for c in found
-        if c.requests or c.stall_caused_ms or c.stall_suffered_ms or c.output_tokens
+        if c.requests
+        or c.output_tokens
+        or c.caused_ms
+        or c.stall_suffered_ms
+        or c.queue_suffered_ms
     )
-    return sorted(seen, key=lambda client: (-client.stall_caused_ms, -client.requests, client.name))
+    return sorted(seen, key=lambda client: (-client.caused_ms, -client.requests, client.name))
 
 
 def add_servers(found: Iterable[Client], digests: Iterable[tuple[str, Digest]]) -> None:

@@ -14,6 +14,7 @@ from recipes.monitor.findings import (
     Finding,
     adviser_at,
     findings,
+    flood_at,
     is_before_switch,
     is_recomputing,
     stall_at,
@@ -36,7 +37,8 @@ def cause_of_breach(limit: Limit, state: State, moment: float) -> str:
     if limit.metric in LOSSES or limit.is_broken_by_losses(metrics_of(window)):
         return _last_error(state, moment)
     if (latency := limit.definition.family) in WAITS_FROM_ARRIVAL:
-        behind = _long_prompt(state, moment, LATENCY_WINDOW_S) or _load(state, moment)
+        behind = _flood(state, moment) or _long_prompt(state, moment, LATENCY_WINDOW_S)
+        behind = behind or _load(state, moment)
         return f"{_slowest(latency, state, moment)}; {behind}"
     if _is_of_token_gaps(limit):
         return _longest_gap(state, moment, LATENCY_WINDOW_S)
@@ -96,6 +98,13 @@ def cause_of_finding(finding: Finding, state: State, moment: float) -> str:
     if finding.title == BEHIND_LONG_PROMPT:
         return _long_prompt(state, moment, WINDOW_S) or _load(state, moment)
     return _load(state, moment)
+
+
+def _flood(state: State, moment: float) -> str | None:
+    if not (flood := flood_at(state, moment)):
+        return None
+    blamed = f"{flood.tenant or NO_USER} caused {flood.share:.0%} of the queue time"
+    return f"{blamed}; {_load(state, moment)}"
 
 
 def _long_prompt(state: State, moment: float, seconds: float) -> str | None:

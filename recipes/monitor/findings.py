@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from math import ceil, inf
 from statistics import median_high
 from typing import Any, Literal
@@ -11,13 +12,15 @@ from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.protocol.reasons import Reason
 from engine_bridge.protocol.status import StepInProgress
 from engine_bridge.step.work import StepWork
-from engine_bridge.support.display import milliseconds, number
+from engine_bridge.support.display import NO_USER, milliseconds, number
 from engine_bridge.telemetry.limits import NO_PROGRESS_MS, Limit
 from recipes.monitor.buckets import FULL_POOL, TimeBucket
+from recipes.monitor.queue_time import Flood
 from recipes.monitor.remedies import (
     Adviser,
     Change,
     Remedy,
+    fair_shares,
     gap_limit,
     pacing_off,
     smaller_chunk,
@@ -49,6 +52,7 @@ _ENOUGH_ADMISSIONS = 10
 
 LONG_STALL = "Long stall"
 BEHIND_LONG_PROMPT = "Short prompts wait behind a long one"
+FLOOD = "One tenant floods the queue"
 
 
 @dataclass(frozen=True)
@@ -381,6 +385,25 @@ def _prompts_starved(recent: _Recent) -> Iterator[Finding]:
         yield Finding("Prompts starved by pacing", evidence).with_remedy(recent.checked(pacing))
 
 
+def flood_at(state: State, moment: float, replica: int | None = None) -> Flood | None:
+    lives = chain(state.requests.ended, state.requests.live.values())
+    return state.queue_times.flood(lives, moment, WINDOW_S, replica)
+
+
+def _flood(recent: _Recent) -> Iterator[Finding]:
+    # Under fair shares, others may still wait for a slot to come free, but not for the flood.
+    if recent.policy.get("fair_share"):
+        return
+    if flood := flood_at(recent.state, recent.moment, recent.replica):
+        evidence = (
+            f"{flood.tenant or NO_USER} caused {flood.share:.0%} of the queue time; "
+            f"{flood.victim.user or NO_USER} waited {milliseconds(flood.waited_ms)}"
+        )
+        status = recent.state.status
+        fixed = status.capabilities.why_fixed if status else {}
+        yield Finding(FLOOD, evidence).with_remedy(fair_shares(recent.policy, fixed))
+
+
 def _queue(recent: _Recent) -> Iterator[Finding]:
     if not recent.queued:
         return
@@ -407,6 +430,7 @@ _RULES: tuple[Callable[[_Recent], Iterator[Finding]], ...] = (
     _failures,
     _no_progress,
     _thrashing,
+    _flood,
     _queue,
     _short_prompts_wait,
     _step_time_unmet,

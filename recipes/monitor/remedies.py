@@ -65,6 +65,15 @@ def pacing_off(policy: Mapping[str, Any]) -> Change:
     return {key: off for key, off in PACING_OFF.items() if policy.get(key, off) != off}
 
 
+def fair_shares(policy: Mapping[str, Any], why_fixed: Mapping[str, str]) -> Remedy:
+    """The remedy for a tenant that floods the queue. It changes only the order of prompts."""
+    if "fair_share" not in policy:
+        return Remedy({}, "This server's stepdeck has no fair_share; a newer one has")
+    if cause := why_fixed.get("fair_share"):
+        return Remedy({}, f"fair_share would help, but is fixed: {cause}")
+    return Remedy({"fair_share": True}, "The flood's own requests would wait a little longer")
+
+
 def smaller_chunk(policy: Mapping[str, Any], tokens: int | None) -> Change:
     """A quarter of the chunk, if that would cut a step of `tokens`. Whatever steps cost, it makes
     a prompt at most four times slower."""

@@ -17,12 +17,14 @@ from engine_bridge.telemetry.lives import RequestLives
 from engine_bridge.telemetry.window import Coverage
 from recipes.monitor.buckets import Occupancy, TimeBucket
 from recipes.monitor.costs import WatchedCosts
+from recipes.monitor.queue_time import QueueTimes
 from recipes.monitor.series import COLUMNS_KEPT, TimeSeries
 from recipes.monitor.totals import Capacity, ServerTotals
 from recipes.monitor.updates import Begin, Fresh, Link, Mark, Page, Rewind, Skipped, Tick, Update
 
 ENDED_KEPT = 2000
 STALL_STEPS_KEPT = 10_000
+_BRIEF_QUEUE_SECONDS = 64
 MARKS_KEPT = 500
 SAMPLES_KEPT = 3600
 STALE_S = 3.0  # older figures show their age
@@ -74,6 +76,7 @@ class State:
         self.total = self._new_series(COLUMNS_KEPT)
         self.replicas: list[ReplicaState] = []
         self.requests = RequestLives(ENDED_KEPT, 0 if self._brief else STALL_STEPS_KEPT)
+        self.queue_times = QueueTimes(_BRIEF_QUEUE_SECONDS if self._brief else COLUMNS_KEPT)
         self.marks: deque[Mark] = deque(maxlen=MARKS_KEPT)
         self.samples: deque[tuple[float, Sample]] = deque(maxlen=SAMPLES_KEPT)
         # Each earlier policy, after the time at which it ended.
@@ -92,6 +95,7 @@ class State:
                 self._on_begin(*update)
             case Skipped():
                 self.requests.catch_up(update.events, update.steps)
+                self.queue_times.catch_up(update.events, self.policy)
             case Mark():
                 self.marks.append(update)
             case Tick():
@@ -194,6 +198,7 @@ class State:
             self._earlier.append((self._latest, self.policy))
         self.boot, self.status, self.policy = boot, boot.status, boot.policy or {}
         self._origin = self.requests.origin = origin
+        self.queue_times.start_afresh(origin)
         self._own_switch = None
         self.samples.clear()
         told = boot.status.replicas if boot.status else []
@@ -241,6 +246,7 @@ class State:
         elif page.missed:
             self.marks.append(Mark(first, "gap", f"{page.missed:,} events were missed"))
             self.requests.lose_track(first)
+            self.queue_times.start_afresh(self._origin)
         for event in page.events:
             if isinstance(event, StepEvent):
                 self._on_step(event)
@@ -255,6 +261,7 @@ class State:
 
     def _on_step(self, step: StepEvent) -> None:
         self.steps += 1
+        self.queue_times.add(step, self.policy)
         if step.replica >= len(self.replicas):
             self._add_replicas(step.replica + 1)
         replica = self.replicas[step.replica]
@@ -288,6 +295,7 @@ class State:
         request = self.requests.on_event(event)
         if self.totals:
             self.totals.add_request(event, request, self._capacity(event.replica))
+        self.queue_times.add(event, self.policy)
         if request.outcome:
             self._note_if_idle(event.replica, self._origin + event.time)
         own = self.replicas[event.replica].series if event.replica < len(self.replicas) else None

@@ -6,15 +6,18 @@ each closed block of events (see `blocks.py`) caches a compact digest in `step_b
 a long range reads only the events that lie outside whole blocks.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.telemetry.digests import STEP_PEAKS, STEP_SUMS, Digest, digest
-from storage.db import blocks
+from engine_bridge.telemetry.queueing import QueueBlame, QueuedMs
+from storage.db import blocks, ranges
 from storage.db.database import Database
 from storage.db.event_rows import REQUESTS, STEPS, steps_before
 from storage.db.events import Events
@@ -108,15 +111,40 @@ class Digests:
         thinned = self._database.rows(
             f"SELECT digest FROM thinned_steps WHERE {_IN_RANGE}", boot_key, first, last
         )
+        events = self._with_prefill_steps(REQUESTS.events(request_rows), span)
         held = digest(
             self._step_rows(_IN_RANGE, (boot_key, first, last)),
             self._with_prefill_steps(earlier, Range(span.boot_id, first_preemption, first - 1)),
-            self._with_prefill_steps(REQUESTS.events(request_rows), span),
+            events,
             until,
+            self._queued_ms(span, earlier, events),
         )
         if not thinned:
             return held
         return Digest.joined([held, *(Digest.unpacked(packed) for (packed,) in thinned)])
+
+    def _queued_ms(
+        self, span: Range, earlier: list[RequestEvent], events: list[StepEvent | RequestEvent]
+    ) -> QueuedMs:
+        """Each unbroken part is blamed by itself, since requests may have ended in an event gap."""
+        found, boot_id = QueuedMs(), span.boot_id
+        with self._database.connection() as connection:
+            held = ranges.stored(connection, *self._events.place(span))
+        for first, last in held:
+            if (last := min(last, span.last_seq)) < max(first, span.first_seq):
+                continue
+            before = self._events.time_span(Range(boot_id, first, span.first_seq - 1))
+            since = before[1] if before else -math.inf
+            blame = QueueBlame(found.on_caused, found.on_suffered, since=since)
+            blame.use_policy(self._events.policy_at(boot_id, max(first, span.first_seq)))
+            for event in earlier if before else ():
+                if event.seq >= first:
+                    blame.on_event(event, earlier=True)
+            own = (event for event in events if first <= event.seq <= last)
+            blame.feed(own, partial(self._events.policy_at, boot_id))
+            if whole := self._events.time_span(Range(boot_id, first, last)):
+                blame.settle(whole[1])
+        return found
 
     def of_steps(self, where: str, parameters: Sequence[object]) -> Digest:
         """A digest of some decode-only steps, with no requests."""

@@ -12,7 +12,7 @@ from storage.db.records import ClientRequest, Range
 from storage.db.schema import unix_time
 from storage.history import History
 from storage.inspect.gaps import longest_gaps
-from storage.inspect.waits import Ahead, Wait, ahead_of, life_and_waits
+from storage.inspect.waits import Ahead, QueuedFor, Wait, ahead_of, life_and_waits, queued_for
 
 _GAPS = 3
 _NAMESAKES = 10
@@ -57,6 +57,7 @@ class RequestStory(msgspec.Struct, kw_only=True):
     e2e_ms: float | None = None
     stalled_ms: float | None = None
     ahead: list[Ahead] = []
+    queued_for: list[QueuedFor] = []
     phases: list[Wait] = []
     longest_gaps: list[TokenGap] = []
     client: ClientRequest | None = None  # in a trial, as its sender saw it
@@ -191,6 +192,7 @@ def _story(history: History, found: _Found) -> RequestStory:
         e2e_ms=life.total_ms(math.inf) if life.outcome else None,
         stalled_ms=life.stalled_ms,
         ahead=[] if life.arrived is None else ahead_of(history, found.boot_id, request_events[0]),
+        queued_for=queued_for(history, found.boot_id, request_events),
         phases=phases,
         longest_gaps=[]
         if thinned

@@ -1,7 +1,9 @@
 """Where one request's time went: each phase of its life, and what the engine did meanwhile."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -12,6 +14,7 @@ from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
 from engine_bridge.protocol.reasons import Reason, meaning
 from engine_bridge.telemetry.launches import as_worked
 from engine_bridge.telemetry.lives import Phase, RequestLife, RequestLives, TimeSpan
+from engine_bridge.telemetry.queueing import QueueBlame, QueueCause
 from storage.db.records import Range
 from storage.history import History
 
@@ -23,6 +26,7 @@ _OTHER_REASONS = {
 }
 _SEARCH_EVENTS = 200_000  # before its arrival event, for the steps that ran while it was held
 _SHORTEST_MS = 0.005
+_QUEUING = ("arrival", "retraction")
 
 
 class TimeSpent(Struct, kw_only=True):
@@ -59,6 +63,41 @@ class Ahead(Struct):
     user: str | None
     running: int = 0
     waiting: int = 0
+
+
+class QueuedFor(Struct):
+    """A request's time in the queue that is blamed on one user, for holding one thing."""
+
+    user: str | None
+    cause: QueueCause
+    ms: float
+
+
+def queued_for(
+    history: History, boot_id: str, request_events: Sequence[RequestEvent]
+) -> list[QueuedFor]:
+    """Whom a request's time in the queue is blamed on, the largest part first."""
+    events, first, last = history.events, request_events[0], request_events[-1]
+    times: defaultdict[tuple[str | None, QueueCause], float] = defaultdict(float)
+
+    def add(holder: RequestEvent, cause: QueueCause, ms: float) -> None:
+        times[holder.user, cause] += ms
+
+    left = [after for before, after in pairwise(request_events) if before.phase in _QUEUING]
+    end = left[-1].seq if left and last.phase not in _QUEUING else math.inf
+    span = Range(boot_id, first.seq, int(min(end, events.last_held(boot_id, first.seq))))
+    before = events.time_span(Range(boot_id, 1, first.seq - 1))
+    blame = QueueBlame(add, only=first.request_id, since=before[1] if before else -math.inf)
+    blame.use_policy(events.policy_at(boot_id, first.seq))
+    for event in events.open_requests(Range(boot_id, 1, first.seq), first.seq - 1):
+        blame.on_event(event, earlier=True)
+    found = events.scan(span, kinds=[StepEvent, RequestEvent], thinned_ok=True)
+    own = (event for event in found if isinstance(event, StepEvent | RequestEvent))
+    blame.feed(own, partial(events.policy_at, boot_id))
+    if whole := events.time_span(span):
+        blame.settle(whole[1])
+    ranked = sorted(times.items(), key=lambda each: -each[1])
+    return [QueuedFor(user, cause, ms) for (user, cause), ms in ranked if ms >= _SHORTEST_MS]
 
 
 def ahead_of(history: History, boot_id: str, arrival: RequestEvent) -> list[Ahead]:

@@ -1,4 +1,4 @@
-"""The report of who causes stalls and who suffers them."""
+"""The report of who causes stalls and queues, and who suffers them."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,12 +12,17 @@ from recipes.stored import StoredRun
 
 _SERVERS_NAMED = 3
 COUNTED = "Stall time counts once for each decoding request that a step with a prompt held up."
+BLAMED = (
+    "Queue time is blamed on those who held the batch slots, the KV pool or the prompt tokens "
+    "meanwhile, a user's own requests included."
+)
 
 
 def clients_report(run: StoredRun, found: Sequence[Client], limit: int) -> Report:
     shown = found[:limit]
     sections = [
         Section("Load and stall time", [_load_table(shown, found), Phrase(COUNTED, "dim")]),
+        Section("Queue time", [_queue_table(shown, found), Phrase(BLAMED, "dim")]),
         Section("Latency, as the engine saw it", [_latency_table(shown)]),
     ]
     if run.is_fleet:
@@ -46,6 +51,27 @@ def _load_table(shown: Sequence[Client], everyone: Sequence[Client]) -> Table:
     ]
     titles = ("requests", "prompt tok", "output tok", "caused", "suffered")
     return Table([Column("user", numeric=False), *map(Column, titles)], rows)
+
+
+def _queue_table(shown: Sequence[Client], everyone: Sequence[Client]) -> Table:
+    caused = sum(client.queue_caused_ms for client in everyone)
+    suffered = sum(client.queue_suffered_ms for client in everyone)
+    rows: list[list[str | Phrase]] = [
+        [
+            client.name,
+            _with_share(client.queue_caused_ms, caused),
+            _with_share(client.queue_suffered_ms, suffered),
+            milliseconds(_mean_queue_ms(client)),
+            whole_percent(client.cache_hit_rate),
+        ]
+        for client in shown
+    ]
+    titles = ("caused", "suffered", "a request", "cache hits")
+    return Table([Column("user", numeric=False), *map(Column, titles)], rows)
+
+
+def _mean_queue_ms(client: Client) -> float:
+    return client.queue_suffered_ms / max(client.requests, 1)
 
 
 def _servers_table(shown: Sequence[Client]) -> Table:
@@ -90,11 +116,32 @@ def _conclusion(found: Sequence[Client], limit: int) -> Iterator[Block]:
 def clients_summary(found: Sequence[Client]) -> Phrase:
     if [client.user for client in found] == [None]:
         return Phrase("No request named a user; clients can send `user` in the request's body.")
-    if caused := sum(client.stall_caused_ms for client in found):
-        culprit, victim = found[0], max(found, key=lambda client: client.stall_suffered_ms)
+    stalled = sum(client.stall_caused_ms for client in found)
+    queued = sum(client.queue_caused_ms for client in found)
+    if queued > stalled:
+        return Phrase(_queue_summary(found, queued))
+    if caused := stalled:
+        culprit = max(found, key=lambda client: client.stall_caused_ms)
+        victim = max(found, key=lambda client: client.stall_suffered_ms)
         share = ratio(culprit.requests, sum(client.requests for client in found))
         return Phrase(
             f"{culprit.name} caused {whole_percent(culprit.stall_caused_ms / caused)} of the stall "
             f"time with {whole_percent(share)} of the requests. {victim.name} suffered the most."
         )
     return Phrase("No prompt held a decode up.", "good")
+
+
+def _queue_summary(found: Sequence[Client], queued_ms: float) -> str:
+    culprit = max(found, key=lambda client: client.queue_caused_ms)
+    share = ratio(culprit.requests, sum(client.requests for client in found))
+    told = (
+        f"{culprit.name} caused {whole_percent(culprit.queue_caused_ms / queued_ms)} of the queue "
+        f"time with {whole_percent(share)} of the requests."
+    )
+    others = (client for client in found if client is not culprit and client.queue_suffered_ms)
+    if victim := max(others, key=lambda client: client.queue_suffered_ms, default=None):
+        told += (
+            f" Of the others, {victim.name} waited the most: "
+            f"{milliseconds(_mean_queue_ms(victim))} a request."
+        )
+    return told

@@ -24,12 +24,14 @@ _PHASES = {
     "retracted": "preempted",
 }
 _WORK = {"own_prompt": "its own prompt", "decode": "decode-only steps"}
+_HELD = {"slots": "batch slots", "prompts": "prompt tokens", "memory": "the KV pool or the step"}
 
 
 def story_report(story: RequestStory, *, names_servers: bool = False) -> Report:
     sections = [
         Section("Summary", list(_summary(story))),
         Section("Where its time went", list(_phases(story))),
+        Section("Whom it queued for", list(_queued_for(story))),
         Section("Longest gaps between its tokens", list(_gaps(story))),
         Section("Others with this id", list(_same_id_requests(story, names_servers))),
     ]
@@ -109,6 +111,24 @@ def _phases(story: RequestStory) -> Iterator[Block]:
         yield Bullets(holds)
 
 
+def _queued_for(story: RequestStory) -> Iterator[Block]:
+    if not any(each.user for each in story.queued_for):
+        return
+    whole_ms, shown = sum(each.ms for each in story.queued_for), story.queued_for[: 2 * _NAMED]
+    rows: list[list[str | Phrase]] = [
+        [
+            *(each.user or NO_USER, _HELD[each.cause]),
+            *(milliseconds(each.ms), whole_percent(each.ms / whole_ms)),
+        ]
+        for each in shown
+    ]
+    yield Table(
+        [Column("user", False), Column("held", False), Column("for"), Column("share")], rows
+    )
+    if left := len(story.queued_for) - len(shown):
+        yield Phrase(f"--json has {left:,} more.", "dim")
+
+
 def _spent(wait: Wait) -> Iterator[tuple[str, float]]:
     unnamed = [work for work in wait.spent_on if work.kind == "prompt"][_NAMED:]
     yield from ((_words(work), work.ms) for work in wait.spent_on if work not in unnamed)
@@ -167,6 +187,13 @@ def _conclusion(story: RequestStory) -> Iterator[Block]:
     if whole_ms := sum(wait.ms for wait in story.phases):
         queued_ms = sum(wait.ms for wait in story.phases if wait.phase in ("queued", "retracted"))
         told = f"It spent {whole_percent(queued_ms / whole_ms)} of its time in the queue."
+        by_user: dict[str | None, float] = {}
+        for each in story.queued_for:
+            by_user[each.user] = by_user.get(each.user, 0) + each.ms
+        if queued_ms and any(by_user):
+            user = max(by_user, key=by_user.__getitem__)
+            share = whole_percent(min(1, by_user[user] / queued_ms))
+            told += f" {user or NO_USER} caused {share} of that."
         if behind:
             most = max(behind, key=behind.__getitem__)
             told += (

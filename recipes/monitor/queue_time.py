@@ -1,0 +1,124 @@
+"""Who caused and who suffered the recent queue time, for findings and alerts."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from engine_bridge.protocol.events import RequestEvent, StepEvent
+from engine_bridge.telemetry.lives import RequestLife
+from engine_bridge.telemetry.queueing import OnCaused, QueueBlame, QueueCause
+
+FLOOD_SHARE = 0.6  # of the queue time
+FLOOD_WAIT_MS = 1000  # of another tenant's request
+_TENANTS_KEPT = 8  # of each second
+
+_Times = list[tuple[str | None, float]]
+
+
+class _Second(NamedTuple):
+    end: float
+    replica: int
+    caused_ms: float
+    caused: _Times
+    suffered: _Times
+
+
+class Flood(NamedTuple):
+    tenant: str | None
+    share: float  # of the queue time, that it caused
+    victim: RequestLife  # of another tenant, which waited longest
+    waited_ms: float
+
+
+class QueueTimes:
+    """One server's queue time by tenant, second by second. `listeners` hear of it as it accrues."""
+
+    def __init__(self, seconds_kept: int) -> None:
+        self.listeners: list[OnCaused] = []
+        self._seconds_kept = seconds_kept
+        self._seconds: deque[_Second] = deque()
+        self._caused: dict[int, Any] = {}  # by replica, a Counter
+        self._suffered: dict[int, Any] = {}
+        self.start_afresh(0.0)
+
+    def start_afresh(self, origin: float) -> None:
+        """No open request is known any longer. `origin` is added to the events' times."""
+        self._blame = QueueBlame(self._add_caused, self._add_suffered)
+        self._origin, self._due = origin, -math.inf
+        self._policy: Mapping[str, Any] | None = None
+
+    def add(self, event: StepEvent | RequestEvent, policy: Mapping[str, Any]) -> None:
+        if policy is not self._policy:
+            self._policy = policy
+            self._blame.use_policy(policy)
+        if isinstance(event, RequestEvent):
+            self._blame.on_event(event)
+            return
+        self._blame.on_step(event)
+        # The events of requests that were admitted as this step began have all come by now.
+        if event.started_at >= self._due:
+            self._close_second(event.started_at)
+
+    def catch_up(self, events: Sequence[RequestEvent], policy: Mapping[str, Any]) -> None:
+        """Take in the requests that are open after a skip. Their waits so far are left out."""
+        since = max((event.time for event in events), default=-math.inf)
+        self._blame = QueueBlame(self._add_caused, self._add_suffered, since=since)
+        self._blame.use_policy(policy)
+        for event in events:
+            self._blame.on_event(event, earlier=True)
+        self._due = -math.inf
+
+    def flood(
+        self, lives: Iterable[RequestLife], moment: float, seconds: float, replica: int | None
+    ) -> Flood | None:
+        """The tenant that both holds the server and fills its queue, if another waits for that."""
+        caused: Any = Counter()
+        suffered: Any = Counter()
+        total_ms = 0.0
+        for second in self._seconds:
+            if moment - seconds < second.end <= moment and replica in (None, second.replica):
+                total_ms += second.caused_ms
+                caused.update(dict(second.caused))
+                suffered.update(dict(second.suffered))
+        if not (total_ms and suffered):
+            return None
+        tenant, ms = caused.most_common(1)[0]
+        if ms < FLOOD_SHARE * total_ms or suffered.most_common(1)[0][0] != tenant:
+            return None
+        waits = (
+            (min(left, moment) - life.first_seen, life)
+            for life in lives
+            if life.user != tenant and replica in (None, life.replica)
+            for left in [life.admitted or life.ended or moment]
+            if left > moment - seconds
+        )
+        waited_s, victim = max(waits, key=lambda each: each[0], default=(0.0, None))
+        if victim and waited_s * 1000 >= FLOOD_WAIT_MS:
+            return Flood(tenant, ms / total_ms, victim, waited_s * 1000)
+        return None
+
+    def _close_second(self, time: float) -> None:
+        self._blame.settle(time)
+        self._due = time + 1
+        for replica, caused in self._caused.items():
+            suffered = self._suffered.get(replica, Counter())
+            most = (each.most_common(_TENANTS_KEPT) for each in (caused, suffered))
+            self._seconds.append(_Second(self._origin + time, replica, caused.total(), *most))
+        self._caused, self._suffered = {}, {}
+        while self._seconds and self._seconds[0].end < self._origin + time - self._seconds_kept:
+            self._seconds.popleft()
+
+    def _add_caused(self, holder: RequestEvent, cause: QueueCause, ms: float) -> None:
+        _add(self._caused, holder, ms)
+        for listener in self.listeners:
+            listener(holder, cause, ms)
+
+    def _add_suffered(self, waiter: RequestEvent, ms: float) -> None:
+        _add(self._suffered, waiter, ms)
+
+
+def _add(by_replica: dict[int, Any], event: RequestEvent, ms: float) -> None:
+    if event.replica not in by_replica:
+        by_replica[event.replica] = Counter()
+    by_replica[event.replica][event.user] += ms
