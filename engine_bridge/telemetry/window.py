@@ -26,7 +26,7 @@ from engine_bridge.telemetry.steps import PEAKS, StepSums
 
 Metrics = dict[str, int | float | None]
 Latency = Literal[
-    "queue", "ttft", "tpot", "itl", "e2e", "injected_ttft", "send_delay",
+    "queue", "ttft", "tpot", "itl", "e2e", "injected_ttft", "others_ttft", "send_delay",
     "stall", "decode_step", "schedule",
 ]  # fmt: skip
 WAITS_FROM_ARRIVAL: tuple[Latency, ...] = ("queue", "ttft", "e2e")

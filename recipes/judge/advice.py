@@ -247,7 +247,7 @@ class _Answer:
         subjects: dict[str, list[Evidence]] = defaultdict(list)
         for each in evidence:
             family = METRICS[each.metric].family
-            family = "ttft" if family == "injected_ttft" else family
+            family = "ttft" if family in ("injected_ttft", "others_ttft") else family
             is_own = family not in USER_LATENCIES or self._limits(each.cell, each.metric)
             subjects[each.metric if is_own or not family else family].append(each)
         told: list[tuple[str, str]] = []

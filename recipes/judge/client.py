@@ -9,11 +9,15 @@ from numpy.typing import NDArray
 
 from engine_bridge.step.hashes import token_hash
 from engine_bridge.support.arithmetic import ratio
+from engine_bridge.support.display import NO_USER
+from engine_bridge.telemetry.metrics import metrics_of
 from engine_bridge.telemetry.window import Coverage, Latency, Metrics, Wait, Window
-from recipes.load.schema.cells import Cell, InjectCell, Slo
+from recipes.load.schema.cells import FLOOD, Cell, InjectCell, RateCell, Slo
 from recipes.load.workloads.calls import Call
+from recipes.results.runs import TENANT_METRICS
 
 Samples = NDArray[np.float64]
+_TENANTS_KEPT = 8
 
 
 def ttft_ms(call: Call) -> float:
@@ -81,13 +85,28 @@ def window_of(cell: Cell, calls: Sequence[Call]) -> Window:
         "e2e": _samples(e2e_ms(call) for call in answered if call.ending == "completed"),
         "send_delay": _samples(None if c.sent is None else (c.sent - c.due) * 1000 for c in calls),
     }
+    if floods := isinstance(cell, RateCell) and cell.flood:
+        finished["others_ttft"] = _samples(ttft_ms(c) for c in answered if c.spec.user != FLOOD)
     for latency, samples in finished.items():
         window.latencies[latency].extend(samples)
     for call in calls:
         if not call.served:
             _add_cut_short(window, call)
+            if floods and call.spec.user != FLOOD and not call.chunk_times:
+                waited_ms = ((call.ended or call.due) - call.due) * 1000
+                window.add_wait(Wait("others_ttft", waited_ms, False))
     window.reported = _tokens(calls) | _goodput(cell, calls, duration) | _load(cell, calls)
     return window
+
+
+def by_tenant(cell: Cell, calls: Sequence[Call]) -> dict[str, Metrics]:
+    """A few metrics for each of the busiest tenants, where there are several."""
+    counts = Counter(call.spec.user for call in calls)
+    found = {}
+    for user, _ in counts.most_common(_TENANTS_KEPT) if len(counts) > 1 else ():
+        metrics = metrics_of(window_of(cell, [call for call in calls if call.spec.user == user]))
+        found[user or NO_USER] = {name: metrics.get(name) for name in TENANT_METRICS}
+    return found
 
 
 def _add_cut_short(window: Window, call: Call) -> None:

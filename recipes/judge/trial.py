@@ -43,6 +43,7 @@ def measure(
         policy=observed.policy,
         output_lengths=client.fixed_lengths(observed.calls),
         profile=profile,
+        tenants=client.by_tenant(observed.cell, observed.calls),
     )
     for name, value in trial.metrics.items():
         if value and METRICS[name].family:  # so that equal simulated latencies compare as equal

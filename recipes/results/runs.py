@@ -15,6 +15,7 @@ from recipes.results.notes import Gate, Note, Problem
 from recipes.results.published import PublishedResults
 
 FORMAT_VERSION = 1
+TENANT_METRICS = ("requests", "completed", "ttft_p50_ms", "ttft_p99_ms", "e2e_p99_ms")
 BATCHED_CHUNK_TOKENS = 1.05  # with more `tokens_per_chunk`, ITL is a gap between chunks
 CURRENT_ARM = "current"
 EARLIER = "the earlier run"  # the `baseline_arm` under --baseline
@@ -100,6 +101,7 @@ class Trial(Struct, kw_only=True):
     output_lengths: dict[str, int | None] = {}  # of the requests that completed a fixed length
     distributions: dict[str, Distribution] = {}  # of ttft, tpot, itl, e2e, stall, decode_step
     profile: StepProfile | None = None
+    tenants: dict[str, Metrics] = {}  # TENANT_METRICS of the busiest, where there are several
     server: str | None = None  # these three are of a switchback's slice
     period: int | None = None  # the pairs that servers took at one time have the same
     arrivals: int | None = None

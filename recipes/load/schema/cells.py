@@ -49,6 +49,8 @@ Text = Annotated[str, BeforeValidator(_text)]
 # Each item of a prompt file shows its own layout, so a layout's name says only where items lie.
 _CONTAINERS = dict.fromkeys(("sharegpt", "messages", "openai_batch"), "json") | {"plain": "text"}
 
+FLOOD = "flood"  # the tenant of a cell's flood
+
 
 class Slo(Strict):
     """The limits that a request must meet to count towards goodput."""
@@ -151,6 +153,16 @@ class RateCell(SyntheticCell):
     arrivals: ArrivalProcess = "poisson"
     concurrency: Count | None = None
     """A limit on open requests. A wait for the limit counts as latency."""
+    flood: Count | None = None
+    """So many more conversations, which the tenant `flood` sends at once at the start."""
+
+    @model_validator(mode="after")
+    def _flood_fits(self) -> Self:
+        if self.flood and self.concurrency:
+            raise ValueError("a flood would take all of concurrency, so give only one of them")
+        if (self.count + (self.flood or 0)) * self.turns > MAX_REQUESTS:
+            raise ValueError(f"count and flood are above the limit of {MAX_REQUESTS:,} requests")
+        return self
 
 
 class InjectCell(SyntheticCell):

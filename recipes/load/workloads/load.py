@@ -5,7 +5,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from recipes.load.datasets.rows import PromptFile, Trace
-from recipes.load.schema.cells import Cell, ClosedCell, InjectCell, PromptsCell, RateCell, TraceCell
+from recipes.load.schema.cells import (
+    FLOOD,
+    Cell,
+    ClosedCell,
+    InjectCell,
+    PromptsCell,
+    RateCell,
+    TraceCell,
+)
 from recipes.load.workloads.calls import Workload
 from recipes.load.workloads.draws import Stream, arrival_times, chosen, lengths
 from recipes.load.workloads.limits import check_output_tokens
@@ -91,13 +99,15 @@ class Load:
 
 def synthetic_requests(cell: ClosedCell | RateCell | InjectCell, seed: int) -> int:
     """The cell's request count, checked against the limits without building its load."""
-    outputs = lengths(cell.output_tokens, cell.count * cell.turns, seed, Stream.OUTPUT_LENGTH)
+    outputs = lengths(
+        cell.output_tokens, _conversations(cell) * cell.turns, seed, Stream.OUTPUT_LENGTH
+    )
     check_output_tokens(cell.name, sum(outputs))
     return len(outputs) + (cell.background if isinstance(cell, InjectCell) else 0)
 
 
 def synthetic_load(cell: ClosedCell | RateCell | InjectCell, seed: int) -> Load:
-    total = cell.count * cell.turns
+    total = _conversations(cell) * cell.turns
     prompts = lengths(cell.prompt_tokens, total, seed, Stream.PROMPT_LENGTH)
     outputs = lengths(cell.output_tokens, total, seed, Stream.OUTPUT_LENGTH)
     specs = []
@@ -116,8 +126,16 @@ def synthetic_load(cell: ClosedCell | RateCell | InjectCell, seed: int) -> Load:
     if isinstance(cell, InjectCell):
         return Load(cell, seed, conversations, background=_background(cell, seed))
     if isinstance(cell, RateCell):
-        conversations = at_rate(conversations, cell, seed)
+        flood = [
+            Conversation(tuple(replace(spec, user=FLOOD) for spec in each.turns), at_s=0.0)
+            for each in conversations[cell.count :]
+        ]
+        conversations = flood + at_rate(conversations[: cell.count], cell, seed)
     return Load(cell, seed, conversations, cell.concurrency)
+
+
+def _conversations(cell: ClosedCell | RateCell | InjectCell) -> int:
+    return cell.count + ((cell.flood or 0) if isinstance(cell, RateCell) else 0)
 
 
 def at_rate(
@@ -137,10 +155,11 @@ def with_clients(load: Load) -> Load:
     marked = chosen(cell.priority_share, len(conversations), load.seed, Stream.PRIORITY)
 
     def changed(spec: RequestSpec, place: int) -> RequestSpec:
+        floods = isinstance(cell, RateCell) and spec.user == FLOOD
         return replace(
             spec,
             priority=cell.priority if cell.priority and marked[place] else spec.priority,
-            user=f"tenant-{place % cell.tenants + 1}" if cell.tenants else spec.user,
+            user=f"tenant-{place % cell.tenants + 1}" if cell.tenants and not floods else spec.user,
             pause_s=cell.think_s or spec.pause_s,
         )
 

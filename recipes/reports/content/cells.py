@@ -28,6 +28,7 @@ from recipes.results.runs import (
     BATCHED_CHUNK_TOKENS,
     EARLIER,
     KEPT_LEVELS,
+    TENANT_METRICS,
     Comparison,
     Outcome,
     RunResult,
@@ -175,6 +176,8 @@ def cell_sections(cell: CellView, opened: list[str], in_full: bool) -> Iterator[
         why = list(_explanation_blocks(cell, arm))
         shown = in_full or (arm in opened and cell.is_noteworthy(arm))
         yield Section(f"{cell.name}: what {arm} changed", why, not shown, supporting=not in_full)
+    if any(trial.tenants for trial in cell.trials):
+        yield Section(f"{cell.name}: by tenant", [_tenants_table(cell)], not (in_full or opened))
     blocks: list[Block] = []
     if main and (not compared or {*cell.arms} - {*compared, *cell.baselines}):
         blocks += [_values_table(cell, main), *_own_steps(cell)]
@@ -193,6 +196,21 @@ def _values_table(cell: CellView, metrics: list[str]) -> Table:
         for metric in metrics
     ]
     return Table([Column("metric", numeric=False), *map(Column, titles)], rows)
+
+
+def _tenants_table(cell: CellView) -> Table:
+    """Each figure is the mean over the arm's trials."""
+    rows: list[list[str | Phrase]] = []
+    for tenant in sorted({tenant for trial in cell.trials for tenant in trial.tenants}):
+        for arm in cell.arms:
+            own = [t.tenants[tenant] for t in cell.counted_trials(arm) if tenant in t.tenants]
+            row: list[str | Phrase] = [tenant if arm == cell.arms[0] else "", arm]
+            for metric in TENANT_METRICS:
+                values = [value for each in own if (value := each.get(metric)) is not None]
+                row.append(figures.figure(metric, fmean(values) if values else None))
+            rows.append(row)
+    titles = map(cell.label, TENANT_METRICS)
+    return Table([Column("tenant", False), Column("arm", False), *map(Column, titles)], rows)
 
 
 def _own_steps(cell: CellView) -> Iterator[Block]:

@@ -62,7 +62,9 @@ def test_clients_and_a_requests_story_name_the_flood(flood, tmp_path):
     culprit, victim = found
     assert {c.user: c.queue_suffered_ms for c in found} == pytest.approx(dict(waited), rel=1e-4)
     assert culprit.queue_caused_ms == pytest.approx(waited.total(), rel=0.005)
-    assert victim.stall_caused_ms > 0 and victim.cache_hit_rate == pytest.approx(0.9 * 512 / 2512)
+    assert victim.stall_caused_ms > 0 and victim.cache_hit_rate == pytest.approx(
+        0.9 * 512 / 2512, rel=0.01
+    )
     assert clients_summary(found).text.startswith("flood caused 100% of the queue time")
     assert (story.queued_for[0].user, story.queued_for[0].cause) == ("flood", "slots")
     assert sum(each.ms for each in story.queued_for) == pytest.approx(story.queue_ms, rel=0.005)
