@@ -52,7 +52,9 @@ class ConsoleApp(TabbedApp):
     COMMAND_PALETTE_BINDING = "colon,ctrl+p"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "leave_replay", "End replay"),
-        Binding("escape", "leave_server", "Servers", tooltip="Back to the table of servers"),
+        Binding(
+            "escape,backspace", "leave_server", "Servers", tooltip="Back to the table of servers"
+        ),
         Binding("d", "demo", "Demo"),
         Binding("question_mark", "help", "Help"),
         Binding("q", "quit", "Quit"),

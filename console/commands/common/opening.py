@@ -37,6 +37,7 @@ def open_console(settings: Settings, feed: Feed, *, read_only: bool = False) -> 
         History(settings.db, create=False).close()
     # Textual reads this as it is imported. At its default a key waits up to 17 ms for a frame.
     os.environ.setdefault("TEXTUAL_FPS", "240")
+    os.environ.setdefault("ESCDELAY", "50")  # at its default, Esc often waits for a second poll
     sys.setswitchinterval(0.001)  # nor should a key wait long for a reading thread
     with uncollected_imports():
         from console.screens.app import ConsoleApp

@@ -120,6 +120,8 @@ async def test_the_slow_server_is_found_and_a_policy_rolls_out_to_all_or_none(
             engines[0].stop()
             await operator.sees(row(usual, "dead +- +-"))
             await operator.sees(row(odd, "up"))
+            launch_engine(simulate=tmp_path / "0.json", port=int(usual.rpartition(":")[2]))
+            await operator.sees(row(usual, "up .*chunk"))
     with History(db) as history:
         alerts = set(history.database.rows("SELECT server, title FROM alerts"))
     assert (host_and_port(odd), "Policy differs") in alerts

@@ -8,7 +8,9 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from engine_bridge.client import EngineClient
 from engine_bridge.protocol.boot import Boot
+from engine_bridge.protocol.control import Lease
 from engine_bridge.protocol.events import PrefillSpan, StepEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
@@ -23,6 +25,8 @@ from recipes.monitor.fleet import (
     ServerReading,
     fleet_findings,
 )
+from recipes.monitor.state import State
+from recipes.monitor.updates import Begin
 from tests.storage.made import step
 
 CURVE = load_cost("h100-dense").curve()
@@ -138,6 +142,22 @@ def test_another_engine_may_have_other_sizes_but_not_another_pacing_rule():
     ours = [server(name, policy={"step_ms": 50}) for name in "ab"]
     assert titles([*ours, server("v", policy={"step_ms": 50, "chunk": 8192}, engine="vllm")]) == {}
     assert titles([*ours, server("v", engine="vllm")]) == {"v": [POLICY_DIFFERS]}
+
+
+def test_a_canarys_policy_does_not_differ_unless_its_runner_died_and_left_it(start_engine):
+    with EngineClient(start_engine()) as client:
+        usual = client.status()
+
+    def reading(name, **changes):
+        state, status = State(brief=True), replace(usual, **changes)
+        state.apply(Begin(replace(Boot.of(status, client.url), pod=name), 0.0))
+        state.apply(status)
+        return ServerReading.of(state)
+
+    for expired, expected in ((False, {}), (True, {"c": [POLICY_DIFFERS]})):
+        lease = Lease(holder="ab", expired=expired, restore=usual.policy)
+        canary = reading("c", policy=usual.policy | {"step_ms": 50}, lease=lease)
+        assert titles([reading("a"), reading("b"), canary]) == expected
 
 
 def test_a_rollout_that_is_over_by_the_next_look_is_no_finding():
