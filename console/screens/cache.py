@@ -33,7 +33,6 @@ class CacheScreen(RecordedListing[CacheAnalysis]):
         "share of the tenant's prompt tokens. "
         + " ".join(f"`{title}`: {meaning}." for title, meaning in CAUSES.values())
     )
-    DEFAULT_CSS = "CacheScreen > Canvas.panel { height: auto; }"
     BINDINGS: ClassVar[list[BindingType]] = [
         BACK,
         Binding("enter", "open", "Requests", tooltip="This user's latest requests"),
@@ -65,7 +64,9 @@ class CacheScreen(RecordedListing[CacheAnalysis]):
         yield self._charts
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        return action != "cache" and super().check_action(action, parameters)
+        if action == "cache" or (action == "open" and self.source.fleet):
+            return False
+        return super().check_action(action, parameters)
 
     def read(
         self, history: History, source: Source, segments: Sequence[Segment], window: Window

@@ -23,6 +23,7 @@ class Pool(NamedTuple):
     server: str
     tokens: int
     block_tokens: int
+    keeps_partial_blocks: bool = False  # a prompt's last stays cached, as on our engine
     state_tokens: int = 0  # the room that one recurrent state takes
     window_ratio: float = 0.0  # the room that a token takes in sliding windows
 
@@ -74,6 +75,7 @@ class CacheModel:
             for boot_id, replica in {(each.boot_id, each.replica) for each in requests}
         }
         self._runs: dict[int, Run] = {}
+        self._states: dict[int, Run] = {}  # each request's, at the end of its prompt
 
     def explain(self, caching: Sequence[bool]) -> list[Explained]:
         """Each request's misses. `caching` says for each whether prefix caching was on."""
@@ -99,15 +101,21 @@ class CacheModel:
             beside = request.output_tokens // 2 + pool.block_tokens + pool.state_tokens
             if what == _ADMISSION:
                 found.append(self._admit(index, stack, pool, caching[index]))
-                self._runs[index] = stack.hold(index, _whole(request.prompt_tokens, BLOCK_TOKENS))
+                self._runs[index] = stack.hold(
+                    index, _whole(request.prompt_tokens, pool.block_tokens)
+                )
                 stack.hold_unshared(beside)
             elif what == _FIRST_TOKEN:
                 windows = (request.prompt_tokens - request.cached_tokens) * pool.window_ratio
-                stack.release_unshared(index, pool.state_tokens + round(windows), now)
+                room = pool.state_tokens + round(windows)
+                self._states[index] = stack.release_unshared(index, room, now)
             else:
                 length = computed_blocks(request.prompt_tokens, request.output_tokens)
+                length = _whole(length * BLOCK_TOKENS, pool.block_tokens)
                 stack.hold_unshared(-beside)
-                self._runs[index] = stack.release(index, length * BLOCK_TOKENS, now)
+                if pool.keeps_partial_blocks and length < request.prompt_tokens:
+                    stack.release_unshared(index, pool.block_tokens, now)
+                self._runs[index] = stack.release(index, length, now)
             stack.make_room(index, now)
         return found
 
@@ -124,9 +132,11 @@ class CacheModel:
 
         for run, start, end, distance in matches:
             if (usable := min(end, restorable) - start) > 0:
-                far = distance + usable
+                near, far = distance, distance + usable
                 # A hybrid model's hit needs what was cached at its end, so it is all or nothing.
-                near = far if pool.state_tokens or pool.window_ratio else distance
+                if state := self._states.get(run.request):
+                    whole_prompt = self._last_state(run, run.end, pool) <= end
+                    near = far = max(far, stack.distance(state) + state.end if whole_prompt else 0)
                 span = (0.0, 0.0) if run.place is None else (near / pool.tokens, far / pool.tokens)
                 found.ramps.append((usable, *span))
             start, end = max(start, cached), min(end, here)
@@ -150,6 +160,9 @@ class CacheModel:
             found.ramps.append((cached - here, min(stack.tokens / pool.tokens, 0.99), 1.0))
         elif cached > here:  # a part of a block, which is kept as long as the block before it
             found.ramps.append((cached - here, *(found.ramps[-1][1:] if found.ramps else (0, 0))))
+        source = next((run.request for run, _, end, _ in matches if end >= cached), None)
+        if pool.state_tokens and cached and source in self._states:
+            self._states[source] = stack.reuse_unshared(self._states[source], now)
         known = max(here, cached)
         on_boot = min(self._local[index].tokens, most)
         found.older_tokens = _whole(max(0, reusable - max(here, on_boot)), pool.block_tokens)

@@ -74,7 +74,7 @@ class RecencyStack:
     def matches(self, request: int, length: int) -> list[tuple[Run, int, int, int]]:
         """The known runs of a prompt in order, each as (run, start, end, its start's distance)."""
         return [
-            (run, run.start, end, self._distance(run)) for run, end in self._walk(request, length)
+            (run, run.start, end, self.distance(run)) for run, end in self._walk(request, length)
         ]
 
     def hold(self, request: int, length: int) -> Run:
@@ -101,9 +101,14 @@ class RecencyStack:
         self._push(run, now)
         return run
 
-    def release_unshared(self, request: int, tokens: int, now: float) -> None:
+    def release_unshared(self, request: int, tokens: int, now: float) -> Run:
         """Count cached blocks that are no part of a prefix, such as a recurrent state."""
-        self._push(Run(request, 0, tokens), now)
+        self._push(run := Run(request, 0, tokens), now)
+        return run
+
+    def reuse_unshared(self, run: Run, now: float) -> Run:
+        self._resize(run, -run.end)
+        return self.release_unshared(run.request, run.end, now)
 
     def make_room(self, request: int, now: float) -> None:
         """Evict what no longer fits the real pool, on that request's account."""
@@ -123,7 +128,7 @@ class RecencyStack:
             position = int(min(lineages.common_tokens(request, run.request), run.end, length))
             yield run, position
 
-    def _distance(self, run: Run) -> int:
+    def distance(self, run: Run) -> int:
         if run.place is None:
             return 0
         group = run.place // _GROUP + 1

@@ -74,6 +74,7 @@ def cache_analysis(run: StoredRun) -> CacheAnalysis:
     if own:
         found.hash_key_groups = hash_key_groups(list(boots.values())) if side_by_side else []
         found.kv_tokens = round(fmean(pools[name].tokens for name in {r.boot_id for r, _ in own}))
+        found.hybrid = any(pool.state_tokens or pool.window_ratio for pool in pools.values())
         _add_model(found, [why for _, why in own], recorded)
     return found
 
@@ -97,7 +98,8 @@ def _pool(boot: Boot) -> Pool | None:
         return None
     full = max(1, kinds.count("full"))
     state_tokens = kinds.count("recurrent") * block // full
-    return Pool(boot.server, tokens, block, state_tokens, kinds.count("window") / full)
+    is_ours = boot.engine == "stepdeck"
+    return Pool(boot.server, tokens, block, is_ours, state_tokens, kinds.count("window") / full)
 
 
 def _caching(run: StoredRun, requests: Sequence[AdmittedRequest]) -> list[bool]:

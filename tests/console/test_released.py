@@ -64,6 +64,7 @@ REPORTS = {
     "tune (a recording)": "tune last --no-prove --url URL",
     "request": "request injected-0-0",
     "clients": "clients last",
+    "cache": "cache 1",
     "servers": "servers last",
     "findings": "findings 1 --slo 'ITL max under 1 ms'",
     "prune": "prune 2",

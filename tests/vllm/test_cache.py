@@ -22,7 +22,7 @@ def test_the_curve_foretells_half_and_twice_the_pool(played, tmp_path):
     with History(tmp_path / "history.db") as history:
         for blocks in (200, 400, 800):
             events = msgspec.convert(played[str(blocks)], list[RequestEvent])
-            source = boot(str(blocks), kv_total_blocks=blocks, kv_block_tokens=16)
+            source = boot(str(blocks), kv_total_blocks=blocks, kv_block_tokens=16, engine="vllm")
             run_id, _ = record(history, events, source=source)
             found.append(cache_analysis(StoredRun(history, run_id)))
     assert_forecasts_hold(*found)

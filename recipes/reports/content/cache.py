@@ -108,6 +108,8 @@ def _caveats(found: CacheAnalysis) -> Iterator[str]:
             f"At the real pool size the curve gives {percent(modelled)}, so the other sizes may be "
             "as far off. A reset, preemptions, offloaded KV or a hybrid model can cause this."
         )
+    elif found.hybrid:
+        yield "On a hybrid model the other pool sizes are rough, by as much as 10 points."
     if (older := found.older_tokens / found.prompt_tokens) > _NOTICEABLE:
         yield (
             f"{share(older)} of the prompt tokens were last used before the recording or long "
