@@ -21,6 +21,7 @@ from console.screens.messages import (
     GoTo,
     Replay,
     RunOn,
+    ShowCache,
     TryChange,
     WhatIf,
 )
@@ -243,6 +244,11 @@ class ConsoleApp(TabbedApp):
         self.workspace.end_replay()
         self.action_tab("policy", to_top=True)
         cast("PolicyScreen | RolloutScreen", self._front).propose(message.change)
+
+    def on_show_cache(self, _: ShowCache) -> None:
+        from console.screens.cache import CacheScreen
+
+        self.open_screen(CacheScreen(self.workspace))
 
     def on_find_requests(self, message: FindRequests) -> None:
         self.action_tab("requests", to_top=True)

@@ -64,3 +64,7 @@ class GoTo(Message):
 @dataclass
 class FindRequests(Message):
     user: str
+
+
+class ShowCache(Message):
+    """Open the prefix cache's screen over the one in front."""

@@ -7,7 +7,7 @@ from textual import work
 from textual.binding import Binding, BindingType
 
 from console.screens.base import ConsoleScreen, saying_errors
-from console.screens.messages import GoTo, TryChange
+from console.screens.messages import GoTo, ShowCache, TryChange
 from console.screens.prompt import PromptBar
 from console.session.workspace import Workspace
 from console.widgets.findings import FindingsLine
@@ -45,9 +45,7 @@ class WatchingScreen(ConsoleScreen):
         return super().check_action(action, parameters)
 
     def action_cache(self) -> None:
-        from console.screens.cache import CacheScreen  # which is one of these screens
-
-        self.app.open_screen(CacheScreen(self.workspace))
+        self.post_message(ShowCache())
 
     def action_pause(self) -> None:
         source = self.source

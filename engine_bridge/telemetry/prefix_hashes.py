@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from hashlib import blake2b, shake_128
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine_bridge.telemetry.prefix_records import BLOCK_TOKENS, computed_blocks
 
@@ -42,7 +43,7 @@ class PrefixHasher:
             return b""
         packed = _packed(tokens[start * BLOCK_TOKENS :] if start else tokens)
         words = np.frombuffer(packed, np.uint64, (end - start) * _WORDS)
-        hashes = words.reshape(-1, _WORDS) @ _BY_WORD
+        hashes: NDArray[np.uint64] = words.reshape(-1, _WORDS) @ _BY_WORD
         hashes += np.arange(start + 1, end + 1, dtype=np.uint64) * _BY_POSITION
         for position, name in extras:
             block = position // BLOCK_TOKENS

@@ -159,7 +159,8 @@ class CacheModel:
         if cached - here >= pool.block_tokens:  # last used before the first request that was read
             found.ramps.append((cached - here, min(stack.tokens / pool.tokens, 0.99), 1.0))
         elif cached > here:  # a part of a block, which is kept as long as the block before it
-            found.ramps.append((cached - here, *(found.ramps[-1][1:] if found.ramps else (0, 0))))
+            _, low, high = found.ramps[-1] if found.ramps else (0, 0.0, 0.0)
+            found.ramps.append((cached - here, low, high))
         source = next((run.request for run, _, end, _ in matches if end >= cached), None)
         if pool.state_tokens and cached and source in self._states:
             self._states[source] = stack.reuse_unshared(self._states[source], now)

@@ -206,7 +206,7 @@ def _use_table(
         [*columns, Column("hits"), *(Column(CAUSES[cause][0]) for cause in causes)],
         [
             [
-                *(name, figures.count(use.requests or None), number(use.prompt_tokens or None)),
+                *(name, number(use.requests or None), number(use.prompt_tokens or None)),
                 *map(share, (use.hit_rate, *map(use.miss_rate, causes))),
             ]
             for name, use in zip(names, uses, strict=True)
