@@ -81,6 +81,7 @@ class Alerter:
     def feed(self, events: Sequence[AnyEvent], missed: int = 0) -> None:
         if missed and events:  # requests that seem open may have ended unseen
             self.state.requests.lose_track(events[0].time)
+            self.state.queue_times.start_afresh(0.0)
         start = 0
         while start < len(events):
             self.advance(events[start].time)

@@ -11,8 +11,6 @@ from engine_bridge.telemetry.lives import RequestLife
 from engine_bridge.telemetry.steps import mask_bound
 from engine_bridge.telemetry.window import Window, add_counts
 
-FULL_POOL = 0.85  # with this share of it held, the KV pool is taken to be why requests wait
-
 
 class Occupancy(NamedTuple):
     """What an engine holds at one moment. None is what the server does not report."""

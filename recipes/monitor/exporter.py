@@ -35,10 +35,11 @@ SERIES = {
     "slo_samples_total": ("server limit", "Requests, or token gaps, held against the limit."),
     "slo_misses_total": ("server limit", "Those that were beyond it, or failed."),
     "stall_seconds_total": ("server cause", "Time for which decoding requests were held up."),
-    "queue_seconds_total": ("server cause", "Time for which requests awaited admission."),
+    "queue_seconds_total": ("server cause", "Time for which requests queued behind others."),
     "tenant_requests_total": ("server tenant", "Requests that arrived."),
     "tenant_stall_caused_seconds_total": ("server tenant", "Stall time caused by its prompts."),
     "tenant_stall_suffered_seconds_total": ("server tenant", "Stall time of its ended requests."),
+    "tenant_queue_caused_seconds_total": ("server tenant", "Queue time behind its requests."),
     "tenant_queue_suffered_seconds_total": ("server tenant", "Queue time of its requests."),
     "tenant_slo_samples_total": ("tenant limit", "Ended requests held against the limit."),
     "tenant_slo_misses_total": ("tenant limit", "Those that were beyond it, or failed."),
@@ -137,6 +138,7 @@ def _of_server(watch: ServerWatch) -> Iterator[Point]:
         yield "tenant_requests_total", labels, own.requests
         yield "tenant_stall_caused_seconds_total", labels, own.stall_caused_ms / 1000
         yield "tenant_stall_suffered_seconds_total", labels, own.stall_suffered_ms / 1000
+        yield "tenant_queue_caused_seconds_total", labels, own.queue_caused_ms / 1000
         yield "tenant_queue_suffered_seconds_total", labels, own.queue_suffered_ms / 1000
 
 

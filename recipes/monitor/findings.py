@@ -14,7 +14,7 @@ from engine_bridge.protocol.status import StepInProgress
 from engine_bridge.step.work import StepWork
 from engine_bridge.support.display import NO_USER, milliseconds, number
 from engine_bridge.telemetry.limits import NO_PROGRESS_MS, Limit
-from recipes.monitor.buckets import FULL_POOL, TimeBucket
+from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.queue_time import Flood
 from recipes.monitor.remedies import (
     Adviser,
@@ -39,6 +39,7 @@ LONG_GAP_RATIO = 4.0  # a long wait for a token, against the usual one
 AS_ASKED = 1.5  # a step within this many times `step_ms` is what the operator chose
 STARVED_PREFILL_SHARE = 0.15
 THRASHING_PREEMPTIONS = 2
+FULL_POOL = 0.85
 GROWING_BY = 3  # waiting requests, over the window
 BEHIND_LONG_MS = 1000
 NOTICEABLE_GAP_MS = 100

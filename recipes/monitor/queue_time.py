@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.telemetry.lives import RequestLife
-from engine_bridge.telemetry.queueing import OnCaused, QueueBlame, QueueCause
+from engine_bridge.telemetry.queueing import OnCaused, OnSuffered, QueueBlame, QueueCause
 
 FLOOD_SHARE = 0.6  # of the queue time
 FLOOD_WAIT_MS = 1000  # of another tenant's request
@@ -32,10 +32,11 @@ class Flood(NamedTuple):
 
 
 class QueueTimes:
-    """One server's queue time by tenant, second by second. `listeners` hear of it as it accrues."""
+    """One server's queue time by tenant, second by second. The callbacks hear of it at once."""
 
     def __init__(self, seconds_kept: int) -> None:
-        self.listeners: list[OnCaused] = []
+        self.on_caused: OnCaused | None = None
+        self.on_suffered: OnSuffered | None = None
         self._seconds_kept = seconds_kept
         self._seconds: deque[_Second] = deque()
         self._caused: dict[int, Any] = {}  # by replica, a Counter
@@ -111,11 +112,13 @@ class QueueTimes:
 
     def _add_caused(self, holder: RequestEvent, cause: QueueCause, ms: float) -> None:
         _add(self._caused, holder, ms)
-        for listener in self.listeners:
-            listener(holder, cause, ms)
+        if self.on_caused:
+            self.on_caused(holder, cause, ms)
 
     def _add_suffered(self, waiter: RequestEvent, ms: float) -> None:
         _add(self._suffered, waiter, ms)
+        if self.on_suffered:
+            self.on_suffered(waiter, ms)
 
 
 def _add(by_replica: dict[int, Any], event: RequestEvent, ms: float) -> None:

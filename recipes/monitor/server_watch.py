@@ -127,8 +127,6 @@ class ServerWatch:
     def _begin(self, page: ServerPage) -> None:
         self._status = None
         self.alerter.begin(page.boot)
-        if self.totals:
-            self.totals.lose_track()
         self.first_seqs[page.boot.boot_id] = page.last_seq - len(page.events) + 1
         try:
             check_watchable(self.alerter.limits.attainments, page.boot)
@@ -140,7 +138,6 @@ class ServerWatch:
         # A feed that starts afresh sends the ring again.
         if events := events[bisect_right(events, alerter.seq, key=_seq) :]:
             alerter.date(events[0].time, page.boot.started_unix)
-            if (missed := events[0].seq - alerter.seq - 1) and self.totals:
-                self.totals.lose_track()
-            alerter.state.totals = self.totals if self.caught_up else None
-            alerter.feed(events, missed)
+            if self.totals and self.caught_up:
+                alerter.state.count_into(self.totals)
+            alerter.feed(events, events[0].seq - alerter.seq - 1)

@@ -19,7 +19,7 @@ from recipes.monitor.buckets import Occupancy, TimeBucket
 from recipes.monitor.costs import WatchedCosts
 from recipes.monitor.queue_time import QueueTimes
 from recipes.monitor.series import COLUMNS_KEPT, TimeSeries
-from recipes.monitor.totals import Capacity, ServerTotals
+from recipes.monitor.totals import ServerTotals
 from recipes.monitor.updates import Begin, Fresh, Link, Mark, Page, Rewind, Skipped, Tick, Update
 
 ENDED_KEPT = 2000
@@ -61,7 +61,6 @@ class State:
         self.seeks_done = 0  # how many of a replay's seeks are complete
         self.as_of: float | None = None  # when a live server last had nothing newer; see Fresh
         self.is_live = False  # `status` is kept up to date
-        self.totals: ServerTotals | None = None  # if set, events are counted there too
         self._clear()
 
     def _clear(self) -> None:
@@ -77,6 +76,7 @@ class State:
         self.replicas: list[ReplicaState] = []
         self.requests = RequestLives(ENDED_KEPT, 0 if self._brief else STALL_STEPS_KEPT)
         self.queue_times = QueueTimes(_BRIEF_QUEUE_SECONDS if self._brief else COLUMNS_KEPT)
+        self._totals: ServerTotals | None = None
         self.marks: deque[Mark] = deque(maxlen=MARKS_KEPT)
         self.samples: deque[tuple[float, Sample]] = deque(maxlen=SAMPLES_KEPT)
         # Each earlier policy, after the time at which it ended.
@@ -109,6 +109,12 @@ class State:
                 self.link = update
             case Rewind():
                 self._clear()
+
+    def count_into(self, totals: ServerTotals) -> None:
+        """From now on, add what happens to these too."""
+        self._totals = totals
+        self.queue_times.on_caused = totals.add_queue_caused
+        self.queue_times.on_suffered = totals.add_queue_suffered
 
     def switched(self, reply: PolicyReply) -> None:
         """Show our own switch without waiting for the next poll."""
@@ -282,19 +288,13 @@ class State:
             bucket.add_step(step, waits)
         replica.last_work = work
         replica.costs.add(step)
-        if totals := self.totals:
-            totals.add_step(step, waits, self.requests)
-            if totals.has_queue(step.replica):
-                totals.add_queue_time(step, self._capacity(step.replica))
-
-    def _capacity(self, index: int) -> Capacity:
-        blocks = self.replicas[index].total_blocks if index < len(self.replicas) else 0
-        return Capacity(self.policy.get("max_num_seqs"), blocks)
+        if self._totals:
+            self._totals.add_step(step, waits, self.requests)
 
     def _on_request(self, event: RequestEvent) -> None:
         request = self.requests.on_event(event)
-        if self.totals:
-            self.totals.add_request(event, request, self._capacity(event.replica))
+        if self._totals:
+            self._totals.add_request(event, request)
         self.queue_times.add(event, self.policy)
         if request.outcome:
             self._note_if_idle(event.replica, self._origin + event.time)

@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from console.cli import main
 from engine_bridge.client.fleet import Server, UrlFleet
 from engine_bridge.client.keys import Keys
+from recipes.monitor.alerts import Alerter
 from recipes.monitor.exporter import SERIES, exporting
 from recipes.monitor.limits import WatchOptions
 from recipes.monitor.server_watch import ServerWatch
@@ -78,15 +79,14 @@ def test_the_series_agree_with_the_history(start_engine, fast_cost, tmp_path, ca
         assert {each["user"] for each in clients} == {AWKWARD, "chat"}
         for client in clients:
             assert scraper.total("tenant_requests_total", tenant=client["user"]) == 6
-            for name in SERIES:
-                if name.startswith("tenant_") and (key := name[7:-14] + "_ms") in client:
-                    seconds = scraper.total(name, tenant=client["user"])
-                    assert 1000 * seconds == pytest.approx(client[key], rel=1e-3, abs=0.01), name
+            for name in ("stall_caused", "stall_suffered", "queue_caused", "queue_suffered"):
+                seconds = scraper.total(f"tenant_{name}_seconds_total", tenant=client["user"])
+                assert 1000 * seconds == pytest.approx(client[f"{name}_ms"], 1e-3, 0.01), name
         caused = sum(each["stall_caused_ms"] for each in clients) / 1000
         assert scraper.total("stall_seconds_total", cause="prompt") == pytest.approx(caused, 1e-3)
         queued = scraper.total("queue_seconds_total")
-        assert queued == pytest.approx(scraper.total("tenant_queue_suffered_seconds_total"), 1e-6)
-        assert caused > 0 and scraper.total("queue_seconds_total", cause="batch_slots") > queued / 2
+        assert queued == pytest.approx(scraper.total("tenant_queue_caused_seconds_total"), 1e-6)
+        assert caused > 0 and scraper.total("queue_seconds_total", cause="slots") > queued / 2
 
 
 def test_counters_skip_the_backlog_and_outlive_a_restart(launch_engine, fast_cost, tmp_path):
@@ -123,26 +123,19 @@ def test_only_events_lost_while_watching_are_missed():
 
 def counted(events, tenants=None):
     state = State(brief=True)
-    state.totals = ServerTotals(tenants or Tenants(()))
-    state.apply(Begin(boot(policy={"max_num_seqs": 4}, kv_total_blocks=100), 0.0))
+    state.count_into(totals := ServerTotals(tenants or Tenants(())))
+    state.apply(Begin(boot(), 0.0))
     state.apply(Page(events))
-    return state.totals
+    return totals
 
 
-@pytest.mark.parametrize(
-    ("cause", "fields"),
-    [
-        ("batch_slots", {"decodes": 4}),
-        ("kv_pool", {"kv_used_blocks": 95, "waiting": 1}),
-        ("prompt", {"prompts": {"big": 500}}),
-        ("pacing", {"contended": True, "waiting": 1}),
-        ("other", {}),
-    ],
-)
-def test_queue_time_goes_to_what_limited_the_step(cause, fields):
-    arrivals = [request("arrival", name, 0.06) for name in "ab"]
-    totals = counted([arrivals[0], step(1, ms=100, **fields), arrivals[1]])
-    assert {key: ms for key, ms in totals.queue_ms.items() if ms} == {cause: pytest.approx(80)}
+def test_a_request_that_may_have_ended_in_a_gap_waits_no_longer():
+    alerter, totals = Alerter(), ServerTotals(Tenants(()))
+    alerter.begin(boot())
+    alerter.state.count_into(totals)
+    alerter.feed([request("arrival", "a", 0), step(1, start=2, waiting=1)])
+    alerter.feed([step(n, start=n, waiting=1) for n in range(50, 60)], missed=48)
+    assert totals.by_tenant["(no user)"].queue_suffered_ms == pytest.approx(2000, abs=10)
 
 
 def test_stall_time_counts_for_each_decode_by_cause():
