@@ -15,7 +15,7 @@ from engine_bridge.protocol.gpus import GPUS
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
-from engine_bridge.simulator.estimate import (
+from engine_bridge.simulator.native_estimate import (
     H200_SLOWDOWNS,
     KNOWN_ERROR,
     Slowdowns,

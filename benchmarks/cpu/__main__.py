@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from statistics import median
-from typing import get_args
 
 from benchmarks.cpu.bandwidth import Bandwidth, step_bytes
 from benchmarks.cpu.cells import RACES, Cell
@@ -96,7 +95,7 @@ def verdict(met: bool) -> str:
 
 def main() -> int:
     parser = parser_for("python -m benchmarks.cpu", __doc__)
-    parser.add_argument("--quantize", choices=get_args(Quantization))
+    parser.add_argument("--quantize", choices=list(filter(None, RACES)))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cells", default="*", help="a pattern, such as 'decode-1x*'")
     arguments = parser.parse_args()

@@ -89,7 +89,8 @@ class LabScreen(Offering):
         cost = str(options.get("simulate") or SIMULATOR)
         flags, caution = ["--simulate", cost], "Simulated figures."
         if is_gpu(cost):
-            flags += [f"{flag_name(k)}={options[k]}" for k in GPU_ESTIMATE_OPTIONS if k in options]
+            keys = (*GPU_ESTIMATE_OPTIONS, "target")
+            flags += [f"{flag_name(k)}={options[k]}" for k in keys if options.get(k)]
             caution = "Estimated figures."
         locations = [Location(f"the simulator ({cost})", flags, caution, True)]
         if live and not workspace.read_only:

@@ -22,6 +22,7 @@ _HARMLESS = {
     *Policy.model_fields,
     *("model", "served_model_name", "device", "dtype", "quantize", "kernels", "threads"),
     *("simulate", "max_model_len", "kv_cache_memory_bytes", "kv_tokens", "cache_groups"),
+    *("target", "tensor_parallel_size", "kv_cache_dtype"),
     *("max_chunk", "max_seats", "draft_tokens", "replicas", "lockstep", "share_timings"),
     *("port", "live_switch", "max_queue", "max_queued_tokens", "max_body_bytes"),
     *("client_timeout", "step_timeout", "shutdown_timeout", "slo"),

@@ -27,7 +27,7 @@ _UNSUPPORTED_KEYS = (
 )
 
 
-class _Values(dict[str, Any]):
+class ConfigValues(dict[str, Any]):
     """A JSON object whose readers raise ValueError with the key's name."""
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
@@ -49,10 +49,10 @@ class _Values(dict[str, Any]):
             raise ValueError(f"{key} must be true or false, not {self[key]!r:.40}")
         return bool(self.get(key))
 
-    def table(self, key: str) -> "_Values":
+    def table(self, key: str) -> "ConfigValues":
         if not isinstance(self.get(key), dict | None):
             raise ValueError(f"{key} must be an object, not {self[key]!r:.40}")
-        return _Values(self.get(key) or {})
+        return ConfigValues(self.get(key) or {})
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -69,12 +69,12 @@ def read_shape(folder: Path) -> ModelShape:
 
 def shape_of(config: Mapping[str, Any], source: str = "config.json") -> ModelShape:
     try:
-        return _shape(*_text_model(_Values(config)))
+        return _shape(*_text_model(ConfigValues(config)))
     except ValueError as error:
         raise BadInput(f"{source}: {error}") from None
 
 
-def _text_model(outer: _Values) -> tuple[Family, _Values]:
+def _text_model(outer: ConfigValues) -> tuple[Family, ConfigValues]:
     model_type = str(outer.get("model_type"))
     text = outer
     if model_type in WRAPPERS:
@@ -94,10 +94,10 @@ def _text_model(outer: _Values) -> tuple[Family, _Values]:
                 "are not supported; choose this model's bfloat16 or float16 release"
             )
     family = FAMILIES[model_type]
-    return family, _Values(family.defaults | text)
+    return family, ConfigValues(family.defaults | text)
 
 
-def _shape(family: Family, config: _Values) -> ModelShape:
+def _shape(family: Family, config: ConfigValues) -> ModelShape:
     for key in _UNSUPPORTED_KEYS:
         if config.get(key):
             raise ValueError(f"{key} is not supported")
@@ -109,7 +109,7 @@ def _shape(family: Family, config: _Values) -> ModelShape:
     activation = str(config.get("hidden_activation") or config.get("hidden_act") or "silu")
     if activation not in _ACTIVATIONS:
         raise ValueError(f"the activation {activation!r:.40} is not supported")
-    layers = tuple(_layer(family, config, name, head_dim) for name in _layer_types(config))
+    layers = tuple(_layer(family, config, name, head_dim) for name in layer_types(config))
     ropes = [layer.rope for layer in layers if layer.rope]
     yarn_lengths = [int(rope.trained_length * rope.factor) for rope in ropes if rope.kind == "yarn"]
     return ModelShape(
@@ -134,11 +134,11 @@ def _shape(family: Family, config: _Values) -> ModelShape:
         gated_attention=family.gated_attention,
         post_norms=family.post_norms,
         norm_offset=family.norm_offset,
-        delta=_delta(config) if any(layer.kind == "recurrent" for layer in layers) else None,
+        delta=delta_shape(config) if any(layer.kind == "recurrent" for layer in layers) else None,
     )
 
 
-def _layer_types(config: _Values) -> list[str]:
+def layer_types(config: ConfigValues) -> list[str]:
     count = config.count("num_hidden_layers")
     if count > _MAX_LAYERS:
         raise ValueError(f"num_hidden_layers must be at most {_MAX_LAYERS}, not {count}")
@@ -158,7 +158,7 @@ def _layer_types(config: _Values) -> list[str]:
     return ["full_attention" if index < full else "sliding_attention" for index in range(count)]
 
 
-def _layer(family: Family, config: _Values, layer_type: str, head_dim: int) -> LayerShape:
+def _layer(family: Family, config: ConfigValues, layer_type: str, head_dim: int) -> LayerShape:
     if layer_type == "linear_attention":
         return LayerShape("recurrent")
     if layer_type not in ("full_attention", "sliding_attention"):
@@ -175,12 +175,12 @@ def _layer(family: Family, config: _Values, layer_type: str, head_dim: int) -> L
     return LayerShape("window", rope, config.count("sliding_window"))
 
 
-def _rope_values(config: _Values, layer_type: str) -> _Values:
+def _rope_values(config: ConfigValues, layer_type: str) -> ConfigValues:
     """A layer type's RoPE settings. transformers 4 has rope_theta and rope_scaling, and 5 has
     rope_parameters, perhaps by layer type."""
-    values, scaling = _Values(config), config.table("rope_scaling")
+    values, scaling = ConfigValues(config), config.table("rope_scaling")
     if layer_type == "sliding_attention" and "rope_local_base_freq" in config:
-        values["rope_theta"], scaling = config["rope_local_base_freq"], _Values()
+        values["rope_theta"], scaling = config["rope_local_base_freq"], ConfigValues()
     parameters = config.table("rope_parameters")
     if layer_type in parameters:
         parameters = parameters.table(layer_type)
@@ -190,7 +190,7 @@ def _rope_values(config: _Values, layer_type: str) -> _Values:
     return values
 
 
-def _rope(values: _Values, head_dim: int) -> Rope:
+def _rope(values: ConfigValues, head_dim: int) -> Rope:
     kind, theta = values["rope_type"], values.number("rope_theta", 10_000.0, above=1)
     dim = int(head_dim * values.number("partial_rotary_factor", 1.0))
     if dim % 2 or not 0 < dim <= head_dim:
@@ -224,7 +224,7 @@ def _rope(values: _Values, head_dim: int) -> Rope:
     )
 
 
-def _yarn_amplitude(values: _Values, factor: float) -> float:
+def _yarn_amplitude(values: ConfigValues, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
     if values.get("mscale") and values.get("mscale_all_dim"):
         above, below = values.number("mscale"), values.number("mscale_all_dim")
@@ -232,7 +232,7 @@ def _yarn_amplitude(values: _Values, factor: float) -> float:
     return 1 + growth
 
 
-def _delta(config: _Values) -> DeltaShape:
+def delta_shape(config: ConfigValues) -> DeltaShape:
     delta = DeltaShape(
         key_heads=config.count("linear_num_key_heads"),
         value_heads=config.count("linear_num_value_heads"),

@@ -13,9 +13,11 @@ from engine_bridge.protocol.validation import MAX_BATCH_SLOTS, Integer, Size, St
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8470
 MOST_DRAFT_TOKENS = 32
+MOST_PARALLEL_CARDS = 8  # of one machine
 
 Grouping = Literal["uniform", "weighted"]
-Quantization = Literal["int8", "int4"]
+Quantization = Literal["int8", "int4", "fp8"]
+Target = Literal["vllm", "stepdeck"]
 
 _REAL_MODEL_ONLY = (
     "model",
@@ -26,13 +28,19 @@ _REAL_MODEL_ONLY = (
     "threads",
     "kv_cache_memory_bytes",
     "cache_groups",
+    "tensor_parallel_size",
+    "kv_cache_dtype",
 )
 # Those of them that `--simulate GPU` reads.
-GPU_ESTIMATE_OPTIONS = ("model", "kv_cache_memory_bytes", "cache_groups")
+GPU_ESTIMATE_OPTIONS = (
+    *("model", "kv_cache_memory_bytes", "cache_groups"),
+    *("quantize", "tensor_parallel_size", "kv_cache_dtype"),
+)
 # vLLM has flags of its own for these, or nothing like them.
 _OUR_ENGINE_ONLY = (
     *("device", "kernels", "quantize", "threads", "kv_tokens", "cache_groups"),
     *("lockstep", "share_timings", "scheduler_cls", "draft_tokens"),
+    *("tensor_parallel_size", "kv_cache_dtype"),
 )
 _MUTUALLY_EXCLUSIVE = (
     (("vllm",), _OUR_ENGINE_ONLY),
@@ -61,13 +69,19 @@ class EngineOptions(Strict):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """Weights and KV pages. auto is bfloat16 wherever the tuned kernels run."""
     quantize: Quantization | None = None
-    """On a CPU, keep the weights as 8-bit or mostly 4-bit integers: faster, smaller, less exact."""
+    """Smaller, faster, less exact weights: int8 or int4 on a CPU; fp8 or int4 in a GPU estimate."""
     kernels: Literal["auto", "reference"] = "auto"
     """reference forces the plain torch path."""
     threads: Integer | None = Field(None, ge=1)
     """CPU threads for each replica."""
     simulate: str | None = None
     """Run a cost model (a JSON file or a bundled name), or estimate --model on a GPU like h100."""
+    target: Target | None = None
+    """The engine that is estimated or sized: vllm or stepdeck."""
+    tensor_parallel_size: Integer | None = Field(None, ge=1, le=MOST_PARALLEL_CARDS)
+    """In a GPU estimate, the cards that share one replica."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """In a GPU estimate, fp8 halves the KV cache."""
     max_model_len: Integer | None = Field(None, ge=2)
     """Longest prompt plus output."""
     kv_cache_memory_bytes: Size | None = Field(None, gt=0)
@@ -122,12 +136,39 @@ class EngineOptions(Strict):
             )
         if self.vllm and (ours := self.model_fields_set.intersection(_OUR_ENGINE_ONLY)):
             raise ValueError(f"{min(ours)} does not apply with vllm; give vLLM's own flag after --")
+        self._check_estimate()
         return self
+
+    def _check_estimate(self) -> None:
+        if self.vllm and self.target == "stepdeck":
+            raise ValueError("target stepdeck does not apply with vllm")
+        if is_gpu(self.simulate) and self.quantize == "int8":
+            raise ValueError("quantize int8 is for CPUs; a GPU estimate takes fp8 or int4")
+        if not (flag := self.vllm_estimate_flag):
+            return
+        if not self.simulate:
+            raise ValueError(
+                f"our engine has no {flag}: estimate it with --simulate GPU, or serve with --vllm "
+                "and give vLLM's own flag after --"
+            )
+        if self.target == "stepdeck":
+            raise ValueError(f"our engine has no {flag} on a GPU; give --target vllm")
+
+    @property
+    def vllm_estimate_flag(self) -> str | None:
+        """A flag that was given and that only an estimate of vLLM can honour."""
+        if (self.tensor_parallel_size or 1) > 1:
+            return f"--tensor-parallel-size {self.tensor_parallel_size}"
+        if self.quantize == "fp8" or (self.quantize and self.simulate):
+            return f"--quantize {self.quantize}"
+        return "--kv-cache-dtype fp8" if self.kv_cache_dtype == "fp8" else None
 
     def merged(self, change: Mapping[str, Any], source: str | None = None) -> "EngineOptions":
         """These options under a more specific `change`, less those that it rules out."""
         kept = self.model_dump(exclude_unset=True)
         simulate = change.get("simulate") or self.simulate
+        if is_gpu(simulate) and not self.simulate:
+            kept.pop("quantize", None)  # it was meant for a CPU
         for one, other in ((("simulate",), _not_simulated(simulate)), *_MUTUALLY_EXCLUSIVE):
             for named, displaced in ((one, other), (other, one)):
                 if any(change.get(key) for key in named):

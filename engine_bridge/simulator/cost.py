@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.gpus import GPUS, is_gpu
+from engine_bridge.protocol.options import Target
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.validation import Integer, Number, Strict
 from engine_bridge.step.curve import Points, SeenRange, StepCurve
@@ -36,8 +37,13 @@ class GpuEstimate(Strict):
 
     gpu: str
     model: str
+    target: Target = "stepdeck"
+    tensor_parallel_size: Integer = Field(1, ge=1)
+    """The cards of one replica. `layout` and `blocks` are those of each."""
+    vllm_flags: tuple[str, ...] = ()
+    """What `vllm serve` needs to run the model as it was estimated."""
     error: Number | None
-    """The largest known error in speed. None for a card or a size that was never checked."""
+    """The largest known error in speed. None for a set-up that was never checked."""
     layout: CacheLayout
     blocks: Integer = Field(ge=1)
     max_chunk: Integer = Field(ge=1)
@@ -48,7 +54,10 @@ class GpuEstimate(Strict):
 
     @property
     def device(self) -> str:
-        return f"{self.gpu} (estimate, {f'±{self.error:.0%}' if self.error else 'unchecked'})"
+        cards = f"{self.tensor_parallel_size} x " if self.tensor_parallel_size > 1 else ""
+        engine = "vLLM " if self.target == "vllm" else ""
+        error = f"±{self.error:.0%}" if self.error else "unchecked"
+        return f"{cards}{self.gpu} ({engine}estimate, {error})"
 
 
 class CostModel(Strict):

@@ -2,12 +2,12 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from engine_bridge.checkpoint.shape import ModelShape
+from engine_bridge.checkpoint.shape import LayerShape, ModelShape
 from engine_bridge.checkpoint.tensors import role_of, tensor_sizes
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions, Quantization
@@ -74,10 +74,25 @@ def cache_layout(
 ) -> CacheLayout:
     token_bytes = 2 * shape.kv_width * itemsize
     state_bytes = 4 * shape.delta.state_floats if shape.delta else 0
+    return layout_of_layers(
+        shape.layers, token_bytes, state_bytes, grouping, longest=longest, chunk=chunk
+    )
+
+
+def layout_of_layers(
+    shapes: Sequence[LayerShape],
+    token_bytes: int,
+    state_bytes: int,
+    grouping: str,
+    *,
+    longest: int,
+    chunk: int,
+) -> CacheLayout:
+    """`token_bytes` and `state_bytes` are one layer's."""
     # A block must hold a state, so an attention page as large as one wastes the least.
     page_tokens = 1 << round(math.log2(max(state_bytes / token_bytes, _MIN_PAGE_TOKENS)))
     members: dict[tuple[LayerKind, int], list[int]] = {}
-    for index, layer in enumerate(shape.layers):
+    for index, layer in enumerate(shapes):
         members.setdefault((layer.kind, layer.window), []).append(index)
     buckets = []
     for (kind, window), layers in sorted(members.items()):

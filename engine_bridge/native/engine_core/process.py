@@ -40,6 +40,8 @@ def _load(config: EngineCoreConfig, channel: Channel) -> tuple[Executor, str | N
 
         cost = simulated_cost(options, policy)
         return SimulatedExecutor(cost, options, policy, RealClock()), None
+    if options.target == "vllm":
+        raise BadInput("--target vllm does not apply to our engine; give --vllm, or --simulate GPU")
 
     def progress(text: str, fraction: float | None) -> None:
         channel.send(Loading(text, fraction))

@@ -9,7 +9,8 @@ from engine_bridge.protocol.gpus import GPUS
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel, load_cost
-from engine_bridge.simulator.estimate import H200_SLOWDOWNS, KNOWN_ERROR, simulated_cost
+from engine_bridge.simulator.estimate import simulated_cost
+from engine_bridge.simulator.native_estimate import H200_SLOWDOWNS, KNOWN_ERROR
 from engine_bridge.step.work import StepWork
 from tests.recipes.shortcuts import closed, recipe, run, trial_of
 
@@ -57,7 +58,7 @@ def test_a_model_that_does_not_fit_is_refused_with_the_sizes(config):
     with pytest.raises(
         BadInput, match=r"28\.0 GiB of bfloat16 weights .* 23\.5 GiB free on rtx4090"
     ):
-        cost_of("rtx4090", config("llama-3.1-8b", num_hidden_layers=64))
+        cost_of("rtx4090", config("llama-3.1-8b", num_hidden_layers=64), target="stepdeck")
 
 
 def test_a_model_goes_with_a_gpu_and_with_no_other_cost_model(tmp_path, monkeypatch):
