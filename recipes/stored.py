@@ -36,6 +36,7 @@ from storage.inspect.windows import StoredWindows
 # none of them. So each method imports its own.
 if TYPE_CHECKING:
     from recipes.judge.clients import Client
+    from recipes.load.datasets.prefix_tree import PrefixTree
     from recipes.load.datasets.rows import Trace
     from recipes.load.schema import Recipe
 
@@ -332,7 +333,19 @@ class StoredRun:
                 f"{self.name} has no requests to replay; a recording has them only if "
                 "traffic reached a stepdeck engine while it was made"
             )
-        return stored_requests_trace(self.name, rows)
+        return stored_requests_trace(self.name, rows, self._prefixes())
+
+    def _prefixes(self) -> "PrefixTree":
+        """How its requests shared prefixes. Each trial of a recipe began with an empty cache."""
+        from recipes.load.datasets.prefix_tree import PrefixTree
+        from storage.inspect.prefixes import admitted_requests
+
+        tree, apart = PrefixTree(), [self.spans]
+        if self.record.kind not in ("recording", "import", "switchback"):
+            apart = [trial.ranges for trial in self.history.trials.of(self.run_id)]
+        for spans in apart:
+            tree.add_admitted(admitted_requests(self.history, spans))
+        return tree
 
     def first_policy(self) -> dict[str, Any] | None:
         if not self.spans:

@@ -3,16 +3,22 @@
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import count, takewhile
+from typing import Literal
 
+from engine_bridge.step.hashes import pack_tokens, token_array
+
+# A replica set routes by prefix. The others are what a load balancer does, for simulations.
+Routing = Literal["round_robin", "least_loaded", "prefix"]
 BLOCK_TOKENS = 32
 MAX_REMEMBERED_BLOCKS = 2**15
 
 
 def _block_keys(prompt: Sequence[int]) -> list[int]:
     """A key for each whole block and all before it. A collision costs only a cache miss."""
-    keys, key = [], 0
-    for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
-        key = hash((key, *prompt[end - BLOCK_TOKENS : end]))
+    keys, key, data = [], 0, pack_tokens(prompt)
+    size = BLOCK_TOKENS * token_array().itemsize
+    for end in range(size, len(data) + 1, size):
+        key = hash((key, data[end - size : end]))
         keys.append(key)
     return keys
 
@@ -20,7 +26,8 @@ def _block_keys(prompt: Sequence[int]) -> list[int]:
 class Router:
     """Prefix-aware routing. It remembers the prompts sent to each replica, up to a pool's worth."""
 
-    def __init__(self, pool_tokens: int) -> None:
+    def __init__(self, pool_tokens: int, routing: Routing = "prefix") -> None:
+        self._routing = routing
         self._capacity = min(pool_tokens // BLOCK_TOKENS, MAX_REMEMBERED_BLOCKS)
         self._sent: defaultdict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
         self._last_chosen: dict[int, int] = {}
@@ -29,6 +36,10 @@ class Router:
 
     def choose(self, loads: Mapping[int, int], prompt: Sequence[int], slots: int) -> int:
         """The replica for a prompt. `loads` gives the open requests of each candidate."""
+        if self._routing != "prefix":
+            prompt = ()
+        if self._routing == "round_robin":
+            loads = dict.fromkeys(loads, 0)
         if prompt is not self._last[0]:  # the choices of one request share their prompt
             self._last = prompt, _block_keys(prompt)
         keys = self._last[1]

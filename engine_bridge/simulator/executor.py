@@ -1,5 +1,6 @@
 """An executor that computes nothing and takes as long as its cost model says."""
 
+from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -31,6 +32,15 @@ _IDS = token_array([*range(VOCAB_SIZE), *range(_MOST_REPEATS)])
 
 def token_at(request: Request, position: int) -> int:
     return (request.tokens[0] + position - 1) % VOCAB_SIZE
+
+
+def reply_to(prompt: Sequence[int], length: int) -> "array[int]":
+    """The first `length` tokens that `token_at` gives after this prompt."""
+    first = (prompt[0] + len(prompt) - 1) % VOCAB_SIZE
+    reply = _IDS[first : min(VOCAB_SIZE, first + length)]
+    while len(reply) < length:
+        reply += _IDS[: min(VOCAB_SIZE, length - len(reply))]
+    return reply
 
 
 class ChanceGuesser:

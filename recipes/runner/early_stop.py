@@ -38,7 +38,13 @@ class WatchedLoad(Load):
     @classmethod
     def of(cls, load: Load, limits: Sequence[Limit]) -> "WatchedLoad":
         return cls(
-            load.cell, load.seed, load.conversations, load.clients, load.background, limits=limits
+            load.cell,
+            load.seed,
+            load.conversations,
+            load.clients,
+            load.background,
+            warm=load.warm,
+            limits=limits,
         )
 
     def workload(self) -> Workload:
@@ -72,6 +78,7 @@ class _Watched:
     def __init__(self, workload: Workload, allowances: list[_Allowance]) -> None:
         self._workload = workload
         self._allowances = allowances
+        self.warm = workload.warm
 
     @property
     def calls(self) -> list[Call]:

@@ -9,6 +9,7 @@ from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.scheduling.routing import Routing
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.executor import SimulatedExecutor
 from engine_bridge.simulator.extrapolation import extrapolation
@@ -24,7 +25,9 @@ from recipes.runner.traits import pool_tokens
 
 
 class VirtualTestbed:
-    def __init__(self, cost: CostModel, options: EngineOptions, found: Policy) -> None:
+    def __init__(
+        self, cost: CostModel, options: EngineOptions, found: Policy, routing: Routing = "prefix"
+    ) -> None:
         if options.lockstep:
             raise BadInput(
                 "lockstep replicas do not run in virtual time; start them with "
@@ -32,6 +35,7 @@ class VirtualTestbed:
             )
         self._cost = cost
         self._options = options
+        self._routing = routing
         self._checked: set[Policy] = set()
         info = SimulatedExecutor(cost, options, found, VirtualClock()).info
         kinds = [group.kind for group in info.layout.groups]
@@ -68,7 +72,9 @@ class VirtualTestbed:
         for replica in replicas:
             replica.engine.record_prefixes(prefixes.add)
         workload = load.workload()
-        target = VirtualTarget(replicas, workload, load.cell.timeout_s, Delays.of(self._cost))
+        target = VirtualTarget(
+            replicas, workload, load.cell.timeout_s, Delays.of(self._cost), self._routing
+        )
         events = target.run(on_fraction)
         for seq, event in enumerate(events, 1):
             event.seq = seq

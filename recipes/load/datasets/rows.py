@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.arithmetic import ceil_div
 from engine_bridge.support.times import parse_window
+from recipes.load.datasets.prefix_tree import PrefixTree
 from recipes.load.datasets.reading import Reading
 
 BYTES_PER_TOKEN = 4  # where no tokenizer is at hand
@@ -40,6 +41,7 @@ class TraceRow:
     cached_tokens: int = 0
     session: int | None = None
     pause_s: float = 0.0  # after the reply to the session's last turn
+    node: int | None = None  # in the trace's `prefixes`, which then say what the prompt repeats
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Trace:
     sessions: Integers | None = None  # None unless some session has a second turn
     pauses_us: Integers | None = None
     paced_by_replies: bool = False  # a later turn waits for its pause alone, and not for its time
+    prefixes: PrefixTree | None = None  # of a stored run or its export, whatever the window
+    nodes: Integers | None = None
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -88,6 +92,7 @@ class Trace:
                 cached_tokens=max(0, cached),
                 session=None if session == UNKNOWN else session,
                 pause_s=0.0 if self.pauses_us is None else int(self.pauses_us[index]) / 1e6,
+                node=None if self.nodes is None else int(self.nodes[index]),
             )
 
     @property
@@ -164,6 +169,7 @@ class Trace:
             cached_tokens=None if self.cached_tokens is None else self.cached_tokens[rows],
             sessions=None if self.sessions is None else self.sessions[rows],
             pauses_us=None if self.pauses_us is None else self.pauses_us[rows],
+            nodes=None if self.nodes is None else self.nodes[rows],
         )._from_zero()
 
 

@@ -12,9 +12,17 @@ from engine_bridge.protocol.errors import BadInput
 from recipes.load.datasets.blocks import MOONCAKE_BLOCK_TOKENS, BlockIds, UnknownBlocks
 from recipes.load.datasets.counts import parse_count
 from recipes.load.datasets.layouts import CHAT_COLUMNS, EXPORT, MOONCAKE
+from recipes.load.datasets.prefix_tree import PrefixTree
 from recipes.load.datasets.prompt_items import ItemReader
 from recipes.load.datasets.reading import NO_FORMAT_OPTIONS, FormatOptions, Reading
-from recipes.load.datasets.rows import DEFAULT_MAX_TOKENS, Integers, Text, Trace, estimated_tokens
+from recipes.load.datasets.rows import (
+    DEFAULT_MAX_TOKENS,
+    UNKNOWN,
+    Integers,
+    Text,
+    Trace,
+    estimated_tokens,
+)
 from recipes.load.datasets.sessions import Sessions
 from recipes.load.datasets.tables import Header
 from recipes.load.datasets.text import TextBudget, open_dataset, plain_name, refusal, sendable
@@ -37,33 +45,56 @@ def read_trace(path: Path, stated: FormatOptions = NO_FORMAT_OPTIONS) -> Trace:
             table = trace_table(file, stated, late_keys)
             try:
                 if table.layout.name == EXPORT.name:
-                    return _collect_requests(str(path), table, stated)
+                    return _collect_requests(str(path), table, stated, PrefixTree())
                 return _Collector(str(path), table, stated).collect().in_order()
             except LateKey as late:
                 late_keys.append(late.key)
 
 
-def stored_requests_trace(source: str, rows: Iterable[Sequence[Any]]) -> Trace:
+def stored_requests_trace(
+    source: str, rows: Iterable[Sequence[Any]], prefixes: PrefixTree
+) -> Trace:
     """The trace of a stored run, from the COLUMNS of its `requests` view."""
     table = TraceTable(EXPORT, Header(0, ",", list(COLUMNS)), enumerate(rows, 1))
-    trace = _collect_requests(source, table, NO_FORMAT_OPTIONS)
+    trace = _collect_requests(source, table, NO_FORMAT_OPTIONS, prefixes)
     return replace(trace, reading=Reading("a trace of its requests"))
 
 
-def _collect_requests(source: str, table: TraceTable, stated: FormatOptions) -> Trace:
+def _collect_requests(
+    source: str, table: TraceTable, stated: FormatOptions, prefixes: PrefixTree
+) -> Trace:
     """Rows of the `requests` view as a trace, with the run's trials one after another."""
     trials = TrialSequence(source, table.header)
     trace = _Collector(source, replace(table, rows=trials.replayable(table.rows)), stated).collect()
     assert trace.at_us is not None
     ignored = tuple(name for name in trace.reading.ignored if name not in COLUMNS)
-    return replace(
+    trace = replace(
         trace,
+        cached_tokens=np.asarray(trials.cached_tokens),
+        nodes=np.array([prefixes.numbers.get(ids, UNKNOWN) for ids in trials.ids]),
         reading=replace(trace.reading, ignored=ignored),
         at_us=trials.end_to_end(trace.at_us),
         skipped=trials.skipped,
         priorities=trials.priorities if any(trials.priorities) else (),
         origin=trials.origin(trace.at_us),
     ).in_order()
+    return _with_prefixes(trace, prefixes)
+
+
+def _with_prefixes(trace: Trace, prefixes: PrefixTree) -> Trace:
+    """The trace with the tree, to which the requests that it lacks are added."""
+    assert trace.nodes is not None and trace.cached_tokens is not None
+    if not (trace.cached_tokens.any() or prefixes.shares_any):
+        return replace(trace, nodes=None, cached_tokens=None)
+    nodes, columns = (
+        trace.nodes.copy(),
+        (trace.prompt_tokens, trace.output_tokens, trace.cached_tokens),
+    )
+    for row in np.flatnonzero(nodes == UNKNOWN).tolist():
+        prompt, output, cached = (int(column[row]) for column in columns)
+        user = trace.users[row] if trace.users else None
+        nodes[row] = prefixes.add_guessed(prompt, output, cached, user)
+    return replace(trace, prefixes=prefixes, nodes=nodes)
 
 
 class _Collector:

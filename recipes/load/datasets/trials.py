@@ -2,6 +2,7 @@
 
 from array import array
 from datetime import UTC, datetime
+from sys import intern
 
 import numpy as np
 
@@ -11,7 +12,11 @@ from recipes.load.datasets.rows import Integers
 from recipes.load.datasets.tables import Header, Rows
 from recipes.load.datasets.text import plain_name, refusal
 
-COLUMNS = (*EXPORT.all_columns, "trial_id", "due_s", "e2e_ms", "priority", "open_ended")
+COLUMNS = (
+    *EXPORT.all_columns,
+    *("trial_id", "due_s", "e2e_ms", "priority", "open_ended"),
+    *("cached_tokens", "boot_id", "request_id"),
+)
 _FIRST_DATE_US, _LAST_DATE_US = 10**15, 10**17
 
 
@@ -22,6 +27,8 @@ class TrialSequence:
     def __init__(self, source: str, header: Header) -> None:
         self.skipped = 0
         self.priorities = array("q")
+        self.cached_tokens = array("q")
+        self.ids: list[tuple[str, str]] = []  # of each request's boot, and its own
         self._source = source
         self._header = header
         self._numbers: dict[str, int] = {}
@@ -36,7 +43,9 @@ class TrialSequence:
         }
         for line, cells in rows:
             row = {name: cells[place] for name, place in places.items()}
-            if not (self._has(row, EXPORT.prompt, line) and self._has(row, EXPORT.output, line)):
+            if not (
+                self._count(row, EXPORT.prompt, line) and self._count(row, EXPORT.output, line)
+            ):
                 self.skipped += 1
                 continue
             if row[EXPORT.time] in (None, ""):
@@ -61,16 +70,17 @@ class TrialSequence:
             if str(row.get("open_ended")).lower() in ("1", "true") and "max_tokens" in places:
                 cells = list(cells)
                 cells[places["max_tokens"]] = ""
+            self.cached_tokens.append(self._count(row, "cached_tokens", line))
+            self.ids.append((intern(str(row.get("boot_id"))), str(row.get("request_id"))))
             trial = str(row.get("trial_id") or "")
             self._trials.append(self._numbers.setdefault(trial, len(self._numbers)))
             yield line, cells
 
-    def _has(self, row: dict[str, object], column: str, line: int) -> bool:
+    def _count(self, row: dict[str, object], column: str, line: int) -> int:
+        if row.get(column) in (None, ""):
+            return 0
         try:
-            return (
-                row[column] not in (None, "")
-                and parse_count(row[column], column, self._header.separator) > 0
-            )
+            return parse_count(row[column], column, self._header.separator)
         except ValueError as error:
             raise refusal(self._source, line, error) from None
 

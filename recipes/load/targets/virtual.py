@@ -14,10 +14,12 @@ import numpy as np
 from engine_bridge.core.repeating import RepeatingEngine
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import Event
-from engine_bridge.scheduling.routing import Router
+from engine_bridge.scheduling.routing import Router, Routing
 from engine_bridge.simulator.cost import CostModel
+from engine_bridge.simulator.executor import reply_to
 from engine_bridge.step.request import NewRequest, StepOutput
 from engine_bridge.support.clocks import VirtualClock
+from recipes.load.targets.warming import warm_caches
 from recipes.load.workloads.calls import Action, Call, CallEnding, Cancel, OnFraction, Workload
 from recipes.load.workloads.limits import OpenPrompts
 from recipes.load.workloads.prompts import Renderer
@@ -73,14 +75,18 @@ class VirtualTarget:
         workload: Workload,
         timeout_s: float | None,
         delays: Delays = _NO_DELAYS,
+        routing: Routing = "prefix",
     ) -> None:
         self._replicas = replicas
         self._workload = workload
         self._timeout_s = timeout_s
         self._delays = delays
         info = replicas[0].engine.executor.info
-        self._renderer = Renderer(info.vocab_size)
-        self._router = Router(info.blocks * info.layout.page_tokens)
+        self._renderer = Renderer(info.vocab_size, reply_to=reply_to)
+        self._router = Router(info.blocks * info.layout.page_tokens, routing)
+        warm_caches(
+            [replica.engine for replica in replicas], workload.warm, self._renderer, self._router
+        )
         self._origin = max(replica.clock.now for replica in replicas)
         self._now = 0.0
         self._until = math.inf
@@ -127,7 +133,9 @@ class VirtualTarget:
 
     def _send(self, call: Call) -> None:
         prompt = self._renderer.tokens(call.spec)
-        replica = self._route(prompt)
+        replica = (
+            self._route(prompt) if call.spec.replica is None else self._replicas[call.spec.replica]
+        )
         self._interrupt(replica)
         if not replica.stepping:
             replica.clock.wait_until(self._origin + self._now)

@@ -4,7 +4,7 @@ Times are seconds from the start of the trial.
 """
 
 from array import array
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -76,6 +76,10 @@ class Workload(Protocol):
     @property
     def calls(self) -> list[Call]:
         """The calls handed out so far."""
+
+    @property
+    def warm(self) -> Sequence[RequestSpec]:
+        """The prompts that a simulated cache holds at the start, least recently used first."""
 
     def start(self) -> list[Action]: ...
 

@@ -19,7 +19,7 @@ from recipes.load.schema.values import MAX_REQUESTS, MAX_TOKENS
 from recipes.load.workloads.load import Load, at_rate
 from recipes.load.workloads.machines import Conversation
 from recipes.load.workloads.prompts import Piece, RequestSpec
-from recipes.load.workloads.trace_turns import text_prefix, trace_conversations
+from recipes.load.workloads.trace_turns import text_prefix, trace_conversations, warm_prompts
 
 
 def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | None) -> Load:
@@ -36,6 +36,11 @@ def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | No
         length = cell.max_tokens or DEFAULT_MAX_TOKENS
         rows = [replace(row, output_tokens=length, max_tokens=length) for row in rows]
         notes.append(f"the trace has no output lengths, so each is {length}; max_tokens sets it")
+    if trace.prefixes and trace.prefixes.is_guessed:
+        notes.append(
+            "only the requests' cached tokens are known, not whose they were; so the hit rate is "
+            "the recorded one, which another pool size or routing may not keep"
+        )
     rows = [_scaled(row, cell) for row in rows]
     room = min(max_model_len or MAX_TOKENS, MAX_TOKENS)
     rows = _within_context(rows, cell, trace.source, room // cell.turns, notes)
@@ -51,7 +56,8 @@ def trace_load(cell: TraceCell, trace: Trace, seed: int, max_model_len: int | No
     used += _left_out(trace.skipped, trace.passed_over)
     reading = trace.reading.sentence(_name(trace.source), used)
     conversations = at_rate(conversations, cell, seed)
-    return Load(cell, seed, conversations, cell.concurrency, [], notes, reading, trace)
+    warm = warm_prompts(rows, trace, cell, seed)
+    return Load(cell, seed, conversations, cell.concurrency, [], notes, reading, trace, warm)
 
 
 def prompts_load(cell: PromptsCell, file: PromptFile, seed: int) -> Load:

@@ -36,6 +36,7 @@ class Load:
     notes: list[str] = field(default_factory=list)
     reading: str = ""  # a sentence on how the cell's file was parsed
     source: Trace | PromptFile | None = None  # the part of the file that is used
+    warm: list[RequestSpec] = field(default_factory=list)  # cached before a simulation begins
 
     def __post_init__(self) -> None:
         check_output_tokens(self.cell.name, sum(spec.output_tokens or 0 for spec in self._specs()))
@@ -69,7 +70,7 @@ class Load:
     def workload(self) -> Workload:
         """A fresh state machine that sends these requests, for one trial."""
         if not isinstance(self.cell, InjectCell):
-            return Arrivals(self.conversations, self.clients)
+            return Arrivals(self.conversations, self.clients, self.warm)
         return Injection(
             self.conversations,
             self.background,

@@ -22,6 +22,7 @@ class Conversation:
 class _Conversations:
     def __init__(self, conversations: Sequence[Conversation], role: Role) -> None:
         self.calls: list[Call] = []
+        self.warm: Sequence[RequestSpec] = ()
         self._conversations = conversations
         self._role = role
         self._begun = 0
@@ -82,8 +83,14 @@ def _with_history(call: Call, turn: RequestSpec) -> RequestSpec:
 class Arrivals(_Conversations):
     """Conversations in order, each at its time, with at most `clients` of them open."""
 
-    def __init__(self, conversations: Sequence[Conversation], clients: int | None) -> None:
+    def __init__(
+        self,
+        conversations: Sequence[Conversation],
+        clients: int | None,
+        warm: Sequence[RequestSpec] = (),
+    ) -> None:
         super().__init__(conversations, "load")
+        self.warm = warm
         self._clients = min(clients or len(conversations), len(conversations))
 
     def start(self) -> list[Action]:

@@ -3,7 +3,7 @@
 import secrets
 import zlib
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Self
@@ -38,6 +38,12 @@ class Filler:
 
     def without_first(self, count: int) -> Self:
         return replace(self, length=self.length - count)
+
+
+@dataclass(frozen=True, slots=True)
+class Reply(Filler):
+    """Where a prompt repeats another request's reply. Only a simulated engine's reply is known
+    beforehand, so for any other this is filler."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +135,7 @@ class RequestSpec:
     earlier_tokens: int | None = 0  # its length; None for real text
     priority: int = 0
     user: str | None = None  # the tenant
+    replica: int | None = None  # where a simulation must send it; None leaves that to routing
     # The rest are for a conversation's later turns.
     kept_tokens: int | None = None  # of the turns and replies so far; None keeps them all
     pause_s: float = 0.0  # after the last reply
@@ -151,6 +158,8 @@ class Renderer:
 
     vocab_size: int = _LAST_TOKEN
     salt: int = 0
+    # A simulated engine's output of that length, after those tokens.
+    reply_to: Callable[[Sequence[int], int], "array[int]"] | None = None
 
     @property
     def _token_range(self) -> tuple[int, int]:
@@ -185,7 +194,9 @@ class Renderer:
     def _tokens_of(self, parts: Iterable[Piece | Message]) -> "array[int]":
         tokens = token_array()
         for part in parts:
-            if isinstance(part, SyntheticPiece):
+            if type(part) is Reply and self.reply_to and tokens:
+                tokens += self.reply_to(tokens, part.length)
+            elif isinstance(part, SyntheticPiece):
                 tokens += part.draw(self.salt, *self._token_range)
             elif isinstance(part, EarlierOutput):
                 tokens.extend(part.tokens or part.filler.draw(self.salt, *self._token_range))

@@ -11,6 +11,7 @@ from recipes.load.workloads.draws import Stream
 from recipes.load.workloads.load import with_prefix
 from recipes.load.workloads.machines import Conversation
 from recipes.load.workloads.prompts import Blocks, Filler, Piece, RequestSpec, SyntheticPiece
+from recipes.load.workloads.recorded_prompts import Placed, RecordedPrompts
 
 _RECENT_PROMPTS = 64
 _MOST_PIECES = 256  # of a prompt that others may repeat, which bounds the time to draw one
@@ -39,6 +40,16 @@ def trace_conversations(
     return conversations
 
 
+def warm_prompts(
+    rows: Sequence[TraceRow], trace: Trace, cell: TraceCell, seed: int
+) -> list[RequestSpec]:
+    """The prefixes that a recording's rows found cached, from before the first of them."""
+    if trace.prefixes is None:
+        return []
+    sent = (Placed(row.node) for row in rows if row.node is not None)
+    return RecordedPrompts(trace.prefixes, seed, cell.scale).warm(sent)
+
+
 def text_prefix(shared: int, seed: int) -> tuple[Piece, ...]:
     return (Filler((seed, Stream.SHARED_PREFIX), shared), "\n") if shared else ()
 
@@ -55,11 +66,15 @@ class _Turns:
         self._block = max(1, round(trace.block_tokens * cell.scale))
         self._keeps_times = not (trace.paced_by_replies or cell.qps)
         self._recent: deque[_Prompt] = deque(maxlen=_RECENT_PROMPTS)
+        self._recorded = trace.prefixes and RecordedPrompts(trace.prefixes, seed, cell.scale)
 
     def opening(self, row: TraceRow, place: int) -> RequestSpec:
         shared = self._cell.shared_prefix_tokens
         if row.text is not None:
             return _text_spec(row, text_prefix(shared, self._seed))
+        if self._recorded and row.node is not None:
+            recorded = self._recorded.prompt(row.node, row.prompt_tokens)
+            return _spec(row, with_prefix(recorded, shared, self._seed))
         repeated = [] if row.block_ids else self._repeated(row)
         new = row.prompt_tokens - sum(piece.length for piece in repeated)
         pieces = with_prefix([*repeated, *self._new(row, place, new)], shared, self._seed)
