@@ -9,6 +9,7 @@ import pytest
 from engine_bridge.protocol.events import RequestEvent
 from engine_bridge.step.hashes import token_hash
 from engine_bridge.support.hash_key import HashKey
+from engine_bridge.telemetry.prefix_records import read_admission
 from tests.engine_bridge.calls import eventually
 
 KEY = "the-clients-key"
@@ -63,6 +64,20 @@ def test_the_clients_key_opens_no_operators_route(engine):
     assert engine.get("/is_paused", headers=admin).status_code == 200
     assert engine.get("/v1/models", headers=admin).status_code == 200
     assert engine.client.set_policy({"chunk": 64}, drain=30).applied
+
+
+def test_prefixes_are_served_as_records(engine):
+    for _ in range(2):
+        engine.complete(list(range(500, 803))).raise_for_status()
+
+    def admissions():
+        events = engine.events(RequestEvent)
+        return [each for each in events if (each.phase, each.prompt_tokens) == ("admission", 303)]
+
+    eventually(lambda: len(admissions()) == 2)
+    first, second = admissions()
+    assert (first.reusable_tokens, second.reusable_tokens) == (0, 288)
+    assert read_admission(second.prefix)[1:3] == (read_admission(first.prefix)[0], 18)
 
 
 def test_hashes_are_keyed(engine):

@@ -332,3 +332,9 @@ def test_without_pyarrow_the_extra_is_named_and_no_file_is_left(stepdeck, monkey
     monkeypatch.setattr("engine_bridge.support.parquet.find_spec", lambda name: None)
     assert "stepdeck[parquet]" in stepdeck("export", "1", "-o", "rows.parquet", code=2)
     assert not list(tmp_path.glob("*parquet*"))
+
+
+def test_cache_gives_the_hit_rate_of_a_server_that_has_only_metrics(stepdeck):
+    assert stepdeck("cache", "--server", "plain", "--json")["hit_rate"] == pytest.approx(0.5)
+    assert "The hit rate was 50.0%" in stepdeck("cache", "--server", "plain")
+    assert "These figures leave out plain" in stepdeck("cache")

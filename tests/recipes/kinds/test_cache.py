@@ -5,6 +5,7 @@ import random
 from itertools import pairwise
 
 import pytest
+from msgspec.structs import replace
 from pydantic import SecretStr
 
 from console.cli import main
@@ -176,11 +177,14 @@ def test_with_caching_off_the_curve_says_what_it_would_hit(history):
     assert found.hit_rate_at(1) == 800 / 1602
 
 
-def test_servers_with_different_hash_keys_are_named(history):
-    server = Server()
-    server.serve(10, text(0, 50))
-    found = analysed(history, server)
-    found.hash_key_groups = [["a", "b"], ["c"]]
+def test_servers_with_different_hash_keys_are_named(history, launch_engine, fast_cost):
+    status, servers = launch_engine(simulate=fast_cost).status(), []
+    for name, fingerprint in (("a", "one"), ("b", "one"), ("c", "other")):
+        servers.append(server := Server(name))
+        server.serve(10, text(0, 50))
+        server.boot.status = replace(status, hash_key_fingerprint=fingerprint)
+    found = analysed(history, *servers)
+    assert found.hash_key_groups == [["a", "b"], ["c"]]
     assert "a and c have different hash keys" in list(cache_summary(found))[-1].text
 
 
