@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from pydantic import SecretStr
 
 from console.cli import main
+from engine_bridge.client.engine import EngineClient
 from engine_bridge.core.engine import Engine
 from engine_bridge.protocol.events import RequestEvent
 from engine_bridge.protocol.options import EngineOptions
@@ -177,8 +178,8 @@ def test_with_caching_off_the_curve_says_what_it_would_hit(history):
     assert found.hit_rate_at(1) == 800 / 1602
 
 
-def test_servers_with_different_hash_keys_are_named(history, launch_engine, fast_cost):
-    status, servers = launch_engine(simulate=fast_cost).status(), []
+def test_servers_with_different_hash_keys_are_named(history, start_engine, fast_cost):
+    status, servers = EngineClient(start_engine(simulate=fast_cost)).status(), []
     for name, fingerprint in (("a", "one"), ("b", "one"), ("c", "other")):
         servers.append(server := Server(name))
         server.serve(10, text(0, 50))
