@@ -32,7 +32,7 @@ test-cluster: $(VENV)/installed-dev
 	done >&2
 	$(BIN)/pytest tests/cluster $(ARGS)
 
-# Runs the Dockerfile's install steps in a fresh environment, and then every command there.
+# Runs the Dockerfile's install steps in a fresh environment, and tries what they install.
 test-image: $(VENV)/installed-dev
 	$(BIN)/pytest tests/image $(ARGS)
 
