@@ -90,6 +90,7 @@ class Control:
         status.hash_key_fingerprint = self._ring.hash_key.fingerprint
         status.lease = self._switches.lease
         status.capabilities.live_switch = self._server.live_switch
+        status.capabilities.tenant_header = self._server.tenant_header
         return json_response(status)
 
     async def telemetry(self, request: Request) -> Response:

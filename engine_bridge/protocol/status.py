@@ -89,6 +89,7 @@ class Capabilities(Struct, kw_only=True):
     why_fixed: dict[str, str] = {}  # for each policy key that no switch may change, the cause
     stop_after: bool = True  # a request may carry it
     live_switch: bool = False
+    tenant_header: str | None = None  # which alone names a request's tenant, if there is one
     step_time: str = "host"  # or "device": the clock behind `execute_ms`
     outside_cache: bool = False  # it keeps prompts where /reset_prefix_cache does not reach
 

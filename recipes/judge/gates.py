@@ -9,7 +9,7 @@ from engine_bridge.support.display import counted, milliseconds, number
 from engine_bridge.telemetry.window import Metrics
 from recipes.judge.client import injection_times, scheduled, ttft_ms
 from recipes.judge.observation import Observation
-from recipes.load.schema.cells import InjectCell
+from recipes.load.schema.cells import InjectCell, RateCell
 from recipes.load.workloads.calls import Call
 from recipes.results.notes import Gate, Problem
 from recipes.results.runs import BATCHED_CHUNK_TOKENS, Trial
@@ -147,6 +147,8 @@ def _saturation(observed: Observation, metrics: Metrics) -> Iterator[Problem]:
     """A server that cannot keep up makes each arrival wait longer than the one before."""
     answered = [call for call in scheduled(observed.cell, observed.calls) if call.chunk_times]
     if len(answered) < _FEWEST_FOR_A_TREND or not metrics["asked_qps"]:
+        return
+    if isinstance(observed.cell, RateCell) and observed.cell.flood:  # it is meant to saturate
         return
     quarter = len(answered) // 4
     first, last = answered[:quarter], answered[-quarter:]

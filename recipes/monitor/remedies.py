@@ -71,7 +71,10 @@ def fair_shares(policy: Mapping[str, Any], why_fixed: Mapping[str, str]) -> Reme
         return Remedy({}, "This server's stepdeck has no fair_share; a newer one has")
     if cause := why_fixed.get("fair_share"):
         return Remedy({}, f"fair_share would help, but is fixed: {cause}")
-    return Remedy({"fair_share": True}, "The flood's own requests would wait a little longer")
+    return Remedy(
+        {"fair_share": True},
+        "Fair shares would let the others pass, and the flood wait a little longer",
+    )
 
 
 def smaller_chunk(policy: Mapping[str, Any], tokens: int | None) -> Change:

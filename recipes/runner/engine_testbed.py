@@ -45,6 +45,7 @@ def engine_dialect(client: EngineClient, status: Status, load: Load) -> RequestF
     return RequestFormat(
         url=client.url,
         keys=client.keys,
+        tenant_header=status.capabilities.tenant_header,
         options=options | {"stop_after"} if status.capabilities.stop_after else options,
         renderer=Renderer(
             status.vocab_size, new_salt() if status.capabilities.outside_cache else 0

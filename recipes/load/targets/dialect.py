@@ -1,5 +1,6 @@
 """Builds HTTP requests with the endpoint and optional fields that a given server accepts."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -31,6 +32,7 @@ class RequestFormat:
     url: str
     api_prefix: str = "/v1"
     keys: Keys = field(default_factory=Keys)
+    tenant_header: str | None = None  # by which this server tells tenants apart
     model: str | None = None
     form: Form = "tokens"  # of made-up prompts; real text always goes as it is
     limit_field: LimitField = "max_tokens"
@@ -63,6 +65,8 @@ class RequestFormat:
             "Content-Length": str(len(content)),
             "X-Request-Id": self.tag + call.name,
         } | self.keys.headers()
+        if self.tenant_header and spec.user:  # a trace's tenant may hold any character
+            headers[self.tenant_header] = re.sub(r"[\x00-\x1f\x7f]", "?", spec.user).strip()
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         target = address.path + self.route(chat) + (f"?{address.query}" if address.query else "")
         return f"POST {target} HTTP/1.1\r\n{lines}\r\n".encode() + content

@@ -29,9 +29,7 @@ class Ours:
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_flood_weights_and_one_tenant(overlap):
-    found = share_cases.measure(partial(Ours, overlap=overlap))
-    print({k: v for k, v in found.items() if k != "one tenant"})
-    share_cases.check(found)
+    share_cases.check(share_cases.measure(partial(Ours, overlap=overlap)))
 
 
 def starts(sim):

@@ -13,6 +13,7 @@ from engine_bridge.control.errors import ApiError
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.private import secrets_folder
+from tests.contract.tenants import assert_only_the_header_names_the_tenant
 from tests.engine_bridge.calls import Caller, finish, refusal
 
 API, ADMIN = "key-for-inference", "key-for-operators"
@@ -194,3 +195,7 @@ def test_any_json_type_passes_and_a_compressed_body_is_refused_as_such(engine):
         "/tokenize", content=b"\x1f\x8b", headers=JSON | {"Content-Encoding": "gzip"}
     )
     assert "uncompressed" in refusal(reply, 415)["message"]
+
+
+def test_only_a_gateways_header_names_the_tenant(start_engine):
+    assert_only_the_header_names_the_tenant(Caller(start_engine(tenant_header="X-Tenant")))
