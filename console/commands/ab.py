@@ -10,10 +10,16 @@ from typing import Annotated, Any
 import typer
 
 from console.commands.common.consent import ask_before_loading
-from console.commands.common.flags import DbFlag, JsonFlag, ServerFlag, with_flags
+from console.commands.common.flags import (
+    CHANGE_HELP,
+    KEYS,
+    DbFlag,
+    JsonFlag,
+    ServerFlag,
+    with_flags,
+)
 from console.commands.common.output import note
 from console.commands.common.running import (
-    KEYS,
     DecideByFlag,
     Job,
     ProgressJsonFlag,
@@ -63,17 +69,29 @@ def _option(text: str, default: str | None = None, metavar: str | None = None) -
 )
 def command(
     flags: dict[str, Any],
-    change: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", show_default=False)],
+    change: Annotated[
+        list[str], typer.Argument(metavar="KEY=VALUE...", help=CHANGE_HELP, show_default=False)
+    ],
     recipe: Annotated[
         str | None,
-        _option("Whose cells and criteria to use.", "everyday or everyday-gpu, as suits"),
+        _option(
+            "The recipe whose workloads and criteria to use.", "everyday or everyday-gpu, as suits"
+        ),
     ] = None,
     live: Annotated[
-        bool, typer.Option("--live", help="Take turns with the current policy on live traffic.")
+        bool,
+        typer.Option(
+            "--live",
+            help="Alternate the two policies on live traffic. The server needs --live-switch.",
+        ),
     ] = False,
     minutes: Annotated[float | None, _option("With --live: how long to test.", "10")] = None,
-    slice: Annotated[float | None, _option("With --live: each turn.", "10", "SECONDS")] = None,
-    slo: Annotated[str | None, _option("With --live: stop if an arm breaks these limits.")] = None,
+    slice: Annotated[
+        float | None, _option("With --live: how long a policy has each turn.", "10", "SECONDS")
+    ] = None,
+    slo: Annotated[
+        str | None, _option("With --live: stop if either policy breaks this SLO.")
+    ] = None,
     canary: Annotated[
         int | None, _option("With --live: at most N servers have the change at once.", "half", "N")
     ] = None,
@@ -91,7 +109,12 @@ def command(
     as_json: JsonFlag = False,
     progress_json: ProgressJsonFlag = False,
 ) -> None:
-    """Test a change against the current policy, on a running local engine if you agree."""
+    """A/B test a change against the current policy, and advise whether to apply it.
+
+    --live alternates the two on a server's real traffic, and --replay simulates recorded traffic.
+    With neither, a recipe sends test load: to --url, to a running local engine if you agree, or
+    else to a new one.
+    """
     naming = {key: flags.pop(key) for key in FLEET_KEYS if key in flags}
     urls = list(dict.fromkeys(naming.get("url", ())))
     url = urls[0] if urls else None
@@ -124,6 +147,7 @@ def command(
         from recipes.kinds.replay import run_replay
 
         of_recipe |= {"url": url, "until_settled": until_settled or None}
+        of_recipe |= {key: flags.get(key) for key in KEYS}
         _refuse(of_recipe, "does not apply with --replay")
         job = partial(run_replay, on_server(replay, server), changed, decide_by=deciding(decide_by))
     else:

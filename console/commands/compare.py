@@ -36,7 +36,12 @@ def command(
         str, typer.Argument(metavar="RANGE", help=f"The baseline. {RANGE_HELP}")
     ] = "last",
     after: Annotated[
-        str | None, typer.Argument(metavar="[RANGE]", help="Likewise.", show_default=False)
+        str | None,
+        typer.Argument(
+            metavar="[RANGE]",
+            help="What to compare with the baseline. Leave it out with --switch.",
+            show_default=False,
+        ),
     ] = None,
     switch: Annotated[
         str | None,
@@ -46,19 +51,24 @@ def command(
     everything: AllFlag = False,
     format: Annotated[
         Literal["markdown", "html"] | None,
-        typer.Option("--format", "-f", help="Print the report in this form.", show_default=False),
+        typer.Option(
+            "--format",
+            "-f",
+            help="markdown or html, in place of terminal text.",
+            show_default=False,
+        ),
     ] = None,
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", help="Write it to this .html or .md file. HTML suits anyone."
+            "--output",
+            "-o",
+            help="Write it to this .html or .md file. HTML is worded for readers new to stepdeck.",
         ),
     ] = None,
     slo: Annotated[
         str | None,
-        typer.Option(
-            metavar="TEXT", help="The limits to report on.", show_default="the recorder's"
-        ),
+        typer.Option(metavar="TEXT", help="The SLO to report on.", show_default="the recorder's"),
     ] = None,
     server: ServerFlag = None,
     db: DbFlag = None,
@@ -66,7 +76,7 @@ def command(
 ) -> None:
     """Compare two runs or ranges, or one run before and after a policy switch or a rollout.
 
-    Recipes' runs are compared on the cells and arms that they have in common.
+    Recipes' runs are compared on the workloads and policies that they have in common.
     """
     if (after is None) == (switch is None):
         raise BadInput("give two runs or ranges, or one with --switch N or --switch last")

@@ -6,12 +6,13 @@ from typing import Any
 
 import typer
 
-from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag, with_flags
+from console.commands.common.flags import KEYS, DbFlag, JsonFlag, UrlFlag, with_flags
 from console.commands.common.output import print_json, print_table
 from console.session.settings import Settings, flag_name, load_settings, settings_path
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import BadInput, ExitCode, StepdeckError
 from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.sizing.diagnosis import Diagnosis, InstallCheck, diagnose
 from engine_bridge.support.display import byte_size
 from engine_bridge.vllm_launcher.diagnosis import check_vllm
@@ -22,14 +23,18 @@ from storage.history import History
 _TONES: dict[str, Tone] = {"ok": "good", "warn": "warn", "fail": "bad"}
 
 
-@with_flags(EngineOptions, only=("model", "device", "dtype", "quantize", "kernels", "vllm"))
+@with_flags(
+    EngineOptions,
+    ServerOptions,
+    only=("model", "device", "dtype", "quantize", "kernels", "vllm", *KEYS),
+)
 def command(
     flags: dict[str, Any], url: UrlFlag = None, db: DbFlag = None, json: JsonFlag = False
 ) -> None:
-    """What this install can do, and what to mend. Exits with 1 if a check fails."""
+    """Check the install, model, memory, history and server. Exits with 1 if a check fails."""
     settings = load_settings(**flags, url=url, db=db)
     if vllm := settings.engine.vllm:
-        if given := flags.keys() - {"vllm"}:
+        if given := flags.keys() - {"vllm", *KEYS}:
             raise BadInput(f"{flag_name(min(given))} does not apply: vLLM is checked with no model")
         diagnosis = Diagnosis([check_vllm(vllm)])
     else:

@@ -26,19 +26,22 @@ def command(
     run: RangeArgument = "last",
     slo: Annotated[
         str | None,
-        typer.Option(metavar="TEXT", help="Judge it by these limits, not by its recorder's."),
+        typer.Option(
+            metavar="TEXT",
+            help="Judge by this SLO, in place of the one that was watched while recording.",
+        ),
     ] = None,
     limit: Annotated[
         int | None,
         typer.Option(
-            min=1, help="How many of the latest.", show_default=f"{_SHOWN}, or all in JSON"
+            min=1, help="How many to show, of the latest.", show_default=f"{_SHOWN}, or all in JSON"
         ),
     ] = None,
     server: ServerFlag = None,
     db: DbFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """What was wrong, and when: the console's findings, and each breach of a limit."""
+    """What was wrong, and when: problems such as a full KV cache, and each SLO breach."""
     limits = watched_limits(slo)
     with History(load_settings(db=db).db, create=False) as history:
         stored = StoredRun(history, on_server(run, server), observed=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from console.commands.common.flags import DbFlag, with_flags
+from console.commands.common.flags import KEYS, DbFlag, with_flags
 from console.commands.common.opening import has_terminal, open_console
 from console.session.live import LiveFeed, attach_feed, engine_answers
 from console.session.settings import WATCH_KEYS, ClientOptions, Settings, flag_name, load_settings
@@ -11,7 +11,6 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.server import ServerOptions
 
-_KEYS = ("api_key", "admin_key")
 _OF_CONSOLE = {"port", "live_switch", *WATCH_KEYS}
 _PROBE_S = 3.0
 
@@ -21,7 +20,7 @@ _PROBE_S = 3.0
     Policy,
     ServerOptions,
     ClientOptions,
-    only={*EngineOptions.model_fields, *Policy.model_fields, *_OF_CONSOLE, *_KEYS},
+    only={*EngineOptions.model_fields, *Policy.model_fields, *_OF_CONSOLE, *KEYS},
 )
 def command(flags: dict[str, Any], db: DbFlag = None) -> None:
     """Open the console on the local engine, starting one if none runs.
@@ -38,7 +37,7 @@ def command(flags: dict[str, Any], db: DbFlag = None) -> None:
             "`stepdeck attach URL` opens the one that you choose"
         )
     attach = settings.names_servers or engine_answers(settings, _PROBE_S)
-    if attach and (given := [key for key in flags if key not in ("port", *_KEYS, *WATCH_KEYS)]):
+    if attach and (given := [key for key in flags if key not in ("port", *KEYS, *WATCH_KEYS)]):
         raise BadInput(
             f"{flag_name(given[0])} is for an engine that is started here, but there is one at "
             f"{settings.url}; leave the flag out to attach to it, or give another --port"

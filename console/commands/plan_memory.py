@@ -43,12 +43,13 @@ def command(
     geometry: Annotated[
         Path | None,
         typer.Option(
-            help="Price buckets in place of a model: a JSON file, glm-5.3-fp8 or glm-5.3-nvfp4."
+            help="A KV layout (layers and page sizes) in place of a model: a JSON file, "
+            "glm-5.3-fp8 or glm-5.3-nvfp4."
         ),
     ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """What a model needs under both cache groupings, and how many requests fit.
+    """The memory for a model's weights and KV cache, and how many requests fit.
 
     Reads the model's config.json and no weights.
     """

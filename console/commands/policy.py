@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from console.commands.common import fleet_policy
-from console.commands.common.flags import JsonFlag, with_flags
+from console.commands.common.flags import CHANGE_HELP, JsonFlag, with_flags
 from console.commands.common.output import note, print_json, print_table
 from console.commands.common.signals import on_stop_signals
 from console.session.rollout import conclusion
@@ -30,7 +30,10 @@ from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.protocol.status import Status
 from engine_bridge.support.display import milliseconds
 
-app = typer.Typer(help="Show or switch the policy of a server or a fleet.", add_completion=False)
+app = typer.Typer(
+    help="Show or switch the policy (scheduler settings) of a server or a fleet.",
+    add_completion=False,
+)
 
 DrainFlag = Annotated[
     float | None,
@@ -86,14 +89,20 @@ def show(
 @with_servers
 def set_(
     flags: dict[str, Any],
-    assignments: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...")],
+    assignments: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help=CHANGE_HELP)],
     drain: DrainFlag = None,
     when_idle: WhenIdleFlag = None,
     live: LiveFlag = False,
-    save: Annotated[bool, typer.Option("--save", help="Write the settings file too.")] = False,
+    save: Annotated[
+        bool,
+        typer.Option("--save", help="Also write the policy to stepdeck.toml, for later starts."),
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Switch the policy, by default only when idle. Naming a pacing key turns the others off.
+    """Switch the policy with no restart; a busy server needs --live, --drain or --when-idle.
+
+    prefill_compute_share, prefill_schedule_interval, decode_priority and step_ms each pace prefill,
+    so naming one turns the others off.
 
     A fleet is checked first, then switched server by server, and rolled back if one fails.
     """
@@ -121,7 +130,7 @@ def restore(
     live: LiveFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Put back the policy from before a run whose runner died."""
+    """Put back the policy that a killed `run`, `ab` or `tune` had replaced."""
     settings, method = load_settings(**flags), SwitchMethod(drain, when_idle, live)
     if settings.is_fleet:
         _restore_fleet(settings, method, as_json)

@@ -21,16 +21,21 @@ def command(
     ] = None,
     older_than: Annotated[
         str | None,
-        typer.Option(metavar="AGE", help="Such as 12h or 30d. By default, retention_days."),
+        typer.Option(
+            metavar="AGE",
+            help="Delete data older than this, such as 12h or 30d. By default, retention_days.",
+        ),
     ] = None,
     include_recipes: Annotated[
-        bool, typer.Option("--include-recipes", help="Let old recipe runs and imports go too.")
+        bool, typer.Option("--include-recipes", help="Delete old recipe runs and imports too.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only list what would be deleted.")
+    ] = False,
     db: DbFlag = None,
     json: JsonFlag = False,
 ) -> None:
-    """Delete the named runs, or what unlabelled recordings hold beyond an age."""
+    """Delete the named runs, or the old data of recordings that have no label."""
     settings = load_settings(db=db)
     if runs and (older_than or include_recipes):
         raise BadInput("name runs, or give --older-than, but not both")

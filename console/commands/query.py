@@ -19,7 +19,7 @@ _ROWS_SHOWN = 1000
 
 def command(
     sql: Annotated[str, typer.Argument(help="One SELECT.", show_default=False)],
-    timeout: Annotated[float, typer.Option(help="Seconds that it may take.")] = TIME_LIMIT_S,
+    timeout: Annotated[float, typer.Option(help="How long the query may run.")] = TIME_LIMIT_S,
     db: DbFlag = None,
     csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     json: JsonFlag = False,

@@ -56,7 +56,9 @@ def command(
         str | None,
         typer.Option(help="Stop after this long, such as 90 or 2h. 0 stores what is held now."),
     ] = None,
-    label: Annotated[str | None, typer.Option(help="A label, which keeps it from pruning.")] = None,
+    label: Annotated[
+        str | None, typer.Option(help="A label; a labelled run is kept whole.")
+    ] = None,
     enforce: Annotated[
         bool,
         typer.Option(
@@ -88,7 +90,9 @@ def command(
     ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Record servers, each from the oldest event that it holds, or else by its /metrics.
+    """Record the steps and requests of servers in the history, with no screen.
+
+    A server without the plug-in is sampled through its /metrics.
 
     It reconnects by itself, and stops on Ctrl-C or SIGTERM.
     """

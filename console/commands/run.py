@@ -6,9 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from console.commands.common.flags import DbFlag, JsonFlag, UrlFlag
+from console.commands.common.flags import KEYS, DbFlag, JsonFlag, UrlFlag
 from console.commands.common.running import (
-    KEYS,
     DecideByFlag,
     ProgressJsonFlag,
     RepeatsFlag,
@@ -30,19 +29,30 @@ from recipes.stored import read_result
 def command(
     flags: dict[str, Any],
     recipe: Annotated[
-        str | None, typer.Argument(help="A file or a bundled name.", show_default=False)
+        str | None,
+        typer.Argument(
+            help="A TOML file, or a name that `stepdeck recipes` lists.", show_default=False
+        ),
     ] = None,
     url: UrlFlag = None,
     baseline: Annotated[
         Path | None,
-        typer.Option(help="Apply the criteria against this earlier --json.", show_default=False),
+        typer.Option(
+            help="Judge against an earlier run: a file that holds its --json output.",
+            show_default=False,
+        ),
     ] = None,
     resume: Annotated[
-        str | None, typer.Option(metavar="RUN", help="Finish this run.", show_default=False)
+        str | None,
+        typer.Option(metavar="RUN", help="Finish this interrupted run.", show_default=False),
     ] = None,
     cell: Annotated[
         list[str] | None,
-        typer.Option(metavar="GLOB", help="Only these cells. Repeatable.", show_default=False),
+        typer.Option(
+            metavar="GLOB",
+            help="Only the workloads (cells) whose names match. Repeatable.",
+            show_default=False,
+        ),
     ] = None,
     repeats: RepeatsFlag = None,
     until_settled: UntilSettledFlag = False,
@@ -51,7 +61,10 @@ def command(
     as_json: JsonFlag = False,
     progress_json: ProgressJsonFlag = False,
 ) -> None:
-    """Run a recipe: on the engine at --url, in virtual time with --simulate, or on a new engine."""
+    """Run a recipe: a benchmark of policies (arms) on workloads (cells), with criteria to pass.
+
+    It runs on the server at --url, in virtual time with --simulate, or else on a new engine.
+    """
     settings = load_settings(**flags, db=db, url=url)
     output = {"as_json": as_json, "progress_json": progress_json}
     if resume is not None:

@@ -21,7 +21,7 @@ _LISTED = (
     *("started_unix", "ended_unix", "model", "device", "simulated", "url"),
 )
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["--help", "-h"]})
+app = typer.Typer(add_completion=False)
 
 
 @app.callback(invoke_without_command=True)
@@ -30,9 +30,16 @@ def list_runs(
     kind: Annotated[
         str | None, typer.Option(help=f"Only this kind: {', '.join(get_args(RunKind))}.")
     ] = None,
-    search: Annotated[str | None, typer.Option(help="Text in the name, label or model.")] = None,
+    search: Annotated[
+        str | None, typer.Option(help="Only runs with this text in the name, label or model.")
+    ] = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, max=10**9, help=f"By default {_ROWS_SHOWN}; all in JSON.")
+        int | None,
+        typer.Option(
+            min=1,
+            max=10**9,
+            help=f"How many to list: by default {_ROWS_SHOWN}, or all with --json.",
+        ),
     ] = None,
     db: DbFlag = None,
     json: JsonFlag = False,

@@ -36,14 +36,21 @@ LAST_POLL_SECONDS = 1.0
 _MODELS = (EngineOptions, Policy, ServerOptions)
 _OF_RECORDING = (*WATCH_KEYS, *KEEP_KEYS)
 
-RecordFlag = Annotated[bool, typer.Option("--record", help="Keep every step in the history.")]
+RecordFlag = Annotated[
+    bool, typer.Option("--record", help="Record steps and requests in the history.")
+]
 
 
 @with_flags(
     *_MODELS, ClientOptions, only={*_OF_RECORDING, *(k for m in _MODELS for k in m.model_fields)}
 )
 def command(flags: dict[str, Any], record: RecordFlag = False, db: DbFlag = None) -> None:
-    """Run the engine alone. A stop signal lets open requests finish; a second one does not."""
+    """Serve a model with our engine, or start a vLLM with the plug-in.
+
+    For vLLM: stepdeck serve --vllm vllm --model MODEL -- [vLLM's own flags]
+
+    Ctrl-C or SIGTERM lets open requests finish; a second one does not.
+    """
     given = ["db"] if db else [key for key in _OF_RECORDING if key in flags]
     if given and not record:
         raise BadInput(f"{flag_name(given[0])} applies only with --record")

@@ -24,7 +24,9 @@ from storage.inspect.gaps import live_ranges, longest_gaps, request_ids, run_wit
 from storage.inspect.story import trial_name
 from storage.inspect.timed_ranges import refuse_boot_times
 
-_TIME_HELP = "15m (ago), 14:05, yesterday 14:05, a date, or seconds on the engine's clock."
+_TIME_HELP = (
+    "The start: 15m (ago), 14:05, yesterday 14:05, a date, or seconds on the engine's clock."
+)
 _STEP_FIELDS = {"prompts": "prefills"}  # where a token gap's field has another name in a step
 
 
@@ -39,16 +41,22 @@ def command(
         ),
     ] = None,
     since: Annotated[str | None, typer.Option(metavar="T", help=_TIME_HELP)] = None,
-    until: Annotated[str | None, typer.Option(metavar="T", help="Likewise.")] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="T", help="The end, written like --since.")
+    ] = None,
     request: Annotated[
-        str | None, typer.Option(metavar="ID", help="The engine's id, or the X-Request-Id.")
+        str | None,
+        typer.Option(metavar="ID", help="Only this request: its X-Request-Id, or the engine's id."),
     ] = None,
     limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many to show.")] = 10,
     server: ServerFlag = None,
     db: DbFlag = None,
     json: JsonFlag = False,
 ) -> None:
-    """The longest token gaps and what filled each: a prompt, a preemption or time between steps."""
+    """The longest gaps between two tokens of a request (ITL), and what caused each.
+
+    The cause is another request's prefill, a preemption, or time between steps.
+    """
     start, end = (None if text is None else parse_moment(text) for text in (since, until))
     if start is not None and end is not None and type(start) is type(end) and start >= end:
         raise BadInput(f"--since {since} is not before --until {until}")

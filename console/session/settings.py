@@ -20,7 +20,8 @@ from pydantic_settings import (
 from console.session.trust import CHOSEN_FILE_VARIABLE, check_found_file
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.protocol.policy import RETIRED, Policy, spell
+from engine_bridge.protocol.other_names import our_name_for
+from engine_bridge.protocol.policy import Policy, spell
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.protocol.validation import Number, Strict, plain_keys
 from engine_bridge.sizing.defaults import GPU_DEFAULTS
@@ -45,7 +46,7 @@ class ClientOptions(Strict):
     url: tuple[str, ...] = ()
     """A server's address; give it once for each server."""
     dns: tuple[str, ...] = ()
-    """HOST:PORT: every address of this name is a server."""
+    """A DNS name, such as a headless service's: each of its addresses is a server."""
     pods: str | None = None
     """A Kubernetes label selector, such as app=llama: every pod that matches is a server."""
     namespace: str | None = None
@@ -53,11 +54,11 @@ class ClientOptions(Strict):
     pod_port: int | str | None = None
     """The pods' port, by number or name; by default 8470, 8000 or `http` if declared, else 8000."""
     retention_days: Number | None = Field(None, gt=0)
-    """Drop what live recordings hold beyond this age."""
+    """Delete recorded data older than this. Labelled runs are kept."""
     keep_steps: str | None = None
     """Thin steps older than this, such as 6h. Requests, long gaps, totals and alerts stay."""
     slo: str | None = None
-    """Limits to watch while recording, such as "TTFT p99 under 2 s and ITL p99 under 100 ms"."""
+    """An SLO to watch while recording, such as "TTFT p99 under 2 s and ITL p99 under 100 ms"."""
     on_alert: str | None = None
     """A shell command, which gets each alert and its end as JSON on standard input."""
 
@@ -358,7 +359,7 @@ def _by_section(values: Mapping[str, Any], source: str | None) -> dict[str, dict
     parts: dict[str, dict[str, Any]] = {name: {} for name in _SECTIONS}
     for key, value in values.items():
         if key not in _SECTION_OF:
-            cause = Policy.refusal(key) if key in RETIRED else unknown("setting", key, _SECTION_OF)
+            cause = our_name_for(key) or unknown("setting", key, _SECTION_OF)
             raise BadInput(f"{source}: {cause}" if source else cause)
         parts[_SECTION_OF[key]][key] = value
     return parts

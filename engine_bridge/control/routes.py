@@ -25,7 +25,8 @@ from engine_bridge.control.switching import Natural, Seconds, Switches, SwitchQu
 from engine_bridge.control.totals import total_fairness
 from engine_bridge.protocol.control import PolicyReply
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.policy import RETIRED, Policy, spell
+from engine_bridge.protocol.other_names import our_name_for
+from engine_bridge.protocol.policy import Policy, spell
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.protocol.validation import plain_keys
 
@@ -56,7 +57,7 @@ def _with_share(policy: Policy, body: Mapping[str, Any]) -> Policy:
         raise BadInput(str(error)) from None
     for key in body.keys() - {SHARE}:
         only = f"/prefill_fairness takes only {SHARE}, not {key!r:.80}"
-        raise BadInput(Policy.refusal(key) if key in RETIRED else only)
+        raise BadInput(our_name_for(key) or only)
     for key in set(policy.pacing_keys) - {SHARE}:
         raise BadInput(
             f"{SHARE} cannot be set here while {key} is {spell(getattr(policy, key))}; "

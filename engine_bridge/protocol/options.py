@@ -61,13 +61,13 @@ class EngineOptions(Strict):
     """Dump with `exclude_unset=True`: an option that does not apply is refused once it is named."""
 
     model: str = DEFAULT_MODEL
-    """A hub name or a folder of safetensors."""
+    """A Hugging Face model name, or a folder of safetensors."""
     served_model_name: str | None = Field(None, min_length=1)
     """The model's name in requests, replies and metrics."""
     device: str = "auto"
     """auto, cpu, cuda or cuda:N. auto takes CUDA where there is one."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """Weights and KV pages. auto is bfloat16 wherever the tuned kernels run."""
+    """Of the weights and KV cache. auto is bfloat16 wherever the tuned kernels run."""
     quantize: Quantization | None = None
     """Smaller, faster, less exact weights: int8 or int4 on a CPU; fp8 or int4 in a GPU estimate."""
     kernels: Literal["auto", "reference"] = "auto"
@@ -91,15 +91,15 @@ class EngineOptions(Strict):
     cache_groups: Grouping = "weighted"
     """How a hybrid model's layers share the pool's blocks."""
     max_chunk: Integer | None = Field(None, ge=1)
-    """The largest chunk that a switch may ask for."""
+    """The largest `chunk` that a later policy switch may ask for."""
     max_seats: Integer | None = Field(None, ge=1, le=MAX_BATCH_SLOTS)
-    """The most batch slots that a switch may ask for."""
+    """The largest `max_num_seqs` that a later policy switch may ask for."""
     draft_tokens: Integer = Field(0, ge=0, le=MOST_DRAFT_TOKENS)
-    """Most tokens that a decode guesses ahead, by lookup in its own text. Output is the same."""
+    """Speculative decoding by ngram lookup: the most draft tokens a step. Output is the same."""
     replicas: Integer = Field(1, ge=1, le=4096)
     """Data-parallel copies of the model."""
     lockstep: bool = False
-    """Step all replicas together on one cadence counter."""
+    """Make all replicas step together, as data-parallel ranks that share experts must."""
     share_timings: bool = False
     """In lockstep, give every replica the slowest one's step time."""
     scheduler_cls: str | None = None

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from engine_bridge.protocol.errors import BadInput, Busy, unknown
+from engine_bridge.protocol.other_names import our_name_for
 from engine_bridge.protocol.tenants import read_weights, spell_weights
 from engine_bridge.protocol.validation import MAX_BATCH_SLOTS, Integer, Number, Strict, plain_keys
 
@@ -28,15 +29,6 @@ SHARE_KEYS = ("fair_share", "tenant_weights")
 LIVE_KEYS = ("chunk", "max_num_seqs", "short_first", "stretch", *SHARE_KEYS, *PACING_OFF)
 
 _LARGEST = 10**9
-
-# Fields of earlier fairness schedulers, each with the key that took over its job.
-RETIRED = {
-    "fairness_engine": "prefill_compute_share",
-    "max_num_prefill_tokens_per_step": "chunk",
-    "max_num_partial_prefills": "chunk",
-    "decode_prefill_min_decode_steps": "prefill_schedule_interval",
-    "decode_prefill_max_wait_ms": "prefill_compute_share",
-}
 
 
 class Policy(Strict):
@@ -77,9 +69,7 @@ class Policy(Strict):
 
     @classmethod
     def refusal(cls, key: str) -> str:
-        if key in RETIRED:
-            return f"{key} is retired; use {RETIRED[key]}"
-        return unknown("policy key", key, cls.model_fields)
+        return our_name_for(key) or unknown("policy key", key, cls.model_fields)
 
     @field_validator("*", mode="before")
     @classmethod

@@ -32,17 +32,17 @@ class ServerOptions(Strict):
     port: Integer = Field(DEFAULT_PORT, ge=0, le=65535)
     """The port to bind; 0 takes a free one."""
     api_key: SecretStr | None = None
-    """Guards inference."""
+    """The bearer key for inference requests."""
     admin_key: SecretStr | None = None
-    """Guards policy, cache reset and telemetry. With only an API key, one is made."""
+    """The key for policy, cache reset and telemetry. A server with only an API key makes one."""
     hash_key: SecretStr | None = None
-    """Keys the hashes of traffic. Give servers the same one to compare their hashes."""
+    """The secret in recorded prompt hashes. Give servers the same one to compare their hashes."""
     allow_open: bool = False
     """Bind beyond loopback without keys."""
     allow_hosts: str = ""
     """Host names, with commas, by which a proxy reaches a loopback engine."""
     live_switch: bool = False
-    """Allow switches between two steps of a busy engine, of the keys that touch no memory."""
+    """Let the policy be switched while requests run, as `policy set --live` and `ab --live` do."""
     tenant_header: str | None = None
     """The header in which a gateway names each request's tenant. The body's `user` then cannot."""
     max_queue: Integer = Field(4096, ge=0)

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.protocol.other_names import our_name_for
 
 # No number reaches this, so each fits our wire and SQLite, and no product of a few overflows.
 _TOO_LARGE = 2**63
@@ -84,7 +85,7 @@ class Strict(BaseModel):
 
     @classmethod
     def refusal(cls, key: str) -> str:
-        return unknown("key", key, cls.model_fields)
+        return our_name_for(key) or unknown("key", key, cls.model_fields)
 
     @classmethod
     def parse(cls, values: object, source: str | None = None) -> Self:

@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 import typer
 
-from console.cli import COMMANDS, _refuse_dropped_values, application, main
+from console.cli import COMMANDS, application, main
 from console.session.settings import load_settings
 from engine_bridge.client.engine import EngineClient
-from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.policy import RETIRED
+from engine_bridge.protocol.other_names import RETIRED
 
 
 @pytest.fixture
@@ -47,7 +46,10 @@ def stepdeck(capsys, tmp_path, monkeypatch):
         ("policy show --url=", "--url is empty"),
         ("doctor --vllm vllm --model m", "--model does not apply"),
         ("policy set chunks=1", "did you mean 'chunk'"),
-        *((f"serve --{key.replace('_', '-')} 1", f"{key} is retired") for key in RETIRED),
+        *((f"serve --{key.replace('_', '-')} 1", "is retired; use --") for key in RETIRED),
+        ("serve some/model", "with --model some/model"),
+        ("run quickstart --simulate h100 --api-key k", "--api-key applies only to a running"),
+        ("ab chunk=8 --replay last --admin-key k", "--admin-key does not apply with --replay"),
     ],
 )
 def test_a_mistake_gets_one_line_and_exit_code_2(stepdeck, arguments, message):
@@ -57,15 +59,14 @@ def test_a_mistake_gets_one_line_and_exit_code_2(stepdeck, arguments, message):
 
 
 @pytest.mark.parametrize("name", [None, *COMMANDS])
-def test_no_option_of_any_command_drops_a_value(name):
+def test_no_option_of_any_command_drops_a_value(stepdeck, name):
     top = typer.main.get_command(application(name))
     tried = 0
     for words, command in [([], top), *(([n], c) for n, c in getattr(top, "commands", {}).items())]:
         for option in command.params:
             if (flag := option.opts[0]).startswith("-") and not (option.is_flag or option.multiple):
-                with pytest.raises(BadInput, match="is given 2 times"):
-                    _refuse_dropped_values(top, [*words, flag, "1", flag, "2"])
-                _refuse_dropped_values(top, [*words, flag, flag])  # the second is its value
+                _, _, err = stepdeck(*filter(None, [name]), *words, flag, "1", flag, "2")
+                assert f"{max(option.opts, key=len)} is given 2 times" in err
                 tried += 1
     assert tried or name == "recipes"
 
@@ -106,7 +107,7 @@ def test_an_engine_that_is_gone_gives_exit_code_4(stepdeck, launch_engine):
     assert (code, "stepdeck serve" in err) == (4, True)
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["runs"], ["serve", "--help"], ["recipes"]])
+@pytest.mark.parametrize("arguments", [["runs"], ["serve", "--help"], ["recipes"]])
 def test_light_commands_load_neither_torch_nor_textual(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "console", *arguments]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr

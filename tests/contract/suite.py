@@ -13,7 +13,7 @@ import pytest
 
 from engine_bridge.protocol.errors import Busy
 from engine_bridge.protocol.events import PolicyEvent, RequestEvent, StepEvent
-from engine_bridge.protocol.policy import RETIRED
+from engine_bridge.protocol.other_names import RETIRED
 from tests.contract.traffic import assert_steps_account_for, mixed_load, steps_beside_a_decode
 from tests.engine_bridge.calls import eventually, finish, refusal, stream_events
 

@@ -4,31 +4,48 @@ import functools
 import inspect
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
 
 from console.session.settings import FINDING_KEYS, FLEET_KEYS, flag_name
+from engine_bridge.protocol.other_names import VLLM_NAMES
 from engine_bridge.protocol.policy import spell
-from engine_bridge.protocol.validation import Strict
+from engine_bridge.protocol.validation import Integer, Strict
 from engine_bridge.sizing.defaults import GPU_DEFAULTS
 
 Command = Callable[..., None]
 
+KEYS = ("api_key", "admin_key")
+CHANGE_HELP = "New policy values, such as chunk=512. `stepdeck serve --help` explains each key."
 RANGE_HELP = "A run's id or `last`, or a part of it: RUN@FROM..TO, such as last@14:00..14:30."
-_METAVARS = {"url": "URL", "dns": "HOST:PORT", "pods": "SELECTOR", "pod_port": "PORT"}
+_SECTIONS = {
+    "EngineOptions": "Engine, fixed when it starts",
+    "Policy": "Policy, which `stepdeck policy set` can switch later",
+    "ServerOptions": "API server",
+    "ClientOptions": "Recording",
+}
 
 RangeArgument = Annotated[str, typer.Argument(metavar="RANGE", help=RANGE_HELP)]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 ServerFlag = Annotated[
     str | None,
     typer.Option(
         "--server", metavar="NAME", help="Only this server of a fleet.", show_default=False
     ),
 ]
-DbFlag = Annotated[Path | None, typer.Option("--db", help="The history file.", show_default=False)]
+DbFlag = Annotated[
+    Path | None,
+    typer.Option(
+        "--db",
+        metavar="FILE",
+        help="The history: the SQLite file that holds every run.",
+        show_default="~/.local/share/stepdeck/history.db on Linux",
+    ),
+]
 UrlFlag = Annotated[
-    str | None, typer.Option("--url", help="The engine's address.", show_default=False)
+    str | None, typer.Option("--url", help="A running server's address.", show_default=False)
 ]
 
 
@@ -67,15 +84,39 @@ def _default_text(key: str, default: object) -> str | bool:
     return False if default in (None, (), {}) else spell(default)
 
 
+def _help(key: str, description: str | None) -> str | None:
+    theirs = next((name for name, (ours, _) in VLLM_NAMES.items() if ours == key), None)
+    if theirs is None or key == "max_num_seqs":  # vLLM has that very name too
+        return description
+    return f"{description} Nearest in vLLM: {flag_name(theirs)}."
+
+
+def _metavar(annotation: object) -> str:
+    """Its choices, N for a whole number, or else VALUE."""
+    is_union = get_origin(annotation) in (Union, UnionType)
+    kinds = [kind for kind in get_args(annotation) if kind is not NoneType]
+    if is_union:
+        return _metavar(kinds[0]) if len(kinds) == 1 else "VALUE"
+    if get_origin(annotation) is Literal:
+        return "|".join(map(str, kinds))
+    return "N" if annotation in (int, Integer) else "VALUE"
+
+
+def _section(model: type[Strict], key: str) -> str | None:
+    if key in FLEET_KEYS:
+        return "Which servers, by default the local one"
+    return "Keys" if key in KEYS else _SECTIONS.get(model.__name__)
+
+
 def _parameter(model: type[Strict], key: str) -> inspect.Parameter:
     field, name = model.model_fields[key], flag_name(key)
     is_switch = field.annotation is bool
     option = typer.Option(
         f"{name}/--no-{name[2:]}" if is_switch else name,
-        help=field.description,
-        metavar=None if is_switch else _METAVARS.get(key, "VALUE"),
+        help=_help(key, field.description),
+        metavar=None if is_switch else _metavar(field.annotation),
         show_default=_default_text(key, field.default),
-        rich_help_panel="Servers" if key in FLEET_KEYS else model.__name__.removesuffix("Options"),
+        rich_help_panel=_section(model, key),
     )
     annotation: object = Annotated[str | None, option]
     if is_switch:

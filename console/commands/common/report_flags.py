@@ -10,9 +10,12 @@ from recipes.reports.document import Report
 from recipes.reports.render.terminal import render_report
 
 CellFlag = Annotated[
-    str | None, typer.Option(help="Only these cells: a name or a pattern.", show_default=False)
+    str | None,
+    typer.Option(
+        metavar="GLOB", help="Only the workloads (cells) whose names match.", show_default=False
+    ),
 ]
-AllFlag = Annotated[bool, typer.Option("--all", help="Every cell and metric.")]
+AllFlag = Annotated[bool, typer.Option("--all", help="Show every workload and metric.")]
 
 
 def refuse_beside_json(cell: str | None, everything: bool) -> None:

@@ -10,7 +10,7 @@ import msgspec
 import typer
 
 from console.commands.common.consent import ask_before_loading
-from console.commands.common.flags import with_flags
+from console.commands.common.flags import KEYS, with_flags
 from console.commands.common.output import err, note, out, print_json
 from console.commands.common.signals import on_stop_signals
 from console.session.settings import Settings, flag_name
@@ -30,19 +30,29 @@ from recipes.runner.progress import Cancelled, OnProgress, ProgressReporter
 from recipes.runner.testbed import RunConfig
 from storage.history import History
 
-KEYS = ("api_key", "admin_key")
-WORKLOAD_HELP = "A trace file, a recipe, a run's id, `last`, or RUN@FROM..TO."
+WORKLOAD_HELP = (
+    "The traffic: a trace file, a recipe, or a recording (its id, `last` or RUN@FROM..TO)."
+)
 
 RepeatsFlag = Annotated[
-    int | None, typer.Option(help="Trials of each arm on each cell.", show_default=False)
+    int | None,
+    typer.Option(
+        metavar="N",
+        help="How many times to run each policy (arm) on each workload (cell).",
+        show_default=False,
+    ),
 ]
 UntilSettledFlag = Annotated[
     bool,
-    typer.Option("--until-settled", help="Add repeats while noise leaves the answer open."),
+    typer.Option("--until-settled", help="Add repeats until the result is clear of the noise."),
 ]
 DecideByFlag = Annotated[
     str | None,
-    typer.Option(metavar="METRIC,...", help="What the advice rests on.", show_default=False),
+    typer.Option(
+        metavar="METRIC,...",
+        help="The metrics by which to advise for or against the change, such as ttft_p99_ms.",
+        show_default=False,
+    ),
 ]
 WorkloadArgument = Annotated[
     str,
@@ -80,6 +90,8 @@ def run_config(settings: Settings, flags: Mapping[str, Any], url: str | None) ->
             f"{flag_name(keys[0])} sets the policy of an engine that is started here; for a "
             "running one, use `stepdeck policy set` or the recipe's [policy]"
         )
+    if not url and (keys := [key for key in KEYS if key in flags]):
+        raise BadInput(f"{flag_name(keys[0])} applies only to a running server; name it with --url")
     if url and not on_command_line:
         ask_before_loading(url, named_in_settings=True)
     return RunConfig(

@@ -2,7 +2,8 @@ import pytest
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions
-from engine_bridge.protocol.policy import RETIRED, Policy, parse_assignments, spell
+from engine_bridge.protocol.other_names import RETIRED
+from engine_bridge.protocol.policy import Policy, parse_assignments, spell
 
 
 def test_naming_a_pacing_key_turns_the_others_off_and_keeps_the_rest():
