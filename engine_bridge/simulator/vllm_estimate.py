@@ -168,6 +168,8 @@ def _never_checked(shard: Shard) -> list[str]:
         "latent attention": shard.model.latent,
         "sliding windows": shard.layer_count("window") > 0,
         "4-bit weights": shard.precision.weights not in ("16-bit", "fp8"),
+        "FP8 experts": shard.precision.weights == "fp8" and shard.expert_layers > 0,
+        "recurrent layers on several cards": shard.cards > 1 and shard.state_bytes > 0,
         "tensor parallelism over PCIe": over_pcie,
     }
     return [name for name, applies in unchecked.items() if applies]
@@ -189,4 +191,6 @@ def _label(shard: Shard, model: str) -> str:
     )
     if error := _error(shard):
         return f"{label}Such estimates were within {error:.0%} of measured step times"
-    return f"{label}Never checked against a measurement: {', '.join(_never_checked(shard))}"
+    return (
+        f"{label}It may be too hopeful: its error is unknown for {', '.join(_never_checked(shard))}"
+    )

@@ -25,21 +25,21 @@ class Factors(NamedTuple):
     link: float
 
 
-# `python -m benchmarks.vllm_estimates` fits the first eight to recordings on an H100, and the last
+# `python -m benchmarks.sizing` fits the first eight to recordings on an H100, and the last
 # four to published measurements.
 VLLM_FACTORS = Factors(
-    reading=1.12,
-    layer_ms=0.04,
-    cache_reading=1.3,
-    arithmetic=1.45,
-    prompt_attention=2.1,
-    expert_layer_ms=0.01,
-    expert_arithmetic=1.4,
-    recurrence=70,
-    quantized_layer_ms=0.02,
-    narrow_arithmetic=1.15,
-    all_reduce_ms=0.012,
-    link=1.5,
+    reading=1.18,
+    layer_ms=0.0339,
+    cache_reading=1.14,
+    arithmetic=1.44,
+    prompt_attention=2.25,
+    expert_layer_ms=0.0197,
+    expert_arithmetic=1.1,
+    recurrence=65.1,
+    quantized_layer_ms=0.0591,
+    narrow_arithmetic=1.36,
+    all_reduce_ms=0.0216,
+    link=0.938,
 )
 
 # The host's times, rounded from the costs that were fitted to those recordings (costs/h100-*).
