@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 
+from engine_bridge.protocol.policy import Policy
 from engine_bridge.vllm_plugin.interface import Request, RequestQueue, Scheduler, tokens_per_decode
 from engine_bridge.vllm_plugin.observer import StepObserver
+from engine_bridge.vllm_plugin.queues import plain_queue
 from engine_bridge.vllm_plugin.requests import TrackedRequest
 
 _RETRY_STEPS = 8  # vLLM may yet refuse a waiter that is let pass, and that step's tokens are lost
@@ -33,16 +35,12 @@ class Ordering:
         self._passer: TrackedRequest | None = None  # the latest waiter that was let pass
         self._retry_at = 0
 
-    def start(self, short_first: float) -> None:
+    def start(self, policy: Policy) -> None:
         """Give vLLM a plain queue: in its priority heap no request can be moved to the front."""
-        self._requests.queue.rank_by(short_first)
+        self._requests.queue.rank_by(policy.short_first)
         if not self.may_reorder:
             return
-        from vllm.v1.core.sched.request_queue import SchedulingPolicy, create_request_queue
-
-        tally = getattr(self._scheduler, "queued_workload_tally", None)
-        counted = {} if tally is None else {"tally": tally}
-        plain = create_request_queue(SchedulingPolicy.FCFS, **counted)
+        plain = plain_queue(self._scheduler, indexed=policy.fair_share)
         self._stock_queue = self._scheduler.waiting
         self._move_to(plain)
 

@@ -51,7 +51,7 @@ class Steering:
 
     def start(self) -> None:
         self._scheduler.max_num_active_reqs = self._policy.max_num_seqs
-        self._ordering.start(self._policy.short_first)
+        self._ordering.start(self._policy)
 
     def stop(self) -> None:
         self._scheduler.max_num_active_reqs = self._stock.max_num_seqs

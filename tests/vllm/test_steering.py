@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine_bridge.vllm_plugin.stock import ALWAYS_FIXED, PACING_KEYS
+from engine_bridge.vllm_plugin.stock import ALWAYS_FIXED, ORDER_KEYS, PACING_KEYS
 from tests.vllm.programs import run_in_vllm
 
 STARVING = ["hybrid", "images", "drafts", "aligned"]
@@ -88,9 +88,9 @@ def test_a_pooling_models_steps_are_never_contended(cases):
 @pytest.mark.parametrize(
     ("ignored", "keys", "also_at_start"),
     [
-        ("max_num_scheduled_tokens", {"chunk", *PACING_KEYS}, {"short_first"}),
+        ("max_num_scheduled_tokens", {"chunk", *PACING_KEYS}, set(ORDER_KEYS)),
         ("max_num_active_reqs", {"max_num_seqs"}, set()),
-        ("next_decode_eligible_step", {"short_first"}, set()),
+        ("next_decode_eligible_step", set(ORDER_KEYS), set()),
     ],
 )
 def test_a_limit_that_vllm_ignores_fixes_its_keys_at_start_or_when_seen(
