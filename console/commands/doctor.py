@@ -17,7 +17,7 @@ from engine_bridge.sizing.diagnosis import Diagnosis, InstallCheck, diagnose
 from engine_bridge.support.display import byte_size
 from engine_bridge.vllm_launcher.diagnosis import check_vllm
 from recipes.reports.document import Phrase, Tone
-from storage.db.faults import network_warning
+from storage.db.faults import network_refusal
 from storage.history import History
 
 _TONES: dict[str, Tone] = {"ok": "good", "warn": "warn", "fail": "bad"}
@@ -64,8 +64,8 @@ def _history(path: Path) -> InstallCheck:
         History(path, create=False).close()
     except StepdeckError as error:
         return InstallCheck("history", "fail", str(error))
-    if warning := network_warning(path.resolve()):
-        return InstallCheck("history", "warn", warning)
+    if refusal := network_refusal(path):
+        return InstallCheck("history", "fail", str(refusal))
     if nearest != path:
         return InstallCheck("history", "ok", f"{path} will be made by the first run")
     return InstallCheck("history", "ok", f"{path}, {byte_size(path.stat().st_size)}")

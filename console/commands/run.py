@@ -87,7 +87,9 @@ def command(
     if recipe is None:
         raise BadInput("name a recipe: a file, or one from `stepdeck recipes`")
     chosen = overridden(load_recipe(recipe), repeats, decide_by)
-    config = replace(run_config(settings, flags, url), until_settled=until_settled)
+    arms_have_urls = any(arm.url for arm in chosen.arms.values())
+    config = run_config(settings, flags, url, arms_have_urls=arms_have_urls)
+    config = replace(config, until_settled=until_settled)
     earlier = read_result(baseline) if baseline else None
     run_and_report(
         lambda history, progress: run_recipe(

@@ -45,7 +45,7 @@ def cached_folder(model: str) -> Path | None:
 def never_asked_for(model: str, cached: Path) -> list[str]:
     """The tokenizer and generation files that the cache lacks, and that the hub may have."""
     needed = ["tokenizer_config.json", "generation_config.json"]
-    if "chat_template" not in read_settings(cached):
+    if not ("chat_template" in read_settings(cached) or (cached / "chat_template.json").exists()):
         needed.append("chat_template.jinja")
     find = partial(huggingface_hub.try_to_load_from_cache, model, revision=cached.name)
     return [name for name in needed if find(name) is None]

@@ -1,6 +1,5 @@
 """Finds a model's files: in a folder, in the hub's cache, or by downloading them."""
 
-import logging
 import os
 import re
 from collections.abc import Callable
@@ -9,10 +8,8 @@ from pathlib import Path
 from engine_bridge.checkpoint import hub
 from engine_bridge.checkpoint.shards import shard_names
 from engine_bridge.checkpoint.vocabulary import TOKENIZER
-from engine_bridge.protocol.errors import BadInput, StepdeckError
+from engine_bridge.protocol.errors import BadInput, StepdeckError, Unavailable
 from engine_bridge.protocol.launch import OnLoading
-
-log = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -25,17 +22,18 @@ def locate(model: str, weights: bool = True, progress: OnLoading | None = None) 
     if lacking := files_to_fetch(model, folder):
         try:
             hub.download(model, False, report)
-        except StepdeckError:
-            log.warning(
-                "%s: the cache lacks %s, and the hub did not answer; going on without",
-                model,
-                " and ".join(lacking),
-            )
+        except StepdeckError as error:
+            cause = f" ({error})" if isinstance(error, BadInput) else ""
+            raise Unavailable(
+                f"the cached {model} lacks {' and '.join(lacking)}, which the hub did not give"
+                f"{cause}. Without them, replies could be worded or ended wrongly: start once "
+                f"with the hub in reach, or, if the model has no such files, give --model {folder}"
+            ) from None
     return folder
 
 
 def files_to_fetch(model: str, folder: Path) -> list[str]:
-    """The files that a start would still ask the hub for, although `folder` can be served."""
+    """The files that a start must still ask the hub for, although `folder` has the weights."""
     return [] if _named_folder(model) else hub.never_asked_for(model, folder)
 
 

@@ -86,7 +86,7 @@ def _model(model: str) -> tuple[InstallCheck, ModelShape | None]:
         return InstallCheck("model", "fail", str(error)), None
     detail = f"{model}: {shape.family}, {len(shape.layers)} layers, context {shape.max_positions}"
     if lacking:
-        detail += f"; a start asks the hub for {' and '.join(lacking)}"
+        detail += f"; a start needs the hub, to ask for {' and '.join(lacking)}"
     return InstallCheck("model", "warn" if lacking else "ok", detail), shape
 
 

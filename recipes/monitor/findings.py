@@ -414,7 +414,7 @@ def _queue(recent: _Recent) -> Iterator[Finding]:
     if recent.slots_full:
         remedy = recent.checked(recent.doubled("max_num_seqs", "max_seats"))
         evidence = f"all {recent.slots} taken, {waiting[-1]} waiting"
-        yield Finding("Seats full", evidence).with_remedy(remedy)
+        yield Finding("Batch slots full", evidence).with_remedy(remedy)
     elif (occupancy.kv_use or 0) >= FULL_POOL:
         remedy = Remedy(recent.switched("admission", "reserve", "estimate"))
         evidence = f"{occupancy.kv_use:.0%} held, {waiting[-1]} waiting"

@@ -165,6 +165,10 @@ class Database:
         wal, shared = (Path(f"{self.path}-{ending}") for ending in ("wal", "shm"))
         try:
             self._exists = self._create or self.path.exists()
+            if self._exists and (refusal := faults.network_refusal(self.path)):
+                if self._create or _has_content(wal):
+                    raise refusal
+                self._unwritable = refusal
             if self._create:
                 privacy.create_private(self.path)
             self._prepare()
@@ -174,7 +178,7 @@ class Database:
             # Even a reader of a WAL file must write beside it. With no WAL, the file holds all.
             cause = fault.__context__
             unwritable = isinstance(cause, sqlite3.Error) and primary_code(cause) in UNWRITABLE
-            if self._create or not unwritable or (wal.exists() and wal.stat().st_size):
+            if self._create or not unwritable or _has_content(wal):
                 raise
             _close_all(self._idle)
             self._unwritable = fault
@@ -293,6 +297,10 @@ def _plain(value: Any) -> object:
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def _inode(path: Path) -> int | None:

@@ -13,8 +13,9 @@ UNWRITABLE = (
 )
 _ROOM_TO_PRUNE_MIB = 32
 # WAL mode shares memory between the processes that use a file, which these cannot promise.
+# 9p is not among them, since a sandbox such as gVisor shows its local disks as that.
 _NETWORK_FILE_SYSTEMS = (
-    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "9p", "afs", "ceph", "lustre", "gpfs", "beegfs"),
+    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "ceph", "lustre", "gpfs", "beegfs"),
     *("fuse.sshfs", "fuse.glusterfs", "fuse.gcsfuse", "fuse.s3fs", "fuse.rclone", "fuse.juicefs"),
 )
 
@@ -38,17 +39,19 @@ def check_sqlite() -> None:
         )
 
 
-def network_warning(path: Path) -> str | None:
-    """None unless `path` is on a network file system."""
+def network_refusal(path: Path) -> BadInput | None:
+    """None unless `path` is on a network file system, where writing could corrupt it."""
     import psutil
 
+    path = path.resolve()
     mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
     kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
     if kind not in _NETWORK_FILE_SYSTEMS:
         return None
-    return (
-        f"{path} is on a network file system ({kind}), where SQLite's locks and shared memory are "
-        "not safe; name a file on a local disk with --db"
+    return BadInput(
+        f"{path} is on a network file system ({kind}), where SQLite could corrupt it; name a file "
+        "on a local disk with --db or STEPDECK_DB. To keep its runs, copy it there, with any -wal "
+        "file beside it"
     )
 
 
@@ -60,8 +63,7 @@ def explain(error: sqlite3.Error, path: Path) -> StepdeckError | None:
     if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
         return Unavailable(f"{path} is locked by another program; end its transaction or close it")
     if code == sqlite3.SQLITE_CORRUPT:
-        damaged = f"{path} is damaged; restore a copy, or name another file with --db"
-        return BadInput(". ".join(filter(None, (damaged, network_warning(path)))))
+        return BadInput(f"{path} is damaged; restore a copy, or name another file with --db")
     if code not in UNWRITABLE:
         return None
     if path.is_dir():
@@ -73,8 +75,9 @@ def explain(error: sqlite3.Error, path: Path) -> StepdeckError | None:
             "name it with --db"
         )
     if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_PROTOCOL):
-        failing = f"cannot use {path}: the disk is failing, or a quota is reached ({error})"
-        return Unavailable(network_warning(path) or failing)
+        return Unavailable(
+            f"cannot use {path}: the disk is failing or remote, or a quota is reached ({error})"
+        )
     return BadInput(
         f"cannot write {path}: it or its folder is read-only; copy it, with any -wal file beside "
         "it, to a folder that you can write, and name the copy with --db"

@@ -71,6 +71,15 @@ def test_no_option_of_any_command_drops_a_value(stepdeck, name):
     assert tried or name == "recipes"
 
 
+def test_keys_reach_a_server_that_only_the_recipe_names(stepdeck, start_engine):
+    url = start_engine(api_key="user", admin_key="admin")
+    cell = 'kind = "closed"\nprompt_tokens = 8\noutput_tokens = 2\ncount = 1'
+    Path("r.toml").write_text(f'[arms.a]\nurl = "{url}"\n[[cells]]\n{cell}')
+    keys = "--api-key", "user", "--admin-key", "admin"
+    assert stepdeck("run", "r.toml", "--db", "h.db", *keys)[0] == 0
+    assert "serves" in stepdeck("doctor", "--url", url, "--vllm", "./absent", *keys)[1]
+
+
 def test_policy_is_shown_switched_and_saved(stepdeck, start_engine):
     url = start_engine(prefill_schedule_interval=4)
     code, out, _ = stepdeck("policy", "set", "decode_priority=paced", "--url", url, "--save")

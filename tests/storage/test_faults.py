@@ -6,13 +6,14 @@ import shlex
 import sqlite3
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from console.commands.doctor import _history as doctors_check
-from engine_bridge.protocol.errors import Unavailable
-from storage.db.faults import HistoryMoved, explain
+from engine_bridge.protocol.errors import BadInput, Unavailable
+from storage.db.faults import HistoryMoved
 from storage.history import History
 from tests.storage.made import boot, record, rows, steps
 
@@ -57,16 +58,27 @@ def test_a_disk_that_takes_no_byte_can_be_read_and_prune_names_a_way_out(tmp_pat
     assert done.returncode in (2, 4) and re.search(way_out, done.stderr)
 
 
-def test_a_network_file_system_is_named(tmp_path, monkeypatch):
-    mounts = [("/", "ext4"), (str(tmp_path / "shared"), "nfs4")]
+def test_a_history_on_a_network_file_system_is_read_and_never_written(tmp_path, monkeypatch):
+    remote, local = tmp_path / "shared" / "h.db", tmp_path / "shared-not" / "h.db"
+    History(remote).close()
+    mounts = [("/", "ext4"), (str(remote.parent), "nfs4")]
     listed = [SimpleNamespace(mountpoint=place, fstype=kind) for place, kind in mounts]
     monkeypatch.setattr("psutil.disk_partitions", lambda all: listed)
-    error = sqlite3.OperationalError("disk I/O error")
-    error.sqlite_errorcode = sqlite3.SQLITE_IOERR_SHMMAP
-    remote, local = tmp_path / "shared" / "h.db", tmp_path / "shared-not" / "h.db"
-    assert "network file system (nfs4)" in str(explain(error, remote))
-    assert "failing" in str(explain(error, local))
-    assert [doctors_check(path).state for path in (remote, local)] == ["warn", "ok"]
+    (link := tmp_path / "link").symlink_to(remote.parent)
+    before, refused = set(remote.parent.iterdir()), r"network file system \(nfs4\)"
+    for path in (remote, remote.with_name("new.db"), link / "h.db"):
+        with pytest.raises(BadInput, match=refused):
+            History(path)
+    with History(remote, create=False) as history:
+        assert history.runs.list() == []
+        with pytest.raises(BadInput, match=refused):
+            history.runs.label(1, "kept")
+        assert set(remote.parent.iterdir()) == before
+    Path(f"{remote}-wal").write_bytes(b"another machine is writing")
+    with pytest.raises(BadInput, match=refused):
+        History(remote, create=False)
+    History(local).close()
+    assert [doctors_check(path).state for path in (remote, local)] == ["fail", "ok"]
 
 
 def test_an_old_sqlite_is_named(tmp_path, monkeypatch):

@@ -79,7 +79,9 @@ def policy_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if key in Policy.model_fields}
 
 
-def run_config(settings: Settings, flags: Mapping[str, Any], url: str | None) -> RunConfig:
+def run_config(
+    settings: Settings, flags: Mapping[str, Any], url: str | None, *, arms_have_urls: bool = False
+) -> RunConfig:
     """`flags` and `url` are what the command line gave, which wins over the other settings."""
     if url and "simulate" in flags:
         raise BadInput("give --url or --simulate, not both")
@@ -90,7 +92,7 @@ def run_config(settings: Settings, flags: Mapping[str, Any], url: str | None) ->
             f"{flag_name(keys[0])} sets the policy of an engine that is started here; for a "
             "running one, use `stepdeck policy set` or the recipe's [policy]"
         )
-    if not url and (keys := [key for key in KEYS if key in flags]):
+    if not (url or arms_have_urls) and (keys := [key for key in KEYS if key in flags]):
         raise BadInput(f"{flag_name(keys[0])} applies only to a running server; name it with --url")
     if url and not on_command_line:
         ask_before_loading(url, named_in_settings=True)

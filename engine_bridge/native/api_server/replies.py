@@ -71,7 +71,7 @@ class GenerationResponse(Response, Generic[R]):
         request_id = request.headers.get("x-request-id") or self._reply.reply_id
         start = partial(_start, send, request_id.encode("latin-1"))
         try:
-            if self._streams[0].streamed:
+            if self._streams[0].streamed and not await self._is_refused():
                 await start(200, _STREAM_HEADERS)
                 await self._stream(send)
             else:
@@ -84,6 +84,16 @@ class GenerationResponse(Response, Generic[R]):
     def _release_all(self, _: object) -> None:
         for stream in self._streams:
             self._release(stream)
+
+    async def _is_refused(self) -> bool:
+        """The engine core may still refuse a grammar as it compiles it. So such a stream begins
+        only with its first token, and a refusal gets its own status."""
+        if not self._streams[0].request.sampling.grammar:
+            return False
+        while not any(stream.tokens or stream.ending for stream in self._streams):
+            self._changed.clear()
+            await self._changed.wait()
+        return self._first_failure() is not None and not any(s.tokens for s in self._streams)
 
     async def _stream(self, send: Send) -> None:
         if opening := self._reply.opening():

@@ -120,7 +120,9 @@ def test_a_cache_that_another_program_left_incomplete_is_completed(hub, tmp_path
     for name in CHAT:
         next(tmp_path.rglob(f"snapshots/*/{name}")).unlink()
     (offline,) = hub("some/chatty", HF_HUB_OFFLINE="1")
-    assert offline["files"] == ["config.json", "model.safetensors", "tokenizer.json"]
+    assert offline["code"] == 4 and all(name in offline["error"] for name in CHAT)
+    (as_it_is,) = hub(offline["error"].rpartition("--model ")[2], HF_HUB_OFFLINE="1")
+    assert as_it_is["files"] == ["config.json", "model.safetensors", "tokenizer.json"]
     hub.requested.clear()
     assert hub("some/chatty")[0]["files"] == whole["files"]
     assert not [path for path in hub.requested if "/main/" in path or "safetensors" in path]

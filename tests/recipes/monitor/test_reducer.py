@@ -189,7 +189,7 @@ def test_full_slots_and_a_growing_queue():
     for _ in range(16):
         bench.send(16, 4000)
         bench.run_for(1)
-    assert list(bench.found) == ["Seats full", "Queue growing"]
+    assert list(bench.found) == ["Batch slots full", "Queue growing"]
 
 
 def test_a_pool_held_by_reservations():

@@ -36,6 +36,14 @@ def test_a_grammar_that_crashes_llguidance_gets_400(engine, name):
     assert reply.json()["choices"][0]["text"] == "fine"
 
 
+def test_a_stream_whose_grammar_the_engine_core_refuses_gets_400(engine):
+    unknown_token = {"grammar": "start: <no_such_token>"}
+    refusal(complete(engine, structured_outputs=unknown_token, stream=True, n=2), 400)
+    reply = complete(engine, structured_outputs={"choice": ["fine"]}, stream=True)
+    events = [json.loads(line[6:]) for line in reply.text.splitlines() if line[6:7] == "{"]
+    assert "".join(event["choices"][0]["text"] for event in events) == "fine"
+
+
 def test_a_check_that_outlasts_its_time_is_refused(monkeypatch):
     monkeypatch.setattr(workers, "QUICK_SECONDS", 0.001)
     assert grammar_of(Constraint.json_schema(wide(3000)["json"]))  # at the second try
