@@ -8,6 +8,7 @@ from console.commands.common.flags import DbFlag, JsonFlag, ServerFlag, UrlFlag
 from console.commands.common.running import (
     WORKLOAD_HELP,
     ProgressJsonFlag,
+    TargetFlag,
     policy_flags,
     run_and_report,
     run_config,
@@ -16,7 +17,7 @@ from console.commands.common.running import (
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.simulator.cost import load_cost
-from recipes.judge.goals import DEFAULT_GOAL, parse_goal
+from recipes.judge.goals import DEFAULT_GOAL, EXAMPLE_LIMITS, goal_with_limits
 from recipes.kinds.tuning.traffic import load_traffic
 from recipes.kinds.tuning.tuner import (
     DEFAULT_CANDIDATES,
@@ -42,6 +43,11 @@ def command(
         str | None,
         typer.Option(help=f'Such as "{DEFAULT_GOAL}".', show_default="the cells' slo, or that"),
     ] = None,
+    slo: Annotated[
+        str | None,
+        typer.Option(help=f'The limits alone, such as "{EXAMPLE_LIMITS}".', show_default=False),
+    ] = None,
+    target: TargetFlag = None,
     cost: Annotated[
         str | None, typer.Option(help="A cost model to search with.", show_default="calibrate one")
     ] = None,
@@ -73,7 +79,8 @@ def command(
     if minutes is not None and not 0 < minutes < 10**6:
         raise BadInput(f"--minutes must be above 0 and below a million, not {minutes:g}")
     options = TuneOptions(
-        goal=None if goal is None else parse_goal(goal),
+        goal=goal_with_limits(goal, slo),
+        target=target,
         cost=None if cost is None else load_cost(cost),
         policy=policy_flags(flags),
         prove=prove,

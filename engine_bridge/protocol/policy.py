@@ -173,6 +173,11 @@ def spell_assignments(change: Mapping[str, Any], separator: str = " ") -> str:
     return separator.join(f"{key}={spell(value)}" for key, value in change.items())
 
 
+def policy_variables(change: Mapping[str, Any]) -> dict[str, str]:
+    """A change as the variables that a new server reads."""
+    return {f"STEPDECK_{key.upper()}": spell(value) for key, value in change.items()}
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """`KEY=VALUE` words as a checked change with typed values."""
     change: dict[str, str] = {}

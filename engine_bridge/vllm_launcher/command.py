@@ -9,7 +9,8 @@ from pathlib import Path
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.launch import ApiServerConfig
-from engine_bridge.protocol.policy import Policy, spell
+from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.policy import Policy, policy_variables
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.scheduling.pacing.registry import ENTRY_POINT_GROUP
 from engine_bridge.vllm_launcher.flags import Flags
@@ -105,11 +106,19 @@ def command(config: ApiServerConfig, flags: Flags, port: int, *, device_timing: 
     if device_timing:
         words.append(DEVICE_TIMING)
     words += ["--api-server-count", "1"]  # data parallelism would start one for each rank
-    for key in options.model_fields_set.intersection(_FLAG_OF):
-        words += [_FLAG_OF[key], str(options.model_dump(mode="json")[key])]
-    for key in policy.model_fields_set.intersection(_SWITCH_OF):
-        words.append(f"--{'' if getattr(policy, key) else 'no-'}{_SWITCH_OF[key]}")
-    return [*words, *options.vllm_args]
+    return [*words, *engine_flags(options, policy), *options.vllm_args]
+
+
+def engine_flags(options: EngineOptions, policy: Policy) -> list[str]:
+    """vLLM's own flags for the options and the policy's switches that are set."""
+    words, values = [], options.model_dump(mode="json", exclude_unset=True)
+    for key, flag in _FLAG_OF.items():
+        if values.get(key) is not None:
+            words += [flag, str(values[key])]
+    for key, switch in _SWITCH_OF.items():
+        if key in policy.model_fields_set:
+            words.append(f"--{'' if getattr(policy, key) else 'no-'}{switch}")
+    return words
 
 
 def environment(folder: Path, policy: Policy, server: ServerOptions) -> dict[str, str]:
@@ -121,8 +130,8 @@ def environment(folder: Path, policy: Policy, server: ServerOptions) -> dict[str
     variables["PYTHONPATH"] = os.pathsep.join(
         filter(None, (str(folder), os.environ.get("PYTHONPATH")))
     )
-    settings = {key: spell(getattr(policy, key)) for key in policy.model_fields_set}
-    settings |= {
+    variables |= policy_variables(policy.model_dump(exclude_unset=True))
+    settings = {
         key: str(getattr(server, key)) for key in ("allow_open", "allow_hosts", "live_switch")
     }
     if server.tenant_header:

@@ -85,6 +85,16 @@ def parse_limits(text: str) -> tuple[Limit, ...]:
     return goal.limits
 
 
+def goal_with_limits(goal: str | None, slo: str | None) -> Goal | None:
+    """The goal that `--goal` and `--slo` make together, if either is given."""
+    if slo is None:
+        return None if goal is None else parse_goal(goal)
+    limits, stated = parse_limits(slo), Goal(GOODPUT[0]) if goal is None else parse_goal(goal)
+    if twice := {each.metric for each in limits} & {each.metric for each in stated.limits}:
+        raise BadInput(f"{METRICS[min(twice)].label} is limited by both --goal and --slo")
+    return Goal(stated.objective, stated.limits + limits)
+
+
 def _metric(text: str) -> str:
     words = _words(text)
     if name := _BY_WORDS.get(words):

@@ -1,6 +1,6 @@
 """What `capacity` reports. `CapacityPlan` is the JSON of `capacity --json`."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -8,7 +8,7 @@ from engine_bridge.protocol.errors import ExitCode
 from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.window import Metrics
 from recipes.results.runs import FORMAT_VERSION
-from recipes.results.tuning import Calibration, Price
+from recipes.results.tuning import Calibration, Launch, Price, Target
 
 
 class CurvePoint(Struct, kw_only=True):
@@ -28,9 +28,42 @@ class ReplicaCheck(Struct, kw_only=True):
     meets_limits: bool
     keeps_up: bool
 
-    @property
-    def fits(self) -> bool:
-        return self.meets_limits and self.keeps_up
+
+class Misses(Struct, kw_only=True):
+    """The stretch of the traffic in which a limit's misses are thickest."""
+
+    metric: str
+    since_s: float  # on the trace's own clock, from its first request
+    until_s: float
+    requests: int
+    share: float  # of all the misses
+
+
+class CountRange(Struct, kw_only=True):
+    """The replicas needed if every step is `error` shorter or longer than the cost model says."""
+
+    error: float
+    fewest: int
+    most: int | None  # None if no number would do
+
+
+AlternativeKind = Literal["current", "stock", "plug-in"]  # "stock" is the best of vLLM's own flags
+
+
+class Alternative(Struct, kw_only=True):
+    """A policy that was in the running."""
+
+    kind: AlternativeKind
+    change: dict[str, Any]
+    replicas: int | None  # None if no number fits; for the current policy, if it needs more
+    gain: float | None  # in one replica's rate on the search's stretch, over the advised policy
+
+
+class ParallelSize(Struct, kw_only=True):
+    tensor_parallel_size: int
+    max_qps: float | None
+    replicas: int | None
+    gpus: int | None
 
 
 class CapacityPlan(Struct, kw_only=True):
@@ -52,11 +85,21 @@ class CapacityPlan(Struct, kw_only=True):
     curve: list[CurvePoint]
     current_max_qps: float | None
     current_curve: list[CurvePoint]  # empty where `policy` is the current one
-    fleets: list[ReplicaCheck]  # those simulated to the end, the smallest first
+    fleets: list[ReplicaCheck]  # the count and one fewer, the smallest first
     searched: int  # policies
     cost: dict[str, Any]
     calibration: Calibration | None
     notes: list[str]
+    target: Target = "stepdeck"
+    launch: Launch | None = None  # of each replica
+    gpus: int | None = None
+    requests: int = 0  # that the count was checked on
+    has_sessions: bool = False  # rates count sessions, and not their requests
+    deciding: Misses | None = None  # with one replica fewer
+    within_error: CountRange | None = None
+    alternatives: list[Alternative] = []
+    counts_are_exact: bool = True  # if not, those of the last two rest on the heaviest stretch
+    sizes: list[ParallelSize] = []  # that were compared
 
     @property
     def exit_code(self) -> ExitCode:

@@ -9,6 +9,16 @@ from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.window import Metrics
 from recipes.results.runs import FORMAT_VERSION, Comparison
 
+Target = Literal["vllm", "stepdeck"]
+UNKNOWN_MODEL = "MODEL"  # stands in a command where a cost model names none
+
+
+class Launch(Struct):
+    """What starts one server under the advised policy."""
+
+    command: str  # quoted for a shell
+    env: dict[str, str]  # the plug-in's variables; empty where the command does without it
+
 
 class StepError(Struct, kw_only=True):
     """How far predictions were from steps held out of the fit. All are fractions."""
@@ -117,6 +127,9 @@ class Tuning(Struct, kw_only=True):
     best: str | None  # an arm
     warnings: list[str] = []  # the prices of the advice, to be read before it
     command: str | None  # the `policy set` line; tune itself applies nothing
+    target: Target = "stepdeck"
+    launch: Launch | None = None
+    has_sessions: bool = False  # rates count sessions, and not their requests
     simulated: bool  # the measured figures too came from a cost model
     run_id: int | None  # of the A/B run
     policy: dict[str, Any]  # the current one

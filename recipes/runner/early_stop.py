@@ -34,18 +34,12 @@ class WatchedLoad(Load):
     """A load whose trial raises LimitOutOfReach."""
 
     limits: Sequence[Limit] = ()
+    leniency: float = 1.0  # multiplies the samples, for a load that is part of a longer one
 
     @classmethod
-    def of(cls, load: Load, limits: Sequence[Limit]) -> "WatchedLoad":
-        return cls(
-            load.cell,
-            load.seed,
-            load.conversations,
-            load.clients,
-            load.background,
-            warm=load.warm,
-            limits=limits,
-        )
+    def of(cls, load: Load, limits: Sequence[Limit], leniency: float = 1.0) -> "WatchedLoad":
+        parts = load.cell, load.seed, load.conversations, load.clients, load.background
+        return cls(*parts, warm=load.warm, limits=limits, leniency=leniency)
 
     def workload(self) -> Workload:
         return _Watched(super().workload(), list(self._allowances()))
@@ -58,8 +52,8 @@ class WatchedLoad(Load):
             if (latency := limit.definition.family) in USER_LATENCIES:
                 # There may turn out to be fewer samples, of which fewer still may miss.
                 samples = tokens if latency == "itl" else self.requests
-                left = limit.allowed_misses(samples)
-                yield _Allowance(_counter(latency, limit.value + _ROUNDING), left)
+                left = limit.allowed_misses(round(samples * self.leniency))
+                yield _Allowance(miss_counter(latency, limit.value + _ROUNDING), left)
             elif limit.metric == "goodput_share":
                 left = int((1 - limit.value) * self.requests + _ROUNDING)
                 yield _Allowance(self._misses_slo, left)
@@ -68,7 +62,8 @@ class WatchedLoad(Load):
         return bool(self.cell.slo and not client.meets_slo(call, self.cell.slo))
 
 
-def _counter(latency: str, limit_ms: float) -> Callable[[Call], int]:
+def miss_counter(latency: str, limit_ms: float) -> Callable[[Call], int]:
+    """Counts a completed request's samples of that latency that are beyond the limit."""
     if latency == "itl":
         return lambda call: int(np.count_nonzero(client.gaps_ms(call) > limit_ms))
     return lambda call: (_OF_A_CALL[latency](call) or 0) > limit_ms

@@ -35,18 +35,19 @@ class Loads:
     def read(self, cell: Cell) -> None:
         """Read the cell's file or run now, and not when its load is first made."""
         if isinstance(cell, TraceCell):
-            self._trace(cell)
+            self.trace(cell)
         elif isinstance(cell, PromptsCell):
             self._read_prompts(cell)
 
-    def _trace(self, cell: TraceCell) -> Trace:
+    def trace(self, cell: TraceCell) -> Trace:
+        """All of the cell's file or run, whatever its window."""
         if (source := (cell.path, cell.run, cell.stated)) not in self._traces:
             self._traces[source] = self._read_trace(cell)
         return self._traces[source]
 
     def _make(self, cell: Cell, seed: int) -> Load:
         if isinstance(cell, TraceCell):
-            trace = self._trace(cell).window(cell.since, cell.until, cell.count)
+            trace = self.trace(cell).window(cell.since, cell.until, cell.count)
             return trace_load(cell, trace, seed, self._max_model_len)
         if isinstance(cell, PromptsCell):
             return prompts_load(cell, self._read_prompts(cell), seed)

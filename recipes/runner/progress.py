@@ -14,6 +14,7 @@ from recipes.results.tuning import Tuning
 OnProgress = Callable[[Progress], None]
 
 _INTERVAL_S = 0.5
+_LEAST_PACED = 0.01  # of the bar, before its pace says anything
 _RESULT_SPACING = 20  # partial results take at most one part in this many of a run's time
 
 
@@ -27,6 +28,7 @@ class Stage(NamedTuple):
     start: float
     end: float
     label: str = ""  # goes before each message
+    paced: bool = False  # the shares from here on are of time, so the bar tells the time left
 
 
 _WHOLE_JOB = Stage(0.0, 1.0)
@@ -44,10 +46,13 @@ class ProgressReporter:
         self._sent_at = self._next_result_at = 0.0
         self._topic = self._message = self._trial_name = ""
         self._fraction = 0.0
+        self._paced_from: tuple[float, float] | None = None  # a time, and the bar's fraction then
         self.begin_stage(_WHOLE_JOB)
 
     def begin_stage(self, stage: Stage) -> None:
         self.run_id, self._stage, self._part = None, stage, 0.0
+        if stage.paced and not self._paced_from:
+            self._paced_from = time.monotonic(), stage.start
         self.plan_trials(0, [])
 
     def plan_trials(self, done: int, cells_left: list[str]) -> None:
@@ -128,12 +133,19 @@ class ProgressReporter:
             trials_total=trials,
             fraction=self._fraction,
             elapsed_s=now - self._began,
-            remaining_s=self._remaining_s(now - self._trial_began) if stage.end == 1 else None,
+            remaining_s=self._job_remaining_s(now),
             result=result if stage is _WHOLE_JOB else None,
             tuning=tuning,
             capacity=capacity,
         )
         self._on_progress(progress)
+
+    def _job_remaining_s(self, now: float) -> float | None:
+        if self._stage.paced and self._paced_from:
+            began, start = self._paced_from
+            done = self._fraction - start
+            return (now - began) * (1 - self._fraction) / done if done > _LEAST_PACED else None
+        return self._remaining_s(now - self._trial_began) if self._stage.end == 1 else None
 
     def _remaining_s(self, running_s: float) -> float | None:
         """The estimated time left. A cell takes what it took before, and a new cell the others'

@@ -6,14 +6,16 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.telemetry.limits import Limit
+from recipes.judge.observation import Observation
 from recipes.judge.result import build_result
 from recipes.load.schema import Cell, Recipe
+from recipes.load.workloads.calls import OnFraction
 from recipes.results.runs import CURRENT_ARM, RunResult, Trial
 from recipes.runner.early_stop import WatchedLoad
 from recipes.runner.loads import Loads
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.suiting import adapted
-from recipes.runner.trials import PlannedTrial, trial_order
+from recipes.runner.trials import PlannedTrial, no_full_collections, trial_order
 from recipes.runner.virtual_testbed import VirtualTestbed
 
 
@@ -44,11 +46,23 @@ class Simulation:
 
         Given `stop_beyond`, the trial raises LimitOutOfReach once it cannot meet those limits.
         """
-        load = self._loads.of(cell, seed)
+        return self.observe(PlannedTrial(cell, arm, repeat), policy, seed, stop_beyond)[0]
+
+    def observe(
+        self,
+        planned: PlannedTrial,
+        policy: Policy,
+        seed: int,
+        stop_beyond: Sequence[Limit] | None = None,
+        leniency: float = 1.0,
+        on_fraction: OnFraction = lambda _: None,
+    ) -> tuple[Trial, Observation]:
+        """As `trial`, with all that its clients and engines recorded."""
+        load = self._loads.of(planned.cell, seed)
         if stop_beyond is not None:
-            load = WatchedLoad.of(load, stop_beyond)
-        planned = PlannedTrial(cell, arm, repeat)
-        return planned.run(self._testbed, load, policy, lambda _: None, self._also_measure)[0]
+            load = WatchedLoad.of(load, stop_beyond, leniency)
+        with no_full_collections():
+            return planned.run(self._testbed, load, policy, on_fraction, self._also_measure)
 
     def run(self, recipe: Recipe, found: Policy | None = None) -> RunResult:
         """Run every trial, on this simulation's engine options and not the recipe's."""

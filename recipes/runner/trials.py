@@ -72,7 +72,7 @@ def run_trials(
 
     def work(place: int) -> TrialRecord:
         note = partial(fractions.__setitem__, place) if in_worker() else on_fraction
-        with _no_full_collections():
+        with no_full_collections():
             return run(planned[place], note)
 
     def report() -> None:
@@ -86,7 +86,7 @@ def run_trials(
 
 
 @contextmanager
-def _no_full_collections() -> Iterator[None]:
+def no_full_collections() -> Iterator[None]:
     """Suspend full garbage collections. A trial keeps nearly all that it allocates, so they free
     little, yet slow a simulation by a tenth and in real time show as a gap in every stream."""
     usual = gc.get_threshold()

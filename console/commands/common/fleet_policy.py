@@ -7,11 +7,10 @@ from typing import Any
 
 from console.commands.common.output import note, out, print_json, print_table
 from console.session.rollout import detail_of
-from console.session.settings import PREFIX
 from engine_bridge.client.rollout import ServerSwitch
 from engine_bridge.client.survey import Answering, Unusable
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.policy import Policy, spell, spell_assignments
+from engine_bridge.protocol.policy import Policy, policy_variables, spell, spell_assignments
 from engine_bridge.protocol.status import Status
 from engine_bridge.support.display import counted, printable
 
@@ -54,11 +53,7 @@ def print_variables(statuses: Sequence[Status], as_json: bool) -> None:
         note(f"Left out, as they differ and some servers cannot set them: {', '.join(differing)}.")
     if any(status.lease for status in statuses):
         note("A run has switched the policy for now; this is the one from before it.")
-    variables = {
-        PREFIX + key.upper(): spell(value)
-        for key, value in policies[0].items()
-        if key not in differing
-    }
+    variables = policy_variables({k: v for k, v in policies[0].items() if k not in differing})
     if as_json:
         print_json(variables)
         return

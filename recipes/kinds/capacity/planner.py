@@ -2,32 +2,42 @@
 stores a simulation of that replica set as a run."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 from engine_bridge.protocol.errors import BadInput, unknown
+from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, spell_assignments
 from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.window import Metrics
-from recipes.kinds.capacity.replicas import ReplicaCounter
+from recipes.kinds.capacity.sizing import Sizer, Sizing
+from recipes.kinds.capacity.workload import SEARCHED, Workload
 from recipes.kinds.recipe import run_recipe
 from recipes.kinds.tuning.engine import TunedEngine
 from recipes.kinds.tuning.goals import RATE, goal_metrics, goal_of_cells, with_slo, worst_usage
 from recipes.kinds.tuning.prediction import STEADY_REQUESTS, TrialSpec
 from recipes.kinds.tuning.prices import price_warnings, prices
 from recipes.kinds.tuning.rates import Rates, rate_at
+from recipes.kinds.tuning.search import Search
 from recipes.kinds.tuning.space import change_between
 from recipes.kinds.tuning.study import Study, rated
-from recipes.kinds.tuning.traffic import Traffic
+from recipes.kinds.tuning.traffic import MOST_REQUESTS, Traffic
 from recipes.load.schema import Cell, Recipe
-from recipes.results.capacity import CapacityPlan, CurvePoint
+from recipes.results.capacity import Alternative, AlternativeKind, CapacityPlan, CurvePoint
 from recipes.results.runs import CURRENT_ARM, RunResult, name_matches
-from recipes.results.tuning import Goal
+from recipes.results.tuning import Goal, Launch, Target
 from recipes.runner.progress import ProgressReporter, Stage
 from recipes.runner.testbed import RunConfig
 from storage.history import History
 
-_SEARCH, _CURVE, _STORING = Stage(0.0, 0.8), Stage(0.8, 0.95), Stage(0.95, 0.99, "Storing")
 _CURVE_LOADS = (0.25, 0.5, 0.75, 1.0, 1.1, 1.25)  # of the highest rate
+_FEW_CURVE_LOADS = (0.5, 1.0, 1.2)  # where trials take long
+_MOST_TAIL = 2.0  # times by which the end of a short trial may lower its throughput
+_COARSE = 5  # rates are then found to within this many levels
+_PLUG_IN_GAIN = 0.1  # in the highest rate, for which the plug-in is worth its installation
+_OF_A_REPLICA_SET = {"replicas", "lockstep", "share_timings"}
+_CALIBRATED = 0.2  # of the progress bar
 _FARTHEST = 2.0  # a curve ends at this many times its policy's highest rate
 _FEWEST_WAVES = 3  # of requests through the batch slots, for a trial to be long enough
 
@@ -37,6 +47,8 @@ class CapacityOptions:
     limits: tuple[Limit, ...] | None = None  # by default the cell's `slo`, as for `tune`
     cell: str | None = None
     offered_qps: float | None = None  # in place of the workload's own rate
+    speed: float | None = None  # multiplies that rate
+    target: Target | None = None
     policy: dict[str, Any] = field(default_factory=dict)  # changes to a stored run's own
 
 
@@ -49,14 +61,17 @@ def plan_capacity(
 ) -> CapacityPlan:
     traffic = traffic.with_cells(_eligible(traffic, options.cell))
     progress = progress or ProgressReporter()
-    with TunedEngine(traffic, history, config, options.policy, progress) as engine:
+    with TunedEngine(traffic, history, config, options.policy, progress, options.target) as engine:
         traffic = engine.adapted(traffic)
         goal = Goal(RATE, options.limits or goal_of_cells(traffic.cells).limits)
         traffic = traffic.with_cells([with_slo(cell, goal) for cell in traffic.cells])
         study = Study(traffic, goal, engine, history)
     study.predictor = study.predictor.with_replicas(1)
     traffic = traffic.with_cells([_busiest(study, traffic.cells)])
-    plan, cell = _plan(study, traffic, options.offered_qps)
+    workload = Workload.of(traffic.cells[0], study.predictor, options.offered_qps, options.speed)
+    planner = _Planner(study, workload)
+    plan, cell = planner.plan(traffic.recipe.name)
+    progress.begin_stage(planner.stages["Storing"]._replace(label="Storing"))
     result = _store(study, traffic, cell, plan, history)
     fit = study.calibration or result  # a fit knows the real engine that it stands for
     plan.run_id, plan.model, plan.device = result.run_id, fit.model, fit.device
@@ -86,58 +101,159 @@ def _busiest(study: Study, cells: list[Cell]) -> Cell:
     return cell
 
 
-def _plan(study: Study, traffic: Traffic, offered: float | None) -> tuple[CapacityPlan, Cell]:
-    """The plan, and the cell to store: at the offered rate, or else at the highest."""
-    [cell], current = traffic.cells, study.current
-    offered = offered or study.predictor.offered_qps(cell)
-    study.engine.progress.begin_stage(_SEARCH)
-    search = study.search_rate(study.searchable(traffic, of_rates=True))
-    study.engine.progress.begin_stage(_CURVE)
-    study.begin("Finding the highest rate")
-    rates = study.rates(cell)
-    highest = {p: rates.highest(p) for p in (current, *(s.policy for s in search.winners(1)))}
-    policy = max(highest, key=lambda each: highest[each] or 0)  # the search may have had a part
-    max_qps, replicas = highest[policy], None
-    sizer = ReplicaCounter(study, rates, offered) if offered else None
-    if sizer:
-        policy = policy if max_qps else sizer.policy_for_many()
-        replicas = sizer.fewest(policy, max_qps)
-    top = max_qps or rate_at(rates.ceiling(policy))
-    loads = {float(f"{top * share:.3g}") for share in _CURVE_LOADS} | {highest[current] or top}
-    loads |= {offered} if offered and offered <= _FARTHEST * top else set()
-    near = {qps for qps in loads if qps <= _FARTHEST * (highest[current] or 0)}
-    drawn = {current: near | {min(loads), top} | ({offered or top} & loads)} | {policy: loads}
-    curves = _curves(study, rates, drawn)
-    before, after = ([p.metrics for p in curves[e] if p.qps == top] for e in (current, policy))
-    found, change = prices(study.goal, before, after), change_between(current, policy)
-    _note_doubts(study, after[0], max_qps)
-    plan = CapacityPlan(
-        workload=traffic.recipe.name,
-        limits=study.goal.limits,
-        max_qps=max_qps,
-        offered_qps=offered,
-        replicas=replicas,
-        policy=policy.model_dump(),
-        change=change,
-        command=study.command(policy) if max_qps or replicas else None,
-        prices=found,
-        warnings=price_warnings(change, found),
-        curve=curves[policy],
-        current_max_qps=highest[current],
-        current_curve=curves[current] if change else [],
-        fleets=sorted(sizer.fleets.values(), key=lambda f: f.replicas) if sizer else [],
-        searched=len(search.tried),
-        cost=study.cost.model_dump(mode="json", exclude_unset=True),
-        calibration=study.calibration,
-        notes=study.notes,
-    )
-    return plan, sizer.cell if sizer else rates.at_rate(top)
+class _Planner:
+    def __init__(self, study: Study, workload: Workload) -> None:
+        self._study = study
+        self._workload = workload
+        self._is_small = workload.requests <= STEADY_REQUESTS
+        sample, stretch = (min(workload.requests, n) for n in (SEARCHED, MOST_REQUESTS))
+        whole = workload.requests if workload.is_long else 0
+        # About how many requests each stage simulates.
+        self._efforts = {
+            "Searching": (200 if self._is_small else 35) * sample,
+            "Counting replicas": 6 * stretch,
+            "Checking": 3 * whole,
+            "Finding the highest rate": 9 * stretch,
+            "Drawing the curve": 3 * stretch,
+            "Storing": 4 * stretch,
+        }
+        start = _CALIBRATED if study.calibration else 0.0
+        ends = [*accumulate(self._efforts.values(), initial=0)]
+        marks = [start + (0.99 - start) * end / ends[-1] for end in ends]
+        self.stages = {
+            name: Stage(*span, paced=True)
+            for name, span in zip(self._efforts, pairwise(marks), strict=True)
+        }
+
+    def _begin(self, name: str, topic: str = "") -> None:
+        self._study.engine.progress.begin_stage(self.stages[name])
+        self._study.begin(topic or name, self._efforts[name])
+
+    def _rates(self, cell: Cell) -> Rates:
+        study, workload = self._study, self._workload
+        if self._is_small:
+            return study.rates(cell)
+        return Rates(study.predictor, cell, study.goal, 0.0, workload.trace_qps, _COARSE)
+
+    def plan(self, name: str) -> tuple[CapacityPlan, Cell]:
+        """The plan, and the cell to store: at the offered rate, or else at the highest."""
+        study, workload, current = self._study, self._workload, self._study.current
+        search, rates = self._search()
+        best = next((score.policy for score in search.winners(1)), current)
+        stock = search.stock.policy if search.stock else best
+        found = {p: search.score(p).metrics[RATE] or 0.0 for p in (stock, best, current)}
+        if workload.offered_qps:
+            self._begin("Counting replicas")
+            sizer = Sizer(study, workload, rates, partial(self._begin, "Checking"))
+            sizing = sizer.size(list(found), best, found[best])
+        else:
+            pays = found[best] > (1 + _PLUG_IN_GAIN) * found[stock]
+            sizing = Sizing(best if pays else stock, workload.stretch)
+        policy, change = sizing.policy, change_between(current, sizing.policy)
+        self._begin("Finding the highest rate")
+        rates.find_edges([current, policy])
+        highest = {each: rates.highest(each) for each in (current, policy)}
+        max_qps = highest[policy]
+        top = max_qps or rate_at(rates.ceiling(policy))
+        self._begin("Drawing the curve")
+        curves = _curves(study, rates, self._curve_loads(policy, top, highest[current]))
+        before, after = ([p.metrics for p in curves[e] if p.qps == top] for e in (current, policy))
+        paid = prices(study.goal, before, after)
+        _note_doubts(study, workload, after[0], max_qps)
+        answered = sizing.replicas if workload.offered_qps else max_qps
+        kinds: dict[Policy, AlternativeKind] = {}
+        if search.stock:
+            kinds = {best: "stock" if study.is_stock(best) else "plug-in", stock: "stock"}
+        plan = CapacityPlan(
+            workload=name,
+            limits=study.goal.limits,
+            max_qps=max_qps,
+            offered_qps=workload.offered_qps,
+            replicas=sizing.replicas,
+            policy=policy.model_dump(),
+            change=change,
+            command=study.command(policy) if max_qps or sizing.replicas else None,
+            prices=paid,
+            warnings=price_warnings(change, paid),
+            curve=curves[policy],
+            current_max_qps=highest[current],
+            current_curve=curves[current] if change else [],
+            fleets=sizing.fleets,
+            searched=len(search.tried),
+            cost=study.cost.model_dump(mode="json", exclude_unset=True),
+            calibration=study.calibration,
+            notes=study.notes,
+            target=study.engine.target,
+            launch=self._launch(sizing) if answered else None,
+            gpus=sizing.replicas,
+            requests=workload.requests,
+            has_sessions=study.has_sessions,
+            deciding=sizing.misses,
+            within_error=sizing.within_error,
+            counts_are_exact=not workload.is_long,
+            alternatives=[
+                Alternative(
+                    kind=kind,
+                    change=change_between(current, other),
+                    replicas=sizing.counts.get(other),
+                    gain=found[other] / found[policy] - 1 if found.get(policy) else None,
+                )
+                for other, kind in (kinds | {current: "current"}).items()
+                if other != policy and answered
+            ],
+        )
+        return plan, sizing.cell if workload.offered_qps else rates.at_rate(top)
+
+    def _search(self) -> tuple[Search, Rates]:
+        """The search on the sample, and the stretch's rates, which start from what it found."""
+        study, workload = self._study, self._workload
+        study.engine.progress.begin_stage(self.stages["Searching"])
+        on_sample, rates = self._rates(workload.sample), self._rates(workload.stretch)
+        if workload.sample != workload.stretch:
+            study.begin("Searching", self._efforts["Searching"])
+            short, steady = (
+                each.at_once(study.current).metrics[RATE] for each in (on_sample, rates)
+            )
+            on_sample.ceiling_factor = min(max((steady or 0) / (short or 1), 1.0), _MOST_TAIL)
+        search = study.search_capacity(
+            on_sample, self._efforts["Searching"], brief=not self._is_small
+        )
+        if workload.sample == workload.stretch:
+            return search, on_sample
+        edges = {policy: on_sample.edge(policy) for policy in search.scores}
+        rates.hints = {policy: edge[0] for policy, edge in edges.items() if edge}
+        return search, rates
+
+    def _curve_loads(
+        self, policy: Policy, top: float, current_qps: float | None
+    ) -> dict[Policy, set[float]]:
+        """The rates at which the current policy and the advised one are drawn."""
+        current, offered = self._study.current, self._workload.offered_qps
+        shares = _CURVE_LOADS if self._workload.requests <= SEARCHED else _FEW_CURVE_LOADS
+        loads = {float(f"{top * share:.3g}") for share in shares}
+        if shares == _FEW_CURVE_LOADS:
+            return {current: {current_qps or top, top}} | {policy: loads}
+        loads |= {current_qps or top}
+        loads |= {offered} if offered and offered <= _FARTHEST * top else set()
+        near = {qps for qps in loads if qps <= _FARTHEST * (current_qps or 0)}
+        return {current: near | {min(loads), top} | ({offered or top} & loads)} | {policy: loads}
+
+    def _launch(self, sizing: Sizing) -> Launch:
+        study = self._study
+        one = EngineOptions.parse(
+            study.engine.options.model_dump(exclude_unset=True, exclude=_OF_A_REPLICA_SET)
+        )
+        if sizing.exact_chunk:
+            study.notes.append(
+                "the plug-in keeps decodes out of `chunk`. Stock vLLM counts them in "
+                "--max-num-batched-tokens, and might then need another replica"
+            )
+        return study.launch(sizing.policy, one, exact_chunk=sizing.exact_chunk)
 
 
 def _curves(
     study: Study, rates: Rates, loads: dict[Policy, set[float]]
 ) -> dict[Policy, list[CurvePoint]]:
-    study.begin("Drawing the curve")
     spots = [(policy, qps) for policy, own in loads.items() for qps in sorted(own)]
     found = study.predictor.predict(
         [TrialSpec(rates.at_rate(qps), policy) for policy, qps in spots]
@@ -160,7 +276,13 @@ def _curves(
     return curves
 
 
-def _note_doubts(study: Study, metrics: Metrics, max_qps: float | None) -> None:
+def _note_doubts(study: Study, workload: Workload, metrics: Metrics, max_qps: float | None) -> None:
+    if workload.is_long:
+        study.notes.append(
+            f"the count is checked on all {workload.requests:,} requests. One replica's rate, its "
+            f"curve and the stored run are of the {'heaviest' if workload.trace_qps else 'first'} "
+            f"{MOST_REQUESTS:,}, with rates given as the mean of the whole"
+        )
     requests, running = int(metrics["requests"] or 0), int(metrics["peak_running"] or 0)
     if max_qps and requests < max(STEADY_REQUESTS, _FEWEST_WAVES * running):
         study.notes.append(
@@ -184,7 +306,6 @@ def _store(
     name = study.engine.simulate or f"run {fit.run_id if fit else 0}"
     options = study.predictor.with_replicas(plan.replicas or 1).options
     config = RunConfig(simulate=name, engine=options, policy=study.engine.found)
-    progress.begin_stage(_STORING)
     cost = None if study.cost.estimate else study.cost.model_copy(update={"noise": 0})
     result = run_recipe(
         recipe,

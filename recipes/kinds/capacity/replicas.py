@@ -1,97 +1,90 @@
 """The fewest replicas that serve the offered traffic, found by simulating them."""
 
-import math
-from bisect import bisect_left
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from engine_bridge.protocol.policy import Policy
-from recipes.kinds.tuning.goals import load_limits, worst_usage
-from recipes.kinds.tuning.prediction import STEADY_REQUESTS, TrialSpec
+from engine_bridge.telemetry.metrics import USER_LATENCIES
+from engine_bridge.telemetry.window import WAITS_FROM_ARRIVAL
+from recipes.kinds.tuning.boundary import Boundary
+from recipes.kinds.tuning.goals import load_limits
+from recipes.kinds.tuning.prediction import Prediction, TrialSpec
 from recipes.kinds.tuning.rates import Rates, rate_at
-from recipes.kinds.tuning.scoring import change_cost
-from recipes.kinds.tuning.space import PARTS
 from recipes.kinds.tuning.study import Study
-from recipes.kinds.tuning.traffic import MOST_REQUESTS
-from recipes.load.schema import Cell, RateCell
+from recipes.load.schema import Cell
 from recipes.results.capacity import ReplicaCheck
 
 MOST_REPLICAS = 4096  # the most that an engine can have
-_MANY_REPLICAS = 64  # if one replica sustains no rate, at most this many are tried
+
+
+@dataclass
+class Count(Boundary):
+    """The search for the fewest replicas on which a trial fits."""
+
+    trial: TrialSpec
 
 
 class ReplicaCounter:
-    def __init__(self, study: Study, rates: Rates, offered_qps: float) -> None:
-        self.fleets: dict[int, ReplicaCheck] = {}
+    """Judges replica sets under the offered traffic.
+
+    `rates` has one replica's, in the terms of `offered_qps`. `is_history` says that the traffic is
+    a trace as it came, and no sample of a rate that would go on.
+    """
+
+    def __init__(self, study: Study, rates: Rates, offered_qps: float, *, is_history: bool) -> None:
         self._study = study
         self._rates = rates
         self._offered_qps = offered_qps
-        self.cell: Cell = rates.at_rate(offered_qps)
+        self._limits = study.goal.limits
+        # A queue that matters in such a trace breaks a limit, if any limit counts the wait.
+        self._limits_suffice = is_history and any(
+            limit.definition.family in WAITS_FROM_ARRIVAL for limit in self._limits
+        )
 
-    def fewest(self, policy: Policy, max_qps: float | None) -> int | None:
-        """The fewest replicas that meet the limits. The search starts at `offered / max_qps`, and
-        goes both ways: replicas share bursts, so fewer may do."""
-        if max_qps is None:
-            fits = self._fits(policy, _MANY_REPLICAS)
-            return self._bisect(policy, 1, _MANY_REPLICAS) if fits else None
-        guess = math.ceil(self._offered_qps / max_qps)
-        if guess > MOST_REPLICAS:
-            self._study.notes.append(
-                f"the rate alone would need {guess:,} replicas, and at most {MOST_REPLICAS:,} "
-                "can be simulated"
+    def solve(self, *counts: Count) -> None:
+        """Run the searches side by side, so that they share the cores."""
+        while tries := [(count, n) for count in counts if (n := count.next_try)]:
+            trials = [self._stopping(replace(count.trial, replicas=n)) for count, n in tries]
+            first, fewer = tries[0][0], tries[0][1] - 1
+            if len(tries) == 1 and first.enough is None and fewer > first.too_few:
+                trials.append(replace(trials[0], replicas=fewer))  # needed if the guess is right
+            found = self._study.predictor.predict(trials)
+            for (count, replicas), trial, prediction in zip(tries, trials, found, strict=False):
+                count.record(replicas, self._fits(trial, prediction))
+
+    def fits(self, trial: TrialSpec) -> bool:
+        return self._fits(trial, *self._study.predictor.predict([self._stopping(trial)]))
+
+    def checks(
+        self, cell: Cell, policy: Policy, sizes: Sequence[int]
+    ) -> list[tuple[ReplicaCheck, Prediction]]:
+        """Replica sets of these sizes, each simulated to the end."""
+        trials = [TrialSpec(cell, policy, replicas=replicas) for replicas in sizes]
+        found = []
+        for trial, prediction in zip(trials, self._study.predictor.predict(trials), strict=True):
+            check = ReplicaCheck(
+                replicas=trial.replicas or 1,
+                metrics=prediction.metrics,
+                meets_limits=self._meets_limits(trial, prediction),
+                keeps_up=self._keeps_up(trial, prediction),
             )
-            return None
-        if isinstance(self.cell, RateCell):
-            count = max(self.cell.count, min(STEADY_REQUESTS * guess, MOST_REQUESTS))
-            self.cell = self.cell.model_copy(update={"count": count})
-        too_few, enough, stride = guess - 1, guess, 1
-        while not self._fits(policy, enough):
-            if enough >= min(self._requests(), MOST_REPLICAS):  # more would stand idle
-                return None
-            too_few, enough, stride = enough, min(enough + stride, MOST_REPLICAS), 2 * stride
-        if enough == guess > 2:
-            if self._requests() >= STEADY_REQUESTS * (guess - 1):
-                too_few = 1
-            else:
-                self._study.notes.append(
-                    f"{self._requests():,} requests are too few to show whether fewer than "
-                    f"{guess:,} replicas would do, as each would get only some of them"
-                )
-        elif enough == guess == 2:
-            self._fits(policy, 1)  # for the report
-        return self._bisect(policy, too_few, enough)
+            found.append((check, prediction))
+        return found
 
-    def policy_for_many(self) -> Policy:
-        """For traffic whose bursts are too much for one replica at any rate: the simplest change
-        under which many replicas meet the limits, or else the current policy."""
-        study = self._study
-        policies = [p for part in PARTS for p in study.space.singles(study.current, part)]
-        policies = sorted([study.current, *policies], key=lambda p: change_cost(study.current, p))
-        limits = load_limits(study.goal).limits
-        predictor = study.predictor.with_replicas(_MANY_REPLICAS)
-        for group in (policies[:1], policies[1:]):
-            found = predictor.predict([TrialSpec(self.cell, policy, limits) for policy in group])
-            for policy, prediction in zip(group, found, strict=True):
-                if self._rates.holds(prediction):
-                    return policy
-        return study.current
+    def _stopping(self, trial: TrialSpec) -> TrialSpec:
+        return replace(trial, stop_beyond=load_limits(self._study.goal).limits)
 
-    def _bisect(self, policy: Policy, too_few: int, enough: int) -> int:
-        between = range(too_few + 1, enough)
-        return too_few + 1 + bisect_left(between, True, key=partial(self._fits, policy))
-
-    def _fits(self, policy: Policy, replicas: int) -> bool:
-        self._study.begin(f"Simulating a replica set of {replicas:,}")
-        [found] = self._study.predictor.with_replicas(replicas).predict(
-            [TrialSpec(self.cell, policy)]
+    def _fits(self, trial: TrialSpec, found: Prediction) -> bool:
+        return self._meets_limits(trial, found) and (
+            self._limits_suffice or self._keeps_up(trial, found)
         )
-        most_qps = replicas * rate_at(self._rates.ceiling(policy))
-        replica_set = self.fleets[replicas] = ReplicaCheck(
-            replicas=replicas,
-            metrics=found.metrics,
-            meets_limits=found.sound and worst_usage(self._study.goal, found.metrics) <= 1,
-            keeps_up=not found.saturated and self._offered_qps <= most_qps,
-        )
-        return replica_set.fits
 
-    def _requests(self) -> int:
-        return int(next(iter(self.fleets.values())).metrics["requests"] or 0)
+    def _meets_limits(self, trial: TrialSpec, found: Prediction) -> bool:
+        limits = self._limits
+        if trial.leniency > 1:  # it was not stopped, so its latencies are within their allowances
+            limits = tuple(e for e in limits if e.definition.family not in USER_LATENCIES)
+        return found.sound and all(limit.is_met(found.metrics) for limit in limits)
+
+    def _keeps_up(self, trial: TrialSpec, found: Prediction) -> bool:
+        each_qps = rate_at(self._rates.ceiling(trial.policy)) / (1 + trial.slowdown)
+        return not found.saturated and self._offered_qps <= (trial.replicas or 1) * each_qps

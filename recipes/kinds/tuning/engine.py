@@ -18,9 +18,11 @@ from engine_bridge.simulator.cost import CostModel
 from engine_bridge.simulator.estimate import simulated_cost
 from engine_bridge.sizing.budget import DEFAULT_MAX_CHUNK, DEFAULT_MAX_SEATS
 from recipes.kinds.recipe import run_recipe
+from recipes.kinds.tuning.target import choose_target, target_defaults
 from recipes.kinds.tuning.traffic import Traffic
 from recipes.load.schema import Recipe
 from recipes.results.runs import RunResult
+from recipes.results.tuning import Target
 from recipes.runner.progress import ProgressReporter, Stage
 from recipes.runner.suiting import adapted
 from recipes.runner.testbed import RunConfig
@@ -40,6 +42,7 @@ class TunedEngine(ExitStack):
         config: RunConfig,
         change: dict[str, Any],
         progress: ProgressReporter,
+        target: Target | None = None,
     ) -> None:
         super().__init__()
         self.status: Status | None = None
@@ -69,14 +72,31 @@ class TunedEngine(ExitStack):
             if self.status and options != EngineOptions.reported(self.status.options):
                 self.status = None
         self.options, self.found = options, found
+        self.target = self._target(target)
         if options.vllm and not config.url:  # only vLLM knows its defaults
             self.start()
-        elif self.simulate and is_gpu(self.simulate):
-            estimate = simulated_cost(options, found).estimate
-            self.found = found.over(estimate.defaults) if estimate else found
+        elif self.simulate:
+            if not (traffic.run and traffic.run.spans):  # which has a policy of its own
+                self.found = found.over(target_defaults(self.target, options))
+            if is_gpu(self.simulate) and (estimate := simulated_cost(options, self.found).estimate):
+                self.found = self.found.over(estimate.defaults)
+
+    def _target(self, asked: Target | None) -> Target:
+        if self.simulate:
+            return choose_target(asked, self.options, self.found)
+        is_vllm = self.options.vllm or (self.status and self.status.engine == "vllm")
+        actual: Target = "vllm" if is_vllm else "stepdeck"
+        if asked not in (None, actual):
+            raise BadInput(
+                f"--target {asked} does not apply, as the step costs are those of {actual}; "
+                "to size another engine, give --simulate"
+            )
+        return actual
 
     @property
     def fixed_keys(self) -> list[str]:
+        if self.simulate and self.target == "vllm":
+            return ["admission"]
         return self.status.capabilities.fixed_keys if self.status else []
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.support.arithmetic import ceil_div
+from recipes.kinds.tuning.boundary import Boundary
 from recipes.kinds.tuning.goals import load_limits, worst_usage
 from recipes.kinds.tuning.prediction import Prediction, Predictor, TrialSpec
 from recipes.load.schema import Cell
@@ -28,8 +29,25 @@ class Rates:
     however many cores there are, so that every machine gives the same answer.
     """
 
-    def __init__(self, predictor: Predictor, cell: Cell, goal: Goal, slowdown: float = 0.0) -> None:
-        self.at_rate = predictor.at_rate(cell)
+    def __init__(
+        self,
+        predictor: Predictor,
+        cell: Cell,
+        goal: Goal,
+        slowdown: float = 0.0,
+        whole_qps: float | None = None,
+        resolution: int = 1,
+    ) -> None:
+        """For a stretch of a trace that comes at `whole_qps`, rates are the whole trace's. A search
+        ends when the edge is known within `resolution` levels."""
+        self.at_rate = predictor.at_rate(cell, whole_qps)
+        self.hints: dict[Policy, int] = {}  # levels near which an edge is expected
+        self.ceiling_factor = 1.0  # makes up for a trial so short that its last requests run alone
+        self._resolution = resolution
+        load, own_qps = predictor.loads.of(cell, predictor.seed), predictor.offered_qps(cell)
+        self._rate_per_request = len(load.conversations) / load.requests
+        if whole_qps and own_qps:
+            self._rate_per_request *= whole_qps / own_qps
         self._predictor = predictor
         self._goal = goal
         self._by_load = load_limits(goal)
@@ -42,20 +60,25 @@ class Rates:
         """The prediction under saturating load: requests are sent as fast as the engine takes
         them."""
         if policy not in self._at_once:
-            waiting = 2 * policy.max_num_seqs * self._predictor.options.replicas
-            change = {"concurrency": waiting, "timeout_s": None}
-            cell = self.at_rate(_ALL_AT_ONCE).model_copy(update=change)
-            [self._at_once[policy]] = self._predictor.predict(
-                [TrialSpec(cell, policy, None, self._slowdown)]
-            )
+            self._saturate([policy])
         return self._at_once[policy]
+
+    def _saturate(self, policies: Sequence[Policy]) -> None:
+        """Find `at_once` for these policies side by side."""
+        jobs, cell = [], self.at_rate(_ALL_AT_ONCE)
+        for policy in policies:
+            waiting = 2 * policy.max_num_seqs * self._predictor.options.replicas
+            saturating = cell.model_copy(update={"concurrency": waiting, "timeout_s": None})
+            jobs.append(TrialSpec(saturating, policy, None, self._slowdown))
+        self._at_once.update(zip(policies, self._predictor.predict(jobs), strict=True))
 
     def ceiling(self, policy: Policy) -> int:
         """The level of the saturated throughput. Above it, a short trial could hide a growing
         queue."""
         served = self.at_once(policy).metrics["requests_per_s"] or 1 / _ALL_AT_ONCE
-        load = self._predictor.loads.of(self.at_rate(1), self._predictor.seed)
-        return math.floor(math.log(served * len(load.conversations) / load.requests) / LEVEL_STEP)
+        return math.floor(
+            math.log(served * self.ceiling_factor * self._rate_per_request) / LEVEL_STEP
+        )
 
     def passed(self, tries: Sequence[tuple[Policy, int]]) -> list[Prediction | None]:
         """For each policy and level, the prediction if it meets the limits that load can break."""
@@ -75,8 +98,7 @@ class Rates:
 
     def edge(self, policy: Policy) -> tuple[int, Prediction] | None:
         """The sustained level whose next level up is not sustained, with its prediction."""
-        if policy not in self._edges:
-            self._edges[policy] = self._climb(policy)
+        self.find_edges([policy])
         if (level := self._edges[policy]) is None:
             return None
         found = self._tried[policy, level]
@@ -88,11 +110,39 @@ class Rates:
             return rate_at(self.ceiling(policy)) if self.at_once(policy).sound else None
         if not (edge := self.edge(policy)):
             return None
+        if self._resolution > 1:  # so coarse an edge lies below that zone already
+            return rate_at(edge[0])
         for level in range(edge[0] - 1, edge[0] - 4, -1):
             [found] = self.passed([(policy, level)])
             if found and worst_usage(self._goal, found.metrics) <= 1:
                 return rate_at(level)
         return rate_at(edge[0])
+
+    def find_edges(self, policies: Sequence[Policy]) -> None:
+        new = [policy for policy in dict.fromkeys(policies) if policy not in self._edges]
+        self._saturate([policy for policy in new if policy not in self._at_once])
+        if self._resolution == 1:
+            self._edges.update({policy: self._climb(policy) for policy in new})
+            return
+        searches = {p: self._coarse_search(p) for p in new if self.at_once(p).sound}
+        while tries := [(p, rung) for p, each in searches.items() if (rung := each.next_try)]:
+            levels = [(p, self.ceiling(p) - (rung - 1) * self._resolution) for p, rung in tries]
+            for (policy, rung), found in zip(tries, self.passed(levels), strict=True):
+                searches[policy].record(rung, found is not None)
+        for policy in new:
+            bracket = self._bracket(policy, self.ceiling(policy))
+            self._edges[policy] = bracket[0] if bracket else None
+
+    def _coarse_search(self, policy: Policy) -> Boundary:
+        """A search for the highest rung that is sustained. Rung 1 is the ceiling."""
+        ceiling = self.ceiling(policy)
+        bracket = self._bracket(policy, ceiling)
+        near = bracket[0] if bracket else self.hints.get(policy, ceiling)
+        rung = 1 + ceil_div(max(0, ceiling - near), self._resolution)
+        search = Boundary(guess=rung, most=max(rung, DEEPEST_DROP // self._resolution))
+        if bracket:
+            search.record(rung, passes=True)
+        return search
 
     def _climb(self, policy: Policy) -> int | None:
         if not self.at_once(policy).sound:

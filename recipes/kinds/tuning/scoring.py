@@ -10,6 +10,7 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.telemetry.window import Metrics
 from recipes.kinds.tuning.goals import (
     RATE,
+    load_limits,
     may_compete,
     searched_metrics,
     signed_value,
@@ -140,7 +141,12 @@ class RateScorer:
     to win, and most fail that early.
     """
 
-    def __init__(self, goal: Goal, rates: Sequence[Rates], current: Policy) -> None:
+    def __init__(
+        self, goal: Goal, rates: Sequence[Rates], current: Policy, room_gain: float = 0.0
+    ) -> None:
+        """`room_gain` is what it is worth to be far from the limits at the highest rate. On a short
+        sample that room stands for the bursts that the rest of the traffic has."""
+        self._room_gain = room_gain
         self._goal = goal
         self._rates = rates
         self._current = current
@@ -179,6 +185,7 @@ class RateScorer:
         edges = [rates.edge(policy) for rates in self._rates]
         rate = fmean(rate_at(edge[0]) if edge else 0.0 for edge in edges)
         cells = [edge[1].metrics for edge in edges if edge]
+        usage = max((worst_usage(load_limits(self._goal), each) for each in cells), default=1.0)
         found = [
             price
             for rates, edge in zip(self._rates, edges, strict=True)
@@ -191,7 +198,7 @@ class RateScorer:
             meets_limits=all(edges),
             meets_when_slow=all(edges),
             competes=bool(cells),
-            objective=_logarithm(rate),
+            objective=_logarithm(rate) + self._room_gain * (1 - usage),
             usage=1.0,
             change_cost=change_cost(self._current, policy),
             prices=found,

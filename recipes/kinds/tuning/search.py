@@ -1,11 +1,13 @@
 """The search of `tune` and `capacity`: one change at a time, and then two, on a grid."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from engine_bridge.protocol.events import policy_changes
 from engine_bridge.protocol.policy import Policy
 from recipes.kinds.tuning.goals import signed_value
 from recipes.kinds.tuning.scoring import Score, Scorer
-from recipes.kinds.tuning.space import PARTS, Space
+from recipes.kinds.tuning.space import PARTS, Change, Space
 
 _MOST_PASSES = 2  # of coordinate descent over the parts of a policy
 _ALIKE = 0.03
@@ -15,28 +17,52 @@ class Search:
     def __init__(self, space: Space, current: Policy, scorer: Scorer) -> None:
         self.tried = {current}
         self.scores: dict[Policy, Score] = {}  # of those that were not ruled out at once
+        self.stock: Score | None = None  # the best that needs no plug-in, if that was searched
         self._space = space
         self._current = current
         self._scorer = scorer
+        self._moves: list[Change] = []
 
-    def run(self) -> None:
-        best = self._descend(self.score(self._current))
+    def run(self, *, stock_first: bool = False) -> None:
+        """With `stock_first`, the plug-in's keys are tried only from the best of vLLM's flags."""
+        best, space = self.score(self._current), self._space
+        if stock_first:
+            self._space = replace(space, stock_only=True)
+            best = self.stock = self._improve(best)
+            self._space = space
+        self._improve(best)
+
+    def _improve(self, best: Score) -> Score:
+        best = self._descend(best)
         if (paired := self._best_of(best, self._space.pairs(best.policy))) is not best:
             best = self._descend(paired)
         simpler = self._best_of(best, self._space.simpler(best.policy, self._current))
         while simpler is not best:
             best = simpler
             simpler = self._best_of(best, self._space.simpler(best.policy, self._current))
+        return best
 
     def _descend(self, best: Score) -> Score:
         """Coordinate descent: optimize each part of the policy in turn, until none improves."""
         settled = 0
         for part in PARTS * _MOST_PASSES:
-            moved = self._best_of(best, self._space.singles(best.policy, part))
+            singles = self._space.singles(best.policy, part)
+            if self._space.brief:  # a policy that lost once seldom wins a step further on
+                singles = [p for p in singles if self._is_new_move(best, p)]
+            moved = self._best_of(best, singles)
             best, settled = moved, settled + 1 if moved is best else 1
             if settled == len(PARTS):
                 break
         return best
+
+    def _is_new_move(self, best: Score, policy: Policy) -> bool:
+        move = policy_changes(dict(best.policy), dict(policy))
+        taken = best.metrics.get("peak_running") or 0
+        slots_to_spare = 0 < taken < min(best.policy.max_num_seqs, policy.max_num_seqs)
+        if move in self._moves or (list(move) == ["max_num_seqs"] and slots_to_spare):
+            return False
+        self._moves.append(move)
+        return True
 
     def _best_of(self, best: Score, policies: Sequence[Policy]) -> Score:
         left = [policy for policy in policies if not _idle_slots(best, policy)]

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import policy_changes
 from engine_bridge.protocol.policy import PACING_OFF, Ceilings, Policy
+from recipes.kinds.tuning.target import plug_in_keys
 
 Change = dict[str, Any]
 
@@ -17,6 +18,7 @@ PARTS: tuple[Part, ...] = get_args(Part)
 
 _CHUNKS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _SLOTS = (2, 4, 8, 16, 32, 64, 128, 256)
+_FARTHEST = 16  # a brief search multiplies or divides a size by at most this
 _GAP_PARTS = (0.9, 0.7)
 _SHORT_FIRST = 3
 _PAIRED_RULES: tuple[Change, ...] = (
@@ -43,22 +45,30 @@ class Space:
     try_admission: bool = True  # some request asks for more tokens than it uses
     fixed_keys: Collection[str] = ()
     gap_limit_ms: float | None = None  # of the goal, which gives `step_ms` its numbers
+    stock_only: bool = False  # only what vLLM's own flags can set
+    brief: bool = False  # only the changes that pay most often, for trials that take long
 
     def singles(self, policy: Policy, part: Part) -> list[Policy]:
         """The policies that differ from this one in a single change to that part."""
         if part == "slots":
-            return self._allowed(policy, ({"max_num_seqs": slots} for slots in _SLOTS))
+            sizes = _SLOTS if not self.brief else _within_strides(_SLOTS, policy.max_num_seqs)
+            return self._allowed(policy, ({"max_num_seqs": slots} for slots in sizes))
         if part == "switches":
             return self._allowed(policy, self._switches(policy))
+        if self.brief:
+            chunks = [{"chunk": chunk} for chunk in _within_strides(_CHUNKS, policy.chunk)]
+            rules = [*self._timed()[:2], _PAIRED_RULES[0]]
+            return self._allowed(policy, [*chunks, *rules, *self._plug_ins()])
         between = (policy.chunk * 3 // 4, policy.chunk * 3 // 2) if policy.chunk in _CHUNKS else ()
         chunks = [{"chunk": chunk} for chunk in (*_CHUNKS, *between)]
-        plug_ins = [name for name in self.ceilings.decode_priorities if name not in _BUILT_IN]
-        rules = [PACING_OFF, *self._timed(), *_RULES, *({"decode_priority": n} for n in plug_ins)]
+        rules = [PACING_OFF, *self._timed(), *_RULES, *self._plug_ins()]
         return self._allowed(policy, [*chunks, *rules])
 
     def pairs(self, policy: Policy) -> list[Policy]:
         """The policies that make two large changes at once, since one may pay only with the
         other."""
+        if self.brief:
+            return []
         slots, chunk, most = policy.max_num_seqs, policy.chunk, self.ceilings
         strides: list[list[Change]] = [
             [{"max_num_seqs": min(slots * 4, most.max_seats)}],
@@ -76,6 +86,10 @@ class Space:
         changed = change_between(current, policy)
         undone = (pacing if key in PACING_OFF else {key: getattr(current, key)} for key in changed)
         return self._allowed(policy, undone)
+
+    def _plug_ins(self) -> list[Change]:
+        names = self.ceilings.decode_priorities
+        return [{"decode_priority": name} for name in names if name not in _BUILT_IN]
 
     def _timed(self) -> list[Change]:
         limit = self.gap_limit_ms
@@ -97,6 +111,10 @@ class Space:
             other = policy.merged(change)
             if policy.decode_priority == "paced" != other.decode_priority:
                 other = other.merged({"stretch": Policy().stretch} | change)
+            if self.stock_only:
+                other = other.merged({"max_num_seqs": min(other.max_num_seqs, other.chunk)})
+                if plug_in_keys(other):
+                    continue
             try:
                 self.ceilings.check(other)
             except BadInput:
@@ -105,6 +123,10 @@ class Space:
             if changed and changed.keys().isdisjoint(self.fixed_keys):
                 found.append(other)
         return list(dict.fromkeys(found))
+
+
+def _within_strides(sizes: Iterable[int], size: int) -> list[int]:
+    return [each for each in sizes if size / _FARTHEST <= each <= size * _FARTHEST]
 
 
 def change_between(before: Policy, after: Policy) -> Change:

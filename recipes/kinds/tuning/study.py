@@ -1,7 +1,9 @@
 """What `tune` and `capacity` both start from: a simulator of the engine, and the search in it."""
 
+import math
 import shlex
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from engine_bridge.protocol.boot import without_secrets
 from engine_bridge.protocol.errors import BadInput
@@ -12,18 +14,21 @@ from engine_bridge.simulator.cost import CostModel
 from recipes.kinds.tuning.costing import cost_model
 from recipes.kinds.tuning.engine import TunedEngine
 from recipes.kinds.tuning.goals import gap_limit_ms, goal_metrics
+from recipes.kinds.tuning.launch import stepdeck_launch, vllm_launch
 from recipes.kinds.tuning.prediction import Prediction, Predictor
 from recipes.kinds.tuning.rates import Rates
 from recipes.kinds.tuning.scoring import LoadScorer, RateScorer, Scorer
 from recipes.kinds.tuning.search import Search
 from recipes.kinds.tuning.space import Space, change_between
+from recipes.kinds.tuning.target import plug_in_keys
 from recipes.kinds.tuning.traffic import Traffic
 from recipes.load.schema import Cell, InjectCell, TraceCell
-from recipes.results.tuning import Goal
+from recipes.results.tuning import Goal, Launch
 from recipes.runner.loads import Loads
 from storage.history import History
 
 _FEWEST_REQUESTS = 8  # no cell is cut to fewer
+_SAMPLE_ROOM_GAIN = 0.15
 _SHRINKS = 4
 # The most effort in a trial of each cell. A search of rates stops most of its trials early.
 _LOAD_EFFORT, _RATE_EFFORT = 20_000, 100_000
@@ -54,7 +59,17 @@ class Study:
         options = self._simulated_options()
         loads = Loads(options.max_model_len or self.cost.max_model_len, history)
         self.predictor = Predictor(
-            self.cost, options, loads, traffic.recipe.seed, self._announce, goal_metrics(goal)
+            self.cost,
+            options,
+            loads,
+            traffic.recipe.seed,
+            self._announce,
+            goal_metrics(goal),
+            limits=goal.limits,
+        )
+        self.has_sessions = False
+        self._expected: tuple[float, float] | None = (
+            None  # the effort at a topic's start, and its own
         )
         self._topic = "Simulating"
         self._search: Search | None = None  # the one under way
@@ -63,6 +78,7 @@ class Study:
         for cell in traffic.cells:
             load = loads.of(cell, traffic.recipe.seed)
             self.notes += filter(None, [load.reading, *(f"{cell.name}: {n}" for n in load.notes)])
+            self.has_sessions |= load.requests > len(load.conversations)
             overasks = overasks or any(
                 spec.output_tokens != spec.max_tokens or spec.max_tokens > _ESTIMATED_TOKENS
                 for each in load.conversations
@@ -78,7 +94,8 @@ class Study:
         self.space = Space(
             ceilings=ceilings,
             try_overlap=self._hides_host_time(),
-            try_admission=overasks or self.current.admission == "estimate",
+            try_admission=overasks
+            or (self.current.admission == "estimate" and not engine.simulate),
             fixed_keys=engine.fixed_keys,
             gap_limit_ms=gap_limit_ms(goal),
         )
@@ -131,14 +148,19 @@ class Study:
         on_cpu = status is not None and status.device == "cpu"
         return cost.gap_ms > _OVERLAP_WORTH * (cost.base_ms + cost.decode_ms) and not on_cpu
 
-    def begin(self, topic: str) -> None:
+    def begin(self, topic: str, requests: int = 0) -> None:
+        """`requests` is about how many the topic will simulate, for the progress bar."""
         self._topic, self._search = topic, None
+        self._expected = (self.predictor.effort.requests, requests) if requests else None
         self._announce()
 
     def _announce(self) -> None:
         tried = len(self._search.tried) if self._search else 0
-        detail = f"{tried} policies" if tried else ""
-        self.engine.progress.announce(self._topic, tried / _USUAL_POLICIES, detail)
+        part = tried / _USUAL_POLICIES
+        if self._expected:
+            before, expected = self._expected
+            part = math.tanh((self.predictor.effort.requests - before) / expected)  # never full
+        self.engine.progress.announce(self._topic, part, f"{tried} policies" if tried else "")
 
     def rates(self, cell: Cell, slowdown: float = 0.0) -> Rates:
         key = cell.model_dump_json(), self.predictor.options.replicas, slowdown
@@ -156,11 +178,29 @@ class Study:
         rates = [self.rates(cell, slowdown) for cell in rated(traffic.cells)]
         return self._run(RateScorer(self.goal, rates, self.current), "Searching for more capacity")
 
-    def _run(self, scorer: Scorer, topic: str) -> Search:
-        self.begin(topic)
+    def search_capacity(self, rates: Rates, requests: int, *, brief: bool) -> Search:
+        """As `search_rate`. If `brief`, it tries only the changes that pay most often."""
+        self.space = replace(self.space, brief=brief)
+        scorer = RateScorer(self.goal, [rates], self.current, _SAMPLE_ROOM_GAIN if brief else 0.0)
+        return self._run(scorer, "Searching", requests)
+
+    def _run(self, scorer: Scorer, topic: str, requests: int = 0) -> Search:
+        self.begin(topic, requests)
         self._search = search = Search(self.space, self.current, scorer)
-        search.run()
+        search.run(stock_first=self.is_stock(self.current))
         return search
+
+    def is_stock(self, policy: Policy) -> bool:
+        """Whether the target is vLLM, and its own flags give this policy."""
+        return self.engine.target == "vllm" and not plug_in_keys(policy)
+
+    def launch(
+        self, policy: Policy, options: EngineOptions, *, exact_chunk: bool = False
+    ) -> Launch:
+        """What starts a server with these options under this policy."""
+        if self.engine.target == "stepdeck":
+            return stepdeck_launch(options, policy)
+        return vllm_launch(options, policy, self.space.ceilings.max_chunk, exact_chunk=exact_chunk)
 
     def searchable(self, traffic: Traffic, *, of_rates: bool) -> Traffic:
         """The traffic, cut down if it is long, since every policy is simulated on it."""
@@ -189,7 +229,7 @@ class Study:
                 break
             part = part.limited(fewer)
         if part is not traffic:
-            which = "first" if traffic.trace is None else "busiest"
+            which = "first" if traffic.trace is None else "heaviest"
             sizes = ", ".join(f"{cell.count} requests of {cell.name}" for cell in part.cells)
             self.notes.append(f"to save time, {purpose} took the {which} {sizes}")
         return part

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.files import open_text
 from engine_bridge.support.parquet import is_parquet
 from engine_bridge.support.times import on_server
+from recipes.kinds.tuning.stretches import heaviest
 from recipes.load.datasets.prompts import read_prompts
 from recipes.load.datasets.rows import Trace
 from recipes.load.datasets.traces import read_trace
@@ -47,30 +46,35 @@ class Traffic:
         return replace(self, recipe=self.recipe.model_copy(update={"cells": list(cells)}))
 
     def limited(self, counts: Sequence[int]) -> "Traffic":
-        """Each cell cut to that many requests: the first, or a recording's busiest stretch."""
-        since = {} if self.trace is None else {"since": _busiest(self.trace, counts[0])}
+        """Each cell cut to that many requests: the first, or a trace's heaviest stretch."""
+        [first, *_] = self.cells
+        if self.trace is not None and isinstance(first, TraceCell):
+            return self.with_cells([heaviest(first, self.trace, counts[0]).cell])
         pairs = zip(self.cells, counts, strict=True)
-        return self.with_cells([cell.model_copy(update={"count": n} | since) for cell, n in pairs])
+        return self.with_cells([cell.model_copy(update={"count": n}) for cell, n in pairs])
 
 
-def load_traffic(source: str | None, history: History, server: str | None = None) -> Traffic:
+def load_traffic(
+    source: str | None, history: History, server: str | None = None, most_rows: int = MOST_REQUESTS
+) -> Traffic:
     """`source` is a run or a range of one, a trace file, or a recipe's file or bundled name.
 
-    With none, it is the bundled load that suits the engine.
+    With none, it is the bundled load that suits the engine. At most `most_rows` requests of a
+    trace are taken.
     """
     if source and _RUN.match(source) and not Path(source).is_file():
         run = StoredRun(history, on_server(source, server), observed=True)
         if not run.has_trials:
-            return _of_recording(run)
-        return replace(_of_recipe(run.recipe), run=run)
+            return _of_recording(run, most_rows)
+        return replace(_of_recipe(run.recipe, most_rows), run=run)
     if server is not None:
         raise BadInput("--server applies only to a recording, not to a trace or a recipe")
     if source is None:
-        return _of_recipe(default_load("mixed"))
+        return _of_recipe(default_load("mixed"), most_rows)
     if _is_trace(path := recipe_path(source)):
         cell = TraceCell(name=path.name, path=str(path.absolute()), too_long="clip")
-        return _of_trace(path.name, cell, read_trace(path))
-    return _of_recipe(load_recipe(source))
+        return _of_trace(path.name, cell, read_trace(path), most_rows)
+    return _of_recipe(load_recipe(source), most_rows)
 
 
 def _is_trace(path: Path) -> bool:
@@ -82,20 +86,20 @@ def _is_trace(path: Path) -> bool:
         return not _CELLS.search(file.read(_OPENING))
 
 
-def _of_recording(run: StoredRun) -> Traffic:
+def _of_recording(run: StoredRun, most_rows: int) -> Traffic:
     cell = TraceCell(name="recording", run=run.pinned, too_long="clip")
-    return replace(_of_trace(f"run {run.run_id}", cell, run.traffic()), run=run)
+    return replace(_of_trace(f"run {run.run_id}", cell, run.traffic(), most_rows), run=run)
 
 
-def _of_trace(name: str, cell: TraceCell, trace: Trace) -> Traffic:
-    which = "busiest" if trace.timed else "first"
-    taken = f"of the {len(trace):,} requests, the {which} {MOST_REQUESTS:,} are taken"
-    notes = [taken] if len(trace) > MOST_REQUESTS else []
+def _of_trace(name: str, cell: TraceCell, trace: Trace, most_rows: int) -> Traffic:
+    which, most = ("heaviest", most_rows) if trace.timed else ("first", MOST_REQUESTS)
+    taken = f"of the {len(trace):,} requests, the {which} {most:,} are taken"
+    notes = [taken] if len(trace) > most else []
     traffic = Traffic(Recipe(name=name, cells=[cell]), None, trace if trace.timed else None, notes)
-    return traffic.limited([min(len(trace), MOST_REQUESTS)])
+    return traffic.limited([min(len(trace), most)])
 
 
-def _of_recipe(recipe: Recipe) -> Traffic:
+def _of_recipe(recipe: Recipe, most_rows: int) -> Traffic:
     cells = [cell for cell in recipe.cells if cell.expect == "valid"]
     if not cells:
         raise BadInput(f"{recipe.name} has only negative controls, so there is nothing to tune for")
@@ -109,11 +113,13 @@ def _of_recipe(recipe: Recipe) -> Traffic:
     unused = ", ".join(name for name, present in left_out.items() if present)
     notes = [f"the recipe's workload is taken, without its {unused}"] if unused else []
     notes += [
-        f"{cell.name} is cut to its first {MOST_REQUESTS:,} requests"
+        f"{cell.name} is cut to its first {_capped(cell, most_rows):,} requests"
         for cell in cells
-        if (cell.count or 0) > MOST_REQUESTS
+        if (cell.count or 0) > _capped(cell, most_rows)
     ]
-    plain = [cell.model_copy(update={"policy": {}, "count": _capped(cell)}) for cell in cells]
+    plain = [
+        cell.model_copy(update={"policy": {}, "count": _capped(cell, most_rows)}) for cell in cells
+    ]
     # Cells that differed only in their policy are now the same load.
     distinct = {cell.model_dump_json(exclude={"name"}): cell for cell in reversed(plain)}
     kept = [cell for cell in plain if cell in distinct.values()]
@@ -125,14 +131,8 @@ def _of_recipe(recipe: Recipe) -> Traffic:
     )
 
 
-def _capped(cell: Cell) -> int:
+def _capped(cell: Cell, most_rows: int) -> int:
     if isinstance(cell, PromptsCell) and cell.count is None:
         return len(read_prompts(Path(cell.path), MOST_REQUESTS, cell.stated).prompts)
-    return min(cell.count or MOST_REQUESTS, MOST_REQUESTS)
-
-
-def _busiest(trace: Trace, count: int) -> str:
-    """The `since` at which the `count` requests that came closest together begin."""
-    assert trace.at_us is not None
-    spans = trace.at_us[count - 1 :] - trace.at_us[: len(trace) - count + 1]
-    return f"{trace.at_us[int(np.argmin(spans))] / 1e6:.6f}"
+    most = most_rows if isinstance(cell, TraceCell) else MOST_REQUESTS
+    return min(cell.count or most, most)

@@ -29,7 +29,7 @@ from recipes.load.schema import Cell
 from recipes.load.schema.recipe import DEFAULT_REPEATS
 from recipes.results.figures import figure, price_words
 from recipes.results.runs import CURRENT_ARM, RunResult
-from recipes.results.tuning import Candidate, Capacity, Finding, Goal, Point, Tuning
+from recipes.results.tuning import Candidate, Capacity, Finding, Goal, Point, Target, Tuning
 from recipes.runner.progress import ProgressReporter, Stage
 from recipes.runner.testbed import RunConfig
 from storage.history import History
@@ -42,12 +42,14 @@ _SEARCH, _CAPACITY, _PROOF = Stage(0.2, 0.32), Stage(0.32, 0.4), Stage(0.4, 1.0,
 
 _LEAST_CAPACITY_GAIN = math.log(1.05)  # the least gain in capacity that is worth a mention
 _SLOWDOWN = (0.1, 0.4)  # bounds on how much slower than its cost model a real engine may run
+_MANY_DECODES = 0.25  # of stock vLLM's token budget, which they would take from the prompts
 _LONE_LOAD = 0.8  # of a candidate's highest rate, where the current policy has none
 
 
 @dataclass(frozen=True, kw_only=True)
 class TuneOptions:
     goal: Goal | None = None
+    target: Target | None = None
     cost: CostModel | None = None  # to search with, in place of a calibration
     policy: dict[str, Any] = field(default_factory=dict)  # changes to a stored run's own
     prove: bool = True
@@ -66,7 +68,7 @@ def tune(
     """Find the best policy for the traffic. If cancelled, it restores the engine's policy and
     raises Cancelled."""
     progress = progress or ProgressReporter()
-    with TunedEngine(traffic, history, config, options.policy, progress) as engine:
+    with TunedEngine(traffic, history, config, options.policy, progress, options.target) as engine:
         traffic = engine.adapted(traffic, None if options.prove else options.cost)
         goal = options.goal or goal_of_cells(traffic.cells)
         traffic = traffic.with_cells([with_slo(cell, goal) for cell in traffic.cells])
@@ -116,6 +118,10 @@ class _Tuner:
         named = best or candidates[0 if winners else -1]
         status = self._engine.status
         self._note_passed_over(search)
+        lasting = advised or self._current
+        self._note_plug_in(search, lasting)
+        decodes = (best if best and advised else candidates[0]).predicted["peak_running"] or 0
+        exact_chunk = decodes > _MANY_DECODES * lasting.chunk
         return Tuning(
             workload=traffic.recipe.name,
             goal=goal,
@@ -123,6 +129,9 @@ class _Tuner:
             best=best.arm if best else None,
             warnings=price_warnings(named.change, named.prices),
             command=study.command(advised) if advised else None,
+            target=self._engine.target,
+            launch=study.launch(lasting, self._engine.options, exact_chunk=exact_chunk),
+            has_sessions=study.has_sessions,
             simulated=bool(self._engine.simulate or (status and status.simulated) or not result),
             run_id=result.run_id if result else None,
             policy=self._current.model_dump(),
@@ -230,6 +239,20 @@ class _Tuner:
                 f"was passed over: it takes {price_words(score.prices)}. A limit on each in the "
                 "goal says how much you will pay"
             )
+
+    def _note_plug_in(self, search: Search, advised: Policy) -> None:
+        study, stock, objective = self._study, search.stock, self._goal.objective
+        if not stock or study.is_stock(advised) or advised not in search.scores:
+            return
+        without, beside = (
+            figure(objective, s.metrics[objective]) for s in (stock, search.score(advised))
+        )
+        flags = spell_assignments(change_between(self._current, stock.policy)) or "no change"
+        study.notes.append(
+            f"the plug-in takes the simulated {METRICS[objective].label} to {beside}. The best of "
+            f"vLLM's own flags ({flags}) gives {without}"
+            + ("" if stock.meets_limits else ", and misses a limit")
+        )
 
     def _points(self, search: Search) -> list[Point]:
         scores = [score for score in search.scores.values() if score.sound]

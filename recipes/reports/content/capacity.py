@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from engine_bridge.protocol.policy import spell_assignments
-from engine_bridge.support.display import counted
+from engine_bridge.support.display import counted, elapsed, whole_percent
 from engine_bridge.telemetry.metrics import METRICS
 from engine_bridge.telemetry.window import LOSSES, Metrics
 from recipes.reports.content.curves import Curves, PlotPoint, against_limits
-from recipes.reports.content.tuning import fit_notes
+from recipes.reports.content.tuning import fit_notes, launch_blocks, rate_words
 from recipes.reports.document import Block, Bullets, Column, Command, Phrase, Report, Section, Table
 from recipes.results import figures
-from recipes.results.capacity import CapacityPlan, CurvePoint, ReplicaCheck
+from recipes.results.capacity import Alternative, CapacityPlan, CurvePoint, ReplicaCheck
 
 _ATTAINMENT = "goodput_share"
 
@@ -22,7 +22,9 @@ def capacity_report(plan: CapacityPlan) -> Report:
         notes.append(f"`stepdeck export {plan.run_id} -o capacity.html` writes this as a page")
     sections = [
         Section("One replica against load", [*curves.plots(len(curves.metrics)), *_table(curves)]),
-        Section(f"The offered {_rate(plan.offered_qps)}", [_fleets(plan)] if plan.fleets else []),
+        Section(
+            f"The offered {_rate(plan, plan.offered_qps)}", [_fleets(plan)] if plan.fleets else []
+        ),
         Section("Notes", [Bullets([*map(Phrase, notes)])] if notes else []),
     ]
     limits = " and ".join(map(figures.limit_words, plan.limits))
@@ -35,8 +37,8 @@ def capacity_report(plan: CapacityPlan) -> Report:
     )
 
 
-def _rate(qps: float | None) -> str:
-    return figures.figure("requests_per_s", qps)
+def _rate(plan: CapacityPlan, qps: float | None) -> str:
+    return rate_words(qps, plan.has_sessions)
 
 
 def _metrics(plan: CapacityPlan) -> list[str]:
@@ -52,11 +54,11 @@ def _curves(plan: CapacityPlan) -> Curves:
     if plan.current_curve:
         lines["current"] = spots(plan.current_curve, plan.current_max_qps)
     return Curves(
-        x_label="req/s",
+        x_label="sessions/s" if plan.has_sessions else "req/s",
         lines=lines,
         metrics=_metrics(plan),
         limits=plan.limits,
-        marks={plan.max_qps: _rate(plan.max_qps)} if plan.max_qps else {},
+        marks={plan.max_qps: _rate(plan, plan.max_qps)} if plan.max_qps else {},
     )
 
 
@@ -86,7 +88,10 @@ def _fleets(plan: CapacityPlan) -> Table:
         [
             figures.count(replica_set.replicas),
             *(against_limits(plan.limits, metric, replica_set.metrics) for metric in metrics),
-            _remark(replica_set, "fits" if replica_set.fits else "does not fit") or "",
+            _remark(
+                replica_set, "fits" if replica_set.replicas == plan.replicas else "does not fit"
+            )
+            or "",
         ]
         for replica_set in plan.fleets
     ]
@@ -95,7 +100,7 @@ def _fleets(plan: CapacityPlan) -> Table:
 
 
 def _answer(plan: CapacityPlan) -> Phrase:
-    offered = f"The offered {_rate(plan.offered_qps)}" if plan.offered_qps else "The traffic"
+    offered = f"The offered {_rate(plan, plan.offered_qps)}" if plan.offered_qps else "The traffic"
     if plan.replicas == 1:
         return Phrase(f"{offered} fits on one replica. {_highest(plan)}", "good")
     if plan.replicas:
@@ -108,19 +113,70 @@ def _answer(plan: CapacityPlan) -> Phrase:
 
 def _conclusion(plan: CapacityPlan) -> Iterator[Block]:
     yield _answer(plan)
+    if sentences := [*_deciding(plan), *_within_error(plan)]:
+        yield Phrase(" ".join(sentences))
+    if others := [_alternative(plan, other) for other in plan.alternatives]:
+        yield Phrase(" ".join(filter(None, others)))
     yield from (Phrase(warning, "warn") for warning in plan.warnings)
-    if plan.command:
+    if plan.command and (plan.calibration or not plan.launch):  # else there is no engine to switch
         yield Phrase("Nothing was changed. To apply the policy:")
         yield Command(plan.command)
+    yield from launch_blocks(plan.launch, plan.target, "each replica")
+
+
+def _deciding(plan: CapacityPlan) -> Iterator[str]:
+    if plan.replicas and (misses := plan.deciding):
+        yield (
+            f"The stretch from {elapsed(misses.since_s)} to {elapsed(misses.until_s)} decides: on "
+            f"{counted(plan.replicas - 1, 'replica')}, its {counted(misses.requests, 'request')} "
+            f"of {plan.requests:,} have {whole_percent(misses.share)} of the misses of "
+            f"{METRICS[misses.metric].label}."
+        )
+
+
+def _within_error(plan: CapacityPlan) -> Iterator[str]:
+    if not (spread := plan.within_error):
+        return
+    premise = f"If the step times are off by {whole_percent(spread.error)} either way"
+    if spread.fewest == spread.most:
+        yield f"{premise}, the count stays."
+    elif spread.most is None:
+        yield f"{premise}, {spread.fewest:,} may do, or no number at all."
+    else:
+        yield f"{premise}, the count is {_about(plan)}{spread.fewest:,} to {spread.most:,}."
+
+
+def _about(plan: CapacityPlan) -> str:
+    return "" if plan.counts_are_exact else "about "
+
+
+def _alternative(plan: CapacityPlan, other: Alternative) -> str:
+    change = spell_assignments(other.change)
+    subject = {
+        "current": "The current policy",
+        "stock": f"Without the plug-in, the best of vLLM's own flags ({change})",
+        "plug-in": f"With the plug-in, {change}",
+    }[other.kind]
+    if plan.replicas and other.replicas != plan.replicas:
+        if other.replicas is None and other.kind == "current":
+            return f"{subject} needs more."
+        if other.replicas is None:
+            return f"{subject} meets the limits on no number of replicas."
+        return f"{subject} needs {_about(plan)}{counted(other.replicas, 'replica')}."
+    parts = ["needs as many replicas"] if plan.replicas else []
+    if other.gain and other.kind != "current":
+        more = "more" if other.gain > 0 else "less"
+        parts.append(f"lets one bear about {whole_percent(abs(other.gain))} {more}")
+    return f"{subject} {', and '.join(parts)}." if parts else ""
 
 
 def _highest(plan: CapacityPlan) -> str:
     if not plan.max_qps:
         return "One replica meets the limits at no rate, under any policy tried."
-    sustains = f"One replica sustains {_rate(plan.max_qps)}"
+    sustains = f"One replica sustains {_rate(plan, plan.max_qps)}"
     if not plan.change:
         return f"{sustains} under the current policy, and no other is clearly better."
-    before = _rate(plan.current_max_qps) if plan.current_max_qps else "no rate at all"
+    before = _rate(plan, plan.current_max_qps) if plan.current_max_qps else "no rate at all"
     return (
         f"{sustains} with {spell_assignments(plan.change)}, and {before} under the current policy."
     )
@@ -133,7 +189,7 @@ def _obstacle(plan: CapacityPlan) -> str:
     elif plan.max_qps:
         return ""
     else:
-        metrics, where = plan.curve[0].metrics, f"at {_rate(plan.curve[0].qps)}"
+        metrics, where = plan.curve[0].metrics, f"at {_rate(plan, plan.curve[0].qps)}"
     broken = [
         f"{METRICS[limit.metric].label} is {figures.figure(limit.metric, metrics[limit.metric])}"
         for limit in plan.limits

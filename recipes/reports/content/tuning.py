@@ -1,5 +1,6 @@
 """The reports of `calibrate` and `tune`."""
 
+import shlex
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -26,7 +27,16 @@ from recipes.reports.document import (
     judged,
 )
 from recipes.results import figures
-from recipes.results.tuning import Calibration, Candidate, Goal, LatencyCheck, Tuning
+from recipes.results.tuning import (
+    UNKNOWN_MODEL,
+    Calibration,
+    Candidate,
+    Goal,
+    LatencyCheck,
+    Launch,
+    Target,
+    Tuning,
+)
 
 _TERMS = {
     "base_ms": "every step",
@@ -216,7 +226,10 @@ def tuning_report(tuning: Tuning) -> Report:
             "Predicted (simulated)" + (f" beside {measured}" if tuning.run_id else ""),
             list(_standings(tuning, lettered)),
         ),
-        Section("Highest request rate within the limits (simulated)", list(_capacities(lettered))),
+        Section(
+            "Highest request rate within the limits (simulated)",
+            list(_capacities(lettered, tuning.has_sessions)),
+        ),
     ]
     return Report(
         title=f"Tuning for {tuning.workload}",
@@ -322,12 +335,12 @@ def _against_current(candidate: Candidate, metric: str) -> list[str | Phrase]:
     return ["", "", ", ".join(f"{outcomes.count(o)} {o}" for o in dict.fromkeys(outcomes))]
 
 
-def _capacities(lettered: dict[str, Candidate]) -> Iterator[Block]:
+def _capacities(lettered: dict[str, Candidate], has_sessions: bool) -> Iterator[Block]:
     rows: list[list[str | Phrase]] = [
         [
             rates[0].cell,
             *(
-                figures.figure("requests_per_s", r.requests_per_s) if r.requests_per_s else "none"
+                rate_words(r.requests_per_s, has_sessions) if r.requests_per_s else "none"
                 for r in rates
             ),
         ]
@@ -392,3 +405,27 @@ def _conclusion(tuning: Tuning) -> Iterator[Block]:
     if tuning.command:
         yield Phrase("Nothing was changed. To apply it:")
         yield Command(tuning.command)
+    yield from launch_blocks(tuning.launch, tuning.target, "a server")
+
+
+def launch_blocks(launch: Launch | None, target: Target, what: str) -> Iterator[Block]:
+    if launch is None:
+        return
+    text = f"To start {what} under this policy"
+    if UNKNOWN_MODEL in shlex.split(launch.command):
+        text += f", with your model for {UNKNOWN_MODEL}"
+    if launch.env:
+        text += (
+            ". It needs the plug-in on vLLM's Python path, and STEPDECK_API_KEY for any other "
+            "--host (docs/vllm.md)"
+        )
+    elif target == "vllm":
+        text += ", in stock vLLM"
+    yield Phrase(f"{text}:")
+    variables = [f"{name}={shlex.quote(value)}" for name, value in launch.env.items()]
+    yield Command(" ".join([*variables, launch.command]))
+
+
+def rate_words(qps: float | None, has_sessions: bool) -> str:
+    words = figures.figure("requests_per_s", qps)
+    return words.replace("req/s", "sessions/s") if has_sessions else words
