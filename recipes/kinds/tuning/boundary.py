@@ -18,7 +18,7 @@ class Boundary:
     @property
     def next_try(self) -> int | None:
         """None once `enough` is the answer, which is None if not even `most` passes."""
-        stride = 2 ** max(0, self._tries - 1)
+        stride: int = 2 ** max(0, self._tries - 1)
         if self.enough is None:
             rising = (
                 self.too_few + stride if self._has_failed else max(self.guess, self.too_few + 1)

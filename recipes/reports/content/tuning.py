@@ -377,8 +377,10 @@ def _gain(tuning: Tuning, best: Candidate) -> str:
     ours, theirs = (each.measured or each.predicted for each in pair)
     if objective == "requests_per_s" and tuning.goal.limits and best.capacity:
         new, old = (fmean(c.requests_per_s or 0 for c in each.capacity) for each in pair)
-        before = figures.figure(objective, old) if old else "none"
-        return f": a simulated highest rate of {figures.figure(objective, new)} against {before}"
+        before = rate_words(old, tuning.has_sessions) if old else "none"
+        return (
+            f": a simulated highest rate of {rate_words(new, tuning.has_sessions)} against {before}"
+        )
     met = [e.metric for e in tuning.goal.limits if e.usage(ours) <= 1 < e.usage(theirs)]
     return ": " + ", ".join(
         f"{METRICS[m].label} {figures.figure(m, ours.get(m))} "

@@ -1,5 +1,6 @@
 import json
 import random
+import shlex
 
 import pytest
 
@@ -7,6 +8,9 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, parse_assignments
 from engine_bridge.simulator.cost import load_cost
 from recipes.judge.goals import parse_limits
+from recipes.kinds.capacity import planner, workload
+from recipes.kinds.tuning.boundary import Boundary
+from recipes.kinds.tuning.launch import vllm_launch
 from recipes.kinds.tuning.prediction import Predictor, TrialSpec
 from recipes.runner.early_stop import LimitOutOfReach
 from recipes.runner.loads import Loads
@@ -55,6 +59,74 @@ def test_the_rate_and_the_replicas_hold_and_tune_finds_the_same(stepdeck, trace)
     current, best, *_ = tuning["candidates"]
     assert best["capacity"][0]["requests_per_s"] == plan["max_qps"]
     assert best["measured_meets_limits"] and not current["measured_meets_limits"]
+
+
+@pytest.mark.parametrize("speed", [1, 2])
+def test_a_short_heavy_burst_decides_though_lighter_requests_come_closer_together(
+    stepdeck, tmp_path, monkeypatch, speed
+):
+    for module in (workload, planner):
+        monkeypatch.setattr(module, "MOST_REQUESTS", 100)
+        monkeypatch.setattr(module, "SEARCHED", 50)
+    light = [f"{n / 200},16,2" for n in range(200)]
+    calm = [f"{2 + n / 2},16,2" for n in range(200)]
+    burst = [f"{60.1 + n / 100},1500,2" for n in range(20)]
+    rows = "\n".join(["timestamp_s,input_tokens,output_tokens", *light, *calm, *burst])
+    (path := tmp_path / "burst.csv").write_text(rows)
+    words = "capacity", "burst.csv", "--simulate", COST, "--speed", str(speed)
+    plan = json.loads(stepdeck(*words, "--slo", "TTFT p99 under 400 ms", "--json"))
+
+    def ttft_ms(replicas):
+        [cell] = recipe({"kind": "trace", "path": str(path), "speed": speed}).cells
+        simulation = Simulation(load_cost(COST), EngineOptions(replicas=replicas))
+        return simulation.trial(cell, Policy.parse(plan["policy"])).metrics["ttft_p99_ms"]
+
+    count, spread = plan["replicas"], plan["within_error"]
+    assert ttft_ms(count) <= 400 < ttft_ms(count - 1)
+    assert (plan["requests"], plan["gpus"]) == (420, count)
+    assert plan["offered_qps"] == pytest.approx(speed * 419 / 101.5)
+    assert 60 <= plan["deciding"]["since_s"] <= plan["deciding"]["until_s"] <= 60.5
+    assert spread["fewest"] <= count <= spread["most"]
+    assert "The stretch from 1:00 to 1:00 decides" in " ".join(stepdeck("show", "last").split())
+
+
+@pytest.mark.parametrize("answer", [1, 2, 7, 30, 31, None])
+@pytest.mark.parametrize("guess", [1, 7, 31])
+def test_a_boundary_is_found_from_any_guess(guess, answer):
+    search = Boundary(guess=guess, most=31)
+    while number := search.next_try:
+        search.record(number, number >= (answer or 99))
+    assert search.enough == answer
+
+
+def test_stock_flags_are_preferred_and_the_plug_in_is_named_only_where_it_is_needed():
+    options = EngineOptions(simulate="h100", model="my models/$(x)")
+    stock = Policy(chunk=2048, max_num_seqs=256, admission="estimate", overlap=True)
+    launch = vllm_launch(options, stock, budget=8192)
+    assert not launch.env and shlex.split(launch.command) == [
+        *("vllm", "serve", "my models/$(x)", "--max-num-batched-tokens", "2048"),
+        *("--max-num-seqs", "256", "--async-scheduling", "--enable-prefix-caching"),
+    ]
+    launch = vllm_launch(options, stock.merged({"chunk": 128}), budget=8192)  # below the slots
+    assert launch.env == {"STEPDECK_CHUNK": "128"}
+    assert "--max-num-batched-tokens 8192" in launch.command and "--scheduler-cls" in launch.command
+
+
+@pytest.mark.parametrize(
+    ("target", "begins", "slots"),
+    [((), "vllm serve", 1024), (("--target", "stepdeck"), "stepdeck serve", 256)],
+)
+def test_the_current_policy_is_the_targets_default(stepdeck, tmp_path, target, begins, slots):
+    rows = "".join(f"{n * 9},s{n // 2},{100 + n % 2 * 50},4\n" for n in range(6))
+    (tmp_path / "chats.csv").write_text(
+        f"timestamp_s,session_id,input_tokens,output_tokens\n{rows}"
+    )
+    words = "capacity", "chats.csv", "--simulate", "h100-dense", *target
+    plan = json.loads(stepdeck(*words, "--json"))
+    assert plan["launch"]["command"].startswith(begins)
+    assert f"--max-num-seqs {slots}" in plan["launch"]["command"] and not plan["change"]
+    shown = stepdeck("show", "last")
+    assert "sessions/s fits on one replica" in shown and plan["offered_qps"] == 2 / 36
 
 
 SHARING = {
@@ -106,6 +178,9 @@ def test_a_trial_is_stopped_only_if_it_would_break_its_limit(metric):
 REFUSED = {
     "counts the replicas itself": ("mixed", "--replicas", "2"),
     "--qps must be": ("mixed", "--qps", "0"),
+    "--qps or --speed": ("mixed", "--qps", "1", "--speed", "2"),
+    "no rate for --speed": ("mixed.toml", "--speed", "2"),
+    "admission is fixed": ("mixed", "--target", "vllm", "--admission", "reserve"),
     "give only limits": ("mixed", "--slo", "lowest TTFT p50"),
     "unknown cell 'nope'": ("mixed", "--cell", "nope"),
     "has no rate to raise": ("everyday", "--cell", "long-prompt"),

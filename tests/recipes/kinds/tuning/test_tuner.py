@@ -26,7 +26,8 @@ from storage.capture.recorder import Recorder
 from tests.recipes.shortcuts import COST, closed, inject, rate, recipe, run
 
 GOAL = "most goodput with TTFT p99 under 400 ms and ITL max under 30 ms"
-SIMULATED = RunConfig(simulate=COST, engine=EngineOptions(simulate=COST))
+SMALL = Policy(chunk=1024, max_num_seqs=16, admission="reserve", overlap=False)
+SIMULATED = RunConfig(simulate=COST, engine=EngineOptions(simulate=COST), policy=SMALL)
 
 
 def tuned(history, cell, goal, **options):
@@ -60,6 +61,17 @@ def test_tune_finds_a_better_policy_and_does_not_call_its_repeat_a_confirmation(
     assert "confirm" not in shown and "is the same simulation" in " ".join(shown.split())
     assert "Trade-off front" in shown and tuning["command"] in shown
     assert re.search(r"predicted +A/B run", shown) and max(map(len, shown.splitlines())) <= 80
+
+
+def test_slo_gives_the_limits_of_a_goal_and_the_answer_ends_in_a_command(stepdeck):
+    words = "--goal", "lowest TTFT p50", "--slo", "ITL max under 30 ms", "--no-prove", "--json"
+    tuning = json.loads(stepdeck("tune", "mixed.toml", "--simulate", COST, *words))
+    assert tuning["goal"] == {
+        "objective": "ttft_p50_ms",
+        "limits": [{"metric": "itl_max_ms", "value": 30, "is_ceiling": True}],
+    }
+    assert (tuning["policy"]["chunk"], tuning["policy"]["max_num_seqs"]) == (2048, 256)
+    assert tuning["launch"]["command"].startswith("vllm serve MODEL --max-num-batched-tokens")
 
 
 def test_it_says_when_nothing_beats_the_current_policy(history):
@@ -243,6 +255,7 @@ REFUSED = {
     "--repeats and --minutes": ("tune", "mixed", "--no-prove", "--repeats", "3"),
     "--minutes does not apply": ("tune", "mixed", "--simulate", COST, "--minutes", "3"),
     "cannot read the goal": ("tune", "mixed", "--goal", "faster"),
+    "by both --goal and --slo": ("tune", "mixed", "--goal", GOAL, "--slo", "ITL max under 9 ms"),
     "holds no runs yet": ("tune", "last"),
     "there is no run 7": ("calibrate", "7"),
     "--cell and --all do not apply": ("show", "1", "--json", "--all"),
