@@ -7,7 +7,6 @@ import typer
 from console.commands.common.flags import DbFlag, JsonFlag, ServerFlag, UrlFlag
 from console.commands.common.running import (
     ProgressJsonFlag,
-    TargetFlag,
     WorkloadArgument,
     policy_flags,
     run_and_report,
@@ -38,7 +37,6 @@ def command(
         float | None,
         typer.Option(help="Run the workload at this many times its own rate.", show_default="1"),
     ] = None,
-    target: TargetFlag = None,
     cell: Annotated[
         str | None, typer.Option(help="Which cell of a recipe.", show_default="the busiest")
     ] = None,
@@ -64,7 +62,6 @@ def command(
         cell=cell,
         offered_qps=qps,
         speed=speed,
-        target=target,
         policy=policy_flags(flags),
     )
     run_and_report(

@@ -8,7 +8,6 @@ from console.commands.common.flags import DbFlag, JsonFlag, ServerFlag, UrlFlag
 from console.commands.common.running import (
     WORKLOAD_HELP,
     ProgressJsonFlag,
-    TargetFlag,
     policy_flags,
     run_and_report,
     run_config,
@@ -47,7 +46,6 @@ def command(
         str | None,
         typer.Option(help=f'The limits alone, such as "{EXAMPLE_LIMITS}".', show_default=False),
     ] = None,
-    target: TargetFlag = None,
     cost: Annotated[
         str | None, typer.Option(help="A cost model to search with.", show_default="calibrate one")
     ] = None,
@@ -80,7 +78,6 @@ def command(
         raise BadInput(f"--minutes must be above 0 and below a million, not {minutes:g}")
     options = TuneOptions(
         goal=goal_with_limits(goal, slo),
-        target=target,
         cost=None if cost is None else load_cost(cost),
         policy=policy_flags(flags),
         prove=prove,

@@ -5,10 +5,11 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from engine_bridge.protocol.errors import ExitCode
+from engine_bridge.protocol.options import Target
 from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.window import Metrics
 from recipes.results.runs import FORMAT_VERSION
-from recipes.results.tuning import Calibration, Launch, Price, Target
+from recipes.results.tuning import Calibration, Launch, Price
 
 
 class CurvePoint(Struct, kw_only=True):
@@ -64,6 +65,7 @@ class ParallelSize(Struct, kw_only=True):
     max_qps: float | None
     replicas: int | None
     gpus: int | None
+    clipped: int  # requests that are longer than its context
 
 
 class CapacityPlan(Struct, kw_only=True):
@@ -97,8 +99,11 @@ class CapacityPlan(Struct, kw_only=True):
     has_sessions: bool = False  # rates count sessions, and not their requests
     deciding: Misses | None = None  # with one replica fewer
     within_error: CountRange | None = None
+    round_robin_replicas: int | None = None  # behind that balancer; None if it was not found
     alternatives: list[Alternative] = []
-    counts_are_exact: bool = True  # if not, those of the last two rest on the heaviest stretch
+    counts_are_exact: bool = (
+        True  # if not, the counts above but `replicas` rest on the heaviest stretch
+    )
     sizes: list[ParallelSize] = []  # that were compared
 
     @property

@@ -5,11 +5,11 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from engine_bridge.protocol.errors import ExitCode
+from engine_bridge.protocol.options import Target
 from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.window import Metrics
 from recipes.results.runs import FORMAT_VERSION, Comparison
 
-Target = Literal["vllm", "stepdeck"]
 UNKNOWN_MODEL = "MODEL"  # stands in a command where a cost model names none
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.scheduling.routing import Routing
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.telemetry.limits import Limit
 from recipes.judge.observation import Observation
@@ -28,9 +29,10 @@ class Simulation:
         options: EngineOptions | None = None,
         loads: Loads | None = None,
         also_measure: Sequence[str] = (),
+        routing: Routing = "prefix",
     ) -> None:
         self._also_measure = also_measure
-        self._testbed = VirtualTestbed(cost, options or EngineOptions(), Policy())
+        self._testbed = VirtualTestbed(cost, options or EngineOptions(), Policy(), routing)
         self._loads = loads or Loads(self._testbed.identity.max_model_len, None)
 
     def trial(

@@ -25,7 +25,7 @@ from recipes.results.capacity import CapacityPlan
 from recipes.results.notes import to_plain
 from recipes.results.progress import Progress
 from recipes.results.runs import RunResult
-from recipes.results.tuning import Target, Tuning
+from recipes.results.tuning import Tuning
 from recipes.runner.progress import Cancelled, OnProgress, ProgressReporter
 from recipes.runner.testbed import RunConfig
 from storage.history import History
@@ -60,13 +60,6 @@ WorkloadArgument = Annotated[
         metavar="TRACE|RECIPE|RANGE",
         help=WORKLOAD_HELP,
         show_default=False,
-    ),
-]
-TargetFlag = Annotated[
-    Target | None,
-    typer.Option(
-        help="Whose defaults and flags are meant.",
-        show_default="the recording's, or vllm on a simulated GPU",
     ),
 ]
 ProgressJsonFlag = Annotated[

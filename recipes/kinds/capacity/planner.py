@@ -11,6 +11,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy, spell_assignments
 from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.window import Metrics
+from recipes.kinds.capacity.parallel_sizes import best_size, configs_to_compare
 from recipes.kinds.capacity.sizing import Sizer, Sizing
 from recipes.kinds.capacity.workload import SEARCHED, Workload
 from recipes.kinds.recipe import run_recipe
@@ -24,9 +25,15 @@ from recipes.kinds.tuning.space import change_between
 from recipes.kinds.tuning.study import Study, rated
 from recipes.kinds.tuning.traffic import MOST_REQUESTS, Traffic
 from recipes.load.schema import Cell, Recipe
-from recipes.results.capacity import Alternative, AlternativeKind, CapacityPlan, CurvePoint
+from recipes.results.capacity import (
+    Alternative,
+    AlternativeKind,
+    CapacityPlan,
+    CurvePoint,
+    ParallelSize,
+)
 from recipes.results.runs import CURRENT_ARM, RunResult, name_matches
-from recipes.results.tuning import Goal, Launch, Target
+from recipes.results.tuning import Goal, Launch
 from recipes.runner.progress import ProgressReporter, Stage
 from recipes.runner.testbed import RunConfig
 from storage.history import History
@@ -37,6 +44,7 @@ _MOST_TAIL = 2.0  # times by which the end of a short trial may lower its throug
 _COARSE = 5  # rates are then found to within this many levels
 _PLUG_IN_GAIN = 0.1  # in the highest rate, for which the plug-in is worth its installation
 _OF_A_REPLICA_SET = {"replicas", "lockstep", "share_timings"}
+_STORING = Stage(0.92, 0.99, "Storing", paced=True)
 _CALIBRATED = 0.2  # of the progress bar
 _FARTHEST = 2.0  # a curve ends at this many times its policy's highest rate
 _FEWEST_WAVES = 3  # of requests through the batch slots, for a trial to be long enough
@@ -48,7 +56,6 @@ class CapacityOptions:
     cell: str | None = None
     offered_qps: float | None = None  # in place of the workload's own rate
     speed: float | None = None  # multiplies that rate
-    target: Target | None = None
     policy: dict[str, Any] = field(default_factory=dict)  # changes to a stored run's own
 
 
@@ -61,18 +68,33 @@ def plan_capacity(
 ) -> CapacityPlan:
     traffic = traffic.with_cells(_eligible(traffic, options.cell))
     progress = progress or ProgressReporter()
-    with TunedEngine(traffic, history, config, options.policy, progress, options.target) as engine:
+    with TunedEngine(traffic, history, config, options.policy, progress) as engine:
         traffic = engine.adapted(traffic)
         goal = Goal(RATE, options.limits or goal_of_cells(traffic.cells).limits)
         traffic = traffic.with_cells([with_slo(cell, goal) for cell in traffic.cells])
-        study = Study(traffic, goal, engine, history)
-    study.predictor = study.predictor.with_replicas(1)
-    traffic = traffic.with_cells([_busiest(study, traffic.cells)])
-    workload = Workload.of(traffic.cells[0], study.predictor, options.offered_qps, options.speed)
-    planner = _Planner(study, workload)
-    plan, cell = planner.plan(traffic.recipe.name)
-    progress.begin_stage(planner.stages["Storing"]._replace(label="Storing"))
-    result = _store(study, traffic, cell, plan, history)
+        configs = configs_to_compare(config, engine)
+        engines = (
+            [engine]
+            if configs == [config]
+            else [TunedEngine(traffic, history, each, options.policy, progress) for each in configs]
+        )
+        studies = [Study(traffic, goal, each, history) for each in engines]
+    start = _CALIBRATED if studies[0].calibration else 0.0
+    marks = [start + (_STORING.start - start) * n / len(studies) for n in range(len(studies) + 1)]
+    plans, cells, sizes = [], [], []
+    for study, span in zip(studies, pairwise(marks), strict=True):
+        study.predictor = study.predictor.with_replicas(1)
+        busiest = _busiest(study, traffic.cells)
+        workload = Workload.of(busiest, study.predictor, options.offered_qps, options.speed)
+        plan, cell = _Planner(study, workload, Stage(*span)).plan(traffic.recipe.name)
+        plans.append(plan)
+        cells.append(cell)
+        sizes.append(_size(study, workload, plan))
+    best = best_size(sizes)
+    study, plan = studies[best], plans[best]
+    plan.gpus, plan.sizes = sizes[best].gpus, sizes if len(sizes) > 1 else []
+    progress.begin_stage(_STORING)
+    result = _store(study, traffic, cells[best], plan, history)
     fit = study.calibration or result  # a fit knows the real engine that it stands for
     plan.run_id, plan.model, plan.device = result.run_id, fit.model, fit.device
     history.runs.update_context(result.run_id or 0, capacity=plan)
@@ -101,8 +123,23 @@ def _busiest(study: Study, cells: list[Cell]) -> Cell:
     return cell
 
 
+def _cards(study: Study) -> int:
+    return study.cost.estimate.tensor_parallel_size if study.cost.estimate else 1
+
+
+def _size(study: Study, workload: Workload, plan: CapacityPlan) -> ParallelSize:
+    cards, too_long = _cards(study), workload.longer_than(study.cost.max_model_len, study.predictor)
+    return ParallelSize(
+        tensor_parallel_size=cards,
+        max_qps=plan.max_qps,
+        replicas=plan.replicas,
+        gpus=plan.replicas and plan.replicas * cards,
+        clipped=too_long,
+    )
+
+
 class _Planner:
-    def __init__(self, study: Study, workload: Workload) -> None:
+    def __init__(self, study: Study, workload: Workload, span: Stage) -> None:
         self._study = study
         self._workload = workload
         self._is_small = workload.requests <= STEADY_REQUESTS
@@ -111,22 +148,21 @@ class _Planner:
         # About how many requests each stage simulates.
         self._efforts = {
             "Searching": (200 if self._is_small else 35) * sample,
-            "Counting replicas": 6 * stretch,
+            "Counting replicas": 9 * stretch,
             "Checking": 3 * whole,
             "Finding the highest rate": 9 * stretch,
             "Drawing the curve": 3 * stretch,
-            "Storing": 4 * stretch,
         }
-        start = _CALIBRATED if study.calibration else 0.0
         ends = [*accumulate(self._efforts.values(), initial=0)]
-        marks = [start + (0.99 - start) * end / ends[-1] for end in ends]
-        self.stages = {
-            name: Stage(*span, paced=True)
-            for name, span in zip(self._efforts, pairwise(marks), strict=True)
+        marks = [span.start + (span.end - span.start) * end / ends[-1] for end in ends]
+        label = f"{cards} cards" if (cards := _cards(study)) > 1 else ""
+        self._stages = {
+            name: Stage(*own, label, paced=True)
+            for name, own in zip(self._efforts, pairwise(marks), strict=True)
         }
 
     def _begin(self, name: str, topic: str = "") -> None:
-        self._study.engine.progress.begin_stage(self.stages[name])
+        self._study.engine.progress.begin_stage(self._stages[name])
         self._study.begin(topic or name, self._efforts[name])
 
     def _rates(self, cell: Cell) -> Rates:
@@ -164,6 +200,7 @@ class _Planner:
         kinds: dict[Policy, AlternativeKind] = {}
         if search.stock:
             kinds = {best: "stock" if study.is_stock(best) else "plug-in", stock: "stock"}
+        kinds[current] = "current"
         plan = CapacityPlan(
             workload=name,
             limits=study.goal.limits,
@@ -185,12 +222,12 @@ class _Planner:
             notes=study.notes,
             target=study.engine.target,
             launch=self._launch(sizing) if answered else None,
-            gpus=sizing.replicas,
             requests=workload.requests,
             has_sessions=study.has_sessions,
             deciding=sizing.misses,
             within_error=sizing.within_error,
             counts_are_exact=not workload.is_long,
+            round_robin_replicas=sizing.round_robin,
             alternatives=[
                 Alternative(
                     kind=kind,
@@ -198,7 +235,7 @@ class _Planner:
                     replicas=sizing.counts.get(other),
                     gain=found[other] / found[policy] - 1 if found.get(policy) else None,
                 )
-                for other, kind in (kinds | {current: "current"}).items()
+                for other, kind in kinds.items()
                 if other != policy and answered
             ],
         )
@@ -207,7 +244,7 @@ class _Planner:
     def _search(self) -> tuple[Search, Rates]:
         """The search on the sample, and the stretch's rates, which start from what it found."""
         study, workload = self._study, self._workload
-        study.engine.progress.begin_stage(self.stages["Searching"])
+        study.engine.progress.begin_stage(self._stages["Searching"])
         on_sample, rates = self._rates(workload.sample), self._rates(workload.stretch)
         if workload.sample != workload.stretch:
             study.begin("Searching", self._efforts["Searching"])
@@ -288,6 +325,11 @@ def _note_doubts(study: Study, workload: Workload, metrics: Metrics, max_qps: fl
         study.notes.append(
             f"the rate is rough: it rests on {requests:,} requests, of which {running:,} ran at "
             "once. A longer workload gives a surer one"
+        )
+    if study.engine.target == "vllm" and not study.engine.simulate:
+        study.notes.append(
+            "a replica is a server like the recorded one, and `gpus` counts each as one card: keep "
+            "its other flags, and multiply by its parallel size"
         )
     if not study.engine.simulate:
         study.notes.append(

@@ -31,6 +31,7 @@ class Sizing:
     fleets: list[ReplicaCheck] = field(default_factory=list)
     misses: Misses | None = None
     within_error: CountRange | None = None
+    round_robin: int | None = None
     exact_chunk: bool = False  # the count fails if decodes take from the prompts' token budget
 
 
@@ -71,7 +72,7 @@ class Sizer:
         searched.most = leader.most
         sizing = Sizing(policy, self._stretch)
         if searched.enough:
-            sizing.within_error = self._within_error(policy, searched.enough, searched.most)
+            self._vary(sizing, searched.enough, searched.most)
             if self._workload.is_long:
                 self._begin_check(f"Checking all {self._requests:,} requests")
                 checked = Count(
@@ -88,9 +89,10 @@ class Sizer:
 
             sizing.counts = {policy: moved(count.enough) for policy, count in counts.items()}
             spread.fewest, spread.most = moved(spread.fewest) or 1, moved(spread.most)
+            sizing.round_robin = moved(sizing.round_robin)
             sizing.exact_chunk = self._needs_exact_chunk(sizing, searched.enough)
         else:
-            sizing.within_error = None
+            sizing.within_error = sizing.round_robin = None
         return sizing
 
     def _first_count(self, policy: Policy, qps: float | None) -> Count | None:
@@ -129,14 +131,19 @@ class Sizer:
         trials = (TrialSpec(self._workload.sample, p, replicas=_MANY_REPLICAS) for p in policies)
         return next((trial.policy for trial in trials if self._counter.fits(trial)), study.current)
 
-    def _within_error(self, policy: Policy, replicas: int, most: int) -> CountRange:
-        error = self._error()
+    def _vary(self, sizing: Sizing, replicas: int, most: int) -> None:
+        """Find the counts for other step times, and for a balancer that knows nothing."""
+        policy, error = sizing.policy, self._error()
         faster = self._count(policy, replicas, most, -error)
         faster.record(replicas, passes=True)
         slower = self._count(policy, replicas, most, error)
         slower.too_few = replicas - 1
-        self._counter.solve(faster, slower)
-        return CountRange(error=error, fewest=faster.enough or replicas, most=slower.enough)
+        in_turn = self._count(policy, replicas, most)
+        in_turn.trial = replace(in_turn.trial, routing="round_robin")
+        in_turn.too_few, in_turn.enough = replicas - 1, 1 if replicas == 1 else None
+        self._counter.solve(faster, slower, in_turn)
+        fewest, sizing.round_robin = faster.enough or replicas, in_turn.enough
+        sizing.within_error = CountRange(error=error, fewest=fewest, most=slower.enough)
 
     def _error(self) -> float:
         if estimate := self._study.cost.estimate:
@@ -165,7 +172,7 @@ class Sizer:
         policy, decodes = sizing.policy, int(sizing.fleets[-1].metrics["peak_running"] or 0)
         if not self._study.is_stock(policy) or decodes < _FEW_DECODES * policy.chunk:
             return False
-        if policy.chunk >= self._study.engine.ceilings.max_chunk:  # the plug-in has no more to give
+        if policy.chunk >= self._study.budget:  # the plug-in has no more to give
             return False
         least = policy.merged({"chunk": max(1, policy.chunk - decodes)})
         trial = self._count(least, replicas, replicas).trial

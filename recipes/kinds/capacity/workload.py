@@ -52,6 +52,13 @@ class Workload:
         is_history, trace_qps = timed and not qps, offered if timed else None
         return cls(whole, stretch, sample, requests, offered, leniency, is_history, trace_qps)
 
+    def longer_than(self, context: int, predictor: Predictor) -> int:
+        """How many of a trace's requests a context of that many tokens would cut."""
+        if not isinstance(cell := self.whole, TraceCell):
+            return 0
+        rows = predictor.loads.trace(cell).window(cell.since, cell.until, cell.count)
+        return int(((rows.prompt_tokens + rows.max_tokens) * cell.scale > context).sum())
+
     @property
     def is_long(self) -> bool:
         return self.stretch != self.whole

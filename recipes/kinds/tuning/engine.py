@@ -10,7 +10,7 @@ from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.boot import without_secrets
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.gpus import is_gpu
-from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.options import EngineOptions, Target
 from engine_bridge.protocol.policy import Ceilings, Policy
 from engine_bridge.protocol.status import Status
 from engine_bridge.scheduling.pacing.registry import decode_priorities
@@ -22,7 +22,6 @@ from recipes.kinds.tuning.target import choose_target, target_defaults
 from recipes.kinds.tuning.traffic import Traffic
 from recipes.load.schema import Recipe
 from recipes.results.runs import RunResult
-from recipes.results.tuning import Target
 from recipes.runner.progress import ProgressReporter, Stage
 from recipes.runner.suiting import adapted
 from recipes.runner.testbed import RunConfig
@@ -42,7 +41,6 @@ class TunedEngine(ExitStack):
         config: RunConfig,
         change: dict[str, Any],
         progress: ProgressReporter,
-        target: Target | None = None,
     ) -> None:
         super().__init__()
         self.status: Status | None = None
@@ -52,11 +50,12 @@ class TunedEngine(ExitStack):
         self._history = history
         self._live: RunConfig | None = None
         options, found = config.engine, config.policy
+        flags = {key: value for key, value in config.flags.items() if key != "target"}
         if config.url:
             from recipes.runner.attaching import check_started_with  # a simulation needs none of it
 
             self._live, self.status = config, _status(config)
-            check_started_with(config.flags, self.status, without_secrets(config.url))
+            check_started_with(flags, self.status, without_secrets(config.url))
             self.status.require_keys(Policy.model_fields)
             options = EngineOptions.reported(self.status.options)
             found = Policy.reported(self.status.policy)
@@ -67,12 +66,15 @@ class TunedEngine(ExitStack):
             )
             policy = run.current_policy()
             found = Policy.reported(policy or {}).merged(change)
+        asked = config.flags.get("target") or config.engine.target
         if not config.url:
-            options = options.merged(traffic.recipe.engine, "[engine]").merged(config.flags)
+            options = options.merged(traffic.recipe.engine, "[engine]").merged(flags)
             if self.status and options != EngineOptions.reported(self.status.options):
                 self.status = None
         self.options, self.found = options, found
-        self.target = self._target(target)
+        self.target = self._target(asked or options.target)
+        if is_gpu(self.simulate):
+            self.options = options = options.merged({"target": self.target})
         if options.vllm and not config.url:  # only vLLM knows its defaults
             self.start()
         elif self.simulate:
@@ -83,7 +85,7 @@ class TunedEngine(ExitStack):
 
     def _target(self, asked: Target | None) -> Target:
         if self.simulate:
-            return choose_target(asked, self.options, self.found)
+            return choose_target(self.options.merged({"target": asked}), self.found)
         is_vllm = self.options.vllm or (self.status and self.status.engine == "vllm")
         actual: Target = "vllm" if is_vllm else "stepdeck"
         if asked not in (None, actual):

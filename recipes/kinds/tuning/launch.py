@@ -1,6 +1,7 @@
 """The command that starts a server under an advised policy."""
 
 import shlex
+from collections.abc import Sequence
 
 from engine_bridge.protocol.gpus import is_gpu
 from engine_bridge.protocol.options import EngineOptions
@@ -11,13 +12,19 @@ from recipes.kinds.tuning.target import plug_in_keys
 from recipes.results.tuning import UNKNOWN_MODEL, Launch
 
 # These belong to the simulation, or to how many servers are started and by what.
-_NOT_OF_A_SERVER = {"simulate", "model", "vllm", "vllm_args"}
+_NOT_OF_A_SERVER = {"simulate", "target", "tensor_parallel_size", "model", "vllm", "vllm_args"}
 
 
 def vllm_launch(
-    options: EngineOptions, policy: Policy, budget: int, *, exact_chunk: bool = False
+    options: EngineOptions,
+    policy: Policy,
+    budget: int,
+    setup: Sequence[str] = (),
+    *,
+    exact_chunk: bool = False,
 ) -> Launch:
-    """`vllm serve`, with the plug-in only if the policy needs it.
+    """`vllm serve`, with the plug-in only if the policy needs it. `setup` has an estimate's
+    own flags.
 
     vLLM's token budget counts decodes too. With `exact_chunk` it stays at `budget`, and the plug-in
     limits the prompt tokens alone.
@@ -30,7 +37,8 @@ def vllm_launch(
         budget = policy.chunk
     sizes = {"max_chunk": budget, "max_seats": policy.max_num_seqs}
     switches = Policy(overlap=policy.overlap, prefix_caching=policy.prefix_caching)
-    words = ["vllm", "serve", _model(options), *engine_flags(options.merged(sizes), switches)]
+    stated = options.merged(sizes | ({"max_model_len": None} if "--max-model-len" in setup else {}))
+    words = ["vllm", "serve", _model(options), *setup, *engine_flags(stated, switches)]
     if keys:  # without an API key the plug-in starts only on loopback
         words += ["--host", "127.0.0.1", "--scheduler-cls", SCHEDULER, "--middleware", MIDDLEWARE]
         words += ["--api-server-count", "1"] if options.replicas > 1 else []

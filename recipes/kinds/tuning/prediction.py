@@ -11,6 +11,7 @@ from statistics import fmean
 
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.scheduling.routing import Routing
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.window import Metrics
@@ -37,6 +38,7 @@ class TrialSpec:
     stop_beyond: tuple[Limit, ...] | None = None  # the limits whose breaking ends the trial
     slowdown: float = 0.0  # how much slower than its cost model the engine runs
     replicas: int | None = None  # in place of the predictor's
+    routing: Routing = "prefix"
     leniency: float = 1.0  # it is stopped only after this many times the misses that a limit allows
 
 
@@ -105,7 +107,7 @@ class Predictor:
     def _key(self, job: TrialSpec) -> tuple[object, ...]:
         """What tells the job from others. A trial that ran to its end answers for a strict one."""
         replicas = job.replicas or self.options.replicas
-        whole = job.cell.model_dump_json(), job.policy, job.slowdown, replicas
+        whole = job.cell.model_dump_json(), job.policy, job.slowdown, replicas, job.routing
         if job.stop_beyond is None or (job.leniency == 1 and whole in self.known):
             return whole
         return *whole, job.stop_beyond, job.leniency
@@ -144,9 +146,9 @@ class Predictor:
         cost = self.cost.slowed(1 + job.slowdown).model_copy(update={"noise": 0})
         options = self.with_replicas(job.replicas).options if job.replicas else self.options
         planned = PlannedTrial(job.cell, CURRENT_ARM, 0)
-        trial, observed = Simulation(cost, options, self.loads, self.also_measure).observe(
-            planned, policy, self.seed, job.stop_beyond, job.leniency, on_fraction
-        )
+        trial, observed = Simulation(
+            cost, options, self.loads, self.also_measure, job.routing
+        ).observe(planned, policy, self.seed, job.stop_beyond, job.leniency, on_fraction)
         on_fraction(1.0)
         beyond = next((p.cause for p in trial.problems if p.gate == Gate.EXTRAPOLATION), None)
         misses = thickest_misses(observed, trial.metrics, self.limits)
@@ -161,11 +163,11 @@ class Predictor:
         hybrid = estimate and any(group.kind != "full" for group in estimate.layout.groups)
         if hybrid or self.cost.chunk_block_tokens or self.options.scheduler_cls:
             return policy
-        conversations = self.loads.of(cell, self.seed).conversations
+        conversations = (load := self.loads.of(cell, self.seed)).conversations
         pieces = [piece for each in conversations for spec in each.turns for piece in spec.pieces]
         draws = {piece.key for piece in pieces if type(piece) is Filler}
         lone = all(len(each.turns) == 1 and not each.turns[0].messages for each in conversations)
-        if lone and len(draws) == len(pieces) and not cell.shared_prefix_tokens:
+        if lone and len(draws) == len(pieces) and not (cell.shared_prefix_tokens or load.warm):
             return policy.model_copy(update={"prefix_caching": False})
         return policy
 

@@ -11,6 +11,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Ceilings, Policy, spell_assignments
 from engine_bridge.scheduling.pacing.registry import decode_priorities
 from engine_bridge.simulator.cost import CostModel
+from engine_bridge.simulator.vllm_memory import graph_tokens
 from recipes.kinds.tuning.costing import cost_model
 from recipes.kinds.tuning.engine import TunedEngine
 from recipes.kinds.tuning.goals import gap_limit_ms, goal_metrics
@@ -190,6 +191,11 @@ class Study:
         search.run(stock_first=self.is_stock(self.current))
         return search
 
+    @property
+    def budget(self) -> int:
+        """The token budget that the current vLLM starts with."""
+        return self.engine.ceilings.max_chunk if self.engine.status else self.engine.found.chunk
+
     def is_stock(self, policy: Policy) -> bool:
         """Whether the target is vLLM, and its own flags give this policy."""
         return self.engine.target == "vllm" and not plug_in_keys(policy)
@@ -200,7 +206,18 @@ class Study:
         """What starts a server with these options under this policy."""
         if self.engine.target == "stepdeck":
             return stepdeck_launch(options, policy)
-        return vllm_launch(options, policy, self.space.ceilings.max_chunk, exact_chunk=exact_chunk)
+        setup: list[str] = []
+        if estimate := self.cost.estimate:
+            setup += estimate.vllm_flags
+            # vLLM sizes its CUDA graphs by the batch slots, and the step costs depend on them.
+            graph = graph_tokens(estimate.gpu, self.engine.found)
+            if graph != graph_tokens(estimate.gpu, policy):
+                setup += ["--max-cudagraph-capture-size", str(graph)]
+            if options.quantize == "int4":
+                self.notes.append(
+                    "vLLM cannot make 4-bit weights: serve a checkpoint that has them"
+                )
+        return vllm_launch(options, policy, self.budget, setup, exact_chunk=exact_chunk)
 
     def searchable(self, traffic: Traffic, *, of_rates: bool) -> Traffic:
         """The traffic, cut down if it is long, since every policy is simulated on it."""

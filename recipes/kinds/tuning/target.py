@@ -4,24 +4,25 @@ from pathlib import Path
 
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.gpus import GPUS, is_gpu
-from engine_bridge.protocol.options import EngineOptions
+from engine_bridge.protocol.options import EngineOptions, Target
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
+from engine_bridge.simulator.vllm_memory import vllm_defaults
 from engine_bridge.sizing.defaults import GPU_DEFAULTS
 from engine_bridge.step.work import StepWork
 from engine_bridge.vllm_plugin.stock import ALWAYS_FIXED
-from recipes.results.tuning import Target
 
 # The keys that vLLM's own flags can set. Any other needs the plug-in.
 STOCK_KEYS = ("chunk", "max_num_seqs", "overlap", "prefix_caching")
-_OUR_OPTIONS = ("lockstep", "scheduler_cls")
+_OUR_OPTIONS = ("lockstep", "scheduler_cls", "cache_groups")
 _PROMPT = StepWork(0, 0, 1, 1024, 1024**2 / 2)
 _SLOWEST_GPU_MS = 250  # for that prompt. A CPU takes longer, even for a small model
 
 
-def choose_target(asked: Target | None, options: EngineOptions, policy: Policy) -> Target:
+def choose_target(options: EngineOptions, policy: Policy) -> Target:
     """The target for a simulated engine: vLLM on a named GPU, unless a setting is ours alone."""
-    ours = [name for name in _OUR_OPTIONS if getattr(options, name)]
+    asked = options.target or ("vllm" if options.vllm_estimate_flag else None)
+    ours = [name for name in _OUR_OPTIONS if name in options.model_fields_set]
     if "admission" in policy.model_fields_set and policy.admission != "estimate":
         if asked == "vllm":
             raise BadInput(f"admission is fixed at estimate: {ALWAYS_FIXED['admission']}")
@@ -35,7 +36,7 @@ def target_defaults(target: Target, options: EngineOptions) -> Policy:
     """The policy that the target would start with on the simulated device."""
     card = _card(options)
     if target == "vllm":
-        return _vllm_defaults(card)
+        return vllm_defaults(card)
     if is_gpu(options.simulate):
         return Policy()  # the estimate finds those that fit its memory
     on_gpu = card or load_cost(options.simulate or "").step_ms(_PROMPT) < _SLOWEST_GPU_MS
@@ -47,19 +48,6 @@ def _card(options: EngineOptions) -> str | None:
     name = options.simulate or ""
     card = name.lower().partition("-")[0]
     return card if card in GPUS and not Path(name).is_file() else None
-
-
-def _vllm_defaults(card: str | None) -> Policy:
-    """As `EngineArgs.get_batch_defaults` chooses them for `vllm serve` in vLLM 0.36. A card that
-    is not known counts as a small one, as it does there."""
-    memory_gib = GPUS[card].memory_gib if card else 0
-    if memory_gib >= 160:
-        chunk, slots = 16384, 1024
-    elif memory_gib >= 70 and card != "a100":
-        chunk, slots = 8192, 1024
-    else:
-        chunk, slots = 2048, 256
-    return Policy(chunk=chunk, max_num_seqs=slots, admission="estimate", overlap=True)
 
 
 def plug_in_keys(policy: Policy) -> list[str]:

@@ -29,7 +29,7 @@ from recipes.load.schema import Cell
 from recipes.load.schema.recipe import DEFAULT_REPEATS
 from recipes.results.figures import figure, price_words
 from recipes.results.runs import CURRENT_ARM, RunResult
-from recipes.results.tuning import Candidate, Capacity, Finding, Goal, Point, Target, Tuning
+from recipes.results.tuning import Candidate, Capacity, Finding, Goal, Point, Tuning
 from recipes.runner.progress import ProgressReporter, Stage
 from recipes.runner.testbed import RunConfig
 from storage.history import History
@@ -49,7 +49,6 @@ _LONE_LOAD = 0.8  # of a candidate's highest rate, where the current policy has 
 @dataclass(frozen=True, kw_only=True)
 class TuneOptions:
     goal: Goal | None = None
-    target: Target | None = None
     cost: CostModel | None = None  # to search with, in place of a calibration
     policy: dict[str, Any] = field(default_factory=dict)  # changes to a stored run's own
     prove: bool = True
@@ -68,7 +67,7 @@ def tune(
     """Find the best policy for the traffic. If cancelled, it restores the engine's policy and
     raises Cancelled."""
     progress = progress or ProgressReporter()
-    with TunedEngine(traffic, history, config, options.policy, progress, options.target) as engine:
+    with TunedEngine(traffic, history, config, options.policy, progress) as engine:
         traffic = engine.adapted(traffic, None if options.prove else options.cost)
         goal = options.goal or goal_of_cells(traffic.cells)
         traffic = traffic.with_cells([with_slo(cell, goal) for cell in traffic.cells])

@@ -21,6 +21,7 @@ def capacity_report(plan: CapacityPlan) -> Report:
     if plan.run_id:
         notes.append(f"`stepdeck export {plan.run_id} -o capacity.html` writes this as a page")
     sections = [
+        Section("Cards for each replica", [_sizes(plan)] if plan.sizes else []),
         Section("One replica against load", [*curves.plots(len(curves.metrics)), *_table(curves)]),
         Section(
             f"The offered {_rate(plan, plan.offered_qps)}", [_fleets(plan)] if plan.fleets else []
@@ -99,13 +100,33 @@ def _fleets(plan: CapacityPlan) -> Table:
     return Table([*map(Column, titles), Column("", numeric=False)], rows)
 
 
+def _sizes(plan: CapacityPlan) -> Table:
+    rows: list[list[str | Phrase]] = [
+        [
+            str(size.tensor_parallel_size),
+            _rate(plan, size.max_qps),
+            *(figures.count(n) if n else "-" for n in (size.replicas, size.gpus)),
+            f"its context cuts {counted(size.clipped, 'request')}" if size.clipped else "",
+        ]
+        for size in plan.sizes
+    ]
+    titles = "tensor parallel size", "one replica's rate", "replicas", "GPUs"
+    return Table([*map(Column, titles), Column("", numeric=False)], rows)
+
+
+def _gpus(plan: CapacityPlan) -> str:
+    if not (plan.gpus and plan.replicas) or plan.gpus == plan.replicas:
+        return ""
+    return f" That is {plan.gpus:,} GPUs, {plan.gpus // plan.replicas} for each replica."
+
+
 def _answer(plan: CapacityPlan) -> Phrase:
     offered = f"The offered {_rate(plan, plan.offered_qps)}" if plan.offered_qps else "The traffic"
     if plan.replicas == 1:
-        return Phrase(f"{offered} fits on one replica. {_highest(plan)}", "good")
+        return Phrase(f"{offered} fits on one replica.{_gpus(plan)} {_highest(plan)}", "good")
     if plan.replicas:
         needs = f"does not fit on one replica: it needs {plan.replicas:,}"
-        return Phrase(f"{offered} {needs}. {_highest(plan)}", "warn")
+        return Phrase(f"{offered} {needs}.{_gpus(plan)} {_highest(plan)}", "warn")
     if plan.max_qps and not plan.offered_qps:
         return Phrase(f"{_highest(plan)} To count replicas, give the traffic's rate as --qps.")
     return Phrase(f"{offered} does not fit. {_highest(plan)} {_obstacle(plan)}".strip(), "bad")
@@ -113,7 +134,7 @@ def _answer(plan: CapacityPlan) -> Phrase:
 
 def _conclusion(plan: CapacityPlan) -> Iterator[Block]:
     yield _answer(plan)
-    if sentences := [*_deciding(plan), *_within_error(plan)]:
+    if sentences := [*_deciding(plan), *_within_error(plan), *_routing(plan)]:
         yield Phrase(" ".join(sentences))
     if others := [_alternative(plan, other) for other in plan.alternatives]:
         yield Phrase(" ".join(filter(None, others)))
@@ -144,6 +165,14 @@ def _within_error(plan: CapacityPlan) -> Iterator[str]:
         yield f"{premise}, {spread.fewest:,} may do, or no number at all."
     else:
         yield f"{premise}, the count is {_about(plan)}{spread.fewest:,} to {spread.most:,}."
+
+
+def _routing(plan: CapacityPlan) -> Iterator[str]:
+    if (plan.replicas or 0) > 1 and plan.within_error:
+        count = plan.round_robin_replicas
+        needs = f"needs {_about(plan)}{count:,}" if count else "meets the limits on no number"
+        needs = "needs no more" if count == plan.replicas else needs
+        yield f"The balancer goes by load and cached prefixes; round robin {needs}."
 
 
 def _about(plan: CapacityPlan) -> str:

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from statistics import fmean
 
+from engine_bridge.protocol.options import Target
 from engine_bridge.protocol.policy import spell_assignments
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.step.work import StepWork
@@ -34,7 +35,6 @@ from recipes.results.tuning import (
     Goal,
     LatencyCheck,
     Launch,
-    Target,
     Tuning,
 )
 

@@ -129,6 +129,24 @@ def test_the_current_policy_is_the_targets_default(stepdeck, tmp_path, target, b
     assert "sessions/s fits on one replica" in shown and plan["offered_qps"] == 2 / 36
 
 
+def test_the_sizes_of_a_model_that_needs_several_cards_are_compared(stepdeck, tmp_path):
+    shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    shape |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256}
+    shape |= {"model_type": "llama", "max_position_embeddings": 8192}
+    (tmp_path / "large").mkdir()
+    (tmp_path / "large" / "config.json").write_text(json.dumps(shape))
+    rows = "".join(f"{n / 10},2000,2\n" for n in range(8))
+    (tmp_path / "few.csv").write_text(f"timestamp_s,input_tokens,output_tokens\n{rows}")
+    words = "capacity", "few.csv", "--simulate", "h100", "--model", "large", "--json"
+    plan = json.loads(stepdeck(*words, "--slo", "TTFT max under 300 ms"))
+    gpus = {size["tensor_parallel_size"]: size["gpus"] for size in plan["sizes"]}
+    cards = plan["gpus"] // plan["replicas"]
+    assert {4, 8} <= gpus.keys() and 1 not in gpus
+    assert plan["gpus"] == gpus[cards] == min(filter(None, gpus.values()))
+    assert f"vllm serve large --tensor-parallel-size {cards} " in plan["launch"]["command"]
+    assert "tensor parallel size" in " ".join(stepdeck("show", "last").split())
+
+
 SHARING = {
     "unrelated prompts": {},
     "a shared prefix": {"shared_prefix_tokens": 200},
