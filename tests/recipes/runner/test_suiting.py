@@ -131,6 +131,6 @@ def test_a_bare_tune_of_a_gpu_starts_from_its_defaults(tmp_path):
     config = RunConfig(simulate="h100", engine=EngineOptions(simulate="h100", model=str(model)))
     with History(tmp_path / "history.db") as history:
         tuning = tune(load_traffic(None, history), history, config, TuneOptions(prove=False))
-    assert (tuning.policy["chunk"], tuning.policy["max_num_seqs"]) == (8192, 256)
+    assert (tuning.policy["chunk"], tuning.policy["max_num_seqs"]) == (8192, 1024)
     assert any("the one for a GPU" in note for note in tuning.notes)
     assert [limit.value for limit in tuning.goal.limits] == [2000, 100]
