@@ -118,3 +118,15 @@ def test_memory_is_blamed_by_the_tokens_held():
     sim.send(1000, user="waiting")
     shares = {("large", "memory"): 0.75, ("small", "memory"): 0.25}
     assert blamed(sim) == pytest.approx(shares, rel=0.01)
+
+
+def test_no_time_is_blamed_across_an_event_gap(flood, tmp_path):
+    booted, events = flood
+    before = events[:1000]
+    later = [replace(event, time=event.time + 3600) for event in events[3000:]]
+    with History(tmp_path / "h.db") as history:
+        run_id, _ = record(history, before, source=booted)
+        history.events.store(run_id, booted, later, after=1000)
+        found = StoredRun(history, str(run_id)).clients()
+    seen_s = before[-1].time - before[0].time + later[-1].time - later[0].time
+    assert 0 < sum(client.queue_caused_ms for client in found) < 410 * seen_s * 1000
