@@ -22,7 +22,7 @@ from engine_bridge.simulator.vllm_steps import step_terms
 from engine_bridge.support.display import byte_size
 
 RECORDED_ERROR = 0.2  # on one card at 16 bits
-PUBLISHED_ERROR = 0.25  # with tensor parallelism or FP8
+PUBLISHED_ERROR = 0.3  # with tensor parallelism or FP8, or on an H200
 
 _USEFUL_CONTEXT = 32_768  # a size that holds less is chosen only if none holds this
 _LEAST_CONTEXT = 2048

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.gpus import is_gpu
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
@@ -93,6 +94,8 @@ class Testbeds(ExitStack):
                 self.notes.append(f"a simulation has no use for [engine] {', '.join(unused)}")
             if "simulate" in own.engine:
                 raise BadInput(f"arm {arm!r} has a cost model of its own; leave out --simulate")
+            if "target" in {*self._config.flags, *own.engine} and not is_gpu(shared.simulate):
+                raise BadInput("target does not apply to a run on a cost model, only on a GPU")
             flags = shared.model_dump(exclude_unset=True) | own.engine
             options = EngineOptions.parse(flags, f"arm {arm!r}")
             cost = self._cost or with_recipes_terms(
