@@ -1,5 +1,6 @@
 """`stepdeck` with no command."""
 
+from dataclasses import replace
 from typing import Any
 
 from console.commands.common.flags import KEYS, DbFlag, with_flags
@@ -56,7 +57,7 @@ def _quickstart(settings: Settings, flags: dict[str, Any]) -> None:
             f"{flag_name(min(given))} is for the console; with no terminal, quickstart runs on an "
             "engine of its own"
         )
-    local = settings.model_copy(update={"client": ClientOptions()})
+    local = replace(settings, client=ClientOptions())
     recipe, config = load_recipe("quickstart"), run_config(local, flags, None)
     run_and_report(
         lambda history, progress: run_recipe(recipe, history, config, progress),

@@ -20,6 +20,7 @@ from console.widgets.canvas import Canvas, hint
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.protocol.errors import BadInput, Busy, StepdeckError
 from engine_bridge.protocol.policy import Ceilings, Policy, spell
+from engine_bridge.support.docstrings import field_docstrings
 from recipes.reports.render.lines import Line, Part
 
 _CHANGING = ("edit", "cycle", "apply", "undo", "save", "test", "discard")
@@ -61,7 +62,7 @@ def allowed(key: str, ceilings: Ceilings | None) -> str:
 
 
 def meaning(key: str) -> str:
-    return Policy.model_fields[key].description or ""
+    return field_docstrings(Policy)[key]
 
 
 class PolicyScreen(ConsoleScreen):

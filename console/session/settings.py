@@ -3,19 +3,12 @@
 import os
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import platformdirs
 from pydantic import Field, field_validator
-from pydantic_settings import (
-    BaseSettings,
-    EnvSettingsSource,
-    InitSettingsSource,
-    PydanticBaseSettingsSource,
-    SettingsConfigDict,
-    TomlConfigSettingsSource,
-)
 
 from console.session.trust import CHOSEN_FILE_VARIABLE, check_found_file
 from engine_bridge.protocol.errors import BadInput, unknown
@@ -116,71 +109,12 @@ _SECTIONS: dict[str, type[Strict]] = {
 _SECTION_OF = {key: name for name, model in _SECTIONS.items() for key in model.model_fields}
 
 
-class _Environment(EnvSettingsSource):
-    """Every STEPDECK_* variable. The stock source would pass over a misspelt one in silence."""
-
-    def __call__(self) -> dict[str, Any]:
-        ours = (
-            name
-            for name in self.env_vars
-            if name.startswith(PREFIX) and name != CHOSEN_FILE_VARIABLE
-        )
-        return {name.removeprefix(PREFIX).lower(): self.env_vars[name] for name in ours}
-
-
-class _File(TomlConfigSettingsSource):
-    """The settings file, in any encoding. A key may stand at the top or in its section's table."""
-
-    def _read_file(self, file_path: Any) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        try:
-            for name, entry in plain_keys(read_toml(file_path)).items():
-                is_table = isinstance(entry, dict) and name not in _SECTION_OF
-                if is_table and name not in _SECTIONS:
-                    raise ValueError(unknown("table", name, _SECTIONS))
-                table = plain_keys(entry) if is_table else {name: entry}
-                if twice := table.keys() & values.keys():
-                    raise ValueError(f"{min(twice)} is given twice")
-                values |= table
-        except ValueError as error:
-            raise BadInput(f"{file_path}: {error}") from None
-        return values
-
-
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        frozen=True, defer_build=True, env_prefix=PREFIX, env_ignore_empty=True, case_sensitive=True
-    )
-
+@dataclass(frozen=True)
+class Settings:
     engine: EngineOptions
     policy: Policy
     server: ServerOptions
     client: ClientOptions
-
-    @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        # The stock merge overwrites key by key, so a pacing flag could not displace the file's.
-        if (path := settings_path()).is_dir():
-            raise BadInput(f"cannot read {path}: Is a directory")
-        if os.environ.get(CHOSEN_FILE_VARIABLE) and not path.exists():
-            raise BadInput(f"{CHOSEN_FILE_VARIABLE} names {path}, which does not exist")
-        file = _File(cls, path)
-        layers = {
-            str(path): file,
-            f"{PREFIX}* in the environment": _Environment(cls),
-            None: init_settings,
-        }
-        sections = _merged(layers)
-        if not (os.environ.get(CHOSEN_FILE_VARIABLE) or path.absolute() == _users_file()):
-            check_found_file(path, file(), sections["engine"], sections["server"])
-        return (InitSettingsSource(cls, sections),)
 
     @property
     def db(self) -> Path:
@@ -265,11 +199,46 @@ def _users_file() -> Path:
 def load_settings(**flags: Any) -> Settings:
     """The settings in force. A flag that is None was not given."""
     given = {key: value for key, value in flags.items() if value is not None}
-    settings = Settings(**given)
+    if (path := settings_path()).is_dir():
+        raise BadInput(f"cannot read {path}: Is a directory")
+    if (chosen := os.environ.get(CHOSEN_FILE_VARIABLE)) and not path.exists():
+        raise BadInput(f"{CHOSEN_FILE_VARIABLE} names {path}, which does not exist")
+    saved = _from_file(path)
+    settings = _merged(
+        {str(path): saved, f"{PREFIX}* in the environment": _from_environment(), None: given}
+    )
+    if not (chosen or path.absolute() == _users_file()):
+        check_found_file(path, saved, settings.engine, settings.server)
     for key in _POD_KEYS:
         if key in given and settings.client.pods is None:
             raise BadInput(f"{flag_name(key)} goes with --pods")
     return settings
+
+
+def _from_environment() -> dict[str, str]:
+    """Every STEPDECK_* variable that is not empty, so that a misspelt one is noticed."""
+    return {
+        name.removeprefix(PREFIX).lower(): value
+        for name, value in os.environ.items()
+        if name.startswith(PREFIX) and value and name != CHOSEN_FILE_VARIABLE
+    }
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    """The settings file, in any encoding. A key may stand at the top or in its section's table."""
+    values: dict[str, Any] = {}
+    try:
+        for name, entry in plain_keys(read_toml(path) if path.is_file() else {}).items():
+            is_table = isinstance(entry, dict) and name not in _SECTION_OF
+            if is_table and name not in _SECTIONS:
+                raise ValueError(unknown("table", name, _SECTIONS))
+            table = plain_keys(entry) if is_table else {name: entry}
+            if twice := table.keys() & values.keys():
+                raise ValueError(f"{min(twice)} is given twice")
+            values |= table
+    except ValueError as error:
+        raise BadInput(f"{path}: {error}") from None
+    return values
 
 
 def save_policy(
@@ -294,7 +263,7 @@ def save_change(change: Mapping[str, Any]) -> Path:
 
 def _saved_policy() -> dict[str, Any]:
     """The settings file's policy keys. A broken file is reported here, and so not overwritten."""
-    values = _File(Settings, settings_path())()
+    values = _from_file(settings_path())
     return {key: value for key, value in values.items() if key in Policy.model_fields}
 
 
@@ -329,17 +298,17 @@ def _is_policy_key(name: str) -> bool:
     return plain_keys({name: None}).keys() <= Policy.model_fields.keys()
 
 
-def _merged(layers: Mapping[str | None, PydanticBaseSettingsSource]) -> dict[str, Any]:
+def _merged(layers: Mapping[str | None, Mapping[str, Any]]) -> Settings:
     """Each section, merged by its own rule. The layers come by name, the weakest first."""
     engine, policy = EngineOptions(), Policy()
     server, client = ServerOptions(), ClientOptions()
-    for source, read in layers.items():
-        part = _by_section(read(), source)
+    for source, values in layers.items():
+        part = _by_section(values, source)
         engine = engine.merged(part["engine"], source)
         policy = policy.merged(part["policy"], source)
         server = ServerOptions.parse(server.model_dump(exclude_unset=True) | part["server"], source)
         client = _merged_client(client, part["client"], source)
-    return {"engine": engine, "policy": policy, "server": server, "client": client}
+    return Settings(engine, policy, server, client)
 
 
 def _merged_client(

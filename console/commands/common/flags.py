@@ -14,6 +14,7 @@ from engine_bridge.protocol.other_names import VLLM_NAMES
 from engine_bridge.protocol.policy import spell
 from engine_bridge.protocol.validation import Integer, Strict
 from engine_bridge.sizing.defaults import GPU_DEFAULTS
+from engine_bridge.support.docstrings import field_docstrings
 
 Command = Callable[..., None]
 
@@ -84,7 +85,7 @@ def _default_text(key: str, default: object) -> str | bool:
     return False if default in (None, (), {}) else spell(default)
 
 
-def _help(key: str, description: str | None) -> str | None:
+def _help(key: str, description: str) -> str:
     theirs = next((name for name, (ours, _) in VLLM_NAMES.items() if ours == key), None)
     if theirs is None or key == "max_num_seqs":  # vLLM has that very name too
         return description
@@ -113,7 +114,7 @@ def _parameter(model: type[Strict], key: str) -> inspect.Parameter:
     is_switch = field.annotation is bool
     option = typer.Option(
         f"{name}/--no-{name[2:]}" if is_switch else name,
-        help=_help(key, field.description),
+        help=_help(key, field_docstrings(model)[key]),
         metavar=None if is_switch else _metavar(field.annotation),
         show_default=_default_text(key, field.default),
         rich_help_panel=_section(model, key),
