@@ -86,7 +86,7 @@ class CapacityPlan(Struct, kw_only=True):
     warnings: list[str]
     curve: list[CurvePoint]
     current_max_qps: float | None
-    current_curve: list[CurvePoint]  # empty where `policy` is the current one
+    current_curve: list[CurvePoint]
     fleets: list[ReplicaCheck]  # the count and one fewer, the smallest first
     searched: int  # policies
     cost: dict[str, Any]

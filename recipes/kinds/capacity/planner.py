@@ -214,7 +214,7 @@ class _Planner:
             warnings=price_warnings(change, paid),
             curve=curves[policy],
             current_max_qps=highest[current],
-            current_curve=curves[current] if change else [],
+            current_curve=curves[current],
             fleets=sizing.fleets,
             searched=len(search.tried),
             cost=study.cost.model_dump(mode="json", exclude_unset=True),

@@ -52,7 +52,7 @@ def _curves(plan: CapacityPlan) -> Curves:
         return [PlotPoint(p.qps, p.metrics, _remark(p, names.get(p.qps, ""))) for p in curve]
 
     lines = {"best" if plan.change else "current": spots(plan.curve, plan.max_qps)}
-    if plan.current_curve:
+    if plan.change:
         lines["current"] = spots(plan.current_curve, plan.current_max_qps)
     return Curves(
         x_label="sessions/s" if plan.has_sessions else "req/s",
