@@ -15,7 +15,9 @@ from console.commands.common.flags import (
     KEYS,
     DbFlag,
     JsonFlag,
+    MinutesFlag,
     ServerFlag,
+    duration_minutes,
     with_flags,
 )
 from console.commands.common.output import note
@@ -85,7 +87,8 @@ def command(
             help="Alternate the two policies on live traffic. The server needs --live-switch.",
         ),
     ] = False,
-    minutes: Annotated[float | None, _option("With --live: how long to test.", "10")] = None,
+    duration: Annotated[str | None, _option("With --live: how long to test.", "10m")] = None,
+    minutes: MinutesFlag = None,
     slice: Annotated[
         float | None, _option("With --live: how long a policy has each turn.", "10", "SECONDS")
     ] = None,
@@ -119,7 +122,7 @@ def command(
     urls = list(dict.fromkeys(naming.get("url", ())))
     url = urls[0] if urls else None
     of_live: dict[str, object] = {"minutes": minutes, "slice": slice, "slo": slo, "canary": canary}
-    of_live |= {"together": together or None} | naming | {"url": None}
+    of_live |= {"duration": duration, "together": together or None} | naming | {"url": None}
     of_recipe = {"recipe": recipe, "repeats": repeats}
     of_recipe |= {key: value for key, value in flags.items() if key not in KEYS}
     if not live:
@@ -132,6 +135,7 @@ def command(
         from recipes.kinds.switchback.live import plan_switchback
 
         _refuse(of_recipe | {"replay": replay}, "does not apply with --live")
+        minutes = duration_minutes(duration, minutes)
         plan = plan_switchback(
             changed,
             10 if minutes is None else minutes,

@@ -8,7 +8,7 @@ import typer
 from console.commands.common.flags import DbFlag, with_flags
 from console.commands.common.opening import has_terminal, open_console
 from console.session.live import LiveFeed, attach_feed
-from console.session.settings import FLEET_KEYS, WATCH_KEYS, ClientOptions, load_settings
+from console.session.settings import FLEET_KEYS, KEEP_KEYS, WATCH_KEYS, ClientOptions, load_settings
 from engine_bridge.client.following import follow
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.server import ServerOptions
@@ -18,7 +18,7 @@ from recipes.monitor.limits import check_watchable, watched_limits
 @with_flags(
     ServerOptions,
     ClientOptions,
-    only={"api_key", "admin_key", "retention_days", *WATCH_KEYS, *FLEET_KEYS},
+    only={"api_key", "admin_key", *KEEP_KEYS, *WATCH_KEYS, *FLEET_KEYS},
 )
 def command(
     flags: dict[str, Any],
@@ -28,7 +28,7 @@ def command(
     ] = None,
     db: DbFlag = None,
     read_only: Annotated[
-        bool, typer.Option("--read-only", help="No key switches the policy or sends load.")
+        bool, typer.Option("--read-only", help="Disable the keys that switch policy or send load.")
     ] = False,
 ) -> None:
     """Open the console on a running engine, or on vLLM's, SGLang's or llama.cpp's /metrics.

@@ -12,7 +12,7 @@ from storage.history import History
 
 
 def command(
-    run: RangeArgument,
+    run: RangeArgument = "last",
     server: ServerFlag = None,
     db: DbFlag = None,
     as_json: JsonFlag = False,

@@ -27,18 +27,25 @@ def command(
     workload: WorkloadArgument,
     slo: Annotated[
         str | None,
-        typer.Option(help=f'Such as "{EXAMPLE_LIMITS}".', show_default="the cell's slo, or that"),
+        typer.Option(
+            help=f'The SLO to meet, such as "{EXAMPLE_LIMITS}".',
+            show_default="that example, or the recipe's own SLO",
+        ),
     ] = None,
     qps: Annotated[
         float | None,
-        typer.Option(help="The rate to count replicas for.", show_default="the workload's own"),
+        typer.Option(
+            help="Count replicas for this many requests a second.",
+            show_default="the workload's own",
+        ),
     ] = None,
     speed: Annotated[
         float | None,
         typer.Option(help="Run the workload at this many times its own rate.", show_default="1"),
     ] = None,
     cell: Annotated[
-        str | None, typer.Option(help="Which cell of a recipe.", show_default="the busiest")
+        str | None,
+        typer.Option(help="Which workload (cell) of a recipe.", show_default="the busiest"),
     ] = None,
     url: UrlFlag = None,
     server: ServerFlag = None,
@@ -46,7 +53,7 @@ def command(
     as_json: JsonFlag = False,
     progress_json: ProgressJsonFlag = False,
 ) -> None:
-    """Find the highest rate that meets the limits, its policy, and the replicas needed."""
+    """Find the highest request rate within an SLO, its policy, and the replicas needed."""
     if "replicas" in flags:
         raise BadInput("capacity counts the replicas itself, so --replicas does not apply")
     if qps is not None and not 1e-3 <= qps <= 1e6:

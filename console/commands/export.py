@@ -24,7 +24,7 @@ _OTHER_NAMES = {"md": "markdown", "htm": "html", "ndjson": "jsonl", "pftrace": "
 
 
 def command(
-    run: RangeArgument,
+    run: RangeArgument = "last",
     format: Annotated[
         str | None,
         typer.Option(

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from console.commands.common.flags import DbFlag, JsonFlag
 from console.commands.common.output import data_out, note, out, print_json
 from console.session.settings import load_settings
-from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.support.display import printable
 from storage.exchange.export import write_csv
 from storage.history import History
@@ -21,13 +21,19 @@ def command(
     sql: Annotated[str, typer.Argument(help="One SELECT.", show_default=False)],
     timeout: Annotated[float, typer.Option(help="How long the query may run.")] = TIME_LIMIT_S,
     db: DbFlag = None,
-    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    format: Annotated[
+        str | None, typer.Option("--format", "-f", help="csv or json, in place of a table.")
+    ] = None,
+    csv: Annotated[bool, typer.Option("--csv", help="Short for --format csv.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Read the history with SQL.
 
     The views are runs, trials, steps, requests, policy_changes, gaps, samples and alerts.
     """
+    if format not in (None, "csv", "json"):
+        raise BadInput(unknown("format", str(format), ("csv", "json")))
+    csv, json = csv or format == "csv", json or format == "json"
     if csv and json:
         raise BadInput("choose --csv or --json, not both")
     if not 0 < timeout <= 86_400:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from console.commands.common.flags import DbFlag, JsonFlag, with_flags
+from console.commands.common.flags import DbFlag, JsonFlag, duration_seconds, with_flags
 from console.commands.common.output import note, out, print_json
 from console.commands.common.recording import narrated
 from console.commands.common.signals import on_stop_signals
@@ -30,7 +30,6 @@ from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput, Unavailable
 from engine_bridge.protocol.server import ServerOptions
 from engine_bridge.support.display import counted, listing
-from engine_bridge.support.times import parse_age
 from recipes.monitor.enforcer import Enforcer
 from recipes.monitor.exporter import exporting
 from recipes.monitor.limits import check_watchable, watched_limits
@@ -98,7 +97,7 @@ def command(
     """
     settings = load_settings(db=db, **flags)
     watching, keys = settings.watching, settings.keys
-    seconds = math.inf if duration is None else _seconds(duration)
+    seconds = math.inf if duration is None else duration_seconds(duration)
     if label and (given := [key for key in KEEP_KEYS if key in flags]):
         flag = given[0].replace("_", "-")
         raise BadInput(f"a labelled run is kept whole, so give only one of --label and --{flag}")
@@ -145,13 +144,6 @@ def command(
             if enforcer:
                 enforcer.close()
             _report(history, watcher, enforcer, json)
-
-
-def _seconds(duration: str) -> float:
-    try:
-        return parse_age(duration if duration[-1:].isalpha() else f"{duration}s")
-    except BadInput:
-        raise BadInput(f"--duration must be like 90, 15m or 2h, not {duration!r}") from None
 
 
 def _enforcer(enforce: bool, keys: Keys, drain: float | None, live: bool) -> Enforcer | None:

@@ -4,7 +4,14 @@ from typing import Annotated, Any
 
 import typer
 
-from console.commands.common.flags import DbFlag, JsonFlag, ServerFlag, UrlFlag
+from console.commands.common.flags import (
+    DbFlag,
+    JsonFlag,
+    MinutesFlag,
+    ServerFlag,
+    UrlFlag,
+    duration_minutes,
+)
 from console.commands.common.running import (
     WORKLOAD_HELP,
     ProgressJsonFlag,
@@ -35,32 +42,46 @@ def command(
         typer.Argument(
             metavar="TRACE|RECIPE|RANGE",
             help=WORKLOAD_HELP,
-            show_default="mixed or mixed-gpu, as suits",
+            show_default="the bundled mixed or mixed-gpu",
         ),
     ] = None,
     goal: Annotated[
         str | None,
-        typer.Option(help=f'Such as "{DEFAULT_GOAL}".', show_default="the cells' slo, or that"),
+        typer.Option(
+            help=f'What to optimise, such as "{DEFAULT_GOAL}".',
+            show_default="that example, or the recipe's own SLO",
+        ),
     ] = None,
     slo: Annotated[
         str | None,
-        typer.Option(help=f'The limits alone, such as "{EXAMPLE_LIMITS}".', show_default=False),
+        typer.Option(help=f'The SLO to meet, such as "{EXAMPLE_LIMITS}".', show_default=False),
     ] = None,
     cost: Annotated[
-        str | None, typer.Option(help="A cost model to search with.", show_default="calibrate one")
+        str | None,
+        typer.Option(
+            help="A step cost model (from `calibrate --json`) for the search.",
+            show_default="fit one",
+        ),
     ] = None,
-    prove: Annotated[bool, typer.Option(help="Test the best by an A/B run.")] = True,
+    prove: Annotated[
+        bool, typer.Option(help="Confirm the best policies by a real A/B run.")
+    ] = True,
     candidates: Annotated[
-        int, typer.Option(min=1, max=5, help="How many to test.")
+        int, typer.Option(min=1, max=5, help="How many policies the A/B run tests.")
     ] = DEFAULT_CANDIDATES,
     repeats: Annotated[
         int | None,
-        typer.Option(min=1, max=1000, help="Of the A/B run.", show_default=str(DEFAULT_REPEATS)),
+        typer.Option(
+            min=1, max=1000, help="Repeats of the A/B run.", show_default=str(DEFAULT_REPEATS)
+        ),
     ] = None,
-    minutes: Annotated[
-        float | None,
-        typer.Option(help="About the longest A/B run.", show_default=f"{DEFAULT_MINUTES:g}"),
+    duration: Annotated[
+        str | None,
+        typer.Option(
+            help="About how long the A/B run may take.", show_default=f"{DEFAULT_MINUTES:g}m"
+        ),
     ] = None,
+    minutes: MinutesFlag = None,
     url: UrlFlag = None,
     server: ServerFlag = None,
     db: DbFlag = None,
@@ -70,12 +91,13 @@ def command(
     """Search for the best policy in the simulator, then prove it. Nothing is applied."""
     settings = load_settings(**flags, db=db, url=url)
     config = run_config(settings, flags, url)
+    minutes, length = duration_minutes(duration, minutes), "--duration" if duration else "--minutes"
     if not prove and (repeats or minutes is not None):
-        raise BadInput("--repeats and --minutes are for the A/B run, which --no-prove leaves out")
+        raise BadInput(f"--repeats and {length} are for the A/B run, which --no-prove leaves out")
     if minutes is not None and config.simulate:
-        raise BadInput("--minutes does not apply with --simulate, whose A/B run takes no real time")
+        raise BadInput(f"{length} does not apply with --simulate, whose A/B run takes no real time")
     if minutes is not None and not 0 < minutes < 10**6:
-        raise BadInput(f"--minutes must be above 0 and below a million, not {minutes:g}")
+        raise BadInput(f"{length} must be above 0 and below a million minutes")
     options = TuneOptions(
         goal=goal_with_limits(goal, slo),
         cost=None if cost is None else load_cost(cost),

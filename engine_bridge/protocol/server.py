@@ -38,7 +38,7 @@ class ServerOptions(Strict):
     hash_key: SecretStr | None = None
     """The secret in recorded prompt hashes. Give servers the same one to compare their hashes."""
     allow_open: bool = False
-    """Bind beyond loopback without keys."""
+    """Allow a host other than loopback with no API key: anyone who reaches it can use it."""
     allow_hosts: str = ""
     """Host names, with commas, by which a proxy reaches a loopback engine."""
     live_switch: bool = False

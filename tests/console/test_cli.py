@@ -47,6 +47,10 @@ def stepdeck(capsys, tmp_path, monkeypatch):
         ("doctor --vllm vllm --model m", "--model does not apply"),
         ("policy set chunks=1", "did you mean 'chunk'"),
         *((f"serve --{key.replace('_', '-')} 1", "is retired; use --") for key in RETIRED),
+        ("ab chunk=8 --live --duration 1h --minutes 60", "--duration or --minutes, not both"),
+        ("ab chunk=8 --duration 1h", "--duration applies only with --live"),
+        ("tune --no-prove --duration 1h", "--repeats and --duration are for the A/B run"),
+        ("query x -f parquet", "unknown format 'parquet'"),
         ("serve some/model", "with --model some/model"),
         ("run quickstart --simulate h100 --api-key k", "--api-key applies only to a running"),
         ("ab chunk=8 --replay last --admin-key k", "--admin-key does not apply with --replay"),
@@ -145,7 +149,7 @@ def test_output_that_cannot_be_written_is_one_message():
     assert done.returncode == 4
 
 
-@pytest.mark.parametrize("form", ["--csv", "--json"])
+@pytest.mark.parametrize("form", ["--csv", "--json", "-fcsv"])
 def test_data_is_exact_in_a_pipe_and_inert_on_a_terminal(form, tmp_path, capsys, monkeypatch):
     def printed():
         with pytest.raises(SystemExit):

@@ -10,11 +10,13 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 
 from console.session.settings import FINDING_KEYS, FLEET_KEYS, flag_name
+from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.other_names import VLLM_NAMES
 from engine_bridge.protocol.policy import spell
 from engine_bridge.protocol.validation import Integer, Strict
 from engine_bridge.sizing.defaults import GPU_DEFAULTS
 from engine_bridge.support.docstrings import field_docstrings
+from engine_bridge.support.times import parse_age
 
 Command = Callable[..., None]
 
@@ -30,6 +32,9 @@ _SECTIONS = {
 
 RangeArgument = Annotated[str, typer.Argument(metavar="RANGE", help=RANGE_HELP)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+MinutesFlag = Annotated[
+    float | None, typer.Option(help="--duration as a number of minutes.", show_default=False)
+]
 ServerFlag = Annotated[
     str | None,
     typer.Option(
@@ -48,6 +53,20 @@ DbFlag = Annotated[
 UrlFlag = Annotated[
     str | None, typer.Option("--url", help="A running server's address.", show_default=False)
 ]
+
+
+def duration_seconds(duration: str) -> float:
+    """--duration's value, in which a bare number is seconds."""
+    try:
+        return parse_age(duration if duration[-1:].isalpha() else f"{duration}s")
+    except BadInput:
+        raise BadInput(f"--duration must be like 90, 15m or 2h, not {duration!r}") from None
+
+
+def duration_minutes(duration: str | None, minutes: float | None) -> float | None:
+    if duration is not None and minutes is not None:
+        raise BadInput("give --duration or --minutes, not both")
+    return minutes if duration is None else duration_seconds(duration) / 60
 
 
 def with_flags(
@@ -87,7 +106,7 @@ def _default_text(key: str, default: object) -> str | bool:
 
 def _help(key: str, description: str) -> str:
     theirs = next((name for name, (ours, _) in VLLM_NAMES.items() if ours == key), None)
-    if theirs is None or key == "max_num_seqs":  # vLLM has that very name too
+    if theirs is None or key in ("max_num_seqs", "kv_cache_memory_bytes"):  # vLLM has these too
         return description
     return f"{description} Nearest in vLLM: {flag_name(theirs)}."
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import brentq
 
 from engine_bridge.protocol.events import StepEvent
 from engine_bridge.step.curve import StepCurve
@@ -48,6 +47,8 @@ def fit_acceptance(steps: Sequence[StepEvent]) -> float:
     """The acceptance rate of speculative decoding: the chance for each draft token, up to the first
     rejection, that explains the accepted counts. A step's drafts are assumed to be spread evenly
     over the requests that had any."""
+    from scipy.optimize import brentq  # slow to import, and few runs have drafts
+
     counts = [(step.draft_reqs, step.draft_tokens, step.accepted_tokens) for step in steps]
     requests, drafts, accepted = np.array(counts, float).T
     depths = np.arange(np.ceil((drafts / requests).max()))

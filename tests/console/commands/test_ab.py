@@ -58,7 +58,7 @@ def stepdeck(engine, tmp_path, monkeypatch, capsys):
 
 def test_a_switchback_is_a_run_of_slices_that_can_be_shown_and_replayed(engine, stepdeck, tmp_path):
     found = engine.status().policy
-    result = stepdeck("ab chunk=100 --live --minutes 0.04 --slice 0.6 --json")
+    result = stepdeck("ab chunk=100 --live --duration 2.4s --slice 0.6 --json")
     assert (engine.status().policy, engine.status().lease) == (found, None)
     slices = [(t["arm"], t["repeat"], t["policy"]["chunk"]) for t in result["trials"]]
     assert slices == [(a, n, c) for a, c in (("current", 1024), ("chunk=100", 100)) for n in (0, 1)]
