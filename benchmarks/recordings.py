@@ -38,7 +38,7 @@ def opened(name: str) -> Iterator[StoredRun]:
     path, _, run = name.partition(":")
     with History(Path(path), create=False) as history:
         runs = [StoredRun(history, each) for each in (run or "last").split(",")]
-        runs[-1].spans = [span for each in runs for span in each.spans]
+        runs[-1].windows.spans = [span for each in runs for span in each.spans]
         yield runs[-1]
 
 

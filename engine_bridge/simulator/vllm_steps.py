@@ -68,7 +68,8 @@ def step_terms(
     attend_ms = model.prompt_width * product_ms
     read_ms = shard.token_bytes * byte_ms * factors.cache_reading
     read_ms = max(read_ms, model.decode_width * product_ms)
-    full, windowed, recurrent = map(shard.layer_count, ("full", "window", "recurrent"))
+    full, windowed = shard.layer_count("full"), shard.layer_count("window")
+    recurrent = shard.layer_count("recurrent")
     least_ms = _tokens_ms(shard, 1, factors)
     return {
         "base_ms": fixed_ms + least_ms,
