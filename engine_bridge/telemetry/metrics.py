@@ -21,7 +21,7 @@ QUANTILES = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "max": 1.0}  # th
 USER_LATENCIES: tuple[Latency, ...] = ("ttft", "tpot", "itl", "e2e")
 
 
-class Family(NamedTuple):
+class LatencyFamily(NamedTuple):
     """A kind of duration. Each of its quantiles is a metric."""
 
     label: str
@@ -29,15 +29,15 @@ class Family(NamedTuple):
     reported: Iterable[str] = ()  # the quantiles that every trial and recording has
 
 
-FAMILIES: dict[Latency, Family] = {
-    **{name: Family(name.upper(), "requests", QUANTILES) for name in USER_LATENCIES},
-    "queue": Family("queue time", "requests"),
-    "injected_ttft": Family("injected TTFT", "client", ["p50"]),
-    "others_ttft": Family("TTFT beside the flood", "client"),
-    "send_delay": Family("send delay", "client", ["p50", "max"]),
-    "stall": Family("stall", "steps", ["p50", "p99", "max"]),
-    "decode_step": Family("decode step", "steps", ["p50", "p99"]),
-    "schedule": Family("scheduling", "steps", ["p99"]),
+FAMILIES: dict[Latency, LatencyFamily] = {
+    **{name: LatencyFamily(name.upper(), "requests", QUANTILES) for name in USER_LATENCIES},
+    "queue": LatencyFamily("queue time", "requests"),
+    "injected_ttft": LatencyFamily("injected TTFT", "client", ["p50"]),
+    "others_ttft": LatencyFamily("TTFT beside the flood", "client"),
+    "send_delay": LatencyFamily("send delay", "client", ["p50", "max"]),
+    "stall": LatencyFamily("stall", "steps", ["p50", "p99", "max"]),
+    "decode_step": LatencyFamily("decode step", "steps", ["p50", "p99"]),
+    "schedule": LatencyFamily("scheduling", "steps", ["p99"]),
 }
 _QUANTILE_NAME = re.compile(rf"({'|'.join(FAMILIES)})_(p[1-9]\d?(?:_\d{{0,2}}[1-9])?|max)_ms")
 

@@ -25,14 +25,14 @@ _ITEMS = {
 _TOOL_DEFAULTS: dict[str, Object] = {"function": {"parameters": None, "strict": False}}
 
 
-class Settings(NamedTuple):
+class EchoedParameters(NamedTuple):
     """What a response needs of its request."""
 
     echoed: dict[str, Raw]  # kept as JSON to save memory
     namespaced: dict[str, Object]  # a call's name and namespace, by the name that the model sees
 
 
-def settings_of(params: Responses) -> Settings:
+def settings_of(params: Responses) -> EchoedParameters:
     settings = {
         "instructions": params.instructions,
         "max_output_tokens": params.max_output_tokens,
@@ -51,7 +51,7 @@ def settings_of(params: Responses) -> Settings:
         "truncation": "disabled",
     }
     echoed = {name: Raw(msgspec.json.encode(value)) for name, value in settings.items()}
-    return Settings(echoed, namespaced_names(params))
+    return EchoedParameters(echoed, namespaced_names(params))
 
 
 @dataclass(slots=True)
@@ -82,7 +82,7 @@ class ResponseReply(Reader):
     """A response has one choice, so this is both the reply and its reader."""
 
     def __init__(
-        self, model: str, settings: Settings, stream: RequestStream, reading: ReaderOptions
+        self, model: str, settings: EchoedParameters, stream: RequestStream, reading: ReaderOptions
     ) -> None:
         super().__init__(0, stream, reading)
         self.reply_id = stream.request_id

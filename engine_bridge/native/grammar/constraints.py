@@ -10,11 +10,11 @@ from typing import Any, Self
 import msgspec
 
 from engine_bridge.native.grammar.jobs import (
-    Check,
     Checked,
+    CheckGrammar,
     ForkServerConfig,
+    GrammarSource,
     Refused,
-    Source,
     Translation,
 )
 from engine_bridge.native.grammar.workers import Done, Workers
@@ -29,7 +29,7 @@ _NAMES = {"json_schema": "JSON schema", "choice": "list of choices", "lark": "gr
 _checkers = Workers(ForkServerConfig())
 
 
-class Constraint(Source, frozen=True):
+class Constraint(GrammarSource, frozen=True):
     @classmethod
     def json_schema(cls, schema: Schema, lenient: bool = False) -> Self:
         if schema is False:
@@ -93,7 +93,7 @@ def _check(constraints: tuple[Constraint, ...]) -> Future[Done]:
             each.text.encode()
         except UnicodeError as error:  # a lone surrogate cannot cross the wire
             raise BadConstraint(each, error.args[-1], index) from None
-    return _checkers.submit(Check(constraints), size)
+    return _checkers.submit(CheckGrammar(constraints), size)
 
 
 def _translations(constraints: Sequence[Constraint], check: Future[Done]) -> list[Translation]:

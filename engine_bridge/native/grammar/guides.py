@@ -18,8 +18,8 @@ from engine_bridge.native.grammar.jobs import (
     Allowed,
     Answer,
     Ask,
-    Compile,
     Compiled,
+    CompileGrammar,
     ForkServerConfig,
     Refused,
     Round,
@@ -99,7 +99,7 @@ class GuideMaker:
         assert grammar
         worker = self._workers.pop(grammar, None)
         if worker is None or worker.gone():
-            worker = _Worker(self._forks.submit(Compile(grammar), len(grammar)))
+            worker = _Worker(self._forks.submit(CompileGrammar(grammar), len(grammar)))
         self._workers[grammar] = worker
         worker.guides.add(number := next(self._numbers))
         guide: Future[Guide] = Future()

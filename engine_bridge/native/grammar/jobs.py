@@ -18,7 +18,7 @@ class ForkServerConfig(Struct):
     eos_tokens: list[int] = []
 
 
-class Source(Struct, frozen=True):
+class GrammarSource(Struct, frozen=True):
     """A constraint as its client wrote it."""
 
     kind: Kind
@@ -26,18 +26,18 @@ class Source(Struct, frozen=True):
     lenient: bool = False  # passes over the keywords of a schema that cannot be enforced
 
 
-class Check(Struct, tag=True):
-    sources: tuple[Source, ...]
+class CheckGrammar(Struct, tag=True):
+    sources: tuple[GrammarSource, ...]
 
 
-class Compile(Struct, tag=True):
+class CompileGrammar(Struct, tag=True):
     """The worker stays after this job, and answers each `Round`."""
 
     grammar: str
 
 
-class Job(Struct):
-    work: Check | Compile
+class GrammarJob(Struct):
+    work: CheckGrammar | CompileGrammar
     cpu_seconds: float
 
 

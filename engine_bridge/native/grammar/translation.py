@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from llguidance import LLMatcher, LLParserLimits, grammar_from
 
-from engine_bridge.native.grammar.jobs import Checked, Refused, Source, Translation
+from engine_bridge.native.grammar.jobs import Checked, GrammarSource, Refused, Translation
 from engine_bridge.native.grammar.json_schemas import Node, close_objects, restate
 
 # llguidance's own limits would fail a large schema in mid-reply. A worker's time and memory are
@@ -24,7 +24,7 @@ _WHITESPACE = r"(\x20|\x0A[\x20\x09]{0,20})"
 _ERROR_CHARACTERS = 500
 
 
-def translate_all(sources: Sequence[Source]) -> Checked | Refused:
+def translate_all(sources: Sequence[GrammarSource]) -> Checked | Refused:
     translations = []
     for index, source in enumerate(sources):
         try:
@@ -39,7 +39,7 @@ def one_line_error(error: str) -> str:
     return " ".join(error.partition("<backtrace>")[0][:_ERROR_CHARACTERS].split())
 
 
-def _translate(source: Source) -> Translation:
+def _translate(source: GrammarSource) -> Translation:
     if source.kind == "json_schema":
         return _of_schema(json.loads(source.text), source.lenient)
     lark = grammar = _validated(grammar_from(source.kind, source.text))

@@ -18,10 +18,10 @@ from engine_bridge.native.grammar.jobs import (
     Allowed,
     Answer,
     Ask,
-    Check,
+    CheckGrammar,
     Compiled,
     ForkServerConfig,
-    Job,
+    GrammarJob,
     Refused,
     Round,
 )
@@ -121,9 +121,9 @@ def _confine() -> None:
 
 def _work(link: Connection, vocabulary: LLTokenizer | Refused) -> None:
     _confine()
-    job = msgpack.decode(link.recv_bytes(), type=Job)
+    job = msgpack.decode(link.recv_bytes(), type=GrammarJob)
     signal.setitimer(signal.ITIMER_PROF, job.cpu_seconds)
-    if isinstance(job.work, Check):
+    if isinstance(job.work, CheckGrammar):
         link.send_bytes(msgpack.encode(translate_all(job.work.sources)))
     elif isinstance(vocabulary, Refused):
         link.send_bytes(msgpack.encode(vocabulary))

@@ -19,12 +19,12 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from engine_bridge.native.grammar.jobs import (
-    Check,
     Checked,
-    Compile,
+    CheckGrammar,
     Compiled,
+    CompileGrammar,
     ForkServerConfig,
-    Job,
+    GrammarJob,
     Refused,
 )
 from engine_bridge.support.children import spawn
@@ -57,7 +57,7 @@ class Workers:
         self._before_job = before_job
         self._quick = ThreadPoolExecutor(_QUICK_JOBS, "grammars")
         self._slow = ThreadPoolExecutor(1, "slow grammars")
-        self._waiting: list[tuple[int, int, Check | Compile, Future[Done]]] = []
+        self._waiting: list[tuple[int, int, CheckGrammar | CompileGrammar, Future[Done]]] = []
         self._numbers = itertools.count()
         self._queue_lock, self._fork_lock = threading.Lock(), threading.Lock()
         self._server: subprocess.Popen[bytes] | None = None
@@ -73,7 +73,7 @@ class Workers:
         assert self._server.stdin
         self._server.stdin.close()
 
-    def submit(self, work: Check | Compile, size: int) -> Future[Done]:
+    def submit(self, work: CheckGrammar | CompileGrammar, size: int) -> Future[Done]:
         done: Future[Done] = Future()
         with self._queue_lock:
             heapq.heappush(self._waiting, (size, next(self._numbers), work, done))
@@ -85,9 +85,9 @@ class Workers:
         with self._queue_lock:
             *_, work, done = heapq.heappop(self._waiting)
         if done.set_running_or_notify_cancel():
-            self._run(Job(work, QUICK_SECONDS), done)
+            self._run(GrammarJob(work, QUICK_SECONDS), done)
 
-    def _run(self, job: Job, done: Future[Done]) -> None:
+    def _run(self, job: GrammarJob, done: Future[Done]) -> None:
         began = time.monotonic()
         try:
             outcome = self._in_worker(job)
@@ -95,11 +95,11 @@ class Workers:
             done.set_exception(error)
             return
         if outcome is None and job.cpu_seconds < min(SLOW_SECONDS, time.monotonic() - began):
-            self._slow.submit(self._run, Job(job.work, SLOW_SECONDS), done)
+            self._slow.submit(self._run, GrammarJob(job.work, SLOW_SECONDS), done)
         else:
             done.set_result(outcome or Done(Refused(_TOO_COSTLY)))
 
-    def _in_worker(self, job: Job) -> Done | None:
+    def _in_worker(self, job: GrammarJob) -> Done | None:
         """None if the worker died of the job."""
         ours, theirs = socket.socketpair()
         link = Connection(ours.detach())

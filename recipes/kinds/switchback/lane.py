@@ -17,7 +17,7 @@ _UNANSWERED = Problem.of(Gate.UNANSWERED, "requests with no token yet count with
 _CUT_SHORT = Problem.of(Gate.CUT_SHORT, "the test stopped during this slice")
 
 
-class Reading(NamedTuple):
+class EventsRead(NamedTuple):
     now: float  # on the server's clock
     events: Sequence[AnyEvent]  # since the reading before
     idle: bool
@@ -37,11 +37,11 @@ class BusyServer(Protocol):
     def switch(self, policy: Policy) -> None:
         """Ask for a switch. A later reading tells when it has been made."""
 
-    def read(self) -> Reading | None:
+    def read(self) -> EventsRead | None:
         """What is new, if anything. Raises StepdeckError once the server is lost to the test."""
 
 
-class Turn(NamedTuple):
+class ScheduledSlice(NamedTuple):
     pair: int
     arm: str
     is_compared: bool  # if not, the server sits this pair out, and only its limits are watched
@@ -59,7 +59,7 @@ class Lane:
         self._slicer = Slicer(by_arm=bool(plan.limits))
         self._uncompared: set[Slice] = set()
         self._now = self._known_until = 0.0
-        self._due: Turn | None = None  # until its slice has begun
+        self._due: ScheduledSlice | None = None  # until its slice has begun
         self._wants_change = False  # by the last switch asked for
         self._switches_asked = self._switches_made = 0
 
@@ -90,7 +90,7 @@ class Lane:
     def turns_open(self) -> int:
         return len(self._slicer.slices) + bool(self._due)
 
-    def begin_turn(self, turn: Turn) -> None:
+    def begin_turn(self, turn: ScheduledSlice) -> None:
         self._due = turn
         if turn.arm == self._plan.arms[0]:
             self.switch_off()
@@ -115,7 +115,7 @@ class Lane:
             self._switches_asked += 1
             self.server.switch(self._policies[to_change])
 
-    def take_in(self, reading: Reading) -> None:
+    def take_in(self, reading: EventsRead) -> None:
         slicer = self._slicer
         if reading.missed:
             slicer.lives.lose_track(reading.now)
@@ -162,7 +162,7 @@ class Lane:
             self._hand_over(each)
         slicer.slices = []
 
-    def _begin_slice(self, turn: Turn) -> None:
+    def _begin_slice(self, turn: ScheduledSlice) -> None:
         plan, start = self._plan, self._now
         since, end = start + SETTLING * plan.slice_s, start + plan.slice_s
         repeat = turn.pair * len(plan.servers) + self._place

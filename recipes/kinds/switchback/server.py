@@ -16,7 +16,7 @@ from engine_bridge.protocol.control import Lease
 from engine_bridge.protocol.errors import Busy, StepdeckError, Unavailable
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.protocol.status import Status
-from recipes.kinds.switchback.lane import Reading
+from recipes.kinds.switchback.lane import EventsRead
 from recipes.runner.engine_testbed import LEASE_RAN_OUT
 
 LEASE_S = 6.0
@@ -70,7 +70,7 @@ class LeasedServer:
         self._is_closed.set()
         self.release()
 
-    def read(self) -> Reading | None:
+    def read(self) -> EventsRead | None:
         error = self.error  # first, so that nothing read before it is lost
         news = [self._news.get() for _ in range(self._news.qsize())]
         if not news:
@@ -82,7 +82,7 @@ class LeasedServer:
             self._store(page)
         status, switches, _ = news[-1]
         events = [event for page in pages for event in page.events]
-        return Reading(status.time, events, status.idle, switches, sum(p.missed for p in pages))
+        return EventsRead(status.time, events, status.idle, switches, sum(p.missed for p in pages))
 
     def _work(self) -> None:
         # The runner may have closed the client of a server that hung.

@@ -10,7 +10,7 @@ from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.telemetry.limits import Limit
 from recipes.judge.criteria import limit_check
 from recipes.judge.slices import Slice
-from recipes.kinds.switchback.lane import BusyServer, Lane, Turn
+from recipes.kinds.switchback.lane import BusyServer, Lane, ScheduledSlice
 from recipes.results.runs import Check, Verdict
 from recipes.results.switchback import CELL, Participation, Switchback
 
@@ -103,7 +103,9 @@ class PolicyAlternator:
         [other] = (each for each in plan.arms if each != arm)
         arms = dict.fromkeys(self._groups[0], arm) | dict.fromkeys(self._groups[1], other)
         for lane in self._present:
-            lane.begin_turn(Turn(pair, arms.get(lane.name, plan.arms[0]), lane.name in arms))
+            lane.begin_turn(
+                ScheduledSlice(pair, arms.get(lane.name, plan.arms[0]), lane.name in arms)
+            )
 
     def _switch_on(self) -> None:
         """A server gets the change only once another has surely given it up."""

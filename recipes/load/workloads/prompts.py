@@ -41,7 +41,7 @@ class Filler:
 
 
 @dataclass(frozen=True, slots=True)
-class Reply(Filler):
+class EarlierReply(Filler):
     """Where a prompt repeats another request's reply. Only a simulated engine's reply is known
     beforehand, so for any other this is filler."""
 
@@ -194,7 +194,7 @@ class Renderer:
     def _tokens_of(self, parts: Iterable[Piece | Message]) -> "array[int]":
         tokens = token_array()
         for part in parts:
-            if type(part) is Reply and self.reply_to and tokens:
+            if type(part) is EarlierReply and self.reply_to and tokens:
                 tokens += self.reply_to(tokens, part.length)
             elif isinstance(part, SyntheticPiece):
                 tokens += part.draw(self.salt, *self._token_range)

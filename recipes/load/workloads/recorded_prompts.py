@@ -8,7 +8,7 @@ from typing import NamedTuple
 from engine_bridge.telemetry.prefix_records import BLOCK_TOKENS
 from recipes.load.datasets.prefix_tree import PrefixTree
 from recipes.load.workloads.draws import Stream
-from recipes.load.workloads.prompts import Filler, Reply, RequestSpec
+from recipes.load.workloads.prompts import EarlierReply, Filler, RequestSpec
 
 
 class Placed(NamedTuple):
@@ -70,7 +70,7 @@ class RecordedPrompts:
     def _new_part(self, number: int, end: int) -> list[Filler]:
         node, key = self._tree.nodes[number], (self._seed, Stream.PROMPT, number)
         start, reply, end = map(self._scaled, (node.shared, min(end, node.prompt), end))
-        pieces = Filler(key, reply - start), Reply((*key, 0, 1), end - reply)
+        pieces = Filler(key, reply - start), EarlierReply((*key, 0, 1), end - reply)
         return [piece for piece in pieces if piece.length > 0]
 
     def _scaled(self, position: int) -> int:

@@ -12,7 +12,7 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel
 from recipes.judge.slices import Slice
 from recipes.judge.switchback import switchback_result
-from recipes.kinds.switchback.lane import BusyServer, Reading
+from recipes.kinds.switchback.lane import BusyServer, EventsRead
 from recipes.kinds.switchback.turns import PolicyAlternator
 from recipes.load.targets.virtual import VirtualReplica, VirtualTarget
 from recipes.load.workloads.load import Load
@@ -59,9 +59,9 @@ class SimulatedServer:
         for engine in self.engines:
             engine.switch(policy, engine.policy_version + 1, live=True)
 
-    def read(self) -> Reading | None:
+    def read(self) -> EventsRead | None:
         events, self.unread = self.unread, []
-        return Reading(self.now, events, all(each.idle for each in self.engines), self.switches)
+        return EventsRead(self.now, events, all(each.idle for each in self.engines), self.switches)
 
 
 class SimulatedFleet:
@@ -145,10 +145,10 @@ class _PlayedServer:
     def switch(self, policy: Policy) -> None:
         self._switches += 1
 
-    def read(self) -> Reading:
+    def read(self) -> EventsRead:
         now, first = self._playback.now, self._read
         self._read = bisect_right(self._tape.times, now)
-        return Reading(now, self._tape.events[first : self._read], False, self._switches)
+        return EventsRead(now, self._tape.events[first : self._read], False, self._switches)
 
 
 def simulate_switchback(plan: Switchback, fleet: VirtualFleet) -> RunResult:
