@@ -17,6 +17,7 @@ from engine_bridge.telemetry.gaps import TokenGap
 from engine_bridge.telemetry.window import Metrics
 from recipes.results.capacity import CapacityPlan
 from recipes.results.notes import Note, from_plain
+from recipes.results.replay import Replay
 from recipes.results.runs import FORMAT_VERSION, RunResult, Trial, trial_of
 from recipes.results.switchback import Switchback
 from recipes.results.tuning import Tuning
@@ -69,6 +70,7 @@ class RunContext(msgspec.Struct, kw_only=True):
     slo: str | None = None  # the limits that its recorder watched
     switchback: Switchback | None = None  # of `ab --live`
     replayed: str | None = None  # the range of `ab --replay`
+    replay: Replay | None = None
     replay_miss: str = ""  # how its baseline differs from the recording, if too much for advice
 
 
@@ -155,13 +157,6 @@ class StoredRun:
     def names_servers(self) -> bool:
         """Whether a report must say which server it means, as the whole run has several."""
         return is_of_fleet(self.history, self.record)
-
-    def require_one_server(self, purpose: str) -> None:
-        if self.is_fleet:
-            raise BadInput(
-                f"{self.name} holds {len(self.servers):,} servers, and {purpose} takes one: add "
-                f"--server NAME, such as {self.servers[0]}"
-            )
 
     def _narrow_to_server(self, server: str) -> None:
         spans = self.history.events.ranges(self.run_id, server)
@@ -303,6 +298,7 @@ class StoredRun:
                 ran_on=planned is not None,
                 reworded=lambda question: question._replace(unanswerable=context.replay_miss),
             )
+        result.replay = context.replay
         if complete and self.can_add_repeats:
             result.run_on_repeats = next_round(result, planned or context.repeats, context.repeats)
         result.notes = [*context.notes, *result.notes, *map(Note, self._lifecycle_notes(trials))]
@@ -333,18 +329,19 @@ class StoredRun:
                 f"{self.name} has no requests to replay; a recording has them only if "
                 "traffic reached a stepdeck engine while it was made"
             )
-        return stored_requests_trace(self.name, rows, self._prefixes())
+        return stored_requests_trace(self.name, rows, self.prefixes(self.spans))
 
-    def _prefixes(self) -> "PrefixTree":
-        """How its requests shared prefixes. Each trial of a recipe began with an empty cache."""
+    def prefixes(self, spans: Sequence[Range]) -> "PrefixTree":
+        """How the requests of these spans shared prefixes. A recipe is taken whole, and each of its
+        trials began with an empty cache."""
         from recipes.load.datasets.prefix_tree import PrefixTree
         from storage.inspect.prefixes import admitted_requests
 
-        tree, apart = PrefixTree(), [self.spans]
+        tree, apart = PrefixTree(), [spans]
         if self.record.kind not in ("recording", "import", "switchback"):
             apart = [trial.ranges for trial in self.history.trials.of(self.run_id)]
-        for spans in apart:
-            tree.add_admitted(admitted_requests(self.history, spans))
+        for each in apart:
+            tree.add_admitted(admitted_requests(self.history, each))
         return tree
 
     def first_policy(self) -> dict[str, Any] | None:

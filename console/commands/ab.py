@@ -130,7 +130,8 @@ def command(
         _refuse({"url": urls[1:] or None}, "may be given several times only with --live")
     if replay is None:
         _refuse({"server": server}, "applies only with --replay")
-    settings, changed = load_settings(**flags, **naming, db=db), parse_assignments(change)
+    settings = load_settings(**flags, **naming, db=db)
+    changed = parse_assignments(change) if replay is None else {}
     if live:
         from recipes.kinds.switchback.live import plan_switchback
 
@@ -148,11 +149,13 @@ def command(
         plan.until_settled, plan.rollout = until_settled, _rollout_command(settings, changed)
         job = _switchback(settings, plan)
     elif replay is not None:
-        from recipes.kinds.replay import run_replay
+        from recipes.kinds.replay.changes import parse_change
+        from recipes.kinds.replay.running import run_replay
 
         of_recipe |= {"url": url, "until_settled": until_settled or None}
         of_recipe |= {key: flags.get(key) for key in KEYS}
         _refuse(of_recipe, "does not apply with --replay")
+        changed = parse_change(change)
         job = partial(run_replay, on_server(replay, server), changed, decide_by=deciding(decide_by))
     else:
         load = load_recipe(recipe) if recipe else default_load("everyday")

@@ -5,26 +5,38 @@ import random
 
 import msgspec
 
-from engine_bridge.protocol.events import RequestEvent
+from engine_bridge.protocol.events import RequestEvent, StepEvent
 from engine_bridge.support.hash_key import HashKey
 from engine_bridge.telemetry.prefix_index import PrefixIndex
 from engine_bridge.vllm_plugin import wire
 from tests.vllm.in_process import Core
 
 SESSIONS, TURNS = 40, 6
+STEP_MS = 10
 
 
-def recorded(core):
-    index = PrefixIndex(HashKey())
-    events = [each for each in core.ask(wire.Poll()).events if isinstance(each, RequestEvent)]
+def events_of_step(core, step):
+    """The events since the last call, on a clock by which every step takes STEP_MS."""
+    events = core.ask(wire.Poll()).events
     for event in events:
-        index.add(event)
+        event.time = step * STEP_MS / 1000
+        if isinstance(event, StepEvent):
+            event.started_at = event.time - STEP_MS / 1000
+            event.duration_ms = event.execute_ms = STEP_MS
+    return events
+
+
+def recorded(events):
+    index = PrefixIndex(HashKey())
+    for event in events:
+        if isinstance(event, RequestEvent):
+            index.add(event)
     return events
 
 
 def play_sessions(core):
     """Each turn repeats the last and its reply, after a pause that is counted in steps."""
-    system, open_turns, step = list(range(2000, 2128)), {}, 0
+    system, open_turns, step, events = list(range(2000, 2128)), {}, 0, []
     draws = [random.Random(number) for number in range(SESSIONS)]
     due = [(15 * number, number, 0, system) for number in range(SESSIONS)]
     while due or open_turns or core.core.batch_queue:
@@ -35,6 +47,7 @@ def play_sessions(core):
             core.add(name, prompt, draw.randrange(8, 40))
             open_turns[number, turn] = core.scheduler.requests[name]
         core.step()
+        events += events_of_step(core, step)
         step += 1
         for (number, turn), request in list(open_turns.items()):
             if request.is_finished():
@@ -42,7 +55,7 @@ def play_sessions(core):
                 if turn + 1 < TURNS:
                     later = step + draws[number].randrange(20, 200)
                     heapq.heappush(due, (later, number, turn + 1, list(request.all_token_ids)))
-    return recorded(core)
+    return recorded(events)
 
 
 def play_salts(core):
@@ -50,7 +63,8 @@ def play_salts(core):
         core.add(f"salted {number}", list(range(9000, 9100)), 1, cache_salt=salt)
         while core.scheduler.has_requests() or core.core.batch_queue:
             core.step()
-    ends = [event for event in recorded(core) if event.phase == "end"]
+    events = recorded(events_of_step(core, 0))
+    ends = [event for event in events if isinstance(event, RequestEvent) and event.phase == "end"]
     return [(event.cached_tokens, event.reusable_tokens) for event in ends]
 
 

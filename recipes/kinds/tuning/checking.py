@@ -12,7 +12,6 @@ from recipes.judge.trial import measure
 from recipes.kinds.tuning.calibration import calibrate
 from recipes.kinds.tuning.recorded import AS_THE_ENGINE_SEES, read_recorded, run_within
 from recipes.load.schema import TraceCell
-from recipes.load.workloads.load import Load
 from recipes.results.tuning import Calibration, LatencyCheck
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.stored import StoredRun
@@ -45,10 +44,10 @@ def _check(run: StoredRun, fit: Calibration) -> LatencyCheck | None:
     cost = CostModel.parse(fit.cost | AS_THE_ENGINE_SEES)
     options = EngineOptions(
         simulate=f"run {run.run_id}",
-        replicas=round((part if run.is_fleet else run).windows.of_steps.replicas),
+        replicas=recorded.replicas,
         draft_tokens=fit.draft_tokens,
     )
-    load = Load(TraceCell(name="check", run=part.pinned), 0, recorded.conversations)
+    load = recorded.load(TraceCell(name="check", run=part.pinned))
     testbed = VirtualTestbed(cost, options, found := Policy.parse(policy))
     observed = testbed.run_trial(load, found, "", lambda _: None)
     recorded.leave_out_partial(observed.calls)

@@ -25,7 +25,7 @@ class RecordedPrompts:
         """A request's prompt. One that was clipped to `length` still has as many new tokens."""
         node = self._tree.nodes[number]
         new = min(length, self._scaled(node.prompt) - self._scaled(node.shared))
-        shared = _first(self._opening(node.parent, node.shared), length - new)
+        shared = _first(self.opening(node.parent, node.shared), length - new)
         rest = length - sum(piece.length for piece in shared)
         return [*shared, Filler((self._seed, Stream.PROMPT, number), rest)] if rest else shared
 
@@ -36,15 +36,16 @@ class RecordedPrompts:
         cached although none before it had it. Of those the first to be needed goes in last, which
         is the order in which all survive if any order lets them.
         """
-        nodes, older = self._tree.nodes, []
+        tree = self._tree.within_boots()
+        nodes, older = tree.nodes, []
         reached: dict[tuple[int | None, int], int] = {}  # on each replica, into each owner's part
         for number, replica in sorted([*earlier, *sent], key=lambda each: each.node):
             node = nodes[number]
-            for owner, _ in islice(self._tree.owners(number, node.cached), 1):
+            for owner, _ in islice(tree.owners(number, node.cached), 1):
                 had = reached.get((replica, owner), nodes[owner].shared)
                 if node.cached - had >= BLOCK_TOKENS:
                     older.append(self._warming(number, node.cached, replica))
-            for owner, end in self._tree.owners(number, node.prompt + node.output):
+            for owner, end in tree.owners(number, node.prompt + node.output):
                 if reached.get((replica, owner), 0) >= end:
                     break
                 reached[replica, owner] = end
@@ -61,9 +62,10 @@ class RecordedPrompts:
         ]
 
     def _warming(self, number: int, length: int, replica: int | None) -> RequestSpec:
-        return RequestSpec(tuple(self._opening(number, length)), 1, 1, replica=replica)
+        return RequestSpec(tuple(self.opening(number, length)), 1, 1, replica=replica)
 
-    def _opening(self, number: int | None, length: int) -> list[Filler]:
+    def opening(self, number: int | None, length: int) -> list[Filler]:
+        """The first `length` tokens of a request's prompt and reply."""
         owners = list(self._tree.owners(number, length))
         return [piece for owner in reversed(owners) for piece in self._part(*owner)]
 

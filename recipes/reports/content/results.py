@@ -13,6 +13,7 @@ from recipes.reports.content.canary import rollout_sections, server_sections
 from recipes.reports.content.cells import CellView, arms_in_order, cell_sections
 from recipes.reports.content.curves import sweep_sections
 from recipes.reports.content.published import published_sections
+from recipes.reports.content.replay import replay_sections
 from recipes.reports.document import (
     TONES,
     Block,
@@ -61,6 +62,7 @@ def result_report(result: RunResult, cells: str | None = None) -> Report:
         *published_sections(result, [view.name for view in views]),
         *evidence_sections(result, views),
         *server_sections(result),
+        *replay_sections(result.replay),
         Section("Notes", [Bullets(notes)] if notes else []),
         Section("Verdicts", [*matrix], supporting=True),
         *_check_sections([check for view in views for check in view.checks]),

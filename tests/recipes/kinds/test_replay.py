@@ -7,7 +7,7 @@ from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.events import PolicyEvent, StepEvent
-from recipes.kinds.replay import run_replay
+from recipes.kinds.replay.running import run_replay
 from recipes.kinds.tuning import recorded
 from recipes.reports.content.runs import actionable_report
 from recipes.results.notes import to_plain
@@ -51,7 +51,7 @@ def test_the_baseline_is_what_was_recorded_and_the_change_is_simulated(replay, h
     notes = "\n".join(result.notes)
     assert result.simulated
     assert "simulated against recorded: TTFT p50" in notes
-    assert "came from the prefix cache" in notes
+    assert "each request shares just its cached tokens" in notes
     assert "Warning" not in notes
     assert to_plain(StoredRun(history, "last").result()) == to_plain(result)
     assert actionable_report(history, result.run_id).change == {"step_ms": 30}
