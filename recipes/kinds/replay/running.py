@@ -1,9 +1,11 @@
 """Runs recorded traffic as it was served and with a change, and stores both as a run."""
 
+import gc
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import pairwise
+from multiprocessing.sharedctypes import RawArray
 from typing import Any, NamedTuple
 
 from engine_bridge.protocol.errors import BadInput
@@ -12,21 +14,26 @@ from engine_bridge.protocol.policy import SHARE_KEYS, Policy, spell_assignments
 from engine_bridge.scheduling.routing import Routing
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.support.display import counted, elapsed, percent
-from recipes.judge.observation import Observation
 from recipes.judge.trial import measure
 from recipes.kinds.replay.changes import Change, Deployment, check_answerable, policy_found
 from recipes.kinds.replay.fidelity import fidelity
-from recipes.kinds.replay.tenants import TenantFigures, tenants_by_tokens
+from recipes.kinds.replay.figures import hit_rate, largest_tenant, others_ttft
 from recipes.kinds.tuning.calibration import calibrate
 from recipes.kinds.tuning.costing import VITAL_TERMS
-from recipes.kinds.tuning.recorded import AS_THE_ENGINE_SEES, Recorded, read_recorded, replayable
+from recipes.kinds.tuning.recorded import (
+    AS_THE_ENGINE_SEES,
+    MOST_EVENTS,
+    Recorded,
+    read_recorded,
+    replayable,
+)
 from recipes.load.schema import Recipe, TraceCell
-from recipes.load.workloads.calls import OnFraction
 from recipes.results.notes import Note, WarningNote, as_note
 from recipes.results.replay import Replay, ReplayedArm
-from recipes.results.runs import CURRENT_ARM, RunResult, Trial
+from recipes.results.runs import CURRENT_ARM, RunResult
 from recipes.results.tuning import Calibration
 from recipes.runner.lifecycle import ActiveRun
+from recipes.runner.parallel import in_worker, parallel_map
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.storing import TrialRecord
 from recipes.runner.traits import replica_pool_tokens
@@ -50,12 +57,30 @@ class _Setup(NamedTuple):
     routing: Routing | None
 
 
+class _Job(NamedTuple):
+    traffic: Recorded
+    arm: str
+    setup: _Setup
+
+
 class _Simulated(NamedTuple):
-    trial: Trial
-    observed: Observation
+    record: TrialRecord
     figures: ReplayedArm
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Events and requests form no cycles, and the garbage collector would walk them many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def run_replay(
     source: str,
     change: Mapping[str, Any],
@@ -111,56 +136,60 @@ def run_replay(
     )
     active = ActiveRun("replay", history, context, progress)
 
-    def simulate(traffic: Recorded, arm: str, setup: _Setup, on_fraction: OnFraction) -> _Simulated:
+    jobs = [_Job(recorded, arm, setup) for arm, setup in setups.items()]
+    checked, subject = jobs[0], "the current policy"
+    if run.switches:  # `current` did not serve all of this traffic, so check a part that one did
+        part = _busiest_unswitched(run)
+        truth, policy = read_recorded(part), Policy.reported(part.last_policy() or {})
+        checked = _Job(truth, CURRENT_ARM, _Setup(policy, truth.replicas, pool, None))
+        subject = f"{part.when}, under the policy of that time"
+        jobs.insert(0, checked)
+    fractions = RawArray("d", len(jobs))  # which the workers fill in
+
+    def simulate(number: int) -> _Simulated:
+        def on_fraction(fraction: float) -> None:
+            fractions[number] = fraction
+            if not in_worker():
+                progress.advance_trial(fraction)
+
+        traffic, arm, setup = jobs[number]
         load = traffic.load(cell, routed=setup.routing is not None)
         observed = testbed_of(setup).run_trial(load, setup.policy, arm, on_fraction)
         traffic.leave_out_partial(observed.calls)
         trial = measure(observed, arm=arm, repeat=0, seed=0, deterministic=True, also=decide_by)
-        by_tenant = TenantFigures(traffic, observed)
         if any(metric.startswith("others_ttft") for metric in decide_by):
-            trial.metrics |= by_tenant.beside_largest()
+            trial.metrics |= others_ttft(traffic, observed)
         figures = ReplayedArm(
             arm=arm,
             replicas=setup.replicas,
             kv_tokens=setup.kv_tokens,
             routing=setup.routing,
-            hit_rate=by_tenant.hit_rate,
-            tenants=by_tenant.tenants(),
+            hit_rate=hit_rate(traffic, observed),
         )
-        return _Simulated(trial, observed, figures)
-
-    def check_against(simulated: _Simulated, truth: Recorded, subject: str) -> None:
-        note, context.replay_miss = fidelity(
-            simulated.trial.metrics, simulated.figures.hit_rate, truth
-        )
-        context.notes.insert(1, Note(f"{subject}, simulated against recorded: {note}"))
-
-    def check_on_one_policy() -> None:
-        """`current` did not serve all of this traffic, so a part that one policy did is checked."""
-        part = _busiest_unswitched(run)
-        progress.announce(f"Checking the simulation on {part.when}")
-        truth = read_recorded(part)
-        setup = _Setup(Policy.reported(part.last_policy() or {}), truth.replicas, pool, None)
-        simulated = simulate(truth, CURRENT_ARM, setup, lambda _: None)
-        check_against(simulated, truth, f"{part.when}, under the policy of that time")
-
-    def simulate_arm(arm: str) -> None:
-        progress.begin_trial(f"Simulating {arm}")
-        simulated = simulate(recorded, arm, setups[arm], progress.advance_trial)
-        active.store(TrialRecord.of(simulated.trial, simulated.observed))
-        replay.arms.append(simulated.figures)
-        if arm == CURRENT_ARM and not run.switches:
-            check_against(simulated, recorded, "the current policy")
-        active.save_context()
-        progress.end_trial(active.result_so_far)
+        return _Simulated(TrialRecord.of(trial, observed), figures)
 
     def simulate_arms() -> None:
         active.create(recipe, replace(testbed_of(baseline).identity, model=run.record.model))
-        if run.switches:
-            check_on_one_policy()
-        progress.plan_trials(0, [cell.name] * len(setups))
-        for arm in setups:
-            simulate_arm(arm)
+        progress.plan_trials(0, [cell.name] * len(jobs))
+        number = 0
+        results = parallel_map(
+            simulate, range(len(jobs)), lambda: progress.advance_trial(fractions[number])
+        )
+        with closing(results):
+            for number, job in enumerate(jobs):  # noqa: B007
+                is_arm = job.traffic is recorded
+                progress.begin_trial(f"Simulating {job.arm if is_arm else subject}")
+                record, figures = next(results)
+                if job is checked:
+                    note, context.replay_miss = fidelity(
+                        record.trial.metrics, figures.hit_rate, job.traffic
+                    )
+                    context.notes.insert(1, Note(f"{subject}, simulated against recorded: {note}"))
+                if is_arm:
+                    active.store(record)
+                    replay.arms.append(figures)
+                active.save_context()
+                progress.end_trial(active.result_so_far)
 
     return active.carry_out(simulate_arms)
 
@@ -225,7 +254,7 @@ def _coverage(asked: StoredRun, run: StoredRun, recorded: Recorded, fit: Calibra
     part, whole = (end - start for start, end in (run.unix_times, asked.unix_times))
     return WarningNote.of(
         f"this covers only the end of {asked.name}, the last {elapsed(part)} of {elapsed(whole)} "
-        f"({percent(part / whole)}); name a range for another part. Simulated: {covered}"
+        f"({percent(part / whole)}); a range is replayed whole, up to {MOST_EVENTS:,} events. Simulated: {covered}"
     )
 
 
@@ -244,7 +273,7 @@ def _caveats(
     if changed.kv_tokens > replica_pool_tokens(recorded.status):
         yield "a replay does not check that the device has memory for the larger pool"
     if change.policy.keys() & SHARE_KEYS:
-        largest = tenants_by_tokens(recorded)[0] or "the one with no user"
+        largest = largest_tenant(recorded) or "the one with no user"
         yield f"the flood is taken to be the tenant that had most tokens computed: {largest}"
     try:
         recorded.status.check(changed.policy)

@@ -29,7 +29,8 @@ from storage.db.records import Range
 from storage.history import History
 from storage.inspect.timed_ranges import TimedRange, timed_ranges
 
-MOST_EVENTS = 1_000_000  # a simulation holds as many in memory
+MOST_EVENTS = 1_000_000  # of a range, since a simulation holds as many in memory
+LAST_EVENTS = 100_000  # of a whole recording, so that a first answer takes seconds
 # Recorded latencies are the engine's own, without the transit to the client.
 AS_THE_ENGINE_SEES = {"transit_ms": 0, "transit_stream_ms": 0}
 _AFTER_DECODES_S = 1e-6  # a prompt that was under way at the start must find them running
@@ -104,11 +105,11 @@ def replayable(run: StoredRun) -> StoredRun:
         )
     start, end = run.unix_times
     since = _since_alike(run, ranges)
-    spans = [each.span for each in ranges]
+    spans, most = [each.span for each in ranges], MOST_EVENTS if run.is_period else LAST_EVENTS
 
     def fits(moment: float) -> bool:
         rest = timed_ranges(run.history, spans, moment, None)
-        return sum(each.span.last_seq - each.span.first_seq for each in rest) <= MOST_EVENTS
+        return sum(each.span.last_seq - each.span.first_seq for each in rest) <= most
 
     if not fits(too_early := since or start):
         since = end
@@ -162,7 +163,9 @@ def read_recorded(run: StoredRun) -> Recorded:
     first_replicas = {name: n * len(status.replicas) for n, name in enumerate(servers)}
     start, end = run.unix_times
     whole = run.history.events.ranges(run.run_id, run.server)
-    around = timed_ranges(run.history, whole, start - LOOK_BACK_S, end + _LOOK_AHEAD_S)
+    has_records = any(work.life.reusable_tokens is not None for work in works)
+    since = start - (LOOK_BACK_S if has_records else 1)
+    around = timed_ranges(run.history, whole, since, end + _LOOK_AHEAD_S)
     spans = [each.span for each in around if each.span.boot_id in run.boots]
     tree = run.prefixes(spans)
     conversations: list[Conversation] = []

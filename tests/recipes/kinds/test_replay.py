@@ -112,7 +112,7 @@ def test_a_change_that_a_replay_cannot_answer_is_refused(replay, history, change
 
 
 def test_a_long_recording_is_cut_to_its_end_and_says_so(replay, monkeypatch):
-    monkeypatch.setattr(recorded, "MOST_EVENTS", 200)
+    monkeypatch.setattr(recorded, "LAST_EVENTS", 200)
     result = replay("1", chunk=4096)
     assert 150 < trial_of(result, "current").metrics["steps"] < 210
     assert "only the end of run 1" in " ".join(result.notes)

@@ -16,11 +16,14 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
 from engine_bridge.support.hash_key import HashKey
 from engine_bridge.telemetry.prefix_index import PrefixIndex
+from recipes.judge.client import ttft_ms
 from recipes.kinds.cache import cache_analysis
 from recipes.kinds.replay.running import run_replay
+from recipes.kinds.tuning.traffic import load_traffic
 from recipes.load.schema import RateCell, TraceCell
 from recipes.load.targets.virtual import VirtualTarget
 from recipes.load.workloads.load import synthetic_load, with_clients
+from recipes.runner.early_stop import WatchedLoad
 from recipes.runner.loads import Loads
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.virtual_testbed import VirtualTestbed
@@ -181,21 +184,28 @@ def test_fair_shares_show_the_tenants_apart(history, status, stepdeck):
     ]
     recording(history, status, replace(calm, conversations=flooding + calm.conversations))
     result = replayed(history, "1", fair_share=True)
-    before, after = ({t.user: t.ttft_p99_ms for t in arm.tenants} for arm in result.replay.arms)
-    assert next(iter(before)) == "batch"
-    assert all(after[user] < before[user] / 2 for user in ("tenant-1", "tenant-2"))
+    before, after = (trial.tenants for trial in result.trials)
+    for user in ("tenant-1", "tenant-2"):
+        assert after[user]["ttft_p99_ms"] < before[user]["ttft_p99_ms"] / 2
     evidence = {each.metric: each.outcome for each in result.advice["fair_share=on"].evidence}
     assert evidence["others_ttft_p99_ms"] == "better"
-    assert "tenant-2 10" in stepdeck(f"show {result.run_id}")
+    report = stepdeck(f"show {result.run_id}")
+    assert "tenant-2 current 10" in report
+    assert "most tokens computed: batch" in report
 
 
 @pytest.mark.parametrize("secret", [SECRET, None])
-def test_what_one_replica_served_from_its_cache_needs_one(history, status, stepdeck, secret):
+def test_what_one_replica_served_from_its_cache_is_as_light_a_trace(history, status, secret):
+    """`capacity` and `tune` size this load. Computed anew, its prompts would need several."""
     load = sessions(system_tokens=24_000, prompt_tokens=300, output_tokens=8, qps=2, count=24)
     recording(history, status, load, secrets=(secret,))
-    part = "1@6..30"
-    assert hit_rate(history, part) > 0.96
-    assert stepdeck(f"capacity {part} --slo ttft_p99<500ms --json")["replicas"] == 1
+    assert hit_rate(history, "1@6..30") > 0.96
+    load = Loads(None, history).of(load_traffic("1@6..30", history).cells[0], 0)
+    policy = Policy.reported(status.policy)
+    testbed = VirtualTestbed(COST, EngineOptions(kv_tokens=400_000), policy)
+    calls = testbed.run_trial(WatchedLoad.of(load, []), policy, "", lambda _: None).calls
+    recorded = StoredRun(history, "1@6..30").as_one_trial().metrics["ttft_max_ms"]
+    assert max(map(ttft_ms, calls)) < 2 * recorded
 
 
 def test_a_stored_run_its_export_and_a_window_keep_hits_and_tenants(history, status, stepdeck):
