@@ -1,8 +1,7 @@
 """Runs recorded traffic as it was served and with a change, and stores both as a run."""
 
-import gc
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import pairwise
 from multiprocessing.sharedctypes import RawArray
@@ -37,6 +36,7 @@ from recipes.runner.parallel import in_worker, parallel_map
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.storing import TrialRecord
 from recipes.runner.traits import replica_pool_tokens
+from recipes.runner.trials import no_full_collections
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.stored import RunContext, StoredRun
 from storage.history import History
@@ -68,19 +68,7 @@ class _Simulated(NamedTuple):
     figures: ReplayedArm
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Events and requests form no cycles, and the garbage collector would walk them many times."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collections()
+@no_full_collections()
 def run_replay(
     source: str,
     change: Mapping[str, Any],
@@ -254,7 +242,8 @@ def _coverage(asked: StoredRun, run: StoredRun, recorded: Recorded, fit: Calibra
     part, whole = (end - start for start, end in (run.unix_times, asked.unix_times))
     return WarningNote.of(
         f"this covers only the end of {asked.name}, the last {elapsed(part)} of {elapsed(whole)} "
-        f"({percent(part / whole)}); a range is replayed whole, up to {MOST_EVENTS:,} events. Simulated: {covered}"
+        f"({percent(part / whole)}); a range is replayed whole, up to {MOST_EVENTS:,} events. "
+        f"Simulated: {covered}"
     )
 
 

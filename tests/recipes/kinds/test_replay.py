@@ -100,8 +100,10 @@ def test_a_replay_that_misses_the_recording_gives_no_advice(replay, history, sta
 @pytest.mark.parametrize(
     ("change", "why"),
     [
-        ({"prefix_caching": False}, "cannot test prefix_caching"),
-        ({"chunk": 64, "prefix_caching": False}, "cannot test prefix_caching"),
+        ({"chunk": 64, "kv_tokens": 4096}, "cannot test kv_tokens"),
+        ({"routing": "prefix"}, "no effect on one replica"),
+        ({"fair_share": True}, "has one tenant"),
+        ({"replicas": 1}, "replicas=1 was already in force"),
         ({"short_first": 0}, "short_first=0 was already in force"),
     ],
 )

@@ -109,7 +109,6 @@ def assert_replay_foretells(history, pool, part=""):
     assert twice - half >= 0.2
     for kv_tokens, truth in ((pool // 2, half), (pool * 2, twice)):
         baseline, forecast = hit_rates(history, f"2{part}", kv_tokens=kv_tokens)
-        print("FIG", part, real, baseline, truth, forecast)
         assert baseline == pytest.approx(real, abs=0.02)
         assert forecast == pytest.approx(truth, abs=0.03)
 
