@@ -62,7 +62,8 @@ def _refuse_dropped_values(values: dict[str, Any], given: list[Any], arguments: 
     """Refuse an option that is given twice, of which the parser would keep the last, or that is
     empty, as from an unset shell variable, which a command would take for not given."""
     for option, times in Counter(given).items():
-        flag, value = max(option.opts, key=len), values.get(option.name)
+        flag = max(option.opts, key=len)
+        value: Any = values.get(option.name)
         if not flag.startswith("-"):
             continue
         if times > 1 and option.secondary_opts:
@@ -98,7 +99,7 @@ def _with_vllm_args(arguments: list[str]) -> list[str]:
 
 def _usual_spelling(arguments: list[str]) -> list[str]:
     """Normalize flags that are written like policy keys: `--max_num_seqs 8`, `--overlap off`."""
-    usual = []
+    usual: list[str] = []
     while arguments and arguments[0] != "--":
         word = arguments.pop(0)
         flag, equals, value = word.partition("=")
