@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from benchmarks.history.long_run import busy_stretch, later
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.events import Event, StepEvent
+from storage.db.records import Range
 from storage.history import History
 
 COMMANDS = ("servers", "stalls", "clients", "show")
@@ -56,19 +57,20 @@ def make_recording(history: History) -> None:
         writer.add(later(e, number, number * lap[-1].time, number * steps, draw) for e in lap)
     history.digests.keep(span := writer.flush())
     for boot in boots[1:]:
-        history.events.store(run_id, boot, [], after=0)
-        _copy_rows(history, boots[0], boot, span.last_seq)
+        copy_server(history, run_id, span, boot)
     history.runs.finish(run_id)
 
 
-def _copy_rows(history: History, source: Boot, copy: Boot, last_seq: int) -> None:
-    old, new = (history.events.boot_key(boot.boot_id) for boot in (source, copy))
+def copy_server(history: History, run_id: int, source: Range, copy: Boot) -> None:
+    """Add a server to the run that has the same events as `source`."""
+    history.events.store(run_id, copy, [], after=0)
+    old, new = (history.events.boot_key(each.boot_id) for each in (source, copy))
     with history.database.write() as connection:
         for table in _TABLES_OF_A_BOOT:
             names = [row[1] for row in connection.execute(f"PRAGMA table_info({table})")]
             values = ", ".join(str(new) if name == "boot" else name for name in names)
             connection.execute(f"INSERT INTO {table} SELECT {values} FROM {table} WHERE boot={old}")
-        connection.execute("UPDATE run_ranges SET last_seq = ? WHERE boot = ?", (last_seq, new))
+        connection.execute("UPDATE run_ranges SET last_seq = ? WHERE boot = ?", (source.last_seq, new))
 
 
 def _cpu_seconds(command: list[str]) -> float:

@@ -1,0 +1,133 @@
+"""Times every command, console screen and control route, and prints a Markdown table.
+
+    python -m benchmarks.everything [--recordings FOLDER] [--keep FOLDER] [--only TEXT]
+
+`--recordings` is a folder of gzipped histories, of which the largest becomes a column. `--keep`
+holds the other inputs for another time. It fails if a command works for two seconds in silence.
+"""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks.console.traffic import busy_engine
+from benchmarks.everything import inputs, timing
+from benchmarks.everything.timing import Timed
+from recipes.stored import StoredRun
+from storage.history import History
+
+_HISTORIES: dict[str, Callable[[Path], None]] = {
+    "small": partial(inputs.record_chats, requests=1000),
+    "busy": partial(inputs.record_chats, requests=10_000, speed=16),
+    "fleet": partial(inputs.record_chats, requests=3000, servers=8),
+    "long": partial(inputs.record_chats, requests=100_000),
+}
+_QUESTIONS = (
+    "runs",
+    "show",
+    "servers",
+    "stalls",
+    "request {id}",
+    "clients",
+    "cache",
+    "findings --slo ttft_p99<2s",
+    "compare {earlier} {later}",
+    "calibrate 1",
+    "query {sql}",
+    "export 1 -f html",
+    "export 1 -f csv --view requests",
+    "prune --older-than 1d --dry-run",
+)
+_SQL = "SELECT user, count(*), avg(ttft_ms) FROM requests GROUP BY user"
+_SIMULATE = "--simulate h100-dense"
+_WITHOUT_HISTORY = ("--help", "doctor", "recipes", f"plan-memory {_SIMULATE}")
+_EXPERIMENTS = (f"run quickstart {_SIMULATE}", f"ab chunk=256 {_SIMULATE}")
+_OF_A_SERVER = ("policy show", "policy set chunk=512")
+
+Cell = tuple[str, str, Timed]  # a row's name, a column's, and the time
+
+
+def _of_history(column: str, db: Path, wanted: Callable[[str], bool]) -> Iterator[Cell]:
+    if column == "H100":
+        yield "migration from format 2, by `runs`", column, timing.command("runs", "--db", db)
+    with History(db, create=False) as history:
+        start, end = StoredRun(history, 1).unix_times
+        ((name,),) = history.database.rows(
+            "SELECT request_id FROM request_events WHERE phase = 'end' ORDER BY seq DESC LIMIT 1"
+        )
+    half = round((end - start) / 2)
+    blanks = {"id": name, "earlier": f"1@0..{half}", "later": f"1@{half}..", "sql": _SQL}
+    if wanted(row := "the first `show` after a migration"):
+        inputs.without_digests(db, bare := db.with_name("bare.db"))
+        yield row, column, timing.command("show", "--db", bare)
+    for question in filter(wanted, _QUESTIONS):
+        words = [word.format(**blanks) for word in question.split()]
+        words += ["--server", "pod-0"] if (column, words[0]) == ("fleet", "request") else []
+        row = " ".join(word for word in question.split() if "{" not in word)
+        yield f"`{row}`", column, timing.command(*words, "--db", db)
+    if wanted("console"):
+        yield from ((row, column, timed) for row, timed in timing.screens(db, str(half)))
+
+
+def _of_the_rest(db: Path, wanted: Callable[[str], bool]) -> Iterator[Cell]:
+    for words in filter(wanted, _WITHOUT_HISTORY):
+        yield f"`{words}`", "small", timing.command(*words.split())
+    for words in filter(wanted, _EXPERIMENTS):
+        yield f"`{words}`", "small", timing.command(*words.split(), "--db", db)
+    if wanted("routes"):
+        for column, step_ms, clients in (("small", 10, 1), ("busy", 1, 64)):
+            with busy_engine(step_ms, clients) as engine:
+                for words in _OF_A_SERVER:
+                    yield f"`{words}`", column, timing.command(*words.split(), "--url", engine.url)
+                for row, seconds in timing.routes(engine.url):
+                    yield row, column, Timed(seconds)
+
+
+def _cells(given: argparse.Namespace, scratch: Path) -> Iterator[Cell]:
+    def wanted(row: str) -> bool:
+        return given.only in row
+
+    if given.recordings:
+        largest = max(given.recordings.glob("*.db.gz"), key=lambda path: path.stat().st_size)
+        inputs.unpacked(largest, scratch / "H100.db")
+        yield from _of_history("H100", scratch / "H100.db", wanted)
+    for column, make in _HISTORIES.items():
+        if not (db := (given.keep or scratch) / f"{column}.db").exists():
+            make(draft := scratch / "draft.db")
+            shutil.move(draft, db)
+        yield from _of_history(column, db, wanted)
+    yield from _of_the_rest(scratch / "experiments.db", wanted)
+
+
+def _spelt(timed: Timed | None) -> str:
+    if timed is None:
+        return ""
+    seconds = f"{timed.cpu_s:.{3 if timed.cpu_s < 0.01 else 2 if timed.cpu_s < 1 else 1}f}"
+    return f"{seconds}, **no progress**" if timed.silent else seconds
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recordings", type=Path)
+    parser.add_argument("--keep", type=Path)
+    parser.add_argument("--only", default="", help="a command, `console` or `routes`")
+    given = parser.parse_args()
+    table: defaultdict[str, dict[str, Timed]] = defaultdict(dict)
+    with tempfile.TemporaryDirectory() as scratch:
+        for row, column, timed in _cells(given, Path(scratch)):
+            table[row][column] = timed
+            print(f"{column:6}{_spelt(timed):>7}  {row}", file=sys.stderr)
+    columns = [*(["H100"] if given.recordings else []), *_HISTORIES]
+    print(f"| seconds | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
+    for row, cells in table.items():
+        print(f"| {row} | {' | '.join(_spelt(cells.get(column)) for column in columns)} |")
+    return int(any(timed.silent for cells in table.values() for timed in cells.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
