@@ -29,7 +29,7 @@ from engine_bridge.telemetry.prefix_records import BLOCK_TOKENS
 from storage.history import History
 
 _LAP_REQUESTS, _TENANTS, _SESSIONS = 1000, 500, 100
-_SYSTEM_TOKENS, _LONGEST_SESSION, _KV_TOKENS = 512, 6000, 65_536
+_SYSTEM_TOKENS, _LONGEST_SESSION, _KV_TOKENS = 512, 6000, 32_768
 _POLICY = Policy(max_num_seqs=64, chunk=2048, admission="estimate")
 
 
@@ -38,7 +38,9 @@ def _chat_lap() -> list[Event]:
     """Chats behind one system prompt, in bursts that queue, on a pool so small that it preempts."""
     clock, draw = VirtualClock(), random.Random(0)
     options = EngineOptions(kv_tokens=_KV_TOKENS, max_model_len=16_384)
-    engine = Engine(SimulatedExecutor(load_cost("h100-dense"), options, _POLICY, clock), _POLICY, clock)
+    engine = Engine(
+        SimulatedExecutor(load_cost("h100-dense"), options, _POLICY, clock), _POLICY, clock
+    )
     engine.record_prefixes()
     sessions = [[1] * _SYSTEM_TOKENS for _ in range(_SESSIONS)]
     for number in range(_LAP_REQUESTS):

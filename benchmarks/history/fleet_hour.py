@@ -70,7 +70,9 @@ def copy_server(history: History, run_id: int, source: Range, copy: Boot) -> Non
             names = [row[1] for row in connection.execute(f"PRAGMA table_info({table})")]
             values = ", ".join(str(new) if name == "boot" else name for name in names)
             connection.execute(f"INSERT INTO {table} SELECT {values} FROM {table} WHERE boot={old}")
-        connection.execute("UPDATE run_ranges SET last_seq = ? WHERE boot = ?", (source.last_seq, new))
+        connection.execute(
+            "UPDATE run_ranges SET last_seq = ? WHERE boot = ?", (source.last_seq, new)
+        )
 
 
 def _cpu_seconds(command: list[str]) -> float:

@@ -2,6 +2,7 @@
 
 from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument, ServerFlag
 from console.commands.common.output import err, note, out, print_json
+from console.commands.common.progress import working
 from console.session.settings import load_settings
 from engine_bridge.support.times import on_server
 from recipes.kinds.tuning.checking import calibrate_and_check
@@ -18,7 +19,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Fit the simulator's cost model to a run's steps. --json prints it as --simulate takes it."""
-    with History(load_settings(db=db).db, create=False) as history:
+    with History(load_settings(db=db).db, create=False) as history, working("Fitting costs"):
         calibration = calibrate_and_check(
             stored := StoredRun(history, on_server(run, server), observed=True)
         )

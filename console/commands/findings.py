@@ -3,10 +3,10 @@
 from typing import Annotated
 
 import typer
-from rich.progress import Progress
 
 from console.commands.common.flags import DbFlag, JsonFlag, RangeArgument, ServerFlag
-from console.commands.common.output import err, print_json
+from console.commands.common.output import print_json
+from console.commands.common.progress import working
 from console.commands.common.report_flags import print_report
 from console.session.settings import load_settings
 from engine_bridge.support.times import on_server
@@ -45,9 +45,8 @@ def command(
     limits = watched_limits(slo)
     with History(load_settings(db=db).db, create=False) as history:
         stored = StoredRun(history, on_server(run, server), observed=True)
-        with Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
-            task = bar.add_task("Reading its events", total=1)
-            past = past_alerts(stored, limits, lambda done: bar.update(task, completed=done))
+        with working():
+            past = past_alerts(stored, limits)
         if as_json:
             print_json([alert_json(alert) for alert in past.alerts[-(limit or 0) :]])
         else:

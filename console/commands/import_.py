@@ -7,6 +7,7 @@ import typer
 
 from console.commands.common.flags import DbFlag, JsonFlag
 from console.commands.common.output import note, out, print_json
+from console.commands.common.progress import working
 from console.session.settings import load_settings
 from storage.exchange.importing import import_vllm_log
 from storage.history import History
@@ -19,7 +20,7 @@ def command(
     json: JsonFlag = False,
 ) -> None:
     """Store the log of a vLLM started with --enable-logging-iteration-details as a run of steps."""
-    with History(load_settings(db=db).db) as history:
+    with History(load_settings(db=db).db) as history, working(f"Reading {log.name}"):
         imported = import_vllm_log(history, log, label)
     for remark in imported.notes:
         note(remark, "pressure")

@@ -6,6 +6,7 @@ import typer
 
 from console.commands.common.flags import DbFlag, JsonFlag
 from console.commands.common.output import out, print_json
+from console.commands.common.progress import working
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.support.display import byte_size
@@ -43,7 +44,7 @@ def command(
     age_s = None if runs else parse_age(older_than) if older_than else days and days * 86_400
     if not runs and age_s is None:
         raise BadInput("say what to delete: run ids, or an age as in `--older-than 30d`")
-    with History(settings.db, create=False) as history:
+    with History(settings.db, create=False) as history, working("Pruning"):
         before = history.size_bytes()
         if age_s is None:
             to_delete, first_seqs = sorted({history.runs.get(run).run_id for run in runs or ()}), {}

@@ -7,6 +7,7 @@ from rich.cells import cell_len
 
 from console.commands.common.flags import DbFlag, JsonFlag
 from console.commands.common.output import data_out, note, out, print_json
+from console.commands.common.progress import working
 from console.session.settings import load_settings
 from engine_bridge.protocol.errors import BadInput, unknown
 from engine_bridge.support.display import printable
@@ -39,7 +40,8 @@ def command(
     if not 0 < timeout <= 86_400:
         raise BadInput(f"--timeout must be above 0 and at most 86400 seconds, not {timeout:g}")
     with History(load_settings(db=db).db, create=False) as history:
-        result = run_query(history, sql, timeout, MAX_ROWS if csv or json else _ROWS_SHOWN)
+        with working("Running the query"):
+            result = run_query(history, sql, timeout, MAX_ROWS if csv or json else _ROWS_SHOWN)
         if not history.path.exists():
             note(f"{history.path} does not exist, so the history is empty", "pressure")
     if result.truncated and (csv or json):

@@ -6,6 +6,7 @@ import typer
 
 from console.commands.common.flags import RANGE_HELP, DbFlag, JsonFlag, ServerFlag
 from console.commands.common.output import print_json
+from console.commands.common.progress import working
 from console.commands.common.report_flags import print_report
 from console.session.settings import load_settings
 from engine_bridge.support.times import on_server
@@ -30,7 +31,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """One request's whole wait, queue included, and what it waited behind."""
-    with History(load_settings(db=db).db, create=False) as history:
+    with History(load_settings(db=db).db, create=False) as history, working():
         stored = None if run is None else StoredRun(history, on_server(run, server), observed=True)
         spans = stored.spans if stored and stored.part else None
         run_id = stored.run_id if stored else None

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Self, get_args
 
 import msgspec
@@ -243,7 +244,8 @@ def _step_tables(
     steps: Sequence[Sequence[float | None]], resumptions: list[tuple[float, float, int]]
 ) -> tuple[Records, Records]:
     """`resumptions` are the gaps of preempted requests: when each ended, its length, and 1."""
-    columns = np.array(steps, float).reshape(-1, len(STEP_SUMS) + len(STEP_PEAKS) + 2)
+    width = len(STEP_SUMS) + len(STEP_PEAKS) + 2
+    columns = np.fromiter(chain.from_iterable(steps), float, width * len(steps)).reshape(-1, width)
     table = np.ascontiguousarray(columns[:, :-1]).view(STEP_ROW).reshape(-1)
     waits = np.column_stack([table["time"], table["gap_ms"], columns[:, -1]])
     waits = np.vstack([waits[~np.isnan(waits[:, 1])], np.reshape(resumptions, (-1, 3))])

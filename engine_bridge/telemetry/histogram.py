@@ -130,9 +130,12 @@ class Histogram:
         self.count += other.count
         if other.shortest is None or other.longest is None:
             return
-        counts = self.counts
-        for value, times in other.counts.items():
-            counts[value] = counts.get(value, 0) + times
+        if counts := self.counts:
+            count_of = counts.get
+            for value, times in other.counts.items():
+                counts[value] = count_of(value, 0) + times
+        else:
+            counts.update(other.counts)
         if other._arrays:
             self._arrays += other._arrays
         self.reach(other.shortest, other.longest)

@@ -1,12 +1,13 @@
 """Plays recorded requests through a model of each prefix cache, to tell why tokens were missed."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from engine_bridge.support.progress import stage
 from engine_bridge.telemetry.prefix_records import BLOCK_TOKENS, computed_blocks
 from recipes.judge.recency import Lineages, RecencyStack, Run
 from recipes.results.cache import MissCause
@@ -14,6 +15,7 @@ from storage.inspect.prefixes import AdmittedRequest, Share
 
 # A missed prefix that was used within this share of the pool cannot have been evicted.
 _SURELY_CACHED = 0.5
+_MOMENTS_A_REPORT = 2000
 _END, _FIRST_TOKEN, _ADMISSION = range(3)  # their order within one moment
 
 
@@ -88,10 +90,21 @@ class CacheModel:
             pool = self._pools[request.boot_id]
             if pool.state_tokens or pool.window_ratio:
                 moments.append((max(request.first_token_at, after), _FIRST_TOKEN, index))
+        with stage("Replaying the prefix cache") as progress:
+            return self._play(sorted(moments), caching, progress)
+
+    def _play(
+        self,
+        moments: Sequence[tuple[float, int, int]],
+        caching: Sequence[bool],
+        progress: Callable[[float], None],
+    ) -> list[Explained]:
         found = []
-        for now, what, index in sorted(moments):
+        for place, (now, what, index) in enumerate(moments):
             if now == math.inf:
                 break
+            if place % _MOMENTS_A_REPORT == 0:
+                progress(place / len(moments))
             request = self._requests[index]
             stack, pool = (
                 self._stacks[request.boot_id, request.replica],

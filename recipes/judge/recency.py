@@ -6,12 +6,14 @@ is cached exactly when fewer tokens than the pool holds were used since: its sta
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from storage.inspect.prefixes import Share
 
 _GROUP = 256  # released runs whose sizes are summed ahead of time
+
+Token = tuple[int, int]  # the first request to have had it, and its position
 
 
 class Lineages:
@@ -24,8 +26,12 @@ class Lineages:
             above = () if share.parent is None else self._owners[share.parent]
             self._owners.append((*above, index))
 
-    def token(self, request: int, position: int) -> tuple[int, int]:
+    def token(self, request: int, position: int) -> Token:
+        if position >= self._starts[request]:
+            return request, position
         owners = self._owners[request]
+        if not position:
+            return owners[0], position
         return owners[bisect_right(owners, position, key=self._starts.__getitem__) - 1], position
 
     def common_tokens(self, first: int, second: int) -> float:
@@ -37,7 +43,8 @@ class Lineages:
         while low < high:
             middle = (low + high) // 2
             low, high = (middle + 1, high) if ours[middle] == theirs[middle] else (low, middle)
-        return min(self._starts[path[low]] for path in (ours, theirs) if low < len(path))
+        our_start = self._starts[ours[low]] if low < len(ours) else math.inf
+        return min(our_start, self._starts[theirs[low]]) if low < len(theirs) else our_start
 
 
 @dataclass(slots=True, eq=False)
@@ -57,7 +64,7 @@ class RecencyStack:
     def __init__(self, lineages: Lineages, pool_tokens: int) -> None:
         self._lineages = lineages
         self._pool_tokens = pool_tokens
-        self._by_first_token: dict[tuple[int, int], Run] = {}
+        self._by_first_token: dict[Token, Run] = {}
         self._released: list[Run] = []
         self._sizes: list[int] = []
         self._group_sizes: list[int] = []
@@ -74,13 +81,13 @@ class RecencyStack:
     def matches(self, request: int, length: int) -> list[tuple[Run, int, int, int]]:
         """The known runs of a prompt in order, each as (run, start, end, its start's distance)."""
         return [
-            (run, run.start, end, self.distance(run)) for run, end in self._walk(request, length)
+            (run, run.start, end, self.distance(run)) for _, run, end in self._walk(request, length)
         ]
 
     def hold(self, request: int, length: int) -> Run:
         """The request takes its first `length` tokens from whichever runs had them."""
-        for run, end in list(self._walk(request, length)):
-            del self._by_first_token[self._lineages.token(run.request, run.start)]
+        for first_token, run, end in self._walk(request, length):
+            del self._by_first_token[first_token]
             self._resize(run, run.start - end)
             run.start = end
             if end < run.end:
@@ -120,13 +127,16 @@ class RecencyStack:
             self._cached -= size
             self._oldest_cached += 1
 
-    def _walk(self, request: int, length: int) -> Iterator[tuple[Run, int]]:
-        lineages, position = self._lineages, 0
+    def _walk(self, request: int, length: int) -> list[tuple[Token, Run, int]]:
+        """Each run that has some of those tokens, with its first token and where they end."""
+        lineages, position, found = self._lineages, 0, []
         while position < length:
-            if (run := self._by_first_token.get(lineages.token(request, position))) is None:
-                return
+            first_token = lineages.token(request, position)
+            if (run := self._by_first_token.get(first_token)) is None:
+                break
             position = int(min(lineages.common_tokens(request, run.request), run.end, length))
-            yield run, position
+            found.append((first_token, run, position))
+        return found
 
     def distance(self, run: Run) -> int:
         if run.place is None:

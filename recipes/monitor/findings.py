@@ -146,8 +146,8 @@ def adviser_at(
         if life.first_token is not None
         else sum(chunk.tokens for chunk in life.chunks)
         for life in (*state.requests.ended, *state.requests.live.values())
-        if life.first_token is not None or life.chunks
-        if life.first_seen <= moment and (life.first_token or life.ended or moment) > since
+        if (life.first_token or life.ended or moment) > since
+        if life.first_seen <= moment and (life.first_token is not None or life.chunks)
     ]
     seconds = min(LATENCY_WINDOW_S, max(moment - (state.earliest or 0), WINDOW_S))
     replicas = len(state.replicas) if replica is None else 1
@@ -271,8 +271,8 @@ def _thrashing(recent: _Recent) -> Iterator[Finding]:
 
 
 def _hit_rate_falling(recent: _Recent) -> Iterator[Finding]:
-    earlier = recent.state.series(recent.replica).window(recent.moment - WINDOW_S, HITS_BEFORE_S)
-    now, before = recent.whole.admissions, earlier.admissions
+    before = recent.state.series(recent.replica).admissions(recent.moment - WINDOW_S, HITS_BEFORE_S)
+    now = recent.whole.admissions
     if min(now.requests, before.requests) < _ENOUGH_ADMISSIONS:
         return
     rate, was = (each.cached_tokens / max(1, each.prompt_tokens) for each in (now, before))

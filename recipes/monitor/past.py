@@ -1,12 +1,13 @@
 """The alerts of a stored run or range: those recorded, or else recomputed from its events."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.support.progress import stage
 from engine_bridge.telemetry.limits import Limit
 from recipes.monitor.alerts import Alerter
 from recipes.monitor.limits import Attainment, check_watchable
@@ -23,13 +24,11 @@ class PastAlerts(NamedTuple):
     unjudged: Sequence[str] = ()  # the servers that do not report what those limits need
 
 
-def past_alerts(
-    run: StoredRun, limits: Sequence[Limit] = (), progress: Callable[[float], object] = float
-) -> PastAlerts:
+def past_alerts(run: StoredRun, limits: Sequence[Limit] = ()) -> PastAlerts:
     """The run's alerts, and its attainment of `limits`.
 
     Stored alerts are used if a recorder watched the whole run and no `limits` are given. Otherwise
-    every event is read, and `progress` is called with the fraction done.
+    every event is read.
     """
     kept = run.alerts()
     if not limits and (run.context.watched or run.windows.is_thinned):
@@ -39,8 +38,9 @@ def past_alerts(
     alerter, found, done_s = Alerter(limits), [], 0.0
     whole_s = sum(stretch.seconds for stretch in stretches) or 1
     for stretch in stretches:
-        for moment in _feed_events(run, stretch, alerter):
-            progress((done_s + moment - stretch.start) / whole_s)
+        with stage("Judging its events") as progress:
+            for moment in _feed_events(run, stretch, alerter):
+                progress((done_s + moment - stretch.start) / whole_s)
         done_s += stretch.seconds
         alerter.close("stop")
         found += [alert for alert in alerter.changes if (alert.ended_at or 0) > stretch.start]

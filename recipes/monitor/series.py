@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 from engine_bridge.protocol.events import StepEvent
-from recipes.monitor.buckets import TimeBucket
+from recipes.monitor.buckets import Admissions, TimeBucket
 
 _TICK_S = 0.05
 _TICKS_PER_COLUMN = (1, 5, 20, 100, 600, 6000)  # each divides the next
 ZOOMS = tuple(_TICK_S * ticks for ticks in _TICKS_PER_COLUMN)  # seconds in a column
 COLUMNS_KEPT = 900
+_SPAN_COLUMNS = 5
+_SPANS_KEPT = 32  # enough for a window of 30 columns that moves on by one at a time
 
 
 def column_of(time: float, zoom: int) -> int:
@@ -32,6 +34,10 @@ class TimeSeries:
         # By zoom, the bucket that is filling, after a tick in it. Events go into the finest, and
         # each is merged into the next coarser as it closes, so a tick costs about one merge.
         self._open: dict[int, tuple[int, TimeBucket]] = {}
+        # Merging is most of what a look at the series costs, and each look repeats most of the one
+        # before. So these hold spans of _SPAN_COLUMNS, and the windows made since the last event.
+        self._spans: dict[tuple[int, int], TimeBucket] = {}  # by zoom and last column
+        self._windows: dict[tuple[int, int, int], TimeBucket] = {}  # and by count
 
     @classmethod
     def of_last_minute(cls) -> Self:
@@ -66,6 +72,8 @@ class TimeSeries:
             columns = range(self._column_of(start, zoom), self._column_of(end, zoom) + 1)
             for column in filter(None, map(held.get, columns[-self._kept :])):
                 column.swap_longest(step, shorter)
+            for index in columns[-self._kept :]:
+                self._forget(zoom, index)
         for _, bucket in self._open.values():
             bucket.swap_longest(step, shorter)
         for bucket, part in self.across(start, origin + shorter.time):
@@ -78,15 +86,46 @@ class TimeSeries:
         return [held.get(index) for index in range(last - count + 1, last + 1)]
 
     def window(self, end: float, seconds: float) -> TimeBucket:
-        """All that happened in the seconds before `end`, from the finest zoom that holds them."""
+        """All that happened in the seconds before `end`. It is shared, so copy it to change it."""
+        zoom, last, count = key = self._place(end, seconds)
+        if key not in self._windows:
+            spans, odd = divmod(count, _SPAN_COLUMNS)
+            ends = range(last - (spans - 1) * _SPAN_COLUMNS, last + 1, _SPAN_COLUMNS)
+            parts = self.columns(zoom, last - spans * _SPAN_COLUMNS, odd)
+            parts += [self._span(zoom, column) for column in ends]
+            if len(self._windows) >= _SPANS_KEPT:
+                self._windows.clear()
+            self._windows[key] = TimeBucket.of(parts)
+        return self._windows[key]
+
+    def admissions(self, end: float, seconds: float) -> Admissions:
+        """Those of the window, at a small part of its cost."""
+        columns = filter(None, self.columns(*self._place(end, seconds)))
+        return Admissions(*map(sum, zip(*(each.admissions for each in columns), strict=True)))
+
+    def _place(self, end: float, seconds: float) -> tuple[int, int, int]:
+        """The finest zoom that holds those seconds, with their last column there and its count."""
         self._close_all()
         for zoom, held in enumerate(self._zooms):
             count = round(seconds / (self._tick_s * self._ticks_per_column[zoom]))
             last = self._column_of(end, zoom)
-            reaches = len(held) < self._kept or min(held) <= last - count
-            if count <= 60 and (reaches or zoom == len(self._zooms) - 1):
+            if count <= 60 and (len(held) < self._kept or min(held) <= last - count):
                 break
-        return TimeBucket.of(self.columns(zoom, last, max(count, 1)))
+        return zoom, last, max(count, 1)
+
+    def _span(self, zoom: int, last: int) -> TimeBucket:
+        if (zoom, last) not in self._spans:
+            if len(self._spans) >= _SPANS_KEPT:
+                del self._spans[next(iter(self._spans))]
+            self._spans[zoom, last] = TimeBucket.of(self.columns(zoom, last, _SPAN_COLUMNS))
+        return self._spans[zoom, last]
+
+    def _forget(self, zoom: int, column: int) -> None:
+        """That column has changed, so what was merged from it is out of date."""
+        self._windows.clear()
+        if self._spans:
+            for last in range(column, column + _SPAN_COLUMNS):
+                self._spans.pop((zoom, last), None)
 
     def _column_of(self, time: float, zoom: int) -> int:
         return math.floor(time / self._tick_s) // self._ticks_per_column[zoom]
@@ -107,14 +146,16 @@ class TimeSeries:
         tick, bucket = self._open.pop(zoom)
         if zoom + 1 < len(self._zooms):
             self._bucket(tick, zoom + 1).merge(bucket)
-        held = self._zooms[zoom]
-        column = held.setdefault(tick // self._ticks_per_column[zoom], bucket)
+        held, index = self._zooms[zoom], tick // self._ticks_per_column[zoom]
+        self._forget(zoom, index)
+        column = held.setdefault(index, bucket)
         if column is not bucket:
             column.merge(bucket)
         if len(held) > self._kept * 1.1:
             for old in sorted(held)[: -self._kept]:
                 del held[old]
+                self._forget(zoom, old)
 
     def _close_all(self) -> None:
-        for zoom in range(len(self._zooms)):
+        for zoom in range(len(self._zooms)) if self._open else ():
             self._close(zoom)

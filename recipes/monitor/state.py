@@ -153,7 +153,7 @@ class State:
 
     def window(self, moment: float, seconds: float, replica: int | None = None) -> TimeBucket:
         """The metrics of the `seconds` before `moment`, with the open requests if that is now."""
-        window = self.series(replica).window(moment, seconds)
+        window = TimeBucket.of([self.series(replica).window(moment, seconds)])
         replicas = len(self.replicas) if replica is None else 1
         window.covered = (Coverage(moment - seconds, moment, replicas=replicas or 1),)
         if moment < self.now - _NOW_S:

@@ -15,6 +15,7 @@ from typing import Any
 
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.protocol.events import RequestEvent, StepEvent
+from engine_bridge.support.progress import stage
 from engine_bridge.telemetry.digests import STEP_PEAKS, STEP_SUMS, Digest, digest
 from engine_bridge.telemetry.queueing import QueueBlame, QueuedMs
 from storage.db import blocks, ranges
@@ -52,11 +53,11 @@ class Digests:
         """
         with self._database.connection() as connection:
             cached, to_read = blocks.split(connection, "digest", *self._events.place(span))
-        for block, packed in cached.items():
-            if compact:
-                yield Digest.unpacked(packed or self._build_and_cache(span.boot_id, block))
-            else:
-                to_read.append(blocks.seq_range(block))
+        if compact:
+            cached |= self._build_all(span.boot_id, [n for n in cached if not cached[n]])
+            yield from map(Digest.unpacked, cached.values())
+        else:
+            to_read += map(blocks.seq_range, cached)
         for first, last in to_read:
             yield self._build(Range(span.boot_id, first, last))
 
@@ -74,6 +75,14 @@ class Digests:
             *(boot_key, first // blocks.BLOCK_EVENTS, last // blocks.BLOCK_EVENTS),
         ):
             self._build_and_cache(span.boot_id, block)
+
+    def _build_all(self, boot_id: str, numbers: Sequence[int]) -> dict[int, bytes]:
+        built: dict[int, bytes] = {}
+        with stage("Summarising its events, once only") as progress:
+            for block in numbers:
+                progress(len(built) / len(numbers))
+                built[block] = self._build_and_cache(boot_id, block)
+        return built
 
     def _build_and_cache(self, boot_id: str, block: int) -> bytes:
         """Build the block's compact digest, and cache it unless the file is locked or read-only."""
