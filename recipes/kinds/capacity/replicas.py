@@ -71,6 +71,9 @@ class ReplicaCounter:
             found.append((check, prediction))
         return found
 
+    def accepts(self, check: ReplicaCheck) -> bool:
+        return check.meets_limits and (self._limits_suffice or check.keeps_up)
+
     def _stopping(self, trial: TrialSpec) -> TrialSpec:
         return replace(trial, stop_beyond=load_limits(self._study.goal).limits)
 

@@ -73,13 +73,12 @@ class Sizer:
         sizing = Sizing(policy, self._stretch)
         if searched.enough:
             self._vary(sizing, searched.enough, searched.most)
-            if self._workload.is_long:
-                self._begin_check(f"Checking all {self._requests:,} requests")
-                checked = Count(
-                    TrialSpec(self._whole, policy), guess=searched.enough, most=searched.most
-                )
-                self._counter.checks(self._whole, policy, self._around(searched.enough))
-                self._counter.solve(checked)
+        if self._workload.is_long:
+            self._begin_check(f"Checking all {self._requests:,} requests")
+            whole, guess = TrialSpec(self._whole, policy), searched.enough or searched.most
+            checked = Count(whole, guess=guess, most=searched.most)
+            self._counter.checks(self._whole, policy, self._around(guess))  # likely to be reported
+            self._counter.solve(checked)
         self._describe(sizing, checked)
         if sizing.replicas and searched.enough and (spread := sizing.within_error):
             more = sizing.replicas - searched.enough  # what the rest of a long trace adds
@@ -158,6 +157,10 @@ class Sizer:
         """Fill in the count, with the figures of it and of one fewer."""
         sizes = self._around(count.enough) if count.enough else [count.most]
         checks = self._counter.checks(self._whole, sizing.policy, sizes)
+        # The search's trials stop early, without a prefix cache that a preempted request could use.
+        while len(checks) > 1 and self._counter.accepts(checks[0][0]):
+            count.enough = checks[0][0].replicas
+            checks = self._counter.checks(self._whole, sizing.policy, self._around(count.enough))
         sizing.replicas, sizing.fleets = count.enough, [check for check, _ in checks]
         sizing.misses = checks[0][1].misses if count.enough else None
         if count.enough and not sizing.fleets[-1].keeps_up:

@@ -12,6 +12,7 @@ class Boundary:
     most: int
     too_few: int = 0
     enough: int | None = None
+    room: int = 0  # how far below `enough` the answer seems to lie
     _tries: int = 0
     _has_failed: bool = False
 
@@ -27,7 +28,7 @@ class Boundary:
         if self.enough - self.too_few <= 1:
             return None
         middle = (self.too_few + self.enough) // 2
-        return middle if self._has_failed else max(self.enough - stride, middle)
+        return middle if self._has_failed else max(self.enough - max(stride, self.room), middle)
 
     def record(self, number: int, passes: bool) -> None:
         self._tries += 1

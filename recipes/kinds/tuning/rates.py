@@ -129,6 +129,7 @@ class Rates:
             levels = [(p, self.ceiling(p) - (rung - 1) * self._resolution) for p, rung in tries]
             for (policy, rung), found in zip(tries, self.passed(levels), strict=True):
                 searches[policy].record(rung, found is not None)
+                searches[policy].room = self._room(found) // self._resolution if found else 0
         for policy in new:
             bracket = self._bracket(policy, self.ceiling(policy))
             self._edges[policy] = bracket[0] if bracket else None
@@ -142,7 +143,12 @@ class Rates:
         search = Boundary(guess=rung, most=max(rung, DEEPEST_DROP // self._resolution))
         if bracket:
             search.record(rung, passes=True)
+            search.room = self._room(self._tried[policy, near]) // self._resolution
         return search
+
+    def _room(self, found: Prediction) -> int:
+        """About how many levels higher a sustained trial could go, by its distance from a limit."""
+        return max(1, round(-math.log(max(self.usage(found), 1e-3)) / LEVEL_STEP / 2))
 
     def _climb(self, policy: Policy) -> int | None:
         if not self.at_once(policy).sound:
@@ -154,9 +160,7 @@ class Rates:
             self.passed([(policy, ceiling - drop) for drop in drops])
         if not (bracket := self._bracket(policy, ceiling)):
             return None
-        # A policy that is near a limit cannot go much higher.
-        usage = self.usage(self._tried[policy, bracket[0]])
-        stride = max(1, round(-math.log(max(usage, 1e-3)) / LEVEL_STEP / 2))
+        stride = self._room(self._tried[policy, bracket[0]])
         while bracket and (width := bracket[1] - (low := bracket[0])) > 1:
             step = min(stride, ceil_div(width, 3))
             self.passed([(policy, low + n * step) for n in (1, 2) if n * step < width])
