@@ -56,9 +56,9 @@ def policy_found(run: StoredRun) -> Policy:
     if not run.is_fleet:
         return Policy.reported(run.current_policy() or {})
     found = {
-        name: Policy.reported(policy)
+        name: Policy.reported(last)
         for name, own in run.by_server.items()
-        if (policy := own.current_policy())
+        if (last := own.current_policy())
     }
     (first, usual), *others = found.items()
     for name, policy in others:
@@ -102,7 +102,7 @@ def check_answerable(
                 "tenant_weights has no effect while fair_share is off; add fair_share=on"
             )
     if recorded.prefixes.is_guessed:
-        asked = [key for key in ("kv_tokens", "routing") if key in changed]
+        asked: list[str] = [key for key in ("kv_tokens", "routing") if key in changed]
         asked += (
             ["prefix_caching=on"]
             if "prefix_caching" in changed and not found.prefix_caching

@@ -145,6 +145,7 @@ def run_replay(
         observed = testbed_of(setup).run_trial(load, setup.policy, arm, on_fraction)
         traffic.leave_out_partial(observed.calls)
         trial = measure(observed, arm=arm, repeat=0, seed=0, deterministic=True, also=decide_by)
+        trial.output_hash = None  # a replay's tokens are made up, and anew for another routing
         if any(metric.startswith("others_ttft") for metric in decide_by):
             trial.metrics |= others_ttft(traffic, observed)
         figures = ReplayedArm(
