@@ -193,7 +193,6 @@ def test_one_id_on_several_servers_gives_the_latest_and_lists_the_rest(stepdeck)
         (("clients", "--server", "idle"), "was idle"),
         (("clients", "1@10..20"), "its own start"),
         (("stalls", "--since", "10"), "its own start"),
-        (("ab", "chunk=64", "--replay", "1"), "add --server NAME"),
         (("ab", "chunk=64", "--server", "a"), "only with --replay"),
         (("calibrate", "1", "--server", "z"), "server 'z'"),
         (("replay", "1", "--server", "z"), "server 'z'"),

@@ -30,6 +30,7 @@ from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.stored import StoredRun
 from storage.capture.recording import Recording
 from tests.storage.conftest import history  # noqa: F401
+from tests.storage.made import steps
 
 # ruff: noqa: F811
 COST = load_cost("h100-dense")
@@ -162,6 +163,23 @@ def test_routing_is_refused_where_servers_do_not_share_a_hash_key(history, statu
         pytest.approx(hit_rate(history, "1"), abs=0.02),
         0,
     ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "why"),
+    [({"kv_tokens": 800}, "KV pool tokens was"), ({"chunk": 77}, "pod-1 ends with chunk=77")],
+)
+def test_servers_that_differ_are_replayed_one_at_a_time(history, status, keys, why):
+    boots = [
+        boot_with(status, "pod-0", 8000),
+        boot_with(status, "pod-1", **{"kv_tokens": 8000} | keys),
+    ]
+    made = Recording(history, boots, fleet="test", alone=False)
+    for boot in boots:
+        history.events.store(made.run_id, boot, steps(1, 20), after=0)
+    made.finish()
+    with pytest.raises(BadInput, match=f"{why}.*add --server NAME"):
+        replayed(history, "1", step_ms=30)
 
 
 def test_an_older_recording_keeps_its_hit_rate_and_refuses_the_rest(history, status):
