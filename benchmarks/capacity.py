@@ -22,6 +22,7 @@ import tomlkit
 from recipes.load.datasets.traces import read_trace
 
 LIMITS_MS = {"ttft_p99_ms": 2000, "itl_p99_ms": 100}
+LONG_PROMPT_TOKENS, LONG_PROMPT_TTFT_MS = 32_768, 10_000  # such a prompt alone takes about 2 s
 MOST_SECONDS = {2000: 12, 20_000: 60}  # by rows, on two free cores
 MADE = {"steady-2000": (2000, 0), "burst-10000": (10_000, 300), "steady-20000": (20_000, 0)}
 
@@ -57,7 +58,11 @@ def _stepdeck(folder: Path, *words: str) -> Measured:
 
 
 def _holds(trace: Path, folder: Path) -> bool:
-    plan, seconds, cpu_seconds, peak_mib = _stepdeck(folder, "capacity", str(trace))
+    limits = dict(LIMITS_MS)
+    if read_trace(trace).prompt_tokens.max() > LONG_PROMPT_TOKENS:
+        limits["ttft_p99_ms"] = LONG_PROMPT_TTFT_MS
+    slo = " and ".join(f"{name} under {limit} ms" for name, limit in limits.items())
+    plan, seconds, cpu_seconds, peak_mib = _stepdeck(folder, "capacity", str(trace), "--slo", slo)
     count, rows = plan["replicas"], plan["requests"]
     print(
         f"{trace.name}: {rows:,} rows in {seconds:.0f} s, {cpu_seconds:.0f} s of CPU and "
@@ -71,7 +76,7 @@ def _holds(trace: Path, folder: Path) -> bool:
     for replicas in range(max(1, count - 1), count + 1) if count else ():
         run = _stepdeck(folder, "run", str(recipe), "--replicas", str(replicas)).output
         metrics = run["trials"][0]["metrics"]
-        met = all(metrics[name] <= limit for name, limit in LIMITS_MS.items())
+        met = all(metrics[name] <= limit for name, limit in limits.items())
         right &= met == (replicas == count)
         figures = ", ".join(f"{name} {metrics[name]:.0f}" for name in LIMITS_MS)
         print(f"  `run` on {replicas}: {figures}", flush=True)

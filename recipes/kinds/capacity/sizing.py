@@ -55,10 +55,13 @@ class Sizer:
         """Of policies that need as many replicas, the earlier wins. One replica sustains about
         `best_qps` under `best`."""
         if not best_qps:
-            policies = [best := self._policy_for_many()]
+            best = self._policy_for_many()
         if not (leader := self._first_count(best, best_qps)):
             return Sizing(best, self._stretch)
         self._counter.solve(leader)
+        if not best_qps:
+            leader = self._with_fewer(leader)
+            policies = [best := leader.trial.policy]
         guess = leader.enough or leader.most
         counts = {
             policy: leader if policy == best else self._count(policy, guess, leader.most)
@@ -124,11 +127,29 @@ class Sizer:
     def _policy_for_many(self) -> Policy:
         """For traffic whose bursts are too much for one replica at any rate: the simplest change
         under which many replicas meet the limits, or else the current policy."""
+        policies = [self._study.current, *self._neighbours()]
+        trials = (TrialSpec(self._workload.sample, p, replicas=_MANY_REPLICAS) for p in policies)
+        return next((trial.policy for trial in trials if self._counter.fits(trial)), policies[0])
+
+    def _with_fewer(self, count: Count) -> Count:
+        """Where no rate of one replica tells policies apart, they are compared by their counts."""
+        for policy in self._neighbours():
+            if (count.enough or 0) < 2:
+                break
+            rival = self._count(policy, fewer := (count.enough or 0) - 1, fewer)
+            if self._counter.fits(replace(rival.trial, replicas=fewer)):
+                rival.record(fewer, passes=True)
+                self._counter.solve(rival)
+                rival.most, count = count.most, rival
+        return count
+
+    def _neighbours(self) -> list[Policy]:
+        """The single changes to the current policy: stock vLLM's and the simplest first."""
         study = self._study
         policies = [p for part in PARTS for p in study.space.singles(study.current, part)]
-        policies = sorted([study.current, *policies], key=lambda p: change_cost(study.current, p))
-        trials = (TrialSpec(self._workload.sample, p, replicas=_MANY_REPLICAS) for p in policies)
-        return next((trial.policy for trial in trials if self._counter.fits(trial)), study.current)
+        return sorted(
+            policies, key=lambda p: (not study.is_stock(p), change_cost(study.current, p))
+        )
 
     def _vary(self, sizing: Sizing, replicas: int, most: int) -> None:
         """Find the counts for other step times, and for a balancer that knows nothing."""

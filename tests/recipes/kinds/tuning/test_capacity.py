@@ -147,6 +147,13 @@ def test_the_sizes_of_a_model_that_needs_several_cards_are_compared(stepdeck, tm
     assert "tensor parallel size" in " ".join(stepdeck("show", "last").split())
 
 
+def test_progress_tells_the_time_left_before_the_last_stage(stepdeck, trace):
+    words = "capacity", "trace.csv", "--simulate", COST, "--progress-json"
+    progress = [json.loads(line) for line in stepdeck(*words).splitlines()]
+    assert [p["fraction"] for p in progress] == sorted(p["fraction"] for p in progress)
+    assert next(p for p in progress if p["topic"] == "Counting replicas")["remaining_s"] > 0
+
+
 SHARING = {
     "unrelated prompts": {},
     "a shared prefix": {"shared_prefix_tokens": 200},
