@@ -35,7 +35,7 @@ _QUESTIONS = (
     "request {id}",
     "clients",
     "cache",
-    "findings --slo ttft_p99<2s",
+    "findings {ten_minutes} --slo ttft_p99<2s",
     "compare {earlier} {later}",
     "calibrate 1",
     "query {sql}",
@@ -45,7 +45,7 @@ _QUESTIONS = (
 )
 _SQL = "SELECT user, count(*), avg(ttft_ms) FROM requests GROUP BY user"
 _SIMULATE = "--simulate h100-dense"
-_WITHOUT_HISTORY = ("--help", "doctor", "recipes", f"plan-memory {_SIMULATE}")
+_WITHOUT_HISTORY = ("--help", "doctor", "recipes", "plan-memory --geometry glm-5.3-fp8")
 _EXPERIMENTS = (f"run quickstart {_SIMULATE}", f"ab chunk=256 {_SIMULATE}")
 _OF_A_SERVER = ("policy show", "policy set chunk=512")
 
@@ -62,14 +62,17 @@ def _of_history(column: str, db: Path, wanted: Callable[[str], bool]) -> Iterato
         )
     half = round((end - start) / 2)
     blanks = {"id": name, "earlier": f"1@0..{half}", "later": f"1@{half}..", "sql": _SQL}
+    blanks["ten_minutes"] = f"1@{max(0, 2 * half - 600)}.."
     if wanted(row := "the first `show` after a migration"):
         inputs.without_digests(db, bare := db.with_name("bare.db"))
         yield row, column, timing.command("show", "--db", bare)
+        bare.unlink()
     for question in filter(wanted, _QUESTIONS):
         words = [word.format(**blanks) for word in question.split()]
         words += ["--server", "pod-0"] if (column, words[0]) == ("fleet", "request") else []
         row = " ".join(word for word in question.split() if "{" not in word)
-        yield f"`{row}`", column, timing.command(*words, "--db", db)
+        part = ", of the last 10 minutes" if "{ten_minutes}" in question else ""
+        yield f"`{row}`{part}", column, timing.command(*words, "--db", db)
     if wanted("console"):
         yield from ((row, column, timed) for row, timed in timing.screens(db, str(half)))
 
@@ -92,6 +95,7 @@ def _cells(given: argparse.Namespace, scratch: Path) -> Iterator[Cell]:
     def wanted(row: str) -> bool:
         return given.only in row
 
+    yield from _of_the_rest(scratch / "experiments.db", wanted)
     if given.recordings:
         largest = max(given.recordings.glob("*.db.gz"), key=lambda path: path.stat().st_size)
         inputs.unpacked(largest, scratch / "H100.db")
@@ -101,7 +105,6 @@ def _cells(given: argparse.Namespace, scratch: Path) -> Iterator[Cell]:
             make(draft := scratch / "draft.db")
             shutil.move(draft, db)
         yield from _of_history(column, db, wanted)
-    yield from _of_the_rest(scratch / "experiments.db", wanted)
 
 
 def _spelt(timed: Timed | None) -> str:

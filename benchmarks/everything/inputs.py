@@ -29,7 +29,7 @@ from engine_bridge.telemetry.prefix_records import BLOCK_TOKENS
 from storage.history import History
 
 _LAP_REQUESTS, _TENANTS, _SESSIONS = 1000, 500, 100
-_SYSTEM_TOKENS, _LONGEST_SESSION, _KV_TOKENS = 512, 6000, 32_768
+_SYSTEM_TOKENS, _LONGEST_SESSION, _KV_TOKENS = 512, 6000, 65_536
 _POLICY = Policy(max_num_seqs=64, chunk=2048, admission="estimate")
 
 

@@ -140,7 +140,8 @@ class LongestGaps:
         lives = self._lives
         decoding = lives.decoding(step.replica) if step.running <= step.prefill_reqs else None
         before = lives.last_step(step.replica)
-        gap_ms, resumed, _ = lives.on_step(step)
+        waits = lives.on_step(step)
+        gap_ms, resumed = waits.decodes_ms, waits.resumed
         self.followed_by(step)
         if (
             decoding and not step.decode_reqs

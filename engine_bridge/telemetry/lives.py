@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from engine_bridge.protocol.events import COMPLETED, RequestEvent, StepEvent
 from engine_bridge.telemetry.launches import Launches, as_worked
 
@@ -161,7 +163,7 @@ class RequestLife:
         return max(now, self.first_seen) if self.ended is None else self.ended
 
 
-class Waits(NamedTuple):
+class Waits(Struct, gc=False):
     """The token gaps that one step ended, in ms."""
 
     decodes_ms: float | None  # of each of the step's decodes; None if it had none
@@ -221,7 +223,7 @@ class RequestLives:
         held_up = launches.book(step)
         gap_ms = launches.gap_ms
         counters.tokens += step.decode_tokens / step.decode_reqs if step.accepted_tokens else 1
-        if not (largest := step.largest_prefill):
+        if not (step.prefills and (largest := step.largest_prefill)):
             return Waits(gap_ms, ())
         shortened = held_up if unsettled and held_up and held_up.lent_ms else None
         if shortened and shortened.step_class == "stall":

@@ -198,6 +198,7 @@ class Window:
                     self.add_wait(wait)
                     if wait.latency == "queue":
                         add_counts(self.totals, {"admitted_tokens": life.prompt_tokens})
+                    break
 
     def add_open(self, requests: Iterable[RequestLife], lives: RequestLives, now: float) -> None:
         """Requests that are still open when the window ends. A hung server ends no wait at all."""

@@ -20,6 +20,8 @@ class Occupancy(NamedTuple):
     kv_use: float | None = None  # 0 to 1
 
     def peak_with(self, other: "Occupancy") -> "Occupancy":
+        if self is _NOT_REPORTED or self == other:
+            return other
         (running, waiting, kv_use), (more, queued, use) = self, other
         return Occupancy(
             more if running is None or (more or 0) > running else running,

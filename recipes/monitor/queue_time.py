@@ -56,7 +56,8 @@ class QueueTimes:
         if isinstance(event, RequestEvent):
             self._blame.on_event(event)
             return
-        self._blame.on_step(event)
+        if event.prefill_tokens:
+            self._blame.on_step(event)
         # The events of requests that were admitted as this step began have all come by now.
         if event.started_at >= self._due:
             self._close_second(event.started_at)
@@ -122,6 +123,6 @@ class QueueTimes:
 
 
 def _add(by_replica: dict[int, Any], event: RequestEvent, ms: float) -> None:
-    if event.replica not in by_replica:
-        by_replica[event.replica] = Counter()
-    by_replica[event.replica][event.user] += ms
+    if (by_tenant := by_replica.get(event.replica)) is None:
+        by_tenant = by_replica[event.replica] = Counter()
+    by_tenant[event.user] = by_tenant.get(event.user, 0) + ms

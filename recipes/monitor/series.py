@@ -123,9 +123,8 @@ class TimeSeries:
     def _forget(self, zoom: int, column: int) -> None:
         """That column has changed, so what was merged from it is out of date."""
         self._windows.clear()
-        if self._spans:
-            for last in range(column, column + _SPAN_COLUMNS):
-                self._spans.pop((zoom, last), None)
+        for last in range(column, column + _SPAN_COLUMNS):
+            self._spans.pop((zoom, last), None)
 
     def _column_of(self, time: float, zoom: int) -> int:
         return math.floor(time / self._tick_s) // self._ticks_per_column[zoom]
@@ -147,7 +146,8 @@ class TimeSeries:
         if zoom + 1 < len(self._zooms):
             self._bucket(tick, zoom + 1).merge(bucket)
         held, index = self._zooms[zoom], tick // self._ticks_per_column[zoom]
-        self._forget(zoom, index)
+        if self._windows or self._spans:
+            self._forget(zoom, index)
         column = held.setdefault(index, bucket)
         if column is not bucket:
             column.merge(bucket)

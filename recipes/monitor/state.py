@@ -281,8 +281,7 @@ class State:
                 series.at(self._origin + shortened.time).shorten_step(shortened)
             for bucket, part in series.across(start, end):
                 bucket.add_work(work, part)
-                if occupancy != bucket.occupancy:
-                    bucket.occupancy = bucket.occupancy.peak_with(occupancy)
+                bucket.occupancy = bucket.occupancy.peak_with(occupancy)
             if work.time != step.time:
                 bucket = series.at(self._origin + step.time)
             bucket.add_step(step, waits)

@@ -143,7 +143,8 @@ class _ReplicaMetrics:
             self.counts["vllm:spec_decode_num_accepted_tokens"] += step.accepted_tokens
         self.compute_s[step.step_class] += step.duration_ms / 1000
         self._observe("iteration_tokens_total", step.prefill_tokens + step.decode_tokens)
-        gap_ms, resumed, _ = self._lives.on_step(step)
+        waits = self._lives.on_step(step)
+        gap_ms, resumed = waits.decodes_ms, waits.resumed
         self._observe_ms("inter_token_latency", gap_ms, step.decode_reqs)
         for _, away_ms in resumed:
             self._observe_ms("inter_token_latency", away_ms)
