@@ -13,18 +13,24 @@ import httpx
 from engine_bridge.client.launch import LocalEngine
 from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.protocol.server import ServerOptions
 
 _END_OF_BODY = b"\r\n0\r\n\r\n"
 
 
 @contextmanager
-def simulated(step_ms: float, policy: Policy, **options: Any) -> Iterator[LocalEngine]:
+def simulated(
+    step_ms: float, policy: Policy, *, live_switch: bool = False, **options: Any
+) -> Iterator[LocalEngine]:
     """An engine whose every step takes `step_ms`."""
     with tempfile.TemporaryDirectory() as folder:
         cost = Path(folder) / "cost.json"
         terms = {"base_ms": step_ms, "decode_ms": 0, "prefill_base_ms": 0, "prefill_token_ms": 0}
         cost.write_text(json.dumps(terms))
-        with LocalEngine(EngineOptions(simulate=str(cost), **options), policy) as engine:
+        server = ServerOptions(port=0, live_switch=live_switch)
+        with LocalEngine(
+            EngineOptions(simulate=str(cost), **options), policy, server=server
+        ) as engine:
             yield engine
 
 

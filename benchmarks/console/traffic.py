@@ -12,7 +12,9 @@ from engine_bridge.protocol.policy import Policy
 
 
 @contextmanager
-def busy_engine(step_ms: float, clients: int = 4) -> Iterator[EngineClient]:
+def busy_engine(
+    step_ms: float, clients: int = 4, *, live_switch: bool = False
+) -> Iterator[EngineClient]:
     done = threading.Event()
 
     async def client(url: str, seed: int) -> None:
@@ -25,7 +27,10 @@ def busy_engine(step_ms: float, clients: int = 4) -> Iterator[EngineClient]:
     async def load(url: str) -> None:
         await asyncio.gather(*(client(url, seed) for seed in range(clients)))
 
-    with simulated(step_ms, Policy()) as engine, EngineClient(engine.url) as watcher:
+    with (
+        simulated(step_ms, Policy(), live_switch=live_switch) as engine,
+        EngineClient(engine.url) as watcher,
+    ):
         thread = threading.Thread(target=lambda: asyncio.run(load(engine.url)))
         thread.start()
         try:

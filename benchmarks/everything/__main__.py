@@ -45,9 +45,9 @@ _QUESTIONS = (
 )
 _SQL = "SELECT user, count(*), avg(ttft_ms) FROM requests GROUP BY user"
 _SIMULATE = "--simulate h100-dense"
-_WITHOUT_HISTORY = ("--help", "doctor", "recipes", "plan-memory --geometry glm-5.3-fp8")
+_WITHOUT_HISTORY = ("--help", "recipes", "plan-memory --geometry glm-5.3-fp8")
 _EXPERIMENTS = (f"run quickstart {_SIMULATE}", f"ab chunk=256 {_SIMULATE}")
-_OF_A_SERVER = ("policy show", "policy set chunk=512")
+_OF_A_SERVER = ("doctor", "policy show", "policy set chunk=512 --live")
 
 Cell = tuple[str, str, Timed]  # a row's name, a column's, and the time
 
@@ -84,7 +84,7 @@ def _of_the_rest(db: Path, wanted: Callable[[str], bool]) -> Iterator[Cell]:
         yield f"`{words}`", "small", timing.command(*words.split(), "--db", db)
     if wanted("routes"):
         for column, step_ms, clients in (("small", 10, 1), ("busy", 1, 64)):
-            with busy_engine(step_ms, clients) as engine:
+            with busy_engine(step_ms, clients, live_switch=True) as engine:
                 for words in _OF_A_SERVER:
                     yield f"`{words}`", column, timing.command(*words.split(), "--url", engine.url)
                 for row, seconds in timing.routes(engine.url):

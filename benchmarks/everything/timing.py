@@ -1,4 +1,4 @@
-"""Times a command, a console's screens and the control routes, each in CPU seconds."""
+"""Times a command, a console's screens and the control routes."""
 
 import os
 import pty
@@ -28,9 +28,9 @@ _ROUTES = (
     ("GET", "/status", None),
     ("GET", "/telemetry", None),
     ("GET", "/policy", None),
-    ("POST", "/policy", {"chunk": 256}),
+    ("POST", "/policy?live=true", {"chunk": 256}),
     ("GET", "/prefill_fairness", None),
-    ("POST", "/prefill_fairness", {"prefill_compute_share": 0.5}),
+    ("POST", "/prefill_fairness?live=true", {"prefill_compute_share": 0.5}),
     ("POST", "/reset_prefix_cache", None),
     ("POST", "/lease", {"holder": "benchmark", "ttl_s": 10}),
     ("DELETE", "/lease?holder=benchmark", None),
@@ -51,7 +51,7 @@ def command(*words: object) -> Timed:
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=theirs,
-        env=os.environ | {"TERM": "xterm"},
+        env=os.environ | {"TERM": "xterm", "HF_HUB_OFFLINE": "1"},
     )
     os.close(theirs)
     select.select([ours], [], [])

@@ -8,6 +8,7 @@ import typer
 
 from console.commands.common.flags import KEYS, DbFlag, JsonFlag, UrlFlag, with_flags
 from console.commands.common.output import print_json, print_table
+from console.commands.common.progress import working
 from console.session.settings import Settings, flag_name, load_settings, settings_path
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.protocol.errors import BadInput, ExitCode, StepdeckError
@@ -36,9 +37,11 @@ def command(
     if vllm := settings.engine.vllm:
         if given := flags.keys() - {"vllm", *KEYS}:
             raise BadInput(f"{flag_name(min(given))} does not apply: vLLM is checked with no model")
-        diagnosis = Diagnosis([check_vllm(vllm)])
+        with working("Checking the plug-in in that vLLM"):
+            diagnosis = Diagnosis([check_vllm(vllm)])
     else:
-        diagnosis = diagnose(settings.engine, settings.policy)
+        with working("Checking the install"):
+            diagnosis = diagnose(settings.engine, settings.policy)
     path = settings_path()
     diagnosis.checks += [
         InstallCheck("settings", "ok", str(path) if path.exists() else f"no file at {path}"),

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from console.commands.common.flags import JsonFlag, with_flags
 from console.commands.common.output import err, note, out, print_json, print_table
+from console.commands.common.progress import working
 from console.session.settings import flag_name, load_settings
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.options import EngineOptions, precision_text
@@ -65,7 +66,10 @@ def command(
     settings = load_settings(**flags)
     if settings.engine.simulate and "model" not in settings.engine.model_fields_set:
         raise BadInput("the settings name a simulator, which has no memory to plan; give --model")
-    capacity = memory_needs(settings.engine, settings.policy, asked.request_tokens, asked.memory)
+    with working("Reading the model's config"):
+        capacity = memory_needs(
+            settings.engine, settings.policy, asked.request_tokens, asked.memory
+        )
     if json:
         print_json(capacity)
     else:

@@ -4,6 +4,7 @@ from collections import deque
 from functools import partial
 from heapq import heappop, heappush
 from itertools import chain
+from operator import attrgetter
 
 from engine_bridge.memory.allocator import Allocation, AllocationPlan, Allocator
 from engine_bridge.protocol.events import StepEvent
@@ -23,6 +24,7 @@ from engine_bridge.step.request import Request
 
 # Most steps have one of these, and an enum's members are slow to look up.
 _NO_PROMPT, _NO_SEAT = Reason.NO_PROMPT.value, Reason.NO_SEAT.value
+_request_of = attrgetter("request")
 
 
 class Scheduler:
@@ -327,7 +329,7 @@ class Scheduler:
         self._decoding.pop(request, None)
         heappush(self._free_slots, request.slot)
         for step in reversed(self._in_flight):
-            if request in [span.request for span in step.spans]:
+            if request in map(_request_of, step.spans):
                 step.to_free += (allocation,)
                 return
         self.allocator.free(allocation)
