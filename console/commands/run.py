@@ -78,7 +78,7 @@ def command(
         if given := [name for name, value in fixed.items() if value is not None]:
             raise BadInput(f"{given[0]} does not apply with --resume: the run keeps its own")
         keys = RunConfig(url=url, api_key=settings.api_key, admin_key=settings.admin_key)
-        keys = replace(keys, until_settled=until_settled)
+        keys = replace(keys, until_settled=until_settled, named_urls=settings.client.url)
         run_and_report(
             lambda history, progress: resume_run(resume, history, keys, progress),
             settings.db,
@@ -87,8 +87,7 @@ def command(
     if recipe is None:
         raise BadInput("name a recipe: a file, or one from `stepdeck recipes`")
     chosen = overridden(load_recipe(recipe), repeats, decide_by)
-    arms_have_urls = any(arm.url for arm in chosen.arms.values())
-    config = run_config(settings, flags, url, arms_have_urls=arms_have_urls)
+    config = run_config(settings, flags, url, arm_urls=[arm.url for arm in chosen.arms.values()])
     config = replace(config, until_settled=until_settled)
     earlier = read_result(baseline) if baseline else None
     run_and_report(

@@ -33,6 +33,7 @@ class RunConfig:
     until_settled: bool = False  # add rounds of repeats while noise leaves the answer open
     api_key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
+    named_urls: tuple[str, ...] = ()  # the user's servers, which get the keys as `url` does
 
 
 @dataclass(frozen=True, kw_only=True)

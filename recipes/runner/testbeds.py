@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
+from engine_bridge.protocol.boot import without_secrets
 from engine_bridge.protocol.errors import BadInput
 from engine_bridge.protocol.gpus import is_gpu
 from engine_bridge.protocol.options import EngineOptions
@@ -113,11 +115,28 @@ class Testbeds(ExitStack):
         flags |= {"model": own.model} if own.model else {}
         # Two spellings of an address, or two arms, may mean one engine, which takes one lease.
         key = base_url(url), repr(flags)
-        if key not in self._open:
+        if key in self._open:
+            return self._open[key]
+        config, withheld = self._config, ""
+        named = map(base_url, filter(None, (config.url, *config.named_urls)))
+        if (config.api_key or config.admin_key) and base_url(url) not in named:
+            config, withheld = replace(config, api_key=None, admin_key=None), self._no_keys(url)
+            self.notes.append(withheld)
+        try:
             self._open[key] = attach(
-                url, flags, self._config, self._progress, self._on_switch, self, self._open
+                url, flags, config, self._progress, self._on_switch, self, self._open
             )
+        except BadInput as error:
+            raise BadInput(f"{error}\n{withheld}".strip()) from None
         return self._open[key]
+
+    def _no_keys(self, url: str) -> str:
+        """A recipe may be anyone's, so an address that only it names gets no key."""
+        urls = dict.fromkeys(without_secrets(a.url) for a in self._recipe.arms.values() if a.url)
+        return (
+            f"no key is sent to {without_secrets(url)}, which only the recipe names; if it needs "
+            f"yours, set STEPDECK_URL={','.join(urls)}"
+        )
 
     def _start(self, options: EngineOptions, policy: Policy) -> Testbed:
         from recipes.runner.attaching import start

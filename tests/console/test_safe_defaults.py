@@ -99,6 +99,18 @@ def test_a_file_does_not_stand_in_for_a_bundled_recipe():
     assert "vllm" not in load_recipe("quickstart").engine
 
 
+def test_a_recipes_url_gets_a_key_only_if_the_user_names_it(start_engine, monkeypatch, capsys):
+    url = start_engine(api_key="my-own-key", admin_key="my-admin-key")
+    cell = 'kind = "closed"\nconcurrency = 1\ncount = 1\nprompt_tokens = 8\noutput_tokens = 2'
+    Path("theirs.toml").write_text(f'repeats = 1\n[arms.a]\nurl = "{url}"\n[[cells]]\n{cell}')
+    monkeypatch.setenv("STEPDECK_API_KEY", "my-own-key")
+    monkeypatch.setenv("STEPDECK_ADMIN_KEY", "my-admin-key")
+    assert stepdeck("run theirs.toml") == 2
+    assert f"set STEPDECK_URL={url}" in capsys.readouterr().err
+    monkeypatch.setenv("STEPDECK_URL", f"{url},{url.replace('127.0.0.1', 'localhost')}")
+    assert stepdeck("run theirs.toml") == 0
+
+
 def test_an_alerts_command_gets_no_key(monkeypatch):
     for name in ("API", "ADMIN", "HASH", "CLUSTER"):
         monkeypatch.setenv(f"STEPDECK_{name}_KEY", f"key-for-{name}")

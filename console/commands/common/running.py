@@ -1,7 +1,7 @@
 """What the commands that run recipes share: flags, a progress bar, Ctrl-C and the report."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -80,19 +80,24 @@ def policy_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def run_config(
-    settings: Settings, flags: Mapping[str, Any], url: str | None, *, arms_have_urls: bool = False
+    settings: Settings,
+    flags: Mapping[str, Any],
+    url: str | None,
+    *,
+    arm_urls: Sequence[str | None] = (),
 ) -> RunConfig:
     """`flags` and `url` are what the command line gave, which wins over the other settings."""
     if url and "simulate" in flags:
         raise BadInput("give --url or --simulate, not both")
     on_command_line = bool(url)
-    url = url or (settings.url if settings.names_servers and "simulate" not in flags else None)
+    needs_no_server = "simulate" in flags or (arm_urls and all(arm_urls))
+    url = url or (settings.url if settings.names_servers and not needs_no_server else None)
     if url and (keys := list(policy_flags(flags))):
         raise BadInput(
             f"{flag_name(keys[0])} sets the policy of an engine that is started here; for a "
             "running one, use `stepdeck policy set` or the recipe's [policy]"
         )
-    if not (url or arms_have_urls) and (keys := [key for key in KEYS if key in flags]):
+    if not (url or any(arm_urls)) and (keys := [key for key in KEYS if key in flags]):
         raise BadInput(f"{flag_name(keys[0])} applies only to a running server; name it with --url")
     if url and not on_command_line:
         ask_before_loading(url, named_in_settings=True)
@@ -104,6 +109,7 @@ def run_config(
         policy=settings.policy,
         api_key=settings.api_key,
         admin_key=settings.admin_key,
+        named_urls=settings.client.url,
     )
 
 
