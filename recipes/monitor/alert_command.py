@@ -12,6 +12,7 @@ from queue import Full, Queue
 from engine_bridge.client.keys import environment_without_keys
 
 TIME_LIMIT_S = 30.0
+RETRY_AFTER_S = (1.0, 5.0, 25.0)
 _WAITING = 100
 _LAST_WAIT_S = 5.0
 _ERROR_BYTES = 300
@@ -26,6 +27,7 @@ class AlertCommand:
         self._queue: Queue[bytes | None] = Queue(_WAITING)
         self._running: subprocess.Popen[bytes] | None = None
         self._abandoned = False
+        self._closing = threading.Event()
         self._thread = threading.Thread(target=self._work, name="on-alert", daemon=True)
         self._thread.start()
 
@@ -37,6 +39,7 @@ class AlertCommand:
 
     def close(self) -> None:
         """Wait a few seconds for the queued alerts, then kill the command."""
+        self._closing.set()
         with suppress(Full):
             self._queue.put_nowait(None)
         self._thread.join(_LAST_WAIT_S)
@@ -47,12 +50,21 @@ class AlertCommand:
 
     def _work(self) -> None:
         while (message := self._queue.get()) is not None and not self._abandoned:
-            try:
-                problem = self._run(message)
-            except (OSError, ValueError) as error:
-                problem = f"could not start: {error}"
+            problem = self._try(message)
+            for pause_s in RETRY_AFTER_S:  # later alerts wait, so that no end precedes its start
+                if not problem or self._abandoned:
+                    break
+                self._closing.wait(pause_s)
+                problem = self._try(message)
             if problem and not self._abandoned:
-                self._complain(f"--on-alert {problem}")
+                tries = 1 + len(RETRY_AFTER_S)
+                self._complain(f"--on-alert {problem}; the alert is dropped after {tries} tries")
+
+    def _try(self, message: bytes) -> str | None:
+        try:
+            return self._run(message)
+        except (OSError, ValueError) as error:
+            return f"could not start: {error}"
 
     def _run(self, message: bytes) -> str | None:
         # A file, unlike a pipe, is not held open by what the command leaves in the background.

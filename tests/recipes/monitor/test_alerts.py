@@ -145,6 +145,7 @@ def test_a_command_gets_alerts_in_order_and_only_as_input(tmp_path):
     ],
 )
 def test_a_bad_command_is_reported_and_the_next_alert_still_goes(monkeypatch, line, complaint):
+    monkeypatch.setattr("recipes.monitor.alert_command.RETRY_AFTER_S", (0, 0))
     if "sleep" in line:
         monkeypatch.setattr("recipes.monitor.alert_command.TIME_LIMIT_S", 0.05)
     command = AlertCommand(line, (complaints := []).append)
@@ -153,3 +154,13 @@ def test_a_bad_command_is_reported_and_the_next_alert_still_goes(monkeypatch, li
     wait_for(lambda: len(complaints) == 2)
     command.close()
     assert all(complaint in each for each in complaints)
+
+
+def test_a_command_that_fails_at_first_loses_no_alert(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("recipes.monitor.alert_command.RETRY_AFTER_S", (0, 0))
+    command = AlertCommand("echo >> tries; test $(wc -l < tries) -gt 2 && cat >> got", pytest.fail)
+    command.send(b"start")
+    command.send(b"end")
+    command.close()
+    assert (tmp_path / "got").read_text() == "start\nend\n"
