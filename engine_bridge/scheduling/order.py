@@ -126,7 +126,7 @@ class RankedQueue(Generic[R]):
             key = self._sort_key(request, request in started)
             if not shares:
                 return key
-            return key[0], *shares.standing(request), *key[1:]
+            return max(key[0], 0), *shares.standing(request), *key
 
         ranked = sorted(started, key=rank) if len(started) > 1 else list(started)
         if waiters and rank(waiters[0]) < rank(ranked[-1]) and can_start(waiters[0]):

@@ -41,11 +41,12 @@ class _Tenant:
         self.waiters: list[Entry[Any]] = []  # best first
 
     def turn(self, place: int, counter: int) -> tuple[Any, ...]:
-        """The sort key of one of its waiters, were its counter that."""
+        """The sort key of one of its waiters, were its counter that. Any client may send a
+        priority, so one below 0 passes only its own tenant's waiters."""
         behind, priority, score, number, _ = self.waiters[place]
         if not behind:
-            return behind, priority, 0, False, score, number
-        return behind, priority, counter, self.served, score, number
+            return behind, 0, 0, False, priority, score, number
+        return behind, max(priority, 0), counter, self.served, priority, score, number
 
 
 class _TenantHeap:

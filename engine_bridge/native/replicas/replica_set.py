@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from engine_bridge.native.engine_core.wire import Abort, Ready, ResetCache, StepReport, Switch, Wake
+from engine_bridge.native.replicas.queue_shares import QueueShares
 from engine_bridge.native.replicas.replica import Replica
 from engine_bridge.native.replicas.stream import RequestStream, output_size
 from engine_bridge.protocol.errors import BadInput, Busy, Unavailable
@@ -52,6 +53,7 @@ class ReplicaSet:
         self.failure: str | None = None  # why the engine can never serve again
         self.progress = progress
         self.queued_tokens = 0  # prompt and output tokens, until request and reply both end
+        self._request_shares, self._token_shares = QueueShares(), QueueShares()
         self._released: dict[str, RequestStream] = {}
         self._last_hashed: tuple[list[int], str] = [], token_hash([])
         self._changed = asyncio.Event()
@@ -121,16 +123,28 @@ class ReplicaSet:
         """Dispatch all the choices of one HTTP request, or refuse them all."""
         slots = self.policy.max_num_seqs * len(self.live)
         tokens = sum(stream.prompt_size for stream in streams)
+        tenant, policy = streams[0].request.user, self.policy
+
+        def fits(shares: QueueShares, amount: int, total: int, limit: int) -> bool:
+            return total + amount <= limit or (
+                policy.fair_share
+                and shares.has_room(tenant, amount, total, limit, policy.tenant_weights)
+            )
+
         refusal: Unavailable | None = None
         if self.closing:
             refusal = Unavailable(self.closing)
-        elif self.open_requests + len(streams) > slots + self.server.max_queue:
+        elif not fits(
+            self._request_shares, len(streams), self.open_requests, slots + self.server.max_queue
+        ):
             refusal = QueueFull(
                 f"the queue is full: {self.open_requests} requests are open, for {slots} slots "
                 f"and a max_queue of {self.server.max_queue}; try again later"
             )
         # A request that is alone always passes, since no later try could do better.
-        elif self.queued_tokens and self.queued_tokens + tokens > self.server.max_queued_tokens:
+        elif self.queued_tokens and not fits(
+            self._token_shares, tokens, self.queued_tokens, self.server.max_queued_tokens
+        ):
             refusal = QueueFull(
                 f"the queue is full: {self.queued_tokens} queued tokens and this request's "
                 f"{tokens} are over a max_queued_tokens of {self.server.max_queued_tokens}; "
@@ -140,6 +154,8 @@ class ReplicaSet:
             self.refuse(streams, str(refusal))
             raise refusal
         self.queued_tokens += tokens
+        self._request_shares.add(tenant, len(streams))
+        self._token_shares.add(tenant, tokens)
         for stream in streams:
             self._dispatch(stream)
 
@@ -269,6 +285,8 @@ class ReplicaSet:
         """Stop counting an ended request's queued tokens, if its reply is over too."""
         if stream := self._released.pop(request_id, None):
             self.queued_tokens -= stream.prompt_size + output_size(stream.tokens)
+            self._request_shares.add(stream.request.user, -1)
+            self._token_shares.add(stream.request.user, -stream.prompt_size)
 
     def _notify(self) -> None:
         self._changed.set()

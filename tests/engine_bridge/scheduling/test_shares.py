@@ -65,11 +65,20 @@ def test_an_output_token_counts_as_two():
     assert starts(sim) == "a----a-"
 
 
-def test_priority_comes_before_shares():
+@pytest.mark.parametrize(("priority", "order"), [(-1, "ababa"), (1, "bbaaa")])
+def test_a_priority_may_yield_to_other_tenants_but_not_pass_them(priority, order):
     sim = SimulatedEngine(fair_share=True, max_num_seqs=1)
     send(sim, "bb")
-    send(sim, "aaa", priority=-1)
-    assert starts(sim) == "aaabb"
+    send(sim, "aaa", priority=priority)
+    assert starts(sim) == order
+
+
+def test_an_urgent_request_passes_its_own_tenants():
+    sim = SimulatedEngine(fair_share=True, max_num_seqs=1)
+    send(sim, "aab")
+    urgent = sim.send(100, user="a", priority=-1)
+    sim.run(1)
+    assert [span.request_id for span in sim.steps[0].prefills] == [urgent]
 
 
 def test_a_started_prompt_shares_the_tokens():

@@ -1,11 +1,14 @@
 import resource
 import socket
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
+from engine_bridge.native.replicas.queue_shares import QueueShares
 from engine_bridge.protocol.events import StepEvent
 from tests.engine_bridge.calls import (
     Caller,
@@ -43,6 +46,31 @@ def test_a_full_queue_answers_429_and_records_it(start_engine, fast_cost):
         assert [end.outcome for end in engine.endings()] == ["rejected"]
     engine.until(idle=True)
     assert engine.complete().status_code == 200
+
+
+@pytest.mark.parametrize("limit", [{"max_queue": 3}, {"max_queued_tokens": 4000}])
+def test_a_flood_does_not_shut_out_a_tenant_under_its_share(start_engine, fast_cost, limit):
+    engine = Caller(start_engine(simulate=fast_cost, max_num_seqs=1, live_switch=True, **limit))
+    prompt = [1] * 900
+    with ExitStack() as stack:
+        for _ in range(4):
+            stack.enter_context(engine.open(prompt=prompt, user="flood"))
+        engine.until(running=1, waiting=3)
+        assert engine.complete(prompt, user="small").status_code == 429
+        engine.client.set_policy({"fair_share": True}, live=True)
+        assert engine.complete(prompt, user="flood").status_code == 429
+        stack.enter_context(engine.open(prompt=prompt, user="small"))
+        engine.until(waiting=4)
+
+
+def test_ever_new_tenants_fill_no_more_than_twice_the_queue():
+    shares, admitted = QueueShares(), Counter({"flood": 64})
+    shares.add("flood", 64)
+    for tenant in (name for name in map(str, range(100)) for _ in range(100)):
+        if shares.has_room(tenant, 1, admitted.total(), 64, {}):
+            shares.add(tenant, 1)
+            admitted[tenant] += 1
+    assert list(admitted.values()) == [64, 32, 16, 8, 4, 2, 1, 1]
 
 
 def test_a_thousand_open_streams_work_by_default(engine):
