@@ -69,6 +69,7 @@ class ReplicaStatus(Struct, kw_only=True):
     kv_used_blocks: int
     kv_total_blocks: int
     kv_groups: list[GroupUse]
+    kv_hybrid: bool = False  # in vLLM, which lists no groups: some layers keep a window or a state
     fairness: Fairness
     step_in_progress: StepInProgress | None = None
 

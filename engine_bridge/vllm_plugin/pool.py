@@ -2,6 +2,8 @@
 
 from engine_bridge.vllm_plugin.interface import Scheduler
 
+_PARTIAL_SPECS = ("SlidingWindow", "ChunkedLocal", "Mamba")  # they do not keep every token
+
 
 class KvPool:
     """In a model with several KV cache groups, one of vLLM's blocks serves only one group. Its
@@ -12,7 +14,10 @@ class KvPool:
         self._vllm_blocks = self._pool.num_gpu_blocks - 1  # vLLM keeps one back for padding
         self.total_blocks = self._vllm_blocks
         tokens = getattr(scheduler.vllm_config.cache_config, "kv_cache_size_tokens", None)
-        if tokens and len(scheduler.kv_cache_config.kv_cache_groups) > 1:
+        groups = scheduler.kv_cache_config.kv_cache_groups
+        kinds = [type(getattr(group, "kv_cache_spec", None)).__name__ for group in groups]
+        self.is_hybrid = len(groups) > 1 or any(kind.startswith(_PARTIAL_SPECS) for kind in kinds)
+        if tokens and len(groups) > 1:
             self.total_blocks = tokens // scheduler.block_size
 
     def free_blocks(self) -> int:

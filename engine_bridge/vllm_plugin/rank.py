@@ -266,6 +266,7 @@ class EngineCorePlugin:
             kv_used_blocks=pool.used_blocks(),
             kv_total_blocks=pool.total_blocks,
             kv_groups=[],
+            kv_hybrid=pool.is_hybrid,
             fairness=Fairness(),
         )
         if self.broken:

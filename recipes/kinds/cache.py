@@ -32,6 +32,8 @@ from storage.inspect.timed_ranges import timed_ranges
 
 POOL_FACTORS = [2 ** (step / 2) for step in range(-8, 5)]
 LOOK_BACK_S = 900  # read before a range, to know what the cache held when it began
+_CURVE_ERROR, _HYBRID_CURVE_ERROR = 0.03, 0.1  # against runs with other pools
+_MOST_OFF_AT_REAL_SIZE = 0.02
 _PERIODS = 60
 _REQUESTS_PER_PERIOD = 8
 
@@ -75,6 +77,12 @@ def cache_analysis(run: StoredRun) -> CacheAnalysis:
         found.hash_key_groups = hash_key_groups(list(boots.values())) if side_by_side else []
         found.kv_tokens = round(fmean(pools[name].tokens for name in {r.boot_id for r, _ in own}))
         found.hybrid = any(pool.state_tokens or pool.window_ratio for pool in pools.values())
+        found.hybrid |= any(
+            each.kv_hybrid
+            for boot in boots.values()
+            if boot.status
+            for each in boot.status.replicas
+        )
         _add_model(found, [why for _, why in own], recorded)
     return found
 
@@ -168,6 +176,12 @@ def _add_model(
         PoolSize(round((found.kv_tokens or 0) * factor), hits / found.prompt_tokens)
         for factor, hits in zip(POOL_FACTORS, hit_tokens(explained, POOL_FACTORS), strict=True)
     ]
+    # With caching off, the curve tells what turning it on would hit, so it must differ.
+    off_by = abs((found.hit_rate_at(1) or 0) - (found.hit_rate or 0))
+    if off_by > _MOST_OFF_AT_REAL_SIZE and not found.miss_rate("caching_off"):
+        found.curve = []
+    else:
+        found.curve_error = _HYBRID_CURVE_ERROR if found.hybrid else _CURVE_ERROR
     found.older_tokens = sum(each.older_tokens for each in explained)
     evictions = [eviction for each in explained for eviction in each.evictions]
     found.evicted_after_s = _median((each.after_s, each.tokens) for each in evictions)

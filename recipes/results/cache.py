@@ -44,6 +44,8 @@ class PoolSize(Struct):
 class CacheAnalysis(CacheUse):
     kv_tokens: int | None = None  # of each replica; the mean, where they differ
     curve: list[PoolSize] = field(default_factory=list)
+    # How far the curve's rates may be off. One that misses the real rate is left out.
+    curve_error: float | None = None
     hybrid: bool = False  # it has recurrent or window layers, whose room is only estimated
     # Medians over the evicted tokens, from a prefix's last use to its eviction and to its next use.
     evicted_after_s: float | None = None

@@ -208,6 +208,7 @@ def hybrid_blocks():
     steps_to_serve(core, text(528 * 12))
     found["steps"] = [(s.prefill_tokens, s.reason) for s in steps_of(core) if s.contended]
     status = core.ask(wire.Poll()).status
+    found["is hybrid"] = status.kv_hybrid
     found["pool"] = status.kv_total_blocks * core.description.block_tokens
     found["vllm's pool"] = core.scheduler.cache_config.kv_cache_size_tokens
     found["usage"] = status.kv_used_blocks / status.kv_total_blocks

@@ -38,6 +38,7 @@ def test_a_raised_budget_is_repaid_at_the_same_mean_rate(cases):
 
 def test_a_hybrid_models_pool_has_the_size_and_usage_that_vllm_gives(cases):
     found = cases["hybrid_blocks"]
+    assert found["is hybrid"]
     assert found["pool"] == pytest.approx(found["vllm's pool"], abs=528)
     assert found["usage"] == pytest.approx(found["vllm's usage"], abs=0.001)
 

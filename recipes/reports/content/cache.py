@@ -96,21 +96,30 @@ def _advice(found: CacheAnalysis) -> Iterator[str]:
         if blamed and len(found.tenants) > 1:
             part = share((most.evicted_by_it or 0) / blamed)
             yield f"The tokens of {most.user or NO_USER} pushed out the most, {part}."
-        yield f"Twice the pool would hit {share(found.hit_rate_at(2))}."
+        if found.curve:
+            yield f"Twice the pool would hit {_forecast(found, 2)}."
+
+
+def _forecast(found: CacheAnalysis, factor: float) -> str:
+    """A hybrid model's is a range, since the room that its layers take is only estimated."""
+    rate, error = found.hit_rate_at(factor), found.curve_error
+    if not (found.hybrid and error) or rate is None:
+        return percent(rate)
+    if factor == 1 and not found.miss_rate("caching_off"):
+        return percent(found.hit_rate)
+    return f"{100 * max(rate - error, 0):.0f}-{share(min(rate + error, 1))}"
 
 
 def _caveats(found: CacheAnalysis) -> Iterator[str]:
-    modelled = found.hit_rate_at(1) or 0.0
     if found.miss_rate("caching_off"):
         yield "The other pool sizes are with prefix_caching on."
-    elif abs(modelled - (found.hit_rate or 0.0)) > _NOTICEABLE:
+    elif not found.curve:
         yield (
-            f"At the real pool size the curve gives {percent(modelled)}, so the other sizes may be "
-            "as far off. A reset, preemptions, offloaded KV or a hybrid model can cause this."
+            "No other pool size is forecast, because the model of the cache misses this "
+            "recording's own hit rate. A reset, preemptions, offloaded KV or a hybrid model can "
+            "cause this."
         )
-    elif found.hybrid:
-        yield "On a hybrid model the other pool sizes are rough, by as much as 10 points."
-    if (older := found.older_tokens / found.prompt_tokens) > _NOTICEABLE:
+    if found.curve and (older := found.older_tokens / found.prompt_tokens) > _NOTICEABLE:
         yield (
             f"{share(older)} of the prompt tokens were last used before the recording or long "
             "before the range, so the curve guesses at those. A longer one would do better."
@@ -145,7 +154,7 @@ def _sizes(found: CacheAnalysis) -> Iterator[Block]:
             [Column("pool", numeric=False), *map(Column, _SIZES)],
             [
                 ["tokens", *(number(round(found.kv_tokens * each)) for each in factors)],
-                ["hit rate", *(percent(found.hit_rate_at(each)) for each in factors)],
+                ["hit rate", *(_forecast(found, each) for each in factors)],
             ],
         )
 
@@ -153,8 +162,9 @@ def _sizes(found: CacheAnalysis) -> Iterator[Block]:
 def curve_plot(found: CacheAnalysis, rows: int = _ROWS) -> Iterator[Plot]:
     if found.kv_tokens and found.curve:
         points = [(float(each.kv_tokens), 100 * each.hit_rate) for each in found.curve]
+        error = f", ±{100 * (found.curve_error or 0):.0f} points" if found.hybrid else ""
         yield Plot(
-            *("Hit rate by pool size", "tokens; upright is the real pool", "%"),
+            *(f"Hit rate by pool size{error}", "tokens; upright is the real pool", "%"),
             [Series("modelled", points, colour="decode")],
             log_x=True,
             x_ticks={size: number(size) for size, _ in points[::2]},

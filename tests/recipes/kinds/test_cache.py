@@ -145,6 +145,27 @@ def test_an_eviction_is_timed_and_blamed(history, part):
     assert hits == pytest.approx([0, 1600], abs=17)
 
 
+def test_a_curve_that_misses_its_own_recording_is_left_out(history):
+    server = Server()
+    server.boot.kv_total_blocks *= 4  # the engine keeps less than its size suggests
+    for at, prompt in enumerate([text(0, 100), text(1, 255), text(0, 100)], 10):
+        server.serve(at, prompt)
+    found = analysed(history, server)
+    assert (found.hit_rate, found.curve, found.curve_error) == (0, [], None)
+    summary = " ".join(each.text for each in cache_summary(found))
+    assert "No other pool size is forecast" in summary and "Twice" not in summary
+
+
+def test_a_hybrid_models_forecast_is_a_range(history):
+    server = Server()
+    server.boot.kv_group_kinds = ["full", "recurrent"]
+    for at, prompt in enumerate([text(0, 100), text(1, 255), text(0, 100)], 10):
+        server.serve(at, prompt)
+    found = analysed(history, server)
+    assert found.curve_error == 0.1
+    assert "Twice the pool would hit 12-32%" in list(cache_summary(found))[1].text
+
+
 def test_a_prefix_that_another_request_is_computing(history):
     server = Server(chunk=4096)
     server.serve(10, text(0, 50), text(0, 50))
