@@ -146,6 +146,7 @@ class MetricsFollower:
                 url=reader.url,
                 model=reader.model,
                 scraped=reader.figures,
+                process=reader.process,
             )
         self.boot = _dated(self.boot, sample.time)
         return EventPage(self.boot, sample.seq - 1, [sample])

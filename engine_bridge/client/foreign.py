@@ -76,6 +76,7 @@ class MetricsReader:
         self.server: str | None = None
         self.model: str | None = None
         self.figures: list[str] = []
+        self.process: str | None = None
         self._page = route_url(self.url, "/metrics")
         self._sampler = Sampler()
         self._one_server = _SingleServerCheck(self._scrape, self._page)
@@ -86,7 +87,7 @@ class MetricsReader:
         sample = self._sampler.sample(scrape, time.monotonic())
         if sample.seq == 1:
             self.server, self.model = scrape.server, scrape.model or self._served_model()
-            self.figures = scrape.figures
+            self.figures, self.process = scrape.figures, scrape.process
         return sample
 
     def close(self) -> None:

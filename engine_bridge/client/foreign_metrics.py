@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -78,6 +78,7 @@ GAUGES = ("running", "waiting", "kv_usage", "cache_hit_rate")
 _FRACTIONS = ("kv_usage", "cache_hit_rate")
 _HISTOGRAMS = ("ttft", "itl", "tpot", "e2e", "queue")
 _LARGEST = 2**62
+_CREATED = re.compile(r"[\w:]+_created(?:\{.*\})? (\d\.\d{13,}e\+09|\d{10}\.\d{4,})")
 
 Buckets = dict[float, float]  # observations at or under each bound, in seconds
 
@@ -90,6 +91,7 @@ class Scrape:
     model: str | None
     values: dict[str, float]
     histograms: dict[str, Buckets]
+    process: str | None = None  # the same under each of a server's names, if the page can tell
 
     @property
     def figures(self) -> list[str]:
@@ -112,8 +114,14 @@ def parse_scrape(text: str) -> Scrape | None:
         # One spelling only: a wrapper may give the same figures under both.
         for spelling in sorted(spellings, key=len):
             if found := _series_by_name(spellings[spelling]):
-                return _scrape(server, figures, found)
+                return replace(_scrape(server, figures, found), process=_process(lines))
     return None
+
+
+def _process(lines: Iterable[str]) -> str | None:
+    """When the first counter was made, to the microsecond. `process_start_time_seconds` counts in
+    10 ms, which two servers that one script starts may share."""
+    return min((found[1] for line in lines if (found := _CREATED.fullmatch(line))), default=None)
 
 
 def added_buckets(before: Buckets, after: Buckets) -> list[Bucket]:

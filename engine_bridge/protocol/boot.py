@@ -45,6 +45,7 @@ class Boot(Struct, kw_only=True):
     missing: list[str] = []
     # Of a server that is known only by its /metrics: the figures and histograms that it has.
     scraped: list[str] | None = None
+    process: str | None = None  # tells such a server under another name, as its boot_id is ours
     # Each time at which the wall clock jumped, as after a sleep, with the origin from then on.
     clock_jumps: list[tuple[float, float]] = []
 

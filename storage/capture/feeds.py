@@ -113,15 +113,15 @@ class Feeds:
         for feed in feeds:
             feed.join(since)
 
-    def claim(self, feed: "Feed", boot_id: str) -> "Feed":
+    def claim(self, feed: "Feed", boot: Boot) -> "Feed":
         """The feed that follows this boot: `feed`, unless another reached it first."""
         with self._claiming:
             for other in self.by_name.values():
-                if other.boot_id == boot_id and other.state.condition != "left":
+                if other is not feed and other.follows(boot) and other.state.condition != "left":
                     return other
             if feed.boot_id:
                 self.cut(feed.boot_id)
-            feed.boot_id = boot_id
+            feed.boot_id, feed.process = boot.boot_id, boot.process
             return feed
 
     def _keep_listing(self) -> None:
@@ -164,6 +164,7 @@ class Feed:
         self.server = server
         self.state = ServerState(url=without_secrets(server.url))
         self.boot_id: str | None = None
+        self.process: str | None = None
         self.unlisted_at: float | None = None
         self.left_at = math.inf
         self.balancer: SeveralServers | None = None  # set while the address seems to be one
@@ -192,6 +193,9 @@ class Feed:
             self._thread.join(0.1)
         if self.state.condition == "failing":
             self.abandon()
+
+    def follows(self, boot: Boot) -> bool:
+        return self.process == boot.process if boot.process else self.boot_id == boot.boot_id
 
     def abandon(self) -> None:
         if self.boot_id and self.state.condition != "left":
@@ -241,7 +245,7 @@ class Feed:
         if self.unlisted_at and page.boot.boot_id != self.boot_id:
             self._leave()
             return False
-        if page.boot.boot_id != self.boot_id and not self._claim(page.boot.boot_id):
+        if page.boot.boot_id != self.boot_id and not self._claim(page.boot):
             return False
         self._was_quiet = not page.events or page.boot.is_scraped
         self._feeds.deliver(page)
@@ -274,12 +278,12 @@ class Feed:
                 origin = min(max(status.started_unix, asked - status.time), answered - status.time)
         return replace(boot, started_unix=origin, pod=self.server.pod)
 
-    def _claim(self, boot_id: str) -> bool:
+    def _claim(self, boot: Boot) -> bool:
         """False if the boot is recorded under another name."""
         twin, self._twin = self._twin, None
         # After a restart, the name that was in use gets one rest's time to claim the new boot.
-        if not (twin and twin.boot_id != boot_id and not twin.unlisted_at):
-            if (twin := self._feeds.claim(self, boot_id)) is self:
+        if not (twin and not twin.follows(boot) and not twin.unlisted_at):
+            if (twin := self._feeds.claim(self, boot)) is self:
                 return True
             self._twin = twin
         self._become("duplicate", f"it is the same server as {twin.server.name}")

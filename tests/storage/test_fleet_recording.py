@@ -6,6 +6,7 @@ import time
 import httpx
 import msgspec
 import pytest
+from prometheus_client import CollectorRegistry, Counter, generate_latest
 
 from engine_bridge.client.engine import EngineClient
 from engine_bridge.client.fleet import Fleet, Server, UrlFleet
@@ -102,6 +103,20 @@ def test_each_event_is_stored_once_with_two_recorders_and_two_names(history, url
         pass
     assert rows(history, "SELECT run_id, sum(output_tokens) FROM steps GROUP BY 1") == [(1, 12)]
     assert rows(history, "SELECT count(DISTINCT boot_id) FROM samples") == [(1,)]
+
+
+def test_a_plain_server_with_two_names_counts_once(history):
+    def page():
+        registry = CollectorRegistry()
+        Counter("vllm:prompt_tokens", "", registry=registry)
+        return {"/metrics": generate_latest(registry).decode()}
+
+    with metrics_server(page()) as one, metrics_server(page()) as other:
+        fleet = UrlFleet([one, one.replace("127.0.0.1", "localhost"), other])
+        with Recorder(history, fleet) as recorder:
+            expected = ["duplicate", "recording", "recording"]
+            wait_for(lambda: sorted(conditions(recorder).values()) == expected)
+    assert rows(history, "SELECT count(DISTINCT boot_id) FROM samples") == [(2,)]
 
 
 def test_a_balancer_is_refused_and_the_rest_are_recorded(history, urls):
