@@ -41,6 +41,8 @@ _QUESTIONS = (
     "query {sql}",
     "export 1 -f html",
     "export 1 -f csv --view requests",
+    "export {ten_minutes} -f parquet",
+    "export {ten_minutes} -f perfetto",
     "prune --older-than 1d --dry-run",
 )
 _SQL = "SELECT user, count(*), avg(ttft_ms) FROM requests GROUP BY user"
@@ -82,6 +84,10 @@ def _of_the_rest(db: Path, wanted: Callable[[str], bool]) -> Iterator[Cell]:
         yield f"`{words}`", "small", timing.command(*words.split())
     for words in filter(wanted, _EXPERIMENTS):
         yield f"`{words}`", "small", timing.command(*words.split(), "--db", db)
+    if wanted("import"):
+        for column, steps in (("small", 6000), ("long", 200_000)):
+            inputs.write_vllm_log(log := db.with_name("vllm.log"), steps)
+            yield "`import`", column, timing.command("import", log, "--db", db)
     if wanted("routes"):
         for column, step_ms, clients in (("small", 10, 1), ("busy", 1, 64)):
             with busy_engine(step_ms, clients, live_switch=True) as engine:

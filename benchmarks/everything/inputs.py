@@ -4,6 +4,7 @@ import gzip
 import random
 import shutil
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from functools import cache
@@ -101,6 +102,20 @@ def record_chats(path: Path, requests: int, *, speed: float = 1, servers: int = 
         for n in range(1, servers):
             copy_server(history, run_id, span, replace(boot, boot_id=f"b{n}", pod=f"pod-{n}"))
         history.runs.finish(run_id)
+
+
+def write_vllm_log(path: Path, steps: int) -> None:
+    """A log with iteration details, at 100 steps a second."""
+    draw = random.Random(0)
+    with path.open("w") as log:
+        for step in range(steps):
+            prompts, decodes = int(draw.random() < 0.1), draw.randrange(1, 64)
+            log.write(
+                f"INFO {time.strftime('%m-%d %H:%M:%S', time.gmtime(step // 100))} "
+                f"Iteration({step}): {prompts} context requests, {prompts * 900} context tokens, "
+                f"{decodes} generation requests, {decodes} generation tokens, "
+                f"iteration elapsed time: {draw.uniform(8, 12):.2f} ms\n"
+            )
 
 
 def unpacked(recording: Path, path: Path) -> None:

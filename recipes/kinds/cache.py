@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from engine_bridge.protocol.boot import Boot
 from engine_bridge.protocol.events import PolicyEvent
 from engine_bridge.support.arithmetic import ratio
+from engine_bridge.support.garbage import no_full_collections
 from recipes.judge.cache_misses import CacheModel, Explained, Pool, hit_tokens
 from recipes.kinds.servers import server_summaries
 from recipes.results.cache import (
@@ -41,6 +42,7 @@ _Counted = tuple[AdmittedRequest, Explained | None]
 K = TypeVar("K", bound=Hashable)
 
 
+@no_full_collections()
 def cache_analysis(run: StoredRun) -> CacheAnalysis:
     # A server's misses may have been cached on the others, so those are read too.
     requests = admitted_requests(run.history, _with_context(run))

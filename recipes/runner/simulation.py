@@ -6,6 +6,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.scheduling.routing import Routing
 from engine_bridge.simulator.cost import CostModel
+from engine_bridge.support.garbage import no_full_collections
 from engine_bridge.telemetry.limits import Limit
 from recipes.judge.observation import Observation
 from recipes.judge.result import build_result
@@ -16,7 +17,7 @@ from recipes.runner.early_stop import WatchedLoad
 from recipes.runner.loads import Loads
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.suiting import adapted
-from recipes.runner.trials import PlannedTrial, no_full_collections, trial_order
+from recipes.runner.trials import PlannedTrial, trial_order
 from recipes.runner.virtual_testbed import VirtualTestbed
 
 

@@ -1,13 +1,13 @@
 """Orders a recipe's trials and runs them: one at a time, or in parallel if simulated."""
 
-import gc
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from multiprocessing import RawArray
 from typing import NamedTuple
 
 from engine_bridge.protocol.policy import Policy
+from engine_bridge.support.garbage import no_full_collections
 from recipes.judge.observation import Observation
 from recipes.judge.trial import measure
 from recipes.load.schema import Cell, Recipe
@@ -83,15 +83,3 @@ def run_trials(
         while done < len(planned):
             yield next(records)
             done += 1
-
-
-@contextmanager
-def no_full_collections() -> Iterator[None]:
-    """Suspend full garbage collections. A trial keeps nearly all that it allocates, so they free
-    little, yet slow a simulation by a tenth and in real time show as a gap in every stream."""
-    usual = gc.get_threshold()
-    gc.set_threshold(*usual[:2], 2**30)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)

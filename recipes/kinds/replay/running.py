@@ -13,6 +13,7 @@ from engine_bridge.protocol.policy import SHARE_KEYS, Policy, spell_assignments
 from engine_bridge.scheduling.routing import Routing
 from engine_bridge.simulator.cost import CostModel
 from engine_bridge.support.display import counted, elapsed, percent
+from engine_bridge.support.garbage import no_full_collections
 from recipes.judge.trial import measure
 from recipes.kinds.replay.changes import Change, Deployment, check_answerable, policy_found
 from recipes.kinds.replay.fidelity import fidelity
@@ -36,7 +37,6 @@ from recipes.runner.parallel import in_worker, parallel_map
 from recipes.runner.progress import ProgressReporter
 from recipes.runner.storing import TrialRecord
 from recipes.runner.traits import replica_pool_tokens
-from recipes.runner.trials import no_full_collections
 from recipes.runner.virtual_testbed import VirtualTestbed
 from recipes.stored import RunContext, StoredRun
 from storage.history import History
