@@ -88,8 +88,8 @@ def test_picked_cells_keep_only_their_own_criteria():
 
 
 def test_the_documented_table_and_an_ab_without_its_arms():
-    page = (Path(__file__).parents[3] / "docs" / "published.md").read_text()
-    keys = tomllib.loads(re.search(r"```toml\n(.*?)```", page, re.S)[1])
+    page = (Path(__file__).parents[3] / "docs" / "recipes.md").read_text()
+    keys = tomllib.loads(re.search(r"```toml\n(\[\[published.*?)```", page, re.S)[1])
     cell, arms = closed(name="load/qps=4"), {"off": {}, "auto": {}}
     [table] = simulate(cell, arms=arms, **keys).published
     assert [(f.ours > 0, f.published) for f in table.rows[0].figures] == [(True, 510), (0, 0.04)]
