@@ -17,6 +17,7 @@ from engine_bridge.support.times import on_server
 from recipes.reports.content.coverage import scraped_servers, some_names
 from recipes.stored import StoredRun
 from storage.exchange.export import FORMATS, export, replacing
+from storage.exchange.quotes import EarlyErrors
 from storage.history import History
 
 _REPORTS = ("markdown", "html")
@@ -80,4 +81,4 @@ def _format(given: str | None, output: Path | None) -> str:
 def _write_report(run: StoredRun, format: str, file: TextIO) -> None:
     from recipes.reports.content.runs import run_report
 
-    file.write(as_page(run_report(run), format))
+    file.write(as_page(EarlyErrors(run.history, run.run_id).out_of(run_report(run)), format))

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from engine_bridge.protocol.events import Outcome, RequestPhase, TelemetryPage
+from engine_bridge.protocol.events import Outcome, RequestEvent, RequestPhase, TelemetryPage
 from engine_bridge.support.hash_key import HashKey
 from engine_bridge.support.version import VERSION
 
@@ -25,6 +25,9 @@ def read_page(body: bytes) -> TelemetryPage:
     """A reply of /telemetry. Raises msgspec.DecodeError if a known field is missing or mistyped."""
     page = _decoded_page(body)
     if _PLAIN_HASH.search(body):  # an older engine's, which must not be stored as it is
+        for event in page.events:
+            if isinstance(event, RequestEvent) and event.error:
+                event.error = event.error.partition(":")[0]  # the rest may quote the request
         HashKey().key_events(page.events)
     return page
 

@@ -14,6 +14,7 @@ from engine_bridge.support.parquet import require_pyarrow
 from engine_bridge.support.private import replace_privately
 from storage.db.event_rows import EVENT_TABLES, STEPS
 from storage.exchange.perfetto import write_trace
+from storage.exchange.quotes import EarlyErrors
 from storage.history import History
 from storage.inspect.query import VIEWS
 from storage.inspect.timed_ranges import Part, view_of
@@ -49,12 +50,13 @@ def export(
     view = view or default_view(history, run_id, part)
     if view not in VIEWS:
         raise BadInput(unknown("view", view, VIEWS))
-    database = history.database
+    database, early = history.database, EarlyErrors(history, run_id)
     with database.explained(), closing(database.connect(read_only=True)) as connection:
         rows = connection.execute(f"SELECT * FROM {view_of(history, view, run_id, part)}")
         write = {"csv": write_csv, "jsonl": _write_json_lines, "parquet": _write_parquet}[format]
         columns = [column[0] for column in rows.description]
-        write(file, columns, _without_plain_hashes(columns, rows) if view == "requests" else rows)
+        shown = _without_plain_hashes(columns, rows) if view == "requests" else rows
+        write(file, columns, early.out_of_rows(columns, shown))
 
 
 def default_view(history: History, run_id: int, part: Part = None) -> str:

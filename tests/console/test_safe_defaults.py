@@ -2,7 +2,10 @@
 
 import json
 import os
+import shutil
+import sqlite3
 import stat
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -135,6 +138,25 @@ def test_exports_are_private_and_leave_out_plain_hashes():
     for kept in (0o600, 0o640):
         Path("new.csv").chmod(kept)
         assert stepdeck("export last -o new.csv") == 0 and mode("new.csv") == kept
+
+
+def test_exports_leave_out_the_errors_of_an_earlier_format():
+    shutil.copy(Path(__file__).parents[1] / "storage/fixtures/v2.db", "history.db")
+    quoting = f'the grammar is refused: "{PIN}"'
+    with closing(sqlite3.connect("history.db")) as old, old:
+        old.execute("UPDATE client_requests SET error = ?", [quoting])
+        problems = json.dumps([f"1 request failed: {quoting}"])
+        old.execute("UPDATE trial_records SET valid = 0, problems = ?", [problems])
+        (run_id,) = old.execute("SELECT min(run_id) FROM trial_records").fetchone()
+    for target in ("a.csv --view requests", "a.jsonl --view trials", "a.md", "a.html"):
+        assert stepdeck(f"export {run_id} -o {target}") == 0
+        text = Path(target.split()[0]).read_text()
+        assert PIN not in text and "left out" in text, target
+    with History(Path("history.db")) as history:
+        assert rows(history, "SELECT DISTINCT error FROM client_requests") == [(quoting,)]
+        new_id, _ = record(history, [request("end", "a", 1, error="the queue is full")])
+    assert stepdeck(f"export {new_id} -o a.csv --view requests") == 0
+    assert "the queue is full" in Path("a.csv").read_text()
 
 
 def test_a_servers_hashes_need_its_key(start_engine):

@@ -66,8 +66,10 @@ FACTS = {
 }
 # What the release had wrong, by command. The last test has the right values.
 CORRECTED = {
-    # It exported requests' hashes with no key, which confirm a guessed text.
-    r"export .* --view requests": r"(/rows)?/(some/.*_hash .* is (''|None)$|totals/\w+_hash/)",
+    # It exported requests' hashes with no key, which confirm a guessed text, and their errors,
+    # which may quote one.
+    r"export .* --view requests": r"(/rows)?/(some/.*_hash .* is (''|None)$|totals/\w+_hash/"
+    r"|some/.*/error .* is '\[left out\]'$|totals/error/1)",
     # Its distributions of a run with stored totals were exact, and so disagreed with its metrics.
     r"(show|compare 3) 7 --": r"/trials/\d/(metrics/stall_p99_ms|distributions/)"
     r"|/comparisons/totals/(value|change)/0 was (362062.65|498.2987)",
