@@ -16,6 +16,9 @@ from engine_bridge.protocol.policy import Policy
 _SWITCHES = {key for key, field in Policy.model_fields.items() if field.annotation is bool}
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _START_ENGINES = (None, "serve", "run", "ab", "tune", "capacity")
+_VLLM_SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-dp": "--data-parallel-size"}
+_ONLY_VLLMS = ("-pp", "-dcp", "-pcp", "-dpn", "-dpr", "-dpl", "-dpa", "-dpp", "-dpb", "-ep", "-cc")
+_TO_VLLM = "With --vllm, vLLM's own flags go after `--`"
 # Empty, these mean "none", which sets a saved value aside.
 _MAY_BE_EMPTY = (
     *("--label", "--search", "--slo", "--on-alert"),
@@ -103,6 +106,10 @@ def _usual_spelling(arguments: list[str]) -> list[str]:
     while arguments and arguments[0] != "--":
         word = arguments.pop(0)
         flag, equals, value = word.partition("=")
+        if usual[-1:] != ["--vllm-args"]:
+            if flag in _ONLY_VLLMS:
+                raise BadInput(f"{flag} is vLLM's flag, and we have none like it. {_TO_VLLM}")
+            flag = _VLLM_SHORT_FLAGS.get(flag, flag)
         key = flag[2:].replace("-", "_")
         if not flag.startswith("--") or not key.isidentifier() or usual[-1:] == ["--vllm-args"]:
             usual.append(word)
@@ -118,5 +125,5 @@ def _usual_spelling(arguments: list[str]) -> list[str]:
 
 def _refuse_other_name(key: str) -> None:
     if answer := our_name_for(key, flag_name):
-        to_vllm = ". With --vllm, vLLM's own flags go after `--`" if key in VLLM_NAMES else ""
+        to_vllm = f". {_TO_VLLM}" if key in VLLM_NAMES else ""
         raise BadInput(answer + to_vllm)

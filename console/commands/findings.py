@@ -53,15 +53,20 @@ def command(
             print_report(_report(stored, past, limit or _SHOWN), everything=True)
 
 
+def attainment_lines(past: PastAlerts) -> list[Phrase]:
+    lines = [Phrase(each.words) for each in past.attainment]
+    if past.unjudged:
+        names = some_names(past.unjudged)
+        lines.append(Phrase(f"Left out, for lack of what these limits need: {names}.", "warn"))
+    return lines
+
+
 def _report(run: StoredRun, past: PastAlerts, most: int) -> Report:
-    conclusion: list[Block] = [Phrase(each.words) for each in past.attainment]
+    conclusion: list[Block] = [*attainment_lines(past)]
     if not run.timed_ranges:
         conclusion.append(Phrase("It holds no events to judge.", "warn"))
     elif not past.alerts:
         conclusion.append(Phrase("No finding lasted, and no watched limit was broken.", "good"))
-    if past.unjudged:
-        names = some_names(past.unjudged)
-        conclusion.append(Phrase(f"Left out, for lack of what these limits need: {names}.", "warn"))
     return Report(
         title=f"Findings of {run.name}",
         facts=machine(run.record.model, run.record.device),

@@ -14,9 +14,11 @@ from console.commands.common.output import err, note, out, print_json, print_tab
 from console.commands.common.progress import working
 from console.session.settings import flag_name, load_settings
 from engine_bridge.protocol.errors import BadInput
+from engine_bridge.protocol.gpus import GPUS, is_gpu
 from engine_bridge.protocol.options import EngineOptions, precision_text
 from engine_bridge.protocol.policy import Policy, spell
 from engine_bridge.protocol.validation import Integer, Size, Strict
+from engine_bridge.simulator.gpu_memory import GpuMemory, gpu_memory
 from engine_bridge.sizing.defaults import GPU_DEFAULTS
 from engine_bridge.sizing.geometry import GroupingCost, load_geometry
 from engine_bridge.sizing.needs import GroupingPlan, MemoryNeeds, memory_needs
@@ -28,6 +30,7 @@ _FLAGS = (
     *("model", "device", "dtype", "quantize", "kernels", "max_model_len", "replicas"),
     *("kv_cache_memory_bytes", "kv_tokens", "max_chunk", "max_seats", "draft_tokens"),
     *("chunk", "max_num_seqs", "overlap", "request_tokens", "memory"),
+    *("simulate", "tensor_parallel_size", "kv_cache_dtype"),
 )
 
 
@@ -52,7 +55,7 @@ def command(
 ) -> None:
     """The memory for a model's weights and KV cache, and how many requests fit.
 
-    Reads the model's config.json and no weights.
+    Reads the model's config.json and no weights. With --simulate GPU, it estimates vLLM there.
     """
     if geometry:
         if flags:
@@ -64,6 +67,18 @@ def command(
         return
     asked = PlanOptions.parse({key: flags.pop(key, None) for key in PlanOptions.model_fields})
     settings = load_settings(**flags)
+    if gpu := flags.get("simulate"):
+        if not is_gpu(gpu):
+            raise BadInput(f"--simulate must name a GPU here: {', '.join(GPUS)}")
+        if asked.memory or "replicas" in flags:
+            flag = "--memory" if asked.memory else "--replicas"
+            raise BadInput(f"{flag} does not apply with --simulate, which plans one replica's GPUs")
+        estimate = gpu_memory(gpu.lower(), settings.engine, settings.policy, asked.request_tokens)
+        if json:
+            print_json(estimate)
+        else:
+            _show_estimate(estimate)
+        return
     if settings.engine.simulate and "model" not in settings.engine.model_fields_set:
         raise BadInput("the settings name a simulator, which has no memory to plan; give --model")
     with working("Reading the model's config"):
@@ -120,6 +135,22 @@ def _show(capacity: MemoryNeeds) -> None:
     print_table(("", "uniform", "weighted"), rows, right=("uniform", "weighted"))
     for notice in capacity.weighted.notices:
         note(notice, "pressure")
+
+
+def _show_estimate(found: GpuMemory) -> None:
+    out.print(f"{printable(found.model)}\nvLLM on {found.gpu}: estimated, not measured\n")
+    columns = (
+        *("tensor parallel", "weights a GPU", "KV pool a GPU", "context"),
+        f"{found.request_tokens:,}-token requests",
+    )
+    rows = [
+        (
+            *(str(size.tensor_parallel_size), byte_size(size.weights_bytes)),
+            *(byte_size(size.pool_bytes), f"{size.max_model_len:,}", f"{size.requests:,}"),
+        )
+        for size in found.sizes
+    ]
+    print_table(columns, rows, right=columns)
 
 
 def _starting(key: str, plan: GroupingPlan) -> str:

@@ -38,7 +38,7 @@ def switchback_result(
     def for_longer(pairs: int, _: int) -> str:
         minutes = math.ceil(pairs * plan.slice_s / 30)
         size = f"{'over' if pairs >= MOST_REPEATS else 'about'} {pairs:,} repeats"
-        longer = f"with --minutes {minutes} ({size})"
+        longer = f"with --duration {minutes}m ({size})"
         return longer if ran_on else f"{longer}, or with --until-settled"
 
     def judged(obstacle: str = "", no_advice: str = "", of: Sequence[Trial] = trials) -> RunResult:

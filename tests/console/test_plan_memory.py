@@ -91,3 +91,31 @@ def test_refusals(stepdeck, line, cause):
     code, out, err = stepdeck(f"plan-memory {line}")
     assert (code, out) == (2, "")
     assert cause in err
+
+
+def test_a_gpu_is_planned_by_parallel_size_and_cache_precision(stepdeck, tmp_path):
+    llama = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336}
+    llama |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+    llama |= {"vocab_size": 128_256, "max_position_embeddings": 8192}
+    (tmp_path / "config.json").write_text(json.dumps(llama))
+    line = "plan-memory --model ./config.json --simulate h100"
+    one, two, *_ = json.loads(stepdeck(f"{line} --json")[1])["sizes"]
+    assert one["weights_bytes"] == pytest.approx(16.06e9, rel=0.01)
+    assert one["requests"] == one["pool_bytes"] // 2**30  # 128 KiB a token
+    (small,) = json.loads(stepdeck(f"{line} -tp 2 --kv-cache-dtype fp8 --json")[1])["sizes"]
+    assert small["requests"] == pytest.approx(2 * two["requests"], abs=1)
+    assert "vLLM on h100: estimated" in stepdeck(line)[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "answer"),
+    [
+        ("--simulate h100-dense", "must name a GPU"),
+        ("--kv-cache-dtype fp8", "simulate"),
+        ("-dp 2", "use --replicas"),
+        ("-pp=2", "go after `--`"),
+    ],
+)
+def test_flags_that_do_not_apply_get_an_answer(stepdeck, flags, answer):
+    code, _, err = stepdeck(f"plan-memory {flags}")
+    assert code == 2 and answer in err

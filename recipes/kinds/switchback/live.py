@@ -59,12 +59,14 @@ def plan_switchback(
     if canary and together:
         raise BadInput("--together gives every server the change at once, which --canary forbids")
     if not 0 < minutes <= MOST_MINUTES:
-        raise BadInput(f"--minutes must be above 0 and at most {MOST_MINUTES}, not {minutes:g}")
+        raise BadInput(
+            f"the test must last above 0 and at most {MOST_MINUTES} minutes, not {minutes:g}"
+        )
     if not slice_s >= SHORTEST_SLICE_S:
         raise BadInput(f"--slice must be at least {SHORTEST_SLICE_S} seconds, not {slice_s:g}")
     if not 1 <= (pairs := math.floor(minutes * 30 / slice_s + 1e-9)) <= MOST_PAIRS:
         raise BadInput(
-            f"--minutes {minutes:g} holds {pairs:,} pairs of slices of {slice_s:g} s; a switchback "
+            f"{minutes:g} minutes hold {pairs:,} pairs of slices of {slice_s:g} s; a switchback "
             f"takes 1 to {MOST_PAIRS:,}, and needs a dozen or so to tell much"
         )
     for watched in (limit.definition for limit in limits):

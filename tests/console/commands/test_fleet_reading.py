@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import stat
 
 import duckdb
@@ -175,6 +176,8 @@ def test_gaps_tenants_and_findings_name_their_server(stepdeck):
     # The limit's window still holds the last long stalls of `b` and `c`, but none of `a`.
     assert {alert["server"] for alert in breaches} == {"b", "c", "late"}
     assert "these limits need: plain" in stepdeck(*judged)
+    attainment = re.search(r"ITL max[^:]*: met \S+ of the time", stepdeck(*judged))[0]
+    assert attainment in stepdeck("show", *judged[1:])
 
 
 def test_one_id_on_several_servers_gives_the_latest_and_lists_the_rest(stepdeck):

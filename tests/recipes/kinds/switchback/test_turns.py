@@ -151,9 +151,9 @@ def test_when_a_limit_is_broken(slo, fast, slow, verdict):
 @pytest.mark.parametrize(
     ("minutes", "slice_s", "slo", "cause"),
     [
-        (float("nan"), 10, "ITL max under 1 s", "--minutes must be"),
+        (float("nan"), 10, "ITL max under 1 s", "must last above 0"),
         (10, 0, "ITL max under 1 s", "--slice must be"),
-        (0.25, 10, "ITL max under 1 s", "holds 0 pairs"),
+        (0.25, 10, "ITL max under 1 s", "hold 0 pairs"),
         (10, 10, "throughput over 100 tok/s", "cannot watch throughput"),
     ],
 )
