@@ -184,11 +184,6 @@ class Sizer:
             checks = self._counter.checks(self._whole, sizing.policy, self._around(count.enough))
         sizing.replicas, sizing.fleets = count.enough, [check for check, _ in checks]
         sizing.misses = checks[0][1].misses if count.enough else None
-        if count.enough and not sizing.fleets[-1].keeps_up:
-            self._study.notes.append(
-                "these replicas meet the limits over the trace, but their queue grows: traffic "
-                "that went on at that rate would need more"
-            )
 
     def _needs_exact_chunk(self, sizing: Sizing, replicas: int) -> bool:
         """Stock vLLM's decodes take from the token budget, and the simulator's do not. So the count

@@ -134,6 +134,12 @@ def _answer(plan: CapacityPlan) -> Phrase:
 
 def _conclusion(plan: CapacityPlan) -> Iterator[Block]:
     yield _answer(plan)
+    if plan.replicas and not all(e.keeps_up for e in plan.fleets if e.replicas == plan.replicas):
+        yield Phrase(
+            "That holds only because the trace ends: the queue grows, and traffic that went on at "
+            "this rate would need more replicas.",
+            "warn",
+        )
     if sentences := [*_deciding(plan), *_within_error(plan), *_routing(plan)]:
         yield Phrase(" ".join(sentences))
     if others := [_alternative(plan, other) for other in plan.alternatives]:
