@@ -1,6 +1,6 @@
 """Times every command, console screen and control route, and prints a Markdown table.
 
-    python -m benchmarks.everything [--recordings FOLDER] [--keep FOLDER] [--only TEXT]
+    python -m benchmarks.everything [--recordings FOLDER] [--keep FOLDER] [--only TEXT] [--on NAME]
 
 `--recordings` is a folder of gzipped histories, of which the largest becomes a column. `--keep`
 holds the other inputs for another time. It fails if a command works for two seconds in silence.
@@ -10,6 +10,7 @@ import argparse
 import shutil
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -62,9 +63,9 @@ def _of_history(column: str, db: Path, wanted: Callable[[str], bool]) -> Iterato
         ((name,),) = history.database.rows(
             "SELECT request_id FROM request_events WHERE phase = 'end' ORDER BY seq DESC LIMIT 1"
         )
-    half = round((end - start) / 2)
-    blanks = {"id": name, "earlier": f"1@0..{half}", "later": f"1@{half}..", "sql": _SQL}
-    blanks["ten_minutes"] = f"1@{max(0, 2 * half - 600)}.."
+    middle = _time_of_day((start + end) / 2)
+    blanks = {"id": name, "earlier": f"1@..{middle}", "later": f"1@{middle}..", "sql": _SQL}
+    blanks["ten_minutes"] = f"1@{_time_of_day(end - 600)}.." if end - start > 601 else "1"
     if wanted(row := "the first `show` after a migration"):
         inputs.without_digests(db, bare := db.with_name("bare.db"))
         yield row, column, timing.command("show", "--db", bare)
@@ -76,7 +77,11 @@ def _of_history(column: str, db: Path, wanted: Callable[[str], bool]) -> Iterato
         part = ", of the last 10 minutes" if "{ten_minutes}" in question else ""
         yield f"`{row}`{part}", column, timing.command(*words, "--db", db)
     if wanted("console"):
-        yield from ((row, column, timed) for row, timed in timing.screens(db, str(half)))
+        yield from ((row, column, timed) for row, timed in timing.screens(db, middle))
+
+
+def _time_of_day(unix_time: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(unix_time))
 
 
 def _of_the_rest(db: Path, wanted: Callable[[str], bool]) -> Iterator[Cell]:
@@ -101,14 +106,15 @@ def _cells(given: argparse.Namespace, scratch: Path) -> Iterator[Cell]:
     def wanted(row: str) -> bool:
         return given.only in row
 
-    yield from _of_the_rest(scratch / "experiments.db", wanted)
+    if not given.on:
+        yield from _of_the_rest(scratch / "experiments.db", wanted)
     if given.recordings:
         largest = max(given.recordings.glob("*.db.gz"), key=lambda path: path.stat().st_size)
         inputs.unpacked(largest, scratch / "H100.db")
         yield from _of_history("H100", scratch / "H100.db", wanted)
-    for column, make in _HISTORIES.items():
+    for column in given.on or _HISTORIES:
         if not (db := (given.keep or scratch) / f"{column}.db").exists():
-            make(draft := scratch / "draft.db")
+            _HISTORIES[column](draft := scratch / "draft.db")
             shutil.move(draft, db)
         yield from _of_history(column, db, wanted)
 
@@ -116,7 +122,9 @@ def _cells(given: argparse.Namespace, scratch: Path) -> Iterator[Cell]:
 def _spelt(timed: Timed | None) -> str:
     if timed is None:
         return ""
-    seconds = f"{timed.cpu_s:.{3 if timed.cpu_s < 0.01 else 2 if timed.cpu_s < 1 else 1}f}"
+    seconds = (
+        "<0.01" if timed.seconds < 0.0095 else f"{timed.seconds:.{2 if timed.seconds < 1 else 1}f}"
+    )
     return f"{seconds}, **no progress**" if timed.silent else seconds
 
 
@@ -125,6 +133,7 @@ def main() -> int:
     parser.add_argument("--recordings", type=Path)
     parser.add_argument("--keep", type=Path)
     parser.add_argument("--only", default="", help="a command, `console` or `routes`")
+    parser.add_argument("--on", nargs="+", choices=_HISTORIES, help="only these histories")
     given = parser.parse_args()
     table: defaultdict[str, dict[str, Timed]] = defaultdict(dict)
     with tempfile.TemporaryDirectory() as scratch:

@@ -88,6 +88,7 @@ def record_chats(path: Path, requests: int, *, speed: float = 1, servers: int = 
     boot = Boot(
         boot_id="b0",
         pod="pod-0",
+        url="http://pod-0",
         started_unix=1.7e9,
         simulated=True,
         policy=_POLICY.model_dump(),
@@ -100,7 +101,8 @@ def record_chats(path: Path, requests: int, *, speed: float = 1, servers: int = 
         writer.add(_laps(lap, requests // _LAP_REQUESTS))
         history.digests.keep(span := writer.flush())
         for n in range(1, servers):
-            copy_server(history, run_id, span, replace(boot, boot_id=f"b{n}", pod=f"pod-{n}"))
+            copy = replace(boot, boot_id=f"b{n}", pod=f"pod-{n}", url=f"http://pod-{n}")
+            copy_server(history, run_id, span, copy)
         history.runs.finish(run_id)
 
 

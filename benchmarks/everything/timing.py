@@ -38,7 +38,7 @@ _ROUTES = (
 
 
 class Timed(NamedTuple):
-    cpu_s: float
+    seconds: float  # of CPU time, but for a route
     silent: bool = False  # it worked for over PROGRESS_BY_S before its terminal showed anything
 
 
@@ -95,9 +95,17 @@ def _until_idle(process: psutil.Process) -> float:
     while time.monotonic() < deadline:
         time.sleep(_LOOK_S)
         before, used = used, _cpu_s(process)
-        if used - before < _IDLE_SHARE * _LOOK_S:
+        if used - before < _IDLE_SHARE * _LOOK_S and not _wants_a_core(process):
             return used
     raise TimeoutError("the console never came to rest")
+
+
+def _wants_a_core(process: psutil.Process) -> bool:
+    """On a loaded machine, a process that gets little CPU time may yet have work."""
+    with suppress(psutil.NoSuchProcess):  # a thread has just ended
+        threads = (psutil.Process(thread.id) for thread in process.threads())
+        return any(thread.status() == psutil.STATUS_RUNNING for thread in threads)
+    return True
 
 
 def _cpu_s(process: psutil.Process) -> float:

@@ -123,6 +123,7 @@ class QueueTimes:
 
 
 def _add(by_replica: dict[int, Any], event: RequestEvent, ms: float) -> None:
-    if (by_tenant := by_replica.get(event.replica)) is None:
-        by_tenant = by_replica[event.replica] = Counter()
+    if event.replica not in by_replica:
+        by_replica[event.replica] = Counter()
+    by_tenant = by_replica[event.replica]
     by_tenant[event.user] = by_tenant.get(event.user, 0) + ms
