@@ -1,4 +1,4 @@
-"""The pictures in docs/images: the real program in a pseudo-terminal, on a simulated engine.
+"""The pictures in docs/images: the real program in a pseudo-terminal, on simulated engines.
 
     python -m benchmarks.console.screenshots [--size 150x40] [--to FOLDER] [--all]
 
@@ -8,13 +8,17 @@
 import argparse
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.console.svg import to_svg
 from benchmarks.console.terminal import Terminal
+from benchmarks.console.traffic import busy_engine
+from engine_bridge.protocol.policy import Policy
 
 IMAGES = Path(__file__).parents[2] / "docs" / "images"
 PUBLISHED = ("live", "stalls", "request", "report")
+FLEET_ROWS = 22
 ENGINE = ("--simulate", "rtx5090-qwen35", "--port", 0, "--kv-tokens", 20_000)
 
 # Keys, what shows once they have worked, seconds for the screen to fill, and the picture's name.
@@ -46,20 +50,46 @@ def main() -> None:
     arguments = parser.parse_args()
     columns, rows = map(int, arguments.size.split("x"))
     arguments.to.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory() as home,
-        Terminal(
-            *ENGINE, "--db", f"{home}/history.db", size=(columns, rows), XDG_CONFIG_HOME=home
-        ) as terminal,
-    ):
+    with tempfile.TemporaryDirectory() as home:
+        tour_one_engine(home, (columns, rows), arguments.to, every_screen=arguments.all)
+        picture_a_fleet(home, (columns, min(rows, FLEET_ROWS)), arguments.to)
+
+
+def tour_one_engine(home: str, size: tuple[int, int], to: Path, *, every_screen: bool) -> None:
+    history = f"{home}/history.db"
+    with Terminal(*ENGINE, "--db", history, size=size, XDG_CONFIG_HOME=home) as terminal:
         for keys, sign, seconds, name in TOUR:
             for key in keys:
                 terminal.press(key)
                 time.sleep(0.3)
-            terminal.wait_for(sign, 30)
+            terminal.wait_for(sign)
             time.sleep(seconds)
-            if name and (arguments.all or name in PUBLISHED) and terminal.text:
-                (arguments.to / f"{name}.svg").write_text(to_svg(terminal.screen), encoding="utf-8")
+            if name and (every_screen or name in PUBLISHED):
+                save(terminal, to / f"{name}.svg")
+
+
+def picture_a_fleet(home: str, size: tuple[int, int], to: Path) -> None:
+    """Four busy servers, of which the third is slow and the fourth has another policy."""
+    usual, odd = Policy(), Policy(chunk=256)
+    servers = [(20, usual), (20, usual), (45, usual), (20, odd)]
+    with ExitStack() as stack:
+        urls = [stack.enter_context(busy_engine(ms, policy=own)).url for ms, own in servers]
+        flags = [word for url in urls for word in ("--url", url)]
+        with Terminal(
+            "attach", *flags, "--db", f"{home}/fleet.db", size=size, XDG_CONFIG_HOME=home
+        ) as terminal:
+            terminal.wait_for(r"(?s)(?=.*1 slow)(?=.*▲ .*policy)")
+            time.sleep(15)
+            for _ in range(sorted(urls).index(urls[2])):
+                terminal.press("down")
+            terminal.wait_for("Slower than its work explains")
+            time.sleep(1)
+            save(terminal, to / "servers.svg")
+
+
+def save(terminal: Terminal, path: Path) -> None:
+    assert terminal.text  # reading it brings the screen up to date
+    path.write_text(to_svg(terminal.screen), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from engine_bridge.protocol.policy import Policy
 
 @contextmanager
 def busy_engine(
-    step_ms: float, clients: int = 4, *, live_switch: bool = False
+    step_ms: float, clients: int = 4, *, live_switch: bool = False, policy: Policy | None = None
 ) -> Iterator[EngineClient]:
     done = threading.Event()
 
@@ -28,7 +28,7 @@ def busy_engine(
         await asyncio.gather(*(client(url, seed) for seed in range(clients)))
 
     with (
-        simulated(step_ms, Policy(), live_switch=live_switch) as engine,
+        simulated(step_ms, policy or Policy(), live_switch=live_switch) as engine,
         EngineClient(engine.url) as watcher,
     ):
         thread = threading.Thread(target=lambda: asyncio.run(load(engine.url)))

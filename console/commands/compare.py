@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+import msgspec
 import typer
 
 from console.commands.common.flags import RANGE_HELP, DbFlag, JsonFlag, ServerFlag
@@ -24,6 +25,7 @@ from engine_bridge.telemetry.limits import Limit
 from recipes.kinds.compare import Compared
 from recipes.monitor.limits import watched_limits
 from recipes.reports.content.comparison import comparison_report
+from recipes.reports.content.outcomes import Outcomes
 from recipes.stored import StoredRun
 from storage.exchange.export import replacing
 from storage.history import History
@@ -85,8 +87,6 @@ def command(
         raise BadInput(f"{flag} holds the whole report, so --json and --all do not apply")
     if as_json:
         refuse_beside_json(cell, everything)
-        if slo:
-            raise BadInput("--json prints the metrics and no limits, so --slo does not apply")
     page = format or (_format_of(output) if output else None)
     before, after = on_server(before, server), after and on_server(after, server)
     with History(load_settings(db=db).db, create=False) as history, working():
@@ -94,19 +94,23 @@ def command(
             compared = Compared.at_switch(StoredRun.recorded(history, before), switch or "")
         else:
             compared = Compared(StoredRun(history, before), StoredRun(history, after))
-        result, report = compared.result, None
-        if not as_json:
-            limits = _limits(compared, slo)
-            report = comparison_report(compared, cell, limits, for_anyone=page == "html")
-    if report is None:
-        print_json(result)
-    elif page:
+        limits = _limits(compared, slo)
+        if as_json:
+            print_json(_as_json(compared, limits))
+            return
+        report = comparison_report(compared, cell, limits, for_anyone=page == "html")
+    if page:
         with replacing(output) if output else nullcontext(data_out()) as file:
             file.write(as_page(report, page))
         if output:
             note(f"Wrote the comparison to {output}")
     else:
         print_report(report, everything, has_cells=all(run.has_trials for run in compared.runs))
+
+
+def _as_json(compared: Compared, limits: Sequence[Limit]) -> dict[str, Any]:
+    outcomes = Outcomes(compared, compared.traffic, limits).as_json() if compared.traffic else {}
+    return msgspec.structs.asdict(compared.result) | outcomes
 
 
 def _format_of(output: Path) -> str:

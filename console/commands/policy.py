@@ -178,6 +178,8 @@ def _set_fleet(
         rollout = roll_out(fleet, settings.keys, change, method, on_switch=announce)
     fleet_policy.print_switches(rollout.servers, as_json)
     note(conclusion(rollout), "" if rollout.is_done else "failure")
+    if rollout.needs_method:
+        note("To switch busy servers, give --live, --drain SECONDS or --when-idle SECONDS.")
     if save:
         note("Nothing was saved." if rollout.error else f"Saved in {save_change(change)}.")
     if not rollout.is_done:

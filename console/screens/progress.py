@@ -111,7 +111,8 @@ class ProgressScreen(ConsoleScreen):
         self._table.display = not experiment.is_switchback
         if experiment.is_switchback:
             found = [each for each in result.comparisons if _is_estimated(each)] if result else []
-            self._estimates.fill(found, hint("The first come after a pair of turns with traffic."))
+            coming = "The first come after a pair of turns with traffic."
+            self._estimates.fill(found, hint(coming if experiment.job.running else "None."))
             return
         trials = list(result.trials) if result else []
         if result:
@@ -129,6 +130,7 @@ class ProgressScreen(ConsoleScreen):
             counts += f"  {progress.trials_done}/{progress.trials_total} {noun}"
         if progress and progress.remaining_s is not None and job.running:
             counts += f"  about {rough_time(max(progress.remaining_s, 1))} left"
+        bar: Line = [*progress_bar(experiment.fraction, width - 42, "accent"), counts]
         latest: Line = [_doing(experiment)]
         if job.running and job.cancelled:
             latest = [("Cancelling: the engine's policy is being put back…", "pressure")]
@@ -140,8 +142,9 @@ class ProgressScreen(ConsoleScreen):
                 )
             latest = [("Cancelled.", "bold"), resume if experiment.run_id else ""]
         elif not job.running:
-            latest = [(f"✗ {' '.join(job.complaint.split())}", "failure")]
-        return [[*progress_bar(experiment.fraction, width - 42, "accent"), counts], latest]
+            lines = f"✗ {job.complaint}".splitlines()
+            return [bar, *([(line.strip(), "failure")] for line in lines if line.strip())]
+        return [bar, latest]
 
     def _arm(self, trials: list[Trial]) -> Part:
         arms = self._experiment.result.arms if self._experiment.result else [trials[0].arm]

@@ -7,12 +7,14 @@ from typing import Any, ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
+from console.screens.base import saying_errors
 from console.screens.offering import KEY_SUGGESTIONS, Location, Offering, change_in
 from console.screens.policy import METHOD_KEYS
 from console.screens.prompt import PromptBar, split_words
 from console.screens.servers import policy_cell, server_column
 from console.session import methods
 from console.session.rollout import RolloutJob, conclusion, detail_of
+from console.session.settings import save_change
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, hint
 from console.widgets.table import ListColumn, ListTable
@@ -32,7 +34,7 @@ _SWITCH_METHODS = {
 
 _COSTS = {
     methods.NOW: "only if every server is idle",
-    methods.LIVE: "at each server's next step, holding nobody; needs --live-switch",
+    methods.LIVE: "holds nobody; for servers started with --live-switch",
     methods.WHEN_IDLE: f"holds nobody, and waits up to {WHEN_IDLE_S:.0f} s for each server",
     methods.DRAIN: "holds new requests, on one server at a time",
 }
@@ -58,6 +60,7 @@ class RolloutScreen(Offering):
             Binding(key, f"apply('{method}')", method.capitalize(), tooltip=f"Roll out: {method}")
             for method, key in METHOD_KEYS.items()
         ),
+        Binding("s", "save", "Save", tooltip="Write what was rolled out into the settings file"),
         Binding("x", "stop", "Stop", tooltip="Stop the rollout, and roll it back"),
         Binding("escape", "app.tab('live')", "Back"),
     ]
@@ -68,7 +71,7 @@ class RolloutScreen(Offering):
         self._switches: dict[str, ServerSwitch] = {}
         columns: list[ListColumn[ServerRow]] = [
             server_column(),
-            ListColumn("policy", 20, policy_cell, grow=40),
+            ListColumn("has now", 20, self._in_force, grow=40),
             ListColumn("last rollout", 15, self._outcome),
             ListColumn("", 20, lambda row: (self._detail(row), "muted"), grow=90),
         ]
@@ -86,6 +89,9 @@ class RolloutScreen(Offering):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "stop":
             return self._is_rolling
+        if action == "save":
+            job = self.workspace.rollout
+            return bool(job and job.result and not job.result.error and not job.saved_in)
         if action in ("edit", "canary", "apply"):
             is_free = self.workspace.can_roll_out and not self._is_rolling
             return is_free and (action == "edit" or bool(self.change))
@@ -135,8 +141,14 @@ class RolloutScreen(Offering):
         chosen = self._switches.get(self._table.current.name) if self._table.current else None
         troubled = [each for each in (chosen, *job.result.servers) if each and each.outcome in _BAD]
         lines += [[f"{each.server}: {each.detail}"] for each in troubled[:1]]
+        lines += _next_step(job)
         notices = {notice for each in job.result.servers for notice in each.notices}
         return lines + [[(f"But {notice}.", "pressure")] for notice in sorted(notices)]
+
+    def _in_force(self, row: ServerRow) -> Part:
+        """A whole policy is too long for the column, so with a change it shows only its keys."""
+        own = {key: row.policy[key] for key in self.change if key in row.policy}
+        return spell_assignments(own) if own else policy_cell(row)
 
     def _outcome(self, row: ServerRow) -> Part:
         if (switch := self._switches.get(row.name)) is None:
@@ -165,6 +177,12 @@ class RolloutScreen(Offering):
         )
         self.redraw()
 
+    def action_save(self) -> None:
+        if job := self.workspace.rollout:
+            with saying_errors(self.app):
+                job.saved_in = save_change(job.change)
+            self.redraw()
+
     def action_stop(self) -> None:
         if self.workspace.rollout:
             self.workspace.rollout.give_up.set()
@@ -188,3 +206,18 @@ class RolloutScreen(Offering):
 
     def started(self, answer: str) -> None:
         self.change = change_in(answer)
+
+
+def _next_step(job: RolloutJob) -> list[Line]:
+    assert job.result
+    if job.saved_in:
+        return [[(f"✓ Saved to {job.saved_in}, which `record --enforce` follows.", "ok")]]
+    if not job.result.error:
+        return [hint("A restart loses it. `s` saves it, for `record --enforce` to put back.")]
+    if job.result.needs_method:
+        keys = {method: f"`{key}` {method}" for method, key in METHOD_KEYS.items()}
+        ways = f"{keys[methods.LIVE]}, {keys[methods.WHEN_IDLE]} or {keys[methods.DRAIN]}"
+        return [hint(f"To switch busy servers: {ways}.")]
+    if any(each.outcome is SwitchOutcome.REFUSED for each in job.result.servers):
+        return [hint("It takes every server or none. To leave one out, attach without it.")]
+    return []

@@ -17,15 +17,17 @@ from console.widgets.findings import title_of
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.support.display import milliseconds, number, whole_percent
 from engine_bridge.support.version import VERSION
+from recipes.monitor.alerts import NOT_ANSWERING
 from recipes.monitor.fleet import POLICY_DIFFERS, SKEWED, SLOW
 from recipes.monitor.server_rows import Condition, ServerRow
 from recipes.monitor.view import LATENCY_WINDOW_S
 from recipes.reports.render.lines import Line, Part, fitting, wrapped
+from recipes.results.figures import engine_and_version
 
 _STATE_STYLES = {"dead": "bold failure", "up": "ok", "in test": "accent"} | dict.fromkeys(
     ("slow", "lagging", "twice", "version"), "pressure"
 )
-_IN_A_WORD = {SLOW: "slow", SKEWED: "skew", POLICY_DIFFERS: "policy"}
+_IN_A_WORD = {SLOW: "slow", SKEWED: "skew", POLICY_DIFFERS: "policy", NOT_ANSWERING: "outage"}
 _EXPLAINED = {
     "metrics": "It gives only /metrics, so it has no steps and no policy.",
     "version": f"It runs another version of stepdeck than this one, {VERSION}.",
@@ -153,14 +155,17 @@ class ServersScreen(Listing):
 
     def _described(self, row: ServerRow) -> list[Line]:
         width = self._about.size.width or 78
-        engine = " ".join(filter(None, (row.engine, row.version)))
-        facts = [*policy_words(row.policy), engine, row.model, row.device]
+        engine = engine_and_version(row.engine, row.version)
+        model = row.model and row.model.removeprefix("simulated:")
+        facts = [*policy_words(row.policy), engine, model, row.device]
         lines: list[Line] = [[(f"✗ {row.problem}", "failure")]] if row.problem else []
         for finding in row.findings:
             remedy = [(f"  {finding.assignments}", "accent")] if finding.remedy else []
             lines.append([title_of(finding, ": "), finding.evidence, *remedy])
             if finding.note and (self.has_class("-tall") or len(row.findings) == 1):
                 lines.append([(f"  {finding.note}.", "muted")])
+        if row.unwatchable:
+            lines.append([(f"▲ {row.unwatchable}", "pressure")])
         if explained := _EXPLAINED.get(row.condition):
             lines.append([(explained, "muted")])
         head = fitting(width, ([(fact, "muted")] for fact in facts if fact), " · ")

@@ -1,6 +1,7 @@
 """A rollout's outcome in words, and one that the console runs."""
 
 import threading
+from pathlib import Path
 from typing import Any
 
 from console.session.settings import Settings
@@ -24,6 +25,7 @@ class RolloutJob:
         self.turns: list[str] = []  # the servers whose turn has come
         self.result: Rollout | None = None
         self.problem: str | None = None  # why it could not begin
+        self.saved_in: Path | None = None  # the settings file
         self.give_up = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(settings, method), name="rollout")
         self._thread.start()

@@ -203,7 +203,11 @@ class Workspace:
 
     @property
     def alert_problem(self) -> str | None:
-        return self._recorder.alert_problem if self._recorder else None
+        """Not one that belongs to a server of a fleet, whose row tells of it."""
+        if not (recorder := self._recorder):
+            return None
+        of_rows = [row.unwatchable for row in recorder.table.rows] if recorder.table else []
+        return None if recorder.alert_problem in of_rows else recorder.alert_problem
 
     @property
     def demo_running(self) -> bool:

@@ -179,8 +179,9 @@ def _fleet_identity(fleet: FleetFeed, width: int) -> Line:
     rows = fleet.table.rows if fleet.table else []
     models = sorted({row.model.removeprefix("simulated:") for row in rows if row.model})
     facts = [*models[:1], *{row.device for row in rows if row.device == "simulated"}]
-    if len(models) > 1:
-        facts[0] = counted(len(models), "model")
+    if len(models) > 1:  # a simulator is named after its costs, which make it no other model
+        real = [name for name in {row.model for row in rows} if name and "simulated:" not in name]
+        facts[:1] = [counted(len(real), "model")] if len(real) > 1 else real
     pieces: list[Line] = [[("stepdeck", "key")], [(counted(len(rows), "server"), "bold")]]
     pieces += [[(fact, "muted")] for fact in (*facts, fleet.description)]
     return fitting(width, pieces if fleet.table else pieces[:1], " · ")

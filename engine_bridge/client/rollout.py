@@ -81,12 +81,17 @@ class ServerSwitch:
 class Rollout:
     servers: list[ServerSwitch]
     error: StepdeckError | None  # what stopped it
+    needs_method: bool = False  # a server failed the check only because it is busy
 
     @property
     def is_done(self) -> bool:
         """Whether every server that stays has the change."""
         done = (SwitchOutcome.SWITCHED, SwitchOutcome.UNCHANGED, SwitchOutcome.LEAVING)
         return self.error is None and all(server.outcome in done for server in self.servers)
+
+
+class InUse(Busy):
+    """A server has requests, and no method for that was given. Each front end names its own."""
 
 
 class GivenUp(Unavailable):
@@ -110,7 +115,8 @@ def roll_out(
     with survey(fleet, keys) as found:
         results, errors = _check_all(found, change, method)
         if errors:
-            return Rollout(list(results.values()), errors[0])
+            needs_method = any(isinstance(each, InUse) for each in errors)
+            return Rollout(list(results.values()), errors[0], needs_method)
         answering = [server for server in found if isinstance(server, Answering)]
         due = [s for s in answering if results[s.name].outcome is SwitchOutcome.NOT_TRIED]
         error: StepdeckError | None = None
@@ -142,10 +148,7 @@ def check_switch(status: Status, change: Mapping[str, Any], method: SwitchMethod
     if method.live:
         check_live(before, after, allowed=status.capabilities.live_switch)
     if method.needs_idle and not status.idle:
-        raise Busy(
-            f"it is busy ({status.running} running, {status.waiting} waiting); use --live, "
-            "--drain or --when-idle"
-        )
+        raise InUse(f"it is busy ({status.running} running, {status.waiting} waiting)")
     return True
 
 

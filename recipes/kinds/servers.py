@@ -85,9 +85,13 @@ def _seen_within(stored: StoredServer, run: StoredRun) -> tuple[float, float] | 
 
 
 def _watched_s(stored: StoredServer, own: StoredRun, run: StoredRun) -> float:
-    """A server that is idle before its first event or after its last must not look the busier."""
+    """A server that is idle before its first event or after its last must not look the busier,
+    nor one the idler for the time before it started, or in which its /metrics was not sampled."""
+    if own.windows.whole.scraped:
+        return own.windows.whole.seconds
     moments = [*own.unix_times, *(_seen_within(stored, run) or ())]
-    return max(moments) - min(moments)
+    started = min(own.unix_times[0], *(boot.started_unix for boot in own.boots.values()))
+    return max(moments) - max(min(moments), started)
 
 
 def _without_events(stored: StoredServer, run: StoredRun) -> ServerSummary:

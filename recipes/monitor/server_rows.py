@@ -1,6 +1,7 @@
 """A fleet's table: a row for each server and one for them all, live or from the history."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
@@ -41,6 +42,7 @@ _LAST_CONDITIONS: dict[str | None, Condition] = {
     "connecting": "dead",
 }
 _LAGGING_S = 5.0  # with no reply
+_LIMIT_LULL_S = 3.0
 _PAGES_SAMPLED, _PAGE_STEPS, _KEPT_OF_A_PAGE = 8, 400, 12
 _WHOLE_RUN = 0.8  # a server that was there for less of it had other hours' load
 
@@ -62,6 +64,7 @@ class ServerRow(Struct, kw_only=True):
     figures: Metrics = {}
     findings: list[Finding] = []
     attainment: list[Attainment] = []
+    unwatchable: str | None = None  # why a limit cannot be judged on it
 
 
 class FleetTable(Struct):
@@ -102,15 +105,28 @@ def _fill(row: ServerRow, watch: "ServerWatch") -> Window:
         row.figures["cache_hit_rate"] = state.samples[-1][1].cache_hit_rate
     elif not state.reports("cached_tokens"):
         row.figures["cache_hit_rate"] = None
-    own = [_as_finding(alert) for alert in watch.alerter.open if alert.title not in FLEET_TITLES]
-    row.findings = [*watch.alerter.fleet_findings, *own]
-    row.findings.sort(key=lambda finding: finding.severity != "failure")
+    of_fleet = {finding.title: finding for finding in watch.alerter.fleet_findings}
+    lasting = [alert for alert in watch.alerter.open if _is_shown(alert, state.now)]
+    row.findings = [
+        *of_fleet.values(),
+        *(_as_finding(a) for a in lasting if a.title not in of_fleet),
+    ]
+    row.findings.sort(key=lambda each: (each.severity != "failure", each.title not in FLEET_TITLES))
+    row.unwatchable = watch.unwatchable
     lease = state.status.lease if state.status else None
     in_test = bool(lease and not lease.expired)
     row.condition = _condition(row, is_scraped=reading.boot.is_scraped, in_test=in_test)
     if watch.silent_s > _LAGGING_S:
         row.condition, row.problem = "lagging", f"no reply for {watch.silent_s:.0f} s"
     return reading.window
+
+
+def _is_shown(alert: Alert, now: float) -> bool:
+    """An alert stays open through a lull. That steadies slowness, which comes and goes near its
+    threshold, but would show a limit as broken beside a figure that meets it."""
+    if alert.kind == "limit":
+        return now - alert.seen_at <= _LIMIT_LULL_S
+    return alert.title == SLOW or alert.title not in FLEET_TITLES
 
 
 def stored_table(run: "StoredRun") -> FleetTable:
@@ -121,7 +137,7 @@ def stored_table(run: "StoredRun") -> FleetTable:
     found, alerts, rows = stored_findings(run, summaries), run.alerts(), []
     for summary in summaries:
         name = summary.server
-        raised = {alert.title: _as_finding(alert) for alert in alerts if alert.server == name}
+        raised = {alert.title: _as_past_finding(alert) for alert in alerts if alert.server == name}
         findings = {finding.title: finding for finding in found.get(name, ())} | raised
         row = ServerRow(
             name=name,
@@ -193,7 +209,12 @@ def _as_finding(alert: Alert) -> Finding:
     severity: Literal["pressure", "failure"] = (
         "failure" if alert.severity == "failure" else "pressure"
     )
-    return Finding(alert.title, alert.evidence, alert.remedy or {}, severity, note=alert.cause)
+    evidence = alert.evidence if alert.worst is None else f"at worst, {alert.evidence}"
+    return Finding(alert.title, evidence, alert.remedy or {}, severity, note=alert.cause)
+
+
+def _as_past_finding(alert: Alert) -> Finding:
+    return replace(_as_finding(alert), evidence=f"for a time, {alert.evidence}")
 
 
 def _figures(window: Window, seconds: float) -> Metrics:
@@ -208,8 +229,9 @@ def _figures(window: Window, seconds: float) -> Metrics:
 
 
 def _total(rows: Sequence[ServerRow], windows: Sequence[Window]) -> ServerRow:
-    """Latencies are those of all the requests together, not a mean of the servers'."""
-    figures = _figures(Window.of(windows), 0)
+    """Latencies are those of all the requests together, not a mean of the servers'. Plain /metrics
+    counts towards them only if no server has steps."""
+    figures = _figures(Window.of([each for each in windows if not each.scraped] or windows), 0)
     for name in ("requests_per_s", "output_tokens_per_s", "running", "waiting"):
         known = [value for row in rows if (value := row.figures.get(name)) is not None]
         figures[name] = sum(known) if known else None

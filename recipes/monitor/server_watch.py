@@ -40,6 +40,7 @@ class ServerWatch:
         self.caught_up = False  # with the events that the server held when watching began
         self.first_seqs: dict[str, int] = {}  # the first seen of each boot; the watcher empties it
         self.totals: ServerTotals | None = None  # if set, it counts what follows catching up
+        self.unwatchable: str | None = None  # why a limit cannot be judged on this boot
         self.restarts = self.events_missed = 0
         self._received = "", 0  # the latest boot's id, and its last seq
         self._of_backlog: list[Attainment] | None = None
@@ -125,13 +126,14 @@ class ServerWatch:
             self._of_backlog = self.attainment
 
     def _begin(self, page: ServerPage) -> None:
-        self._status = None
+        self._status = self.unwatchable = None
         self.alerter.begin(page.boot)
         self.first_seqs[page.boot.boot_id] = page.last_seq - len(page.events) + 1
         try:
             check_watchable(self.alerter.limits.attainments, page.boot)
         except BadInput as refusal:
-            self._complain(str(refusal))
+            self.unwatchable = str(refusal)
+            self._complain(self.unwatchable)
 
     def _feed(self, page: ServerPage, events: Sequence[AnyEvent]) -> None:
         alerter = self.alerter

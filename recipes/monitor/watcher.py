@@ -5,18 +5,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Literal, Self
 
 import msgspec
 
-from engine_bridge.client.fleet import Fleet
+from engine_bridge.client.fleet import Fleet, UrlFleet
 from engine_bridge.client.keys import Keys
 from engine_bridge.protocol.errors import StepdeckError
 from recipes.monitor.alert_command import AlertCommand
 from recipes.monitor.disk import DiskForecast
 from recipes.monitor.fleet import LastingFindings, ServerReading
 from recipes.monitor.limits import COUNTS, Attainment, Limits, WatchOptions, watched_limits
-from recipes.monitor.server_watch import ServerWatch
+from recipes.monitor.server_watch import SILENCE_S, ServerWatch
 from recipes.monitor.tenant_labels import REVIEW_EVERY_S
 from recipes.monitor.totals import ServerTotals, Tenants
 from recipes.reports.content.alerts import alert_json, alert_words
@@ -24,12 +25,13 @@ from storage.capture.feeds import ServerPage
 from storage.capture.housekeeping import Keeping
 from storage.capture.recorder import Recorder
 from storage.capture.recording import Recording
-from storage.db.records import Alert, Range
+from storage.db.records import Alert, Range, ServerState
 from storage.history import History
 
 ROUND_S = 1.0
 COMPARE_EVERY_S = 5.0
 _SAVE_EVERY_S = 10.0  # how stale an open alert's row may be
+_STARTING_S = 900.0  # a pod is listed while it loads its model, long before it listens
 
 Tell = Callable[[str, Literal["failure", "pressure", "ok"]], object]
 
@@ -75,8 +77,10 @@ class Watcher:
         self._unsaved: dict[tuple[str, str, float], Alert] = {}
         self._saved_at = self._compared_at = 0.0
         self._fleet_findings = LastingFindings()
-        self.disk_alert: Alert | None = None
-        self._disk_alert_origin = 0.0  # the monotonic time at which its boot's clock read zero
+        # Each with the monotonic time at which its boot's clock read zero.
+        self._own_alerts: dict[str | None, tuple[Alert, float]] = {}
+        self._unreached_since: dict[str, float] = {}
+        self._patience_s = SILENCE_S if isinstance(fleet, UrlFleet) else _STARTING_S
         self._unchecked: dict[str, int] = {}  # the first seq watched, by boot id
         self._marked: Recording | None = None
         self._tenants: Tenants | None = None
@@ -175,6 +179,7 @@ class Watcher:
             with self.servers() as present:
                 self._tenants.review(watch.totals for watch in present.values() if watch.totals)
         if refresh or is_last:
+            self._watch_unreached(links, is_last)
             with suppress(StepdeckError, OSError):
                 self._watch_disk(is_last)
         with suppress(StepdeckError):  # the recorder reports the file's faults
@@ -193,29 +198,56 @@ class Watcher:
             watch.alerter.fleet_findings = found.get(name, ())
 
     def _watch_disk(self, is_last: bool) -> None:
-        """Alerts are stored with a boot, so the disk's goes with that of the busiest server."""
-        now, history, ongoing = time.monotonic(), self._history, self.disk_alert
-        self.disk.observe(now, history.size_bytes(), shutil.disk_usage(history.path).free)
+        history = self._history
+        free_bytes = shutil.disk_usage(history.path).free
+        self.disk.observe(time.monotonic(), history.size_bytes(), free_bytes)
+        self._follow_own(None, self.disk.alert, is_last)
+
+    def _watch_unreached(self, links: Mapping[str, ServerState], is_last: bool) -> None:
+        for name, link in links.items():
+            is_unreached = link.condition in ("connecting", "failing") and not link.boot_id
+            is_unreached = is_unreached and name not in self._watches
+            if is_unreached:
+                since = self._unreached_since.setdefault(name, time.monotonic())
+                if time.monotonic() - since < self._patience_s:
+                    continue
+            elif self._unreached_since.pop(name, None) is None:
+                continue
+            condition = partial(_never_answered, name, link, is_unreached)
+            self._follow_own(link.url, condition, is_last)
+
+    def _follow_own(
+        self,
+        url: str | None,
+        condition: Callable[[float, Alert | None], Alert | None],
+        is_last: bool,
+    ) -> None:
+        """An alert that has no boot: the disk's, or that of the server at `url`. Alerts are stored
+        with a boot, so it goes with that of the busiest server.
+
+        `condition` takes the time on that boot's clock and the open alert, and gives its new state.
+        """
+        now = time.monotonic()
         alerters = [watch.alerter for watch in self._watches.copy().values()]
         host = max(alerters, key=lambda alerter: alerter.seq, default=None)
-        if ongoing:
-            alert = self.disk.alert(now - self._disk_alert_origin, ongoing)
-        elif (
-            host and (boot := host.state.boot) and (alert := self.disk.alert(host.state.now, None))
-        ):
-            self._disk_alert_origin = now - alert.started_at
+        if url in self._own_alerts:
+            ongoing, origin = self._own_alerts.pop(url)
+            alert = condition(now - origin, ongoing)
+        elif host and (boot := host.state.boot) and (alert := condition(host.state.now, None)):
+            origin = now - alert.started_at
             alert.boot_id, alert.unix_time = boot.boot_id, boot.unix_time(alert.started_at)
             alert.first_seq = alert.last_seq = max(host.seq, 1)
             self.raised += 1
-            self._announce(alert, None)
+            self._announce(alert, url)
         else:
             return
         assert alert
         if is_last and alert.ended_at is None:
             alert = msgspec.structs.replace(alert, ended_at=alert.seen_at, ended_by="stop")
-        if alert.ended_at is not None:
-            self._announce(alert, None)
-        self.disk_alert = alert if alert.ended_at is None else None
+        if alert.ended_at is None:
+            self._own_alerts[url] = alert, origin
+        else:
+            self._announce(alert, url)
         self._save_later([alert])
 
     def _read(self, watch: ServerWatch, is_last: bool) -> None:
@@ -274,6 +306,27 @@ class Watcher:
             place = {"run_id": self.recorder.state.run_id, "url": url}
             message = {"event": "end" if ended else "start", **alert_json(alert), **place}
             self._command.send(msgspec.json.encode(message))
+
+
+def _never_answered(
+    name: str, link: ServerState, holds: bool, moment: float, ongoing: Alert | None
+) -> Alert | None:
+    if ongoing and not holds:
+        ended_by = "stop" if link.condition == "left" else "recovery"
+        return msgspec.structs.replace(ongoing, seen_at=moment, ended_at=moment, ended_by=ended_by)
+    if ongoing:
+        return msgspec.structs.replace(ongoing, seen_at=moment)
+    if not holds:
+        return None
+    return Alert(
+        kind="recorder",
+        title=f"{name} has never answered",
+        severity="failure",
+        evidence="it is in the fleet, but nothing of it is recorded",
+        cause=link.problem or "no reply has come",
+        started_at=moment,
+        seen_at=moment,
+    )
 
 
 def _pool(parts: Sequence[Attainment], *, is_ceiling: bool) -> Attainment:

@@ -99,3 +99,10 @@ def steps_by_mean(time: ClassTime | StallShape | None) -> str:
 def machine(model: str | None, device: str | None) -> list[str]:
     """The model and the device. A simulation's model name already says that it has no device."""
     return [fact for fact in (model, device) if fact and fact != "simulated"]
+
+
+def engine_and_version(engine: str | None, version: str | None) -> str:
+    """The version is stepdeck's, which in another engine is that of the plug-in."""
+    if version and engine != "stepdeck":
+        return f"{engine} with plug-in {version}"
+    return " ".join(filter(None, (engine, version)))

@@ -85,7 +85,7 @@ class ClientRequest(Struct, kw_only=True, gc=False):
 class Alert(Struct, kw_only=True):
     """A time in which a limit was broken or a finding held. `_at` times are on the boot's clock."""
 
-    kind: Literal["limit", "finding", "recorder"]  # the last is about no server
+    kind: Literal["limit", "finding", "recorder"]  # the last is about no boot
     title: str  # a boot has one alert of a title at a time
     severity: str
     evidence: str

@@ -20,6 +20,7 @@ from storage.capture.recorder import Recorder
 from storage.capture.recording import Recording
 from storage.db.records import ServerState
 from storage.history import History
+from tests.engine_bridge.calls import free_port
 from tests.engine_bridge.client.balancer import balancer
 from tests.engine_bridge.client.metrics_server import metrics_server
 from tests.storage.made import boot, rows, step, wait_for
@@ -182,6 +183,21 @@ def test_a_server_that_dies_is_an_alert_and_one_that_is_scaled_down_is_not(
     assert not any("on leaving" in text for text in told)
     assert rows(history, "SELECT ended_by FROM alerts WHERE server = 'dying'")[-1] == ("restart",)
     assert rows(history, "SELECT server FROM gaps WHERE server != 'leaving'") == [("dying",)]
+
+
+def test_a_server_that_never_answered_is_an_alert_until_it_does(
+    history, urls, launch_engine, fast_cost, monkeypatch
+):
+    monkeypatch.setattr("recipes.monitor.watcher.SILENCE_S", 0.5)
+    monkeypatch.setattr("recipes.monitor.watcher._SAVE_EVERY_S", 0)
+    port, told = free_port(), []
+    fleet = UrlFleet([urls[0], f"http://127.0.0.1:{port}"])
+    title = f"127.0.0.1:{port} has never answered"
+    with Watcher(history, fleet, Keys(), WatchOptions(), lambda text, _: told.append(text)):
+        wait_for(lambda: any(f"ALERT {title}" in text for text in told))
+        launch_engine(simulate=fast_cost, port=port)
+        wait_for(lambda: any(f"ENDED {title}" in text for text in told))
+    assert rows(history, f"SELECT ended_by FROM alerts WHERE title = '{title}'") == [("recovery",)]
 
 
 def test_nonsense_from_one_server_stops_neither_recording_nor_alerts(history, urls, monkeypatch):

@@ -191,11 +191,22 @@ def _conclusion(compared: Compared) -> Iterator[Block]:
     yield from answer(compared.result)
     for note in compared.result.notes:
         yield Phrase(f"{note if isinstance(note, WarningNote) else WarningNote.of(note)}.", "warn")
-    if any(run.windows.event_gaps for run in compared.runs):
-        yield Phrase("Warning: some events were never stored; see the gaps view.", "warn")
+    yield from _lost_time(compared)
     yield from left_out(*([compared.around] if compared.around else compared.runs))
     if compared.unswitched:
         names = some_names(compared.unswitched)
         yield Phrase(f"Left out, as the switch never reached them: {names}.", "warn")
     if not compared.traffic:
         yield Phrase("Latency is compared only where both sides have steps.", "warn")
+
+
+def _lost_time(compared: Compared) -> Iterator[Phrase]:
+    """A server that dies records no failure, so the figures alone would hide the outage."""
+    for arm, run in zip(ARMS, compared.runs, strict=True):
+        if servers := [name for name, own in run.by_server.items() if own.windows.event_gaps]:
+            where = f" on {some_names(servers)}" if run.names_servers else ""
+            yield Phrase(
+                f"Warning: some events{where} were never stored ({arm}), as when a server dies. "
+                "Requests that failed then are not counted; see the gaps view.",
+                "warn",
+            )

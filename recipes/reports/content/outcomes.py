@@ -2,9 +2,10 @@
 server. It is worded for a reader who does not know the engine."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from engine_bridge.support.arithmetic import ratio
 from engine_bridge.support.display import NO_USER, counted, milliseconds, percent
@@ -94,12 +95,16 @@ class Outcomes:
         return Section("By tenant", blocks)
 
     def servers(self) -> Section:
-        if not any(run.is_fleet for run in self._compared.runs):
-            return Section("By server", [])
-        found = self._compared.by_server()
-        latencies = [limit for limit in self._limits if limit.definition.family]
-        blocks = self._breakdown("server", found, _OF_SERVERS, latencies)
-        return Section("By server", list(blocks) if found else [])
+        blocks = self._breakdown("server", self._servers, _OF_SERVERS, self._server_limits)
+        return Section("By server", list(blocks) if self._servers else [])
+
+    def as_json(self) -> dict[str, Any]:
+        """The figures of the sections on limits, tenants and servers."""
+        return {
+            "limits": [_limit_json(limit, self._whole) for limit in self._limits],
+            "by_tenant": _parts_json("tenant", self._tenants, _OF_TENANTS, self._tenant_limits),
+            "by_server": _parts_json("server", self._servers, _OF_SERVERS, self._server_limits),
+        }
 
     def conclusion(self) -> Iterator[Phrase]:
         for limit in self._limits:
@@ -140,6 +145,15 @@ class Outcomes:
             return {}
         return {NO_USER if u is None else u: self._compared.of_tenant(u) for u in users}
 
+    @cached_property
+    def _servers(self) -> dict[str, TrafficPairing]:
+        is_fleet = any(run.is_fleet for run in self._compared.runs)
+        return self._compared.by_server() if is_fleet else {}
+
+    @property
+    def _server_limits(self) -> list[Limit]:
+        return [limit for limit in self._limits if limit.definition.family]
+
     @property
     def _tenant_limits(self) -> list[Limit]:
         return [e for e in self._limits if e.definition.family in (*WAITS_FROM_ARRIVAL, "tpot")]
@@ -165,6 +179,41 @@ class Outcomes:
             titles = (f"within {_bound(limit)}" for limit in limits)
             yield Table([first, *map(Column, titles)], within)
         yield Phrase(f"{_BEFORE_AFTER} {_MARKED}", "dim")
+
+
+def _parts_json(
+    noun: str,
+    parts: Mapping[str, TrafficPairing],
+    metrics: Collection[str],
+    limits: Sequence[Limit],
+) -> list[dict[str, Any]]:
+    tests = len(parts) * len(metrics)
+    return [
+        {
+            noun: name,
+            "requests": _both_sides(own, lambda side: side.requests),
+            "metrics": {
+                metric: _both_sides(own, METRICS[metric].of)
+                | {"outcome": _direction(own, metric, tests)[0] or None}
+                for metric in metrics
+            },
+            "limits": [_limit_json(limit, own) for limit in limits],
+        }
+        for name, own in parts.items()
+    ]
+
+
+def _limit_json(limit: Limit, pairing: TrafficPairing) -> dict[str, Any]:
+    def standing(side: Window) -> dict[str, Any]:
+        status = limit.standing(side)
+        return {name: getattr(status, name) for name in ("value", "met", "samples", "misses")}
+
+    about = {"limit": figures.limit_words(limit), "metric": limit.metric, "threshold": limit.value}
+    return about | _both_sides(pairing, standing)
+
+
+def _both_sides(pairing: TrafficPairing, figure: Callable[[Window], object]) -> dict[str, Any]:
+    return {"before": figure(pairing.before.whole), "after": figure(pairing.after.whole)}
 
 
 def _direction(pairing: TrafficPairing, metric: str, tests: int) -> tuple[str, Tone]:

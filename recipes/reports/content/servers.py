@@ -64,10 +64,12 @@ def troubles(servers: Sequence[ServerSummary]) -> Iterator[Phrase]:
             text = " ".join(f"{s[0].upper()}{s[1:].rstrip('.')}." for s in sentences if s)
             yield Phrase(f"{each.server}. {text}", "bad")
     for each in servers:
+        # Plain /metrics has no boot id, so each recorder begins a boot of its own.
+        restarted = "or its recorder restarted" if each.source == "metrics" else "restarted"
         told = [
             "never answered" if not each.boots else None,
             "was idle" if each.boots and not each.source else None,
-            f"restarted {counted(each.boots - 1, 'time')}" if each.boots > 1 else None,
+            f"{restarted} {counted(each.boots - 1, 'time')}" if each.boots > 1 else None,
             f"failed {counted(each.failed, 'request')}" if each.failed else None,
             "has events that were never stored" if each.event_gaps else None,
             f"was last seen {each.state} ({each.problem})" if each.problem else None,
@@ -85,7 +87,7 @@ def _setups(servers: Sequence[ServerSummary]) -> Iterator[Block]:
     for each in (each for each in servers if each.boots):
         own = {key: value for key, value in (each.policy or {}).items() if key not in shared}
         setup = [
-            f"{each.engine} {each.version or ''}".strip(),
+            figures.engine_and_version(each.engine, each.version),
             *(figures.machine(each.model, each.device) if len(machines) > 1 else ()),
             spell_assignments(own) if each.policy else "policy unknown",
         ]

@@ -7,10 +7,12 @@ from contextlib import ExitStack
 
 import pytest
 
+from console.session.settings import load_settings
 from engine_bridge.client import EngineClient
 from engine_bridge.protocol.boot import host_and_port
 from engine_bridge.protocol.errors import BadInput
 from storage.history import History
+from tests.engine_bridge.client.metrics_server import metrics_server
 
 
 def row(url, rest=""):
@@ -102,10 +104,13 @@ async def test_the_slow_server_is_found_and_a_policy_rolls_out_to_all_or_none(
             await operator.answer("step_ms=50")
             await operator.press("enter", then="The change: step_ms=50")
             await operator.press("a", then="No server was switched: 3 of 3 failed the check")
+            await operator.sees("To switch busy servers: v live, i when idle or w drain")
             assert all(policy_of(url)["step_ms"] != 50 for url in urls)
             await operator.press("v", then="In force on 3 servers")
             assert all(policy_of(url)["step_ms"] == 50 for url in urls)
-            await operator.sees(row(slow, "step ms 50.* switched"))
+            await operator.sees(row(slow, "step_ms=50 +switched"))
+            await operator.press("s", then="Saved to")
+            assert load_settings().policy.model_dump(exclude_unset=True) == {"step_ms": 50}
 
             await operator.press("c")
             await operator.answer("step_ms=90 --canary 1 --minutes 5 --slice 2")
@@ -128,3 +133,19 @@ async def test_the_slow_server_is_found_and_a_policy_rolls_out_to_all_or_none(
     assert {server for server, title in alerts if title.startswith("Slower")} == {
         host_and_port(slow)
     }
+
+
+async def test_plain_metrics_neither_blanks_the_total_nor_troubles_another_row(
+    console, start_engine, fast_cost, clients
+):
+    ours = start_engine(simulate=fast_cost)
+    page = "vllm:num_requests_running 0\nvllm:generation_tokens_total 5\n"
+    with metrics_server({"/metrics": page}) as plain:
+        async with console([ours, plain], size=(120, 30), slo="ITL p99 under 1 h") as operator:
+            await operator.sees(row(plain, "metrics"))
+            clients.complete(ours, "first")
+            await operator.sees(r"(?m)^ all .*\d m?s")
+            await choose(operator, plain)
+            await operator.sees("cannot watch ITL p99")
+            await choose(operator, ours)
+            await operator.loses("cannot watch")

@@ -68,3 +68,14 @@ async def test_read_only_has_no_key_that_changes_the_engine(console, engine):
         await operator.press("end", "right", "a", "d", "5", "s", then="runs on the simulator")
         assert operator.workspace.demo is None
     assert engine.policy().config == Policy().model_dump()
+
+
+async def test_saving_under_a_lease_keeps_the_edit_and_not_the_runners_keys(console, start_engine):
+    engine = EngineClient(start_engine(live_switch=True))
+    with engine.lease("switchback", restores=True):
+        engine.set_policy({"step_ms": 50}, holder="switchback")
+        async with console(engine.url) as operator:
+            await operator.press("4", then=r"step_ms +50")
+            await operator.press("enter", *"256", "enter", then="chunk  1024 → 256")
+            await operator.press("s", then="Saved to")
+    assert load_settings().policy == Policy(chunk=256)

@@ -22,6 +22,7 @@ from engine_bridge.simulator.executor import SimulatedExecutor
 from engine_bridge.step.request import NewRequest
 from engine_bridge.support.clocks import VirtualClock
 from recipes.kinds.compare import Compared
+from recipes.kinds.servers import server_summaries
 from recipes.load.datasets.traces import read_trace
 from recipes.reports.content.timeline import timeline_plots
 from recipes.stored import StoredRun
@@ -340,3 +341,27 @@ def test_cache_gives_the_hit_rate_of_a_server_that_has_only_metrics(stepdeck):
     assert stepdeck("cache", "--server", "plain", "--json")["hit_rate"] == pytest.approx(0.5)
     assert "The hit rate was 50.0%" in stepdeck("cache", "--server", "plain")
     assert "These figures leave out plain" in stepdeck("cache")
+
+
+def test_the_json_of_a_rollout_has_the_pages_limits_tenants_and_servers(stepdeck):
+    limits = ("--slo", "ITL max under 60 ms and TTFT p99 under 150 ms")
+    found = stepdeck("compare", "1", "--switch", "last", *limits, "--json")
+    gaps = next(each for each in found["limits"] if each["metric"] == "itl_max_ms")
+    assert (gaps["before"]["met"], gaps["after"]["met"]) == (False, True)
+    tenants = {each["tenant"]: each for each in found["by_tenant"]}
+    assert tenants["chat"]["metrics"]["ttft_p99_ms"]["outcome"] == "worse"
+    (of_batch,) = tenants["batch"]["limits"]
+    assert of_batch["after"]["misses"] == of_batch["after"]["samples"] > 0
+    assert [each["server"] for each in found["by_server"]] == ["a", "b", "c"]
+
+
+def test_plain_metrics_rates_leave_out_the_time_between_two_recorders(tmp_path):
+    with History(tmp_path / "history.db") as history:
+        run_id = history.runs.create("recording", "fleet")
+        for offset in (0, 500):
+            source = boot(f"b{offset}", pod="plain", started_unix=START + offset, scraped=[])
+            writer = history.events.writer(run_id, source)
+            writer.add(Sample(time=float(n), output_tokens_total=10 * n) for n in range(101))
+            writer.flush()
+        (summary,) = server_summaries(StoredRun(history, run_id))
+    assert summary.output_tokens_per_s == pytest.approx(10, rel=0.02)
