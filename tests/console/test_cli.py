@@ -75,12 +75,13 @@ def test_no_option_of_any_command_drops_a_value(stepdeck, name):
     assert tried or name == "recipes"
 
 
-def test_keys_reach_a_server_that_only_the_recipe_names(stepdeck, start_engine):
+def test_keys_reach_a_recipes_server_that_a_flag_names_too(stepdeck, start_engine):
     url = start_engine(api_key="user", admin_key="admin")
     cell = 'kind = "closed"\nprompt_tokens = 8\noutput_tokens = 2\ncount = 1'
     Path("r.toml").write_text(f'[arms.a]\nurl = "{url}"\n[[cells]]\n{cell}')
     keys = "--api-key", "user", "--admin-key", "admin"
-    assert stepdeck("run", "r.toml", "--db", "h.db", *keys)[0] == 0
+    assert stepdeck("run", "r.toml", "--db", "h.db", *keys)[0] == 2
+    assert stepdeck("run", "r.toml", "--db", "h.db", "--url", url, *keys)[0] == 0
     assert "serves" in stepdeck("doctor", "--url", url, "--vllm", "./absent", *keys)[1]
 
 
