@@ -42,6 +42,7 @@ _CURVE_LOADS = (0.25, 0.5, 0.75, 1.0, 1.1, 1.25)  # of the highest rate
 _FEW_CURVE_LOADS = (0.5, 1.0, 1.2)  # where trials take long
 _MOST_TAIL = 2.0  # times by which the end of a short trial may lower its throughput
 _COARSE = 5  # rates are then found to within this many levels
+_STOCK_GAIN = 0.05  # in the highest rate, for which a change of flags is worth a restart
 _PLUG_IN_GAIN = 0.1  # in the highest rate, for which the plug-in is worth its installation
 _OF_A_REPLICA_SET = {"replicas", "lockstep", "share_timings"}
 _STORING = Stage(0.92, 0.99, "Storing", paced=True)
@@ -178,6 +179,9 @@ class _Planner:
         best = next((score.policy for score in search.winners(1)), current)
         stock = search.stock.policy if search.stock else best
         found = {p: search.score(p).metrics[RATE] or 0.0 for p in (stock, best, current)}
+        if 0 < found[stock] <= (1 + _STOCK_GAIN) * found[current]:
+            stock = current
+            found = {current: found[current]} | found  # the first wins a tie in replicas
         if workload.offered_qps:
             self._begin("Counting replicas")
             sizer = Sizer(study, workload, rates, partial(self._begin, "Checking"))

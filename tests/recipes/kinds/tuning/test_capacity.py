@@ -216,3 +216,11 @@ REFUSED = {
 @pytest.mark.parametrize(("cause", "words"), REFUSED.items(), ids=REFUSED)
 def test_refusals(stepdeck, cause, words):
     assert cause in stepdeck("capacity", *words, "--simulate", COST, code=2)
+
+
+def test_no_change_is_advised_that_gains_neither_a_replica_nor_rate(stepdeck, trace, monkeypatch):
+    monkeypatch.setattr(planner, "_STOCK_GAIN", 100)  # more than any policy gains
+    flags = "trace.csv", "--simulate", "h100-dense", "--max-num-seqs", "8", "--json"
+    plan = json.loads(stepdeck("capacity", *flags, "--slo", SLO))
+    assert (plan["replicas"], plan["change"]) == (1, {})
+    assert max(other["gain"] for other in plan["alternatives"]) > 0
