@@ -36,6 +36,7 @@ _QUESTIONS = (
     "request {id}",
     "clients",
     "cache",
+    "findings",
     "findings {ten_minutes} --slo ttft_p99<2s",
     "compare {earlier} {later}",
     "calibrate 1",
@@ -77,7 +78,8 @@ def _of_history(column: str, db: Path, wanted: Callable[[str], bool]) -> Iterato
         part = ", of the last 10 minutes" if "{ten_minutes}" in question else ""
         yield f"`{row}`{part}", column, timing.command(*words, "--db", db)
     if wanted("console"):
-        yield from ((row, column, timed) for row, timed in timing.screens(db, middle))
+        at = None if column == "fleet" else middle  # a fleet opens on its table of servers
+        yield from ((row, column, timed) for row, timed in timing.screens(db, at))
 
 
 def _time_of_day(unix_time: float) -> str:

@@ -103,6 +103,7 @@ def record_chats(path: Path, requests: int, *, speed: float = 1, servers: int = 
         for n in range(1, servers):
             copy = replace(boot, boot_id=f"b{n}", pod=f"pod-{n}", url=f"http://pod-{n}")
             copy_server(history, run_id, span, copy)
+        history.runs.update_context(run_id, watched=True)
         history.runs.finish(run_id)
 
 

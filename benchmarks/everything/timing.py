@@ -17,10 +17,10 @@ import httpx
 import psutil
 
 from benchmarks.console.terminal import Terminal
-from console.widgets.bars import TABS
+from console.widgets.bars import OF_ONE_SERVER, TABS
 
 PROGRESS_BY_S = 2.0
-_IDLE_SHARE, _LOOK_S, _LONGEST_S = 0.15, 0.2, 30
+_IDLE_SHARE, _LOOK_S, _LONGEST_S = 0.15, 0.2, 120
 _ROUTE_CALLS = 20
 _ROUTES = (
     ("GET", "/health", None),
@@ -65,19 +65,18 @@ def command(*words: object) -> Timed:
     return Timed(_children_cpu_s() - before, unseen_s > PROGRESS_BY_S)
 
 
-def screens(db: Path, at: str) -> Iterator[tuple[str, Timed]]:
+def screens(db: Path, at: str | None) -> Iterator[tuple[str, Timed]]:
     """A paused replay's work from its start, and from each tab's key, until it is idle again."""
-    with Terminal("replay", "1", "--at", at, "--db", db) as terminal:
+    with Terminal("replay", "1", *(["--at", at] if at else []), "--db", db) as terminal:
         process = psutil.Process(terminal.process.pid)
         terminal.wait_for("1 ?(Live|Servers)")
-        if "PAUSED" not in terminal.text:
-            terminal.press(" ")
         time.sleep(1.5)  # the other tabs are built out of sight by then
-        yield "`replay --at`, until every tab is ready", Timed(done := _until_idle(process))
-        for number, title in [*enumerate(TABS.values(), 1)][::-1]:
-            terminal.press(str(number))
+        yield "`replay`, until every tab is ready", Timed(done := _until_idle(process))
+        # On a fleet, the tabs of one server enter it, so they come last.
+        for name in [*(tab for tab in reversed(TABS) if tab not in OF_ONE_SERVER), *OF_ONE_SERVER]:
+            terminal.press(str(list(TABS).index(name) + 1))
             before, done = done, _until_idle(process)
-            yield f"console: {title}", Timed(done - before)
+            yield f"console: {TABS[name]}", Timed(done - before)
 
 
 def routes(url: str) -> Iterator[tuple[str, float]]:

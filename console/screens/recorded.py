@@ -14,6 +14,7 @@ from console.widgets.canvas import hint
 from console.widgets.table import Row
 from engine_bridge.protocol.errors import StepdeckError
 from engine_bridge.support.display import rough_time
+from engine_bridge.support.progress import listening
 from recipes.monitor.timeline import Segment
 from recipes.reports.render.lines import Line
 from storage.history import History
@@ -21,6 +22,8 @@ from storage.history import History
 RECENT_S = 300
 REFRESH_S = 5.0
 SCOPES = _LATELY, WHOLE, _IN_VIEW = ("last 5 min", "whole run", "in view on the timeline")
+_READING = "Reading the history…"
+_PROGRESS_EVERY_S = 1.0
 _OLD_S = 3 * REFRESH_S
 _AHEAD_S = 3600  # of now, so that a window takes in what is stored while it is read
 
@@ -42,6 +45,7 @@ class RecordedListing(WatchingScreen, Listing, Generic[Row]):
         self._query_key: object = None
         self._read_at = 0.0
         self._reading = False
+        self._doing = _READING
 
     def read(
         self, history: History, source: Source, segments: Sequence[Segment], window: Window
@@ -65,10 +69,12 @@ class RecordedListing(WatchingScreen, Listing, Generic[Row]):
         if self._problem:
             return [(f"✗ {self._problem}", "failure")]
         if self.found is None:
-            return hint("Reading the history…")
+            return hint(self._doing)
         return self.no_match() or hint(otherwise)
 
     def read_if_due(self) -> None:
+        if self not in self.app.stacks.get(self.app.tab, ()):
+            return  # it is being built out of sight, and a read can take minutes
         source, scope = self.source, self.scope
         now, view = source.state.now, source.view
         query_key = (source.feed, scope, scope == _IN_VIEW and (view.zoom, view.cursor))
@@ -85,13 +91,20 @@ class RecordedListing(WatchingScreen, Listing, Generic[Row]):
 
     @work
     async def _read(self, query_key: object, source: Source, window: Window) -> None:
-        def read(history: History) -> list[Row]:
-            return self.read(history, source, source.feed.segments(history), window)
+        def note_stage(stage: str | None, done: float | None) -> None:
+            self._doing = f"{stage}, {done:.0%}" if stage else _READING
 
+        def read(history: History) -> list[Row]:
+            with listening(note_stage):
+                return self.read(history, source, source.feed.segments(history), window)
+
+        redrawing = self.set_interval(_PROGRESS_EVERY_S, self.redraw)
         try:
             self.found, self._problem = await self.with_history(read), ""
         except StepdeckError as error:
             self.found, self._problem = [], str(error)
+        finally:
+            redrawing.stop()
         self._query_key, self._read_at, self._reading = query_key, time.monotonic(), False
         self.redraw()
 

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.history.long_run import busy_stretch
 from console.cli import main
 from console.session.settings import load_settings
 from console.session.workspace import Source, open_replay
+from engine_bridge.protocol.boot import Boot
 from recipes.monitor.buckets import TimeBucket
 from recipes.monitor.series import column_of
 from storage.history import History
@@ -158,3 +160,21 @@ def test_a_seek_gives_the_state_that_playing_through_gives(runs, db):
             TimeBucket.of(s.total.columns(1, column_of(85, 1), 72)) for s in (state, played)
         )
         assert (ours.sums.steps, ours.itl.counts) == (theirs.sums.steps, theirs.itl.counts)
+
+
+async def test_a_run_is_judged_only_once_its_findings_are_asked_for(console, db):
+    with History(db) as history:
+        run_id = history.runs.create("recording", "unwatched")
+        writer = history.events.writer(run_id, Boot(boot_id="b", started_unix=1.7e9))
+        writer.add(busy_stretch(4))
+        writer.flush()
+        history.runs.finish(run_id)
+    async with console(run="1") as operator:
+        await operator.sees("Step time")
+        await operator.app.warm_up()
+        await operator.until(lambda: "findings" in operator.app.stacks)
+        await operator.pilot.pause()
+        screen = operator.app.stacks["findings"][0]
+        assert screen.found is None and not screen._reading
+        await operator.press("9")
+        await operator.until(lambda: screen.found is not None)
