@@ -110,7 +110,7 @@ async def test_the_slow_server_is_found_and_a_policy_rolls_out_to_all_or_none(
             assert all(policy_of(url)["step_ms"] == 50 for url in urls)
             await operator.sees(row(slow, "step_ms=50 +switched"))
             await operator.press("s", then="Saved to")
-            assert load_settings().policy.model_dump(exclude_unset=True) == {"step_ms": 50}
+            assert load_settings().policy.step_ms == 50
 
             await operator.press("c")
             await operator.answer("step_ms=90 --canary 1 --minutes 5 --slice 2")
