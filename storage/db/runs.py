@@ -25,6 +25,14 @@ _REPLAYS_A_RUN = (
     "(kind = 'replay' OR kind IN ('tune', 'capacity')"
     " AND json_extract(recipe, '$.cells[0].run') NOT NULL)"
 )
+# The newest recording that has gone on past the end of the last run, if that is a switchback.
+_OUTLASTS_A_SWITCHBACK = """
+WITH ends AS (
+    SELECT boot, max(last_seq) AS seq FROM run_ranges JOIN run_records USING (run_id)
+    WHERE kind = 'switchback' AND turn = (SELECT max(turn) FROM run_records) GROUP BY boot)
+SELECT run_id FROM ends JOIN run_ranges USING (boot) JOIN run_records USING (run_id)
+WHERE kind = 'recording' AND last_seq > ends.seq ORDER BY turn DESC LIMIT 1
+"""
 _NOTICE_WAIT_S = 0.5
 _OWNER_DIED = "its process ended without finishing it"
 
@@ -138,7 +146,8 @@ class Runs:
 
     def observed(self, run: int | str) -> int | str:
         """`run` for a command that studies traffic. There `last` passes over a test that replayed
-        a stored run, and means the newest recording, or else the newest other run."""
+        a stored run, and means the newest recording, or else the newest other run. It passes over a
+        switchback too, for a recording that has later events of its servers."""
         if str(run).strip().lower() != "last":
             return run
         last = f"SELECT {_REPLAYS_A_RUN} FROM run_records ORDER BY turn DESC LIMIT 1"
@@ -148,7 +157,7 @@ class Runs:
                 " ORDER BY kind = 'recording' DESC, turn DESC LIMIT 1"
             )
             return int(newest) if newest else run
-        return run
+        return int(self._database.value(_OUTLASTS_A_SWITCHBACK) or 0) or run
 
     def list(
         self,

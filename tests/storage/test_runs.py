@@ -119,3 +119,14 @@ def test_last_passes_over_a_test_that_replayed_a_run(history, kind, cell, observ
     runs.create(kind, "test", recipe={"cells": [cell]})
     assert runs.get(runs.observed("last")).run_id == observed
     assert (runs.get("last").run_id, runs.observed(3)) == (3, 3)
+
+
+def test_last_passes_over_a_switchback_once_a_recording_has_later_traffic(history):
+    runs, store = history.runs, history.events.store
+    store(recording := runs.create("recording", "traffic"), boot(), steps(1, 8), after=0)
+    store(switchback := runs.create("switchback", "test"), boot(), steps(5, 8), after=4)
+    store(recording, boot("another server"), steps(1, 20), after=0)
+    assert runs.get(runs.observed("last")).run_id == switchback
+    store(recording, boot(), steps(9, 12), after=8)
+    assert runs.get(runs.observed("last")).run_id == recording
+    assert runs.get("last").run_id == switchback
