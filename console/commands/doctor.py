@@ -82,7 +82,8 @@ def _engine(settings: Settings) -> InstallCheck:
         if settings.names_servers:
             return InstallCheck("engine", "fail", str(error))
         return InstallCheck("engine", "ok", f"none at {settings.url}; `stepdeck serve` starts one")
-    detail = f"{client.url} serves {status.model} with {status.kernels} kernels"
+    runs_on = status.kernels if status.engine == "vllm" else f"{status.kernels} kernels"
+    detail = f"{client.url} serves {status.model} with {runs_on}"
     return InstallCheck(
         "engine", "warn" if status.notices else "ok", "; ".join([detail, *status.notices])
     )
