@@ -8,9 +8,10 @@ ROOT = Path(__file__).parents[2]
 GUIDES = ROOT / "docs" / "guides"
 
 _BLOCK = re.compile(r"^```(sh|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+_RULE = re.compile("──|---")
 _FIGURE = re.compile(r"[-+]?\d[\d,.:-]*(k|M|%| ?(ms|s|m|h|[KMG]?i?B)\b)?")
 # Advice, alerts and table rows depend on the machine's timing in words as well as in figures.
-_TIMED = re.compile(r"•|A trade-off|Apply|.*(ALERT|better|worse)")
+_TIMED = re.compile(r"•|A trade-off|.* (caused \d|missed before)")
 
 
 @dataclass
@@ -38,13 +39,13 @@ def missing(shown, output, exact):
         return " ".join((text if exact else _FIGURE.sub("#", text)).split())
 
     lines = shown.splitlines() if exact else _stable_lines(shown)
-    parts = [part for line in lines if "──" not in line for part in line.split("...")]
+    parts = [part for line in lines if not _RULE.match(line) for part in line.split("...")]
     return [part for part in parts if plain(part) not in plain(output)]
 
 
 def _stable_lines(shown):
     for paragraph in shown.split("\n\n"):
         for line in paragraph.splitlines():
-            if "──" in line or _TIMED.match(line):
+            if _RULE.match(line) or _TIMED.match(line):
                 break
             yield line
