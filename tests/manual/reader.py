@@ -20,7 +20,7 @@ NOT_TYPED = re.compile(r"(make|pip|docker|kubectl) |stepdeck doctor --vllm ")
 SIMULATED = {
     r"--vllm \S+ --model \S+": "--simulate h100-dense --chunk 8192",
     r" -- --": " --",
-    r"^stepdeck (serve|doctor)(?!.*--simulate)": r"stepdeck \1 --simulate h100-dense",
+    r"^stepdeck serve(?!.*--simulate)": "stepdeck serve --simulate h100-dense",
 }
 SHORTENED = {r"--live --duration \S+": "--live --duration 8s --slice 1"}
 _READY = {"serve": "Serving ", "record": "Recording "}
@@ -57,16 +57,17 @@ class Reader(ExitStack):
 
     def check(self, example, code, output):
         story = f"`{example.command}` exited with {code}:\n{output}"
-        is_test = example.command.startswith(("stepdeck ab", "stepdeck compare"))
+        is_test = example.command.startswith(("stepdeck ab", "stepdeck compare", "stepdeck run"))
         if example.shown.startswith("stepdeck: "):
             assert code != ExitCode.OK, story
         else:  # a few seconds on a loaded machine may give any verdict
             assert code in (_VERDICTS if is_test else [ExitCode.OK]), story
-        exact = "--simulate" in example.command or "plan-memory" in example.command
+        exact = "--simulate" in example.command
         shown = example.shown
-        if is_test and "Deciding metrics" not in output:
+        if is_test and not exact and "Deciding metrics" not in output:
             shown = shown.partition("\n")[0]
-        assert not missing(shown, output, exact), story
+        stale = missing(shown, output, exact)
+        assert not stale, f"the page shows {stale}, but {story}"
 
     def type(self, command):
         """The exit code and the output."""

@@ -82,7 +82,8 @@ def sizing(reader):
     reader.follow(GUIDES / "size-a-deployment.md")
 
 
-JOURNEYS = [readme, one_server, fleet, sizing]
+# `doctor`, in the troubleshooting guide, reads the default model.
+JOURNEYS = [readme, pytest.param(one_server, marks=pytest.mark.real_model), fleet, sizing]
 
 
 @pytest.fixture(scope="module")
