@@ -8,6 +8,7 @@ ROOT = Path(__file__).parents[2]
 GUIDES = ROOT / "docs" / "guides"
 
 _BLOCK = re.compile(r"^```(sh|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+_LINE_END = re.compile(r"(?<!\\)\n")
 _RULE = re.compile("──|---")
 _FIGURE = re.compile(r"[-+]?\d[\d,.:-]*(k|M|%| ?(ms|s|m|h|[KMG]?i?B)\b)?")
 # Advice, alerts and table rows depend on the machine's timing in words as well as in figures.
@@ -22,10 +23,11 @@ class Example:
 
 def examples(page):
     for kind, block in _BLOCK.findall(page.read_text()):
-        block = block.replace("\\\n", "")
-        for entry in block.splitlines() if kind == "sh" else re.split(r"(?m)^\$ ", block)[1:]:
-            command, _, shown = entry.partition("\n")
-            yield Example(" ".join(command.partition(" # ")[0].split()), shown)
+        entries = _LINE_END.split(block) if kind == "sh" else re.split(r"(?m)^\$ ", block)
+        for entry in filter(None, entries):
+            typed, *shown = _LINE_END.split(entry, maxsplit=1)
+            words = typed.replace("\\\n", "").partition(" # ")[0].split()
+            yield Example(" ".join(words), *shown)
 
 
 def missing(shown, output, exact):

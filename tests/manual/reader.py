@@ -20,7 +20,7 @@ NOT_TYPED = re.compile(r"(make|pip|docker|kubectl) |stepdeck doctor --vllm ")
 SIMULATED = {
     r"--vllm \S+ --model \S+": "--simulate h100-dense --chunk 8192",
     r" -- --": " --",
-    r"^stepdeck serve(?!.*--simulate)": "stepdeck serve --simulate h100-dense",
+    r"^stepdeck serve\b(?!.*--simulate)": "stepdeck serve --simulate h100-dense",
 }
 SHORTENED = {r"--live --duration \S+": "--live --duration 8s --slice 1"}
 _READY = {"serve": "Serving ", "record": "Recording "}
