@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar, cast
 
+from rich.traceback import Traceback
 from textual import work
 from textual.app import SystemCommand
 from textual.binding import Binding, BindingType
@@ -75,6 +76,10 @@ class ConsoleApp(TabbedApp):
         self.register_theme(theme.LIGHT)
         self.theme = (theme.PLAIN if self.no_color else theme.DARK).name
         self.console.push_theme(theme.styles(self.current_theme))
+
+    def _fatal_error(self) -> None:
+        """Textual's own traceback prints local variables, among which are keys."""
+        self.panic(Traceback(width=None))
 
     def make_tab(self, name: str) -> ConsoleScreen:
         """Tab `lab` is `LabScreen` in screens/lab.py, which is imported only when it is wanted."""

@@ -144,7 +144,7 @@ class RemedyScreen(Offering):
 
         value = spell_assignments(self.change)
         if name == methods.SWITCHBACK and value:
-            value += f" --minutes {methods.SWITCHBACK_MINUTES} --slice {methods.SLICE_S}"
+            value += f" --duration {methods.SWITCHBACK_MINUTES}m --slice {methods.SLICE_S}"
             if limits := methods.limits_to_keep(self.workspace):
                 value += f" --slo {shlex.quote(limits)}"
         self.offer(name.title(), value, _HINT, arguments, self._location(name), KEY_SUGGESTIONS)

@@ -195,7 +195,7 @@ class RolloutScreen(Offering):
 
         value = (
             f"{spell_assignments(self.change)} --canary 1 "
-            f"--minutes {methods.SWITCHBACK_MINUTES} --slice {methods.SLICE_S}"
+            f"--duration {methods.SWITCHBACK_MINUTES}m --slice {methods.SLICE_S}"
         )
         if limits := methods.limits_to_keep(self.workspace):
             value += f" --slo {shlex.quote(limits)}"

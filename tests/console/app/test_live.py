@@ -230,3 +230,16 @@ FINDING_LINES = {
 @pytest.mark.parametrize(("found", "height", "starts"), FINDING_LINES.values(), ids=FINDING_LINES)
 def test_a_remedy_stays_with_its_own_finding(found, height, starts):
     assert [plain(line)[:21] for line in finding_lines(found, FULL, height)] == starts
+
+
+async def test_a_crash_prints_no_local_variables(console, stalled, capfd):
+    def crash():
+        key = "sk-" + "private"
+        raise RuntimeError(f"a fault in {len(key)}")
+
+    with pytest.raises(RuntimeError):
+        async with console(stalled) as operator:
+            operator.pilot.app.call_later(crash)
+            await operator.pilot.pause(0.2)
+    printed = "".join(capfd.readouterr())
+    assert "a fault in 10" in printed and "sk-private" not in printed
