@@ -28,6 +28,8 @@ SKEW_RATIO = 2.0  # of tokens a second, against the other servers' median
 STARVED_RATIO = 4.0
 _SUSPECT_RATIO = 1.1
 _MOST_STEPS_RATIO = 1.15  # three steps in four must be this slow, so that a hiccup is not enough
+_LIKE_LOAD_RATIO = 1.05  # near saturation, little more load than this makes far larger batches
+_USUAL_BATCH_RATIO = 1.5  # of the mean; a larger batch comes from a burst
 _ENOUGH_STEPS = 12
 _STEPS_JUDGED = 48  # of each kind, for each server
 _STEPS_FITTED = 150  # of each kind
@@ -130,9 +132,12 @@ class _Yardstick:
 
     A curve says little beyond the work that it was fitted to. So less work is allowed the time of
     the least seen, more decodes are allowed time in proportion, and longer prompts are not judged.
+    But a slow server's own batches grow in proportion. So where no more load explains the extra
+    decodes, they are allowed only what the curve says.
     """
 
-    def __init__(self, servers: Iterable[ServerReading]) -> None:
+    def __init__(self, servers: Sequence[ServerReading]) -> None:
+        self._loads = [amounts for server in servers if (amounts := _load_amounts(server))]
         kinds = _kinds([step for server in servers for step in server.steps], _STEPS_FITTED)
         self._ranges = {
             kind: [
@@ -145,14 +150,24 @@ class _Yardstick:
 
     def ratios(self, server: ServerReading) -> dict[str, list[float]]:
         """Each step's time over the time allowed, in order, for each kind that has enough."""
-        found = {}
+        found, grown = {}, self._batch_without_more_load(server)
         for kind, steps in _kinds(server.steps, _STEPS_JUDGED).items():
-            ratios = [step.work_ms / ms for step in steps if (ms := self._allowed_ms(kind, step))]
+            ratios = [s.work_ms / ms for s in steps if (ms := self._allowed_ms(kind, s, grown))]
             if len(ratios) >= _ENOUGH_STEPS:
                 found[kind] = sorted(ratios)
         return found
 
-    def _allowed_ms(self, kind: str, step: StepEvent) -> float | None:
+    def _batch_without_more_load(self, server: ServerReading) -> float:
+        """Its largest usual batch, or 0 unless one of these servers has all of its load."""
+        own, sums = _load_amounts(server), server.window.sums
+        if own and any(
+            all(mine <= _LIKE_LOAD_RATIO * theirs for mine, theirs in zip(own, load, strict=True))
+            for load in self._loads
+        ):
+            return _USUAL_BATCH_RATIO * sums.output_tokens / sums.steps
+        return 0
+
+    def _allowed_ms(self, kind: str, step: StepEvent, grown_batch: float) -> float | None:
         if self._curve is None or kind not in self._ranges:
             return None
         pairs = list(zip(_sizes(step), self._ranges[kind], strict=True))
@@ -162,7 +177,23 @@ class _Yardstick:
         decodes, context, drafts, tokens, attended = (min(max(s, a), b) for s, (a, b) in pairs)
         decoding = StepWork(int(decodes), context, draft_tokens=int(drafts))
         work = StepWork(int(decodes), context, int(tokens > 0), int(tokens), attended, int(drafts))
-        return self._curve.step_ms(work) + (max(*over, 1) - 1) * self._curve.step_ms(decoding)
+        within_ms = self._curve.step_ms(work)
+        in_proportion_ms = within_ms + (max(*over, 1) - 1) * self._curve.step_ms(decoding)
+        if step.decode_reqs > grown_batch:
+            return in_proportion_ms
+        return min(max(self._curve.step_ms(StepWork.of_event(step)), within_ms), in_proportion_ms)
+
+
+def _load_amounts(server: ServerReading) -> list[float]:
+    """A replica's requests, prompt and output tokens a second, and a decode's mean context: all
+    that makes batches grow, and none of it grows with slowness. Empty if it is not known."""
+    window = server.window
+    decodes = sum(step.decode_reqs for step in server.steps)
+    if server.seconds < _ENOUGH_LOAD_S or not (server.requests and window.sums.steps and decodes):
+        return []
+    totals = server.requests, window.sums.prefill_tokens, window.sums.output_tokens
+    context = sum(step.decode_context_tokens for step in server.steps) / decodes
+    return [*(total / server.seconds / server.replicas for total in totals), context]
 
 
 def _sizes(step: StepEvent) -> tuple[float, ...]:

@@ -14,9 +14,11 @@ from engine_bridge.protocol.control import Lease
 from engine_bridge.protocol.events import PrefillSpan, StepEvent
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import load_cost
+from engine_bridge.step.curve import StepCurve
 from engine_bridge.step.work import StepWork
 from engine_bridge.telemetry.launches import book_all
 from engine_bridge.telemetry.window import Window
+from recipes.monitor.costs import WatchedCosts
 from recipes.monitor.fleet import (
     POLICY_DIFFERS,
     SKEWED,
@@ -91,6 +93,52 @@ def test_a_slow_server_is_found_though_its_batches_have_grown(pace, decodes, oth
     assert titles([*fleet, server("slow", slow)]) == {"slow": [SLOW]}
     assert titles([*fleet, server("slow", slow, device="cpu")]) == {}
     assert titles([*fleet, server("slow", slow, model="larger")]) == {}
+
+
+COST = {"base_ms": 20, "decode_ms": 0.1, "prefill_base_ms": 1, "prefill_token_ms": 0.3}
+
+
+def evenly_loaded(name, draw, cost, per_s, reply, prompt=200):
+    """The second half of a minute of even arrivals, in virtual time. Batches hardly vary."""
+    curve, costs, window = StepCurve(**cost), WatchedCosts(), Window(totals={"arrivals": 0})
+    now, due, number, left = 0.0, 0.0, 0, []
+    while now < 60:
+        now, number = now if left else max(now, due), number + 1
+        arrives = due <= now
+        event = step(number, decodes=len(left), prompts={"r": prompt} if arrives else {})
+        event.decode_context_tokens = sum(prompt + reply - tokens for tokens in left)
+        event.duration_ms = curve.step_ms(StepWork.of_event(event)) * draw.lognormvariate(0, 0.03)
+        now, due = now + event.duration_ms / 1000, due + arrives / per_s
+        left = [tokens - 1 for tokens in left if tokens > 1] + [reply] * arrives
+        if now > 30:
+            costs.add(event)
+            window.sums.count(event)
+            window.sums.measure(event)
+            window.totals["arrivals"] += arrives
+    return server(name, costs.steps, window)
+
+
+@pytest.mark.parametrize(("per_s", "reply"), [(1, 100), (2, 200)])
+@pytest.mark.parametrize(
+    ("cost", "ratio"), [({k: 2 * ms for k, ms in COST.items()}, 2), (COST | {"base_ms": 55}, 2.6)]
+)
+def test_batches_that_grew_under_the_same_load_do_not_excuse_a_server(per_s, reply, cost, ratio):
+    draw = random.Random(0)
+    costs = {"usual": COST, "slow": cost}
+    fleet = [evenly_loaded(name, draw, each, per_s, reply) for name, each in costs.items()]
+    assert titles(fleet) == {"slow": [SLOW]}
+    told = fleet_findings(fleet)["slow"][0].evidence
+    assert float(told.split()[3].rstrip("×")) == pytest.approx(ratio, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("per_s", "reply", "prompt"), [(3, 200, 200), (2, 300, 200), (2, 200, 800)]
+)
+def test_batches_that_grew_from_more_load_are_not_slowness(per_s, reply, prompt):
+    draw, steep = random.Random(0), COST | {"decode_ms": 1}
+    usual = evenly_loaded("usual", draw, steep, 2, 200)
+    busy = evenly_loaded("busy", draw, steep, per_s, reply, prompt)
+    assert all(SLOW not in found for found in titles([usual, busy]).values())
 
 
 @pytest.mark.parametrize("name", ["dense-device-timed", "experts", "hybrid"])
