@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 COMPACT_FROM_S = 400.0
 _BUSY = 4 * blocks.BLOCK_EVENTS
 _EPSILON_S = 1e-5  # above the rounding of a Unix time
+_GONE_S = 10.0  # a server with open requests and no event for this long has stopped
 _COUNTERS = ("prompt_tokens", "output_tokens", "retractions")
 _GAUGES = {"peak_running": "running", "peak_waiting": "waiting", "peak_kv_usage": "kv_usage"}
 
@@ -132,6 +133,35 @@ class StoredWindows:
                 window.covered = (own._replace(start=start, end=end),)
                 windows[bisect_right(starts, own.origin + (start + end) / 2) - 1].merge(window)
         return [window for window in windows if window.covered]
+
+    @cached_property
+    def cut_off(self) -> int:
+        """How many of the unfinished requests were open when their server stopped. The rest were
+        merely running as the part or the recording ended."""
+        count = 0
+        for last in self._stopped_boots() if self.whole.outcomes.get("unfinished") else ():
+            seqs = self._history.digests.of_open_requests(last.span, last.end).requests[
+                "arrival_seq"
+            ]
+            for span in self.spans:
+                if span.boot_id == last.span.boot_id:
+                    count += int(((seqs >= span.first_seq) & (seqs <= span.last_seq)).sum())
+        return count
+
+    def _stopped_boots(self) -> list[TimedRange]:
+        """The last range of each boot that another replaced, or that the run outlasted."""
+        history = self._history
+        ranges = timed_ranges(history, history.events.ranges(self._run_id))
+        lasts = {each.span.boot_id: each for each in ranges}
+        boots = [boot for boot in map(history.events.boot, lasts) if boot.url]
+        latest = {boot.server: boot.boot_id for boot in boots}
+        ended = history.runs.get(self._run_id).ended_unix or max(r.unix_times[1] for r in ranges)
+        return [
+            lasts[boot.boot_id]
+            for boot in boots
+            if latest[boot.server] != boot.boot_id
+            or lasts[boot.boot_id].unix_times[1] < ended - _GONE_S
+        ]
 
     def count_samples(self) -> int:
         return int(self._history.database.value(f"SELECT count(*) FROM {self._view('samples')}"))

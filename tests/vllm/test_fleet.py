@@ -31,8 +31,7 @@ TICK_S = 0.25
 @contextmanager
 def traffic(urls):
     """Gives each server's outcomes. The rate is fixed: clients that wait for their replies would
-    send less to a canary's slower arm. Replies are short, or the slow server's batches would grow
-    and get the benefit of the doubt."""
+    send less to a canary's slower arm."""
     outcomes, done = defaultdict(list), threading.Event()
 
     def complete(url, number, user, prompt, tokens):

@@ -67,8 +67,10 @@ class Outcomes:
             rows.append([label, *times, Phrase(word, tone)])
         if any(side.requests for side in self._sides):
             counts = (figures.count(side.requests) for side in self._sides)
-            failed = (percent(ratio(side.lost, side.requests)) for side in self._sides)
-            rows += [["Requests", *counts, "", ""], ["Failed or refused", *failed, "", ""]]
+            pairs = zip(self._sides, self._cut_off, strict=True)
+            failed = (_share_failed(side.lost + cut_off, side.requests) for side, cut_off in pairs)
+            label = "Failed, refused or cut off" if any(self._cut_off) else "Failed or refused"
+            rows += [["Requests", *counts, "", ""], [label, *failed, "", ""]]
         columns = [Column("", False), *map(Column, (*ARMS, "change")), Column("", False)]
         how = f"Times are the servers' own, without the network. {_MARKED} {_GLOSSARY}"
         return Section("What users waited", [Table(columns, rows), Phrase(how, "dim")])
@@ -109,6 +111,12 @@ class Outcomes:
     def conclusion(self) -> Iterator[Phrase]:
         for limit in self._limits:
             yield _limit_phrase(limit, *(limit.standing(side) for side in self._sides))
+        for arm, count in zip(ARMS, self._cut_off, strict=True):
+            if count:
+                words = (
+                    f"{arm.capitalize()}, a server stopped with {counted(count, 'request')} open."
+                )
+                yield Phrase(words, "bad")
         tests = len(self._tenants) * len(_OF_TENANTS)
         worse = [
             name
@@ -124,6 +132,10 @@ class Outcomes:
         ]
         if beyond:
             yield Phrase(f"Tenants that miss a limit now: {some_names(beyond)}.", "warn")
+
+    @property
+    def _cut_off(self) -> list[int]:
+        return [run.windows.cut_off for run in self._compared.runs]
 
     @cached_property
     def _waits(self) -> dict[str, tuple[float, float]]:
@@ -237,6 +249,12 @@ def _moved(pairing: TrafficPairing, metric: str, tests: int) -> Phrase:
 def _bound(limit: Limit) -> str:
     name = limit.definition.label.rpartition(" ")[0]
     return f"{name} {figures.figure(limit.metric, limit.value)}"
+
+
+def _share_failed(failed: float, requests: float) -> str:
+    """With the count, as a few among many round to 0%."""
+    share = percent(ratio(failed, requests))
+    return f"{figures.count(failed)} ({share})" if failed else share
 
 
 def _share_within(status: LimitStatus) -> str:

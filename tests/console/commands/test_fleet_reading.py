@@ -266,6 +266,38 @@ def test_the_page_of_a_rollout_gives_attainment_for_the_fleet_and_each_tenant(st
     assert stat.S_IMODE((tmp_path / "page.html").stat().st_mode) == 0o600
 
 
+@pytest.mark.parametrize(
+    "fate", ["restarted", "stayed down", "went idle", "outlived the recording"]
+)
+def test_the_page_counts_the_requests_that_a_killed_server_left_open(stepdeck, tmp_path, fate):
+    events = serve(20, 10)
+    if fate != "went idle":
+        events += [request("arrival", f"open{n}", events[-1].time + 0.01) for n in range(3)]
+        events.append(request("admission", "open0", events[-1].time + 0.01))
+    lives = [(0, events), *([(22, serve(2, policy=NEW))] if fate == "restarted" else [])]
+    boots = [
+        boot(f"boot-{at}", pod="a", started_unix=START + at, policy=policy.model_dump(mode="json"))
+        for (at, _), policy in zip(lives, (OLD, NEW), strict=False)
+    ]
+    with History(tmp_path / "killed.db") as history:
+        recording = Recording(history, boots, fleet="test", alone=False)
+        for each, (_, own) in zip(boots, lives, strict=True):
+            for seq, event in enumerate(own, 1):
+                event.seq = seq
+            history.events.store(recording.run_id, each, own, after=0)
+        recording.finish()
+        with history.database.write() as connection:
+            ended = START + (60 if fate in ("stayed down", "went idle") else 24)
+            connection.execute("UPDATE run_records SET ended_unix = ?", (ended,))
+    stepdeck("compare", "1", "--switch", "last", "--db", "killed.db", "-o", "page.html")
+    page = " ".join(re.sub("<[^>]+>", " ", (tmp_path / "page.html").read_text()).split())
+    if fate in ("went idle", "outlived the recording"):
+        assert "Failed or refused 0.0% 0.0%" in page and "server stopped" not in page
+    else:
+        assert "Failed, refused or cut off 0.0% 3 (" in page
+        assert "After, a server stopped with 3 requests open." in page
+
+
 def test_a_trace_lays_the_servers_side_by_side_on_one_clock(stepdeck, tmp_path):
     stepdeck("export", f"1@{START + 88}..{START + 92}", "-o", "fleet.pftrace")
     marks = json.loads((tmp_path / "fleet.pftrace").read_text())["traceEvents"]
