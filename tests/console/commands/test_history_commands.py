@@ -91,7 +91,9 @@ def test_record_stores_what_the_engine_holds(stepdeck, start_engine, fast_cost):
     watching = ("--slo", "E2E max under 0.01 ms", "--on-alert", "cat >> sent; exit 7")
     said = stepdeck(*now[:-1], "--admin-key", "key", *watching)
     assert all(words in said for words in ("ALERT E2E max over", "code 7", "met 0.0% of the time"))
-    start, end = map(json.loads, Path("sent").read_text().splitlines())
+    tries = Path("sent").read_text().splitlines()
+    start, end = map(json.loads, dict.fromkeys(tries))
+    assert len(tries) == 8
     assert (start["event"], start["ended"], end["event"], end["ended_by"]) == (
         "start",
         None,

@@ -21,6 +21,7 @@ from tests.engine_bridge.calls import (
 @contextmanager
 def serve(folder, *flags):
     command = [sys.executable, "-m", "console", "serve", "--port", "0", *flags]
+    command = ["env", "--default-signal=HUP", *command]  # the tests may run under nohup
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
