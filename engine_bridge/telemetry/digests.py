@@ -233,10 +233,10 @@ def _waits(life: RequestLife, until: float | None) -> list[float | None]:
     """Each of WAITS, and then their `unfinished` bits."""
     values: list[float | None] = [None] * len(WAITS)
     bits = 0
-    for latency, ms, finished in waits_of(life, until or 0) if life.outcome or until else ():
-        if finished or life.outcome or ms >= LONG_WAIT_MS:
-            values[place := WAITS.index(latency)] = ms
-            bits |= 0 if finished else 1 << place
+    for wait in waits_of(life, until or 0) if life.outcome or until else ():
+        if wait.finished or life.outcome or wait.ms >= LONG_WAIT_MS:
+            values[place := WAITS.index(wait.latency)] = wait.ms
+            bits |= 0 if wait.finished else 1 << place
     return [*values, bits]
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _BINS_PER_E = 50  # a bin's value is within 1% of each sample in it
 _SHORTEST_MS = 1e-4
 BIN_MS = [_SHORTEST_MS * math.exp(number / _BINS_PER_E) for number in range(1400)]  # to over a day
-_LONGEST_MS = BIN_MS[-1]
+_BIN_EDGES_MS = [ms * math.exp(0.5 / _BINS_PER_E) for ms in BIN_MS[:-1]]  # where each bin ends
 
 LONG_WAIT_MS = 1000.0
 
@@ -28,9 +28,7 @@ def in_buckets(buckets: Iterable[Bucket]) -> "Histogram":
 
 
 def bin_of(ms: float) -> int:
-    if ms <= _SHORTEST_MS:
-        return 0
-    return round(math.log(ms / _SHORTEST_MS) * _BINS_PER_E) if ms < _LONGEST_MS else len(BIN_MS) - 1
+    return bisect_right(_BIN_EDGES_MS, ms)
 
 
 class Histogram:
@@ -56,11 +54,12 @@ class Histogram:
         self._buckets: dict[tuple[float, float], int] | None = None
         self._ranks: Sorted | None = None  # until the samples change
 
-    def add(self, ms: float, times: int = 1, *, exact: bool = False) -> None:
+    def add(self, ms: float, times: int = 1, exact: bool = False) -> None:
         """Unless it is `exact`, the sample is rounded to its bin, which bounds the memory.
         Negative `times` take it back."""
-        value = ms if exact else BIN_MS[bin_of(ms)]
-        self.counts[value] = self.counts.get(value, 0) + times
+        value = ms if exact else BIN_MS[bisect_right(_BIN_EDGES_MS, ms)]
+        counts = self.counts
+        counts[value] = counts.get(value, 0) + times
         self.count += times
         self._ranks = None
         if self.longest is None or ms > self.longest:
@@ -89,7 +88,20 @@ class Histogram:
     def merge(self, other: "Histogram") -> None:
         if other.unfinished:
             self.of_unfinished().merge(other.unfinished)
-        self._merge_finished(other)
+        if other._buckets:
+            self.add_buckets((*bounds, times) for bounds, times in other._buckets.items())
+            self.count -= sum(other._buckets.values())
+        self.count += other.count
+        if other.shortest is None or other.longest is None:
+            return
+        if counts := self.counts:
+            for value, times in other.counts.items():
+                counts[value] = counts.get(value, 0) + times
+        else:
+            counts.update(other.counts)
+        if other._arrays:
+            self._arrays += other._arrays
+        self.reach(other.shortest, other.longest)
 
     @classmethod
     def binned(cls, counts: Mapping[float, int], longest: float | None) -> "Histogram":
@@ -104,7 +116,7 @@ class Histogram:
         if self.unfinished and (longer := self.unfinished._longer_than(found or LONG_WAIT_MS)):
             together = Histogram(longer)
             together.longest = self.unfinished.longest
-            together._merge_finished(self)
+            together.merge(self)
             return together._of_finished(level)
         return found
 
@@ -122,23 +134,6 @@ class Histogram:
             self.shortest = shortest
         if self.longest is None or longest > self.longest:
             self.longest = longest
-
-    def _merge_finished(self, other: "Histogram") -> None:
-        if other._buckets:
-            self.add_buckets((*bounds, times) for bounds, times in other._buckets.items())
-            self.count -= sum(other._buckets.values())
-        self.count += other.count
-        if other.shortest is None or other.longest is None:
-            return
-        if counts := self.counts:
-            count_of = counts.get
-            for value, times in other.counts.items():
-                counts[value] = count_of(value, 0) + times
-        else:
-            counts.update(other.counts)
-        if other._arrays:
-            self._arrays += other._arrays
-        self.reach(other.shortest, other.longest)
 
     def _longer_than(self, ms: float) -> dict[float, int]:
         if (self.longest or 0) <= ms:

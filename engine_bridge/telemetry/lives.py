@@ -92,11 +92,10 @@ class RequestLife:
 
     @property
     def output_tokens(self) -> int:
-        since = self._decoding_from
-        tokens = self.known_tokens + (
-            max(round(self.counters.tokens - since[0]), 0) if since else 0
-        )
-        return min(tokens, self.max_tokens)
+        tokens = self.known_tokens
+        if since := self._decoding_from:
+            tokens += max(round(self.counters.tokens - since[0]), 0)
+        return tokens if tokens < self.max_tokens else self.max_tokens
 
     @property
     def stalled_ms(self) -> float:
@@ -157,7 +156,9 @@ class RequestLife:
         self.outcome, self.ended = outcome, time
 
     def _leave(self, tokens: int) -> None:
-        self.known_tokens, self._stalled_ms, self._decoding_from = tokens, self.stalled_ms, None
+        self.known_tokens = tokens
+        if self._decoding_from:
+            self._stalled_ms, self._decoding_from = self.stalled_ms, None
 
     def _until(self, now: float) -> float:
         return max(now, self.first_seen) if self.ended is None else self.ended
@@ -266,7 +267,8 @@ class RequestLives:
         time = self.origin + event.time
         request = self.live.get(event.request_id) or self._begin(event, time)
         request.replica, request.counters = event.replica, self._counters[event.replica]
-        request.cached_tokens = max(request.cached_tokens, event.cached_tokens)
+        if event.cached_tokens > request.cached_tokens:
+            request.cached_tokens = event.cached_tokens
         request.reusable_tokens = event.reusable_tokens
         match event.phase:
             case "arrival":
@@ -322,6 +324,7 @@ class RequestLives:
             first_seen=time,
             user=event.user,
             priority=event.priority,
+            counters=self._counters[event.replica],
         )
         return request
 

@@ -95,10 +95,11 @@ class QueueBlame:
         if waiter := replica.waiting.pop(name, None):
             self._on_suffered(waiter[0], max(0.0, time - waiter[1]) * 1000)
         if holder := replica.holders.get(name):
-            self._book(replica, *holder)
+            admission, amounts, booked = holder
+            self._book(replica, admission, amounts, booked)
             for cause in (_PROMPTS,) if phase == "first_token" else (_SLOTS, _PROMPTS, _MEMORY):
-                replica.held[cause] -= holder[1][cause]
-                holder[1][cause] = 0
+                replica.held[cause] -= amounts[cause]
+                amounts[cause] = 0
             if phase != "first_token":
                 del replica.holders[name]
         if phase == "admission":
@@ -114,8 +115,8 @@ class QueueBlame:
         """Book all the time up to then."""
         for replica in self._replicas.values():
             self._advance(replica, time)
-            for holder in replica.holders.values():
-                self._book(replica, *holder)
+            for admission, amounts, booked in replica.holders.values():
+                self._book(replica, admission, amounts, booked)
             for name, (event, since) in replica.waiting.items():
                 if time > since:
                     self._on_suffered(event, (time - since) * 1000)
@@ -135,8 +136,8 @@ class QueueBlame:
             return
         if (waiters := len(replica.waiting)) and (not self._only or self._only in replica.waiting):
             ms = (time - replica.clock) * 1000 * (1 if self._only else waiters)
-            free = max(0, self._slots - replica.held[_SLOTS])
-            self._accrue(replica, ms, min(1, free / waiters))
+            free = self._slots - replica.held[_SLOTS]
+            self._accrue(replica, ms, 0 if free <= 0 else 1 if free >= waiters else free / waiters)
         replica.clock = time
 
     @staticmethod
@@ -151,9 +152,9 @@ class QueueBlame:
         self, replica: _Replica, event: RequestEvent, amounts: list[int], booked: list[float]
     ) -> None:
         if booked != (per_unit := replica.per_unit):
-            for cause, amount, before, now in zip(_CAUSES, amounts, booked, per_unit, strict=True):
-                if amount and now > before:
-                    self._on_caused(event, cause, amount * (now - before))
+            for cause in (_SLOTS, _PROMPTS, _MEMORY):
+                if amounts[cause] and (ms := per_unit[cause] - booked[cause]) > 0:
+                    self._on_caused(event, _CAUSES[cause], amounts[cause] * ms)
             booked[:] = per_unit
 
 

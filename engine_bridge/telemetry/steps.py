@@ -28,7 +28,8 @@ def token_gap_ms(previous: StepEvent | None, step: StepEvent) -> float | None:
         return step.decode_wait_ms
     if previous is None or previous.step + 1 != step.step:
         return step.duration_ms
-    return step.duration_ms + max(0.0, step.started_at - previous.time) * 1000
+    pause_s = step.started_at - previous.time
+    return step.duration_ms + pause_s * 1000 if pause_s > 0 else step.duration_ms
 
 
 def mask_bound(step: StepEvent) -> bool:
@@ -63,12 +64,14 @@ class StepSums(Struct, gc=False):
 
     def count(self, step: StepEvent) -> None:
         self.steps += 1
-        self.retractions += step.retracted
-        self.contended_steps += step.contended
+        if step.retracted:
+            self.retractions += step.retracted
+        if step.contended:
+            self.contended_steps += 1
         if step.prefill_tokens:
             self.prefill_steps += 1
             self.copacked_steps += step.prefill_reqs > 1
-            self.stall_steps += step.step_class == "stall"
+            self.stall_steps += step.decode_reqs > 0
         else:
             self.decode_only_steps += 1
 

@@ -12,9 +12,11 @@ each a window, and windows merge. One rule holds for the requests that did not c
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Literal, NamedTuple, Self
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from engine_bridge.protocol.events import COMPLETED, RequestEvent, StepEvent
@@ -30,10 +32,12 @@ Latency = Literal[
     "stall", "decode_step", "schedule",
 ]  # fmt: skip
 WAITS_FROM_ARRIVAL: tuple[Latency, ...] = ("queue", "ttft", "e2e")
+_Ends = tuple[tuple[Latency, float | None], ...]
 # The outcomes of lost requests. An engine knows three of them, and a client all.
 LOSSES = ("rejected", "failed", "timeout", "oom", "unsupported", "zero_output")
 _COMPLETIONS = (*COMPLETED, "completed")
 _WAIT_ENDED_BY: dict[str, Latency] = {"admission": "queue", "first_token": "ttft"}
+_ENDED_BY_A_PHASE = frozenset(_WAIT_ENDED_BY.values())
 _STEP_DURATIONS: dict[str, Latency] = {"stall": "stall", "decode": "decode_step"}
 _OF_OLDER_SAMPLES = ("ttft_p50_ms", "ttft_p99_ms", "itl_p50_ms", "itl_p99_ms")
 
@@ -48,7 +52,7 @@ class Coverage(NamedTuple):
     origin: float = 0.0  # where that clock starts, on one that all servers share
 
 
-class Wait(NamedTuple):
+class Wait(Struct, frozen=True, gc=False):
     latency: Latency
     ms: float
     finished: bool
@@ -63,8 +67,9 @@ def waits_of(life: RequestLife, now: float) -> Iterator[Wait]:
         yield Wait("tpot", tpot_ms, True)
     if life.arrived is None:
         return
-    ends = life.admitted, life.first_token, until if completed else None
-    for latency, end in zip(WAITS_FROM_ARRIVAL, ends, strict=True):
+    finish = until if completed else None
+    ends: _Ends = ("queue", life.admitted), ("ttft", life.first_token), ("e2e", finish)
+    for latency, end in ends:
         if end is not None:
             yield Wait(latency, (end - life.arrived) * 1000, True)
         elif not completed:
@@ -78,7 +83,7 @@ class Window:
     outcomes: dict[str, float] = field(default_factory=dict)  # requests, by how they ended
     totals: dict[str, float] = field(default_factory=dict)  # other sums over requests
     latencies: defaultdict[Latency, Histogram] = field(
-        default_factory=lambda: defaultdict(Histogram)
+        default_factory=partial(defaultdict, Histogram)
     )
     covered: tuple[Coverage, ...] = ()
     # Metrics that the source worked out itself, as a load generator does. They stand as they are.
@@ -99,8 +104,9 @@ class Window:
         self.sums += other.sums
         for name, peak in other.peaks.items():
             self.add_peak(name, peak)
-        if other.outcomes or other.totals:
+        if other.outcomes:
             add_counts(self.outcomes, other.outcomes)
+        if other.totals:
             add_counts(self.totals, other.totals)
         for latency, samples in other.latencies.items():
             if samples.count or samples.counts or samples.unfinished:
@@ -122,7 +128,7 @@ class Window:
 
     def add_wait(self, wait: Wait) -> None:
         samples = self.latencies[wait.latency]
-        (samples if wait.finished else samples.of_unfinished()).add(wait.ms, exact=self.exact)
+        (samples if wait.finished else samples.of_unfinished()).add(wait.ms, 1, self.exact)
 
     def add_open_wait(self, latency: Latency, ms: float) -> None:
         """Add a wait that still goes on, if it is long. Events lag, so a short one may be over."""
@@ -134,13 +140,11 @@ class Window:
         latencies, exact = self.latencies, self.exact
         self.sums.count(step)
         if waits.decodes_ms is not None:
-            latencies["itl"].add(waits.decodes_ms, step.decode_reqs, exact=exact)
+            latencies["itl"].add(waits.decodes_ms, step.decode_reqs, exact)
         for _, preempted_ms in waits.resumed:
-            latencies["itl"].add(preempted_ms, exact=exact)
+            latencies["itl"].add(preempted_ms, 1, exact)
         if step.decode_reqs or not step.prefill_tokens:
-            latencies["stall" if step.prefill_tokens else "decode_step"].add(
-                step.work_ms, exact=exact
-            )
+            latencies["stall" if step.prefill_tokens else "decode_step"].add(step.work_ms, 1, exact)
         if step.running > self.peaks.get("peak_running", -1):
             self.peaks["peak_running"] = step.running
         if step.memory_bytes is not None:
@@ -149,8 +153,8 @@ class Window:
     def shorten_step(self, step: StepEvent) -> None:
         """Some of a step that was added here has turned out to be the next one's launch."""
         if latency := _STEP_DURATIONS.get(step.step_class):
-            self.latencies[latency].add(replace(step, lent_ms=None).work_ms, -1, exact=self.exact)
-            self.latencies[latency].add(step.work_ms, exact=self.exact)
+            self.latencies[latency].add(replace(step, lent_ms=None).work_ms, -1, self.exact)
+            self.latencies[latency].add(step.work_ms, 1, self.exact)
 
     def add_steps(self, steps: Sequence[StepEvent]) -> None:
         """Add steps in bulk, without token gaps. For a trial, whose client has timed those."""
@@ -190,15 +194,14 @@ class Window:
             if life.outcome in COMPLETED:
                 add_counts(self.totals, {"completed_tokens": life.output_tokens})
             for wait in waits_of(life, event.time):
-                if not (wait.finished and wait.latency in _WAIT_ENDED_BY.values()):
+                if not (wait.finished and wait.latency in _ENDED_BY_A_PHASE):
                     self.add_wait(wait)
         elif event.phase == "first_token" or (event.phase == "admission" and not life.retractions):
-            for wait in waits_of(life, event.time):
-                if wait.latency == _WAIT_ENDED_BY[event.phase]:
-                    self.add_wait(wait)
-                    if wait.latency == "queue":
-                        add_counts(self.totals, {"admitted_tokens": life.prompt_tokens})
-                    break
+            latency = _WAIT_ENDED_BY[event.phase]
+            if (ms := life.queue_ms if latency == "queue" else life.ttft_ms) is not None:
+                self.latencies[latency].add(ms, 1, self.exact)
+                if latency == "queue":
+                    add_counts(self.totals, {"admitted_tokens": life.prompt_tokens})
 
     def add_open(self, requests: Iterable[RequestLife], lives: RequestLives, now: float) -> None:
         """Requests that are still open when the window ends. A hung server ends no wait at all."""

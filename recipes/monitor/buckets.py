@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from operator import add
 from typing import NamedTuple, Self
 
-from engine_bridge.protocol.events import StepEvent
+from engine_bridge.protocol.events import StepEvent, step_class
 from engine_bridge.protocol.samples import Sample
 from engine_bridge.telemetry.histogram import Histogram
 from engine_bridge.telemetry.lives import RequestLife
@@ -23,6 +23,8 @@ class Occupancy(NamedTuple):
         if self is _NOT_REPORTED or self == other:
             return other
         (running, waiting, kv_use), (more, queued, use) = self, other
+        if running == more and waiting == queued:  # as between most steps
+            return other if kv_use is None or (use or 0) > kv_use else self
         return Occupancy(
             more if running is None or (more or 0) > running else running,
             queued if waiting is None or (queued or 0) > waiting else waiting,
@@ -43,7 +45,7 @@ class Admissions(NamedTuple):
     hit_shares: float = 0.0  # each request's own hit rate
 
     def plus(self, other: "Admissions") -> "Admissions":
-        return Admissions._make(map(add, self, other))
+        return Admissions._make(map(add, self, other)) if self.requests else other
 
 
 _NO_ADMISSIONS = Admissions()
@@ -87,7 +89,7 @@ class TimeBucket(Window):
 
     def add_time(self, step: StepEvent, part: float) -> None:
         """Add the fraction `part` of the step's time. A negative fraction undoes an addition."""
-        kind, ms = step.step_class, step.duration_ms * part
+        kind, ms = step_class(step.prefill_tokens, step.decode_reqs), step.duration_ms * part
         self.class_ms[kind] = self.class_ms.get(kind, 0.0) + ms
         self.sums.measure(step, part)
         if step.contended:
@@ -125,7 +127,8 @@ class TimeBucket(Window):
         self.sample = other.sample or self.sample
         if other.admissions.requests:
             self.admissions = self.admissions.plus(other.admissions)
-        self.add_wait_behind(other.long_prompt, other.behind_long_ms)
+        if other.long_prompt:
+            self.add_wait_behind(other.long_prompt, other.behind_long_ms)
 
 
 def _longer(a: StepEvent | None, b: StepEvent | None) -> StepEvent | None:

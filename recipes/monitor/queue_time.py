@@ -1,8 +1,9 @@
 """Who caused and who suffered the recent queue time, for findings and alerts."""
 
 import math
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from engine_bridge.protocol.events import RequestEvent, StepEvent
@@ -13,6 +14,7 @@ FLOOD_SHARE = 0.6  # of the queue time
 FLOOD_WAIT_MS = 1000  # of another tenant's request
 _TENANTS_KEPT = 8  # of each second
 
+_ByTenant = dict[str | None, float]
 _Times = list[tuple[str | None, float]]
 
 
@@ -39,8 +41,8 @@ class QueueTimes:
         self.on_suffered: OnSuffered | None = None
         self._seconds_kept = seconds_kept
         self._seconds: deque[_Second] = deque()
-        self._caused: dict[int, Any] = {}  # by replica, a Counter
-        self._suffered: dict[int, Any] = {}
+        self._caused: defaultdict[int, _ByTenant] = defaultdict(dict)  # by replica
+        self._suffered: defaultdict[int, _ByTenant] = defaultdict(dict)
         self.start_afresh(0.0)
 
     def start_afresh(self, origin: float) -> None:
@@ -75,18 +77,20 @@ class QueueTimes:
         self, lives: Iterable[RequestLife], moment: float, seconds: float, replica: int | None
     ) -> Flood | None:
         """The tenant that both holds the server and fills its queue, if another waits for that."""
-        caused: Any = Counter()
-        suffered: Any = Counter()
+        caused: _ByTenant = defaultdict(float)
+        suffered: _ByTenant = defaultdict(float)
         total_ms = 0.0
         for second in self._seconds:
             if moment - seconds < second.end <= moment and replica in (None, second.replica):
                 total_ms += second.caused_ms
-                caused.update(dict(second.caused))
-                suffered.update(dict(second.suffered))
+                for tenant, ms in second.caused:
+                    caused[tenant] += ms
+                for tenant, ms in second.suffered:
+                    suffered[tenant] += ms
         if not (total_ms and suffered):
             return None
-        tenant, ms = caused.most_common(1)[0]
-        if ms < FLOOD_SHARE * total_ms or suffered.most_common(1)[0][0] != tenant:
+        tenant, ms = _largest(caused)[0]
+        if ms < FLOOD_SHARE * total_ms or _largest(suffered)[0][0] != tenant:
             return None
         waits = (
             (min(left, moment) - life.first_seen, life)
@@ -104,26 +108,25 @@ class QueueTimes:
         self._blame.settle(time)
         self._due = time + 1
         for replica, caused in self._caused.items():
-            suffered = self._suffered.get(replica, Counter())
-            most = (each.most_common(_TENANTS_KEPT) for each in (caused, suffered))
-            self._seconds.append(_Second(self._origin + time, replica, caused.total(), *most))
-        self._caused, self._suffered = {}, {}
+            most = _largest(caused), _largest(self._suffered[replica])
+            self._seconds.append(_Second(self._origin + time, replica, sum(caused.values()), *most))
+        self._caused.clear()
+        self._suffered.clear()
         while self._seconds and self._seconds[0].end < self._origin + time - self._seconds_kept:
             self._seconds.popleft()
 
     def _add_caused(self, holder: RequestEvent, cause: QueueCause, ms: float) -> None:
-        _add(self._caused, holder, ms)
+        by_tenant = self._caused[holder.replica]
+        by_tenant[holder.user] = by_tenant.get(holder.user, 0) + ms
         if self.on_caused:
             self.on_caused(holder, cause, ms)
 
     def _add_suffered(self, waiter: RequestEvent, ms: float) -> None:
-        _add(self._suffered, waiter, ms)
+        by_tenant = self._suffered[waiter.replica]
+        by_tenant[waiter.user] = by_tenant.get(waiter.user, 0) + ms
         if self.on_suffered:
             self.on_suffered(waiter, ms)
 
 
-def _add(by_replica: dict[int, Any], event: RequestEvent, ms: float) -> None:
-    if event.replica not in by_replica:
-        by_replica[event.replica] = Counter()
-    by_tenant = by_replica[event.replica]
-    by_tenant[event.user] = by_tenant.get(event.user, 0) + ms
+def _largest(by_tenant: _ByTenant) -> _Times:
+    return sorted(by_tenant.items(), key=itemgetter(1), reverse=True)[:_TENANTS_KEPT]

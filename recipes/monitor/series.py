@@ -1,7 +1,7 @@
 """Time series of buckets at several zooms, in bounded memory. Coarser zooms reach further back."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from math import floor
 from typing import Self
 
 from engine_bridge.protocol.events import StepEvent
@@ -16,7 +16,7 @@ _SPANS_KEPT = 32  # enough for a window of 30 columns that moves on by one at a 
 
 
 def column_of(time: float, zoom: int) -> int:
-    return math.floor(time / _TICK_S) // _TICKS_PER_COLUMN[zoom]
+    return floor(time / _TICK_S) // _TICKS_PER_COLUMN[zoom]
 
 
 class TimeSeries:
@@ -46,22 +46,24 @@ class TimeSeries:
 
     def at(self, time: float) -> TimeBucket:
         """The bucket to add that moment's events to. It is valid until the next call."""
-        return self._bucket(math.floor(time / self._tick_s))
+        return self._bucket(floor(time / self._tick_s))
 
     def across(self, start: float, end: float) -> Iterable[tuple[TimeBucket, float]]:
         """Each bucket that the span touches, with its part of the span."""
-        first, last = math.floor(start / self._tick_s), math.floor(end / self._tick_s)
+        first, last = floor(start / self._tick_s), floor(end / self._tick_s)
         if first >= last:
             return ((self._bucket(last), 1.0),)
+        return self._parts(start, end, first, last)
+
+    def _parts(
+        self, start: float, end: float, first: int, last: int
+    ) -> Iterator[tuple[TimeBucket, float]]:
         # A very long span, such as a suspended machine's, is laid down in longer strides.
         stride, seconds = 1 + (last - first) // self._kept, end - start
-        return (
-            (self._bucket(tick), inside / seconds if inside > 0 else 0.0)
-            for tick in range(first, last + 1, stride)
-            for inside in [
-                min(end, (tick + stride) * self._tick_s) - max(start, tick * self._tick_s)
-            ]
-        )
+        for tick in range(first, last + 1, stride):
+            opens, closes = tick * self._tick_s, (tick + stride) * self._tick_s
+            inside = (end if end < closes else closes) - (start if start > opens else opens)
+            yield self._bucket(tick), inside / seconds if inside > 0 else 0.0
 
     def retime(self, step: StepEvent, shorter: StepEvent, origin: float) -> None:
         """Replace a step that was already added with `shorter`, its corrected timing."""
@@ -123,11 +125,12 @@ class TimeSeries:
     def _forget(self, zoom: int, column: int) -> None:
         """That column has changed, so what was merged from it is out of date."""
         self._windows.clear()
-        for last in range(column, column + _SPAN_COLUMNS):
-            self._spans.pop((zoom, last), None)
+        if self._spans:
+            for last in range(column, column + _SPAN_COLUMNS):
+                self._spans.pop((zoom, last), None)
 
     def _column_of(self, time: float, zoom: int) -> int:
-        return math.floor(time / self._tick_s) // self._ticks_per_column[zoom]
+        return floor(time / self._tick_s) // self._ticks_per_column[zoom]
 
     def _bucket(self, tick: int, zoom: int = 0) -> TimeBucket:
         opened = self._open.get(zoom)

@@ -44,6 +44,7 @@ class ReplicaState:
     used_blocks: int = 0
     error: str | None = None  # why the replica is down
     begun: StepInProgress | None = None  # the last step seen in progress; it may have ended
+    occupancy: Occupancy = field(default_factory=Occupancy)  # of a lone replica, when last asked
     last_work: StepEvent | None = None  # its last step, as the series hold it
     costs: WatchedCosts = field(default_factory=WatchedCosts)
 
@@ -281,7 +282,8 @@ class State:
                 series.at(self._origin + shortened.time).shorten_step(shortened)
             for bucket, part in series.across(start, end):
                 bucket.add_work(work, part)
-                bucket.occupancy = bucket.occupancy.peak_with(occupancy)
+                if bucket.occupancy is not occupancy:
+                    bucket.occupancy = bucket.occupancy.peak_with(occupancy)
             if work.time != step.time:
                 bucket = series.at(self._origin + step.time)
             bucket.add_step(step, waits)
@@ -308,11 +310,13 @@ class State:
 
     def _note_if_idle(self, index: int, time: float) -> None:
         """Zero a replica's occupancy when its last request ends, since no later step reports it."""
-        if all(request.replica != index for request in self.requests.live.values()):
-            for replica in self.replicas[index : index + 1]:
-                replica.running = replica.waiting = replica.used_blocks = 0
-                replica.group_blocks = []
-            self.idle_at = self.idle_at if self.requests.live else time
+        for request in self.requests.live.values():
+            if request.replica == index:
+                return
+        for replica in self.replicas[index : index + 1]:
+            replica.running = replica.waiting = replica.used_blocks = 0
+            replica.group_blocks = []
+        self.idle_at = self.idle_at if self.requests.live else time
 
     def _on_policy(self, event: PolicyEvent) -> None:
         self._earlier.append((self._origin + event.time, event.before))
@@ -345,7 +349,10 @@ class State:
             return [(self.total, self.occupancy())]
         # A lone replica is the usual case, and this is asked at every step.
         kv_use = replica.used_blocks / replica.total_blocks if replica.total_blocks else None
-        return [(self.total, Occupancy(replica.running, replica.waiting, kv_use))]
+        now: tuple[float | None, ...] = replica.running, replica.waiting, kv_use
+        if now != replica.occupancy:
+            replica.occupancy = Occupancy(replica.running, replica.waiting, kv_use)
+        return [(self.total, replica.occupancy)]
 
 
 def _progress(sample: Sample) -> tuple[object, ...]:
