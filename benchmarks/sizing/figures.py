@@ -10,7 +10,7 @@ from engine_bridge.protocol.options import EngineOptions
 from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.shard import Shard
 from engine_bridge.simulator.vllm_estimate import fitting_shards
-from engine_bridge.simulator.vllm_memory import Pool, graph_tokens, vllm_defaults
+from engine_bridge.simulator.vllm_memory import VllmPool, graph_tokens, vllm_defaults
 from engine_bridge.simulator.vllm_steps import VLLM_FACTORS, Factors, step_terms
 from engine_bridge.step.curve import StepCurve
 
@@ -20,7 +20,7 @@ _ROUNDS, _NUDGE, _DAMPING, _LARGEST_MOVE = 20, 1e-4, 1e-3, 0.5
 class Setup(NamedTuple):
     name: str
     shard: Shard
-    pool: Pool
+    pool: VllmPool
     graph_tokens: int
 
     @classmethod

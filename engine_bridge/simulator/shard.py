@@ -10,7 +10,7 @@ from engine_bridge.protocol.gpus import GPUS, GpuSpec
 from engine_bridge.step.layout import LayerKind
 
 
-class Weights(NamedTuple):
+class WeightSizes(NamedTuple):
     size_bytes: float = 0.0
     # The seconds that one token takes to pass all of them, at the card's published speed.
     wide_s: float = 0.0  # in 16-bit products
@@ -44,12 +44,12 @@ class Shard:
         return sum(each.kind == "experts" for each in self.model.matrices)
 
     @cached_property
-    def dense(self) -> Weights:
+    def dense(self) -> WeightSizes:
         """What every token passes through, less the head."""
         return self._weights(experts=False)
 
     @cached_property
-    def experts(self) -> Weights:
+    def experts(self) -> WeightSizes:
         return self._weights(experts=True)
 
     @property
@@ -75,7 +75,7 @@ class Shard:
         delta = self.model.delta
         return delta.state_floats * self.model.state_itemsize // self.cards if delta else 0
 
-    def _weights(self, *, experts: bool) -> Weights:
+    def _weights(self, *, experts: bool) -> WeightSizes:
         holders = {"whole": 1, "kv_heads": min(self.model.kv_heads, self.cards)}
         narrow_flops = {"fp8": self.card.fp8_flops, "nvfp4": self.card.fp4_flops}
         size_bytes = wide_s = narrow_s = 0.0
@@ -89,4 +89,4 @@ class Shard:
                 narrow_s += 2 * parameters / flops
             else:  # the weights are widened as they are read
                 wide_s += 2 * parameters / self.card.flops
-        return Weights(size_bytes, wide_s, narrow_s)
+        return WeightSizes(size_bytes, wide_s, narrow_s)

@@ -12,7 +12,7 @@ from engine_bridge.protocol.policy import Policy
 from engine_bridge.simulator.cost import CostModel, GpuEstimate
 from engine_bridge.simulator.shard import Shard
 from engine_bridge.simulator.vllm_memory import (
-    Pool,
+    VllmPool,
     chunk_block_tokens,
     graph_tokens,
     plan_pool,
@@ -40,7 +40,7 @@ def named_quantization(model: str) -> str | None:
 
 def fitting_shards(
     model: Anatomy, gpu: str, options: EngineOptions, policy: Policy
-) -> list[tuple[Shard, Pool]]:
+) -> list[tuple[Shard, VllmPool]]:
     """The parallel sizes that fit, smallest first. Raises BadInput if none does."""
     if "cache_groups" in options.model_fields_set:
         raise BadInput("cache_groups does not apply to an estimate of vLLM")
@@ -126,7 +126,7 @@ def _precision(model: Anatomy, options: EngineOptions) -> Precision:
     return replace(precision, fp8_cache=precision.fp8_cache or options.kv_cache_dtype == "fp8")
 
 
-def _flags(shard: Shard, pool: Pool, options: EngineOptions) -> tuple[str, ...]:
+def _flags(shard: Shard, pool: VllmPool, options: EngineOptions) -> tuple[str, ...]:
     flags = ["--tensor-parallel-size", str(shard.cards)] if shard.cards > 1 else []
     is_stored = shard.model.precision.weights != "16-bit" or named_quantization(options.model)
     if options.quantize == "fp8" and not is_stored:
@@ -140,7 +140,7 @@ def _flags(shard: Shard, pool: Pool, options: EngineOptions) -> tuple[str, ...]:
     return tuple(flags)
 
 
-def _too_large(shard: Shard, pool: Pool, needed: int, *, more_cards: bool) -> str:
+def _too_large(shard: Shard, pool: VllmPool, needed: int, *, more_cards: bool) -> str:
     remedies = ["a larger --tensor-parallel-size"] if more_cards else []
     if shard.precision.weights == "16-bit":
         remedies.append("--quantize fp8 or int4")

@@ -20,7 +20,7 @@ _NCCL_BYTES = 400 * 2**20
 _HYBRID_BLOCK_ALIGN = 64
 
 
-class Pool(NamedTuple):
+class VllmPool(NamedTuple):
     layout: CacheLayout
     blocks: int
     longest_request: int  # that it holds, up to the context
@@ -51,7 +51,7 @@ def chunk_block_tokens(shard: Shard) -> int:
     )
 
 
-def plan_pool(shard: Shard, options: EngineOptions, policy: Policy) -> Pool:
+def plan_pool(shard: Shard, options: EngineOptions, policy: Policy) -> VllmPool:
     """Each card's pool. Raises BadInput if a pool that was given is too large for the card."""
     model = shard.model
     context = options.max_model_len or model.max_positions
@@ -80,7 +80,7 @@ def plan_pool(shard: Shard, options: EngineOptions, policy: Policy) -> Pool:
     longest = bisect_left(
         range(1, context + 1), True, key=lambda n: layout.peak_blocks(n, in_flight) > blocks
     )
-    return Pool(layout, blocks, longest)
+    return VllmPool(layout, blocks, longest)
 
 
 def _workspace_bytes(shard: Shard, chunk: int) -> float:

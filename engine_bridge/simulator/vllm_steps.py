@@ -3,7 +3,7 @@
 from math import hypot
 from typing import NamedTuple
 
-from engine_bridge.simulator.shard import Shard, Weights
+from engine_bridge.simulator.shard import Shard, WeightSizes
 from engine_bridge.step.curve import Points
 
 
@@ -92,10 +92,10 @@ def _tokens_ms(shard: Shard, tokens: int, factors: Factors) -> float:
     """A step's time in the layers' matrices, and in the all-reduces that follow them."""
     model, card = shard.model, shard.card
 
-    def reading_ms(weights: Weights) -> float:
+    def reading_ms(weights: WeightSizes) -> float:
         return 1000 * weights.size_bytes / card.bytes_per_s * factors.reading
 
-    def arithmetic_ms(weights: Weights) -> float:
+    def arithmetic_ms(weights: WeightSizes) -> float:
         token_s = weights.wide_s + weights.narrow_s * factors.narrow_arithmetic
         return 1000 * tokens * token_s * factors.arithmetic
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from engine_bridge.support.progress import stage
 from engine_bridge.telemetry.prefix_records import BLOCK_TOKENS, computed_blocks
-from recipes.judge.recency import Lineages, RecencyStack, Run
+from recipes.judge.recency import Lineages, RecencyStack, TokenRun
 from recipes.results.cache import MissCause
 from storage.inspect.prefixes import AdmittedRequest, Share
 
@@ -76,8 +76,8 @@ class CacheModel:
             (boot_id, replica): RecencyStack(lineages, pools[boot_id].tokens)
             for boot_id, replica in {(each.boot_id, each.replica) for each in requests}
         }
-        self._runs: dict[int, Run] = {}
-        self._states: dict[int, Run] = {}  # each request's, at the end of its prompt
+        self._runs: dict[int, TokenRun] = {}
+        self._states: dict[int, TokenRun] = {}  # each request's, at the end of its prompt
 
     def explain(self, caching: Sequence[bool]) -> list[Explained]:
         """Each request's misses. `caching` says for each whether prefix caching was on."""
@@ -193,7 +193,7 @@ class CacheModel:
         found.miss("new", request.prompt_tokens - cached - sum(found.misses.values()))
         return found
 
-    def _last_state(self, run: Run, end: int, pool: Pool) -> int:
+    def _last_state(self, run: TokenRun, end: int, pool: Pool) -> int:
         """Where a recurrent state can have been saved: never within a reply."""
         prompt = self._requests[run.request].prompt_tokens
         return _whole(min(end, prompt - 1), pool.block_tokens)

@@ -48,7 +48,7 @@ class Lineages:
 
 
 @dataclass(slots=True, eq=False)
-class Run:
+class TokenRun:
     """The tokens from `start` to `end` of one request, which no later request has used."""
 
     request: int
@@ -64,8 +64,8 @@ class RecencyStack:
     def __init__(self, lineages: Lineages, pool_tokens: int) -> None:
         self._lineages = lineages
         self._pool_tokens = pool_tokens
-        self._by_first_token: dict[Token, Run] = {}
-        self._released: list[Run] = []
+        self._by_first_token: dict[Token, TokenRun] = {}
+        self._released: list[TokenRun] = []
         self._sizes: list[int] = []
         self._group_sizes: list[int] = []
         self._held = 0
@@ -75,16 +75,16 @@ class RecencyStack:
     def tokens(self) -> int:
         return self._held + sum(self._group_sizes)
 
-    def is_evicted(self, run: Run) -> bool:
+    def is_evicted(self, run: TokenRun) -> bool:
         return run.place is not None and run.place < self._oldest_cached
 
-    def matches(self, request: int, length: int) -> list[tuple[Run, int, int, int]]:
+    def matches(self, request: int, length: int) -> list[tuple[TokenRun, int, int, int]]:
         """The known runs of a prompt in order, each as (run, start, end, its start's distance)."""
         return [
             (run, run.start, end, self.distance(run)) for _, run, end in self._walk(request, length)
         ]
 
-    def hold(self, request: int, length: int) -> Run:
+    def hold(self, request: int, length: int) -> TokenRun:
         """The request takes its first `length` tokens from whichever runs had them."""
         for first_token, run, end in self._walk(request, length):
             del self._by_first_token[first_token]
@@ -92,7 +92,7 @@ class RecencyStack:
             run.start = end
             if end < run.end:
                 self._by_first_token[self._lineages.token(run.request, end)] = run
-        run = Run(request, 0, length)
+        run = TokenRun(request, 0, length)
         if length:
             self._by_first_token[self._lineages.token(request, 0)] = run
         self._held += length
@@ -102,18 +102,18 @@ class RecencyStack:
         """Count room that a running request takes beside its prompt. A negative count frees it."""
         self._held += tokens
 
-    def release(self, request: int, length: int, now: float) -> Run:
+    def release(self, request: int, length: int, now: float) -> TokenRun:
         run = self.hold(request, length)
         self._held -= length
         self._push(run, now)
         return run
 
-    def release_unshared(self, request: int, tokens: int, now: float) -> Run:
+    def release_unshared(self, request: int, tokens: int, now: float) -> TokenRun:
         """Count cached blocks that are no part of a prefix, such as a recurrent state."""
-        self._push(run := Run(request, 0, tokens), now)
+        self._push(run := TokenRun(request, 0, tokens), now)
         return run
 
-    def reuse_unshared(self, run: Run, now: float) -> Run:
+    def reuse_unshared(self, run: TokenRun, now: float) -> TokenRun:
         self._resize(run, -run.end)
         return self.release_unshared(run.request, run.end, now)
 
@@ -127,7 +127,7 @@ class RecencyStack:
             self._cached -= size
             self._oldest_cached += 1
 
-    def _walk(self, request: int, length: int) -> list[tuple[Token, Run, int]]:
+    def _walk(self, request: int, length: int) -> list[tuple[Token, TokenRun, int]]:
         """Each run that has some of those tokens, with its first token and where they end."""
         lineages, position, found = self._lineages, 0, []
         while position < length:
@@ -138,14 +138,14 @@ class RecencyStack:
             found.append((first_token, run, position))
         return found
 
-    def distance(self, run: Run) -> int:
+    def distance(self, run: TokenRun) -> int:
         if run.place is None:
             return 0
         group = run.place // _GROUP + 1
         near = sum(self._sizes[run.place + 1 : group * _GROUP])
         return self._held + near + sum(self._group_sizes[group:])
 
-    def _push(self, run: Run, now: float) -> None:
+    def _push(self, run: TokenRun, now: float) -> None:
         run.place, run.released_at = len(self._released), now
         if run.place % _GROUP == 0:
             self._group_sizes.append(0)
@@ -153,7 +153,7 @@ class RecencyStack:
         self._sizes.append(0)
         self._resize(run, run.end)
 
-    def _resize(self, run: Run, change: int) -> None:
+    def _resize(self, run: TokenRun, change: int) -> None:
         if run.place is None:
             self._held += change
             return

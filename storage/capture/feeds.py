@@ -64,7 +64,7 @@ class Feeds:
         self.keys, self.deliver, self.cut, self.with_status = keys, deliver, cut, with_status
         self.problem: str | None = None  # why there is no list of servers just now
         self.stopping = threading.Event()
-        self.by_name: dict[str, Feed] = {}  # replaced whole, so any thread may read it
+        self.by_name: dict[str, ServerFeed] = {}  # replaced whole, so any thread may read it
         self._fleet = fleet
         self._listed = threading.Event()
         self._claiming = threading.Lock()
@@ -98,7 +98,7 @@ class Feeds:
     def start(self) -> None:
         self._thread.start()
 
-    def wake(self) -> list["Feed"]:
+    def wake(self) -> list["ServerFeed"]:
         """Have every feed poll at once."""
         self._listed.wait(TIMEOUT_S)
         feeds = list(self.by_name.values())
@@ -113,7 +113,7 @@ class Feeds:
         for feed in feeds:
             feed.join(since)
 
-    def claim(self, feed: "Feed", boot: Boot) -> "Feed":
+    def claim(self, feed: "ServerFeed", boot: Boot) -> "ServerFeed":
         """The feed that follows this boot: `feed`, unless another reached it first."""
         with self._claiming:
             for other in self.by_name.values():
@@ -150,14 +150,14 @@ class Feeds:
                     known.unlisted_at = None
                     continue
                 known.abandon()  # a pod keeps its name at a new address
-            new.append(Feed(server, self))
+            new.append(ServerFeed(server, self))
             feeds[name] = new[-1]
         self.by_name = dict(sorted(feeds.items()))
         for feed in new:
             feed.start()
 
 
-class Feed:
+class ServerFeed:
     """Follows one server across its restarts, until it leaves the fleet."""
 
     def __init__(self, server: Server, feeds: Feeds) -> None:
@@ -177,7 +177,7 @@ class Feed:
         self._asked_at = math.inf  # while it waits for the server
         self._status_at = -math.inf
         self._was_quiet = self._abandoned = False
-        self._twin: Feed | None = None  # reaches the same server under another name
+        self._twin: ServerFeed | None = None  # reaches the same server under another name
         self._thread = threading.Thread(target=self._run, name=server.name, daemon=True)
 
     def start(self) -> None:

@@ -12,7 +12,14 @@ from storage.db.records import ClientRequest, Range
 from storage.db.schema import unix_time
 from storage.history import History
 from storage.inspect.gaps import longest_gaps
-from storage.inspect.waits import Ahead, QueuedFor, Wait, ahead_of, life_and_waits, queued_for
+from storage.inspect.waits import (
+    Ahead,
+    PhaseAccount,
+    QueuedFor,
+    ahead_of,
+    life_and_waits,
+    queued_for,
+)
 
 _GAPS = 3
 _NAMESAKES = 10
@@ -58,7 +65,7 @@ class RequestStory(msgspec.Struct, kw_only=True):
     stalled_ms: float | None = None
     ahead: list[Ahead] = []
     queued_for: list[QueuedFor] = []
-    phases: list[Wait] = []
+    phases: list[PhaseAccount] = []
     longest_gaps: list[TokenGap] = []
     client: ClientRequest | None = None  # in a trial, as its sender saw it
     events_missing: bool = False

@@ -47,7 +47,7 @@ class Hold(Struct):
     ms: float
 
 
-class Wait(Struct, kw_only=True):
+class PhaseAccount(Struct, kw_only=True):
     """One phase of a request, and what the engine did during it."""
 
     phase: Phase
@@ -115,7 +115,7 @@ def ahead_of(history: History, boot_id: str, arrival: RequestEvent) -> list[Ahea
 
 def life_and_waits(
     history: History, boot_id: str, request_events: Sequence[RequestEvent]
-) -> tuple[RequestLife, list[Wait]]:
+) -> tuple[RequestLife, list[PhaseAccount]]:
     """A request's life and phases, from all its events.
 
     An unfinished request is followed to the next event gap.
@@ -185,7 +185,7 @@ class _WaitBreakdown:
         self._later = later  # the requests that arrived after it
         self._slots: dict[int, int | None] = {}  # by policy version
 
-    def wait(self, phase: Phase, period: TimeSpan, steps: Sequence[StepEvent]) -> Wait:
+    def wait(self, phase: Phase, period: TimeSpan, steps: Sequence[StepEvent]) -> PhaseAccount:
         prompt_ms: Any = Counter()
         held_ms: Any = Counter()
         tokens: Counter[str] = Counter()
@@ -208,7 +208,7 @@ class _WaitBreakdown:
             TimeSpent(kind="decode", ms=decode_ms),
             TimeSpent(kind="between_steps", ms=whole_ms - decode_ms - sum(prompt_ms.values())),
         ]
-        return Wait(
+        return PhaseAccount(
             phase=phase,
             after_ms=1000 * (period.start - self._first.time),
             ms=whole_ms,

@@ -13,7 +13,7 @@ from engine_bridge.telemetry.limits import Limit
 from engine_bridge.telemetry.window import Metrics
 from recipes.kinds.capacity.parallel_sizes import best_size, configs_to_compare
 from recipes.kinds.capacity.sizing import Sizer, Sizing
-from recipes.kinds.capacity.workload import SEARCHED, Workload
+from recipes.kinds.capacity.workload import SEARCHED, SizedTraffic
 from recipes.kinds.recipe import run_recipe
 from recipes.kinds.tuning.engine import TunedEngine
 from recipes.kinds.tuning.goals import RATE, goal_metrics, goal_of_cells, with_slo, worst_usage
@@ -86,7 +86,7 @@ def plan_capacity(
     for study, span in zip(studies, pairwise(marks), strict=True):
         study.predictor = study.predictor.with_replicas(1)
         busiest = _busiest(study, traffic.cells)
-        workload = Workload.of(busiest, study.predictor, options.offered_qps, options.speed)
+        workload = SizedTraffic.of(busiest, study.predictor, options.offered_qps, options.speed)
         plan, cell = _Planner(study, workload, Stage(*span)).plan(traffic.recipe.name)
         plans.append(plan)
         cells.append(cell)
@@ -128,7 +128,7 @@ def _cards(study: Study) -> int:
     return study.cost.estimate.tensor_parallel_size if study.cost.estimate else 1
 
 
-def _size(study: Study, workload: Workload, plan: CapacityPlan) -> ParallelSize:
+def _size(study: Study, workload: SizedTraffic, plan: CapacityPlan) -> ParallelSize:
     cards, too_long = _cards(study), workload.longer_than(study.cost.max_model_len, study.predictor)
     return ParallelSize(
         tensor_parallel_size=cards,
@@ -140,7 +140,7 @@ def _size(study: Study, workload: Workload, plan: CapacityPlan) -> ParallelSize:
 
 
 class _Planner:
-    def __init__(self, study: Study, workload: Workload, span: Stage) -> None:
+    def __init__(self, study: Study, workload: SizedTraffic, span: Stage) -> None:
         self._study = study
         self._workload = workload
         self._is_small = workload.requests <= STEADY_REQUESTS
@@ -317,7 +317,9 @@ def _curves(
     return curves
 
 
-def _note_doubts(study: Study, workload: Workload, metrics: Metrics, max_qps: float | None) -> None:
+def _note_doubts(
+    study: Study, workload: SizedTraffic, metrics: Metrics, max_qps: float | None
+) -> None:
     if workload.is_long:
         study.notes.append(
             f"the count is checked on all {workload.requests:,} requests. One replica's rate, its "

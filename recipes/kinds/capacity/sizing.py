@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from engine_bridge.protocol.policy import Policy
 from recipes.kinds.capacity.replicas import MOST_REPLICAS, Count, ReplicaCounter
-from recipes.kinds.capacity.workload import Workload
+from recipes.kinds.capacity.workload import SizedTraffic
 from recipes.kinds.tuning.prediction import STEADY_REQUESTS, TrialSpec
 from recipes.kinds.tuning.rates import Rates
 from recipes.kinds.tuning.scoring import change_cost
@@ -37,7 +37,7 @@ class Sizing:
 
 class Sizer:
     def __init__(
-        self, study: Study, workload: Workload, rates: Rates, begin_check: Callable[[str], None]
+        self, study: Study, workload: SizedTraffic, rates: Rates, begin_check: Callable[[str], None]
     ) -> None:
         assert workload.offered_qps
         self._study = study

@@ -15,7 +15,7 @@ SEARCHED = 300  # requests on which policies are compared
 
 
 @dataclass(frozen=True)
-class Workload:
+class SizedTraffic:
     whole: Cell  # at the offered rate, if there is one
     stretch: Cell  # the heaviest MOST_REQUESTS of it, on which rates and counts are searched
     sample: Cell  # a shorter one, on which policies are searched

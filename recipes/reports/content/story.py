@@ -13,7 +13,7 @@ from engine_bridge.support.display import (
 )
 from recipes.reports.document import Block, Bullets, Column, Phrase, Report, Section, Table
 from storage.inspect.story import RequestStory
-from storage.inspect.waits import TimeSpent, Wait
+from storage.inspect.waits import PhaseAccount, TimeSpent
 
 _NAMED = 4  # prompts in a phase, or users ahead
 _PHASES_SHOWN = 12
@@ -129,7 +129,7 @@ def _queued_for(story: RequestStory) -> Iterator[Block]:
         yield Phrase(f"--json has {left:,} more.", "dim")
 
 
-def _spent(wait: Wait) -> Iterator[tuple[str, float]]:
+def _spent(wait: PhaseAccount) -> Iterator[tuple[str, float]]:
     unnamed = [work for work in wait.spent_on if work.kind == "prompt"][_NAMED:]
     yield from ((_words(work), work.ms) for work in wait.spent_on if work not in unnamed)
     if unnamed:
