@@ -10,10 +10,11 @@ from console.screens.progress import ProgressScreen
 from console.screens.prompt import PromptBar, split_words
 from console.session.experiment import Experiment
 from engine_bridge.protocol.errors import BadInput
-from engine_bridge.protocol.policy import Policy, parse_assignments
+from engine_bridge.protocol.policy import Policy, parse_assignments, spell_assignments
 from storage.db.records import RunKind
 
 KEY_SUGGESTIONS = [f"{key}=" for key in Policy.model_fields]
+CHANGE_HINT = "KEY=VALUE, such as step_ms=50."
 
 
 class Location(NamedTuple):
@@ -80,3 +81,22 @@ class Offering(ConsoleScreen):
                 self.action_follow()
 
         self.app.push_screen(PromptBar(title, value, hint, check, suggestions), start)
+
+
+class ChangeOffering(Offering):
+    """A screen about one policy change, which the user can edit."""
+
+    change: dict[str, Any]
+
+    def action_edit(self) -> None:
+        def check(answer: str) -> None:
+            parse_assignments(split_words(answer))
+
+        def take(answer: str | None) -> None:
+            if answer is not None:
+                self.change = parse_assignments(split_words(answer))
+                self.redraw()
+
+        value = spell_assignments(self.change)
+        prompt = PromptBar("The change", value, CHANGE_HINT, check, KEY_SUGGESTIONS)
+        self.app.push_screen(prompt, take)

@@ -1,7 +1,6 @@
 """The three ways to test a change, each with its cost or the reason why it cannot be had."""
 
 import asyncio
-import shlex
 from typing import ClassVar
 
 from textual import events, work
@@ -10,15 +9,21 @@ from textual.binding import Binding, BindingType
 
 from console.screens.base import BACK
 from console.screens.messages import EditPolicy, TryChange
-from console.screens.offering import KEY_SUGGESTIONS, Location, Offering, change_in
-from console.screens.prompt import PromptBar, split_words
+from console.screens.offering import (
+    CHANGE_HINT,
+    KEY_SUGGESTIONS,
+    ChangeOffering,
+    Location,
+    change_in,
+)
+from console.screens.prompt import split_words
 from console.session import methods
 from console.session.methods import Method, ab_methods
 from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, hint
 from console.widgets.findings import title_of
 from engine_bridge.protocol.errors import BadInput, StepdeckError
-from engine_bridge.protocol.policy import parse_assignments, spell_assignments
+from engine_bridge.protocol.policy import spell_assignments
 from recipes.monitor.places import place_at, traffic_around
 from recipes.reports.render.lines import Line, wrapped
 from storage.history import History
@@ -29,11 +34,10 @@ _TITLES = {
     methods.SWITCHBACK: "Switchback on live traffic",
     methods.RECIPE: "A recipe on an idle engine",
 }
-_HINT = "KEY=VALUE, such as step_ms=50."
 _READING = "reading the history…"
 
 
-class RemedyScreen(Offering):
+class RemedyScreen(ChangeOffering):
     HELP = (
         "A remedy is checked against step costs and your limits, but not yet on your traffic. "
         "A replay is quick and safe, but only a "
@@ -120,18 +124,6 @@ class RemedyScreen(Offering):
                 lines += wrapped(["   ", (f"Not now: {method.refusal}.", "pressure")], width, 3)
         self._text.show(lines)
 
-    def action_edit(self) -> None:
-        def check(answer: str) -> None:
-            parse_assignments(split_words(answer))
-
-        def take(answer: str | None) -> None:
-            if answer is not None:
-                self.change = parse_assignments(split_words(answer))
-                self.redraw()
-
-        value = spell_assignments(self.change)
-        self.app.push_screen(PromptBar("The change", value, _HINT, check, KEY_SUGGESTIONS), take)
-
     def action_use(self) -> None:
         self.post_message(EditPolicy(self.change))
 
@@ -144,10 +136,10 @@ class RemedyScreen(Offering):
 
         value = spell_assignments(self.change)
         if name == methods.SWITCHBACK and value:
-            value += f" --duration {methods.SWITCHBACK_MINUTES}m --slice {methods.SLICE_S}"
-            if limits := methods.limits_to_keep(self.workspace):
-                value += f" --slo {shlex.quote(limits)}"
-        self.offer(name.title(), value, _HINT, arguments, self._location(name), KEY_SUGGESTIONS)
+            value += f" {methods.switchback_flags(self.workspace)}"
+        self.offer(
+            name.title(), value, CHANGE_HINT, arguments, self._location(name), KEY_SUGGESTIONS
+        )
 
     def started(self, answer: str) -> None:
         self.change = change_in(answer)

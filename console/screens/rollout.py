@@ -1,6 +1,5 @@
 """One change for the whole fleet: canary it, roll it out, and see what happened on each server."""
 
-import shlex
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -8,9 +7,15 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from console.screens.base import saying_errors
-from console.screens.offering import KEY_SUGGESTIONS, Location, Offering, change_in
+from console.screens.offering import (
+    CHANGE_HINT,
+    KEY_SUGGESTIONS,
+    ChangeOffering,
+    Location,
+    change_in,
+)
 from console.screens.policy import METHOD_KEYS
-from console.screens.prompt import PromptBar, split_words
+from console.screens.prompt import split_words
 from console.screens.servers import policy_cell, server_column
 from console.session import methods
 from console.session.rollout import RolloutJob, conclusion, detail_of
@@ -19,11 +24,10 @@ from console.session.workspace import Workspace
 from console.widgets.canvas import Canvas, hint
 from console.widgets.table import ListColumn, ListTable
 from engine_bridge.client.rollout import ServerSwitch, SwitchMethod, SwitchOutcome
-from engine_bridge.protocol.policy import parse_assignments, spell_assignments
+from engine_bridge.protocol.policy import spell_assignments
 from recipes.monitor.server_rows import ServerRow
 from recipes.reports.render.lines import Line, Part
 
-_HINT = "KEY=VALUE, such as step_ms=50."
 WHEN_IDLE_S = 30.0  # for each server
 _SWITCH_METHODS = {
     methods.NOW: SwitchMethod(),
@@ -47,7 +51,7 @@ _BAD = (
 )
 
 
-class RolloutScreen(Offering):
+class RolloutScreen(ChangeOffering):
     HELP = (
         "Every server is checked before any is switched. They are then switched one after another, "
         "and if one fails, or you stop it or quit, those before it are rolled back. A canary tests "
@@ -159,18 +163,6 @@ class RolloutScreen(Offering):
     def _detail(self, row: ServerRow) -> str:
         return detail_of(self._switches[row.name]) if row.name in self._switches else ""
 
-    def action_edit(self) -> None:
-        def check(answer: str) -> None:
-            parse_assignments(split_words(answer))
-
-        def take(answer: str | None) -> None:
-            if answer is not None:
-                self.change = parse_assignments(split_words(answer))
-                self.redraw()
-
-        value = spell_assignments(self.change)
-        self.app.push_screen(PromptBar("The change", value, _HINT, check, KEY_SUGGESTIONS), take)
-
     def action_apply(self, method: str) -> None:
         self.workspace.rollout = RolloutJob(
             self.workspace.settings, self.change, _SWITCH_METHODS[method]
@@ -193,16 +185,12 @@ class RolloutScreen(Offering):
             change_in(answer)
             return ["ab", *split_words(answer)]
 
-        value = (
-            f"{spell_assignments(self.change)} --canary 1 "
-            f"--duration {methods.SWITCHBACK_MINUTES}m --slice {methods.SLICE_S}"
-        )
-        if limits := methods.limits_to_keep(self.workspace):
-            value += f" --slo {shlex.quote(limits)}"
+        usual = methods.switchback_flags(self.workspace)
+        value = f"{spell_assignments(self.change)} --canary 1 {usual}"
         caution = "At most --canary servers carry the change at once. A broken --slo ends it."
         flags = ["--live", *self.workspace.settings.address.flags]
         location = Location("the fleet", flags, caution, kind="switchback")
-        self.offer("Canary", value, _HINT, arguments, location, KEY_SUGGESTIONS)
+        self.offer("Canary", value, CHANGE_HINT, arguments, location, KEY_SUGGESTIONS)
 
     def started(self, answer: str) -> None:
         self.change = change_in(answer)

@@ -1,5 +1,6 @@
 """Methods of switching a policy and of A/B testing, each with its cost or why it is refused."""
 
+import shlex
 import threading
 import time
 from collections.abc import Mapping
@@ -97,7 +98,15 @@ def ab_methods(
     ]
 
 
-def limits_to_keep(workspace: "Workspace") -> str:
+def switchback_flags(workspace: "Workspace") -> str:
+    """The flags of `ab --live` that the console offers."""
+    flags = f"--duration {SWITCHBACK_MINUTES}m --slice {SLICE_S}"
+    if limits := _limits_to_keep(workspace):
+        flags += f" --slo {shlex.quote(limits)}"
+    return flags
+
+
+def _limits_to_keep(workspace: "Workspace") -> str:
     """The latency SLOs that are met now, as --slo text. A broken one would stop a test at once."""
     return " and ".join(
         f"{METRICS[each.metric].label} under {each.threshold:.12g} ms"
