@@ -17,7 +17,7 @@ from engine_bridge.telemetry.gaps import TokenGap
 from engine_bridge.telemetry.window import Metrics
 from recipes.results.capacity import CapacityPlan
 from recipes.results.notes import Note, from_plain
-from recipes.results.replay import Replay
+from recipes.results.replay import ReplaySummary
 from recipes.results.runs import FORMAT_VERSION, RunResult, Trial, trial_of
 from recipes.results.switchback import Switchback
 from recipes.results.tuning import Tuning
@@ -70,7 +70,7 @@ class RunContext(msgspec.Struct, kw_only=True):
     slo: str | None = None  # the limits that its recorder watched
     switchback: Switchback | None = None  # of `ab --live`
     replayed: str | None = None  # the range of `ab --replay`
-    replay: Replay | None = None
+    replay: ReplaySummary | None = None
     replay_miss: str = ""  # how its baseline differs from the recording, if too much for advice
 
 

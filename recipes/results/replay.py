@@ -11,7 +11,7 @@ class ReplayedArm(Struct, kw_only=True):
     hit_rate: float | None
 
 
-class Replay(Struct, kw_only=True):
+class ReplaySummary(Struct, kw_only=True):
     requests: int
     recorded_hit_rate: float | None
     arms: list[ReplayedArm] = []

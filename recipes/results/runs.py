@@ -13,7 +13,7 @@ from engine_bridge.telemetry.metrics import USER_LATENCIES, metrics_of
 from engine_bridge.telemetry.window import LOSSES, Latency, Metrics, Window
 from recipes.results.notes import Gate, Note, Problem
 from recipes.results.published import PublishedResults
-from recipes.results.replay import Replay
+from recipes.results.replay import ReplaySummary
 
 FORMAT_VERSION = 1
 TENANT_METRICS = ("requests", "completed", "ttft_p50_ms", "ttft_p99_ms", "e2e_p99_ms")
@@ -229,7 +229,7 @@ class RunResult(Struct, kw_only=True):
     sweeps: list[Sweep] = []
     servers: list[ServerResult] = []  # of a switchback
     rollout: str | None = None  # the command that applies a switchback's change, if it has a gain
-    replay: Replay | None = None  # of `ab --replay`
+    replay: ReplaySummary | None = None  # of `ab --replay`
     tuning: dict[str, Any] | None = None  # the answer of the `tune` or `capacity` that made the run
     capacity: dict[str, Any] | None = None
 

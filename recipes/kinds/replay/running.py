@@ -29,7 +29,7 @@ from recipes.kinds.tuning.recorded import (
 )
 from recipes.load.schema import Recipe, TraceCell
 from recipes.results.notes import Note, WarningNote, as_note
-from recipes.results.replay import Replay, ReplayedArm
+from recipes.results.replay import ReplayedArm, ReplaySummary
 from recipes.results.runs import CURRENT_ARM, RunResult
 from recipes.results.tuning import Calibration
 from recipes.runner.lifecycle import ActiveRun
@@ -113,7 +113,9 @@ def run_replay(
         *_caveats(run, fit, recorded, tried, changed),
         *recorded.notes,
     ]
-    replay = Replay(requests=len(recorded.conversations), recorded_hit_rate=recorded.hit_rate)
+    replay = ReplaySummary(
+        requests=len(recorded.conversations), recorded_hit_rate=recorded.hit_rate
+    )
     context = RunContext(
         simulate=options.simulate,
         cost=cost.model_dump(),

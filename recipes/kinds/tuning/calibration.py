@@ -22,7 +22,7 @@ from engine_bridge.support.arithmetic import ceil_div
 from engine_bridge.support.display import percent
 from engine_bridge.telemetry.percentiles import percentile
 from recipes.kinds.tuning.fitting import fit_acceptance, fit_steps
-from recipes.kinds.tuning.intake import Intake, fit_intake, intakes
+from recipes.kinds.tuning.intake import IntakeSample, fit_intake, intakes
 from recipes.results.tuning import Calibration
 from recipes.runner.traits import replica_pool_tokens
 from recipes.stored import StoredRun
@@ -50,7 +50,7 @@ class Measurements:
     groups: list[TimedGroup] = field(default_factory=list)
     host_ms: list[float] = field(default_factory=list)  # between steps that ran back to back
     drafted: list[StepEvent] = field(default_factory=list)
-    intakes: list[Intake] = field(default_factory=list)
+    intakes: list[IntakeSample] = field(default_factory=list)
     early_ends: list[int] = field(default_factory=list)  # of chunks that had room for more
 
 

@@ -16,13 +16,13 @@ _LONG_PROMPT = 4096
 _FEWEST_REQUESTS = 5
 
 
-class Intake(NamedTuple):
+class IntakeSample(NamedTuple):
     prompt_tokens: int
     least_ms: float
     most_ms: float
 
 
-def intakes(events: Sequence[AnyEvent]) -> Iterator[Intake]:
+def intakes(events: Sequence[AnyEvent]) -> Iterator[IntakeSample]:
     steps = {(each.replica, each.step): each for each in events if isinstance(each, StepEvent)}
     arrivals: dict[str, float] = {}
     for event in events:
@@ -41,10 +41,10 @@ def intakes(events: Sequence[AnyEvent]) -> Iterator[Intake]:
             apart_s = max(later - sooner for sooner, later in pairwise(ends))
             idle = ends[-1] < arrived_at
             least_s = waited_s if idle else waited_s - apart_s
-            yield Intake(event.prompt_tokens, least_s * 1000, waited_s * 1000)
+            yield IntakeSample(event.prompt_tokens, least_s * 1000, waited_s * 1000)
 
 
-def fit_intake(seen: Sequence[Intake]) -> dict[str, float]:
+def fit_intake(seen: Sequence[IntakeSample]) -> dict[str, float]:
     """The cost model's keys: a line through the usual times of short and of long prompts."""
     short = [each for each in seen if each.prompt_tokens < _LONG_PROMPT]
     long = [each for each in seen if each.prompt_tokens >= _LONG_PROMPT]
@@ -57,6 +57,6 @@ def fit_intake(seen: Sequence[Intake]) -> dict[str, float]:
     return {"intake_ms": _usual_ms(short) - token_ms * few, "intake_token_ms": token_ms}
 
 
-def _usual_ms(seen: Sequence[Intake]) -> float:
+def _usual_ms(seen: Sequence[IntakeSample]) -> float:
     """The typical delay: the median of all the lower and upper bounds."""
     return max(0.0, median_low(end for each in seen for end in (each.least_ms, each.most_ms)))

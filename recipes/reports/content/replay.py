@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from engine_bridge.support.display import percent
 from recipes.reports.document import Column, Section, Table
-from recipes.results.replay import Replay
+from recipes.results.replay import ReplaySummary
 
 
-def replay_sections(replay: Replay | None) -> Iterator[Section]:
+def replay_sections(replay: ReplaySummary | None) -> Iterator[Section]:
     if replay is None or len(replay.arms) < 2:
         return
     deployments = {(arm.replicas, arm.kv_tokens, arm.routing) for arm in replay.arms}
@@ -15,7 +15,7 @@ def replay_sections(replay: Replay | None) -> Iterator[Section]:
         yield Section("Deployment and prefix cache", [_deployments(replay)])
 
 
-def _deployments(replay: Replay) -> Table:
+def _deployments(replay: ReplaySummary) -> Table:
     titles = "replicas", "KV tokens each", "routing", "hit rate"
     return Table(
         [Column("", numeric=False), *map(Column, titles)],
